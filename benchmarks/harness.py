@@ -1,0 +1,136 @@
+"""Runs the workload under a launcher, and times faults by the workload's own log."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+RANKS = 4
+WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
+TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def remuster(*flags: str) -> Launcher:
+    return Launcher("remuster", ["remuster", "run", "--max-restarts", "1000", *flags])
+
+
+TORCHRUN = Launcher("torchrun", ["torchrun", "--standalone"])
+# With its defaults torchrun keeps its store over a restart, and gloo jobs do not come back at all.
+TORCHRUN_COLD = Launcher(
+    "torchrun, cold",
+    [
+        *TORCHRUN.command,
+        "--max-restarts",
+        "1000",
+        "--monitor-interval",
+        "0.01",
+        "--shutdown-timeout",
+        "0",
+    ],
+    {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+)
+TORCHRUN_TUNED = Launcher(
+    "torchrun, tuned",
+    [*TORCHRUN_COLD.command, "--start-method", "fork", "--run-path"],
+    TORCHRUN_COLD.environment,
+)
+
+
+class Run:
+    def __init__(self, process: "subprocess.Popen[bytes]", directory: Path) -> None:
+        self.process = process
+        self.directory = directory
+        self.pids: dict[int, int] = {}
+        # For each attempt and rank, the times at which it finished its steps.
+        self.steps: dict[int, dict[int, list[float]]] = {}
+        self._offset = 0
+
+    def read_log(self) -> None:
+        with open(self.directory / "steps.log", "rb") as log:
+            log.seek(self._offset)
+            text = log.read()
+        text = text[: text.rfind(b"\n") + 1]
+        self._offset += len(text)
+        for line in text.splitlines():
+            attempt, rank, pid, at = line.split()
+            self.pids[int(rank)] = int(pid)
+            self.steps.setdefault(int(attempt), {}).setdefault(int(rank), []).append(float(at))
+
+    def wait_for_steps(self, count: int, after_attempt: int = -1) -> int:
+        """Wait until all ranks of a later attempt have made `count` steps, and return it."""
+        deadline = time.monotonic() + TIMEOUT_S
+        while time.monotonic() < deadline and self.process.poll() is None:
+            self.read_log()
+            attempt = max(self.steps, default=-1)
+            ranks = self.steps.get(attempt, {})
+            if (
+                attempt > after_attempt
+                and len(ranks) == RANKS
+                and min(map(len, ranks.values())) >= count
+            ):
+                return attempt
+            time.sleep(0.05)
+        raise RuntimeError(
+            "the job made no progress:\n" + (self.directory / "output").read_text()[-3000:]
+        )
+
+    def fault(self, rank: int, signal: int, steps_before: int = 60) -> float:
+        """Seconds from signalling a rank to the first step that all ranks finish afterwards."""
+        attempt = self.wait_for_steps(steps_before)
+        struck_at = time.monotonic()
+        os.kill(self.pids[rank], signal)
+        attempt = self.wait_for_steps(1, after_attempt=attempt)
+        return max(times[0] for times in self.steps[attempt].values()) - struck_at
+
+
+@contextlib.contextmanager
+def running(launcher: Launcher, steps: int = 10**9, pause_s: float = 0.01) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory() as name, open(Path(name, "output"), "wb") as output:
+        directory = Path(name)
+        (directory / "steps.log").touch()
+        process = subprocess.Popen(
+            [*launcher.command, "--nproc-per-node", str(RANKS), WORKLOAD, str(steps), str(pause_s)],
+            cwd=directory,
+            env={**os.environ, **launcher.environment, "REMUSTER_HOME": str(directory / "home")},
+            stdout=output,
+            stderr=output,
+        )
+        try:
+            yield Run(process, directory)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def own_processes(launcher: int) -> list[int]:
+    """remuster's launcher and its children, which are the controller and the agent."""
+    return [
+        launcher,
+        *map(int, Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()),
+    ]
+
+
+def memory_mb(pids: list[int], measure: str) -> float:
+    """The sum of a line of `smaps_rollup`, such as `Rss` or `Pss`."""
+    lines = [
+        line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    ]
+    return (
+        sum(int(line.split()[1]) for line in lines if line.startswith(f"{measure}:")) * 1024 / 1e6
+    )
+
+
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f}, n={len(seconds)})"

@@ -1,0 +1,135 @@
+//! The ranks of one attempt on this node, from launch until the last process has gone.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_core::Signal;
+use remuster_core::node::{End, Launch, RankStatus, Start};
+
+use crate::clock::Now;
+use crate::config::Config;
+use crate::oom::OomWatch;
+use crate::output::{Origin, Output};
+use crate::rank::Rank;
+use crate::warm::{Standby, Warm};
+use crate::{c10d, environment, process, python};
+
+/// What lasts from one attempt to the next.
+pub struct Facilities {
+    pub config: Arc<Config>,
+    pub output: Arc<Output>,
+    pub warm: Warm,
+    pub oom: OomWatch,
+}
+
+pub struct Attempt {
+    pub start: Start,
+    pub started_at: Duration,
+    pub ranks: Vec<Rank>,
+    _store: c10d::Server,
+}
+
+impl Attempt {
+    /// An error means that the agent lacks what it needs to watch a rank. A program that cannot be
+    /// started is not an error here, but a rank that has failed.
+    pub fn launch(
+        facilities: &mut Facilities,
+        launch: &Launch,
+        standbys: Result<Vec<Standby>, String>,
+        store: c10d::Server,
+        now: Now,
+    ) -> io::Result<Attempt> {
+        let (start, standbys) = match standbys {
+            Ok(standbys) => (Start::Warm, standbys),
+            Err(reason) => (Start::Cold { reason }, Vec::new()),
+        };
+        let mut standbys = standbys.into_iter();
+        // A cleaner of temporary files may have removed this during a long job.
+        let _ = fs::create_dir_all(&facilities.config.scratch);
+        let ranks = (0..facilities.config.ranks)
+            .map(|local_rank| start_rank(facilities, launch, local_rank, standbys.next(), now));
+        Ok(Attempt {
+            start,
+            started_at: now.awake,
+            ranks: ranks.collect::<io::Result<_>>()?,
+            _store: store,
+        })
+    }
+
+    pub fn rank_with_pid(&mut self, pid: u32) -> Option<&mut Rank> {
+        self.ranks.iter_mut().find(|rank| rank.live_pid() == Some(pid))
+    }
+
+    /// Signals only each rank's main process, since its helpers would die of most signals.
+    pub fn forward(&self, signal: Signal) {
+        let mains = self.ranks.iter().filter_map(|rank| rank.python_pid().or(rank.live_pid()));
+        mains.for_each(|pid| process::signal(pid, signal));
+    }
+
+    pub fn statuses(
+        &self,
+        now: Now,
+        suspended: bool,
+        probed: bool,
+        output: &Output,
+    ) -> Vec<RankStatus> {
+        let with_text = probed || self.ranks.iter().any(Rank::has_failed);
+        self.ranks
+            .iter()
+            .map(|rank| rank.status(now, suspended, with_text.then_some(&output.redactor)))
+            .collect()
+    }
+}
+
+fn start_rank(
+    facilities: &mut Facilities,
+    launch: &Launch,
+    local_rank: u32,
+    standby: Option<Standby>,
+    now: Now,
+) -> io::Result<Rank> {
+    let Facilities { config, output, warm, oom } = facilities;
+    let origin = Origin {
+        attempt: launch.attempt,
+        rank: launch.node_rank * config.ranks + local_rank,
+        local_rank,
+    };
+    let scratch = Path::new(&config.scratch);
+    let (mut rank, outputs) =
+        Rank::prepare(output, origin, scratch.join(format!("heartbeat-{local_rank}")), now)?;
+
+    let directory = output.attempt_directory(launch.attempt).unwrap_or_else(|| scratch.to_owned());
+    let directory = directory.join(local_rank.to_string());
+    let error_file = directory.join("error.json");
+    let _ = (fs::create_dir_all(&directory), fs::remove_file(&error_file));
+
+    let common = environment::common(config, launch);
+    let own = environment::own(config, launch, local_rank, &error_file, &rank.heartbeat_file);
+    let arguments = environment::arguments(config, local_rank);
+    warm.learn_environment(&common, &own);
+
+    let cold = |outputs: &[OwnedFd; 2]| {
+        let role = format!("rank:{}:{}", rank.page.path(), warm.journal_path());
+        let mut command = Command::new(&config.program.executable);
+        command.args(&config.program.leading).args(&arguments);
+        command.envs(common).envs(own.clone()).envs(python::shim(&config.python_path, role));
+        command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
+        process::spawn(&mut command, &[], true)
+    };
+    let warm_pid = standby
+        .and_then(|standby| standby.launch(&rank.page.path(), &own, &arguments, &outputs).ok());
+    match warm_pid.map_or_else(|| cold(&outputs), Ok) {
+        Ok(pid) => rank.started(pid, oom),
+        Err(error) => {
+            let message = format!("cannot run {}: {error}\n", config.program.executable.display());
+            rustix::io::write(&outputs[1], message.as_bytes())?;
+            rank.ended(End::Code(127), false, now, oom);
+        }
+    }
+    Ok(rank)
+}

@@ -1,0 +1,120 @@
+//! A server for PyTorch's `TCPStore`, where ranks find each other.
+//!
+//! Each attempt gets an empty one, or ranks would dial the addresses of their dead predecessors.
+//! It listens before any rank starts, because a client that is refused backs off for half a second.
+
+mod session;
+mod table;
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use tokio::task::JoinSet;
+
+use self::table::Table;
+
+/// All ranks connect at once. The kernel lowers this to its own limit.
+const BACKLOG: i32 = 65_535;
+
+/// One port, bound on loopback and on the address that the user gave the ranks.
+pub struct Port {
+    number: u16,
+    listeners: Vec<TcpListener>,
+}
+
+impl Port {
+    /// Port 0 takes a free one.
+    pub fn bind(host: &str, number: u16) -> io::Result<Port> {
+        let mut addresses: Vec<IpAddr> =
+            vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        if host != "localhost" {
+            let named =
+                (host.trim_matches(['[', ']']), 0).to_socket_addrs()?.map(|address| address.ip());
+            let named: Vec<IpAddr> = named.filter(|ip| !ip.is_unspecified()).collect();
+            if !named.is_empty() && named.iter().all(|&ip| listen((ip, 0).into()).is_err()) {
+                return Err(ErrorKind::AddrNotAvailable.into());
+            }
+            addresses.extend(named);
+            addresses.sort();
+            addresses.dedup();
+        }
+        // A port that is free on the first address may be taken on another.
+        let retries = if number == 0 { 16 } else { 0 };
+        (0..retries).fold(Port::bind_all(&addresses, number), |port, _| {
+            port.or_else(|_| Port::bind_all(&addresses, number))
+        })
+    }
+
+    fn bind_all(addresses: &[IpAddr], number: u16) -> io::Result<Port> {
+        let first = listen((addresses[0], number).into())?;
+        let mut port = Port { number: first.local_addr()?.port(), listeners: vec![first] };
+        for &address in &addresses[1..] {
+            match listen((address, port.number).into()) {
+                Ok(listener) => port.listeners.push(listener),
+                Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
+                // Many containers have no IPv6.
+                Err(_) => {}
+            }
+        }
+        Ok(port)
+    }
+
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    /// Stops listening, so that a rank can take the port.
+    pub(crate) fn vacate(&mut self) {
+        self.listeners.clear();
+    }
+
+    /// Serves an empty store until the result is dropped.
+    pub(crate) fn serve(&self) -> io::Result<Server> {
+        let table = Arc::new(Table::default());
+        let mut tasks = JoinSet::new();
+        for listener in &self.listeners {
+            // Whoever connected before now belongs to an earlier attempt.
+            while listener.accept().is_ok() {}
+            tasks.spawn(accept(
+                tokio::net::TcpListener::from_std(listener.try_clone()?)?,
+                table.clone(),
+            ));
+        }
+        Ok(Server { _tasks: tasks })
+    }
+}
+
+pub(crate) struct Server {
+    _tasks: JoinSet<()>,
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = rustix::net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    rustix::net::bind(&socket, &address)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}
+
+async fn accept(listener: tokio::net::TcpListener, table: Arc<Table>) {
+    let mut sessions = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(sessions.spawn(session::serve(stream, table.clone()))),
+                // Descriptors have run out. The client waits in the backlog meanwhile.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            },
+            Some(_) = sessions.join_next() => {}
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What the launcher tells its agent: a [`Config`], then [`Control`] messages, as lines of JSON.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use remuster_core::Signal;
+use serde::{Deserialize, Serialize};
+
+/// Paths are `OsString`s, which survive JSON even when they are not UTF-8.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub node: String,
+    pub incarnation: u64,
+    /// The name of the controller's abstract socket.
+    pub controller: String,
+    pub program: Program,
+    pub ranks: u32,
+    pub role: String,
+    pub run_id: String,
+    pub virtual_local_rank: bool,
+    pub store: Store,
+    /// Why every start is cold, if that is known in advance.
+    pub cold_reason: Option<String>,
+    pub grace: Duration,
+    pub kill_timeout: Duration,
+    pub logs: Logs,
+    /// Holds the Python package.
+    pub python_path: OsString,
+    /// Holds heartbeat and error files. Removed at the end.
+    pub scratch: OsString,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub executable: OsString,
+    /// The interpreter's arguments, up to and including the script.
+    pub leading: Vec<OsString>,
+    /// The script's own, in which `${local_rank}` is expanded.
+    pub arguments: Vec<OsString>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Store {
+    /// The ranks' `MASTER_ADDR`.
+    pub host: String,
+    /// `None` takes a free port for each attempt.
+    pub port: Option<u16>,
+    /// If not, the port is left free for rank 0.
+    pub served: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Logs {
+    pub history: OsString,
+    pub history_bytes_max: u64,
+    /// This run's own directory under `--log-dir`.
+    pub directory: Option<OsString>,
+    pub redirects: Selection,
+    pub tee: Selection,
+    /// The local ranks that reach the console; all, if empty.
+    pub console_ranks: Vec<u32>,
+    pub prefix_template: Option<String>,
+    pub stdout_filters: Vec<String>,
+    pub stderr_filters: Vec<String>,
+}
+
+/// torchrun's choice of streams: 1 is standard output, 2 standard error, and 3 both.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Selection {
+    All(u8),
+    ByRank(BTreeMap<u32, u8>),
+}
+
+impl Selection {
+    pub(crate) fn has(&self, local_rank: u32, stream_bit: u8) -> bool {
+        let bits = match self {
+            Selection::All(bits) => *bits,
+            Selection::ByRank(ranks) => ranks.get(&local_rank).copied().unwrap_or(0),
+        };
+        bits & stream_bit != 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// End the job with this signal and the grace period.
+    Interrupt(Signal),
+    /// Skip what is left of the grace period.
+    Kill,
+    /// Pass a signal to the ranks, and go on.
+    Forward(Signal),
+    Suspend,
+    Resume,
+}
+
+/// The variable that limits which GPUs this process sees, and the GPUs that it lists.
+pub fn visible_devices() -> Option<(&'static str, Vec<String>)> {
+    let listed = |name| Some((name, std::env::var(name).ok()?));
+    let hip = listed("HIP_VISIBLE_DEVICES").filter(|(_, list)| !list.is_empty());
+    let (name, list) = hip.or_else(|| listed("CUDA_VISIBLE_DEVICES"))?;
+    Some((name, list.split(',').map(|device| device.trim().to_owned()).collect()))
+}

@@ -1,0 +1,30 @@
+//! Runs the ranks of one node, reports on them, and carries out the controller's orders.
+//!
+//! ```text
+//! launcher --control--> agent <--gRPC--> controller
+//!                         |-- c10d store
+//!                         |-- fork server --> standbys
+//!                         `-- ranks --> console, logs
+//! ```
+//!
+//! The agent is the subreaper of everything below it. It decides nothing about faults.
+
+mod attempt;
+pub mod c10d;
+mod clock;
+pub mod config;
+mod environment;
+mod link;
+mod node;
+mod oom;
+mod output;
+mod page;
+pub mod process;
+pub mod python;
+mod rank;
+pub mod redact;
+pub mod signals;
+mod stopping;
+mod warm;
+
+pub use node::run;

@@ -1,0 +1,123 @@
+//! Tells a kill by the kernel for memory from any other SIGKILL.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::{self, File, OpenOptions};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::process;
+
+/// A large process takes seconds to die. A kill longer ago than this explains nothing.
+const RELEVANT_FOR: Duration = Duration::from_secs(15);
+const KERNEL_LINES_MAX: usize = 64;
+/// The kernel's log speaks of pids in this namespace.
+const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+/// The kernel's log names the process, but is often closed to users. A cgroup's counter is always
+/// open, but only says that some process in it was killed.
+pub struct OomWatch {
+    kernel_log: Option<File>,
+    kills: VecDeque<(Instant, u32, String)>,
+    /// For each counter, its value and when it last rose.
+    counters: BTreeMap<PathBuf, (u64, VecDeque<Instant>)>,
+}
+
+impl OomWatch {
+    pub fn new() -> OomWatch {
+        let comparable = fs::read_link("/proc/self/ns/pid")
+            .is_ok_and(|link| link == Path::new(FIRST_PID_NAMESPACE));
+        let open = || {
+            let mut file = OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open("/dev/kmsg")
+                .ok()?;
+            file.seek(SeekFrom::End(0)).ok().map(|_| file)
+        };
+        OomWatch {
+            kernel_log: comparable.then(open).flatten(),
+            kills: VecDeque::new(),
+            counters: BTreeMap::new(),
+        }
+    }
+
+    /// Begins to watch the cgroup of `pid`, and returns its counter.
+    pub fn track(&mut self, pid: u32) -> Option<PathBuf> {
+        let counter = counter_of(&process::read(pid, "cgroup")?)?;
+        if !self.counters.contains_key(&counter) {
+            self.counters.insert(counter.clone(), (count(&counter)?, VecDeque::new()));
+        }
+        Some(counter)
+    }
+
+    pub fn refresh(&mut self) {
+        self.counters.retain(|counter, (seen, rises)| {
+            let Some(now) = count(counter) else { return false };
+            rises.extend((*seen..now).take(KERNEL_LINES_MAX).map(|_| Instant::now()));
+            rises.retain(|at| at.elapsed() < RELEVANT_FOR);
+            *seen = now;
+            true
+        });
+        let mut record = [0; 8192];
+        while let Some(log) = &mut self.kernel_log {
+            match log.read(&mut record) {
+                Ok(length @ 1..) => {
+                    self.kills.extend(parse_kill(&String::from_utf8_lossy(&record[..length])))
+                }
+                // Older records were overwritten, and reading goes on with the next.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+                _ => break,
+            }
+        }
+        self.kills.retain(|(at, ..)| at.elapsed() < RELEVANT_FOR);
+        self.kills.drain(..self.kills.len().saturating_sub(KERNEL_LINES_MAX));
+    }
+
+    /// The evidence that one of `pids` was killed for memory. Each kill is used as evidence once.
+    pub fn explain(&mut self, pids: &[u32], counter: Option<&Path>) -> Option<String> {
+        self.refresh();
+        let rises =
+            counter.and_then(|counter| self.counters.get_mut(counter)).map(|(_, rises)| rises);
+        if let Some(index) = self.kills.iter().position(|(_, pid, _)| pids.contains(pid)) {
+            rises.and_then(VecDeque::pop_back);
+            return self
+                .kills
+                .remove(index)
+                .map(|(_, _, line)| format!("the kernel logged \"{line}\""));
+        }
+        // Kills that the log puts down to other processes do not count.
+        rises.filter(|rises| rises.len() > self.kills.len())?.pop_back();
+        Some(format!("killed as oom_kill rose in {}", counter?.display()))
+    }
+}
+
+fn parse_kill(record: &str) -> Option<(Instant, u32, String)> {
+    let message = record.split_once(';')?.1.lines().next()?;
+    let pid = message.split_once("Killed process ")?.1.split(' ').next()?.parse().ok()?;
+    let brief = message.split(", file-rss").next()?;
+    Some((Instant::now(), pid, brief.to_owned()))
+}
+
+fn count(counter: &Path) -> Option<u64> {
+    process::field(&fs::read_to_string(counter).ok()?, "oom_kill ")?.parse().ok()
+}
+
+/// The nearest counter at or above the cgroup. In a container, the mount's root is the cgroup.
+fn counter_of(cgroups: &str) -> Option<PathBuf> {
+    let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let version_1 = entries
+        .clone()
+        .find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
+    let (mount, path, file) = match version_1 {
+        Some((_, path)) => ("/sys/fs/cgroup/memory", path, "memory.oom_control"),
+        None => (
+            "/sys/fs/cgroup",
+            entries.find(|(controllers, _)| controllers.is_empty())?.1,
+            "memory.events",
+        ),
+    };
+    let groups = Path::new(path.trim_start_matches('/')).ancestors();
+    groups.map(|group| Path::new(mount).join(group).join(file)).find(|counter| counter.exists())
+}

@@ -1,0 +1,104 @@
+//! Carries what ranks print to the console, the job's log and torchrun's log files.
+
+mod destination;
+mod route;
+mod sink;
+mod stream;
+mod tail;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use remuster_core::Time;
+use remuster_store::log::{Record, Source, Writer};
+
+use self::destination::{Console, Stored};
+pub use self::route::Origin;
+use self::sink::Sink;
+pub use self::stream::Stream;
+use crate::config::Config;
+use crate::redact::Redactor;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Channel {
+    Stdout,
+    Stderr,
+}
+
+pub struct Output {
+    config: Arc<Config>,
+    stdout: Console,
+    stderr: Console,
+    disk: Arc<Sink<Stored>>,
+    pub redactor: Redactor,
+}
+
+impl Output {
+    pub fn new(config: Arc<Config>) -> io::Result<Arc<Output>> {
+        let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
+        let joined = rustix::fs::fstat(io::stdout()).map(identity)
+            == rustix::fs::fstat(io::stderr()).map(identity);
+        let stderr = destination::console("stderr")?;
+        // One destination needs one queue, to keep its order. Two must not stall each other.
+        let stdout = if joined { stderr.clone() } else { destination::console("stdout")? };
+        let history = Writer::new(
+            Path::new(&config.logs.history),
+            &config.node,
+            config.logs.history_bytes_max,
+        );
+        let disk = destination::disk(history, stderr.clone())?;
+        Ok(Arc::new(Output {
+            config,
+            stdout,
+            stderr,
+            disk,
+            redactor: Redactor::from_environment(),
+        }))
+    }
+
+    /// Shows a message of remuster's own, and keeps it in the log.
+    pub fn notice(&self, attempt: u32, text: &str) {
+        let line = notice_line(text);
+        self.record(attempt, Source::Remuster, &line);
+        let length = line.len();
+        self.stderr.push((Channel::Stderr, line), length);
+    }
+
+    /// Where torchrun keeps the files of an attempt.
+    pub fn attempt_directory(&self, attempt: u32) -> Option<PathBuf> {
+        Some(Path::new(self.config.logs.directory.as_ref()?).join(format!("attempt_{attempt}")))
+    }
+
+    /// Writes out what is queued, unless a destination takes nothing for `patience`.
+    pub async fn flush(&self, attempt: u32, patience: Duration) {
+        let last = Record { time: now(), attempt, source: Source::Remuster, bytes: Vec::new() };
+        self.disk.flush(patience, Stored::History(last)).await;
+        self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
+        if !Arc::ptr_eq(&self.stdout, &self.stderr) {
+            self.stderr.flush(patience, (Channel::Stderr, Vec::new())).await;
+        }
+    }
+
+    fn console(&self, channel: Channel) -> &Console {
+        match channel {
+            Channel::Stdout => &self.stdout,
+            Channel::Stderr => &self.stderr,
+        }
+    }
+
+    fn record(&self, attempt: u32, source: Source, bytes: &[u8]) {
+        let record =
+            Record { time: now(), attempt, source, bytes: self.redactor.apply(bytes).into_owned() };
+        self.disk.push(Stored::History(record), bytes.len());
+    }
+}
+
+fn now() -> Time {
+    Time::default() + UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn notice_line(text: &str) -> Vec<u8> {
+    format!("remuster: {}\n", remuster_core::record::printable(text)).into_bytes()
+}

@@ -1,0 +1,116 @@
+//! A bounded queue in front of a thread whose writes may block for ever.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+const QUEUED_BYTES_MAX: usize = 2 << 20;
+/// What an item costs beyond its bytes, so that tiny writes are bounded too.
+const ITEM_BYTES: usize = 128;
+/// A destination that is merely slower than the ranks holds them back, and loses nothing. One
+/// that frees no half of the queue in this long loses output instead.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Sink<T> {
+    queue: Mutex<Queue<T>>,
+    filled: Condvar,
+    drained: Notify,
+}
+
+struct Queue<T> {
+    items: VecDeque<(T, usize, u64)>,
+    /// Counts the item that is being written, too.
+    bytes: usize,
+    written: u64,
+    dropping: bool,
+    dropped_bytes: u64,
+}
+
+impl<T: Send + 'static> Sink<T> {
+    /// `write` gets each item, and how many bytes were dropped just before it.
+    pub fn spawn(
+        name: &str,
+        mut write: impl FnMut(T, u64) + Send + 'static,
+    ) -> io::Result<Arc<Sink<T>>> {
+        let queue = Queue {
+            items: VecDeque::new(),
+            bytes: 0,
+            written: 0,
+            dropping: false,
+            dropped_bytes: 0,
+        };
+        let sink = Arc::new(Sink {
+            queue: Mutex::new(queue),
+            filled: Condvar::new(),
+            drained: Notify::new(),
+        });
+        let own = sink.clone();
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            loop {
+                let waited = own.filled.wait_while(own.lock(), |queue| queue.items.is_empty());
+                let next = waited.unwrap_or_else(PoisonError::into_inner).items.pop_front();
+                let Some((item, bytes, dropped_bytes)) = next else { continue };
+                write(item, dropped_bytes);
+                let mut queue = own.lock();
+                queue.bytes -= bytes;
+                queue.written += 1;
+                if queue.bytes <= QUEUED_BYTES_MAX / 2 {
+                    queue.dropping = false;
+                    own.drained.notify_waiters();
+                }
+            }
+        })?;
+        Ok(sink)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Never blocks. Callers that can wait call [`Sink::room`] first.
+    pub fn push(&self, item: T, bytes: usize) {
+        let mut queue = self.lock();
+        if queue.dropping {
+            queue.dropped_bytes += bytes as u64;
+            return;
+        }
+        let dropped_bytes = std::mem::take(&mut queue.dropped_bytes);
+        queue.bytes += bytes + ITEM_BYTES;
+        queue.items.push_back((item, bytes + ITEM_BYTES, dropped_bytes));
+        self.filled.notify_one();
+    }
+
+    pub async fn room(&self) {
+        let drained = self.drained.notified();
+        let full = |queue: &Queue<T>| queue.bytes > QUEUED_BYTES_MAX && !queue.dropping;
+        if full(&self.lock()) && tokio::time::timeout(STALLED_AFTER, drained).await.is_err() {
+            let mut queue = self.lock();
+            queue.dropping = queue.bytes > QUEUED_BYTES_MAX / 2;
+        }
+    }
+
+    /// Waits until all is written, or nothing has been for `patience`. `last` follows a loss that
+    /// has not been reported yet.
+    pub async fn flush(&self, patience: Duration, last: T) {
+        self.lock().dropping = false;
+        if self.lock().dropped_bytes > 0 {
+            self.push(last, 0);
+        }
+        loop {
+            let drained = self.drained.notified();
+            let (bytes, written) = {
+                let queue = self.lock();
+                (queue.bytes, queue.written)
+            };
+            if bytes == 0
+                || (tokio::time::timeout(patience, drained).await.is_err()
+                    && self.lock().written == written)
+            {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Files in memory that ranks share with the agent. They need no disk, and vanish with it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use remuster_core::Signal;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+// These three match `python/remuster/_rank.py`.
+const PAGE_BYTES: usize = 64;
+pub const STACK_SIGNAL: Signal = Signal(57);
+
+#[derive(Clone, Copy, Default)]
+pub struct Words {
+    /// The rank's Python process, which may be below a shell.
+    pub pid: u32,
+    pub uses_torch: bool,
+    pub exiting: bool,
+    pub steps: u64,
+    pub resumed_from: u64,
+    pub first_beat: Duration,
+    pub last_beat: Duration,
+}
+
+const STACK_BYTES_MAX: u64 = 32 << 10;
+
+pub struct MemoryFile(File);
+
+impl MemoryFile {
+    pub fn new(name: &str) -> io::Result<MemoryFile> {
+        Ok(MemoryFile(memfd_create(name, MemfdFlags::CLOEXEC)?.into()))
+    }
+
+    /// Any process of this user can open this, so nothing needs to be inherited.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    pub fn length(&self) -> u64 {
+        self.0.metadata().map_or(0, |metadata| metadata.len())
+    }
+}
+
+/// A few counters that a rank's Python writes, followed by its latest stack.
+pub struct Page(MemoryFile);
+
+impl Page {
+    pub fn new() -> io::Result<Page> {
+        let file = MemoryFile::new("remuster-rank")?;
+        file.0.set_len(PAGE_BYTES as u64)?;
+        Ok(Page(file))
+    }
+
+    pub fn path(&self) -> String {
+        self.0.path()
+    }
+
+    pub fn words(&self) -> Words {
+        let mut bytes = [0; PAGE_BYTES];
+        if self.0.0.read_exact_at(&mut bytes, 0).is_err() {
+            return Words::default();
+        }
+        let word = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
+        Words {
+            pid: word(0) as u32,
+            uses_torch: word(1) != 0,
+            exiting: word(2) != 0 && word(2) == word(0),
+            steps: word(3),
+            resumed_from: word(4),
+            first_beat: Duration::from_nanos(word(5)),
+            last_beat: Duration::from_nanos(word(6)),
+        }
+    }
+
+    pub fn clear_stack(&self) {
+        let _ = self.0.0.set_len(PAGE_BYTES as u64);
+    }
+
+    pub fn stack_length(&self) -> u64 {
+        self.0.length().saturating_sub(PAGE_BYTES as u64)
+    }
+
+    pub fn stack(&self) -> String {
+        let mut bytes = vec![0; self.stack_length().min(STACK_BYTES_MAX) as usize];
+        let length = self.0.0.read_at(&mut bytes, PAGE_BYTES as u64).unwrap_or(0);
+        String::from_utf8_lossy(&bytes[..length]).into_owned()
+    }
+}

@@ -1,0 +1,174 @@
+//! Linux processes: reading them in `/proc`, signalling and reaping them.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use remuster_core::Signal;
+use remuster_core::node::End;
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, WaitOptions, getpid};
+
+pub struct Stat {
+    pub name: String,
+    /// `T` is stopped by a signal, `t` by a debugger, and `Z` is dead.
+    pub state: char,
+    pub parent: u32,
+    pub session: u32,
+    /// Hundredths of a second of CPU, with that of reaped children.
+    pub cpu: u64,
+}
+
+pub fn stat(pid: u32) -> Option<Stat> {
+    let text = read(pid, "stat")?;
+    let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
+    let fields: Vec<&str> = rest.split_ascii_whitespace().take(15).collect();
+    Some(Stat {
+        name: name.to_owned(),
+        state: fields.first()?.chars().next()?,
+        parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        cpu: fields.get(11..15)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum(),
+    })
+}
+
+pub(crate) fn read(pid: u32, file: &str) -> Option<String> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The value after `name` in a file of `name value` lines.
+pub(crate) fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
+pub(crate) fn bytes_moved(pid: u32) -> u64 {
+    let text = read(pid, "io").unwrap_or_default();
+    ["rchar:", "wchar:"].iter().filter_map(|name| field(&text, name)?.parse::<u64>().ok()).sum()
+}
+
+pub(crate) fn is_traced(pid: u32) -> bool {
+    read(pid, "status")
+        .is_some_and(|text| field(&text, "TracerPid:").is_some_and(|tracer| tracer != "0"))
+}
+
+fn in_mask(pid: u32, mask: &str, signal: Signal) -> bool {
+    let bits =
+        read(pid, "status").and_then(|text| u64::from_str_radix(field(&text, mask)?, 16).ok());
+    bits.is_some_and(|bits| bits >> (signal.0 - 1) & 1 == 1)
+}
+
+pub(crate) fn catches(pid: u32, signal: Signal) -> bool {
+    in_mask(pid, "SigCgt:", signal)
+}
+
+pub fn ignores(pid: u32, signal: Signal) -> bool {
+    in_mask(pid, "SigIgn:", signal)
+}
+
+fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn children(pid: u32) -> Vec<u32> {
+    static LISTED: LazyLock<bool> =
+        LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
+    if !*LISTED {
+        return numbered("/proc")
+            .filter(|&other| stat(other).is_some_and(|stat| stat.parent == pid))
+            .collect();
+    }
+    let lists = numbered(&format!("/proc/{pid}/task"))
+        .filter_map(|thread| read(pid, &format!("task/{thread}/children")));
+    lists
+        .flat_map(|list| {
+            list.split_whitespace().filter_map(|child| child.parse().ok()).collect::<Vec<_>>()
+        })
+        .collect()
+}
+
+/// `roots` and all their descendants, parents first.
+pub(crate) fn trees(mut roots: Vec<u32>) -> Vec<u32> {
+    let mut next = 0;
+    while let Some(&pid) = roots.get(next) {
+        roots.extend(children(pid));
+        next += 1;
+    }
+    roots
+}
+
+/// A process that has already gone needs no signal, so errors are of no interest.
+pub fn signal(pid: u32, signal: Signal) {
+    if let Ok(pid @ 1..) = i32::try_from(pid) {
+        // SAFETY: `kill` touches no memory. The pid is positive, so it names a single process.
+        unsafe { libc::kill(pid, signal.0) };
+    }
+}
+
+pub(crate) fn signal_main_thread(pid: u32, signal: Signal) {
+    // SAFETY: `tgkill` touches no memory.
+    unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, signal.0) };
+}
+
+/// Collects one child that has ended, without waiting.
+pub fn reap() -> Option<(u32, End)> {
+    let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
+    let end = match status.terminating_signal() {
+        Some(signal) => End::Signal(Signal(signal)),
+        None => End::Code(status.exit_status().unwrap_or(-1)),
+    };
+    Some((pid.as_raw_nonzero().get().unsigned_abs(), end))
+}
+
+pub fn kill_and_reap(child: u32) {
+    signal(child, Signal::KILL);
+    wait_for(child, WaitOptions::empty());
+}
+
+fn wait_for(child: u32, options: WaitOptions) {
+    let _ = rustix::process::waitpid(Pid::from_raw(child.cast_signed()), options);
+}
+
+/// Makes orphaned descendants children of this process, so that none can get away.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(rustix::process::set_child_subreaper(Some(getpid()))?)
+}
+
+/// Kills and reaps all descendants but `spared`. Returns those that are left after `timeout`.
+pub fn sweep(spared: &[u32], timeout: Duration) -> Vec<u32> {
+    let started = Instant::now();
+    loop {
+        let mut doomed = children(std::process::id());
+        doomed.retain(|pid| !spared.contains(pid));
+        if doomed.is_empty() || started.elapsed() > timeout {
+            return doomed;
+        }
+        trees(doomed.clone()).into_iter().for_each(|pid| signal(pid, Signal::KILL));
+        std::thread::sleep(Duration::from_millis(1));
+        doomed.into_iter().for_each(|pid| wait_for(pid, WaitOptions::NOHANG));
+    }
+}
+
+/// Starts a process in a session of its own, where the terminal's signals do not reach it.
+/// `kept` stay open in it. With `tied`, the kernel kills it when this process dies.
+pub fn spawn(command: &mut Command, kept: &[BorrowedFd<'_>], tied: bool) -> io::Result<u32> {
+    let kept: Vec<i32> = kept.iter().map(AsRawFd::as_raw_fd).collect();
+    let prepare = move || {
+        rustix::process::setsid()?;
+        if tied {
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        }
+        for &fd in &kept {
+            // SAFETY: the caller's borrow keeps `fd` open until `spawn` returns.
+            fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
+        }
+        Ok(())
+    };
+    // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
+    Ok(unsafe { command.pre_exec(prepare) }.spawn()?.id())
+}

@@ -1,0 +1,274 @@
+//! Watches one rank for signs of life, and records how it ended.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use remuster_core::Signal;
+use remuster_core::node::{End, Exit, Progress, RankStatus};
+
+use crate::clock::Now;
+use crate::oom::OomWatch;
+use crate::output::{Channel, Origin, Output, Stream};
+use crate::page::{Page, STACK_SIGNAL, Words};
+use crate::process;
+use crate::redact::Redactor;
+
+/// Idle ranks still run watchdog and telemetry threads, which stay well below these rates.
+const WORK_CPU_PERCENT_MIN: u128 = 5;
+const WORK_BYTES_PER_SECOND_MIN: u128 = 256 << 10;
+/// CPU time is counted in hundredths of a second, so a shorter survey shows nothing.
+const SURVEY_SPAN_MIN: Duration = Duration::from_millis(200);
+
+/// All times are on the awake clock.
+pub struct Rank {
+    pub rank: u32,
+    pub pid: Option<u32>,
+    pub page: Page,
+    pub heartbeat_file: PathBuf,
+    stdout: Stream,
+    stderr: Stream,
+    words: Words,
+    heartbeat: Option<SystemTime>,
+    sampled_at: Duration,
+    first_beat_at: Option<Duration>,
+    beat_at: Option<Duration>,
+    gap_max: Duration,
+    printed: Stamp,
+    traceback: Stamp,
+    work: Work,
+    frozen_since: Option<Duration>,
+    /// A debugger has been seen since the last probe, and between that and the one before.
+    debugged: bool,
+    was_debugged: bool,
+    /// The rank's processes and its cgroup's kill counter, at the last survey.
+    family: Vec<u32>,
+    oom_counter: Option<PathBuf>,
+    /// `ago` holds the time of the exit.
+    exit: Option<Exit>,
+}
+
+/// An event stamped by the monotonic clock, placed on the awake one when it is first seen.
+#[derive(Default)]
+struct Stamp {
+    seen: Option<Duration>,
+    at: Option<Duration>,
+}
+
+impl Stamp {
+    fn update(&mut self, stamp: Option<Duration>, now: Now, floor: Duration) {
+        if std::mem::replace(&mut self.seen, stamp) != stamp {
+            self.at = stamp.map(|stamp| now.place(stamp, floor));
+        }
+    }
+}
+
+struct Work {
+    at: Duration,
+    surveyed_at: Duration,
+    cpu: u64,
+    bytes: u64,
+}
+
+impl Rank {
+    /// Returns the rank, which has no process yet, and that process's standard output and error.
+    pub fn prepare(
+        output: &Arc<Output>,
+        origin: Origin,
+        heartbeat_file: PathBuf,
+        now: Now,
+    ) -> io::Result<(Rank, [OwnedFd; 2])> {
+        let (stdout, stdout_fd) = Stream::open(output, origin, Channel::Stdout)?;
+        let (stderr, stderr_fd) = Stream::open(output, origin, Channel::Stderr)?;
+        // On a full disk the job goes on without this file.
+        let _ = File::create(&heartbeat_file)
+            .and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
+        let rank = Rank {
+            rank: origin.rank,
+            pid: None,
+            page: Page::new()?,
+            heartbeat_file,
+            stdout,
+            stderr,
+            words: Words::default(),
+            heartbeat: Some(SystemTime::UNIX_EPOCH),
+            sampled_at: now.awake,
+            first_beat_at: None,
+            beat_at: None,
+            gap_max: Duration::ZERO,
+            printed: Stamp::default(),
+            traceback: Stamp::default(),
+            work: Work { at: now.awake, surveyed_at: now.awake, cpu: 0, bytes: 0 },
+            frozen_since: None,
+            debugged: false,
+            was_debugged: false,
+            family: Vec::new(),
+            oom_counter: None,
+            exit: None,
+        };
+        Ok((rank, [stdout_fd, stderr_fd]))
+    }
+
+    pub fn started(&mut self, pid: u32, oom: &mut OomWatch) {
+        self.pid = Some(pid);
+        self.oom_counter = oom.track(pid);
+    }
+
+    pub fn live_pid(&self) -> Option<u32> {
+        self.pid.filter(|_| self.exit.is_none())
+    }
+
+    /// The rank's Python process. Its pid is the rank's word, so it is believed only while it
+    /// names a process in the rank's session.
+    pub fn python_pid(&self) -> Option<u32> {
+        let (own, python) = (self.live_pid()?, self.words.pid);
+        (python == own || process::stat(python)?.session == own).then_some(python)
+    }
+
+    pub fn has_beaten(&self) -> bool {
+        self.beat_at.is_some()
+    }
+
+    /// Reads the signs that are cheap enough for every tick.
+    pub fn sample(&mut self, now: Now) {
+        if self.exit.is_some() {
+            return;
+        }
+        let floor = std::mem::replace(&mut self.sampled_at, now.awake);
+        let before = std::mem::replace(&mut self.words, self.page.words());
+        if self.words.last_beat != before.last_beat {
+            self.first_beat_at.get_or_insert(now.place(self.words.first_beat, floor));
+            self.beat(now.place(self.words.last_beat, floor));
+        }
+        let heartbeat =
+            fs::metadata(&self.heartbeat_file).and_then(|metadata| metadata.modified()).ok();
+        if heartbeat.is_some() && std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
+            self.first_beat_at.get_or_insert(now.awake);
+            self.beat(now.awake);
+        }
+        let printed_at =
+            self.stdout.tail(|tail| tail.printed_at).max(self.stderr.tail(|tail| tail.printed_at));
+        self.printed.update(printed_at, now, floor);
+        self.traceback.update(self.stderr.tail(|tail| tail.traceback_at), now, floor);
+
+        let python = self.python_pid().filter(|&python| Some(python) != self.pid);
+        let states: Vec<char> = self
+            .pid
+            .into_iter()
+            .chain(python)
+            .filter_map(process::stat)
+            .map(|stat| stat.state)
+            .collect();
+        self.debugged |= states.contains(&'t');
+        self.frozen_since = states.contains(&'T').then(|| self.frozen_since.unwrap_or(now.awake));
+    }
+
+    fn beat(&mut self, at: Duration) {
+        self.gap_max = self.gap_max.max(at.saturating_sub(self.beat_at.unwrap_or(at)));
+        self.beat_at = self.beat_at.max(Some(at));
+    }
+
+    /// Looks at all the rank's processes: who they are, and whether they are working.
+    pub fn survey(&mut self, now: Now, oom: &mut OomWatch) {
+        let Some(pid) = self.live_pid() else { return };
+        let main = self.python_pid().unwrap_or(pid);
+        self.debugged |= process::is_traced(main);
+        let span = now.since(self.work.surveyed_at);
+        if span < SURVEY_SPAN_MIN {
+            return;
+        }
+        self.oom_counter = oom.track(main).or(self.oom_counter.take());
+        self.family = process::trees(vec![pid]);
+        let cpu: u64 =
+            self.family.iter().filter_map(|&pid| process::stat(pid)).map(|stat| stat.cpu).sum();
+        let bytes: u64 = self.family.iter().map(|&pid| process::bytes_moved(pid)).sum();
+        let cpu_percent =
+            u128::from(cpu.saturating_sub(self.work.cpu + 1)) * 1000 / span.as_millis();
+        let bytes_per_second =
+            u128::from(bytes.saturating_sub(self.work.bytes)) * 1000 / span.as_millis();
+        let working =
+            cpu_percent >= WORK_CPU_PERCENT_MIN || bytes_per_second >= WORK_BYTES_PER_SECOND_MIN;
+        self.work = Work {
+            at: if working { now.awake } else { self.work.at },
+            surveyed_at: now.awake,
+            cpu,
+            bytes,
+        };
+    }
+
+    /// Starts on the answer to a probe. Returns whether a stack can be expected.
+    pub fn probe(&mut self, stack: bool) -> bool {
+        self.was_debugged = std::mem::take(&mut self.debugged);
+        if self.exit.is_none() {
+            self.page.clear_stack();
+        }
+        // The signal would kill a process that does not expect it, and trip a debugger.
+        let willing =
+            |&pid: &u32| stack && !self.was_debugged && process::catches(pid, STACK_SIGNAL);
+        let Some(pid) = self.python_pid().filter(willing) else { return false };
+        process::signal_main_thread(pid, STACK_SIGNAL);
+        self.frozen_since.is_none()
+    }
+
+    pub fn ended(&mut self, end: End, asked: bool, now: Now, oom: &mut OomWatch) {
+        self.stdout.drain();
+        self.stderr.drain();
+        self.sample(now);
+        // Only the stack of a crash says anything about an exit.
+        if !self.page.stack().contains("Fatal Python error") {
+            self.page.clear_stack();
+        }
+        let killed = [End::Signal(Signal::KILL), End::Code(128 + Signal::KILL.0)].contains(&end);
+        let lost_worker = || {
+            self.stderr.tail(|tail| {
+                memchr::memmem::find(tail.bytes(), b"killed by signal: Killed").is_some()
+            })
+        };
+        let suspect = !asked && end != End::Code(0) && (killed || lost_worker());
+        self.family.extend(self.pid.into_iter().chain([self.words.pid]));
+        let oom = suspect.then(|| oom.explain(&self.family, self.oom_counter.as_deref())).flatten();
+        self.exit = Some(Exit { end, ago: now.awake, asked, oom });
+        self.frozen_since = None;
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end != End::Code(0))
+    }
+
+    /// `redactor` is given when the rank's last output and stack are wanted.
+    pub fn status(&self, now: Now, suspended: bool, redactor: Option<&Redactor>) -> RankStatus {
+        let ago = |at: Option<Duration>| at.map(|at| now.since(at));
+        let text = |stream: &Stream| {
+            redactor
+                .map(|redactor| stream.tail(|tail| redactor.text(tail.bytes())))
+                .unwrap_or_default()
+        };
+        RankStatus {
+            rank: self.rank,
+            pid: self.pid,
+            progress: Progress {
+                steps: self.words.steps,
+                resumed_from: self.words.resumed_from,
+                first_beat_ago: ago(self.first_beat_at),
+                beat_ago: ago(self.beat_at),
+                gap_max: self.gap_max,
+                output_ago: ago(self.printed.at),
+                output_loops: self.stdout.tail(|tail| tail.loops)
+                    || self.stderr.tail(|tail| tail.loops),
+                work_ago: now.since(self.work.at),
+                uses_torch: self.words.uses_torch,
+            },
+            frozen_for: ago(self.frozen_since),
+            held: suspended || self.debugged || self.was_debugged,
+            exiting: self.words.exiting && self.python_pid().is_some(),
+            exit: self.exit.as_ref().map(|exit| Exit { ago: now.since(exit.ago), ..exit.clone() }),
+            traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),
+            stderr: text(&self.stderr),
+            stdout: text(&self.stdout),
+            stack: redactor.map(|_| self.page.stack()).unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Several signals as one stream.
+
+use std::io;
+
+use remuster_core::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_stream::wrappers::SignalStream;
+use tokio_stream::{StreamExt, StreamMap};
+
+use crate::process;
+
+pub const CHILD: Signal = Signal(libc::SIGCHLD);
+/// Caught so that a write past `ulimit -f` fails like one to a full disk, instead of killing.
+pub const FILE_TOO_LARGE: Signal = Signal(libc::SIGXFSZ);
+
+pub struct Signals(StreamMap<i32, SignalStream>);
+
+impl Signals {
+    /// Under `nohup`, SIGHUP is left ignored, for this process and all that it starts.
+    pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
+        let wanted = signals
+            .into_iter()
+            .filter(|&s| s != Signal::HUP || !process::ignores(std::process::id(), s));
+        let streams =
+            wanted.map(|s| Ok((s.0, SignalStream::new(signal(SignalKind::from_raw(s.0))?))));
+        Ok(Signals(streams.collect::<io::Result<_>>()?))
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        match self.0.next().await {
+            Some((number, ())) => Signal(number),
+            None => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Errors as a cause and a remedy.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use remuster_store::{Home, StoreError};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub enum Error {
+    /// Bad usage or input.
+    Input {
+        cause: String,
+        hint: String,
+    },
+    Io(io::Error),
+}
+
+impl Error {
+    pub fn input(cause: impl Display, hint: impl Display) -> Error {
+        Error::Input { cause: cause.to_string(), hint: hint.to_string() }
+    }
+
+    pub fn home(home: &Home, error: impl Into<StoreError>) -> Error {
+        let cause = |error| format!("cannot use the home {}: {error}", home.path().display());
+        match error.into() {
+            error @ StoreError::NameTaken(_) => {
+                Error::input(error, "choose another --name, or leave it out")
+            }
+            error @ StoreError::TooNew(_) => Error::input(
+                cause(error),
+                "upgrade remuster, or set REMUSTER_HOME to another directory",
+            ),
+            error => Error::input(
+                cause(error),
+                "set REMUSTER_HOME to a directory that you can write to and that has room",
+            ),
+        }
+    }
+
+    pub fn report(self) -> ExitCode {
+        match self {
+            Error::Input { cause, hint } => {
+                say(&format!("error: {cause}\n\nhint: {hint}"));
+                ExitCode::from(2)
+            }
+            // Whoever was reading, such as `head`, has had enough.
+            Error::Io(error) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+            Error::Io(error) => {
+                say(&format!("error: {error}"));
+                ExitCode::FAILURE
+            }
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Error {
+        Error::Io(error)
+    }
+}
+
+pub fn home() -> Result<Home> {
+    Home::locate().ok_or_else(|| {
+        Error::input("cannot tell where to keep jobs", "set REMUSTER_HOME to a directory")
+    })
+}
+
+/// Writes a message to standard error. Unlike `eprintln!`, this survives a closed terminal.
+pub fn say(text: &str) {
+    let _ =
+        io::stderr().write_all(format!("{}\n", remuster_core::record::printable(text)).as_bytes());
+}

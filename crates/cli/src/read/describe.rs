@@ -1,0 +1,122 @@
+//! Jobs and incidents in words.
+
+use std::time::Duration;
+
+use remuster_core::Time;
+use remuster_core::record::{Action, Incident, Summary};
+use remuster_core::time::Span;
+
+pub fn span(ms: u64) -> Span {
+    Span(Duration::from_millis(ms))
+}
+
+pub fn local_time(time: Time) -> String {
+    let timestamp = jiff::Timestamp::from_millisecond(time.0.cast_signed()).unwrap_or_default();
+    timestamp.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// Quotes a word, if a shell would need that to take it as it is.
+pub fn shell_word(word: &str) -> String {
+    let plain =
+        !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,@+".contains(c));
+    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+pub fn job_line(job: &Summary) -> String {
+    let mut line = format!("{} {}", job.name, job.phase.to_string().to_lowercase());
+    if let Some(ended_at) = job.ended_at_ms {
+        line += &format!(" after {}", Span(ended_at - job.created_at_ms));
+    }
+    if job.incident_count > 0 {
+        let (attempts, faults) =
+            (counted(job.attempts, "attempt"), counted(job.incident_count, "fault"));
+        line += &format!(" ({faults}, {attempts}, {} down)", span(job.downtime_ms));
+    }
+    if let Some(reason) = &job.reason {
+        line += &format!(": {reason}");
+    }
+    line
+}
+
+fn remedy(incident: &Incident) -> String {
+    let mut text = match (incident.action, incident.downtime_ms) {
+        (Action::Restart, Some(ms)) => format!("restarted, {} down", span(ms)),
+        (Action::Restart, None) => "restarting".into(),
+        (Action::Fail, _) => "the job failed".into(),
+        (Action::None, _) => "the job was stopped first".into(),
+    };
+    if let Some(steps) = incident.steps_lost {
+        text += &format!(", {} lost", counted(steps, "step"));
+    }
+    text
+}
+
+pub fn incident_line(incident: &Incident) -> String {
+    format!("{}. {}; {}", incident.number, incident.headline(), remedy(incident))
+}
+
+pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
+    let mut lines = vec![format!("{}. {}", incident.number, incident.headline())];
+    let node = incident.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    let (time, attempt) = (local_time(incident.at_ms), incident.attempt);
+    lines.push(format!(
+        "   fault:   {} ({}) in attempt {attempt}{node} at {time}",
+        incident.kind, incident.class
+    ));
+    if !incident.victims.is_empty() {
+        let noun = if incident.victims.len() == 1 { "rank" } else { "ranks" };
+        lines.push(format!("   victims: {noun} {}", ranges(&incident.victims)));
+    }
+    let cost = if incident.charged { "; used a retry" } else { "" };
+    lines.push(format!("   remedy:  {}{cost}", remedy(incident)));
+    let detail: Vec<&str> = incident.detail.iter().flat_map(|detail| detail.lines()).collect();
+    let skipped = detail.len().saturating_sub(detail_lines_max);
+    if skipped > 0 {
+        lines.push(format!("   | ({skipped} lines before)"));
+    }
+    lines.extend(detail[skipped..].iter().map(|line| format!("   | {}", clip(line))));
+    lines.extend(incident.hint.iter().map(|hint| format!("   hint:    {hint}")));
+    lines
+}
+
+fn clip(line: &str) -> String {
+    line.char_indices()
+        .nth(400)
+        .map_or_else(|| line.to_owned(), |(end, _)| format!("{}…", &line[..end]))
+}
+
+/// Writes sorted numbers as `0, 1, 3-9`.
+fn ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(u32::to_string).collect::<Vec<_>>().join(", "),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}
+
+/// Lines up the columns of `rows`.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect::<Vec<_>>()
+            .join("  ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
+#[test]
+fn runs_of_ranks_are_shortened() {
+    assert_eq!(ranges(&[0, 1, 3, 4, 5, 9]), "0, 1, 3-5, 9");
+}

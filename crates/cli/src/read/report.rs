@@ -1,0 +1,83 @@
+//! `remuster report`
+
+use std::process::ExitCode;
+
+use remuster_core::record::{Attempt, Incident, Summary};
+use remuster_core::time::Span;
+use serde::Serialize;
+
+use super::{Found, Which, describe, print_json, print_lines};
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    job: Summary,
+    attempt_history: Vec<Attempt>,
+    incidents: Vec<Incident>,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let Found { home, database, job } = args.which.find()?;
+    let history = database.history(&job.summary.uid).map_err(|error| Error::home(&home, error))?;
+    let report = Report {
+        job: history.summary,
+        attempt_history: history.attempts,
+        incidents: history.incidents,
+    };
+    if args.json {
+        print_json(&report)?
+    } else {
+        print_lines(&render(&report))?
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
+    let command: Vec<String> = job.command.iter().map(|word| describe::shell_word(word)).collect();
+    let mut lines = vec![
+        describe::job_line(job),
+        String::new(),
+        format!("phase:    {}", job.phase),
+        format!("uid:      {}", job.uid),
+        format!("command:  {}", command.join(" ")),
+        format!("started:  {}", describe::local_time(job.created_at_ms)),
+        format!("ranks:    {}", job.world_size),
+        format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
+    ];
+    if !attempt_history.is_empty() {
+        let header = ["ATTEMPT", "STARTED", "TIME", "STEPS", "START"].map(String::from);
+        lines.push(String::new());
+        lines.extend(describe::table(
+            &[header].into_iter().chain(attempt_history.iter().map(row)).collect::<Vec<_>>(),
+        ));
+    }
+    for incident in incidents {
+        lines.push(String::new());
+        lines.extend(describe::incident(incident, usize::MAX));
+    }
+    lines
+}
+
+fn row(attempt: &Attempt) -> [String; 5] {
+    [
+        attempt.attempt.to_string(),
+        describe::local_time(attempt.started_at_ms),
+        attempt.ended_at_ms.map_or("-".into(), |at| Span(at - attempt.started_at_ms).to_string()),
+        attempt.steps.map_or("-".into(), |steps| steps.to_string()),
+        match (&attempt.cold_reason, attempt.warm) {
+            (Some(reason), _) => format!("cold: {reason}"),
+            (None, Some(true)) => "warm".into(),
+            (None, _) => "-".into(),
+        },
+    ]
+}

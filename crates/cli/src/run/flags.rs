@@ -1,0 +1,206 @@
+//! The flags of `remuster run`: all of torchrun's, with their `PET_*` variables, and its own.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use remuster_agent::config::Selection;
+use remuster_core::Signal;
+use remuster_formats::quantity::duration;
+
+use super::values::{self, Deadline, List, NodeRange, RankCount};
+
+const SHAPE: &str = "Shape";
+const PROGRAM: &str = "Program";
+const RECOVERY: &str = "Recovery";
+const MEETING: &str = "Where ranks meet";
+const OUTPUT: &str = "Output";
+
+#[derive(clap::Args)]
+#[command(
+    infer_long_args = true,
+    args_override_self = true,
+    allow_negative_numbers = true,
+    after_help = "Every flag of torchrun is accepted, with - or _, and from its PET_* variable.\n\
+                  A DURATION is seconds, or has a unit: 500ms, 2s, 10m, 1h."
+)]
+pub struct Flags {
+    /// The job's name [default: the script's, and part of the job's UID]
+    #[arg(long, value_parser = values::name)]
+    pub name: Option<String>,
+
+    /// Ranks on this machine: a number, auto, cpu, gpu or xpu
+    #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, value_name = "N", default_value = "1", value_parser = values::rank_count, help_heading = SHAPE)]
+    pub nproc_per_node: RankCount,
+    /// Machines in the job: N or MIN:MAX
+    #[arg(long, env = "PET_NNODES", hide_env = true, value_name = "N", default_value = "1", value_parser = values::node_range, help_heading = SHAPE)]
+    pub nnodes: NodeRange,
+    /// This machine's place among them
+    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", hide_env = true, value_name = "N", help_heading = SHAPE)]
+    pub node_rank: Option<u32>,
+    /// The ranks' ROLE_NAME
+    #[arg(long, env = "PET_ROLE", hide_env = true, default_value = "default", help_heading = SHAPE)]
+    pub role: String,
+    /// Show each rank only its own GPU, and give it LOCAL_RANK=0
+    #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = SHAPE)]
+    pub virtual_local_rank: bool,
+
+    /// Run SCRIPT as a module, like `python -m`
+    #[arg(long, short, env = "PET_MODULE", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = PROGRAM)]
+    pub module: bool,
+    /// Run SCRIPT as a program of its own, in any language
+    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = PROGRAM)]
+    pub no_python: bool,
+    #[arg(long, alias = "run_path", env = "PET_RUN_PATH", value_parser = BoolishValueParser::new(), hide = true)]
+    pub run_path: bool,
+
+    /// Restart exactly this often at most [default: 3, refilled by progress]
+    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", hide_env = true, value_name = "N", value_parser = values::count, help_heading = RECOVERY)]
+    pub max_restarts: Option<u32>,
+    /// Progress for this long refills the default budget [default: 10m]
+    #[arg(long, alias = "refill_after", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    pub refill_after: Option<Duration>,
+    /// No progress for this long is a hang; `off` never sees one [default: learned, and patient]
+    #[arg(long, alias = "hang_timeout", value_name = "DURATION", value_parser = values::deadline, help_heading = RECOVERY)]
+    pub hang_timeout: Option<Deadline>,
+    /// No first progress this long after a start is a hang [default: only if idle for 10m]
+    #[arg(long, alias = "startup_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    pub startup_timeout: Option<Duration>,
+    /// How long ranks have to stop before they are killed [default: 30s]
+    #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", hide_env = true, value_name = "DURATION", value_parser = duration, help_heading = RECOVERY)]
+    pub shutdown_timeout: Option<Duration>,
+    /// How long a killed process has to disappear before the job fails
+    #[arg(long, alias = "kill_timeout", value_name = "DURATION", default_value = "30s", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    pub kill_timeout: Duration,
+    /// Start every attempt cold, with no fork server
+    #[arg(long, alias = "no_warm", help_heading = RECOVERY)]
+    pub no_warm: bool,
+    /// Rows to add to the signature table [default: signatures.yaml in the home, if it exists]
+    #[arg(long, value_name = "FILE", help_heading = RECOVERY)]
+    pub signatures: Option<PathBuf>,
+    /// Signals that end the job, besides SIGTERM, SIGINT, SIGHUP and SIGQUIT
+    #[arg(long, alias = "signals_to_handle", env = "PET_SIGNALS_TO_HANDLE", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::signals, help_heading = RECOVERY)]
+    pub signals_to_handle: List<Signal>,
+
+    /// Meet on a free port of this machine, whatever other flags say
+    #[arg(long, env = "PET_STANDALONE", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = MEETING)]
+    pub standalone: bool,
+    /// The ranks' MASTER_ADDR, with --master-port [default: 127.0.0.1]
+    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
+    pub master_addr: Option<String>,
+    /// The ranks' MASTER_PORT [default: a free one for each attempt]
+    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", hide_env = true, value_name = "PORT", help_heading = MEETING)]
+    pub master_port: Option<u16>,
+    /// This machine's address, as ranks should use it
+    #[arg(long, alias = "local_addr", env = "PET_LOCAL_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
+    pub local_addr: Option<String>,
+    /// With `static`, the endpoint gives MASTER_ADDR and MASTER_PORT
+    #[arg(long, alias = "rdzv_backend", env = "PET_RDZV_BACKEND", hide_env = true, value_name = "NAME", default_value = "static", help_heading = MEETING)]
+    pub rdzv_backend: String,
+    /// Where the machines of a job meet
+    #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", hide_env = true, value_name = "HOST:PORT", default_value = "", hide_default_value = true, help_heading = MEETING)]
+    pub rdzv_endpoint: String,
+    /// The ranks' TORCHELASTIC_RUN_ID
+    #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", hide_env = true, value_name = "ID", help_heading = MEETING)]
+    pub rdzv_id: Option<String>,
+
+    /// Keep redirected streams in files here too, laid out as torchrun does
+    #[arg(long, alias = "log_dir", env = "PET_LOG_DIR", hide_env = true, value_name = "DIR", help_heading = OUTPUT)]
+    pub log_dir: Option<OsString>,
+    /// Keep streams off the console: 1 is stdout, 2 stderr, 3 both; or by rank, as in 0:1,1:3
+    #[arg(long, short, env = "PET_REDIRECTS", hide_env = true, value_name = "STREAMS", default_value = "0", value_parser = values::selection, help_heading = OUTPUT)]
+    pub redirects: Selection,
+    /// Redirect streams, and also show them with a prefix
+    #[arg(long, short, env = "PET_TEE", hide_env = true, value_name = "STREAMS", default_value = "0", value_parser = values::selection, help_heading = OUTPUT)]
+    pub tee: Selection,
+    /// Show only these local ranks on the console, as in 0,1
+    #[arg(long, alias = "local_ranks_filter", env = "PET_LOCAL_RANKS_FILTER", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::ranks, help_heading = OUTPUT)]
+    pub local_ranks_filter: List<u32>,
+    /// The prefix of teed lines, with ${role_name}, ${local_rank}, ${rank} and ${hostname}
+    #[arg(long, alias = "log_line_prefix_template", env = "PET_LOG_LINE_PREFIX_TEMPLATE", hide_env = true, value_name = "TEXT", help_heading = OUTPUT)]
+    pub log_line_prefix_template: Option<String>,
+    /// Copy teed stdout lines that hold any of these texts to filtered_stdout.log
+    #[arg(long, alias = "duplicate_stdout_filters", env = "PET_DUPLICATE_STDOUT_FILTERS", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::filters, help_heading = OUTPUT)]
+    pub duplicate_stdout_filters: List<String>,
+    /// The same for stderr
+    #[arg(long, alias = "duplicate_stderr_filters", env = "PET_DUPLICATE_STDERR_FILTERS", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::filters, help_heading = OUTPUT)]
+    pub duplicate_stderr_filters: List<String>,
+    /// The most output that `remuster logs` keeps for this job on each machine
+    #[arg(long, alias = "log_limit", env = "REMUSTER_LOG_LIMIT", value_name = "SIZE", default_value = "128MiB", value_parser = values::log_size, help_heading = OUTPUT)]
+    pub log_limit: u64,
+    /// The most output that is kept for all ended jobs; the oldest goes first
+    #[arg(long, alias = "home_log_limit", env = "REMUSTER_HOME_LOG_LIMIT", value_name = "SIZE", default_value = "4GiB", value_parser = values::log_size, help_heading = OUTPUT)]
+    pub home_log_limit: u64,
+
+    #[command(flatten)]
+    idle: Idle,
+
+    /// The script, and the arguments for it
+    #[arg(required = true, trailing_var_arg = true, value_names = ["SCRIPT", "ARGS"], num_args = 1..)]
+    pub command: Vec<OsString>,
+}
+
+/// torchrun's flags that have nothing to act on here.
+#[derive(clap::Args)]
+struct Idle {
+    #[arg(long, alias = "monitor_interval", env = "PET_MONITOR_INTERVAL", hide = true, value_parser = duration)]
+    monitor_interval: Option<Duration>,
+    #[arg(long, alias = "exit_barrier_timeout", env = "PET_EXIT_BARRIER_TIMEOUT", hide = true, value_parser = duration)]
+    exit_barrier_timeout: Option<Duration>,
+    #[arg(long, alias = "start_method", env = "PET_START_METHOD", hide = true, value_parser = ["spawn", "fork", "forkserver"])]
+    start_method: Option<String>,
+    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide = true)]
+    rdzv_conf: Option<String>,
+    #[arg(long, alias = "event_log_handler", env = "PET_EVENT_LOG_HANDLER", hide = true)]
+    event_log_handler: Option<String>,
+    #[arg(long, alias = "logs_specs", hide = true)]
+    logs_specs: Option<String>,
+    #[arg(long, alias = "numa_binding", hide = true, value_parser = ["node", "socket", "exclusive", "core-complex"])]
+    numa_binding: Option<String>,
+}
+
+impl Flags {
+    /// Whether the ranks meet at an address that the user chose, by torchrun's rules.
+    pub fn is_static(&self) -> bool {
+        !self.standalone
+            && self.rdzv_backend == "static"
+            && (self.master_port.is_some() || !self.rdzv_endpoint.is_empty())
+    }
+
+    /// Says which of the given flags do nothing, and why.
+    pub fn notices(&self) -> impl Iterator<Item = String> {
+        let idle = &self.idle;
+        let notices = [
+            (idle.monitor_interval.is_some(), "--monitor-interval", "exits are seen at once"),
+            (
+                idle.exit_barrier_timeout.is_some(),
+                "--exit-barrier-timeout",
+                "a job ends when its last rank does",
+            ),
+            (
+                idle.start_method.is_some(),
+                "--start-method",
+                "restarts are forked wherever that is safe",
+            ),
+            (idle.rdzv_conf.is_some(), "--rdzv-conf", "remuster's controller does the rendezvous"),
+            (
+                idle.event_log_handler.is_some(),
+                "--event-log-handler",
+                "`remuster report` shows the events",
+            ),
+            (idle.logs_specs.is_some(), "--logs-specs", "plug-ins for torchrun are not loaded"),
+            (idle.numa_binding.is_some(), "--numa-binding", "remuster does not bind ranks to CPUs"),
+            (self.run_path, "--run-path", "the script is run like any other"),
+            (
+                self.master_port.is_some() && !self.is_static(),
+                "--master-port",
+                "as in torchrun, only a static rendezvous uses it",
+            ),
+        ];
+        notices
+            .into_iter()
+            .filter(|(given, ..)| *given)
+            .map(|(_, flag, why)| format!("{flag} has no effect: {why}"))
+    }
+}

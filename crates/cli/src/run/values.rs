@@ -1,0 +1,146 @@
+//! Parsers for flag values. Each error says how to write a good one.
+
+use std::time::Duration;
+
+use remuster_agent::config::Selection;
+use remuster_core::Signal;
+use remuster_formats::quantity;
+
+/// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
+const RANKS_PER_NODE_MAX: u32 = 1024;
+const NAME_CHARS_MAX: usize = 128;
+const LOG_BYTES_MIN: u64 = 64 << 10;
+
+/// One value that holds several, which clap must not take for a repeated flag.
+pub type List<T> = Box<[T]>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RankCount {
+    Exactly(u32),
+    Cpus,
+    /// One for each device of this torch backend, or of whichever is present for `auto`.
+    Devices(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NodeRange {
+    pub min: u32,
+    pub max: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Deadline {
+    After(Duration),
+    Off,
+}
+
+pub fn name(text: &str) -> Result<String, String> {
+    let fits = !text.trim().is_empty()
+        && text.chars().count() <= NAME_CHARS_MAX
+        && !text.contains(char::is_control);
+    fits.then(|| text.to_owned())
+        .ok_or_else(|| format!("write 1 to {NAME_CHARS_MAX} characters on one line"))
+}
+
+pub fn count(text: &str) -> Result<u32, String> {
+    text.trim().parse().map_err(|_| "write a whole number, 0 or more".into())
+}
+
+pub fn rank_count(text: &str) -> Result<RankCount, String> {
+    match (text, count(text)) {
+        (_, Ok(count @ 1..=RANKS_PER_NODE_MAX)) => Ok(RankCount::Exactly(count)),
+        ("cpu", _) => Ok(RankCount::Cpus),
+        ("auto" | "gpu" | "xpu", _) => Ok(RankCount::Devices(text.to_owned())),
+        _ => {
+            Err(format!("write a number from 1 to {RANKS_PER_NODE_MAX}, or auto, cpu, gpu or xpu"))
+        }
+    }
+}
+
+pub fn node_range(text: &str) -> Result<NodeRange, String> {
+    let (min, max) = text.split_once(':').unwrap_or((text, text));
+    match (count(min), count(max)) {
+        (Ok(min), Ok(max)) if 0 < min && min <= max => Ok(NodeRange { min, max }),
+        _ => Err("write N or MIN:MAX, where 1 <= MIN <= MAX".into()),
+    }
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    let duration = quantity::duration(text)?;
+    if duration < Duration::from_millis(1) {
+        Err("write a duration above zero".into())
+    } else {
+        Ok(duration)
+    }
+}
+
+pub fn deadline(text: &str) -> Result<Deadline, String> {
+    match text {
+        "off" => Ok(Deadline::Off),
+        _ => positive_duration(text)
+            .map(Deadline::After)
+            .map_err(|advice| format!("{advice}, or off")),
+    }
+}
+
+pub fn log_size(text: &str) -> Result<u64, String> {
+    Some(quantity::size(text)?)
+        .filter(|&bytes| bytes >= LOG_BYTES_MIN)
+        .ok_or_else(|| "the least is 64KiB".into())
+}
+
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').filter(|item| !item.trim().is_empty())
+}
+
+pub fn signals(text: &str) -> Result<List<Signal>, String> {
+    // The rest cannot be caught, or remuster needs them for itself.
+    const CAN_END: [&str; 8] =
+        ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"];
+    let check = |signal: Signal| match CAN_END.contains(&signal.to_string().as_str()) {
+        true => Ok(signal),
+        false => Err(format!("{signal} cannot end a job; choose from {}", CAN_END.join(", "))),
+    };
+    items(text).map(|item| item.parse().and_then(check)).collect()
+}
+
+pub fn ranks(text: &str) -> Result<List<u32>, String> {
+    items(text)
+        .map(count)
+        .collect::<Result<_, _>>()
+        .map_err(|_| "write ranks with commas, as in 0,1,2".into())
+}
+
+/// A doubled comma stands for a comma.
+pub fn filters(text: &str) -> Result<List<String>, String> {
+    Ok(text
+        .replace(",,", "\0")
+        .split(',')
+        .filter(|item| !item.is_empty())
+        .map(|item| item.replace('\0', ","))
+        .collect())
+}
+
+pub fn selection(text: &str) -> Result<Selection, String> {
+    let bits = |text: &str| text.parse().ok().filter(|&bits: &u8| bits <= 3);
+    let by_rank = || {
+        let pair = |item: &str| {
+            item.split_once(':')
+                .and_then(|(rank, streams)| Some((rank.parse().ok()?, bits(streams)?)))
+        };
+        text.split(',').map(pair).collect::<Option<_>>().map(Selection::ByRank)
+    };
+    let advice =
+        "write 0 (none), 1 (stdout), 2 (stderr) or 3 (both), or choose by rank, as in 0:1,1:3";
+    bits(text).map(Selection::All).or_else(by_rank).ok_or_else(|| advice.into())
+}
+
+/// Splits `host:port`, `[::1]:port` or a bare host.
+pub fn endpoint(text: &str) -> Option<(&str, Option<u16>)> {
+    match text.trim().rsplit_once(':') {
+        Some((host, port)) if !port.ends_with(']') => Some((host, Some(port.parse().ok()?))),
+        _ => Some((text.trim(), None)),
+    }
+    .map(|(host, port)| (host.trim_matches(['[', ']']), port))
+    .filter(|(host, _)| !host.is_empty())
+}

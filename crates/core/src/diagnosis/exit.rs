@@ -1,0 +1,116 @@
+//! Explains the end of one rank from its status and its last output.
+
+use std::time::Duration;
+
+use super::traceback::{self, Traceback};
+use super::{Finding, stack};
+use crate::Signal;
+use crate::node::{End, Exit, RankStatus};
+use crate::record::{Class, Kind};
+use crate::signature::{self, Match, Signature};
+
+/// Output further back than this is unlikely to be about the failure. A C++ backtrace, which
+/// follows the message that matters, is not counted.
+const RECENT_LINES: usize = 20;
+const EVIDENCE_CHARS_MAX: usize = 300;
+/// A traceback this long before an exit was of an error that the program handled.
+const SHUTDOWN_MAX: Duration = Duration::from_secs(30);
+
+pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) -> Finding {
+    let bare = |kind, class, evidence| Finding {
+        rank: Some(rank.rank),
+        ..Finding::new(kind, class, evidence, exit.ago)
+    };
+    if let Some(proof) = &exit.oom {
+        return Finding {
+            hint: Some("use less memory, or give the job more".into()),
+            specific: true,
+            ..bare(Kind::Oom, Class::User, format!("out of memory: {proof}"))
+        };
+    }
+    let finding = match exit.end {
+        End::Signal(signal) => {
+            let finding = bare(Kind::Signal, Class::Transient, format!("killed by {signal}"));
+            // These come from outside, so what the rank had printed says nothing about them.
+            if signal == Signal::KILL || Signal::ENDING.contains(&signal) {
+                return finding;
+            }
+            finding
+        }
+        // A shell reports its child's signal like this.
+        End::Code(code @ 129..=159) => {
+            let evidence = format!("exited with code {code} ({})", Signal(code - 128));
+            bare(Kind::Exit, Class::Transient, evidence)
+        }
+        End::Code(code) => bare(Kind::Exit, Class::User, format!("exited with code {code}")),
+    };
+    // Python exits with 1 after an uncaught error, however long its shutdown takes.
+    let fatal =
+        |raised: &Finding| exit.end == End::Code(1) || raised.ago <= exit.ago + SHUTDOWN_MAX;
+    if let Some(raised) = raised(rank, signatures).filter(fatal) {
+        return Finding { ago: raised.ago.max(exit.ago), ..raised };
+    }
+    let (stderr, stdout) = (recent(&rank.stderr), recent(&rank.stdout));
+    let found =
+        signature::find(signatures, &stderr).or_else(|| signature::find(signatures, &stdout));
+    let output = Some(if stderr.is_empty() { &stdout } else { &stderr }).filter(|s| !s.is_empty());
+    let finding = Finding { detail: stack::display(&rank.stack).or(output.cloned()), ..finding };
+    match found {
+        Some(found) => classed(finding, found),
+        None => finding,
+    }
+}
+
+/// The uncaught exception that a rank's standard error ends with.
+pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Finding> {
+    let ago = rank.traceback_ago?;
+    let Traceback { text, messages } = traceback::last(&rank.stderr)?;
+    let headline = messages.last()?.lines().next()?;
+    let finding = Finding {
+        rank: Some(rank.rank),
+        detail: Some(text),
+        specific: true,
+        ..Finding::new(Kind::Exit, Class::User, clip(headline), ago)
+    };
+    for (depth, message) in messages.iter().enumerate() {
+        match signature::find(signatures, message) {
+            // It lost its peers only while handling an error of its own.
+            Some(found) if found.class == Class::Victim && depth > 0 => {
+                let root = messages[0].lines().next().unwrap_or(headline);
+                return Some(Finding { evidence: clip(root), ..finding });
+            }
+            Some(found) => return Some(classed(finding, found)),
+            None => {}
+        }
+    }
+    Some(finding)
+}
+
+fn classed(finding: Finding, found: Match<'_>) -> Finding {
+    let kind = match found.class {
+        Class::Device => Kind::Device,
+        Class::Node => Kind::Node,
+        Class::Planned => Kind::Preempted,
+        _ => finding.kind,
+    };
+    let evidence = clip(found.line);
+    Finding { kind, class: found.class, evidence, hint: found.hint, specific: true, ..finding }
+}
+
+fn recent(output: &str) -> String {
+    let mut lines: Vec<&str> = traceback::lines(output)
+        .rev()
+        .filter(|line| !line.trim().is_empty() && !line.starts_with("frame #"))
+        .take(RECENT_LINES)
+        .collect();
+    lines.reverse();
+    lines.join("\n")
+}
+
+fn clip(line: &str) -> String {
+    let line = line.trim();
+    match line.char_indices().nth(EVIDENCE_CHARS_MAX) {
+        Some((end, _)) => format!("{}…", &line[..end]),
+        None => line.to_owned(),
+    }
+}

@@ -1,0 +1,162 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::fixtures::{IN_COLLECTIVE, PEER_LOST, rank, secs};
+use crate::watchdog::Stall;
+
+fn first_cause(ranks: &[RankStatus]) -> Finding {
+    diagnose_exits(ranks, &[]).expect("a rank has failed").finding
+}
+
+#[test]
+fn the_first_cause_is_told_from_its_victims() {
+    use {Class::*, Kind::*};
+    let victim = |number, ago| rank(number).raised(PEER_LOST, ago).exited(1, ago);
+    let cases = [
+        (
+            "a kill",
+            vec![rank(0), rank(1).killed(0), rank(2)],
+            Some(1),
+            Signal,
+            Transient,
+            vec![0, 2],
+        ),
+        (
+            "the victim exits first",
+            vec![victim(0, 50), rank(1).killed(10)],
+            Some(1),
+            Signal,
+            Transient,
+            vec![0],
+        ),
+        (
+            "the earlier traceback, though the later exit",
+            vec![
+                rank(0).raised("KeyError: 1", 20).exited(1, 15),
+                rank(1).raised("ValueError: x", 900).exited(1, 0),
+            ],
+            Some(1),
+            Exit,
+            User,
+            vec![0],
+        ),
+        (
+            "the culprit is still exiting",
+            vec![victim(0, 5), rank(1).raised("ValueError: x", 90)],
+            Some(1),
+            Exit,
+            User,
+            vec![0],
+        ),
+        (
+            "a rank left early",
+            vec![victim(0, 5), rank(1).exited(0, 90), rank(2)],
+            Some(1),
+            Exit,
+            User,
+            vec![0, 2],
+        ),
+        (
+            "a collective timed out",
+            vec![victim(0, 5), rank(1).at(IN_COLLECTIVE), rank(2).at("data.py")],
+            Some(2),
+            Hang,
+            Transient,
+            vec![0, 1],
+        ),
+        ("only victims", vec![victim(0, 5), victim(1, 9)], None, Exit, Transient, vec![0, 1]),
+        (
+            "all fail alike",
+            vec![rank(0).exited(3, 9), rank(1).exited(3, 5)],
+            Some(0),
+            Exit,
+            User,
+            vec![],
+        ),
+    ];
+    for (name, ranks, culprit, kind, class, victims) in cases {
+        let found = first_cause(&ranks);
+        assert_eq!(
+            (found.rank, found.kind, found.class, found.victims),
+            (culprit, kind, class, victims),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn only_the_output_that_belongs_to_the_failure_is_evidence() {
+    let handling = "\nDuring handling of the above exception, another exception occurred:\n\n";
+    let cases = [
+        (rank(0).wrote("CUDA out of memory, retrying\n").killed(0), "killed by SIGKILL"),
+        (rank(0).wrote("CUDA out of memory, retrying\n").raised("KeyError: 1", 0).exited(1, 0), "KeyError: 1"),
+        (rank(0).raised("KeyError: 1", 0).wrote(handling).raised(PEER_LOST, 0).exited(1, 0), "KeyError: 1"),
+        (rank(0).raised("KeyError: 1", 0).wrote(handling).raised("OSError: 2", 0).exited(1, 0), "OSError: 2"),
+        (
+            rank(0).raised("KeyError: 1", 0).wrote("Exception ignored in: <f>\n").raised("OSError: 2", 0).exited(1, 0),
+            "KeyError: 1",
+        ),
+        (
+            rank(0)
+                .wrote("50%\r[rank0]: Traceback (most recent call last):\n[rank0]:   File \"t.py\"\n[rank0]: KeyError: 1\n")
+                .with(|r| r.traceback_ago = Some(secs(0)))
+                .exited(1, 0),
+            "KeyError: 1",
+        ),
+        (rank(0).wrote("t.py: error: unrecognized arguments: -x\n").exited(2, 0), "t.py: error: unrecognized arguments: -x"),
+        (rank(0).exited(139, 0), "exited with code 139 (SIGSEGV)"),
+        // It logged an error that it had handled, and failed for another reason later.
+        (rank(0).raised("KeyError: 1", 600_000).exited(3, 0), "exited with code 3"),
+    ];
+    for (rank, evidence) in cases {
+        assert_eq!(first_cause(&[rank]).evidence, evidence);
+    }
+}
+
+#[test]
+fn a_hang_is_put_down_to_the_rank_that_the_others_wait_for() {
+    let waiting = |number| rank(number).stepped(9, 5).at(IN_COLLECTIVE);
+    let syncing = |number, steps| rank(number).stepped(steps, 5).at("loss_item.py");
+    let cases = [
+        ("frozen", vec![waiting(0), rank(1).stepped(9, 5).frozen(5)], Some(1)),
+        (
+            "outside the collective",
+            vec![waiting(0), rank(1).stepped(9, 5).at("t.py"), waiting(2)],
+            Some(1),
+        ),
+        ("a step behind", vec![syncing(0, 9), syncing(1, 9), syncing(2, 8)], Some(2)),
+        (
+            "elsewhere than the rest",
+            vec![rank(0).stepped(9, 5).at("data.py"), syncing(1, 9), syncing(2, 9)],
+            Some(0),
+        ),
+        ("gone", vec![waiting(0), rank(1).exited(0, 5000)], Some(1)),
+        ("stuck after an error", vec![waiting(0), waiting(1).raised("KeyError: 1", 4000)], Some(1)),
+        ("silent first", vec![rank(0).printed(5), rank(1).printed(9)], Some(1)),
+        ("one never prints", vec![rank(0).printed(5), rank(1)], None),
+        ("a deadlock", vec![waiting(0), waiting(1)], None),
+    ];
+    for (name, ranks, culprit) in cases {
+        let stall = Stall { quiet: secs(5), ranks: vec![0, 1, 2], starting: false };
+        let found = diagnose_hang(&ranks, &stall, &[]);
+        assert_eq!((found.kind, found.rank), (Kind::Hang, culprit), "{name}");
+    }
+}
+
+proptest! {
+    #[test]
+    fn any_output_gives_a_finding(lines in prop::collection::vec(
+        prop_oneof![
+            "\\PC{0,20}",
+            Just(traceback::HEADER.to_owned()),
+            Just("Exception ignored in".to_owned()),
+            Just("During handling of the above exception, another exception occurred:".to_owned()),
+            Just("  indented".to_owned()),
+            Just(String::new()),
+        ],
+        0..12,
+    )) {
+        let failed = rank(0).wrote(&lines.join("\n")).with(|r| r.traceback_ago = Some(secs(0))).exited(1, 0);
+        prop_assert_eq!(first_cause(&[failed]).rank, Some(0));
+    }
+}

@@ -1,0 +1,74 @@
+//! Finds the Python traceback at the end of a rank's standard error.
+
+/// The line that opens a traceback. Agents note when it passes.
+pub const HEADER: &str = "Traceback (most recent call last):";
+
+const CHAINED: [&str; 2] = [
+    "During handling of the above exception, another exception occurred:",
+    "The above exception was the direct cause of the following exception:",
+];
+
+/// Lines kept of one message. NCCL and CUDA errors run to several.
+const MESSAGE_LINES_MAX: usize = 12;
+/// With more lines than this after it, the program handled the exception and went on.
+const TRAILING_LINES_MAX: usize = 100;
+
+pub(super) struct Traceback {
+    pub text: String,
+    /// Each exception of the chain with its message, the original one first.
+    pub messages: Vec<String>,
+}
+
+/// The lines of `output` as a terminal would leave them, without PyTorch's `[rank2]: ` prefix.
+pub(super) fn lines(output: &str) -> impl DoubleEndedIterator<Item = &str> {
+    output.lines().map(|line| {
+        let line = line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or("");
+        let prefixed = line.strip_prefix("[rank").and_then(|rest| rest.split_once("]:"));
+        match prefixed {
+            Some((number, rest)) if number.parse::<u32>().is_ok() => {
+                rest.strip_prefix(' ').unwrap_or(rest)
+            }
+            _ => line,
+        }
+    })
+}
+
+pub(super) fn last(stderr: &str) -> Option<Traceback> {
+    let lines: Vec<&str> = lines(stderr).collect();
+    let previous = |index: usize| lines[..index].iter().rfind(|line| !line.is_empty()).copied();
+    // A DataLoader error quotes its worker's "Original Traceback", which is part of the message.
+    let is_header =
+        |index: usize| lines[index].ends_with(HEADER) && !lines[index].starts_with("Original ");
+    // Python reports errors from destructors and exit handlers after the one that mattered.
+    let ignored = |index| previous(index).is_some_and(|line| line.starts_with("Exception ignored"));
+
+    let mut headers = Vec::new();
+    for index in (0..lines.len()).rev().filter(|&index| is_header(index) && !ignored(index)) {
+        headers.insert(0, index);
+        if !previous(index).is_some_and(|line| CHAINED.contains(&line)) {
+            break;
+        }
+    }
+
+    let mut messages = Vec::new();
+    let mut end = 0;
+    for &header in &headers {
+        let first = (header + 1..lines.len())
+            .find(|&i| !lines[i].starts_with(' ') && !lines[i].is_empty())?;
+        let length = lines[first..]
+            .iter()
+            .take(MESSAGE_LINES_MAX)
+            .take_while(|line| !line.is_empty() && !starts_other_report(line))
+            .count()
+            .max(1);
+        end = first + length;
+        messages.push(lines[first..end].join("\n"));
+    }
+    let start = *headers.first()?;
+    let text = [&[HEADER], &lines[start + 1..end]].concat().join("\n");
+    (lines.len() - end <= TRAILING_LINES_MAX).then_some(Traceback { text, messages })
+}
+
+fn starts_other_report(line: &str) -> bool {
+    ["Exception ignored", "[W", "terminate called"].iter().any(|start| line.starts_with(start))
+}

@@ -1,0 +1,200 @@
+use super::*;
+use crate::fixtures::{PEER_LOST, rank, secs};
+use crate::node::{Epoch, NodeStage, RankStatus};
+use crate::record::Action;
+use crate::spec::Policy;
+
+/// A job of two ranks on one node, whose agent the test plays.
+struct Rig {
+    job: Job,
+    now: Time,
+    status: NodeStatus,
+}
+
+impl Rig {
+    fn running(policy: Policy) -> Rig {
+        let spec = JobSpec {
+            uid: "u".into(),
+            name: "j".into(),
+            command: Vec::new(),
+            nodes: 1,
+            ranks_per_node: 2,
+            policy,
+        };
+        let status = NodeStatus { name: "n0".into(), ..NodeStatus::default() };
+        let mut rig = Rig { job: Job::new(spec, Time(1_000_000)), now: Time(1_000_000), status };
+        assert_eq!(rig.connect(), ["launch 1"]);
+        rig.report(1, NodeStage::Running, [rank(0), rank(1)]);
+        rig
+    }
+
+    fn connect(&mut self) -> Vec<String> {
+        self.job.handle_connected(self.now, self.status.clone());
+        self.orders()
+    }
+
+    fn report(&mut self, epoch: u32, stage: NodeStage, ranks: [RankStatus; 2]) -> Vec<String> {
+        self.status =
+            NodeStatus { epoch: Epoch(epoch), stage, ranks: ranks.into(), ..self.status.clone() };
+        self.status.sequence += 1;
+        self.job.handle_status(self.now, self.status.clone());
+        self.orders()
+    }
+
+    fn stopped(&mut self) -> Vec<String> {
+        let ranks = self.status.ranks.clone().try_into().unwrap();
+        self.report(self.status.epoch.0, NodeStage::Idle, ranks)
+    }
+
+    fn time_out(&mut self) -> Vec<String> {
+        self.now = self.job.poll_timeout().unwrap();
+        self.job.handle_timeout(self.now);
+        self.orders()
+    }
+
+    fn reload(&mut self) {
+        self.job = serde_json::from_str(&serde_json::to_string(&self.job).unwrap()).unwrap();
+    }
+
+    fn orders(&mut self) -> Vec<String> {
+        let effects: Vec<Effect> = std::iter::from_fn(|| self.job.poll_effect()).collect();
+        let describe = |effect| match effect {
+            Effect::Order { order: Order::Launch(launch), .. } => {
+                Some(format!("launch {}", launch.epoch.0))
+            }
+            Effect::Order { order: Order::Stop { epoch, signal, .. }, .. } => {
+                Some(format!("stop {} {signal}", epoch.0))
+            }
+            Effect::Order { order: Order::Probe { id, stacks, .. }, .. } => {
+                self.status.probe = id;
+                Some(if stacks { "stacks" } else { "probe" }.into())
+            }
+            Effect::Order { order: Order::Finish, .. } => Some("finish".into()),
+            _ => None,
+        };
+        effects.into_iter().filter_map(describe).collect()
+    }
+
+    fn incident(&self) -> &Incident {
+        self.job.recent_incidents().last().unwrap()
+    }
+}
+
+const NOTHING: [&str; 0] = [];
+const RUNNING: NodeStage = NodeStage::Running;
+
+#[test]
+fn one_fault_costs_one_restart_and_its_cost_is_recorded() {
+    let mut rig = Rig::running(Policy::default());
+    let before = |number| rank(number).stepped(57, 0);
+    assert_eq!(rig.report(1, RUNNING, [before(0), before(1).killed(0)]), ["stop 1 SIGTERM"]);
+    assert_eq!(
+        rig.report(1, NodeStage::Stopping, [before(0).killed(0), before(1).killed(0)]),
+        NOTHING
+    );
+    assert_eq!(rig.stopped(), ["launch 2"]);
+    assert_eq!(rig.stopped(), NOTHING, "a repeated report");
+
+    rig.now = rig.now + secs(3);
+    rig.status.age = secs(3);
+    let after = |number| rank(number).stepped(1, 0).with(|r| r.progress.resumed_from = 50);
+    rig.report(2, RUNNING, [after(0), rank(1)]);
+    assert_eq!(rig.incident().downtime_ms, None, "rank 1 has not stepped");
+    rig.report(2, RUNNING, [after(0), after(1)]);
+    assert_eq!((rig.incident().downtime_ms, rig.incident().steps_lost), (Some(2000), Some(7)));
+
+    assert_eq!(rig.report(2, RUNNING, [after(0), after(1).exited(0, 0)]), NOTHING);
+    assert_eq!(
+        rig.report(2, RUNNING, [after(0).exited(0, 0), after(1).exited(0, 0)]),
+        ["stop 2 SIGTERM"]
+    );
+    assert_eq!(rig.stopped(), ["finish"]);
+    let summary = rig.job.summary();
+    assert_eq!((summary.phase, summary.attempts, summary.retries_used), (Phase::Completed, 2, 1));
+}
+
+#[test]
+fn a_victim_gives_the_first_cause_time_to_show() {
+    let mut rig = Rig::running(Policy::default());
+    let victim = || rank(0).raised(PEER_LOST, 0).exited(1, 0);
+    assert_eq!(rig.report(1, RUNNING, [victim(), rank(1)]), ["stacks"]);
+    assert_eq!(rig.report(1, RUNNING, [victim(), rank(1).exited(3, 0)]), ["stop 1 SIGTERM"]);
+    assert_eq!((rig.incident().rank, &rig.incident().victims[..]), (Some(1), &[0][..]));
+}
+
+#[test]
+fn a_signal_that_reaches_a_rank_before_the_launcher_is_no_fault() {
+    let mut rig = Rig::running(Policy::default());
+    let ranks = || [rank(0).ended(crate::node::End::Signal(Signal::TERM), 0), rank(1)];
+    assert_eq!(rig.report(1, RUNNING, ranks()), NOTHING);
+    rig.status.interrupt = Some(Signal::TERM);
+    assert_eq!(rig.report(1, NodeStage::Idle, ranks()), ["stop 1 SIGTERM", "finish"]);
+    assert_eq!((rig.job.phase(), rig.job.summary().incident_count), (Phase::Aborted, 0));
+}
+
+#[test]
+fn a_restart_that_is_called_off_is_not_charged() {
+    for (interrupt, unreaped, phase, action) in [
+        (Some(Signal::INT), vec![], Phase::Aborted, Action::None),
+        (None, vec![101], Phase::Failed, Action::Fail),
+    ] {
+        let mut rig = Rig::running(Policy::default());
+        rig.report(1, RUNNING, [rank(0).killed(0), rank(1)]);
+        (rig.status.interrupt, rig.status.unreaped) = (interrupt, unreaped);
+        assert_eq!(rig.stopped().last().unwrap(), "finish");
+        assert_eq!((rig.job.phase(), rig.job.summary().retries_used), (phase, 0));
+        assert_eq!((rig.incident().action, rig.incident().charged), (action, false));
+    }
+}
+
+#[test]
+fn a_hang_is_declared_only_on_fresh_answers() {
+    let mut rig = Rig::running(Policy { hang_timeout: Some(secs(2)), ..Policy::default() });
+    rig.status.age = secs(60);
+    let quiet = |ago| [rank(0).stepped(9, ago), rank(1).stepped(9, ago)];
+    assert_eq!(rig.report(1, RUNNING, quiet(9)), NOTHING);
+    assert_eq!(rig.time_out(), ["probe"]);
+    assert_eq!(rig.report(1, RUNNING, quiet(0)), NOTHING);
+    assert_eq!(rig.time_out(), ["probe"]);
+    assert_eq!(rig.report(1, RUNNING, quiet(2)), ["stacks"]);
+    assert_eq!(rig.report(1, RUNNING, quiet(2)), ["stop 1 SIGTERM"]);
+}
+
+#[test]
+fn a_job_gets_a_whole_deadline_after_its_debugger_lets_go() {
+    let mut rig = Rig::running(Policy { hang_timeout: Some(secs(2)), ..Policy::default() });
+    rig.status.age = secs(600);
+    let ranks = |held| [rank(0).stepped(9, 500), rank(1).stepped(9, 500).with(|r| r.held = held)];
+    for (held, orders) in [(true, vec![]), (false, vec![]), (false, vec!["stacks"])] {
+        rig.time_out();
+        assert_eq!(rig.report(1, RUNNING, ranks(held)), orders);
+    }
+}
+
+#[test]
+fn a_reloaded_job_repeats_its_standing_order() {
+    let mut rig = Rig::running(Policy::default());
+    rig.report(1, RUNNING, [rank(0).killed(0), rank(1)]);
+    rig.reload();
+    assert_eq!(rig.connect(), ["stop 1 SIGTERM"]);
+    rig.stopped();
+    rig.reload();
+    assert_eq!(rig.connect(), ["launch 2"]);
+    assert_eq!((rig.job.summary().retries_used, rig.job.summary().incident_count), (1, 1));
+}
+
+#[test]
+fn a_job_reloaded_from_a_stale_store_catches_up_with_its_agent() {
+    let mut rig = Rig::running(Policy::default());
+    rig.report(5, RUNNING, [rank(0), rank(1)]);
+    assert_eq!(rig.report(5, RUNNING, [rank(0).killed(0), rank(1)]), ["stop 5 SIGTERM"]);
+    assert_eq!(rig.stopped(), ["launch 6"]);
+}
+
+#[test]
+fn a_lost_agent_is_a_node_fault_that_the_job_does_not_pay_for() {
+    let mut rig = Rig::running(Policy::default());
+    rig.status = NodeStatus { name: "n0".into(), incarnation: 1, ..NodeStatus::default() };
+    assert_eq!(rig.connect().last().unwrap(), "launch 2");
+    assert_eq!((rig.incident().kind, rig.incident().charged), (Kind::Node, false));
+}

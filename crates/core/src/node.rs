@@ -1,0 +1,157 @@
+//! What agents and the core tell each other.
+//!
+//! An agent always sends its whole state, and every order names the epoch that it is for. A lost,
+//! late or repeated message therefore needs no special handling on either side. Times travel as
+//! ages, so that the clocks of different machines never meet.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Signal;
+
+/// One formation of the gang, counted from 1. An agent that has run nothing is at 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch(pub u32);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    /// Grows each time that the node's agent is started again.
+    pub incarnation: u64,
+    /// Grows with each status of one incarnation.
+    pub sequence: u64,
+    pub epoch: Epoch,
+    pub stage: NodeStage,
+    /// The port on which this node can serve the next attempt's store.
+    pub store_port: u16,
+    /// The signal by which the user or a scheduler ended the job on this node.
+    pub interrupt: Option<Signal>,
+    /// The last probe that this status answers.
+    pub probe: u64,
+    /// Time since the ranks started, less any time that the node was suspended.
+    pub age: Duration,
+    pub start: Option<Start>,
+    pub ranks: Vec<RankStatus>,
+    /// Processes that outlived SIGKILL.
+    pub unreaped: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NodeStage {
+    /// No process of the job exists here.
+    #[default]
+    Idle,
+    Running,
+    Stopping,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Start {
+    Warm,
+    Cold { reason: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: u32,
+    pub pid: Option<u32>,
+    pub progress: Progress,
+    /// How long a signal has held the rank stopped.
+    pub frozen_for: Option<Duration>,
+    /// A debugger is attached, or the user has suspended the job.
+    pub held: bool,
+    /// The interpreter is shutting down.
+    pub exiting: bool,
+    pub exit: Option<Exit>,
+    /// When the rank last printed a traceback, unless it has made progress since.
+    pub traceback_ago: Option<Duration>,
+    /// The end of each stream, sent once a rank has failed or is asked for its stack.
+    #[serde(skip)]
+    pub stderr: String,
+    #[serde(skip)]
+    pub stdout: String,
+    /// The main thread's Python stack, innermost frame first.
+    #[serde(skip)]
+    pub stack: String,
+}
+
+impl RankStatus {
+    /// The exit, if the rank failed without having been asked to stop.
+    pub fn failure(&self) -> Option<&Exit> {
+        self.exit.as_ref().filter(|exit| !exit.asked && exit.end != End::Code(0))
+    }
+
+    /// Whether the rank ended by itself with code 0.
+    pub fn finished(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end == End::Code(0))
+    }
+}
+
+/// A rank's signs of life. A beat is an optimizer step or a touch of the heartbeat file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Optimizer steps in this attempt.
+    pub steps: u64,
+    /// The optimizer's own count before the first of those steps; 0 if it keeps none.
+    pub resumed_from: u64,
+    pub first_beat_ago: Option<Duration>,
+    pub beat_ago: Option<Duration>,
+    /// The longest time between two beats.
+    pub gap_max: Duration,
+    pub output_ago: Option<Duration>,
+    /// The rank has printed the same line several times but for its numbers, as a loop does.
+    pub output_loops: bool,
+    /// Time since the rank's processes last used the CPU or moved data.
+    pub work_ago: Duration,
+    pub uses_torch: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub end: End,
+    pub ago: Duration,
+    /// The rank ended after it was told to stop.
+    pub asked: bool,
+    /// What shows that the kernel killed it for memory.
+    pub oom: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    Code(i32),
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Order {
+    Launch(Launch),
+    /// Send a status at once; with `stacks`, collect each rank's stack first.
+    Probe {
+        epoch: Epoch,
+        id: u64,
+        stacks: bool,
+    },
+    /// End every process of `epoch`. The `hung` ranks do not get the full grace period.
+    Stop {
+        epoch: Epoch,
+        signal: Signal,
+        hung: Vec<u32>,
+    },
+    /// Show a line to the user and keep it in the log.
+    Notice(String),
+    /// The job is over.
+    Finish,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub epoch: Epoch,
+    /// Counted from 0, as torchrun counts restarts.
+    pub attempt: u32,
+    /// The attempt that will be the last, as far as is known now.
+    pub attempt_last: u32,
+    pub node_rank: u32,
+    pub nodes: u32,
+    pub store_port: u16,
+}

@@ -1,0 +1,144 @@
+//! Chooses the remedy for a fault, and who pays for it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::diagnosis::Finding;
+use crate::record::{Class, Kind};
+use crate::spec::Policy;
+
+/// Enough for a few unlucky faults close together; progress earns them back.
+pub const RETRIES_DEFAULT: u32 = 3;
+/// Restarts in a row that the job does not pay for. Larger, as they are not its fault.
+const FREE_RESTARTS_MAX: u32 = 10;
+const BACKOFF_FIRST: Duration = Duration::from_millis(250);
+/// The budget ends a crash loop; waiting any longer would only idle the GPUs.
+const BACKOFF_MAX: Duration = Duration::from_secs(4);
+/// An attempt that lived this long was not crashing on start.
+const SETTLED_AFTER: Duration = Duration::from_secs(10);
+
+/// What an attempt achieved before its fault.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Achievement {
+    /// How long it made progress; for a job that does not beat, how long it ran.
+    pub span: Duration,
+    pub beat: bool,
+    pub printed: bool,
+    pub steps: u64,
+    pub resumed_from: u64,
+}
+
+impl Achievement {
+    pub fn position(&self) -> u64 {
+        self.resumed_from + self.steps
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Remedy {
+    Restart { after: Duration, charged: bool },
+    Fail { reason: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Planner {
+    /// Charged restarts over the job's life.
+    retries_used: u32,
+    /// Charged restarts since the budget last refilled.
+    retries_spent: u32,
+    free_restarts: u32,
+    /// Faults in a row with no progress between them.
+    crashes: u32,
+    previous: Option<Previous>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Previous {
+    fingerprint: String,
+    position: u64,
+}
+
+impl Planner {
+    pub fn retries_used(&self) -> u32 {
+        self.retries_used
+    }
+
+    pub fn retries_left(&self, policy: &Policy) -> u32 {
+        match policy.restarts_max {
+            Some(max) => max.saturating_sub(self.retries_used),
+            None => RETRIES_DEFAULT.saturating_sub(self.retries_spent),
+        }
+    }
+
+    pub fn plan(&mut self, policy: &Policy, finding: &Finding, achieved: &Achievement) -> Remedy {
+        let current = Previous { fingerprint: fingerprint(finding), position: achieved.position() };
+        let previous = self.previous.replace(current.clone());
+        let first = previous.is_none();
+        let repeat = previous
+            .filter(|p| finding.class == Class::User && p.fingerprint == current.fingerprint);
+        // A bug that strikes at the same step each time must not earn retries by getting there.
+        let same_place = repeat.as_ref().is_some_and(|p| p.position == current.position);
+        let sustained = achieved.span >= policy.refill_after;
+        if sustained && !same_place {
+            (self.retries_spent, self.free_restarts) = (0, 0);
+        }
+
+        // Only an optimizer's own count can show that steps were a mere replay.
+        let replayed = achieved.resumed_from > 0 && same_place;
+        let futile = repeat.is_some() && (replayed || !(achieved.beat || sustained));
+        if futile && finding.specific && policy.restarts_max.is_none() {
+            return Remedy::Fail {
+                reason: "the same error came twice with no progress between".into(),
+            };
+        }
+
+        let struck = achieved.printed && matches!(finding.kind, Kind::Signal | Kind::Hang);
+        let progressed = (achieved.beat || struck || achieved.span >= SETTLED_AFTER) && !replayed;
+        self.crashes = if progressed || first { 0 } else { self.crashes + 1 };
+        let after = match self.crashes {
+            0 => Duration::ZERO,
+            n => BACKOFF_FIRST.saturating_mul(2u32.saturating_pow(n - 1)).min(BACKOFF_MAX),
+        };
+        self.pay(policy, finding, after)
+    }
+
+    /// Gives back the last charge, for a restart that did not take place.
+    pub fn refund(&mut self) {
+        self.retries_used -= 1;
+        self.retries_spent -= 1;
+    }
+
+    fn pay(&mut self, policy: &Policy, finding: &Finding, after: Duration) -> Remedy {
+        // A rank's own words about its hardware are not proof, so the job pays for those.
+        let free = finding.class == Class::Planned
+            || (finding.class == Class::Node && finding.rank.is_none());
+        let reason = match policy.restarts_max {
+            Some(0) => "restarts are turned off".to_owned(),
+            _ if free && self.free_restarts < FREE_RESTARTS_MAX => {
+                self.free_restarts += 1;
+                return Remedy::Restart { after, charged: false };
+            }
+            _ if free => format!(
+                "{FREE_RESTARTS_MAX} restarts for outside causes brought no lasting progress"
+            ),
+            _ if self.retries_left(policy) > 0 => {
+                self.retries_used += 1;
+                self.retries_spent += 1;
+                return Remedy::Restart { after, charged: true };
+            }
+            Some(1) => "its one restart is used".to_owned(),
+            Some(max) => format!("all {max} restarts are used"),
+            None => format!("{RETRIES_DEFAULT} restarts brought no lasting progress"),
+        };
+        Remedy::Fail { reason }
+    }
+}
+
+/// The evidence without its numbers: pids, ports and sizes differ between repeats of one error.
+fn fingerprint(finding: &Finding) -> String {
+    finding.evidence.chars().filter(|c| !c.is_ascii_digit()).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,89 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::fixtures::secs;
+
+fn kill() -> Finding {
+    Finding {
+        rank: Some(0),
+        ..Finding::new(Kind::Signal, Class::Transient, "killed".into(), secs(0))
+    }
+}
+
+fn bug() -> Finding {
+    Finding {
+        kind: Kind::Exit,
+        class: Class::User,
+        evidence: "KeyError: 1".into(),
+        specific: true,
+        ..kill()
+    }
+}
+
+fn stepped(resumed_from: u64, steps: u64, span_s: u64) -> Achievement {
+    Achievement { span: secs(span_s), beat: true, printed: true, steps, resumed_from }
+}
+
+/// The delay before each restart in milliseconds, until the job fails or 50 faults have passed.
+fn delays(
+    restarts_max: Option<u32>,
+    finding: &Finding,
+    achieved: impl Fn(u64) -> Achievement,
+) -> Vec<u128> {
+    let (policy, mut planner) = (Policy { restarts_max, ..Policy::default() }, Planner::default());
+    let delay = |fault| match planner.plan(&policy, finding, &achieved(fault)) {
+        Remedy::Restart { after, .. } => Some(after.as_millis()),
+        Remedy::Fail { .. } => None,
+    };
+    (0..50).map_while(delay).collect()
+}
+
+#[test]
+fn the_default_budget_is_three_and_sustained_progress_refills_it() {
+    assert_eq!(delays(None, &kill(), |n| stepped(n * 10, 10, 599)).len(), 3);
+    assert_eq!(delays(None, &kill(), |n| stepped(n * 10, 10, 600)).len(), 50);
+    assert_eq!(delays(None, &bug(), |n| stepped(n * 10, 10, 600)).len(), 50);
+}
+
+#[test]
+fn an_error_that_repeats_without_progress_ends_the_job_early() {
+    assert_eq!(delays(None, &bug(), |_| Achievement::default()).len(), 1);
+    assert_eq!(delays(None, &bug(), |_| stepped(100, 7, 3600)).len(), 1, "at the same step");
+    assert_eq!(delays(None, &bug(), |_| stepped(0, 7, 3600)).len(), 3, "perhaps at the same step");
+    assert_eq!(
+        delays(None, &Finding { specific: false, ..bug() }, |_| Achievement::default()).len(),
+        3
+    );
+}
+
+#[test]
+fn crash_loops_back_off_but_a_first_restart_never_waits() {
+    assert_eq!(
+        delays(Some(7), &bug(), |_| Achievement::default()),
+        [0, 250, 500, 1000, 2000, 4000, 4000]
+    );
+    assert_eq!(delays(Some(4), &kill(), |_| stepped(0, 1, 0)), [0; 4]);
+}
+
+#[test]
+fn outside_causes_spend_a_budget_of_their_own() {
+    let (policy, mut planner) =
+        (Policy { restarts_max: Some(1), ..Policy::default() }, Planner::default());
+    let preempted = Finding { class: Class::Planned, ..kill() };
+    for _ in 0..FREE_RESTARTS_MAX {
+        assert!(matches!(
+            planner.plan(&policy, &preempted, &stepped(0, 1, 1)),
+            Remedy::Restart { charged: false, .. }
+        ));
+    }
+    assert_eq!(planner.retries_left(&policy), 1);
+    assert!(matches!(planner.plan(&policy, &preempted, &stepped(0, 1, 1)), Remedy::Fail { .. }));
+}
+
+proptest! {
+    #[test]
+    fn a_set_budget_is_exact(max in 0..40u32, user in any::<bool>(), steps in 0..3u64, span_s in 0..2000u64) {
+        let finding = if user { bug() } else { kill() };
+        prop_assert_eq!(delays(Some(max), &finding, |_| stepped(5, steps, span_s)).len(), max as usize);
+    }
+}

@@ -1,0 +1,164 @@
+//! The history of a job. These types are stored and shown as JSON: fields may be added, with a
+//! default, but never renamed or removed.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Signal, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Pending,
+    Running,
+    Restarting,
+    Completing,
+    Completed,
+    Aborting,
+    Aborted,
+    Failed,
+}
+
+impl Phase {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Phase::Completed | Phase::Aborted | Phase::Failed)
+    }
+}
+
+/// How a fault showed itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Exit,
+    Signal,
+    Oom,
+    Hang,
+    Device,
+    Node,
+    Preempted,
+}
+
+/// Whose fault it is, which decides the remedy and who pays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    User,
+    Transient,
+    Device,
+    Node,
+    /// A consequence of some earlier fault.
+    Victim,
+    Planned,
+    /// Harmless by itself, and never taken for a cause.
+    Watch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Restart,
+    Fail,
+    /// The job was interrupted before a remedy applied.
+    None,
+}
+
+macro_rules! display_as {
+    ($case:ident: $($name:ty),+) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!("{self:?}").$case())
+            }
+        }
+    )+};
+}
+display_as!(to_lowercase: Kind, Class, Action);
+display_as!(to_string: Phase);
+
+/// One fault, its first cause, the remedy and the cost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    /// Counted from 1 within the job.
+    pub number: u32,
+    /// The attempt that the fault ended.
+    pub attempt: u32,
+    /// When the fault began. For a hang, that is the last progress.
+    pub at_ms: Time,
+    pub kind: Kind,
+    pub class: Class,
+    pub rank: Option<u32>,
+    pub node: Option<String>,
+    pub evidence: String,
+    /// The culprit's traceback, stack or last output.
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+    pub victims: Vec<u32>,
+    pub action: Action,
+    pub charged: bool,
+    pub downtime_ms: Option<u64>,
+    pub steps_lost: Option<u64>,
+}
+
+impl Incident {
+    /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
+    pub fn headline(&self) -> String {
+        match self.rank {
+            Some(rank) => format!("rank {rank}: {}", self.evidence),
+            None => self.evidence.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub attempt: u32,
+    pub started_at_ms: Time,
+    pub ended_at_ms: Option<Time>,
+    pub warm: Option<bool>,
+    pub cold_reason: Option<String>,
+    /// Optimizer steps that the furthest rank made.
+    pub steps: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankPlace {
+    pub rank: u32,
+    pub node: String,
+    pub pid: Option<u32>,
+}
+
+/// A job at a glance.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    pub uid: String,
+    pub phase: Phase,
+    /// Why the job failed or was aborted.
+    pub reason: Option<String>,
+    /// The signal that aborted the job.
+    pub signal: Option<Signal>,
+    pub command: Vec<String>,
+    pub world_size: u32,
+    pub created_at_ms: Time,
+    pub ended_at_ms: Option<Time>,
+    pub attempts: u32,
+    pub retries_used: u32,
+    pub retries_left: u32,
+    pub incident_count: u32,
+    pub downtime_ms: u64,
+    /// The processes of the latest attempt.
+    pub ranks: Vec<RankPlace>,
+    pub unreaped_pids: Vec<u32>,
+}
+
+/// A rank's text made safe for a terminal: control characters other than tabs and line ends are
+/// shown as escapes.
+pub fn printable(text: &str) -> String {
+    let shown = |c: char| {
+        if c.is_control() && c != '\n' && c != '\t' {
+            c.escape_default().to_string()
+        } else {
+            c.into()
+        }
+    };
+    text.chars().map(shown).collect()
+}

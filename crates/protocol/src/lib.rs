@@ -1,0 +1,16 @@
+//! The gRPC protocol between the controller and its agents, and its mapping to the core's types.
+
+mod order;
+mod status;
+
+/// Generated from `proto/agent.proto`.
+pub mod v1 {
+    tonic::include_proto!("remuster.agent.v1");
+}
+
+/// Room for a status in which a thousand ranks have each left a traceback.
+pub const MESSAGE_BYTES_MAX: usize = 64 << 20;
+
+fn port(number: u32) -> u16 {
+    u16::try_from(number).unwrap_or(0)
+}

@@ -1,0 +1,177 @@
+use std::time::Duration;
+
+use remuster_core::Signal;
+use remuster_core::node::{End, Epoch, Exit, NodeStage, NodeStatus, Progress, RankStatus, Start};
+use remuster_core::time::millis;
+
+use crate::port;
+use crate::v1::{self, node_status};
+
+const fn span(ms: u64) -> Duration {
+    Duration::from_millis(ms)
+}
+
+impl From<NodeStatus> for v1::NodeStatus {
+    fn from(node: NodeStatus) -> v1::NodeStatus {
+        let stage = match node.stage {
+            NodeStage::Idle => node_status::Stage::Idle,
+            NodeStage::Running => node_status::Stage::Running,
+            NodeStage::Stopping => node_status::Stage::Stopping,
+        };
+        v1::NodeStatus {
+            name: node.name,
+            incarnation: node.incarnation,
+            sequence: node.sequence,
+            epoch: node.epoch.0,
+            stage: stage.into(),
+            store_port: node.store_port.into(),
+            interrupt: node.interrupt.map(|signal| signal.0),
+            probe: node.probe,
+            age: millis(node.age),
+            start: node.start.map(|start| match start {
+                Start::Warm => node_status::Start::Warm(v1::Empty {}),
+                Start::Cold { reason } => node_status::Start::ColdReason(reason),
+            }),
+            ranks: node.ranks.into_iter().map(Into::into).collect(),
+            unreaped: node.unreaped,
+        }
+    }
+}
+
+impl From<v1::NodeStatus> for NodeStatus {
+    fn from(node: v1::NodeStatus) -> NodeStatus {
+        NodeStatus {
+            stage: match node.stage() {
+                node_status::Stage::Idle => NodeStage::Idle,
+                node_status::Stage::Running => NodeStage::Running,
+                node_status::Stage::Stopping => NodeStage::Stopping,
+            },
+            name: node.name,
+            incarnation: node.incarnation,
+            sequence: node.sequence,
+            epoch: Epoch(node.epoch),
+            store_port: port(node.store_port),
+            interrupt: node.interrupt.map(Signal),
+            probe: node.probe,
+            age: span(node.age),
+            start: node.start.map(|start| match start {
+                node_status::Start::Warm(_) => Start::Warm,
+                node_status::Start::ColdReason(reason) => Start::Cold { reason },
+            }),
+            ranks: node.ranks.into_iter().map(Into::into).collect(),
+            unreaped: node.unreaped,
+        }
+    }
+}
+
+impl From<RankStatus> for v1::RankStatus {
+    fn from(rank: RankStatus) -> v1::RankStatus {
+        let progress = rank.progress;
+        v1::RankStatus {
+            rank: rank.rank,
+            pid: rank.pid,
+            progress: Some(v1::Progress {
+                steps: progress.steps,
+                resumed_from: progress.resumed_from,
+                first_beat_ago: progress.first_beat_ago.map(millis),
+                beat_ago: progress.beat_ago.map(millis),
+                gap_max: millis(progress.gap_max),
+                output_ago: progress.output_ago.map(millis),
+                output_loops: progress.output_loops,
+                work_ago: millis(progress.work_ago),
+                uses_torch: progress.uses_torch,
+            }),
+            frozen_for: rank.frozen_for.map(millis),
+            held: rank.held,
+            exiting: rank.exiting,
+            exit: rank.exit.map(|exit| {
+                let (code, signal) = match exit.end {
+                    End::Code(code) => (code, None),
+                    End::Signal(signal) => (0, Some(signal.0)),
+                };
+                v1::Exit { signal, code, ago: millis(exit.ago), asked: exit.asked, oom: exit.oom }
+            }),
+            traceback_ago: rank.traceback_ago.map(millis),
+            stderr: rank.stderr,
+            stdout: rank.stdout,
+            stack: rank.stack,
+        }
+    }
+}
+
+impl From<v1::RankStatus> for RankStatus {
+    fn from(rank: v1::RankStatus) -> RankStatus {
+        let progress = rank.progress.unwrap_or_default();
+        RankStatus {
+            rank: rank.rank,
+            pid: rank.pid,
+            progress: Progress {
+                steps: progress.steps,
+                resumed_from: progress.resumed_from,
+                first_beat_ago: progress.first_beat_ago.map(span),
+                beat_ago: progress.beat_ago.map(span),
+                gap_max: span(progress.gap_max),
+                output_ago: progress.output_ago.map(span),
+                output_loops: progress.output_loops,
+                work_ago: span(progress.work_ago),
+                uses_torch: progress.uses_torch,
+            },
+            frozen_for: rank.frozen_for.map(span),
+            held: rank.held,
+            exiting: rank.exiting,
+            exit: rank.exit.map(|exit| Exit {
+                end: exit.signal.map_or(End::Code(exit.code), |signal| End::Signal(Signal(signal))),
+                ago: span(exit.ago),
+                asked: exit.asked,
+                oom: exit.oom,
+            }),
+            traceback_ago: rank.traceback_ago.map(span),
+            stderr: rank.stderr,
+            stdout: rank.stdout,
+            stack: rank.stack,
+        }
+    }
+}
+
+#[test]
+fn a_status_survives_the_wire() {
+    let progress = Progress {
+        steps: 1,
+        resumed_from: 2,
+        first_beat_ago: Some(span(3)),
+        beat_ago: Some(span(4)),
+        gap_max: span(5),
+        output_ago: Some(span(6)),
+        output_loops: true,
+        work_ago: span(7),
+        uses_torch: false,
+    };
+    let rank = |end| RankStatus {
+        rank: 8,
+        pid: Some(9),
+        progress: progress.clone(),
+        frozen_for: Some(span(10)),
+        held: true,
+        exiting: false,
+        exit: Some(Exit { end, ago: span(11), asked: true, oom: Some("oom".into()) }),
+        traceback_ago: Some(span(12)),
+        stderr: "err".into(),
+        stdout: "out".into(),
+        stack: "stack".into(),
+    };
+    let status = NodeStatus {
+        name: "n0".into(),
+        incarnation: 13,
+        sequence: 14,
+        epoch: Epoch(15),
+        stage: NodeStage::Stopping,
+        store_port: 16,
+        interrupt: Some(Signal::TERM),
+        probe: 17,
+        age: span(18),
+        start: Some(Start::Cold { reason: "why".into() }),
+        ranks: vec![rank(End::Code(3)), rank(End::Signal(Signal::KILL))],
+        unreaped: vec![19],
+    };
+    assert_eq!(NodeStatus::from(v1::NodeStatus::from(status.clone())), status);
+}

@@ -1,0 +1,127 @@
+//! The layout of `$REMUSTER_HOME`.
+
+use std::env;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, flock};
+
+/// File systems that several hosts can mount, by their `statfs` numbers: NFS, Lustre, GPFS, Ceph,
+/// BeeGFS, Panasas, Weka, SMB (three), AFS, GFS2, OCFS2, 9p and anything on FUSE.
+const SHARED_FILE_SYSTEMS: [u32; 15] = [
+    0x6969,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x00c3_6400,
+    0x1983_0326,
+    0xaad7_aaea,
+    0x1803_1977,
+    0x517b,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x5346_414f,
+    0x0116_1970,
+    0x7461_636f,
+    0x0102_1997,
+    0x6573_5546,
+];
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+/// While one of these exists in any process, its job is alive.
+pub struct Liveness {
+    _lock: File,
+}
+
+impl Home {
+    pub fn new(path: PathBuf) -> Home {
+        Home(path)
+    }
+
+    /// `$REMUSTER_HOME`, or else `remuster` in the XDG state directory.
+    pub fn locate() -> Option<Home> {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let state =
+            || variable("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+        let path = variable("REMUSTER_HOME").or_else(|| Some(state()?.join("remuster")))?;
+        std::path::absolute(path).ok().map(Home)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.0.join("remuster.db")
+    }
+
+    pub fn signatures(&self) -> PathBuf {
+        self.0.join("signatures.yaml")
+    }
+
+    pub fn python(&self) -> PathBuf {
+        self.0.join("python")
+    }
+
+    fn job(&self, uid: &str) -> PathBuf {
+        self.0.join("jobs").join(uid)
+    }
+
+    pub fn logs(&self, uid: &str) -> PathBuf {
+        self.job(uid).join("logs")
+    }
+
+    /// Logs can hold anything, so what is created here is private to the user.
+    pub fn create(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
+    }
+
+    /// Whether other hosts may use this home. The first to see it over a network leaves a marker,
+    /// for the sake of the host that exports it and sees a local disk.
+    pub fn is_shared(&self) -> bool {
+        let marker = self.0.join("shared-home");
+        let shared = rustix::fs::statfs(&self.0)
+            .is_ok_and(|fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)));
+        if shared && !marker.exists() {
+            // A reader may lack the right to write, and has then nothing to protect.
+            let _ = fs::write(
+                &marker,
+                "Several hosts use this home, so its database does without WAL.\n",
+            );
+        }
+        shared || marker.exists()
+    }
+
+    /// Marks a job as alive, for as long as the result is kept.
+    pub fn hold(&self, uid: &str) -> io::Result<Liveness> {
+        DirBuilder::new().recursive(true).mode(0o700).create(self.job(uid))?;
+        let path = self.job(uid).join("alive");
+        let lock =
+            OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
+        // Where locks are not supported, `is_orphaned` fails to lock as well and presumes life.
+        let _ = flock(&lock, FlockOperation::LockShared);
+        Ok(Liveness { _lock: lock })
+    }
+
+    /// Whether a job that began on `host` has certainly lost all its processes.
+    pub fn is_orphaned(&self, uid: &str, host: &str) -> bool {
+        let lock = || OpenOptions::new().write(true).open(self.job(uid).join("alive"));
+        // Some mounts keep locks to the host that took them.
+        host == host_name()
+            && lock()
+                .is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok())
+    }
+
+    /// Removes the directory of a job that was never started.
+    pub fn discard(&self, uid: &str) {
+        let _ = fs::remove_dir_all(self.job(uid));
+    }
+}

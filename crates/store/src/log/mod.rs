@@ -1,0 +1,111 @@
+//! A job's output over all attempts: `<logs>/<node>/<number>.log`.
+//!
+//! A segment starts with [`MAGIC`]. Each record is a little-endian header (`u32` length, `u64`
+//! time in ms, `u32` attempt, `u32` rank, `u8` source) and then the bytes as they were written.
+//! A record cut short by a crash or a full disk ends its segment and harms nothing before it.
+
+mod reader;
+mod writer;
+
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub use reader::{Entry, Reader};
+use remuster_core::Time;
+pub use writer::Writer;
+
+const MAGIC: &[u8] = b"remuster-log 1\n";
+const HEADER_BYTES: usize = 21;
+/// Longer output is split, so that a reader never needs much memory.
+const RECORD_BYTES_MAX: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// A message from remuster itself.
+    Remuster,
+    Stdout {
+        rank: u32,
+    },
+    Stderr {
+        rank: u32,
+    },
+}
+
+impl Source {
+    pub fn rank(self) -> Option<u32> {
+        match self {
+            Source::Remuster => None,
+            Source::Stdout { rank } | Source::Stderr { rank } => Some(rank),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub time: Time,
+    pub attempt: u32,
+    pub source: Source,
+    pub bytes: Vec<u8>,
+}
+
+impl Record {
+    /// Appends this record to `out`, with `part` of its bytes.
+    fn encode(&self, part: &[u8], out: &mut Vec<u8>) {
+        out.extend((part.len() as u32).to_le_bytes());
+        out.extend(self.time.0.to_le_bytes());
+        out.extend(self.attempt.to_le_bytes());
+        out.extend(self.source.rank().unwrap_or(0).to_le_bytes());
+        out.push(match self.source {
+            Source::Remuster => 0,
+            Source::Stdout { .. } => 1,
+            Source::Stderr { .. } => 2,
+        });
+        out.extend(part);
+    }
+
+    /// The record that `header` describes, with its bytes zeroed.
+    fn decode(header: &[u8; HEADER_BYTES]) -> Option<Record> {
+        let (length, rest) = header.split_first_chunk()?;
+        let (time, rest) = rest.split_first_chunk()?;
+        let (attempt, rest) = rest.split_first_chunk()?;
+        let (rank, rest) = rest.split_first_chunk()?;
+        let (length, rank) = (u32::from_le_bytes(*length) as usize, u32::from_le_bytes(*rank));
+        let source = match rest {
+            [0] => Source::Remuster,
+            [1] => Source::Stdout { rank },
+            [2] => Source::Stderr { rank },
+            _ => return None,
+        };
+        (1..=RECORD_BYTES_MAX).contains(&length).then(|| Record {
+            time: Time(u64::from_le_bytes(*time)),
+            attempt: u32::from_le_bytes(*attempt),
+            source,
+            bytes: vec![0; length],
+        })
+    }
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The numbers of a node's segments, in order.
+fn segments(node: &Path) -> Vec<u64> {
+    let number = |path: PathBuf| path.file_name()?.to_str()?.strip_suffix(".log")?.parse().ok();
+    let mut numbers: Vec<u64> = entries(node).filter_map(number).collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+fn segment_path(node: &Path, number: u64) -> PathBuf {
+    node.join(format!("{number:06}.log"))
+}
+
+/// The bytes that a job's logs take.
+pub(crate) fn size(logs: &Path) -> u64 {
+    let files = entries(logs).flat_map(|node| entries(&node).collect::<Vec<_>>());
+    files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum()
+}

@@ -1,0 +1,129 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use super::{HEADER_BYTES, MAGIC, Record, entries, segment_path, segments};
+
+#[derive(Debug, PartialEq)]
+pub enum Entry {
+    Record(Record),
+    /// Output was dropped here to keep the log within its limit.
+    Gap,
+}
+
+/// Reads a job's logs in order of time, while they are being written or after.
+pub struct Reader {
+    logs: PathBuf,
+    nodes: BTreeMap<PathBuf, Cursor>,
+}
+
+impl Reader {
+    pub fn new(logs: &Path) -> Reader {
+        Reader { logs: logs.to_owned(), nodes: BTreeMap::new() }
+    }
+
+    /// The next entry, or `None` if there is none yet.
+    pub fn read(&mut self) -> io::Result<Option<Entry>> {
+        if let Some(entry) = self.earliest()? {
+            return Ok(Some(entry));
+        }
+        for node in entries(&self.logs) {
+            self.nodes.entry(node).or_default().exhausted = false;
+        }
+        self.earliest()
+    }
+
+    fn earliest(&mut self) -> io::Result<Option<Entry>> {
+        for (directory, cursor) in &mut self.nodes {
+            if cursor.ahead.is_none() && !cursor.exhausted {
+                cursor.ahead = cursor.advance(directory)?;
+                cursor.exhausted = cursor.ahead.is_none();
+            }
+        }
+        let waiting = self.nodes.values_mut().filter(|cursor| cursor.ahead.is_some());
+        let earliest = waiting.min_by_key(|cursor| match &cursor.ahead {
+            Some(Entry::Record(record)) => Some(record.time),
+            _ => None,
+        });
+        Ok(earliest.and_then(|cursor| cursor.ahead.take()))
+    }
+}
+
+#[derive(Default)]
+struct Cursor {
+    segment: Option<Segment>,
+    ahead: Option<Entry>,
+    exhausted: bool,
+}
+
+impl Cursor {
+    fn advance(&mut self, directory: &Path) -> io::Result<Option<Entry>> {
+        loop {
+            if let Some(record) = self.read_open()? {
+                return Ok(Some(Entry::Record(record)));
+            }
+            let expected = self.segment.as_ref().map_or(0, |segment| segment.number + 1);
+            let Some(number) = segments(directory).into_iter().find(|&number| number >= expected)
+            else {
+                return Ok(None);
+            };
+            // The writer may have added to this segment just before it began the next.
+            if let Some(record) = self.read_open()? {
+                return Ok(Some(Entry::Record(record)));
+            }
+            match File::open(segment_path(directory, number)) {
+                Ok(file) => {
+                    self.segment = Some(Segment { number, file: BufReader::new(file), offset: 0 })
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                Err(error) => return Err(error),
+            }
+            if number > expected {
+                return Ok(Some(Entry::Gap));
+            }
+        }
+    }
+
+    fn read_open(&mut self) -> io::Result<Option<Record>> {
+        let Some(segment) = &mut self.segment else { return Ok(None) };
+        match segment.read() {
+            Ok(Some(record)) => Ok(Some(record)),
+            Err(error)
+                if !matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle
+                ) =>
+            {
+                Err(error)
+            }
+            _ => segment.file.seek(SeekFrom::Start(segment.offset)).map(|_| None),
+        }
+    }
+}
+
+struct Segment {
+    number: u64,
+    file: BufReader<File>,
+    /// The end of the last whole record.
+    offset: u64,
+}
+
+impl Segment {
+    fn read(&mut self) -> io::Result<Option<Record>> {
+        if self.offset == 0 {
+            let mut magic = [0; MAGIC.len()];
+            self.file.read_exact(&mut magic)?;
+            if magic != MAGIC && magic.starts_with(b"remuster-log ") {
+                return Err(io::Error::other("it was written by a later version of remuster"));
+            }
+            self.offset = MAGIC.len() as u64;
+        }
+        let mut header = [0; HEADER_BYTES];
+        self.file.read_exact(&mut header)?;
+        let Some(mut record) = Record::decode(&header) else { return Ok(None) };
+        self.file.read_exact(&mut record.bytes)?;
+        self.offset += (HEADER_BYTES + record.bytes.len()) as u64;
+        Ok(Some(record))
+    }
+}

@@ -1,0 +1,64 @@
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::{MAGIC, RECORD_BYTES_MAX, Record, segment_path, segments};
+
+/// Dropping one segment gives up a sixteenth of the history.
+const SEGMENTS_MAX: usize = 16;
+
+/// Writes one node's log. At its limit it keeps the first segment, which shows how the job was
+/// set up, and the newest ones.
+pub struct Writer {
+    directory: PathBuf,
+    segment_bytes_max: u64,
+    /// The open segment and the end of its last whole record.
+    open: Option<(File, u64)>,
+    buffer: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(logs: &Path, node: &str, bytes_max: u64) -> Writer {
+        let name: String =
+            node.chars().map(|c| if c.is_alphanumeric() || c == '-' { c } else { '_' }).collect();
+        let segment_bytes_max = bytes_max / SEGMENTS_MAX as u64;
+        Writer { directory: logs.join(name), segment_bytes_max, open: None, buffer: Vec::new() }
+    }
+
+    /// After an error the log is still whole, and a later call may succeed.
+    pub fn append(&mut self, record: &Record) -> io::Result<()> {
+        let part_bytes = RECORD_BYTES_MAX.min(self.segment_bytes_max as usize / 4).max(1);
+        for part in record.bytes.chunks(part_bytes) {
+            self.buffer.clear();
+            record.encode(part, &mut self.buffer);
+            let length = self.buffer.len() as u64;
+            let (file, end) = match self.open.take() {
+                Some((file, end)) if end + length <= self.segment_bytes_max => (file, end),
+                _ => (self.next_segment()?, MAGIC.len() as u64),
+            };
+            let written = file.write_all_at(&self.buffer, end);
+            if written.is_ok() {
+                self.open = Some((file, end + length));
+            } else if file.set_len(end).is_ok() {
+                self.open = Some((file, end));
+            }
+            written?;
+        }
+        Ok(())
+    }
+
+    fn next_segment(&self) -> io::Result<File> {
+        fs::create_dir_all(&self.directory)?;
+        let numbers = segments(&self.directory);
+        let surplus = (numbers.len() + 1).saturating_sub(SEGMENTS_MAX);
+        for &number in numbers.iter().skip(1).take(surplus) {
+            fs::remove_file(segment_path(&self.directory, number))?;
+        }
+        let path = segment_path(&self.directory, numbers.last().map_or(0, |last| last + 1));
+        let file = File::create_new(&path)?;
+        // Empty segments left by a full disk would push the real ones out.
+        file.write_all_at(MAGIC, 0).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        Ok(file)
+    }
+}

@@ -1,0 +1,32 @@
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    uid TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL,
+    -- Where the job's controller runs.
+    host TEXT NOT NULL,
+    -- JSON of `Summary`.
+    summary TEXT NOT NULL,
+    -- JSON of `Job`, from which a controller resumes. NULL once the job is over.
+    state TEXT,
+    log_bytes INTEGER NOT NULL DEFAULT 0,
+    logs_pruned INTEGER NOT NULL DEFAULT 0
+) STRICT;
+
+CREATE INDEX jobs_by_name ON jobs (name);
+CREATE INDEX jobs_with_logs ON jobs (id, uid, log_bytes) WHERE log_bytes > 0;
+
+CREATE TABLE attempts (
+    job TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    -- JSON of `Attempt`.
+    record TEXT NOT NULL,
+    PRIMARY KEY (job, attempt)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE incidents (
+    job TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    -- JSON of `Incident`.
+    record TEXT NOT NULL,
+    PRIMARY KEY (job, number)
+) STRICT, WITHOUT ROWID;

@@ -1,0 +1,117 @@
+"""Notes which installed libraries a script imports, and under what conditions."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+    from remuster._warm.shelf import Shelf
+
+# These stand among the environment's variables, none of which can have such a name. Thread pools
+# read the CPUs that the process may use, and flag parsers read the script's arguments.
+CPUS = "=the CPU affinity"
+ARGUMENTS = "=sys.argv"
+
+
+def conditions() -> dict[str, str]:
+    """What a library may take in from its surroundings while it is imported."""
+    cpus = sorted(os.sched_getaffinity(0))
+    return {**os.environ, CPUS: repr(cpus), ARGUMENTS: repr(sys.argv[1:])}
+
+
+def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
+    """The values in `after` that differ from `before`; None for one that is gone."""
+    return {key: after.get(key) for key in {*before, *after} if before.get(key) != after.get(key)}
+
+
+def is_installed(path: str | None) -> bool:
+    """Whether a package manager put this file in place. An editable install is the user's own."""
+    return path is not None and ("/site-packages/" in path or "/dist-packages/" in path)
+
+
+def resolve(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
+    """The spec that importing `name` would use without remuster."""
+    for finder in sys.meta_path:
+        if not getattr(finder, "is_remuster", False) and hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, None)
+            if spec is not None:
+                return spec
+    return None
+
+
+def is_import(depth: int) -> bool:
+    """Whether the `find_spec` call `depth` frames up serves an import, not a mere look-up."""
+    caller = sys._getframe(depth + 1).f_back
+    caller = caller and caller.f_back
+    return caller is not None and caller.f_code.co_name == "_find_and_load_unlocked"
+
+
+class Journal:
+    """A file in memory through which all ranks tell the fork server what they import.
+
+    Each line is a Python literal: `("import", module, changed conditions)` or
+    `("refuse", module, reason)`.
+    """
+
+    BYTES_MAX = 1 << 20
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @classmethod
+    def open(cls, path: str) -> Journal | None:
+        return cls(path) if path else None
+
+    def append(self, *entry: object) -> None:
+        # It is opened anew each time, because scripts are free to close descriptors.
+        try:
+            with open(self.path, "ab", buffering=0) as file:
+                if file.tell() < self.BYTES_MAX:
+                    file.write(ascii(entry).encode() + b"\n")
+        except OSError:
+            pass  # The next restart is slower, and no less correct.
+
+
+class ImportWatch:
+    """A finder that journals a rank's outermost library imports, and serves the preloaded ones."""
+
+    is_remuster = True
+
+    def __init__(
+        self, journal: Journal | None, shelf: Shelf | None, on_import: Callable[[], None]
+    ) -> None:
+        self._journal = journal
+        self._shelf = shelf
+        self._on_import = on_import
+        # The fork server starts as the rank did, but for arguments that hold `${local_rank}`.
+        self._at_start = {**conditions(), ARGUMENTS: ""}
+        self._outermost = ""
+        self._pid = os.getpid()
+        if shelf is not None:
+            shelf.on_taken = on_import
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        self._on_import()
+        if self._shelf is not None and name in self._shelf and is_import(0):
+            spec = self._shelf.take(name)
+            if spec is not None:
+                return spec
+        importing = getattr(sys.modules.get(self._outermost), "__spec__", None)
+        if self._journal is None or getattr(importing, "_initializing", False):
+            return None
+        if not is_import(0) or os.getpid() != self._pid:
+            return None
+        spec = resolve(name, path)
+        if spec is not None and is_installed(spec.origin):
+            self._outermost = name
+            if self._shelf is None or name not in self._shelf.refused:
+                self._journal.append("import", name, changes(self._at_start, conditions()))
+        return spec

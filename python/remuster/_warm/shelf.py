@@ -1,0 +1,176 @@
+"""Preloaded libraries, kept out of `sys.modules` until the script imports them.
+
+That moment is when a cold start would run the library, so it is when a rank can check that the
+library was preloaded under the same conditions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from remuster._imports import ARGUMENTS, CPUS, changes, conditions, resolve
+
+# Native code reads these when it first uses a device or a peer, not when it is loaded.
+READ_LATE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_", "GLOO_", "MASTER_ADDR")
+
+
+@dataclass(eq=False)
+class Batch:
+    """What one import did in the fork server."""
+
+    module: str
+    conditions: dict[str, str]
+    reads: set[str] = field(default_factory=set)
+    # It loaded native code or listed the environment, so it may have read any variable.
+    opaque: bool = False
+    native: bool = False
+    writes: dict[str, str | None] = field(default_factory=dict)
+    output: dict[int, bytes] = field(default_factory=dict)
+    # The top-level packages that it loaded or used.
+    packages: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Package:
+    # The batch that first loaded it, then those that loaded more of it.
+    batches: list[Batch]
+    origin: str | None
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+
+
+class Shelf:
+    def __init__(self, rank_variables: Iterable[str]) -> None:
+        self.rank_variables = frozenset(rank_variables)
+        self.packages: dict[str, Package] = {}
+        self.batches: dict[str, Batch] = {}
+        self.refused: dict[str, str] = {}
+        self.taken: set[str] = set()
+        self.on_taken: Callable[[], None] = lambda: None
+        # Set in a rank. Told a module that cannot be used, why, and whether it can be loaded again.
+        self.on_stale: Callable[[str, str, bool], None] | None = None
+        self._replayed: set[Batch] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.packages and name not in self.taken
+
+    def holds(self, module: str) -> bool:
+        package = self.packages.get(module.partition(".")[0])
+        return package is not None and module in package.modules
+
+    def put(self, batch: Batch, new_modules: Iterable[str]) -> None:
+        """Shelve what `batch` has loaded, and what it took down in order to load."""
+        batch.packages = set(self.taken)
+        for name in new_modules:
+            top = name.partition(".")[0]
+            if top not in self.packages:
+                spec = getattr(sys.modules[top], "__spec__", None)
+                self.packages[top] = Package([batch], spec and spec.origin)
+            self.packages[top].modules[name] = sys.modules[name]
+            batch.packages.add(top)
+        entry = self.packages.get(batch.module.partition(".")[0])
+        if entry is not None and batch not in entry.batches:
+            entry.batches.append(batch)
+        for top in batch.packages:
+            modules = self.packages[top].modules
+            for name in modules:
+                modules[name] = sys.modules.pop(name, modules[name])
+        self.batches[batch.module] = batch
+        self.taken.clear()
+
+    def conflict(self, batch: Batch, now: dict[str, str]) -> str | None:
+        """What differs from when `batch` was loaded, among the things that it may have read."""
+        written = {item for other in self.batches.values() for item in other.writes.items()}
+        for key, value in sorted(changes(batch.conditions, now).items()):
+            if key in self.rank_variables or (key, value) in written:
+                continue
+            unseen = batch.opaque and not key.startswith((*READ_LATE, CPUS, ARGUMENTS))
+            if key in batch.reads or unseen or (key == CPUS and batch.native):
+                return key.lstrip("=")
+        return None
+
+    def take(self, name: str) -> ModuleSpec | None:
+        """A spec that yields the shelved package, or None if it must be imported afresh."""
+        package = self.packages[name]
+        if self.on_stale is not None:
+            reason = self._staleness(name, package)
+            if reason is not None:
+                self.on_stale(package.batches[0].module, reason, self._drop(name))
+                return None
+        return ModuleSpec(name, _Loader(lambda: self._take_down(name)))  # type: ignore[arg-type]
+
+    def _staleness(self, name: str, package: Package) -> str | None:
+        spec = resolve(name)
+        if (spec and spec.origin) != package.origin:
+            return "the script now finds another copy of it"
+        conflict = self.conflict(package.batches[0], conditions())
+        return conflict and f"the script changes {conflict} before importing it"
+
+    def _with_needs(self, name: str) -> set[str]:
+        found, queue = set(), [name]
+        while queue:
+            top = queue.pop()
+            if top not in found and top in self.packages:
+                found.add(top)
+                queue.extend(
+                    need for batch in self.packages[top].batches for need in batch.packages
+                )
+        return found
+
+    def _drop(self, name: str) -> bool:
+        """Forget a package and all that need it. Native code cannot be loaded a second time."""
+        stale = {top for top in self.packages if name in self._with_needs(top)}
+        native = any(batch.native for top in stale for batch in self.packages[top].batches)
+        if native or stale & self.taken:
+            return False
+        for top in stale:
+            del self.packages[top]
+        return True
+
+    def _take_down(self, name: str) -> None:
+        del sys.modules[name]
+        for top in self._with_needs(name) - self.taken:
+            self.taken.add(top)
+            for module_name, module in self.packages[top].modules.items():
+                sys.modules.setdefault(module_name, module)
+        if self.on_stale is not None:
+            for batch in self.batches.values():
+                if batch not in self._replayed and batch.module.partition(".")[0] in self.taken:
+                    self._replayed.add(batch)
+                    _replay(batch)
+        self.on_taken()
+
+
+def _replay(batch: Batch) -> None:
+    """Do in the rank what the import did to its surroundings."""
+    for key, value in batch.writes.items():
+        if os.environ.get(key) == batch.conditions.get(key):
+            set_variable(key, value)
+    for fd, text in batch.output.items():
+        with contextlib.suppress(OSError):
+            os.write(fd, text)
+
+
+def set_variable(key: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(key, None)
+    else:
+        os.environ[key] = value
+
+
+class _Loader:
+    """The import system returns whatever a loader leaves in `sys.modules`."""
+
+    def __init__(self, load: Callable[[], None]) -> None:
+        self._load = load
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._load()

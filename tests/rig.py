@@ -1,0 +1,191 @@
+"""Drives the built binary as a user would, in a directory and a home of the test's own."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+REMUSTER = shutil.which("remuster")
+ROOT = Path(__file__).resolve().parent.parent
+# Only reached when a test fails, so it can be generous.
+TIMEOUT_S = 120
+
+# Every script that a test writes starts with this.
+PRELUDE = """\
+import os, pathlib, signal, sys, time
+RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+def mark(name, text=""):
+    pathlib.Path(f"{name}.{os.getpid()}").write_text(str(text))
+    os.replace(f"{name}.{os.getpid()}", name)
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+def ready():
+    mark(f"ready-{ATTEMPT}-{RANK}", os.getpid())
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+# Gives `step()`, one step of real DDP training.
+DDP = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters())
+def step():
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).sum().backward()
+    optimizer.step()
+"""
+
+
+def until(condition, what="a condition"):
+    deadline = time.monotonic() + TIMEOUT_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def state(pid):
+    """The letter that `ps` shows for a process, or None if it has gone."""
+    with contextlib.suppress(OSError):
+        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return None if letter == "Z" else letter
+    return None
+
+
+def command_line(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode().strip()
+    return ""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def pick(record, *keys):
+    return tuple(record[key] for key in keys)
+
+
+class Site:
+    def __init__(self, path):
+        self.path = path / "work"
+        self.path.mkdir()
+        self.home = path / "home"
+        self.jobs = []
+        kept = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REMUSTER_", "PYTHON"))
+        }
+        self.env = {**kept, "REMUSTER_HOME": str(self.home), "TMPDIR": str(path)}
+        self.env["PATH"] = f"{Path(sys.executable).parent}:{kept['PATH']}"
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, name, text):
+        (self / name).parent.mkdir(parents=True, exist_ok=True)
+        (self / name).write_text(textwrap.dedent(text))
+        return name
+
+    def script(self, *parts, name="train.py"):
+        return self.write(name, PRELUDE + "".join(map(textwrap.dedent, parts)))
+
+    def install(self, name, text=""):
+        """Put a module where a package manager would."""
+        self.env["PYTHONPATH"] = str(self / "site-packages")
+        self.write(f"site-packages/{name}.py", text)
+
+    def call(self, *arguments, env=None, program=REMUSTER, **options):
+        options = {"capture_output": True, "text": True, "errors": "replace", **options}
+        command = [program, *map(str, arguments)]
+        env = {**self.env, **(env or {})}
+        return subprocess.run(
+            command, cwd=self.path, env=env, timeout=TIMEOUT_S, check=False, **options
+        )
+
+    def spawn(self, *command):
+        """Start a helper, which is killed at the end of the test."""
+        return subprocess.Popen(
+            list(map(str, command)), cwd=self.path, env=self.env, stdout=subprocess.PIPE
+        )
+
+    def start(self, *arguments, env=None, prefix=(), **options):
+        self.jobs.append(
+            Job(self, [*prefix, REMUSTER, "run", *map(str, arguments)], env or {}, options)
+        )
+        return self.jobs[-1]
+
+    def run(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).wait(code)
+
+    def report(self, *name):
+        result = self.call("report", *name, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def incident(self):
+        (incident,) = self.report()["incidents"]
+        return incident
+
+    def starts(self):
+        return [
+            "warm" if attempt["warm"] else "cold" for attempt in self.report()["attempt_history"]
+        ]
+
+    def processes(self, starting=""):
+        """The live processes that this test has started, known by their working directory."""
+        found = []
+        for entry in Path("/proc").iterdir():
+            with contextlib.suppress(OSError):
+                if entry.name.isdigit() and (entry / "cwd").readlink() == self.path:
+                    found.append(int(entry.name))
+        return [pid for pid in found if command_line(pid).startswith(starting)]
+
+
+class Job:
+    def __init__(self, site, command, env, options):
+        self.site = site
+        self._files = [site.path.parent / f"{len(site.jobs)}.{name}" for name in ("out", "err")]
+        with open(self._files[0], "wb") as out, open(self._files[1], "wb") as err:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
+            self.process = subprocess.Popen(
+                command, cwd=site.path, env={**site.env, **env}, **options
+            )
+
+    @property
+    def stdout(self):
+        return self._files[0].read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._files[1].read_text(errors="replace")
+
+    def until(self, condition, what="a condition"):
+        def met():
+            ended = self.process.poll() is not None
+            value = condition()
+            assert value or not ended, f"the job ended before {what}:\n{self.stderr}"
+            return value
+
+        return until(met, what)
+
+    def marked(self, name):
+        self.until((self.site / name).exists, name)
+        return (self.site / name).read_text()
+
+    def ready(self, ranks=1, attempt=0):
+        """The ranks' pids, once all have called `ready()`."""
+        return [int(self.marked(f"ready-{attempt}-{rank}")) for rank in range(ranks)]
+
+    def wait(self, code=0):
+        assert self.process.wait(TIMEOUT_S) == code, self.stderr
+        return self

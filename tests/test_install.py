@@ -1,0 +1,39 @@
+"""An installed remuster needs nothing from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+from rig import REMUSTER, ROOT
+
+
+def check_recovers_warm(site, remuster):
+    site.install("library")
+    site.script("import library, remuster; print(sys.prefix); ATTEMPT or die()")
+    result = site.call("run", "train.py", program=remuster)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(site.call("report", "--json", program=remuster).stdout)
+    assert [attempt["warm"] for attempt in report["attempt_history"]] == [False, True]
+    return result.stdout.split()
+
+
+def test_the_binary_alone_is_enough(site):
+    check_recovers_warm(site, shutil.copy(REMUSTER, site / "copied"))
+
+
+def test_a_wheel_runs_ranks_in_the_environment_that_it_is_installed_in(site):
+    venv = site / "venv"
+    subprocess.run(
+        [sys.executable, "-m", "maturin", "build", "--release", "--out", site / "dist"],
+        cwd=ROOT,
+        check=True,
+    )
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run(
+        [venv / "bin/pip", "install", "--no-index", *(site / "dist").iterdir()], check=True
+    )
+    site.env["PATH"] = "/usr/bin:/bin"
+    site.env.pop("VIRTUAL_ENV", None)
+    assert check_recovers_warm(site, venv / "bin/remuster") == [str(venv)] * 2
+    subprocess.run([venv / "bin/python", "-c", "import remuster"], check=True)

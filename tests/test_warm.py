@@ -1,0 +1,233 @@
+"""A script cannot tell a warm start from a cold one.
+
+Most tests install small libraries of their own, which count how often they are really imported.
+"""
+
+import json
+import os
+import signal
+
+import pytest
+
+COUNTED = "with open('imports', 'a') as file: file.write(__name__ + ' ')\n"
+# Ends the first attempt once all ranks are ready.
+RESTART = """
+    ready()
+    if ATTEMPT == 0:
+        for rank in range(int(os.environ["WORLD_SIZE"])):
+            wait_for(f"ready-0-{rank}")
+        die()
+"""
+
+
+def imports(site, name="library"):
+    return (site / "imports").read_text().split().count(name)
+
+
+def lines(job, attempt):
+    return sorted(line[2:] for line in job.stdout.splitlines() if line.startswith(f"{attempt} "))
+
+
+@pytest.mark.parametrize("command", [["app/train.py"], ["-m", "app.train"]])
+def test_the_interpreter_looks_the_same(site, command):
+    site.install(
+        "library", COUNTED + "import os; os.environ['SET_BY_LIBRARY'] = '1'; print('a greeting')"
+    )
+    site.script(
+        """
+        import atexit, inspect, json, threading
+        before = "library" in sys.modules, os.environ.get("SET_BY_LIBRARY")
+        import library
+        varying = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+        shown = open("/proc/self/environ").read().split("\\0")
+        mark(f"seen-{ATTEMPT}-{RANK}", json.dumps({
+            "before": before, "name": __name__, "file": __file__, "spec": __spec__ and __spec__.name,
+            "globals": sorted(vars(sys.modules["__main__"])), "argv": sys.argv, "path": sys.path,
+            "frames": [frame.filename for frame in inspect.stack()], "flags": str(sys.flags),
+            "env": {k: v for k, v in os.environ.items() if k not in varying},
+            "signals": [str(signal.getsignal(s)) for s in sorted(signal.valid_signals())],
+            "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+            "threads": [t.name for t in threading.enumerate()], "leader": os.getsid(0) == os.getpid(),
+            "descriptors": len(os.listdir("/proc/self/fd")), "seekable": sys.stdout.seekable(),
+            "ps": open("/proc/self/cmdline").read().rstrip("\\0").split("\\0")[1:],
+            "rank in ps": f"RANK={RANK}" in shown,
+        }))
+        atexit.register(mark, f"exited-{RANK}")
+        """,
+        RESTART,
+        "wait_for('exited-0') if RANK else None; sys.exit(7 * RANK)",
+        name="app/train.py",
+    )
+    job = site.run(
+        "--nproc-per-node", 2, "--max-restarts", 1, *command, "--shard", "${local_rank}", code=1
+    )
+    assert site.starts() == ["cold", "warm"]
+    assert imports(site) == 3, "once in each cold rank, and once in the fork server"
+    for rank in range(2):
+        cold, warm = (json.loads(job.marked(f"seen-{attempt}-{rank}")) for attempt in range(2))
+        assert warm == cold
+    assert job.stdout.count("a greeting") == 4
+    assert (site / "exited-1").exists()
+    assert site.report()["incidents"][1]["evidence"] == "exited with code 7"
+
+
+def test_torch_is_warm_with_its_own_seeds_loaders_and_spawned_children(site):
+    site.script("""
+        import multiprocessing, random
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LOCAL_RANK"]
+        os.environ["OMP_NUM_THREADS"] = "2"
+        import numpy.random, torch
+
+        def child(queue):
+            queue.put(torch.ones(3).sum().item())
+
+        if __name__ == "__main__":
+            print(ATTEMPT, random.random(), numpy.random.rand(), torch.rand(1).item())
+            assert torch.get_num_threads() == 2 and not torch.cuda.is_initialized()
+            assert (torch.ones(512, 512) @ torch.ones(512, 512)).max() == 512
+            assert sum(torch.utils.data.DataLoader(range(5), num_workers=2)) == 10
+            torch.optim.Adam([torch.nn.Parameter(torch.ones(1))])
+            ready()
+            if ATTEMPT == 0:
+                wait_for(f"ready-0-{1 - RANK}")
+                die()
+            if RANK == 0:
+                spawn = multiprocessing.get_context("spawn")
+                queue = spawn.Queue()
+                spawn.Process(target=child, args=(queue,)).start()
+                assert queue.get() == 3
+    """)
+    job = site.run("--nproc-per-node", 2, "--max-restarts", 1, "train.py", "${local_rank}")
+    assert site.starts() == ["cold", "warm"]
+    draws = [draw for attempt in range(2) for line in lines(job, attempt) for draw in line.split()]
+    assert len(set(draws)) == 12
+    warm_output = site.call("logs", "--attempt", 1).stdout
+    assert "afresh" not in warm_output
+    assert "leaked" not in warm_output
+
+
+def test_the_users_own_files_are_read_afresh(site):
+    site.install("library", COUNTED)
+    site.write("settings.py", "VALUE = 'old'")
+    site.script(
+        "import library, settings; print(ATTEMPT, 'first', settings.VALUE); ready(); time.sleep(600)"
+    )
+    job = site.start("train.py")
+    (pid,) = job.ready()
+    job.until(lambda: site.processes("remuster standby"))
+    site.write("settings.py", "VALUE = 'edited'")
+    site.script("import library, settings; print(ATTEMPT, 'second', settings.VALUE)")
+    os.kill(pid, signal.SIGKILL)
+    assert job.wait().stdout == "0 first old\n1 second edited\n"
+    assert (site.starts(), imports(site)) == (["cold", "warm"], 2)
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [
+        ("import os; VALUE = os.getenv('RANK')", "it reads RANK"),
+        ("import os; VALUE = os.environ.copy()['LOCAL_RANK']", "it reads "),
+        ("import os; VALUE = os.environ['SHARD']", "SHARD differs between ranks"),
+        ("import os; VALUE = os.getpid()", "takes the process id"),
+        ("import uuid; VALUE = uuid.uuid4()", "takes random numbers"),
+        ("import random; VALUE = random.Random().random()", "takes random numbers"),
+        ("import random; VALUE = random.random()", "uses the global random generator"),
+        ("from settings import VALUE", "settings.py, which is read afresh"),
+        ("import sys; VALUE = sys.argv[1]", "sys.argv differs between ranks"),
+        ("import __main__; VALUE = __main__.RANK", "raised AttributeError"),
+        (
+            "import __main__; LOG = open('log', 'a'); VALUE = getattr(__main__, 'RANK', 0)",
+            "log open",
+        ),
+        (
+            "import __main__, threading, time; VALUE = getattr(__main__, 'RANK', 0)\n"
+            "threading.Thread(target=time.sleep, args=(600,), daemon=True).start()",
+            "it starts a thread",
+        ),
+    ],
+)
+def test_a_library_that_cannot_be_shared_is_imported_afresh(site, library, reason):
+    site.install("harmless", COUNTED)
+    site.install("library", "import harmless\n" + library)
+    site.write("settings.py", "import __main__; VALUE = getattr(__main__, 'RANK', 0)")
+    site.script(
+        "os.environ['SHARD'] = str(RANK)\nimport library; print(ATTEMPT, library.VALUE)\n", RESTART
+    )
+    job = site.run("--nproc-per-node", 2, "--max-restarts", 1, "train.py", "${local_rank}")
+    assert len(set(lines(job, 1))) == 2
+    assert "`library` is imported afresh: " in job.stderr
+    assert reason in job.stderr
+
+
+def test_what_an_unfit_library_imports_is_still_preloaded(site):
+    site.install("library", COUNTED)
+    site.install("wrapper", "import library, os; os.environ['RANK']")
+    site.script(
+        "import wrapper; before = open('imports').read()\n", RESTART, "ATTEMPT < 3 and die()"
+    )
+    site.run("train.py")
+    assert site.starts() == ["cold", "warm", "warm", "warm"]
+    assert imports(site) == 3, "in the cold rank, in the refused trial, and for good"
+
+
+def test_a_variable_set_before_the_import_is_seen_by_the_preloaded_library(site):
+    site.install("library", COUNTED + "import os; MODE = os.getenv('MODE')")
+    site.script(
+        "os.environ['MODE'] = 'fast'\nimport library; print(ATTEMPT, library.MODE)\n", RESTART
+    )
+    assert lines(site.run("train.py"), 1) == ["fast"]
+    assert imports(site) == 2
+
+
+def test_a_variable_that_changes_between_attempts_is_never_stale(site):
+    site.install("library", "import os; MODE = os.getenv('MODE')")
+    site.script(
+        "os.environ['MODE'] = f'm{ATTEMPT}'\nimport library; print(library.MODE); ATTEMPT < 3 and die()"
+    )
+    assert site.run("train.py").stdout.split() == ["m0", "m1", "m2", "m3"]
+
+
+def test_native_code_loaded_under_other_conditions_makes_the_rank_start_again_cold(site):
+    site.script(
+        "os.environ['OMP_NUM_THREADS'] = str(ATTEMPT + 1)\nimport torch; print(torch.get_num_threads())\n",
+        RESTART,
+    )
+    job = site.run("train.py")
+    assert job.stdout.split() == ["1", "2"]
+    assert "cold: `torch` was preloaded, but the script changes OMP_NUM_THREADS" in job.stderr
+
+
+def test_a_copy_that_the_script_puts_first_wins_over_the_preloaded_one(site):
+    site.install("library", "WHERE = 'installed'")
+    site.write("vendor/library.py", "WHERE = 'vendored'")
+    site.script(
+        "ATTEMPT and sys.path.insert(0, 'vendor')\nimport library; print(library.WHERE)\n", RESTART
+    )
+    assert site.run("train.py").stdout.split() == ["installed", "vendored"]
+
+
+def test_a_killed_fork_server_is_replaced(site):
+    site.install("library")
+    job = site.start(site.script("import library; ready(); ATTEMPT or time.sleep(600)"))
+    (standby,) = job.until(lambda: site.processes("remuster standby"))
+    for pid in (*site.processes("remuster fork-server"), standby):
+        os.kill(pid, signal.SIGKILL)
+    job.until(lambda: set(site.processes("remuster standby")) - {standby})
+    os.kill(*job.ready(), signal.SIGKILL)
+    job.wait()
+    assert site.starts() == ["cold", "warm"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "reason"),
+    [
+        (["--no-warm"], {}, "--no-warm is set"),
+        ([], {"PYTHON_EXEC": "./wrapper"}, "PYTHON_EXEC names a wrapper"),
+    ],
+)
+def test_a_cold_restart_says_why(site, flags, env, reason):
+    site.install("library", COUNTED)
+    (site / site.write("wrapper", '#!/bin/sh\nexec python "$@"')).chmod(0o755)
+    job = site.run(*flags, site.script("import library\n", RESTART), env=env)
+    assert (site.starts(), imports(site)) == (["cold", "cold"], 2)
+    assert f"starting cold: {reason}" in job.stderr
