@@ -32,6 +32,10 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
+# Where Yama is on, a process must agree to be traced by one that is not its ancestor.
+TRACEABLE = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1))\n"
+SEIZE, INTERRUPT = 0x4206, 0x4207
+
 # Gives `step()`, one step of real DDP training.
 DDP = """\
 import torch, torch.distributed as dist
@@ -117,6 +121,15 @@ class Site:
         return subprocess.Popen(
             list(map(str, command)), cwd=self.path, env=self.env, stdout=subprocess.PIPE
         )
+
+    def trace(self, pid, *requests):
+        """Start a tracer that makes these ptrace requests, and then does nothing more."""
+        calls = f"[ctypes.CDLL(None).ptrace(request, {pid}, 0, 0) for request in {requests}]"
+        tracer = self.spawn(
+            "python", "-uc", f"import ctypes, time; print(any({calls})); time.sleep(600)"
+        )
+        assert tracer.stdout.readline() == b"False\n"
+        return tracer
 
     def start(self, *arguments, env=None, prefix=(), **options):
         self.jobs.append(

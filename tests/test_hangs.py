@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 
-from rig import DDP, pick, state
+from rig import DDP, INTERRUPT, SEIZE, TRACEABLE, pick, state
 
 BEAT = """
     def beat(times):
@@ -170,12 +170,12 @@ def test_a_breakpoint_is_no_hang(site):
 def test_a_native_debugger_is_no_hang(site):
     site.script(
         BEAT,
-        "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1)); beat(5); ready(); beat(40)",
+        TRACEABLE,
+        "beat(5); ready(); beat(40)",
     )
     job = site.start(*ONCE, "train.py")
     (pid,) = job.ready()
-    seize_and_interrupt = f"import ctypes, time; [ctypes.CDLL(None).ptrace(r, {pid}, 0, 0) for r in (0x4206, 0x4207)]; time.sleep(600)"
-    debugger = site.spawn("python", "-c", seize_and_interrupt)
+    debugger = site.trace(pid, SEIZE, INTERRUPT)
     job.until(lambda: state(pid) == "t")
     outlast_the_deadline(site)
     debugger.kill()

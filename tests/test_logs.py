@@ -131,12 +131,12 @@ def test_a_full_disk_stops_neither_training_nor_recovery(site):
     site.script("ready(); wait_for(f'go-{ATTEMPT}'); print('x' * 9999); ATTEMPT or die()")
     job = site.start("train.py", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     job.ready()
-    # With this limit, every write to a file fails as it does on a full disk.
+    # With this limit, writes to the log and the database fail as they do on a full disk.
     own = site.processes("remuster ")
     for pid in own:
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
     (site / "go-0").touch()
-    job.until(lambda: any(site.path.glob("ready-1-0*")) or len(site.processes()) < 3)
+    job.ready(attempt=1)
     for pid in site.processes():
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     (site / "go-1").touch()

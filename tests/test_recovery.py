@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from rig import DDP, ROOT, pick, state
+from rig import DDP, ROOT, SEIZE, TRACEABLE, pick, state
 
 
 def test_an_unmodified_script_survives_a_kill_and_a_freeze(site):
@@ -200,16 +200,12 @@ def test_old_trainers_under_a_shell_are_gone_before_new_ones_start(site):
 
 def test_a_rank_that_cannot_be_reaped_ends_the_job_and_is_reported(site):
     # The kernel tells only the tracer of a traced process's death, and this one never listens.
-    tracer = "import ctypes, sys, time; print(ctypes.CDLL(None).ptrace(0x4206, int(sys.argv[1]), 0, 0), flush=True); time.sleep(600)"
-    site.script(
-        "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1)); ready(); time.sleep(600)"
-    )
+    site.script(TRACEABLE, "ready(); time.sleep(600)")
     job = site.start(
         "--nproc-per-node", 2, "--shutdown-timeout", "100ms", "--kill-timeout", "500ms", "train.py"
     )
     other, stuck = job.ready(2)
-    holder = site.spawn("python", "-c", tracer, stuck)
-    assert holder.stdout.readline() == b"0\n"
+    site.trace(stuck, SEIZE)
     os.kill(other, signal.SIGKILL)
     job.wait(1)
     assert f"pid {stuck} outlived SIGKILL" in job.stderr

@@ -9,7 +9,7 @@ _serving = _role[0] == "server"
 
 try:
     try:
-        if sys.version_info[:2] >= (3, 9):
+        if sys.version_info[:2] >= (3, 9):  # noqa: UP036
             from remuster import _rank
         else:
             _role = [""]
@@ -36,7 +36,7 @@ try:
     if _serving:
         from remuster._warm import server
 
-        # This returns only in a forked rank, which the interpreter then runs as it would any script.
+        # This returns only in a forked rank, where the interpreter goes on to run the script.
         server.serve(
             control_fd=int(_role[1]), journal_path=_role[2], rank_variables=_role[3].split(",")
         )
@@ -46,5 +46,5 @@ try:
 finally:
     # The interpreter would shrug off an error here and run the script in the fork server.
     if _serving:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -23,11 +23,16 @@ OUTPUT_BYTES_MAX = 1 << 16
 Refuse = Callable[[str], NoReturn]
 
 
-def preload(module: str, shelf: Shelf, refuse: Refuse, seen: Callable[[str], None]) -> None:
-    """Import `module` onto the shelf, or call `refuse`, after which this process is unfit for use.
+def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], None]) -> None:
+    """Import `module` onto the shelf, or call `give_up`, which leaves this process unfit.
 
     `seen` is told each other library that `module` has finished importing.
     """
+
+    def refuse(reason: str) -> NoReturn:
+        finder.report()
+        give_up(reason)
+
     batch = Batch(module, conditions())
     before = set(sys.modules)
     descriptors = _descriptors()
@@ -152,7 +157,7 @@ def _environment_watched(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator
             return super().__getitem__(index)
 
         def __iter__(self) -> Iterator[str]:
-            return iter(self[:])
+            return iter(list(self[:]))
 
         def __contains__(self, item: object) -> bool:
             return item in self[:]
