@@ -20,6 +20,7 @@ class Launcher:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    ranks_per_node: int = RANKS
 
 
 def remuster(*flags: str) -> Launcher:
@@ -91,8 +92,11 @@ class Run:
         attempt = self.wait_for_steps(steps_before)
         struck_at = time.monotonic()
         os.kill(self.pids[rank], signal)
-        attempt = self.wait_for_steps(1, after_attempt=attempt)
-        return max(times[0] for times in self.steps[attempt].values()) - struck_at
+        return self.back_at(attempt) - struck_at
+
+    def back_at(self, lost_attempt: int) -> float:
+        attempt = self.wait_for_steps(1, after_attempt=lost_attempt)
+        return max(times[0] for times in self.steps[attempt].values())
 
 
 @contextlib.contextmanager
@@ -101,7 +105,14 @@ def running(launcher: Launcher, steps: int = 10**9, pause_s: float = 0.01) -> It
         directory = Path(name)
         (directory / "steps.log").touch()
         process = subprocess.Popen(
-            [*launcher.command, "--nproc-per-node", str(RANKS), WORKLOAD, str(steps), str(pause_s)],
+            [
+                *launcher.command,
+                "--nproc-per-node",
+                str(launcher.ranks_per_node),
+                WORKLOAD,
+                str(steps),
+                str(pause_s),
+            ],
             cwd=directory,
             env={**os.environ, **launcher.environment, "REMUSTER_HOME": str(directory / "home")},
             stdout=output,
@@ -120,6 +131,12 @@ def own_processes(launcher: int) -> list[int]:
         launcher,
         *map(int, Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()),
     ]
+
+
+def command_line(pid: int) -> bytes:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return b""
 
 
 def memory_mb(pids: list[int], measure: str) -> float:

@@ -48,6 +48,13 @@ def step():
     optimizer.step()
 """
 
+# Says where it is, then runs until the test creates `go`.
+PLACED = """\
+mark(f"node-{ATTEMPT}-{RANK}", os.environ["REMUSTER_NODE"])
+ready()
+wait_for("go")
+"""
+
 
 def until(condition, what="a condition"):
     deadline = time.monotonic() + TIMEOUT_S
@@ -63,6 +70,10 @@ def state(pid):
         letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
         return None if letter == "Z" else letter
     return None
+
+
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 def command_line(pid):
@@ -145,6 +156,15 @@ class Site:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
+    def health(self):
+        """The state of each node, and of each device that is out of use."""
+        rows = json.loads(self.call("nodes", "--json").stdout)
+        return {"/".join(filter(None, pick(row, "name", "device"))): row["state"] for row in rows}
+
+    def inject(self, *fault):
+        result = self.call("inject", self.report()["name"], *fault)
+        assert result.returncode == 0, result.stderr
+
     def incident(self):
         (incident,) = self.report()["incidents"]
         return incident
@@ -198,6 +218,15 @@ class Job:
     def ready(self, ranks=1, attempt=0):
         """The ranks' pids, once all have called `ready()`."""
         return [int(self.marked(f"ready-{attempt}-{rank}")) for rank in range(ranks)]
+
+    def nodes(self, ranks, attempt=0):
+        """The node of each rank of a script that runs `PLACED`."""
+        self.ready(ranks, attempt)
+        return [self.marked(f"node-{attempt}-{rank}") for rank in range(ranks)]
+
+    def finish(self):
+        (self.site / "go").touch()
+        return self.wait()
 
     def wait(self, code=0):
         assert self.process.wait(TIMEOUT_S) == code, self.stderr

@@ -19,6 +19,7 @@ def check_recovers_warm(site, remuster):
 
 
 def test_the_binary_alone_is_enough(site):
+    site.env["REMUSTER_HOME"] += ": an odd name"
     check_recovers_warm(site, shutil.copy(REMUSTER, site / "copied"))
 
 

@@ -102,6 +102,7 @@ def test_a_flood_grows_neither_the_disk_nor_the_memory(site):
     (site / "go").touch()
     job.wait()
     assert size(site.home) <= 1 << 20
+    assert "nothing reads standard output" in job.stderr
     history = site.call("logs").stdout
     assert "output was dropped here" in history
     assert "[0] the end\n" in history

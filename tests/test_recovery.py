@@ -65,6 +65,32 @@ def test_a_rank_that_leaves_its_peers_is_no_success(site):
     )
 
 
+@pytest.mark.parametrize(
+    ("ending", "evidence"),
+    [
+        ("logging.exception('handled', exc_info=error); os.abort()", "killed by SIGABRT"),
+        ("sys.excepthook = lambda *_: print('oh dear'); raise error", "KeyError: 'shard'"),
+        (
+            "threading.Thread(target=time.sleep, args=(600,)).start(); raise error",
+            "did not exit after KeyError: 'shard'",
+        ),
+    ],
+)
+def test_the_evidence_is_the_error_that_ended_the_script(site, ending, evidence):
+    site.script(f"""
+        import logging, threading
+        pathlib.Path(os.environ["REMUSTER_HEARTBEAT_FILE"]).touch()
+        RANK and sys.exit()
+        time.sleep(0.3)
+        try:
+            raise KeyError("shard")
+        except KeyError as error:
+            {ending}
+    """)
+    site.run("--nproc-per-node", 2, "--max-restarts", 0, "--hang-timeout", "2s", "train.py", code=1)
+    assert site.incident()["evidence"] == evidence
+
+
 def test_a_crash_shows_where_it_happened(site):
     site.script("""
         import ctypes

@@ -134,6 +134,19 @@ def test_the_users_own_files_are_read_afresh(site):
         ("import random; VALUE = random.random()", "uses the global random generator"),
         ("from settings import VALUE", "settings.py, which is read afresh"),
         ("import sys; VALUE = sys.argv[1]", "sys.argv differs between ranks"),
+        (
+            "import os; VALUE = [int(v) for k, v in os.environ.items() if k == 'RANK']",
+            "it reads RANK",
+        ),
+        (
+            "import os; COPY = os.environ.copy()\ndef __getattr__(_): return COPY['RANK']",
+            "it reads ",
+        ),
+        ("import tempfile; VALUE = tempfile.mkdtemp()", "takes a temporary directory"),
+        (
+            "import __main__, multiprocessing as m; m.get_start_method(); VALUE = getattr(__main__, 'RANK', 0)",
+            "fixes the start",
+        ),
         ("import __main__; VALUE = __main__.RANK", "raised AttributeError"),
         (
             "import __main__; LOG = open('log', 'a'); VALUE = getattr(__main__, 'RANK', 0)",
@@ -157,6 +170,72 @@ def test_a_library_that_cannot_be_shared_is_imported_afresh(site, library, reaso
     assert len(set(lines(job, 1))) == 2
     assert "`library` is imported afresh: " in job.stderr
     assert reason in job.stderr
+
+
+def test_a_library_that_looks_through_the_environment_as_tqdm_does_is_preloaded(site):
+    site.install(
+        "library",
+        COUNTED + "import os; OWN = {k: v for k, v in os.environ.items() if k[:2] == 'L_'}",
+    )
+    site.run(site.script("import library\n", RESTART))
+    assert (site.starts(), imports(site)) == (["cold", "warm"], 2)
+
+
+def test_what_the_script_did_before_the_import_still_comes_first(site):
+    site.install(
+        "noisy",
+        "import atexit, warnings; atexit.register(print, 'library'); warnings.warn('noise')",
+    )
+    site.install("logger", "import sys; STREAM = sys.stderr")
+    site.install("user", "import library")
+    site.install("library", "WHERE = 'installed'")
+    site.write("vendor/library.py", "WHERE = 'vendored'")
+    site.script("""
+        import atexit, io, warnings
+        atexit.register(print, "script")
+        warnings.simplefilter("ignore")
+        sys.path.insert(0, "vendor")
+        import noisy, user
+        sys.stderr = io.StringIO()
+        import logger
+        print(logger.STREAM is sys.stderr, user.library.WHERE)
+        sys.exit(1 - ATTEMPT)
+    """)
+    job = site.run("train.py")
+    assert job.stdout == "True vendored\nlibrary\nscript\n" * 2
+    assert "noise" not in job.stderr
+    assert site.starts() == ["cold", "warm"]
+
+
+def test_a_library_that_uses_torchs_global_state_is_imported_afresh(site):
+    site.install("layers", "import torch; LAYER = torch.nn.Linear(2, 2)")
+    site.install("doubles", "import torch; torch.set_default_dtype(torch.float64)")
+    site.script("""
+        import torch
+        torch.manual_seed(0)
+        import layers
+        print(torch.rand(1).item())
+        import doubles
+        sys.exit(1 - ATTEMPT)
+    """)
+    cold, warm = site.run("train.py").stdout.split()
+    assert (warm, site.starts()) == (cold, ["cold", "warm"])
+
+
+def test_a_rank_that_has_met_its_peers_does_not_start_again_alone(site):
+    site.script(
+        """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        if ATTEMPT and RANK == 0:
+            os.environ["RESUMING"] = "1"
+        import markupsafe._speedups
+        dist.barrier()
+    """,
+        RESTART,
+    )
+    site.run("--nproc-per-node", 2, "--max-restarts", 1, "train.py")
+    assert [incident["charged"] for incident in site.report()["incidents"]] == [True, False]
 
 
 def test_what_an_unfit_library_imports_is_still_preloaded(site):

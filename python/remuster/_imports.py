@@ -17,12 +17,15 @@ if TYPE_CHECKING:
 # read the CPUs that the process may use, and flag parsers read the script's arguments.
 CPUS = "=the CPU affinity"
 ARGUMENTS = "=sys.argv"
+# Loggers keep the streams that they find, which the script may have replaced.
+STREAMS = "=sys.stdout or sys.stderr"
 
 
 def conditions() -> dict[str, str]:
     """What a library may take in from its surroundings while it is imported."""
     cpus = sorted(os.sched_getaffinity(0))
-    return {**os.environ, CPUS: repr(cpus), ARGUMENTS: repr(sys.argv[1:])}
+    replaced = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+    return {**os.environ, CPUS: repr(cpus), ARGUMENTS: repr(sys.argv[1:]), STREAMS: repr(replaced)}
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:

@@ -10,19 +10,22 @@ import faulthandler
 import mmap
 import os
 import sys
+import threading
 import time
 
 from remuster._imports import ImportWatch, Journal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from remuster._warm.shelf import Shelf
 
 # The words of the page that is shared with the agent, whose `page.rs` reads them.
 PID, USES_TORCH, EXITING, STEPS, RESUMED_FROM, FIRST_BEAT_NS, LAST_BEAT_NS = range(7)
-PAGE_BYTES = 64
+OWN_NS, OWN_TIME_WANTED, RAISED_NS = 7, 8, 9
+PAGE_BYTES = 80
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
 
@@ -34,7 +37,7 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     except OSError:
         return  # Another user or a container: the rank is judged by its output.
     page = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q")
-    page[PID] = os.getpid()
+    page[PID], page[RAISED_NS] = os.getpid(), 0
     if _script_mentions_torch():
         page[USES_TORCH] = 1
 
@@ -43,14 +46,56 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     if not faulthandler.is_enabled():
         faulthandler.enable(fd, all_threads=False)
 
-    def mark_exit() -> None:
-        if page[PID] == os.getpid():
-            page[EXITING] = page[PID]
-
-    atexit.register(mark_exit)
+    Ending(page, page_path).install()
     counter = StepCounter(page)
     counter.install()
     sys.meta_path.insert(0, ImportWatch(Journal.open(journal_path), shelf, counter.install))
+
+
+class Ending:
+    """Tells the agent that the script is over, and which exception ended it.
+
+    Standard error cannot be trusted for that: scripts log errors that they handle, and libraries
+    print tracebacks in styles of their own.
+    """
+
+    def __init__(self, page: memoryview, path: str) -> None:
+        self._page = page
+        self._path = path
+
+    def install(self) -> None:
+        atexit.register(self._note_exit)
+        # Python waits for threads before it runs `atexit`, and they may never end.
+        getattr(threading, "_register_atexit", atexit.register)(self._note_error)
+
+    def _note_exit(self) -> None:
+        if self._page[PID] == os.getpid():
+            self._page[EXITING] = os.getpid()
+
+    def _note_error(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is None or self._page[PID] != os.getpid() or self._page[RAISED_NS]:
+            return
+        try:
+            with open(self._path, "r+b") as file:
+                file.seek(PAGE_BYTES)
+                file.write(_describe(error).encode(errors="replace"))
+                file.truncate()
+        except Exception:
+            return
+        self._page[RAISED_NS] = time.monotonic_ns()
+
+
+def _describe(error: BaseException | None) -> str:
+    import traceback
+
+    chain: list[str] = []
+    while error is not None and len(chain) < 4:
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-25))[-6000:]
+        message = "".join(traceback.format_exception_only(type(error), error))[:2000]
+        chain.insert(0, f"Traceback (most recent call last):\n{frames}{message}")
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return "\nDuring handling of the above exception, another exception occurred:\n\n".join(chain)
 
 
 def _script_mentions_torch() -> bool:
@@ -72,6 +117,7 @@ class StepCounter:
         self._page = page
         self._installed = False
         self._counted: int | None = None
+        self._step_ended_ns = self._gradients_ready_ns = 0
 
     def install(self) -> None:
         """Hook into torch, if it has been imported far enough."""
@@ -82,9 +128,7 @@ class StepCounter:
         register = getattr(optimizers, "register_optimizer_step_post_hook", None)
         if register is not None:
             self._installed = True
-            # A compiled optimizer must call this hook, not trace it.
-            untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
-            register(untraced(lambda optimizer, _args, _kwargs: self._after_step(optimizer)))
+            register(_untraced(lambda optimizer, _args, _kwargs: self._after_step(optimizer)))
 
     def _after_step(self, optimizer: Any) -> None:
         page = self._page
@@ -95,9 +139,32 @@ class StepCounter:
             if not page[FIRST_BEAT_NS]:
                 page[RESUMED_FROM] = _steps_before(optimizer)
                 page[FIRST_BEAT_NS] = now
+            if page[OWN_TIME_WANTED]:
+                self._time_own_work(optimizer)
         if self._counted == id(optimizer):
             page[STEPS] += 1
+            page[OWN_NS] += max(self._gradients_ready_ns - self._step_ended_ns, 0)
+            self._step_ended_ns = now
         page[LAST_BEAT_NS] = now
+
+    def _time_own_work(self, optimizer: Any) -> None:
+        """The first parameter gets its gradient last. From then on, DDP only waits for peers."""
+
+        def note_ready(_parameter: object) -> None:
+            self._gradients_ready_ns = time.monotonic_ns()
+
+        try:
+            first = next(
+                p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+            )
+            first.register_post_accumulate_grad_hook(_untraced(note_ready))
+        except Exception:
+            return  # No rank of this job will be called slow.
+
+
+def _untraced(hook: Callable[..., None]) -> Any:
+    """Compiled code must call this hook, not trace it."""
+    return getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)(hook)
 
 
 def _steps_before(optimizer: Any) -> int:

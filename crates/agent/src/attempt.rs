@@ -13,6 +13,7 @@ use remuster_core::node::{End, Launch, RankStatus, Start};
 
 use crate::clock::Now;
 use crate::config::Config;
+use crate::hardware::Hardware;
 use crate::oom::OomWatch;
 use crate::output::{Origin, Output};
 use crate::rank::Rank;
@@ -25,13 +26,14 @@ pub struct Facilities {
     pub output: Arc<Output>,
     pub warm: Warm,
     pub oom: OomWatch,
+    pub hardware: Hardware,
 }
 
 pub struct Attempt {
     pub start: Start,
     pub started_at: Duration,
     pub ranks: Vec<Rank>,
-    _store: c10d::Server,
+    _store: Option<c10d::Server>,
 }
 
 impl Attempt {
@@ -41,7 +43,7 @@ impl Attempt {
         facilities: &mut Facilities,
         launch: &Launch,
         standbys: Result<Vec<Standby>, String>,
-        store: c10d::Server,
+        store: Option<c10d::Server>,
         now: Now,
     ) -> io::Result<Attempt> {
         let (start, standbys) = match standbys {
@@ -63,6 +65,16 @@ impl Attempt {
 
     pub fn rank_with_pid(&mut self, pid: u32) -> Option<&mut Rank> {
         self.ranks.iter_mut().find(|rank| rank.live_pid() == Some(pid))
+    }
+
+    /// Carries out `remuster inject` on one rank.
+    pub fn strike(&self, rank: u32, signal: Signal) {
+        let main = self
+            .ranks
+            .iter()
+            .find(|r| r.rank == rank)
+            .and_then(|r| r.python_pid().or(r.live_pid()));
+        main.into_iter().for_each(|pid| process::signal(pid, signal));
     }
 
     /// Signals only each rank's main process, since its helpers would die of most signals.
@@ -93,31 +105,33 @@ fn start_rank(
     standby: Option<Standby>,
     now: Now,
 ) -> io::Result<Rank> {
-    let Facilities { config, output, warm, oom } = facilities;
-    let origin = Origin {
-        attempt: launch.attempt,
-        rank: launch.node_rank * config.ranks + local_rank,
-        local_rank,
-    };
+    let Facilities { config, output, warm, oom, hardware } = facilities;
+    let origin =
+        Origin { attempt: launch.attempt, rank: launch.first_rank + local_rank, local_rank };
     let scratch = Path::new(&config.scratch);
     let (mut rank, outputs) =
         Rank::prepare(output, origin, scratch.join(format!("heartbeat-{local_rank}")), now)?;
+    if config.has_peers {
+        rank.page.ask_for_own_time()?;
+    }
 
     let directory = output.attempt_directory(launch.attempt).unwrap_or_else(|| scratch.to_owned());
     let directory = directory.join(local_rank.to_string());
     let error_file = directory.join("error.json");
     let _ = (fs::create_dir_all(&directory), fs::remove_file(&error_file));
 
-    let common = environment::common(config, launch);
-    let own = environment::own(config, launch, local_rank, &error_file, &rank.heartbeat_file);
+    let mut own = environment::own(config, launch, local_rank, &error_file, &rank.heartbeat_file);
+    own.extend(environment::placement(config, launch, local_rank, &hardware.devices));
     let arguments = environment::arguments(config, local_rank);
-    warm.learn_environment(&common, &own);
 
     let cold = |outputs: &[OwnedFd; 2]| {
         let role = format!("rank:{}:{}", rank.page.path(), warm.journal_path());
         let mut command = Command::new(&config.program.executable);
         command.args(&config.program.leading).args(&arguments);
-        command.envs(common).envs(own.clone()).envs(python::shim(&config.python_path, role));
+        command
+            .envs(environment::common(config))
+            .envs(own.clone())
+            .envs(python::shim(&config.python_path, role));
         command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
         process::spawn(&mut command, &[], true)
     };

@@ -1,4 +1,5 @@
 //! What the launcher tells its agent: a [`Config`], then [`Control`] messages, as lines of JSON.
+//! The agent answers once, with a [`Farewell`].
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -11,9 +12,24 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub node: String,
+    /// The same for all agents of one launcher.
+    pub launcher: String,
     pub incarnation: u64,
-    /// The name of the controller's abstract socket.
-    pub controller: String,
+    pub claim: Option<u32>,
+    pub controller: Controller,
+    /// The job's UID, if this launcher began it. Others learn it with their first launch.
+    pub job: Option<String>,
+    /// Whether the job can have other nodes than this.
+    pub has_peers: bool,
+    /// This is agent `.0` of the `.1` that share the machine and its GPUs.
+    pub share: (u32, u32),
+    /// The address that the user chose for this node.
+    pub address: Option<String>,
+    pub join_timeout: Duration,
+    pub lease: Duration,
+    pub stop_on_lease_end: bool,
+    pub probes: Vec<OsString>,
+    pub probe_timeout: Duration,
     pub program: Program,
     pub ranks: u32,
     pub role: String,
@@ -31,6 +47,20 @@ pub struct Config {
     pub scratch: OsString,
 }
 
+/// Where the controller is. The abstract socket is tried first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Controller {
+    pub socket: Option<String>,
+    pub remote: Option<Remote>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remote {
+    pub host: String,
+    pub port: u16,
+    pub secret: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
     pub executable: OsString,
@@ -42,7 +72,7 @@ pub struct Program {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Store {
-    /// The ranks' `MASTER_ADDR`.
+    /// Where it listens besides loopback, and the `MASTER_ADDR` of a job on one machine.
     pub host: String,
     /// `None` takes a free port for each attempt.
     pub port: Option<u16>,
@@ -52,7 +82,7 @@ pub struct Store {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Logs {
-    pub history: OsString,
+    pub home: OsString,
     pub history_bytes_max: u64,
     /// This run's own directory under `--log-dir`.
     pub directory: Option<OsString>,
@@ -84,7 +114,7 @@ impl Selection {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Control {
-    /// End the job with this signal and the grace period.
+    /// End this launcher's part of the job with this signal and the grace period.
     Interrupt(Signal),
     /// Skip what is left of the grace period.
     Kill,
@@ -92,6 +122,19 @@ pub enum Control {
     Forward(Signal),
     Suspend,
     Resume,
+}
+
+/// The agent's last word to its launcher.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Farewell {
+    /// How the job ended, as JSON.
+    Outcome(String),
+    /// The job goes on without this agent. With `rejoin`, the launcher should start another.
+    Dismissed {
+        reason: String,
+        rejoin: bool,
+    },
+    SecretRefused,
 }
 
 /// The variable that limits which GPUs this process sees, and the GPUs that it lists.

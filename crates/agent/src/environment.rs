@@ -7,7 +7,10 @@ use std::path::Path;
 
 use remuster_core::node::Launch;
 
-use crate::config::Config;
+use crate::c10d::EVERYWHERE;
+use crate::config::{Config, visible_devices};
+use crate::hardware::Devices;
+use crate::network;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
@@ -16,16 +19,10 @@ fn variable(name: &'static str, value: impl ToString) -> (&'static str, OsString
 }
 
 /// The variables that are the same for every rank in every attempt.
-pub fn common(config: &Config, launch: &Launch) -> Variables {
-    let world_size = launch.nodes * config.ranks;
+pub fn common(config: &Config) -> Variables {
     let mut variables = vec![
-        variable("WORLD_SIZE", world_size),
         variable("LOCAL_WORLD_SIZE", config.ranks),
-        variable("GROUP_WORLD_SIZE", launch.nodes),
-        variable("ROLE_WORLD_SIZE", world_size),
         variable("ROLE_NAME", &config.role),
-        variable("GROUP_RANK", launch.node_rank),
-        variable("MASTER_ADDR", &config.store.host),
         variable("TORCHELASTIC_RUN_ID", &config.run_id),
         variable(
             "TORCHELASTIC_USE_AGENT_STORE",
@@ -36,13 +33,13 @@ pub fn common(config: &Config, launch: &Launch) -> Variables {
     if env::var_os("TORCH_NCCL_ASYNC_ERROR_HANDLING").is_none() {
         variables.push(variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1));
     }
-    if env::var_os("OMP_NUM_THREADS").is_none() && config.ranks > 1 {
+    if env::var_os("OMP_NUM_THREADS").is_none() && config.ranks * config.share.1 > 1 {
         variables.push(variable("OMP_NUM_THREADS", 1));
     }
     variables
 }
 
-/// The variables that differ between ranks or attempts. No preloaded library may read them.
+/// The variables that can differ between ranks or attempts. No preloaded library may read them.
 pub fn own(
     config: &Config,
     launch: &Launch,
@@ -50,27 +47,67 @@ pub fn own(
     error_file: &Path,
     heartbeat_file: &Path,
 ) -> Variables {
-    let rank = launch.node_rank * config.ranks + local_rank;
-    let mut variables = vec![
+    let rank = launch.first_rank + local_rank;
+    let store_host = match (&*launch.store_host, &*config.store.host) {
+        ("", EVERYWHERE) => "localhost",
+        ("", host) | (host, _) => host,
+    };
+    vec![
         variable("RANK", rank),
         variable("LOCAL_RANK", if config.virtual_local_rank { 0 } else { local_rank }),
         variable("ROLE_RANK", rank),
+        variable("GROUP_RANK", launch.node_rank),
+        variable("WORLD_SIZE", launch.world_size),
+        variable("ROLE_WORLD_SIZE", launch.world_size),
+        variable("GROUP_WORLD_SIZE", launch.nodes),
+        variable("MASTER_ADDR", store_host),
         variable("MASTER_PORT", launch.store_port),
         variable("TORCHELASTIC_RESTART_COUNT", launch.attempt),
         variable("TORCHELASTIC_MAX_RESTARTS", launch.attempt_last),
         ("TORCHELASTIC_ERROR_FILE", error_file.into()),
         ("REMUSTER_HEARTBEAT_FILE", heartbeat_file.into()),
-    ];
-    if config.virtual_local_rank {
-        let listed = crate::config::visible_devices();
-        let device =
-            listed.as_ref().and_then(|(_, devices)| devices.get(local_rank as usize).cloned());
-        let device = device.unwrap_or_else(|| local_rank.to_string());
-        variables.push(variable("CUDA_VISIBLE_DEVICES", &device));
-        if let Some((name @ "HIP_VISIBLE_DEVICES", _)) = listed {
-            variables.push(variable(name, &device));
+    ]
+}
+
+pub fn own_names(config: &Config) -> Vec<&'static str> {
+    own(config, &Launch::default(), 0, "".as_ref(), "".as_ref())
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect()
+}
+
+/// The variables that steer a rank to its hardware, where the inherited ones would not.
+pub fn placement(
+    config: &Config,
+    launch: &Launch,
+    local_rank: u32,
+    devices: &Devices,
+) -> Variables {
+    let mut variables = Vec::new();
+    let good: Vec<&str> = devices
+        .ids
+        .iter()
+        .filter(|id| !launch.bad_devices.contains(id))
+        .map(String::as_str)
+        .collect();
+    let narrowed = devices.real && (devices.partitioned || !launch.bad_devices.is_empty());
+    let visible = match config.virtual_local_rank {
+        true if narrowed => good.get(local_rank as usize).map(|&id| id.to_owned()),
+        true => visible_devices()
+            .and_then(|(_, listed)| listed.get(local_rank as usize).cloned())
+            .or(Some(local_rank.to_string())),
+        false => narrowed.then(|| good.join(",")),
+    };
+    if let Some(visible) = visible {
+        variables.push(variable("CUDA_VISIBLE_DEVICES", &visible));
+        if let Some((name @ "HIP_VISIBLE_DEVICES", _)) = visible_devices() {
+            variables.push(variable(name, &visible));
         }
     }
+    // By itself gloo uses the address of the host's name, which is often a loopback one.
+    let interface =
+        env::var_os("GLOO_SOCKET_IFNAME").is_none().then(|| network::interface_of(&launch.address));
+    variables.extend(interface.flatten().map(|name| variable("GLOO_SOCKET_IFNAME", name)));
     variables
 }
 

@@ -11,10 +11,14 @@
 
 mod attempt;
 pub mod c10d;
+mod checks;
 mod clock;
 pub mod config;
 mod environment;
+mod hardware;
+mod kernel;
 mod link;
+mod network;
 mod node;
 mod oom;
 mod output;

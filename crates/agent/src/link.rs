@@ -1,65 +1,119 @@
 //! The agent's connection to its controller, made again whenever it breaks.
 
-use std::error::Error;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use hyper_util::rt::TokioIo;
-use remuster_core::node::{NodeStatus, Order};
-use remuster_protocol::v1::controller_client::ControllerClient;
+use remuster_protocol::secret::{Tls, is_mismatch};
+use remuster_protocol::transport::{self, Io};
+use remuster_protocol::v1::report::Kind;
+use remuster_protocol::{Message, v1};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
-use tonic::transport::Endpoint;
 
-/// The launcher keeps the socket listening between controllers, so this only stops a busy loop.
-const RECONNECT_AFTER: Duration = Duration::from_millis(20);
+use crate::config::Controller;
+
+/// The first retry is quick, for a controller that was only restarted.
+const RETRY_FIRST: Duration = Duration::from_millis(20);
+const RETRY_MAX: Duration = Duration::from_millis(500);
 
 pub enum Event {
     Connected,
-    Order(Order),
-    Disconnected,
+    Message(Message),
+    /// With what went wrong.
+    Disconnected(String),
+    SecretRefused,
 }
 
-/// Sends the latest of `statuses`, first of all on each new connection.
-pub fn connect(socket: String, statuses: watch::Receiver<NodeStatus>) -> mpsc::Receiver<Event> {
+/// The latest of each is sent, and sent again on each new connection.
+pub struct Outbox {
+    pub status: watch::Receiver<v1::Report>,
+    pub imports: watch::Receiver<Vec<u8>>,
+}
+
+pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
+    let mut link = Link { controller, tls: None, outbox, events, retry_after: RETRY_FIRST };
     tokio::spawn(async move {
         loop {
-            // Whatever went wrong, the remedy is the same.
-            let _ = converse(socket.clone(), statuses.clone(), &events).await;
-            if events.send(Event::Disconnected).await.is_err() {
+            let event = match link.converse().await {
+                Err(error) if is_mismatch(&error) => Event::SecretRefused,
+                Err(error) => Event::Disconnected(error.to_string()),
+                Ok(()) => Event::Disconnected("it closed the connection".into()),
+            };
+            if link.events.send(event).await.is_err() {
                 return;
             }
-            tokio::time::sleep(RECONNECT_AFTER).await;
+            tokio::time::sleep(link.retry_after).await;
+            link.retry_after = RETRY_MAX.min(link.retry_after * 2);
         }
     });
     receiver
 }
 
-async fn converse(
-    socket: String,
-    statuses: watch::Receiver<NodeStatus>,
-    events: &mpsc::Sender<Event>,
-) -> Result<(), Box<dyn Error + Send + Sync>> {
-    let dial = tower::service_fn(move |_| {
-        let stream = SocketAddr::from_abstract_name(&socket)
-            .and_then(|address| UnixStream::connect_addr(&address));
-        async move {
-            let stream = stream?;
-            stream.set_nonblocking(true)?;
-            tokio::net::UnixStream::from_std(stream).map(TokioIo::new)
-        }
-    });
-    let channel = Endpoint::from_static("http://controller").connect_with_connector(dial).await?;
-    let statuses = WatchStream::new(statuses).map(Into::into);
-    let mut orders = ControllerClient::new(channel).attach(statuses).await?.into_inner();
-    events.send(Event::Connected).await?;
-    while let Some(order) = orders.message().await? {
-        if let Some(order) = order.into_core() {
-            events.send(Event::Order(order)).await?;
-        }
+struct Link {
+    controller: Controller,
+    tls: Option<Tls>,
+    outbox: Outbox,
+    events: mpsc::Sender<Event>,
+    retry_after: Duration,
+}
+
+impl Link {
+    /// Returns the stream, this node's address and the controller's. Of a machine's interfaces,
+    /// the one that leads to the controller is the one that other nodes can most likely reach.
+    async fn dial(&mut self) -> io::Result<(Box<dyn Io>, String, String)> {
+        let local = self
+            .controller
+            .socket
+            .as_deref()
+            .map_or(Err(io::ErrorKind::NotFound.into()), transport::dial_local);
+        let (Err(_), Some(remote)) = (&local, &self.controller.remote) else {
+            return Ok((Box::new(local?), String::new(), String::new()));
+        };
+        let tls = match &self.tls {
+            Some(tls) => tls,
+            None => self.tls.insert(Tls::new(&remote.secret)?),
+        };
+        let (stream, own, peer) = transport::dial_remote(&remote.host, remote.port, tls).await?;
+        let public = |address: SocketAddr| {
+            if address.ip().is_loopback() { String::new() } else { address.ip().to_string() }
+        };
+        Ok((Box::new(stream), public(own), public(peer)))
     }
-    Ok(())
+
+    async fn converse(&mut self) -> io::Result<()> {
+        let (stream, address, controller_address) = self.dial().await?;
+        let statuses = WatchStream::new(self.outbox.status.clone()).map(move |mut report| {
+            if let Some(Kind::Status(v1::NodeStatus { profile: Some(profile), .. })) =
+                &mut report.kind
+            {
+                profile.controller_address.clone_from(&controller_address);
+                if profile.address.is_empty() {
+                    profile.address.clone_from(&address);
+                }
+            }
+            report
+        });
+        let imports =
+            WatchStream::new(self.outbox.imports.clone()).filter(|imports| !imports.is_empty());
+        let reports = statuses.merge(
+            imports.map(|imports| v1::Report { kind: Some(Kind::Imports(imports)), renewal: None }),
+        );
+        let mut orders =
+            transport::client(stream).await?.attach(reports).await.map_err(broken)?.into_inner();
+        self.retry_after = RETRY_FIRST;
+        self.events.send(Event::Connected).await.map_err(broken)?;
+        while let Some(order) = orders.message().await.map_err(broken)? {
+            if let Some(message) = order.into_message() {
+                self.events.send(Event::Message(message)).await.map_err(broken)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn broken<E>(_: E) -> io::Error {
+    io::Error::other("the connection broke")
 }

@@ -1,12 +1,11 @@
 //! Tells a kill by the kernel for memory from any other SIGKILL.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::{self, File, OpenOptions};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::kernel::{DEVICE, KernelLog};
 use crate::process;
 
 /// A large process takes seconds to die. A kill longer ago than this explains nothing.
@@ -18,7 +17,7 @@ const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
 /// The kernel's log names the process, but is often closed to users. A cgroup's counter is always
 /// open, but only says that some process in it was killed.
 pub struct OomWatch {
-    kernel_log: Option<File>,
+    kernel_log: Option<KernelLog>,
     kills: VecDeque<(Instant, u32, String)>,
     /// For each counter, its value and when it last rose.
     counters: BTreeMap<PathBuf, (u64, VecDeque<Instant>)>,
@@ -28,19 +27,8 @@ impl OomWatch {
     pub fn new() -> OomWatch {
         let comparable = fs::read_link("/proc/self/ns/pid")
             .is_ok_and(|link| link == Path::new(FIRST_PID_NAMESPACE));
-        let open = || {
-            let mut file = OpenOptions::new()
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open("/dev/kmsg")
-                .ok()?;
-            file.seek(SeekFrom::End(0)).ok().map(|_| file)
-        };
-        OomWatch {
-            kernel_log: comparable.then(open).flatten(),
-            kills: VecDeque::new(),
-            counters: BTreeMap::new(),
-        }
+        let kernel_log = comparable.then(|| KernelLog::open(DEVICE.as_ref())).flatten();
+        OomWatch { kernel_log, kills: VecDeque::new(), counters: BTreeMap::new() }
     }
 
     /// Begins to watch the cgroup of `pid`, and returns its counter.
@@ -60,17 +48,12 @@ impl OomWatch {
             *seen = now;
             true
         });
-        let mut record = [0; 8192];
-        while let Some(log) = &mut self.kernel_log {
-            match log.read(&mut record) {
-                Ok(length @ 1..) => {
-                    self.kills.extend(parse_kill(&String::from_utf8_lossy(&record[..length])))
-                }
-                // Older records were overwritten, and reading goes on with the next.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-                _ => break,
-            }
-        }
+        self.kills.extend(
+            self.kernel_log
+                .iter_mut()
+                .flat_map(KernelLog::fresh_lines)
+                .filter_map(|line| parse_kill(&line)),
+        );
         self.kills.retain(|(at, ..)| at.elapsed() < RELEVANT_FOR);
         self.kills.drain(..self.kills.len().saturating_sub(KERNEL_LINES_MAX));
     }
@@ -93,8 +76,7 @@ impl OomWatch {
     }
 }
 
-fn parse_kill(record: &str) -> Option<(Instant, u32, String)> {
-    let message = record.split_once(';')?.1.lines().next()?;
+fn parse_kill(message: &str) -> Option<(Instant, u32, String)> {
     let pid = message.split_once("Killed process ")?.1.split(' ').next()?.parse().ok()?;
     let brief = message.split(", file-rss").next()?;
     Some((Instant::now(), pid, brief.to_owned()))

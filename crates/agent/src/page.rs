@@ -10,7 +10,7 @@ use remuster_core::Signal;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 // These three match `python/remuster/_rank.py`.
-const PAGE_BYTES: usize = 64;
+const PAGE_BYTES: usize = 80;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
 #[derive(Clone, Copy, Default)]
@@ -23,6 +23,9 @@ pub struct Words {
     pub resumed_from: u64,
     pub first_beat: Duration,
     pub last_beat: Duration,
+    pub own_time: Duration,
+    /// When an exception ended the script. Its traceback then stands in place of a stack.
+    pub raised: Option<Duration>,
 }
 
 const STACK_BYTES_MAX: u64 = 32 << 10;
@@ -37,6 +40,15 @@ impl MemoryFile {
     /// Any process of this user can open this, so nothing needs to be inherited.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    pub fn contents(&self) -> Vec<u8> {
+        std::fs::read(self.path()).unwrap_or_default()
+    }
+
+    /// Each writer needs a descriptor of its own to append with.
+    pub fn appender(&self) -> io::Result<File> {
+        File::options().append(true).open(self.path())
     }
 
     pub fn length(&self) -> u64 {
@@ -67,16 +79,25 @@ impl Page {
         Words {
             pid: word(0) as u32,
             uses_torch: word(1) != 0,
-            exiting: word(2) != 0 && word(2) == word(0),
+            exiting: word(2) != 0 && word(2) == word(0) && word(9) == 0,
             steps: word(3),
             resumed_from: word(4),
             first_beat: Duration::from_nanos(word(5)),
             last_beat: Duration::from_nanos(word(6)),
+            own_time: Duration::from_nanos(word(7)),
+            raised: (word(9) != 0).then(|| Duration::from_nanos(word(9))),
         }
     }
 
+    /// Timing a rank's own work puts a hook on one of its parameters, so it is done only on request.
+    pub fn ask_for_own_time(&self) -> io::Result<()> {
+        self.0.0.write_all_at(&1u64.to_ne_bytes(), 64)
+    }
+
     pub fn clear_stack(&self) {
-        let _ = self.0.0.set_len(PAGE_BYTES as u64);
+        if self.words().raised.is_none() {
+            let _ = self.0.0.set_len(PAGE_BYTES as u64);
+        }
     }
 
     pub fn stack_length(&self) -> u64 {

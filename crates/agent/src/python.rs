@@ -11,7 +11,7 @@ macro_rules! source {
     };
 }
 
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 10] = [
     ("sitecustomize.py", source!("remuster/_sitecustomize.py").1),
     source!("remuster/__init__.py"),
     source!("remuster/_imports.py"),
@@ -21,6 +21,7 @@ const FILES: [(&str, &str); 9] = [
     source!("remuster/_warm/server.py"),
     source!("remuster/_warm/shelf.py"),
     source!("remuster/_warm/standby.py"),
+    source!("remuster/_warm/watches.py"),
 ];
 
 /// Unpacks the package below `parent`, unless it is there, and returns its entry for `PYTHONPATH`.

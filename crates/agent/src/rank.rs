@@ -152,7 +152,11 @@ impl Rank {
         let printed_at =
             self.stdout.tail(|tail| tail.printed_at).max(self.stderr.tail(|tail| tail.printed_at));
         self.printed.update(printed_at, now, floor);
-        self.traceback.update(self.stderr.tail(|tail| tail.traceback_at), now, floor);
+        self.traceback.update(
+            self.words.raised.or(self.stderr.tail(|tail| tail.traceback_at)),
+            now,
+            floor,
+        );
 
         let python = self.python_pid().filter(|&python| Some(python) != self.pid);
         let states: Vec<char> = self
@@ -206,8 +210,12 @@ impl Rank {
             self.page.clear_stack();
         }
         // The signal would kill a process that does not expect it, and trip a debugger.
-        let willing =
-            |&pid: &u32| stack && !self.was_debugged && process::catches(pid, STACK_SIGNAL);
+        let willing = |&pid: &u32| {
+            stack
+                && !self.was_debugged
+                && self.words.raised.is_none()
+                && process::catches(pid, STACK_SIGNAL)
+        };
         let Some(pid) = self.python_pid().filter(willing) else { return false };
         process::signal_main_thread(pid, STACK_SIGNAL);
         self.frozen_since.is_none()
@@ -260,6 +268,7 @@ impl Rank {
                     || self.stderr.tail(|tail| tail.loops),
                 work_ago: now.since(self.work.at),
                 uses_torch: self.words.uses_torch,
+                own_time: self.words.own_time,
             },
             frozen_for: ago(self.frozen_since),
             held: suspended || self.debugged || self.was_debugged,
@@ -268,7 +277,9 @@ impl Rank {
             traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),
             stderr: text(&self.stderr),
             stdout: text(&self.stdout),
-            stack: redactor.map(|_| self.page.stack()).unwrap_or_default(),
+            stack: redactor
+                .map(|redactor| redactor.text(self.page.stack().as_bytes()))
+                .unwrap_or_default(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Keeps the environment's secrets out of what is stored.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -29,7 +30,10 @@ impl Redactor {
                 // Output is handled a line at a time.
                 secrets.extend(value.lines().map(str::to_owned));
             }
-            secrets.extend(url_password(&value).map(str::to_owned));
+            let after_scheme = value.split_once("://").map_or("", |(_, rest)| rest);
+            secrets.extend(
+                password(after_scheme.as_bytes()).map(|range| after_scheme[range].to_owned()),
+            );
         }
         secrets.retain(|secret| secret.len() >= SECRET_BYTES_MIN);
         let build =
@@ -38,12 +42,13 @@ impl Redactor {
     }
 
     pub fn apply<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        match &self.0 {
+        let known = match &self.0 {
             Some(secrets) if secrets.is_match(bytes) => Cow::Owned(
                 secrets.replace_all_bytes(bytes, &vec!["[redacted]"; secrets.patterns_len()]),
             ),
             _ => Cow::Borrowed(bytes),
-        }
+        };
+        without_url_passwords(&known).map_or(known, Cow::Owned)
     }
 
     pub fn text(&self, bytes: &[u8]) -> String {
@@ -51,9 +56,23 @@ impl Redactor {
     }
 }
 
-fn url_password(value: &str) -> Option<&str> {
-    let authority = value.split_once("://")?.1.split('/').next()?;
-    Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
+/// Where the password is in `user:password@host`, with which `text` begins.
+fn password(text: &[u8]) -> Option<Range<usize>> {
+    let authority =
+        text.split(|byte| byte.is_ascii_whitespace() || b"/\"'".contains(byte)).next()?;
+    let end = memchr::memrchr(b'@', authority)?;
+    Some(memchr::memchr(b':', &authority[..end])? + 1..end)
+}
+
+fn without_url_passwords(bytes: &[u8]) -> Option<Vec<u8>> {
+    let (mut kept, mut copied) = (Vec::new(), 0);
+    for start in memchr::memmem::find_iter(bytes, "://").map(|scheme_end| scheme_end + 3) {
+        if let Some(range) = password(&bytes[start..]) {
+            kept.extend([&bytes[copied..start + range.start], b"[redacted]"].concat());
+            copied = start + range.end;
+        }
+    }
+    (copied > 0).then(|| [&kept, &bytes[copied..]].concat())
 }
 
 #[test]
@@ -65,6 +84,11 @@ fn secrets_go_and_ordinary_values_stay() {
         ("DATABASE_URL", "postgres://me:swordfish@db/x", "postgres://me:[redacted]@db/x"),
         ("TLS_KEY", "first line\nsecond line", "[redacted]\n[redacted]"),
         ("TOKENIZERS_PARALLELISM", "sometimes", "sometimes"),
+        (
+            "X",
+            "a://b:c@d, e://f:80/@g 'h://i:j@k'",
+            "a://b:[redacted]@d, e://f:80/@g 'h://i:[redacted]@k'",
+        ),
         ("USE_AUTH", "true", "true"),
         ("KEY_FILE", "/proc/self/stat", "/proc/self/stat"),
     ];

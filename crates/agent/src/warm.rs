@@ -3,8 +3,9 @@
 //! The first attempt starts cold and journals its imports. The fork server, which is the ranks'
 //! own command held at interpreter start-up, repeats them. See `python/remuster/_warm`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -21,7 +22,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::config::Config;
-use crate::environment::Variables;
+use crate::environment::{self, Variables};
 use crate::page::MemoryFile;
 use crate::{process, python};
 
@@ -84,8 +85,6 @@ struct Pool {
 pub struct Warm {
     config: Arc<Config>,
     journal: MemoryFile,
-    /// The environment that all ranks share, and the names of the variables that they do not.
-    environment: Option<(Variables, Vec<&'static str>)>,
     server: Option<Server>,
     deaths: u32,
     pool: Option<Pool>,
@@ -99,7 +98,6 @@ impl Warm {
         Ok(Warm {
             config,
             journal,
-            environment: None,
             server: None,
             deaths: 0,
             pool: None,
@@ -113,9 +111,22 @@ impl Warm {
         if self.config.cold_reason.is_some() { String::new() } else { self.journal.path() }
     }
 
-    pub fn learn_environment(&mut self, common: &Variables, own: &Variables) {
-        self.environment
-            .get_or_insert_with(|| (common.clone(), own.iter().map(|(name, _)| *name).collect()));
+    /// The journal, if it has grown beyond `length`.
+    pub fn journal_beyond(&self, length: usize) -> Option<Vec<u8>> {
+        (self.journal.length() > length as u64).then(|| self.journal.contents())
+    }
+
+    /// Adds what another node's ranks have imported, so that a spare starts warm.
+    pub fn preload(&mut self, imports: &[u8]) {
+        let lines = |text| {
+            <[u8]>::split_inclusive(text, |&byte| byte == b'\n')
+                .filter(|line| line.ends_with(b"\n"))
+        };
+        let own = self.journal.contents();
+        let mut known: BTreeSet<&[u8]> = lines(&own).collect();
+        let fresh: Vec<&[u8]> = lines(imports).filter(|line| known.insert(line)).collect();
+        // Without it the spare starts cold.
+        let _ = self.journal.appender().and_then(|mut journal| journal.write_all(&fresh.concat()));
     }
 
     pub fn owns(&self, pid: u32) -> bool {
@@ -140,8 +151,6 @@ impl Warm {
     fn hopeless(&self) -> Option<String> {
         let reason = if let Some(reason) = &self.config.cold_reason {
             reason
-        } else if self.environment.is_none() {
-            "it is the first attempt"
         } else if self.journal.length() == 0 {
             "the script was not seen to import an installed library"
         } else if self.config.ranks as usize > STANDBYS_MAX {
@@ -186,7 +195,8 @@ impl Warm {
     }
 
     fn start_server(&self) -> io::Result<Server> {
-        let (common, own_names) = self.environment.clone().unwrap_or_default();
+        let (common, own_names) =
+            (environment::common(&self.config), environment::own_names(&self.config));
         let (ours, theirs) = socket_pair()?;
         let role = format!(
             "server:{}:{}:{}",

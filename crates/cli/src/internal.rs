@@ -1,73 +1,113 @@
-//! The processes that `remuster run` starts for itself.
+//! The processes that `remuster run` starts for itself. Each gets its configuration as the first
+//! line of JSON on a socket, since arguments and the environment are no place for a secret.
 
-use std::ffi::CStr;
-use std::io::{self, Write};
+use std::ffi::{CStr, OsString};
+use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::Controller;
+use remuster_controller::{Controller, Doors, Outcome};
 use remuster_core::Signal;
+use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
 use rustix::io::{FdFlags, fcntl_setfd};
-use tokio::io::AsyncReadExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Error, Result};
 
 #[derive(clap::Args)]
-pub struct AgentArgs {
+pub struct Args {
     #[arg(long)]
     launcher_fd: RawFd,
 }
 
-#[derive(clap::Args)]
-pub struct ControllerArgs {
-    #[arg(long)]
-    launcher_fd: RawFd,
-    #[arg(long)]
-    listener_fd: RawFd,
-    #[arg(long)]
-    home: PathBuf,
-    #[arg(long)]
-    job: String,
-    #[arg(long)]
-    log_bytes_max: u64,
+/// After this, each line is a signal that aborts the job. The controller answers with an empty
+/// line when the job has ended, and with the outcome once the launcher has closed its side.
+#[derive(Serialize, Deserialize)]
+pub struct ControllerConfig {
+    pub home: OsString,
+    pub job: String,
+    pub log_bytes_max: u64,
+    pub local_listeners: Vec<RawFd>,
+    /// With the secret.
+    pub remote_listener: Option<(RawFd, String)>,
 }
 
-pub fn agent(args: &AgentArgs) -> Result<ExitCode> {
+pub fn agent(args: &Args) -> Result<ExitCode> {
     let launcher = inherited(args.launcher_fd)?.into();
-    runtime(c"remuster-agent")?.block_on(remuster_agent::run(launcher))?;
+    let runtime = runtime(c"remuster-agent")?;
+    runtime.block_on(remuster_agent::run(launcher))?;
+    // A name lookup may still be waiting for a silent server.
+    runtime.shutdown_background();
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs until the launcher closes its side of their socket, then sends the outcome down it.
-pub fn controller(args: ControllerArgs) -> Result<ExitCode> {
-    let mut launcher = UnixStream::from(inherited(args.launcher_fd)?);
-    let listener = inherited(args.listener_fd)?.into();
-    let outcome = runtime(c"remuster-ctl")?.block_on(async {
+pub fn controller(args: &Args) -> Result<ExitCode> {
+    let launcher = UnixStream::from(inherited(args.launcher_fd)?);
+    launcher.set_nonblocking(true)?;
+    // Each node takes a descriptor, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    runtime(c"remuster-ctl")?.block_on(async {
         // A scheduler may signal every process of a job. The controller must stay to record the end.
         let _ignored = Signals::catch(Signal::ENDING.into_iter().chain([
             Signal::USR1,
             Signal::USR2,
             FILE_TOO_LARGE,
         ]))?;
-        let home = Home::new(args.home);
-        let _alive = home.hold(&args.job);
-        let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
-        let job = database.load(&args.job).map_err(|error| Error::home(&home, error))?;
-        let job = job.ok_or_else(|| io::Error::other("the job is not in the store"))?;
+        let (reader, mut writer) = tokio::net::UnixStream::from_std(launcher)?.into_split();
+        let mut lines = BufReader::new(reader).lines();
+        let config = serde_json::from_str(&lines.next_line().await?.unwrap_or_default())
+            .map_err(io::Error::from)?;
 
-        launcher.set_nonblocking(true)?;
-        let mut watched = tokio::net::UnixStream::from_std(launcher.try_clone()?)?;
-        let dismissed = async move { drop(watched.read_u8().await) };
-        let controller = Controller { job, database, listener, log_bytes_max: args.log_bytes_max };
-        Ok::<_, Error>(controller.run(dismissed).await?)
-    })?;
-    launcher.set_nonblocking(false)?;
-    launcher.write_all(&serde_json::to_vec(&outcome).map_err(io::Error::other)?)?;
-    Ok(ExitCode::SUCCESS)
+        let ((interrupt, interrupts), (end, ended)) = (mpsc::channel(4), oneshot::channel());
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                interrupt.send(serde_json::from_str(&line).ok()?).await.ok()?;
+            }
+            Some(())
+        });
+        let announce_end = async {
+            if ended.await.is_ok() {
+                let _ = writer.write_all(b"\n").await;
+            }
+        };
+        let (outcome, ()) = tokio::join!(control(config, interrupts, end), announce_end);
+        Ok(writer
+            .write_all(&serde_json::to_vec(&outcome?).map_err(io::Error::from)?)
+            .await
+            .map(|()| ExitCode::SUCCESS)?)
+    })
+}
+
+async fn control(
+    config: ControllerConfig,
+    interrupts: mpsc::Receiver<Signal>,
+    end: oneshot::Sender<()>,
+) -> Result<Outcome> {
+    let home = Home::new(config.home.into());
+    let _alive = home.hold(&config.job);
+    let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
+    let job = database.load(&config.job).map_err(|error| Error::home(&home, error))?;
+    let job = job.ok_or_else(|| io::Error::other("the job is not in the store"))?;
+    let remote =
+        |(fd, secret): (RawFd, String)| io::Result::Ok((inherited(fd)?.into(), Tls::new(&secret)?));
+    let doors = Doors {
+        local: config
+            .local_listeners
+            .into_iter()
+            .map(|fd| Ok(inherited(fd)?.into()))
+            .collect::<io::Result<_>>()?,
+        remote: config.remote_listener.map(remote).transpose()?,
+    };
+    Ok(Controller { job, database, doors, log_bytes_max: config.log_bytes_max }
+        .run(interrupts, end)
+        .await?)
 }
 
 /// One thread is plenty for each of remuster's processes, and keeps them small.

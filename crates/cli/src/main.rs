@@ -1,7 +1,9 @@
 //! The `remuster` command: arguments and display.
 
 mod error;
+mod inject;
 mod internal;
+mod nodes;
 mod read;
 mod run;
 
@@ -27,10 +29,14 @@ enum Command {
     Report(read::report::Args),
     /// Print what a job's ranks wrote, over all attempts
     Logs(read::logs::Args),
+    /// Show the health of nodes, or quarantine or release one
+    Nodes(nodes::Args),
+    /// Rehearse a fault in a running job
+    Inject(inject::Args),
     #[command(hide = true)]
-    Agent(internal::AgentArgs),
+    Agent(internal::Args),
     #[command(hide = true)]
-    Controller(internal::ControllerArgs),
+    Controller(internal::Args),
 }
 
 fn main() -> ExitCode {
@@ -39,8 +45,10 @@ fn main() -> ExitCode {
         Command::Jobs(args) => read::jobs::main(&args),
         Command::Report(args) => read::report::main(&args),
         Command::Logs(args) => read::logs::main(&args),
+        Command::Nodes(args) => nodes::main(args),
+        Command::Inject(args) => inject::main(args),
         Command::Agent(args) => internal::agent(&args),
-        Command::Controller(args) => internal::controller(args),
+        Command::Controller(args) => internal::controller(&args),
     };
     result.unwrap_or_else(|error| error.report())
 }

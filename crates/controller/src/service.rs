@@ -1,20 +1,28 @@
-//! Turns agents' gRPC streams into events for the driver.
+//! Turns gRPC calls into events for the driver.
 
-use std::io;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use remuster_core::node::NodeStatus;
+use remuster_core::node::{NodeId, NodeStatus, Profile};
 use remuster_protocol::v1::controller_server::{Controller, ControllerServer};
+use remuster_protocol::v1::report::Kind;
 use remuster_protocol::{MESSAGE_BYTES_MAX, v1};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-const EVENTS_MAX: usize = 256;
+use crate::doors::{Caller, Doors};
+
+const EVENTS_MAX: usize = 1024;
 /// An agent this far behind is cut off. It gets its standing order when it connects again.
-const ORDERS_MAX: usize = 64;
+const ORDERS_MAX: usize = 256;
+/// Only frees the connections of nodes that are long gone; leases do the detecting.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+const BEACON_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkId(u64);
@@ -22,25 +30,38 @@ pub struct LinkId(u64);
 pub type Orders = mpsc::Sender<Result<v1::Order, Status>>;
 
 pub enum Event {
-    Attached { link: LinkId, status: NodeStatus, orders: Orders },
-    Status(NodeStatus),
-    Detached(LinkId),
+    /// `orders` comes with the first status of a connection.
+    Status {
+        link: LinkId,
+        status: Box<NodeStatus>,
+        renewal: Option<u64>,
+        orders: Option<Orders>,
+    },
+    Imports(Vec<u8>),
+    Detached {
+        node: NodeId,
+        link: LinkId,
+    },
+    Dead {
+        node: NodeId,
+        incarnation: u64,
+    },
+    Refused(IpAddr),
+    Inject(v1::Injection, oneshot::Sender<Result<(), String>>),
 }
 
-pub fn serve(listener: std::os::unix::net::UnixListener) -> io::Result<mpsc::Receiver<Event>> {
-    listener.set_nonblocking(true)?;
-    let incoming = UnixListenerStream::new(UnixListener::from_std(listener)?).filter(is_own_user);
+pub fn serve(doors: Doors) -> io::Result<mpsc::Receiver<Event>> {
     let (events, receiver) = mpsc::channel(EVENTS_MAX);
+    let incoming = ReceiverStream::new(doors.open(&events)?);
     let service = ControllerServer::new(Service { events, links: AtomicU64::new(0) });
-    let service = service.max_decoding_message_size(MESSAGE_BYTES_MAX);
-    tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
+    let server = tonic::transport::Server::builder()
+        .max_concurrent_streams(4)
+        .http2_keepalive_interval(Some(KEEP_ALIVE))
+        .http2_keepalive_timeout(Some(KEEP_ALIVE));
+    tokio::spawn(
+        server.serve_with_incoming(service.max_decoding_message_size(MESSAGE_BYTES_MAX), incoming),
+    );
     Ok(receiver)
-}
-
-/// An abstract socket has no file permissions to keep other users out.
-fn is_own_user(stream: &io::Result<UnixStream>) -> bool {
-    let own = rustix::process::geteuid().as_raw();
-    stream.as_ref().is_ok_and(|stream| stream.peer_cred().is_ok_and(|peer| peer.uid() == own))
 }
 
 struct Service {
@@ -54,22 +75,59 @@ impl Controller for Service {
 
     async fn attach(
         &self,
-        request: Request<Streaming<v1::NodeStatus>>,
+        request: Request<Streaming<v1::Report>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         let link = LinkId(self.links.fetch_add(1, Ordering::Relaxed));
         let (orders, receiver) = mpsc::channel(ORDERS_MAX);
-        let (mut statuses, events) = (request.into_inner(), self.events.clone());
-        tokio::spawn(async move {
-            let mut orders = Some(orders);
-            while let Ok(Some(status)) = statuses.message().await {
-                let event = match orders.take() {
-                    Some(orders) => Event::Attached { link, status: status.into(), orders },
-                    None => Event::Status(status.into()),
-                };
-                events.send(event).await?;
-            }
-            events.send(Event::Detached(link)).await
-        });
+        tokio::spawn(relay(link, request.into_inner(), orders, self.events.clone()));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
+
+    async fn inject(&self, request: Request<v1::Injection>) -> Result<Response<v1::Empty>, Status> {
+        if request.extensions().get() != Some(&Caller::OwnUser) {
+            return Err(Status::permission_denied(
+                "faults are injected on the controller's machine",
+            ));
+        }
+        let (reply, answer) = oneshot::channel();
+        let _ = self.events.send(Event::Inject(request.into_inner(), reply)).await;
+        let answer = answer.await.unwrap_or_else(|_| Err("the job has ended".into()));
+        answer.map(|()| Response::new(v1::Empty {})).map_err(Status::failed_precondition)
+    }
+}
+
+async fn relay(
+    link: LinkId,
+    mut reports: Streaming<v1::Report>,
+    orders: Orders,
+    events: mpsc::Sender<Event>,
+) -> Option<()> {
+    let (mut orders, mut agent) = (Some(orders), None);
+    while let Ok(Some(report)) = reports.message().await {
+        let event = match report.kind {
+            Some(Kind::Status(status)) => {
+                let status = Box::new(NodeStatus::from(status));
+                agent.get_or_insert_with(|| (status.profile.clone(), status.incarnation));
+                Event::Status { link, status, renewal: report.renewal, orders: orders.take() }
+            }
+            Some(Kind::Imports(imports)) => Event::Imports(imports),
+            None => continue,
+        };
+        events.send(event).await.ok()?;
+    }
+    let (profile, incarnation) = agent?;
+    events.send(Event::Detached { node: profile.id(), link }).await.ok()?;
+    if is_dead(&profile).await {
+        events.send(Event::Dead { node: profile.id(), incarnation }).await.ok()?;
+    }
+    Some(())
+}
+
+/// A closed connection proves nothing. A machine that answers, and has closed the agent's beacon,
+/// does. A dying agent may still be connected to, and then resets the connection.
+async fn is_dead(profile: &Profile) -> bool {
+    let host = if profile.address.is_empty() { "127.0.0.1" } else { &profile.address };
+    let listen = async { TcpStream::connect((host, profile.beacon_port)).await?.read_u8().await };
+    let heard = tokio::time::timeout(BEACON_TIMEOUT, listen).await;
+    matches!(heard, Ok(Err(error)) if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset))
 }

@@ -5,9 +5,10 @@
 //!               (stalled?)  (first cause) (remedy)   Incident to the store
 //! ```
 //!
-//! [`Job`] ties these together and is the only type that a driver needs to call.
+//! [`Job`] ties these together. All jobs share one [`health::Ledger`] of what is known about nodes.
 
 pub mod diagnosis;
+pub mod health;
 pub mod job;
 pub mod node;
 pub mod planner;
@@ -15,12 +16,14 @@ pub mod record;
 pub mod signal;
 pub mod signature;
 pub mod spec;
+pub mod straggler;
 pub mod time;
 pub mod watchdog;
+pub mod xid;
 
 #[cfg(test)]
 mod fixtures;
 
-pub use job::{Effect, Job};
+pub use job::{Context, Effect, Job};
 pub use signal::Signal;
 pub use time::Time;

@@ -16,7 +16,9 @@ pub struct Epoch(pub u32);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeStatus {
-    pub name: String,
+    pub profile: Profile,
+    /// The UID of the job whose ranks this agent has run; empty until it has.
+    pub job: String,
     /// Grows each time that the node's agent is started again.
     pub incarnation: u64,
     /// Grows with each status of one incarnation.
@@ -27,6 +29,8 @@ pub struct NodeStatus {
     pub store_port: u16,
     /// The signal by which the user or a scheduler ended the job on this node.
     pub interrupt: Option<Signal>,
+    /// The interrupt is meant for the whole job. If not, this node is only leaving it.
+    pub aborts: bool,
     /// The last probe that this status answers.
     pub probe: u64,
     /// Time since the ranks started, less any time that the node was suspended.
@@ -35,6 +39,58 @@ pub struct NodeStatus {
     pub ranks: Vec<RankStatus>,
     /// Processes that outlived SIGKILL.
     pub unreaped: Vec<u32>,
+    /// The latest faults of the node itself, oldest first.
+    pub faults: Vec<NodeFault>,
+}
+
+/// What stays the same about a node while its agent lives.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// The machine's name, under which its health is remembered.
+    pub name: String,
+    /// Tells apart the launchers on machines of one name.
+    pub launcher: String,
+    pub run_id: String,
+    pub ranks: u32,
+    /// The node rank that the user asked for.
+    pub claim: Option<u32>,
+    /// Where other nodes reach this one; empty if it is the controller's own machine.
+    pub address: String,
+    /// Where this node reached the controller; empty if on the same machine.
+    pub controller_address: String,
+    /// A port that is open for exactly as long as the agent lives.
+    pub beacon_port: u16,
+    /// The GPUs that the job may use here.
+    pub devices: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeId(pub String);
+
+impl Profile {
+    pub fn id(&self) -> NodeId {
+        NodeId(format!("{}.{}", self.name, self.launcher))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeFault {
+    /// Counted from 1 within the agent's incarnation.
+    pub number: u64,
+    pub symptom: Symptom,
+    pub device: Option<String>,
+    pub evidence: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Symptom {
+    /// The kernel or the driver has said so; `evidence` is its line, which the core classes.
+    KernelLine,
+    /// The hardware is known to be broken.
+    Broken,
+    ProbeFailed,
+    /// It works, but badly.
+    Sick,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +100,8 @@ pub enum NodeStage {
     Idle,
     Running,
     Stopping,
+    /// The user's probes are running.
+    Checking,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,6 +163,8 @@ pub struct Progress {
     /// Time since the rank's processes last used the CPU or moved data.
     pub work_ago: Duration,
     pub uses_torch: bool,
+    /// The time of all steps so far that was the rank's own work, and not waiting for peers.
+    pub own_time: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,26 +192,39 @@ pub enum Order {
         id: u64,
         stacks: bool,
     },
-    /// End every process of `epoch`. The `hung` ranks do not get the full grace period.
+    /// End every process of `epoch`. The `hung` ranks do not get the full grace period. With
+    /// `check`, run the user's probes afterwards.
     Stop {
         epoch: Epoch,
         signal: Signal,
         hung: Vec<u32>,
+        check: bool,
     },
-    /// Show a line to the user and keep it in the log.
-    Notice(String),
+    /// Kill all ranks at once and exit. With `rejoin`, come back as a new incarnation.
+    Dismiss {
+        reason: String,
+        rejoin: bool,
+    },
     /// The job is over.
     Finish,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Launch {
     pub epoch: Epoch,
     /// Counted from 0, as torchrun counts restarts.
     pub attempt: u32,
     /// The attempt that will be the last, as far as is known now.
     pub attempt_last: u32,
+    pub job: String,
     pub node_rank: u32,
     pub nodes: u32,
+    pub first_rank: u32,
+    pub world_size: u32,
+    /// Empty if all nodes are on one machine, as is `address`.
+    pub store_host: String,
     pub store_port: u16,
+    /// This node's own.
+    pub address: String,
+    pub bad_devices: Vec<String>,
 }

@@ -35,6 +35,7 @@ pub enum Kind {
     Hang,
     Device,
     Node,
+    Slow,
     Preempted,
 }
 
@@ -58,7 +59,7 @@ pub enum Class {
 pub enum Action {
     Restart,
     Fail,
-    /// The job was interrupted before a remedy applied.
+    /// None was called for, or the job was interrupted first.
     None,
 }
 
@@ -87,6 +88,8 @@ pub struct Incident {
     pub class: Class,
     pub rank: Option<u32>,
     pub node: Option<String>,
+    /// All the nodes that failed together, of which `node` is the first.
+    pub nodes: Vec<String>,
     pub evidence: String,
     /// The culprit's traceback, stack or last output.
     pub detail: Option<String>,
@@ -103,6 +106,9 @@ impl Incident {
     pub fn headline(&self) -> String {
         match self.rank {
             Some(rank) => format!("rank {rank}: {}", self.evidence),
+            None if self.nodes.len() > 1 => {
+                format!("{} (and {} more nodes)", self.evidence, self.nodes.len() - 1)
+            }
             None => self.evidence.clone(),
         }
     }
@@ -113,6 +119,7 @@ pub struct Attempt {
     pub attempt: u32,
     pub started_at_ms: Time,
     pub ended_at_ms: Option<Time>,
+    pub world_size: u32,
     pub warm: Option<bool>,
     pub cold_reason: Option<String>,
     /// Optimizer steps that the furthest rank made.
@@ -147,6 +154,8 @@ pub struct Summary {
     pub downtime_ms: u64,
     /// The processes of the latest attempt.
     pub ranks: Vec<RankPlace>,
+    /// The nodes that are parked.
+    pub spares: Vec<String>,
     pub unreaped_pids: Vec<u32>,
 }
 

@@ -66,6 +66,14 @@ pub fn find<'a>(overrides: &[Signature], text: &'a str) -> Option<Match<'a>> {
     })
 }
 
+/// The class that a user's row gives to one line.
+pub fn overridden(overrides: &[Signature], line: &str) -> Option<Class> {
+    overrides.iter().find(|row| !row.pattern.matching(&[line]).is_empty()).map(|row| row.class)
+}
+
+/// What a warm rank prints when only a new attempt can give it the start that it needs.
+pub const WARM_START_VOID: &str = "this warm start is void";
+
 /// PyTorch appends these lines to every CUDA error, whatever the cause.
 const ADVICE: [&str; 2] = ["CUDA_LAUNCH_BLOCKING", "TORCH_USE_CUDA_DSA"];
 
@@ -81,6 +89,7 @@ const fn row(class: Class, texts: &'static [&'static str], hint: Option<&'static
 
 /// The first match wins, so hardware comes first and catch-all wordings last.
 const BUILT_IN: &[Row] = &[
+    row(Planned, &[WARM_START_VOID], None),
     row(Planned, &["DUE TO PREEMPTION", "DUE TO TIME LIMIT", "DUE TO JOB REQUEUE"], None),
     row(
         Device,
@@ -171,7 +180,8 @@ const BUILT_IN: &[Row] = &[
             "Watchdog caught collective operation timeout",
             "Connection closed by peer",
             "Read error [",
-            "Timed out waiting",
+            "ms for recv operation",
+            "ms for send operation",
             "Gloo connectFullMesh failed",
             "gloo/transport/tcp",
             "DistStoreError",
@@ -225,6 +235,8 @@ mod tests {
             ("*** STEP 7.0 ON a CANCELLED AT 10:00 DUE TO PREEMPTION ***", Some(Planned)),
             ("Compile with `TORCH_USE_CUDA_DSA` if device-side assert triggered", None),
             ("ValueError: bad batch", None),
+            ("RuntimeError: Timed out waiting for the dataset lock", None),
+            ("Timed out waiting 1800000ms for recv operation to complete", Some(Victim)),
         ];
         for (text, class) in cases {
             assert_eq!(class_of(&[], text), class, "{text}");

@@ -12,14 +12,46 @@ pub struct JobSpec {
     pub name: String,
     /// For display only: each agent knows its own command.
     pub command: Vec<String>,
-    pub nodes: u32,
+    /// Agents must give the same, which keeps out those of another job at the same address.
+    pub run_id: String,
+    pub nodes: Nodes,
+    /// On the first node. Others may differ.
     pub ranks_per_node: u32,
     pub policy: Policy,
 }
 
-impl JobSpec {
-    pub fn world_size(&self) -> u32 {
-        self.nodes * self.ranks_per_node
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nodes {
+    pub min: u32,
+    pub max: u32,
+    /// How many agents there are, if one launcher starts them all and no other can come.
+    pub local: Option<u32>,
+    /// A node that is silent for this long is lost.
+    pub lease: Duration,
+    /// How long to wait for `min` nodes.
+    pub join_timeout: Duration,
+    /// How long to wait for more nodes before starting, or growing, with fewer than `max`.
+    pub last_call: Duration,
+}
+
+impl Nodes {
+    pub fn new(min: u32, max: u32, local: Option<u32>) -> Nodes {
+        Nodes {
+            min,
+            max,
+            local,
+            // Rides out a switch's failover. A lone node has no replacement to hurry to.
+            lease: Duration::from_secs(if local == Some(1) { 600 } else { 15 }),
+            // As in torchrun.
+            join_timeout: Duration::from_secs(600),
+            // A node that misses it costs only a warm restart.
+            last_call: Duration::from_secs(5),
+        }
+    }
+
+    /// Whether the job can ever have another node than its first.
+    pub fn several(&self) -> bool {
+        self.local != Some(1)
     }
 }
 

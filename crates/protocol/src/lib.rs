@@ -1,7 +1,11 @@
 //! The gRPC protocol between the controller and its agents, and its mapping to the core's types.
 
 mod order;
+pub mod secret;
 mod status;
+pub mod transport;
+
+pub use order::Message;
 
 /// Generated from `proto/agent.proto`.
 pub mod v1 {

@@ -4,25 +4,50 @@ use remuster_core::node::{Epoch, Launch, Order};
 use crate::port;
 use crate::v1::{self, order::Kind};
 
-impl From<Order> for v1::Order {
-    fn from(order: Order) -> v1::Order {
-        let kind = match order {
-            Order::Launch(launch) => Kind::Launch(v1::Launch {
+/// What a controller sends: the core's orders, and what the core has no part in.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    Order(Order),
+    /// [`Order::Finish`], with how the job ended as JSON.
+    Outcome(String),
+    Notice(v1::Notice),
+    Inject(v1::Injection),
+    Preload(Vec<u8>),
+    Renewal(u64),
+}
+
+impl From<Message> for v1::Order {
+    fn from(message: Message) -> v1::Order {
+        let kind = match message {
+            Message::Order(Order::Launch(launch)) => Kind::Launch(v1::Launch {
                 epoch: launch.epoch.0,
                 attempt: launch.attempt,
                 attempt_last: launch.attempt_last,
+                job: launch.job,
                 node_rank: launch.node_rank,
                 nodes: launch.nodes,
+                first_rank: launch.first_rank,
+                world_size: launch.world_size,
+                store_host: launch.store_host,
                 store_port: launch.store_port.into(),
+                address: launch.address,
+                bad_devices: launch.bad_devices,
             }),
-            Order::Probe { epoch, id, stacks } => {
+            Message::Order(Order::Probe { epoch, id, stacks }) => {
                 Kind::Probe(v1::Probe { epoch: epoch.0, id, stacks })
             }
-            Order::Stop { epoch, signal, hung } => {
-                Kind::Stop(v1::Stop { epoch: epoch.0, signal: signal.0, hung })
+            Message::Order(Order::Stop { epoch, signal, hung, check }) => {
+                Kind::Stop(v1::Stop { epoch: epoch.0, signal: signal.0, hung, check })
             }
-            Order::Notice(text) => Kind::Notice(text),
-            Order::Finish => Kind::Finish(v1::Empty {}),
+            Message::Order(Order::Dismiss { reason, rejoin }) => {
+                Kind::Dismiss(v1::Dismiss { reason, rejoin })
+            }
+            Message::Order(Order::Finish) => Kind::Finish(String::new()),
+            Message::Outcome(json) => Kind::Finish(json),
+            Message::Notice(notice) => Kind::Notice(notice),
+            Message::Inject(injection) => Kind::Inject(injection),
+            Message::Preload(imports) => Kind::Preload(imports),
+            Message::Renewal(stamp) => Kind::Renewal(stamp),
         };
         v1::Order { kind: Some(kind) }
     }
@@ -30,26 +55,39 @@ impl From<Order> for v1::Order {
 
 impl v1::Order {
     /// `None` for an order that only a later version knows.
-    pub fn into_core(self) -> Option<Order> {
+    pub fn into_message(self) -> Option<Message> {
         Some(match self.kind? {
-            Kind::Launch(launch) => Order::Launch(Launch {
+            Kind::Launch(launch) => Message::Order(Order::Launch(Launch {
                 epoch: Epoch(launch.epoch),
                 attempt: launch.attempt,
                 attempt_last: launch.attempt_last,
+                job: launch.job,
                 node_rank: launch.node_rank,
                 nodes: launch.nodes,
+                first_rank: launch.first_rank,
+                world_size: launch.world_size,
+                store_host: launch.store_host,
                 store_port: port(launch.store_port),
-            }),
-            Kind::Probe(probe) => {
-                Order::Probe { epoch: Epoch(probe.epoch), id: probe.id, stacks: probe.stacks }
+                address: launch.address,
+                bad_devices: launch.bad_devices,
+            })),
+            Kind::Probe(v1::Probe { epoch, id, stacks }) => {
+                Message::Order(Order::Probe { epoch: Epoch(epoch), id, stacks })
             }
-            Kind::Stop(stop) => Order::Stop {
-                epoch: Epoch(stop.epoch),
-                signal: Signal(stop.signal),
-                hung: stop.hung,
-            },
-            Kind::Notice(text) => Order::Notice(text),
-            Kind::Finish(_) => Order::Finish,
+            Kind::Stop(v1::Stop { epoch, signal, hung, check }) => Message::Order(Order::Stop {
+                epoch: Epoch(epoch),
+                signal: Signal(signal),
+                hung,
+                check,
+            }),
+            Kind::Dismiss(v1::Dismiss { reason, rejoin }) => {
+                Message::Order(Order::Dismiss { reason, rejoin })
+            }
+            Kind::Finish(json) => Message::Outcome(json),
+            Kind::Notice(notice) => Message::Notice(notice),
+            Kind::Inject(injection) => Message::Inject(injection),
+            Kind::Preload(imports) => Message::Preload(imports),
+            Kind::Renewal(stamp) => Message::Renewal(stamp),
         })
     }
 }
@@ -57,21 +95,27 @@ impl v1::Order {
 #[test]
 fn orders_survive_the_wire() {
     let epoch = Epoch(7);
+    let launch = Launch {
+        epoch,
+        attempt: 1,
+        attempt_last: 2,
+        job: "j".into(),
+        node_rank: 3,
+        nodes: 4,
+        first_rank: 5,
+        world_size: 6,
+        store_host: "h".into(),
+        store_port: 8,
+        address: "a".into(),
+        bad_devices: vec!["d".into()],
+    };
     let orders = [
-        Order::Launch(Launch {
-            epoch,
-            attempt: 1,
-            attempt_last: 2,
-            node_rank: 3,
-            nodes: 4,
-            store_port: 5,
-        }),
+        Order::Launch(launch),
         Order::Probe { epoch, id: 9, stacks: true },
-        Order::Stop { epoch, signal: Signal::INT, hung: vec![2] },
-        Order::Notice("text".into()),
-        Order::Finish,
+        Order::Stop { epoch, signal: Signal::INT, hung: vec![2], check: true },
+        Order::Dismiss { reason: "why".into(), rejoin: true },
     ];
-    for order in orders {
-        assert_eq!(v1::Order::from(order.clone()).into_core(), Some(order));
+    for message in orders.map(Message::Order) {
+        assert_eq!(v1::Order::from(message.clone()).into_message(), Some(message));
     }
 }

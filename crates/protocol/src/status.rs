@@ -1,11 +1,14 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Epoch, Exit, NodeStage, NodeStatus, Progress, RankStatus, Start};
+use remuster_core::node::{
+    End, Epoch, Exit, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Start,
+    Symptom,
+};
 use remuster_core::time::millis;
 
 use crate::port;
-use crate::v1::{self, node_status};
+use crate::v1::{self, node_fault, node_status};
 
 const fn span(ms: u64) -> Duration {
     Duration::from_millis(ms)
@@ -17,9 +20,10 @@ impl From<NodeStatus> for v1::NodeStatus {
             NodeStage::Idle => node_status::Stage::Idle,
             NodeStage::Running => node_status::Stage::Running,
             NodeStage::Stopping => node_status::Stage::Stopping,
+            NodeStage::Checking => node_status::Stage::Checking,
         };
         v1::NodeStatus {
-            name: node.name,
+            profile: Some(node.profile.into()),
             incarnation: node.incarnation,
             sequence: node.sequence,
             epoch: node.epoch.0,
@@ -34,6 +38,9 @@ impl From<NodeStatus> for v1::NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
+            job: node.job,
+            aborts: node.aborts,
+            faults: node.faults.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -45,8 +52,9 @@ impl From<v1::NodeStatus> for NodeStatus {
                 node_status::Stage::Idle => NodeStage::Idle,
                 node_status::Stage::Running => NodeStage::Running,
                 node_status::Stage::Stopping => NodeStage::Stopping,
+                node_status::Stage::Checking => NodeStage::Checking,
             },
-            name: node.name,
+            profile: node.profile.unwrap_or_default().into(),
             incarnation: node.incarnation,
             sequence: node.sequence,
             epoch: Epoch(node.epoch),
@@ -60,7 +68,82 @@ impl From<v1::NodeStatus> for NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
+            job: node.job,
+            aborts: node.aborts,
+            faults: node.faults.into_iter().map(Into::into).collect(),
         }
+    }
+}
+
+impl From<Profile> for v1::Profile {
+    fn from(profile: Profile) -> v1::Profile {
+        let Profile {
+            name,
+            launcher,
+            run_id,
+            ranks,
+            claim,
+            address,
+            controller_address,
+            beacon_port,
+            devices,
+        } = profile;
+        v1::Profile {
+            name,
+            launcher,
+            run_id,
+            ranks,
+            claim,
+            address,
+            controller_address,
+            beacon_port: beacon_port.into(),
+            devices,
+        }
+    }
+}
+
+impl From<v1::Profile> for Profile {
+    fn from(wire: v1::Profile) -> Profile {
+        Profile {
+            name: wire.name,
+            launcher: wire.launcher,
+            run_id: wire.run_id,
+            ranks: wire.ranks,
+            claim: wire.claim,
+            address: wire.address,
+            controller_address: wire.controller_address,
+            beacon_port: port(wire.beacon_port),
+            devices: wire.devices,
+        }
+    }
+}
+
+impl From<NodeFault> for v1::NodeFault {
+    fn from(fault: NodeFault) -> v1::NodeFault {
+        let symptom = match fault.symptom {
+            Symptom::KernelLine => node_fault::Symptom::KernelLine,
+            Symptom::Broken => node_fault::Symptom::Broken,
+            Symptom::ProbeFailed => node_fault::Symptom::ProbeFailed,
+            Symptom::Sick => node_fault::Symptom::Sick,
+        };
+        v1::NodeFault {
+            number: fault.number,
+            symptom: symptom.into(),
+            device: fault.device,
+            evidence: fault.evidence,
+        }
+    }
+}
+
+impl From<v1::NodeFault> for NodeFault {
+    fn from(fault: v1::NodeFault) -> NodeFault {
+        let symptom = match fault.symptom() {
+            node_fault::Symptom::KernelLine => Symptom::KernelLine,
+            node_fault::Symptom::Broken => Symptom::Broken,
+            node_fault::Symptom::ProbeFailed => Symptom::ProbeFailed,
+            node_fault::Symptom::Sick => Symptom::Sick,
+        };
+        NodeFault { number: fault.number, symptom, device: fault.device, evidence: fault.evidence }
     }
 }
 
@@ -79,6 +162,7 @@ impl From<RankStatus> for v1::RankStatus {
                 output_ago: progress.output_ago.map(millis),
                 output_loops: progress.output_loops,
                 work_ago: millis(progress.work_ago),
+                own_time: millis(progress.own_time),
                 uses_torch: progress.uses_torch,
             }),
             frozen_for: rank.frozen_for.map(millis),
@@ -114,6 +198,7 @@ impl From<v1::RankStatus> for RankStatus {
                 output_ago: progress.output_ago.map(span),
                 output_loops: progress.output_loops,
                 work_ago: span(progress.work_ago),
+                own_time: span(progress.own_time),
                 uses_torch: progress.uses_torch,
             },
             frozen_for: rank.frozen_for.map(span),
@@ -144,6 +229,7 @@ fn a_status_survives_the_wire() {
         output_ago: Some(span(6)),
         output_loops: true,
         work_ago: span(7),
+        own_time: span(20),
         uses_torch: false,
     };
     let rank = |end| RankStatus {
@@ -160,7 +246,25 @@ fn a_status_survives_the_wire() {
         stack: "stack".into(),
     };
     let status = NodeStatus {
-        name: "n0".into(),
+        profile: Profile {
+            name: "n0".into(),
+            launcher: "l".into(),
+            run_id: "r".into(),
+            ranks: 21,
+            claim: Some(22),
+            address: "a".into(),
+            controller_address: "c".into(),
+            beacon_port: 23,
+            devices: vec!["d".into()],
+        },
+        job: "uid".into(),
+        aborts: true,
+        faults: vec![NodeFault {
+            number: 24,
+            symptom: Symptom::Sick,
+            device: Some("0".into()),
+            evidence: "e".into(),
+        }],
         incarnation: 13,
         sequence: 14,
         epoch: Epoch(15),

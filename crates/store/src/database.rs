@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use remuster_core::Job;
+use remuster_core::health::{Ledger, Subject};
 use remuster_core::record::{Attempt, Incident, Phase, Summary};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
@@ -67,8 +68,7 @@ impl Database {
         if !home.database().exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(home.database())?;
         }
-        let mut database = Database::connect(home)?;
-        database.choose_journal()?;
+        let mut database = Database::connect_with_journal(home)?;
         database.migrate()?;
         Ok(database)
     }
@@ -95,20 +95,33 @@ impl Database {
     }
 
     /// WAL needs memory that all users share, so it would corrupt a home that spans hosts.
-    fn choose_journal(&self) -> Result<()> {
+    fn connect_with_journal(home: &Home) -> Result<Database> {
         let (journal, synchronous) =
-            if self.home.is_shared() { ("delete", "full") } else { ("wal", "normal") };
+            if home.is_shared() { ("delete", "full") } else { ("wal", "normal") };
         let started = Instant::now();
-        // A change of journal does not wait for locks by itself.
-        while let Err(error) = self.connection.pragma_update(None, "journal_mode", journal) {
-            if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy)
-                || started.elapsed() > BUSY_TIMEOUT
-            {
-                return Err(error.into());
+        loop {
+            let database = Database::connect(home)?;
+            match database.connection.pragma_update(None, "journal_mode", journal) {
+                Ok(()) => {
+                    return Ok(database
+                        .connection
+                        .pragma_update(None, "synchronous", synchronous)
+                        .map(|()| database)?);
+                }
+                // A change of journal needs the file to itself, and does not wait for that.
+                Err(error)
+                    if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+                        && started.elapsed() < BUSY_TIMEOUT =>
+                {
+                    drop(database)
+                }
+                Err(error) => return Err(error.into()),
             }
-            std::thread::sleep(Duration::from_millis(2));
+            // Unequal pauses keep launchers that started together from colliding again.
+            std::thread::sleep(Duration::from_millis(
+                1 + u64::from(started.elapsed().subsec_micros() % 20),
+            ));
         }
-        Ok(self.connection.pragma_update(None, "synchronous", synchronous)?)
     }
 
     fn migrate(&mut self) -> Result<()> {
@@ -151,8 +164,8 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// Writes a job and its changed records, all or nothing.
-    pub fn save(&mut self, job: &Job, changes: &Changes) -> Result<()> {
+    /// Writes a job, its changed records and the ledger's changes, all or nothing.
+    pub fn save(&mut self, job: &Job, changes: &Changes, ledger: &Ledger) -> Result<()> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         transaction
@@ -172,7 +185,45 @@ impl Database {
                 .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
                 .execute(params![job.uid(), number, serde_json::to_string(record)?])?;
         }
+        write_ledger(&transaction, ledger)?;
         Ok(transaction.commit()?)
+    }
+
+    /// Lists a job whose controller used another home, so that this node's logs can be read.
+    pub fn adopt(&mut self, summary: &Summary) -> Result<()> {
+        let values = params![summary.uid, summary.name, serde_json::to_string(summary)?];
+        self.connection.execute(
+            "INSERT OR IGNORE INTO jobs (uid, name, host, summary) VALUES (?1, ?2, '', ?3)",
+            values,
+        )?;
+        Ok(())
+    }
+
+    /// Brings `ledger` up to date with what other jobs and people have stored.
+    pub fn load_ledger(&self, ledger: &mut Ledger) -> Result<()> {
+        let mut statement = self
+            .connection
+            .prepare_cached("SELECT node, nullif(device, ''), record FROM health")?;
+        let mut rows = statement.query([])?;
+        while let Some(row) = rows.next()? {
+            ledger.load(
+                Subject { node: row.get(0)?, device: row.get(1)? },
+                serde_json::from_str(&row.get::<_, String>(2)?)?,
+            );
+        }
+        Ok(())
+    }
+
+    pub fn save_ledger(&mut self, ledger: &Ledger) -> Result<()> {
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        write_ledger(&transaction, ledger)?;
+        Ok(transaction.commit()?)
+    }
+
+    /// Changes whenever another process has written.
+    pub fn revision(&self) -> Result<i64> {
+        Ok(self.connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
     }
 
     /// The state from which a controller resumes a job.
@@ -294,6 +345,22 @@ impl Database {
             ..summary
         }))
     }
+}
+
+fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {
+    for (subject, health) in ledger.changes() {
+        // Merely meeting a node must not erase what another process has just learned of it.
+        let verb = if health.is_first_sight() { "INSERT OR IGNORE" } else { "REPLACE" };
+        let values = params![
+            subject.node,
+            subject.device.as_deref().unwrap_or(""),
+            serde_json::to_string(health)?
+        ];
+        transaction
+            .prepare_cached(&format!("{verb} INTO health VALUES (?1, ?2, ?3)"))?
+            .execute(values)?;
+    }
+    Ok(())
 }
 
 fn version(connection: &Connection) -> Result<usize> {

@@ -2,8 +2,8 @@
 
 use std::env;
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, flock};
@@ -67,12 +67,43 @@ impl Home {
         self.0.join("signatures.yaml")
     }
 
+    /// The secret that nodes which share this home use, made on first use.
+    pub fn secret(&self, fresh: &str) -> io::Result<String> {
+        let path = self.secret_path();
+        if !path.exists() {
+            // A link appears whole or not at all, even on NFS, and only the first one succeeds.
+            let draft = self.0.join(format!("secret.{}.{}", host_name(), std::process::id()));
+            let mut file = OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
+            let linked = writeln!(file, "{fresh}")
+                .and_then(|()| file.sync_all())
+                .and_then(|()| fs::hard_link(&draft, &path));
+            fs::remove_file(&draft)?;
+            linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
+        }
+        fs::read_to_string(path)
+    }
+
+    pub fn secret_path(&self) -> PathBuf {
+        self.0.join("secret")
+    }
+
+    /// Whether the job's controller uses this home.
+    pub fn hosts(&self, uid: &str) -> bool {
+        self.job(uid).join("alive").exists()
+    }
+
     pub fn python(&self) -> PathBuf {
         self.0.join("python")
     }
 
     fn job(&self, uid: &str) -> PathBuf {
-        self.0.join("jobs").join(uid)
+        // A UID may come from another machine.
+        self.0.join("jobs").join(uid.replace(['/', '.'], "_"))
     }
 
     pub fn logs(&self, uid: &str) -> PathBuf {

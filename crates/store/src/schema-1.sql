@@ -30,3 +30,12 @@ CREATE TABLE incidents (
     record TEXT NOT NULL,
     PRIMARY KEY (job, number)
 ) STRICT, WITHOUT ROWID;
+
+CREATE TABLE health (
+    node TEXT NOT NULL,
+    -- Empty for the node itself.
+    device TEXT NOT NULL,
+    -- JSON of `Health`.
+    record TEXT NOT NULL,
+    PRIMARY KEY (node, device)
+) STRICT, WITHOUT ROWID;

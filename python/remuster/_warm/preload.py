@@ -5,22 +5,18 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
-from remuster._imports import ARGUMENTS, CPUS, changes, conditions, is_import, is_installed
+from remuster._imports import CPUS, changes, conditions, is_import, is_installed, resolve
+from remuster._warm import watches
 from remuster._warm.shelf import Batch, Shelf
+from remuster._warm.watches import VETTED, Refuse, Settings
 
-# What these draw from the pid or from entropy as they load is unused, or is reset in each rank.
-VETTED = frozenset({"torch", "torchgen", "numpy", "sympy", "mpmath", "triton", "networkx"})
 STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__))
-OUTPUT_BYTES_MAX = 1 << 16
-
-Refuse = Callable[[str], NoReturn]
 
 
 def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], None]) -> None:
@@ -36,15 +32,11 @@ def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], No
     batch = Batch(module, conditions())
     before = set(sys.modules)
     descriptors = _descriptors()
-    shared = _shared_state()
-    finder = _Finder(shelf, refuse, seen)
+    settings = Settings(shelf)
+    finder = _Finder(shelf, settings, refuse, seen)
     sys.meta_path.insert(0, finder)
     try:
-        with (
-            _captured(batch),
-            _environment_watched(batch, shelf, refuse),
-            _identity_watched(refuse),
-        ):
+        with watches.everything(batch, shelf, refuse):
             __import__(module)
     except BaseException as error:
         refuse(f"importing it apart from the script raised {type(error).__name__}")
@@ -66,7 +58,7 @@ def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], No
     batch.native = bool(extensions)
     batch.opaque |= batch.native
     reason = (
-        _own_file(files) or _native_rank(extensions) or _leftover(descriptors) or _changed(shared)
+        _own_file(files) or _native_rank(extensions) or _leftover(descriptors) or settings.changed()
     )
     if reason is not None:
         refuse(reason)
@@ -79,7 +71,10 @@ def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], No
 class _Finder:
     is_remuster = True
 
-    def __init__(self, shelf: Shelf, refuse: Refuse, seen: Callable[[str], None]) -> None:
+    def __init__(
+        self, shelf: Shelf, settings: Settings, refuse: Refuse, seen: Callable[[str], None]
+    ) -> None:
+        self._settings = settings
         self._shelf = shelf
         self._refuse = refuse
         self._seen = seen
@@ -95,7 +90,19 @@ class _Finder:
             return self._shelf.take(name)
         if "." not in name or name == "torch._dynamo":
             self._loading.append(name)
-        return None
+        if name not in Settings.OWNERS or not is_import(0):
+            return None
+        spec = resolve(name, path)
+        if spec is not None and spec.loader is not None:
+            loader, load = spec.loader, spec.loader.exec_module
+
+            def load_and_note(module: ModuleType) -> None:
+                del loader.exec_module
+                load(module)
+                self._settings.note(name, module)
+
+            loader.exec_module = load_and_note  # type: ignore[method-assign]
+        return spec
 
     def report(self) -> None:
         for name in reversed(self._loading.copy()):
@@ -117,106 +124,6 @@ def _attribute(module: object, name: str) -> Any:
 def _file(module: object) -> str | None:
     spec = _attribute(module, "__spec__")
     return spec.origin if isinstance(spec, ModuleSpec) and spec.has_location else None
-
-
-@contextlib.contextmanager
-def _patched(owner: object, name: str, before: Callable[..., None]) -> Iterator[None]:
-    """Call `before` ahead of each call. A library may keep the wrapper, which then does nothing."""
-    original = getattr(owner, name)
-    active = True
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if active:
-            before(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        active = False
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def _environment_watched(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
-    def on_read(_environ: object, key: Any) -> None:
-        name = os.fsdecode(key) if isinstance(key, bytes) else key
-        if name in shelf.rank_variables:
-            refuse(f"it reads {name} when it is imported")
-        batch.reads.add(name)
-
-    def on_list(_environ: object) -> None:
-        batch.opaque = True
-
-    class Arguments(list[str]):
-        def __getitem__(self, index: Any) -> Any:
-            if index != 0:
-                batch.reads.add(ARGUMENTS)
-            return super().__getitem__(index)
-
-        def __iter__(self) -> Iterator[str]:
-            return iter(list(self[:]))
-
-        def __contains__(self, item: object) -> bool:
-            return item in self[:]
-
-    environ, arguments = type(os.environ), sys.argv
-    sys.argv = Arguments(arguments)
-    with _patched(environ, "__getitem__", on_read), _patched(environ, "__iter__", on_list):
-        yield
-    if list.__ne__(sys.argv, arguments):
-        refuse("it changes sys.argv when it is imported")
-    sys.argv = arguments
-
-
-@contextlib.contextmanager
-def _identity_watched(refuse: Refuse) -> Iterator[None]:
-    """Refuse a library that takes something which each process should have its own of."""
-
-    def takes(what: str) -> None:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_name != "<module>":
-            # These ask for the pid in order to notice forks, or use it once.
-            if frame.f_globals.get("__name__", "").partition(".")[0] in (
-                "tempfile",
-                "logging",
-                "multiprocessing",
-                "subprocess",
-            ):
-                return
-            frame = frame.f_back
-        if frame is not None and is_installed(frame.f_code.co_filename):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in VETTED:
-                refuse(f"`{package}` takes {what} when it is imported")
-
-    def on_seed(_generator: object, a: object = None, version: int = 2) -> None:
-        if a is None:
-            takes("random numbers")
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_patched(os, "getpid", lambda: takes("the process id")))
-        stack.enter_context(_patched(os, "urandom", lambda _size: takes("random numbers")))
-        stack.enter_context(_patched(random, "_urandom", lambda _size: takes("random numbers")))
-        stack.enter_context(_patched(random.Random, "seed", on_seed))
-        yield
-
-
-@contextlib.contextmanager
-def _captured(batch: Batch) -> Iterator[None]:
-    files = {fd: (os.dup(fd), os.memfd_create("output")) for fd in (1, 2)}
-    for fd, (_, capture) in files.items():
-        os.dup2(capture, fd)
-    try:
-        yield
-    finally:
-        for fd, (original, capture) in files.items():
-            os.dup2(original, fd)
-            batch.output[fd] = os.pread(capture, OUTPUT_BYTES_MAX, 0)
-            os.close(original)
-            os.close(capture)
 
 
 def _own_file(files: dict[str, str]) -> str | None:
@@ -279,27 +186,3 @@ def _has_threads() -> bool:
             if int(thread) != os.getpid() and not exiting and "jemalloc" not in name:
                 return True
     return False
-
-
-def _shared_state() -> dict[str, object]:
-    """State that the script may set too, so that it matters which of the two comes first."""
-    logging = sys.modules.get("logging")
-    return {
-        "uses the global random generator": random.getstate(),
-        "configures the root logger": list(logging.root.handlers) if logging else [],
-        "changes the working directory": os.getcwd(),
-    }
-
-
-def _changed(before: dict[str, object]) -> str | None:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
-    # torch draws 53 bits for a seed of its own, and numpy forgets its entropy when it is given one.
-    seeded = (torch and torch.initial_seed() < 1 << 32) or (
-        numpy and getattr(numpy.mtrand._rand._bit_generator, "_seed_seq", True) is None
-    )
-    if seeded:
-        return "it seeds a global random generator when it is imported"
-    after = _shared_state()
-    return next(
-        (f"it {what} when it is imported" for what in before if before[what] != after[what]), None
-    )

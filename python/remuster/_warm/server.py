@@ -16,7 +16,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
-from remuster._imports import ARGUMENTS, CPUS, Journal, changes, conditions
+from remuster._imports import ARGUMENTS, CPUS, STREAMS, Journal, changes, conditions
 from remuster._warm import standby
 from remuster._warm.preload import preload
 from remuster._warm.shelf import Shelf, set_variable
@@ -191,8 +191,14 @@ class Library:
         )
         # The interpreter adds this entry only just before it runs the script.
         sys.path.insert(0, script_directory)
-        preload(module, self.shelf, refuse, say)
+        try:
+            preload(module, self.shelf, refuse, say)
+        except Exception as error:
+            refuse(f"checking it raised {type(error).__name__}")
         sys.path.remove(script_directory)
+        conflict = self.shelf.conflict(self.shelf.batches[module], wanted)
+        if conflict is not None:
+            refuse(f"the script changes {conflict} before importing it")
         self._enter(self._conditions)
         say(".")
 
@@ -203,5 +209,5 @@ class Library:
                 os.sched_setaffinity(0, ast.literal_eval(wanted[key]))
             elif key == ARGUMENTS:
                 sys.argv[1:] = ast.literal_eval(wanted[key])
-            else:
+            elif key != STREAMS:
                 set_variable(key, value)

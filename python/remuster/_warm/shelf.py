@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from remuster._imports import ARGUMENTS, CPUS, changes, conditions, resolve
+from remuster._imports import CPUS, changes, conditions, resolve
 
 # Native code reads these when it first uses a device or a peer, not when it is loaded.
 READ_LATE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_", "GLOO_", "MASTER_ADDR")
@@ -32,6 +32,8 @@ class Batch:
     native: bool = False
     writes: dict[str, str | None] = field(default_factory=dict)
     output: dict[int, bytes] = field(default_factory=dict)
+    # Its warnings and exit handlers, held back until the script imports it.
+    deferred: list[Callable[[], object]] = field(default_factory=list)
     # The top-level packages that it loaded or used.
     packages: set[str] = field(default_factory=set)
 
@@ -89,7 +91,7 @@ class Shelf:
         for key, value in sorted(changes(batch.conditions, now).items()):
             if key in self.rank_variables or (key, value) in written:
                 continue
-            unseen = batch.opaque and not key.startswith((*READ_LATE, CPUS, ARGUMENTS))
+            unseen = batch.opaque and not key.startswith((*READ_LATE, "="))
             if key in batch.reads or unseen or (key == CPUS and batch.native):
                 return key.lstrip("=")
         return None
@@ -105,9 +107,11 @@ class Shelf:
         return ModuleSpec(name, _Loader(lambda: self._take_down(name)))  # type: ignore[arg-type]
 
     def _staleness(self, name: str, package: Package) -> str | None:
-        spec = resolve(name)
-        if (spec and spec.origin) != package.origin:
-            return "the script now finds another copy of it"
+        for top in self._with_needs(name) - self.taken:
+            spec = resolve(top)
+            moved = spec is not None and spec.origin != self.packages[top].origin
+            if moved or top in sys.modules:
+                return f"the script finds another copy of `{top}`"
         conflict = self.conflict(package.batches[0], conditions())
         return conflict and f"the script changes {conflict} before importing it"
 
@@ -154,6 +158,8 @@ def _replay(batch: Batch) -> None:
     for fd, text in batch.output.items():
         with contextlib.suppress(OSError):
             os.write(fd, text)
+    for action in batch.deferred:
+        action()
 
 
 def set_variable(key: str, value: str | None) -> None:

@@ -111,11 +111,13 @@ def wait_for_launch(fd: int, shelf: Shelf, journal: Journal, process: Process) -
             raise ImportError(
                 f"remuster preloaded `{module}`, but {reason}; the next attempt will not"
             )
+        # Once it has torch, it may have met its peers, and cannot start again without them.
+        alone = "torch" not in shelf.taken
+        what = "starting this rank again, cold" if alone else "this warm start is void"
         with contextlib.suppress(OSError):
-            os.write(
-                2,
-                f"remuster: starting this rank again, cold: `{module}` was preloaded, but {reason}\n".encode(),
-            )
+            os.write(2, f"remuster: {what}: `{module}` was preloaded, but {reason}\n".encode())
+        if not alone:
+            os._exit(os.EX_TEMPFAIL)
         os.chdir(directory)
         process.restart_cold(environment, b"rank:%s:%s" % (page_path, journal.path.encode()))
 

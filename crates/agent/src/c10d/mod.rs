@@ -19,6 +19,9 @@ use self::table::Table;
 /// All ranks connect at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
+/// As a host, all interfaces.
+pub const EVERYWHERE: &str = "*";
+
 /// One port, bound on loopback and on the address that the user gave the ranks.
 pub struct Port {
     number: u16,
@@ -30,7 +33,9 @@ impl Port {
     pub fn bind(host: &str, number: u16) -> io::Result<Port> {
         let mut addresses: Vec<IpAddr> =
             vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        if host != "localhost" {
+        if host == EVERYWHERE {
+            addresses = vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        } else if host != "localhost" {
             let named =
                 (host.trim_matches(['[', ']']), 0).to_socket_addrs()?.map(|address| address.ip());
             let named: Vec<IpAddr> = named.filter(|ip| !ip.is_unspecified()).collect();
@@ -66,6 +71,11 @@ impl Port {
         self.number
     }
 
+    /// Empties the backlog of a port that is never served.
+    pub(crate) fn turn_away(&self) {
+        self.listeners.iter().for_each(|listener| while listener.accept().is_ok() {});
+    }
+
     /// Stops listening, so that a rank can take the port.
     pub(crate) fn vacate(&mut self) {
         self.listeners.clear();
@@ -76,8 +86,6 @@ impl Port {
         let table = Arc::new(Table::default());
         let mut tasks = JoinSet::new();
         for listener in &self.listeners {
-            // Whoever connected before now belongs to an earlier attempt.
-            while listener.accept().is_ok() {}
             tasks.spawn(accept(
                 tokio::net::TcpListener::from_std(listener.try_clone()?)?,
                 table.clone(),
@@ -100,6 +108,9 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         None,
     )?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
     rustix::net::bind(&socket, &address)?;
     rustix::net::listen(&socket, BACKLOG)?;
     Ok(socket.into())

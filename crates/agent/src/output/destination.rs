@@ -43,6 +43,8 @@ fn write_all(fd: impl AsFd, mut bytes: &[u8]) {
 }
 
 pub enum Stored {
+    /// Where the history goes, once the job is known.
+    Open(Writer),
     History(Record),
     /// For a file under `--log-dir`.
     File {
@@ -53,7 +55,7 @@ pub enum Stored {
 }
 
 struct Disk {
-    history: Writer,
+    history: Option<Writer>,
     lost_bytes: u64,
     /// The open files of one attempt.
     files: (u32, BTreeMap<PathBuf, File>),
@@ -61,12 +63,13 @@ struct Disk {
     warned: bool,
 }
 
-pub fn disk(history: Writer, console: Console) -> io::Result<Arc<Sink<Stored>>> {
+pub fn disk(console: Console) -> io::Result<Arc<Sink<Stored>>> {
     let mut disk =
-        Disk { history, lost_bytes: 0, files: (0, BTreeMap::new()), console, warned: false };
+        Disk { history: None, lost_bytes: 0, files: (0, BTreeMap::new()), console, warned: false };
     Sink::spawn("logs", move |item, dropped_bytes| {
         disk.lost_bytes += dropped_bytes;
         let written = match item {
+            Stored::Open(history) => return disk.history = Some(history),
             Stored::History(record) => disk.append(&record),
             Stored::File { attempt, path, bytes } => disk.append_to_file(attempt, &path, &bytes),
         };
@@ -82,16 +85,17 @@ pub fn disk(history: Writer, console: Console) -> io::Result<Arc<Sink<Stored>>> 
 
 impl Disk {
     fn append(&mut self, record: &Record) -> io::Result<()> {
+        let Some(history) = &mut self.history else { return Ok(()) };
         let mut append = || {
             if self.lost_bytes > 0 {
                 let bytes = notice_line(&format!(
                     "{} bytes of output could not be written here",
                     self.lost_bytes
                 ));
-                self.history.append(&Record { source: Source::Remuster, bytes, ..*record })?;
+                history.append(&Record { source: Source::Remuster, bytes, ..*record })?;
                 self.lost_bytes = 0;
             }
-            self.history.append(record)
+            history.append(record)
         };
         append().inspect_err(|_| self.lost_bytes += record.bytes.len() as u64)
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use remuster_core::Time;
+use remuster_store::Home;
 use remuster_store::log::{Record, Source, Writer};
 
 use self::destination::{Console, Stored};
@@ -43,12 +44,7 @@ impl Output {
         let stderr = destination::console("stderr")?;
         // One destination needs one queue, to keep its order. Two must not stall each other.
         let stdout = if joined { stderr.clone() } else { destination::console("stdout")? };
-        let history = Writer::new(
-            Path::new(&config.logs.history),
-            &config.node,
-            config.logs.history_bytes_max,
-        );
-        let disk = destination::disk(history, stderr.clone())?;
+        let disk = destination::disk(stderr.clone())?;
         Ok(Arc::new(Output {
             config,
             stdout,
@@ -58,10 +54,19 @@ impl Output {
         }))
     }
 
-    /// Shows a message of remuster's own, and keeps it in the log.
-    pub fn notice(&self, attempt: u32, text: &str) {
+    /// Begins to keep what is printed in the history of the job `uid`.
+    pub fn open_history(&self, uid: &str, node: &str) {
+        let logs = Home::new(self.config.logs.home.clone().into()).logs(uid);
+        self.disk
+            .push(Stored::Open(Writer::new(&logs, node, self.config.logs.history_bytes_max)), 0);
+    }
+
+    /// Shows a message of remuster's own and, with `keep`, puts it in the log.
+    pub fn notice(&self, attempt: u32, text: &str, keep: bool) {
         let line = notice_line(text);
-        self.record(attempt, Source::Remuster, &line);
+        if keep {
+            self.record(attempt, Source::Remuster, &line);
+        }
         let length = line.len();
         self.stderr.push((Channel::Stderr, line), length);
     }
@@ -75,8 +80,15 @@ impl Output {
     pub async fn flush(&self, attempt: u32, patience: Duration) {
         let last = Record { time: now(), attempt, source: Source::Remuster, bytes: Vec::new() };
         self.disk.flush(patience, Stored::History(last)).await;
-        self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
+        let whole = self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
         if !Arc::ptr_eq(&self.stdout, &self.stderr) {
+            if !whole {
+                self.notice(
+                    attempt,
+                    "nothing reads standard output, so its end is only in `remuster logs`",
+                    false,
+                );
+            }
             self.stderr.flush(patience, (Channel::Stderr, Vec::new())).await;
         }
     }

@@ -92,9 +92,9 @@ impl<T: Send + 'static> Sink<T> {
         }
     }
 
-    /// Waits until all is written, or nothing has been for `patience`. `last` follows a loss that
-    /// has not been reported yet.
-    pub async fn flush(&self, patience: Duration, last: T) {
+    /// Waits until all is written, or nothing has been for `patience`, and returns whether all is.
+    /// `last` follows a loss that has not been reported yet.
+    pub async fn flush(&self, patience: Duration, last: T) -> bool {
         self.lock().dropping = false;
         if self.lock().dropped_bytes > 0 {
             self.push(last, 0);
@@ -109,7 +109,7 @@ impl<T: Send + 'static> Sink<T> {
                 || (tokio::time::timeout(patience, drained).await.is_err()
                     && self.lock().written == written)
             {
-                return;
+                return bytes == 0;
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::record::{Action, Incident, Summary};
+use remuster_core::record::{Action, Class, Incident, Summary};
 use remuster_core::time::Span;
 
 pub fn span(ms: u64) -> Span {
@@ -50,6 +50,7 @@ fn remedy(incident: &Incident) -> String {
         (Action::Restart, Some(ms)) => format!("restarted, {} down", span(ms)),
         (Action::Restart, None) => "restarting".into(),
         (Action::Fail, _) => "the job failed".into(),
+        (Action::None, _) if incident.class == Class::Watch => "the job went on".into(),
         (Action::None, _) => "the job was stopped first".into(),
     };
     if let Some(steps) = incident.steps_lost {

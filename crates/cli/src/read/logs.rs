@@ -76,7 +76,11 @@ fn check(args: &Args, found: &Found) -> Result<()> {
         )),
         _ => Ok(()),
     };
-    beyond(args.rank, job.world_size, "rank")?;
+    let history =
+        found.database.history(&job.uid).map_err(|error| Error::home(&found.home, error))?;
+    let world_size_max =
+        history.attempts.iter().map(|attempt| attempt.world_size).fold(job.world_size, u32::max);
+    beyond(args.rank, world_size_max, "rank")?;
     beyond(args.attempt.filter(|_| job.phase.has_ended() || !args.follow), job.attempts, "attempt")
 }
 

@@ -12,20 +12,20 @@ use remuster_store::{Database, Home, Listed};
 use crate::error::{self, Error, Result};
 
 #[derive(clap::Args)]
-struct Which {
+pub struct Which {
     /// A job's name, or the start of its UID [default: the newest job]
     #[arg(value_name = "NAME")]
-    name: Option<String>,
+    pub name: Option<String>,
 }
 
-struct Found {
+pub struct Found {
     home: Home,
     database: Database,
-    job: Listed,
+    pub job: Listed,
 }
 
 impl Which {
-    fn find(&self) -> Result<Found> {
+    pub fn find(&self) -> Result<Found> {
         let home = error::home()?;
         let found = Database::open_existing(&home).and_then(|database| {
             let Some(database) = database else { return Ok(None) };
@@ -46,10 +46,10 @@ impl Which {
     }
 }
 
-fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
 }
 
-fn print_lines(lines: &[String]) -> io::Result<()> {
+pub fn print_lines(lines: &[String]) -> io::Result<()> {
     writeln!(io::stdout(), "{}", remuster_core::record::printable(&lines.join("\n")))
 }

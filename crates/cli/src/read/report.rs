@@ -54,8 +54,12 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
         format!("ranks:    {}", job.world_size),
         format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
     ];
+    let mut nodes: Vec<&str> = job.ranks.iter().map(|place| &*place.node).collect();
+    nodes.dedup();
+    lines.extend((!nodes.is_empty()).then(|| format!("nodes:    {}", nodes.join(", "))));
+    lines.extend((!job.spares.is_empty()).then(|| format!("spares:   {}", job.spares.join(", "))));
     if !attempt_history.is_empty() {
-        let header = ["ATTEMPT", "STARTED", "TIME", "STEPS", "START"].map(String::from);
+        let header = ["ATTEMPT", "STARTED", "TIME", "RANKS", "STEPS", "START"].map(String::from);
         lines.push(String::new());
         lines.extend(describe::table(
             &[header].into_iter().chain(attempt_history.iter().map(row)).collect::<Vec<_>>(),
@@ -68,11 +72,12 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
     lines
 }
 
-fn row(attempt: &Attempt) -> [String; 5] {
+fn row(attempt: &Attempt) -> [String; 6] {
     [
         attempt.attempt.to_string(),
         describe::local_time(attempt.started_at_ms),
         attempt.ended_at_ms.map_or("-".into(), |at| Span(at - attempt.started_at_ms).to_string()),
+        attempt.world_size.to_string(),
         attempt.steps.map_or("-".into(), |steps| steps.to_string()),
         match (&attempt.cold_reason, attempt.warm) {
             (Some(reason), _) => format!("cold: {reason}"),

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
+use clap::builder::FalseyValueParser;
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
 use remuster_formats::quantity::duration;
@@ -12,6 +12,7 @@ use remuster_formats::quantity::duration;
 use super::values::{self, Deadline, List, NodeRange, RankCount};
 
 const SHAPE: &str = "Shape";
+const NODES: &str = "Nodes";
 const PROGRAM: &str = "Program";
 const RECOVERY: &str = "Recovery";
 const MEETING: &str = "Where ranks meet";
@@ -33,9 +34,9 @@ pub struct Flags {
     /// Ranks on this machine: a number, auto, cpu, gpu or xpu
     #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, value_name = "N", default_value = "1", value_parser = values::rank_count, help_heading = SHAPE)]
     pub nproc_per_node: RankCount,
-    /// Machines in the job: N or MIN:MAX
-    #[arg(long, env = "PET_NNODES", hide_env = true, value_name = "N", default_value = "1", value_parser = values::node_range, help_heading = SHAPE)]
-    pub nnodes: NodeRange,
+    /// Machines in the job: N or MIN:MAX. Any more are parked as spares [default: 1]
+    #[arg(long, env = "PET_NNODES", hide_env = true, value_name = "N", value_parser = values::node_range, help_heading = SHAPE)]
+    pub nnodes: Option<NodeRange>,
     /// This machine's place among them
     #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", hide_env = true, value_name = "N", help_heading = SHAPE)]
     pub node_rank: Option<u32>,
@@ -43,16 +44,41 @@ pub struct Flags {
     #[arg(long, env = "PET_ROLE", hide_env = true, default_value = "default", help_heading = SHAPE)]
     pub role: String,
     /// Show each rank only its own GPU, and give it LOCAL_RANK=0
-    #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = SHAPE)]
+    #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = SHAPE)]
     pub virtual_local_rank: bool,
 
+    /// This machine's name [default: its host name]
+    #[arg(long, alias = "node_name", env = "REMUSTER_NODE_NAME", value_name = "NAME", value_parser = values::name, help_heading = NODES)]
+    pub node_name: Option<String>,
+    /// Rehearse: present this machine as this many nodes, named n0, n1 and so on
+    #[arg(long, alias = "local_nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = NODES)]
+    pub local_nodes: Option<u32>,
+    /// With --local-nodes, park this many more
+    #[arg(long, value_name = "N", default_value = "0", value_parser = values::count, help_heading = NODES)]
+    pub spares: u32,
+    /// A node that is silent for this long is lost [default: 15s]
+    #[arg(long, value_name = "DURATION", value_parser = values::lease, help_heading = NODES)]
+    pub lease: Option<Duration>,
+    /// Kill this node's ranks when it has not reached the controller for a whole lease
+    #[arg(long, alias = "stop_on_lease_end", help_heading = NODES)]
+    pub stop_on_lease_end: bool,
+    /// How long to wait for enough nodes, at the start and after losing one [default: 10m]
+    #[arg(long, alias = "join_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = NODES)]
+    pub join_timeout: Option<Duration>,
+    /// A shell command that must succeed on a node before the job and after each fault; repeatable
+    #[arg(long, value_name = "COMMAND", help_heading = NODES)]
+    pub probe: Vec<OsString>,
+    /// How long probes may take
+    #[arg(long, alias = "probe_timeout", value_name = "DURATION", default_value = "60s", value_parser = values::positive_duration, help_heading = NODES)]
+    pub probe_timeout: Duration,
+
     /// Run SCRIPT as a module, like `python -m`
-    #[arg(long, short, env = "PET_MODULE", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = PROGRAM)]
+    #[arg(long, short, env = "PET_MODULE", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = PROGRAM)]
     pub module: bool,
     /// Run SCRIPT as a program of its own, in any language
-    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = PROGRAM)]
+    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = PROGRAM)]
     pub no_python: bool,
-    #[arg(long, alias = "run_path", env = "PET_RUN_PATH", value_parser = BoolishValueParser::new(), hide = true)]
+    #[arg(long, alias = "run_path", env = "PET_RUN_PATH", value_parser = FalseyValueParser::new(), hide = true)]
     pub run_path: bool,
 
     /// Restart exactly this often at most [default: 3, refilled by progress]
@@ -64,7 +90,7 @@ pub struct Flags {
     /// No progress for this long is a hang; `off` never sees one [default: learned, and patient]
     #[arg(long, alias = "hang_timeout", value_name = "DURATION", value_parser = values::deadline, help_heading = RECOVERY)]
     pub hang_timeout: Option<Deadline>,
-    /// No first progress this long after a start is a hang [default: only if idle for 10m]
+    /// No first progress this long after a start is a hang [default: none]
     #[arg(long, alias = "startup_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
     pub startup_timeout: Option<Duration>,
     /// How long ranks have to stop before they are killed [default: 30s]
@@ -84,24 +110,27 @@ pub struct Flags {
     pub signals_to_handle: List<Signal>,
 
     /// Meet on a free port of this machine, whatever other flags say
-    #[arg(long, env = "PET_STANDALONE", hide_env = true, value_parser = BoolishValueParser::new(), help_heading = MEETING)]
+    #[arg(long, env = "PET_STANDALONE", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = MEETING)]
     pub standalone: bool,
-    /// The ranks' MASTER_ADDR, with --master-port [default: 127.0.0.1]
+    /// Where node 0 is [default: 127.0.0.1]
     #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
     pub master_addr: Option<String>,
-    /// The ranks' MASTER_PORT [default: a free one for each attempt]
+    /// Its port: with one node the ranks' MASTER_PORT, with several the controller's
     #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", hide_env = true, value_name = "PORT", help_heading = MEETING)]
     pub master_port: Option<u16>,
-    /// This machine's address, as ranks should use it
+    /// This machine's address for the ranks [default: the one that leads to the controller]
     #[arg(long, alias = "local_addr", env = "PET_LOCAL_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
     pub local_addr: Option<String>,
-    /// With `static`, the endpoint gives MASTER_ADDR and MASTER_PORT
+    /// With `static`, node 0 hosts the controller; otherwise the node at the endpoint does
     #[arg(long, alias = "rdzv_backend", env = "PET_RDZV_BACKEND", hide_env = true, value_name = "NAME", default_value = "static", help_heading = MEETING)]
     pub rdzv_backend: String,
     /// Where the machines of a job meet
     #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", hide_env = true, value_name = "HOST:PORT", default_value = "", hide_default_value = true, help_heading = MEETING)]
     pub rdzv_endpoint: String,
-    /// The ranks' TORCHELASTIC_RUN_ID
+    /// KEY=VALUE pairs, of which join_timeout, timeout, last_call_timeout and is_host are used
+    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, help_heading = MEETING)]
+    pub rdzv_conf: String,
+    /// The same on all nodes of a job; the ranks' TORCHELASTIC_RUN_ID
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", hide_env = true, value_name = "ID", help_heading = MEETING)]
     pub rdzv_id: Option<String>,
 
@@ -150,8 +179,6 @@ struct Idle {
     exit_barrier_timeout: Option<Duration>,
     #[arg(long, alias = "start_method", env = "PET_START_METHOD", hide = true, value_parser = ["spawn", "fork", "forkserver"])]
     start_method: Option<String>,
-    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide = true)]
-    rdzv_conf: Option<String>,
     #[arg(long, alias = "event_log_handler", env = "PET_EVENT_LOG_HANDLER", hide = true)]
     event_log_handler: Option<String>,
     #[arg(long, alias = "logs_specs", hide = true)]
@@ -171,6 +198,8 @@ impl Flags {
     /// Says which of the given flags do nothing, and why.
     pub fn notices(&self) -> impl Iterator<Item = String> {
         let idle = &self.idle;
+        let used = ["", "join_timeout", "timeout", "last_call_timeout", "is_host"];
+        let unknown = |item: &str| !used.contains(&item.split('=').next().unwrap_or("").trim());
         let notices = [
             (idle.monitor_interval.is_some(), "--monitor-interval", "exits are seen at once"),
             (
@@ -183,7 +212,16 @@ impl Flags {
                 "--start-method",
                 "restarts are forked wherever that is safe",
             ),
-            (idle.rdzv_conf.is_some(), "--rdzv-conf", "remuster's controller does the rendezvous"),
+            (
+                self.rdzv_conf.split(',').any(unknown),
+                "part of --rdzv-conf",
+                "see `remuster run --help`",
+            ),
+            (
+                self.rdzv_backend.starts_with("etcd"),
+                "etcd",
+                "the node at --rdzv-endpoint hosts the rendezvous",
+            ),
             (
                 idle.event_log_handler.is_some(),
                 "--event-log-handler",

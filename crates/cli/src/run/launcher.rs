@@ -1,18 +1,13 @@
-//! The foreground process. It passes signals on, and starts the controller or the agent again if
-//! either dies.
+//! The foreground process. It passes signals on, and starts the controller or an agent again if
+//! one dies.
 //!
 //! It and the agent each clean up if the other is killed, so that no rank outlives the job.
 
-use std::io::{self, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use remuster_agent::config::Control;
+use remuster_agent::config::{Config, Control, Farewell};
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_controller::Outcome;
@@ -20,14 +15,28 @@ use remuster_core::Signal;
 use remuster_core::node::End;
 use tokio::time::{Instant, sleep_until};
 
-use super::plan::Plan;
-use crate::error::{Result, say};
+use super::helper::Helper;
+use super::plan::{Host, Plan};
+use crate::error::say;
+use crate::internal::ControllerConfig;
 
-/// Above this many deaths in a minute, an agent or a controller is not going to work.
+/// An agent that dies this often in a minute is not going to work.
 const AGENT_DEATHS_MAX: usize = 20;
-/// A controller that has died this soon after starting is given this long before the next try.
+/// A controller that is killed this soon after it started is not replaced before then.
 const CONTROLLER_PAUSE: Duration = Duration::from_millis(200);
-const OUTCOME_TIMEOUT: Duration = Duration::from_secs(60);
+/// One that fails by itself has said why, and is likely to fail again.
+const CONTROLLER_FAILURE_PAUSE: Duration = Duration::from_secs(5);
+const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub enum Ending {
+    Job(Box<Outcome>),
+    /// The job goes on without this node, which was interrupted by the signal if there is one.
+    Left {
+        reason: String,
+        signal: Option<Signal>,
+    },
+    SecretRefused,
+}
 
 /// From here on, signals wait for [`supervise`] instead of killing this process.
 pub fn catch_signals(ending: &[Signal]) -> io::Result<Signals> {
@@ -35,107 +44,109 @@ pub fn catch_signals(ending: &[Signal]) -> io::Result<Signals> {
     Signals::catch(Signal::ENDING.iter().chain(&others).chain(ending).copied())
 }
 
-pub async fn supervise(plan: Plan, mut signals: Signals) -> Result<Outcome> {
+pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> {
     process::adopt_orphans()?;
-    // The socket outlives any one controller, so the agent can always connect at once.
-    let listener =
-        UnixListener::bind_addr(&SocketAddr::from_abstract_name(&plan.agent.controller)?)?;
-    // A shell that has replaced itself with this process may have left children to it.
-    let foreign = process::children(std::process::id());
     let mut launcher = Launcher {
         plan,
-        listener,
-        foreign,
+        // A shell that has replaced itself with this process may have left children to it.
+        foreign: process::children(std::process::id()),
         controller: None,
         controller_at: Instant::now(),
-        agent: None,
-        agent_deaths: Vec::new(),
+        agents: plan
+            .agents
+            .iter()
+            .map(|config| Agent { config: config.clone(), helper: None, deaths: Vec::new() })
+            .collect(),
         interrupt: None,
+        farewell: None,
+        ended: false,
     };
     launcher.start_controller()?;
-    launcher.start_agent()?;
-    while launcher.agent.is_some() {
+    launcher.agents.iter_mut().try_for_each(|agent| agent.start(None))?;
+    while launcher.has_work() {
+        let spoken = async {
+            Some(launcher.controller.as_ref()?.speaks().await.ok()?).filter(|&spoken| spoken)
+        };
         tokio::select! {
             signal = signals.next() => launcher.handle_signal(signal)?,
-            () = sleep_until(launcher.controller_at), if launcher.controller.is_none() => launcher.start_controller()?,
+            Some(_) = spoken, if !launcher.ended => launcher.handle_end(),
+            () = sleep_until(launcher.controller_at), if plan.host.is_some() && launcher.controller.is_none() => launcher.start_controller()?,
         }
     }
-    let outcome = launcher.dismiss_controller().or_else(|_| launcher.dismiss_controller());
-    Ok(outcome.map_err(|error| {
-        io::Error::other(format!("the controller did not say how the job ended: {error}"))
-    })?)
+    launcher.finish()
 }
 
-struct Helper {
-    pid: u32,
-    socket: UnixStream,
+struct Agent {
+    config: Config,
+    helper: Option<Helper>,
+    deaths: Vec<Instant>,
 }
 
-impl Helper {
-    fn start(
-        role: &str,
-        kept: &[BorrowedFd<'_>],
-        configure: impl FnOnce(&mut Command),
-    ) -> io::Result<Helper> {
-        let (socket, theirs) = UnixStream::pair()?;
-        // This path still works after the binary has been upgraded or removed.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("remuster").args([role, "--launcher-fd", &theirs.as_raw_fd().to_string()]);
-        configure(&mut command);
-        let pid = process::spawn(&mut command, &[kept, &[theirs.as_fd()]].concat(), false)?;
-        Ok(Helper { pid, socket })
-    }
-
-    /// A helper that cannot be written to has died, which its exit will show.
-    fn send(&self, message: &impl serde::Serialize) {
-        if let Ok(line) = serde_json::to_string(message) {
-            let _ = (&self.socket).write_all(format!("{line}\n").as_bytes());
-        }
+impl Agent {
+    fn start(&mut self, interrupt: Option<Signal>) -> io::Result<()> {
+        self.config.incarnation += 1;
+        let helper = self.helper.insert(Helper::start("agent", &self.config, &[])?);
+        interrupt.into_iter().for_each(|signal| helper.send(&Control::Interrupt(signal)));
+        Ok(())
     }
 }
 
-struct Launcher {
-    plan: Plan,
-    listener: UnixListener,
+struct Launcher<'a> {
+    plan: &'a Plan,
     foreign: Vec<u32>,
     controller: Option<Helper>,
     /// The earliest time to start another controller.
     controller_at: Instant,
-    agent: Option<Helper>,
-    agent_deaths: Vec<Instant>,
+    agents: Vec<Agent>,
     interrupt: Option<Signal>,
+    /// From the last agent to exit.
+    farewell: Option<Farewell>,
+    /// The controller has said that the job is over.
+    ended: bool,
 }
 
-impl Launcher {
+impl Launcher<'_> {
+    fn has_work(&self) -> bool {
+        // With a controller that cannot start, an interrupt is the only way out.
+        let hosting = self.plan.host.is_some()
+            && !self.ended
+            && (self.controller.is_some() || self.interrupt.is_none());
+        hosting || self.helpers().next().is_some()
+    }
+
+    fn helpers(&self) -> impl Iterator<Item = &Helper> {
+        self.agents.iter().filter_map(|agent| agent.helper.as_ref())
+    }
+
     fn start_controller(&mut self) -> io::Result<()> {
+        let Some(Host { uid, listeners, .. }) = &self.plan.host else { return Ok(()) };
         self.controller_at = Instant::now() + CONTROLLER_PAUSE;
-        let helper = Helper::start("controller", &[self.listener.as_fd()], |command| {
-            command.args([
-                "--listener-fd",
-                &self.listener.as_raw_fd().to_string(),
-                "--job",
-                &self.plan.uid,
-            ]);
-            command
-                .args(["--log-bytes-max", &self.plan.home_log_bytes_max.to_string(), "--home"])
-                .arg(self.plan.home.path());
-            command.stdin(Stdio::null()).stdout(Stdio::null());
-        })?;
-        self.controller = Some(helper);
+        let config = ControllerConfig {
+            home: self.plan.home.path().into(),
+            job: uid.clone(),
+            log_bytes_max: self.plan.home_log_bytes_max,
+            local_listeners: listeners.local.iter().map(AsRawFd::as_raw_fd).collect(),
+            remote_listener: listeners
+                .remote
+                .as_ref()
+                .map(|(listener, secret)| (listener.as_raw_fd(), secret.clone())),
+        };
+        let kept = listeners
+            .local
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(listeners.remote.iter().map(|(listener, _)| listener.as_fd()));
+        let controller = self.controller.insert(Helper::start(
+            "controller",
+            &config,
+            &kept.collect::<Vec<_>>(),
+        )?);
+        self.interrupt.iter().for_each(|signal| controller.send(signal));
         Ok(())
     }
 
-    fn start_agent(&mut self) -> io::Result<()> {
-        self.plan.agent.incarnation += 1;
-        let agent = Helper::start("agent", &[], |_| {})?;
-        agent.send(&self.plan.agent);
-        self.interrupt.iter().for_each(|&signal| agent.send(&Control::Interrupt(signal)));
-        self.agent = Some(agent);
-        Ok(())
-    }
-
-    fn tell_agent(&self, control: Control) {
-        self.agent.iter().for_each(|agent| agent.send(&control));
+    fn tell_agents(&self, control: Control) {
+        self.helpers().for_each(|agent| agent.send(&control));
     }
 
     fn handle_signal(&mut self, signal: Signal) -> io::Result<()> {
@@ -143,65 +154,114 @@ impl Launcher {
             CHILD => return self.reap(),
             FILE_TOO_LARGE => {}
             Signal::TSTP => {
-                self.tell_agent(Control::Suspend);
+                self.tell_agents(Control::Suspend);
                 process::signal(std::process::id(), Signal::STOP);
             }
-            Signal::CONT => self.tell_agent(Control::Resume),
+            Signal::CONT => self.tell_agents(Control::Resume),
             // Only a person repeats this. Schedulers repeat SIGTERM, and still mean the grace period.
-            Signal::INT if self.interrupt == Some(Signal::INT) => self.tell_agent(Control::Kill),
+            Signal::INT if self.interrupt == Some(Signal::INT) => self.tell_agents(Control::Kill),
             _ if self.plan.ending.contains(&signal) => {
                 let first = *self.interrupt.get_or_insert(signal);
-                self.tell_agent(Control::Interrupt(first));
+                self.controller.iter().for_each(|controller| controller.send(&first));
+                self.tell_agents(Control::Interrupt(first));
             }
-            _ => self.tell_agent(Control::Forward(signal)),
+            _ => self.tell_agents(Control::Forward(signal)),
         }
         Ok(())
+    }
+
+    fn handle_end(&mut self) {
+        self.ended = true;
+        // An agent that was lost by freezing would never hear of it.
+        let frozen = self
+            .helpers()
+            .filter(|agent| process::stat(agent.pid).is_some_and(|stat| stat.state == 'T'));
+        frozen.for_each(|agent| process::signal(agent.pid, Signal::KILL));
     }
 
     fn reap(&mut self) -> io::Result<()> {
         while let Some((pid, end)) = process::reap() {
-            if self.controller.take_if(|controller| controller.pid == pid).is_some() {
-                // One that fails by itself has said why, and is likely to fail again.
-                if matches!(end, End::Code(_)) {
-                    self.controller_at = Instant::now() + 25 * CONTROLLER_PAUSE;
-                }
-            } else if self.agent.take_if(|agent| agent.pid == pid).is_some() && end != End::Code(0)
+            if self.controller.take_if(|controller| controller.pid == pid).is_some()
+                && matches!(end, End::Code(_))
             {
-                self.replace_agent()?;
+                self.controller_at = Instant::now() + CONTROLLER_FAILURE_PAUSE;
+            }
+            if let Some(index) = self
+                .agents
+                .iter()
+                .position(|agent| agent.helper.as_ref().is_some_and(|helper| helper.pid == pid))
+            {
+                self.agent_exited(index, end)?;
             }
         }
         Ok(())
     }
 
-    fn replace_agent(&mut self) -> io::Result<()> {
-        let spared = [
-            &self.foreign[..],
-            self.controller.as_ref().map(|controller| controller.pid).as_slice(),
-        ]
-        .concat();
-        let left = process::sweep(&spared, self.plan.agent.kill_timeout);
-        self.agent_deaths.retain(|at| at.elapsed() < Duration::from_secs(60));
-        self.agent_deaths.push(Instant::now());
-        if !left.is_empty() {
-            say(&format!("remuster: the agent died, and its processes {left:?} outlived SIGKILL"));
-        } else if self.agent_deaths.len() < AGENT_DEATHS_MAX {
-            self.start_agent()?;
+    fn agent_exited(&mut self, index: usize, end: End) -> io::Result<()> {
+        let helper = self.agents[index].helper.take();
+        self.farewell =
+            helper.and_then(|helper| helper.last_word(LAST_WORD_TIMEOUT).ok()).flatten();
+        let spared: Vec<u32> = self
+            .helpers()
+            .chain(&self.controller)
+            .map(|helper| helper.pid)
+            .chain(self.foreign.clone())
+            .collect();
+        let agent = &mut self.agents[index];
+        let node = &agent.config.node;
+        if end == End::Code(0) {
+            match &self.farewell {
+                Some(Farewell::Dismissed { reason, rejoin: true }) => {
+                    say(&format!("remuster: {node}: {reason}; joining again"))
+                }
+                Some(Farewell::Dismissed { reason, .. })
+                    if self.plan.host.is_some() && self.interrupt.is_none() =>
+                {
+                    return Ok(say(&format!("remuster: {node}: {reason}")));
+                }
+                _ => return Ok(()),
+            }
+        } else if let left @ [_, ..] = &process::sweep(&spared, agent.config.kill_timeout)[..] {
+            say(&format!(
+                "remuster: the agent of {node} died, and its processes {left:?} outlived SIGKILL"
+            ));
+            return Ok(());
         }
-        Ok(())
+        agent.deaths.retain(|at| at.elapsed() < Duration::from_secs(60));
+        agent.deaths.push(Instant::now());
+        if self.ended || agent.deaths.len() >= AGENT_DEATHS_MAX {
+            Ok(())
+        } else {
+            agent.start(self.interrupt)
+        }
     }
 
-    fn dismiss_controller(&mut self) -> io::Result<Outcome> {
+    fn finish(mut self) -> io::Result<Ending> {
+        if self.plan.host.is_some() {
+            let outcome = self.dismiss_controller().or_else(|_| self.dismiss_controller());
+            return outcome.map(Ending::Job).map_err(|error| {
+                io::Error::other(format!("the controller did not say how the job ended: {error}"))
+            });
+        }
+        Ok(match self.farewell {
+            Some(Farewell::Outcome(json)) => Ending::Job(serde_json::from_str(&json)?),
+            Some(Farewell::SecretRefused) => Ending::SecretRefused,
+            Some(Farewell::Dismissed { reason, .. }) => {
+                Ending::Left { reason, signal: self.interrupt }
+            }
+            None => {
+                Ending::Left { reason: "this node has left the job".into(), signal: self.interrupt }
+            }
+        })
+    }
+
+    fn dismiss_controller(&mut self) -> io::Result<Box<Outcome>> {
         if self.controller.is_none() {
             self.start_controller()?;
         }
-        let Helper { pid, mut socket } = self.controller.take().ok_or(io::ErrorKind::NotFound)?;
-        let mut json = Vec::new();
-        let read = socket
-            .shutdown(Shutdown::Write)
-            .and_then(|()| socket.set_read_timeout(Some(OUTCOME_TIMEOUT)))
-            .and_then(|()| socket.read_to_end(&mut json));
-        process::kill_and_reap(pid);
-        read?;
-        Ok(serde_json::from_slice(&json)?)
+        let controller = self.controller.take().ok_or(io::ErrorKind::NotFound)?;
+        let outcome = controller.last_word(LAST_WORD_TIMEOUT);
+        process::kill_and_reap(controller.pid);
+        outcome
     }
 }

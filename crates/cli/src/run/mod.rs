@@ -1,7 +1,9 @@
-//! `remuster run`: checks its input, then sees a controller and an agent through the job.
+//! `remuster run`: checks its input, then sees this machine's part of a job through.
 
 mod flags;
+mod helper;
 mod launcher;
+mod meeting;
 mod plan;
 mod program;
 mod summary;
@@ -10,24 +12,53 @@ mod values;
 use std::process::ExitCode;
 
 pub use flags::Flags;
-use remuster_core::record::Phase;
+use remuster_core::Signal;
+use remuster_core::record::{Phase, Summary};
+use remuster_store::{Database, StoreError};
 
+use self::launcher::Ending;
+use self::plan::Plan;
 use crate::error::{self, Result, say};
 
 pub fn main(flags: Flags) -> Result<ExitCode> {
     let home = error::home()?;
-    let outcome = crate::internal::runtime(c"remuster")?.block_on(async {
+    let (plan, ending) = crate::internal::runtime(c"remuster")?.block_on(async {
         let signals = launcher::catch_signals(&flags.signals_to_handle)?;
-        let plan = plan::Plan::prepare(&flags, &home)?;
+        let plan = Plan::prepare(&flags, &home)?;
         for notice in flags.notices() {
             say(&format!("remuster: {notice}"));
         }
-        launcher::supervise(plan, signals).await
+        let ending = launcher::supervise(&plan, signals).await?;
+        Result::Ok((plan, ending))
     })?;
-    summary::print(&outcome);
-    Ok(match (outcome.summary.phase, outcome.summary.signal) {
-        (Phase::Completed, _) => ExitCode::SUCCESS,
-        (_, Some(signal)) => ExitCode::from(128 + signal.0 as u8),
-        _ => ExitCode::FAILURE,
-    })
+    let by_signal = |signal: Option<Signal>| {
+        signal.map_or(ExitCode::FAILURE, |signal| ExitCode::from(128 + signal.0 as u8))
+    };
+    match ending {
+        Ending::Job(outcome) => {
+            // The job's result stands even if its logs here cannot be listed.
+            let _ = list_own_logs(&plan, &outcome.summary);
+            summary::print(&outcome);
+            Ok(if outcome.summary.phase == Phase::Completed {
+                ExitCode::SUCCESS
+            } else {
+                by_signal(outcome.summary.signal)
+            })
+        }
+        Ending::Left { reason, signal } => {
+            say(&format!("remuster: {reason}"));
+            Ok(by_signal(signal))
+        }
+        Ending::SecretRefused => Err(meeting::secret_refused(&home)),
+    }
+}
+
+/// Lets `remuster logs` find this node's part of a job whose controller has another home.
+fn list_own_logs(plan: &Plan, job: &Summary) -> std::result::Result<(), StoreError> {
+    if plan.home.hosts(&job.uid) {
+        return Ok(());
+    }
+    let mut database = Database::open(&plan.home)?;
+    database.adopt(job)?;
+    database.retire(&job.uid, plan.home_log_bytes_max)
 }

@@ -1,13 +1,11 @@
 //! Turns flags into a recorded job and an agent's configuration. All bad input is caught here.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use remuster_agent::c10d::Port;
-use remuster_agent::config::{Config, Logs, Store, visible_devices};
+use remuster_agent::config::{Config, Logs, visible_devices};
 use remuster_agent::python;
 use remuster_agent::redact::Redactor;
 use remuster_core::signature::Signature;
@@ -17,49 +15,74 @@ use remuster_formats::{quantity, signatures};
 use remuster_store::{Database, Home, Liveness, host_name};
 use tempfile::TempDir;
 
-use super::values::{self, Deadline};
+use super::meeting::{self, Listeners, Meeting};
+use super::values::Deadline;
 use super::{Flags, program};
 use crate::error::{Error, Result};
 
 const GRACE_DEFAULT: Duration = Duration::from_secs(30);
-const STATIC_PORT_DEFAULT: u16 = 29500;
 
 pub struct Plan {
-    pub uid: String,
     pub home: Home,
     pub home_log_bytes_max: u64,
-    pub agent: Config,
+    /// Present if this launcher runs the controller.
+    pub host: Option<Host>,
+    pub agents: Vec<Config>,
     /// The signals that end the job.
     pub ending: Vec<Signal>,
-    _alive: Liveness,
     _scratch: TempDir,
+}
+
+pub struct Host {
+    pub uid: String,
+    pub listeners: Listeners,
+    _alive: Liveness,
     /// Kept open so that SQLite does not sync and reopen its log before the controller has it.
     _database: Database,
 }
 
 impl Plan {
     pub fn prepare(flags: &Flags, home: &Home) -> Result<Plan> {
-        check_one_node(flags)?;
+        let nodes = meeting::nodes(flags)?;
         let (program, cold_reason) = program::resolve(flags)?;
         let ranks = program::rank_count(&flags.nproc_per_node)?;
         check_devices(flags, ranks)?;
-        let (store, grace, policy) = (store(flags)?, grace(flags)?, policy(flags, home)?);
+        let (grace, policy) = (grace(flags)?, policy(flags, home)?);
 
         let uid = uuid::Uuid::new_v4().simple().to_string();
-        let own_id = flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static());
+        let Meeting { controller, store, listeners } = Meeting::arrange(flags, &nodes, home, &uid)?;
+        let own_id = nodes.local.is_some()
+            && (flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static()));
         let run_id = if own_id {
             uid.clone()
         } else {
             flags.rdzv_id.clone().unwrap_or_else(|| "none".into())
         };
-        let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
-        let python_path =
-            python::unpack(&home.python(), &uid).map_err(|error| Error::home(home, error))?;
+        home.create().map_err(|error| Error::home(home, error))?;
         let scratch = scratch(home)?;
+        // PYTHONPATH has no way to hold a colon.
+        let parent = if home.path().to_string_lossy().contains(':') {
+            scratch.path().join("python")
+        } else {
+            home.python()
+        };
+        let python_path =
+            python::unpack(&parent, &uid).map_err(|error| Error::home(home, error))?;
         let agent = Config {
-            node: host_name(),
+            node: flags.node_name.clone().unwrap_or_else(host_name),
+            launcher: uid[..8].to_owned(),
             incarnation: 0,
-            controller: format!("remuster/{uid}"),
+            claim: flags.node_rank.filter(|_| flags.rdzv_backend == "static"),
+            controller,
+            job: listeners.is_some().then(|| uid.clone()),
+            has_peers: nodes.several(),
+            share: (0, 1),
+            address: flags.local_addr.clone(),
+            join_timeout: nodes.join_timeout,
+            lease: nodes.lease,
+            stop_on_lease_end: flags.stop_on_lease_end,
+            probes: flags.probe.clone(),
+            probe_timeout: flags.probe_timeout,
             program,
             ranks,
             role: flags.role.clone(),
@@ -68,54 +91,72 @@ impl Plan {
             cold_reason,
             grace,
             kill_timeout: flags.kill_timeout,
-            logs: logs(flags, home.logs(&uid), &run_id)?,
-            run_id,
+            logs: logs(flags, home, &run_id)?,
+            run_id: run_id.clone(),
             python_path: python_path.into(),
-            scratch: scratch.path().into(),
+            scratch: scratch.path().join("agent").into(),
+        };
+        let agents = match flags.local_nodes {
+            Some(active) => local_agents(&agent, active, active + flags.spares, flags)?,
+            None => vec![agent],
         };
 
         let redactor = Redactor::from_environment();
         let spec = JobSpec {
             name: flags.name.clone().unwrap_or_else(|| default_name(flags, &uid)),
-            uid: uid.clone(),
+            uid,
             command: flags
                 .command
                 .iter()
                 .map(|word| redactor.text(word.as_encoded_bytes()))
                 .collect(),
-            nodes: 1,
+            run_id,
+            nodes,
             ranks_per_node: ranks,
             policy,
         };
-        let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
-        database.submit(&Job::new(spec, remuster_controller::wall_clock())).map_err(|error| {
-            home.discard(&uid);
-            Error::home(home, error)
-        })?;
         Ok(Plan {
-            uid,
             home: home.clone(),
             home_log_bytes_max: flags.home_log_limit,
-            agent,
+            host: listeners.map(|listeners| submit(spec, listeners, home)).transpose()?,
+            agents,
             ending: Signal::ENDING.iter().chain(&flags.signals_to_handle).copied().collect(),
-            _alive: alive,
             _scratch: scratch,
-            _database: database,
         })
     }
 }
 
-fn check_one_node(flags: &Flags) -> Result<()> {
-    if flags.nnodes.max > 1 {
-        return Err(Error::input("this version runs a job on one machine", "leave out --nnodes"));
-    }
-    match flags.node_rank {
-        Some(rank @ 1..) if flags.is_static() => Err(Error::input(
-            format!("--node-rank is {rank}, but the job has one node"),
-            "count nodes from 0",
-        )),
-        _ => Ok(()),
-    }
+fn submit(spec: JobSpec, listeners: Listeners, home: &Home) -> Result<Host> {
+    let uid = spec.uid.clone();
+    let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
+    let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
+    database.submit(&Job::new(spec, remuster_controller::wall_clock())).map_err(|error| {
+        home.discard(&uid);
+        Error::home(home, error)
+    })?;
+    Ok(Host { uid, listeners, _alive: alive, _database: database })
+}
+
+/// The agents of a rehearsal. The first `active` ask for their node ranks, and the rest park.
+fn local_agents(first: &Config, active: u32, count: u32, flags: &Flags) -> Result<Vec<Config>> {
+    let agent = |index| {
+        let node = format!("n{index}");
+        let logs = if index == 0 {
+            first.logs.clone()
+        } else {
+            logs(flags, &Home::new(first.logs.home.clone().into()), &first.run_id)?
+        };
+        let scratch = Path::new(&first.scratch).with_file_name(&node).into();
+        Ok(Config {
+            node,
+            claim: (index < active).then_some(index),
+            share: (index, count),
+            logs,
+            scratch,
+            ..first.clone()
+        })
+    };
+    (0..count).map(agent).collect()
 }
 
 fn check_devices(flags: &Flags, ranks: u32) -> Result<()> {
@@ -144,43 +185,6 @@ fn default_name(flags: &Flags, uid: &str) -> String {
         .take(64)
         .collect();
     format!("{stem}-{}", &uid[..6])
-}
-
-fn store(flags: &Flags) -> Result<Store> {
-    let (host, port) = if !flags.is_static() {
-        (flags.local_addr.as_deref().filter(|host| !host.is_empty()).unwrap_or("localhost"), None)
-    } else if flags.rdzv_endpoint.is_empty() {
-        (
-            flags.master_addr.as_deref().unwrap_or("127.0.0.1").trim_matches(['[', ']']),
-            flags.master_port,
-        )
-    } else {
-        let bad = || {
-            Error::input(format!("--rdzv-endpoint is `{}`", flags.rdzv_endpoint), "write HOST:PORT")
-        };
-        let (host, port) = values::endpoint(&flags.rdzv_endpoint).ok_or_else(bad)?;
-        (host, port.or(Some(STATIC_PORT_DEFAULT)))
-    };
-    let port = port.filter(|&port| port != 0);
-    if let Err(error) = Port::bind(host, port.unwrap_or(0)) {
-        let number = port.unwrap_or(0);
-        return Err(match error.kind() {
-            ErrorKind::AddrInUse => Error::input(
-                format!("port {number} is already in use"),
-                "choose another, or leave the port out and remuster takes a free one",
-            ),
-            ErrorKind::PermissionDenied => Error::input(
-                format!("cannot listen on port {number}: {error}"),
-                "choose a port above 1023",
-            ),
-            _ => Error::input(
-                format!("cannot listen on {host}: {error}"),
-                "name an address of this machine, or leave it out",
-            ),
-        });
-    }
-    let served = env::var("TORCH_DISABLE_SHARE_RDZV_TCP_STORE").as_deref() != Ok("1");
-    Ok(Store { host: host.to_owned(), port, served })
 }
 
 fn grace(flags: &Flags) -> Result<Duration> {
@@ -235,7 +239,7 @@ fn scratch(home: &Home) -> Result<TempDir> {
         .map_err(|error| Error::home(home, error))
 }
 
-fn logs(flags: &Flags, history: PathBuf, run_id: &str) -> Result<Logs> {
+fn logs(flags: &Flags, home: &Home, run_id: &str) -> Result<Logs> {
     let parent =
         flags.log_dir.as_ref().filter(|parent| !parent.is_empty() && *parent != "/dev/null");
     let template = [
@@ -243,7 +247,7 @@ fn logs(flags: &Flags, history: PathBuf, run_id: &str) -> Result<Logs> {
         env::var("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").ok(),
     ];
     Ok(Logs {
-        history: history.into(),
+        home: home.path().into(),
         history_bytes_max: flags.log_limit,
         directory: parent.map(|parent| run_directory(parent.as_ref(), run_id)).transpose()?,
         redirects: flags.redirects.clone(),

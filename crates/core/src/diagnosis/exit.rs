@@ -7,10 +7,10 @@ use super::{Finding, stack};
 use crate::Signal;
 use crate::node::{End, Exit, RankStatus};
 use crate::record::{Class, Kind};
-use crate::signature::{self, Match, Signature};
+use crate::signature::{self, Match, Signature, WARM_START_VOID};
 
 /// Output further back than this is unlikely to be about the failure. A C++ backtrace, which
-/// follows the message that matters, is not counted.
+/// follows the message that matters, is not counted, nor is source code that `rich` quotes.
 const RECENT_LINES: usize = 20;
 const EVIDENCE_CHARS_MAX: usize = 300;
 /// A traceback this long before an exit was of an error that the program handled.
@@ -44,10 +44,14 @@ pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) 
         }
         End::Code(code) => bare(Kind::Exit, Class::User, format!("exited with code {code}")),
     };
-    // Python exits with 1 after an uncaught error, however long its shutdown takes.
-    let fatal =
-        |raised: &Finding| exit.end == End::Code(1) || raised.ago <= exit.ago + SHUTDOWN_MAX;
-    if let Some(raised) = raised(rank, signatures).filter(fatal) {
+    // A program may print an error and then exit by itself, but it does not crash by itself.
+    let fatal = |raised: &Finding| match exit.end {
+        _ if stack::is_uncaught(&rank.stack) => true,
+        End::Code(code @ ..=128) => code == 1 || raised.ago <= exit.ago + SHUTDOWN_MAX,
+        _ => false,
+    };
+    let void = rank.stderr.lines().last().is_some_and(|line| line.contains(WARM_START_VOID));
+    if let Some(raised) = raised(rank, signatures).filter(|raised| fatal(raised) && !void) {
         return Finding { ago: raised.ago.max(exit.ago), ..raised };
     }
     let (stderr, stdout) = (recent(&rank.stderr), recent(&rank.stdout));
@@ -61,10 +65,11 @@ pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) 
     }
 }
 
-/// The uncaught exception that a rank's standard error ends with.
+/// The exception that ended a rank's script, or else the one that its standard error ends with.
 pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Finding> {
     let ago = rank.traceback_ago?;
-    let Traceback { text, messages } = traceback::last(&rank.stderr)?;
+    let Traceback { text, messages } =
+        traceback::last(if stack::is_uncaught(&rank.stack) { &rank.stack } else { &rank.stderr })?;
     let headline = messages.last()?.lines().next()?;
     let finding = Finding {
         rank: Some(rank.rank),
@@ -90,7 +95,7 @@ fn classed(finding: Finding, found: Match<'_>) -> Finding {
     let kind = match found.class {
         Class::Device => Kind::Device,
         Class::Node => Kind::Node,
-        Class::Planned => Kind::Preempted,
+        Class::Planned if !found.line.contains(WARM_START_VOID) => Kind::Preempted,
         _ => finding.kind,
     };
     let evidence = clip(found.line);
@@ -100,7 +105,9 @@ fn classed(finding: Finding, found: Match<'_>) -> Finding {
 fn recent(output: &str) -> String {
     let mut lines: Vec<&str> = traceback::lines(output)
         .rev()
-        .filter(|line| !line.trim().is_empty() && !line.starts_with("frame #"))
+        .filter(|line| {
+            !line.trim().is_empty() && !line.starts_with("frame #") && !line.starts_with('│')
+        })
         .take(RECENT_LINES)
         .collect();
     lines.reverse();

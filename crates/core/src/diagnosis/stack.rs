@@ -1,7 +1,13 @@
 //! Reads the stacks that Python's `faulthandler` writes, innermost frame first.
 
 fn frames(stack: &str) -> impl DoubleEndedIterator<Item = &str> {
-    stack.lines().filter(|line| line.starts_with("  File \""))
+    let lines = if is_uncaught(stack) { "".lines() } else { stack.lines() };
+    lines.filter(|line| line.starts_with("  File \""))
+}
+
+/// Once a script has died of an exception, its rank reports that in place of a stack.
+pub fn is_uncaught(stack: &str) -> bool {
+    stack.starts_with(super::traceback::HEADER)
 }
 
 /// Where the rank is, in a form that is equal for ranks at the same place.

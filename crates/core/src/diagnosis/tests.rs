@@ -105,6 +105,12 @@ fn only_the_output_that_belongs_to_the_failure_is_evidence() {
         ),
         (rank(0).wrote("t.py: error: unrecognized arguments: -x\n").exited(2, 0), "t.py: error: unrecognized arguments: -x"),
         (rank(0).exited(139, 0), "exited with code 139 (SIGSEGV)"),
+        (rank(0).raised("KeyError: 1", 1000).ended(End::Signal(crate::Signal(6)), 0), "killed by SIGABRT"),
+        (
+            rank(0).raised("KeyError: 1", 1000).with(|r| r.stack = r.stderr.clone()).ended(End::Signal(crate::Signal(6)), 0),
+            "KeyError: 1",
+        ),
+        (rank(0).raised("> File \"t.py\", line 9, in f\n    f()\n\nKeyError: 1", 0).exited(1, 0), "KeyError: 1"),
         // It logged an error that it had handled, and failed for another reason later.
         (rank(0).raised("KeyError: 1", 600_000).exited(3, 0), "exited with code 3"),
     ];

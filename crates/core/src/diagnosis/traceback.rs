@@ -53,8 +53,7 @@ pub(super) fn last(stderr: &str) -> Option<Traceback> {
     let mut messages = Vec::new();
     let mut end = 0;
     for &header in &headers {
-        let first = (header + 1..lines.len())
-            .find(|&i| !lines[i].starts_with(' ') && !lines[i].is_empty())?;
+        let first = (header + 1..lines.len()).find(|&i| names_exception(lines[i]))?;
         let length = lines[first..]
             .iter()
             .take(MESSAGE_LINES_MAX)
@@ -67,6 +66,12 @@ pub(super) fn last(stderr: &str) -> Option<Traceback> {
     let start = *headers.first()?;
     let text = [&[HEADER], &lines[start + 1..end]].concat().join("\n");
     (lines.len() - end <= TRAILING_LINES_MAX).then_some(Traceback { text, messages })
+}
+
+fn names_exception(line: &str) -> bool {
+    let name = line.split(':').next().unwrap_or("");
+    name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_alphanumeric() || "_.<>".contains(c))
 }
 
 fn starts_other_report(line: &str) -> bool {

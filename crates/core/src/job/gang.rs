@@ -1,138 +1,156 @@
 //! The nodes of a job, and the latest that each has reported.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
-use crate::node::{Epoch, NodeStage, NodeStatus, RankStatus};
+use crate::node::{Epoch, NodeId, NodeStage, NodeStatus, RankStatus};
 use crate::planner::Achievement;
 use crate::record::RankPlace;
 use crate::watchdog::Pace;
 
-#[derive(Debug, PartialEq)]
-pub(super) enum Change {
-    /// The status is stale, or from a node that is not in the gang.
-    Ignored,
-    Updated,
-    /// A new agent has taken the place of the one that was running the ranks.
-    Replaced,
-    /// The node is in a later epoch, so the job was reloaded from a store that had missed writes.
-    Ahead,
+/// A node's place in one epoch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Seat {
+    pub node_rank: u32,
+    pub first_rank: u32,
+    pub bad_devices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Member {
-    node_rank: u32,
-    status: NodeStatus,
-    heard_at: Time,
+pub(super) struct Member {
+    pub status: NodeStatus,
+    pub seat: Option<Seat>,
+    pub heard_at: Time,
+    pub joined_at: Time,
+    /// The number of the last fault that has been dealt with.
+    pub faults_seen: u64,
+    /// What this job knows against the node, whatever the ledger's breaker has allowed.
+    pub unfit: Option<String>,
+    pub bad_devices: BTreeSet<String>,
     /// False after a reload, which drops the ranks' output, until the node reports again.
     #[serde(skip)]
-    whole: bool,
+    pub whole: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl Member {
+    pub fn new(now: Time, status: NodeStatus) -> Member {
+        Member {
+            status,
+            seat: None,
+            heard_at: now,
+            joined_at: now,
+            faults_seen: 0,
+            unfit: None,
+            bad_devices: BTreeSet::new(),
+            whole: true,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.status.profile.name
+    }
+
+    pub fn holds_rank(&self, rank: u32) -> bool {
+        self.seat.as_ref().is_some_and(|seat| {
+            (seat.first_rank..seat.first_rank + self.status.profile.ranks).contains(&rank)
+        })
+    }
+
+    /// Whether the ranks of this epoch use `device`: they take the first good ones, one each.
+    pub fn uses(&self, device: &str) -> bool {
+        let (Some(seat), profile) = (&self.seat, &self.status.profile) else { return false };
+        let good = profile.devices.iter().filter(|device| !seat.bad_devices.contains(device));
+        good.take(profile.ranks as usize).any(|used| used == device)
+    }
+
+    /// Stores a later status, and says whether it tells more than that time has passed.
+    pub fn update(&mut self, now: Time, status: NodeStatus) -> bool {
+        let outline = |s: &NodeStatus| {
+            let count = |test: fn(&&RankStatus) -> bool| s.ranks.iter().filter(test).count();
+            let ranks = (
+                s.ranks.len(),
+                count(|r| r.exit.is_some()),
+                count(|r| r.progress.beat_ago.is_some()),
+            );
+            (
+                s.epoch,
+                s.stage,
+                s.probe,
+                s.interrupt,
+                s.aborts,
+                s.faults.last().map(|f| f.number),
+                ranks,
+            )
+        };
+        let news = !self.whole || outline(&status) != outline(&self.status);
+        (self.status, self.heard_at, self.whole) = (status, now, true);
+        news
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Gang {
-    ranks_per_node: u32,
-    epoch: Epoch,
-    store_port: u16,
-    members: BTreeMap<String, Member>,
+    pub epoch: Epoch,
+    pub members: BTreeMap<NodeId, Member>,
+    /// Seated nodes that have gone in this epoch. Their last word tells what they had achieved.
+    pub departed: Vec<Member>,
+    pub formation: Formation,
+}
+
+/// What all nodes of an epoch are told alike.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Formation {
+    pub nodes: u32,
+    pub world_size: u32,
+    pub store_host: String,
+    pub store_port: u16,
+    /// The address of the controller's machine, as other machines see it.
+    pub home_address: String,
 }
 
 impl Gang {
-    pub fn new(ranks_per_node: u32) -> Gang {
-        Gang { ranks_per_node, epoch: Epoch::default(), store_port: 0, members: BTreeMap::new() }
+    pub fn remove(&mut self, id: &NodeId) -> Option<Member> {
+        let member = self.members.remove(id)?;
+        self.departed.extend(member.seat.is_some().then(|| member.clone()));
+        Some(member)
     }
 
-    pub fn update(&mut self, now: Time, mut status: NodeStatus, size_max: u32) -> Change {
-        let node_rank = self.size();
-        let Some(member) = self.members.get_mut(&status.name) else {
-            if node_rank == size_max {
-                return Change::Ignored;
-            }
-            let member = Member { node_rank, status, heard_at: now, whole: true };
-            self.members.insert(member.status.name.clone(), member);
-            return Change::Updated;
-        };
-        let known = &mut member.status;
-        if (status.incarnation, status.sequence) < (known.incarnation, known.sequence) {
-            return Change::Ignored;
-        }
-        let replaced = status.incarnation > known.incarnation;
-        if replaced {
-            // The lost agent's last word is all there is on what its ranks had achieved.
-            status.ranks = std::mem::take(&mut known.ranks);
-            (status.epoch, status.age) = (known.epoch, known.age);
-        }
-        let ahead = status.epoch > self.epoch;
-        self.epoch = self.epoch.max(status.epoch);
-        *member = Member { node_rank: member.node_rank, status, heard_at: now, whole: true };
-        match (replaced, ahead) {
-            (true, _) => Change::Replaced,
-            (_, true) => Change::Ahead,
-            _ => Change::Updated,
-        }
+    pub fn seated(&self) -> impl Iterator<Item = (&NodeId, &Member)> {
+        self.members.iter().filter(|(_, member)| member.seat.is_some())
     }
 
-    /// Begins the next epoch, with its store on the first node.
-    pub fn form(&mut self) {
-        self.epoch.0 += 1;
-        let first = self.members.values().find(|m| m.node_rank == 0);
-        self.store_port = first.map_or(0, |m| m.status.store_port);
+    pub fn holder_of(&self, rank: u32) -> Option<&Member> {
+        self.members.values().chain(&self.departed).find(|member| member.holds_rank(rank))
     }
 
-    pub fn epoch(&self) -> Epoch {
-        self.epoch
-    }
-
-    pub fn store_port(&self) -> u16 {
-        self.store_port
-    }
-
-    pub fn size(&self) -> u32 {
-        self.members.len() as u32
-    }
-
-    pub fn names(&self) -> Vec<String> {
-        self.members.keys().cloned().collect()
-    }
-
-    pub fn node_rank(&self, node: &str) -> Option<u32> {
-        self.members.get(node).map(|m| m.node_rank)
-    }
-
-    pub fn node_of(&self, rank: u32) -> Option<String> {
-        let member = self.members.values().find(|m| m.node_rank == rank / self.ranks_per_node)?;
-        Some(member.status.name.clone())
-    }
-
-    /// The statuses that speak of this epoch, each with the time that it came.
-    pub fn current(&self) -> impl Iterator<Item = (&NodeStatus, Time)> {
+    /// The members whose statuses speak of this epoch.
+    pub fn current(&self) -> impl Iterator<Item = &Member> {
         self.members
             .values()
-            .filter(|m| m.status.epoch == self.epoch)
-            .map(|m| (&m.status, m.heard_at))
+            .chain(&self.departed)
+            .filter(|m| m.seat.is_some() && m.status.epoch == self.epoch)
     }
 
-    /// The ranks of `node` as it last reported them.
-    pub fn reported(&self, node: &str) -> &[RankStatus] {
-        self.members.get(node).map_or(&[], |m| &m.status.ranks)
-    }
-
-    fn statuses(&self) -> impl Iterator<Item = &RankStatus> {
-        self.current().flat_map(|(status, _)| &status.ranks)
+    pub fn statuses(&self) -> impl Iterator<Item = &RankStatus> {
+        self.current().flat_map(|member| &member.status.ranks)
     }
 
     /// Every rank of this epoch, with the times of past events counted back from `now`. Idle times
     /// stay as reported, since a rank may have moved since.
     pub fn ranks(&self, now: Time) -> Vec<RankStatus> {
         let mut ranks = Vec::new();
-        for (status, heard_at) in self.current() {
-            ranks.extend(status.ranks.iter().cloned().map(|mut rank| {
+        for member in self.current() {
+            ranks.extend(member.status.ranks.iter().cloned().map(|mut rank| {
+                // Without its output, a failure cannot be told from a victim's.
+                if !member.whole && rank.failure().is_some() {
+                    rank.exit.iter_mut().for_each(|exit| exit.asked = true);
+                }
                 let exit_ago = rank.exit.as_mut().map(|exit| &mut exit.ago);
                 for ago in [exit_ago, rank.traceback_ago.as_mut()].into_iter().flatten() {
-                    *ago += now - heard_at;
+                    *ago += now - member.heard_at;
                 }
                 rank
             }));
@@ -141,50 +159,56 @@ impl Gang {
         ranks
     }
 
+    fn all_seated(&self, test: impl Fn(&Member) -> bool) -> bool {
+        self.seated().all(|(_, member)| member.status.epoch == self.epoch && test(member))
+    }
+
     pub fn any_failed(&self) -> bool {
-        let whole = self.members.values().filter(|m| m.whole && m.status.epoch == self.epoch);
-        whole.flat_map(|m| &m.status.ranks).any(|rank| rank.failure().is_some())
+        self.current()
+            .filter(|m| m.whole)
+            .flat_map(|m| &m.status.ranks)
+            .any(|rank| rank.failure().is_some())
     }
 
     pub fn all_started(&self) -> bool {
-        self.statuses().count() as u32 == self.size() * self.ranks_per_node
+        self.all_seated(|member| !member.status.ranks.is_empty())
+    }
+
+    pub fn has_finished(&self, member: &Member) -> bool {
+        let ranks = &member.status.ranks;
+        member.status.epoch == self.epoch
+            && !ranks.is_empty()
+            && ranks.iter().all(RankStatus::finished)
     }
 
     pub fn all_finished(&self) -> bool {
-        self.statuses().all(RankStatus::finished) && self.all_started()
-    }
-
-    pub fn any_stopping(&self) -> bool {
-        self.current().any(|(status, _)| status.stage != NodeStage::Running)
+        self.all_seated(|member| self.has_finished(member))
+            && self.departed.iter().all(|member| self.has_finished(member))
     }
 
     pub fn all_stopped(&self) -> bool {
-        self.members
-            .values()
-            .all(|m| m.status.epoch == self.epoch && m.status.stage == NodeStage::Idle)
+        self.all_seated(|member| member.status.stage == NodeStage::Idle)
     }
 
     pub fn all_answered(&self, probe: u64) -> bool {
-        self.members
-            .values()
-            .all(|m| m.whole && m.status.epoch == self.epoch && m.status.probe >= probe)
-    }
-
-    pub fn heard_from_all_at(&self) -> Time {
-        self.members.values().map(|m| m.heard_at).min().unwrap_or_default()
+        self.all_seated(|member| member.whole && member.status.probe >= probe)
     }
 
     /// How long the ranks have been running, on the node that started them last.
     pub fn age(&self) -> Duration {
-        self.current().map(|(status, _)| status.age).min().unwrap_or_default()
+        self.current()
+            .filter(|member| !self.has_finished(member))
+            .map(|member| member.status.age)
+            .min()
+            .unwrap_or_default()
     }
 
     pub fn unreaped(&self) -> Vec<u32> {
         self.members.values().flat_map(|m| m.status.unreaped.iter().copied()).collect()
     }
 
-    pub fn beating(&self) -> usize {
-        self.statuses().filter(|rank| rank.progress.beat_ago.is_some()).count()
+    pub fn beating(&self) -> u32 {
+        self.statuses().filter(|rank| rank.progress.beat_ago.is_some()).count() as u32
     }
 
     pub fn achievement(&self, pace: &Pace) -> Achievement {
@@ -202,16 +226,22 @@ impl Gang {
     }
 
     pub fn places(&self) -> Vec<RankPlace> {
-        let place = |node: &NodeStatus, r: &RankStatus| RankPlace {
+        let place = |member: &Member, r: &RankStatus| RankPlace {
             rank: r.rank,
-            node: node.name.clone(),
+            node: member.name().to_owned(),
             pid: r.pid,
         };
-        let mut places: Vec<RankPlace> = self
-            .current()
-            .flat_map(|(node, _)| node.ranks.iter().map(move |r| place(node, r)))
-            .collect();
+        let mut places: Vec<RankPlace> =
+            self.current().flat_map(|m| m.status.ranks.iter().map(move |r| place(m, r))).collect();
         places.sort_by_key(|place| place.rank);
         places
+    }
+
+    pub fn spares(&self) -> Vec<String> {
+        self.members
+            .values()
+            .filter(|member| member.seat.is_none())
+            .map(|member| member.name().to_owned())
+            .collect()
     }
 }

@@ -23,12 +23,13 @@ const REFRESH_EVERY: Duration = Duration::from_secs(5);
 /// A fault that the job has not yet recovered from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Outage {
+    incident: Incident,
     /// How many ranks were beating before, and must beat again.
-    beating: usize,
+    beating: u32,
     position: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct History {
     pub created_at: Time,
     pub ended_at: Option<Time>,
@@ -38,23 +39,16 @@ pub(super) struct History {
     recent: VecDeque<Incident>,
     outage: Option<Outage>,
     refreshed_at: Time,
+    /// The next incident takes the place of the open one.
+    #[serde(skip)]
+    retracted: bool,
     #[serde(skip)]
     records: VecDeque<Effect>,
 }
 
 impl History {
     pub fn new(now: Time) -> History {
-        History {
-            created_at: now,
-            ended_at: None,
-            incident_count: 0,
-            downtime_ms: 0,
-            attempt: None,
-            recent: VecDeque::new(),
-            outage: None,
-            refreshed_at: now,
-            records: VecDeque::new(),
-        }
+        History { created_at: now, ..History::default() }
     }
 
     pub fn poll_record(&mut self) -> Option<Effect> {
@@ -65,14 +59,29 @@ impl History {
         self.attempt.as_ref().map_or(0, |a| a.attempt + 1)
     }
 
+    pub fn attempt_began_at(&self) -> Time {
+        self.attempt.as_ref().map_or(self.created_at, |a| a.started_at_ms)
+    }
+
     pub fn recent(&self) -> impl Iterator<Item = &Incident> {
         self.recent.iter()
     }
 
-    pub fn begin_attempt(&mut self, now: Time) {
-        self.end_attempt(now);
-        let attempt =
-            Attempt { attempt: self.attempts(), started_at_ms: now, ..Attempt::default() };
+    /// The incident that has ended the latest attempt, until the next one begins.
+    pub fn open_incident(&self) -> Option<&Incident> {
+        self.outage
+            .as_ref()
+            .map(|outage| &outage.incident)
+            .filter(|incident| incident.attempt + 1 == self.attempts())
+    }
+
+    pub fn begin_attempt(&mut self, now: Time, world_size: u32) {
+        let attempt = Attempt {
+            attempt: self.attempts(),
+            started_at_ms: now,
+            world_size,
+            ..Attempt::default()
+        };
         self.records.push_back(Effect::Attempt(attempt.clone()));
         self.attempt = Some(attempt);
     }
@@ -94,13 +103,11 @@ impl History {
         let before = attempt.clone();
         let achieved = gang.achievement(pace);
         attempt.steps = Some(achieved.steps).filter(|&steps| steps > 0);
-        if gang.current().all(|(node, _)| node.start.is_some()) {
-            attempt.cold_reason = gang.current().find_map(|(node, _)| match &node.start {
-                Some(Start::Cold { reason }) => Some(reason.clone()),
-                _ => None,
-            });
-            attempt.warm = Some(attempt.cold_reason.is_none());
-        }
+        attempt.cold_reason = gang.current().find_map(|member| match &member.status.start {
+            Some(Start::Cold { reason }) => Some(reason.clone()),
+            _ => None,
+        });
+        attempt.warm = gang.current().next().map(|_| attempt.cold_reason.is_none());
         let due = attempt.steps != before.steps
             && (before.steps.is_none() || now - self.refreshed_at >= REFRESH_EVERY);
         let changed = due || attempt.warm != before.warm;
@@ -111,24 +118,21 @@ impl History {
         self.check_recovered(gang, &achieved) || changed
     }
 
-    fn restarted(&self) -> bool {
-        self.recent.back().is_none_or(|incident| incident.attempt + 1 < self.attempts())
-    }
-
     /// An outage ends when the ranks beat again or, if they never did, when they run.
     fn check_recovered(&mut self, gang: &Gang, achieved: &Achievement) -> bool {
-        let Some(outage) =
-            self.outage.as_ref().filter(|o| self.restarted() && gang.beating() >= o.beating)
-        else {
-            return false;
+        let back = |outage: &&Outage| {
+            self.open_incident().is_none()
+                && gang.beating() >= outage.beating.min(gang.formation.world_size)
         };
-        let back_at = gang.current().flat_map(|(node, heard_at)| {
-            let beats = node
+        let Some(outage) = self.outage.as_ref().filter(back) else { return false };
+        let back_at = gang.current().flat_map(|member| {
+            let beats = member
+                .status
                 .ranks
                 .iter()
                 .filter_map(|r| r.progress.first_beat_ago)
                 .filter(|_| outage.beating > 0);
-            beats.chain([node.age]).map(move |ago| heard_at - ago)
+            beats.chain([member.status.age]).map(move |ago| member.heard_at - ago)
         });
         // A count of 0 may only mean that the script does not restore its optimizer.
         let known = achieved.resumed_from > 0 && outage.position > 0;
@@ -138,16 +142,15 @@ impl History {
     }
 
     fn close_outage(&mut self, at: Time, steps_lost: Option<u64>) {
-        if let (Some(_), Some(incident)) = (self.outage.take(), self.recent.back_mut()) {
+        if let Some(Outage { incident, .. }) = self.outage.take() {
             let downtime_ms = millis(at - incident.at_ms);
             self.downtime_ms += downtime_ms;
-            (incident.downtime_ms, incident.steps_lost) = (Some(downtime_ms), steps_lost);
-            self.records.push_back(Effect::Incident(incident.clone()));
+            self.publish(Incident { downtime_ms: Some(downtime_ms), steps_lost, ..incident });
         }
     }
 
-    /// Records a fault, and returns its headline.
-    pub fn open_incident(
+    /// Records a fault that ends the attempt, and returns its headline.
+    pub fn open(
         &mut self,
         now: Time,
         finding: Finding,
@@ -156,60 +159,97 @@ impl History {
         achieved: &Achievement,
         gang: &Gang,
     ) -> String {
-        let at = now - finding.ago;
         // A fault during an outage prolongs it: the same beats and steps are still owed.
-        let owed = self.outage.clone();
-        self.close_outage(at, None);
-        let (action, charged) = match *remedy {
+        let (beating, position) = self
+            .outage
+            .as_ref()
+            .map_or((gang.beating(), achieved.position()), |o| (o.beating, o.position));
+        let mut incident = self.draft(now, finding, node);
+        match self.outage.take_if(|_| std::mem::take(&mut self.retracted)) {
+            Some(Outage { incident: old, .. }) => {
+                (incident.number, incident.at_ms) = (old.number, old.at_ms.min(incident.at_ms))
+            }
+            None => {
+                self.close_outage(incident.at_ms, None);
+                self.incident_count += 1;
+            }
+        }
+        (incident.action, incident.charged) = match *remedy {
             Remedy::Restart { charged, .. } => (Action::Restart, charged),
             Remedy::Fail { .. } => (Action::Fail, false),
         };
-        if action == Action::Restart {
-            self.outage =
-                owed.or(Some(Outage { beating: gang.beating(), position: achieved.position() }));
-        }
-        let Finding { kind, class, rank, evidence, detail, hint, victims, .. } = finding;
+        self.outage = Some(Outage { incident: incident.clone(), beating, position });
+        self.publish(incident)
+    }
+
+    /// Records something that the job runs on through, and returns its headline.
+    pub fn note(&mut self, now: Time, finding: Finding, node: String) -> String {
+        let incident = self.draft(now, finding, Some(node));
         self.incident_count += 1;
-        let incident = Incident {
-            number: self.incident_count,
-            attempt: self.attempts() - 1,
-            at_ms: at,
-            kind,
-            class,
-            rank,
-            node,
-            evidence,
-            detail,
-            hint,
-            victims,
-            action,
-            charged,
-            downtime_ms: None,
-            steps_lost: None,
-        };
-        let headline = incident.headline();
-        self.records.push_back(Effect::Incident(incident.clone()));
-        self.recent.push_back(incident);
-        if self.recent.len() > RECENT_MAX {
-            self.recent.pop_front();
+        self.publish(incident)
+    }
+
+    /// Makes way for a better explanation of the open incident. Returns whether it was charged.
+    pub fn retract(&mut self) -> bool {
+        self.retracted = true;
+        self.open_incident().is_some_and(|incident| incident.charged)
+    }
+
+    pub fn add_node(&mut self, node: String) {
+        if let Some(Outage { incident, .. }) =
+            self.outage.as_mut().filter(|outage| !outage.incident.nodes.contains(&node))
+        {
+            incident.nodes.push(node);
+            let incident = incident.clone();
+            self.publish(incident);
         }
-        headline
     }
 
     /// Closes the records. Returns true if that called off a restart which had been charged.
     pub fn end(&mut self, now: Time, failed: bool) -> bool {
         self.end_attempt(now);
         self.ended_at = Some(now);
-        if self.restarted() {
+        let Some(open) = self.open_incident().cloned() else {
             self.close_outage(now, None);
             return false;
-        }
-        let Some(incident) = self.recent.back_mut().filter(|i| i.action == Action::Restart) else {
-            return false;
         };
-        incident.action = if failed { Action::Fail } else { Action::None };
-        let charged = std::mem::take(&mut incident.charged);
+        self.outage = None;
+        let action = if failed { Action::Fail } else { Action::None };
+        self.publish(Incident { action, charged: false, ..open.clone() });
+        open.charged
+    }
+
+    fn draft(&self, now: Time, finding: Finding, node: Option<String>) -> Incident {
+        let Finding { kind, class, rank, evidence, detail, hint, victims, ago, .. } = finding;
+        Incident {
+            number: self.incident_count + 1,
+            attempt: self.attempts().saturating_sub(1),
+            at_ms: now - ago,
+            kind,
+            class,
+            rank,
+            nodes: node.iter().cloned().collect(),
+            node,
+            evidence,
+            detail,
+            hint,
+            victims,
+            action: Action::None,
+            charged: false,
+            downtime_ms: None,
+            steps_lost: None,
+        }
+    }
+
+    fn publish(&mut self, incident: Incident) -> String {
+        let headline = incident.headline();
         self.records.push_back(Effect::Incident(incident.clone()));
-        charged
+        self.recent.retain(|other| other.number != incident.number);
+        self.recent
+            .insert(self.recent.partition_point(|other| other.number < incident.number), incident);
+        if self.recent.len() > RECENT_MAX {
+            self.recent.pop_front();
+        }
+        headline
     }
 }

@@ -1,13 +1,17 @@
 //! The life of one job.
 //!
 //! ```text
-//! Mustering -> Running -> Stopping -> Ended
-//!                ^  \-> Settling ^ |
-//!                \--- BackingOff <-/
+//! Mustering -> Running -> [Settling] -> Stopping -> Ended
+//!     ^------------ [BackingOff] <---------/
 //! ```
 
+mod blame;
+mod faults;
 mod gang;
 mod history;
+mod membership;
+mod muster;
+mod seating;
 mod watch;
 
 #[cfg(test)]
@@ -18,24 +22,27 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::gang::{Change, Gang};
+use self::blame::Blame;
+use self::gang::{Gang, Member};
 use self::history::History;
 use self::watch::{Outcome, Watcher};
-use crate::diagnosis::{Finding, diagnose_exits, diagnose_hang};
-use crate::node::{Launch, NodeStatus, Order};
-use crate::planner::{Planner, Remedy};
-use crate::record::{Attempt, Class, Incident, Kind, Phase, Summary};
+use crate::diagnosis::diagnose_hang;
+use crate::health::Ledger;
+use crate::node::{Launch, NodeId, NodeStatus, Order};
+use crate::planner::Planner;
+use crate::record::{Attempt, Incident, Phase, Summary};
 use crate::spec::JobSpec;
-use crate::time::Span;
+use crate::straggler::Stragglers;
 use crate::{Signal, Time};
 
-/// How long agents have to turn up. torchrun waits as long for its nodes.
-const MUSTER_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a first cause has to show itself after its victims. Python needs most of a second to
-/// shut down once PyTorch is loaded.
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Agents bound their own waits and report each second, so this much silence means a lost agent.
-const SILENCE_MAX: Duration = Duration::from_secs(60);
+/// How often leases, progress and the ledger are looked at when no event prompts it.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+/// What a job is given with each event.
+pub struct Context<'a> {
+    pub now: Time,
+    pub ledger: &'a mut Ledger,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
@@ -45,13 +52,16 @@ pub enum Effect {
     /// A new incident, or a later version of the one with the same number.
     Incident(Incident),
     Order {
-        node: String,
+        node: NodeId,
         order: Order,
     },
+    /// A line for the user.
+    Notice(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Stage {
+    /// Waiting for enough nodes.
     Mustering,
     Running,
     /// A rank has failed, but perhaps only as a victim.
@@ -80,19 +90,30 @@ enum Ending {
 
 /// The state machine of a job.
 ///
-/// Feed it with the `handle_*` methods, then drain [`Job::poll_effect`]. Store the records and,
-/// on [`Effect::Save`], the job itself, before sending any order. Call [`Job::handle_timeout`] at
-/// [`Job::poll_timeout`]. A job read back from the store goes on where it was, once its agents
-/// have connected again.
+/// Feed it with the `handle_*` methods, then drain [`Job::poll_effect`]. Store the records, the
+/// ledger's changes and, on [`Effect::Save`], the job itself, before sending any order. Call
+/// [`Job::handle_timeout`] at [`Job::poll_timeout`]. A job read back from the store goes on where
+/// it was after [`Job::handle_reloaded`], once its agents have connected again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     spec: JobSpec,
     stage: Stage,
+    /// The present stage's.
     deadline: Option<Time>,
+    review_at: Time,
+    /// When to start, or to grow, with the nodes that are there.
+    last_call_at: Option<Time>,
     gang: Gang,
     watcher: Watcher,
+    stragglers: Stragglers,
+    blame: Blame,
     planner: Planner,
     history: History,
+    /// There are changes that no order waits for.
+    #[serde(skip)]
+    unsaved: bool,
+    #[serde(skip)]
+    shortage_shown: bool,
     #[serde(skip)]
     effects: VecDeque<Effect>,
 }
@@ -101,11 +122,17 @@ impl Job {
     pub fn new(spec: JobSpec, now: Time) -> Job {
         Job {
             stage: Stage::Mustering,
-            deadline: Some(now + MUSTER_TIMEOUT),
-            gang: Gang::new(spec.ranks_per_node),
+            deadline: Some(now + spec.nodes.join_timeout),
+            review_at: now + REVIEW_EVERY,
+            last_call_at: None,
+            gang: Gang::default(),
             watcher: Watcher::default(),
+            stragglers: Stragglers::default(),
+            blame: Blame::default(),
             planner: Planner::default(),
             history: History::new(now),
+            unsaved: false,
+            shortage_shown: false,
             effects: VecDeque::from([Effect::Save]),
             spec,
         }
@@ -116,87 +143,112 @@ impl Job {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.deadline
+        let timers = [self.deadline, self.last_call_at, Some(self.review_at)];
+        timers.into_iter().flatten().min().filter(|_| !self.phase().has_ended())
     }
 
     /// An agent has connected, with this status. It may have missed orders, so it gets the
     /// standing one again.
-    pub fn handle_connected(&mut self, now: Time, status: NodeStatus) {
-        let (node, queued) = (status.name.clone(), self.effects.len());
-        self.handle_status(now, status);
-        if !self.effects.iter().skip(queued).any(|effect| matches!(effect, Effect::Order { .. }))
-            && let Some(order) = self.standing_order(&node)
+    pub fn handle_connected(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
+        let (node, queued) = (status.profile.id(), self.effects.len());
+        self.handle_status(cx, status);
+        if self
+            .effects
+            .iter()
+            .skip(queued)
+            .any(|effect| matches!(effect, Effect::Order { node: to, .. } if *to == node))
         {
-            self.effects.push_back(Effect::Order { node, order });
+            return;
+        }
+        let member = self.gang.members.get(&node);
+        let standing = if self.phase().has_ended() {
+            Some(Order::Finish)
+        } else {
+            member.and_then(|member| self.standing_order(member))
+        };
+        self.effects.extend(standing.map(|order| Effect::Order { node, order }));
+    }
+
+    pub fn handle_status(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
+        if self.phase().has_ended() {
+            // It may be a node that was given up for lost, and so was not told.
+            if !self.has_node(&status.profile.id()) {
+                self.effects
+                    .push_back(Effect::Order { node: status.profile.id(), order: Order::Finish });
+            }
+        } else if self.admit(cx, status) {
+            self.advance(cx);
         }
     }
 
-    pub fn handle_status(&mut self, now: Time, status: NodeStatus) {
-        if matches!(self.stage, Stage::Ended(_)) {
-            return;
+    /// This incarnation of a node's agent is known to be dead, and its ranks with it.
+    pub fn handle_dead(&mut self, cx: &mut Context<'_>, node: &NodeId, incarnation: u64) {
+        if !self.phase().has_ended()
+            && self.gang.members.get(node).is_some_and(|m| m.status.incarnation == incarnation)
+        {
+            self.lose(cx, node, "its agent died", Duration::ZERO);
+            self.advance(cx);
         }
-        let (node, interrupt) = (status.name.clone(), status.interrupt);
-        let change = self.gang.update(now, status, self.spec.nodes);
-        match change {
-            Change::Ignored => return,
-            Change::Ahead => self.begin_attempt(now),
-            Change::Updated | Change::Replaced => {}
-        }
-        self.watcher.observe(self.gang.reported(&node));
-        if self.history.observe(now, &self.gang, self.watcher.pace()) {
-            self.effects.push_back(Effect::Save);
-        }
-        if let Some(signal) = interrupt {
-            self.interrupt(now, signal);
-        }
-        if change == Change::Replaced && matches!(self.stage, Stage::Running | Stage::Settling) {
-            let evidence = format!("the agent on {node} died");
-            let finding = Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO);
-            self.recover(now, finding.with_victims(&self.gang.ranks(now), &[]), Some(node));
-        }
-        self.advance(now);
     }
 
-    pub fn handle_timeout(&mut self, now: Time) {
-        if self.deadline.is_none_or(|deadline| now < deadline) {
+    pub fn handle_timeout(&mut self, cx: &mut Context<'_>) {
+        if self.poll_timeout().is_none_or(|at| cx.now < at) {
             return;
         }
-        match &self.stage {
-            Stage::Mustering => {
-                self.fail(now, format!("its agents did not start in {}", Span(MUSTER_TIMEOUT)))
-            }
-            Stage::Running => {
-                let outcome = self.watcher.handle_timeout(now);
-                self.apply(now, outcome);
-            }
-            Stage::Settling => self.diagnose(now, true),
-            Stage::Stopping { .. } => self.fail(now, "an agent stopped answering".into()),
-            Stage::BackingOff => self.launch(now),
-            Stage::Ended(_) => {}
+        if self.review_at <= cx.now {
+            self.review(cx);
         }
+        if self.last_call_at.take_if(|at| *at <= cx.now).is_some() {
+            self.muster(cx, true);
+        }
+        if self.deadline.take_if(|at| *at <= cx.now).is_some() {
+            match self.stage {
+                Stage::Mustering => self.fail(cx, self.shortage(cx)),
+                Stage::Running => {
+                    let outcome = self.watcher.handle_timeout(cx.now);
+                    self.apply(cx, outcome);
+                }
+                Stage::BackingOff => self.begin_muster(cx),
+                _ => {}
+            }
+        }
+        self.advance(cx);
     }
 
     /// The driver was not running for `span`, which must not count against anyone.
     pub fn handle_pause(&mut self, span: Duration) {
         self.deadline = self.deadline.map(|deadline| deadline + span);
+        self.gang.members.values_mut().for_each(|member| member.heard_at = member.heard_at + span);
     }
 
-    /// No agent will ever connect again.
-    pub fn handle_abandoned(&mut self, now: Time) {
-        match &self.stage {
-            Stage::Ended(_) => {}
-            Stage::Stopping { then: Next::End(ending), .. } => self.end(now, ending.clone()),
-            _ => self.fail(now, "its agent and its launcher are gone".into()),
+    /// Gives each node a whole lease in which to connect to this controller.
+    pub fn handle_reloaded(&mut self, now: Time) {
+        self.gang.members.values_mut().for_each(|member| member.heard_at = now);
+        if self.stage == Stage::Mustering {
+            self.deadline = self.deadline.max(Some(now + self.spec.nodes.lease));
+        }
+    }
+
+    /// The user has ended the whole job.
+    pub fn handle_interrupt(&mut self, cx: &mut Context<'_>, signal: Signal) {
+        self.interrupt(cx, signal);
+        self.advance(cx);
+    }
+
+    /// No agent will ever report again, so a job that is ending need not wait for them.
+    pub fn handle_abandoned(&mut self, cx: &Context<'_>) {
+        if let Stage::Stopping { then: Next::End(ending), .. } = &self.stage {
+            self.end(cx, ending.clone());
         }
     }
 
     pub fn phase(&self) -> Phase {
         match &self.stage {
-            Stage::Mustering => Phase::Pending,
+            Stage::Mustering if self.history.attempts() == 0 => Phase::Pending,
             Stage::Running | Stage::Settling => Phase::Running,
-            Stage::Stopping { then: Next::Restart { .. }, .. } | Stage::BackingOff => {
-                Phase::Restarting
-            }
+            Stage::Stopping { then: Next::Restart { .. }, .. }
+            | Stage::BackingOff
+            | Stage::Mustering => Phase::Restarting,
             Stage::Stopping { then: Next::End(Ending::Completed), .. } => Phase::Completing,
             Stage::Stopping { .. } => Phase::Aborting,
             Stage::Ended(Ending::Completed) => Phase::Completed,
@@ -217,6 +269,7 @@ impl Job {
             }
             _ => (None, None),
         };
+        let planned = self.spec.nodes.max.saturating_mul(self.spec.ranks_per_node);
         Summary {
             name: self.spec.name.clone(),
             uid: self.spec.uid.clone(),
@@ -224,7 +277,9 @@ impl Job {
             reason,
             signal,
             command: self.spec.command.clone(),
-            world_size: self.spec.world_size(),
+            world_size: Some(self.gang.formation.world_size)
+                .filter(|&size| size > 0)
+                .unwrap_or(planned),
             created_at_ms: self.history.created_at,
             ended_at_ms: self.history.ended_at,
             attempts: self.history.attempts(),
@@ -233,6 +288,7 @@ impl Job {
             incident_count: self.history.incident_count,
             downtime_ms: self.history.downtime_ms,
             ranks: self.gang.places(),
+            spares: self.gang.spares(),
             unreaped_pids: self.gang.unreaped(),
         }
     }
@@ -242,192 +298,201 @@ impl Job {
         self.history.recent()
     }
 
-    /// Takes the step that the nodes' statuses now allow, if any.
-    fn advance(&mut self, now: Time) {
-        match &self.stage {
-            Stage::Mustering if self.gang.size() == self.spec.nodes => self.launch(now),
-            Stage::Running | Stage::Settling if self.gang.any_failed() => self.diagnose(now, false),
-            Stage::Running if self.gang.all_finished() => {
-                self.stop(now, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
+    pub fn has_node(&self, node: &NodeId) -> bool {
+        self.gang.members.contains_key(node)
+    }
+
+    /// The node that runs `rank` now.
+    pub fn node_of(&self, rank: u32) -> Option<NodeId> {
+        self.gang
+            .seated()
+            .find(|(_, member)| member.holds_rank(rank) && self.stage == Stage::Running)
+            .map(|(id, _)| id.clone())
+    }
+
+    /// Takes the steps that the nodes' statuses now allow.
+    fn advance(&mut self, cx: &mut Context<'_>) {
+        loop {
+            let before = std::mem::discriminant(&self.stage);
+            match &self.stage {
+                Stage::Mustering => self.muster(cx, false),
+                Stage::Running | Stage::Settling => self.watch(cx),
+                Stage::Stopping { then, .. } if self.gang.all_stopped() => {
+                    self.stopped(cx, then.clone())
+                }
+                _ => {}
             }
-            // The order to stop was given, but its record was lost.
-            Stage::Running if self.gang.any_stopping() => {
-                self.stop(now, Signal::TERM, Vec::new(), Next::Restart { after: Duration::ZERO });
-                self.advance(now);
+            if std::mem::discriminant(&self.stage) == before {
+                return;
             }
-            Stage::Running => {
-                let outcome = self.watcher.handle_answers(now, &self.spec.policy, &self.gang);
-                self.apply(now, outcome);
+        }
+    }
+
+    fn watch(&mut self, cx: &mut Context<'_>) {
+        self.observe(cx);
+        if self.gang.any_failed() {
+            self.diagnose(cx);
+        } else if self.gang.all_finished() {
+            self.vouch(cx);
+            self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
+        } else if self.stage == Stage::Running {
+            let outcome = self.watcher.handle_answers(cx.now, &self.spec.policy, &self.gang);
+            self.apply(cx, outcome);
+        }
+    }
+
+    fn observe(&mut self, cx: &Context<'_>) {
+        if self.history.observe(cx.now, &self.gang, self.watcher.pace()) {
+            self.effects.push_back(Effect::Save);
+        }
+    }
+
+    fn review(&mut self, cx: &mut Context<'_>) {
+        self.expire_leases(cx);
+        let expiry =
+            self.gang.members.values().map(|member| member.heard_at + self.spec.nodes.lease).min();
+        self.review_at =
+            expiry.map_or(cx.now + REVIEW_EVERY, |expiry| expiry.min(cx.now + REVIEW_EVERY));
+        if std::mem::take(&mut self.unsaved) {
+            self.effects.push_back(Effect::Save);
+        }
+        match self.stage {
+            Stage::Running if self.spec.nodes.several() => {
+                self.find_stragglers(cx);
+                if self.gang.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
+                {
+                    self.vouch(cx);
+                }
+                self.muster(cx, false);
             }
-            Stage::Stopping { then, .. } if self.gang.all_stopped() => {
-                self.stopped(now, then.clone())
-            }
-            Stage::Stopping { .. } => {
-                self.deadline = Some(self.gang.heard_from_all_at() + SILENCE_MAX)
+            Stage::Settling if !self.gang.all_answered(self.watcher.last_probe()) => self
+                .order_seated(&Order::Probe {
+                    epoch: self.gang.epoch,
+                    id: self.watcher.last_probe(),
+                    stacks: true,
+                }),
+            Stage::Mustering
+                if self.last_call_at.is_none()
+                    && !std::mem::replace(&mut self.shortage_shown, true) =>
+            {
+                self.effects.push_back(Effect::Notice(format!("waiting: {}", self.shortage(cx))));
             }
             _ => {}
         }
     }
 
-    fn launch(&mut self, now: Time) {
-        self.gang.form();
-        self.begin_attempt(now);
+    fn vouch(&self, cx: &mut Context<'_>) {
+        self.gang.seated().for_each(|(_, member)| {
+            cx.ledger.vouch(cx.now, member.name(), self.history.attempt_began_at())
+        });
     }
 
-    fn begin_attempt(&mut self, now: Time) {
-        self.history.begin_attempt(now);
-        self.deadline = self.watcher.restart(now, &self.spec.policy);
-        self.enter(Stage::Running);
-    }
-
-    fn apply(&mut self, now: Time, outcome: Outcome) {
+    fn apply(&mut self, cx: &mut Context<'_>, outcome: Outcome) {
         match outcome {
             Outcome::Unchanged => {}
             Outcome::Sleep { until } => self.deadline = Some(until),
             Outcome::Probe { id, stacks, until } => {
                 self.deadline = Some(until);
-                self.broadcast(&Order::Probe { epoch: self.gang.epoch(), id, stacks });
+                self.order_seated(&Order::Probe { epoch: self.gang.epoch, id, stacks });
             }
             Outcome::Stalled(stall) => {
                 let finding =
-                    diagnose_hang(&self.gang.ranks(now), &stall, &self.spec.policy.signatures);
-                self.recover(now, finding, None);
+                    diagnose_hang(&self.gang.ranks(cx.now), &stall, &self.spec.policy.signatures);
+                self.rank_fault(cx, finding);
             }
         }
     }
 
-    fn diagnose(&mut self, now: Time, out_of_time: bool) {
-        let ranks = self.gang.ranks(now);
-        let Some(diagnosis) = diagnose_exits(&ranks, &self.spec.policy.signatures) else { return };
-        let nothing_to_learn =
-            diagnosis.finding.kind != Kind::Signal && ranks.iter().all(|r| r.exit.is_some());
-        if diagnosis.certain || out_of_time || nothing_to_learn {
-            self.recover(now, diagnosis.finding, None);
-        } else if self.stage == Stage::Running {
-            self.stage = Stage::Settling;
-            self.effects.push_back(Effect::Save);
-            if diagnosis.finding.kind == Kind::Signal {
-                // An interrupt that reached a rank first reaches the launcher within milliseconds.
-                self.deadline = Some(now + SETTLE_TIMEOUT / 20);
-            } else {
-                self.deadline = Some(now + SETTLE_TIMEOUT);
-                let id = self.watcher.next_probe();
-                self.broadcast(&Order::Probe { epoch: self.gang.epoch(), id, stacks: true });
-            }
-        }
-    }
-
-    fn recover(&mut self, now: Time, finding: Finding, node: Option<String>) {
-        let achieved = self.gang.achievement(self.watcher.pace());
-        let remedy = self.planner.plan(&self.spec.policy, &finding, &achieved);
-        let hung = finding.rank.filter(|_| finding.kind == Kind::Hang).into_iter().collect();
-        let node = node.or_else(|| self.gang.node_of(finding.rank?));
-        let headline =
-            self.history.open_incident(now, finding, node, &remedy, &achieved, &self.gang);
-        let (next, notice) = match remedy {
-            Remedy::Restart { after, .. } => {
-                let when =
-                    if after.is_zero() { String::new() } else { format!(" in {}", Span(after)) };
-                let left = self.planner.retries_left(&self.spec.policy);
-                (
-                    Next::Restart { after },
-                    format!("{headline}; restarting{when} (retries left: {left})"),
-                )
-            }
-            Remedy::Fail { reason } => {
-                (Next::End(Ending::Failed { reason }), format!("{headline}; stopping"))
-            }
-        };
-        self.stop(now, Signal::TERM, hung, next);
-        self.broadcast(&Order::Notice(notice));
-    }
-
-    fn interrupt(&mut self, now: Time, signal: Signal) {
-        let aborted = Ending::Aborted { signal };
+    fn interrupt(&mut self, cx: &Context<'_>, signal: Signal) {
+        let aborted = Next::End(Ending::Aborted { signal });
         match &self.stage {
             Stage::Stopping { then: Next::End(_), .. } | Stage::Ended(_) => {}
-            Stage::Mustering => self.end(now, aborted),
             Stage::Running if self.gang.all_finished() => {}
-            _ => self.stop(now, signal, Vec::new(), Next::End(aborted)),
+            // Other nodes keep their grace period when one node's launcher is killed.
+            _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
+            _ => self.stop(cx, signal, Vec::new(), aborted),
         }
     }
 
-    fn stop(&mut self, now: Time, signal: Signal, hung: Vec<u32>, then: Next) {
-        self.deadline = Some(now + SILENCE_MAX);
+    fn stop(&mut self, cx: &Context<'_>, signal: Signal, hung: Vec<u32>, then: Next) {
+        self.observe(cx);
+        // The wait is bounded by each agent's own deadlines, and by its lease.
+        (self.deadline, self.last_call_at) = (None, None);
         self.enter(Stage::Stopping { signal, hung, then });
     }
 
-    fn stopped(&mut self, now: Time, next: Next) {
-        self.history.end_attempt(now);
-        let unreaped = self.gang.unreaped();
+    fn stopped(&mut self, cx: &Context<'_>, next: Next) {
+        self.observe(cx);
+        self.history.end_attempt(cx.now);
         match next {
-            // What cannot be killed still holds its devices, so nothing may start beside it.
-            Next::Restart { .. } if !unreaped.is_empty() => {
-                let pids: Vec<String> = unreaped.iter().map(u32::to_string).collect();
-                let pids = pids.join(", ");
-                self.fail(
-                    now,
-                    format!("pid {pids} outlived SIGKILL, so its devices cannot be used again"),
-                );
-            }
-            Next::Restart { after } if after.is_zero() => self.launch(now),
+            Next::Restart { after } if after.is_zero() => self.begin_muster(cx),
             Next::Restart { after } => {
-                self.deadline = Some(now + after);
+                self.deadline = Some(cx.now + after);
                 self.enter(Stage::BackingOff);
             }
-            Next::End(ending) => self.end(now, ending),
+            Next::End(ending) => self.end(cx, ending),
         }
     }
 
-    fn fail(&mut self, now: Time, reason: String) {
-        self.end(now, Ending::Failed { reason });
+    fn fail(&mut self, cx: &Context<'_>, reason: String) {
+        self.end(cx, Ending::Failed { reason });
     }
 
-    fn end(&mut self, now: Time, ending: Ending) {
-        if self.history.end(now, matches!(ending, Ending::Failed { .. })) {
+    fn end(&mut self, cx: &Context<'_>, ending: Ending) {
+        if self.history.end(cx.now, matches!(ending, Ending::Failed { .. })) {
             self.planner.refund();
         }
-        self.deadline = None;
         self.enter(Stage::Ended(ending));
     }
 
     fn enter(&mut self, stage: Stage) {
         self.stage = stage;
         self.effects.push_back(Effect::Save);
-        for node in self.gang.names() {
-            if let Some(order) = self.standing_order(&node) {
-                self.effects.push_back(Effect::Order { node, order });
-            }
-        }
+        let order = |(id, member): (&NodeId, &Member)| {
+            Some(Effect::Order { node: id.clone(), order: self.standing_order(member)? })
+        };
+        let orders: Vec<Effect> = self.gang.members.iter().filter_map(order).collect();
+        self.effects.extend(orders);
     }
 
-    /// What `node` should be doing in the present stage.
-    fn standing_order(&self, node: &str) -> Option<Order> {
-        let epoch = self.gang.epoch();
-        match &self.stage {
-            Stage::Running | Stage::Settling => {
+    /// What `member` should be doing in the present stage.
+    fn standing_order(&self, member: &Member) -> Option<Order> {
+        let (epoch, formation) = (self.gang.epoch, &self.gang.formation);
+        match (&self.stage, &member.seat) {
+            (Stage::Running | Stage::Settling, Some(seat)) => {
                 let attempt = self.history.attempts() - 1;
                 Some(Order::Launch(Launch {
                     epoch,
                     attempt,
                     attempt_last: attempt
                         .saturating_add(self.planner.retries_left(&self.spec.policy)),
-                    node_rank: self.gang.node_rank(node)?,
-                    nodes: self.spec.nodes,
-                    store_port: self.gang.store_port(),
+                    job: self.spec.uid.clone(),
+                    node_rank: seat.node_rank,
+                    nodes: formation.nodes,
+                    first_rank: seat.first_rank,
+                    world_size: formation.world_size,
+                    store_host: formation.store_host.clone(),
+                    store_port: formation.store_port,
+                    address: seating::address(member, formation),
+                    bad_devices: seat.bad_devices.clone(),
                 }))
             }
-            Stage::Stopping { signal, hung, .. } => {
-                Some(Order::Stop { epoch, signal: *signal, hung: hung.clone() })
-            }
-            Stage::Ended(_) => Some(Order::Finish),
-            Stage::Mustering | Stage::BackingOff => None,
+            (Stage::Stopping { signal, hung, .. }, Some(_)) => Some(Order::Stop {
+                epoch,
+                signal: *signal,
+                hung: hung.clone(),
+                check: self.history.open_incident().is_some(),
+            }),
+            (Stage::Ended(_), _) => Some(Order::Finish),
+            _ => None,
         }
     }
 
-    fn broadcast(&mut self, order: &Order) {
-        let orders =
-            self.gang.names().into_iter().map(|node| Effect::Order { node, order: order.clone() });
-        self.effects.extend(orders);
+    fn order_seated(&mut self, order: &Order) {
+        self.effects.extend(
+            self.gang
+                .seated()
+                .map(|(id, _)| Effect::Order { node: id.clone(), order: order.clone() }),
+        );
     }
 }

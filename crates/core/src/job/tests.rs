@@ -1,12 +1,13 @@
 use super::*;
 use crate::fixtures::{PEER_LOST, rank, secs};
-use crate::node::{Epoch, NodeStage, RankStatus};
-use crate::record::Action;
-use crate::spec::Policy;
+use crate::node::{Epoch, NodeStage, Profile, RankStatus};
+use crate::record::{Action, Kind};
+use crate::spec::{Nodes, Policy};
 
 /// A job of two ranks on one node, whose agent the test plays.
 struct Rig {
     job: Job,
+    ledger: Ledger,
     now: Time,
     status: NodeStatus,
 }
@@ -17,19 +18,29 @@ impl Rig {
             uid: "u".into(),
             name: "j".into(),
             command: Vec::new(),
-            nodes: 1,
+            run_id: String::new(),
+            nodes: Nodes::new(1, 1, Some(1)),
             ranks_per_node: 2,
             policy,
         };
-        let status = NodeStatus { name: "n0".into(), ..NodeStatus::default() };
-        let mut rig = Rig { job: Job::new(spec, Time(1_000_000)), now: Time(1_000_000), status };
+        let profile = Profile { name: "n0".into(), ranks: 2, ..Profile::default() };
+        let status = NodeStatus { profile, ..NodeStatus::default() };
+        let mut rig = Rig {
+            job: Job::new(spec, Time(1_000_000)),
+            ledger: Ledger::default(),
+            now: Time(1_000_000),
+            status,
+        };
         assert_eq!(rig.connect(), ["launch 1"]);
         rig.report(1, NodeStage::Running, [rank(0), rank(1)]);
         rig
     }
 
     fn connect(&mut self) -> Vec<String> {
-        self.job.handle_connected(self.now, self.status.clone());
+        self.job.handle_connected(
+            &mut Context { now: self.now, ledger: &mut self.ledger },
+            self.status.clone(),
+        );
         self.orders()
     }
 
@@ -37,7 +48,10 @@ impl Rig {
         self.status =
             NodeStatus { epoch: Epoch(epoch), stage, ranks: ranks.into(), ..self.status.clone() };
         self.status.sequence += 1;
-        self.job.handle_status(self.now, self.status.clone());
+        self.job.handle_status(
+            &mut Context { now: self.now, ledger: &mut self.ledger },
+            self.status.clone(),
+        );
         self.orders()
     }
 
@@ -47,8 +61,8 @@ impl Rig {
     }
 
     fn time_out(&mut self) -> Vec<String> {
-        self.now = self.job.poll_timeout().unwrap();
-        self.job.handle_timeout(self.now);
+        self.now = self.job.deadline.unwrap();
+        self.job.handle_timeout(&mut Context { now: self.now, ledger: &mut self.ledger });
         self.orders()
     }
 
@@ -126,8 +140,8 @@ fn a_victim_gives_the_first_cause_time_to_show() {
 fn a_signal_that_reaches_a_rank_before_the_launcher_is_no_fault() {
     let mut rig = Rig::running(Policy::default());
     let ranks = || [rank(0).ended(crate::node::End::Signal(Signal::TERM), 0), rank(1)];
-    assert_eq!(rig.report(1, RUNNING, ranks()), NOTHING);
-    rig.status.interrupt = Some(Signal::TERM);
+    assert_eq!(rig.report(1, RUNNING, ranks()), ["probe"]);
+    (rig.status.interrupt, rig.status.aborts) = (Some(Signal::TERM), true);
     assert_eq!(rig.report(1, NodeStage::Idle, ranks()), ["stop 1 SIGTERM", "finish"]);
     assert_eq!((rig.job.phase(), rig.job.summary().incident_count), (Phase::Aborted, 0));
 }
@@ -140,7 +154,8 @@ fn a_restart_that_is_called_off_is_not_charged() {
     ] {
         let mut rig = Rig::running(Policy::default());
         rig.report(1, RUNNING, [rank(0).killed(0), rank(1)]);
-        (rig.status.interrupt, rig.status.unreaped) = (interrupt, unreaped);
+        (rig.status.interrupt, rig.status.aborts, rig.status.unreaped) =
+            (interrupt, true, unreaped);
         assert_eq!(rig.stopped().last().unwrap(), "finish");
         assert_eq!((rig.job.phase(), rig.job.summary().retries_used), (phase, 0));
         assert_eq!((rig.incident().action, rig.incident().charged), (action, false));
@@ -186,15 +201,15 @@ fn a_reloaded_job_repeats_its_standing_order() {
 #[test]
 fn a_job_reloaded_from_a_stale_store_catches_up_with_its_agent() {
     let mut rig = Rig::running(Policy::default());
-    rig.report(5, RUNNING, [rank(0), rank(1)]);
-    assert_eq!(rig.report(5, RUNNING, [rank(0).killed(0), rank(1)]), ["stop 5 SIGTERM"]);
+    assert_eq!(rig.report(5, RUNNING, [rank(0), rank(1)]), ["stop 5 SIGTERM"]);
     assert_eq!(rig.stopped(), ["launch 6"]);
 }
 
 #[test]
 fn a_lost_agent_is_a_node_fault_that_the_job_does_not_pay_for() {
     let mut rig = Rig::running(Policy::default());
-    rig.status = NodeStatus { name: "n0".into(), incarnation: 1, ..NodeStatus::default() };
+    rig.status =
+        NodeStatus { profile: rig.status.profile, incarnation: 1, ..NodeStatus::default() };
     assert_eq!(rig.connect().last().unwrap(), "launch 2");
     assert_eq!((rig.incident().kind, rig.incident().charged), (Kind::Node, false));
 }

@@ -48,9 +48,20 @@ impl Watcher {
         policy.hang_detection.then(|| now + watchdog::deadline_min(policy, &self.pace))
     }
 
+    pub fn last_probe(&self) -> u64 {
+        self.probes
+    }
+
     pub fn next_probe(&mut self) -> u64 {
         self.probes += 1;
         self.probes
+    }
+
+    /// Probes are not stored, so those that agents have seen may be ahead after a reload.
+    pub fn catch_up(&mut self, seen: u64) {
+        if seen > self.probes {
+            (self.probes, self.asking) = (seen, None);
+        }
     }
 
     pub fn handle_timeout(&mut self, now: Time) -> Outcome {

@@ -10,8 +10,8 @@ use crate::spec::Policy;
 
 /// Enough for a few unlucky faults close together; progress earns them back.
 pub const RETRIES_DEFAULT: u32 = 3;
-/// Restarts in a row that the job does not pay for. Larger, as they are not its fault.
-const FREE_RESTARTS_MAX: u32 = 10;
+/// Node faults have a budget of their own, larger than the job's by this much.
+const NODE_RESTARTS_EXTRA: u32 = 20;
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 /// The budget ends a crash loop; waiting any longer would only idle the GPUs.
 const BACKOFF_MAX: Duration = Duration::from_secs(4);
@@ -35,6 +35,14 @@ impl Achievement {
     }
 }
 
+/// Whose budget a restart comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Payer {
+    Job,
+    Nodes,
+    Nobody,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Remedy {
     Restart { after: Duration, charged: bool },
@@ -47,7 +55,7 @@ pub struct Planner {
     retries_used: u32,
     /// Charged restarts since the budget last refilled.
     retries_spent: u32,
-    free_restarts: u32,
+    node_restarts: u32,
     /// Faults in a row with no progress between them.
     crashes: u32,
     previous: Option<Previous>,
@@ -71,7 +79,13 @@ impl Planner {
         }
     }
 
-    pub fn plan(&mut self, policy: &Policy, finding: &Finding, achieved: &Achievement) -> Remedy {
+    pub fn plan(
+        &mut self,
+        policy: &Policy,
+        finding: &Finding,
+        achieved: &Achievement,
+        payer: Payer,
+    ) -> Remedy {
         let current = Previous { fingerprint: fingerprint(finding), position: achieved.position() };
         let previous = self.previous.replace(current.clone());
         let first = previous.is_none();
@@ -81,7 +95,7 @@ impl Planner {
         let same_place = repeat.as_ref().is_some_and(|p| p.position == current.position);
         let sustained = achieved.span >= policy.refill_after;
         if sustained && !same_place {
-            (self.retries_spent, self.free_restarts) = (0, 0);
+            (self.retries_spent, self.node_restarts) = (0, 0);
         }
 
         // Only an optimizer's own count can show that steps were a mere replay.
@@ -93,14 +107,15 @@ impl Planner {
             };
         }
 
-        let struck = achieved.printed && matches!(finding.kind, Kind::Signal | Kind::Hang);
+        let struck = payer != Payer::Job
+            || (achieved.printed && matches!(finding.kind, Kind::Signal | Kind::Hang));
         let progressed = (achieved.beat || struck || achieved.span >= SETTLED_AFTER) && !replayed;
         self.crashes = if progressed || first { 0 } else { self.crashes + 1 };
         let after = match self.crashes {
             0 => Duration::ZERO,
             n => BACKOFF_FIRST.saturating_mul(2u32.saturating_pow(n - 1)).min(BACKOFF_MAX),
         };
-        self.pay(policy, finding, after)
+        self.pay(policy, payer, after)
     }
 
     /// Gives back the last charge, for a restart that did not take place.
@@ -109,34 +124,34 @@ impl Planner {
         self.retries_spent -= 1;
     }
 
-    fn pay(&mut self, policy: &Policy, finding: &Finding, after: Duration) -> Remedy {
-        // A rank's own words about its hardware are not proof, so the job pays for those.
-        let free = finding.class == Class::Planned
-            || (finding.class == Class::Node && finding.rank.is_none());
-        let reason = match policy.restarts_max {
-            Some(0) => "restarts are turned off".to_owned(),
-            _ if free && self.free_restarts < FREE_RESTARTS_MAX => {
-                self.free_restarts += 1;
+    fn pay(&mut self, policy: &Policy, payer: Payer, after: Duration) -> Remedy {
+        let node_restarts_max =
+            policy.restarts_max.unwrap_or(0).saturating_add(NODE_RESTARTS_EXTRA);
+        let reason = match (payer, policy.restarts_max) {
+            (Payer::Nobody, _) => return Remedy::Restart { after, charged: false },
+            (Payer::Nodes, _) if self.node_restarts < node_restarts_max => {
+                self.node_restarts += 1;
                 return Remedy::Restart { after, charged: false };
             }
-            _ if free => format!(
-                "{FREE_RESTARTS_MAX} restarts for outside causes brought no lasting progress"
+            (Payer::Nodes, _) => format!(
+                "{node_restarts_max} restarts for outside causes brought no lasting progress"
             ),
             _ if self.retries_left(policy) > 0 => {
                 self.retries_used += 1;
                 self.retries_spent += 1;
                 return Remedy::Restart { after, charged: true };
             }
-            Some(1) => "its one restart is used".to_owned(),
-            Some(max) => format!("all {max} restarts are used"),
-            None => format!("{RETRIES_DEFAULT} restarts brought no lasting progress"),
+            (_, Some(0)) => "restarts are turned off".to_owned(),
+            (_, Some(1)) => "its one restart is used".to_owned(),
+            (_, Some(max)) => format!("all {max} restarts are used"),
+            (_, None) => format!("{RETRIES_DEFAULT} restarts brought no lasting progress"),
         };
         Remedy::Fail { reason }
     }
 }
 
 /// The evidence without its numbers: pids, ports and sizes differ between repeats of one error.
-fn fingerprint(finding: &Finding) -> String {
+pub(crate) fn fingerprint(finding: &Finding) -> String {
     finding.evidence.chars().filter(|c| !c.is_ascii_digit()).collect()
 }
 

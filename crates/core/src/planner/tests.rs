@@ -31,7 +31,7 @@ fn delays(
     achieved: impl Fn(u64) -> Achievement,
 ) -> Vec<u128> {
     let (policy, mut planner) = (Policy { restarts_max, ..Policy::default() }, Planner::default());
-    let delay = |fault| match planner.plan(&policy, finding, &achieved(fault)) {
+    let delay = |fault| match planner.plan(&policy, finding, &achieved(fault), Payer::Job) {
         Remedy::Restart { after, .. } => Some(after.as_millis()),
         Remedy::Fail { .. } => None,
     };
@@ -70,14 +70,17 @@ fn outside_causes_spend_a_budget_of_their_own() {
     let (policy, mut planner) =
         (Policy { restarts_max: Some(1), ..Policy::default() }, Planner::default());
     let preempted = Finding { class: Class::Planned, ..kill() };
-    for _ in 0..FREE_RESTARTS_MAX {
+    for _ in 0..=NODE_RESTARTS_EXTRA {
         assert!(matches!(
-            planner.plan(&policy, &preempted, &stepped(0, 1, 1)),
+            planner.plan(&policy, &preempted, &stepped(0, 1, 1), Payer::Nodes),
             Remedy::Restart { charged: false, .. }
         ));
     }
     assert_eq!(planner.retries_left(&policy), 1);
-    assert!(matches!(planner.plan(&policy, &preempted, &stepped(0, 1, 1)), Remedy::Fail { .. }));
+    assert!(matches!(
+        planner.plan(&policy, &preempted, &stepped(0, 1, 1), Payer::Nodes),
+        Remedy::Fail { .. }
+    ));
 }
 
 proptest! {

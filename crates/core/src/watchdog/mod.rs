@@ -182,7 +182,7 @@ impl Watch<'_> {
         // They wait for ranks that are still stepping.
         let patient = late().count() < self.live().count()
             && late().all(|r| stack::waits_for_peers(&r.stack));
-        finishing || patient
+        (finishing || patient) && !late().any(|r| stack::is_uncaught(&r.stack))
     }
 }
 

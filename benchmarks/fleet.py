@@ -1,0 +1,47 @@
+"""How fast does a controller with 1,000 agents order a restart, and how large is it?"""
+
+import os
+import resource
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import harness
+
+AGENTS = 1000
+FAULTS = 15
+
+
+def main() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    fleet = ["--quiet", "--release", "--package", "remuster-controller", "--example", "fleet"]
+    subprocess.run(["cargo", "build", *fleet], check=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory() as home:
+        env = {**os.environ, "REMUSTER_HOME": home, "REMUSTER_SECRET": os.urandom(16).hex()}
+        # The launcher's own agent is real, and comes on top of the played ones.
+        meeting = ["--nnodes", str(AGENTS + 1), "--node-rank", "0", "--master-port", str(port)]
+        command = [*harness.remuster(*meeting).command, "--no-python", "sleep", "600"]
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE) as host:
+            assert host.stderr is not None
+            host.stderr.readline()  # It says that it is waiting for nodes.
+            played = subprocess.check_output(
+                ["cargo", "run", *fleet, "--", str(port), str(AGENTS), str(FAULTS)], env=env
+            )
+            controller = harness.own_processes(host.pid)[1]
+            peak_kb = int(
+                Path(f"/proc/{controller}/status").read_text().split("VmHWM:")[1].split()[0]
+            )
+            host.terminate()
+            host.communicate()
+    print(
+        f"fault to the last relaunch order: {harness.spread([float(line) for line in played.split()])}"
+    )
+    print(f"the controller's peak RSS: {peak_kb * 1024 / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+//! The node's GPUs, and what the kernel and NVML say of them.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::error::NvmlError;
+use remuster_core::node::{NodeFault, Symptom};
+use remuster_core::xid;
+
+use crate::config::{Config, visible_devices};
+use crate::kernel::{self, KernelLog};
+
+/// A broken driver can hang NVML, so it has a thread of its own and a deadline.
+const NVML_START_TIMEOUT: Duration = Duration::from_secs(20);
+const NVML_EVERY: Duration = Duration::from_secs(2);
+/// A status carries this many. One failure makes a burst of lines, of which repeats are dropped.
+const FAULTS_MAX: usize = 32;
+
+pub struct Devices {
+    /// UUIDs where NVML gives them, since numbers differ between jobs that see different GPUs.
+    pub ids: Vec<String>,
+    /// If not, there is one for each rank, so that device faults can be rehearsed.
+    pub real: bool,
+    /// They are this agent's share of the machine's.
+    pub partitioned: bool,
+}
+
+#[derive(Clone)]
+struct Gpu {
+    uuid: String,
+    /// As the kernel writes it: `0000:05:00`.
+    address: String,
+}
+
+pub struct Hardware {
+    pub devices: Devices,
+    gpus: Vec<Gpu>,
+    kernel_log: Option<KernelLog>,
+    from_nvml: Receiver<(String, String)>,
+    faults: VecDeque<NodeFault>,
+}
+
+impl Hardware {
+    pub fn new(config: &Config) -> Hardware {
+        let ((listing, listed), (reporting, from_nvml)) = (mpsc::channel(), mpsc::channel());
+        std::thread::spawn(move || watch_nvml(&listing, &reporting));
+        let gpus: Vec<Gpu> = listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default();
+        let path = std::env::var_os("REMUSTER_KERNEL_LOG").unwrap_or_else(|| kernel::DEVICE.into());
+        Hardware {
+            devices: devices(config, &gpus),
+            gpus,
+            kernel_log: KernelLog::open(path.as_ref()),
+            from_nvml,
+            faults: VecDeque::new(),
+        }
+    }
+
+    pub fn faults(&self) -> Vec<NodeFault> {
+        self.faults.iter().cloned().collect()
+    }
+
+    /// Returns whether there is a new fault.
+    pub fn poll(&mut self) -> bool {
+        let mut news = false;
+        for line in self.kernel_log.as_mut().map(KernelLog::fresh_lines).unwrap_or_default() {
+            if let Some((address, _)) = xid::parse(&line) {
+                let gpu = self
+                    .gpus
+                    .iter()
+                    .find(|gpu| address.to_ascii_lowercase().starts_with(&gpu.address));
+                news |=
+                    self.report(Symptom::KernelLine, gpu.map(|gpu| gpu.uuid.clone()), line.clone());
+            }
+        }
+        while let Ok((uuid, evidence)) = self.from_nvml.try_recv() {
+            news |= self.report(Symptom::Broken, Some(uuid), evidence);
+        }
+        news
+    }
+
+    /// Returns whether this is a new fault.
+    pub fn report(&mut self, symptom: Symptom, device: Option<String>, evidence: String) -> bool {
+        let gist = |line: &str| (xid::number(line), xid::class(&[], line));
+        let repeats =
+            |fault: &NodeFault| fault.device == device && gist(&fault.evidence) == gist(&evidence);
+        if symptom == Symptom::KernelLine && self.faults.back().is_some_and(repeats) {
+            return false;
+        }
+        let number = self.faults.back().map_or(1, |last| last.number + 1);
+        self.faults.push_back(NodeFault { number, symptom, device, evidence });
+        self.faults.drain(..self.faults.len().saturating_sub(FAULTS_MAX));
+        true
+    }
+}
+
+fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
+    let uuid = |listed: String| {
+        let by_number = listed.parse().ok().and_then(|index: usize| gpus.get(index));
+        by_number
+            .or_else(|| gpus.iter().find(|gpu| gpu.uuid.starts_with(&listed)))
+            .map_or(listed, |gpu| gpu.uuid.clone())
+    };
+    let mut ids: Vec<String> = match visible_devices() {
+        Some((_, listed)) => {
+            listed.into_iter().take_while(|id| !id.is_empty() && id != "-1").map(uuid).collect()
+        }
+        None => gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+    };
+    if ids.is_empty() {
+        return Devices {
+            ids: (0..config.ranks).map(|number| number.to_string()).collect(),
+            real: false,
+            partitioned: false,
+        };
+    }
+    let (index, agents) = (config.share.0 as usize, config.share.1 as usize);
+    let each = ids.len() / agents;
+    let partitioned = agents > 1 && each >= config.ranks as usize;
+    if partitioned {
+        ids = ids[index * each..][..each].to_vec();
+    }
+    Devices { ids, real: true, partitioned }
+}
+
+/// Lists the GPUs, then reports each once if it breaks.
+fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: &Sender<(String, String)>) -> Option<()> {
+    let nvml = Nvml::init().ok()?;
+    let describe = |index| {
+        let device = nvml.device_by_index(index).ok()?;
+        let pci = device.pci_info().ok()?;
+        let gpu = Gpu {
+            uuid: device.uuid().ok()?,
+            address: format!("{:04x}:{:02x}:{:02x}", pci.domain, pci.bus, pci.device),
+        };
+        Some((gpu, device))
+    };
+    let found: Vec<_> = (0..nvml.device_count().ok()?).filter_map(describe).collect();
+    let errors = |device: &nvml_wrapper::Device<'_>| {
+        device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)
+    };
+    let mut watched: Vec<_> =
+        found.iter().map(|(gpu, device)| (gpu, device, errors(device).unwrap_or(0))).collect();
+    listing.send(found.iter().map(|(gpu, _)| gpu.clone()).collect()).ok()?;
+    while !watched.is_empty() {
+        std::thread::sleep(NVML_EVERY);
+        watched.retain(|(gpu, device, at_start)| {
+            let evidence = match errors(device) {
+                Ok(count) if count > *at_start => {
+                    format!("NVML counts {count} uncorrected memory errors")
+                }
+                Err(NvmlError::GpuLost) => "NVML reports that it has fallen off the bus".to_owned(),
+                Err(NvmlError::ResetRequired) => "NVML reports that it needs a reset".to_owned(),
+                _ => return true,
+            };
+            let _ = reporting.send((gpu.uuid.clone(), evidence));
+            false
+        });
+    }
+    Some(())
+}

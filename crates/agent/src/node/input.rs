@@ -1,0 +1,219 @@
+//! What the agent does on word from its controller or its launcher, and on their silence.
+
+use std::time::Duration;
+
+use remuster_core::Signal;
+use remuster_core::node::{Launch, Order, Symptom};
+use remuster_core::time::Span;
+use remuster_protocol::Message;
+use remuster_protocol::v1::Injection;
+use remuster_protocol::v1::injection::Fault;
+
+use super::{Activity, Node};
+use crate::clock::{Now, monotonic};
+use crate::config::{Control, Farewell};
+use crate::{link, process};
+
+/// Unwatched ranks could hold their GPUs for ever.
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
+/// A controller that is only being restarted is not worth a message.
+const NOTICE_AFTER: Duration = Duration::from_secs(3);
+/// The ranks must be dead by the time that the controller replaces them.
+const LEASE_MARGIN: Duration = Duration::from_millis(300);
+
+/// How things stand with the controller.
+pub(super) struct Contact {
+    pub ever: bool,
+    /// Since when on the awake clock, and why.
+    lost: Option<(Duration, String)>,
+    loss_shown: bool,
+    /// When the last status that the controller has confirmed was sent, on the monotonic clock.
+    renewed_at: Duration,
+}
+
+impl Contact {
+    pub fn new() -> Contact {
+        Contact {
+            ever: false,
+            lost: Some((Duration::ZERO, "no answer".into())),
+            loss_shown: false,
+            renewed_at: monotonic(),
+        }
+    }
+}
+
+impl Node {
+    pub(super) fn handle_link(&mut self, event: link::Event) {
+        let now = self.clock.now();
+        match event {
+            link::Event::Connected => {
+                (self.contact.ever, self.contact.lost, self.contact.loss_shown) =
+                    (true, None, false)
+            }
+            link::Event::Disconnected(why) => {
+                self.contact.lost =
+                    Some((self.contact.lost.take().map_or(now.awake, |(at, _)| at), why))
+            }
+            // Once ranks run, a stranger at the controller's address is no reason to kill them.
+            link::Event::SecretRefused if self.contact.ever => {}
+            link::Event::SecretRefused => self.leave(Farewell::SecretRefused, now),
+            link::Event::Message(Message::Order(order)) => self.handle_order(order, now),
+            link::Event::Message(Message::Outcome(json)) => {
+                self.farewell = Some(Farewell::Outcome(json));
+                self.handle_control(Control::Resume);
+                self.stop(Signal::TERM, &[], false, now);
+            }
+            link::Event::Message(Message::Notice(notice)) => {
+                self.facilities.output.notice(self.launch.attempt, &notice.text, notice.keep)
+            }
+            link::Event::Message(Message::Inject(injection)) => self.inject(injection, now),
+            link::Event::Message(Message::Preload(imports)) => {
+                self.facilities.warm.preload(&imports)
+            }
+            link::Event::Message(Message::Renewal(sent_ms)) => {
+                self.contact.renewed_at = Duration::from_millis(sent_ms)
+            }
+        }
+    }
+
+    fn handle_order(&mut self, order: Order, now: Now) {
+        let idle = matches!(self.activity, Activity::Idle);
+        match order {
+            Order::Launch(launch)
+                if launch.epoch > self.epoch
+                    && idle
+                    && self.interrupt.is_none()
+                    && self.farewell.is_none() =>
+            {
+                self.begin(launch, now)
+            }
+            Order::Probe { epoch, id, stacks } if epoch == self.epoch => {
+                self.begin_probe(id, stacks, now)
+            }
+            Order::Stop { epoch, signal, hung, check } if epoch >= self.epoch => {
+                // The launch of that epoch may be late. It must not be obeyed now.
+                if epoch > self.epoch && idle {
+                    (self.epoch, self.attempt, self.reporter.news) = (epoch, None, true);
+                }
+                self.stop(signal, &hung, check, now);
+            }
+            Order::Dismiss { reason, rejoin } => {
+                self.leave(Farewell::Dismissed { reason, rejoin }, now)
+            }
+            _ => {}
+        }
+    }
+
+    fn begin(&mut self, launch: Launch, now: Now) {
+        if self.launch.job.is_empty() && self.facilities.config.job.is_none() {
+            self.facilities.output.open_history(&launch.job, &self.profile().id().0);
+        }
+        (self.epoch, self.attempt, self.launch) = (launch.epoch, None, launch.clone());
+        self.activity = Activity::Launching { launch, since: now.awake };
+        self.reporter.forget_probe();
+    }
+
+    /// Kills the ranks at once, since others may already be running in their place, and exits.
+    fn leave(&mut self, farewell: Farewell, now: Now) {
+        self.farewell.get_or_insert(farewell);
+        self.clock.suspended = false;
+        self.stop(Signal::KILL, &[], false, now);
+        self.handle_control(Control::Kill);
+    }
+
+    fn inject(&mut self, injection: Injection, now: Now) {
+        const EVIDENCE: &str = "injected by `remuster inject`";
+        self.sample(now);
+        let strike = |signal| {
+            self.attempt
+                .iter()
+                .for_each(|attempt| attempt.strike(injection.rank.unwrap_or(0), signal))
+        };
+        match injection.fault() {
+            Fault::Kill => strike(Signal::KILL),
+            Fault::Hang => strike(Signal::STOP),
+            Fault::NodeLoss => self.leave(
+                Farewell::Dismissed { reason: format!("its loss was {EVIDENCE}"), rejoin: false },
+                now,
+            ),
+            Fault::Sick => {
+                self.reporter.news |=
+                    self.facilities.hardware.report(Symptom::Sick, None, EVIDENCE.into())
+            }
+            Fault::Device => {
+                let hardware = &mut self.facilities.hardware;
+                let in_use =
+                    hardware.devices.ids.iter().find(|id| !self.launch.bad_devices.contains(id));
+                let device = injection.device.or(in_use.cloned());
+                self.reporter.news |= hardware.report(Symptom::Broken, device, EVIDENCE.into());
+            }
+        }
+    }
+
+    pub(super) fn interrupt(&mut self, signal: Signal, aborts: bool) {
+        self.handle_control(Control::Resume);
+        let now = self.clock.now();
+        let (first, aborted) = self.interrupt.unwrap_or((signal, false));
+        (self.interrupt, self.idle_since, self.reporter.news) =
+            (Some((first, aborted || aborts)), now.awake, true);
+        self.stop(signal, &[], false, now);
+    }
+
+    pub(super) fn handle_control(&mut self, control: Control) {
+        let now = self.clock.now();
+        match control {
+            // The controller goes with its launcher, and the job with it.
+            Control::Interrupt(signal) => {
+                self.interrupt(signal, self.facilities.config.job.is_some())
+            }
+            Control::Kill => {
+                if let Activity::Stopping { stopping, .. } = &mut self.activity {
+                    stopping.skip_grace(now);
+                }
+            }
+            Control::Forward(signal) => {
+                self.sample(now);
+                self.attempt.iter().for_each(|attempt| attempt.forward(signal));
+            }
+            Control::Suspend | Control::Resume => {
+                let suspend = matches!(control, Control::Suspend);
+                if std::mem::replace(&mut self.clock.suspended, suspend) != suspend {
+                    let signal = if suspend { Signal::STOP } else { Signal::CONT };
+                    process::trees(self.roots())
+                        .into_iter()
+                        .for_each(|pid| process::signal(pid, signal));
+                }
+            }
+        }
+    }
+
+    pub(super) fn check_contact(&mut self, now: Now) {
+        let config = self.facilities.config.clone();
+        let running = !matches!(self.activity, Activity::Idle | Activity::Checking(_));
+        if config.stop_on_lease_end
+            && running
+            && monotonic() + LEASE_MARGIN >= self.contact.renewed_at + config.lease
+        {
+            let reason = "this node's lease has ended, so its ranks were killed".into();
+            return self.leave(Farewell::Dismissed { reason, rejoin: true }, now);
+        }
+        let Some((since, why)) = &self.contact.lost else { return };
+        let place = config
+            .controller
+            .remote
+            .as_ref()
+            .map(|remote| format!(" at {}:{}", remote.host, remote.port))
+            .unwrap_or_default();
+        let limit = if self.contact.ever { CONTROLLER_TIMEOUT } else { config.join_timeout };
+        if now.since(*since) > limit && self.farewell.is_none() {
+            let reason =
+                format!("the controller{place} could not be reached for {}: {why}", Span(limit));
+            self.farewell = Some(Farewell::Dismissed { reason, rejoin: false });
+            self.stop(Signal::TERM, &[], false, now);
+        } else if now.since(*since) > NOTICE_AFTER
+            && !std::mem::replace(&mut self.contact.loss_shown, true)
+        {
+            self.notice(&format!("waiting for the controller{place}: {why}"));
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Looks at the ranks and the hardware, and tells the controller.
+
+use std::time::Duration;
+
+use remuster_core::node::{NodeStage, NodeStatus, Profile};
+use remuster_core::time::millis;
+use remuster_protocol::v1::{self, report::Kind};
+use tokio::sync::watch;
+
+use super::{Activity, Node};
+use crate::clock::{Now, monotonic};
+use crate::link::Outbox;
+
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+/// Stacks are written piecemeal, so they are taken as whole once they stop growing for this long.
+const STACK_TICK: Duration = Duration::from_millis(10);
+const STACK_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub(super) struct Reporter {
+    pub news: bool,
+    status: watch::Sender<v1::Report>,
+    imports: watch::Sender<Vec<u8>>,
+    sequence: u64,
+    /// On the monotonic clock, so that a node that wakes from a freeze reports at once.
+    surveyed_at: Duration,
+    pending: Option<Probe>,
+    answered: u64,
+    answered_with_stacks: bool,
+}
+
+/// A probe that is waiting for stacks.
+struct Probe {
+    id: u64,
+    began_at: Duration,
+    /// The ranks that were asked, each with the length of its stack at the last look.
+    asked: Vec<(usize, u64)>,
+}
+
+impl Reporter {
+    pub fn new() -> Reporter {
+        Reporter {
+            news: true,
+            status: watch::Sender::default(),
+            imports: watch::Sender::default(),
+            sequence: 0,
+            surveyed_at: monotonic(),
+            pending: None,
+            answered: 0,
+            answered_with_stacks: false,
+        }
+    }
+
+    pub fn outbox(&self) -> Outbox {
+        Outbox { status: self.status.subscribe(), imports: self.imports.subscribe() }
+    }
+
+    /// How soon to look again, if sooner than usual.
+    pub fn hurry(&self) -> Option<Duration> {
+        self.pending.as_ref().map(|_| STACK_TICK)
+    }
+
+    pub fn forget_probe(&mut self) {
+        (self.pending, self.answered_with_stacks) = (None, false);
+    }
+
+    fn answer(&mut self, id: u64, with_stacks: bool) {
+        (self.pending, self.answered, self.answered_with_stacks, self.news) =
+            (None, id, with_stacks, true);
+    }
+}
+
+impl Node {
+    pub(super) fn observe(&mut self, now: Now) {
+        self.sample(now);
+        self.collect_stacks(now);
+        if monotonic() - self.reporter.surveyed_at
+            >= REPORT_EVERY.min(self.facilities.config.lease / 5)
+        {
+            self.survey(now);
+            self.reporter.news = true;
+        }
+        let speaks_for_all = self.facilities.config.has_peers
+            && self.attempt.is_some()
+            && self.launch.node_rank == 0;
+        let shared = self.reporter.imports.borrow().len();
+        if let Some(imports) =
+            speaks_for_all.then(|| self.facilities.warm.journal_beyond(shared)).flatten()
+        {
+            self.reporter.imports.send_replace(imports);
+        }
+    }
+
+    pub(super) fn sample(&mut self, now: Now) {
+        self.reporter.news |= self.facilities.hardware.poll();
+        for rank in self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks) {
+            let had_beaten = rank.has_beaten();
+            rank.sample(now);
+            self.reporter.news |= rank.has_beaten() != had_beaten;
+        }
+    }
+
+    fn survey(&mut self, now: Now) {
+        self.reporter.surveyed_at = monotonic();
+        self.facilities.oom.refresh();
+        for rank in self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks) {
+            rank.survey(now, &mut self.facilities.oom);
+        }
+    }
+
+    pub(super) fn begin_probe(&mut self, id: u64, stacks: bool, now: Now) {
+        self.sample(now);
+        self.survey(now);
+        let stacks = stacks && !self.clock.suspended;
+        let ranks =
+            self.attempt.iter_mut().flat_map(|attempt| attempt.ranks.iter_mut().enumerate());
+        let asked: Vec<(usize, u64)> =
+            ranks.filter_map(|(index, rank)| rank.probe(stacks).then_some((index, 0))).collect();
+        if asked.is_empty() {
+            self.reporter.answer(id, stacks);
+        } else {
+            self.reporter.pending = Some(Probe { id, began_at: now.awake, asked });
+        }
+    }
+
+    fn collect_stacks(&mut self, now: Now) {
+        let (Some(probe), Some(attempt)) = (&mut self.reporter.pending, &self.attempt) else {
+            return;
+        };
+        let mut whole = true;
+        for (index, seen) in &mut probe.asked {
+            let length = attempt.ranks[*index].page.stack_length();
+            whole &= std::mem::replace(seen, length) == length && length > 0;
+        }
+        if whole || now.since(probe.began_at) > STACK_TIMEOUT {
+            let id = probe.id;
+            self.reporter.answer(id, true);
+        }
+    }
+
+    /// Sends a status if there is news. An agent that is leaving has no more to say.
+    pub(super) fn publish(&mut self, now: Now) {
+        if self.reporter.news && self.farewell.is_none() {
+            self.sample(now);
+            self.reporter.sequence += 1;
+            let renewal = self.facilities.config.stop_on_lease_end.then(|| millis(monotonic()));
+            self.reporter.status.send_replace(v1::Report {
+                kind: Some(Kind::Status(self.status(now).into())),
+                renewal,
+            });
+            self.reporter.news = false;
+        }
+    }
+
+    pub(super) fn profile(&self) -> Profile {
+        let config = &self.facilities.config;
+        Profile {
+            name: config.node.clone(),
+            launcher: config.launcher.clone(),
+            run_id: config.run_id.clone(),
+            ranks: config.ranks,
+            claim: config.claim,
+            // Each connection fills in what is left empty here.
+            address: config.address.clone().unwrap_or_default(),
+            controller_address: String::new(),
+            beacon_port: self.beacon.number(),
+            devices: self.facilities.hardware.devices.ids.clone(),
+        }
+    }
+
+    fn status(&self, now: Now) -> NodeStatus {
+        let (attempt, output) = (self.attempt.as_ref(), &self.facilities.output);
+        let ranks = attempt.map(|attempt| {
+            attempt.statuses(now, self.clock.suspended, self.reporter.answered_with_stacks, output)
+        });
+        NodeStatus {
+            profile: self.profile(),
+            job: self.launch.job.clone(),
+            incarnation: self.facilities.config.incarnation,
+            sequence: self.reporter.sequence,
+            epoch: self.epoch,
+            stage: match self.activity {
+                Activity::Idle => NodeStage::Idle,
+                Activity::Checking(_) => NodeStage::Checking,
+                Activity::Launching { .. } | Activity::Running => NodeStage::Running,
+                Activity::Stopping { .. } => NodeStage::Stopping,
+            },
+            store_port: self.port.number(),
+            interrupt: self.interrupt.map(|(signal, _)| signal),
+            aborts: self.interrupt.is_some_and(|(_, aborts)| aborts),
+            probe: self.reporter.answered,
+            age: attempt.map(|attempt| now.since(attempt.started_at)).unwrap_or_default(),
+            start: attempt.map(|attempt| attempt.start.clone()),
+            ranks: ranks.unwrap_or_default(),
+            unreaped: self.unreaped.clone(),
+            faults: self.facilities.hardware.faults(),
+        }
+    }
+}

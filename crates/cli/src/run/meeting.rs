@@ -1,0 +1,266 @@
+//! Where a job's nodes meet, and which of them hosts the controller.
+
+use std::env;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::UnixListener;
+
+use remuster_agent::c10d::{EVERYWHERE, Port};
+use remuster_agent::config::{Controller, Remote, Store};
+use remuster_core::spec::Nodes;
+use remuster_formats::quantity;
+use remuster_protocol::secret::SECRET_CHARS_MIN;
+use remuster_protocol::transport::job_socket;
+use remuster_store::{Home, host_name};
+
+use super::{Flags, values};
+use crate::error::{Error, Result};
+
+pub const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
+const STATIC_PORT_DEFAULT: u16 = 29500;
+const DYNAMIC_PORT_DEFAULT: u16 = 29400;
+/// Each is a process with a fork server of its own.
+const LOCAL_AGENTS_MAX: u32 = 256;
+
+pub struct Meeting {
+    pub controller: Controller,
+    pub store: Store,
+    /// Present on the node that hosts the controller.
+    pub listeners: Option<Listeners>,
+}
+
+/// The launcher holds these, so that agents can connect while a controller is being replaced.
+pub struct Listeners {
+    pub local: Vec<UnixListener>,
+    /// With the secret.
+    pub remote: Option<(TcpListener, String)>,
+}
+
+/// The value of `key` in `--rdzv-conf`.
+fn conf<'a>(flags: &'a Flags, key: &str) -> Option<&'a str> {
+    flags
+        .rdzv_conf
+        .split(',')
+        .filter_map(|item| item.split_once('='))
+        .find(|(name, _)| name.trim() == key)
+        .map(|(_, value)| value.trim())
+}
+
+pub fn nodes(flags: &Flags) -> Result<Nodes> {
+    let range = flags.nnodes.map(|range| (range.min, range.max));
+    let mut nodes = match (flags.local_nodes, flags.spares, range) {
+        (None, 1.., _) => {
+            let hint = "on real machines, start the command on more nodes than --nnodes asks for";
+            return Err(Error::input("--spares needs --local-nodes", hint));
+        }
+        (None, 0, None | Some((1, 1))) => Nodes::new(1, 1, Some(1)),
+        (None, 0, Some((min, max))) => Nodes::new(min, max, None),
+        (Some(count), spares, range) => {
+            let ((min, max), agents) =
+                (range.unwrap_or((count, count)), count.saturating_add(spares));
+            if agents > LOCAL_AGENTS_MAX || agents < min {
+                let cause = format!("--local-nodes and --spares make {agents} nodes");
+                return Err(Error::input(
+                    cause,
+                    format!("this job can have from {min} to {LOCAL_AGENTS_MAX}"),
+                ));
+            }
+            Nodes::new(min, max, Some(agents))
+        }
+    };
+    let configured = |key| {
+        conf(flags, key)
+            .map(|text| {
+                quantity::duration(text).map_err(|advice| {
+                    Error::input(format!("{key} in --rdzv-conf is `{text}`"), advice)
+                })
+            })
+            .transpose()
+    };
+    nodes.lease = flags.lease.unwrap_or(nodes.lease);
+    nodes.join_timeout = flags
+        .join_timeout
+        .or(configured("join_timeout")?)
+        .or(configured("timeout")?)
+        .unwrap_or(nodes.join_timeout);
+    nodes.last_call = configured("last_call_timeout")?.unwrap_or(nodes.last_call);
+    Ok(nodes)
+}
+
+impl Meeting {
+    pub fn arrange(flags: &Flags, nodes: &Nodes, home: &Home, uid: &str) -> Result<Meeting> {
+        let own_socket = || listen_locally(&job_socket(uid));
+        let own = Controller { socket: Some(job_socket(uid)), remote: None };
+        if nodes.local.is_some() {
+            let listeners = Some(Listeners { local: vec![own_socket()?], remote: None });
+            return Ok(Meeting { controller: own, store: local_store(flags, nodes)?, listeners });
+        }
+
+        let (host, port) = endpoint(flags)?;
+        let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let store = store(
+            flags.local_addr.as_deref().unwrap_or(if loopback { "localhost" } else { EVERYWHERE }),
+            None,
+        )?;
+        let secret = secret(home)?;
+        // On one machine the user's own processes need no secret, unless the user has set one.
+        let socket = (loopback && env::var_os(SECRET_VARIABLE).is_none())
+            .then(|| format!("remuster/port/{port}"));
+        Ok(match claim(flags, &host, port, loopback)? {
+            Some(listener) => {
+                let local = [Some(own_socket()), socket.as_deref().map(listen_locally)]
+                    .into_iter()
+                    .flatten()
+                    .collect::<io::Result<_>>()?;
+                Meeting {
+                    controller: own,
+                    store,
+                    listeners: Some(Listeners { local, remote: Some((listener, secret)) }),
+                }
+            }
+            None => Meeting {
+                controller: Controller { socket, remote: Some(Remote { host, port, secret }) },
+                store,
+                listeners: None,
+            },
+        })
+    }
+}
+
+fn listen_locally(name: &str) -> io::Result<UnixListener> {
+    UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)
+}
+
+/// The address that the user has named, by torchrun's rules.
+fn named(flags: &Flags) -> Result<(String, u16)> {
+    let default =
+        if flags.rdzv_backend == "static" { STATIC_PORT_DEFAULT } else { DYNAMIC_PORT_DEFAULT };
+    if flags.rdzv_endpoint.is_empty() {
+        let host = flags.master_addr.as_deref().unwrap_or("127.0.0.1").trim_matches(['[', ']']);
+        return Ok((host.to_owned(), flags.master_port.unwrap_or(default)));
+    }
+    let bad =
+        || Error::input(format!("--rdzv-endpoint is `{}`", flags.rdzv_endpoint), "write HOST:PORT");
+    let (host, port) = values::endpoint(&flags.rdzv_endpoint).ok_or_else(bad)?;
+    Ok((host.to_owned(), port.unwrap_or(default)))
+}
+
+fn endpoint(flags: &Flags) -> Result<(String, u16)> {
+    let hint = "give every node the same --rdzv-endpoint HOST:PORT, or rehearse on one machine with --local-nodes";
+    match named(flags)? {
+        _ if flags.standalone => {
+            Err(Error::input("--standalone is for one node, but --nnodes asks for more", hint))
+        }
+        (_, 0) => Err(Error::input("several nodes cannot meet on port 0", hint)),
+        endpoint => Ok(endpoint),
+    }
+}
+
+/// Listens on the endpoint, if this node is to host the controller.
+fn claim(flags: &Flags, host: &str, port: u16, loopback: bool) -> Result<Option<TcpListener>> {
+    let told = match conf(flags, "is_host").map(str::to_ascii_lowercase) {
+        Some(value) => Some(["1", "true", "t", "yes", "y"].contains(&&*value)),
+        None => flags.node_rank.filter(|_| flags.rdzv_backend == "static").map(|rank| rank == 0),
+    };
+    let is_own = |address: &SocketAddr| TcpListener::bind((address.ip(), 0)).is_ok();
+    let own = || (host, port).to_socket_addrs().into_iter().flatten().find(is_own);
+    if told == Some(false) || (told.is_none() && host != host_name() && own().is_none()) {
+        return Ok(None);
+    }
+    // A name may mean another address to other nodes than it does here.
+    let exact = if host == "localhost" {
+        Some((Ipv4Addr::LOCALHOST, port).into())
+    } else {
+        (loopback || host.parse::<IpAddr>().is_ok()).then(own).flatten()
+    };
+    let everywhere = || match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
+        Err(error) if error.kind() != ErrorKind::AddrInUse => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+        }
+        bound => bound,
+    };
+    match exact.map_or_else(everywhere, TcpListener::bind) {
+        // All nodes connect at once, and the usual backlog is 128.
+        Ok(listener) => Ok(rustix::net::listen(&listener, i32::MAX)
+            .map(|()| Some(listener))
+            .map_err(io::Error::from)?),
+        // Another launcher on this machine was first.
+        Err(error) if error.kind() == ErrorKind::AddrInUse && told.is_none() => Ok(None),
+        Err(error) => Err(cannot_listen(host, port, &error)),
+    }
+}
+
+fn secret(home: &Home) -> Result<String> {
+    let (source, text) = match env::var(SECRET_VARIABLE) {
+        Ok(text) => (SECRET_VARIABLE.to_owned(), text),
+        Err(_) => {
+            let fresh = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string()).concat();
+            let text = home
+                .create()
+                .and_then(|()| home.secret(&fresh))
+                .map_err(|error| Error::home(home, error))?;
+            (home.secret_path().display().to_string(), text)
+        }
+    };
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    if secret.chars().count() < SECRET_CHARS_MIN {
+        let cause = format!("the secret in {source} is shorter than {SECRET_CHARS_MIN} characters");
+        return Err(Error::input(cause, "make one with `openssl rand -hex 32`"));
+    }
+    Ok(secret.to_owned())
+}
+
+pub fn secret_refused(home: &Home) -> Error {
+    let cause = match env::var_os(SECRET_VARIABLE) {
+        Some(_) => format!("the controller has another secret than this node's {SECRET_VARIABLE}"),
+        None => format!(
+            "this node lacks the controller's secret: {SECRET_VARIABLE} is not set, and {} differs",
+            home.secret_path().display()
+        ),
+    };
+    let hint = format!(
+        "do one of these, then start the command again on every node:\n  \
+         - run `openssl rand -hex 32` once, and `export {SECRET_VARIABLE}=<its output>` on every node\n  \
+         - set REMUSTER_HOME to a directory that all nodes share"
+    );
+    Error::input(cause, hint)
+}
+
+fn local_store(flags: &Flags, nodes: &Nodes) -> Result<Store> {
+    if !flags.is_static() || nodes.several() {
+        return store(flags.local_addr.as_deref().unwrap_or("localhost"), None);
+    }
+    if let Some(rank @ 1..) = flags.node_rank {
+        return Err(Error::input(
+            format!("--node-rank is {rank}, but the job has one node"),
+            "count nodes from 0, or add --nnodes",
+        ));
+    }
+    let (host, port) = named(flags)?;
+    store(&host, Some(port).filter(|&port| port != 0))
+}
+
+fn store(host: &str, port: Option<u16>) -> Result<Store> {
+    Port::bind(host, port.unwrap_or(0))
+        .map_err(|error| cannot_listen(host, port.unwrap_or(0), &error))?;
+    let served = env::var("TORCH_DISABLE_SHARE_RDZV_TCP_STORE").as_deref() != Ok("1");
+    Ok(Store { host: host.to_owned(), port, served })
+}
+
+fn cannot_listen(host: &str, port: u16, error: &io::Error) -> Error {
+    match error.kind() {
+        ErrorKind::AddrInUse => Error::input(
+            format!("port {port} is already in use"),
+            "choose another; on one node, leave it out and remuster takes a free one",
+        ),
+        ErrorKind::PermissionDenied => Error::input(
+            format!("cannot listen on port {port}: {error}"),
+            "choose a port above 1023",
+        ),
+        _ => Error::input(
+            format!("cannot listen on {host}: {error}"),
+            "name an address of this machine, or leave it out",
+        ),
+    }
+}

@@ -1,0 +1,337 @@
+//! What is known about nodes and devices, shared by all jobs.
+//!
+//! ```text
+//! Healthy -> Suspect -> Held -> Probation -> Healthy
+//!                        ^---------/  ^
+//!                        \-> Quarantined (until released)
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Time;
+
+/// Each hold is four times the last: 1, 4 and 16 minutes.
+const HOLD_FIRST: Duration = Duration::from_secs(60);
+/// A node that has used up these is not going to get better by itself.
+const HOLDS_MAX: u32 = 3;
+/// If more than one node in this many looks bad, the cause is more likely the job or the network.
+const BREAKER_SHARE: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Healthy,
+    /// Back in use; one more fault holds it again.
+    Probation,
+    /// In use, but chosen after healthy nodes.
+    Suspect,
+    /// Used only if a job cannot run without it.
+    Held,
+    Quarantined,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Evidence {
+    /// It may be chance, such as one lost connection.
+    Weak,
+    /// It works, but badly.
+    Sick,
+    /// It points at this node, such as a failed probe.
+    Strong,
+    /// The hardware has said so.
+    Proof,
+}
+
+/// A node, or one of its devices.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Subject {
+    pub node: String,
+    pub device: Option<String>,
+}
+
+impl Subject {
+    pub fn node(name: &str) -> Subject {
+        Subject { node: name.to_owned(), device: None }
+    }
+}
+
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Health {
+    state: State,
+    pub reason: Option<String>,
+    pub since_ms: Time,
+    pub until_ms: Option<Time>,
+    pub holds: u32,
+    pub sick: bool,
+}
+
+impl Health {
+    pub fn is_first_sight(&self) -> bool {
+        self.state == State::Healthy && self.reason.is_none()
+    }
+
+    pub fn state(&self, now: Time) -> State {
+        match self.state {
+            State::Held if self.until_ms.is_some_and(|until| until <= now) => State::Probation,
+            state => state,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger {
+    entries: BTreeMap<Subject, Health>,
+    /// These three keep the breaker's cost independent of the cluster's size.
+    nodes: usize,
+    quarantined: usize,
+    held: BTreeSet<(Time, String)>,
+    changed: BTreeSet<Subject>,
+}
+
+impl Ledger {
+    /// Takes in a stored entry, unless this ledger has a change to it that is not yet stored.
+    pub fn load(&mut self, subject: Subject, health: Health) {
+        if !self.changed.contains(&subject) {
+            self.put(subject, health);
+        }
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = (&Subject, &Health)> {
+        self.changed.iter().map(|subject| (subject, &self.entries[subject]))
+    }
+
+    pub fn mark_stored(&mut self) {
+        self.changed.clear();
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&Subject, &Health)> {
+        self.entries.iter()
+    }
+
+    pub fn get(&self, subject: &Subject) -> Option<&Health> {
+        self.entries.get(subject)
+    }
+
+    /// The devices of `node` that must not be used.
+    pub fn bad_devices(&self, node: &str) -> impl Iterator<Item = &String> {
+        let own = self
+            .entries
+            .range(Subject::node(node)..)
+            .take_while(move |(subject, _)| subject.node == node);
+        own.filter(|(_, health)| health.state == State::Quarantined)
+            .filter_map(|(subject, _)| subject.device.as_ref())
+    }
+
+    pub fn meet(&mut self, now: Time, node: &str) {
+        if self.get(&Subject::node(node)).is_none() {
+            self.change(Subject::node(node), Health { since_ms: now, ..Health::default() });
+        }
+    }
+
+    pub fn accuse(&mut self, now: Time, subject: Subject, evidence: Evidence, reason: &str) {
+        let before = self.get(&subject).cloned().unwrap_or_default();
+        let state = before.state(now);
+        let wanted = match (evidence, state) {
+            // Several jobs may report one fault, which must count once.
+            (_, State::Quarantined) => return,
+            (Evidence::Proof, _) => State::Quarantined,
+            (_, State::Held) => return,
+            (Evidence::Sick, _) | (Evidence::Weak, State::Healthy) => State::Suspect,
+            _ if before.holds >= HOLDS_MAX => State::Quarantined,
+            _ => State::Held,
+        };
+        let mut health = Health {
+            state: wanted,
+            reason: Some(reason.to_owned()),
+            since_ms: now,
+            until_ms: None,
+            holds: before.holds,
+            sick: evidence == Evidence::Sick,
+        };
+        if wanted >= State::Held
+            && state < State::Held
+            && subject.device.is_none()
+            && self.breaker_tripped(now)
+        {
+            health.state = State::Suspect;
+            health.reason =
+                Some(format!("{reason} (kept in use, as too many nodes are out already)"));
+        } else if wanted == State::Held {
+            health.until_ms = Some(now + HOLD_FIRST * 4u32.pow(health.holds));
+            health.holds += 1;
+        }
+        self.change(subject, health);
+    }
+
+    /// The node has done lasting work since `began_at`.
+    pub fn vouch(&mut self, now: Time, node: &str, began_at: Time) {
+        let subject = Subject::node(node);
+        let doubted = |health: &&Health| {
+            matches!(health.state(now), State::Suspect | State::Probation)
+                && health.since_ms <= began_at
+        };
+        if let Some(holds) =
+            self.get(&subject).filter(doubted).map(|health| health.holds.saturating_sub(1))
+        {
+            self.change(
+                subject,
+                Health {
+                    reason: Some("it has done lasting work".into()),
+                    since_ms: now,
+                    holds,
+                    ..Health::default()
+                },
+            );
+        }
+    }
+
+    /// What the node was accused of for `reason` has turned out to be the job's own fault.
+    pub fn acquit(&mut self, now: Time, node: &str, reason: &str) {
+        let subject = Subject::node(node);
+        if let Some(health) = self
+            .get(&subject)
+            .filter(|health| health.reason.as_ref().is_some_and(|r| r.starts_with(reason)))
+        {
+            let holds = health.holds.saturating_sub(health.until_ms.is_some().into());
+            self.change(
+                subject,
+                Health {
+                    reason: Some("its error followed the job".into()),
+                    since_ms: now,
+                    holds,
+                    ..Health::default()
+                },
+            );
+        }
+    }
+
+    /// A person's decision, which the breaker does not question.
+    pub fn quarantine(&mut self, now: Time, subject: Subject, reason: &str) {
+        let health = Health {
+            state: State::Quarantined,
+            reason: Some(reason.to_owned()),
+            since_ms: now,
+            ..Health::default()
+        };
+        self.change(subject, health);
+    }
+
+    pub fn release(&mut self, now: Time, subject: Subject) {
+        let state = if subject.device.is_some() { State::Healthy } else { State::Probation };
+        self.change(
+            subject,
+            Health { state, reason: Some("released".into()), since_ms: now, ..Health::default() },
+        );
+    }
+
+    fn breaker_tripped(&mut self, now: Time) -> bool {
+        while self.held.first().is_some_and(|(until, _)| *until <= now) {
+            self.held.pop_first();
+        }
+        self.quarantined + self.held.len() >= (self.nodes / BREAKER_SHARE).max(1)
+    }
+
+    fn change(&mut self, subject: Subject, health: Health) {
+        self.changed.insert(subject.clone());
+        self.put(subject, health);
+    }
+
+    fn put(&mut self, subject: Subject, health: Health) {
+        let before = self.entries.insert(subject.clone(), health.clone());
+        if subject.device.is_some() {
+            return;
+        }
+        self.nodes += usize::from(before.is_none());
+        let before = before.unwrap_or_default();
+        self.quarantined += usize::from(health.state == State::Quarantined);
+        self.quarantined -= usize::from(before.state == State::Quarantined);
+        if let Some(until) = before.until_ms {
+            self.held.remove(&(until, subject.node.clone()));
+        }
+        self.held.extend(health.until_ms.map(|until| (until, subject.node)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: u64 = 60_000;
+
+    fn cluster(nodes: u32) -> Ledger {
+        let mut ledger = Ledger::default();
+        (0..nodes).for_each(|number| ledger.meet(Time(0), &format!("n{number}")));
+        ledger
+    }
+
+    fn state(ledger: &Ledger, node: &str, minute: u64) -> State {
+        ledger.get(&Subject::node(node)).unwrap().state(Time(minute * MINUTE))
+    }
+
+    #[test]
+    fn holds_grow_until_the_node_is_quarantined() {
+        use State::*;
+        let mut ledger = cluster(9);
+        let steps = [
+            (0, Healthy, Suspect),
+            (0, Suspect, Held),
+            (0, Held, Held),
+            (1, Probation, Held),
+            (4, Held, Held),
+            (5, Probation, Held),
+            (20, Held, Held),
+            (21, Probation, Quarantined),
+            (9999, Quarantined, Quarantined),
+        ];
+        for (minute, before, after) in steps {
+            assert_eq!(state(&ledger, "n0", minute), before, "minute {minute}");
+            ledger.accuse(Time(minute * MINUTE), Subject::node("n0"), Evidence::Weak, "lost");
+            assert_eq!(state(&ledger, "n0", minute), after, "minute {minute}");
+        }
+        ledger.release(Time(0), Subject::node("n0"));
+        assert_eq!(state(&ledger, "n0", 0), Probation);
+        ledger.vouch(Time(MINUTE), "n0", Time(1));
+        assert_eq!(state(&ledger, "n0", 1), Healthy);
+    }
+
+    #[test]
+    fn work_that_began_before_the_doubt_does_not_lift_it() {
+        let mut ledger = cluster(3);
+        ledger.accuse(Time(MINUTE), Subject::node("n0"), Evidence::Sick, "slow");
+        ledger.vouch(Time(9 * MINUTE), "n0", Time(0));
+        assert_eq!(state(&ledger, "n0", 9), State::Suspect);
+    }
+
+    #[test]
+    fn the_breaker_keeps_two_thirds_of_the_nodes_in_use() {
+        let mut ledger = cluster(32);
+        (0..30).for_each(|number| {
+            ledger.accuse(Time(0), Subject::node(&format!("n{number}")), Evidence::Proof, "Xid 79")
+        });
+        assert_eq!(
+            ledger.entries().filter(|(_, health)| health.state(Time(0)) >= State::Held).count(),
+            10
+        );
+    }
+
+    #[test]
+    fn a_bad_device_leaves_its_node_healthy() {
+        let mut ledger = cluster(11);
+        ledger.accuse(
+            Time(0),
+            Subject { node: "n1".into(), device: Some("3".into()) },
+            Evidence::Proof,
+            "Xid 48",
+        );
+        assert_eq!(
+            (state(&ledger, "n1", 0), ledger.bad_devices("n1").collect::<Vec<_>>()),
+            (State::Healthy, vec![&"3".to_owned()])
+        );
+        assert_eq!(ledger.bad_devices("n0").count() + ledger.bad_devices("n10").count(), 0);
+    }
+}

@@ -1,0 +1,100 @@
+//! When a gang starts, shrinks or grows.
+
+use std::time::Duration;
+
+use super::gang::Member;
+use super::{Context, Effect, Job, Stage, seating};
+use crate::node::{NodeId, NodeStage};
+use crate::straggler::Stragglers;
+
+/// A launcher starts a dead agent again within milliseconds, or not at all.
+const LOCAL_REJOIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Job {
+    pub(super) fn begin_muster(&mut self, cx: &Context<'_>) {
+        let nodes = &self.spec.nodes;
+        self.deadline = Some(
+            cx.now
+                + if nodes.local.is_some() {
+                    LOCAL_REJOIN_TIMEOUT.min(nodes.join_timeout)
+                } else {
+                    nodes.join_timeout
+                },
+        );
+        (self.stage, self.last_call_at, self.shortage_shown) = (Stage::Mustering, None, false);
+        self.effects.push_back(Effect::Save);
+    }
+
+    /// Starts the gang, or makes a running one larger, if the nodes allow it.
+    pub(super) fn muster(&mut self, cx: &mut Context<'_>, called: bool) {
+        let (nodes, first) = (&self.spec.nodes, self.history.attempts() == 0);
+        let wanted = match self.stage {
+            Stage::Mustering => nodes.min,
+            // Once a rank has finished, a restart would only repeat work.
+            Stage::Running if self.gang.statuses().all(|rank| rank.exit.is_none()) => {
+                self.gang.formation.nodes + 1
+            }
+            _ => return,
+        };
+        let settled = |member: &Member| member.whole && member.status.stage == NodeStage::Idle;
+        let present = self.gang.members.len() as u32;
+        let all_here = nodes.local.is_some_and(|count| present >= count)
+            && self.gang.members.values().all(settled);
+        if wanted > nodes.max.min(present) || (first && nodes.local.is_some() && !all_here) {
+            return self.last_call_at = None;
+        }
+        // After a reload, a node that had a seat keeps it until its lease ends.
+        if self.gang.seated().any(|(_, member)| !member.whole) {
+            return;
+        }
+        let chosen = seating::choose(&self.gang, nodes, cx);
+        let count = chosen.len() as u32;
+        if count < wanted {
+            self.last_call_at = None;
+            if all_here && self.stage == Stage::Mustering {
+                self.fail(cx, self.shortage(cx));
+            }
+        } else if !(called
+            || count == nodes.max
+            || all_here
+            || (!first && self.stage == Stage::Mustering))
+        {
+            self.last_call_at.get_or_insert(cx.now + nodes.last_call);
+        } else if self.stage == Stage::Running {
+            self.regroup(
+                cx,
+                format!("growing from {} to {count} nodes", self.gang.formation.nodes),
+            );
+        } else {
+            self.launch(cx, &chosen);
+        }
+    }
+
+    pub(super) fn shortage(&self, cx: &Context<'_>) -> String {
+        let objections: Vec<String> = self
+            .gang
+            .members
+            .values()
+            .filter_map(|member| seating::objection(member, cx))
+            .collect();
+        let usable = self.gang.members.len() - objections.len();
+        let count = format!("it has {usable} of the {} nodes that it needs", self.spec.nodes.min);
+        let count = (self.spec.nodes.several() || objections.is_empty()).then_some(count);
+        count.into_iter().chain(objections.into_iter().take(3)).collect::<Vec<_>>().join("; ")
+    }
+
+    fn launch(&mut self, cx: &Context<'_>, chosen: &[NodeId]) {
+        let before = self.gang.formation.nodes;
+        seating::seat(&mut self.gang, chosen, cx);
+        if self.gang.formation.nodes < before {
+            self.effects.push_back(Effect::Notice(format!(
+                "shrinking from {before} to {} nodes",
+                chosen.len()
+            )));
+        }
+        self.history.begin_attempt(cx.now, self.gang.formation.world_size);
+        (self.stragglers, self.last_call_at) = (Stragglers::default(), None);
+        self.deadline = self.watcher.restart(cx.now, &self.spec.policy);
+        self.enter(Stage::Running);
+    }
+}

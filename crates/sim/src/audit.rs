@@ -1,0 +1,149 @@
+//! What must hold whatever happens.
+
+use std::collections::BTreeMap;
+
+use remuster_core::Time;
+use remuster_core::health::State;
+use remuster_core::node::{Epoch, Launch, NodeId};
+use remuster_core::record::Phase;
+use remuster_core::spec::JobSpec;
+
+use crate::agent::Agent;
+use crate::controller::Store;
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(format!($($message)+));
+        }
+    };
+}
+pub(crate) use require;
+
+#[derive(Default)]
+pub struct Audit {
+    /// The first order given for each node rank of each epoch, and to whom.
+    launches: BTreeMap<(Epoch, u32), (NodeId, Launch)>,
+    /// The faults that a job may be charged for.
+    pub chargeable: u32,
+    /// The epoch that has done all the work.
+    pub finished: Option<Epoch>,
+}
+
+impl Audit {
+    fn latest(&self) -> Option<&Launch> {
+        self.launches.last_key_value().map(|(_, (_, launch))| launch)
+    }
+
+    /// Checks an order as it leaves the controller.
+    pub fn launch(
+        &mut self,
+        node: &NodeId,
+        launch: &Launch,
+        spec: &JobSpec,
+        store: &Store,
+    ) -> Result<(), String> {
+        require!(
+            self.latest().is_none_or(|latest| latest.epoch <= launch.epoch),
+            "{:?} was ordered after a later one",
+            launch.epoch
+        );
+        require!(
+            (spec.nodes.min..=spec.nodes.max).contains(&launch.nodes),
+            "a gang of {} nodes",
+            launch.nodes
+        );
+        require!(
+            store.job.summary().attempts == launch.attempt + 1,
+            "an attempt was ordered before it was stored"
+        );
+        let first = self
+            .launches
+            .entry((launch.epoch, launch.node_rank))
+            .or_insert((node.clone(), launch.clone()));
+        require!(
+            *first == (node.clone(), launch.clone()),
+            "one rank of {:?} was given out twice",
+            launch.epoch
+        );
+        Ok(())
+    }
+
+    /// With `fenced`, agents kill their ranks when their leases end, so even a node that has been
+    /// given up must not run an old epoch beside a new one.
+    pub fn exclusive<'a>(
+        &self,
+        agents: impl Iterator<Item = &'a Agent>,
+        store: &Store,
+        fenced: bool,
+    ) -> Result<(), String> {
+        let Some(latest) = self.latest() else { return Ok(()) };
+        let places = store.job.summary().ranks;
+        let accepted = |agent: &Agent| {
+            places.iter().any(|place| {
+                place.node == agent.profile().name
+                    && place.pid == agent.live_epoch().map(|epoch| epoch.0)
+            })
+        };
+        for agent in
+            agents.filter(|agent| agent.live_epoch().is_some_and(|epoch| epoch < latest.epoch))
+        {
+            require!(
+                !fenced && !accepted(agent),
+                "{} still runs {:?} beside {:?}",
+                agent.profile().name,
+                agent.live_epoch(),
+                latest.epoch
+            );
+        }
+        require!(
+            places.windows(2).all(|pair| pair[0].pid == pair[1].pid && pair[0].rank < pair[1].rank),
+            "two epochs are accepted: {places:?}"
+        );
+        Ok(())
+    }
+
+    pub fn records(&self, now: Time, spec: &JobSpec, store: &Store) -> Result<(), String> {
+        let summary = store.job.summary();
+        let charged = store.incidents.values().filter(|incident| incident.charged).count() as u32;
+        require!(
+            store.incidents.keys().copied().eq(1..=summary.incident_count),
+            "an incident is missing"
+        );
+        require!(
+            self.latest().is_none_or(|latest| latest.attempt < summary.attempts),
+            "an attempt was forgotten"
+        );
+        require!(
+            charged == summary.retries_used,
+            "{charged} incidents are charged, but {} retries used",
+            summary.retries_used
+        );
+        require!(
+            charged <= self.chargeable,
+            "the job paid for a node's fault: {:?}",
+            store.incidents.values().rfind(|incident| incident.charged)
+        );
+        require!(
+            spec.policy.restarts_max.is_none_or(|max| charged <= max),
+            "the budget was overspent"
+        );
+        if summary.reason.as_ref().is_some_and(|reason| reason.contains("restarts are used")) {
+            require!(Some(charged) == spec.policy.restarts_max, "the job failed with retries left");
+        }
+        require!(
+            summary.phase != Phase::Completed || self.finished.is_some(),
+            "the job completed without its work"
+        );
+        require!(
+            summary.phase != Phase::Failed || summary.reason.is_some(),
+            "the job failed without a reason"
+        );
+        let nodes = store.ledger.entries().filter(|(subject, _)| subject.device.is_none());
+        let (known, out) = nodes.fold((0, 0), |(known, out), (_, health)| {
+            (known + 1, out + usize::from(health.state(now) >= State::Held))
+        });
+        require!(out <= (known / 3).max(1), "{out} of {known} nodes are out of use");
+        Ok(())
+    }
+}

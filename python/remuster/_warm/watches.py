@@ -1,0 +1,301 @@
+"""Watches what a library takes from its process, and does to it, while it is imported."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import random
+import signal
+import sys
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+from remuster._imports import ARGUMENTS, STREAMS, is_installed
+from remuster._warm.shelf import Batch, Shelf
+
+# What these draw from the pid or from entropy as they load is unused, or is reset in each rank.
+VETTED = frozenset({"torch", "torchgen", "numpy", "sympy", "mpmath", "triton", "networkx"})
+# These ask for the pid or for entropy in order to notice forks, or use it once.
+FORK_AWARE = frozenset({"tempfile", "logging", "multiprocessing", "subprocess"})
+# This draws only an id for its download requests, which ranks may as well share.
+HARMLESS_MODULES = frozenset({"transformers.utils.hub"})
+OUTPUT_BYTES_MAX = 1 << 16
+
+Refuse = Callable[[str], NoReturn]
+
+
+@contextlib.contextmanager
+def everything(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_output(batch))
+        stack.enter_context(_deferrals(batch))
+        stack.enter_context(_environment(batch, shelf, refuse))
+        stack.enter_context(_arguments(batch, refuse))
+        stack.enter_context(_identity(refuse))
+        yield
+
+
+@contextlib.contextmanager
+def _patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """`around` gets the original, then its arguments. A wrapper that a library keeps goes quiet."""
+    original = getattr(owner, name)
+    active = True
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        active = False
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _culprit(excused: frozenset[str] = frozenset()) -> str | None:
+    """The installed package whose import is running, unless the call came through `excused`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _package(frame) not in excused:
+        if frame.f_code.co_name == "<module>":
+            harmless = frame.f_globals.get("__name__") in HARMLESS_MODULES
+            return (
+                _package(frame) if is_installed(frame.f_code.co_filename) and not harmless else None
+            )
+        frame = frame.f_back
+    return None
+
+
+@contextlib.contextmanager
+def _environment(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
+    class Listed(str):
+        """A rank variable's value, met in going through them all. Most libraries pass it by."""
+
+        name: str
+
+    def refuse_for(name: str) -> NoReturn:
+        culprit = _culprit()
+        who = "it" if culprit in (None, batch.module) else f"`{culprit}`"
+        refuse(f"{who} reads {name} when it is imported")
+
+    uses = "int float bool len eq ne lt gt hash str repr format add radd iter contains getitem"
+    methods = [name for name in vars(str) if not name.startswith("_")]
+    for method in [f"__{use}__" for use in uses.split()] + methods:
+        setattr(Listed, method, lambda value, *_args, **_kwargs: refuse_for(value.name))
+    listed: list[weakref.ref[Listed]] = []
+
+    def read(original: Callable[..., Any], environ: object, key: Any) -> Any:
+        name = os.fsdecode(key) if isinstance(key, bytes) else key
+        listing = sys._getframe(2).f_code.co_name in ("__iter__", "copy")
+        if name not in shelf.rank_variables:
+            batch.reads.update(() if listing else (name,))
+            return original(environ, key)
+        if not listing or isinstance(key, bytes):
+            refuse_for(name)
+        value = Listed()
+        value.name = name
+        listed.append(weakref.ref(value))
+        return value
+
+    def walk(original: Callable[..., Any], environ: object) -> Any:
+        batch.opaque = True
+        return original(environ)
+
+    with (
+        _patched(type(os.environ), "__getitem__", read),
+        _patched(type(os.environ), "__iter__", walk),
+    ):
+        yield
+    for reference in listed:
+        if (kept := reference()) is not None:
+            refuse_for(kept.name)
+
+
+@contextlib.contextmanager
+def _arguments(batch: Batch, refuse: Refuse) -> Iterator[None]:
+    class Arguments(list[str]):
+        def __getitem__(self, index: Any) -> Any:
+            if index != 0:
+                batch.reads.add(ARGUMENTS)
+            return super().__getitem__(index)
+
+        def __iter__(self) -> Iterator[str]:
+            return iter(list(self[:]))
+
+        def __contains__(self, item: object) -> bool:
+            return item in self[:]
+
+    arguments = sys.argv
+    sys.argv = Arguments(arguments)
+    yield
+    if list.__ne__(sys.argv, arguments):
+        refuse("it changes sys.argv when it is imported")
+    sys.argv = arguments
+
+
+@contextlib.contextmanager
+def _identity(refuse: Refuse) -> Iterator[None]:
+    """Refuse a library that takes something which each process should have its own of."""
+    takers: dict[str | None, str] = {}
+    handle_forks: set[str | None] = set()
+
+    def taking(what: str, excused: frozenset[str] = FORK_AWARE) -> Callable[..., Any]:
+        def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            takers.setdefault(_culprit(excused), what)
+            return original(*args, **kwargs)
+
+        return around
+
+    def seed(
+        original: Callable[..., Any], generator: object, a: object = None, **kwargs: Any
+    ) -> Any:
+        if a is None:
+            takers.setdefault(_culprit(FORK_AWARE), "random numbers")
+        return original(generator, a, **kwargs)
+
+    def at_fork(original: Callable[..., Any], **hooks: Any) -> Any:
+        handle_forks.add(_package(sys._getframe(2)))
+        return original(**hooks)
+
+    patches: list[tuple[object, str, Callable[..., Any]]] = [
+        (os, "getpid", taking("the process id")),
+        (os, "urandom", taking("random numbers")),
+        (random, "_urandom", taking("random numbers")),
+        (random.Random, "seed", seed),
+        (tempfile, "mkdtemp", taking("a temporary directory", frozenset())),
+        (tempfile, "mkstemp", taking("a temporary file", frozenset())),
+        (os, "register_at_fork", at_fork),
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(_patched(*patch))
+        yield
+    for package, what in takers.items():
+        minds_forks = what == "the process id" and package in handle_forks
+        if package is not None and package not in VETTED and not minds_forks:
+            refuse(f"`{package}` takes {what} when it is imported")
+
+
+@contextlib.contextmanager
+def _deferrals(batch: Batch) -> Iterator[None]:
+    """Hold back what depends on its order with the script's own calls."""
+
+    def register(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        # The standard library stays imported, so its handlers must stay registered.
+        if not is_installed(sys._getframe(2).f_code.co_filename):
+            return original(function, *args, **kwargs)
+        batch.deferred.append(functools.partial(original, function, *args, **kwargs))
+        return function
+
+    def show(
+        _original: object,
+        message: Warning,
+        category: type[Warning],
+        file: str,
+        line: int,
+        *_: object,
+    ) -> None:
+        batch.deferred.append(
+            functools.partial(warnings.warn_explicit, message, category, file, line)
+        )
+
+    with _patched(atexit, "register", register), _patched(warnings, "showwarning", show):
+        yield
+
+
+@contextlib.contextmanager
+def _output(batch: Batch) -> Iterator[None]:
+    def holders() -> list[int]:
+        return [sys.getrefcount(stream) for stream in (sys.__stdout__, sys.__stderr__)]
+
+    before = holders()
+    files = {fd: (os.dup(fd), os.memfd_create("output")) for fd in (1, 2)}
+    for fd, (_, capture) in files.items():
+        os.dup2(capture, fd)
+    try:
+        yield
+    finally:
+        for fd, (original, capture) in files.items():
+            os.dup2(original, fd)
+            batch.output[fd] = os.pread(capture, OUTPUT_BYTES_MAX, 0)
+            os.close(original)
+            os.close(capture)
+    if holders() != before:
+        batch.reads.add(STREAMS)
+
+
+class Settings:
+    """Process-wide state that the script may set too, so that it matters who comes first."""
+
+    # The modules that hold some. Each is noted as it was when it had just been loaded.
+    OWNERS = ("torch", "numpy.random", "logging", "multiprocessing")
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._noted: dict[str, tuple[Any, dict[str, object]]] = {}
+        self.note("sys", sys)
+        for name in self.OWNERS:
+            package = shelf.packages.get(name.partition(".")[0])
+            module = sys.modules.get(name) or (package and package.modules.get(name))
+            if module:
+                self.note(name, module)
+
+    def note(self, name: str, module: Any) -> None:
+        self._noted[name] = (module, self._read(name, module))
+
+    def changed(self) -> str | None:
+        for name, (module, before) in self._noted.items():
+            for what, value in self._read(name, module).items():
+                if value != before[what]:
+                    return f"it {what} when it is imported"
+        return None
+
+    @staticmethod
+    def _read(name: str, module: Any) -> dict[str, object]:
+        if name == "torch":
+            core = module._C
+            getters = (
+                "float32_matmul_precision",
+                "cudnn_benchmark",
+                "cudnn_deterministic",
+                "deterministic_algorithms",
+            )
+            flags = [_call(core, f"_get_{getter}") for getter in getters]
+            return {
+                "uses torch's random generator": module.default_generator.get_state().tolist(),
+                "changes torch's settings": [
+                    *flags,
+                    core.get_default_dtype(),
+                    core.is_grad_enabled(),
+                ],
+            }
+        if name == "numpy.random":
+            _, key, *position = module.get_state()
+            return {"uses NumPy's random generator": (key.tobytes(), position)}
+        if name == "logging":
+            return {"configures the root logger": (list(module.root.handlers), module.root.level)}
+        if name == "multiprocessing":
+            return {"fixes the start method": module.get_start_method(allow_none=True)}
+        return {
+            "uses the global random generator": random.getstate(),
+            "changes the working directory": os.getcwd(),
+            "replaces a standard stream": (sys.stdout, sys.stderr),
+            "handles signals": [signal.getsignal(number) for number in range(1, 32)],
+        }
+
+
+def _call(owner: object, name: str) -> object:
+    """Which of torch's getters exist, or work, depends on its version and on earlier settings."""
+    try:
+        return getattr(owner, name)()
+    except (AttributeError, RuntimeError):
+        return None

@@ -1,0 +1,34 @@
+/* Stands in for NVML: three GPUs, of which number N has memory errors once `ecc-N` exists. */
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+struct pci {
+    char legacy_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char id[32];
+};
+
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) { *gpu = index + 1; return 0; }
+
+int nvmlDeviceGetUUID(uintptr_t gpu, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-%u", (unsigned)gpu - 1);
+    return 0;
+}
+
+int nvmlDeviceGetPciInfo_v3(uintptr_t gpu, struct pci *pci) {
+    memset(pci, 0, sizeof *pci);
+    pci->bus = 9 + gpu;
+    return 0;
+}
+
+int nvmlDeviceGetTotalEccErrors(uintptr_t gpu, int kind, int counter, unsigned long long *count) {
+    char name[16];
+    snprintf(name, sizeof name, "ecc-%u", (unsigned)gpu - 1);
+    *count = access(name, F_OK) == 0 ? 2 : 0;
+    return 0;
+}

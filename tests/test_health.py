@@ -1,0 +1,151 @@
+"""The ledger of nodes and devices, and the evidence that feeds it."""
+
+import subprocess
+
+import pytest
+from rig import PLACED, ROOT, pick
+
+TWO_AND_A_SPARE = ("--local-nodes", 2, "--spares", 1)
+ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
+
+
+def test_a_sick_node_is_avoided_from_the_next_restart_on(site):
+    job = site.start(*TWO_AND_A_SPARE, site.script(PLACED))
+    job.ready(2)
+    site.inject("sick", "--node", "n1")
+    job.until(lambda: site.health()["n1"] == "suspect")
+    assert site.report()["attempts"] == 1
+    site.inject("kill", "--rank", 0)
+    assert job.nodes(2, attempt=1) == ["n0", "n2"]
+
+
+def test_a_quarantine_holds_across_jobs_until_it_is_released(site):
+    def nodes():
+        site.run(*TWO_AND_A_SPARE, "--no-python", "true")
+        return [place["node"] for place in site.report()["ranks"]]
+
+    assert site.call("nodes", "quarantine", "n0", "--reason", "fan's broken").returncode == 0
+    assert nodes() == ["n2", "n1"]
+    assert (
+        "n0 is quarantined (fan's broken)"
+        in site.run("--local-nodes", 2, "--no-python", "true", code=1).stderr
+    )
+    assert site.call("nodes", "release", "n0").returncode == 0
+    assert site.health()["n0"] == "probation"
+    assert nodes() == ["n0", "n1"]
+    assert site.health()["n0"] == "healthy"
+    assert site.call("nodes", "release", "n7").returncode == 2
+
+
+def test_an_error_that_stays_with_a_node_holds_it(site):
+    site.run(
+        *TWO_AND_A_SPARE,
+        site.script("os.environ['REMUSTER_NODE'] == 'n1' and die(); time.sleep(1)"),
+    )
+    assert [incident["node"] for incident in site.report()["incidents"]] == ["n1"] * 3
+    assert site.health() == {"n0": "healthy", "n1": "held", "n2": "healthy"}
+
+
+def test_the_same_error_on_a_fresh_node_is_the_jobs_fault(site):
+    site.run(
+        *TWO_AND_A_SPARE,
+        "--max-restarts",
+        1,
+        site.script(f"RANK or time.sleep(600)\n{ECC}"),
+        code=1,
+    )
+    incidents = [
+        pick(incident, "kind", "node", "charged") for incident in site.report()["incidents"]
+    ]
+    assert incidents == [("device", "n1", False), ("device", "n2", True), ("device", "n2", False)]
+    assert set(site.health().values()) == {"healthy"}
+
+
+def test_probes_run_before_the_job_and_after_a_fault(site):
+    probe = 'echo "$REMUSTER_NODE" >> probed; if [ -e "broken-$REMUSTER_NODE" ]; then echo no link; exit 3; fi'
+    (site / "broken-n0").touch()
+    job = site.start(
+        "--local-nodes", 2, "--spares", 4, "--probe", "true", "--probe", probe, site.script(PLACED)
+    )
+    first, second = job.nodes(2)
+    assert (first != "n0", second) == (True, "n1")
+    (site / "broken-n1").touch()
+    site.inject("kill", "--rank", 1)
+    assert "n1" not in job.nodes(2, attempt=1)
+    job.finish()
+    assert site.incident()["evidence"].endswith("exited with code 3: no link")
+    assert site.report()["retries_used"] == 0
+    assert (site / "probed").read_text().split().count(first) == 2
+    assert pick(site.health(), "n0", "n1") == ("held", "held")
+
+
+def test_a_probe_that_hangs_fails_and_leaves_nothing(site):
+    job = site.run(
+        "--probe",
+        "sleep 600 & sleep 600",
+        "--probe-timeout",
+        "200ms",
+        "--no-python",
+        "touch",
+        "ran",
+        code=1,
+    )
+    assert "did not end in 200 ms" in job.stderr
+    assert not (site / "ran").exists()
+    assert not site.processes()
+
+
+def test_a_node_with_too_few_devices_left_gives_way_but_stays_healthy(site):
+    job = site.start(*TWO_AND_A_SPARE, site.script(PLACED))
+    job.ready(2)
+    site.inject("device", "--node", "n1")
+    assert job.nodes(2, attempt=1) == ["n0", "n2"]
+    assert pick(site.incident(), "kind", "class", "charged") == ("device", "device", False)
+    assert pick(site.health(), "n1", "n1/0") == ("healthy", "quarantined")
+
+
+@pytest.fixture
+def gpus(site):
+    """Gives the site three GPUs, through a stand-in for the driver's library, and a kernel log."""
+    library = site / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
+    (site / "kernel.log").write_text("NVRM: Xid (PCI:0000:0a:00): 79, long before this job\n")
+    site.env.pop("CUDA_VISIBLE_DEVICES", None)
+    site.env |= {"LD_LIBRARY_PATH": str(site.path), "REMUSTER_KERNEL_LOG": str(site / "kernel.log")}
+    site.script("mark(f'gpus-{ATTEMPT}', os.getenv('CUDA_VISIBLE_DEVICES'))\n", PLACED)
+
+    def log(line):
+        with open(site / "kernel.log", "a") as file:
+            file.write(f"4,1234,5678,-;NVRM: Xid {line}\n")
+
+    return log
+
+
+def test_a_bad_gpu_takes_out_only_what_uses_it(site, gpus):
+    job = site.start("--node-name", "box", "train.py")
+    assert job.marked("gpus-0") == "None"
+    gpus("(PCI:0000:0a:00): 63, Row remapping recorded")
+    gpus("(PCI:0000:0c:00): 48, pid=1, DBE on a GPU that no rank uses")
+    job.until(lambda: "GPU-2" in job.stderr)
+    assert site.report()["attempts"] == 1
+    (site / "ecc-0").touch()
+    assert job.marked("gpus-1") == "GPU-1"
+    job.finish()
+    assert (
+        site.incident()["evidence"]
+        == "GPU GPU-0 of box failed: NVML counts 2 uncorrected memory errors"
+    )
+    assert site.health() == {
+        "box": "healthy",
+        "box/GPU-0": "quarantined",
+        "box/GPU-2": "quarantined",
+    }
+
+
+def test_a_gpu_that_falls_off_the_bus_takes_out_its_node(site, gpus):
+    job = site.start("--node-name", "box", "train.py")
+    job.ready()
+    gpus("(PCI:0000:0b:00): 79, pid=1, GPU has fallen off the bus.")
+    job.wait(1)
+    assert pick(site.incident(), "kind", "node", "action") == ("node", "box", "fail")
+    assert site.health() == {"box": "quarantined"}

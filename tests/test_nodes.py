@@ -1,0 +1,244 @@
+"""A launcher on each node, as on a real cluster."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+from rig import DDP, PLACED, free_port, pick, state, until
+
+SECRET = "0123456789abcdef"
+
+
+def launchers(site, nnodes, *flags):
+    """Gives a function that starts the same command on the node that it is told to."""
+    meeting = (
+        "--nnodes",
+        nnodes,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"localhost:{free_port()}",
+    )
+
+    def start(name, *own, **options):
+        job = site.start(*meeting, *flags, "--node-name", name, *own, "train.py", **options)
+        # The first hosts the controller.
+        job.until(lambda: site.call("report").returncode == 0)
+        return job
+
+    return start
+
+
+def test_nodes_start_in_any_order_with_homes_and_sizes_of_their_own(site):
+    site.script(DDP, "step(); print(RANK, os.environ['GROUP_RANK'], dist.get_world_size())")
+    meeting = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    elsewhere = {"REMUSTER_HOME": str(site / "elsewhere")}
+    guest = site.start(*meeting, "--node-rank", 1, "--nproc-per-node", 2, "train.py", env=elsewhere)
+    guest.until(lambda: "waiting for the controller at 127.0.0.1" in guest.stderr)
+    host = site.run(*meeting, "--node-rank", 0, "train.py")
+    assert (host.stdout, sorted(guest.wait().stdout.splitlines())) == (
+        "0 0 3\n",
+        ["1 1 3", "2 1 3"],
+    )
+    assert "completed" in guest.stderr
+    assert site.call("logs", "--rank", 2, env=elsewhere).stdout == "2 1 3\n"
+
+
+def test_a_range_shrinks_and_grows_on_one_budget(site):
+    site.script("mark(f'size-{ATTEMPT}', os.environ['WORLD_SIZE'])\n", PLACED)
+    start = launchers(site, "1:2", "--max-restarts", 1, "--rdzv-conf", "last_call_timeout=60")
+    host, guest = start("a"), start("b")
+    os.kill(host.ready(2)[1], signal.SIGKILL)
+    host.ready(2, attempt=1)
+    guest.process.terminate()
+    guest.wait(143)
+    assert host.marked("size-2") == "1"
+    guest = start("b")
+    assert host.nodes(2, attempt=3) == ["a", "b"]
+    site.inject("kill", "--rank", 1)
+    for job in (host, guest):
+        assert "its one restart is used" in job.wait(1).stderr
+    incidents = [pick(incident, "kind", "charged") for incident in site.report()["incidents"]]
+    assert incidents == [("signal", True), ("preempted", False), ("signal", False)]
+
+
+def test_a_node_beyond_the_maximum_parks_and_takes_over(site):
+    site.script(PLACED)
+    start = launchers(site, 2, "--lease", "1h")
+    host, guest = start("a"), start("b")
+    host.ready(2)
+    spare = start("c")
+    host.until(lambda: site.report()["spares"] == ["c"])
+    guest.process.kill()
+    assert host.nodes(2, attempt=1) == ["a", "c"]
+    host.finish()
+    spare.wait()
+    assert pick(site.incident(), "kind", "node", "charged") == ("node", "b", False)
+
+
+def test_stopping_the_controllers_node_stops_the_job_everywhere(site):
+    site.script(PLACED)
+    start = launchers(site, 2)
+    host, guest = start("a"), start("b")
+    host.ready(2)
+    host.process.terminate()
+    host.wait(143)
+    guest.wait(143)
+    assert not site.processes()
+
+
+def test_too_few_nodes_and_no_controller_are_both_reported(site):
+    site.script(PLACED)
+    assert (
+        "it has 1 of the 2 nodes" in launchers(site, 2, "--join-timeout", "2s")("a").wait(1).stderr
+    )
+    alone = site.run(
+        "--nnodes",
+        2,
+        "--node-rank",
+        1,
+        "--master-port",
+        free_port(),
+        "--join-timeout",
+        "1s",
+        "train.py",
+        code=1,
+    )
+    assert "could not be reached" in alone.stderr
+
+
+def test_strangers_are_kept_out_and_told_why(site):
+    site.script("assert 'REMUSTER_SECRET' not in os.environ\n", PLACED)
+    port = free_port()
+    meeting = ("--nnodes", 2, "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "ours")
+    own = {"REMUSTER_SECRET": SECRET}
+    host = site.start(*meeting, "train.py", env=own)
+    host.until(lambda: "waiting" in host.stderr)
+
+    assert "export REMUSTER_SECRET=" in site.run(*meeting, "train.py", code=2).stderr
+    assert (
+        "another secret"
+        in site.run(*meeting, "train.py", env={"REMUSTER_SECRET": SECRET * 2}, code=2).stderr
+    )
+    assert (
+        "shorter than 16"
+        in site.run(*meeting, "train.py", env={"REMUSTER_SECRET": "short"}, code=2).stderr
+    )
+    assert (
+        "`ours`, not `theirs`"
+        in site.run(*meeting, "--rdzv-id", "theirs", "train.py", env=own, code=1).stderr
+    )
+    with socket.create_connection(("127.0.0.1", port)) as plain:
+        plain.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        assert plain.recv(1) in (b"", b"\x15"), "nothing but a TLS alert"
+    assert "refused 127.0.0.1" in host.stderr
+    assert site.report()["attempts"] == 0
+
+    silent = [socket.create_connection(("127.0.0.1", port)) for _ in range(600)]
+    assert silent[0].recv(1) == b""
+    guest = site.start(*meeting, "train.py", env=own)
+    host.ready(2)
+    host.finish()
+    guest.wait()
+
+
+class Network:
+    """Hosts in network namespaces of their own, each with a decoy interface and one on a switch."""
+
+    def __init__(self, hosts):
+        self.names = {host: f"remuster-{os.getpid()}-{host}" for host in ("switch", *hosts)}
+
+    def ip(self, host, command):
+        subprocess.run(["ip", "-n", self.names[host], *command.split()], check=True)
+
+    def build(self):
+        for name in self.names.values():
+            subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
+        self.ip("switch", "link add name bridge0 up type bridge")
+        for number, host in enumerate(list(self.names)[1:], start=1):
+            self.ip(host, "link set lo up")
+            self.ip(host, "link add name decoy up type veth peer name decoy-end")
+            self.ip(host, "address add 10.99.0.1/24 dev decoy")
+            self.ip(
+                host,
+                f"link add name fabric up type veth peer name port-{host} netns {self.names['switch']}",
+            )
+            self.ip(host, f"address add 10.77.0.{number}/24 dev fabric")
+            self.plug(host)
+
+    def plug(self, host):
+        self.ip("switch", f"link set port-{host} master bridge0 up")
+
+    def unplug(self, host):
+        self.ip("switch", f"link set port-{host} nomaster")
+
+    def start(self, site, host, *flags):
+        meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1", "--node-name", host)
+        return site.start(
+            *meeting, *flags, "train.py", prefix=["ip", "netns", "exec", self.names[host]]
+        )
+
+
+@pytest.fixture
+def network():
+    network = Network("abc")
+    try:
+        network.build()
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make network namespaces: {error}")
+    else:
+        yield network
+    finally:
+        for name in network.names.values():
+            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True, check=False)
+
+
+def test_a_node_that_is_cut_off_is_replaced_and_fenced_when_it_returns(network, site):
+    site.script(
+        DDP,
+        "step(); mark(f'node-{ATTEMPT}-{RANK}', os.environ['REMUSTER_NODE']); ready()\n",
+        "while not ATTEMPT: step()\nwait_for('go')",
+    )
+    flags = ("--nnodes", 2, "--lease", "4s", "--max-restarts", 0)
+    cut, host = network.start(site, "b", *flags), network.start(site, "a", *flags)
+    before = host.nodes(2)
+    old_rank = host.ready(2)[before.index("b")]
+    spare = network.start(site, "c", *flags)
+    host.until(lambda: site.report()["spares"] == ["c"])
+
+    network.unplug("b")
+    assert host.nodes(2, attempt=1) == [node.replace("b", "c") for node in before]
+    assert state(old_rank), "an agent without its controller keeps its ranks"
+    network.plug("b")
+    assert "has been replaced" in cut.wait(1).stderr
+    assert not state(old_rank)
+    host.finish()
+    spare.wait()
+    assert pick(site.incident(), "kind", "node", "charged") == ("node", "b", False)
+
+
+def test_a_node_can_be_told_to_stop_its_ranks_before_they_are_replaced(network, site):
+    site.script(
+        "assert ATTEMPT != 1 or not any(os.path.exists('/proc/' + open(f'ready-0-{r}').read()) for r in (0, 1))\n",
+        PLACED,
+    )
+    flags = (
+        "--nnodes",
+        "1:2",
+        "--lease",
+        "3s",
+        "--stop-on-lease-end",
+        "--rdzv-conf",
+        "last_call_timeout=60",
+    )
+    cut, host = network.start(site, "b", *flags), network.start(site, "a", *flags)
+    host.ready(2)
+    network.unplug("b")
+    assert host.nodes(1, attempt=1) == ["a"]
+    until(lambda: "lease has ended" in cut.stderr)
+    network.plug("b")
+    assert host.nodes(2, attempt=2) == ["a", "b"]
+    host.finish()
+    cut.wait()
