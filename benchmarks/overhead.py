@@ -5,12 +5,13 @@ import subprocess
 import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 from statistics import mean, median
 
 import harness
 from harness import Launcher
 
-ROUNDS = 5
+ROUNDS = 6
 STEPS = 1000
 WARM_UP_STEPS = 200
 
@@ -20,6 +21,47 @@ def step_seconds(launcher: Launcher) -> float:
         run.process.wait()
         run.read_log()
         return mean(b - a for a, b in pairwise(run.steps[0][0][WARM_UP_STEPS:]))
+
+
+HOOK = """
+import time, torch
+weight = torch.nn.Parameter(torch.ones(1))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+def batch():
+    began = time.perf_counter()
+    for _ in range(2000):
+        optimizer.step()
+    return (time.perf_counter() - began) / 2000
+print(min(batch() for _ in range(20)))
+"""
+
+
+def hook_seconds() -> float:
+    """What remuster's hook adds to an optimizer step that has nothing else to do."""
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "hook.py").write_text(HOOK)
+        env = {**os.environ, "REMUSTER_HOME": home}
+        hooked, plain = (
+            float(
+                subprocess.check_output(
+                    [*command, "hook.py"], cwd=home, env=env, stderr=subprocess.DEVNULL
+                )
+            )
+            for command in (["remuster", "run", "--no-warm"], ["python"])
+        )
+    return hooked - plain
+
+
+def cpu_share(pids: list[int], seconds: float) -> float:
+    """The part of one core that these processes use."""
+
+    def used() -> int:
+        threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir()]
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
+
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / 1e9 / seconds
 
 
 def start_seconds(command: list[str], repeats: int) -> list[float]:
@@ -50,10 +92,15 @@ def main() -> None:
             print(
                 f"memory  {launcher.name}  {rss:.1f} MB RSS, {pss:.1f} MB PSS (processes: {len(pids)})"
             )
+            print(f"CPU  {launcher.name}  {cpu_share(pids, 10):.2%} of one core")
+    print(f"hook  {hook_seconds() * 1e6:.1f} microseconds for each step")
 
-    pairs = [
-        (step_seconds(harness.remuster()), step_seconds(harness.TORCHRUN)) for _ in range(ROUNDS)
-    ]
+    pairs = []
+    for turn in range(ROUNDS):
+        # Each goes first in half of the rounds.
+        order = [harness.remuster(), harness.TORCHRUN][:: 1 if turn % 2 else -1]
+        seconds = {launcher.name: step_seconds(launcher) for launcher in order}
+        pairs.append((seconds["remuster"], seconds["torchrun"]))
     ours, theirs = (median(times) * 1000 for times in zip(*pairs, strict=True))
     ratios = [a / b for a, b in pairs]
     print(f"step  remuster {ours:.2f} ms, torchrun {theirs:.2f} ms")

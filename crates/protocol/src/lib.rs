@@ -8,6 +8,7 @@ pub mod transport;
 pub use order::Message;
 
 /// Generated from `proto/agent.proto`.
+#[expect(clippy::large_enum_variant, reason = "nearly every report is a status")]
 pub mod v1 {
     tonic::include_proto!("remuster.agent.v1");
 }

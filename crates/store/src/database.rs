@@ -90,6 +90,8 @@ impl Database {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(home.database(), flags)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
+        // Records are written once and rarely read, so a larger cache would only grow with the job.
+        connection.pragma_update(None, "cache_size", 16)?;
         version(&connection)?;
         Ok(Database { connection, home: home.clone() })
     }

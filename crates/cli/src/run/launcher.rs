@@ -217,7 +217,8 @@ impl Launcher<'_> {
                 Some(Farewell::Dismissed { reason, .. })
                     if self.plan.host.is_some() && self.interrupt.is_none() =>
                 {
-                    return Ok(say(&format!("remuster: {node}: {reason}")));
+                    say(&format!("remuster: {node}: {reason}"));
+                    return Ok(());
                 }
                 _ => return Ok(()),
             }

@@ -93,9 +93,8 @@ impl Job {
                     || open.rank.is_none()
                     || (member.heard_at <= open.at_ms && open.kind != Kind::Signal) =>
             {
-                if self.history.retract() {
-                    self.planner.refund();
-                }
+                let charged = self.history.retract();
+                self.planner.refund(charged);
             }
             _ if matches!(self.stage, Stage::Stopping { then: Next::End(_), .. }) => return,
             _ => {}

@@ -439,9 +439,8 @@ impl Job {
     }
 
     fn end(&mut self, cx: &Context<'_>, ending: Ending) {
-        if self.history.end(cx.now, matches!(ending, Ending::Failed { .. })) {
-            self.planner.refund();
-        }
+        let charged = self.history.end(cx.now, matches!(ending, Ending::Failed { .. }));
+        self.planner.refund(charged);
         self.enter(Stage::Ended(ending));
     }
 

@@ -118,10 +118,10 @@ impl Planner {
         self.pay(policy, payer, after)
     }
 
-    /// Gives back the last charge, for a restart that did not take place.
-    pub fn refund(&mut self) {
-        self.retries_used -= 1;
-        self.retries_spent -= 1;
+    /// Undoes the last restart's cost to the job, if it was `charged`.
+    pub fn refund(&mut self, charged: bool) {
+        self.retries_used -= u32::from(charged);
+        self.retries_spent -= u32::from(charged);
     }
 
     fn pay(&mut self, policy: &Policy, payer: Payer, after: Duration) -> Remedy {
