@@ -24,19 +24,24 @@ if TYPE_CHECKING:
 
 # The words of the page that is shared with the agent, whose `page.rs` reads them.
 PID, USES_TORCH, EXITING, STEPS, RESUMED_FROM, FIRST_BEAT_NS, LAST_BEAT_NS = range(7)
-OWN_NS, OWN_TIME_WANTED, RAISED_NS = 7, 8, 9
-PAGE_BYTES = 80
+OWN_NS, OWN_TIME_WANTED, RAISED_NS, AGENT = range(7, 11)
+PAGE_BYTES = 88
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
+
+# Set in a process that has attached.
+page: memoryview | None = None
+_page_path = ""
 
 
 def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> None:
     """Start reporting to the agent. Stacks are appended to the page's file."""
+    global page, _page_path
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
     except OSError:
         return  # Another user or a container: the rank is judged by its output.
-    page = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q")
+    page, _page_path = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q"), page_path
     page[PID], page[RAISED_NS] = os.getpid(), 0
     if _script_mentions_torch():
         page[USES_TORCH] = 1
@@ -46,7 +51,7 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     if not faulthandler.is_enabled():
         faulthandler.enable(fd, all_threads=False)
 
-    Ending(page, page_path).install()
+    Ending(page).install()
     counter = StepCounter(page)
     counter.install()
     sys.meta_path.insert(0, ImportWatch(Journal.open(journal_path), shelf, counter.install))
@@ -59,9 +64,8 @@ class Ending:
     print tracebacks in styles of their own.
     """
 
-    def __init__(self, page: memoryview, path: str) -> None:
+    def __init__(self, page: memoryview) -> None:
         self._page = page
-        self._path = path
 
     def install(self) -> None:
         atexit.register(self._note_exit)
@@ -74,16 +78,22 @@ class Ending:
 
     def _note_error(self) -> None:
         error = getattr(sys, "last_value", None)
-        if error is None or self._page[PID] != os.getpid() or self._page[RAISED_NS]:
-            return
-        try:
-            with open(self._path, "r+b") as file:
-                file.seek(PAGE_BYTES)
-                file.write(_describe(error).encode(errors="replace"))
-                file.truncate()
-        except Exception:
-            return
-        self._page[RAISED_NS] = time.monotonic_ns()
+        if error is not None:
+            report_error(error)
+
+
+def report_error(error: BaseException) -> None:
+    """Leave the traceback for the agent, in place of a stack."""
+    if page is None or page[PID] != os.getpid() or page[RAISED_NS]:
+        return
+    try:
+        with open(_page_path, "r+b") as file:
+            file.seek(PAGE_BYTES)
+            file.write(_describe(error).encode(errors="replace"))
+            file.truncate()
+    except Exception:
+        return
+    page[RAISED_NS] = time.monotonic_ns()
 
 
 def _describe(error: BaseException | None) -> str:
@@ -113,6 +123,9 @@ def _script_mentions_torch() -> bool:
 class StepCounter:
     """Beats on every optimizer's step, and counts the steps of the first."""
 
+    # The training API is counting, so that only a rank's own time is left to take.
+    muted = False
+
     def __init__(self, page: memoryview) -> None:
         self._page = page
         self._installed = False
@@ -128,7 +141,7 @@ class StepCounter:
         register = getattr(optimizers, "register_optimizer_step_post_hook", None)
         if register is not None:
             self._installed = True
-            register(_untraced(lambda optimizer, _args, _kwargs: self._after_step(optimizer)))
+            register(untraced(lambda optimizer, _args, _kwargs: self._after_step(optimizer)))
 
     def _after_step(self, optimizer: Any) -> None:
         page = self._page
@@ -136,16 +149,20 @@ class StepCounter:
         if self._counted is None:
             self._counted = id(optimizer)
             page[PID] = os.getpid()
+            if page[OWN_TIME_WANTED]:
+                self._time_own_work(optimizer)
+        counted = self._counted == id(optimizer)
+        if counted:
+            # The agent clears the page for a new epoch, and a recovery is not the rank's work.
+            if page[FIRST_BEAT_NS]:
+                page[OWN_NS] += max(self._gradients_ready_ns - self._step_ended_ns, 0)
+            self._step_ended_ns = now
+        if not self.muted:
             if not page[FIRST_BEAT_NS]:
                 page[RESUMED_FROM] = _steps_before(optimizer)
                 page[FIRST_BEAT_NS] = now
-            if page[OWN_TIME_WANTED]:
-                self._time_own_work(optimizer)
-        if self._counted == id(optimizer):
-            page[STEPS] += 1
-            page[OWN_NS] += max(self._gradients_ready_ns - self._step_ended_ns, 0)
-            self._step_ended_ns = now
-        page[LAST_BEAT_NS] = now
+            page[STEPS] += counted
+            page[LAST_BEAT_NS] = now
 
     def _time_own_work(self, optimizer: Any) -> None:
         """The first parameter gets its gradient last. From then on, DDP only waits for peers."""
@@ -157,12 +174,12 @@ class StepCounter:
             first = next(
                 p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
             )
-            first.register_post_accumulate_grad_hook(_untraced(note_ready))
+            first.register_post_accumulate_grad_hook(untraced(note_ready))
         except Exception:
             return  # No rank of this job will be called slow.
 
 
-def _untraced(hook: Callable[..., None]) -> Any:
+def untraced(hook: Callable[..., None]) -> Any:
     """Compiled code must call this hook, not trace it."""
     return getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)(hook)
 

@@ -1,4 +1,4 @@
-//! The ranks of one attempt on this node, from launch until the last process has gone.
+//! The ranks of one epoch on this node, from launch until the last process has gone or moved on.
 
 use std::fs;
 use std::io;
@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::hardware::Hardware;
 use crate::oom::OomWatch;
 use crate::output::{Origin, Output};
+use crate::page::Page;
 use crate::rank::Rank;
 use crate::warm::{Standby, Warm};
 use crate::{c10d, environment, process, python};
@@ -27,40 +28,59 @@ pub struct Facilities {
     pub warm: Warm,
     pub oom: OomWatch,
     pub hardware: Hardware,
+    /// Names the socket on which the agent listens for the training API.
+    pub socket_id: u64,
 }
 
 pub struct Attempt {
-    pub start: Start,
+    /// How the ranks that were missing have been started.
+    pub start: Option<Start>,
     pub started_at: Duration,
+    /// In order.
     pub ranks: Vec<Rank>,
     _store: Option<c10d::Server>,
 }
 
 impl Attempt {
-    /// An error means that the agent lacks what it needs to watch a rank. A program that cannot be
-    /// started is not an error here, but a rank that has failed.
-    pub fn launch(
-        facilities: &mut Facilities,
+    /// Begins with the ranks that are `parked`, if there are any.
+    pub fn new(
+        facilities: &Facilities,
         launch: &Launch,
-        standbys: Result<Vec<Standby>, String>,
+        mut parked: Vec<Rank>,
         store: Option<c10d::Server>,
         now: Now,
     ) -> io::Result<Attempt> {
+        for rank in &mut parked {
+            rank.begin_epoch(&facilities.output, origin(launch, rank.local_rank), now)?;
+        }
+        Ok(Attempt { start: None, started_at: now.awake, ranks: parked, _store: store })
+    }
+
+    /// Starts the ranks that are missing. An error means that the agent lacks what it needs to watch
+    /// a rank. A program that cannot be started is not an error here, but a rank that has failed.
+    pub fn fill(
+        &mut self,
+        facilities: &mut Facilities,
+        launch: &Launch,
+        standbys: Result<Vec<Standby>, String>,
+        now: Now,
+    ) -> io::Result<()> {
         let (start, standbys) = match standbys {
             Ok(standbys) => (Start::Warm, standbys),
             Err(reason) => (Start::Cold { reason }, Vec::new()),
         };
+        (self.start, self.started_at) = (Some(start), now.awake);
         let mut standbys = standbys.into_iter();
         // A cleaner of temporary files may have removed this during a long job.
         let _ = fs::create_dir_all(&facilities.config.scratch);
-        let ranks = (0..facilities.config.ranks)
-            .map(|local_rank| start_rank(facilities, launch, local_rank, standbys.next(), now));
-        Ok(Attempt {
-            start,
-            started_at: now.awake,
-            ranks: ranks.collect::<io::Result<_>>()?,
-            _store: store,
-        })
+        for local_rank in 0..facilities.config.ranks {
+            let index = local_rank as usize;
+            if self.ranks.get(index).is_none_or(|rank| rank.local_rank != local_rank) {
+                let rank = start_rank(facilities, launch, local_rank, standbys.next(), now)?;
+                self.ranks.insert(index, rank);
+            }
+        }
+        Ok(())
     }
 
     pub fn rank_with_pid(&mut self, pid: u32) -> Option<&mut Rank> {
@@ -98,6 +118,10 @@ impl Attempt {
     }
 }
 
+fn origin(launch: &Launch, local_rank: u32) -> Origin {
+    Origin { attempt: launch.attempt, rank: launch.first_rank + local_rank, local_rank }
+}
+
 fn start_rank(
     facilities: &mut Facilities,
     launch: &Launch,
@@ -105,12 +129,11 @@ fn start_rank(
     standby: Option<Standby>,
     now: Now,
 ) -> io::Result<Rank> {
-    let Facilities { config, output, warm, oom, hardware } = facilities;
-    let origin =
-        Origin { attempt: launch.attempt, rank: launch.first_rank + local_rank, local_rank };
+    let Facilities { config, output, warm, oom, hardware, socket_id } = facilities;
     let scratch = Path::new(&config.scratch);
+    let (page, heartbeat_file) = (Page::new(*socket_id)?, format!("heartbeat-{local_rank}"));
     let (mut rank, outputs) =
-        Rank::prepare(output, origin, scratch.join(format!("heartbeat-{local_rank}")), now)?;
+        Rank::prepare(output, origin(launch, local_rank), page, scratch.join(heartbeat_file), now)?;
     if config.has_peers {
         rank.page.ask_for_own_time()?;
     }

@@ -21,6 +21,7 @@ struct Check {
 
 pub struct Checks {
     running: Vec<Check>,
+    sessions: Vec<u32>,
     deadline: Duration,
     timeout: Duration,
     failures: Vec<String>,
@@ -42,13 +43,19 @@ impl Checks {
                 output,
             })
         };
-        let running = config.probes.iter().map(start).collect::<io::Result<_>>()?;
+        let running: Vec<Check> = config.probes.iter().map(start).collect::<io::Result<_>>()?;
         Ok(Checks {
+            sessions: running.iter().map(|check| check.pid).collect(),
             running,
             deadline: now.awake + config.probe_timeout,
             timeout: config.probe_timeout,
             failures: Vec::new(),
         })
+    }
+
+    /// Those of all the probes, ended or not.
+    pub fn sessions(&self) -> Vec<u32> {
+        self.sessions.clone()
     }
 
     pub fn handle_exit(&mut self, pid: u32, end: End) {

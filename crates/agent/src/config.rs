@@ -15,6 +15,8 @@ pub struct Config {
     /// The same for all agents of one launcher.
     pub launcher: String,
     pub incarnation: u64,
+    /// The least and the most.
+    pub nodes: (u32, u32),
     pub claim: Option<u32>,
     pub controller: Controller,
     /// The job's UID, if this launcher began it. Others learn it with their first launch.
@@ -26,7 +28,6 @@ pub struct Config {
     /// The address that the user chose for this node.
     pub address: Option<String>,
     pub join_timeout: Duration,
-    pub lease: Duration,
     pub stop_on_lease_end: bool,
     pub probes: Vec<OsString>,
     pub probe_timeout: Duration,

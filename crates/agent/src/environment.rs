@@ -39,14 +39,8 @@ pub fn common(config: &Config) -> Variables {
     variables
 }
 
-/// The variables that can differ between ranks or attempts. No preloaded library may read them.
-pub fn own(
-    config: &Config,
-    launch: &Launch,
-    local_rank: u32,
-    error_file: &Path,
-    heartbeat_file: &Path,
-) -> Variables {
+/// The variables that say where a rank stands in an epoch.
+pub fn place(config: &Config, launch: &Launch, local_rank: u32) -> Variables {
     let rank = launch.first_rank + local_rank;
     let store_host = match (&*launch.store_host, &*config.store.host) {
         ("", EVERYWHERE) => "localhost",
@@ -62,11 +56,23 @@ pub fn own(
         variable("GROUP_WORLD_SIZE", launch.nodes),
         variable("MASTER_ADDR", store_host),
         variable("MASTER_PORT", launch.store_port),
-        variable("TORCHELASTIC_RESTART_COUNT", launch.attempt),
-        variable("TORCHELASTIC_MAX_RESTARTS", launch.attempt_last),
-        ("TORCHELASTIC_ERROR_FILE", error_file.into()),
-        ("REMUSTER_HEARTBEAT_FILE", heartbeat_file.into()),
+        variable("TORCHELASTIC_RESTART_COUNT", launch.restarts),
+        variable("TORCHELASTIC_MAX_RESTARTS", launch.restarts_max),
     ]
+}
+
+/// The variables that can differ between ranks or attempts. No preloaded library may read them.
+pub fn own(
+    config: &Config,
+    launch: &Launch,
+    local_rank: u32,
+    error_file: &Path,
+    heartbeat_file: &Path,
+) -> Variables {
+    let mut variables = place(config, launch, local_rank);
+    variables.push(("TORCHELASTIC_ERROR_FILE", error_file.into()));
+    variables.push(("REMUSTER_HEARTBEAT_FILE", heartbeat_file.into()));
+    variables
 }
 
 pub fn own_names(config: &Config) -> Vec<&'static str> {

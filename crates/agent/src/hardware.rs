@@ -18,6 +18,7 @@ const NVML_START_TIMEOUT: Duration = Duration::from_secs(20);
 const NVML_EVERY: Duration = Duration::from_secs(2);
 /// A status carries this many. One failure makes a burst of lines, of which repeats are dropped.
 const FAULTS_MAX: usize = 32;
+const KERNEL_LOG_VARIABLE: &str = "REMUSTER_KERNEL_LOG";
 
 pub struct Devices {
     /// UUIDs where NVML gives them, since numbers differ between jobs that see different GPUs.
@@ -38,7 +39,7 @@ struct Gpu {
 pub struct Hardware {
     pub devices: Devices,
     gpus: Vec<Gpu>,
-    kernel_log: Option<KernelLog>,
+    kernel_log: KernelLog,
     from_nvml: Receiver<(String, String)>,
     faults: VecDeque<NodeFault>,
 }
@@ -48,7 +49,7 @@ impl Hardware {
         let ((listing, listed), (reporting, from_nvml)) = (mpsc::channel(), mpsc::channel());
         std::thread::spawn(move || watch_nvml(&listing, &reporting));
         let gpus: Vec<Gpu> = listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default();
-        let path = std::env::var_os("REMUSTER_KERNEL_LOG").unwrap_or_else(|| kernel::DEVICE.into());
+        let path = std::env::var_os(KERNEL_LOG_VARIABLE).unwrap_or_else(|| kernel::DEVICE.into());
         Hardware {
             devices: devices(config, &gpus),
             gpus,
@@ -58,6 +59,15 @@ impl Hardware {
         }
     }
 
+    /// The device is usually closed to users, but a file that the user has named should open.
+    pub fn warning(&self) -> Option<String> {
+        let path = std::env::var_os(KERNEL_LOG_VARIABLE).filter(|_| !self.kernel_log.is_open())?;
+        Some(format!(
+            "WARNING: cannot read {}, which {KERNEL_LOG_VARIABLE} names; until then no Xid is seen",
+            path.display()
+        ))
+    }
+
     pub fn faults(&self) -> Vec<NodeFault> {
         self.faults.iter().cloned().collect()
     }
@@ -65,7 +75,7 @@ impl Hardware {
     /// Returns whether there is a new fault.
     pub fn poll(&mut self) -> bool {
         let mut news = false;
-        for line in self.kernel_log.as_mut().map(KernelLog::fresh_lines).unwrap_or_default() {
+        for line in self.kernel_log.fresh_lines() {
             if let Some((address, _)) = xid::parse(&line) {
                 let gpu = self
                     .gpus

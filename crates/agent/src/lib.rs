@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! launcher --control--> agent <--gRPC--> controller
-//!                         |-- c10d store
+//!                         |-- c10d store, keeper
 //!                         |-- fork server --> standbys
 //!                         `-- ranks --> console, logs
 //! ```
@@ -29,6 +29,7 @@ mod rank;
 pub mod redact;
 pub mod signals;
 mod stopping;
+mod training;
 mod warm;
 
 pub use node::run;

@@ -39,6 +39,9 @@ pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> 
         loop {
             let event = match link.converse().await {
                 Err(error) if is_mismatch(&error) => Event::SecretRefused,
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    Event::Disconnected("another program is using that port".into())
+                }
                 Err(error) => Event::Disconnected(error.to_string()),
                 Ok(()) => Event::Disconnected("it closed the connection".into()),
             };

@@ -27,7 +27,7 @@ impl OomWatch {
     pub fn new() -> OomWatch {
         let comparable = fs::read_link("/proc/self/ns/pid")
             .is_ok_and(|link| link == Path::new(FIRST_PID_NAMESPACE));
-        let kernel_log = comparable.then(|| KernelLog::open(DEVICE.as_ref())).flatten();
+        let kernel_log = comparable.then(|| KernelLog::open(DEVICE.as_ref()));
         OomWatch { kernel_log, kills: VecDeque::new(), counters: BTreeMap::new() }
     }
 

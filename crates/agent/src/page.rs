@@ -10,7 +10,7 @@ use remuster_core::Signal;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 // These three match `python/remuster/_rank.py`.
-const PAGE_BYTES: usize = 80;
+const PAGE_BYTES: usize = 88;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
 #[derive(Clone, Copy, Default)]
@@ -60,10 +60,26 @@ impl MemoryFile {
 pub struct Page(MemoryFile);
 
 impl Page {
-    pub fn new() -> io::Result<Page> {
+    /// `agent` tells the training API where the agent listens.
+    pub fn new(agent: u64) -> io::Result<Page> {
         let file = MemoryFile::new("remuster-rank")?;
         file.0.set_len(PAGE_BYTES as u64)?;
-        Ok(Page(file))
+        let page = Page(file);
+        page.set(10, agent)?;
+        Ok(page)
+    }
+
+    fn set(&self, index: u64, word: u64) -> io::Result<()> {
+        self.0.0.write_all_at(&word.to_ne_bytes(), index * 8)
+    }
+
+    /// Clears the counters of a rank that is parked, and so is not writing them.
+    pub fn begin_epoch(&self) -> io::Result<()> {
+        let words = self.words();
+        self.set(4, words.resumed_from + words.steps)?;
+        [3, 5, 6, 7, 9].into_iter().try_for_each(|index| self.set(index, 0))?;
+        self.clear_stack();
+        Ok(())
     }
 
     pub fn path(&self) -> String {
@@ -91,7 +107,7 @@ impl Page {
 
     /// Timing a rank's own work puts a hook on one of its parameters, so it is done only on request.
     pub fn ask_for_own_time(&self) -> io::Result<()> {
-        self.0.0.write_all_at(&1u64.to_ne_bytes(), 64)
+        self.set(8, 1)
     }
 
     pub fn clear_stack(&self) {

@@ -11,11 +11,37 @@ macro_rules! source {
     };
 }
 
-const FILES: [(&str, &str); 10] = [
+const FILES: &[(&str, &str)] = &[
     ("sitecustomize.py", source!("remuster/_sitecustomize.py").1),
     source!("remuster/__init__.py"),
     source!("remuster/_imports.py"),
     source!("remuster/_rank.py"),
+    source!("remuster/_training/__init__.py"),
+    source!("remuster/_training/agreement.py"),
+    source!("remuster/_training/checkpoint/__init__.py"),
+    source!("remuster/_training/checkpoint/directory.py"),
+    source!("remuster/_training/checkpoint/layouts.py"),
+    source!("remuster/_training/checkpoint/reader.py"),
+    source!("remuster/_training/checkpoint/writer.py"),
+    source!("remuster/_training/errors.py"),
+    source!("remuster/_training/generators.py"),
+    source!("remuster/_training/group.py"),
+    source!("remuster/_training/holdings.py"),
+    source!("remuster/_training/link.py"),
+    source!("remuster/_training/loop.py"),
+    source!("remuster/_training/marks.py"),
+    source!("remuster/_training/packing.py"),
+    source!("remuster/_training/parallel.py"),
+    source!("remuster/_training/parts.py"),
+    source!("remuster/_training/progress.py"),
+    source!("remuster/_training/records.py"),
+    source!("remuster/_training/restoring.py"),
+    source!("remuster/_training/sampler.py"),
+    source!("remuster/_training/saving.py"),
+    source!("remuster/_training/session.py"),
+    source!("remuster/_training/state.py"),
+    source!("remuster/_training/store.py"),
+    source!("remuster/_training/transfer.py"),
     source!("remuster/_warm/__init__.py"),
     source!("remuster/_warm/preload.py"),
     source!("remuster/_warm/server.py"),
@@ -30,7 +56,7 @@ pub fn unpack(parent: &Path, unique: &str) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     FILES.hash(&mut hasher);
     let directory = parent.join(format!("{:016x}", hasher.finish()));
-    for (name, text) in FILES {
+    for &(name, text) in FILES {
         let path = directory.join(name);
         if !path.metadata().is_ok_and(|metadata| metadata.len() == text.len() as u64) {
             fs::create_dir_all(path.parent().unwrap_or(&directory))?;

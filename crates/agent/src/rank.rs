@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use remuster_core::Signal;
 use remuster_core::node::{End, Exit, Progress, RankStatus};
+use remuster_core::training::TrainingStage;
 
 use crate::clock::Now;
 use crate::oom::OomWatch;
@@ -16,6 +17,7 @@ use crate::output::{Channel, Origin, Output, Stream};
 use crate::page::{Page, STACK_SIGNAL, Words};
 use crate::process;
 use crate::redact::Redactor;
+use crate::training::{Line, RankOrder};
 
 /// Idle ranks still run watchdog and telemetry threads, which stay well below these rates.
 const WORK_CPU_PERCENT_MIN: u128 = 5;
@@ -26,7 +28,13 @@ const SURVEY_SPAN_MIN: Duration = Duration::from_millis(200);
 /// All times are on the awake clock.
 pub struct Rank {
     pub rank: u32,
+    pub local_rank: u32,
     pub pid: Option<u32>,
+    pub line: Option<Line>,
+    /// It is being ended while others live on.
+    pub doomed: bool,
+    /// It has ended, and so has all that it left behind.
+    pub swept: bool,
     pub page: Page,
     pub heartbeat_file: PathBuf,
     stdout: Stream,
@@ -78,6 +86,7 @@ impl Rank {
     pub fn prepare(
         output: &Arc<Output>,
         origin: Origin,
+        page: Page,
         heartbeat_file: PathBuf,
         now: Now,
     ) -> io::Result<(Rank, [OwnedFd; 2])> {
@@ -88,8 +97,12 @@ impl Rank {
             .and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
         let rank = Rank {
             rank: origin.rank,
+            local_rank: origin.local_rank,
             pid: None,
-            page: Page::new()?,
+            line: None,
+            doomed: false,
+            swept: false,
+            page,
             heartbeat_file,
             stdout,
             stderr,
@@ -126,6 +139,46 @@ impl Rank {
     pub fn python_pid(&self) -> Option<u32> {
         let (own, python) = (self.live_pid()?, self.words.pid);
         (python == own || process::stat(python)?.session == own).then_some(python)
+    }
+
+    /// A parked rank goes on as `origin`, with no progress yet.
+    pub fn begin_epoch(&mut self, output: &Arc<Output>, origin: Origin, now: Now) -> io::Result<()> {
+        if std::mem::replace(&mut self.rank, origin.rank) != origin.rank {
+            self.stdout.reroute(output, origin, Channel::Stdout);
+            self.stderr.reroute(output, origin, Channel::Stderr);
+        }
+        self.stderr.drain();
+        self.stderr.tail(|tail| tail.traceback_at = None);
+        self.page.begin_epoch()?;
+        self.words = self.page.words();
+        (self.first_beat_at, self.beat_at, self.work.at) = (None, None, now.awake);
+        self.traceback = Stamp::default();
+        Ok(())
+    }
+
+    /// Whether the rank has named `pid` as its Python process.
+    pub fn claims(&self, pid: u32) -> bool {
+        self.words.pid == pid
+    }
+
+    pub fn tell(&mut self, order: &RankOrder<'_>) {
+        self.line.iter_mut().for_each(|line| line.send(order));
+    }
+
+    /// The training API catches SIGTERM, and must be told when that is meant to end the rank.
+    pub fn doom(&mut self, signal: Signal) {
+        if !std::mem::replace(&mut self.doomed, true) {
+            self.tell(&RankOrder::Stop { signal });
+        }
+    }
+
+    pub fn is_parked(&self) -> bool {
+        let parked = self.line.as_ref().is_some_and(|line| line.stage() == TrainingStage::Parked);
+        parked && !self.doomed && self.exit.is_none()
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen_since.is_some()
     }
 
     pub fn has_beaten(&self) -> bool {
@@ -244,6 +297,7 @@ impl Rank {
 
     pub fn has_failed(&self) -> bool {
         self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end != End::Code(0))
+            || self.line.as_ref().is_some_and(Line::has_failed)
     }
 
     /// `redactor` is given when the rank's last output and stack are wanted.
@@ -275,6 +329,7 @@ impl Rank {
             exiting: self.words.exiting && self.python_pid().is_some(),
             exit: self.exit.as_ref().map(|exit| Exit { ago: now.since(exit.ago), ..exit.clone() }),
             traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),
+            training: self.line.as_ref().map(|line| line.status(now)),
             stderr: text(&self.stderr),
             stdout: text(&self.stdout),
             stack: redactor

@@ -46,6 +46,10 @@ impl Stopping {
         }
     }
 
+    pub fn hurry(&mut self, hung: Vec<u32>) {
+        self.hung.extend(hung);
+    }
+
     pub fn skip_grace(&mut self, now: Now) {
         self.kill_at = self.kill_at.min(now.awake);
     }
@@ -53,6 +57,9 @@ impl Stopping {
     /// `roots` are the agent's children that belong to the attempt: ranks, and orphans of theirs.
     pub fn advance(&mut self, roots: Vec<u32>, now: Now) -> Remaining {
         if roots.is_empty() {
+            // A halt may doom more ranks later, and each gets its whole time.
+            self.kill_at += now.since(self.began_at);
+            self.began_at = now.awake;
             return Remaining::None;
         }
         if now.awake >= self.kill_at {

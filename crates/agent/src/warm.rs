@@ -135,16 +135,18 @@ impl Warm {
         })
     }
 
-    /// The standbys for an attempt, or why it must start cold; `None` if that is not known yet.
-    pub fn take(&mut self) -> Option<Result<Vec<Standby>, String>> {
+    /// `count` standbys, or why the ranks must start cold; `None` if that is not known yet.
+    pub fn take(&mut self, count: usize) -> Option<Result<Vec<Standby>, String>> {
         if let Some(reason) = self.hopeless() {
             return Some(Err(reason));
         }
-        self.replenish();
-        match &self.pool {
-            Some(Pool { standbys: Err(reason), .. }) => Some(Err(reason.clone())),
-            Some(_) => self.pool.take().map(|pool| pool.standbys),
-            None => self.hopeless().map(Err),
+        self.stock(count);
+        match self.pool.as_mut().map(|pool| &mut pool.standbys) {
+            Some(Err(reason)) => Some(Err(reason.clone())),
+            Some(Ok(standbys)) if standbys.len() >= count => {
+                Some(Ok(standbys.drain(..count).collect()))
+            }
+            _ => self.hopeless().map(Err),
         }
     }
 
@@ -171,23 +173,29 @@ impl Warm {
         fresh
     }
 
-    /// Asks for standbys, unless those at hand hold all that the ranks have imported.
     pub fn replenish(&mut self) {
+        self.stock(self.config.ranks as usize);
+    }
+
+    /// Asks for standbys, unless `count` are at hand that hold all that the ranks have imported.
+    fn stock(&mut self, count: usize) {
         self.pool.take_if(|pool| pool.journal != self.journal.length());
+        let at_hand = self.pool.as_ref().map(|pool| pool.standbys.as_ref().map_or(count, Vec::len));
+        let lacking = count.saturating_sub(at_hand.unwrap_or(0));
         let asked = self.server.as_ref().is_some_and(|server| server.requested.is_some());
-        if self.pool.is_none() && !asked && self.hopeless().is_none() && self.request().is_err() {
+        if lacking > 0 && !asked && self.hopeless().is_none() && self.request(lacking).is_err() {
             self.lose_server();
         }
     }
 
-    fn request(&mut self) -> io::Result<()> {
+    fn request(&mut self, count: usize) -> io::Result<()> {
         let server = match self.server.take() {
             Some(server) => server,
             None => self.start_server()?,
         };
         let server = self.server.insert(server);
         let pairs: Vec<_> =
-            (0..self.config.ranks).map(|_| socket_pair()).collect::<io::Result<_>>()?;
+            (0..count).map(|_| socket_pair()).collect::<io::Result<_>>()?;
         let (ours, theirs): (Vec<OwnedFd>, Vec<OwnedFd>) = pairs.into_iter().unzip();
         send(server.control.as_fd(), b"fork", &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         server.requested = Some(ours);
@@ -234,12 +242,10 @@ impl Warm {
             (Ok(Some(reply)), Some(sockets))
                 if reply.cold.is_some() || reply.pids.len() == sockets.len() =>
             {
-                let standbys = reply
-                    .pids
-                    .into_iter()
-                    .zip(sockets)
-                    .map(|(pid, socket)| Standby { pid, socket })
-                    .collect();
+                let kept = self.pool.take().filter(|pool| pool.journal == reply.journal);
+                let mut standbys = kept.and_then(|pool| pool.standbys.ok()).unwrap_or_default();
+                let fresh = reply.pids.into_iter().zip(sockets);
+                standbys.extend(fresh.map(|(pid, socket)| Standby { pid, socket }));
                 self.pool = Some(Pool {
                     journal: reply.journal,
                     standbys: reply.cold.map_or(Ok(standbys), Err),

@@ -24,7 +24,9 @@ enum Fault {
     Hang(Rank),
     /// Make a node vanish with its ranks, for the rest of the job
     NodeLoss(Node),
-    /// Mark a node as sick, so that the next restart avoids it
+    /// Give a node notice to leave the job, as SIGTERM to its launcher does
+    Preempt(Node),
+    /// Mark a node as sick, so that it is switched out or the next restart avoids it
     Sick(Node),
     /// Break one of a node's GPUs, as far as remuster knows
     Device {
@@ -63,6 +65,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Fault::Kill(Rank { rank }) => (injection::Fault::Kill, Some(rank), None, None),
         Fault::Hang(Rank { rank }) => (injection::Fault::Hang, Some(rank), None, None),
         Fault::NodeLoss(Node { node }) => (injection::Fault::NodeLoss, None, Some(node), None),
+        Fault::Preempt(Node { node }) => (injection::Fault::Preempt, None, Some(node), None),
         Fault::Sick(Node { node }) => (injection::Fault::Sick, None, Some(node), None),
         Fault::Device { node: Node { node }, device } => {
             (injection::Fault::Device, None, Some(node), device)
@@ -83,7 +86,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             .await
             .map_err(|status| refuse(status.message()))
     })?;
-    if let Some(node) = node {
+    if let Some(node) = node.filter(|_| fault != injection::Fault::Preempt) {
         say(&format!(
             "Later jobs will remember this too. To undo that, run `remuster nodes release {}`.",
             describe::shell_word(&node)

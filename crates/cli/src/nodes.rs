@@ -25,6 +25,7 @@ pub struct Args {
 enum Action {
     /// Start no more ranks on a node, or on one of its devices
     Quarantine {
+        #[arg(value_parser = crate::run::values::name)]
         node: String,
         #[arg(long)]
         device: Option<String>,

@@ -112,8 +112,10 @@ impl Driver {
         match event {
             Event::Status { link, status, renewal, orders } => {
                 let (node, first) = (status.profile.id(), orders.is_some());
-                if let Some(orders) = orders {
+                // With its orders dropped, it is cut off and tries again.
+                if let Some(orders) = orders.filter(|_| !self.job.is_over_for(&status)) {
                     self.links.attach(link, &status, orders);
+                    self.links.send(&node, Message::Lease(self.job.lease()));
                 }
                 if !self.links.observe(link, &status) {
                     return;

@@ -124,10 +124,16 @@ async fn relay(
 }
 
 /// A closed connection proves nothing. A machine that answers, and has closed the agent's beacon,
-/// does. A dying agent may still be connected to, and then resets the connection.
+/// does. A dying agent may still be connected to, and then closes or resets the connection.
 async fn is_dead(profile: &Profile) -> bool {
     let host = if profile.address.is_empty() { "127.0.0.1" } else { &profile.address };
-    let listen = async { TcpStream::connect((host, profile.beacon_port)).await?.read_u8().await };
+    let knock = async || TcpStream::connect((host, profile.beacon_port)).await?.read_u8().await;
+    let listen = async {
+        match knock().await {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => knock().await,
+            heard => heard,
+        }
+    };
     let heard = tokio::time::timeout(BEACON_TIMEOUT, listen).await;
     matches!(heard, Ok(Err(error)) if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset))
 }

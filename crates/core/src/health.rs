@@ -19,6 +19,12 @@ const HOLD_FIRST: Duration = Duration::from_secs(60);
 const HOLDS_MAX: u32 = 3;
 /// If more than one node in this many looks bad, the cause is more likely the job or the network.
 const BREAKER_SHARE: usize = 3;
+const RELEASED: &str = "released";
+
+/// How many of `nodes` evidence may put out of use.
+pub fn out_max(nodes: usize) -> usize {
+    (nodes / BREAKER_SHARE).max(1)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,9 +74,20 @@ pub struct Health {
     pub until_ms: Option<Time>,
     pub holds: u32,
     pub sick: bool,
+    /// A person has quarantined it.
+    #[serde(default)]
+    by_hand: bool,
 }
 
 impl Health {
+    pub fn is_released(&self) -> bool {
+        self.reason.as_deref() == Some(RELEASED)
+    }
+
+    fn counts_as_quarantined(&self) -> bool {
+        self.state == State::Quarantined && !self.by_hand
+    }
+
     pub fn is_first_sight(&self) -> bool {
         self.state == State::Healthy && self.reason.is_none()
     }
@@ -133,14 +150,15 @@ impl Ledger {
         }
     }
 
-    pub fn accuse(&mut self, now: Time, subject: Subject, evidence: Evidence, reason: &str) {
+    /// Returns whether this has put a node out of use, which it does not if told to be `lenient`.
+    pub fn accuse(&mut self, now: Time, subject: Subject, evidence: Evidence, reason: &str, lenient: bool) -> bool {
         let before = self.get(&subject).cloned().unwrap_or_default();
         let state = before.state(now);
         let wanted = match (evidence, state) {
             // Several jobs may report one fault, which must count once.
-            (_, State::Quarantined) => return,
+            (_, State::Quarantined) => return false,
             (Evidence::Proof, _) => State::Quarantined,
-            (_, State::Held) => return,
+            (_, State::Held) => return false,
             (Evidence::Sick, _) | (Evidence::Weak, State::Healthy) => State::Suspect,
             _ if before.holds >= HOLDS_MAX => State::Quarantined,
             _ => State::Held,
@@ -152,12 +170,11 @@ impl Ledger {
             until_ms: None,
             holds: before.holds,
             sick: evidence == Evidence::Sick,
+            by_hand: false,
         };
-        if wanted >= State::Held
-            && state < State::Held
-            && subject.device.is_none()
-            && self.breaker_tripped(now)
-        {
+        let condemns = wanted >= State::Held && state < State::Held && subject.device.is_none();
+        let spared = condemns && (lenient || self.breaker_tripped(now));
+        if spared {
             health.state = State::Suspect;
             health.reason =
                 Some(format!("{reason} (kept in use, as too many nodes are out already)"));
@@ -166,6 +183,7 @@ impl Ledger {
             health.holds += 1;
         }
         self.change(subject, health);
+        condemns && !spared
     }
 
     /// The node has done lasting work since `began_at`.
@@ -216,6 +234,7 @@ impl Ledger {
             state: State::Quarantined,
             reason: Some(reason.to_owned()),
             since_ms: now,
+            by_hand: true,
             ..Health::default()
         };
         self.change(subject, health);
@@ -225,7 +244,7 @@ impl Ledger {
         let state = if subject.device.is_some() { State::Healthy } else { State::Probation };
         self.change(
             subject,
-            Health { state, reason: Some("released".into()), since_ms: now, ..Health::default() },
+            Health { state, reason: Some(RELEASED.into()), since_ms: now, ..Health::default() },
         );
     }
 
@@ -233,7 +252,7 @@ impl Ledger {
         while self.held.first().is_some_and(|(until, _)| *until <= now) {
             self.held.pop_first();
         }
-        self.quarantined + self.held.len() >= (self.nodes / BREAKER_SHARE).max(1)
+        self.quarantined + self.held.len() >= out_max(self.nodes)
     }
 
     fn change(&mut self, subject: Subject, health: Health) {
@@ -248,8 +267,8 @@ impl Ledger {
         }
         self.nodes += usize::from(before.is_none());
         let before = before.unwrap_or_default();
-        self.quarantined += usize::from(health.state == State::Quarantined);
-        self.quarantined -= usize::from(before.state == State::Quarantined);
+        self.quarantined += usize::from(health.counts_as_quarantined());
+        self.quarantined -= usize::from(before.counts_as_quarantined());
         if let Some(until) = before.until_ms {
             self.held.remove(&(until, subject.node.clone()));
         }
@@ -290,7 +309,7 @@ mod tests {
         ];
         for (minute, before, after) in steps {
             assert_eq!(state(&ledger, "n0", minute), before, "minute {minute}");
-            ledger.accuse(Time(minute * MINUTE), Subject::node("n0"), Evidence::Weak, "lost");
+            ledger.accuse(Time(minute * MINUTE), Subject::node("n0"), Evidence::Weak, "lost", false);
             assert_eq!(state(&ledger, "n0", minute), after, "minute {minute}");
         }
         ledger.release(Time(0), Subject::node("n0"));
@@ -302,7 +321,7 @@ mod tests {
     #[test]
     fn work_that_began_before_the_doubt_does_not_lift_it() {
         let mut ledger = cluster(3);
-        ledger.accuse(Time(MINUTE), Subject::node("n0"), Evidence::Sick, "slow");
+        ledger.accuse(Time(MINUTE), Subject::node("n0"), Evidence::Sick, "slow", false);
         ledger.vouch(Time(9 * MINUTE), "n0", Time(0));
         assert_eq!(state(&ledger, "n0", 9), State::Suspect);
     }
@@ -311,12 +330,19 @@ mod tests {
     fn the_breaker_keeps_two_thirds_of_the_nodes_in_use() {
         let mut ledger = cluster(32);
         (0..30).for_each(|number| {
-            ledger.accuse(Time(0), Subject::node(&format!("n{number}")), Evidence::Proof, "Xid 79")
+            ledger.accuse(Time(0), Subject::node(&format!("n{number}")), Evidence::Proof, "Xid 79", false);
         });
         assert_eq!(
             ledger.entries().filter(|(_, health)| health.state(Time(0)) >= State::Held).count(),
             10
         );
+    }
+
+    #[test]
+    fn a_quarantine_by_hand_does_not_use_up_the_breaker() {
+        let mut ledger = cluster(4);
+        ledger.quarantine(Time(0), Subject::node("n0"), "fan");
+        assert!(ledger.accuse(Time(0), Subject::node("n1"), Evidence::Strong, "probe", false));
     }
 
     #[test]
@@ -327,6 +353,7 @@ mod tests {
             Subject { node: "n1".into(), device: Some("3".into()) },
             Evidence::Proof,
             "Xid 48",
+            false,
         );
         assert_eq!(
             (state(&ledger, "n1", 0), ledger.bad_devices("n1").collect::<Vec<_>>()),

@@ -18,6 +18,7 @@ pub mod signature;
 pub mod spec;
 pub mod straggler;
 pub mod time;
+pub mod training;
 pub mod watchdog;
 pub mod xid;
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Signal;
+use crate::training::{Briefing, Direction, Training, TrainingStage};
 
 /// One formation of the gang, counted from 1. An agent that has run nothing is at 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,6 +34,8 @@ pub struct NodeStatus {
     pub aborts: bool,
     /// The last probe that this status answers.
     pub probe: u64,
+    /// The number of the last direction of this epoch that the agent has taken in.
+    pub directed: u64,
     /// Time since the ranks started, less any time that the node was suspended.
     pub age: Duration,
     pub start: Option<Start>,
@@ -52,13 +55,15 @@ pub struct Profile {
     pub launcher: String,
     pub run_id: String,
     pub ranks: u32,
+    /// The least and the most nodes that the user asked for.
+    pub nodes: Option<(u32, u32)>,
     /// The node rank that the user asked for.
     pub claim: Option<u32>,
     /// Where other nodes reach this one; empty if it is the controller's own machine.
     pub address: String,
     /// Where this node reached the controller; empty if on the same machine.
     pub controller_address: String,
-    /// A port that is open for exactly as long as the agent lives.
+    /// A port that is open for exactly as long as the agent lives. Its keeper is there.
     pub beacon_port: u16,
     /// The GPUs that the job may use here.
     pub devices: Vec<String>,
@@ -89,6 +94,8 @@ pub enum Symptom {
     /// The hardware is known to be broken.
     Broken,
     ProbeFailed,
+    /// After having failed.
+    ProbesPassed,
     /// It works, but badly.
     Sick,
 }
@@ -102,6 +109,10 @@ pub enum NodeStage {
     Stopping,
     /// The user's probes are running.
     Checking,
+    /// Some ranks are on their way to being parked, and the rest to their end.
+    Halting,
+    /// All ranks that are left are parked.
+    Halted,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +135,8 @@ pub struct RankStatus {
     pub exit: Option<Exit>,
     /// When the rank last printed a traceback, unless it has made progress since.
     pub traceback_ago: Option<Duration>,
+    /// Present once the rank has entered the training API.
+    pub training: Option<Training>,
     /// The end of each stream, sent once a rank has failed or is asked for its stack.
     #[serde(skip)]
     pub stderr: String,
@@ -135,9 +148,20 @@ pub struct RankStatus {
 }
 
 impl RankStatus {
-    /// The exit, if the rank failed without having been asked to stop.
-    pub fn failure(&self) -> Option<&Exit> {
-        self.exit.as_ref().filter(|exit| !exit.asked && exit.end != End::Code(0))
+    /// The exit, if the rank failed without having been asked to stop. One that has parked on an
+    /// exception would have exited with code 1.
+    pub fn failure(&self) -> Option<Exit> {
+        let exit = self.exit.clone().filter(|exit| !exit.asked && exit.end != End::Code(0));
+        exit.or_else(|| {
+            let ago = self.training.as_ref()?.failed.then_some(self.traceback_ago?)?;
+            Some(Exit { end: End::Code(1), ago, asked: false, oom: None })
+        })
+    }
+
+    /// Whether the rank has no work to do: it is exiting, or it waits for a direction.
+    pub fn is_resting(&self) -> bool {
+        let waits = |t: &Training| matches!(t.stage, TrainingStage::Paused | TrainingStage::Done);
+        self.exiting || self.training.as_ref().is_some_and(waits)
     }
 
     /// Whether the rank ended by itself with code 0.
@@ -149,7 +173,7 @@ impl RankStatus {
 /// A rank's signs of life. A beat is an optimizer step or a touch of the heartbeat file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// Optimizer steps in this attempt.
+    /// Optimizer steps in this epoch, or those of the training API's loop.
     pub steps: u64,
     /// The optimizer's own count before the first of those steps; 0 if it keeps none.
     pub resumed_from: u64,
@@ -186,6 +210,14 @@ pub enum End {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Order {
     Launch(Launch),
+    /// Start ranks that park before they train, as understudies for the next epoch.
+    Prepare(Launch),
+    /// For ranks that use the training API. `number` grows within an epoch.
+    Direct {
+        epoch: Epoch,
+        number: u64,
+        direction: Direction,
+    },
     /// Send a status at once; with `stacks`, collect each rank's stack first.
     Probe {
         epoch: Epoch,
@@ -209,13 +241,14 @@ pub enum Order {
     Finish,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub epoch: Epoch,
-    /// Counted from 0, as torchrun counts restarts.
+    /// Counted from 0. An attempt lasts for as long as any rank lives on.
     pub attempt: u32,
-    /// The attempt that will be the last, as far as is known now.
-    pub attempt_last: u32,
+    /// The launches before this one, and the most that there will be as far as is known now.
+    pub restarts: u32,
+    pub restarts_max: u32,
     pub job: String,
     pub node_rank: u32,
     pub nodes: u32,
@@ -227,4 +260,5 @@ pub struct Launch {
     /// This node's own.
     pub address: String,
     pub bad_devices: Vec<String>,
+    pub briefing: Briefing,
 }

@@ -1,6 +1,7 @@
 //! The history of a job. These types are stored and shown as JSON: fields may be added, with a
 //! default, but never renamed or removed.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -58,9 +59,79 @@ pub enum Class {
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Restart,
+    /// The survivors stayed alive, and training went on from their state.
+    Resume,
     Fail,
     /// None was called for, or the job was interrupted first.
     None,
+}
+
+/// The ways to recover a gang, cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    Retry,
+    HotSwitch,
+    RecoverInPlace,
+    Recover,
+    ElasticTraining,
+    Dump,
+    Exit,
+}
+
+impl Strategy {
+    pub const ALL: [Strategy; 7] = {
+        use Strategy::*;
+        [Retry, HotSwitch, RecoverInPlace, Recover, ElasticTraining, Dump, Exit]
+    };
+
+    /// Whether surviving ranks stay alive.
+    pub fn is_live(self) -> bool {
+        self < Strategy::Dump
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Strategy::Retry => "retry",
+            Strategy::HotSwitch => "hot-switch",
+            Strategy::RecoverInPlace => "recover-in-place",
+            Strategy::Recover => "recover",
+            Strategy::ElasticTraining => "elastic-training",
+            Strategy::Dump => "dump",
+            Strategy::Exit => "exit",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Strategy> {
+        Strategy::ALL.into_iter().find(|strategy| strategy.name() == name)
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The parts of a downtime, in their usual order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RecoveryPhase {
+    Detect,
+    Stop,
+    Save,
+    /// Waiting for nodes, and running new processes as far as the training API, if they use it.
+    Start,
+    Connect,
+    Restore,
+    /// The first step.
+    Step,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Try {
+    pub strategy: Strategy,
+    pub error: String,
 }
 
 macro_rules! display_as {
@@ -72,7 +143,7 @@ macro_rules! display_as {
         }
     )+};
 }
-display_as!(to_lowercase: Kind, Class, Action);
+display_as!(to_lowercase: Kind, Class, Action, RecoveryPhase);
 display_as!(to_string: Phase);
 
 /// One fault, its first cause, the remedy and the cost.
@@ -80,7 +151,7 @@ display_as!(to_string: Phase);
 pub struct Incident {
     /// Counted from 1 within the job.
     pub number: u32,
-    /// The attempt that the fault ended.
+    /// The attempt in which the fault came.
     pub attempt: u32,
     /// When the fault began. For a hang, that is the last progress.
     pub at_ms: Time,
@@ -96,9 +167,15 @@ pub struct Incident {
     pub hint: Option<String>,
     pub victims: Vec<u32>,
     pub action: Action,
+    pub strategy: Option<Strategy>,
+    /// The strategies that failed before that.
+    pub tried: Vec<Try>,
     pub charged: bool,
     pub downtime_ms: Option<u64>,
+    pub phases_ms: BTreeMap<RecoveryPhase, u64>,
     pub steps_lost: Option<u64>,
+    /// How the state may now differ from that of a run with no fault.
+    pub inexact: Vec<String>,
 }
 
 impl Incident {
@@ -107,7 +184,7 @@ impl Incident {
         match self.rank {
             Some(rank) => format!("rank {rank}: {}", self.evidence),
             None if self.nodes.len() > 1 => {
-                format!("{} (and {} more nodes)", self.evidence, self.nodes.len() - 1)
+                format!("{} ({} nodes in all)", self.evidence, self.nodes.len())
             }
             None => self.evidence.clone(),
         }

@@ -91,6 +91,7 @@ const fn row(class: Class, texts: &'static [&'static str], hint: Option<&'static
 const BUILT_IN: &[Row] = &[
     row(Planned, &[WARM_START_VOID], None),
     row(Planned, &["DUE TO PREEMPTION", "DUE TO TIME LIMIT", "DUE TO JOB REQUEUE"], None),
+    row(Transient, &["remuster.TransientError"], None),
     row(
         Device,
         &["uncorrectable ECC error encountered", "uncorrectable NVLink error detected"],
@@ -207,6 +208,7 @@ const BUILT_IN: &[Row] = &[
             "ConnectionResetError",
             "ConnectionRefusedError",
             "DistNetworkError",
+            "NCCL has aborted a collective",
             "TimeoutError",
         ],
         None,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::record::Strategy;
 use crate::signature::Signature;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +15,8 @@ pub struct JobSpec {
     pub command: Vec<String>,
     /// Agents must give the same, which keeps out those of another job at the same address.
     pub run_id: String,
+    /// Seals what the training API puts in stores that others can reach.
+    pub key: String,
     pub nodes: Nodes,
     /// On the first node. Others may differ.
     pub ranks_per_node: u32,
@@ -68,6 +71,22 @@ pub struct Policy {
     pub hang_detection: bool,
     /// Rows that are tried before the built-in ones.
     pub signatures: Vec<Signature>,
+    /// `exit` is allowed whether or not it is among them.
+    pub strategies: Vec<Strategy>,
+    pub on_sick: OnSick,
+    /// The deadline of each step of a strategy.
+    pub recovery_timeout: Duration,
+    /// How long ranks have to stop before they are killed.
+    pub grace: Duration,
+}
+
+/// What a job that can pause does about a node that works, but badly.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnSick {
+    HotSwitch,
+    Ignore,
+    SaveAndExit,
 }
 
 impl Default for Policy {
@@ -80,6 +99,12 @@ impl Default for Policy {
             startup_timeout: None,
             hang_detection: true,
             signatures: Vec::new(),
+            strategies: Strategy::ALL.into(),
+            on_sick: OnSick::HotSwitch,
+            // Time for a cold start, or to copy a terabyte at 30 Gbit/s.
+            recovery_timeout: Duration::from_secs(300),
+            // As in torchrun.
+            grace: Duration::from_secs(30),
         }
     }
 }

@@ -36,6 +36,12 @@ pub struct Stragglers {
 }
 
 impl Stragglers {
+    /// A rank that is as slow on another node is slow by its own work, so it is not named again.
+    pub fn restart(&mut self, keep_named: bool) {
+        let named = if keep_named { std::mem::take(&mut self.named) } else { BTreeSet::new() };
+        *self = Stragglers { named, ..Stragglers::default() };
+    }
+
     /// Closes the window if every rank has made enough steps. Names each rank once.
     pub fn observe(&mut self, ranks: &[&RankStatus]) -> Vec<Straggler> {
         let pace = |rank: &&RankStatus| {

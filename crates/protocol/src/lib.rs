@@ -3,6 +3,7 @@
 mod order;
 pub mod secret;
 mod status;
+mod training;
 pub mod transport;
 
 pub use order::Message;

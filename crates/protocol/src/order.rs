@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use remuster_core::Signal;
+use remuster_core::time::millis;
 use remuster_core::node::{Epoch, Launch, Order};
 
 use crate::port;
@@ -14,25 +17,17 @@ pub enum Message {
     Inject(v1::Injection),
     Preload(Vec<u8>),
     Renewal(u64),
+    Lease(Duration),
 }
 
 impl From<Message> for v1::Order {
     fn from(message: Message) -> v1::Order {
         let kind = match message {
-            Message::Order(Order::Launch(launch)) => Kind::Launch(v1::Launch {
-                epoch: launch.epoch.0,
-                attempt: launch.attempt,
-                attempt_last: launch.attempt_last,
-                job: launch.job,
-                node_rank: launch.node_rank,
-                nodes: launch.nodes,
-                first_rank: launch.first_rank,
-                world_size: launch.world_size,
-                store_host: launch.store_host,
-                store_port: launch.store_port.into(),
-                address: launch.address,
-                bad_devices: launch.bad_devices,
-            }),
+            Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
+            Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
+            Message::Order(Order::Direct { epoch, number, direction }) => {
+                Kind::Direct(v1::Direct { epoch: epoch.0, number, direction: Some(direction.into()) })
+            }
             Message::Order(Order::Probe { epoch, id, stacks }) => {
                 Kind::Probe(v1::Probe { epoch: epoch.0, id, stacks })
             }
@@ -48,6 +43,7 @@ impl From<Message> for v1::Order {
             Message::Inject(injection) => Kind::Inject(injection),
             Message::Preload(imports) => Kind::Preload(imports),
             Message::Renewal(stamp) => Kind::Renewal(stamp),
+            Message::Lease(lease) => Kind::Lease(millis(lease)),
         };
         v1::Order { kind: Some(kind) }
     }
@@ -57,20 +53,12 @@ impl v1::Order {
     /// `None` for an order that only a later version knows.
     pub fn into_message(self) -> Option<Message> {
         Some(match self.kind? {
-            Kind::Launch(launch) => Message::Order(Order::Launch(Launch {
-                epoch: Epoch(launch.epoch),
-                attempt: launch.attempt,
-                attempt_last: launch.attempt_last,
-                job: launch.job,
-                node_rank: launch.node_rank,
-                nodes: launch.nodes,
-                first_rank: launch.first_rank,
-                world_size: launch.world_size,
-                store_host: launch.store_host,
-                store_port: port(launch.store_port),
-                address: launch.address,
-                bad_devices: launch.bad_devices,
-            })),
+            Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),
+            Kind::Prepare(launch) => Message::Order(Order::Prepare(launch.into())),
+            Kind::Direct(v1::Direct { epoch, number, direction }) => {
+                let (epoch, direction) = (Epoch(epoch), direction?.into());
+                Message::Order(Order::Direct { epoch, number, direction })
+            }
             Kind::Probe(v1::Probe { epoch, id, stacks }) => {
                 Message::Order(Order::Probe { epoch: Epoch(epoch), id, stacks })
             }
@@ -88,17 +76,66 @@ impl v1::Order {
             Kind::Inject(injection) => Message::Inject(injection),
             Kind::Preload(imports) => Message::Preload(imports),
             Kind::Renewal(stamp) => Message::Renewal(stamp),
+            Kind::Lease(ms) => Message::Lease(Duration::from_millis(ms)),
         })
+    }
+}
+
+impl From<Launch> for v1::Launch {
+    fn from(launch: Launch) -> v1::Launch {
+        v1::Launch {
+            epoch: launch.epoch.0,
+            attempt: launch.attempt,
+            restarts: launch.restarts,
+            restarts_max: launch.restarts_max,
+            job: launch.job,
+            node_rank: launch.node_rank,
+            nodes: launch.nodes,
+            first_rank: launch.first_rank,
+            world_size: launch.world_size,
+            store_host: launch.store_host,
+            store_port: launch.store_port.into(),
+            address: launch.address,
+            bad_devices: launch.bad_devices,
+            briefing: Some(launch.briefing.into()),
+        }
+    }
+}
+
+impl From<v1::Launch> for Launch {
+    fn from(wire: v1::Launch) -> Launch {
+        Launch {
+            epoch: Epoch(wire.epoch),
+            attempt: wire.attempt,
+            restarts: wire.restarts,
+            restarts_max: wire.restarts_max,
+            job: wire.job,
+            node_rank: wire.node_rank,
+            nodes: wire.nodes,
+            first_rank: wire.first_rank,
+            world_size: wire.world_size,
+            store_host: wire.store_host,
+            store_port: port(wire.store_port),
+            address: wire.address,
+            bad_devices: wire.bad_devices,
+            briefing: wire.briefing.unwrap_or_default().into(),
+        }
     }
 }
 
 #[test]
 fn orders_survive_the_wire() {
+    use remuster_core::training::{Briefing, Direction, Endpoint, Source};
+
     let epoch = Epoch(7);
+    let keeper = Endpoint { host: "k".into(), port: 10 };
+    let sources = vec![Source { keeper: keeper.clone(), epoch: Epoch(11), ranks: 12..13 }];
+    let direct = |direction| Order::Direct { epoch, number: 14, direction };
     let launch = Launch {
         epoch,
         attempt: 1,
-        attempt_last: 2,
+        restarts: 15,
+        restarts_max: 2,
         job: "j".into(),
         node_rank: 3,
         nodes: 4,
@@ -108,9 +145,22 @@ fn orders_survive_the_wire() {
         store_port: 8,
         address: "a".into(),
         bad_devices: vec!["d".into()],
+        briefing: Briefing {
+            live: true,
+            key: "key".into(),
+            checkpointed: Some(16),
+            keeper: keeper.clone(),
+            sources: sources.clone(),
+        },
     };
     let orders = [
-        Order::Launch(launch),
+        Order::Launch(launch.clone()),
+        Order::Prepare(launch),
+        direct(Direction::Pause { at: Some(17), haven: Some(keeper) }),
+        direct(Direction::Proceed),
+        direct(Direction::Halt { doomed: vec![18], hung: vec![19], check: true }),
+        direct(Direction::Dump { writer: Some(20), sources }),
+        direct(Direction::Release),
         Order::Probe { epoch, id: 9, stacks: true },
         Order::Stop { epoch, signal: Signal::INT, hung: vec![2], check: true },
         Order::Dismiss { reason: "why".into(), rejoin: true },

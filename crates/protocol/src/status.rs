@@ -21,6 +21,8 @@ impl From<NodeStatus> for v1::NodeStatus {
             NodeStage::Running => node_status::Stage::Running,
             NodeStage::Stopping => node_status::Stage::Stopping,
             NodeStage::Checking => node_status::Stage::Checking,
+            NodeStage::Halting => node_status::Stage::Halting,
+            NodeStage::Halted => node_status::Stage::Halted,
         };
         v1::NodeStatus {
             profile: Some(node.profile.into()),
@@ -31,6 +33,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             store_port: node.store_port.into(),
             interrupt: node.interrupt.map(|signal| signal.0),
             probe: node.probe,
+            directed: node.directed,
             age: millis(node.age),
             start: node.start.map(|start| match start {
                 Start::Warm => node_status::Start::Warm(v1::Empty {}),
@@ -53,6 +56,8 @@ impl From<v1::NodeStatus> for NodeStatus {
                 node_status::Stage::Running => NodeStage::Running,
                 node_status::Stage::Stopping => NodeStage::Stopping,
                 node_status::Stage::Checking => NodeStage::Checking,
+                node_status::Stage::Halting => NodeStage::Halting,
+                node_status::Stage::Halted => NodeStage::Halted,
             },
             profile: node.profile.unwrap_or_default().into(),
             incarnation: node.incarnation,
@@ -61,6 +66,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             store_port: port(node.store_port),
             interrupt: node.interrupt.map(Signal),
             probe: node.probe,
+            directed: node.directed,
             age: span(node.age),
             start: node.start.map(|start| match start {
                 node_status::Start::Warm(_) => Start::Warm,
@@ -77,27 +83,19 @@ impl From<v1::NodeStatus> for NodeStatus {
 
 impl From<Profile> for v1::Profile {
     fn from(profile: Profile) -> v1::Profile {
-        let Profile {
-            name,
-            launcher,
-            run_id,
-            ranks,
-            claim,
-            address,
-            controller_address,
-            beacon_port,
-            devices,
-        } = profile;
+        let (nodes_min, nodes_max) = profile.nodes.unwrap_or_default();
         v1::Profile {
-            name,
-            launcher,
-            run_id,
-            ranks,
-            claim,
-            address,
-            controller_address,
-            beacon_port: beacon_port.into(),
-            devices,
+            name: profile.name,
+            launcher: profile.launcher,
+            run_id: profile.run_id,
+            ranks: profile.ranks,
+            nodes_min,
+            nodes_max,
+            claim: profile.claim,
+            address: profile.address,
+            controller_address: profile.controller_address,
+            beacon_port: profile.beacon_port.into(),
+            devices: profile.devices,
         }
     }
 }
@@ -109,6 +107,7 @@ impl From<v1::Profile> for Profile {
             launcher: wire.launcher,
             run_id: wire.run_id,
             ranks: wire.ranks,
+            nodes: (wire.nodes_max > 0).then_some((wire.nodes_min, wire.nodes_max)),
             claim: wire.claim,
             address: wire.address,
             controller_address: wire.controller_address,
@@ -124,6 +123,7 @@ impl From<NodeFault> for v1::NodeFault {
             Symptom::KernelLine => node_fault::Symptom::KernelLine,
             Symptom::Broken => node_fault::Symptom::Broken,
             Symptom::ProbeFailed => node_fault::Symptom::ProbeFailed,
+            Symptom::ProbesPassed => node_fault::Symptom::ProbesPassed,
             Symptom::Sick => node_fault::Symptom::Sick,
         };
         v1::NodeFault {
@@ -141,6 +141,7 @@ impl From<v1::NodeFault> for NodeFault {
             node_fault::Symptom::KernelLine => Symptom::KernelLine,
             node_fault::Symptom::Broken => Symptom::Broken,
             node_fault::Symptom::ProbeFailed => Symptom::ProbeFailed,
+            node_fault::Symptom::ProbesPassed => Symptom::ProbesPassed,
             node_fault::Symptom::Sick => Symptom::Sick,
         };
         NodeFault { number: fault.number, symptom, device: fault.device, evidence: fault.evidence }
@@ -176,6 +177,7 @@ impl From<RankStatus> for v1::RankStatus {
                 v1::Exit { signal, code, ago: millis(exit.ago), asked: exit.asked, oom: exit.oom }
             }),
             traceback_ago: rank.traceback_ago.map(millis),
+            training: rank.training.map(Into::into),
             stderr: rank.stderr,
             stdout: rank.stdout,
             stack: rank.stack,
@@ -211,6 +213,7 @@ impl From<v1::RankStatus> for RankStatus {
                 oom: exit.oom,
             }),
             traceback_ago: rank.traceback_ago.map(span),
+            training: rank.training.map(Into::into),
             stderr: rank.stderr,
             stdout: rank.stdout,
             stack: rank.stack,
@@ -220,6 +223,24 @@ impl From<v1::RankStatus> for RankStatus {
 
 #[test]
 fn a_status_survives_the_wire() {
+    use remuster_core::record::Strategy;
+    use remuster_core::training::{Training, TrainingStage};
+
+    let training = Training {
+        stage: TrainingStage::Paused,
+        offers: Some(vec![Strategy::RecoverInPlace, Strategy::Dump]),
+        heard: 25,
+        promise: Some(26),
+        holds: Some(27),
+        failed: true,
+        notified: false,
+        dumped: 28,
+        error: Some("error".into()),
+        saved: Some(29),
+        steps_lost: Some(30),
+        inexact: vec!["note".into()],
+        milestones: vec![span(31)],
+    };
     let progress = Progress {
         steps: 1,
         resumed_from: 2,
@@ -241,6 +262,7 @@ fn a_status_survives_the_wire() {
         exiting: false,
         exit: Some(Exit { end, ago: span(11), asked: true, oom: Some("oom".into()) }),
         traceback_ago: Some(span(12)),
+        training: Some(training.clone()),
         stderr: "err".into(),
         stdout: "out".into(),
         stack: "stack".into(),
@@ -251,6 +273,7 @@ fn a_status_survives_the_wire() {
             launcher: "l".into(),
             run_id: "r".into(),
             ranks: 21,
+            nodes: Some((33, 34)),
             claim: Some(22),
             address: "a".into(),
             controller_address: "c".into(),
@@ -272,6 +295,7 @@ fn a_status_survives_the_wire() {
         store_port: 16,
         interrupt: Some(Signal::TERM),
         probe: 17,
+        directed: 32,
         age: span(18),
         start: Some(Start::Cold { reason: "why".into() }),
         ranks: vec![rank(End::Code(3)), rank(End::Signal(Signal::KILL))],

@@ -26,6 +26,7 @@ impl Running {
             name,
             command: Vec::new(),
             run_id: String::new(),
+            key: String::new(),
             nodes: Nodes::new(size, size, None),
             ranks_per_node: RANKS_PER_NODE,
             policy,

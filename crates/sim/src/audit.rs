@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use remuster_core::Time;
 use remuster_core::health::State;
 use remuster_core::node::{Epoch, Launch, NodeId};
-use remuster_core::record::Phase;
+use remuster_core::record::{Action, Phase, Strategy};
 use remuster_core::spec::JobSpec;
+use remuster_core::training::Briefing;
 
 use crate::agent::Agent;
 use crate::controller::Store;
@@ -57,6 +58,13 @@ impl Audit {
             store.job.summary().attempts == launch.attempt + 1,
             "an attempt was ordered before it was stored"
         );
+        require!(
+            !launch.briefing.live || spec.policy.strategies.iter().any(|s| s.is_live()),
+            "ranks were kept alive by a strategy that is not configured"
+        );
+        // Keepers come and go.
+        let briefing = Briefing { live: launch.briefing.live, ..Briefing::default() };
+        let launch = &Launch { briefing, ..launch.clone() };
         let first = self
             .launches
             .entry((launch.epoch, launch.node_rank))
@@ -86,7 +94,7 @@ impl Audit {
             })
         };
         for agent in
-            agents.filter(|agent| agent.live_epoch().is_some_and(|epoch| epoch < latest.epoch))
+            agents.filter(|agent| agent.working_epoch().is_some_and(|epoch| epoch < latest.epoch))
         {
             require!(
                 !fenced && !accepted(agent),
@@ -114,6 +122,23 @@ impl Audit {
             self.latest().is_none_or(|latest| latest.attempt < summary.attempts),
             "an attempt was forgotten"
         );
+        for incident in store.incidents.values() {
+            let tried = incident.tried.iter().map(|tried| tried.strategy);
+            let used: Vec<Strategy> = tried.chain(incident.strategy).collect();
+            let allowed = |s: &Strategy| *s == Strategy::Exit || spec.policy.strategies.contains(s);
+            require!(
+                used.iter().all(allowed) && used.is_sorted_by(|a, b| a < b),
+                "the ladder was not followed: {incident:?}"
+            );
+            require!(
+                incident.downtime_ms.is_none_or(|ms| ms == incident.phases_ms.values().sum::<u64>()),
+                "the phases do not add up: {incident:?}"
+            );
+            require!(
+                incident.action != Action::Resume || incident.steps_lost.unwrap_or(0) == 0,
+                "a live recovery lost steps: {incident:?}"
+            );
+        }
         require!(
             charged == summary.retries_used,
             "{charged} incidents are charged, but {} retries used",

@@ -1,3 +1,4 @@
+use remuster_core::record::Strategy;
 use remuster_sim::{Tally, simulate};
 
 #[test]
@@ -7,6 +8,11 @@ fn the_rules_hold_under_random_faults() {
     // A simulation in which nothing happens, or nothing survives, would prove nothing.
     assert!(count(|run| run.completed && run.incidents > 1 && run.controller_crashes > 0) > 100);
     assert!(count(|run| !run.completed) > 100);
+    assert!(count(|run| run.completed && run.falls > 0) > 5);
+    for strategy in Strategy::ALL {
+        let uses = runs.iter().filter(|run| run.completed && run.strategies.contains(&strategy));
+        assert!(uses.count() > 5, "{strategy}");
+    }
 }
 
 #[test]

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{Launch, Order, Symptom};
+use remuster_core::node::{Order, Symptom};
 use remuster_core::time::Span;
 use remuster_protocol::Message;
 use remuster_protocol::v1::Injection;
 use remuster_protocol::v1::injection::Fault;
 
-use super::{Activity, Node};
+use super::{Activity, Node, Pending};
 use crate::clock::{Now, monotonic};
 use crate::config::{Control, Farewell};
 use crate::{link, process};
@@ -24,6 +24,8 @@ const LEASE_MARGIN: Duration = Duration::from_millis(300);
 /// How things stand with the controller.
 pub(super) struct Contact {
     pub ever: bool,
+    /// The controller says so before anything else.
+    pub lease: Duration,
     /// Since when on the awake clock, and why.
     lost: Option<(Duration, String)>,
     loss_shown: bool,
@@ -35,10 +37,15 @@ impl Contact {
     pub fn new() -> Contact {
         Contact {
             ever: false,
+            lease: CONTROLLER_TIMEOUT,
             lost: Some((Duration::ZERO, "no answer".into())),
             loss_shown: false,
             renewed_at: monotonic(),
         }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.lost.is_none()
     }
 }
 
@@ -70,6 +77,7 @@ impl Node {
             link::Event::Message(Message::Preload(imports)) => {
                 self.facilities.warm.preload(&imports)
             }
+            link::Event::Message(Message::Lease(lease)) => self.contact.lease = lease,
             link::Event::Message(Message::Renewal(sent_ms)) => {
                 self.contact.renewed_at = Duration::from_millis(sent_ms)
             }
@@ -77,23 +85,25 @@ impl Node {
     }
 
     fn handle_order(&mut self, order: Order, now: Now) {
-        let idle = matches!(self.activity, Activity::Idle);
+        let latest = self.pending.as_ref().map_or(self.epoch, |pending| pending.launch.epoch);
         match order {
-            Order::Launch(launch)
-                if launch.epoch > self.epoch
-                    && idle
-                    && self.interrupt.is_none()
-                    && self.farewell.is_none() =>
-            {
-                self.begin(launch, now)
+            Order::Launch(launch) if launch.epoch > latest => {
+                self.pending = Some(Pending { launch, preparing: false })
             }
+            Order::Prepare(launch) if launch.epoch > latest && !self.has_live_ranks() => {
+                self.pending = Some(Pending { launch, preparing: true })
+            }
+            Order::Direct { epoch, number, direction } => self.direct(epoch, number, direction, now),
             Order::Probe { epoch, id, stacks } if epoch == self.epoch => {
                 self.begin_probe(id, stacks, now)
             }
             Order::Stop { epoch, signal, hung, check } if epoch >= self.epoch => {
                 // The launch of that epoch may be late. It must not be obeyed now.
-                if epoch > self.epoch && idle {
-                    (self.epoch, self.attempt, self.reporter.news) = (epoch, None, true);
+                self.pending.take_if(|pending| pending.launch.epoch <= epoch);
+                if epoch > self.epoch {
+                    let idle = !self.has_live_ranks() && matches!(self.activity, Activity::Idle);
+                    self.attempt.take_if(|_| idle);
+                    (self.epoch, self.reporter.news) = (epoch, true);
                 }
                 self.stop(signal, &hung, check, now);
             }
@@ -104,14 +114,6 @@ impl Node {
         }
     }
 
-    fn begin(&mut self, launch: Launch, now: Now) {
-        if self.launch.job.is_empty() && self.facilities.config.job.is_none() {
-            self.facilities.output.open_history(&launch.job, &self.profile().id().0);
-        }
-        (self.epoch, self.attempt, self.launch) = (launch.epoch, None, launch.clone());
-        self.activity = Activity::Launching { launch, since: now.awake };
-        self.reporter.forget_probe();
-    }
 
     /// Kills the ranks at once, since others may already be running in their place, and exits.
     fn leave(&mut self, farewell: Farewell, now: Now) {
@@ -136,6 +138,7 @@ impl Node {
                 Farewell::Dismissed { reason: format!("its loss was {EVIDENCE}"), rejoin: false },
                 now,
             ),
+            Fault::Preempt => self.interrupt(Signal::TERM, false),
             Fault::Sick => {
                 self.reporter.news |=
                     self.facilities.hardware.report(Symptom::Sick, None, EVIDENCE.into())
@@ -156,7 +159,11 @@ impl Node {
         let (first, aborted) = self.interrupt.unwrap_or((signal, false));
         (self.interrupt, self.idle_since, self.reporter.news) =
             (Some((first, aborted || aborts)), now.awake, true);
-        self.stop(signal, &[], false, now);
+        if self.may_save(signal) {
+            self.noticed_at.get_or_insert(now);
+        } else {
+            self.stop(signal, &[], false, now);
+        }
     }
 
     pub(super) fn handle_control(&mut self, control: Control) {
@@ -189,10 +196,16 @@ impl Node {
 
     pub(super) fn check_contact(&mut self, now: Now) {
         let config = self.facilities.config.clone();
-        let running = !matches!(self.activity, Activity::Idle | Activity::Checking(_));
+        if let (Some(at), Some((signal, _))) = (self.noticed_at, self.interrupt)
+            && now.since(at.awake) >= config.grace
+        {
+            self.stop(signal, &[], false, now);
+        }
+        let running = self.has_live_ranks()
+            || !matches!(self.activity, Activity::Idle | Activity::Checking(_));
         if config.stop_on_lease_end
             && running
-            && monotonic() + LEASE_MARGIN >= self.contact.renewed_at + config.lease
+            && monotonic() + LEASE_MARGIN >= self.contact.renewed_at + self.contact.lease
         {
             let reason = "this node's lease has ended, so its ranks were killed".into();
             return self.leave(Farewell::Dismissed { reason, rejoin: true }, now);

@@ -1,6 +1,8 @@
 //! The agent's event loop, and the life of an attempt on this node.
 
 mod input;
+mod launch;
+mod parking;
 mod report;
 
 use std::os::unix::net::UnixStream;
@@ -9,14 +11,16 @@ use std::time::Duration;
 use std::{fs, io};
 
 use remuster_core::Signal;
-use remuster_core::node::{Epoch, Launch, Start, Symptom};
+use remuster_core::node::{Epoch, Launch, Symptom};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep_until};
 
 use self::input::Contact;
+use self::launch::Pending;
+use self::parking::Directions;
 use self::report::Reporter;
 use crate::attempt::{Attempt, Facilities};
-use crate::c10d::Port;
+use crate::c10d::{self, Port};
 use crate::checks::Checks;
 use crate::clock::{Clock, Now};
 use crate::config::{Config, Control, Farewell};
@@ -27,14 +31,14 @@ use crate::rank::Rank;
 use crate::signals::{self, Signals};
 use crate::stopping::{Remaining, Stopping};
 use crate::warm::Warm;
-use crate::{link, process};
+use crate::{link, process, training};
 
 /// Exits wake the loop by themselves. Ticks only sample progress, which carries its own times.
 const TICK: Duration = Duration::from_millis(100);
-/// A fork server that is still importing is ahead of any cold start, unless it is stuck.
-const WARM_TIMEOUT: Duration = Duration::from_secs(60);
 /// Forking standbys waits for the ranks' first step, or this long, so as not to slow a recovery.
 const REPLENISH_AFTER: Duration = Duration::from_millis(500);
+/// What has failed a probe may pass, and the job may be waiting for this node.
+const RECHECK_AFTER: Duration = Duration::from_secs(5);
 /// How long an interrupted agent waits for the controller to take note.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A reader that takes nothing for this long must not keep a finished job's allocation.
@@ -51,7 +55,8 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
     let config: Arc<Config> =
         Arc::new(serde_json::from_str(&commands.next_line().await?.unwrap_or_default())?);
 
-    let mut node = Node::new(config.clone())?;
+    let (socket_id, mut ranks) = training::listen()?;
+    let mut node = Node::new(config.clone(), socket_id)?;
     node.advance()?;
     let mut link = link::connect(config.controller.clone(), node.reporter.outbox());
     let mut launcher_lives = true;
@@ -71,6 +76,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
                 node.interrupt(signal, !config.has_peers);
             },
             Some(event) = link.recv() => node.handle_link(event),
+            Some(event) = ranks.recv() => node.handle_rank(event),
             () = node.facilities.warm.changed() => {}
             () = sleep_until(tick_at) => {
                 node.tick();
@@ -93,10 +99,12 @@ enum Activity {
     Checking(Checks),
     /// Waiting for standbys.
     Launching {
-        launch: Launch,
         since: Duration,
     },
     Running,
+    /// Ending some ranks, and waiting for the others to park.
+    Halting(Stopping),
+    Halted,
     Stopping {
         stopping: Stopping,
         check: bool,
@@ -110,34 +118,47 @@ struct Node {
     clock: Clock,
     /// Holds the store of the next attempt.
     port: Port,
+    port_used: bool,
     beacon: Port,
+    _keeper: c10d::Server,
     epoch: Epoch,
     /// The latest launch.
     launch: Launch,
+    /// A later one, which the node is not yet ready for.
+    pending: Option<Pending>,
+    directions: Directions,
     activity: Activity,
     /// Kept after it has stopped, for the controller to read.
     attempt: Option<Attempt>,
     unreaped: Vec<u32>,
+    /// The last run of the user's probes failed.
+    unfit: bool,
     /// The signal, and whether it is for the whole job.
     interrupt: Option<(Signal, bool)>,
+    /// When it came, if the ranks have been left running so that they can save.
+    noticed_at: Option<Now>,
     farewell: Option<Farewell>,
     cold_reason_shown: Option<String>,
     idle_since: Duration,
 }
 
 impl Node {
-    fn new(config: Arc<Config>) -> io::Result<Node> {
+    fn new(config: Arc<Config>, socket_id: u64) -> io::Result<Node> {
         let hardware = Hardware::new(&config);
         let mut clock = Clock::new();
+        let beacon = Port::bind(&config.store.host, 0)?;
         let node = Node {
             port: Port::bind(&config.store.host, config.store.port.unwrap_or(0))?,
-            beacon: Port::bind(&config.store.host, 0)?,
+            port_used: false,
+            _keeper: beacon.serve()?,
+            beacon,
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
                 output: Output::new(config.clone())?,
                 warm: Warm::new(config.clone())?,
                 oom: OomWatch::new(),
                 hardware,
+                socket_id,
                 config,
             },
             reporter: Reporter::new(),
@@ -145,13 +166,20 @@ impl Node {
             clock,
             epoch: Epoch::default(),
             launch: Launch::default(),
+            pending: None,
+            directions: Directions::default(),
+            noticed_at: None,
             attempt: None,
             unreaped: Vec::new(),
+            unfit: false,
             interrupt: None,
             farewell: None,
             cold_reason_shown: None,
             idle_since: Duration::ZERO,
         };
+        if let Some(warning) = node.facilities.hardware.warning() {
+            node.notice(&warning);
+        }
         if let Some(uid) = &node.facilities.config.job {
             node.facilities.output.open_history(uid, &node.profile().id().0);
         }
@@ -162,7 +190,6 @@ impl Node {
         let now = self.clock.now();
         self.check_contact(now);
         self.observe(now);
-        self.beacon.turn_away();
         let calm = match (&self.activity, &self.attempt) {
             (Activity::Running, Some(attempt)) => {
                 now.since(attempt.started_at) >= REPLENISH_AFTER
@@ -182,9 +209,10 @@ impl Node {
         let now = self.clock.now();
         self.reap(now);
         if !self.clock.suspended {
-            self.advance_launch(now)?;
             self.advance_stop(now)?;
-            self.advance_checks(now);
+            self.advance_halt(now)?;
+            self.advance_checks(now)?;
+            self.advance_launch(now)?;
         }
         self.publish(now);
         Ok(())
@@ -192,7 +220,7 @@ impl Node {
 
     fn reap(&mut self, now: Now) {
         while let Some((pid, end)) = process::reap() {
-            let asked = !matches!(self.activity, Activity::Running);
+            let asked = !matches!(self.activity, Activity::Running | Activity::Launching { .. });
             if let Some(rank) = self.attempt.as_mut().and_then(|attempt| attempt.rank_with_pid(pid))
             {
                 rank.ended(end, asked, now, &mut self.facilities.oom);
@@ -204,56 +232,38 @@ impl Node {
         }
     }
 
-    fn advance_launch(&mut self, now: Now) -> io::Result<()> {
-        let Activity::Launching { launch, since } = &self.activity else { return Ok(()) };
-        let overdue = || {
-            (now.since(*since) > WARM_TIMEOUT).then(|| Err("the fork server is not ready".into()))
-        };
-        let first = launch.attempt == 0 && self.facilities.config.cold_reason.is_none();
-        let standbys = if first {
-            Some(Err("it is the first attempt".into()))
-        } else {
-            self.facilities.warm.take()
-        };
-        let Some(standbys) = standbys.or_else(overdue) else { return Ok(()) };
-        if !self.facilities.config.store.served {
-            self.port.vacate();
-        }
-        let store = (launch.node_rank == 0).then(|| self.port.serve()).transpose()?;
-        let attempt = Attempt::launch(&mut self.facilities, launch, standbys, store, now)?;
-        match &attempt.start {
-            // The nodes of a job are alike, so one speaks for all.
-            _ if launch.node_rank > 0 => {}
-            Start::Warm => {
-                self.facilities.warm.fresh_notes().iter().for_each(|note| self.notice(note))
-            }
-            Start::Cold { reason }
-                if launch.attempt > 0 && self.cold_reason_shown.as_ref() != Some(reason) =>
-            {
-                self.notice(&format!("starting cold: {reason}"));
-                self.cold_reason_shown = Some(reason.clone());
-            }
-            Start::Cold { .. } => {}
-        }
-        self.attempt = Some(attempt);
-        self.switch(Activity::Running, now);
-        Ok(())
+    fn ranks(&self) -> impl Iterator<Item = &Rank> {
+        self.attempt.iter().flat_map(|attempt| &attempt.ranks)
+    }
+
+    fn ranks_mut(&mut self) -> impl Iterator<Item = &mut Rank> {
+        self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks)
+    }
+
+    fn has_live_ranks(&self) -> bool {
+        self.ranks().filter_map(Rank::live_pid).any(|pid| !self.unreaped.contains(&pid))
+    }
+
+    fn sessions(&self, ranks: &[u32]) -> Vec<u32> {
+        self.ranks().filter(|rank| ranks.contains(&rank.rank)).filter_map(Rank::live_pid).collect()
     }
 
     fn stop(&mut self, signal: Signal, hung: &[u32], check: bool, now: Now) {
+        let has_ranks = self.has_live_ranks();
         match &mut self.activity {
-            Activity::Running | Activity::Launching { .. } => {
+            Activity::Stopping { check: wanted, .. } => *wanted |= check,
+            Activity::Idle => {}
+            Activity::Checking(_) if !has_ranks => {}
+            _ => {
                 self.reap(now);
-                let ranks = self.attempt.iter().flat_map(|attempt| &attempt.ranks);
-                let hung = ranks
-                    .filter(|rank| hung.contains(&rank.rank))
-                    .filter_map(Rank::live_pid)
-                    .collect();
-                let stopping = Stopping::new(signal, hung, &self.facilities.config, now);
+                self.ranks_mut().for_each(|rank| rank.doom(signal));
+                // Time spent on saving is part of the grace period.
+                let since = self.noticed_at.unwrap_or(now);
+                let stopping =
+                    Stopping::new(signal, self.sessions(hung), &self.facilities.config, since);
+                let check = check && !self.directions.checked;
                 self.activity = Activity::Stopping { stopping, check };
             }
-            Activity::Stopping { check: wanted, .. } => *wanted |= check,
-            Activity::Idle | Activity::Checking(_) => {}
         }
     }
 
@@ -273,30 +283,56 @@ impl Node {
         let check = *check && self.interrupt.is_none() && self.farewell.is_none();
         let next =
             if check { Activity::Checking(Checks::start(config, now)?) } else { Activity::Idle };
-        // A new port keeps out the ranks of a lost node. A job of one node has none, and can keep
-        // the port that its user named, once the backlog is empty.
-        match config.store.port.is_none().then(|| Port::bind(&config.store.host, 0)) {
-            Some(Ok(port)) => self.port = port,
-            _ => self.port.turn_away(),
-        }
+        self.renew_port();
         self.switch(next, now);
         Ok(())
     }
 
-    fn advance_checks(&mut self, now: Now) {
-        let Activity::Checking(checks) = &mut self.activity else { return };
+    /// A new port keeps out the ranks of a lost node. A job of one node has none, and can keep the
+    /// port that its user named, once the backlog is empty.
+    fn renew_port(&mut self) {
+        let store = &self.facilities.config.store;
+        // The controller may already have told other nodes of one that has not been used.
+        if std::mem::take(&mut self.port_used) {
+            match store.port.is_none().then(|| Port::bind(&store.host, 0)) {
+                Some(Ok(port)) => self.port = port,
+                _ => self.port.turn_away(),
+            }
+        }
+    }
+
+    fn advance_checks(&mut self, now: Now) -> io::Result<()> {
         let leaving = self.interrupt.is_some() || self.farewell.is_some();
-        let Some(failures) = checks.poll(now).or(leaving.then(Vec::new)) else { return };
-        for failure in failures {
+        let due = self.unfit && !leaving && now.since(self.idle_since) >= RECHECK_AFTER;
+        if due && matches!(self.activity, Activity::Idle) && self.pending.is_none() {
+            self.switch(Activity::Checking(Checks::start(&self.facilities.config, now)?), now);
+        }
+        let Activity::Checking(checks) = &mut self.activity else { return Ok(()) };
+        let sessions = checks.sessions();
+        let Some(failures) = checks.poll(now).or(leaving.then(Vec::new)) else { return Ok(()) };
+        // A failure that lasts is one piece of evidence, however often it is seen.
+        let known = std::mem::replace(&mut self.unfit, !failures.is_empty());
+        if known && !self.unfit && !leaving {
+            let evidence = "the probes have passed again".into();
+            self.facilities.hardware.report(Symptom::ProbesPassed, None, evidence);
+        }
+        for failure in failures.into_iter().filter(|_| !known) {
             let evidence = self.facilities.output.redactor.text(failure.as_bytes());
             self.facilities.hardware.report(Symptom::ProbeFailed, None, evidence);
         }
         if !self.facilities.config.probes.is_empty() {
-            process::trees(self.roots())
-                .into_iter()
-                .for_each(|pid| process::signal(pid, Signal::KILL));
+            let mut left = self.roots();
+            if self.has_live_ranks() {
+                left.retain(|&pid| process::stat(pid).is_some_and(|s| sessions.contains(&s.session)));
+            }
+            process::trees(left).into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         }
-        self.switch(Activity::Idle, now);
+        self.rest(now);
+        Ok(())
+    }
+
+    fn rest(&mut self, now: Now) {
+        self.switch(if self.has_live_ranks() { Activity::Halted } else { Activity::Idle }, now);
     }
 
     fn switch(&mut self, activity: Activity, now: Now) {
@@ -305,12 +341,7 @@ impl Node {
 
     /// The agent's children that belong to the attempt.
     fn roots(&self) -> Vec<u32> {
-        let ranks: Vec<u32> = self
-            .attempt
-            .iter()
-            .flat_map(|attempt| &attempt.ranks)
-            .filter_map(Rank::live_pid)
-            .collect();
+        let ranks: Vec<u32> = self.ranks().filter_map(Rank::live_pid).collect();
         let others = process::children(std::process::id()).into_iter();
         let others = others.filter(|&pid| !ranks.contains(&pid) && !self.facilities.warm.owns(pid));
         ranks.iter().copied().chain(others).collect()

@@ -74,14 +74,15 @@ impl Node {
         self.sample(now);
         self.collect_stacks(now);
         if monotonic() - self.reporter.surveyed_at
-            >= REPORT_EVERY.min(self.facilities.config.lease / 5)
+            >= REPORT_EVERY.min(self.contact.lease / 5)
         {
             self.survey(now);
             self.reporter.news = true;
         }
         let speaks_for_all = self.facilities.config.has_peers
             && self.attempt.is_some()
-            && self.launch.node_rank == 0;
+            && self.launch.node_rank == 0
+            && !self.directions.preparing;
         let shared = self.reporter.imports.borrow().len();
         if let Some(imports) =
             speaks_for_all.then(|| self.facilities.warm.journal_beyond(shared)).flatten()
@@ -158,6 +159,7 @@ impl Node {
             launcher: config.launcher.clone(),
             run_id: config.run_id.clone(),
             ranks: config.ranks,
+            nodes: Some(config.nodes),
             claim: config.claim,
             // Each connection fills in what is left empty here.
             address: config.address.clone().unwrap_or_default(),
@@ -180,7 +182,10 @@ impl Node {
             epoch: self.epoch,
             stage: match self.activity {
                 Activity::Idle => NodeStage::Idle,
-                Activity::Checking(_) => NodeStage::Checking,
+                Activity::Checking(_) if !self.has_live_ranks() => NodeStage::Checking,
+                Activity::Launching { .. } if self.directions.preparing => NodeStage::Halting,
+                Activity::Checking(_) | Activity::Halting(_) => NodeStage::Halting,
+                Activity::Halted => NodeStage::Halted,
                 Activity::Launching { .. } | Activity::Running => NodeStage::Running,
                 Activity::Stopping { .. } => NodeStage::Stopping,
             },
@@ -188,8 +193,9 @@ impl Node {
             interrupt: self.interrupt.map(|(signal, _)| signal),
             aborts: self.interrupt.is_some_and(|(_, aborts)| aborts),
             probe: self.reporter.answered,
+            directed: self.directions.number,
             age: attempt.map(|attempt| now.since(attempt.started_at)).unwrap_or_default(),
-            start: attempt.map(|attempt| attempt.start.clone()),
+            start: attempt.and_then(|attempt| attempt.start.clone()),
             ranks: ranks.unwrap_or_default(),
             unreaped: self.unreaped.clone(),
             faults: self.facilities.hardware.faults(),

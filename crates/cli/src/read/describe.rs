@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::record::{Action, Class, Incident, Summary};
+use remuster_core::record::{Action, Class, Incident, Strategy, Summary};
 use remuster_core::time::Span;
 
 pub fn span(ms: u64) -> Span {
@@ -46,10 +46,17 @@ pub fn job_line(job: &Summary) -> String {
 }
 
 fn remedy(incident: &Incident) -> String {
+    let saved = incident.strategy == Some(Strategy::Dump);
+    let dump = if saved { "saved a checkpoint (dump), then " } else { "" };
+    let by = incident.strategy.map(|strategy| format!(" by {strategy}")).unwrap_or_default();
     let mut text = match (incident.action, incident.downtime_ms) {
-        (Action::Restart, Some(ms)) => format!("restarted, {} down", span(ms)),
+        (Action::Restart, Some(ms)) => format!("{dump}restarted, {} down", span(ms)),
+        (Action::Restart, None) if saved => "saving a checkpoint (dump), then restarting".into(),
         (Action::Restart, None) => "restarting".into(),
-        (Action::Fail, _) => "the job failed".into(),
+        (Action::Resume, Some(ms)) => format!("resumed{by}, {} down", span(ms)),
+        (Action::Resume, None) => format!("resuming{by}"),
+        (Action::Fail, _) => format!("{dump}the job failed"),
+        (Action::None, _) if saved => format!("{dump}stopped"),
         (Action::None, _) if incident.class == Class::Watch => "the job went on".into(),
         (Action::None, _) => "the job was stopped first".into(),
     };
@@ -60,7 +67,8 @@ fn remedy(incident: &Incident) -> String {
 }
 
 pub fn incident_line(incident: &Incident) -> String {
-    format!("{}. {}; {}", incident.number, incident.headline(), remedy(incident))
+    let inexact = if incident.inexact.is_empty() { "" } else { ", not exact" };
+    format!("{}. {}; {}{inexact}", incident.number, incident.headline(), remedy(incident))
 }
 
 pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
@@ -76,7 +84,13 @@ pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
         lines.push(format!("   victims: {noun} {}", ranges(&incident.victims)));
     }
     let cost = if incident.charged { "; used a retry" } else { "" };
+    let tried = incident.tried.iter();
+    lines.extend(tried.map(|tried| format!("   failed:  {}: {}", tried.strategy, clip(&tried.error))));
     lines.push(format!("   remedy:  {}{cost}", remedy(incident)));
+    let phases: Vec<String> =
+        incident.phases_ms.iter().map(|(phase, &ms)| format!("{phase} {}", span(ms))).collect();
+    lines.extend((!phases.is_empty()).then(|| format!("   time:    {}", phases.join(", "))));
+    lines.extend(incident.inexact.iter().map(|note| format!("   inexact: {}", clip(note))));
     let detail: Vec<&str> = incident.detail.iter().flat_map(|detail| detail.lines()).collect();
     let skipped = detail.len().saturating_sub(detail_lines_max);
     if skipped > 0 {

@@ -7,6 +7,8 @@ use std::time::Duration;
 use clap::builder::FalseyValueParser;
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
+use remuster_core::record::Strategy;
+use remuster_core::spec::OnSick;
 use remuster_formats::quantity::duration;
 
 use super::values::{self, Deadline, List, NodeRange, RankCount};
@@ -56,7 +58,7 @@ pub struct Flags {
     /// With --local-nodes, park this many more
     #[arg(long, value_name = "N", default_value = "0", value_parser = values::count, help_heading = NODES)]
     pub spares: u32,
-    /// A node that is silent for this long is lost [default: 15s]
+    /// A node that is silent for this long is lost; the controller's node decides [default: 15s]
     #[arg(long, value_name = "DURATION", value_parser = values::lease, help_heading = NODES)]
     pub lease: Option<Duration>,
     /// Kill this node's ranks when it has not reached the controller for a whole lease
@@ -99,6 +101,15 @@ pub struct Flags {
     /// How long a killed process has to disappear before the job fails
     #[arg(long, alias = "kill_timeout", value_name = "DURATION", default_value = "30s", value_parser = values::positive_duration, help_heading = RECOVERY)]
     pub kill_timeout: Duration,
+    /// The strategies that a script with the training API may use; `exit` is always one [default: retry,hot-switch,recover-in-place,recover,elastic-training,dump,exit]
+    #[arg(long, value_name = "LIST", value_parser = values::strategies, help_heading = RECOVERY)]
+    pub strategies: Option<List<Strategy>>,
+    /// What such a script does about a sick or slow node: hot-switch, ignore or save-and-exit [default: hot-switch]
+    #[arg(long, alias = "on_sick", value_name = "ACTION", value_parser = values::on_sick, help_heading = RECOVERY)]
+    pub on_sick: Option<OnSick>,
+    /// How long each step of a strategy may take before the next strategy is tried [default: 5m]
+    #[arg(long, alias = "recovery_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    pub recovery_timeout: Option<Duration>,
     /// Start every attempt cold, with no fork server
     #[arg(long, alias = "no_warm", help_heading = RECOVERY)]
     pub no_warm: bool,

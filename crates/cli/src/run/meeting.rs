@@ -1,6 +1,7 @@
 //! Where a job's nodes meet, and which of them hosts the controller.
 
 use std::env;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::linux::net::SocketAddrExt;
@@ -47,6 +48,24 @@ fn conf<'a>(flags: &'a Flags, key: &str) -> Option<&'a str> {
         .map(|(_, value)| value.trim())
 }
 
+/// Whether the flags name a place at which a second launcher could find this one.
+fn may_have_spares(flags: &Flags) -> bool {
+    let dynamic = !flags.standalone && flags.rdzv_backend != "static";
+    dynamic && !flags.rdzv_endpoint.is_empty() && named(flags).is_ok_and(|(_, port)| port != 0)
+}
+
+/// An abstract socket that only the first launcher of a job on this machine can have.
+fn badge(flags: &Flags, port: u16) -> Option<UnixListener> {
+    let mut hasher = DefaultHasher::new();
+    flags.rdzv_id.hash(&mut hasher);
+    listen_locally(&format!("remuster/port/{port}/{:016x}", hasher.finish())).ok()
+}
+
+fn own_address(host: &str, port: u16) -> Option<SocketAddr> {
+    let is_own = |address: &SocketAddr| TcpListener::bind((address.ip(), 0)).is_ok();
+    (host, port).to_socket_addrs().into_iter().flatten().find(is_own)
+}
+
 pub fn nodes(flags: &Flags) -> Result<Nodes> {
     let range = flags.nnodes.map(|range| (range.min, range.max));
     let mut nodes = match (flags.local_nodes, flags.spares, range) {
@@ -54,7 +73,7 @@ pub fn nodes(flags: &Flags) -> Result<Nodes> {
             let hint = "on real machines, start the command on more nodes than --nnodes asks for";
             return Err(Error::input("--spares needs --local-nodes", hint));
         }
-        (None, 0, None | Some((1, 1))) => Nodes::new(1, 1, Some(1)),
+        (None, 0, None | Some((1, 1))) => Nodes::new(1, 1, (!may_have_spares(flags)).then_some(1)),
         (None, 0, Some((min, max))) => Nodes::new(min, max, None),
         (Some(count), spares, range) => {
             let ((min, max), agents) =
@@ -89,7 +108,7 @@ pub fn nodes(flags: &Flags) -> Result<Nodes> {
 }
 
 impl Meeting {
-    pub fn arrange(flags: &Flags, nodes: &Nodes, home: &Home, uid: &str) -> Result<Meeting> {
+    pub fn arrange(flags: &Flags, nodes: &mut Nodes, home: &Home, uid: &str) -> Result<Meeting> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
         if nodes.local.is_some() {
@@ -107,9 +126,18 @@ impl Meeting {
         // On one machine the user's own processes need no secret, unless the user has set one.
         let socket = (loopback && env::var_os(SECRET_VARIABLE).is_none())
             .then(|| format!("remuster/port/{port}"));
-        Ok(match claim(flags, &host, port, loopback)? {
+        // A second launcher of a job of one node parks. As in torchrun, though, such jobs can
+        // share a port of this machine if their ids differ: the later one does without it.
+        let lone = nodes.max == 1 && own_address(&host, port).is_some();
+        let badge = lone.then(|| badge(flags, port)).flatten();
+        let claimed = if lone && badge.is_none() { None } else { claim(flags, &host, port, loopback)? };
+        Ok(match claimed {
+            None if badge.is_some() => {
+                nodes.local = Some(1);
+                Meeting::arrange(flags, nodes, home, uid)?
+            }
             Some(listener) => {
-                let local = [Some(own_socket()), socket.as_deref().map(listen_locally)]
+                let local = [Some(own_socket()), socket.as_deref().map(listen_locally), badge.map(Ok)]
                     .into_iter()
                     .flatten()
                     .collect::<io::Result<_>>()?;
@@ -163,8 +191,7 @@ fn claim(flags: &Flags, host: &str, port: u16, loopback: bool) -> Result<Option<
         Some(value) => Some(["1", "true", "t", "yes", "y"].contains(&&*value)),
         None => flags.node_rank.filter(|_| flags.rdzv_backend == "static").map(|rank| rank == 0),
     };
-    let is_own = |address: &SocketAddr| TcpListener::bind((address.ip(), 0)).is_ok();
-    let own = || (host, port).to_socket_addrs().into_iter().flatten().find(is_own);
+    let own = || own_address(host, port);
     if told == Some(false) || (told.is_none() && host != host_name() && own().is_none()) {
         return Ok(None);
     }

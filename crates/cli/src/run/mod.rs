@@ -7,7 +7,7 @@ mod meeting;
 mod plan;
 mod program;
 mod summary;
-mod values;
+pub mod values;
 
 use std::process::ExitCode;
 

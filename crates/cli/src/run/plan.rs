@@ -9,7 +9,8 @@ use remuster_agent::config::{Config, Logs, visible_devices};
 use remuster_agent::python;
 use remuster_agent::redact::Redactor;
 use remuster_core::signature::Signature;
-use remuster_core::spec::{JobSpec, Policy};
+use remuster_core::record::Strategy;
+use remuster_core::spec::{JobSpec, OnSick, Policy};
 use remuster_core::{Job, Signal};
 use remuster_formats::{quantity, signatures};
 use remuster_store::{Database, Home, Liveness, host_name};
@@ -19,8 +20,6 @@ use super::meeting::{self, Listeners, Meeting};
 use super::values::Deadline;
 use super::{Flags, program};
 use crate::error::{Error, Result};
-
-const GRACE_DEFAULT: Duration = Duration::from_secs(30);
 
 pub struct Plan {
     pub home: Home,
@@ -43,14 +42,14 @@ pub struct Host {
 
 impl Plan {
     pub fn prepare(flags: &Flags, home: &Home) -> Result<Plan> {
-        let nodes = meeting::nodes(flags)?;
+        let mut nodes = meeting::nodes(flags)?;
         let (program, cold_reason) = program::resolve(flags)?;
         let ranks = program::rank_count(&flags.nproc_per_node)?;
         check_devices(flags, ranks)?;
-        let (grace, policy) = (grace(flags)?, policy(flags, home)?);
+        let policy = policy(flags, home)?;
 
         let uid = uuid::Uuid::new_v4().simple().to_string();
-        let Meeting { controller, store, listeners } = Meeting::arrange(flags, &nodes, home, &uid)?;
+        let Meeting { controller, store, listeners } = Meeting::arrange(flags, &mut nodes, home, &uid)?;
         let own_id = nodes.local.is_some()
             && (flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static()));
         let run_id = if own_id {
@@ -79,7 +78,7 @@ impl Plan {
             share: (0, 1),
             address: flags.local_addr.clone(),
             join_timeout: nodes.join_timeout,
-            lease: nodes.lease,
+            nodes: (nodes.min, nodes.max),
             stop_on_lease_end: flags.stop_on_lease_end,
             probes: flags.probe.clone(),
             probe_timeout: flags.probe_timeout,
@@ -89,7 +88,7 @@ impl Plan {
             virtual_local_rank: flags.virtual_local_rank,
             store,
             cold_reason,
-            grace,
+            grace: policy.grace,
             kill_timeout: flags.kill_timeout,
             logs: logs(flags, home, &run_id)?,
             run_id: run_id.clone(),
@@ -111,6 +110,7 @@ impl Plan {
                 .map(|word| redactor.text(word.as_encoded_bytes()))
                 .collect(),
             run_id,
+            key: uuid::Uuid::new_v4().simple().to_string(),
             nodes,
             ranks_per_node: ranks,
             policy,
@@ -193,7 +193,7 @@ fn grace(flags: &Flags) -> Result<Duration> {
         (Some(grace), _) => Ok(grace),
         (None, Ok(text)) => quantity::duration(&text)
             .map_err(|advice| Error::input(format!("{VARIABLE} is `{text}`"), advice)),
-        (None, Err(_)) => Ok(GRACE_DEFAULT),
+        (None, Err(_)) => Ok(Policy::default().grace),
     }
 }
 
@@ -205,7 +205,12 @@ fn policy(flags: &Flags, home: &Home) -> Result<Policy> {
         ));
     }
     let default = Policy::default();
+    let strategies = flags.strategies.as_deref().map_or(default.strategies, <[_]>::to_vec);
     Ok(Policy {
+        on_sick: on_sick(flags, &strategies)?,
+        strategies,
+        recovery_timeout: flags.recovery_timeout.unwrap_or(default.recovery_timeout),
+        grace: grace(flags)?,
         restarts_max: flags.max_restarts,
         refill_after: flags.refill_after.unwrap_or(default.refill_after),
         hang_timeout: match flags.hang_timeout {
@@ -216,6 +221,23 @@ fn policy(flags: &Flags, home: &Home) -> Result<Policy> {
         hang_detection: flags.hang_timeout != Some(Deadline::Off),
         signatures: site_signatures(flags, home)?,
     })
+}
+
+fn on_sick(flags: &Flags, strategies: &[Strategy]) -> Result<OnSick> {
+    let on_sick = flags.on_sick.unwrap_or(OnSick::HotSwitch);
+    let needed = match on_sick {
+        OnSick::HotSwitch => Strategy::HotSwitch,
+        OnSick::SaveAndExit => Strategy::Dump,
+        OnSick::Ignore => return Ok(on_sick),
+    };
+    match flags.on_sick {
+        _ if strategies.contains(&needed) => Ok(on_sick),
+        None => Ok(OnSick::Ignore),
+        Some(_) => Err(Error::input(
+            format!("this --on-sick needs the strategy {needed}, which --strategies leaves out"),
+            format!("add {needed} to --strategies"),
+        )),
+    }
 }
 
 /// The rows from the flag come first, and so win over those of the home.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
+use remuster_core::record::Strategy;
+use remuster_core::spec::OnSick;
 use remuster_formats::quantity;
 
 /// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
@@ -62,6 +64,26 @@ pub fn node_range(text: &str) -> Result<NodeRange, String> {
     match (count(min), count(max)) {
         (Ok(min), Ok(max)) if 0 < min && min <= max => Ok(NodeRange { min, max }),
         _ => Err("write N or MIN:MAX, where 1 <= MIN <= MAX".into()),
+    }
+}
+
+pub fn strategies(text: &str) -> Result<List<Strategy>, String> {
+    let advice = || format!("choose from {}", Strategy::ALL.map(Strategy::name).join(", "));
+    let strategy = |name: &str| {
+        Strategy::named(&name.to_ascii_lowercase().replace('_', "-"))
+            .ok_or_else(|| format!("`{name}` is not a strategy; {}", advice()))
+    };
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    let list: List<Strategy> = names.map(strategy).collect::<Result<_, _>>()?;
+    if list.is_empty() { Err(advice()) } else { Ok(list) }
+}
+
+pub fn on_sick(text: &str) -> Result<OnSick, String> {
+    match &*text.replace('_', "-") {
+        "hot-switch" => Ok(OnSick::HotSwitch),
+        "ignore" => Ok(OnSick::Ignore),
+        "save-and-exit" => Ok(OnSick::SaveAndExit),
+        _ => Err("write hot-switch, ignore or save-and-exit".into()),
     }
 }
 

@@ -60,7 +60,7 @@ pub struct Diagnosis {
 /// Explains the failed ranks, if there are any.
 pub fn diagnose_exits(ranks: &[RankStatus], signatures: &[Signature]) -> Option<Diagnosis> {
     let mut failures: Vec<Finding> =
-        ranks.iter().filter_map(|r| Some(exit::explain(r, r.failure()?, signatures))).collect();
+        ranks.iter().filter_map(|r| Some(exit::explain(r, &r.failure()?, signatures))).collect();
     failures.sort_by_key(|f| (f.class == Class::Victim, std::cmp::Reverse(f.ago)));
     let first = failures.first()?.clone();
     if first.class == Class::Victim {

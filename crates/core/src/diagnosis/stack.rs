@@ -17,7 +17,12 @@ pub(super) fn place(stack: &str) -> Option<&str> {
 
 /// Whether the rank is inside a call that waits for other ranks. DDP waits within `backward`.
 pub fn waits_for_peers(stack: &str) -> bool {
-    const WAITING: [&str; 3] = ["/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/"];
+    const WAITING: [&str; 4] = [
+        "/torch/distributed/",
+        "/torch/autograd/",
+        "/torch/nn/parallel/",
+        "/remuster/_training/store.py",
+    ];
     place(stack).is_some_and(|frame| WAITING.iter().any(|path| frame.contains(path)))
 }
 

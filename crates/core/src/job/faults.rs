@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::gang::Member;
+use super::round::{Aim, Round};
 use super::{Context, Effect, Ending, Job, Next, Stage, seating};
 use crate::Signal;
 use crate::diagnosis::{Finding, diagnose_exits};
 use crate::health::{Evidence, Subject};
 use crate::node::Order;
 use crate::planner::{Payer, Remedy};
-use crate::record::{Class, Kind};
+use crate::record::{Action, Class, Kind, Strategy};
 use crate::time::Span;
 
 /// How long a first cause has to show itself after its victims. Python needs most of a second to
@@ -24,7 +25,9 @@ impl Job {
         let Some(diagnosis) = diagnose_exits(&ranks, &self.spec.policy.signatures) else { return };
         let signalled = diagnosis.finding.kind == Kind::Signal;
         let nothing_to_learn =
-            !signalled && ranks.iter().all(|r| r.exit.is_some()) && self.gang.all_started();
+            !signalled
+                && ranks.iter().all(|r| r.exit.is_some() || r.failure().is_some())
+                && self.gang.all_started();
         // A node that does not answer may be the cause, which only its lease will show.
         let waited = self.stage == Stage::Settling
             && self.deadline.is_none()
@@ -48,7 +51,7 @@ impl Job {
             .map(|member| member.name().to_owned());
         let blamed = node
             .as_ref()
-            .is_some_and(|node| self.spec.nodes.several() && self.blame.assign(cx, &finding, node));
+            .is_some_and(|node| self.spec.nodes.several() && self.assign_blame(cx, &finding, node));
         // What a rank prints must not buy restarts that the user has ruled out.
         let planned = finding.class == Class::Planned && self.spec.policy.restarts_max != Some(0);
         let movable = |node: &String| {
@@ -66,21 +69,19 @@ impl Job {
 
     /// `member` can no longer run its ranks.
     pub(super) fn node_fault(&mut self, cx: &mut Context<'_>, member: &Member, finding: Finding) {
-        let recovering = match &self.stage {
-            Stage::Running | Stage::Settling => false,
-            Stage::Stopping {
-                then: Next::Restart { .. } | Next::End(Ending::Failed { .. }),
-                ..
-            }
-            | Stage::BackingOff
-            | Stage::Mustering => true,
-            _ => return,
+        let failing = match self.next() {
+            _ if self.phase().has_ended() => return,
+            Some(Next::End(Ending::Failed { .. })) => true,
+            Some(Next::End(_)) => return,
+            _ => false,
         };
+        let recovering = !matches!(self.stage, Stage::Running | Stage::Settling)
+            || self.history.open_incident().is_some();
         if member.seat.is_none() || (!recovering && self.gang.has_finished(member)) {
             return self.effects.push_back(Effect::Notice(finding.evidence));
         }
         let name = member.name().to_owned();
-        let open = self.history.open_incident().filter(|_| recovering);
+        let open = self.history.open_incident().filter(|open| open.class != Class::Watch);
         match open {
             // Nodes that fail together are one incident.
             Some(open) if open.rank.is_none() && !open.nodes.is_empty() => {
@@ -96,7 +97,7 @@ impl Job {
                 let charged = self.history.retract();
                 self.planner.refund(charged);
             }
-            _ if matches!(self.stage, Stage::Stopping { then: Next::End(_), .. }) => return,
+            _ if failing => return,
             _ => {}
         }
         let payer = if finding.class == Class::Planned { Payer::Nobody } else { Payer::Nodes };
@@ -104,27 +105,77 @@ impl Job {
         self.recover(cx, finding, Some(name), payer);
     }
 
-    fn recover(&mut self, cx: &Context<'_>, finding: Finding, node: Option<String>, payer: Payer) {
+    fn recover(&mut self, cx: &mut Context<'_>, finding: Finding, node: Option<String>, payer: Payer) {
         let achieved = self.gang.achievement(self.watcher.pace());
         let remedy = self.planner.plan(&self.spec.policy, &finding, &achieved, payer);
-        let hung = finding.rank.filter(|_| finding.kind == Kind::Hang).into_iter().collect();
-        let headline = self.history.open(cx.now, finding, node, &remedy, &achieved, &self.gang);
-        let (next, notice) = match remedy {
-            Remedy::Restart { after, .. } => {
-                let when =
-                    if after.is_zero() { String::new() } else { format!(" in {}", Span(after)) };
-                let left = self.planner.retries_left(&self.spec.policy);
-                (
-                    Next::Restart { after },
-                    format!("{headline}; restarting{when} (retries left: {left})"),
-                )
-            }
-            Remedy::Fail { reason } => {
-                (Next::End(Ending::Failed { reason }), format!("{headline}; stopping"))
-            }
+        let (then, action, charged) = match remedy {
+            Remedy::Restart { after, charged } => (Next::Restart { after }, Action::Restart, charged),
+            Remedy::Fail { reason } => (Next::End(Ending::Failed { reason }), Action::Fail, false),
         };
-        self.stop(cx, Signal::TERM, hung, next);
-        self.effects.push_back(Effect::Notice(notice));
+        let round = self.round_for(&finding, then.clone());
+        let headline = self.history.open(cx.now, finding, node, (action, charged), &self.gang);
+        self.begin_round(cx, round);
+        let left = format!("(retries left: {})", self.planner.retries_left(&self.spec.policy));
+        let plan = match then {
+            Next::End(_) => "stopping".into(),
+            _ if self.round.is_some() => format!("recovering {left}"),
+            Next::Restart { after } if after.is_zero() => format!("restarting {left}"),
+            Next::Restart { after } => format!("restarting in {} {left}", Span(after)),
+        };
+        self.effects.push_back(Effect::Notice(format!("{headline}; {plan}")));
+    }
+
+    fn round_for(&self, finding: &Finding, then: Next) -> Round {
+        let on_notice = finding.kind == Kind::Preempted;
+        let aim = if on_notice && self.notified_rank().is_some_and(|rank| finding.rank == Some(rank))
+            && self.allows(Strategy::Dump)
+        {
+            Aim::Save
+        } else {
+            Aim::Mend { retry: self.planner.may_retry(finding) }
+        };
+        let mut round = Round { on_notice, check: !on_notice, ..Round::new(aim, then) };
+        if let Some(culprit) = finding.rank {
+            let ranks = self.gang.statuses().map(|status| status.rank);
+            round.culprits.extend(ranks.filter(|rank| finding.victims.binary_search(rank).is_err()));
+            round.hung.extend((finding.kind == Kind::Hang).then_some(culprit));
+            round.doomed.clone_from(&round.hung);
+        }
+        round
+    }
+
+    fn notified_rank(&self) -> Option<u32> {
+        self.gang.survivors().find(|(.., training)| training.notified).map(|(_, rank, _)| rank.rank)
+    }
+
+    /// SIGTERM to a rank that can save is a notice of preemption, whether or not its launcher gets one.
+    pub(super) fn heed_notices(&mut self, cx: &mut Context<'_>) {
+        let heeded = self.round.as_ref().is_some_and(|round| round.on_notice);
+        if let Some(rank) = self.notified_rank().filter(|_| !heeded && !self.gang.released) {
+            let evidence = format!("was sent {}", Signal::TERM);
+            let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
+            let finding = Finding { rank: Some(rank), ..finding };
+            self.rank_fault(cx, finding.with_victims(&self.gang.ranks(cx.now), &[]));
+        }
+    }
+
+    /// Has the ranks write a checkpoint before `signal` ends the job. Returns false if they cannot.
+    pub(super) fn save_before(&mut self, cx: &mut Context<'_>, signal: Signal) -> bool {
+        if self.round.as_ref().is_some_and(Round::aborts) {
+            return true;
+        }
+        if !self.allows(Strategy::Dump) {
+            return false;
+        }
+        if self.history.open_incident().is_none() {
+            let evidence = format!("the job was sent {signal}");
+            let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
+            let headline = self.history.open(cx.now, finding, None, (Action::None, false), &self.gang);
+            self.effects.push_back(Effect::Notice(format!("{headline}; saving")));
+        }
+        let round = Round::new(Aim::Save, Next::End(Ending::Aborted { signal }));
+        self.begin_round(cx, Round { on_notice: true, ..round });
+        true
     }
 
     /// Records something that calls for no restart.
@@ -136,17 +187,17 @@ impl Job {
     pub(super) fn find_stragglers(&mut self, cx: &mut Context<'_>) {
         let ranks: Vec<_> = self.gang.statuses().filter(|rank| rank.exit.is_none()).collect();
         for slow in self.stragglers.observe(&ranks) {
-            let Some(node) = self.gang.holder_of(slow.rank).map(|member| member.name().to_owned())
-            else {
-                continue;
-            };
+            let mut members = self.gang.members.values_mut();
+            let Some(member) = members.find(|member| member.holds_rank(slow.rank)) else { continue };
+            member.sick = true;
+            let node = member.name().to_owned();
             let evidence = format!(
                 "slow: its own work takes {} of each step, and its peers' {}",
                 Span(slow.own),
                 Span(slow.typical)
             );
-            cx.ledger.accuse(
-                cx.now,
+            self.accuse(
+                cx,
                 Subject::node(&node),
                 Evidence::Sick,
                 &format!("rank {} was {evidence}", slow.rank),

@@ -1,18 +1,20 @@
 //! The nodes of a job, and the latest that each has reported.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
-use crate::node::{Epoch, NodeId, NodeStage, NodeStatus, RankStatus};
+use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Progress, RankStatus};
 use crate::planner::Achievement;
 use crate::record::RankPlace;
+use crate::training::{Training, TrainingStage};
 use crate::watchdog::Pace;
 
 /// A node's place in one epoch.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Seat {
     pub node_rank: u32,
     pub first_rank: u32,
@@ -28,8 +30,10 @@ pub(super) struct Member {
     /// The number of the last fault that has been dealt with.
     pub faults_seen: u64,
     /// What this job knows against the node, whatever the ledger's breaker has allowed.
-    pub unfit: Option<String>,
+    pub unfit: Option<NodeFault>,
     pub bad_devices: BTreeSet<String>,
+    /// It has been found sick, and nothing has been done about that yet.
+    pub sick: bool,
     /// False after a reload, which drops the ranks' output, until the node reports again.
     #[serde(skip)]
     pub whole: bool,
@@ -45,6 +49,7 @@ impl Member {
             faults_seen: 0,
             unfit: None,
             bad_devices: BTreeSet::new(),
+            sick: false,
             whole: true,
         }
     }
@@ -53,17 +58,39 @@ impl Member {
         &self.status.profile.name
     }
 
-    pub fn holds_rank(&self, rank: u32) -> bool {
-        self.seat.as_ref().is_some_and(|seat| {
-            (seat.first_rank..seat.first_rank + self.status.profile.ranks).contains(&rank)
-        })
+    /// Empty if it has no seat.
+    pub fn ranks(&self) -> Range<u32> {
+        self.seat.as_ref().map_or(0..0, |s| s.first_rank..s.first_rank + self.status.profile.ranks)
     }
 
-    /// Whether the ranks of this epoch use `device`: they take the first good ones, one each.
+    pub fn holds_rank(&self, rank: u32) -> bool {
+        self.ranks().contains(&rank)
+    }
+
+    /// Each rank of this epoch with its device: they take the first good ones, one each.
+    fn devices(&self) -> impl Iterator<Item = (u32, &String)> {
+        let bad = |device| self.seat.iter().any(|seat| seat.bad_devices.contains(device));
+        self.ranks().zip(self.status.profile.devices.iter().filter(move |&device| !bad(device)))
+    }
+
     pub fn uses(&self, device: &str) -> bool {
-        let (Some(seat), profile) = (&self.seat, &self.status.profile) else { return false };
-        let good = profile.devices.iter().filter(|device| !seat.bad_devices.contains(device));
-        good.take(profile.ranks as usize).any(|used| used == device)
+        self.devices().any(|(_, used)| used == device)
+    }
+
+    /// Whether no known fault of the hardware can have spoiled what `rank` holds.
+    pub fn is_sound_for(&self, rank: u32) -> bool {
+        self.unfit.is_none()
+            && !self.devices().any(|(user, used)| user == rank && self.bad_devices.contains(used))
+    }
+
+    /// Whether `rank` is alive in the training API, and has not been told to go.
+    pub fn survives(&self, rank: u32) -> bool {
+        let status = self.status.ranks.iter().find(|status| status.rank == rank);
+        status.and_then(alive_in_training).is_some_and(|training| !training.notified)
+    }
+
+    fn is_full(&self) -> bool {
+        self.status.ranks.len() == self.status.profile.ranks as usize
     }
 
     /// Stores a later status, and says whether it tells more than that time has passed.
@@ -78,22 +105,38 @@ impl Member {
             (
                 s.epoch,
                 s.stage,
-                s.probe,
+                (s.probe, s.directed),
                 s.interrupt,
                 s.aborts,
                 s.faults.last().map(|f| f.number),
                 ranks,
             )
         };
-        let news = !self.whole || outline(&status) != outline(&self.status);
+        // Ages grow by themselves, and a checkpoint calls for nothing.
+        let account = |rank: &RankStatus| {
+            let training = rank.training.clone()?;
+            Some((training.milestones.len(), Training { milestones: Vec::new(), saved: None, ..training }))
+        };
+        let news = !self.whole
+            || outline(&status) != outline(&self.status)
+            || status.ranks.iter().map(account).ne(self.status.ranks.iter().map(account));
         (self.status, self.heard_at, self.whole) = (status, now, true);
         news
     }
 }
 
+fn alive_in_training(rank: &RankStatus) -> Option<&Training> {
+    rank.training.as_ref().filter(|t| rank.exit.is_none() && t.stage != TrainingStage::Left)
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Gang {
     pub epoch: Epoch,
+    pub launches: u32,
+    /// How many directions the ranks have had in this epoch.
+    pub directions: u64,
+    /// They have all been done with training, and have been let go.
+    pub released: bool,
     pub members: BTreeMap<NodeId, Member>,
     /// Seated nodes that have gone in this epoch. Their last word tells what they had achieved.
     pub departed: Vec<Member>,
@@ -109,6 +152,9 @@ pub(super) struct Formation {
     pub store_port: u16,
     /// The address of the controller's machine, as other machines see it.
     pub home_address: String,
+    /// Ranks of the last epoch live on in this one.
+    pub live: bool,
+    pub retries_left: u32,
 }
 
 impl Gang {
@@ -147,6 +193,7 @@ impl Gang {
                 // Without its output, a failure cannot be told from a victim's.
                 if !member.whole && rank.failure().is_some() {
                     rank.exit.iter_mut().for_each(|exit| exit.asked = true);
+                    rank.training.iter_mut().for_each(|training| training.failed = false);
                 }
                 let exit_ago = rank.exit.as_mut().map(|exit| &mut exit.ago);
                 for ago in [exit_ago, rank.traceback_ago.as_mut()].into_iter().flatten() {
@@ -171,14 +218,13 @@ impl Gang {
     }
 
     pub fn all_started(&self) -> bool {
-        self.all_seated(|member| !member.status.ranks.is_empty())
+        self.all_seated(Member::is_full)
     }
 
     pub fn has_finished(&self, member: &Member) -> bool {
-        let ranks = &member.status.ranks;
         member.status.epoch == self.epoch
-            && !ranks.is_empty()
-            && ranks.iter().all(RankStatus::finished)
+            && member.is_full()
+            && member.status.ranks.iter().all(RankStatus::finished)
     }
 
     pub fn all_finished(&self) -> bool {
@@ -188,6 +234,64 @@ impl Gang {
 
     pub fn all_stopped(&self) -> bool {
         self.all_seated(|member| member.status.stage == NodeStage::Idle)
+    }
+
+    pub fn all_halted(&self) -> bool {
+        self.all_seated(|Member { whole, status, .. }| {
+            let parked = status.stage == NodeStage::Halted && status.directed == self.directions;
+            *whole && (parked || status.stage == NodeStage::Idle)
+        })
+    }
+
+    /// The last word of each rank that has entered the training API, dead or alive.
+    pub fn trainings(&self) -> impl Iterator<Item = &Training> {
+        self.statuses().filter_map(|rank| rank.training.as_ref())
+    }
+
+    pub fn training_error(&self) -> Option<String> {
+        self.trainings().find_map(|training| training.error.clone())
+    }
+
+    /// Whether every rank is alive in the training API, and passes `test`.
+    pub fn all_training(&self, test: impl Fn(&Training) -> bool) -> bool {
+        let passes = |rank| alive_in_training(rank).is_some_and(&test);
+        self.departed.is_empty()
+            && self.seated().all(|(_, m)| {
+                m.status.epoch == self.epoch && m.is_full() && m.status.ranks.iter().all(passes)
+            })
+    }
+
+    pub fn survivors(&self) -> impl Iterator<Item = (&Member, &RankStatus, &Training)> {
+        let current = self.seated().map(|(_, m)| m).filter(|m| m.status.epoch == self.epoch);
+        current.flat_map(|member| {
+            let ranks = member.status.ranks.iter();
+            ranks.filter_map(move |rank| Some((member, rank, alive_in_training(rank)?)))
+        })
+    }
+
+    pub fn unparked(&self) -> Vec<u32> {
+        let busy = self.survivors().filter(|(.., t)| t.stage != TrainingStage::Parked);
+        busy.map(|(_, rank, _)| rank.rank).collect()
+    }
+
+    /// Whether some rank waits for the others to be done with training, and all are.
+    pub fn all_done(&self) -> bool {
+        let done = |t: &Training| t.stage == TrainingStage::Done;
+        let through = |r: &RankStatus| {
+            r.finished() || r.training.as_ref().is_some_and(|t| done(t) || t.stage == TrainingStage::Left)
+        };
+        self.all_seated(|member| member.is_full() && member.status.ranks.iter().all(through))
+            && self.trainings().any(done)
+    }
+
+    /// The steps that every rank of the training API has finished. A lost node's word is old.
+    pub fn committed(&self) -> Option<u64> {
+        let position = |rank: &RankStatus| {
+            let Progress { resumed_from, steps, .. } = rank.progress;
+            rank.training.as_ref()?.has_state().then_some(resumed_from + steps)
+        };
+        let present = self.seated().filter(|(_, member)| member.status.epoch == self.epoch);
+        present.flat_map(|(_, member)| &member.status.ranks).filter_map(position).min()
     }
 
     pub fn all_answered(&self, probe: u64) -> bool {
@@ -215,7 +319,7 @@ impl Gang {
         let progress = || self.statuses().map(|rank| &rank.progress);
         let beating_for =
             progress().filter_map(|p| p.first_beat_ago?.checked_sub(p.beat_ago?)).max();
-        let furthest = progress().max_by_key(|p| p.steps);
+        let furthest = progress().max_by_key(|p| (p.steps, p.resumed_from));
         Achievement {
             span: if pace.beats { beating_for.unwrap_or_default() } else { self.age() },
             beat: self.beating() > 0,

@@ -1,41 +1,35 @@
 //! Keeps a job's records up to date: its attempts, its incidents and what they cost.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Effect;
 use super::gang::Gang;
+use super::outage::{Outage, Owed};
 use crate::Time;
 use crate::diagnosis::Finding;
 use crate::node::Start;
-use crate::planner::{Achievement, Remedy};
-use crate::record::{Action, Attempt, Incident};
-use crate::time::millis;
-use crate::watchdog::Pace;
+use crate::record::{Action, Attempt, Class, Incident, Kind, RecoveryPhase, Strategy, Try};
+use crate::time::Span;
 
 /// Enough for the closing summary. The store has the rest.
 const RECENT_MAX: usize = 5;
 /// Progress alone is stored this often, which keeps a shared database quiet.
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 
-/// A fault that the job has not yet recovered from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Outage {
-    incident: Incident,
-    /// How many ranks were beating before, and must beat again.
-    beating: u32,
-    position: u64,
-}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct History {
     pub created_at: Time,
+    pub epoch_began_at: Time,
     pub ended_at: Option<Time>,
     pub incident_count: u32,
     pub downtime_ms: u64,
     attempt: Option<Attempt>,
+    /// The steps of this attempt's earlier epochs.
+    steps_before: u64,
     recent: VecDeque<Incident>,
     outage: Option<Outage>,
     refreshed_at: Time,
@@ -59,31 +53,28 @@ impl History {
         self.attempt.as_ref().map_or(0, |a| a.attempt + 1)
     }
 
-    pub fn attempt_began_at(&self) -> Time {
-        self.attempt.as_ref().map_or(self.created_at, |a| a.started_at_ms)
+    pub fn is_down(&self) -> bool {
+        self.outage.is_some()
     }
 
     pub fn recent(&self) -> impl Iterator<Item = &Incident> {
         self.recent.iter()
     }
 
-    /// The incident that has ended the latest attempt, until the next one begins.
+    /// The incident that has ended the latest epoch, until the next one begins.
     pub fn open_incident(&self) -> Option<&Incident> {
-        self.outage
-            .as_ref()
-            .map(|outage| &outage.incident)
-            .filter(|incident| incident.attempt + 1 == self.attempts())
+        self.outage.as_ref().filter(|outage| !outage.relaunched).map(|outage| &outage.incident)
     }
 
-    pub fn begin_attempt(&mut self, now: Time, world_size: u32) {
-        let attempt = Attempt {
-            attempt: self.attempts(),
-            started_at_ms: now,
-            world_size,
-            ..Attempt::default()
-        };
+    pub fn begin_epoch(&mut self, now: Time, gang: &Gang) {
+        let fresh = Attempt { attempt: self.attempts(), started_at_ms: now, ..Attempt::default() };
+        let attempt = self.attempt.take().filter(|_| gang.formation.live).unwrap_or(fresh);
+        let attempt = Attempt { world_size: gang.formation.world_size, ..attempt };
+        (self.steps_before, self.epoch_began_at) = (attempt.steps.unwrap_or(0), now);
         self.records.push_back(Effect::Attempt(attempt.clone()));
         self.attempt = Some(attempt);
+        self.enter_phase(RecoveryPhase::Start, now);
+        self.outage.iter_mut().for_each(|outage| outage.relaunched = true);
     }
 
     pub fn end_attempt(&mut self, now: Time) {
@@ -94,20 +85,33 @@ impl History {
     }
 
     /// Takes in the latest statuses, and says whether a record has changed enough to be stored.
-    pub fn observe(&mut self, now: Time, gang: &Gang, pace: &Pace) -> bool {
+    pub fn observe(&mut self, now: Time, gang: &Gang) -> bool {
+        let changed = self.observe_attempt(now, gang);
+        let Some(back_at) = self.outage.as_mut().and_then(|outage| outage.observe(gang)) else {
+            return changed;
+        };
+        if let Some(incident) = self.close_outage(back_at).filter(|_| gang.trainings().next().is_some()) {
+            self.announce(&incident);
+        }
+        true
+    }
+
+    fn observe_attempt(&mut self, now: Time, gang: &Gang) -> bool {
         let Some(attempt) =
             self.attempt.as_mut().filter(|a| a.ended_at_ms.is_none() && gang.all_started())
         else {
             return false;
         };
         let before = attempt.clone();
-        let achieved = gang.achievement(pace);
-        attempt.steps = Some(achieved.steps).filter(|&steps| steps > 0);
-        attempt.cold_reason = gang.current().find_map(|member| match &member.status.start {
-            Some(Start::Cold { reason }) => Some(reason.clone()),
-            _ => None,
-        });
-        attempt.warm = gang.current().next().map(|_| attempt.cold_reason.is_none());
+        let steps = gang.statuses().map(|rank| rank.progress.steps).max().unwrap_or(0);
+        attempt.steps = Some(self.steps_before + steps).filter(|&steps| steps > 0);
+        if !gang.formation.live {
+            attempt.cold_reason = gang.current().find_map(|member| match &member.status.start {
+                Some(Start::Cold { reason }) => Some(reason.clone()),
+                _ => None,
+            });
+            attempt.warm = gang.current().next().map(|_| attempt.cold_reason.is_none());
+        }
         let due = attempt.steps != before.steps
             && (before.steps.is_none() || now - self.refreshed_at >= REFRESH_EVERY);
         let changed = due || attempt.warm != before.warm;
@@ -115,71 +119,120 @@ impl History {
             self.refreshed_at = now;
             self.records.push_back(Effect::Attempt(attempt.clone()));
         }
-        self.check_recovered(gang, &achieved) || changed
+        changed
     }
 
-    /// An outage ends when the ranks beat again or, if they never did, when they run.
-    fn check_recovered(&mut self, gang: &Gang, achieved: &Achievement) -> bool {
-        let back = |outage: &&Outage| {
-            self.open_incident().is_none()
-                && gang.beating() >= outage.beating.min(gang.formation.world_size)
+    fn announce(&mut self, incident: &Incident) {
+        let (Some(strategy), Some(ms), Some(lost)) =
+            (incident.strategy, incident.downtime_ms, incident.steps_lost)
+        else {
+            return;
         };
-        let Some(outage) = self.outage.as_ref().filter(back) else { return false };
-        let back_at = gang.current().flat_map(|member| {
-            let beats = member
-                .status
-                .ranks
-                .iter()
-                .filter_map(|r| r.progress.first_beat_ago)
-                .filter(|_| outage.beating > 0);
-            beats.chain([member.status.age]).map(move |ago| member.heard_at - ago)
-        });
-        // A count of 0 may only mean that the script does not restore its optimizer.
-        let known = achieved.resumed_from > 0 && outage.position > 0;
-        let steps_lost = known.then(|| outage.position.saturating_sub(achieved.resumed_from));
-        self.close_outage(back_at.max().unwrap_or_default(), steps_lost);
-        true
+        let down = Span(Duration::from_millis(ms));
+        let line = format!("training again after {down}, by {strategy} (steps lost: {lost})");
+        let notes = incident.inexact.iter().map(|note| format!("not exact: {note}"));
+        self.records.extend([line].into_iter().chain(notes).map(Effect::Notice));
     }
 
-    fn close_outage(&mut self, at: Time, steps_lost: Option<u64>) {
-        if let Some(Outage { incident, .. }) = self.outage.take() {
-            let downtime_ms = millis(at - incident.at_ms);
-            self.downtime_ms += downtime_ms;
-            self.publish(Incident { downtime_ms: Some(downtime_ms), steps_lost, ..incident });
-        }
+    fn close_outage(&mut self, at: Time) -> Option<Incident> {
+        let incident = self.outage.take()?.close(at);
+        self.downtime_ms += incident.downtime_ms.unwrap_or(0);
+        self.publish(incident.clone());
+        Some(incident)
     }
 
-    /// Records a fault that ends the attempt, and returns its headline.
+    /// Records a fault that ends the epoch, with its action and whether the job pays. Returns its
+    /// headline.
     pub fn open(
         &mut self,
         now: Time,
         finding: Finding,
         node: Option<String>,
-        remedy: &Remedy,
-        achieved: &Achievement,
+        (action, charged): (Action, bool),
         gang: &Gang,
     ) -> String {
-        // A fault during an outage prolongs it: the same beats and steps are still owed.
-        let (beating, position) = self
-            .outage
-            .as_ref()
-            .map_or((gang.beating(), achieved.position()), |o| (o.beating, o.position));
-        let mut incident = self.draft(now, finding, node);
-        match self.outage.take_if(|_| std::mem::take(&mut self.retracted)) {
-            Some(Outage { incident: old, .. }) => {
-                (incident.number, incident.at_ms) = (old.number, old.at_ms.min(incident.at_ms))
+        let mut incident = Incident { action, charged, ..self.draft(now, finding, node) };
+        if let Some(outage) = self.outage.as_mut().filter(|_| std::mem::take(&mut self.retracted)) {
+            let old = &mut outage.incident;
+            if incident.at_ms < old.at_ms {
+                *old.phases_ms.entry(RecoveryPhase::Detect).or_default() +=
+                    old.at_ms.0 - incident.at_ms.0;
             }
-            None => {
-                self.close_outage(incident.at_ms, None);
-                self.incident_count += 1;
-            }
+            (incident.number, incident.at_ms) = (old.number, old.at_ms.min(incident.at_ms));
+            (incident.phases_ms, incident.strategy) = (old.phases_ms.clone(), old.strategy);
+            outage.incident = incident.clone();
+            return self.publish(incident);
         }
-        (incident.action, incident.charged) = match *remedy {
-            Remedy::Restart { charged, .. } => (Action::Restart, charged),
-            Remedy::Fail { .. } => (Action::Fail, false),
-        };
-        self.outage = Some(Outage { incident: incident.clone(), beating, position });
+        self.incident_count += 1;
+        self.begin_outage(incident.at_ms, incident, gang)
+    }
+
+    fn begin_outage(&mut self, since: Time, incident: Incident, gang: &Gang) -> String {
+        // A fault during an outage prolongs it: the same beats and steps are still owed.
+        let owed = self.outage.as_ref().map_or_else(|| Owed::of(gang), |outage| outage.owed);
+        // The state may have been restored already, and what that cost must not be forgotten.
+        if let Some(outage) = self.outage.as_mut().filter(|outage| outage.relaunched)
+            && gang.trainings().any(|training| training.steps_lost.is_some())
+        {
+            outage.count_losses(gang);
+        }
+        self.close_outage(since);
+        self.outage = Some(Outage::new(incident.clone(), owed, since));
         self.publish(incident)
+    }
+
+    /// Something is now done about a sick node, which the job had run on with.
+    pub fn take_up(&mut self, now: Time, node: String, action: Action, gang: &Gang) {
+        let noted = self.recent.iter().rfind(|incident| {
+            incident.class == Class::Watch && incident.node.as_ref() == Some(&node)
+        });
+        let incident = noted.filter(|noted| noted.action == Action::None).cloned();
+        let incident = incident.unwrap_or_else(|| {
+            let finding = Finding::new(Kind::Slow, Class::Watch, format!("{node} is sick"), Duration::ZERO);
+            let incident = self.draft(now, finding, Some(node));
+            self.incident_count += 1;
+            incident
+        });
+        self.begin_outage(now, Incident { action, ..incident }, gang);
+    }
+
+    pub fn enter_phase(&mut self, phase: RecoveryPhase, now: Time) {
+        self.outage.iter_mut().for_each(|outage| outage.enter_phase(phase, now));
+    }
+
+    pub fn begin_downtime(&mut self, now: Time) {
+        let open = self.outage.iter_mut().filter(|outage| !outage.relaunched);
+        open.for_each(|outage| outage.begin_downtime(now));
+    }
+
+    pub fn set_strategy(&mut self, strategy: Option<Strategy>) {
+        self.amend(|Outage { incident, .. }| {
+            incident.strategy = strategy;
+            if matches!(incident.action, Action::Restart | Action::Resume) {
+                let live = strategy.is_some_and(Strategy::is_live);
+                incident.action = if live { Action::Resume } else { Action::Restart };
+            }
+        });
+    }
+
+    pub fn fall(&mut self, strategy: Strategy, error: &str) {
+        self.amend(|outage| {
+            outage.relaunched = false;
+            outage.incident.strategy = None;
+            outage.incident.tried.push(Try { strategy, error: error.to_owned() });
+        });
+    }
+
+    pub fn saved(&mut self, step: u64, steps_lost: u64) {
+        self.amend(|outage| outage.saved(step, steps_lost));
+    }
+
+    fn amend(&mut self, change: impl FnOnce(&mut Outage)) {
+        if let Some(outage) = &mut self.outage {
+            change(outage);
+            let incident = outage.incident.clone();
+            self.publish(incident);
+        }
     }
 
     /// Records something that the job runs on through, and returns its headline.
@@ -196,12 +249,8 @@ impl History {
     }
 
     pub fn add_node(&mut self, node: String) {
-        if let Some(Outage { incident, .. }) =
-            self.outage.as_mut().filter(|outage| !outage.incident.nodes.contains(&node))
-        {
-            incident.nodes.push(node);
-            let incident = incident.clone();
-            self.publish(incident);
+        if self.open_incident().is_some_and(|incident| !incident.nodes.contains(&node)) {
+            self.amend(|outage| outage.incident.nodes.push(node));
         }
     }
 
@@ -210,12 +259,13 @@ impl History {
         self.end_attempt(now);
         self.ended_at = Some(now);
         let Some(open) = self.open_incident().cloned() else {
-            self.close_outage(now, None);
+            self.close_outage(now);
             return false;
         };
         self.outage = None;
         let action = if failed { Action::Fail } else { Action::None };
-        self.publish(Incident { action, charged: false, ..open.clone() });
+        let strategy = open.strategy.filter(|_| open.steps_lost.is_some());
+        self.publish(Incident { action, strategy, charged: false, ..open.clone() });
         open.charged
     }
 
@@ -235,9 +285,13 @@ impl History {
             hint,
             victims,
             action: Action::None,
+            strategy: None,
+            tried: Vec::new(),
             charged: false,
             downtime_ms: None,
+            phases_ms: BTreeMap::new(),
             steps_lost: None,
+            inexact: Vec::new(),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::gang::Member;
+use super::round::Round;
 use super::{Context, Effect, Job, Next, Stage};
 use crate::diagnosis::Finding;
 use crate::health::{Evidence, Subject};
@@ -27,6 +28,13 @@ impl Job {
                 "the job at this address has --rdzv-id `{}`, not `{}`",
                 self.spec.run_id, status.profile.run_id
             );
+            return self.dismiss(id, reason, false);
+        }
+        let nodes = &self.spec.nodes;
+        if let Some(range) = status.profile.nodes.filter(|&range| range != (nodes.min, nodes.max)) {
+            let flag = |(min, max)| if min == max { format!("{min}") } else { format!("{min}:{max}") };
+            let (own, other) = (flag((nodes.min, nodes.max)), flag(range));
+            let reason = format!("the job at this address has --nnodes {own}, not {other}");
             return self.dismiss(id, reason, false);
         }
         if !status.job.is_empty() && status.job != self.spec.uid {
@@ -60,6 +68,12 @@ impl Job {
             Some(member) => member.update(cx.now, status),
             None => {
                 cx.ledger.meet(cx.now, &status.profile.name);
+                let nodes = &self.spec.nodes;
+                if nodes.local.is_none() && self.gang.members.len() >= nodes.max as usize {
+                    let name = &status.profile.name;
+                    let notice = format!("{name} has joined, so the job has a node to spare");
+                    self.effects.push_back(Effect::Notice(notice));
+                }
                 self.gang.members.insert(id.clone(), Member::new(cx.now, status));
                 // While the first nodes stream in, the periodic review stores them in batches.
                 self.unsaved = true;
@@ -67,7 +81,10 @@ impl Job {
             }
         };
         self.watcher.catch_up(self.gang.members[&id].status.probe);
-        self.watcher.observe(&self.gang.members[&id].status.ranks);
+        let ranks = &self.gang.members[&id].status.ranks;
+        self.watcher.observe(ranks);
+        let saved = ranks.iter().filter_map(|rank| rank.training.as_ref()?.saved).max();
+        self.checkpointed = self.checkpointed.max(saved);
         if news {
             self.take_faults(cx, &id);
             self.take_interrupt(cx, &id);
@@ -77,10 +94,15 @@ impl Job {
 
     /// Whether a node has ranks that belong to no seat, or has dropped those that do.
     fn is_stray(&self, id: &NodeId, status: &NodeStatus) -> bool {
-        let seated = self.gang.members.get(id).is_some_and(|member| member.seat.is_some());
-        let active = matches!(status.stage, NodeStage::Running | NodeStage::Stopping);
-        let current = seated && status.epoch == self.gang.epoch;
+        let member = self.gang.members.get(id);
+        let current = member.is_some_and(|m| m.seat.is_some()) && status.epoch == self.gang.epoch;
         let expected = matches!(self.stage, Stage::Running | Stage::Settling);
+        let active = match status.stage {
+            NodeStage::Running | NodeStage::Stopping => true,
+            // What the parked ranks of a lost node hold is out of date.
+            NodeStage::Halting | NodeStage::Halted => member.is_none(),
+            NodeStage::Idle | NodeStage::Checking => false,
+        };
         status.interrupt.is_none()
             && if current { expected && status.stage != NodeStage::Running } else { active }
     }
@@ -105,9 +127,9 @@ impl Job {
         if member.status.interrupt.is_some() {
             return;
         }
-        if self.spec.nodes.several() {
-            cx.ledger.accuse(
-                cx.now,
+        if self.spec.nodes.several() && !self.round.as_ref().is_some_and(Round::aborts) {
+            self.accuse(
+                cx,
                 Subject::node(member.name()),
                 Evidence::Weak,
                 &format!("lost: {how}"),
@@ -167,13 +189,18 @@ impl Job {
         let Some(member) = self.gang.members.get_mut(id) else { return };
         member.faults_seen = fault.number;
         let (evidence, device) = match fault.symptom {
+            Symptom::ProbesPassed => {
+                member.unfit.take_if(|unfit| unfit.symptom == Symptom::ProbeFailed);
+                let notice = format!("on {}: {}", member.name(), fault.evidence);
+                return self.effects.push_back(Effect::Notice(notice));
+            }
             Symptom::Sick => (Evidence::Sick, None),
             Symptom::ProbeFailed => (Evidence::Strong, None),
-            Symptom::Broken => (Evidence::Proof, fault.device),
+            Symptom::Broken => (Evidence::Proof, fault.device.clone()),
             Symptom::KernelLine => {
                 match xid::class(&self.spec.policy.signatures, &fault.evidence) {
                     Class::Node => (Evidence::Proof, None),
-                    Class::Device if fault.device.is_some() => (Evidence::Proof, fault.device),
+                    Class::Device if fault.device.is_some() => (Evidence::Proof, fault.device.clone()),
                     _ => {
                         return self.effects.push_back(Effect::Notice(format!(
                             "on {}: {}",
@@ -185,12 +212,9 @@ impl Job {
             }
         };
         let name = member.name().to_owned();
-        cx.ledger.accuse(
-            cx.now,
-            Subject { node: name.clone(), device: device.clone() },
-            evidence,
-            &fault.evidence,
-        );
+        let subject = Subject { node: name.clone(), device: device.clone() };
+        self.accuse(cx, subject, evidence, &fault.evidence);
+        let Some(member) = self.gang.members.get_mut(id) else { return };
         let (finding, hits_ranks) = match device {
             _ if evidence == Evidence::Sick => {
                 let finding = Finding::new(
@@ -199,7 +223,9 @@ impl Job {
                     format!("{name} is sick: {}", fault.evidence),
                     Duration::ZERO,
                 );
-                return self.note(cx, finding, name);
+                member.sick = true;
+                self.note(cx, finding, name);
+                return self.tend_sick(cx);
             }
             Some(device) => {
                 let text = format!("GPU {device} of {name} failed: {}", fault.evidence);
@@ -209,7 +235,10 @@ impl Job {
             }
             None => {
                 let text = format!("{name} failed: {}", fault.evidence);
-                member.unfit = Some(fault.evidence);
+                // A probe that passes later must not lift what the hardware has said.
+                if member.unfit.as_ref().is_none_or(|unfit| unfit.symptom == Symptom::ProbeFailed) {
+                    member.unfit = Some(fault);
+                }
                 (Finding::new(Kind::Node, Class::Node, text, Duration::ZERO), true)
             }
         };
@@ -223,10 +252,7 @@ impl Job {
 
     /// Stops the ranks in order to seat the nodes anew, which is nobody's fault.
     pub(super) fn regroup(&mut self, cx: &Context<'_>, notice: String) {
-        let then = match &self.stage {
-            Stage::Stopping { then, .. } => then.clone(),
-            _ => Next::Restart { after: Duration::ZERO },
-        };
+        let then = self.next().cloned().unwrap_or(Next::Restart { after: Duration::ZERO });
         self.effects.push_back(Effect::Notice(notice));
         self.stop(cx, Signal::TERM, Vec::new(), then);
     }

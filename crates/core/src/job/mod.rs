@@ -2,15 +2,23 @@
 //!
 //! ```text
 //! Mustering -> Running -> [Settling] -> Stopping -> Ended
-//!     ^------------ [BackingOff] <---------/
+//!     ^         ^  \--> Halting ------^    |
+//!     |         \---------/                |
+//!     \------------ [BackingOff] <---------/
 //! ```
 
 mod blame;
+mod climb;
 mod faults;
 mod gang;
 mod history;
+mod keepers;
 mod membership;
+mod moves;
 mod muster;
+mod orders;
+mod outage;
+mod round;
 mod seating;
 mod watch;
 
@@ -23,20 +31,25 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::blame::Blame;
-use self::gang::{Gang, Member};
+use self::gang::Gang;
 use self::history::History;
+use self::keepers::Keepers;
+use self::round::Round;
 use self::watch::{Outcome, Watcher};
 use crate::diagnosis::diagnose_hang;
 use crate::health::Ledger;
-use crate::node::{Launch, NodeId, NodeStatus, Order};
+use crate::node::{NodeId, NodeStatus, Order};
 use crate::planner::Planner;
-use crate::record::{Attempt, Incident, Phase, Summary};
+use crate::record::{Attempt, Incident, Phase, RecoveryPhase, Summary};
 use crate::spec::JobSpec;
 use crate::straggler::Stragglers;
 use crate::{Signal, Time};
 
 /// How often leases, progress and the ledger are looked at when no event prompts it.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+/// How long after a restart of the controller its nodes may need to say where a round stands.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What a job is given with each event.
 pub struct Context<'a> {
@@ -66,6 +79,8 @@ enum Stage {
     Running,
     /// A rank has failed, but perhaps only as a victim.
     Settling,
+    /// Ranks that use the training API are parked, or about to be. The round says what for.
+    Halting,
     Stopping {
         signal: Signal,
         hung: Vec<u32>,
@@ -104,6 +119,10 @@ pub struct Job {
     /// When to start, or to grow, with the nodes that are there.
     last_call_at: Option<Time>,
     gang: Gang,
+    round: Option<Round>,
+    keepers: Keepers,
+    /// The highest step of which the ranks have reported a checkpoint.
+    checkpointed: Option<u64>,
     watcher: Watcher,
     stragglers: Stragglers,
     blame: Blame,
@@ -126,6 +145,9 @@ impl Job {
             review_at: now + REVIEW_EVERY,
             last_call_at: None,
             gang: Gang::default(),
+            round: None,
+            keepers: Keepers::default(),
+            checkpointed: None,
             watcher: Watcher::default(),
             stragglers: Stragglers::default(),
             blame: Blame::default(),
@@ -143,36 +165,29 @@ impl Job {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let timers = [self.deadline, self.last_call_at, Some(self.review_at)];
+        let round = self.round.as_ref().map(|round| round.deadline);
+        let timers = [self.deadline, round, self.last_call_at, Some(self.review_at)];
         timers.into_iter().flatten().min().filter(|_| !self.phase().has_ended())
     }
 
     /// An agent has connected, with this status. It may have missed orders, so it gets the
     /// standing one again.
     pub fn handle_connected(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
-        let (node, queued) = (status.profile.id(), self.effects.len());
-        self.handle_status(cx, status);
-        if self
-            .effects
-            .iter()
-            .skip(queued)
-            .any(|effect| matches!(effect, Effect::Order { node: to, .. } if *to == node))
-        {
+        if self.is_over_for(&status) {
             return;
         }
-        let member = self.gang.members.get(&node);
-        let standing = if self.phase().has_ended() {
-            Some(Order::Finish)
-        } else {
-            member.and_then(|member| self.standing_order(member))
-        };
-        self.effects.extend(standing.map(|order| Effect::Order { node, order }));
+        let (node, queued) = (status.profile.id(), self.effects.len());
+        self.handle_status(cx, status);
+        let told = |effect: &Effect| matches!(effect, Effect::Order { node: to, .. } if *to == node);
+        if !self.effects.iter().skip(queued).any(told) {
+            self.effects.extend(self.standing_orders(&node));
+        }
     }
 
     pub fn handle_status(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
         if self.phase().has_ended() {
             // It may be a node that was given up for lost, and so was not told.
-            if !self.has_node(&status.profile.id()) {
+            if !self.has_node(&status.profile.id()) && !self.is_over_for(&status) {
                 self.effects
                     .push_back(Effect::Order { node: status.profile.id(), order: Order::Finish });
             }
@@ -201,6 +216,9 @@ impl Job {
         if self.last_call_at.take_if(|at| *at <= cx.now).is_some() {
             self.muster(cx, true);
         }
+        if self.round.as_ref().is_some_and(|round| round.deadline <= cx.now) {
+            self.round_timed_out(cx);
+        }
         if self.deadline.take_if(|at| *at <= cx.now).is_some() {
             match self.stage {
                 Stage::Mustering => self.fail(cx, self.shortage(cx)),
@@ -218,13 +236,16 @@ impl Job {
     /// The driver was not running for `span`, which must not count against anyone.
     pub fn handle_pause(&mut self, span: Duration) {
         self.deadline = self.deadline.map(|deadline| deadline + span);
+        self.round.iter_mut().for_each(|round| round.deadline = round.deadline + span);
         self.gang.members.values_mut().for_each(|member| member.heard_at = member.heard_at + span);
     }
 
     /// Gives each node a whole lease in which to connect to this controller.
     pub fn handle_reloaded(&mut self, now: Time) {
         self.gang.members.values_mut().for_each(|member| member.heard_at = now);
-        if self.stage == Stage::Mustering {
+        let connected_by = now + self.spec.nodes.lease.min(RECONNECT_TIMEOUT);
+        self.round.iter_mut().for_each(|round| round.deadline = round.deadline.max(connected_by));
+        if self.stage == Stage::Mustering && !self.gang.members.is_empty() {
             self.deadline = self.deadline.max(Some(now + self.spec.nodes.lease));
         }
     }
@@ -237,24 +258,34 @@ impl Job {
 
     /// No agent will ever report again, so a job that is ending need not wait for them.
     pub fn handle_abandoned(&mut self, cx: &Context<'_>) {
-        if let Stage::Stopping { then: Next::End(ending), .. } = &self.stage {
+        if let Some(Next::End(ending)) = self.next() {
             self.end(cx, ending.clone());
         }
     }
 
     pub fn phase(&self) -> Phase {
-        match &self.stage {
-            Stage::Mustering if self.history.attempts() == 0 => Phase::Pending,
-            Stage::Running | Stage::Settling => Phase::Running,
-            Stage::Stopping { then: Next::Restart { .. }, .. }
-            | Stage::BackingOff
-            | Stage::Mustering => Phase::Restarting,
-            Stage::Stopping { then: Next::End(Ending::Completed), .. } => Phase::Completing,
-            Stage::Stopping { .. } => Phase::Aborting,
-            Stage::Ended(Ending::Completed) => Phase::Completed,
-            Stage::Ended(Ending::Failed { .. }) => Phase::Failed,
-            Stage::Ended(Ending::Aborted { .. }) => Phase::Aborted,
+        match (&self.stage, self.next()) {
+            (Stage::Ended(Ending::Completed), _) => Phase::Completed,
+            (Stage::Ended(Ending::Failed { .. }), _) => Phase::Failed,
+            (Stage::Ended(Ending::Aborted { .. }), _) => Phase::Aborted,
+            (_, Some(Next::End(Ending::Completed))) => Phase::Completing,
+            (_, Some(Next::End(_))) => Phase::Aborting,
+            (Stage::Mustering, _) if self.history.attempts() == 0 => Phase::Pending,
+            (Stage::Running | Stage::Settling, _) => Phase::Running,
+            _ => Phase::Restarting,
         }
+    }
+
+    /// What has been decided for when the ranks have stopped.
+    fn next(&self) -> Option<&Next> {
+        match (&self.stage, &self.round) {
+            (Stage::Stopping { then, .. }, _) | (_, Some(Round { then, .. })) => Some(then),
+            _ => None,
+        }
+    }
+
+    pub fn lease(&self) -> Duration {
+        self.spec.nodes.lease
     }
 
     pub fn uid(&self) -> &str {
@@ -298,6 +329,14 @@ impl Job {
         self.history.recent()
     }
 
+    /// Whether an agent has come too late to have any part in this job. It may be meant for the
+    /// next job at this address, and must not take this one's outcome for its own.
+    pub fn is_over_for(&self, status: &NodeStatus) -> bool {
+        let known = self.has_node(&status.profile.id()) || status.job == self.spec.uid;
+        let restarted = status.job.is_empty() && status.incarnation > 1;
+        self.phase().has_ended() && !(known || restarted || self.spec.nodes.local.is_some())
+    }
+
     pub fn has_node(&self, node: &NodeId) -> bool {
         self.gang.members.contains_key(node)
     }
@@ -306,7 +345,11 @@ impl Job {
     pub fn node_of(&self, rank: u32) -> Option<NodeId> {
         self.gang
             .seated()
-            .find(|(_, member)| member.holds_rank(rank) && self.stage == Stage::Running)
+            .find(|(_, member)| {
+                let ended = member.status.ranks.iter().any(|r| r.rank == rank && r.exit.is_some());
+                let current = member.status.epoch == self.gang.epoch;
+                member.holds_rank(rank) && self.stage == Stage::Running && !(current && ended)
+            })
             .map(|(id, _)| id.clone())
     }
 
@@ -317,6 +360,7 @@ impl Job {
             match &self.stage {
                 Stage::Mustering => self.muster(cx, false),
                 Stage::Running | Stage::Settling => self.watch(cx),
+                Stage::Halting => self.follow_round(cx),
                 Stage::Stopping { then, .. } if self.gang.all_stopped() => {
                     self.stopped(cx, then.clone())
                 }
@@ -330,10 +374,19 @@ impl Job {
 
     fn watch(&mut self, cx: &mut Context<'_>) {
         self.observe(cx);
+        self.heed_notices(cx);
+        self.follow_round(cx);
+        if !matches!(self.stage, Stage::Running | Stage::Settling) {
+            return;
+        }
+        if self.round.is_none() && !self.gang.released && self.gang.all_done() {
+            self.gang.released = true;
+            self.direct();
+        }
         if self.gang.any_failed() {
             self.diagnose(cx);
         } else if self.gang.all_finished() {
-            self.vouch(cx);
+            self.vouch(cx, self.has_lasted());
             self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
         } else if self.stage == Stage::Running {
             let outcome = self.watcher.handle_answers(cx.now, &self.spec.policy, &self.gang);
@@ -342,13 +395,14 @@ impl Job {
     }
 
     fn observe(&mut self, cx: &Context<'_>) {
-        if self.history.observe(cx.now, &self.gang, self.watcher.pace()) {
+        if self.history.observe(cx.now, &self.gang) {
             self.effects.push_back(Effect::Save);
         }
     }
 
     fn review(&mut self, cx: &mut Context<'_>) {
         self.expire_leases(cx);
+        self.pardon(cx);
         let expiry =
             self.gang.members.values().map(|member| member.heard_at + self.spec.nodes.lease).min();
         self.review_at =
@@ -356,12 +410,17 @@ impl Job {
         if std::mem::take(&mut self.unsaved) {
             self.effects.push_back(Effect::Save);
         }
+        // An agent ignores a direction that comes before it is ready for it.
+        self.remind(|gang, member| {
+            let (status, seated) = (&member.status, member.seat.is_some());
+            !seated || status.epoch < gang.epoch || status.directed < gang.directions
+        });
         match self.stage {
             Stage::Running if self.spec.nodes.several() => {
                 self.find_stragglers(cx);
-                if self.gang.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
-                {
-                    self.vouch(cx);
+                self.tend_sick(cx);
+                if self.has_lasted() {
+                    self.vouch(cx, true);
                 }
                 self.muster(cx, false);
             }
@@ -381,10 +440,8 @@ impl Job {
         }
     }
 
-    fn vouch(&self, cx: &mut Context<'_>) {
-        self.gang.seated().for_each(|(_, member)| {
-            cx.ledger.vouch(cx.now, member.name(), self.history.attempt_began_at())
-        });
+    fn has_lasted(&self) -> bool {
+        self.gang.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
     }
 
     fn apply(&mut self, cx: &mut Context<'_>, outcome: Outcome) {
@@ -403,27 +460,33 @@ impl Job {
         }
     }
 
-    fn interrupt(&mut self, cx: &Context<'_>, signal: Signal) {
+    fn interrupt(&mut self, cx: &mut Context<'_>, signal: Signal) {
         let aborted = Next::End(Ending::Aborted { signal });
         match &self.stage {
             Stage::Stopping { then: Next::End(_), .. } | Stage::Ended(_) => {}
             Stage::Running if self.gang.all_finished() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
-            _ => self.stop(cx, signal, Vec::new(), aborted),
+            _ => {
+                if !(signal.is_notice() && self.save_before(cx, signal)) {
+                    self.stop(cx, signal, Vec::new(), aborted)
+                }
+            }
         }
     }
 
     fn stop(&mut self, cx: &Context<'_>, signal: Signal, hung: Vec<u32>, then: Next) {
         self.observe(cx);
         // The wait is bounded by each agent's own deadlines, and by its lease.
-        (self.deadline, self.last_call_at) = (None, None);
+        (self.deadline, self.last_call_at, self.round) = (None, None, None);
+        self.history.enter_phase(RecoveryPhase::Stop, cx.now);
         self.enter(Stage::Stopping { signal, hung, then });
     }
 
     fn stopped(&mut self, cx: &Context<'_>, next: Next) {
         self.observe(cx);
         self.history.end_attempt(cx.now);
+        self.history.enter_phase(RecoveryPhase::Start, cx.now);
         match next {
             Next::Restart { after } if after.is_zero() => self.begin_muster(cx),
             Next::Restart { after } => {
@@ -441,57 +504,7 @@ impl Job {
     fn end(&mut self, cx: &Context<'_>, ending: Ending) {
         let charged = self.history.end(cx.now, matches!(ending, Ending::Failed { .. }));
         self.planner.refund(charged);
+        self.round = None;
         self.enter(Stage::Ended(ending));
-    }
-
-    fn enter(&mut self, stage: Stage) {
-        self.stage = stage;
-        self.effects.push_back(Effect::Save);
-        let order = |(id, member): (&NodeId, &Member)| {
-            Some(Effect::Order { node: id.clone(), order: self.standing_order(member)? })
-        };
-        let orders: Vec<Effect> = self.gang.members.iter().filter_map(order).collect();
-        self.effects.extend(orders);
-    }
-
-    /// What `member` should be doing in the present stage.
-    fn standing_order(&self, member: &Member) -> Option<Order> {
-        let (epoch, formation) = (self.gang.epoch, &self.gang.formation);
-        match (&self.stage, &member.seat) {
-            (Stage::Running | Stage::Settling, Some(seat)) => {
-                let attempt = self.history.attempts() - 1;
-                Some(Order::Launch(Launch {
-                    epoch,
-                    attempt,
-                    attempt_last: attempt
-                        .saturating_add(self.planner.retries_left(&self.spec.policy)),
-                    job: self.spec.uid.clone(),
-                    node_rank: seat.node_rank,
-                    nodes: formation.nodes,
-                    first_rank: seat.first_rank,
-                    world_size: formation.world_size,
-                    store_host: formation.store_host.clone(),
-                    store_port: formation.store_port,
-                    address: seating::address(member, formation),
-                    bad_devices: seat.bad_devices.clone(),
-                }))
-            }
-            (Stage::Stopping { signal, hung, .. }, Some(_)) => Some(Order::Stop {
-                epoch,
-                signal: *signal,
-                hung: hung.clone(),
-                check: self.history.open_incident().is_some(),
-            }),
-            (Stage::Ended(_), _) => Some(Order::Finish),
-            _ => None,
-        }
-    }
-
-    fn order_seated(&mut self, order: &Order) {
-        self.effects.extend(
-            self.gang
-                .seated()
-                .map(|(id, _)| Effect::Order { node: id.clone(), order: order.clone() }),
-        );
     }
 }

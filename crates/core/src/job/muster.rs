@@ -5,22 +5,18 @@ use std::time::Duration;
 use super::gang::Member;
 use super::{Context, Effect, Job, Stage, seating};
 use crate::node::{NodeId, NodeStage};
-use crate::straggler::Stragglers;
 
 /// A launcher starts a dead agent again within milliseconds, or not at all.
 const LOCAL_REJOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Job {
-    pub(super) fn begin_muster(&mut self, cx: &Context<'_>) {
+    pub(super) fn muster_timeout(&self) -> Duration {
         let nodes = &self.spec.nodes;
-        self.deadline = Some(
-            cx.now
-                + if nodes.local.is_some() {
-                    LOCAL_REJOIN_TIMEOUT.min(nodes.join_timeout)
-                } else {
-                    nodes.join_timeout
-                },
-        );
+        nodes.local.map_or(nodes.join_timeout, |_| LOCAL_REJOIN_TIMEOUT.min(nodes.join_timeout))
+    }
+
+    pub(super) fn begin_muster(&mut self, cx: &Context<'_>) {
+        self.deadline = Some(cx.now + self.muster_timeout());
         (self.stage, self.last_call_at, self.shortage_shown) = (Stage::Mustering, None, false);
         self.effects.push_back(Effect::Save);
     }
@@ -61,12 +57,9 @@ impl Job {
         {
             self.last_call_at.get_or_insert(cx.now + nodes.last_call);
         } else if self.stage == Stage::Running {
-            self.regroup(
-                cx,
-                format!("growing from {} to {count} nodes", self.gang.formation.nodes),
-            );
+            self.grow(cx, count);
         } else {
-            self.launch(cx, &chosen);
+            self.launch(cx, &chosen, false);
         }
     }
 
@@ -83,17 +76,23 @@ impl Job {
         count.into_iter().chain(objections.into_iter().take(3)).collect::<Vec<_>>().join("; ")
     }
 
-    fn launch(&mut self, cx: &Context<'_>, chosen: &[NodeId]) {
+    /// With `live`, the ranks that are parked on the chosen nodes stay on.
+    pub(super) fn launch(&mut self, cx: &Context<'_>, chosen: &[NodeId], live: bool) {
         let before = self.gang.formation.nodes;
+        self.observe(cx);
         seating::seat(&mut self.gang, chosen, cx);
+        self.gang.formation.live = live;
+        self.gang.formation.retries_left = self.planner.retries_left(&self.spec.policy);
+        self.keepers.begin_epoch(&self.gang, live);
         if self.gang.formation.nodes < before {
             self.effects.push_back(Effect::Notice(format!(
                 "shrinking from {before} to {} nodes",
                 chosen.len()
             )));
         }
-        self.history.begin_attempt(cx.now, self.gang.formation.world_size);
-        (self.stragglers, self.last_call_at) = (Stragglers::default(), None);
+        self.history.begin_epoch(cx.now, &self.gang);
+        self.stragglers.restart(live);
+        self.last_call_at = None;
         self.deadline = self.watcher.restart(cx.now, &self.spec.policy);
         self.enter(Stage::Running);
     }

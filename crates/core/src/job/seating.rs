@@ -25,6 +25,10 @@ fn bad_devices(member: &Member, cx: &Context<'_>) -> Vec<String> {
     member.status.profile.devices.iter().filter(bad).cloned().collect()
 }
 
+pub(super) fn devices_changed(member: &Member, cx: &Context<'_>) -> bool {
+    member.seat.as_ref().is_some_and(|seat| seat.bad_devices != bad_devices(member, cx))
+}
+
 /// Why a node cannot be used, if it cannot.
 pub(super) fn objection(member: &Member, cx: &Context<'_>) -> Option<String> {
     let (status, name) = (&member.status, member.name());
@@ -39,8 +43,8 @@ pub(super) fn objection(member: &Member, cx: &Context<'_>) -> Option<String> {
         // What cannot be killed still holds its devices, so nothing may start beside it.
         let pids: Vec<String> = status.unreaped.iter().map(u32::to_string).collect();
         Some(format!("on {name}, pid {} outlived SIGKILL", pids.join(", ")))
-    } else if let Some(reason) = &member.unfit {
-        Some(format!("{name} is unfit: {reason}"))
+    } else if let Some(fault) = &member.unfit {
+        Some(format!("{name} is unfit: {}", fault.evidence))
     } else if let Some(health) = health {
         Some(format!(
             "{name} is quarantined ({}); see `remuster nodes`",
@@ -71,31 +75,68 @@ fn tier(member: &Member, cx: &Context<'_>) -> Tier {
     }
 }
 
-/// The nodes that would be seated now, which may be fewer than the minimum. Seated nodes count
-/// even while they run.
-pub(super) fn choose(gang: &Gang, nodes: &Nodes, cx: &Context<'_>) -> Vec<NodeId> {
-    let available = |member: &Member| {
-        member.whole && (member.seat.is_some() || member.status.stage == NodeStage::Idle)
-    };
-    let usable = gang
-        .members
-        .iter()
-        .filter(|(_, member)| available(member) && objection(member, cx).is_none());
+/// The usable nodes that `judge` gives a tier, best first. Seated nodes count even while they run.
+fn ranked<'a>(
+    gang: &'a Gang,
+    cx: &Context<'_>,
+    judge: impl Fn(&Member, Tier) -> Option<Tier>,
+) -> Vec<(Tier, &'a NodeId)> {
+    let usable = gang.members.iter().filter(|(_, member)| {
+        let busy = member.seat.is_none() && member.status.stage == NodeStage::Checking;
+        member.whole && !busy && objection(member, cx).is_none()
+    });
     let mut ranked: Vec<_> = usable
-        .map(|(id, m)| {
-            (
-                tier(m, cx),
-                m.seat.is_none(),
-                m.status.profile.claim.unwrap_or(u32::MAX),
-                m.joined_at,
-                id,
-            )
+        .filter_map(|(id, m)| {
+            let claim = m.status.profile.claim.unwrap_or(u32::MAX);
+            Some((judge(m, tier(m, cx))?, m.seat.is_none(), claim, m.joined_at, id))
         })
         .collect();
     ranked.sort_unstable();
-    let willing = ranked.iter().filter(|(tier, ..)| *tier < Tier::LastResort).count();
-    ranked.truncate(willing.clamp(nodes.min as usize, nodes.max as usize));
-    ranked.into_iter().map(|(.., id)| id.clone()).collect()
+    ranked.into_iter().map(|(tier, .., id)| (tier, id)).collect()
+}
+
+fn best(ranked: Vec<(Tier, &NodeId)>, min: u32, max: u32) -> Vec<NodeId> {
+    let willing = ranked.iter().filter(|(tier, _)| *tier < Tier::LastResort).count();
+    let count = willing.clamp(min as usize, max as usize);
+    ranked.into_iter().take(count).map(|(_, id)| id.clone()).collect()
+}
+
+/// The nodes that would be seated now, which may be fewer than the minimum.
+pub(super) fn choose(gang: &Gang, nodes: &Nodes, cx: &Context<'_>) -> Vec<NodeId> {
+    best(ranked(gang, cx, |_, tier| Some(tier)), nodes.min, nodes.max)
+}
+
+/// The same for a gang whose ranks live on, without the seated nodes that are `out`. It does not
+/// grow, and sick nodes stay, since both can be seen to later with no hurry.
+pub(super) fn recast(
+    gang: &Gang,
+    nodes: &Nodes,
+    cx: &Context<'_>,
+    out: impl Fn(&Member) -> bool,
+) -> Vec<NodeId> {
+    let judge = |member: &Member, tier| match (&member.seat, tier) {
+        (Some(_), _) if out(member) => None,
+        (Some(_), Tier::Doubted) => Some(Tier::Incumbent),
+        _ => Some(tier),
+    };
+    best(ranked(gang, cx, judge), nodes.min, gang.formation.nodes)
+}
+
+/// The nodes that could start understudies. One that has tried in this epoch is left out.
+fn understudies(gang: &Gang, cx: &Context<'_>, worst: Tier) -> Vec<NodeId> {
+    let judge = |member: &Member, tier| {
+        let idle = member.status.stage == NodeStage::Idle && member.status.epoch < gang.epoch;
+        Some(tier).filter(|_| member.seat.is_none() && idle && tier <= worst)
+    };
+    best(ranked(gang, cx, judge), 0, u32::MAX)
+}
+
+pub(super) fn spares(gang: &Gang, cx: &Context<'_>) -> Vec<NodeId> {
+    understudies(gang, cx, Tier::Doubted)
+}
+
+pub(super) fn fresh_spares(gang: &Gang, cx: &Context<'_>) -> Vec<NodeId> {
+    understudies(gang, cx, Tier::Fresh)
 }
 
 /// Begins the next epoch. Survivors keep their node ranks, unless the gang has shrunk below them.
@@ -118,7 +159,8 @@ pub(super) fn seat(gang: &mut Gang, chosen: &[NodeId], cx: &Context<'_>) {
         .zip(waiting)
         .for_each(|(place, id)| *place = Some(id));
 
-    gang.epoch.0 += 1;
+    (gang.epoch.0, gang.launches) = (gang.epoch.0 + 1, gang.launches + 1);
+    (gang.directions, gang.released) = (0, false);
     gang.departed.clear();
     gang.members.values_mut().for_each(|member| member.seat = None);
     let mut seen_from_afar = gang

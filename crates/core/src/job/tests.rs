@@ -19,6 +19,7 @@ impl Rig {
             name: "j".into(),
             command: Vec::new(),
             run_id: String::new(),
+            key: String::new(),
             nodes: Nodes::new(1, 1, Some(1)),
             ranks_per_node: 2,
             policy,

@@ -1,5 +1,7 @@
 //! Chooses the remedy for a fault, and who pays for it.
 
+pub mod ladder;
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -59,6 +61,8 @@ pub struct Planner {
     /// Faults in a row with no progress between them.
     crashes: u32,
     previous: Option<Previous>,
+    /// The step that was last retried.
+    retried: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,6 +120,15 @@ impl Planner {
             n => BACKOFF_FIRST.saturating_mul(2u32.saturating_pow(n - 1)).min(BACKOFF_MAX),
         };
         self.pay(policy, payer, after)
+    }
+
+    /// Whether `retry` fits the fault that was last planned for. Each step gets one.
+    pub fn may_retry(&self, finding: &Finding) -> bool {
+        ladder::may_pass(finding) && self.retried != self.previous.as_ref().map(|p| p.position)
+    }
+
+    pub fn note_retry(&mut self) {
+        self.retried = self.previous.as_ref().map(|previous| previous.position);
     }
 
     /// Undoes the last restart's cost to the job, if it was `charged`.

@@ -139,7 +139,7 @@ impl Watch<'_> {
             let busy = work_ago.is_some_and(|ago| ago < deadline / 2);
             return Some((self.stall_of_all(output_ago), if busy { stretched } else { deadline }));
         };
-        let clocks = self.live().filter(|r| !r.exiting).filter_map(|r| {
+        let clocks = self.live().filter(|r| !r.is_resting()).filter_map(|r| {
             let quiet = r.progress.beat_ago?.min(self.age);
             // While its peers beat, their output says nothing for a rank.
             let alone = quiet >= beat_ago + deadline / 2;
@@ -176,9 +176,9 @@ impl Watch<'_> {
     fn excused(&self, stall: &Stall) -> bool {
         let late = || self.live().filter(|r| stall.ranks.contains(&r.rank));
         // Some ranks are done, and the rest are saving or evaluating with no need of them.
-        let finishing = self.ranks.iter().any(|r| r.finished() || r.exiting)
+        let finishing = self.ranks.iter().any(|r| r.finished() || r.is_resting())
             && late()
-                .all(|r| r.exiting || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack)));
+                .all(|r| r.is_resting() || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack)));
         // They wait for ranks that are still stepping.
         let patient = late().count() < self.live().count()
             && late().all(|r| stack::waits_for_peers(&r.stack));

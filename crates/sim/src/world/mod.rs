@@ -1,12 +1,14 @@
 //! Nodes, a network and faults around one job.
 
+mod work;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use remuster_core::node::{End, Epoch, NodeId, NodeStatus, Order, Profile, Symptom};
-use remuster_core::record::Phase;
-use remuster_core::spec::{JobSpec, Nodes, Policy};
+use remuster_core::node::{End, NodeId, NodeStatus, Order, Profile, Symptom};
+use remuster_core::record::{Phase, Strategy};
+use remuster_core::spec::{JobSpec, Nodes, OnSick, Policy};
 use remuster_core::{Context, Job, Signal, Time};
 
 use crate::agent::Agent;
@@ -18,15 +20,17 @@ const FAULTS_UNTIL: Time = Time(60_000);
 /// Beyond every deadline that the job may have to wait out once faults have stopped.
 const ENDED_BY: Time = Time(1_800_000);
 const LEASE: Duration = Duration::from_secs(5);
-const STEPS: u32 = 160;
 
 /// What happened in a run, to show that the faults do bite.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tally {
     pub completed: bool,
     pub attempts: u32,
     pub incidents: u32,
     pub controller_crashes: u32,
+    pub strategies: Vec<Strategy>,
+    /// How many of them failed, and gave way to the next.
+    pub falls: usize,
 }
 
 /// Runs one seed. The error names the rule that was broken.
@@ -60,7 +64,8 @@ struct World {
     spec: JobSpec,
     fenced: bool,
     /// Each kind of fault has this chance in 10,000 at each tick.
-    rates: [u32; 10],
+    rates: [u32; 12],
+    offers: Vec<Strategy>,
     delay_ms_max: u64,
     nodes: Vec<Node>,
     controller: Controller,
@@ -68,7 +73,7 @@ struct World {
     /// By time of arrival and a serial number: the node, the connection and the packet.
     network: BTreeMap<(Time, u64), (usize, u64, Packet)>,
     serial: u64,
-    steps: u32,
+    work: work::Work,
     audit: Audit,
     tally: Tally,
 }
@@ -87,13 +92,24 @@ impl World {
         let policy = Policy {
             restarts_max: rng.bool().then(|| rng.u32(0..12)),
             hang_timeout: Some(Duration::from_secs(8)),
+            strategies: Strategy::ALL.into_iter().filter(|_| rng.u8(..8) > 0).collect(),
+            on_sick: [OnSick::SaveAndExit, OnSick::Ignore].get(rng.usize(..6)).copied().unwrap_or(OnSick::HotSwitch),
+            recovery_timeout: Duration::from_secs(20),
             ..Policy::default()
+        };
+        // An unmodified script, a sharded state, a replicated one with no checkpoints, or with them.
+        let offers: Vec<Strategy> = match rng.u8(..8) {
+            0..3 => Vec::new(),
+            3 => vec![Strategy::Dump],
+            4 => Strategy::ALL.into_iter().filter(|strategy| strategy.is_live()).collect(),
+            _ => Strategy::ALL.into(),
         };
         let spec = JobSpec {
             uid: "job".into(),
             name: "job".into(),
             command: Vec::new(),
             run_id: String::new(),
+            key: String::new(),
             nodes,
             ranks_per_node: ranks,
             policy,
@@ -109,7 +125,7 @@ impl World {
             };
             let cut_until = Time(rng.u64(0..3000));
             Node {
-                agent: Agent::new(profile, 1),
+                agent: Agent::new(profile, 1, offers.clone()),
                 link: None,
                 attached: false,
                 cut_until,
@@ -130,7 +146,8 @@ impl World {
             rng,
             network: BTreeMap::new(),
             serial: 0,
-            steps: 0,
+            work: work::Work::default(),
+            offers,
             audit: Audit::default(),
             tally: Tally::default(),
         }
@@ -158,13 +175,16 @@ impl World {
             if self.now < FAULTS_UNTIL {
                 self.strike();
             }
-            self.train();
+            self.train()?;
             (0..self.nodes.len()).for_each(|index| self.tick_node(index));
             self.control(Job::handle_timeout)?;
             self.audit.records(self.now, &self.spec, &self.controller.store)?;
         }
         let summary = self.controller.store.job.summary();
+        let incidents = || self.controller.store.incidents.values();
         Ok(Tally {
+            strategies: incidents().filter_map(|incident| incident.strategy).collect(),
+            falls: incidents().map(|incident| incident.tried.len()).sum(),
             completed: summary.phase == Phase::Completed,
             attempts: summary.attempts,
             incidents: summary.incident_count,
@@ -212,6 +232,9 @@ impl World {
             self.nodes[index].agent.leave(over_at);
             self.nodes[index].restart_at = Some(over_at + Duration::from_secs(10));
         }
+        if self.happens(10) {
+            self.audit.chargeable += u32::from(self.nodes[index].agent.raise_transient());
+        }
         if self.happens(6) {
             let symptom = self
                 .rng
@@ -219,36 +242,6 @@ impl World {
                 .unwrap_or(Symptom::Sick);
             let device = self.rng.bool().then(|| "0".into());
             self.nodes[index].agent.break_down(symptom, device);
-        }
-    }
-
-    /// A gang makes a step if all its nodes can. If one has gone, the others' ranks may fail.
-    fn train(&mut self) {
-        let epochs: std::collections::BTreeSet<Epoch> =
-            self.nodes.iter().filter_map(|node| node.agent.live_epoch()).collect();
-        for epoch in epochs {
-            let gang: Vec<usize> = (0..self.nodes.len())
-                .filter(|&index| self.nodes[index].agent.takes_part(epoch))
-                .collect();
-            let whole = gang
-                .first()
-                .is_some_and(|&first| self.nodes[first].agent.launch.nodes as usize == gang.len());
-            let moving = whole
-                && gang.iter().all(|&index| {
-                    !self.nodes[index].agent.hung && self.nodes[index].cut_until <= self.now
-                });
-            self.steps += u32::from(moving);
-            for index in gang {
-                let agent = &mut self.nodes[index].agent;
-                if moving && self.steps >= STEPS {
-                    agent.end_ranks(self.now, usize::MAX, End::Code(0), "");
-                    self.audit.finished = Some(epoch);
-                } else if moving {
-                    agent.step(self.now);
-                } else if !whole && agent.has_stepped() && self.rng.u8(..4) == 0 {
-                    agent.lose_peer(self.now);
-                }
-            }
         }
     }
 
@@ -262,7 +255,7 @@ impl World {
             node.agent.exited = Some(true);
         }
         if node.restart_at.map_or(node.agent.exited == Some(true), |at| at <= now) {
-            node.agent = Agent::new(node.agent.profile().clone(), node.agent.incarnation() + 1);
+            node.agent = Agent::new(node.agent.profile().clone(), node.agent.incarnation() + 1, self.offers.clone());
             (node.link, node.restart_at) = (None, None);
         }
         if node.agent.exited.is_some() || node.cut_until > now {

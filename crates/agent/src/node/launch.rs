@@ -1,0 +1,109 @@
+//! Begins an epoch on this node: parked ranks join it, and those that are missing are started.
+
+use std::io;
+use std::time::Duration;
+
+use remuster_core::node::{Launch, Start};
+
+use super::parking::Directions;
+use super::{Activity, Node};
+use crate::attempt::Attempt;
+use crate::clock::Now;
+use crate::rank::Rank;
+
+/// A fork server that is still importing is ahead of any cold start, unless it is stuck.
+const WARM_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Pending {
+    pub launch: Launch,
+    pub preparing: bool,
+}
+
+impl Node {
+    pub(super) fn advance_launch(&mut self, now: Now) -> io::Result<()> {
+        if let Some(pending) = self.pending.take().filter(|_| self.farewell.is_none()) {
+            // A node that has been given notice still takes part for as long as it has ranks.
+            let ready = match self.activity {
+                Activity::Idle => self.interrupt.is_none(),
+                Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
+                    self.abandon_understudies(now)
+                }
+                Activity::Halted => !self.make_way(&pending.launch, now),
+                _ => false,
+            };
+            if ready { self.begin(pending, now)? } else { self.pending = Some(pending) }
+        }
+        self.fill(now)
+    }
+
+    /// Those that have not parked yet could hold a launch up for ever.
+    fn abandon_understudies(&mut self, now: Now) -> bool {
+        self.halt(|_| true, &[], now);
+        false
+    }
+
+    fn begin(&mut self, Pending { launch, preparing }: Pending, now: Now) -> io::Result<()> {
+        if self.launch.job.is_empty() && self.facilities.config.job.is_none() {
+            self.facilities.output.open_history(&launch.job, &self.profile().id().0);
+        }
+        let mut parked = self.attempt.take().map(|attempt| attempt.ranks).unwrap_or_default();
+        parked.retain(Rank::is_parked);
+        let count = parked.len();
+        self.port_used |= !preparing;
+        if !(preparing || self.facilities.config.store.served) {
+            self.port.vacate();
+        }
+        let store = (launch.node_rank == 0 && !preparing).then(|| self.port.serve()).transpose()?;
+        self.attempt = Some(Attempt::new(&self.facilities, &launch, parked, store, now)?);
+        (self.epoch, self.launch) = (launch.epoch, launch);
+        self.directions = Directions::new(preparing);
+        self.activity = Activity::Launching { since: now.awake };
+        self.reporter.forget_probe();
+        (0..count).for_each(|index| self.send_join(index));
+        Ok(())
+    }
+
+    fn fill(&mut self, now: Now) -> io::Result<()> {
+        let (&Activity::Launching { since }, Some(attempt)) = (&self.activity, &mut self.attempt)
+        else {
+            return Ok(());
+        };
+        let missing = self.facilities.config.ranks as usize - attempt.ranks.len();
+        let overdue = now.since(since) > WARM_TIMEOUT;
+        let standbys = if missing == 0 {
+            Ok(Vec::new())
+        } else if self.launch.restarts == 0 && self.facilities.config.cold_reason.is_none() {
+            Err("it is the first attempt".into())
+        } else {
+            match self.facilities.warm.take(missing) {
+                Some(standbys) => standbys,
+                None if overdue => Err("the fork server is not ready".into()),
+                None => return Ok(()),
+            }
+        };
+        let cold_reason = standbys.as_ref().err().cloned();
+        attempt.fill(&mut self.facilities, &self.launch, standbys, now)?;
+        // The nodes of a job are alike, so one speaks for all.
+        if self.launch.node_rank == 0 && self.launch.restarts > 0 && missing > 0 {
+            self.explain(cold_reason.map_or(Start::Warm, |reason| Start::Cold { reason }));
+        }
+        self.switch(Activity::Running, now);
+        if self.directions.preparing {
+            self.halt(|_| false, &[], now);
+        }
+        Ok(())
+    }
+
+    fn explain(&mut self, start: Start) {
+        match start {
+            Start::Warm => {
+                self.facilities.warm.fresh_notes().iter().for_each(|note| self.notice(note))
+            }
+            Start::Cold { reason } if self.cold_reason_shown.as_ref() != Some(&reason) => {
+                self.notice(&format!("starting cold: {reason}"));
+                self.cold_reason_shown = Some(reason);
+            }
+            Start::Cold { .. } => {}
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Ranks that use the training API: passes directions on, and keeps them through a recovery.
+
+use remuster_core::Signal;
+use remuster_core::node::{Epoch, Launch};
+use remuster_core::training::{Direction, Endpoint, TrainingStage};
+
+use super::{Activity, Node};
+use crate::checks::Checks;
+use crate::clock::Now;
+use crate::rank::Rank;
+use crate::stopping::{Remaining, Stopping};
+use crate::training::{Event, EventKind, RankOrder};
+use crate::{environment, process};
+
+/// What is known of the present epoch's directions.
+#[derive(Default)]
+pub(super) struct Directions {
+    pub number: u64,
+    /// The ranks are understudies, which have been told of no epoch.
+    pub preparing: bool,
+    /// The user's probes are due once the ranks have parked, or have been run since.
+    check: bool,
+    pub checked: bool,
+}
+
+impl Directions {
+    pub fn new(preparing: bool) -> Directions {
+        Directions { preparing, ..Directions::default() }
+    }
+}
+
+impl Node {
+    pub(super) fn handle_rank(&mut self, Event { pid, kind }: Event) {
+        let now = self.clock.now();
+        self.sample(now);
+        let running = matches!(self.activity, Activity::Running | Activity::Launching { .. });
+        let (join, stopping) = (running && !self.directions.preparing, self.is_stopping());
+        let Some(attempt) = &mut self.attempt else { return };
+        let Some(index) = attempt.ranks.iter().position(|rank| rank.claims(pid)) else { return };
+        let rank = &mut attempt.ranks[index];
+        match (kind, &mut rank.line) {
+            (EventKind::Connected(line), _) if !stopping => {
+                rank.line = Some(line);
+                if join {
+                    self.send_join(index);
+                }
+            }
+            (EventKind::Reported(report), Some(line)) => {
+                line.take_in(*report, now, &self.facilities.output.redactor)
+            }
+            (EventKind::Closed, Some(line)) => line.close(),
+            _ => return,
+        }
+        self.reporter.news = true;
+    }
+
+    fn is_stopping(&self) -> bool {
+        matches!(self.activity, Activity::Stopping { .. })
+    }
+
+    pub(super) fn send_join(&mut self, index: usize) {
+        let Some(rank) = self.attempt.as_mut().map(|attempt| &mut attempt.ranks[index]) else {
+            return;
+        };
+        let variables = environment::place(&self.facilities.config, &self.launch, rank.local_rank);
+        let variables = variables.into_iter().map(|(name, v)| (name, v.to_string_lossy().into()));
+        rank.tell(&RankOrder::Join {
+            epoch: self.epoch,
+            job: &self.launch.job,
+            briefing: &self.launch.briefing,
+            own_keeper: Endpoint { host: String::new(), port: self.beacon.number() },
+            variables: variables.collect(),
+        });
+    }
+
+    pub(super) fn direct(&mut self, epoch: Epoch, number: u64, direction: Direction, now: Now) {
+        if epoch != self.epoch || number <= self.directions.number || self.is_stopping() {
+            return;
+        }
+        (self.directions.number, self.reporter.news) = (number, true);
+        let (order, only) = match &direction {
+            Direction::Halt { doomed, hung, check } => {
+                self.directions.check |= check;
+                self.halt(|rank| doomed.contains(&rank.rank), hung, now);
+                (RankOrder::Halt, None)
+            }
+            Direction::Pause { at, haven } => (RankOrder::Pause { number, at: *at, haven }, None),
+            Direction::Proceed => (RankOrder::Proceed, None),
+            Direction::Dump { writer, sources } => {
+                (RankOrder::Dump { number, sources: writer.map(|_| &sources[..]) }, *writer)
+            }
+            Direction::Release => (RankOrder::Release, None),
+        };
+        let addressed = self.ranks_mut().filter(|rank| only.is_none_or(|only| only == rank.rank));
+        addressed.for_each(|rank| rank.tell(&order));
+    }
+
+    /// Ends the ranks that are `doomed`, and waits for the others to park.
+    pub(super) fn halt(&mut self, doomed: impl Fn(&Rank) -> bool, hung: &[u32], now: Now) {
+        self.reap(now);
+        self.ranks_mut().filter(|rank| doomed(rank)).for_each(|rank| rank.doom(Signal::TERM));
+        let hung = self.sessions(hung);
+        match &mut self.activity {
+            Activity::Halting(stopping) => stopping.hurry(hung),
+            Activity::Running | Activity::Launching { .. } | Activity::Halted => {
+                let stopping = Stopping::new(Signal::TERM, hung, &self.facilities.config, now);
+                self.switch(Activity::Halting(stopping), now);
+            }
+            // The doomed are seen to when the probes have ended.
+            Activity::Checking(_) | Activity::Idle | Activity::Stopping { .. } => {}
+        }
+    }
+
+    /// Ends the parked ranks that cannot be part of `launch`. Returns whether there are any.
+    pub(super) fn make_way(&mut self, launch: &Launch, now: Now) -> bool {
+        let follows = launch.briefing.live && launch.epoch.0 == self.epoch.0 + 1;
+        // An understudy has read its rank, and unlike a survivor has no reason to expect another.
+        let place = |launch: &Launch| (launch.first_rank, launch.world_size);
+        let miscast = self.directions.preparing && place(launch) != place(&self.launch);
+        let in_the_way = (!follows || miscast) && self.has_live_ranks();
+        if in_the_way {
+            self.halt(|_| true, &[], now);
+        }
+        in_the_way
+    }
+
+    pub(super) fn advance_halt(&mut self, now: Now) -> std::io::Result<()> {
+        if !matches!(self.activity, Activity::Halting(_) | Activity::Halted) {
+            return Ok(());
+        }
+        let preparing = self.directions.preparing;
+        for rank in self.ranks_mut() {
+            let stage = rank.line.as_ref().map(|line| line.stage());
+            // An understudy may still be on its way to the training API.
+            let hopeless = stage.map_or(!preparing, |stage| stage == TrainingStage::Left);
+            if hopeless || rank.is_frozen() {
+                rank.doom(Signal::TERM);
+            }
+        }
+        let parked = self.ranks().all(|rank| rank.live_pid().is_none() || rank.is_parked());
+        if matches!(self.activity, Activity::Halted) {
+            if parked && self.ranks().all(|rank| rank.is_parked() || rank.swept) {
+                return Ok(());
+            }
+            self.halt(|_| false, &[], now);
+        }
+        let roots = self.doomed_roots();
+        let Activity::Halting(stopping) = &mut self.activity else { return Ok(()) };
+        match stopping.advance(roots, now) {
+            Remaining::Some => return Ok(()),
+            Remaining::None if !parked => return Ok(()),
+            Remaining::None => {}
+            Remaining::Unreaped(pids) => self.unreaped = pids,
+        }
+        self.ranks_mut().for_each(|rank| rank.swept = !rank.is_parked());
+        self.renew_port();
+        let due = self.directions.check && self.interrupt.is_none() && !self.directions.checked;
+        self.directions.checked |= due;
+        if due {
+            self.switch(Activity::Checking(Checks::start(&self.facilities.config, now)?), now);
+        } else {
+            self.rest(now);
+        }
+        Ok(())
+    }
+
+    /// The doomed ranks, and what dead ones have left behind.
+    fn doomed_roots(&self) -> Vec<u32> {
+        let going = |rank: &&Rank| rank.doomed || rank.live_pid().is_none();
+        let mut roots = self.roots();
+        roots.retain(|pid| !self.unreaped.contains(pid));
+        // An orphan that has left its session could be a survivor's, for as long as there is one.
+        if !self.ranks().all(|rank| going(&rank)) {
+            let sessions: Vec<u32> = self.ranks().filter(going).filter_map(|rank| rank.pid).collect();
+            roots.retain(|&pid| process::stat(pid).is_some_and(|s| sessions.contains(&s.session)));
+        }
+        roots
+    }
+
+    /// Whether an interrupt should wait for the controller, which may have the ranks save first.
+    pub(super) fn may_save(&self, signal: Signal) -> bool {
+        let offers = |rank: &Rank| rank.line.as_ref().is_some_and(|line| line.has_offers());
+        signal.is_notice()
+            && self.contact.is_up()
+            && !self.is_stopping()
+            && self.ranks().any(|rank| rank.live_pid().is_some() && offers(rank))
+    }
+}

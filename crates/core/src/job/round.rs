@@ -1,0 +1,304 @@
+//! A recovery in which ranks that use the training API take part.
+//!
+//! ```text
+//! [Preparing] -> Pausing -> Halting <-> [Awaiting]
+//!                   |        |   ^
+//!                   v        v   | it fails
+//!                   Dumping  Resuming
+//! ```
+//!
+//! A fault enters at `Halting`. Each time that the ranks have come to rest, `climb` picks a
+//! strategy. A dump, and the lack of any strategy, lead to an ordinary stop.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::moves::Move;
+use super::{Context, Effect, Ending, Job, Next, Stage};
+use crate::node::{Launch, NodeId};
+use crate::record::{RecoveryPhase, Strategy};
+use crate::time::Span;
+use crate::training::{Training, TrainingStage};
+use crate::{Signal, Time};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Round {
+    pub aim: Aim,
+    /// What follows if the gang has to stop.
+    pub then: Next,
+    /// Somebody has been told to leave, so time is short and errors prove nothing.
+    pub on_notice: bool,
+    pub check: bool,
+    pub step: Step,
+    pub deadline: Time,
+    pub strategy: Option<Strategy>,
+    pub tried: Vec<Strategy>,
+    /// The ranks that raised the error, which only a retry keeps.
+    pub culprits: BTreeSet<u32>,
+    pub doomed: BTreeSet<u32>,
+    pub hung: BTreeSet<u32>,
+    /// Nodes have been waited for in vain.
+    pub awaited: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Aim {
+    Mend { retry: bool },
+    Save,
+    Move(Move),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Step {
+    /// Training goes on while understudies start.
+    Preparing,
+    Pausing { at: Option<u64> },
+    Halting,
+    /// The survivors are parked, and nodes are lacking.
+    Awaiting,
+    Dumping { writer: Option<u32> },
+    /// The next epoch has begun, and not every rank has its state yet.
+    Resuming,
+}
+
+impl Round {
+    pub fn new(aim: Aim, then: Next) -> Round {
+        Round {
+            aim,
+            then,
+            on_notice: false,
+            check: false,
+            step: Step::Preparing,
+            deadline: Time::default(),
+            strategy: None,
+            tried: Vec::new(),
+            culprits: BTreeSet::new(),
+            doomed: BTreeSet::new(),
+            hung: BTreeSet::new(),
+            awaited: false,
+        }
+    }
+
+    pub fn understudy(&self, node: &NodeId) -> Option<&Launch> {
+        match &self.aim {
+            Aim::Move(planned) if self.step != Step::Resuming => planned.understudies.get(node),
+            _ => None,
+        }
+    }
+
+    pub fn aborts(&self) -> bool {
+        matches!(self.then, Next::End(Ending::Aborted { .. }))
+    }
+
+    fn is_move(&self) -> bool {
+        matches!(self.aim, Aim::Move(_))
+    }
+}
+
+impl Job {
+    /// Takes the place of any round that is under way.
+    pub(super) fn begin_round(&mut self, cx: &mut Context<'_>, mut round: Round) {
+        let before = self.round.take().filter(|before| before.step != Step::Resuming);
+        let orderly = round.on_notice || matches!(round.aim, Aim::Save);
+        let mut going_on = None;
+        if let Some(before) = before {
+            round.check |= before.check;
+            round.on_notice |= before.on_notice;
+            round.tried = before.tried;
+            round.culprits.extend(before.culprits);
+            round.doomed.extend(before.doomed);
+            round.hung.extend(before.hung);
+            going_on = Some(before.step).filter(|step| match step {
+                Step::Dumping { writer: Some(_) } => true,
+                Step::Dumping { writer: None } | Step::Pausing { .. } => orderly,
+                _ => false,
+            });
+            round.strategy = before.strategy.filter(|_| going_on.is_some());
+        }
+        self.round = Some(round);
+        match going_on {
+            Some(step) => {
+                self.set_step(cx, step);
+                self.effects.push_back(Effect::Save);
+            }
+            None if orderly && self.stage == Stage::Running && self.can_pause() => self.pause(cx),
+            None => self.halt(cx),
+        }
+    }
+
+    pub(super) fn can_pause(&self) -> bool {
+        let useful = self.offers().iter().any(|offer| self.spec.policy.strategies.contains(offer));
+        let in_step = |t: &Training| matches!(t.stage, TrainingStage::Training | TrainingStage::Paused);
+        useful && self.gang.all_training(in_step)
+    }
+
+    pub(super) fn pause(&mut self, cx: &Context<'_>) {
+        self.keepers.set_haven(self.haven(cx));
+        self.take_step(cx, Step::Pausing { at: None });
+    }
+
+    /// Has the ranks park, or stops them if that would serve no strategy.
+    pub(super) fn halt(&mut self, cx: &mut Context<'_>) {
+        if !self.can_halt() {
+            return self.give_up(cx);
+        }
+        self.observe(cx);
+        self.history.enter_phase(RecoveryPhase::Stop, cx.now);
+        (self.stage, self.deadline, self.last_call_at) = (Stage::Halting, None, None);
+        self.take_step(cx, Step::Halting);
+    }
+
+    pub(super) fn take_step(&mut self, cx: &Context<'_>, step: Step) {
+        self.set_step(cx, step);
+        self.direct();
+    }
+
+    pub(super) fn set_step(&mut self, cx: &Context<'_>, step: Step) {
+        let patience = self.patience(step);
+        if let Some(round) = &mut self.round {
+            (round.step, round.deadline) = (step, cx.now + patience);
+        }
+    }
+
+    fn patience(&self, step: Step) -> Duration {
+        let policy = &self.spec.policy;
+        let on_notice = self.round.as_ref().is_some_and(|round| round.on_notice);
+        let limit = match step {
+            // The rest of the grace period is for the checkpoint.
+            Step::Pausing { .. } if on_notice => Some(policy.grace / 2),
+            Step::Halting if on_notice => Some(policy.grace / 10),
+            Step::Halting => policy.hang_timeout,
+            // State that cannot be saved is worth as long a wait as the job would make anyway.
+            Step::Awaiting if !self.allows(Strategy::Dump) => return self.muster_timeout(),
+            Step::Awaiting => Some(self.spec.nodes.last_call),
+            _ => None,
+        };
+        limit.map_or(policy.recovery_timeout, |limit| limit.min(policy.recovery_timeout))
+    }
+
+    /// Takes the step that the statuses allow.
+    pub(super) fn follow_round(&mut self, cx: &mut Context<'_>) {
+        let Some(round) = &self.round else { return };
+        let (number, gang) = (self.gang.directions, &self.gang);
+        let broken = !gang.all_training(|t| !t.failed && t.stage != TrainingStage::Left);
+        let done = gang.trainings().any(|t| t.stage == TrainingStage::Done);
+        match round.step {
+            Step::Preparing | Step::Pausing { .. } if round.is_move() && done => {
+                self.call_off("training is over")
+            }
+            Step::Preparing => self.follow_understudies(cx),
+            Step::Pausing { .. } | Step::Dumping { writer: None } if broken => {
+                if round.on_notice {
+                    self.halt(cx)
+                }
+            }
+            Step::Pausing { .. } if done => self.halt(cx),
+            Step::Pausing { at: None } => {
+                if gang.all_training(|t| t.heard == number && t.promise.is_some()) {
+                    let at = gang.trainings().filter_map(|t| t.promise).max();
+                    self.take_step(cx, Step::Pausing { at });
+                }
+            }
+            Step::Pausing { at } => {
+                if gang.all_training(|t| t.stage == TrainingStage::Paused && t.holds >= at) {
+                    self.paused(cx);
+                }
+            }
+            Step::Halting | Step::Awaiting if gang.all_halted() => self.climb(cx),
+            Step::Halting | Step::Awaiting => {}
+            Step::Dumping { writer: None } if gang.all_training(|t| t.dumped == number) => {
+                self.dumped(cx)
+            }
+            Step::Dumping { writer: None } => {}
+            Step::Dumping { writer: Some(writer) } => {
+                let writer = gang.survivors().find(|(_, rank, _)| rank.rank == writer);
+                match writer.map(|(.., training)| training.dumped) {
+                    Some(dumped) if dumped == number => self.dumped(cx),
+                    Some(_) => {}
+                    None => self.halt(cx),
+                }
+            }
+            Step::Resuming => {
+                if let Some(error) = self.gang.training_error() {
+                    self.fall(cx, &error);
+                } else if gang.all_training(Training::has_state) {
+                    self.round = None;
+                    self.keepers.settle();
+                    self.unsaved = true;
+                }
+            }
+        }
+    }
+
+    pub(super) fn round_timed_out(&mut self, cx: &mut Context<'_>) {
+        let Some(step) = self.round.as_ref().map(|round| round.step) else { return };
+        let late = format!("it took more than {}", Span(self.patience(step)));
+        let unparked = self.gang.unparked();
+        let Some(round) = &mut self.round else { return };
+        match step {
+            Step::Preparing | Step::Pausing { .. } if round.is_move() => self.call_off(&late),
+            Step::Preparing | Step::Pausing { .. } => self.halt(cx),
+            // From here the wait is bounded by each agent's own deadlines, and by its lease.
+            Step::Halting => {
+                round.doomed.extend(&unparked);
+                round.hung.extend(unparked);
+                self.halt(cx);
+            }
+            Step::Awaiting => {
+                round.awaited = true;
+                self.halt(cx);
+            }
+            Step::Dumping { .. } | Step::Resuming => self.fall(cx, &late),
+        }
+    }
+
+    fn paused(&mut self, cx: &mut Context<'_>) {
+        self.record_move(cx);
+        self.history.begin_downtime(cx.now);
+        self.climb(cx);
+    }
+
+    fn dumped(&mut self, cx: &mut Context<'_>) {
+        if let Some(error) = self.gang.training_error() {
+            return self.fall(cx, &error);
+        }
+        let number = self.gang.directions;
+        let writers = || self.gang.trainings().filter(|t| t.dumped == number);
+        let step = writers().filter_map(|t| t.saved).max().unwrap_or(0);
+        let steps_lost = writers().filter_map(|t| t.steps_lost).max().unwrap_or(0);
+        self.history.saved(step, steps_lost);
+        self.effects.push_back(Effect::Notice(format!("saved a checkpoint at step {step}")));
+        self.end_round(cx);
+    }
+
+    /// The present strategy has failed.
+    fn fall(&mut self, cx: &mut Context<'_>, why: &str) {
+        let Some(round) = &mut self.round else { return };
+        let Some(strategy) = round.strategy.take() else { return self.give_up(cx) };
+        round.tried.push(strategy);
+        self.effects.push_back(Effect::Notice(format!("{strategy} failed: {why}")));
+        self.history.fall(strategy, why);
+        if round.is_move() {
+            round.aim = Aim::Save;
+        }
+        if strategy == Strategy::Dump { self.give_up(cx) } else { self.halt(cx) }
+    }
+
+    /// The `exit` strategy, unless the job is ending anyway.
+    pub(super) fn give_up(&mut self, cx: &Context<'_>) {
+        let restarts = self.round.as_ref().is_some_and(|r| matches!(r.then, Next::Restart { .. }));
+        self.history.set_strategy(restarts.then_some(Strategy::Exit));
+        self.end_round(cx);
+    }
+
+    fn end_round(&mut self, cx: &Context<'_>) {
+        let Some(Round { then, hung, .. }) = self.round.take() else { return };
+        let signal = match then {
+            Next::End(Ending::Aborted { signal }) => signal,
+            _ => Signal::TERM,
+        };
+        self.stop(cx, signal, hung.into_iter().collect(), then);
+    }
+}

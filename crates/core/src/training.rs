@@ -1,0 +1,107 @@
+//! What the core and the ranks that use the training API tell each other, through their agents.
+//!
+//! Such a rank can outlive its epoch. It is *paused* at a step boundary with its group intact, or
+//! *halted* wherever it is; it then waits, *parked*, to join the next epoch with the state it holds.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::node::Epoch;
+use crate::record::Strategy;
+
+/// A rank's account of itself in the present epoch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Training {
+    pub stage: TrainingStage,
+    /// `None` until the rank knows what its state allows.
+    pub offers: Option<Vec<Strategy>>,
+    /// The number of the last direction that it has read.
+    pub heard: u64,
+    /// It will not pass this boundary before it is told where all are to pause.
+    pub promise: Option<u64>,
+    /// While it is paused or parked, the latest step whose state it has.
+    pub holds: Option<u64>,
+    /// It parked on an exception, and not on an order.
+    pub failed: bool,
+    /// It has been sent SIGTERM.
+    pub notified: bool,
+    /// The number of the last direction to dump that it is through with.
+    pub dumped: u64,
+    /// Why that dump, or the restoring of its state, did not work.
+    pub error: Option<String>,
+    /// The step of the last checkpoint that it has committed.
+    pub saved: Option<u64>,
+    pub steps_lost: Option<u64>,
+    /// How its state may differ from that of a run with no fault.
+    pub inexact: Vec<String>,
+    /// Time since it began to form the group, began to restore, and had its state, as far as it got.
+    pub milestones: Vec<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TrainingStage {
+    #[default]
+    Forming,
+    Restoring,
+    Training,
+    Paused,
+    Parked,
+    /// Its training function has returned. It waits for its peers', which may yet need its state.
+    Done,
+    /// It will not train again in this epoch.
+    Left,
+}
+
+impl Training {
+    pub fn has_state(&self) -> bool {
+        self.milestones.len() >= 3
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Direction {
+    /// Promise a boundary and, given `at`, pause at the first from there. Records also go to
+    /// `haven`, since their usual keeper may be about to leave.
+    Pause { at: Option<u64>, haven: Option<Endpoint> },
+    /// Forget a pause.
+    Proceed,
+    /// End the `doomed` ranks and park the rest. `hung` and `check` are as in a stop.
+    Halt { doomed: Vec<u32>, hung: Vec<u32>, check: bool },
+    /// Write a checkpoint: all paused ranks together, or `writer` alone with the records in `sources`.
+    Dump { writer: Option<u32>, sources: Vec<Source> },
+    /// Every rank is done.
+    Release,
+}
+
+/// An agent's keeper, which holds what is peculiar to each rank outside the rank's process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// Empty if all nodes are on one machine.
+    pub host: String,
+    pub port: u16,
+}
+
+/// Where some ranks have left records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub keeper: Endpoint,
+    pub epoch: Epoch,
+    pub ranks: Range<u32>,
+}
+
+/// The part of a launch that only the training API reads.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Briefing {
+    /// Parked ranks stay on, and the state comes from one of them.
+    pub live: bool,
+    pub key: String,
+    /// The highest step of which the job has written a checkpoint.
+    pub checkpointed: Option<u64>,
+    pub keeper: Endpoint,
+    /// For this node's ranks.
+    pub sources: Vec<Source>,
+}

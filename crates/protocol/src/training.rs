@@ -1,0 +1,152 @@
+use std::time::Duration;
+
+use remuster_core::node::Epoch;
+use remuster_core::record::Strategy;
+use remuster_core::time::millis;
+use remuster_core::training::{Briefing, Direction, Endpoint, Source, Training, TrainingStage};
+
+use crate::port;
+use crate::v1::training::Stage;
+use crate::v1::{self, direct};
+
+impl From<Training> for v1::Training {
+    fn from(training: Training) -> v1::Training {
+        let stage = match training.stage {
+            TrainingStage::Forming => Stage::Forming,
+            TrainingStage::Restoring => Stage::Restoring,
+            TrainingStage::Training => Stage::Training,
+            TrainingStage::Paused => Stage::Paused,
+            TrainingStage::Parked => Stage::Parked,
+            TrainingStage::Done => Stage::Done,
+            TrainingStage::Left => Stage::Left,
+        };
+        let named = |offers: Vec<Strategy>| v1::training::Offers {
+            strategies: offers.iter().map(Strategy::to_string).collect(),
+        };
+        v1::Training {
+            stage: stage.into(),
+            offers: training.offers.map(named),
+            heard: training.heard,
+            promise: training.promise,
+            holds: training.holds,
+            failed: training.failed,
+            notified: training.notified,
+            dumped: training.dumped,
+            error: training.error,
+            saved: training.saved,
+            steps_lost: training.steps_lost,
+            inexact: training.inexact,
+            milestones: training.milestones.into_iter().map(millis).collect(),
+        }
+    }
+}
+
+impl From<v1::Training> for Training {
+    fn from(wire: v1::Training) -> Training {
+        let known = |offers: v1::training::Offers| {
+            offers.strategies.iter().filter_map(|name| Strategy::named(name)).collect()
+        };
+        Training {
+            stage: match wire.stage() {
+                Stage::Forming => TrainingStage::Forming,
+                Stage::Restoring => TrainingStage::Restoring,
+                Stage::Training => TrainingStage::Training,
+                Stage::Paused => TrainingStage::Paused,
+                Stage::Parked => TrainingStage::Parked,
+                Stage::Done => TrainingStage::Done,
+                Stage::Left => TrainingStage::Left,
+            },
+            offers: wire.offers.map(known),
+            heard: wire.heard,
+            promise: wire.promise,
+            holds: wire.holds,
+            failed: wire.failed,
+            notified: wire.notified,
+            dumped: wire.dumped,
+            error: wire.error,
+            saved: wire.saved,
+            steps_lost: wire.steps_lost,
+            inexact: wire.inexact,
+            milestones: wire.milestones.into_iter().map(Duration::from_millis).collect(),
+        }
+    }
+}
+
+impl From<Direction> for direct::Direction {
+    fn from(direction: Direction) -> direct::Direction {
+        match direction {
+            Direction::Pause { at, haven } => {
+                Self::Pause(direct::Pause { at, haven: haven.map(Into::into) })
+            }
+            Direction::Proceed => Self::Proceed(v1::Empty {}),
+            Direction::Halt { doomed, hung, check } => {
+                Self::Halt(direct::Halt { doomed, hung, check })
+            }
+            Direction::Dump { writer, sources } => {
+                Self::Dump(direct::Dump { writer, sources: all(sources) })
+            }
+            Direction::Release => Self::Release(v1::Empty {}),
+        }
+    }
+}
+
+impl From<direct::Direction> for Direction {
+    fn from(wire: direct::Direction) -> Direction {
+        match wire {
+            direct::Direction::Pause(direct::Pause { at, haven }) => {
+                Self::Pause { at, haven: haven.map(Into::into) }
+            }
+            direct::Direction::Proceed(_) => Self::Proceed,
+            direct::Direction::Halt(direct::Halt { doomed, hung, check }) => {
+                Self::Halt { doomed, hung, check }
+            }
+            direct::Direction::Dump(direct::Dump { writer, sources }) => {
+                Self::Dump { writer, sources: all(sources) }
+            }
+            direct::Direction::Release(_) => Self::Release,
+        }
+    }
+}
+
+impl From<Briefing> for v1::Briefing {
+    fn from(Briefing { live, key, checkpointed, keeper, sources }: Briefing) -> v1::Briefing {
+        v1::Briefing { live, key, checkpointed, keeper: Some(keeper.into()), sources: all(sources) }
+    }
+}
+
+impl From<v1::Briefing> for Briefing {
+    fn from(v1::Briefing { live, key, checkpointed, keeper, sources }: v1::Briefing) -> Briefing {
+        let keeper = keeper.unwrap_or_default().into();
+        Briefing { live, key, checkpointed, keeper, sources: all(sources) }
+    }
+}
+
+impl From<Source> for v1::Source {
+    fn from(Source { keeper, epoch, ranks }: Source) -> v1::Source {
+        let keeper = Some(keeper.into());
+        v1::Source { keeper, epoch: epoch.0, first_rank: ranks.start, end_rank: ranks.end }
+    }
+}
+
+impl From<v1::Source> for Source {
+    fn from(wire: v1::Source) -> Source {
+        let keeper = wire.keeper.unwrap_or_default().into();
+        Source { keeper, epoch: Epoch(wire.epoch), ranks: wire.first_rank..wire.end_rank }
+    }
+}
+
+impl From<Endpoint> for v1::Endpoint {
+    fn from(endpoint: Endpoint) -> v1::Endpoint {
+        v1::Endpoint { host: endpoint.host, port: endpoint.port.into() }
+    }
+}
+
+impl From<v1::Endpoint> for Endpoint {
+    fn from(wire: v1::Endpoint) -> Endpoint {
+        Endpoint { host: wire.host, port: port(wire.port) }
+    }
+}
+
+fn all<From: Into<To>, To>(items: Vec<From>) -> Vec<To> {
+    items.into_iter().map(Into::into).collect()
+}

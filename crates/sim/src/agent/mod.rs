@@ -1,0 +1,241 @@
+//! An agent and its ranks, reduced to what the controller can see of them.
+
+mod training;
+
+use std::time::Duration;
+
+use remuster_core::node::{
+    End, Epoch, Exit, Launch, NodeFault, NodeStage, NodeStatus, Order, Profile, RankStatus, Symptom,
+};
+use remuster_core::record::Strategy;
+use remuster_core::training::{Training, TrainingStage};
+use remuster_core::{Signal, Time};
+
+use self::training::{Trainer, is_parked};
+
+const GRACE: Duration = Duration::from_secs(30);
+const PEER_LOST: &str = "Connection closed by peer";
+
+pub struct Agent {
+    status: NodeStatus,
+    /// What its ranks come to offer. With nothing, they do not use the training API.
+    offers: Vec<Strategy>,
+    pub trainer: Trainer,
+    pub launch: Launch,
+    /// A launch that it is not ready for, and whether that is of understudies.
+    pending: Option<(Launch, bool)>,
+    preparing: bool,
+    /// When it stops ranks that have been left running to save.
+    grace_ends_at: Option<Time>,
+    started_at: Time,
+    stepped_at: Option<(Time, Time)>,
+    /// When the stop that is under way will be over.
+    stopped_at: Time,
+    pub hung: bool,
+    pub news: bool,
+    /// It has exited, and this says whether its launcher starts another.
+    pub exited: Option<bool>,
+}
+
+impl Agent {
+    pub fn new(profile: Profile, incarnation: u64, offers: Vec<Strategy>) -> Agent {
+        let status = NodeStatus { profile, incarnation, ..NodeStatus::default() };
+        Agent {
+            status,
+            offers,
+            trainer: Trainer::default(),
+            launch: Launch::default(),
+            pending: None,
+            preparing: false,
+            grace_ends_at: None,
+            started_at: Time(0),
+            stepped_at: None,
+            stopped_at: Time(0),
+            hung: false,
+            news: true,
+            exited: None,
+        }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.status.profile
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.status.incarnation
+    }
+
+    /// The epoch of which it has live ranks.
+    pub fn live_epoch(&self) -> Option<Epoch> {
+        (self.exited.is_none() && self.status.ranks.iter().any(|rank| rank.exit.is_none()))
+            .then_some(self.status.epoch)
+    }
+
+    /// The same, but for ranks that are parked or understudies, which write nothing.
+    pub fn working_epoch(&self) -> Option<Epoch> {
+        let works = |rank: &RankStatus| rank.exit.is_none() && !is_parked(rank);
+        self.live_epoch().filter(|_| !self.preparing && self.status.ranks.iter().any(works))
+    }
+
+    /// Whether all its ranks of `epoch` are able to take part in a step.
+    pub fn takes_part(&self, epoch: Epoch) -> bool {
+        let whole = self.status.stage == NodeStage::Running
+            && self.status.ranks.iter().all(|rank| rank.exit.is_none() && !is_parked(rank));
+        self.exited.is_none() && self.status.epoch == epoch && whole
+    }
+
+    pub fn obey(&mut self, now: Time, order: Order, stop_takes: Duration) {
+        let idle = self.status.stage == NodeStage::Idle;
+        let latest = self.pending.as_ref().map_or(self.status.epoch, |(launch, _)| launch.epoch);
+        match order {
+            Order::Launch(launch) if launch.epoch > latest => self.pending = Some((launch, false)),
+            Order::Prepare(launch) if launch.epoch > latest && idle => {
+                self.pending = Some((launch, true))
+            }
+            Order::Direct { epoch, number, direction }
+                if epoch == self.status.epoch
+                    && number > self.status.directed
+                    && self.status.stage != NodeStage::Stopping =>
+            {
+                self.direct(number, direction, now + stop_takes)
+            }
+            Order::Probe { epoch, id, .. } if epoch == self.status.epoch => self.status.probe = id,
+            Order::Stop { epoch, .. } if epoch >= self.status.epoch => {
+                self.pending.take_if(|(launch, _)| launch.epoch <= epoch);
+                if epoch > self.status.epoch && idle {
+                    self.status.ranks.clear();
+                }
+                self.status.epoch = epoch;
+                self.stop(now + stop_takes)
+            }
+            Order::Dismiss { rejoin, .. } => self.exited = Some(rejoin),
+            Order::Finish => self.exited = Some(false),
+            _ => return,
+        }
+        self.news = true;
+        self.advance_launch(now);
+    }
+
+    fn advance_launch(&mut self, now: Time) {
+        let Some((launch, preparing)) = self.pending.take() else { return };
+        let place = |launch: &Launch| (launch.first_rank, launch.world_size);
+        let fits = launch.briefing.live
+            && launch.epoch.0 == self.status.epoch.0 + 1
+            && (!self.preparing || place(&launch) == place(&self.launch));
+        match self.status.stage {
+            NodeStage::Idle if self.status.interrupt.is_none() => self.begin(now, launch, preparing),
+            NodeStage::Halted if fits => self.begin(now, launch, preparing),
+            stage => {
+                if stage == NodeStage::Halted || self.preparing {
+                    self.halt(self.status.ranks.iter().map(|rank| rank.rank).collect(), now);
+                }
+                self.pending = Some((launch, preparing));
+            }
+        }
+    }
+
+    fn begin(&mut self, now: Time, launch: Launch, preparing: bool) {
+        let rank = |local: u32| {
+            let survivor = self.status.ranks.get(local as usize).filter(|rank| is_parked(rank));
+            let offers = survivor.and_then(|rank| rank.training.as_ref()?.offers.clone());
+            RankStatus {
+                rank: launch.first_rank + local,
+                pid: Some(launch.epoch.0),
+                training: (!self.offers.is_empty()).then(|| Training { offers, ..Training::default() }),
+                ..RankStatus::default()
+            }
+        };
+        self.status.ranks = (0..self.status.profile.ranks).map(rank).collect();
+        (self.status.epoch, self.status.job) = (launch.epoch, launch.job.clone());
+        (self.status.stage, self.status.directed) = (NodeStage::Running, 0);
+        (self.launch, self.started_at, self.stepped_at, self.hung) = (launch, now, None, false);
+        (self.trainer, self.preparing, self.news) = (self.trainer.next_epoch(), preparing, true);
+        if preparing {
+            self.halt(Vec::new(), now + Duration::from_secs(2));
+        }
+    }
+
+    fn stop(&mut self, over_at: Time) {
+        if !matches!(self.status.stage, NodeStage::Idle | NodeStage::Stopping) {
+            (self.status.stage, self.stopped_at) = (NodeStage::Stopping, over_at);
+        }
+    }
+
+    pub fn leave(&mut self, over_at: Time) {
+        (self.status.interrupt, self.news) = (Some(Signal::TERM), true);
+        if self.has_offers() {
+            self.grace_ends_at.get_or_insert(over_at + GRACE);
+        } else {
+            self.stop(over_at);
+        }
+    }
+
+    pub fn break_down(&mut self, symptom: Symptom, device: Option<String>) {
+        let number = self.status.faults.len() as u64 + 1;
+        self.status.faults.push(NodeFault {
+            number,
+            symptom,
+            device,
+            evidence: "simulated".into(),
+        });
+        self.news = true;
+    }
+
+    pub fn has_stepped(&self) -> bool {
+        self.stepped_at.is_some() || self.all_at(TrainingStage::Training)
+    }
+
+    pub fn step(&mut self, now: Time) {
+        self.trainer.position += 1;
+        self.news |= self.stepped_at.is_none();
+        self.stepped_at = Some((self.stepped_at.map_or(now, |(first, _)| first), now));
+        self.status.ranks.iter_mut().for_each(|rank| rank.progress.steps += 1);
+    }
+
+    /// Ends the first `count` live ranks. Returns whether there was one.
+    pub fn end_ranks(&mut self, now: Time, count: usize, end: End, stderr: &str) -> bool {
+        let asked = self.status.stage != NodeStage::Running;
+        let live = self.status.ranks.iter_mut().filter(|rank| rank.exit.is_none()).take(count);
+        // `ago` holds the time of the exit until a status is made.
+        let ended = live
+            .map(|rank| {
+                (rank.exit, rank.stderr) =
+                    (Some(Exit { end, ago: now - Time(0), asked, oom: None }), stderr.into())
+            })
+            .count();
+        self.news |= ended > 0;
+        if self.status.stage == NodeStage::Halted {
+            self.halt(Vec::new(), now);
+        }
+        ended > 0
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        if self.grace_ends_at.is_some_and(|at| at <= now) {
+            self.stop(now);
+        }
+        let frozen = self.status.stage == NodeStage::Halted && self.hung;
+        if frozen || (self.status.stage == NodeStage::Halting && self.stopped_at <= now) {
+            self.finish_halt(now);
+        }
+        if self.status.stage == NodeStage::Stopping && self.stopped_at <= now {
+            self.end_ranks(now, usize::MAX, End::Signal(Signal::TERM), "");
+            (self.status.stage, self.news) = (NodeStage::Idle, true);
+        }
+        self.advance_launch(now);
+    }
+
+    pub fn status(&mut self, now: Time) -> NodeStatus {
+        (self.status.sequence, self.news) = (self.status.sequence + 1, false);
+        let mut status = NodeStatus { age: now - self.started_at, ..self.status.clone() };
+        for rank in &mut status.ranks {
+            rank.progress.first_beat_ago = self.stepped_at.map(|(first, _)| now - first);
+            rank.progress.beat_ago = self.stepped_at.map(|(_, last)| now - last);
+            rank.progress.work_ago = rank.progress.beat_ago.unwrap_or(status.age);
+            rank.frozen_for =
+                self.hung.then_some(rank.progress.work_ago).filter(|_| rank.exit.is_none());
+            rank.exit.iter_mut().for_each(|exit| exit.ago = now - (Time(0) + exit.ago));
+        }
+        status
+    }
+}

@@ -1,0 +1,14 @@
+"""The training API: state that outlives a fault, and a loop that is entered again.
+
+    state -> session: form the group, restore, run `train`, park on a fault
+              |- link        orders from the agent, and reports to it
+              |- group       the process group, and how to break it
+              |- restoring   the state of one boundary, from a peer or a checkpoint
+              |- loop        what happens at each step boundary
+              |   `- marks   what this rank needs in order to go back to one
+              `- saving      when checkpoints are written
+
+A rank's state has two parts. The *bulk* (weights, optimizer state, large tensors) is the same on
+every rank, so any survivor can supply it. The *record* (generators, buffers, schedulers and all
+else that is small) may differ between ranks, so each sends its own to an agent at every boundary.
+"""

@@ -1,0 +1,61 @@
+"""Chooses the boundary at which a group resumes, from what each rank has brought."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from remuster._training.errors import RecoveryError
+
+
+class Offer(NamedTuple):
+    # The digest of the bulk at each step that the rank holds.
+    holds: dict[int, int]
+    # The boundaries of which it has its own record, or that of the rank whose place it takes.
+    records: set[int]
+    # If it is a survivor, the size of its last group and the steps that it has finished.
+    world_size: int | None
+    finished: int | None
+
+
+class Plan(NamedTuple):
+    step: int
+    digest: int
+    source: int
+    receivers: list[int]
+    world_size_before: int
+    steps_lost: int
+
+
+def choose_step(held: Collection[int], records: Sequence[set[int]], finished: int) -> tuple[int, int]:
+    """The step to resume at, and how many committed steps that loses.
+
+    The latest that is exact for the most ranks is best. Ranks are at most one boundary apart, so
+    that is never further back than the last committed one, if anyone still holds that.
+    """
+    step = max(held, key=lambda step: (sum(step in own for own in records), step))
+    reached = [finished in own for own in records if own]
+    committed = finished - (any(reached) and not all(reached))
+    return step, max(committed - step, 0)
+
+
+def plan(offers: Sequence[Offer]) -> Plan:
+    held = {step for offer in offers for step in offer.holds}
+    if not held:
+        raise RecoveryError("no surviving rank holds the state of a finished step")
+    world_size = next(offer.world_size for offer in offers if offer.holds) or len(offers)
+    finished = min(offer.finished for offer in offers if offer.finished is not None)
+    step, steps_lost = choose_step(held, [offer.records for offer in offers], finished)
+    holders = [rank for rank, offer in enumerate(offers) if step in offer.holds]
+    digests = {offers[rank].holds[step] for rank in holders}
+    if len(digests) > 1:
+        raise RecoveryError(diverged(step))
+    receivers = [rank for rank, offer in enumerate(offers) if step not in offer.holds]
+    return Plan(step, digests.pop(), holders[0], receivers, world_size, steps_lost)
+
+
+def diverged(step: int) -> str:
+    return (
+        f"the ranks' weights or optimizer states differ at step {step}, though they were the same "
+        "at first; if that is meant, pass replicated=False to remuster.State"
+    )

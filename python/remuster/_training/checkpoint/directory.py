@@ -1,0 +1,186 @@
+"""The files of checkpoints: written aside, committed by a rename, and verified before use.
+
+    step-000000100/manifest.json   format, step, layout, and each file's size and CRC-32
+                   ...             the files of the layout
+    .writing-JOB-EPOCH-TOKEN/      where one epoch's checkpoints are put together
+
+A new epoch takes every other writer's directory away. A process that was left behind then has
+nothing to rename, which fences it with no lock and no window.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from remuster._training.errors import RecoveryError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+CHUNK_BYTES = 8 << 20
+
+Files = dict[str, dict[str, int]]
+
+
+class Manifest(NamedTuple):
+    path: Path
+    step: int
+    world_size: int
+    layout: str
+    files: Files
+
+
+class Directory:
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path = path
+        self._keep = keep
+        self._desk: Path | None = None
+
+    def claim(self, job: str, epoch: int) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._desk = None
+        others = list(self.path.glob(".writing-*"))
+        for other in others:
+            found = re.fullmatch(rf"\.writing-{job}-(\d+)-\w+", other.name)
+            if found and int(found[1]) > epoch > 0:
+                raise RecoveryError(f"a later epoch of this job is writing to {self.path}")
+        desk = self.path / f".writing-{job}-{epoch}-{os.urandom(4).hex()}"
+        desk.mkdir()
+        self._desk = desk
+        for other in others:
+            self._discard(other)
+
+    def release(self) -> None:
+        if self._desk is not None:
+            shutil.rmtree(self._desk, ignore_errors=True)
+            self._desk = None
+
+    def begin(self, step: int) -> Path:
+        partial = self._own_desk() / str(step)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        return partial
+
+    def commit(self, manifest: Manifest) -> None:
+        fields = {**manifest._asdict(), "path": None}
+        text = json.dumps({"format": FORMAT, **{k: v for k, v in fields.items() if v is not None}})
+        write(manifest.path / MANIFEST, lambda file: file.write(text.encode()))
+        _sync(manifest.path)
+        final = self.path / f"step-{manifest.step:09d}"
+        if final.exists() and not faults(final):
+            return shutil.rmtree(manifest.path)
+        self._discard(final)
+        manifest.path.rename(final)
+        _sync(self.path)
+        for old in [path for path in self.steps() if path <= final][self._keep :]:
+            self._discard(old)
+
+    def steps(self) -> list[Path]:
+        """The newest first."""
+        found = (p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d{9,}", p.name))
+        return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+
+    def _own_desk(self) -> Path:
+        if self._desk is None or not self._desk.is_dir():
+            raise RecoveryError(f"another job or a later epoch has taken over {self.path}")
+        return self._desk
+
+    def _discard(self, path: Path) -> None:
+        """It goes by way of the desk, so that it goes whole, and only while the desk is there."""
+        moved = self._own_desk() / f"discarded-{path.name}"
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(moved)
+        shutil.rmtree(moved, ignore_errors=True)
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """None if it is missing or torn."""
+    try:
+        fields = json.loads((path / MANIFEST).read_bytes())
+        if fields["format"] > FORMAT:
+            raise RecoveryError(
+                f"{path} has checkpoint format {fields['format']}, and this remuster reads up to "
+                f"{FORMAT}; upgrade remuster"
+            )
+        return Manifest(path, *(fields[name] for name in Manifest._fields[1:]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def faults(path: Path, share: slice = slice(None)) -> list[str]:
+    """What is wrong with a checkpoint, or with this share of its files."""
+    manifest = read_manifest(path)
+    if manifest is None:
+        return [f"{MANIFEST} is missing or torn"]
+    found = []
+    for name in sorted(manifest.files)[share]:
+        try:
+            if measure(path / name) != manifest.files[name]:
+                found.append(f"{name} does not match its checksum")
+        except OSError as error:
+            found.append(f"{name} cannot be read: {error.strerror}")
+    return found
+
+
+def measure(path: Path) -> dict[str, int]:
+    tally = _Tally(None, lambda: None)
+    with open(path, "rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            tally.write(chunk)
+    return tally.total
+
+
+def write(
+    path: Path, fill: Callable[[Any], object], on_progress: Callable[[], None] = lambda: None
+) -> Files:
+    with open(path, "wb") as file:
+        tally = _Tally(file, on_progress)
+        try:
+            fill(tally)
+        except RuntimeError as error:
+            # torch.save buries the reason under a complaint about its position in the file.
+            raise tally.error or error from None
+        file.flush()
+        os.fsync(file.fileno())
+    return {path.name: tally.total}
+
+
+class _Tally:
+    def __init__(self, file: BinaryIO | None, on_progress: Callable[[], None]) -> None:
+        self._file = file
+        self._on_progress = on_progress
+        self.total = {"bytes": 0, "crc32": 0}
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), CHUNK_BYTES):
+            chunk = view[start : start + CHUNK_BYTES]
+            try:
+                if self._file is not None:
+                    self._file.write(chunk)
+            except OSError as error:
+                self.error = error
+                raise
+            self.total["crc32"] = zlib.crc32(chunk, self.total["crc32"])
+            self._on_progress()
+        self.total["bytes"] += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """`write` does that, once."""
+
+
+def _sync(directory: Path) -> None:
+    fd = os.open(directory, os.O_RDONLY)
+    # Some network file systems cannot.
+    with contextlib.suppress(OSError):
+        os.fsync(fd)
+    os.close(fd)

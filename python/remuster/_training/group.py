@@ -1,0 +1,245 @@
+"""Forms the process group of an epoch, and frees a rank that is stuck in one of its collectives."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import socket
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from remuster._training.errors import Interrupted
+from remuster._training.link import Orders
+from remuster._training.store import Client, Council
+
+# NCCL's watchdog is to abort a failed communicator, and leave the process alive.
+NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+}
+HANDSHAKE_POLL_S = 0.005
+_FORMATIONS = itertools.count(1)
+
+
+def is_asynchronous(backend: str | None) -> bool:
+    """Whether collectives return before they have run, as all but gloo's do."""
+    if backend is None:
+        return torch.cuda.is_available()
+    return any(name.rpartition(":")[2] != "gloo" for name in backend.lower().split(","))
+
+
+class Group:
+    def __init__(self, orders: Orders, backend: str | None, timeout: timedelta | None) -> None:
+        self.rank = int(os.environ.get("RANK", "0"))
+        self.size = int(os.environ.get("WORLD_SIZE", "1"))
+        self.asynchronous = is_asynchronous(backend)
+        self.severed = False
+        # Things with a `sever` and a `close`, or with only the second, that last for the epoch.
+        self.belongings: list[Any] = []
+        self._orders = orders
+        self._backend = backend or ("nccl" if self.asynchronous else "gloo")
+        self._timeout = timeout
+        self._prefix = f"{orders.epoch}.{next(_FORMATIONS) if orders.later else 0}"
+        self._councils = itertools.count()
+        self._lock = threading.RLock()
+        self._sockets: set[int] = set()
+        self._sockets_before: set[int] | None = None
+        self._building = threading.Event()
+        self._excepthook = sys.excepthook
+        self._new_group = c10d._new_process_group_helper
+
+    def form(self, breakable: bool) -> None:
+        """With `breakable`, `sever` works from here on."""
+        if self.asynchronous and breakable:
+            os.environ.update(NCCL_SETTINGS)
+        if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        c10d._new_process_group_helper = self._new_watched_group
+        if breakable and not self.asynchronous:
+            self._abandonably(self._initialise)
+        else:
+            self._initialise()
+        self.check()
+
+    def _initialise(self) -> None:
+        options: dict[str, Any] = {"timeout": self._timeout} if self._timeout else {}
+        store: dist.Store = dist.HashStore()
+        if "MASTER_PORT" in os.environ and self.size > 1:
+            served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            with self._watching():
+                store = dist.TCPStore(
+                    *self._endpoint(),
+                    is_master=self.rank == 0 and not served,
+                    wait_for_workers=False,
+                    multi_tenant=True,
+                    timeout=self._timeout or dist.default_pg_timeout,
+                )
+            if not self._orders.epoch:
+                self._prefix = self._handshake()
+        dist.init_process_group(
+            self._backend,
+            store=dist.PrefixStore(f"remuster/{self._prefix}/group", store),
+            rank=self.rank,
+            world_size=self.size,
+            **options,
+        )
+
+    def _abandonably(self, build: Callable[[], None]) -> None:
+        """gloo waits for a dead peer to connect on a condition that nothing can signal."""
+        outcome: list[BaseException | None] = []
+
+        def run() -> None:
+            try:
+                build()
+                outcome.append(None)
+            except BaseException as error:
+                outcome.append(error)
+            self._building.set()
+
+        thread = threading.Thread(target=run, name="remuster-group", daemon=True)
+        thread.start()
+        self._building.wait()
+        if not outcome:
+            # Should it ever come back to Python, it must not make its group the default one.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+            )
+            raise Interrupted
+        if outcome[0] is not None:
+            raise outcome.pop() or Interrupted
+
+    def _endpoint(self) -> tuple[str, int]:
+        return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    def _handshake(self) -> str:
+        """torchrun keeps its store over a restart, so the ranks need keys that are new."""
+        own = os.urandom(8).hex()
+        with contextlib.closing(Client(self._endpoint(), b"", f"handshake/{self._prefix}")) as client:
+            if self.rank > 0:
+                client.set(f"rank/{self.rank}", own.encode())
+                prefix = client.get(f"reply/{own}").decode()
+                client.set(f"{prefix}/{self.rank}", b"")
+                client.flush()
+                return prefix
+            for rank in range(1, self.size):
+                while client.peek(f"{own}/{rank}") is None:
+                    client.set(f"reply/{client.get(f'rank/{rank}').decode()}", own.encode())
+                    time.sleep(HANDSHAKE_POLL_S)
+        return own
+
+    def council(self) -> Council:
+        """All ranks must ask for their councils in the same order."""
+        if self.size == 1:
+            return Council(None, 0, 1)
+        name = f"{self._prefix}/{next(self._councils)}"
+        client = Client(self._endpoint(), self._orders.seal(), name)
+        return Council(self.adopt(client), self.rank, self.size)
+
+    def adopt(self, belonging: Any) -> Any:
+        with self._lock:
+            self.belongings.append(belonging)
+            if self.severed:
+                self.sever()
+        return belonging
+
+    def _new_watched_group(self, *arguments: Any, **options: Any) -> Any:
+        with self._watching():
+            return self._new_group(*arguments, **options)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """torch does not tell which sockets are a group's, but they are the ones that appear."""
+        before = self._sockets_before = set(_open_sockets())
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._sockets |= _open_sockets().keys() - before
+                self._sockets_before = None
+                if self.severed:
+                    self.sever()
+
+    def sever(self) -> None:
+        """Make the group's collectives fail, now and from now on. Any thread may call this."""
+        with self._lock:
+            self.severed = True
+            self._building.set()
+            before = self._sockets_before
+            for inode, fd in _open_sockets().items():
+                if inode in self._sockets or (before is not None and inode not in before):
+                    _shut_down(inode, fd)
+            for belonging in self.belongings:
+                getattr(belonging, "sever", lambda: None)()
+            if self.asynchronous and dist.is_initialized():
+                # The sockets are not what NCCL waits on.
+                c10d._abort_process_group()
+
+    def check(self) -> None:
+        """Raise unless all collectives so far have really run.
+
+        An aborted one that was only queued leaves garbage behind and raises nothing. `severed` is
+        set before any abort, so if it is clear once the device has caught up, there was none.
+        """
+        if self.asynchronous and not self.severed:
+            _catch_up()
+        if self.severed or self._orders.halted:
+            raise Interrupted
+
+    def close(self) -> None:
+        self.sever()
+        with self._lock:
+            belongings, self.belongings, self._sockets_before = self.belongings, [], None
+        for belonging in belongings:
+            belonging.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        # A group that failed to form has used up a name, and its peers' may not have.
+        c10d._world.group_count = 0
+        c10d._new_process_group_helper = self._new_group
+        sys.excepthook = self._excepthook
+
+
+def _catch_up() -> None:
+    if not (torch.cuda.is_available() and dist.is_initialized()):
+        return
+    torch.cuda.current_stream().synchronize()
+    for group in list(c10d._world.pg_map):
+        if "nccl" in str(dist.get_backend(group)):
+            # The watchdog aborts by itself, on a timeout or a network error.
+            error = group._get_backend(torch.device("cuda")).get_error()  # type: ignore[attr-defined]
+            if error.name != "SUCCESS":
+                raise dist.DistBackendError(f"NCCL has aborted a collective: {error.name}")
+
+
+def _open_sockets() -> dict[int, int]:
+    """Descriptors by inode, which unlike a descriptor is not soon used again."""
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            status = os.fstat(fd)
+        except OSError:
+            continue
+        if stat.S_ISSOCK(status.st_mode):
+            found[status.st_ino] = fd
+    return found
+
+
+def _shut_down(inode: int, fd: int) -> None:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as duplicate:
+        # gloo's thread would spin, or die, on a listener that has been shut down.
+        listening = duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        if os.fstat(duplicate.fileno()).st_ino == inode and not listening:
+            duplicate.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,182 @@
+"""A rank's line to its agent: orders come in on a thread, and reports go out, as lines of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from remuster import _rank
+from remuster._training.records import seal_of
+
+
+@dataclass
+class Orders:
+    """All that the agent has said about one epoch. The fields are those of its `training.rs`."""
+
+    epoch: int = 0
+    job: str = ""
+    key: str = ""
+    # Survivors of the last epoch are here, and the state is to come from one of them.
+    live: bool = False
+    # The highest step of which this job is known to have written a checkpoint.
+    checkpointed: int | None = None
+    keeper: dict[str, Any] = field(default_factory=dict)
+    own_keeper: dict[str, Any] = field(default_factory=dict)
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    # They are not the agent's, but made for a call that it has no part in.
+    later: bool = False
+
+    halted: bool = False
+    # A pause has been asked for. This rank will not pass the boundary that it has promised until
+    # it knows the one at which all are to stop.
+    pausing: bool = False
+    promise: int = 0
+    pause_at: int | None = None
+    haven: dict[str, Any] | None = None
+    dump: dict[str, Any] | None = None
+    released: bool = False
+
+    def seal(self) -> bytes:
+        return seal_of(self.key, self.epoch)
+
+    def for_later_call(self) -> Orders:
+        return replace(self, later=True, live=False, checkpointed=None, variables={})
+
+
+class Link:
+    def __init__(self, connection: socket.socket, position: Callable[[], int]) -> None:
+        self.orders = Orders()
+        # The process is being ended, and has nothing more to recover.
+        self.stopped = False
+        self.on_halt: Callable[[], None] = lambda: None
+        self.before_dying: Callable[[], None] = lambda: None
+        self._connection = connection
+        self._position = position
+        self._changed = threading.Condition()
+        self._report: dict[str, Any] = {"epoch": 0, "stage": "parked"}
+        self._catches_term = False
+        self.report()
+        threading.Thread(target=self._listen, name="remuster", daemon=True).start()
+        os.register_at_fork(after_in_child=self._disown)
+
+    @classmethod
+    def open(cls, position: Callable[[], int]) -> Link | None:
+        """None unless this is the main process of a rank of `remuster run`."""
+        page = _rank.page
+        if page is None or page[_rank.PID] != os.getpid():
+            return None
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)
+        connection.connect(f"\0remuster-ranks-{page[_rank.AGENT]:016x}")
+        return cls(connection, position)
+
+    def report(self, **changes: Any) -> None:
+        with self._changed, contextlib.suppress(OSError):
+            self._report.update(changes)
+            self._connection.sendall(json.dumps(self._report).encode() + b"\n")
+
+    @property
+    def stage(self) -> str:
+        return str(self._report["stage"])
+
+    @property
+    def offers_to_park(self) -> bool:
+        return "retry" in self._report.get("offers", ())
+
+    def join(self, after: int) -> Orders:
+        """Wait for a later epoch, and begin it."""
+        self.wait(lambda: self.orders.epoch > after)
+        with self._changed:
+            self.report(stage="forming")
+            return self.orders
+
+    def offer(self, strategies: list[str]) -> None:
+        if "dump" in strategies:
+            self._catch_term()
+        if self._report.get("offers") != strategies:
+            self.report(offers=strategies)
+
+    def leave(self) -> None:
+        self._release_term()
+        self.before_dying = self.on_halt = lambda: None
+        self.report(stage="left", offers=[], holds=None)
+
+    def wait(self, condition: Callable[[], object]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.stopped or condition())
+        if self.stopped:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _catch_term(self) -> None:
+        """SIGTERM becomes a notice to the agent, unless the script has its own use for it."""
+        main = threading.current_thread() is threading.main_thread()
+        if main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._note_term)
+            self._catches_term = True
+
+    def _release_term(self) -> None:
+        if self._catches_term and signal.getsignal(signal.SIGTERM) == self._note_term:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._catches_term = False
+
+    def _note_term(self, _number: int, _frame: object) -> None:
+        # This may have interrupted a report, which must not be cut in two.
+        threading.Thread(target=self.report, kwargs={"notified": True}, daemon=True).start()
+
+    def _disown(self) -> None:
+        self._release_term()
+        if self._connection.fileno() >= 0:
+            os.close(self._connection.detach())
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError), self._connection.makefile("rb") as lines:
+            for line in lines:
+                order = json.loads(line)
+                with self._changed:
+                    self._obey(order.pop("order"), order)
+                    self._changed.notify_all()
+        self._stop(signal.SIGTERM)
+
+    def _obey(self, name: str, order: dict[str, Any]) -> None:
+        orders = self.orders
+        if name == "join":
+            self.orders = Orders(**order)
+            kept = {key: self._report[key] for key in ("offers", "saved") if key in self._report}
+            self._report = {"epoch": self.orders.epoch, "stage": "forming", **kept}
+        elif name == "halt":
+            orders.halted = True
+            self.on_halt()
+        elif name == "pause":
+            if order["at"] is None or not orders.pausing:
+                # The main thread counts a step and then looks at these, so they come first.
+                orders.promise, orders.pause_at, orders.pausing = 0, None, True
+                orders.promise = self._position() + 1
+                self.report(heard=order["number"], promise=orders.promise)
+            orders.pause_at, orders.haven = order["at"], order["haven"]
+        elif name == "proceed":
+            orders.pausing = False
+        elif name == "dump":
+            orders.dump = order
+        elif name == "release":
+            orders.released, orders.pausing = True, False
+        elif name == "stop":
+            self._stop(order["signal"])
+
+    def _stop(self, number: int) -> None:
+        if number == signal.SIGTERM and signal.getsignal(number) == self._note_term:
+            self.before_dying()
+            # Python lets only the main thread do this, and that may be stuck in a collective.
+            ctypes.CDLL(None).signal(number, ctypes.c_void_p(0))
+            os.kill(os.getpid(), number)
+        with self._changed:
+            self.stopped = True
+            self._changed.notify_all()

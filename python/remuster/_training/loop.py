@@ -1,0 +1,297 @@
+"""The training loop of one epoch: what happens at each step boundary."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from remuster import _rank
+from remuster._training import agreement, parts, progress
+from remuster._training.checkpoint import layouts
+from remuster._training.errors import RecoveryError, warn
+from remuster._training.group import Group
+from remuster._training.holdings import Holdings
+from remuster._training.link import Link, Orders
+from remuster._training.marks import Mark
+from remuster._training.records import Keeper, Record
+from remuster._training.restoring import Arrival
+from remuster._training.saving import Saver
+
+LIVE_STRATEGIES = ["retry", "hot-switch", "recover-in-place", "recover", "elastic-training"]
+
+
+class Loop:
+    def __init__(
+        self,
+        holdings: Holdings,
+        saver: Saver,
+        group: Group,
+        orders: Orders,
+        link: Link | None,
+        breakable: bool,
+    ) -> None:
+        self.holdings = holdings
+        self._marks = holdings.marks
+        self._saver = saver
+        self._group = group
+        self._orders = orders
+        self._link = link
+        self._breakable = breakable
+        self._keeper: Keeper | None = None
+        # Until the training function has come back to where the state was left.
+        self._arrival: Arrival | None = None
+        self._digest = 0
+        self._skips: list[int] = []
+        # The `total` of a loop whose step has not been finished.
+        self._open: int | None = None
+        self._in_step = False
+        self._updated = self._verified = False
+        self._strangers: dict[int, Any] = {}
+        self._wrappers: list[DistributedDataParallel] = []
+        self._hook = register_optimizer_step_pre_hook(
+            _rank.untraced(lambda optimizer, _args, _kwargs: self._before_update(optimizer))
+        )
+
+    def begin(self, arrival: Arrival | None) -> None:
+        self._arrival, link = arrival, self._link
+        progress.take_over(self.holdings.step)
+        if self._breakable:
+            self._keeper = self._group.adopt(Keeper(self._orders.keeper, self._orders.seal()))
+        if arrival is not None:
+            self._skips = list(self._marks.left_early)
+            self._marks.kept.clear()
+            self._hold(arrival)
+            if self._keeper is not None:
+                self._keeper.put(self._group.rank, "0", arrival.record, wait=True)
+            arrival.rewind(self.holdings)
+        if link is not None:
+            lost, inexact = (arrival.steps_lost, arrival.inexact) if arrival else (None, [])
+            self._offer()
+            link.report(stage="training", steps_lost=lost, inexact=inexact)
+        if arrival is not None and not self._orders.live and self._group.rank == 0:
+            sys.stderr.write(f"remuster: resuming at step {arrival.record.step}, from {arrival.origin}\n")
+        elif arrival is None and self._orders.epoch > 1 and link and self._group.rank == 0:
+            warn("there is no checkpoint, so training begins again at step 0")
+        if arrival is not None and link is None:
+            for note in arrival.inexact:
+                warn(f"not exact: {note}")
+
+    def end(self) -> None:
+        if self._saver.requested and self._group.rank == 0 and self._open is not None:
+            warn("state.save() wrote nothing, because the loop was left before the end of the step")
+
+    def close(self) -> None:
+        self._hook.remove()
+        progress.hand_back()
+        self._saver.requested = False
+
+    def register(self, new: dict[str, parts.Part]) -> None:
+        known = self.holdings.parts
+        new = {n: p for n, p in new.items() if n not in known or known[n].target is not p.target}
+        if self._arrival is None:
+            known.update(new)
+        elif new:
+            self._arrival.load(new, self.holdings)
+            self._hold(self._arrival)
+
+    def _hold(self, arrival: Arrival) -> None:
+        """Mark the restored state, unless this rank does not have all of it yet."""
+        self._digest = self._marks.digest()
+        if self._breakable and self._is_replicated() and not arrival.waiting:
+            self._marks.take(arrival.record, self._marks.bulk(), undoable=True)
+
+    def is_restored(self, module: object) -> bool:
+        """Whether all ranks already have the same weights in `module`."""
+        module = getattr(module, "_orig_mod", module)
+        registered = any(part.target is module for part in self.holdings.parts.values())
+        return registered and (self._arrival is not None or self._verified)
+
+    def adopt(self, wrapper: DistributedDataParallel) -> None:
+        self._wrappers.append(wrapper)
+        self._group.adopt(_Unhooking(wrapper))
+
+    def steps(self, total: int) -> Iterator[int]:
+        holdings, marks = self.holdings, self._marks
+        if self._open is not None:
+            marks.left_early.append(self._open)
+            self._open = None
+        arrival = self._arrival
+        if arrival is not None and total in self._skips:
+            self._skips.remove(total)
+            return
+        if total <= holdings.step:
+            if arrival is not None and total == holdings.step and arrival.record.open()["ending"]:
+                self._resume(arrival)
+            return
+        self._survey()
+        if arrival is not None:
+            self._resume(arrival)
+        settled = marks.is_settled
+        try:
+            while holdings.step < total:
+                if settled:
+                    self._pass_boundary()
+                if self._orders.halted:
+                    self._group.check()
+                marks.leave_boundary()
+                self._open, self._in_step = total, True
+                yield holdings.step
+                self._open, self._in_step = None, False
+                holdings.step += 1
+                progress.count_step()
+                settled = marks.settle()
+        finally:
+            self._in_step = False
+        self._end_loop(settled)
+
+    def _resume(self, arrival: Arrival) -> None:
+        self._arrival, step = None, self.holdings.step
+        unclaimed = [name for name in arrival.names() if name not in self.holdings.parts]
+        if unclaimed:
+            text = f"the state from {arrival.origin} has `{unclaimed[0]}`, which is not registered"
+            if self._orders.live:
+                raise RecoveryError(f"{text}; register every object before the loop begins")
+            if self._group.rank == 0:
+                warn(text)
+        if self._marks.digest() != self._digest:
+            raise RecoveryError(
+                f"the training function changed weights that had been restored to step {step}, "
+                "before its loop; do that outside the function, or only if state.step == 0"
+            )
+        arrival.rewind(self.holdings)
+
+    def _survey(self) -> None:
+        for part in self.holdings.parts.values():
+            part.survey()
+        frame: Any = sys._getframe(2)
+        while frame is not None:
+            for value in list(frame.f_locals.values()):
+                plain = issubclass(type(value), DistributedDataParallel)
+                if plain and value not in self._wrappers:
+                    self.adopt(value)
+                    if self._group.size > 2 and not value.find_unused_parameters:
+                        self._marks.caution(
+                            "a new DistributedDataParallel sums gradients in another order at "
+                            "first; wrap the model with remuster.ddp"
+                        )
+            frame = frame.f_back
+
+    def _before_update(self, optimizer: Any) -> None:
+        if not self._in_step:
+            return
+        if self._breakable:
+            self._group.check()
+        progress.beat()
+        self._updated = True
+        if not self._marks.note_update(optimizer):
+            self._strangers[id(optimizer)] = optimizer
+
+    def after_forward(self) -> None:
+        """With no undo, a peer may finish this step without this rank, and be unable to go back."""
+        kept = self._marks.kept
+        if self._keeper is not None and self._in_step and kept and kept[-1].copies is None:
+            record, _ = self._marks.record(self.holdings.step, self._group.size, within=True)
+            self._keeper.put(self._group.rank, "within", record)
+
+    def _pass_boundary(self) -> None:
+        mark = self._mark(ending=False)
+        if self._saver.is_due():
+            self._saver.save(self._record(mark, ending=False), background=True)
+        if self._link is not None and self._orders.pausing:
+            self._pause(self._link, self._record(mark, ending=False))
+
+    def _end_loop(self, settled: bool) -> None:
+        mark = self._mark(ending=True) if settled else None
+        if self._saver.enabled:
+            loose = "gradients that had been accumulated at the end of the loop were not saved"
+            record = self._record(mark, ending=True, cautions=[] if settled else [loose])
+            self._saver.save(record, background=False)
+
+    def _record(self, mark: Mark | None, **options: Any) -> Record:
+        if self.holdings.layout is None:
+            self._verify()
+        if mark is not None:
+            return mark.record
+        return self._marks.record(self.holdings.step, self._group.size, **options)[0]
+
+    def _mark(self, ending: bool) -> Mark | None:
+        """The mark comes first, since anything that needs a peer may fail."""
+        holdings, mark = self.holdings, None
+        if self._strangers:
+            self._note_strangers()
+        if self._keeper is not None and holdings.layout in (None, layouts.REPLICATED):
+            record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
+            mark = self._marks.take(record, bulk, undoable=holdings.layout is not None)
+            self._keeper.put(self._group.rank, mark.slot, record)
+        if not self._verified and (self._updated or not self._marks.has_optimizer()):
+            if holdings.step > 0:
+                self._verify()
+        return mark
+
+    def _is_replicated(self) -> bool:
+        return self.holdings.layout == layouts.REPLICATED
+
+    def _verify(self) -> None:
+        """Find out whether the ranks are replicas, which shows once they have made an update."""
+        holdings, group = self.holdings, self._group
+        layout = layouts.declared(holdings.parts, group.size)
+        if layout == layouts.REPLICATED:
+            alike = holdings.may_be_replicated and group.council().decide(
+                self._marks.digest(), lambda digests: len(set(digests)) == 1
+            )
+            if not alike and self._is_replicated() and holdings.may_be_replicated:
+                raise RecoveryError(agreement.diverged(holdings.step))
+            layout = layout if alike else layouts.PER_RANK
+        holdings.layout, self._verified = layout, True
+        if layout != layouts.REPLICATED:
+            self._marks.kept.clear()
+        self._offer()
+
+    def _offer(self) -> None:
+        if self._link is not None and self.holdings.layout is not None:
+            live = LIVE_STRATEGIES if self._breakable and self._is_replicated() else []
+            self._link.offer(live + ["dump"] * self._saver.enabled)
+
+    def _note_strangers(self) -> None:
+        strangers, self._strangers = self._strangers.values(), {}
+        for optimizer in strangers:
+            note = f"the optimizer {type(optimizer).__name__} is not part of the remuster.State"
+            if optimizer.state and self._marks.caution(note) and self._group.rank == 0:
+                warn(f"{note}, so a fault will lose what it has learned")
+
+    def _pause(self, link: Link, record: Record) -> None:
+        orders, step = self._orders, self.holdings.step
+
+        def is_held() -> bool:
+            here = orders.pause_at is None or step >= orders.pause_at
+            return orders.pausing and step >= orders.promise and here and not orders.halted
+
+        if not is_held():
+            return
+        if orders.haven is not None and self._keeper is not None:
+            with contextlib.closing(Keeper(orders.haven, orders.seal())) as haven:
+                haven.put(self._group.rank, "0", record, wait=True)
+        if self._keeper is not None:
+            self._keeper.flush()
+        link.report(stage="paused", holds=step)
+        while is_held():
+            link.wait(lambda: orders.dump or not is_held())
+            if orders.dump and not orders.halted:
+                self._saver.dump(orders, link, record)
+        if not orders.halted:
+            link.report(stage="training", holds=None)
+
+
+class _Unhooking:
+    """A wrapper that was left in the middle of a step would take part in the next one's."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._wrapper = wrapper
+
+    def close(self) -> None:
+        self._wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]

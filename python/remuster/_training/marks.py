@@ -1,0 +1,198 @@
+"""The step boundaries that this rank can go back to.
+
+A step is committed when every rank has finished it. Survivors may have applied its update by the
+time that a peer dies short of that. So a small state is copied at each boundary, and such a step
+is undone. A large one is not, and a rank holds it only until its next update begins.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remuster._training import generators, packing, parts
+from remuster._training.records import Record
+
+# Two copies are kept. Beyond this size they cost more than the rare step that they save.
+UNDO_BYTES_MAX = 32 << 20
+
+Bulk = dict[str, list[torch.Tensor]]
+
+
+@dataclass
+class Mark:
+    record: Record
+    slot: str
+    bulk: Bulk
+    copies: list[torch.Tensor] | None = None
+    frames: dict[str, Any] | None = None
+    versions: int = 0
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensors in self.bulk.values() for tensor in tensors]
+
+
+class Marks:
+    def __init__(self, registered: dict[str, parts.Part], undo: bool | None) -> None:
+        self._parts = registered
+        self._undo = undo
+        # The last two, oldest first.
+        self.kept: list[Mark] = []
+        # No optimizer, and no peer's copy, has touched the bulk since the last mark.
+        self.intact = False
+        self._stepped: set[int] = set()
+        self._optimized = False
+        self._gradients: dict[str, object] = {}
+        # The last step left no gradients for a later one to use.
+        self.is_settled = True
+        # These two travel in each record: why a recovery would not be exact, and the `total` of
+        # each loop that the script has broken out of.
+        self._cautions: list[str] = []
+        self.left_early: list[int] = []
+
+    def caution(self, note: str) -> bool:
+        """Returns whether it is new."""
+        new = note not in self._cautions
+        self._cautions += [note] * new
+        return new
+
+    def resume(self, record: Record) -> list[str]:
+        """Returns the record's cautions, which the script will earn again if they still hold."""
+        body = record.open()
+        self.left_early, self._cautions = body["left_early"], []
+        return list(body["cautions"])
+
+    def note_update(self, optimizer: object) -> bool:
+        """Returns whether the optimizer is registered, or is within an object that is."""
+        self._stepped.add(id(optimizer))
+        self._optimized, self.intact = True, False
+        targets = [part.target for part in self._parts.values()]
+        inner = (value for target in targets for value in getattr(target, "__dict__", {}).values())
+        return any(optimizer is found for found in itertools.chain(targets, inner))
+
+    def has_optimizer(self) -> bool:
+        return self._optimized or bool(self._optimizers())
+
+    def leave_boundary(self) -> None:
+        """With no optimizer to watch, nothing shows when the script updates its weights."""
+        self.intact &= self.has_optimizer()
+
+    def settle(self) -> bool:
+        """Call this at the end of each step."""
+        self.is_settled = self._is_settled()
+        return self.is_settled
+
+    def _is_settled(self) -> bool:
+        stepped, self._stepped = self._stepped, set()
+        optimizers = self._optimizers()
+        if not stepped:
+            return not (self._optimized or optimizers)
+        if len(optimizers) < 2:
+            return True
+        waiting = False
+        for name, part in optimizers.items():
+            gradients = [p.grad for p in part.parameters() if p.grad is not None]
+            now = [(gradient.data_ptr(), gradient._version) for gradient in gradients]
+            if id(part.target) in stepped or not now:
+                self._gradients[name] = now
+            waiting |= self._gradients.get(name) != now
+        return not waiting
+
+    def _optimizers(self) -> dict[str, parts.Optimizer]:
+        return {n: part for n, part in self._parts.items() if isinstance(part, parts.Optimizer)}
+
+    def record(
+        self,
+        step: int,
+        world_size: int,
+        within: bool = False,
+        ending: bool = False,
+        cautions: Sequence[str] = (),
+    ) -> tuple[Record, Bulk]:
+        """`ending` is for the end of a loop, which is not the same place as the start of the next."""
+        entries, bulk = {}, {}
+        for name, part in self._parts.items():
+            entries[name], bulk[name] = part.split()
+        body = {
+            "generators": generators.capture(),
+            "parts": entries,
+            "ending": ending,
+            "cautions": [*self._cautions, *cautions],
+            "left_early": self.left_early,
+        }
+        return Record.seal(step, world_size, within, body), bulk
+
+    def bulk(self) -> Bulk:
+        return {name: part.split()[1] for name, part in self._parts.items()}
+
+    def digest(self) -> int:
+        return packing.digest(tensor for tensors in self.bulk().values() for tensor in tensors)
+
+    def take(self, record: Record, bulk: Bulk, undoable: bool) -> Mark:
+        self.kept = [mark for mark in self.kept if mark.record.step < record.step]
+        slot = "1" if self.kept and self.kept[-1].slot == "0" else "0"
+        mark = Mark(record, slot, bulk)
+        spare = self.kept.pop(0).copies if len(self.kept) == 2 else None
+        tensors = mark.tensors()
+        if undoable and self._wants_undo(tensors):
+            mark.copies = _copy(tensors, spare)
+            mark.frames = {name: part.frame() for name, part in self._parts.items()}
+        else:
+            mark.versions = versions(tensors)
+        self.kept.append(mark)
+        self.intact = True
+        return mark
+
+    def _wants_undo(self, tensors: list[torch.Tensor]) -> bool:
+        if self._undo is not None:
+            return self._undo
+        return sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES_MAX
+
+    def held(self) -> dict[int, Mark]:
+        """The marks whose bulk this rank has, by step."""
+        held = {mark.record.step: mark for mark in self.kept if mark.copies is not None}
+        last = self.kept[-1] if self.kept and self.intact else None
+        if last is not None and last.copies is None and last.versions == versions(last.tensors()):
+            held[last.record.step] = last
+        return held
+
+    def roll_back(self, step: int) -> Record:
+        mark = self.held()[step]
+        entries = mark.record.open()["parts"]
+        for name in self._parts.keys() - entries.keys():
+            del self._parts[name]
+        tensors = mark.tensors()
+        if mark.copies is not None:
+            _copy(mark.copies, tensors)
+        for name, entry in entries.items():
+            frame = self._parts[name].frame() if mark.frames is None else mark.frames[name]
+            self._parts[name].undo(entry, mark.bulk[name], frame)
+        mark.versions = versions(tensors)
+        return mark.record
+
+    def forget_gradients(self) -> None:
+        self._stepped.clear()
+        self.is_settled = True
+        for part in self._parts.values():
+            if isinstance(part, (parts.Module, parts.Optimizer)):
+                part.target.zero_grad(set_to_none=True)
+
+
+def versions(tensors: list[torch.Tensor]) -> int:
+    """Grows with every change in place, except one made through `.data`."""
+    return sum(tensor._version for tensor in tensors)
+
+
+def _copy(tensors: list[torch.Tensor], into: list[torch.Tensor] | None) -> list[torch.Tensor]:
+    def kinds(group: list[torch.Tensor]) -> list[object]:
+        return [(tensor.shape, tensor.dtype) for tensor in group]
+
+    if not into or kinds(into) != kinds(tensors):
+        return [tensor.detach().clone() for tensor in tensors]
+    with torch.no_grad():
+        torch._foreach_copy_(into, tensors)
+    return into

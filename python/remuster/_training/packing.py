@@ -1,0 +1,101 @@
+"""Pickles that leave large tensors where they are, and checksums that read little of them."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+# A tensor up to this size goes into a rank's record at each step.
+SMALL_BYTES_MAX = 64 << 10
+SAMPLES = 64
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ in ("DTensor", "ShardedTensor", "FlatParameter")
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() <= SMALL_BYTES_MAX and not is_sharded(tensor)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """NumPy could do this, but may not be installed and lacks some of torch's types."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.detach().cpu().contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def from_bytes(data: bytes, dtype: str, shape: Sequence[int], device: str) -> torch.Tensor:
+    """`device` is only a type, since the GPU's index is the reader's own."""
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
+    return tensor.to(device)
+
+
+def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str]:
+    """The last three arguments of `from_bytes`."""
+    return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape), tensor.device.type
+
+
+def apart(index: int) -> torch.Tensor:
+    """Stands in a pickle for a tensor that was left out. `loads` never calls it."""
+    raise NotImplementedError
+
+
+class _Pickler(pickle.Pickler):
+    inline: Callable[[torch.Tensor], bool]
+    left_out: list[torch.Tensor]
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if value.layout != torch.strided or value.is_quantized:
+            return NotImplemented
+        if self.inline(value):
+            return from_bytes, (to_bytes(value), *describe(value))
+        self.left_out.append(value)
+        return apart, (len(self.left_out) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    left_out: Sequence[torch.Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Checkpoints hold these two names, which must be found even if this file moves.
+        own = {"apart": self.left_out.__getitem__, "from_bytes": from_bytes}
+        if module.startswith("remuster.") and name in own:
+            return own[name]
+        return super().find_class(module, name)
+
+
+def dumps(
+    value: object, inline: Callable[[torch.Tensor], bool] = is_small
+) -> tuple[bytes, list[torch.Tensor]]:
+    """The pickle, and the tensors that are not in it."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=4)
+    pickler.inline, pickler.left_out = inline, []
+    pickler.dump(value)
+    return file.getvalue(), pickler.left_out
+
+
+def loads(data: bytes, left_out: Sequence[torch.Tensor] = ()) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.left_out = left_out
+    return unpickler.load()
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> int:
+    """Tells replicas from shards, whatever the tensors' order. It would miss a flipped bit."""
+    total = 0
+    for tensor in tensors:
+        if not is_sharded(tensor) and tensor.layout == torch.strided:
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLES | 1]
+            total += zlib.crc32(to_bytes(sample), tensor.numel() & 0xFFFFFFFF)
+    return total

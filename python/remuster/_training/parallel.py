@@ -1,0 +1,60 @@
+"""`ddp`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from remuster import _rank
+from remuster._training import session
+
+
+def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wrap `model` for the present process group. `options` are `DistributedDataParallel`'s.
+
+    A plain wrapper rearranges its buckets after its first step, which changes the order of its
+    sums, so a run that was wrapped again would differ in its last bits. This one never does.
+    """
+    loop = session.current_loop()
+    if loop is None:
+        raise RuntimeError(
+            "remuster.ddp() must be called within the function that is decorated with "
+            "@remuster.recoverable, so that it is called again for each new process group"
+        )
+    if isinstance(model, DistributedDataParallel):
+        raise TypeError("this model is already wrapped; give remuster.ddp() the plain one")
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) == 1 and (device := devices.pop()).type != "cpu":
+        options.setdefault("device_ids", [device.index])
+    if loop.is_restored(model):
+        options.setdefault("init_sync", False)
+    # These wrappers keep their first buckets anyway.
+    steady = options.get("find_unused_parameters") and not options.get("static_graph")
+    wrapper = (DistributedDataParallel if steady else _Steady)(model, **options)
+    loop.adopt(wrapper)
+    after_forward = loop.after_forward
+
+    def hook(module: nn.Module, _inputs: object, _output: object) -> None:
+        if torch.is_grad_enabled() and module.require_backward_grad_sync:
+            after_forward()
+
+    wrapper.register_forward_hook(_rank.untraced(hook))
+    return wrapper
+
+
+class _Steady(DistributedDataParallel):
+    """Rearranges its buckets at once, last parameter first, as gradients usually come."""
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.reducer._push_all_rebuilt_params()
+        self.reducer._rebuild_buckets()
+        self._has_rebuilt_buckets = True
+
+    def _ddp_init_helper(self, parameters: Any, sparse: Any, names: Any, *rest: Any) -> None:
+        last = len(parameters) - 1
+        names = {last - index: name for index, name in names.items()}
+        super()._ddp_init_helper(parameters[::-1], sparse[::-1], names, *rest)  # type: ignore[no-untyped-call]

@@ -1,0 +1,209 @@
+"""The objects of a `State`, each split into its bulk and what goes into a rank's record."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from remuster._training import packing
+
+
+class Part:
+    """Any object with `state_dict` and `load_state_dict`. Its large tensors are the bulk."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    @property
+    def restorable_twice(self) -> bool:
+        """A data loader that is being iterated would lose track of its iterator."""
+        return getattr(self.target, "restorable_twice", not isinstance(self.target, Iterable))
+
+    def state_dict(self) -> Any:
+        return self.target.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+
+    def split(self) -> tuple[Any, list[torch.Tensor]]:
+        """The entry for the record, which must be pickled at once, and the bulk."""
+        return packing.dumps(self.state_dict())
+
+    def load_entry(self, entry: Any) -> None:
+        self.load_state_dict(packing.loads(entry, self.split()[1]))
+
+    def frame(self) -> Any:
+        """What `undo` needs besides the entry and the bulk's values."""
+        return None
+
+    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
+        """Go back to an earlier `split`, whose `bulk` has been given its old values."""
+        self.load_state_dict(packing.loads(entry, bulk))
+
+    def survey(self) -> None:
+        """Look again at what is too slow to find at each step."""
+
+
+class Dictionary(Part):
+    restorable_twice = True
+
+    def state_dict(self) -> Any:
+        return dict(self.target)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.target.clear()
+        self.target.update(state)
+
+
+class Generator(Part):
+    def state_dict(self) -> Any:
+        return self.target.get_state()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.target.set_state(state.cpu())
+
+
+class Module(Part):
+    restorable_twice = True
+
+    def __init__(self, target: nn.Module) -> None:
+        super().__init__(target)
+        self.survey()
+
+    def survey(self) -> None:
+        self._modules = list(self.target.modules())
+        self._parameters = list(self.target.parameters())
+        self._with_buffers = [(n, m) for n, m in self.target.named_modules() if m._buffers]
+        self._with_extra = [
+            m for m in self._modules if type(m).get_extra_state is not nn.Module.get_extra_state
+        ]
+
+    def split(self) -> tuple[Any, list[torch.Tensor]]:
+        bulk: list[torch.Tensor] = list(self._parameters)
+        kinds: dict[object, dict[tuple[str, str], torch.Tensor]] = {}
+        for path, module in self._with_buffers:
+            for name, buffer in module._buffers.items():
+                if buffer is None:
+                    continue
+                if packing.is_small(buffer):
+                    kinds.setdefault((buffer.dtype, buffer.device), {})[path, name] = buffer
+                else:
+                    bulk.append(buffer)
+        entry = {
+            # A fault may come in the middle of an evaluation, or with some layers frozen.
+            "training": bytes(module.training for module in self._modules),
+            "requires_grad": bytes(parameter.requires_grad for parameter in self._parameters),
+            "buffers": [_join(buffers) for buffers in kinds.values()],
+            "extra": [module.get_extra_state() for module in self._with_extra],
+        }
+        return entry, bulk
+
+    def load_entry(self, entry: Any) -> None:
+        for module, training in zip(self._modules, entry["training"]):
+            module.training = bool(training)
+        for parameter, wanted in zip(self._parameters, entry["requires_grad"]):
+            parameter.requires_grad = bool(wanted)
+        for shapes, packed in entry["buffers"]:
+            pieces = packing.from_bytes(*packed).split([shape.numel() for shape in shapes.values()])
+            for ((path, name), shape), piece in zip(shapes.items(), pieces):
+                _set_buffer(self.target.get_submodule(path), name, piece.view(shape))
+        for module, extra in zip(self._with_extra, entry["extra"]):
+            module.set_extra_state(extra)
+
+    def frame(self) -> Any:
+        return [dict(module._buffers) for _, module in self._with_buffers]
+
+    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
+        for (_, module), buffers in zip(self._with_buffers, frame):
+            module._buffers.update(buffers)
+        self.load_entry(entry)
+
+
+def _join(buffers: dict[tuple[str, str], torch.Tensor]) -> Any:
+    """One copy from the GPU for all, where each buffer would otherwise need its own."""
+    flat = torch._C._nn.flatten_dense_tensors(list(buffers.values()))
+    shapes = {key: buffer.shape for key, buffer in buffers.items()}
+    return shapes, (packing.to_bytes(flat), *packing.describe(flat))
+
+
+def _set_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
+    buffer = module._buffers.get(name)
+    if buffer is not None and buffer.shape == value.shape:
+        buffer.detach().copy_(value)
+    else:
+        module._buffers[name] = value.clone()
+
+
+class Optimizer(Part):
+    def load_state_dict(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+        # torch casts the state to each parameter's type, which would round a finer one.
+        indices = (index for group in state["param_groups"] for index in group["params"])
+        for index, parameter in zip(indices, self.parameters()):
+            loaded = self.target.state.get(parameter, {})
+            for key, value in state["state"].get(index, {}).items():
+                cast = loaded.get(key)
+                if torch.is_tensor(value) and torch.is_tensor(cast) and cast.dtype != value.dtype:
+                    loaded[key] = value.to(cast.device)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def split(self) -> tuple[Any, list[torch.Tensor]]:
+        settings = [{**group, "params": None} for group in self.target.param_groups]
+        values = (value for state in self.target.state.values() for value in state.values())
+        return settings, [value for value in values if isinstance(value, torch.Tensor)]
+
+    def load_entry(self, entry: Any) -> None:
+        for group, settings in zip(self.target.param_groups, entry):
+            group.update(settings, params=group["params"])
+
+    def frame(self) -> Any:
+        return [(key, _detached(state)) for key, state in self.target.state.items()]
+
+    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
+        self.target.state.clear()
+        self.target.state.update((key, _detached(state)) for key, state in frame)
+        self.load_entry(entry)
+
+
+def _detached(state: dict[str, Any]) -> dict[str, Any]:
+    return {k: v if isinstance(v, torch.Tensor) else copy.deepcopy(v) for k, v in state.items()}
+
+
+def is_zero_redundancy(target: object) -> bool:
+    return type(target).__name__ == "ZeroRedundancyOptimizer"
+
+
+class ZeroRedundancy(Optimizer):
+    """Each rank has the state of some parameters only, in an inner optimizer."""
+
+    def state_dict(self) -> Any:
+        return self.target.optim.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.target.optim.load_state_dict(state)
+
+
+def wrap(name: str, target: Any) -> Part:
+    if isinstance(target, DistributedDataParallel):
+        return Module(target.module)
+    if isinstance(target, nn.Module):
+        return Module(getattr(target, "_orig_mod", target))
+    if isinstance(target, torch.optim.Optimizer):
+        return ZeroRedundancy(target) if is_zero_redundancy(target) else Optimizer(target)
+    if isinstance(target, torch.Generator):
+        return Generator(target)
+    if isinstance(target, dict):
+        return Dictionary(target)
+    if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
+        return Part(target)
+    raise TypeError(
+        f"`{name}` is a {type(target).__name__}, which has no state_dict and load_state_dict; "
+        f"put plain values in a dict, as in State({name}={{'value': ...}})"
+    )

@@ -1,0 +1,190 @@
+"""Brings every rank to the state of one step boundary, from a peer or from a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from remuster._training import agreement, generators, packing, parts, records
+from remuster._training.checkpoint import directory, layouts, reader
+from remuster._training.errors import RecoveryError
+from remuster._training.group import Group
+from remuster._training.holdings import Holdings
+from remuster._training.link import Orders
+from remuster._training.records import Record
+from remuster._training.store import Council
+from remuster._training.transfer import Channel
+
+
+@dataclass
+class Arrival:
+    record: Record
+    # "a peer", or the checkpoint's path.
+    origin: str
+    # The state dicts of objects that the training function has yet to register.
+    waiting: dict[str, Any] = field(default_factory=dict)
+    # Or the checkpoint from which they will load their shards.
+    shards: Path | None = None
+    steps_lost: int | None = None
+    inexact: list[str] = field(default_factory=list)
+
+    def names(self) -> list[str]:
+        return list(self.record.open()["parts"])
+
+    def load(self, new: dict[str, parts.Part], holdings: Holdings) -> None:
+        """Restore objects, which may take the place of older ones. With shards, a collective."""
+        missing = [name for name in new if name not in self.names()]
+        if missing:
+            raise RecoveryError(
+                f"the state from {self.origin} has no `{missing[0]}`, only "
+                f"{', '.join(f'`{name}`' for name in self.names())}; register the objects under "
+                "the names that they were saved with, or choose another checkpoint_dir"
+            )
+        old = {name: holdings.parts.get(name) for name in new}
+        holdings.parts.update(new)
+        if self.shards is not None:
+            layouts.load_sharded(self.shards, list(new), holdings.parts)
+        entries = self.record.open()["parts"]
+        for name, part in new.items():
+            before = old[name]
+            try:
+                if name in self.waiting:
+                    part.load_state_dict(self.waiting.pop(name))
+                elif before is not None and before is not part:
+                    part.load_state_dict(before.state_dict())
+                part.survey()
+                part.load_entry(entries[name])
+            except (RuntimeError, ValueError, KeyError, IndexError) as error:
+                raise RecoveryError(
+                    f"`{name}` does not fit the state from {self.origin}: {error}"
+                ) from None
+
+    def rewind(self, holdings: Holdings) -> None:
+        """Undo what the training function has done to the record on its way to the loop."""
+        body = self.record.open()
+        for name, part in holdings.parts.items():
+            if part.restorable_twice:
+                part.load_entry(body["parts"][name])
+        generators.restore(body["generators"])
+
+
+def restore(
+    holdings: Holdings, group: Group, orders: Orders, files: directory.Directory | None
+) -> Arrival | None:
+    """None if the state stays as it is. All ranks call this."""
+    if holdings.begun and not orders.live:
+        return None
+    council = group.council()
+    for part in holdings.parts.values():
+        part.survey()
+    if orders.live:
+        arrival: Arrival | None = _from_peer(holdings, group, orders, council)
+    else:
+        manifest = files and reader.newest(files, council, orders.checkpointed)
+        arrival = _from_checkpoint(holdings, group, manifest, council) if manifest else None
+    holdings.begun = True
+    if arrival is not None:
+        holdings.step = arrival.record.step
+        holdings.marks.forget_gradients()
+        arrival.inexact += holdings.marks.resume(arrival.record)
+    return arrival
+
+
+def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Council) -> Arrival:
+    marks = holdings.marks
+    own = [mark.record for mark in marks.kept]
+    survivor = bool(own)
+    if not survivor:
+        found = records.collect(orders.sources, orders.key, only=group.rank).get(group.rank, [])
+        own = [record for record in found if record.world_size == group.size]
+    offer = agreement.Offer(
+        {step: packing.digest(mark.copies or mark.tensors()) for step, mark in marks.held().items()},
+        records.boundaries(own),
+        own[-1].world_size if survivor else None,
+        holdings.step if survivor else None,
+    )
+    plan = council.decide(offer, agreement.plan)
+
+    channel = Channel(group, plan.source, plan.receivers)
+    peers: Record | None = None
+    waiting: dict[str, Any] = {}
+    if group.rank not in plan.receivers:
+        peers = marks.roll_back(plan.step)
+    if group.rank == plan.source and channel.involves:
+        channel.send((layouts.state_dicts(holdings.parts, layouts.REPLICATED), peers))
+    elif channel.involves:
+        marks.intact = False
+        waiting, peers = channel.receive(_at_hand(holdings))
+    assert peers is not None
+
+    record = records.nearest(own, plan.step)
+    arrival = _arrive(group, plan.step, record, peers, plan.world_size_before, "a peer")
+    arrival.waiting, arrival.steps_lost = waiting, plan.steps_lost
+    arrival.load(dict(holdings.parts), holdings)
+    holdings.layout = layouts.REPLICATED
+    if not arrival.waiting and marks.digest() != plan.digest:
+        raise RecoveryError(
+            f"rank {group.rank} differs from rank {plan.source} in a large tensor that is not in "
+            "any state_dict, such as a buffer that is not persistent"
+        )
+    return arrival
+
+
+def _from_checkpoint(
+    holdings: Holdings, group: Group, manifest: directory.Manifest, council: Council
+) -> Arrival:
+    path, layout = manifest.path, manifest.layout
+    if layout == layouts.PER_RANK and manifest.world_size != group.size:
+        raise RecoveryError(
+            f"{path} holds a different state for each of {manifest.world_size} ranks, so it cannot "
+            f"be loaded by {group.size}"
+        )
+    own, peers = council.deal(lambda: reader.records(manifest, group.size))
+    arrival = _arrive(group, manifest.step, own, peers, manifest.world_size, str(path))
+    if layout == layouts.SHARDED:
+        arrival.shards = path
+    elif layout == layouts.PER_RANK or group.rank == 0:
+        arrival.waiting = layouts.read(path, layout, group.rank)
+    if layout == layouts.REPLICATED and group.size > 1:
+        channel = Channel(group, 0, range(1, group.size))
+        if group.rank == 0:
+            channel.send((arrival.waiting, None))
+        else:
+            arrival.waiting, _ = channel.receive(_at_hand(holdings))
+    arrival.load(dict(holdings.parts), holdings)
+    # What one rank wrote alone says nothing of what several will do.
+    holdings.layout = layout if manifest.world_size > 1 or layout != layouts.REPLICATED else None
+    return arrival
+
+
+def _at_hand(holdings: Holdings) -> Any:
+    return layouts.state_dicts(holdings.parts, layouts.REPLICATED), None
+
+
+def _arrive(
+    group: Group, step: int, own: Record | None, peers: Record, size_before: int, origin: str
+) -> Arrival:
+    """Make up for what `own` lacks with a peer's record of the boundary."""
+    if own is not None and own.step == step and not own.within:
+        body = own.open()
+    else:
+        body = peers.open()
+        if own is None:
+            generators.seed(body["generators"]["torch"], group.rank)
+            body["generators"] = generators.capture()
+        else:
+            older = own.open()
+            body["generators"] = older["generators"]
+            for name, entry in older["parts"].items():
+                if isinstance(entry, dict) and name in body["parts"]:
+                    body["parts"][name]["buffers"] = entry["buffers"]
+    arrival = Arrival(Record.seal(step, group.size, False, body), origin)
+    if size_before != group.size:
+        note: str | None = (
+            f"the job went from {size_before} to {group.size} ranks, which changes its batches and sums"
+        )
+    else:
+        note = records.shortfall(group.rank, own, step)
+    arrival.inexact += [note] if note else []
+    return arrival

@@ -1,0 +1,162 @@
+"""One call of a training function, through all the epochs that it takes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from remuster import _rank
+from remuster._training import restoring
+from remuster._training.errors import Interrupted, RecoveryError
+from remuster._training.group import Group, is_asynchronous
+from remuster._training.holdings import Holdings
+from remuster._training.link import Link, Orders
+from remuster._training.loop import Loop
+from remuster._training.records import Keeper
+from remuster._training.saving import Saver
+
+Result = TypeVar("Result")
+
+# How gloo and the store say that a peer has gone. That is not worth a traceback from every rank.
+PEER_LOST = ("by peer", "gloo/transport/tcp", "Broken pipe", "connectFullMesh")
+
+
+class Settings(NamedTuple):
+    backend: str | None
+    timeout: timedelta | None
+    in_process: bool | None
+
+
+class Process:
+    """What there is only one of."""
+
+    calls = 0
+    orders = Orders()
+    # Left for the rest of the script, when the training function has returned.
+    group: Group | None = None
+    loop: Loop | None = None
+
+
+def current_loop() -> Loop | None:
+    return Process.loop
+
+
+class Session:
+    def __init__(self, holdings: Holdings, saver: Saver, settings: Settings) -> None:
+        if Process.loop is not None:
+            raise RuntimeError("one recoverable function cannot call another")
+        if dist.is_initialized() and Process.group is None:
+            raise RuntimeError(
+                "@remuster.recoverable forms the process group, and forms it again after a fault; "
+                "remove the call to init_process_group"
+            )
+        self._holdings = holdings
+        self._saver = saver
+        self._settings = settings
+        # A process that replaces another starts at the top, so only the first call can take it in.
+        self._link = Link.open(lambda: holdings.step) if Process.calls == 0 else None
+        wanted = settings.in_process
+        self._breakable = self._link is not None and (
+            not is_asynchronous(settings.backend) if wanted is None else wanted
+        )
+        if Process.calls == 0:
+            atexit.register(_close_at_exit, os.getpid())
+        Process.calls += 1
+
+    def run(self, train: Callable[[], Result]) -> Result:
+        link = self._link
+        try:
+            if link is None:
+                return self._run_epoch(Process.orders.for_later_call(), train)
+            link.before_dying = self._saver.finish_files
+            while True:
+                orders = Process.orders = link.join(after=Process.orders.epoch)
+                try:
+                    return self._run_epoch(orders, train)
+                except Interrupted:
+                    outcome: dict[str, object] = {}
+                except Exception as error:
+                    if not (self._breakable and (orders.live or link.offers_to_park)):
+                        raise
+                    outcome = {} if orders.halted else _explain(error, link)
+                self._park(link, orders, outcome)
+        finally:
+            self._saver.finish()
+            if link is not None:
+                link.leave()
+
+    def _run_epoch(self, orders: Orders, train: Callable[[], Result]) -> Result:
+        link, group = self._link, self._form(orders)
+        if link is not None:
+            link.report(stage="restoring")
+        self._saver.begin_epoch(group, orders, link)
+        arrival = restoring.restore(self._holdings, group, orders, self._saver.directory)
+        loop = Loop(self._holdings, self._saver, group, orders, link, self._breakable)
+        with contextlib.closing(loop):
+            Process.loop = loop
+            try:
+                loop.begin(arrival)
+                result = train()
+            finally:
+                Process.loop = None
+            loop.end()
+        self._saver.wait()
+        if link is not None and link.offers_to_park:
+            # Until every rank is through, any of them may be needed to restore another.
+            link.report(stage="done")
+            link.wait(lambda: orders.released or orders.halted)
+            group.check()
+        return result
+
+    def _form(self, orders: Orders) -> Group:
+        if Process.group is not None and dist.is_initialized():
+            return Process.group
+        if Process.group is not None:
+            Process.group.close()
+        os.environ.update(orders.variables)
+        group = Process.group = Group(orders, self._settings.backend, self._settings.timeout)
+        if self._link is not None:
+            self._link.on_halt = group.sever
+        group.check()
+        group.form(self._breakable)
+        return group
+
+    def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:
+        group, marks, Process.group = Process.group, self._holdings.marks, None
+        assert group is not None
+        # Peers that wait for this rank learn at once that they wait in vain.
+        group.sever()
+        # The usual keeper may be on the node that has failed, and a dump needs every record.
+        with contextlib.closing(Keeper(orders.own_keeper, orders.seal())) as keeper:
+            for mark in marks.kept:
+                keeper.put(group.rank, mark.slot, mark.record, wait=mark is marks.kept[-1])
+        link.report(stage="parked", holds=max(marks.held(), default=None), **outcome)
+        group.close()
+        while True:
+            link.wait(lambda: link.orders is not orders or orders.dump)
+            if link.orders is not orders:
+                return
+            self._saver.dump(orders, link)
+
+
+def _explain(error: Exception, link: Link) -> dict[str, object]:
+    """What to tell the agent of the error that a rank parks on."""
+    if isinstance(error, RecoveryError) and link.stage == "restoring":
+        return {"error": str(error)}
+    if not any(text in str(error) for text in PEER_LOST):
+        traceback.print_exception(type(error), error, error.__traceback__)
+    _rank.report_error(error)
+    return {"failed": True}
+
+
+def _close_at_exit(pid: int) -> None:
+    """gloo's threads would otherwise be torn down while they run, which can abort the process."""
+    if os.getpid() == pid and Process.group is not None and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,130 @@
+"""`State` and `recoverable`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from remuster._training import parts, session
+from remuster._training.holdings import Holdings
+from remuster._training.loop import Loop
+from remuster._training.saving import Saver
+
+if TYPE_CHECKING:
+    from typing_extensions import ParamSpec
+
+    Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class State:
+    """All that training must carry through a fault, and the number of steps that it has made.
+
+    Each other keyword names an object with `state_dict` and `load_state_dict`, a `dict` or a
+    `torch.Generator`. The global generators of Python, NumPy and torch are always included.
+
+    Args:
+        checkpoint_dir: Where checkpoints are written and looked for. With none, there are none.
+        checkpoint_every: The steps between two. With None, one is written only at the end of the
+            loop, on `save`, and by the `dump` strategy.
+        keep: How many checkpoints are kept.
+        undo: Whether each rank keeps copies of its last two steps' state, with which a step that
+            a peer did not finish can be undone. By default it does for a state of up to 32 MiB.
+        replicated: False if the ranks' weights may come to differ.
+    """
+
+    def __init__(
+        self,
+        *,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = 100,
+        keep: int = 3,
+        undo: bool | None = None,
+        replicated: bool = True,
+        **objects: Any,
+    ) -> None:
+        if checkpoint_every is not None:
+            require_count("checkpoint_every", checkpoint_every)
+        require_count("keep", keep)
+        directory = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().absolute()
+        self._holdings = Holdings(replicated, undo)
+        self._saver = Saver(self._holdings, directory, checkpoint_every, keep)
+        self.register(**objects)
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps, which within a step is that step's index."""
+        return self._holdings.step
+
+    def register(self, **objects: Any) -> None:
+        """Add objects. Those that are built within the training function are restored here."""
+        if "step" in objects:
+            raise ValueError("`step` is the name of the state's own count; choose another")
+        wrapped = {name: parts.wrap(name, target) for name, target in objects.items()}
+        loop = session.current_loop()
+        if loop is not None and loop.holdings is self._holdings:
+            loop.register(wrapped)
+        else:
+            self._holdings.parts.update(wrapped)
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Count from `step` up to `total`. A step is finished when the next is asked for."""
+        if not hasattr(total, "__index__"):
+            raise TypeError(f"steps() takes the number of steps as an int, not {total!r}")
+        return self._loop("steps").steps(int(total))
+
+    def save(self) -> None:
+        """Write a checkpoint when the present step is finished. All ranks must call this."""
+        if not self._saver.enabled:
+            raise ValueError("this State has nowhere to save; give it a checkpoint_dir")
+        self._loop("save")
+        self._saver.requested = True
+
+    def _loop(self, method: str) -> Loop:
+        loop = session.current_loop()
+        if loop is None or loop.holdings is not self._holdings:
+            raise RuntimeError(
+                f"state.{method}() must be called within a function that is decorated with "
+                "@remuster.recoverable(state)"
+            )
+        return loop
+
+
+def recoverable(
+    state: State,
+    backend: str | None = None,
+    *,
+    timeout: timedelta | None = None,
+    in_process: bool | None = None,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Make a training function be entered with a process group formed and `state` restored.
+
+    Under `remuster run` it is entered again, in the same process, after each recovery.
+
+    Args:
+        backend: As for `init_process_group`; by default NCCL if there is a GPU, and otherwise gloo.
+        timeout: As for `init_process_group`.
+        in_process: Whether survivors stay alive through a fault. By default they do with gloo.
+    """
+    if not isinstance(state, State):
+        raise TypeError("write @remuster.recoverable(state), where state is a remuster.State")
+    settings = session.Settings(backend, timeout, in_process)
+
+    def decorate(train: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(train)
+        def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+            call = functools.partial(train, *arguments, **options)
+            return session.Session(state._holdings, state._saver, settings).run(call)
+
+        return run
+
+    return decorate
+
+
+def require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")

@@ -1,0 +1,154 @@
+"""A client of the c10d store, for the ranks' own agreements and for the agents' keepers.
+
+torch's client cannot be interrupted, retries a dead server for minutes, and prints C++ stack traces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import pickle
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+VALIDATE, SET, GET, CHECK, WAIT, DELETE, PING = 0, 1, 3, 5, 6, 8, 13
+MAGIC = 0x3C85F7CE
+CONNECT_TIMEOUT_S = 5
+SEAL_BYTES = 32
+
+Result = TypeVar("Result")
+
+
+def _string(data: bytes) -> bytes:
+    return struct.pack("Q", len(data)) + data
+
+
+class Client:
+    """Values are sealed with the job's `key`: anyone can reach a store, and they are pickles."""
+
+    def __init__(self, endpoint: Sequence[Any], key: bytes, prefix: str = "") -> None:
+        host, port = endpoint
+        self._socket = socket.create_connection((host or "127.0.0.1", port), CONNECT_TIMEOUT_S)
+        self._socket.settimeout(None)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(struct.pack("=BI", VALIDATE, MAGIC))
+        self._seal = hmac.new(key, digestmod="sha256")
+        self.prefix = prefix
+
+    def set_timeout(self, seconds: float) -> None:
+        self._socket.settimeout(seconds)
+
+    def sever(self) -> None:
+        """Make every call fail, those under way in other threads too."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.sever()
+        self._socket.close()
+
+    def set(self, name: str, value: bytes) -> None:
+        """Does not wait for the server."""
+        head = bytes([SET]) + self._name(name) + struct.pack("Q", SEAL_BYTES + len(value))
+        self._socket.sendall(b"".join((head, self._sealing(value), value)))
+
+    def flush(self) -> None:
+        self._ask(struct.pack("=BI", PING, 0), 4)
+
+    def peek(self, name: str) -> bytes | None:
+        missing = self._ask(struct.pack("=BQ", CHECK, 1) + self._name(name), 1)[0]
+        return None if missing else self._read(name)
+
+    def get(self, name: str) -> bytes:
+        self._ask(struct.pack("=BQ", WAIT, 1) + self._name(name), 1)
+        value = self._read(name)
+        if value is None:
+            raise ConnectionError(f"`{name}` in the store was not written by a rank of this job")
+        return value
+
+    def delete(self, name: str) -> None:
+        self._ask(bytes([DELETE]) + self._name(name), 8)
+
+    def _read(self, name: str) -> bytes | None:
+        (length,) = struct.unpack("Q", self._ask(bytes([GET]) + self._name(name), 8))
+        data = self._receive(length)
+        seal, value = data[:SEAL_BYTES], data[SEAL_BYTES:]
+        return value if hmac.compare_digest(seal, self._sealing(value)) else None
+
+    def _sealing(self, value: bytes) -> bytes:
+        seal = self._seal.copy()
+        seal.update(value)
+        return seal.digest()
+
+    def _name(self, name: str) -> bytes:
+        return _string(f"remuster/{self.prefix}/{name}".encode())
+
+    def _ask(self, request: bytes, length: int) -> bytes:
+        self._socket.sendall(request)
+        return self._receive(length)
+
+    def _receive(self, length: int) -> bytes:
+        data = bytearray()
+        while len(data) < length:
+            chunk = self._socket.recv(min(length - len(data), 1 << 20))
+            if not chunk:
+                raise ConnectionError("Connection closed by peer: the store has gone")
+            data += chunk
+        return bytes(data)
+
+
+class Council:
+    """Gathers values at rank 0. All ranks must make the same calls, from one thread each."""
+
+    def __init__(self, client: Client | None, rank: int, size: int) -> None:
+        self._client = client
+        self.rank = rank
+        self.size = size
+        self._round = 0
+        self._verdict: str | None = None
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value at rank 0. The others get nothing, and do not wait."""
+        self._round += 1
+        if self._client is None or self.size == 1:
+            return [value]
+        if self.rank > 0:
+            self._client.set(f"{self._round}/{self.rank}", pickle.dumps(value))
+            return []
+        values = [value]
+        for rank in range(1, self.size):
+            values.append(pickle.loads(self._client.get(f"{self._round}/{rank}")))
+            self._client.delete(f"{self._round}/{rank}")
+        return values
+
+    def deal(self, make: Callable[[], list[Result]]) -> Result:
+        """Each rank gets its own of the values that rank 0 makes."""
+        self._round += 1
+        if self._client is not None and self.rank > 0:
+            own: Result = pickle.loads(self._client.get(f"{self._round}/{self.rank}"))
+            self._client.delete(f"{self._round}/{self.rank}")
+            return own
+        values = make()
+        if self._client is not None:
+            for rank in range(1, self.size):
+                self._client.set(f"{self._round}/{rank}", pickle.dumps(values[rank]))
+        return values[0]
+
+    def decide(self, value: Any, judge: Callable[[list[Any]], Result]) -> Result:
+        """Every rank gets what rank 0 makes of all their values."""
+        values = self.gather(value)
+        name = f"{self._round}/verdict"
+        if self._client is None or self.size == 1:
+            return judge(values)
+        if self.rank > 0:
+            verdict: Result = pickle.loads(self._client.get(name))
+            return verdict
+        verdict = judge(values)
+        self._client.set(name, pickle.dumps(verdict))
+        # All have read the last one, or they would not have sent this round's values.
+        if self._verdict is not None:
+            self._client.delete(self._verdict)
+        self._verdict = name
+        return verdict

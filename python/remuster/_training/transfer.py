@@ -1,0 +1,82 @@
+"""Copies state dicts from one rank to others, straight into the tensors that they already have."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from remuster._training import packing
+from remuster._training.group import Group
+
+# Below this size, a message of its own costs more than a place in the pickle.
+INLINE_BYTES_MAX = 4 << 10
+
+
+class Channel:
+    """All ranks must make the same calls, unless `involves` says that they have no part."""
+
+    def __init__(self, group: Group, source: int, receivers: Sequence[int]) -> None:
+        self._group = group
+        self._source = source
+        self._device = torch.device("cuda" if group.asynchronous else "cpu")
+        # One copy is cheaper than a broadcast, but NCCL would first have to connect the pair.
+        direct = len(receivers) == 1 and not group.asynchronous
+        self._receiver = receivers[0] if direct else None
+        self.involves = bool(receivers) and (not direct or group.rank in (source, *receivers))
+
+    def send(self, value: Any) -> None:
+        skeleton, tensors = packing.dumps(value, _is_inline)
+        places = {id(tensor): place for place, tensor in _places(value).items()}
+        head = pickle.dumps((skeleton, [(places.get(id(t)), packing.describe(t)) for t in tensors]))
+        self._move(torch.tensor([len(head)], device="cpu"))
+        self._move(packing.from_bytes(head, "uint8", [len(head)], "cpu"))
+        for tensor in tensors:
+            self._move(tensor.detach())
+        self._group.check()
+
+    def receive(self, own: Any) -> Any:
+        """What was sent. A tensor at the same place in `own` is filled, and not made anew."""
+        (length,) = self._move(torch.zeros(1, dtype=torch.int64, device="cpu")).tolist()
+        self._group.check()
+        head = self._move(torch.empty(length, dtype=torch.uint8, device="cpu"))
+        self._group.check()
+        skeleton, wanted = pickle.loads(packing.to_bytes(head))
+        at_hand, tensors = _places(own), []
+        for place, (dtype, shape, device) in wanted:
+            tensor = at_hand.get(place)
+            if tensor is None or packing.describe(tensor)[:2] != (dtype, shape):
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            tensors.append(self._move(tensor.detach()))
+        self._group.check()
+        return packing.loads(skeleton, tensors)
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        staged = tensor.to(self._device).contiguous()
+        data = staged.view(-1).view(torch.uint8)
+        if self._receiver is None:
+            dist.broadcast(data, self._source)
+        elif self._group.rank == self._source:
+            dist.send(data, self._receiver)
+        else:
+            dist.recv(data, self._source)
+        if staged is not tensor and self._group.rank != self._source:
+            tensor.copy_(staged)
+        return tensor
+
+
+def _is_inline(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes <= INLINE_BYTES_MAX
+
+
+def _places(value: Any, path: str = "") -> dict[str, torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return {path: value}
+    if isinstance(value, dict):
+        items = list(value.items())
+    else:
+        items = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
+    return {k: v for key, item in items for k, v in _places(item, f"{path}/{key!r}").items()}
