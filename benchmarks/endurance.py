@@ -8,21 +8,25 @@ import harness
 KILLS = 100
 
 
-def main() -> None:
+def endure(launcher: harness.Launcher) -> None:
     times = []
-    with harness.running(harness.remuster()) as run:
+    with harness.running(launcher) as run:
         for kill in range(1, KILLS + 1):
-            times.append(run.fault(kill % harness.RANKS, signal.SIGKILL, steps_before=20))
+            times.append(run.fault(1 + kill % (harness.RANKS - 1), signal.SIGKILL, steps_before=20))
             if kill in (10, KILLS // 2, KILLS):
                 run.wait_for_steps(60)
                 pids = harness.own_processes(run.process.pid)
-                descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
-                memory = harness.memory_mb(pids, "Anonymous")
-                print(
-                    f"after {kill:3} kills: {descriptors} descriptors, {memory:.2f} MB of own memory"
-                )
+                print(f"{launcher.name}, after {kill:3} kills: {usage(pids)}")
+                if launcher is harness.REMUSTER_API:
+                    print(f"  rank 0, which has lived through them all: {usage([run.pids[0]])}")
     print(f"{len(times)} recoveries: {harness.spread(times)}")
 
 
+def usage(pids: list[int]) -> str:
+    descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
+    return f"{descriptors} descriptors, {harness.memory_mb(pids, 'Anonymous'):.2f} MB of own memory"
+
+
 if __name__ == "__main__":
-    main()
+    endure(harness.remuster())
+    endure(harness.REMUSTER_API)

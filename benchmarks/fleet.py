@@ -2,7 +2,6 @@
 
 import os
 import resource
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,8 +17,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     fleet = ["--quiet", "--release", "--package", "remuster-controller", "--example", "fleet"]
     subprocess.run(["cargo", "build", *fleet], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = harness.free_port()
     with tempfile.TemporaryDirectory() as home:
         env = {**os.environ, "REMUSTER_HOME": home, "REMUSTER_SECRET": os.urandom(16).hex()}
         # The launcher's own agent is real, and comes on top of the played ones.

@@ -1,17 +1,20 @@
 """Runs the workload under a launcher, and times faults by the workload's own log."""
 
 import contextlib
+import json
 import os
+import socket
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 RANKS = 4
-WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
+HERE = Path(__file__).resolve().parent
 TIMEOUT_S = 120
 
 
@@ -21,12 +24,14 @@ class Launcher:
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     ranks_per_node: int = RANKS
+    script: str = "workload.py"
 
 
 def remuster(*flags: str) -> Launcher:
     return Launcher("remuster", ["remuster", "run", "--max-restarts", "1000", *flags])
 
 
+REMUSTER_API = Launcher("remuster with the API", remuster().command, script="workload_api.py")
 TORCHRUN = Launcher("torchrun", ["torchrun", "--standalone"])
 # With its defaults torchrun keeps its store over a restart, and gloo jobs do not come back at all.
 TORCHRUN_COLD = Launcher(
@@ -47,6 +52,11 @@ TORCHRUN_TUNED = Launcher(
     [*TORCHRUN_COLD.command, "--start-method", "fork", "--run-path"],
     TORCHRUN_COLD.environment,
 )
+TORCHFT = Launcher(
+    "torchft, tuned",
+    ["python", str(HERE / "workload_torchft.py")],
+    {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+)
 
 
 class Run:
@@ -58,13 +68,23 @@ class Run:
         self.steps: dict[int, dict[int, list[float]]] = {}
         self._offset = 0
 
-    def read_log(self) -> None:
+    def output(self) -> str:
+        return (self.directory / "output").read_text()[-3000:]
+
+    def report(self) -> dict[str, Any]:
+        env = {**os.environ, "REMUSTER_HOME": str(self.directory / "home")}
+        return dict(json.loads(subprocess.check_output(["remuster", "report", "--json"], env=env)))
+
+    def fresh_lines(self) -> list[bytes]:
         with open(self.directory / "steps.log", "rb") as log:
             log.seek(self._offset)
             text = log.read()
         text = text[: text.rfind(b"\n") + 1]
         self._offset += len(text)
-        for line in text.splitlines():
+        return text.splitlines()
+
+    def read_log(self) -> None:
+        for line in self.fresh_lines():
             attempt, rank, pid, at = line.split()
             self.pids[int(rank)] = int(pid)
             self.steps.setdefault(int(attempt), {}).setdefault(int(rank), []).append(float(at))
@@ -83,9 +103,7 @@ class Run:
             ):
                 return attempt
             time.sleep(0.05)
-        raise RuntimeError(
-            "the job made no progress:\n" + (self.directory / "output").read_text()[-3000:]
-        )
+        raise RuntimeError(f"the job made no progress:\n{self.output()}")
 
     def fault(self, rank: int, signal: int, steps_before: int = 60) -> float:
         """Seconds from signalling a rank to the first step that all ranks finish afterwards."""
@@ -100,7 +118,8 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(launcher: Launcher, steps: int = 10**9, pause_s: float = 0.01) -> Iterator[Run]:
+def running(launcher: Launcher, steps: int = 10**9, arguments: Sequence[str] = ()) -> Iterator[Run]:
+    """A workload's `arguments` are its steps, and the pause in each."""
     with tempfile.TemporaryDirectory() as name, open(Path(name, "output"), "wb") as output:
         directory = Path(name)
         (directory / "steps.log").touch()
@@ -109,12 +128,17 @@ def running(launcher: Launcher, steps: int = 10**9, pause_s: float = 0.01) -> It
                 *launcher.command,
                 "--nproc-per-node",
                 str(launcher.ranks_per_node),
-                WORKLOAD,
-                str(steps),
-                str(pause_s),
+                str(HERE / launcher.script),
+                *(arguments or [str(steps), "0.01"]),
             ],
             cwd=directory,
-            env={**os.environ, **launcher.environment, "REMUSTER_HOME": str(directory / "home")},
+            env={
+                **os.environ,
+                **launcher.environment,
+                "REMUSTER_HOME": str(directory / "home"),
+                # torchrun's --run-path does not put the script's directory on the path.
+                "PYTHONPATH": str(HERE),
+            },
             stdout=output,
             stderr=output,
         )
@@ -123,6 +147,11 @@ def running(launcher: Launcher, steps: int = 10**9, pause_s: float = 0.01) -> It
         finally:
             process.terminate()
             process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
 
 
 def own_processes(launcher: int) -> list[int]:

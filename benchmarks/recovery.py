@@ -1,6 +1,7 @@
-"""How long is a job down after a rank is killed or frozen, beside torchrun?"""
+"""How long is a job down after a rank is killed or frozen, beside torchrun and torchft?"""
 
 import signal
+from dataclasses import replace
 from statistics import median
 
 import harness
@@ -17,26 +18,23 @@ def faults(launcher: Launcher, fault: int) -> list[float]:
 
 
 def main() -> None:
-    # The two take turns, so that a change in the machine's load falls on both.
-    ours: list[list[float]] = []
-    tuned: list[list[float]] = []
-    for _ in range(JOBS):
-        ours.append(faults(harness.remuster(), signal.SIGKILL))
-        tuned.append(faults(harness.TORCHRUN_TUNED, signal.SIGKILL))
-    cold = faults(harness.TORCHRUN_COLD, signal.SIGKILL)
-    frozen = faults(harness.remuster("--hang-timeout", str(HANG_TIMEOUT_S)), signal.SIGSTOP)
+    rivals = [harness.remuster(), harness.REMUSTER_API, harness.TORCHRUN_TUNED, harness.TORCHFT]
+    jobs: dict[str, list[list[float]]] = {launcher.name: [] for launcher in rivals}
+    # They take turns, so that a change in the machine's load falls on all.
+    for launcher in rivals * JOBS:
+        jobs[launcher.name].append(faults(launcher, signal.SIGKILL))
+    jobs[harness.TORCHRUN_COLD.name] = [faults(harness.TORCHRUN_COLD, signal.SIGKILL)]
 
-    ours_all, tuned_all = ([time for job in jobs for time in job] for jobs in (ours, tuned))
-    print(f"SIGKILL  remuster                     {harness.spread(ours_all)}")
-    print(f"SIGKILL  remuster, first fault        {harness.spread([job[0] for job in ours])}")
-    print(f"SIGKILL  torchrun tuned               {harness.spread(tuned_all)}")
-    print(f"SIGKILL  torchrun tuned, first fault  {harness.spread([job[0] for job in tuned])}")
-    print(f"SIGKILL  torchrun cold                {harness.spread(cold)}")
-    print(
-        f"SIGSTOP  remuster, past its timeout   {harness.spread([t - HANG_TIMEOUT_S for t in frozen])}"
-    )
-    print(f"remuster / torchrun tuned: {median(ours_all) / median(tuned_all):.2f}")
-    print(f"remuster / torchrun cold:  1/{median(cold) / median(ours_all):.0f}")
+    times = {name: [time for job in each for time in job] for name, each in jobs.items()}
+    for name, each in jobs.items():
+        first = median(job[0] for job in each)
+        print(f"SIGKILL  {name:22} {harness.spread(times[name])}; first fault {first:.3f} s")
+    for ours in rivals[:2]:
+        watchful = replace(ours, command=[*ours.command, "--hang-timeout", str(HANG_TIMEOUT_S)])
+        late = [time - HANG_TIMEOUT_S for time in faults(watchful, signal.SIGSTOP)]
+        print(f"SIGSTOP  {ours.name:22} {harness.spread(late)} past its timeout")
+        for peer in list(times)[2:]:
+            print(f"{ours.name} / {peer}: {median(times[ours.name]) / median(times[peer]):.3f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 import contextlib
+import functools
+import json
 import os
 import signal
 
 import pytest
 from rig import Site
+from training_rig import Trainer
 
 
 @pytest.fixture
@@ -16,3 +19,22 @@ def site(tmp_path):
     for pid in site.processes():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def trainer(site, undisturbed):
+    return Trainer(site, undisturbed)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """A run with no fault, made once for each size and set of options."""
+
+    @functools.cache
+    def results(ranks, options):
+        trainer = Trainer(Site(tmp_path_factory.mktemp("undisturbed")), None)
+        trainer.start("--nproc-per-node", ranks, **json.loads(options)).wait()
+        assert trainer.site.report()["incidents"] == []
+        return trainer
+
+    return lambda ranks, **options: results(ranks, json.dumps(options))

@@ -79,6 +79,52 @@ def test_probes_run_before_the_job_and_after_a_fault(site):
     assert pick(site.health(), "n0", "n1") == ("held", "held")
 
 
+def test_a_second_bad_node_after_lasting_work_is_not_the_jobs_fault(site):
+    script = f"""
+        while not os.path.exists("go"):
+            os.utime(os.environ["REMUSTER_HEARTBEAT_FILE"]); ready(); time.sleep(0.02)
+            if os.path.exists("bad-" + os.environ["REMUSTER_NODE"]):
+                {ECC}
+    """
+    job = site.start(
+        "--local-nodes", 2, "--spares", 4, "--refill-after", "1ms", site.script(script)
+    )
+    job.ready(2)
+    # Lasting work shows in the ledger, by ending this node's probation.
+    (site / "bad-n0").touch()
+    job.ready(2, attempt=1)
+    site.call("nodes", "quarantine", "n1")
+    site.call("nodes", "release", "n1")
+    site.inject("kill", "--rank", 0)
+    job.until(lambda: site.health()["n1"] == "healthy")
+    (site / "bad-n1").touch()
+    job.ready(2, attempt=3)
+    job.finish()
+    assert [incident["charged"] for incident in site.report()["incidents"]] == [False, True, False]
+    assert pick(site.health(), "n0", "n1") == ("held", "held")
+
+
+def test_one_job_cannot_quarantine_all_its_nodes_however_many_the_ledger_knows(site, gpus):
+    site.run("--local-nodes", 12, "--no-python", "true")
+    job = site.start("--local-nodes", 3, "train.py")
+    job.ready(3)
+    gpus("(PCI:0000:0b:00): 79, pid=1, GPU has fallen off the bus.")
+    job.wait(1)
+    assert list(site.health().values()).count("quarantined") == 1
+
+
+def test_a_kernel_log_is_followed_through_a_rotation(site, gpus):
+    job = site.start("train.py")
+    job.ready()
+    (site / "kernel.log").rename(site / "kernel.log.1")
+    gpus("(PCI:0000:0b:00): 79, pid=1, GPU has fallen off the bus.")
+    assert "fallen off the bus" in job.wait(1).stderr
+    missing = site.run(
+        "--node-name", "b", "--no-python", "true", env={"REMUSTER_KERNEL_LOG": "absent"}
+    )
+    assert "cannot read absent" in missing.stderr
+
+
 def test_a_probe_that_hangs_fails_and_leaves_nothing(site):
     job = site.run(
         "--probe",

@@ -64,6 +64,87 @@ def test_a_range_shrinks_and_grows_on_one_budget(site):
     assert incidents == [("signal", True), ("preempted", False), ("signal", False)]
 
 
+def test_a_job_of_one_node_can_have_a_spare_and_share_its_port(site):
+    site.script(PLACED)
+    start = launchers(site, 1)
+    host = start("a")
+    host.ready()
+    spare = start("b")
+    host.until(lambda: site.report()["spares"] == ["b"])
+    other = start("c", "--rdzv-id", "other", "--name", "other")
+    other.until(lambda: site.call("report", "other").returncode == 0)
+    host.finish()
+    assert ("other completed" in other.wait().stderr, "train-" in spare.wait().stderr) == (
+        True,
+        True,
+    )
+
+
+def test_a_node_of_a_job_of_another_size_is_refused(site):
+    site.script(PLACED)
+    start = launchers(site, 2)
+    start("a")
+    assert "has --nnodes 2, not 2:8" in start("b", "--nnodes", "2:8").wait(1).stderr
+
+
+def test_all_nodes_keep_to_the_controllers_lease(site):
+    site.script(PLACED)
+    start = launchers(site, 2)
+    host, guest = start("a", "--lease", "1s"), start("b", "--lease", "1h", "--stop-on-lease-end")
+    pid = host.ready(2)[1]
+    (controller,) = site.processes("remuster controller")
+    os.kill(controller, signal.SIGSTOP)
+    guest.until(lambda: state(pid) is None)
+
+
+def test_a_node_does_not_take_the_last_jobs_outcome_for_its_own(site):
+    meeting = ("--nnodes", 2, "--master-port", free_port(), "--no-python", "sh", "-c")
+    # Output that nobody reads keeps the host, and so its controller, from exiting.
+    first = site.start("--node-rank", 0, *meeting, "seq 100000", stdout=subprocess.PIPE)
+    site.run("--node-rank", 1, *meeting, "true")
+    guest = site.start("--node-rank", 1, *meeting, "echo second")
+    guest.until(lambda: "waiting for the controller" in guest.stderr)
+    first.process.communicate()
+    site.run("--node-rank", 0, *meeting, "true")
+    assert guest.wait().stdout == "second\n"
+
+
+@pytest.mark.parametrize("cure", ["probe", "release"])
+def test_a_job_that_waits_takes_back_a_node_that_is_cured(site, cure):
+    site.script(PLACED)
+    start = launchers(site, 2, "--probe", 'test ! -e "broken-$REMUSTER_NODE"')
+    host, _ = start("a"), start("b")
+    host.ready(2)
+    if cure == "probe":
+        (site / "broken-b").touch()
+        site.inject("kill", "--rank", 1)
+    else:
+        site.inject("device", "--node", "b")
+    host.until(lambda: "it has 1 of the 2 nodes that it needs; b " in host.stderr)
+    if cure == "probe":
+        (site / "broken-b").unlink()
+    else:
+        site.call("nodes", "release", "b")
+    assert host.nodes(2, attempt=1) == ["a", "b"]
+
+
+def test_a_short_join_timeout_is_kept_to(site):
+    job = site.run(
+        "--nnodes",
+        2,
+        "--master-port",
+        free_port(),
+        "--join-timeout",
+        "1s",
+        "--lease",
+        "1h",
+        "--no-python",
+        "true",
+        code=1,
+    )
+    assert "it has 1 of the 2 nodes" in job.stderr
+
+
 def test_a_node_beyond_the_maximum_parks_and_takes_over(site):
     site.script(PLACED)
     start = launchers(site, 2, "--lease", "1h")

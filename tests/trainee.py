@@ -55,6 +55,7 @@ class Spy:
     """Lets a fault strike while the state is being copied."""
 
     def state_dict(self):
+        strike(None, "send")
         return {}
 
     def load_state_dict(self, _state):
@@ -102,6 +103,7 @@ def train():
     every = OPTIONS.get("accumulate", 1)
     where = {"rank": dist.get_rank(), "size": dist.get_world_size(), "pid": os.getpid()}
     where["node"] = os.environ.get("REMUSTER_NODE")
+    where["restart"] = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     for total in OPTIONS.get("loops", [STEPS]):
         for step in state.steps(total):
             strike(step, "top")
@@ -120,10 +122,10 @@ def train():
             totals["loss"] += loss.item()
             if OPTIONS.get("reduce"):
                 dist.all_reduce(loss.detach())
-            line = {**where, "step": step, "samples": indices.tolist()}
-            os.write(log, json.dumps(line).encode() + b"\n")
             if step >= OPTIONS.get("dawdle", STEPS) and not os.path.exists("go"):
-                time.sleep(0.05)
+                time.sleep(0.1)
+            line = {**where, "step": step, "samples": indices.tolist(), "loss": totals["loss"]}
+            os.write(log, json.dumps(line).encode() + b"\n")
         if "loops" in OPTIONS:
             strike(total, "between")
             scheduler.step()

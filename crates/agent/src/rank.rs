@@ -142,7 +142,12 @@ impl Rank {
     }
 
     /// A parked rank goes on as `origin`, with no progress yet.
-    pub fn begin_epoch(&mut self, output: &Arc<Output>, origin: Origin, now: Now) -> io::Result<()> {
+    pub fn begin_epoch(
+        &mut self,
+        output: &Arc<Output>,
+        origin: Origin,
+        now: Now,
+    ) -> io::Result<()> {
         if std::mem::replace(&mut self.rank, origin.rank) != origin.rank {
             self.stdout.reroute(output, origin, Channel::Stdout);
             self.stderr.reroute(output, origin, Channel::Stderr);

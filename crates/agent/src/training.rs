@@ -133,7 +133,8 @@ impl Line {
     pub fn send(&mut self, order: &RankOrder<'_>) {
         if let RankOrder::Join { epoch, .. } = order {
             let Training { offers, saved, .. } = std::mem::take(&mut self.training);
-            (self.epoch, self.training) = (*epoch, Training { offers, saved, ..Training::default() });
+            (self.epoch, self.training) =
+                (*epoch, Training { offers, saved, ..Training::default() });
         }
         if let Ok(mut line) = serde_json::to_vec(order) {
             line.push(b'\n');
@@ -141,7 +142,12 @@ impl Line {
         }
     }
 
-    pub fn take_in(&mut self, Report { epoch, mut training }: Report, now: Now, redactor: &Redactor) {
+    pub fn take_in(
+        &mut self,
+        Report { epoch, mut training }: Report,
+        now: Now,
+        redactor: &Redactor,
+    ) {
         if epoch != self.epoch {
             return;
         }

@@ -194,8 +194,7 @@ impl Warm {
             None => self.start_server()?,
         };
         let server = self.server.insert(server);
-        let pairs: Vec<_> =
-            (0..count).map(|_| socket_pair()).collect::<io::Result<_>>()?;
+        let pairs: Vec<_> = (0..count).map(|_| socket_pair()).collect::<io::Result<_>>()?;
         let (ours, theirs): (Vec<OwnedFd>, Vec<OwnedFd>) = pairs.into_iter().unzip();
         send(server.control.as_fd(), b"fork", &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         server.requested = Some(ours);

@@ -151,7 +151,14 @@ impl Ledger {
     }
 
     /// Returns whether this has put a node out of use, which it does not if told to be `lenient`.
-    pub fn accuse(&mut self, now: Time, subject: Subject, evidence: Evidence, reason: &str, lenient: bool) -> bool {
+    pub fn accuse(
+        &mut self,
+        now: Time,
+        subject: Subject,
+        evidence: Evidence,
+        reason: &str,
+        lenient: bool,
+    ) -> bool {
         let before = self.get(&subject).cloned().unwrap_or_default();
         let state = before.state(now);
         let wanted = match (evidence, state) {
@@ -309,7 +316,13 @@ mod tests {
         ];
         for (minute, before, after) in steps {
             assert_eq!(state(&ledger, "n0", minute), before, "minute {minute}");
-            ledger.accuse(Time(minute * MINUTE), Subject::node("n0"), Evidence::Weak, "lost", false);
+            ledger.accuse(
+                Time(minute * MINUTE),
+                Subject::node("n0"),
+                Evidence::Weak,
+                "lost",
+                false,
+            );
             assert_eq!(state(&ledger, "n0", minute), after, "minute {minute}");
         }
         ledger.release(Time(0), Subject::node("n0"));
@@ -330,7 +343,13 @@ mod tests {
     fn the_breaker_keeps_two_thirds_of_the_nodes_in_use() {
         let mut ledger = cluster(32);
         (0..30).for_each(|number| {
-            ledger.accuse(Time(0), Subject::node(&format!("n{number}")), Evidence::Proof, "Xid 79", false);
+            ledger.accuse(
+                Time(0),
+                Subject::node(&format!("n{number}")),
+                Evidence::Proof,
+                "Xid 79",
+                false,
+            );
         });
         assert_eq!(
             ledger.entries().filter(|(_, health)| health.state(Time(0)) >= State::Held).count(),

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::time::millis;
 use remuster_core::node::{Epoch, Launch, Order};
+use remuster_core::time::millis;
 
 use crate::port;
 use crate::v1::{self, order::Kind};
@@ -26,7 +26,11 @@ impl From<Message> for v1::Order {
             Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
             Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
             Message::Order(Order::Direct { epoch, number, direction }) => {
-                Kind::Direct(v1::Direct { epoch: epoch.0, number, direction: Some(direction.into()) })
+                Kind::Direct(v1::Direct {
+                    epoch: epoch.0,
+                    number,
+                    direction: Some(direction.into()),
+                })
             }
             Message::Order(Order::Probe { epoch, id, stacks }) => {
                 Kind::Probe(v1::Probe { epoch: epoch.0, id, stacks })

@@ -131,7 +131,9 @@ impl Audit {
                 "the ladder was not followed: {incident:?}"
             );
             require!(
-                incident.downtime_ms.is_none_or(|ms| ms == incident.phases_ms.values().sum::<u64>()),
+                incident
+                    .downtime_ms
+                    .is_none_or(|ms| ms == incident.phases_ms.values().sum::<u64>()),
                 "the phases do not add up: {incident:?}"
             );
             require!(

@@ -27,7 +27,9 @@ class Plan(NamedTuple):
     steps_lost: int
 
 
-def choose_step(held: Collection[int], records: Sequence[set[int]], finished: int) -> tuple[int, int]:
+def choose_step(
+    held: Collection[int], records: Sequence[set[int]], finished: int
+) -> tuple[int, int]:
     """The step to resume at, and how many committed steps that loses.
 
     The latest that is exact for the most ranks is best. Ranks are at most one boundary apart, so

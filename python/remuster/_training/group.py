@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import socket
@@ -11,6 +12,7 @@ import stat
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -127,7 +129,9 @@ class Group:
     def _handshake(self) -> str:
         """torchrun keeps its store over a restart, so the ranks need keys that are new."""
         own = os.urandom(8).hex()
-        with contextlib.closing(Client(self._endpoint(), b"", f"handshake/{self._prefix}")) as client:
+        with contextlib.closing(
+            Client(self._endpoint(), b"", f"handshake/{self._prefix}")
+        ) as client:
             if self.rank > 0:
                 client.set(f"rank/{self.rank}", own.encode())
                 prefix = client.get(f"reply/{own}").decode()
@@ -202,10 +206,14 @@ class Group:
         self.sever()
         with self._lock:
             belongings, self.belongings, self._sockets_before = self.belongings, [], None
-        for belonging in belongings:
-            belonging.close()
+        while belongings:
+            belongings.pop().close()
         if dist.is_initialized():
+            groups = weakref.WeakSet(c10d._world.pg_map)
             dist.destroy_process_group()
+            # A DataLoader's worker would crash if it were the one to collect a group.
+            if groups:
+                gc.collect()
         # A group that failed to form has used up a name, and its peers' may not have.
         c10d._world.group_count = 0
         c10d._new_process_group_helper = self._new_group
@@ -219,7 +227,7 @@ def _catch_up() -> None:
     for group in list(c10d._world.pg_map):
         if "nccl" in str(dist.get_backend(group)):
             # The watchdog aborts by itself, on a timeout or a network error.
-            error = group._get_backend(torch.device("cuda")).get_error()  # type: ignore[attr-defined]
+            error = group._get_backend(torch.device("cuda")).get_error()
             if error.name != "SUCCESS":
                 raise dist.DistBackendError(f"NCCL has aborted a collective: {error.name}")
 

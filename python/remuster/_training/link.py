@@ -150,7 +150,7 @@ class Link:
         orders = self.orders
         if name == "join":
             self.orders = Orders(**order)
-            kept = {key: self._report[key] for key in ("offers", "saved") if key in self._report}
+            kept = {key: value for key, value in self._report.items() if key in ("offers", "saved")}
             self._report = {"epoch": self.orders.epoch, "stage": "forming", **kept}
         elif name == "halt":
             orders.halted = True

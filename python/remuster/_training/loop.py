@@ -74,7 +74,9 @@ class Loop:
             self._offer()
             link.report(stage="training", steps_lost=lost, inexact=inexact)
         if arrival is not None and not self._orders.live and self._group.rank == 0:
-            sys.stderr.write(f"remuster: resuming at step {arrival.record.step}, from {arrival.origin}\n")
+            sys.stderr.write(
+                f"remuster: resuming at step {arrival.record.step}, from {arrival.origin}\n"
+            )
         elif arrival is None and self._orders.epoch > 1 and link and self._group.rank == 0:
             warn("there is no checkpoint, so training begins again at step 0")
         if arrival is not None and link is None:
@@ -82,11 +84,15 @@ class Loop:
                 warn(f"not exact: {note}")
 
     def end(self) -> None:
+        # There may have been no step left to make.
+        progress.show_work()
         if self._saver.requested and self._group.rank == 0 and self._open is not None:
             warn("state.save() wrote nothing, because the loop was left before the end of the step")
 
     def close(self) -> None:
         self._hook.remove()
+        # Their hooks refer to this loop, and a cycle would keep their process group alive.
+        self._wrappers.clear()
         progress.hand_back()
         self._saver.requested = False
 
@@ -145,6 +151,7 @@ class Loop:
                 holdings.step += 1
                 progress.count_step()
                 settled = marks.settle()
+                self._updated |= not marks.has_optimizer()
         finally:
             self._in_step = False
         self._end_loop(settled)
@@ -228,9 +235,8 @@ class Loop:
             record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
             mark = self._marks.take(record, bulk, undoable=holdings.layout is not None)
             self._keeper.put(self._group.rank, mark.slot, record)
-        if not self._verified and (self._updated or not self._marks.has_optimizer()):
-            if holdings.step > 0:
-                self._verify()
+        if self._updated and not self._verified:
+            self._verify()
         return mark
 
     def _is_replicated(self) -> bool:
@@ -247,7 +253,7 @@ class Loop:
             if not alike and self._is_replicated() and holdings.may_be_replicated:
                 raise RecoveryError(agreement.diverged(holdings.step))
             layout = layout if alike else layouts.PER_RANK
-        holdings.layout, self._verified = layout, True
+        holdings.layout, self._verified = layout, self._updated
         if layout != layouts.REPLICATED:
             self._marks.kept.clear()
         self._offer()

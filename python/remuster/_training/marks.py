@@ -64,6 +64,7 @@ class Marks:
         """Returns the record's cautions, which the script will earn again if they still hold."""
         body = record.open()
         self.left_early, self._cautions = body["left_early"], []
+        self._optimized = body["optimized"]
         return list(body["cautions"])
 
     def note_update(self, optimizer: object) -> bool:
@@ -123,6 +124,7 @@ class Marks:
             "ending": ending,
             "cautions": [*self._cautions, *cautions],
             "left_early": self.left_early,
+            "optimized": self._optimized,
         }
         return Record.seal(step, world_size, within, body), bulk
 

@@ -109,7 +109,7 @@ class Module(Part):
         for parameter, wanted in zip(self._parameters, entry["requires_grad"]):
             parameter.requires_grad = bool(wanted)
         for shapes, packed in entry["buffers"]:
-            pieces = packing.from_bytes(*packed).split([shape.numel() for shape in shapes.values()])
+            pieces = torch.split(packing.from_bytes(*packed), [s.numel() for s in shapes.values()])
             for ((path, name), shape), piece in zip(shapes.items(), pieces):
                 _set_buffer(self.target.get_submodule(path), name, piece.view(shape))
         for module, extra in zip(self._with_extra, entry["extra"]):

@@ -18,16 +18,21 @@ def hand_back() -> None:
 
 
 def count_step() -> None:
+    if _rank.page is not None:
+        _rank.page[_rank.STEPS] += 1
+    show_work()
+
+
+def show_work() -> None:
+    """The first of these ends a downtime."""
     page = _rank.page
     if page is not None:
-        page[_rank.STEPS] += 1
         now = time.monotonic_ns()
         page[_rank.FIRST_BEAT_NS] = page[_rank.FIRST_BEAT_NS] or now
         page[_rank.LAST_BEAT_NS] = now
 
 
 def beat() -> None:
-    """A sign of life between two steps. The first must be a step, since it ends a downtime."""
-    page = _rank.page
-    if page is not None and page[_rank.FIRST_BEAT_NS]:
-        page[_rank.LAST_BEAT_NS] = time.monotonic_ns()
+    """A sign of life that is not yet finished work."""
+    if _rank.page is not None and _rank.page[_rank.FIRST_BEAT_NS]:
+        show_work()

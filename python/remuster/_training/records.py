@@ -107,7 +107,9 @@ def collect(
         listed = range(source["ranks"]["start"], source["ranks"]["end"])
         ranks = [rank for rank in listed if only in (None, rank)]
         if ranks:
-            with contextlib.closing(Keeper(source["keeper"], seal_of(key, source["epoch"]))) as keeper:
+            with contextlib.closing(
+                Keeper(source["keeper"], seal_of(key, source["epoch"]))
+            ) as keeper:
                 for rank in ranks:
                     found.setdefault(rank, []).extend(keeper.fetch(rank))
     return found

@@ -77,7 +77,9 @@ class Sampler:
             # By itself the loader would draw its seed from the generator that dropout uses.
             generator = torch.Generator().manual_seed(self._seed)
             requests = self._requests(self.position)
-            for batch in DataLoader(dataset, batch_sampler=requests, generator=generator, **options):
+            for batch in DataLoader(
+                dataset, batch_sampler=requests, generator=generator, **options
+            ):
                 expected = self.position = self.position + self._share()[2]
                 yield batch
                 if self.position != expected:
@@ -105,7 +107,9 @@ class Sampler:
         while len(indices) < end - start:
             epoch, offset = divmod(position + start + len(indices), self._length)
             stop = min(offset + end - start - len(indices), self._length)
-            indices += self._order(epoch)[offset:stop].tolist() if self._shuffle else range(offset, stop)
+            indices += (
+                self._order(epoch)[offset:stop].tolist() if self._shuffle else range(offset, stop)
+            )
         return indices, position + whole
 
     def _order(self, epoch: int) -> torch.Tensor:

@@ -93,7 +93,9 @@ impl Node {
             Order::Prepare(launch) if launch.epoch > latest && !self.has_live_ranks() => {
                 self.pending = Some(Pending { launch, preparing: true })
             }
-            Order::Direct { epoch, number, direction } => self.direct(epoch, number, direction, now),
+            Order::Direct { epoch, number, direction } => {
+                self.direct(epoch, number, direction, now)
+            }
             Order::Probe { epoch, id, stacks } if epoch == self.epoch => {
                 self.begin_probe(id, stacks, now)
             }
@@ -113,7 +115,6 @@ impl Node {
             _ => {}
         }
     }
-
 
     /// Kills the ranks at once, since others may already be running in their place, and exits.
     fn leave(&mut self, farewell: Farewell, now: Now) {

@@ -323,7 +323,9 @@ impl Node {
         if !self.facilities.config.probes.is_empty() {
             let mut left = self.roots();
             if self.has_live_ranks() {
-                left.retain(|&pid| process::stat(pid).is_some_and(|s| sessions.contains(&s.session)));
+                left.retain(|&pid| {
+                    process::stat(pid).is_some_and(|s| sessions.contains(&s.session))
+                });
             }
             process::trees(left).into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         }

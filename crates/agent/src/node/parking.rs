@@ -171,7 +171,8 @@ impl Node {
         roots.retain(|pid| !self.unreaped.contains(pid));
         // An orphan that has left its session could be a survivor's, for as long as there is one.
         if !self.ranks().all(|rank| going(&rank)) {
-            let sessions: Vec<u32> = self.ranks().filter(going).filter_map(|rank| rank.pid).collect();
+            let sessions: Vec<u32> =
+                self.ranks().filter(going).filter_map(|rank| rank.pid).collect();
             roots.retain(|&pid| process::stat(pid).is_some_and(|s| sessions.contains(&s.session)));
         }
         roots

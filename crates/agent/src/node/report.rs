@@ -73,9 +73,7 @@ impl Node {
     pub(super) fn observe(&mut self, now: Now) {
         self.sample(now);
         self.collect_stacks(now);
-        if monotonic() - self.reporter.surveyed_at
-            >= REPORT_EVERY.min(self.contact.lease / 5)
-        {
+        if monotonic() - self.reporter.surveyed_at >= REPORT_EVERY.min(self.contact.lease / 5) {
             self.survey(now);
             self.reporter.news = true;
         }

@@ -85,7 +85,9 @@ pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
     }
     let cost = if incident.charged { "; used a retry" } else { "" };
     let tried = incident.tried.iter();
-    lines.extend(tried.map(|tried| format!("   failed:  {}: {}", tried.strategy, clip(&tried.error))));
+    lines.extend(
+        tried.map(|tried| format!("   failed:  {}: {}", tried.strategy, clip(&tried.error))),
+    );
     lines.push(format!("   remedy:  {}{cost}", remedy(incident)));
     let phases: Vec<String> =
         incident.phases_ms.iter().map(|(phase, &ms)| format!("{phase} {}", span(ms))).collect();

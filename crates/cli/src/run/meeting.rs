@@ -130,17 +130,19 @@ impl Meeting {
         // share a port of this machine if their ids differ: the later one does without it.
         let lone = nodes.max == 1 && own_address(&host, port).is_some();
         let badge = lone.then(|| badge(flags, port)).flatten();
-        let claimed = if lone && badge.is_none() { None } else { claim(flags, &host, port, loopback)? };
+        let claimed =
+            if lone && badge.is_none() { None } else { claim(flags, &host, port, loopback)? };
         Ok(match claimed {
             None if badge.is_some() => {
                 nodes.local = Some(1);
                 Meeting::arrange(flags, nodes, home, uid)?
             }
             Some(listener) => {
-                let local = [Some(own_socket()), socket.as_deref().map(listen_locally), badge.map(Ok)]
-                    .into_iter()
-                    .flatten()
-                    .collect::<io::Result<_>>()?;
+                let local =
+                    [Some(own_socket()), socket.as_deref().map(listen_locally), badge.map(Ok)]
+                        .into_iter()
+                        .flatten()
+                        .collect::<io::Result<_>>()?;
                 Meeting {
                     controller: own,
                     store,

@@ -8,8 +8,8 @@ use std::{env, fs};
 use remuster_agent::config::{Config, Logs, visible_devices};
 use remuster_agent::python;
 use remuster_agent::redact::Redactor;
-use remuster_core::signature::Signature;
 use remuster_core::record::Strategy;
+use remuster_core::signature::Signature;
 use remuster_core::spec::{JobSpec, OnSick, Policy};
 use remuster_core::{Job, Signal};
 use remuster_formats::{quantity, signatures};
@@ -49,7 +49,8 @@ impl Plan {
         let policy = policy(flags, home)?;
 
         let uid = uuid::Uuid::new_v4().simple().to_string();
-        let Meeting { controller, store, listeners } = Meeting::arrange(flags, &mut nodes, home, &uid)?;
+        let Meeting { controller, store, listeners } =
+            Meeting::arrange(flags, &mut nodes, home, &uid)?;
         let own_id = nodes.local.is_some()
             && (flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static()));
         let run_id = if own_id {

@@ -50,7 +50,13 @@ impl Blame {
 
 impl Job {
     /// The ledger may know many nodes that are long gone, so a job has a breaker of its own.
-    pub(super) fn accuse(&mut self, cx: &mut Context<'_>, subject: Subject, evidence: Evidence, reason: &str) {
+    pub(super) fn accuse(
+        &mut self,
+        cx: &mut Context<'_>,
+        subject: Subject,
+        evidence: Evidence,
+        reason: &str,
+    ) {
         let condemned_at = &mut self.blame.condemned_at;
         condemned_at.retain(|&at| cx.now - at < BURST);
         let nodes = self.gang.members.len() + self.gang.departed.len();
@@ -61,7 +67,12 @@ impl Job {
     }
 
     /// Notes a rank's failure on `node`. Returns whether the node, and not the job, is to pay.
-    pub(super) fn assign_blame(&mut self, cx: &mut Context<'_>, finding: &Finding, node: &str) -> bool {
+    pub(super) fn assign_blame(
+        &mut self,
+        cx: &mut Context<'_>,
+        finding: &Finding,
+        node: &str,
+    ) -> bool {
         let hardware = matches!(finding.class, Class::Device | Class::Node);
         if !hardware && finding.class != Class::Transient {
             return false;
@@ -73,7 +84,9 @@ impl Job {
         let key = fingerprint(finding);
         let (repeat, reason) = match trails.get(&key) {
             Some(Trail::Job) => return false,
-            Some(Trail::OneNode { node: first, reason, .. }) if first == node => (true, reason.clone()),
+            Some(Trail::OneNode { node: first, reason, .. }) if first == node => {
+                (true, reason.clone())
+            }
             Some(Trail::OneNode { node: first, reason, outlived: false }) => {
                 cx.ledger.acquit(cx.now, first, reason);
                 trails.insert(key, Trail::Job);
@@ -81,7 +94,8 @@ impl Job {
             }
             _ => (false, finding.evidence.clone()),
         };
-        let trail = Trail::OneNode { node: node.to_owned(), reason: reason.clone(), outlived: false };
+        let trail =
+            Trail::OneNode { node: node.to_owned(), reason: reason.clone(), outlived: false };
         trails.insert(key, trail);
         // A rank's own words can hold a node, but are never proof against it.
         if hardware || repeat {

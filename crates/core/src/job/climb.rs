@@ -40,9 +40,7 @@ impl Job {
     /// Whether the ranks can park, and some strategy could use that.
     pub(super) fn can_halt(&self) -> bool {
         let Some(round) = &self.round else { return false };
-        let wanted = |strategy: Strategy| {
-            (!strategy.is_live() || round.may_resume()).then_some(())
-        };
+        let wanted = |strategy: Strategy| (!strategy.is_live() || round.may_resume()).then_some(());
         self.offers().iter().any(|offer| offer.is_live())
             && self.with_options(|options| options.choose(wanted)).is_some()
     }
@@ -131,8 +129,9 @@ impl Job {
             }
         }
         let size = gang.formation.nodes as usize;
-        let unmoved =
-            |cast: &[NodeId]| cast.len() == size && cast.iter().all(|id| gang.members[id].seat.is_some());
+        let unmoved = |cast: &[NodeId]| {
+            cast.len() == size && cast.iter().all(|id| gang.members[id].seat.is_some())
+        };
         let lacks_ranks = |member: &Member| {
             let fit = |rank: u32| member.survives(rank) && !round.culprits.contains(&rank);
             !member.ranks().all(fit) || seating::devices_changed(member, cx)
@@ -182,7 +181,8 @@ impl Job {
     /// A rank that is a step ahead may lack the step that its peers have records of, so the one
     /// furthest behind is best.
     fn writer(&self, round: &Round) -> Option<u32> {
-        let trusted = self.gang.survivors().filter(|(member, rank, _)| member.is_sound_for(rank.rank));
+        let trusted =
+            self.gang.survivors().filter(|(member, rank, _)| member.is_sound_for(rank.rank));
         let holders = trusted.filter_map(|(member, rank, training)| {
             let doubted = member.status.interrupt.is_some() || round.culprits.contains(&rank.rank);
             Some((training.holds?, doubted, rank.rank))
@@ -194,8 +194,11 @@ impl Job {
     fn is_worth_waiting(&self, cx: &Context<'_>, round: &Round) -> bool {
         let cast = seating::recast(&self.gang, &self.spec.nodes, cx, |_| false);
         let survivors_hold = || {
-            let staying: BTreeSet<u32> = self.staying(cx, round, Strategy::Recover, &cast).collect();
-            self.gang.survivors().any(|(_, rank, t)| t.holds.is_some() && staying.contains(&rank.rank))
+            let staying: BTreeSet<u32> =
+                self.staying(cx, round, Strategy::Recover, &cast).collect();
+            self.gang
+                .survivors()
+                .any(|(_, rank, t)| t.holds.is_some() && staying.contains(&rank.rank))
         };
         !(round.awaited || round.on_notice && self.allows(Strategy::Dump))
             && round.may_resume()
@@ -208,7 +211,9 @@ impl Job {
     pub(super) fn haven(&self, cx: &Context<'_>) -> Option<NodeId> {
         let stays = |member: &Member| seating::objection(member, cx).is_none();
         let mut seated = self.gang.seated().filter(|(_, member)| stays(member));
-        seated.find(|_| self.gang.seated().any(|(_, member)| !stays(member))).map(|(id, _)| id.clone())
+        seated
+            .find(|_| self.gang.seated().any(|(_, member)| !stays(member)))
+            .map(|(id, _)| id.clone())
     }
 }
 

@@ -24,10 +24,9 @@ impl Job {
         let ranks = self.gang.ranks(cx.now);
         let Some(diagnosis) = diagnose_exits(&ranks, &self.spec.policy.signatures) else { return };
         let signalled = diagnosis.finding.kind == Kind::Signal;
-        let nothing_to_learn =
-            !signalled
-                && ranks.iter().all(|r| r.exit.is_some() || r.failure().is_some())
-                && self.gang.all_started();
+        let nothing_to_learn = !signalled
+            && ranks.iter().all(|r| r.exit.is_some() || r.failure().is_some())
+            && self.gang.all_started();
         // A node that does not answer may be the cause, which only its lease will show.
         let waited = self.stage == Stage::Settling
             && self.deadline.is_none()
@@ -105,11 +104,19 @@ impl Job {
         self.recover(cx, finding, Some(name), payer);
     }
 
-    fn recover(&mut self, cx: &mut Context<'_>, finding: Finding, node: Option<String>, payer: Payer) {
+    fn recover(
+        &mut self,
+        cx: &mut Context<'_>,
+        finding: Finding,
+        node: Option<String>,
+        payer: Payer,
+    ) {
         let achieved = self.gang.achievement(self.watcher.pace());
         let remedy = self.planner.plan(&self.spec.policy, &finding, &achieved, payer);
         let (then, action, charged) = match remedy {
-            Remedy::Restart { after, charged } => (Next::Restart { after }, Action::Restart, charged),
+            Remedy::Restart { after, charged } => {
+                (Next::Restart { after }, Action::Restart, charged)
+            }
             Remedy::Fail { reason } => (Next::End(Ending::Failed { reason }), Action::Fail, false),
         };
         let round = self.round_for(&finding, then.clone());
@@ -127,7 +134,8 @@ impl Job {
 
     fn round_for(&self, finding: &Finding, then: Next) -> Round {
         let on_notice = finding.kind == Kind::Preempted;
-        let aim = if on_notice && self.notified_rank().is_some_and(|rank| finding.rank == Some(rank))
+        let aim = if on_notice
+            && self.notified_rank().is_some_and(|rank| finding.rank == Some(rank))
             && self.allows(Strategy::Dump)
         {
             Aim::Save
@@ -137,7 +145,9 @@ impl Job {
         let mut round = Round { on_notice, check: !on_notice, ..Round::new(aim, then) };
         if let Some(culprit) = finding.rank {
             let ranks = self.gang.statuses().map(|status| status.rank);
-            round.culprits.extend(ranks.filter(|rank| finding.victims.binary_search(rank).is_err()));
+            round
+                .culprits
+                .extend(ranks.filter(|rank| finding.victims.binary_search(rank).is_err()));
             round.hung.extend((finding.kind == Kind::Hang).then_some(culprit));
             round.doomed.clone_from(&round.hung);
         }
@@ -170,7 +180,8 @@ impl Job {
         if self.history.open_incident().is_none() {
             let evidence = format!("the job was sent {signal}");
             let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
-            let headline = self.history.open(cx.now, finding, None, (Action::None, false), &self.gang);
+            let headline =
+                self.history.open(cx.now, finding, None, (Action::None, false), &self.gang);
             self.effects.push_back(Effect::Notice(format!("{headline}; saving")));
         }
         let round = Round::new(Aim::Save, Next::End(Ending::Aborted { signal }));
@@ -188,7 +199,9 @@ impl Job {
         let ranks: Vec<_> = self.gang.statuses().filter(|rank| rank.exit.is_none()).collect();
         for slow in self.stragglers.observe(&ranks) {
             let mut members = self.gang.members.values_mut();
-            let Some(member) = members.find(|member| member.holds_rank(slow.rank)) else { continue };
+            let Some(member) = members.find(|member| member.holds_rank(slow.rank)) else {
+                continue;
+            };
             member.sick = true;
             let node = member.name().to_owned();
             let evidence = format!(

@@ -115,7 +115,10 @@ impl Member {
         // Ages grow by themselves, and a checkpoint calls for nothing.
         let account = |rank: &RankStatus| {
             let training = rank.training.clone()?;
-            Some((training.milestones.len(), Training { milestones: Vec::new(), saved: None, ..training }))
+            Some((
+                training.milestones.len(),
+                Training { milestones: Vec::new(), saved: None, ..training },
+            ))
         };
         let news = !self.whole
             || outline(&status) != outline(&self.status)
@@ -277,9 +280,8 @@ impl Gang {
     /// Whether some rank waits for the others to be done with training, and all are.
     pub fn all_done(&self) -> bool {
         let done = |t: &Training| t.stage == TrainingStage::Done;
-        let through = |r: &RankStatus| {
-            r.finished() || r.training.as_ref().is_some_and(|t| done(t) || t.stage == TrainingStage::Left)
-        };
+        // One that has merely left may be dying: its line closes before its exit is seen.
+        let through = |r: &RankStatus| r.finished() || alive_in_training(r).is_some_and(done);
         self.all_seated(|member| member.is_full() && member.status.ranks.iter().all(through))
             && self.trainings().any(done)
     }

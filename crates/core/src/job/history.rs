@@ -19,7 +19,6 @@ const RECENT_MAX: usize = 5;
 /// Progress alone is stored this often, which keeps a shared database quiet.
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct History {
     pub created_at: Time,
@@ -90,7 +89,9 @@ impl History {
         let Some(back_at) = self.outage.as_mut().and_then(|outage| outage.observe(gang)) else {
             return changed;
         };
-        if let Some(incident) = self.close_outage(back_at).filter(|_| gang.trainings().next().is_some()) {
+        if let Some(incident) =
+            self.close_outage(back_at).filter(|_| gang.trainings().next().is_some())
+        {
             self.announce(&incident);
         }
         true
@@ -188,7 +189,8 @@ impl History {
         });
         let incident = noted.filter(|noted| noted.action == Action::None).cloned();
         let incident = incident.unwrap_or_else(|| {
-            let finding = Finding::new(Kind::Slow, Class::Watch, format!("{node} is sick"), Duration::ZERO);
+            let finding =
+                Finding::new(Kind::Slow, Class::Watch, format!("{node} is sick"), Duration::ZERO);
             let incident = self.draft(now, finding, Some(node));
             self.incident_count += 1;
             incident

@@ -32,7 +32,8 @@ impl Job {
         }
         let nodes = &self.spec.nodes;
         if let Some(range) = status.profile.nodes.filter(|&range| range != (nodes.min, nodes.max)) {
-            let flag = |(min, max)| if min == max { format!("{min}") } else { format!("{min}:{max}") };
+            let flag =
+                |(min, max)| if min == max { format!("{min}") } else { format!("{min}:{max}") };
             let (own, other) = (flag((nodes.min, nodes.max)), flag(range));
             let reason = format!("the job at this address has --nnodes {own}, not {other}");
             return self.dismiss(id, reason, false);
@@ -128,12 +129,7 @@ impl Job {
             return;
         }
         if self.spec.nodes.several() && !self.round.as_ref().is_some_and(Round::aborts) {
-            self.accuse(
-                cx,
-                Subject::node(member.name()),
-                Evidence::Weak,
-                &format!("lost: {how}"),
-            );
+            self.accuse(cx, Subject::node(member.name()), Evidence::Weak, &format!("lost: {how}"));
         }
         let finding =
             Finding::new(Kind::Node, Class::Node, format!("lost {}: {how}", member.name()), ago);
@@ -200,7 +196,9 @@ impl Job {
             Symptom::KernelLine => {
                 match xid::class(&self.spec.policy.signatures, &fault.evidence) {
                     Class::Node => (Evidence::Proof, None),
-                    Class::Device if fault.device.is_some() => (Evidence::Proof, fault.device.clone()),
+                    Class::Device if fault.device.is_some() => {
+                        (Evidence::Proof, fault.device.clone())
+                    }
                     _ => {
                         return self.effects.push_back(Effect::Notice(format!(
                             "on {}: {}",

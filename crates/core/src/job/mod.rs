@@ -178,7 +178,8 @@ impl Job {
         }
         let (node, queued) = (status.profile.id(), self.effects.len());
         self.handle_status(cx, status);
-        let told = |effect: &Effect| matches!(effect, Effect::Order { node: to, .. } if *to == node);
+        let told =
+            |effect: &Effect| matches!(effect, Effect::Order { node: to, .. } if *to == node);
         if !self.effects.iter().skip(queued).any(told) {
             self.effects.extend(self.standing_orders(&node));
         }

@@ -55,7 +55,8 @@ impl Job {
             self.prepare(cx, cast, Some(sick));
         } else if self.allows(Strategy::Dump) && (spare.is_some() || on_sick == OnSick::SaveAndExit)
         {
-            let reason = format!("{} is sick, and there is no spare", self.gang.members[&sick].name());
+            let reason =
+                format!("{} is sick, and there is no spare", self.gang.members[&sick].name());
             let then = if spare.is_some() { RESTART } else { Next::End(Ending::Failed { reason }) };
             self.take_up(cx, &sick, if spare.is_some() { Action::Restart } else { Action::Fail });
             self.begin_round(cx, Round::new(Aim::Save, then));

@@ -49,8 +49,11 @@ impl Job {
                 let launch = (member.status.epoch < epoch)
                     .then(|| Order::Launch(self.launch_order(&self.gang, member)));
                 let number = self.gang.directions;
-                let direct = (number > 0)
-                    .then(|| Order::Direct { epoch, number, direction: self.direction(member) });
+                let direct = (number > 0).then(|| Order::Direct {
+                    epoch,
+                    number,
+                    direction: self.direction(member),
+                });
                 launch.into_iter().chain(direct).collect()
             }
             (Stage::Stopping { signal, hung, .. }, _) => vec![Order::Stop {

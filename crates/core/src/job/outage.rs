@@ -105,13 +105,15 @@ impl Outage {
     }
 
     pub fn count_losses(&mut self, gang: &Gang) {
-        let resumed_from = gang.statuses().map(|rank| rank.progress.resumed_from).max().unwrap_or(0);
+        let resumed_from =
+            gang.statuses().map(|rank| rank.progress.resumed_from).max().unwrap_or(0);
         // Without the training API, a count of 0 may only mean that the optimizer is not restored.
-        let known =
-            gang.trainings().any(Training::has_state) || (resumed_from > 0 && self.owed.position > 0);
+        let known = gang.trainings().any(Training::has_state)
+            || (resumed_from > 0 && self.owed.position > 0);
         let counted = known.then(|| self.owed.position.saturating_sub(resumed_from));
         let told = gang.trainings().filter_map(|training| training.steps_lost).max();
-        self.incident.steps_lost = told.or(counted);
+        // Survivors do not know how far a dead rank got, and the agent of a lost one cannot say.
+        self.incident.steps_lost = told.into_iter().chain(counted).min();
         let inexact = &mut self.incident.inexact;
         for note in gang.trainings().flat_map(|training| &training.inexact) {
             if inexact.len() < INEXACT_MAX && !inexact.contains(note) {

@@ -54,11 +54,15 @@ pub(super) enum Aim {
 pub(super) enum Step {
     /// Training goes on while understudies start.
     Preparing,
-    Pausing { at: Option<u64> },
+    Pausing {
+        at: Option<u64>,
+    },
     Halting,
     /// The survivors are parked, and nodes are lacking.
     Awaiting,
-    Dumping { writer: Option<u32> },
+    Dumping {
+        writer: Option<u32>,
+    },
     /// The next epoch has begun, and not every rank has its state yet.
     Resuming,
 }
@@ -130,7 +134,8 @@ impl Job {
 
     pub(super) fn can_pause(&self) -> bool {
         let useful = self.offers().iter().any(|offer| self.spec.policy.strategies.contains(offer));
-        let in_step = |t: &Training| matches!(t.stage, TrainingStage::Training | TrainingStage::Paused);
+        let in_step =
+            |t: &Training| matches!(t.stage, TrainingStage::Training | TrainingStage::Paused);
         useful && self.gang.all_training(in_step)
     }
 
@@ -190,7 +195,8 @@ impl Job {
             }
             Step::Preparing => self.follow_understudies(cx),
             Step::Pausing { .. } | Step::Dumping { writer: None } if broken => {
-                if round.on_notice {
+                // Otherwise it is a fault like any other, which begins a round of its own.
+                if round.on_notice || matches!(round.then, Next::End(_)) {
                     self.halt(cx)
                 }
             }

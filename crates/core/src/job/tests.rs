@@ -1,8 +1,9 @@
 use super::*;
 use crate::fixtures::{PEER_LOST, rank, secs};
 use crate::node::{Epoch, NodeStage, Profile, RankStatus};
-use crate::record::{Action, Kind};
+use crate::record::{Action, Kind, Strategy};
 use crate::spec::{Nodes, Policy};
+use crate::training::{Direction, Training, TrainingStage};
 
 /// A job of two ranks on one node, whose agent the test plays.
 struct Rig {
@@ -75,6 +76,7 @@ impl Rig {
         let effects: Vec<Effect> = std::iter::from_fn(|| self.job.poll_effect()).collect();
         let describe = |effect| match effect {
             Effect::Order { order: Order::Launch(launch), .. } => {
+                self.status.directed = 0;
                 Some(format!("launch {}", launch.epoch.0))
             }
             Effect::Order { order: Order::Stop { epoch, signal, .. }, .. } => {
@@ -83,6 +85,15 @@ impl Rig {
             Effect::Order { order: Order::Probe { id, stacks, .. }, .. } => {
                 self.status.probe = id;
                 Some(if stacks { "stacks" } else { "probe" }.into())
+            }
+            Effect::Order { order: Order::Direct { number, direction, .. }, .. } => {
+                self.status.directed = number;
+                Some(match direction {
+                    Direction::Pause { at, .. } => format!("pause {at:?}"),
+                    Direction::Halt { doomed, .. } => format!("halt {doomed:?}"),
+                    Direction::Dump { writer, .. } => format!("dump {writer:?}"),
+                    other => format!("{other:?}").to_lowercase(),
+                })
             }
             Effect::Order { order: Order::Finish, .. } => Some("finish".into()),
             _ => None,
@@ -213,4 +224,70 @@ fn a_lost_agent_is_a_node_fault_that_the_job_does_not_pay_for() {
         NodeStatus { profile: rig.status.profile, incarnation: 1, ..NodeStatus::default() };
     assert_eq!(rig.connect().last().unwrap(), "launch 2");
     assert_eq!((rig.incident().kind, rig.incident().charged), (Kind::Node, false));
+}
+
+/// A rank that uses the training API, and has the state of step 7.
+fn trainee(number: u32, stage: TrainingStage, change: impl FnOnce(&mut Training)) -> RankStatus {
+    let mut training = Training {
+        stage,
+        offers: Some(Strategy::ALL.into()),
+        holds: Some(7),
+        milestones: vec![secs(0); 3],
+        ..Training::default()
+    };
+    change(&mut training);
+    rank(number).stepped(7, 0).with(|rank| rank.training = Some(training))
+}
+
+fn at(stage: TrainingStage) -> [RankStatus; 2] {
+    [0, 1].map(|number| trainee(number, stage, |_| ()))
+}
+
+#[test]
+fn a_copy_that_fails_falls_to_a_dump_and_that_to_a_restart() {
+    use TrainingStage::*;
+    let mut rig = Rig::running(Policy::default());
+    let ([running, dying], [parked, _]) = (at(Training), at(Parked));
+    let dead = dying.killed(0);
+    assert_eq!(rig.report(1, RUNNING, [running, dead.clone()]), ["halt []"]);
+    assert_eq!(rig.report(1, NodeStage::Halted, [parked.clone(), dead]), ["launch 2"]);
+    let unable = |dumped| trainee(0, Parked, |t| (t.error, t.dumped) = (Some("no".into()), dumped));
+    assert_eq!(rig.report(2, RUNNING, [unable(0), rank(1)]), ["halt []"]);
+    assert_eq!(rig.report(2, NodeStage::Halted, [parked, rank(1).killed(0)]), ["dump Some(0)"]);
+    assert_eq!(
+        rig.report(2, NodeStage::Halted, [unable(2), rank(1).killed(0)]),
+        ["stop 2 SIGTERM"]
+    );
+    assert_eq!(rig.stopped(), ["launch 3"]);
+    let tried: Vec<Strategy> = rig.incident().tried.iter().map(|tried| tried.strategy).collect();
+    assert_eq!(tried, [Strategy::RecoverInPlace, Strategy::Dump]);
+    assert_eq!(
+        (rig.incident().strategy, rig.job.summary().retries_used),
+        (Some(Strategy::Exit), 1)
+    );
+}
+
+#[test]
+fn ranks_pause_at_the_highest_step_that_any_has_promised() {
+    use TrainingStage::*;
+    let mut rig = Rig::running(Policy::default());
+    (rig.status.interrupt, rig.status.aborts) = (Some(Signal::TERM), true);
+    assert_eq!(rig.report(1, RUNNING, at(Training)), ["pause None"]);
+    let promised =
+        |number, step| trainee(number, Training, |t| (t.heard, t.promise) = (1, Some(step)));
+    assert_eq!(rig.report(1, RUNNING, [promised(0, 8), promised(1, 9)]), ["pause Some(9)"]);
+    let paused = |number, step| trainee(number, Paused, |t| t.holds = Some(step));
+    assert_eq!(rig.report(1, RUNNING, [paused(0, 8), paused(1, 9)]), NOTHING);
+    assert_eq!(rig.report(1, RUNNING, [paused(0, 9), paused(1, 9)]), ["dump None"]);
+}
+
+#[test]
+fn ranks_that_are_done_are_not_released_while_a_peer_may_be_dying() {
+    use TrainingStage::*;
+    let mut rig = Rig::running(Policy::default());
+    assert_eq!(
+        rig.report(1, RUNNING, [trainee(0, Done, |_| ()), trainee(1, Left, |_| ())]),
+        NOTHING
+    );
+    assert_eq!(rig.report(1, RUNNING, at(Done)), ["release"]);
 }

@@ -90,3 +90,39 @@ proptest! {
         prop_assert_eq!(delays(Some(max), &finding, |_| stepped(5, steps, span_s)).len(), max as usize);
     }
 }
+
+#[test]
+fn the_cheapest_strategy_that_is_configured_offered_and_fit_is_taken() {
+    use crate::record::Strategy::{self, *};
+    let all = &Strategy::ALL[..];
+    type Row<'a> =
+        (&'a [Strategy], &'a [Strategy], &'a [Strategy], &'a [Strategy], Option<Strategy>);
+    // Configured, offered, tried, fit, and the choice.
+    let cases: [Row<'_>; 8] = [
+        (all, all, &[], &[Retry, RecoverInPlace, Dump], Some(Retry)),
+        (&[Recover, Dump], all, &[], &[RecoverInPlace, Dump], Some(Dump)),
+        (all, &[Dump], &[], &[Recover, Dump], Some(Dump)),
+        (all, all, &[Retry], &[Retry, RecoverInPlace], Some(RecoverInPlace)),
+        (all, all, &[RecoverInPlace], &[Retry, Recover, ElasticTraining, Dump], Some(Dump)),
+        (all, all, &[Recover, Dump], &[Recover, Dump], None),
+        (all, &[], &[], all, None),
+        (all, all, &[], &[], None),
+    ];
+    for (row, (configured, offered, tried, fit, wanted)) in cases.into_iter().enumerate() {
+        let choice = ladder::Options { configured, offered, tried }
+            .choose(|s| fit.contains(&s).then_some(()));
+        assert_eq!(choice.map(|(strategy, ())| strategy), wanted, "row {row}");
+    }
+}
+
+#[test]
+fn only_an_error_that_may_pass_is_retried_and_once_for_each_step() {
+    let out_of_memory = Finding { evidence: "CUDA out of memory".into(), ..bug() };
+    let (policy, mut planner) = (Policy::default(), Planner::default());
+    let mut retried = |finding: &Finding, step| {
+        planner.plan(&policy, finding, &stepped(step, 0, 1), Payer::Nobody);
+        planner.may_retry(finding).then(|| planner.note_retry()).is_some()
+    };
+    assert!(!retried(&kill(), 5) && !retried(&bug(), 5));
+    assert_eq!([5, 5, 6].map(|step| retried(&out_of_memory, step)), [true, false, true]);
+}

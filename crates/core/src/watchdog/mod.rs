@@ -177,8 +177,9 @@ impl Watch<'_> {
         let late = || self.live().filter(|r| stall.ranks.contains(&r.rank));
         // Some ranks are done, and the rest are saving or evaluating with no need of them.
         let finishing = self.ranks.iter().any(|r| r.finished() || r.is_resting())
-            && late()
-                .all(|r| r.is_resting() || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack)));
+            && late().all(|r| {
+                r.is_resting() || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack))
+            });
         // They wait for ranks that are still stepping.
         let patient = late().count() < self.live().count()
             && late().all(|r| stack::waits_for_peers(&r.stack));

@@ -123,7 +123,9 @@ impl Agent {
             && launch.epoch.0 == self.status.epoch.0 + 1
             && (!self.preparing || place(&launch) == place(&self.launch));
         match self.status.stage {
-            NodeStage::Idle if self.status.interrupt.is_none() => self.begin(now, launch, preparing),
+            NodeStage::Idle if self.status.interrupt.is_none() => {
+                self.begin(now, launch, preparing)
+            }
             NodeStage::Halted if fits => self.begin(now, launch, preparing),
             stage => {
                 if stage == NodeStage::Halted || self.preparing {
@@ -141,7 +143,8 @@ impl Agent {
             RankStatus {
                 rank: launch.first_rank + local,
                 pid: Some(launch.epoch.0),
-                training: (!self.offers.is_empty()).then(|| Training { offers, ..Training::default() }),
+                training: (!self.offers.is_empty())
+                    .then(|| Training { offers, ..Training::default() }),
                 ..RankStatus::default()
             }
         };

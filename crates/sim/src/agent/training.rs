@@ -99,10 +99,13 @@ impl Agent {
     fn park_on(&mut self, error: &str) -> bool {
         let parks = self.offers.contains(&Strategy::Retry)
             && (self.has_offers() || self.launch.briefing.live);
-        let live = self.status.ranks.iter_mut().filter(|r| parks && r.exit.is_none() && !is_parked(r));
+        let live =
+            self.status.ranks.iter_mut().filter(|r| parks && r.exit.is_none() && !is_parked(r));
         for rank in live {
             (rank.stderr, rank.traceback_ago) = (error.into(), Some(Duration::ZERO));
-            rank.training.iter_mut().for_each(|t| (t.stage, t.failed) = (TrainingStage::Parked, true));
+            rank.training
+                .iter_mut()
+                .for_each(|t| (t.stage, t.failed) = (TrainingStage::Parked, true));
             self.news = true;
         }
         parks
@@ -122,20 +125,26 @@ impl Agent {
         let (offers, live) = (self.offers.clone(), self.launch.briefing.live);
         let Some(step) = step else {
             let error = Some("no surviving rank holds the state".to_owned());
-            return self.trainings().for_each(|t| (t.stage, t.error) = (TrainingStage::Parked, error.clone()));
+            return self
+                .trainings()
+                .for_each(|t| (t.stage, t.error) = (TrainingStage::Parked, error.clone()));
         };
         self.trainer.position = step;
         self.status.ranks.iter_mut().for_each(|rank| rank.progress.resumed_from = step);
         for training in self.trainings() {
             (training.stage, training.offers) = (TrainingStage::Training, Some(offers.clone()));
-            (training.milestones, training.steps_lost) = (vec![Duration::ZERO; 3], live.then_some(0));
+            (training.milestones, training.steps_lost) =
+                (vec![Duration::ZERO; 3], live.then_some(0));
         }
     }
 
     /// Pauses at the present boundary, or goes on from it. Returns whether the ranks wait.
     pub fn heed(&mut self, total: u64) -> bool {
         let position = self.trainer.position;
-        let held = self.trainer.pause.is_some_and(|(promise, at)| position >= promise.max(at.unwrap_or(0)));
+        let held = self
+            .trainer
+            .pause
+            .is_some_and(|(promise, at)| position >= promise.max(at.unwrap_or(0)));
         let stage = match (position >= total, held) {
             (true, _) => TrainingStage::Done,
             (_, true) => TrainingStage::Paused,
@@ -158,7 +167,11 @@ impl Agent {
         let (number, writer) = self.trainer.dump.take().filter(|_| self.exited.is_none())?;
         let (position, mut saved) = (self.trainer.position, None);
         let stage = if writer.is_some() { TrainingStage::Parked } else { TrainingStage::Paused };
-        let writers = self.status.ranks.iter_mut().filter(|r| r.exit.is_none() && writer.is_none_or(|w| w == r.rank));
+        let writers = self
+            .status
+            .ranks
+            .iter_mut()
+            .filter(|r| r.exit.is_none() && writer.is_none_or(|w| w == r.rank));
         for training in writers.filter_map(|r| r.training.as_mut()).filter(|t| t.stage == stage) {
             saved = works.then_some(position);
             (training.dumped, training.saved) = (number, saved);

@@ -93,7 +93,10 @@ impl World {
             restarts_max: rng.bool().then(|| rng.u32(0..12)),
             hang_timeout: Some(Duration::from_secs(8)),
             strategies: Strategy::ALL.into_iter().filter(|_| rng.u8(..8) > 0).collect(),
-            on_sick: [OnSick::SaveAndExit, OnSick::Ignore].get(rng.usize(..6)).copied().unwrap_or(OnSick::HotSwitch),
+            on_sick: [OnSick::SaveAndExit, OnSick::Ignore]
+                .get(rng.usize(..6))
+                .copied()
+                .unwrap_or(OnSick::HotSwitch),
             recovery_timeout: Duration::from_secs(20),
             ..Policy::default()
         };
@@ -255,7 +258,11 @@ impl World {
             node.agent.exited = Some(true);
         }
         if node.restart_at.map_or(node.agent.exited == Some(true), |at| at <= now) {
-            node.agent = Agent::new(node.agent.profile().clone(), node.agent.incarnation() + 1, self.offers.clone());
+            node.agent = Agent::new(
+                node.agent.profile().clone(),
+                node.agent.incarnation() + 1,
+                self.offers.clone(),
+            );
             (node.link, node.restart_at) = (None, None);
         }
         if node.agent.exited.is_some() || node.cut_until > now {

@@ -45,7 +45,11 @@ impl World {
                 !self.nodes[index].agent.hung && self.nodes[index].cut_until <= self.now
             };
             if whole && gang.iter().all(able) {
-                if self.offers.is_empty() { self.step(epoch, &gang) } else { self.step_with_api(epoch, &gang)? }
+                if self.offers.is_empty() {
+                    self.step(epoch, &gang)
+                } else {
+                    self.step_with_api(epoch, &gang)?
+                }
                 continue;
             }
             for index in gang {
@@ -85,13 +89,17 @@ impl World {
         if self.each(gang, |agent| agent.heed(STEPS)).contains(&true) {
             if self.work.committed >= STEPS {
                 self.audit.finished = Some(epoch);
-                self.each(gang, |agent| agent.is_released() && agent.end_ranks(now, usize::MAX, End::Code(0), ""));
+                self.each(gang, |agent| {
+                    agent.is_released() && agent.end_ranks(now, usize::MAX, End::Code(0), "")
+                });
             }
             return Ok(());
         }
         self.each(gang, |agent| agent.step(now));
         self.work.committed = self.nodes[gang[0]].agent.trainer.position;
-        if self.work.committed.is_multiple_of(CHECKPOINT_EVERY) && self.offers.contains(&Strategy::Dump) {
+        if self.work.committed.is_multiple_of(CHECKPOINT_EVERY)
+            && self.offers.contains(&Strategy::Dump)
+        {
             self.work.checkpoint = self.work.committed;
         }
         Ok(())
@@ -101,12 +109,16 @@ impl World {
         let mut step = Some(self.work.checkpoint);
         if self.nodes[gang[0]].agent.launch.briefing.live {
             if self.work.copy.0 != epoch {
-                self.work.copy = (epoch, self.now < super::FAULTS_UNTIL && self.rng.u32(..1000) < self.rates[11]);
+                self.work.copy = (
+                    epoch,
+                    self.now < super::FAULTS_UNTIL && self.rng.u32(..1000) < self.rates[11],
+                );
             }
             if self.work.copy.1 {
                 return Ok(());
             }
-            let brought: BTreeSet<u64> = self.each(gang, |agent| agent.brought()).into_iter().flatten().collect();
+            let brought: BTreeSet<u64> =
+                self.each(gang, |agent| agent.brought()).into_iter().flatten().collect();
             require!(
                 brought.iter().all(|&step| step == self.work.committed),
                 "{epoch:?} would resume from {brought:?}, but {} steps were committed",

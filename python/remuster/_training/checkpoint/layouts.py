@@ -101,7 +101,9 @@ def load_sharded(path: Path, names: list[str], registered: dict[str, parts.Part]
     from torch.distributed.checkpoint import state_dict as helpers
 
     # The record has all there is to an object without bulk.
-    wanted = [n for n in names if type(registered[n]) is parts.Optimizer or registered[n].split()[1]]
+    wanted = [
+        n for n in names if type(registered[n]) is parts.Optimizer or registered[n].split()[1]
+    ]
     state = {name: _sharded_state(registered[name], registered) for name in wanted}
     try:
         dcp.load(state, checkpoint_id=path)  # type: ignore[attr-defined]

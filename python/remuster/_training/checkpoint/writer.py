@@ -141,4 +141,3 @@ def _unwrap(outcome: Any) -> Any:
     if isinstance(outcome, RecoveryError):
         raise outcome
     return outcome
-

@@ -1,0 +1,172 @@
+"""Scripts that misuse the training API, or use it in unusual ways."""
+
+import json
+
+import pytest
+from rig import DDP
+
+SET_UP = """\
+import torch, torch.distributed as dist, remuster
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+def step(wrapper):
+    optimizer.zero_grad(); wrapper(torch.randn(4, 2) + RANK).sum().backward(); optimizer.step()
+"""
+
+
+def test_misuse_is_refused_with_the_remedy(site):
+    script = """
+        def attempt(action):
+            try:
+                action()
+            except (TypeError, ValueError, RuntimeError) as error:
+                print(error)
+            else:
+                print("accepted")
+        def trained(**objects):
+            state = remuster.State(checkpoint_dir="ckpt", **objects)
+            return remuster.recoverable(state)(lambda: [step(model) for _ in state.steps(2)])()
+        state = remuster.State(model=model)
+        attempt(lambda: remuster.State(best=0.5))
+        attempt(lambda: remuster.State(checkpoint_every=0))
+        attempt(lambda: remuster.recoverable(attempt))
+        attempt(lambda: state.steps(3))
+        attempt(lambda: state.save())
+        attempt(lambda: remuster.ddp(model))
+        attempt(lambda: next(iter(torch.utils.data.DataLoader(range(9), batch_sampler=remuster.Sampler(9, 2)))))
+        trained(model=model, optimizer=optimizer, sampler=remuster.Sampler(9, 2))
+        attempt(lambda: trained(net=model))
+        attempt(lambda: trained(model=torch.nn.Linear(3, 1)))
+        attempt(lambda: trained(sampler=remuster.Sampler(10, 2)))
+        attempt(lambda: remuster.recoverable(remuster.State(checkpoint_dir="train.py/x"))(print)())
+    """
+    remedies = [
+        "put plain values in a dict",
+        "checkpoint_every must be a whole number",
+        "write @remuster.recoverable(state)",
+        "within a function that is decorated",
+        "give it a checkpoint_dir",
+        "called again for each new process group",
+        "use sampler.loader(",
+        "has no `net`, only `model`",
+        "`model` does not fit the state from",
+        "its length was 9, and is now 10",
+        "choose another checkpoint_dir",
+    ]
+    lines = [
+        line
+        for line in site.run(site.script(SET_UP, script)).stdout.splitlines()
+        if line[0] != "\t"
+    ]
+    for line, remedy in zip(lines, remedies, strict=True):
+        assert remedy in line
+
+
+def test_a_group_of_the_scripts_own_is_refused(site):
+    site.script(DDP, "import remuster; remuster.recoverable(remuster.State())(print)()")
+    assert (
+        "remove the call to init_process_group"
+        in site.run("--max-restarts", 0, "train.py", code=1).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("objects", "before_loop", "complaint"),
+    [
+        (
+            "model=model, optimizer=optimizer",
+            "torch.nn.init.ones_(model.weight)",
+            "changed weights that had been restored",
+        ),
+        ("model=model", "pass", "differ at step"),
+    ],
+    ids=["weights-set-again", "optimizer-not-registered"],
+)
+def test_a_recovery_that_would_be_wrong_is_loud(site, objects, before_loop, complaint):
+    script = f"""
+        state = remuster.State({objects})
+        @remuster.recoverable(state, backend="gloo")
+        def train():
+            ddp = remuster.ddp(model)
+            {before_loop}
+            for number in state.steps(9):
+                (RANK, ATTEMPT, number) == (1, 0, 4) and die()
+                step(ddp)
+        train()
+    """
+    job = site.run("--nproc-per-node", 2, "--max-restarts", 1, site.script(SET_UP, script), code=1)
+    assert complaint in job.stderr
+
+
+def test_loops_that_are_left_early_and_later_calls_and_spawned_workers(site):
+    script = """
+        state = remuster.State(model=model, optimizer=optimizer)
+        sampler = remuster.Sampler(list(range(9)), 2, shuffle=False)
+        @remuster.recoverable(state, backend="gloo")
+        def train(limit):
+            ddp = remuster.ddp(model)
+            for number in state.steps(100):
+                step(ddp)
+                if number == 2:
+                    break
+            for number in state.steps(limit):
+                (RANK, ATTEMPT, number) == (1, 0, 4) and die()
+                step(ddp)
+            return state.step
+        @remuster.recoverable(state, backend="gloo")
+        def more():
+            ddp = remuster.ddp(model)
+            return [step(ddp) or number for number in state.steps(8)]
+        if __name__ == "__main__":
+            batch = lambda: next(sampler.loader(num_workers=1, multiprocessing_context="spawn")).tolist()
+            print(train(6), more(), int(optimizer.state[model.weight]["step"]), RANK or batch())
+    """
+    job = site.run("--nproc-per-node", 2, site.script(SET_UP, script))
+    assert sorted(job.stdout.splitlines()) == ["6 [6, 7] 9 1", "6 [6, 7] 9 [0, 1]"]
+    assert site.incident()["strategy"] == "recover-in-place"
+
+
+def test_a_global_batch_is_the_same_samples_at_any_size(site):
+    script = """
+        import json, torch.distributed as dist, remuster
+        from unittest import mock
+        def batches(size):
+            dealt = []
+            for rank in range(size):
+                place = {"is_initialized": lambda: True, "get_rank": lambda: rank, "get_world_size": lambda: size}
+                with mock.patch.multiple(dist, **place):
+                    sampler = remuster.Sampler(5, global_batch_size=13)
+                    dealt.append([sampler.take() for _ in range(5)])
+            return [sum(parts, []) for parts in zip(*dealt)]
+        print(json.dumps([batches(size) for size in (1, 3, 13)]))
+    """
+    alone, *others = json.loads(site.run(site.script(script)).stdout)
+    assert (others, sorted(i for batch in alone for i in batch)) == (
+        [alone, alone],
+        sorted([*range(5)] * 13),
+    )
+
+
+def test_a_job_that_has_not_opted_in_recovers_from_checkpoints(trainer):
+    options = {"recoverable": {"in_process": False}, "state": {"checkpoint_dir": "ckpt"}}
+    trainer.start(
+        "--nproc-per-node", 3, faults=[[1, 0, 5, "top", "die()"]], reseed=0, **options
+    ).wait()
+    assert (trainer.is_exact(), trainer.incidents("strategy", "steps_lost")) == (
+        True,
+        [("exit", 5)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (("--strategies", "retry,restart"), "`restart` is not a strategy; choose from retry,"),
+        (("--strategies", ","), "choose from retry,"),
+        (("--on-sick", "panic"), "write hot-switch, ignore or save-and-exit"),
+        (("--on-sick", "save-and-exit", "--strategies", "recover"), "add dump to --strategies"),
+    ],
+)
+def test_bad_strategies_are_refused(site, flags, remedy):
+    assert remedy in site.run(*flags, "--no-python", "true", code=2).stderr

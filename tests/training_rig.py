@@ -1,0 +1,81 @@
+"""Runs `trainee.py`, and reads what it leaves behind."""
+
+import collections
+import json
+import signal
+
+from rig import ROOT, pick
+
+TRAINEE = ROOT / "tests/trainee.py"
+SAVING = {"checkpoint_dir": "ckpt", "checkpoint_every": 10}
+DIE = "die()"
+
+
+class Trainer:
+    def __init__(self, site, undisturbed):
+        self.site = site
+        self._undisturbed = undisturbed
+
+    def start(self, *flags, **options):
+        self.job = self.site.start("--max-restarts", 20, *flags, TRAINEE, json.dumps(options))
+        return self.job
+
+    def call(self, *command, **options):
+        """Runs it under something other than remuster."""
+        return self.site.call(*command[1:], TRAINEE, json.dumps(options), program=command[0])
+
+    def lines(self):
+        path = self.site / "steps.log"
+        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+    def reach(self, step, **where):
+        """Waits for a rank to finish this step or a later one."""
+
+        def matches(line):
+            return line["step"] >= step and where.items() <= line.items()
+
+        return self.job.until(lambda: next(filter(matches, self.lines()), None), f"step {step}")
+
+    def pids(self, rank):
+        return list(dict.fromkeys(line["pid"] for line in self.lines() if line["rank"] == rank))
+
+    def repeats(self):
+        """How many steps were finished again after every rank had finished them."""
+        counts = collections.Counter(pick(line, "step", "rank") for line in self.lines())
+        least = collections.defaultdict(list)
+        for (step, _), count in counts.items():
+            least[step].append(count)
+        return sum(min(counts) - 1 for counts in least.values())
+
+    def results(self):
+        return [json.loads(path.read_text()) for path in sorted(self.site.path.glob("final-*"))]
+
+    def expected(self, ranks=3, **options):
+        return self._undisturbed(ranks, **options).results()
+
+    def losses(self):
+        return {pick(line, "step", "rank", "loss") for line in self.lines()}
+
+    def is_exact_so_far(self, **options):
+        """Ends a long run early. Each loss depends on all the state that the step began with."""
+        step = self.lines()[-1]["step"] + 3
+        if self.job.process.poll() is None:
+            self.reach(step)
+            self.job.process.send_signal(signal.SIGINT)
+            self.job.wait(130)
+        return self.losses() <= self._undisturbed(3, **options).losses()
+
+    def is_exact(self, ranks=3, **options):
+        """Whether every rank ended with the weights, buffers and losses of a run with no fault."""
+        return self.results() == self.expected(ranks, **options)
+
+    def incidents(self, *keys):
+        incidents = self.site.report()["incidents"]
+        return [pick(i, *keys) if len(keys) > 1 else i[keys[0]] for i in incidents]
+
+    def recovered(self, count):
+        """Waits until the job is back from this many incidents."""
+        self.job.until(lambda: sum(ms is not None for ms in self.incidents("downtime_ms")) >= count)
+
+    def checkpoints(self):
+        return [int(path.name[5:]) for path in sorted((self.site / "ckpt").glob("step-*"))]
