@@ -21,7 +21,6 @@ import torch.distributed as dist
 import torchft
 
 TIMEOUT = timedelta(seconds=1)
-LIGHTHOUSE = "from torchft._torchft import lighthouse_main; lighthouse_main()"
 TUNING = ["--join_timeout_ms", "100", "--quorum_tick_ms", "10", "--heartbeat_timeout_ms", "100"]
 
 
@@ -70,7 +69,7 @@ def main() -> None:
     address, deaths = f"127.0.0.1:{harness.free_port()}", memoryview(mmap.mmap(-1, 8)).cast("Q")
     replicas = ["--min_replicas", str(harness.RANKS - 1)]
     lighthouse = subprocess.Popen(
-        [sys.executable, "-c", LIGHTHOUSE, "--bind", address, *replicas, *TUNING]
+        ["torchft_lighthouse", "--bind", address, *replicas, *TUNING]
     )
     ranks: dict[int, int] = {}
 

@@ -58,8 +58,8 @@ def is_import(depth: int) -> bool:
 class Journal:
     """A file in memory through which all ranks tell the fork server what they import.
 
-    Each line is a Python literal: `("import", module, changed conditions)` or
-    `("refuse", module, reason)`.
+    Each line is a Python literal: `("import", module, changed conditions)`,
+    `("refuse", module, reason)`, or `("api", module, None)` for remuster's own training API.
     """
 
     BYTES_MAX = 1 << 20

@@ -31,12 +31,13 @@ STACK_SIGNAL = 57
 
 # Set in a process that has attached.
 page: memoryview | None = None
+journal: Journal | None = None
 _page_path = ""
 
 
 def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> None:
     """Start reporting to the agent. Stacks are appended to the page's file."""
-    global page, _page_path
+    global page, journal, _page_path
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
     except OSError:
@@ -54,7 +55,8 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     Ending(page).install()
     counter = StepCounter(page)
     counter.install()
-    sys.meta_path.insert(0, ImportWatch(Journal.open(journal_path), shelf, counter.install))
+    journal = Journal.open(journal_path)
+    sys.meta_path.insert(0, ImportWatch(journal, shelf, counter.install))
 
 
 class Ending:

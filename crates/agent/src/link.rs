@@ -18,6 +18,7 @@ use crate::config::Controller;
 const RETRY_FIRST: Duration = Duration::from_millis(20);
 const RETRY_MAX: Duration = Duration::from_millis(500);
 
+#[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
     Connected,
     Message(Message),

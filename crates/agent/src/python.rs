@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = &[
     source!("remuster/_rank.py"),
     source!("remuster/_training/__init__.py"),
     source!("remuster/_training/agreement.py"),
+    source!("remuster/_training/api.py"),
     source!("remuster/_training/checkpoint/__init__.py"),
     source!("remuster/_training/checkpoint/directory.py"),
     source!("remuster/_training/checkpoint/layouts.py"),

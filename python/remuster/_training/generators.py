@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import _random
+import ctypes
+import pickle
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +15,47 @@ import torch
 from remuster._training import packing
 
 
+class _Cache:
+    """Few scripts draw from these generators in a step, and a look at their memory shows that in a
+    small part of the time that reading their state takes."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+        self._memory: object = None
+        self._pickle = b""
+
+    def state(self, *memory: object) -> bytes:
+        if memory != self._memory:
+            self._memory, self._pickle = memory, pickle.dumps(self._read(), protocol=4)
+        return self._pickle
+
+
+def _fields(value: object, kind: type) -> bytes:
+    header = object.__basicsize__
+    return ctypes.string_at(id(value) + header, kind.__basicsize__ - header)
+
+
+def _read_numpy() -> Any:
+    state = sys.modules["numpy.random"].get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        # An array takes many times longer to pickle.
+        state["state"]["key"] = state["state"]["key"].tobytes()
+    return state
+
+
+_PYTHON, _NUMPY = _Cache(random.getstate), _Cache(_read_numpy)
+
+
 def capture() -> dict[str, Any]:
+    python = random.getstate.__self__  # type: ignore[attr-defined]
     states = {
-        "python": random.getstate(),
+        "python": _PYTHON.state(_fields(python, _random.Random), python.gauss_next),
         "torch": packing.to_bytes(torch.default_generator.get_state()),
     }
     if "numpy.random" in sys.modules:
-        state = sys.modules["numpy.random"].get_state(legacy=False)
-        if state["bit_generator"] == "MT19937":
-            # An array takes many times longer to pickle.
-            state["state"]["key"] = state["state"]["key"].tobytes()
-        states["numpy"] = state
+        outer = sys.modules["numpy.random"].mtrand._rand
+        inner = outer._bit_generator
+        states["numpy"] = _NUMPY.state(_fields(outer, type(outer)), _fields(inner, type(inner)))
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         states["cuda"] = packing.to_bytes(torch.cuda.get_rng_state())
     return states
@@ -31,12 +65,12 @@ def restore(states: dict[str, Any]) -> None:
     def tensor(data: bytes) -> torch.Tensor:
         return packing.from_bytes(data, "uint8", [len(data)], "cpu")
 
-    random.setstate(states["python"])
+    random.setstate(pickle.loads(states["python"]))
     torch.default_generator.set_state(tensor(states["torch"]))
     if "numpy" in states:
         import numpy
 
-        state = states["numpy"]
+        state = pickle.loads(states["numpy"])
         if state["bit_generator"] == "MT19937":
             key = numpy.frombuffer(state["state"]["key"], dtype=numpy.uint32)
             state = {**state, "state": {**state["state"], "key": key}}

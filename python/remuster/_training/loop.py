@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -53,6 +54,7 @@ class Loop:
         self._updated = self._verified = False
         self._strangers: dict[int, Any] = {}
         self._wrappers: list[DistributedDataParallel] = []
+        self._unwatched: list[DistributedDataParallel] = []
         self._hook = register_optimizer_step_pre_hook(
             _rank.untraced(lambda optimizer, _args, _kwargs: self._before_update(optimizer))
         )
@@ -61,7 +63,9 @@ class Loop:
         self._arrival, link = arrival, self._link
         progress.take_over(self.holdings.step)
         if self._breakable:
-            self._keeper = self._group.adopt(Keeper(self._orders.keeper, self._orders.seal()))
+            orders = self._orders
+            local = orders.variables["GROUP_WORLD_SIZE"] == "1"
+            self._keeper = self._group.adopt(Keeper(orders.keeper, orders.seal(), local))
         if arrival is not None:
             self._skips = list(self._marks.left_early)
             self._marks.kept.clear()
@@ -93,6 +97,7 @@ class Loop:
         self._hook.remove()
         # Their hooks refer to this loop, and a cycle would keep their process group alive.
         self._wrappers.clear()
+        self._unwatched.clear()
         progress.hand_back()
         self._saver.requested = False
 
@@ -109,7 +114,7 @@ class Loop:
         """Mark the restored state, unless this rank does not have all of it yet."""
         self._digest = self._marks.digest()
         if self._breakable and self._is_replicated() and not arrival.waiting:
-            self._marks.take(arrival.record, self._marks.bulk(), undoable=True)
+            self._marks.take(arrival.record, self._marks.bulk())
 
     def is_restored(self, module: object) -> bool:
         """Whether all ranks already have the same weights in `module`."""
@@ -119,6 +124,7 @@ class Loop:
 
     def adopt(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.append(wrapper)
+        self._unwatched.append(wrapper)
         self._group.adopt(_Unhooking(wrapper))
 
     def steps(self, total: int) -> Iterator[int]:
@@ -198,10 +204,15 @@ class Loop:
         if not self._marks.note_update(optimizer):
             self._strangers[id(optimizer)] = optimizer
 
-    def after_forward(self) -> None:
+    def _watch_forward(self) -> None:
+        hook = _rank.untraced(lambda wrapper, _inputs, _output: self._after_forward(wrapper))
+        while self._unwatched:
+            self._unwatched.pop().register_forward_hook(hook)
+
+    def _after_forward(self, wrapper: DistributedDataParallel) -> None:
         """With no undo, a peer may finish this step without this rank, and be unable to go back."""
-        kept = self._marks.kept
-        if self._keeper is not None and self._in_step and kept and kept[-1].copies is None:
+        syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+        if self._keeper is not None and self._in_step and syncs and self._is_replicated():
             record, _ = self._marks.record(self.holdings.step, self._group.size, within=True)
             self._keeper.put(self._group.rank, "within", record)
 
@@ -233,8 +244,10 @@ class Loop:
             self._note_strangers()
         if self._keeper is not None and holdings.layout in (None, layouts.REPLICATED):
             record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
-            mark = self._marks.take(record, bulk, undoable=holdings.layout is not None)
+            mark = self._marks.take(record, bulk)
             self._keeper.put(self._group.rank, mark.slot, record)
+            if self._unwatched and mark.copies is None:
+                self._watch_forward()
         if self._updated and not self._verified:
             self._verify()
         return mark

@@ -7,6 +7,7 @@ is undone. A large one is not, and a rank holds it only until its next update be
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from remuster._training.records import Record
 # Two copies are kept. Beyond this size they cost more than the rare step that they save.
 UNDO_BYTES_MAX = 32 << 20
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 Bulk = dict[str, list[torch.Tensor]]
 
 
@@ -28,9 +31,12 @@ class Mark:
     record: Record
     slot: str
     bulk: Bulk
-    copies: list[torch.Tensor] | None = None
+    copies: Copies | None = None
     frames: dict[str, Any] | None = None
     versions: int = 0
+
+    def digest(self) -> int:
+        return packing.digest(self.tensors() if self.copies is None else self.copies.tensors)
 
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensors in self.bulk.values() for tensor in tensors]
@@ -134,14 +140,17 @@ class Marks:
     def digest(self) -> int:
         return packing.digest(tensor for tensors in self.bulk().values() for tensor in tensors)
 
-    def take(self, record: Record, bulk: Bulk, undoable: bool) -> Mark:
+    def take(self, record: Record, bulk: Bulk) -> Mark:
         self.kept = [mark for mark in self.kept if mark.record.step < record.step]
         slot = "1" if self.kept and self.kept[-1].slot == "0" else "0"
         mark = Mark(record, slot, bulk)
         spare = self.kept.pop(0).copies if len(self.kept) == 2 else None
         tensors = mark.tensors()
-        if undoable and self._wants_undo(tensors):
-            mark.copies = _copy(tensors, spare)
+        if spare is not None and spare.refresh(tensors):
+            mark.copies = spare
+        elif self._wants_undo(tensors):
+            mark.copies = Copies(tensors)
+        if mark.copies is not None:
             mark.frames = {name: part.frame() for name, part in self._parts.items()}
         else:
             mark.versions = versions(tensors)
@@ -150,6 +159,8 @@ class Marks:
         return mark
 
     def _wants_undo(self, tensors: list[torch.Tensor]) -> bool:
+        if any(map(packing.is_sharded, tensors)):
+            return False
         if self._undo is not None:
             return self._undo
         return sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES_MAX
@@ -169,7 +180,7 @@ class Marks:
             del self._parts[name]
         tensors = mark.tensors()
         if mark.copies is not None:
-            _copy(mark.copies, tensors)
+            mark.copies.put_back()
         for name, entry in entries.items():
             frame = self._parts[name].frame() if mark.frames is None else mark.frames[name]
             self._parts[name].undo(entry, mark.bulk[name], frame)
@@ -189,12 +200,37 @@ def versions(tensors: list[torch.Tensor]) -> int:
     return sum(tensor._version for tensor in tensors)
 
 
-def _copy(tensors: list[torch.Tensor], into: list[torch.Tensor] | None) -> list[torch.Tensor]:
-    def kinds(group: list[torch.Tensor]) -> list[object]:
-        return [(tensor.shape, tensor.dtype) for tensor in group]
+class Copies:
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._originals = tensors
+        self.tensors = [tensor.detach().clone() for tensor in tensors]
+        # For tensors this small, torch would take longer to dispatch a copy than to make it.
+        plain = all(type(t) in PLAIN and t.is_cpu and t.layout == torch.strided and t.is_contiguous() for t in tensors)
+        self._targets = [copy.data_ptr() for copy in self.tensors] if plain else None
+        self._kinds = self._kinds_of(tensors)
 
-    if not into or kinds(into) != kinds(tensors):
-        return [tensor.detach().clone() for tensor in tensors]
-    with torch.no_grad():
-        torch._foreach_copy_(into, tensors)
-    return into
+    def _kinds_of(self, tensors: list[torch.Tensor]) -> list[Any]:
+        if self._targets is None:
+            return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+
+    def refresh(self, tensors: list[torch.Tensor]) -> bool:
+        """Take the present values, if these are the same tensors as before."""
+        if self._kinds_of(tensors) != self._kinds:
+            return False
+        self._originals = tensors
+        if self._targets is None:
+            _copy(tensors, self.tensors)
+        else:
+            for target, (source, length) in zip(self._targets, self._kinds):
+                ctypes.memmove(target, source, length)
+        return True
+
+    def put_back(self) -> None:
+        _copy(self.tensors, self._originals)
+
+
+def _copy(tensors: list[torch.Tensor], into: list[torch.Tensor]) -> None:
+    if tensors:
+        with torch.no_grad():
+            torch._foreach_copy_(into, tensors)

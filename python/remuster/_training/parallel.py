@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from remuster import _rank
 from remuster._training import session
 
 
@@ -35,13 +33,6 @@ def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
     steady = options.get("find_unused_parameters") and not options.get("static_graph")
     wrapper = (DistributedDataParallel if steady else _Steady)(model, **options)
     loop.adopt(wrapper)
-    after_forward = loop.after_forward
-
-    def hook(module: nn.Module, _inputs: object, _output: object) -> None:
-        if torch.is_grad_enabled() and module.require_backward_grad_sync:
-            after_forward()
-
-    wrapper.register_forward_hook(_rank.untraced(hook))
     return wrapper
 
 

@@ -56,7 +56,9 @@ def seal_of(key: str, epoch: int) -> bytes:
 class Keeper:
     """Trouble with a keeper never stops training: a recovery reports the record that it lacks."""
 
-    def __init__(self, endpoint: dict[str, Any], seal: bytes) -> None:
+    def __init__(self, endpoint: dict[str, Any], seal: bytes, local: bool = False) -> None:
+        """A `local` keeper dies with this machine's kernel, so it need not be woken at each step."""
+        self._local = local
         self._client: Client | None = None
         with contextlib.suppress(OSError):
             self._client = Client((endpoint["host"], endpoint["port"]), seal)
@@ -65,7 +67,7 @@ class Keeper:
     def put(self, rank: int, slot: str, record: Record, wait: bool = False) -> None:
         if self._client is not None:
             try:
-                self._client.set(f"{rank}/{slot}", record.encode())
+                self._client.set(f"{rank}/{slot}", record.encode(), lazily=self._local)
             except OSError:
                 self.close()
         if wait:

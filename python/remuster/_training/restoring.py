@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from remuster._training import agreement, generators, packing, parts, records
+from remuster._training import agreement, generators, parts, records
 from remuster._training.checkpoint import directory, layouts, reader
 from remuster._training.errors import RecoveryError
 from remuster._training.group import Group
@@ -100,7 +100,7 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
         own = [record for record in found if record.world_size == group.size]
     offer = agreement.Offer(
         {
-            step: packing.digest(mark.copies or mark.tensors())
+            step: mark.digest()
             for step, mark in marks.held().items()
         },
         records.boundaries(own),

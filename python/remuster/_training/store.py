@@ -30,7 +30,9 @@ class Client:
 
     def __init__(self, endpoint: Sequence[Any], key: bytes, prefix: str = "") -> None:
         host, port = endpoint
-        self._socket = socket.create_connection((host or "127.0.0.1", port), CONNECT_TIMEOUT_S)
+        # For a name that is not bytes, Python would first import its IDNA codec.
+        address: Any = (host or "127.0.0.1").encode(), port
+        self._socket = socket.create_connection(address, CONNECT_TIMEOUT_S)
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(struct.pack("=BI", VALIDATE, MAGIC))
@@ -49,10 +51,11 @@ class Client:
         self.sever()
         self._socket.close()
 
-    def set(self, name: str, value: bytes) -> None:
-        """Does not wait for the server."""
+    def set(self, name: str, value: bytes, lazily: bool = False) -> None:
+        """Does not wait for the server. With `lazily`, the kernel may hold the value for 200 ms, or
+        until this process dies."""
         head = bytes([SET]) + self._name(name) + struct.pack("Q", SEAL_BYTES + len(value))
-        self._socket.sendall(b"".join((head, self._sealing(value), value)))
+        self._socket.sendall(b"".join((head, self._sealing(value), value)), socket.MSG_MORE * lazily)
 
     def flush(self) -> None:
         self._ask(struct.pack("=BI", PING, 0), 4)

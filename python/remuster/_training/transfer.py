@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +16,8 @@ from remuster._training.group import Group
 
 # Below this size, a message of its own costs more than a place in the pickle.
 INLINE_BYTES_MAX = 4 << 10
+HUGE_PAGE_BYTES = 2 << 20
+MADV_POPULATE_WRITE = 23
 
 
 class Channel:
@@ -26,6 +30,7 @@ class Channel:
         # One copy is cheaper than a broadcast, but NCCL would first have to connect the pair.
         direct = len(receivers) == 1 and not group.asynchronous
         self._receiver = receivers[0] if direct else None
+        self._under_way: list[Any] = []
         self.involves = bool(receivers) and (not direct or group.rank in (source, *receivers))
 
     def send(self, value: Any) -> None:
@@ -36,36 +41,57 @@ class Channel:
         self._move(packing.from_bytes(head, "uint8", [len(head)], "cpu"))
         for tensor in tensors:
             self._move(tensor.detach())
-        self._group.check()
+        self._finish()
 
     def receive(self, own: Any) -> Any:
         """What was sent. A tensor at the same place in `own` is filled, and not made anew."""
-        (length,) = self._move(torch.zeros(1, dtype=torch.int64, device="cpu")).tolist()
-        self._group.check()
-        head = self._move(torch.empty(length, dtype=torch.uint8, device="cpu"))
-        self._group.check()
+        length = self._move(torch.zeros(1, dtype=torch.int64, device="cpu"))
+        self._finish()
+        head = self._move(torch.empty(int(length), dtype=torch.uint8, device="cpu"))
+        self._finish()
         skeleton, wanted = pickle.loads(packing.to_bytes(head))
         at_hand, tensors = _places(own), []
         for place, (dtype, shape, device) in wanted:
             tensor = at_hand.get(place)
             if tensor is None or packing.describe(tensor)[:2] != (dtype, shape):
-                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+                tensor = _new(shape, getattr(torch, dtype), device)
             tensors.append(self._move(tensor.detach()))
-        self._group.check()
+        self._finish()
         return packing.loads(skeleton, tensors)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only begins to, since waiting for each tensor would leave the line idle between them."""
         staged = tensor.to(self._device).contiguous()
         data = staged.view(-1).view(torch.uint8)
         if self._receiver is None:
-            dist.broadcast(data, self._source)
+            self._under_way.append(dist.broadcast(data, self._source, async_op=True))
         elif self._group.rank == self._source:
-            dist.send(data, self._receiver)
+            self._under_way.append(dist.isend(data, self._receiver))
         else:
-            dist.recv(data, self._source)
-        if staged is not tensor and self._group.rank != self._source:
-            tensor.copy_(staged)
+            self._under_way.append(dist.irecv(data, self._source))
+        # There is never more than one extra copy.
+        if staged is not tensor:
+            self._finish()
+            if self._group.rank != self._source:
+                tensor.copy_(staged)
         return tensor
+
+    def _finish(self) -> None:
+        under_way, self._under_way = self._under_way, []
+        for work in under_way:
+            work.wait()
+        self._group.check()
+
+
+def _new(shape: Sequence[int], dtype: torch.dtype, device: str) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= HUGE_PAGE_BYTES:
+        # Faulting fresh memory in, 4 KiB at a time, takes as long as the copy itself.
+        start = -tensor.data_ptr() % mmap.PAGESIZE
+        area = ctypes.c_void_p(tensor.data_ptr() + start), ctypes.c_size_t(tensor.nbytes - start)
+        for advice in (mmap.MADV_HUGEPAGE, MADV_POPULATE_WRITE):
+            ctypes.CDLL(None).madvise(*area, advice)
+    return tensor
 
 
 def _is_inline(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ they reflect, and `notes` on what is not preloaded; or with `cold` and a reason 
 from __future__ import annotations
 
 import ast
+import contextlib
 import gc
 import json
 import os
@@ -100,6 +101,10 @@ class Library:
             for kind, module, changed in entries:
                 if kind == "import":
                     self._follow(module, changed)
+                elif kind == "api" and "torch" in self.shelf.packages:
+                    # It needs no checks: it takes nothing in, and what it imports came before it.
+                    with self.shelf.lent(), contextlib.suppress(Exception):
+                        __import__(module)
 
     def notes(self) -> list[str]:
         return [

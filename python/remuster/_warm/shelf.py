@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -64,6 +64,18 @@ class Shelf:
     def holds(self, module: str) -> bool:
         package = self.packages.get(module.partition(".")[0])
         return package is not None and module in package.modules
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let imports find what is shelved, for the moment."""
+        modules = {n: m for package in self.packages.values() for n, m in package.modules.items()}
+        absent = modules.keys() - sys.modules.keys()
+        sys.modules.update(modules)
+        try:
+            yield
+        finally:
+            for name in absent:
+                del sys.modules[name]
 
     def put(self, batch: Batch, new_modules: Iterable[str]) -> None:
         """Shelve what `batch` has loaded, and what it took down in order to load."""

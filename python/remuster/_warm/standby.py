@@ -129,18 +129,13 @@ def wait_for_launch(fd: int, shelf: Shelf, journal: Journal, process: Process) -
 
 def _reseed(shelf: Shelf) -> None:
     """Give this process generators of its own. Python's `random` does so by itself."""
-    modules = dict(sys.modules)
-    for package in shelf.packages.values():
-        modules.update(package.modules)
-    # The generators' methods may import their own packages, which must be found for the moment.
-    shelved = modules.keys() - sys.modules.keys()
-    sys.modules.update(modules)
-    if "numpy.random" in modules:
-        numpy = modules["numpy.random"]
-        numpy.mtrand._rand._bit_generator.state = numpy.MT19937().state
-    if "torch" in modules:
-        modules["torch"].default_generator.seed()
-    if "multiprocessing.process" in modules:
-        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
-    for name in shelved:
-        del sys.modules[name]
+    modules = sys.modules
+    # The generators' methods may import their own packages.
+    with shelf.lent():
+        if "numpy.random" in modules:
+            numpy = modules["numpy.random"]
+            numpy.mtrand._rand._bit_generator.state = numpy.MT19937().state
+        if "torch" in modules:
+            modules["torch"].default_generator.seed()
+        if "multiprocessing.process" in modules:
+            modules["multiprocessing.process"].current_process().authkey = os.urandom(32)

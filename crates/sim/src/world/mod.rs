@@ -55,7 +55,7 @@ struct Node {
 enum Packet {
     Status { status: Box<NodeStatus>, sent_at: Time },
     Dead(NodeId, u64),
-    Order(Order),
+    Order(Box<Order>),
 }
 
 struct World {
@@ -329,7 +329,7 @@ impl World {
             Packet::Order(order) if current && node.agent.exited.is_none() => {
                 let stop_takes = Duration::from_millis(self.rng.u64(0..1500));
                 let expired = self.fenced && self.now + 2 * TICK >= node.renewed_at + LEASE;
-                node.agent.obey(self.now, order, stop_takes);
+                node.agent.obey(self.now, *order, stop_takes);
                 node.agent.exited = node
                     .agent
                     .exited
@@ -367,7 +367,7 @@ impl World {
             let node = &mut self.nodes[index];
             match node.link.filter(|_| node.attached) {
                 Some(_) if crashes => node.agent.obey(self.now, order, TICK),
-                Some(link) => self.send(index, link, Packet::Order(order)),
+                Some(link) => self.send(index, link, Packet::Order(Box::new(order))),
                 None => {}
             }
         }
