@@ -68,9 +68,7 @@ def train(rank: int, lighthouse: str, deaths: memoryview, pause: float) -> None:
 def main() -> None:
     address, deaths = f"127.0.0.1:{harness.free_port()}", memoryview(mmap.mmap(-1, 8)).cast("Q")
     replicas = ["--min_replicas", str(harness.RANKS - 1)]
-    lighthouse = subprocess.Popen(
-        ["torchft_lighthouse", "--bind", address, *replicas, *TUNING]
-    )
+    lighthouse = subprocess.Popen(["torchft_lighthouse", "--bind", address, *replicas, *TUNING])
     ranks: dict[int, int] = {}
 
     def start(rank: int) -> None:

@@ -82,7 +82,8 @@ seed = 1000 * int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) * OPTIONS.get
 for seeder in (torch.manual_seed, random.seed, numpy.random.seed):
     seeder(seed + int(os.environ.get("RANK", 0)))
 sampler = remuster.Sampler(Noisy(), **OPTIONS.get("sampler", {"batch_size": 4}))
-scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+# It starts near overflow, so that it skips updates now and then.
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**124, growth_interval=3)
 totals = {"loss": 0.0}
 state = remuster.State(
     sampler=sampler, scaler=scaler, totals=totals, spy=Spy(), **OPTIONS.get("state", {})

@@ -48,7 +48,7 @@ class Group:
         self.rank = int(os.environ.get("RANK", "0"))
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.asynchronous = is_asynchronous(backend)
-        self.severed = False
+        self.severed = self._closed = False
         # Things with a `sever` and a `close`, or with only the second, that last for the epoch.
         self.belongings: list[Any] = []
         self._orders = orders
@@ -171,14 +171,18 @@ class Group:
             yield
         finally:
             with self._lock:
-                self._sockets |= _open_sockets().keys() - before
-                self._sockets_before = None
-                if self.severed:
-                    self.sever()
+                # A thread that was abandoned comes here late, and would take the next group's.
+                if not self._closed:
+                    self._sockets |= _open_sockets().keys() - before
+                    self._sockets_before = None
+                    if self.severed:
+                        self.sever()
 
     def sever(self) -> None:
         """Make the group's collectives fail, now and from now on. Any thread may call this."""
         with self._lock:
+            if self._closed:
+                return
             self.severed = True
             self._building.set()
             before = self._sockets_before
@@ -205,7 +209,7 @@ class Group:
     def close(self) -> None:
         self.sever()
         with self._lock:
-            belongings, self.belongings, self._sockets_before = self.belongings, [], None
+            belongings, self.belongings, self._closed = self.belongings, [], True
         while belongings:
             belongings.pop().close()
         if dist.is_initialized():

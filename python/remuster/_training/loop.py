@@ -244,8 +244,8 @@ class Loop:
             self._note_strangers()
         if self._keeper is not None and holdings.layout in (None, layouts.REPLICATED):
             record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
+            self._keeper.put(self._group.rank, self._marks.slot_for(record.step), record)
             mark = self._marks.take(record, bulk)
-            self._keeper.put(self._group.rank, mark.slot, record)
             if self._unwatched and mark.copies is None:
                 self._watch_forward()
         if self._updated and not self._verified:

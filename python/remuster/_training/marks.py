@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from remuster._training import generators, packing, parts
 from remuster._training.records import Record
@@ -53,6 +54,7 @@ class Marks:
         self._stepped: set[int] = set()
         self._optimized = False
         self._gradients: dict[str, object] = {}
+        self._scales: list[tuple[GradScaler, float]] = []
         # The last step left no gradients for a later one to use.
         self.is_settled = True
         # These two travel in each record: why a recovery would not be exact, and the `total` of
@@ -87,6 +89,8 @@ class Marks:
     def leave_boundary(self) -> None:
         """With no optimizer to watch, nothing shows when the script updates its weights."""
         self.intact &= self.has_optimizer()
+        scalers = [p.target for p in self._parts.values() if isinstance(p.target, GradScaler)]
+        self._scales = [(scaler, scaler.get_scale()) for scaler in scalers]
 
     def settle(self) -> bool:
         """Call this at the end of each step."""
@@ -97,7 +101,9 @@ class Marks:
         stepped, self._stepped = self._stepped, set()
         optimizers = self._optimizers()
         if not stepped:
-            return not (self._optimized or optimizers)
+            # A scaler that skips an update lowers its scale.
+            skipped = any(scaler.get_scale() < before for scaler, before in self._scales)
+            return skipped or not (self._optimized or optimizers)
         if len(optimizers) < 2:
             return True
         waiting = False
@@ -140,10 +146,14 @@ class Marks:
     def digest(self) -> int:
         return packing.digest(tensor for tensors in self.bulk().values() for tensor in tensors)
 
+    def slot_for(self, step: int) -> str:
+        """The keeper's slot that does not hold the boundary before this one."""
+        earlier = [mark.slot for mark in self.kept if mark.record.step < step]
+        return "1" if earlier[-1:] == ["0"] else "0"
+
     def take(self, record: Record, bulk: Bulk) -> Mark:
         self.kept = [mark for mark in self.kept if mark.record.step < record.step]
-        slot = "1" if self.kept and self.kept[-1].slot == "0" else "0"
-        mark = Mark(record, slot, bulk)
+        mark = Mark(record, self.slot_for(record.step), bulk)
         spare = self.kept.pop(0).copies if len(self.kept) == 2 else None
         tensors = mark.tensors()
         if spare is not None and spare.refresh(tensors):
@@ -205,7 +215,10 @@ class Copies:
         self._originals = tensors
         self.tensors = [tensor.detach().clone() for tensor in tensors]
         # For tensors this small, torch would take longer to dispatch a copy than to make it.
-        plain = all(type(t) in PLAIN and t.is_cpu and t.layout == torch.strided and t.is_contiguous() for t in tensors)
+        plain = all(
+            type(t) in PLAIN and t.is_cpu and t.layout == torch.strided and t.is_contiguous()
+            for t in tensors
+        )
         self._targets = [copy.data_ptr() for copy in self.tensors] if plain else None
         self._kinds = self._kinds_of(tensors)
 

@@ -99,10 +99,7 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
         found = records.collect(orders.sources, orders.key, only=group.rank).get(group.rank, [])
         own = [record for record in found if record.world_size == group.size]
     offer = agreement.Offer(
-        {
-            step: mark.digest()
-            for step, mark in marks.held().items()
-        },
+        {step: mark.digest() for step, mark in marks.held().items()},
         records.boundaries(own),
         own[-1].world_size if survivor else None,
         holdings.step if survivor else None,

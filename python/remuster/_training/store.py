@@ -55,7 +55,9 @@ class Client:
         """Does not wait for the server. With `lazily`, the kernel may hold the value for 200 ms, or
         until this process dies."""
         head = bytes([SET]) + self._name(name) + struct.pack("Q", SEAL_BYTES + len(value))
-        self._socket.sendall(b"".join((head, self._sealing(value), value)), socket.MSG_MORE * lazily)
+        self._socket.sendall(
+            b"".join((head, self._sealing(value), value)), socket.MSG_MORE * lazily
+        )
 
     def flush(self) -> None:
         self._ask(struct.pack("=BI", PING, 0), 4)
