@@ -91,6 +91,12 @@ def pick(record, *keys):
     return tuple(record[key] for key in keys)
 
 
+def has_learned(job):
+    """Whether an example has reached its last step, with a loss far below the 4.85 of a guess."""
+    *_, step, _, loss = job.stdout.split()
+    return step == "299:" and float(loss) < 2.7
+
+
 class Site:
     def __init__(self, path):
         self.path = path / "work"

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from rig import DDP
+from rig import DDP, pick
 
 SET_UP = """\
 import torch, torch.distributed as dist, remuster
@@ -30,6 +30,13 @@ def test_misuse_is_refused_with_the_remedy(site):
         state = remuster.State(model=model)
         attempt(lambda: remuster.State(best=0.5))
         attempt(lambda: remuster.State(checkpoint_every=0))
+        attempt(lambda: remuster.State(ckpt_dir="ckpt"))
+        attempt(lambda: remuster.State(checkpoint_dir="s3://bucket/key"))
+        attempt(lambda: remuster.State(undo="no"))
+        attempt(lambda: trained(model=model, hooks={"key": lambda: 0}))
+        attempt(lambda: remuster.recoverable(state)(lambda: state.steps(-1))())
+        other = lambda: (remuster.ddp(torch.nn.Linear(1, 1)), list(state.steps(1)))
+        attempt(remuster.recoverable(state)(other))
         attempt(lambda: remuster.recoverable(attempt))
         attempt(lambda: state.steps(3))
         attempt(lambda: state.save())
@@ -44,6 +51,12 @@ def test_misuse_is_refused_with_the_remedy(site):
     remedies = [
         "put plain values in a dict",
         "checkpoint_every must be a whole number",
+        "did you mean `checkpoint_dir`?",
+        "checkpoint_dir must be a path",
+        "True or False",
+        "`hooks` holds what cannot be saved",
+        "a number of 0 or more",
+        "register the model",
         "write @remuster.recoverable(state)",
         "within a function that is decorated",
         "give it a checkpoint_dir",
@@ -97,6 +110,131 @@ def test_a_recovery_that_would_be_wrong_is_loud(site, objects, before_loop, comp
     """
     job = site.run("--nproc-per-node", 2, "--max-restarts", 1, site.script(SET_UP, script), code=1)
     assert complaint in job.stderr
+
+
+def test_a_dead_rank_that_had_come_to_differ_is_not_given_its_peers_state(site):
+    script = """
+        ema = torch.nn.Linear(2, 1)
+        state = remuster.State(model=model, optimizer=optimizer, ema=ema, checkpoint_dir="ckpt")
+        @remuster.recoverable(state, backend="gloo")
+        def train():
+            ddp = remuster.ddp(model)
+            for number in state.steps(20):
+                (RANK, ATTEMPT, number) == (0, 0, 15) and die()
+                step(ddp)
+                if RANK == 0 and number >= 5:
+                    ema.weight.data.lerp_(model.weight.data, 0.1)
+        train()
+    """
+    job = site.run("--nproc-per-node", 2, site.script(SET_UP, script), code=1)
+    assert "differ at step 15" in job.stderr
+    assert all(incident["strategy"] != "dump" for incident in site.report()["incidents"])
+    assert not list(site.path.glob("ckpt/step-*"))
+
+
+# Each rank runs this twice: with faults, and then under other names with none, in a later call.
+UNUSUAL = """
+    def build():
+        torch.manual_seed(1)
+        net = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3), torch.nn.Conv2d(4, 64, 3))
+        net = net.to(memory_format=torch.channels_last)
+        gain, shift = torch.nn.Parameter(torch.ones(())), torch.nn.Parameter(torch.zeros(()))
+        fused = torch.optim.AdamW([*net[1].parameters(), gain, shift], lr=0.01, fused=True)
+        history = []
+        objects = {"net": net, "fused": fused, "gain": gain, "rest": {"shift": shift, "history": history}}
+        state = remuster.State(**objects)
+        @remuster.recoverable(state, backend="gloo")
+        def train(faults):
+            ddp = remuster.ddp(net)
+            for epoch in state.epochs(9):
+                for number in state.steps(10**9):
+                    if number == 4 * (epoch + 1):
+                        break
+                    if number == 5:
+                        fused.add_param_group({"params": net[0].parameters()})
+                    (RANK, int(os.environ["TORCHELASTIC_RESTART_COUNT"]), number) in faults and die()
+                    inputs = torch.randn(2, 4, 5, 5, generator=torch.Generator().manual_seed(number + RANK))
+                    net.zero_grad(); fused.zero_grad()
+                    (ddp(inputs) * gain + shift - 1).square().mean().backward()
+                    dist.all_reduce(gain.grad); dist.all_reduce(shift.grad)
+                    fused.step()
+                history.append(net[1].weight.sum().item())
+                if len(history) == 4:
+                    break
+            return state.step, history, [w.tolist() for w in (*net.parameters(), gain, shift)]
+        return train
+    faults = [(1, 0, 5), (0, 1, 9), (1, 2, 14)]
+    recovered, plain = build()(faults), build()([])
+    print(recovered[0], recovered == plain)
+"""
+
+
+def test_epochs_strides_loose_tensors_and_added_groups_are_all_exact(site):
+    job = site.run("--nproc-per-node", 2, site.script(SET_UP, UNUSUAL))
+    assert job.stdout.splitlines() == ["16 True"] * 2
+    incidents = [pick(i, "strategy", "steps_lost", "inexact") for i in site.report()["incidents"]]
+    assert incidents == [("recover-in-place", 0, [])] * 3
+
+
+def test_a_script_that_stops_between_loops_on_its_way_back_is_no_success(site):
+    script = """
+        state = remuster.State(model=model, optimizer=optimizer)
+        @remuster.recoverable(state, backend="gloo")
+        def train():
+            ddp, last = remuster.ddp(model), None
+            for epoch in range(9):
+                for number in state.steps(2 * (epoch + 1)):
+                    (RANK, ATTEMPT, number) == (1, 0, 7) and die()
+                    step(ddp)
+                if last == (last := model.bias.item()):
+                    break
+        train()
+    """
+    job = site.run("--nproc-per-node", 2, "--max-restarts", 1, site.script(SET_UP, script), code=1)
+    assert "count those with state.epochs" in job.stderr
+
+
+def test_what_is_done_between_two_calls_is_not_done_twice(site):
+    script = """
+        state = remuster.State(model=model, optimizer=optimizer, checkpoint_dir="ckpt")
+        @remuster.recoverable(state, backend="gloo")
+        def train(total):
+            for number in state.steps(total):
+                step(model)
+        train(2)
+        optimizer.param_groups[0]["lr"] /= 2
+        train(4)
+        ATTEMPT or die()
+        train(6)
+        print(optimizer.param_groups[0]["lr"], int(optimizer.state[model.weight]["step"]))
+    """
+    assert site.run(site.script(SET_UP, script)).stdout == "0.05 6\n"
+
+
+def test_what_a_recovery_could_not_repeat_is_warned_of_and_never_trusted(site):
+    script = """
+        ema, own, loose = torch.nn.Linear(2, 1), remuster.Sampler(9, 1), remuster.Sampler(9, 1)
+        state = remuster.State(model=model, optimizer=optimizer, ema=ema, own=own, undo=False)
+        @remuster.recoverable(state, backend="gloo")
+        def train():
+            ddp, restarts = remuster.ddp(model), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+            own.take()
+            for number in state.steps(9):
+                loose.take()
+                (RANK, restarts, number) == (1, 0, 3) and die()
+                if number >= 5:
+                    ema.weight.data.add_(1)
+                    dist.barrier()
+                (RANK, restarts, number) == (1, 1, 6) and die()
+                step(ddp)
+                dist.barrier()
+        train()
+    """
+    job = site.run("--nproc-per-node", 2, site.script(SET_UP, script))
+    early, late = site.report()["incidents"]
+    assert [note.split(" is ")[0] for note in early["inexact"]] == ["a batch", "a remuster.Sampler"]
+    assert "a collective comes after the optimizer's step" in job.stderr
+    assert (early["strategy"], late["strategy"]) == ("recover-in-place", "exit")
 
 
 def test_loops_that_are_left_early_and_later_calls_and_spawned_workers(site):

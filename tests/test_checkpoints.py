@@ -88,8 +88,11 @@ def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(train
     )
     assert trainer.is_exact(1)
 
-    for path in (trainer.site / "ckpt").glob("step-*/records.pt"):
-        path.unlink()
+    newest, *older = sorted((trainer.site / "ckpt").glob("step-*"), reverse=True)
+    manifest = newest / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"step": 30', '"step": 31'))
+    for path in older:
+        (path / "records.pt").unlink()
     assert "none of the 3 checkpoints" in run().stderr
 
 

@@ -86,21 +86,21 @@ def test_a_second_bad_node_after_lasting_work_is_not_the_jobs_fault(site):
             if os.path.exists("bad-" + os.environ["REMUSTER_NODE"]):
                 {ECC}
     """
+    # Lasting work shows in the ledger, by ending the probation of the spare that has done it.
+    spares = ["n2", "n3", "n4", "n5"]
+    for spare in spares:
+        site.call("nodes", "quarantine", spare)
+        site.call("nodes", "release", spare)
     job = site.start(
         "--local-nodes", 2, "--spares", 4, "--refill-after", "1ms", site.script(script)
     )
     job.ready(2)
-    # Lasting work shows in the ledger, by ending this node's probation.
     (site / "bad-n0").touch()
-    job.ready(2, attempt=1)
-    site.call("nodes", "quarantine", "n1")
-    site.call("nodes", "release", "n1")
-    site.inject("kill", "--rank", 0)
-    job.until(lambda: site.health()["n1"] == "healthy")
+    job.until(lambda: "healthy" in pick(site.health(), *spares))
     (site / "bad-n1").touch()
-    job.ready(2, attempt=3)
+    job.ready(2, attempt=2)
     job.finish()
-    assert [incident["charged"] for incident in site.report()["incidents"]] == [False, True, False]
+    assert [incident["charged"] for incident in site.report()["incidents"]] == [False, False]
     assert pick(site.health(), "n0", "n1") == ("held", "held")
 
 

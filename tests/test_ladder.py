@@ -99,8 +99,9 @@ def test_other_shapes_of_loop_are_exact_from_a_peer_and_from_a_checkpoint(traine
 
 def test_without_undo_a_rank_that_dies_after_its_update_is_said_to_be_in_doubt(trainer):
     faults = [[1, 0, 4, "forward", DIE], [2, 1, 8, "update", f"time.sleep(1); {DIE}"]]
+    faults.append([0, 2, 12, "update", f"time.sleep(1); {TRANSIENT}"])
     trainer.start(*THREE, faults=faults, state={"undo": False}).wait()
-    first, second = trainer.incidents("inexact")
+    first, second, _ = trainer.incidents("inexact")
     assert (first, "rank 2 are as after its forward pass in step 8" in second[0]) == ([], True)
     assert "not exact" in trainer.job.stderr
     # The weights are exact all the same; only the rank's own sum of losses is a peer's.

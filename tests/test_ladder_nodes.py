@@ -121,7 +121,7 @@ def test_a_job_shrinks_and_grows_back_and_sees_each_sample_once(trainer):
     trainer.reach(shrunk + 1, size=3)
     host.finish()
 
-    ((strategy, lost, (note,)),) = trainer.incidents("strategy", "steps_lost", "inexact")
+    strategy, lost, (note,) = trainer.incidents("strategy", "steps_lost", "inexact")[0]
     assert (strategy, lost, "from 3 to 2 ranks" in note) == ("elastic-training", 0, True)
     assert (len(trainer.pids(0)), trainer.site.report()["attempts"], state(middle["pid"])) == (
         1,

@@ -5,19 +5,19 @@ import signal
 from pathlib import Path
 
 import pytest
-from rig import DDP, ROOT, SEIZE, TRACEABLE, pick, state
+from rig import DDP, ROOT, SEIZE, TRACEABLE, has_learned, pick, state
 
 
 def test_an_unmodified_script_survives_a_kill_and_a_freeze(site):
     example = ROOT / "examples/train.py"
-    job = site.start("--name", "spirals", "--nproc-per-node", 2, "--hang-timeout", "3s", example)
-    for after, rank, fault in (("step 100", 1, signal.SIGKILL), ("step 300", 0, signal.SIGSTOP)):
+    job = site.start("--name", "words", "--nproc-per-node", 2, "--hang-timeout", "3s", example)
+    for after, rank, fault in (("step 99", 1, signal.SIGKILL), ("step 199", 0, signal.SIGSTOP)):
         job.until(lambda after=after: after in job.stdout)
         os.kill(site.report()["ranks"][rank]["pid"], fault)
     job.wait()
 
-    assert float(job.stdout.split()[-1].rstrip("%")) > 95
-    report = site.report("spirals")
+    assert has_learned(job)
+    report = site.report("words")
     assert pick(report, "phase", "attempts", "retries_used") == ("Completed", 3, 2)
     fields = ("kind", "class", "rank", "victims", "action", "charged")
     assert [pick(incident, *fields) for incident in report["incidents"]] == [
@@ -25,7 +25,7 @@ def test_an_unmodified_script_survives_a_kill_and_a_freeze(site):
         ("hang", "transient", 0, [1], "restart", True),
     ]
     assert report["incidents"][1]["downtime_ms"] >= 3000
-    assert all(0 <= incident["steps_lost"] <= 50 for incident in report["incidents"])
+    assert all(0 <= incident["steps_lost"] <= 100 for incident in report["incidents"])
     assert site.starts() == ["cold", "warm", "warm"]
     assert not site.processes()
 

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from rig import DDP, PLACED, ROOT, parent, pick, state, until
+from rig import DDP, PLACED, ROOT, has_learned, parent, pick, state, until
 
 THREE_AND_A_SPARE = ("--local-nodes", 3, "--spares", 1)
 
@@ -13,12 +13,12 @@ def test_training_moves_to_a_warm_spare_and_the_job_pays_nothing(site):
     job = site.start(
         "--local-nodes", 2, "--spares", 1, "--max-restarts", 0, ROOT / "examples/train.py"
     )
-    job.until(lambda: "step 100" in job.stdout)
+    job.until(lambda: "step 99" in job.stdout)
     assert site.report()["spares"] == ["n2"]
     site.inject("node-loss", "--node", "n0")
     job.wait()
 
-    assert float(job.stdout.split()[-1].rstrip("%")) > 95
+    assert has_learned(job)
     assert pick(site.incident(), "kind", "class", "node", "charged") == (
         "node",
         "node",

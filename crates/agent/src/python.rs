@@ -34,6 +34,8 @@ const FILES: &[(&str, &str)] = &[
     source!("remuster/_training/packing.py"),
     source!("remuster/_training/parallel.py"),
     source!("remuster/_training/parts.py"),
+    source!("remuster/_training/pitfalls.py"),
+    source!("remuster/_training/position.py"),
     source!("remuster/_training/progress.py"),
     source!("remuster/_training/records.py"),
     source!("remuster/_training/restoring.py"),

@@ -5,7 +5,8 @@
               |- group       the process group, and how to break it
               |- restoring   the state of one boundary, from a peer or a checkpoint
               |- loop        what happens at each step boundary
-              |   `- marks   what this rank needs in order to go back to one
+              |   |- marks   what this rank needs in order to go back to one
+              |   `- pitfalls  what the script does that a recovery could not repeat
               `- saving      when checkpoints are written
 
 A rank's state has two parts. The *bulk* (weights, optimizer state, large tensors) is the same on

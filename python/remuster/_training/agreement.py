@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from remuster._training.errors import RecoveryError
+from remuster._training.errors import Diverged, RecoveryError
 
 
 class Offer(NamedTuple):
@@ -16,6 +16,8 @@ class Offer(NamedTuple):
     # If it is a survivor, the size of its last group and the steps that it has finished.
     world_size: int | None
     finished: int | None
+    # The trail in each of those records.
+    trails: dict[int, int]
 
 
 class Plan(NamedTuple):
@@ -50,14 +52,8 @@ def plan(offers: Sequence[Offer]) -> Plan:
     step, steps_lost = choose_step(held, [offer.records for offer in offers], finished)
     holders = [rank for rank, offer in enumerate(offers) if step in offer.holds]
     digests = {offers[rank].holds[step] for rank in holders}
-    if len(digests) > 1:
-        raise RecoveryError(diverged(step))
+    trails = {offer.trails[step] for offer in offers if step in offer.trails}
+    if len(digests) > 1 or len(trails) > 1:
+        raise Diverged.at(step)
     receivers = [rank for rank, offer in enumerate(offers) if step not in offer.holds]
     return Plan(step, digests.pop(), holders[0], receivers, world_size, steps_lost)
-
-
-def diverged(step: int) -> str:
-    return (
-        f"the ranks' weights or optimizer states differ at step {step}, though they were the same "
-        "at first; if that is meant, pass replicated=False to remuster.State"
-    )

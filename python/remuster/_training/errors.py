@@ -9,6 +9,17 @@ class RecoveryError(RuntimeError):
     __module__ = "remuster"
 
 
+class Diverged(RecoveryError):
+    """No one rank can speak for the others, so only a checkpoint will do."""
+
+    @classmethod
+    def at(cls, step: int) -> "Diverged":
+        return cls(
+            f"the ranks' weights or optimizer states differ at step {step}, though they were the "
+            "same at first; if that is meant, pass replicated=False to remuster.State"
+        )
+
+
 class TransientError(RuntimeError):
     """Raise this in a step to have all ranks redo it."""
 

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from remuster._training import parts
 from remuster._training.marks import Marks
+
+if TYPE_CHECKING:
+    from remuster._training.restoring import Arrival
 
 
 class Holdings:
@@ -16,3 +21,18 @@ class Holdings:
         self.begun = False
         # One of `layouts`, once that is known.
         self.layout: str | None = None
+        # Until the script has come back to where the state was left, which may be in a later call.
+        self.arrival: Arrival | None = None
+        # The calls that have returned, and the `epochs` loops that they began.
+        self.calls = self.epoch_loops = 0
+        self.warned_of_late_collective = False
+
+    def register(self, new: dict[str, parts.Part]) -> bool:
+        """Returns whether this has restored any of them."""
+        known = self.parts
+        new = {n: p for n, p in new.items() if n not in known or known[n].target is not p.target}
+        if self.arrival is None or not new:
+            known.update(new)
+            return False
+        self.arrival.load(new, self)
+        return True

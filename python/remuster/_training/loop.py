@@ -12,13 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from remuster import _rank
-from remuster._training import agreement, parts, progress
+from remuster._training import parts, progress
 from remuster._training.checkpoint import layouts
-from remuster._training.errors import RecoveryError, warn
+from remuster._training.errors import Diverged, RecoveryError, warn
 from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.marks import Mark
+from remuster._training.pitfalls import Pitfalls
+from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
 from remuster._training.restoring import Arrival
 from remuster._training.saving import Saver
@@ -44,15 +46,13 @@ class Loop:
         self._link = link
         self._breakable = breakable
         self._keeper: Keeper | None = None
-        # Until the training function has come back to where the state was left.
-        self._arrival: Arrival | None = None
-        self._digest = 0
-        self._skips: list[int] = []
+        self.pitfalls = Pitfalls(holdings, group.rank, group.size)
+        self.epoch_loops = holdings.epoch_loops
+        self._in_epochs = False
         # The `total` of a loop whose step has not been finished.
         self._open: int | None = None
         self._in_step = False
         self._updated = self._verified = False
-        self._strangers: dict[int, Any] = {}
         self._wrappers: list[DistributedDataParallel] = []
         self._unwatched: list[DistributedDataParallel] = []
         self._hook = register_optimizer_step_pre_hook(
@@ -60,19 +60,19 @@ class Loop:
         )
 
     def begin(self, arrival: Arrival | None) -> None:
-        self._arrival, link = arrival, self._link
+        link = self._link
         progress.take_over(self.holdings.step)
         if self._breakable:
             orders = self._orders
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
             self._keeper = self._group.adopt(Keeper(orders.keeper, orders.seal(), local))
         if arrival is not None:
-            self._skips = list(self._marks.left_early)
             self._marks.kept.clear()
             self._hold(arrival)
             if self._keeper is not None:
                 self._keeper.put(self._group.rank, "0", arrival.record, wait=True)
-            arrival.rewind(self.holdings)
+        if self.holdings.arrival is not None:
+            self.holdings.arrival.rewind(self.holdings)
         if link is not None:
             lost, inexact = (arrival.steps_lost, arrival.inexact) if arrival else (None, [])
             self._offer()
@@ -92,6 +92,25 @@ class Loop:
         progress.show_work()
         if self._saver.requested and self._group.rank == 0 and self._open is not None:
             warn("state.save() wrote nothing, because the loop was left before the end of the step")
+        self._close_loop()
+        self._check_arrived()
+
+    def _check_arrived(self) -> None:
+        """What runs between loops runs again on the way back, and may have decided to stop."""
+        arrival = self.holdings.arrival
+        if arrival is None or not arrival.passed_a_loop:
+            return
+        if arrival.record.open()["position"]["calls"] <= self.holdings.calls:
+            text = (
+                f"the training function returned without reaching the loop of step "
+                f"{arrival.record.step}, at which the state from {arrival.origin} was left; if it "
+                "stops early between loops, count those with state.epochs"
+            )
+            # A new job may well have been given fewer steps.
+            if self._orders.epoch > 1:
+                raise RecoveryError(text)
+            if self._group.rank == 0:
+                warn(text)
 
     def close(self) -> None:
         self._hook.remove()
@@ -102,17 +121,11 @@ class Loop:
         self._saver.requested = False
 
     def register(self, new: dict[str, parts.Part]) -> None:
-        known = self.holdings.parts
-        new = {n: p for n, p in new.items() if n not in known or known[n].target is not p.target}
-        if self._arrival is None:
-            known.update(new)
-        elif new:
-            self._arrival.load(new, self.holdings)
-            self._hold(self._arrival)
+        if self.holdings.register(new) and self.holdings.arrival is not None:
+            self._hold(self.holdings.arrival)
 
     def _hold(self, arrival: Arrival) -> None:
         """Mark the restored state, unless this rank does not have all of it yet."""
-        self._digest = self._marks.digest()
         if self._breakable and self._is_replicated() and not arrival.waiting:
             self._marks.take(arrival.record, self._marks.bulk())
 
@@ -120,30 +133,57 @@ class Loop:
         """Whether all ranks already have the same weights in `module`."""
         module = getattr(module, "_orig_mod", module)
         registered = any(part.target is module for part in self.holdings.parts.values())
-        return registered and (self._arrival is not None or self._verified)
+        return registered and (self.holdings.arrival is not None or self._verified)
 
     def adopt(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.append(wrapper)
         self._unwatched.append(wrapper)
         self._group.adopt(_Unhooking(wrapper))
 
-    def steps(self, total: int) -> Iterator[int]:
-        holdings, marks = self.holdings, self._marks
+    def epochs(self, total: int) -> Iterator[int]:
+        if self._in_epochs or self._in_step:
+            raise RuntimeError("state.epochs() cannot be used within another loop of the state")
+        self._close_loop()
+        number, position, arrival = self.epoch_loops, self._marks.position, self.holdings.arrival
+        self.epoch_loops += 1
+        if number == len(position.epochs):
+            position.epochs.append(0)
+        earlier = len(position.left_early) - (len(arrival.skips) if arrival else 0)
+        self._in_epochs = True
+        try:
+            while position.epochs[number] < total:
+                yield position.epochs[number]
+                position.epochs[number] += 1
+                self._forget_loops(position, earlier)
+        except GeneratorExit:
+            position.epochs[number] = sys.maxsize
+            self._forget_loops(position, earlier)
+            raise
+        finally:
+            self._in_epochs = False
+
+    def _forget_loops(self, position: Position, kept: int) -> None:
+        """The script will not come past the loops of a finished epoch again."""
+        self._open = None
+        del position.left_early[kept:]
+
+    def _close_loop(self) -> None:
         if self._open is not None:
-            marks.left_early.append(self._open)
+            self._marks.position.left_early.append(self._open)
             self._open = None
-        arrival = self._arrival
-        if arrival is not None and total in self._skips:
-            self._skips.remove(total)
-            return
+
+    def steps(self, total: int) -> Iterator[int]:
+        holdings, marks, arrival = self.holdings, self._marks, self.holdings.arrival
+        self.pitfalls.loop_began = True
+        self._close_loop()
+        if arrival is not None and (total in arrival.skips or total <= holdings.step):
+            return self._pass_over(arrival, total)
         if total <= holdings.step:
-            if arrival is not None and total == holdings.step and arrival.record.open()["ending"]:
-                self._resume(arrival)
             return
         self._survey()
         if arrival is not None:
             self._resume(arrival)
-        settled = marks.is_settled
+        marks.position.calls, settled = holdings.calls, marks.is_settled
         try:
             while holdings.step < total:
                 if settled:
@@ -157,13 +197,25 @@ class Loop:
                 holdings.step += 1
                 progress.count_step()
                 settled = marks.settle()
+                self.pitfalls.end_step()
+                if self._breakable and self._is_replicated():
+                    marks.extend_trail(holdings.step)
                 self._updated |= not marks.has_optimizer()
         finally:
             self._in_step = False
         self._end_loop(settled)
 
+    def _pass_over(self, arrival: Arrival, total: int) -> None:
+        """A loop that had ended before the state was left."""
+        if total in arrival.skips:
+            arrival.skips.remove(total)
+        elif total == self.holdings.step and arrival.record.open()["ending"]:
+            return self._resume(arrival)
+        arrival.passed_a_loop = True
+        arrival.rewind(self.holdings)
+
     def _resume(self, arrival: Arrival) -> None:
-        self._arrival, step = None, self.holdings.step
+        self.holdings.arrival, step = None, self.holdings.step
         unclaimed = [name for name in arrival.names() if name not in self.holdings.parts]
         if unclaimed:
             text = f"the state from {arrival.origin} has `{unclaimed[0]}`, which is not registered"
@@ -171,7 +223,7 @@ class Loop:
                 raise RecoveryError(f"{text}; register every object before the loop begins")
             if self._group.rank == 0:
                 warn(text)
-        if self._marks.digest() != self._digest:
+        if self._marks.digest() != arrival.digest:
             raise RecoveryError(
                 f"the training function changed weights that had been restored to step {step}, "
                 "before its loop; do that outside the function, or only if state.step == 0"
@@ -181,18 +233,12 @@ class Loop:
     def _survey(self) -> None:
         for part in self.holdings.parts.values():
             part.survey()
-        frame: Any = sys._getframe(2)
-        while frame is not None:
-            for value in list(frame.f_locals.values()):
-                plain = issubclass(type(value), DistributedDataParallel)
-                if plain and value not in self._wrappers:
-                    self.adopt(value)
-                    if self._group.size > 2 and not value.find_unused_parameters:
-                        self._marks.caution(
-                            "a new DistributedDataParallel sums gradients in another order at "
-                            "first; wrap the model with remuster.ddp"
-                        )
-            frame = frame.f_back
+        for wrapper in self.pitfalls.plain_wrappers(depth=2):
+            if wrapper not in self._wrappers:
+                self.adopt(wrapper)
+                self.pitfalls.note_plain(wrapper)
+        for wrapper in self._wrappers:
+            self.pitfalls.check_registered(wrapper)
 
     def _before_update(self, optimizer: Any) -> None:
         if not self._in_step:
@@ -201,8 +247,7 @@ class Loop:
             self._group.check()
         progress.beat()
         self._updated = True
-        if not self._marks.note_update(optimizer):
-            self._strangers[id(optimizer)] = optimizer
+        self.pitfalls.note_update(optimizer, self._marks.note_update(optimizer))
 
     def _watch_forward(self) -> None:
         hook = _rank.untraced(lambda wrapper, _inputs, _output: self._after_forward(wrapper))
@@ -214,6 +259,7 @@ class Loop:
         syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
         if self._keeper is not None and self._in_step and syncs and self._is_replicated():
             record, _ = self._marks.record(self.holdings.step, self._group.size, within=True)
+            self._marks.within = record
             self._keeper.put(self._group.rank, "within", record)
 
     def _pass_boundary(self) -> None:
@@ -240,8 +286,6 @@ class Loop:
     def _mark(self, ending: bool) -> Mark | None:
         """The mark comes first, since anything that needs a peer may fail."""
         holdings, mark = self.holdings, None
-        if self._strangers:
-            self._note_strangers()
         if self._keeper is not None and holdings.layout in (None, layouts.REPLICATED):
             record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
             self._keeper.put(self._group.rank, self._marks.slot_for(record.step), record)
@@ -264,7 +308,7 @@ class Loop:
                 self._marks.digest(), lambda digests: len(set(digests)) == 1
             )
             if not alike and self._is_replicated() and holdings.may_be_replicated:
-                raise RecoveryError(agreement.diverged(holdings.step))
+                raise Diverged.at(holdings.step)
             layout = layout if alike else layouts.PER_RANK
         holdings.layout, self._verified = layout, self._updated
         if layout != layouts.REPLICATED:
@@ -275,13 +319,6 @@ class Loop:
         if self._link is not None and self.holdings.layout is not None:
             live = LIVE_STRATEGIES if self._breakable and self._is_replicated() else []
             self._link.offer(live + ["dump"] * self._saver.enabled)
-
-    def _note_strangers(self) -> None:
-        strangers, self._strangers = self._strangers.values(), {}
-        for optimizer in strangers:
-            note = f"the optimizer {type(optimizer).__name__} is not part of the remuster.State"
-            if optimizer.state and self._marks.caution(note) and self._group.rank == 0:
-                warn(f"{note}, so a fault will lose what it has learned")
 
     def _pause(self, link: Link, record: Record) -> None:
         orders, step = self._orders, self.holdings.step

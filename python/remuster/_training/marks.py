@@ -8,8 +8,8 @@ is undone. A large one is not, and a rank holds it only until its next update be
 from __future__ import annotations
 
 import ctypes
-import itertools
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from remuster._training import generators, packing, parts
+from remuster._training.position import Position
 from remuster._training.records import Record
 
 # Two copies are kept. Beyond this size they cost more than the rare step that they save.
@@ -34,13 +35,19 @@ class Mark:
     bulk: Bulk
     copies: Copies | None = None
     frames: dict[str, Any] | None = None
-    versions: int = 0
+    # With no copies, what shows that the bulk has not changed since.
+    witness: tuple[int, int] = (0, 0)
 
     def digest(self) -> int:
         return packing.digest(self.tensors() if self.copies is None else self.copies.tensors)
 
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensors in self.bulk.values() for tensor in tensors]
+
+    def observe(self) -> tuple[int, int]:
+        """Versions miss a change through `.data`. That is seldom made to one tensor alone."""
+        few = [own[i] for own in self.bulk.values() if own for i in (0, len(own) // 2, -1)]
+        return sum(tensor._version for tensor in self.tensors()), packing.digest(few)
 
 
 class Marks:
@@ -57,10 +64,13 @@ class Marks:
         self._scales: list[tuple[GradScaler, float]] = []
         # The last step left no gradients for a later one to use.
         self.is_settled = True
-        # These two travel in each record: why a recovery would not be exact, and the `total` of
-        # each loop that the script has broken out of.
+        # The record that was taken after the last forward pass, if there is no undo.
+        self.within: Record | None = None
+        # The rest travels in each record. These say why a recovery would not be exact.
         self._cautions: list[str] = []
-        self.left_early: list[int] = []
+        self.position = Position()
+        # Sums up one weight after each step, in turn. It shows that a dead rank had differed.
+        self._trail = 0
 
     def caution(self, note: str) -> bool:
         """Returns whether it is new."""
@@ -71,17 +81,27 @@ class Marks:
     def resume(self, record: Record) -> list[str]:
         """Returns the record's cautions, which the script will earn again if they still hold."""
         body = record.open()
-        self.left_early, self._cautions = body["left_early"], []
-        self._optimized = body["optimized"]
+        self.position, self._cautions = Position(**body["position"]), []
+        self._optimized, self._trail, self.within = body["optimized"], body["trail"], None
         return list(body["cautions"])
 
     def note_update(self, optimizer: object) -> bool:
         """Returns whether the optimizer is registered, or is within an object that is."""
         self._stepped.add(id(optimizer))
         self._optimized, self.intact = True, False
-        targets = [part.target for part in self._parts.values()]
-        inner = (value for target in targets for value in getattr(target, "__dict__", {}).values())
-        return any(optimizer is found for found in itertools.chain(targets, inner))
+        return any(optimizer is found for found in self.targets())
+
+    def targets(self) -> Iterator[object]:
+        """The registered objects, and then their attributes."""
+        yield from (part.target for part in self._parts.values())
+        for part in self._parts.values():
+            yield from getattr(part.target, "__dict__", {}).values()
+
+    def extend_trail(self, step: int) -> None:
+        for name in sorted(self._parts):
+            part = self._parts[name]
+            if isinstance(part, parts.Module) and part.weights:
+                self._trail = packing.glance(part.weights[step % len(part.weights)], self._trail)
 
     def has_optimizer(self) -> bool:
         return self._optimized or bool(self._optimizers())
@@ -127,16 +147,23 @@ class Marks:
         cautions: Sequence[str] = (),
     ) -> tuple[Record, Bulk]:
         """`ending` is for the end of a loop, which is not the same place as the start of the next."""
-        entries, bulk = {}, {}
+        entries, bulk, groups = {}, {}, {}
         for name, part in self._parts.items():
-            entries[name], bulk[name] = part.split()
+            try:
+                entries[name], bulk[name] = part.split()
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise TypeError(f"`{name}` holds what cannot be saved: {error}") from error
+            if isinstance(part, parts.Optimizer):
+                groups[name] = part.groups(self._parts)
         body = {
             "generators": generators.capture(),
             "parts": entries,
+            "groups": groups,
             "ending": ending,
             "cautions": [*self._cautions, *cautions],
-            "left_early": self.left_early,
+            "position": vars(self.position),
             "optimized": self._optimized,
+            "trail": self._trail,
         }
         return Record.seal(step, world_size, within, body), bulk
 
@@ -163,7 +190,7 @@ class Marks:
         if mark.copies is not None:
             mark.frames = {name: part.frame() for name, part in self._parts.items()}
         else:
-            mark.versions = versions(tensors)
+            mark.witness = mark.observe()
         self.kept.append(mark)
         self.intact = True
         return mark
@@ -179,22 +206,25 @@ class Marks:
         """The marks whose bulk this rank has, by step."""
         held = {mark.record.step: mark for mark in self.kept if mark.copies is not None}
         last = self.kept[-1] if self.kept and self.intact else None
-        if last is not None and last.copies is None and last.versions == versions(last.tensors()):
+        if last is not None and last.copies is None and last.witness == last.observe():
             held[last.record.step] = last
         return held
 
     def roll_back(self, step: int) -> Record:
         mark = self.held()[step]
-        entries = mark.record.open()["parts"]
-        for name in self._parts.keys() - entries.keys():
+        body = mark.record.open()
+        for name in self._parts.keys() - body["parts"].keys():
             del self._parts[name]
-        tensors = mark.tensors()
         if mark.copies is not None:
             mark.copies.put_back()
-        for name, entry in entries.items():
-            frame = self._parts[name].frame() if mark.frames is None else mark.frames[name]
-            self._parts[name].undo(entry, mark.bulk[name], frame)
-        mark.versions = versions(tensors)
+        for name, entry in body["parts"].items():
+            part = self._parts[name]
+            if isinstance(part, parts.Optimizer):
+                part.regroup(body["groups"][name], self._parts)
+            part.undo(
+                entry, mark.bulk[name], part.frame() if mark.frames is None else mark.frames[name]
+            )
+        mark.witness = mark.observe()
         return mark.record
 
     def forget_gradients(self) -> None:
@@ -203,11 +233,6 @@ class Marks:
         for part in self._parts.values():
             if isinstance(part, (parts.Module, parts.Optimizer)):
                 part.target.zero_grad(set_to_none=True)
-
-
-def versions(tensors: list[torch.Tensor]) -> int:
-    """Grows with every change in place, except one made through `.data`."""
-    return sum(tensor._version for tensor in tensors)
 
 
 class Copies:

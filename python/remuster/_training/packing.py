@@ -31,16 +31,26 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def from_bytes(data: bytes, dtype: str, shape: Sequence[int], device: str) -> torch.Tensor:
+def from_bytes(
+    data: bytes, dtype: str, shape: Sequence[int], device: str, strides: Sequence[int] = ()
+) -> torch.Tensor:
     """`device` is only a type, since the GPU's index is the reader's own."""
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
+    if strides and tuple(strides) != tensor.stride():
+        return empty(dtype, shape, device, strides).copy_(tensor)
     return tensor.to(device)
 
 
-def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str]:
-    """The last three arguments of `from_bytes`."""
-    return str(tensor.dtype).rpartition(".")[2], tuple(tensor.shape), tensor.device.type
+def empty(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int]) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+
+
+def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str, tuple[int, ...]]:
+    """The arguments of `empty`. A fused optimizer takes its state to have its weights' strides."""
+    dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+    dtype = str(tensor.dtype).rpartition(".")[2]
+    return dtype, tuple(tensor.shape), tensor.device.type, dense.stride()
 
 
 def apart(index: int) -> torch.Tensor:
@@ -89,6 +99,13 @@ def loads(data: bytes, left_out: Sequence[torch.Tensor] = ()) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.left_out = left_out
     return unpickler.load()
+
+
+def glance(tensor: torch.Tensor, checksum: int) -> int:
+    """Adds a tensor's first few values to a checksum."""
+    if type(tensor) is torch.nn.Parameter and tensor.is_cpu and tensor.is_contiguous():
+        return zlib.crc32(ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, 256)), checksum)
+    return zlib.crc32(b"%d" % digest([tensor]), checksum)
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,14 +51,61 @@ class Part:
 
 
 class Dictionary(Part):
+    """What it holds when it is registered is filled in place, since the script may refer to that."""
+
     restorable_twice = True
+
+    def __init__(self, target: dict[Any, Any]) -> None:
+        super().__init__(target)
+        held = list(_fillable(target, set()))
+        counts = collections.Counter(map(id, held))
+        self._own = {id(value): value for value in held if counts[id(value)] == 1}
 
     def state_dict(self) -> Any:
         return dict(self.target)
 
     def load_state_dict(self, state: Any) -> None:
-        self.target.clear()
-        self.target.update(state)
+        self._fill(self.target, state)
+
+    def _fill(self, old: Any, new: Any) -> Any:
+        if old is new or not (old is self.target or id(old) in self._own):
+            return new
+        if isinstance(old, dict) and isinstance(new, dict):
+            items = {key: self._fill(old.get(key), value) for key, value in new.items()}
+            old.clear()
+            for key, value in items.items():
+                old[key] = value
+        elif isinstance(old, list) and isinstance(new, list):
+            old[:] = [*map(self._fill, old, new), *new[len(old) :]]
+        elif isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                return new
+            old.detach().copy_(new)
+        else:
+            return new
+        return old
+
+
+def _fillable(value: Any, seen: set[int]) -> Iterator[Any]:
+    """A view is left out, because filling it would change what it is a view of."""
+    if isinstance(value, (dict, list)) or (isinstance(value, torch.Tensor) and value._base is None):
+        yield value
+    if isinstance(value, (dict, list)) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _fillable(item, seen)
+
+
+class Tensor(Part):
+    restorable_twice = True
+
+    def state_dict(self) -> Any:
+        return self.target
+
+    def load_state_dict(self, state: Any) -> None:
+        if state.shape != self.target.shape:
+            raise ValueError(f"its shape was {list(state.shape)}")
+        self.target.detach().copy_(state)
 
 
 class Generator(Part):
@@ -77,14 +125,14 @@ class Module(Part):
 
     def survey(self) -> None:
         self._modules = list(self.target.modules())
-        self._parameters = list(self.target.parameters())
+        self.weights = list(self.target.parameters())
         self._with_buffers = [(n, m) for n, m in self.target.named_modules() if m._buffers]
         self._with_extra = [
             m for m in self._modules if type(m).get_extra_state is not nn.Module.get_extra_state
         ]
 
     def split(self) -> tuple[Any, list[torch.Tensor]]:
-        bulk: list[torch.Tensor] = list(self._parameters)
+        bulk: list[torch.Tensor] = list(self.weights)
         kinds: dict[object, dict[tuple[str, str], torch.Tensor]] = {}
         for path, module in self._with_buffers:
             for name, buffer in module._buffers.items():
@@ -97,7 +145,7 @@ class Module(Part):
         entry = {
             # A fault may come in the middle of an evaluation, or with some layers frozen.
             "training": bytes(module.training for module in self._modules),
-            "requires_grad": bytes(parameter.requires_grad for parameter in self._parameters),
+            "requires_grad": bytes([weight.requires_grad for weight in self.weights]),
             "buffers": [_join(buffers) for buffers in kinds.values()],
             "extra": [module.get_extra_state() for module in self._with_extra],
         }
@@ -106,7 +154,7 @@ class Module(Part):
     def load_entry(self, entry: Any) -> None:
         for module, training in zip(self._modules, entry["training"]):
             module.training = bool(training)
-        for parameter, wanted in zip(self._parameters, entry["requires_grad"]):
+        for parameter, wanted in zip(self.weights, entry["requires_grad"]):
             parameter.requires_grad = bool(wanted)
         for shapes, packed in entry["buffers"]:
             pieces = torch.split(packing.from_bytes(*packed), [s.numel() for s in shapes.values()])
@@ -139,7 +187,39 @@ def _set_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
         module._buffers[name] = value.clone()
 
 
+# For each group of an optimizer, the registered module of each parameter and its position there.
+Groups = list[list["tuple[str, int] | None"]]
+
+
 class Optimizer(Part):
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self._groups_at_first = len(target.param_groups)
+        self._groups: Groups = []
+
+    def groups(self, registered: dict[str, Part]) -> Groups | None:
+        """What `regroup` needs, if the script has added a group."""
+        groups = self.target.param_groups
+        if len(groups) <= self._groups_at_first:
+            return None
+        if len(self._groups) != len(groups):
+            modules = [(n, part) for n, part in registered.items() if isinstance(part, Module)]
+            places = {id(w): (n, i) for n, part in modules for i, w in enumerate(part.weights)}
+            self._groups = [[places.get(id(p)) for p in group["params"]] for group in groups]
+        return self._groups
+
+    def regroup(self, groups: Groups | None, registered: dict[str, Part]) -> None:
+        """Add the groups that the script had added by then, and drop those that it had not."""
+        del self.target.param_groups[len(groups) if groups else self._groups_at_first :]
+        for places in (groups or [])[len(self.target.param_groups) :]:
+            owners = [place and registered.get(place[0]) for place in places]
+            if not all(isinstance(owner, Module) for owner in owners):
+                raise ValueError("a group was added whose weights are in no registered module")
+            weights = [
+                o.weights[p[1]] for o, p in zip(owners, places) if isinstance(o, Module) and p
+            ]
+            self.target.add_param_group({"params": weights})
+
     def load_state_dict(self, state: Any) -> None:
         self.target.load_state_dict(state)
         # torch casts the state to each parameter's type, which would round a finer one.
@@ -199,6 +279,8 @@ def wrap(name: str, target: Any) -> Part:
         return ZeroRedundancy(target) if is_zero_redundancy(target) else Optimizer(target)
     if isinstance(target, torch.Generator):
         return Generator(target)
+    if isinstance(target, torch.Tensor):
+        return Tensor(target)
     if isinstance(target, dict):
         return Dictionary(target)
     if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):

@@ -121,6 +121,10 @@ def boundaries(records: Iterable[Record]) -> set[int]:
     return {record.step for record in records if not record.within}
 
 
+def trails(records: Iterable[Record]) -> dict[int, int]:
+    return {record.step: record.open()["trail"] for record in records if not record.within}
+
+
 def nearest(records: Iterable[Record], step: int) -> Record | None:
     """The record of the boundary before `step`, or else the last one before that."""
     earlier = [record for record in records if (record.step, record.within) <= (step, False)]

@@ -28,6 +28,11 @@ class Arrival:
     shards: Path | None = None
     steps_lost: int | None = None
     inexact: list[str] = field(default_factory=list)
+    # Of the bulk as it was restored, which the script must not change on its way to the loop.
+    digest: int = 0
+    # The loops that were broken out of, and that the script has yet to pass over again.
+    skips: list[int] = field(default_factory=list)
+    passed_a_loop: bool = False
 
     def names(self) -> list[str]:
         return list(self.record.open()["parts"])
@@ -45,10 +50,13 @@ class Arrival:
         holdings.parts.update(new)
         if self.shards is not None:
             layouts.load_sharded(self.shards, list(new), holdings.parts)
-        entries = self.record.open()["parts"]
+        body = self.record.open()
+        entries = body["parts"]
         for name, part in new.items():
             before = old[name]
             try:
+                if isinstance(part, parts.Optimizer):
+                    part.regroup(body["groups"].get(name), holdings.parts)
                 if name in self.waiting:
                     part.load_state_dict(self.waiting.pop(name))
                 elif before is not None and before is not part:
@@ -59,6 +67,7 @@ class Arrival:
                 raise RecoveryError(
                     f"`{name}` does not fit the state from {self.origin}: {error}"
                 ) from None
+        self.digest = holdings.marks.digest()
 
     def rewind(self, holdings: Holdings) -> None:
         """Undo what the training function has done to the record on its way to the loop."""
@@ -88,6 +97,8 @@ def restore(
         holdings.step = arrival.record.step
         holdings.marks.forget_gradients()
         arrival.inexact += holdings.marks.resume(arrival.record)
+        arrival.skips = list(holdings.marks.position.left_early)
+    holdings.arrival = arrival
     return arrival
 
 
@@ -95,7 +106,9 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
     marks = holdings.marks
     own = [mark.record for mark in marks.kept]
     survivor = bool(own)
-    if not survivor:
+    if survivor and marks.within is not None:
+        own.append(marks.within)
+    elif not survivor:
         found = records.collect(orders.sources, orders.key, only=group.rank).get(group.rank, [])
         own = [record for record in found if record.world_size == group.size]
     offer = agreement.Offer(
@@ -103,6 +116,7 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
         records.boundaries(own),
         own[-1].world_size if survivor else None,
         holdings.step if survivor else None,
+        records.trails(own),
     )
     plan = council.decide(offer, agreement.plan)
 
@@ -123,7 +137,7 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
     arrival.waiting, arrival.steps_lost = waiting, plan.steps_lost
     arrival.load(dict(holdings.parts), holdings)
     holdings.layout = layouts.REPLICATED
-    if not arrival.waiting and marks.digest() != plan.digest:
+    if not arrival.waiting and arrival.digest != plan.digest:
         raise RecoveryError(
             f"rank {group.rank} differs from rank {plan.source} in a large tensor that is not in "
             "any state_dict, such as a buffer that is not persistent"

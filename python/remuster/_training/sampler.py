@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from remuster._training import generators
+from remuster._training import generators, session
 from remuster._training.state import require_count
 
 
@@ -49,6 +49,7 @@ class Sampler:
         self._shuffle = shuffle
         self._seed = seed
         self._orders: dict[int, torch.Tensor] = {}
+        self._first_used_at: int | None = None
         self.position = 0
 
     @property
@@ -59,7 +60,15 @@ class Sampler:
     def take(self) -> list[int]:
         """The indices of this rank's next batch."""
         indices, self.position = self._batch(self.position)
+        self._note_batch()
         return indices
+
+    def _note_batch(self) -> None:
+        loop = session.current_loop()
+        if loop is not None:
+            if self._first_used_at is None:
+                self._first_used_at = loop.holdings.step
+            loop.pitfalls.note_batch(self, self._first_used_at != loop.holdings.step)
 
     def loader(self, dataset: Any = None, **options: Any) -> Iterator[Any]:
         """This rank's batches without end, from a `DataLoader` with these options.
@@ -81,6 +90,7 @@ class Sampler:
                 dataset, batch_sampler=requests, generator=generator, **options
             ):
                 expected = self.position = self.position + self._share()[2]
+                self._note_batch()
                 yield batch
                 if self.position != expected:
                     break

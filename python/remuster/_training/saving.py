@@ -10,8 +10,8 @@ from typing import Any
 from remuster._training import agreement, progress, records
 from remuster._training.checkpoint import layouts
 from remuster._training.checkpoint.directory import Directory
-from remuster._training.checkpoint.writer import Diverged, Draft, Writer
-from remuster._training.errors import RecoveryError, warn
+from remuster._training.checkpoint.writer import Draft, Writer
+from remuster._training.errors import Diverged, RecoveryError, warn
 from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
@@ -128,6 +128,8 @@ class Saver:
         step, steps_lost = agreement.choose_step(
             marks.held(), [records.boundaries(own) for own in theirs], holdings.step
         )
+        if len({records.trails(own).get(step) for own in theirs} - {None}) > 1:
+            raise Diverged.at(step)
         marks.roll_back(step)
         state = layouts.state_dicts(holdings.parts, layouts.REPLICATED)
         chosen = [records.nearest(own, step) for own in theirs]
@@ -144,6 +146,7 @@ class Saver:
     def finish_files(self) -> None:
         """Wait for a checkpoint that needs no more from any peer, and begin no other."""
         self._writer.finishing.acquire()
+        self._writer.files.release()
 
     def finish(self) -> None:
         with self._writer.finishing, contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from remuster import _rank
 from remuster._training import restoring
-from remuster._training.errors import Interrupted, RecoveryError
+from remuster._training.errors import Diverged, Interrupted, RecoveryError
 from remuster._training.group import Group, is_asynchronous
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
@@ -83,9 +83,12 @@ class Session:
                 except Interrupted:
                     outcome: dict[str, object] = {}
                 except Exception as error:
-                    if not (self._breakable and (orders.live or link.offers_to_park)):
+                    # Leaving withdraws this rank's offers, so that no peer's state is trusted.
+                    unsound = isinstance(error, RecoveryError) and link.stage != "restoring"
+                    parks = self._breakable and (orders.live or link.offers_to_park)
+                    if unsound or isinstance(error, Diverged) or not parks:
                         raise
-                    outcome = {} if orders.halted else _explain(error, link)
+                    outcome = {} if orders.halted else _explain(error)
                 self._park(link, orders, outcome)
         finally:
             self._saver.finish()
@@ -113,6 +116,8 @@ class Session:
             link.report(stage="done")
             link.wait(lambda: orders.released or orders.halted)
             group.check()
+        self._holdings.calls += 1
+        self._holdings.epoch_loops = loop.epoch_loops
         return result
 
     def _form(self, orders: Orders) -> Group:
@@ -146,9 +151,9 @@ class Session:
             self._saver.dump(orders, link)
 
 
-def _explain(error: Exception, link: Link) -> dict[str, object]:
+def _explain(error: Exception) -> dict[str, object]:
     """What to tell the agent of the error that a rank parks on."""
-    if isinstance(error, RecoveryError) and link.stage == "restoring":
+    if isinstance(error, RecoveryError):
         return {"error": str(error)}
     if not any(text in str(error) for text in PEER_LOST):
         traceback.print_exception(type(error), error, error.__traceback__)

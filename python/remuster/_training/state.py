@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
     Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+OPTIONS = ["checkpoint_dir", "checkpoint_every", "keep", "undo", "replicated"]
+
 
 class State:
     """All that training must carry through a fault, and the number of steps that it has made.
 
-    Each other keyword names an object with `state_dict` and `load_state_dict`, a `dict` or a
-    `torch.Generator`. The global generators of Python, NumPy and torch are always included.
+    Each other keyword names an object with `state_dict` and `load_state_dict`, a `dict`, a tensor
+    or a `torch.Generator`. The global generators of Python, NumPy and torch are always included.
 
     Args:
         checkpoint_dir: Where checkpoints are written and looked for. With none, there are none.
@@ -50,6 +53,16 @@ class State:
         if checkpoint_every is not None:
             require_count("checkpoint_every", checkpoint_every)
         require_count("keep", keep)
+        if undo not in (None, True, False) or replicated not in (True, False):
+            raise TypeError(
+                f"undo and replicated are True or False, not {undo!r} and {replicated!r}"
+            )
+        if "://" in str(checkpoint_dir):
+            raise ValueError(f"checkpoint_dir must be a path; mount {checkpoint_dir} and name that")
+        for name, value in objects.items():
+            meant = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
+            if meant and isinstance(value, (int, str, os.PathLike, type(None))):
+                raise TypeError(f"State has no option `{name}`; did you mean `{meant[0]}`?")
         directory = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().absolute()
         self._holdings = Holdings(replicated, undo)
         self._saver = Saver(self._holdings, directory, checkpoint_every, keep)
@@ -69,13 +82,15 @@ class State:
         if loop is not None and loop.holdings is self._holdings:
             loop.register(wrapped)
         else:
-            self._holdings.parts.update(wrapped)
+            self._holdings.register(wrapped)
 
     def steps(self, total: int) -> Iterator[int]:
         """Count from `step` up to `total`. A step is finished when the next is asked for."""
-        if not hasattr(total, "__index__"):
-            raise TypeError(f"steps() takes the number of steps as an int, not {total!r}")
-        return self._loop("steps").steps(int(total))
+        return self._loop("steps").steps(_total("steps", total))
+
+    def epochs(self, total: int) -> Iterator[int]:
+        """Count up to `total` around loops of `steps`, and resume in the epoch that was under way."""
+        return self._loop("epochs").epochs(_total("epochs", total))
 
     def save(self) -> None:
         """Write a checkpoint when the present step is finished. All ranks must call this."""
@@ -123,6 +138,14 @@ def recoverable(
         return run
 
     return decorate
+
+
+def _total(method: str, total: int) -> int:
+    if not hasattr(total, "__index__"):
+        raise TypeError(f"{method}() takes the number of {method} as an int, not {total!r}")
+    if total < 0:
+        raise ValueError(f"{method}() takes a number of 0 or more, not {total}")
+    return int(total)
 
 
 def require_count(name: str, value: object) -> None:

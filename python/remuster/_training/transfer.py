@@ -51,10 +51,10 @@ class Channel:
         self._finish()
         skeleton, wanted = pickle.loads(packing.to_bytes(head))
         at_hand, tensors = _places(own), []
-        for place, (dtype, shape, device) in wanted:
+        for place, description in wanted:
             tensor = at_hand.get(place)
-            if tensor is None or packing.describe(tensor)[:2] != (dtype, shape):
-                tensor = _new(shape, getattr(torch, dtype), device)
+            if tensor is None or packing.describe(tensor)[:2] != description[:2]:
+                tensor = _new(*description)
             tensors.append(self._move(tensor.detach()))
         self._finish()
         return packing.loads(skeleton, tensors)
@@ -83,8 +83,8 @@ class Channel:
         self._group.check()
 
 
-def _new(shape: Sequence[int], dtype: torch.dtype, device: str) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+def _new(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int]) -> torch.Tensor:
+    tensor = packing.empty(dtype, shape, device, strides)
     if tensor.is_cpu and tensor.nbytes >= HUGE_PAGE_BYTES:
         # Faulting fresh memory in, 4 KiB at a time, takes as long as the copy itself.
         start = -tensor.data_ptr() % mmap.PAGESIZE

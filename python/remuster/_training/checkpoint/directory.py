@@ -69,8 +69,8 @@ class Directory:
         return partial
 
     def commit(self, manifest: Manifest) -> None:
-        fields = {**manifest._asdict(), "path": None}
-        text = json.dumps({"format": FORMAT, **{k: v for k, v in fields.items() if v is not None}})
+        fields = {"format": FORMAT, **dict(zip(Manifest._fields[1:], manifest[1:]))}
+        text = json.dumps({**fields, "crc32": _checksum(fields)})
         write(manifest.path / MANIFEST, lambda file: file.write(text.encode()))
         _sync(manifest.path)
         final = self.path / f"step-{manifest.step:09d}"
@@ -109,9 +109,15 @@ def read_manifest(path: Path) -> Manifest | None:
                 f"{path} has checkpoint format {fields['format']}, and this remuster reads up to "
                 f"{FORMAT}; upgrade remuster"
             )
+        if fields.pop("crc32") != _checksum(fields):
+            return None
         return Manifest(path, *(fields[name] for name in Manifest._fields[1:]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 def faults(path: Path, share: slice = slice(None)) -> list[str]:

@@ -13,15 +13,10 @@ from typing import Any
 
 import torch
 
-from remuster._training import agreement
 from remuster._training.checkpoint import directory, layouts
-from remuster._training.errors import RecoveryError
+from remuster._training.errors import Diverged, RecoveryError
 from remuster._training.records import Record
 from remuster._training.store import Council
-
-
-class Diverged(RecoveryError):
-    """No one rank can speak for the others."""
 
 
 @dataclass
@@ -74,7 +69,7 @@ class Writer:
             return self._write_together(draft)
         brought = draft.council.gather((draft.record, draft.digest))
         if len({digest for _, digest in brought}) > 1:
-            raise Diverged(agreement.diverged(draft.step))
+            raise Diverged.at(draft.step)
         if draft.state is not None:
             self.write_alone(draft.step, draft.state, [r for r, _ in brought], draft.on_progress)
 
