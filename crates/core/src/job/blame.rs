@@ -117,6 +117,7 @@ impl Job {
                 cx.ledger.vouch(cx.now, member.name(), began_at)
             }
         }
+        self.unsaved |= cx.ledger.changes().next().is_some();
     }
 
     /// What a person has released, this job no longer holds against its nodes either.
