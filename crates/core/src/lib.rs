@@ -10,9 +10,12 @@
 pub mod diagnosis;
 pub mod health;
 pub mod job;
+pub mod manifest;
 pub mod node;
+pub mod placement;
 pub mod planner;
 pub mod record;
+pub mod resources;
 pub mod signal;
 pub mod signature;
 pub mod spec;

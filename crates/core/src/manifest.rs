@@ -1,0 +1,281 @@
+//! A submitted job, whichever kind of file it came from: job > task > replica > process.
+//!
+//! These types are stored. Fields may be added, with a default, but never renamed or removed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::resources::Resources;
+use crate::spec::Policy;
+
+/// Volcano's default `maxRetry`, for jobs and for tasks.
+pub const RUNS_DEFAULT: u32 = 3;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// Whoever makes one has checked it, and has filled in the defaults.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub name: String,
+    /// The name is only a prefix, to which [`NAME_SUFFIX_CHARS`] are added on submission.
+    pub generate_name: bool,
+    pub namespace: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub tasks: Vec<Task>,
+    /// The pods that must run together. `None` is the sum of the tasks' minimums.
+    pub min_available: Option<u32>,
+    pub min_success: Option<u32>,
+    /// `maxRetry`, which counts runs. `None` is [`RUNS_DEFAULT`], or the ladder's own budget.
+    pub runs_max: Option<u32>,
+    pub ttl: Option<Duration>,
+    pub policies: Vec<Rule>,
+    pub plugins: Plugins,
+    pub scheduling: Scheduling,
+    /// Present if the job's processes are the ranks of one gang, which the ladder recovers.
+    pub recovery: Option<Recovery>,
+}
+
+pub const NAME_SUFFIX_CHARS: usize = 5;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub name: String,
+    pub replicas: u32,
+    /// `None` is `replicas`, also when those are scaled.
+    pub min_available: Option<u32>,
+    /// Ranks in each replica. More than 1 only with [`Manifest::recovery`].
+    pub processes: u32,
+    /// The restarts of one pod's containers at which the task has failed. `None` is never.
+    pub restarts_max: Option<u32>,
+    pub policies: Vec<Rule>,
+    pub depends_on: Option<DependsOn>,
+    pub partitions: Option<Partitions>,
+    /// Tasks of a higher one get room first, when the job has room for only some of its pods.
+    pub priority: i32,
+    pub pod: Pod,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DependsOn {
+    /// Positions in [`Manifest::tasks`].
+    pub tasks: Vec<usize>,
+    /// One of them is enough.
+    pub any: bool,
+}
+
+/// Replicas in runs of `size`, which are placed, and can be restarted, together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Partitions {
+    pub size: u32,
+    pub topology: Option<Topology>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    /// Run one after another, before the others.
+    pub init_containers: Vec<Container>,
+    pub containers: Vec<Container>,
+    pub restart: Restart,
+    /// What the whole pod needs, by Kubernetes' rule for requests, limits and init containers.
+    pub resources: Resources,
+    pub node_selector: Labels,
+    pub grace: Duration,
+    /// `activeDeadlineSeconds`.
+    pub deadline: Option<Duration>,
+    pub hostname: Option<String>,
+    pub subdomain: Option<String>,
+}
+
+/// When a container is started again within its pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Restart {
+    #[default]
+    Never,
+    OnFailure,
+    Always,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    pub name: String,
+    /// `command` and then `args`. Empty if only the image knows what to run.
+    pub command: Vec<String>,
+    pub env: Vec<(String, Value)>,
+    pub working_dir: Option<String>,
+    pub readiness: Option<Probe>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value {
+    /// In which `$(NAME)` stands for an earlier variable.
+    Text(String),
+    /// The `fieldPath` of a `fieldRef`, such as `metadata.name`.
+    Field(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    pub check: Check,
+    pub initial_delay: Duration,
+    pub period: Duration,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Check {
+    Exec(Vec<String>),
+    Tcp { port: u16 },
+    Http { port: u16, path: String },
+}
+
+/// One entry of a `policies` list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    pub trigger: Trigger,
+    pub action: Action,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Trigger {
+    Events(Vec<Event>),
+    ExitCode(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Event {
+    /// `*`
+    Any,
+    PodFailed,
+    PodEvicted,
+    PodPending,
+    TaskCompleted,
+    TaskFailed,
+    /// Part of the gang runs, and the rest cannot be placed.
+    Unknown,
+    /// Accepted, and never raised.
+    JobUpdated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    RestartJob,
+    RestartTask,
+    RestartPartition,
+    RestartPod,
+    AbortJob,
+    TerminateJob,
+    CompleteJob,
+    ResumeJob,
+}
+
+/// Those that another implies are filled in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plugins {
+    pub env: bool,
+    pub svc: Option<Svc>,
+    pub pytorch: Option<Pytorch>,
+    pub mpi: Option<Mpi>,
+    pub tensorflow: Option<Tensorflow>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Svc {
+    pub inject_hosts_env: bool,
+}
+
+/// Here and below, the strings are names of tasks, which the job need not have.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pytorch {
+    pub master: String,
+    pub worker: String,
+    pub port: u16,
+    /// How long workers wait for the master's port before they start, if they do.
+    pub wait_for_master: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mpi {
+    pub master: String,
+    pub worker: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tensorflow {
+    pub ps: String,
+    pub worker: String,
+    pub chief: String,
+    pub evaluator: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scheduling {
+    pub queue: Option<String>,
+    pub priority: i32,
+    /// A class that the job's own file did not define, and that the server may know.
+    pub priority_class: Option<String>,
+    pub may_preempt: bool,
+    /// If not, it is the last to be chosen as a victim.
+    pub preemptable: bool,
+    pub running_estimate: Option<Duration>,
+    pub topology: Option<Topology>,
+    /// How long the gang may keep room reserved without being placed.
+    pub reservation_timeout: Duration,
+    /// At that timeout the job fails. Otherwise it gives up the room and waits on.
+    pub hard: bool,
+}
+
+impl Default for Scheduling {
+    fn default() -> Scheduling {
+        Scheduling {
+            queue: None,
+            priority: 0,
+            priority_class: None,
+            may_preempt: true,
+            preemptable: true,
+            running_estimate: None,
+            topology: None,
+            // As YuniKorn's placeholders.
+            reservation_timeout: Duration::from_secs(900),
+            hard: false,
+        }
+    }
+}
+
+/// Asks for nodes that all have the same value of a label.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topology {
+    pub label: String,
+    /// If not, it is only a preference.
+    pub hard: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    /// Further replicas of the last task, which park until a seat is free.
+    pub spares: u32,
+    pub policy: Policy,
+    pub warm: bool,
+    /// Shell commands that check a node.
+    pub probes: Vec<String>,
+}
+
+impl Manifest {
+    pub fn replicas(&self) -> u32 {
+        self.tasks.iter().map(|task| task.replicas).sum()
+    }
+
+    pub fn min_available(&self) -> u32 {
+        self.min_available.unwrap_or_else(|| self.tasks.iter().map(Task::min_available).sum())
+    }
+}
+
+impl Task {
+    pub fn min_available(&self) -> u32 {
+        self.min_available.unwrap_or(self.replicas)
+    }
+}
