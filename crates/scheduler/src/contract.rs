@@ -107,6 +107,8 @@ pub enum Decision {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
     /// For the application of this name.
-    Preempted { by: String },
+    Preempted {
+        by: String,
+    },
     NodeGone,
 }
