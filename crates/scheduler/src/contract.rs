@@ -9,6 +9,7 @@ use std::sync::Arc;
 use remuster_core::Time;
 use remuster_core::manifest::{Labels, Scheduling, Topology};
 use remuster_core::resources::Resources;
+use serde::{Deserialize, Serialize};
 
 pub use remuster_core::placement::{Placement, Slot};
 
@@ -26,7 +27,8 @@ pub struct Node {
     pub standing: Standing,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Standing {
     Healthy,
     /// Used only for what does not fit on healthy nodes.
@@ -106,7 +108,7 @@ pub enum Decision {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// For the application of this name.
+    /// For the application of this name, or for the lowered max of the queue with this path.
     Preempted {
         by: String,
     },

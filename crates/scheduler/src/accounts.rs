@@ -1,0 +1,59 @@
+//! What a queue, or a user or group within one, uses and may use.
+
+use std::collections::BTreeSet;
+
+use remuster_core::resources::Resources;
+
+use crate::amounts::Amounts;
+use crate::application::AppKey;
+use crate::queues::QueueId;
+
+pub type AccountId = usize;
+
+/// Whose use an account counts. Accounts are reserved in this order, and within one kind from the
+/// leaf up, so that two gangs never wait for each other.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    User(String),
+    Group(String),
+    #[default]
+    Queue,
+}
+
+#[derive(Debug, Default)]
+pub struct Account {
+    pub queue: QueueId,
+    pub subject: Subject,
+    pub max: Resources,
+    pub applications_max: Option<u64>,
+    pub used: Amounts,
+    /// The part of `used` that has been preempted and not yet released.
+    pub leaving: Amounts,
+    pub pending: Amounts,
+    /// The applications that have room.
+    pub running: BTreeSet<AppKey>,
+    /// The number that ask and have none.
+    pub waiting: usize,
+    pub members: usize,
+    /// Those that have reserved their need here.
+    pub holders: Vec<AppKey>,
+}
+
+impl Account {
+    pub fn is_capped(&self) -> bool {
+        !self.max.is_empty() || self.applications_max.is_some()
+    }
+
+    /// A resource of which `need` on top of `used` would pass the max, and that max.
+    pub fn excess(&self, used: &Amounts, need: &Amounts) -> Option<(&str, i128)> {
+        self.max.iter().map(|(name, max)| (name, i128::from(max))).find(|&(name, max)| {
+            let need = need.get(name);
+            need > 0 && used.get(name) + need > max
+        })
+    }
+
+    /// Whether no application can start while `promised` more are to.
+    pub fn is_full(&self, promised: usize) -> bool {
+        self.applications_max.is_some_and(|max| (self.running.len() + promised) as u64 >= max)
+    }
+}

@@ -1,0 +1,147 @@
+//! Placement rules: which queue takes an application, or why none does.
+
+use std::fmt;
+
+use crate::Application;
+use crate::config::{self, PlacementRule, RuleKind, Sieve, is_queue_name};
+use crate::queues::{QueueId, RECOVERY, ROOT, Tree};
+
+/// A request decides how deep queues are created, and every placement walks that depth.
+const CREATED_LEVELS_MAX: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub cause: String,
+    pub hint: String,
+    /// An ACL stands in the way.
+    pub forbidden: bool,
+}
+
+impl Refusal {
+    pub(crate) fn new(cause: String, hint: &str) -> Refusal {
+        Refusal { cause, hint: hint.into(), forbidden: false }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    kind: RuleKind,
+    create: bool,
+    value: String,
+    parent: Option<Box<Rule>>,
+    sieve: Sieve,
+}
+
+/// The names below `root`, and whether the text began with it.
+fn split(path: &str) -> (Vec<String>, bool) {
+    let mut names: Vec<String> = path.split('.').map(str::to_lowercase).collect();
+    let rooted = names[0] == config::ROOT;
+    names.drain(..usize::from(rooted));
+    (names, rooted)
+}
+
+impl Rule {
+    pub(crate) fn all(written: &[PlacementRule]) -> Vec<Rule> {
+        let provided = [PlacementRule::default()];
+        (if written.is_empty() { &provided } else { written }).iter().map(Rule::new).collect()
+    }
+
+    fn new(rule: &PlacementRule) -> Rule {
+        let parent = rule.parent.as_deref().map(|parent| Box::new(Rule::new(parent)));
+        let (value, sieve) = (rule.value.clone(), Sieve::new(&rule.filter));
+        Rule { kind: rule.kind, create: rule.create, value, parent, sieve }
+    }
+
+    /// The path below `root` that the rule gives, if it applies.
+    fn path(&self, tree: &Tree, app: &Application) -> Option<Vec<String>> {
+        self.sieve.passes(&app.user, &app.groups).then_some(())?;
+        let flat = |name: &str| (vec![name.to_lowercase().replace('.', "_dot_")], false);
+        let (names, rooted) = match self.kind {
+            RuleKind::Provided => split(app.scheduling.queue.as_ref().filter(|q| !q.is_empty())?),
+            RuleKind::Fixed => split(&self.value),
+            RuleKind::User => flat(&app.user),
+            RuleKind::Tag => {
+                let mut tags = app.tags.iter().filter(|(_, value)| !value.is_empty());
+                let (_, tag) = tags.find(|(key, _)| key.eq_ignore_ascii_case(&self.value))?;
+                if tag.to_lowercase().starts_with("root.") { split(tag) } else { flat(tag) }
+            }
+        };
+        let Some(parent) = self.parent.as_ref().filter(|_| !rooted) else { return Some(names) };
+        let prefix = parent.path(tree, app)?;
+        (parent.create || tree.descend(&prefix).1.is_empty()).then(|| [prefix, names].concat())
+    }
+}
+
+fn check(tree: &Tree, app: &Application, names: &[String], create: bool) -> Result<(), Refusal> {
+    const OTHER: &str = "name a leaf queue that `remuster queues` lists";
+    let (id, missing) = tree.descend(names);
+    let (queue, path) = (&tree.queues[id], || [&[config::ROOT.into()], names].concat().join("."));
+    let admitted = tree.lineage(id).any(|(_, queue)| {
+        [&queue.submit_acl, &queue.admin_acl].iter().any(|acl| acl.admits(&app.user, &app.groups))
+    });
+    let cause = if names.iter().any(|name| name == RECOVERY) {
+        format!("queue `{}` is only for work that was running before a restart", path())
+    } else if !missing.is_empty() && !create {
+        format!("there is no queue `{}`", path())
+    } else if let Some(name) = missing.iter().find(|name| !is_queue_name(name)) {
+        let hint = "use up to 64 letters, digits and `_:#/@-`";
+        return Err(Refusal::new(format!("`{name}` cannot name a queue"), hint));
+    } else if !missing.is_empty() && names.len() > CREATED_LEVELS_MAX {
+        format!("the queue is {} levels deep, and the most is {CREATED_LEVELS_MAX}", names.len())
+    } else if !missing.is_empty() && queue.leaf {
+        format!("queue `{}` cannot be created, since `{}` is a leaf", path(), queue.path)
+    } else if missing.is_empty() && !queue.leaf {
+        format!("queue `{}` is a parent, and only leaves take jobs", queue.path)
+    } else if queue.draining {
+        format!("queue `{}` has been removed, and is draining", queue.path)
+    } else if !admitted {
+        let cause = format!("user `{}` may not submit to queue `{}`", app.user, path());
+        let hint = "choose another queue, or have the user or a group added to its `submitacl`";
+        return Err(Refusal { forbidden: true, ..Refusal::new(cause, hint) });
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(cause, OTHER))
+}
+
+/// Finds the application's queue, and creates it if need be.
+pub(crate) fn place(
+    tree: &mut Tree,
+    rules: &[Rule],
+    app: &Application,
+) -> Result<QueueId, Refusal> {
+    if let Some(path) = &app.accepted_into
+        && let (id, []) = tree.descend(&split(path).0)
+        && tree.queues[id].leaf
+    {
+        return Ok(id);
+    }
+    let mut refusal: Option<Refusal> = None;
+    let ruled = rules.iter().filter_map(|rule| Some((rule.path(tree, app)?, rule.create)));
+    let found = ruled.chain([(vec!["default".into()], false)]).find(|(names, create)| {
+        // The first rule that applied says best what the user was after.
+        check(tree, app, names, *create).map_err(|why| refusal.get_or_insert(why)).is_ok()
+    });
+    let names = match (found, refusal) {
+        (Some((names, _)), _) => names,
+        (None, Some(why)) if app.accepted_into.is_none() && app.placed.is_empty() => {
+            return Err(why);
+        }
+        (None, _) => return Ok(recovery(tree)),
+    };
+    let (id, missing) = tree.descend(&names);
+    Ok(tree.create(id, missing))
+}
+
+fn recovery(tree: &mut Tree) -> QueueId {
+    let known = tree.queues[ROOT].children.get(RECOVERY).copied();
+    known.unwrap_or_else(|| tree.create(ROOT, &[RECOVERY.into()]))
+}

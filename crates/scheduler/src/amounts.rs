@@ -1,0 +1,134 @@
+//! Arithmetic on resources.
+
+use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
+
+use remuster_core::resources::{Amount, CPU, GPU, MEMORY, Resources};
+
+/// GPUs come first, so that the derived order puts what is hardest to place last.
+const COMMON: [&str; 3] = [GPU, CPU, MEMORY];
+
+/// Signed, since a node can be overcommitted. No sum of 64-bit inputs that fits in memory can
+/// reach 128 bits, so whatever is added can be taken away again exactly.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Amounts {
+    common: [i128; 3],
+    /// Sorted, and without zeros. Mostly empty, which makes a clone free of allocation.
+    others: Vec<(Arc<str>, i128)>,
+}
+
+fn clamp(amount: i128) -> u64 {
+    u64::try_from(amount.max(0)).unwrap_or(u64::MAX)
+}
+
+/// An amount for a sentence.
+pub fn amount(name: &str, amount: i128) -> Amount<'_> {
+    Amount(name, clamp(amount))
+}
+
+/// `part / whole` in billionths, which unlike a float has a total order.
+pub fn ratio(part: i128, whole: i128) -> i64 {
+    (clamp(part) as f64 / clamp(whole).max(1) as f64 * 1e9) as i64
+}
+
+impl Amounts {
+    pub fn get(&self, name: &str) -> i128 {
+        match name {
+            GPU => self.common[0],
+            CPU => self.common[1],
+            MEMORY => self.common[2],
+            _ => self.others.iter().find(|(other, _)| **other == *name).map_or(0, |(_, n)| *n),
+        }
+    }
+
+    pub fn gpus(&self) -> i128 {
+        self.common[0]
+    }
+
+    pub fn with_gpus(mut self, gpus: i128) -> Amounts {
+        self.common[0] = gpus;
+        self
+    }
+
+    /// The amounts above zero.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
+        let others = self.others.iter().map(|(name, amount)| (&**name, *amount));
+        COMMON.into_iter().zip(self.common).chain(others).filter(|(_, amount)| *amount > 0)
+    }
+
+    /// The common amounts alone, for indexes.
+    pub fn outline(&self) -> [u64; 3] {
+        self.common.map(clamp)
+    }
+
+    /// A debt in a resource that `need` does not use is no obstacle.
+    pub fn covers(&self, need: &Amounts) -> bool {
+        self.common.iter().zip(&need.common).all(|(have, need)| *need <= 0 || have >= need)
+            && need.others.iter().all(|(name, need)| self.get(name) >= *need)
+    }
+
+    /// How many of `need` fit.
+    pub fn count(&self, need: &Amounts) -> usize {
+        let counts = need.iter().map(|(name, need)| clamp(self.get(name)) / clamp(need));
+        counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
+    }
+
+    pub fn add_times(&mut self, other: &Amounts, times: i128) {
+        for (own, other) in self.common.iter_mut().zip(other.common) {
+            *own = own.saturating_add(other.saturating_mul(times));
+        }
+        for (name, amount) in &other.others {
+            let amount = amount.saturating_mul(times);
+            match self.others.binary_search_by(|(own, _)| own.cmp(name)) {
+                Ok(at) => self.others[at].1 = self.others[at].1.saturating_add(amount),
+                Err(at) => self.others.insert(at, (name.clone(), amount)),
+            }
+        }
+        self.others.retain(|(_, amount)| *amount != 0);
+    }
+
+    pub fn minus(&self, other: &Amounts) -> Amounts {
+        let mut rest = self.clone();
+        rest -= other;
+        rest
+    }
+
+    pub fn without_debts(&self) -> Amounts {
+        let others = self.others.iter().filter(|(_, amount)| *amount > 0).cloned().collect();
+        Amounts { common: self.common.map(|amount| amount.max(0)), others }
+    }
+
+    /// The largest share of `whole` that this has of any resource.
+    pub fn share_of(&self, whole: &Amounts) -> i64 {
+        self.iter().map(|(name, amount)| ratio(amount, whole.get(name))).max().unwrap_or(0)
+    }
+
+    pub fn to_resources(&self) -> Resources {
+        Resources(self.iter().map(|(name, amount)| (name.to_owned(), clamp(amount))).collect())
+    }
+}
+
+impl From<&Resources> for Amounts {
+    fn from(resources: &Resources) -> Amounts {
+        let mut amounts = Amounts::default();
+        for (name, amount) in resources.iter().filter(|(_, amount)| *amount > 0) {
+            match COMMON.iter().position(|common| *common == name) {
+                Some(at) => amounts.common[at] = amount.into(),
+                None => amounts.others.push((name.into(), amount.into())),
+            }
+        }
+        amounts
+    }
+}
+
+impl AddAssign<&Amounts> for Amounts {
+    fn add_assign(&mut self, other: &Amounts) {
+        self.add_times(other, 1);
+    }
+}
+
+impl SubAssign<&Amounts> for Amounts {
+    fn sub_assign(&mut self, other: &Amounts) {
+        self.add_times(other, -1);
+    }
+}

@@ -1,0 +1,186 @@
+//! What one application has, and what it asks for next.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use remuster_core::Time;
+use remuster_core::manifest::{Scheduling, Topology};
+
+use crate::accounts::AccountId;
+use crate::amounts::Amounts;
+use crate::cluster::{Cluster, NodeId};
+use crate::lines::Request;
+use crate::need::{Domain, Need, Piece, Pod};
+use crate::queues::QueueId;
+use crate::{ApplicationId, Shape, Slot};
+
+pub type AppKey = usize;
+
+#[derive(Debug)]
+pub struct App {
+    pub id: ApplicationId,
+    pub name: String,
+    pub user: String,
+    pub groups: Vec<String>,
+    pub submitted_at: Time,
+    /// Counts admissions, to order those of one millisecond.
+    pub serial: u64,
+    pub scheduling: Scheduling,
+    pub queue: QueueId,
+    pub accounts: Arc<[AccountId]>,
+    pub tasks: Vec<Task>,
+    pub seats: BTreeMap<Slot, Seat>,
+    pub used: Amounts,
+    /// The number of seats that have been preempted and not yet released.
+    pub evicted: usize,
+    pub has_started: bool,
+    /// When it last went from no room to some.
+    pub running_since: Time,
+    pub requests: Vec<Request>,
+    /// What its accounts know of its asks: their sum, and whether it counts as waiting.
+    pub declared: (Amounts, bool),
+    pub wait: Patience,
+    /// Its entry among the timers.
+    pub wake_at: Option<Time>,
+}
+
+/// The course of one wait, which ends when a gang is placed or nothing is asked.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience {
+    pub asked_at: Option<Time>,
+    pub reserved_at: Option<Time>,
+    pub resting_until: Option<Time>,
+    /// Work from before this has outlasted a whole reservation, and is best not waited for.
+    pub outlasted_from: Option<Time>,
+    /// The scheduler's count of rounds with a placement, when this came first in its queue.
+    pub first_since: Option<u64>,
+    pub preempt_at: Option<Time>,
+    /// The scheduler's count of changes, when it last looked for victims in vain.
+    pub preempt_failed: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct Task {
+    pub pod: Arc<Pod>,
+    pub essential: u32,
+    pub spares_from: u32,
+    unit: u32,
+    topology: Option<Topology>,
+    pub priority: i32,
+    pub asks: BTreeSet<u32>,
+}
+
+#[derive(Debug)]
+pub struct Seat {
+    pub node: NodeId,
+    pub devices: Vec<String>,
+    /// As when it was placed, whatever has become of its shape.
+    pub amounts: Amounts,
+    pub state: SeatState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SeatState {
+    Held,
+    Preempted,
+    NodeGone,
+}
+
+impl From<Shape> for Task {
+    fn from(shape: Shape) -> Task {
+        let Shape { resources, node_selector, essential, spares_from, unit, topology, priority } =
+            shape;
+        let pod = Arc::new(Pod { amounts: (&resources).into(), selector: node_selector });
+        let (unit, asks) = (unit.max(1), BTreeSet::new());
+        Task { pod, essential, spares_from, unit, topology, priority, asks }
+    }
+}
+
+impl Task {
+    /// The indexes of the run that `index` is in. Spares never share one with others.
+    pub fn run(&self, index: u32) -> RangeInclusive<u32> {
+        let first = index - index % self.unit;
+        let last = first.saturating_add(self.unit - 1);
+        if index < self.spares_from {
+            first..=last.min(self.spares_from - 1)
+        } else {
+            first.max(self.spares_from)..=last
+        }
+    }
+}
+
+impl App {
+    pub fn asks(&self) -> bool {
+        self.tasks.iter().any(|task| !task.asks.is_empty())
+    }
+
+    pub fn pending(&self) -> Amounts {
+        let mut sum = Amounts::default();
+        self.tasks
+            .iter()
+            .for_each(|task| sum.add_times(&task.pod.amounts, task.asks.len() as i128));
+        sum
+    }
+
+    /// When it should end, by its own estimate, if it has room from `now` on.
+    pub fn end(&self, now: Time) -> Option<Time> {
+        let start = if self.seats.is_empty() { now } else { self.running_since };
+        Some(start + self.scheduling.running_estimate?)
+    }
+
+    /// The gang if any of it is asked for, or else the next run of each task, with that task.
+    pub fn wishes(&self) -> Vec<(Option<u32>, Vec<Slot>)> {
+        let tasks = || (0u32..).zip(&self.tasks);
+        let slots = |task| move |&index| Slot { task, index };
+        let gang = tasks().flat_map(|(at, task)| task.asks.range(..task.essential).map(slots(at)));
+        let mut wishes = vec![(None, gang.collect::<Vec<Slot>>())];
+        if wishes[0].1.is_empty() {
+            let runs = tasks().filter_map(|(at, task)| {
+                let run = task.asks.range(task.run(*task.asks.first()?));
+                Some((Some(at), run.map(slots(at)).collect()))
+            });
+            wishes = runs.collect();
+        }
+        let vacant = |slots: &[Slot]| slots.iter().all(|slot| !self.seats.contains_key(slot));
+        wishes.retain(|(_, slots)| self.evicted == 0 && vacant(slots));
+        wishes
+    }
+
+    /// What `slots` need, and the same slots in the order of its pods.
+    pub fn need(&self, slots: &[Slot], cluster: &Cluster) -> (Need, Vec<Slot>) {
+        let task = |slot: &Slot| &self.tasks[slot.task as usize];
+        let spare = |slot: &Slot| slot.index >= task(slot).spares_from;
+        let alike = |a: &Slot, b: &Slot| {
+            (a.task, spare(a)) == (b.task, spare(b))
+                && (task(a).topology.is_none() || task(a).run(a.index).contains(&b.index))
+        };
+        let mut groups: Vec<&[Slot]> = slots.chunk_by(alike).collect();
+        groups.sort_by_key(|group| {
+            let (first, pod) = (&group[0], &task(&group[0]).pod);
+            let free = (pod.selector.is_empty(), task(first).topology.is_none());
+            (spare(first), free, Reverse(&pod.amounts))
+        });
+        let domain = |topology: &Option<Topology>, peers: RangeInclusive<Slot>| {
+            let Topology { label, hard } = topology.clone()?;
+            let mut seats = self.seats.range(peers).filter(|(_, s)| s.state == SeatState::Held);
+            let value = seats.find_map(|(_, seat)| cluster.hosts[seat.node].labels.get(&label));
+            Some(Domain { value: value.cloned(), label, hard })
+        };
+        let all = Slot { task: 0, index: 0 }..=Slot { task: u32::MAX, index: u32::MAX };
+        let mut need = Need { domain: domain(&self.scheduling.topology, all), ..Need::default() };
+        for group in &groups {
+            let (first, task) = (group[0], task(&group[0]));
+            let (start, end) = task.run(first.index).into_inner();
+            let run = Slot { index: start, ..first }..=Slot { index: end, ..first };
+            let (pod, domain) = (task.pod.clone(), domain(&task.topology, run));
+            need.total.add_times(&pod.amounts, group.len() as i128);
+            need.pieces.push(Piece { pod, count: group.len(), domain, spare: spare(&first) });
+        }
+        if need.pieces.iter().any(|piece| piece.spare) {
+            need.avoid = self.seats.values().map(|seat| seat.node).collect();
+        }
+        (need, groups.concat())
+    }
+}

@@ -1,0 +1,240 @@
+//! The nodes, what is taken on each, and the indexes that find one with room.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuster_core::manifest::Labels;
+use remuster_core::resources::{CPU, MEMORY};
+
+use crate::amounts::{Amounts, ratio};
+use crate::application::{AppKey, Seat};
+use crate::config::{NodePolicy, NodeSort};
+use crate::ranking::{Rank, Ranking};
+use crate::slab::Slab;
+use crate::{Node, Slot, Standing};
+
+pub type NodeId = usize;
+/// Amounts on some of the nodes.
+pub type Rooms = BTreeMap<NodeId, Amounts>;
+
+#[derive(Debug)]
+pub struct Host {
+    pub name: String,
+    /// A node that has gone, or has not been reported yet, is kept only for its residents.
+    pub present: bool,
+    pub standing: Standing,
+    pub labels: Labels,
+    /// With GPUs.
+    pub capacity: Amounts,
+    pub used: Amounts,
+    /// What is neither used nor reserved. Negative where a reservation waits for work to end.
+    pub free: Amounts,
+    pub residents: BTreeSet<(AppKey, Slot)>,
+    /// With the number of seats on each, which only a restart can bring above 1.
+    devices: Vec<(String, i128)>,
+    rank: Option<Rank>,
+}
+
+impl Host {
+    pub fn matches(&self, selector: &Labels) -> bool {
+        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
+    /// What the end of `seat` would free, which leaves out GPUs that have been withdrawn.
+    pub fn taken_by(&self, seat: &Seat) -> Amounts {
+        let listed = self.devices.iter().filter(|(name, _)| seat.devices.contains(name)).count();
+        let unnamed = (seat.amounts.gpus() - seat.devices.len() as i128).max(0);
+        seat.amounts.clone().with_gpus(listed as i128 + unnamed)
+    }
+
+    pub fn idle_devices(&self, count: i128) -> Vec<String> {
+        let idle = self.devices.iter().filter(|(_, seats)| *seats == 0);
+        idle.take(count.try_into().unwrap_or(0)).map(|(name, _)| name.clone()).collect()
+    }
+
+    fn count(&mut self, seat: &Seat, sign: i128) {
+        let taken = self.taken_by(seat);
+        self.used.add_times(&taken, sign);
+        self.free.add_times(&taken, -sign);
+        let devices = self.devices.iter_mut().filter(|(name, _)| seat.devices.contains(name));
+        devices.for_each(|(_, seats)| *seats += sign);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Cluster {
+    pub hosts: Slab<Host>,
+    pub by_name: BTreeMap<String, NodeId>,
+    by_label: BTreeMap<String, BTreeMap<String, BTreeSet<NodeId>>>,
+    /// The nodes that take work, by what is free.
+    pub by_free: Ranking,
+    /// All that are present, by capacity.
+    pub by_capacity: Ranking,
+    /// This and the next two are sums over the nodes that take work.
+    pub capacity: Amounts,
+    /// Unused, whether or not it is reserved.
+    pub idle: Amounts,
+    pub free: Amounts,
+    pub doubted: usize,
+    policy: NodePolicy,
+    weights: Vec<(String, f64)>,
+}
+
+impl Cluster {
+    pub fn sort_by(&mut self, sort: &NodeSort) {
+        self.policy = sort.policy;
+        let usable = sort.weights.iter().filter(|(_, weight)| weight.is_normal() && **weight > 0.0);
+        self.weights = usable.map(|(name, weight)| (name.clone(), *weight)).collect();
+        if sort.weights.is_empty() {
+            self.weights = vec![(CPU.into(), 1.0), (MEMORY.into(), 1.0)];
+        }
+        self.hosts.keys().into_iter().for_each(|id| self.change(id, |_| ()));
+    }
+
+    /// How little the policy likes a node that has `room` left.
+    pub fn score(&self, host: &Host, room: &Amounts) -> i64 {
+        let (mut sum, mut weights) = (0.0, 0.0);
+        for (name, weight) in &self.weights {
+            let capacity = host.capacity.get(name);
+            if capacity > 0 {
+                sum += weight * ratio(capacity - room.get(name), capacity) as f64;
+                weights += weight;
+            }
+        }
+        let fullness = if weights > 0.0 { (sum / weights) as i64 } else { 0 };
+        match self.policy {
+            NodePolicy::Fair => fullness,
+            NodePolicy::BinPacking => -fullness,
+        }
+    }
+
+    pub fn labelled(&self, key: &str, value: &str) -> &BTreeSet<NodeId> {
+        static NONE: BTreeSet<NodeId> = BTreeSet::new();
+        self.by_label.get(key).and_then(|values| values.get(value)).unwrap_or(&NONE)
+    }
+
+    /// Finds a node, or makes a note of one that is not present.
+    pub fn id(&mut self, name: &str) -> NodeId {
+        if let Some(&id) = self.by_name.get(name) {
+            return id;
+        }
+        let id = self.hosts.insert(Host {
+            name: name.into(),
+            present: false,
+            standing: Standing::Draining,
+            labels: Labels::new(),
+            capacity: Amounts::default(),
+            used: Amounts::default(),
+            free: Amounts::default(),
+            residents: BTreeSet::new(),
+            devices: Vec::new(),
+            rank: None,
+        });
+        self.by_name.insert(name.into(), id);
+        id
+    }
+
+    pub fn differs(&self, id: NodeId, node: &Node) -> bool {
+        let host = &self.hosts[id];
+        !(host.present
+            && (host.standing, &host.labels) == (node.standing, &node.labels)
+            && host.devices.iter().map(|(name, _)| name).eq(&node.devices)
+            && host.capacity == Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128))
+    }
+
+    /// Takes a node's new description. `seats` are those of its residents.
+    pub fn describe<'a>(&mut self, id: NodeId, node: Node, seats: impl Iterator<Item = &'a Seat>) {
+        self.withdraw(id);
+        for (key, value) in node.labels.clone() {
+            self.by_label.entry(key).or_default().entry(value).or_default().insert(id);
+        }
+        self.change(id, |host| {
+            let reserved = host.capacity.minus(&host.used).minus(&host.free);
+            host.capacity = Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128);
+            (host.used, host.free) = (Amounts::default(), host.capacity.minus(&reserved));
+            host.devices = node.devices.into_iter().map(|name| (name, 0)).collect();
+            (host.present, host.standing, host.labels) = (true, node.standing, node.labels);
+            seats.for_each(|seat| host.count(seat, 1));
+        });
+        let host = &self.hosts[id];
+        let rank = Rank { standing: host.standing, score: 0, node: id };
+        self.by_capacity.insert(rank, host.capacity.outline());
+        if host.standing != Standing::Draining {
+            self.capacity += &host.capacity;
+        }
+        self.doubted += usize::from(host.standing == Standing::Doubted);
+    }
+
+    /// Marks a node as not present.
+    pub fn withdraw(&mut self, id: NodeId) {
+        let host = &self.hosts[id];
+        if !host.present {
+            return;
+        }
+        self.by_capacity.remove(Rank { standing: host.standing, score: 0, node: id });
+        if host.standing != Standing::Draining {
+            self.capacity -= &host.capacity;
+        }
+        self.doubted -= usize::from(host.standing == Standing::Doubted);
+        for (key, value) in &host.labels {
+            let Some(values) = self.by_label.get_mut(key) else { continue };
+            if values.get_mut(value).is_some_and(|nodes| nodes.remove(&id) && nodes.is_empty()) {
+                values.remove(value);
+            }
+            if values.is_empty() {
+                self.by_label.remove(key);
+            }
+        }
+        self.change(id, |host| (host.present, host.standing) = (false, Standing::Draining));
+    }
+
+    pub fn forget_if_vacant(&mut self, id: NodeId) {
+        if !self.hosts[id].present
+            && self.hosts[id].residents.is_empty()
+            && let Some(host) = self.hosts.remove(id)
+        {
+            self.by_name.remove(&host.name);
+        }
+    }
+
+    pub fn occupy(&mut self, resident: (AppKey, Slot), seat: &Seat) {
+        self.change(seat.node, |host| {
+            host.residents.insert(resident);
+            host.count(seat, 1);
+        });
+    }
+
+    pub fn vacate(&mut self, resident: (AppKey, Slot), seat: &Seat) {
+        self.change(seat.node, |host| {
+            host.residents.remove(&resident);
+            host.count(seat, -1);
+        });
+        self.forget_if_vacant(seat.node);
+    }
+
+    /// Reserves `rooms`, or with a `sign` of -1 gives them back.
+    pub fn hold(&mut self, rooms: &Rooms, sign: i128) {
+        for (&id, amounts) in rooms {
+            self.change(id, |host| host.free.add_times(amounts, -sign));
+        }
+    }
+
+    /// Keeps the ranking and the sums in step with a change.
+    fn change(&mut self, id: NodeId, change: impl FnOnce(&mut Host)) {
+        let host = &mut self.hosts[id];
+        if let Some(rank) = host.rank.take() {
+            self.by_free.remove(rank);
+            self.idle -= &host.capacity.minus(&host.used).without_debts();
+            self.free -= &host.free.without_debts();
+        }
+        change(host);
+        let host = &self.hosts[id];
+        if host.standing != Standing::Draining {
+            let score = self.score(host, &host.free);
+            let rank = Rank { standing: host.standing, score, node: id };
+            self.by_free.insert(rank, host.free.outline());
+            self.idle += &host.capacity.minus(&host.used).without_debts();
+            self.free += &host.free.without_debts();
+            self.hosts[id].rank = Some(rank);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What must be placed at once, said without naming whose it is.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use remuster_core::manifest::Labels;
+
+use crate::amounts::Amounts;
+use crate::cluster::{NodeId, Rooms};
+
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub struct Need {
+    /// The hardest to place first.
+    pub pieces: Vec<Piece>,
+    pub domain: Option<Domain>,
+    /// The application's nodes, if a piece is of spares.
+    pub avoid: BTreeSet<NodeId>,
+    pub total: Amounts,
+}
+
+/// Pods that are alike.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Piece {
+    pub pod: Arc<Pod>,
+    pub count: usize,
+    pub domain: Option<Domain>,
+    pub spare: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Pod {
+    pub amounts: Amounts,
+    pub selector: Labels,
+}
+
+/// Nodes that share the value of a label.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Domain {
+    pub label: String,
+    pub hard: bool,
+    /// Settled by the pods that already run.
+    pub value: Option<String>,
+}
+
+/// A node for each pod, in the order of [`Need::pods`].
+pub type Plan = Vec<NodeId>;
+
+impl Need {
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pieces.iter().flat_map(|piece| std::iter::repeat_n(&*piece.pod, piece.count))
+    }
+
+    pub fn domains(&self) -> impl Iterator<Item = &Domain> {
+        self.domain.iter().chain(self.pieces.iter().flat_map(|piece| &piece.domain))
+    }
+
+    /// What `plan` takes on each node.
+    pub fn rooms(&self, plan: &Plan) -> Rooms {
+        let mut rooms = Rooms::new();
+        for (pod, &node) in self.pods().zip(plan) {
+            *rooms.entry(node).or_default() += &pod.amounts;
+        }
+        rooms
+    }
+}

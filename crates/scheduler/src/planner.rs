@@ -1,0 +1,210 @@
+//! Finds nodes for a [`Need`]. It changes nothing, so it also answers "what if".
+
+mod candidates;
+mod search;
+
+use std::collections::BTreeSet;
+
+use crate::Standing;
+use crate::amounts::Amounts;
+use crate::cluster::{Cluster, NodeId, Rooms};
+use crate::need::{Domain, Need, Piece, Plan};
+use candidates::Candidates;
+
+/// The room that a node is taken to have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Base {
+    Free,
+    Capacity,
+}
+
+/// Which of the nodes with room is taken first.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Aim {
+    /// As the node sort policy says.
+    Policy,
+    /// The one with the least left over.
+    Tight,
+    /// The one on which the least has to end first.
+    Soonest,
+}
+
+/// `None` is the whole cluster.
+type Scope<'a> = Option<&'a BTreeSet<NodeId>>;
+
+pub struct Planner<'a> {
+    cluster: &'a Cluster,
+    need: &'a Need,
+    base: Base,
+    /// Stands in for the base on these nodes.
+    given: &'a Rooms,
+    aim: Aim,
+    worst: Standing,
+    /// What is left on the nodes that have been tried.
+    left: Rooms,
+    taken: Vec<(NodeId, &'a Amounts)>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(cluster: &'a Cluster, need: &'a Need, base: Base, given: &'a Rooms) -> Planner<'a> {
+        let (left, taken) = (Rooms::new(), Vec::new());
+        let (aim, worst) = (Aim::Policy, Standing::Doubted);
+        Planner { cluster, need, base, given, aim, worst, left, taken }
+    }
+
+    /// Counts draining nodes too.
+    pub fn anywhere(self) -> Planner<'a> {
+        Planner { worst: Standing::Draining, ..self }
+    }
+
+    /// Gives up wishes one at a time: the aim, then soft topologies, then healthy nodes.
+    pub fn plan(mut self, aim: Aim) -> Option<Plan> {
+        let (need, worst) = (self.need, self.worst);
+        let mixed = need.pieces.len() > 1;
+        let picky = self.cluster.doubted > 0 && worst == Standing::Doubted;
+        let wishes = usize::from(need.domains().any(|domain| !domain.hard));
+        let mut hopeful = false;
+        for standing in [Standing::Healthy, worst].into_iter().skip(usize::from(!picky)) {
+            for soft in [true, false].into_iter().skip(1 - wishes) {
+                for aim in [aim, Aim::Tight].into_iter().take(1 + usize::from(mixed)) {
+                    (self.worst, self.aim) = (standing, aim);
+                    if self.place_all(soft) {
+                        return Some(self.taken.iter().map(|(node, _)| *node).collect());
+                    }
+                    if mixed && !hopeful {
+                        (self.worst, self.aim) = (worst, Aim::Policy);
+                        need.pieces.iter().all(|p| self.count(p) == p.count).then_some(())?;
+                        hopeful = true;
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    /// How many pods of `piece` would fit if nothing else were asked, and wherever they lay.
+    pub fn count(&self, piece: &'a Piece) -> usize {
+        let mut candidates = Candidates::new(self, piece, None);
+        let mut count = 0usize;
+        while count < piece.count
+            && let Some(node) = candidates.next(self)
+        {
+            count = count.saturating_add(self.room(node).count(&piece.pod.amounts));
+        }
+        count.min(piece.count)
+    }
+
+    fn place_all(&mut self, soft: bool) -> bool {
+        let pieces = &self.need.pieces;
+        let Some(first) = pieces.first() else { return true };
+        let binding = |domain: &'a Option<Domain>| domain.as_ref().filter(|d| soft || d.hard);
+        self.within(binding(&self.need.domain), first, None, &mut |planner, scope| {
+            let greedy = pieces.iter().all(|piece| {
+                let fill = &mut |planner: &mut Self, scope: Scope<'_>| planner.fill(piece, scope);
+                // A run that cannot have its wish does not cost the others theirs.
+                planner.within(piece.domain.as_ref(), piece, scope, fill)
+                    || (piece.domain.as_ref().is_some_and(|domain| !domain.hard)
+                        && !soft
+                        && fill(planner, scope))
+            });
+            greedy || (planner.aim == Aim::Tight && planner.search(scope, soft))
+        })
+    }
+
+    /// Runs `place` in one domain after another, and undoes it wherever it fails.
+    fn within(
+        &mut self,
+        domain: Option<&Domain>,
+        lead: &'a Piece,
+        scope: Scope<'_>,
+        place: &mut dyn FnMut(&mut Self, Scope<'_>) -> bool,
+    ) -> bool {
+        let (cluster, mark) = (self.cluster, self.taken.len());
+        let mut attempt = |planner: &mut Self, nodes: Scope<'_>| {
+            let both = scope.zip(nodes).map(|(outer, inner)| outer & inner);
+            let placed = place(planner, both.as_ref().or(nodes).or(scope));
+            if !placed {
+                planner.undo(mark);
+            }
+            placed
+        };
+        let Some(domain) = domain else { return attempt(self, None) };
+        let nodes = |value| Some(cluster.labelled(&domain.label, value));
+        if let Some(value) = &domain.value {
+            return attempt(self, nodes(value));
+        }
+        let (mut candidates, mut seen) = (Candidates::new(self, lead, scope), BTreeSet::new());
+        let mut soonest = None;
+        while let Some(node) = candidates.next(self) {
+            let Some(value) = cluster.hosts[node].labels.get(&domain.label) else { continue };
+            if !seen.insert(value) || !attempt(self, nodes(value)) {
+                continue;
+            }
+            if self.aim != Aim::Soonest {
+                return true;
+            }
+            // One idle node says little about the rest of its domain.
+            let mut rooms = Rooms::new();
+            self.taken[mark..].iter().for_each(|(n, pod)| *rooms.entry(*n).or_default() += pod);
+            let found = (shortfall(cluster, &rooms), value);
+            if found.0 == 0 {
+                return true;
+            }
+            soonest = soonest.into_iter().chain([found]).min();
+            self.undo(mark);
+        }
+        soonest.is_some_and(|(_, value)| attempt(self, nodes(value)))
+    }
+
+    fn fill(&mut self, piece: &'a Piece, scope: Scope<'_>) -> bool {
+        let goal = self.taken.len() + piece.count;
+        for shy in [true, false].into_iter().skip(usize::from(!piece.spare)) {
+            let mut candidates = Candidates::new(self, piece, scope);
+            while self.taken.len() < goal
+                && let Some(node) = candidates.next(self)
+            {
+                let own = |node| {
+                    self.need.avoid.contains(&node) || self.taken.iter().any(|(n, _)| *n == node)
+                };
+                if !(shy && own(node)) {
+                    self.take(node, &piece.pod.amounts);
+                    candidates.offer(self, node);
+                }
+            }
+        }
+        self.taken.len() == goal
+    }
+
+    fn initial_room(&self, node: NodeId) -> &'a Amounts {
+        let host = &self.cluster.hosts[node];
+        self.given.get(&node).unwrap_or(match self.base {
+            Base::Free => &host.free,
+            Base::Capacity => &host.capacity,
+        })
+    }
+
+    fn room(&self, node: NodeId) -> &Amounts {
+        self.left.get(&node).unwrap_or_else(|| self.initial_room(node))
+    }
+
+    fn take(&mut self, node: NodeId, pod: &'a Amounts) {
+        let initial = self.initial_room(node);
+        *self.left.entry(node).or_insert_with(|| initial.clone()) -= pod;
+        self.taken.push((node, pod));
+    }
+
+    fn undo(&mut self, mark: usize) {
+        for (node, pod) in self.taken.drain(mark..) {
+            *self.left.entry(node).or_default() += pod;
+        }
+    }
+}
+
+/// How much has to end before `rooms` are free, in shares of a node.
+pub fn shortfall(cluster: &Cluster, rooms: &Rooms) -> i64 {
+    let lacks = rooms.iter().map(|(&node, wanted)| {
+        let host = &cluster.hosts[node];
+        candidates::lack(host, &host.free, wanted)
+    });
+    lacks.fold(0, i64::saturating_add)
+}

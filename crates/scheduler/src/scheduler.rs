@@ -1,0 +1,192 @@
+//! The scheduler's state, and the calls that drive it.
+
+mod assess;
+mod explain;
+mod ledger;
+mod pass;
+mod preemption;
+mod reservation;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod updates;
+mod victims;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+
+use remuster_core::Time;
+
+use crate::admission::{self, Refusal, Rule};
+use crate::application::{App, AppKey, Seat, SeatState, Task};
+use crate::cluster::Cluster;
+use crate::config::{Config, Partition, Preemption};
+use crate::lines::Lines;
+use crate::queues::Tree;
+use crate::slab::Slab;
+use crate::{Application, ApplicationId, Decision};
+pub use explain::{Reason, Wait};
+use reservation::Reservation;
+pub use views::{NodeView, QueueView};
+
+/// Decides what runs where.
+///
+/// Feed it through [`admit`](Self::admit), [`handle_updates`](Self::handle_updates) and
+/// [`handle_config`](Self::handle_config). Then call [`schedule`](Self::schedule), drain
+/// [`poll_decision`](Self::poll_decision), and call `schedule` again no later than
+/// [`poll_timeout`](Self::poll_timeout).
+///
+/// After a restart, admit every application that has room before the first `schedule`. Nodes may
+/// come before or after them.
+#[derive(Debug)]
+pub struct Scheduler {
+    rules: Vec<Rule>,
+    preemption: Preemption,
+    tree: Tree,
+    cluster: Cluster,
+    apps: Slab<App>,
+    by_id: HashMap<ApplicationId, AppKey>,
+    lines: Lines,
+    reservations: BTreeMap<AppKey, Reservation>,
+    /// The one application that reserves room on nodes without having preempted for it.
+    first_in_line: Option<AppKey>,
+    /// Those that have preempted, and wait for the room.
+    claimants: BTreeSet<AppKey>,
+    /// Those that have been preempted, and have not yet released the room.
+    evicting: BTreeSet<AppKey>,
+    timers: BTreeSet<(Time, AppKey)>,
+    /// When each queue that is above its max is made to fit, by path.
+    quota_deadlines: BTreeMap<String, Time>,
+    decisions: VecDeque<Decision>,
+    /// Room or quota has been freed since the last pass.
+    freed: bool,
+    /// A reservation has shrunk since the last pass.
+    loosened: bool,
+    /// When to go on with a `schedule` that ran out of rounds.
+    resume_at: Option<Time>,
+    counts: Counts,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
+    admissions: u64,
+    /// Changes to nodes and queues.
+    layout: u64,
+    /// Those, and changes to what runs.
+    changes: u64,
+    /// Calls of `schedule` that placed something.
+    placing: u64,
+}
+
+impl Scheduler {
+    pub fn new(config: Config) -> Scheduler {
+        let mut scheduler = Scheduler {
+            rules: Vec::new(),
+            preemption: Preemption::default(),
+            tree: Tree::new(),
+            cluster: Cluster::default(),
+            apps: Slab::default(),
+            by_id: HashMap::new(),
+            lines: Lines::default(),
+            reservations: BTreeMap::new(),
+            first_in_line: None,
+            claimants: BTreeSet::new(),
+            evicting: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            quota_deadlines: BTreeMap::new(),
+            decisions: VecDeque::new(),
+            freed: false,
+            loosened: false,
+            resume_at: None,
+            counts: Counts::default(),
+        };
+        scheduler.handle_config(Time::default(), config);
+        scheduler
+    }
+
+    /// Puts another file in force. Every application stays in its queue, and keeps what it has.
+    pub fn handle_config(&mut self, now: Time, config: Config) {
+        let blank = Partition::default();
+        let partition = config.partition().unwrap_or(&blank);
+        let keys = self.apps.keys();
+        keys.iter().for_each(|&key| self.close_accounts(key));
+        (self.rules, self.preemption) =
+            (Rule::all(&partition.placement_rules), partition.preemption);
+        self.cluster.sort_by(&partition.node_sort);
+        self.tree.configure(partition);
+        for &key in &keys {
+            self.open_accounts(key);
+            self.refresh(now, key);
+        }
+        self.tree.queues.keys().into_iter().for_each(|queue| self.tree.prune(queue));
+        let earlier = std::mem::take(&mut self.quota_deadlines);
+        self.tree.queues.keys().into_iter().for_each(|queue| self.watch_quota(now, queue));
+        for (path, deadline) in &mut self.quota_deadlines {
+            *deadline = earlier.get(path).map_or(*deadline, |earlier| *earlier.min(deadline));
+        }
+        self.layout_changed();
+    }
+
+    /// Finds an application its queue, and returns the path. For an ID that is known, it changes
+    /// nothing. One that was accepted or placed before a restart is never refused.
+    pub fn admit(&mut self, now: Time, application: Application) -> Result<String, Refusal> {
+        if let Some(&key) = self.by_id.get(&application.id) {
+            return Ok(self.tree.queues[self.apps[key].queue].path.clone());
+        }
+        let queue = admission::place(&mut self.tree, &self.rules, &application)?;
+        let Application { id, placed, started_at, .. } = application;
+        self.counts.admissions += 1;
+        let key = self.apps.insert(App {
+            id: id.clone(),
+            name: application.name,
+            user: application.user,
+            groups: application.groups,
+            submitted_at: application.submitted_at,
+            serial: self.counts.admissions,
+            scheduling: application.scheduling,
+            queue,
+            accounts: <_>::default(),
+            tasks: application.shapes.into_iter().map(Task::from).collect(),
+            seats: BTreeMap::new(),
+            used: <_>::default(),
+            evicted: 0,
+            has_started: started_at.is_some() || !placed.is_empty(),
+            running_since: started_at.unwrap_or(now),
+            requests: Vec::new(),
+            declared: <_>::default(),
+            wait: <_>::default(),
+            wake_at: None,
+        });
+        self.by_id.insert(id, key);
+        self.open_accounts(key);
+        for (slot, placement) in BTreeMap::from_iter(placed) {
+            let task = self.apps[key].tasks.get(slot.task as usize);
+            let amounts = task.map(|task| task.pod.amounts.clone()).unwrap_or_default();
+            let (node, devices) = (self.cluster.id(&placement.node), placement.devices);
+            self.seat(key, slot, Seat { node, devices, amounts, state: SeatState::Held });
+        }
+        if !self.apps[key].seats.is_empty() {
+            let lineage: Vec<_> = self.tree.lineage(queue).map(|(id, _)| id).collect();
+            lineage.into_iter().for_each(|queue| self.watch_quota(now, queue));
+        }
+        Ok(self.tree.queues[queue].path.clone())
+    }
+
+    pub fn poll_decision(&mut self) -> Option<Decision> {
+        self.decisions.pop_front()
+    }
+
+    /// Whether the `adminacl` of the application's queue, or of an ancestor, lists the user.
+    pub fn may_administer(&self, user: &str, groups: &[String], id: &str) -> bool {
+        self.by_id.get(id).is_some_and(|&key| {
+            let mut lineage = self.tree.lineage(self.apps[key].queue);
+            lineage.any(|(_, queue)| queue.admin_acl.admits(user, groups))
+        })
+    }
+
+    fn layout_changed(&mut self) {
+        self.counts.layout += 1;
+        self.counts.changes += 1;
+        self.freed = true;
+    }
+}

@@ -1,0 +1,120 @@
+//! Whether a request can be placed now, or ever.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use crate::accounts::AccountId;
+use crate::application::{App, AppKey, SeatState};
+use crate::cluster::Rooms;
+use crate::lines::Request;
+use crate::need::{Need, Plan};
+use crate::planner::{Aim, Base, Planner};
+
+/// The first thing in a request's way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Obstacle {
+    Quota(AccountId),
+    Applications(AccountId),
+    Room,
+}
+
+/// Needs that have not fitted in the free room, which within a pass only shrinks.
+pub type Misfits = HashSet<Arc<Need>>;
+
+impl Scheduler {
+    pub(super) fn assess(
+        &self,
+        now: Time,
+        request: &Request,
+        misfits: &mut Misfits,
+    ) -> Result<Plan, Obstacle> {
+        let (key, need) = (request.turn.app, &request.need);
+        let binds = |holder| self.binds(now, holder, request);
+        let app = &self.apps[key];
+        for &id in app.accounts.iter() {
+            let account = &self.tree.accounts[id];
+            if !account.is_capped() {
+                continue;
+            }
+            let (mut used, mut promised) = (account.used.clone(), 0);
+            for &holder in account.holders.iter().filter(|&&holder| binds(holder)) {
+                used += &self.reservations[&holder].need.total;
+                promised += usize::from(self.apps[holder].seats.is_empty());
+            }
+            if app.seats.is_empty() && account.is_full(promised) {
+                return Err(Obstacle::Applications(id));
+            }
+            if account.excess(&used, &need.total).is_some() {
+                return Err(Obstacle::Quota(id));
+            }
+        }
+        if !self.cluster.idle.covers(&need.total) {
+            return Err(Obstacle::Room);
+        }
+        let given = self.free_but_for(binds);
+        if given.is_empty() && (!self.cluster.free.covers(&need.total) || misfits.contains(need)) {
+            return Err(Obstacle::Room);
+        }
+        let plan = Planner::new(&self.cluster, need, Base::Free, &given).plan(Aim::Policy);
+        if plan.is_none() && given.is_empty() {
+            misfits.insert(need.clone());
+        }
+        // The planner is not exhaustive, and may miss the very plan that was reserved.
+        let reserved = || {
+            let held = self.reservations.get(&key).filter(|held| held.need == *need)?;
+            let ready = |(node, wanted)| given.get(node).is_some_and(|room| room.covers(wanted));
+            (!held.plan.is_empty() && held.rooms.iter().all(ready)).then(|| held.plan.clone())
+        };
+        plan.or_else(reserved).ok_or(Obstacle::Room)
+    }
+
+    /// The room on reserved nodes, if only the reservations that `bind` counted.
+    pub(super) fn free_but_for(&self, binds: impl Fn(AppKey) -> bool) -> Rooms {
+        let mut given = Rooms::new();
+        for (_, held) in self.node_holders().filter(|(holder, _)| !binds(*holder)) {
+            for (&node, amounts) in &held.rooms {
+                let free = || self.cluster.hosts[node].free.clone();
+                *given.entry(node).or_insert_with(free) += amounts;
+            }
+        }
+        given
+    }
+
+    /// The room on the nodes of `staying`, if all else ended.
+    pub(super) fn empty_but_for<'a>(&self, staying: impl Iterator<Item = &'a App>) -> Rooms {
+        let mut given = Rooms::new();
+        let seats = staying.flat_map(|app| app.seats.values());
+        for seat in seats.filter(|seat| seat.state == SeatState::Held) {
+            let host = &self.cluster.hosts[seat.node];
+            *given.entry(seat.node).or_insert_with(|| host.capacity.clone()) -=
+                &host.taken_by(seat);
+        }
+        given
+    }
+
+    /// An account whose max the application would pass all by itself.
+    pub(super) fn too_small(&self, app: &App, need: &Need) -> Option<AccountId> {
+        let mut own = app.used.clone();
+        let leaving = app.seats.values().filter(|seat| seat.state != SeatState::Held);
+        leaving.for_each(|seat| own -= &seat.amounts);
+        let mut accounts = app.accounts.iter().copied();
+        accounts.find(|&id| self.tree.accounts[id].excess(&own, &need.total).is_some())
+    }
+
+    /// Whether the request could be placed if every other application ended.
+    pub(super) fn is_possible(&self, request: &Request) -> bool {
+        if let Some((layout, possible)) = self.lines.lines[request.line].possible
+            && layout == self.counts.layout
+        {
+            return possible;
+        }
+        let (app, need) = (&self.apps[request.turn.app], &request.need);
+        self.too_small(app, need).is_none() && self.cluster.capacity.covers(&need.total) && {
+            let given = self.empty_but_for([app].into_iter());
+            Planner::new(&self.cluster, need, Base::Capacity, &given).plan(Aim::Policy).is_some()
+        }
+    }
+}

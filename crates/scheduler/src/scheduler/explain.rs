@@ -1,0 +1,268 @@
+//! Why an application waits, and what would let it run.
+
+use remuster_core::Time;
+use remuster_core::time::Span;
+use serde::{Deserialize, Serialize};
+
+use super::Scheduler;
+use super::assess::Obstacle;
+use crate::accounts::{AccountId, Subject};
+use crate::amounts::{Amounts, amount};
+use crate::application::AppKey;
+use crate::cluster::Rooms;
+use crate::lines::Request;
+use crate::need::{Need, Pod};
+use crate::planner::{Aim, Base, Planner};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub reason: Reason,
+    /// It cannot fit even on an empty cluster, or within its queue's max or its user's limit.
+    pub never: bool,
+    /// This and `remedy` are sentences in the style of an error, with no capital or full stop.
+    pub cause: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    NoNodes,
+    NodeSelector,
+    NodeTooSmall,
+    ClusterTooSmall,
+    Topology,
+    NodesDraining,
+    QueueMax,
+    /// Of a user or a group.
+    Limit,
+    MaxApplications,
+    NoRoom,
+    /// What it could use is reserved for another.
+    Reserved,
+    /// Its victims are stopping.
+    Preempting,
+    /// Its own pods are stopping.
+    Releasing,
+    /// Nothing is in its way, and the next `schedule` will try it.
+    Ready,
+}
+
+fn wait(reason: Reason, cause: String, remedy: impl Into<String>) -> Wait {
+    Wait { reason, never: false, cause, remedy: remedy.into() }
+}
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn list(amounts: &Amounts) -> String {
+    let terms: Vec<String> = amounts.iter().map(|(name, n)| amount(name, n).to_string()).collect();
+    if terms.is_empty() { "no resources".into() } else { terms.join(" and ") }
+}
+
+fn selector(pod: &Pod) -> String {
+    let terms = pod.selector.iter().map(|(key, value)| format!("{key}={value}"));
+    terms.collect::<Vec<_>>().join(",")
+}
+
+impl Scheduler {
+    /// `None` if the application is unknown, or asks for nothing.
+    pub fn explain(&self, now: Time, id: &str) -> Option<Wait> {
+        self.wait(now, *self.by_id.get(id)?)
+    }
+
+    pub(super) fn wait(&self, now: Time, key: AppKey) -> Option<Wait> {
+        let app = &self.apps[key];
+        let Some(request) = app.requests.first() else {
+            let cause = "its earlier pods have yet to stop".into();
+            return app.asks().then(|| wait(Reason::Releasing, cause, "wait for them to stop"));
+        };
+        if !self.is_possible(request) {
+            return Some(self.why_impossible(request));
+        }
+        let Err(obstacle) = self.assess(now, request, &mut <_>::default()) else {
+            return Some(wait(
+                Reason::Ready,
+                "there is room for it".into(),
+                "it is about to start",
+            ));
+        };
+        if self.claimants.contains(&key) {
+            let cause = format!(
+                "{} being preempted",
+                match self.evicting.len() {
+                    1 => "1 job is".into(),
+                    count => format!("{count} jobs are"),
+                }
+            );
+            return Some(wait(Reason::Preempting, cause, "it starts once they have stopped"));
+        }
+        let mut wait = match obstacle {
+            Obstacle::Quota(id) | Obstacle::Applications(id) => {
+                self.why_over_quota(now, request, id, obstacle)
+            }
+            Obstacle::Room => self.why_no_room(now, request),
+        };
+        let left = |time: Time| Span(time - now);
+        if let Some(time) = app.wait.preempt_at.filter(|_| app.wait.preempt_failed.is_none())
+            && self.may_preempt(request)
+        {
+            wait.remedy += &format!("; it may preempt in {}", left(time));
+        } else if let Some(time) = app.wait.resting_until {
+            wait.remedy += &format!("; its reservation timed out, and resumes in {}", left(time));
+        } else if let Some(time) = self.reservation_deadline(key)
+            && self.reservations.contains_key(&key)
+        {
+            wait.remedy += &format!("; what is freed is reserved for it for {}", left(time));
+        }
+        Some(wait)
+    }
+
+    /// The account in words, the reason that it gives, and the setting that caps its resources.
+    fn describe(&self, id: AccountId) -> (String, Reason, &'static str) {
+        let account = &self.tree.accounts[id];
+        let queue = format!("queue `{}`", self.tree.queues[account.queue].path);
+        let limit = |kind, name| (format!("{kind} `{name}` in {queue}"), Reason::Limit, "limit");
+        match &account.subject {
+            Subject::User(name) => limit("user", name),
+            Subject::Group(name) => limit("group", name),
+            Subject::Queue => (queue.clone(), Reason::QueueMax, "max"),
+        }
+    }
+
+    fn why_over_quota(&self, now: Time, request: &Request, id: AccountId, why: Obstacle) -> Wait {
+        let (account, (who, reason, cap)) = (&self.tree.accounts[id], self.describe(id));
+        let total = &request.need.total;
+        if why == Obstacle::Applications(id) && account.is_full(0) {
+            let running = plural(account.running.len(), "job");
+            let max = account.applications_max.unwrap_or(0);
+            let cause = format!("{who} runs {running}, and its `maxapplications` is {max}");
+            return wait(Reason::MaxApplications, cause, "wait for one to end, or raise that");
+        }
+        if let Some((name, max)) = account.excess(&account.used, total) {
+            let [need, used, max] = [total.get(name), account.used.get(name), max];
+            let [need, used, max] = [need, used, max].map(|n| amount(name, n));
+            let cause = format!("it needs {need}, but {who} uses {used} and its {cap} is {max}");
+            return wait(reason, cause, format!("wait for jobs there to end, or raise the {cap}"));
+        }
+        let holder = account.holders.iter().find(|&&holder| self.binds(now, holder, request));
+        self.reserved_for(&format!("what is left to {who}"), holder.copied())
+    }
+
+    fn reserved_for(&self, what: &str, holder: Option<AppKey>) -> Wait {
+        let name = holder.map_or("another job".into(), |key| format!("`{}`", self.apps[key].name));
+        let remedy = match holder {
+            Some(key) if self.claimants.contains(&key) => "wait for other jobs to end".into(),
+            _ => format!("wait for {name} to start, or give an estimate that ends before then"),
+        };
+        wait(Reason::Reserved, format!("{what} is reserved for {name}"), remedy)
+    }
+
+    fn why_no_room(&self, now: Time, request: &Request) -> Wait {
+        const REMEDY: &str = "wait for running jobs to end, or add nodes";
+        let (need, idle) = (&*request.need, &self.cluster.idle);
+        if let Some((name, n)) = need.total.iter().find(|&(name, n)| idle.get(name) < n) {
+            let (need, free) = (amount(name, n), amount(name, idle.get(name)));
+            let cause = format!("it needs {need}, but the cluster has {free} free");
+            return wait(Reason::NoRoom, cause, REMEDY);
+        }
+        let given = self.free_but_for(|_| false);
+        let planner = || Planner::new(&self.cluster, need, Base::Free, &given);
+        if !given.is_empty() && planner().plan(Aim::Policy).is_some() {
+            let mut holders = self.node_holders().map(|(key, _)| key);
+            let holder = holders.find(|&holder| self.binds(now, holder, request));
+            return self.reserved_for("the room that it could use", holder);
+        }
+        let (reason, cause) = misfit(need, &planner(), "there is room");
+        wait(reason.unwrap_or(Reason::NoRoom), cause, REMEDY)
+    }
+
+    fn why_impossible(&self, request: &Request) -> Wait {
+        let (app, need) = (&self.apps[request.turn.app], &*request.need);
+        let never = |wait: Wait| Wait { never: true, ..wait };
+        if let Some(id) = self.too_small(app, need)
+            && let Some((name, max)) = self.tree.accounts[id].excess(&app.used, &need.total)
+        {
+            let (who, reason, cap) = self.describe(id);
+            let (all, max) =
+                (amount(name, app.used.get(name) + need.total.get(name)), amount(name, max));
+            let cause = format!("it needs {all}, but the {cap} of {who} is {max}");
+            let remedy = format!("ask for at most {max}, use another queue, or raise the {cap}");
+            return never(wait(reason, cause, remedy));
+        }
+        let given: Rooms = self.empty_but_for([app].into_iter());
+        let planner = || Planner::new(&self.cluster, need, Base::Capacity, &given).anywhere();
+        if planner().plan(Aim::Policy).is_some() {
+            let cause = "it fits only with nodes that are draining".into();
+            let remedy = "return them to service (see `remuster nodes`), or add nodes";
+            return wait(Reason::NodesDraining, cause, remedy);
+        }
+        let unseated = need.pieces.iter().find(|piece| planner().count(piece) == 0);
+        let (reason, cause) = misfit(need, &planner(), "even the empty cluster has room");
+        let remedy = match reason {
+            Some(_) => "ask for fewer pods, make the topology soft, or add nodes with that label",
+            None => "ask for fewer or smaller pods, or add nodes",
+        };
+        let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
+        never(unseated.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+    }
+
+    fn why_no_node(&self, pod: &Pod) -> Option<Wait> {
+        let hosts = || self.cluster.hosts.iter().map(|(_, host)| host).filter(|host| host.present);
+        let matching = || hosts().filter(|host| host.matches(&pod.selector));
+        if hosts().next().is_none() {
+            return Some(wait(Reason::NoNodes, "the cluster has no nodes".into(), "add a node"));
+        }
+        if matching().next().is_none() {
+            let cause = format!("no node has the labels {}", selector(pod));
+            return Some(wait(
+                Reason::NodeSelector,
+                cause,
+                "change `nodeSelector`, or label a node",
+            ));
+        }
+        let node = if pod.selector.is_empty() { "node" } else { "node that it selects" };
+        let beyond = pod.amounts.iter().find_map(|(name, n)| {
+            let largest = matching().map(|host| host.capacity.get(name)).max()?;
+            (largest < n).then_some((amount(name, n), amount(name, largest)))
+        });
+        let (cause, less) = match beyond {
+            Some((n, most)) => (
+                format!("a pod needs {n}, but the largest {node} has {most}"),
+                format!("at most {most}"),
+            ),
+            None if matching().any(|host| host.capacity.covers(&pod.amounts)) => return None,
+            None => (
+                format!("a pod needs {}, and no one {node} has it all", list(&pod.amounts)),
+                "less".into(),
+            ),
+        };
+        let remedy = format!("ask for {less} in each pod, or add a larger node");
+        Some(wait(Reason::NodeTooSmall, cause, remedy))
+    }
+}
+
+/// Why the planner finds no plan, with a reason if that is a topology.
+fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, room: &str) -> (Option<Reason>, String) {
+    let counts = need.pieces.iter().map(|piece| (piece, planner.count(piece)));
+    if let Some((piece, count)) = counts.into_iter().find(|(piece, count)| *count < piece.count) {
+        let (pods, each) = (plural(piece.count, "pod"), list(&piece.pod.amounts));
+        let labels = selector(&piece.pod);
+        let on = if labels.is_empty() { labels } else { format!(" on nodes with {labels}") };
+        return (None, format!("it needs {pods} with {each}{on}, but {room} for only {count}"));
+    }
+    let pods = plural(need.pods().count(), "pod");
+    let Some(domain) = need.domains().find(|domain| domain.hard) else {
+        let total = list(&need.total);
+        return (None, format!("its {pods} need {total}, and {room} for only some of them"));
+    };
+    let place = match &domain.value {
+        Some(value) => format!("with {}={value}, beside those that run", domain.label),
+        None => format!("that share a value of `{}`", domain.label),
+    };
+    (
+        Some(Reason::Topology),
+        format!("{room} for its {pods} only if they need not be on nodes {place}"),
+    )
+}

@@ -1,0 +1,155 @@
+//! Keeps nodes, accounts and lines in step with what each application has and asks.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use crate::Slot;
+use crate::amounts::Amounts;
+use crate::application::{AppKey, Patience, Seat, SeatState};
+use crate::config::SortPolicy;
+use crate::lines::{Kind, Request, Turn};
+
+impl Scheduler {
+    pub(super) fn seat(&mut self, key: AppKey, slot: Slot, seat: Seat) {
+        let app = &mut self.apps[key];
+        self.cluster.occupy((key, slot), &seat);
+        app.used += &seat.amounts;
+        for &id in app.accounts.iter() {
+            let account = &mut self.tree.accounts[id];
+            account.used += &seat.amounts;
+            if app.seats.is_empty() {
+                account.running.insert(key);
+            }
+        }
+        app.seats.insert(slot, seat);
+        self.counts.changes += 1;
+    }
+
+    pub(super) fn unseat(&mut self, key: AppKey, slot: Slot) {
+        let app = &mut self.apps[key];
+        let Some(seat) = app.seats.remove(&slot) else { return };
+        self.cluster.vacate((key, slot), &seat);
+        app.used -= &seat.amounts;
+        let preempted = seat.state == SeatState::Preempted;
+        for &id in app.accounts.iter() {
+            let account = &mut self.tree.accounts[id];
+            account.used -= &seat.amounts;
+            if preempted {
+                account.leaving -= &seat.amounts;
+            }
+            if app.seats.is_empty() {
+                account.running.remove(&key);
+            }
+        }
+        app.evicted -= usize::from(preempted);
+        if preempted && app.evicted == 0 {
+            self.evicting.remove(&key);
+        }
+        self.counts.changes += 1;
+        self.freed = true;
+    }
+
+    /// Charges all that an application has to the accounts that now apply to it.
+    pub(super) fn open_accounts(&mut self, key: AppKey) {
+        let app = &mut self.apps[key];
+        app.accounts = self.tree.join(app.queue, &app.user, &app.groups).into();
+        self.charge(key, 1);
+        if self.claimants.contains(&key) {
+            self.hold_accounts(key, self.apps[key].accounts.to_vec());
+        }
+    }
+
+    pub(super) fn close_accounts(&mut self, key: AppKey) {
+        self.declare(key, (Amounts::default(), false));
+        self.hold_accounts(key, Vec::new());
+        self.charge(key, -1);
+        self.tree.leave(&self.apps[key].accounts);
+    }
+
+    fn charge(&mut self, key: AppKey, sign: i128) {
+        let app = &self.apps[key];
+        for &id in app.accounts.iter() {
+            let account = &mut self.tree.accounts[id];
+            account.used.add_times(&app.used, sign);
+            for seat in app.seats.values().filter(|seat| seat.state == SeatState::Preempted) {
+                account.leaving.add_times(&seat.amounts, sign);
+            }
+            if sign > 0 && !app.seats.is_empty() {
+                account.running.insert(key);
+            } else {
+                account.running.remove(&key);
+            }
+        }
+    }
+
+    fn declare(&mut self, key: AppKey, (pending, waiting): (Amounts, bool)) {
+        let app = &mut self.apps[key];
+        let more = pending.minus(&app.declared.0);
+        for &id in app.accounts.iter() {
+            let account = &mut self.tree.accounts[id];
+            account.pending += &more;
+            account.waiting = account.waiting + usize::from(waiting) - usize::from(app.declared.1);
+        }
+        app.declared = (pending, waiting);
+    }
+
+    /// Works out an application's requests anew, after any change to it.
+    pub(super) fn refresh(&mut self, now: Time, key: AppKey) {
+        for request in std::mem::take(&mut self.apps[key].requests) {
+            self.lines.leave(request.line, &request.turn);
+        }
+        let wishes = self.apps[key].wishes().into_iter();
+        let mut requests: Vec<_> = wishes.map(|(task, s)| self.enqueue(key, task, &s)).collect();
+        requests.sort_by_key(|request| request.turn);
+        let outdated = self.reservations.get(&key).is_some_and(|held| {
+            !requests.iter().any(|r| r.turn.task == held.task && r.need == held.need)
+        });
+        if outdated {
+            self.give_up(key);
+        }
+        let app = &mut self.apps[key];
+        if requests.is_empty() {
+            app.wait = Patience::default();
+        } else {
+            app.wait.asked_at.get_or_insert(now);
+        }
+        app.requests = requests;
+        let declared = (app.pending(), app.asks() && app.seats.is_empty());
+        self.declare(key, declared);
+        self.arm(now, key);
+    }
+
+    fn enqueue(&mut self, key: AppKey, task: Option<u32>, slots: &[Slot]) -> Request {
+        let app = &self.apps[key];
+        let queue = &self.tree.queues[app.queue];
+        let (need, slots) = app.need(slots, &self.cluster);
+        let spare = need.pieces.iter().all(|piece| piece.spare);
+        let turn = Turn {
+            recovering: Reverse(task.is_none() && app.has_started),
+            priority: Reverse(if queue.sorts_by_priority() { app.scheduling.priority } else { 0 }),
+            share: match queue.sort_policy() {
+                SortPolicy::Fifo => 0,
+                SortPolicy::Fair => app.used.share_of(&self.cluster.capacity),
+            },
+            submitted: (app.submitted_at, app.serial),
+            spare,
+            task_priority: Reverse(task.map_or(0, |task| app.tasks[task as usize].priority)),
+            task,
+            app: key,
+        };
+        let kind = Kind {
+            queue: app.queue,
+            need: Arc::new(need),
+            accounts: app.accounts.clone(),
+            gang: task.is_none(),
+            may_preempt: app.scheduling.may_preempt && !spare,
+            estimate: app.scheduling.running_estimate,
+            owner: (!app.seats.is_empty()).then_some(key),
+        };
+        let line = self.lines.join(kind, turn);
+        Request { turn, line, need: self.lines.lines[line].kind.need.clone(), slots }
+    }
+}

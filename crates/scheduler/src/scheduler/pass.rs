@@ -1,0 +1,257 @@
+//! Gives each waiting request its turn, in the order of the queues.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use super::assess::{Misfits, Obstacle};
+use crate::application::{AppKey, Patience, Seat, SeatState};
+use crate::lines::{LineId, Turn};
+use crate::need::Plan;
+use crate::queues::{QueueId, ROOT};
+use crate::{Decision, Placement};
+
+/// A reservation that changes hands calls for another pass. More than a few in a row are rare,
+/// and the driver has other things to do.
+const PASSES_MAX: usize = 8;
+
+/// What one call of `schedule` has done so far.
+#[derive(Default)]
+pub struct Round {
+    /// Where each application's allocation is among the decisions, so that it gets only one.
+    allocations: BTreeMap<AppKey, usize>,
+    pub vain_searches: usize,
+}
+
+#[derive(Default)]
+struct Pass {
+    agendas: BTreeMap<QueueId, Agenda>,
+    misfits: Misfits,
+    /// Every line is looked at, and not only the fresh ones.
+    full: bool,
+    any_blocked: bool,
+}
+
+/// Who is still to be tried in a queue. Only a leaf that has become a parent has both kinds.
+#[derive(Default)]
+struct Agenda {
+    turns: BinaryHeap<Reverse<Turn>>,
+    children: BinaryHeap<Reverse<Bid>>,
+    any_blocked: bool,
+}
+
+/// A queue's place among its siblings. Lower goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Bid {
+    recovering: Reverse<bool>,
+    /// Zero if the parent ignores priorities.
+    rank: Reverse<i64>,
+    share: i64,
+    pending: Reverse<i64>,
+    submitted: (Time, u64),
+    queue: QueueId,
+    priority: i64,
+}
+
+impl Scheduler {
+    /// Places what can be placed, and acts on the deadlines that have passed.
+    pub fn schedule(&mut self, now: Time) {
+        self.handle_timeouts(now);
+        let mut round = Round::default();
+        let busy = |this: &Self| this.freed || this.loosened || !this.lines.fresh.is_empty();
+        for _ in 0..PASSES_MAX {
+            if busy(self) {
+                self.pass(now, &mut round);
+            }
+        }
+        self.counts.placing += u64::from(!round.allocations.is_empty());
+        self.resume_at = busy(self).then_some(Time(now.0.saturating_add(1)));
+    }
+
+    fn pass(&mut self, now: Time, round: &mut Round) {
+        let mut pass = Pass { full: self.freed || self.loosened, ..Pass::default() };
+        self.reservations.values_mut().for_each(|held| held.start = <_>::default());
+        if std::mem::take(&mut self.freed) {
+            self.review_reservations(now);
+        }
+        self.loosened = false;
+        self.draw_up(&mut pass);
+        while self.bid(&pass, ROOT).is_some() {
+            let (holder, any_blocked) = (self.first_in_line, pass.any_blocked);
+            self.visit(now, ROOT, &mut pass, round);
+            if holder.is_some() && self.first_in_line.is_none() && any_blocked {
+                // Those that were blocked earlier come first for the room, and to reserve.
+                self.loosened = true;
+                return;
+            }
+        }
+    }
+
+    fn draw_up(&mut self, pass: &mut Pass) {
+        let fresh = std::mem::take(&mut self.lines.fresh).into_iter().map(|(_, line)| line);
+        let lines = if pass.full { self.lines.lines.keys() } else { fresh.collect() };
+        let heads = lines.into_iter().filter_map(|line| self.head(line));
+        let holders = self.reservations.iter().filter(|_| pass.full).filter_map(|(&key, held)| {
+            let request = self.apps[key].requests.iter().find(|r| r.turn.task == held.task)?;
+            Some((self.apps[key].queue, request.turn))
+                .filter(|entry| self.head(request.line).as_ref() != Some(entry))
+        });
+        for (queue, turn) in heads.chain(holders) {
+            pass.agendas.entry(queue).or_default().turns.push(Reverse(turn));
+        }
+        let place = |id: QueueId| (self.tree.queues[id].depth, id);
+        let mut deepest: std::collections::BTreeSet<_> =
+            pass.agendas.keys().map(|&id| place(id)).collect();
+        while let Some((_, id)) = deepest.pop_last() {
+            if let Some((parent, bid)) = self.tree.queues[id].parent.zip(self.bid(pass, id)) {
+                pass.agendas.entry(parent).or_default().children.push(Reverse(bid));
+                deepest.insert(place(parent));
+            }
+        }
+    }
+
+    /// Those that have preempted are on their way, and keep nobody behind them from doing so.
+    fn head(&self, line: LineId) -> Option<(QueueId, Turn)> {
+        let line = &self.lines.lines[line];
+        let turn = line.turns.iter().find(|turn| !self.claimants.contains(&turn.app))?;
+        Some((line.kind.queue, *turn))
+    }
+
+    fn bid(&self, pass: &Pass, id: QueueId) -> Option<Bid> {
+        let (agenda, queue) = (pass.agendas.get(&id)?, &self.tree.queues[id]);
+        let (recovering, priority, submitted) = match (agenda.turns.peek(), agenda.children.peek())
+        {
+            (Some(Reverse(turn)), _) => {
+                (turn.recovering, self.apps[turn.app].scheduling.priority.into(), turn.submitted)
+            }
+            (None, best) => best.map(|Reverse(b)| (b.recovering, b.priority, b.submitted))?,
+        };
+        let priority = queue.lift(priority);
+        let ranked = queue.parent.is_some_and(|id| self.tree.queues[id].sorts_by_priority());
+        let cluster = &self.cluster.capacity;
+        Some(Bid {
+            recovering,
+            rank: Reverse(if ranked { priority } else { 0 }),
+            share: self.tree.share(id, cluster),
+            pending: Reverse(self.tree.accounts[queue.account].pending.share_of(cluster)),
+            submitted,
+            queue: id,
+            priority,
+        })
+    }
+
+    /// Tries the best requests below a queue, until its place among its siblings may have changed.
+    fn visit(&mut self, now: Time, id: QueueId, pass: &mut Pass, round: &mut Round) {
+        let agenda = pass.agendas.entry(id).or_default();
+        if agenda.turns.is_empty() {
+            let Some(Reverse(best)) = agenda.children.pop() else { return };
+            self.visit(now, best.queue, pass, round);
+            let bid = self.bid(pass, best.queue);
+            return pass.agendas.entry(id).or_default().children.extend(bid.map(Reverse));
+        }
+        while let Some(Reverse(turn)) = agenda.turns.pop() {
+            let requests = &self.apps[turn.app].requests;
+            let Some(at) = requests.iter().position(|request| request.turn == turn) else { return };
+            let verdict = self.assess(now, &requests[at], &mut pass.misfits);
+            let placed = verdict.is_ok();
+            match verdict {
+                Ok(plan) => {
+                    let loosened = self.loosened;
+                    self.allocate(now, turn.app, at, &plan, round);
+                    // Only those that have been tried need to hear of a reservation's end.
+                    self.loosened &= loosened || pass.any_blocked || !pass.full;
+                    if self.loosened != loosened {
+                        pass.misfits.clear();
+                    }
+                }
+                Err(obstacle) => {
+                    let first = pass.full && !agenda.any_blocked;
+                    agenda.any_blocked |=
+                        self.on_blocked(now, turn.app, at, obstacle, first, round);
+                    pass.any_blocked = true;
+                }
+            }
+            while let Some(line) = self.lines.take_fresh_in(id) {
+                agenda.turns.extend(self.head(line).map(|(_, turn)| Reverse(turn)));
+            }
+            let level = |turn: &Turn| (turn.recovering, turn.priority);
+            if placed || agenda.turns.peek().is_none_or(|next| level(&next.0) != level(&turn)) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether the request is one that the rest of its queue should wait behind.
+    fn on_blocked(
+        &mut self,
+        now: Time,
+        key: AppKey,
+        at: usize,
+        obstacle: Obstacle,
+        first: bool,
+        round: &mut Round,
+    ) -> bool {
+        let (app, request) = (&self.apps[key], &self.apps[key].requests[at]);
+        if self.reservations.get(&key).is_some_and(|held| held.task != request.turn.task) {
+            return false;
+        }
+        // What already runs can do without growing.
+        let vital = request.turn.task.is_none() || app.seats.is_empty();
+        let may_preempt = self.may_preempt(request);
+        if !(vital || may_preempt || self.claimants.contains(&key)) {
+            return false;
+        }
+        let (line, possible) = (request.line, self.is_possible(request));
+        self.lines.lines[line].possible = Some((self.counts.layout, possible));
+        if !possible {
+            self.give_up(key);
+            self.expire_if_hopeless(now, key);
+            return false;
+        }
+        if self.claimants.contains(&key) {
+            if self.evicting.is_empty() {
+                // Its victims have gone, and something else has come between.
+                self.give_up(key);
+            }
+            return false;
+        }
+        if may_preempt && self.preempt(now, key, at, round) || !vital {
+            return false;
+        }
+        let leads = self.concerns_queue(obstacle) && self.apps[key].wait.resting_until.is_none();
+        if first && leads {
+            self.apps[key].wait.first_since.get_or_insert(self.counts.placing);
+        }
+        self.reserve(now, key, at, obstacle);
+        leads
+    }
+
+    fn allocate(&mut self, now: Time, key: AppKey, at: usize, plan: &Plan, round: &mut Round) {
+        self.give_up(key);
+        let app = &mut self.apps[key];
+        let request = &app.requests[at];
+        let (need, slots) = (request.need.clone(), request.slots.clone());
+        let asked_at = app.wait.asked_at.filter(|_| request.turn.task.is_some());
+        (app.wait, app.has_started) = (Patience { asked_at, ..Patience::default() }, true);
+        if app.seats.is_empty() {
+            app.running_since = now;
+        }
+        let mut placed = Vec::with_capacity(slots.len());
+        for ((slot, pod), &node) in slots.into_iter().zip(need.pods()).zip(plan) {
+            let host = &self.cluster.hosts[node];
+            let (amounts, devices) = (pod.amounts.clone(), host.idle_devices(pod.amounts.gpus()));
+            placed.push((slot, Placement { node: host.name.clone(), devices: devices.clone() }));
+            self.apps[key].tasks[slot.task as usize].asks.remove(&slot.index);
+            self.seat(key, slot, Seat { node, devices, amounts, state: SeatState::Held });
+        }
+        placed.sort_by_key(|(slot, _)| *slot);
+        let place = *round.allocations.entry(key).or_insert(self.decisions.len());
+        match self.decisions.get_mut(place) {
+            Some(Decision::Allocate(_, earlier)) => earlier.extend(placed),
+            _ => self.decisions.push_back(Decision::Allocate(self.apps[key].id.clone(), placed)),
+        }
+        self.refresh(now, key);
+    }
+}

@@ -1,0 +1,263 @@
+//! Room and quota that are kept for a blocked gang, and who may use them meanwhile.
+
+use std::cmp::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use super::assess::{Misfits, Obstacle};
+use crate::accounts::{AccountId, Subject};
+use crate::amounts::Amounts;
+use crate::application::AppKey;
+use crate::cluster::Rooms;
+use crate::lines::Request;
+use crate::need::{Need, Plan};
+use crate::planner::{Aim, Base, Planner, shortfall};
+
+/// A gang that is first in its queue while others are served this many times reserves ahead of
+/// them, whatever its queue's share. Fewer would blur fair shares, and more would feel like
+/// starving.
+const PASSED_OVER_MAX: u64 = 16;
+
+#[derive(Debug)]
+pub struct Reservation {
+    pub task: Option<u32>,
+    pub need: Arc<Need>,
+    pub accounts: Vec<AccountId>,
+    /// Empty unless it holds nodes.
+    pub plan: Plan,
+    pub rooms: Rooms,
+    /// It has seen room freed that was too little for it.
+    firm: bool,
+    /// The earliest that estimates say it can start, worked out when first needed in a pass.
+    pub start: OnceLock<Time>,
+}
+
+impl Reservation {
+    pub fn new(request: &Request) -> Reservation {
+        Reservation {
+            task: request.turn.task,
+            need: request.need.clone(),
+            accounts: Vec::new(),
+            plan: Plan::new(),
+            rooms: Rooms::new(),
+            firm: false,
+            start: OnceLock::new(),
+        }
+    }
+}
+
+/// When the work that is `ending` has given back enough of `used` to be `enough`.
+fn first_time(
+    mut used: Amounts,
+    mut ending: Vec<(Time, Amounts)>,
+    enough: impl Fn(&Amounts) -> bool,
+) -> Time {
+    ending.sort();
+    let mut time = Time::default();
+    for (end, amounts) in ending {
+        if enough(&used) {
+            break;
+        }
+        used -= &amounts;
+        time = end;
+    }
+    time
+}
+
+impl Scheduler {
+    pub(super) fn node_holders(&self) -> impl Iterator<Item = (AppKey, &Reservation)> {
+        let keys = self.first_in_line.iter().chain(&self.claimants);
+        keys.filter_map(|key| Some((*key, self.reservations.get(key)?)))
+    }
+
+    /// Whether `request` must leave alone what `holder` has reserved.
+    pub(super) fn binds(&self, now: Time, holder: AppKey, request: &Request) -> bool {
+        let key = request.turn.app;
+        if holder == key || self.claimants.contains(&holder) {
+            return holder != key;
+        }
+        let in_time = |end| now <= end && end <= self.earliest_start(holder);
+        !(self.claimants.contains(&key)
+            || self.precedence(request, holder).is_gt()
+            || self.apps[key].end(now).is_some_and(in_time))
+    }
+
+    /// Recovery first, and then priorities as they look where the two queues meet.
+    fn precedence(&self, request: &Request, holder: AppKey) -> Ordering {
+        let (own, other) = (&self.apps[request.turn.app], &self.apps[holder]);
+        let recovering = other.requests.first().is_some_and(|r| r.turn.recovering.0);
+        request.turn.recovering.0.cmp(&recovering).then_with(|| {
+            let top = self.tree.common_ancestor(own.queue, other.queue);
+            let [own, other] = [own, other]
+                .map(|app| self.tree.priority_in(app.queue, app.scheduling.priority, top));
+            if self.tree.queues[top].sorts_by_priority() {
+                own.cmp(&other)
+            } else {
+                Ordering::Equal
+            }
+        })
+    }
+
+    fn overdue_since(&self, key: AppKey) -> Option<u64> {
+        self.apps[key]
+            .wait
+            .first_since
+            .filter(|since| since + PASSED_OVER_MAX <= self.counts.placing)
+    }
+
+    fn displaces(&self, request: &Request, holder: AppKey) -> bool {
+        let since = |key| self.overdue_since(key).unwrap_or(u64::MAX);
+        self.precedence(request, holder).then(since(holder).cmp(&since(request.turn.app))).is_gt()
+    }
+
+    /// Work without an estimate might end at once, so a job that ends by this time delays nothing.
+    fn earliest_start(&self, key: AppKey) -> Time {
+        let held = &self.reservations[&key];
+        let end = |key: AppKey| self.apps[key].end(Time::default()).unwrap_or_default();
+        *held.start.get_or_init(|| {
+            let on_nodes = held.rooms.iter().map(|(&node, wanted)| {
+                let host = &self.cluster.hosts[node];
+                let ending = host.residents.iter().filter_map(|&(key, slot)| {
+                    Some((end(key), host.taken_by(self.apps[key].seats.get(&slot)?)))
+                });
+                let enough = |used: &Amounts| host.capacity.minus(used).covers(wanted);
+                first_time(host.used.clone(), ending.collect(), enough)
+            });
+            let in_accounts = held.accounts.iter().map(|&id| {
+                let account = &self.tree.accounts[id];
+                let ending = account.running.iter().map(|&k| (end(k), self.apps[k].used.clone()));
+                let enough = |used: &Amounts| account.excess(used, &held.need.total).is_none();
+                first_time(account.used.clone(), ending.collect(), enough)
+            });
+            on_nodes.chain(in_accounts).max().unwrap_or_default()
+        })
+    }
+
+    /// Whether an obstacle is shared with other users of the queue.
+    pub(super) fn concerns_queue(&self, obstacle: Obstacle) -> bool {
+        match obstacle {
+            Obstacle::Quota(id) | Obstacle::Applications(id) => {
+                self.tree.accounts[id].subject == Subject::Queue
+            }
+            Obstacle::Room => true,
+        }
+    }
+
+    /// Reserves each account up to the obstacle, and then nodes, as far as no other gang has.
+    /// Nothing beyond the obstacle is kept idle for a gang that could not use it.
+    pub(super) fn reserve(&mut self, now: Time, key: AppKey, at: usize, obstacle: Obstacle) {
+        let (app, request) = (&self.apps[key], &self.apps[key].requests[at]);
+        // Any job's end makes way for one more, whatever its size.
+        let needless =
+            matches!(obstacle, Obstacle::Applications(_)) && self.overdue_since(key).is_none();
+        if needless || app.wait.resting_until.is_some() {
+            return self.give_up(key);
+        }
+        let (mut accounts, mut displaced, mut nodes) = (Vec::new(), Vec::new(), true);
+        let mut wins = |holder: Option<AppKey>| {
+            let Some(holder) = holder.filter(|&holder| holder != key) else { return true };
+            let wins = self.displaces(request, holder);
+            displaced.extend(wins.then_some(holder));
+            wins
+        };
+        for &id in app.accounts.iter().filter(|&&id| self.tree.accounts[id].is_capped()) {
+            let mut holders = self.tree.accounts[id].holders.iter().copied();
+            let won = wins(holders.find(|holder| !self.claimants.contains(holder)));
+            accounts.extend(won.then_some(id));
+            if !won || [Obstacle::Quota(id), Obstacle::Applications(id)].contains(&obstacle) {
+                nodes = false;
+                break;
+            }
+        }
+        let nodes = nodes && wins(self.first_in_line);
+        if accounts.is_empty() && !nodes {
+            return self.give_up(key);
+        }
+        self.reservations.entry(key).or_insert_with(|| Reservation::new(request));
+        displaced.into_iter().for_each(|holder| self.give_up(holder));
+        self.hold_accounts(key, accounts);
+        match (nodes, self.first_in_line == Some(key)) {
+            (true, false) => {
+                self.first_in_line = Some(key);
+                self.choose_nodes(key);
+            }
+            (false, true) => {
+                self.hold_nodes(key, Plan::new());
+                (self.first_in_line, self.loosened) = (None, true);
+            }
+            _ => {}
+        }
+        if self.apps[key].wait.reserved_at.is_none() {
+            self.apps[key].wait.reserved_at = Some(now);
+            self.arm(now, key);
+        }
+    }
+
+    /// Called when room has been freed, before anyone is tried.
+    pub(super) fn review_reservations(&mut self, now: Time) {
+        let new = self.reservations.iter().filter(|(_, held)| !held.firm).map(|(&key, _)| key);
+        for key in new.filter(|key| !self.claimants.contains(key)).collect::<Vec<_>>() {
+            let task = self.reservations[&key].task;
+            let request = self.apps[key].requests.iter().find(|r| r.turn.task == task);
+            let fits = request.is_some_and(|r| self.assess(now, r, &mut Misfits::new()).is_ok());
+            if fits && self.overdue_since(key).is_none() {
+                // It had no room to save up, so the order as it now stands decides.
+                self.give_up(key);
+            } else if let Some(held) = self.reservations.get_mut(&key) {
+                held.firm = true;
+            }
+        }
+        if let Some(key) = self.first_in_line {
+            self.choose_nodes(key);
+        }
+    }
+
+    /// Moves a reservation to the nodes that are closest to being free, unless it is on them.
+    fn choose_nodes(&mut self, key: AppKey) {
+        let earlier = self.hold_nodes(key, Plan::new());
+        let (app, need) = (&self.apps[key], &self.reservations[&key].need);
+        let plan = |given: &Rooms| {
+            Planner::new(&self.cluster, need, Base::Capacity, given).plan(Aim::Soonest)
+        };
+        let around_lasting = app.wait.outlasted_from.and_then(|from| {
+            let apps = self.apps.iter().filter(|(k, app)| *k == key || app.running_since <= from);
+            plan(&self.empty_but_for(apps.map(|(_, app)| app)))
+        });
+        let found = around_lasting.or_else(|| plan(&self.empty_but_for([app].into_iter())));
+        let plans = [earlier].into_iter().filter(|plan| !plan.is_empty()).chain(found);
+        let best = plans.min_by_key(|plan| shortfall(&self.cluster, &need.rooms(plan)));
+        self.hold_nodes(key, best.unwrap_or_default());
+    }
+
+    /// Replaces the plan of a reservation, and returns the earlier one.
+    pub(super) fn hold_nodes(&mut self, key: AppKey, plan: Plan) -> Plan {
+        let Some(held) = self.reservations.get_mut(&key) else { return Plan::new() };
+        self.cluster.hold(&held.rooms, -1);
+        (held.rooms, held.start) = (held.need.rooms(&plan), OnceLock::new());
+        self.cluster.hold(&held.rooms, 1);
+        std::mem::replace(&mut held.plan, plan)
+    }
+
+    pub(super) fn hold_accounts(&mut self, key: AppKey, accounts: Vec<AccountId>) {
+        let Some(held) = self.reservations.get_mut(&key) else { return };
+        self.loosened |= !accounts.starts_with(&held.accounts);
+        for &id in &held.accounts {
+            self.tree.accounts[id].holders.retain(|&holder| holder != key);
+        }
+        accounts.iter().for_each(|&id| self.tree.accounts[id].holders.push(key));
+        held.accounts = accounts;
+    }
+
+    pub(super) fn give_up(&mut self, key: AppKey) {
+        if self.reservations.contains_key(&key) {
+            self.hold_accounts(key, Vec::new());
+            self.hold_nodes(key, Plan::new());
+            self.reservations.remove(&key);
+            self.claimants.remove(&key);
+            self.first_in_line.take_if(|holder| *holder == key);
+            self.loosened = true;
+        }
+    }
+}

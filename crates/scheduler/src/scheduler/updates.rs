@@ -1,0 +1,153 @@
+//! What the driver reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use crate::application::{AppKey, Patience, SeatState, Task};
+use crate::cluster::NodeId;
+use crate::{Cause, Decision, Node, Shape, Slot, Update};
+
+impl Scheduler {
+    /// An update that cannot be taken comes back as [`Decision::Rejected`]. To release or remove
+    /// what is not there is no error, since such reports are often late.
+    pub fn handle_updates(&mut self, now: Time, updates: impl IntoIterator<Item = Update>) {
+        for update in updates {
+            match self.objection(&update) {
+                Some(why) => self.decisions.push_back(Decision::Rejected(update, why)),
+                None => self.apply(now, update),
+            }
+        }
+    }
+
+    fn objection(&self, update: &Update) -> Option<String> {
+        match update {
+            Update::Node(node) if node.name.is_empty() => Some("the node has no name".into()),
+            Update::Node(node) => {
+                let mut seen = BTreeSet::new();
+                let twice = node.devices.iter().find(|device| !seen.insert(*device))?;
+                Some(format!("node `{}` lists GPU `{twice}` twice", node.name))
+            }
+            Update::Ask(id, _) | Update::Shapes(id, _) if !self.by_id.contains_key(id) => {
+                Some(format!("application `{id}` has not been admitted"))
+            }
+            Update::Ask(id, slots) => {
+                let app = &self.apps[*self.by_id.get(id)?];
+                let (name, tasks) = (&app.name, app.tasks.len());
+                let stray = slots.iter().find(|slot| slot.task as usize >= tasks)?.task;
+                Some(format!("`{name}` asks for task {stray}, but has shapes for {tasks}"))
+            }
+            _ => None,
+        }
+    }
+
+    fn apply(&mut self, now: Time, update: Update) {
+        let key = match &update {
+            Update::Node(_) | Update::NodeGone(_) => None,
+            Update::Shapes(id, _)
+            | Update::Ask(id, _)
+            | Update::Released(id, _)
+            | Update::Remove(id) => self.by_id.get(id).copied(),
+        };
+        match (update, key) {
+            (Update::Node(node), _) => return self.on_node(now, node),
+            (Update::NodeGone(name), _) => return self.on_node_gone(now, &name),
+            (_, None) => return,
+            (Update::Remove(_), Some(key)) => return self.on_remove(now, key),
+            (Update::Shapes(_, shapes), Some(key)) => self.on_shapes(key, shapes),
+            (Update::Ask(_, slots), Some(key)) => self.on_ask(key, slots),
+            (Update::Released(_, slots), Some(key)) => {
+                slots.into_iter().for_each(|slot| self.unseat(key, slot));
+            }
+        }
+        key.into_iter().for_each(|key| self.refresh(now, key));
+    }
+
+    fn on_node(&mut self, now: Time, node: Node) {
+        let id = self.cluster.id(&node.name);
+        if !self.cluster.differs(id, &node) {
+            return;
+        }
+        let host = &self.cluster.hosts[id];
+        let residents: Vec<_> = host.residents.iter().copied().collect();
+        let (relabelled, worse) = (host.labels != node.labels, node.standing > host.standing);
+        let capacity = host.capacity.clone();
+        let seats = residents.iter().filter_map(|(key, slot)| self.apps[*key].seats.get(slot));
+        self.cluster.describe(id, node, seats);
+        if relabelled || worse || !self.cluster.hosts[id].capacity.covers(&capacity) {
+            self.give_up_on(id);
+        }
+        if relabelled {
+            // The labels of their nodes say where the rest of them must go.
+            let keys: BTreeSet<AppKey> = residents.into_iter().map(|(key, _)| key).collect();
+            keys.into_iter().for_each(|key| self.refresh(now, key));
+        }
+        self.layout_changed();
+    }
+
+    fn on_node_gone(&mut self, now: Time, name: &str) {
+        let Some(&id) = self.cluster.by_name.get(name) else { return };
+        self.give_up_on(id);
+        self.cluster.withdraw(id);
+        let mut lost: BTreeMap<AppKey, Vec<Slot>> = BTreeMap::new();
+        for &(key, slot) in &self.cluster.hosts[id].residents {
+            if let Some(seat) = self.apps[key].seats.get_mut(&slot)
+                && seat.state == SeatState::Held
+            {
+                seat.state = SeatState::NodeGone;
+                lost.entry(key).or_default().push(slot);
+            }
+        }
+        for (key, slots) in lost {
+            let id = self.apps[key].id.clone();
+            self.decisions.push_back(Decision::Release(id, slots, Cause::NodeGone));
+            self.refresh(now, key);
+        }
+        self.cluster.forget_if_vacant(id);
+        self.layout_changed();
+    }
+
+    fn give_up_on(&mut self, node: NodeId) {
+        let holders = self.node_holders().filter(|(_, held)| held.rooms.contains_key(&node));
+        let keys: Vec<AppKey> = holders.map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.give_up(key));
+    }
+
+    fn on_shapes(&mut self, key: AppKey, shapes: Vec<Shape>) {
+        let tasks = &mut self.apps[key].tasks;
+        let earlier = std::mem::replace(tasks, shapes.into_iter().map(Task::from).collect());
+        tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
+    }
+
+    fn on_ask(&mut self, key: AppKey, slots: Vec<Slot>) {
+        let app = &mut self.apps[key];
+        let asks_gang = |tasks: &[Task]| {
+            tasks.iter().any(|task| task.asks.first().is_some_and(|&i| i < task.essential))
+        };
+        let asked_gang = asks_gang(&app.tasks);
+        app.tasks.iter_mut().for_each(|task| task.asks.clear());
+        for slot in slots {
+            // An ask can cross the allocation that answers it.
+            if app.seats.get(&slot).is_none_or(|seat| seat.state != SeatState::Held) {
+                app.tasks[slot.task as usize].asks.insert(slot.index);
+            }
+        }
+        if asks_gang(&app.tasks) != asked_gang {
+            app.wait = Patience::default();
+        }
+    }
+
+    fn on_remove(&mut self, now: Time, key: AppKey) {
+        self.apps[key].tasks.clear();
+        self.refresh(now, key);
+        while let Some((&slot, _)) = self.apps[key].seats.first_key_value() {
+            self.unseat(key, slot);
+        }
+        self.close_accounts(key);
+        if let Some(app) = self.apps.remove(key) {
+            self.by_id.remove(&app.id);
+            self.tree.prune(app.queue);
+        }
+    }
+}

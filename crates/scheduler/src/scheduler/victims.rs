@@ -1,0 +1,162 @@
+//! What can be taken from running applications, in which order, and what taking it would free.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuster_core::Time;
+
+use super::Scheduler;
+use crate::accounts::AccountId;
+use crate::amounts::Amounts;
+use crate::application::{AppKey, SeatState};
+use crate::cluster::Rooms;
+use crate::queues::{QueueId, ROOT};
+use crate::{Cause, Decision, Slot};
+
+/// A run of slots beyond a gang, or the gang.
+pub struct Victim {
+    pub app: AppKey,
+    /// `None` is the gang, which goes only with all else that the application has.
+    task: Option<u32>,
+    pub slots: Vec<Slot>,
+    pub total: Amounts,
+}
+
+/// The cluster as it would be without some victims, and without those that are already leaving.
+pub struct Trial<'a> {
+    scheduler: &'a Scheduler,
+    pub rooms: Rooms,
+    /// What the chosen and the leaving have on all nodes.
+    pub total: Amounts,
+    relief: BTreeMap<AccountId, Amounts>,
+    pub chosen: Vec<&'a Victim>,
+    /// The tasks of which a run has been passed over, so that those below it must stay.
+    spared: BTreeSet<(AppKey, Option<u32>)>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(scheduler: &'a Scheduler, rooms: Rooms) -> Trial<'a> {
+        let (total, relief, chosen, spared) = <_>::default();
+        let mut trial = Trial { scheduler, rooms, total, relief, chosen, spared };
+        for &key in &scheduler.evicting {
+            let seats = scheduler.apps[key].seats.iter();
+            let leaving = seats.filter(|(_, seat)| seat.state == SeatState::Preempted);
+            trial.free(key, leaving.map(|(slot, _)| slot), 1);
+        }
+        trial
+    }
+
+    pub fn used(&self, id: AccountId) -> Amounts {
+        let account = &self.scheduler.tree.accounts[id];
+        let used = account.used.minus(&account.leaving);
+        self.relief.get(&id).map_or(used.clone(), |relief| used.minus(relief))
+    }
+
+    /// Takes the next victim in order if it is `allowed`, and says whether it did.
+    pub fn offer(&mut self, victim: &'a Victim, allowed: bool) -> bool {
+        if !allowed || self.spared.contains(&(victim.app, victim.task)) {
+            self.spared.extend([(victim.app, victim.task), (victim.app, None)]);
+            return false;
+        }
+        self.count(victim, 1);
+        self.chosen.push(victim);
+        true
+    }
+
+    /// Lets off every victim without which there is still `enough`, the last chosen first.
+    pub fn trim(&mut self, mut enough: impl FnMut(&Trial<'a>, &Victim) -> bool) {
+        let mut kept = BTreeSet::new();
+        for victim in std::mem::take(&mut self.chosen).into_iter().rev() {
+            if ![None, victim.task].iter().any(|&task| kept.contains(&(victim.app, task))) {
+                self.count(victim, -1);
+                if enough(self, victim) {
+                    continue;
+                }
+                self.count(victim, 1);
+            }
+            kept.insert((victim.app, victim.task));
+            self.chosen.push(victim);
+        }
+        self.chosen.reverse();
+    }
+
+    pub fn verdict(&self) -> BTreeMap<AppKey, Vec<Slot>> {
+        let mut slots: BTreeMap<AppKey, Vec<Slot>> = BTreeMap::new();
+        self.chosen.iter().for_each(|v| slots.entry(v.app).or_default().extend(&v.slots));
+        slots
+    }
+
+    fn count(&mut self, victim: &Victim, sign: i128) {
+        self.free(victim.app, victim.slots.iter(), sign);
+        for &id in self.scheduler.apps[victim.app].accounts.iter() {
+            self.relief.entry(id).or_default().add_times(&victim.total, sign);
+        }
+    }
+
+    fn free<'s>(&mut self, key: AppKey, slots: impl Iterator<Item = &'s Slot>, sign: i128) {
+        for seat in slots.filter_map(|slot| self.scheduler.apps[key].seats.get(slot)) {
+            let host = &self.scheduler.cluster.hosts[seat.node];
+            let room = self.rooms.entry(seat.node).or_insert_with(|| host.free.clone());
+            room.add_times(&host.taken_by(seat), sign);
+            self.total.add_times(&seat.amounts, sign);
+        }
+    }
+}
+
+impl Scheduler {
+    /// The applications that run in a queue itself, and not below it.
+    pub(super) fn running_in(&self, queue: QueueId) -> impl Iterator<Item = AppKey> {
+        let running = self.tree.accounts[self.tree.queues[queue].account].running.iter().copied();
+        running.filter(move |&key| self.apps[key].queue == queue)
+    }
+
+    /// Those that have opted out come last. Otherwise runs go before gangs, then the lowest
+    /// priority first, and then the newest.
+    pub(super) fn victims(&self, mut keys: Vec<AppKey>) -> Vec<Victim> {
+        keys.sort_by_cached_key(|&key| {
+            let app = &self.apps[key];
+            let priority = self.tree.priority_in(app.queue, app.scheduling.priority, ROOT);
+            (priority, app.scheduling.priority, Reverse((app.running_since, app.serial)))
+        });
+        let mut victims: Vec<Victim> = keys.into_iter().flat_map(|key| self.parts(key)).collect();
+        victims.sort_by_key(|v| (!self.apps[v.app].scheduling.preemptable, v.task.is_none()));
+        victims
+    }
+
+    fn parts(&self, key: AppKey) -> Vec<Victim> {
+        let app = &self.apps[key];
+        let mut parts = BTreeMap::new();
+        for (&slot, seat) in app.seats.iter().filter(|(_, seat)| seat.state == SeatState::Held) {
+            let task = app.tasks.get(slot.task as usize).filter(|t| slot.index >= t.essential);
+            let run = task.map(|task| {
+                let start = *task.run(slot.index).start();
+                (slot.index < task.spares_from, task.priority, Reverse((start, slot.task)))
+            });
+            let victim = parts.entry((run.is_none(), run)).or_insert_with(|| {
+                let task = run.map(|_| slot.task);
+                Victim { app: key, task, slots: Vec::new(), total: Amounts::default() }
+            });
+            victim.slots.push(slot);
+            victim.total += &seat.amounts;
+        }
+        parts.into_values().collect()
+    }
+
+    pub(super) fn evict(&mut self, now: Time, victims: BTreeMap<AppKey, Vec<Slot>>, by: &str) {
+        for (key, mut slots) in victims {
+            let app = &mut self.apps[key];
+            slots.sort();
+            for slot in &slots {
+                let Some(seat) = app.seats.get_mut(slot) else { continue };
+                seat.state = SeatState::Preempted;
+                app.evicted += 1;
+                app.accounts.iter().for_each(|&id| self.tree.accounts[id].leaving += &seat.amounts);
+            }
+            let cause = Cause::Preempted { by: by.into() };
+            self.decisions.push_back(Decision::Release(app.id.clone(), slots, cause));
+            self.evicting.insert(key);
+            self.counts.changes += 1;
+            self.refresh(now, key);
+        }
+    }
+}
