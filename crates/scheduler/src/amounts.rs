@@ -73,14 +73,21 @@ impl Amounts {
         counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
     }
 
+    #[inline]
     pub fn add_times(&mut self, other: &Amounts, times: i128) {
         for (own, other) in self.common.iter_mut().zip(other.common) {
-            *own = own.saturating_add(other.saturating_mul(times));
+            *own += other * times;
         }
+        if !other.others.is_empty() {
+            self.add_others(other, times);
+        }
+    }
+
+    fn add_others(&mut self, other: &Amounts, times: i128) {
         for (name, amount) in &other.others {
-            let amount = amount.saturating_mul(times);
+            let amount = amount * times;
             match self.others.binary_search_by(|(own, _)| own.cmp(name)) {
-                Ok(at) => self.others[at].1 = self.others[at].1.saturating_add(amount),
+                Ok(at) => self.others[at].1 += amount,
                 Err(at) => self.others.insert(at, (name.clone(), amount)),
             }
         }
@@ -93,6 +100,14 @@ impl Amounts {
         rest
     }
 
+    /// Only the resources that `other` has some of.
+    pub fn limited_to(mut self, other: &Amounts) -> Amounts {
+        self.common =
+            std::array::from_fn(|at| if other.common[at] > 0 { self.common[at] } else { 0 });
+        self.others.retain(|(name, _)| other.get(name) > 0);
+        self
+    }
+
     pub fn without_debts(&self) -> Amounts {
         let others = self.others.iter().filter(|(_, amount)| *amount > 0).cloned().collect();
         Amounts { common: self.common.map(|amount| amount.max(0)), others }
@@ -100,7 +115,10 @@ impl Amounts {
 
     /// The largest share of `whole` that this has of any resource.
     pub fn share_of(&self, whole: &Amounts) -> i64 {
-        self.iter().map(|(name, amount)| ratio(amount, whole.get(name))).max().unwrap_or(0)
+        let common = self.common.into_iter().zip(whole.common);
+        let others = self.others.iter().map(|(name, amount)| (*amount, whole.get(name)));
+        let parts = common.chain(others).filter(|(part, _)| *part > 0);
+        parts.map(|(part, whole)| ratio(part, whole)).max().unwrap_or(0)
     }
 
     pub fn to_resources(&self) -> Resources {

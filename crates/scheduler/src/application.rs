@@ -75,9 +75,10 @@ pub struct Task {
 #[derive(Debug)]
 pub struct Seat {
     pub node: NodeId,
-    pub devices: Vec<String>,
+    /// Positions in the node's table of GPUs.
+    pub devices: Vec<usize>,
     /// As when it was placed, whatever has become of its shape.
-    pub amounts: Amounts,
+    pub pod: Arc<Pod>,
     pub state: SeatState,
 }
 

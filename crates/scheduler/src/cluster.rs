@@ -1,6 +1,6 @@
 //! The nodes, what is taken on each, and the indexes that find one with room.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use remuster_core::manifest::Labels;
 use remuster_core::resources::{CPU, MEMORY};
@@ -28,10 +28,19 @@ pub struct Host {
     pub used: Amounts,
     /// What is neither used nor reserved. Negative where a reservation waits for work to end.
     pub free: Amounts,
-    pub residents: BTreeSet<(AppKey, Slot)>,
-    /// With the number of seats on each, which only a restart can bring above 1.
-    devices: Vec<(String, i128)>,
+    /// Sorted.
+    pub residents: VecDeque<(AppKey, Slot)>,
+    devices: Vec<Device>,
     rank: Option<Rank>,
+}
+
+#[derive(Debug)]
+struct Device {
+    name: String,
+    /// One that has been withdrawn keeps its position while it is in use.
+    listed: bool,
+    /// Only a restart can bring this above 1.
+    seats: i64,
 }
 
 impl Host {
@@ -41,22 +50,42 @@ impl Host {
 
     /// What the end of `seat` would free, which leaves out GPUs that have been withdrawn.
     pub fn taken_by(&self, seat: &Seat) -> Amounts {
-        let listed = self.devices.iter().filter(|(name, _)| seat.devices.contains(name)).count();
-        let unnamed = (seat.amounts.gpus() - seat.devices.len() as i128).max(0);
-        seat.amounts.clone().with_gpus(listed as i128 + unnamed)
+        let listed = seat.devices.iter().filter(|&&at| self.devices[at].listed).count();
+        let unnamed = (seat.pod.amounts.gpus() - seat.devices.len() as i128).max(0);
+        seat.pod.amounts.clone().with_gpus(listed as i128 + unnamed)
     }
 
-    pub fn idle_devices(&self, count: i128) -> Vec<String> {
-        let idle = self.devices.iter().filter(|(_, seats)| *seats == 0);
-        idle.take(count.try_into().unwrap_or(0)).map(|(name, _)| name.clone()).collect()
+    pub fn idle_devices(&self, count: i128) -> Vec<usize> {
+        let idle = |&at: &usize| self.devices[at].listed && self.devices[at].seats == 0;
+        (0..self.devices.len()).filter(idle).take(count.try_into().unwrap_or(0)).collect()
     }
 
-    fn count(&mut self, seat: &Seat, sign: i128) {
+    pub fn device_names(&self, devices: &[usize]) -> Vec<String> {
+        devices.iter().map(|&at| self.devices[at].name.clone()).collect()
+    }
+
+    /// The position of a GPU, which is entered as withdrawn if it is not known.
+    pub fn device(&mut self, name: String) -> usize {
+        self.devices.iter().position(|device| device.name == name).unwrap_or_else(|| {
+            self.devices.push(Device { name, listed: false, seats: 0 });
+            self.devices.len() - 1
+        })
+    }
+
+    fn list_devices(&mut self, names: Vec<String>) {
+        while self.devices.pop_if(|device| device.seats == 0).is_some() {}
+        self.devices.iter_mut().for_each(|device| (device.listed, device.seats) = (false, 0));
+        for name in names {
+            let at = self.device(name);
+            self.devices[at].listed = true;
+        }
+    }
+
+    fn count(&mut self, seat: &Seat, sign: i64) {
         let taken = self.taken_by(seat);
-        self.used.add_times(&taken, sign);
-        self.free.add_times(&taken, -sign);
-        let devices = self.devices.iter_mut().filter(|(name, _)| seat.devices.contains(name));
-        devices.for_each(|(_, seats)| *seats += sign);
+        self.used.add_times(&taken, sign.into());
+        self.free.add_times(&taken, (-sign).into());
+        seat.devices.iter().for_each(|&at| self.devices[at].seats += sign);
     }
 }
 
@@ -125,7 +154,7 @@ impl Cluster {
             capacity: Amounts::default(),
             used: Amounts::default(),
             free: Amounts::default(),
-            residents: BTreeSet::new(),
+            residents: VecDeque::new(),
             devices: Vec::new(),
             rank: None,
         });
@@ -137,7 +166,10 @@ impl Cluster {
         let host = &self.hosts[id];
         !(host.present
             && (host.standing, &host.labels) == (node.standing, &node.labels)
-            && host.devices.iter().map(|(name, _)| name).eq(&node.devices)
+            && node
+                .devices
+                .iter()
+                .all(|name| host.devices.iter().any(|d| d.listed && d.name == *name))
             && host.capacity == Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128))
     }
 
@@ -151,7 +183,7 @@ impl Cluster {
             let reserved = host.capacity.minus(&host.used).minus(&host.free);
             host.capacity = Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128);
             (host.used, host.free) = (Amounts::default(), host.capacity.minus(&reserved));
-            host.devices = node.devices.into_iter().map(|name| (name, 0)).collect();
+            host.list_devices(node.devices);
             (host.present, host.standing, host.labels) = (true, node.standing, node.labels);
             seats.for_each(|seat| host.count(seat, 1));
         });
@@ -198,14 +230,14 @@ impl Cluster {
 
     pub fn occupy(&mut self, resident: (AppKey, Slot), seat: &Seat) {
         self.change(seat.node, |host| {
-            host.residents.insert(resident);
+            host.residents.insert(host.residents.partition_point(|r| *r < resident), resident);
             host.count(seat, 1);
         });
     }
 
     pub fn vacate(&mut self, resident: (AppKey, Slot), seat: &Seat) {
         self.change(seat.node, |host| {
-            host.residents.remove(&resident);
+            host.residents.remove(host.residents.partition_point(|r| *r < resident));
             host.count(seat, -1);
         });
         self.forget_if_vacant(seat.node);

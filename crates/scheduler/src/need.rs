@@ -27,7 +27,7 @@ pub struct Piece {
     pub spare: bool,
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pod {
     pub amounts: Amounts,
     pub selector: Labels,
@@ -46,8 +46,8 @@ pub struct Domain {
 pub type Plan = Vec<NodeId>;
 
 impl Need {
-    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pieces.iter().flat_map(|piece| std::iter::repeat_n(&*piece.pod, piece.count))
+    pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pieces.iter().flat_map(|piece| std::iter::repeat_n(&piece.pod, piece.count))
     }
 
     pub fn domains(&self) -> impl Iterator<Item = &Domain> {

@@ -3,7 +3,7 @@
 mod candidates;
 mod search;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Standing;
 use crate::amounts::Amounts;
@@ -47,7 +47,7 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(cluster: &'a Cluster, need: &'a Need, base: Base, given: &'a Rooms) -> Planner<'a> {
-        let (left, taken) = (Rooms::new(), Vec::new());
+        let (left, taken) = (Rooms::new(), Vec::with_capacity(need.pods().count()));
         let (aim, worst) = (Aim::Policy, Standing::Doubted);
         Planner { cluster, need, base, given, aim, worst, left, taken }
     }
@@ -134,10 +134,15 @@ impl<'a> Planner<'a> {
             return attempt(self, nodes(value));
         }
         let (mut candidates, mut seen) = (Candidates::new(self, lead, scope), BTreeSet::new());
-        let mut soonest = None;
+        let (mut soonest, mut tally) = (None, BTreeMap::new());
         while let Some(node) = candidates.next(self) {
             let Some(value) = cluster.hosts[node].labels.get(&domain.label) else { continue };
-            if !seen.insert(value) || !attempt(self, nodes(value)) {
+            // The best node's domain mostly has room. On a busy cluster it is cheaper to count the
+            // few nodes with room than to try every other domain.
+            let pods: &mut usize = tally.entry(value).or_default();
+            *pods = pods.saturating_add(self.room(node).count(&lead.pod.amounts));
+            let promising = seen.is_empty() || *pods >= lead.count;
+            if !(promising && seen.insert(value) && attempt(self, nodes(value))) {
                 continue;
             }
             if self.aim != Aim::Soonest {

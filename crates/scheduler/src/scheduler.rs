@@ -161,9 +161,11 @@ impl Scheduler {
         self.open_accounts(key);
         for (slot, placement) in BTreeMap::from_iter(placed) {
             let task = self.apps[key].tasks.get(slot.task as usize);
-            let amounts = task.map(|task| task.pod.amounts.clone()).unwrap_or_default();
-            let (node, devices) = (self.cluster.id(&placement.node), placement.devices);
-            self.seat(key, slot, Seat { node, devices, amounts, state: SeatState::Held });
+            let pod = task.map(|task| task.pod.clone()).unwrap_or_default();
+            let node = self.cluster.id(&placement.node);
+            let names = BTreeSet::from_iter(placement.devices).into_iter();
+            let devices = names.map(|name| self.cluster.hosts[node].device(name)).collect();
+            self.seat(key, slot, Seat { node, devices, pod, state: SeatState::Held });
         }
         if !self.apps[key].seats.is_empty() {
             let lineage: Vec<_> = self.tree.lineage(queue).map(|(id, _)| id).collect();

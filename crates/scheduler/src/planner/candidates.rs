@@ -22,8 +22,7 @@ pub struct Candidates<'a> {
 
 /// The largest share of the node by which `free` falls short of `wanted`.
 pub fn lack(host: &Host, free: &Amounts, wanted: &Amounts) -> i64 {
-    let lacks = wanted.iter().map(|(name, n)| ratio(n - free.get(name), host.capacity.get(name)));
-    lacks.max().unwrap_or(0)
+    wanted.minus(free).limited_to(wanted).share_of(&host.capacity)
 }
 
 impl<'a> Candidates<'a> {
@@ -34,6 +33,10 @@ impl<'a> Candidates<'a> {
         let few = lists.filter(|nodes| nodes.len() * SELECTIVE < cluster.by_name.len());
         if let Some(nodes) = scope.or(few.min_by_key(|nodes| nodes.len())) {
             nodes.iter().for_each(|&node| all.offer(planner, node));
+            return all;
+        }
+        if planner.base == Base::Capacity && planner.aim != Aim::Policy {
+            cluster.hosts.iter().for_each(|(node, _)| all.offer(planner, node));
             return all;
         }
         let tried = planner.left.keys().filter(|node| !planner.given.contains_key(node));
@@ -66,6 +69,7 @@ impl<'a> Candidates<'a> {
                 let fills = pod.iter().map(|(name, amount)| ratio(amount, room.get(name)));
                 -fills.max().unwrap_or(0)
             }
+            Aim::Soonest if !planner.left.contains_key(&node) => lack(host, &host.free, pod),
             Aim::Soonest => {
                 lack(host, &host.free.minus(&planner.initial_room(node).minus(room)), pod)
             }

@@ -99,7 +99,7 @@ impl Scheduler {
     pub(super) fn too_small(&self, app: &App, need: &Need) -> Option<AccountId> {
         let mut own = app.used.clone();
         let leaving = app.seats.values().filter(|seat| seat.state != SeatState::Held);
-        leaving.for_each(|seat| own -= &seat.amounts);
+        leaving.for_each(|seat| own -= &seat.pod.amounts);
         let mut accounts = app.accounts.iter().copied();
         accounts.find(|&id| self.tree.accounts[id].excess(&own, &need.total).is_some())
     }

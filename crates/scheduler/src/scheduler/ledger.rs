@@ -16,10 +16,10 @@ impl Scheduler {
     pub(super) fn seat(&mut self, key: AppKey, slot: Slot, seat: Seat) {
         let app = &mut self.apps[key];
         self.cluster.occupy((key, slot), &seat);
-        app.used += &seat.amounts;
+        app.used += &seat.pod.amounts;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
-            account.used += &seat.amounts;
+            account.used += &seat.pod.amounts;
             if app.seats.is_empty() {
                 account.running.insert(key);
             }
@@ -32,13 +32,13 @@ impl Scheduler {
         let app = &mut self.apps[key];
         let Some(seat) = app.seats.remove(&slot) else { return };
         self.cluster.vacate((key, slot), &seat);
-        app.used -= &seat.amounts;
+        app.used -= &seat.pod.amounts;
         let preempted = seat.state == SeatState::Preempted;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
-            account.used -= &seat.amounts;
+            account.used -= &seat.pod.amounts;
             if preempted {
-                account.leaving -= &seat.amounts;
+                account.leaving -= &seat.pod.amounts;
             }
             if app.seats.is_empty() {
                 account.running.remove(&key);
@@ -75,7 +75,7 @@ impl Scheduler {
             let account = &mut self.tree.accounts[id];
             account.used.add_times(&app.used, sign);
             for seat in app.seats.values().filter(|seat| seat.state == SeatState::Preempted) {
-                account.leaving.add_times(&seat.amounts, sign);
+                account.leaving.add_times(&seat.pod.amounts, sign);
             }
             if sign > 0 && !app.seats.is_empty() {
                 account.running.insert(key);

@@ -1,7 +1,7 @@
 //! Gives each waiting request its turn, in the order of the queues.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use remuster_core::Time;
 
@@ -102,8 +102,7 @@ impl Scheduler {
             pass.agendas.entry(queue).or_default().turns.push(Reverse(turn));
         }
         let place = |id: QueueId| (self.tree.queues[id].depth, id);
-        let mut deepest: std::collections::BTreeSet<_> =
-            pass.agendas.keys().map(|&id| place(id)).collect();
+        let mut deepest: BTreeSet<_> = pass.agendas.keys().map(|&id| place(id)).collect();
         while let Some((_, id)) = deepest.pop_last() {
             if let Some((parent, bid)) = self.tree.queues[id].parent.zip(self.bid(pass, id)) {
                 pass.agendas.entry(parent).or_default().children.push(Reverse(bid));
@@ -162,9 +161,6 @@ impl Scheduler {
                     self.allocate(now, turn.app, at, &plan, round);
                     // Only those that have been tried need to hear of a reservation's end.
                     self.loosened &= loosened || pass.any_blocked || !pass.full;
-                    if self.loosened != loosened {
-                        pass.misfits.clear();
-                    }
                 }
                 Err(obstacle) => {
                     let first = pass.full && !agenda.any_blocked;
@@ -241,10 +237,13 @@ impl Scheduler {
         let mut placed = Vec::with_capacity(slots.len());
         for ((slot, pod), &node) in slots.into_iter().zip(need.pods()).zip(plan) {
             let host = &self.cluster.hosts[node];
-            let (amounts, devices) = (pod.amounts.clone(), host.idle_devices(pod.amounts.gpus()));
-            placed.push((slot, Placement { node: host.name.clone(), devices: devices.clone() }));
+            let (pod, devices) = (pod.clone(), host.idle_devices(pod.amounts.gpus()));
+            placed.push((
+                slot,
+                Placement { node: host.name.clone(), devices: host.device_names(&devices) },
+            ));
             self.apps[key].tasks[slot.task as usize].asks.remove(&slot.index);
-            self.seat(key, slot, Seat { node, devices, amounts, state: SeatState::Held });
+            self.seat(key, slot, Seat { node, devices, pod, state: SeatState::Held });
         }
         placed.sort_by_key(|(slot, _)| *slot);
         let place = *round.allocations.entry(key).or_insert(self.decisions.len());

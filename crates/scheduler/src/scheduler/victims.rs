@@ -98,7 +98,7 @@ impl<'a> Trial<'a> {
             let host = &self.scheduler.cluster.hosts[seat.node];
             let room = self.rooms.entry(seat.node).or_insert_with(|| host.free.clone());
             room.add_times(&host.taken_by(seat), sign);
-            self.total.add_times(&seat.amounts, sign);
+            self.total.add_times(&seat.pod.amounts, sign);
         }
     }
 }
@@ -137,7 +137,7 @@ impl Scheduler {
                 Victim { app: key, task, slots: Vec::new(), total: Amounts::default() }
             });
             victim.slots.push(slot);
-            victim.total += &seat.amounts;
+            victim.total += &seat.pod.amounts;
         }
         parts.into_values().collect()
     }
@@ -150,7 +150,9 @@ impl Scheduler {
                 let Some(seat) = app.seats.get_mut(slot) else { continue };
                 seat.state = SeatState::Preempted;
                 app.evicted += 1;
-                app.accounts.iter().for_each(|&id| self.tree.accounts[id].leaving += &seat.amounts);
+                app.accounts
+                    .iter()
+                    .for_each(|&id| self.tree.accounts[id].leaving += &seat.pod.amounts);
             }
             let cause = Cause::Preempted { by: by.into() };
             self.decisions.push_back(Decision::Release(app.id.clone(), slots, cause));
