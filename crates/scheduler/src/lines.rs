@@ -41,6 +41,13 @@ pub struct Turn {
     pub app: AppKey,
 }
 
+impl Turn {
+    /// The part that also orders its queue among others.
+    pub fn level(&self) -> (bool, i32) {
+        (self.recovering.0, self.priority.0)
+    }
+}
+
 /// All that decides whether a request can be placed, but for its turn.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kind {

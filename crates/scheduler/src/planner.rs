@@ -173,7 +173,9 @@ impl<'a> Planner<'a> {
                 };
                 if !(shy && own(node)) {
                     self.take(node, &piece.pod.amounts);
-                    candidates.offer(self, node);
+                    if self.taken.len() < goal {
+                        candidates.offer(self, node);
+                    }
                 }
             }
         }

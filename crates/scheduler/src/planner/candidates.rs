@@ -28,7 +28,8 @@ pub fn lack(host: &Host, free: &Amounts, wanted: &Amounts) -> i64 {
 impl<'a> Candidates<'a> {
     pub fn new(planner: &Planner<'a>, piece: &'a Piece, scope: Scope<'_>) -> Candidates<'a> {
         let (cluster, pod, worst) = (planner.cluster, &*piece.pod, planner.worst);
-        let mut all = Candidates { pod, ranking: None, next_ranked: None, others: <_>::default() };
+        let others = BinaryHeap::with_capacity(scope.map_or(piece.count, |nodes| nodes.len()));
+        let mut all = Candidates { pod, ranking: None, next_ranked: None, others };
         let lists = pod.selector.iter().map(|(key, value)| cluster.labelled(key, value));
         let few = lists.filter(|nodes| nodes.len() * SELECTIVE < cluster.by_name.len());
         if let Some(nodes) = scope.or(few.min_by_key(|nodes| nodes.len())) {

@@ -106,7 +106,7 @@ impl Scheduler {
         };
         let left = |time: Time| Span(time - now);
         if let Some(time) = app.wait.preempt_at.filter(|_| app.wait.preempt_failed.is_none())
-            && self.may_preempt(request)
+            && self.may_preempt(request.line)
         {
             wait.remedy += &format!("; it may preempt in {}", left(time));
         } else if let Some(time) = app.wait.resting_until {

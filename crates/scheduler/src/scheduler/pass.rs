@@ -37,9 +37,10 @@ struct Pass {
 /// Who is still to be tried in a queue. Only a leaf that has become a parent has both kinds.
 #[derive(Default)]
 struct Agenda {
-    turns: BinaryHeap<Reverse<Turn>>,
+    turns: BinaryHeap<Reverse<(Turn, LineId)>>,
     children: BinaryHeap<Reverse<Bid>>,
-    any_blocked: bool,
+    /// A blocked request has had its chance to reserve, which those behind it need not.
+    led: bool,
 }
 
 /// A queue's place among its siblings. Lower goes first.
@@ -95,7 +96,7 @@ impl Scheduler {
         let heads = lines.into_iter().filter_map(|line| self.head(line));
         let holders = self.reservations.iter().filter(|_| pass.full).filter_map(|(&key, held)| {
             let request = self.apps[key].requests.iter().find(|r| r.turn.task == held.task)?;
-            Some((self.apps[key].queue, request.turn))
+            Some((self.apps[key].queue, (request.turn, request.line)))
                 .filter(|entry| self.head(request.line).as_ref() != Some(entry))
         });
         for (queue, turn) in heads.chain(holders) {
@@ -112,17 +113,17 @@ impl Scheduler {
     }
 
     /// Those that have preempted are on their way, and keep nobody behind them from doing so.
-    fn head(&self, line: LineId) -> Option<(QueueId, Turn)> {
-        let line = &self.lines.lines[line];
+    fn head(&self, id: LineId) -> Option<(QueueId, (Turn, LineId))> {
+        let line = &self.lines.lines[id];
         let turn = line.turns.iter().find(|turn| !self.claimants.contains(&turn.app))?;
-        Some((line.kind.queue, *turn))
+        Some((line.kind.queue, (*turn, id)))
     }
 
     fn bid(&self, pass: &Pass, id: QueueId) -> Option<Bid> {
         let (agenda, queue) = (pass.agendas.get(&id)?, &self.tree.queues[id]);
         let (recovering, priority, submitted) = match (agenda.turns.peek(), agenda.children.peek())
         {
-            (Some(Reverse(turn)), _) => {
+            (Some(Reverse((turn, _))), _) => {
                 (turn.recovering, self.apps[turn.app].scheduling.priority.into(), turn.submitted)
             }
             (None, best) => best.map(|Reverse(b)| (b.recovering, b.priority, b.submitted))?,
@@ -150,7 +151,13 @@ impl Scheduler {
             let bid = self.bid(pass, best.queue);
             return pass.agendas.entry(id).or_default().children.extend(bid.map(Reverse));
         }
-        while let Some(Reverse(turn)) = agenda.turns.pop() {
+        while let Some(Reverse((turn, line))) = agenda.turns.pop() {
+            if agenda.led && self.is_futile(turn.app, line) {
+                if agenda.turns.peek().is_some_and(|next| next.0.0.level() == turn.level()) {
+                    continue;
+                }
+                return;
+            }
             let requests = &self.apps[turn.app].requests;
             let Some(at) = requests.iter().position(|request| request.turn == turn) else { return };
             let verdict = self.assess(now, &requests[at], &mut pass.misfits);
@@ -163,20 +170,28 @@ impl Scheduler {
                     self.loosened &= loosened || pass.any_blocked || !pass.full;
                 }
                 Err(obstacle) => {
-                    let first = pass.full && !agenda.any_blocked;
-                    agenda.any_blocked |=
-                        self.on_blocked(now, turn.app, at, obstacle, first, round);
+                    let first = pass.full && !agenda.led;
+                    agenda.led |= self.on_blocked(now, turn.app, at, obstacle, first, round);
                     pass.any_blocked = true;
                 }
             }
             while let Some(line) = self.lines.take_fresh_in(id) {
                 agenda.turns.extend(self.head(line).map(|(_, turn)| Reverse(turn)));
             }
-            let level = |turn: &Turn| (turn.recovering, turn.priority);
-            if placed || agenda.turns.peek().is_none_or(|next| level(&next.0) != level(&turn)) {
+            if placed || agenda.turns.peek().is_none_or(|next| next.0.0.level() != turn.level()) {
                 return;
             }
         }
+    }
+
+    /// Spares most of a full cluster's lines a closer look.
+    fn is_futile(&self, key: AppKey, id: LineId) -> bool {
+        self.lines.lines.get(id).is_some_and(|line| {
+            line.possible == Some((self.counts.layout, true))
+                && !self.cluster.idle.covers(&line.kind.need.total)
+                && !self.reservations.contains_key(&key)
+                && !self.may_preempt(id)
+        })
     }
 
     /// Returns whether the request is one that the rest of its queue should wait behind.
@@ -195,7 +210,7 @@ impl Scheduler {
         }
         // What already runs can do without growing.
         let vital = request.turn.task.is_none() || app.seats.is_empty();
-        let may_preempt = self.may_preempt(request);
+        let may_preempt = self.may_preempt(request.line);
         if !(vital || may_preempt || self.claimants.contains(&key)) {
             return false;
         }

@@ -14,7 +14,7 @@ use crate::accounts::AccountId;
 use crate::amounts::Amounts;
 use crate::application::AppKey;
 use crate::config::PreemptionPolicy;
-use crate::lines::Request;
+use crate::lines::{LineId, Request};
 use crate::need::Plan;
 use crate::planner::{Aim, Base, Planner};
 use crate::queues::{Queue, QueueId, ROOT};
@@ -54,8 +54,8 @@ impl Scheduler {
         owed.next() == Some(true) && owed.all(|owed| owed)
     }
 
-    pub(super) fn may_preempt(&self, request: &Request) -> bool {
-        let kind = &self.lines.lines[request.line].kind;
+    pub(super) fn may_preempt(&self, line: LineId) -> bool {
+        let kind = &self.lines.lines[line].kind;
         let mut lineage = self.tree.lineage(kind.queue);
         self.preemption.enabled
             && kind.may_preempt
