@@ -1,6 +1,6 @@
 //! The nodes, what is taken on each, and the indexes that find one with room.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use remuster_core::manifest::Labels;
 use remuster_core::resources::{CPU, MEMORY};
@@ -8,6 +8,7 @@ use remuster_core::resources::{CPU, MEMORY};
 use crate::amounts::{Amounts, ratio};
 use crate::application::{AppKey, Seat};
 use crate::config::{NodePolicy, NodeSort};
+use crate::labels::LabelIndex;
 use crate::ranking::{Rank, Ranking};
 use crate::slab::Slab;
 use crate::{Node, Slot, Standing};
@@ -93,7 +94,7 @@ impl Host {
 pub struct Cluster {
     pub hosts: Slab<Host>,
     pub by_name: BTreeMap<String, NodeId>,
-    by_label: BTreeMap<String, BTreeMap<String, BTreeSet<NodeId>>>,
+    pub by_label: LabelIndex,
     /// The nodes that take work, by what is free.
     pub by_free: Ranking,
     /// All that are present, by capacity.
@@ -136,11 +137,6 @@ impl Cluster {
         }
     }
 
-    pub fn labelled(&self, key: &str, value: &str) -> &BTreeSet<NodeId> {
-        static NONE: BTreeSet<NodeId> = BTreeSet::new();
-        self.by_label.get(key).and_then(|values| values.get(value)).unwrap_or(&NONE)
-    }
-
     /// Finds a node, or makes a note of one that is not present.
     pub fn id(&mut self, name: &str) -> NodeId {
         if let Some(&id) = self.by_name.get(name) {
@@ -176,9 +172,7 @@ impl Cluster {
     /// Takes a node's new description. `seats` are those of its residents.
     pub fn describe<'a>(&mut self, id: NodeId, node: Node, seats: impl Iterator<Item = &'a Seat>) {
         self.withdraw(id);
-        for (key, value) in node.labels.clone() {
-            self.by_label.entry(key).or_default().entry(value).or_default().insert(id);
-        }
+        self.by_label.insert(id, &node.labels);
         self.change(id, |host| {
             let reserved = host.capacity.minus(&host.used).minus(&host.free);
             host.capacity = Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128);
@@ -207,15 +201,7 @@ impl Cluster {
             self.capacity -= &host.capacity;
         }
         self.doubted -= usize::from(host.standing == Standing::Doubted);
-        for (key, value) in &host.labels {
-            let Some(values) = self.by_label.get_mut(key) else { continue };
-            if values.get_mut(value).is_some_and(|nodes| nodes.remove(&id) && nodes.is_empty()) {
-                values.remove(value);
-            }
-            if values.is_empty() {
-                self.by_label.remove(key);
-            }
-        }
+        self.by_label.remove(id, &host.labels);
         self.change(id, |host| (host.present, host.standing) = (false, Standing::Draining));
     }
 

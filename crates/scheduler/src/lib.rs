@@ -15,6 +15,7 @@ mod application;
 mod cluster;
 pub mod config;
 mod contract;
+mod labels;
 mod lines;
 mod need;
 mod planner;

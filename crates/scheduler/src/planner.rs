@@ -43,13 +43,15 @@ pub struct Planner<'a> {
     /// What is left on the nodes that have been tried.
     left: Rooms,
     taken: Vec<(NodeId, &'a Amounts)>,
+    /// A whole piece has found room since the wishes last changed.
+    progressed: bool,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(cluster: &'a Cluster, need: &'a Need, base: Base, given: &'a Rooms) -> Planner<'a> {
         let (left, taken) = (Rooms::new(), Vec::with_capacity(need.pods().count()));
         let (aim, worst) = (Aim::Policy, Standing::Doubted);
-        Planner { cluster, need, base, given, aim, worst, left, taken }
+        Planner { cluster, need, base, given, aim, worst, left, taken, progressed: false }
     }
 
     /// Counts draining nodes too.
@@ -66,6 +68,7 @@ impl<'a> Planner<'a> {
         let mut hopeful = false;
         for standing in [Standing::Healthy, worst].into_iter().skip(usize::from(!picky)) {
             for soft in [true, false].into_iter().skip(1 - wishes) {
+                self.progressed = false;
                 for aim in [aim, Aim::Tight].into_iter().take(1 + usize::from(mixed)) {
                     (self.worst, self.aim) = (standing, aim);
                     if self.place_all(soft) {
@@ -75,6 +78,10 @@ impl<'a> Planner<'a> {
                         (self.worst, self.aim) = (worst, Aim::Policy);
                         need.pieces.iter().all(|p| self.count(p) == p.count).then_some(())?;
                         hopeful = true;
+                    }
+                    if !self.progressed {
+                        // The first piece did not fit by itself, which no packing mends.
+                        break;
                     }
                 }
             }
@@ -129,17 +136,18 @@ impl<'a> Planner<'a> {
             placed
         };
         let Some(domain) = domain else { return attempt(self, None) };
-        let nodes = |value| Some(cluster.labelled(&domain.label, value));
+        let nodes = |value: &str| Some(cluster.by_label.nodes(&domain.label, value));
+        let values = cluster.by_label.values(&domain.label);
         if let Some(value) = &domain.value {
             return attempt(self, nodes(value));
         }
         let (mut candidates, mut seen) = (Candidates::new(self, lead, scope), BTreeSet::new());
         let (mut soonest, mut tally) = (None, BTreeMap::new());
         while let Some(node) = candidates.next(self) {
-            let Some(value) = cluster.hosts[node].labels.get(&domain.label) else { continue };
+            let Some(Some(value)) = values.get(node) else { continue };
             // The best node's domain mostly has room. On a busy cluster it is cheaper to count the
             // few nodes with room than to try every other domain.
-            let pods: &mut usize = tally.entry(value).or_default();
+            let pods: &mut usize = tally.entry(value.as_ptr()).or_default();
             *pods = pods.saturating_add(self.room(node).count(&lead.pod.amounts));
             let promising = seen.is_empty() || *pods >= lead.count;
             if !(promising && seen.insert(value) && attempt(self, nodes(value))) {
@@ -179,6 +187,7 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        self.progressed |= self.taken.len() == goal;
         self.taken.len() == goal
     }
 

@@ -30,7 +30,7 @@ impl<'a> Candidates<'a> {
         let (cluster, pod, worst) = (planner.cluster, &*piece.pod, planner.worst);
         let others = BinaryHeap::with_capacity(scope.map_or(piece.count, |nodes| nodes.len()));
         let mut all = Candidates { pod, ranking: None, next_ranked: None, others };
-        let lists = pod.selector.iter().map(|(key, value)| cluster.labelled(key, value));
+        let lists = pod.selector.iter().map(|(key, value)| cluster.by_label.nodes(key, value));
         let few = lists.filter(|nodes| nodes.len() * SELECTIVE < cluster.by_name.len());
         if let Some(nodes) = scope.or(few.min_by_key(|nodes| nodes.len())) {
             nodes.iter().for_each(|&node| all.offer(planner, node));

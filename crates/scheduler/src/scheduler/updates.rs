@@ -141,7 +141,7 @@ impl Scheduler {
     fn on_remove(&mut self, now: Time, key: AppKey) {
         self.apps[key].tasks.clear();
         self.refresh(now, key);
-        while let Some((&slot, _)) = self.apps[key].seats.first_key_value() {
+        while let Some((&slot, _)) = self.apps[key].seats.last_key_value() {
             self.unseat(key, slot);
         }
         self.close_accounts(key);
