@@ -74,7 +74,7 @@ impl Scheduler {
 
     pub(super) fn wait(&self, now: Time, key: AppKey) -> Option<Wait> {
         let app = &self.apps[key];
-        let Some(request) = app.requests.first() else {
+        let Some(request) = self.foremost(key) else {
             let cause = "its earlier pods have yet to stop".into();
             return app.asks().then(|| wait(Reason::Releasing, cause, "wait for them to stop"));
         };

@@ -160,6 +160,12 @@ impl Scheduler {
             }
             let requests = &self.apps[turn.app].requests;
             let Some(at) = requests.iter().position(|request| request.turn == turn) else { return };
+            if self.claimants.contains(&turn.app)
+                && self.foremost(turn.app).is_some_and(|claimed| claimed.turn != turn)
+            {
+                // To place another of its tasks would end the claim.
+                return;
+            }
             let verdict = self.assess(now, &requests[at], &mut pass.misfits);
             let placed = verdict.is_ok();
             match verdict {
@@ -240,6 +246,7 @@ impl Scheduler {
     }
 
     fn allocate(&mut self, now: Time, key: AppKey, at: usize, plan: &Plan, round: &mut Round) {
+        self.loosened |= self.delays_a_start(now, &self.apps[key].requests[at]);
         self.give_up(key);
         let app = &mut self.apps[key];
         let request = &app.requests[at];

@@ -72,6 +72,22 @@ impl Scheduler {
         keys.filter_map(|key| Some((*key, self.reservations.get(key)?)))
     }
 
+    /// The request that an application has reserved for, or else its first.
+    pub(super) fn foremost(&self, key: AppKey) -> Option<&Request> {
+        let (requests, held) = (&self.apps[key].requests, self.reservations.get(&key));
+        requests.iter().find(|request| held.is_none_or(|held| held.task == request.turn.task))
+    }
+
+    /// Whether placing `request` may put off a reserved start, and so let longer jobs backfill.
+    pub(super) fn delays_a_start(&self, now: Time, request: &Request) -> bool {
+        self.apps[request.turn.app].end(now).is_some_and(|end| {
+            self.reservations.iter().any(|(&holder, held)| {
+                held.start.get().is_some_and(|start| *start < end)
+                    && !self.binds(now, holder, request)
+            })
+        })
+    }
+
     /// Whether `request` must leave alone what `holder` has reserved.
     pub(super) fn binds(&self, now: Time, holder: AppKey, request: &Request) -> bool {
         let key = request.turn.app;
@@ -180,6 +196,8 @@ impl Scheduler {
         self.hold_accounts(key, accounts);
         match (nodes, self.first_in_line == Some(key)) {
             (true, false) => {
+                // The nodes may put off its start, so that a job that was refused now backfills.
+                self.loosened |= self.reservations[&key].start.get().is_some();
                 self.first_in_line = Some(key);
                 self.choose_nodes(key);
             }

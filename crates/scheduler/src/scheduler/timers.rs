@@ -63,17 +63,22 @@ impl Scheduler {
         self.enforce_quotas(now);
     }
 
+    fn has_run_out(&self, now: Time, key: AppKey) -> bool {
+        self.reservation_deadline(key).is_some_and(|deadline| deadline <= now)
+    }
+
     fn wake(&mut self, now: Time, key: AppKey) {
         self.apps[key].wait.resting_until.take_if(|until| *until <= now);
         self.apps[key].requests.iter().for_each(|request| self.lines.freshen(request.line));
-        let Some(request) = self.apps[key].requests.first() else { return };
-        if hopeless_at(&self.apps[key]).is_some() && !self.is_possible(request) {
+        let Some(request) = self.foremost(key) else { return };
+        let (possible, run_out) = (self.is_possible(request), self.has_run_out(now, key));
+        let fits = run_out && self.assess(now, request, &mut <_>::default()).is_ok();
+        if !possible {
             self.expire_if_hopeless(now, key);
         }
-        if self.reservation_deadline(key).is_none_or(|deadline| now < deadline) {
+        if !self.has_run_out(now, key) {
             return;
         }
-        let fits = self.assess(now, &self.apps[key].requests[0], &mut <_>::default()).is_ok();
         if fits {
             // Room that comes at the last moment is in time.
             self.apps[key].wait.reserved_at = None;

@@ -224,20 +224,21 @@ fn assert_nothing_is_left(scheduler: &Scheduler) {
 }
 
 /// Names the seed that fails.
-fn for_seeds(count: u64, run: fn(u64)) {
-    for seed in 0..count {
+fn for_seeds(seeds: impl Iterator<Item = u64>, run: fn(u64)) {
+    for seed in seeds {
         assert!(std::panic::catch_unwind(|| run(seed)).is_ok(), "seed {seed}");
     }
 }
 
 #[test]
 fn nothing_is_exceeded_split_overlooked_or_leaked() {
-    for_seeds(40, live);
+    // The last three reach a claim for one of several tasks, and a reserved start that moves.
+    for_seeds((0..40).chain([89, 197, 243]), live);
 }
 
 #[test]
 fn every_gang_that_can_fit_starts_under_a_stream_of_small_jobs() {
-    for_seeds(40, |seed| {
+    for_seeds(0..40, |seed| {
         let random = &mut Rng::with_seed(seed);
         let mut config = random_config(random);
         config.partitions[0].preemption.enabled = false;
