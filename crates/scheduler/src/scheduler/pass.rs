@@ -246,7 +246,10 @@ impl Scheduler {
     }
 
     fn allocate(&mut self, now: Time, key: AppKey, at: usize, plan: &Plan, round: &mut Round) {
-        self.loosened |= self.delays_a_start(now, &self.apps[key].requests[at]);
+        if self.delays_a_start(now, &self.apps[key].requests[at]) {
+            self.reservations.values_mut().for_each(|held| held.start = <_>::default());
+            self.loosened = true;
+        }
         self.give_up(key);
         let app = &mut self.apps[key];
         let request = &app.requests[at];

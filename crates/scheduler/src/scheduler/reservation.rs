@@ -81,10 +81,8 @@ impl Scheduler {
     /// Whether placing `request` may put off a reserved start, and so let longer jobs backfill.
     pub(super) fn delays_a_start(&self, now: Time, request: &Request) -> bool {
         self.apps[request.turn.app].end(now).is_some_and(|end| {
-            self.reservations.iter().any(|(&holder, held)| {
-                held.start.get().is_some_and(|start| *start < end)
-                    && !self.binds(now, holder, request)
-            })
+            let mut holders = self.reservations.keys().filter(|&&key| key != request.turn.app);
+            holders.any(|&key| !self.binds(now, key, request) && self.earliest_start(key) < end)
         })
     }
 
@@ -191,13 +189,14 @@ impl Scheduler {
         if accounts.is_empty() && !nodes {
             return self.give_up(key);
         }
+        let earlier = self.reservations.contains_key(&key);
         self.reservations.entry(key).or_insert_with(|| Reservation::new(request));
         displaced.into_iter().for_each(|holder| self.give_up(holder));
         self.hold_accounts(key, accounts);
         match (nodes, self.first_in_line == Some(key)) {
             (true, false) => {
                 // The nodes may put off its start, so that a job that was refused now backfills.
-                self.loosened |= self.reservations[&key].start.get().is_some();
+                self.loosened |= !self.reservations[&key].accounts.is_empty() && earlier;
                 self.first_in_line = Some(key);
                 self.choose_nodes(key);
             }
@@ -265,7 +264,9 @@ impl Scheduler {
             self.tree.accounts[id].holders.retain(|&holder| holder != key);
         }
         accounts.iter().for_each(|&id| self.tree.accounts[id].holders.push(key));
-        held.accounts = accounts;
+        if held.accounts != accounts {
+            (held.accounts, held.start) = (accounts, OnceLock::new());
+        }
     }
 
     pub(super) fn give_up(&mut self, key: AppKey) {
