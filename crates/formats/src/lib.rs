@@ -1,7 +1,17 @@
 //! Reads what users write into the core's types, with errors that point at the place.
+//!
+//! Bytes become a tree whose nodes know their lines (`yaml`). Each reader walks that tree, notes
+//! what is wrong in a report and carries on, so that one pass finds every error of a file.
 
+mod input;
+pub mod job;
+mod objects;
+mod problem;
 pub mod quantity;
+pub mod queues;
 pub mod signatures;
+mod wording;
 mod yaml;
 
-pub use yaml::FileError;
+pub use input::{FILE_BYTES_MAX, file_name, read};
+pub use problem::Problem;

@@ -1,0 +1,126 @@
+//! Job files. A remuster Job and a Volcano Job both become a [`Manifest`].
+
+mod container;
+mod names;
+mod notes;
+mod plugins;
+mod pod;
+mod policies;
+mod recovery;
+mod resources;
+mod scheduling;
+mod schema;
+mod shape;
+mod spec;
+mod tasks;
+
+use std::collections::BTreeSet;
+
+use remuster_core::manifest::Manifest;
+
+pub use names::{POD_NAME_CHARS_MAX, pod_name_fits};
+pub use schema::schema;
+
+use crate::wording::{closest, quoted};
+use crate::yaml::{Field, Report};
+use crate::{Problem, objects};
+
+/// Pods in one job, spares included.
+pub const REPLICAS_MAX: u32 = 100_000;
+/// Far more roles than any job has, and few enough that each pod can be told about all of them.
+pub const TASKS_MAX: usize = 1000;
+/// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
+pub const PROCESSES_MAX: u32 = 1024;
+
+const REMUSTER: &str = "remuster.dev/v1alpha1";
+const VOLCANO: &str = "batch.volcano.sh/v1alpha1";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Jobs {
+    /// At least one, in the file's order.
+    pub jobs: Vec<Parsed>,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parsed {
+    pub manifest: Manifest,
+    /// Why the local backend could not run it.
+    pub unrunnable: Vec<Problem>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    Remuster,
+    Volcano,
+}
+
+/// Reads every job of a file. `file` is only what problems call it.
+pub fn parse(file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
+    let report = Report::new(file);
+    let jobs = objects::read(&report, bytes, jobs);
+    if jobs.is_empty() && report.errors_seen() == 0 {
+        let hint = format!("a job has `kind: Job`, and the apiVersion {REMUSTER} or {VOLCANO}");
+        report.file_error("it holds no job that remuster can read", &hint);
+    }
+    report.finish(jobs).map(|(jobs, warnings)| Jobs { jobs, warnings })
+}
+
+fn jobs(objects: &[Field]) -> Vec<Parsed> {
+    let classes = objects::priority_classes(objects);
+    let (mut jobs, mut names) = (Vec::new(), BTreeSet::new());
+    for &object in objects.iter().take_while(|object| !object.report.is_full()) {
+        let Some(dialect) = dialect(object) else { continue };
+        let job = spec::read(object, dialect, &classes);
+        let Manifest { name, namespace, generate_name, .. } = &job.manifest;
+        if !generate_name && !name.is_empty() && !names.insert((namespace.clone(), name.clone())) {
+            let cause = format!("there are two jobs named {}", quoted(name));
+            object.get("metadata").get("name").error(cause, "rename one, or use `generateName`");
+        }
+        jobs.push(job);
+    }
+    jobs
+}
+
+pub(crate) fn is_job(object: Field) -> bool {
+    objects::kind(object) == Some("Job")
+        && matches!(object.get("apiVersion").peek(), Some(REMUSTER | VOLCANO))
+}
+
+/// Tells a job from an object of another kind, and both from a job whose heading has a slip.
+fn dialect(object: Field) -> Option<Dialect> {
+    let heading = format!("start a job with `apiVersion: {REMUSTER}` and `kind: Job`");
+    if !object.is_map() {
+        object.error("this document is not a Kubernetes object", heading);
+        return None;
+    }
+    let (version_field, kind_field) = (object.get("apiVersion"), object.get("kind"));
+    for (key, field) in [("apiVersion", version_field), ("kind", kind_field)] {
+        if !field.is_given() {
+            match object.entries().find(|&(word, _)| word != key && closest(word, [key]).is_some())
+            {
+                Some((word, slip)) => slip.unknown("field", word, [key].into_iter()),
+                None => field.error("a value is required", &heading),
+            }
+        }
+    }
+    let (version, kind) = (version_field.text()?.trim(), kind_field.text()?.trim());
+    let is_ours = |version: &str| {
+        version.starts_with("remuster")
+            || version.contains("volcano")
+            || closest(version, [REMUSTER, VOLCANO]).is_some()
+    };
+    match (version, kind) {
+        (REMUSTER, "Job") => return Some(Dialect::Remuster),
+        (VOLCANO, "Job") => return Some(Dialect::Volcano),
+        (_, "Job") if is_ours(version) => {
+            version_field.unknown("version", version, [REMUSTER, VOLCANO].into_iter());
+        }
+        (REMUSTER | VOLCANO, _) if version == REMUSTER || closest(kind, ["Job"]).is_some() => {
+            kind_field.unknown("kind", kind, ["Job"].into_iter());
+        }
+        _ if objects::is_priority_class(object) => {}
+        _ => objects::skip(object, "only remuster's Jobs, Volcano's and PriorityClasses are read"),
+    }
+    None
+}

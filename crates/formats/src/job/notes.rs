@@ -1,0 +1,61 @@
+//! What the local backend cannot honour in one job, gathered so as to make few warnings.
+
+use crate::Problem;
+use crate::yaml::Field;
+
+/// The first few make the point.
+const UNRUNNABLE_MAX: usize = 10;
+
+#[derive(Default)]
+pub struct Notes<'a> {
+    /// The first place of each name.
+    ignored: Vec<(&'a str, Field<'a>)>,
+    host_files: Option<Field<'a>>,
+    unrunnable: Vec<Problem>,
+}
+
+impl<'a> Notes<'a> {
+    /// Notes a field that has no effect here, unless it asks for nothing.
+    pub fn ignore(&mut self, name: &'a str, field: Field<'a>) {
+        if !field.is_empty() {
+            self.ignore_even_empty(name, field);
+        }
+    }
+
+    pub fn ignore_even_empty(&mut self, name: &'a str, field: Field<'a>) {
+        if self.ignored.iter().all(|(known, _)| *known != name) {
+            self.ignored.push((name, field));
+        }
+    }
+
+    pub fn look_for_host_files(&mut self, text: &str, field: Field<'a>) {
+        if self.host_files.is_none() && text.contains("/etc/volcano") {
+            self.host_files = Some(field);
+        }
+    }
+
+    pub fn cannot_run(&mut self, field: Field, cause: &str, hint: &str) {
+        if self.unrunnable.len() < UNRUNNABLE_MAX {
+            self.unrunnable.push(field.problem(cause, hint));
+        }
+    }
+
+    /// Gives the warnings, and returns why the job cannot run.
+    pub fn finish(mut self) -> Vec<Problem> {
+        self.ignored.sort_by_key(|(_, field)| field.line());
+        if let [(name, first), rest @ ..] = &self.ignored[..] {
+            let rest = rest.iter().map(|(name, field)| format!(", {name} (line {})", field.line()));
+            first.warn(
+                format!("the local backend ignores {name}{}", rest.collect::<String>()),
+                "there a pod is a plain process, with the machine's programs, files and network",
+            );
+        }
+        if let Some(field) = self.host_files {
+            field.warn(
+                "the local backend does not write host files under /etc/volcano",
+                "read VC_<TASK>_HOSTS, which the svc plugin sets, instead",
+            );
+        }
+        self.unrunnable
+    }
+}

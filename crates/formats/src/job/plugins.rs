@@ -1,0 +1,134 @@
+//! Volcano's plugins, and their flags.
+
+use std::time::Duration;
+
+use remuster_core::manifest::{Mpi, Plugins, Pytorch, Svc, Task, Tensorflow};
+
+use super::shape;
+use super::spec::Context;
+use crate::wording::{quoted, suggest};
+use crate::yaml::{Field, boolean, whole};
+
+const SWITCHES: [&str; 4] = [
+    "publish-not-ready-addresses",
+    "disable-network-policy",
+    "inject-hosts-env",
+    "wait-master-enabled",
+];
+const SSH: [&str; 4] = ["ssh-key-file-path", "ssh-private-key", "ssh-public-key", "ssh-port"];
+const PYTORCH: [&str; 6] =
+    ["master", "worker", "port", "wait-master-enabled", "wait-master-timeout", "wait-master-image"];
+
+pub fn read(job: &mut Context, tasks: &[Task]) -> Plugins {
+    let all = shape::only(job.spec.get("plugins"), shape::PLUGINS);
+    let flags = |name, known: &[&str]| all.find(name).map(|field| Flags::read(field, known));
+    let lacks = |name: &str| !tasks.is_empty() && tasks.iter().all(|task| task.name != name);
+    let no_master = |flags: &Flags, master: &str| {
+        let hint = "name the master task with --master=NAME";
+        flags.field.problem(format!("the job has no task named {}", quoted(master)), hint)
+    };
+
+    let pytorch = flags("pytorch", &PYTORCH).map(|flags| {
+        let seconds = flags.parse("wait-master-timeout", |text| whole(text, 0..=u32::MAX));
+        let wait = Duration::from_secs(seconds.unwrap_or(300).into());
+        let master = flags.task("master");
+        if lacks(&master) {
+            all.report.warn(no_master(&flags, &master));
+        }
+        Pytorch {
+            master,
+            worker: flags.task("worker"),
+            port: flags.port("port", 23456),
+            wait_for_master: flags.switch("wait-master-enabled", false).then_some(wait),
+        }
+    });
+    let mpi = flags("mpi", &["master", "worker", "port"]).map(|flags| {
+        flags.port("port", 22);
+        let master = flags.task("master");
+        if lacks(&master) {
+            all.report.error(no_master(&flags, &master));
+        }
+        job.notes.ignore_even_empty("the ssh keys of the mpi plugin", flags.field);
+        Mpi { master, worker: flags.task("worker") }
+    });
+    let tensorflow =
+        flags("tensorflow", &["ps", "worker", "chief", "evaluator", "port"]).map(|flags| {
+            Tensorflow {
+                ps: flags.task("ps"),
+                worker: flags.task("worker"),
+                chief: flags.task("chief"),
+                evaluator: flags.task("evaluator"),
+                port: flags.port("port", 2222),
+            }
+        });
+    if let Some(flags) = flags("ssh", &SSH) {
+        flags.port("ssh-port", 22);
+    }
+    let idle =
+        [("ssh", "the ssh plugin"), ("ray", "the ray plugin"), ("hcclrank", "the hcclrank plugin")];
+    for (name, label) in idle {
+        if let Some(field) = all.find(name) {
+            job.notes.ignore_even_empty(label, field);
+        }
+    }
+
+    let implied = all.keys().any(|name| matches!(name, "pytorch" | "mpi" | "tensorflow" | "ray"));
+    let inject = flags("svc", &SWITCHES[..3]).map(|flags| flags.switch("inject-hosts-env", true));
+    let svc = inject.or(implied.then_some(true)).map(|inject_hosts_env| Svc { inject_hosts_env });
+    Plugins { env: all.find("env").is_some(), svc, pytorch, mpi, tensorflow }
+}
+
+/// Arguments as Go's `flag` package reads them: `--name=value`, `-name value` or `--switch`.
+struct Flags<'a> {
+    field: Field<'a>,
+    given: Vec<(&'a str, &'a str, Field<'a>)>,
+}
+
+impl<'a> Flags<'a> {
+    fn read(field: Field<'a>, known: &[&str]) -> Flags<'a> {
+        let mut given = Vec::new();
+        // `ssh: {}` is a common way to write that there are none.
+        let items = if field.is_empty() { Vec::new() } else { field.one_or_more() };
+        let mut items = items.into_iter();
+        while let Some(item) = items.next() {
+            let Some(text) = item.filled() else { continue };
+            let flag = text.trim().trim_start_matches('-');
+            let (name, value) = match flag.split_once('=') {
+                Some((name, value)) => (name, Some(value)),
+                None if SWITCHES.contains(&flag) => (flag, Some("true")),
+                None => (flag, items.next().and_then(Field::text)),
+            };
+            match value {
+                _ if !known.contains(&name) => item.unknown("flag", name, known.iter().copied()),
+                Some(value) => given.push((name, value, item)),
+                None => item.error("this flag has no value", format!("write --{name}=VALUE")),
+            }
+        }
+        Flags { field, given }
+    }
+
+    fn parse<T>(&self, name: &str, read: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let &(_, value, item) = self.given.iter().rfind(|(given, ..)| *given == name)?;
+        let refuse =
+            |hint| item.error(format!("{} is not valid for --{name}", quoted(value)), hint);
+        read(value).map_err(refuse).ok()
+    }
+
+    /// The task that has a role, which by default is the one named for it.
+    fn task(&self, role: &str) -> String {
+        self.parse(role, |name| Ok(name.to_owned())).unwrap_or_else(|| role.to_owned())
+    }
+
+    fn port(&self, name: &str, default: u16) -> u16 {
+        self.parse(name, |text| whole(text, 1..=u16::MAX)).unwrap_or(default)
+    }
+
+    fn switch(&self, name: &str, default: bool) -> bool {
+        let read = |text: &str| match text {
+            "1" | "t" | "T" => Ok(true),
+            "0" | "f" | "F" => Ok(false),
+            _ => boolean(text).ok_or_else(|| suggest(text, ["true", "false"].into_iter())),
+        };
+        self.parse(name, read).unwrap_or(default)
+    }
+}
