@@ -39,7 +39,7 @@ pub fn check<'a>(field: Field<'a>, keys: &[Key], dialect: Dialect) -> Field<'a> 
             Some(key) if allowed(&key) => {}
             Some(_) => child.error(
                 format!("a Volcano Job has no field `{name}` here"),
-                format!("a job with `apiVersion: {}` has", super::REMUSTER),
+                format!("remove it, or write `apiVersion: {}`", super::REMUSTER),
             ),
             None => child.unknown("field", name, keys.iter().filter(allowed).map(|key| key.name)),
         }
