@@ -1,5 +1,6 @@
 //! The `remuster` command: arguments and display.
 
+mod check;
 mod error;
 mod inject;
 mod internal;
@@ -31,6 +32,8 @@ enum Command {
     Logs(read::logs::Args),
     /// Show the health of nodes, or quarantine or release one
     Nodes(nodes::Args),
+    /// Check job files and queue files, offline
+    Check(check::Args),
     /// Rehearse a fault in a running job
     Inject(inject::Args),
     #[command(hide = true)]
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Report(args) => read::report::main(&args),
         Command::Logs(args) => read::logs::main(&args),
         Command::Nodes(args) => nodes::main(args),
+        Command::Check(args) => check::main(&args),
         Command::Inject(args) => inject::main(args),
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),

@@ -1,0 +1,149 @@
+//! `remuster check`: reads job files and queue files, and says what is wrong with them.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use remuster_core::manifest::Manifest;
+use remuster_formats::queues::{self, Queues};
+use remuster_formats::{Problem, job};
+use serde::Serialize;
+
+use crate::error::{Result, say};
+use crate::read::{print_json, print_lines};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Job files and queue files, in YAML or JSON; `-` is standard input
+    #[arg(value_name = "FILE", required_unless_present = "schema")]
+    files: Vec<PathBuf>,
+    /// Print a list with an entry for each file, its problems included
+    #[arg(long)]
+    json: bool,
+    /// Print the JSON Schema of a job file
+    #[arg(long, conflicts_with = "files")]
+    schema: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Checked {
+    file: String,
+    valid: bool,
+    jobs: Vec<Job>,
+    queues: Option<Tree>,
+    errors: Vec<Problem>,
+    warnings: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+struct Job {
+    name: String,
+    namespace: String,
+    queue: Option<String>,
+    pods: u32,
+    min_available: u32,
+    recovery: bool,
+    /// By the local backend.
+    runnable: bool,
+    manifest: Manifest,
+}
+
+#[derive(Serialize)]
+struct Tree {
+    partition: String,
+    paths: Vec<String>,
+    priority_classes: Vec<String>,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    if args.schema {
+        print_json(&job::schema())?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let files: Vec<Checked> = args.files.iter().map(|path| check(path)).collect();
+    let printed = if args.json { print_json(&files) } else { files.iter().try_for_each(print) };
+    // The verdict stands even if nobody reads the output.
+    if files.iter().any(|file| !file.valid) {
+        return Ok(ExitCode::from(2));
+    }
+    printed?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes problems to standard error, each with its hint. `level` is `error` or `warning`.
+pub fn print_problems(level: &str, problems: &[Problem]) {
+    for problem in problems {
+        say(&format!("{level}: {problem}\nhint: {}", problem.hint));
+    }
+}
+
+fn check(path: &Path) -> Checked {
+    let file = remuster_formats::file_name(path);
+    let bytes = remuster_formats::read(path).map_err(|problem| vec![problem]);
+    let checked = bytes.and_then(|bytes| match queues::is_queue_file(&bytes) {
+        true => queues::parse(&file, &bytes).map(of_queues),
+        false => job::parse(&file, &bytes).map(of_jobs),
+    });
+    match checked {
+        Ok(checked) => Checked { file, valid: true, ..checked },
+        Err(errors) => Checked { file, errors, ..Checked::default() },
+    }
+}
+
+fn of_jobs(parsed: job::Jobs) -> Checked {
+    let mut checked = Checked { warnings: parsed.warnings, ..Checked::default() };
+    for job::Parsed { manifest, unrunnable } in parsed.jobs {
+        checked.jobs.push(Job {
+            name: manifest.name.clone() + if manifest.generate_name { "*" } else { "" },
+            namespace: manifest.namespace.clone(),
+            queue: manifest.scheduling.queue.clone(),
+            pods: manifest.replicas(),
+            min_available: manifest.min_available(),
+            recovery: manifest.recovery.is_some(),
+            runnable: unrunnable.is_empty(),
+            manifest,
+        });
+        checked.warnings.extend(unrunnable);
+    }
+    checked
+}
+
+fn of_queues(parsed: Queues) -> Checked {
+    let tree = parsed.config.partition().map(|partition| {
+        let mut paths = Vec::new();
+        let mut pending: Vec<_> =
+            partition.queues.iter().map(|root| (root.name.clone(), root)).collect();
+        while let Some((path, queue)) = pending.pop() {
+            let children = queue.queues.iter().rev();
+            pending.extend(children.map(|child| (format!("{path}.{}", child.name), child)));
+            paths.push(path);
+        }
+        let priority_classes = parsed.priority_classes.into_keys().collect();
+        Tree { partition: partition.name.clone(), paths, priority_classes }
+    });
+    Checked { queues: tree, warnings: parsed.warnings, ..Checked::default() }
+}
+
+fn print(checked: &Checked) -> std::io::Result<()> {
+    print_problems("error", &checked.errors);
+    print_problems("warning", &checked.warnings);
+    let lines =
+        checked.jobs.iter().map(describe_job).chain(checked.queues.iter().map(describe_tree));
+    let lines: Vec<_> = lines.map(|line| format!("{}: {line}", checked.file)).collect();
+    if lines.is_empty() { Ok(()) } else { print_lines(&lines) }
+}
+
+fn describe_job(job: &Job) -> String {
+    let (tasks, pods) = (count(job.manifest.tasks.len(), "task"), count(job.pods as usize, "pod"));
+    let recovery = if job.recovery { ", with recovery" } else { "" };
+    let runnable = if job.runnable { "" } else { "; the local backend cannot run it" };
+    format!("job {} is valid: {tasks}, {pods}{recovery}{runnable}", job.name)
+}
+
+fn describe_tree(tree: &Tree) -> String {
+    let (name, queues) = (tree.partition.escape_debug(), count(tree.paths.len(), "queue"));
+    format!("partition {name} is valid: {queues}")
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
