@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wording::{quoted, shown};
+use crate::wording::{closest, quoted, shown};
 use crate::yaml::{Field, Report};
 
+pub const PRIORITY_CLASS: &str = "PriorityClass";
 pub const ALLOW_PREEMPTION: &str = "yunikorn.apache.org/allow-preemption";
 pub const PREEMPTION_POLICIES: [(&str, bool); 2] =
     [("PreemptLowerPriority", true), ("Never", false)];
@@ -42,10 +43,16 @@ pub fn kind(object: Field<'_>) -> Option<&str> {
 }
 
 pub fn is_priority_class(object: Field) -> bool {
-    kind(object) == Some("PriorityClass")
+    kind(object) == Some(PRIORITY_CLASS)
 }
 
-pub fn skip(object: Field, hint: &str) {
+/// Warns of an object that is not read. A slip for one of the kinds that are read is an error.
+pub fn skip(object: Field, kinds: &[&str], hint: &str) {
+    if let Some(kind) = kind(object).filter(|kind| !kinds.contains(kind))
+        && closest(kind, kinds.iter().copied()).is_some()
+    {
+        return object.get("kind").unknown("kind", kind, kinds.iter().copied());
+    }
     let name = object.get("metadata").get("name").peek();
     let name = name.map(|name| format!(" {}", quoted(name))).unwrap_or_default();
     let version = object.get("apiVersion").peek();

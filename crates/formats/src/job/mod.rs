@@ -58,10 +58,12 @@ enum Dialect {
 /// Reads every job of a file. `file` is only what problems call it.
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
     let report = Report::new(file);
-    let jobs = objects::read(&report, bytes, jobs);
+    let (jobs, is_empty) =
+        objects::read(&report, bytes, |objects| (jobs(objects), objects.is_empty()));
     if jobs.is_empty() && report.errors_seen() == 0 {
         let hint = format!("a job has `kind: Job`, and the apiVersion {REMUSTER} or {VOLCANO}");
-        report.file_error("it holds no job that remuster can read", &hint);
+        let cause = if is_empty { "it is empty" } else { "it holds no job that remuster can read" };
+        report.file_error(cause, &hint);
     }
     report.finish(jobs).map(|(jobs, warnings)| Jobs { jobs, warnings })
 }
@@ -120,7 +122,11 @@ fn dialect(object: Field) -> Option<Dialect> {
             kind_field.unknown("kind", kind, ["Job"].into_iter());
         }
         _ if objects::is_priority_class(object) => {}
-        _ => objects::skip(object, "only remuster's Jobs, Volcano's and PriorityClasses are read"),
+        _ => objects::skip(
+            object,
+            &[objects::PRIORITY_CLASS],
+            "only remuster's Jobs, Volcano's and PriorityClasses are read",
+        ),
     }
     None
 }

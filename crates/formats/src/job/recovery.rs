@@ -120,7 +120,7 @@ fn settings(field: Field) -> Recovery {
     }
     let strategies = strategies(field.get("strategies")).unwrap_or(default.strategies);
     let mut rows = field.get("signatures");
-    if rows.is_list() && rows.items().len() > SIGNATURES_MAX {
+    if rows.item_count() > SIGNATURES_MAX {
         let cause = format!("a job may have at most {SIGNATURES_MAX} signatures");
         rows.error(cause, "put the rest in signatures.yaml in the home");
         rows = field.without("signatures");

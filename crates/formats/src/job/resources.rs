@@ -38,7 +38,7 @@ pub fn nested<'a>(field: Field<'a>, notes: &mut Notes<'a>) -> Resources {
 
 fn amounts<'a>(mapping: Field<'a>, notes: &mut Notes<'a>) -> Resources {
     let mut amounts = Resources::default();
-    for (key, field) in mapping.entries().take_while(|_| !mapping.report.is_full()) {
+    for (key, field) in mapping.entries() {
         let unknown = |hint| field.error(format!("unknown resource {}", quoted(key)), hint);
         let Ok(name) = quantity::resource_name(key).map_err(unknown) else { continue };
         let Some(amount) = field.parse("an amount", |text| quantity::amount(name, text)) else {

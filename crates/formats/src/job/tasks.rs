@@ -19,12 +19,11 @@ pub const NUMA_POLICIES: [(&str, bool); 4] =
 
 pub fn read(job: &mut Context) -> Vec<Task> {
     let list = job.spec.get("tasks").required_filled("list at least one task under `spec.tasks`");
-    let items = list.items();
-    if items.len() > TASKS_MAX {
-        let cause = format!("there are {} tasks, and the limit is {TASKS_MAX}", items.len());
+    if list.item_count() > TASKS_MAX {
+        let cause = format!("there are {} tasks, and the limit is {TASKS_MAX}", list.item_count());
         list.error(cause, "make tasks that are alike into replicas of one");
     } else {
-        job.tasks = items.collect();
+        job.tasks = list.items().collect();
     }
     job.counted = !job.tasks.is_empty();
     let fields = job.tasks.clone();

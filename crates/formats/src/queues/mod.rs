@@ -13,6 +13,7 @@ use crate::yaml::{Field, Report};
 use crate::{Problem, job, objects};
 
 const WRAPPER: &str = "queues.yaml";
+const CONFIG_MAP: &str = "ConfigMap";
 const PARTITIONS: &str = "partitions";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,19 +42,21 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Queues, Vec<Problem>> {
 /// Whether a file, valid or not, is meant to hold queues rather than jobs.
 pub fn is_queue_file(bytes: &[u8]) -> bool {
     objects::read(&Report::new(""), bytes, |objects| {
-        !objects.iter().any(|&object| job::is_job(object))
-            && objects.iter().any(|&object| tree_in(object).is_some())
+        let has_tree = |&object| tree_in(object).or(object.get("data").find(WRAPPER)).is_some();
+        !objects.iter().any(|&object| job::is_job(object)) && objects.iter().any(has_tree)
     })
 }
 
 /// A bare tree, or the string that wraps one.
 fn tree_in(object: Field<'_>) -> Option<Field<'_>> {
-    let is_bare =
-        || object.keys().any(|key| closest(key, [PARTITIONS, WRAPPER, "queues"]).is_some());
     match objects::kind(object) {
-        Some("ConfigMap") => object.get("data").find(WRAPPER),
+        Some(CONFIG_MAP) => object.get("data").find(WRAPPER),
         Some(_) => None,
-        None => object.find(WRAPPER).or_else(|| is_bare().then_some(object)),
+        None if object.get("apiVersion").is_given() => object.find(WRAPPER),
+        None => object.find(WRAPPER).or_else(|| {
+            let is_near = |key| closest(key, [PARTITIONS, WRAPPER, "queues"]).is_some();
+            object.keys().any(is_near).then_some(object)
+        }),
     }
 }
 
@@ -77,7 +80,11 @@ fn only_tree(objects: &[Field]) -> Option<Config> {
             }
             None if objects::is_priority_class(object) => {}
             None if objects::kind(object).is_some() => {
-                objects::skip(object, "only `queues.yaml` and PriorityClasses are read");
+                let kinds = [CONFIG_MAP, objects::PRIORITY_CLASS];
+                objects::skip(object, &kinds, "only `queues.yaml` and PriorityClasses are read");
+            }
+            None if object.get("apiVersion").is_given() => {
+                object.get("kind").error("a value is required", "write ConfigMap or PriorityClass");
             }
             None => object.error(
                 "this document is neither a tree of queues nor a Kubernetes object",

@@ -96,13 +96,19 @@ impl<'a> Field<'a> {
 
     pub fn entries(self) -> impl Iterator<Item = (&'a str, Field<'a>)> {
         self.expect(self.is_map(), "a mapping", "write `key: value` pairs, indented below it");
-        self.map().iter().map(move |entry| (&*entry.key, self.child(entry)))
+        let entries = self.map().iter().take_while(move |_| !self.report.is_full());
+        entries.map(move |entry| (&*entry.key, self.child(entry)))
     }
 
-    pub fn items(self) -> impl ExactSizeIterator<Item = Field<'a>> {
+    /// Like [`Field::entries`], it ends early once no more errors would be shown.
+    pub fn items(self) -> impl Iterator<Item = Field<'a>> {
         self.expect(self.is_list(), "a list", "start each item with `- `, or write [one, two]");
-        let items: &[Node] = if let Value::List(items) = self.value() { items } else { &[] };
-        (0..items.len()).map(move |index| self.at(index))
+        let indexes = (0..self.item_count()).take_while(move |_| !self.report.is_full());
+        indexes.map(move |index| self.at(index))
+    }
+
+    pub fn item_count(self) -> usize {
+        if let Value::List(items) = self.value() { items.len() } else { 0 }
     }
 
     /// An item of a list, or this field itself if it has no such item.

@@ -50,6 +50,15 @@ pub enum Lines {
     AllAt(u32),
 }
 
+impl Lines {
+    fn in_file(self, line: usize) -> u32 {
+        match self {
+            Lines::After(before) => before + line as u32,
+            Lines::AllAt(line) => line,
+        }
+    }
+}
+
 struct Refusal {
     line: u32,
     cause: String,
@@ -61,7 +70,7 @@ pub fn parse(text: &str, lines: Lines, report: &Report) -> Option<Vec<Node>> {
     let build = |text: &str| {
         let parser = Parser::new_from_str(text);
         let (anchors, path) = Default::default();
-        Builder { parser, lines, report, anchors, path, bytes: 0 }.documents()
+        Builder { parser, lines, report, anchors, path, bytes: 0, deepest: 0 }.documents()
     };
     // JSON may have tabs wherever it has spaces, and has none within its strings.
     let is_json = text.trim_start().starts_with(['{', '[']);
@@ -69,21 +78,45 @@ pub fn parse(text: &str, lines: Lines, report: &Report) -> Option<Vec<Node>> {
         true => build(&text.replace('\t', " ")),
         false => build(text),
     };
-    let refuse = |refusal: Refusal| {
+    let refuse = |mut refusal: Refusal| {
+        // It looks like a space, so no other hint would lead to it.
+        if let Some(before) = text.lines().position(is_oddly_spaced) {
+            refusal = Refusal {
+                line: lines.in_file(before + 1),
+                cause: "a no-break space stands where YAML needs a plain one".into(),
+                hint: "type the spaces of this line again",
+            };
+        } else if text.lines().any(|line| line.trim_start().starts_with("//")) {
+            refusal.hint = "start comments with #, not //";
+        }
         report.error(report.problem(refusal.line, String::new(), refusal.cause, refusal.hint));
     };
     built.map_err(refuse).ok()
+}
+
+fn is_oddly_spaced(line: &str) -> bool {
+    let line = line.trim_start_matches([' ', '-']);
+    let after_key = line.split_once(':').map_or("", |(_, rest)| rest);
+    !line.starts_with('#') && [line, after_key].iter().any(|part| part.starts_with('\u{a0}'))
 }
 
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     lines: Lines,
     report: &'a Report,
-    /// Each with its size, were its own aliases written out.
-    anchors: BTreeMap<usize, (Node, usize)>,
+    anchors: BTreeMap<usize, Anchor>,
     /// The keys and positions that lead to the node being built.
     path: Vec<Result<Rc<str>, usize>>,
     bytes: usize,
+    /// The greatest depth so far within that node.
+    deepest: usize,
+}
+
+/// A node, and its measures were its own aliases written out.
+struct Anchor {
+    node: Node,
+    bytes: usize,
+    height: usize,
 }
 
 impl<'a> Builder<'a> {
@@ -100,19 +133,12 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn line(&self, line: usize) -> u32 {
-        match self.lines {
-            Lines::After(before) => before + line as u32,
-            Lines::AllAt(line) => line,
-        }
-    }
-
     fn next(&mut self) -> Result<(Event<'a>, u32), Refusal> {
         match self.parser.next() {
-            Some(Ok((event, span))) => Ok((event, self.line(span.start.line()))),
+            Some(Ok((event, span))) => Ok((event, self.lines.in_file(span.start.line()))),
             Some(Err(error)) => Err(self.malformed(&error)),
             None => Err(Refusal {
-                line: self.line(1),
+                line: self.lines.in_file(1),
                 cause: "it ends too soon".into(),
                 hint: "check that the whole file was copied",
             }),
@@ -129,6 +155,7 @@ impl<'a> Builder<'a> {
         }
         let (anchor, before) = (event.anchor_id(), self.bytes);
         self.bytes += NODE_BYTES;
+        self.deepest = self.path.len();
         let value = match event {
             Event::Alias { anchor_id, .. } => return self.alias(anchor_id, line),
             Event::Scalar { value, style, tag, .. } => {
@@ -156,13 +183,14 @@ impl<'a> Builder<'a> {
         };
         let node = Node { line, value };
         if let Some(anchor) = anchor {
-            self.anchors.insert(anchor, (node.clone(), self.bytes - before));
+            let (bytes, height) = (self.bytes - before, self.deepest - self.path.len());
+            self.anchors.insert(anchor, Anchor { node: node.clone(), bytes, height });
         }
         Ok(node)
     }
 
     fn alias(&mut self, anchor: usize, line: u32) -> Result<Node, Refusal> {
-        let Some((node, bytes)) = self.anchors.get(&anchor) else {
+        let Some(Anchor { node, bytes, height }) = self.anchors.get(&anchor) else {
             let cause = "this alias is inside its own anchor".into();
             return Err(Refusal { line, cause, hint: "refer only to a value that has ended" });
         };
@@ -171,6 +199,10 @@ impl<'a> Builder<'a> {
             return Err(Refusal { line, cause, hint: "use fewer aliases, or split the file" });
         }
         self.bytes += bytes;
+        self.deepest += height;
+        if self.deepest > DEPTH_MAX {
+            return Err(too_deep(line));
+        }
         Ok(node.clone())
     }
 
@@ -180,7 +212,9 @@ impl<'a> Builder<'a> {
         (event, line): (Event<'a>, u32),
     ) -> Result<Node, Refusal> {
         self.path.push(step);
+        let deepest = self.deepest;
         let node = self.node(event, line);
+        self.deepest = self.deepest.max(deepest);
         self.path.pop();
         node
     }
@@ -238,7 +272,7 @@ impl<'a> Builder<'a> {
 
     fn malformed(&self, error: &ScanError) -> Refusal {
         use ErrorKind::*;
-        let line = self.line(error.marker().line());
+        let line = self.lines.in_file(error.marker().line());
         let hint = match error.kind() {
             RecursionLimitExceeded => return too_deep(line),
             TabNotAllowed
@@ -246,6 +280,7 @@ impl<'a> Builder<'a> {
             | TabInIndentation
             | TabInPlainScalar
             | TabAtBlockScalarStart => "indent with spaces, not tabs",
+            UnexpectedCharacter { character: '`' } => "remove any ``` lines, or quote this text",
             UnknownAnchor => "put text that starts with * in quotes, or define the anchor above",
             MappingValueNotAllowed => "check the indentation, and quote text that holds `: `",
             UnknownQuotedScalarEscape => "double the backslash, or use single quotes",

@@ -81,8 +81,14 @@ fn other_kinds_are_skipped_and_named() {
 #[test]
 fn what_is_not_a_tree_of_modest_size_is_refused() {
     let level = |n: usize| format!("a{}: &a{0} [{}]\n", n + 1, format!("*a{n}, ").repeat(9));
-    let cases: [(Vec<u8>, &str); 15] = [
-        ("".into(), "holds no job"),
+    let cases: [(Vec<u8>, &str); 20] = [
+        ("# none".into(), "it is empty"),
+        (PLAIN.replace("kind: ", "kind:\u{a0}").into(), ":2: a no-break space"),
+        (format!("```yaml\n{PLAIN}```").into(), "remove any ```"),
+        (
+            format!("{PLAIN}---\napiVersion: v1\nkind: Priorityclass").into(),
+            "mean `PriorityClass`?",
+        ),
         ("#".repeat(FILE_BYTES_MAX + 1).into(), "limit of 1 MiB"),
         ("[".repeat(100_000).into(), "nested more than"),
         ("- ".repeat(100_000).into(), "nested more than"),
@@ -90,6 +96,11 @@ fn what_is_not_a_tree_of_modest_size_is_refused() {
             format!("a0: &a0 []\n{}", (0..40).map(level).collect::<String>()).into(),
             "aliases expand",
         ),
+        (
+            format!("a: &a {0}{1}\nb: {0}*a{1}", "[".repeat(60), "]".repeat(60)).into(),
+            ":2: it is nested",
+        ),
+        (format!("// note\n{JSON}").into(), "start comments with #"),
         ("a: &a [*a]".into(), "inside its own anchor"),
         ("a: *b".into(), "define the anchor"),
         ("<<: 1".into(), "merges only mappings"),

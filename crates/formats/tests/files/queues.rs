@@ -147,6 +147,7 @@ fn mistakes_are_refused_where_they_are() {
         (String::new(), "holds no queues"),
         ("# none\n".into(), "holds no queues"),
         ("queues.yaml: ''".into(), "it is empty"),
+        ("kind: Configmap\ndata: {queues.yaml: a}".into(), "did you mean `ConfigMap`?"),
         ("partitions:".into(), "no partition"),
         ("partitions: [{name: a}]".into(), "partitions[0].queues: a value is required"),
         (format!("{BARE}---\n{BARE}"), ":8: this is a second tree"),
