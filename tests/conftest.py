@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from rig import Site
+from server_rig import Server
 from training_rig import Trainer
 
 
@@ -19,6 +20,16 @@ def site(tmp_path):
     for pid in site.processes():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def preloading(site):
+    site.preloads = True
+
+
+@pytest.fixture
+def server(site):
+    return Server(site)
 
 
 @pytest.fixture

@@ -16,6 +16,9 @@ ROOT = Path(__file__).resolve().parent.parent
 # Only reached when a test fails, so it can be generous.
 TIMEOUT_S = 120
 
+# Importing these in each rank would take most of a short job's time.
+PRELOAD = {"REMUSTER_PRELOAD": "torch,torch._dynamo"}
+
 # Every script that a test writes starts with this.
 PRELUDE = """\
 import os, pathlib, signal, sys, time
@@ -103,6 +106,7 @@ class Site:
         self.path.mkdir()
         self.home = path / "home"
         self.jobs = []
+        self.preloads = False
         kept = {
             k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REMUSTER_", "PYTHON"))
         }
@@ -118,6 +122,8 @@ class Site:
         return name
 
     def script(self, *parts, name="train.py"):
+        if self.preloads and any("import torch" in part for part in parts):
+            self.env.update(PRELOAD)
         return self.write(name, PRELUDE + "".join(map(textwrap.dedent, parts)))
 
     def install(self, name, text=""):

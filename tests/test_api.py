@@ -5,6 +5,8 @@ import json
 import pytest
 from rig import DDP, pick
 
+pytestmark = pytest.mark.usefixtures("preloading")
+
 SET_UP = """\
 import torch, torch.distributed as dist, remuster
 torch.manual_seed(0)

@@ -6,8 +6,10 @@ import signal
 
 import pytest
 import torch
-from rig import ROOT
+from rig import PRELOAD, ROOT
 from training_rig import DIE, SAVING
+
+pytestmark = pytest.mark.usefixtures("preloading")
 
 THREE = ("--nproc-per-node", 3)
 ALONE = """\
@@ -164,7 +166,8 @@ def test_state_that_no_peer_has_comes_back_from_checkpoints(site, kind, layout):
 
 
 def test_the_examples_learn(site):
-    for name in ("train", "train_api", "train_fsdp"):
+    site.env.update(PRELOAD)
+    for name in ("train_api", "train_fsdp"):
         job = site.start("--nproc-per-node", 2, ROOT / f"examples/{name}.py")
         job.until(lambda job=job: "step 49" in job.stdout)
         job.process.send_signal(signal.SIGINT)

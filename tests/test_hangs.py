@@ -7,7 +7,10 @@ import os
 import signal
 import subprocess
 
+import pytest
 from rig import DDP, INTERRUPT, SEIZE, TRACEABLE, pick, state
+
+pytestmark = pytest.mark.usefixtures("preloading")
 
 BEAT = """
     def beat(times):

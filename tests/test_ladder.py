@@ -15,6 +15,8 @@ PLACES = ["top", "forward", "backward", "update"]
 def test_a_dead_rank_is_replaced_wherever_in_a_step_it_dies(trainer):
     faults = [[n % 3, n, 3 + 3 * n, place, DIE] for n, place in enumerate(PLACES)]
     faults.append([0, 4, None, "end", DIE])
+    # As by default, the survivors have started cold and the newcomers warm.
+    del trainer.site.env["REMUSTER_PRELOAD"]
     trainer.start(*THREE, faults=faults).wait()
     assert trainer.is_exact()
     rows = trainer.incidents("rank", "action", "strategy", "steps_lost", "inexact")

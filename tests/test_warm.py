@@ -310,3 +310,12 @@ def test_a_cold_restart_says_why(site, flags, env, reason):
     job = site.run(*flags, site.script("import library\n", RESTART), env=env)
     assert (site.starts(), imports(site)) == (["cold", "cold"], 2)
     assert f"starting cold: {reason}" in job.stderr
+
+
+def test_with_preload_the_first_start_is_warm_and_imports_once(site):
+    site.install("library", "open('imported', 'a').write('x')")
+    site.run("--preload", "library", "--nproc-per-node", 3, site.script("import library"))
+    assert (site.starts(), (site / "imported").read_text()) == (["warm"], "x")
+    assert "`absent` is imported afresh" in site.run("--preload", "absent", "train.py").stderr
+    assert site.starts() == ["cold"]
+    assert "not a module's name" in site.run("--preload", "a'b", "train.py", code=2).stderr

@@ -4,7 +4,7 @@ import collections
 import json
 import signal
 
-from rig import ROOT, pick
+from rig import PRELOAD, ROOT, pick
 
 TRAINEE = ROOT / "tests/trainee.py"
 SAVING = {"checkpoint_dir": "ckpt", "checkpoint_every": 10}
@@ -14,6 +14,7 @@ DIE = "die()"
 class Trainer:
     def __init__(self, site, undisturbed):
         self.site = site
+        site.env.update(PRELOAD)
         self._undisturbed = undisturbed
 
     def start(self, *flags, **options):

@@ -15,8 +15,8 @@ pub struct Config {
     /// The same for all agents of one launcher.
     pub launcher: String,
     pub incarnation: u64,
-    /// The least and the most.
-    pub nodes: (u32, u32),
+    /// The least and the most, if the user has said so on this node.
+    pub nodes: Option<(u32, u32)>,
     pub claim: Option<u32>,
     pub controller: Controller,
     /// The job's UID, if this launcher began it. Others learn it with their first launch.
@@ -39,6 +39,8 @@ pub struct Config {
     pub store: Store,
     /// Why every start is cold, if that is known in advance.
     pub cold_reason: Option<String>,
+    /// Modules that the script is known to import, so that even its first start can be warm.
+    pub preload: Vec<String>,
     pub grace: Duration,
     pub kill_timeout: Duration,
     pub logs: Logs,
@@ -89,11 +91,33 @@ pub struct Logs {
     pub directory: Option<OsString>,
     pub redirects: Selection,
     pub tee: Selection,
-    /// The local ranks that reach the console; all, if empty.
-    pub console_ranks: Vec<u32>,
+    /// The local ranks that reach the console, if not all do.
+    pub console_ranks: Option<Vec<u32>>,
     pub prefix_template: Option<String>,
+    /// For that template.
+    pub role: String,
+    pub node: String,
     pub stdout_filters: Vec<String>,
     pub stderr_filters: Vec<String>,
+}
+
+impl Logs {
+    /// Output goes to the job's history, and nowhere else.
+    pub fn history_only(home: OsString, history_bytes_max: u64) -> Logs {
+        Logs {
+            home,
+            history_bytes_max,
+            directory: None,
+            redirects: Selection::All(0),
+            tee: Selection::All(0),
+            console_ranks: Some(Vec::new()),
+            prefix_template: None,
+            role: String::new(),
+            node: String::new(),
+            stdout_filters: Vec::new(),
+            stderr_filters: Vec::new(),
+        }
+    }
 }
 
 /// torchrun's choice of streams: 1 is standard output, 2 standard error, and 3 both.

@@ -46,9 +46,8 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new(config: &Config) -> Hardware {
-        let ((listing, listed), (reporting, from_nvml)) = (mpsc::channel(), mpsc::channel());
-        std::thread::spawn(move || watch_nvml(&listing, &reporting));
-        let gpus: Vec<Gpu> = listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default();
+        let (reporting, from_nvml) = mpsc::channel();
+        let gpus = list_gpus(Some(reporting));
         let path = std::env::var_os(KERNEL_LOG_VARIABLE).unwrap_or_else(|| kernel::DEVICE.into());
         Hardware {
             devices: devices(config, &gpus),
@@ -106,19 +105,34 @@ impl Hardware {
     }
 }
 
-fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
+/// The GPUs that this process may use, named as agents name them.
+pub fn machine_gpus() -> Vec<String> {
+    usable(&list_gpus(None))
+}
+
+fn list_gpus(reporting: Option<Sender<(String, String)>>) -> Vec<Gpu> {
+    let (listing, listed) = mpsc::channel();
+    std::thread::spawn(move || watch_nvml(&listing, reporting));
+    listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default()
+}
+
+fn usable(gpus: &[Gpu]) -> Vec<String> {
     let uuid = |listed: String| {
         let by_number = listed.parse().ok().and_then(|index: usize| gpus.get(index));
         by_number
             .or_else(|| gpus.iter().find(|gpu| gpu.uuid.starts_with(&listed)))
             .map_or(listed, |gpu| gpu.uuid.clone())
     };
-    let mut ids: Vec<String> = match visible_devices() {
+    match visible_devices() {
         Some((_, listed)) => {
             listed.into_iter().take_while(|id| !id.is_empty() && id != "-1").map(uuid).collect()
         }
         None => gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
-    };
+    }
+}
+
+fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
+    let mut ids = usable(gpus);
     if ids.is_empty() {
         return Devices {
             ids: (0..config.ranks).map(|number| number.to_string()).collect(),
@@ -136,7 +150,10 @@ fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
 }
 
 /// Lists the GPUs, then reports each once if it breaks.
-fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: &Sender<(String, String)>) -> Option<()> {
+fn watch_nvml(
+    listing: &Sender<Vec<Gpu>>,
+    reporting: Option<Sender<(String, String)>>,
+) -> Option<()> {
     let nvml = Nvml::init().ok()?;
     let describe = |index| {
         let device = nvml.device_by_index(index).ok()?;
@@ -154,6 +171,7 @@ fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: &Sender<(String, String)>) 
     let mut watched: Vec<_> =
         found.iter().map(|(gpu, device)| (gpu, device, errors(device).unwrap_or(0))).collect();
     listing.send(found.iter().map(|(gpu, _)| gpu.clone()).collect()).ok()?;
+    let reporting = reporting?;
     while !watched.is_empty() {
         std::thread::sleep(NVML_EVERY);
         watched.retain(|(gpu, device, at_start)| {

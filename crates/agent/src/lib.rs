@@ -23,6 +23,7 @@ mod node;
 mod oom;
 mod output;
 mod page;
+pub mod pod;
 pub mod process;
 pub mod python;
 mod rank;
@@ -32,4 +33,5 @@ mod stopping;
 mod training;
 mod warm;
 
+pub use hardware::machine_gpus;
 pub use node::run;

@@ -92,6 +92,12 @@ pub fn children(pid: u32) -> Vec<u32> {
         .collect()
 }
 
+/// The processes that were started with `NAME=value` in their environment.
+pub fn with_variable(entry: &str) -> Vec<u32> {
+    let has = |text: String| text.split('\0').any(|own| own == entry);
+    numbered("/proc").filter(|&pid| read(pid, "environ").is_some_and(has)).collect()
+}
+
 /// `roots` and all their descendants, parents first.
 pub(crate) fn trees(mut roots: Vec<u32>) -> Vec<u32> {
     let mut next = 0;

@@ -15,9 +15,15 @@ pub struct Redactor(Option<AhoCorasick>);
 
 impl Redactor {
     pub fn from_environment() -> Redactor {
-        Redactor::new(std::env::vars_os().filter_map(|(name, value)| {
+        Redactor::also([])
+    }
+
+    /// For these variables, and for those of this process.
+    pub fn also(variables: impl IntoIterator<Item = (String, String)>) -> Redactor {
+        let own = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
-        }))
+        });
+        Redactor::new(own.chain(variables))
     }
 
     fn new(variables: impl Iterator<Item = (String, String)>) -> Redactor {

@@ -16,6 +16,18 @@ const HUNG_GRACE: Duration = Duration::from_millis(250);
 /// wherever it is, even in the middle of saving; so they are spared until their rank has gone.
 const LOADER_WORKER: &str = "pt_data_worker";
 
+#[derive(Clone, Copy)]
+pub struct Patience {
+    pub grace: Duration,
+    pub kill_timeout: Duration,
+}
+
+impl Config {
+    pub(crate) fn patience(&self) -> Patience {
+        Patience { grace: self.grace, kill_timeout: self.kill_timeout }
+    }
+}
+
 pub struct Stopping {
     signal: Signal,
     signalled: BTreeSet<u32>,
@@ -34,16 +46,10 @@ pub enum Remaining {
 }
 
 impl Stopping {
-    pub fn new(signal: Signal, hung: Vec<u32>, config: &Config, now: Now) -> Stopping {
-        let (began_at, kill_at) = (now.awake, now.awake + config.grace);
-        Stopping {
-            signal,
-            signalled: BTreeSet::new(),
-            hung,
-            began_at,
-            kill_at,
-            kill_timeout: config.kill_timeout,
-        }
+    pub fn new(signal: Signal, hung: Vec<u32>, patience: Patience, now: Now) -> Stopping {
+        let Patience { grace, kill_timeout } = patience;
+        let (began_at, kill_at) = (now.awake, now.awake + grace);
+        Stopping { signal, signalled: BTreeSet::new(), hung, began_at, kill_at, kill_timeout }
     }
 
     pub fn hurry(&mut self, hung: Vec<u32>) {

@@ -95,6 +95,9 @@ pub struct Warm {
 impl Warm {
     pub fn new(config: Arc<Config>) -> io::Result<Warm> {
         let journal = MemoryFile::new("remuster-imports")?;
+        let line = |module| format!("('import', '{module}', {{}})\n");
+        let known: String = config.preload.iter().map(line).collect();
+        journal.appender()?.write_all(known.as_bytes())?;
         Ok(Warm {
             config,
             journal,

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use remuster_controller::server::api::Refusal;
+use remuster_formats::Problem;
 use remuster_store::{Home, StoreError};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -14,6 +16,8 @@ pub enum Error {
         cause: String,
         hint: String,
     },
+    /// By a server, or for what is in a file.
+    Refused(Box<Refusal>),
     Io(io::Error),
 }
 
@@ -28,6 +32,7 @@ impl Error {
             error @ StoreError::NameTaken(_) => {
                 Error::input(error, "choose another --name, or leave it out")
             }
+            error @ StoreError::Ambiguous(_) => Refusal::from(error).into(),
             error @ StoreError::TooNew(_) => Error::input(
                 cause(error),
                 "upgrade remuster, or set REMUSTER_HOME to another directory",
@@ -45,6 +50,13 @@ impl Error {
                 say(&format!("error: {cause}\n\nhint: {hint}"));
                 ExitCode::from(2)
             }
+            Error::Refused(refusal) if refusal.problems.is_empty() => {
+                Error::input(refusal.error, refusal.hint).report()
+            }
+            Error::Refused(refusal) => {
+                crate::check::print_problems("error", &refusal.problems);
+                ExitCode::from(2)
+            }
             // Whoever was reading, such as `head`, has had enough.
             Error::Io(error) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
             Error::Io(error) => {
@@ -58,6 +70,18 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Error {
         Error::Io(error)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Error {
+        Error::Refused(Box::new(refusal))
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Error {
+        Refusal::of_file(vec![problem]).into()
     }
 }
 

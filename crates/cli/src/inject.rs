@@ -6,7 +6,7 @@ use remuster_protocol::transport;
 use remuster_protocol::v1::{Injection, injection};
 
 use crate::error::{Error, Result, say};
-use crate::read::{Which, describe};
+use crate::read::{Source, describe};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +51,7 @@ struct Node {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let job = Which { name: Some(args.name) }.find()?.job.summary;
+    let job = Source::home()?.find(Some(&args.name))?.summary;
     let refuse = |why: &str| {
         Error::input(
             format!("cannot inject a fault into {}: {why}", job.name),
@@ -75,7 +75,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         let elsewhere = |_| {
             Error::input(
                 format!("{} has no controller on this machine", job.name),
-                "run this where the job's first node is",
+                "run this where the job's first node is; a submitted job must run with recovery",
             )
         };
         let stream = transport::dial_local(&transport::job_socket(&job.uid)).map_err(elsewhere)?;

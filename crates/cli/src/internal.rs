@@ -1,5 +1,5 @@
-//! The processes that `remuster run` starts for itself. Each gets its configuration as the first
-//! line of JSON on a socket, since arguments and the environment are no place for a secret.
+//! The processes that remuster starts for itself. Each gets its configuration as JSON on a
+//! descriptor, since arguments and the environment are no place for a secret.
 
 use std::ffi::{CStr, OsString};
 use std::io;
@@ -47,12 +47,24 @@ pub fn agent(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Its descriptor is the socket that it listens on, and its configuration is its standard input.
+pub fn pod(args: &Args) -> Result<ExitCode> {
+    let listener = inherited(args.launcher_fd)?.into();
+    let config = serde_json::from_reader(io::stdin().lock()).map_err(io::Error::from)?;
+    runtime(c"remuster-pod")?.block_on(remuster_agent::pod::run(config, listener))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Each node and each pod takes a descriptor, and the usual soft limit is 1,024.
+pub fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+}
+
 pub fn controller(args: &Args) -> Result<ExitCode> {
     let launcher = UnixStream::from(inherited(args.launcher_fd)?);
     launcher.set_nonblocking(true)?;
-    // Each node takes a descriptor, and the usual soft limit is 1,024.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    raise_descriptor_limit();
     runtime(c"remuster-ctl")?.block_on(async {
         // A scheduler may signal every process of a job. The controller must stay to record the end.
         let _ignored = Signals::catch(Signal::ENDING.into_iter().chain([

@@ -1,16 +1,20 @@
 //! The `remuster` command: arguments and display.
 
 mod check;
+mod client;
 mod error;
 mod inject;
 mod internal;
 mod nodes;
 mod read;
 mod run;
+mod serve;
+mod submit;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Keeps distributed jobs running through faults.
 #[derive(Parser)]
@@ -22,8 +26,28 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a job in the foreground, in place of torchrun
+    /// Run a script or a job file in the foreground, in place of torchrun
     Run(Box<run::Flags>),
+    /// Share this machine: queue jobs, and see them through
+    Server(serve::Args),
+    /// Give the jobs of a file to the server
+    Submit(submit::Args),
+    /// Wait for jobs to end; exits 0 only if they have completed
+    Wait(read::wait::Args),
+    /// End a job for good
+    Cancel(submit::Target),
+    /// Stop a job, and free its room until it is resumed
+    Suspend(submit::Target),
+    /// Queue a suspended or aborted job again
+    Resume(submit::Target),
+    /// Change the number of a task's replicas
+    Scale(submit::ScaleArgs),
+    /// Say why a job waits, and what would let it run
+    Explain(read::explain::Args),
+    /// Show the server's queues, and what they use
+    Queues(read::queues::Args),
+    /// Print the server's token, or manage those of other users
+    Token(serve::token::Args),
     /// List jobs, the newest first
     Jobs(read::jobs::Args),
     /// Show a job's faults, their causes and their cost
@@ -40,11 +64,25 @@ enum Command {
     Agent(internal::Args),
     #[command(hide = true)]
     Controller(internal::Args),
+    #[command(hide = true)]
+    Pod(internal::Args),
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Run(flags) => run::main(*flags),
+    let matches = Cli::command().get_matches();
+    let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command
+    {
+        Command::Run(flags) => run::main(*flags, &given_flags(&matches)),
+        Command::Server(args) => serve::main(args),
+        Command::Submit(args) => submit::main(args),
+        Command::Wait(args) => read::wait::main(&args),
+        Command::Cancel(target) => submit::command("cancel", &target, Vec::new()),
+        Command::Suspend(target) => submit::command("suspend", &target, Vec::new()),
+        Command::Resume(target) => submit::command("resume", &target, Vec::new()),
+        Command::Scale(args) => submit::scale(args),
+        Command::Explain(args) => read::explain::main(&args),
+        Command::Queues(args) => read::queues::main(&args),
+        Command::Token(args) => serve::token::main(args),
         Command::Jobs(args) => read::jobs::main(&args),
         Command::Report(args) => read::report::main(&args),
         Command::Logs(args) => read::logs::main(&args),
@@ -53,6 +91,17 @@ fn main() -> ExitCode {
         Command::Inject(args) => inject::main(args),
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),
+        Command::Pod(args) => internal::pod(&args),
     };
     result.unwrap_or_else(|error| error.report())
+}
+
+/// The flags that the subcommand has on the command line. Names of their groups have capitals.
+fn given_flags(matches: &ArgMatches) -> Vec<String> {
+    let Some((_, matches)) = matches.subcommand() else { return Vec::new() };
+    let is_flag = |id: &&str| *id != "command" && id.starts_with(char::is_lowercase);
+    let ids = matches.ids().map(|id| id.as_str()).filter(is_flag);
+    ids.filter(|id| matches.value_source(id) == Some(ValueSource::CommandLine))
+        .map(str::to_owned)
+        .collect()
 }

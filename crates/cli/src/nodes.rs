@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
+use remuster_controller::server::api::NodeState;
 use remuster_controller::wall_clock;
-use remuster_core::Time;
 use remuster_core::health::{Ledger, State, Subject};
 use remuster_store::{Database, Home};
-use serde::Serialize;
 
+use crate::client::Server;
 use crate::error::{self, Error, Result, say};
 use crate::read::{describe, print_json, print_lines};
 
@@ -19,6 +19,8 @@ pub struct Args {
     /// Print a JSON array
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    server: Server,
 }
 
 #[derive(clap::Subcommand)]
@@ -40,25 +42,22 @@ enum Action {
     },
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
-    name: &'a str,
-    device: Option<&'a str>,
-    state: State,
-    sick: bool,
-    reason: Option<&'a str>,
-    since_ms: Time,
-    until_ms: Option<Time>,
-}
-
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = error::home()?;
+    match (args.server.named()?, &args.action) {
+        (Some(client), None) => return list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
+        (Some(_), Some(_)) => {
+            let cause = "nodes are quarantined and released in the server's own home";
+            return Err(Error::input(cause, "run this there, without REMUSTER_SERVER"));
+        }
+        (None, _) => {}
+    }
     let failed = |error| Error::home(&home, error);
     let mut ledger = Ledger::default();
     let database = Database::open_existing(&home).map_err(failed)?;
     database.iter().try_for_each(|database| database.load_ledger(&mut ledger)).map_err(failed)?;
     match args.action {
-        None => return list(&ledger, &home, args.json),
+        None => return list(&with_use(&ledger, &args.server), &home, args.json),
         Some(Action::Quarantine { node, device, reason }) => {
             if ledger.get(&Subject::node(&node)).is_none() {
                 say(&format!("No job has used a node named `{node}` yet; none will now."));
@@ -93,38 +92,47 @@ fn release(ledger: &mut Ledger, node: &str, device: Option<&str>) -> Result<()> 
     Ok(())
 }
 
-fn list(ledger: &Ledger, home: &Home, json: bool) -> Result<ExitCode> {
-    let now = wall_clock();
-    let rows = ledger.entries().map(|(subject, health)| Row {
-        name: &subject.node,
-        device: subject.device.as_deref(),
-        state: health.state(now),
-        sick: health.sick,
-        reason: health.reason.as_deref(),
-        since_ms: health.since_ms,
-        until_ms: health.until_ms.filter(|&until| until > now),
-    });
-    let rows: Vec<Row<'_>> =
-        rows.filter(|row| row.device.is_none() || row.state != State::Healthy).collect();
+/// The ledger is the fresher source of health, and all there is if no server answers.
+fn with_use(ledger: &Ledger, server: &Server) -> Vec<NodeState> {
+    let mut rows = NodeState::all(ledger, wall_clock());
+    let offered = server
+        .any()
+        .ok()
+        .flatten()
+        .and_then(|client| client.get::<Vec<NodeState>>("/v1/nodes").ok());
+    for node in offered.into_iter().flatten() {
+        if let Ok(found) =
+            rows.binary_search_by(|row| (&row.name, &row.device).cmp(&(&node.name, &node.device)))
+        {
+            (rows[found].capacity, rows[found].used) = (node.capacity, node.used);
+        }
+    }
+    rows
+}
+
+fn list(rows: &[NodeState], home: &Home, json: bool) -> Result<ExitCode> {
     if json {
         print_json(&rows)?;
     } else if rows.is_empty() {
         say(&format!("No job in {} has used a node yet.", home.path().display()));
     } else {
-        let cells = |row: &Row<'_>| {
+        let cells = |row: &NodeState| {
             let state = format!("{:?}", row.state).to_lowercase();
             let until = row.until_ms.map(|until| format!(" until {}", describe::local_time(until)));
             let sick = row.sick.then(|| " (sick)".to_owned());
             let state = state + &until.or(sick).unwrap_or_default();
             [
-                row.name.into(),
-                row.device.unwrap_or("-").into(),
+                row.name.clone(),
+                row.device.clone().unwrap_or("-".into()),
                 state,
+                row.used.as_ref().map_or("-".into(), describe::resources),
+                row.capacity.as_ref().map_or("-".into(), describe::resources),
                 describe::local_time(row.since_ms),
-                row.reason.unwrap_or("").into(),
+                row.reason.clone().unwrap_or_default(),
             ]
         };
-        let header = ["NODE", "DEVICE", "STATE", "SINCE", "REASON"].map(String::from);
+        let header =
+            ["NODE", "DEVICE", "STATE", "USED", "CAPACITY", "SINCE", "REASON"].map(String::from);
         print_lines(&describe::table(
             &[header].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(),
         ))?;

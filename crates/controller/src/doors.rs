@@ -67,18 +67,23 @@ impl Doors {
         let porter = Porter { admitted, room: Arc::new(Semaphore::new(CONNECTIONS_MAX)) };
         for listener in self.local {
             listener.set_nonblocking(true)?;
-            tokio::spawn(accept_local(UnixListener::from_std(listener)?, porter.clone()));
+            let accepting = accept_local(UnixListener::from_std(listener)?, porter.clone());
+            tokio::spawn(until_closed(events.clone(), accepting));
         }
         if let Some((listener, tls)) = self.remote {
             listener.set_nonblocking(true)?;
-            tokio::spawn(accept_remote(
-                TcpListener::from_std(listener)?,
-                tls,
-                porter,
-                events.clone(),
-            ));
+            let accepting =
+                accept_remote(TcpListener::from_std(listener)?, tls, porter, events.clone());
+            tokio::spawn(until_closed(events.clone(), accepting));
         }
         Ok(connections)
+    }
+}
+
+async fn until_closed(events: mpsc::Sender<Event>, work: impl Future<Output = ()>) {
+    tokio::select! {
+        () = events.closed() => {}
+        () = work => {}
     }
 }
 

@@ -1,19 +1,32 @@
-//! Drives the core for one job: statuses and timers go in, records and orders come out.
+//! Drives the core: statuses and timers go in, records and orders come out.
+//!
+//! A [`Controller`] does so for the one gang of `remuster run`, and a [`server::Engine`] for any
+//! number of submitted jobs.
 
+mod clock;
+mod crew;
 mod doors;
 mod driver;
 mod links;
 mod recorder;
+pub mod server;
 mod service;
 
 use std::io;
+use std::time::Duration;
 
+pub use clock::wall_clock;
 pub use doors::Doors;
 use remuster_core::record::{Incident, Summary};
-use remuster_core::{Job, Signal, Time};
+use remuster_core::{Job, Signal};
 use remuster_store::Database;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
+
+/// An event loop wakes at least this often, so that waking much later shows that it was suspended.
+const TICK: Duration = Duration::from_millis(500);
+/// Events that are waiting share one write to the store.
+const BATCH_MAX: usize = 1024;
 
 /// How a job ended. It does not come through the store, which may have stopped taking writes.
 #[derive(Serialize, Deserialize)]
@@ -22,6 +35,15 @@ pub struct Outcome {
     pub recent_incidents: Vec<Incident>,
     /// Why the stored history is incomplete, if it is.
     pub store_error: Option<String>,
+}
+
+impl Outcome {
+    fn of(job: &Job) -> Outcome {
+        // Every node is sent this, so it must not grow with their number.
+        let summary = Summary { ranks: Vec::new(), spares: Vec::new(), ..job.summary() };
+        let recent_incidents = job.recent_incidents().cloned().collect();
+        Outcome { summary, recent_incidents, store_error: None }
+    }
 }
 
 pub struct Controller {
@@ -46,8 +68,4 @@ impl Controller {
         let driver = driver::Driver::new(self.job, recorder::Recorder::new(self.database), ended);
         Ok(driver.run(events, interrupts, self.log_bytes_max).await)
     }
-}
-
-pub fn wall_clock() -> Time {
-    Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

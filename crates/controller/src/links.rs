@@ -90,40 +90,44 @@ impl Links {
     }
 
     pub fn inject(&mut self, job: &Job, injection: v1::Injection) -> Result<(), String> {
-        let node = match (&injection.node, injection.rank) {
-            (Some(name), _) => {
-                let mut named = self.links.iter().filter(|(_, link)| link.profile.name == *name);
-                let names = || {
-                    self.links
-                        .values()
-                        .take(8)
-                        .map(|link| &*link.profile.name)
-                        .collect::<Vec<_>>()
-                        .join(", ")
-                };
-                let (node, link) = named
-                    .next()
-                    .ok_or_else(|| format!("it has no node `{name}`; it has {}", names()))?;
-                if let Some(device) = injection
-                    .device
-                    .as_ref()
-                    .filter(|device| !link.profile.devices.contains(device))
-                {
-                    return Err(format!(
-                        "{name} has no device `{device}`; it has {}",
-                        link.profile.devices.join(", ")
-                    ));
-                }
-                node.clone()
-            }
+        let nodes = match (&injection.node, injection.rank) {
+            (Some(name), _) => self.on_machine(name, &injection)?,
             (None, rank) => {
                 let running = rank
                     .and_then(|rank| job.node_of(rank))
                     .filter(|node| self.links.contains_key(node));
-                running.ok_or_else(|| format!("it is not running a rank {}", rank.unwrap_or(0)))?
+                vec![
+                    running
+                        .ok_or_else(|| format!("it is not running a rank {}", rank.unwrap_or(0)))?,
+                ]
             }
         };
-        self.send(&node, Message::Inject(injection));
+        nodes.iter().for_each(|node| self.send(node, Message::Inject(injection.clone())));
         Ok(())
+    }
+
+    /// The agents that a fault of this machine would hit. Each pod of a job there has its own.
+    fn on_machine(&self, name: &str, injection: &v1::Injection) -> Result<Vec<NodeId>, String> {
+        let profiles = || self.links.values().map(|link| &link.profile);
+        let named: Vec<&Profile> = profiles().filter(|profile| profile.name == name).collect();
+        if named.is_empty() {
+            let names: BTreeSet<&str> = profiles().map(|profile| &*profile.name).collect();
+            let names: Vec<&str> = names.into_iter().take(8).collect();
+            return Err(format!("it has no node `{name}`; it has {}", names.join(", ")));
+        }
+        if injection.fault() != v1::injection::Fault::Device {
+            return Ok(named.into_iter().map(Profile::id).collect());
+        }
+        let device = injection.device.as_ref();
+        let holder = named.iter().find(|p| device.is_none_or(|device| p.devices.contains(device)));
+        holder.map(|holder| vec![holder.id()]).ok_or_else(|| {
+            let devices: Vec<&str> =
+                named.iter().flat_map(|p| &p.devices).map(String::as_str).collect();
+            format!(
+                "{name} has no device `{}`; it has {}",
+                device.map_or("", |d| d),
+                devices.join(", ")
+            )
+        })
     }
 }

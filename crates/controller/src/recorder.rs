@@ -1,11 +1,11 @@
-//! Writes a job's records, and holds them back while the store is failing.
+//! Writes jobs' records, and holds them back while the store is failing.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use remuster_core::Job;
 use remuster_core::health::Ledger;
-use remuster_core::record::{Attempt, Incident};
-use remuster_store::{Changes, Database, StoreError};
+use remuster_core::{Effect, Job};
+use remuster_store::{Changes, Database, Recorded, StoreError};
 
 /// Another job's stuck writer may delay a recovery by this much, once.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -16,8 +16,8 @@ const LEDGER_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Recorder {
     database: Database,
-    changes: Changes,
-    dirty: bool,
+    /// The jobs that have changed since they were last stored, by UID.
+    dirty: BTreeMap<String, Changes>,
     error: Option<String>,
     /// When the ledger was last looked at, and the store's revision then.
     refreshed: Option<(Instant, Option<i64>)>,
@@ -25,33 +25,36 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(database: Database) -> Recorder {
-        Recorder {
-            database,
-            changes: Changes::default(),
-            dirty: false,
-            error: None,
-            refreshed: None,
-        }
+        Recorder { database, dirty: BTreeMap::new(), error: None, refreshed: None }
     }
 
-    pub fn note_job(&mut self) {
-        self.dirty = true;
+    /// Takes in a record, and gives back any other effect.
+    pub fn note(&mut self, uid: &str, effect: Effect) -> Option<Effect> {
+        if matches!(effect, Effect::Order { .. } | Effect::Notice(_)) {
+            return Some(effect);
+        }
+        let Changes { attempts, incidents } = self.dirty.entry(uid.to_owned()).or_default();
+        match effect {
+            Effect::Attempt(attempt) => hold(attempts, attempt.attempt, attempt),
+            Effect::Incident(incident) => hold(incidents, incident.number, incident),
+            _ => {}
+        }
+        None
     }
 
-    pub fn note_attempt(&mut self, attempt: Attempt) {
-        self.dirty = true;
-        self.changes.attempts.insert(attempt.attempt, attempt);
-        if self.changes.attempts.len() > HELD_RECORDS_MAX {
-            self.changes.attempts.pop_first();
-        }
+    /// Why the last write failed, if it did.
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
     }
 
-    pub fn note_incident(&mut self, incident: Incident) {
-        self.dirty = true;
-        self.changes.incidents.insert(incident.number, incident);
-        if self.changes.incidents.len() > HELD_RECORDS_MAX {
-            self.changes.incidents.pop_first();
-        }
+    /// For a write that is not a job's record.
+    pub fn database(&mut self) -> &mut Database {
+        let _ = self.database.set_patience(self.patience());
+        &mut self.database
+    }
+
+    fn patience(&self) -> Duration {
+        if self.error.is_some() { Duration::ZERO } else { PATIENCE }
     }
 
     /// Takes in what other jobs and people have learned about nodes.
@@ -73,12 +76,12 @@ impl Recorder {
     }
 
     /// Writes what is waiting. Returns news for the user when the store fails or recovers.
-    pub fn flush(&mut self, job: &Job, ledger: &mut Ledger) -> Option<String> {
-        if !self.dirty {
-            return None;
-        }
-        let patience = if self.error.is_some() { Duration::ZERO } else { PATIENCE };
-        match self.save(job, ledger, patience) {
+    pub fn flush<'a, J: Recorded + 'a>(
+        &mut self,
+        find: impl Fn(&str) -> Option<&'a J>,
+        ledger: &mut Ledger,
+    ) -> Option<String> {
+        match self.save(find, ledger, self.patience()) {
             Ok(()) => self.error.take().map(|_| "the job's history is being recorded again".into()),
             Err(error) => self.error.replace(error.to_string()).is_none().then(|| {
                 format!("WARNING: the job's history cannot be recorded ({error}); the job and its recovery go on")
@@ -88,27 +91,37 @@ impl Recorder {
 
     /// Writes the last of an ended job. Returns why that failed, if it did.
     pub fn close(mut self, job: &Job, ledger: &mut Ledger, log_bytes_max: u64) -> Option<String> {
-        if self.dirty
-            && let Err(error) = self.save(job, ledger, PATIENCE_AT_END)
-        {
+        if let Err(error) = self.save(|_| Some(job), ledger, PATIENCE_AT_END) {
             return Some(error.to_string());
         }
         // The history is whole even if this tidying fails.
-        let patient = self.database.set_patience(PATIENCE_AT_END);
-        let _ = patient.and_then(|()| self.database.retire(job.uid(), log_bytes_max));
+        let _ = (self.database.set_patience(PATIENCE_AT_END))
+            .and_then(|()| self.database.retire(&[(job.uid(), None)]))
+            .and_then(|()| self.database.prune_logs(job.uid(), log_bytes_max));
         None
     }
 
-    fn save(
+    fn save<'a, J: Recorded + 'a>(
         &mut self,
-        job: &Job,
+        find: impl Fn(&str) -> Option<&'a J>,
         ledger: &mut Ledger,
         patience: Duration,
     ) -> Result<(), StoreError> {
+        if self.dirty.is_empty() {
+            return Ok(());
+        }
         self.database.set_patience(patience)?;
-        self.database.save(job, &self.changes, ledger)?;
+        let jobs = self.dirty.iter().filter_map(|(uid, changes)| Some((find(uid)?, changes)));
+        self.database.save(jobs, ledger)?;
         ledger.mark_stored();
-        (self.changes, self.dirty) = (Changes::default(), false);
+        self.dirty.clear();
         Ok(())
+    }
+}
+
+fn hold<T>(records: &mut BTreeMap<u32, T>, number: u32, record: T) {
+    records.insert(number, record);
+    if records.len() > HELD_RECORDS_MAX {
+        records.pop_first();
     }
 }

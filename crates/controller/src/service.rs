@@ -50,6 +50,7 @@ pub enum Event {
     Inject(v1::Injection, oneshot::Sender<Result<(), String>>),
 }
 
+/// The doors close when the receiver is dropped.
 pub fn serve(doors: Doors) -> io::Result<mpsc::Receiver<Event>> {
     let (events, receiver) = mpsc::channel(EVENTS_MAX);
     let incoming = ReceiverStream::new(doors.open(&events)?);

@@ -5,15 +5,20 @@
 //!               (stalled?)  (first cause) (remedy)   Incident to the store
 //! ```
 //!
-//! [`Job`] ties these together. All jobs share one [`health::Ledger`] of what is known about nodes.
+//! [`Job`] ties these together. A job that was submitted from a file also has a
+//! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
+//! is known about nodes.
 
 pub mod diagnosis;
 pub mod health;
+pub mod index;
 pub mod job;
+pub mod lifecycle;
 pub mod manifest;
 pub mod node;
 pub mod placement;
 pub mod planner;
+pub mod pod;
 pub mod record;
 pub mod resources;
 pub mod signal;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::placement::Slot;
 use crate::resources::Resources;
 use crate::spec::Policy;
 
@@ -256,7 +257,7 @@ pub struct Topology {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Recovery {
-    /// Further replicas of the last task, which park until a seat is free.
+    /// Further replicas of the job's one task, which park until a seat is free.
     pub spares: u32,
     pub policy: Policy,
     pub warm: bool,
@@ -271,6 +272,15 @@ impl Manifest {
 
     pub fn min_available(&self) -> u32 {
         self.min_available.unwrap_or_else(|| self.tasks.iter().map(Task::min_available).sum())
+    }
+
+    pub fn pod_name(&self, slot: Slot) -> String {
+        format!("{}-{}-{}", self.name, self.tasks[slot.task as usize].name, slot.index)
+    }
+
+    /// The slot's number when those of all tasks are counted from 0.
+    pub fn ordinal(&self, slot: Slot) -> u32 {
+        self.tasks[..slot.task as usize].iter().map(|task| task.replicas).sum::<u32>() + slot.index
     }
 }
 

@@ -207,6 +207,16 @@ pub enum End {
     Signal(Signal),
 }
 
+impl End {
+    /// As a shell would report it.
+    pub fn code(self) -> i32 {
+        match self {
+            End::Code(code) => code,
+            End::Signal(signal) => 128 + signal.0,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Order {
     Launch(Launch),

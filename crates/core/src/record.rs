@@ -4,11 +4,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::pod::PodPhase;
 use crate::{Signal, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {
     Pending,
     Running,
@@ -17,17 +19,19 @@ pub enum Phase {
     Completed,
     Aborting,
     Aborted,
+    Terminating,
+    Terminated,
     Failed,
 }
 
 impl Phase {
     pub fn has_ended(self) -> bool {
-        matches!(self, Phase::Completed | Phase::Aborted | Phase::Failed)
+        matches!(self, Phase::Completed | Phase::Aborted | Phase::Terminated | Phase::Failed)
     }
 }
 
 /// How a fault showed itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Exit,
@@ -41,7 +45,7 @@ pub enum Kind {
 }
 
 /// Whose fault it is, which decides the remedy and who pays.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
     User,
@@ -55,7 +59,7 @@ pub enum Class {
     Watch,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Restart,
@@ -67,7 +71,9 @@ pub enum Action {
 }
 
 /// The ways to recover a gang, cheapest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Strategy {
     Retry,
@@ -114,7 +120,9 @@ impl fmt::Display for Strategy {
 }
 
 /// The parts of a downtime, in their usual order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum RecoveryPhase {
     Detect,
@@ -128,7 +136,7 @@ pub enum RecoveryPhase {
     Step,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Try {
     pub strategy: Strategy,
     pub error: String,
@@ -147,7 +155,7 @@ display_as!(to_lowercase: Kind, Class, Action, RecoveryPhase);
 display_as!(to_string: Phase);
 
 /// One fault, its first cause, the remedy and the cost.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Incident {
     /// Counted from 1 within the job.
     pub number: u32,
@@ -158,10 +166,14 @@ pub struct Incident {
     pub kind: Kind,
     pub class: Class,
     pub rank: Option<u32>,
+    /// In a job of plain pods, where `rank` is the pod's number among those of all tasks.
+    pub pod: Option<String>,
     pub node: Option<String>,
     /// All the nodes that failed together, of which `node` is the first.
     pub nodes: Vec<String>,
     pub evidence: String,
+    /// The culprit's, if it has exited. A signal counts as 128 and its number.
+    pub exit_code: Option<i32>,
     /// The culprit's traceback, stack or last output.
     pub detail: Option<String>,
     pub hint: Option<String>,
@@ -181,6 +193,9 @@ pub struct Incident {
 impl Incident {
     /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
     pub fn headline(&self) -> String {
+        if let Some(pod) = &self.pod {
+            return format!("{pod}: {}", self.evidence);
+        }
         match self.rank {
             Some(rank) => format!("rank {rank}: {}", self.evidence),
             None if self.nodes.len() > 1 => {
@@ -191,7 +206,7 @@ impl Incident {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attempt {
     pub attempt: u32,
     pub started_at_ms: Time,
@@ -203,15 +218,32 @@ pub struct Attempt {
     pub steps: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RankPlace {
     pub rank: u32,
     pub node: String,
     pub pid: Option<u32>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PodSummary {
+    pub name: String,
+    pub task: String,
+    pub index: u32,
+    pub phase: PodPhase,
+    pub node: String,
+    /// The GPUs that it holds.
+    pub devices: Vec<String>,
+    pub ready: bool,
+    /// Of its containers.
+    pub restarts: u32,
+    /// Of its first container.
+    pub pid: Option<u32>,
+    pub exit_code: Option<i32>,
+}
+
 /// A job at a glance.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
     pub name: String,
     pub uid: String,
@@ -234,6 +266,27 @@ pub struct Summary {
     /// The nodes that are parked.
     pub spares: Vec<String>,
     pub unreaped_pids: Vec<u32>,
+    /// This and the rest belong to a job that came from a file.
+    pub namespace: Option<String>,
+    pub queue: Option<String>,
+    pub user: Option<String>,
+    /// Those that are alive or have a result.
+    pub pods: Vec<PodSummary>,
+}
+
+impl Summary {
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+}
+
+/// All that is recorded of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    #[serde(flatten)]
+    pub job: Summary,
+    pub attempt_history: Vec<Attempt>,
+    pub incidents: Vec<Incident>,
 }
 
 /// A rank's text made safe for a terminal: control characters other than tabs and line ends are

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Counted in thousandths of a core.
@@ -12,8 +13,13 @@ pub const MEMORY: &str = "memory";
 /// The one resource that is given out as particular devices.
 pub const GPU: &str = "nvidia.com/gpu";
 
+/// Each pod takes one, which bounds how many a node runs even if they ask for nothing else.
+pub const PODS: &str = "pods";
+
 /// Amounts by their Kubernetes names.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Resources(pub BTreeMap<String, u64>);
 
 impl Resources {
@@ -54,6 +60,7 @@ impl fmt::Display for Amount<'_> {
         match self.0 {
             CPU => write!(f, "{number} CPU{plural}"),
             GPU => write!(f, "{number} GPU{plural}"),
+            PODS => write!(f, "{number} pod{plural}"),
             name => write!(f, "{number} of {name}"),
         }
     }

@@ -35,6 +35,11 @@ pub fn is_own_user(stream: &UnixStream) -> bool {
     stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw())
 }
 
+pub fn listen_locally(name: &str) -> io::Result<std::os::unix::net::UnixListener> {
+    let address = std::os::unix::net::SocketAddr::from_abstract_name(name)?;
+    std::os::unix::net::UnixListener::bind_addr(&address)
+}
+
 pub fn dial_local(name: &str) -> io::Result<UnixStream> {
     let stream = std::os::unix::net::UnixStream::connect_addr(
         &std::os::unix::net::SocketAddr::from_abstract_name(name)?,

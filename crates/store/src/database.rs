@@ -5,12 +5,14 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
-use remuster_core::record::{Attempt, Incident, Phase, Summary};
+use remuster_core::lifecycle::Lifecycle;
+use remuster_core::record::{Attempt, Incident, Summary};
+use remuster_core::{Job, Time};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Home, host_name, log};
@@ -32,9 +34,28 @@ pub enum StoreError {
     TooNew(u32),
     #[error("a job named `{0}` is still running")]
     NameTaken(String),
+    #[error("jobs in several namespaces are named `{0}`")]
+    Ambiguous(String),
 }
 
-type Result<T> = std::result::Result<T, StoreError>;
+pub(crate) type Result<T> = std::result::Result<T, StoreError>;
+
+/// The state machine of a job.
+pub trait Recorded: Serialize {
+    fn summary(&self) -> Summary;
+}
+
+impl Recorded for Job {
+    fn summary(&self) -> Summary {
+        Job::summary(self)
+    }
+}
+
+impl Recorded for Lifecycle {
+    fn summary(&self) -> Summary {
+        Lifecycle::summary(self)
+    }
+}
 
 /// Records that are waiting to be written, by their numbers.
 #[derive(Default)]
@@ -43,21 +64,10 @@ pub struct Changes {
     pub incidents: BTreeMap<u32, Incident>,
 }
 
-pub struct Listed {
-    pub summary: Summary,
-    /// The job's logs were deleted to keep the home within its limit.
-    pub logs_pruned: bool,
-}
-
-pub struct History {
-    pub summary: Summary,
-    pub attempts: Vec<Attempt>,
-    pub incidents: Vec<Incident>,
-}
-
 pub struct Database {
-    connection: Connection,
-    home: Home,
+    pub(crate) connection: Connection,
+    pub(crate) home: Home,
+    shared: bool,
 }
 
 impl Database {
@@ -93,7 +103,7 @@ impl Database {
         // Records are written once and rarely read, so a larger cache would only grow with the job.
         connection.pragma_update(None, "cache_size", 16)?;
         version(&connection)?;
-        Ok(Database { connection, home: home.clone() })
+        Ok(Database { connection, home: home.clone(), shared: home.is_shared() })
     }
 
     /// WAL needs memory that all users share, so it would corrupt a home that spans hosts.
@@ -144,48 +154,74 @@ impl Database {
         Ok(self.connection.busy_timeout(timeout)?)
     }
 
-    /// Adds a job, unless a live one has its name.
-    pub fn submit(&mut self, job: &Job) -> Result<()> {
-        let summary = job.summary();
-        let transaction =
-            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?;
-        let namesakes = self.listed("WHERE name = ?1 AND state IS NOT NULL", [&summary.name])?;
-        if namesakes.iter().any(|other| !other.summary.phase.has_ended()) {
-            return Err(StoreError::NameTaken(summary.name));
-        }
-        transaction.execute(
-            "INSERT INTO jobs (uid, name, host, summary, state) VALUES (?1, ?2, ?3, ?4, ?5)",
-            params![
-                summary.uid,
-                summary.name,
-                host_name(),
-                serde_json::to_string(&summary)?,
-                serde_json::to_string(job)?
-            ],
-        )?;
-        Ok(transaction.commit()?)
+    /// For a server, whose indexes are in constant use.
+    pub fn enlarge_cache(&self) -> Result<()> {
+        Ok(self.connection.pragma_update(None, "cache_size", -16_384)?)
     }
 
-    /// Writes a job, its changed records and the ledger's changes, all or nothing.
-    pub fn save(&mut self, job: &Job, changes: &Changes, ledger: &Ledger) -> Result<()> {
-        let transaction =
-            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        transaction
-            .prepare_cached("UPDATE jobs SET summary = ?2, state = ?3 WHERE uid = ?1")?
-            .execute(params![
-                job.uid(),
-                serde_json::to_string(&job.summary())?,
-                serde_json::to_string(job)?
-            ])?;
-        for (attempt, record) in &changes.attempts {
-            transaction
-                .prepare_cached("REPLACE INTO attempts VALUES (?1, ?2, ?3)")?
-                .execute(params![job.uid(), attempt, serde_json::to_string(record)?])?;
+    pub(crate) fn begin(&self) -> Result<Transaction<'_>> {
+        Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
+    }
+
+    /// Adds each set of jobs whole, unless a live job has one of its names. What a server adds has
+    /// reached the disk when this returns.
+    pub fn submit<J: Recorded>(&mut self, sets: &[&[J]], served: bool) -> Result<Vec<Result<()>>> {
+        let sync = |level| match served && !self.shared {
+            true => self.connection.pragma_update(None, "synchronous", level),
+            false => Ok(()),
+        };
+        sync("full")?;
+        let submitted = self.begin().and_then(|transaction| {
+            let verdicts =
+                sets.iter().map(|set| self.insert(set, served)).collect::<Result<_>>()?;
+            Ok(transaction.commit().map(|()| verdicts)?)
+        });
+        let _ = sync("normal");
+        submitted
+    }
+
+    fn insert(&self, jobs: &[impl Recorded], served: bool) -> Result<Result<()>> {
+        let summaries: Vec<Summary> = jobs.iter().map(Recorded::summary).collect();
+        for (position, job) in summaries.iter().enumerate() {
+            let live = self.live_named(&job.name)?.into_iter().map(|other| other.summary);
+            let mut others =
+                live.chain(summaries[..position].iter().filter(|o| o.name == job.name).cloned());
+            if others.any(|other| other.namespace() == job.namespace()) {
+                return Ok(Err(StoreError::NameTaken(job.name.clone())));
+            }
         }
-        for (number, record) in &changes.incidents {
+        let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
+        for (job, summary) in jobs.iter().zip(summaries) {
+            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
+            let values = params![summary.uid, summary.name, host_name(), shown, state, served];
+            self.connection.prepare_cached(statement)?.execute(values)?;
+        }
+        Ok(Ok(()))
+    }
+
+    /// Writes jobs, their changed records and the ledger's changes, all or nothing.
+    pub fn save<'a, J: Recorded + 'a>(
+        &mut self,
+        jobs: impl Iterator<Item = (&'a J, &'a Changes)>,
+        ledger: &Ledger,
+    ) -> Result<()> {
+        let transaction = self.begin()?;
+        for (job, changes) in jobs {
+            let summary = job.summary();
+            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
             transaction
-                .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
-                .execute(params![job.uid(), number, serde_json::to_string(record)?])?;
+                .prepare_cached("UPDATE jobs SET summary = ?2, state = ?3 WHERE uid = ?1")?
+                .execute(params![summary.uid, shown, state])?;
+            for (attempt, record) in &changes.attempts {
+                transaction
+                    .prepare_cached("REPLACE INTO attempts VALUES (?1, ?2, ?3)")?
+                    .execute(params![summary.uid, attempt, serde_json::to_string(record)?])?;
+            }
+            for (number, record) in &changes.incidents {
+                transaction
+                    .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
+                    .execute(params![summary.uid, number, serde_json::to_string(record)?])?;
+            }
         }
         write_ledger(&transaction, ledger)?;
         Ok(transaction.commit()?)
@@ -217,8 +253,7 @@ impl Database {
     }
 
     pub fn save_ledger(&mut self, ledger: &Ledger) -> Result<()> {
-        let transaction =
-            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = self.begin()?;
         write_ledger(&transaction, ledger)?;
         Ok(transaction.commit()?)
     }
@@ -230,123 +265,63 @@ impl Database {
 
     /// The state from which a controller resumes a job.
     pub fn load(&self, uid: &str) -> Result<Option<Job>> {
-        Ok(self.records("SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL", uid)?.pop())
+        Ok(self
+            .records("SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL", [uid])?
+            .pop())
     }
 
-    /// Drops what only a controller needs of an ended job, then deletes the logs of the oldest
-    /// ended jobs until the rest fit in `log_bytes_max`. This job's own logs always stay.
-    pub fn retire(&mut self, uid: &str, log_bytes_max: u64) -> Result<()> {
-        let signed = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
-        let log_bytes = signed(log::size(&self.home.logs(uid)));
-        self.connection.execute(
-            "UPDATE jobs SET state = NULL, log_bytes = ?2 WHERE uid = ?1",
-            params![uid, log_bytes],
-        )?;
-        let surplus: Vec<String> = self
-            .connection
-            .prepare(
-                "SELECT uid FROM (SELECT uid, sum(log_bytes) OVER (ORDER BY uid = ?1 DESC, id DESC) AS total
-                                  FROM jobs WHERE log_bytes > 0)
-                 WHERE total > ?2 AND uid != ?1",
-            )?
-            .query_map(params![uid, signed(log_bytes_max)], |row| row.get(0))?
-            .collect::<rusqlite::Result<_>>()?;
-        for uid in surplus {
+    /// Drops what only a controller needs of ended jobs. Each comes with when it expires.
+    pub fn retire(&mut self, jobs: &[(&str, Option<Time>)]) -> Result<()> {
+        let transaction = self.begin()?;
+        for (uid, expires_at) in jobs {
+            let log_bytes = signed(log::size(&self.home.logs(uid)));
+            transaction
+                .prepare_cached(
+                    "UPDATE jobs SET state = NULL, log_bytes = ?2, expires_at = ?3 WHERE uid = ?1",
+                )?
+                .execute(params![uid, log_bytes, expires_at.map(|at| signed(at.0))])?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// Deletes the logs of the oldest ended jobs until the rest fit in `bytes_max`. Those of the job
+    /// `kept` always stay.
+    pub fn prune_logs(&mut self, kept: &str, bytes_max: u64) -> Result<()> {
+        let query = "SELECT uid FROM (SELECT uid, sum(log_bytes) OVER (ORDER BY uid = ?1 DESC, id DESC) AS total
+                                      FROM jobs WHERE log_bytes > 0)
+                     WHERE total > ?2 AND uid != ?1";
+        let total = "SELECT total(log_bytes) FROM jobs WHERE log_bytes > 0";
+        if self.connection.query_row(total, [], |row| row.get::<_, f64>(0))? <= bytes_max as f64 {
+            return Ok(());
+        }
+        for uid in self.texts(query, params![kept, signed(bytes_max)])? {
             let logs = self.home.logs(&uid);
             if std::fs::remove_dir_all(&logs).is_ok() || !logs.exists() {
-                self.connection.execute(
-                    "UPDATE jobs SET log_bytes = 0, logs_pruned = 1 WHERE uid = ?1",
-                    [uid],
-                )?;
+                let statement = "UPDATE jobs SET log_bytes = 0, logs_pruned = 1 WHERE uid = ?1";
+                self.connection.execute(statement, [uid])?;
             }
         }
         Ok(())
     }
 
-    /// All jobs, the newest first.
-    pub fn jobs(&self) -> Result<Vec<Listed>> {
-        self.listed("ORDER BY id DESC", [])
+    pub(crate) fn texts(&self, query: &str, values: impl Params) -> Result<Vec<String>> {
+        let mut statement = self.connection.prepare_cached(query)?;
+        Ok(statement.query_map(values, |row| row.get(0))?.collect::<rusqlite::Result<_>>()?)
     }
 
-    pub fn latest(&self) -> Result<Option<Listed>> {
-        Ok(self.listed("ORDER BY id DESC LIMIT 1", [])?.pop())
-    }
-
-    /// The newest job with this name, or else this start of a UID, or else this script's default
-    /// name.
-    pub fn find(&self, key: &str) -> Result<Option<Listed>> {
-        let clause = "WHERE name = ?1 OR (length(?1) >= 6 AND substr(uid, 1, length(?1)) = ?1)
-                         OR name = ?1 || '-' || substr(uid, 1, 6)
-                      ORDER BY name = ?1 DESC, id DESC LIMIT 1";
-        Ok(self.listed(clause, [key])?.pop())
-    }
-
-    /// A job and its records, as they all were at one moment.
-    pub fn history(&self, uid: &str) -> Result<History> {
-        let snapshot = self.connection.unchecked_transaction()?;
-        let (summary, host): (String, String) =
-            snapshot.query_row("SELECT summary, host FROM jobs WHERE uid = ?1", [uid], |row| {
-                Ok((row.get(0)?, row.get(1)?))
-            })?;
-        let attempts =
-            self.records("SELECT record FROM attempts WHERE job = ?1 ORDER BY attempt", uid)?;
-        let incidents =
-            self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", uid)?;
-        drop(snapshot);
-        Ok(History {
-            summary: self.truth(serde_json::from_str(&summary)?, &host)?,
-            attempts,
-            incidents,
-        })
-    }
-
-    /// Whether nothing more will be written to a job's logs.
-    pub fn is_over(&self, uid: &str) -> Result<bool> {
-        let query = "SELECT state IS NULL, host FROM jobs WHERE uid = ?1";
-        let (retired, host): (bool, String) =
-            self.connection.query_row(query, [uid], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        Ok(retired || self.home.is_orphaned(uid, &host))
-    }
-
-    fn records<T: DeserializeOwned>(&self, query: &str, uid: &str) -> Result<Vec<T>> {
-        let mut statement = self.connection.prepare(query)?;
-        let rows = statement.query_map([uid], |row| row.get::<_, String>(0))?;
+    pub(crate) fn records<T: DeserializeOwned>(
+        &self,
+        query: &str,
+        values: impl Params,
+    ) -> Result<Vec<T>> {
+        let mut statement = self.connection.prepare_cached(query)?;
+        let rows = statement.query_map(values, |row| row.get::<_, String>(0))?;
         rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
     }
+}
 
-    fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
-        let mut statement = self
-            .connection
-            .prepare(&format!("SELECT summary, host, logs_pruned FROM jobs {clause}"))?;
-        let rows =
-            statement.query_map(values, |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?;
-        let rows: Vec<(String, String, bool)> = rows.collect::<rusqlite::Result<_>>()?;
-        rows.into_iter()
-            .map(|(json, host, logs_pruned)| {
-                Ok(Listed {
-                    summary: self.truth(serde_json::from_str(&json)?, &host)?,
-                    logs_pruned,
-                })
-            })
-            .collect()
-    }
-
-    /// A job whose processes were all killed at once could not record its own end.
-    fn truth(&self, summary: Summary, host: &str) -> Result<Summary> {
-        if summary.phase.has_ended() || !self.home.is_orphaned(&summary.uid, host) {
-            return Ok(summary);
-        }
-        // It may have ended properly just after it was read.
-        let again =
-            self.records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", &summary.uid)?.pop();
-        let reason =
-            Some("remuster's own processes ended before they could record a result".into());
-        Ok(again.filter(|again| again.phase.has_ended()).unwrap_or(Summary {
-            phase: Phase::Aborted,
-            reason,
-            ..summary
-        }))
-    }
+fn signed(number: u64) -> i64 {
+    i64::try_from(number).unwrap_or(i64::MAX)
 }
 
 fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {

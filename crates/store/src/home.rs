@@ -67,9 +67,22 @@ impl Home {
         self.0.join("signatures.yaml")
     }
 
-    /// The secret that nodes which share this home use, made on first use.
-    pub fn secret(&self, fresh: &str) -> io::Result<String> {
-        let path = self.secret_path();
+    pub fn queues(&self) -> PathBuf {
+        self.0.join("queues.yaml")
+    }
+
+    /// Holds the status of each of the server's pods.
+    pub fn pods(&self) -> PathBuf {
+        self.0.join("pods")
+    }
+
+    /// Holds the token of the user who runs the server.
+    pub fn token_path(&self) -> PathBuf {
+        self.0.join("token")
+    }
+
+    /// The file's text, which is `fresh` if this call has made it.
+    pub fn secret(&self, path: &Path, fresh: &str) -> io::Result<String> {
         if !path.exists() {
             // A link appears whole or not at all, even on NFS, and only the first one succeeds.
             let draft = self.0.join(format!("secret.{}.{}", host_name(), std::process::id()));
@@ -81,7 +94,7 @@ impl Home {
                 .open(&draft)?;
             let linked = writeln!(file, "{fresh}")
                 .and_then(|()| file.sync_all())
-                .and_then(|()| fs::hard_link(&draft, &path));
+                .and_then(|()| fs::hard_link(&draft, path));
             fs::remove_file(&draft)?;
             linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
         }
@@ -90,6 +103,30 @@ impl Home {
 
     pub fn secret_path(&self) -> PathBuf {
         self.0.join("secret")
+    }
+
+    /// Takes the home for a server, for as long as the file is open. `None` if another has it.
+    pub fn claim_for_server(&self) -> io::Result<Option<File>> {
+        let mut options = OpenOptions::new();
+        let file =
+            options.write(true).create(true).truncate(false).mode(0o600).open(self.server())?;
+        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => file.set_len(0).map(|()| Some(file)),
+            Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// What the server has written to that file, if one is running.
+    pub fn server_url(&self) -> Option<String> {
+        let file = File::open(self.server()).ok()?;
+        let claimed = flock(&file, FlockOperation::NonBlockingLockShared).is_err();
+        let text = io::read_to_string(file).ok()?;
+        Some(text.strip_suffix('\n').filter(|_| claimed)?.to_owned())
+    }
+
+    fn server(&self) -> PathBuf {
+        self.0.join("server")
     }
 
     /// Whether the job's controller uses this home.
@@ -151,7 +188,7 @@ impl Home {
                 .is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok())
     }
 
-    /// Removes the directory of a job that was never started.
+    /// Removes a job's directory, with its logs.
     pub fn discard(&self, uid: &str) {
         let _ = fs::remove_dir_all(self.job(uid));
     }

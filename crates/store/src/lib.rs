@@ -3,6 +3,10 @@
 mod database;
 mod home;
 pub mod log;
+mod reading;
+mod served;
 
-pub use database::{Changes, Database, History, Listed, StoreError};
+pub use database::{Changes, Database, Recorded, StoreError};
 pub use home::{Home, Liveness, host_name};
+pub use reading::Listed;
+pub use served::{Bearer, Token};

@@ -6,13 +6,19 @@ CREATE TABLE jobs (
     host TEXT NOT NULL,
     -- JSON of `Summary`.
     summary TEXT NOT NULL,
-    -- JSON of `Job`, from which a controller resumes. NULL once the job is over.
+    -- JSON of `Job` or `Lifecycle`, from which a controller resumes. NULL once the job is over.
     state TEXT,
+    -- It belongs to the home's server, and not to a foreground command.
+    served INTEGER NOT NULL DEFAULT 0,
+    -- When it is to be deleted, in milliseconds since the Unix epoch.
+    expires_at INTEGER,
     log_bytes INTEGER NOT NULL DEFAULT 0,
     logs_pruned INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 CREATE INDEX jobs_by_name ON jobs (name);
+CREATE INDEX live_jobs ON jobs (name) WHERE state IS NOT NULL;
+CREATE INDEX expiring_jobs ON jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX jobs_with_logs ON jobs (id, uid, log_bytes) WHERE log_bytes > 0;
 
 CREATE TABLE attempts (
@@ -29,6 +35,13 @@ CREATE TABLE incidents (
     -- JSON of `Incident`.
     record TEXT NOT NULL,
     PRIMARY KEY (job, number)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE tokens (
+    -- SHA-256, in hexadecimal.
+    hash TEXT PRIMARY KEY,
+    -- JSON of `Token`.
+    record TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
 
 CREATE TABLE health (

@@ -68,11 +68,15 @@ impl Node {
         else {
             return Ok(());
         };
-        let missing = self.facilities.config.ranks as usize - attempt.ranks.len();
+        let config = &self.facilities.config;
+        let missing = config.ranks as usize - attempt.ranks.len();
         let overdue = now.since(since) > WARM_TIMEOUT;
         let standbys = if missing == 0 {
             Ok(Vec::new())
-        } else if self.launch.restarts == 0 && self.facilities.config.cold_reason.is_none() {
+        } else if self.launch.restarts == 0
+            && config.cold_reason.is_none()
+            && config.preload.is_empty()
+        {
             Err("it is the first attempt".into())
         } else {
             match self.facilities.warm.take(missing) {
@@ -84,7 +88,8 @@ impl Node {
         let cold_reason = standbys.as_ref().err().cloned();
         attempt.fill(&mut self.facilities, &self.launch, standbys, now)?;
         // The nodes of a job are alike, so one speaks for all.
-        if self.launch.node_rank == 0 && self.launch.restarts > 0 && missing > 0 {
+        let expected = self.launch.restarts > 0 || !self.facilities.config.preload.is_empty();
+        if self.launch.node_rank == 0 && expected && missing > 0 {
             self.explain(cold_reason.map_or(Start::Warm, |reason| Start::Cold { reason }));
         }
         self.switch(Activity::Running, now);

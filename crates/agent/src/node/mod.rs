@@ -28,6 +28,7 @@ use crate::hardware::Hardware;
 use crate::oom::OomWatch;
 use crate::output::Output;
 use crate::rank::Rank;
+use crate::redact::Redactor;
 use crate::signals::{self, Signals};
 use crate::stopping::{Remaining, Stopping};
 use crate::warm::Warm;
@@ -154,7 +155,7 @@ impl Node {
             beacon,
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
-                output: Output::new(config.clone())?,
+                output: Output::new(config.logs.clone(), Redactor::from_environment())?,
                 warm: Warm::new(config.clone())?,
                 oom: OomWatch::new(),
                 hardware,
@@ -259,8 +260,8 @@ impl Node {
                 self.ranks_mut().for_each(|rank| rank.doom(signal));
                 // Time spent on saving is part of the grace period.
                 let since = self.noticed_at.unwrap_or(now);
-                let stopping =
-                    Stopping::new(signal, self.sessions(hung), &self.facilities.config, since);
+                let patience = self.facilities.config.patience();
+                let stopping = Stopping::new(signal, self.sessions(hung), patience, since);
                 let check = check && !self.directions.checked;
                 self.activity = Activity::Stopping { stopping, check };
             }

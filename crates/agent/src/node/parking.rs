@@ -103,7 +103,8 @@ impl Node {
         match &mut self.activity {
             Activity::Halting(stopping) => stopping.hurry(hung),
             Activity::Running | Activity::Launching { .. } | Activity::Halted => {
-                let stopping = Stopping::new(Signal::TERM, hung, &self.facilities.config, now);
+                let stopping =
+                    Stopping::new(Signal::TERM, hung, self.facilities.config.patience(), now);
                 self.switch(Activity::Halting(stopping), now);
             }
             // The doomed are seen to when the probes have ended.

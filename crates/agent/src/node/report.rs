@@ -157,7 +157,7 @@ impl Node {
             launcher: config.launcher.clone(),
             run_id: config.run_id.clone(),
             ranks: config.ranks,
-            nodes: Some(config.nodes),
+            nodes: config.nodes,
             claim: config.claim,
             // Each connection fills in what is left empty here.
             address: config.address.clone().unwrap_or_default(),

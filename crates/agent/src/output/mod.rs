@@ -19,7 +19,7 @@ use self::destination::{Console, Stored};
 pub use self::route::Origin;
 use self::sink::Sink;
 pub use self::stream::Stream;
-use crate::config::Config;
+use crate::config::Logs;
 use crate::redact::Redactor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +29,7 @@ pub enum Channel {
 }
 
 pub struct Output {
-    config: Arc<Config>,
+    logs: Logs,
     stdout: Console,
     stderr: Console,
     disk: Arc<Sink<Stored>>,
@@ -37,7 +37,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(config: Arc<Config>) -> io::Result<Arc<Output>> {
+    pub fn new(logs: Logs, redactor: Redactor) -> io::Result<Arc<Output>> {
         let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
         let joined = rustix::fs::fstat(io::stdout()).map(identity)
             == rustix::fs::fstat(io::stderr()).map(identity);
@@ -45,20 +45,13 @@ impl Output {
         // One destination needs one queue, to keep its order. Two must not stall each other.
         let stdout = if joined { stderr.clone() } else { destination::console("stdout")? };
         let disk = destination::disk(stderr.clone())?;
-        Ok(Arc::new(Output {
-            config,
-            stdout,
-            stderr,
-            disk,
-            redactor: Redactor::from_environment(),
-        }))
+        Ok(Arc::new(Output { logs, stdout, stderr, disk, redactor }))
     }
 
     /// Begins to keep what is printed in the history of the job `uid`.
     pub fn open_history(&self, uid: &str, node: &str) {
-        let logs = Home::new(self.config.logs.home.clone().into()).logs(uid);
-        self.disk
-            .push(Stored::Open(Writer::new(&logs, node, self.config.logs.history_bytes_max)), 0);
+        let logs = Home::new(self.logs.home.clone().into()).logs(uid);
+        self.disk.push(Stored::Open(Writer::new(&logs, node, self.logs.history_bytes_max)), 0);
     }
 
     /// Shows a message of remuster's own and, with `keep`, puts it in the log.
@@ -73,7 +66,7 @@ impl Output {
 
     /// Where torchrun keeps the files of an attempt.
     pub fn attempt_directory(&self, attempt: u32) -> Option<PathBuf> {
-        Some(Path::new(self.config.logs.directory.as_ref()?).join(format!("attempt_{attempt}")))
+        Some(Path::new(self.logs.directory.as_ref()?).join(format!("attempt_{attempt}")))
     }
 
     /// Writes out what is queued, unless a destination takes nothing for `patience`.

@@ -36,7 +36,7 @@ pub struct Route {
 impl Route {
     pub fn new(output: &Arc<Output>, origin: Origin, channel: Channel) -> Route {
         let Origin { attempt, rank, local_rank } = origin;
-        let (config, logs) = (&output.config, &output.config.logs);
+        let logs = &output.logs;
         let (bit, name, source, filters) = match channel {
             Channel::Stdout => (1, "stdout.log", Source::Stdout { rank }, &logs.stdout_filters),
             Channel::Stderr => (2, "stderr.log", Source::Stderr { rank }, &logs.stderr_filters),
@@ -44,14 +44,14 @@ impl Route {
         let teed = logs.tee.has(local_rank, bit);
         let redirected = teed || logs.redirects.has(local_rank, bit);
         let shown = (teed || !redirected)
-            && (logs.console_ranks.is_empty() || logs.console_ranks.contains(&local_rank));
+            && logs.console_ranks.as_ref().is_none_or(|ranks| ranks.contains(&local_rank));
         let template = logs.prefix_template.as_deref().unwrap_or("[${role_name}${local_rank}]:");
         let (rank, local_rank) = (rank.to_string(), local_rank.to_string());
         let values: [(&str, &str); 4] = [
-            ("role_name", &config.role),
+            ("role_name", &logs.role),
             ("rank", &rank),
             ("local_rank", &local_rank),
-            ("hostname", &config.node),
+            ("hostname", &logs.node),
         ];
         let path = |wanted: bool, relative: String| {
             Some(output.attempt_directory(attempt).filter(|_| wanted)?.join(relative).into())

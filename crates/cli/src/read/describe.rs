@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use remuster_core::Time;
 use remuster_core::record::{Action, Class, Incident, Strategy, Summary};
+use remuster_core::resources::Resources;
 use remuster_core::time::Span;
 
 pub fn span(ms: u64) -> Span {
@@ -20,6 +21,10 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
+}
+
+pub fn resources(amounts: &Resources) -> String {
+    if amounts.is_empty() { "-".into() } else { amounts.to_string() }
 }
 
 /// Quotes a word, if a shell would need that to take it as it is.
@@ -57,6 +62,7 @@ fn remedy(incident: &Incident) -> String {
         (Action::Resume, None) => format!("resuming{by}"),
         (Action::Fail, _) => format!("{dump}the job failed"),
         (Action::None, _) if saved => format!("{dump}stopped"),
+        (Action::None, _) if incident.pod.is_some() => "it was not run again".into(),
         (Action::None, _) if incident.class == Class::Watch => "the job went on".into(),
         (Action::None, _) => "the job was stopped first".into(),
     };
@@ -118,14 +124,17 @@ fn ranges(numbers: &[u32]) -> String {
     runs.collect::<Vec<_>>().join(", ")
 }
 
-/// Lines up the columns of `rows`.
+/// Lines up the columns of `rows`, and leaves out those that have only `-` under their heading.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
     let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
+        (row.iter().zip(widths).enumerate())
+            .filter(|&(column, _)| {
+                rows.len() == 1 || rows[1..].iter().any(|row| row[column] != "-")
+            })
+            .map(|(_, cell)| cell)
             .map(|(cell, width)| format!("{cell:width$}"))
             .collect::<Vec<_>>()
             .join("  ")

@@ -2,22 +2,20 @@
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
-use remuster_store::log::{Entry, Reader, Record, Source};
-use serde_json::json;
+use remuster_controller::server::api::LogOptions;
+use remuster_store::Listed;
+use remuster_store::log::{self, Entry, Line, Source};
 
-use super::{Found, Which, describe};
+use super::{Source as Records, Which, describe};
+use crate::client::{job_path, with_query};
 use crate::error::{Error, Result, say};
-
-/// Polling also works on NFS, where another host's writes raise no event.
-const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     which: Which,
-    /// Only this rank, exactly as it wrote
+    /// Only this rank, exactly as it wrote; plain pods are numbered over all tasks
     #[arg(long)]
     rank: Option<u32>,
     /// Only this attempt; the first is 0
@@ -32,37 +30,64 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let found = args.which.find()?;
-    check(args, &found)?;
-    let Found { home, database, job } = found;
-    let (uid, logs) = (&job.summary.uid, home.logs(&job.summary.uid));
-    let unreadable = |error| {
-        Error::input(
-            format!("cannot read {}: {error}", logs.display()),
-            "check its permissions, or upgrade remuster",
-        )
-    };
-    let mut reader = Reader::new(&logs);
+    let (records, job) = args.which.find()?;
+    check(args, &records, &job)?;
     let mut printer =
         Printer { args, out: BufWriter::new(io::stdout().lock()), attempt: None, open_line: None };
-    loop {
-        // Asked before reading, so that the job's last words are not missed.
-        let more =
-            args.follow && !database.is_over(uid).map_err(|error| Error::home(&home, error))?;
-        while let Some(entry) = reader.read().map_err(unreadable)? {
-            printer.print(&entry)?;
+    let options = LogOptions { rank: args.rank, attempt: args.attempt, follow: args.follow };
+    read(&records, &job.summary.uid, &options, |entry| match entry {
+        Some(entry) => printer.print(entry),
+        None => printer.out.flush(),
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Shows a job's output as it comes, each stream on its own, as if this process had written it.
+pub fn to_console(uid: &str) -> Result<()> {
+    let options = LogOptions { follow: true, ..LogOptions::default() };
+    read(&Records::home()?, uid, &options, |entry| match entry {
+        Some(Entry::Record(record)) if matches!(record.source, Source::Stdout { .. }) => {
+            io::stdout().write_all(&record.bytes)
         }
-        printer.out.flush()?;
-        if !more {
-            return Ok(ExitCode::SUCCESS);
+        Some(Entry::Record(record)) => io::stderr().write_all(&record.bytes),
+        _ => io::stdout().flush(),
+    })
+}
+
+/// `take` gets `None` whenever it has caught up.
+fn read(
+    records: &Records,
+    uid: &str,
+    options: &LogOptions,
+    mut take: impl FnMut(Option<&Entry>) -> io::Result<()>,
+) -> Result<()> {
+    match records {
+        Records::Home(_, None) => Ok(()),
+        Records::Home(home, Some(database)) => {
+            let more = || Ok(options.follow && !database.is_over(uid).map_err(io::Error::other)?);
+            let wanted = |entry: &Entry| entry.is_of(options.rank, options.attempt);
+            let followed = log::follow(&home.logs(uid), more, |entry| {
+                if entry.is_none_or(wanted) { take(entry) } else { Ok(()) }
+            });
+            followed.map_err(|error| match error.kind() {
+                io::ErrorKind::Other => {
+                    Error::input(error, "check its permissions, or upgrade remuster")
+                }
+                _ => error.into(),
+            })
         }
-        std::thread::sleep(FOLLOW_EVERY);
+        Records::Server(client) => {
+            client.stream(&with_query(&job_path(uid, "/logs"), options), |lines: Vec<Line>| {
+                lines.into_iter().try_for_each(|line| take(Some(&line.into())))?;
+                take(None)
+            })
+        }
     }
 }
 
-fn check(args: &Args, found: &Found) -> Result<()> {
-    let job = &found.job.summary;
-    if found.job.logs_pruned {
+fn check(args: &Args, records: &Records, found: &Listed) -> Result<()> {
+    let job = &found.summary;
+    if found.logs_pruned {
         say("remuster: this job's logs were deleted to stay within REMUSTER_HOME_LOG_LIMIT");
     }
     let beyond = |wanted: Option<u32>, count: u32, noun: &str| match wanted {
@@ -76,10 +101,8 @@ fn check(args: &Args, found: &Found) -> Result<()> {
         )),
         _ => Ok(()),
     };
-    let history =
-        found.database.history(&job.uid).map_err(|error| Error::home(&found.home, error))?;
-    let world_size_max =
-        history.attempts.iter().map(|attempt| attempt.world_size).fold(job.world_size, u32::max);
+    let attempts = records.report(&job.uid)?.attempt_history;
+    let world_size_max = attempts.iter().map(|a| a.world_size).fold(job.world_size, u32::max);
     beyond(args.rank, world_size_max, "rank")?;
     beyond(args.attempt.filter(|_| job.phase.has_ended() || !args.follow), job.attempts, "attempt")
 }
@@ -98,12 +121,9 @@ impl<W: Write> Printer<'_, W> {
             Entry::Record(record) => record,
             Entry::Gap => return self.mark("output was dropped here to stay within --log-limit"),
         };
-        let other_rank = self.args.rank.is_some() && record.source.rank() != self.args.rank;
-        if other_rank || self.args.attempt.is_some_and(|attempt| attempt != record.attempt) {
-            return Ok(());
-        }
         if self.args.json {
-            return self.print_json(record);
+            let json = |line| writeln!(self.out, "{}", serde_json::to_string(&line)?);
+            return Line::all(entry).into_iter().try_for_each(json);
         }
         if self.attempt.replace(record.attempt).is_some_and(|before| before != record.attempt) {
             self.mark(&format!("attempt {}", record.attempt))?;
@@ -120,20 +140,6 @@ impl<W: Write> Printer<'_, W> {
             }
             self.out.write_all(line)?;
             self.open_line = (!line.ends_with(b"\n")).then_some(record.source);
-        }
-        Ok(())
-    }
-
-    fn print_json(&mut self, record: &Record) -> io::Result<()> {
-        let stream = match record.source {
-            Source::Remuster => "remuster",
-            Source::Stdout { .. } => "stdout",
-            Source::Stderr { .. } => "stderr",
-        };
-        for line in record.bytes.split_inclusive(|&byte| byte == b'\n') {
-            let text = String::from_utf8_lossy(line);
-            let object = json!({"time_ms": record.time, "attempt": record.attempt, "rank": record.source.rank(), "stream": stream, "text": text});
-            writeln!(self.out, "{object}")?;
         }
         Ok(())
     }

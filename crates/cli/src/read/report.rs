@@ -2,12 +2,11 @@
 
 use std::process::ExitCode;
 
-use remuster_core::record::{Attempt, Incident, Summary};
+use remuster_core::record::{Attempt, PodSummary, Report};
 use remuster_core::time::Span;
-use serde::Serialize;
 
-use super::{Found, Which, describe, print_json, print_lines};
-use crate::error::{Error, Result};
+use super::{Which, describe, print_json, print_lines};
+use crate::error::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,22 +17,9 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Report {
-    #[serde(flatten)]
-    job: Summary,
-    attempt_history: Vec<Attempt>,
-    incidents: Vec<Incident>,
-}
-
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let Found { home, database, job } = args.which.find()?;
-    let history = database.history(&job.summary.uid).map_err(|error| Error::home(&home, error))?;
-    let report = Report {
-        job: history.summary,
-        attempt_history: history.attempts,
-        incidents: history.incidents,
-    };
+    let (source, job) = args.which.find()?;
+    let report = source.report(&job.summary.uid)?;
     if args.json {
         print_json(&report)?
     } else {
@@ -54,10 +40,22 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
         format!("ranks:    {}", job.world_size),
         format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
     ];
+    lines.extend(
+        job.queue
+            .iter()
+            .zip(&job.user)
+            .map(|(queue, user)| format!("queue:    {queue}, for {user}")),
+    );
     let mut nodes: Vec<&str> = job.ranks.iter().map(|place| &*place.node).collect();
     nodes.dedup();
     lines.extend((!nodes.is_empty()).then(|| format!("nodes:    {}", nodes.join(", "))));
     lines.extend((!job.spares.is_empty()).then(|| format!("spares:   {}", job.spares.join(", "))));
+    if !job.pods.is_empty() {
+        let header = ["POD", "PHASE", "NODE", "GPUS", "PID", "RESTARTS", "EXIT"].map(String::from);
+        let rows: Vec<_> = [header].into_iter().chain(job.pods.iter().map(pod_row)).collect();
+        lines.push(String::new());
+        lines.extend(describe::table(&rows));
+    }
     if !attempt_history.is_empty() {
         let header = ["ATTEMPT", "STARTED", "TIME", "RANKS", "STEPS", "START"].map(String::from);
         lines.push(String::new());
@@ -70,6 +68,18 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
         lines.extend(describe::incident(incident, usize::MAX));
     }
     lines
+}
+
+fn pod_row(pod: &PodSummary) -> [String; 7] {
+    [
+        pod.name.clone(),
+        format!("{:?}", pod.phase),
+        pod.node.clone(),
+        if pod.devices.is_empty() { "-".into() } else { pod.devices.join(",") },
+        pod.pid.map_or("-".into(), |pid| pid.to_string()),
+        pod.restarts.to_string(),
+        pod.exit_code.map_or("-".into(), |code| code.to_string()),
+    ]
 }
 
 fn row(attempt: &Attempt) -> [String; 6] {

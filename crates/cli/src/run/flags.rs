@@ -9,7 +9,7 @@ use remuster_agent::config::Selection;
 use remuster_core::Signal;
 use remuster_core::record::Strategy;
 use remuster_core::spec::OnSick;
-use remuster_formats::quantity::duration;
+use remuster_formats::quantity::{duration, positive_duration};
 
 use super::values::{self, Deadline, List, NodeRange, RankCount};
 
@@ -65,13 +65,13 @@ pub struct Flags {
     #[arg(long, alias = "stop_on_lease_end", help_heading = NODES)]
     pub stop_on_lease_end: bool,
     /// How long to wait for enough nodes, at the start and after losing one [default: 10m]
-    #[arg(long, alias = "join_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = NODES)]
+    #[arg(long, alias = "join_timeout", value_name = "DURATION", value_parser = positive_duration, help_heading = NODES)]
     pub join_timeout: Option<Duration>,
     /// A shell command that must succeed on a node before the job and after each fault; repeatable
     #[arg(long, value_name = "COMMAND", help_heading = NODES)]
     pub probe: Vec<OsString>,
     /// How long probes may take
-    #[arg(long, alias = "probe_timeout", value_name = "DURATION", default_value = "60s", value_parser = values::positive_duration, help_heading = NODES)]
+    #[arg(long, alias = "probe_timeout", value_name = "DURATION", default_value = "60s", value_parser = positive_duration, help_heading = NODES)]
     pub probe_timeout: Duration,
 
     /// Run SCRIPT as a module, like `python -m`
@@ -87,19 +87,19 @@ pub struct Flags {
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", hide_env = true, value_name = "N", value_parser = values::count, help_heading = RECOVERY)]
     pub max_restarts: Option<u32>,
     /// Progress for this long refills the default budget [default: 10m]
-    #[arg(long, alias = "refill_after", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    #[arg(long, alias = "refill_after", value_name = "DURATION", value_parser = positive_duration, help_heading = RECOVERY)]
     pub refill_after: Option<Duration>,
     /// No progress for this long is a hang; `off` never sees one [default: learned, and patient]
     #[arg(long, alias = "hang_timeout", value_name = "DURATION", value_parser = values::deadline, help_heading = RECOVERY)]
     pub hang_timeout: Option<Deadline>,
     /// No first progress this long after a start is a hang [default: none]
-    #[arg(long, alias = "startup_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    #[arg(long, alias = "startup_timeout", value_name = "DURATION", value_parser = positive_duration, help_heading = RECOVERY)]
     pub startup_timeout: Option<Duration>,
     /// How long ranks have to stop before they are killed [default: 30s]
     #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", hide_env = true, value_name = "DURATION", value_parser = duration, help_heading = RECOVERY)]
     pub shutdown_timeout: Option<Duration>,
     /// How long a killed process has to disappear before the job fails
-    #[arg(long, alias = "kill_timeout", value_name = "DURATION", default_value = "30s", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    #[arg(long, alias = "kill_timeout", value_name = "DURATION", default_value = "30s", value_parser = positive_duration, help_heading = RECOVERY)]
     pub kill_timeout: Duration,
     /// The strategies that a script with the training API may use; `exit` is always one [default: retry,hot-switch,recover-in-place,recover,elastic-training,dump,exit]
     #[arg(long, value_name = "LIST", value_parser = values::strategies, help_heading = RECOVERY)]
@@ -108,11 +108,14 @@ pub struct Flags {
     #[arg(long, alias = "on_sick", value_name = "ACTION", value_parser = values::on_sick, help_heading = RECOVERY)]
     pub on_sick: Option<OnSick>,
     /// How long each step of a strategy may take before the next strategy is tried [default: 5m]
-    #[arg(long, alias = "recovery_timeout", value_name = "DURATION", value_parser = values::positive_duration, help_heading = RECOVERY)]
+    #[arg(long, alias = "recovery_timeout", value_name = "DURATION", value_parser = positive_duration, help_heading = RECOVERY)]
     pub recovery_timeout: Option<Duration>,
     /// Start every attempt cold, with no fork server
     #[arg(long, alias = "no_warm", help_heading = RECOVERY)]
     pub no_warm: bool,
+    /// Import these once for all ranks, so that the first start is warm too, as in torch,torch._dynamo
+    #[arg(long, env = "REMUSTER_PRELOAD", value_name = "MODULES", default_value = "", hide_default_value = true, value_parser = values::modules, help_heading = RECOVERY)]
+    pub preload: List<String>,
     /// Rows to add to the signature table [default: signatures.yaml in the home, if it exists]
     #[arg(long, value_name = "FILE", help_heading = RECOVERY)]
     pub signatures: Option<PathBuf>,
@@ -173,10 +176,14 @@ pub struct Flags {
     #[arg(long, alias = "home_log_limit", env = "REMUSTER_HOME_LOG_LIMIT", value_name = "SIZE", default_value = "4GiB", value_parser = values::log_size, help_heading = OUTPUT)]
     pub home_log_limit: u64,
 
+    /// This is a pod of a server's job, given as the job's UID and this launcher's id.
+    #[arg(long, hide = true, value_parser = values::pod)]
+    pub pod: Option<(String, String)>,
+
     #[command(flatten)]
     idle: Idle,
 
-    /// The script, and the arguments for it
+    /// The script and the arguments for it, or a job file
     #[arg(required = true, trailing_var_arg = true, value_names = ["SCRIPT", "ARGS"], num_args = 1..)]
     pub command: Vec<OsString>,
 }

@@ -4,7 +4,6 @@ use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::UnixListener;
 
 use remuster_agent::c10d::{EVERYWHERE, Port};
@@ -12,7 +11,7 @@ use remuster_agent::config::{Controller, Remote, Store};
 use remuster_core::spec::Nodes;
 use remuster_formats::quantity;
 use remuster_protocol::secret::SECRET_CHARS_MIN;
-use remuster_protocol::transport::job_socket;
+use remuster_protocol::transport::{job_socket, listen_locally};
 use remuster_store::{Home, host_name};
 
 use super::{Flags, values};
@@ -69,6 +68,8 @@ fn own_address(host: &str, port: u16) -> Option<SocketAddr> {
 pub fn nodes(flags: &Flags) -> Result<Nodes> {
     let range = flags.nnodes.map(|range| (range.min, range.max));
     let mut nodes = match (flags.local_nodes, flags.spares, range) {
+        // The server knows how many there are.
+        _ if flags.pod.is_some() => Nodes::new(1, u32::MAX, None),
         (None, 1.., _) => {
             let hint = "on real machines, start the command on more nodes than --nnodes asks for";
             return Err(Error::input("--spares needs --local-nodes", hint));
@@ -111,6 +112,13 @@ impl Meeting {
     pub fn arrange(flags: &Flags, nodes: &mut Nodes, home: &Home, uid: &str) -> Result<Meeting> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
+        if flags.pod.is_some() {
+            return Ok(Meeting {
+                controller: own,
+                store: store("localhost", None)?,
+                listeners: None,
+            });
+        }
         if nodes.local.is_some() {
             let listeners = Some(Listeners { local: vec![own_socket()?], remote: None });
             return Ok(Meeting { controller: own, store: local_store(flags, nodes)?, listeners });
@@ -156,10 +164,6 @@ impl Meeting {
             },
         })
     }
-}
-
-fn listen_locally(name: &str) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)
 }
 
 /// The address that the user has named, by torchrun's rules.
@@ -224,10 +228,9 @@ fn secret(home: &Home) -> Result<String> {
     let (source, text) = match env::var(SECRET_VARIABLE) {
         Ok(text) => (SECRET_VARIABLE.to_owned(), text),
         Err(_) => {
-            let fresh = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string()).concat();
             let text = home
                 .create()
-                .and_then(|()| home.secret(&fresh))
+                .and_then(|()| home.secret(&home.secret_path(), &values::fresh_secret()))
                 .map_err(|error| Error::home(home, error))?;
             (home.secret_path().display().to_string(), text)
         }

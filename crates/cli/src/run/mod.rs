@@ -1,5 +1,6 @@
 //! `remuster run`: checks its input, then sees this machine's part of a job through.
 
+mod file;
 mod flags;
 mod helper;
 mod launcher;
@@ -20,8 +21,12 @@ use self::launcher::Ending;
 use self::plan::Plan;
 use crate::error::{self, Result, say};
 
-pub fn main(flags: Flags) -> Result<ExitCode> {
+/// `given` are the flags on the command line, by their names in [`Flags`].
+pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
     let home = error::home()?;
+    if file::is_job_file(&flags) {
+        return file::main(&flags, given, &home);
+    }
     let (plan, ending) = crate::internal::runtime(c"remuster")?.block_on(async {
         let signals = launcher::catch_signals(&flags.signals_to_handle)?;
         let plan = Plan::prepare(&flags, &home)?;
@@ -31,13 +36,10 @@ pub fn main(flags: Flags) -> Result<ExitCode> {
         let ending = launcher::supervise(&plan, signals).await?;
         Result::Ok((plan, ending))
     })?;
-    let by_signal = |signal: Option<Signal>| {
-        signal.map_or(ExitCode::FAILURE, |signal| ExitCode::from(128 + signal.0 as u8))
-    };
     match ending {
         Ending::Job(outcome) => {
             // The job's result stands even if its logs here cannot be listed.
-            let _ = list_own_logs(&plan, &outcome.summary);
+            let _ = flags.pod.is_none().then(|| list_own_logs(&plan, &outcome.summary));
             summary::print(&outcome);
             Ok(if outcome.summary.phase == Phase::Completed {
                 ExitCode::SUCCESS
@@ -53,6 +55,10 @@ pub fn main(flags: Flags) -> Result<ExitCode> {
     }
 }
 
+fn by_signal(signal: Option<Signal>) -> ExitCode {
+    signal.map_or(ExitCode::FAILURE, |signal| ExitCode::from(128 + signal.0 as u8))
+}
+
 /// Lets `remuster logs` find this node's part of a job whose controller has another home.
 fn list_own_logs(plan: &Plan, job: &Summary) -> std::result::Result<(), StoreError> {
     if plan.home.hosts(&job.uid) {
@@ -60,5 +66,6 @@ fn list_own_logs(plan: &Plan, job: &Summary) -> std::result::Result<(), StoreErr
     }
     let mut database = Database::open(&plan.home)?;
     database.adopt(job)?;
-    database.retire(&job.uid, plan.home_log_bytes_max)
+    database.retire(&[(&job.uid, None)])?;
+    database.prune_logs(&job.uid, plan.home_log_bytes_max)
 }

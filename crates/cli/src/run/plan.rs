@@ -48,12 +48,15 @@ impl Plan {
         check_devices(flags, ranks)?;
         let policy = policy(flags, home)?;
 
-        let uid = uuid::Uuid::new_v4().simple().to_string();
+        let (uid, launcher) = flags.pod.clone().unwrap_or_else(|| {
+            let uid = uuid::Uuid::new_v4().simple().to_string();
+            (uid.clone(), uid[..8].to_owned())
+        });
         let Meeting { controller, store, listeners } =
             Meeting::arrange(flags, &mut nodes, home, &uid)?;
         let own_id = nodes.local.is_some()
             && (flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static()));
-        let run_id = if own_id {
+        let run_id = if own_id || flags.pod.is_some() {
             uid.clone()
         } else {
             flags.rdzv_id.clone().unwrap_or_else(|| "none".into())
@@ -66,11 +69,13 @@ impl Plan {
         } else {
             home.python()
         };
-        let python_path =
-            python::unpack(&parent, &uid).map_err(|error| Error::home(home, error))?;
+        let python_path = python::unpack(&parent, &format!("{uid}{launcher}"))
+            .map_err(|error| Error::home(home, error))?;
+        let node = flags.node_name.clone().unwrap_or_else(host_name);
         let agent = Config {
-            node: flags.node_name.clone().unwrap_or_else(host_name),
-            launcher: uid[..8].to_owned(),
+            logs: logs(flags, home, &run_id, &node)?,
+            node,
+            launcher,
             incarnation: 0,
             claim: flags.node_rank.filter(|_| flags.rdzv_backend == "static"),
             controller,
@@ -79,7 +84,7 @@ impl Plan {
             share: (0, 1),
             address: flags.local_addr.clone(),
             join_timeout: nodes.join_timeout,
-            nodes: (nodes.min, nodes.max),
+            nodes: flags.pod.is_none().then_some((nodes.min, nodes.max)),
             stop_on_lease_end: flags.stop_on_lease_end,
             probes: flags.probe.clone(),
             probe_timeout: flags.probe_timeout,
@@ -89,9 +94,9 @@ impl Plan {
             virtual_local_rank: flags.virtual_local_rank,
             store,
             cold_reason,
+            preload: flags.preload.to_vec(),
             grace: policy.grace,
             kill_timeout: flags.kill_timeout,
-            logs: logs(flags, home, &run_id)?,
             run_id: run_id.clone(),
             python_path: python_path.into(),
             scratch: scratch.path().join("agent").into(),
@@ -131,10 +136,13 @@ fn submit(spec: JobSpec, listeners: Listeners, home: &Home) -> Result<Host> {
     let uid = spec.uid.clone();
     let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
     let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
-    database.submit(&Job::new(spec, remuster_controller::wall_clock())).map_err(|error| {
-        home.discard(&uid);
-        Error::home(home, error)
-    })?;
+    let verdicts = database.submit(&[&[Job::new(spec, remuster_controller::wall_clock())]], false);
+    verdicts
+        .and_then(|verdicts| verdicts.into_iter().collect::<std::result::Result<(), _>>())
+        .map_err(|error| {
+            home.discard(&uid);
+            Error::home(home, error)
+        })?;
     Ok(Host { uid, listeners, _alive: alive, _database: database })
 }
 
@@ -143,9 +151,9 @@ fn local_agents(first: &Config, active: u32, count: u32, flags: &Flags) -> Resul
     let agent = |index| {
         let node = format!("n{index}");
         let logs = if index == 0 {
-            first.logs.clone()
+            Logs { node: node.clone(), ..first.logs.clone() }
         } else {
-            logs(flags, &Home::new(first.logs.home.clone().into()), &first.run_id)?
+            logs(flags, &Home::new(first.logs.home.clone().into()), &first.run_id, &node)?
         };
         let scratch = Path::new(&first.scratch).with_file_name(&node).into();
         Ok(Config {
@@ -253,7 +261,7 @@ fn site_signatures(flags: &Flags, home: &Home) -> Result<Vec<Signature>> {
     Ok(rows)
 }
 
-fn scratch(home: &Home) -> Result<TempDir> {
+pub fn scratch(home: &Home) -> Result<TempDir> {
     let create = |parent: &Path| {
         tempfile::Builder::new().prefix("remuster-").tempdir_in(std::path::absolute(parent)?)
     };
@@ -262,7 +270,10 @@ fn scratch(home: &Home) -> Result<TempDir> {
         .map_err(|error| Error::home(home, error))
 }
 
-fn logs(flags: &Flags, home: &Home, run_id: &str) -> Result<Logs> {
+fn logs(flags: &Flags, home: &Home, run_id: &str, node: &str) -> Result<Logs> {
+    if flags.pod.is_some() {
+        return Ok(Logs::history_only(home.path().into(), flags.log_limit));
+    }
     let parent =
         flags.log_dir.as_ref().filter(|parent| !parent.is_empty() && *parent != "/dev/null");
     let template = [
@@ -275,7 +286,9 @@ fn logs(flags: &Flags, home: &Home, run_id: &str) -> Result<Logs> {
         directory: parent.map(|parent| run_directory(parent.as_ref(), run_id)).transpose()?,
         redirects: flags.redirects.clone(),
         tee: flags.tee.clone(),
-        console_ranks: flags.local_ranks_filter.to_vec(),
+        console_ranks: Some(flags.local_ranks_filter.to_vec()).filter(|ranks| !ranks.is_empty()),
+        role: flags.role.clone(),
+        node: node.to_owned(),
         prefix_template: template.into_iter().flatten().find(|template| !template.is_empty()),
         stdout_filters: flags.duplicate_stdout_filters.to_vec(),
         stderr_filters: flags.duplicate_stderr_filters.to_vec(),

@@ -18,6 +18,9 @@ use crate::error::{Error, Result};
 /// The program, and why it cannot start warm, if it cannot.
 pub fn resolve(flags: &Flags) -> Result<(Program, Option<String>)> {
     let (script, arguments) = (&flags.command[0], &flags.command[1..]);
+    if flags.pod.is_some() {
+        return as_written(script, arguments, flags.no_warm);
+    }
     // torchrun's parser swallows a `--` that directly follows the script.
     let arguments = arguments.strip_prefix(&["--".into()]).unwrap_or(arguments).to_vec();
     if flags.no_python && !flags.run_path {
@@ -48,6 +51,46 @@ pub fn resolve(flags: &Flags) -> Result<(Program, Option<String>)> {
         None
     };
     Ok((Program { executable: python.into(), leading, arguments }, cold_reason))
+}
+
+/// A container's command. It starts warm if it is Python with a script or a module.
+fn as_written(
+    executable: &OsStr,
+    words: &[OsString],
+    no_warm: bool,
+) -> Result<(Program, Option<String>)> {
+    let path = on_path(executable).ok_or_else(|| {
+        Error::input(
+            format!("cannot run the program {}", executable.display()),
+            "check its path, and the server's PATH",
+        )
+    })?;
+    let is_python = path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"));
+    let own = words.strip_prefix(&["-u".into()]).unwrap_or(words);
+    let script = match own {
+        [flag, _, ..] if is_python && flag == "-m" => &own[..2],
+        [script, ..] if is_python && !script.as_bytes().starts_with(b"-") => {
+            check_script(script.as_ref())?;
+            &own[..1]
+        }
+        _ => {
+            let program = Program {
+                executable: executable.into(),
+                leading: words.to_vec(),
+                arguments: Vec::new(),
+            };
+            return Ok((
+                program,
+                Some("its command is not `python SCRIPT`, so remuster cannot fork it".into()),
+            ));
+        }
+    };
+    // Such arguments are not templates.
+    let escape = |word: &OsString| OsString::from(word.to_string_lossy().replace('$', "$$"));
+    let arguments = own[script.len()..].iter().map(escape).collect();
+    let leading = [&["-u".into()], script].concat();
+    let cold_reason = no_warm.then(|| "recovery.warm is false".into());
+    Ok((Program { executable: path.into(), leading, arguments }, cold_reason))
 }
 
 pub fn rank_count(count: &RankCount) -> Result<u32> {

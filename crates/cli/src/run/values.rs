@@ -6,10 +6,9 @@ use remuster_agent::config::Selection;
 use remuster_core::Signal;
 use remuster_core::record::Strategy;
 use remuster_core::spec::OnSick;
+use remuster_formats::job::PROCESSES_MAX;
 use remuster_formats::quantity;
 
-/// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
-const RANKS_PER_NODE_MAX: u32 = 1024;
 const NAME_CHARS_MAX: usize = 128;
 const LOG_BYTES_MIN: u64 = 64 << 10;
 
@@ -44,18 +43,38 @@ pub fn name(text: &str) -> Result<String, String> {
         .ok_or_else(|| format!("write 1 to {NAME_CHARS_MAX} characters on one line"))
 }
 
+pub fn modules(text: &str) -> Result<List<String>, String> {
+    let is_word =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let module = |name: &str| match name.split('.').all(is_word) {
+        true => Ok(name.to_owned()),
+        false => {
+            Err(format!("`{name}` is not a module's name; write them as in torch,numpy.random"))
+        }
+    };
+    text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(module).collect()
+}
+
+pub fn pod(text: &str) -> Result<(String, String), String> {
+    let (job, launcher) = text.split_once('/').ok_or("write JOB/LAUNCHER")?;
+    Ok((job.to_owned(), launcher.to_owned()))
+}
+
+/// 244 random bits, in hexadecimal.
+pub fn fresh_secret() -> String {
+    [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string()).concat()
+}
+
 pub fn count(text: &str) -> Result<u32, String> {
     text.trim().parse().map_err(|_| "write a whole number, 0 or more".into())
 }
 
 pub fn rank_count(text: &str) -> Result<RankCount, String> {
     match (text, count(text)) {
-        (_, Ok(count @ 1..=RANKS_PER_NODE_MAX)) => Ok(RankCount::Exactly(count)),
+        (_, Ok(count @ 1..=PROCESSES_MAX)) => Ok(RankCount::Exactly(count)),
         ("cpu", _) => Ok(RankCount::Cpus),
         ("auto" | "gpu" | "xpu", _) => Ok(RankCount::Devices(text.to_owned())),
-        _ => {
-            Err(format!("write a number from 1 to {RANKS_PER_NODE_MAX}, or auto, cpu, gpu or xpu"))
-        }
+        _ => Err(format!("write a number from 1 to {PROCESSES_MAX}, or auto, cpu, gpu or xpu")),
     }
 }
 
@@ -87,15 +106,6 @@ pub fn on_sick(text: &str) -> Result<OnSick, String> {
     }
 }
 
-pub fn positive_duration(text: &str) -> Result<Duration, String> {
-    let duration = quantity::duration(text)?;
-    if duration < Duration::from_millis(1) {
-        Err("write a duration above zero".into())
-    } else {
-        Ok(duration)
-    }
-}
-
 pub fn lease(text: &str) -> Result<Duration, String> {
     Some(quantity::duration(text)?)
         .filter(|&lease| lease >= Duration::from_secs(1))
@@ -105,7 +115,7 @@ pub fn lease(text: &str) -> Result<Duration, String> {
 pub fn deadline(text: &str) -> Result<Deadline, String> {
     match text {
         "off" => Ok(Deadline::Off),
-        _ => positive_duration(text)
+        _ => quantity::positive_duration(text)
             .map(Deadline::After)
             .map_err(|advice| format!("{advice}, or off")),
     }

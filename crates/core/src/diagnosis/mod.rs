@@ -11,13 +11,15 @@ mod tests;
 use std::time::Duration;
 
 pub use hang::diagnose_hang;
+use serde::{Deserialize, Serialize};
 
-use crate::Signal;
-use crate::node::{End, RankStatus};
-use crate::record::{Class, Kind};
+use crate::node::{End, Exit, RankStatus};
+use crate::pod::PodStatus;
+use crate::record::{Action, Class, Incident, Kind};
 use crate::signature::Signature;
+use crate::{Signal, Time};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,
     pub class: Class,
@@ -29,12 +31,50 @@ pub struct Finding {
     pub specific: bool,
     pub ago: Duration,
     pub victims: Vec<u32>,
+    pub exit_code: Option<i32>,
 }
 
 impl Finding {
     pub fn new(kind: Kind, class: Class, evidence: String, ago: Duration) -> Finding {
         let (rank, detail, hint, victims) = (None, None, None, Vec::new());
-        Finding { kind, class, rank, evidence, detail, hint, specific: false, ago, victims }
+        let (specific, exit_code) = (false, None);
+        Finding { kind, class, rank, evidence, detail, hint, specific, ago, victims, exit_code }
+    }
+
+    /// With nothing yet decided about it.
+    pub fn into_incident(
+        self,
+        number: u32,
+        attempt: u32,
+        now: Time,
+        node: Option<String>,
+    ) -> Incident {
+        let Finding { kind, class, rank, evidence, detail, hint, victims, ago, exit_code, .. } =
+            self;
+        Incident {
+            number,
+            attempt,
+            at_ms: now - ago,
+            kind,
+            class,
+            rank,
+            pod: None,
+            nodes: node.iter().cloned().collect(),
+            node,
+            evidence,
+            exit_code,
+            detail,
+            hint,
+            victims,
+            action: Action::None,
+            strategy: None,
+            tried: Vec::new(),
+            charged: false,
+            downtime_ms: None,
+            phases_ms: Default::default(),
+            steps_lost: None,
+            inexact: Vec::new(),
+        }
     }
 
     /// Counts as victims all ranks but the culprit, those that had finished, and `accomplices`.
@@ -59,8 +99,12 @@ pub struct Diagnosis {
 
 /// Explains the failed ranks, if there are any.
 pub fn diagnose_exits(ranks: &[RankStatus], signatures: &[Signature]) -> Option<Diagnosis> {
-    let mut failures: Vec<Finding> =
-        ranks.iter().filter_map(|r| Some(exit::explain(r, &r.failure()?, signatures))).collect();
+    let explain = |rank: &RankStatus| {
+        let exit = rank.failure()?;
+        let exit_code = rank.exit.as_ref().map(|exit| exit.end.code());
+        Some(Finding { exit_code, ..exit::explain(rank, &exit, signatures) })
+    };
+    let mut failures: Vec<Finding> = ranks.iter().filter_map(explain).collect();
     failures.sort_by_key(|f| (f.class == Class::Victim, std::cmp::Reverse(f.ago)));
     let first = failures.first()?.clone();
     if first.class == Class::Victim {
@@ -74,6 +118,22 @@ pub fn diagnose_exits(ranks: &[RankStatus], signatures: &[Signature]) -> Option<
         matches!(r.failure().map(|e| e.end), Some(End::Signal(s)) if Signal::ENDING.contains(&s))
     });
     Some(Diagnosis { finding: first.with_victims(ranks, &alike), certain: !maybe_interrupted })
+}
+
+/// Explains the first of a pod's containers to have failed.
+pub fn diagnose_pod(status: &PodStatus, ago: Duration) -> Finding {
+    let Some(failure) = status.failures.first().cloned() else {
+        return Finding::new(Kind::Exit, Class::User, "ended".into(), ago);
+    };
+    let exit = Exit { end: failure.end, ago, asked: false, oom: failure.oom };
+    let traceback_ago = failure.stderr.contains(traceback::HEADER).then_some(ago);
+    let (stderr, stdout) = (failure.stderr, failure.stdout);
+    let rank = RankStatus { traceback_ago, stderr, stdout, ..RankStatus::default() };
+    let finding = match failure.reason {
+        Some(reason) => Finding::new(Kind::Exit, Class::User, reason, ago),
+        None => exit::explain(&rank, &exit, &[]),
+    };
+    Finding { rank: None, exit_code: Some(exit.end.code()), ..finding }
 }
 
 /// Every failed rank only lost a peer, so the cause is among the ranks that have not failed.

@@ -69,7 +69,7 @@ impl Job {
     /// `member` can no longer run its ranks.
     pub(super) fn node_fault(&mut self, cx: &mut Context<'_>, member: &Member, finding: Finding) {
         let failing = match self.next() {
-            _ if self.phase().has_ended() => return,
+            _ if self.held || self.phase().has_ended() => return,
             Some(Next::End(Ending::Failed { .. })) => true,
             Some(Next::End(_)) => return,
             _ => false,

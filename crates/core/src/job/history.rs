@@ -1,6 +1,6 @@
 //! Keeps a job's records up to date: its attempts, its incidents and what they cost.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -250,6 +250,18 @@ impl History {
         self.open_incident().is_some_and(|incident| incident.charged)
     }
 
+    /// Calls off the remedy of the open incident. Returns whether it was charged.
+    pub fn waive(&mut self) -> bool {
+        let Some(open) = self.open_incident().filter(|open| open.class != Class::Planned) else {
+            return false;
+        };
+        let charged = open.charged;
+        self.amend(|outage| {
+            (outage.incident.action, outage.incident.charged) = (Action::None, false)
+        });
+        charged
+    }
+
     pub fn add_node(&mut self, node: String) {
         if self.open_incident().is_some_and(|incident| !incident.nodes.contains(&node)) {
             self.amend(|outage| outage.incident.nodes.push(node));
@@ -272,29 +284,7 @@ impl History {
     }
 
     fn draft(&self, now: Time, finding: Finding, node: Option<String>) -> Incident {
-        let Finding { kind, class, rank, evidence, detail, hint, victims, ago, .. } = finding;
-        Incident {
-            number: self.incident_count + 1,
-            attempt: self.attempts().saturating_sub(1),
-            at_ms: now - ago,
-            kind,
-            class,
-            rank,
-            nodes: node.iter().cloned().collect(),
-            node,
-            evidence,
-            detail,
-            hint,
-            victims,
-            action: Action::None,
-            strategy: None,
-            tried: Vec::new(),
-            charged: false,
-            downtime_ms: None,
-            phases_ms: BTreeMap::new(),
-            steps_lost: None,
-            inexact: Vec::new(),
-        }
+        finding.into_incident(self.incident_count + 1, self.attempts().saturating_sub(1), now, node)
     }
 
     fn publish(&mut self, incident: Incident) -> String {

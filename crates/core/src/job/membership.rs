@@ -125,7 +125,7 @@ impl Job {
     pub(super) fn lose(&mut self, cx: &mut Context<'_>, id: &NodeId, how: &str, ago: Duration) {
         let Some(member) = self.gang.remove(id) else { return };
         self.effects.push_back(Effect::Save);
-        if member.status.interrupt.is_some() {
+        if self.held || member.status.interrupt.is_some() {
             return;
         }
         if self.spec.nodes.several() && !self.round.as_ref().is_some_and(Round::aborts) {

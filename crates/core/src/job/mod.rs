@@ -12,6 +12,7 @@ mod climb;
 mod faults;
 mod gang;
 mod history;
+mod hosted;
 mod keepers;
 mod membership;
 mod moves;
@@ -128,6 +129,8 @@ pub struct Job {
     blame: Blame,
     planner: Planner,
     history: History,
+    /// No rank is to start, and nodes that go were meant to.
+    held: bool,
     /// There are changes that no order waits for.
     #[serde(skip)]
     unsaved: bool,
@@ -153,6 +156,7 @@ impl Job {
             blame: Blame::default(),
             planner: Planner::default(),
             history: History::new(now),
+            held: false,
             unsaved: false,
             shortage_shown: false,
             effects: VecDeque::from([Effect::Save]),
@@ -322,6 +326,10 @@ impl Job {
             ranks: self.gang.places(),
             spares: self.gang.spares(),
             unreaped_pids: self.gang.unreaped(),
+            namespace: None,
+            queue: None,
+            user: None,
+            pods: Vec::new(),
         }
     }
 
@@ -385,7 +393,10 @@ impl Job {
             self.direct();
         }
         if self.gang.any_failed() {
-            self.diagnose(cx);
+            // After a reload, the first node to connect need not be the first that had a fault.
+            if self.gang.seated().all(|(_, member)| member.whole) {
+                self.diagnose(cx);
+            }
         } else if self.gang.all_finished() {
             self.vouch(cx, self.has_lasted());
             self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
@@ -433,6 +444,7 @@ impl Job {
                 }),
             Stage::Mustering
                 if self.last_call_at.is_none()
+                    && !self.held
                     && !std::mem::replace(&mut self.shortage_shown, true) =>
             {
                 self.effects.push_back(Effect::Notice(format!("waiting: {}", self.shortage(cx))));
@@ -441,7 +453,8 @@ impl Job {
         }
     }
 
-    fn has_lasted(&self) -> bool {
+    /// Whether the present attempt has made progress for long enough to earn retries back.
+    pub fn has_lasted(&self) -> bool {
         self.gang.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
     }
 

@@ -25,6 +25,7 @@ impl Job {
     pub(super) fn muster(&mut self, cx: &mut Context<'_>, called: bool) {
         let (nodes, first) = (&self.spec.nodes, self.history.attempts() == 0);
         let wanted = match self.stage {
+            _ if self.held => return,
             Stage::Mustering => nodes.min,
             // Once a rank has finished, a restart would only repeat work.
             Stage::Running if self.gang.statuses().all(|rank| rank.exit.is_none()) => {

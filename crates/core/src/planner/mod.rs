@@ -38,7 +38,7 @@ impl Achievement {
 }
 
 /// Whose budget a restart comes from.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Payer {
     Job,
     Nodes,

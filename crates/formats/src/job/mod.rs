@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 
 use remuster_core::manifest::Manifest;
 
-pub use names::{POD_NAME_CHARS_MAX, pod_name_fits};
+pub use names::{POD_NAME_CHARS_MAX, can_be_named, pod_name_fits};
 pub use schema::schema;
 
 use crate::wording::{closest, quoted};

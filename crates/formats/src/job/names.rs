@@ -1,5 +1,7 @@
 //! Names that Kubernetes would take, so that one file runs on every backend.
 
+use remuster_core::manifest::Manifest;
+
 use crate::wording::quoted;
 use crate::yaml::Field;
 
@@ -10,6 +12,12 @@ pub const POD_NAME_CHARS_MAX: usize = 63;
 pub fn pod_name_fits(job: &str, task: &str, replicas: u32) -> bool {
     let digits = replicas.saturating_sub(1).checked_ilog10().unwrap_or(0) as usize + 1;
     job.len() + task.len() + digits + 2 <= POD_NAME_CHARS_MAX
+}
+
+/// Whether the job would be valid under another name.
+pub fn can_be_named(name: &str, job: &Manifest) -> bool {
+    name.split('.').all(is_label)
+        && job.tasks.iter().all(|task| pod_name_fits(name, &task.name, task.replicas))
 }
 
 fn is_label(text: &str) -> bool {

@@ -40,6 +40,10 @@ pub fn read(job: &Context, manifest: &Manifest) -> Option<Recovery> {
         return None;
     };
     check_tasks(job, manifest);
+    if recovery.spares > 0 && manifest.tasks.len() > 1 {
+        let cause = "a spare can stand in for any replica, so a job with spares has one task";
+        own.or(annotation).error(cause, "merge the tasks, or remove `spares`");
+    }
     let policy = &mut recovery.policy;
     policy.grace = manifest.tasks.iter().map(|task| task.pod.grace).max().unwrap_or(policy.grace);
     policy.restarts_max = policy.restarts_max.or(manifest.runs_max.map(|runs| runs - 1));
@@ -83,12 +87,9 @@ fn check_tasks(job: &Context, manifest: &Manifest) {
         if task.depends_on.is_some() {
             object(field.get("dependsOn"), "with recovery, all tasks start together");
         }
-        let extra = [
-            ("containers", task.pod.containers.len() > 1),
-            ("initContainers", !task.pod.init_containers.is_empty()),
-        ];
-        for (key, _) in extra.into_iter().filter(|&(_, has_extra)| has_extra) {
-            object(pod.get(key), "with recovery, a pod runs only its first container, as the rank");
+        if task.pod.containers.len() > 1 {
+            let cause = "with recovery, a pod runs only its first container, as the rank";
+            object(pod.get("containers"), cause);
         }
         if task.pod.restart != Restart::Never {
             let cause = "with recovery, ranks are restarted together and never by their pods";

@@ -16,7 +16,7 @@ const WRAPPER: &str = "queues.yaml";
 const CONFIG_MAP: &str = "ConfigMap";
 const PARTITIONS: &str = "partitions";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Queues {
     pub config: Config,
     pub priority_classes: BTreeMap<String, PriorityClass>,

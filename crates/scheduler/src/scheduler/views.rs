@@ -1,6 +1,7 @@
 //! Queues and nodes, for display.
 
 use remuster_core::resources::Resources;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
@@ -8,7 +9,7 @@ use crate::Standing;
 use crate::config::SortPolicy;
 
 /// The amounts and counts of a parent include all below it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct QueueView {
     pub path: String,
     pub leaf: bool,
@@ -25,7 +26,7 @@ pub struct QueueView {
 }
 
 /// Both amounts include the GPUs that the node lists.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub name: String,
     pub capacity: Resources,

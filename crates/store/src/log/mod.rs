@@ -4,6 +4,7 @@
 //! time in ms, `u32` attempt, `u32` rank, `u8` source) and then the bytes as they were written.
 //! A record cut short by a crash or a full disk ends its segment and harms nothing before it.
 
+mod lines;
 mod reader;
 mod writer;
 
@@ -13,6 +14,7 @@ mod tests;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;
 pub use writer::Writer;

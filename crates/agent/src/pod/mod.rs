@@ -1,0 +1,352 @@
+//! Stands in for a kubelet: runs the containers of one pod as processes.
+//!
+//! It outlives the server that started it. It keeps its status in a file, and also sends it, as a
+//! line of JSON, to whoever is connected to its socket. Any line from there tells it to stop.
+
+mod container;
+mod probe;
+
+use std::ffi::OsString;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{fs, io};
+
+use remuster_core::manifest::{Probe, Restart};
+use remuster_core::node::End;
+use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus};
+use remuster_core::time::Span;
+use remuster_core::{Signal, Time};
+use remuster_protocol::transport::is_own_user;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+
+use self::container::Container;
+use crate::clock::Clock;
+use crate::config::Logs;
+use crate::oom::OomWatch;
+use crate::output::{Origin, Output};
+use crate::process;
+use crate::redact::Redactor;
+use crate::signals::{self, Signals};
+use crate::stopping::{Patience, Remaining, Stopping};
+
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// An agent keeps the grace period itself, and then needs a moment to flush its logs.
+const AGENT_MARGIN: Duration = Duration::from_secs(10);
+const STOPPING_TICK: Duration = Duration::from_millis(50);
+const AWAIT_TICK: Duration = Duration::from_millis(100);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub id: PodId,
+    pub name: String,
+    /// The file that holds the status.
+    pub record: OsString,
+    pub init_containers: Vec<Program>,
+    pub containers: Vec<Program>,
+    /// The first container's command is arguments for remuster itself, which keeps its own logs.
+    pub holds_agent: bool,
+    pub restart: Restart,
+    pub grace: Duration,
+    pub deadline: Option<Duration>,
+    /// A loopback port that must accept before the containers start, and how long to wait for it.
+    pub awaited: Option<(u16, Duration)>,
+    /// The pod is killed when its connection closes.
+    pub tied: bool,
+    pub logs: Logs,
+    pub attempt: u32,
+    pub rank: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub directory: Option<String>,
+    pub readiness: Option<Probe>,
+}
+
+enum Word {
+    Stop,
+    Closed,
+    /// A connection has been sent the last status.
+    Delivered,
+}
+
+pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
+    process::adopt_orphans()?;
+    let others = [signals::CHILD, signals::FILE_TOO_LARGE];
+    let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
+    let mut pod = Pod::new(config)?;
+    let (words, mut heard) = mpsc::channel(4);
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    tokio::spawn(accept(listener, pod.status.subscribe(), words));
+
+    // The record comes before any process, so that a pod never runs twice.
+    let _ = pod.publish(PodPhase::Pending);
+    let phase = loop {
+        if let Some(phase) = pod.advance().await {
+            break phase;
+        }
+        let _ = pod.publish(pod.phase());
+        let wake_at = pod.wake_at();
+        tokio::select! {
+            signal = signals.next() => if Signal::ENDING.contains(&signal) {
+                pod.stop(PodPhase::Gone, pod.config.grace);
+            },
+            Some(word) = heard.recv() => match word {
+                Word::Stop => pod.stop(PodPhase::Gone, pod.config.grace),
+                Word::Closed if pod.config.tied => pod.kill(),
+                _ => {}
+            },
+            () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
+        }
+    };
+    pod.close().await;
+    let stored = pod.publish(phase).is_ok();
+    // A result that is not on disk, as when that is full, is kept until somebody has it.
+    let patience = if stored || pod.config.tied { STOPPING_TICK } else { Duration::MAX };
+    let delivered = async { while !matches!(heard.recv().await, Some(Word::Delivered) | None) {} };
+    let _ = tokio::time::timeout(patience, delivered).await;
+    Ok(())
+}
+
+async fn accept(
+    listener: tokio::net::UnixListener,
+    status: watch::Receiver<PodStatus>,
+    words: mpsc::Sender<Word>,
+) {
+    while let Ok((stream, _)) = listener.accept().await {
+        if is_own_user(&stream) {
+            let (status, words) = (status.clone(), words.clone());
+            tokio::spawn(async move {
+                let word = converse(stream, status, &words).await.unwrap_or(Word::Closed);
+                words.send(word).await
+            });
+        }
+    }
+}
+
+async fn converse(
+    mut stream: UnixStream,
+    mut status: watch::Receiver<PodStatus>,
+    words: &mpsc::Sender<Word>,
+) -> Option<Word> {
+    status.mark_changed();
+    loop {
+        tokio::select! {
+            changed = status.changed() => {
+                changed.ok()?;
+                let latest = status.borrow_and_update().clone();
+                let line = serde_json::to_string(&latest).ok()? + "\n";
+                stream.write_all(line.as_bytes()).await.ok()?;
+                if latest.phase.is_over() {
+                    return Some(Word::Delivered);
+                }
+            }
+            byte = stream.read_u8() => if byte.ok()? == b'\n' {
+                words.send(Word::Stop).await.ok()?;
+            },
+        }
+    }
+}
+
+struct Pod {
+    config: Config,
+    output: Arc<Output>,
+    oom: OomWatch,
+    clock: Clock,
+    began_at: Instant,
+    /// The init containers, and then the others.
+    containers: Vec<Container>,
+    /// How the pod ends, once that is decided.
+    ending: Option<(PodPhase, Option<Stopping>, Instant)>,
+    /// A failure of the pod as a whole.
+    overdue: Option<Failure>,
+    status: watch::Sender<PodStatus>,
+}
+
+impl Pod {
+    fn new(config: Config) -> io::Result<Pod> {
+        let programs = || config.init_containers.iter().chain(&config.containers);
+        let open = || {
+            Output::new(config.logs.clone(), Redactor::also(programs().flat_map(|p| p.env.clone())))
+        };
+        let output = open()?;
+        output.open_history(&config.id.job, &config.name);
+        let origin = Origin { attempt: config.attempt, rank: config.rank, local_rank: 0 };
+        let inits = config.init_containers.len();
+        let containers = programs().enumerate().map(|(position, program)| {
+            let restart = match config.restart {
+                Restart::Always if position < inits => Restart::OnFailure,
+                restart => restart,
+            };
+            Ok(match config.holds_agent && position == inits {
+                true => {
+                    Container::new(program.clone(), Restart::Never, open()?, origin).of_remuster()
+                }
+                false => Container::new(program.clone(), restart, output.clone(), origin),
+            })
+        });
+        Ok(Pod {
+            containers: containers.collect::<io::Result<_>>()?,
+            output,
+            oom: OomWatch::new(),
+            clock: Clock::new(),
+            began_at: Instant::now(),
+            ending: None,
+            overdue: None,
+            status: watch::Sender::new(PodStatus::default()),
+            config,
+        })
+    }
+
+    fn main_containers(&self) -> &[Container] {
+        &self.containers[self.config.init_containers.len()..]
+    }
+
+    /// Does what has become possible. Returns the last phase, once no process is left.
+    async fn advance(&mut self) -> Option<PodPhase> {
+        while let Some((pid, end)) = process::reap() {
+            let asked = self.ending.is_some();
+            self.containers.iter_mut().for_each(|c| c.handle_exit(pid, end, asked, &mut self.oom));
+        }
+        if let Some(deadline) = self.config.deadline.filter(|&d| self.began_at.elapsed() >= d) {
+            self.give_up(format!("ran past its deadline of {}", Span(deadline)));
+        }
+        if self.ending.is_none() {
+            self.start_containers().await;
+        }
+        let inits = self.config.init_containers.len();
+        if self.containers[..inits].iter().any(Container::has_failed) {
+            self.stop(PodPhase::Failed, Duration::ZERO);
+        } else if self.containers.iter().all(Container::is_done) {
+            let failed = self.containers.iter().any(Container::has_failed);
+            // What a container has left behind goes with it, as it would in a real one.
+            self.stop(if failed { PodPhase::Failed } else { PodPhase::Succeeded }, Duration::ZERO);
+        }
+        let (phase, stopping, kill_at) = self.ending.as_mut()?;
+        let children = process::children(std::process::id());
+        let over = match stopping {
+            Some(stopping) => {
+                !matches!(stopping.advance(children, self.clock.now()), Remaining::Some)
+            }
+            None => children.is_empty() || *kill_at <= Instant::now(),
+        };
+        over.then_some(*phase)
+    }
+
+    async fn start_containers(&mut self) {
+        let inits = self.config.init_containers.len();
+        for container in &mut self.containers[..inits] {
+            container.advance(&mut self.oom).await;
+            if !container.is_done() || container.has_failed() {
+                return;
+            }
+        }
+        if let Some((port, timeout)) = self.config.awaited {
+            if !probe::accepts(port, AWAIT_TICK).await {
+                if self.began_at.elapsed() >= timeout {
+                    self.give_up(format!("its master did not listen within {}", Span(timeout)));
+                }
+                return;
+            }
+            self.config.awaited = None;
+        }
+        for container in &mut self.containers[inits..] {
+            container.advance(&mut self.oom).await;
+        }
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        if self.ending.is_some() {
+            return Some(Instant::now() + STOPPING_TICK);
+        }
+        let awaited = self.config.awaited.map(|_| Instant::now() + AWAIT_TICK);
+        let deadline =
+            self.config.deadline.and_then(|deadline| self.began_at.checked_add(deadline));
+        self.containers.iter().filter_map(Container::wake_at).chain(awaited).chain(deadline).min()
+    }
+
+    fn give_up(&mut self, reason: String) {
+        if self.ending.is_none() {
+            let (stderr, stdout) = Default::default();
+            let end = End::Signal(Signal::TERM);
+            self.overdue = Some(Failure { end, reason: Some(reason), oom: None, stderr, stdout });
+            self.stop(PodPhase::Failed, self.config.grace);
+        }
+    }
+
+    fn stop(&mut self, phase: PodPhase, grace: Duration) {
+        if self.ending.is_some() {
+            return;
+        }
+        let launcher = self.main_containers().first().and_then(Container::pid);
+        self.ending = Some(match launcher.filter(|_| self.config.holds_agent) {
+            Some(launcher) => {
+                process::signal(launcher, Signal::TERM);
+                (phase, None, Instant::now() + grace + AGENT_MARGIN)
+            }
+            None if grace.is_zero() => (phase, None, Instant::now()),
+            None => {
+                let patience = Patience { grace, kill_timeout: KILL_TIMEOUT };
+                let stopping = Stopping::new(Signal::TERM, Vec::new(), patience, self.clock.now());
+                (phase, Some(stopping), Instant::now())
+            }
+        });
+    }
+
+    fn kill(&mut self) {
+        let phase = self.ending.as_ref().map_or(PodPhase::Gone, |(phase, ..)| *phase);
+        self.ending = Some((phase, None, Instant::now()));
+    }
+
+    async fn close(&mut self) {
+        process::sweep(&[], KILL_TIMEOUT);
+        self.containers.iter_mut().for_each(Container::close);
+        self.output.flush(self.config.attempt, FLUSH_PATIENCE).await;
+    }
+
+    fn phase(&self) -> PodPhase {
+        if self.main_containers().iter().any(Container::has_run) {
+            PodPhase::Running
+        } else {
+            PodPhase::Pending
+        }
+    }
+
+    /// Tells of the status, if it has changed.
+    fn publish(&mut self, phase: PodPhase) -> io::Result<()> {
+        let mut failures: Vec<_> = self.containers.iter().filter_map(Container::failure).collect();
+        failures.sort_by_key(|(at, _)| *at);
+        let failures = self.overdue.iter().chain(failures.into_iter().map(|(_, failure)| failure));
+        let before = self.status.borrow().clone();
+        let status = PodStatus {
+            phase,
+            ready: phase == PodPhase::Running
+                && self.main_containers().iter().all(Container::is_ready),
+            restarts: self.containers.iter().map(Container::restarts).sum(),
+            pid: self.main_containers().first().and_then(Container::last_pid),
+            failures: failures.cloned().collect(),
+            ..before
+        };
+        if status == before && before.sequence > 0 {
+            return Ok(());
+        }
+        let at = Time::default() + UNIX_EPOCH.elapsed().unwrap_or_default();
+        let status = PodStatus { sequence: before.sequence + 1, at, ..status };
+        let record = Path::new(&self.config.record);
+        let draft = record.with_extension("draft");
+        let stored = fs::write(&draft, serde_json::to_vec(&status)?)
+            .and_then(|()| fs::rename(&draft, record));
+        self.status.send_replace(status);
+        stored.inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+}

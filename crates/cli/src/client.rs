@@ -1,0 +1,190 @@
+//! Talks to a server.
+
+use std::time::Duration;
+use std::{env, fs, io};
+
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper::{Method, Request, Uri};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use remuster_controller::server::api::Refusal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+use tokio::runtime::Runtime;
+
+use crate::error::{self, Error, Result};
+
+const TOKEN_VARIABLE: &str = "REMUSTER_TOKEN";
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Server {
+    /// The server to ask, with the token in REMUSTER_TOKEN [default: the home's]
+    #[arg(long = "server", env = "REMUSTER_SERVER", hide_env_values = true, value_name = "URL")]
+    url: Option<String>,
+}
+
+pub struct Client {
+    url: Uri,
+    token: String,
+    runtime: Runtime,
+}
+
+impl Server {
+    /// The server that the user has named.
+    pub fn named(&self) -> Result<Option<Client>> {
+        self.url.as_deref().filter(|url| !url.is_empty()).map(Client::new).transpose()
+    }
+
+    /// That one, or else the home's if it is running.
+    pub fn any(&self) -> Result<Option<Client>> {
+        match self.named()? {
+            Some(client) => Ok(Some(client)),
+            None => error::home()?.server_url().as_deref().map(Client::new).transpose(),
+        }
+    }
+
+    pub fn connect(&self) -> Result<Client> {
+        let home = error::home()?;
+        let hint = "start one with `remuster server`, or name another with --server";
+        self.any()?.ok_or_else(|| {
+            Error::input(format!("no server is running in {}", home.path().display()), hint)
+        })
+    }
+}
+
+/// The path of a job, or of something below it.
+pub fn job_path(name: &str, rest: &str) -> String {
+    format!("/v1/jobs/{}{rest}", utf8_percent_encode(name, NON_ALPHANUMERIC))
+}
+
+pub fn with_query(path: &str, query: &impl Serialize) -> String {
+    format!("{path}?{}", serde_urlencoded::to_string(query).unwrap_or_default())
+}
+
+fn parse(text: &str) -> Option<Uri> {
+    let url: Uri =
+        if text.contains("://") { text.parse() } else { format!("http://{text}").parse() }.ok()?;
+    (url.scheme_str() == Some("http") && url.host().is_some_and(|host| !host.is_empty()))
+        .then_some(url)
+}
+
+/// The home's token goes only to the home's server.
+fn home_token(url: &Uri) -> Option<String> {
+    let home = error::home().ok()?;
+    let own = parse(&home.server_url()?)?;
+    let here =
+        matches!(url.host()?, "localhost" | "127.0.0.1" | "[::1]") || url.host() == own.host();
+    fs::read_to_string(home.token_path()).ok().filter(|_| here && url.port() == own.port())
+}
+
+impl Client {
+    fn new(text: &str) -> Result<Client> {
+        let bad = || {
+            Error::input(
+                format!("cannot use the server `{text}`"),
+                "write http://HOST:PORT; across a network, tunnel it as with `ssh -L`",
+            )
+        };
+        let url = parse(text).ok_or_else(bad)?;
+        let token = env::var(TOKEN_VARIABLE)
+            .ok()
+            .filter(|token| !token.is_empty())
+            .or_else(|| home_token(&url));
+        let token = token.unwrap_or_default().trim_start_matches('\u{feff}').trim().to_owned();
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Error::input(
+                format!("{TOKEN_VARIABLE} is not a token"),
+                "copy it again from `remuster token`",
+            ));
+        }
+        Ok(Client { url, token, runtime: crate::internal::runtime(c"remuster")? })
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.runtime
+            .block_on(async { self.json(self.send(Method::GET, path, Vec::new()).await?).await })
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<T> {
+        self.runtime.block_on(async { self.json(self.send(Method::POST, path, body).await?).await })
+    }
+
+    /// Gives `take` the objects of an answer that has one on each line, as they come.
+    pub fn stream<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        mut take: impl FnMut(Vec<T>) -> io::Result<()>,
+    ) -> Result<()> {
+        self.runtime.block_on(async {
+            let (mut body, mut text) =
+                (self.send(Method::GET, path, Vec::new()).await?, Vec::new());
+            while let Some(frame) = body.frame().await {
+                text.extend(
+                    frame.map_err(|error| self.unreachable(error))?.into_data().unwrap_or_default(),
+                );
+                let whole = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+                let objects = serde_json::Deserializer::from_slice(&text[..whole]).into_iter();
+                take(
+                    objects
+                        .collect::<serde_json::Result<_>>()
+                        .map_err(|error| self.foreign(error))?,
+                )?;
+                text.drain(..whole);
+            }
+            Ok(())
+        })
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Incoming> {
+        let exchange = async {
+            let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
+            let stream = TcpStream::connect((host, self.url.port_u16().unwrap_or(80))).await?;
+            stream.set_nodelay(true)?;
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(stream))
+                    .await
+                    .map_err(io::Error::other)?;
+            tokio::spawn(connection);
+            let mut request = Request::builder()
+                .method(method)
+                .uri(format!("{}{path}", self.url.path().trim_end_matches('/')))
+                .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()));
+            if !self.token.is_empty() {
+                request = request.header(AUTHORIZATION, format!("Bearer {}", self.token));
+            }
+            let request = request.body(Full::new(Bytes::from(body))).map_err(io::Error::other)?;
+            sender.send_request(request).await.map_err(io::Error::other)
+        };
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange)
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        let (head, body) = answer.map_err(|error| self.unreachable(error))?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let refusal: Refusal = self.json(body).await.map_err(|_| self.foreign(head.status))?;
+        Err(Error::Refused(Box::new(Refusal { status: head.status.as_u16(), ..refusal })))
+    }
+
+    async fn json<T: DeserializeOwned>(&self, body: Incoming) -> Result<T> {
+        let bytes = body.collect().await.map_err(|error| self.unreachable(error))?.to_bytes();
+        serde_json::from_slice(&bytes).map_err(|error| self.foreign(error))
+    }
+
+    fn unreachable(&self, error: impl std::fmt::Display) -> Error {
+        let cause = format!("the server at {} did not answer: {error}", self.url);
+        let hint = "check that it is running; `remuster jobs` shows whether a command took effect";
+        Error::Refused(Box::new(Refusal::new(Refusal::UNAVAILABLE, cause, hint)))
+    }
+
+    fn foreign(&self, error: impl std::fmt::Display) -> Error {
+        Error::input(
+            format!("{} does not answer as a remuster server does: {error}", self.url),
+            "check --server",
+        )
+    }
+}

@@ -1,0 +1,52 @@
+//! `remuster explain`
+
+use std::process::ExitCode;
+
+use remuster_controller::server::api::Explanation;
+
+use super::{Which, print_json, print_lines};
+use crate::client::job_path;
+use crate::error::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let explanation = fetch(&args.which)?;
+    match args.json {
+        true => print_json(&explanation)?,
+        false => print_lines(&[sentences(&explanation)])?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn fetch(which: &Which) -> Result<Explanation> {
+    let (_, job) = which.find()?;
+    let idle = Explanation::of(&job.summary);
+    match which.server.any()?.filter(|_| job.served) {
+        Some(client) => client.get(&job_path(&job.summary.uid, "/explain")),
+        None if job.served && !job.summary.phase.has_ended() => Ok(Explanation {
+            waiting: true,
+            reason: Some("no-server".into()),
+            cause: "no server is running, so none of its pods is started or recovered".into(),
+            remedy: Some("start one with `remuster server`".into()),
+            ..idle
+        }),
+        None => Ok(idle),
+    }
+}
+
+pub fn sentences(job: &Explanation) -> String {
+    let Explanation { name, cause, .. } = job;
+    let Some(remedy) = &job.remedy else { return format!("{name}: {cause}.") };
+    let state = if job.never { "can never fit" } else { "is waiting" };
+    let mut letters = remedy.chars();
+    let first: String = letters.next().into_iter().flat_map(char::to_uppercase).collect();
+    format!("{name} {state}: {cause}. {first}{}.", letters.as_str())
+}

@@ -1,0 +1,82 @@
+//! `remuster wait`
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use remuster_controller::server::api::{Explanation, Refusal};
+use remuster_core::record::{Phase, Summary};
+use remuster_core::time::Span;
+use remuster_formats::quantity;
+
+use super::{Source, describe, explain, print_json};
+use crate::client::{Server, job_path};
+use crate::error::{Error, Result, say};
+
+/// Looking again needs no connection that lasts, so it goes on through a restart of the server.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+const ASK_EVERY: Duration = Duration::from_millis(500);
+/// As `timeout` exits.
+const TIMED_OUT: u8 = 124;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A job's name, NAMESPACE/NAME, or the start of its UID
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<String>,
+    /// Give up after this long, with exit code 124
+    #[arg(long, value_name = "DURATION", value_parser = quantity::duration)]
+    timeout: Option<Duration>,
+    /// Print the jobs as a JSON array
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: Server,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let (source, began) = (Source::open(&args.server)?, Instant::now());
+    let found = args.names.iter().map(|name| Ok(source.find(Some(name))?.summary));
+    let mut jobs: Vec<Summary> = found.collect::<Result<_>>()?;
+    jobs.iter()
+        .filter(|job| job.phase == Phase::Pending)
+        .for_each(|job| warn_if_stuck(&args.server, job));
+    let is_late = || args.timeout.is_some_and(|timeout| began.elapsed() >= timeout);
+    while jobs.iter().any(|job| !job.phase.has_ended()) && !is_late() {
+        std::thread::sleep(if matches!(source, Source::Server(_)) {
+            ASK_EVERY
+        } else {
+            LOOK_EVERY
+        });
+        for job in jobs.iter_mut().filter(|job| !job.phase.has_ended()) {
+            match source.find(Some(&job.uid)) {
+                Ok(found) => *job = found.summary,
+                Err(Error::Refused(refusal)) if refusal.status == Refusal::UNAVAILABLE => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    for job in &jobs {
+        say(&match job.phase.has_ended() {
+            true => describe::job_line(job),
+            false => format!("{} is still {} after {}", job.name, job.phase, Span(began.elapsed())),
+        });
+    }
+    // The verdict stands even if nobody reads the output.
+    let _ = args.json.then(|| print_json(&jobs));
+    Ok(match jobs.iter().map(|job| job.phase).find(|&phase| phase != Phase::Completed) {
+        None => ExitCode::SUCCESS,
+        Some(_) if jobs.iter().all(|job| job.phase.has_ended()) => ExitCode::FAILURE,
+        Some(_) => ExitCode::from(TIMED_OUT),
+    })
+}
+
+fn warn_if_stuck(server: &Server, job: &Summary) {
+    let asked = server
+        .any()
+        .ok()
+        .flatten()
+        .map(|client| client.get::<Explanation>(&job_path(&job.uid, "/explain")));
+    if let Some(Ok(explanation @ Explanation { never: true, .. })) = asked {
+        say(&format!("warning: {}", explain::sentences(&explanation)));
+    }
+}

@@ -1,0 +1,148 @@
+//! `remuster run FILE.yaml`: one job from a file, with an engine of its own and no queue.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
+use remuster_controller::Outcome;
+use remuster_controller::server::api::{Command, Event, SubmitOptions, Submitted};
+use remuster_controller::server::{Engine, Handle, Mode, NewJobs};
+use remuster_core::Signal;
+use remuster_core::record::Phase;
+use remuster_core::resources::{CPU, MEMORY, PODS, Resources};
+use remuster_formats::queues::Queues;
+use remuster_local::{Local, Machine, Settings};
+use remuster_store::{Bearer, Database, Home, host_name};
+use tokio::sync::broadcast::error::RecvError;
+
+use super::{Flags, plan, summary};
+use crate::check::print_problems;
+use crate::error::{Error, Result, say};
+use crate::read::{Source, explain, logs};
+use crate::serve::{token, unstarted};
+use crate::{internal, submit};
+
+/// The flags that mean something here. The file says all the rest.
+const FLAGS: [&str; 5] = ["name", "node_name", "local_nodes", "log_limit", "home_log_limit"];
+const INCIDENTS_SHOWN: usize = 5;
+
+pub fn is_job_file(flags: &Flags) -> bool {
+    let extension =
+        Path::new(&flags.command[0]).extension().map(|extension| extension.to_ascii_lowercase());
+    !(flags.module || flags.no_python || flags.pod.is_some())
+        && extension.is_some_and(|extension| {
+            ["yaml", "yml", "json"].iter().any(|known| extension == *known)
+        })
+}
+
+/// `given` are the flags on the command line, by their names in [`Flags`].
+pub fn main(flags: &Flags, given: &[String], home: &Home) -> Result<ExitCode> {
+    let hint =
+        "put it in the job file; only --name, --local-nodes and the log limits go before one";
+    if let Some(flag) = given.iter().find(|flag| !FLAGS.contains(&flag.as_str())) {
+        return Err(Error::input(
+            format!("--{} does not apply to a job file", flag.replace('_', "-")),
+            hint,
+        ));
+    } else if let Some(extra) = flags.command.get(1) {
+        return Err(Error::input(format!("`{}` follows the job file", extra.display()), hint));
+    }
+    let (bytes, options) = submit::read(flags.command[0].as_ref(), None)?;
+    let queue = Some("default".into());
+    let jobs =
+        NewJobs::parse(&bytes, SubmitOptions { name: flags.name.clone(), queue, ..options })?;
+    if jobs.count() > 1 {
+        return Err(Error::input(
+            format!("the file holds {} jobs", jobs.count()),
+            "give them to a server with `remuster submit`",
+        ));
+    }
+
+    // Nothing else runs here, so only GPUs have to be counted.
+    let ample = Resources::from([CPU, MEMORY, PODS].map(|name| (name, 1 << 50)));
+    let machine = Machine::detect(flags.node_name.clone().unwrap_or_else(host_name));
+    let nodes = machine
+        .nodes(flags.local_nodes, &ample, &[])
+        .map_err(|(cause, hint)| Error::input(cause, hint))?;
+    let database = Database::open(home).map_err(|error| Error::home(home, error))?;
+    let (scratch, who) = (plan::scratch(home)?, token::owner());
+    let directory = scratch.path().into();
+    let settings = Settings {
+        nodes,
+        home: home.path().into(),
+        directory,
+        log_bytes_max: flags.log_limit,
+        tied: true,
+    };
+    let mode = Mode {
+        serves_home: false,
+        log_bytes_max: flags.home_log_limit,
+        log: |text| say(&format!("remuster: {text}")),
+    };
+    internal::raise_descriptor_limit();
+
+    internal::runtime(c"remuster")?.block_on(async {
+        let signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+        let (engine, handle) =
+            Engine::start(mode, database, Local::new(settings)?, Queues::default())
+                .map_err(|error| unstarted(home, error))?;
+        // The engine ends when the handle is dropped.
+        tokio::join!(
+            engine.run(std::future::pending()),
+            see_through(handle, jobs, who, signals, home)
+        )
+        .1
+    })
+}
+
+async fn see_through(
+    handle: Handle,
+    jobs: NewJobs,
+    who: Bearer,
+    mut signals: Signals,
+    home: &Home,
+) -> Result<ExitCode> {
+    let mut events = handle.subscribe();
+    let Submitted { mut jobs, warnings } = handle.submit(jobs, who.clone()).await?;
+    let job = jobs.pop().ok_or_else(|| std::io::Error::other("the job ended before it began"))?;
+    print_problems("warning", &warnings);
+    let (uid, _alive) = (job.uid.clone(), home.hold(&job.uid));
+    if job.never {
+        handle.command(&uid, Command::Cancel, who).await?;
+        return Err(Error::input(
+            explain::sentences(&job),
+            "`--local-nodes N` presents this machine as several nodes",
+        ));
+    }
+    let console = std::thread::spawn(move || logs::to_console(&job.uid));
+    let mut interrupt = None;
+    loop {
+        tokio::select! {
+            signal = signals.next() => match (signal, interrupt) {
+                (FILE_TOO_LARGE, _) => {}
+                // The pods are tied to this process, and are killed when it ends.
+                (Signal::INT, Some(Signal::INT)) => return Ok(super::by_signal(interrupt)),
+                (signal, _) => {
+                    interrupt.get_or_insert(signal);
+                    // It may have ended by itself.
+                    let _ = handle.command(&uid, Command::Cancel, who.clone()).await;
+                }
+            },
+            event = events.recv() => match event.as_deref() {
+                Ok(Event::Job { phase, .. }) if phase.has_ended() => break,
+                Err(RecvError::Lagged(_)) if handle.explain(&uid).await?.is_none() => break,
+                _ => {}
+            },
+        }
+    }
+    let store_error = handle.store_error().await?;
+    let mut report = Source::home()?.report(&uid)?;
+    if store_error.is_none() {
+        let _ = console.join();
+    }
+    let recent_incidents =
+        report.incidents.split_off(report.incidents.len().saturating_sub(INCIDENTS_SHOWN));
+    let completed = report.job.phase == Phase::Completed;
+    summary::print(&Outcome { summary: report.job, recent_incidents, store_error });
+    Ok(if completed { ExitCode::SUCCESS } else { super::by_signal(interrupt) })
+}

@@ -1,0 +1,21 @@
+//! The time that a driver gives the core.
+
+use remuster_core::Time;
+use tokio::time::Instant;
+
+pub fn wall_clock() -> Time {
+    Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// It runs on from its start by the monotonic clock, so that setting the date fires no timer.
+pub(crate) struct Clock(Instant, Time);
+
+impl Clock {
+    pub fn start() -> Clock {
+        Clock(Instant::now(), wall_clock())
+    }
+
+    pub fn now(&self) -> Time {
+        self.1 + self.0.elapsed()
+    }
+}

@@ -1,0 +1,194 @@
+//! What the API takes and gives. Fields may be added, but never renamed or removed.
+
+use remuster_core::Time;
+use remuster_core::health::{Ledger, State};
+use remuster_core::record::{Incident, Phase, Summary};
+use remuster_core::resources::Resources;
+use remuster_formats::Problem;
+pub use remuster_scheduler::QueueView;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The body of every answer that is not a success.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Refusal {
+    #[serde(skip)]
+    pub status: u16,
+    pub error: String,
+    pub hint: String,
+    /// What is wrong with a file, and where.
+    pub problems: Vec<Problem>,
+}
+
+impl Refusal {
+    pub const BAD_INPUT: u16 = 400;
+    pub const NO_TOKEN: u16 = 401;
+    pub const FORBIDDEN: u16 = 403;
+    pub const NOT_FOUND: u16 = 404;
+    pub const CONFLICT: u16 = 409;
+    pub const TOO_LARGE: u16 = 413;
+    pub const UNAVAILABLE: u16 = 503;
+
+    pub fn new(status: u16, error: impl ToString, hint: impl ToString) -> Refusal {
+        Refusal { status, error: error.to_string(), hint: hint.to_string(), problems: Vec::new() }
+    }
+
+    pub fn of_file(problems: Vec<Problem>) -> Refusal {
+        let (error, hint) =
+            problems.first().map(|p| (p.to_string(), p.hint.clone())).unwrap_or_default();
+        Refusal { status: Refusal::BAD_INPUT, error, hint, problems }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SubmitOptions {
+    /// What errors call the file.
+    pub file: Option<String>,
+    /// Where the job's containers run, on the server's machine. By default, where the server does.
+    pub directory: Option<String>,
+    /// In place of the file's.
+    pub queue: Option<String>,
+    /// In place of the file's, which must hold one job.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Submitted {
+    pub jobs: Vec<Explanation>,
+    pub warnings: Vec<Problem>,
+}
+
+/// Where a job stands, and what it waits for.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Explanation {
+    pub name: String,
+    pub uid: String,
+    pub phase: Phase,
+    pub queue: Option<String>,
+    pub waiting: bool,
+    /// It cannot run on these nodes and queues, however long it waits.
+    pub never: bool,
+    /// One word for what it waits for, such as `no-room`. More may be added.
+    pub reason: Option<String>,
+    pub cause: String,
+    pub remedy: Option<String>,
+}
+
+impl Explanation {
+    /// Of a job that waits for nothing.
+    pub fn of(job: &Summary) -> Explanation {
+        let reason = job.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let cause = match job.phase {
+            Phase::Pending => "it is starting".into(),
+            phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
+            phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
+        };
+        let (name, uid, queue) = (job.name.clone(), job.uid.clone(), job.queue.clone());
+        Explanation {
+            name,
+            uid,
+            phase: job.phase,
+            queue,
+            waiting: false,
+            never: false,
+            reason: None,
+            cause,
+            remedy: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Scale {
+    /// Needed if the job has several.
+    pub task: Option<String>,
+    pub replicas: Option<u32>,
+    /// The whole job's.
+    pub min_available: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    Cancel,
+    Suspend,
+    Resume,
+    Scale(Scale),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Page {
+    /// By default 1,000, and at most 10,000.
+    pub limit: Option<u32>,
+    /// The UID of the last job of the page before.
+    pub before: Option<String>,
+}
+
+impl Page {
+    pub const LIMIT_DEFAULT: u32 = 1000;
+    pub const LIMIT_MAX: u32 = 10_000;
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LogOptions {
+    pub rank: Option<u32>,
+    /// The first is 0.
+    pub attempt: Option<u32>,
+    /// Keep sending until the job ends.
+    #[serde(default)]
+    pub follow: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Queues {
+    /// Each parent is followed by its children.
+    pub queues: Vec<QueueView>,
+    /// What is wrong with the queue file, while the one before it stays in force.
+    pub problems: Vec<Problem>,
+}
+
+/// A node, or one of its devices that is out of use.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NodeState {
+    pub name: String,
+    pub device: Option<String>,
+    pub state: State,
+    pub sick: bool,
+    pub reason: Option<String>,
+    pub since_ms: Time,
+    pub until_ms: Option<Time>,
+    /// This and `used` are known if a server offers the node.
+    pub capacity: Option<Resources>,
+    pub used: Option<Resources>,
+}
+
+impl NodeState {
+    pub fn all(ledger: &Ledger, now: Time) -> Vec<NodeState> {
+        let states = ledger.entries().map(|(subject, health)| NodeState {
+            name: subject.node.clone(),
+            device: subject.device.clone(),
+            state: health.state(now),
+            sick: health.sick,
+            reason: health.reason.clone(),
+            since_ms: health.since_ms,
+            until_ms: health.until_ms.filter(|&until| until > now),
+            capacity: None,
+            used: None,
+        });
+        states.filter(|node| node.device.is_none() || node.state != State::Healthy).collect()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum Event {
+    /// A job has been submitted, or has changed its phase.
+    Job { name: String, uid: String, phase: Phase, reason: Option<String> },
+    /// An incident has begun, or more is known of it.
+    Incident { name: String, uid: String, incident: Box<Incident> },
+    /// The client was too slow for this many events.
+    Missed { count: u64 },
+}

@@ -1,0 +1,29 @@
+//! What runs pods.
+
+use remuster_core::lifecycle::{PodOrder, Submission};
+use remuster_core::pod::{PodId, PodStatus};
+use remuster_scheduler::Node;
+use tokio::sync::mpsc;
+
+pub type PodReport = (PodId, PodStatus);
+
+/// No method may wait for a pod, and each is safe to repeat.
+pub trait Backend {
+    /// What they offer, as if all were healthy.
+    fn nodes(&self) -> &[Node];
+
+    /// Called once, before all else. Returns the pods that exist, and sends later news to `reports`.
+    fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport>;
+
+    /// A pod that cannot be made is reported as failed.
+    fn create(&mut self, job: &Submission, order: &PodOrder);
+
+    /// Asks it to stop. It is reported as over once nothing of it runs.
+    fn delete(&mut self, pod: &PodId);
+
+    /// Its end has been stored.
+    fn forget(&mut self, pod: &PodId);
+
+    /// The job has no pod left, and may never have another.
+    fn vacate(&mut self, uid: &str);
+}

@@ -1,0 +1,163 @@
+//! What becomes of the jobs' effects: records are stored, and only then are orders carried out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_core::Effect as JobEffect;
+use remuster_core::lifecycle::Effect;
+use remuster_core::pod::PodId;
+use remuster_scheduler::Update;
+
+use super::api::Event;
+use super::{Backend, Engine, room};
+
+/// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
+const TTL_MIN: Duration = Duration::from_secs(2);
+/// Pruning looks at every job that has logs.
+const PRUNE_EVERY: Duration = Duration::from_secs(10);
+
+impl<B: Backend> Engine<B> {
+    pub(super) fn collect(&mut self, uid: &str) {
+        let Some(entry) = self.index.get_mut(uid) else { return };
+        let (name, mut updates) = (entry.job.manifest().name.clone(), Vec::new());
+        while let Some(effect) = entry.job.poll_effect() {
+            match effect {
+                Effect::Ask(slots) => updates.push(Update::Ask(uid.into(), slots)),
+                Effect::Released(slots) => updates.push(Update::Released(uid.into(), slots)),
+                Effect::Scaled => {
+                    updates.push(Update::Shapes(uid.into(), room::shapes(&entry.job)))
+                }
+                Effect::Job(effect) => {
+                    if let JobEffect::Incident(incident) = &effect {
+                        if incident.number > entry.incidents_shown {
+                            entry.incidents_shown = incident.number;
+                            *self.counts.incidents.entry(incident.kind.to_string()).or_default() +=
+                                1;
+                        }
+                        let incident = Box::new(incident.clone());
+                        self.news.push(Event::Incident {
+                            name: name.clone(),
+                            uid: uid.to_owned(),
+                            incident,
+                        });
+                    }
+                    let action = self.recorder.note(uid, effect);
+                    self.actions.extend(action.map(|action| (uid.to_owned(), Effect::Job(action))));
+                }
+                action => self.actions.push((uid.to_owned(), action)),
+            }
+        }
+        let phase = entry.job.phase();
+        let before = entry.phase_shown.replace(phase);
+        if before != Some(phase) {
+            let reason = entry.job.reason().map(str::to_owned);
+            if before.is_some() {
+                self.recorder.note(uid, JobEffect::Save);
+            }
+            if phase.has_ended() {
+                self.counts.note_end(phase);
+            }
+            self.news.push(Event::Job { name, uid: uid.to_owned(), phase, reason });
+        }
+        if entry.admitted {
+            entry.admitted = !phase.has_ended();
+            updates.extend(phase.has_ended().then(|| Update::Remove(uid.into())));
+            self.scheduler.handle_updates(self.clock.now(), updates);
+        }
+        self.touched.insert(uid.to_owned());
+    }
+
+    /// Ends a turn.
+    pub(super) fn settle(&mut self) {
+        if self.ledger.changes().next().is_some() {
+            self.offer_nodes();
+        }
+        self.schedule();
+        let index = &self.index;
+        let find = |uid: &str| index.get(uid).ok().map(|entry| &entry.job);
+        if self.recorder.flush(find, &mut self.ledger).is_some() {
+            (self.mode.log)(&match self.recorder.error() {
+                Some(error) => format!(
+                    "WARNING: the store cannot be written ({error}); jobs go on, but none is taken"
+                ),
+                None => "the store is being written again".into(),
+            });
+        }
+        self.act();
+        if self.recorder.error().is_none() {
+            self.tidy();
+        }
+        for event in std::mem::take(&mut self.news) {
+            if let Event::Job { name, phase, reason, .. } = &event
+                && self.mode.serves_home
+                && *phase != remuster_core::record::Phase::Pending
+            {
+                let reason =
+                    reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                (self.mode.log)(&format!("{name}: {phase}{reason}"));
+            }
+            // It fails only if nobody is listening.
+            let _ = self.events.send(Arc::new(event));
+        }
+    }
+
+    fn act(&mut self) {
+        for (uid, action) in std::mem::take(&mut self.actions) {
+            self.host(&uid);
+            let Some(entry) = self.index.get_mut(&uid) else { continue };
+            match action {
+                Effect::Create(order) if entry.job.has_pod(order.serial) => {
+                    self.counts.pods_created += 1;
+                    self.backend.create(entry.job.submission(), &order);
+                }
+                Effect::Delete { serial } => self.backend.delete(&PodId { job: uid, serial }),
+                Effect::Job(effect) => {
+                    // The agents of a foreground job put notices in its log, which is shown.
+                    if let JobEffect::Notice(text) = &effect
+                        && (self.mode.serves_home || entry.hosted.is_none())
+                    {
+                        (self.mode.log)(&format!("{}: {text}", entry.job.manifest().name));
+                    }
+                    if let (Some(hosted), Some(gang)) = (&mut entry.hosted, entry.job.gang()) {
+                        hosted.crew.deliver(gang, [effect]);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Lets go of the pods and jobs whose ends have been stored.
+    fn tidy(&mut self) {
+        let (now, mut ended) = (self.clock.now(), Vec::new());
+        for uid in std::mem::take(&mut self.touched) {
+            let over = self.index.pods(&uid).filter(|(_, status)| status.phase.is_over());
+            for serial in over.map(|(serial, _)| serial).collect::<Vec<_>>() {
+                let id = PodId { job: uid.clone(), serial };
+                self.index.remove_pod(now, &id);
+                self.backend.forget(&id);
+            }
+            let Some(entry) = self.index.get_mut(&uid) else { continue };
+            if !entry.job.has_pods() && entry.job.started_at().is_some() {
+                entry.hosted = None;
+                self.backend.vacate(&uid);
+            }
+            // Nobody can resume the job of a foreground command.
+            if entry.job.is_final() || (entry.job.phase().has_ended() && !self.mode.serves_home) {
+                let ttl = entry.job.manifest().ttl.filter(|_| self.mode.serves_home);
+                ended.push((uid, ttl.map(|ttl| now + ttl.max(TTL_MIN))));
+            }
+        }
+        if ended.is_empty() {
+            return;
+        }
+        let retired: Vec<_> = ended.iter().map(|(uid, expires_at)| (&**uid, *expires_at)).collect();
+        if self.recorder.database().retire(&retired).is_err() {
+            return self.touched.extend(ended.into_iter().map(|(uid, _)| uid));
+        }
+        for (uid, _) in ended {
+            self.live -= usize::from(self.index.remove_job(now, &uid).is_some());
+        }
+        self.prune_at.get_or_insert(now + PRUNE_EVERY);
+    }
+}

@@ -1,0 +1,300 @@
+//! The server's event loop. Each turn takes in what has happened, schedules, stores, and then acts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_core::health::Ledger;
+use remuster_core::index::Index;
+use remuster_core::lifecycle::{Effect, Lifecycle};
+use remuster_core::pod::{PodId, PodStatus};
+use remuster_core::record::Phase;
+use remuster_core::{Context, Time};
+use remuster_formats::Problem;
+use remuster_formats::queues::{PriorityClass, Queues};
+use remuster_scheduler::{Scheduler, Update};
+use remuster_store::{Database, StoreError};
+use tokio::sync::{broadcast, mpsc};
+use tokio::time::{Instant, sleep_until};
+
+use super::api::Event;
+use super::gangs::{AgentEvent, Hosted};
+use super::handle::{Counts, Request};
+use super::{Backend, Handle, PodReport};
+use crate::clock::Clock;
+use crate::recorder::Recorder;
+use crate::{BATCH_MAX, TICK};
+
+/// A client that is this many events behind is told that it has missed some.
+const EVENTS_MAX: usize = 4096;
+
+pub struct Mode {
+    /// It is the home's server, and not a foreground command with jobs of its own.
+    pub serves_home: bool,
+    /// The most that the logs of all ended jobs may take.
+    pub log_bytes_max: u64,
+    /// Gets a line for each thing that an operator would want to see.
+    pub log: fn(&str),
+}
+
+#[derive(Debug)]
+pub enum StartError {
+    Store(StoreError),
+    /// A pod is running on a node that the backend no longer has.
+    UnknownNode {
+        job: String,
+        node: String,
+    },
+}
+
+pub(super) struct Entry {
+    pub job: Lifecycle,
+    /// The scheduler has it. A job that is suspended or has ended does not count in its queue.
+    pub admitted: bool,
+    pub wake_at: Option<Time>,
+    pub phase_shown: Option<Phase>,
+    pub incidents_shown: u32,
+    pub hosted: Option<Hosted>,
+}
+
+pub struct Engine<B> {
+    pub(super) mode: Mode,
+    pub(super) backend: B,
+    pub(super) index: Index<Box<Entry>>,
+    pub(super) live: usize,
+    pub(super) scheduler: Scheduler,
+    pub(super) classes: BTreeMap<String, PriorityClass>,
+    pub(super) queue_problems: Vec<Problem>,
+    pub(super) ledger: Ledger,
+    pub(super) recorder: Recorder,
+    pub(super) clock: Clock,
+    pub(super) timers: BTreeSet<(Time, String)>,
+    /// These three wait for the store.
+    pub(super) actions: Vec<(String, Effect)>,
+    pub(super) news: Vec<Event>,
+    /// The jobs that have had any input.
+    pub(super) touched: BTreeSet<String>,
+    pub(super) counts: Counts,
+    /// When logs may next be pruned, if a job has ended since they last were.
+    pub(super) prune_at: Option<Time>,
+    pub(super) events: broadcast::Sender<Arc<Event>>,
+    pub(super) from_agents: mpsc::Sender<AgentEvent>,
+    inputs: Option<Inputs>,
+}
+
+struct Inputs {
+    requests: mpsc::Receiver<Request>,
+    reports: mpsc::Receiver<PodReport>,
+    agents: mpsc::Receiver<AgentEvent>,
+}
+
+impl<B: Backend> Engine<B> {
+    /// Takes up the jobs and pods that an earlier server has left. It must be called in a runtime.
+    pub fn start(
+        mode: Mode,
+        database: Database,
+        mut backend: B,
+        queues: Queues,
+    ) -> Result<(Engine<B>, Handle), StartError> {
+        database.enlarge_cache().map_err(StartError::Store)?;
+        let jobs = if mode.serves_home {
+            database.load_served().map_err(StartError::Store)?
+        } else {
+            Vec::new()
+        };
+        let (to_engine, requests) = mpsc::channel(BATCH_MAX);
+        let (from_pods, reports) = mpsc::channel(BATCH_MAX);
+        let (from_agents, agents) = mpsc::channel(BATCH_MAX);
+        let pods = backend.adopt(from_pods);
+        let handle = Handle { requests: to_engine, events: broadcast::Sender::new(EVENTS_MAX) };
+        let mut engine = Engine {
+            mode,
+            backend,
+            index: Index::default(),
+            live: 0,
+            scheduler: Scheduler::new(queues.config),
+            classes: queues.priority_classes,
+            queue_problems: Vec::new(),
+            ledger: Ledger::default(),
+            recorder: Recorder::new(database),
+            clock: Clock::start(),
+            timers: BTreeSet::new(),
+            actions: Vec::new(),
+            news: Vec::new(),
+            touched: BTreeSet::new(),
+            counts: Counts::default(),
+            prune_at: None,
+            events: handle.events.clone(),
+            from_agents,
+            inputs: Some(Inputs { requests, reports, agents }),
+        };
+        engine.recorder.refresh(&mut engine.ledger);
+        engine.meet_nodes();
+        engine.take_up(jobs, pods)?;
+        Ok((engine, handle))
+    }
+
+    fn take_up(
+        &mut self,
+        jobs: Vec<Lifecycle>,
+        mut pods: Vec<PodReport>,
+    ) -> Result<(), StartError> {
+        let alive: BTreeSet<&PodId> =
+            pods.iter().filter(|(_, s)| !s.phase.is_over()).map(|(id, _)| id).collect();
+        let offered: BTreeSet<String> =
+            self.backend.nodes().iter().map(|node| node.name.clone()).collect();
+        let mut gone = BTreeSet::new();
+        for job in &jobs {
+            for (_, place) in
+                job.placements().into_iter().filter(|(_, place)| !offered.contains(&place.node))
+            {
+                if alive.iter().any(|pod| pod.job == job.uid()) {
+                    return Err(StartError::UnknownNode {
+                        job: job.manifest().name.clone(),
+                        node: place.node,
+                    });
+                }
+                gone.insert(place.node);
+            }
+        }
+        for job in jobs {
+            let (uid, phase) = (job.uid().to_owned(), job.phase());
+            let incidents_shown =
+                if job.started_at().is_some() { job.summary().incident_count } else { 0 };
+            self.insert(job, Some(phase), incidents_shown);
+            self.admit_again(&uid);
+            self.feed(&uid, |entry, cx| entry.job.handle_loaded(cx));
+        }
+        // In the order in which it happened, what came first is the cause and decides the remedy.
+        pods.sort_by_key(|(_, status)| status.at);
+        pods.into_iter().for_each(|(id, status)| self.handle_pod(&id, &status));
+        self.scheduler.handle_updates(self.clock.now(), gone.into_iter().map(Update::NodeGone));
+        Ok(())
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        job: Lifecycle,
+        phase_shown: Option<Phase>,
+        incidents_shown: u32,
+    ) {
+        let uid = job.uid().to_owned();
+        let entry = Entry {
+            job,
+            admitted: true,
+            wake_at: None,
+            phase_shown,
+            incidents_shown,
+            hosted: None,
+        };
+        self.live += usize::from(self.index.put_job(&uid, 0, Box::new(entry)));
+    }
+
+    /// Runs until `stop` is ready or every handle has been dropped. Pods go on running.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) {
+        let Some(mut inputs) = self.inputs.take() else { return };
+        let (mut requests, mut reports, mut agents) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tick_at = Instant::now() + TICK;
+        tokio::pin!(stop);
+        self.settle();
+        loop {
+            let due = self
+                .timers
+                .first()
+                .map(|(at, _)| *at)
+                .into_iter()
+                .chain(self.scheduler.poll_timeout())
+                .min();
+            let wake_at = due.map_or(tick_at, |at| {
+                tick_at.min(Instant::now() + TICK.min(at - self.clock.now()))
+            });
+            tokio::select! {
+                () = &mut stop => break,
+                count = inputs.requests.recv_many(&mut requests, BATCH_MAX) => if count == 0 { break },
+                _ = inputs.reports.recv_many(&mut reports, BATCH_MAX) => {}
+                _ = inputs.agents.recv_many(&mut agents, BATCH_MAX) => {}
+                () = sleep_until(wake_at) => {}
+            }
+            // Neither a suspension nor a store that blocks may cost the agents their leases.
+            if wake_at.elapsed() > TICK {
+                self.pause_gangs(wake_at.elapsed());
+            }
+            if tick_at <= Instant::now() {
+                self.tick();
+                tick_at = Instant::now() + TICK;
+            }
+            agents.drain(..).for_each(|(uid, event)| self.handle_agent(&uid, event));
+            reports.drain(..).for_each(|(id, status)| self.handle_pod(&id, &status));
+            self.fire_timers();
+            let answers = self.take_requests(std::mem::take(&mut requests));
+            self.settle();
+            answers.into_iter().for_each(|answer| self.answer(answer));
+            // Pods and agents are served by tasks on this thread.
+            tokio::task::yield_now().await;
+        }
+        self.prune_logs();
+    }
+
+    fn tick(&mut self) {
+        let now = self.clock.now();
+        self.recorder.refresh(&mut self.ledger);
+        self.offer_nodes();
+        self.index.expire(now);
+        if self.mode.serves_home {
+            // What is not deleted now is deleted at a later tick.
+            let _ = self.recorder.database().expire(now);
+        }
+        if self.prune_at.is_some_and(|at| at <= now) {
+            self.prune_logs();
+        }
+    }
+
+    fn prune_logs(&mut self) {
+        if self.prune_at.take().is_some() {
+            let _ = self.recorder.database().prune_logs("", self.mode.log_bytes_max);
+        }
+    }
+
+    fn handle_pod(&mut self, id: &PodId, status: &PodStatus) {
+        if !self.index.put_pod(id, status) {
+            return;
+        }
+        let wanted = self.index.get(&id.job).is_ok_and(|entry| entry.job.has_pod(id.serial));
+        if !wanted && !status.phase.is_over() {
+            self.backend.delete(id);
+        }
+        self.touched.insert(id.job.clone());
+        self.feed(&id.job, |entry, cx| entry.job.handle_pod(cx, id.serial, status));
+    }
+
+    fn fire_timers(&mut self) {
+        let later =
+            self.timers.split_off(&(self.clock.now() + Duration::from_millis(1), String::new()));
+        for (_, uid) in std::mem::replace(&mut self.timers, later) {
+            self.host(&uid);
+            self.feed(&uid, |entry, cx| {
+                entry.wake_at = None;
+                entry.job.handle_timeout(cx)
+            });
+        }
+    }
+
+    /// Gives a job some input, if the engine has that job, and takes in its effects.
+    pub(super) fn feed<T>(
+        &mut self,
+        uid: &str,
+        input: impl FnOnce(&mut Entry, &mut Context<'_>) -> T,
+    ) -> Option<T> {
+        let entry = self.index.get_mut(uid)?;
+        let result = input(entry, &mut Context { now: self.clock.now(), ledger: &mut self.ledger });
+        let wake_at = entry.job.poll_timeout();
+        if wake_at != entry.wake_at {
+            if let Some(before) = std::mem::replace(&mut entry.wake_at, wake_at) {
+                self.timers.remove(&(before, uid.to_owned()));
+            }
+            self.timers.extend(wake_at.map(|at| (at, uid.to_owned())));
+        }
+        self.collect(uid);
+        Some(result)
+    }
+}

@@ -1,0 +1,73 @@
+//! Serves the agents of the jobs that use the recovery ladder.
+
+use std::io;
+use std::time::Duration;
+
+use remuster_protocol::transport::{job_socket, listen_locally};
+use tokio::task::AbortHandle;
+
+use super::{Backend, Engine};
+use crate::crew::Crew;
+use crate::{Doors, service};
+
+/// With its job's UID.
+pub(super) type AgentEvent = (String, service::Event);
+
+/// While this exists, the job's agents can connect.
+pub(super) struct Hosted {
+    pub crew: Crew,
+    relay: AbortHandle,
+}
+
+impl Drop for Hosted {
+    fn drop(&mut self) {
+        self.relay.abort();
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    /// Opens the job's socket, if it has agents. They keep trying, so a later call may do it.
+    pub(super) fn host(&mut self, uid: &str) {
+        let Some(entry) = self.index.get_mut(uid) else { return };
+        if entry.hosted.is_some() || entry.job.gang().is_none() || !entry.job.has_pods() {
+            return;
+        }
+        let open = || {
+            service::serve(Doors { local: vec![listen_locally(&job_socket(uid))?], remote: None })
+        };
+        match open() {
+            Ok(mut events) => {
+                let (uid, to_engine) = (uid.to_owned(), self.from_agents.clone());
+                let relay = tokio::spawn(async move {
+                    while let Some(event) = events.recv().await
+                        && to_engine.send((uid.clone(), event)).await.is_ok()
+                    {}
+                });
+                entry.hosted = Some(Hosted { crew: Crew::default(), relay: relay.abort_handle() });
+            }
+            // The socket of its last run is still closing.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => (self.mode.log)(&format!(
+                "{}: cannot listen for its agents: {error}",
+                entry.job.manifest().name
+            )),
+        }
+    }
+
+    pub(super) fn handle_agent(&mut self, uid: &str, event: service::Event) {
+        self.feed(uid, |entry, cx| {
+            let Some(hosted) = &mut entry.hosted else { return };
+            entry.job.handle_gang(cx, |gang, cx| hosted.crew.handle(gang, cx, event));
+        });
+    }
+
+    pub(super) fn pause_gangs(&mut self, span: Duration) {
+        // A gang with pods always has a timer.
+        let timed: Vec<String> = self.timers.iter().map(|(_, uid)| uid.clone()).collect();
+        for uid in timed {
+            self.feed(&uid, |entry, cx| {
+                entry.job.handle_gang(cx, |gang, _| gang.handle_pause(span))
+            });
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The way into an engine from other threads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
+use remuster_core::record::Phase;
+use remuster_formats::job::{self, Parsed};
+use remuster_formats::{Problem, queues};
+use remuster_store::Bearer;
+use tokio::sync::{broadcast, mpsc, oneshot};
+
+use super::api::{
+    Command, Event, Explanation, NodeState, Queues, Refusal, SubmitOptions, Submitted,
+};
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+
+pub(super) enum Request {
+    Submit(NewJobs, Bearer, Reply<Submitted>),
+    /// These two answer `None` for a job that the engine does not have.
+    Command(String, Command, Bearer, Reply<Option<Explanation>>),
+    Explain(String, Reply<Option<Explanation>>),
+    MayAdminister(String, Bearer, Reply<bool>),
+    Configure(Result<Box<queues::Queues>, Vec<Problem>>),
+    Survey(Reply<Survey>),
+    /// Answers with why the store cannot be written, if it cannot.
+    Ping(Reply<Option<String>>),
+}
+
+/// The state of the whole server.
+pub struct Survey {
+    pub queues: Queues,
+    /// With the devices that are out of use.
+    pub nodes: Vec<NodeState>,
+    pub phases: BTreeMap<String, u64>,
+    pub counts: Counts,
+    pub store_error: Option<String>,
+}
+
+/// Since the server started.
+#[derive(Clone, Default)]
+pub struct Counts {
+    pub submitted: u64,
+    pub pods_created: u64,
+    pub ended: BTreeMap<String, u64>,
+    pub incidents: BTreeMap<String, u64>,
+}
+
+impl Counts {
+    pub(super) fn note_end(&mut self, phase: Phase) {
+        *self.ended.entry(phase.to_string()).or_default() += 1;
+    }
+}
+
+/// The jobs of one file, which are taken all or not at all.
+pub struct NewJobs {
+    pub(super) manifests: Vec<Manifest>,
+    pub(super) directory: Option<String>,
+    pub(super) file: String,
+    pub(super) warnings: Vec<Problem>,
+}
+
+impl NewJobs {
+    pub fn parse(bytes: &[u8], options: SubmitOptions) -> Result<NewJobs, Refusal> {
+        let bad = |cause: String, hint: &str| Refusal::new(Refusal::BAD_INPUT, cause, hint);
+        let file = options.file.as_deref().unwrap_or("<request>");
+        let parsed = job::parse(file, bytes).map_err(Refusal::of_file)?;
+        let mut manifests = Vec::new();
+        for Parsed { mut manifest, unrunnable } in parsed.jobs {
+            if !unrunnable.is_empty() {
+                return Err(Refusal::of_file(unrunnable));
+            }
+            if let Some(name) = &options.name {
+                if !job::can_be_named(name, &manifest) {
+                    let hint = "use lower-case letters, digits and inner hyphens, and keep NAME-TASK-INDEX within 63 characters";
+                    return Err(bad(format!("`{name}` is not a valid name for this job"), hint));
+                }
+                (manifest.name, manifest.generate_name) = (name.clone(), false);
+            }
+            if std::mem::take(&mut manifest.generate_name) {
+                // Without vowels it spells nothing.
+                const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+                let random = uuid::Uuid::new_v4().into_bytes().into_iter().take(NAME_SUFFIX_CHARS);
+                manifest.name.extend(
+                    random.map(|byte| char::from(LETTERS[usize::from(byte) % LETTERS.len()])),
+                );
+            }
+            manifest.scheduling.queue = options.queue.clone().or(manifest.scheduling.queue);
+            manifests.push(manifest);
+        }
+        if options.name.is_some() && manifests.len() > 1 {
+            return Err(bad(
+                format!("{file} holds {} jobs, and one name was given", manifests.len()),
+                "leave the name out",
+            ));
+        }
+        if let Some(directory) =
+            options.directory.as_ref().filter(|d| !d.starts_with('/') || d.contains('\0'))
+        {
+            return Err(bad(
+                format!("the directory `{directory}` is not an absolute path"),
+                "start it with /",
+            ));
+        }
+        Ok(NewJobs {
+            manifests,
+            file: file.to_owned(),
+            directory: options.directory,
+            warnings: parsed.warnings,
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.manifests.len()
+    }
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) requests: mpsc::Sender<Request>,
+    pub(super) events: broadcast::Sender<Arc<Event>>,
+}
+
+impl Handle {
+    /// They are on disk when this returns.
+    pub async fn submit(&self, jobs: NewJobs, who: Bearer) -> Result<Submitted, Refusal> {
+        self.ask(|reply| Request::Submit(jobs, who, reply)).await
+    }
+
+    pub async fn command(
+        &self,
+        uid: &str,
+        command: Command,
+        who: Bearer,
+    ) -> Result<Option<Explanation>, Refusal> {
+        self.ask(|reply| Request::Command(uid.to_owned(), command, who, reply)).await
+    }
+
+    pub async fn explain(&self, uid: &str) -> Result<Option<Explanation>, Refusal> {
+        self.ask(|reply| Request::Explain(uid.to_owned(), reply)).await
+    }
+
+    /// By the `adminacl` of its queue.
+    pub async fn may_administer(&self, uid: &str, who: Bearer) -> Result<bool, Refusal> {
+        self.ask(|reply| Request::MayAdminister(uid.to_owned(), who, reply)).await
+    }
+
+    /// A file with problems leaves the one before it in force.
+    pub async fn configure(&self, queues: Result<queues::Queues, Vec<Problem>>) {
+        let _ = self.requests.send(Request::Configure(queues.map(Box::new))).await;
+    }
+
+    pub async fn survey(&self) -> Result<Survey, Refusal> {
+        self.ask(Request::Survey).await
+    }
+
+    pub async fn store_error(&self) -> Result<Option<String>, Refusal> {
+        self.ask(Request::Ping).await
+    }
+
+    pub fn subscribe(&self) -> broadcast::Receiver<Arc<Event>> {
+        self.events.subscribe()
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(request(reply)).await;
+        let stopping = || {
+            Refusal::new(
+                Refusal::UNAVAILABLE,
+                "the server is stopping",
+                "try again when it is back",
+            )
+        };
+        answer.await.unwrap_or_else(|_| Err(stopping()))
+    }
+}

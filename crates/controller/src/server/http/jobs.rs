@@ -1,0 +1,145 @@
+//! The routes that submit, read and act on jobs.
+
+use std::sync::Arc;
+
+use axum::body::{Bytes, HttpBody};
+use axum::extract::{FromRequest, Path, Request, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use remuster_core::lifecycle;
+use remuster_core::record::{Phase, Report, Summary};
+use remuster_formats::FILE_BYTES_MAX;
+use remuster_store::{Bearer, Listed};
+
+use super::{Api, Options, READ_TIMEOUT, Shared};
+use crate::server::NewJobs;
+use crate::server::api::{Command, Explanation, Page, Refusal, SubmitOptions, Submitted};
+
+/// A larger file is parsed on another thread, so that it holds up no other request.
+const PARSED_AT_ONCE_BYTES_MAX: usize = 16 << 10;
+
+impl Api {
+    pub(super) async fn find(self: &Arc<Api>, key: String) -> Result<Listed, Refusal> {
+        let missing = unknown(&key);
+        self.read(move |database| database.find(&key)).await?.ok_or(missing)
+    }
+}
+
+fn unknown(key: &str) -> Refusal {
+    Refusal::new(
+        Refusal::NOT_FOUND,
+        format!("there is no job named `{key}`"),
+        "`remuster jobs` lists the jobs",
+    )
+}
+
+async fn body(request: Request) -> Result<Bytes, Refusal> {
+    let too_large = || {
+        Refusal::new(
+            Refusal::TOO_LARGE,
+            "the request is larger than the limit of 1 MiB",
+            "split the file",
+        )
+    };
+    let cut_short =
+        || Refusal::new(Refusal::BAD_INPUT, "the request did not arrive whole", "send it again");
+    if request.body().size_hint().lower() > FILE_BYTES_MAX as u64 {
+        return Err(too_large());
+    }
+    let read = tokio::time::timeout(READ_TIMEOUT, Bytes::from_request(request, &())).await;
+    read.map_err(|_| cut_short())?.map_err(|error| match error.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => too_large(),
+        _ => cut_short(),
+    })
+}
+
+pub(super) async fn submit(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Options(options): Options<SubmitOptions>,
+    request: Request,
+) -> Result<(StatusCode, Json<Submitted>), Refusal> {
+    let bytes = body(request).await?;
+    let jobs = if bytes.len() <= PARSED_AT_ONCE_BYTES_MAX {
+        NewJobs::parse(&bytes, options)
+    } else {
+        let _turn = api.parsing.lock().await;
+        let parsed = tokio::task::spawn_blocking(move || NewJobs::parse(&bytes, options)).await;
+        parsed.map_err(|error| Refusal::new(Refusal::UNAVAILABLE, error, "send it again"))?
+    };
+    Ok((StatusCode::CREATED, Json(api.handle.submit(jobs?, who).await?)))
+}
+
+pub(super) async fn list(
+    State(api): Shared,
+    Options(page): Options<Page>,
+) -> Result<Json<Vec<Summary>>, Refusal> {
+    let limit = page.limit.unwrap_or(Page::LIMIT_DEFAULT);
+    if limit > Page::LIMIT_MAX {
+        let cause = format!("a page has at most {} jobs", Page::LIMIT_MAX);
+        return Err(Refusal::new(Refusal::BAD_INPUT, cause, "ask for the next one with `before`"));
+    }
+    let jobs = api.read(move |database| database.jobs(Some(limit), page.before.as_deref())).await?;
+    Ok(Json(jobs.into_iter().map(|job| job.summary).collect()))
+}
+
+pub(super) async fn report(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path(key): Path<String>,
+) -> Result<Json<Report>, Refusal> {
+    let job = api.find(key.clone()).await?.summary;
+    let may_read = api.may_read_output(&job, who).await?;
+    let mut report =
+        api.read(move |database| database.report(&job.uid)).await?.ok_or_else(|| unknown(&key))?;
+    report.incidents.iter_mut().filter(|_| !may_read).for_each(|incident| incident.detail = None);
+    Ok(Json(report))
+}
+
+pub(super) async fn explain(
+    State(api): Shared,
+    Path(key): Path<String>,
+) -> Result<Json<Explanation>, Refusal> {
+    let job = api.find(key).await?.summary;
+    Ok(Json(api.handle.explain(&job.uid).await?.unwrap_or_else(|| Explanation::of(&job))))
+}
+
+pub(super) async fn command(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path((key, verb)): Path<(String, String)>,
+    request: Request,
+) -> Result<Json<Explanation>, Refusal> {
+    let command = match &*verb {
+        "cancel" => Command::Cancel,
+        "suspend" => Command::Suspend,
+        "resume" => Command::Resume,
+        "scale" => {
+            Command::Scale(serde_json::from_slice(&body(request).await?).map_err(|error| {
+                Refusal::new(Refusal::BAD_INPUT, error, r#"send JSON such as {"replicas": 4}"#)
+            })?)
+        }
+        _ => {
+            return Err(Refusal::new(
+                Refusal::NOT_FOUND,
+                "there is no such route",
+                "see /openapi.json",
+            ));
+        }
+    };
+    let cancels = matches!(command, Command::Cancel);
+    let Listed { summary: job, served, .. } = api.find(key).await?;
+    if !served && !job.phase.has_ended() {
+        let cause = format!("{} belongs to a `remuster run`, and not to the server", job.name);
+        return Err(Refusal::new(Refusal::CONFLICT, cause, "send that command a signal"));
+    }
+    if let Some(explanation) = api.handle.command(&job.uid, command, who).await? {
+        return Ok(Json(explanation));
+    }
+    // It has ended, perhaps by this command.
+    let job = api.find(job.uid.clone()).await.map_or(job, |found| found.summary);
+    match job.phase {
+        Phase::Terminated if cancels => Ok(Json(Explanation::of(&job))),
+        phase => Err(lifecycle::Refusal::ended(&job.name, phase).into()),
+    }
+}

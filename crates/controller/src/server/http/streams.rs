@@ -1,0 +1,95 @@
+//! The routes whose answers go on: events and logs.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::response::sse::{self, KeepAlive, Sse};
+use remuster_core::record::Summary;
+use remuster_store::log::{self, Line};
+use remuster_store::{Bearer, Database};
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
+use tokio_stream::wrappers::{BroadcastStream, ReceiverStream};
+
+use super::{Api, Options, Shared};
+use crate::server::api::{Event, LogOptions, Refusal};
+
+impl Api {
+    /// What a job prints may hold anything, so it is for those who could also stop the job.
+    pub(super) async fn may_read_output(
+        &self,
+        job: &Summary,
+        who: Bearer,
+    ) -> Result<bool, Refusal> {
+        Ok(who.admin
+            || job.user.as_ref() == Some(&who.user)
+            || self.handle.may_administer(&job.uid, who).await?)
+    }
+}
+
+pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
+    let events = BroadcastStream::new(api.handle.subscribe()).map(|received| {
+        let event = received.unwrap_or_else(|BroadcastStreamRecvError::Lagged(count)| {
+            Arc::new(Event::Missed { count })
+        });
+        Ok::<_, Infallible>(
+            sse::Event::default().data(serde_json::to_string(&*event).unwrap_or_default()),
+        )
+    });
+    // Some clients and proxies pass on nothing until the body has begun.
+    let opening = tokio_stream::once(Ok(sse::Event::default().comment("")));
+    Sse::new(opening.chain(events)).keep_alive(KeepAlive::default())
+}
+
+pub(super) async fn logs(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path(key): Path<String>,
+    Options(options): Options<LogOptions>,
+) -> Result<impl IntoResponse, Refusal> {
+    let job = api.find(key).await?.summary;
+    if !api.may_read_output(&job, who).await? {
+        let cause = format!("the logs of {} are only for its owner and for admins", job.name);
+        return Err(Refusal::new(Refusal::FORBIDDEN, cause, "ask its owner"));
+    }
+    let busy =
+        |_| Refusal::new(Refusal::UNAVAILABLE, "too many logs are being read", "try again soon");
+    let permit = api.log_streams.clone().try_acquire_owned().map_err(busy)?;
+    let (chunks, stream) = mpsc::channel::<io::Result<Vec<u8>>>(4);
+    let send = move || {
+        let database = Database::open(&api.home).map_err(io::Error::other)?;
+        let more = || {
+            Ok(options.follow
+                && !chunks.is_closed()
+                && !database.is_over(&job.uid).map_err(io::Error::other)?)
+        };
+        let sent = log::follow(&api.home.logs(&job.uid), more, |entry| {
+            let mut chunk = Vec::new();
+            for line in entry
+                .filter(|entry| entry.is_of(options.rank, options.attempt))
+                .into_iter()
+                .flat_map(Line::all)
+            {
+                serde_json::to_writer(&mut chunk, &line)?;
+                chunk.push(b'\n');
+            }
+            if chunk.is_empty() {
+                Ok(())
+            } else {
+                chunks.blocking_send(Ok(chunk)).map_err(|_| io::ErrorKind::BrokenPipe.into())
+            }
+        });
+        // An error breaks the connection, so that the client does not take a part for the whole.
+        drop((sent.map_err(|error| chunks.blocking_send(Err(error))), permit));
+        io::Result::Ok(())
+    };
+    tokio::task::spawn_blocking(send);
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(ReceiverStream::new(stream))))
+}

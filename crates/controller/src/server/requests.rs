@@ -1,0 +1,194 @@
+//! What users ask of the engine. Each is answered at the end of the turn, when its effect is stored.
+
+use std::collections::BTreeMap;
+
+use remuster_core::lifecycle::{self, Lifecycle};
+use remuster_formats::Problem;
+use remuster_formats::job::{REPLICAS_MAX, pod_name_fits};
+use remuster_store::Bearer;
+
+use super::api::{Command, Explanation, NodeState, Queues, Refusal, Scale, Submitted};
+use super::handle::{Reply, Request, Survey};
+use super::{Backend, Engine};
+
+pub(super) enum Answer {
+    Submitted(Vec<String>, Vec<Problem>, Reply<Submitted>),
+    Explain(String, Reply<Option<Explanation>>),
+    Survey(Reply<Survey>),
+}
+
+impl<B: Backend> Engine<B> {
+    pub(super) fn take_requests(&mut self, requests: Vec<Request>) -> Vec<Answer> {
+        let (mut answers, mut sets, mut submitters) = (Vec::new(), Vec::new(), Vec::new());
+        for request in requests {
+            match request {
+                Request::Submit(mut jobs, who, reply) => {
+                    self.apply_classes(&mut jobs);
+                    submitters.push((std::mem::take(&mut jobs.warnings), reply));
+                    sets.push((jobs, who));
+                }
+                Request::Command(uid, command, who, reply) => {
+                    match self.command(&uid, command, &who) {
+                        Ok(true) => answers.push(Answer::Explain(uid, reply)),
+                        Ok(false) => drop(reply.send(Ok(None))),
+                        Err(refusal) => drop(reply.send(Err(refusal))),
+                    }
+                }
+                Request::Explain(uid, reply) => answers.push(Answer::Explain(uid, reply)),
+                Request::MayAdminister(uid, who, reply) => drop(
+                    reply.send(Ok(self.scheduler.may_administer(&who.user, &who.groups, &uid))),
+                ),
+                Request::Configure(Ok(queues)) => {
+                    self.scheduler.handle_config(self.clock.now(), queues.config);
+                    (self.classes, self.queue_problems) = (queues.priority_classes, Vec::new());
+                }
+                Request::Configure(Err(problems)) => self.queue_problems = problems,
+                Request::Survey(reply) => answers.push(Answer::Survey(reply)),
+                Request::Ping(reply) => {
+                    drop(reply.send(Ok(self.recorder.error().map(str::to_owned))))
+                }
+            }
+        }
+        for (verdict, (warnings, reply)) in self.submit(sets).into_iter().zip(submitters) {
+            match verdict {
+                Ok(uids) => answers.push(Answer::Submitted(uids, warnings, reply)),
+                Err(refusal) => drop(reply.send(Err(refusal))),
+            }
+        }
+        answers
+    }
+
+    pub(super) fn answer(&self, answer: Answer) {
+        match answer {
+            Answer::Submitted(uids, warnings, reply) => {
+                let jobs = uids.iter().filter_map(|uid| self.explain(uid)).collect();
+                drop(reply.send(Ok(Submitted { jobs, warnings })))
+            }
+            Answer::Explain(uid, reply) => drop(reply.send(Ok(self.explain(&uid)))),
+            Answer::Survey(reply) => drop(reply.send(Ok(self.survey()))),
+        }
+    }
+
+    /// Returns whether the engine has the job.
+    fn command(&mut self, uid: &str, command: Command, who: &Bearer) -> Result<bool, Refusal> {
+        if self.index.get(uid).is_ok_and(|entry| !entry.admitted) {
+            // Its queue says who may resume it. If it stays as it is, it leaves again at once.
+            self.admit_again(uid);
+        }
+        let allowed = who.admin || self.scheduler.may_administer(&who.user, &who.groups, uid);
+        let done = self.feed(uid, |entry, cx| {
+            let (job, name) = (&entry.job, &entry.job.manifest().name);
+            let owner = &job.submission().user;
+            if !allowed && *owner != who.user {
+                let hint = "ask its owner, or somebody in the adminacl of its queue";
+                return Err(Refusal::new(
+                    Refusal::FORBIDDEN,
+                    format!("{name} belongs to {owner}"),
+                    hint,
+                ));
+            }
+            let command = match command {
+                Command::Cancel => lifecycle::Command::Cancel,
+                Command::Suspend => lifecycle::Command::Suspend,
+                Command::Resume => lifecycle::Command::Resume,
+                Command::Scale(scale) => scaling(job, scale)?,
+            };
+            entry.job.handle_command(cx, &command, &who.user).map_err(Refusal::from)
+        });
+        done.transpose().map(|done| done.is_some())
+    }
+
+    fn explain(&self, uid: &str) -> Option<Explanation> {
+        let job = &self.index.get(uid).ok()?.job;
+        let idle = Explanation::of(&job.summary());
+        let waiting = |reason: Option<String>, cause, remedy| Explanation {
+            waiting: true,
+            reason,
+            cause,
+            remedy: Some(remedy),
+            ..idle.clone()
+        };
+        Some(match (self.scheduler.explain(self.clock.now(), uid), job.holdup()) {
+            (Some(wait), _) => {
+                let reason = serde_json::to_value(wait.reason)
+                    .ok()
+                    .and_then(|word| Some(word.as_str()?.to_owned()));
+                Explanation { never: wait.never, ..waiting(reason, wait.cause, wait.remedy) }
+            }
+            (None, Some(holdup)) => {
+                waiting(Some(holdup.reason.into()), holdup.cause, holdup.remedy)
+            }
+            (None, None) => idle,
+        })
+    }
+
+    fn survey(&self) -> Survey {
+        let views = self.scheduler.nodes();
+        let mut nodes = NodeState::all(&self.ledger, self.clock.now());
+        for node in nodes.iter_mut().filter(|node| node.device.is_none()) {
+            if let Ok(found) = views.binary_search_by(|view| view.name.cmp(&node.name)) {
+                (node.capacity, node.used) =
+                    (Some(views[found].capacity.clone()), Some(views[found].used.clone()));
+            }
+        }
+        let mut phases = BTreeMap::new();
+        self.index
+            .jobs()
+            .for_each(|entry| *phases.entry(entry.job.phase().to_string()).or_default() += 1);
+        Survey {
+            queues: Queues {
+                queues: self.scheduler.queues(),
+                problems: self.queue_problems.clone(),
+            },
+            nodes,
+            phases,
+            counts: self.counts.clone(),
+            store_error: self.recorder.error().map(str::to_owned),
+        }
+    }
+}
+
+impl From<lifecycle::Refusal> for Refusal {
+    fn from(refusal: lifecycle::Refusal) -> Refusal {
+        Refusal::new(Refusal::CONFLICT, refusal.cause, refusal.hint)
+    }
+}
+
+fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal> {
+    let bad = |cause: String, hint: String| Err(Refusal::new(Refusal::BAD_INPUT, cause, hint));
+    let (manifest, Scale { task, replicas, min_available }) = (job.manifest(), scale);
+    let (name, names): (_, Vec<&str>) =
+        (&manifest.name, manifest.tasks.iter().map(|task| &*task.name).collect());
+    let choices = || format!("name one of {}", names.join(", "));
+    let position = match &task {
+        _ if replicas.is_none() && min_available.is_none() => {
+            return bad(
+                "there is nothing to change".into(),
+                "give the replicas, or minAvailable".into(),
+            );
+        }
+        None if names.len() == 1 || replicas.is_none() => 0,
+        None => return bad(format!("{name} has {} tasks", names.len()), choices()),
+        Some(task) => match names.iter().position(|name| name == task) {
+            Some(position) => position,
+            None => return bad(format!("{name} has no task `{task}`"), choices()),
+        },
+    };
+    let slots: u32 = job.demands().iter().map(|demand| demand.slots).sum();
+    let others = slots - manifest.tasks[position].replicas;
+    match replicas {
+        Some(replicas) if replicas > REPLICAS_MAX - others => bad(
+            format!("a job has at most {REPLICAS_MAX} pods"),
+            format!("ask for at most {}", REPLICAS_MAX - others),
+        ),
+        Some(replicas) if !pod_name_fits(name, names[position], replicas) => bad(
+            format!("with {replicas} replicas, the names of its pods would be too long"),
+            "ask for fewer".into(),
+        ),
+        _ => Ok(lifecycle::Command::Scale {
+            task: position,
+            replicas,
+            min_available: min_available.filter(|&min| min > 0),
+        }),
+    }
+}

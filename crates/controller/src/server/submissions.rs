@@ -1,0 +1,152 @@
+//! Takes in new jobs. All that have come together share one write to the disk.
+
+use remuster_core::lifecycle::{Lifecycle, Submission};
+use remuster_core::manifest::Manifest;
+use remuster_formats::Problem;
+use remuster_scheduler::Update;
+use remuster_store::{Bearer, StoreError};
+
+use super::api::Refusal;
+use super::{Backend, Engine, NewJobs, room};
+
+/// Bounds the server's memory, and the time that it takes to start.
+const LIVE_JOBS_MAX: usize = 100_000;
+
+fn random_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+impl<B: Backend> Engine<B> {
+    /// Gives the UIDs of each set, or why none of it was taken.
+    pub(super) fn submit(
+        &mut self,
+        sets: Vec<(NewJobs, Bearer)>,
+    ) -> Vec<Result<Vec<String>, Refusal>> {
+        if sets.is_empty() {
+            return Vec::new();
+        }
+        let mut room_for = LIVE_JOBS_MAX.saturating_sub(self.live);
+        let admit = |(jobs, who): (NewJobs, Bearer)| {
+            let full = || {
+                Refusal::new(
+                    Refusal::UNAVAILABLE,
+                    format!("the server holds at most {LIVE_JOBS_MAX} jobs that have not ended"),
+                    "submit it when some have ended",
+                )
+            };
+            room_for = room_for.checked_sub(jobs.count()).ok_or_else(full)?;
+            self.admit_all(jobs, &who)
+        };
+        let admitted: Vec<Result<Vec<Lifecycle>, Refusal>> = sets.into_iter().map(admit).collect();
+        let to_store: Vec<&[Lifecycle]> = admitted.iter().flatten().map(Vec::as_slice).collect();
+        let stored = self.recorder.database().submit(&to_store, self.mode.serves_home);
+        let mut verdicts = stored.map(Vec::into_iter).map_err(|error| unstored(&error));
+        let accept = |jobs: Result<Vec<Lifecycle>, Refusal>| {
+            let jobs = jobs?;
+            let refusal = match &mut verdicts {
+                Ok(verdicts) => verdicts.next().and_then(Result::err).map(|error| unstored(&error)),
+                Err(refusal) => Some(refusal.clone()),
+            };
+            if let Some(refusal) = refusal {
+                self.withdraw(&jobs);
+                return Err(refusal);
+            }
+            Ok(jobs.into_iter().map(|job| self.begin(job)).collect())
+        };
+        admitted.into_iter().map(accept).collect()
+    }
+
+    fn admit_all(&mut self, jobs: NewJobs, who: &Bearer) -> Result<Vec<Lifecycle>, Refusal> {
+        let mut admitted = Vec::new();
+        for manifest in jobs.manifests {
+            match self.admit(manifest, jobs.directory.clone(), who) {
+                Ok(job) => admitted.push(job),
+                Err(refusal) => {
+                    self.withdraw(&admitted);
+                    return Err(refusal);
+                }
+            }
+        }
+        Ok(admitted)
+    }
+
+    /// Resolves the priority classes that the jobs' own file did not define.
+    pub(super) fn apply_classes(&self, jobs: &mut NewJobs) {
+        for scheduling in jobs.manifests.iter_mut().map(|manifest| &mut manifest.scheduling) {
+            let Some(name) = &scheduling.priority_class else { continue };
+            let Some(class) = self.classes.get(name) else {
+                jobs.warnings.push(Problem {
+                    file: jobs.file.clone(),
+                    line: None,
+                    field: "spec.priorityClassName".into(),
+                    cause: format!(
+                        "there is no PriorityClass `{name}`, so the priority is {}",
+                        scheduling.priority
+                    ),
+                    hint: "define it in this file, or in the server's queue file".into(),
+                });
+                continue;
+            };
+            scheduling.priority = class.value;
+            scheduling.may_preempt &= class.may_preempt;
+            scheduling.preemptable &= class.preemptable;
+        }
+    }
+
+    fn admit(
+        &mut self,
+        manifest: Manifest,
+        directory: Option<String>,
+        who: &Bearer,
+    ) -> Result<Lifecycle, Refusal> {
+        let now = self.clock.now();
+        let mut job = Lifecycle::new(Submission {
+            uid: random_id(),
+            manifest,
+            user: who.user.clone(),
+            groups: who.groups.clone(),
+            queue: String::new(),
+            directory,
+            key: random_id(),
+            at: now,
+        });
+        let queue = self.scheduler.admit(now, room::application(&job)).map_err(|refusal| {
+            let status = if refusal.forbidden { Refusal::FORBIDDEN } else { Refusal::BAD_INPUT };
+            Refusal::new(
+                status,
+                format!("{}: {}", job.manifest().name, refusal.cause),
+                refusal.hint,
+            )
+        })?;
+        job.set_queue(queue);
+        Ok(job)
+    }
+
+    fn withdraw(&mut self, jobs: &[Lifecycle]) {
+        let removals = jobs.iter().map(|job| Update::Remove(job.uid().into()));
+        self.scheduler.handle_updates(self.clock.now(), removals);
+    }
+
+    fn begin(&mut self, job: Lifecycle) -> String {
+        let uid = job.uid().to_owned();
+        self.counts.submitted += 1;
+        self.insert(job, None, 0);
+        self.feed(&uid, |entry, cx| entry.job.handle_loaded(cx));
+        uid
+    }
+}
+
+fn unstored(error: &StoreError) -> Refusal {
+    match error {
+        StoreError::NameTaken(name) => Refusal::new(
+            Refusal::CONFLICT,
+            format!("a job named `{name}` has not ended"),
+            "choose another name, use generateName, or cancel that job",
+        ),
+        error => Refusal::new(
+            Refusal::UNAVAILABLE,
+            format!("the job cannot be recorded, so it was not taken: {error}"),
+            "make room in the server's home, and submit it again",
+        ),
+    }
+}

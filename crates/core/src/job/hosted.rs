@@ -1,0 +1,96 @@
+//! What a gang offers the lifecycle whose pods are its nodes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::round::{Aim, Round};
+use super::{Context, Effect, Job, Next, Stage, seating};
+use crate::diagnosis::Finding;
+use crate::node::NodeStage;
+use crate::record::{Action, Class, Kind, Strategy};
+
+impl Job {
+    /// Stops the ranks, after they have saved, and starts none until [`Job::handle_gathered`].
+    /// Without `why`, the fault that is being dealt with is the reason, and gets no restart.
+    pub fn handle_stand_down(&mut self, cx: &mut Context<'_>, why: Option<String>) {
+        if std::mem::replace(&mut self.held, true) || matches!(self.next(), Some(Next::End(_))) {
+            return;
+        }
+        let running = matches!(self.stage, Stage::Running | Stage::Settling | Stage::Halting);
+        match why {
+            Some(why) if running && self.history.open_incident().is_none() => {
+                let finding = Finding::new(Kind::Preempted, Class::Planned, why, Duration::ZERO);
+                let finding = finding.with_victims(&self.gang.ranks(cx.now), &[]);
+                let headline =
+                    self.history.open(cx.now, finding, None, (Action::Restart, false), &self.gang);
+                self.effects.push_back(Effect::Notice(headline));
+            }
+            Some(_) => {}
+            None => self.planner.refund(self.history.waive()),
+        }
+        let then = Next::Restart { after: Duration::ZERO };
+        if running && self.allows(Strategy::Dump) {
+            self.begin_round(cx, Round { on_notice: true, ..Round::new(Aim::Save, then) });
+        } else if running {
+            self.stop(cx, crate::Signal::TERM, Vec::new(), then);
+        }
+        self.effects.push_back(Effect::Save);
+        self.advance(cx);
+    }
+
+    /// All the nodes that are coming have come.
+    pub fn handle_gathered(&mut self, cx: &mut Context<'_>) {
+        if std::mem::take(&mut self.held) {
+            self.effects.push_back(Effect::Save);
+        }
+        if self.stage == Stage::Mustering {
+            self.muster(cx, true);
+            self.advance(cx);
+        }
+    }
+
+    pub fn handle_resized(&mut self, min: u32, max: u32) {
+        (self.spec.nodes.min, self.spec.nodes.max) = (min, max);
+    }
+
+    /// No process of this launcher is left.
+    pub fn handle_launcher_gone(&mut self, cx: &mut Context<'_>, launcher: &str) {
+        let mut members = self.gang.members.iter();
+        let found = members.find(|(_, member)| member.status.profile.launcher == launcher);
+        if let Some((id, incarnation)) = found.map(|(id, m)| (id.clone(), m.status.incarnation)) {
+            self.handle_dead(cx, &id, incarnation);
+        }
+    }
+
+    pub fn attempts(&self) -> u32 {
+        self.history.attempts()
+    }
+
+    pub fn launcher_of(&self, rank: u32) -> Option<&str> {
+        self.gang.holder_of(rank).map(|member| &*member.status.profile.launcher)
+    }
+
+    /// Those that have joined, and are through with their probes.
+    pub fn launchers(&self) -> BTreeSet<String> {
+        let members = self.gang.members.values();
+        let ready = members.filter(|m| m.whole && m.status.stage != NodeStage::Checking);
+        ready.map(|member| member.status.profile.launcher.clone()).collect()
+    }
+
+    /// Those whose ranks have all exited with code 0, in an epoch that has had no fault.
+    pub fn finished_launchers(&self) -> BTreeSet<String> {
+        let sound = self.history.open_incident().is_none();
+        let finished = self.gang.current().filter(|member| sound && self.gang.has_finished(member));
+        finished.map(|member| member.status.profile.launcher.clone()).collect()
+    }
+
+    /// Those that run no ranks and will get none, each with the reason.
+    pub fn unfit_launchers(&self, cx: &Context<'_>) -> Vec<(String, String)> {
+        let idle = self.gang.members.values().filter(|member| {
+            let stuck = member.status.stage == NodeStage::Idle && member.status.interrupt.is_none();
+            stuck && (member.seat.is_none() || self.stage != Stage::Running)
+        });
+        idle.filter_map(|m| Some((m.status.profile.launcher.clone(), seating::objection(m, cx)?)))
+            .collect()
+    }
+}

@@ -1,0 +1,118 @@
+//! What a user can do to a job that has been submitted.
+
+use super::{Effect, Lifecycle};
+use crate::Context;
+use crate::record::Phase;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Cancel,
+    Suspend,
+    Resume,
+    /// The task is named by its position. What is `None` stays, unless it no longer fits.
+    Scale {
+        task: usize,
+        replicas: Option<u32>,
+        min_available: Option<u32>,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Refusal {
+    pub cause: String,
+    pub hint: String,
+}
+
+impl Lifecycle {
+    /// A command that has already had its effect does nothing, and is not refused.
+    pub fn handle_command(
+        &mut self,
+        cx: &mut Context<'_>,
+        command: &Command,
+        user: &str,
+    ) -> Result<(), Refusal> {
+        let ending = self.ending.as_ref().map(|ending| ending.phase);
+        match (command, ending) {
+            (Command::Cancel, None | Some(Phase::Aborted)) => {
+                self.begin_ending(cx, Phase::Terminated, Some(format!("cancelled by {user}")))
+            }
+            (Command::Suspend, None) => {
+                let reason = format!("suspended by {user}");
+                self.stand_down(cx, Some(reason.clone()));
+                self.begin_ending(cx, Phase::Aborted, Some(reason))
+            }
+            (Command::Resume, Some(Phase::Aborted)) => self.resume(cx),
+            (&Command::Scale { task, replicas, min_available }, None | Some(Phase::Aborted)) => {
+                self.scale(cx, task, replicas, min_available)?
+            }
+            (Command::Cancel, Some(Phase::Terminated))
+            | (Command::Suspend, Some(Phase::Aborted))
+            | (Command::Resume, None) => {}
+            _ => return Err(Refusal::ended(&self.manifest().name, self.phase)),
+        }
+        self.advance(cx);
+        Ok(())
+    }
+
+    /// All pods run again, at no cost to the budget.
+    fn resume(&mut self, cx: &Context<'_>) {
+        self.ending = None;
+        self.records.reopen();
+        for slot in self.replicas.slots(|_, _| true) {
+            self.rerun(slot);
+            self.vacate(slot);
+        }
+        self.back_off(cx.now, std::time::Duration::ZERO);
+    }
+
+    fn scale(
+        &mut self,
+        cx: &mut Context<'_>,
+        position: usize,
+        replicas: Option<u32>,
+        min_available: Option<u32>,
+    ) -> Result<(), Refusal> {
+        let mut manifest = self.manifest().clone();
+        let task = &mut manifest.tasks[position];
+        let (before, replicas) = (task.replicas, replicas.unwrap_or(task.replicas));
+        let unit = task.partitions.as_ref().map_or(1, |partitions| partitions.size);
+        task.replicas = replicas;
+        task.min_available = task.min_available.map(|min| min.min(replicas));
+        let total = manifest.replicas();
+        let refuse = |cause: String, hint: String| Err(Refusal { cause, hint });
+        if !replicas.is_multiple_of(unit) {
+            let cause = format!("{replicas} replicas do not make whole partitions of {unit}");
+            return refuse(cause, format!("ask for a multiple of {unit}"));
+        }
+        let least = [("minAvailable", min_available), ("minSuccess", manifest.min_success)];
+        for (field, least) in least.into_iter().filter_map(|(field, n)| Some((field, n?))) {
+            if total < least {
+                let cause = format!("the job would have {total} replicas, and {field} is {least}");
+                return refuse(cause, format!("give it at least {least}"));
+            }
+        }
+        manifest.min_available = min_available.or(manifest.min_available.map(|min| min.min(total)));
+        self.submission.manifest = manifest;
+
+        // A spare that has taken a seat goes too, and comes back parked.
+        let surplus = self.replicas.slots(|slot, _| {
+            slot.task as usize == position && slot.index >= replicas && replicas < before
+        });
+        for slot in surplus {
+            self.rerun(slot);
+            self.vacate(slot);
+            self.timers.retain(|timer| timer.slot != slot);
+        }
+        self.resize_gang(cx);
+        self.save();
+        self.effects.push_back(Effect::Scaled);
+        Ok(())
+    }
+}
+
+impl Refusal {
+    pub fn ended(name: &str, phase: Phase) -> Refusal {
+        let state = if phase.has_ended() { "has ended as" } else { "is already" };
+        Refusal { cause: format!("{name} {state} {phase}"), hint: "submit it again".into() }
+    }
+}

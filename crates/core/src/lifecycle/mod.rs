@@ -1,0 +1,283 @@
+//! The life of a submitted job: which of its pods should exist, and what their ends mean.
+//!
+//! ```text
+//! Pending <-> Running --> Completing --> Completed
+//!    ^  \       |    \--> Terminating -> Terminated, Failed
+//!    |   v      v     \-> Aborting ----> Aborted
+//!    \- Restarting <---------------------/ resume
+//! ```
+//!
+//! The scheduler gives it room, and a backend runs its pods. If the job uses the recovery ladder,
+//! each pod holds an agent, and a [`Job`] within the lifecycle sees to their ranks.
+
+mod commands;
+mod demand;
+mod ladder;
+mod phases;
+pub mod plugins;
+mod policies;
+mod records;
+mod replicas;
+mod summary;
+mod sync;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::commands::{Command, Refusal};
+pub use self::demand::Demand;
+pub use self::ladder::launcher_id;
+use self::phases::Ending;
+use self::policies::Timer;
+use self::records::Records;
+use self::replicas::Replicas;
+pub use self::summary::Holdup;
+use crate::manifest::Manifest;
+use crate::placement::{Placement, Slot};
+use crate::planner::Planner;
+use crate::pod::PodStatus;
+use crate::record::Phase;
+use crate::{Context, Job, Time, job};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Submission {
+    pub uid: String,
+    pub manifest: Manifest,
+    pub user: String,
+    pub groups: Vec<String>,
+    /// The whole path of the queue that has accepted it.
+    pub queue: String,
+    /// Where containers that name no other directory run.
+    pub directory: Option<String>,
+    /// Seals what the training API puts in stores that others can reach.
+    pub key: String,
+    pub at: Time,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// What a gang emits, of which a job of plain pods uses all but orders.
+    Job(job::Effect),
+    Create(PodOrder),
+    Delete {
+        serial: u32,
+    },
+    /// All the slots that it wants room for.
+    Ask(Vec<Slot>),
+    Released(Vec<Slot>),
+    /// [`Lifecycle::demands`] has changed.
+    Scaled,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodOrder {
+    pub serial: u32,
+    pub slot: Slot,
+    pub placement: Placement,
+    pub attempt: u32,
+}
+
+/// Why the scheduler takes room back.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Eviction {
+    Preempted { by: String },
+    NodeGone,
+}
+
+/// The state machine of a submitted job.
+///
+/// It is driven as a [`Job`] is: feed it with the `handle_*` methods, drain
+/// [`Lifecycle::poll_effect`], and store the records and, on a `Save`, the lifecycle itself before
+/// acting. Call [`Lifecycle::handle_loaded`] first, whether it is new or read back from the store.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lifecycle {
+    submission: Submission,
+    phase: Phase,
+    /// Once it is decided. The phase follows when the last pod has gone.
+    ending: Option<Ending>,
+    replicas: Replicas,
+    serials: u32,
+    /// When it first got room.
+    started_at: Option<Time>,
+    /// The end of a back-off.
+    restart_at: Option<Time>,
+    /// Since when part of the gang has run while the rest had no room, and whether that was raised.
+    split_since: Option<(Time, bool)>,
+    timers: Vec<Timer>,
+    planner: Planner,
+    records: Records,
+    /// From when it first gets room, if it uses the ladder.
+    gang: Option<Box<Job>>,
+    /// The gang's incidents that have been held against the policies.
+    incidents_seen: u32,
+    #[serde(skip)]
+    asked: Vec<Slot>,
+    #[serde(skip)]
+    effects: VecDeque<Effect>,
+}
+
+impl Lifecycle {
+    pub fn new(submission: Submission) -> Lifecycle {
+        Lifecycle {
+            replicas: Replicas::new(submission.manifest.tasks.len()),
+            submission,
+            phase: Phase::Pending,
+            ending: None,
+            serials: 0,
+            started_at: None,
+            restart_at: None,
+            split_since: None,
+            timers: Vec::new(),
+            planner: Planner::default(),
+            records: Records::default(),
+            gang: None,
+            incidents_seen: 0,
+            asked: Vec::new(),
+            effects: VecDeque::new(),
+        }
+    }
+
+    pub fn submission(&self) -> &Submission {
+        &self.submission
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.submission.manifest
+    }
+
+    pub fn uid(&self) -> &str {
+        &self.submission.uid
+    }
+
+    pub fn set_queue(&mut self, queue: String) {
+        self.submission.queue = queue;
+    }
+
+    /// Why it has ended, or is about to.
+    pub fn reason(&self) -> Option<&str> {
+        self.ending.as_ref()?.reason.as_deref()
+    }
+
+    pub fn started_at(&self) -> Option<Time> {
+        self.started_at
+    }
+
+    pub fn placements(&self) -> Vec<(Slot, Placement)> {
+        self.replicas.iter().filter_map(|(slot, r)| Some((slot, r.placement.clone()?))).collect()
+    }
+
+    /// Whether the pod with this serial is one that the job is waiting to hear the end of.
+    pub fn has_pod(&self, serial: u32) -> bool {
+        self.replicas.slot_of(serial).is_some()
+    }
+
+    pub fn has_pods(&self) -> bool {
+        self.replicas.pods().next().is_some()
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        self.records.poll().map(Effect::Job).or_else(|| self.effects.pop_front())
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let gang = self.gang.as_ref().filter(|_| self.has_pods());
+        let timers = self.timers.iter().map(|timer| timer.at);
+        let others = [self.restart_at, self.split_deadline(), gang.and_then(|g| g.poll_timeout())];
+        timers.chain(others.into_iter().flatten()).min()
+    }
+
+    /// Gives again the orders that may have been lost. Each is safe to repeat.
+    pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
+        self.gang.iter_mut().for_each(|gang| gang.handle_reloaded(cx.now));
+        for (slot, pod) in self.replicas.pods() {
+            let serial = pod.serial;
+            self.effects.push_back(match (pod.doomed, &self.replicas[slot].placement) {
+                (false, Some(placement)) => {
+                    let (placement, attempt) = (placement.clone(), pod.attempt);
+                    Effect::Create(PodOrder { serial, slot, placement, attempt })
+                }
+                _ => Effect::Delete { serial },
+            });
+        }
+        self.advance(cx);
+    }
+
+    pub fn handle_allocated(&mut self, cx: &mut Context<'_>, slots: Vec<(Slot, Placement)>) {
+        self.started_at.get_or_insert(cx.now);
+        for (slot, placement) in slots {
+            self.replicas.entry(slot).placement = Some(placement);
+        }
+        self.asked.retain(|&slot| self.replicas[slot].placement.is_none());
+        self.save();
+        self.advance(cx);
+    }
+
+    pub fn handle_evicted(&mut self, cx: &mut Context<'_>, slots: &[Slot], cause: &Eviction) {
+        self.evict(cx, slots, cause);
+        self.advance(cx);
+    }
+
+    /// The scheduler has given up on it.
+    pub fn handle_unplaceable(&mut self, cx: &mut Context<'_>, reason: String) {
+        self.asked.clear();
+        self.begin_ending(cx, Phase::Failed, Some(reason));
+        self.advance(cx);
+    }
+
+    pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: u32, status: &PodStatus) {
+        if let Some(slot) = self.replicas.slot_of(serial) {
+            self.observe(cx, slot, status);
+            self.advance(cx);
+        }
+    }
+
+    /// Lets `input` feed the gang, if there is one.
+    pub fn handle_gang(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: impl FnOnce(&mut Job, &mut Context<'_>),
+    ) {
+        if let Some(gang) = &mut self.gang {
+            input(gang, cx);
+            self.advance(cx);
+        }
+    }
+
+    pub fn gang(&self) -> Option<&Job> {
+        self.gang.as_deref()
+    }
+
+    pub fn handle_timeout(&mut self, cx: &mut Context<'_>) {
+        self.gang.iter_mut().for_each(|gang| gang.handle_timeout(cx));
+        self.restart_at.take_if(|at| *at <= cx.now);
+        self.fire_timers(cx);
+        self.advance(cx);
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) {
+        self.follow_gang(cx);
+        if self.ending.is_none() {
+            self.sync(cx);
+            self.judge(cx);
+        }
+        self.steer_gang(cx);
+        self.finish(cx);
+        self.give_back_room();
+        self.ask(cx.now);
+    }
+
+    fn save(&mut self) {
+        const SAVE: Effect = Effect::Job(job::Effect::Save);
+        if self.effects.back() != Some(&SAVE) {
+            self.effects.push_back(SAVE);
+        }
+    }
+
+    fn notice(&mut self, text: String) {
+        self.effects.push_back(Effect::Job(job::Effect::Notice(text)));
+    }
+}

@@ -1,0 +1,103 @@
+use super::*;
+use crate::manifest::DependsOn;
+
+#[test]
+fn a_job_whose_pods_have_all_ended_is_judged_by_its_minimums() {
+    // The job's minAvailable and minSuccess, the minAvailable of each task, and the exit codes.
+    let cases = [
+        (None, None, None, [0, 0, 0, 0], Phase::Completed),
+        (None, None, None, [0, 0, 1, 0], Phase::Failed),
+        (Some(3), None, None, [0, 0, 1, 0], Phase::Completed),
+        (Some(3), None, None, [1, 0, 1, 0], Phase::Failed),
+        (None, None, Some(1), [1, 0, 1, 0], Phase::Completed),
+        (None, None, Some(1), [1, 1, 0, 0], Phase::Failed),
+        (Some(1), None, Some(1), [1, 1, 0, 1], Phase::Completed),
+        (Some(1), Some(3), None, [1, 1, 0, 0], Phase::Failed),
+        (None, Some(3), None, [1, 0, 0, 0], Phase::Completed),
+    ];
+    for case @ (min_available, min_success, own, codes, phase) in cases {
+        let tasks = ["a", "b"].map(|name| Task { min_available: own, ..task(name, 2) });
+        let mut world =
+            World::running(Manifest { min_available, min_success, ..manifest(tasks, []) });
+        for (name, code) in ["a-0", "a-1", "b-0", "b-1"].into_iter().zip(codes) {
+            assert_eq!(world.phase(), Phase::Running, "{case:?}");
+            world.exit(name, code);
+        }
+        assert_eq!(
+            (world.phase(), world.job.reason().is_some()),
+            (phase, phase == Phase::Failed),
+            "{case:?}"
+        );
+    }
+}
+
+#[test]
+fn enough_successes_stop_the_rest() {
+    let mut world =
+        World::running(Manifest { min_success: Some(1), ..manifest([task("a", 3)], []) });
+    world.exit("a-1", 0);
+    assert_eq!(world.phase(), Phase::Completing);
+    world.settle();
+    assert_eq!(
+        (world.phase(), world.held.len(), world.job.summary().pods.len()),
+        (Phase::Completed, 0, 1)
+    );
+}
+
+fn dependent(any: bool) -> World {
+    let last = Task { depends_on: Some(DependsOn { tasks: vec![1, 2], any }), ..task("last", 1) };
+    World::new(
+        manifest([last, task("a", 1), Task { min_available: Some(1), ..task("b", 2) }], []),
+        4,
+    )
+}
+
+#[test]
+fn a_task_starts_when_what_it_depends_on_is_ready_or_has_succeeded() {
+    let mut world = dependent(false);
+    assert_eq!(world.fresh(), "a-0 b-0 b-1");
+    world.exit("a-0", 0);
+    world.report(world.serial("b-1"), |status| status.phase = PodPhase::Running);
+    assert_eq!((world.fresh(), world.job.holdup().unwrap().reason), (String::new(), "dependency"));
+    world.start(world.serial("b-1"));
+    assert_eq!(world.fresh(), "last-0");
+
+    let mut world = dependent(true);
+    world.start(world.serial("a-0"));
+    assert_eq!(world.fresh(), "a-0 b-0 b-1 last-0");
+}
+
+#[test]
+fn a_dependency_that_has_failed_fails_the_job() {
+    let mut world = dependent(false);
+    [("a-0", 1), ("b-0", 0), ("b-1", 0)]
+        .into_iter()
+        .for_each(|(name, code)| world.exit(name, code));
+    assert_eq!(world.phase(), Phase::Failed);
+    assert!(world.job.reason().unwrap().contains("last could not start"));
+}
+
+#[test]
+fn commands_are_safe_to_repeat_and_refused_once_it_is_too_late() {
+    use Command::*;
+    let mut world = World::running(manifest([task("a", 2)], []));
+    world.exit("a-0", 0);
+    let steps = [
+        (Resume, true, Phase::Running),
+        (Suspend, true, Phase::Aborted),
+        (Suspend, true, Phase::Aborted),
+        (Resume, true, Phase::Running),
+        (Suspend, true, Phase::Aborted),
+        (Cancel, true, Phase::Terminated),
+        (Cancel, true, Phase::Terminated),
+        (Resume, false, Phase::Terminated),
+        (Suspend, false, Phase::Terminated),
+    ];
+    for (command, accepted, phase) in steps {
+        let verdict = world.command(command.clone());
+        world.settle();
+        assert_eq!((verdict.is_ok(), world.phase()), (accepted, phase), "{command:?}");
+        assert_eq!(world.job.summary().ended_at_ms.is_some(), phase.has_ended());
+    }
+    assert_eq!(world.fresh(), "a-0 a-1 a-0 a-1");
+}

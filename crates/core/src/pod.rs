@@ -1,0 +1,70 @@
+//! What backends and the core tell each other about pods.
+//!
+//! A report is a pod's whole state, so one that is lost, late or repeated does no harm.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Time;
+use crate::node::End;
+
+/// One run of one replica. A job never uses a serial twice.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PodId {
+    /// The job's UID.
+    pub job: String,
+    pub serial: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PodPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    /// It was stopped, or it vanished, before it had a result.
+    Gone,
+}
+
+impl PodPhase {
+    /// No process of the pod is left.
+    pub fn is_over(self) -> bool {
+        !matches!(self, PodPhase::Pending | PodPhase::Running)
+    }
+}
+
+/// Pods outlive an upgrade, so fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodStatus {
+    /// Grows with each status of one pod.
+    pub sequence: u64,
+    pub at: Time,
+    pub phase: PodPhase,
+    pub ready: bool,
+    /// Of all its containers.
+    pub restarts: u32,
+    /// Of its first container.
+    pub pid: Option<u32>,
+    /// The containers whose last run has failed, the first to do so first.
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub end: End,
+    /// Why it could not start, or was killed.
+    pub reason: Option<String>,
+    /// What shows that the kernel killed it for memory.
+    pub oom: Option<String>,
+    /// The end of each stream.
+    pub stderr: String,
+    pub stdout: String,
+}
+
+impl PodStatus {
+    /// Whether this tells of a later time than `known`. An end is final.
+    pub fn supersedes(&self, known: &PodStatus) -> bool {
+        !known.phase.is_over() && self.sequence > known.sequence
+    }
+}

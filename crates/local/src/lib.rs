@@ -1,0 +1,233 @@
+//! The backend in which a pod is a process on the server's machine.
+//!
+//! Each pod has a supervisor (`remuster_agent::pod`), which outlives the server. A server finds the
+//! pods of an earlier one by their files, and those that are alive by their sockets.
+
+mod environment;
+mod machine;
+mod ports;
+mod spec;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+pub use machine::{Machine, NodeLabel};
+use remuster_agent::process;
+use remuster_agent::signals::{CHILD, Signals};
+use remuster_controller::server::{Backend, Node, PodReport};
+use remuster_controller::wall_clock;
+use remuster_core::Signal;
+use remuster_core::lifecycle::{PodOrder, Submission};
+use remuster_core::node::End;
+use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus};
+use remuster_protocol::transport::{dial_local, listen_locally};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+
+use self::ports::Ports;
+
+/// Marks every process of a pod, so that they can be found if their supervisor is killed.
+const MARK: &str = "REMUSTER_POD_ID";
+/// The server's own, which no job may see.
+const PRIVATE: [&str; 2] = ["REMUSTER_TOKEN", "REMUSTER_SECRET"];
+
+pub struct Settings {
+    pub nodes: Vec<Node>,
+    pub home: OsString,
+    /// Holds a file for each pod. It must exist.
+    pub directory: PathBuf,
+    /// For each pod.
+    pub log_bytes_max: u64,
+    /// The pods die with this process.
+    pub tied: bool,
+}
+
+pub struct Local {
+    settings: Settings,
+    ports: Ports,
+    /// The pods that have not been forgotten, each with what tells it to stop until that is used.
+    pods: BTreeMap<PodId, Option<oneshot::Sender<()>>>,
+    reports: Option<mpsc::Sender<PodReport>>,
+}
+
+impl Local {
+    /// It must be called in a runtime, where it reaps all children of this process from then on.
+    pub fn new(settings: Settings) -> io::Result<Local> {
+        let mut exits = Signals::catch([CHILD])?;
+        tokio::spawn(async move {
+            loop {
+                exits.next().await;
+                while process::reap().is_some() {}
+            }
+        });
+        let ports = Ports::load(settings.directory.clone());
+        Ok(Local { settings, ports, pods: BTreeMap::new(), reports: None })
+    }
+
+    fn record(&self, id: &PodId) -> PathBuf {
+        self.settings.directory.join(format!("{}.pod", name(id)))
+    }
+
+    /// Returns false if the pod has no supervisor.
+    fn watch(&mut self, id: &PodId) -> bool {
+        let Some((stream, reports)) = dial_local(&socket(id)).ok().zip(self.reports.clone()) else {
+            return false;
+        };
+        let (stop, stopped) = oneshot::channel();
+        self.pods.insert(id.clone(), Some(stop));
+        tokio::spawn(relay(id.clone(), self.record(id), stream, stopped, reports));
+        true
+    }
+
+    fn report(&mut self, id: &PodId, status: PodStatus) {
+        self.pods.insert(id.clone(), None);
+        let (reports, report) = (self.reports.clone(), (id.clone(), status));
+        tokio::spawn(async move { reports?.send(report).await.ok() });
+    }
+
+    fn start(&mut self, id: &PodId, job: &Submission, order: &PodOrder) -> io::Result<()> {
+        let network = self.ports.network(job);
+        let config = spec::config(&self.settings, self.record(id), job, order, network)?;
+        let mut input = File::from(memfd_create("remuster-pod", MemfdFlags::CLOEXEC)?);
+        input.write_all(&serde_json::to_vec(&config)?)?;
+        input.rewind()?;
+        // It listens before it exists, so no server can miss it and start it a second time.
+        let listener = listen_locally(&socket(id))?;
+        // This path still works after the binary has been upgraded or removed.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("remuster").args(["pod", "--launcher-fd", &listener.as_raw_fd().to_string()]);
+        command.env(MARK, name(id)).stdin(input).stdout(Stdio::null()).stderr(Stdio::null());
+        for variable in PRIVATE {
+            command.env_remove(variable);
+        }
+        process::spawn(&mut command, &[listener.as_fd()], false)?;
+        if self.watch(id) { Ok(()) } else { Err(io::Error::other("too many files are open")) }
+    }
+}
+
+impl Backend for Local {
+    fn nodes(&self) -> &[Node] {
+        &self.settings.nodes
+    }
+
+    fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
+        self.reports = Some(reports);
+        let files = fs::read_dir(&self.settings.directory).into_iter().flatten().flatten();
+        let ids = files.filter_map(|file| {
+            let name = file.file_name().into_string().ok()?;
+            let (job, serial) = name.strip_suffix(".pod")?.split_once('-')?;
+            Some(PodId { job: job.to_owned(), serial: serial.parse().ok()? })
+        });
+        let adopt = |id: PodId| {
+            let record = self.record(&id);
+            let status = if self.watch(&id) { read(&record) } else { last_word(&id, &record) };
+            self.pods.entry(id.clone()).or_default();
+            (id, status)
+        };
+        ids.collect::<Vec<_>>().into_iter().map(adopt).collect()
+    }
+
+    fn create(&mut self, job: &Submission, order: &PodOrder) {
+        let id = PodId { job: job.uid.clone(), serial: order.serial };
+        if self.pods.contains_key(&id) || self.watch(&id) {
+            return;
+        }
+        // It has come and gone since the files were listed.
+        if self.record(&id).exists() {
+            return self.report(&id, last_word(&id, &self.record(&id)));
+        }
+        if let Err(error) = self.start(&id, job, order) {
+            let reason = Some(format!("could not start: {error}"));
+            let (stderr, stdout) = Default::default();
+            let failures = vec![Failure { end: End::Code(126), reason, oom: None, stderr, stdout }];
+            let status = last_word(&id, &self.record(&id));
+            self.report(&id, PodStatus { phase: PodPhase::Failed, failures, ..status });
+        }
+    }
+
+    fn delete(&mut self, id: &PodId) {
+        if !self.pods.contains_key(id) && !self.watch(id) {
+            self.report(id, last_word(id, &self.record(id)));
+        }
+        self.pods.get_mut(id).and_then(Option::take).map(|stop| stop.send(()));
+    }
+
+    fn forget(&mut self, id: &PodId) {
+        self.pods.remove(id);
+        let _ = fs::remove_file(self.record(id));
+    }
+
+    fn vacate(&mut self, uid: &str) {
+        self.ports.release(uid);
+    }
+}
+
+fn name(id: &PodId) -> String {
+    format!("{}-{}", id.job, id.serial)
+}
+
+fn socket(id: &PodId) -> String {
+    format!("remuster/pod/{}", name(id))
+}
+
+/// A file that a power cut has torn tells nothing.
+fn read(record: &std::path::Path) -> PodStatus {
+    fs::read(record).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+}
+
+/// How a pod that has no supervisor has ended. If that was killed, so is all that it has left.
+fn last_word(id: &PodId, record: &std::path::Path) -> PodStatus {
+    let status = read(record);
+    if status.phase.is_over() {
+        return status;
+    }
+    let mut killed = Vec::new();
+    loop {
+        let mut left = process::with_variable(&format!("{MARK}={}", name(id)));
+        left.retain(|pid| !killed.contains(pid));
+        if left.is_empty() {
+            return PodStatus {
+                sequence: u64::MAX,
+                at: wall_clock(),
+                phase: PodPhase::Gone,
+                ready: false,
+                ..status
+            };
+        }
+        left.iter().for_each(|&pid| process::signal(pid, Signal::KILL));
+        killed.extend(left);
+    }
+}
+
+async fn relay(
+    id: PodId,
+    record: PathBuf,
+    stream: UnixStream,
+    mut stop: oneshot::Receiver<()>,
+    reports: mpsc::Sender<PodReport>,
+) -> Option<()> {
+    let mut lines = BufReader::new(stream).lines();
+    loop {
+        tokio::select! {
+            line = lines.next_line() => {
+                let status = line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok());
+                let status: PodStatus = status.unwrap_or_else(|| last_word(&id, &record));
+                let over = status.phase.is_over();
+                reports.send((id.clone(), status)).await.ok().filter(|()| !over)?;
+            }
+            told = &mut stop, if !stop.is_terminated() => {
+                told.ok()?;
+                // If it has just ended, the next line says how.
+                let _ = lines.get_mut().write_all(b"stop\n").await;
+            }
+        }
+    }
+}

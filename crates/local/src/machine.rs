@@ -1,0 +1,121 @@
+//! Presents this machine as one node, or as several.
+
+use std::fs;
+
+use remuster_controller::server::{Node, Standing};
+use remuster_core::manifest::Labels;
+use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
+
+/// As in Kubernetes.
+const PODS_DEFAULT: u64 = 110;
+/// Far more than any machine has.
+const GPUS_MAX: u64 = 1024;
+
+pub struct Machine {
+    pub name: String,
+    /// Without its GPUs.
+    pub capacity: Resources,
+    pub gpus: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeLabel {
+    /// All, if empty.
+    pub nodes: Vec<String>,
+    pub key: String,
+    pub value: String,
+}
+
+impl Machine {
+    /// What this process may use, within its affinity, its cgroup and `CUDA_VISIBLE_DEVICES`.
+    pub fn detect(name: String) -> Machine {
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+        let capacity = Resources::from([(CPU, cores * 1000), (MEMORY, memory())]);
+        Machine { name, capacity, gpus: remuster_agent::machine_gpus() }
+    }
+
+    /// `count` nodes named from `n0`, or else one with the machine's name. They share the machine
+    /// evenly, but for what `each` sets. An error is a cause and its remedy.
+    pub fn nodes(
+        &self,
+        count: Option<u32>,
+        each: &Resources,
+        labels: &[NodeLabel],
+    ) -> Result<Vec<Node>, (String, String)> {
+        let shares = count.unwrap_or(1) as usize;
+        let mut capacity = Resources::from([(PODS, PODS_DEFAULT)]);
+        capacity.0.extend(
+            self.capacity.iter().map(|(name, whole)| (name.to_owned(), whole / shares as u64)),
+        );
+        capacity.0.extend(each.0.clone());
+        let gpus = capacity.0.remove(GPU).unwrap_or((self.gpus.len() / shares) as u64);
+        let most = if self.gpus.is_empty() { GPUS_MAX } else { (self.gpus.len() / shares) as u64 };
+        if gpus > most {
+            let cause = format!(
+                "each node is to have {gpus} GPUs, and this machine has {} in all",
+                self.gpus.len()
+            );
+            return Err((cause, format!("give each at most {most}")));
+        }
+        let node = |index: usize| {
+            let name = count.map_or(self.name.clone(), |_| format!("n{index}"));
+            let own =
+                labels.iter().filter(|label| label.nodes.is_empty() || label.nodes.contains(&name));
+            let mut labels = usual_labels(&name);
+            labels.extend(own.map(|label| (label.key.clone(), label.value.clone())));
+            // On a machine with none, they are only numbers to rehearse with.
+            let device =
+                |number: usize| self.gpus.get(number).cloned().unwrap_or(number.to_string());
+            let devices = (index * gpus as usize..).take(gpus as usize).map(device).collect();
+            Node { name, capacity: capacity.clone(), devices, labels, standing: Standing::Healthy }
+        };
+        let nodes: Vec<Node> = (0..shares).map(node).collect();
+        let mut named = labels.iter().flat_map(|label| &label.nodes);
+        match named.find(|name| nodes.iter().all(|node| node.name != **name)) {
+            Some(name) => Err((
+                format!("there is no node `{name}` to label"),
+                format!("the first is named {}", nodes[0].name),
+            )),
+            None => Ok(nodes),
+        }
+    }
+}
+
+fn usual_labels(name: &str) -> Labels {
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    let labels = [("hostname", name), ("os", "linux"), ("arch", architecture)];
+    labels
+        .into_iter()
+        .map(|(key, value)| (format!("kubernetes.io/{key}"), value.to_owned()))
+        .collect()
+}
+
+fn memory() -> u64 {
+    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+    let system = rustix::system::sysinfo();
+    let cgroups = read("/proc/self/cgroup");
+    let limits = cgroups
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
+        .flat_map(|(controllers, path)| {
+            let place = match controllers {
+                "" => Some(("", "memory.max")),
+                _ => controllers
+                    .split(',')
+                    .any(|name| name == "memory")
+                    .then_some(("/memory", "memory.limit_in_bytes")),
+            };
+            std::path::Path::new(path).ancestors().filter_map(move |group| {
+                let (mount, file) = place?;
+                read(&format!("/sys/fs/cgroup{mount}{}/{file}", group.display()))
+                    .trim()
+                    .parse()
+                    .ok()
+            })
+        });
+    limits.fold(system.totalram as u64 * u64::from(system.mem_unit), u64::min)
+}

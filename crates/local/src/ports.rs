@@ -1,0 +1,59 @@
+//! Keeps the ports of jobs' plugins apart, since all pods share one network.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+
+use remuster_core::lifecycle::Submission;
+use remuster_core::lifecycle::plugins::{Network, Plugins};
+
+const SHIFT_MAX: u16 = 4096;
+
+/// How far a job's ports were moved, and where that put them.
+type Claim = (u16, Vec<u16>);
+
+/// Each claim is also a file, since the job's later pods may be started by another server.
+pub struct Ports {
+    directory: PathBuf,
+    claims: BTreeMap<String, Claim>,
+}
+
+impl Ports {
+    pub fn load(directory: PathBuf) -> Ports {
+        let files = fs::read_dir(&directory).into_iter().flatten().flatten();
+        let claims = files.filter_map(|file| {
+            let uid = file.file_name().to_str()?.strip_suffix(".ports")?.to_owned();
+            Some((uid, serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?))
+        });
+        Ports { claims: claims.collect(), directory }
+    }
+
+    /// A job keeps the ports that it names if they are free.
+    pub fn network(&mut self, job: &Submission) -> Network {
+        let ports =
+            |shift| Plugins { manifest: &job.manifest, network: Network::Shared { shift } }.ports();
+        if !self.claims.contains_key(&job.uid) && !ports(0).is_empty() {
+            let is_free = |port: &u16| {
+                !self.claims.values().any(|(_, taken)| taken.contains(port))
+                    && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
+            };
+            let shift = (0..SHIFT_MAX).find(|&shift| ports(shift).iter().all(is_free)).unwrap_or(0);
+            let claim = (shift, ports(shift));
+            // Without the file, only a pod that starts after the server has restarted is affected.
+            let _ = serde_json::to_vec(&claim).map(|json| fs::write(self.file(&job.uid), json));
+            self.claims.insert(job.uid.clone(), claim);
+        }
+        Network::Shared { shift: self.claims.get(&job.uid).map_or(0, |(shift, _)| *shift) }
+    }
+
+    pub fn release(&mut self, uid: &str) {
+        if self.claims.remove(uid).is_some() {
+            let _ = fs::remove_file(self.file(uid));
+        }
+    }
+
+    fn file(&self, uid: &str) -> PathBuf {
+        self.directory.join(format!("{uid}.ports"))
+    }
+}

@@ -1,0 +1,100 @@
+//! Turns an order for a pod into what its supervisor is to run.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use remuster_agent::config::Logs;
+use remuster_agent::pod::{Config, Program};
+use remuster_core::lifecycle::plugins::{Network, Plugins};
+use remuster_core::lifecycle::{PodOrder, Submission, launcher_id};
+use remuster_core::manifest::{Container, Recovery, Restart};
+use remuster_core::pod::PodId;
+
+use crate::Settings;
+use crate::environment::{self, expand};
+
+pub fn config(
+    settings: &Settings,
+    record: PathBuf,
+    job: &Submission,
+    order: &PodOrder,
+    network: Network,
+) -> io::Result<Config> {
+    let manifest = &job.manifest;
+    let (task, plugins) =
+        (&manifest.tasks[order.slot.task as usize], Plugins { manifest, network });
+    let has_gpus = settings.nodes.iter().any(|node| !node.devices.is_empty());
+    let program = |container: &Container| {
+        let mut env = environment::variables(job, order, container, &plugins);
+        // A pod that asked for no GPU must not see those of others.
+        env.extend(
+            has_gpus.then(|| ("CUDA_VISIBLE_DEVICES".into(), order.placement.devices.join(","))),
+        );
+        let directories = job.directory.iter().chain(&container.working_dir);
+        let directory = directories.map(PathBuf::from).reduce(|outer, inner| outer.join(inner));
+        Program {
+            command: container.command.iter().map(|word| expand(word, &env)).collect(),
+            env,
+            directory: directory.map(|directory| directory.display().to_string()),
+            readiness: container.readiness.clone(),
+        }
+    };
+    let mut containers: Vec<Program> = task.pod.containers.iter().map(program).collect();
+    if let Some(recovery) = &manifest.recovery {
+        containers.truncate(1);
+        for rank in &mut containers {
+            let home = Path::new(&settings.home)
+                .to_str()
+                .ok_or_else(|| io::Error::other("the home's path is not UTF-8"))?;
+            rank.env.push(("REMUSTER_HOME".into(), home.into()));
+            rank.command.splice(..0, launcher(settings, job, order, recovery));
+        }
+    }
+    let waits = manifest
+        .plugins
+        .pytorch
+        .as_ref()
+        .filter(|plugin| plugin.worker == task.name && manifest.recovery.is_none());
+    Ok(Config {
+        id: PodId { job: job.uid.clone(), serial: order.serial },
+        name: manifest.pod_name(order.slot),
+        record: record.into(),
+        init_containers: task.pod.init_containers.iter().map(program).collect(),
+        containers,
+        holds_agent: manifest.recovery.is_some(),
+        restart: if manifest.recovery.is_some() { Restart::Never } else { task.pod.restart },
+        grace: manifest.recovery.as_ref().map_or(task.pod.grace, |recovery| recovery.policy.grace),
+        deadline: task.pod.deadline,
+        awaited: waits.and_then(|plugin| Some((plugins.master()?.1, plugin.wait_for_master?))),
+        tied: settings.tied,
+        logs: Logs::history_only(settings.home.clone(), settings.log_bytes_max),
+        attempt: order.attempt,
+        rank: manifest.ordinal(order.slot),
+    })
+}
+
+/// The arguments of the `remuster run` that makes the pod a node of its job's gang.
+fn launcher(
+    settings: &Settings,
+    job: &Submission,
+    order: &PodOrder,
+    recovery: &Recovery,
+) -> Vec<String> {
+    let task = &job.manifest.tasks[order.slot.task as usize];
+    let mut arguments = vec![
+        "run".to_owned(),
+        format!("--pod={}/{}", job.uid, launcher_id(order.serial)),
+        format!("--node-name={}", order.placement.node),
+        format!("--role={}", task.name),
+        format!("--nproc-per-node={}", task.processes),
+        format!("--shutdown-timeout={}ms", recovery.policy.grace.as_millis()),
+        format!("--log-limit={}", settings.log_bytes_max),
+    ];
+    let is_spare = order.slot.index >= task.replicas;
+    arguments
+        .extend((!is_spare).then(|| format!("--node-rank={}", job.manifest.ordinal(order.slot))));
+    arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
+    arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
+    arguments.push("--".into());
+    arguments
+}

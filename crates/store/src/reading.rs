@@ -1,0 +1,112 @@
+//! Finds jobs and reads their records, whether or not they have a controller.
+
+use remuster_core::record::{Phase, Report, Summary};
+use rusqlite::Params;
+
+use crate::StoreError;
+use crate::database::{Database, Result};
+
+pub struct Listed {
+    pub summary: Summary,
+    /// The job's logs were deleted to keep the home within its limit.
+    pub logs_pruned: bool,
+    /// It belongs to the home's server.
+    pub served: bool,
+}
+
+impl Database {
+    /// The newest first, from the one before the job `before` if that is given.
+    pub fn jobs(&self, limit: Option<u32>, before: Option<&str>) -> Result<Vec<Listed>> {
+        let clause =
+            "WHERE id < coalesce((SELECT id FROM jobs WHERE uid = ?2), iif(?2 IS NULL, 1e18, 0))
+                      ORDER BY id DESC LIMIT coalesce(?1, -1)";
+        self.listed(clause, (limit, before))
+    }
+
+    /// The job with this name, `namespace/name`, start of a UID or script's default name. Of
+    /// several, a live one comes first, and then the newest.
+    pub fn find(&self, key: &str) -> Result<Option<Listed>> {
+        let mut live = self.live_named(key)?;
+        if live.len() > 1 {
+            return Err(StoreError::Ambiguous(key.to_owned()));
+        } else if let Some(job) = live.pop() {
+            return Ok(Some(job));
+        }
+        let clauses = [
+            "name = ?1",
+            "name = substr(?1, instr(?1, '/') + 1)
+             AND coalesce(summary ->> 'namespace', 'default') || '/' || name = ?1",
+            "length(?1) >= 6 AND uid >= ?1 AND uid < ?1 || '~'",
+            "name > ?1 || '-' AND name < ?1 || '.' AND name = ?1 || '-' || substr(uid, 1, 6)",
+        ];
+        for clause in clauses {
+            let newest = format!("WHERE id = (SELECT max(+id) FROM jobs WHERE {clause})");
+            if let Some(job) = self.listed(&newest, [key])?.pop() {
+                return Ok(Some(job));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A job that is suspended counts, since it can be resumed.
+    pub(crate) fn live_named(&self, name: &str) -> Result<Vec<Listed>> {
+        let mut jobs =
+            self.listed("INDEXED BY live_jobs WHERE name = ?1 AND state IS NOT NULL", [name])?;
+        jobs.retain(|job| {
+            !job.summary.phase.has_ended() || (job.served && job.summary.phase == Phase::Aborted)
+        });
+        Ok(jobs)
+    }
+
+    /// A job and its records, as they all were at one moment.
+    pub fn report(&self, uid: &str) -> Result<Option<Report>> {
+        let snapshot = self.connection.unchecked_transaction()?;
+        let Some((listed, host)) = self.rows("WHERE uid = ?1", [uid])?.pop() else {
+            return Ok(None);
+        };
+        let attempt_history =
+            self.records("SELECT record FROM attempts WHERE job = ?1 ORDER BY attempt", [uid])?;
+        let incidents =
+            self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", [uid])?;
+        drop(snapshot);
+        Ok(Some(Report { job: self.truth(listed, &host)?.summary, attempt_history, incidents }))
+    }
+
+    /// Whether nothing more will be written to a job's logs, unless it is resumed.
+    pub fn is_over(&self, uid: &str) -> Result<bool> {
+        let query = "SELECT host FROM jobs WHERE uid = ?1 AND state IS NOT NULL
+                     AND NOT (served AND summary ->> 'phase' = 'Aborted')";
+        Ok(self.texts(query, [uid])?.pop().is_none_or(|host| self.home.is_orphaned(uid, &host)))
+    }
+
+    fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
+        self.rows(clause, values)?.into_iter().map(|(job, host)| self.truth(job, &host)).collect()
+    }
+
+    /// Each with its controller's host.
+    fn rows(&self, clause: &str, values: impl Params) -> Result<Vec<(Listed, String)>> {
+        let query = format!("SELECT summary, logs_pruned, served, host FROM jobs {clause}");
+        let mut statement = self.connection.prepare_cached(&query)?;
+        let rows = statement.query_and_then(values, |row| {
+            let summary = serde_json::from_str(&row.get::<_, String>(0)?)?;
+            Ok((Listed { summary, logs_pruned: row.get(1)?, served: row.get(2)? }, row.get(3)?))
+        })?;
+        rows.collect()
+    }
+
+    /// A job whose processes were all killed at once could not record its own end.
+    fn truth(&self, job: Listed, host: &str) -> Result<Listed> {
+        let Listed { summary, .. } = &job;
+        if job.served || summary.phase.has_ended() || !self.home.is_orphaned(&summary.uid, host) {
+            return Ok(job);
+        }
+        // It may have ended properly just after it was read.
+        let again = self
+            .records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", [&summary.uid])?
+            .pop();
+        let reason =
+            Some("remuster's own processes ended before they could record a result".into());
+        let lost = Summary { phase: Phase::Aborted, reason, ..job.summary };
+        Ok(Listed { summary: again.filter(|again| again.phase.has_ended()).unwrap_or(lost), ..job })
+    }
+}

@@ -1,0 +1,82 @@
+//! What only a server keeps in the database: its jobs, when they expire, and its tokens.
+
+use remuster_core::Time;
+use remuster_core::lifecycle::Lifecycle;
+use rusqlite::{OptionalExtension, params};
+use serde::{Deserialize, Serialize};
+
+use crate::database::{Database, Result};
+
+/// Whom a token stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bearer {
+    pub user: String,
+    pub groups: Vec<String>,
+    /// May act on, and read the logs of, anybody's jobs.
+    pub admin: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    /// The start of its hash.
+    pub id: String,
+    #[serde(flatten)]
+    pub bearer: Bearer,
+    pub created_at_ms: Time,
+}
+
+/// Deleting more at once would hold up the jobs that are alive.
+const EXPIRED_MAX: u32 = 256;
+
+impl Database {
+    /// The server's jobs that are not over, the oldest first.
+    pub fn load_served(&self) -> Result<Vec<Lifecycle>> {
+        let query =
+            "SELECT state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served";
+        let mut jobs: Vec<Lifecycle> = self.records(query, [])?;
+        jobs.sort_by_key(|job| job.submission().at);
+        Ok(jobs)
+    }
+
+    /// Deletes some of the jobs whose time is up, with their logs.
+    pub fn expire(&mut self, now: Time) -> Result<()> {
+        let query = "SELECT uid FROM jobs WHERE expires_at <= ?1 LIMIT ?2";
+        let expired = self.texts(query, params![now.0.cast_signed(), EXPIRED_MAX])?;
+        if expired.is_empty() {
+            return Ok(());
+        }
+        let transaction = self.begin()?;
+        for uid in expired {
+            self.home.discard(&uid);
+            for statement in [
+                "DELETE FROM attempts WHERE job = ?1",
+                "DELETE FROM incidents WHERE job = ?1",
+                "DELETE FROM jobs WHERE uid = ?1",
+            ] {
+                transaction.prepare_cached(statement)?.execute([&uid])?;
+            }
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub fn add_token(&mut self, hash: &str, token: &Token) -> Result<()> {
+        let values = params![hash, serde_json::to_string(token)?];
+        Ok(self.connection.execute("INSERT INTO tokens VALUES (?1, ?2)", values).map(drop)?)
+    }
+
+    pub fn token(&self, hash: &str) -> Result<Option<Token>> {
+        let mut query =
+            self.connection.prepare_cached("SELECT record FROM tokens WHERE hash = ?1")?;
+        let record: Option<String> = query.query_row([hash], |row| row.get(0)).optional()?;
+        Ok(record.map(|record| serde_json::from_str(&record)).transpose()?)
+    }
+
+    pub fn tokens(&self) -> Result<Vec<Token>> {
+        self.records("SELECT record FROM tokens ORDER BY record ->> 'created_at_ms'", [])
+    }
+
+    /// Returns whether there was one with this id.
+    pub fn revoke_token(&mut self, id: &str) -> Result<bool> {
+        Ok(self.connection.execute("DELETE FROM tokens WHERE record ->> 'id' = ?1", [id])? > 0)
+    }
+}

@@ -1,0 +1,141 @@
+"""Submitted jobs whose processes are the ranks of a gang, which the ladder recovers."""
+
+import json
+import os
+import signal
+
+from rig import parent, pick
+from server_rig import HOLD, own, queues, task, volcano
+from training_rig import SAVING, TRAINEE
+
+OPTED_IN = {"annotations": {"remuster.dev/recovery": "true"}}
+RANKED = f'echo "$RANK $WORLD_SIZE" > "$REMUSTER_POD.rank"; {HOLD}'
+
+
+def place(server, pod, run):
+    node = server.running(pod, run)[0]
+    return node, (server.site / f"{pod}.rank").read_text().strip()
+
+
+def test_a_rank_is_recovered_in_its_pod_and_a_lost_node_by_a_spare_that_is_then_replaced(server):
+    job = own("a", task("a", 2, RANKED, {"cpu": 1}), recovery={"spares": 1, "maxRestarts": 1})
+    server.with_nodes(4, "cpu=1").submit(job)
+    (lost, first), (kept, second) = (place(server, f"a-a-{index}", 1) for index in (0, 1))
+    assert (first, second) == ("0 2", "1 2")
+    server.until(lambda: server.site.report()["spares"])
+    pods = server.site.report()["pods"]
+    server.site.inject("kill", "--rank", 1)
+    assert place(server, "a-a-1", 2) == (kept, "1 2")
+    assert server.site.report()["pods"] == pods
+
+    server.running("a-a-0", 2)
+    server.site.inject("node-loss", "--node", lost)
+    assert place(server, "a-a-2", 1)[1] == "0 2"
+    server.until(lambda: server.site.report()["spares"] not in ([], [lost], [pods[2]["node"]]))
+    server.release()
+    rows = [pick(incident, "kind", "charged") for incident in server.wait("a")["incidents"]]
+    assert rows == [("signal", True), ("node", False)]
+
+
+def test_a_pod_that_is_killed_or_whose_gpu_breaks_is_replaced_at_no_cost(server):
+    job = own("a", task("a", 2, resources={"nvidia.com/gpu": 1}), maxRetry=1)
+    server.with_nodes(2, "gpu=2").submit(job)
+    node, gpu, _ = server.running("a-a-1")
+    server.running("a-a-0")
+    server.site.inject("device", "--node", node, "--device", gpu)
+    assert server.running("a-a-1", run=2)[1] != gpu
+    server.running("a-a-0", run=2)
+    os.kill(parent(server.site.report()["pods"][0]["pid"]), signal.SIGKILL)
+    server.running("a-a-0", run=3)
+    server.release()
+    report = server.wait("a")
+    assert ([incident["kind"] for incident in report["incidents"]], report["retries_used"]) == (
+        ["device", "node"],
+        0,
+    )
+
+
+def test_a_policy_that_ends_the_job_comes_before_the_ladder_which_does_the_restarts(server):
+    policies = [
+        {"exitCode": 3, "action": "TerminateJob"},
+        {"event": "PodFailed", "action": "RestartJob"},
+    ]
+    done = [{"event": "TaskCompleted", "action": "CompleteJob"}]
+
+    def job(name, command):
+        tasks = task("master", 1, f"echo >> {name}; {command}", policies=done), task("worker")
+        return volcano(name, *tasks, policies=policies, maxRetry=3, metadata=OPTED_IN)
+
+    server.start().submit(job("ends", "exit 3"), job("fails", "exit 4"), job("completes", "true"))
+    for name, code, phase, runs in (
+        ("ends", 1, "Terminated", 1),
+        ("fails", 1, "Failed", 3),
+        ("completes", 0, "Completed", 1),
+    ):
+        assert pick(server.wait(name, code), "phase", "attempts", "retries_used") == (
+            phase,
+            runs,
+            runs - 1,
+        )
+        assert len((server.site / name).read_text()) == runs
+
+
+def test_a_command_that_cannot_run_fails_the_job_at_once(server):
+    missing = task(container={"command": ["python", "missing.py"]})
+    never_fit = own("b", recovery={"probes": ["false"], "maxRestarts": 0})
+    server.start().submit(own("a", missing), never_fit)
+    assert "cannot read the script missing.py" in server.wait("a", code=1)["reason"]
+    assert ("probe" in server.wait("b", code=1)["reason"], server.runs("b-a-0")) == (True, [])
+
+
+def test_a_gang_is_scaled_suspended_and_resumed(server):
+    server.start().submit(own("a", task("a", 2, RANKED), maxRetry=1))
+    assert place(server, "a-a-0", 1)[1] == "0 2"
+    for run, replicas in enumerate([3, 1], start=2):
+        server.call("scale", "a", "--replicas", replicas)
+        server.until(
+            lambda size=replicas: (server.site / "a-a-0.rank").read_text() == f"0 {size}\n"
+        )
+        server.running("a-a-0", run)
+    server.call("suspend", "a")
+    server.reach("a", "Aborted")
+    server.until(lambda: server.site.processes() == [server.job.process.pid])
+    server.kill()
+    server.again().call("resume", "a")
+    server.release()
+    assert pick(server.wait("a"), "attempts", "retries_used") == (4, 0)
+
+
+def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(server, trainer):
+    owner = {"name": "owner", "resources": {"guaranteed": {"vcore": 1}}}
+    owner["properties"] = {"preemption.delay": "1ms"}
+    server.site.write("q.yaml", queues(owner, {"name": "guest"}))
+    faults = [
+        [1, 0, 4, "forward", "die()"],
+        [0, 1, 8, "top", "wait_for('on')"],
+        [0, 1, 9, "top", "time.sleep(1)"],
+    ]
+    command = ["python", str(TRAINEE), json.dumps({"faults": faults, "state": SAVING})]
+    server.with_nodes(2, "cpu=1", "--queues", "q.yaml")
+    server.submit(
+        own(
+            "a",
+            task("a", 2, resources={"cpu": 1}, container={"command": command}),
+            queue="guest",
+            maxRetry=2,
+        )
+    )
+    server.job.marked("awaiting-on")
+    server.kill()
+    server.again().submit(
+        volcano("urgent", task(command="ls ckpt/step-*", resources={"cpu": 1}), queue="owner")
+    )
+    server.until(lambda: len(server.site.report("a")["incidents"]) == 2)
+    (server.site / "on").touch()
+    server.wait("urgent")
+    report = server.wait("a")
+    assert [pick(i, "kind", "strategy", "steps_lost", "charged") for i in report["incidents"]] == [
+        ("signal", "recover-in-place", 0, True),
+        ("preempted", "dump", 0, False),
+    ]
+    assert (trainer.is_exact(2), trainer.repeats()) == (True, 0)
