@@ -1,19 +1,23 @@
 # shellcheck shell=bash
-# Sourced by the other scripts. Builds remuster, installs PyTorch and the development tools if
-# they are missing, and puts all of them on PATH. Needs no root, and writes only to the cache.
+# Sourced by the other scripts. Installs PyTorch and the development tools if they are missing,
+# builds remuster unless `unbuilt` is set, and puts all of them on PATH. Needs no root, and writes
+# only to the cache.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${REMUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/remuster}
 venv=$cache/venv
 
-for tool in cargo cc python3; do
+for tool in cargo cc flock python3; do
     if ! command -v "$tool" >/dev/null; then
-        echo "error: $tool is not on PATH; remuster needs Rust, a C compiler and Python" >&2
+        echo "error: $tool is not on PATH; this needs Rust, a C compiler, Python and util-linux" >&2
         exit 2
     fi
 done
 
-if ! cmp -s "$root/scripts/requirements.txt" "$venv/requirements.txt"; then
+install_tools() {
+    # Two scripts may run at once.
+    flock 9
+    cmp -s "$root/scripts/requirements.txt" "$venv/requirements.txt" && return
     echo "Installing PyTorch and the tools into $venv (about 6 GB, once)" >&2
     [ -x "$venv/bin/pip" ] || python3 -m venv --clear "$venv"
     "$venv/bin/pip" install --quiet uv
@@ -22,10 +26,15 @@ if ! cmp -s "$root/scripts/requirements.txt" "$venv/requirements.txt"; then
         --requirement "$root/scripts/requirements.txt" ||
         "$venv/bin/pip" install --quiet --requirement "$root/scripts/requirements.txt"
     cp "$root/scripts/requirements.txt" "$venv/requirements.txt"
-fi
+}
+
+mkdir -p "$cache"
+install_tools 9>"$cache/lock" &
+installing=$!
 
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 export VIRTUAL_ENV=$venv
 export PATH=$CARGO_TARGET_DIR/release:$venv/bin:$PATH
 cd "$root" || exit
-cargo build --release --locked
+[ -n "${unbuilt:-}" ] || cargo build --release --locked
+wait "$installing"

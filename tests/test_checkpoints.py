@@ -152,6 +152,9 @@ def test_state_that_no_peer_has_comes_back_from_checkpoints(site, kind, layout):
         return site.run("--nproc-per-node", ranks, "train.py", kind, directory, fault, **options)
 
     site.script(SHARDED)
+    site.env["REMUSTER_PRELOAD"] += (
+        ",torch.distributed.fsdp,torch.distributed.checkpoint.state_dict"
+    )
     expected = sorted(run(2, "undisturbed", "none").stdout.splitlines())
     assert sorted(run(2, "ckpt", "die").stdout.splitlines()) == expected
     rows = [

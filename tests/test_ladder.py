@@ -61,6 +61,16 @@ def test_survivors_are_freed_from_a_collective_with_a_hung_rank(trainer):
     assert len(trainer.pids(1)) == 1
 
 
+def test_a_survivor_that_does_not_stop_is_replaced_too(trainer):
+    faults = [
+        [0, 0, 5, "top", "wait_for('never')"],
+        [1, 0, 5, "top", f"wait_for('awaiting-never'); {DIE}"],
+    ]
+    trainer.start(*THREE, faults=faults).wait()
+    assert (trainer.is_exact(), trainer.incidents("strategy")) == (True, ["recover-in-place"])
+    assert [len(trainer.pids(rank)) for rank in range(3)] == [2, 2, 1]
+
+
 def test_faults_during_a_recovery_are_recovered_too(trainer):
     faults = [
         [2, 0, 5, "top", DIE],

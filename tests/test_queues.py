@@ -121,6 +121,13 @@ def test_queues_are_reloaded_live_and_a_bad_file_leaves_the_old_ones(server):
     server.running("b-a-0")
     assert server.call("queues").stderr == ""
 
+    server.call("suspend", "b")
+    server.reach("b", "Aborted")
+    server.site.write("q.yaml", queues({"name": "other"}))
+    server.until(lambda: "root.team (draining)" in server.call("queues").stdout)
+    assert "team" in server.call("resume", "b", code=2).stderr
+    server.call("cancel", "b")
+
 
 def test_acls_and_limits_go_by_the_tokens_user_and_groups(server):
     limits = [{"limit": "one each", "users": ["*"], "maxapplications": 1}]

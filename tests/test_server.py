@@ -86,7 +86,9 @@ def test_a_pod_that_fails_while_it_is_down_has_the_same_outcome(server, kind, ou
                 or any("Failed" in p.read_text() for p in server.site.home.glob("pods/*.pod"))
             )
         )
-        until(lambda: state(first) is None)
+        until(lambda: not os.path.exists(f"/proc/{first}"))
+        # The time that this takes keeps the two deaths apart.
+        server.call("explain", "a")
         os.kill(second, signal.SIGTERM)
         server.again()
     server.running("a-a-0", run=2)

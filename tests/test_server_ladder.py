@@ -139,3 +139,65 @@ def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(ser
         ("preempted", "dump", 0, False),
     ]
     assert (trainer.is_exact(2), trainer.repeats()) == (True, 0)
+
+
+def test_a_gang_never_runs_without_a_task_and_its_master_is_rank_0(server):
+    tasks = [
+        task(name, count, RANKED, {"cpu": 1}) for name, count in (("worker", 3), ("master", 1))
+    ]
+    job = volcano("a", *tasks, minAvailable=2, plugins={"pytorch": []}, metadata=OPTED_IN)
+    said = server.with_nodes(3, "cpu=1").submit(job).stderr
+    home, rank = place(server, "a-master-0", 1)
+    assert (rank, place(server, "a-worker-1", 1)[1], "never" in said) == ("0 3", "2 3", False)
+    assert "room for 3 of its 4 pods" in server.call("explain", "a").stdout
+    server.call("nodes", "quarantine", home)
+    server.until(lambda: server.ask("/v1/nodes")[1][int(home[1:])]["state"] == "quarantined")
+    server.site.inject("kill", "--rank", 0)
+    server.until(lambda: server.read("explain", "a")["reason"] == "nodes-draining")
+    assert (len(server.runs("a-worker-0")), server.site.incident()["kind"]) == (1, "signal")
+    server.call("nodes", "release", home)
+    assert place(server, "a-master-0", 2)[1] == "0 3"
+
+
+def test_a_task_completes_with_the_replicas_that_had_room_even_if_a_finished_one_is_lost(server):
+    done = [{"event": "TaskCompleted", "action": "CompleteJob"}]
+    workers = task(
+        "w", 4, f"test $REMUSTER_REPLICA = 0 || {{ {HOLD}; }}", {"cpu": 1}, policies=done
+    )
+    server.with_nodes(2, "cpu=1").submit(
+        own("a", task("ps", command="sleep 600"), workers, minAvailable=3)
+    )
+    server.until(lambda: [pod for pod in server.site.report()["pods"] if pod["exit_code"] == 0])
+    os.kill(parent(server.site.report()["pods"][1]["pid"]), signal.SIGKILL)
+    server.until(lambda: server.site.report()["pods"][1]["pid"] is None)
+    server.release()
+    assert server.wait("a")["attempts"] == 1
+
+
+def test_policies_that_end_a_gang_can_be_delayed_and_resumed_from(server):
+    once = task(command=f'mkdir "$REMUSTER_JOB" && exit 3; {HOLD}')
+    delayed = [{"event": "PodFailed", "action": "TerminateJob", "timeout": "2s"}]
+    clock = volcano("clock", task(pod={"activeDeadlineSeconds": 3}))
+    aborts = own("aborts", once, maxRetry=1, policies=[{"exitCode": 3, "action": "AbortJob"}])
+    server.start().submit(own("delayed", once, policies=delayed), aborts, clock)
+    assert server.wait("aborts", code=1)["phase"] == "Aborted"
+    server.call("resume", "aborts")
+    server.wait("clock", code=1)
+    server.release()
+    server.call("wait", "delayed", "aborts")
+
+
+def test_a_deadline_or_an_init_container_is_the_jobs_own_fault(server):
+    init = {
+        "initContainers": [{"name": "i", "command": ["sh", "-c", "mkdir once && exit 1; true"]}]
+    }
+    again = [{"event": "PodFailed", "action": "RestartJob"}]
+    late = own("late", task(pod={"activeDeadlineSeconds": 1}))
+    server.start().submit(
+        late, own("init", task(command="true", pod=init), policies=again, recovery=True)
+    )
+    assert ("deadline" in server.wait("late", code=1)["reason"], len(server.runs("late-a-0"))) == (
+        True,
+        1,
+    )
+    assert server.wait("init")["retries_used"] == 1

@@ -141,3 +141,6 @@ digests = [
     for tensors in (final.parameters(), final.buffers())
 ]
 pathlib.Path(f"final-{dist.get_rank()}").write_text(json.dumps([*digests, totals["loss"]]))
+if "REMUSTER_PRELOAD" in os.environ:
+    # Shutting Python down would take a third of a short job's time.
+    os._exit(0)

@@ -20,6 +20,8 @@ const RETRY_MAX: Duration = Duration::from_millis(500);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
+    /// It has reached a controller again, and waits for a fresh status.
+    Redialed,
     Connected,
     Message(Message),
     /// With what went wrong.
@@ -35,7 +37,8 @@ pub struct Outbox {
 
 pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
-    let mut link = Link { controller, tls: None, outbox, events, retry_after: RETRY_FIRST };
+    let mut link =
+        Link { controller, tls: None, outbox, events, retry_after: RETRY_FIRST, dialed: false };
     tokio::spawn(async move {
         loop {
             let event = match link.converse().await {
@@ -62,6 +65,7 @@ struct Link {
     outbox: Outbox,
     events: mpsc::Sender<Event>,
     retry_after: Duration,
+    dialed: bool,
 }
 
 impl Link {
@@ -89,6 +93,12 @@ impl Link {
 
     async fn converse(&mut self) -> io::Result<()> {
         let (stream, address, controller_address) = self.dial().await?;
+        // Times travel as ages, so an old status would make what it tells of seem recent.
+        if std::mem::replace(&mut self.dialed, true) {
+            self.outbox.status.mark_unchanged();
+            self.events.send(Event::Redialed).await.map_err(broken)?;
+            let _ = tokio::time::timeout(RETRY_MAX, self.outbox.status.changed()).await;
+        }
         let statuses = WatchStream::new(self.outbox.status.clone()).map(move |mut report| {
             if let Some(Kind::Status(v1::NodeStatus { profile: Some(profile), .. })) =
                 &mut report.kind

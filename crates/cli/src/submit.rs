@@ -72,6 +72,13 @@ pub fn read(
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
+    let here = args.server.named()?.is_none();
+    if let Some(missing) = args.directory.as_ref().filter(|directory| here && !directory.is_dir()) {
+        return Err(Error::input(
+            format!("there is no directory {}", missing.display()),
+            "create it, or name another",
+        ));
+    }
     let (bytes, options) = read(&args.file, args.directory)?;
     let path =
         with_query("/v1/jobs", &SubmitOptions { name: args.name, queue: args.queue, ..options });

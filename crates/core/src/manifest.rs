@@ -26,7 +26,8 @@ pub struct Manifest {
     pub labels: Labels,
     pub annotations: Labels,
     pub tasks: Vec<Task>,
-    /// The pods that must run together. `None` is the sum of the tasks' minimums.
+    /// The pods that must run together. `None` is the sum of the tasks' minimums. Like theirs, it is
+    /// kept as it is while the job is scaled below it.
     pub min_available: Option<u32>,
     pub min_success: Option<u32>,
     /// `maxRetry`, which counts runs. `None` is [`RUNS_DEFAULT`], or the ladder's own budget.
@@ -271,11 +272,22 @@ impl Manifest {
     }
 
     pub fn min_available(&self) -> u32 {
-        self.min_available.unwrap_or_else(|| self.tasks.iter().map(Task::min_available).sum())
+        let sum = || self.tasks.iter().map(Task::min_available).sum();
+        self.min_available.unwrap_or_else(sum).min(self.replicas())
     }
 
     pub fn pod_name(&self, slot: Slot) -> String {
         format!("{}-{}-{}", self.name, self.tasks[slot.task as usize].name, slot.index)
+    }
+
+    /// The task's place in the order of a gang's ranks, which begins with PyTorch's master.
+    pub fn role(&self, task: u32) -> u32 {
+        let master = self.plugins.pytorch.as_ref().map(|pytorch| &pytorch.master);
+        match self.tasks.iter().position(|task| Some(&task.name) == master).map(|at| at as u32) {
+            Some(master) if task == master => 0,
+            Some(master) if task < master => task + 1,
+            _ => task,
+        }
     }
 
     /// The slot's number when those of all tasks are counted from 0.
@@ -286,6 +298,6 @@ impl Manifest {
 
 impl Task {
     pub fn min_available(&self) -> u32 {
-        self.min_available.unwrap_or(self.replicas)
+        self.min_available.unwrap_or(self.replicas).min(self.replicas)
     }
 }

@@ -35,7 +35,13 @@ pub struct Nodes {
     pub join_timeout: Duration,
     /// How long to wait for more nodes before starting, or growing, with fewer than `max`.
     pub last_call: Duration,
+    /// If nodes run different commands, the least number of each role. Ranks then go in the order
+    /// of the nodes' claims, each of which is its role times [`CLAIMS_PER_ROLE`] and its index.
+    pub roles: Vec<u32>,
 }
+
+/// More than a task has replicas.
+pub const CLAIMS_PER_ROLE: u32 = 1 << 20;
 
 impl Nodes {
     pub fn new(min: u32, max: u32, local: Option<u32>) -> Nodes {
@@ -49,6 +55,7 @@ impl Nodes {
             join_timeout: Duration::from_secs(600),
             // A node that misses it costs only a warm restart.
             last_call: Duration::from_secs(5),
+            roles: Vec::new(),
         }
     }
 

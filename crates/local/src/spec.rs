@@ -7,11 +7,15 @@ use remuster_agent::config::Logs;
 use remuster_agent::pod::{Config, Program};
 use remuster_core::lifecycle::plugins::{Network, Plugins};
 use remuster_core::lifecycle::{PodOrder, Submission, launcher_id};
-use remuster_core::manifest::{Container, Recovery, Restart};
+use remuster_core::manifest::{Container, Manifest, Recovery, Restart, Task};
 use remuster_core::pod::PodId;
+use remuster_core::resources::CPU;
+use remuster_core::spec::CLAIMS_PER_ROLE;
 
 use crate::Settings;
 use crate::environment::{self, expand};
+
+const THREADS: &str = "OMP_NUM_THREADS";
 
 pub fn config(
     settings: &Settings,
@@ -25,7 +29,9 @@ pub fn config(
         (&manifest.tasks[order.slot.task as usize], Plugins { manifest, network });
     let has_gpus = settings.nodes.iter().any(|node| !node.devices.is_empty());
     let program = |container: &Container| {
-        let mut env = environment::variables(job, order, container, &plugins);
+        let mut env =
+            Vec::from_iter(threads(manifest, task).map(|n| (THREADS.into(), n.to_string())));
+        env.extend(environment::variables(job, order, container, &plugins));
         // A pod that asked for no GPU must not see those of others.
         env.extend(
             has_gpus.then(|| ("CUDA_VISIBLE_DEVICES".into(), order.placement.devices.join(","))),
@@ -73,6 +79,14 @@ pub fn config(
     })
 }
 
+/// By itself each process would start a thread for every core of the machine.
+fn threads(manifest: &Manifest, task: &Task) -> Option<u64> {
+    let cores = task.pod.resources.get(CPU) / 1000;
+    let shares = task.pod.resources.get(CPU) > 0 || manifest.replicas() > 1;
+    let each = (cores / u64::from(task.processes.max(1))).max(1);
+    (shares && std::env::var_os(THREADS).is_none()).then_some(each)
+}
+
 /// The arguments of the `remuster run` that makes the pod a node of its job's gang.
 fn launcher(
     settings: &Settings,
@@ -91,8 +105,8 @@ fn launcher(
         format!("--log-limit={}", settings.log_bytes_max),
     ];
     let is_spare = order.slot.index >= task.replicas;
-    arguments
-        .extend((!is_spare).then(|| format!("--node-rank={}", job.manifest.ordinal(order.slot))));
+    let claim = job.manifest.role(order.slot.task) * CLAIMS_PER_ROLE + order.slot.index;
+    arguments.extend((!is_spare).then(|| format!("--node-rank={claim}")));
     arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
     arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
     arguments.push("--".into());

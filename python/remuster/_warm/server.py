@@ -158,6 +158,8 @@ class Library:
         Otherwise this process, still clean, returns why not and the libraries met on the way.
         """
         reader, writer = os.pipe()
+        # Collections in the child would copy, and go through, all that is already imported.
+        gc.freeze()
         child = os.fork()
         if child == 0:
             os.close(reader)

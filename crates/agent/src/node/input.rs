@@ -18,6 +18,8 @@ use crate::{link, process};
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 /// A controller that is only being restarted is not worth a message.
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
+/// A controller that has just come back is found within this time.
+const REDIAL_TIME: Duration = Duration::from_secs(1);
 /// The ranks must be dead by the time that the controller replaces them.
 const LEASE_MARGIN: Duration = Duration::from_millis(300);
 
@@ -43,16 +45,13 @@ impl Contact {
             renewed_at: monotonic(),
         }
     }
-
-    pub fn is_up(&self) -> bool {
-        self.lost.is_none()
-    }
 }
 
 impl Node {
     pub(super) fn handle_link(&mut self, event: link::Event) {
         let now = self.clock.now();
         match event {
+            link::Event::Redialed => self.reporter.news = true,
             link::Event::Connected => {
                 (self.contact.ever, self.contact.lost, self.contact.loss_shown) =
                     (true, None, false)
@@ -197,8 +196,10 @@ impl Node {
 
     pub(super) fn check_contact(&mut self, now: Now) {
         let config = self.facilities.config.clone();
+        // Only a controller can have the ranks save, and one that is being restarted is back by then.
+        let alone = self.contact.lost.as_ref().is_some_and(|(at, _)| now.since(*at) > NOTICE_AFTER);
         if let (Some(at), Some((signal, _))) = (self.noticed_at, self.interrupt)
-            && now.since(at.awake) >= config.grace
+            && (now.since(at.awake) >= config.grace || (alone && now.since(at.awake) > REDIAL_TIME))
         {
             self.stop(signal, &[], false, now);
         }

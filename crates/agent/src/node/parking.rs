@@ -183,7 +183,6 @@ impl Node {
     pub(super) fn may_save(&self, signal: Signal) -> bool {
         let offers = |rank: &Rank| rank.line.as_ref().is_some_and(|line| line.has_offers());
         signal.is_notice()
-            && self.contact.is_up()
             && !self.is_stopping()
             && self.ranks().any(|rank| rank.live_pid().is_some() && offers(rank))
     }

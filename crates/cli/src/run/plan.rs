@@ -77,7 +77,9 @@ impl Plan {
             node,
             launcher,
             incarnation: 0,
-            claim: flags.node_rank.filter(|_| flags.rdzv_backend == "static"),
+            claim: flags
+                .node_rank
+                .filter(|_| flags.rdzv_backend == "static" || flags.pod.is_some()),
             controller,
             job: listeners.is_some().then(|| uid.clone()),
             has_peers: nodes.several(),

@@ -71,11 +71,16 @@ impl<B: Backend> Engine<B> {
 
     /// Returns whether the engine has the job.
     fn command(&mut self, uid: &str, command: Command, who: &Bearer) -> Result<bool, Refusal> {
-        if self.index.get(uid).is_ok_and(|entry| !entry.admitted) {
+        let suspended = self.index.get(uid).is_ok_and(|entry| !entry.admitted);
+        if suspended {
             // Its queue says who may resume it. If it stays as it is, it leaves again at once.
             self.admit_again(uid);
         }
         let allowed = who.admin || self.scheduler.may_administer(&who.user, &who.groups, uid);
+        let queued = match command {
+            Command::Resume if suspended => self.requeue(uid),
+            _ => Ok(()),
+        };
         let done = self.feed(uid, |entry, cx| {
             let (job, name) = (&entry.job, &entry.job.manifest().name);
             let owner = &job.submission().user;
@@ -87,6 +92,7 @@ impl<B: Backend> Engine<B> {
                     hint,
                 ));
             }
+            queued?;
             let command = match command {
                 Command::Cancel => lifecycle::Command::Cancel,
                 Command::Suspend => lifecycle::Command::Suspend,
@@ -109,6 +115,18 @@ impl<B: Backend> Engine<B> {
             ..idle.clone()
         };
         Some(match (self.scheduler.explain(self.clock.now(), uid), job.holdup()) {
+            (Some(wait), None) if job.has_pods() && job.is_whole() => {
+                let slots: u32 = job.demands().iter().map(|demand| demand.slots).sum();
+                let held = job.placements().len();
+                let cause = format!(
+                    "it has room for {held} of its {slots} pods; for one more, {}",
+                    wait.cause
+                );
+                Explanation { reason: Some("partly-placed".into()), cause, ..idle }
+            }
+            (Some(_), Some(holdup)) if job.is_whole() => {
+                waiting(Some(holdup.reason.into()), holdup.cause, holdup.remedy)
+            }
             (Some(wait), _) => {
                 let reason = serde_json::to_value(wait.reason)
                     .ok()

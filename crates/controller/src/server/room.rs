@@ -5,6 +5,7 @@ use remuster_core::lifecycle::{Eviction, Lifecycle};
 use remuster_core::resources::PODS;
 use remuster_scheduler::{Application, Cause, Decision, Shape, Standing, Update};
 
+use super::api::Refusal;
 use super::{Backend, Engine};
 
 pub(super) fn shapes(job: &Lifecycle) -> Vec<Shape> {
@@ -49,10 +50,28 @@ impl<B: Backend> Engine<B> {
         let Some(entry) = self.index.get_mut(uid) else { return };
         entry.admitted = true;
         let queue = self.scheduler.admit(self.clock.now(), application(&entry.job));
-        if let Some(queue) = queue.ok().filter(|queue| *queue != entry.job.submission().queue) {
+        let moved = |queue: &String| {
+            *queue != entry.job.submission().queue && !entry.job.phase().has_ended()
+        };
+        if let Some(queue) = queue.ok().filter(moved) {
             entry.job.set_queue(queue);
             self.recorder.note(uid, remuster_core::Effect::Save);
         }
+    }
+
+    /// For a job that is resumed, and must pass the queues' present rules as a new one would.
+    pub(super) fn requeue(&mut self, uid: &str) -> Result<(), Refusal> {
+        let Some(entry) = self.index.get_mut(uid) else { return Ok(()) };
+        let now = self.clock.now();
+        self.scheduler.handle_updates(now, [Update::Remove(uid.into())]);
+        let admitted = self
+            .scheduler
+            .admit(now, Application { accepted_into: None, ..application(&entry.job) });
+        entry.admitted = admitted.is_ok();
+        let queue = admitted
+            .map_err(|refusal| Refusal::new(Refusal::CONFLICT, refusal.cause, refusal.hint))?;
+        entry.job.set_queue(queue);
+        Ok(())
     }
 
     pub(super) fn meet_nodes(&mut self) {

@@ -4,16 +4,21 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::round::{Aim, Round};
-use super::{Context, Effect, Job, Next, Stage, seating};
+use super::{Context, Effect, Ending, Job, Next, Stage, seating};
 use crate::diagnosis::Finding;
 use crate::node::NodeStage;
 use crate::record::{Action, Class, Kind, Strategy};
+use crate::spec::Nodes;
 
 impl Job {
     /// Stops the ranks, after they have saved, and starts none until [`Job::handle_gathered`].
     /// Without `why`, the fault that is being dealt with is the reason, and gets no restart.
     pub fn handle_stand_down(&mut self, cx: &mut Context<'_>, why: Option<String>) {
-        if std::mem::replace(&mut self.held, true) || matches!(self.next(), Some(Next::End(_))) {
+        let ends = match self.next() {
+            Some(Next::End(Ending::Failed { .. })) => why.is_some(),
+            next => matches!(next, Some(Next::End(_))),
+        };
+        if std::mem::replace(&mut self.held, true) || ends {
             return;
         }
         let running = matches!(self.stage, Stage::Running | Stage::Settling | Stage::Halting);
@@ -29,7 +34,9 @@ impl Job {
             None => self.planner.refund(self.history.waive()),
         }
         let then = Next::Restart { after: Duration::ZERO };
-        if running && self.allows(Strategy::Dump) {
+        if let Stage::Stopping { then: decided, .. } = &mut self.stage {
+            *decided = then;
+        } else if running && self.allows(Strategy::Dump) {
             self.begin_round(cx, Round { on_notice: true, ..Round::new(Aim::Save, then) });
         } else if running {
             self.stop(cx, crate::Signal::TERM, Vec::new(), then);
@@ -49,8 +56,18 @@ impl Job {
         }
     }
 
-    pub fn handle_resized(&mut self, min: u32, max: u32) {
-        (self.spec.nodes.min, self.spec.nodes.max) = (min, max);
+    pub fn handle_resized(&mut self, nodes: Nodes) {
+        self.spec.nodes = nodes;
+    }
+
+    /// Whether its ranks run, and are back from the last fault.
+    pub fn is_up(&self) -> bool {
+        self.stage == Stage::Running && !self.history.is_down()
+    }
+
+    /// Those that have ranks in this epoch.
+    pub fn seated_launchers(&self) -> BTreeSet<String> {
+        self.gang.seated().map(|(_, member)| member.status.profile.launcher.clone()).collect()
     }
 
     /// No process of this launcher is left.
@@ -84,13 +101,16 @@ impl Job {
         finished.map(|member| member.status.profile.launcher.clone()).collect()
     }
 
-    /// Those that run no ranks and will get none, each with the reason.
-    pub fn unfit_launchers(&self, cx: &Context<'_>) -> Vec<(String, String)> {
-        let idle = self.gang.members.values().filter(|member| {
+    /// Lets go of those that run no ranks and will get none. Returns each with the reason.
+    pub fn drop_unfit_launchers(&mut self, cx: &Context<'_>) -> Vec<(String, String)> {
+        let idle = self.gang.members.iter().filter(|(_, member)| {
             let stuck = member.status.stage == NodeStage::Idle && member.status.interrupt.is_none();
             stuck && (member.seat.is_none() || self.stage != Stage::Running)
         });
-        idle.filter_map(|m| Some((m.status.profile.launcher.clone(), seating::objection(m, cx)?)))
-            .collect()
+        let unfit: Vec<_> =
+            idle.filter_map(|(id, m)| Some((id.clone(), seating::objection(m, cx)?))).collect();
+        let drop =
+            |(id, objection)| Some((self.gang.remove(&id)?.status.profile.launcher, objection));
+        unfit.into_iter().filter_map(drop).collect()
     }
 }

@@ -88,7 +88,7 @@ impl Job {
 
     fn prepare(&mut self, cx: &Context<'_>, cast: Vec<NodeId>, sick: Option<NodeId>) {
         let mut next = self.gang.clone();
-        seating::seat(&mut next, &cast, cx);
+        seating::seat(&mut next, &self.spec.nodes, &cast, cx);
         let newcomers = next.seated().filter(|(id, _)| self.gang.members[id].seat.is_none());
         let understudies: BTreeMap<NodeId, Launch> =
             newcomers.map(|(id, member)| (id.clone(), self.launch_order(&next, member))).collect();

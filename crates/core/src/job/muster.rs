@@ -72,7 +72,12 @@ impl Job {
             .filter_map(|member| seating::objection(member, cx))
             .collect();
         let usable = self.gang.members.len() - objections.len();
-        let count = format!("it has {usable} of the {} nodes that it needs", self.spec.nodes.min);
+        let count = match &self.spec.nodes {
+            nodes if nodes.roles.is_empty() => {
+                format!("it has {usable} of the {} nodes that it needs", nodes.min)
+            }
+            _ => "one of its tasks has too few pods".into(),
+        };
         let count = (self.spec.nodes.several() || objections.is_empty()).then_some(count);
         count.into_iter().chain(objections.into_iter().take(3)).collect::<Vec<_>>().join("; ")
     }
@@ -81,7 +86,7 @@ impl Job {
     pub(super) fn launch(&mut self, cx: &Context<'_>, chosen: &[NodeId], live: bool) {
         let before = self.gang.formation.nodes;
         self.observe(cx);
-        seating::seat(&mut self.gang, chosen, cx);
+        seating::seat(&mut self.gang, &self.spec.nodes, chosen, cx);
         self.gang.formation.live = live;
         self.gang.formation.retries_left = self.planner.retries_left(&self.spec.policy);
         self.keepers.begin_epoch(&self.gang, live);

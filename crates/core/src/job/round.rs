@@ -23,6 +23,9 @@ use crate::time::Span;
 use crate::training::{Training, TrainingStage};
 use crate::{Signal, Time};
 
+/// Leaves a rank time to finish a file that it is writing.
+const LAGGARD_TIMEOUT_MIN: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Round {
     pub aim: Aim,
@@ -213,7 +216,8 @@ impl Job {
                 }
             }
             Step::Halting | Step::Awaiting if gang.all_halted() => self.climb(cx),
-            Step::Halting | Step::Awaiting => {}
+            Step::Halting => self.hurry_laggards(cx),
+            Step::Awaiting => {}
             Step::Dumping { writer: None } if gang.all_training(|t| t.dumped == number) => {
                 self.dumped(cx)
             }
@@ -235,6 +239,21 @@ impl Job {
                     self.unsaved = true;
                 }
             }
+        }
+    }
+
+    /// Once a survivor has parked with the state, it is cheaper to replace another than to wait long
+    /// for it. gloo can miss that a connection has closed, and would then wait for half an hour.
+    fn hurry_laggards(&mut self, cx: &Context<'_>) {
+        let parked = |t: &Training| t.stage == TrainingStage::Parked && t.holds.is_some();
+        let step = self.gang.statuses().map(|rank| rank.progress.gap_max).max().unwrap_or_default();
+        let Some(round) = &mut self.round else { return };
+        let is_safe = self.gang.survivors().any(|(member, rank, training)| {
+            let stays = member.status.interrupt.is_none() && !round.culprits.contains(&rank.rank);
+            parked(training) && stays && member.is_sound_for(rank.rank)
+        });
+        if is_safe && !self.gang.unparked().is_empty() {
+            round.deadline = round.deadline.min(cx.now + LAGGARD_TIMEOUT_MIN.max(2 * step));
         }
     }
 

@@ -4,7 +4,7 @@ use super::Context;
 use super::gang::{Formation, Gang, Member, Seat};
 use crate::health::{State, Subject};
 use crate::node::{NodeId, NodeStage};
-use crate::spec::Nodes;
+use crate::spec::{CLAIMS_PER_ROLE, Nodes};
 
 /// How gladly a node is used, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,9 +101,23 @@ fn best(ranked: Vec<(Tier, &NodeId)>, min: u32, max: u32) -> Vec<NodeId> {
     ranked.into_iter().take(count).map(|(_, id)| id.clone()).collect()
 }
 
+/// No nodes at all, unless these fill every role.
+fn if_complete(gang: &Gang, nodes: &Nodes, mut cast: Vec<NodeId>) -> Vec<NodeId> {
+    let mut lacking = nodes.roles.clone();
+    for claim in cast.iter().filter_map(|id| gang.members[id].status.profile.claim) {
+        if let Some(count) = lacking.get_mut((claim / CLAIMS_PER_ROLE) as usize) {
+            *count = count.saturating_sub(1);
+        }
+    }
+    cast.truncate(if lacking.iter().any(|&count| count > 0) { 0 } else { cast.len() });
+    cast
+}
+
 /// The nodes that would be seated now, which may be fewer than the minimum.
 pub(super) fn choose(gang: &Gang, nodes: &Nodes, cx: &Context<'_>) -> Vec<NodeId> {
-    best(ranked(gang, cx, |_, tier| Some(tier)), nodes.min, nodes.max)
+    // No node of one role can stand in for another.
+    let min = if nodes.roles.is_empty() { nodes.min } else { nodes.max };
+    if_complete(gang, nodes, best(ranked(gang, cx, |_, tier| Some(tier)), min, nodes.max))
 }
 
 /// The same for a gang whose ranks live on, without the seated nodes that are `out`. It does not
@@ -119,7 +133,8 @@ pub(super) fn recast(
         (Some(_), Tier::Doubted) => Some(Tier::Incumbent),
         _ => Some(tier),
     };
-    best(ranked(gang, cx, judge), nodes.min, gang.formation.nodes)
+    let size = gang.formation.nodes;
+    if_complete(gang, nodes, best(ranked(gang, cx, judge), nodes.min.min(size), size))
 }
 
 /// The nodes that could start understudies. One that has tried in this epoch is left out.
@@ -140,12 +155,15 @@ pub(super) fn fresh_spares(gang: &Gang, cx: &Context<'_>) -> Vec<NodeId> {
 }
 
 /// Begins the next epoch. Survivors keep their node ranks, unless the gang has shrunk below them.
-pub(super) fn seat(gang: &mut Gang, chosen: &[NodeId], cx: &Context<'_>) {
+pub(super) fn seat(gang: &mut Gang, nodes: &Nodes, chosen: &[NodeId], cx: &Context<'_>) {
     let mut order: Vec<Option<&NodeId>> = vec![None; chosen.len()];
     let mut waiting: Vec<&NodeId> = chosen.iter().collect();
     let wishes: [fn(&Member) -> Option<u32>; 2] =
         [|m| m.seat.as_ref().map(|seat| seat.node_rank), |m| m.status.profile.claim];
-    for wish in wishes {
+    if !nodes.roles.is_empty() {
+        waiting.sort_by_key(|&id| gang.members[id].status.profile.claim);
+    }
+    for wish in wishes.into_iter().filter(|_| nodes.roles.is_empty()) {
         waiting.retain(|&id| {
             let free = wish(&gang.members[id])
                 .and_then(|rank| order.get_mut(rank as usize))

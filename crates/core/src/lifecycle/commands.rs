@@ -2,6 +2,7 @@
 
 use super::{Effect, Lifecycle};
 use crate::Context;
+use crate::placement::Slot;
 use crate::record::Phase;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -9,7 +10,7 @@ pub enum Command {
     Cancel,
     Suspend,
     Resume,
-    /// The task is named by its position. What is `None` stays, unless it no longer fits.
+    /// The task is named by its position. What is `None` stays.
     Scale {
         task: usize,
         replicas: Option<u32>,
@@ -75,9 +76,10 @@ impl Lifecycle {
         let mut manifest = self.manifest().clone();
         let task = &mut manifest.tasks[position];
         let (before, replicas) = (task.replicas, replicas.unwrap_or(task.replicas));
+        let unfinished =
+            self.replicas.of_task(position).filter(|r| r.has_succeeded()).count() < before as usize;
         let unit = task.partitions.as_ref().map_or(1, |partitions| partitions.size);
         task.replicas = replicas;
-        task.min_available = task.min_available.map(|min| min.min(replicas));
         let total = manifest.replicas();
         let refuse = |cause: String, hint: String| Err(Refusal { cause, hint });
         if !replicas.is_multiple_of(unit) {
@@ -91,7 +93,7 @@ impl Lifecycle {
                 return refuse(cause, format!("give it at least {least}"));
             }
         }
-        manifest.min_available = min_available.or(manifest.min_available.map(|min| min.min(total)));
+        manifest.min_available = min_available.or(manifest.min_available);
         self.submission.manifest = manifest;
 
         // A spare that has taken a seat goes too, and comes back parked.
@@ -106,6 +108,9 @@ impl Lifecycle {
         self.resize_gang(cx);
         self.save();
         self.effects.push_back(Effect::Scaled);
+        if unfinished && replicas < before {
+            self.check_task(cx, Slot { task: position as u32, index: 0 });
+        }
         Ok(())
     }
 }

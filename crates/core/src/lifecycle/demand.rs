@@ -33,15 +33,24 @@ fn demands(manifest: &Manifest) -> Vec<Demand> {
     demands.last_mut().into_iter().for_each(|last| last.slots += spares);
 
     let mut left = manifest.min_available();
+    if manifest.recovery.is_some() {
+        // Such a job ends with its ranks, so whatever it cannot do without must be among them.
+        for (task, demand) in tasks.iter().zip(&mut demands) {
+            demand.essential = task.min_available.unwrap_or(1).min(task.replicas);
+        }
+        let least = left.max(manifest.min_success.unwrap_or(0));
+        left = least.saturating_sub(demands.iter().map(|demand| demand.essential).sum());
+    }
     let order = start_order(manifest);
     for own_minimum in [true, false] {
         for &position in &order {
             let (task, demand) = (&tasks[position], &mut demands[position]);
             let most = if own_minimum { task.min_available() } else { task.replicas };
             let unit = task.partitions.as_ref().map_or(1, |partitions| partitions.size.max(1));
-            let more = most.saturating_sub(demand.essential).min(left).next_multiple_of(unit);
-            demand.essential = task.replicas.min(demand.essential + more);
-            left = left.saturating_sub(more);
+            let before = demand.essential;
+            let wanted = before + most.saturating_sub(before).min(left);
+            demand.essential = task.replicas.min(wanted.next_multiple_of(unit));
+            left = left.saturating_sub(demand.essential - before);
         }
     }
     demands
@@ -72,7 +81,7 @@ impl Lifecycle {
     }
 
     /// Whether every slot of the gang has room or a result.
-    pub(super) fn is_whole(&self) -> bool {
+    pub fn is_whole(&self) -> bool {
         (0..).zip(self.demands()).all(|(task, demand)| {
             let mut replicas =
                 (0..demand.essential).map(|index| &self.replicas[Slot { task, index }]);

@@ -12,7 +12,7 @@ use crate::diagnosis::{Finding, diagnose_pod};
 use crate::manifest::Event;
 use crate::placement::Slot;
 use crate::planner::{Payer, Remedy};
-use crate::pod::{PodPhase, PodStatus};
+use crate::pod::{Failure, PodPhase, PodStatus};
 use crate::record::{Class, Incident, Kind, Phase};
 use crate::spec::{JobSpec, Nodes};
 use crate::{Context, Job, Signal, Time, job};
@@ -49,9 +49,23 @@ impl Lifecycle {
     }
 
     fn nodes(&self) -> Nodes {
-        let (min, max) = (self.manifest().min_available(), self.manifest().replicas());
+        let (manifest, demands) = (self.manifest(), self.demands());
+        let mut roles = vec![0; demands.len()];
+        (0..).zip(&demands).for_each(|(task, d)| roles[manifest.role(task) as usize] = d.essential);
+        let (min, max) = (roles.iter().sum::<u32>().max(1), manifest.replicas().max(1));
+        roles.truncate(if roles.len() > 1 { roles.len() } else { 0 });
         // The wait for nodes is the scheduler's to bound.
-        Nodes { join_timeout: Duration::MAX, ..Nodes::new(min.max(1), max.max(1), None) }
+        Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) }
+    }
+
+    /// How many of the task's replicas have had ranks in this epoch, if the job has a gang.
+    pub(super) fn members_of(&self, task: u32) -> Option<u32> {
+        let seated = self.gang.as_ref()?.seated_launchers();
+        let members = self.replicas.of_task(task as usize).filter(|replica| {
+            let has_seat = |pod: &LivePod| seated.contains(&launcher_id(pod.serial));
+            replica.outcome.is_some() || replica.pod.as_ref().is_some_and(has_seat)
+        });
+        Some(members.count() as u32)
     }
 
     pub(super) fn resize_gang(&mut self, cx: &mut Context<'_>) {
@@ -59,7 +73,7 @@ impl Lifecycle {
         if self.manifest().replicas() == 0 {
             self.stand_down(cx, Some("scaled to no replicas".into()));
         }
-        self.gang.iter_mut().for_each(|gang| gang.handle_resized(nodes.min, nodes.max));
+        self.gang.iter_mut().for_each(|gang| gang.handle_resized(nodes.clone()));
     }
 
     pub(super) fn stand_down(&mut self, cx: &mut Context<'_>, why: Option<String>) {
@@ -117,15 +131,19 @@ impl Lifecycle {
         if self.ending.is_some() {
             return;
         }
+        if self.gang.as_ref().is_some_and(|gang| gang.is_up()) {
+            self.cancel_fault_timers();
+        }
         self.count_successes(cx);
-        let Some(gang) = &self.gang else { return };
+        let Some(gang) = &mut self.gang else { return };
         match gang.phase() {
             Phase::Completed => self.begin_ending(cx, Phase::Completed, None),
             Phase::Failed | Phase::Aborted => {
-                self.begin_ending(cx, Phase::Failed, gang.summary().reason)
+                let reason = gang.summary().reason;
+                self.begin_ending(cx, Phase::Failed, reason)
             }
             _ => {
-                for (launcher, objection) in gang.unfit_launchers(cx) {
+                for (launcher, objection) in gang.drop_unfit_launchers(cx) {
                     let slot = self.slot_of_launcher(&launcher);
                     if let Some(slot) = slot.filter(|&slot| self.vacate(slot)) {
                         let finding =
@@ -146,16 +164,26 @@ impl Lifecycle {
     fn count_successes(&mut self, cx: &mut Context<'_>) {
         let Some(gang) = &self.gang else { return };
         let finished = gang.finished_launchers();
-        let changed = self.replicas.slots(|_, replica| {
-            let done = |pod: &LivePod| finished.contains(&launcher_id(pod.serial));
-            replica.sound_pod().is_some_and(done) != replica.outcome.is_some()
-        });
+        let is_finished = |serial| finished.contains(&launcher_id(serial));
+        let changed =
+            self.replicas.slots(|_, replica| match (&replica.outcome, replica.sound_pod()) {
+                (Some(outcome), _) => !is_finished(outcome.serial),
+                (None, pod) => pod.is_some_and(|pod| is_finished(pod.serial)),
+            });
         for slot in changed {
+            self.save();
             let replica = self.replicas.entry(slot);
-            if replica.outcome.take().is_none() {
+            if let (None, Some(LivePod { serial, .. })) =
+                (replica.outcome.take(), replica.pod.clone())
+            {
                 let node = replica.placement.as_ref().map(|p| p.node.clone()).unwrap_or_default();
-                replica.outcome =
-                    Some(Outcome { succeeded: true, exit_code: Some(0), node, restarts: 0 });
+                replica.outcome = Some(Outcome {
+                    serial,
+                    succeeded: true,
+                    exit_code: Some(0),
+                    node,
+                    restarts: 0,
+                });
                 self.check_task(cx, slot);
             }
         }
@@ -199,21 +227,43 @@ impl Lifecycle {
             let error = lines.find_map(|line| line.strip_prefix("error: "));
             finding.evidence = error.map_or(finding.evidence, str::to_owned);
         }
-        // What fails before the agent has run, such as an init container, would fail anywhere.
-        if failure.is_some_and(|failure| failure.end.code() == BAD_INPUT || status.pid.is_none()) {
-            let reason = format!("{}: {}", self.manifest().pod_name(slot), finding.evidence);
-            return self.begin_ending(cx, Phase::Failed, Some(reason));
+        // An init container, a deadline or a command that cannot run is no fault of the node.
+        let own =
+            |f: &&Failure| f.end.code() == BAD_INPUT || f.reason.is_some() || status.pid.is_none();
+        if failure.filter(own).is_some() {
+            let exit_codes = status.failures.iter().map(|failure| failure.end.code()).collect();
+            return self.fail_pod(
+                cx,
+                Occasion { exit_codes, ..Occasion::new(Event::PodFailed, slot, finding) },
+            );
         }
         self.vacate(slot);
         self.raise(cx, Occasion::eviction(slot, Duration::ZERO));
         self.replace(cx, slot, &finding);
     }
 
+    /// The ladder cannot mend this, so without a policy the job fails.
+    fn fail_pod(&mut self, cx: &mut Context<'_>, occasion: Occasion) {
+        let (finding, has_policy) = (occasion.finding.clone(), self.rule_for(&occasion).is_some());
+        let reason = format!("{}: {}", self.manifest().pod_name(occasion.slot), finding.evidence);
+        self.raise(cx, occasion);
+        if self.ending.is_some() {
+            return;
+        }
+        match has_policy.then(|| self.plan(cx.now, &finding, Payer::Job, None)) {
+            Some(Remedy::Restart { after, charged }) => {
+                self.records.retries_used += u32::from(charged);
+                self.back_off(cx.now, after);
+            }
+            _ => self.begin_ending(cx, Phase::Failed, Some(reason)),
+        }
+    }
+
     /// The slot is to get a new pod, wherever there is room. This bounds how often.
     fn replace(&mut self, cx: &mut Context<'_>, slot: Slot, finding: &Finding) {
         let lasted = self.gang.as_ref().is_some_and(|gang| gang.has_lasted());
         if lasted {
-            self.planner = crate::planner::Planner::default();
+            self.planner.refill_for_nodes();
         }
         if let Remedy::Fail { reason } = self.plan(cx.now, finding, Payer::Nodes, None) {
             let pod = self.manifest().pod_name(slot);

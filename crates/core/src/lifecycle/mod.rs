@@ -59,6 +59,7 @@ pub struct Submission {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "most effects are of that variant")]
 pub enum Effect {
     /// What a gang emits, of which a job of plain pods uses all but orders.
     Job(job::Effect),

@@ -49,7 +49,8 @@ impl Lifecycle {
         if std::mem::replace(&mut self.phase, phase) != phase {
             self.save();
         }
-        if replicas > 0 && !self.has_pods() && self.timers.is_empty() && self.is_exhausted() {
+        let over = replicas > 0 && !self.has_pods() && self.is_exhausted();
+        if self.timers.is_empty() && (over || self.stranded().is_some()) {
             let reason = self.shortfall();
             let phase = if reason.is_some() { Phase::Failed } else { Phase::Completed };
             self.begin_ending(cx, phase, reason);
@@ -59,6 +60,22 @@ impl Lifecycle {
     /// With no pod alive, whether none will ever start.
     fn is_exhausted(&self) -> bool {
         (0..self.manifest().tasks.len()).all(|task| self.has_ended(task) || !self.may_start(task))
+    }
+
+    /// A task that has pods to start, of which too many that it depends on have failed.
+    fn stranded(&self) -> Option<usize> {
+        let tasks = &self.manifest().tasks;
+        let at_best = |needed: usize| {
+            let failed =
+                self.replicas.of_task(needed).filter(|r| r.outcome.is_some() && !r.has_succeeded());
+            tasks[needed].replicas.saturating_sub(failed.count() as u32)
+        };
+        (0..tasks.len()).find(|&task| {
+            let begun =
+                || self.replicas.of_task(task).filter(|r| r.pod.is_some() || r.outcome.is_some());
+            !self.meets_dependencies(task, at_best)
+                && (begun().count() as u32) < tasks[task].replicas
+        })
     }
 
     fn has_ended(&self, task: usize) -> bool {
@@ -82,7 +99,8 @@ impl Lifecycle {
             short(succeeded, &whose, task.min_available(), "its minAvailable")
                 .filter(|_| own_minimums)
         });
-        let stuck = (0..manifest.tasks.len()).find(|&task| !self.has_ended(task)).map(|task| {
+        let unended = (0..manifest.tasks.len()).find(|&task| !self.has_ended(task));
+        let stuck = self.stranded().or(unended).map(|task| {
             format!(
                 "the task {} could not start, since what it depends on has failed",
                 manifest.tasks[task].name

@@ -71,17 +71,21 @@ impl Action {
 }
 
 impl Lifecycle {
+    pub(super) fn rule_for(&self, occasion: &Occasion) -> Option<&Rule> {
+        let manifest = self.manifest();
+        let own = &manifest.tasks[occasion.slot.task as usize].policies;
+        let first = own.iter().chain(&manifest.policies).find(|rule| rule.matches(occasion));
+        // A job that is running has nothing to resume.
+        first.filter(|rule| rule.action != Action::ResumeJob)
+    }
+
     pub(super) fn raise(&mut self, cx: &mut Context<'_>, occasion: Occasion) {
         if self.ending.is_some() {
             return;
         }
-        let (manifest, plain) = (self.manifest(), self.gang.is_none());
-        let mut rules =
-            manifest.tasks[occasion.slot.task as usize].policies.iter().chain(&manifest.policies);
-        // The ladder does more cheaply whatever a restart would. A running job has nothing to resume.
-        let rule = rules.find(|rule| rule.matches(&occasion)).filter(|rule| {
-            rule.action.ending().is_some() || (plain && rule.action != Action::ResumeJob)
-        });
+        let plain = self.gang.is_none();
+        // The ladder does more cheaply whatever a restart would.
+        let rule = self.rule_for(&occasion).filter(|rule| plain || rule.action.ending().is_some());
         let rule = rule.map(|rule| (rule.action, rule.timeout));
         let Occasion { event, slot, finding, payer, .. } = occasion;
         let is_fault = matches!(event, Event::PodFailed | Event::PodEvicted | Event::TaskFailed);
@@ -119,6 +123,15 @@ impl Lifecycle {
             Event::PodFailed | Event::PodEvicted | Event::Unknown => !ran,
             _ => true,
         });
+    }
+
+    /// The ranks are back from a fault, which for them is what a pod running again is.
+    pub(super) fn cancel_fault_timers(&mut self) {
+        let count = self.timers.len();
+        self.timers.retain(|timer| timer.event != Event::PodFailed);
+        if self.timers.len() < count {
+            self.save();
+        }
     }
 
     pub(super) fn fire_timers(&mut self, cx: &mut Context<'_>) {

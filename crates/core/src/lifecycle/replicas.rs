@@ -37,6 +37,7 @@ pub(super) struct LivePod {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Outcome {
+    pub serial: u32,
     pub succeeded: bool,
     pub exit_code: Option<i32>,
     pub node: String,

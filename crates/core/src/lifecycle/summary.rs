@@ -59,7 +59,7 @@ impl Lifecycle {
             summary = Summary {
                 world_size: if gang.attempts > 0 { gang.world_size } else { summary.world_size },
                 attempts: gang.attempts,
-                retries_used: gang.retries_used,
+                retries_used: gang.retries_used + summary.retries_used,
                 retries_left: gang.retries_left,
                 incident_count: gang.incident_count,
                 downtime_ms: gang.downtime_ms,

@@ -37,8 +37,8 @@ impl Lifecycle {
         });
         unfit.into_iter().for_each(|slot| self.replicas.entry(slot).vacate = true);
         let waiting = self.replicas.slots(|_, replica| idle(replica) && !replica.vacate);
-        // A gang that is running may replace a pod while it waits for more room.
-        let running = self.replicas.pods().any(|(_, pod)| !pod.doomed);
+        // An agent starts no ranks by itself, so it can park while its gang waits for more room.
+        let running = self.gang.is_some() && self.replicas.pods().any(|(_, pod)| !pod.doomed);
         if waiting.is_empty() || !(running || self.is_whole()) {
             return;
         }
@@ -50,13 +50,18 @@ impl Lifecycle {
 
     /// Whether the task's dependencies are met.
     pub(super) fn may_start(&self, task: usize) -> bool {
-        let tasks = &self.manifest().tasks;
-        let is_met = |&needed: &usize| {
+        self.meets_dependencies(task, |needed| {
             let up = self.replicas.of_task(needed).filter(|replica| {
                 replica.has_succeeded() || replica.sound_pod().is_some_and(|pod| pod.ready)
             });
-            up.count() as u32 >= tasks[needed].min_available()
-        };
+            up.count() as u32
+        })
+    }
+
+    /// Whether they would be, if each task had as many pods up as `count` says.
+    pub(super) fn meets_dependencies(&self, task: usize, count: impl Fn(usize) -> u32) -> bool {
+        let tasks = &self.manifest().tasks;
+        let is_met = |&needed: &usize| count(needed) >= tasks[needed].min_available();
         // The ranks of a gang start together.
         match tasks[task].depends_on.as_ref().filter(|_| self.manifest().recovery.is_none()) {
             Some(on) if on.any && !on.tasks.is_empty() => on.tasks.iter().any(is_met),
@@ -137,7 +142,7 @@ impl Lifecycle {
         if phase == PodPhase::Succeeded && !before.void
             || phase == PodPhase::Failed && !before.doomed
         {
-            self.keep_outcome(slot, status);
+            self.keep_outcome(slot, before.serial, status);
         }
         if before.doomed {
             return;
@@ -162,10 +167,11 @@ impl Lifecycle {
         self.raise(cx, occasion);
     }
 
-    fn keep_outcome(&mut self, slot: Slot, status: &PodStatus) {
+    fn keep_outcome(&mut self, slot: Slot, serial: u32, status: &PodStatus) {
         let (replica, succeeded) = (self.replicas.entry(slot), status.phase == PodPhase::Succeeded);
         let failure = status.failures.first().map(|failure| failure.end.code());
         replica.outcome = Some(Outcome {
+            serial,
             succeeded,
             exit_code: if succeeded { Some(0) } else { failure },
             node: replica.placement.as_ref().map(|place| place.node.clone()).unwrap_or_default(),
@@ -177,7 +183,8 @@ impl Lifecycle {
     pub(super) fn check_task(&mut self, cx: &mut Context<'_>, slot: Slot) {
         let task = &self.manifest().tasks[slot.task as usize];
         let replicas = self.replicas.of_task(slot.task as usize);
-        if replicas.filter(|replica| replica.has_succeeded()).count() as u32 >= task.replicas {
+        let succeeded = replicas.filter(|replica| replica.has_succeeded()).count() as u32;
+        if succeeded > 0 && succeeded >= self.members_of(slot.task).unwrap_or(task.replicas) {
             let evidence = format!("completed the task {}", task.name);
             let finding = Finding::new(Kind::Exit, Class::Planned, evidence, Duration::ZERO);
             self.raise(cx, Occasion::new(Event::TaskCompleted, slot, finding));

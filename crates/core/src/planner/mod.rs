@@ -131,6 +131,10 @@ impl Planner {
         self.retried = self.previous.as_ref().map(|previous| previous.position);
     }
 
+    pub fn refill_for_nodes(&mut self) {
+        self.node_restarts = 0;
+    }
+
     /// Undoes the last restart's cost to the job, if it was `charged`.
     pub fn refund(&mut self, charged: bool) {
         self.retries_used -= u32::from(charged);

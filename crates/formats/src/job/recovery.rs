@@ -60,7 +60,9 @@ fn only_plain_pods_have(job: &Context, manifest: &Manifest) -> Option<&'static s
         pod if pod.restart != Restart::Never => Some("a `restartPolicy`"),
         _ => None,
     });
-    of_tasks.or(sets_hosts.then_some("a plugin that sets ranks or hosts"))
+    of_tasks
+        .or(sets_hosts.then_some("a plugin that sets ranks or hosts"))
+        .or(manifest.min_success.map(|_| "`minSuccess`"))
 }
 
 fn refuse_ranks(job: &Context, manifest: &Manifest, plain: Option<&str>) {

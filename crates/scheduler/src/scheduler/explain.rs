@@ -1,6 +1,7 @@
 //! Why an application waits, and what would let it run.
 
 use remuster_core::Time;
+use remuster_core::resources::PODS;
 use remuster_core::time::Span;
 use serde::{Deserialize, Serialize};
 
@@ -57,7 +58,9 @@ fn plural(count: usize, noun: &str) -> String {
 }
 
 fn list(amounts: &Amounts) -> String {
-    let terms: Vec<String> = amounts.iter().map(|(name, n)| amount(name, n).to_string()).collect();
+    // That a pod takes a pod's place goes without saying.
+    let own = amounts.iter().filter(|&term| term != (PODS, 1));
+    let terms: Vec<String> = own.map(|(name, n)| amount(name, n).to_string()).collect();
     if terms.is_empty() { "no resources".into() } else { terms.join(" and ") }
 }
 

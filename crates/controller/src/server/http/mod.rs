@@ -104,6 +104,7 @@ impl Api {
             .route("/metrics", get(metrics::render))
             .route("/openapi.json", get(async || Json(openapi::document())))
             .fallback(unknown)
+            .method_not_allowed_fallback(unknown)
             .layer(middleware::from_fn_with_state(api.clone(), auth::require_token))
             .layer(DefaultBodyLimit::max(FILE_BYTES_MAX))
             .route("/healthz", get(async || "ok\n"))

@@ -70,9 +70,10 @@ fn a_task_starts_when_what_it_depends_on_is_ready_or_has_succeeded() {
 #[test]
 fn a_dependency_that_has_failed_fails_the_job() {
     let mut world = dependent(false);
-    [("a-0", 1), ("b-0", 0), ("b-1", 0)]
-        .into_iter()
-        .for_each(|(name, code)| world.exit(name, code));
+    world.exit("b-0", 1);
+    assert_eq!(world.phase(), Phase::Pending);
+    world.exit("a-0", 1);
+    world.settle();
     assert_eq!(world.phase(), Phase::Failed);
     assert!(world.job.reason().unwrap().contains("last could not start"));
 }

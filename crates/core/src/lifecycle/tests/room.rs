@@ -91,4 +91,30 @@ fn scaling_adds_and_removes_the_last_pods_and_nothing_at_all_is_still_running() 
     }
     assert!(world.command(scale(3, Some(4))).unwrap_err().contains("minAvailable is 4"));
     assert_eq!((world.pods.len(), world.incidents.len()), (2, 0));
+    // Its minimum has come back with its replicas.
+    world.exit("a-0", 0);
+    world.exit("a-1", 1);
+    assert_eq!(world.phase(), Phase::Failed);
+}
+
+#[test]
+fn scaling_away_what_was_unfinished_completes_a_task() {
+    let policies = [on(Event::TaskCompleted, Action::CompleteJob)];
+    let mut world = World::running(manifest([task("a", 2), task("b", 1)], policies));
+    world.exit("a-0", 0);
+    world.command(Command::Scale { task: 0, replicas: Some(1), min_available: None }).unwrap();
+    assert_eq!(world.phase(), Phase::Completing);
+}
+
+#[test]
+fn a_task_restarts_whole_or_not_at_all() {
+    let policies = [on(Event::PodFailed, Action::RestartTask)];
+    let mut world = World::running(manifest([task("a", 2), task("b", 1)], policies));
+    world.exit("a-0", 0);
+    (world.room, world.created) = (2, Vec::new());
+    world.exit("a-1", 1);
+    assert_eq!(world.fresh(), "");
+    world.room = 3;
+    world.allocate();
+    assert_eq!(world.fresh(), "a-0 a-1");
 }
