@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. Installs PyTorch and the development tools if they are missing,
-# builds remuster unless `unbuilt` is set, and puts all of them on PATH. Needs no root, and writes
-# only to the cache.
+# builds remuster as `build` says (release, debug or none), and puts all of them on PATH. Needs no
+# root, and writes only to the cache.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${REMUSTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/remuster}
@@ -34,7 +34,10 @@ installing=$!
 
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 export VIRTUAL_ENV=$venv
-export PATH=$CARGO_TARGET_DIR/release:$venv/bin:$PATH
+export PATH=$CARGO_TARGET_DIR/${build:?}:$venv/bin:$PATH
 cd "$root" || exit
-[ -n "${unbuilt:-}" ] || cargo build --release --locked
+case $build in
+release) cargo build --locked --release ;;
+debug) cargo build --locked ;;
+esac
 wait "$installing"

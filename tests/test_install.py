@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from rig import REMUSTER, ROOT
 
@@ -25,8 +26,10 @@ def test_the_binary_alone_is_enough(site):
 
 def test_a_wheel_runs_ranks_in_the_environment_that_it_is_installed_in(site):
     venv = site / "venv"
+    # The profile under test has been built already.
+    profile = "release" if Path(REMUSTER).parent.name == "release" else "dev"
     subprocess.run(
-        [sys.executable, "-m", "maturin", "build", "--release", "--out", site / "dist"],
+        [sys.executable, "-m", "maturin", "build", "--profile", profile, "--out", site / "dist"],
         cwd=ROOT,
         check=True,
     )
