@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -122,7 +123,7 @@ class Site:
         return name
 
     def script(self, *parts, name="train.py"):
-        if self.preloads and any("import torch" in part for part in parts):
+        if self.preloads and any(re.search(r"import .*\btorch\b", part) for part in parts):
             self.env.update(PRELOAD)
         return self.write(name, PRELUDE + "".join(map(textwrap.dedent, parts)))
 
