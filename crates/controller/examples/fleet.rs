@@ -7,7 +7,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Exit, NodeStage, NodeStatus, Order, Profile, RankStatus};
+use remuster_core::node::{End, Epoch, Exit, NodeStage, NodeStatus, Order, Profile, RankStatus};
 use remuster_protocol::secret::Tls;
 use remuster_protocol::{Message, transport, v1};
 use tokio::sync::{mpsc, watch};
@@ -45,8 +45,12 @@ async fn main() -> Result<()> {
     }
     let mut struck_at: Option<Instant> = None;
     for fault in 0..=usize::from(faults) {
+        let expected = Epoch(u32::try_from(fault)? + 1);
         for _ in 0..agents {
-            launches.recv().await;
+            let epoch = launches.recv().await;
+            if epoch != Some(expected) {
+                return Err(format!("an agent launched {epoch:?}, not {expected:?}").into());
+            }
         }
         struck_at.inspect(|at| println!("{}", at.elapsed().as_secs_f64()));
         tokio::time::sleep(Duration::from_millis(1700)).await;
@@ -63,7 +67,7 @@ async fn main() -> Result<()> {
 async fn agent(
     stream: Box<dyn transport::Io>,
     status: watch::Sender<NodeStatus>,
-    launched: mpsc::UnboundedSender<()>,
+    launched: mpsc::UnboundedSender<Epoch>,
 ) -> Result<()> {
     let report = |status: NodeStatus| v1::Report {
         kind: Some(v1::report::Kind::Status(status.into())),
@@ -80,8 +84,12 @@ async fn agent(
             order = orders.message() => order?.ok_or("the controller left")?.into_message(),
             _ = seconds.tick() => None,
         };
-        if matches!(order, Some(Message::Order(Order::Launch(_)))) {
-            launched.send(())?;
+        if let Some(Message::Order(Order::Launch(launch))) = &order {
+            // An order is repeated until a status shows that it was obeyed.
+            if launch.epoch <= status.borrow().epoch {
+                continue;
+            }
+            launched.send(launch.epoch)?;
         }
         status.send_if_modified(|status| {
             match order {
