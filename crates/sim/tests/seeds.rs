@@ -19,3 +19,8 @@ fn the_rules_hold_under_random_faults() {
 fn a_seed_always_gives_the_same_run() {
     assert!((0..20).all(|seed| simulate(seed) == simulate(seed)));
 }
+
+#[test]
+fn a_gang_that_was_replaced_while_it_formed_commits_nothing_on_its_return() {
+    assert!(simulate(32780).unwrap().completed);
+}

@@ -20,6 +20,8 @@ pub(super) struct Work {
     checkpoint: u64,
     /// The steps that the latest gang to train has finished.
     committed: u64,
+    /// That gang's epoch. An earlier one that was cut off may work on, but commits nothing.
+    latest: Epoch,
     /// The last epoch whose copy from a peer has been decided on, and whether it never ends.
     copy: (Epoch, bool),
 }
@@ -96,6 +98,9 @@ impl World {
             return Ok(());
         }
         self.each(gang, |agent| agent.step(now));
+        if epoch < self.work.latest {
+            return Ok(());
+        }
         self.work.committed = self.nodes[gang[0]].agent.trainer.position;
         if self.work.committed.is_multiple_of(CHECKPOINT_EVERY)
             && self.offers.contains(&Strategy::Dump)
@@ -106,7 +111,7 @@ impl World {
     }
 
     fn restore(&mut self, epoch: Epoch, gang: &[usize]) -> Result<(), String> {
-        let mut step = Some(self.work.checkpoint);
+        let (mut step, superseded) = (Some(self.work.checkpoint), epoch < self.work.latest);
         if self.nodes[gang[0]].agent.launch.briefing.live {
             if self.work.copy.0 != epoch {
                 self.work.copy = (
@@ -120,13 +125,15 @@ impl World {
             let brought: BTreeSet<u64> =
                 self.each(gang, |agent| agent.brought()).into_iter().flatten().collect();
             require!(
-                brought.iter().all(|&step| step == self.work.committed),
+                superseded || brought.iter().all(|&step| step == self.work.committed),
                 "{epoch:?} would resume from {brought:?}, but {} steps were committed",
                 self.work.committed
             );
             step = brought.first().copied();
         }
-        self.work.committed = step.unwrap_or(self.work.committed);
+        if let Some(step) = step.filter(|_| !superseded) {
+            (self.work.latest, self.work.committed) = (epoch, step);
+        }
         self.each(gang, |agent| agent.restore(step));
         Ok(())
     }
