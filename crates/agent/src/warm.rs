@@ -69,7 +69,7 @@ struct Reply {
 }
 
 struct Server {
-    /// The server and its standbys stay in this session, though the server's pid changes.
+    /// The `setsid` id that the server and its standbys keep, though the server's pid changes.
     session: u32,
     control: AsyncFd<OwnedFd>,
     /// The agent's ends of the sockets of the standbys that have been asked for.
