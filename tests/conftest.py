@@ -8,6 +8,18 @@ import pytest
 from rig import Site
 from server_rig import Server
 from training_rig import Trainer
+from xdist.scheduler import LoadScopeScheduling
+
+
+class ByFileOrCluster(LoadScopeScheduling):
+    """A worker takes a whole file, or all the tests that share the cluster."""
+
+    def _split_scope(self, nodeid):
+        return "kubernetes" if "kubernetes/" in nodeid else nodeid.partition("::")[0]
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFileOrCluster(config, log)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
-/* Stands in for NVML: three GPUs, of which number N has memory errors once `ecc-N` exists. */
+/* Stands in for NVML: three GPUs, of which number N has memory errors once `ecc-N` exists.
+   A file `xid` that holds the number of a GPU and of an Xid is taken as that event. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -30,5 +31,35 @@ int nvmlDeviceGetTotalEccErrors(uintptr_t gpu, int kind, int counter, unsigned l
     char name[16];
     snprintf(name, sizeof name, "ecc-%u", (unsigned)gpu - 1);
     *count = access(name, F_OK) == 0 ? 2 : 0;
+    return 0;
+}
+
+struct event {
+    uintptr_t gpu;
+    unsigned long long type, xid;
+    unsigned gpu_instance, compute_instance;
+};
+enum { XID = 8, TIMEOUT = 10 };
+
+int nvmlEventSetCreate(void **set) { *set = set; return 0; }
+int nvmlEventSetFree(void *set) { return 0; }
+int nvmlDeviceRegisterEvents(uintptr_t gpu, unsigned long long types, void *set) { return 0; }
+
+int nvmlDeviceGetSupportedEventTypes(uintptr_t gpu, unsigned long long *types) {
+    *types = XID;
+    return 0;
+}
+
+int nvmlEventSetWait_v2(void *set, struct event *event, unsigned timeout_ms) {
+    usleep(100000);
+    FILE *file = fopen("xid", "r");
+    if (!file) return TIMEOUT;
+    unsigned index;
+    int whole = fscanf(file, "%u %llu", &index, &event->xid) == 2;
+    fclose(file);
+    if (!whole) return TIMEOUT;
+    unlink("xid");
+    event->gpu = index + 1;
+    event->type = XID;
     return 0;
 }

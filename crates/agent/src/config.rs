@@ -62,6 +62,8 @@ pub struct Remote {
     pub host: String,
     pub port: u16,
     pub secret: String,
+    /// The job's UID, if the port is that of a server, and the secret the job's credential.
+    pub door: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +88,7 @@ pub struct Store {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Logs {
     pub home: OsString,
+    /// With 0, none is kept.
     pub history_bytes_max: u64,
     /// This run's own directory under `--log-dir`.
     pub directory: Option<OsString>,
@@ -102,6 +105,16 @@ pub struct Logs {
 }
 
 impl Logs {
+    /// Output goes to the container's log, with a prefix that the server reads back.
+    pub fn console_only() -> Logs {
+        Logs {
+            tee: Selection::All(3),
+            console_ranks: None,
+            prefix_template: Some("[rank ${rank}, attempt ${attempt}] ".into()),
+            ..Logs::history_only(OsString::new(), 0)
+        }
+    }
+
     /// Output goes to the job's history, and nowhere else.
     pub fn history_only(home: OsString, history_bytes_max: u64) -> Logs {
         Logs {

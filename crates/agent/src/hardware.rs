@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use nvml_wrapper::Nvml;
+use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, EventSet, Nvml};
 use remuster_core::node::{NodeFault, Symptom};
 use remuster_core::xid;
 
@@ -36,11 +38,14 @@ struct Gpu {
     address: String,
 }
 
+/// With the GPU's UUID and the evidence.
+type Finding = (Symptom, String, String);
+
 pub struct Hardware {
     pub devices: Devices,
     gpus: Vec<Gpu>,
     kernel_log: KernelLog,
-    from_nvml: Receiver<(String, String)>,
+    from_nvml: Receiver<Finding>,
     faults: VecDeque<NodeFault>,
 }
 
@@ -84,8 +89,11 @@ impl Hardware {
                     self.report(Symptom::KernelLine, gpu.map(|gpu| gpu.uuid.clone()), line.clone());
             }
         }
-        while let Ok((uuid, evidence)) = self.from_nvml.try_recv() {
-            news |= self.report(Symptom::Broken, Some(uuid), evidence);
+        while let Ok((symptom, uuid, evidence)) = self.from_nvml.try_recv() {
+            // The kernel's line for the same Xid says more, so it is the one to go by.
+            if symptom == Symptom::Broken || !self.kernel_log.is_open() {
+                news |= self.report(symptom, Some(uuid), evidence);
+            }
         }
         news
     }
@@ -110,7 +118,7 @@ pub fn machine_gpus() -> Vec<String> {
     usable(&list_gpus(None))
 }
 
-fn list_gpus(reporting: Option<Sender<(String, String)>>) -> Vec<Gpu> {
+fn list_gpus(reporting: Option<Sender<Finding>>) -> Vec<Gpu> {
     let (listing, listed) = mpsc::channel();
     std::thread::spawn(move || watch_nvml(&listing, reporting));
     listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default()
@@ -149,11 +157,20 @@ fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
     Devices { ids, real: true, partitioned }
 }
 
-/// Lists the GPUs, then reports each once if it breaks.
-fn watch_nvml(
-    listing: &Sender<Vec<Gpu>>,
-    reporting: Option<Sender<(String, String)>>,
-) -> Option<()> {
+/// A container cannot read the kernel's log, but gets the driver's Xids this way.
+fn xid_events<'a>(
+    nvml: &'a Nvml,
+    devices: impl Iterator<Item = &'a Device<'a>>,
+) -> Option<EventSet<'a>> {
+    const XID: EventTypes = EventTypes::CRITICAL_XID_ERROR;
+    let mut able = devices.filter(|d| d.supported_event_types().is_ok_and(|all| all.contains(XID)));
+    able.try_fold(nvml.create_event_set().ok()?, |set, device| {
+        device.register_events(XID, set).ok()
+    })
+}
+
+/// Lists the GPUs, then reports their Xids, and each once if it breaks.
+fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: Option<Sender<Finding>>) -> Option<()> {
     let nvml = Nvml::init().ok()?;
     let describe = |index| {
         let device = nvml.device_by_index(index).ok()?;
@@ -165,15 +182,27 @@ fn watch_nvml(
         Some((gpu, device))
     };
     let found: Vec<_> = (0..nvml.device_count().ok()?).filter_map(describe).collect();
-    let errors = |device: &nvml_wrapper::Device<'_>| {
+    let errors = |device: &Device<'_>| {
         device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)
     };
     let mut watched: Vec<_> =
         found.iter().map(|(gpu, device)| (gpu, device, errors(device).unwrap_or(0))).collect();
     listing.send(found.iter().map(|(gpu, _)| gpu.clone()).collect()).ok()?;
     let reporting = reporting?;
+    let events = xid_events(&nvml, found.iter().map(|(_, device)| device));
     while !watched.is_empty() {
-        std::thread::sleep(NVML_EVERY);
+        match events.as_ref().map(|events| events.wait(NVML_EVERY.as_millis() as u32)) {
+            Some(Ok(event)) => {
+                let uuid = event.device.uuid().unwrap_or_default();
+                let gpu = found.iter().map(|(gpu, _)| gpu).find(|gpu| gpu.uuid == uuid);
+                if let (Some(gpu), Some(XidError::Value(number))) = (gpu, event.event_data) {
+                    let line = format!("NVML: Xid (PCI:{}): {number}", gpu.address);
+                    reporting.send((Symptom::KernelLine, uuid, line)).ok()?;
+                }
+            }
+            Some(Err(NvmlError::Timeout)) => {}
+            _ => std::thread::sleep(NVML_EVERY),
+        }
         watched.retain(|(gpu, device, at_start)| {
             let evidence = match errors(device) {
                 Ok(count) if count > *at_start => {
@@ -183,7 +212,7 @@ fn watch_nvml(
                 Err(NvmlError::ResetRequired) => "NVML reports that it needs a reset".to_owned(),
                 _ => return true,
             };
-            let _ = reporting.send((gpu.uuid.clone(), evidence));
+            let _ = reporting.send((Symptom::Broken, gpu.uuid.clone(), evidence));
             false
         });
     }

@@ -4,17 +4,19 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use remuster_core::manifest::Manifest;
+use remuster_formats::job::Target;
 use remuster_formats::queues::{self, Queues};
 use remuster_formats::{Problem, job};
 use serde::Serialize;
 
 use crate::error::{Result, say};
 use crate::read::{print_json, print_lines};
+use crate::serve::Backend;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Job files and queue files, in YAML or JSON; `-` is standard input
-    #[arg(value_name = "FILE", required_unless_present = "schema")]
+    #[arg(value_name = "FILE", required_unless_present_any = ["schema", "crd"])]
     files: Vec<PathBuf>,
     /// Print a list with an entry for each file, its problems included
     #[arg(long)]
@@ -22,6 +24,12 @@ pub struct Args {
     /// Print the JSON Schema of a job file
     #[arg(long, conflicts_with = "files")]
     schema: bool,
+    /// Print the CustomResourceDefinition of a Job, as the Helm chart has it
+    #[arg(long, conflicts_with_all = ["files", "schema"])]
+    crd: bool,
+    /// Where the jobs are to run
+    #[arg(long, default_value = "local")]
+    backend: Backend,
 }
 
 #[derive(Default, Serialize)]
@@ -42,7 +50,7 @@ struct Job {
     pods: u32,
     min_available: u32,
     recovery: bool,
-    /// By the local backend.
+    /// By the backend that was asked about.
     runnable: bool,
     manifest: Manifest,
 }
@@ -55,12 +63,20 @@ struct Tree {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    if args.schema {
-        print_json(&job::schema())?;
+    if args.schema || args.crd {
+        print_json(&if args.crd { remuster_kubernetes::crd::definition() } else { job::schema() })?;
         return Ok(ExitCode::SUCCESS);
     }
-    let files: Vec<Checked> = args.files.iter().map(|path| check(path)).collect();
-    let printed = if args.json { print_json(&files) } else { files.iter().try_for_each(print) };
+    let target = match args.backend {
+        Backend::Local => Target::Local,
+        Backend::Kubernetes => Target::Kubernetes,
+    };
+    let files: Vec<Checked> = args.files.iter().map(|path| check(target, path)).collect();
+    let printed = if args.json {
+        print_json(&files)
+    } else {
+        files.iter().try_for_each(|file| print(target, file))
+    };
     // The verdict stands even if nobody reads the output.
     if files.iter().any(|file| !file.valid) {
         return Ok(ExitCode::from(2));
@@ -76,12 +92,12 @@ pub fn print_problems(level: &str, problems: &[Problem]) {
     }
 }
 
-fn check(path: &Path) -> Checked {
+fn check(target: Target, path: &Path) -> Checked {
     let file = remuster_formats::file_name(path);
     let bytes = remuster_formats::read(path).map_err(|problem| vec![problem]);
     let checked = bytes.and_then(|bytes| match queues::is_queue_file(&bytes) {
         true => queues::parse(&file, &bytes).map(of_queues),
-        false => job::parse(&file, &bytes).map(of_jobs),
+        false => job::parse_for(target, &file, &bytes).map(of_jobs),
     });
     match checked {
         Ok(checked) => Checked { file, valid: true, ..checked },
@@ -91,7 +107,7 @@ fn check(path: &Path) -> Checked {
 
 fn of_jobs(parsed: job::Jobs) -> Checked {
     let mut checked = Checked { warnings: parsed.warnings, ..Checked::default() };
-    for job::Parsed { manifest, unrunnable } in parsed.jobs {
+    for job::Parsed { manifest, unrunnable, .. } in parsed.jobs {
         checked.jobs.push(Job {
             name: manifest.name.clone() + if manifest.generate_name { "*" } else { "" },
             namespace: manifest.namespace.clone(),
@@ -123,19 +139,26 @@ fn of_queues(parsed: Queues) -> Checked {
     Checked { queues: tree, warnings: parsed.warnings, ..Checked::default() }
 }
 
-fn print(checked: &Checked) -> std::io::Result<()> {
+fn print(target: Target, checked: &Checked) -> std::io::Result<()> {
     print_problems("error", &checked.errors);
     print_problems("warning", &checked.warnings);
-    let lines =
-        checked.jobs.iter().map(describe_job).chain(checked.queues.iter().map(describe_tree));
+    let lines = checked
+        .jobs
+        .iter()
+        .map(|job| describe_job(target, job))
+        .chain(checked.queues.iter().map(describe_tree));
     let lines: Vec<_> = lines.map(|line| format!("{}: {line}", checked.file)).collect();
     if lines.is_empty() { Ok(()) } else { print_lines(&lines) }
 }
 
-fn describe_job(job: &Job) -> String {
+fn describe_job(target: Target, job: &Job) -> String {
     let (tasks, pods) = (count(job.manifest.tasks.len(), "task"), count(job.pods as usize, "pod"));
     let recovery = if job.recovery { ", with recovery" } else { "" };
-    let runnable = if job.runnable { "" } else { "; the local backend cannot run it" };
+    let runnable = match target {
+        _ if job.runnable => "",
+        Target::Local => "; the local backend cannot run it",
+        Target::Kubernetes => "; Kubernetes cannot run it",
+    };
     format!("job {} is valid: {tasks}, {pods}{recovery}{runnable}", job.name)
 }
 

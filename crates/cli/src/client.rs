@@ -3,15 +3,20 @@
 use std::time::Duration;
 use std::{env, fs, io};
 
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, HOST};
-use hyper::{Method, Request, Uri};
+use hyper::{Method, Request, Response, Uri};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_controller::server::api::Refusal;
+use remuster_controller::server::http::TOKEN_HEADER;
+use remuster_kubernetes::Trouble;
+use remuster_kubernetes::proxy::Proxy;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 
@@ -22,13 +27,29 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Server {
-    /// The server to ask, with the token in REMUSTER_TOKEN [default: the home's]
-    #[arg(long = "server", env = "REMUSTER_SERVER", hide_env_values = true, value_name = "URL")]
+    /// The server to ask, with the token in REMUSTER_TOKEN; `kubernetes` or kubernetes://NAMESPACE
+    /// is the one in the kubeconfig's cluster [default: the home's]
+    #[arg(
+        long = "server",
+        global = true,
+        env = "REMUSTER_SERVER",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     url: Option<String>,
 }
 
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+enum Route {
+    Direct(Uri),
+    Cluster(Proxy),
+}
+
 pub struct Client {
-    url: Uri,
+    /// For messages.
+    url: String,
+    route: Route,
     token: String,
     runtime: Runtime,
 }
@@ -58,7 +79,11 @@ impl Server {
 
 /// The path of a job, or of something below it.
 pub fn job_path(name: &str, rest: &str) -> String {
-    format!("/v1/jobs/{}{rest}", utf8_percent_encode(name, NON_ALPHANUMERIC))
+    format!("/v1/jobs/{}{rest}", escaped(name))
+}
+
+pub fn escaped(name: &str) -> String {
+    utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
 }
 
 pub fn with_query(path: &str, query: &impl Serialize) -> String {
@@ -89,11 +114,33 @@ impl Client {
                 "write http://HOST:PORT; across a network, tunnel it as with `ssh -L`",
             )
         };
-        let url = parse(text).ok_or_else(bad)?;
-        let token = env::var(TOKEN_VARIABLE)
-            .ok()
-            .filter(|token| !token.is_empty())
-            .or_else(|| home_token(&url));
+        let runtime = crate::internal::runtime(c"remuster")?;
+        let token = env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty());
+        let in_cluster = if text == "kubernetes" {
+            Some("remuster")
+        } else {
+            text.strip_prefix("kubernetes://")
+        };
+        let (route, url, token) = match in_cluster {
+            None => {
+                let url = parse(text).ok_or_else(bad)?;
+                let token = token.or_else(|| home_token(&url));
+                (Route::Direct(url.clone()), url.to_string(), token)
+            }
+            Some(namespace) => {
+                let open = async {
+                    let proxy = Proxy::open(&escaped(namespace.trim_end_matches('/'))).await?;
+                    let token = match token {
+                        Some(token) => token,
+                        None => proxy.token().await?,
+                    };
+                    Ok((Route::Cluster(proxy), format!("kubernetes://{namespace}"), Some(token)))
+                };
+                runtime
+                    .block_on(open)
+                    .map_err(|(cause, hint): Trouble| Error::input(cause, hint))?
+            }
+        };
         let token = token.unwrap_or_default().trim_start_matches('\u{feff}').trim().to_owned();
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::input(
@@ -101,16 +148,24 @@ impl Client {
                 "copy it again from `remuster token`",
             ));
         }
-        Ok(Client { url, token, runtime: crate::internal::runtime(c"remuster")? })
+        Ok(Client { url, route, token, runtime })
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.runtime
-            .block_on(async { self.json(self.send(Method::GET, path, Vec::new()).await?).await })
+        self.call(Method::GET, path, Vec::new())
     }
 
     pub fn post<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<T> {
-        self.runtime.block_on(async { self.json(self.send(Method::POST, path, body).await?).await })
+        self.call(Method::POST, path, body)
+    }
+
+    pub fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<T> {
+        self.runtime.block_on(async { self.json(self.send(method, path, body).await?).await })
     }
 
     /// Gives `take` the objects of an answer that has one on each line, as they come.
@@ -139,26 +194,42 @@ impl Client {
         })
     }
 
-    async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Incoming> {
-        let exchange = async {
-            let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
-            let stream = TcpStream::connect((host, self.url.port_u16().unwrap_or(80))).await?;
-            stream.set_nodelay(true)?;
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(stream))
-                    .await
-                    .map_err(io::Error::other)?;
-            tokio::spawn(connection);
-            let mut request = Request::builder()
-                .method(method)
-                .uri(format!("{}{path}", self.url.path().trim_end_matches('/')))
-                .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()));
-            if !self.token.is_empty() {
-                request = request.header(AUTHORIZATION, format!("Bearer {}", self.token));
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> io::Result<Response<Body>> {
+        let mut request = Request::builder().method(method);
+        let url = match &self.route {
+            Route::Direct(url) => url,
+            Route::Cluster(proxy) => {
+                let request = request.uri(proxy.prefix() + path).header(TOKEN_HEADER, &self.token);
+                let answer = proxy.send(request.body(body).map_err(io::Error::other)?).await;
+                return Ok(answer
+                    .map_err(io::Error::other)?
+                    .map(|body| body.map_err(io::Error::other).boxed_unsync()));
             }
-            let request = request.body(Full::new(Bytes::from(body))).map_err(io::Error::other)?;
-            sender.send_request(request).await.map_err(io::Error::other)
         };
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let stream = TcpStream::connect((host, url.port_u16().unwrap_or(80))).await?;
+        stream.set_nodelay(true)?;
+        let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+        let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+        tokio::spawn(connection);
+        request = request
+            .uri(format!("{}{path}", url.path().trim_end_matches('/')))
+            .header(HOST, url.authority().map_or("", |authority| authority.as_str()));
+        if !self.token.is_empty() {
+            request = request.header(AUTHORIZATION, format!("Bearer {}", self.token));
+        }
+        let request = request.body(Full::new(Bytes::from(body))).map_err(io::Error::other)?;
+        let answer = sender.send_request(request).await.map_err(io::Error::other)?;
+        Ok(answer.map(|body| body.map_err(io::Error::other).boxed_unsync()))
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body> {
+        let exchange = self.exchange(method, path, body);
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange)
             .await
             .unwrap_or_else(|late| Err(late.into()));
@@ -166,11 +237,23 @@ impl Client {
         if head.status.is_success() {
             return Ok(body);
         }
-        let refusal: Refusal = self.json(body).await.map_err(|_| self.foreign(head.status))?;
+        let answer: Value = self.json(body).await.map_err(|_| self.foreign(head.status))?;
+        // That is the API server speaking for itself.
+        if let Some(message) = answer["message"].as_str().filter(|_| answer["kind"] == "Status") {
+            let hint = "check the namespace, and that you may use the proxy of its Service";
+            let refuse = || Error::input(format!("cannot reach {}: {message}", self.url), hint);
+            return Err(if head.status.is_server_error() {
+                self.unreachable(message)
+            } else {
+                refuse()
+            });
+        }
+        let refusal: Refusal =
+            serde_json::from_value(answer).map_err(|_| self.foreign(head.status))?;
         Err(Error::Refused(Box::new(Refusal { status: head.status.as_u16(), ..refusal })))
     }
 
-    async fn json<T: DeserializeOwned>(&self, body: Incoming) -> Result<T> {
+    async fn json<T: DeserializeOwned>(&self, body: Body) -> Result<T> {
         let bytes = body.collect().await.map_err(|error| self.unreachable(error))?.to_bytes();
         serde_json::from_slice(&bytes).map_err(|error| self.foreign(error))
     }

@@ -5,11 +5,14 @@ use std::ffi::{CStr, OsString};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_controller::{Controller, Doors, Outcome};
 use remuster_core::Signal;
+use remuster_core::time::Span;
 use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -52,6 +55,27 @@ pub fn pod(args: &Args) -> Result<ExitCode> {
     let listener = inherited(args.launcher_fd)?.into();
     let config = serde_json::from_reader(io::stdin().lock()).map_err(io::Error::from)?;
     runtime(c"remuster-pod")?.block_on(remuster_agent::pod::run(config, listener))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn install(path: &Path) -> Result<ExitCode> {
+    // A pod that is started again finds the copy of its first start, which may be running.
+    let draft = path.with_extension("new");
+    std::fs::copy("/proc/self/exe", &draft)?;
+    Ok(std::fs::rename(draft, path).map(|()| ExitCode::SUCCESS)?)
+}
+
+pub fn await_port(address: &str, timeout: Duration) -> Result<ExitCode> {
+    const KNOCK_EVERY: Duration = Duration::from_millis(200);
+    let knock = async {
+        while tokio::net::TcpStream::connect(address).await.is_err() {
+            tokio::time::sleep(KNOCK_EVERY).await;
+        }
+    };
+    let late = |_| io::Error::other(format!("{address} has not listened within {}", Span(timeout)));
+    runtime(c"remuster")?
+        .block_on(async { tokio::time::timeout(timeout, knock).await })
+        .map_err(late)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -116,6 +140,7 @@ async fn control(
             .map(|fd| Ok(inherited(fd)?.into()))
             .collect::<io::Result<_>>()?,
         remote: config.remote_listener.map(remote).transpose()?,
+        gate: None,
     };
     Ok(Controller { job, database, doors, log_bytes_max: config.log_bytes_max }
         .run(interrupts, end)

@@ -28,8 +28,8 @@ struct Cli {
 enum Command {
     /// Run a script or a job file in the foreground, in place of torchrun
     Run(Box<run::Flags>),
-    /// Share this machine: queue jobs, and see them through
-    Server(serve::Args),
+    /// Share this machine or a cluster: queue jobs, and see them through
+    Server(Box<serve::Args>),
     /// Give the jobs of a file to the server
     Submit(submit::Args),
     /// Wait for jobs to end; exits 0 only if they have completed
@@ -66,6 +66,16 @@ enum Command {
     Controller(internal::Args),
     #[command(hide = true)]
     Pod(internal::Args),
+    /// Copies this program, for an image that has no `cp`
+    #[command(hide = true)]
+    Install { path: std::path::PathBuf },
+    /// Waits until a port accepts connections
+    #[command(hide = true)]
+    Await {
+        address: String,
+        #[arg(value_parser = remuster_formats::quantity::duration)]
+        timeout: std::time::Duration,
+    },
 }
 
 fn main() -> ExitCode {
@@ -73,7 +83,7 @@ fn main() -> ExitCode {
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command
     {
         Command::Run(flags) => run::main(*flags, &given_flags(&matches)),
-        Command::Server(args) => serve::main(args),
+        Command::Server(args) => serve::main(*args),
         Command::Submit(args) => submit::main(args),
         Command::Wait(args) => read::wait::main(&args),
         Command::Cancel(target) => submit::command("cancel", &target, Vec::new()),
@@ -92,6 +102,8 @@ fn main() -> ExitCode {
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),
         Command::Pod(args) => internal::pod(&args),
+        Command::Install { path } => internal::install(&path),
+        Command::Await { address, timeout } => internal::await_port(&address, timeout),
     };
     result.unwrap_or_else(|error| error.report())
 }

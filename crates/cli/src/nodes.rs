@@ -2,17 +2,16 @@
 
 use std::process::ExitCode;
 
-use remuster_controller::server::api::NodeState;
+use remuster_controller::server::api::{NodeState, QuarantineOptions, Refusal};
 use remuster_controller::wall_clock;
-use remuster_core::health::{Ledger, State, Subject};
+use remuster_core::health::{Ledger, Subject};
 use remuster_store::{Database, Home};
 
-use crate::client::Server;
+use crate::client::{Server, escaped, with_query};
 use crate::error::{self, Error, Result, say};
 use crate::read::{describe, print_json, print_lines};
 
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -31,7 +30,7 @@ enum Action {
         node: String,
         #[arg(long)]
         device: Option<String>,
-        #[arg(long, default_value = "quarantined by hand")]
+        #[arg(long, default_value = QuarantineOptions::REASON_DEFAULT)]
         reason: String,
     },
     /// Put a node and its devices back in use, or only one device
@@ -44,13 +43,20 @@ enum Action {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = error::home()?;
-    match (args.server.named()?, &args.action) {
-        (Some(client), None) => return list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
-        (Some(_), Some(_)) => {
-            let cause = "nodes are quarantined and released in the server's own home";
-            return Err(Error::input(cause, "run this there, without REMUSTER_SERVER"));
-        }
-        (None, _) => {}
+    if let Some(client) = args.server.named()? {
+        let (verb, node, device, reason) = match args.action {
+            None => return list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
+            Some(Action::Quarantine { node, device, reason }) => {
+                ("quarantine", node, device, Some(reason))
+            }
+            Some(Action::Release { node, device }) => ("release", node, device, None),
+        };
+        let path = format!("/v1/nodes/{}/{verb}", escaped(&node));
+        client.post::<Vec<NodeState>>(
+            &with_query(&path, &QuarantineOptions { device, reason }),
+            Vec::new(),
+        )?;
+        return Ok(ExitCode::SUCCESS);
     }
     let failed = |error| Error::home(&home, error);
     let mut ledger = Ledger::default();
@@ -64,32 +70,14 @@ pub fn main(args: Args) -> Result<ExitCode> {
             }
             ledger.quarantine(wall_clock(), Subject { node, device }, &reason);
         }
-        Some(Action::Release { node, device }) => release(&mut ledger, &node, device.as_deref())?,
+        Some(Action::Release { node, device }) => {
+            if !ledger.release_all(wall_clock(), &node, device.as_deref()) {
+                return Err(Refusal::unknown_subject(&Subject { node, device }).into());
+            }
+        }
     }
     Database::open(&home).and_then(|mut database| database.save_ledger(&ledger)).map_err(failed)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn release(ledger: &mut Ledger, node: &str, device: Option<&str>) -> Result<()> {
-    let now = wall_clock();
-    let named = ledger.entries().filter(|(subject, _)| {
-        subject.node == node && (device.is_none() || subject.device.as_deref() == device)
-    });
-    let named: Vec<(Subject, State)> =
-        named.map(|(subject, health)| (subject.clone(), health.state(now))).collect();
-    if named.is_empty() {
-        let what = device
-            .map_or(format!("node `{node}`"), |device| format!("device `{device}` of `{node}`"));
-        return Err(Error::input(
-            format!("nothing is known of a {what}"),
-            "`remuster nodes` lists the names",
-        ));
-    }
-    named
-        .into_iter()
-        .filter(|(_, state)| *state > State::Probation)
-        .for_each(|(subject, _)| ledger.release(now, subject));
-    Ok(())
 }
 
 /// The ledger is the fresher source of health, and all there is if no server answers.

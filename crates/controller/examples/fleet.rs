@@ -39,7 +39,7 @@ async fn main() -> Result<()> {
             ..Profile::default()
         };
         let status = watch::Sender::new(NodeStatus { profile, ..NodeStatus::default() });
-        let (stream, ..) = transport::dial_remote("127.0.0.1", port, &tls).await?;
+        let (stream, ..) = transport::dial_remote("127.0.0.1", port, None, &tls).await?;
         tokio::spawn(agent(Box::new(stream), status.clone(), launched.clone()));
         statuses.push(status);
     }

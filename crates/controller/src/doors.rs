@@ -1,18 +1,19 @@
 //! Accepts connections, and lets in only the job's own user and those who know the secret.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use remuster_protocol::secret::{Tls, is_mismatch};
-use remuster_protocol::transport::{HANDSHAKE_TIMEOUT, Io, is_own_user};
+use remuster_protocol::transport::{DOOR_SUFFIX, HANDSHAKE_TIMEOUT, Io, is_own_user};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::AbortHandle;
+use tokio_rustls::LazyConfigAcceptor;
 use tonic::transport::server::Connected;
 
 use crate::service::Event;
@@ -24,9 +25,47 @@ const HANDSHAKES_MAX: usize = 512;
 /// After running out of descriptors. The caller waits in the backlog meanwhile.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
+#[derive(Default)]
 pub struct Doors {
     pub local: Vec<std::os::unix::net::UnixListener>,
     pub remote: Option<(std::net::TcpListener, Tls)>,
+    /// With the name of this door.
+    pub gate: Option<(Gate, String, Tls)>,
+}
+
+/// A port that many doors share, each with its own secret. A caller names one in its TLS greeting.
+#[derive(Clone, Default)]
+pub struct Gate(Arc<Mutex<HashMap<String, Door>>>);
+
+#[derive(Clone)]
+struct Door {
+    tls: Tls,
+    porter: Porter,
+    events: mpsc::Sender<Event>,
+}
+
+impl Gate {
+    /// It must be called in a runtime.
+    pub fn open(listener: std::net::TcpListener) -> io::Result<Gate> {
+        listener.set_nonblocking(true)?;
+        let gate = Gate::default();
+        let own = gate.clone();
+        let find =
+            move |name: Option<&str>| own.doors().get(name?.strip_suffix(DOOR_SUFFIX)?).cloned();
+        tokio::spawn(accept_remote(TcpListener::from_std(listener)?, find));
+        Ok(gate)
+    }
+
+    /// Waits until somebody has come in by a door that leads nowhere.
+    pub async fn await_caller(&self, door: &str, tls: Tls) -> io::Result<()> {
+        let (events, _open) = mpsc::channel(1);
+        let doors = Doors { gate: Some((self.clone(), door.to_owned(), tls)), ..Doors::default() };
+        doors.open(&events)?.recv().await.transpose().map(drop)
+    }
+
+    fn doors(&self) -> MutexGuard<'_, HashMap<String, Door>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,9 +111,21 @@ impl Doors {
         }
         if let Some((listener, tls)) = self.remote {
             listener.set_nonblocking(true)?;
+            let door = Door { tls, porter: porter.clone(), events: events.clone() };
             let accepting =
-                accept_remote(TcpListener::from_std(listener)?, tls, porter, events.clone());
+                accept_remote(TcpListener::from_std(listener)?, move |_| Some(door.clone()));
             tokio::spawn(until_closed(events.clone(), accepting));
+        }
+        if let Some((gate, name, tls)) = self.gate {
+            let events = events.clone();
+            gate.doors().insert(name.clone(), Door { tls, porter, events: events.clone() });
+            tokio::spawn(async move {
+                events.closed().await;
+                let mut doors = gate.doors();
+                if doors.get(&name).is_some_and(|door| door.events.is_closed()) {
+                    doors.remove(&name);
+                }
+            });
         }
         Ok(connections)
     }
@@ -99,9 +150,7 @@ async fn accept_local(listener: UnixListener, porter: Porter) {
 
 async fn accept_remote(
     listener: TcpListener,
-    tls: Tls,
-    porter: Porter,
-    events: mpsc::Sender<Event>,
+    find: impl Fn(Option<&str>) -> Option<Door> + Clone + Send + 'static,
 ) {
     let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
     loop {
@@ -114,17 +163,20 @@ async fn accept_remote(
             .drain(..(handshakes.len() + 1).saturating_sub(HANDSHAKES_MAX))
             .for_each(|oldest| oldest.abort());
         let _ = stream.set_nodelay(true);
-        let (handshake, porter, events) =
-            (tls.acceptor.accept(stream), porter.clone(), events.clone());
-        let task = tokio::spawn(async move {
-            match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
-                Ok(Ok(stream)) => porter.admit(stream, Caller::SecretHolder).await,
-                Ok(Err(error)) if is_mismatch(&error) => {
+        let find = find.clone();
+        let shake_hands = async move {
+            let greeted = LazyConfigAcceptor::new(<_>::default(), stream).await.ok()?;
+            let Door { tls, porter, events } = find(greeted.client_hello().server_name())?;
+            match greeted.into_stream(tls.acceptor.config().clone()).await {
+                Ok(stream) => porter.admit(stream, Caller::SecretHolder).await,
+                Err(error) if is_mismatch(&error) => {
                     drop(events.try_send(Event::Refused(peer.ip().to_canonical())))
                 }
-                _ => {}
+                Err(_) => {}
             }
-        });
+            Some(())
+        };
+        let task = tokio::spawn(tokio::time::timeout(HANDSHAKE_TIMEOUT, shake_hands));
         handshakes.push_back(task.abort_handle());
     }
 }

@@ -16,7 +16,7 @@ use std::io;
 use std::time::Duration;
 
 pub use clock::wall_clock;
-pub use doors::Doors;
+pub use doors::{Doors, Gate};
 use remuster_core::record::{Incident, Summary};
 use remuster_core::{Job, Signal};
 use remuster_store::Database;

@@ -57,6 +57,16 @@ impl Links {
         }
     }
 
+    /// Has a launcher's agents save and leave, as SIGTERM to it would.
+    pub fn give_notice(&mut self, launcher: &str) {
+        let own = self.links.iter().filter(|(_, link)| link.profile.launcher == launcher);
+        let notice =
+            v1::Injection { fault: v1::injection::Fault::Preempt.into(), ..<_>::default() };
+        for node in own.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
+            self.send(&node, Message::Inject(notice.clone()));
+        }
+    }
+
     pub fn share_imports(&mut self, imports: Vec<u8>) {
         let spares: Vec<NodeId> = self
             .links

@@ -107,7 +107,7 @@ impl Recorder {
         ledger: &mut Ledger,
         patience: Duration,
     ) -> Result<(), StoreError> {
-        if self.dirty.is_empty() {
+        if self.dirty.is_empty() && ledger.changes().next().is_none() {
             return Ok(());
         }
         self.database.set_patience(patience)?;

@@ -148,12 +148,14 @@ impl Ledger {
 
     /// The devices of `node` that must not be used.
     pub fn bad_devices(&self, node: &str) -> impl Iterator<Item = &String> {
-        let own = self
-            .entries
-            .range(Subject::node(node)..)
-            .take_while(move |(subject, _)| subject.node == node);
-        own.filter(|(_, health)| health.state == State::Quarantined)
-            .filter_map(|(subject, _)| subject.device.as_ref())
+        let bad = self.of_node(node).filter(|(_, health)| health.state == State::Quarantined);
+        bad.filter_map(|(subject, _)| subject.device.as_ref())
+    }
+
+    /// The node's own entry, and then those of its devices.
+    pub fn of_node(&self, node: &str) -> impl Iterator<Item = (&Subject, &Health)> {
+        let from = self.entries.range(Subject::node(node)..);
+        from.take_while(move |(subject, _)| subject.node == node)
     }
 
     pub fn meet(&mut self, now: Time, node: &str) {
@@ -267,6 +269,17 @@ impl Ledger {
         );
     }
 
+    /// Releases a node and its devices, or only `device`. Returns whether any such is known.
+    pub fn release_all(&mut self, now: Time, node: &str, device: Option<&str>) -> bool {
+        let named =
+            self.of_node(node).filter(|(s, _)| device.is_none() || s.device.as_deref() == device);
+        let named: Vec<_> = named.map(|(s, health)| (s.clone(), health.state(now))).collect();
+        for (subject, _) in named.iter().filter(|(_, state)| *state > State::Probation) {
+            self.release(now, subject.clone());
+        }
+        !named.is_empty()
+    }
+
     fn breaker_tripped(&mut self, now: Time) -> bool {
         while self.held.first().is_some_and(|(until, _)| *until <= now) {
             self.held.pop_first();
@@ -274,7 +287,7 @@ impl Ledger {
         self.quarantined + self.held.len() >= out_max(self.nodes)
     }
 
-    fn change(&mut self, subject: Subject, health: Health) {
+    pub fn change(&mut self, subject: Subject, health: Health) {
         self.changed.insert(subject.clone());
         self.put(subject, health);
     }

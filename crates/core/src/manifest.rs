@@ -182,11 +182,29 @@ pub struct Plugins {
     pub pytorch: Option<Pytorch>,
     pub mpi: Option<Mpi>,
     pub tensorflow: Option<Tensorflow>,
+    #[serde(default)]
+    pub ssh: Option<Ssh>,
+    #[serde(default)]
+    pub ray: Option<Ray>,
+    #[serde(default)]
+    pub hcclrank: Option<Hcclrank>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ssh {
+    pub directory: String,
+    pub port: u16,
+    /// The private and the public one, if the job brings its own.
+    pub keys: Option<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Svc {
     pub inject_hosts_env: bool,
+    #[serde(default)]
+    pub publish_not_ready_addresses: bool,
+    #[serde(default)]
+    pub disable_network_policy: bool,
 }
 
 /// Here and below, the strings are names of tasks, which the job need not have.
@@ -197,6 +215,22 @@ pub struct Pytorch {
     pub port: u16,
     /// How long workers wait for the master's port before they start, if they do.
     pub wait_for_master: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ray {
+    /// Each with the name of its container.
+    pub head: (String, String),
+    pub worker: (String, String),
+    pub port: u16,
+    pub dashboard_port: u16,
+    pub client_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hcclrank {
+    pub master: String,
+    pub worker: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -229,6 +263,9 @@ pub struct Scheduling {
     pub reservation_timeout: Duration,
     /// At that timeout the job fails. Otherwise it gives up the room and waits on.
     pub hard: bool,
+    /// How long a pod on a cluster may take to start, if not the default.
+    #[serde(default)]
+    pub start_timeout: Option<Duration>,
 }
 
 impl Default for Scheduling {
@@ -244,6 +281,7 @@ impl Default for Scheduling {
             // As YuniKorn's placeholders.
             reservation_timeout: Duration::from_secs(900),
             hard: false,
+            start_timeout: None,
         }
     }
 }
@@ -264,6 +302,9 @@ pub struct Recovery {
     pub warm: bool,
     /// Shell commands that check a node.
     pub probes: Vec<String>,
+    /// An agent that is silent for this long is lost. `None` is the default of [`crate::spec::Nodes`].
+    #[serde(default)]
+    pub lease: Option<Duration>,
 }
 
 impl Manifest {

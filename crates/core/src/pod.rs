@@ -48,6 +48,43 @@ pub struct PodStatus {
     pub pid: Option<u32>,
     /// The containers whose last run has failed, the first to do so first.
     pub failures: Vec<Failure>,
+    /// Where it is, if that is not for the backend alone to say.
+    #[serde(default)]
+    pub node: Option<String>,
+    /// What keeps it from starting.
+    #[serde(default)]
+    pub waiting: Option<String>,
+    /// Why it is gone or, while it still runs, why it has to go.
+    #[serde(default)]
+    pub departure: Option<Departure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub cause: Cause,
+    pub evidence: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// Somebody has meant it to go, as in a drain.
+    Evicted,
+    /// Its node has failed it.
+    Lost,
+    /// It could not be put on its node.
+    Refused,
+    /// It was on its node, and did not start in time.
+    Stuck,
+}
+
+/// How a pod is to be ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Removal {
+    /// It has been told that its job is over, and is about to exit.
+    Await,
+    Stop,
+    /// Its agent has been given up for lost, so nothing is gained by waiting for its node.
+    Fence,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

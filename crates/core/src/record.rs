@@ -28,6 +28,11 @@ impl Phase {
     pub fn has_ended(self) -> bool {
         matches!(self, Phase::Completed | Phase::Aborted | Phase::Terminated | Phase::Failed)
     }
+
+    /// Whether a submitted job has ended, and cannot be resumed.
+    pub fn is_final(self) -> bool {
+        self.has_ended() && self != Phase::Aborted
+    }
 }
 
 /// How a fault showed itself.

@@ -34,6 +34,18 @@ impl Resources {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    pub fn add(&mut self, more: &Resources) {
+        for (name, amount) in more.iter() {
+            self.0.insert(name.to_owned(), self.get(name).saturating_add(amount));
+        }
+    }
+
+    pub fn raise(&mut self, floor: &Resources) {
+        for (name, amount) in floor.iter() {
+            self.0.insert(name.to_owned(), self.get(name).max(amount));
+        }
+    }
 }
 
 impl<const N: usize> From<[(&str, u64); N]> for Resources {

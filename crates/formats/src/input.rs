@@ -48,7 +48,7 @@ fn check_size(file: &str, bytes: &[u8]) -> Result<(), Problem> {
 }
 
 /// Windows PowerShell saves UTF-16 with a byte order mark, and Notepad may add one to UTF-8.
-pub(crate) fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
+pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
     check_size(file, bytes)?;
     let not_text = |line: Option<usize>| Problem {
         line: line.map(|line| line as u64),

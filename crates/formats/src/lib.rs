@@ -13,5 +13,5 @@ pub mod signatures;
 mod wording;
 mod yaml;
 
-pub use input::{FILE_BYTES_MAX, file_name, read};
+pub use input::{FILE_BYTES_MAX, decode, file_name, read};
 pub use problem::Problem;

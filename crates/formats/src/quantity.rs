@@ -47,6 +47,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+pub fn lease(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|&lease| lease >= Duration::from_secs(1))
+        .ok_or_else(|| "the least is 1s".into())
+}
+
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|&duration| duration >= Duration::from_millis(1))
@@ -88,7 +94,7 @@ pub fn resources(text: &str) -> Result<Resources, String> {
 }
 
 /// As in Kubernetes, all but a few names need a domain, which is what catches `cpus`.
-pub(crate) fn resource_name(name: &str) -> Result<&str, String> {
+pub fn resource_name(name: &str) -> Result<&str, String> {
     let is_plain = |part: &str| {
         (1..=253).contains(&part.len())
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
@@ -106,7 +112,7 @@ pub(crate) fn resource_name(name: &str) -> Result<&str, String> {
 }
 
 /// A quantity in the unit that [`Resources`] counts it in, rounded up as Kubernetes does.
-pub(crate) fn amount(name: &str, text: &str) -> Result<u64, String> {
+pub fn amount(name: &str, text: &str) -> Result<u64, String> {
     let is_bytes = !name.contains('/') && name != CPU;
     let amount = match scaled(text, if name == CPU { 3 } else { 0 }) {
         Some((amount, exact)) if exact || !name.contains('/') => amount,

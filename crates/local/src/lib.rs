@@ -25,7 +25,7 @@ use remuster_controller::wall_clock;
 use remuster_core::Signal;
 use remuster_core::lifecycle::{PodOrder, Submission};
 use remuster_core::node::End;
-use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus};
+use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus, Removal};
 use remuster_protocol::transport::{dial_local, listen_locally};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -114,8 +114,8 @@ impl Local {
 }
 
 impl Backend for Local {
-    fn nodes(&self) -> &[Node] {
-        &self.settings.nodes
+    fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.settings.nodes.iter()
     }
 
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
@@ -153,7 +153,7 @@ impl Backend for Local {
         }
     }
 
-    fn delete(&mut self, id: &PodId) {
+    fn delete(&mut self, id: &PodId, _: Removal) {
         if !self.pods.contains_key(id) && !self.watch(id) {
             self.report(id, last_word(id, &self.record(id)));
         }

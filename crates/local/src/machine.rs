@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use remuster_controller::server::{Node, Standing};
+use remuster_controller::server::Node;
 use remuster_core::manifest::Labels;
 use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
 
@@ -67,7 +67,7 @@ impl Machine {
             let device =
                 |number: usize| self.gpus.get(number).cloned().unwrap_or(number.to_string());
             let devices = (index * gpus as usize..).take(gpus as usize).map(device).collect();
-            Node { name, capacity: capacity.clone(), devices, labels, standing: Standing::Healthy }
+            Node { name, capacity: capacity.clone(), devices, labels, ..Node::default() }
         };
         let nodes: Vec<Node> = (0..shares).map(node).collect();
         let mut named = labels.iter().flat_map(|label| &label.nodes);

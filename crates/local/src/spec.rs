@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use remuster_agent::config::Logs;
 use remuster_agent::pod::{Config, Program};
 use remuster_core::lifecycle::plugins::{Network, Plugins};
-use remuster_core::lifecycle::{PodOrder, Submission, launcher_id};
-use remuster_core::manifest::{Container, Manifest, Recovery, Restart, Task};
+use remuster_core::lifecycle::{PodOrder, Submission, launcher_arguments, launcher_id};
+use remuster_core::manifest::{Container, Manifest, Restart, Task};
 use remuster_core::pod::PodId;
 use remuster_core::resources::CPU;
-use remuster_core::spec::CLAIMS_PER_ROLE;
 
 use crate::Settings;
 use crate::environment::{self, expand};
@@ -46,14 +45,17 @@ pub fn config(
         }
     };
     let mut containers: Vec<Program> = task.pod.containers.iter().map(program).collect();
-    if let Some(recovery) = &manifest.recovery {
+    if manifest.recovery.is_some() {
         containers.truncate(1);
         for rank in &mut containers {
             let home = Path::new(&settings.home)
                 .to_str()
                 .ok_or_else(|| io::Error::other("the home's path is not UTF-8"))?;
             rank.env.push(("REMUSTER_HOME".into(), home.into()));
-            rank.command.splice(..0, launcher(settings, job, order, recovery));
+            let pod = format!("{}/{}", job.uid, launcher_id(order.serial));
+            let mut words = launcher_arguments(manifest, order.slot, &pod, &order.placement.node);
+            words.extend([format!("--log-limit={}", settings.log_bytes_max), "--".into()]);
+            rank.command.splice(..0, words);
         }
     }
     let waits = manifest
@@ -85,30 +87,4 @@ fn threads(manifest: &Manifest, task: &Task) -> Option<u64> {
     let shares = task.pod.resources.get(CPU) > 0 || manifest.replicas() > 1;
     let each = (cores / u64::from(task.processes.max(1))).max(1);
     (shares && std::env::var_os(THREADS).is_none()).then_some(each)
-}
-
-/// The arguments of the `remuster run` that makes the pod a node of its job's gang.
-fn launcher(
-    settings: &Settings,
-    job: &Submission,
-    order: &PodOrder,
-    recovery: &Recovery,
-) -> Vec<String> {
-    let task = &job.manifest.tasks[order.slot.task as usize];
-    let mut arguments = vec![
-        "run".to_owned(),
-        format!("--pod={}/{}", job.uid, launcher_id(order.serial)),
-        format!("--node-name={}", order.placement.node),
-        format!("--role={}", task.name),
-        format!("--nproc-per-node={}", task.processes),
-        format!("--shutdown-timeout={}ms", recovery.policy.grace.as_millis()),
-        format!("--log-limit={}", settings.log_bytes_max),
-    ];
-    let is_spare = order.slot.index >= task.replicas;
-    let claim = job.manifest.role(order.slot.task) * CLAIMS_PER_ROLE + order.slot.index;
-    arguments.extend((!is_spare).then(|| format!("--node-rank={claim}")));
-    arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
-    arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
-    arguments.push("--".into());
-    arguments
 }

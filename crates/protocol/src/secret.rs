@@ -37,14 +37,19 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(secret: &str) -> io::Result<Tls> {
-        Tls::derive(secret).map_err(io::Error::other)
+        Tls::derive(secret, STRETCH_ROUNDS).map_err(io::Error::other)
     }
 
-    fn derive(secret: &str) -> Result<Tls, Error> {
+    /// For a secret that remuster has made, which no guess will find.
+    pub fn of_credential(credential: &str) -> io::Result<Tls> {
+        Tls::derive(credential, NonZeroU32::MIN).map_err(io::Error::other)
+    }
+
+    fn derive(secret: &str, rounds: NonZeroU32) -> Result<Tls, Error> {
         let mut seed = [0; 32];
         ring::pbkdf2::derive(
             ring::pbkdf2::PBKDF2_HMAC_SHA256,
-            STRETCH_ROUNDS,
+            rounds,
             b"remuster.agent.v1",
             secret.as_bytes(),
             &mut seed,

@@ -22,6 +22,9 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Makes a door's name, which may be all digits, one that TLS can carry.
+pub const DOOR_SUFFIX: &str = ".remuster";
+
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
@@ -50,10 +53,12 @@ pub fn dial_local(name: &str) -> io::Result<UnixStream> {
         .ok_or_else(|| io::ErrorKind::PermissionDenied.into())
 }
 
-/// Returns the stream, this end's address and the controller's.
+/// Returns the stream, this end's address and the controller's. At a port that several share,
+/// `door` says whose secret this is.
 pub async fn dial_remote(
     host: &str,
     port: u16,
+    door: Option<&str>,
     tls: &Tls,
 ) -> io::Result<(impl Io + use<>, SocketAddr, SocketAddr)> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
@@ -65,7 +70,9 @@ pub async fn dial_remote(
             Ok(stream) => {
                 stream.set_nodelay(true)?;
                 let own = stream.local_addr()?;
-                let handshake = tls.connector.connect(ServerName::from(address.ip()), stream);
+                let name = door.and_then(|door| format!("{door}{DOOR_SUFFIX}").try_into().ok());
+                let handshake =
+                    tls.connector.connect(name.unwrap_or(ServerName::from(address.ip())), stream);
                 return Ok((
                     tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await??,
                     own,

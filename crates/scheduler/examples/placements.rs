@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use remuster_core::Time;
-use remuster_core::manifest::{Labels, Scheduling, Topology};
+use remuster_core::manifest::{Scheduling, Topology};
 use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
 use remuster_scheduler::config::{Acl, Config, Partition, Queue};
-use remuster_scheduler::{Application, Decision, Node, Scheduler, Shape, Slot, Standing, Update};
+use remuster_scheduler::{Application, Decision, Node, Scheduler, Shape, Slot, Update};
 
 const NODES: usize = 5000;
 const TEAMS: usize = 10;
@@ -45,7 +45,7 @@ fn node(at: usize) -> Update {
         capacity: resources((64, 512, 0)),
         devices: (0..8).map(|gpu| format!("GPU-{gpu}")).collect(),
         labels: [("rack".into(), format!("rack{}", at / 40))].into(),
-        standing: Standing::Healthy,
+        ..Node::default()
     })
 }
 
@@ -53,12 +53,10 @@ fn node(at: usize) -> Update {
 fn job(random: &mut fastrand::Rng, at: usize, size: u32) -> (Application, Vec<Slot>) {
     let shape = |pod, essential| Shape {
         resources: resources(pod),
-        node_selector: Labels::new(),
         essential,
         spares_from: essential,
         unit: 1,
-        topology: None,
-        priority: 0,
+        ..Shape::default()
     };
     let leaders = u32::from(size > 2 && random.u8(..3) == 0);
     let shapes = vec![shape(PODS[0], leaders), shape(PODS[random.usize(..5)], size - leaders)];

@@ -5,11 +5,16 @@ use std::sync::Arc;
 
 use remuster_core::resources::{Amount, CPU, GPU, MEMORY, Resources};
 
+use crate::constraints::Company;
+
 /// GPUs come first, so that the derived order puts what is hardest to place last.
 const COMMON: [&str; 3] = [GPU, CPU, MEMORY];
 
 /// Signed, since a node can be overcommitted. No sum of 64-bit inputs that fits in memory can
 /// reach 128 bits, so whatever is added can be taken away again exactly.
+///
+/// A [`Company`] is counted here too, as `+NAME` for a mark and `-NAME` for shunning it, so that
+/// reservations and preemption see it. No node offers these, so their use shows as a debt.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Amounts {
     common: [i128; 3],
@@ -19,6 +24,14 @@ pub struct Amounts {
 
 fn clamp(amount: i128) -> u64 {
     u64::try_from(amount.max(0)).unwrap_or(u64::MAX)
+}
+
+fn is_company(name: &str) -> bool {
+    name.starts_with(['+', '-'])
+}
+
+fn clash(one: &str, other: &str) -> bool {
+    is_company(one) && is_company(other) && one != other && one[1..] == other[1..]
 }
 
 /// An amount for a sentence.
@@ -50,10 +63,24 @@ impl Amounts {
         self
     }
 
-    /// The amounts above zero.
+    /// With this company in place of its own.
+    pub fn in_company(mut self, company: &Company) -> Amounts {
+        self.others.retain(|(name, _)| !is_company(name));
+        for (sign, names) in [('+', &company.marks), ('-', &company.shuns)] {
+            self.others.extend(names.iter().map(|name| (format!("{sign}{name}").into(), 1)));
+        }
+        self.others.sort();
+        self
+    }
+
+    fn other_resources(&self) -> impl Iterator<Item = (&str, i128)> {
+        self.others.iter().map(|(name, amount)| (&**name, *amount)).filter(|(n, _)| !is_company(n))
+    }
+
+    /// The resources above zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
-        let others = self.others.iter().map(|(name, amount)| (&**name, *amount));
-        COMMON.into_iter().zip(self.common).chain(others).filter(|(_, amount)| *amount > 0)
+        let all = COMMON.into_iter().zip(self.common).chain(self.other_resources());
+        all.filter(|(_, amount)| *amount > 0)
     }
 
     /// The common amounts alone, for indexes.
@@ -64,13 +91,22 @@ impl Amounts {
     /// A debt in a resource that `need` does not use is no obstacle.
     pub fn covers(&self, need: &Amounts) -> bool {
         self.common.iter().zip(&need.common).all(|(have, need)| *need <= 0 || have >= need)
-            && need.others.iter().all(|(name, need)| self.get(name) >= *need)
+            && need.others.iter().all(|(name, need)| match is_company(name) {
+                true => !self.others.iter().any(|(own, left)| *left < 0 && clash(own, name)),
+                false => self.get(name) >= *need,
+            })
     }
 
     /// How many of `need` fit.
     pub fn count(&self, need: &Amounts) -> usize {
         let counts = need.iter().map(|(name, need)| clamp(self.get(name)) / clamp(need));
-        counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)
+        let count = counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX);
+        let names = || need.others.iter().map(|(name, _)| &**name);
+        match names().any(is_company) {
+            true if !self.covers(need) => 0,
+            true if names().any(|one| names().any(|other| clash(one, other))) => count.min(1),
+            _ => count,
+        }
     }
 
     #[inline]
@@ -116,7 +152,7 @@ impl Amounts {
     /// The largest share of `whole` that this has of any resource.
     pub fn share_of(&self, whole: &Amounts) -> i64 {
         let common = self.common.into_iter().zip(whole.common);
-        let others = self.others.iter().map(|(name, amount)| (*amount, whole.get(name)));
+        let others = self.other_resources().map(|(name, amount)| (amount, whole.get(name)));
         let parts = common.chain(others).filter(|(part, _)| *part > 0);
         parts.map(|(part, whole)| ratio(part, whole)).max().unwrap_or(0)
     }

@@ -91,9 +91,9 @@ pub enum SeatState {
 
 impl From<Shape> for Task {
     fn from(shape: Shape) -> Task {
-        let Shape { resources, node_selector, essential, spares_from, unit, topology, priority } =
-            shape;
-        let pod = Arc::new(Pod { amounts: (&resources).into(), selector: node_selector });
+        let Shape { constraints, essential, spares_from, unit, topology, priority, .. } = shape;
+        let amounts = Amounts::from(&shape.resources).in_company(&constraints.company);
+        let pod = Arc::new(Pod { amounts, selector: shape.node_selector, constraints });
         let (unit, asks) = (unit.max(1), BTreeSet::new());
         Task { pod, essential, spares_from, unit, topology, priority, asks }
     }
@@ -160,7 +160,8 @@ impl App {
         let mut groups: Vec<&[Slot]> = slots.chunk_by(alike).collect();
         groups.sort_by_key(|group| {
             let (first, pod) = (&group[0], &task(&group[0]).pod);
-            let free = (pod.selector.is_empty(), task(first).topology.is_none());
+            let anywhere = pod.selector.is_empty() && pod.constraints.affinities.is_empty();
+            let free = (anywhere, task(first).topology.is_none());
             (spare(first), free, Reverse(&pod.amounts))
         });
         let domain = |topology: &Option<Topology>, peers: RangeInclusive<Slot>| {

@@ -8,7 +8,9 @@ use remuster_core::resources::{CPU, MEMORY};
 use crate::amounts::{Amounts, ratio};
 use crate::application::{AppKey, Seat};
 use crate::config::{NodePolicy, NodeSort};
+use crate::constraints::Taint;
 use crate::labels::LabelIndex;
+use crate::need::Pod;
 use crate::ranking::{Rank, Ranking};
 use crate::slab::Slab;
 use crate::{Node, Slot, Standing};
@@ -24,8 +26,11 @@ pub struct Host {
     pub present: bool,
     pub standing: Standing,
     pub labels: Labels,
+    pub taints: Vec<Taint>,
     /// With GPUs.
     pub capacity: Amounts,
+    /// The part of `used` that is no resident's.
+    foreign: Amounts,
     pub used: Amounts,
     /// What is neither used nor reserved. Negative where a reservation waits for work to end.
     pub free: Amounts,
@@ -45,8 +50,15 @@ struct Device {
 }
 
 impl Host {
-    pub fn matches(&self, selector: &Labels) -> bool {
-        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    pub fn is_selected_by(&self, pod: &Pod) -> bool {
+        pod.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
+    /// Whether the pod may be here, if there is room.
+    pub fn matches(&self, pod: &Pod) -> bool {
+        self.is_selected_by(pod)
+            && pod.constraints.allows(&self.name, &self.labels)
+            && pod.constraints.barred_by(&self.taints).is_none()
     }
 
     /// What the end of `seat` would free, which leaves out GPUs that have been withdrawn.
@@ -88,6 +100,16 @@ impl Host {
         self.free.add_times(&taken, (-sign).into());
         seat.devices.iter().for_each(|&at| self.devices[at].seats += sign);
     }
+}
+
+fn capacity(node: &Node) -> Amounts {
+    let unnamed = Amounts::from(&node.capacity);
+    let gpus = unnamed.gpus() + node.devices.len() as i128;
+    unnamed.with_gpus(gpus)
+}
+
+fn foreign(node: &Node) -> Amounts {
+    Amounts::from(&node.foreign).in_company(&node.foreign_company)
 }
 
 #[derive(Debug, Default)]
@@ -147,7 +169,9 @@ impl Cluster {
             present: false,
             standing: Standing::Draining,
             labels: Labels::new(),
+            taints: Vec::new(),
             capacity: Amounts::default(),
+            foreign: Amounts::default(),
             used: Amounts::default(),
             free: Amounts::default(),
             residents: VecDeque::new(),
@@ -161,12 +185,13 @@ impl Cluster {
     pub fn differs(&self, id: NodeId, node: &Node) -> bool {
         let host = &self.hosts[id];
         !(host.present
-            && (host.standing, &host.labels) == (node.standing, &node.labels)
+            && (host.standing, &host.labels, &host.taints)
+                == (node.standing, &node.labels, &node.taints)
             && node
                 .devices
                 .iter()
                 .all(|name| host.devices.iter().any(|d| d.listed && d.name == *name))
-            && host.capacity == Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128))
+            && (host.capacity == capacity(node) && host.foreign == foreign(node)))
     }
 
     /// Takes a node's new description. `seats` are those of its residents.
@@ -175,8 +200,10 @@ impl Cluster {
         self.by_label.insert(id, &node.labels);
         self.change(id, |host| {
             let reserved = host.capacity.minus(&host.used).minus(&host.free);
-            host.capacity = Amounts::from(&node.capacity).with_gpus(node.devices.len() as i128);
-            (host.used, host.free) = (Amounts::default(), host.capacity.minus(&reserved));
+            (host.capacity, host.foreign) = (capacity(&node), foreign(&node));
+            host.used = host.foreign.clone();
+            host.free = host.capacity.minus(&reserved).minus(&host.used);
+            host.taints = node.taints;
             host.list_devices(node.devices);
             (host.present, host.standing, host.labels) = (true, node.standing, node.labels);
             seats.for_each(|seat| host.count(seat, 1));

@@ -13,25 +13,42 @@ use serde::{Deserialize, Serialize};
 
 pub use remuster_core::placement::{Placement, Slot};
 
+use crate::constraints::{Company, Constraints, Taint};
+
 /// A job's UID.
 pub type ApplicationId = Arc<str>;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub name: String,
-    /// Without GPUs, which `devices` lists.
+    /// Without the GPUs that `devices` lists.
     pub capacity: Resources,
     /// The GPUs that may be given out. One that is in use may be left out, and is not given again.
     pub devices: Vec<String>,
     pub labels: Labels,
     pub standing: Standing,
+    pub taints: Vec<Taint>,
+    /// What runs there that is no application's.
+    pub foreign: Resources,
+    pub foreign_company: Company,
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Standing {
+    #[default]
     Healthy,
     /// Used only for what does not fit on healthy nodes.
     Doubted,
@@ -61,10 +78,11 @@ pub struct Application {
 }
 
 /// What the slots of one task have in common.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub resources: Resources,
     pub node_selector: Labels,
+    pub constraints: Constraints,
     /// The slots below this index belong to the gang. Those of them that are asked for, over all
     /// shapes, are placed at once or not at all, and are preempted only all together. The others
     /// are placed afterwards as room allows, and preempted from the highest index down.
@@ -85,10 +103,12 @@ pub enum Update {
     Node(Node),
     /// Its allocations get a [`Decision::Release`].
     NodeGone(String),
-    /// The application has been scaled.
+    /// The application has been scaled, or its constraints have changed.
     Shapes(ApplicationId, Vec<Shape>),
     /// All the slots that it wants and does not have. This replaces its earlier asks.
     Ask(ApplicationId, Vec<Slot>),
+    /// The slot runs there, whatever had been decided, and whether or not it fits.
+    Placed(ApplicationId, Slot, Placement),
     /// Nothing runs in these slots any more: the driver has stopped them, could not bind them, or
     /// confirms a [`Decision::Release`].
     Released(ApplicationId, Vec<Slot>),

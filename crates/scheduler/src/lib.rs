@@ -14,6 +14,7 @@ mod amounts;
 mod application;
 mod cluster;
 pub mod config;
+pub mod constraints;
 mod contract;
 mod labels;
 mod lines;

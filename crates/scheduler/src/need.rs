@@ -7,6 +7,7 @@ use remuster_core::manifest::Labels;
 
 use crate::amounts::Amounts;
 use crate::cluster::{NodeId, Rooms};
+use crate::constraints::Constraints;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Need {
@@ -31,6 +32,7 @@ pub struct Piece {
 pub struct Pod {
     pub amounts: Amounts,
     pub selector: Labels,
+    pub constraints: Constraints,
 }
 
 /// Nodes that share the value of a label.

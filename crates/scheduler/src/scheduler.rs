@@ -16,9 +16,10 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use remuster_core::Time;
+use remuster_core::resources::Resources;
 
 use crate::admission::{self, Refusal, Rule};
-use crate::application::{App, AppKey, Seat, SeatState, Task};
+use crate::application::{App, AppKey, Task};
 use crate::cluster::Cluster;
 use crate::config::{Config, Partition, Preemption};
 use crate::lines::Lines;
@@ -159,14 +160,7 @@ impl Scheduler {
         });
         self.by_id.insert(id, key);
         self.open_accounts(key);
-        for (slot, placement) in BTreeMap::from_iter(placed) {
-            let task = self.apps[key].tasks.get(slot.task as usize);
-            let pod = task.map(|task| task.pod.clone()).unwrap_or_default();
-            let node = self.cluster.id(&placement.node);
-            let names = BTreeSet::from_iter(placement.devices).into_iter();
-            let devices = names.map(|name| self.cluster.hosts[node].device(name)).collect();
-            self.seat(key, slot, Seat { node, devices, pod, state: SeatState::Held });
-        }
+        placed.into_iter().for_each(|(slot, placement)| self.place(now, key, slot, placement));
         if !self.apps[key].seats.is_empty() {
             let lineage: Vec<_> = self.tree.lineage(queue).map(|(id, _)| id).collect();
             lineage.into_iter().for_each(|queue| self.watch_quota(now, queue));
@@ -183,6 +177,14 @@ impl Scheduler {
         self.by_id.get(id).is_some_and(|&key| {
             let mut lineage = self.tree.lineage(self.apps[key].queue);
             lineage.any(|(_, queue)| queue.admin_acl.admits(user, groups))
+        })
+    }
+
+    /// Whether more runs on a node than it has room for, as when another scheduler has used it.
+    pub fn is_overcommitted(&self, node: &str, need: &Resources) -> bool {
+        self.cluster.by_name.get(node).is_some_and(|&id| {
+            let host = &self.cluster.hosts[id];
+            need.iter().any(|(name, n)| n > 0 && host.used.get(name) > host.capacity.get(name))
         })
     }
 

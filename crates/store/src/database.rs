@@ -12,8 +12,8 @@ use remuster_core::{Job, Time};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
 };
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::{Home, host_name, log};
 
@@ -58,7 +58,7 @@ impl Recorded for Lifecycle {
 }
 
 /// Records that are waiting to be written, by their numbers.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Changes {
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
@@ -212,16 +212,7 @@ impl Database {
             transaction
                 .prepare_cached("UPDATE jobs SET summary = ?2, state = ?3 WHERE uid = ?1")?
                 .execute(params![summary.uid, shown, state])?;
-            for (attempt, record) in &changes.attempts {
-                transaction
-                    .prepare_cached("REPLACE INTO attempts VALUES (?1, ?2, ?3)")?
-                    .execute(params![summary.uid, attempt, serde_json::to_string(record)?])?;
-            }
-            for (number, record) in &changes.incidents {
-                transaction
-                    .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
-                    .execute(params![summary.uid, number, serde_json::to_string(record)?])?;
-            }
+            write_changes(&transaction, &summary.uid, changes)?;
         }
         write_ledger(&transaction, ledger)?;
         Ok(transaction.commit()?)
@@ -322,6 +313,24 @@ impl Database {
 
 fn signed(number: u64) -> i64 {
     i64::try_from(number).unwrap_or(i64::MAX)
+}
+
+pub(crate) fn write_changes(
+    transaction: &Transaction<'_>,
+    uid: &str,
+    changes: &Changes,
+) -> Result<()> {
+    for (attempt, record) in &changes.attempts {
+        transaction
+            .prepare_cached("REPLACE INTO attempts VALUES (?1, ?2, ?3)")?
+            .execute(params![uid, attempt, serde_json::to_string(record)?])?;
+    }
+    for (number, record) in &changes.incidents {
+        transaction
+            .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
+            .execute(params![uid, number, serde_json::to_string(record)?])?;
+    }
+    Ok(())
 }
 
 fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {

@@ -3,6 +3,7 @@
 mod database;
 mod home;
 pub mod log;
+mod mirror;
 mod reading;
 mod served;
 

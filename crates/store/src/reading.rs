@@ -12,6 +12,8 @@ pub struct Listed {
     pub logs_pruned: bool,
     /// It belongs to the home's server.
     pub served: bool,
+    /// It runs on a cluster, and this is a copy.
+    pub mirrored: bool,
 }
 
 impl Database {
@@ -89,7 +91,8 @@ impl Database {
         let mut statement = self.connection.prepare_cached(&query)?;
         let rows = statement.query_and_then(values, |row| {
             let summary = serde_json::from_str(&row.get::<_, String>(0)?)?;
-            Ok((Listed { summary, logs_pruned: row.get(1)?, served: row.get(2)? }, row.get(3)?))
+            let (served, mirrored) = row.get(2).map(|kind: u8| (kind > 0, kind == 2))?;
+            Ok((Listed { summary, logs_pruned: row.get(1)?, served, mirrored }, row.get(3)?))
         })?;
         rows.collect()
     }

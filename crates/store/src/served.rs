@@ -32,7 +32,7 @@ impl Database {
     /// The server's jobs that are not over, the oldest first.
     pub fn load_served(&self) -> Result<Vec<Lifecycle>> {
         let query =
-            "SELECT state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served";
+            "SELECT state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 1";
         let mut jobs: Vec<Lifecycle> = self.records(query, [])?;
         jobs.sort_by_key(|job| job.submission().at);
         Ok(jobs)
@@ -42,18 +42,23 @@ impl Database {
     pub fn expire(&mut self, now: Time) -> Result<()> {
         let query = "SELECT uid FROM jobs WHERE expires_at <= ?1 LIMIT ?2";
         let expired = self.texts(query, params![now.0.cast_signed(), EXPIRED_MAX])?;
-        if expired.is_empty() {
+        self.delete(&expired)
+    }
+
+    /// Deletes jobs, with their records and logs.
+    pub fn delete(&mut self, uids: &[String]) -> Result<()> {
+        if uids.is_empty() {
             return Ok(());
         }
         let transaction = self.begin()?;
-        for uid in expired {
-            self.home.discard(&uid);
+        for uid in uids {
+            self.home.discard(uid);
             for statement in [
                 "DELETE FROM attempts WHERE job = ?1",
                 "DELETE FROM incidents WHERE job = ?1",
                 "DELETE FROM jobs WHERE uid = ?1",
             ] {
-                transaction.prepare_cached(statement)?.execute([&uid])?;
+                transaction.prepare_cached(statement)?.execute([uid])?;
             }
         }
         Ok(transaction.commit()?)

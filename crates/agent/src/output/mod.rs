@@ -50,6 +50,9 @@ impl Output {
 
     /// Begins to keep what is printed in the history of the job `uid`.
     pub fn open_history(&self, uid: &str, node: &str) {
+        if self.logs.history_bytes_max == 0 {
+            return;
+        }
         let logs = Home::new(self.logs.home.clone().into()).logs(uid);
         self.disk.push(Stored::Open(Writer::new(&logs, node, self.logs.history_bytes_max)), 0);
     }

@@ -47,7 +47,8 @@ impl Route {
             && logs.console_ranks.as_ref().is_none_or(|ranks| ranks.contains(&local_rank));
         let template = logs.prefix_template.as_deref().unwrap_or("[${role_name}${local_rank}]:");
         let (rank, local_rank) = (rank.to_string(), local_rank.to_string());
-        let values: [(&str, &str); 4] = [
+        let values: [(&str, &str); 5] = [
+            ("attempt", &attempt.to_string()),
             ("role_name", &logs.role),
             ("rank", &rank),
             ("local_rank", &local_rank),

@@ -335,7 +335,7 @@ impl Pod {
             restarts: self.containers.iter().map(Container::restarts).sum(),
             pid: self.main_containers().first().and_then(Container::last_pid),
             failures: failures.cloned().collect(),
-            ..before
+            ..before.clone()
         };
         if status == before && before.sequence > 0 {
             return Ok(());

@@ -30,7 +30,13 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let (records, job) = args.which.find()?;
+    let (mut records, job) = args.which.find()?;
+    // Only the server can fetch what the pods of a cluster have printed.
+    if job.mirrored
+        && let Some(client) = args.which.server.any()?
+    {
+        records = Records::Server(Box::new(client));
+    }
     check(args, &records, &job)?;
     let mut printer =
         Printer { args, out: BufWriter::new(io::stdout().lock()), attempt: None, open_line: None };

@@ -74,9 +74,12 @@ impl Source {
             return self.find(Some(&newest.uid));
         };
         match self {
-            Source::Server(_) => {
-                Ok(Listed { summary: self.report(name)?.job, logs_pruned: false, served: true })
-            }
+            Source::Server(_) => Ok(Listed {
+                summary: self.report(name)?.job,
+                logs_pruned: false,
+                served: true,
+                mirrored: false,
+            }),
             Source::Home(_, None) => Err(self.lacks(Some(name))),
             Source::Home(home, Some(database)) => database
                 .find(name)

@@ -1,12 +1,14 @@
 //! `remuster queues`
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use hyper::Method;
 use remuster_controller::server::api::{QueueView, Queues};
 
 use super::{describe, print_json, print_lines};
 use crate::check::print_problems;
-use crate::client::Server;
+use crate::client::{Server, with_query};
 use crate::error::{Result, say};
 
 #[derive(clap::Args)]
@@ -14,12 +16,26 @@ pub struct Args {
     /// Print a JSON array
     #[arg(long)]
     json: bool,
+    /// Put the queues of this file in force first, on Kubernetes
+    #[arg(long, value_name = "FILE")]
+    apply: Option<PathBuf>,
     #[command(flatten)]
     server: Server,
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let Queues { queues, problems } = args.server.connect()?.get("/v1/queues")?;
+    let client = args.server.connect()?;
+    let Queues { queues, problems } = match &args.apply {
+        None => client.get("/v1/queues")?,
+        Some(file) => {
+            let name = [("file", remuster_formats::file_name(file))];
+            client.call(
+                Method::PUT,
+                &with_query("/v1/queues", &name),
+                remuster_formats::read(file)?,
+            )?
+        }
+    };
     if !problems.is_empty() {
         print_problems("warning", &problems);
         say("The queue file has errors, so these earlier queues stay in force.");

@@ -10,6 +10,7 @@ use remuster_controller::server::{Engine, Handle, Mode, NewJobs};
 use remuster_core::Signal;
 use remuster_core::record::Phase;
 use remuster_core::resources::{CPU, MEMORY, PODS, Resources};
+use remuster_formats::job::Target;
 use remuster_formats::queues::Queues;
 use remuster_local::{Local, Machine, Settings};
 use remuster_store::{Bearer, Database, Home, host_name};
@@ -49,8 +50,11 @@ pub fn main(flags: &Flags, given: &[String], home: &Home) -> Result<ExitCode> {
     }
     let (bytes, options) = submit::read(flags.command[0].as_ref(), None)?;
     let queue = Some("default".into());
-    let jobs =
-        NewJobs::parse(&bytes, SubmitOptions { name: flags.name.clone(), queue, ..options })?;
+    let jobs = NewJobs::parse(
+        Target::Local,
+        &bytes,
+        SubmitOptions { name: flags.name.clone(), queue, ..options },
+    )?;
     if jobs.count() > 1 {
         return Err(Error::input(
             format!("the file holds {} jobs", jobs.count()),

@@ -9,7 +9,7 @@ use remuster_agent::config::Selection;
 use remuster_core::Signal;
 use remuster_core::record::Strategy;
 use remuster_core::spec::OnSick;
-use remuster_formats::quantity::{duration, positive_duration};
+use remuster_formats::quantity::{duration, lease, positive_duration};
 
 use super::values::{self, Deadline, List, NodeRange, RankCount};
 
@@ -59,7 +59,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "0", value_parser = values::count, help_heading = NODES)]
     pub spares: u32,
     /// A node that is silent for this long is lost; the controller's node decides [default: 15s]
-    #[arg(long, value_name = "DURATION", value_parser = values::lease, help_heading = NODES)]
+    #[arg(long, value_name = "DURATION", value_parser = lease, help_heading = NODES)]
     pub lease: Option<Duration>,
     /// Kill this node's ranks when it has not reached the controller for a whole lease
     #[arg(long, alias = "stop_on_lease_end", help_heading = NODES)]
@@ -160,7 +160,7 @@ pub struct Flags {
     /// Show only these local ranks on the console, as in 0,1
     #[arg(long, alias = "local_ranks_filter", env = "PET_LOCAL_RANKS_FILTER", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::ranks, help_heading = OUTPUT)]
     pub local_ranks_filter: List<u32>,
-    /// The prefix of teed lines, with ${role_name}, ${local_rank}, ${rank} and ${hostname}
+    /// The prefix of teed lines, with ${role_name}, ${local_rank}, ${rank}, ${hostname} and ${attempt}
     #[arg(long, alias = "log_line_prefix_template", env = "PET_LOG_LINE_PREFIX_TEMPLATE", hide_env = true, value_name = "TEXT", help_heading = OUTPUT)]
     pub log_line_prefix_template: Option<String>,
     /// Copy teed stdout lines that hold any of these texts to filtered_stdout.log
@@ -179,9 +179,15 @@ pub struct Flags {
     /// This is a pod of a server's job, given as the job's UID and this launcher's id.
     #[arg(long, hide = true, value_parser = values::pod)]
     pub pod: Option<(String, String)>,
+    /// Where that server is, unless it is on this machine.
+    #[arg(long, hide = true, requires = "pod")]
+    pub controller: Option<String>,
+    /// The pod's command was torchrun, with this Python if that is known.
+    #[arg(skip)]
+    pub taken_over: Option<Option<PathBuf>>,
 
     #[command(flatten)]
-    idle: Idle,
+    pub idle: Idle,
 
     /// The script and the arguments for it, or a job file
     #[arg(required = true, trailing_var_arg = true, value_names = ["SCRIPT", "ARGS"], num_args = 1..)]
@@ -190,7 +196,7 @@ pub struct Flags {
 
 /// torchrun's flags that have nothing to act on here.
 #[derive(clap::Args)]
-struct Idle {
+pub struct Idle {
     #[arg(long, alias = "monitor_interval", env = "PET_MONITOR_INTERVAL", hide = true, value_parser = duration)]
     monitor_interval: Option<Duration>,
     #[arg(long, alias = "exit_barrier_timeout", env = "PET_EXIT_BARRIER_TIMEOUT", hide = true, value_parser = duration)]
@@ -256,7 +262,7 @@ impl Flags {
         ];
         notices
             .into_iter()
-            .filter(|(given, ..)| *given)
+            .filter(|(given, ..)| *given && self.pod.is_none())
             .map(|(_, flag, why)| format!("{flag} has no effect: {why}"))
     }
 }

@@ -112,7 +112,12 @@ impl Meeting {
     pub fn arrange(flags: &Flags, nodes: &mut Nodes, home: &Home, uid: &str) -> Result<Meeting> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
-        if flags.pod.is_some() {
+        if let Some((host, Some(port))) = flags.controller.as_deref().and_then(values::endpoint) {
+            let (host, secret, door) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
+            let controller =
+                Controller { socket: None, remote: Some(Remote { host, port, secret, door }) };
+            return Ok(Meeting { controller, store: store(EVERYWHERE, None)?, listeners: None });
+        } else if flags.pod.is_some() {
             return Ok(Meeting {
                 controller: own,
                 store: store("localhost", None)?,
@@ -158,7 +163,10 @@ impl Meeting {
                 }
             }
             None => Meeting {
-                controller: Controller { socket, remote: Some(Remote { host, port, secret }) },
+                controller: Controller {
+                    socket,
+                    remote: Some(Remote { host, port, secret, door: None }),
+                },
                 store,
                 listeners: None,
             },

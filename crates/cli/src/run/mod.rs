@@ -8,6 +8,7 @@ mod meeting;
 mod plan;
 mod program;
 mod summary;
+mod takeover;
 pub mod values;
 
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
     if file::is_job_file(&flags) {
         return file::main(&flags, given, &home);
     }
+    let flags = takeover::apply(flags, given)?;
     let (plan, ending) = crate::internal::runtime(c"remuster")?.block_on(async {
         let signals = launcher::catch_signals(&flags.signals_to_handle)?;
         let plan = Plan::prepare(&flags, &home)?;

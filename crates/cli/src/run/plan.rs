@@ -273,7 +273,9 @@ pub fn scratch(home: &Home) -> Result<TempDir> {
 }
 
 fn logs(flags: &Flags, home: &Home, run_id: &str, node: &str) -> Result<Logs> {
-    if flags.pod.is_some() {
+    if flags.controller.is_some() {
+        return Ok(Logs::console_only());
+    } else if flags.pod.is_some() {
         return Ok(Logs::history_only(home.path().into(), flags.log_limit));
     }
     let parent =

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 /// The program, and why it cannot start warm, if it cannot.
 pub fn resolve(flags: &Flags) -> Result<(Program, Option<String>)> {
     let (script, arguments) = (&flags.command[0], &flags.command[1..]);
-    if flags.pod.is_some() {
+    if flags.pod.is_some() && flags.taken_over.is_none() {
         return as_written(script, arguments, flags.no_warm);
     }
     // torchrun's parser swallows a `--` that directly follows the script.
@@ -35,7 +35,8 @@ pub fn resolve(flags: &Flags) -> Result<(Program, Option<String>)> {
         return Ok((program, Some("--no-python runs a program that remuster cannot fork".into())));
     }
 
-    let python = interpreter()?;
+    let theirs = flags.taken_over.clone().flatten().filter(|_| variable("PYTHON_EXEC").is_none());
+    let python = theirs.map_or_else(interpreter, Ok)?;
     let leading = if flags.module && !flags.run_path {
         check_module(&python, script)?;
         vec!["-u".into(), "-m".into(), script.clone()]
@@ -62,7 +63,7 @@ fn as_written(
     let path = on_path(executable).ok_or_else(|| {
         Error::input(
             format!("cannot run the program {}", executable.display()),
-            "check its path, and the server's PATH",
+            "check its path, and the PATH of the server or the image",
         )
     })?;
     let is_python = path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"));
@@ -139,7 +140,7 @@ fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }
 
-fn on_path(name: &OsStr) -> Option<PathBuf> {
+pub fn on_path(name: &OsStr) -> Option<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Some(PathBuf::from(name)).filter(|path| is_executable(path));
     }

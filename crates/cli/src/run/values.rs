@@ -106,12 +106,6 @@ pub fn on_sick(text: &str) -> Result<OnSick, String> {
     }
 }
 
-pub fn lease(text: &str) -> Result<Duration, String> {
-    Some(quantity::duration(text)?)
-        .filter(|&lease| lease >= Duration::from_secs(1))
-        .ok_or_else(|| "the least is 1s".into())
-}
-
 pub fn deadline(text: &str) -> Result<Deadline, String> {
     match text {
         "off" => Ok(Deadline::Off),

@@ -1,25 +1,22 @@
 //! `remuster server`
 
+mod kubernetes;
+mod local;
 mod queue_file;
 pub mod token;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_controller::server::http::Api;
-use remuster_controller::server::{Engine, Mode, Node, StartError};
+use remuster_controller::server::{Mode, StartError};
 use remuster_core::Signal;
-use remuster_core::resources::{GPU, Resources};
-use remuster_formats::quantity;
-use remuster_local::{Local, Machine, NodeLabel, Settings};
-use remuster_store::{Database, Home, host_name};
+use remuster_store::{Database, Home};
 
-use self::queue_file::QueueFile;
 use crate::error::{self, Error, Result, say};
 use crate::internal::{raise_descriptor_limit, runtime};
 use crate::read::describe;
@@ -35,26 +32,24 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
     /// What runs pods
-    #[arg(long, default_value = "local", value_parser = ["local"])]
-    backend: String,
-    /// Queues, read again whenever they change [default: queues.yaml in the home, if it exists]
-    #[arg(long, value_name = "FILE")]
-    queues: Option<PathBuf>,
-    /// Present this machine as this many nodes, named n0, n1 and so on
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    local_nodes: Option<u32>,
-    /// What each node offers, as in cpu=4,memory=8Gi,gpu=2 [default: its share of the machine]
-    #[arg(long, value_name = "LIST", value_parser = quantity::resources)]
-    node_resources: Option<Resources>,
-    /// A label for some nodes or all, as in n0,n1:rack=a or zone=east; repeatable
-    #[arg(long, value_name = "[NODES:]KEY=VALUE", value_parser = node_label)]
-    node_label: Vec<NodeLabel>,
+    #[arg(long, default_value = "local")]
+    backend: Backend,
     /// The most output that `remuster logs` keeps for each pod
     #[arg(long, env = "REMUSTER_LOG_LIMIT", value_name = "SIZE", default_value = "128MiB", value_parser = values::log_size)]
     log_limit: u64,
     /// The most output that is kept for all ended jobs; the oldest goes first
     #[arg(long, env = "REMUSTER_HOME_LOG_LIMIT", value_name = "SIZE", default_value = "4GiB", value_parser = values::log_size)]
     home_log_limit: u64,
+    #[command(flatten)]
+    local: local::Args,
+    #[command(flatten)]
+    kubernetes: kubernetes::Args,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Backend {
+    Local,
+    Kubernetes,
 }
 
 fn address(text: &str) -> std::result::Result<SocketAddr, String> {
@@ -65,77 +60,78 @@ fn address(text: &str) -> std::result::Result<SocketAddr, String> {
     found.ok_or_else(|| "write HOST:PORT, such as 127.0.0.1:7411".into())
 }
 
-fn node_label(text: &str) -> std::result::Result<NodeLabel, String> {
-    let (subject, value) = text.split_once('=').ok_or("write KEY=VALUE, or NODE,NODE:KEY=VALUE")?;
-    let (nodes, key) = subject.rsplit_once(':').unwrap_or(("", subject));
-    let nodes = nodes.split(',').filter(|node| !node.is_empty()).map(str::to_owned).collect();
-    Ok(NodeLabel { nodes, key: key.to_owned(), value: value.to_owned() })
-}
-
 fn log(text: &str) {
     say(&format!("{} {text}", describe::local_time(remuster_controller::wall_clock())));
 }
 
+/// What a server has on every backend.
+struct Common {
+    home: Home,
+    claim: File,
+    listener: TcpListener,
+    database: Database,
+    token: String,
+    mode: Mode,
+    log_bytes_max: u64,
+}
+
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = error::home()?;
-    let failed = |error| Error::home(&home, error);
-    let machine = Machine::detect(host_name());
-    let nodes = (machine.nodes(
-        args.local_nodes,
-        &args.node_resources.unwrap_or_default(),
-        &args.node_label,
-    ))
-    .map_err(|(cause, hint)| Error::input(cause, hint))?;
-    let (queue_file, queues) = QueueFile::open(args.queues, &home)?;
-    let mut claim = claim(&home)?;
-    let listener = listen(args.listen)?;
-    let url = url(listener.local_addr()?);
-    let database = Database::open(&home).map_err(failed)?;
-    let token = token::of_home(&home)?;
-    fs::create_dir_all(home.pods()).map_err(|error| Error::home(&home, error))?;
-    raise_descriptor_limit();
-    let offer = offer(&nodes);
-    let settings = Settings {
-        nodes,
-        home: home.path().into(),
-        directory: home.pods(),
-        log_bytes_max: args.log_limit,
-        tied: false,
-    };
-
-    runtime(c"remuster-server")?.block_on(async {
-        let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+    let common = || {
+        let (claim, listener) = (claim(&home)?, listen(args.listen)?);
+        let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
         let mode = Mode { serves_home: true, log_bytes_max: args.home_log_limit, log };
-        let (engine, handle) = Engine::start(mode, database, Local::new(settings)?, queues)
-            .map_err(|error| unstarted(&home, error))?;
-        let api = Api::new(handle.clone(), home.clone(), &token, token::owner()).map_err(failed)?;
-        // Parsing and reading have a thread of their own, so that they never delay a recovery.
-        std::thread::spawn(move || {
-            runtime(c"remuster-api")?.block_on(async {
-                tokio::spawn(queue_file.watch(handle));
-                api.serve(listener).await
-            })
-        });
-        // With a full disk, only the commands that are given --server can find it.
-        let _ = claim.write_all(format!("{url}\n").as_bytes());
-        log(&format!(
-            "listening on {url}, with {offer}; the token is in {}",
-            home.token_path().display()
-        ));
-        let mut ended_by = Signal::TERM;
-        let stop = async {
-            while let signal = signals.next().await
-                && {
-                    ended_by = signal;
-                    signal == FILE_TOO_LARGE
-                }
-            {}
+        let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
+        raise_descriptor_limit();
+        Ok(Common { home: home.clone(), claim, listener, database, token, mode, log_bytes_max })
+    };
+    let other = |name| {
+        Err(Error::input(
+            format!("a flag is given that only --backend {name} has"),
+            "see `remuster server --help`",
+        ))
+    };
+    match args.backend {
+        Backend::Local if args.kubernetes.are_given() => other("kubernetes"),
+        Backend::Kubernetes if args.local.are_given() => other("local"),
+        Backend::Local => local::main(args.local, &home, common),
+        Backend::Kubernetes => kubernetes::main(args.kubernetes, common()?),
+    }
+}
+
+/// Parsing and reading have a thread of their own, so that they never delay a recovery. `beside`
+/// runs there too. Returns the URL.
+fn serve(
+    api: Api,
+    listener: TcpListener,
+    claim: &mut File,
+    beside: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<String> {
+    let url = url(listener.local_addr()?);
+    std::thread::spawn(move || {
+        runtime(c"remuster-api")?.block_on(async {
+            tokio::spawn(beside);
+            api.serve(listener).await
+        })
+    });
+    // With a full disk, only the commands that are given --server can find it.
+    let _ = claim.write_all(format!("{url}\n").as_bytes());
+    Ok(url)
+}
+
+/// Ready once a signal has asked the server to stop.
+fn stopping() -> io::Result<impl Future<Output = ()>> {
+    let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+    Ok(async move {
+        let signal = loop {
+            match signals.next().await {
+                FILE_TOO_LARGE => {}
+                signal => break signal,
+            }
         };
-        engine.run(stop).await;
         log(&format!(
-            "stopping on {ended_by}; jobs go on running, and the next server takes them up"
+            "stopping on {signal}; jobs go on running, and the next server takes them up"
         ));
-        Ok(ExitCode::SUCCESS)
     })
 }
 
@@ -199,12 +195,4 @@ fn url(address: SocketAddr) -> String {
         true => format!("http://127.0.0.1:{}", address.port()),
         false => format!("http://{address}"),
     }
-}
-
-fn offer(nodes: &[Node]) -> String {
-    let mut each = nodes[0].capacity.clone();
-    each.0.extend(
-        (!nodes[0].devices.is_empty()).then(|| (GPU.into(), nodes[0].devices.len() as u64)),
-    );
-    format!("{} of {each}", describe::counted(nodes.len() as u64, "node"))
 }

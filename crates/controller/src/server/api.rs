@@ -1,7 +1,7 @@
 //! What the API takes and gives. Fields may be added, but never renamed or removed.
 
 use remuster_core::Time;
-use remuster_core::health::{Ledger, State};
+use remuster_core::health::{Ledger, State, Subject};
 use remuster_core::record::{Incident, Phase, Summary};
 use remuster_core::resources::Resources;
 use remuster_formats::Problem;
@@ -31,6 +31,12 @@ impl Refusal {
 
     pub fn new(status: u16, error: impl ToString, hint: impl ToString) -> Refusal {
         Refusal { status, error: error.to_string(), hint: hint.to_string(), problems: Vec::new() }
+    }
+
+    pub fn unknown_subject(Subject { node, device }: &Subject) -> Refusal {
+        let what = device.as_ref().map_or("node".into(), |id| format!("device `{id}` of"));
+        let cause = format!("nothing is known of a {what} `{node}`");
+        Refusal::new(Refusal::NOT_FOUND, cause, "`remuster nodes` lists the names")
     }
 
     pub fn of_file(problems: Vec<Problem>) -> Refusal {
@@ -73,6 +79,9 @@ pub struct Explanation {
     pub reason: Option<String>,
     pub cause: String,
     pub remedy: Option<String>,
+    /// With `partly-placed`, the word for what its other pods wait for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub room: Option<String>,
 }
 
 impl Explanation {
@@ -80,7 +89,8 @@ impl Explanation {
     pub fn of(job: &Summary) -> Explanation {
         let reason = job.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let cause = match job.phase {
-            Phase::Pending => "it is starting".into(),
+            Phase::Pending if reason.is_empty() => "it is starting".into(),
+            Phase::Pending => format!("it has not been taken{reason}"),
             phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
             phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
         };
@@ -95,6 +105,7 @@ impl Explanation {
             reason: None,
             cause,
             remedy: None,
+            room: None,
         }
     }
 }
@@ -148,6 +159,18 @@ pub struct Queues {
     pub queues: Vec<QueueView>,
     /// What is wrong with the queue file, while the one before it stays in force.
     pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct QuarantineOptions {
+    /// Only this device of the node.
+    pub device: Option<String>,
+    pub reason: Option<String>,
+}
+
+impl QuarantineOptions {
+    pub const REASON_DEFAULT: &str = "quarantined by hand";
 }
 
 /// A node, or one of its devices that is out of use.

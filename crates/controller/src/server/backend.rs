@@ -1,16 +1,22 @@
 //! What runs pods.
 
 use remuster_core::lifecycle::{PodOrder, Submission};
-use remuster_core::pod::{PodId, PodStatus};
-use remuster_scheduler::Node;
+use remuster_core::pod::{PodId, PodStatus, Removal};
+use remuster_scheduler::{Node, Shape};
 use tokio::sync::mpsc;
+
+use super::Cluster;
 
 pub type PodReport = (PodId, PodStatus);
 
 /// No method may wait for a pod, and each is safe to repeat.
 pub trait Backend {
     /// What they offer, as if all were healthy.
-    fn nodes(&self) -> &[Node];
+    fn nodes(&self) -> impl Iterator<Item = &Node>;
+
+    fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes().find(|node| node.name == name)
+    }
 
     /// Called once, before all else. Returns the pods that exist, and sends later news to `reports`.
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport>;
@@ -19,11 +25,18 @@ pub trait Backend {
     fn create(&mut self, job: &Submission, order: &PodOrder);
 
     /// Asks it to stop. It is reported as over once nothing of it runs.
-    fn delete(&mut self, pod: &PodId);
+    fn delete(&mut self, pod: &PodId, how: Removal);
 
     /// Its end has been stored.
     fn forget(&mut self, pod: &PodId);
 
     /// The job has no pod left, and may never have another.
     fn vacate(&mut self, uid: &str);
+
+    /// Corrects what the job's tasks need, by what only the backend knows.
+    fn constrain(&self, _uid: &str, _shapes: &mut [Shape]) {}
+
+    fn cluster(&mut self) -> Option<&mut dyn Cluster> {
+        None
+    }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use remuster_core::Effect as JobEffect;
 use remuster_core::lifecycle::Effect;
-use remuster_core::pod::PodId;
+use remuster_core::pod::{PodId, Removal};
 use remuster_scheduler::Update;
 
 use super::api::Event;
+use super::held::Held;
 use super::{Backend, Engine, room};
 
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
@@ -20,13 +21,14 @@ impl<B: Backend> Engine<B> {
     pub(super) fn collect(&mut self, uid: &str) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         let (name, mut updates) = (entry.job.manifest().name.clone(), Vec::new());
+        let mut changed = false;
         while let Some(effect) = entry.job.poll_effect() {
             match effect {
                 Effect::Ask(slots) => updates.push(Update::Ask(uid.into(), slots)),
                 Effect::Released(slots) => updates.push(Update::Released(uid.into(), slots)),
-                Effect::Scaled => {
-                    updates.push(Update::Shapes(uid.into(), room::shapes(&entry.job)))
-                }
+                Effect::Moved(slot, place) => updates.push(Update::Placed(uid.into(), slot, place)),
+                Effect::Scaled => updates
+                    .push(Update::Shapes(uid.into(), room::shapes(&self.backend, &entry.job))),
                 Effect::Job(effect) => {
                     if let JobEffect::Incident(incident) = &effect {
                         if incident.number > entry.incidents_shown {
@@ -41,6 +43,10 @@ impl<B: Backend> Engine<B> {
                             incident,
                         });
                     }
+                    if let Some(cluster) = self.backend.cluster() {
+                        changed |= matches!(effect, JobEffect::Save | JobEffect::Incident(_));
+                        cluster.note(uid, &effect);
+                    }
                     let action = self.recorder.note(uid, effect);
                     self.actions.extend(action.map(|action| (uid.to_owned(), Effect::Job(action))));
                 }
@@ -53,6 +59,7 @@ impl<B: Backend> Engine<B> {
             let reason = entry.job.reason().map(str::to_owned);
             if before.is_some() {
                 self.recorder.note(uid, JobEffect::Save);
+                changed |= self.backend.cluster().is_some();
             }
             if phase.has_ended() {
                 self.counts.note_end(phase);
@@ -64,13 +71,14 @@ impl<B: Backend> Engine<B> {
             updates.extend(phase.has_ended().then(|| Update::Remove(uid.into())));
             self.scheduler.handle_updates(self.clock.now(), updates);
         }
+        self.unrecorded.extend(changed.then(|| uid.to_owned()));
         self.touched.insert(uid.to_owned());
     }
 
     /// Ends a turn.
     pub(super) fn settle(&mut self) {
         if self.ledger.changes().next().is_some() {
-            self.offer_nodes();
+            self.review_nodes();
         }
         self.schedule();
         let index = &self.index;
@@ -83,8 +91,11 @@ impl<B: Backend> Engine<B> {
                 None => "the store is being written again".into(),
             });
         }
+        self.record_in_cluster();
         self.act();
-        if self.recorder.error().is_none() {
+        let cluster = self.backend.cluster();
+        let is_cluster = cluster.map(|c| c.finish_turn(self.clock.now(), &mut self.scheduler));
+        if self.recorder.error().is_none() || is_cluster.is_some() {
             self.tidy();
         }
         for event in std::mem::take(&mut self.news) {
@@ -110,7 +121,13 @@ impl<B: Backend> Engine<B> {
                     self.counts.pods_created += 1;
                     self.backend.create(entry.job.submission(), &order);
                 }
-                Effect::Delete { serial } => self.backend.delete(&PodId { job: uid, serial }),
+                Effect::Delete { serial } => {
+                    let how = entry.job.removal(serial);
+                    self.backend.delete(&PodId { job: uid.clone(), serial }, how);
+                    if how == Removal::Stop && self.backend.cluster().is_some() {
+                        self.after_record(&uid, Held::Leave(serial));
+                    }
+                }
                 Effect::Job(effect) => {
                     // The agents of a foreground job put notices in its log, which is shown.
                     if let JobEffect::Notice(text) = &effect
@@ -118,9 +135,7 @@ impl<B: Backend> Engine<B> {
                     {
                         (self.mode.log)(&format!("{}: {text}", entry.job.manifest().name));
                     }
-                    if let (Some(hosted), Some(gang)) = (&mut entry.hosted, entry.job.gang()) {
-                        hosted.crew.deliver(gang, [effect]);
-                    }
+                    self.after_record(&uid, Held::ForAgents(effect));
                 }
                 _ => {}
             }
@@ -156,7 +171,11 @@ impl<B: Backend> Engine<B> {
             return self.touched.extend(ended.into_iter().map(|(uid, _)| uid));
         }
         for (uid, _) in ended {
-            self.live -= usize::from(self.index.remove_job(now, &uid).is_some());
+            let Some(entry) = self.index.remove_job(now, &uid) else { continue };
+            self.live -= 1;
+            if entry.deleted {
+                let _ = self.recorder.database().delete(&[uid]);
+            }
         }
         self.prune_at.get_or_insert(now + PRUNE_EVERY);
     }

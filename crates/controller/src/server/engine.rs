@@ -1,13 +1,13 @@
 //! The server's event loop. Each turn takes in what has happened, schedules, stores, and then acts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::health::Ledger;
 use remuster_core::index::Index;
 use remuster_core::lifecycle::{Effect, Lifecycle};
-use remuster_core::pod::{PodId, PodStatus};
+use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
 use remuster_core::record::Phase;
 use remuster_core::{Context, Time};
 use remuster_formats::Problem;
@@ -20,6 +20,8 @@ use tokio::time::{Instant, sleep_until};
 use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
+use super::held::Held;
+use super::requests::Answer;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
 use crate::recorder::Recorder;
@@ -27,6 +29,10 @@ use crate::{BATCH_MAX, TICK};
 
 /// A client that is this many events behind is told that it has missed some.
 const EVENTS_MAX: usize = 4096;
+/// Agents find a cluster's new leader only once their nodes route to it.
+const FIRST_CONTACT: Duration = Duration::from_secs(20);
+/// Each agent reports every second.
+const AGENTS_QUIET: Duration = Duration::from_secs(2);
 
 pub struct Mode {
     /// It is the home's server, and not a foreground command with jobs of its own.
@@ -55,6 +61,8 @@ pub(super) struct Entry {
     pub phase_shown: Option<Phase>,
     pub incidents_shown: u32,
     pub hosted: Option<Hosted>,
+    /// Its object is gone from the cluster, so no record of it is to stay.
+    pub deleted: bool,
 }
 
 pub struct Engine<B> {
@@ -64,6 +72,7 @@ pub struct Engine<B> {
     pub(super) live: usize,
     pub(super) scheduler: Scheduler,
     pub(super) classes: BTreeMap<String, PriorityClass>,
+    pub(super) cluster_classes: BTreeMap<String, PriorityClass>,
     pub(super) queue_problems: Vec<Problem>,
     pub(super) ledger: Ledger,
     pub(super) recorder: Recorder,
@@ -74,6 +83,11 @@ pub struct Engine<B> {
     pub(super) news: Vec<Event>,
     /// The jobs that have had any input.
     pub(super) touched: BTreeSet<String>,
+    /// The jobs that a cluster is yet to be given, and what waits for each of its writes.
+    pub(super) unrecorded: BTreeSet<String>,
+    pub(super) held: BTreeMap<String, VecDeque<(u64, Held)>>,
+    pub(super) explained_at: Time,
+    agents_heard_at: Instant,
     pub(super) counts: Counts,
     /// When logs may next be pruned, if a job has ended since they last were.
     pub(super) prune_at: Option<Time>,
@@ -93,19 +107,13 @@ impl<B: Backend> Engine<B> {
     pub fn start(
         mode: Mode,
         database: Database,
-        mut backend: B,
+        backend: B,
         queues: Queues,
     ) -> Result<(Engine<B>, Handle), StartError> {
         database.enlarge_cache().map_err(StartError::Store)?;
-        let jobs = if mode.serves_home {
-            database.load_served().map_err(StartError::Store)?
-        } else {
-            Vec::new()
-        };
         let (to_engine, requests) = mpsc::channel(BATCH_MAX);
         let (from_pods, reports) = mpsc::channel(BATCH_MAX);
         let (from_agents, agents) = mpsc::channel(BATCH_MAX);
-        let pods = backend.adopt(from_pods);
         let handle = Handle { requests: to_engine, events: broadcast::Sender::new(EVENTS_MAX) };
         let mut engine = Engine {
             mode,
@@ -114,6 +122,7 @@ impl<B: Backend> Engine<B> {
             live: 0,
             scheduler: Scheduler::new(queues.config),
             classes: queues.priority_classes,
+            cluster_classes: BTreeMap::new(),
             queue_problems: Vec::new(),
             ledger: Ledger::default(),
             recorder: Recorder::new(database),
@@ -122,12 +131,22 @@ impl<B: Backend> Engine<B> {
             actions: Vec::new(),
             news: Vec::new(),
             touched: BTreeSet::new(),
+            unrecorded: BTreeSet::new(),
+            held: BTreeMap::new(),
+            explained_at: Time::default(),
+            agents_heard_at: Instant::now(),
             counts: Counts::default(),
             prune_at: None,
             events: handle.events.clone(),
             from_agents,
             inputs: Some(Inputs { requests, reports, agents }),
         };
+        let jobs = match engine.restore().transpose() {
+            Some(jobs) => jobs,
+            None if engine.mode.serves_home => engine.recorder.database().load_served(),
+            None => Ok(Vec::new()),
+        };
+        let (jobs, pods) = (jobs.map_err(StartError::Store)?, engine.backend.adopt(from_pods));
         engine.recorder.refresh(&mut engine.ledger);
         engine.meet_nodes();
         engine.take_up(jobs, pods)?;
@@ -139,16 +158,26 @@ impl<B: Backend> Engine<B> {
         jobs: Vec<Lifecycle>,
         mut pods: Vec<PodReport>,
     ) -> Result<(), StartError> {
+        // One that has run and has left no trace must not be run again as if it were the same.
+        let known: BTreeSet<PodId> = pods.iter().map(|(id, _)| id.clone()).collect();
+        let (at, phase) = (self.clock.now(), PodPhase::Gone);
+        for job in &jobs {
+            let ran = job.pod_orders().filter(|(_, ran)| *ran);
+            let ids = ran.map(|(order, _)| PodId { job: job.uid().into(), serial: order.serial });
+            let gone = || PodStatus { sequence: u64::MAX, at, phase, ..PodStatus::default() };
+            pods.extend(ids.filter(|id| !known.contains(id)).map(|id| (id, gone())));
+        }
+        let is_cluster = self.backend.cluster().is_some();
         let alive: BTreeSet<&PodId> =
             pods.iter().filter(|(_, s)| !s.phase.is_over()).map(|(id, _)| id).collect();
         let offered: BTreeSet<String> =
-            self.backend.nodes().iter().map(|node| node.name.clone()).collect();
+            self.backend.nodes().map(|node| node.name.clone()).collect();
         let mut gone = BTreeSet::new();
         for job in &jobs {
             for (_, place) in
                 job.placements().into_iter().filter(|(_, place)| !offered.contains(&place.node))
             {
-                if alive.iter().any(|pod| pod.job == job.uid()) {
+                if !is_cluster && alive.iter().any(|pod| pod.job == job.uid()) {
                     return Err(StartError::UnknownNode {
                         job: job.manifest().name.clone(),
                         node: place.node,
@@ -169,6 +198,9 @@ impl<B: Backend> Engine<B> {
         pods.sort_by_key(|(_, status)| status.at);
         pods.into_iter().for_each(|(id, status)| self.handle_pod(&id, &status));
         self.scheduler.handle_updates(self.clock.now(), gone.into_iter().map(Update::NodeGone));
+        if is_cluster {
+            self.pause_gangs(FIRST_CONTACT);
+        }
         Ok(())
     }
 
@@ -186,6 +218,7 @@ impl<B: Backend> Engine<B> {
             phase_shown,
             incidents_shown,
             hosted: None,
+            deleted: false,
         };
         self.live += usize::from(self.index.put_job(&uid, 0, Box::new(entry)));
     }
@@ -195,7 +228,9 @@ impl<B: Backend> Engine<B> {
         let Some(mut inputs) = self.inputs.take() else { return };
         let (mut requests, mut reports, mut agents) = (Vec::new(), Vec::new(), Vec::new());
         let mut tick_at = Instant::now() + TICK;
+        let bell = self.backend.cluster().map(|cluster| cluster.bell()).unwrap_or_default();
         tokio::pin!(stop);
+        self.take_news();
         self.settle();
         loop {
             let due = self
@@ -213,6 +248,7 @@ impl<B: Backend> Engine<B> {
                 count = inputs.requests.recv_many(&mut requests, BATCH_MAX) => if count == 0 { break },
                 _ = inputs.reports.recv_many(&mut reports, BATCH_MAX) => {}
                 _ = inputs.agents.recv_many(&mut agents, BATCH_MAX) => {}
+                () = bell.notified() => {}
                 () = sleep_until(wake_at) => {}
             }
             // Neither a suspension nor a store that blocks may cost the agents their leases.
@@ -223,12 +259,23 @@ impl<B: Backend> Engine<B> {
                 self.tick();
                 tick_at = Instant::now() + TICK;
             }
+            self.take_news();
+            if !agents.is_empty() {
+                self.agents_heard_at = Instant::now();
+            }
             agents.drain(..).for_each(|(uid, event)| self.handle_agent(&uid, event));
             reports.drain(..).for_each(|(id, status)| self.handle_pod(&id, &status));
             self.fire_timers();
             let answers = self.take_requests(std::mem::take(&mut requests));
             self.settle();
-            answers.into_iter().for_each(|answer| self.answer(answer));
+            for answer in answers {
+                match &answer {
+                    Answer::Explain(uid, _) => {
+                        self.after_record(&uid.clone(), Held::Answer(answer))
+                    }
+                    _ => self.answer(answer),
+                }
+            }
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }
@@ -238,7 +285,13 @@ impl<B: Backend> Engine<B> {
     fn tick(&mut self) {
         let now = self.clock.now();
         self.recorder.refresh(&mut self.ledger);
-        self.offer_nodes();
+        self.review_nodes();
+        // If neither the cluster nor any agent is heard, it is this process that has been lost.
+        if self.backend.cluster().is_some_and(|cluster| cluster.is_cut_off())
+            && self.agents_heard_at.elapsed() > AGENTS_QUIET
+        {
+            self.pause_gangs(TICK);
+        }
         self.index.expire(now);
         if self.mode.serves_home {
             // What is not deleted now is deleted at a later tick.
@@ -255,13 +308,16 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    fn handle_pod(&mut self, id: &PodId, status: &PodStatus) {
+    pub(super) fn handle_pod(&mut self, id: &PodId, status: &PodStatus) {
         if !self.index.put_pod(id, status) {
             return;
         }
         let wanted = self.index.get(&id.job).is_ok_and(|entry| entry.job.has_pod(id.serial));
         if !wanted && !status.phase.is_over() {
-            self.backend.delete(id);
+            self.backend.delete(id, Removal::Stop);
+        }
+        if status.departure.is_some() && !status.phase.is_over() {
+            self.after_record(&id.job, Held::Leave(id.serial));
         }
         self.touched.insert(id.job.clone());
         self.feed(&id.job, |entry, cx| entry.job.handle_pod(cx, id.serial, status));

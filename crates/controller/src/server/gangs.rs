@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use remuster_core::node::Order;
+use remuster_protocol::Message;
 use remuster_protocol::transport::{job_socket, listen_locally};
 use tokio::task::AbortHandle;
 
@@ -32,8 +34,11 @@ impl<B: Backend> Engine<B> {
         if entry.hosted.is_some() || entry.job.gang().is_none() || !entry.job.has_pods() {
             return;
         }
+        let door = self.backend.cluster().map(|cluster| cluster.door(uid));
         let open = || {
-            service::serve(Doors { local: vec![listen_locally(&job_socket(uid))?], remote: None })
+            let gate = door.transpose()?.map(|(gate, tls)| (gate, uid.to_owned(), tls));
+            let local = vec![listen_locally(&job_socket(uid))?];
+            service::serve(Doors { local, gate, remote: None })
         };
         match open() {
             Ok(mut events) => {
@@ -57,6 +62,22 @@ impl<B: Backend> Engine<B> {
     pub(super) fn handle_agent(&mut self, uid: &str, event: service::Event) {
         self.feed(uid, |entry, cx| {
             let Some(hosted) = &mut entry.hosted else { return };
+            if let service::Event::Status { status, orders, .. } = &event {
+                match entry.job.node_of_launcher(&status.profile.launcher) {
+                    // Its pod has been given up, though nothing may have stopped it.
+                    None => {
+                        let reason = "this pod is no longer part of the job".into();
+                        let order = Message::Order(Order::Dismiss { reason, rejoin: false });
+                        return match orders {
+                            Some(orders) => drop(orders.try_send(Ok(order.into()))),
+                            None => hosted.crew.links.send(&status.profile.id(), order),
+                        };
+                    }
+                    // No agent speaks for another node. One that is merely early tries again.
+                    Some(node) if node != status.profile.name => return,
+                    Some(_) => {}
+                }
+            }
             entry.job.handle_gang(cx, |gang, cx| hosted.crew.handle(gang, cx, event));
         });
     }

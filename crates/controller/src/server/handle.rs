@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use remuster_core::record::Phase;
-use remuster_formats::job::{self, Parsed};
+use remuster_formats::job::{self, Parsed, Target};
 use remuster_formats::{Problem, queues};
 use remuster_store::Bearer;
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -23,6 +23,8 @@ pub(super) enum Request {
     Explain(String, Reply<Option<Explanation>>),
     MayAdminister(String, Bearer, Reply<bool>),
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
+    /// A node or its device, with a reason. With none it is released.
+    Quarantine(String, Option<String>, Option<String>, Reply<()>),
     Survey(Reply<Survey>),
     /// Answers with why the store cannot be written, if it cannot.
     Ping(Reply<Option<String>>),
@@ -56,18 +58,20 @@ impl Counts {
 /// The jobs of one file, which are taken all or not at all.
 pub struct NewJobs {
     pub(super) manifests: Vec<Manifest>,
+    /// The same, for a cluster.
+    pub(super) objects: Vec<serde_json::Value>,
     pub(super) directory: Option<String>,
     pub(super) file: String,
     pub(super) warnings: Vec<Problem>,
 }
 
 impl NewJobs {
-    pub fn parse(bytes: &[u8], options: SubmitOptions) -> Result<NewJobs, Refusal> {
+    pub fn parse(target: Target, bytes: &[u8], options: SubmitOptions) -> Result<NewJobs, Refusal> {
         let bad = |cause: String, hint: &str| Refusal::new(Refusal::BAD_INPUT, cause, hint);
         let file = options.file.as_deref().unwrap_or("<request>");
-        let parsed = job::parse(file, bytes).map_err(Refusal::of_file)?;
-        let mut manifests = Vec::new();
-        for Parsed { mut manifest, unrunnable } in parsed.jobs {
+        let parsed = job::parse_for(target, file, bytes).map_err(Refusal::of_file)?;
+        let (mut manifests, mut objects) = (Vec::new(), Vec::new());
+        for Parsed { mut manifest, unrunnable, mut object } in parsed.jobs {
             if !unrunnable.is_empty() {
                 return Err(Refusal::of_file(unrunnable));
             }
@@ -87,6 +91,15 @@ impl NewJobs {
                 );
             }
             manifest.scheduling.queue = options.queue.clone().or(manifest.scheduling.queue);
+            if target == Target::Kubernetes {
+                object["metadata"]["name"] = manifest.name.clone().into();
+                object["metadata"]["namespace"] = manifest.namespace.clone().into();
+                options
+                    .queue
+                    .iter()
+                    .for_each(|queue| object["spec"]["queue"] = queue.clone().into());
+                objects.push(object);
+            }
             manifests.push(manifest);
         }
         if options.name.is_some() && manifests.len() > 1 {
@@ -105,6 +118,7 @@ impl NewJobs {
         }
         Ok(NewJobs {
             manifests,
+            objects,
             file: file.to_owned(),
             directory: options.directory,
             warnings: parsed.warnings,
@@ -149,6 +163,15 @@ impl Handle {
     /// A file with problems leaves the one before it in force.
     pub async fn configure(&self, queues: Result<queues::Queues, Vec<Problem>>) {
         let _ = self.requests.send(Request::Configure(queues.map(Box::new))).await;
+    }
+
+    pub async fn quarantine(
+        &self,
+        node: String,
+        device: Option<String>,
+        reason: Option<String>,
+    ) -> Result<(), Refusal> {
+        self.ask(|reply| Request::Quarantine(node, device, reason, reply)).await
     }
 
     pub async fn survey(&self) -> Result<Survey, Refusal> {

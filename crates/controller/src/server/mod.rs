@@ -8,16 +8,20 @@
 
 pub mod api;
 mod backend;
+pub mod cluster;
 mod effects;
 mod engine;
 mod gangs;
 mod handle;
+mod held;
 pub mod http;
+mod news;
 mod requests;
 mod room;
 mod submissions;
 
 pub use backend::{Backend, PodReport};
+pub use cluster::Cluster;
 pub use engine::{Engine, Mode, StartError};
 pub use handle::{Handle, NewJobs};
 pub use remuster_scheduler::{Node, Standing};

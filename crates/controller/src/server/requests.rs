@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use remuster_core::health::Subject;
 use remuster_core::lifecycle::{self, Lifecycle};
-use remuster_formats::Problem;
 use remuster_formats::job::{REPLICAS_MAX, pod_name_fits};
+use remuster_formats::{Problem, queues};
 use remuster_store::Bearer;
 
 use super::api::{Command, Explanation, NodeState, Queues, Refusal, Scale, Submitted};
@@ -38,11 +39,10 @@ impl<B: Backend> Engine<B> {
                 Request::MayAdminister(uid, who, reply) => drop(
                     reply.send(Ok(self.scheduler.may_administer(&who.user, &who.groups, &uid))),
                 ),
-                Request::Configure(Ok(queues)) => {
-                    self.scheduler.handle_config(self.clock.now(), queues.config);
-                    (self.classes, self.queue_problems) = (queues.priority_classes, Vec::new());
+                Request::Configure(queues) => self.configure(queues),
+                Request::Quarantine(node, device, reason, reply) => {
+                    drop(reply.send(self.quarantine(Subject { node, device }, reason)))
                 }
-                Request::Configure(Err(problems)) => self.queue_problems = problems,
                 Request::Survey(reply) => answers.push(Answer::Survey(reply)),
                 Request::Ping(reply) => {
                     drop(reply.send(Ok(self.recorder.error().map(str::to_owned))))
@@ -56,6 +56,27 @@ impl<B: Backend> Engine<B> {
             }
         }
         answers
+    }
+
+    pub(super) fn configure(&mut self, queues: Result<Box<queues::Queues>, Vec<Problem>>) {
+        match queues {
+            Ok(queues) => {
+                self.scheduler.handle_config(self.clock.now(), queues.config);
+                (self.classes, self.queue_problems) = (queues.priority_classes, Vec::new());
+            }
+            Err(problems) => self.queue_problems = problems,
+        }
+    }
+
+    fn quarantine(&mut self, subject: Subject, reason: Option<String>) -> Result<(), Refusal> {
+        let (now, unknown) = (self.clock.now(), Refusal::unknown_subject(&subject));
+        match reason {
+            _ if self.backend.node(&subject.node).is_none() => return Err(unknown),
+            Some(reason) => self.ledger.quarantine(now, subject, &reason),
+            None if self.ledger.release_all(now, &subject.node, subject.device.as_deref()) => {}
+            None => return Err(unknown),
+        }
+        Ok(())
     }
 
     pub(super) fn answer(&self, answer: Answer) {
@@ -104,8 +125,9 @@ impl<B: Backend> Engine<B> {
         done.transpose().map(|done| done.is_some())
     }
 
-    fn explain(&self, uid: &str) -> Option<Explanation> {
+    pub(super) fn explain(&self, uid: &str) -> Option<Explanation> {
         let job = &self.index.get(uid).ok()?.job;
+        let word = |reason: remuster_scheduler::Reason| Some(reason.word());
         let idle = Explanation::of(&job.summary());
         let waiting = |reason: Option<String>, cause, remedy| Explanation {
             waiting: true,
@@ -122,17 +144,20 @@ impl<B: Backend> Engine<B> {
                     "it has room for {held} of its {slots} pods; for one more, {}",
                     wait.cause
                 );
-                Explanation { reason: Some("partly-placed".into()), cause, ..idle }
+                Explanation {
+                    reason: Some("partly-placed".into()),
+                    room: word(wait.reason),
+                    cause,
+                    ..idle
+                }
             }
             (Some(_), Some(holdup)) if job.is_whole() => {
                 waiting(Some(holdup.reason.into()), holdup.cause, holdup.remedy)
             }
-            (Some(wait), _) => {
-                let reason = serde_json::to_value(wait.reason)
-                    .ok()
-                    .and_then(|word| Some(word.as_str()?.to_owned()));
-                Explanation { never: wait.never, ..waiting(reason, wait.cause, wait.remedy) }
-            }
+            (Some(wait), _) => Explanation {
+                never: wait.never,
+                ..waiting(word(wait.reason), wait.cause, wait.remedy)
+            },
             (None, Some(holdup)) => {
                 waiting(Some(holdup.reason.into()), holdup.cause, holdup.remedy)
             }

@@ -1,14 +1,16 @@
 //! Between the jobs, the health ledger and the scheduler.
 
+use std::collections::BTreeSet;
+
 use remuster_core::health::{State, Subject};
 use remuster_core::lifecycle::{Eviction, Lifecycle};
-use remuster_core::resources::PODS;
+use remuster_core::resources::{GPU, PODS};
 use remuster_scheduler::{Application, Cause, Decision, Shape, Standing, Update};
 
 use super::api::Refusal;
 use super::{Backend, Engine};
 
-pub(super) fn shapes(job: &Lifecycle) -> Vec<Shape> {
+pub(super) fn shapes(backend: &impl Backend, job: &Lifecycle) -> Vec<Shape> {
     let shapes = job.manifest().tasks.iter().zip(job.demands()).map(|(task, demand)| {
         let mut resources = task.pod.resources.clone();
         resources.0.insert(PODS.into(), 1);
@@ -20,12 +22,15 @@ pub(super) fn shapes(job: &Lifecycle) -> Vec<Shape> {
             unit: task.partitions.as_ref().map_or(1, |partitions| partitions.size.max(1)),
             topology: task.partitions.as_ref().and_then(|partitions| partitions.topology.clone()),
             priority: task.priority,
+            ..Shape::default()
         }
     });
-    shapes.collect()
+    let mut shapes: Vec<Shape> = shapes.collect();
+    backend.constrain(job.uid(), &mut shapes);
+    shapes
 }
 
-pub(super) fn application(job: &Lifecycle) -> Application {
+pub(super) fn application(backend: &impl Backend, job: &Lifecycle) -> Application {
     let (submission, manifest) = (job.submission(), job.manifest());
     let mut tags = manifest.labels.clone();
     tags.insert("namespace".into(), manifest.namespace.clone());
@@ -37,7 +42,7 @@ pub(super) fn application(job: &Lifecycle) -> Application {
         tags,
         submitted_at: submission.at,
         scheduling: manifest.scheduling.clone(),
-        shapes: shapes(job),
+        shapes: shapes(backend, job),
         accepted_into: Some(submission.queue.clone()).filter(|queue| !queue.is_empty()),
         placed: job.placements(),
         started_at: job.started_at(),
@@ -49,7 +54,7 @@ impl<B: Backend> Engine<B> {
     pub(super) fn admit_again(&mut self, uid: &str) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         entry.admitted = true;
-        let queue = self.scheduler.admit(self.clock.now(), application(&entry.job));
+        let queue = self.scheduler.admit(self.clock.now(), application(&self.backend, &entry.job));
         let moved = |queue: &String| {
             *queue != entry.job.submission().queue && !entry.job.phase().has_ended()
         };
@@ -64,9 +69,10 @@ impl<B: Backend> Engine<B> {
         let Some(entry) = self.index.get_mut(uid) else { return Ok(()) };
         let now = self.clock.now();
         self.scheduler.handle_updates(now, [Update::Remove(uid.into())]);
-        let admitted = self
-            .scheduler
-            .admit(now, Application { accepted_into: None, ..application(&entry.job) });
+        let admitted = self.scheduler.admit(
+            now,
+            Application { accepted_into: None, ..application(&self.backend, &entry.job) },
+        );
         entry.admitted = admitted.is_ok();
         let queue = admitted
             .map_err(|refusal| Refusal::new(Refusal::CONFLICT, refusal.cause, refusal.hint))?;
@@ -75,30 +81,42 @@ impl<B: Backend> Engine<B> {
     }
 
     pub(super) fn meet_nodes(&mut self) {
-        let now = self.clock.now();
-        self.backend.nodes().iter().for_each(|node| self.ledger.meet(now, &node.name));
+        let names: Vec<String> = self.backend.nodes().map(|node| node.name.clone()).collect();
+        names.iter().for_each(|name| self.offer_node(name));
         if self.recorder.database().save_ledger(&self.ledger).is_ok() {
             self.ledger.mark_stored();
         }
-        self.offer_nodes();
     }
 
-    /// Tells the scheduler of the nodes, as far as the ledger trusts them.
-    pub(super) fn offer_nodes(&mut self) {
+    /// Offers again the nodes of which the ledger has anything to say.
+    pub(super) fn review_nodes(&mut self) {
+        let known = self.ledger.entries().filter(|(_, health)| !health.is_first_sight());
+        let names: BTreeSet<String> = known.map(|(subject, _)| subject.node.clone()).collect();
+        names.iter().for_each(|name| self.offer_node(name));
+    }
+
+    /// Tells the scheduler of a node, as far as the ledger trusts it.
+    pub(super) fn offer_node(&mut self, name: &str) {
         let now = self.clock.now();
-        let updates = self.backend.nodes().iter().cloned().map(|mut node| {
-            let bad: Vec<&String> = self.ledger.bad_devices(&node.name).collect();
-            node.devices.retain(|device| !bad.contains(&device));
-            let state = self.ledger.get(&Subject::node(&node.name)).map(|health| health.state(now));
-            node.standing = match state {
-                Some(State::Quarantined) => Standing::Draining,
-                Some(State::Held | State::Suspect) => Standing::Doubted,
-                _ if !bad.is_empty() => Standing::Doubted,
-                _ => Standing::Healthy,
-            };
-            Update::Node(node)
+        let Some(mut node) = self.backend.node(name).cloned() else {
+            return self.scheduler.handle_updates(now, [Update::NodeGone(name.to_owned())]);
+        };
+        self.ledger.meet(now, name);
+        let bad: Vec<&String> = self.ledger.bad_devices(name).collect();
+        node.devices.retain(|device| !bad.contains(&device));
+        if !bad.is_empty() {
+            // Of GPUs that have no names here, a pod could be given the bad one.
+            node.capacity.0.remove(GPU);
+        }
+        let state = self.ledger.get(&Subject::node(name)).map(|health| health.state(now));
+        node.standing = node.standing.max(match state {
+            Some(State::Quarantined) => Standing::Draining,
+            Some(State::Held | State::Suspect) => Standing::Doubted,
+            _ if !bad.is_empty() => Standing::Doubted,
+            _ => Standing::Healthy,
         });
-        self.scheduler.handle_updates(now, updates);
+        self.scheduler.handle_updates(now, [Update::Node(node)]);
+        self.backend.cluster().into_iter().for_each(|c| c.record_health(now, &self.ledger, name));
     }
 
     /// Carries out the scheduler's decisions, and those that follow from them.
@@ -115,6 +133,13 @@ impl<B: Backend> Engine<B> {
     }
 
     fn obey(&mut self, decision: Decision) {
+        if let Decision::Allocate(uid, _) | Decision::Release(uid, ..) | Decision::TimedOut(uid, _) =
+            &decision
+            && self.index.get(uid).is_err()
+            && let Some(cluster) = self.backend.cluster()
+        {
+            return cluster.obey(self.clock.now(), decision);
+        }
         match decision {
             Decision::Allocate(uid, slots) => {
                 self.feed(&uid, |entry, cx| entry.job.handle_allocated(cx, slots));

@@ -1,8 +1,11 @@
 //! Takes in new jobs. All that have come together share one write to the disk.
 
+use std::collections::BTreeMap;
+
 use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::manifest::Manifest;
+use remuster_core::manifest::{Manifest, Scheduling};
 use remuster_formats::Problem;
+use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
 use remuster_store::{Bearer, StoreError};
 
@@ -14,6 +17,20 @@ const LIVE_JOBS_MAX: usize = 100_000;
 
 fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// Returns whether the job names one of these classes.
+pub(super) fn apply_class(
+    classes: &BTreeMap<String, PriorityClass>,
+    scheduling: &mut Scheduling,
+) -> bool {
+    let class = scheduling.priority_class.as_ref().and_then(|name| classes.get(name));
+    if let Some(class) = class {
+        scheduling.priority = class.value;
+        scheduling.may_preempt &= class.may_preempt;
+        scheduling.preemptable &= class.preemptable;
+    }
+    class.is_some()
 }
 
 impl<B: Backend> Engine<B> {
@@ -73,8 +90,9 @@ impl<B: Backend> Engine<B> {
     /// Resolves the priority classes that the jobs' own file did not define.
     pub(super) fn apply_classes(&self, jobs: &mut NewJobs) {
         for scheduling in jobs.manifests.iter_mut().map(|manifest| &mut manifest.scheduling) {
-            let Some(name) = &scheduling.priority_class else { continue };
-            let Some(class) = self.classes.get(name) else {
+            if !apply_class(&self.classes, scheduling)
+                && let Some(name) = &scheduling.priority_class
+            {
                 jobs.warnings.push(Problem {
                     file: jobs.file.clone(),
                     line: None,
@@ -85,11 +103,7 @@ impl<B: Backend> Engine<B> {
                     ),
                     hint: "define it in this file, or in the server's queue file".into(),
                 });
-                continue;
-            };
-            scheduling.priority = class.value;
-            scheduling.may_preempt &= class.may_preempt;
-            scheduling.preemptable &= class.preemptable;
+            }
         }
     }
 
@@ -110,14 +124,17 @@ impl<B: Backend> Engine<B> {
             key: random_id(),
             at: now,
         });
-        let queue = self.scheduler.admit(now, room::application(&job)).map_err(|refusal| {
-            let status = if refusal.forbidden { Refusal::FORBIDDEN } else { Refusal::BAD_INPUT };
-            Refusal::new(
-                status,
-                format!("{}: {}", job.manifest().name, refusal.cause),
-                refusal.hint,
-            )
-        })?;
+        let queue = self.scheduler.admit(now, room::application(&self.backend, &job)).map_err(
+            |refusal| {
+                let status =
+                    if refusal.forbidden { Refusal::FORBIDDEN } else { Refusal::BAD_INPUT };
+                Refusal::new(
+                    status,
+                    format!("{}: {}", job.manifest().name, refusal.cause),
+                    refusal.hint,
+                )
+            },
+        )?;
         job.set_queue(queue);
         Ok(job)
     }
@@ -127,7 +144,7 @@ impl<B: Backend> Engine<B> {
         self.scheduler.handle_updates(self.clock.now(), removals);
     }
 
-    fn begin(&mut self, job: Lifecycle) -> String {
+    pub(super) fn begin(&mut self, job: Lifecycle) -> String {
         let uid = job.uid().to_owned();
         self.counts.submitted += 1;
         self.insert(job, None, 0);

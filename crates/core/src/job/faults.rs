@@ -191,7 +191,18 @@ impl Job {
 
     /// Records something that calls for no restart.
     pub(super) fn note(&mut self, cx: &Context<'_>, finding: Finding, node: String) {
-        let headline = self.history.note(cx.now, finding, node);
+        self.note_with(cx, finding, node, (Action::None, false));
+    }
+
+    /// The same for something that others remedy, with whether that was charged.
+    pub(crate) fn note_with(
+        &mut self,
+        cx: &Context<'_>,
+        finding: Finding,
+        node: String,
+        remedy: (Action, bool),
+    ) {
+        let headline = self.history.note(cx.now, finding, node, remedy);
         self.effects.extend([Effect::Save, Effect::Notice(headline)]);
     }
 

@@ -83,7 +83,7 @@ impl History {
         }
     }
 
-    /// Takes in the latest statuses, and says whether a record has changed enough to be stored.
+    /// Takes in the latest statuses, and says whether more than the count of steps has changed.
     pub fn observe(&mut self, now: Time, gang: &Gang) -> bool {
         let changed = self.observe_attempt(now, gang);
         let Some(back_at) = self.outage.as_mut().and_then(|outage| outage.observe(gang)) else {
@@ -115,8 +115,8 @@ impl History {
         }
         let due = attempt.steps != before.steps
             && (before.steps.is_none() || now - self.refreshed_at >= REFRESH_EVERY);
-        let changed = due || attempt.warm != before.warm;
-        if changed {
+        let changed = attempt.warm != before.warm;
+        if due || changed {
             self.refreshed_at = now;
             self.records.push_back(Effect::Attempt(attempt.clone()));
         }
@@ -238,8 +238,14 @@ impl History {
     }
 
     /// Records something that the job runs on through, and returns its headline.
-    pub fn note(&mut self, now: Time, finding: Finding, node: String) -> String {
-        let incident = self.draft(now, finding, Some(node));
+    pub fn note(
+        &mut self,
+        now: Time,
+        finding: Finding,
+        node: String,
+        (action, charged): (Action, bool),
+    ) -> String {
+        let incident = Incident { action, charged, ..self.draft(now, finding, Some(node)) };
         self.incident_count += 1;
         self.publish(incident)
     }

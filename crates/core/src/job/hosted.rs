@@ -79,6 +79,19 @@ impl Job {
         }
     }
 
+    /// The cluster has found fault with this machine, which still works.
+    pub fn handle_sick(&mut self, cx: &mut Context<'_>, node: &str, evidence: &str) {
+        let there = self.gang.seated().filter(|(_, member)| member.name() == node);
+        for id in there.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.sicken(cx, &id, evidence);
+        }
+    }
+
+    /// Those that have just been given up for lost by their leases.
+    pub fn take_silent_launchers(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.silent)
+    }
+
     pub fn attempts(&self) -> u32 {
         self.history.attempts()
     }

@@ -117,7 +117,11 @@ impl Job {
         let lease = self.spec.nodes.lease;
         let silent =
             self.gang.members.iter().map(|(id, member)| (id.clone(), cx.now - member.heard_at));
-        for (id, silence) in silent.filter(|(_, silence)| *silence >= lease).collect::<Vec<_>>() {
+        let silent: Vec<_> = silent.filter(|(_, silence)| *silence >= lease).collect();
+        let launcher =
+            |(id, _): &(NodeId, _)| self.gang.members[id].status.profile.launcher.clone();
+        self.silent = silent.iter().map(launcher).collect();
+        for (id, silence) in silent {
             self.lose(cx, &id, &format!("silent for {}", Span(lease)), silence);
         }
     }
@@ -214,17 +218,7 @@ impl Job {
         self.accuse(cx, subject, evidence, &fault.evidence);
         let Some(member) = self.gang.members.get_mut(id) else { return };
         let (finding, hits_ranks) = match device {
-            _ if evidence == Evidence::Sick => {
-                let finding = Finding::new(
-                    Kind::Slow,
-                    Class::Watch,
-                    format!("{name} is sick: {}", fault.evidence),
-                    Duration::ZERO,
-                );
-                member.sick = true;
-                self.note(cx, finding, name);
-                return self.tend_sick(cx);
-            }
+            _ if evidence == Evidence::Sick => return self.sicken(cx, id, &fault.evidence),
             Some(device) => {
                 let text = format!("GPU {device} of {name} failed: {}", fault.evidence);
                 let used = member.uses(&device);
@@ -246,6 +240,15 @@ impl Job {
         } else {
             self.effects.push_back(Effect::Notice(finding.evidence))
         }
+    }
+
+    pub(super) fn sicken(&mut self, cx: &mut Context<'_>, id: &NodeId, evidence: &str) {
+        let Some(member) = self.gang.members.get_mut(id) else { return };
+        member.sick = true;
+        let name = member.name().to_owned();
+        let evidence = format!("{name} is sick: {evidence}");
+        self.note(cx, Finding::new(Kind::Slow, Class::Watch, evidence, Duration::ZERO), name);
+        self.tend_sick(cx);
     }
 
     /// Stops the ranks in order to seat the nodes anew, which is nobody's fault.

@@ -136,6 +136,9 @@ pub struct Job {
     unsaved: bool,
     #[serde(skip)]
     shortage_shown: bool,
+    /// The launchers whose leases the last review has ended.
+    #[serde(skip)]
+    silent: Vec<String>,
     #[serde(skip)]
     effects: VecDeque<Effect>,
 }
@@ -159,6 +162,7 @@ impl Job {
             held: false,
             unsaved: false,
             shortage_shown: false,
+            silent: Vec::new(),
             effects: VecDeque::from([Effect::Save]),
             spec,
         }

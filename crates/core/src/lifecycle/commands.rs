@@ -2,6 +2,7 @@
 
 use super::{Effect, Lifecycle};
 use crate::Context;
+use crate::manifest::Manifest;
 use crate::placement::Slot;
 use crate::record::Phase;
 
@@ -16,6 +17,8 @@ pub enum Command {
         replicas: Option<u32>,
         min_available: Option<u32>,
     },
+    /// Takes the counts and the priority of this manifest, which is otherwise the job's own.
+    Update(Box<Manifest>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,6 +49,7 @@ impl Lifecycle {
             (&Command::Scale { task, replicas, min_available }, None | Some(Phase::Aborted)) => {
                 self.scale(cx, task, replicas, min_available)?
             }
+            (Command::Update(wanted), None | Some(Phase::Aborted)) => self.update(cx, wanted)?,
             (Command::Cancel, Some(Phase::Terminated))
             | (Command::Suspend, Some(Phase::Aborted))
             | (Command::Resume, None) => {}
@@ -64,6 +68,22 @@ impl Lifecycle {
             self.vacate(slot);
         }
         self.back_off(cx.now, std::time::Duration::ZERO);
+    }
+
+    fn update(&mut self, cx: &mut Context<'_>, wanted: &Manifest) -> Result<(), Refusal> {
+        if let Some(least) = wanted.min_success.filter(|&least| wanted.replicas() < least) {
+            return Err(Refusal::too_few(wanted.replicas(), "minSuccess", least));
+        }
+        let own = &mut self.submission.manifest;
+        (own.min_available, own.scheduling) = (wanted.min_available, wanted.scheduling.clone());
+        let mut order = Vec::new();
+        for (position, (task, wanted)) in own.tasks.iter_mut().zip(&wanted.tasks).enumerate() {
+            task.min_available = wanted.min_available;
+            order.push((wanted.replicas < task.replicas, position, wanted.replicas));
+        }
+        // Growing first, the job is never smaller than it was or will be.
+        order.sort_unstable();
+        order.into_iter().try_for_each(|(_, task, count)| self.scale(cx, task, Some(count), None))
     }
 
     fn scale(
@@ -89,8 +109,7 @@ impl Lifecycle {
         let least = [("minAvailable", min_available), ("minSuccess", manifest.min_success)];
         for (field, least) in least.into_iter().filter_map(|(field, n)| Some((field, n?))) {
             if total < least {
-                let cause = format!("the job would have {total} replicas, and {field} is {least}");
-                return refuse(cause, format!("give it at least {least}"));
+                return Err(Refusal::too_few(total, field, least));
             }
         }
         manifest.min_available = min_available.or(manifest.min_available);
@@ -116,6 +135,11 @@ impl Lifecycle {
 }
 
 impl Refusal {
+    fn too_few(total: u32, field: &str, least: u32) -> Refusal {
+        let cause = format!("the job would have {total} replicas, and {field} is {least}");
+        Refusal { cause, hint: format!("give it at least {least}") }
+    }
+
     pub fn ended(name: &str, phase: Phase) -> Refusal {
         let state = if phase.has_ended() { "has ended as" } else { "is already" };
         Refusal { cause: format!("{name} {state} {phase}"), hint: "submit it again".into() }

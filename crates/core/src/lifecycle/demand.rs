@@ -133,11 +133,6 @@ impl Lifecycle {
         }
     }
 
-    /// The first slot that it is waiting for.
-    pub(super) fn first_ask(&self) -> Option<Slot> {
-        self.asked.first().copied()
-    }
-
     pub(super) fn split_deadline(&self) -> Option<Time> {
         self.split_since.filter(|(_, raised)| !raised).map(|(since, _)| since + SPLIT_AFTER)
     }

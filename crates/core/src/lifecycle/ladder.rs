@@ -9,12 +9,12 @@ use super::policies::Occasion;
 use super::replicas::{LivePod, Outcome};
 use super::{Effect, Lifecycle};
 use crate::diagnosis::{Finding, diagnose_pod};
-use crate::manifest::Event;
+use crate::manifest::{Event, Manifest};
 use crate::placement::Slot;
 use crate::planner::{Payer, Remedy};
 use crate::pod::{Failure, PodPhase, PodStatus};
-use crate::record::{Class, Incident, Kind, Phase};
-use crate::spec::{JobSpec, Nodes};
+use crate::record::{Action, Class, Incident, Kind, Phase};
+use crate::spec::{CLAIMS_PER_ROLE, JobSpec, Nodes};
 use crate::{Context, Job, Signal, Time, job};
 
 /// How a launcher exits when it finds that the ranks' command cannot run.
@@ -23,6 +23,27 @@ const BAD_INPUT: i32 = 2;
 /// What the launcher in a pod calls itself.
 pub fn launcher_id(serial: u32) -> String {
     format!("pod-{serial}")
+}
+
+/// The arguments of the `remuster run` that makes a pod a node of its job's gang. `pod` is the
+/// job's UID, a slash and the launcher's id.
+pub fn launcher_arguments(manifest: &Manifest, slot: Slot, pod: &str, node: &str) -> Vec<String> {
+    let (task, recovery) =
+        (&manifest.tasks[slot.task as usize], manifest.recovery.clone().unwrap_or_default());
+    let mut arguments = vec![
+        "run".to_owned(),
+        format!("--pod={pod}"),
+        format!("--node-name={node}"),
+        format!("--role={}", task.name),
+        format!("--shutdown-timeout={}ms", recovery.policy.grace.as_millis()),
+    ];
+    // Otherwise a torchrun that is taken over may say how many.
+    arguments.extend((task.processes > 1).then(|| format!("--nproc-per-node={}", task.processes)));
+    let claim = manifest.role(slot.task) * CLAIMS_PER_ROLE + slot.index;
+    arguments.extend((slot.index < task.replicas).then(|| format!("--node-rank={claim}")));
+    arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
+    arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
+    arguments
 }
 
 impl Lifecycle {
@@ -55,7 +76,9 @@ impl Lifecycle {
         let (min, max) = (roles.iter().sum::<u32>().max(1), manifest.replicas().max(1));
         roles.truncate(if roles.len() > 1 { roles.len() } else { 0 });
         // The wait for nodes is the scheduler's to bound.
-        Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) }
+        let nodes = Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) };
+        let lease = manifest.recovery.as_ref().and_then(|recovery| recovery.lease);
+        Nodes { lease: lease.unwrap_or(nodes.lease), ..nodes }
     }
 
     /// How many of the task's replicas have had ranks in this epoch, if the job has a gang.
@@ -128,6 +151,7 @@ impl Lifecycle {
                 );
             }
         }
+        self.fence_silent(cx);
         if self.ending.is_some() {
             return;
         }
@@ -148,10 +172,50 @@ impl Lifecycle {
                     if let Some(slot) = slot.filter(|&slot| self.vacate(slot)) {
                         let finding =
                             Finding::new(Kind::Node, Class::Node, objection, Duration::ZERO);
-                        self.replace(cx, slot, &finding);
+                        self.replace(cx, slot, &finding, Payer::Nodes);
                     }
                 }
             }
+        }
+    }
+
+    /// Gives up the pods whose agents have let their leases end.
+    fn fence_silent(&mut self, cx: &mut Context<'_>) {
+        let silent = self.gang.as_mut().map(|gang| gang.take_silent_launchers());
+        for launcher in silent.into_iter().flatten() {
+            let Some(slot) = self.slot_of_launcher(&launcher) else { continue };
+            let Some(pod) = &mut self.replicas.entry(slot).pod else { continue };
+            pod.fenced = true;
+            let serial = pod.serial;
+            if self.vacate(slot) {
+                let evidence = "its agent fell silent".into();
+                let finding = Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO);
+                self.replace(cx, slot, &finding, Payer::Nodes);
+            } else {
+                self.save();
+                self.effects.push_back(Effect::Delete { serial });
+            }
+        }
+    }
+
+    /// The node of the pod that this launcher is in, if the job still has that pod.
+    pub fn node_of_launcher(&self, launcher: &str) -> Option<&str> {
+        Some(&self.replicas[self.slot_of_launcher(launcher)?].placement.as_ref()?.node)
+    }
+
+    /// Records a fault of a pod that the gang has not seen for what it is.
+    pub(super) fn note_in_gang(
+        &mut self,
+        cx: &Context<'_>,
+        slot: Slot,
+        finding: Finding,
+        payer: Payer,
+    ) {
+        let evidence = format!("{}: {}", self.manifest().pod_name(slot), finding.evidence);
+        let node = self.replicas[slot].placement.as_ref().map(|place| place.node.clone());
+        if let Some(gang) = &mut self.gang {
+            let remedy = (Action::Restart, payer == Payer::Job);
+            gang.note_with(cx, Finding { evidence, ..finding }, node.unwrap_or_default(), remedy);
         }
     }
 
@@ -220,6 +284,9 @@ impl Lifecycle {
         if before.doomed || gang.phase().has_ended() {
             return;
         }
+        if let Some(departure) = &status.departure {
+            return self.depart(cx, slot, before, departure, Duration::ZERO);
+        }
         let failure = status.failures.first().filter(|_| status.phase == PodPhase::Failed);
         let mut finding = diagnose_pod(status, Duration::ZERO);
         if let Some(failure) = failure.filter(|failure| failure.end.code() == BAD_INPUT) {
@@ -228,8 +295,8 @@ impl Lifecycle {
             finding.evidence = error.map_or(finding.evidence, str::to_owned);
         }
         // An init container, a deadline or a command that cannot run is no fault of the node.
-        let own =
-            |f: &&Failure| f.end.code() == BAD_INPUT || f.reason.is_some() || status.pid.is_none();
+        let unstarted = status.pid.is_none() && status.node.is_none();
+        let own = |f: &&Failure| f.end.code() == BAD_INPUT || f.reason.is_some() || unstarted;
         if failure.filter(own).is_some() {
             let exit_codes = status.failures.iter().map(|failure| failure.end.code()).collect();
             return self.fail_pod(
@@ -238,8 +305,13 @@ impl Lifecycle {
             );
         }
         self.vacate(slot);
+        // A cgroup may kill all its processes at once, which to the gang was the loss of a node.
+        if finding.kind == Kind::Oom {
+            self.note_in_gang(cx, slot, finding.clone(), Payer::Job);
+            return self.replace(cx, slot, &finding, Payer::Job);
+        }
         self.raise(cx, Occasion::eviction(slot, Duration::ZERO));
-        self.replace(cx, slot, &finding);
+        self.replace(cx, slot, &finding, Payer::Nodes);
     }
 
     /// The ladder cannot mend this, so without a policy the job fails.
@@ -260,18 +332,24 @@ impl Lifecycle {
     }
 
     /// The slot is to get a new pod, wherever there is room. This bounds how often.
-    fn replace(&mut self, cx: &mut Context<'_>, slot: Slot, finding: &Finding) {
+    pub(super) fn replace(
+        &mut self,
+        cx: &mut Context<'_>,
+        slot: Slot,
+        finding: &Finding,
+        payer: Payer,
+    ) {
         let lasted = self.gang.as_ref().is_some_and(|gang| gang.has_lasted());
         if lasted {
             self.planner.refill_for_nodes();
         }
-        if let Remedy::Fail { reason } = self.plan(cx.now, finding, Payer::Nodes, None) {
-            let pod = self.manifest().pod_name(slot);
-            self.begin_ending(
-                cx,
-                Phase::Failed,
-                Some(format!("{reason}; {pod}: {}", finding.evidence)),
-            );
+        match self.plan(cx.now, finding, payer, None) {
+            Remedy::Restart { charged, .. } => self.records.retries_used += u32::from(charged),
+            Remedy::Fail { reason } => {
+                let pod = self.manifest().pod_name(slot);
+                let reason = format!("{reason}; {pod}: {}", finding.evidence);
+                self.begin_ending(cx, Phase::Failed, Some(reason));
+            }
         }
     }
 }

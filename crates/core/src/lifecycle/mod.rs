@@ -12,6 +12,7 @@
 
 mod commands;
 mod demand;
+mod departures;
 mod ladder;
 mod phases;
 pub mod plugins;
@@ -30,7 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::commands::{Command, Refusal};
 pub use self::demand::Demand;
-pub use self::ladder::launcher_id;
+pub use self::ladder::{launcher_arguments, launcher_id};
 use self::phases::Ending;
 use self::policies::Timer;
 use self::records::Records;
@@ -39,7 +40,7 @@ pub use self::summary::Holdup;
 use crate::manifest::Manifest;
 use crate::placement::{Placement, Slot};
 use crate::planner::Planner;
-use crate::pod::PodStatus;
+use crate::pod::{PodPhase, PodStatus, Removal};
 use crate::record::Phase;
 use crate::{Context, Job, Time, job};
 
@@ -64,9 +65,12 @@ pub enum Effect {
     /// What a gang emits, of which a job of plain pods uses all but orders.
     Job(job::Effect),
     Create(PodOrder),
+    /// [`Lifecycle::removal`] says how. It may come again, if that changes.
     Delete {
         serial: u32,
     },
+    /// The slot's pod has turned up on another node.
+    Moved(Slot, Placement),
     /// All the slots that it wants room for.
     Ask(Vec<Slot>),
     Released(Vec<Slot>),
@@ -174,6 +178,29 @@ impl Lifecycle {
     /// Whether the pod with this serial is one that the job is waiting to hear the end of.
     pub fn has_pod(&self, serial: u32) -> bool {
         self.replicas.slot_of(serial).is_some()
+    }
+
+    /// The orders of the pods that are alive, each with whether it has been seen to run.
+    pub fn pod_orders(&self) -> impl Iterator<Item = (PodOrder, bool)> {
+        self.replicas.pods().filter_map(|(slot, pod)| {
+            let placement = self.replicas[slot].placement.clone()?;
+            let order = PodOrder { serial: pod.serial, slot, placement, attempt: pod.attempt };
+            Some((order, pod.phase == PodPhase::Running))
+        })
+    }
+
+    pub fn removal(&self, serial: u32) -> Removal {
+        let pod = self.replicas.pods().find(|(_, pod)| pod.serial == serial);
+        match &self.gang {
+            _ if pod.is_some_and(|(_, pod)| pod.fenced) => Removal::Fence,
+            Some(gang) if gang.phase().has_ended() => Removal::Await,
+            _ => Removal::Stop,
+        }
+    }
+
+    /// The slots that it is waiting for.
+    pub fn asked(&self) -> &[Slot] {
+        &self.asked
     }
 
     pub fn has_pods(&self) -> bool {

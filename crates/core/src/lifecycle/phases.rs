@@ -28,9 +28,8 @@ impl Lifecycle {
         }
     }
 
-    /// Whether it has ended, and cannot be resumed.
     pub fn is_final(&self) -> bool {
-        self.phase.has_ended() && self.phase != Phase::Aborted
+        self.phase.is_final()
     }
 
     pub(super) fn judge(&mut self, cx: &mut Context<'_>) {

@@ -82,7 +82,7 @@ impl Plugins<'_> {
         self.slots(task).count() as u32
     }
 
-    fn host(&self, slot: Slot) -> String {
+    pub fn host(&self, slot: Slot) -> String {
         let pod = &self.manifest.tasks[slot.task as usize].pod;
         match self.network {
             Network::Shared { .. } => "127.0.0.1".into(),
@@ -174,8 +174,10 @@ mod tests {
             mpi: Some(Mpi { master: master(), worker: worker() }),
             ..none()
         };
-        let svc =
-            |inject_hosts_env| manifest::Plugins { svc: Some(Svc { inject_hosts_env }), ..none() };
+        let svc = |inject_hosts_env| manifest::Plugins {
+            svc: Some(Svc { inject_hosts_env, ..Svc::default() }),
+            ..none()
+        };
         let (cluster, shared) = (Network::Cluster, Network::Shared { shift: 10 });
         let cases: [(_, _, _, &[&str]); 9] = [
             (

@@ -114,6 +114,23 @@ impl Lifecycle {
         }
     }
 
+    /// Runs a pod that never started again, with the others of `scope`.
+    pub(super) fn restart_unstarted(
+        &mut self,
+        cx: &mut Context<'_>,
+        why: Occasion,
+        scope: &[Slot],
+    ) {
+        let Occasion { event, slot, finding, payer, .. } = why;
+        let incident = Some(self.open_incident(cx.now, slot, finding.clone()));
+        let action = Action::RestartPod;
+        self.restart(
+            cx,
+            &Timer { at: cx.now, slot, event, action, payer, finding, incident },
+            scope,
+        );
+    }
+
     /// The slot's pod has entered `phase`.
     pub(super) fn cancel_timers_for(&mut self, slot: Slot, phase: PodPhase) {
         let ran = !matches!(phase, PodPhase::Pending | PodPhase::Gone);
@@ -139,7 +156,7 @@ impl Lifecycle {
             self.split_since = Some((cx.now, true));
             let evidence = "has no room, while the rest of its gang runs".into();
             let finding = Finding::new(Kind::Node, Class::Transient, evidence, Duration::ZERO);
-            if let Some(slot) = self.first_ask() {
+            if let Some(slot) = self.asked.first().copied() {
                 let occasion = Occasion::new(Event::Unknown, slot, finding);
                 self.raise(cx, Occasion { payer: Payer::Nodes, ..occasion });
             }

@@ -33,6 +33,15 @@ pub(super) struct LivePod {
     pub doomed: bool,
     /// It is to run again even if it succeeds.
     pub void: bool,
+    /// The serial of the first pod that was created together with it.
+    #[serde(default)]
+    pub batch: u32,
+    /// Its agent has been given up for lost.
+    #[serde(default)]
+    pub fenced: bool,
+    /// What keeps it from starting.
+    #[serde(default)]
+    pub waiting: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

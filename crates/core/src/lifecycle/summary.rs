@@ -1,7 +1,9 @@
 //! What users are shown of a submitted job.
 
-use super::Lifecycle;
+use std::collections::BTreeSet;
+
 use super::replicas::Replica;
+use super::{Lifecycle, launcher_id};
 use crate::placement::Slot;
 use crate::pod::PodPhase;
 use crate::record::{Phase, PodSummary, RankPlace, Summary};
@@ -111,6 +113,24 @@ impl Lifecycle {
         if self.restart_at.is_some() {
             let remedy = "it starts again within seconds; `remuster report` shows the faults";
             return holdup("back-off", "it has had several faults in a row".into(), remedy.into());
+        }
+        if let Some((slot, why)) =
+            self.replicas.pods().find_map(|(slot, pod)| Some((slot, pod.waiting.as_ref()?)))
+        {
+            let cause = format!("{} has not started: {why}", manifest.pod_name(slot));
+            let remedy = "mend that; at the start timeout the pod is replaced";
+            return holdup("starting", cause, remedy.into());
+        }
+        let joined = self.gang.as_ref().filter(|gang| !gang.is_up()).map(|gang| gang.launchers());
+        if let Some((slot, _)) = self.replicas.pods().find(|(_, pod)| {
+            let absent = |joined: &BTreeSet<String>| !joined.contains(&launcher_id(pod.serial));
+            pod.phase == PodPhase::Running
+                && pod.pid.is_none()
+                && joined.as_ref().is_some_and(absent)
+        }) {
+            let cause = format!("the agent in {} has not joined", manifest.pod_name(slot));
+            let remedy = "if that lasts, see the pod's log, and that it can reach the server";
+            return holdup("joining", cause, remedy.into());
         }
         let is_blocked = |&task: &usize| {
             let waits = |replica: &Replica| replica.pod.is_none() && replica.placement.is_some();

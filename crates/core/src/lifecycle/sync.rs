@@ -43,8 +43,9 @@ impl Lifecycle {
             return;
         }
         let ready: Vec<bool> = (0..demands.len()).map(|task| self.may_start(task)).collect();
+        let batch = self.serials + 1;
         for slot in waiting.into_iter().filter(|slot| ready[slot.task as usize]) {
-            self.create(cx, slot);
+            self.create(cx, slot, batch);
         }
     }
 
@@ -70,12 +71,13 @@ impl Lifecycle {
         }
     }
 
-    fn create(&mut self, cx: &mut Context<'_>, slot: Slot) {
+    fn create(&mut self, cx: &mut Context<'_>, slot: Slot, batch: u32) {
         let Some(placement) = self.replicas[slot].placement.clone() else { return };
         let attempt = self.begin_attempt(cx.now);
         self.serials += 1;
         let serial = self.serials;
-        self.replicas.entry(slot).pod = Some(LivePod { serial, attempt, ..LivePod::default() });
+        self.replicas.entry(slot).pod =
+            Some(LivePod { serial, attempt, batch, ..LivePod::default() });
         self.save();
         self.effects.push_back(Effect::Create(PodOrder { serial, slot, placement, attempt }));
         let finding = Finding::new(Kind::Hang, Class::User, "did not start".into(), Duration::ZERO);
@@ -124,7 +126,16 @@ impl Lifecycle {
     pub(super) fn observe(&mut self, cx: &mut Context<'_>, slot: Slot, status: &PodStatus) {
         let Some(before) = self.replicas[slot].pod.clone() else { return };
         let &PodStatus { phase, ready, restarts, pid, .. } = status;
-        let now = LivePod { phase, ready, restarts, pid, ..before };
+        let placement = self.replicas.entry(slot).placement.as_mut();
+        if let Some((placement, node)) = placement.zip(status.node.as_ref())
+            && placement.node != *node
+        {
+            placement.node.clone_from(node);
+            self.effects.push_back(Effect::Moved(slot, placement.clone()));
+            self.save();
+        }
+        let waiting = status.waiting.clone();
+        let now = LivePod { phase, ready, restarts, pid, waiting, ..before.clone() };
         if now == before {
             return;
         }
@@ -150,10 +161,13 @@ impl Lifecycle {
         let task = &self.manifest().tasks[slot.task as usize];
         let crossed = task.restarts_max.is_some_and(|max| before.restarts < max && max <= restarts);
         let finding = || diagnose_pod(status, cx.now - status.at);
-        let occasion = match phase {
-            PodPhase::Succeeded => return self.check_task(cx, slot),
-            PodPhase::Gone => Occasion::eviction(slot, cx.now - status.at),
-            PodPhase::Failed => Occasion {
+        let occasion = match (phase, &status.departure) {
+            (PodPhase::Succeeded, _) => return self.check_task(cx, slot),
+            (PodPhase::Gone, Some(departure)) => {
+                return self.depart(cx, slot, &before, departure, cx.now - status.at);
+            }
+            (PodPhase::Gone, None) => Occasion::eviction(slot, cx.now - status.at),
+            (PodPhase::Failed, _) => Occasion {
                 exit_codes: status.failures.iter().map(|failure| failure.end.code()).collect(),
                 ..Occasion::new(Event::PodFailed, slot, finding())
             },

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use remuster_core::manifest::{Check, Container, Probe, Value};
 
-use super::names;
 use super::notes::Notes;
 use super::pod::Keys;
+use super::{Target, names};
 use crate::wording::quoted;
 use crate::yaml::Field;
 
@@ -79,6 +79,10 @@ pub fn short<'a>(task: Field<'a>, notes: &mut Notes<'a>) -> Container {
 }
 
 fn command<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Vec<String> {
+    if container.get("image").is_empty() {
+        let cause = "on Kubernetes a container needs an image";
+        notes.cannot_run(Target::Kubernetes, container.get("image"), cause, "add an `image`");
+    }
     let (command, args) = (container.get("command"), container.get("args"));
     let [mut words, args] = [command, args].map(|field| {
         let words = field.texts();
@@ -88,7 +92,7 @@ fn command<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Vec<String> {
     match words.first() {
         None => {
             let cause = "only the image knows what to run, and the local backend runs no images";
-            notes.cannot_run(command, cause, "add a `command`");
+            notes.cannot_run(Target::Local, command, cause, "add a `command`");
             return words;
         }
         Some(program) if program.is_empty() => {

@@ -1,6 +1,7 @@
 //! Job files. A remuster Job and a Volcano Job both become a [`Manifest`].
 
 mod container;
+mod export;
 mod names;
 mod notes;
 mod plugins;
@@ -19,7 +20,7 @@ use std::collections::BTreeSet;
 use remuster_core::manifest::Manifest;
 
 pub use names::{POD_NAME_CHARS_MAX, can_be_named, pod_name_fits};
-pub use schema::schema;
+pub use schema::{cluster_schema, schema};
 
 use crate::wording::{closest, quoted};
 use crate::yaml::{Field, Report};
@@ -32,8 +33,18 @@ pub const TASKS_MAX: usize = 1000;
 /// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
 pub const PROCESSES_MAX: u32 = 1024;
 
-const REMUSTER: &str = "remuster.dev/v1alpha1";
+pub const REMUSTER: &str = "remuster.dev/v1alpha1";
 const VOLCANO: &str = "batch.volcano.sh/v1alpha1";
+/// On a remuster Job that stands for a Volcano Job, and keeps the defaults of one.
+const DIALECT: &str = "remuster.dev/dialect";
+
+/// The backend that a file is read for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Target {
+    #[default]
+    Local,
+    Kubernetes,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Jobs {
@@ -45,8 +56,10 @@ pub struct Jobs {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed {
     pub manifest: Manifest,
-    /// Why the local backend could not run it.
+    /// Why the target could not run it.
     pub unrunnable: Vec<Problem>,
+    /// For Kubernetes, the job as an object for its API server. Otherwise null.
+    pub object: serde_json::Value,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,9 +70,13 @@ enum Dialect {
 
 /// Reads every job of a file. `file` is only what problems call it.
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
+    parse_for(Target::Local, file, bytes)
+}
+
+pub fn parse_for(target: Target, file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
     let report = Report::new(file);
     let (jobs, is_empty) =
-        objects::read(&report, bytes, |objects| (jobs(objects), objects.is_empty()));
+        objects::read(&report, bytes, |objects| (jobs(target, objects), objects.is_empty()));
     if jobs.is_empty() && report.errors_seen() == 0 {
         let hint = format!("a job has `kind: Job`, and the apiVersion {REMUSTER} or {VOLCANO}");
         let cause = if is_empty { "it is empty" } else { "it holds no job that remuster can read" };
@@ -68,12 +85,18 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
     report.finish(jobs).map(|(jobs, warnings)| Jobs { jobs, warnings })
 }
 
-fn jobs(objects: &[Field]) -> Vec<Parsed> {
-    let classes = objects::priority_classes(objects);
+fn jobs(target: Target, objects: &[Field]) -> Vec<Parsed> {
+    let mut classes = objects::priority_classes(objects);
+    if target == Target::Kubernetes {
+        classes.clear();
+        for class in objects.iter().filter(|&&object| objects::is_priority_class(object)) {
+            class.warn("on a cluster, the cluster's classes count", "create it with kubectl");
+        }
+    }
     let (mut jobs, mut names) = (Vec::new(), BTreeSet::new());
     for &object in objects.iter().take_while(|object| !object.report.is_full()) {
         let Some(dialect) = dialect(object) else { continue };
-        let job = spec::read(object, dialect, &classes);
+        let job = spec::read(object, dialect, target, &classes);
         let Manifest { name, namespace, generate_name, .. } = &job.manifest;
         if !generate_name && !name.is_empty() && !names.insert((namespace.clone(), name.clone())) {
             let cause = format!("there are two jobs named {}", quoted(name));
@@ -113,7 +136,11 @@ fn dialect(object: Field) -> Option<Dialect> {
             || closest(version, [REMUSTER, VOLCANO]).is_some()
     };
     match (version, kind) {
-        (REMUSTER, "Job") => return Some(Dialect::Remuster),
+        (REMUSTER, "Job") => {
+            let named = object.get("metadata").get("annotations").get(DIALECT);
+            let dialects = [("remuster", Dialect::Remuster), ("volcano", Dialect::Volcano)];
+            return Some(named.choice("dialect", &dialects).unwrap_or(Dialect::Remuster));
+        }
         (VOLCANO, "Job") => return Some(Dialect::Volcano),
         (_, "Job") if is_ours(version) => {
             version_field.unknown("version", version, [REMUSTER, VOLCANO].into_iter());

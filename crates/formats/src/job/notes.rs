@@ -1,5 +1,6 @@
-//! What the local backend cannot honour in one job, gathered so as to make few warnings.
+//! What a backend cannot honour in one job, gathered so as to make few warnings.
 
+use super::Target;
 use crate::Problem;
 use crate::yaml::Field;
 
@@ -8,6 +9,7 @@ const UNRUNNABLE_MAX: usize = 10;
 
 #[derive(Default)]
 pub struct Notes<'a> {
+    pub target: Target,
     /// The first place of each name.
     ignored: Vec<(&'a str, Field<'a>)>,
     host_files: Option<Field<'a>>,
@@ -15,7 +17,11 @@ pub struct Notes<'a> {
 }
 
 impl<'a> Notes<'a> {
-    /// Notes a field that has no effect here, unless it asks for nothing.
+    pub fn new(target: Target) -> Notes<'a> {
+        Notes { target, ..Notes::default() }
+    }
+
+    /// Notes a field that has no effect on the local backend, unless it asks for nothing.
     pub fn ignore(&mut self, name: &'a str, field: Field<'a>) {
         if !field.is_empty() {
             self.ignore_even_empty(name, field);
@@ -34,14 +40,17 @@ impl<'a> Notes<'a> {
         }
     }
 
-    pub fn cannot_run(&mut self, field: Field, cause: &str, hint: &str) {
-        if self.unrunnable.len() < UNRUNNABLE_MAX {
+    pub fn cannot_run(&mut self, on: Target, field: Field, cause: &str, hint: &str) {
+        if on == self.target && self.unrunnable.len() < UNRUNNABLE_MAX {
             self.unrunnable.push(field.problem(cause, hint));
         }
     }
 
     /// Gives the warnings, and returns why the job cannot run.
     pub fn finish(mut self) -> Vec<Problem> {
+        if self.target != Target::Local {
+            return self.unrunnable;
+        }
         self.ignored.sort_by_key(|(_, field)| field.line());
         if let [(name, first), rest @ ..] = &self.ignored[..] {
             let rest = rest.iter().map(|(name, field)| format!(", {name} (line {})", field.line()));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::manifest::{Mpi, Plugins, Pytorch, Svc, Task, Tensorflow};
+use remuster_core::manifest::{Hcclrank, Mpi, Plugins, Pytorch, Ray, Ssh, Svc, Task, Tensorflow};
 
 use super::shape;
 use super::spec::Context;
@@ -18,6 +18,8 @@ const SWITCHES: [&str; 4] = [
 const SSH: [&str; 4] = ["ssh-key-file-path", "ssh-private-key", "ssh-public-key", "ssh-port"];
 const PYTORCH: [&str; 6] =
     ["master", "worker", "port", "wait-master-enabled", "wait-master-timeout", "wait-master-image"];
+const RAY: [&str; 7] =
+    ["head", "headContainer", "worker", "workerContainer", "port", "dashboardPort", "clientPort"];
 
 pub fn read(job: &mut Context, tasks: &[Task]) -> Plugins {
     let all = shape::only(job.spec.get("plugins"), shape::PLUGINS);
@@ -61,9 +63,27 @@ pub fn read(job: &mut Context, tasks: &[Task]) -> Plugins {
                 port: flags.port("port", 2222),
             }
         });
-    if let Some(flags) = flags("ssh", &SSH) {
-        flags.port("ssh-port", 22);
-    }
+    let no_flags = || Flags { field: all, given: Vec::new() };
+    let ssh = flags("ssh", &SSH).or_else(|| mpi.as_ref().map(|_| no_flags())).map(|flags| Ssh {
+        directory: flags.text("ssh-key-file-path").unwrap_or_else(|| "/root/.ssh".into()),
+        port: flags.port("ssh-port", 22),
+        keys: flags.text("ssh-private-key").zip(flags.text("ssh-public-key")),
+    });
+    let loosely = |name, known: &[&str]| all.find(name).map(|field| Flags::loosely(field, known));
+    let ray = loosely("ray", &RAY).map(|flags| {
+        let role = |role: &str| {
+            (flags.task(role), flags.text(&format!("{role}Container")).unwrap_or(role.into()))
+        };
+        Ray {
+            head: role("head"),
+            worker: role("worker"),
+            port: flags.port("port", 6379),
+            dashboard_port: flags.port("dashboardPort", 8265),
+            client_port: flags.port("clientPort", 10_001),
+        }
+    });
+    let hcclrank = loosely("hcclrank", &["master", "worker"])
+        .map(|flags| Hcclrank { master: flags.task("master"), worker: flags.task("worker") });
     let idle =
         [("ssh", "the ssh plugin"), ("ray", "the ray plugin"), ("hcclrank", "the hcclrank plugin")];
     for (name, label) in idle {
@@ -73,9 +93,12 @@ pub fn read(job: &mut Context, tasks: &[Task]) -> Plugins {
     }
 
     let implied = all.keys().any(|name| matches!(name, "pytorch" | "mpi" | "tensorflow" | "ray"));
-    let inject = flags("svc", &SWITCHES[..3]).map(|flags| flags.switch("inject-hosts-env", true));
-    let svc = inject.or(implied.then_some(true)).map(|inject_hosts_env| Svc { inject_hosts_env });
-    Plugins { env: all.find("env").is_some(), svc, pytorch, mpi, tensorflow }
+    let svc = flags("svc", &SWITCHES[..3]).or_else(|| implied.then(no_flags)).map(|flags| Svc {
+        inject_hosts_env: flags.switch("inject-hosts-env", true),
+        publish_not_ready_addresses: flags.switch("publish-not-ready-addresses", false),
+        disable_network_policy: flags.switch("disable-network-policy", false),
+    });
+    Plugins { env: all.find("env").is_some(), svc, pytorch, mpi, tensorflow, ssh, ray, hcclrank }
 }
 
 /// Arguments as Go's `flag` package reads them: `--name=value`, `-name value` or `--switch`.
@@ -86,6 +109,22 @@ struct Flags<'a> {
 
 impl<'a> Flags<'a> {
     fn read(field: Field<'a>, known: &[&str]) -> Flags<'a> {
+        Flags::read_with(field, known, |item, name| {
+            item.unknown("flag", name, known.iter().copied())
+        })
+    }
+
+    /// For the plugins whose flags Volcano is still adding to.
+    fn loosely(field: Field<'a>, known: &[&str]) -> Flags<'a> {
+        Flags::read_with(field, known, |item, name| {
+            item.warn(
+                format!("the flag {} has no effect", quoted(name)),
+                suggest(name, known.iter().copied()),
+            )
+        })
+    }
+
+    fn read_with(field: Field<'a>, known: &[&str], unknown: impl Fn(Field, &str)) -> Flags<'a> {
         let mut given = Vec::new();
         // `ssh: {}` is a common way to write that there are none.
         let items = if field.is_empty() { Vec::new() } else { field.one_or_more() };
@@ -99,7 +138,7 @@ impl<'a> Flags<'a> {
                 None => (flag, items.next().and_then(Field::text)),
             };
             match value {
-                _ if !known.contains(&name) => item.unknown("flag", name, known.iter().copied()),
+                _ if !known.contains(&name) => unknown(item, name),
                 Some(value) => given.push((name, value, item)),
                 None => item.error("this flag has no value", format!("write --{name}=VALUE")),
             }
@@ -114,9 +153,13 @@ impl<'a> Flags<'a> {
         read(value).map_err(refuse).ok()
     }
 
+    fn text(&self, name: &str) -> Option<String> {
+        self.parse(name, |text| Ok(text.to_owned()))
+    }
+
     /// The task that has a role, which by default is the one named for it.
     fn task(&self, role: &str) -> String {
-        self.parse(role, |name| Ok(name.to_owned())).unwrap_or_else(|| role.to_owned())
+        self.text(role).unwrap_or_else(|| role.to_owned())
     }
 
     fn port(&self, name: &str, default: u16) -> u16 {

@@ -8,7 +8,7 @@ use remuster_core::resources::Resources;
 
 use super::notes::Notes;
 use super::spec::Context;
-use super::{Dialect, container, names, resources, shape};
+use super::{Dialect, Target, container, names, resources, shape};
 use crate::wording::quoted;
 use crate::yaml::Field;
 
@@ -150,22 +150,22 @@ fn containers<'a>(spec: Field<'a>, metadata: Field<'a>, pod: &mut Pod, notes: &m
         let restart = field.get("restartPolicy");
         if restart.peek() == Some("Always") {
             let cause = "the local backend has no sidecars, and would wait for this one to end";
-            notes.cannot_run(restart, cause, "move it to `containers`");
-            resources::add(&mut lasting, &needs);
+            notes.cannot_run(Target::Local, restart, cause, "move it to `containers`");
+            lasting.add(&needs);
         } else {
-            resources::add(&mut needs, &lasting);
-            resources::raise(&mut peak, &needs);
+            needs.add(&lasting);
+            peak.raise(&needs);
         }
         pod.init_containers.push(container);
     }
     let hint = "list at least one container under `template.spec.containers`";
     for field in spec.get("containers").required_filled(hint).items() {
         let (container, needs) = read(field, notes);
-        resources::add(&mut lasting, &needs);
+        lasting.add(&needs);
         pod.containers.push(container);
     }
-    resources::raise(&mut lasting, &peak);
-    resources::add(&mut lasting, &resources::flat(spec.get("overhead"), notes));
+    lasting.raise(&peak);
+    lasting.add(&resources::flat(spec.get("overhead"), notes));
     pod.resources = lasting;
 }
 

@@ -132,6 +132,7 @@ fn settings(field: Field) -> Recovery {
     Recovery {
         spares: field.get("spares").within(0..=REPLICAS_MAX).unwrap_or(0),
         warm: field.get("warm").flag().unwrap_or(true),
+        lease: field.get("lease").parse("a lease", quantity::lease),
         probes: probes.filter_map(Field::filled).map(str::to_owned).collect(),
         policy: Policy {
             restarts_max: field.get("maxRestarts").count(),

@@ -62,18 +62,6 @@ fn without_zeros(mut resources: Resources) -> Resources {
     resources
 }
 
-pub fn add(total: &mut Resources, more: &Resources) {
-    for (name, amount) in more.iter() {
-        total.0.insert(name.to_owned(), total.get(name).saturating_add(amount));
-    }
-}
-
-pub fn raise(total: &mut Resources, floor: &Resources) {
-    for (name, amount) in floor.iter() {
-        total.0.insert(name.to_owned(), total.get(name).max(amount));
-    }
-}
-
 pub fn has_whole_cpus(container: Field) -> bool {
     let all = container.get("resources");
     let cpu = all.get("requests").get(CPU).or(all.get("limits").get(CPU)).or(all.get(CPU));

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use remuster_core::manifest::{Scheduling, Topology};
 
-use super::shape;
 use super::spec::Context;
+use super::{Target, shape};
 use crate::objects::{self, ALLOW_PREEMPTION};
 use crate::wording::quoted;
 use crate::yaml::{Field, whole};
@@ -93,6 +93,8 @@ pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
     scheduling.hard = gang.get("style").choice("style", &STYLES).unwrap_or(scheduling.hard);
     scheduling.reservation_timeout =
         gang.get("timeout").positive_duration().unwrap_or(scheduling.reservation_timeout);
+    let start = job.metadata.get(ANNOTATIONS).get("remuster.dev/start-timeout");
+    scheduling.start_timeout = gang.get("startTimeout").or(start).positive_duration();
     if let Some(groups) = marks.all(&[(ANNOTATIONS, "yunikorn.apache.org/task-groups")]).first() {
         groups.warn("task groups are not read", "the gang is the job's `minAvailable` pods");
     }
@@ -179,7 +181,8 @@ pub fn task_priority<'a>(job: &Context<'a>, task: Field<'a>) -> i32 {
     let name = class.filled().or(job_class);
     let value = name.and_then(|name| job.classes.get(name)).map(|class| class.value);
     number.integer().or(value).unwrap_or_else(|| {
-        if let Some(name) = name.filter(|_| name != job_class) {
+        if let Some(name) = name.filter(|_| name != job_class && job.notes.target == Target::Local)
+        {
             let cause =
                 format!("this file has no PriorityClass {}, so the task's is 0", quoted(name));
             class.warn(cause, "add the class to the file, or annotate `volcano.sh/task-priority`");

@@ -1,19 +1,47 @@
-//! The JSON Schema of a remuster Job, for editors.
+//! The schema of a remuster Job, for editors and for Kubernetes.
 
 use serde_json::{Map, Value, json};
 
-use super::shape::{JOB, Key, Kind};
+use super::shape::{JOB, Key, Kind, SPEC};
 
 /// It gives each value's usual form. The reader also takes nulls and numbers in quotes, and checks
 /// what a schema cannot, such as how fields bear on each other.
 pub fn schema() -> Value {
-    let mut schema = object(JOB);
+    let mut schema = object(JOB, of);
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
     schema["title"] = "remuster Job".into();
     schema
 }
 
-fn object(keys: &[Key]) -> Value {
+/// Of the `spec`, in the structural form that a CustomResourceDefinition needs.
+pub fn cluster_schema() -> Value {
+    let mut schema = structural(Kind::Object(SPEC));
+    let tasks = &mut schema["properties"]["tasks"];
+    (tasks["minItems"], tasks["maxItems"]) = (1.into(), super::TASKS_MAX.into());
+    tasks["items"]["properties"]["replicas"]["maximum"] = super::REPLICAS_MAX.into();
+    tasks["items"]["properties"]["processes"]["maximum"] = super::PROCESSES_MAX.into();
+    schema
+}
+
+/// Such a schema cannot offer a choice of types, so the operator checks those fields.
+fn structural(kind: Kind) -> Value {
+    const KEEP: &str = "x-kubernetes-preserve-unknown-fields";
+    match kind {
+        Kind::Choice(names) => json!({"type": "string", "enum": names()}),
+        Kind::List(item) => json!({"type": "array", "items": structural(*item)}),
+        Kind::Map(value) => json!({"type": "object", "additionalProperties": structural(*value)}),
+        Kind::Object(keys) => {
+            let mut schema = object(keys, structural);
+            schema.as_object_mut().map(|schema| schema.remove("additionalProperties"));
+            schema
+        }
+        Kind::Foreign => json!({"type": "object", KEEP: true}),
+        Kind::Duration | Kind::Scalar | Kind::Either(_) => json!({KEEP: true}),
+        Kind::Text | Kind::Flag | Kind::From(_) => of(kind),
+    }
+}
+
+fn object(keys: &[Key], of: fn(Kind) -> Value) -> Value {
     let property = |key: &Key| {
         let mut schema = of(key.kind);
         schema["description"] = key.about.into();
@@ -39,7 +67,7 @@ fn of(kind: Kind) -> Value {
         Kind::Choice(names) => json!({"enum": names()}),
         Kind::List(item) => json!({"type": "array", "items": of(*item)}),
         Kind::Map(value) => json!({"type": "object", "additionalProperties": of(*value)}),
-        Kind::Object(keys) => object(keys),
+        Kind::Object(keys) => object(keys, of),
         Kind::Either(kinds) => json!({"anyOf": kinds.iter().copied().map(of).collect::<Vec<_>>()}),
         Kind::Foreign => json!({"type": "object"}),
     }

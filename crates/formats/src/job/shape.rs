@@ -123,7 +123,7 @@ pub const SPEC: &[Key] = &[
     key("networkTopology", Object(NETWORK_TOPOLOGY), "Volcano's form of `topology`."),
     own("recovery", Either(&[Flag, Object(RECOVERY)]), "How the gang is recovered, if at all."),
     own("priority", INTEGER, "Higher goes first. Default: 0."),
-    own("gang", Object(GANG), "How long the job may keep room reserved."),
+    own("gang", Object(GANG), "How long the job may keep room without running."),
     own("preemptable", Flag, "If false, it is the last to be preempted. Default: true."),
     own("preemptionPolicy", choice!(crate::objects::PREEMPTION_POLICIES), "Whether it preempts."),
     own("topology", Object(TOPOLOGY), "Asks for nodes that share the value of a label."),
@@ -187,6 +187,7 @@ pub const TOPOLOGY: &[Key] =
 pub const GANG: &[Key] = &[
     key("timeout", Duration, "Default: 15m."),
     key("style", choice!(super::scheduling::STYLES), "Hard fails at the timeout. Default: Soft."),
+    key("startTimeout", Duration, "On Kubernetes, how long a pod may take to start. Default: 15m."),
 ];
 
 pub const DEPENDS_ON: &[Key] = &[
@@ -210,6 +211,11 @@ pub const RECOVERY: &[Key] = &[
     key("timeout", Duration, "The deadline of each step of a strategy. Default: 5m."),
     key("strategies", Either(&[List(&STRATEGY), STRATEGY]), "Those allowed. Default: all."),
     key("onSick", choice!(super::recovery::ON_SICK), "What to do about a sick or slow node."),
+    key(
+        "lease",
+        Duration,
+        "A pod that is silent for this long is lost. Default: 15s, or 10s on Kubernetes.",
+    ),
     key("warm", Flag, "Restart from a fork server. Default: true."),
     key("probes", TEXTS, "Shell commands that must succeed on a node."),
     key("signatures", List(&Object(SIGNATURE)), "Rows to add to the signature table."),

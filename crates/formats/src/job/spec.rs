@@ -7,15 +7,15 @@ use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use super::notes::Notes;
 use super::scheduling::{self, Marks};
 use super::{
-    Dialect, POD_NAME_CHARS_MAX, Parsed, REPLICAS_MAX, names, plugins, pod_name_fits, policies,
-    recovery, shape, tasks,
+    Dialect, POD_NAME_CHARS_MAX, Parsed, REPLICAS_MAX, Target, export, names, plugins,
+    pod_name_fits, policies, recovery, shape, tasks,
 };
 use crate::objects::PriorityClasses;
 use crate::wording::quoted;
 use crate::yaml::Field;
 
 /// A whole copy of the object, which `kubectl apply` leaves in it.
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// What the readers of a job's parts share.
 pub struct Context<'a> {
@@ -40,11 +40,12 @@ impl<'a> Context<'a> {
     }
 }
 
-pub fn read(object: Field, dialect: Dialect, classes: &PriorityClasses) -> Parsed {
+pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityClasses) -> Parsed {
+    let errors = object.report.errors_seen();
     shape::only(object, shape::JOB);
     let metadata = shape::only(object.get("metadata"), shape::METADATA);
     let spec = shape::check(object.get("spec"), shape::SPEC, dialect);
-    let (tasks, notes) = Default::default();
+    let (tasks, notes) = (Vec::new(), Notes::new(target));
     let mut job = Context { dialect, classes, metadata, spec, tasks, counted: true, notes };
 
     let mut manifest = identity(metadata);
@@ -66,7 +67,9 @@ pub fn read(object: Field, dialect: Dialect, classes: &PriorityClasses) -> Parse
     if job.counted {
         check_sizes(&job, &manifest, min_available);
     }
-    Parsed { manifest, unrunnable: job.notes.finish() }
+    let exported = target == Target::Kubernetes && object.report.errors_seen() == errors;
+    let object = if exported { export::object(object, dialect) } else { <_>::default() };
+    Parsed { manifest, unrunnable: job.notes.finish(), object }
 }
 
 fn identity(metadata: Field) -> Manifest {

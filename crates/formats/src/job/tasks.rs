@@ -6,7 +6,8 @@ use remuster_core::manifest::{DependsOn, Partitions, RUNS_DEFAULT, Task};
 
 use super::spec::Context;
 use super::{
-    Dialect, PROCESSES_MAX, REPLICAS_MAX, TASKS_MAX, names, pod, policies, scheduling, shape,
+    Dialect, PROCESSES_MAX, REPLICAS_MAX, TASKS_MAX, Target, names, pod, policies, scheduling,
+    shape,
 };
 use crate::wording::{quoted, shown};
 use crate::yaml::Field;
@@ -81,6 +82,12 @@ fn task<'a>(job: &mut Context<'a>, field: Field<'a>, position: usize) -> Task {
     let numa = field.get("topologyPolicy");
     if numa.choice("policy", &NUMA_POLICIES) == Some(true) {
         job.notes.ignore("topologyPolicy", numa);
+        if job.notes.target == Target::Kubernetes {
+            numa.warn(
+                "remuster places pods by node, and not by NUMA cell",
+                "set the kubelet's policy",
+            );
+        }
         if !pod::has_whole_cpus(field) {
             numa.error("a NUMA policy needs whole CPUs", "give each container a whole `cpu`");
         }

@@ -23,6 +23,14 @@ pub struct Queues {
     pub warnings: Vec<Problem>,
 }
 
+impl Queues {
+    /// They take nothing new.
+    pub fn closed() -> Queues {
+        let text = "partitions: [{name: default, queues: [{name: root}]}]";
+        parse("", text.as_bytes()).expect("this tree is valid")
+    }
+}
+
 /// Reads the one tree of queues that a file must hold. `file` is only what problems call it.
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Queues, Vec<Problem>> {
     let report = Report::new(file);

@@ -41,6 +41,10 @@ impl<'a> Field<'a> {
         matches!(self.value(), Value::Text { .. })
     }
 
+    pub fn is_bare(self) -> bool {
+        matches!(self.value(), Value::Text { bare: true, .. })
+    }
+
     pub fn is_list(self) -> bool {
         matches!(self.value(), Value::List(_))
     }

@@ -26,10 +26,11 @@ pub struct Node {
 #[derive(Clone, Debug)]
 pub enum Value {
     Null,
-    /// `literal` if its lines are the file's lines, as after `|`.
+    /// `literal` if its lines are the file's lines, as after `|`, and `bare` if it has no quotes.
     Text {
         text: Rc<str>,
         literal: bool,
+        bare: bool,
     },
     List(Rc<[Node]>),
     Map(Rc<[Entry]>),
@@ -167,6 +168,7 @@ impl<'a> Builder<'a> {
                     text => Value::Text {
                         text: text.into(),
                         literal: matches!(style, ScalarStyle::Literal { .. }),
+                        bare,
                     },
                 }
             }

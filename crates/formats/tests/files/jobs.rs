@@ -97,7 +97,7 @@ fn policies_dependencies_and_partitions() {
 #[test]
 fn plugins_take_flags_and_imply_svc() {
     let plugins = |text| manifest(volcano(&format!("plugins: {{{text}}}"), "name: master")).plugins;
-    let svc = |inject_hosts_env| Some(Svc { inject_hosts_env });
+    let svc = |inject_hosts_env| Some(Svc { inject_hosts_env, ..Svc::default() });
     assert_eq!(plugins("env: "), Plugins { env: true, ..Plugins::default() });
     assert_eq!(plugins("mpi: [], svc: [--inject-hosts-env=false]").svc, svc(false));
     assert_eq!(plugins("tensorflow: []").tensorflow.map(|plugin| plugin.port), Some(2222));
@@ -205,7 +205,7 @@ fn recovery_fields_mean_what_the_flags_of_run_mean() {
     };
     assert_eq!(
         read,
-        Recovery { spares: 1, policy, warm: false, probes: vec!["nvidia-smi".into()] }
+        Recovery { spares: 1, policy, warm: false, probes: vec!["nvidia-smi".into()], lease: None }
     );
 
     let policy =

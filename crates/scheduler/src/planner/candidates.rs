@@ -92,7 +92,7 @@ impl<'a> Candidates<'a> {
     }
 
     fn fits(&self, host: &Host, room: &Amounts) -> bool {
-        room.covers(&self.pod.amounts) && host.matches(&self.pod.selector)
+        room.covers(&self.pod.amounts) && host.matches(self.pod)
     }
 
     fn pull(&mut self, planner: &Planner<'_>) -> Option<Rank> {

@@ -10,7 +10,7 @@ use super::assess::Obstacle;
 use crate::accounts::{AccountId, Subject};
 use crate::amounts::{Amounts, amount};
 use crate::application::AppKey;
-use crate::cluster::Rooms;
+use crate::cluster::{Host, Rooms};
 use crate::lines::Request;
 use crate::need::{Need, Pod};
 use crate::planner::{Aim, Base, Planner};
@@ -30,6 +30,9 @@ pub struct Wait {
 pub enum Reason {
     NoNodes,
     NodeSelector,
+    /// Of the pod, or of its volumes.
+    NodeAffinity,
+    Taints,
     NodeTooSmall,
     ClusterTooSmall,
     Topology,
@@ -47,6 +50,20 @@ pub enum Reason {
     Releasing,
     /// Nothing is in its way, and the next `schedule` will try it.
     Ready,
+}
+
+impl Reason {
+    /// As in JSON: `no-room`.
+    pub fn word(self) -> String {
+        let name = format!("{self:?}");
+        let letters = name.char_indices().flat_map(|(at, letter)| {
+            (at > 0 && letter.is_uppercase())
+                .then_some('-')
+                .into_iter()
+                .chain(letter.to_lowercase())
+        });
+        letters.collect()
+    }
 }
 
 fn wait(reason: Reason, cause: String, remedy: impl Into<String>) -> Wait {
@@ -213,17 +230,12 @@ impl Scheduler {
 
     fn why_no_node(&self, pod: &Pod) -> Option<Wait> {
         let hosts = || self.cluster.hosts.iter().map(|(_, host)| host).filter(|host| host.present);
-        let matching = || hosts().filter(|host| host.matches(&pod.selector));
+        let matching = || hosts().filter(|host| host.matches(pod));
         if hosts().next().is_none() {
             return Some(wait(Reason::NoNodes, "the cluster has no nodes".into(), "add a node"));
         }
         if matching().next().is_none() {
-            let cause = format!("no node has the labels {}", selector(pod));
-            return Some(wait(
-                Reason::NodeSelector,
-                cause,
-                "change `nodeSelector`, or label a node",
-            ));
+            return Some(why_none_matches(pod, hosts()));
         }
         let node = if pod.selector.is_empty() { "node" } else { "node that it selects" };
         let beyond = pod.amounts.iter().find_map(|(name, n)| {
@@ -246,6 +258,25 @@ impl Scheduler {
     }
 }
 
+fn why_none_matches<'a>(pod: &Pod, hosts: impl Iterator<Item = &'a Host>) -> Wait {
+    let mut selected = hosts.filter(|host| host.is_selected_by(pod)).peekable();
+    if selected.peek().is_none() {
+        let cause = format!("no node has the labels {}", selector(pod));
+        return wait(Reason::NodeSelector, cause, "change `nodeSelector`, or label a node");
+    }
+    let allowed = selected.filter(|host| pod.constraints.allows(&host.name, &host.labels));
+    match allowed.filter_map(|host| pod.constraints.barred_by(&host.taints)).next() {
+        Some(taint) => {
+            let cause = format!("each node that it could use has a taint, such as {}", taint.key);
+            wait(Reason::Taints, cause, "tolerate the taint, or remove it")
+        }
+        None => {
+            let cause = "no node meets the node affinity of its pods and their volumes".into();
+            wait(Reason::NodeAffinity, cause, "change the affinity, or add such a node")
+        }
+    }
+}
+
 /// Why the planner finds no plan, with a reason if that is a topology.
 fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, room: &str) -> (Option<Reason>, String) {
     let counts = need.pieces.iter().map(|piece| (piece, planner.count(piece)));
@@ -253,7 +284,12 @@ fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, room: &str) -> (Option<Reas
         let (pods, each) = (plural(piece.count, "pod"), list(&piece.pod.amounts));
         let labels = selector(&piece.pod);
         let on = if labels.is_empty() { labels } else { format!(" on nodes with {labels}") };
-        return (None, format!("it needs {pods} with {each}{on}, but {room} for only {count}"));
+        let apart = match piece.pod.constraints.company == <_>::default() {
+            true => "",
+            false => ", given host ports and anti-affinity",
+        };
+        let cause = format!("it needs {pods} with {each}{on}, but {room} for only {count}{apart}");
+        return (None, cause);
     }
     let pods = plural(need.pods().count(), "pod");
     let Some(domain) = need.domains().find(|domain| domain.hard) else {

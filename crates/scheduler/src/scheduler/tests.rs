@@ -1,6 +1,7 @@
 //! A driver for tests, which counts everything in GPUs and seconds.
 
 mod admission;
+mod constraints;
 mod gangs;
 mod order;
 mod preemption;
@@ -8,7 +9,7 @@ mod random;
 
 use std::time::Duration;
 
-use remuster_core::manifest::{Labels, Scheduling};
+use remuster_core::manifest::Scheduling;
 use remuster_core::resources::{CPU, GPU, Resources};
 
 use super::*;
@@ -29,19 +30,17 @@ fn node(name: &str, gpus: u64, rack: &str) -> Node {
         capacity: [(CPU, 16_000)].into(),
         devices: (0..gpus).map(|gpu| gpu.to_string()).collect(),
         labels: [("rack".into(), rack.into())].into(),
-        standing: Standing::Healthy,
+        ..Node::default()
     }
 }
 
 fn shape(pods: u32, each: u64) -> Shape {
     Shape {
         resources: [(CPU, 1000), (GPU, each)].into(),
-        node_selector: Labels::new(),
         essential: pods,
         spares_from: u32::MAX,
         unit: 1,
-        topology: None,
-        priority: 0,
+        ..Shape::default()
     }
 }
 

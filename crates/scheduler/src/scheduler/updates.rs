@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use remuster_core::Time;
 
 use super::Scheduler;
-use crate::application::{AppKey, Patience, SeatState, Task};
+use crate::application::{AppKey, Patience, Seat, SeatState, Task};
 use crate::cluster::NodeId;
-use crate::{Cause, Decision, Node, Shape, Slot, Update};
+use crate::need::Pod;
+use crate::{Cause, Decision, Node, Placement, Shape, Slot, Update};
 
 impl Scheduler {
     /// An update that cannot be taken comes back as [`Decision::Rejected`]. To release or remove
@@ -47,6 +48,7 @@ impl Scheduler {
             Update::Node(_) | Update::NodeGone(_) => None,
             Update::Shapes(id, _)
             | Update::Ask(id, _)
+            | Update::Placed(id, ..)
             | Update::Released(id, _)
             | Update::Remove(id) => self.by_id.get(id).copied(),
         };
@@ -57,6 +59,9 @@ impl Scheduler {
             (Update::Remove(_), Some(key)) => return self.on_remove(now, key),
             (Update::Shapes(_, shapes), Some(key)) => self.on_shapes(key, shapes),
             (Update::Ask(_, slots), Some(key)) => self.on_ask(key, slots),
+            (Update::Placed(_, slot, placement), Some(key)) => {
+                self.place(now, key, slot, placement)
+            }
             (Update::Released(_, slots), Some(key)) => {
                 slots.into_iter().for_each(|slot| self.unseat(key, slot));
             }
@@ -71,7 +76,8 @@ impl Scheduler {
         }
         let host = &self.cluster.hosts[id];
         let residents: Vec<_> = host.residents.iter().copied().collect();
-        let (relabelled, worse) = (host.labels != node.labels, node.standing > host.standing);
+        let relabelled = host.labels != node.labels;
+        let worse = node.standing > host.standing || node.taints != host.taints;
         let capacity = host.capacity.clone();
         let seats = residents.iter().filter_map(|(key, slot)| self.apps[*key].seats.get(slot));
         self.cluster.describe(id, node, seats);
@@ -118,6 +124,39 @@ impl Scheduler {
         let tasks = &mut self.apps[key].tasks;
         let earlier = std::mem::replace(tasks, shapes.into_iter().map(Task::from).collect());
         tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
+        // A pod that runs can come to be shunned.
+        let app = &self.apps[key];
+        let changed = app.seats.iter().filter_map(|(&slot, seat)| {
+            let constraints = app.tasks.get(slot.task as usize)?.pod.constraints.clone();
+            let stays = seat.state == SeatState::Held && self.cluster.hosts[seat.node].present;
+            (stays && constraints.company != seat.pod.constraints.company).then(|| {
+                let amounts = seat.pod.amounts.clone().in_company(&constraints.company);
+                let pod = Pod { amounts, selector: seat.pod.selector.clone(), constraints };
+                (slot, Seat { pod: pod.into(), devices: seat.devices.clone(), ..*seat })
+            })
+        });
+        for (slot, seat) in changed.collect::<Vec<_>>() {
+            self.unseat(key, slot);
+            self.seat(key, slot, seat);
+        }
+    }
+
+    /// Counts a slot where it is, whether or not it fits.
+    pub(super) fn place(&mut self, now: Time, key: AppKey, slot: Slot, placement: Placement) {
+        self.unseat(key, slot);
+        let app = &mut self.apps[key];
+        if !std::mem::replace(&mut app.has_started, true) {
+            app.running_since = now;
+        }
+        let pod = app.tasks.get_mut(slot.task as usize).map(|task| {
+            task.asks.remove(&slot.index);
+            task.pod.clone()
+        });
+        let node = self.cluster.id(&placement.node);
+        let names = BTreeSet::from_iter(placement.devices).into_iter();
+        let devices = names.map(|name| self.cluster.hosts[node].device(name)).collect();
+        let (pod, state) = (pod.unwrap_or_default(), SeatState::Held);
+        self.seat(key, slot, Seat { node, devices, pod, state });
     }
 
     fn on_ask(&mut self, key: AppKey, slots: Vec<Slot>) {

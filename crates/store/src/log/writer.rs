@@ -26,6 +26,15 @@ impl Writer {
         Writer { directory: logs.join(name), segment_bytes_max, open: None, buffer: Vec::new() }
     }
 
+    /// Goes on in the last segment, for a log that is written a little at a time.
+    pub fn resume(mut self) -> Writer {
+        let last =
+            segments(&self.directory).pop().map(|number| segment_path(&self.directory, number));
+        let file = last.and_then(|path| File::options().write(true).open(path).ok());
+        self.open = file.and_then(|file| file.metadata().ok().map(|own| (file, own.len())));
+        self
+    }
+
     /// After an error the log is still whole, and a later call may succeed.
     pub fn append(&mut self, record: &Record) -> io::Result<()> {
         let part_bytes = RECORD_BYTES_MAX.min(self.segment_bytes_max as usize / 4).max(1);

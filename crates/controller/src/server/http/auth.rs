@@ -11,6 +11,9 @@ use ring::digest::{SHA256, digest};
 use super::Shared;
 use crate::server::api::Refusal;
 
+/// For the way through the API server of Kubernetes, which keeps `Authorization` for itself.
+pub const TOKEN_HEADER: &str = "x-remuster-token";
+
 /// Tokens are random, so a plain hash is enough. Comparing hashes also leaks nothing by its time.
 pub fn token_hash(token: &str) -> String {
     digest(&SHA256, token.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
@@ -22,16 +25,18 @@ pub(super) async fn require_token(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let token = header
+    let headers = request.headers();
+    let header = move |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let token = header(AUTHORIZATION.as_str())
         .and_then(|header| header.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let refuse = |cause| {
         let hint = "send `Authorization: Bearer TOKEN`, or set REMUSTER_TOKEN; `remuster token` on the server's machine gives one";
         Refusal::new(Refusal::NO_TOKEN, cause, hint)
     };
-    let hash = token_hash(token.ok_or_else(|| refuse("the request has no token"))?.1.trim());
-    let bearer = if hash == api.owner.0 {
+    let token = token.map(|(_, token)| token).or(header(TOKEN_HEADER));
+    let hash = token_hash(token.ok_or_else(|| refuse("the request has no token"))?.trim());
+    let bearer = if api.owner.0.contains(&hash) {
         api.owner.1.clone()
     } else {
         let known = api.tokens.lock().unwrap_or_else(PoisonError::into_inner).token(&hash)?;

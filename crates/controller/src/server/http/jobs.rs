@@ -9,11 +9,13 @@ use axum::{Extension, Json};
 use remuster_core::lifecycle;
 use remuster_core::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
+use remuster_formats::job::Target;
 use remuster_store::{Bearer, Listed};
 
 use super::{Api, Options, READ_TIMEOUT, Shared};
 use crate::server::NewJobs;
 use crate::server::api::{Command, Explanation, Page, Refusal, SubmitOptions, Submitted};
+use crate::server::cluster::Registry;
 
 /// A larger file is parsed on another thread, so that it holds up no other request.
 const PARSED_AT_ONCE_BYTES_MAX: usize = 16 << 10;
@@ -33,7 +35,7 @@ fn unknown(key: &str) -> Refusal {
     )
 }
 
-async fn body(request: Request) -> Result<Bytes, Refusal> {
+pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
     let too_large = || {
         Refusal::new(
             Refusal::TOO_LARGE,
@@ -60,14 +62,43 @@ pub(super) async fn submit(
     request: Request,
 ) -> Result<(StatusCode, Json<Submitted>), Refusal> {
     let bytes = body(request).await?;
+    let target = if api.registry.is_some() { Target::Kubernetes } else { Target::Local };
     let jobs = if bytes.len() <= PARSED_AT_ONCE_BYTES_MAX {
-        NewJobs::parse(&bytes, options)
+        NewJobs::parse(target, &bytes, options)
     } else {
         let _turn = api.parsing.lock().await;
-        let parsed = tokio::task::spawn_blocking(move || NewJobs::parse(&bytes, options)).await;
+        let parsed =
+            tokio::task::spawn_blocking(move || NewJobs::parse(target, &bytes, options)).await;
         parsed.map_err(|error| Refusal::new(Refusal::UNAVAILABLE, error, "send it again"))?
     };
-    Ok((StatusCode::CREATED, Json(api.handle.submit(jobs?, who).await?)))
+    let submitted = match &api.registry {
+        Some(registry) => submit_to_cluster(&api, &**registry, jobs?, &who).await?,
+        None => api.handle.submit(jobs?, who).await?,
+    };
+    Ok((StatusCode::CREATED, Json(submitted)))
+}
+
+async fn submit_to_cluster(
+    api: &Arc<Api>,
+    registry: &dyn Registry,
+    new: NewJobs,
+    who: &Bearer,
+) -> Result<Submitted, Refusal> {
+    let may_use = |name: &String| who.admin || who.user == *name || who.groups.contains(name);
+    if let Some(closed) = new.manifests.iter().map(|job| &job.namespace).find(|name| !may_use(name))
+    {
+        let cause = format!("{} may not create jobs in the namespace {closed}", who.user);
+        let hint = "use a token whose user or group has the namespace's name";
+        return Err(Refusal::new(Refusal::FORBIDDEN, cause, hint));
+    }
+    let mut jobs = Vec::new();
+    for uid in registry.submit(new.objects).await? {
+        jobs.push(match api.handle.explain(&uid).await? {
+            Some(explanation) => explanation,
+            None => Explanation::of(&api.find(uid).await?.summary),
+        });
+    }
+    Ok(Submitted { jobs, warnings: new.warnings })
 }
 
 pub(super) async fn list(
@@ -119,13 +150,7 @@ pub(super) async fn command(
                 Refusal::new(Refusal::BAD_INPUT, error, r#"send JSON such as {"replicas": 4}"#)
             })?)
         }
-        _ => {
-            return Err(Refusal::new(
-                Refusal::NOT_FOUND,
-                "there is no such route",
-                "see /openapi.json",
-            ));
-        }
+        _ => return Err(super::no_route()),
     };
     let cancels = matches!(command, Command::Cancel);
     let Listed { summary: job, served, .. } = api.find(key).await?;
@@ -140,6 +165,10 @@ pub(super) async fn command(
     let job = api.find(job.uid.clone()).await.map_or(job, |found| found.summary);
     match job.phase {
         Phase::Terminated if cancels => Ok(Json(Explanation::of(&job))),
+        Phase::Pending => {
+            let hint = "mend it, or delete it with kubectl";
+            Err(Refusal::new(Refusal::CONFLICT, format!("{} has not been taken", job.name), hint))
+        }
         phase => Err(lifecycle::Refusal::ended(&job.name, phase).into()),
     }
 }

@@ -1,5 +1,6 @@
 //! The HTTP API. `openapi` lists its routes.
 
+mod admin;
 mod auth;
 mod jobs;
 mod metrics;
@@ -10,7 +11,7 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-pub use auth::token_hash;
+pub use auth::{TOKEN_HEADER, token_hash};
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Query, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
@@ -28,6 +29,7 @@ use tokio::sync::Semaphore;
 
 use super::Handle;
 use super::api::{NodeState, Queues, Refusal};
+use super::cluster::Registry;
 
 const CONNECTIONS_MAX: usize = 4096;
 /// For a request's head, and again for its body. It also ends idle connections.
@@ -39,9 +41,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Api {
     handle: Handle,
+    registry: Option<Arc<dyn Registry>>,
     home: Home,
-    /// The hash of the home's own token, and whom that stands for.
-    owner: (String, Bearer),
+    /// The hashes of the server's own tokens, and whom they stand for.
+    owner: (Vec<String>, Bearer),
     /// A long read must not hold up the look-up of tokens.
     tokens: Mutex<Database>,
     records: Mutex<Database>,
@@ -53,10 +56,17 @@ pub struct Api {
 type Shared = State<Arc<Api>>;
 
 impl Api {
-    pub fn new(handle: Handle, home: Home, token: &str, owner: Bearer) -> Result<Api, StoreError> {
+    pub fn new(
+        handle: Handle,
+        registry: Option<Arc<dyn Registry>>,
+        home: Home,
+        tokens: &[&str],
+        owner: Bearer,
+    ) -> Result<Api, StoreError> {
         Ok(Api {
             handle,
-            owner: (token_hash(token), owner),
+            registry,
+            owner: (tokens.iter().copied().map(token_hash).collect(), owner),
             tokens: Mutex::new(Database::open(&home)?),
             records: Mutex::new(Database::open(&home)?),
             log_streams: Arc::new(Semaphore::new(LOG_STREAMS_MAX)),
@@ -66,40 +76,21 @@ impl Api {
     }
 
     pub async fn serve(self, listener: std::net::TcpListener) -> io::Result<()> {
-        listener.set_nonblocking(true)?;
-        let (listener, router) = (TcpListener::from_std(listener)?, self.router());
-        let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-        while let Ok(permit) = room.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            let _ = stream.set_nodelay(true);
-            let service = TowerToHyperService::new(router.clone());
-            let mut builder = http1::Builder::new();
-            builder
-                .timer(TokioTimer::new())
-                .header_read_timeout(READ_TIMEOUT)
-                .max_buf_size(64 << 10);
-            let connection = builder.serve_connection(TokioIo::new(stream), service);
-            tokio::spawn(async move { (connection.await, permit) });
-        }
-        Ok(())
+        serve(self.router(), listener, true).await
     }
 
     fn router(self) -> Router {
         let api = Arc::new(self);
-        let unknown = async || {
-            Refusal::new(Refusal::NOT_FOUND, "there is no such route", "see /openapi.json")
-        };
+        let unknown = async || no_route();
         Router::new()
             .route("/v1/jobs", get(jobs::list).post(jobs::submit))
             .route("/v1/jobs/{job}", get(jobs::report))
             .route("/v1/jobs/{job}/explain", get(jobs::explain))
             .route("/v1/jobs/{job}/logs", get(streams::logs))
             .route("/v1/jobs/{job}/{command}", post(jobs::command))
-            .route("/v1/queues", get(queues))
+            .route("/v1/queues", get(queues).put(admin::set_queues))
             .route("/v1/nodes", get(nodes))
+            .route("/v1/nodes/{node}/{command}", post(admin::judge_node))
             .route("/v1/events", get(streams::events))
             .route("/metrics", get(metrics::render))
             .route("/openapi.json", get(async || Json(openapi::document())))
@@ -123,6 +114,50 @@ impl Api {
             .await
             .map_err(|error| StoreError::Io(error.into()))??)
     }
+}
+
+/// Answers for a server that is alive, and waits for another to give up the lead.
+pub async fn stand_by(listener: std::net::TcpListener) -> io::Result<()> {
+    let cause = "this server is not the leader";
+    let router = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(async || "ok\n"))
+        .fallback(async move || {
+            Refusal::new(Refusal::UNAVAILABLE, cause, "ask again, or ask the leader")
+        });
+    // A connection that lasted would get these answers even once this server leads.
+    serve(router, listener, false).await
+}
+
+async fn serve(
+    router: Router,
+    listener: std::net::TcpListener,
+    keep_alive: bool,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = TcpListener::from_std(listener)?;
+    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let service = TowerToHyperService::new(router.clone());
+        let mut builder = http1::Builder::new();
+        builder
+            .keep_alive(keep_alive)
+            .timer(TokioTimer::new())
+            .header_read_timeout(READ_TIMEOUT)
+            .max_buf_size(64 << 10);
+        let connection = builder.serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move { (connection.await, permit) });
+    }
+    Ok(())
+}
+
+fn no_route() -> Refusal {
+    Refusal::new(Refusal::NOT_FOUND, "there is no such route", "see /openapi.json")
 }
 
 async fn ready(State(api): Shared) -> Result<&'static str, Refusal> {

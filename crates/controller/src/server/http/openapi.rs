@@ -7,8 +7,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use crate::server::api::{
-    Event, Explanation, LogOptions, NodeState, Page, Queues, Refusal, Scale, SubmitOptions,
-    Submitted,
+    Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues, Refusal, Scale,
+    SubmitOptions, Submitted,
 };
 
 const JSON: &str = "application/json";
@@ -33,10 +33,13 @@ impl Paths {
             "name": "job", "in": "path", "required": true, "schema": {"type": "string"},
             "description": "A name, `namespace/name`, or at least 6 characters of a UID",
         });
+        let node =
+            json!({"name": "node", "in": "path", "required": true, "schema": {"type": "string"}});
+        let parameters = [("{job}", job), ("{node}", node)].into_iter();
         self.paths[path][method] = json!({
             "operationId": id,
             "summary": summary,
-            "parameters": Vec::from_iter(path.contains("{job}").then_some(job)),
+            "parameters": Vec::from_iter(parameters.filter(|(name, _)| path.contains(name)).map(|(_, one)| one)),
             "responses": {
                 status: {"description": "Done", "content": {media: {"schema": self.generator.subschema_for::<Answer>()}}},
                 "default": {"description": "Refused", "content": {JSON: {"schema": self.generator.subschema_for::<Refusal>()}}},
@@ -113,6 +116,13 @@ pub(super) fn document() -> Value {
         "Nodes, their health and what is used of them",
         JSON,
     );
+    let summary = "Replace the queues of a server on Kubernetes";
+    api.add::<Queues>("put /v1/queues", "setQueues", summary, JSON)["requestBody"] =
+        json!({"required": true, "content": file});
+    for (verb, summary) in [("quarantine", "Take a node out of use"), ("release", "Put it back")] {
+        let route = format!("post /v1/nodes/{{node}}/{verb}");
+        add_query::<QuarantineOptions>(api.add::<Vec<NodeState>>(&route, verb, summary, JSON));
+    }
     api.add::<Event>(
         "get /v1/events",
         "events",

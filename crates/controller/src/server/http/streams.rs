@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::Extension;
 use axum::body::Body;
@@ -20,6 +21,9 @@ use tokio_stream::wrappers::{BroadcastStream, ReceiverStream};
 
 use super::{Api, Options, Shared};
 use crate::server::api::{Event, LogOptions, Refusal};
+
+/// It takes a request for each pod.
+const GATHER_EVERY: Duration = Duration::from_secs(1);
 
 impl Api {
     /// What a job prints may hold anything, so it is for those who could also stop the job.
@@ -65,10 +69,18 @@ pub(super) async fn logs(
     let (chunks, stream) = mpsc::channel::<io::Result<Vec<u8>>>(4);
     let send = move || {
         let database = Database::open(&api.home).map_err(io::Error::other)?;
+        let mut gathered_at: Option<Instant> = None;
         let more = || {
-            Ok(options.follow
+            let more = options.follow
                 && !chunks.is_closed()
-                && !database.is_over(&job.uid).map_err(io::Error::other)?)
+                && !database.is_over(&job.uid).map_err(io::Error::other)?;
+            if let Some(registry) = &api.registry
+                && !(more && gathered_at.is_some_and(|at| at.elapsed() < GATHER_EVERY))
+            {
+                tokio::runtime::Handle::current().block_on(registry.gather_logs(&job));
+                gathered_at = Some(Instant::now());
+            }
+            Ok(more)
         };
         let sent = log::follow(&api.home.logs(&job.uid), more, |entry| {
             let mut chunk = Vec::new();

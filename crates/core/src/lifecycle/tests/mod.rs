@@ -1,5 +1,6 @@
 //! A stand-in for the scheduler and the backend, around a real lifecycle of plain pods.
 
+mod departures;
 mod outcomes;
 mod policies;
 mod random;

@@ -1,0 +1,25 @@
+# Build it from the Dockerfile. Jobs' pods take their agent from it too, so they must be able to pull it.
+image: ""
+imagePullSecrets: []
+
+# One leads, and the others stand by.
+replicas: 2
+
+# A queues.yaml, as text or as a mapping. If it is left empty, the ConfigMap is not the chart's:
+# `remuster queues --apply` or kubectl makes it, and an upgrade leaves it alone.
+queues: ""
+
+# Run batch.volcano.sh Jobs. Volcano's own controller must not be running.
+volcano: false
+# Also place the pods that name these schedulers, such as volcano or yunikorn.
+schedulerNames: []
+
+# The logs of pods that have gone are kept in the leader's home, within these limits.
+logLimit: 16MiB
+homeLogLimit: 1GiB
+
+resources:
+  requests: {cpu: 250m, memory: 256Mi}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,134 @@
+//! Takes the place of the torchrun that a pod's command starts.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use clap::{Args, FromArgMatches};
+
+use super::{Flags, program};
+use crate::error::{Error, Result, say};
+use crate::read::describe::shell_word;
+
+const MODULE: &str = "torch.distributed.run";
+
+/// The flags to go by. `given` are those on the pod's own command line.
+pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
+    let name = Path::new(&pod.command[0]).file_name().unwrap_or_default().to_string_lossy();
+    let (python, words) = match &pod.command[1..] {
+        _ if pod.pod.is_none() => return Ok(pod),
+        words if name == "torchrun" => (interpreter_of(&pod.command[0]), words),
+        [flag, module, words @ ..]
+            if name.starts_with("python") && flag == "-m" && module == MODULE =>
+        {
+            (program::on_path(&pod.command[0]), words)
+        }
+        [flag, script]
+            if matches!(&*name, "sh" | "bash") && flag.to_string_lossy().ends_with('c') =>
+        {
+            return through_shell(
+                &pod.command[0],
+                flag,
+                &script.to_string_lossy(),
+                pod.command.len(),
+            )
+            .map(|()| pod);
+        }
+        _ => return Ok(pod),
+    };
+    let refuse = |error: clap::Error| {
+        let text = error.to_string();
+        let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        Error::input(format!("in torchrun's flags, {cause}"), "see `remuster run --help`")
+    };
+    let parser = Flags::augment_args(clap::Command::new("torchrun").no_binary_name(true));
+    let own = parser
+        .try_get_matches_from(words)
+        .and_then(|all| Flags::from_arg_matches(&all))
+        .map_err(refuse)?;
+    say(
+        "remuster: in torchrun's place; the job says which nodes meet, how often they restart and where output goes",
+    );
+    let counted = given.iter().any(|flag| flag == "nproc_per_node");
+    let Flags {
+        pod: id,
+        controller,
+        node_name,
+        node_rank,
+        role,
+        shutdown_timeout,
+        no_warm,
+        probe,
+        log_limit,
+        ..
+    } = pod;
+    Ok(Flags {
+        nproc_per_node: if counted { pod.nproc_per_node } else { own.nproc_per_node },
+        taken_over: Some(python),
+        local_addr: None,
+        pod: id,
+        controller,
+        node_name,
+        node_rank,
+        role,
+        shutdown_timeout,
+        no_warm,
+        probe,
+        log_limit,
+        ..own
+    })
+}
+
+/// The Python that this torchrun would have used, if its first line names one.
+fn interpreter_of(torchrun: &OsString) -> Option<PathBuf> {
+    let first = BufReader::new(std::fs::File::open(program::on_path(torchrun)?).ok()?)
+        .lines()
+        .next()?
+        .ok()?;
+    let path = PathBuf::from(first.strip_prefix("#!")?.trim());
+    (path.file_name()?.to_str()?.starts_with("python") && path.is_file()).then_some(path)
+}
+
+/// Has the shell run what comes before torchrun, and then this process again with torchrun's
+/// arguments expanded. It returns only if the script does not end in a torchrun.
+fn through_shell(shell: &OsString, flag: &OsString, script: &str, words: usize) -> Result<()> {
+    let Some((before, last)) = split(script) else { return Ok(()) };
+    let mut own: Vec<OsString> = std::env::args_os().collect();
+    own.truncate(own.len() - words);
+    own[0] = std::env::current_exe()?.into();
+    let own: Vec<String> =
+        own.iter().map(|word| shell_word(&word.to_string_lossy()).to_string()).collect();
+    // What fails before that is the job's fault, which code 2 says.
+    let script = format!("trap 'exit 2' EXIT\n{before}exec {} {last}", own.join(" "));
+    Err(Command::new(shell).arg(flag).arg(script).exec().into())
+}
+
+/// Whatever followed torchrun would be cut short, since a job ends with its ranks.
+fn split(script: &str) -> Option<(&str, &str)> {
+    let (before, last) = script.split_at(script.find("torchrun ")?);
+    let before = before.trim_end_matches(' ');
+    let before = before.strip_suffix("exec").map_or(before, |before| before.trim_end_matches(' '));
+    let begins_command =
+        before.is_empty() || before.ends_with([';', '\n']) || before.ends_with("&&");
+    let is_last =
+        !last.trim_end().replace("\\\n", " ").replace(">&", ">").contains([';', '&', '|', '\n']);
+    (begins_command && is_last).then_some((before, last))
+}
+
+#[test]
+fn only_a_torchrun_that_ends_a_script_is_taken_over() {
+    let cases = [
+        ("torchrun t.py", Some("")),
+        ("cd /app && exec torchrun \\\n --nproc-per-node $N t.py 2>&1\n", Some("cd /app &&")),
+        ("pip install x\n  torchrun t.py", Some("pip install x\n")),
+        ("torchrun a.py && torchrun b.py", None),
+        ("torchrun t.py | tee log", None),
+        ("echo torchrun t.py", None),
+        ("python t.py", None),
+    ];
+    for (script, before) in cases {
+        assert_eq!(split(script).map(|(before, _)| before), before, "{script}");
+    }
+}

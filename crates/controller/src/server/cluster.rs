@@ -1,0 +1,111 @@
+//! What a backend adds if it is a cluster, which holds the jobs itself and has other tenants.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use remuster_core::health::{Health, Ledger, Subject};
+use remuster_core::lifecycle::{Lifecycle, Submission};
+use remuster_core::manifest::Manifest;
+use remuster_core::record::Summary;
+use remuster_core::{Effect, Time};
+use remuster_formats::Problem;
+use remuster_formats::queues::{PriorityClass, Queues};
+use remuster_protocol::secret::Tls;
+use remuster_scheduler::{Decision, Scheduler};
+use remuster_store::Changes;
+use serde_json::Value;
+use tokio::sync::Notify;
+
+use super::PodReport;
+use super::api::{Explanation, Refusal};
+use crate::Gate;
+
+/// In each turn the engine calls [`poll_news`](Cluster::poll_news), schedules, records the jobs
+/// that have changed, acts, and calls [`finish_turn`](Cluster::finish_turn). Nothing here waits.
+pub trait Cluster {
+    /// Called once, before [`super::Backend::adopt`].
+    fn restore(&mut self, now: Time) -> Restored;
+
+    /// Rings when there may be news.
+    fn bell(&self) -> Arc<Notify>;
+
+    /// It tells `scheduler` of the pods that belong to no job.
+    fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News>;
+
+    /// About such pods.
+    fn obey(&mut self, now: Time, decision: Decision);
+
+    /// Answers a [`News::Job`] that no queue takes, or a [`News::Update`] that cannot be obeyed.
+    fn refuse(&mut self, uid: &str, cause: &str, hint: &str);
+
+    /// An attempt, an incident or a notice.
+    fn note(&mut self, uid: &str, effect: &Effect);
+
+    /// Begins to store the job if it has `changed`, and shows what it waits for. Pods that are
+    /// ordered from now on wait for that write by themselves.
+    fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool);
+
+    /// How many writes of the job have been begun, and how many need no longer be waited for.
+    fn writes(&self, uid: &str) -> (u64, u64);
+
+    fn record_health(&mut self, now: Time, ledger: &Ledger, node: &str);
+
+    fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler);
+
+    /// Where the job's agents come in, and what they must prove.
+    fn door(&self, uid: &str) -> io::Result<(Gate, Tls)>;
+
+    /// Whether the cluster has not answered for some seconds.
+    fn is_cut_off(&self) -> bool;
+}
+
+#[derive(Default)]
+pub struct Restored {
+    pub live: Vec<Lifecycle>,
+    /// Of all jobs, the oldest first.
+    pub history: Vec<(Summary, Changes)>,
+    pub health: Vec<(Subject, Health)>,
+}
+
+pub enum News {
+    Job(Box<Submission>),
+    /// A job that has not been taken, with the reason.
+    Untaken(Box<Summary>),
+    /// The job's counts or its priority have been edited.
+    Update(String, Box<Manifest>),
+    /// [`super::Backend::constrain`] has more to say of this job.
+    Reshaped(String),
+    /// [`Cluster::writes`] has advanced for this job.
+    Recorded(String),
+    JobGone(String),
+    Pod(PodReport),
+    /// It is new, has changed or has gone.
+    Node(String),
+    Health(String, Verdict),
+    Queues(Result<Box<Queues>, Vec<Problem>>),
+    Classes(BTreeMap<String, PriorityClass>),
+}
+
+/// What the cluster, or somebody who runs it, says of a node. The texts are evidence.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Doubted(String),
+    Broken(String),
+    /// What it was found `Broken` for is over.
+    Mended(String),
+    Quarantined(String),
+    Released,
+}
+
+/// What the API leaves to the cluster. It is used from another thread than the engine's.
+#[tonic::async_trait]
+pub trait Registry: Send + Sync {
+    /// Creates all or none, and gives their UIDs once the engine has taken them.
+    async fn submit(&self, objects: Vec<Value>) -> Result<Vec<String>, Refusal>;
+
+    async fn set_queues(&self, text: String) -> Result<(), Refusal>;
+
+    /// Adds to the job's log in the home what its pods have printed since.
+    async fn gather_logs(&self, job: &Summary);
+}

@@ -1,0 +1,163 @@
+//! The engine's side of a [`Cluster`](super::Cluster): what it hears, and what it has recorded.
+
+use std::time::Duration;
+
+use remuster_core::health::{Evidence, State, Subject};
+use remuster_core::lifecycle::{Command, Lifecycle, Submission};
+use remuster_core::manifest::Manifest;
+use remuster_core::record::Phase;
+use remuster_scheduler::Update;
+use remuster_store::{Changes, StoreError};
+
+use super::cluster::{News, Verdict};
+use super::submissions::apply_class;
+use super::{Backend, Engine, room};
+
+/// What others hold changes what a job waits for, with no event of its own.
+const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
+
+impl<B: Backend> Engine<B> {
+    /// Makes the home's copy agree with the cluster, and returns the jobs that are not over.
+    pub(super) fn restore(&mut self) -> Result<Option<Vec<Lifecycle>>, StoreError> {
+        let now = self.clock.now();
+        let Some(restored) = self.backend.cluster().map(|cluster| cluster.restore(now)) else {
+            return Ok(None);
+        };
+        let database = self.recorder.database();
+        let mut gone = std::collections::BTreeSet::from_iter(database.mirrored()?);
+        restored.history.iter().for_each(|(job, _)| _ = gone.remove(&job.uid));
+        database.delete(&Vec::from_iter(gone))?;
+        database.mirror(restored.history.iter().map(|(job, changes)| (job.clone(), changes)))?;
+        database.forget_health(self.backend.nodes().map(|node| &*node.name))?;
+        for (subject, health) in restored.health {
+            self.ledger.change(subject, health);
+        }
+        Ok(Some(restored.live))
+    }
+
+    pub(super) fn take_news(&mut self) {
+        let Some(cluster) = self.backend.cluster() else { return };
+        for news in cluster.poll_news(self.clock.now(), &mut self.scheduler) {
+            self.handle_news(news);
+        }
+    }
+
+    /// The home is only a copy here, so a write to it that fails holds nothing up.
+    fn handle_news(&mut self, news: News) {
+        let now = self.clock.now();
+        match news {
+            News::Job(submission) => self.take_in(*submission),
+            News::Untaken(job) => {
+                let _ = self.recorder.database().mirror([(*job, &Changes::default())].into_iter());
+            }
+            News::Update(uid, manifest) => self.update(&uid, manifest),
+            News::Reshaped(uid) => {
+                if let Some(entry) = self.index.get(&uid).ok().filter(|entry| entry.admitted) {
+                    let shapes = room::shapes(&self.backend, &entry.job);
+                    self.scheduler.handle_updates(now, [Update::Shapes(uid.into(), shapes)]);
+                }
+            }
+            News::Recorded(uid) => self.release_held(&uid),
+            News::JobGone(uid) => {
+                self.feed(&uid, |entry, cx| {
+                    entry.deleted = true;
+                    entry.job.handle_command(cx, &Command::Cancel, "its deletion")
+                });
+                let _ = self.recorder.database().delete(&[uid]);
+            }
+            News::Pod((id, status)) => self.handle_pod(&id, &status),
+            News::Node(name) => self.offer_node(&name),
+            News::Health(node, verdict) => self.judge(&node, verdict),
+            News::Queues(queues) => self.configure(queues),
+            News::Classes(classes) => self.cluster_classes = classes,
+        }
+    }
+
+    fn take_in(&mut self, mut submission: Submission) {
+        apply_class(&self.cluster_classes, &mut submission.manifest.scheduling);
+        let mut job = Lifecycle::new(submission);
+        match self.scheduler.admit(self.clock.now(), room::application(&self.backend, &job)) {
+            Ok(queue) => {
+                job.set_queue(queue);
+                let _ = self
+                    .recorder
+                    .database()
+                    .mirror([(job.summary(), &Changes::default())].into_iter());
+                self.unrecorded.insert(job.uid().to_owned());
+                self.begin(job);
+            }
+            Err(refusal) => {
+                let cluster = self.backend.cluster();
+                cluster
+                    .into_iter()
+                    .for_each(|c| c.refuse(job.uid(), &refusal.cause, &refusal.hint));
+            }
+        }
+    }
+
+    fn update(&mut self, uid: &str, mut wanted: Box<Manifest>) {
+        apply_class(&self.cluster_classes, &mut wanted.scheduling);
+        let Ok(entry) = self.index.get(uid) else { return };
+        let reordered = entry.admitted && entry.job.manifest().scheduling != wanted.scheduling;
+        let done =
+            self.feed(uid, |entry, cx| entry.job.handle_command(cx, &Command::Update(wanted), ""));
+        if let (Some(Err(refusal)), Some(cluster)) = (done, self.backend.cluster()) {
+            return cluster.refuse(uid, &refusal.cause, &refusal.hint);
+        }
+        if let Some(entry) = self.index.get(uid).ok().filter(|entry| reordered && entry.admitted) {
+            let (now, ask) =
+                (self.clock.now(), Update::Ask(uid.into(), entry.job.asked().to_vec()));
+            self.scheduler.handle_updates(now, [Update::Remove(uid.into())]);
+            self.admit_again(uid);
+            self.scheduler.handle_updates(now, [ask]);
+        }
+    }
+
+    fn judge(&mut self, node: &str, verdict: Verdict) {
+        let (now, subject) = (self.clock.now(), Subject::node(node));
+        match verdict {
+            Verdict::Doubted(why) => {
+                // Its agents may have told of the same fault already.
+                if self.ledger.get(&subject).is_none_or(|h| h.state(now) == State::Healthy) {
+                    self.ledger.accuse(now, subject, Evidence::Weak, &why, true);
+                }
+            }
+            Verdict::Broken(why) => {
+                if self.ledger.accuse(now, subject, Evidence::Proof, &why, false) {
+                    let jobs = self.index.jobs().filter(|entry| entry.hosted.is_some());
+                    for uid in jobs.map(|entry| entry.job.uid().to_owned()).collect::<Vec<_>>() {
+                        self.feed(&uid, |entry, cx| {
+                            entry.job.handle_gang(cx, |gang, cx| gang.handle_sick(cx, node, &why))
+                        });
+                    }
+                }
+            }
+            Verdict::Mended(why) => {
+                let reason = self.ledger.get(&subject).and_then(|health| health.reason.as_ref());
+                if reason.is_some_and(|reason| reason.starts_with(&why)) {
+                    self.ledger.release(now, subject);
+                }
+            }
+            Verdict::Quarantined(why) => self.ledger.quarantine(now, subject, &why),
+            Verdict::Released => _ = self.ledger.release_all(now, node, None),
+        }
+    }
+
+    pub(super) fn record_in_cluster(&mut self) {
+        let (now, changed) = (self.clock.now(), std::mem::take(&mut self.unrecorded));
+        let mut waiting = Vec::new();
+        if self.backend.cluster().is_some() && now - self.explained_at >= EXPLAIN_EVERY {
+            self.explained_at = now;
+            let jobs = self.index.jobs().map(|entry| &entry.job);
+            let jobs = jobs.filter(|job| job.phase() != Phase::Running || !job.asked().is_empty());
+            waiting.extend(jobs.map(|job| job.uid().to_owned()));
+        }
+        for uid in changed.iter().chain(waiting.iter().filter(|uid| !changed.contains(*uid))) {
+            if let (Some(wait), Ok(entry), Some(cluster)) =
+                (self.explain(uid), self.index.get(uid), self.backend.cluster())
+            {
+                cluster.record(now, &entry.job, &wait, changed.contains(uid));
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Calls to the API server.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::CONTENT_TYPE;
+use hyper::{Method, Request};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+/// The API server's own fairness rules do the rest, by answering 429.
+pub const IN_FLIGHT_MAX: usize = 32;
+/// Above the 10 s that an admission webhook gets by default.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// After these the caller decides, by what is true by then, whether it still wants the call.
+const TRIES_MAX: u32 = 4;
+const RETRY_FIRST: Duration = Duration::from_millis(50);
+const RETRY_AFTER_MAX_S: u32 = 10;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure {
+    /// 0 if there was no answer.
+    pub code: u16,
+    pub message: String,
+    retry_after: Duration,
+}
+
+pub type Answer<T = String> = Result<T, Failure>;
+
+impl Failure {
+    pub const FORBIDDEN: u16 = 403;
+    pub const NOT_FOUND: u16 = 404;
+    pub const CONFLICT: u16 = 409;
+
+    pub fn new(code: u16, message: impl ToString) -> Failure {
+        Failure { code, message: message.to_string(), retry_after: Duration::ZERO }
+    }
+
+    /// It says nothing against the request itself.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.code, 0 | 401 | 408 | 429 | 500..)
+    }
+
+    /// The object has changed, come or gone, which a watch is about to show.
+    pub fn is_stale(&self) -> bool {
+        matches!(self.code, Failure::NOT_FOUND | Failure::CONFLICT)
+    }
+
+    pub fn is_invalid(&self) -> bool {
+        matches!(self.code, 400 | 413 | 422)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl From<kube::Error> for Failure {
+    fn from(error: kube::Error) -> Failure {
+        let kube::Error::Api(status) = error else { return Failure::new(0, causes(&error)) };
+        let seconds = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
+        let retry_after = Duration::from_secs(seconds.min(RETRY_AFTER_MAX_S).into());
+        Failure { code: status.code, message: status.message, retry_after }
+    }
+}
+
+/// The innermost says most, as in "Connection refused".
+pub fn causes(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+#[derive(Clone, Copy)]
+pub enum Patch {
+    Json,
+    Merge,
+    Strategic,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub client: kube::Client,
+    /// Until when this process is known to lead. Without it, calls are not held back.
+    lead: Option<watch::Receiver<Instant>>,
+    room: Arc<Semaphore>,
+}
+
+impl Api {
+    /// From the kubeconfig, or else from the pod's service account.
+    pub async fn connect() -> Result<Api, String> {
+        let mut config = kube::Config::infer().await.map_err(|error| error.to_string())?;
+        (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(3)));
+        let client = kube::Client::try_from(config).map_err(|error| causes(&error))?;
+        Ok(Api { client, lead: None, room: Arc::new(Semaphore::new(IN_FLIGHT_MAX)) })
+    }
+
+    /// Its calls wait whenever the lead is in doubt.
+    pub fn while_leading(&self, lead: watch::Receiver<Instant>) -> Api {
+        Api { lead: Some(lead), ..self.lane(IN_FLIGHT_MAX) }
+    }
+
+    /// Makes this many calls at once, none of which waits behind those of `self`.
+    pub fn lane(&self, width: usize) -> Api {
+        Api { room: Arc::new(Semaphore::new(width)), ..self.clone() }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
+        parse(&self.text(path).await?)
+    }
+
+    pub async fn text(&self, path: &str) -> Answer {
+        self.call(Method::GET, path, "", None).await
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Answer {
+        self.call(Method::POST, path, "application/json", Some(body)).await
+    }
+
+    pub async fn patch(&self, path: &str, kind: Patch, body: &Value) -> Answer {
+        let media = match kind {
+            Patch::Json => "application/json-patch+json",
+            Patch::Merge => "application/merge-patch+json",
+            Patch::Strategic => "application/strategic-merge-patch+json",
+        };
+        self.call(Method::PATCH, path, media, Some(body)).await
+    }
+
+    /// The UID keeps a late call from hitting a namesake.
+    pub async fn delete(&self, path: &str, uid: &str, grace_s: Option<u32>) -> Answer {
+        let options = json!({
+            "preconditions": {"uid": uid},
+            "gracePeriodSeconds": grace_s,
+            "propagationPolicy": "Background",
+        });
+        self.call(Method::DELETE, path, "application/json", Some(&options)).await
+    }
+
+    async fn call(&self, method: Method, path: &str, media: &str, body: Option<&Value>) -> Answer {
+        let body = body.map(Value::to_string).unwrap_or_default();
+        let mut tries = 0;
+        loop {
+            let request = Request::builder().method(method.clone()).uri(path);
+            let request = request.header(CONTENT_TYPE, media).body(body.clone().into_bytes());
+            tries += 1;
+            match self.once(request.map_err(|error| Failure::new(400, error))?).await {
+                Err(failure) if failure.may_pass() && tries < TRIES_MAX => {
+                    let pause = failure.retry_after.max(RETRY_FIRST * 3u32.pow(tries - 1));
+                    sleep(pause.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    async fn once(&self, request: Request<Vec<u8>>) -> Answer {
+        let _turn = self.room.acquire().await;
+        if let Some(mut lead) = self.lead.clone()
+            && lead.wait_for(|until| Instant::now() < *until).await.is_err()
+        {
+            return Err(Failure::new(0, "this server no longer leads"));
+        }
+        let answer = timeout(CALL_TIMEOUT, self.client.request_text(request)).await;
+        Ok(answer.map_err(|_| Failure::new(0, "the API server did not answer"))??)
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(json: &str) -> Answer<T> {
+    serde_json::from_str(json)
+        .map_err(|error| Failure::new(0, format!("a strange answer: {error}")))
+}
+
+/// A kind of object, as the API names it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kind {
+    pub api_version: &'static str,
+    pub plural: &'static str,
+}
+
+impl Kind {
+    pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
+    pub const CONFIG_MAP: Kind = Kind::new("v1", "configmaps");
+    pub const EVENT: Kind = Kind::new("v1", "events");
+    pub const JOB: Kind = Kind::new(remuster_formats::job::REMUSTER, "jobs");
+    pub const LEASE: Kind = Kind::new("coordination.k8s.io/v1", "leases");
+    pub const NETWORK_POLICY: Kind = Kind::new("networking.k8s.io/v1", "networkpolicies");
+    pub const NODE: Kind = Kind::new("v1", "nodes");
+    pub const POD: Kind = Kind::new("v1", "pods");
+    pub const POD_GROUP: Kind = Kind::new("scheduling.volcano.sh/v1beta1", "podgroups");
+    pub const PRIORITY_CLASS: Kind = Kind::new("scheduling.k8s.io/v1", "priorityclasses");
+    pub const SECRET: Kind = Kind::new("v1", "secrets");
+    pub const SERVICE: Kind = Kind::new("v1", "services");
+    pub const VOLCANO_JOB: Kind = Kind::new("batch.volcano.sh/v1alpha1", "jobs");
+    pub const VOLUME: Kind = Kind::new("v1", "persistentvolumes");
+
+    pub const fn new(api_version: &'static str, plural: &'static str) -> Kind {
+        Kind { api_version, plural }
+    }
+
+    /// The namespace is empty for a kind that has none.
+    pub fn all_in(self, namespace: &str) -> String {
+        let root = if self.api_version.contains('/') { "apis" } else { "api" };
+        let scope = if namespace.is_empty() { "" } else { "/namespaces/" };
+        format!("/{root}/{}{scope}{namespace}/{}", self.api_version, self.plural)
+    }
+
+    pub fn path(self, namespace: &str, name: &str) -> String {
+        format!("{}/{name}", self.all_in(namespace))
+    }
+}

@@ -1,0 +1,409 @@
+//! The engine's view of the cluster. All of it runs on the engine's thread.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_controller::server::api::Explanation;
+use remuster_controller::server::cluster::{News, Restored};
+use remuster_controller::server::{Backend, Cluster, PodReport};
+use remuster_controller::{Gate, wall_clock};
+use remuster_core::health::Ledger;
+use remuster_core::lifecycle::{Lifecycle, PodOrder, Submission};
+use remuster_core::manifest::Manifest;
+use remuster_core::pod::{PodId, Removal};
+use remuster_core::{Effect, Time};
+use remuster_formats::queues::{self, PriorityClass, Queues};
+use remuster_protocol::secret::Tls;
+use remuster_scheduler::{Decision, Node, Scheduler, Shape};
+use serde_json::Value;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::Instant;
+
+use crate::api::{Answer, Api, IN_FLIGHT_MAX, Kind};
+use crate::blueprint::Blueprint;
+use crate::guests::Guests;
+use crate::guests::marks::ALLOW_PREEMPTION;
+use crate::jobs::Jobs;
+use crate::keys::Keys;
+use crate::logs::Logs;
+use crate::nodes::Nodes;
+use crate::objects::{self, Meta, Object, PodObject};
+use crate::outbox::{Input, Outbox, Tone};
+use crate::volcano::Volcano;
+use crate::watch::{Change, Watch};
+use crate::world::{Pod, Shelf, World};
+use crate::{QUEUES_KEY, Settings, lease};
+
+/// A turn of the engine takes in no more, so that a relist holds up no recovery.
+const INPUTS_PER_TURN: usize = 1024;
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+const SLOW_LANE: usize = 8;
+
+/// What the parts of the backend share.
+pub struct Site {
+    pub now: Time,
+    pub settings: Arc<Settings>,
+    pub keys: Keys,
+    pub term: u64,
+    pub lead: watch::Receiver<Instant>,
+    pub world: World,
+    pub nodes: Nodes,
+    pub logs: Logs,
+    pub news: Vec<News>,
+    /// Four lanes, none of which can hold up one before it: for records, for jobs' pods, for what
+    /// comes in bulk, and for what only shows that something waits.
+    pub records: Api,
+    pub outbox: Outbox,
+    pub bulk: Outbox,
+    pub slow: Outbox,
+}
+
+impl Site {
+    pub fn is_cut_off(&self) -> bool {
+        lease::is_overdue(*self.lead.borrow())
+    }
+
+    pub fn blueprint(&self, meta: &Meta, manifest: Manifest, spec: Value) -> Arc<Blueprint> {
+        let (settings, keys) = (self.settings.clone(), self.keys.clone());
+        Arc::new(Blueprint { meta: meta.clone(), manifest, spec: spec.into(), settings, keys })
+    }
+}
+
+pub struct Kubernetes {
+    site: Site,
+    inputs: mpsc::Receiver<Input>,
+    gate: Gate,
+    jobs: Jobs,
+    guests: Guests,
+    volcano: Volcano,
+    class_objects: Shelf<(String, PriorityClass)>,
+    classes: BTreeMap<String, PriorityClass>,
+    /// The text of the queues that was last read.
+    queues: Option<String>,
+    /// They have changed, and what they refused is yet to be offered again.
+    requeue: bool,
+    swept_at: Time,
+    reports: Option<mpsc::Sender<PodReport>>,
+}
+
+pub struct Leadership {
+    pub api: Api,
+    pub term: u64,
+    pub lead: watch::Receiver<Instant>,
+}
+
+impl Kubernetes {
+    /// Returns once it has seen all that the cluster holds. An error names what it may not read.
+    pub(crate) async fn start(
+        settings: Arc<Settings>,
+        keys: Keys,
+        leadership: Leadership,
+        logs: Logs,
+        gate: Gate,
+    ) -> Result<Kubernetes, (Kind, crate::api::Failure)> {
+        let Leadership { api, term, lead } = leadership;
+        let (outbox, inputs) =
+            Outbox::new(api.clone(), tokio::runtime::Handle::current(), settings.log);
+        let only = Some((settings.namespace.clone(), settings.queues_name()));
+        let watches = [
+            Watch::all(Kind::POD).start(&outbox, Input::Pod),
+            Watch::all(Kind::NODE).start(&outbox, Input::Node),
+            Watch::all(Kind::CLAIM).start(&outbox, Input::Claim),
+            Watch::all(Kind::VOLUME).start(&outbox, Input::Volume),
+            Watch::all(Kind::PRIORITY_CLASS).start(&outbox, Input::Class),
+            Watch::all(Kind::JOB).start(&outbox, Input::Job),
+            Watch { only, ..Watch::all(Kind::CONFIG_MAP) }.start(&outbox, Input::Queues),
+            Watch { optional: true, ..Watch::all(Kind::POD_GROUP) }.start(&outbox, Input::PodGroup),
+        ];
+        let of_volcano = || {
+            Watch { optional: true, ..Watch::all(Kind::VOLCANO_JOB) }
+                .start(&outbox, Input::VolcanoJob)
+        };
+        let mut unlisted: Vec<Kind> =
+            watches.into_iter().chain(settings.volcano.then(of_volcano)).collect();
+        let (world, nodes, news) = Default::default();
+        let (records, bulk, slow) =
+            (api.lane(IN_FLIGHT_MAX), outbox.lane(IN_FLIGHT_MAX), outbox.lane(SLOW_LANE));
+        let site = Site {
+            now: wall_clock(),
+            settings,
+            keys,
+            term,
+            lead,
+            world,
+            nodes,
+            logs,
+            news,
+            records,
+            outbox,
+            bulk,
+            slow,
+        };
+        let (guests, volcano, class_objects, classes, queues, requeue, swept_at, reports) =
+            Default::default();
+        let mut cluster = Kubernetes {
+            site,
+            inputs,
+            gate,
+            jobs: Jobs::new(),
+            guests,
+            volcano,
+            class_objects,
+            classes,
+            queues,
+            requeue,
+            swept_at,
+            reports,
+        };
+        while !unlisted.is_empty()
+            && let Some(input) = cluster.inputs.recv().await
+        {
+            if let Input::Listed(kind, listed) = &input {
+                Answer::clone(listed).map_err(|failure| (*kind, failure))?;
+                unlisted.retain(|other| other != kind);
+            }
+            cluster.handle(input);
+        }
+        let Site { now, world, nodes, outbox, news, .. } = &mut cluster.site;
+        nodes.poll_news(*now, world, outbox, news);
+        Ok(cluster)
+    }
+
+    /// Those to start the engine with. Queues that cannot be read take nothing, until they are mended.
+    pub fn first_queues(&mut self) -> Queues {
+        let told = self
+            .site
+            .news
+            .iter()
+            .rev()
+            .find_map(|news| if let News::Queues(queues) = news { Some(queues) } else { None });
+        match told {
+            Some(Ok(queues)) => (**queues).clone(),
+            Some(Err(_)) => Queues::closed(),
+            None => Queues::default(),
+        }
+    }
+
+    fn handle(&mut self, input: Input) {
+        let (now, site) = (self.site.now, &mut self.site);
+        match input {
+            Input::Listed(..) => {}
+            Input::Pod(change) => self.handle_pod(change),
+            Input::Node(change) => {
+                site.nodes
+                    .handle(now, change, &mut site.news)
+                    .inspect(|node| self.jobs.handle_readiness(node));
+            }
+            Input::Claim(change) => site.world.handle_claim(change),
+            Input::Volume(change) => site.world.handle_volume(change),
+            Input::Class(change) => self.handle_class(change),
+            Input::Queues(change) => self.handle_queues(change),
+            Input::Job(change) => {
+                self.volcano.handle_copy(&change);
+                self.jobs.handle_job(site, change);
+            }
+            Input::VolcanoJob(change) => self.volcano.handle_job(change),
+            Input::PodGroup(change) => self.guests.handle_pod_group(change),
+            Input::ForJob(uid, reply) => self.jobs.handle_reply(site, uid, reply),
+            Input::ForGuests(reply) => self.guests.handle_reply(site, reply),
+            Input::ForVolcano(uid, answer) => self.volcano.handle_answer(site, uid, &answer),
+            Input::NodePatched(name, answer) => site.nodes.handle_patched(now, &name, &answer),
+            Input::Heartbeat(name, heartbeat) => site.nodes.handle_heartbeat(now, &name, heartbeat),
+        }
+    }
+
+    fn handle_pod(&mut self, change: Change<PodObject>) {
+        let site = &mut self.site;
+        let (pod, gone) = match change {
+            Change::Put(pod) => (Arc::new(Pod::from(*pod)), false),
+            Change::Gone(uid) => match site.world.pods.remove(&uid) {
+                Some(pod) => (pod, true),
+                None => return,
+            },
+        };
+        if !gone {
+            site.world.pods.put(&pod.meta, pod.clone());
+            if !pod.is_over() {
+                site.world.learn_terms(&pod.needs);
+            }
+        }
+        let held = match pod.meta.job() {
+            Some(_) => self.jobs.handle_pod(site, &pod, gone),
+            None => self.guests.handle_pod(site, &pod, gone),
+        };
+        site.nodes.count(&pod, !held && !gone);
+    }
+
+    fn handle_class(&mut self, change: Change<objects::PriorityClass>) {
+        match change {
+            Change::Gone(uid) => drop(self.class_objects.remove(&uid)),
+            Change::Put(own) => {
+                let preemptable = own
+                    .metadata
+                    .annotations
+                    .get(ALLOW_PREEMPTION)
+                    .is_none_or(|allowed| allowed != "false");
+                let class = PriorityClass {
+                    value: own.value,
+                    may_preempt: own.preemption_policy != "Never",
+                    preemptable,
+                };
+                self.class_objects.put(&own.metadata, (own.metadata.name.clone(), class));
+            }
+        }
+        self.classes = self.class_objects.values().cloned().collect();
+        self.site.news.push(News::Classes(self.classes.clone()));
+    }
+
+    /// A ConfigMap that is deleted, or has errors, leaves the queues before it in force.
+    fn handle_queues(&mut self, change: Change<Object>) {
+        let Change::Put(map) = change else { return };
+        let (site, text) = (&mut self.site, map.data.get(QUEUES_KEY).cloned().unwrap_or_default());
+        if self.queues.replace(text.clone()).as_ref() == Some(&text) {
+            return;
+        }
+        let parsed = queues::parse(&format!("{}/{QUEUES_KEY}", map.metadata.name), text.as_bytes());
+        match parsed.as_ref().map_err(|problems| &problems[0]) {
+            Ok(_) => (site.outbox.log)(&format!(
+                "the queues of the ConfigMap {} are in force",
+                map.metadata.name
+            )),
+            Err(problem) => {
+                let text = format!("{problem}; {}", problem.hint);
+                (site.outbox.log)(&format!("WARNING: the queues are not applied: {text}"));
+                site.outbox.event(
+                    site.now,
+                    (Kind::CONFIG_MAP, &map.metadata),
+                    Tone::Warning,
+                    "Invalid",
+                    &text,
+                );
+            }
+        }
+        site.news.push(News::Queues(parsed.map(Box::new)));
+        self.requeue = true;
+    }
+}
+
+impl Backend for Kubernetes {
+    fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.site.nodes.offers()
+    }
+
+    fn node(&self, name: &str) -> Option<&Node> {
+        self.site.nodes.offer(name)
+    }
+
+    fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
+        // Pods are reported with the other news, but the engine takes a closed channel for a message.
+        self.reports = Some(reports);
+        self.jobs.adopt(&mut self.site)
+    }
+
+    fn create(&mut self, job: &Submission, order: &PodOrder) {
+        self.jobs.create(self.site.now, &job.uid, order);
+    }
+
+    fn delete(&mut self, pod: &PodId, how: Removal) {
+        self.jobs.delete(self.site.now, pod, how);
+    }
+
+    fn forget(&mut self, pod: &PodId) {
+        self.jobs.forget(pod);
+    }
+
+    /// Kubernetes removes what a job owns.
+    fn vacate(&mut self, _: &str) {}
+
+    fn constrain(&self, uid: &str, shapes: &mut [Shape]) {
+        self.jobs.constrain(&self.site.world, uid, shapes);
+    }
+
+    fn cluster(&mut self) -> Option<&mut dyn Cluster> {
+        Some(self)
+    }
+}
+
+impl Cluster for Kubernetes {
+    fn restore(&mut self, now: Time) -> Restored {
+        self.site.now = now;
+        Restored { health: self.site.nodes.stored_health(), ..self.jobs.restore(&mut self.site) }
+    }
+
+    fn bell(&self) -> Arc<Notify> {
+        self.site.outbox.bell.clone()
+    }
+
+    fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News> {
+        self.site.now = now;
+        // The engine has had the new queues since the last turn.
+        if std::mem::take(&mut self.requeue) {
+            self.jobs.handle_queues();
+            self.guests.handle_queues();
+        }
+        for _ in 0..INPUTS_PER_TURN {
+            let Ok(input) = self.inputs.try_recv() else { break };
+            self.handle(input);
+        }
+        let site = &mut self.site;
+        self.jobs.poll_news(site);
+        if now - self.swept_at >= SWEEP_EVERY {
+            self.swept_at = now;
+            site.world.forget_terms(self.jobs.needs());
+        }
+        let stale = std::mem::take(&mut site.world.stale);
+        if !stale.is_empty() {
+            site.nodes.refresh(|pod| stale.affects(&pod.needs));
+            self.jobs.reshape(site, &stale);
+            self.guests.reshape(&stale);
+        }
+        self.guests.plan(site, &self.classes, scheduler);
+        site.nodes.poll_news(now, &site.world, &site.outbox, &mut site.news);
+        std::mem::take(&mut site.news)
+    }
+
+    fn obey(&mut self, now: Time, decision: Decision) {
+        self.guests.obey(now, decision);
+    }
+
+    fn refuse(&mut self, uid: &str, cause: &str, hint: &str) {
+        self.jobs.refuse(&mut self.site, uid, cause, hint);
+    }
+
+    fn note(&mut self, uid: &str, effect: &Effect) {
+        self.jobs.note(&self.site, uid, effect);
+    }
+
+    fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool) {
+        self.site.now = now;
+        self.jobs.record(&mut self.site, job, wait, changed);
+    }
+
+    fn writes(&self, uid: &str) -> (u64, u64) {
+        self.jobs.writes(&self.site, uid)
+    }
+
+    fn record_health(&mut self, now: Time, ledger: &Ledger, node: &str) {
+        self.site.nodes.record_health(now, ledger, node, &self.site.outbox);
+    }
+
+    fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler) {
+        self.site.now = now;
+        self.jobs.act(&mut self.site, scheduler);
+        self.volcano.act(&self.site);
+        let unplanned = self.guests.act(&self.site, scheduler);
+        if unplanned || self.requeue || !self.site.news.is_empty() || !self.inputs.is_empty() {
+            self.site.outbox.bell.notify_one();
+        }
+    }
+
+    fn door(&self, uid: &str) -> io::Result<(Gate, Tls)> {
+        Ok((self.gate.clone(), Tls::of_credential(&self.site.keys.credential(uid))?))
+    }
+
+    fn is_cut_off(&self) -> bool {
+        self.site.is_cut_off()
+    }
+}

@@ -1,0 +1,86 @@
+//! Puts the agent in a pod, whose image needs to know nothing of remuster.
+
+use remuster_core::lifecycle::launcher_arguments;
+use remuster_core::manifest::Recovery;
+use remuster_core::placement::Slot;
+use serde_json::{Value, json};
+
+use super::{Blueprint, SERIAL, from_field, items, prepend, push, variable};
+
+const DIRECTORY: &str = "/.remuster";
+/// The agent enforces the grace period, and then needs a moment to say that it has left.
+const FAREWELL_S: u64 = 5;
+/// `nonroot` in distroless images.
+const USER: u64 = 65_532;
+
+impl Blueprint {
+    pub(super) fn install_agent(&self, spec: &mut Value, slot: Slot, recovery: &Recovery) {
+        let mut containers = items(&spec["containers"]).cloned().collect::<Vec<_>>().into_iter();
+        let mut main = containers.next().unwrap_or_default();
+        let shared = json!({"name": "remuster", "mountPath": DIRECTORY});
+        push(&mut spec["volumes"], json!({"name": "remuster", "emptyDir": {}}));
+        push(&mut main["volumeMounts"], shared.clone());
+
+        // The kubelet fills in both references, once the pod has been bound.
+        let launcher = format!("{}/pod-$(REMUSTER_SERIAL)", self.meta.uid);
+        let mut words = vec![format!("{DIRECTORY}/remuster")];
+        words.extend(launcher_arguments(&self.manifest, slot, &launcher, "$(REMUSTER_NODE)"));
+        words.extend(
+            self.settings.advertise.iter().map(|address| format!("--controller={address}")),
+        );
+        prepend(&mut main["command"], words.into_iter().chain(["--".into()]).map(Value::from));
+        let credential =
+            json!({"secretKeyRef": {"name": self.own_name("agent"), "key": "credential"}});
+        for setting in [
+            from_field("REMUSTER_SERIAL", &format!("metadata.annotations['{SERIAL}']")),
+            json!({"name": "REMUSTER_SECRET", "valueFrom": credential}),
+            variable(("REMUSTER_HOME", &format!("{DIRECTORY}/home"))),
+        ] {
+            push(&mut main["env"], setting);
+        }
+
+        let mut supplier = self.helper(
+            "remuster-agent",
+            &["install".into(), format!("{DIRECTORY}/remuster")],
+            spec,
+        );
+        supplier["volumeMounts"] = json!([shared]);
+        prepend(&mut spec["initContainers"], [supplier]);
+        // As sidecars, the others end with the first.
+        for mut other in containers {
+            other["restartPolicy"] = "Always".into();
+            push(&mut spec["initContainers"], other);
+        }
+        spec["containers"] = json!([main]);
+        spec["restartPolicy"] = "Never".into();
+        spec["terminationGracePeriodSeconds"] =
+            (recovery.policy.grace.as_secs() + FAREWELL_S).into();
+        if spec["hostNetwork"] == true && spec["dnsPolicy"].is_null() {
+            spec["dnsPolicy"] = "ClusterFirstWithHostNet".into();
+        }
+    }
+
+    /// An init container that runs `remuster`, and that the strictest Pod Security level admits.
+    pub(super) fn helper(&self, name: &str, arguments: &[String], spec: &Value) -> Value {
+        // With the same amounts, it changes neither what the pod needs nor its class of service.
+        let like_first = |kind: &str| {
+            let own = &spec["containers"][0]["resources"][kind];
+            let amounts = ["cpu", "memory"].map(|name| (name, own[name].clone()));
+            amounts.into_iter().filter(|(_, amount)| !amount.is_null()).collect::<Value>()
+        };
+        let user = spec["securityContext"]["runAsUser"].as_u64().filter(|&user| user > 0);
+        json!({
+            "name": name,
+            "image": self.settings.agent_image,
+            "command": ["remuster"],
+            "args": arguments,
+            "resources": {"requests": like_first("requests"), "limits": like_first("limits")},
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "runAsNonRoot": true, "runAsUser": user.unwrap_or(USER),
+                "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
+                "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        })
+    }
+}

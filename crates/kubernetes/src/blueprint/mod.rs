@@ -1,0 +1,272 @@
+//! The objects that a job is made of. Templates stay JSON, so that no field is lost on the way.
+
+mod agent;
+mod companions;
+mod plugins;
+
+use std::sync::Arc;
+
+use remuster_core::lifecycle::PodOrder;
+use remuster_core::manifest::{Action, Event, Manifest, Rule, Trigger};
+use remuster_core::placement::Slot;
+use remuster_formats::quantity;
+use serde_json::{Map, Value, json};
+
+use crate::Settings;
+use crate::api::Kind;
+use crate::keys::{Keys, short_hash};
+use crate::objects::Meta;
+
+pub const JOB_UID: &str = "remuster.dev/job-uid";
+/// These two are set when the pod is bound.
+pub const SERIAL: &str = "remuster.dev/serial";
+pub const ATTEMPT: &str = "volcano.sh/job-version";
+/// On a pod without an agent: the rank under which its output is kept.
+pub const ORDINAL: &str = "remuster.dev/ordinal";
+/// Tells whether a pod that was made to wait for room is still the right one.
+pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
+pub const KUBE_SCHEDULER: &str = "default-scheduler";
+/// Ten reports in a row must be lost, and a parked spare still takes over long before Kubernetes acts.
+const LEASE_DEFAULT: std::time::Duration = std::time::Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Blueprint {
+    pub meta: Meta,
+    pub manifest: Manifest,
+    /// As it was accepted. Its counts may be out of date, which the manifest's never are.
+    pub spec: Arc<Value>,
+    pub settings: Arc<Settings>,
+    pub keys: Keys,
+}
+
+/// Fits a job to the cluster, and returns what its owner should be told of that.
+pub fn adapt(manifest: &mut Manifest) -> Option<String> {
+    let recovery = manifest.recovery.as_mut()?;
+    recovery.lease.get_or_insert(LEASE_DEFAULT);
+    let mut firsts = manifest.tasks.iter().filter_map(|task| task.pod.containers.first());
+    let silent = firsts.find(|container| container.command.is_empty())?.name.clone();
+    let restarts_max = manifest.recovery.take()?.policy.restarts_max;
+    manifest.runs_max = restarts_max.map(|restarts| restarts + 1);
+    let trigger = Trigger::Events(vec![Event::PodFailed, Event::PodEvicted]);
+    manifest.policies.push(Rule { trigger, action: Action::RestartJob, timeout: None });
+    Some(format!(
+        "the container {silent} has no `command`, so no agent can run it, and a fault restarts all pods; add one to have ranks recovered in place"
+    ))
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list.as_array_mut() {
+        Some(items) => items.push(item),
+        None => *list = json!([item]),
+    }
+}
+
+fn prepend(list: &mut Value, first: impl IntoIterator<Item = Value>) {
+    let rest = list.as_array_mut().map(std::mem::take).unwrap_or_default();
+    *list = first.into_iter().chain(rest).collect();
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Init containers too.
+fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let lists = spec.as_object_mut().into_iter().flatten();
+    let lists = lists.filter(|(key, _)| matches!(key.as_str(), "containers" | "initContainers"));
+    lists.flat_map(|(_, list)| list.as_array_mut().into_iter().flatten())
+}
+
+/// Mounts a volume in every container that has nothing at its path.
+fn mount(spec: &mut Value, volume: Value, mounts: &[Value]) {
+    for container in containers(spec) {
+        for mount in mounts {
+            let path = |mount: &Value| {
+                mount["mountPath"].as_str().map(|p| p.trim_end_matches('/').to_owned())
+            };
+            if items(&container["volumeMounts"]).all(|own| path(own) != path(mount)) {
+                let mut mount = mount.clone();
+                mount["name"] = volume["name"].clone();
+                push(&mut container["volumeMounts"], mount);
+            }
+        }
+    }
+    push(&mut spec["volumes"], volume);
+}
+
+fn variable((name, value): (&str, &str)) -> Value {
+    json!({"name": name, "value": value})
+}
+
+fn from_field(name: &str, path: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
+}
+
+impl Blueprint {
+    /// For what belongs to this job, and not to an earlier one of its name.
+    fn own_name(&self, purpose: &str) -> String {
+        format!("{}-{purpose}-{}", self.meta.name, short_hash(&self.meta.uid))
+    }
+
+    fn metadata(&self, name: String) -> Value {
+        let labels = json!({JOB_UID: self.meta.uid, "volcano.sh/job-name": self.meta.name});
+        let owner = self.meta.as_owner(Kind::JOB);
+        json!({"name": name, "namespace": self.meta.namespace, "labels": labels, "ownerReferences": owner})
+    }
+
+    pub fn has_agents(&self) -> bool {
+        self.manifest.recovery.is_some()
+    }
+
+    /// Changes with whatever scaling can change in a pod.
+    pub fn fingerprint(&self) -> String {
+        let counts: Vec<u32> = self.manifest.tasks.iter().map(|task| task.replicas).collect();
+        short_hash(&format!("{counts:?}"))
+    }
+
+    /// What makes a pod the one of this order.
+    pub fn identity(&self, order: &PodOrder) -> Value {
+        let attempt = order.attempt.to_string();
+        json!({SERIAL: order.serial.to_string(), ATTEMPT: attempt, "volcano.sh/job-retry-count": attempt})
+    }
+
+    /// A pod that waits to be bound.
+    pub fn pod(&self, slot: Slot, queue: &str) -> Value {
+        let (manifest, task) = (&self.manifest, &self.manifest.tasks[slot.task as usize]);
+        let mut template = self.template(slot.task as usize);
+        let mut metadata = self.metadata(manifest.pod_name(slot));
+        let index = slot.index.to_string();
+        let partition =
+            task.partitions.as_ref().map(|all| (slot.index / all.size.max(1)).to_string());
+        let both = [
+            ("volcano.sh/job-name", Some(&manifest.name)),
+            ("volcano.sh/job-namespace", Some(&manifest.namespace)),
+            ("volcano.sh/task-spec", Some(&task.name)),
+            ("volcano.sh/task-index", Some(&index)),
+            ("volcano.sh/partition-id", partition.as_ref()),
+        ];
+        for group in ["labels", "annotations"] {
+            let given = template["metadata"][group].as_object().cloned().unwrap_or_default();
+            let own = metadata[group].as_object().cloned().unwrap_or_default();
+            let both =
+                both.iter().filter_map(|(key, value)| Some((key.to_string(), json!((*value)?))));
+            metadata[group] =
+                given.into_iter().chain(own).chain(both).collect::<Map<_, _>>().into();
+        }
+        let annotations = &mut metadata["annotations"];
+        annotations["volcano.sh/queue-name"] = queue.rsplit('.').next().into();
+        annotations[FINGERPRINT] = self.fingerprint().into();
+        if !self.has_agents() {
+            annotations[ORDINAL] = manifest.ordinal(slot).to_string().into();
+        }
+        let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"].take()});
+        self.furnish(&mut pod["spec"], slot);
+        self.apply_plugins(&mut pod, slot);
+        if let Some(recovery) = &manifest.recovery {
+            self.install_agent(&mut pod["spec"], slot, recovery);
+        }
+        pod
+    }
+
+    /// The same for kube-scheduler, which binds it when and where it sees fit.
+    pub fn delegated_pod(&self, order: &PodOrder, queue: &str) -> Value {
+        let mut pod = self.pod(order.slot, queue);
+        pod["spec"]["schedulerName"] = KUBE_SCHEDULER.into();
+        for (key, value) in self.identity(order).as_object().into_iter().flatten() {
+            pod["metadata"]["annotations"][key] = value.clone();
+        }
+        pod
+    }
+
+    /// The node that a template names, which the scheduler has to treat as the only one.
+    pub fn pinned_node(&self, task: usize) -> Option<&str> {
+        self.spec["tasks"][task]["template"]["spec"]["nodeName"].as_str().filter(|n| !n.is_empty())
+    }
+
+    fn template(&self, position: usize) -> Value {
+        let task = &self.spec["tasks"][position];
+        if task["template"].is_object() {
+            return task["template"].clone();
+        }
+        let own = |text: &Value| match text {
+            Value::String(line) => json!(["sh", "-c", line]),
+            words => words.clone(),
+        };
+        let env = match &task["env"] {
+            Value::Object(all) => {
+                all.iter().map(|(name, text)| json!({"name": name, "value": text})).collect()
+            }
+            list => list.clone(),
+        };
+        let main = json!({
+            "name": "main", "image": task["image"], "command": own(&task["command"]), "args": task["args"],
+            "env": env, "workingDir": task["workingDir"], "resources": resources(&task["resources"]),
+        });
+        json!({"spec": {"containers": [main], "nodeSelector": task["nodeSelector"]}})
+    }
+
+    /// Adds what every pod gets.
+    fn furnish(&self, spec: &mut Value, slot: Slot) {
+        let (manifest, task) = (&self.manifest, &self.manifest.tasks[slot.task as usize]);
+        spec["schedulerName"] = self.settings.scheduler_names[0].clone().into();
+        spec["restartPolicy"] = format!("{:?}", task.pod.restart).into();
+        // The API server works these out from the class, and refuses a pod that has others.
+        for key in ["nodeName", "priority", "preemptionPolicy"] {
+            spec.as_object_mut().map(|spec| spec.remove(key));
+        }
+        let mut defaults = vec![("priorityClassName", json!(manifest.scheduling.priority_class))];
+        if self.has_service() {
+            defaults.push(("hostname", manifest.pod_name(slot).into()));
+            defaults.push(("subdomain", manifest.name.clone().into()));
+        }
+        for (key, value) in defaults {
+            if spec[key].as_str().is_none_or(str::is_empty) {
+                spec[key] = value;
+            }
+        }
+        let (pod, index) = (manifest.pod_name(slot), slot.index.to_string());
+        let own = [
+            ("REMUSTER_JOB", &*manifest.name),
+            ("REMUSTER_TASK", &task.name),
+            ("REMUSTER_REPLICA", &index),
+            ("REMUSTER_POD", &pod),
+        ];
+        for container in containers(spec) {
+            let node = from_field("REMUSTER_NODE", "spec.nodeName");
+            prepend(&mut container["env"], own.map(variable).into_iter().chain([node]));
+            // This is how a failed container's last lines reach its diagnosis.
+            if container["terminationMessagePolicy"].is_null() {
+                container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
+            }
+        }
+        // A container's own has 64 MiB, which DataLoader's workers and NCCL soon fill.
+        if spec["hostIPC"] != true {
+            let memory = json!({"name": "remuster-shm", "emptyDir": {"medium": "Memory"}});
+            mount(spec, memory, &[json!({"mountPath": "/dev/shm"})]);
+        }
+        for (position, volume) in items(&self.spec["volumes"]).enumerate() {
+            let claim = json!({"claimName": self.claim_name(position)});
+            let source = json!({"name": format!("remuster-volume-{position}"), "persistentVolumeClaim": claim});
+            mount(spec, source, &[json!({"mountPath": volume["mountPath"]})]);
+        }
+    }
+}
+
+/// The short form's amounts are requests. Kubernetes wants a limit too for all but a few.
+fn resources(given: &Value) -> Value {
+    let renamed = |amounts: &Value, keep: fn(&str) -> bool| -> Value {
+        let all = amounts.as_object().into_iter().flatten();
+        let all = all
+            .map(|(name, amount)| (quantity::resource_name(name).unwrap_or(name), amount.clone()));
+        all.filter(|(name, _)| keep(name)).collect()
+    };
+    let is_exact = |name: &str| name.contains('/') || name.starts_with("hugepages-");
+    match (&given["requests"], &given["limits"]) {
+        (Value::Null, Value::Null) => {
+            json!({"requests": renamed(given, |_| true), "limits": renamed(given, is_exact)})
+        }
+        (requests, limits) => {
+            json!({"requests": renamed(requests, |_| true), "limits": renamed(limits, |_| true)})
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What Volcano's plugins add to a pod.
+
+use remuster_core::lifecycle::plugins::{Network, Plugins};
+use remuster_core::manifest::Ray;
+use remuster_core::placement::Slot;
+use serde_json::{Value, json};
+
+use super::{Blueprint, containers, items, mount, prepend, push, variable};
+
+pub(super) const SSH_FILES: [&str; 4] = ["id_rsa", "id_rsa.pub", "authorized_keys", "config"];
+
+impl Blueprint {
+    pub(super) fn plugins(&self) -> Plugins<'_> {
+        Plugins { manifest: &self.manifest, network: Network::Cluster }
+    }
+
+    pub(super) fn apply_plugins(&self, pod: &mut Value, slot: Slot) {
+        let (plugins, task) =
+            (&self.manifest.plugins, &self.manifest.tasks[slot.task as usize].name);
+        if let Some(hccl) = &plugins.hcclrank {
+            let masters = self.plugins().hosts(&hccl.master).len() as u32;
+            let first = [(&hccl.master, 0), (&hccl.worker, masters)]
+                .into_iter()
+                .find(|(name, _)| *name == task);
+            if let Some((_, first)) = first {
+                pod["metadata"]["annotations"]["hccl/rankIndex"] =
+                    (first + slot.index).to_string().into();
+            }
+        }
+        let (spec, variables) = (&mut pod["spec"], self.plugins().variables(slot));
+        for container in containers(spec) {
+            prepend(
+                &mut container["env"],
+                variables.iter().map(|(name, value)| variable((name, value))),
+            );
+        }
+        if plugins.svc.is_some() {
+            let hosts =
+                json!({"name": "remuster-hosts", "configMap": {"name": self.own_name("svc")}});
+            mount(spec, hosts, &[json!({"mountPath": "/etc/volcano"})]);
+        }
+        if let Some(ssh) = &plugins.ssh {
+            // sshd refuses keys in a directory that all can write to, as a volume's own is. ssh
+            // refuses a key that others can read only if it is that user's own.
+            let user = [&spec["containers"][0], &*spec]
+                .map(|own| own["securityContext"]["runAsUser"].as_u64());
+            let mode = if user[0].or(user[1]).unwrap_or(0) == 0 { 0o600 } else { 0o644 };
+            let secret = json!({"secretName": self.own_name("ssh"), "defaultMode": mode});
+            let directory = ssh.directory.trim_end_matches('/');
+            let files = SSH_FILES
+                .map(|file| json!({"mountPath": format!("{directory}/{file}"), "subPath": file}));
+            mount(spec, json!({"name": "remuster-ssh", "secret": secret}), &files);
+        }
+        if let Some(ray) = &plugins.ray {
+            self.start_ray(spec, task, ray);
+        }
+        let waits =
+            plugins.pytorch.as_ref().filter(|own| own.worker == *task && !self.has_agents());
+        let waits = waits.filter(|_| self.settings.agent_image.is_some());
+        if let (Some(wait), Some((host, port))) =
+            (waits.and_then(|own| own.wait_for_master), self.plugins().master())
+        {
+            let arguments =
+                ["await".into(), format!("{host}:{port}"), format!("{}s", wait.as_secs())];
+            let waiter = self.helper("wait-for-master", &arguments, spec);
+            push(&mut spec["initContainers"], waiter);
+        }
+    }
+
+    /// A container that has a command of its own keeps it.
+    fn start_ray(&self, spec: &mut Value, task: &str, ray: &Ray) {
+        let Ray { head, worker, port, dashboard_port, client_port } = ray;
+        let (name, flags) = match self.plugins().hosts(&head.0).first() {
+            _ if task == head.0 => (
+                &head.1,
+                format!(
+                    "--head --dashboard-host=0.0.0.0 --port={port} --dashboard-port={dashboard_port} --ray-client-server-port={client_port}"
+                ),
+            ),
+            Some(host) if task == worker.0 => (&worker.1, format!("--address={host}:{port}")),
+            _ => return,
+        };
+        let position = items(&spec["containers"]).position(|container| container["name"] == *name);
+        let command = &mut spec["containers"][position.unwrap_or(0)]["command"];
+        if items(command).next().is_none() {
+            *command = ["ray", "start", "--block"].into_iter().chain(flags.split(' ')).collect();
+        }
+    }
+}

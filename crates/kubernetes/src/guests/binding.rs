@@ -1,0 +1,276 @@
+//! Carries out the scheduler's decisions for a group of guests.
+
+use std::time::Duration;
+
+use remuster_core::Time;
+use remuster_core::placement::Slot;
+use remuster_scheduler::{Cause, Decision, Scheduler};
+use serde_json::json;
+
+use super::Reply;
+use super::group::{Fate, Group, Member, Seat};
+use crate::api::{Answer, Kind};
+use crate::backend::Site;
+use crate::outbox::{Call, Input, Tone, Waiting};
+
+const REST_FIRST: Duration = Duration::from_secs(1);
+const REST_MAX: Duration = Duration::from_secs(60);
+/// Time for the pods that had the room of a gang's other half to be seen to go.
+const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
+const MARK_AFTER: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    Bind,
+    End,
+    Mark,
+}
+
+impl Member {
+    fn call(&mut self, site: &Site, purpose: Purpose, call: Call) {
+        if purpose == Purpose::Mark { &mut self.mark } else { &mut self.turn }.begin();
+        let uid = self.pod.meta.uid.clone();
+        site.bulk.spawn(async move { Input::ForGuests(Reply::Pod(uid, purpose, call.await)) });
+    }
+
+    fn event(&self, site: &Site, tone: Tone, reason: &str, text: &str) {
+        site.outbox.event(site.now, (Kind::POD, &self.pod.meta), tone, reason, text);
+    }
+
+    fn is_unbound(&self) -> bool {
+        self.slot.is_some() && self.fate.is_none() && !self.pod.is_bound()
+    }
+
+    fn is_doomed(&self) -> bool {
+        self.fate.is_some() && self.is_live() && !self.pod.is_leaving()
+    }
+
+    fn meet_fate(&mut self, site: &Site) {
+        let call = match &self.fate {
+            Some(Fate::Deleted(reason, why)) => {
+                self.event(site, Tone::Warning, reason, why);
+                // With this, a Job's failure policy can tell that the pod is not to blame.
+                let conditions = json!([{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": why}]);
+                let mark = site.bulk.set_status(&self.pod, json!({"conditions": conditions}));
+                let delete = site.bulk.delete((Kind::POD, &self.pod.meta), None);
+                Box::pin(async move {
+                    let _ = mark.await;
+                    delete.await
+                })
+            }
+            Some(Fate::Failed(why)) => {
+                let status = json!({"phase": "Failed", "reason": "ResourceReservationTimeout", "message": why});
+                site.bulk.set_status(&self.pod, status)
+            }
+            Some(Fate::Lost) | None => return,
+        };
+        self.call(site, Purpose::End, call);
+    }
+}
+
+impl Group {
+    /// Returns whether the group has to be planned again, as do the next three.
+    pub fn obey(&mut self, now: Time, decision: Decision) -> bool {
+        match decision {
+            Decision::Allocate(_, slots) => {
+                (self.batches, self.reserved, self.split_since) = (self.batches + 1, true, None);
+                for (slot, placement) in slots {
+                    let member = self.asked.remove(&slot).flatten();
+                    let member = member.filter(|uid| {
+                        self.members.get_mut(uid).map(|own| own.slot = Some(slot)).is_some()
+                    });
+                    self.seats.insert(
+                        slot,
+                        Seat { node: placement.node, since: now, batch: self.batches, member },
+                    );
+                }
+                return self.seats.values().any(|seat| seat.member.is_none());
+            }
+            Decision::Release(_, slots, Cause::Preempted { by }) => {
+                slots.into_iter().for_each(|slot| {
+                    self.evict(slot, Fate::Deleted("Preempted", format!("preempted for {by}")))
+                })
+            }
+            Decision::Release(_, slots, Cause::NodeGone) => {
+                slots.into_iter().for_each(|slot| self.evict(slot, Fate::Lost))
+            }
+            Decision::TimedOut(_, why) => {
+                let waiting = self.members.values_mut().filter(|member| member.waits());
+                waiting.for_each(|member| member.fate = Some(Fate::Failed(why.clone())));
+            }
+            Decision::Rejected(..) => {}
+        }
+        true
+    }
+
+    /// A pod that is not on its node yet only loses its room.
+    fn evict(&mut self, slot: Slot, fate: Fate) {
+        let Some(uid) = self.seats.get(&slot).and_then(|seat| seat.member.clone()) else {
+            return self.release(slot);
+        };
+        let member =
+            self.members.get_mut(&uid).filter(|member| member.sent || member.pod.is_bound());
+        let stays =
+            member.is_some_and(|member| matches!(member.fate.insert(fate), Fate::Deleted(..)));
+        if !stays {
+            self.unseat(&uid);
+        }
+    }
+
+    pub(super) fn is_essential(&self, slot: Slot) -> bool {
+        self.shapes.get(slot.task as usize).is_some_and(|shape| slot.index < shape.essential)
+    }
+
+    /// The slot cannot have its room, so neither can the rest of a gang that got theirs with it.
+    pub(super) fn roll_back(&mut self, now: Time, slot: Slot, why: String) {
+        let batch =
+            self.seats.get(&slot).map(|seat| seat.batch).filter(|_| self.is_essential(slot));
+        let together =
+            self.seats.iter().filter(|(own, seat)| Some(seat.batch) == batch || **own == slot);
+        for slot in together.map(|(slot, _)| *slot).collect::<Vec<_>>() {
+            self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
+        }
+        let count = self
+            .resting
+            .as_ref()
+            .filter(|(until, ..)| now < *until + REST_MAX)
+            .map_or(0, |(until, count, _)| count + u32::from(*until <= now));
+        self.resting = Some((now + REST_MAX.min(REST_FIRST * (1 << count.min(8))), count, why));
+    }
+
+    pub fn handle_answer(
+        &mut self,
+        site: &Site,
+        uid: &str,
+        purpose: Purpose,
+        answer: Answer<()>,
+    ) -> bool {
+        let Some(member) = self.members.get_mut(uid) else { return false };
+        if purpose == Purpose::Mark { &mut member.mark } else { &mut member.turn }
+            .end(site.now, &answer);
+        let Some(slot) = member.slot.filter(|_| purpose == Purpose::Bind) else { return false };
+        let node = self.seats.get(&slot).map_or("", |seat| &seat.node);
+        match answer {
+            Ok(()) => member.event(site, Tone::Normal, "Scheduled", &format!("bound to {node}")),
+            Err(failure) if failure.may_pass() || failure.is_stale() => {}
+            Err(failure) => {
+                let why =
+                    format!("{} could not be bound to {node}: {failure}", member.pod.meta.name);
+                member.event(site, Tone::Warning, "FailedBinding", &why);
+                (member.sent, member.fate) = (false, None);
+                member.turn.reset();
+                self.roll_back(site.now, slot, why);
+                return true;
+            }
+        }
+        false
+    }
+
+    pub fn act(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
+        let fresh = self.members.values().filter(|member| member.is_unbound() && !member.sent);
+        let objection = |member: &Member| {
+            let (slot, shape) = (member.slot?, site.world.shape(&member.pod.needs));
+            Some((slot, site.nodes.objection(&self.seats.get(&slot)?.node, &shape, scheduler)?))
+        };
+        let objections: Vec<(Slot, String)> = fresh.filter_map(objection).collect();
+        let replan = !objections.is_empty();
+        objections.into_iter().for_each(|(slot, why)| self.roll_back(site.now, slot, why));
+        for member in self.members.values_mut().filter(|member| member.turn.is_free(site.now)) {
+            if member.is_doomed() {
+                member.meet_fate(site);
+            } else if let Some(seat) =
+                member.slot.filter(|_| member.is_unbound()).and_then(|slot| self.seats.get(&slot))
+            {
+                member.sent = true;
+                member.call(
+                    site,
+                    Purpose::Bind,
+                    site.bulk.bind(&member.pod, &seat.node, json!({})),
+                );
+            }
+        }
+        replan
+    }
+
+    /// Sees to what only time calls for.
+    pub fn review(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
+        let now = site.now;
+        let timeout = self.admitted.as_ref().map(|own| own.reservation_timeout).unwrap_or_default();
+        let unused = self
+            .seats
+            .iter()
+            .filter(|(_, seat)| seat.member.is_none() && now - seat.since >= timeout);
+        unused
+            .map(|(slot, _)| *slot)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|slot| self.release(slot));
+
+        let wait = scheduler
+            .explain(now, &self.id)
+            .map(|wait| Waiting::new(now, &wait.reason.word(), &wait.cause));
+        let mended = self.mend_split(now, wait.as_ref());
+        self.shown = self.blocked.clone().or(wait).map(|why| why.or_shown(self.shown.take()));
+        let unmarked = |member: &&mut Member| {
+            member.waits() && member.mark.is_free(now) && now - member.seen_at >= MARK_AFTER
+        };
+        for member in self.members.values_mut().filter(unmarked) {
+            let own = member.unevaluated.as_ref().map(|why| {
+                Waiting::new(
+                    now,
+                    "unevaluated",
+                    &format!("remuster does not place it, as {why}; use kube-scheduler"),
+                )
+            });
+            let Some(why) = own.as_ref().or(self.shown.as_ref()) else { continue };
+            if let Some(call) = site.slow.mark_waiting(now, &member.pod, why) {
+                if !std::mem::replace(&mut member.told, true) {
+                    member.event(site, Tone::Warning, "FailedScheduling", &why.cause);
+                }
+                member.call(site, Purpose::Mark, call);
+            }
+        }
+        let retries = self.blocked.as_ref().is_some_and(|why| {
+            why.reason == "bind" || self.owner.is_none() && why.reason == "group"
+        });
+        mended || retries || !self.released.is_empty()
+    }
+
+    /// A server that died while it bound a gang has left half of it. The rest has had its chance.
+    fn mend_split(&mut self, now: Time, wait: Option<&Waiting>) -> bool {
+        let bound_at = self
+            .members
+            .values()
+            .filter(|m| m.slot.is_some() && m.fate.is_none())
+            .filter_map(|m| m.pod.bound_at())
+            .max();
+        let mut left_out = self
+            .asked
+            .iter()
+            .filter(|(slot, _)| self.is_essential(**slot))
+            .filter_map(|(_, uid)| self.members.get(uid.as_ref()?));
+        // A pod that was made later replaces one of a gang that was whole, which is its owner's affair.
+        let is_split = bound_at.is_some()
+            && left_out.any(|member| member.pod.meta.creation_timestamp <= bound_at);
+        let Some(wait) = wait.filter(|wait| is_split && wait.reason != "preempting") else {
+            self.split_since = None;
+            return false;
+        };
+        if now - *self.split_since.get_or_insert(now) < SPLIT_TIMEOUT {
+            return false;
+        }
+        let why = format!("only part of its gang was bound, and for the rest {}", wait.cause);
+        for slot in self.seats.keys().copied().collect::<Vec<_>>() {
+            self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
+        }
+        true
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.seats.values().all(|seat| seat.member.is_some())
+            && !self
+                .members
+                .values()
+                .any(|member| member.waits() || member.is_unbound() || member.is_doomed())
+    }
+}

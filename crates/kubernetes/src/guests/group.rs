@@ -1,0 +1,432 @@
+//! One group of guests as an application: its pods are slots, and those that are alike one task.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use remuster_core::Time;
+use remuster_core::manifest::{Labels, Scheduling};
+use remuster_core::placement::{Placement, Slot};
+use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
+
+use super::marks::{self, Bond, TASK_GROUP_NAME, Terms};
+use crate::backend::Site;
+use crate::needs::Needs;
+use crate::nodes;
+use crate::outbox::{Turn, Waiting};
+use crate::world::Pod;
+
+pub struct Group {
+    pub id: ApplicationId,
+    name: String,
+    namespace: String,
+    pub bond: Bond,
+    /// The owner's annotations, once they have been read.
+    pub owner: Option<Labels>,
+    pub lookup: Turn,
+    submitted_at: Time,
+    pub(super) members: BTreeMap<String, Member>,
+    /// The placeholders' come first, each with its name.
+    tasks: Vec<(Option<String>, Needs)>,
+    pub(super) shapes: Vec<Shape>,
+    pub(super) seats: BTreeMap<Slot, Seat>,
+    /// Each with its member, unless it is a placeholder.
+    pub(super) asked: BTreeMap<Slot, Option<String>>,
+    /// The scheduler has yet to hear of these.
+    pub(super) released: Vec<Slot>,
+    /// What it was admitted with.
+    pub(super) admitted: Option<Scheduling>,
+    /// Its placeholders have had their turn.
+    pub(super) reserved: bool,
+    /// Why it asks for nothing, and why it waits.
+    pub(super) blocked: Option<Waiting>,
+    pub(super) shown: Option<Waiting>,
+    /// After a failed bind: until when it asks for nothing, how often that has been, and why.
+    pub(super) resting: Option<(Time, u32, String)>,
+    pub(super) batches: u64,
+    /// Since when part of the gang has been bound while the rest had no room.
+    pub(super) split_since: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Member {
+    pub pod: Arc<Pod>,
+    pub seen_at: Time,
+    pub slot: Option<Slot>,
+    /// A bind has gone out, and has not been refused.
+    pub sent: bool,
+    /// It has made a placeholder give way.
+    pub cancelled: bool,
+    /// An Event has said that it waits.
+    pub told: bool,
+    pub fate: Option<Fate>,
+    /// Why it cannot be placed here.
+    pub unevaluated: Option<String>,
+    pub turn: Turn,
+    pub mark: Turn,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Fate {
+    /// With the reason of its Event, and why.
+    Deleted(&'static str, String),
+    Failed(String),
+    /// Its node has gone, and Kubernetes will remove it.
+    Lost,
+}
+
+pub(super) struct Seat {
+    pub node: String,
+    pub since: Time,
+    /// Those of one allocation have the same.
+    pub batch: u64,
+    pub member: Option<String>,
+}
+
+impl Member {
+    pub fn is_live(&self) -> bool {
+        !self.pod.is_over() && !matches!(self.fate, Some(Fate::Lost))
+    }
+
+    /// Whether it is to be placed, and has not been.
+    pub fn waits(&self) -> bool {
+        let gated = self.pod.needs.unevaluated.as_deref() == Some("scheduling gates");
+        self.is_live()
+            && !(self.slot.is_some() || self.pod.is_bound() || self.pod.is_leaving() || gated)
+            && self.fate.is_none()
+    }
+}
+
+impl Group {
+    pub fn new(now: Time, id: ApplicationId, name: String, bond: Bond, first: &Pod) -> Group {
+        let (owner, lookup, members, tasks, shapes, seats, asked, released) = Default::default();
+        let (admitted, reserved, blocked, shown, resting, batches, split_since) =
+            Default::default();
+        let (namespace, submitted_at) =
+            (first.meta.namespace.clone(), first.meta.submitted_at(now));
+        Group {
+            id,
+            name,
+            namespace,
+            bond,
+            owner,
+            lookup,
+            submitted_at,
+            members,
+            tasks,
+            shapes,
+            seats,
+            asked,
+            released,
+            admitted,
+            reserved,
+            blocked,
+            shown,
+            resting,
+            batches,
+            split_since,
+        }
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.members.values().map(|member| &member.pod)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// Returns whether the group has to be planned again.
+    pub fn observe(&mut self, now: Time, pod: &Arc<Pod>, gone: bool) -> bool {
+        let fresh = || Member { seen_at: now, ..Member::default() };
+        let member = self.members.entry(pod.meta.uid.clone()).or_insert_with(fresh);
+        let before = std::mem::replace(&mut member.pod, pod.clone());
+        member.turn.echo();
+        member.mark.echo();
+        let (slot, sent) = (member.slot, member.sent);
+        let seat = slot.and_then(|slot| self.seats.get(&slot));
+        let is_elsewhere = pod.is_bound() && seat.is_none_or(|seat| seat.node != pod.node);
+        if gone
+            && !pod.is_bound()
+            && let Some(slot) = slot.filter(|_| sent)
+        {
+            self.roll_back(
+                now,
+                slot,
+                format!("{} was deleted while it was being bound", pod.meta.name),
+            );
+        }
+        if gone || pod.is_over() || is_elsewhere {
+            self.unseat(&pod.meta.uid);
+        }
+        if gone {
+            self.members.remove(&pod.meta.uid);
+        }
+        let same = before.needs == pod.needs && before.meta.annotations == pod.meta.annotations;
+        gone || is_elsewhere
+            || !same
+            || (before.is_over(), before.is_leaving()) != (pod.is_over(), pod.is_leaving())
+    }
+
+    pub(super) fn unseat(&mut self, uid: &str) {
+        let Some(member) = self.members.get_mut(uid) else { return };
+        member.sent = false;
+        member.slot.take().into_iter().for_each(|slot| self.release(slot));
+    }
+
+    pub(super) fn release(&mut self, slot: Slot) {
+        self.released.extend(self.seats.remove(&slot).map(|_| slot));
+    }
+
+    pub fn plan(
+        &mut self,
+        site: &mut Site,
+        terms: Result<Terms, Waiting>,
+        scheduler: &mut Scheduler,
+    ) {
+        let (now, id) = (site.now, self.id.clone());
+        self.blocked = terms.as_ref().err().cloned();
+        let terms = terms.unwrap_or_else(|_| Terms {
+            scheduling: self.admitted.clone().unwrap_or_default(),
+            ..Terms::default()
+        });
+        if let Some((_, _, why)) = self.resting.as_ref().filter(|(until, ..)| now < *until) {
+            self.blocked = Some(Waiting::new(now, "bind", why));
+        }
+        let is_idle = !self.members.values().any(Member::is_live);
+        if is_idle {
+            (self.seats, self.reserved) = Default::default();
+        }
+        // What holds no room can still change its queue, and begins with no tasks.
+        if self.seats.is_empty() && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling)) {
+            scheduler.handle_updates(now, [Update::Remove(id.clone())]);
+            (self.admitted, self.shapes, self.asked, self.released) = Default::default();
+        }
+        if self.seats.is_empty() {
+            self.tasks = terms
+                .placeholders
+                .iter()
+                .map(|own| (Some(own.name.clone()), own.needs.clone()))
+                .collect();
+        }
+        if is_idle {
+            return;
+        }
+        let mut shapes: Vec<Shape> =
+            self.tasks.iter().map(|(_, needs)| site.world.shape(needs)).collect();
+        let placed = self.seat_bound(site, &mut shapes);
+        self.reserved |= !self.seats.is_empty();
+        let asked = match self.blocked {
+            Some(_) => BTreeMap::new(),
+            None if !self.reserved && !terms.placeholders.is_empty() => {
+                shapes
+                    .iter_mut()
+                    .zip(&terms.placeholders)
+                    .for_each(|(shape, own)| shape.essential = own.count);
+                let slots = (0..).zip(&shapes).flat_map(|(task, own)| {
+                    (0..own.essential).map(move |index| Slot { task, index })
+                });
+                slots.map(|slot| (slot, None)).collect()
+            }
+            None => self.ask(site, &terms, &mut shapes),
+        };
+        if self.admitted.is_none()
+            && !self.admit(now, terms.scheduling, &shapes, &placed, scheduler)
+        {
+            return;
+        }
+        let mut updates = vec![Update::Released(id.clone(), std::mem::take(&mut self.released))];
+        updates.extend((shapes != self.shapes).then(|| Update::Shapes(id.clone(), shapes.clone())));
+        updates.extend(
+            placed.into_iter().map(|(slot, place)| Update::Placed(id.clone(), slot, place)),
+        );
+        updates.push(Update::Ask(id, asked.keys().copied().collect()));
+        scheduler.handle_updates(now, updates);
+        (self.shapes, self.asked) = (shapes, asked);
+    }
+
+    fn admit(
+        &mut self,
+        now: Time,
+        scheduling: Scheduling,
+        shapes: &[Shape],
+        placed: &[(Slot, Placement)],
+        scheduler: &mut Scheduler,
+    ) -> bool {
+        if self.blocked.is_some() && placed.is_empty() {
+            return false;
+        }
+        let mut tags = self.pods().next().map(|pod| pod.meta.labels.clone()).unwrap_or_default();
+        tags.insert("namespace".into(), self.namespace.clone());
+        let application = Application {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            user: self.namespace.clone(),
+            groups: Vec::new(),
+            tags,
+            submitted_at: self.submitted_at,
+            scheduling: scheduling.clone(),
+            shapes: shapes.to_vec(),
+            accepted_into: None,
+            placed: placed.to_vec(),
+            started_at: self.pods().filter_map(|pod| pod.bound_at()).min(),
+        };
+        match scheduler.admit(now, application) {
+            Ok(_) => (self.admitted, self.shapes) = (Some(scheduling), shapes.to_vec()),
+            Err(refusal) => {
+                self.blocked = Some(Waiting::new(
+                    now,
+                    "queue",
+                    &format!("{}; {}", refusal.cause, refusal.hint),
+                ))
+            }
+        }
+        self.admitted.is_some()
+    }
+
+    /// The lowest that is free, in the task of the pods like this one. `next` is kept by task.
+    fn free_slot(
+        &mut self,
+        site: &Site,
+        pod: &Pod,
+        shapes: &mut Vec<Shape>,
+        next: &mut BTreeMap<u32, u32>,
+    ) -> Slot {
+        let shape = site.world.shape(&pod.needs);
+        let is_alike = |&task: &usize| self.tasks[task].0.is_none() && shapes[task] == shape;
+        let task = (0..shapes.len()).find(is_alike).unwrap_or_else(|| {
+            self.tasks.push((None, pod.needs.clone()));
+            shapes.push(shape);
+            shapes.len() - 1
+        }) as u32;
+        let next = next.entry(task).or_default();
+        let slot =
+            (*next..).map(|index| Slot { task, index }).find(|slot| !self.seats.contains_key(slot));
+        let slot = slot.unwrap_or(Slot { task, index: u32::MAX });
+        *next = slot.index.saturating_add(1);
+        slot
+    }
+
+    /// Counts the pods that are on a node without having been put there by this process.
+    fn seat_bound(&mut self, site: &Site, shapes: &mut Vec<Shape>) -> Vec<(Slot, Placement)> {
+        let is_unknown =
+            |member: &&Member| member.is_live() && member.pod.is_bound() && member.slot.is_none();
+        let mut pods: Vec<Arc<Pod>> =
+            self.members.values().filter(is_unknown).map(|m| m.pod.clone()).collect();
+        pods.sort_by_key(|pod| pod.bound_at());
+        let mut next = BTreeMap::new();
+        let seat = |pod: Arc<Pod>| {
+            let (slot, uid) = (self.free_slot(site, &pod, shapes, &mut next), &pod.meta.uid);
+            self.seats.insert(
+                slot,
+                Seat {
+                    node: pod.node.clone(),
+                    since: site.now,
+                    batch: 0,
+                    member: Some(uid.clone()),
+                },
+            );
+            self.members.entry(uid.clone()).or_default().slot = Some(slot);
+            (slot, Placement { node: pod.node.clone(), devices: Vec::new() })
+        };
+        pods.into_iter().map(seat).collect()
+    }
+
+    /// Gives a pod the room of a placeholder of its group. One that it does not fit is given up.
+    fn take_placeholder(&mut self, site: &Site, pod: &Pod, shapes: &[Shape]) -> Option<()> {
+        let name = pod.meta.annotations.get(TASK_GROUP_NAME)?;
+        let task = self.tasks.iter().position(|(own, _)| own.as_ref() == Some(name))?;
+        let (own, held) = (site.world.shape(&pod.needs), &shapes[task]);
+        let (company, allowed) = (&own.constraints.company, &held.constraints.company);
+        let fits = own.resources.iter().all(|(name, amount)| amount <= held.resources.get(name))
+            && company.marks.is_subset(&allowed.marks)
+            && company.shuns.is_subset(&allowed.shuns);
+        let vacant = || {
+            self.seats
+                .iter()
+                .filter(|(slot, seat)| slot.task == task as u32 && seat.member.is_none())
+        };
+        let suits = |(_, seat): &(_, &Seat)| {
+            site.nodes.offer(&seat.node).is_some_and(|node| nodes::allows(node, &own))
+        };
+        let Some((&slot, _)) = vacant().filter(|_| fits).find(suits) else {
+            let member = self.members.get_mut(&pod.meta.uid)?;
+            let spare = vacant()
+                .next()
+                .map(|(&slot, _)| slot)
+                .filter(|_| !std::mem::replace(&mut member.cancelled, true));
+            self.release(spare?);
+            return None;
+        };
+        self.batches += 1;
+        let seat = self.seats.get_mut(&slot)?;
+        (seat.member, seat.batch) = (Some(pod.meta.uid.clone()), self.batches);
+        self.members.get_mut(&pod.meta.uid)?.slot = Some(slot);
+        Some(())
+    }
+
+    /// Gives slots to the pods that wait, and says which slots are the gang.
+    fn ask(
+        &mut self,
+        site: &Site,
+        terms: &Terms,
+        shapes: &mut Vec<Shape>,
+    ) -> BTreeMap<Slot, Option<String>> {
+        let mut waiting = Vec::new();
+        for member in self.members.values_mut().filter(|member| member.waits()) {
+            member.unevaluated = site.world.unevaluated(&member.pod.needs);
+            waiting
+                .extend(member.unevaluated.is_none().then(|| (member.seen_at, member.pod.clone())));
+        }
+        waiting.sort_by(|(a, one), (b, other)| (a, &one.meta.name).cmp(&(b, &other.meta.name)));
+        waiting.retain(|(_, pod)| self.take_placeholder(site, pod, shapes).is_none());
+
+        // The gang is those that have run or do, then each task's own minimum, then the oldest.
+        let done = self.members.values().filter(|member| member.pod.state.phase == "Succeeded");
+        let mut seated: Vec<&Member> = self
+            .members
+            .values()
+            .filter(|m| m.slot.is_some() && m.fate.is_none() && !m.pod.is_leaving())
+            .collect();
+        seated.sort_by_key(|member| member.slot.map(|slot| (slot.index, slot.task)));
+        let mut lacking = terms.min_by_task.clone();
+        let mut fills = |pod: &Pod| {
+            let count = marks::task_of(pod)
+                .and_then(|task| lacking.get_mut(task))
+                .filter(|count| **count > 0);
+            count.map(|count| *count -= 1).is_some()
+        };
+        let done = done.inspect(|member| _ = fills(&member.pod)).count();
+        seated.iter().for_each(|member| _ = fills(&member.pod));
+        let (mut first, rest): (Vec<_>, Vec<_>) =
+            waiting.into_iter().partition(|(_, pod)| fills(pod));
+        let present = done + seated.len() + first.len() + rest.len();
+        let placeholders: u32 = terms.placeholders.iter().map(|own| own.count).sum();
+        let min =
+            if placeholders > 0 { present.min(placeholders as usize) } else { terms.min as usize };
+        let unfilled: u32 = lacking.values().sum();
+        let is_short = present < min || unfilled > 0;
+        let mut gang: BTreeSet<Slot> =
+            seated.iter().take(min.saturating_sub(done)).flat_map(|member| member.slot).collect();
+        let wanted = min.saturating_sub(done + seated.len()).max(first.len());
+        first.extend(rest);
+        if is_short && !first.is_empty() {
+            let more = min.saturating_sub(present).max(unfilled as usize);
+            let cause = format!(
+                "its gang needs {min} pods, and {more} of them are missing or cannot be placed"
+            );
+            self.blocked = Some(Waiting::new(site.now, "gang", &cause));
+            first.clear();
+        }
+        let (mut asked, mut next) = (BTreeMap::new(), BTreeMap::new());
+        for (position, (_, pod)) in first.into_iter().enumerate() {
+            let slot = self.free_slot(site, &pod, shapes, &mut next);
+            gang.extend((position < wanted).then_some(slot));
+            asked.insert(slot, Some(pod.meta.uid.clone()));
+        }
+        gang.extend(
+            self.seats.iter().filter(|(_, seat)| seat.member.is_none()).map(|(slot, _)| *slot),
+        );
+        gang.into_iter().for_each(|slot| shapes[slot.task as usize].essential = slot.index + 1);
+        asked
+    }
+}

@@ -1,0 +1,227 @@
+//! Pods that others own, and that name remuster as their scheduler.
+//!
+//! Those that belong together are one application to the scheduler. Nothing is stored for them:
+//! after a restart, the pods that are bound say what each group holds.
+
+mod binding;
+mod group;
+pub mod marks;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_core::Time;
+use remuster_core::manifest::Labels;
+use remuster_formats::queues::PriorityClass;
+use remuster_scheduler::{ApplicationId, Decision, Scheduler, Update};
+use serde::Deserialize;
+
+use self::binding::Purpose;
+use self::group::Group;
+use self::marks::{Bond, PodGroup, Terms};
+use crate::api::{Answer, Failure};
+use crate::backend::Site;
+use crate::objects::Object;
+use crate::outbox::{Input, Waiting};
+use crate::watch::Change;
+use crate::world::{Pod, Shelf, Stale};
+
+/// Pods that are placed sooner than this are never marked as waiting, which saves a write each.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+pub enum Reply {
+    /// With the pod's UID.
+    Pod(String, Purpose, Answer<()>),
+    /// With its annotations.
+    Owner(ApplicationId, Answer<Labels>),
+}
+
+#[derive(Default)]
+pub struct Guests {
+    groups: HashMap<ApplicationId, Group>,
+    /// By the pod's UID.
+    group_of: HashMap<String, ApplicationId>,
+    pod_groups: Shelf<(ApplicationId, Result<PodGroup, String>)>,
+    /// The groups whose asks may have changed, and those that may have calls to make.
+    unplanned: BTreeSet<ApplicationId>,
+    active: BTreeSet<ApplicationId>,
+    /// Those that have anything left to wait for.
+    unsettled: BTreeSet<ApplicationId>,
+    reviewed_at: Time,
+}
+
+impl Guests {
+    /// Returns whether the scheduler holds the pod's room for a group.
+    pub fn handle_pod(&mut self, site: &Site, pod: &Arc<Pod>, gone: bool) -> bool {
+        let uid = &pod.meta.uid;
+        let id = match self.group_of.get(uid) {
+            Some(id) => id.clone(),
+            None if gone || !site.settings.scheduler_names.contains(&pod.scheduler) => {
+                return false;
+            }
+            None => {
+                let bond = Bond::of(&pod.meta);
+                let (id, name) = bond.names(&pod.meta);
+                let id: ApplicationId = id.into();
+                self.groups
+                    .entry(id.clone())
+                    .or_insert_with(|| Group::new(site.now, id.clone(), name, bond, pod));
+                self.group_of.entry(uid.clone()).or_insert(id).clone()
+            }
+        };
+        if gone {
+            self.group_of.remove(uid);
+        }
+        if self.groups.get_mut(&id).is_some_and(|group| group.observe(site.now, pod, gone)) {
+            self.unplanned.insert(id);
+        }
+        true
+    }
+
+    pub fn handle_pod_group(&mut self, change: Change<Object>) {
+        let id = match change {
+            Change::Gone(uid) => self.pod_groups.remove(&uid).map(|(id, _)| id),
+            Change::Put(object) => {
+                let meta = &object.metadata;
+                let id: ApplicationId = Bond::PodGroup(meta.name.clone()).names(meta).0.into();
+                let spec = PodGroup::deserialize(&object.spec).map_err(|error| error.to_string());
+                self.pod_groups.put(meta, (id.clone(), spec));
+                Some(id)
+            }
+        };
+        self.unplanned.extend(id);
+    }
+
+    /// The queues have changed, so one may now take what none would.
+    pub fn handle_queues(&mut self) {
+        self.unplanned.extend(self.unsettled.iter().cloned());
+    }
+
+    pub fn reshape(&mut self, stale: &Stale) {
+        let hit = self
+            .groups
+            .iter()
+            .filter(|(_, group)| group.pods().any(|pod| stale.affects(&pod.needs)));
+        self.unplanned.extend(hit.map(|(id, _)| id.clone()));
+    }
+
+    pub fn handle_reply(&mut self, site: &Site, reply: Reply) {
+        match reply {
+            Reply::Pod(uid, purpose, answer) => {
+                let Some(id) = self.group_of.get(&uid) else { return };
+                if self
+                    .groups
+                    .get_mut(id)
+                    .is_some_and(|group| group.handle_answer(site, &uid, purpose, answer))
+                {
+                    self.unplanned.insert(id.clone());
+                }
+            }
+            Reply::Owner(id, answer) => {
+                let Some(group) = self.groups.get_mut(&id) else { return };
+                group.lookup.echo();
+                group.lookup.end(site.now, &answer);
+                group.owner = match answer {
+                    Ok(annotations) => Some(annotations),
+                    Err(failure) => (failure.code == Failure::NOT_FOUND).then(Labels::new),
+                };
+                self.unplanned.insert(id);
+            }
+        }
+    }
+
+    pub fn obey(&mut self, now: Time, decision: Decision) {
+        let (Decision::Allocate(id, _) | Decision::Release(id, ..) | Decision::TimedOut(id, _)) =
+            &decision
+        else {
+            return;
+        };
+        self.active.insert(id.clone());
+        let id = id.clone();
+        if self.groups.get_mut(&id).is_some_and(|group| group.obey(now, decision)) {
+            self.unplanned.insert(id);
+        }
+    }
+
+    /// Tells the scheduler what each group has and wants.
+    pub fn plan(
+        &mut self,
+        site: &mut Site,
+        classes: &BTreeMap<String, PriorityClass>,
+        scheduler: &mut Scheduler,
+    ) {
+        for id in std::mem::take(&mut self.unplanned) {
+            let Some(group) = self.groups.get_mut(&id) else { continue };
+            let terms = terms(site, group, &self.pod_groups, classes);
+            group.plan(site, terms, scheduler);
+            if group.is_empty() {
+                scheduler.handle_updates(site.now, [Update::Remove(id.clone())]);
+                self.groups.remove(&id);
+            } else {
+                self.active.insert(id);
+            }
+        }
+    }
+
+    /// Makes the calls that have become possible. Returns whether there is more to plan.
+    pub fn act(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
+        let review = site.now - self.reviewed_at >= REVIEW_EVERY;
+        if review {
+            self.reviewed_at = site.now;
+            self.active.append(&mut self.unsettled);
+        }
+        for id in std::mem::take(&mut self.active) {
+            let Some(group) = self.groups.get_mut(&id) else { continue };
+            if group.act(site, scheduler) | (review && group.review(site, scheduler)) {
+                self.unplanned.insert(id.clone());
+            }
+            self.unsettled.extend((!group.is_settled()).then_some(id));
+        }
+        !self.unplanned.is_empty()
+    }
+}
+
+/// What the group asks for, or why that is not known.
+fn terms(
+    site: &Site,
+    group: &mut Group,
+    pod_groups: &Shelf<(ApplicationId, Result<PodGroup, String>)>,
+    classes: &BTreeMap<String, PriorityClass>,
+) -> Result<Terms, Waiting> {
+    let lacks = |cause: String| Waiting::new(site.now, "group", &cause);
+    let speaker =
+        group.pods().find(|pod| marks::has_task_groups(pod)).or(group.pods().next()).cloned();
+    let Some(pod) = speaker else { return Ok(Terms::default()) };
+    let namespace = &pod.meta.namespace;
+    let pod_group = match &group.bond {
+        Bond::PodGroup(name) => match pod_groups.named(namespace, name) {
+            Some((_, spec)) => Some(
+                spec.as_ref()
+                    .map_err(|why| lacks(format!("its PodGroup cannot be read: {why}")))?,
+            ),
+            None => return Err(lacks(format!("its PodGroup {name} does not exist"))),
+        },
+        Bond::Owner(owner)
+            if group.owner.is_none()
+                && let Some(kind) = marks::owner_kind(owner) =>
+        {
+            if group.lookup.is_free(site.now) {
+                group.lookup.begin();
+                let (api, path, id) =
+                    (site.bulk.api.clone(), kind.path(namespace, &owner.name), group.id.clone());
+                site.bulk.spawn(async move {
+                    let owner = api.get::<Object>(&path).await;
+                    Input::ForGuests(Reply::Owner(
+                        id,
+                        owner.map(|owner| owner.metadata.annotations),
+                    ))
+                });
+            }
+            return Err(lacks(format!("its owner {} has not been read yet", owner.name)));
+        }
+        _ => None,
+    };
+    marks::terms(&pod, group.owner.as_ref().unwrap_or(&Labels::new()), pod_group, classes)
+        .map_err(lacks)
+}

@@ -1,0 +1,341 @@
+//! Reads a job's spec, when it is new and whenever it is edited.
+
+use remuster_controller::server::cluster::News;
+use remuster_core::Time;
+use remuster_core::lifecycle::{Lifecycle, Submission};
+use remuster_core::manifest::{Labels, Manifest};
+use remuster_core::placement::Slot;
+use remuster_core::record::Summary;
+use remuster_formats::Problem;
+use remuster_formats::job::{self, Parsed, Target};
+use serde_json::{Value, json};
+
+use super::{Job, Reply, Taken};
+use crate::api::{self, Answer, Api, Failure, Kind, Patch};
+use crate::backend::Site;
+use crate::blueprint::{self, Blueprint};
+use crate::keys::short_hash;
+use crate::needs::Needs;
+use crate::objects::{Meta, PodObject};
+use crate::outbox::{Call, Input, Tone, Turn};
+
+/// The reasons for which `Accepted` is false.
+pub const INVALID: &str = "Invalid";
+pub const NO_QUEUE: &str = "NoQueue";
+pub const PODS_REFUSED: &str = "PodsRefused";
+pub const NOT_APPLIED: &str = "EditNotApplied";
+const UNREADABLE: &str = "RecordUnreadable";
+
+pub struct Intake {
+    submitted_at: Time,
+    /// The generation that was last read.
+    examined: u64,
+    /// What it says of the job's size, until the engine has heard of that.
+    counts: Option<Counts>,
+    /// While its pods are being tried.
+    draft: Option<std::sync::Arc<Blueprint>>,
+    check: Turn,
+    refusal: Option<&'static str>,
+}
+
+/// Each task's replicas and minimum, and the job's minimum.
+type Counts = (Vec<(u32, Option<u32>)>, Option<u32>);
+
+/// As a spec would have to give them, in which no minimum is above its replicas.
+fn counts(job: &Manifest) -> Counts {
+    let tasks = job
+        .tasks
+        .iter()
+        .map(|task| (task.replicas, task.min_available.map(|_| task.min_available())));
+    (tasks.collect(), job.min_available.map(|_| job.min_available()).filter(|&min| min > 0))
+}
+
+fn without_counts(spec: &Value) -> Value {
+    let mut spec = spec.clone();
+    let strip = |part: &mut Value| {
+        let editable = ["replicas", "minAvailable", "priorityClassName"];
+        part.as_object_mut()
+            .into_iter()
+            .for_each(|all| all.retain(|key, _| !editable.contains(&&**key)));
+    };
+    spec["tasks"].as_array_mut().into_iter().flatten().for_each(strip);
+    strip(&mut spec);
+    spec
+}
+
+fn in_words(problem: &Problem) -> String {
+    format!("{}: {}; {}", problem.field, problem.cause, problem.hint)
+}
+
+/// With its warnings. An error is a sentence.
+pub fn parse(
+    kind: Kind,
+    meta: &Meta,
+    marks: (&Labels, &Labels),
+    spec: &Value,
+) -> Result<(Parsed, Vec<String>), String> {
+    let metadata = json!({"name": meta.name, "namespace": meta.namespace, "labels": marks.0, "annotations": marks.1});
+    let object =
+        json!({"apiVersion": kind.api_version, "kind": "Job", "metadata": metadata, "spec": spec});
+    let first = |problems: &[Problem]| problems.first().map(in_words).unwrap_or_default();
+    let read = job::parse_for(Target::Kubernetes, "", object.to_string().as_bytes());
+    let mut read = read.map_err(|problems| first(&problems))?;
+    match read.jobs.pop() {
+        Some(job) if job.unrunnable.is_empty() => {
+            Ok((job, read.warnings.iter().map(in_words).collect()))
+        }
+        job => Err(first(&job.map(|job| job.unrunnable).unwrap_or_default())),
+    }
+}
+
+/// Has the API server say what each task's pod would be, after its defaults and its webhooks.
+async fn try_pods(api: &Api, blueprint: &Blueprint) -> Answer<Vec<Needs>> {
+    blueprint.create_claims(api).await?;
+    let (path, mut needs) =
+        (Kind::POD.all_in(&blueprint.meta.namespace) + "?dryRun=All", Vec::new());
+    for task in 0..blueprint.manifest.tasks.len() as u32 {
+        let (slot, name) =
+            (Slot { task, index: 0 }, format!("trial-{}", short_hash(&blueprint.meta.uid)));
+        let mut pod = blueprint.pod(slot, "");
+        // An earlier job of this name may still have a pod of that one.
+        pod["metadata"]["name"] = name.clone().into();
+        let pod = match api.post(&path, &pod).await {
+            Ok(answer) => answer,
+            // A quota is waited for in the job's turn, and each pod is looked at before it is bound.
+            Err(failure) if failure.message.contains("exceeded quota") => {
+                without_nulls(pod).to_string()
+            }
+            Err(failure) => {
+                let message = failure.message.replace(&name, &blueprint.manifest.pod_name(slot));
+                return Err(Failure::new(failure.code, message));
+            }
+        };
+        let PodObject { metadata, spec, .. } = api::parse(&pod)?;
+        needs.push(Needs::of(&metadata, &spec));
+    }
+    Ok(needs)
+}
+
+/// As the API server would give it back, which also writes each quantity as text.
+fn without_nulls(value: Value) -> Value {
+    let entry = |(key, value): (String, Value)| match value {
+        Value::Null => None,
+        Value::Object(amounts) if matches!(&*key, "requests" | "limits" | "overhead") => {
+            let text =
+                |amount: Value| amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
+            Some((key, amounts.into_iter().map(|(name, amount)| (name, text(amount))).collect()))
+        }
+        value => Some((key, without_nulls(value))),
+    };
+    match value {
+        Value::Object(all) => all.into_iter().filter_map(entry).collect(),
+        Value::Array(all) => all.into_iter().map(without_nulls).collect(),
+        value => value,
+    }
+}
+
+impl Intake {
+    pub fn new(now: Time, meta: &Meta) -> Intake {
+        let (counts, draft, check, refusal) = Default::default();
+        Intake { submitted_at: meta.submitted_at(now), examined: 0, counts, draft, check, refusal }
+    }
+
+    /// For a job that an earlier server has taken.
+    pub fn resume(&mut self, status: &Value) {
+        self.examined = status["observedGeneration"].as_u64().unwrap_or(0);
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        self.refusal = conditions.any(|one| one["reason"] == NOT_APPLIED).then_some(NOT_APPLIED);
+    }
+
+    /// Returns whether it was a queue that had refused the job.
+    pub fn reconsider(&mut self) -> bool {
+        self.refusal.filter(|&reason| reason == NO_QUEUE).map(|_| self.examined = 0).is_some()
+    }
+
+    pub fn due_at(&self, now: Time) -> Option<Time> {
+        self.draft.as_ref().and(self.check.free_at(now))
+    }
+}
+
+impl Job {
+    pub(super) fn examine(&mut self, site: &mut Site) {
+        if self.deleted || self.has_ended {
+            return;
+        }
+        let generation = self.meta.generation;
+        if std::mem::replace(&mut self.intake.examined, generation) != generation {
+            self.writer.observe(generation);
+            match self.taken.is_some() {
+                true => self.read_edit(site),
+                false => self.read_new(site),
+            }
+        }
+        let intake = &mut self.intake;
+        if let Some(draft) = intake.draft.clone().filter(|_| intake.check.is_free(site.now)) {
+            intake.check.begin();
+            let api = site.bulk.api.clone();
+            site.bulk.spawn(async move {
+                let answer = try_pods(&api, &draft).await;
+                Input::ForJob(draft.meta.uid.clone(), Reply::Checked(generation, answer))
+            });
+        }
+    }
+
+    fn read_new(&mut self, site: &mut Site) {
+        let meta = &self.meta;
+        self.intake.draft = None;
+        let (Parsed { mut manifest, mut object, .. }, mut warnings) =
+            match parse(Kind::JOB, meta, (&meta.labels, &meta.annotations), &self.spec) {
+                Ok(read) => read,
+                Err(why) => return self.refuse(site, INVALID, why),
+            };
+        let event = |reason, text: &str| {
+            site.outbox.event(site.now, (Kind::JOB, meta), Tone::Warning, reason, text)
+        };
+        blueprint::adapt(&mut manifest).inspect(|text| event("PodLevelRecovery", text));
+        warnings.drain(..).for_each(|text| event("Ignored", &text));
+        let draft = site.blueprint(meta, manifest, object["spec"].take());
+        if draft.has_agents()
+            && (site.settings.agent_image.is_none() || site.settings.advertise.is_none())
+        {
+            let why = "it uses agents, and this server has no --agent-image or no --advertise; start it with both, or set `recovery: false`";
+            return self.refuse(site, INVALID, why.into());
+        }
+        if draft.manifest.plugins.svc.is_some() && !draft.has_service() {
+            let why = "its plugins need a Service, whose name starts with a letter and has no dots; rename the job";
+            return self.refuse(site, INVALID, why.into());
+        }
+        self.intake.draft = Some(draft);
+        self.intake.check.reset();
+    }
+
+    pub(super) fn handle_checked(
+        &mut self,
+        site: &mut Site,
+        generation: u64,
+        answer: Answer<Vec<Needs>>,
+    ) {
+        self.intake.check.echo();
+        self.intake.check.end(site.now, &answer);
+        let current = generation == self.intake.examined && !self.deleted;
+        let Some(blueprint) = self.intake.draft.clone().filter(|_| current) else { return };
+        let needs = match answer {
+            Ok(needs) => needs,
+            Err(failure) => {
+                self.intake.draft.take_if(|_| failure.is_invalid());
+                let reason = if failure.is_invalid() { INVALID } else { PODS_REFUSED };
+                return self.refuse(site, reason, failure.message);
+            }
+        };
+        needs.iter().for_each(|needs| site.world.learn_terms(needs));
+        site.news.push(News::Job(Box::new(self.submission(site, blueprint.manifest.clone()))));
+        (self.intake.draft, self.intake.counts) = (None, Some(counts(&blueprint.manifest)));
+        self.accept(site.now);
+        let (history, pods) = Default::default();
+        self.taken = Some(Taken { blueprint, needs, history, pods, admitted: false });
+    }
+
+    /// Kubernetes does not say who has made an object, so the namespace stands for its user.
+    fn submission(&self, site: &Site, manifest: Manifest) -> Submission {
+        let Meta { uid, namespace, .. } = self.meta.clone();
+        let (key, at) = (site.keys.seal(&uid), self.intake.submitted_at);
+        Submission { uid, manifest, user: namespace, key, at, ..Submission::default() }
+    }
+
+    fn read_spec(&self) -> Option<Result<Parsed, String>> {
+        let own = &self.taken.as_ref()?.blueprint.manifest;
+        Some(
+            parse(Kind::JOB, &self.meta, (&own.labels, &own.annotations), &self.spec)
+                .map(|(job, _)| job),
+        )
+    }
+
+    fn read_edit(&mut self, site: &mut Site) {
+        let (Some(read), Some(Taken { blueprint, .. })) = (self.read_spec(), &self.taken) else {
+            return;
+        };
+        let wanted = match read {
+            Ok(job) if without_counts(&job.object["spec"]) == without_counts(&blueprint.spec) => {
+                job.manifest
+            }
+            Ok(_) => {
+                let why = "only replicas, minAvailable and priorityClassName can be changed, so the job runs on as it was; undo the edit, or replace the job";
+                return self.refuse(site, NOT_APPLIED, why.into());
+            }
+            Err(why) => return self.refuse(site, NOT_APPLIED, why),
+        };
+        let own = &blueprint.manifest;
+        self.intake.counts = Some(counts(&wanted));
+        if counts(&wanted) != counts(own)
+            || wanted.scheduling.priority_class != own.scheduling.priority_class
+        {
+            site.news.push(News::Update(self.meta.uid.clone(), Box::new(wanted)));
+        }
+        self.accept(site.now);
+    }
+
+    /// After `remuster scale`, the spec has to follow.
+    pub(super) fn write_counts(&mut self, site: &Site) -> Option<Call> {
+        let settled = self.intake.refusal.is_none() && self.intake.examined == self.meta.generation;
+        let own =
+            counts(&self.taken.as_ref().filter(|_| settled && !self.has_ended)?.blueprint.manifest);
+        if self.intake.counts.is_none() {
+            self.intake.counts = Some(counts(&self.read_spec()?.ok()?.manifest));
+        }
+        self.intake.counts.as_ref().filter(|written| **written != own)?;
+        let mut patch = vec![
+            json!({"op": "test", "path": "/metadata/uid", "value": self.meta.uid}),
+            json!({"op": "test", "path": "/metadata/generation", "value": self.meta.generation}),
+        ];
+        let mut set = |path: String, count: u32| {
+            patch.push(json!({"op": "add", "path": path, "value": count}))
+        };
+        for (task, (replicas, min)) in own.0.into_iter().enumerate() {
+            set(format!("/spec/tasks/{task}/replicas"), replicas);
+            min.into_iter().for_each(|min| set(format!("/spec/tasks/{task}/minAvailable"), min));
+        }
+        if own.1.is_some() || !self.spec["minAvailable"].is_null() {
+            set("/spec/minAvailable".into(), own.1.unwrap_or(0));
+        }
+        let (api, path) = (site.outbox.api.clone(), self.meta.path(Kind::JOB));
+        Some(Box::pin(async move { api.patch(&path, Patch::Json, &patch.into()).await.map(drop) }))
+    }
+
+    fn accept(&mut self, now: Time) {
+        self.intake.refusal = None;
+        self.writer.show_acceptance(now, None);
+    }
+
+    pub(super) fn refuse(&mut self, site: &mut Site, reason: &'static str, why: String) {
+        self.intake.refusal = Some(reason);
+        if self.writer.show_acceptance(site.now, Some((reason, &why))) {
+            site.outbox.event(site.now, (Kind::JOB, &self.meta), Tone::Warning, reason, &why);
+        }
+        if self.taken.is_none() {
+            self.writer.show_untaken(site.now, &why);
+            self.list_untaken(site, why);
+        }
+    }
+
+    fn list_untaken(&self, site: &mut Site, why: String) {
+        let Meta { name, namespace, .. } = self.meta.clone();
+        let job = Lifecycle::new(
+            self.submission(site, Manifest { name, namespace, ..Manifest::default() }),
+        );
+        site.news.push(News::Untaken(Box::new(Summary {
+            reason: Some(why),
+            queue: None,
+            ..job.summary()
+        })));
+    }
+
+    /// To start it again would repeat its work, and to write its status would lose its record.
+    pub(super) fn give_up(&mut self, site: &mut Site, why: &str) {
+        let why =
+            format!("its record cannot be read, as {why}, so it and its pods are left as they are");
+        (site.outbox.log)(&format!("WARNING: {}/{}: {why}", self.meta.namespace, self.meta.name));
+        site.outbox.event(site.now, (Kind::JOB, &self.meta), Tone::Warning, UNREADABLE, &why);
+        self.has_ended = true;
+        self.list_untaken(site, why);
+    }
+}

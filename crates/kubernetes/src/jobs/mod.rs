@@ -1,0 +1,458 @@
+//! remuster's Job objects, from their first sight to their deletion.
+//!
+//! ```text
+//! object --> intake --> engine --> status (with the record)
+//!                         | ^
+//!                  orders v | reports
+//!                         pods <-- observe
+//! ```
+
+mod intake;
+mod observe;
+mod pods;
+mod record;
+pub mod status;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use remuster_controller::server::PodReport;
+use remuster_controller::server::api::Explanation;
+use remuster_controller::server::cluster::{News, Restored};
+use remuster_core::lifecycle::{Lifecycle, PodOrder};
+use remuster_core::pod::{PodId, Removal};
+use remuster_core::{Effect, Time};
+use remuster_scheduler::constraints::{NODE_NAME, Requirement};
+use remuster_scheduler::{Scheduler, Shape};
+use remuster_store::Changes;
+use serde_json::Value;
+
+use self::intake::Intake;
+pub use self::intake::parse;
+use self::pods::Pods;
+use self::record::{Live, Record};
+use self::status::Writer;
+use crate::api::{Answer, Kind};
+use crate::backend::Site;
+use crate::blueprint::Blueprint;
+use crate::needs::Needs;
+use crate::objects::{Meta, Object};
+use crate::outbox::{Input, Tone, Turn};
+use crate::watch::Change;
+use crate::world::{Pod, Stale, World};
+
+/// Enough to make any autoscaler grow, and few enough that a long queue does not swamp etcd.
+const WAITING_PODS_MAX: usize = 2000;
+
+pub enum Reply {
+    Checked(u64, Answer<Vec<Needs>>),
+    Written(u64, Answer),
+    /// With the fingerprint that they are for.
+    Companions(String, Answer<()>),
+    Pod(pods::Subject, Answer<()>),
+    /// Its spec was changed, or it was deleted.
+    Edited(Answer<()>),
+}
+
+struct Job {
+    meta: Meta,
+    /// As the object has it now.
+    spec: Value,
+    intake: Intake,
+    /// From when it is offered to the engine until it has ended.
+    taken: Option<Taken>,
+    writer: Writer,
+    has_ended: bool,
+    expires_at: Option<Time>,
+    edit: Turn,
+    deleted: bool,
+}
+
+struct Taken {
+    blueprint: Arc<Blueprint>,
+    /// By task.
+    needs: Vec<Needs>,
+    history: Changes,
+    pods: Pods,
+    /// Whether a queue has accepted it.
+    admitted: bool,
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    all: HashMap<String, Job>,
+    /// The UIDs of each job's pods. They may come before it.
+    pods: HashMap<String, BTreeSet<String>>,
+    /// Each job's `namespace/name`, and its UID.
+    named: BTreeSet<(String, String)>,
+    /// Those with something to examine, and those with something to do.
+    fresh: BTreeSet<String>,
+    dirty: BTreeSet<String>,
+    due: BTreeMap<Time, Vec<String>>,
+    waiting_pods: usize,
+    /// Until the engine has started, the statuses that the jobs were found with.
+    found: Option<Vec<(String, Value)>>,
+}
+
+impl Jobs {
+    pub fn new() -> Jobs {
+        Jobs { found: Some(Vec::new()), ..Jobs::default() }
+    }
+
+    fn taken(&self, uid: &str) -> Option<&Taken> {
+        self.all.get(uid)?.taken.as_ref()
+    }
+
+    fn taken_mut(&mut self, uid: &str) -> Option<&mut Taken> {
+        self.dirty.insert(uid.to_owned());
+        self.all.get_mut(uid)?.taken.as_mut()
+    }
+
+    pub fn needs(&self) -> impl Iterator<Item = &Needs> {
+        self.all.values().flat_map(|job| &job.taken).flat_map(|taken| &taken.needs)
+    }
+
+    pub fn handle_job(&mut self, site: &mut Site, change: Change<Object>) {
+        let Object { metadata: meta, spec, status, .. } = match change {
+            Change::Put(object) => *object,
+            Change::Gone(uid) => return self.lose(site, uid),
+        };
+        let uid = meta.uid.clone();
+        // A deletion in the foreground keeps the object until its pods have gone.
+        if meta.deletion_timestamp.is_some() {
+            return self.lose(site, uid);
+        }
+        match self.all.get_mut(&uid) {
+            Some(job) => {
+                job.edit.echo();
+                (job.meta, job.spec) = (meta, spec);
+            }
+            None => {
+                self.named.insert((format!("{}/{}", meta.namespace, meta.name), uid.clone()));
+                let (intake, writer) = (Intake::new(site.now, &meta), Writer::new(&meta, &status));
+                let (taken, has_ended, expires_at, edit, deleted) = Default::default();
+                let job =
+                    Job { meta, spec, intake, taken, writer, has_ended, expires_at, edit, deleted };
+                self.all.insert(uid.clone(), job);
+                self.found.iter_mut().for_each(|found| found.push((uid.clone(), status.clone())));
+            }
+        }
+        self.fresh.insert(uid);
+    }
+
+    /// It stays until its pods have stopped, since their room is not free before.
+    fn lose(&mut self, site: &mut Site, uid: String) {
+        if let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) {
+            job.deleted = true;
+            job.writer.abandon();
+            job.taken.iter_mut().for_each(|taken| taken.pods.deleted = true);
+            site.news.extend([News::Recorded(uid.clone()), News::JobGone(uid.clone())]);
+            self.dirty.insert(uid);
+        }
+    }
+
+    /// Takes up what earlier servers have recorded.
+    pub fn restore(&mut self, site: &mut Site) -> Restored {
+        let mut restored = Restored::default();
+        for (uid, status) in self.found.take().unwrap_or_default() {
+            let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) else { continue };
+            site.term = site.term.max(status["term"].as_u64().map_or(0, |term| term + 1));
+            let Some(packed) = status["record"].as_str() else { continue };
+            let (json, record) = match Record::unpack(packed, &site.keys.seal(&uid)) {
+                Ok(found) => found,
+                Err(why) => {
+                    job.give_up(site, &why);
+                    continue;
+                }
+            };
+            let Record { mut summary, history, expires_at, live } = record;
+            // A job that was restored from a backup has a new UID, and none of its pods.
+            if live.is_some() && summary.uid != uid {
+                continue;
+            }
+            summary.uid.clone_from(&uid);
+            (job.has_ended, job.expires_at) = (live.is_none(), expires_at);
+            if let Some(Live { lifecycle, spec, needs }) = live {
+                let (lifecycle, needs) = (lifecycle.into_owned(), needs.into_owned());
+                let blueprint =
+                    site.blueprint(&job.meta, lifecycle.manifest().clone(), spec.into_owned());
+                needs.iter().for_each(|needs| site.world.learn_terms(needs));
+                let mut pods = Pods::default();
+                lifecycle.pod_orders().for_each(|(order, _)| pods.order(site.now, order, 0));
+                pods.follow(&lifecycle);
+                let history = history.clone().into_owned();
+                job.taken = Some(Taken { blueprint, needs, history, pods, admitted: true });
+                job.intake.resume(&status);
+                job.writer.resume(json);
+                restored.live.push(lifecycle);
+            }
+            restored.history.push((summary, history.into_owned()));
+            self.dirty.insert(uid);
+        }
+        restored.live.sort_by_key(|job| job.submission().at);
+        restored.history.sort_by_key(|(job, _)| job.created_at_ms);
+        restored
+    }
+
+    /// The pods that the restored jobs have.
+    pub fn adopt(&mut self, site: &mut Site) -> Vec<PodReport> {
+        let pods: Vec<Arc<Pod>> = site.world.pods.values().cloned().collect();
+        for pod in pods.iter().filter(|pod| pod.meta.job().is_some()) {
+            let held = self.handle_pod(site, pod, false);
+            site.nodes.count(pod, !held);
+        }
+        let reports = site.news.extract_if(.., |news| matches!(news, News::Pod(_)));
+        reports
+            .filter_map(|news| if let News::Pod(report) = news { Some(report) } else { None })
+            .collect()
+    }
+
+    /// Returns whether the scheduler holds the pod's room for a job.
+    pub fn handle_pod(&mut self, site: &mut Site, pod: &Arc<Pod>, gone: bool) -> bool {
+        let Some(uid) = pod.meta.job() else { return false };
+        let own = self.pods.entry(uid.to_owned()).or_default();
+        if !gone {
+            own.insert(pod.meta.uid.clone());
+        } else if own.remove(&pod.meta.uid) && own.is_empty() {
+            self.pods.remove(uid);
+        }
+        // A later job of the same name may be waiting for this pod's.
+        let name =
+            format!("{}/{}", pod.meta.namespace, pod.meta.controller().map_or("", |job| &job.name));
+        let namesakes =
+            self.named.range((name.clone(), String::new())..).take_while(|(own, _)| *own == name);
+        for (_, uid) in namesakes {
+            let taken = self.all.get_mut(uid).and_then(|job| job.taken.as_mut());
+            taken.into_iter().for_each(|taken| taken.pods.echo(&pod.meta.name));
+            self.dirty.insert(uid.clone());
+        }
+        let taken = self.all.get_mut(uid).and_then(|job| job.taken.as_mut());
+        taken.is_some_and(|taken| taken.pods.observe(site, &taken.blueprint, pod, gone))
+    }
+
+    /// A node has become ready, or has ceased to be.
+    pub fn handle_readiness(&mut self, node: &str) {
+        let is_there = |job: &Job| job.taken.as_ref().is_some_and(|taken| taken.pods.uses(node));
+        self.dirty
+            .extend(self.all.iter().filter(|(_, job)| is_there(job)).map(|(uid, _)| uid.clone()));
+    }
+
+    /// Gives another chance to the jobs that no queue would take.
+    pub fn handle_queues(&mut self) {
+        for (uid, job) in self.all.iter_mut().filter(|(_, job)| job.taken.is_none()) {
+            self.fresh.extend(job.intake.reconsider().then(|| uid.clone()));
+        }
+    }
+
+    pub fn handle_reply(&mut self, site: &mut Site, uid: String, reply: Reply) {
+        let Some(job) = self.all.get_mut(&uid) else { return };
+        match (reply, &mut job.taken) {
+            (Reply::Checked(generation, answer), _) => job.handle_checked(site, generation, answer),
+            (Reply::Written(number, answer), _) => {
+                job.writer.handle_written(site, &job.meta, number, answer)
+            }
+            (Reply::Edited(answer), _) => job.edit.end(site.now, &answer),
+            (Reply::Companions(fingerprint, answer), Some(taken)) => {
+                taken.pods.handle_companions(site.now, fingerprint, answer)
+            }
+            (Reply::Pod(subject, answer), Some(taken)) => {
+                taken.pods.handle_answer(site.now, subject, answer)
+            }
+            (_, None) => {}
+        }
+        self.fresh.insert(uid);
+    }
+
+    pub fn poll_news(&mut self, site: &mut Site) {
+        while let Some(due) = self.due.first_entry().filter(|due| *due.key() <= site.now) {
+            self.fresh.extend(due.remove());
+        }
+        for uid in std::mem::take(&mut self.fresh) {
+            let Some(job) = self.all.get_mut(&uid) else { continue };
+            job.examine(site);
+            site.news
+                .extend(job.writer.lose_patience(site.now).then(|| News::Recorded(uid.clone())));
+            self.dirty.insert(uid);
+        }
+    }
+
+    pub fn reshape(&mut self, site: &mut Site, stale: &Stale) {
+        for (uid, job) in &self.all {
+            if job.taken.iter().flat_map(|taken| &taken.needs).any(|needs| stale.affects(needs)) {
+                site.news.push(News::Reshaped(uid.clone()));
+            }
+        }
+    }
+
+    pub fn constrain(&self, world: &World, uid: &str, shapes: &mut [Shape]) {
+        let Some(Taken { blueprint, needs, .. }) = self.taken(uid) else { return };
+        for (task, (shape, needs)) in shapes.iter_mut().zip(needs).enumerate() {
+            let Shape { resources, node_selector, mut constraints, .. } = world.shape(needs);
+            constraints.affinities.extend(blueprint.pinned_node(task).map(|node| {
+                let (key, operator) = (NODE_NAME.into(), "In".into());
+                vec![vec![Requirement { key, operator, values: vec![node.into()] }]]
+            }));
+            (shape.resources, shape.node_selector, shape.constraints) =
+                (resources, node_selector, constraints);
+            shape.priority = if shape.priority == 0 { needs.priority } else { shape.priority };
+        }
+    }
+
+    pub fn refuse(&mut self, site: &mut Site, uid: &str, cause: &str, hint: &str) {
+        let Some(job) = self.all.get_mut(uid) else { return };
+        let by_queue = job.taken.take_if(|taken| !taken.admitted).is_some();
+        job.refuse(
+            site,
+            if by_queue { intake::NO_QUEUE } else { intake::NOT_APPLIED },
+            format!("{cause}; {hint}"),
+        );
+        self.dirty.insert(uid.to_owned());
+    }
+
+    pub fn note(&mut self, site: &Site, uid: &str, effect: &Effect) {
+        let Some(Job { meta, taken: Some(taken), deleted: false, .. }) = self.all.get_mut(uid)
+        else {
+            return;
+        };
+        match effect {
+            Effect::Notice(text) => {
+                site.outbox.event(site.now, (Kind::JOB, meta), Tone::Normal, "Recovery", text)
+            }
+            Effect::Incident(incident)
+                if taken.history.incidents.keys().all(|&seen| seen < incident.number) =>
+            {
+                site.outbox.event(
+                    site.now,
+                    (Kind::JOB, meta),
+                    Tone::Warning,
+                    "Incident",
+                    &incident.headline(),
+                );
+            }
+            _ => {}
+        }
+        record::remember(&mut taken.history, effect);
+    }
+
+    pub fn record(
+        &mut self,
+        site: &mut Site,
+        lifecycle: &Lifecycle,
+        wait: &Explanation,
+        changed: bool,
+    ) {
+        let Some(job) = self.all.get_mut(lifecycle.uid()) else { return };
+        let Some(taken) = &mut job.taken else { return };
+        taken.admitted = true;
+        if taken.blueprint.manifest != *lifecycle.manifest() {
+            Arc::make_mut(&mut taken.blueprint).manifest.clone_from(lifecycle.manifest());
+        }
+        let summary = lifecycle.summary();
+        taken.pods.follow(lifecycle);
+        self.waiting_pods -= taken.pods.waiting_count();
+        let why = taken.pods.wait(site.now, lifecycle, wait, WAITING_PODS_MAX - self.waiting_pods);
+        self.waiting_pods += taken.pods.waiting_count();
+        job.has_ended = lifecycle.is_final();
+        let ttl = lifecycle.manifest().ttl.filter(|_| job.has_ended);
+        job.expires_at = job.expires_at.or(ttl.map(|ttl| site.now + ttl.max(record::TTL_MIN)));
+        job.writer.show_job(
+            site,
+            &job.meta,
+            &summary,
+            why.as_ref(),
+            taken.history.incidents.values().last(),
+        );
+        if changed {
+            let (spec, needs) = (&*taken.blueprint.spec, &taken.needs);
+            let live = (!job.has_ended).then(|| Live::of(lifecycle, spec, needs));
+            let record = Record::of(summary, &taken.history, job.expires_at, live);
+            job.writer.store(site.now, record.to_json(&lifecycle.submission().key));
+        }
+        self.dirty.insert(lifecycle.uid().to_owned());
+    }
+
+    pub fn writes(&self, site: &Site, uid: &str) -> (u64, u64) {
+        self.all.get(uid).map_or((0, u64::MAX), |job| job.writer.progress(site.is_cut_off()))
+    }
+
+    pub fn create(&mut self, now: Time, uid: &str, order: &PodOrder) {
+        let write = self.all.get(uid).map_or(0, |job| job.writer.begun());
+        self.taken_mut(uid)
+            .into_iter()
+            .for_each(|taken| taken.pods.order(now, order.clone(), write));
+    }
+
+    pub fn delete(&mut self, now: Time, pod: &PodId, how: Removal) {
+        let write = self.all.get(&pod.job).map_or(0, |job| job.writer.begun());
+        self.taken_mut(&pod.job)
+            .into_iter()
+            .for_each(|taken| taken.pods.remove(now, pod.serial, how, write));
+    }
+
+    pub fn forget(&mut self, pod: &PodId) {
+        self.taken_mut(&pod.job).into_iter().for_each(|taken| taken.pods.forget(pod.serial));
+    }
+
+    /// Makes the calls that have become possible.
+    pub fn act(&mut self, site: &mut Site, scheduler: &Scheduler) {
+        for uid in std::mem::take(&mut self.dirty) {
+            let Some(job) = self.all.get_mut(&uid) else { continue };
+            let now = site.now;
+            job.writer.write(site, &job.meta);
+            let (mut due, mut tidy) = (job.edit_object(site), true);
+            if let Some(Taken { blueprint, needs, pods, admitted: true, .. }) = &mut job.taken {
+                let own = self.pods.get(&uid).into_iter().flatten();
+                let own: Vec<Arc<Pod>> =
+                    own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect();
+                let (durable, is_recorded) = (job.writer.durable(), job.writer.is_idle());
+                let pass = pods::Pass {
+                    site,
+                    scheduler,
+                    blueprint,
+                    needs,
+                    durable,
+                    is_recorded,
+                    due: None,
+                };
+                due = due.into_iter().chain(pods.reconcile(pass, &own)).min();
+                tidy = own.iter().all(|pod| pod.is_over() || pod.is_leaving());
+            }
+            if job.has_ended && tidy {
+                job.taken = None;
+            }
+            let others = [job.writer.due_at(now), job.intake.due_at(now)];
+            if let Some(at) = due.into_iter().chain(others.into_iter().flatten()).min() {
+                let jobs = self.due.entry(at).or_default();
+                jobs.extend((!jobs.contains(&uid)).then(|| uid.clone()));
+            }
+            if job.deleted && job.taken.is_none() {
+                self.named
+                    .remove(&(format!("{}/{}", job.meta.namespace, job.meta.name), uid.clone()));
+                self.all.remove(&uid);
+            }
+        }
+    }
+}
+
+impl Job {
+    /// Deletes it when its time is up, and keeps its counts true. Returns when to look again.
+    fn edit_object(&mut self, site: &Site) -> Option<Time> {
+        let (now, uid) = (site.now, self.meta.uid.clone());
+        if self.deleted || !self.edit.is_free(now) || !self.writer.is_idle() {
+            return self.edit.free_at(now);
+        }
+        let call = match (self.expires_at, self.meta.controller()) {
+            (Some(at), _) if now < at => return Some(at),
+            (Some(_), Some(owner)) if owner.api_version == Kind::VOLCANO_JOB.api_version => {
+                let source =
+                    Meta { name: owner.name.clone(), uid: owner.uid.clone(), ..self.meta.clone() };
+                site.outbox.delete((Kind::VOLCANO_JOB, &source), None)
+            }
+            (Some(_), _) => site.outbox.delete((Kind::JOB, &self.meta), None),
+            (None, _) => self.write_counts(site)?,
+        };
+        self.edit.begin();
+        site.outbox.spawn(async move { Input::ForJob(uid, Reply::Edited(call.await)) });
+        None
+    }
+}

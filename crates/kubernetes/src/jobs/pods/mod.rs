@@ -1,0 +1,252 @@
+//! The pods that the engine has ordered for one job, and what it has been told of them.
+
+mod pass;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use remuster_controller::server::api::Explanation;
+use remuster_controller::server::cluster::News;
+use remuster_core::Time;
+use remuster_core::lifecycle::{Lifecycle, PodOrder};
+use remuster_core::node::End;
+use remuster_core::placement::Slot;
+use remuster_core::pod::{Cause, Departure, Failure, PodId, PodPhase, PodStatus, Removal};
+
+pub use self::pass::Pass;
+use super::observe;
+use crate::api::Answer;
+use crate::backend::Site;
+use crate::blueprint::{Blueprint, SERIAL};
+use crate::outbox::{Turn, Waiting};
+use crate::world::Pod;
+
+/// What a call about a pod was for.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    name: String,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Purpose {
+    /// With the serial, unless the pod is only to wait.
+    Create(Option<u32>),
+    Bind(u32),
+    Delete,
+    Mark,
+}
+
+struct Order {
+    given: PodOrder,
+    given_at: Time,
+    /// The write that must be durable first. So it is for the removal, which comes with its time.
+    write: u64,
+    removal: Option<(Removal, u64, Time)>,
+    /// The pod's UID, from when it may be on a node.
+    pod: Option<String>,
+    /// The last that was reported.
+    status: PodStatus,
+    /// What keeps the pod from being made.
+    problem: Option<String>,
+    /// The API server will never take it.
+    invalid: bool,
+    /// Why it is being given up here.
+    verdict: Option<Departure>,
+}
+
+#[derive(Default)]
+pub struct Pods {
+    orders: BTreeMap<u32, Order>,
+    /// By task, how many slots belong to the gang.
+    essential: Vec<u32>,
+    queue: String,
+    /// The slots that get a pod while they wait, to show that they do. `None` until that is known.
+    waiting: Option<Vec<Slot>>,
+    why: Option<Waiting>,
+    /// By name. A mark never holds up anything else.
+    turns: HashMap<String, Turn>,
+    marks: HashMap<String, Turn>,
+    /// The job's, at the last pass.
+    fingerprint: Option<String>,
+    /// The fingerprint for which they have been made.
+    companions: Option<String>,
+    companions_turn: Turn,
+    companions_problem: Option<String>,
+    /// Its object is gone, and so are its logs.
+    pub deleted: bool,
+}
+
+impl Order {
+    fn report(&mut self, site: &mut Site, job: &str, mut status: PodStatus) {
+        if status.phase.is_over() && self.verdict.is_some() {
+            (status.phase, status.departure) = (PodPhase::Gone, self.verdict.clone());
+        }
+        let known = PodStatus { sequence: 0, at: status.at, ..self.status.clone() };
+        let status = PodStatus { sequence: 0, ..status };
+        if !known.phase.is_over() && status != known {
+            self.status = PodStatus { sequence: self.status.sequence + 1, ..status };
+            let id = PodId { job: job.to_owned(), serial: self.given.serial };
+            site.news.push(News::Pod((id, self.status.clone())));
+        }
+    }
+
+    /// Nothing is left of its pod, if it ever had one.
+    fn report_gone(&mut self, site: &mut Site, job: &str) {
+        let deleted = || Departure { cause: Cause::Evicted, evidence: "was deleted".into() };
+        let departure = Some(self.status.departure.clone().unwrap_or_else(deleted));
+        let status = PodStatus {
+            at: site.now,
+            phase: PodPhase::Gone,
+            ready: false,
+            departure,
+            ..self.status.clone()
+        };
+        self.report(site, job, status);
+    }
+
+    fn report_problem(&mut self, site: &mut Site, job: &str, problem: Option<String>) {
+        let mut status = PodStatus { at: site.now, ..PodStatus::default() };
+        if self.invalid {
+            let (reason, oom, stderr, stdout) = (problem, None, String::new(), String::new());
+            status.failures.push(Failure { end: End::Code(126), reason, oom, stderr, stdout });
+            status.phase = PodPhase::Failed;
+        } else {
+            status.waiting = problem;
+        }
+        self.report(site, job, status);
+    }
+
+    fn give_up(&mut self, now: Time, cause: Cause, evidence: String) {
+        let how = if cause == Cause::Lost { Removal::Fence } else { Removal::Stop };
+        if self.removal.is_none() {
+            (self.verdict, self.removal) =
+                (Some(Departure { cause, evidence }), Some((how, 0, now)));
+        }
+    }
+}
+
+impl Pods {
+    pub fn order(&mut self, now: Time, given: PodOrder, write: u64) {
+        let (removal, pod, status, problem, invalid, verdict) = Default::default();
+        let order =
+            Order { given, given_at: now, write, removal, pod, status, problem, invalid, verdict };
+        self.orders.entry(order.given.serial).or_insert(order);
+    }
+
+    pub fn remove(&mut self, now: Time, serial: u32, how: Removal, write: u64) {
+        let order =
+            self.orders.get_mut(&serial).filter(|o| o.removal.is_none_or(|(own, ..)| own < how));
+        order.into_iter().for_each(|order| order.removal = Some((how, write, now)));
+    }
+
+    pub fn forget(&mut self, serial: u32) {
+        self.orders.remove(&serial);
+    }
+
+    pub fn uses(&self, node: &str) -> bool {
+        self.orders.values().any(|order| order.status.node.as_deref() == Some(node))
+    }
+
+    pub fn follow(&mut self, job: &Lifecycle) {
+        self.essential = job.demands().iter().map(|demand| demand.essential).collect();
+        self.queue.clone_from(&job.submission().queue);
+    }
+
+    pub fn waiting_count(&self) -> usize {
+        self.waiting.as_ref().map_or(0, Vec::len)
+    }
+
+    /// Takes in what the job waits for, and returns that as it is to be shown. Pods that exist stay
+    /// while their slots wait for anything, but new ones are made only to ask for more nodes.
+    pub fn wait(
+        &mut self,
+        now: Time,
+        job: &Lifecycle,
+        wait: &Explanation,
+        pods_max: usize,
+    ) -> Option<Waiting> {
+        let reason = wait.room.as_deref().or(wait.reason.as_deref());
+        let why =
+            reason.map(|reason| Waiting::new(now, reason, &wait.cause).or_shown(self.why.take()));
+        let keeps = why.as_ref().is_some_and(|why| why.for_room) || self.waiting_count() > 0;
+        let count = if keeps { pods_max } else { 0 };
+        (self.waiting, self.why) = (Some(job.asked().iter().copied().take(count).collect()), why);
+        self.why.clone()
+    }
+
+    /// A pod of this name has changed.
+    pub fn echo(&mut self, name: &str) {
+        [&mut self.turns, &mut self.marks]
+            .into_iter()
+            .flat_map(|all| all.get_mut(name))
+            .for_each(Turn::echo);
+    }
+
+    /// Returns whether it is the live pod of an order.
+    pub fn observe(
+        &mut self,
+        site: &mut Site,
+        job: &Blueprint,
+        pod: &Arc<Pod>,
+        gone: bool,
+    ) -> bool {
+        let serial = pod.meta.annotations.get(SERIAL).and_then(|serial| serial.parse().ok());
+        let is_own = |order: &&mut Order| order.pod.as_ref() == Some(&pod.meta.uid);
+        let order = match serial {
+            Some(serial) => self.orders.get_mut(&serial),
+            None if gone => self.orders.values_mut().find(is_own),
+            None => None,
+        };
+        let Some(order) =
+            order.filter(|order| order.pod.as_ref().is_none_or(|own| *own == pod.meta.uid))
+        else {
+            return false;
+        };
+        order.pod = Some(pod.meta.uid.clone());
+        if gone {
+            order.report_gone(site, &job.meta.uid);
+            return false;
+        }
+        let status = observe::status(site.now, pod, site.nodes.is_ready(&pod.node));
+        if !self.deleted
+            && status.departure.is_some()
+            && order.status.departure.is_none()
+            && order.removal.is_none()
+        {
+            site.outbox.runtime.spawn(site.logs.save(pod));
+        }
+        order.report(site, &job.meta.uid, status);
+        !order.status.phase.is_over()
+    }
+
+    pub fn handle_companions(&mut self, now: Time, fingerprint: String, answer: Answer<()>) {
+        self.companions_turn.echo();
+        self.companions_turn.end(now, &answer);
+        self.companions_problem = answer.as_ref().err().map(|failure| failure.message.clone());
+        self.companions = answer.ok().map(|()| fingerprint);
+    }
+
+    pub fn handle_answer(
+        &mut self,
+        now: Time,
+        Subject { name, purpose }: Subject,
+        answer: Answer<()>,
+    ) {
+        let turns = if purpose == Purpose::Mark { &mut self.marks } else { &mut self.turns };
+        turns.entry(name).or_default().end(now, &answer);
+        let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
+        let Some(order) = self.orders.get_mut(&serial) else { return };
+        match (purpose, answer.err().filter(|failure| !failure.is_stale())) {
+            (Purpose::Bind(_), Some(failure)) if !failure.may_pass() => {
+                let evidence =
+                    format!("could not be bound to {}: {failure}", order.given.placement.node);
+                order.give_up(now, Cause::Refused, evidence);
+            }
+            (_, failure) => {
+                order.invalid = failure.as_ref().is_some_and(|failure| failure.is_invalid());
+                order.problem = failure.map(|failure| failure.message);
+            }
+        }
+    }
+}

@@ -1,0 +1,389 @@
+//! Makes the calls that bring a job's pods closer to its orders. It goes by what is, and not by what
+//! it has done, so a pass after a crash or a lost answer is like any other.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use remuster_controller::server::cluster::News;
+use remuster_core::Time;
+use remuster_core::placement::Slot;
+use remuster_core::pod::{Cause, PodPhase, Removal};
+use remuster_core::time::Span;
+use remuster_scheduler::Scheduler;
+use serde_json::Value;
+
+use super::{Order, Pods, Purpose, Subject, observe};
+use crate::api::Kind;
+use crate::backend::Site;
+use crate::blueprint::{Blueprint, FINGERPRINT, KUBE_SCHEDULER, SERIAL};
+use crate::jobs::Reply;
+use crate::needs::Needs;
+use crate::outbox::{Call, Input, Outbox, Tone};
+use crate::world::Pod;
+
+/// Time to pull an image of some tens of gigabytes.
+const START_TIMEOUT: Duration = Duration::from_secs(900);
+/// For an agent whose job is over to exit, and for its kubelet to say so.
+const AWAIT_TIMEOUT: Duration = Duration::from_secs(15);
+/// A kubelet that is alive has ended a pod by this long after its grace period.
+const KUBELET_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Pass<'a> {
+    pub site: &'a mut Site,
+    pub scheduler: &'a Scheduler,
+    pub blueprint: &'a Arc<Blueprint>,
+    pub needs: &'a mut Vec<Needs>,
+    /// The last of the job's writes that is.
+    pub durable: u64,
+    /// That is all of them.
+    pub is_recorded: bool,
+    /// When another pass is needed, even if nothing happens.
+    pub due: Option<Time>,
+}
+
+impl Pass<'_> {
+    /// Whether `time` has come. If not, there will be a pass when it has.
+    fn has_come(&mut self, time: Time) -> bool {
+        if time > self.site.now {
+            self.due = Some(self.due.map_or(time, |due| due.min(time)));
+        }
+        time <= self.site.now
+    }
+
+    fn name(&self, slot: Slot) -> String {
+        self.blueprint.manifest.pod_name(slot)
+    }
+
+    fn holder(&self, slot: Slot) -> Option<Arc<Pod>> {
+        self.site.world.pods.named(&self.blueprint.meta.namespace, &self.name(slot)).cloned()
+    }
+
+    /// Whether the pod was made for this job as it now is, and waits to be bound.
+    fn is_blank(&self, pod: &Pod) -> bool {
+        let notes = &pod.meta.annotations;
+        pod.meta.job() == Some(&self.blueprint.meta.uid)
+            && !(pod.is_bound()
+                || pod.is_leaving()
+                || pod.has_ended()
+                || notes.contains_key(SERIAL))
+            && notes.get(FINGERPRINT) == Some(&self.blueprint.fingerprint())
+    }
+
+    fn create(&self, outbox: &Outbox, pod: Value) -> Call {
+        let (api, path) = (outbox.api.clone(), Kind::POD.all_in(&self.blueprint.meta.namespace));
+        Box::pin(async move { api.post(&path, &pod).await.map(drop) })
+    }
+}
+
+impl Pods {
+    /// `own` are all the pods that the job owns. Returns when to call this again.
+    pub fn reconcile(&mut self, mut pass: Pass<'_>, own: &[Arc<Pod>]) -> Option<Time> {
+        let mut orders = std::mem::take(&mut self.orders);
+        let mut live: Vec<&mut Order> =
+            orders.values_mut().filter(|o| !o.status.phase.is_over()).collect();
+        live.sort_by_key(|order| !self.is_essential(order));
+        self.make_companions(&mut pass, live.iter().any(|order| order.pod.is_none()));
+
+        // No pod of a gang is bound before all exist, so a quota cannot start only some.
+        let (mut gang_exists, mut blanks) = (true, Vec::new());
+        for order in live {
+            self.watch_start(&mut pass, order);
+            let pod = order.pod.as_ref().and_then(|uid| pass.site.world.pods.get(uid)).cloned();
+            if order.removal.is_some() || pod.as_ref().is_some_and(|pod| pod.is_leaving()) {
+                self.see_off(&mut pass, order, pod);
+            } else if pod.is_none_or(|pod| !pod.is_bound() && pod.scheduler != KUBE_SCHEDULER) {
+                let is_essential = self.is_essential(order);
+                match (is_essential || gang_exists)
+                    .then(|| self.provide(&mut pass, order))
+                    .flatten()
+                {
+                    Some(blank) => blanks.push((order, blank)),
+                    None => gang_exists &= !is_essential,
+                }
+            }
+        }
+        if gang_exists {
+            self.bind_all(&mut pass, blanks);
+        }
+        self.orders = orders;
+        self.show_waiting(&mut pass, own);
+
+        let now = pass.site.now;
+        let mut due = self.companions_turn.free_at(now);
+        for turns in [&mut self.turns, &mut self.marks] {
+            turns.retain(|_, turn| !turn.is_spent(now));
+            due = turns.values().filter_map(|turn| turn.free_at(now)).chain(due).min();
+        }
+        due.into_iter().chain(pass.due).min()
+    }
+
+    fn is_essential(&self, order: &Order) -> bool {
+        self.essential
+            .get(order.given.slot.task as usize)
+            .is_some_and(|&count| order.given.slot.index < count)
+    }
+
+    /// `call` is made only if it is that pod's turn.
+    fn call(
+        &mut self,
+        pass: &Pass<'_>,
+        name: &str,
+        purpose: Purpose,
+        call: impl FnOnce() -> Option<Call>,
+    ) {
+        let turns = if purpose == Purpose::Mark { &mut self.marks } else { &mut self.turns };
+        let Some(call) =
+            turns.get(name).is_none_or(|turn| turn.is_free(pass.site.now)).then(call).flatten()
+        else {
+            return;
+        };
+        turns.entry(name.to_owned()).or_default().begin();
+        let (uid, subject) =
+            (pass.blueprint.meta.uid.clone(), Subject { name: name.to_owned(), purpose });
+        pass.site.outbox.spawn(async move { Input::ForJob(uid, Reply::Pod(subject, call.await)) });
+    }
+
+    fn delete(&mut self, pass: &Pass<'_>, pod: &Pod, grace_s: Option<u32>) {
+        let saves =
+            !self.deleted && grace_s.is_none() && pod.meta.job() == Some(&pass.blueprint.meta.uid);
+        self.call(pass, &pod.meta.name, Purpose::Delete, || {
+            let saved = saves.then(|| pass.site.logs.save(pod));
+            let delete = pass.site.outbox.delete((Kind::POD, &pod.meta), grace_s);
+            Some(Box::pin(async move {
+                if let Some(saved) = saved {
+                    saved.await;
+                }
+                delete.await
+            }))
+        });
+    }
+
+    /// A server that has just started writes them only once there is a reason to.
+    fn make_companions(&mut self, pass: &mut Pass<'_>, needed: bool) {
+        let fingerprint = pass.blueprint.fingerprint();
+        let is_outdated = self.companions.as_ref().map(|made| *made != fingerprint);
+        let scaled = self
+            .fingerprint
+            .replace(fingerprint.clone())
+            .is_some_and(|before| before != fingerprint);
+        let wanted = is_outdated.unwrap_or(needed || scaled || self.companions_problem.is_some());
+        if wanted && self.companions_turn.is_free(pass.site.now) {
+            self.companions_turn.begin();
+            let (api, blueprint) = (pass.site.outbox.api.clone(), pass.blueprint.clone());
+            pass.site.outbox.spawn(async move {
+                let answer = blueprint.create_companions(&api).await;
+                Input::ForJob(blueprint.meta.uid.clone(), Reply::Companions(fingerprint, answer))
+            });
+        }
+    }
+
+    /// Gives up a pod that is not going to start.
+    fn watch_start(&mut self, pass: &mut Pass<'_>, order: &mut Order) {
+        if order.removal.is_some() || order.status.phase != PodPhase::Pending {
+            return;
+        }
+        let pod = order.pod.as_ref().and_then(|uid| pass.site.world.pods.get(uid)).cloned();
+        let timeout = pass.blueprint.manifest.scheduling.start_timeout.unwrap_or(START_TIMEOUT);
+        let (now, why) = (pass.site.now, order.status.waiting.clone());
+        let why = why.unwrap_or("its Events may say why".into());
+        let Some(pod) = pod.filter(|pod| pod.is_bound()) else {
+            if pass.has_come(order.given_at + timeout) {
+                order.give_up(
+                    now,
+                    Cause::Refused,
+                    format!("had no node after {}: {why}", Span(timeout)),
+                );
+            }
+            return;
+        };
+        if observe::is_working(&pod) {
+            order.given_at = now;
+        } else if !pass.site.nodes.is_ready(&pod.node) {
+            order.give_up(now, Cause::Lost, format!("had not started when {} was lost", pod.node));
+        } else if pass.has_come(pod.bound_at().unwrap_or(now).max(order.given_at) + timeout) {
+            order.give_up(
+                now,
+                Cause::Stuck,
+                format!("had not started after {}: {why}", Span(timeout)),
+            );
+        }
+    }
+
+    /// For a pod that is to be removed, or that somebody else has deleted.
+    fn see_off(&mut self, pass: &mut Pass<'_>, order: &mut Order, pod: Option<Arc<Pod>>) {
+        let (how, write, since) = order.removal.unwrap_or((Removal::Stop, 0, Time(0)));
+        let Some(pod) = pod else {
+            // Only a call that is under way could still put it on a node.
+            if self.turns.get(&pass.name(order.given.slot)).is_none_or(|turn| !turn.is_in_flight())
+            {
+                order.report_gone(pass.site, &pass.blueprint.meta.uid);
+            }
+            return;
+        };
+        let awaited =
+            how == Removal::Await && order.status.phase == PodPhase::Running && !self.deleted;
+        if how == Removal::Fence {
+            pass.site.nodes.doubt(pass.site.now, &pod.node);
+        }
+        match pod.meta.deletion_timestamp {
+            _ if write > pass.durable => {}
+            _ if how == Removal::Fence => self.delete(pass, &pod, Some(0)),
+            None if awaited && !pass.has_come(since + AWAIT_TIMEOUT) => {}
+            None => self.delete(pass, &pod, None),
+            // An agent is fenced by its job. Any other pod may still run, until its node is known dead.
+            Some(_) if !pass.blueprint.has_agents() && pass.site.nodes.is_ready(&pod.node) => {}
+            Some(deadline) if pass.has_come(deadline + KUBELET_TIMEOUT) => {
+                if !pass.blueprint.has_agents() && !self.turns.contains_key(&pod.meta.name) {
+                    let text = format!(
+                        "{} is given up with {}; if that node is only cut off, it still runs",
+                        pod.meta.name, pod.node
+                    );
+                    pass.site.outbox.event(
+                        pass.site.now,
+                        (Kind::JOB, &pass.blueprint.meta),
+                        Tone::Warning,
+                        "Unfenced",
+                        &text,
+                    );
+                }
+                self.delete(pass, &pod, Some(0));
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Sees to it that the order has a pod. Returns that if it is ready to be bound.
+    fn provide(&mut self, pass: &mut Pass<'_>, order: &mut Order) -> Option<Arc<Pod>> {
+        let (slot, blueprint) = (order.given.slot, pass.blueprint);
+        let queue = self.queue.clone();
+        let delegated = pass.site.world.unevaluated(&pass.needs[slot.task as usize]);
+        let (mut problem, mut blank) = (order.problem.clone(), None);
+        match pass.holder(slot) {
+            _ if order.write > pass.durable => {}
+            _ if self.companions.is_none() => problem.clone_from(&self.companions_problem),
+            Some(pod) if pass.is_blank(&pod) && (delegated.is_none() || order.pod.is_some()) => {
+                blank = Some(pod)
+            }
+            Some(pod) => problem = self.make_way(pass, &pod),
+            None => {
+                self.call(pass, &pass.name(slot), Purpose::Create(Some(order.given.serial)), || {
+                    let Some(why) = delegated else {
+                        return Some(pass.create(&pass.site.outbox, blueprint.pod(slot, &queue)));
+                    };
+                    if slot.index == 0 && problem.is_none() {
+                        let text = format!(
+                            "kube-scheduler places {} and its like, as {why}",
+                            pass.name(slot)
+                        );
+                        pass.site.outbox.event(
+                            pass.site.now,
+                            (Kind::JOB, &blueprint.meta),
+                            Tone::Normal,
+                            "Delegated",
+                            &text,
+                        );
+                    }
+                    Some(
+                        pass.create(
+                            &pass.site.outbox,
+                            blueprint.delegated_pod(&order.given, &queue),
+                        ),
+                    )
+                })
+            }
+        }
+        order.report_problem(pass.site, &blueprint.meta.uid, problem);
+        blank
+    }
+
+    /// Removes what has a name that is needed, if that is safe. Otherwise it says what is in the way.
+    fn make_way(&mut self, pass: &Pass<'_>, pod: &Pod) -> Option<String> {
+        let is_own = pod.meta.job() == Some(&pass.blueprint.meta.uid);
+        if is_own && !pod.is_leaving() {
+            self.delete(pass, pod, None);
+        }
+        let whose = if pod.meta.job().is_some() { "an earlier job's" } else { "somebody else's" };
+        (!is_own).then(|| format!("{whose} pod has its name"))
+    }
+
+    fn bind_all(&mut self, pass: &mut Pass<'_>, mut blanks: Vec<(&mut Order, Arc<Pod>)>) {
+        let mut gang_fits = true;
+        for (order, pod) in blanks.iter_mut().filter(|(order, _)| order.pod.is_none()) {
+            let known = &mut pass.needs[order.given.slot.task as usize];
+            let (node, shape) = (&order.given.placement.node, pass.site.world.shape(&pod.needs));
+            // The namespace's defaults, or a webhook, have changed since the job was tried.
+            let has_changed = Needs {
+                labels: known.labels.clone(),
+                priority: known.priority,
+                ..pod.needs.clone()
+            } != *known;
+            let grew =
+                pod.needs.resources.iter().any(|(name, amount)| amount > known.resources.get(name));
+            let objection = match pass.site.nodes.objection(node, &shape, pass.scheduler) {
+                None if grew || pod.needs.unevaluated.is_some() => {
+                    Some("it needs more than its template says".into())
+                }
+                objection => objection,
+            };
+            if let Some(objection) = objection {
+                if has_changed {
+                    known.clone_from(&pod.needs);
+                    pass.site.world.learn_terms(&pod.needs);
+                    pass.site.news.push(News::Reshaped(pass.blueprint.meta.uid.clone()));
+                }
+                order.give_up(
+                    pass.site.now,
+                    Cause::Refused,
+                    format!("was not bound, as {objection}"),
+                );
+                order.report_gone(pass.site, &pass.blueprint.meta.uid);
+                gang_fits &= !self.is_essential(order);
+            }
+        }
+        for (order, pod) in
+            blanks.into_iter().filter(|(order, _)| gang_fits && order.removal.is_none())
+        {
+            self.call(pass, &pod.meta.name, Purpose::Bind(order.given.serial), || {
+                order.pod = Some(pod.meta.uid.clone());
+                let identity = pass.blueprint.identity(&order.given);
+                Some(pass.site.outbox.bind(&pod, &order.given.placement.node, identity))
+            });
+        }
+    }
+
+    /// Gives each waiting slot a pod that says so, and removes the pods that nothing calls for.
+    fn show_waiting(&mut self, pass: &mut Pass<'_>, own: &[Arc<Pod>]) {
+        let Some(waiting) = self.waiting.clone() else { return };
+        let ordered = self.orders.values().map(|order| order.given.slot);
+        let names: HashSet<String> =
+            ordered.chain(waiting.iter().copied()).map(|slot| pass.name(slot)).collect();
+        let held: HashSet<&String> = self.orders.values().flat_map(|order| &order.pod).collect();
+        let is_stray = |pod: &&Arc<Pod>| {
+            let wanted = held.contains(&pod.meta.uid)
+                || (pass.is_blank(pod) && names.contains(&pod.meta.name));
+            !(wanted || pod.is_over() || pod.is_leaving())
+        };
+        for pod in own.iter().filter(is_stray).collect::<Vec<_>>() {
+            self.delete(pass, pod, None);
+        }
+        let Some(why) = self.why.clone() else { return };
+        let (site, queue) = (&*pass.site, self.queue.clone());
+        for slot in waiting {
+            match pass.holder(slot) {
+                Some(pod) if pass.is_blank(&pod) => {
+                    self.call(pass, &pod.meta.name, Purpose::Mark, || {
+                        site.slow.mark_waiting(site.now, &pod, &why)
+                    })
+                }
+                _ if !why.for_room => {}
+                // How it ended has to be on record before it goes.
+                Some(pod) if pod.has_ended() && pass.is_recorded => drop(self.make_way(pass, &pod)),
+                Some(_) => {}
+                None => self.call(pass, &pass.name(slot), Purpose::Create(None), || {
+                    Some(pass.create(&site.slow, pass.blueprint.pod(slot, &queue)))
+                }),
+            }
+        }
+    }
+}

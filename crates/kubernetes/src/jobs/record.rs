@@ -1,0 +1,104 @@
+//! What a server needs to take a job up again, as it is kept in the job's status.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use miniz_oxide::deflate::compress_to_vec_zlib;
+use miniz_oxide::inflate::decompress_to_vec_zlib_with_limit;
+use remuster_core::lifecycle::Lifecycle;
+use remuster_core::record::Summary;
+use remuster_core::{Effect, Time};
+use remuster_store::Changes;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::needs::Needs;
+
+/// Then comes JSON, through zlib and base64.
+const VERSION: &str = "1:";
+/// Stands for the job's key, which must not be where all who can read the job would see it.
+const SEAL: &str = "<the job's key>";
+const UNPACKED_BYTES_MAX: usize = 256 << 20;
+/// The latest attempts and incidents that outlive the server's disk. An object holds 1.5 MiB.
+const HISTORY_MAX: usize = 50;
+const DETAIL_BYTES_MAX: usize = 4096;
+/// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
+pub const TTL_MIN: Duration = Duration::from_secs(2);
+
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Serialize, Deserialize)]
+pub struct Record<'a> {
+    pub summary: Summary,
+    pub history: Cow<'a, Changes>,
+    pub expires_at: Option<Time>,
+    /// Until the job is over.
+    pub live: Option<Live<'a>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Live<'a> {
+    pub lifecycle: Cow<'a, Lifecycle>,
+    /// As it was accepted, whatever has been edited since.
+    pub spec: Cow<'a, Value>,
+    pub needs: Cow<'a, [Needs]>,
+}
+
+impl<'a> Live<'a> {
+    pub fn of(lifecycle: &'a Lifecycle, spec: &'a Value, needs: &'a [Needs]) -> Live<'a> {
+        Live { lifecycle: Cow::Borrowed(lifecycle), spec: Cow::Borrowed(spec), needs: needs.into() }
+    }
+}
+
+impl<'a> Record<'a> {
+    pub fn of(
+        summary: Summary,
+        history: &'a Changes,
+        expires_at: Option<Time>,
+        live: Option<Live<'a>>,
+    ) -> Record<'a> {
+        Record { summary, history: Cow::Borrowed(history), expires_at, live }
+    }
+
+    pub fn to_json(&self, key: &str) -> String {
+        serde_json::to_string(self).unwrap_or_default().replace(key, SEAL)
+    }
+
+    /// Also gives the JSON, as [`Record::to_json`] made it.
+    pub fn unpack(packed: &str, key: &str) -> Result<(String, Record<'a>), String> {
+        let text = packed.strip_prefix(VERSION).ok_or("a later remuster has written it")?;
+        let bytes = STANDARD.decode(text).ok();
+        let bytes = bytes
+            .and_then(|bytes| decompress_to_vec_zlib_with_limit(&bytes, UNPACKED_BYTES_MAX).ok());
+        let json = bytes.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or("it is damaged")?;
+        let record = serde_json::from_str(&json.replace(SEAL, key));
+        Ok((json, record.map_err(|error| format!("it is damaged ({error})"))?))
+    }
+}
+
+pub fn pack(json: &str) -> String {
+    VERSION.to_owned() + &STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 1))
+}
+
+pub fn remember(history: &mut Changes, effect: &Effect) {
+    match effect {
+        Effect::Attempt(attempt) => drop(history.attempts.insert(attempt.attempt, attempt.clone())),
+        Effect::Incident(incident) => {
+            let mut incident = incident.clone();
+            for detail in incident.detail.iter_mut() {
+                detail.drain(
+                    ..detail.ceil_char_boundary(detail.len().saturating_sub(DETAIL_BYTES_MAX)),
+                );
+            }
+            history.incidents.insert(incident.number, incident);
+        }
+        _ => {}
+    }
+    if history.attempts.len() > HISTORY_MAX {
+        history.attempts.pop_first();
+    }
+    if history.incidents.len() > HISTORY_MAX {
+        history.incidents.pop_first();
+    }
+}

@@ -1,0 +1,176 @@
+//! Leader election by a Lease. No two clocks are compared: a candidate times how long it has seen
+//! the Lease unchanged.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::api::{Answer, Api, Failure, Kind, Patch, parse};
+use crate::objects::Object;
+
+const DURATION: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// The leader stops writing this long before another may begin.
+const MARGIN: Duration = Duration::from_secs(3);
+/// A call that hangs must not use up the whole lease.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// Where the holder's agents come in.
+const ADDRESS: &str = "remuster.dev/address";
+
+pub struct Lease {
+    pub api: Api,
+    pub namespace: String,
+    pub name: String,
+    /// Only one process at a time has this, so one that starts again need not wait for itself.
+    pub identity: String,
+    pub address: String,
+    pub log: fn(&str),
+}
+
+pub struct Won {
+    lease: Object,
+    pub until: watch::Sender<Instant>,
+    /// The address of a leader that did not give up by itself.
+    pub deposed: Option<String>,
+}
+
+impl Won {
+    /// Grows with each change of leader.
+    pub fn term(&self) -> u64 {
+        self.lease.spec["leaseTransitions"].as_u64().unwrap_or(0)
+    }
+}
+
+fn holder(lease: &Object) -> &str {
+    lease.spec["holderIdentity"].as_str().unwrap_or_default()
+}
+
+fn now() -> String {
+    format!("{:.6}", Timestamp::now())
+}
+
+async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Answer<T> {
+    timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Failure::new(0, "no answer came in time")))
+}
+
+impl Lease {
+    /// Fails only if the API server refuses for good.
+    pub async fn acquire(&self) -> Answer<Won> {
+        let (mut seen, mut shown): (Option<(String, Instant)>, _) = (None, String::new());
+        loop {
+            let asked_at = Instant::now();
+            let news = match in_time(self.try_acquire(&mut seen)).await {
+                Ok(Ok((lease, deposed))) => {
+                    let until = watch::Sender::new(asked_at + DURATION - MARGIN);
+                    return Ok(Won { lease, until, deposed });
+                }
+                Ok(Err(leader)) => format!("standing by, as {leader} leads"),
+                Err(failure) if failure.code == Failure::CONFLICT => shown.clone(),
+                Err(failure) if failure.may_pass() => {
+                    // The leader could not renew either, and gets its whole time again.
+                    seen = None;
+                    format!("waiting for the API server: {failure}")
+                }
+                Err(failure) => return Err(failure),
+            };
+            if news != shown {
+                (self.log)(&news);
+                shown = news;
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// The Lease and whom it was taken from, or else who holds it.
+    async fn try_acquire(
+        &self,
+        seen: &mut Option<(String, Instant)>,
+    ) -> Answer<Result<(Object, Option<String>), String>> {
+        let claim = |term: u64| {
+            json!({
+                "metadata": {"name": self.name, "annotations": {ADDRESS: self.address}},
+                "spec": {
+                    "holderIdentity": self.identity, "leaseDurationSeconds": DURATION.as_secs(),
+                    "acquireTime": now(), "renewTime": now(), "leaseTransitions": term,
+                },
+            })
+        };
+        let lease: Object = match self.api.get(&self.path()).await {
+            Err(failure) if failure.code == Failure::NOT_FOUND => {
+                let made = self.api.post(&Kind::LEASE.all_in(&self.namespace), &claim(0)).await?;
+                return Ok(Ok((parse(&made)?, None)));
+            }
+            found => found?,
+        };
+        let version = &lease.metadata.resource_version;
+        seen.take_if(|(seen, _)| seen != version);
+        let (_, since) = seen.get_or_insert((version.clone(), Instant::now()));
+        let is_held = !["", &self.identity].contains(&holder(&lease));
+        if is_held && since.elapsed() < DURATION {
+            return Ok(Err(holder(&lease).to_owned()));
+        }
+        let term = lease.spec["leaseTransitions"].as_u64().unwrap_or(0) + 1;
+        let deposed = lease.metadata.annotations.get(ADDRESS).filter(|_| is_held).cloned();
+        Ok(Ok((self.write(&lease, claim(term)).await?, deposed)))
+    }
+
+    /// Returns the new leader, once there is one. While the API server is away, nobody can lead.
+    pub async fn keep(&self, won: &mut Won) -> String {
+        let mut failing = false;
+        loop {
+            sleep(if failing { LOOK_EVERY } else { RENEW_EVERY }).await;
+            let asked_at = Instant::now();
+            let renewal = json!({"spec": {"renewTime": now()}});
+            match in_time(self.write(&won.lease, renewal)).await {
+                Ok(lease) => {
+                    won.lease = lease;
+                    won.until.send_replace(asked_at + DURATION - MARGIN);
+                    if std::mem::take(&mut failing) {
+                        (self.log)("the Lease is being renewed again");
+                    }
+                }
+                // An earlier try may have succeeded unheard.
+                Err(failure) if failure.is_stale() => {
+                    match in_time(self.api.get(&self.path())).await {
+                        Ok(lease) if holder(&lease) == self.identity => won.lease = lease,
+                        Ok(lease) => return holder(&lease).to_owned(),
+                        Err(failure) if failure.is_stale() => return String::new(),
+                        Err(_) => {}
+                    }
+                }
+                Err(failure) if !std::mem::replace(&mut failing, true) => (self.log)(&format!(
+                    "WARNING: the Lease cannot be renewed ({failure}); ranks are still recovered, but no pod changes"
+                )),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Lets another lead at once.
+    pub async fn release(&self, won: Won) {
+        drop(won.until);
+        let release = json!([
+            {"op": "test", "path": "/spec/holderIdentity", "value": self.identity},
+            {"op": "remove", "path": "/spec/holderIdentity"},
+        ]);
+        let _ = in_time(self.api.patch(&self.path(), Patch::Json, &release)).await;
+    }
+
+    async fn write(&self, lease: &Object, mut patch: Value) -> Answer<Object> {
+        patch["metadata"]["resourceVersion"] = lease.metadata.resource_version.clone().into();
+        parse(&self.api.patch(&self.path(), Patch::Merge, &patch).await?)
+    }
+
+    fn path(&self) -> String {
+        Kind::LEASE.path(&self.namespace, &self.name)
+    }
+}
+
+/// Whether a leader with this much of its lease left has missed its renewals.
+pub fn is_overdue(until: Instant) -> bool {
+    until + MARGIN + 2 * RENEW_EVERY < Instant::now() + DURATION
+}

@@ -1,0 +1,226 @@
+//! The backend for Kubernetes: the operator of remuster's Jobs, and a gang scheduler for any pod.
+//!
+//! ```text
+//! watches --> inputs --> world, nodes --> jobs, guests --> news --> engine
+//!    ^                                        | ^                     |
+//!    `-------- API server <-- calls <---------' `------- orders ------'
+//! ```
+//!
+//! The watches and calls run on the runtime that [`lead`] is called in. All that decides runs on
+//! the engine's thread, and never waits.
+
+mod api;
+mod backend;
+mod blueprint;
+pub mod crd;
+mod guests;
+mod jobs;
+mod keys;
+mod lease;
+mod logs;
+mod needs;
+mod nodes;
+mod objects;
+mod outbox;
+pub mod proxy;
+mod registry;
+mod volcano;
+mod watch;
+mod world;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use backend::Kubernetes;
+use remuster_controller::Gate;
+use remuster_controller::server::cluster::Registry;
+use remuster_protocol::secret::Tls;
+use remuster_protocol::transport::dial_remote;
+use remuster_store::Home;
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use self::api::{Api, Failure, Kind, Patch};
+use self::backend::Leadership;
+use self::keys::Keys;
+use self::lease::{Lease, Won};
+use self::logs::Logs;
+use self::objects::{Object, objects};
+
+/// Of the Lease, the Secret and the Service, since a cluster has one remuster.
+const NAME: &str = "remuster";
+const QUEUES_KEY: &str = "queues.yaml";
+/// The Service selects the pod that has this label.
+const LEADER: &str = "remuster.dev/leader";
+/// The door by which a new leader tells the old one. No job has such a UID.
+const SUCCESSION: &str = "succession";
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Settings {
+    /// Where the Lease, the Secret and the queues are.
+    pub namespace: String,
+    /// The first is what remuster's own pods name.
+    pub scheduler_names: Vec<String>,
+    /// Whether to run Volcano's Jobs.
+    pub volcano: bool,
+    /// Jobs with agents need both: an image that has `remuster`, and where agents reach this server.
+    pub agent_image: Option<String>,
+    pub advertise: Option<String>,
+    /// This process's pod and its address there, if it is in one.
+    pub pod: Option<(String, String)>,
+    pub home: Home,
+    /// For each container.
+    pub log_bytes_max: u64,
+    pub log: fn(&str),
+}
+
+impl Settings {
+    fn queues_name(&self) -> String {
+        format!("{NAME}-queues")
+    }
+}
+
+/// A cause and its remedy.
+pub type Trouble = (String, String);
+
+pub struct Leader {
+    pub backend: Kubernetes,
+    pub registry: Arc<dyn Registry>,
+    /// Of the API.
+    pub token: String,
+    /// Fires with the reason once another leads. Close it to give up the lead.
+    pub deposed: oneshot::Receiver<String>,
+    /// Ends when the Lease has been given up.
+    pub keeping: tokio::task::JoinHandle<()>,
+}
+
+fn trouble(what: &str, failure: &Failure) -> Trouble {
+    let hint = match failure.code {
+        Failure::NOT_FOUND => "install the chart, or apply its crds/ and create the namespace",
+        Failure::FORBIDDEN => "give this account the rights that the chart's does",
+        _ => "check the cluster, and the kubeconfig",
+    };
+    (format!("cannot use {what}: {failure}"), hint.into())
+}
+
+async fn connect() -> Result<Api, Trouble> {
+    let hint = "set KUBECONFIG, or check that `kubectl get nodes` works";
+    Api::connect().await.map_err(|why| (format!("cannot find a cluster: {why}"), hint.into()))
+}
+
+/// Waits until this process leads, and has read the cluster. Agents come in by `listener`.
+pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<Leader, Trouble> {
+    let (settings, api) = (Arc::new(settings), connect().await?);
+    let port = listener.as_ref().and_then(|own| own.local_addr().ok()).map_or(0, |own| own.port());
+    let (identity, address) = match &settings.pod {
+        Some((pod, ip)) => (pod.clone(), format!("{ip}:{port}")),
+        None => {
+            let home = keys::short_hash(&settings.home.path().to_string_lossy());
+            (
+                format!("{}-{home}", remuster_store::host_name()),
+                settings.advertise.clone().unwrap_or_default(),
+            )
+        }
+    };
+    let (namespace, name, log) = (settings.namespace.clone(), NAME.into(), settings.log);
+    let lease = Lease { api: api.lane(2), namespace, name, identity, address, log };
+    let won = lease.acquire().await.map_err(|failure| trouble("the Lease", &failure))?;
+    let (lead, term, predecessor) = (won.until.subscribe(), won.term(), won.deposed.clone());
+    let api = api.while_leading(lead.clone());
+    let unusable = |error| {
+        (format!("cannot listen for agents: {error}"), "choose another --agent-listen".into())
+    };
+    let gate = listener.map(Gate::open).transpose().map_err(unusable)?.unwrap_or_default();
+    let ((depose, mut deposed), (tell_key, key)) = (oneshot::channel(), oneshot::channel());
+    let keeping = tokio::spawn(keep(lease, won, gate.clone(), key, depose));
+
+    let start = async {
+        let keys = loop {
+            match Keys::load(&api, &settings.namespace, NAME).await {
+                Err(failure) if failure.may_pass() => tokio::time::sleep(RETRY_EVERY).await,
+                loaded => break loaded.map_err(|failure| trouble("the Secret", &failure))?,
+            }
+        };
+        let tls = Tls::of_credential(&keys.credential(SUCCESSION)).map_err(unusable)?;
+        let _ = tell_key.send(tls.clone());
+        tokio::spawn(succeed(predecessor, tls));
+        let (logs, token) = (
+            Logs::new(api.clone(), settings.home.clone(), settings.log_bytes_max),
+            keys.token.clone(),
+        );
+        let front =
+            registry::Front { api: api.lane(8), logs: logs.clone(), settings: settings.clone() };
+        let leadership = Leadership { api: api.clone(), term, lead };
+        let backend = Kubernetes::start(settings.clone(), keys, leadership, logs, gate).await;
+        let backend = backend.map_err(|(kind, failure)| {
+            trouble(&format!("{} of {}", kind.plural, kind.api_version), &failure)
+        })?;
+        tokio::spawn(take_service(api.clone(), settings.clone()));
+        Ok::<_, Trouble>((backend, front, token))
+    };
+    let (backend, front, token) = tokio::select! {
+        started = start => started?,
+        why = &mut deposed => return Err((why.unwrap_or_default(), "start this server again".into())),
+    };
+    Ok(Leader { backend, registry: Arc::new(front), token, deposed, keeping })
+}
+
+async fn keep(
+    lease: Lease,
+    mut won: Won,
+    gate: Gate,
+    key: oneshot::Receiver<Tls>,
+    mut depose: oneshot::Sender<String>,
+) {
+    let told = async { gate.await_caller(SUCCESSION, key.await.ok()?).await.ok() };
+    let why = tokio::select! {
+        holder = lease.keep(&mut won) => format!("the Lease has gone to `{holder}`"),
+        Some(()) = told => "another server has taken the lead".into(),
+        () = depose.closed() => return lease.release(won).await,
+    };
+    drop((won, depose.send(why)));
+}
+
+/// A leader that is only cut off from the API server would go on serving its agents.
+async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
+    let (host, port) = predecessor.as_ref()?.rsplit_once(':')?;
+    let connection =
+        dial_remote(host.trim_matches(['[', ']']), port.parse().ok()?, Some(SUCCESSION), &tls)
+            .await
+            .ok()?;
+    // The other side ends its handshake after this one.
+    tokio::time::sleep(RETRY_EVERY).await;
+    drop(connection);
+    Some(())
+}
+
+objects! {
+    struct List {
+        items: Vec<Object>,
+    }
+}
+
+/// Moves the label to this pod, so that the Service leads here.
+async fn take_service(api: Api, settings: Arc<Settings>) {
+    let own = settings.pod.as_ref().map(|(pod, _)| pod);
+    let pods = Kind::POD.all_in(&settings.namespace);
+    let label = async |pod: &str, value: Option<&str>| {
+        let patch = json!({"metadata": {"labels": {LEADER: value}}});
+        api.patch(&format!("{pods}/{pod}"), Patch::Merge, &patch).await
+    };
+    let take = async || {
+        let labelled: List = api.get(&format!("{pods}?labelSelector={LEADER}")).await?;
+        for earlier in labelled.items.iter().filter(|pod| Some(&pod.metadata.name) != own) {
+            label(&earlier.metadata.name, None).await?;
+        }
+        match own {
+            Some(own) => label(own, Some("true")).await.map(drop),
+            None => Ok(()),
+        }
+    };
+    while let Err(failure) = take().await {
+        (settings.log)(&format!("WARNING: the Service does not lead here yet: {failure}"));
+        tokio::time::sleep(RETRY_EVERY).await;
+    }
+}

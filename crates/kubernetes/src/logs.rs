@@ -1,0 +1,204 @@
+//! Copies pods' logs into the home: when somebody asks for them, and before a pod goes.
+//!
+//! Output does not pass through the server otherwise, so a large cluster costs it nothing.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+use std::{fs, io};
+
+use futures_util::AsyncBufReadExt;
+use futures_util::future::join_all;
+use hyper::Request;
+use jiff::Timestamp;
+use remuster_core::Time;
+use remuster_store::Home;
+use remuster_store::log::{Record, Source, Writer};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+
+use crate::api::{Api, Failure, Kind};
+use crate::blueprint::{ATTEMPT, ORDINAL, SERIAL};
+use crate::objects::ContainerStatus;
+use crate::outbox::Call;
+use crate::world::Pod;
+
+const STREAMS_MAX: usize = 64;
+/// All that a pod's log may add to a recovery.
+const SAVE_PATIENCE: Duration = Duration::from_millis(500);
+/// A dead node answers nothing.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
+/// For a pod that is stopping, which may be silent while it saves.
+const FOLLOW_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Clone)]
+pub struct Logs {
+    api: Api,
+    home: Home,
+    bytes_max: u64,
+    room: Arc<Semaphore>,
+    /// Each container's log has one reader at a time.
+    readers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
+}
+
+/// One container's log, and how far it has been copied.
+struct Copy {
+    /// Of the API.
+    path: String,
+    job_logs: PathBuf,
+    name: String,
+    has_restarted: bool,
+    /// `None` in a pod with an agent, whose lines say that for themselves.
+    rank: Option<u32>,
+    attempt: u32,
+}
+
+impl Logs {
+    pub fn new(api: Api, home: Home, bytes_max: u64) -> Logs {
+        Logs {
+            api,
+            home,
+            bytes_max,
+            room: Arc::new(Semaphore::new(STREAMS_MAX)),
+            readers: <_>::default(),
+        }
+    }
+
+    fn copies(&self, pod: &Pod) -> Vec<Copy> {
+        let number = |key| pod.meta.annotations.get(key).and_then(|text| text.parse::<u32>().ok());
+        let all = pod.state.init_container_statuses.iter().chain(&pod.state.container_statuses);
+        let has_run = |own: &&ContainerStatus| own.state.waiting.is_none() || own.restart_count > 0;
+        let copy = |own: &ContainerStatus| {
+            Some(Copy {
+                path: format!(
+                    "{}/log?timestamps=true&container={}",
+                    pod.meta.path(Kind::POD),
+                    own.name
+                ),
+                job_logs: self.home.logs(pod.meta.job()?),
+                name: format!("pod-{}-{}", number(SERIAL)?, own.name),
+                has_restarted: own.restart_count > 0,
+                rank: number(ORDINAL),
+                attempt: number(ATTEMPT).unwrap_or(0),
+            })
+        };
+        all.filter(has_run).filter(|own| own.name != "remuster-agent").filter_map(copy).collect()
+    }
+
+    pub async fn gather(&self, pod: &Pod) {
+        let (opened, _) = mpsc::channel(1);
+        join_all(
+            self.copies(pod).into_iter().map(|copy| self.clone().copy(copy, false, opened.clone())),
+        )
+        .await;
+    }
+
+    /// Follows the pod to its end. The call returns once it is safe to delete the pod.
+    pub fn save(&self, pod: &Pod) -> Call<()> {
+        let (own, copies, follow) = (self.clone(), self.copies(pod), !pod.has_ended());
+        Box::pin(async move {
+            let (opened, mut all_open) = mpsc::channel(1);
+            for copy in copies {
+                tokio::spawn(timeout(
+                    FOLLOW_TIMEOUT,
+                    own.clone().copy(copy, follow, opened.clone()),
+                ));
+            }
+            drop(opened);
+            let _ = timeout(SAVE_PATIENCE, all_open.recv()).await;
+        })
+    }
+
+    /// `opened` is dropped once the kubelet has the log open for this.
+    async fn copy(self, mut copy: Copy, follow: bool, opened: mpsc::Sender<()>) -> Option<()> {
+        let directory = copy.job_logs.join(&copy.name);
+        let reader = {
+            let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+            readers.retain(|_, reader| reader.strong_count() > 0);
+            let reader = readers.get(&directory).and_then(Weak::upgrade).unwrap_or_default();
+            readers.insert(directory.clone(), Arc::downgrade(&reader));
+            reader
+        };
+        // One that takes longer is following the log, and so has it all.
+        let _reading = timeout(SAVE_PATIENCE, reader.lock()).await.ok()?;
+        let _room = self.room.acquire().await;
+        let mut writer = Writer::new(&copy.job_logs, &copy.name, self.bytes_max).resume();
+        let cursor = directory.join("cursor");
+        let known = fs::read_to_string(&cursor).unwrap_or_default();
+        let (mut last, warned) =
+            (known.trim_end_matches('!').parse().unwrap_or_default(), known.ends_with('!'));
+        if copy.has_restarted {
+            let _ = self.read(&mut copy, "previous", &mut last, &mut writer, None).await;
+        }
+        let mode = if follow { "follow" } else { "timestamps" };
+        let opened = if follow { Some(opened) } else { None };
+        let read = self.read(&mut copy, mode, &mut last, &mut writer, opened).await;
+        if let Some(error) = read.as_ref().err().filter(|_| !warned && !follow) {
+            let bytes =
+                format!("remuster: the log of {} cannot be read: {error}\n", copy.name).into();
+            let time = remuster_controller::wall_clock();
+            writer
+                .append(&Record { time, attempt: copy.attempt, source: Source::Remuster, bytes })
+                .ok()?;
+        }
+        fs::write(cursor, format!("{last}{}", if read.is_ok() { "" } else { "!" })).ok()
+    }
+
+    /// Appends the lines that are later than `last`.
+    async fn read(
+        &self,
+        copy: &mut Copy,
+        mode: &str,
+        last: &mut Timestamp,
+        writer: &mut Writer,
+        opened: Option<mpsc::Sender<()>>,
+    ) -> io::Result<()> {
+        let since = *last;
+        let request = Request::get(format!("{}&{mode}=true&sinceTime={since:.0}", copy.path))
+            .body(Vec::new());
+        let stream = timeout(
+            OPEN_TIMEOUT,
+            self.api.client.request_stream(request.map_err(io::Error::other)?),
+        )
+        .await?;
+        let mut stream =
+            Box::pin(stream.map_err(|error| io::Error::other(Failure::from(error).message))?);
+        drop(opened);
+        let (mut line, patience) =
+            (Vec::new(), if mode == "follow" { FOLLOW_TIMEOUT } else { OPEN_TIMEOUT });
+        while timeout(patience, stream.read_until(b'\n', &mut line)).await?? > 0 {
+            if let Some((time, record)) = copy.parse(&line).filter(|(time, _)| *time > since) {
+                writer.append(&record)?;
+                *last = time.max(*last);
+            }
+            line.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Copy {
+    /// A line is its time, a space and, from an agent, `[rank 2, attempt 0] ` before the text.
+    fn parse(&mut self, line: &[u8]) -> Option<(Timestamp, Record)> {
+        let (stamp, text) = line.split_at(line.iter().position(|&byte| byte == b' ')? + 1);
+        let time: Timestamp = str::from_utf8(stamp).ok()?.trim_end().parse().ok()?;
+        let prefixed = || {
+            let (prefix, rest) =
+                text.split_at(text.windows(2).take(48).position(|pair| pair == b"] ")?);
+            let (rank, attempt) =
+                str::from_utf8(prefix).ok()?.strip_prefix("[rank ")?.split_once(", attempt ")?;
+            Some((rank.parse().ok()?, attempt.parse().ok()?, &rest[2..]))
+        };
+        let (source, text) = match (self.rank, prefixed()) {
+            (Some(rank), _) => (Source::Stdout { rank }, text),
+            (None, Some((rank, attempt, text))) => {
+                self.attempt = attempt;
+                (Source::Stdout { rank }, text)
+            }
+            (None, None) => (Source::Remuster, text),
+        };
+        let at = Time(time.as_millisecond().try_into().ok()?);
+        Some((time, Record { time: at, attempt: self.attempt, source, bytes: text.to_vec() }))
+    }
+}

@@ -1,0 +1,278 @@
+//! The parts of Kubernetes' objects that are read here. A cluster has many, so nothing else is kept.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use remuster_core::Time;
+use remuster_core::manifest::Labels;
+use remuster_scheduler::constraints::{Requirement, Taint, Toleration};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+use crate::api::Kind;
+
+/// Each is read with camel-case keys, and with defaults for those that are missing.
+macro_rules! objects {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $item
+    )*};
+}
+pub(crate) use objects;
+
+/// Quantities by resource.
+pub type Amounts = BTreeMap<String, String>;
+
+objects! {
+    pub struct Meta {
+        pub name: String,
+        pub namespace: String,
+        pub uid: String,
+        pub resource_version: String,
+        pub generation: u64,
+        pub labels: Labels,
+        pub annotations: Labels,
+        pub owner_references: Vec<Owner>,
+        #[serde(deserialize_with = "time")]
+        pub creation_timestamp: Option<Time>,
+        /// When its grace period ends.
+        #[serde(deserialize_with = "time")]
+        pub deletion_timestamp: Option<Time>,
+        pub deletion_grace_period_seconds: Option<u64>,
+    }
+
+    pub struct Owner {
+        pub api_version: String,
+        pub kind: String,
+        pub name: String,
+        pub uid: String,
+        pub controller: bool,
+    }
+
+    /// Of any kind, with the parts that are not fixed left as JSON.
+    pub struct Object {
+        pub metadata: Meta,
+        pub spec: Value,
+        pub status: Value,
+        pub data: Labels,
+    }
+
+    pub struct Condition {
+        #[serde(rename = "type")]
+        pub kind: String,
+        pub status: String,
+        pub reason: String,
+        pub message: String,
+        #[serde(deserialize_with = "time")]
+        pub last_transition_time: Option<Time>,
+    }
+
+    pub struct PodObject {
+        pub metadata: Meta,
+        pub spec: PodSpec,
+        pub status: PodState,
+    }
+
+    pub struct PodSpec {
+        pub node_name: String,
+        pub scheduler_name: String,
+        pub priority: i32,
+        pub priority_class_name: String,
+        pub preemption_policy: String,
+        pub init_containers: Vec<Container>,
+        pub containers: Vec<Container>,
+        pub resources: Requests,
+        pub overhead: Amounts,
+        pub host_network: bool,
+        pub node_selector: Labels,
+        pub affinity: Affinities,
+        pub tolerations: Vec<Toleration>,
+        pub volumes: Vec<PodVolume>,
+        pub topology_spread_constraints: Vec<Value>,
+        pub resource_claims: Vec<Value>,
+        pub scheduling_gates: Vec<Value>,
+    }
+
+    pub struct Container {
+        pub name: String,
+        pub restart_policy: String,
+        pub resources: Requests,
+        pub ports: Vec<Port>,
+    }
+
+    pub struct Requests {
+        pub requests: Amounts,
+        pub limits: Amounts,
+    }
+
+    pub struct Port {
+        pub container_port: u16,
+        pub host_port: u16,
+        pub protocol: Option<String>,
+    }
+
+    pub struct PodVolume {
+        pub persistent_volume_claim: Option<ClaimName>,
+        pub ephemeral: Option<Value>,
+    }
+
+    pub struct ClaimName {
+        pub claim_name: String,
+    }
+
+    pub struct Affinities {
+        pub node_affinity: NodeAffinity,
+        pub pod_affinity: PodAffinity,
+        pub pod_anti_affinity: PodAffinity,
+    }
+
+    pub struct NodeAffinity {
+        #[serde(alias = "requiredDuringSchedulingIgnoredDuringExecution")]
+        pub required: Option<NodeSelector>,
+    }
+
+    pub struct NodeSelector {
+        pub node_selector_terms: Vec<NodeTerm>,
+    }
+
+    pub struct NodeTerm {
+        pub match_expressions: Vec<Requirement>,
+        pub match_fields: Vec<Requirement>,
+    }
+
+    pub struct PodAffinity {
+        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+        pub required: Vec<PodTerm>,
+    }
+
+    pub struct PodTerm {
+        pub label_selector: Option<LabelSelector>,
+        pub namespaces: Vec<String>,
+        pub namespace_selector: Option<LabelSelector>,
+        pub topology_key: String,
+    }
+
+    pub struct LabelSelector {
+        pub match_labels: Labels,
+        pub match_expressions: Vec<Requirement>,
+    }
+
+    pub struct PodState {
+        pub phase: String,
+        pub reason: String,
+        pub message: String,
+        pub conditions: Vec<Condition>,
+        pub init_container_statuses: Vec<ContainerStatus>,
+        pub container_statuses: Vec<ContainerStatus>,
+    }
+
+    pub struct ContainerStatus {
+        pub name: String,
+        pub restart_count: u32,
+        pub state: ContainerState,
+        pub last_state: ContainerState,
+    }
+
+    pub struct ContainerState {
+        pub waiting: Option<Stopped>,
+        pub running: Option<Stopped>,
+        pub terminated: Option<Stopped>,
+    }
+
+    /// Of a container that has ended or, with only the texts, of one that has not begun.
+    pub struct Stopped {
+        pub exit_code: i32,
+        pub reason: String,
+        pub message: String,
+        #[serde(deserialize_with = "time")]
+        pub finished_at: Option<Time>,
+    }
+
+    pub struct NodeObject {
+        pub metadata: Meta,
+        pub spec: NodeSpec,
+        pub status: NodeState,
+    }
+
+    pub struct NodeSpec {
+        pub unschedulable: bool,
+        /// As they came, since they are written back.
+        pub taints: Vec<Value>,
+    }
+
+    pub struct NodeState {
+        pub allocatable: Amounts,
+        pub conditions: Vec<Condition>,
+    }
+
+    pub struct PriorityClass {
+        pub metadata: Meta,
+        pub value: i32,
+        pub preemption_policy: String,
+    }
+}
+
+fn time<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Time>, D::Error> {
+    Ok(Option::<String>::deserialize(source)?.as_deref().and_then(parse_time))
+}
+
+pub fn parse_time(text: &str) -> Option<Time> {
+    Some(Time(text.parse::<Timestamp>().ok()?.as_millisecond().try_into().ok()?))
+}
+
+/// In whole seconds, as the API server keeps most times.
+pub fn timestamp(time: Time) -> String {
+    Timestamp::from_second((time.0 / 1000) as i64).unwrap_or_default().to_string()
+}
+
+pub fn condition<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.kind == kind)
+}
+
+impl Meta {
+    pub fn controller(&self) -> Option<&Owner> {
+        self.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    /// The UID of the remuster Job that it belongs to.
+    pub fn job(&self) -> Option<&str> {
+        let is_job =
+            |owner: &&Owner| owner.kind == "Job" && owner.api_version == Kind::JOB.api_version;
+        self.controller().filter(is_job).map(|owner| &*owner.uid)
+    }
+
+    /// `now` for one that is new, since whole seconds are too coarse to order a queue by.
+    pub fn submitted_at(&self, now: Time) -> Time {
+        self.creation_timestamp
+            .filter(|&at| now - at > std::time::Duration::from_secs(2))
+            .unwrap_or(now)
+    }
+
+    pub fn path(&self, kind: Kind) -> String {
+        kind.path(&self.namespace, &self.name)
+    }
+
+    /// For the `ownerReferences` of what belongs to this job.
+    pub fn as_owner(&self, kind: Kind) -> Value {
+        let Meta { name, uid, .. } = self;
+        json!([{"apiVersion": kind.api_version, "kind": "Job", "name": name, "uid": uid, "controller": true}])
+    }
+}
+
+impl NodeSelector {
+    pub fn terms(&self) -> Vec<Vec<Requirement>> {
+        let all = |term: &NodeTerm| [&term.match_expressions[..], &term.match_fields].concat();
+        self.node_selector_terms.iter().map(all).collect()
+    }
+}
+
+impl NodeObject {
+    pub fn is_ready(&self) -> bool {
+        condition(&self.status.conditions, "Ready").is_some_and(|ready| ready.status == "True")
+    }
+
+    pub fn taints(&self) -> impl Iterator<Item = Taint> {
+        self.spec.taints.iter().filter_map(|taint| Taint::deserialize(taint).ok())
+    }
+}

@@ -1,0 +1,154 @@
+//! What the server's API does through the cluster.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use remuster_controller::server::api::Refusal;
+use remuster_controller::server::cluster::Registry;
+use remuster_core::record::Summary;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use crate::api::{self, Answer, Api, Failure, Kind, Patch};
+use crate::blueprint::JOB_UID;
+use crate::jobs::status::{ACCEPTED, Status};
+use crate::logs::Logs;
+use crate::objects::{Meta, Object, PodObject, objects};
+use crate::world::Pod;
+use crate::{QUEUES_KEY, Settings};
+
+/// Well within the minute for which the command waits.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const LOOK_FIRST: Duration = Duration::from_millis(20);
+const LOOK_MAX: Duration = Duration::from_millis(500);
+
+objects! {
+    struct PodList {
+        items: Vec<PodObject>,
+    }
+}
+
+pub struct Front {
+    pub api: Api,
+    pub logs: Logs,
+    pub settings: std::sync::Arc<Settings>,
+}
+
+async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal> {
+    let late = Failure::new(0, "the API server does not answer");
+    timeout(ANSWER_TIMEOUT, call).await.unwrap_or(Err(late)).map_err(|failure| {
+        let (status, hint) = match failure.code {
+            Failure::CONFLICT => (
+                Refusal::CONFLICT,
+                "choose another name, use generateName, or delete that job with kubectl",
+            ),
+            _ if failure.may_pass() => (Refusal::UNAVAILABLE, "try again when it is back"),
+            _ => (Refusal::BAD_INPUT, "mend that, and send it again"),
+        };
+        Refusal::new(status, failure, hint)
+    })
+}
+
+impl Front {
+    /// As on one machine, a job that is over gives up its name.
+    async fn create(&self, job: &Value, options: &str) -> Answer<Meta> {
+        let [namespace, name] =
+            ["namespace", "name"].map(|key| job["metadata"][key].as_str().unwrap_or_default());
+        let path = Kind::JOB.all_in(namespace) + options;
+        let answer = match self.api.post(&path, job).await {
+            Err(taken) if taken.code == Failure::CONFLICT => {
+                let earlier: Object = self.api.get(&Kind::JOB.path(namespace, name)).await?;
+                let is_over = matches!(
+                    earlier.status["phase"].as_str(),
+                    Some("Completed" | "Failed" | "Terminated")
+                );
+                if !is_over || earlier.metadata.controller().is_some() {
+                    return Err(taken);
+                } else if !options.is_empty() {
+                    return Ok(earlier.metadata);
+                }
+                self.api
+                    .delete(&earlier.metadata.path(Kind::JOB), &earlier.metadata.uid, None)
+                    .await?;
+                self.api.post(&path, job).await
+            }
+            answer => answer,
+        };
+        Ok(api::parse::<Object>(&answer?)?.metadata)
+    }
+
+    async fn await_verdict(&self, job: &Meta) -> Answer<()> {
+        let mut pause = LOOK_FIRST;
+        loop {
+            sleep(pause).await;
+            pause = LOOK_MAX.min(pause * 2);
+            let object: Object = self.api.get(&job.path(Kind::JOB)).await?;
+            let status = Status::deserialize(&object.status).unwrap_or_default();
+            match status.conditions.iter().find(|condition| condition.kind == ACCEPTED) {
+                Some(verdict) if verdict.status == "True" => return Ok(()),
+                Some(verdict) => {
+                    return Err(Failure::new(400, format!("{}: {}", job.name, verdict.message)));
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Registry for Front {
+    async fn submit(&self, objects: Vec<Value>) -> Result<Vec<String>, Refusal> {
+        let mut made = Vec::new();
+        let all = async {
+            for job in &objects {
+                self.create(job, "?dryRun=All").await?;
+            }
+            for job in &objects {
+                made.push(self.create(job, "").await?);
+            }
+            for job in &made {
+                self.await_verdict(job).await?;
+            }
+            Ok(())
+        };
+        let refusal = match in_time(all).await {
+            Ok(()) => return Ok(made.into_iter().map(|job| job.uid).collect()),
+            Err(refusal) => refusal,
+        };
+        for job in &made {
+            let left = |_| Refusal {
+                hint: format!(
+                    "{} was created, and could not be removed; see `kubectl get rjob`",
+                    job.name
+                ),
+                ..refusal.clone()
+            };
+            in_time(self.api.delete(&job.path(Kind::JOB), &job.uid, None)).await.map_err(left)?;
+        }
+        Err(refusal)
+    }
+
+    async fn set_queues(&self, text: String) -> Result<(), Refusal> {
+        let (namespace, name) = (&self.settings.namespace, self.settings.queues_name());
+        let map = json!({"metadata": {"name": name}, "data": {QUEUES_KEY: text}});
+        let write = async {
+            match self.api.patch(&Kind::CONFIG_MAP.path(namespace, &name), Patch::Merge, &map).await
+            {
+                Err(failure) if failure.code == Failure::NOT_FOUND => {
+                    self.api.post(&Kind::CONFIG_MAP.all_in(namespace), &map).await
+                }
+                answer => answer,
+            }
+        };
+        in_time(write).await.map(drop)
+    }
+
+    async fn gather_logs(&self, job: &Summary) {
+        let path =
+            format!("{}?labelSelector={JOB_UID}%3D{}", Kind::POD.all_in(job.namespace()), job.uid);
+        let pods = in_time(self.api.get::<PodList>(&path)).await.unwrap_or_default().items;
+        let pods: Vec<Pod> = pods.into_iter().map(Pod::from).collect();
+        join_all(pods.iter().map(|pod| self.logs.gather(pod))).await;
+    }
+}

@@ -1,0 +1,176 @@
+//! Runs Volcano's Jobs in Volcano's stead.
+//!
+//! Their status has no place for a record. So each gets a remuster Job of the same name, which it
+//! owns: its spec is copied there, and the status is copied back.
+
+use std::collections::{BTreeSet, HashMap};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::api::{Answer, Kind, Patch};
+use crate::backend::Site;
+use crate::jobs::parse;
+use crate::jobs::status::Status;
+use crate::objects::{Meta, Object, timestamp};
+use crate::outbox::{Call, Input, Turn};
+use crate::watch::Change;
+
+/// On the remuster Job: the generation of the Volcano Job that it was copied from.
+const SOURCE: &str = "remuster.dev/source-generation";
+/// Among the Volcano Job's `controlledResources`, once it has had a remuster Job.
+const CONTROLLED: &str = "remuster.dev/job";
+
+#[derive(Default)]
+pub struct Volcano {
+    jobs: HashMap<String, (Object, Turn)>,
+    /// By the UID of the Volcano Job.
+    copies: HashMap<String, (Meta, Status)>,
+    dirty: BTreeSet<String>,
+}
+
+impl Volcano {
+    pub fn handle_job(&mut self, change: Change<Object>) {
+        match change {
+            Change::Gone(uid) => drop(self.jobs.remove(&uid)),
+            Change::Put(job) => {
+                self.dirty.insert(job.metadata.uid.clone());
+                let known = self.jobs.entry(job.metadata.uid.clone()).or_default();
+                known.0 = *job;
+                known.1.echo();
+            }
+        }
+    }
+
+    pub fn handle_copy(&mut self, change: &Change<Object>) {
+        let owner = match change {
+            Change::Gone(uid) => {
+                self.copies.extract_if(|_, (own, _)| own.uid == *uid).next().map(|(owner, _)| owner)
+            }
+            Change::Put(copy) => {
+                let owner = copy
+                    .metadata
+                    .controller()
+                    .filter(|owner| owner.api_version == Kind::VOLCANO_JOB.api_version);
+                let status = || Status {
+                    record: String::new(),
+                    ..Status::deserialize(&copy.status).unwrap_or_default()
+                };
+                owner.map(|owner| owner.uid.clone()).inspect(|uid| {
+                    self.copies.insert(uid.clone(), (copy.metadata.clone(), status()));
+                })
+            }
+        };
+        owner.iter().filter_map(|uid| self.jobs.get_mut(uid).map(|(_, turn)| turn.echo())).count();
+        self.dirty.extend(owner);
+    }
+
+    pub fn handle_answer(&mut self, site: &Site, uid: String, answer: &Answer<()>) {
+        self.jobs.get_mut(&uid).into_iter().for_each(|(_, turn)| turn.end(site.now, answer));
+        self.dirty.insert(uid);
+    }
+
+    pub fn act(&mut self, site: &Site) {
+        self.dirty.retain(|uid| {
+            let Some((job, turn)) = self.jobs.get_mut(uid) else { return false };
+            if !turn.is_free(site.now) {
+                return !turn.is_in_flight();
+            }
+            if let Some(call) = next_call(site, job, self.copies.get(uid)) {
+                turn.begin();
+                let uid = uid.clone();
+                site.bulk.spawn(async move { Input::ForVolcano(uid, call.await) });
+            }
+            false
+        });
+    }
+}
+
+fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option<Call> {
+    let (meta, api) = (&job.metadata, site.bulk.api.clone());
+    let (generation, phase) =
+        (meta.generation.to_string(), job.status["state"]["phase"].as_str().unwrap_or("Pending"));
+    let translate = || {
+        let (mut parsed, _) =
+            parse(Kind::VOLCANO_JOB, meta, (&meta.labels, &meta.annotations), &job.spec)?;
+        parsed.object["metadata"]["annotations"][SOURCE] = generation.clone().into();
+        parsed.object["metadata"]["ownerReferences"] = meta.as_owner(Kind::VOLCANO_JOB);
+        Ok::<_, String>(parsed.object)
+    };
+    let was_copied = !job.status["controlledResources"][CONTROLLED].is_null();
+    let Some((own, status)) = copy else {
+        return match phase {
+            _ if meta.deletion_timestamp.is_some() => None,
+            "Completed" | "Failed" | "Terminated" => None,
+            _ if was_copied => {
+                show(site, job, ("Terminated", "its remuster Job was deleted"), json!({}))
+            }
+            // Volcano has begun the others, and their pods are its own.
+            "Pending" => match translate() {
+                Ok(object) => {
+                    let path = Kind::JOB.all_in(&meta.namespace);
+                    Some(Box::pin(async move { api.post(&path, &object).await.map(drop) }))
+                }
+                Err(why) => show(site, job, (phase, &why), json!({})),
+            },
+            _ => None,
+        };
+    };
+    let mut message = status.message.clone();
+    if own.annotations.get(SOURCE) != Some(&generation) {
+        match translate() {
+            Ok(object) => {
+                let (path, source) = (
+                    own.path(Kind::JOB),
+                    format!("/metadata/annotations/{}", SOURCE.replace('/', "~1")),
+                );
+                let patch = json!([
+                    {"op": "add", "path": source, "value": generation},
+                    {"op": "add", "path": "/spec", "value": object["spec"]},
+                ]);
+                return Some(Box::pin(async move {
+                    api.patch(&path, Patch::Json, &patch).await.map(drop)
+                }));
+            }
+            Err(why) => message = why,
+        }
+    }
+    let Status { pending, running, succeeded, failed, .. } = status;
+    let counts = json!({
+        "pending": pending, "running": running, "succeeded": succeeded, "failed": failed,
+        "retryCount": status.retries_used, "version": status.attempts.saturating_sub(1),
+        "controlledResources": {CONTROLLED: own.uid},
+    });
+    (!status.phase.is_empty()).then(|| show(site, job, (&status.phase, &message), counts))?
+}
+
+/// `None` if the job says all that already.
+fn show(
+    site: &Site,
+    job: &Object,
+    (phase, message): (&str, &str),
+    mut status: Value,
+) -> Option<Call> {
+    let (state, now) = (&job.status["state"], timestamp(site.now));
+    let mut counts =
+        status.as_object().into_iter().flatten().filter(|(_, count)| count.is_number());
+    let same = counts.all(|(key, count)| job.status[key].as_u64().unwrap_or(0) == *count);
+    if same && state["phase"] == phase && state["message"].as_str().unwrap_or_default() == message {
+        return None;
+    }
+    status["state"] = json!({"phase": phase, "message": message});
+    if state["phase"] != phase {
+        status["state"]["lastTransitionTime"] = now.clone().into();
+        let earlier = job.status["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|own| own["status"] != phase);
+        status["conditions"] =
+            earlier.cloned().chain([json!({"status": phase, "lastTransitionTime": now})]).collect();
+    }
+    let patch =
+        json!({"metadata": {"resourceVersion": job.metadata.resource_version}, "status": status});
+    let (api, path) = (site.bulk.api.clone(), job.metadata.path(Kind::VOLCANO_JOB) + "/status");
+    Some(Box::pin(async move { api.patch(&path, Patch::Merge, &patch).await.map(drop) }))
+}

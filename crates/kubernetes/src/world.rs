@@ -1,0 +1,240 @@
+//! The cluster's pods and volumes, as the watches have last shown them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use remuster_core::Time;
+use remuster_scheduler::Shape;
+use remuster_scheduler::constraints::{Affinity, Company, Constraints, Requirement};
+use serde::Deserialize;
+
+use crate::needs::{Needs, Term};
+use crate::objects::{Meta, NodeAffinity, Object, PodObject, PodState, condition};
+use crate::watch::Change;
+
+/// Older volumes tell their place by these, with `__` between several values.
+const ZONE_LABELS: [&str; 2] = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
+
+#[derive(Debug, Default)]
+pub struct Pod {
+    pub meta: Meta,
+    /// Empty until it is bound.
+    pub node: String,
+    pub scheduler: String,
+    pub priority_class: String,
+    pub may_preempt: bool,
+    pub needs: Needs,
+    pub state: PodState,
+}
+
+impl From<PodObject> for Pod {
+    fn from(PodObject { metadata, spec, status }: PodObject) -> Pod {
+        Pod {
+            needs: Needs::of(&metadata, &spec),
+            meta: metadata,
+            node: spec.node_name,
+            scheduler: spec.scheduler_name,
+            priority_class: spec.priority_class_name,
+            may_preempt: spec.preemption_policy != "Never",
+            state: status,
+        }
+    }
+}
+
+impl Pod {
+    pub fn has_ended(&self) -> bool {
+        matches!(&*self.state.phase, "Succeeded" | "Failed")
+    }
+
+    /// One that is deleted with no grace stays only for its finalizers.
+    pub fn is_over(&self) -> bool {
+        self.has_ended() || self.meta.deletion_grace_period_seconds == Some(0)
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.meta.deletion_timestamp.is_some()
+    }
+
+    pub fn is_bound(&self) -> bool {
+        !self.node.is_empty()
+    }
+
+    pub fn bound_at(&self) -> Option<Time> {
+        let scheduled = condition(&self.state.conditions, "PodScheduled");
+        let at = scheduled.and_then(|scheduled| scheduled.last_transition_time);
+        at.or(self.meta.creation_timestamp).filter(|_| self.is_bound())
+    }
+}
+
+/// Objects by UID and by name. After an expired watch, one may come before its namesake has gone.
+pub struct Shelf<T> {
+    by_uid: HashMap<String, (String, T)>,
+    by_name: HashMap<String, String>,
+}
+
+impl<T> Default for Shelf<T> {
+    fn default() -> Shelf<T> {
+        Shelf { by_uid: HashMap::new(), by_name: HashMap::new() }
+    }
+}
+
+impl<T> Shelf<T> {
+    pub fn get(&self, uid: &str) -> Option<&T> {
+        self.by_uid.get(uid).map(|(_, object)| object)
+    }
+
+    pub fn named(&self, namespace: &str, name: &str) -> Option<&T> {
+        self.get(self.by_name.get(&format!("{namespace}/{name}"))?)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.by_uid.values().map(|(_, object)| object)
+    }
+
+    pub fn put(&mut self, meta: &Meta, object: T) {
+        let key = format!("{}/{}", meta.namespace, meta.name);
+        self.by_name.insert(key.clone(), meta.uid.clone());
+        self.by_uid.insert(meta.uid.clone(), (key, object));
+    }
+
+    pub fn remove(&mut self, uid: &str) -> Option<T> {
+        let (key, object) = self.by_uid.remove(uid)?;
+        if self.by_name.get(&key).is_some_and(|holder| holder == uid) {
+            self.by_name.remove(&key);
+        }
+        Some(object)
+    }
+}
+
+#[derive(Default)]
+pub struct World {
+    pub pods: Shelf<Arc<Pod>>,
+    /// Each with its volume, or with what is against it.
+    claims: Shelf<Result<String, &'static str>>,
+    volumes: Shelf<Vec<Affinity>>,
+    /// The anti-affinities that any pod or job has, each with its mark.
+    terms: BTreeMap<Term, String>,
+    /// Those that have come or gone, and whether volumes have changed.
+    pub stale: Stale,
+}
+
+/// What has changed that shapes depend on.
+#[derive(Default)]
+pub struct Stale {
+    terms: Vec<Term>,
+    volumes: bool,
+}
+
+impl Stale {
+    pub fn is_empty(&self) -> bool {
+        self.terms.is_empty() && !self.volumes
+    }
+
+    pub fn affects(&self, needs: &Needs) -> bool {
+        (self.volumes && !needs.claims.is_empty()) || self.terms.iter().any(|t| t.matches(needs))
+    }
+}
+
+fn mark(term: &Term) -> String {
+    let mut hasher = DefaultHasher::new();
+    term.hash(&mut hasher);
+    format!("{:x}", hasher.finish())
+}
+
+impl World {
+    pub fn handle_claim(&mut self, change: Change<Object>) {
+        self.stale.volumes = true;
+        let claim = match change {
+            Change::Put(claim) => claim,
+            Change::Gone(uid) => return drop(self.claims.remove(&uid)),
+        };
+        let mut modes = claim.spec["accessModes"].as_array().into_iter().flatten();
+        let volume = match claim.spec["volumeName"].as_str() {
+            _ if claim.metadata.deletion_timestamp.is_some() => Err("is being deleted"),
+            _ if modes.any(|mode| mode == "ReadWriteOncePod") => Err("is ReadWriteOncePod"),
+            Some(volume) if claim.status["phase"] == "Bound" => Ok(volume.to_owned()),
+            _ => Err("is not bound"),
+        };
+        self.claims.put(&claim.metadata, volume);
+    }
+
+    pub fn handle_volume(&mut self, change: Change<Object>) {
+        self.stale.volumes = true;
+        let volume = match change {
+            Change::Put(volume) => volume,
+            Change::Gone(uid) => return drop(self.volumes.remove(&uid)),
+        };
+        let zones = ZONE_LABELS.into_iter().filter_map(|key| {
+            let values = volume.metadata.labels.get(key)?.split("__").map(String::from).collect();
+            Some(vec![vec![Requirement { key: key.into(), operator: "In".into(), values }]])
+        });
+        let own = NodeAffinity::deserialize(&volume.spec["nodeAffinity"]).unwrap_or_default();
+        let affinities = zones.chain(own.required.map(|selector| selector.terms()));
+        self.volumes.put(&volume.metadata, affinities.collect());
+    }
+
+    pub fn learn_terms(&mut self, needs: &Needs) {
+        for term in needs
+            .avoids
+            .iter()
+            .filter(|term| !self.terms.contains_key(term))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            self.terms.insert(term.clone(), mark(&term));
+            self.stale.terms.push(term);
+        }
+    }
+
+    /// Drops those that no live pod has, and none of `others`.
+    pub fn forget_terms<'a>(&mut self, others: impl Iterator<Item = &'a Needs>) {
+        let mut unused: BTreeSet<Term> = self.terms.keys().cloned().collect();
+        let live = self.pods.values().filter(|pod| !pod.is_over());
+        live.flat_map(|pod| &pod.needs.avoids).for_each(|term| _ = unused.remove(term));
+        others.flat_map(|needs| &needs.avoids).for_each(|term| _ = unused.remove(term));
+        self.terms.retain(|term, _| !unused.contains(term));
+        self.stale.terms.extend(unused);
+    }
+
+    pub fn company(&self, needs: &Needs) -> Company {
+        let by_host = self.terms.iter().filter(|(term, _)| term.wider.is_none());
+        let marks = by_host.filter(|(term, _)| term.matches(needs)).map(|(_, mark)| mark.clone());
+        let shuns = needs.avoids.iter().filter(|term| term.wider.is_none()).map(mark);
+        let ports = || needs.host_ports.iter().cloned();
+        Company { marks: marks.chain(ports()).collect(), shuns: shuns.chain(ports()).collect() }
+    }
+
+    fn volume_of(&self, needs: &Needs, claim: &str) -> Result<&Vec<Affinity>, &'static str> {
+        let volume = self.claims.named(&needs.namespace, claim).ok_or("does not exist")?;
+        self.volumes.named("", volume.as_ref().map_err(|why| *why)?).ok_or("has no volume")
+    }
+
+    /// With all that is evaluated, and no slots.
+    pub fn shape(&self, needs: &Needs) -> Shape {
+        let volumes = needs.claims.iter().filter_map(|claim| self.volume_of(needs, claim).ok());
+        let constraints = Constraints {
+            affinities: needs.affinity.iter().chain(volumes.flatten()).cloned().collect(),
+            tolerations: needs.tolerations.clone(),
+            company: self.company(needs),
+        };
+        let (resources, node_selector) = (needs.resources.clone(), needs.node_selector.clone());
+        Shape { resources, node_selector, constraints, spares_from: u32::MAX, ..Shape::default() }
+    }
+
+    /// Why only kube-scheduler could place such a pod, if that is so.
+    pub fn unevaluated(&self, needs: &Needs) -> Option<String> {
+        let own = needs.unevaluated.as_ref().map(|name| format!("it uses {name}"));
+        let claim = || {
+            let problem =
+                |claim| Some(format!("its claim {claim} {}", self.volume_of(needs, claim).err()?));
+            needs.claims.iter().map(String::as_str).find_map(problem)
+        };
+        let shunned = || {
+            let mut terms = self.terms.keys().filter(|term| term.wider.is_some());
+            let label = terms.find(|term| term.matches(needs))?.wider.as_ref()?;
+            Some(format!("another pod has an anti-affinity to it by {label}"))
+        };
+        own.or_else(claim).or_else(shunned)
+    }
+}

@@ -1,0 +1,269 @@
+"""Recovery inside pods, and the loss of nodes."""
+
+import json
+import subprocess
+import zlib
+from base64 import b64decode
+
+from cluster import until
+from rig import DDP, PRELOAD, ROOT
+from space import SLOT
+from training_rig import SAVING, TRAINEE, Trainer
+
+WARM = {"env": [{"name": name, "value": text} for name, text in PRELOAD.items()]}
+# Beats until it is told to go, or to die.
+BEAT = """\
+mark(f"node-{ATTEMPT}-{RANK}", os.environ["REMUSTER_NODE"])
+print("rank", RANK, "of", os.environ["WORLD_SIZE"], sys.argv[1:])
+ready()
+while not os.path.exists("go"):
+    mark(f"beat-{ATTEMPT}-{RANK}", time.monotonic())
+    if os.path.exists(f"die-{ATTEMPT}-{RANK}"):
+        die()
+    time.sleep(0.05)
+"""
+
+
+def gang(space, replicas=2, command=("python", "train.py"), pod=None, container=None, **recovery):
+    """Starts a job with one pod on a node."""
+    space.site.script(BEAT)
+    task = space.task("a", replicas, list(command), SLOT, container, pod)
+    space.apply(space.job("j", task, recovery=recovery or True))
+
+
+def ranks(space, count, attempt=0):
+    """The node of each rank, once all run."""
+    paths = [space.site / f"node-{attempt}-{rank}" for rank in range(count)]
+    until(lambda: all(path.exists() for path in paths), f"attempt {attempt}")
+    return [path.read_text() for path in paths]
+
+
+def rank_processes(space):
+    """Pods share this machine's kernel, so even those of a dead kubelet can be seen."""
+    found = subprocess.run(
+        ["pgrep", "-f", f"--pod={space.get('j')['metadata']['uid']}"], capture_output=True
+    )
+    return found.stdout.split()
+
+
+def release_nodes(space, *nodes):
+    def release():
+        for node in nodes:
+            space.call("nodes", "release", node)
+            until(lambda node=node: not taints(space, node), f"{node} to be untainted")
+
+    space.undo.insert(0, release)
+
+
+def taints(space, node):
+    spec = space.cluster.get("nodes", "", node)["spec"]
+    return [(taint["key"], taint["effect"]) for taint in spec.get("taints", [])]
+
+
+def test_torchrun_is_taken_over_and_a_killed_rank_comes_back_in_its_pod(space):
+    loop = 'ready()\nwhile not os.path.exists("go"):\n    step()\n    if os.path.exists(f"die-{ATTEMPT}-{RANK}"): die()\n'
+    space.site.script(DDP, 'step()\nprint("world", dist.get_world_size())\n', loop, "os._exit(0)\n")
+    command = [
+        "torchrun",
+        "--nnodes=2",
+        "--nproc_per_node=2",
+        "--rdzv-endpoint=elsewhere:1",
+        "train.py",
+    ]
+    job = space.volcano(
+        "j",
+        space.task("a", 2, command, SLOT, WARM),
+        metadata={"annotations": {"remuster.dev/recovery": "true"}},
+    )
+    space.call("submit", "-", input=json.dumps(job))
+    until((space.site / "ready-0-3").exists)
+    pods = space.uids()
+    (space.site / "die-0-3").touch()
+    until(lambda: space.report("j")["downtime_ms"])
+    assert space.incidents("j", "rank", "kind", "victims") == [(3, "signal", [0, 1, 2])]
+    assert space.uids() == pods
+    assert space.report("j")["attempt_history"][1]["warm"]
+    until(lambda: space.call("logs", "j", "--rank", 3, "--attempt", 1).stdout.endswith("world 4\n"))
+    assert "[rank 0, attempt 0] world 4" in space.kubectl("logs", "j-a-0")
+    space.event("Incident", "rank 3: killed by SIGKILL")
+
+
+def test_a_shell_that_ends_in_torchrun_runs_unprivileged_and_its_pods_are_kept(space):
+    space.site.path.chmod(0o777)
+    space.site.write("rank.sh", "echo $RANK/$WORLD_SIZE $1")
+    line = "export N=3 && cd . && torchrun --nproc-per-node $N --no-python sh rank.sh 'a b'"
+    user = {"securityContext": {"runAsUser": 1000}}
+    here = {"workingDir": "/work", "volumeMounts": [{"name": "work", "mountPath": "/work"}]}
+    user["volumes"] = [{"name": "work", "hostPath": {"path": str(space.site.path)}}]
+    here |= {
+        "env": [{"name": "PATH", "value": "/usr/bin"}],
+        "securityContext": {"readOnlyRootFilesystem": True},
+    }
+    space.apply(space.job("j", space.task("a", 2, line, None, here, user), recovery=True))
+    space.reach("j", "Completed")
+    assert space.call("logs", "j", "--rank", 5).stdout == "5/6 a b\n"
+    assert [pod["status"]["phase"] for pod in space.pods().values()] == ["Succeeded"] * 2
+
+
+def test_what_no_agent_can_run_says_so(space):
+    def job(name, **fields):
+        return space.job(
+            name, {"name": "a", "image": "localhost/busybox:1", **fields}, recovery=True
+        )
+
+    space.apply(
+        job("bare", replicas=2, args=["sh", "-c", "trap exit TERM; sleep 999 & wait"]),
+        job("static", command=["true"]),
+    )
+    space.apply(space.job("typo", space.task(command=["python", "missing.py"]), recovery=True))
+    space.event("PodLevelRecovery", "has no `command`")
+    space.reach("bare", "Running", running=2)
+    space.evict("bare-a-0")
+    space.reach("bare", "Running", running=2, attempts=2)
+    assert "lacks a glibc" in space.reach("static", "Failed")["message"]
+    assert "cannot read the script missing.py" in space.reach("typo", "Failed")["message"]
+
+
+def test_a_credential_opens_only_its_own_job(space):
+    gang(space, 1)
+    space.apply(space.job("other", space.task(command=["sleep", "999"]), recovery=True))
+    ranks(space, 1)
+    space.reach("other", "Running")
+    victim = space.get("other")["metadata"]["uid"]
+    words = [f"--pod={victim}/pod-1", "--controller=remuster.remuster.svc:7412", "--", "true"]
+    result = space.cluster.tool(
+        "kubectl", "exec", "-n", space.name, "j-a-0", "--", "/.remuster/remuster", "run", *words
+    )
+    assert "another secret" in result.stderr
+    record = zlib.decompress(b64decode(space.status("j")["record"].removeprefix("1:")))
+    assert json.loads(record)["live"]["lifecycle"]["submission"]["key"] == "<the job's key>"
+
+
+def test_a_drain_saves_moves_and_charges_nothing(space):
+    options = json.dumps({"dawdle": 3, "steps": 100_000, "state": SAVING})
+    task = space.task(
+        "a", 2, ["python", str(TRAINEE), options], SLOT, WARM, {"terminationGracePeriodSeconds": 60}
+    )
+    space.apply(space.job("j", task, recovery={"maxRestarts": 0}))
+    trainer = Trainer(space.site, None)
+    node = until(
+        lambda: [line for line in trainer.lines() if line["step"] > 4 and line["rank"] == 1]
+    )[0]["node"]
+    space.change_node(node, {"spec": {"unschedulable": True}}, {"spec": {"unschedulable": None}})
+    space.evict("j-a-1")
+    until(lambda: [line for line in trainer.lines() if line["rank"] == 1 and line["node"] != node])
+    until(lambda: space.report("j")["downtime_ms"])
+    assert space.incidents("j", "kind", "charged", "steps_lost") == [("preempted", False, 0)]
+    assert trainer.repeats() == 0
+    assert space.report("j")["retries_used"] == 0
+
+
+def test_a_spare_takes_over_from_a_dead_node_before_kubernetes_notices(space):
+    gang(space, spares=1, lease="4s")
+    nodes = ranks(space, 2)
+    until(lambda: space.report("j")["spares"])
+    plain = space.job(
+        "plain",
+        space.task(
+            pod={
+                "terminationGracePeriodSeconds": 1,
+                "tolerations": [
+                    {
+                        "key": "node.kubernetes.io/unreachable",
+                        "operator": "Exists",
+                        "effect": "NoExecute",
+                        "tolerationSeconds": 0,
+                    }
+                ],
+            }
+        ),
+    )
+    dead = max(nodes)
+    others = [node for node in ("node1", "node2", "node3") if node != dead]
+    for node in others:
+        space.change_node(
+            node, {"spec": {"unschedulable": True}}, {"spec": {"unschedulable": None}}
+        )
+    space.apply(plain)
+    assert space.running("plain-a-0") == dead
+    for _ in others:
+        space.undo.pop()()
+    before = space.uids()
+
+    release_nodes(space, dead)
+    space.cluster.script("kill-node", dead[-1])
+    space.undo.append(lambda: space.cluster.script("start-node", dead[-1]))
+    assert dead not in ranks(space, 2, attempt=1)
+    assert space.incidents("j", "node", "evidence", "charged") == [
+        (dead, f"lost {dead}: silent for 4.0 s", False)
+    ]
+    lost = f"j-a-{nodes.index(dead)}"
+    space.why_waiting(lost)
+    assert {name for name, uid in space.uids().items() if before[name] != uid} - {"plain-a-0"} == {
+        lost
+    }
+
+    assert space.running("plain-a-0", 2) != dead, "a pod that stays Terminating is replaced"
+    space.event("Unfenced", dead)
+    assert space.incidents("plain", "kind", "charged") == [("node", False)]
+    space.undo.pop()()
+    until(lambda: space.report("j")["spares"] == [dead], "the node to hold the next spare")
+
+
+def test_the_ranks_of_a_dead_kubelet_are_fenced(space):
+    gang(space, pod={"terminationGracePeriodSeconds": 1})
+    nodes = ranks(space, 2)
+    dead = max(nodes)
+    rank = nodes.index(dead)
+    release_nodes(space, dead)
+    space.cluster.script("kill-node", dead[-1], "kubelet")
+    space.undo.append(lambda: space.cluster.script("start-node", dead[-1]))
+    space.change_node(dead, {"spec": {"unschedulable": True}}, {"spec": {"unschedulable": None}})
+    space.evict(f"j-a-{rank}")
+    assert dead not in ranks(space, 2, attempt=1)
+    assert len(rank_processes(space)) == 2
+    assert space.incidents("j", "kind", "charged") == [("preempted", False)]
+
+
+def test_a_node_that_was_cut_off_is_dismissed_when_it_is_back(space):
+    gang(space, lease="3s")
+    dead = max(ranks(space, 2))
+    release_nodes(space, dead)
+    link = ["exec", 0, "ip", "link", "set", dead]
+    space.cluster.script(*link, "down")
+    space.undo.append(lambda: space.cluster.script(*link, "up"))
+    assert dead not in ranks(space, 2, attempt=1)
+    assert len(rank_processes(space)) == 3, "the old rank still runs"
+    space.undo.pop()()
+    until(lambda: len(rank_processes(space)) == 2)
+    assert (space.report("j")["attempts"], space.report("j")["spares"]) == (2, [])
+
+
+def test_an_xid_from_nvml_quarantines_the_node_with_a_taint_until_that_is_lifted(space):
+    library = space.site / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
+    gang(space, 1, container={"env": [{"name": "LD_LIBRARY_PATH", "value": str(space.site.path)}]})
+    (node,) = ranks(space, 1)
+    release_nodes(space, node)
+    space.site.write("xid", "0 79\n")
+    assert ranks(space, 1, attempt=1) != [node]
+    assert space.incidents("j", "evidence") == [(f"{node} failed: NVML: Xid (PCI:0000:0a:00): 79",)]
+    until(lambda: taints(space, node) == [("remuster.dev/quarantined", "NoSchedule")])
+    space.kubectl("taint", "node", node, "remuster.dev/quarantined-")
+    until(lambda: {one["name"]: one["state"] for one in space.read("nodes")}[node] == "probation")
+    assert taints(space, node) == []
+
+
+def test_a_nodes_condition_quarantines_it_for_as_long_as_it_lasts(space):
+    def deadlock(status):
+        patch = json.dumps(
+            {"status": {"conditions": [{"type": "KernelDeadlock", "status": status}]}}
+        )
+        space.kubectl("patch", "node", "node3", "--subresource=status", "-p", patch)
+
+    deadlock("True")
+    space.undo.append(lambda: deadlock("False"))
+    until(lambda: taints(space, "node3") == [("remuster.dev/quarantined", "NoSchedule")])
+    assert "KernelDeadlock" in space.call("nodes").stdout
+    space.undo.pop()()
+    until(lambda: taints(space, "node3") == [])
