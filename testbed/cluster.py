@@ -22,9 +22,10 @@ IMAGE = "localhost/remuster:1"
 ACCOUNT = "system:serviceaccount:remuster:remuster"
 PORT = 16443
 # Only reached when something has failed, so it can be generous.
-TIMEOUT_S = 150
+TIMEOUT_S = 65
 
 Json = dict[str, Any]
+Objects = list[Json]
 T = TypeVar("T")
 
 GROUPS = {
@@ -83,6 +84,7 @@ class Cluster:
     def __init__(self) -> None:
         self.directory = CACHE / "kubernetes"
         self.state = self.directory / "state"
+        self.audit_log = self.directory / "log/audit.log"
         self.env = {
             "KUBECONFIG": str(self.state / "kubeconfig"),
             "KUBECACHEDIR": str(self.state / "cache"),
@@ -182,7 +184,7 @@ class Cluster:
     def get(self, kind: str, namespace: str, name: str) -> Json:
         return self.call("GET", self.path(kind, namespace, name))
 
-    def list(self, kind: str, namespace: str, query: str = "") -> list[Json]:
+    def list(self, kind: str, namespace: str, query: str = "") -> Objects:
         return list(self.call("GET", f"{self.path(kind, namespace)}?{query}").get("items", []))
 
     def create(self, kind: str, namespace: str, body: Json) -> Json:
@@ -198,19 +200,30 @@ class Cluster:
         self.create("namespaces", "", {"metadata": {"name": name}})
         until(lambda: self.get("serviceaccounts", name, "default"), "the service account")
 
+    def scale_operator(self, count: int) -> None:
+        self.kubectl("scale", "-n", "remuster", "deployment/remuster", f"--replicas={count}")
+        if count:
+            self.leader()
+        else:
+            until(lambda: not self.list("pods", "remuster"), "the operator to stop")
+
     def audit_arguments(self) -> str:
         """For `APISERVER_ARGS`, so that `writes` can tell."""
         verbs = ["create", "update", "patch", "delete", "deletecollection"]
-        rules = [{"level": "Metadata", "users": [ACCOUNT], "verbs": verbs}]
-        policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}
+        binds = [{"resources": ["pods/binding"]}]
+        rules = [{"users": [ACCOUNT], "verbs": verbs}, {"resources": binds}]
+        policy = {
+            "apiVersion": "audit.k8s.io/v1",
+            "kind": "Policy",
+            "omitStages": ["RequestReceived"],
+            "rules": [{"level": "Metadata", **rule} for rule in rules],
+        }
         path = CACHE / "audit-policy.json"
-        path.write_text(json.dumps({**policy, "omitStages": ["RequestReceived"]}))
-        return f"--audit-policy-file={path} --audit-log-path={self.directory}/log/audit.log"
+        path.write_text(json.dumps(policy))
+        return f"--audit-policy-file={path} --audit-log-path={self.audit_log}"
 
-    def writes(self) -> "Writes":
-        """All that the operator's account has written, or has tried to."""
-        lines = (self.directory / "log/audit.log").read_text().split("\n")[:-1]
-        return [json.loads(line) for line in lines]
-
-
-Writes = list[Json]
+    def writes(self, offset: int = 0) -> Objects:
+        """All that the operator's account has written or tried to, and everybody's binds."""
+        with self.audit_log.open() as log:
+            log.seek(offset)
+            return [json.loads(line) for line in log if line.endswith("\n")]

@@ -8,7 +8,6 @@ import subprocess
 import threading
 import time
 
-import pytest
 from cluster import IMAGE, until
 from rig import free_port
 from server_rig import Server
@@ -32,26 +31,13 @@ def kill_leader(space):
     return leader
 
 
-@pytest.fixture
-def stopped(space):
-    """A context in which no operator runs."""
-
-    def scale(count):
-        space.cluster.kubectl(
-            "scale", "-n", "remuster", "deployment/remuster", f"--replicas={count}"
-        )
-
-    @contextlib.contextmanager
-    def stopped():
-        scale(0)
-        try:
-            until(lambda: not space.cluster.list("pods", "remuster"))
-            yield
-        finally:
-            scale(2)
-            space.cluster.leader()
-
-    return stopped
+@contextlib.contextmanager
+def no_operator(space):
+    space.cluster.scale_operator(0)
+    try:
+        yield
+    finally:
+        space.cluster.scale_operator(2)
 
 
 def test_a_leader_that_dies_mid_recovery_loses_neither_budget_nor_epoch(space):
@@ -79,7 +65,7 @@ def test_a_leader_that_dies_mid_recovery_loses_neither_budget_nor_epoch(space):
     assert "all 2 restarts are used" in space.reach("j", "Failed", attempts=3)["message"]
 
 
-def test_what_happens_while_no_operator_runs_ends_as_it_would_have(space, stopped):
+def test_what_happens_while_no_operator_runs_ends_as_it_would_have(space):
     jobs = [
         space.job(name, space.task(replicas=2), policies=RESTART)
         for name in ("fails", "loses", "torn")
@@ -87,7 +73,7 @@ def test_what_happens_while_no_operator_runs_ends_as_it_would_have(space, stoppe
     space.apply(*jobs, pod_group("fits", minMember=2), pod_group("split", minMember=2))
     for name in ("fails", "loses", "torn"):
         space.reach(name, "Running", running=2)
-    with stopped():
+    with no_operator(space):
         space.exit("fails-a-1", 3)
         space.cluster.delete("pods", space.name, "loses-a-0", gracePeriodSeconds=0)
         space.cluster.patch("rjobs", space.name, "torn/status", {"status": {"record": "1:AAAA"}})
@@ -204,7 +190,7 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
     do_GET = do_POST = do_PATCH = do_DELETE = handle_any
 
 
-def test_a_server_outside_the_cluster_sees_jobs_through_an_unreliable_api(space, stopped):
+def test_a_server_outside_the_cluster_sees_jobs_through_an_unreliable_api(space):
     proxy = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unreliable)
     proxy.cluster, proxy.random, proxy.faults, proxy.closing = (
         space.cluster,
@@ -226,7 +212,7 @@ def test_a_server_outside_the_cluster_sees_jobs_through_an_unreliable_api(space,
         f"--advertise={address}",
         f"--agent-listen={address}",
     ]
-    with stopped(), contextlib.ExitStack() as stack:
+    with no_operator(space), contextlib.ExitStack() as stack:
         stack.callback(proxy.shutdown)
         stack.callback(space.site.env.update, REMUSTER_SERVER=space.site.env.pop("REMUSTER_SERVER"))
         server = Server(space.site).start(

@@ -204,7 +204,10 @@ impl Client {
         let url = match &self.route {
             Route::Direct(url) => url,
             Route::Cluster(proxy) => {
-                let request = request.uri(proxy.prefix() + path).header(TOKEN_HEADER, &self.token);
+                // The API server would turn the slash of NAMESPACE/NAME into one of the path.
+                let (path, query) = path.split_at(path.find('?').unwrap_or(path.len()));
+                let path = proxy.prefix() + &path.replace("%2F", "%252F") + query;
+                let request = request.uri(path).header(TOKEN_HEADER, &self.token);
                 let answer = proxy.send(request.body(body).map_err(io::Error::other)?).await;
                 return Ok(answer
                     .map_err(io::Error::other)?

@@ -315,7 +315,14 @@ impl Jobs {
             return;
         };
         match effect {
-            Effect::Notice(text) => {
+            Effect::Notice(text)
+                if taken
+                    .history
+                    .incidents
+                    .values()
+                    .last()
+                    .is_none_or(|last| last.headline() != *text) =>
+            {
                 site.outbox.event(site.now, (Kind::JOB, meta), Tone::Normal, "Recovery", text)
             }
             Effect::Incident(incident)

@@ -22,6 +22,8 @@ const PARSED_AT_ONCE_BYTES_MAX: usize = 16 << 10;
 
 impl Api {
     pub(super) async fn find(self: &Arc<Api>, key: String) -> Result<Listed, Refusal> {
+        // Through the API server's proxy, a slash has to be escaped twice.
+        let key = if self.registry.is_some() { key.replace("%2F", "/") } else { key };
         let missing = unknown(&key);
         self.read(move |database| database.find(&key)).await?.ok_or(missing)
     }
