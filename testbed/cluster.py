@@ -22,7 +22,7 @@ IMAGE = "localhost/remuster:1"
 ACCOUNT = "system:serviceaccount:remuster:remuster"
 PORT = 16443
 # Only reached when something has failed, so it can be generous.
-TIMEOUT_S = 65
+TIMEOUT_S = 150
 
 Json = dict[str, Any]
 Objects = list[Json]

@@ -41,7 +41,7 @@ def ranks(space, count, attempt=0):
 def rank_processes(space):
     """Pods share this machine's kernel, so even those of a dead kubelet can be seen."""
     found = subprocess.run(
-        ["pgrep", "-f", f"--pod={space.get('j')['metadata']['uid']}"], capture_output=True
+        ["pgrep", "-f", "--", f"--pod={space.get('j')['metadata']['uid']}"], capture_output=True
     )
     return found.stdout.split()
 
@@ -61,7 +61,8 @@ def taints(space, node):
 
 
 def test_torchrun_is_taken_over_and_a_killed_rank_comes_back_in_its_pod(space):
-    loop = 'ready()\nwhile not os.path.exists("go"):\n    step()\n    if os.path.exists(f"die-{ATTEMPT}-{RANK}"): die()\n'
+    loop = 'ready()\nwhile not os.path.exists("go"):\n    step()\n'
+    loop += '    if os.path.exists(f"die-{ATTEMPT}-{RANK}"): die()\n'
     space.site.script(DDP, 'step()\nprint("world", dist.get_world_size())\n', loop, "os._exit(0)\n")
     command = [
         "torchrun",
@@ -122,6 +123,14 @@ def test_what_no_agent_can_run_says_so(space):
     space.reach("bare", "Running", running=2, attempts=2)
     assert "lacks a glibc" in space.reach("static", "Failed")["message"]
     assert "cannot read the script missing.py" in space.reach("typo", "Failed")["message"]
+
+
+def test_a_container_that_is_killed_for_memory_is_replaced_at_the_jobs_cost(space):
+    space.site.script('ready()\nif ATTEMPT == 0:\n    hoard = b"x" * (1 << 30)\n')
+    task = space.task(command=["python", "train.py"], limits={"memory": "200Mi"})
+    space.apply(space.job("j", task, recovery={"maxRestarts": 5, "warm": False}))
+    space.reach("j", "Completed", retriesUsed=1, retriesLeft=4)
+    assert ("oom", True) in space.incidents("j", "kind", "charged")
 
 
 def test_a_credential_opens_only_its_own_job(space):
@@ -186,6 +195,7 @@ def test_a_spare_takes_over_from_a_dead_node_before_kubernetes_notices(space):
         )
     space.apply(plain)
     assert space.running("plain-a-0") == dead
+    space.reach("plain", "Running")
     for _ in others:
         space.undo.pop()()
     before = space.uids()

@@ -6,7 +6,6 @@ import json
 import random
 import subprocess
 import threading
-import time
 
 from cluster import IMAGE, until
 from rig import free_port
@@ -14,7 +13,7 @@ from server_rig import Server
 from space import SLOT
 from test_agents import gang, ranks, release_nodes, taints
 from test_jobs import RESTART
-from test_scheduling import group, pod_group
+from test_scheduling import batch, group, pod_group
 
 
 def kill_leader(space):
@@ -73,6 +72,8 @@ def test_what_happens_while_no_operator_runs_ends_as_it_would_have(space):
     space.apply(*jobs, pod_group("fits", minMember=2), pod_group("split", minMember=2))
     for name in ("fails", "loses", "torn"):
         space.reach(name, "Running", running=2)
+    space.apply(batch(space, 1, {"scheduling.volcano.sh/queue-name": "owners"}))
+    until(lambda: len(space.nodes()) == 7)
     with no_operator(space):
         space.exit("fails-a-1", 3)
         space.cluster.delete("pods", space.name, "loses-a-0", gracePeriodSeconds=0)
@@ -93,8 +94,10 @@ def test_what_happens_while_no_operator_runs_ends_as_it_would_have(space):
     space.reach("loses", "Running", attempts=2, retriesUsed=0)
     assert space.incidents("fails", "pod", "exit_code") == [("fails-a-1", 3)]
     space.event("RecordUnreadable")
-    space.event("GangRolledBack", "only part of its gang")
     until(lambda: "split-0" not in space.pods())
+    running = {queue["path"]: queue["running"] for queue in space.read("queues")}
+    assert running["root.owners"] == 1, "a group keeps the queue that its owner names"
+    space.event("GangRolledBack", "only part of its gang")
     assert {"fits-0", "fits-1", "torn-a-0", "torn-a-1"} <= set(space.nodes())
     assert len(space.runs("torn-a-0")) == 1
 
@@ -116,32 +119,6 @@ def test_an_idle_operator_writes_only_its_lease(space):
         return [write["objectRef"]["resource"] for write in space.cluster.writes()[-5:]]
 
     until(lambda: last_five() == ["leases"] * 5, "five renewals in a row", every=1)
-
-
-def test_ranks_are_recovered_while_the_api_server_is_away_for_a_minute(space):
-    gang(space)
-    space.apply(space.job("plain", policies=RESTART))
-    ranks(space, 2)
-    space.running("plain-a-0")
-    leader, pods = space.cluster.leader(), space.uids()
-    space.cluster.script("stop-api")
-    away_until = time.monotonic() + 60
-    try:
-        (space.site / "die-0-1").touch()
-        space.exit("plain-a-0", 3)
-        ranks(space, 2, attempt=1)
-        until(lambda: time.monotonic() > away_until, "the minute, which is the fault itself")
-        (space.site / "die-1-0").touch()
-        ranks(space, 2, attempt=2)
-    finally:
-        space.cluster.script("start-api")
-    space.reach("j", "Running", attempts=3, retriesUsed=2)
-    space.running("plain-a-0", 2)
-    assert (
-        space.cluster.leader()["status"]["containerStatuses"]
-        == leader["status"]["containerStatuses"]
-    )
-    assert [space.uids()[name] for name in ("j-a-0", "j-a-1")] == [pods["j-a-0"], pods["j-a-1"]]
 
 
 class Unreliable(http.server.BaseHTTPRequestHandler):
@@ -220,7 +197,8 @@ def test_a_server_outside_the_cluster_sees_jobs_through_an_unreliable_api(space)
         )
         stack.callback(server.kill, 15)
         gang(space)
-        space.apply(space.job("plain", space.task(replicas=3), policies=RESTART))
+        plain = space.job("plain", space.task(replicas=3), policies=RESTART)
+        space.call("submit", "-", input=json.dumps(plain))
         ranks(space, 2)
         space.reach("plain", "Running", running=3)
         (space.site / "die-0-1").touch()

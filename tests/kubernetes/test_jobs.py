@@ -58,6 +58,24 @@ def test_a_job_gets_its_pods_and_what_its_plugins_need_and_leaves_nothing_behind
     until(lambda: space.name not in {job["namespace"] for job in space.read("jobs")})
 
 
+def test_workers_wait_for_their_master_and_plugins_mark_each_pod(space):
+    plugins = {"pytorch": ["--wait-master-enabled=true"], "hcclrank": []}
+    listen = "until [ -e open ]; do sleep 0.1; done; exec python -m http.server 23456"
+    space.apply(
+        space.job("j", space.task("master", command=listen), space.task("worker"), plugins=plugins)
+    )
+
+    def waits():
+        found = space.get("j-worker-0", "pods").get("status", {}).get("initContainerStatuses")
+        return found and "running" in found[0]["state"]
+
+    until(waits)
+    assert space.runs("j-worker-0") == []
+    assert space.get("j-worker-0", "pods")["metadata"]["annotations"]["hccl/rankIndex"] == "1"
+    (space.site / "open").touch()
+    space.running("j-worker-0")
+
+
 def test_one_eviction_costs_exactly_one_restart_and_no_retry(space):
     space.apply(space.job("j", space.task(replicas=4), policies=RESTART, maxRetry=2))
     space.reach("j", "Running", running=4)
@@ -104,6 +122,15 @@ def test_a_gang_with_too_little_room_waits_for_an_autoscaler_with_no_churn(space
     assert space.uids() == waiting
 
 
+def test_a_job_that_is_cancelled_while_its_pods_are_being_made_leaves_none(space):
+    space.apply(space.job("j", space.task(replicas=150, limits=SLOT)))
+    until(space.pods)
+    space.call("cancel", "j")
+    assert space.status("j")["phase"] in ("Terminating", "Terminated"), "recorded, then answered"
+    space.apply(space.job("later", space.task(replicas=4, limits=SLOT)))
+    until(lambda: set(space.pods()) == {f"later-a-{index}" for index in range(4)})
+
+
 def test_a_pod_that_never_starts_is_replaced_alone_and_says_why(space):
     unknown = {
         "env": [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "late", "key": "a"}}}]
@@ -123,7 +150,7 @@ def test_a_pod_that_never_starts_is_replaced_alone_and_says_why(space):
 
 
 def test_bad_jobs_say_what_is_wrong_and_stall_no_other(space):
-    with pytest.raises(Refused, match='unknown field "spec.maxRetries"'):
+    with pytest.raises(Refused, match=r'unknown field "spec\.maxRetries"'):
         space.apply(space.job("typo", maxRetries=1))
     with pytest.raises(Refused, match="Unsupported value"):
         space.apply(space.job("action", policies=[{"event": "PodFailed", "action": "Reboot"}]))
@@ -138,6 +165,8 @@ def test_bad_jobs_say_what_is_wrong_and_stall_no_other(space):
         "account": (space.task(pod={"serviceAccountName": "later"}), "later"),
     }
     space.apply(*(space.job(name, task) for name, (task, _) in bad.items()), space.job("good"))
+    space.apply(space.job("noted", metadata={"annotations": {"remuster.dev/processes": "many"}}))
+    space.says("noted", "remuster.dev/processes")
     space.reach("good", "Running")
     for name, (_, text) in bad.items():
         space.says(name, text)
@@ -147,7 +176,8 @@ def test_bad_jobs_say_what_is_wrong_and_stall_no_other(space):
 
     space.kubectl("create", "serviceaccount", "later")
     space.apply(space.job("cycle"))
-    for name in ("account", "cycle"):
+    space.kubectl("annotate", "rjob", "noted", "remuster.dev/processes-")
+    for name in ("account", "cycle", "noted"):
         space.reach(name, "Running")
 
 
@@ -174,10 +204,8 @@ def test_only_counts_and_priority_can_be_edited_and_the_cli_keeps_the_spec_true(
 
     space.call("scale", "j", "--replicas", 2)
     until(lambda: space.get("j")["spec"]["tasks"][0]["replicas"] == 2 == len(space.pods()))
-    maps = lambda: space.cluster.list(
-        "configmaps", space.name, "labelSelector=remuster.dev/job-uid"
-    )  # noqa: E731
-    until(lambda: maps()[0]["data"]["a.host"] == "j-a-0.j\nj-a-1.j")
+    maps = ["configmaps", space.name, "labelSelector=remuster.dev/job-uid"]
+    until(lambda: space.cluster.list(*maps)[0]["data"]["a.host"] == "j-a-0.j\nj-a-1.j")
     space.call("suspend", "j")
     space.reach("j", "Aborted")
     space.call("resume", "j")
@@ -253,10 +281,13 @@ def test_the_cluster_takes_volcanos_own_examples(space):
 
 
 def test_volcano_jobs_are_run_in_volcanos_stead(space):
+    space.apply(space.job("taken", space.task(replicas=0)), space.volcano("taken"))
     space.apply(space.volcano("v"), space.volcano("bad", space.task(replicas=-1)))
     state = lambda name: space.get(name, "vcjobs").get("status", {})  # noqa: E731
     until(lambda: state("v").get("running") == 1)
     until(lambda: "replicas" in state("bad").get("state", {}).get("message", ""))
+    until(lambda: "has its name" in state("taken").get("state", {}).get("message", ""))
+    space.cluster.delete("vcjobs", space.name, "taken")
     space.apply(space.volcano("v", space.task(replicas=2)))
     until(lambda: state("v")["running"] == 2)
     space.release()

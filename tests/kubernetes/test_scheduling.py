@@ -24,6 +24,13 @@ def pod_group(name, **spec):
     return {**heading, "metadata": {"name": name}, "spec": spec}
 
 
+def batch(space, count, annotations, limits=None):
+    template = {"spec": space.spec(limits=limits, schedulerName="remuster", restartPolicy="Never")}
+    heading = {"apiVersion": "batch/v1", "kind": "Job"}
+    metadata = {"name": "b", "annotations": annotations}
+    return {**heading, "metadata": metadata, "spec": {"parallelism": count, "template": template}}
+
+
 def apart(app, key=HOST):
     term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}
     return {"podAntiAffinity": {REQUIRED: [term]}}
@@ -159,6 +166,11 @@ def test_a_constraint_that_is_not_evaluated_is_never_ignored(space):
     used = {node["name"]: node["used"].get("nvidia.com/gpu") for node in space.read("nodes")}
     assert used == {"node1": None, "node2": None, "node3": 2}
 
+    spread = {"maxSkew": 9, "topologyKey": HOST, "whenUnsatisfiable": "DoNotSchedule"}
+    pinned = {"nodeName": "node1", "topologySpreadConstraints": [spread]}
+    space.apply(space.job("pinned", space.task(replicas=3, pod=pinned)))
+    assert {space.node_of(f"pinned-a-{index}") for index in range(3)} == {"node1"}
+
     tasks = [space.task("free"), space.task("lonely", pod=beside("nobody"))]
     space.apply(space.job("k", *tasks, gang={"startTimeout": "4s"}))
     space.says("k", "kube-scheduler says")
@@ -185,19 +197,33 @@ def test_a_pod_group_is_bound_all_or_nothing(space):
 
 
 def test_the_owner_of_pods_can_make_them_a_gang(space):
-    notes = {"scheduling.volcano.sh/group-min-member": "4"}
-    template = {"spec": space.spec(limits=SLOT, schedulerName="remuster", restartPolicy="Never")}
-    spec = {"parallelism": 4, "template": template}
-    space.apply(
-        {
-            "apiVersion": "batch/v1",
-            "kind": "Job",
-            "metadata": {"name": "b", "annotations": notes},
-            "spec": spec,
-        }
-    )
+    space.apply(batch(space, 4, {"scheduling.volcano.sh/group-min-member": "4"}, SLOT))
     space.why_waiting(until(lambda: next(iter(space.pods()), None)), "it needs 4 pods")
     assert space.nodes() == {}
+
+
+def test_pods_that_are_no_gang_take_whatever_room_there_is(space):
+    def add(*numbers):
+        for number in numbers:
+            space.guest(f"p-{number}", labels={"applicationId": "loose"}, limits=SLOT)
+
+    add(0, 1, 2)
+    until(lambda: len(space.nodes()) == 3)
+    freed = space.node_of("p-0")
+    space.change_node(freed, {"spec": {"unschedulable": True}}, {"spec": {"unschedulable": None}})
+    for name in ("p-0", "p-1"):
+        space.cluster.delete("pods", space.name, name, gracePeriodSeconds=0)
+    add(3, 4)
+    space.why_waiting("p-4")
+    assert set(space.nodes()) == {"p-2", "p-3"}
+
+
+def test_anti_affinity_sees_the_labels_of_each_pod_of_a_group(space):
+    for name, node in [("master", "node2"), ("worker", "node2")]:
+        space.guest(name, labels={"applicationId": "g", "app": name}, **on(node))
+        space.node_of(name)
+    space.guest("shy", affinity=apart("worker"), **on("node2"))
+    space.why_waiting("shy", "anti-affinity")
 
 
 def test_task_groups_hold_room_for_pods_that_come_later(space):
@@ -241,6 +267,11 @@ def test_a_failed_bind_rolls_the_gang_back(space):
         space.guest(f"g-{number}", group("g"))
     space.event("GangRolledBack", "g-1 could not be bound")
     until(lambda: set(space.pods()) == {"g-1"})
+    groups = json.dumps([{"name": "t", "minMember": 2, "minResource": SLOT}])
+    notes = {"task-groups": groups, "task-group-name": "t", "app-id": "y"}
+    for number in range(2):
+        space.guest(f"y-{number}", {f"yunikorn.apache.org/{k}": text for k, text in notes.items()})
+    until(lambda: set(space.pods()) == {"g-1", "y-1"})
 
     space.apply(space.job("j", space.task(replicas=2)))
     until(lambda: space.status("j").get("incidents"))

@@ -61,7 +61,7 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 10
-          # This answer comes from the engine.
+          # An engine that hangs, or whose home cannot be written, makes way for the standby.
           livenessProbe:
             httpGet: {path: /readyz, port: api}
             periodSeconds: 10

@@ -34,6 +34,7 @@ impl Failure {
     pub const FORBIDDEN: u16 = 403;
     pub const NOT_FOUND: u16 = 404;
     pub const CONFLICT: u16 = 409;
+    pub const BUSY: u16 = 429;
 
     pub fn new(code: u16, message: impl ToString) -> Failure {
         Failure { code, message: message.to_string(), retry_after: Duration::ZERO }
@@ -41,7 +42,7 @@ impl Failure {
 
     /// It says nothing against the request itself.
     pub fn may_pass(&self) -> bool {
-        matches!(self.code, 0 | 401 | 408 | 429 | 500..)
+        matches!(self.code, 0 | 401 | 408 | Failure::BUSY | 500..)
     }
 
     /// The object has changed, come or gone, which a watch is about to show.

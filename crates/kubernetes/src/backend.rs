@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_controller::server::api::Explanation;
-use remuster_controller::server::cluster::{News, Restored};
+use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_controller::server::{Backend, Cluster, PodReport};
 use remuster_controller::{Gate, wall_clock};
 use remuster_core::health::Ledger;
@@ -192,9 +192,10 @@ impl Kubernetes {
             Input::Listed(..) => {}
             Input::Pod(change) => self.handle_pod(change),
             Input::Node(change) => {
-                site.nodes
-                    .handle(now, change, &mut site.news)
-                    .inspect(|node| self.jobs.handle_readiness(node));
+                if let Some(node) = site.nodes.handle(now, change, &mut site.news) {
+                    self.jobs.handle_readiness(&node);
+                    self.guests.handle_readiness(site, &node);
+                }
             }
             Input::Claim(change) => site.world.handle_claim(change),
             Input::Volume(change) => site.world.handle_volume(change),
@@ -224,10 +225,7 @@ impl Kubernetes {
             },
         };
         if !gone {
-            site.world.pods.put(&pod.meta, pod.clone());
-            if !pod.is_over() {
-                site.world.learn_terms(&pod.needs);
-            }
+            site.world.handle_pod(&pod);
         }
         let held = match pod.meta.job() {
             Some(_) => self.jobs.handle_pod(site, &pod, gone),
@@ -338,6 +336,9 @@ impl Cluster for Kubernetes {
 
     fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News> {
         self.site.now = now;
+        if self.site.is_cut_off() {
+            self.site.nodes.handle_cut_off(now);
+        }
         // The engine has had the new queues since the last turn.
         if std::mem::take(&mut self.requeue) {
             self.jobs.handle_queues();
@@ -351,15 +352,16 @@ impl Cluster for Kubernetes {
         self.jobs.poll_news(site);
         if now - self.swept_at >= SWEEP_EVERY {
             self.swept_at = now;
-            site.world.forget_terms(self.jobs.needs());
+            site.world.forget_terms(self.jobs.needs().chain(self.guests.needs()));
         }
-        let stale = std::mem::take(&mut site.world.stale);
-        if !stale.is_empty() {
+        self.guests.plan(site, &self.classes, scheduler);
+        while !site.world.stale.is_empty() {
+            let stale = std::mem::take(&mut site.world.stale);
             site.nodes.refresh(|pod| stale.affects(&pod.needs));
             self.jobs.reshape(site, &stale);
             self.guests.reshape(&stale);
+            self.guests.plan(site, &self.classes, scheduler);
         }
-        self.guests.plan(site, &self.classes, scheduler);
         site.nodes.poll_news(now, &site.world, &site.outbox, &mut site.news);
         std::mem::take(&mut site.news)
     }
@@ -381,7 +383,7 @@ impl Cluster for Kubernetes {
         self.jobs.record(&mut self.site, job, wait, changed);
     }
 
-    fn writes(&self, uid: &str) -> (u64, u64) {
+    fn writes(&self, uid: &str) -> Writes {
         self.jobs.writes(&self.site, uid)
     }
 

@@ -31,6 +31,9 @@ const FAULTS: [&str; 3] = ["KernelDeadlock", "ReadonlyFilesystem", "CorruptDocke
 const VITALS: [&str; 3] = ["AcceleratedHardwareReady", "KernelReady", "StorageReady"];
 /// By then Kubernetes has its own verdict on a node that has fallen silent.
 const DOUBT_MAX: Duration = Duration::from_secs(60);
+/// When the API server is back, nodes count as not ready until their kubelets have tried it again,
+/// and those pause for up to a minute between tries.
+const KUBELETS_RETURN: Duration = Duration::from_secs(90);
 const KNOCK_EVERY: Duration = Duration::from_secs(1);
 
 type Entries = BTreeMap<String, Health>;
@@ -58,6 +61,8 @@ pub struct Nodes {
     machines: BTreeMap<String, Machine>,
     changed: BTreeSet<String>,
     doubted: BTreeSet<String>,
+    /// Before this, a node that is not ready may well be sound.
+    trusted_from: Time,
 }
 
 fn entries(node: &NodeObject) -> Entries {
@@ -86,7 +91,7 @@ fn faults(node: &NodeObject) -> BTreeSet<String> {
 }
 
 /// What the change from `before` says of a node. Somebody may also have set or lifted the taint.
-fn verdicts(now: Time, before: &NodeObject, node: &NodeObject) -> Vec<Verdict> {
+fn verdicts(now: Time, before: &NodeObject, node: &NodeObject, trusted: bool) -> Vec<Verdict> {
     let (stored, own) = (entries(node), faults(node));
     // A condition may have passed while no server ran.
     let told = stored.get("").and_then(|health| health.reason.clone());
@@ -97,7 +102,7 @@ fn verdicts(now: Time, before: &NodeObject, node: &NodeObject) -> Vec<Verdict> {
         earlier.iter().cloned().chain(told).filter(|why| !own.iter().any(|o| why.starts_with(o)));
     let mut verdicts: Vec<Verdict> = over.map(Verdict::Mended).collect();
     verdicts.extend(own.iter().filter(|_| own != earlier).cloned().map(Verdict::Broken));
-    if before.is_ready() && !node.is_ready() {
+    if trusted && before.is_ready() && !node.is_ready() {
         verdicts.push(Verdict::Doubted("Kubernetes has found it not ready".into()));
     }
     match (node.taints().any(|taint| taint.key == TAINT), taint_for(now, &stored).is_some()) {
@@ -121,11 +126,29 @@ impl Nodes {
         self.machines.get(name).is_some_and(|machine| machine.object.is_ready())
     }
 
+    pub fn doubted(&self) -> &BTreeSet<String> {
+        &self.doubted
+    }
+
+    pub fn trusted_from(&self) -> Time {
+        self.trusted_from
+    }
+
+    /// The API server cannot be reached.
+    pub fn handle_cut_off(&mut self, now: Time) {
+        self.trusted_from = now + KUBELETS_RETURN;
+    }
+
     /// What has come to be against a node since the scheduler chose it.
     pub fn objection(&self, name: &str, shape: &Shape, scheduler: &Scheduler) -> Option<String> {
         let objection = match self.offer(name) {
             None => "has gone",
-            Some(node) if node.standing == Standing::Draining => "takes no more pods",
+            Some(node) if node.standing == Standing::Draining || scheduler.is_draining(name) => {
+                "takes no more pods"
+            }
+            Some(node) if shape.constraints.company.clashes_with(&node.foreign_company) => {
+                "has a pod that it may not be beside"
+            }
             Some(node) if shape.constraints.barred_by(&node.taints).is_some() => "has a taint",
             Some(node) if !allows(node, shape) => "does not have the labels that it needs",
             _ if scheduler.is_overcommitted(name, &shape.resources) => "has been filled by others",
@@ -164,7 +187,8 @@ impl Nodes {
         let before = std::mem::replace(&mut machine.object, node);
         machine.turn.echo();
         if !machine.object.metadata.uid.is_empty() {
-            let verdicts = verdicts(now, &before, &machine.object).into_iter();
+            let verdicts =
+                verdicts(now, &before, &machine.object, now >= self.trusted_from).into_iter();
             news.extend(verdicts.map(|verdict| News::Health(name.clone(), verdict)));
         }
         self.changed.insert(name.clone());
@@ -286,10 +310,9 @@ impl Nodes {
     }
 }
 
-pub fn allows(node: &Node, shape: &Shape) -> bool {
+fn allows(node: &Node, shape: &Shape) -> bool {
     shape.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
         && shape.constraints.allows(&node.name, &node.labels)
-        && shape.constraints.barred_by(&node.taints).is_none()
 }
 
 impl Machine {

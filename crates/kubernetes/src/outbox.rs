@@ -227,6 +227,11 @@ impl Turn {
         self.in_flight
     }
 
+    /// In a row.
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
     /// When it is free, unless that takes an answer.
     pub fn free_at(&self, now: Time) -> Option<Time> {
         Some(self.until).filter(|&until| !self.in_flight && until > now)

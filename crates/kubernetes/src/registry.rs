@@ -20,6 +20,8 @@ use crate::{QUEUES_KEY, Settings};
 
 /// Well within the minute for which the command waits.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Tells a job that was created by a call whose answer was lost from another of its name.
+const SUBMISSION: &str = "remuster.dev/submission";
 const LOOK_FIRST: Duration = Duration::from_millis(20);
 const LOOK_MAX: Duration = Duration::from_millis(500);
 
@@ -56,26 +58,31 @@ impl Front {
         let [namespace, name] =
             ["namespace", "name"].map(|key| job["metadata"][key].as_str().unwrap_or_default());
         let path = Kind::JOB.all_in(namespace) + options;
-        let answer = match self.api.post(&path, job).await {
-            Err(taken) if taken.code == Failure::CONFLICT => {
-                let earlier: Object = self.api.get(&Kind::JOB.path(namespace, name)).await?;
-                let is_over = matches!(
-                    earlier.status["phase"].as_str(),
-                    Some("Completed" | "Failed" | "Terminated")
-                );
-                if !is_over || earlier.metadata.controller().is_some() {
-                    return Err(taken);
-                } else if !options.is_empty() {
-                    return Ok(earlier.metadata);
-                }
-                self.api
-                    .delete(&earlier.metadata.path(Kind::JOB), &earlier.metadata.uid, None)
-                    .await?;
-                self.api.post(&path, job).await
+        let nonce = job["metadata"]["annotations"][SUBMISSION].as_str();
+        loop {
+            let taken = match self.api.post(&path, job).await {
+                Err(failure) if failure.code == Failure::CONFLICT => failure,
+                answer => return Ok(api::parse::<Object>(&answer?)?.metadata),
+            };
+            let Object { metadata: holder, status, .. } =
+                self.api.get(&Kind::JOB.path(namespace, name)).await?;
+            let is_over =
+                matches!(status["phase"].as_str(), Some("Completed" | "Failed" | "Terminated"));
+            if holder.annotations.get(SUBMISSION).map(String::as_str) == nonce {
+                return Ok(holder);
+            } else if !is_over
+                || holder.controller().is_some()
+                || holder.deletion_timestamp.is_some()
+            {
+                return Err(taken);
+            } else if !options.is_empty() {
+                return Ok(holder);
             }
-            answer => answer,
-        };
-        Ok(api::parse::<Object>(&answer?)?.metadata)
+            match self.api.delete(&holder.path(Kind::JOB), &holder.uid, None).await {
+                Err(failure) if !failure.is_stale() => return Err(failure),
+                _ => {}
+            }
+        }
     }
 
     async fn await_verdict(&self, job: &Meta) -> Answer<()> {
@@ -98,7 +105,10 @@ impl Front {
 
 #[tonic::async_trait]
 impl Registry for Front {
-    async fn submit(&self, objects: Vec<Value>) -> Result<Vec<String>, Refusal> {
+    async fn submit(&self, mut objects: Vec<Value>) -> Result<Vec<String>, Refusal> {
+        for job in &mut objects {
+            job["metadata"]["annotations"][SUBMISSION] = format!("{:x}", fastrand::u64(..)).into();
+        }
         let mut made = Vec::new();
         let all = async {
             for job in &objects {

@@ -8,25 +8,34 @@ use std::collections::{BTreeSet, HashMap};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::{Answer, Kind, Patch};
+use crate::api::{Answer, Api, Failure, Kind, Patch};
 use crate::backend::Site;
 use crate::jobs::parse;
 use crate::jobs::status::Status;
+use crate::keys::short_hash;
 use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Call, Input, Turn};
 use crate::watch::Change;
 
-/// On the remuster Job: the generation of the Volcano Job that it was copied from.
-const SOURCE: &str = "remuster.dev/source-generation";
+/// On the remuster Job: stands for the state of the Volcano Job that it was copied from.
+const SOURCE: &str = "remuster.dev/source";
 /// Among the Volcano Job's `controlledResources`, once it has had a remuster Job.
 const CONTROLLED: &str = "remuster.dev/job";
 
 #[derive(Default)]
 pub struct Volcano {
-    jobs: HashMap<String, (Object, Turn)>,
+    jobs: HashMap<String, Source>,
     /// By the UID of the Volcano Job.
     copies: HashMap<String, (Meta, Status)>,
     dirty: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Source {
+    job: Object,
+    turn: Turn,
+    /// Why the API server last refused a call.
+    refusal: Option<String>,
 }
 
 impl Volcano {
@@ -36,8 +45,8 @@ impl Volcano {
             Change::Put(job) => {
                 self.dirty.insert(job.metadata.uid.clone());
                 let known = self.jobs.entry(job.metadata.uid.clone()).or_default();
-                known.0 = *job;
-                known.1.echo();
+                known.job = *job;
+                known.turn.echo();
             }
         }
     }
@@ -61,22 +70,33 @@ impl Volcano {
                 })
             }
         };
-        owner.iter().filter_map(|uid| self.jobs.get_mut(uid).map(|(_, turn)| turn.echo())).count();
+        if let Some(source) = owner.as_ref().and_then(|uid| self.jobs.get_mut(uid)) {
+            source.turn.echo();
+        }
         self.dirty.extend(owner);
     }
 
     pub fn handle_answer(&mut self, site: &Site, uid: String, answer: &Answer<()>) {
-        self.jobs.get_mut(&uid).into_iter().for_each(|(_, turn)| turn.end(site.now, answer));
+        let Some(source) = self.jobs.get_mut(&uid) else { return };
+        source.turn.end(site.now, answer);
+        if let Err(failure) = answer
+            && !(failure.may_pass() || failure.is_stale())
+        {
+            source.refusal = Some(failure.message.clone());
+        }
         self.dirty.insert(uid);
     }
 
     pub fn act(&mut self, site: &Site) {
         self.dirty.retain(|uid| {
-            let Some((job, turn)) = self.jobs.get_mut(uid) else { return false };
+            let Some(Source { job, turn, refusal }) = self.jobs.get_mut(uid) else { return false };
             if !turn.is_free(site.now) {
                 return !turn.is_in_flight();
             }
-            if let Some(call) = next_call(site, job, self.copies.get(uid)) {
+            let copy = self.copies.get(uid);
+            let told = refusal.take().filter(|_| copy.is_none());
+            let told = told.and_then(|why| show(site, job, ("Pending", &why), json!({})));
+            if let Some(call) = told.or_else(|| next_call(site, job, copy)) {
                 turn.begin();
                 let uid = uid.clone();
                 site.bulk.spawn(async move { Input::ForVolcano(uid, call.await) });
@@ -88,12 +108,12 @@ impl Volcano {
 
 fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option<Call> {
     let (meta, api) = (&job.metadata, site.bulk.api.clone());
-    let (generation, phase) =
-        (meta.generation.to_string(), job.status["state"]["phase"].as_str().unwrap_or("Pending"));
+    let source = short_hash(&json!([meta.generation, meta.labels, meta.annotations]).to_string());
+    let phase = job.status["state"]["phase"].as_str().unwrap_or("Pending");
     let translate = || {
         let (mut parsed, _) =
             parse(Kind::VOLCANO_JOB, meta, (&meta.labels, &meta.annotations), &job.spec)?;
-        parsed.object["metadata"]["annotations"][SOURCE] = generation.clone().into();
+        parsed.object["metadata"]["annotations"][SOURCE] = source.clone().into();
         parsed.object["metadata"]["ownerReferences"] = meta.as_owner(Kind::VOLCANO_JOB);
         Ok::<_, String>(parsed.object)
     };
@@ -107,25 +127,20 @@ fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option
             }
             // Volcano has begun the others, and their pods are its own.
             "Pending" => match translate() {
-                Ok(object) => {
-                    let path = Kind::JOB.all_in(&meta.namespace);
-                    Some(Box::pin(async move { api.post(&path, &object).await.map(drop) }))
-                }
+                Ok(object) => Some(Box::pin(create(api, meta.clone(), object))),
                 Err(why) => show(site, job, (phase, &why), json!({})),
             },
             _ => None,
         };
     };
     let mut message = status.message.clone();
-    if own.annotations.get(SOURCE) != Some(&generation) {
+    if own.annotations.get(SOURCE) != Some(&source) {
         match translate() {
             Ok(object) => {
-                let (path, source) = (
-                    own.path(Kind::JOB),
-                    format!("/metadata/annotations/{}", SOURCE.replace('/', "~1")),
-                );
+                let (path, marks) = (own.path(Kind::JOB), &object["metadata"]);
                 let patch = json!([
-                    {"op": "add", "path": source, "value": generation},
+                    {"op": "add", "path": "/metadata/labels", "value": meta.labels},
+                    {"op": "add", "path": "/metadata/annotations", "value": marks["annotations"]},
                     {"op": "add", "path": "/spec", "value": object["spec"]},
                 ]);
                 return Some(Box::pin(async move {
@@ -142,6 +157,18 @@ fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option
         "controlledResources": {CONTROLLED: own.uid},
     });
     (!status.phase.is_empty()).then(|| show(site, job, (&status.phase, &message), counts))?
+}
+
+async fn create(api: Api, source: Meta, copy: Value) -> Answer<()> {
+    match api.post(&Kind::JOB.all_in(&source.namespace), &copy).await {
+        Err(failure) if failure.code == Failure::CONFLICT => {
+            let holder = api.get::<Object>(&source.path(Kind::JOB)).await?.metadata;
+            let is_own = holder.controller().is_some_and(|owner| owner.uid == source.uid);
+            let why = "a remuster Job has its name; delete that, or rename this one";
+            is_own.then_some(()).ok_or(Failure::new(Failure::FORBIDDEN, why))
+        }
+        answer => answer.map(drop),
+    }
 }
 
 /// `None` if the job says all that already.

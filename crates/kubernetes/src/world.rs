@@ -142,6 +142,11 @@ fn mark(term: &Term) -> String {
     format!("{:x}", hasher.finish())
 }
 
+/// One that is wider than a host stops all that it matches, so it counts only once its pod is bound.
+fn in_force(needs: &Needs, is_bound: bool) -> impl Iterator<Item = &Term> {
+    needs.avoids.iter().filter(move |term| is_bound || term.wider.is_none())
+}
+
 impl World {
     pub fn handle_claim(&mut self, change: Change<Object>) {
         self.stale.volumes = true;
@@ -174,16 +179,22 @@ impl World {
         self.volumes.put(&volume.metadata, affinities.collect());
     }
 
+    /// For a pod that is yet to be placed.
     pub fn learn_terms(&mut self, needs: &Needs) {
-        for term in needs
-            .avoids
-            .iter()
-            .filter(|term| !self.terms.contains_key(term))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            self.terms.insert(term.clone(), mark(&term));
-            self.stale.terms.push(term);
+        self.learn(in_force(needs, false));
+    }
+
+    pub fn handle_pod(&mut self, pod: &Arc<Pod>) {
+        self.pods.put(&pod.meta, pod.clone());
+        self.learn(in_force(&pod.needs, pod.is_bound()).filter(|_| !pod.is_over()));
+    }
+
+    fn learn<'a>(&mut self, terms: impl Iterator<Item = &'a Term>) {
+        for term in terms {
+            if !self.terms.contains_key(term) {
+                self.terms.insert(term.clone(), mark(term));
+                self.stale.terms.push(term.clone());
+            }
         }
     }
 
@@ -191,8 +202,9 @@ impl World {
     pub fn forget_terms<'a>(&mut self, others: impl Iterator<Item = &'a Needs>) {
         let mut unused: BTreeSet<Term> = self.terms.keys().cloned().collect();
         let live = self.pods.values().filter(|pod| !pod.is_over());
-        live.flat_map(|pod| &pod.needs.avoids).for_each(|term| _ = unused.remove(term));
-        others.flat_map(|needs| &needs.avoids).for_each(|term| _ = unused.remove(term));
+        live.flat_map(|pod| in_force(&pod.needs, pod.is_bound()))
+            .for_each(|term| _ = unused.remove(term));
+        others.flat_map(|needs| in_force(needs, false)).for_each(|term| _ = unused.remove(term));
         self.terms.retain(|term, _| !unused.contains(term));
         self.stale.terms.extend(unused);
     }

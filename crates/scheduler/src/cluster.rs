@@ -30,7 +30,7 @@ pub struct Host {
     /// With GPUs.
     pub capacity: Amounts,
     /// The part of `used` that is no resident's.
-    foreign: Amounts,
+    pub foreign: Amounts,
     pub used: Amounts,
     /// What is neither used nor reserved. Negative where a reservation waits for work to end.
     pub free: Amounts,

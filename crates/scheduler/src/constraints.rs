@@ -27,6 +27,12 @@ pub struct Company {
     pub shuns: BTreeSet<String>,
 }
 
+impl Company {
+    pub fn clashes_with(&self, other: &Company) -> bool {
+        !(self.marks.is_disjoint(&other.shuns) && self.shuns.is_disjoint(&other.marks))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Requirement {
     pub key: String,

@@ -188,6 +188,11 @@ impl Scheduler {
         })
     }
 
+    pub fn is_draining(&self, node: &str) -> bool {
+        let host = self.cluster.by_name.get(node).map(|&id| &self.cluster.hosts[id]);
+        host.is_some_and(|host| host.standing == crate::Standing::Draining)
+    }
+
     fn layout_changed(&mut self) {
         self.counts.layout += 1;
         self.counts.changes += 1;

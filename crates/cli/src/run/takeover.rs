@@ -8,6 +8,7 @@ use std::process::Command;
 
 use clap::{Args, FromArgMatches};
 
+use super::values::RankCount;
 use super::{Flags, program};
 use crate::error::{Error, Result, say};
 use crate::read::describe::shell_word;
@@ -17,6 +18,12 @@ const MODULE: &str = "torch.distributed.run";
 /// The flags to go by. `given` are those on the pod's own command line.
 pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
     let name = Path::new(&pod.command[0]).file_name().unwrap_or_default().to_string_lossy();
+    let counted = given.iter().any(|flag| flag == "nproc_per_node");
+    // PET_NPROC_PER_NODE is meant for a torchrun, which the command may start by itself.
+    let as_it_is = |pod: Flags| match counted {
+        true => pod,
+        false => Flags { nproc_per_node: RankCount::Exactly(1), ..pod },
+    };
     let (python, words) = match &pod.command[1..] {
         _ if pod.pod.is_none() => return Ok(pod),
         words if name == "torchrun" => (interpreter_of(&pod.command[0]), words),
@@ -34,9 +41,9 @@ pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
                 &script.to_string_lossy(),
                 pod.command.len(),
             )
-            .map(|()| pod);
+            .map(|()| as_it_is(pod));
         }
-        _ => return Ok(pod),
+        _ => return Ok(as_it_is(pod)),
     };
     let refuse = |error: clap::Error| {
         let text = error.to_string();
@@ -51,7 +58,6 @@ pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
     say(
         "remuster: in torchrun's place; the job says which nodes meet, how often they restart and where output goes",
     );
-    let counted = given.iter().any(|flag| flag == "nproc_per_node");
     let Flags {
         pod: id,
         controller,
@@ -110,8 +116,10 @@ fn split(script: &str) -> Option<(&str, &str)> {
     let (before, last) = script.split_at(script.find("torchrun ")?);
     let before = before.trim_end_matches(' ');
     let before = before.strip_suffix("exec").map_or(before, |before| before.trim_end_matches(' '));
+    let joined = before.replace("\\\n", " ");
+    let joined = joined.trim_end_matches([' ', '\t']);
     let begins_command =
-        before.is_empty() || before.ends_with([';', '\n']) || before.ends_with("&&");
+        joined.is_empty() || joined.ends_with([';', '\n']) || joined.ends_with("&&");
     let is_last =
         !last.trim_end().replace("\\\n", " ").replace(">&", ">").contains([';', '&', '|', '\n']);
     (begins_command && is_last).then_some((before, last))
@@ -125,6 +133,8 @@ fn only_a_torchrun_that_ends_a_script_is_taken_over() {
         ("pip install x\n  torchrun t.py", Some("pip install x\n")),
         ("torchrun a.py && torchrun b.py", None),
         ("torchrun t.py | tee log", None),
+        ("cd /app && \\\n torchrun t.py", Some("cd /app && \\\n")),
+        ("conda run -n x \\\n torchrun t.py", None),
         ("echo torchrun t.py", None),
         ("python t.py", None),
     ];

@@ -46,8 +46,7 @@ pub trait Cluster {
     /// ordered from now on wait for that write by themselves.
     fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool);
 
-    /// How many writes of the job have been begun, and how many need no longer be waited for.
-    fn writes(&self, uid: &str) -> (u64, u64);
+    fn writes(&self, uid: &str) -> Writes;
 
     fn record_health(&mut self, now: Time, ledger: &Ledger, node: &str);
 
@@ -108,4 +107,13 @@ pub trait Registry: Send + Sync {
 
     /// Adds to the job's log in the home what its pods have printed since.
     async fn gather_logs(&self, job: &Summary);
+}
+
+/// Those of one job's record, numbered from 1.
+#[derive(Clone, Copy)]
+pub struct Writes {
+    pub begun: u64,
+    pub durable: u64,
+    /// Ranks have waited long enough for the rest.
+    pub overdue: bool,
 }

@@ -20,8 +20,7 @@ use tokio::time::{Instant, sleep_until};
 use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
-use super::held::Held;
-use super::requests::Answer;
+use super::held::{Held, Unconfirmed};
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
 use crate::recorder::Recorder;
@@ -86,6 +85,7 @@ pub struct Engine<B> {
     /// The jobs that a cluster is yet to be given, and what waits for each of its writes.
     pub(super) unrecorded: BTreeSet<String>,
     pub(super) held: BTreeMap<String, VecDeque<(u64, Held)>>,
+    pub(super) unconfirmed: Vec<Unconfirmed>,
     pub(super) explained_at: Time,
     agents_heard_at: Instant,
     pub(super) counts: Counts,
@@ -133,6 +133,7 @@ impl<B: Backend> Engine<B> {
             touched: BTreeSet::new(),
             unrecorded: BTreeSet::new(),
             held: BTreeMap::new(),
+            unconfirmed: Vec::new(),
             explained_at: Time::default(),
             agents_heard_at: Instant::now(),
             counts: Counts::default(),
@@ -268,14 +269,8 @@ impl<B: Backend> Engine<B> {
             self.fire_timers();
             let answers = self.take_requests(std::mem::take(&mut requests));
             self.settle();
-            for answer in answers {
-                match &answer {
-                    Answer::Explain(uid, _) => {
-                        self.after_record(&uid.clone(), Held::Answer(answer))
-                    }
-                    _ => self.answer(answer),
-                }
-            }
+            answers.into_iter().for_each(|answer| self.answer(answer));
+            self.confirm();
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }

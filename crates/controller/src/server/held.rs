@@ -1,10 +1,25 @@
 //! Record, then act: on a cluster a record takes a while, and one job must not wait for another's.
 
+use std::time::Duration;
+
 use remuster_core::Effect as JobEffect;
 use remuster_core::lifecycle::launcher_id;
+use tokio::time::Instant;
 
-use super::requests::Answer;
+use super::api::{Explanation, Refusal};
+use super::handle::Reply;
 use super::{Backend, Engine};
+
+/// Well within the minute for which a command waits.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The answer to a command, which promises that a later server will know of it.
+pub(super) struct Unconfirmed {
+    uid: String,
+    write: u64,
+    since: Instant,
+    reply: Reply<Option<Explanation>>,
+}
 
 #[expect(clippy::large_enum_variant, reason = "most are orders")]
 pub(super) enum Held {
@@ -12,21 +27,21 @@ pub(super) enum Held {
     ForAgents(JobEffect),
     /// Tells the agent in the pod with this serial to leave, in case its kubelet cannot.
     Leave(u32),
-    Answer(Answer),
 }
 
 impl<B: Backend> Engine<B> {
     /// Carries `held` out once all that is known of the job so far has been recorded.
     pub(super) fn after_record(&mut self, uid: &str, held: Held) {
-        let Some((begun, _)) = self.backend.cluster().map(|cluster| cluster.writes(uid)) else {
+        let Some(writes) = self.backend.cluster().map(|cluster| cluster.writes(uid)) else {
             return self.carry_out(uid, held);
         };
-        self.held.entry(uid.to_owned()).or_default().push_back((begun, held));
+        self.held.entry(uid.to_owned()).or_default().push_back((writes.begun, held));
         self.release_held(uid);
     }
 
     pub(super) fn release_held(&mut self, uid: &str) {
-        let done = self.backend.cluster().map_or(u64::MAX, |cluster| cluster.writes(uid).1);
+        let writes = self.backend.cluster().map(|cluster| cluster.writes(uid));
+        let done = writes.filter(|writes| !writes.overdue).map_or(u64::MAX, |own| own.durable);
         let Some(mut queue) = self.held.remove(uid) else { return };
         while let Some((_, held)) = queue.pop_front_if(|(write, _)| *write <= done) {
             self.carry_out(uid, held);
@@ -36,13 +51,32 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    pub(super) fn confirm_later(&mut self, uid: String, reply: Reply<Option<Explanation>>) {
+        let write = self.backend.cluster().map_or(0, |cluster| cluster.writes(&uid).begun);
+        self.unconfirmed.push(Unconfirmed { uid, write, since: Instant::now(), reply });
+    }
+
+    pub(super) fn confirm(&mut self) {
+        for own in std::mem::take(&mut self.unconfirmed) {
+            if self.backend.cluster().is_none_or(|all| own.write <= all.writes(&own.uid).durable) {
+                drop(own.reply.send(Ok(self.explain(&own.uid))));
+            } else if own.since.elapsed() < CONFIRM_TIMEOUT {
+                self.unconfirmed.push(own);
+            } else {
+                let cause =
+                    "the API server has not taken this, so it would be lost with the server";
+                let hint = "it is carried out when the API server is back; check that then";
+                drop(own.reply.send(Err(Refusal::new(Refusal::UNAVAILABLE, cause, hint))));
+            }
+        }
+    }
+
     fn carry_out(&mut self, uid: &str, held: Held) {
         let agents = self.index.get_mut(uid).and_then(|entry| {
             let super::engine::Entry { job, hosted, .. } = &mut **entry;
             Some((&mut hosted.as_mut()?.crew, job.gang()?))
         });
         match (held, agents) {
-            (Held::Answer(answer), _) => self.answer(answer),
             (Held::ForAgents(effect), Some((crew, gang))) => crew.deliver(gang, [effect]),
             (Held::Leave(serial), Some((crew, _))) => crew.links.give_notice(&launcher_id(serial)),
             (_, None) => {}

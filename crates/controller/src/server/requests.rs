@@ -14,6 +14,7 @@ use super::{Backend, Engine};
 
 pub(super) enum Answer {
     Submitted(Vec<String>, Vec<Problem>, Reply<Submitted>),
+    Commanded(String, Reply<Option<Explanation>>),
     Explain(String, Reply<Option<Explanation>>),
     Survey(Reply<Survey>),
 }
@@ -30,7 +31,7 @@ impl<B: Backend> Engine<B> {
                 }
                 Request::Command(uid, command, who, reply) => {
                     match self.command(&uid, command, &who) {
-                        Ok(true) => answers.push(Answer::Explain(uid, reply)),
+                        Ok(true) => answers.push(Answer::Commanded(uid, reply)),
                         Ok(false) => drop(reply.send(Ok(None))),
                         Err(refusal) => drop(reply.send(Err(refusal))),
                     }
@@ -79,12 +80,13 @@ impl<B: Backend> Engine<B> {
         Ok(())
     }
 
-    pub(super) fn answer(&self, answer: Answer) {
+    pub(super) fn answer(&mut self, answer: Answer) {
         match answer {
             Answer::Submitted(uids, warnings, reply) => {
                 let jobs = uids.iter().filter_map(|uid| self.explain(uid)).collect();
                 drop(reply.send(Ok(Submitted { jobs, warnings })))
             }
+            Answer::Commanded(uid, reply) => self.confirm_later(uid, reply),
             Answer::Explain(uid, reply) => drop(reply.send(Ok(self.explain(&uid)))),
             Answer::Survey(reply) => drop(reply.send(Ok(self.survey()))),
         }

@@ -206,6 +206,12 @@ impl Job {
         self.effects.extend([Effect::Save, Effect::Notice(headline)]);
     }
 
+    /// Spends one of the job's restarts on a fault of a pod.
+    pub(crate) fn charge(&mut self) -> Remedy {
+        self.effects.push_back(Effect::Save);
+        self.planner.pay(&self.spec.policy, Payer::Job, Duration::ZERO)
+    }
+
     pub(super) fn find_stragglers(&mut self, cx: &mut Context<'_>) {
         let ranks: Vec<_> = self.gang.statuses().filter(|rank| rank.exit.is_none()).collect();
         for slow in self.stragglers.observe(&ranks) {

@@ -172,7 +172,9 @@ impl Lifecycle {
                     if let Some(slot) = slot.filter(|&slot| self.vacate(slot)) {
                         let finding =
                             Finding::new(Kind::Node, Class::Node, objection, Duration::ZERO);
-                        self.replace(cx, slot, &finding, Payer::Nodes);
+                        let serial = self.replicas[slot].pod.as_ref().map_or(0, |pod| pod.serial);
+                        let payer = self.note_loss(cx.now, serial, Payer::Nodes);
+                        self.replace(cx, slot, &finding, payer);
                     }
                 }
             }
@@ -190,7 +192,8 @@ impl Lifecycle {
             if self.vacate(slot) {
                 let evidence = "its agent fell silent".into();
                 let finding = Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO);
-                self.replace(cx, slot, &finding, Payer::Nodes);
+                let payer = self.note_loss(cx.now, serial, Payer::Nodes);
+                self.replace(cx, slot, &finding, payer);
             } else {
                 self.save();
                 self.effects.push_back(Effect::Delete { serial });
@@ -306,12 +309,15 @@ impl Lifecycle {
         }
         self.vacate(slot);
         // A cgroup may kill all its processes at once, which to the gang was the loss of a node.
-        if finding.kind == Kind::Oom {
-            self.note_in_gang(cx, slot, finding.clone(), Payer::Job);
-            return self.replace(cx, slot, &finding, Payer::Job);
+        let is_oom = finding.kind == Kind::Oom;
+        let payer =
+            self.note_loss(cx.now, before.serial, if is_oom { Payer::Job } else { Payer::Nodes });
+        if is_oom {
+            self.note_in_gang(cx, slot, finding.clone(), payer);
+        } else {
+            self.raise(cx, Occasion::eviction(slot, Duration::ZERO));
         }
-        self.raise(cx, Occasion::eviction(slot, Duration::ZERO));
-        self.replace(cx, slot, &finding, Payer::Nodes);
+        self.replace(cx, slot, &finding, payer);
     }
 
     /// The ladder cannot mend this, so without a policy the job fails.
@@ -343,13 +349,14 @@ impl Lifecycle {
         if lasted {
             self.planner.refill_for_nodes();
         }
-        match self.plan(cx.now, finding, payer, None) {
-            Remedy::Restart { charged, .. } => self.records.retries_used += u32::from(charged),
-            Remedy::Fail { reason } => {
-                let pod = self.manifest().pod_name(slot);
-                let reason = format!("{reason}; {pod}: {}", finding.evidence);
-                self.begin_ending(cx, Phase::Failed, Some(reason));
-            }
+        let remedy = match &mut self.gang {
+            Some(gang) if payer == Payer::Job => gang.charge(),
+            _ => self.plan(cx.now, finding, payer, None),
+        };
+        if let Remedy::Fail { reason } = remedy {
+            let pod = self.manifest().pod_name(slot);
+            let reason = format!("{reason}; {pod}: {}", finding.evidence);
+            self.begin_ending(cx, Phase::Failed, Some(reason));
         }
     }
 }

@@ -119,6 +119,8 @@ pub struct Lifecycle {
     gang: Option<Box<Job>>,
     /// The gang's incidents that have been held against the policies.
     incidents_seen: u32,
+    #[serde(default)]
+    loss: Option<departures::Loss>,
     #[serde(skip)]
     asked: Vec<Slot>,
     #[serde(skip)]
@@ -141,6 +143,7 @@ impl Lifecycle {
             records: Records::default(),
             gang: None,
             incidents_seen: 0,
+            loss: None,
             asked: Vec::new(),
             effects: VecDeque::new(),
         }
@@ -190,10 +193,15 @@ impl Lifecycle {
     }
 
     pub fn removal(&self, serial: u32) -> Removal {
-        let pod = self.replicas.pods().find(|(_, pod)| pod.serial == serial);
+        let pod = self.replicas.pods().map(|(_, pod)| pod).find(|pod| pod.serial == serial);
+        // A short job can be over before a kubelet has said that its pod runs.
+        let has_agent = |gang: &Job| {
+            pod.is_some_and(|pod| pod.phase == PodPhase::Running)
+                || gang.launchers().contains(&launcher_id(serial))
+        };
         match &self.gang {
-            _ if pod.is_some_and(|(_, pod)| pod.fenced) => Removal::Fence,
-            Some(gang) if gang.phase().has_ended() => Removal::Await,
+            _ if pod.is_some_and(|pod| pod.fenced) => Removal::Fence,
+            Some(gang) if gang.phase().has_ended() && has_agent(gang) => Removal::Await,
             _ => Removal::Stop,
         }
     }

@@ -39,6 +39,9 @@ pub(super) struct LivePod {
     /// Its agent has been given up for lost.
     #[serde(default)]
     pub fenced: bool,
+    /// The cluster is taking it away.
+    #[serde(default)]
+    pub leaving: bool,
     /// What keeps it from starting.
     #[serde(default)]
     pub waiting: Option<String>,

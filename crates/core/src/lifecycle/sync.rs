@@ -134,8 +134,8 @@ impl Lifecycle {
             self.effects.push_back(Effect::Moved(slot, placement.clone()));
             self.save();
         }
-        let waiting = status.waiting.clone();
-        let now = LivePod { phase, ready, restarts, pid, waiting, ..before.clone() };
+        let (waiting, leaving) = (status.waiting.clone(), status.departure.is_some());
+        let now = LivePod { phase, ready, restarts, pid, waiting, leaving, ..before.clone() };
         if now == before {
             return;
         }
@@ -169,6 +169,11 @@ impl Lifecycle {
             (PodPhase::Gone, None) => Occasion::eviction(slot, cx.now - status.at),
             (PodPhase::Failed, _) => Occasion {
                 exit_codes: status.failures.iter().map(|failure| failure.end.code()).collect(),
+                payer: if self.is_aftermath(cx.now, before.serial) {
+                    Payer::Nobody
+                } else {
+                    Payer::Job
+                },
                 ..Occasion::new(Event::PodFailed, slot, finding())
             },
             _ if crossed => {

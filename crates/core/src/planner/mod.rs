@@ -141,7 +141,7 @@ impl Planner {
         self.retries_spent -= u32::from(charged);
     }
 
-    fn pay(&mut self, policy: &Policy, payer: Payer, after: Duration) -> Remedy {
+    pub fn pay(&mut self, policy: &Policy, payer: Payer, after: Duration) -> Remedy {
         let node_restarts_max =
             policy.restarts_max.unwrap_or(0).saturating_add(NODE_RESTARTS_EXTRA);
         let reason = match (payer, policy.restarts_max) {

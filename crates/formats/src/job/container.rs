@@ -62,6 +62,7 @@ pub fn short<'a>(task: Field<'a>, notes: &mut Notes<'a>) -> Container {
         if !args.is_empty() {
             args.error("a command for the shell takes no `args`", "put them in the command");
         }
+        require_image(task, notes);
         let text = line.text().unwrap_or("");
         notes.look_for_host_files(text, line);
         ["sh", "-c", text].map(str::to_owned).into()
@@ -78,11 +79,15 @@ pub fn short<'a>(task: Field<'a>, notes: &mut Notes<'a>) -> Container {
     Container { name: "main".into(), command, env, working_dir, readiness: None }
 }
 
-fn command<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Vec<String> {
+fn require_image<'a>(container: Field<'a>, notes: &mut Notes<'a>) {
     if container.get("image").is_empty() {
         let cause = "on Kubernetes a container needs an image";
         notes.cannot_run(Target::Kubernetes, container.get("image"), cause, "add an `image`");
     }
+}
+
+fn command<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Vec<String> {
+    require_image(container, notes);
     let (command, args) = (container.get("command"), container.get("args"));
     let [mut words, args] = [command, args].map(|field| {
         let words = field.texts();

@@ -4,12 +4,14 @@ mod agent;
 mod companions;
 mod plugins;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use remuster_core::lifecycle::PodOrder;
 use remuster_core::manifest::{Action, Event, Manifest, Rule, Trigger};
 use remuster_core::placement::Slot;
 use remuster_formats::quantity;
+use remuster_scheduler::constraints::NODE_NAME;
 use serde_json::{Map, Value, json};
 
 use crate::Settings;
@@ -26,6 +28,7 @@ pub const ORDINAL: &str = "remuster.dev/ordinal";
 /// Tells whether a pod that was made to wait for room is still the right one.
 pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
 pub const KUBE_SCHEDULER: &str = "default-scheduler";
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 /// Ten reports in a row must be lost, and a parked spare still takes over long before Kubernetes acts.
 const LEASE_DEFAULT: std::time::Duration = std::time::Duration::from_secs(10);
 
@@ -168,12 +171,31 @@ impl Blueprint {
         pod
     }
 
-    /// The same for kube-scheduler, which binds it when and where it sees fit.
-    pub fn delegated_pod(&self, order: &PodOrder, queue: &str) -> Value {
+    /// The same for kube-scheduler, which knows neither of a pinned node nor of `doubted` ones.
+    pub fn delegated_pod(
+        &self,
+        order: &PodOrder,
+        queue: &str,
+        doubted: &BTreeSet<String>,
+    ) -> Value {
         let mut pod = self.pod(order.slot, queue);
         pod["spec"]["schedulerName"] = KUBE_SCHEDULER.into();
         for (key, value) in self.identity(order).as_object().into_iter().flatten() {
             pod["metadata"]["annotations"][key] = value.clone();
+        }
+        let field = |operator, node: &str| json!({"key": NODE_NAME, "operator": operator, "values": [node]});
+        let fields: Vec<Value> = match self.pinned_node(order.slot.task as usize) {
+            Some(node) => vec![field("In", node)],
+            None => doubted.iter().map(|node| field("NotIn", node)).collect(),
+        };
+        if !fields.is_empty() {
+            let required = &mut pod["spec"]["affinity"]["nodeAffinity"][REQUIRED];
+            if !required["nodeSelectorTerms"].is_array() {
+                required["nodeSelectorTerms"] = json!([{}]);
+            }
+            for term in required["nodeSelectorTerms"].as_array_mut().into_iter().flatten() {
+                prepend(&mut term["matchFields"], fields.iter().cloned());
+            }
         }
         pod
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Reply;
 use super::group::{Fate, Group, Member, Seat};
-use crate::api::{Answer, Kind};
+use crate::api::{Answer, Failure, Kind};
 use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
 
@@ -17,6 +17,8 @@ const REST_FIRST: Duration = Duration::from_secs(1);
 const REST_MAX: Duration = Duration::from_secs(60);
 /// Time for the pods that had the room of a gang's other half to be seen to go.
 const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// With the pauses between them, these take about a minute.
+const BIND_TRIES_MAX: u32 = 8;
 const MARK_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,7 +75,7 @@ impl Group {
     pub fn obey(&mut self, now: Time, decision: Decision) -> bool {
         match decision {
             Decision::Allocate(_, slots) => {
-                (self.batches, self.reserved, self.split_since) = (self.batches + 1, true, None);
+                (self.batches, self.reserved, self.whole) = (self.batches + 1, true, true);
                 for (slot, placement) in slots {
                     let member = self.asked.remove(&slot).flatten();
                     let member = member.filter(|uid| {
@@ -152,12 +154,14 @@ impl Group {
         let node = self.seats.get(&slot).map_or("", |seat| &seat.node);
         match answer {
             Ok(()) => member.event(site, Tone::Normal, "Scheduled", &format!("bound to {node}")),
-            Err(failure) if failure.may_pass() || failure.is_stale() => {}
+            Err(failure) if failure.is_stale() || failure.code == Failure::BUSY => {}
+            Err(failure) if failure.may_pass() && member.turn.failures() < BIND_TRIES_MAX => {}
             Err(failure) => {
                 let why =
                     format!("{} could not be bound to {node}: {failure}", member.pod.meta.name);
                 member.event(site, Tone::Warning, "FailedBinding", &why);
-                (member.sent, member.fate) = (false, None);
+                // Without a clear answer it may have been bound after all, and goes with the others.
+                (member.sent, member.fate) = (failure.may_pass(), None);
                 member.turn.reset();
                 self.roll_back(site.now, slot, why);
                 return true;
@@ -250,7 +254,8 @@ impl Group {
             .filter(|(slot, _)| self.is_essential(**slot))
             .filter_map(|(_, uid)| self.members.get(uid.as_ref()?));
         // A pod that was made later replaces one of a gang that was whole, which is its owner's affair.
-        let is_split = bound_at.is_some()
+        let is_split = !self.whole
+            && bound_at.is_some()
             && left_out.any(|member| member.pod.meta.creation_timestamp <= bound_at);
         let Some(wait) = wait.filter(|wait| is_split && wait.reason != "preempting") else {
             self.split_since = None;

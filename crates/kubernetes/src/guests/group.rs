@@ -6,15 +6,16 @@ use std::sync::Arc;
 use remuster_core::Time;
 use remuster_core::manifest::{Labels, Scheduling};
 use remuster_core::placement::{Placement, Slot};
+use remuster_scheduler::constraints::Company;
 use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
 
 use super::marks::{self, Bond, TASK_GROUP_NAME, Terms};
 use crate::backend::Site;
 use crate::needs::Needs;
-use crate::nodes;
 use crate::outbox::{Turn, Waiting};
 use crate::world::Pod;
 
+#[derive(Default)]
 pub struct Group {
     pub id: ApplicationId,
     name: String,
@@ -35,6 +36,10 @@ pub struct Group {
     pub(super) released: Vec<Slot>,
     /// What it was admitted with.
     pub(super) admitted: Option<Scheduling>,
+    /// That was before its terms were known, only to count its pods.
+    provisional: bool,
+    /// This server has seen all of its gang with room.
+    pub(super) whole: bool,
     /// Its placeholders have had their turn.
     pub(super) reserved: bool,
     /// Why it asks for nothing, and why it waits.
@@ -96,39 +101,34 @@ impl Member {
     }
 }
 
+/// Whether room for `held` will do for a pod with these needs and this company.
+fn stands_for(held: &Shape, needs: &Needs, company: &Company) -> bool {
+    needs.resources.iter().all(|(name, amount)| amount <= held.resources.get(name))
+        && company.marks.is_subset(&held.constraints.company.marks)
+        && company.shuns.is_subset(&held.constraints.company.shuns)
+}
+
 impl Group {
     pub fn new(now: Time, id: ApplicationId, name: String, bond: Bond, first: &Pod) -> Group {
-        let (owner, lookup, members, tasks, shapes, seats, asked, released) = Default::default();
-        let (admitted, reserved, blocked, shown, resting, batches, split_since) =
-            Default::default();
         let (namespace, submitted_at) =
             (first.meta.namespace.clone(), first.meta.submitted_at(now));
-        Group {
-            id,
-            name,
-            namespace,
-            bond,
-            owner,
-            lookup,
-            submitted_at,
-            members,
-            tasks,
-            shapes,
-            seats,
-            asked,
-            released,
-            admitted,
-            reserved,
-            blocked,
-            shown,
-            resting,
-            batches,
-            split_since,
-        }
+        Group { id, name, namespace, bond, submitted_at, ..Group::default() }
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.members.values().map(|member| &member.pod)
+    }
+
+    /// Its placeholders' too.
+    pub fn needs(&self) -> impl Iterator<Item = &Needs> {
+        let placeholders = self.tasks.iter().filter(|(name, _)| name.is_some());
+        self.pods().map(|pod| &pod.needs).chain(placeholders.map(|(_, needs)| needs))
+    }
+
+    /// Returns whether any pod had been lost with the node.
+    pub fn find_again(&mut self, node: &str) -> bool {
+        let there = self.members.values_mut().filter(|member| member.pod.node == node);
+        there.filter_map(|own| own.fate.take_if(|fate| matches!(fate, Fate::Lost))).count() > 0
     }
 
     pub fn is_empty(&self) -> bool {
@@ -145,7 +145,7 @@ impl Group {
         let (slot, sent) = (member.slot, member.sent);
         let seat = slot.and_then(|slot| self.seats.get(&slot));
         let is_elsewhere = pod.is_bound() && seat.is_none_or(|seat| seat.node != pod.node);
-        if gone
+        if (gone || pod.is_over())
             && !pod.is_bound()
             && let Some(slot) = slot.filter(|_| sent)
         {
@@ -185,6 +185,11 @@ impl Group {
     ) {
         let (now, id) = (site.now, self.id.clone());
         self.blocked = terms.as_ref().err().cloned();
+        if self.provisional && terms.is_ok() {
+            self.members.values_mut().for_each(|member| member.slot = None);
+            (self.seats, self.admitted) = Default::default();
+        }
+        self.provisional = terms.is_err() && (self.provisional || self.admitted.is_none());
         let terms = terms.unwrap_or_else(|_| Terms {
             scheduling: self.admitted.clone().unwrap_or_default(),
             ..Terms::default()
@@ -194,7 +199,7 @@ impl Group {
         }
         let is_idle = !self.members.values().any(Member::is_live);
         if is_idle {
-            (self.seats, self.reserved) = Default::default();
+            (self.seats, self.reserved, self.whole) = Default::default();
         }
         // What holds no room can still change its queue, and begins with no tasks.
         if self.seats.is_empty() && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling)) {
@@ -211,8 +216,10 @@ impl Group {
         if is_idle {
             return;
         }
+        terms.placeholders.iter().for_each(|own| site.world.learn_terms(&own.needs));
         let mut shapes: Vec<Shape> =
             self.tasks.iter().map(|(_, needs)| site.world.shape(needs)).collect();
+        self.unseat_changed(site, &shapes);
         let placed = self.seat_bound(site, &mut shapes);
         self.reserved |= !self.seats.is_empty();
         let asked = match self.blocked {
@@ -227,7 +234,7 @@ impl Group {
                 });
                 slots.map(|slot| (slot, None)).collect()
             }
-            None => self.ask(site, &terms, &mut shapes),
+            None => self.ask(site, scheduler, &terms, &mut shapes),
         };
         if self.admitted.is_none()
             && !self.admit(now, terms.scheduling, &shapes, &placed, scheduler)
@@ -283,6 +290,21 @@ impl Group {
         self.admitted.is_some()
     }
 
+    /// A bound pod may have been resized, or its labels may have come to matter.
+    fn unseat_changed(&mut self, site: &Site, shapes: &[Shape]) {
+        let has_changed = |(_, member): &(&String, &Member)| {
+            member.slot.filter(|_| member.pod.is_bound()).is_some_and(|Slot { task, .. }| {
+                let (needs, held) = (&member.pod.needs, &shapes[task as usize]);
+                let company = site.world.company(needs);
+                let is_own = self.tasks[task as usize].0.is_none();
+                !stands_for(held, needs, &company)
+                    || (is_own && company != held.constraints.company)
+            })
+        };
+        let changed = self.members.iter().filter(has_changed).map(|(uid, _)| uid.clone());
+        changed.collect::<Vec<_>>().iter().for_each(|uid| self.unseat(uid));
+    }
+
     /// The lowest that is free, in the task of the pods like this one. `next` is kept by task.
     fn free_slot(
         &mut self,
@@ -332,22 +354,24 @@ impl Group {
     }
 
     /// Gives a pod the room of a placeholder of its group. One that it does not fit is given up.
-    fn take_placeholder(&mut self, site: &Site, pod: &Pod, shapes: &[Shape]) -> Option<()> {
+    fn take_placeholder(
+        &mut self,
+        site: &Site,
+        scheduler: &Scheduler,
+        pod: &Pod,
+        shapes: &[Shape],
+    ) -> Option<()> {
         let name = pod.meta.annotations.get(TASK_GROUP_NAME)?;
         let task = self.tasks.iter().position(|(own, _)| own.as_ref() == Some(name))?;
-        let (own, held) = (site.world.shape(&pod.needs), &shapes[task]);
-        let (company, allowed) = (&own.constraints.company, &held.constraints.company);
-        let fits = own.resources.iter().all(|(name, amount)| amount <= held.resources.get(name))
-            && company.marks.is_subset(&allowed.marks)
-            && company.shuns.is_subset(&allowed.shuns);
+        let own = site.world.shape(&pod.needs);
+        let fits = stands_for(&shapes[task], &pod.needs, &own.constraints.company);
         let vacant = || {
             self.seats
                 .iter()
                 .filter(|(slot, seat)| slot.task == task as u32 && seat.member.is_none())
         };
-        let suits = |(_, seat): &(_, &Seat)| {
-            site.nodes.offer(&seat.node).is_some_and(|node| nodes::allows(node, &own))
-        };
+        let suits =
+            |(_, seat): &(_, &Seat)| site.nodes.objection(&seat.node, &own, scheduler).is_none();
         let Some((&slot, _)) = vacant().filter(|_| fits).find(suits) else {
             let member = self.members.get_mut(&pod.meta.uid)?;
             let spare = vacant()
@@ -357,9 +381,7 @@ impl Group {
             self.release(spare?);
             return None;
         };
-        self.batches += 1;
-        let seat = self.seats.get_mut(&slot)?;
-        (seat.member, seat.batch) = (Some(pod.meta.uid.clone()), self.batches);
+        self.seats.get_mut(&slot)?.member = Some(pod.meta.uid.clone());
         self.members.get_mut(&pod.meta.uid)?.slot = Some(slot);
         Some(())
     }
@@ -368,6 +390,7 @@ impl Group {
     fn ask(
         &mut self,
         site: &Site,
+        scheduler: &Scheduler,
         terms: &Terms,
         shapes: &mut Vec<Shape>,
     ) -> BTreeMap<Slot, Option<String>> {
@@ -378,7 +401,7 @@ impl Group {
                 .extend(member.unevaluated.is_none().then(|| (member.seen_at, member.pod.clone())));
         }
         waiting.sort_by(|(a, one), (b, other)| (a, &one.meta.name).cmp(&(b, &other.meta.name)));
-        waiting.retain(|(_, pod)| self.take_placeholder(site, pod, shapes).is_none());
+        waiting.retain(|(_, pod)| self.take_placeholder(site, scheduler, pod, shapes).is_none());
 
         // The gang is those that have run or do, then each task's own minimum, then the oldest.
         let done = self.members.values().filter(|member| member.pod.state.phase == "Succeeded");
@@ -417,8 +440,13 @@ impl Group {
             self.blocked = Some(Waiting::new(site.now, "gang", &cause));
             first.clear();
         }
+        self.whole |= wanted == 0 && !is_short;
         let (mut asked, mut next) = (BTreeMap::new(), BTreeMap::new());
         for (position, (_, pod)) in first.into_iter().enumerate() {
+            // To the scheduler a task's gang is its lowest slots, so the others must take no gap there.
+            if position == wanted {
+                next.extend(gang.iter().map(|slot| (slot.task, slot.index + 1)));
+            }
             let slot = self.free_slot(site, &pod, shapes, &mut next);
             gang.extend((position < wanted).then_some(slot));
             asked.insert(slot, Some(pod.meta.uid.clone()));

@@ -42,11 +42,12 @@ objects! {
 }
 
 /// What holds some pods together.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Bond {
     PodGroup(String),
     Application(String),
     Owner(Owner),
+    #[default]
     None,
 }
 

@@ -22,6 +22,7 @@ use self::group::Group;
 use self::marks::{Bond, PodGroup, Terms};
 use crate::api::{Answer, Failure};
 use crate::backend::Site;
+use crate::needs::Needs;
 use crate::objects::Object;
 use crate::outbox::{Input, Waiting};
 use crate::watch::Change;
@@ -29,6 +30,8 @@ use crate::world::{Pod, Shelf, Stale};
 
 /// Pods that are placed sooner than this are never marked as waiting, which saves a write each.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// To say why a group waits takes a look at every node, so beyond these many it is done less often.
+const REVIEWS_MAX: usize = 500;
 
 pub enum Reply {
     /// With the pod's UID.
@@ -98,11 +101,20 @@ impl Guests {
         self.unplanned.extend(self.unsettled.iter().cloned());
     }
 
+    pub fn needs(&self) -> impl Iterator<Item = &Needs> {
+        self.groups.values().flat_map(Group::needs)
+    }
+
+    /// A node that was deleted may register again, with its pods still running.
+    pub fn handle_readiness(&mut self, site: &Site, node: &str) {
+        for (id, group) in self.groups.iter_mut().filter(|_| site.nodes.is_ready(node)) {
+            self.unplanned.extend(group.find_again(node).then(|| id.clone()));
+        }
+    }
+
     pub fn reshape(&mut self, stale: &Stale) {
-        let hit = self
-            .groups
-            .iter()
-            .filter(|(_, group)| group.pods().any(|pod| stale.affects(&pod.needs)));
+        let hit =
+            self.groups.iter().filter(|(_, group)| group.needs().any(|needs| stale.affects(needs)));
         self.unplanned.extend(hit.map(|(id, _)| id.clone()));
     }
 
@@ -166,7 +178,8 @@ impl Guests {
 
     /// Makes the calls that have become possible. Returns whether there is more to plan.
     pub fn act(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
-        let review = site.now - self.reviewed_at >= REVIEW_EVERY;
+        let rounds = 1 + (self.unsettled.len() / REVIEWS_MAX) as u32;
+        let review = site.now - self.reviewed_at >= REVIEW_EVERY * rounds;
         if review {
             self.reviewed_at = site.now;
             self.active.append(&mut self.unsettled);
@@ -190,8 +203,11 @@ fn terms(
     classes: &BTreeMap<String, PriorityClass>,
 ) -> Result<Terms, Waiting> {
     let lacks = |cause: String| Waiting::new(site.now, "group", &cause);
-    let speaker =
-        group.pods().find(|pod| marks::has_task_groups(pod)).or(group.pods().next()).cloned();
+    // A pod that has ended may be left from an earlier run, with other terms.
+    let rank = |pod: &&Arc<Pod>| {
+        (pod.is_over(), !marks::has_task_groups(pod), pod.meta.creation_timestamp)
+    };
+    let speaker = group.pods().min_by_key(rank).cloned();
     let Some(pod) = speaker else { return Ok(Terms::default()) };
     let namespace = &pod.meta.namespace;
     let pod_group = match &group.bond {

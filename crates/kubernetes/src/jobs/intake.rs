@@ -26,12 +26,15 @@ pub const PODS_REFUSED: &str = "PodsRefused";
 pub const NOT_APPLIED: &str = "EditNotApplied";
 const UNREADABLE: &str = "RecordUnreadable";
 
+#[derive(Default)]
 pub struct Intake {
     submitted_at: Time,
     /// The generation that was last read.
     examined: u64,
     /// What it says of the job's size, until the engine has heard of that.
     counts: Option<Counts>,
+    /// Those that this server has written to it since, which are no edits.
+    written: Vec<Counts>,
     /// While its pods are being tried.
     draft: Option<std::sync::Arc<Blueprint>>,
     check: Turn,
@@ -136,8 +139,7 @@ fn without_nulls(value: Value) -> Value {
 
 impl Intake {
     pub fn new(now: Time, meta: &Meta) -> Intake {
-        let (counts, draft, check, refusal) = Default::default();
-        Intake { submitted_at: meta.submitted_at(now), examined: 0, counts, draft, check, refusal }
+        Intake { submitted_at: meta.submitted_at(now), ..Intake::default() }
     }
 
     /// For a job that an earlier server has taken.
@@ -147,9 +149,17 @@ impl Intake {
         self.refusal = conditions.any(|one| one["reason"] == NOT_APPLIED).then_some(NOT_APPLIED);
     }
 
+    pub fn reread(&mut self) {
+        self.examined = 0;
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.refusal != Some(UNREADABLE)
+    }
+
     /// Returns whether it was a queue that had refused the job.
     pub fn reconsider(&mut self) -> bool {
-        self.refusal.filter(|&reason| reason == NO_QUEUE).map(|_| self.examined = 0).is_some()
+        self.refusal.filter(|&reason| reason == NO_QUEUE).map(|_| self.reread()).is_some()
     }
 
     pub fn due_at(&self, now: Time) -> Option<Time> {
@@ -266,7 +276,8 @@ impl Job {
         };
         let own = &blueprint.manifest;
         self.intake.counts = Some(counts(&wanted));
-        if counts(&wanted) != counts(own)
+        let is_echo = std::mem::take(&mut self.intake.written).contains(&counts(&wanted));
+        if (counts(&wanted) != counts(own) && !is_echo)
             || wanted.scheduling.priority_class != own.scheduling.priority_class
         {
             site.news.push(News::Update(self.meta.uid.clone(), Box::new(wanted)));
@@ -283,6 +294,9 @@ impl Job {
             self.intake.counts = Some(counts(&self.read_spec()?.ok()?.manifest));
         }
         self.intake.counts.as_ref().filter(|written| **written != own)?;
+        if !self.intake.written.contains(&own) {
+            self.intake.written.push(own.clone());
+        }
         let mut patch = vec![
             json!({"op": "test", "path": "/metadata/uid", "value": self.meta.uid}),
             json!({"op": "test", "path": "/metadata/generation", "value": self.meta.generation}),
@@ -335,7 +349,7 @@ impl Job {
             format!("its record cannot be read, as {why}, so it and its pods are left as they are");
         (site.outbox.log)(&format!("WARNING: {}/{}: {why}", self.meta.namespace, self.meta.name));
         site.outbox.event(site.now, (Kind::JOB, &self.meta), Tone::Warning, UNREADABLE, &why);
-        self.has_ended = true;
+        (self.has_ended, self.intake.refusal) = (true, Some(UNREADABLE));
         self.list_untaken(site, why);
     }
 }

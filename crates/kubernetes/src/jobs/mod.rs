@@ -16,9 +16,10 @@ pub mod status;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use remuster_controller::server::PodReport;
 use remuster_controller::server::api::Explanation;
-use remuster_controller::server::cluster::{News, Restored};
+use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_core::lifecycle::{Lifecycle, PodOrder};
 use remuster_core::pod::{PodId, Removal};
 use remuster_core::{Effect, Time};
@@ -125,6 +126,11 @@ impl Jobs {
         match self.all.get_mut(&uid) {
             Some(job) => {
                 job.edit.echo();
+                // These count too, and to change them makes no new generation.
+                let marks = (&meta.labels, &meta.annotations);
+                if job.taken.is_none() && marks != (&job.meta.labels, &job.meta.annotations) {
+                    job.intake.reread();
+                }
                 (job.meta, job.spec) = (meta, spec);
             }
             None => {
@@ -378,8 +384,9 @@ impl Jobs {
         self.dirty.insert(lifecycle.uid().to_owned());
     }
 
-    pub fn writes(&self, site: &Site, uid: &str) -> (u64, u64) {
-        self.all.get(uid).map_or((0, u64::MAX), |job| job.writer.progress(site.is_cut_off()))
+    pub fn writes(&self, site: &Site, uid: &str) -> Writes {
+        let gone = Writes { begun: 0, durable: u64::MAX, overdue: false };
+        self.all.get(uid).map_or(gone, |job| job.writer.progress(site.is_cut_off()))
     }
 
     pub fn create(&mut self, now: Time, uid: &str, order: &PodOrder) {
@@ -406,11 +413,11 @@ impl Jobs {
             let Some(job) = self.all.get_mut(&uid) else { continue };
             let now = site.now;
             job.writer.write(site, &job.meta);
-            let (mut due, mut tidy) = (job.edit_object(site), true);
+            let own = self.pods.get(&uid).into_iter().flatten();
+            let own: Vec<Arc<Pod>> =
+                own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect();
+            let (mut due, mut tidy) = (job.edit_object(site, &own), true);
             if let Some(Taken { blueprint, needs, pods, admitted: true, .. }) = &mut job.taken {
-                let own = self.pods.get(&uid).into_iter().flatten();
-                let own: Vec<Arc<Pod>> =
-                    own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect();
                 let (durable, is_recorded) = (job.writer.durable(), job.writer.is_idle());
                 let pass = pods::Pass {
                     site,
@@ -443,12 +450,17 @@ impl Jobs {
 
 impl Job {
     /// Deletes it when its time is up, and keeps its counts true. Returns when to look again.
-    fn edit_object(&mut self, site: &Site) -> Option<Time> {
+    fn edit_object(&mut self, site: &Site, pods: &[Arc<Pod>]) -> Option<Time> {
         let (now, uid) = (site.now, self.meta.uid.clone());
         if self.deleted || !self.edit.is_free(now) || !self.writer.is_idle() {
             return self.edit.free_at(now);
         }
+        // These were still being created when it ended, or its server died before it deleted them.
+        let is_done = self.has_ended && self.taken.is_none() && self.intake.is_readable();
+        let left = pods.iter().filter(|pod| is_done && !(pod.is_over() || pod.is_leaving()));
+        let left: Vec<_> = left.map(|pod| site.bulk.delete((Kind::POD, &pod.meta), None)).collect();
         let call = match (self.expires_at, self.meta.controller()) {
+            _ if !left.is_empty() => Box::pin(async { join_all(left).await.into_iter().collect() }),
             (Some(at), _) if now < at => return Some(at),
             (Some(_), Some(owner)) if owner.api_version == Kind::VOLCANO_JOB.api_version => {
                 let source =

@@ -83,12 +83,13 @@ fn departure(pod: &Pod, node_is_ready: bool) -> Option<Departure> {
     let disruption =
         condition(&state.conditions, "DisruptionTarget").filter(|own| own.status == "True");
     let (cause, evidence) = match disruption.map(|own| (&*own.reason, &own.message)) {
+        // When a node shuts down, a pod that exits 0 on SIGTERM counts as succeeded.
+        Some(("TerminationByKubelet", why)) => {
+            (Cause::Lost, format!("was stopped by {node}: {why}"))
+        }
         _ if !(deleted || failed) => return None,
         _ if state.message.starts_with("Pod was rejected") => {
             (Cause::Refused, format!("on {node}: {}", state.message))
-        }
-        Some(("TerminationByKubelet", why)) => {
-            (Cause::Lost, format!("was stopped by {node}: {why}"))
         }
         _ if deleted && pod.is_bound() && !node_is_ready => {
             (Cause::Lost, format!("was lost with {node}"))
@@ -179,6 +180,14 @@ fn a_pod_is_told_from_its_state() {
             "pressure",
             none(),
             json!({"phase": "Failed", "conditions": pressure}),
+            true,
+            Gone,
+            Some(Lost),
+        ),
+        (
+            "it exits 0 at a shutdown",
+            none(),
+            json!({"phase": "Succeeded", "conditions": pressure}),
             true,
             Gone,
             Some(Lost),

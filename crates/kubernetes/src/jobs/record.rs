@@ -102,3 +102,17 @@ pub fn remember(history: &mut Changes, effect: &Effect) {
         history.incidents.pop_first();
     }
 }
+
+#[test]
+fn a_record_of_the_first_format_opens_whole() {
+    let status = include_str!("../../../../tests/fixtures/status-1.json");
+    let status: super::status::Status = serde_json::from_str(status).unwrap();
+    let (_, record) = Record::unpack(&status.record, "key").unwrap();
+    let Live { lifecycle, spec, needs } = record.live.unwrap();
+    let job = lifecycle.summary();
+    assert_eq!((job.attempts, job.retries_used, job.retries_left, job.ranks.len()), (2, 1, 2, 2));
+    assert_eq!((&*lifecycle.submission().key, lifecycle.pod_orders().count()), ("key", 2));
+    assert_eq!(record.history.incidents[&1].evidence, status.last_incident["rank 1: ".len()..]);
+    assert!(spec["recovery"] == true && needs[0].avoids[0].matches(&needs[0]));
+    assert_eq!(Record::unpack("2:", "key").err().unwrap(), "a later remuster has written it");
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use remuster_controller::server::cluster::News;
+use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Time;
 use remuster_core::pod::PodPhase;
 use remuster_core::record::{Incident, Phase, Summary};
@@ -140,10 +140,9 @@ impl Writer {
         self.durable >= self.begun
     }
 
-    /// See [`remuster_controller::server::Cluster::writes`].
-    pub fn progress(&self, is_cut_off: bool) -> (u64, u64) {
+    pub fn progress(&self, is_cut_off: bool) -> Writes {
         let overdue = is_cut_off || self.failing || self.waited.is_some_and(|(_, long)| long);
-        (self.begun, if overdue { self.begun } else { self.durable })
+        Writes { begun: self.begun, durable: self.durable, overdue }
     }
 
     /// Returns whether it has just done so.

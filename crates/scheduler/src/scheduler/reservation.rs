@@ -238,11 +238,21 @@ impl Scheduler {
         let plan = |given: &Rooms| {
             Planner::new(&self.cluster, need, Base::Capacity, given).plan(Aim::Soonest)
         };
+        // No reservation makes another scheduler's pods end, or keeps more of them from coming.
+        let beside_foreign = |mut given: Rooms| {
+            let hosts = self.cluster.hosts.iter();
+            for (node, host) in hosts.filter(|(_, host)| host.foreign != Amounts::default()) {
+                *given.entry(node).or_insert_with(|| host.capacity.clone()) -= &host.foreign;
+            }
+            given
+        };
         let around_lasting = app.wait.outlasted_from.and_then(|from| {
             let apps = self.apps.iter().filter(|(k, app)| *k == key || app.running_since <= from);
-            plan(&self.empty_but_for(apps.map(|(_, app)| app)))
+            plan(&beside_foreign(self.empty_but_for(apps.map(|(_, app)| app))))
         });
-        let found = around_lasting.or_else(|| plan(&self.empty_but_for([app].into_iter())));
+        let empty = || self.empty_but_for([app].into_iter());
+        let hopeful = around_lasting.or_else(|| plan(&beside_foreign(empty())));
+        let found = hopeful.or_else(|| plan(&empty()));
         let plans = [earlier].into_iter().filter(|plan| !plan.is_empty()).chain(found);
         let best = plans.min_by_key(|plan| shortfall(&self.cluster, &need.rooms(plan)));
         self.hold_nodes(key, best.unwrap_or_default());

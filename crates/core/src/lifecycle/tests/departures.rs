@@ -61,3 +61,35 @@ fn a_pod_that_runs_on_another_node_moves_its_room() {
     world.reload();
     assert_eq!(world.job.placements()[0].1.node, "n7");
 }
+
+#[test]
+fn a_peer_that_a_drain_takes_down_is_not_charged_in_either_order() {
+    for gone_first in [false, true] {
+        let policies = [on(Event::PodFailed, Action::RestartJob)];
+        let mut world = World::running(manifest([task("a", 2)], policies));
+        if gone_first {
+            world.depart("a-0", Cause::Evicted);
+        } else {
+            let departure = Departure { cause: Cause::Evicted, evidence: "why".into() };
+            world.report(world.serial("a-0"), |status| status.departure = Some(departure));
+        }
+        let mut retries_after_failure = || {
+            world.report(world.serial("a-1"), |status| status.phase = PodPhase::Failed);
+            world.settle();
+            world.job.summary().retries_used
+        };
+        assert_eq!([retries_after_failure(), retries_after_failure()], [0, 1], "{gone_first}");
+    }
+}
+
+#[test]
+fn pods_that_are_lost_together_are_one_fault() {
+    for (recovery, cause, used) in [(false, Cause::Lost, 0), (true, Cause::Stuck, 1)] {
+        let recovery = recovery.then(Default::default);
+        let mut world = World::new(Manifest { recovery, ..manifest([task("a", 30)], []) }, 30);
+        (0..30).for_each(|index| world.depart(&format!("a-{index}"), cause));
+        let job = world.job.summary();
+        assert_eq!((job.retries_used, job.retries_left), (used, 2), "{cause:?}");
+        assert!(!job.phase.has_ended() && job.reason.is_none(), "{job:?}");
+    }
+}

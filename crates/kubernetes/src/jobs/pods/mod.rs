@@ -40,6 +40,8 @@ enum Purpose {
 struct Order {
     given: PodOrder,
     given_at: Time,
+    /// An init container ran at the last pass.
+    working: bool,
     /// The write that must be durable first. So it is for the removal, which comes with its time.
     write: u64,
     removal: Option<(Removal, u64, Time)>,
@@ -79,8 +81,12 @@ pub struct Pods {
 
 impl Order {
     fn report(&mut self, site: &mut Site, job: &str, mut status: PodStatus) {
-        if status.phase.is_over() && self.verdict.is_some() {
-            (status.phase, status.departure) = (PodPhase::Gone, self.verdict.clone());
+        // A departure stands, even if a kubelet's clock then puts the pod's end before it.
+        status.departure = status.departure.or(self.status.departure.clone());
+        if status.phase.is_over()
+            && let Some(departure) = self.verdict.clone().or(status.departure.take())
+        {
+            (status.phase, status.departure) = (PodPhase::Gone, Some(departure));
         }
         let known = PodStatus { sequence: 0, at: status.at, ..self.status.clone() };
         let status = PodStatus { sequence: 0, ..status };
@@ -128,9 +134,19 @@ impl Order {
 
 impl Pods {
     pub fn order(&mut self, now: Time, given: PodOrder, write: u64) {
-        let (removal, pod, status, problem, invalid, verdict) = Default::default();
-        let order =
-            Order { given, given_at: now, write, removal, pod, status, problem, invalid, verdict };
+        let (working, removal, pod, status, problem, invalid, verdict) = Default::default();
+        let order = Order {
+            given,
+            given_at: now,
+            working,
+            write,
+            removal,
+            pod,
+            status,
+            problem,
+            invalid,
+            verdict,
+        };
         self.orders.entry(order.given.serial).or_insert(order);
     }
 

@@ -51,6 +51,10 @@ impl Pass<'_> {
         time <= self.site.now
     }
 
+    fn is_lost(&mut self, node: &str) -> bool {
+        !self.site.nodes.is_ready(node) && self.has_come(self.site.nodes.trusted_from())
+    }
+
     fn name(&self, slot: Slot) -> String {
         self.blueprint.manifest.pod_name(slot)
     }
@@ -197,11 +201,14 @@ impl Pods {
             }
             return;
         };
-        if observe::is_working(&pod) {
+        if std::mem::replace(&mut order.working, observe::is_working(&pod)) || order.working {
             order.given_at = now;
-        } else if !pass.site.nodes.is_ready(&pod.node) {
+        }
+        if pass.is_lost(&pod.node) {
             order.give_up(now, Cause::Lost, format!("had not started when {} was lost", pod.node));
-        } else if pass.has_come(pod.bound_at().unwrap_or(now).max(order.given_at) + timeout) {
+        } else if !order.working
+            && pass.has_come(pod.bound_at().unwrap_or(now).max(order.given_at) + timeout)
+        {
             order.give_up(
                 now,
                 Cause::Stuck,
@@ -221,8 +228,7 @@ impl Pods {
             }
             return;
         };
-        let awaited =
-            how == Removal::Await && order.status.phase == PodPhase::Running && !self.deleted;
+        let awaited = how == Removal::Await && !self.deleted;
         if how == Removal::Fence {
             pass.site.nodes.doubt(pass.site.now, &pod.node);
         }
@@ -232,7 +238,7 @@ impl Pods {
             None if awaited && !pass.has_come(since + AWAIT_TIMEOUT) => {}
             None => self.delete(pass, &pod, None),
             // An agent is fenced by its job. Any other pod may still run, until its node is known dead.
-            Some(_) if !pass.blueprint.has_agents() && pass.site.nodes.is_ready(&pod.node) => {}
+            Some(_) if !pass.blueprint.has_agents() && !pass.is_lost(&pod.node) => {}
             Some(deadline) if pass.has_come(deadline + KUBELET_TIMEOUT) => {
                 if !pass.blueprint.has_agents() && !self.turns.contains_key(&pod.meta.name) {
                     let text = format!(
@@ -284,12 +290,10 @@ impl Pods {
                             &text,
                         );
                     }
-                    Some(
-                        pass.create(
-                            &pass.site.outbox,
-                            blueprint.delegated_pod(&order.given, &queue),
-                        ),
-                    )
+                    Some(pass.create(
+                        &pass.site.outbox,
+                        blueprint.delegated_pod(&order.given, &queue, pass.site.nodes.doubted()),
+                    ))
                 })
             }
         }

@@ -88,6 +88,19 @@ fn what_others_run_takes_room_but_is_expected_to_end() {
 }
 
 #[test]
+fn a_gang_reserves_the_node_that_can_drain() {
+    let mut rig = Rig::new(config(Vec::new()), &[]);
+    let bare = |name| Node { capacity: [(CPU, 16_000), (GPU, 4)].into(), ..node(name, 0, "r") };
+    rig.send([Update::Node(bare("n1"))]);
+    assert_eq!(rig.submit([job("a1", 1, 2), job("a2", 1, 2)]), "+a1 +a2");
+    rig.send([Update::Node(Node { foreign: gpus(1), ..bare("n0") })]);
+    assert_eq!(rig.submit([job("a3", 1, 4), job("a4", 1, 2)]), "+a4");
+    assert_eq!(rig.nodes_of("a4"), "n0");
+    rig.end("a1");
+    assert_eq!(rig.end("a2"), "+a3");
+}
+
+#[test]
 fn a_slot_that_runs_elsewhere_frees_its_node_and_fills_the_other() {
     let mut rig = Rig::new(config(Vec::new()), &[1, 1]);
     rig.submit([job("a1", 1, 1)]);
