@@ -211,7 +211,7 @@ class Cluster:
         """For `APISERVER_ARGS`, so that `writes` can tell."""
         verbs = ["create", "update", "patch", "delete", "deletecollection"]
         binds = [{"resources": ["pods/binding"]}]
-        rules = [{"users": [ACCOUNT], "verbs": verbs}, {"resources": binds}]
+        rules: Objects = [{"users": [ACCOUNT], "verbs": verbs}, {"resources": binds}]
         policy = {
             "apiVersion": "audit.k8s.io/v1",
             "kind": "Policy",
