@@ -140,6 +140,20 @@ fn wait_for(child: u32, options: WaitOptions) {
     let _ = rustix::process::waitpid(Pid::from_raw(child.cast_signed()), options);
 }
 
+/// Lets go of this program's pages, for a process that has done most of what it will ever do.
+/// Those that it needs again come back from the file.
+pub fn shed_program() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: the linker puts only code and constants between these, and none is ever written to.
+    unsafe {
+        libc::madvise(start.cast_mut().cast(), end as usize - start as usize, libc::MADV_DONTNEED)
+    };
+}
+
 /// Makes orphaned descendants children of this process, so that none can get away.
 pub fn adopt_orphans() -> io::Result<()> {
     Ok(rustix::process::set_child_subreaper(Some(getpid()))?)

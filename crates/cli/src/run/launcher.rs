@@ -63,6 +63,7 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
     };
     launcher.start_controller()?;
     launcher.agents.iter_mut().try_for_each(|agent| agent.start(None))?;
+    process::shed_program();
     while launcher.has_work() {
         let spoken = async {
             Some(launcher.controller.as_ref()?.speaks().await.ok()?).filter(|&spoken| spoken)
