@@ -99,19 +99,21 @@ class Server:
     def release(self, name=None):
         (self.site / (f"go-{name}" if name else "go")).touch()
 
-    def open(self, path, body=None, token=None):
+    def open(self, path, body=None, token=None, method=None):
         """A POST if there is a body. An answer of any status is returned."""
         token = self.token if token is None else token
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        method = method and method.upper()
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
-            return opener.open(urllib.request.Request(self.url + path, data, headers), timeout=120)
+            return opener.open(request, timeout=120)
         except urllib.error.HTTPError as refusal:
             return refusal
 
-    def ask(self, path, body=None, token=None):
-        with self.open(path, body, token) as answer:
+    def ask(self, path, body=None, token=None, method=None):
+        with self.open(path, body, token, method) as answer:
             text = answer.read().decode()
             is_json = answer.headers["Content-Type"] == "application/json"
             return answer.status, json.loads(text) if is_json else text

@@ -138,22 +138,25 @@ def test_while_the_store_cannot_be_written_jobs_are_recovered_and_none_is_taken(
 def test_every_route_is_described_answers_as_described_and_needs_a_token(server):
     status, api = server.start().ask("/openapi.json")
     validate(api)
+    node = server.read("nodes")[0]["name"]
     server.submit(volcano("a", task(command=f"echo hello; {HOLD}"), task("b", command="exit 1")))
     server.until(lambda: server.site.report("a")["incidents"] and server.runs("a-a-0"))
     bodies = {"submit": volcano("b"), "scale": {"task": "a", "replicas": 2}}
     routes = [(path, *entry) for path, methods in api["paths"].items() for entry in methods.items()]
-    order = {"scale": 1, "suspend": 2, "resume": 3, "cancel": 4}
+    order = {"scale": 1, "suspend": 2, "resume": 3, "cancel": 4, "quarantine": 5, "release": 6}
     for path, method, operation in sorted(routes, key=lambda r: order.get(r[2]["operationId"], 0)):
-        path, name = path.replace("{job}", "default%2Fa"), operation["operationId"]
-        body = bodies.get(name, b"") if method == "post" else None
+        path, name = path.format(job="default%2Fa", node=node), operation["operationId"]
+        body = bodies.get(name, b"") if method != "get" else None
         for token in ("", "wrong") * (operation.get("security") != []):
-            assert server.ask(path, body, token)[0] == 401, path
+            assert server.ask(path, body, token, method)[0] == 401, path
         if name != "events":
-            status, answer = server.ask(path, body)
-            ((media, content),) = operation["responses"][str(status)]["content"].items()
+            status, answer = server.ask(path, body, method=method)
+            # Only a server on Kubernetes takes queues.
+            described = "default" if (name, status) == ("setQueues", 409) else str(status)
+            ((media, content),) = operation["responses"][described]["content"].items()
             answer = json.loads(answer.splitlines()[0]) if "ndjson" in media else answer
             jsonschema.validate(answer, {**content["schema"], "components": api["components"]})
-    assert len(routes) == 16
+    assert len(routes) == 19
 
 
 def test_events_and_metrics_tell_of_a_job(server):
@@ -236,6 +239,8 @@ def test_many_jobs_pass_through_and_leave_nothing_behind(server):
         server.call("wait", *server.submit(*jobs).stdout.split())
 
     server.start("--node-resources", "cpu=4")
+    # The thread that answers opens its own descriptors after the server has said that it listens.
+    server.read("queues")
     before = descriptors()
     batch(0), batch(100)
     server.until(lambda: descriptors() <= before + 2)
