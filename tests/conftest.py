@@ -12,10 +12,11 @@ from xdist.scheduler import LoadScopeScheduling
 
 
 class ByFileOrCluster(LoadScopeScheduling):
-    """A worker takes a whole file, or all the tests that share the cluster."""
+    """A worker takes a whole file, or all the tests that share a cluster."""
 
     def _split_scope(self, nodeid):
-        return "kubernetes" if "kubernetes/" in nodeid else nodeid.partition("::")[0]
+        file = nodeid.partition("::")[0]
+        return os.path.dirname(file) if file.count("/") > 1 else file
 
 
 def pytest_xdist_make_scheduler(config, log):

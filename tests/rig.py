@@ -59,6 +59,14 @@ ready()
 wait_for("go")
 """
 
+# In a task, waits for the test to create `go`.
+GATE = "until [ -e go ]; do sleep 0.02; done"
+
+
+def counting(count, pause=0):
+    """Tasks that print their number, and add it to `ran` with their node."""
+    return [f"echo {n} $REMUSTER_NODE >> ran; sleep {pause}; echo {n}" for n in range(count)]
+
 
 def until(condition, what="a condition"):
     deadline = time.monotonic() + TIMEOUT_S
@@ -155,11 +163,24 @@ class Site:
         assert tracer.stdout.readline() == b"False\n"
         return tracer
 
-    def start(self, *arguments, env=None, prefix=(), **options):
+    def start(self, *arguments, env=None, prefix=(), verb="run", **options):
         self.jobs.append(
-            Job(self, [*prefix, REMUSTER, "run", *map(str, arguments)], env or {}, options)
+            Job(self, [*prefix, REMUSTER, verb, *map(str, arguments)], env or {}, options)
         )
         return self.jobs[-1]
+
+    def batch(self, commands, *flags, **options):
+        """Starts these commands as the job `b`."""
+        self.write("tasks.txt", "".join(f"{command}\n" for command in commands))
+        return self.start("--name", "b", *flags, "tasks.txt", verb="batch", **options)
+
+    def lines(self, name):
+        """The whole lines of a file that may not exist yet."""
+        return (self / name).read_text().split("\n")[:-1] if (self / name).exists() else []
+
+    def incidents(self, *keys):
+        incidents = self.report()["incidents"]
+        return [pick(i, *keys) if len(keys) > 1 else i[keys[0]] for i in incidents]
 
     def run(self, *arguments, code=0, **options):
         return self.start(*arguments, **options).wait(code)

@@ -35,6 +35,13 @@ def own(name, *tasks, **spec):
     return {**volcano(name, *tasks, **spec), "apiVersion": "remuster.dev/v1alpha1"}
 
 
+def batch(name, *groups, spec=None, metadata=None, **settings):
+    job = own(name, metadata=metadata, batch={"tasks": list(groups), **settings})
+    del job["spec"]["tasks"]
+    job["spec"].update(spec or {})
+    return job
+
+
 def queues(*children, **partition):
     root = {"name": "root", "submitacl": "*", "queues": list(children), **partition.pop("root", {})}
     return json.dumps({"partitions": [{"name": "default", "queues": [root], **partition}]})
@@ -89,8 +96,7 @@ class Server:
 
     def runs(self, pod):
         """The node, the GPUs if any, and the pid of each run of a pod that runs `HOLD`."""
-        path = self.site / f"{pod}.runs"
-        return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return [line.split() for line in self.site.lines(f"{pod}.runs")]
 
     def running(self, pod, run=1):
         self.until(lambda: len(self.runs(pod)) >= run, f"run {run} of {pod}")

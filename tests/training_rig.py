@@ -17,8 +17,9 @@ class Trainer:
         site.env.update(PRELOAD)
         self._undisturbed = undisturbed
 
-    def start(self, *flags, **options):
-        self.job = self.site.start("--max-restarts", 20, *flags, TRAINEE, json.dumps(options))
+    def start(self, *flags, prefix=(), **options):
+        words = ["--max-restarts", 20, *flags, TRAINEE, json.dumps(options)]
+        self.job = self.site.start(*words, prefix=prefix)
         return self.job
 
     def call(self, *command, **options):
@@ -26,8 +27,7 @@ class Trainer:
         return self.site.call(*command[1:], TRAINEE, json.dumps(options), program=command[0])
 
     def lines(self):
-        path = self.site / "steps.log"
-        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+        return list(map(json.loads, self.site.lines("steps.log")))
 
     def reach(self, step, **where):
         """Waits for a rank to finish this step or a later one."""
@@ -71,8 +71,7 @@ class Trainer:
         return self.results() == self.expected(ranks, **options)
 
     def incidents(self, *keys):
-        incidents = self.site.report()["incidents"]
-        return [pick(i, *keys) if len(keys) > 1 else i[keys[0]] for i in incidents]
+        return self.site.incidents(*keys)
 
     def recovered(self, count):
         """Waits until the job is back from this many incidents."""

@@ -6,7 +6,7 @@ import zlib
 from base64 import b64decode
 
 from cluster import until
-from rig import DDP, PRELOAD, ROOT
+from rig import DDP, GATE, PRELOAD, ROOT
 from space import SLOT
 from training_rig import SAVING, TRAINEE, Trainer
 
@@ -277,3 +277,19 @@ def test_a_nodes_condition_quarantines_it_for_as_long_as_it_lasts(space):
     assert "KernelDeadlock" in space.call("nodes").stdout
     space.undo.pop()()
     until(lambda: taints(space, "node3") == [])
+
+
+def test_tasks_run_in_the_slots_of_pods_and_leave_one_that_is_deleted(space):
+    site, index = space.site, "$REMUSTER_TASK_INDEX"
+    held = {"command": f"echo $REMUSTER_POD >> ran; {GATE}; echo held {index}", "count": 2}
+    rest = {"command": f"echo {index} >> rest; echo {index}", "count": 20, "level": 1}
+    pods = space.task("a", 2, [], SLOT)
+    space.apply(space.job("j", pods, recovery=True, batch={"tasks": [held, rest], "slots": 1}))
+    until(lambda: len(site.lines("ran")) == 2)
+    space.kubectl("delete", "pod", "j-a-1", "--wait=false")
+    until(lambda: len(site.lines("ran")) == 3)
+    space.release()
+    space.reach("j", "Completed")
+    assert sorted(map(int, site.lines("rest"))) == list(range(20))
+    printed = space.call("logs", f"{space.name}/j", "--results").stdout.splitlines()
+    assert printed == ["held 0", "held 1", *map(str, range(20))]

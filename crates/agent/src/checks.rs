@@ -30,6 +30,27 @@ pub struct Checks {
 /// A probe that prints more than this is killed, as its output is held in memory.
 const OUTPUT_BYTES_MAX: u64 = 16 << 20;
 
+pub fn ended(end: End) -> String {
+    match end {
+        End::Code(code) => format!("exited with code {code}"),
+        End::Signal(signal) => format!("was killed by {signal}"),
+    }
+}
+
+/// The evidence, unless the probe has passed. One that has not ended comes with its timeout.
+pub fn failure(probe: &str, end: Result<End, Duration>, output: &[u8]) -> Option<String> {
+    let how = match end {
+        Ok(End::Code(0)) => return None,
+        Ok(end) => ended(end),
+        Err(timeout) => format!("did not end in {}", Span(timeout)),
+    };
+    let output = String::from_utf8_lossy(output);
+    let last = output.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("");
+    let (last, colon): (String, _) =
+        (last.chars().take(200).collect(), if last.is_empty() { "" } else { ": " });
+    Some(format!("the probe `{probe}` {how}{colon}{last}"))
+}
+
 impl Checks {
     pub fn start(config: &Config, now: Now) -> io::Result<Checks> {
         let start = |text: &std::ffi::OsString| {
@@ -60,21 +81,7 @@ impl Checks {
 
     pub fn handle_exit(&mut self, pid: u32, end: End) {
         for check in self.running.extract_if(.., |check| check.pid == pid) {
-            let how = match end {
-                End::Code(0) => continue,
-                End::Code(code) => format!("exited with code {code}"),
-                End::Signal(signal) => format!("was killed by {signal}"),
-            };
-            let output = String::from_utf8_lossy(&check.output.contents()).into_owned();
-            let last: String = output
-                .lines()
-                .rfind(|line| !line.trim().is_empty())
-                .unwrap_or("")
-                .chars()
-                .take(200)
-                .collect();
-            let colon = if last.is_empty() { "" } else { ": " };
-            self.failures.push(format!("the probe `{}` {how}{colon}{last}", check.command));
+            self.failures.extend(failure(&check.command, Ok(end), &check.output.contents()));
         }
     }
 
@@ -85,10 +92,8 @@ impl Checks {
             .filter(|check| check.output.length() > OUTPUT_BYTES_MAX)
             .for_each(|check| process::signal(check.pid, Signal::KILL));
         if now.awake >= self.deadline {
-            let late = self.running.drain(..).map(|check| {
-                format!("the probe `{}` did not end in {}", check.command, Span(self.timeout))
-            });
-            self.failures.extend(late);
+            let late = |check: Check| failure(&check.command, Err(self.timeout), &[]);
+            self.failures.extend(self.running.drain(..).filter_map(late));
         }
         self.running.is_empty().then(|| std::mem::take(&mut self.failures))
     }

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use remuster_core::Signal;
+use remuster_core::signature::Pattern;
 use serde::{Deserialize, Serialize};
 
 /// Paths are `OsString`s, which survive JSON even when they are not UTF-8.
@@ -28,10 +29,14 @@ pub struct Config {
     /// The address that the user chose for this node.
     pub address: Option<String>,
     pub join_timeout: Duration,
+    /// How long it goes on without a controller that it has had.
+    pub orphan_timeout: Duration,
     pub stop_on_lease_end: bool,
     pub probes: Vec<OsString>,
     pub probe_timeout: Duration,
     pub program: Program,
+    /// In a job of tasks, which has no program, the ranks are slots.
+    pub tasks: Option<Tasks>,
     pub ranks: u32,
     pub role: String,
     pub run_id: String,
@@ -66,7 +71,18 @@ pub struct Remote {
     pub door: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tasks {
+    /// The job's UID.
+    pub job: String,
+    pub list: OsString,
+    pub keep_going: bool,
+    pub temporary: Vec<Pattern>,
+    pub variables: Vec<(String, String)>,
+    pub directory: Option<OsString>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Program {
     pub executable: OsString,
     /// The interpreter's arguments, up to and including the script.
@@ -102,6 +118,17 @@ pub struct Logs {
     pub node: String,
     pub stdout_filters: Vec<String>,
     pub stderr_filters: Vec<String>,
+    pub notices: Notices,
+}
+
+/// Which of remuster's own messages an agent shows on its console.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Notices {
+    All,
+    /// Other nodes share the console, so only those that this one logs.
+    Kept,
+    /// Somebody follows the log.
+    None,
 }
 
 impl Logs {
@@ -129,6 +156,7 @@ impl Logs {
             node: String::new(),
             stdout_filters: Vec::new(),
             stderr_filters: Vec::new(),
+            notices: Notices::All,
         }
     }
 }
@@ -161,6 +189,9 @@ pub enum Control {
     Suspend,
     Resume,
 }
+
+/// How the reason begins of an agent that has left for lack of a controller.
+pub const ORPHANED: &str = "the controller could not be reached";
 
 /// The agent's last word to its launcher.
 #[derive(Clone, Debug, Serialize, Deserialize)]

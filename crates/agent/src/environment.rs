@@ -8,11 +8,14 @@ use std::path::Path;
 use remuster_core::node::Launch;
 
 use crate::c10d::EVERYWHERE;
-use crate::config::{Config, visible_devices};
+use crate::config::{Config, Tasks, visible_devices};
 use crate::hardware::Devices;
 use crate::network;
 
 pub type Variables = Vec<(&'static str, OsString)>;
+
+/// Marks the processes of tasks, so that they can be found if their agent is killed.
+pub const JOB_UID: &str = "REMUSTER_JOB_UID";
 
 fn variable(name: &'static str, value: impl ToString) -> (&'static str, OsString) {
     (name, value.to_string().into())
@@ -33,10 +36,35 @@ pub fn common(config: &Config) -> Variables {
     if env::var_os("TORCH_NCCL_ASYNC_ERROR_HANDLING").is_none() {
         variables.push(variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1));
     }
-    if env::var_os("OMP_NUM_THREADS").is_none() && config.ranks * config.share.1 > 1 {
-        variables.push(variable("OMP_NUM_THREADS", 1));
-    }
+    variables.extend(threads(config));
     variables
+}
+
+fn threads(config: &Config) -> Option<(&'static str, OsString)> {
+    let shares = env::var_os("OMP_NUM_THREADS").is_none() && config.ranks * config.share.1 > 1;
+    shares.then(|| variable("OMP_NUM_THREADS", 1))
+}
+
+/// The variables of every task in one slot.
+pub fn of_slot(
+    config: &Config,
+    tasks: &Tasks,
+    slot: u32,
+    devices: &Devices,
+) -> Vec<(OsString, OsString)> {
+    let mut variables = vec![
+        variable(JOB_UID, &tasks.job),
+        variable("REMUSTER_NODE", &config.node),
+        variable("REMUSTER_SLOT", slot),
+    ];
+    variables.extend(threads(config).into_iter().chain(placement(
+        config,
+        &Launch::default(),
+        slot,
+        devices,
+    )));
+    let given = tasks.variables.iter().map(|(name, value)| (name.into(), value.into()));
+    variables.into_iter().map(|(name, value)| (name.into(), value)).chain(given).collect()
 }
 
 /// The variables that say where a rank stands in an epoch.

@@ -4,7 +4,7 @@
 //! launcher --control--> agent <--gRPC--> controller
 //!                         |-- c10d store, keeper
 //!                         |-- fork server --> standbys
-//!                         `-- ranks --> console, logs
+//!                         `-- ranks, or slots with tasks --> console, logs
 //! ```
 //!
 //! The agent is the subreaper of everything below it. It decides nothing about faults.
@@ -29,9 +29,11 @@ pub mod python;
 mod rank;
 pub mod redact;
 pub mod signals;
+mod slots;
 mod stopping;
 mod training;
 mod warm;
 
+pub use environment::JOB_UID;
 pub use hardware::machine_gpus;
 pub use node::run;

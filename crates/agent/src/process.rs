@@ -121,9 +121,11 @@ pub(crate) fn signal_main_thread(pid: u32, signal: Signal) {
     unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, signal.0) };
 }
 
-/// Collects one child that has ended, without waiting.
+/// Collects one child that has ended, without waiting. Those that other threads have started are
+/// left to them, and orphans go to the main thread.
 pub fn reap() -> Option<(u32, End)> {
-    let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
+    let own = WaitOptions::from_bits_retain(libc::__WNOTHREAD as u32);
+    let (pid, status) = rustix::process::wait(WaitOptions::NOHANG | own).ok()??;
     let end = match status.terminating_signal() {
         Some(signal) => End::Signal(Signal(signal)),
         None => End::Code(status.exit_status().unwrap_or(-1)),
@@ -177,6 +179,15 @@ pub fn sweep(spared: &[u32], timeout: Duration) -> Vec<u32> {
 /// Starts a process in a session of its own, where the terminal's signals do not reach it.
 /// `kept` stay open in it. With `tied`, the kernel kills it when this process dies.
 pub fn spawn(command: &mut Command, kept: &[BorrowedFd<'_>], tied: bool) -> io::Result<u32> {
+    Ok(detached(command, kept, tied).spawn()?.id())
+}
+
+/// The same, for a caller that waits for it by itself.
+pub fn detached<'a>(
+    command: &'a mut Command,
+    kept: &'a [BorrowedFd<'_>],
+    tied: bool,
+) -> &'a mut Command {
     let kept: Vec<i32> = kept.iter().map(AsRawFd::as_raw_fd).collect();
     let prepare = move || {
         rustix::process::setsid()?;
@@ -190,5 +201,5 @@ pub fn spawn(command: &mut Command, kept: &[BorrowedFd<'_>], tied: bool) -> io::
         Ok(())
     };
     // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
-    Ok(unsafe { command.pre_exec(prepare) }.spawn()?.id())
+    unsafe { command.pre_exec(prepare) }
 }

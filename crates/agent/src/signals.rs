@@ -33,3 +33,11 @@ impl Signals {
         }
     }
 }
+
+/// Lets these end the process again, unless they were ignored all along.
+pub fn restore(signals: impl IntoIterator<Item = Signal>) {
+    for signal in signals.into_iter().filter(|&own| !process::ignores(std::process::id(), own)) {
+        // SAFETY: the default action runs no code of this process.
+        unsafe { libc::signal(signal.0, libc::SIG_DFL) };
+    }
+}

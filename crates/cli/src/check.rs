@@ -70,6 +70,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let target = match args.backend {
         Backend::Local => Target::Local,
         Backend::Kubernetes => Target::Kubernetes,
+        Backend::Slurm => Target::Slurm,
     };
     let files: Vec<Checked> = args.files.iter().map(|path| check(target, path)).collect();
     let printed = if args.json {
@@ -158,6 +159,7 @@ fn describe_job(target: Target, job: &Job) -> String {
         _ if job.runnable => "",
         Target::Local => "; the local backend cannot run it",
         Target::Kubernetes => "; Kubernetes cannot run it",
+        Target::Slurm => "; Slurm cannot run it",
     };
     format!("job {} is valid: {tasks}, {pods}{recovery}{runnable}", job.name)
 }

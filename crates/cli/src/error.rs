@@ -44,25 +44,34 @@ impl Error {
         }
     }
 
-    pub fn report(self) -> ExitCode {
+    pub fn exit_code(&self) -> u8 {
         match self {
-            Error::Input { cause, hint } => {
-                say(&format!("error: {cause}\n\nhint: {hint}"));
-                ExitCode::from(2)
-            }
-            Error::Refused(refusal) if refusal.problems.is_empty() => {
-                Error::input(refusal.error, refusal.hint).report()
-            }
-            Error::Refused(refusal) => {
-                crate::check::print_problems("error", &refusal.problems);
-                ExitCode::from(2)
-            }
+            Error::Input { .. } | Error::Refused(_) => 2,
             // Whoever was reading, such as `head`, has had enough.
-            Error::Io(error) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
-            Error::Io(error) => {
-                say(&format!("error: {error}"));
-                ExitCode::FAILURE
+            Error::Io(error) => (error.kind() != io::ErrorKind::BrokenPipe).into(),
+        }
+    }
+
+    pub fn report(self) -> ExitCode {
+        let code = self.exit_code();
+        match self {
+            Error::Input { cause, hint } => say(&format!("error: {cause}\n\nhint: {hint}")),
+            Error::Refused(refusal) if refusal.problems.is_empty() => {
+                Error::input(refusal.error, refusal.hint).report();
             }
+            Error::Refused(refusal) => crate::check::print_problems("error", &refusal.problems),
+            Error::Io(_) if code == 0 => {}
+            Error::Io(error) => say(&format!("error: {error}")),
+        }
+        code.into()
+    }
+
+    /// For a client of the server.
+    pub fn into_refusal(self) -> Refusal {
+        match self {
+            Error::Input { cause, hint } => Refusal::new(Refusal::BAD_INPUT, cause, hint),
+            Error::Refused(refusal) => *refusal,
+            Error::Io(error) => Refusal::unstored(&error.into()),
         }
     }
 }

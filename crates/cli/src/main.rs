@@ -1,5 +1,6 @@
 //! The `remuster` command: arguments and display.
 
+mod batch;
 mod check;
 mod client;
 mod error;
@@ -9,8 +10,10 @@ mod nodes;
 mod read;
 mod run;
 mod serve;
+mod slurm;
 mod submit;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::parser::ValueSource;
@@ -28,6 +31,8 @@ struct Cli {
 enum Command {
     /// Run a script or a job file in the foreground, in place of torchrun
     Run(Box<run::Flags>),
+    /// Run one shell command for each line of a file, and never one that has succeeded
+    Batch(Box<batch::Args>),
     /// Share this machine or a cluster: queue jobs, and see them through
     Server(Box<serve::Args>),
     /// Give the jobs of a file to the server
@@ -52,7 +57,7 @@ enum Command {
     Jobs(read::jobs::Args),
     /// Show a job's faults, their causes and their cost
     Report(read::report::Args),
-    /// Print what a job's ranks wrote, over all attempts
+    /// Print what a job's ranks or tasks wrote, over all attempts
     Logs(read::logs::Args),
     /// Show the health of nodes, or quarantine or release one
     Nodes(nodes::Args),
@@ -66,6 +71,12 @@ enum Command {
     Controller(internal::Args),
     #[command(hide = true)]
     Pod(internal::Args),
+    /// The script of a job's allocation, which has this number among them
+    #[command(hide = true)]
+    Allocation { job: String, number: u32 },
+    /// A job's part on one node of its allocation
+    #[command(hide = true)]
+    Step { job: String },
     /// Copies this program, for an image that has no `cp`
     #[command(hide = true)]
     Install { path: std::path::PathBuf },
@@ -83,10 +94,13 @@ fn main() -> ExitCode {
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command
     {
         Command::Run(flags) => run::main(*flags, &given_flags(&matches)),
+        Command::Batch(args) => run::main(args.into_flags(), &[]),
+        Command::Allocation { job, number } => slurm::host::dispatched(&job, number),
+        Command::Step { job } => slurm::node::step(&job),
         Command::Server(args) => serve::main(*args),
         Command::Submit(args) => submit::main(args),
         Command::Wait(args) => read::wait::main(&args),
-        Command::Cancel(target) => submit::command("cancel", &target, Vec::new()),
+        Command::Cancel(target) => submit::cancel(&target),
         Command::Suspend(target) => submit::command("suspend", &target, Vec::new()),
         Command::Resume(target) => submit::command("resume", &target, Vec::new()),
         Command::Scale(args) => submit::scale(args),
@@ -106,6 +120,16 @@ fn main() -> ExitCode {
         Command::Await { address, timeout } => internal::await_port(&address, timeout),
     };
     result.unwrap_or_else(|error| error.report())
+}
+
+/// Those of a `run` or a `batch` that was typed somewhere else.
+fn flags_of(arguments: &[OsString]) -> error::Result<run::Flags> {
+    let words = [OsString::from("remuster")].into_iter().chain(arguments.iter().cloned());
+    match Cli::try_parse_from(words).map_err(std::io::Error::other)?.command {
+        Command::Run(flags) => Ok(*flags),
+        Command::Batch(args) => Ok(args.into_flags()),
+        _ => Err(std::io::Error::other("the job's command is neither `run` nor `batch`").into()),
+    }
 }
 
 /// The flags that the subcommand has on the command line. Names of their groups have capitals.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use remuster_controller::server::api::{Explanation, Scale, SubmitOptions, Submitted};
+use remuster_store::Home;
 
 use crate::check::print_problems;
 use crate::client::{Server, job_path, with_query};
@@ -94,13 +95,28 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+pub fn cancel(target: &Target) -> Result<ExitCode> {
+    let home = crate::error::home().ok().filter(|_| matches!(target.server.named(), Ok(None)));
+    let cancel = |home: Home| {
+        crate::slurm::dispatch::cancel(&home, &target.name, home.server_url().is_some())
+    };
+    match home.map(cancel).transpose()?.flatten() {
+        Some(job) => show(target, &Explanation::of(&job)),
+        None => command("cancel", target, Vec::new()),
+    }
+}
+
 /// It does not wait for the job to get there.
 pub fn command(verb: &str, target: &Target, body: Vec<u8>) -> Result<ExitCode> {
     let job: Explanation =
         target.server.connect()?.post(&job_path(&target.name, &format!("/{verb}")), body)?;
+    show(target, &job)
+}
+
+fn show(target: &Target, job: &Explanation) -> Result<ExitCode> {
     match target.json {
-        true => print_json(&job)?,
-        false if job.never => say(&format!("warning: {}", explain::sentences(&job))),
+        true => print_json(job)?,
+        false if job.never => say(&format!("warning: {}", explain::sentences(job))),
         false => say(&format!("{} is {}.", job.name, job.phase)),
     }
     Ok(ExitCode::SUCCESS)

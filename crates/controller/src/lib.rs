@@ -17,6 +17,7 @@ use std::time::Duration;
 
 pub use clock::wall_clock;
 pub use doors::{Doors, Gate};
+use remuster_core::job::Stranded;
 use remuster_core::record::{Incident, Summary};
 use remuster_core::{Job, Signal};
 use remuster_store::Database;
@@ -35,6 +36,7 @@ pub struct Outcome {
     pub recent_incidents: Vec<Incident>,
     /// Why the stored history is incomplete, if it is.
     pub store_error: Option<String>,
+    pub stranded: Option<Stranded>,
 }
 
 impl Outcome {
@@ -42,7 +44,7 @@ impl Outcome {
         // Every node is sent this, so it must not grow with their number.
         let summary = Summary { ranks: Vec::new(), spares: Vec::new(), ..job.summary() };
         let recent_incidents = job.recent_incidents().cloned().collect();
-        Outcome { summary, recent_incidents, store_error: None }
+        Outcome { summary, recent_incidents, store_error: None, stranded: job.stranded() }
     }
 }
 

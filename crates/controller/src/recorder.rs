@@ -11,7 +11,6 @@ use remuster_store::{Changes, Database, Recorded, StoreError};
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Nothing waits for the last write, and nothing comes after to repair it.
 const PATIENCE_AT_END: Duration = Duration::from_secs(5);
-const HELD_RECORDS_MAX: usize = 1000;
 const LEDGER_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Recorder {
@@ -33,12 +32,7 @@ impl Recorder {
         if matches!(effect, Effect::Order { .. } | Effect::Notice(_)) {
             return Some(effect);
         }
-        let Changes { attempts, incidents } = self.dirty.entry(uid.to_owned()).or_default();
-        match effect {
-            Effect::Attempt(attempt) => hold(attempts, attempt.attempt, attempt),
-            Effect::Incident(incident) => hold(incidents, incident.number, incident),
-            _ => {}
-        }
+        self.dirty.entry(uid.to_owned()).or_default().take(effect);
         None
     }
 
@@ -94,6 +88,9 @@ impl Recorder {
         if let Err(error) = self.save(|_| Some(job), ledger, PATIENCE_AT_END) {
             return Some(error.to_string());
         }
+        if job.awaits_dispatcher() {
+            return None;
+        }
         // The history is whole even if this tidying fails.
         let _ = (self.database.set_patience(PATIENCE_AT_END))
             .and_then(|()| self.database.retire(&[(job.uid(), None)]))
@@ -116,12 +113,5 @@ impl Recorder {
         ledger.mark_stored();
         self.dirty.clear();
         Ok(())
-    }
-}
-
-fn hold<T>(records: &mut BTreeMap<u32, T>, number: u32, record: T) {
-    records.insert(number, record);
-    if records.len() > HELD_RECORDS_MAX {
-        records.pop_first();
     }
 }

@@ -58,6 +58,8 @@ pub enum Evidence {
     Weak,
     /// It works, but badly.
     Sick,
+    /// What ran there points at it. That can hold a node, but never quarantine it.
+    Hearsay,
     /// It points at this node, such as a failed probe.
     Strong,
     /// The hardware has said so.
@@ -181,7 +183,7 @@ impl Ledger {
             (Evidence::Proof, _) => State::Quarantined,
             (_, State::Held) => return false,
             (Evidence::Sick, _) | (Evidence::Weak, State::Healthy) => State::Suspect,
-            _ if before.holds >= HOLDS_MAX => State::Quarantined,
+            _ if before.holds >= HOLDS_MAX && evidence != Evidence::Hearsay => State::Quarantined,
             _ => State::Held,
         };
         let mut health = Health {
@@ -200,11 +202,15 @@ impl Ledger {
             health.reason =
                 Some(format!("{reason} (kept in use, as too many nodes are out already)"));
         } else if wanted == State::Held {
-            health.until_ms = Some(now + HOLD_FIRST * 4u32.pow(health.holds));
-            health.holds += 1;
+            health.until_ms = Some(now + self.next_hold(&subject));
+            health.holds = HOLDS_MAX.min(health.holds + 1);
         }
         self.change(subject, health);
         condemns && !spared
+    }
+
+    pub fn next_hold(&self, subject: &Subject) -> Duration {
+        HOLD_FIRST * 4u32.pow(self.get(subject).map_or(0, |own| own.holds).min(HOLDS_MAX - 1))
     }
 
     /// The node has done lasting work since `began_at`.
@@ -354,6 +360,15 @@ mod tests {
         assert_eq!(state(&ledger, "n0", 0), Probation);
         ledger.vouch(Time(MINUTE), "n0", Time(1));
         assert_eq!(state(&ledger, "n0", 1), Healthy);
+    }
+
+    #[test]
+    fn hearsay_holds_a_node_again_and_again_but_never_quarantines_it() {
+        let mut ledger = cluster(9);
+        for minute in (0..200).step_by(20) {
+            ledger.accuse(Time(minute * MINUTE), Subject::node("n0"), Evidence::Hearsay, "", false);
+            assert_eq!(state(&ledger, "n0", minute), State::Held);
+        }
     }
 
     #[test]

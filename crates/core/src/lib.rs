@@ -9,6 +9,7 @@
 //! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
 //! is known about nodes.
 
+pub mod batch;
 pub mod diagnosis;
 pub mod health;
 pub mod index;

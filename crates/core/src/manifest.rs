@@ -38,6 +38,9 @@ pub struct Manifest {
     pub scheduling: Scheduling,
     /// Present if the job's processes are the ranks of one gang, which the ladder recovers.
     pub recovery: Option<Recovery>,
+    /// Its pods then run these, and their command is this as JSON.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<crate::batch::Batch>,
 }
 
 pub const NAME_SUFFIX_CHARS: usize = 5;
@@ -315,6 +318,15 @@ impl Manifest {
     pub fn min_available(&self) -> u32 {
         let sum = || self.tasks.iter().map(Task::min_available).sum();
         self.min_available.unwrap_or_else(sum).min(self.replicas())
+    }
+
+    /// The first that it has, to show.
+    pub fn command(&self) -> Vec<String> {
+        let first = self.tasks.first().and_then(|task| task.pod.containers.first());
+        match &self.batch {
+            Some(batch) => batch.groups.iter().take(1).map(|own| own.command.clone()).collect(),
+            None => first.map(|container| container.command.clone()).unwrap_or_default(),
+        }
     }
 
     pub fn pod_name(&self, slot: Slot) -> String {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Signal;
+use crate::batch::{Slots, Work};
 use crate::training::{Briefing, Direction, Training, TrainingStage};
 
 /// One formation of the gang, counted from 1. An agent that has run nothing is at 0.
@@ -44,6 +45,8 @@ pub struct NodeStatus {
     pub unreaped: Vec<u32>,
     /// The latest faults of the node itself, oldest first.
     pub faults: Vec<NodeFault>,
+    #[serde(skip)]
+    pub slots: Slots,
 }
 
 /// What stays the same about a node while its agent lives.
@@ -222,6 +225,8 @@ pub enum Order {
     Launch(Launch),
     /// Start ranks that park before they train, as understudies for the next epoch.
     Prepare(Launch),
+    /// In a job of tasks, this takes the place of a launch.
+    Work(Work),
     /// For ranks that use the training API. `number` grows within an epoch.
     Direct {
         epoch: Epoch,

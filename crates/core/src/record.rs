@@ -7,6 +7,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::batch::TaskCounts;
 use crate::pod::PodPhase;
 use crate::{Signal, Time};
 
@@ -173,6 +174,8 @@ pub struct Incident {
     pub rank: Option<u32>,
     /// In a job of plain pods, where `rank` is the pod's number among those of all tasks.
     pub pod: Option<String>,
+    /// In a job of tasks, the culprit's number.
+    pub task: Option<u32>,
     pub node: Option<String>,
     /// All the nodes that failed together, of which `node` is the first.
     pub nodes: Vec<String>,
@@ -195,11 +198,21 @@ pub struct Incident {
     pub inexact: Vec<String>,
 }
 
+/// How the evidence of an incident that has ended an allocation begins.
+pub const ALLOCATION: &str = "allocation ";
+
 impl Incident {
+    pub fn ends_allocation(&self) -> bool {
+        self.evidence.starts_with(ALLOCATION) && self.rank.is_none() && self.task.is_none()
+    }
+
     /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
     pub fn headline(&self) -> String {
         if let Some(pod) = &self.pod {
             return format!("{pod}: {}", self.evidence);
+        }
+        if let Some(task) = self.task {
+            return format!("task {task}: {}", self.evidence);
         }
         match self.rank {
             Some(rank) => format!("rank {rank}: {}", self.evidence),
@@ -277,6 +290,8 @@ pub struct Summary {
     pub user: Option<String>,
     /// Those that are alive or have a result.
     pub pods: Vec<PodSummary>,
+    /// In a job of tasks, whose `world_size` counts its slots.
+    pub tasks: Option<TaskCounts>,
 }
 
 impl Summary {

@@ -29,7 +29,7 @@ impl Pattern {
         if matches_all { Err("it would match every line".into()) } else { Ok(()) }
     }
 
-    fn matching<'a>(&self, lines: &[&'a str]) -> Vec<&'a str> {
+    pub fn matching<'a>(&self, lines: &[&'a str]) -> Vec<&'a str> {
         let lines = lines.iter().copied();
         match self {
             Pattern::Text(text) => lines.filter(|line| line.contains(text)).collect(),

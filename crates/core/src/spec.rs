@@ -38,6 +38,23 @@ pub struct Nodes {
     /// If nodes run different commands, the least number of each role. Ranks then go in the order
     /// of the nodes' claims, each of which is its role times [`CLAIMS_PER_ROLE`] and its index.
     pub roles: Vec<u32>,
+    #[serde(default)]
+    pub allotment: Option<Allotment>,
+}
+
+/// The nodes of an allocation, beyond which none will come.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allotment {
+    pub count: u32,
+    /// When it ends too soon, a dispatcher decides whether the job gets another.
+    pub dispatched: bool,
+}
+
+/// Who has submitted a job to a server.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub namespace: Option<String>,
+    pub user: Option<String>,
 }
 
 /// More than a task has replicas.
@@ -56,7 +73,17 @@ impl Nodes {
             // A node that misses it costs only a warm restart.
             last_call: Duration::from_secs(5),
             roles: Vec::new(),
+            allotment: None,
         }
+    }
+
+    /// How many there are, if no other can come.
+    pub fn expected(&self) -> Option<u32> {
+        self.local.or(self.allotment.map(|allotment| allotment.count))
+    }
+
+    pub fn is_dispatched(&self) -> bool {
+        self.allotment.is_some_and(|allotment| allotment.dispatched)
     }
 
     /// Whether the job can ever have another node than its first.

@@ -12,9 +12,13 @@ pub const FILE_BYTES_MAX: usize = 1 << 20;
 
 /// Reads a file, or standard input for `-`.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<u8>, Problem> {
-    match path.as_ref() {
-        path if path == Path::new("-") => bounded(&file_name(path), Ok(io::stdin().lock())),
-        path => read_file(path),
+    read_up_to(path.as_ref(), FILE_BYTES_MAX)
+}
+
+pub(crate) fn read_up_to(path: &Path, bytes_max: usize) -> Result<Vec<u8>, Problem> {
+    match path == Path::new("-") {
+        true => bounded(&file_name(path), Ok(io::stdin().lock()), bytes_max),
+        false => bounded(&file_name(path), File::open(path), bytes_max),
     }
 }
 
@@ -27,29 +31,40 @@ pub fn file_name(path: impl AsRef<Path>) -> String {
 }
 
 pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, Problem> {
-    bounded(&path.display().to_string(), File::open(path))
+    bounded(&path.display().to_string(), File::open(path), FILE_BYTES_MAX)
 }
 
-fn bounded(file: &str, source: io::Result<impl Read>) -> Result<Vec<u8>, Problem> {
+fn bounded(
+    file: &str,
+    source: io::Result<impl Read>,
+    bytes_max: usize,
+) -> Result<Vec<u8>, Problem> {
     let mut bytes = Vec::new();
     source
-        .and_then(|source| source.take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|source| source.take(bytes_max as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| Problem::of_file(file, error.to_string(), "name a file you can read"))?;
-    check_size(file, &bytes)?;
+    check_size(file, &bytes, bytes_max)?;
     Ok(bytes)
 }
 
-fn check_size(file: &str, bytes: &[u8]) -> Result<(), Problem> {
-    if bytes.len() <= FILE_BYTES_MAX {
+fn check_size(file: &str, bytes: &[u8], bytes_max: usize) -> Result<(), Problem> {
+    if bytes.len() <= bytes_max {
         return Ok(());
     }
     let hint = "split it, and keep scripts and data in files of their own";
-    Err(Problem::of_file(file, "it is larger than the limit of 1 MiB", hint))
+    Err(Problem::of_file(
+        file,
+        format!("it is larger than the limit of {} MiB", bytes_max >> 20),
+        hint,
+    ))
+}
+
+pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
+    check_size(file, bytes, FILE_BYTES_MAX).and_then(|()| text(file, bytes))
 }
 
 /// Windows PowerShell saves UTF-16 with a byte order mark, and Notepad may add one to UTF-8.
-pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
-    check_size(file, bytes)?;
+pub(crate) fn text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
     let not_text = |line: Option<usize>| Problem {
         line: line.map(|line| line as u64),
         ..Problem::of_file(file, "it is not UTF-8 or UTF-16 text", "save it as UTF-8")

@@ -3,6 +3,7 @@
 //! Bytes become a tree whose nodes know their lines (`yaml`). Each reader walks that tree, notes
 //! what is wrong in a report and carries on, so that one pass finds every error of a file.
 
+pub mod commands;
 mod input;
 pub mod job;
 mod objects;

@@ -19,7 +19,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
 use crate::api::{Api, Failure, Kind};
-use crate::blueprint::{ATTEMPT, ORDINAL, SERIAL};
+use crate::blueprint::{ATTEMPT, ORDINAL, SERIAL, TASKS};
 use crate::objects::ContainerStatus;
 use crate::outbox::Call;
 use crate::world::Pod;
@@ -49,6 +49,7 @@ struct Copy {
     job_logs: PathBuf,
     name: String,
     has_restarted: bool,
+    has_tasks: bool,
     /// `None` in a pod with an agent, whose lines say that for themselves.
     rank: Option<u32>,
     attempt: u32,
@@ -79,6 +80,7 @@ impl Logs {
                 job_logs: self.home.logs(pod.meta.job()?),
                 name: format!("pod-{}-{}", number(SERIAL)?, own.name),
                 has_restarted: own.restart_count > 0,
+                has_tasks: pod.meta.annotations.contains_key(TASKS),
                 rank: number(ORDINAL),
                 attempt: number(ATTEMPT).unwrap_or(0),
             })
@@ -123,7 +125,11 @@ impl Logs {
         // One that takes longer is following the log, and so has it all.
         let _reading = timeout(SAVE_PATIENCE, reader.lock()).await.ok()?;
         let _room = self.room.acquire().await;
-        let mut writer = Writer::new(&copy.job_logs, &copy.name, self.bytes_max).resume();
+        let writer = match copy.has_tasks {
+            true => Writer::for_tasks(&copy.job_logs, &copy.name),
+            false => Writer::new(&copy.job_logs, &copy.name, self.bytes_max),
+        };
+        let mut writer = writer.resume();
         let cursor = directory.join("cursor");
         let known = fs::read_to_string(&cursor).unwrap_or_default();
         let (mut last, warned) =
@@ -180,21 +186,27 @@ impl Logs {
 
 impl Copy {
     /// A line is its time, a space and, from an agent, `[rank 2, attempt 0] ` before the text.
+    /// A task's result has `, result` before that bracket.
     fn parse(&mut self, line: &[u8]) -> Option<(Timestamp, Record)> {
         let (stamp, text) = line.split_at(line.iter().position(|&byte| byte == b' ')? + 1);
         let time: Timestamp = str::from_utf8(stamp).ok()?.trim_end().parse().ok()?;
         let prefixed = || {
             let (prefix, rest) =
-                text.split_at(text.windows(2).take(48).position(|pair| pair == b"] ")?);
+                text.split_at(text.windows(2).take(56).position(|pair| pair == b"] ")?);
             let (rank, attempt) =
                 str::from_utf8(prefix).ok()?.strip_prefix("[rank ")?.split_once(", attempt ")?;
-            Some((rank.parse().ok()?, attempt.parse().ok()?, &rest[2..]))
+            let rank = rank.parse().ok()?;
+            let (attempt, source) = match attempt.strip_suffix(", result") {
+                Some(attempt) if self.has_tasks => (attempt, Source::Result { rank }),
+                _ => (attempt, Source::Stdout { rank }),
+            };
+            Some((source, attempt.parse().ok()?, &rest[2..]))
         };
         let (source, text) = match (self.rank, prefixed()) {
             (Some(rank), _) => (Source::Stdout { rank }, text),
-            (None, Some((rank, attempt, text))) => {
+            (None, Some((source, attempt, text))) => {
                 self.attempt = attempt;
-                (Source::Stdout { rank }, text)
+                (source, text)
             }
             (None, None) => (Source::Remuster, text),
         };

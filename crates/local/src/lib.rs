@@ -33,6 +33,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
 use self::ports::Ports;
+pub use self::spec::program;
 
 /// Marks every process of a pod, so that they can be found if their supervisor is killed.
 const MARK: &str = "REMUSTER_POD_ID";

@@ -27,23 +27,7 @@ pub fn config(
     let (task, plugins) =
         (&manifest.tasks[order.slot.task as usize], Plugins { manifest, network });
     let has_gpus = settings.nodes.iter().any(|node| !node.devices.is_empty());
-    let program = |container: &Container| {
-        let mut env =
-            Vec::from_iter(threads(manifest, task).map(|n| (THREADS.into(), n.to_string())));
-        env.extend(environment::variables(job, order, container, &plugins));
-        // A pod that asked for no GPU must not see those of others.
-        env.extend(
-            has_gpus.then(|| ("CUDA_VISIBLE_DEVICES".into(), order.placement.devices.join(","))),
-        );
-        let directories = job.directory.iter().chain(&container.working_dir);
-        let directory = directories.map(PathBuf::from).reduce(|outer, inner| outer.join(inner));
-        Program {
-            command: container.command.iter().map(|word| expand(word, &env)).collect(),
-            env,
-            directory: directory.map(|directory| directory.display().to_string()),
-            readiness: container.readiness.clone(),
-        }
-    };
+    let program = |container: &Container| program(job, order, container, network, has_gpus);
     let mut containers: Vec<Program> = task.pod.containers.iter().map(program).collect();
     if manifest.recovery.is_some() {
         containers.truncate(1);
@@ -79,6 +63,29 @@ pub fn config(
         attempt: order.attempt,
         rank: manifest.ordinal(order.slot),
     })
+}
+
+/// With `confined`, it sees only the GPUs of its placement, and so none of other pods.
+pub fn program(
+    job: &Submission,
+    order: &PodOrder,
+    container: &Container,
+    network: Network,
+    confined: bool,
+) -> Program {
+    let (manifest, devices) = (&job.manifest, &order.placement.devices);
+    let threads = threads(manifest, &manifest.tasks[order.slot.task as usize]);
+    let mut env = Vec::from_iter(threads.map(|count| (THREADS.into(), count.to_string())));
+    env.extend(environment::variables(job, order, container, &Plugins { manifest, network }));
+    env.extend(confined.then(|| ("CUDA_VISIBLE_DEVICES".into(), devices.join(","))));
+    let directories = job.directory.iter().chain(&container.working_dir);
+    let directory = directories.map(PathBuf::from).reduce(|outer, inner| outer.join(inner));
+    Program {
+        command: container.command.iter().map(|word| expand(word, &env)).collect(),
+        env,
+        directory: directory.map(|directory| directory.display().to_string()),
+        readiness: container.readiness.clone(),
+    }
 }
 
 /// By itself each process would start a thread for every core of the machine.

@@ -1,5 +1,6 @@
 //! The gRPC protocol between the controller and its agents, and its mapping to the core's types.
 
+mod batch;
 mod order;
 pub mod secret;
 mod status;

@@ -25,6 +25,7 @@ impl From<Message> for v1::Order {
         let kind = match message {
             Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
             Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
+            Message::Order(Order::Work(work)) => Kind::Work(work.into()),
             Message::Order(Order::Direct { epoch, number, direction }) => {
                 Kind::Direct(v1::Direct {
                     epoch: epoch.0,
@@ -59,6 +60,7 @@ impl v1::Order {
         Some(match self.kind? {
             Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),
             Kind::Prepare(launch) => Message::Order(Order::Prepare(launch.into())),
+            Kind::Work(work) => Message::Order(Order::Work(work.into())),
             Kind::Direct(v1::Direct { epoch, number, direction }) => {
                 let (epoch, direction) = (Epoch(epoch), direction?.into());
                 Message::Order(Order::Direct { epoch, number, direction })

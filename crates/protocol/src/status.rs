@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
+use remuster_core::batch::Slots;
 use remuster_core::node::{
     End, Epoch, Exit, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Start,
     Symptom,
@@ -44,6 +45,8 @@ impl From<NodeStatus> for v1::NodeStatus {
             job: node.job,
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
+            wanted: node.slots.wanted,
+            stubs: node.slots.stubs.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -77,6 +80,10 @@ impl From<v1::NodeStatus> for NodeStatus {
             job: node.job,
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
+            slots: Slots {
+                wanted: node.wanted,
+                stubs: node.stubs.into_iter().map(Into::into).collect(),
+            },
         }
     }
 }
@@ -223,6 +230,8 @@ impl From<v1::RankStatus> for RankStatus {
 
 #[test]
 fn a_status_survives_the_wire() {
+    use remuster_core::batch::Verdict::*;
+    use remuster_core::batch::{Failure, Stub};
     use remuster_core::record::Strategy;
     use remuster_core::training::{Training, TrainingStage};
 
@@ -267,6 +276,10 @@ fn a_status_survives_the_wire() {
         stdout: "out".into(),
         stack: "stack".into(),
     };
+    let (evidence, detail) = ("e".into(), "d".into());
+    let failure = Failure { number: 38, end: End::Code(39), temporary: true, evidence, detail };
+    let verdicts =
+        [Succeeded, Returned, Stopped, Failed(Box::new(failure)), Unrecorded("why".into())];
     let status = NodeStatus {
         profile: Profile {
             name: "n0".into(),
@@ -300,6 +313,10 @@ fn a_status_survives_the_wire() {
         start: Some(Start::Cold { reason: "why".into() }),
         ranks: vec![rank(End::Code(3)), rank(End::Signal(Signal::KILL))],
         unreaped: vec![19],
+        slots: Slots {
+            wanted: 35,
+            stubs: verdicts.map(|verdict| Stub { serial: 36, task: 37, verdict }).into(),
+        },
     };
     assert_eq!(NodeStatus::from(v1::NodeStatus::from(status.clone())), status);
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::lifecycle::Lifecycle;
-use remuster_core::record::{Attempt, Incident, Summary};
-use remuster_core::{Job, Time};
+use remuster_core::record::{Attempt, Incident, Phase, Summary};
+use remuster_core::{Effect, Job, Time};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
 };
@@ -21,6 +21,7 @@ use crate::{Home, host_name, log};
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
 /// Many launchers may start at once on one home, over a slow network.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
+const HELD_RECORDS_MAX: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -47,7 +48,17 @@ pub trait Recorded: Serialize {
 
 impl Recorded for Job {
     fn summary(&self) -> Summary {
-        Job::summary(self)
+        let summary = Job::summary(self);
+        match self.awaits_dispatcher() {
+            true => Summary {
+                phase: Phase::Restarting,
+                reason: summary.reason.filter(|_| self.stranded().is_some()),
+                signal: None,
+                ended_at_ms: None,
+                ..summary
+            },
+            false => summary,
+        }
     }
 }
 
@@ -62,6 +73,23 @@ impl Recorded for Lifecycle {
 pub struct Changes {
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
+}
+
+impl Changes {
+    /// Keeps the effect if it is a record. While the store is failing, the oldest give way.
+    pub fn take(&mut self, effect: Effect) {
+        fn hold<T>(records: &mut BTreeMap<u32, T>, number: u32, record: T) {
+            records.insert(number, record);
+            if records.len() > HELD_RECORDS_MAX {
+                records.pop_first();
+            }
+        }
+        match effect {
+            Effect::Attempt(attempt) => hold(&mut self.attempts, attempt.attempt, attempt),
+            Effect::Incident(incident) => hold(&mut self.incidents, incident.number, incident),
+            _ => {}
+        }
+    }
 }
 
 pub struct Database {
@@ -265,7 +293,9 @@ impl Database {
     pub fn retire(&mut self, jobs: &[(&str, Option<Time>)]) -> Result<()> {
         let transaction = self.begin()?;
         for (uid, expires_at) in jobs {
-            let log_bytes = signed(log::size(&self.home.logs(uid)));
+            // A log that a job resumes from is never pruned.
+            let resumes = self.home.task_list(uid).exists();
+            let log_bytes = if resumes { 0 } else { signed(log::size(&self.home.logs(uid))) };
             transaction
                 .prepare_cached(
                     "UPDATE jobs SET state = NULL, log_bytes = ?2, expires_at = ?3 WHERE uid = ?1",

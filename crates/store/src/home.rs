@@ -28,8 +28,21 @@ const SHARED_FILE_SYSTEMS: [u32; 15] = [
     0x6573_5546,
 ];
 
+const SHARED: &str = "shared-home";
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Locks a file for as long as the result is open. `None` if another has it.
+pub fn claim(path: &Path) -> io::Result<Option<File>> {
+    let file =
+        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    match flock(&file, FlockOperation::NonBlockingLockExclusive) {
+        Ok(()) => file.set_len(0).map(|()| Some(file)),
+        Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -107,14 +120,13 @@ impl Home {
 
     /// Takes the home for a server, for as long as the file is open. `None` if another has it.
     pub fn claim_for_server(&self) -> io::Result<Option<File>> {
-        let mut options = OpenOptions::new();
-        let file =
-            options.write(true).create(true).truncate(false).mode(0o600).open(self.server())?;
-        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => file.set_len(0).map(|()| Some(file)),
-            Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        claim(&self.server())
+    }
+
+    /// The same for a job, and the command that resumes or dispatches it.
+    pub fn claim(&self, uid: &str) -> io::Result<Option<File>> {
+        DirBuilder::new().recursive(true).mode(0o700).create(self.job(uid))?;
+        claim(&self.job(uid).join("claim"))
     }
 
     /// What the server has written to that file, if one is running.
@@ -138,13 +150,17 @@ impl Home {
         self.0.join("python")
     }
 
-    fn job(&self, uid: &str) -> PathBuf {
+    pub fn job(&self, uid: &str) -> PathBuf {
         // A UID may come from another machine.
         self.0.join("jobs").join(uid.replace(['/', '.'], "_"))
     }
 
     pub fn logs(&self, uid: &str) -> PathBuf {
         self.job(uid).join("logs")
+    }
+
+    pub fn task_list(&self, uid: &str) -> PathBuf {
+        self.job(uid).join("tasks")
     }
 
     /// Logs can hold anything, so what is created here is private to the user.
@@ -155,17 +171,19 @@ impl Home {
     /// Whether other hosts may use this home. The first to see it over a network leaves a marker,
     /// for the sake of the host that exports it and sees a local disk.
     pub fn is_shared(&self) -> bool {
-        let marker = self.0.join("shared-home");
         let shared = rustix::fs::statfs(&self.0)
             .is_ok_and(|fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)));
-        if shared && !marker.exists() {
-            // A reader may lack the right to write, and has then nothing to protect.
-            let _ = fs::write(
-                &marker,
-                "Several hosts use this home, so its database does without WAL.\n",
-            );
+        if shared {
+            self.mark_shared();
         }
-        shared || marker.exists()
+        shared || self.0.join(SHARED).exists()
+    }
+
+    pub fn mark_shared(&self) {
+        const TEXT: &str = "Several hosts use this home, so its database does without WAL.\n";
+        // A reader may lack the right to write, and has then nothing to protect.
+        let _ =
+            File::create_new(self.0.join(SHARED)).map(|mut file| file.write_all(TEXT.as_bytes()));
     }
 
     /// Marks a job as alive, for as long as the result is kept.
@@ -183,7 +201,7 @@ impl Home {
     pub fn is_orphaned(&self, uid: &str, host: &str) -> bool {
         let lock = || OpenOptions::new().write(true).open(self.job(uid).join("alive"));
         // Some mounts keep locks to the host that took them.
-        host == host_name()
+        (host == host_name() || !(host.is_empty() || self.is_shared()))
             && lock()
                 .is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok())
     }

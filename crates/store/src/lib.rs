@@ -1,13 +1,18 @@
 //! What remuster keeps under its home: a database of jobs, and each job's logs.
 
 mod database;
+mod files;
 mod home;
 pub mod log;
 mod mirror;
 mod reading;
+mod resumed;
 mod served;
+pub mod tasks;
 
 pub use database::{Changes, Database, Recorded, StoreError};
-pub use home::{Home, Liveness, host_name};
+pub use files::{read_json, write_json, write_whole};
+pub use home::{Home, Liveness, claim, host_name};
 pub use reading::Listed;
+pub use resumed::Keeper;
 pub use served::{Bearer, Token};

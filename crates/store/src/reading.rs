@@ -6,6 +6,8 @@ use rusqlite::Params;
 use crate::StoreError;
 use crate::database::{Database, Result};
 
+pub(crate) const LOST: &str = "remuster's own processes ended before they could record a result";
+
 pub struct Listed {
     pub summary: Summary,
     /// The job's logs were deleted to keep the home within its limit.
@@ -81,7 +83,7 @@ impl Database {
         Ok(self.texts(query, [uid])?.pop().is_none_or(|host| self.home.is_orphaned(uid, &host)))
     }
 
-    fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
+    pub(crate) fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
         self.rows(clause, values)?.into_iter().map(|(job, host)| self.truth(job, &host)).collect()
     }
 
@@ -107,9 +109,7 @@ impl Database {
         let again = self
             .records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", [&summary.uid])?
             .pop();
-        let reason =
-            Some("remuster's own processes ended before they could record a result".into());
-        let lost = Summary { phase: Phase::Aborted, reason, ..job.summary };
+        let lost = Summary { phase: Phase::Aborted, reason: Some(LOST.into()), ..job.summary };
         Ok(Listed { summary: again.filter(|again| again.phase.has_ended()).unwrap_or(lost), ..job })
     }
 }

@@ -8,7 +8,8 @@ CREATE TABLE jobs (
     summary TEXT NOT NULL,
     -- JSON of `Job` or `Lifecycle`, from which a controller resumes. NULL once the job is over.
     state TEXT,
-    -- It belongs to the home's server, and not to a foreground command. 2 is a copy of a cluster's.
+    -- It belongs to the home's server, and not to a foreground command. 2 is a copy of a cluster's,
+    -- and 3 runs on Slurm.
     served INTEGER NOT NULL DEFAULT 0,
     -- When it is to be deleted, in milliseconds since the Unix epoch.
     expires_at INTEGER,

@@ -11,11 +11,9 @@ use remuster_protocol::v1::injection::Fault;
 
 use super::{Activity, Node, Pending};
 use crate::clock::{Now, monotonic};
-use crate::config::{Control, Farewell};
+use crate::config::{Control, Farewell, ORPHANED};
 use crate::{link, process};
 
-/// Unwatched ranks could hold their GPUs for ever.
-const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 /// A controller that is only being restarted is not worth a message.
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
 /// A controller that has just come back is found within this time.
@@ -36,10 +34,10 @@ pub(super) struct Contact {
 }
 
 impl Contact {
-    pub fn new() -> Contact {
+    pub fn new(lease: Duration) -> Contact {
         Contact {
             ever: false,
-            lease: CONTROLLER_TIMEOUT,
+            lease,
             lost: Some((Duration::ZERO, "no answer".into())),
             loss_shown: false,
             renewed_at: monotonic(),
@@ -92,6 +90,7 @@ impl Node {
             Order::Prepare(launch) if launch.epoch > latest && !self.has_live_ranks() => {
                 self.pending = Some(Pending { launch, preparing: true })
             }
+            Order::Work(work) => self.work(work, now),
             Order::Direct { epoch, number, direction } => {
                 self.direct(epoch, number, direction, now)
             }
@@ -185,6 +184,7 @@ impl Node {
             Control::Suspend | Control::Resume => {
                 let suspend = matches!(control, Control::Suspend);
                 if std::mem::replace(&mut self.clock.suspended, suspend) != suspend {
+                    self.slots.iter().for_each(|slots| slots.pause(suspend));
                     let signal = if suspend { Signal::STOP } else { Signal::CONT };
                     process::trees(self.roots())
                         .into_iter()
@@ -219,10 +219,9 @@ impl Node {
             .as_ref()
             .map(|remote| format!(" at {}:{}", remote.host, remote.port))
             .unwrap_or_default();
-        let limit = if self.contact.ever { CONTROLLER_TIMEOUT } else { config.join_timeout };
+        let limit = if self.contact.ever { config.orphan_timeout } else { config.join_timeout };
         if now.since(*since) > limit && self.farewell.is_none() {
-            let reason =
-                format!("the controller{place} could not be reached for {}: {why}", Span(limit));
+            let reason = format!("{ORPHANED}{place} for {}: {why}", Span(limit));
             self.farewell = Some(Farewell::Dismissed { reason, rejoin: false });
             self.stop(Signal::TERM, &[], false, now);
         } else if now.since(*since) > NOTICE_AFTER

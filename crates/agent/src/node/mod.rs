@@ -4,6 +4,7 @@ mod input;
 mod launch;
 mod parking;
 mod report;
+mod working;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -30,6 +31,7 @@ use crate::output::Output;
 use crate::rank::Rank;
 use crate::redact::Redactor;
 use crate::signals::{self, Signals};
+use crate::slots::Slots;
 use crate::stopping::{Remaining, Stopping};
 use crate::warm::Warm;
 use crate::{link, process, training};
@@ -49,13 +51,15 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(15);
 pub async fn run(launcher: UnixStream) -> io::Result<()> {
     process::adopt_orphans()?;
     // A scheduler may signal every process of a job. The launcher passes on those that are meant.
-    let others = [Signal::USR1, Signal::USR2, signals::CHILD, signals::FILE_TOO_LARGE];
+    let others = [Signal::USR1, Signal::USR2, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
     launcher.set_nonblocking(true)?;
     let mut commands = BufReader::new(tokio::net::UnixStream::from_std(launcher)?).lines();
     let config: Arc<Config> =
         Arc::new(serde_json::from_str(&commands.next_line().await?.unwrap_or_default())?);
 
+    // Slots wait for their own tasks, and thousands of those may end in a second.
+    let mut exits = Signals::catch(config.tasks.is_none().then_some(signals::CHILD))?;
     let (socket_id, mut ranks) = training::listen()?;
     let mut node = Node::new(config.clone(), socket_id)?;
     node.advance()?;
@@ -76,6 +80,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
                 node.interrupt(signal, !config.has_peers);
             },
+            _ = exits.next() => {}
             Some(event) = link.recv() => node.handle_link(event),
             Some(event) = ranks.recv() => node.handle_rank(event),
             () = node.facilities.warm.changed() => {}
@@ -83,6 +88,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
                 node.tick();
                 tick_at = Instant::now() + TICK;
             }
+            () = Slots::changed(node.slots.as_ref()) => node.reporter.news = true,
         }
         node.advance()?;
         if let Some(soon) = node.reporter.hurry() {
@@ -131,6 +137,7 @@ struct Node {
     activity: Activity,
     /// Kept after it has stopped, for the controller to read.
     attempt: Option<Attempt>,
+    slots: Option<Slots>,
     unreaped: Vec<u32>,
     /// The last run of the user's probes failed.
     unfit: bool,
@@ -146,9 +153,9 @@ struct Node {
 impl Node {
     fn new(config: Arc<Config>, socket_id: u64) -> io::Result<Node> {
         let hardware = Hardware::new(&config);
-        let mut clock = Clock::new();
+        let (mut clock, contact) = (Clock::new(), Contact::new(config.orphan_timeout));
         let beacon = Port::bind(&config.store.host, 0)?;
-        let node = Node {
+        let mut node = Node {
             port: Port::bind(&config.store.host, config.store.port.unwrap_or(0))?,
             port_used: false,
             _keeper: beacon.serve()?,
@@ -163,7 +170,7 @@ impl Node {
                 config,
             },
             reporter: Reporter::new(),
-            contact: Contact::new(),
+            contact,
             clock,
             epoch: Epoch::default(),
             launch: Launch::default(),
@@ -171,6 +178,7 @@ impl Node {
             directions: Directions::default(),
             noticed_at: None,
             attempt: None,
+            slots: None,
             unreaped: Vec::new(),
             unfit: false,
             interrupt: None,
@@ -178,11 +186,14 @@ impl Node {
             cold_reason_shown: None,
             idle_since: Duration::ZERO,
         };
-        if let Some(warning) = node.facilities.hardware.warning() {
-            node.notice(&warning);
+        let (Facilities { config, output, hardware, .. }, id) =
+            (&node.facilities, node.profile().id());
+        if let Some(uid) = config.job.as_ref().or(config.tasks.as_ref().map(|tasks| &tasks.job)) {
+            output.open_history(uid, &id.0);
         }
-        if let Some(uid) = &node.facilities.config.job {
-            node.facilities.output.open_history(uid, &node.profile().id().0);
+        node.slots = Slots::start(config, &id.0, &hardware.devices)?;
+        if let Some(warning) = hardware.warning() {
+            node.notice(&warning);
         }
         Ok(node)
     }
@@ -210,6 +221,7 @@ impl Node {
         let now = self.clock.now();
         self.reap(now);
         if !self.clock.suspended {
+            self.advance_slots(now);
             self.advance_stop(now)?;
             self.advance_halt(now)?;
             self.advance_checks(now)?;
@@ -257,6 +269,7 @@ impl Node {
             Activity::Checking(_) if !has_ranks => {}
             _ => {
                 self.reap(now);
+                self.slots.iter().for_each(Slots::stop);
                 self.ranks_mut().for_each(|rank| rank.doom(signal));
                 // Time spent on saving is part of the grace period.
                 let since = self.noticed_at.unwrap_or(now);
@@ -277,6 +290,7 @@ impl Node {
         let Activity::Stopping { stopping, check } = &mut self.activity else { return Ok(()) };
         self.unreaped = match stopping.advance(roots, now) {
             Remaining::Some => return Ok(()),
+            Remaining::None if !self.slots.iter().all(Slots::have_settled) => return Ok(()),
             Remaining::None => Vec::new(),
             Remaining::Unreaped(pids) => pids,
         };

@@ -197,6 +197,7 @@ impl Node {
             ranks: ranks.unwrap_or_default(),
             unreaped: self.unreaped.clone(),
             faults: self.facilities.hardware.faults(),
+            slots: self.slots_status(),
         }
     }
 }

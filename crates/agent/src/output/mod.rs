@@ -19,7 +19,7 @@ use self::destination::{Console, Stored};
 pub use self::route::Origin;
 use self::sink::Sink;
 pub use self::stream::Stream;
-use crate::config::Logs;
+use crate::config::{Logs, Notices};
 use crate::redact::Redactor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,7 +64,9 @@ impl Output {
             self.record(attempt, Source::Remuster, &line);
         }
         let length = line.len();
-        self.stderr.push((Channel::Stderr, line), length);
+        if self.logs.notices == Notices::All || (self.logs.notices == Notices::Kept && keep) {
+            self.stderr.push((Channel::Stderr, line), length);
+        }
     }
 
     /// Where torchrun keeps the files of an attempt.
@@ -103,7 +105,7 @@ impl Output {
     }
 }
 
-fn now() -> Time {
+pub fn now() -> Time {
     Time::default() + UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 

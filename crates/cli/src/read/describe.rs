@@ -39,7 +39,16 @@ pub fn job_line(job: &Summary) -> String {
     if let Some(ended_at) = job.ended_at_ms {
         line += &format!(" after {}", Span(ended_at - job.created_at_ms));
     }
-    if job.incident_count > 0 {
+    if let Some(tasks) = job.tasks {
+        let faults = Some(job.incident_count).filter(|&count| count > 0);
+        let faults =
+            faults.map(|count| format!(", {}", counted(count, "fault"))).unwrap_or_default();
+        line += &format!(
+            " ({} of {} succeeded{faults})",
+            tasks.succeeded,
+            counted(tasks.total, "task")
+        );
+    } else if job.incident_count > 0 {
         let (attempts, faults) =
             (counted(job.attempts, "attempt"), counted(job.incident_count, "fault"));
         line += &format!(" ({faults}, {attempts}, {} down)", span(job.downtime_ms));
@@ -55,6 +64,11 @@ fn remedy(incident: &Incident) -> String {
     let dump = if saved { "saved a checkpoint (dump), then " } else { "" };
     let by = incident.strategy.map(|strategy| format!(" by {strategy}")).unwrap_or_default();
     let mut text = match (incident.action, incident.downtime_ms) {
+        (Action::Restart, _) if incident.task.is_some() => "tried again".into(),
+        (Action::Restart, None) if incident.ends_allocation() => "asked for another".into(),
+        (Action::Restart, Some(0)) if incident.rank.is_none() && incident.phases_ms.is_empty() => {
+            "its tasks were moved".into()
+        }
         (Action::Restart, Some(ms)) => format!("{dump}restarted, {} down", span(ms)),
         (Action::Restart, None) if saved => "saving a checkpoint (dump), then restarting".into(),
         (Action::Restart, None) => "restarting".into(),
@@ -62,7 +76,9 @@ fn remedy(incident: &Incident) -> String {
         (Action::Resume, None) => format!("resuming{by}"),
         (Action::Fail, _) => format!("{dump}the job failed"),
         (Action::None, _) if saved => format!("{dump}stopped"),
-        (Action::None, _) if incident.pod.is_some() => "it was not run again".into(),
+        (Action::None, _) if incident.pod.is_some() || incident.task.is_some() => {
+            "it was not run again".into()
+        }
         (Action::None, _) if incident.class == Class::Watch => "the job went on".into(),
         (Action::None, _) => "the job was stopped first".into(),
     };

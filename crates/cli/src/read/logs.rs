@@ -2,21 +2,25 @@
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use remuster_controller::server::api::LogOptions;
+use remuster_core::record::Summary;
 use remuster_store::Listed;
-use remuster_store::log::{self, Entry, Line, Source};
+use remuster_store::log::{self, Entry, Line, Record, Source};
 
 use super::{Source as Records, Which, describe};
 use crate::client::{job_path, with_query};
 use crate::error::{Error, Result, say};
 
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     which: Which,
-    /// Only this rank, exactly as it wrote; plain pods are numbered over all tasks
-    #[arg(long)]
+    /// Only this rank or task, exactly as it wrote; plain pods are numbered over all tasks
+    #[arg(long, visible_alias = "task")]
     rank: Option<u32>,
     /// Only this attempt; the first is 0
     #[arg(long)]
@@ -24,6 +28,9 @@ pub struct Args {
     /// Keep printing until the job ends
     #[arg(long, short)]
     follow: bool,
+    /// Of a job of tasks, only what those that have succeeded wrote to standard output, exactly
+    #[arg(long, conflicts_with_all = ["json", "rank", "attempt"])]
+    results: bool,
     /// Print a JSON object for each line
     #[arg(long)]
     json: bool,
@@ -38,20 +45,30 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         records = Records::Server(Box::new(client));
     }
     check(args, &records, &job)?;
+    let (out, has_tasks) = (BufWriter::new(io::stdout().lock()), job.summary.tasks.is_some());
     let mut printer =
-        Printer { args, out: BufWriter::new(io::stdout().lock()), attempt: None, open_line: None };
-    let options = LogOptions { rank: args.rank, attempt: args.attempt, follow: args.follow };
-    read(&records, &job.summary.uid, &options, |entry| match entry {
+        Printer { args, out, has_tasks, is_partial: false, attempt: None, open_line: None };
+    // Only at the end is it known which results come before which.
+    while args.results
+        && args.follow
+        && !records.find(Some(&job.summary.uid))?.summary.phase.has_ended()
+    {
+        std::thread::sleep(LOOK_EVERY);
+    }
+    let options =
+        LogOptions { rank: args.rank, attempt: args.attempt, follow: args.follow && !args.results };
+    read(&records, &job.summary, &options, |entry| match entry {
         Some(entry) => printer.print(entry),
         None => printer.out.flush(),
     })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(if args.results && printer.is_partial { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 /// Shows a job's output as it comes, each stream on its own, as if this process had written it.
 pub fn to_console(uid: &str) -> Result<()> {
     let options = LogOptions { follow: true, ..LogOptions::default() };
-    read(&Records::home()?, uid, &options, |entry| match entry {
+    let records = Records::home()?;
+    read(&records, &records.report(uid)?.job, &options, |entry| match entry {
         Some(Entry::Record(record)) if matches!(record.source, Source::Stdout { .. }) => {
             io::stdout().write_all(&record.bytes)
         }
@@ -63,16 +80,17 @@ pub fn to_console(uid: &str) -> Result<()> {
 /// `take` gets `None` whenever it has caught up.
 fn read(
     records: &Records,
-    uid: &str,
+    job: &Summary,
     options: &LogOptions,
     mut take: impl FnMut(Option<&Entry>) -> io::Result<()>,
 ) -> Result<()> {
+    let uid = &job.uid;
     match records {
         Records::Home(_, None) => Ok(()),
         Records::Home(home, Some(database)) => {
             let more = || Ok(options.follow && !database.is_over(uid).map_err(io::Error::other)?);
             let wanted = |entry: &Entry| entry.is_of(options.rank, options.attempt);
-            let followed = log::follow(&home.logs(uid), more, |entry| {
+            let followed = log::follow(home, job, more, |entry| {
                 if entry.is_none_or(wanted) { take(entry) } else { Ok(()) }
             });
             followed.map_err(|error| match error.kind() {
@@ -109,13 +127,24 @@ fn check(args: &Args, records: &Records, found: &Listed) -> Result<()> {
     };
     let attempts = records.report(&job.uid)?.attempt_history;
     let world_size_max = attempts.iter().map(|a| a.world_size).fold(job.world_size, u32::max);
-    beyond(args.rank, world_size_max, "rank")?;
+    match job.tasks {
+        Some(tasks) => beyond(args.rank, tasks.total, "task")?,
+        None if args.results => {
+            return Err(Error::input(
+                format!("{} is not a job of tasks", job.name),
+                "leave out --results",
+            ));
+        }
+        None => beyond(args.rank, world_size_max, "rank")?,
+    }
     beyond(args.attempt.filter(|_| job.phase.has_ended() || !args.follow), job.attempts, "attempt")
 }
 
 struct Printer<'a, W> {
     args: &'a Args,
     out: W,
+    has_tasks: bool,
+    is_partial: bool,
     attempt: Option<u32>,
     /// Whose line is unfinished.
     open_line: Option<Source>,
@@ -124,24 +153,43 @@ struct Printer<'a, W> {
 impl<W: Write> Printer<'_, W> {
     fn print(&mut self, entry: &Entry) -> io::Result<()> {
         let record = match entry {
-            Entry::Record(record) => record,
+            Entry::Record(record @ Record { source: Source::Stdout { .. }, .. })
+                if self.args.results =>
+            {
+                return self.out.write_all(&record.bytes);
+            }
+            Entry::Partial(record @ Record { source: Source::Remuster, .. }) if !self.args.json => {
+                self.is_partial = true;
+                return self.out.flush().and_then(|()| io::stderr().write_all(&record.bytes));
+            }
+            Entry::Record(_) | Entry::Partial(_) if self.args.results => return Ok(()),
+            Entry::Record(record) | Entry::Partial(record) => record,
             Entry::Gap => return self.mark("output was dropped here to stay within --log-limit"),
         };
         if self.args.json {
             let json = |line| writeln!(self.out, "{}", serde_json::to_string(&line)?);
             return Line::all(entry).into_iter().try_for_each(json);
         }
-        if self.attempt.replace(record.attempt).is_some_and(|before| before != record.attempt) {
+        let is_partial = matches!(entry, Entry::Partial(_));
+        // Tasks come in their own order, whichever attempt has run them.
+        if self
+            .attempt
+            .replace(record.attempt)
+            .is_some_and(|before| before != record.attempt && !self.has_tasks)
+        {
             self.mark(&format!("attempt {}", record.attempt))?;
         }
-        if self.args.rank.is_some() {
+        if self.args.rank.is_some() && is_partial {
+            self.out.flush()?;
+            return io::stderr().write_all(&record.bytes);
+        } else if self.args.rank.is_some() {
             return self.out.write_all(&record.bytes);
         }
         for line in record.bytes.split_inclusive(|&byte| byte == b'\n') {
             if self.open_line != Some(record.source) {
                 self.close_line()?;
                 if let Some(rank) = record.source.rank() {
-                    write!(self.out, "[{rank}] ")?;
+                    write!(self.out, "[{rank}{}] ", if is_partial { ", partial" } else { "" })?;
                 }
             }
             self.out.write_all(line)?;
@@ -152,7 +200,7 @@ impl<W: Write> Printer<'_, W> {
 
     /// Marks a place in the history, on standard error if standard output must stay exact.
     fn mark(&mut self, text: &str) -> io::Result<()> {
-        if self.args.json || self.args.rank.is_some() {
+        if self.args.json || self.args.results || self.args.rank.is_some() {
             self.out.flush()?;
             say(&format!("--- {text} ---"));
             return Ok(());

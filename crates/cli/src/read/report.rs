@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use remuster_core::batch::TaskCounts;
 use remuster_core::record::{Attempt, PodSummary, Report};
 use remuster_core::time::Span;
 
@@ -37,9 +38,20 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
         format!("uid:      {}", job.uid),
         format!("command:  {}", command.join(" ")),
         format!("started:  {}", describe::local_time(job.created_at_ms)),
-        format!("ranks:    {}", job.world_size),
-        format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
     ];
+    lines.extend(match job.tasks {
+        Some(TaskCounts { total, succeeded, failed, .. }) => [
+            format!(
+                "tasks:    {succeeded} succeeded, {failed} failed, {} left",
+                total - succeeded - failed
+            ),
+            format!("slots:    {}", job.world_size),
+        ],
+        None => [
+            format!("ranks:    {}", job.world_size),
+            format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
+        ],
+    });
     lines.extend(
         job.queue
             .iter()

@@ -1,13 +1,14 @@
 //! `remuster run FILE.yaml`: one job from a file, with an engine of its own and no queue.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::Outcome;
 use remuster_controller::server::api::{Command, Event, SubmitOptions, Submitted};
 use remuster_controller::server::{Engine, Handle, Mode, NewJobs};
 use remuster_core::Signal;
+use remuster_core::manifest::Manifest;
 use remuster_core::record::Phase;
 use remuster_core::resources::{CPU, MEMORY, PODS, Resources};
 use remuster_formats::job::Target;
@@ -21,11 +22,11 @@ use crate::check::print_problems;
 use crate::error::{Error, Result, say};
 use crate::read::{Source, explain, logs};
 use crate::serve::{token, unstarted};
-use crate::{internal, submit};
+use crate::{internal, slurm, submit};
 
-/// The flags that mean something here. The file says all the rest.
-const FLAGS: [&str; 5] = ["name", "node_name", "local_nodes", "log_limit", "home_log_limit"];
-const INCIDENTS_SHOWN: usize = 5;
+/// The flags that mean something here, besides those for Slurm. The file says all the rest.
+const FLAGS: [&str; 7] =
+    ["name", "node_name", "local_nodes", "log_limit", "home_log_limit", "backend", "fresh"];
 
 pub fn is_job_file(flags: &Flags) -> bool {
     let extension =
@@ -37,31 +38,57 @@ pub fn is_job_file(flags: &Flags) -> bool {
 }
 
 /// `given` are the flags on the command line, by their names in [`Flags`].
-pub fn main(flags: &Flags, given: &[String], home: &Home) -> Result<ExitCode> {
-    let hint =
-        "put it in the job file; only --name, --local-nodes and the log limits go before one";
-    if let Some(flag) = given.iter().find(|flag| !FLAGS.contains(&flag.as_str())) {
-        return Err(Error::input(
-            format!("--{} does not apply to a job file", flag.replace('_', "-")),
-            hint,
-        ));
-    } else if let Some(extra) = flags.command.get(1) {
-        return Err(Error::input(format!("`{}` follows the job file", extra.display()), hint));
+pub fn check_flags(flags: &Flags, given: &[String]) -> Result<()> {
+    let hint = "put it in the job file; only --name, --local-nodes, the log limits and Slurm's flags go before one";
+    let applies = |flag: &str| FLAGS.contains(&flag) || slurm::Args::has(flag);
+    if let Some(flag) = given.iter().find(|flag| !applies(flag)) {
+        let cause = format!("--{} does not apply to a job file", flag.replace('_', "-"));
+        return Err(Error::input(cause, hint));
     }
+    let follows = |extra: &OsString| {
+        Error::input(format!("`{}` follows the job file", extra.display()), hint)
+    };
+    flags.command.get(1).map(follows).map_or(Ok(()), Err)
+}
+
+/// It holds one job.
+pub fn read(flags: &Flags, target: Target) -> Result<NewJobs> {
     let (bytes, options) = submit::read(flags.command[0].as_ref(), None)?;
-    let queue = Some("default".into());
-    let jobs = NewJobs::parse(
-        Target::Local,
-        &bytes,
-        SubmitOptions { name: flags.name.clone(), queue, ..options },
-    )?;
+    let (name, queue) = (flags.name.clone(), Some("default".into()));
+    let jobs = NewJobs::parse(target, &bytes, SubmitOptions { name, queue, ..options })?;
     if jobs.count() > 1 {
         return Err(Error::input(
             format!("the file holds {} jobs", jobs.count()),
             "give them to a server with `remuster submit`",
         ));
     }
+    Ok(jobs)
+}
 
+/// For a job that has no pods, and whose launchers go by flags.
+pub fn adopt(flags: &mut Flags, mut jobs: NewJobs) -> Result<()> {
+    let manifest = jobs.manifests.remove(0);
+    if flags.batch.is_some() && manifest.batch.is_none() {
+        let cause = format!("{} has no `spec.batch`", flags.command[0].display());
+        return Err(Error::input(cause, "add one, or give the file to `remuster run`"));
+    }
+    print_problems("warning", &jobs.warnings);
+    apply(flags, manifest);
+    Ok(())
+}
+
+/// What the flags say already stands.
+pub fn apply(flags: &mut Flags, manifest: Manifest) {
+    let recovery = manifest.recovery.clone().unwrap_or_default();
+    flags.probe.extend(recovery.probes.iter().map(OsString::from));
+    (flags.name, flags.lease) = (Some(manifest.name.clone()), flags.lease.or(recovery.lease));
+    if manifest.batch.is_some() {
+        flags.batch.get_or_insert_default().fresh |= flags.fresh;
+    }
+    flags.manifest = Some(manifest);
+}
+
+pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
     // Nothing else runs here, so only GPUs have to be counted.
     let ample = Resources::from([CPU, MEMORY, PODS].map(|name| (name, 1 << 50)));
     let machine = Machine::detect(flags.node_name.clone().unwrap_or_else(host_name));
@@ -125,7 +152,7 @@ async fn see_through(
             signal = signals.next() => match (signal, interrupt) {
                 (FILE_TOO_LARGE, _) => {}
                 // The pods are tied to this process, and are killed when it ends.
-                (Signal::INT, Some(Signal::INT)) => return Ok(super::by_signal(interrupt)),
+                (Signal::INT, Some(Signal::INT)) => return Ok(super::by_signal(interrupt).into()),
                 (signal, _) => {
                     interrupt.get_or_insert(signal);
                     // It may have ended by itself.
@@ -140,13 +167,11 @@ async fn see_through(
         }
     }
     let store_error = handle.store_error().await?;
-    let mut report = Source::home()?.report(&uid)?;
-    if store_error.is_none() {
+    let outcome = summary::of_report(Source::home()?.report(&uid)?, store_error);
+    if outcome.store_error.is_none() {
         let _ = console.join();
     }
-    let recent_incidents =
-        report.incidents.split_off(report.incidents.len().saturating_sub(INCIDENTS_SHOWN));
-    let completed = report.job.phase == Phase::Completed;
-    summary::print(&Outcome { summary: report.job, recent_incidents, store_error });
-    Ok(if completed { ExitCode::SUCCESS } else { super::by_signal(interrupt) })
+    summary::print(&outcome);
+    let completed = outcome.summary.phase == Phase::Completed;
+    Ok(if completed { ExitCode::SUCCESS } else { super::by_signal(interrupt).into() })
 }

@@ -5,13 +5,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
+use clap::{Args, FromArgMatches};
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
+use remuster_core::manifest::Manifest;
 use remuster_core::record::Strategy;
 use remuster_core::spec::OnSick;
 use remuster_formats::quantity::{duration, lease, positive_duration};
 
 use super::values::{self, Deadline, List, NodeRange, RankCount};
+use crate::batch;
+use crate::slurm::{self, BACKEND_VARIABLE};
 
 const SHAPE: &str = "Shape";
 const NODES: &str = "Nodes";
@@ -33,10 +37,17 @@ pub struct Flags {
     #[arg(long, value_parser = values::name)]
     pub name: Option<String>,
 
-    /// Ranks on this machine: a number, auto, cpu, gpu or xpu
-    #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, value_name = "N", default_value = "1", value_parser = values::rank_count, help_heading = SHAPE)]
-    pub nproc_per_node: RankCount,
-    /// Machines in the job: N or MIN:MAX. Any more are parked as spares [default: 1]
+    /// Where to run; `slurm` obtains an allocation [default: here, or in the allocation that this is in]
+    #[arg(long, env = BACKEND_VARIABLE)]
+    pub backend: Option<slurm::Backend>,
+    /// For a job file with `batch`: run all tasks, even those that have succeeded before
+    #[arg(long)]
+    pub fresh: bool,
+
+    /// Ranks on this machine: a number, auto, cpu, gpu or xpu [default: 1; on Slurm, its GPUs]
+    #[arg(long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", hide_env = true, value_name = "N", value_parser = values::rank_count, help_heading = SHAPE)]
+    pub nproc_per_node: Option<RankCount>,
+    /// Machines in the job: N or MIN:MAX. Any more are parked as spares [default: 1, or an allocation's]
     #[arg(long, env = "PET_NNODES", hide_env = true, value_name = "N", value_parser = values::node_range, help_heading = SHAPE)]
     pub nnodes: Option<NodeRange>,
     /// This machine's place among them
@@ -55,7 +66,7 @@ pub struct Flags {
     /// Rehearse: present this machine as this many nodes, named n0, n1 and so on
     #[arg(long, alias = "local_nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = NODES)]
     pub local_nodes: Option<u32>,
-    /// With --local-nodes, park this many more
+    /// With --local-nodes or on Slurm, park this many more
     #[arg(long, value_name = "N", default_value = "0", value_parser = values::count, help_heading = NODES)]
     pub spares: u32,
     /// A node that is silent for this long is lost; the controller's node decides [default: 15s]
@@ -64,7 +75,7 @@ pub struct Flags {
     /// Kill this node's ranks when it has not reached the controller for a whole lease
     #[arg(long, alias = "stop_on_lease_end", help_heading = NODES)]
     pub stop_on_lease_end: bool,
-    /// How long to wait for enough nodes, at the start and after losing one [default: 10m]
+    /// How long to wait for enough nodes, at the start and after losing one [default: 10m; on Slurm 2m]
     #[arg(long, alias = "join_timeout", value_name = "DURATION", value_parser = positive_duration, help_heading = NODES)]
     pub join_timeout: Option<Duration>,
     /// A shell command that must succeed on a node before the job and after each fault; repeatable
@@ -155,7 +166,7 @@ pub struct Flags {
     #[arg(long, short, env = "PET_REDIRECTS", hide_env = true, value_name = "STREAMS", default_value = "0", value_parser = values::selection, help_heading = OUTPUT)]
     pub redirects: Selection,
     /// Redirect streams, and also show them with a prefix
-    #[arg(long, short, env = "PET_TEE", hide_env = true, value_name = "STREAMS", default_value = "0", value_parser = values::selection, help_heading = OUTPUT)]
+    #[arg(long, short, alias = "t", env = "PET_TEE", hide_env = true, value_name = "STREAMS", default_value = "0", value_parser = values::selection, help_heading = OUTPUT)]
     pub tee: Selection,
     /// Show only these local ranks on the console, as in 0,1
     #[arg(long, alias = "local_ranks_filter", env = "PET_LOCAL_RANKS_FILTER", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, value_parser = values::ranks, help_heading = OUTPUT)]
@@ -185,6 +196,18 @@ pub struct Flags {
     /// The pod's command was torchrun, with this Python if that is known.
     #[arg(skip)]
     pub taken_over: Option<Option<PathBuf>>,
+    /// The pod's command is the job's `batch`, as JSON.
+    #[arg(long, hide = true, requires = "pod")]
+    pub tasks: bool,
+    /// What `remuster batch` has been told of its tasks.
+    #[arg(skip)]
+    pub batch: Option<batch::Options>,
+    /// The job of the file that the command names, once that is read.
+    #[arg(skip)]
+    pub manifest: Option<Manifest>,
+
+    #[command(flatten)]
+    pub slurm: slurm::Args,
 
     #[command(flatten)]
     pub idle: Idle,
@@ -212,6 +235,29 @@ pub struct Idle {
 }
 
 impl Flags {
+    /// With nothing but `command`, whatever torchrun's variables say.
+    pub fn plain(command: OsString) -> Flags {
+        let is_torchruns = |arg: &clap::Arg| {
+            arg.get_env().is_some_and(|name| name.as_encoded_bytes().starts_with(b"PET_"))
+        };
+        let parser = Flags::augment_args(clap::Command::new("remuster"))
+            .mut_args(|arg| if is_torchruns(&arg) { arg.env(None) } else { arg });
+        let matches = parser.get_matches_from(["remuster".into(), "--".into(), command]);
+        Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
+    pub fn has_tasks(&self) -> bool {
+        self.tasks || self.batch.is_some()
+    }
+
+    /// Whether the user says where the job's nodes are, as to torchrun.
+    pub fn names_its_nodes(&self) -> bool {
+        let has_address = self.master_addr.is_some()
+            || self.master_port.is_some()
+            || !self.rdzv_endpoint.is_empty();
+        has_address || self.standalone || self.node_rank.is_some() || self.local_nodes.is_some()
+    }
+
     /// Whether the ranks meet at an address that the user chose, by torchrun's rules.
     pub fn is_static(&self) -> bool {
         !self.standalone

@@ -9,10 +9,12 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use remuster_agent::process;
+use remuster_slurm::Allocation;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::meeting::SECRET_VARIABLE;
+use crate::slurm::BACKEND_VARIABLE;
 
 pub struct Helper {
     pub pid: u32,
@@ -32,6 +34,10 @@ impl Helper {
             .arg0("remuster")
             .args([role, "--launcher-fd", &theirs.as_raw_fd().to_string()])
             .env_remove(SECRET_VARIABLE);
+        // A `remuster run` among the job's own processes must not spread over the allocation too.
+        if Allocation::find().is_some() {
+            command.env(BACKEND_VARIABLE, "local");
+        }
         if role == "controller" {
             command.stdin(Stdio::null()).stdout(Stdio::null());
         }

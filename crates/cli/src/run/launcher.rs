@@ -29,7 +29,8 @@ const CONTROLLER_FAILURE_PAUSE: Duration = Duration::from_secs(5);
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub enum Ending {
-    Job(Box<Outcome>),
+    /// With the signal that this launcher has had.
+    Job(Box<Outcome>, Option<Signal>),
     /// The job goes on without this node, which was interrupted by the signal if there is one.
     Left {
         reason: String,
@@ -148,6 +149,12 @@ impl Launcher<'_> {
 
     fn tell_agents(&self, control: Control) {
         self.helpers().for_each(|agent| agent.send(&control));
+        match (&self.plan.steps, control) {
+            (Some(steps), Control::Forward(signal)) => steps.signal(signal),
+            // That makes srun kill its tasks.
+            (Some(steps), Control::Kill) => steps.signal(Signal::TERM),
+            _ => {}
+        }
     }
 
     fn handle_signal(&mut self, signal: Signal) -> io::Result<()> {
@@ -163,6 +170,8 @@ impl Launcher<'_> {
             Signal::INT if self.interrupt == Some(Signal::INT) => self.tell_agents(Control::Kill),
             _ if self.plan.ending.contains(&signal) => {
                 let first = *self.interrupt.get_or_insert(signal);
+                // To ranks, the warning of a time limit is a notice like any other.
+                let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
                 self.controller.iter().for_each(|controller| controller.send(&first));
                 self.tell_agents(Control::Interrupt(first));
             }
@@ -241,12 +250,14 @@ impl Launcher<'_> {
     fn finish(mut self) -> io::Result<Ending> {
         if self.plan.host.is_some() {
             let outcome = self.dismiss_controller().or_else(|_| self.dismiss_controller());
-            return outcome.map(Ending::Job).map_err(|error| {
+            return outcome.map(|outcome| Ending::Job(outcome, self.interrupt)).map_err(|error| {
                 io::Error::other(format!("the controller did not say how the job ended: {error}"))
             });
         }
         Ok(match self.farewell {
-            Some(Farewell::Outcome(json)) => Ending::Job(serde_json::from_str(&json)?),
+            Some(Farewell::Outcome(json)) => {
+                Ending::Job(serde_json::from_str(&json)?, self.interrupt)
+            }
             Some(Farewell::SecretRefused) => Ending::SecretRefused,
             Some(Farewell::Dismissed { reason, .. }) => {
                 Ending::Left { reason, signal: self.interrupt }

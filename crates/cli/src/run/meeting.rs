@@ -67,12 +67,16 @@ fn own_address(host: &str, port: u16) -> Option<SocketAddr> {
 
 pub fn nodes(flags: &Flags) -> Result<Nodes> {
     let range = flags.nnodes.map(|range| (range.min, range.max));
-    let mut nodes = match (flags.local_nodes, flags.spares, range) {
+    let nodes = match (flags.local_nodes, flags.spares, range) {
         // The server knows how many there are.
         _ if flags.pod.is_some() => Nodes::new(1, u32::MAX, None),
+        (None, _, Some((_, 2..))) if flags.has_tasks() => {
+            let hint = "add --backend slurm, or rehearse on this machine with --local-nodes";
+            return Err(Error::input("here the tasks have only one node", hint));
+        }
         (None, 1.., _) => {
             let hint = "on real machines, start the command on more nodes than --nnodes asks for";
-            return Err(Error::input("--spares needs --local-nodes", hint));
+            return Err(Error::input("--spares needs --local-nodes or Slurm", hint));
         }
         (None, 0, None | Some((1, 1))) => Nodes::new(1, 1, (!may_have_spares(flags)).then_some(1)),
         (None, 0, Some((min, max))) => Nodes::new(min, max, None),
@@ -89,6 +93,14 @@ pub fn nodes(flags: &Flags) -> Result<Nodes> {
             Nodes::new(min, max, Some(agents))
         }
     };
+    tuned(flags, nodes)
+}
+
+/// With the times that the flags give.
+pub fn tuned(flags: &Flags, mut nodes: Nodes) -> Result<Nodes> {
+    if flags.has_tasks() {
+        nodes.min = 1;
+    }
     let configured = |key| {
         conf(flags, key)
             .map(|text| {
@@ -108,15 +120,33 @@ pub fn nodes(flags: &Flags) -> Result<Nodes> {
     Ok(nodes)
 }
 
+impl Listeners {
+    /// For nodes that will be told the port.
+    pub fn on_any_port(uid: &str, secret: String) -> Result<(Listeners, u16)> {
+        let listener = listen(None, 0)?;
+        let (port, local) =
+            (listener.local_addr()?.port(), vec![listen_locally(&job_socket(uid))?]);
+        Ok((Listeners { local, remote: Some((listener, secret)) }, port))
+    }
+}
+
 impl Meeting {
+    /// With a controller that is known to be elsewhere, which may be this machine.
+    pub fn at(remote: Remote, address: Option<&str>) -> Result<Meeting> {
+        let controller = Controller { socket: None, remote: Some(remote) };
+        Ok(Meeting {
+            controller,
+            store: store(address.unwrap_or(EVERYWHERE), None)?,
+            listeners: None,
+        })
+    }
+
     pub fn arrange(flags: &Flags, nodes: &mut Nodes, home: &Home, uid: &str) -> Result<Meeting> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
         if let Some((host, Some(port))) = flags.controller.as_deref().and_then(values::endpoint) {
             let (host, secret, door) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
-            let controller =
-                Controller { socket: None, remote: Some(Remote { host, port, secret, door }) };
-            return Ok(Meeting { controller, store: store(EVERYWHERE, None)?, listeners: None });
+            return Meeting::at(Remote { host, port, secret, door }, None);
         } else if flags.pod.is_some() {
             return Ok(Meeting {
                 controller: own,
@@ -215,21 +245,25 @@ fn claim(flags: &Flags, host: &str, port: u16, loopback: bool) -> Result<Option<
     } else {
         (loopback || host.parse::<IpAddr>().is_ok()).then(own).flatten()
     };
+    match listen(exact, port) {
+        Ok(listener) => Ok(Some(listener)),
+        // Another launcher on this machine was first.
+        Err(error) if error.kind() == ErrorKind::AddrInUse && told.is_none() => Ok(None),
+        Err(error) => Err(cannot_listen(host, port, &error)),
+    }
+}
+
+/// On all addresses, unless it has an `exact` one.
+fn listen(exact: Option<SocketAddr>, port: u16) -> io::Result<TcpListener> {
     let everywhere = || match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
         Err(error) if error.kind() != ErrorKind::AddrInUse => {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
         }
         bound => bound,
     };
-    match exact.map_or_else(everywhere, TcpListener::bind) {
-        // All nodes connect at once, and the usual backlog is 128.
-        Ok(listener) => Ok(rustix::net::listen(&listener, i32::MAX)
-            .map(|()| Some(listener))
-            .map_err(io::Error::from)?),
-        // Another launcher on this machine was first.
-        Err(error) if error.kind() == ErrorKind::AddrInUse && told.is_none() => Ok(None),
-        Err(error) => Err(cannot_listen(host, port, &error)),
-    }
+    let listener = exact.map_or_else(everywhere, TcpListener::bind)?;
+    // All nodes connect at once, and the usual backlog is 128.
+    Ok(rustix::net::listen(&listener, i32::MAX).map(|()| listener)?)
 }
 
 fn secret(home: &Home) -> Result<String> {

@@ -1,25 +1,28 @@
-//! Turns flags into a recorded job and an agent's configuration. All bad input is caught here.
+//! Turns flags into what a launcher starts: a controller, agents, or steps on other nodes.
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use remuster_agent::config::{Config, Logs, visible_devices};
+use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
 use remuster_agent::python;
-use remuster_agent::redact::Redactor;
-use remuster_core::record::Strategy;
-use remuster_core::signature::Signature;
-use remuster_core::spec::{JobSpec, OnSick, Policy};
+use remuster_core::spec::{Allotment, Nodes};
 use remuster_core::{Job, Signal};
-use remuster_formats::{quantity, signatures};
-use remuster_store::{Database, Home, Liveness, host_name};
+use remuster_slurm::Steps;
+use remuster_store::{Database, Home, Keeper, Liveness, host_name};
 use tempfile::TempDir;
 
+use super::job::{self, Identity};
 use super::meeting::{self, Listeners, Meeting};
-use super::values::Deadline;
 use super::{Flags, program};
+use crate::batch::Settings;
 use crate::error::{Error, Result};
+
+/// Unwatched ranks could hold their GPUs for ever.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(600);
+/// In an allocation, a controller that is away for this long has been lost with its node.
+const ORPHAN_TIMEOUT_ALLOCATED: Duration = Duration::from_secs(60);
 
 pub struct Plan {
     pub home: Home,
@@ -27,9 +30,13 @@ pub struct Plan {
     /// Present if this launcher runs the controller.
     pub host: Option<Host>,
     pub agents: Vec<Config>,
+    /// Those that start the launchers of an allocation's nodes.
+    pub steps: Option<Steps>,
     /// The signals that end the job.
     pub ending: Vec<Signal>,
-    _scratch: TempDir,
+    /// One of them, which says that the allocation's time is nearly up.
+    pub warning: Option<Signal>,
+    _scratch: Option<TempDir>,
 }
 
 pub struct Host {
@@ -40,29 +47,75 @@ pub struct Host {
     _database: Database,
 }
 
-impl Plan {
-    pub fn prepare(flags: &Flags, home: &Home) -> Result<Plan> {
-        let mut nodes = meeting::nodes(flags)?;
-        let (program, cold_reason) = program::resolve(flags)?;
-        let ranks = program::rank_count(&flags.nproc_per_node)?;
-        check_devices(flags, ranks)?;
-        let policy = policy(flags, home)?;
+/// What this machine is to the job.
+pub enum Part {
+    /// Whatever the flags say.
+    Stated,
+    /// The only node of an allocation.
+    Sole,
+    /// A node of an allocation, whose controller another launcher runs.
+    Peer { meeting: Box<Meeting>, claim: Option<u32>, is_watched: bool },
+}
 
-        let (uid, launcher) = flags.pod.clone().unwrap_or_else(|| {
-            let uid = uuid::Uuid::new_v4().simple().to_string();
-            (uid.clone(), uid[..8].to_owned())
-        });
-        let Meeting { controller, store, listeners } =
-            Meeting::arrange(flags, &mut nodes, home, &uid)?;
+impl Host {
+    pub fn record(mut job: Job, keeper: Keeper, listeners: Listeners, home: &Home) -> Result<Host> {
+        let uid = job.uid().to_owned();
+        let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
+        let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
+        database.reopen([&mut job], keeper).map_err(|error| Error::home(home, error))?;
+        Ok(Host { uid, listeners, _alive: alive, _database: database })
+    }
+}
+
+impl Plan {
+    /// One with nothing to start yet.
+    pub fn new(flags: &Flags, home: &Home, host: Option<Host>) -> Plan {
+        Plan {
+            home: home.clone(),
+            home_log_bytes_max: flags.home_log_limit,
+            host,
+            agents: Vec::new(),
+            steps: None,
+            ending: Signal::ENDING.iter().chain(&flags.signals_to_handle).copied().collect(),
+            warning: None,
+            _scratch: None,
+        }
+    }
+
+    /// All bad input is caught here.
+    pub fn prepare(flags: &Flags, home: &Home, identity: &Identity, part: Part) -> Result<Plan> {
+        let (uid, is_allocated) = (&identity.uid, !matches!(part, Part::Stated));
+        let mut nodes = match part {
+            Part::Peer { .. } => {
+                Nodes { join_timeout: ORPHAN_TIMEOUT_ALLOCATED, ..Nodes::new(1, u32::MAX, None) }
+            }
+            _ => meeting::nodes(flags)?,
+        };
+        nodes.allotment =
+            matches!(part, Part::Sole).then_some(Allotment { count: 1, dispatched: false });
+        home.create().map_err(|error| Error::home(home, error))?;
+        let scratch = scratch(home)?;
+        let Work { program, cold_reason, tasks, ranks, virtual_local_rank } =
+            Work::of(flags, home, uid, scratch.path(), is_allocated)?;
+        check_devices(virtual_local_rank, ranks)?;
+        let policy = job::policy(flags, home)?;
+
+        let launcher =
+            flags.pod.as_ref().map_or_else(|| job::fresh_id()[..8].to_owned(), |pod| pod.1.clone());
+        let stated =
+            flags.node_rank.filter(|_| flags.rdzv_backend == "static" || flags.pod.is_some());
+        let (Meeting { controller, store, listeners }, claim, is_watched) = match part {
+            Part::Peer { meeting, claim, is_watched } => (*meeting, claim, Some(is_watched)),
+            _ => (Meeting::arrange(flags, &mut nodes, home, uid)?, stated, None),
+        };
+        let is_served = flags.pod.is_some() || is_watched.is_some();
         let own_id = nodes.local.is_some()
             && (flags.standalone || (flags.rdzv_backend == "static" && !flags.is_static()));
-        let run_id = if own_id || flags.pod.is_some() {
+        let run_id = if own_id || is_served {
             uid.clone()
         } else {
             flags.rdzv_id.clone().unwrap_or_else(|| "none".into())
         };
-        home.create().map_err(|error| Error::home(home, error))?;
-        let scratch = scratch(home)?;
         // PYTHONPATH has no way to hold a colon.
         let parent = if home.path().to_string_lossy().contains(':') {
             scratch.path().join("python")
@@ -71,29 +124,42 @@ impl Plan {
         };
         let python_path = python::unpack(&parent, &format!("{uid}{launcher}"))
             .map_err(|error| Error::home(home, error))?;
-        let node = flags.node_name.clone().unwrap_or_else(host_name);
+        let allocated = remuster_slurm::Allocation::node_name().filter(|_| is_allocated);
+        let node = allocated.or(flags.node_name.clone()).unwrap_or_else(host_name);
+        let mut logs = logs(flags, home, &run_id, &node)?;
+        match is_watched {
+            Some(true) if logs.notices == Notices::All && flags.pod.is_none() => {
+                logs.notices = Notices::Kept
+            }
+            Some(_) => (logs.console_ranks, logs.notices) = (Some(Vec::new()), Notices::None),
+            None => {}
+        }
         let agent = Config {
-            logs: logs(flags, home, &run_id, &node)?,
+            logs,
             node,
             launcher,
             incarnation: 0,
-            claim: flags
-                .node_rank
-                .filter(|_| flags.rdzv_backend == "static" || flags.pod.is_some()),
+            claim,
             controller,
             job: listeners.is_some().then(|| uid.clone()),
             has_peers: nodes.several(),
             share: (0, 1),
             address: flags.local_addr.clone(),
             join_timeout: nodes.join_timeout,
-            nodes: flags.pod.is_none().then_some((nodes.min, nodes.max)),
+            orphan_timeout: if is_watched.is_some() {
+                ORPHAN_TIMEOUT_ALLOCATED
+            } else {
+                ORPHAN_TIMEOUT
+            },
+            nodes: (!is_served).then_some((nodes.min, nodes.max)),
             stop_on_lease_end: flags.stop_on_lease_end,
             probes: flags.probe.clone(),
             probe_timeout: flags.probe_timeout,
             program,
+            tasks,
             ranks,
             role: flags.role.clone(),
-            virtual_local_rank: flags.virtual_local_rank,
+            virtual_local_rank,
             store,
             cold_reason,
             preload: flags.preload.to_vec(),
@@ -107,45 +173,50 @@ impl Plan {
             Some(active) => local_agents(&agent, active, active + flags.spares, flags)?,
             None => vec![agent],
         };
-
-        let redactor = Redactor::from_environment();
-        let spec = JobSpec {
-            name: flags.name.clone().unwrap_or_else(|| default_name(flags, &uid)),
-            uid,
-            command: flags
-                .command
-                .iter()
-                .map(|word| redactor.text(word.as_encoded_bytes()))
-                .collect(),
-            run_id,
-            key: uuid::Uuid::new_v4().simple().to_string(),
-            nodes,
-            ranks_per_node: ranks,
-            policy,
-        };
-        Ok(Plan {
-            home: home.clone(),
-            home_log_bytes_max: flags.home_log_limit,
-            host: listeners.map(|listeners| submit(spec, listeners, home)).transpose()?,
-            agents,
-            ending: Signal::ENDING.iter().chain(&flags.signals_to_handle).copied().collect(),
-            _scratch: scratch,
-        })
+        let host = listeners.map(|listeners| {
+            let job = identity.job(flags, home, nodes, run_id, ranks)?;
+            Host::record(job, Keeper::Command, listeners, home)
+        });
+        Ok(Plan { agents, _scratch: Some(scratch), ..Plan::new(flags, home, host.transpose()?) })
     }
 }
 
-fn submit(spec: JobSpec, listeners: Listeners, home: &Home) -> Result<Host> {
-    let uid = spec.uid.clone();
-    let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
-    let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
-    let verdicts = database.submit(&[&[Job::new(spec, remuster_controller::wall_clock())]], false);
-    verdicts
-        .and_then(|verdicts| verdicts.into_iter().collect::<std::result::Result<(), _>>())
-        .map_err(|error| {
-            home.discard(&uid);
-            Error::home(home, error)
-        })?;
-    Ok(Host { uid, listeners, _alive: alive, _database: database })
+/// What an agent is to run, and how many of that at once.
+struct Work {
+    program: Program,
+    cold_reason: Option<String>,
+    tasks: Option<Tasks>,
+    ranks: u32,
+    virtual_local_rank: bool,
+}
+
+impl Work {
+    fn of(
+        flags: &Flags,
+        home: &Home,
+        uid: &str,
+        scratch: &Path,
+        is_allocated: bool,
+    ) -> Result<Work> {
+        if !flags.has_tasks() {
+            let (program, cold_reason) = program::resolve(flags)?;
+            let (ranks, virtual_local_rank) =
+                (program::ranks(flags, is_allocated)?, flags.virtual_local_rank);
+            return Ok(Work { program, cold_reason, tasks: None, ranks, virtual_local_rank });
+        }
+        let list = if flags.tasks { scratch.join("tasks") } else { home.task_list(uid) };
+        let settings = match flags.tasks {
+            true => Settings::of_pod(&flags.command[0], &list)?,
+            false => Settings::read(home, uid)?,
+        };
+        Ok(Work {
+            program: Program::default(),
+            cold_reason: Some("tasks are started by a shell".into()),
+            ranks: settings.slot_count(flags.local_nodes.unwrap_or(1))?,
+            virtual_local_rank: settings.slots == "gpu",
+            tasks: Some(settings.for_agent(uid, &list)),
+        })
+    }
 }
 
 /// The agents of a rehearsal. The first `active` ask for their node ranks, and the rest park.
@@ -170,9 +241,9 @@ fn local_agents(first: &Config, active: u32, count: u32, flags: &Flags) -> Resul
     (0..count).map(agent).collect()
 }
 
-fn check_devices(flags: &Flags, ranks: u32) -> Result<()> {
+fn check_devices(virtual_local_rank: bool, ranks: u32) -> Result<()> {
     match visible_devices() {
-        Some((name, devices)) if flags.virtual_local_rank && devices.len() < ranks as usize => {
+        Some((name, devices)) if virtual_local_rank && devices.len() < ranks as usize => {
             Err(Error::input(
                 format!(
                     "--virtual-local-rank needs a GPU for each of {ranks} ranks, but {name} lists {}",
@@ -183,84 +254,6 @@ fn check_devices(flags: &Flags, ranks: u32) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-fn default_name(flags: &Flags, uid: &str) -> String {
-    let script = Path::new(&flags.command[0]);
-    let stem = if flags.module { script.file_name() } else { script.file_stem() };
-    let stem: String = stem
-        .unwrap_or("job".as_ref())
-        .to_string_lossy()
-        .chars()
-        .filter(|c| !c.is_control())
-        .take(64)
-        .collect();
-    format!("{stem}-{}", &uid[..6])
-}
-
-fn grace(flags: &Flags) -> Result<Duration> {
-    const VARIABLE: &str = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
-    match (flags.shutdown_timeout, env::var(VARIABLE)) {
-        (Some(grace), _) => Ok(grace),
-        (None, Ok(text)) => quantity::duration(&text)
-            .map_err(|advice| Error::input(format!("{VARIABLE} is `{text}`"), advice)),
-        (None, Err(_)) => Ok(Policy::default().grace),
-    }
-}
-
-fn policy(flags: &Flags, home: &Home) -> Result<Policy> {
-    if flags.hang_timeout == Some(Deadline::Off) && flags.startup_timeout.is_some() {
-        return Err(Error::input(
-            "--hang-timeout off also turns off --startup-timeout",
-            "leave one of them out",
-        ));
-    }
-    let default = Policy::default();
-    let strategies = flags.strategies.as_deref().map_or(default.strategies, <[_]>::to_vec);
-    Ok(Policy {
-        on_sick: on_sick(flags, &strategies)?,
-        strategies,
-        recovery_timeout: flags.recovery_timeout.unwrap_or(default.recovery_timeout),
-        grace: grace(flags)?,
-        restarts_max: flags.max_restarts,
-        refill_after: flags.refill_after.unwrap_or(default.refill_after),
-        hang_timeout: match flags.hang_timeout {
-            Some(Deadline::After(timeout)) => Some(timeout),
-            _ => None,
-        },
-        startup_timeout: flags.startup_timeout,
-        hang_detection: flags.hang_timeout != Some(Deadline::Off),
-        signatures: site_signatures(flags, home)?,
-    })
-}
-
-fn on_sick(flags: &Flags, strategies: &[Strategy]) -> Result<OnSick> {
-    let on_sick = flags.on_sick.unwrap_or(OnSick::HotSwitch);
-    let needed = match on_sick {
-        OnSick::HotSwitch => Strategy::HotSwitch,
-        OnSick::SaveAndExit => Strategy::Dump,
-        OnSick::Ignore => return Ok(on_sick),
-    };
-    match flags.on_sick {
-        _ if strategies.contains(&needed) => Ok(on_sick),
-        None => Ok(OnSick::Ignore),
-        Some(_) => Err(Error::input(
-            format!("this --on-sick needs the strategy {needed}, which --strategies leaves out"),
-            format!("add {needed} to --strategies"),
-        )),
-    }
-}
-
-/// The rows from the flag come first, and so win over those of the home.
-fn site_signatures(flags: &Flags, home: &Home) -> Result<Vec<Signature>> {
-    let hint = "a signature file looks like this:\n\n  signatures:\n    - text: lost the dataset\n      class: transient";
-    let mut rows = Vec::new();
-    for path in
-        flags.signatures.iter().chain(Some(home.signatures()).filter(|path| path.exists()).as_ref())
-    {
-        rows.extend(signatures::read(path).map_err(|error| Error::input(error, hint))?);
-    }
-    Ok(rows)
 }
 
 pub fn scratch(home: &Home) -> Result<TempDir> {
@@ -277,6 +270,11 @@ fn logs(flags: &Flags, home: &Home, run_id: &str, node: &str) -> Result<Logs> {
         return Ok(Logs::console_only());
     } else if flags.pod.is_some() {
         return Ok(Logs::history_only(home.path().into(), flags.log_limit));
+    } else if flags.has_tasks() {
+        return Ok(Logs {
+            notices: Notices::None,
+            ..Logs::history_only(home.path().into(), flags.log_limit)
+        });
     }
     let parent =
         flags.log_dir.as_ref().filter(|parent| !parent.is_empty() && *parent != "/dev/null");
@@ -296,6 +294,7 @@ fn logs(flags: &Flags, home: &Home, run_id: &str, node: &str) -> Result<Logs> {
         prefix_template: template.into_iter().flatten().find(|template| !template.is_empty()),
         stdout_filters: flags.duplicate_stdout_filters.to_vec(),
         stderr_filters: flags.duplicate_stderr_filters.to_vec(),
+        notices: Notices::All,
     })
 }
 

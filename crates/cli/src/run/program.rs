@@ -94,7 +94,13 @@ fn as_written(
     Ok((Program { executable: path.into(), leading, arguments }, cold_reason))
 }
 
-pub fn rank_count(count: &RankCount) -> Result<u32> {
+/// On this machine. In an allocation, each of its GPUs has one by default.
+pub fn ranks(flags: &Flags, is_allocated: bool) -> Result<u32> {
+    let gpus = remuster_slurm::Allocation::gpus().filter(|_| is_allocated);
+    flags.nproc_per_node.as_ref().map_or(Ok(gpus.unwrap_or(1)), rank_count)
+}
+
+fn rank_count(count: &RankCount) -> Result<u32> {
     let cpus = || rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
     let accelerators = [
         "/dev/nvidiactl",

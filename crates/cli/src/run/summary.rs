@@ -4,15 +4,23 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use remuster_controller::Outcome;
-use remuster_core::record::Phase;
+use remuster_core::record::{Phase, Report};
 
 use crate::error::say;
 use crate::read::describe;
 
 /// The end of a traceback says the most. `remuster report` has all of it.
 const DETAIL_LINES_MAX: usize = 16;
+const INCIDENTS_SHOWN: usize = 5;
 /// A pipe that nobody reads must not keep a finished job, and its allocation, alive.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// For a job whose controller is not this command's.
+pub fn of_report(mut report: Report, store_error: Option<String>) -> Outcome {
+    let recent_incidents =
+        report.incidents.split_off(report.incidents.len().saturating_sub(INCIDENTS_SHOWN));
+    Outcome { summary: report.job, recent_incidents, store_error, stranded: None }
+}
 
 pub fn print(outcome: &Outcome) {
     let text = render(outcome);
@@ -25,11 +33,14 @@ pub fn print(outcome: &Outcome) {
 }
 
 fn render(outcome: &Outcome) -> String {
-    let Outcome { summary, recent_incidents, store_error } = outcome;
+    let Outcome { summary, recent_incidents, store_error, .. } = outcome;
     let mut lines = Vec::new();
     // Only a job that failed needs a traceback here. For the others, a line says enough.
     let (fatal, survived) = match recent_incidents.split_last() {
-        Some((last, rest)) if summary.phase == Phase::Failed => (Some(last), rest),
+        // A task's output has been shown already.
+        Some((last, rest)) if summary.phase == Phase::Failed && last.task.is_none() => {
+            (Some(last), rest)
+        }
         _ => (None, &recent_incidents[..]),
     };
     let omitted = summary.incident_count as usize - recent_incidents.len();
@@ -57,6 +68,12 @@ fn render(outcome: &Outcome) -> String {
         lines.push(format!(
             "  For more, run `remuster report {}`.",
             describe::shell_word(&summary.name)
+        ));
+    }
+    if summary.tasks.is_some_and(|tasks| tasks.partial) {
+        let name = describe::shell_word(&summary.name);
+        lines.push(format!(
+            "  Its output is partial. To run the rest, start it again with --name {name}."
         ));
     }
     let gap = if lines.is_empty() { "" } else { "\n" };

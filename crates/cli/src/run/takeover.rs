@@ -22,10 +22,10 @@ pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
     // PET_NPROC_PER_NODE is meant for a torchrun, which the command may start by itself.
     let as_it_is = |pod: Flags| match counted {
         true => pod,
-        false => Flags { nproc_per_node: RankCount::Exactly(1), ..pod },
+        false => Flags { nproc_per_node: Some(RankCount::Exactly(1)), ..pod },
     };
     let (python, words) = match &pod.command[1..] {
-        _ if pod.pod.is_none() => return Ok(pod),
+        _ if pod.pod.is_none() || pod.tasks => return Ok(pod),
         words if name == "torchrun" => (interpreter_of(&pod.command[0]), words),
         [flag, module, words @ ..]
             if name.starts_with("python") && flag == "-m" && module == MODULE =>

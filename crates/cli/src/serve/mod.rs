@@ -3,6 +3,7 @@
 mod kubernetes;
 mod local;
 mod queue_file;
+mod slurm;
 pub mod token;
 
 use std::fs::File;
@@ -31,7 +32,7 @@ pub struct Args {
     /// Where the API listens; port 0 takes a free one [default: 127.0.0.1:7411, or a free port]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
-    /// What runs pods
+    /// What runs jobs
     #[arg(long, default_value = "local")]
     backend: Backend,
     /// The most output that `remuster logs` keeps for each pod
@@ -44,12 +45,15 @@ pub struct Args {
     local: local::Args,
     #[command(flatten)]
     kubernetes: kubernetes::Args,
+    #[command(flatten)]
+    slurm: crate::slurm::Args,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Backend {
     Local,
     Kubernetes,
+    Slurm,
 }
 
 fn address(text: &str) -> std::result::Result<SocketAddr, String> {
@@ -85,15 +89,18 @@ pub fn main(args: Args) -> Result<ExitCode> {
         raise_descriptor_limit();
         Ok(Common { home: home.clone(), claim, listener, database, token, mode, log_bytes_max })
     };
-    let other = |name| {
-        Err(Error::input(
-            format!("a flag is given that only --backend {name} has"),
-            "see `remuster server --help`",
-        ))
-    };
+    let given = [
+        (Backend::Local, "local", args.local.are_given()),
+        (Backend::Kubernetes, "kubernetes", args.kubernetes.are_given()),
+        (Backend::Slurm, "slurm", args.slurm.are_given()),
+    ];
+    if let Some((_, name, _)) = given.iter().find(|(own, _, given)| *given && *own != args.backend)
+    {
+        let cause = format!("a flag is given that only --backend {name} has");
+        return Err(Error::input(cause, "see `remuster server --help`"));
+    }
     match args.backend {
-        Backend::Local if args.kubernetes.are_given() => other("kubernetes"),
-        Backend::Kubernetes if args.local.are_given() => other("local"),
+        Backend::Slurm => slurm::main(args.slurm, &home, common),
         Backend::Local => local::main(args.local, &home, common),
         Backend::Kubernetes => kubernetes::main(args.kubernetes, common()?),
     }

@@ -6,6 +6,7 @@ use remuster_core::record::{Incident, Phase, Summary};
 use remuster_core::resources::Resources;
 use remuster_formats::Problem;
 pub use remuster_scheduler::QueueView;
+use remuster_store::StoreError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,32 @@ impl Refusal {
         let what = device.as_ref().map_or("node".into(), |id| format!("device `{id}` of"));
         let cause = format!("nothing is known of a {what} `{node}`");
         Refusal::new(Refusal::NOT_FOUND, cause, "`remuster nodes` lists the names")
+    }
+
+    pub fn not_owner(name: &str, owner: &str) -> Refusal {
+        let hint = "ask its owner, or somebody in the adminacl of its queue";
+        Refusal::new(Refusal::FORBIDDEN, format!("{name} belongs to {owner}"), hint)
+    }
+
+    /// Of a submission.
+    pub fn unstored(error: &StoreError) -> Refusal {
+        match error {
+            StoreError::NameTaken(name) => Refusal::new(
+                Refusal::CONFLICT,
+                format!("a job named `{name}` has not ended"),
+                "choose another name, use generateName, or cancel that job",
+            ),
+            error => Refusal::new(
+                Refusal::UNAVAILABLE,
+                format!("the job cannot be recorded, so it was not taken: {error}"),
+                "make room in the server's home, and submit it again",
+            ),
+        }
+    }
+
+    pub fn full(jobs_max: usize) -> Refusal {
+        let cause = format!("the server holds at most {jobs_max} jobs that have not ended");
+        Refusal::new(Refusal::UNAVAILABLE, cause, "submit it when some have ended")
     }
 
     pub fn of_file(problems: Vec<Problem>) -> Refusal {

@@ -14,9 +14,9 @@ use super::api::{
     Command, Event, Explanation, NodeState, Queues, Refusal, SubmitOptions, Submitted,
 };
 
-pub(super) type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
-pub(super) enum Request {
+pub enum Request {
     Submit(NewJobs, Bearer, Reply<Submitted>),
     /// These two answer `None` for a job that the engine does not have.
     Command(String, Command, Bearer, Reply<Option<Explanation>>),
@@ -50,19 +50,19 @@ pub struct Counts {
 }
 
 impl Counts {
-    pub(super) fn note_end(&mut self, phase: Phase) {
+    pub fn note_end(&mut self, phase: Phase) {
         *self.ended.entry(phase.to_string()).or_default() += 1;
     }
 }
 
 /// The jobs of one file, which are taken all or not at all.
 pub struct NewJobs {
-    pub(super) manifests: Vec<Manifest>,
+    pub manifests: Vec<Manifest>,
     /// The same, for a cluster.
     pub(super) objects: Vec<serde_json::Value>,
-    pub(super) directory: Option<String>,
+    pub directory: Option<String>,
     pub(super) file: String,
-    pub(super) warnings: Vec<Problem>,
+    pub warnings: Vec<Problem>,
 }
 
 impl NewJobs {
@@ -132,8 +132,8 @@ impl NewJobs {
 
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) requests: mpsc::Sender<Request>,
-    pub(super) events: broadcast::Sender<Arc<Event>>,
+    pub requests: mpsc::Sender<Request>,
+    pub events: broadcast::Sender<Arc<Event>>,
 }
 
 impl Handle {

@@ -23,5 +23,5 @@ mod submissions;
 pub use backend::{Backend, PodReport};
 pub use cluster::Cluster;
 pub use engine::{Engine, Mode, StartError};
-pub use handle::{Handle, NewJobs};
+pub use handle::{Counts, Handle, NewJobs, Request, Survey};
 pub use remuster_scheduler::{Node, Standing};

@@ -108,12 +108,7 @@ impl<B: Backend> Engine<B> {
             let (job, name) = (&entry.job, &entry.job.manifest().name);
             let owner = &job.submission().user;
             if !allowed && *owner != who.user {
-                let hint = "ask its owner, or somebody in the adminacl of its queue";
-                return Err(Refusal::new(
-                    Refusal::FORBIDDEN,
-                    format!("{name} belongs to {owner}"),
-                    hint,
-                ));
+                return Err(Refusal::not_owner(name, owner));
             }
             queued?;
             let command = match command {

@@ -7,7 +7,7 @@ use remuster_core::manifest::{Manifest, Scheduling};
 use remuster_formats::Problem;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
-use remuster_store::{Bearer, StoreError};
+use remuster_store::Bearer;
 
 use super::api::Refusal;
 use super::{Backend, Engine, NewJobs, room};
@@ -44,24 +44,20 @@ impl<B: Backend> Engine<B> {
         }
         let mut room_for = LIVE_JOBS_MAX.saturating_sub(self.live);
         let admit = |(jobs, who): (NewJobs, Bearer)| {
-            let full = || {
-                Refusal::new(
-                    Refusal::UNAVAILABLE,
-                    format!("the server holds at most {LIVE_JOBS_MAX} jobs that have not ended"),
-                    "submit it when some have ended",
-                )
-            };
+            let full = || Refusal::full(LIVE_JOBS_MAX);
             room_for = room_for.checked_sub(jobs.count()).ok_or_else(full)?;
             self.admit_all(jobs, &who)
         };
         let admitted: Vec<Result<Vec<Lifecycle>, Refusal>> = sets.into_iter().map(admit).collect();
         let to_store: Vec<&[Lifecycle]> = admitted.iter().flatten().map(Vec::as_slice).collect();
         let stored = self.recorder.database().submit(&to_store, self.mode.serves_home);
-        let mut verdicts = stored.map(Vec::into_iter).map_err(|error| unstored(&error));
+        let mut verdicts = stored.map(Vec::into_iter).map_err(|error| Refusal::unstored(&error));
         let accept = |jobs: Result<Vec<Lifecycle>, Refusal>| {
             let jobs = jobs?;
             let refusal = match &mut verdicts {
-                Ok(verdicts) => verdicts.next().and_then(Result::err).map(|error| unstored(&error)),
+                Ok(verdicts) => {
+                    verdicts.next().and_then(Result::err).map(|error| Refusal::unstored(&error))
+                }
                 Err(refusal) => Some(refusal.clone()),
             };
             if let Some(refusal) = refusal {
@@ -150,20 +146,5 @@ impl<B: Backend> Engine<B> {
         self.insert(job, None, 0);
         self.feed(&uid, |entry, cx| entry.job.handle_loaded(cx));
         uid
-    }
-}
-
-fn unstored(error: &StoreError) -> Refusal {
-    match error {
-        StoreError::NameTaken(name) => Refusal::new(
-            Refusal::CONFLICT,
-            format!("a job named `{name}` has not ended"),
-            "choose another name, use generateName, or cancel that job",
-        ),
-        error => Refusal::new(
-            Refusal::UNAVAILABLE,
-            format!("the job cannot be recorded, so it was not taken: {error}"),
-            "make room in the server's home, and submit it again",
-        ),
     }
 }

@@ -32,13 +32,26 @@ pub struct Finding {
     pub ago: Duration,
     pub victims: Vec<u32>,
     pub exit_code: Option<i32>,
+    pub task: Option<u32>,
 }
 
 impl Finding {
     pub fn new(kind: Kind, class: Class, evidence: String, ago: Duration) -> Finding {
         let (rank, detail, hint, victims) = (None, None, None, Vec::new());
-        let (specific, exit_code) = (false, None);
-        Finding { kind, class, rank, evidence, detail, hint, specific, ago, victims, exit_code }
+        let (specific, exit_code, task) = (false, None, None);
+        Finding {
+            kind,
+            class,
+            rank,
+            evidence,
+            detail,
+            hint,
+            specific,
+            ago,
+            victims,
+            exit_code,
+            task,
+        }
     }
 
     /// With nothing yet decided about it.
@@ -49,8 +62,19 @@ impl Finding {
         now: Time,
         node: Option<String>,
     ) -> Incident {
-        let Finding { kind, class, rank, evidence, detail, hint, victims, ago, exit_code, .. } =
-            self;
+        let Finding {
+            kind,
+            class,
+            rank,
+            evidence,
+            detail,
+            hint,
+            victims,
+            ago,
+            exit_code,
+            task,
+            ..
+        } = self;
         Incident {
             number,
             attempt,
@@ -59,6 +83,7 @@ impl Finding {
             class,
             rank,
             pod: None,
+            task,
             nodes: node.iter().cloned().collect(),
             node,
             evidence,

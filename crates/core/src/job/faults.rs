@@ -74,6 +74,9 @@ impl Job {
             Some(Next::End(_)) => return,
             _ => false,
         };
+        if self.backlog.is_some() {
+            return self.note_node_fault(cx, member, finding);
+        }
         let recovering = !matches!(self.stage, Stage::Running | Stage::Settling)
             || self.history.open_incident().is_some();
         if member.seat.is_none() || (!recovering && self.gang.has_finished(member)) {
@@ -117,7 +120,7 @@ impl Job {
             Remedy::Restart { after, charged } => {
                 (Next::Restart { after }, Action::Restart, charged)
             }
-            Remedy::Fail { reason } => (Next::End(Ending::Failed { reason }), Action::Fail, false),
+            Remedy::Fail { reason } => (Next::End(Ending::failed(reason)), Action::Fail, false),
         };
         let round = self.round_for(&finding, then.clone());
         let headline = self.history.open(cx.now, finding, node, (action, charged), &self.gang);

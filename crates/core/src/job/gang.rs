@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Time;
 use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Progress, RankStatus};
 use crate::planner::Achievement;
 use crate::record::RankPlace;
 use crate::training::{Training, TrainingStage};
 use crate::watchdog::Pace;
+use crate::{Time, batch};
 
 /// A node's place in one epoch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,6 +34,14 @@ pub(super) struct Member {
     pub bad_devices: BTreeSet<String>,
     /// It has been found sick, and nothing has been done about that yet.
     pub sick: bool,
+    /// In a job of tasks: how many tickets it would like, what it has been told to do with them, and
+    /// until when their failures are put down to it.
+    #[serde(skip)]
+    pub wanted: u32,
+    #[serde(default)]
+    pub pace: Option<batch::Pace>,
+    #[serde(default)]
+    pub held_until: Time,
     /// False after a reload, which drops the ranks' output, until the node reports again.
     #[serde(skip)]
     pub whole: bool,
@@ -50,6 +58,9 @@ impl Member {
             unfit: None,
             bad_devices: BTreeSet::new(),
             sick: false,
+            wanted: 0,
+            pace: None,
+            held_until: Time(0),
             whole: true,
         }
     }
@@ -136,6 +147,9 @@ fn alive_in_training(rank: &RankStatus) -> Option<&Training> {
 pub(super) struct Gang {
     pub epoch: Epoch,
     pub launches: u32,
+    /// The attempts in the job's earlier allocations.
+    #[serde(default)]
+    pub earlier: u32,
     /// How many directions the ranks have had in this epoch.
     pub directions: u64,
     /// They have all been done with training, and have been let go.

@@ -11,8 +11,8 @@ use super::outage::{Outage, Owed};
 use crate::Time;
 use crate::diagnosis::Finding;
 use crate::node::Start;
-use crate::record::{Action, Attempt, Class, Incident, Kind, RecoveryPhase, Strategy, Try};
-use crate::time::Span;
+use crate::record::{Action, Attempt, Class, Incident, Kind, RecoveryPhase, Report, Strategy, Try};
+use crate::time::{Span, millis};
 
 /// Enough for the closing summary. The store has the rest.
 const RECENT_MAX: usize = 5;
@@ -42,6 +42,36 @@ pub(super) struct History {
 impl History {
     pub fn new(now: Time) -> History {
         History { created_at: now, ..History::default() }
+    }
+
+    /// Goes on from the records of a job that an earlier controller has run.
+    pub fn continuing(now: Time, earlier: Report) -> History {
+        let Report { job, mut attempt_history, incidents } = earlier;
+        let mut history = History {
+            created_at: job.created_at_ms,
+            incident_count: job.incident_count,
+            downtime_ms: job.downtime_ms,
+            attempt: attempt_history.pop(),
+            ..History::default()
+        };
+        history.end_attempt(now);
+        let resumed = incidents.into_iter().next_back().filter(|last| {
+            last.action == Action::Restart && last.downtime_ms.is_none() && last.ends_allocation()
+        });
+        if let Some(last) = resumed {
+            let downtime_ms = millis(now - last.at_ms);
+            history.downtime_ms += downtime_ms;
+            history.publish(Incident { downtime_ms: Some(downtime_ms), ..last });
+        }
+        history
+    }
+
+    /// The present attempt now has this many slots.
+    pub fn resize(&mut self, world_size: u32) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.world_size = world_size;
+            self.records.push_back(Effect::Attempt(attempt.clone()));
+        }
     }
 
     pub fn poll_record(&mut self) -> Option<Effect> {
@@ -245,7 +275,10 @@ impl History {
         node: String,
         (action, charged): (Action, bool),
     ) -> String {
-        let incident = Incident { action, charged, ..self.draft(now, finding, Some(node)) };
+        // Tasks that are run again hold up no others.
+        let downtime_ms = (action == Action::Restart).then_some(0);
+        let incident =
+            Incident { action, charged, downtime_ms, ..self.draft(now, finding, Some(node)) };
         self.incident_count += 1;
         self.publish(incident)
     }

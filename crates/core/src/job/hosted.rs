@@ -21,8 +21,14 @@ impl Job {
         if std::mem::replace(&mut self.held, true) || ends {
             return;
         }
-        let running = matches!(self.stage, Stage::Running | Stage::Settling | Stage::Halting);
+        let running = matches!(
+            self.stage,
+            Stage::Running | Stage::Settling | Stage::Halting | Stage::Working
+        );
         match why {
+            Some(why) if self.stage == Stage::Working => {
+                self.effects.push_back(Effect::Notice(why))
+            }
             Some(why) if running && self.history.open_incident().is_none() => {
                 let finding = Finding::new(Kind::Preempted, Class::Planned, why, Duration::ZERO);
                 let finding = finding.with_victims(&self.gang.ranks(cx.now), &[]);
@@ -62,7 +68,7 @@ impl Job {
 
     /// Whether its ranks run, and are back from the last fault.
     pub fn is_up(&self) -> bool {
-        self.stage == Stage::Running && !self.history.is_down()
+        matches!(self.stage, Stage::Running | Stage::Working) && !self.history.is_down()
     }
 
     /// Those that have ranks in this epoch.

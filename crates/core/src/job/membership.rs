@@ -7,7 +7,7 @@ use super::round::Round;
 use super::{Context, Effect, Job, Next, Stage};
 use crate::diagnosis::Finding;
 use crate::health::{Evidence, Subject};
-use crate::node::{NodeFault, NodeId, NodeStage, NodeStatus, Order, Symptom};
+use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Order, Symptom};
 use crate::record::{Class, Kind};
 use crate::time::Span;
 use crate::{Signal, xid};
@@ -17,8 +17,8 @@ const MEMBERS_MAX: usize = 65_536;
 
 impl Job {
     /// Takes in a status. Returns whether it may allow a next step.
-    pub(super) fn admit(&mut self, cx: &mut Context<'_>, status: NodeStatus) -> bool {
-        let id = status.profile.id();
+    pub(super) fn admit(&mut self, cx: &mut Context<'_>, mut status: NodeStatus) -> bool {
+        let (id, slots) = (status.profile.id(), std::mem::take(&mut status.slots));
         let known = self.gang.members.get(&id).map(|m| (m.status.incarnation, m.status.sequence));
         if known.is_some_and(|known| (status.incarnation, status.sequence) < known) {
             return false;
@@ -86,16 +86,23 @@ impl Job {
         self.watcher.observe(ranks);
         let saved = ranks.iter().filter_map(|rank| rank.training.as_ref()?.saved).max();
         self.checkpointed = self.checkpointed.max(saved);
+        let has_stubs = !slots.stubs.is_empty();
         if news {
             self.take_faults(cx, &id);
+        }
+        self.take_slots(cx, &id, slots);
+        if news {
             self.take_interrupt(cx, &id);
         }
-        news
+        news || has_stubs
     }
 
     /// Whether a node has ranks that belong to no seat, or has dropped those that do.
     fn is_stray(&self, id: &NodeId, status: &NodeStatus) -> bool {
         let member = self.gang.members.get(id);
+        if self.backlog.is_some() {
+            return member.is_none() && status.interrupt.is_none() && status.epoch > Epoch(0);
+        }
         let current = member.is_some_and(|m| m.seat.is_some()) && status.epoch == self.gang.epoch;
         let expected = matches!(self.stage, Stage::Running | Stage::Settling);
         let active = match status.stage {
@@ -129,11 +136,15 @@ impl Job {
     pub(super) fn lose(&mut self, cx: &mut Context<'_>, id: &NodeId, how: &str, ago: Duration) {
         let Some(member) = self.gang.remove(id) else { return };
         self.effects.push_back(Effect::Save);
-        if self.held || member.status.interrupt.is_some() {
+        let is_planned = self.held || member.status.interrupt.is_some();
+        self.recall(cx, &member, !is_planned);
+        if is_planned {
             return;
         }
         if self.spec.nodes.several() && !self.round.as_ref().is_some_and(Round::aborts) {
-            self.accuse(cx, Subject::node(member.name()), Evidence::Weak, &format!("lost: {how}"));
+            // A job of tasks can do without it, and so need not give it the benefit of the doubt.
+            let evidence = if self.backlog.is_some() { Evidence::Strong } else { Evidence::Weak };
+            self.accuse(cx, Subject::node(member.name()), evidence, &format!("lost: {how}"));
         }
         let finding =
             Finding::new(Kind::Node, Class::Node, format!("lost {}: {how}", member.name()), ago);
@@ -161,10 +172,14 @@ impl Job {
                 Duration::ZERO,
             ),
         };
-        self.node_fault(cx, &member, finding);
+        // With no gang to stop, nothing else keeps its next status from being a second incident.
+        if self.backlog.is_none() || member.status.stage == NodeStage::Idle {
+            self.node_fault(cx, &member, finding);
+        }
         // Until then its ranks may be saving, and nothing must start in their place.
         if member.status.stage == NodeStage::Idle {
             self.gang.remove(id);
+            self.recall(cx, &member, false);
             self.effects.push_back(Effect::Save);
             self.dismiss(id.clone(), format!("this node left the job on {signal}"), false);
         }

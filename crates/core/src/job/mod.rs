@@ -6,6 +6,8 @@
 //!     |         \---------/                |
 //!     \------------ [BackingOff] <---------/
 //! ```
+//!
+//! A job of tasks is `Working` in place of all the stages between mustering and stopping.
 
 mod blame;
 mod climb;
@@ -22,6 +24,7 @@ mod outage;
 mod round;
 mod seating;
 mod watch;
+mod working;
 
 #[cfg(test)]
 mod tests;
@@ -37,12 +40,13 @@ use self::history::History;
 use self::keepers::Keepers;
 use self::round::Round;
 use self::watch::{Outcome, Watcher};
+use crate::batch::Backlog;
 use crate::diagnosis::diagnose_hang;
 use crate::health::Ledger;
 use crate::node::{NodeId, NodeStatus, Order};
 use crate::planner::Planner;
-use crate::record::{Attempt, Incident, Phase, RecoveryPhase, Summary};
-use crate::spec::JobSpec;
+use crate::record::{Attempt, Incident, Phase, RecoveryPhase, Report, Summary};
+use crate::spec::{JobSpec, Owner};
 use crate::straggler::Stragglers;
 use crate::{Signal, Time};
 
@@ -78,6 +82,7 @@ enum Stage {
     /// Waiting for enough nodes.
     Mustering,
     Running,
+    Working,
     /// A rank has failed, but perhaps only as a victim.
     Settling,
     /// Ranks that use the training API are parked, or about to be. The round says what for.
@@ -100,8 +105,32 @@ enum Next {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Ending {
     Completed,
-    Failed { reason: String },
-    Aborted { signal: Signal },
+    Failed {
+        reason: String,
+        /// For lack of nodes, so other nodes might see it through.
+        #[serde(default)]
+        stranded: bool,
+    },
+    Aborted {
+        signal: Signal,
+    },
+}
+
+impl Ending {
+    fn failed(reason: String) -> Ending {
+        Ending::Failed { reason, stranded: false }
+    }
+
+    fn stranded(reason: String) -> Ending {
+        Ending::Failed { reason, stranded: true }
+    }
+}
+
+/// How far a job had come when it failed for lack of nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stranded {
+    Unbegun,
+    Midway,
 }
 
 /// The state machine of a job.
@@ -117,7 +146,7 @@ pub struct Job {
     /// The present stage's.
     deadline: Option<Time>,
     review_at: Time,
-    /// When to start, or to grow, with the nodes that are there.
+    /// When to start, or to grow, with the nodes that are there; or to try a task again.
     last_call_at: Option<Time>,
     gang: Gang,
     round: Option<Round>,
@@ -129,6 +158,9 @@ pub struct Job {
     blame: Blame,
     planner: Planner,
     history: History,
+    backlog: Option<Box<Backlog>>,
+    #[serde(default)]
+    owner: Owner,
     /// No rank is to start, and nodes that go were meant to.
     held: bool,
     /// There are changes that no order waits for.
@@ -159,6 +191,8 @@ impl Job {
             blame: Blame::default(),
             planner: Planner::default(),
             history: History::new(now),
+            backlog: None,
+            owner: Owner::default(),
             held: false,
             unsaved: false,
             shortage_shown: false,
@@ -166,6 +200,21 @@ impl Job {
             effects: VecDeque::from([Effect::Save]),
             spec,
         }
+    }
+
+    /// The same for a job that takes up the records of an earlier run, and with `owing` its budget.
+    pub fn continuing(spec: JobSpec, now: Time, earlier: Report, owing: bool) -> Job {
+        let Summary { retries_used, retries_left, .. } = earlier.job;
+        let planner = owing.then(|| Planner::continuing(retries_used, retries_left));
+        let owner =
+            Owner { namespace: earlier.job.namespace.clone(), user: earlier.job.user.clone() };
+        let (planner, history) = (planner.unwrap_or_default(), History::continuing(now, earlier));
+        let gang = Gang { earlier: history.attempts(), ..Gang::default() };
+        Job { planner, history, owner, gang, ..Job::new(spec, now) }
+    }
+
+    pub fn with_owner(self, owner: Owner) -> Job {
+        Job { owner, ..self }
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
@@ -224,13 +273,18 @@ impl Job {
         }
         if self.last_call_at.take_if(|at| *at <= cx.now).is_some() {
             self.muster(cx, true);
+            self.deal_to_all(cx);
         }
         if self.round.as_ref().is_some_and(|round| round.deadline <= cx.now) {
             self.round_timed_out(cx);
         }
         if self.deadline.take_if(|at| *at <= cx.now).is_some() {
             match self.stage {
-                Stage::Mustering => self.fail(cx, self.shortage(cx)),
+                Stage::Mustering => self.strand(cx),
+                Stage::Working => {
+                    let ending = Ending::stranded(self.shortage(cx));
+                    self.stop(cx, Signal::TERM, Vec::new(), Next::End(ending));
+                }
                 Stage::Running => {
                     let outcome = self.watcher.handle_timeout(cx.now);
                     self.apply(cx, outcome);
@@ -280,7 +334,7 @@ impl Job {
             (_, Some(Next::End(Ending::Completed))) => Phase::Completing,
             (_, Some(Next::End(_))) => Phase::Aborting,
             (Stage::Mustering, _) if self.history.attempts() == 0 => Phase::Pending,
-            (Stage::Running | Stage::Settling, _) => Phase::Running,
+            (Stage::Running | Stage::Settling | Stage::Working, _) => Phase::Running,
             _ => Phase::Restarting,
         }
     }
@@ -303,7 +357,7 @@ impl Job {
 
     pub fn summary(&self) -> Summary {
         let (reason, signal) = match &self.stage {
-            Stage::Ended(Ending::Failed { reason }) => (Some(reason.clone()), None),
+            Stage::Ended(Ending::Failed { reason, .. }) => (Some(reason.clone()), None),
             Stage::Ended(Ending::Aborted { signal }) => {
                 (Some(format!("stopped by {signal}")), Some(*signal))
             }
@@ -330,11 +384,23 @@ impl Job {
             ranks: self.gang.places(),
             spares: self.gang.spares(),
             unreaped_pids: self.gang.unreaped(),
-            namespace: None,
+            namespace: self.owner.namespace.clone(),
             queue: None,
-            user: None,
+            user: self.owner.user.clone(),
             pods: Vec::new(),
+            tasks: self.backlog.as_ref().map(|backlog| backlog.counts()),
         }
+    }
+
+    pub fn stranded(&self) -> Option<Stranded> {
+        let how = if self.gang.launches == 0 { Stranded::Unbegun } else { Stranded::Midway };
+        matches!(self.stage, Stage::Ended(Ending::Failed { stranded: true, .. })).then_some(how)
+    }
+
+    /// Whether its end here is not that of the job, until its dispatcher says so.
+    pub fn awaits_dispatcher(&self) -> bool {
+        let cut_short = self.phase() == Phase::Aborted || self.stranded().is_some();
+        cut_short && self.spec.nodes.is_dispatched()
     }
 
     /// The last few incidents, oldest first.
@@ -373,6 +439,7 @@ impl Job {
             match &self.stage {
                 Stage::Mustering => self.muster(cx, false),
                 Stage::Running | Stage::Settling => self.watch(cx),
+                Stage::Working => self.work(cx),
                 Stage::Halting => self.follow_round(cx),
                 Stage::Stopping { then, .. } if self.gang.all_stopped() => {
                     self.stopped(cx, then.clone())
@@ -431,6 +498,7 @@ impl Job {
             let (status, seated) = (&member.status, member.seat.is_some());
             !seated || status.epoch < gang.epoch || status.directed < gang.directions
         });
+        self.deal_to_all(cx);
         match self.stage {
             Stage::Running if self.spec.nodes.several() => {
                 self.find_stragglers(cx);
@@ -504,6 +572,10 @@ impl Job {
     fn stopped(&mut self, cx: &Context<'_>, next: Next) {
         self.observe(cx);
         self.history.end_attempt(cx.now);
+        // A ticket may have been on its way when the node was told to stop.
+        for id in self.gang.members.keys() {
+            self.backlog.iter_mut().for_each(|backlog| backlog.recall(id, 0));
+        }
         self.history.enter_phase(RecoveryPhase::Start, cx.now);
         match next {
             Next::Restart { after } if after.is_zero() => self.begin_muster(cx),
@@ -515,12 +587,14 @@ impl Job {
         }
     }
 
-    fn fail(&mut self, cx: &Context<'_>, reason: String) {
-        self.end(cx, Ending::Failed { reason });
+    fn strand(&mut self, cx: &Context<'_>) {
+        self.end(cx, Ending::stranded(self.shortage(cx)));
     }
 
     fn end(&mut self, cx: &Context<'_>, ending: Ending) {
-        let charged = self.history.end(cx.now, matches!(ending, Ending::Failed { .. }));
+        let goes_on = self.spec.nodes.is_dispatched();
+        let failed = matches!(ending, Ending::Failed { stranded, .. } if !(stranded && goes_on));
+        let charged = self.history.end(cx.now, failed);
         self.planner.refund(charged);
         self.round = None;
         self.enter(Stage::Ended(ending));

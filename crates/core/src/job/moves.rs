@@ -57,7 +57,7 @@ impl Job {
         {
             let reason =
                 format!("{} is sick, and there is no spare", self.gang.members[&sick].name());
-            let then = if spare.is_some() { RESTART } else { Next::End(Ending::Failed { reason }) };
+            let then = if spare.is_some() { RESTART } else { Next::End(Ending::stranded(reason)) };
             self.take_up(cx, &sick, if spare.is_some() { Action::Restart } else { Action::Fail });
             self.begin_round(cx, Round::new(Aim::Save, then));
         }

@@ -12,7 +12,9 @@ const LOCAL_REJOIN_TIMEOUT: Duration = Duration::from_secs(10);
 impl Job {
     pub(super) fn muster_timeout(&self) -> Duration {
         let nodes = &self.spec.nodes;
-        nodes.local.map_or(nodes.join_timeout, |_| LOCAL_REJOIN_TIMEOUT.min(nodes.join_timeout))
+        nodes
+            .expected()
+            .map_or(nodes.join_timeout, |_| LOCAL_REJOIN_TIMEOUT.min(nodes.join_timeout))
     }
 
     pub(super) fn begin_muster(&mut self, cx: &Context<'_>) {
@@ -23,7 +25,11 @@ impl Job {
 
     /// Starts the gang, or makes a running one larger, if the nodes allow it.
     pub(super) fn muster(&mut self, cx: &mut Context<'_>, called: bool) {
-        let (nodes, first) = (&self.spec.nodes, self.history.attempts() == 0);
+        let has_tasks = self.backlog.is_some();
+        if has_tasks && self.stage == Stage::Mustering && !self.held && self.begin_work(cx) {
+            return;
+        }
+        let (nodes, first) = (&self.spec.nodes, self.gang.launches == 0);
         let wanted = match self.stage {
             _ if self.held => return,
             Stage::Mustering => nodes.min,
@@ -35,7 +41,7 @@ impl Job {
         };
         let settled = |member: &Member| member.whole && member.status.stage == NodeStage::Idle;
         let present = self.gang.members.len() as u32;
-        let all_here = nodes.local.is_some_and(|count| present >= count)
+        let all_here = nodes.expected().is_some_and(|count| present >= count)
             && self.gang.members.values().all(settled);
         if wanted > nodes.max.min(present) || (first && nodes.local.is_some() && !all_here) {
             return self.last_call_at = None;
@@ -44,15 +50,16 @@ impl Job {
         if self.gang.seated().any(|(_, member)| !member.whole) {
             return;
         }
-        let chosen = seating::choose(&self.gang, nodes, cx);
+        let chosen = if has_tasks { Vec::new() } else { seating::choose(&self.gang, nodes, cx) };
         let count = chosen.len() as u32;
         if count < wanted {
             self.last_call_at = None;
             if all_here && self.stage == Stage::Mustering {
-                self.fail(cx, self.shortage(cx));
+                self.strand(cx);
             }
         } else if !(called
-            || count == nodes.max
+            // The first nodes of an allocation get the ranks, unless they are late.
+            || (count == nodes.max && !(first && nodes.allotment.is_some()))
             || all_here
             || (!first && self.stage == Stage::Mustering))
         {
@@ -73,6 +80,7 @@ impl Job {
             .collect();
         let usable = self.gang.members.len() - objections.len();
         let count = match &self.spec.nodes {
+            _ if self.backlog.is_some() => "it has no node that works".into(),
             nodes if nodes.roles.is_empty() => {
                 format!("it has {usable} of the {} nodes that it needs", nodes.min)
             }

@@ -42,6 +42,7 @@ impl Job {
         let orders = match (&self.stage, self.gang.members.get(id)) {
             (Stage::Ended(_), _) => vec![Order::Finish],
             (_, None) => Vec::new(),
+            (Stage::Working, Some(member)) => self.work_order(id, member).into_iter().collect(),
             (_, Some(member)) if member.seat.is_none() => {
                 self.spare_order(id, member).into_iter().collect()
             }
@@ -86,7 +87,7 @@ impl Job {
 
     pub(super) fn launch_order(&self, gang: &Gang, member: &Member) -> Launch {
         let (formation, seat) = (&gang.formation, member.seat.clone().unwrap_or_default());
-        let restarts = gang.launches - 1;
+        let restarts = gang.earlier + gang.launches - 1;
         let sources = formation.live.then(|| self.keepers.sources(gang, member.ranks()));
         Launch {
             epoch: self.gang.epoch,

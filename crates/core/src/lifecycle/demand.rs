@@ -24,7 +24,7 @@ pub struct Demand {
 
 /// The gang is the job's `minAvailable` pods: first each task's own minimum, then whichever rank
 /// highest. A task comes after those that it depends on, which would otherwise never start it.
-fn demands(manifest: &Manifest) -> Vec<Demand> {
+pub(super) fn demands(manifest: &Manifest) -> Vec<Demand> {
     let tasks = &manifest.tasks;
     let spares = manifest.recovery.as_ref().map_or(0, |recovery| recovery.spares);
     let mut demands: Vec<Demand> = (tasks.iter())

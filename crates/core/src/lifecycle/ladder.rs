@@ -5,9 +5,11 @@
 
 use std::time::Duration;
 
+use super::demand::demands;
 use super::policies::Occasion;
 use super::replicas::{LivePod, Outcome};
 use super::{Effect, Lifecycle};
+use crate::batch::Backlog;
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::manifest::{Event, Manifest};
 use crate::placement::Slot;
@@ -39,11 +41,25 @@ pub fn launcher_arguments(manifest: &Manifest, slot: Slot, pod: &str, node: &str
     ];
     // Otherwise a torchrun that is taken over may say how many.
     arguments.extend((task.processes > 1).then(|| format!("--nproc-per-node={}", task.processes)));
+    arguments.extend(manifest.batch.as_ref().map(|_| "--tasks".into()));
     let claim = manifest.role(slot.task) * CLAIMS_PER_ROLE + slot.index;
     arguments.extend((slot.index < task.replicas).then(|| format!("--node-rank={claim}")));
     arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
     arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
     arguments
+}
+
+/// The pods of a job that uses the ladder, as its gang sees them.
+pub fn gang_nodes(manifest: &Manifest) -> Nodes {
+    let demands = demands(manifest);
+    let mut roles = vec![0; demands.len()];
+    (0..).zip(&demands).for_each(|(task, d)| roles[manifest.role(task) as usize] = d.essential);
+    let (min, max) = (roles.iter().sum::<u32>().max(1), manifest.replicas().max(1));
+    roles.truncate(if roles.len() > 1 { roles.len() } else { 0 });
+    // The wait for nodes is the scheduler's to bound.
+    let nodes = Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) };
+    let lease = manifest.recovery.as_ref().and_then(|recovery| recovery.lease);
+    Nodes { lease: lease.unwrap_or(nodes.lease), ..nodes }
 }
 
 impl Lifecycle {
@@ -60,25 +76,20 @@ impl Lifecycle {
                 command: Vec::new(),
                 run_id: submission.uid.clone(),
                 key: submission.key.clone(),
-                nodes: self.nodes(),
+                nodes: gang_nodes(self.manifest()),
                 ranks_per_node: 1,
                 policy: recovery.policy.clone(),
             };
-            self.gang = Some(Box::new(Job::new(spec, now)));
+            let backlog = self.backlog().into_iter();
+            self.gang = Some(Box::new(backlog.fold(Job::new(spec, now), Job::with_backlog)));
         }
         self.gang.as_ref().map_or(0, |gang| gang.attempts().saturating_sub(1))
     }
 
-    fn nodes(&self) -> Nodes {
-        let (manifest, demands) = (self.manifest(), self.demands());
-        let mut roles = vec![0; demands.len()];
-        (0..).zip(&demands).for_each(|(task, d)| roles[manifest.role(task) as usize] = d.essential);
-        let (min, max) = (roles.iter().sum::<u32>().max(1), manifest.replicas().max(1));
-        roles.truncate(if roles.len() > 1 { roles.len() } else { 0 });
-        // The wait for nodes is the scheduler's to bound.
-        let nodes = Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) };
-        let lease = manifest.recovery.as_ref().and_then(|recovery| recovery.lease);
-        Nodes { lease: lease.unwrap_or(nodes.lease), ..nodes }
+    /// As it is before any task has run.
+    pub(super) fn backlog(&self) -> Option<Backlog> {
+        let (batch, (earlier, tried)) = (self.manifest().batch.as_ref()?, Default::default());
+        Some(Backlog::new(&batch.levels(), earlier, tried, batch.keep_going))
     }
 
     /// How many of the task's replicas have had ranks in this epoch, if the job has a gang.
@@ -92,7 +103,7 @@ impl Lifecycle {
     }
 
     pub(super) fn resize_gang(&mut self, cx: &mut Context<'_>) {
-        let nodes = self.nodes();
+        let nodes = gang_nodes(self.manifest());
         if self.manifest().replicas() == 0 {
             self.stand_down(cx, Some("scaled to no replicas".into()));
         }
@@ -265,7 +276,8 @@ impl Lifecycle {
             .filter(|(slot, _)| slot.index < demands[slot.task as usize].replicas)
             .map(|(_, pod)| !pod.doomed && joined.contains(&launcher_id(pod.serial)))
             .collect();
-        let gathered = !workers.is_empty() && !workers.contains(&false);
+        let has_tasks = self.submission.manifest.batch.is_some();
+        let gathered = workers.contains(&true) && (has_tasks || !workers.contains(&false));
         if self.ending.is_none() && self.phase != Phase::Restarting && gathered {
             gang.handle_gathered(cx);
         } else if gang.attempts() == 0 {

@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::commands::{Command, Refusal};
 pub use self::demand::Demand;
-pub use self::ladder::{launcher_arguments, launcher_id};
+pub use self::ladder::{gang_nodes, launcher_arguments, launcher_id};
 use self::phases::Ending;
 use self::policies::Timer;
 use self::records::Records;

@@ -19,14 +19,13 @@ impl Lifecycle {
     pub fn summary(&self) -> Summary {
         let (submission, manifest, records) = (&self.submission, self.manifest(), &self.records);
         let pods = self.replicas.iter().filter_map(|(slot, replica)| self.describe(slot, replica));
-        let first = manifest.tasks.first().and_then(|task| task.pod.containers.first());
         let mut summary = Summary {
             name: manifest.name.clone(),
             uid: submission.uid.clone(),
             phase: self.phase(),
             reason: self.reason().map(str::to_owned),
             signal: None,
-            command: first.map(|container| container.command.clone()).unwrap_or_default(),
+            command: manifest.command(),
             world_size: manifest
                 .tasks
                 .iter()
@@ -56,6 +55,7 @@ impl Lifecycle {
             queue: Some(submission.queue.clone()),
             user: Some(submission.user.clone()),
             pods: pods.collect(),
+            tasks: self.backlog().map(|backlog| backlog.counts()),
         };
         if let Some(gang) = self.gang.as_ref().map(|gang| gang.summary()) {
             summary = Summary {
@@ -68,6 +68,7 @@ impl Lifecycle {
                 ranks: gang.ranks,
                 spares: gang.spares,
                 unreaped_pids: gang.unreaped_pids,
+                tasks: gang.tasks,
                 ..summary
             };
         }

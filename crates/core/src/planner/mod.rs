@@ -72,6 +72,12 @@ struct Previous {
 }
 
 impl Planner {
+    /// For a job that has used some of its retries in earlier allocations.
+    pub fn continuing(used: u32, left: u32) -> Planner {
+        let retries_spent = RETRIES_DEFAULT.saturating_sub(left).min(used);
+        Planner { retries_used: used, retries_spent, ..Planner::default() }
+    }
+
     pub fn retries_used(&self) -> u32 {
         self.retries_used
     }

@@ -95,6 +95,7 @@ fn command<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Vec<String> {
         words
     });
     match words.first() {
+        None if notes.has_batch => {}
         None => {
             let cause = "only the image knows what to run, and the local backend runs no images";
             notes.cannot_run(Target::Local, command, cause, "add a `command`");

@@ -1,5 +1,6 @@
 //! Job files. A remuster Job and a Volcano Job both become a [`Manifest`].
 
+pub mod batch;
 mod container;
 mod export;
 mod names;
@@ -12,6 +13,7 @@ mod resources;
 mod scheduling;
 mod schema;
 mod shape;
+mod slurm;
 mod spec;
 mod tasks;
 
@@ -44,6 +46,8 @@ pub enum Target {
     #[default]
     Local,
     Kubernetes,
+    /// It lacks all that the local backend does, and more.
+    Slurm,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -10,6 +10,8 @@ const UNRUNNABLE_MAX: usize = 10;
 #[derive(Default)]
 pub struct Notes<'a> {
     pub target: Target,
+    /// Its pods need no command.
+    pub has_batch: bool,
     /// The first place of each name.
     ignored: Vec<(&'a str, Field<'a>)>,
     host_files: Option<Field<'a>>,
@@ -17,8 +19,8 @@ pub struct Notes<'a> {
 }
 
 impl<'a> Notes<'a> {
-    pub fn new(target: Target) -> Notes<'a> {
-        Notes { target, ..Notes::default() }
+    pub fn new(target: Target, has_batch: bool) -> Notes<'a> {
+        Notes { target, has_batch, ..Notes::default() }
     }
 
     /// Notes a field that has no effect on the local backend, unless it asks for nothing.
@@ -41,27 +43,30 @@ impl<'a> Notes<'a> {
     }
 
     pub fn cannot_run(&mut self, on: Target, field: Field, cause: &str, hint: &str) {
-        if on == self.target && self.unrunnable.len() < UNRUNNABLE_MAX {
+        let applies = on == self.target || (on, self.target) == (Target::Local, Target::Slurm);
+        if applies && self.unrunnable.len() < UNRUNNABLE_MAX {
             self.unrunnable.push(field.problem(cause, hint));
         }
     }
 
     /// Gives the warnings, and returns why the job cannot run.
     pub fn finish(mut self) -> Vec<Problem> {
-        if self.target != Target::Local {
-            return self.unrunnable;
-        }
+        let backend = match self.target {
+            Target::Kubernetes => return self.unrunnable,
+            Target::Local => "the local backend",
+            Target::Slurm => "the Slurm backend",
+        };
         self.ignored.sort_by_key(|(_, field)| field.line());
         if let [(name, first), rest @ ..] = &self.ignored[..] {
             let rest = rest.iter().map(|(name, field)| format!(", {name} (line {})", field.line()));
             first.warn(
-                format!("the local backend ignores {name}{}", rest.collect::<String>()),
+                format!("{backend} ignores {name}{}", rest.collect::<String>()),
                 "there a pod is a plain process, with the machine's programs, files and network",
             );
         }
         if let Some(field) = self.host_files {
             field.warn(
-                "the local backend does not write host files under /etc/volcano",
+                format!("{backend} does not write host files under /etc/volcano"),
                 "read VC_<TASK>_HOSTS, which the svc plugin sets, instead",
             );
         }

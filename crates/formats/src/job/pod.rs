@@ -12,7 +12,7 @@ use super::{Dialect, Target, container, names, resources, shape};
 use crate::wording::quoted;
 use crate::yaml::Field;
 
-const GRACE_DEFAULT: Duration = Duration::from_secs(30);
+pub const GRACE_DEFAULT: Duration = Duration::from_secs(30);
 const SHORT_FORM: [&str; 7] =
     ["command", "args", "image", "env", "resources", "workingDir", "nodeSelector"];
 const RESTARTS: [(&str, Restart); 3] =
@@ -80,7 +80,7 @@ pub fn read<'a>(job: &mut Context<'a>, task: Field<'a>) -> Pod {
         template.required("describe the task's pods under `template.spec`");
         return Pod::default();
     }
-    if task.get("image").is_empty() {
+    if task.get("image").is_empty() && !job.notes.has_batch {
         task.get("command").required_filled("give the task a `command`, or a pod `template`");
     }
     Pod {

@@ -108,7 +108,7 @@ pub const METADATA: &[Key] = &[
 ];
 
 pub const SPEC: &[Key] = &[
-    needed("tasks", List(&Object(TASK)), "The job's roles."),
+    key("tasks", List(&Object(TASK)), "The job's roles. With `batch`, at most one."),
     key("minAvailable", From(0), "The pods that must run together. Default: the tasks' sum."),
     key("minSuccess", From(1), "The job completes once this many pods have succeeded."),
     key("maxRetry", From(0), "The most runs, the first included."),
@@ -122,6 +122,7 @@ pub const SPEC: &[Key] = &[
     key("runningEstimate", Duration, "How long the job is expected to run."),
     key("networkTopology", Object(NETWORK_TOPOLOGY), "Volcano's form of `topology`."),
     own("recovery", Either(&[Flag, Object(RECOVERY)]), "How the gang is recovered, if at all."),
+    own("batch", Object(BATCH), "Commands to run in the slots of the job's pods."),
     own("priority", INTEGER, "Higher goes first. Default: 0."),
     own("gang", Object(GANG), "How long the job may keep room without running."),
     own("preemptable", Flag, "If false, it is the last to be preempted. Default: true."),
@@ -148,6 +149,23 @@ pub const TASK: &[Key] = &[
     own("resources", Map(&Either(&[Scalar, LABELS])), "Amounts, or `requests` and `limits`."),
     own("workingDir", Text, "Where the command starts."),
     own("nodeSelector", LABELS, "Labels that the node must have."),
+];
+
+pub const BATCH: &[Key] = &[
+    needed("tasks", List(&Object(BATCH_TASK)), "What to run."),
+    key("slots", Scalar, "Tasks at once in each pod: a number, cpu or gpu. Default: cpu."),
+    key("keepGoing", Flag, "Run the rest of its level after a task has failed. Default: false."),
+    key("temporary", TEXTS, "Regular expressions for output that makes a failure temporary."),
+];
+
+pub const BATCH_TASK: &[Key] = &[
+    needed(
+        "command",
+        Either(&[List(&Scalar), Text]),
+        "A program and arguments, or text for sh -c.",
+    ),
+    key("count", From(0), "How many tasks run it, each with its REMUSTER_TASK_INDEX. Default: 1."),
+    key("level", From(0), "It starts when all of lower levels have succeeded. Default: 0."),
 ];
 
 pub const POLICY: &[Key] = &[

@@ -7,7 +7,7 @@ use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use super::notes::Notes;
 use super::scheduling::{self, Marks};
 use super::{
-    Dialect, POD_NAME_CHARS_MAX, Parsed, REPLICAS_MAX, Target, export, names, plugins,
+    Dialect, POD_NAME_CHARS_MAX, Parsed, REPLICAS_MAX, Target, batch, export, names, plugins,
     pod_name_fits, policies, recovery, shape, tasks,
 };
 use crate::objects::PriorityClasses;
@@ -45,7 +45,7 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
     shape::only(object, shape::JOB);
     let metadata = shape::only(object.get("metadata"), shape::METADATA);
     let spec = shape::check(object.get("spec"), shape::SPEC, dialect);
-    let (tasks, notes) = (Vec::new(), Notes::new(target));
+    let (tasks, notes) = (Vec::new(), Notes::new(target, spec.get("batch").is_given()));
     let mut job = Context { dialect, classes, metadata, spec, tasks, counted: true, notes };
 
     let mut manifest = identity(metadata);
@@ -63,7 +63,9 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
     manifest.plugins = plugins::read(&mut job, &manifest.tasks);
     manifest.scheduling = scheduling::read(&mut job, &marks);
     manifest.recovery = recovery::read(&job, &manifest);
+    manifest.batch = batch::read(&job, &mut manifest);
     volumes(spec.get("volumes"), &mut job.notes);
+    super::slurm::check(&mut job, &manifest);
     if job.counted {
         check_sizes(&job, &manifest, min_available);
     }

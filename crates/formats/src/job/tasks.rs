@@ -6,8 +6,8 @@ use remuster_core::manifest::{DependsOn, Partitions, RUNS_DEFAULT, Task};
 
 use super::spec::Context;
 use super::{
-    Dialect, PROCESSES_MAX, REPLICAS_MAX, TASKS_MAX, Target, names, pod, policies, scheduling,
-    shape,
+    Dialect, PROCESSES_MAX, REPLICAS_MAX, TASKS_MAX, Target, batch, names, pod, policies,
+    scheduling, shape,
 };
 use crate::wording::{quoted, shown};
 use crate::yaml::Field;
@@ -19,6 +19,10 @@ pub const NUMA_POLICIES: [(&str, bool); 4] =
     [("none", false), ("best-effort", true), ("restricted", true), ("single-numa-node", true)];
 
 pub fn read(job: &mut Context) -> Vec<Task> {
+    if job.notes.has_batch && job.spec.get("tasks").is_empty() {
+        job.counted = true;
+        return vec![batch::default_task(job)];
+    }
     let list = job.spec.get("tasks").required_filled("list at least one task under `spec.tasks`");
     if list.item_count() > TASKS_MAX {
         let cause = format!("there are {} tasks, and the limit is {TASKS_MAX}", list.item_count());

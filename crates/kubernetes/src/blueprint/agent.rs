@@ -21,6 +21,10 @@ impl Blueprint {
         push(&mut spec["volumes"], json!({"name": "remuster", "emptyDir": {}}));
         push(&mut main["volumeMounts"], shared.clone());
 
+        if self.manifest.batch.is_some() {
+            main["command"] =
+                json!(self.manifest.tasks[slot.task as usize].pod.containers[0].command);
+        }
         // The kubelet fills in both references, once the pod has been bound.
         let launcher = format!("{}/pod-$(REMUSTER_SERIAL)", self.meta.uid);
         let mut words = vec![format!("{DIRECTORY}/remuster")];

@@ -25,6 +25,8 @@ pub const SERIAL: &str = "remuster.dev/serial";
 pub const ATTEMPT: &str = "volcano.sh/job-version";
 /// On a pod without an agent: the rank under which its output is kept.
 pub const ORDINAL: &str = "remuster.dev/ordinal";
+/// On a pod that runs tasks in slots.
+pub const TASKS: &str = "remuster.dev/tasks";
 /// Tells whether a pod that was made to wait for room is still the right one.
 pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
 pub const KUBE_SCHEDULER: &str = "default-scheduler";
@@ -161,6 +163,9 @@ impl Blueprint {
         annotations[FINGERPRINT] = self.fingerprint().into();
         if !self.has_agents() {
             annotations[ORDINAL] = manifest.ordinal(slot).to_string().into();
+        }
+        if manifest.batch.is_some() {
+            annotations[TASKS] = "true".into();
         }
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"].take()});
         self.furnish(&mut pod["spec"], slot);

@@ -1,14 +1,17 @@
 //! A job's output as lines of text, and as it comes.
 
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use remuster_core::Time;
+use remuster_core::record::Summary;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Reader, Record, Source};
+use super::{Entry, Reader, Record, Runs, Source};
+use crate::Home;
+use crate::tasks::Numbers;
 
 /// Polling also works on NFS, where another host's writes raise no event.
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -21,6 +24,12 @@ pub struct Line {
     pub rank: Option<u32>,
     pub stream: Stream,
     pub text: String,
+    /// Its exact bytes, if they are not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base64: Option<String>,
+    /// It is from a run of a task that has not succeeded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -35,13 +44,15 @@ pub enum Stream {
 
 impl Line {
     pub fn all(entry: &Entry) -> Vec<Line> {
-        let Entry::Record(record) = entry else {
+        let (Entry::Record(record) | Entry::Partial(record)) = entry else {
             return vec![Line {
                 time_ms: Time(0),
                 attempt: 0,
                 rank: None,
                 stream: Stream::Gap,
                 text: String::new(),
+                base64: None,
+                partial: false,
             }];
         };
         let line = |bytes| Line {
@@ -49,11 +60,13 @@ impl Line {
             attempt: record.attempt,
             rank: record.source.rank(),
             stream: match record.source {
-                Source::Remuster => Stream::Remuster,
+                Source::Remuster | Source::Result { .. } => Stream::Remuster,
                 Source::Stdout { .. } => Stream::Stdout,
                 Source::Stderr { .. } => Stream::Stderr,
             },
             text: String::from_utf8_lossy(bytes).into_owned(),
+            base64: str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes)),
+            partial: matches!(entry, Entry::Partial(_)),
         };
         record.bytes.split_inclusive(|&byte| byte == b'\n').map(line).collect()
     }
@@ -63,42 +76,68 @@ impl From<Line> for Entry {
     fn from(line: Line) -> Entry {
         let source = match (line.stream, line.rank.unwrap_or(0)) {
             (Stream::Gap, _) => return Entry::Gap,
+            (Stream::Remuster, rank) if line.partial && line.rank.is_some() => {
+                Source::Result { rank }
+            }
             (Stream::Remuster, _) => Source::Remuster,
             (Stream::Stdout, rank) => Source::Stdout { rank },
             (Stream::Stderr, rank) => Source::Stderr { rank },
         };
-        Entry::Record(Record {
-            time: line.time_ms,
-            attempt: line.attempt,
-            source,
-            bytes: line.text.into(),
-        })
+        let Line { time_ms: time, attempt, text, base64, partial, .. } = line;
+        let exact = base64.and_then(|own| BASE64_STANDARD.decode(own).ok());
+        let record = Record { time, attempt, source, bytes: exact.unwrap_or(text.into()) };
+        if partial { Entry::Partial(record) } else { Entry::Record(record) }
     }
 }
 
 impl Entry {
     /// Whether it belongs to this rank and this attempt, as far as they are given.
     pub fn is_of(&self, rank: Option<u32>, attempt: Option<u32>) -> bool {
-        let Entry::Record(record) = self else { return true };
+        let (Entry::Record(record) | Entry::Partial(record)) = self else { return true };
         (rank.is_none() || record.source.rank() == rank)
             && attempt.is_none_or(|attempt| attempt == record.attempt)
     }
 }
 
 /// Gives `take` each entry, and `None` whenever it has caught up. It waits for further ones for as
-/// long as `more` says that there may be some.
+/// long as `more` says that there may be some. Tasks come in their order, as far as they have
+/// ended by each look. Unless all have succeeded, a last partial entry from remuster says so.
 pub fn follow(
-    logs: &Path,
+    home: &Home,
+    job: &Summary,
     mut more: impl FnMut() -> io::Result<bool>,
     mut take: impl FnMut(Option<&Entry>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut reader = Reader::new(logs);
+    let logs = home.logs(&job.uid);
+    let (mut reader, mut runs) = (Reader::new(&logs), Runs::new(&logs));
     let unreadable = |error| io::Error::other(format!("cannot read {}: {error}", logs.display()));
+    let numbers = job.tasks.map(|_| Numbers::read(&home.task_list(&job.uid)));
+    let numbers = numbers.transpose().map_err(unreadable)?;
     loop {
         // Asked before reading, so that the job's last words are not missed.
         let more = more()?;
-        while let Some(entry) = reader.read().map_err(unreadable)? {
-            take(Some(&entry))?;
+        if let Some(numbers) = &numbers {
+            runs.in_order(numbers, !more, |entry| take(Some(&entry)))?;
+            // Only what has been read shows whether it is all.
+            let total = numbers.count().unwrap_or(job.tasks.unwrap_or_default().total as usize);
+            if !more && runs.succeeded() < total {
+                let text = format!(
+                    "remuster: this is partial: it has the results of {} of {total} tasks\n",
+                    runs.succeeded()
+                );
+                let (time, attempt) =
+                    (job.ended_at_ms.unwrap_or(job.created_at_ms), job.attempts.saturating_sub(1));
+                take(Some(&Entry::Partial(Record {
+                    time,
+                    attempt,
+                    source: Source::Remuster,
+                    bytes: text.into(),
+                })))?;
+            }
+        } else {
+            while let Some(entry) = reader.read().map_err(unreadable)? {
+                take(Some(&entry))?;
+            }
         }
         take(None)?;
         if !more {

@@ -3,23 +3,29 @@
 //! A segment starts with [`MAGIC`]. Each record is a little-endian header (`u32` length, `u64`
 //! time in ms, `u32` attempt, `u32` rank, `u8` source) and then the bytes as they were written.
 //! A record cut short by a crash or a full disk ends its segment and harms nothing before it.
+//!
+//! Version 2 is for tasks. There the rank is a task's id, and a record can be its result.
 
 mod lines;
 mod reader;
+mod runs;
 mod writer;
 
 #[cfg(test)]
 mod tests;
 
 use std::fs;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;
+pub use runs::{Found, Mark, Run, Runs};
 pub use writer::Writer;
 
 const MAGIC: &[u8] = b"remuster-log 1\n";
+const MAGIC_OF_TASKS: &[u8] = b"remuster-log 2\n";
 const HEADER_BYTES: usize = 21;
 /// Longer output is split, so that a reader never needs much memory.
 const RECORD_BYTES_MAX: usize = 64 << 10;
@@ -34,13 +40,19 @@ pub enum Source {
     Stderr {
         rank: u32,
     },
+    /// How a task has ended.
+    Result {
+        rank: u32,
+    },
 }
 
 impl Source {
     pub fn rank(self) -> Option<u32> {
         match self {
             Source::Remuster => None,
-            Source::Stdout { rank } | Source::Stderr { rank } => Some(rank),
+            Source::Stdout { rank } | Source::Stderr { rank } | Source::Result { rank } => {
+                Some(rank)
+            }
         }
     }
 }
@@ -64,12 +76,18 @@ impl Record {
             Source::Remuster => 0,
             Source::Stdout { .. } => 1,
             Source::Stderr { .. } => 2,
+            Source::Result { .. } => 3,
         });
         out.extend(part);
     }
 
     /// The record that `header` describes, with its bytes zeroed.
     fn decode(header: &[u8; HEADER_BYTES]) -> Option<Record> {
+        Record::heading(header).map(|(record, length)| Record { bytes: vec![0; length], ..record })
+    }
+
+    /// The same with no bytes, and how many it has.
+    fn heading(header: &[u8; HEADER_BYTES]) -> Option<(Record, usize)> {
         let (length, rest) = header.split_first_chunk()?;
         let (time, rest) = rest.split_first_chunk()?;
         let (attempt, rest) = rest.split_first_chunk()?;
@@ -79,25 +97,52 @@ impl Record {
             [0] => Source::Remuster,
             [1] => Source::Stdout { rank },
             [2] => Source::Stderr { rank },
+            [3] => Source::Result { rank },
             _ => return None,
         };
-        (1..=RECORD_BYTES_MAX).contains(&length).then(|| Record {
-            time: Time(u64::from_le_bytes(*time)),
-            attempt: u32::from_le_bytes(*attempt),
-            source,
-            bytes: vec![0; length],
-        })
+        let (time, attempt) = (Time(u64::from_le_bytes(*time)), u32::from_le_bytes(*attempt));
+        let record = Record { time, attempt, source, bytes: Vec::new() };
+        (1..=RECORD_BYTES_MAX).contains(&length).then_some((record, length))
     }
+}
+
+fn check_magic(file: &mut impl Read) -> io::Result<()> {
+    let mut magic = [0; MAGIC.len()];
+    file.read_exact(&mut magic)?;
+    match magic.starts_with(b"remuster-log ") && magic != MAGIC && magic != MAGIC_OF_TASKS {
+        true => Err(io::Error::other("it was written by a later version of remuster")),
+        false => Ok(()),
+    }
+}
+
+fn directory_name(node: &str) -> String {
+    node.chars().map(|c| if c.is_alphanumeric() || c == '-' { c } else { '_' }).collect()
 }
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// The same for a reader that must not miss any.
+fn listing(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(directory) {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Ok(Vec::new())
+        }
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
 /// The numbers of a node's segments, in order.
 fn segments(node: &Path) -> Vec<u64> {
+    numbered(entries(node))
+}
+
+fn numbered(paths: impl IntoIterator<Item = PathBuf>) -> Vec<u64> {
     let number = |path: PathBuf| path.file_name()?.to_str()?.strip_suffix(".log")?.parse().ok();
-    let mut numbers: Vec<u64> = entries(node).filter_map(number).collect();
+    let mut numbers: Vec<u64> = paths.into_iter().filter_map(number).collect();
     numbers.sort_unstable();
     numbers
 }

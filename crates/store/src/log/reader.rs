@@ -3,11 +3,13 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::{HEADER_BYTES, MAGIC, Record, entries, segment_path, segments};
+use super::{HEADER_BYTES, MAGIC, Record, check_magic, entries, segment_path, segments};
 
 #[derive(Debug, PartialEq)]
 pub enum Entry {
     Record(Record),
+    /// From a run of a task that has not succeeded.
+    Partial(Record),
     /// Output was dropped here to keep the log within its limit.
     Gap,
 }
@@ -112,11 +114,7 @@ struct Segment {
 impl Segment {
     fn read(&mut self) -> io::Result<Option<Record>> {
         if self.offset == 0 {
-            let mut magic = [0; MAGIC.len()];
-            self.file.read_exact(&mut magic)?;
-            if magic != MAGIC && magic.starts_with(b"remuster-log ") {
-                return Err(io::Error::other("it was written by a later version of remuster"));
-            }
+            check_magic(&mut self.file)?;
             self.offset = MAGIC.len() as u64;
         }
         let mut header = [0; HEADER_BYTES];

@@ -3,7 +3,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{MAGIC, RECORD_BYTES_MAX, Record, segment_path, segments};
+use super::{
+    MAGIC, MAGIC_OF_TASKS, RECORD_BYTES_MAX, Record, directory_name, segment_path, segments,
+};
+use crate::files::sync_directory;
 
 /// Dropping one segment gives up a sixteenth of the history.
 const SEGMENTS_MAX: usize = 16;
@@ -12,6 +15,7 @@ const SEGMENTS_MAX: usize = 16;
 /// set up, and the newest ones.
 pub struct Writer {
     directory: PathBuf,
+    magic: &'static [u8],
     segment_bytes_max: u64,
     /// The open segment and the end of its last whole record.
     open: Option<(File, u64)>,
@@ -20,10 +24,25 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(logs: &Path, node: &str, bytes_max: u64) -> Writer {
-        let name: String =
-            node.chars().map(|c| if c.is_alphanumeric() || c == '-' { c } else { '_' }).collect();
+        let directory = logs.join(directory_name(node));
         let segment_bytes_max = bytes_max / SEGMENTS_MAX as u64;
-        Writer { directory: logs.join(name), segment_bytes_max, open: None, buffer: Vec::new() }
+        Writer { directory, magic: MAGIC, segment_bytes_max, open: None, buffer: Vec::new() }
+    }
+
+    /// It has no limit, since what tasks print is their result.
+    pub fn for_tasks(logs: &Path, name: &str) -> Writer {
+        Writer { magic: MAGIC_OF_TASKS, ..Writer::new(logs, name, u64::MAX) }
+    }
+
+    /// Returns the open segment. Once that has been synced, what is in it survives a power cut.
+    pub fn make_durable(&mut self) -> io::Result<File> {
+        let open = match self.open.take() {
+            Some(open) => open,
+            None => (self.next_segment()?, MAGIC.len() as u64),
+        };
+        // The node's, that of the logs, the job's, and that of all jobs.
+        self.directory.ancestors().take(4).for_each(sync_directory);
+        self.open.insert(open).0.try_clone()
     }
 
     /// Goes on in the last segment, for a log that is written a little at a time.
@@ -67,7 +86,7 @@ impl Writer {
         let path = segment_path(&self.directory, numbers.last().map_or(0, |last| last + 1));
         let file = File::create_new(&path)?;
         // Empty segments left by a full disk would push the real ones out.
-        file.write_all_at(MAGIC, 0).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        file.write_all_at(self.magic, 0).inspect_err(|_| drop(fs::remove_file(&path)))?;
         Ok(file)
     }
 }

@@ -9,7 +9,6 @@ use axum::{Extension, Json};
 use remuster_core::lifecycle;
 use remuster_core::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
-use remuster_formats::job::Target;
 use remuster_store::{Bearer, Listed};
 
 use super::{Api, Options, READ_TIMEOUT, Shared};
@@ -64,7 +63,7 @@ pub(super) async fn submit(
     request: Request,
 ) -> Result<(StatusCode, Json<Submitted>), Refusal> {
     let bytes = body(request).await?;
-    let target = if api.registry.is_some() { Target::Kubernetes } else { Target::Local };
+    let target = api.target;
     let jobs = if bytes.len() <= PARSED_AT_ONCE_BYTES_MAX {
         NewJobs::parse(target, &bytes, options)
     } else {

@@ -22,6 +22,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use remuster_formats::FILE_BYTES_MAX;
+use remuster_formats::job::Target;
 use remuster_store::{Bearer, Database, Home, StoreError};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpListener;
@@ -41,6 +42,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Api {
     handle: Handle,
+    /// What job files are read for.
+    pub target: Target,
     registry: Option<Arc<dyn Registry>>,
     home: Home,
     /// The hashes of the server's own tokens, and whom they stand for.
@@ -65,6 +68,7 @@ impl Api {
     ) -> Result<Api, StoreError> {
         Ok(Api {
             handle,
+            target: if registry.is_some() { Target::Kubernetes } else { Target::Local },
             registry,
             owner: (tokens.iter().copied().map(token_hash).collect(), owner),
             tokens: Mutex::new(Database::open(&home)?),

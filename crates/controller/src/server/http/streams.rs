@@ -82,7 +82,7 @@ pub(super) async fn logs(
             }
             Ok(more)
         };
-        let sent = log::follow(&api.home.logs(&job.uid), more, |entry| {
+        let sent = log::follow(&api.home, &job, more, |entry| {
             let mut chunk = Vec::new();
             for line in entry
                 .filter(|entry| entry.is_of(options.rank, options.attempt))

@@ -1,0 +1,116 @@
+//! Where tasks' output and results go: to the job's log, or in a container to that of its pod.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use remuster_store::Home;
+use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer};
+
+use crate::config::Config;
+use crate::output::{self, Channel};
+
+/// A container's log splits longer lines anyhow.
+const LINE_BYTES_MAX: usize = 1 << 20;
+
+pub struct Journal {
+    /// `None` in a container.
+    logs: Option<PathBuf>,
+    writer: Mutex<Writer>,
+    /// The writer's, so that a sync holds up no slot.
+    file: OnceLock<File>,
+    /// What has succeeded on the nodes that tasks have come from.
+    others: Mutex<BTreeMap<String, (Runs, HashSet<u32>)>>,
+}
+
+/// One run of one task.
+pub struct Page<'a> {
+    journal: &'a Journal,
+    task: u32,
+    attempt: u32,
+    /// In a container, the unfinished line of each stream.
+    lines: [Vec<u8>; 2],
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Journal {
+    pub fn new(config: &Config, job: &str, name: &str) -> Journal {
+        let logs = Home::new(config.logs.home.clone().into()).logs(job);
+        let name = format!("{name}.tasks.{}", config.incarnation);
+        let writer = Mutex::new(Writer::for_tasks(&logs, &name));
+        let (file, others) = Default::default();
+        Journal { logs: (config.logs.history_bytes_max > 0).then_some(logs), writer, file, others }
+    }
+
+    /// It fails before the task runs, if the log cannot be made.
+    pub fn page(&self, task: u32, attempt: u32) -> io::Result<Page<'_>> {
+        if self.logs.is_some() && self.file.get().is_none() {
+            let file = lock(&self.writer).make_durable()?;
+            self.file.get_or_init(|| file);
+        }
+        Ok(Page { journal: self, task, attempt, lines: Default::default() })
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.get().map_or(Ok(()), File::sync_data)
+    }
+
+    pub fn shows_success(&self, node: &str, task: u32) -> io::Result<bool> {
+        let (Some(logs), mut others) = (&self.logs, lock(&self.others)) else { return Ok(false) };
+        let fresh = || (Runs::of_node(logs, &format!("{node}.")), HashSet::new());
+        let (runs, succeeded) = others.entry(node.to_owned()).or_insert_with(fresh);
+        runs.scan(|_, found| {
+            if let Found::Run(run) = found {
+                succeeded.extend((run.mark == Some(Mark::Succeeded)).then_some(run.task));
+            }
+            Ok(())
+        })?;
+        Ok(succeeded.contains(&task))
+    }
+}
+
+impl Page<'_> {
+    pub fn write(&mut self, channel: Channel, bytes: &[u8]) -> io::Result<()> {
+        let rank = self.task;
+        if self.journal.logs.is_some() {
+            let is_stdout = channel == Channel::Stdout;
+            let source = if is_stdout { Source::Stdout { rank } } else { Source::Stderr { rank } };
+            return self.append(source, bytes.to_vec());
+        }
+        let line = &mut self.lines[usize::from(channel == Channel::Stderr)];
+        line.extend(bytes);
+        let whole = memchr::memrchr(b'\n', line).map_or(0, |at| at + 1);
+        let whole = if line.len() > LINE_BYTES_MAX { line.len() } else { whole };
+        let lines: Vec<u8> = line.drain(..whole).collect();
+        self.print("", &lines)
+    }
+
+    pub fn close(self, mark: Mark, how: &str) -> io::Result<()> {
+        let result = [&[mark as u8], how.as_bytes()].concat();
+        if self.journal.logs.is_some() {
+            return self.append(Source::Result { rank: self.task }, result);
+        }
+        self.lines.iter().try_for_each(|line| self.print("", line))?;
+        self.print(", result", &result)
+    }
+
+    fn append(&self, source: Source, bytes: Vec<u8>) -> io::Result<()> {
+        let record = Record { time: output::now(), attempt: self.attempt, source, bytes };
+        lock(&self.journal.writer).append(&record)
+    }
+
+    fn print(&self, kind: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut text = Vec::new();
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            write!(text, "[rank {}, attempt {}{kind}] ", self.task, self.attempt)?;
+            text.extend(line);
+            text.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+        }
+        io::stdout().write_all(&text)
+    }
+}

@@ -1,0 +1,249 @@
+//! Runs the tasks for which this node holds tickets.
+//!
+//! ```text
+//! order --> queue --> a thread for each slot --> log --> sync --> stubs --> status
+//! ```
+//!
+//! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
+//! that were running. One sync serves many results, and the controller hears only of those.
+
+mod journal;
+mod shell;
+mod slot;
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use remuster_core::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
+use remuster_store::tasks::Agenda;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::Notify;
+
+use self::journal::Journal;
+use self::slot::Slot;
+use crate::config::{Config, Tasks};
+use crate::environment;
+use crate::hardware::Devices;
+
+/// The work that a node holds in hand, so that short tasks never wait for the controller.
+const AHEAD: Duration = Duration::from_millis(250);
+/// A ticket that has waited this long is handed back, since another node may be idle.
+const WAIT_MAX: Duration = Duration::from_secs(1);
+/// While tasks are waiting, results gather for this long. It is what a power cut can cost.
+const SYNC_EVERY: Duration = Duration::from_millis(50);
+/// After a stop, for the last results to reach a disk that may never take them.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Slots(Arc<Shared>);
+
+struct Shared {
+    config: Arc<Config>,
+    tasks: Tasks,
+    agenda: Agenda,
+    journal: Journal,
+    desk: Mutex<Desk>,
+    /// For the slots, for the thread that syncs, and for the agent's loop.
+    dealt: Condvar,
+    written: Condvar,
+    bell: Notify,
+}
+
+#[derive(Default)]
+struct Desk {
+    attempt: u32,
+    /// Each ticket that the controller may still list, with its task.
+    held: BTreeMap<u64, u32>,
+    /// Tickets below this have been seen.
+    issued: u64,
+    queue: VecDeque<(Ticket, Instant)>,
+    /// Tickets that have left the queue, and have no stub yet.
+    busy: usize,
+    unsynced: Vec<Stub>,
+    stubs: Vec<Stub>,
+    /// Failures that may end the job. Nothing starts until the controller has heard of them.
+    fatal: Vec<u64>,
+    stopped_at: Option<Instant>,
+    /// By Ctrl-Z.
+    paused: bool,
+    /// How long the last few tasks took.
+    mean: Option<Duration>,
+    /// What a probe has found after a task's failure.
+    unfit: Option<String>,
+}
+
+impl Desk {
+    fn hand_back(&mut self) -> bool {
+        let stub =
+            |(Ticket { serial, task, .. }, _)| Stub { serial, task, verdict: Verdict::Returned };
+        let any = !self.queue.is_empty();
+        self.stubs.extend(self.queue.drain(..).map(stub));
+        any
+    }
+
+    /// A slot would be idle until the controller has heard.
+    fn is_urgent(&self) -> bool {
+        self.queue.is_empty() || !self.fatal.is_empty()
+    }
+}
+
+impl Shared {
+    fn desk(&self) -> MutexGuard<'_, Desk> {
+        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_ticket(&self) -> Option<(Ticket, u32)> {
+        let is_idle =
+            |desk: &mut Desk| desk.queue.is_empty() || !desk.fatal.is_empty() || desk.paused;
+        let mut desk = self.dealt.wait_while(self.desk(), is_idle).ok()?;
+        desk.busy += 1;
+        Some((desk.queue.pop_front()?.0, desk.attempt))
+    }
+
+    fn finish(&self, stub: Stub, fatal: bool, took: Duration) {
+        let mut desk = self.desk();
+        desk.fatal.extend(fatal.then_some(stub.serial));
+        desk.mean = Some(desk.mean.map_or(took, |mean| (mean * 7 + took) / 8));
+        desk.unsynced.push(stub);
+        if desk.unsynced.len() == 1 || desk.is_urgent() {
+            self.written.notify_one();
+        }
+    }
+
+    fn sync(&self) -> Option<()> {
+        loop {
+            let desk =
+                self.written.wait_while(self.desk(), |desk| desk.unsynced.is_empty()).ok()?;
+            let waited = self.written.wait_timeout_while(desk, SYNC_EVERY, |d| !d.is_urgent());
+            let mut stubs = std::mem::take(&mut waited.ok()?.0.unsynced);
+            if let Err(error) = self.journal.sync() {
+                stubs.iter_mut().for_each(|stub| stub.verdict = self.unrecorded(&error));
+            }
+            let mut desk = self.desk();
+            desk.busy -= stubs.len();
+            desk.stubs.append(&mut stubs);
+            self.bell.notify_one();
+        }
+    }
+
+    fn unrecorded(&self, error: &io::Error) -> Verdict {
+        Verdict::Unrecorded(format!("on {}: {error}", self.config.node))
+    }
+}
+
+/// Tasks inherit the limit on descriptors, so it is raised no further than their pipes need.
+fn make_room(slots: u32) {
+    let (Rlimit { current, maximum }, needed) =
+        (getrlimit(Resource::Nofile), 256 + 8 * u64::from(slots));
+    if current.is_some_and(|current| current < needed) {
+        let current = Some(maximum.map_or(needed, |most| most.min(needed)));
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    }
+}
+
+impl Slots {
+    /// `name` is this agent's own, in no other's log.
+    pub fn start(config: &Arc<Config>, name: &str, devices: &Devices) -> io::Result<Option<Slots>> {
+        let Some(tasks) = config.tasks.clone() else { return Ok(None) };
+        let unseen = |error| {
+            let list = tasks.list.display();
+            io::Error::other(format!(
+                "{} cannot read {list} ({error}); all nodes must share the home",
+                config.node
+            ))
+        };
+        let agenda = Agenda::open(tasks.list.as_ref()).map_err(unseen)?;
+        let (desk, dealt, written, bell) = Default::default();
+        let (journal, config) = (Journal::new(config, &tasks.job, name), config.clone());
+        let shared =
+            Arc::new(Shared { config, tasks, agenda, journal, desk, dealt, written, bell });
+        make_room(shared.config.ranks);
+        for number in 0..shared.config.ranks {
+            let variables = environment::of_slot(&shared.config, &shared.tasks, number, devices);
+            let slot = Slot { shared: shared.clone(), variables };
+            std::thread::Builder::new().name("slot".into()).spawn(move || slot.serve())?;
+        }
+        let own = shared.clone();
+        std::thread::Builder::new().name("sync".into()).spawn(move || own.sync())?;
+        Ok(Some(Slots(shared)))
+    }
+
+    /// Ready when there is news for the controller. Safe to cancel.
+    pub async fn changed(slots: Option<&Slots>) {
+        match slots {
+            Some(slots) => slots.0.bell.notified().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Unless the node is `able`, all that has not begun is handed back. Returns whether any was.
+    pub fn obey(&self, work: Work, able: bool) -> bool {
+        let desk = &mut *self.0.desk();
+        let listed: HashSet<u64> = work.tickets.iter().map(|ticket| ticket.serial).collect();
+        let is_open = |serial: &u64| *serial >= work.issued || listed.contains(serial);
+        desk.stubs.retain(|stub| is_open(&stub.serial));
+        desk.held.retain(|serial, _| is_open(serial));
+        desk.fatal.retain(is_open);
+        let (now, count) = (Instant::now(), desk.stubs.len());
+        for ticket in work.tickets {
+            let Ticket { serial, task, .. } = ticket;
+            if desk.held.insert(serial, task) == Some(task) {
+            } else if serial >= desk.issued {
+                desk.queue.push_back((ticket, now));
+            } else {
+                // The controller has lost a write. The next ticket will have the log looked at.
+                desk.stubs.push(Stub { serial, task, verdict: Verdict::Stopped });
+            }
+        }
+        (desk.issued, desk.attempt) = (desk.issued.max(work.issued), work.attempt);
+        if !able || work.pace != Pace::Go || desk.stopped_at.is_some() {
+            desk.hand_back();
+        }
+        self.0.dealt.notify_all();
+        desk.stubs.len() > count
+    }
+
+    pub fn pause(&self, paused: bool) {
+        self.0.desk().paused = paused;
+        self.0.dealt.notify_all();
+    }
+
+    pub fn open(&self) {
+        self.0.desk().stopped_at = None;
+    }
+
+    /// Whatever ends from now on has been cut short, even if it exits with code 0.
+    pub fn stop(&self) {
+        let mut desk = self.0.desk();
+        desk.stopped_at.get_or_insert_with(Instant::now);
+        desk.hand_back();
+        self.0.written.notify_one();
+        self.0.dealt.notify_all();
+    }
+
+    /// Whether every ticket has its stub, after a stop.
+    pub fn have_settled(&self) -> bool {
+        let desk = self.0.desk();
+        desk.busy == 0 || desk.stopped_at.is_some_and(|at| at.elapsed() > SETTLE_TIMEOUT)
+    }
+
+    /// Returns whether there is news.
+    pub fn review(&self) -> bool {
+        let mut desk = self.0.desk();
+        let is_stuck = desk.queue.front().is_some_and(|(_, since)| since.elapsed() > WAIT_MAX);
+        desk.mean.take_if(|_| is_stuck);
+        is_stuck && desk.hand_back()
+    }
+
+    pub fn take_unfit(&self) -> Option<String> {
+        self.0.desk().unfit.take()
+    }
+
+    pub fn status(&self, able: bool) -> Status {
+        let (desk, slots) = (self.0.desk(), self.0.config.ranks);
+        let ahead = desk.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
+        let wanted = if able { slots.saturating_mul(ahead.saturating_add(1)) } else { 0 };
+        Status { wanted, stubs: desk.stubs.clone() }
+    }
+}

@@ -1,0 +1,173 @@
+//! Calls to Slurm's commands. Nothing here passes through a shell.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{self, Read, Seek};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use remuster_agent::process;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+/// The commands give up by themselves long before this, unless they are stuck.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
+const LOOK_MAX: Duration = Duration::from_millis(100);
+/// What they print when slurmctld is slow, busy or away, or cannot tell who is asking just now.
+const PASSING: [&str; 9] = [
+    "Unable to contact slurm controller",
+    "timed out",
+    "Zero Bytes were transmitted",
+    "Connection reset",
+    "Communication connection failure",
+    "temporarily un",
+    "standby mode",
+    "uthentication",
+    "SubmitJob",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error {
+    pub text: String,
+    /// The same call may succeed later, and this one may have been carried out.
+    pub may_pass: bool,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Without the variables by which a user narrows what the command shows or does.
+pub(crate) fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if ["SQUEUE_", "SINFO_", "SCANCEL_"]
+            .iter()
+            .any(|own| name.to_string_lossy().starts_with(own))
+        {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+/// Returns its standard output.
+pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
+    let program = command.get_program().display().to_string();
+    let (succeeded, [stdout, stderr]) = run(command).map_err(|error| Error {
+        may_pass: error.kind() != io::ErrorKind::NotFound,
+        text: format!("cannot run {program}: {error}"),
+    })?;
+    let text = stderr.lines().map(str::trim).collect::<Vec<_>>().join("; ");
+    let may_pass = text.is_empty() || PASSING.iter().any(|known| text.contains(known));
+    let text = if text.is_empty() { format!("{program} failed") } else { text };
+    succeeded.then_some(stdout).ok_or(Error { text, may_pass })
+}
+
+fn run(command: &mut Command) -> io::Result<(bool, [String; 2])> {
+    let file = || memfd_create("remuster-slurm", MemfdFlags::CLOEXEC).map(std::fs::File::from);
+    let (stdout, stderr) = (file()?, file()?);
+    command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    // Ctrl-C must not cut a submission short.
+    let (mut child, began) = (process::detached(command, &[], false).spawn()?, Instant::now());
+    let status = loop {
+        match child.try_wait()? {
+            Some(status) => break status,
+            None if began.elapsed() > TIMEOUT => child.kill()?,
+            None => std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4)),
+        }
+    };
+    let text = |mut file: std::fs::File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+        io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    Ok((status.success(), [text(stdout)?, text(stderr)?]))
+}
+
+/// The names in a list such as `node[1-3,7]`. This asks no daemon.
+pub(crate) fn host_names(list: &str) -> Result<Vec<String>, Error> {
+    let names = call(command("scontrol").args(["show", "hostnames", list]))?;
+    Ok(names.lines().map(str::to_owned).collect())
+}
+
+/// Each with its CPUs.
+pub(crate) fn all_nodes() -> Result<BTreeMap<String, u32>, Error> {
+    let text = call(command("sinfo").args(["--all", "--noheader", "--Node", "--format=%N %c"]))?;
+    let node = |line: &str| {
+        line.split_once(' ').map(|(name, cpus)| (name.to_owned(), cpus.trim().parse().unwrap_or(0)))
+    };
+    Ok(text.lines().filter_map(node).collect())
+}
+
+/// One of Slurm's jobs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Entry {
+    pub id: u64,
+    pub state: String,
+    pub batch_host: String,
+    pub nodes: String,
+    /// It has been chosen for preemption, and may have a grace period.
+    pub preempted: bool,
+    /// Why it waits.
+    pub reason: String,
+    pub name: String,
+}
+
+impl Entry {
+    /// Whether it may run processes, now or later.
+    pub fn is_live(&self) -> bool {
+        const ENDED: [&str; 10] = [
+            "BOOT_FAIL",
+            "CANCELLED",
+            "COMPLETED",
+            "DEADLINE",
+            "FAILED",
+            "NODE_FAIL",
+            "OUT_OF_MEMORY",
+            "PREEMPTED",
+            "REVOKED",
+            "TIMEOUT",
+        ];
+        !ENDED.contains(&&*self.state)
+    }
+}
+
+/// This user's jobs, with those that have ended in the last few minutes.
+#[derive(Clone, Debug, Default)]
+pub struct Queue(pub(crate) Vec<Entry>);
+
+impl Queue {
+    pub fn read() -> Result<Queue, Error> {
+        const FIELDS: &str =
+            "--Format=JobID:|,State:|,BatchHost:|,NodeList:|,PreemptTime:|,Reason:|,Name:|";
+        let user = format!("--user={}", rustix::process::getuid().as_raw());
+        let text =
+            call(command("squeue").args(["--all", "--noheader", "--states=all", &user, FIELDS]))?;
+        Ok(Queue(text.lines().filter_map(entry).collect()))
+    }
+
+    pub(crate) fn get(&self, id: u64) -> Option<&Entry> {
+        self.0.iter().find(|entry| entry.id == id)
+    }
+
+    pub fn is_live(&self, id: u64) -> bool {
+        self.get(id).is_some_and(Entry::is_live)
+    }
+}
+
+fn entry(line: &str) -> Option<Entry> {
+    let mut fields =
+        line.trim_end().strip_suffix('|')?.splitn(7, '|').map(|own| own.trim().to_owned());
+    Some(Entry {
+        id: fields.next()?.parse().ok()?,
+        state: fields.next()?,
+        batch_host: fields.next()?,
+        nodes: fields.next()?,
+        preempted: fields.next()?.starts_with(|c: char| c.is_ascii_digit()),
+        reason: fields.next()?,
+        name: fields.next()?,
+    })
+}

@@ -1,0 +1,171 @@
+//! What a dispatcher adds to its job's history, while the job has no controller.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use remuster_controller::wall_clock;
+use remuster_core::diagnosis::Finding;
+use remuster_core::health::{Evidence, Ledger, State, Subject};
+use remuster_core::record::{
+    ALLOCATION, Action, Class, Incident, Kind, Phase, Report, Summary, printable,
+};
+use remuster_store::log::{Record, Source, Writer};
+use remuster_store::{Changes, Database, Home};
+
+use super::verdict::Cause;
+use super::{Result, Stop};
+
+/// A dispatcher says a few lines for each allocation.
+const LOG_BYTES_MAX: u64 = 16 << 20;
+const OUTPUT_LINES_SHOWN: usize = 3;
+
+pub struct Records {
+    uid: String,
+    log: Writer,
+    attempt: u32,
+}
+
+pub fn evidence(id: &str, cause: Cause, job: &Summary, output: &Path) -> String {
+    let why = job.reason.as_deref().unwrap_or("a node failed");
+    let what = match cause {
+        Cause::TimeLimit => "reached its time limit".into(),
+        Cause::Preempted => "was preempted".into(),
+        Cause::Cancelled => "was cancelled".into(),
+        Cause::Unbegun => format!("could not begin the job: {why}"),
+        Cause::Stranded => format!("had too few nodes left: {why}"),
+        Cause::HostLost => "lost the node of its script".into(),
+        Cause::Broken | Cause::Over => {
+            let output =
+                String::from_utf8_lossy(&std::fs::read(output).unwrap_or_default()).into_owned();
+            let lines: Vec<&str> = output.lines().filter(|line| !line.is_empty()).collect();
+            match &lines[lines.len().saturating_sub(OUTPUT_LINES_SHOWN)..] {
+                [] => "ended with no word; its nodes must have this program and this home".into(),
+                last => format!("could not run the job: {}", last.join("; ")),
+            }
+        }
+    };
+    format!("{ALLOCATION}{id} {what}")
+}
+
+/// The nodes that are blamed in the incidents after the number `seen`.
+pub fn culprits(report: &Report, seen: u32) -> impl Iterator<Item = String> {
+    let is_nodes = move |own: &&Incident| {
+        own.number > seen && matches!(own.class, Class::Node | Class::Device)
+    };
+    report.incidents.iter().filter(is_nodes).flat_map(|incident| incident.nodes.iter().cloned())
+}
+
+/// Those of which the ledger knows something bad. It does not hold them all, if they are many.
+pub fn doubted(database: &Database) -> Result<BTreeSet<String>> {
+    let (mut ledger, now) = (Ledger::default(), wall_clock());
+    database.load_ledger(&mut ledger)?;
+    let doubted = ledger.entries().filter(|(_, health)| health.state(now) != State::Healthy);
+    Ok(doubted.map(|(subject, _)| subject.node.clone()).collect())
+}
+
+/// Closes an attempt whose controller could not.
+fn closed(report: &mut Report) -> Changes {
+    let open = report.attempt_history.pop().filter(|attempt| attempt.ended_at_ms.is_none());
+    let mut changes = Changes::default();
+    for mut attempt in open.into_iter() {
+        attempt.ended_at_ms = Some(wall_clock());
+        changes.attempts.insert(attempt.attempt, attempt);
+    }
+    changes
+}
+
+impl Records {
+    pub fn new(home: &Home, uid: &str) -> Records {
+        let log = Writer::new(&home.logs(uid), "dispatcher", LOG_BYTES_MAX);
+        Records { uid: uid.to_owned(), log, attempt: 0 }
+    }
+
+    pub fn say(&mut self, text: &str) {
+        let bytes = format!("remuster: {}\n", printable(text)).into_bytes();
+        let record =
+            Record { time: wall_clock(), attempt: self.attempt, source: Source::Remuster, bytes };
+        // The job goes on without its log.
+        let _ = self.log.append(&record);
+    }
+
+    /// The nodes to keep the job off, and how many of the first of them are quarantined.
+    pub fn unfit(&self, database: &Database, failed: &[String]) -> Result<(Vec<String>, usize)> {
+        let (mut ledger, now) = (Ledger::default(), wall_clock());
+        database.load_ledger(&mut ledger)?;
+        let that_are = |state| {
+            let found = ledger.entries().filter(move |(_, health)| health.state(now) == state);
+            found.map(|(subject, _)| subject)
+        };
+        let (whole, devices): (Vec<_>, Vec<_>) =
+            that_are(State::Quarantined).partition(|own| own.device.is_none());
+        let doubted = devices.into_iter().chain(that_are(State::Held)).map(|own| &own.node);
+        let mut nodes: Vec<String> = whole.iter().map(|own| own.node.clone()).collect();
+        for node in doubted.filter(|node| !failed.contains(node)).chain(failed) {
+            nodes.extend((!nodes.contains(node)).then(|| node.clone()));
+        }
+        Ok((nodes, whole.len()))
+    }
+
+    /// Records the end of an allocation, with the node that was lost if it ended so. Returns the
+    /// number of that incident.
+    pub fn note(
+        &mut self,
+        database: &mut Database,
+        mut report: Report,
+        (cause, evidence, node): (Cause, &str, Option<String>),
+        goes_on: bool,
+    ) -> Result<u32> {
+        let (now, mut changes) = (wall_clock(), closed(&mut report));
+        let Report { mut job, incidents, .. } = report;
+        self.attempt = job.attempts.saturating_sub(1);
+        // An earlier dispatcher may have got this far.
+        if incidents.last().is_some_and(|last| last.evidence == evidence) {
+            return Ok(job.incident_count);
+        }
+        if let Some(node) = &node {
+            let mut ledger = Ledger::default();
+            database.load_ledger(&mut ledger)?;
+            ledger.accuse(now, Subject::node(node), Evidence::Strong, evidence, false);
+            database.save_ledger(&ledger)?;
+        }
+        let (kind, class) = match cause {
+            Cause::TimeLimit | Cause::Preempted => (Kind::Preempted, Class::Planned),
+            _ => (Kind::Node, Class::Node),
+        };
+        job.incident_count += 1;
+        let finding = Finding::new(kind, class, evidence.to_owned(), Duration::ZERO);
+        let incident = finding.into_incident(job.incident_count, self.attempt, now, node);
+        let action = if goes_on { Action::Restart } else { Action::Fail };
+        changes.incidents.insert(incident.number, Incident { action, ..incident });
+        let (ranks, spares) = Default::default();
+        database.amend(
+            &Summary { phase: Phase::Restarting, reason: None, ranks, spares, ..job.clone() },
+            &changes,
+        )?;
+        Ok(job.incident_count)
+    }
+
+    /// Unless the job has recorded its own end, it ends as `how` says.
+    pub fn conclude(
+        &mut self,
+        database: &mut Database,
+        how: Option<Stop>,
+        ttl: Option<Duration>,
+    ) -> Result<()> {
+        let is_suspended = how.as_ref().is_some_and(|how| how.phase == Phase::Aborted);
+        let report = database.report(&self.uid)?.filter(|report| !report.job.phase.has_ended());
+        if let Some(mut report) = report {
+            let unrecorded =
+                || (Phase::Failed, "it has ended, and could not record how".into(), None);
+            let (phase, reason, signal) =
+                how.map_or_else(unrecorded, |how| (how.phase, how.reason, how.signal));
+            let (changes, ended_at_ms) = (closed(&mut report), Some(wall_clock()));
+            database.amend(
+                &Summary { phase, reason: Some(reason), signal, ended_at_ms, ..report.job },
+                &changes,
+            )?;
+        }
+        database.retire(&[(&self.uid, ttl.filter(|_| !is_suspended).map(|ttl| wall_clock() + ttl))])
+    }
+}

@@ -1,0 +1,142 @@
+//! What a job asks of Slurm, and the one call to sbatch.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::time::Duration;
+
+use remuster_store::{Home, Keeper, write_whole};
+use serde::{Deserialize, Serialize};
+
+use crate::commands::{self, Error};
+use crate::files::{Files, Invocation};
+
+/// All that varies reaches it as arguments.
+const SCRIPT: &str =
+    "#!/bin/sh\nexport REMUSTER_HOME=\"$1\"\noutput=$2\nshift 2\nexec \"$@\" >>\"$output\" 2>&1\n";
+/// With these, sbatch would not start one job on this cluster and say which.
+const REFUSED: [&str; 10] =
+    ["--array", "-a", "--wrap", "--wait", "-W", "--test-only", "--clusters", "-M", "--hold", "-H"];
+/// How those begin by which a user says how much of a node the job is to have.
+const CPU_OPTIONS: [&str; 8] =
+    ["--cpus-per", "--mincpus", "--ntasks", "--exclusive", "--oversubscribe", "-c", "-n", "-s"];
+/// These say where Slurm is and who is asking. The others describe an allocation that this is in.
+const KEPT: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"];
+
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    pub invocation: Invocation,
+    /// The least and the most.
+    pub nodes: (u32, u32),
+    /// As few as will do, once some have failed.
+    pub nodes_least: u32,
+    /// What the job would like on each node. Without that or an option for it, it takes whole nodes.
+    pub cpus: Option<u32>,
+    /// For sbatch, each one word.
+    pub options: Vec<String>,
+    /// How long before its time limit the job is to stop.
+    pub warning: Duration,
+    /// A script that shows no sign of life for this long is lost.
+    pub silence: Duration,
+    pub allocations_max: u32,
+    /// The job belongs to the home's server.
+    pub served: bool,
+}
+
+/// For one of the user's options. An error is the remedy.
+pub fn option(word: &str) -> Result<String, String> {
+    let name = if word.starts_with("--") { word.split('=').next() } else { word.get(..2) };
+    match name.filter(|name| name.starts_with('-') && name.len() > 1 && *name != "--") {
+        Some(name) if REFUSED.contains(&name) => {
+            Err(format!("remuster cannot follow a job with {name}"))
+        }
+        Some("--nodes" | "-N") => Err("say how many nodes with --nnodes".into()),
+        Some(_) => Ok(word.to_owned()),
+        None => Err("write one option as one word, as in --sbatch=--mem=8G".into()),
+    }
+}
+
+pub(super) struct Submission<'a> {
+    pub home: &'a Home,
+    pub uid: &'a str,
+    pub number: u32,
+    /// What Slurm's job is found by.
+    pub name: &'a str,
+    pub excluded: &'a [String],
+    /// Nodes have failed the job.
+    pub is_short: bool,
+    /// sbatch keeps it, so that no later dispatcher can look for the job before it is there.
+    pub lock: &'a File,
+}
+
+impl Request {
+    pub fn keeper(&self) -> Keeper {
+        if self.served { Keeper::Server } else { Keeper::Dispatcher }
+    }
+
+    /// With the user's own, which a later list would replace.
+    pub(super) fn exclusions(&self, nodes: &[String]) -> String {
+        let own = self
+            .options
+            .iter()
+            .filter_map(|option| option.strip_prefix("--exclude=").or(option.strip_prefix("-x")));
+        own.chain(nodes.iter().map(String::as_str)).collect::<Vec<_>>().join(",")
+    }
+
+    fn size(&self) -> Vec<String> {
+        let has = |starts: &[&str]| {
+            self.options.iter().any(|own| starts.iter().any(|start| own.starts_with(start)))
+        };
+        match self.cpus {
+            _ if has(&CPU_OPTIONS) => Vec::new(),
+            Some(cpus) => vec!["--ntasks-per-node=1".into(), format!("--cpus-per-task={cpus}")],
+            None if has(&["--gpus", "--gres", "-G"]) => Vec::new(),
+            None => vec!["--exclusive".into()],
+        }
+    }
+
+    /// Returns Slurm's id for the job.
+    pub(super) fn submit(&self, submission: Submission<'_>) -> Result<u64, Error> {
+        let Submission { home, uid, number, name, excluded, is_short, lock } = submission;
+        let failed = |error: std::io::Error| Error { text: error.to_string(), may_pass: false };
+        let files = Files::of(home, uid);
+        write_whole(&files.path("script"), |mut file| file.write_all(SCRIPT.as_bytes()))
+            .map_err(failed)?;
+        let mut sbatch = commands::command("sbatch");
+        for (name, _) in std::env::vars_os() {
+            let is_inherited = name.to_str().is_some_and(|name| {
+                let is_unwanted =
+                    matches!(name, "SBATCH_WAIT" | "SBATCH_ARRAY_INX" | "SBATCH_CLUSTERS");
+                is_unwanted || (name.starts_with("SLURM_") && !KEPT.contains(&name))
+            });
+            is_inherited.then(|| sbatch.env_remove(name));
+        }
+        let (excluded, least) =
+            (self.exclusions(excluded), if is_short { self.nodes_least } else { self.nodes.0 });
+        sbatch.arg("--export=ALL").args(self.size()).args(&self.options);
+        sbatch.args((!excluded.is_empty()).then(|| format!("--exclude={excluded}")));
+        sbatch.args([format!("--nodes={least}-{}", self.nodes.1), format!("--job-name={name}")]);
+        sbatch.arg(format!("--signal=B:USR1@{}", self.warning.as_secs().clamp(1, u16::MAX.into())));
+        sbatch.args(["--no-kill", "--no-requeue", "--parsable", "--output=/dev/null"]);
+        sbatch.arg(
+            [OsString::from("--chdir="), self.invocation.directory.clone()]
+                .into_iter()
+                .collect::<OsString>(),
+        );
+        sbatch.args([files.path("script"), home.path().into(), files.output(number)]);
+        sbatch.arg(program().map_err(failed)?).args(["allocation", uid, &number.to_string()]);
+        let answer = commands::call(sbatch.stdin(lock.try_clone().map_err(failed)?))?;
+        let id = answer.lines().rev().find_map(|line| line.split(';').next()?.trim().parse().ok());
+        id.ok_or(Error { text: format!("sbatch has answered `{}`", answer.trim()), may_pass: true })
+    }
+}
+
+/// This one, or what has replaced it in an upgrade.
+pub fn program() -> std::io::Result<std::path::PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path
+        .to_str()
+        .and_then(|path| path.strip_suffix(" (deleted)"))
+        .map_or(path.clone(), Into::into))
+}

@@ -1,0 +1,26 @@
+//! Slurm, through its commands and a home that all nodes share.
+//!
+//! ```text
+//! login node                      allocation
+//! Dispatcher --sbatch--> script: launcher, controller
+//!     ^                              |--srun--> launcher, agent   (on each node)
+//!     `-------- the job's files <----'
+//! ```
+//!
+//! No connection joins the two sides, and the allocation does not need its dispatcher to be alive.
+
+mod allocation;
+mod commands;
+pub mod dispatch;
+pub mod files;
+pub mod rendezvous;
+pub mod server;
+mod steps;
+
+pub use allocation::{Allocation, Step};
+pub use commands::{Error, Queue};
+pub use steps::Steps;
+
+/// For outside dispatchers, as in Arvados: the job never began, or it ran out of nodes.
+pub const EXIT_UNBEGUN: u8 = 75;
+pub const EXIT_STRANDED: u8 = 93;

@@ -1,0 +1,76 @@
+//! How the tasks of one step, which know nothing else of each other, find their job.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use remuster_store::{Home, read_json, write_json};
+use serde::{Deserialize, Serialize};
+
+use crate::Step;
+use crate::files::created;
+
+const LOOK_MAX: Duration = Duration::from_secs(1);
+/// A step's directory is of no use once its tasks have read it.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct Rendezvous(PathBuf);
+
+/// What the first task has to say.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Word {
+    /// `None` if it could not begin one.
+    pub job: Option<String>,
+    pub exit_code: Option<u8>,
+}
+
+impl Rendezvous {
+    /// A task may run remuster several times. Its first run meets the first of the others, and so on.
+    pub fn of_step(home: &Home, step: &Step) -> io::Result<Rendezvous> {
+        let directory = Rendezvous::named(home, &step.key)?.0.with_file_name("");
+        let mut turn = 0;
+        while !created(File::create_new(
+            directory.join(format!("{turn}.{}.{}", step.node, step.local_task)),
+        ))? {
+            turn += 1;
+        }
+        Ok(Rendezvous(directory.join(turn.to_string())))
+    }
+
+    pub fn named(home: &Home, key: &str) -> io::Result<Rendezvous> {
+        let directory = home.path().join("steps").join(key.replace('/', "_"));
+        home.create().and_then(|()| fs::create_dir_all(&directory))?;
+        Ok(Rendezvous(directory.join("0")))
+    }
+
+    pub fn say(&self, word: &Word) -> io::Result<()> {
+        write_json(&self.0, word)
+    }
+
+    /// With `last`, it waits for the word that has the exit code.
+    pub fn hear(&self, patience: Duration, last: bool) -> io::Result<Option<Word>> {
+        let began = Instant::now();
+        loop {
+            let word: Option<Word> = read_json(&self.0)?;
+            if word.as_ref().is_some_and(|word| !last || word.exit_code.is_some())
+                || began.elapsed() >= patience
+            {
+                return Ok(word);
+            }
+            std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4));
+        }
+    }
+
+    /// Removes those of steps long gone.
+    pub fn tidy(home: &Home) {
+        for entry in fs::read_dir(home.path().join("steps")).into_iter().flatten().flatten() {
+            let age = entry
+                .metadata()
+                .and_then(|own| own.modified())
+                .ok()
+                .and_then(|at| at.elapsed().ok());
+            drop(age.filter(|&age| age > KEPT_FOR).map(|_| fs::remove_dir_all(entry.path())));
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Jobs that outlive a controller and its machine: those that are resumed, and those on Slurm.
+
+use remuster_core::Job;
+use remuster_core::record::{Phase, Summary};
+use rusqlite::params;
+
+use crate::database::{Changes, Database, Result, write_changes};
+use crate::{Listed, StoreError, host_name};
+
+/// Who sees a job through.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keeper {
+    /// A foreground command on this host, with which it dies.
+    Command,
+    Dispatcher,
+    /// The dispatcher in the home's server.
+    Server,
+}
+
+impl Database {
+    /// The newest job of tasks that has exactly this name, and no pods.
+    pub fn named(&self, name: &str) -> Result<Option<Listed>> {
+        let newest = "WHERE id = (SELECT max(+id) FROM jobs WHERE name = ?1 AND served IN (0, 3)
+                      AND summary ->> 'tasks' IS NOT NULL)";
+        Ok(self.listed(newest, [name])?.pop())
+    }
+
+    /// Those that a dispatcher sees through and that are not over, the oldest first.
+    pub fn dispatched(&self) -> Result<Vec<Listed>> {
+        self.listed("WHERE state IS NOT NULL AND host = '' AND served IN (0, 3) ORDER BY id", [])
+    }
+
+    /// Adds jobs or brings them back to life, as the newest, all or none.
+    pub fn reopen<'a>(
+        &mut self,
+        jobs: impl IntoIterator<Item = &'a mut Job>,
+        keeper: Keeper,
+    ) -> Result<()> {
+        let transaction = self.begin()?;
+        for job in jobs {
+            let (summary, mut changes) = (job.summary(), Changes::default());
+            let mut namesakes = self.live_named(&summary.name)?.into_iter().map(|job| job.summary);
+            if namesakes
+                .any(|other| other.uid != summary.uid && other.namespace() == summary.namespace())
+            {
+                return Err(StoreError::NameTaken(summary.name));
+            }
+            std::iter::from_fn(|| job.poll_effect()).for_each(|effect| changes.take(effect));
+            let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+                ON CONFLICT (uid) DO UPDATE SET host = ?3, summary = ?4, state = ?5, served = ?6,
+                    log_bytes = 0, expires_at = NULL, id = (SELECT max(id) + 1 FROM jobs)";
+            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
+            let host = if keeper == Keeper::Command { host_name() } else { String::new() };
+            let served = if keeper == Keeper::Server { 3 } else { 0 };
+            transaction.execute(
+                statement,
+                params![summary.uid, summary.name, host, shown, state, served],
+            )?;
+            write_changes(&transaction, &summary.uid, &changes)?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// For a job that has no controller.
+    pub fn amend(&self, summary: &Summary, changes: &Changes) -> Result<()> {
+        let (transaction, shown) = (self.begin()?, serde_json::to_string(summary)?);
+        transaction
+            .execute("UPDATE jobs SET summary = ?2 WHERE uid = ?1", [&summary.uid, &shown])?;
+        write_changes(&transaction, &summary.uid, changes)?;
+        Ok(transaction.commit()?)
+    }
+
+    /// Records the end of a job whose processes have all gone, unless they have done so.
+    pub fn abandon(&self, uid: &str) -> Result<()> {
+        let job = self.listed("WHERE uid = ?1 AND state IS NOT NULL", [uid])?.pop();
+        let Some(Listed { mut summary, .. }) = job else { return Ok(()) };
+        if !summary.phase.has_ended() {
+            (summary.phase, summary.reason) = (Phase::Aborted, Some(super::reading::LOST.into()));
+        }
+        let statement = "UPDATE jobs SET summary = ?2, state = NULL WHERE uid = ?1";
+        Ok(self
+            .connection
+            .execute(statement, [uid, &serde_json::to_string(&summary)?])
+            .map(drop)?)
+    }
+}

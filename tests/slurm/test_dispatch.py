@@ -1,0 +1,266 @@
+"""From a login node, with `--backend slurm`."""
+
+import json
+import shutil
+import signal
+import stat
+
+import pytest
+from rig import GATE, PLACED, command_line, counting, until
+from server_rig import batch, own, volcano
+from training_rig import SAVING
+
+SLURM = ["--backend", "slurm"]
+ONE_RANK = ["--nproc-per-node", 1]
+HELD = f"echo $SLURM_JOB_ID $REMUSTER_NODE >> ran; {GATE}"
+
+
+def wrap(site, name, script):
+    """Puts a script in the place of one of Slurm's commands, which it has as `$real`."""
+    site.write(f"bin/{name}", f"#!/bin/sh\nreal={shutil.which(name)}\n{script}\n")
+    (site / f"bin/{name}").chmod(0o755)
+    site.env["PATH"] = f"{site / 'bin'}:{site.env['PATH']}"
+
+
+def count_submissions(site):
+    wrap(site, "sbatch", 'printf "%s " "$@" >> submitted; echo >> submitted; exec $real "$@"')
+
+
+def holding(site, job, run=1):
+    """The allocation and the node of this run of `HELD`."""
+    job.until(lambda: len(site.lines("ran")) >= run, f"run {run}")
+    return site.lines("ran")[run - 1].split()
+
+
+def test_options_names_and_paths_reach_slurm_as_text(site, slurm):
+    odd = "a b'\"$(touch x);%j\\`touch x`"
+    site.path = site.path.rename(site.path.with_name(odd))
+    site.home = site.home.with_name(f"home {odd}")
+    site.env["REMUSTER_HOME"] = str(site.home)
+    flags = ["--partition", "low", "--account", "lab", "--time", "1-2", f"--sbatch=--comment={odd}"]
+    job = site.start(
+        *SLURM,
+        "--name",
+        odd,
+        *flags,
+        "--gpus-per-node",
+        1,
+        site.script(PLACED, "print(sys.argv[1])"),
+        odd,
+    )
+    job.ready()
+    (entry,) = slurm.jobs("%P|%a|%l|%k|%j")
+    assert entry.startswith(f"low|lab|1-02:00:00|{odd}|{odd}.")
+    (path,) = site.home.glob("jobs/*/slurm/credential")
+    secret = path.read_text()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    for pid in site.processes():
+        assert secret not in command_line(pid)
+    assert job.finish().stdout == f"{odd}\n"
+    assert not any(
+        secret.encode() in own.read_bytes() for own in site.home.rglob("*") if own.is_file()
+    )
+    assert not list(site.path.parent.rglob("x"))
+
+
+def test_what_slurm_refuses_and_what_has_nothing_to_run_take_no_allocation(site):
+    assert "invalid partition" in site.batch(["true"], *SLURM, "--partition", "no").wait(2).stderr
+    assert "--array" in site.batch(["true"], *SLURM, "--sbatch=--array=1-2").wait(2).stderr
+    site.batch(["true"], *SLURM, "-j", 64).wait()
+    count_submissions(site)
+    site.batch(["true"], *SLURM).wait()
+    site.start(*SLURM, "absent.py").wait(2)
+    site.write("plain.yaml", json.dumps(volcano("v")))
+    assert "plain pods" in site.start(*SLURM, "plain.yaml").wait(2).stderr
+    assert site.lines("submitted") == []
+
+
+def test_a_jobs_own_failure_gets_no_other_allocation(site, slurm):
+    count_submissions(site)
+    job = site.start(*SLURM, "--max-restarts", 0, site.script("sys.exit(93)")).wait(1)
+    assert ("exited with code 93" in job.stderr, len(site.lines("submitted"))) == (True, 1)
+    until(lambda: not slurm.jobs())
+
+
+def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slurm):
+    count_submissions(site)
+    job = site.batch(counting(300, 0.05), *SLURM, "--nnodes", 3, "-j2", "--lease", 2)
+    secret = job.until(
+        lambda: [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")]
+    )
+    for reached, node in [(20, "node3"), (100, "node2"), (170, "node1")]:
+        job.until(lambda reached=reached: len(site.lines("ran")) >= reached)
+        slurm.kill(node, noticed=node != "node1")
+    job.until(lambda: site.lines("ran")[-1].endswith("node4"))
+    assert [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")] == secret
+    assert sorted(map(int, job.wait().stdout.split())) == list(range(300))
+    assert site.call("logs", "--results").stdout.split() == list(map(str, range(300)))
+    assert len(site.lines("ran")) <= 300 + 3 * 2
+    assert site.incidents("node") == ["node3", "node2", "node1"]
+    excluded = site.lines("submitted")[1].partition("--exclude=")[2].split()[0]
+    assert sorted(excluded.split(",")) == ["node1", "node2", "node3"]
+    assert "lost the node of its script" in site.call("logs").stdout
+
+
+def test_the_fourth_allocation_that_runs_out_of_nodes_fails_the_job(site, slurm):
+    breaking = "echo $REMUSTER_NODE | tee -a ran $REMUSTER_NODE.broken; exit 1"
+    flags = ["--probe", "[ ! -e $REMUSTER_NODE.broken ]", "--join-timeout", 2]
+    job = site.batch([breaking], *SLURM, *flags).wait(1)
+    assert site.lines("ran") == ["node1", "node2", "node3", "node4"]
+    assert "4 allocations in a row have failed" in job.stderr
+    assert site.call("logs").stdout.count("[0, partial] node") == 4
+    assert (slurm.jobs(), list(site.home.glob("jobs/*/slurm/credential"))) == ([], [])
+
+
+def test_a_job_that_needs_every_node_takes_back_one_that_has_failed_it(site, slurm):
+    job = site.start(*SLURM, *ONE_RANK, "--nnodes", 4, "--lease", 2, site.script(PLACED))
+    job.ready(4)
+    slurm.kill("node3")
+    slurm.boot("node3")
+    assert job.nodes(4, attempt=1) == ["node1", "node2", "node3", "node4"]
+    assert "3 of the 4 nodes" in job.finish().stderr
+
+
+def test_an_allocation_in_which_the_job_cannot_begin_is_free(site):
+    site.batch([f"touch go; {HELD}"], *SLURM, "--probe", "[ $REMUSTER_NODE = node3 ]").wait()
+    assert (site.lines("ran")[0].split()[1], site.report()["attempts"]) == ("node3", 1)
+
+
+def test_training_is_saved_at_preemption_and_at_the_time_limit_and_ends_exact(trainer, slurm):
+    options = {"steps": 900, "state": {**SAVING, "checkpoint_every": 1000}}
+    flags = [*SLURM, *ONE_RANK, "--nnodes", 3, "--partition", "low", "--time", 10]
+    job = trainer.start(*flags, dawdle=3, **options)
+    trainer.reach(4)
+    slurm.call(
+        "sbatch", "-N4", "--exclusive", "--partition=high", "--output=/dev/null", "--wrap=true"
+    )
+    job.until(lambda: trainer.site.report()["attempts"] == 2 and trainer.checkpoints())
+    trainer.reach(trainer.checkpoints()[-1] + 2)
+    slurm.call("scontrol", "update", f"JobId={slurm.jobs()[-1]}", "TimeLimit=1")
+    job.until(lambda: trainer.site.report()["attempts"] == 3)
+    trainer.reach(trainer.checkpoints()[-1] + 2)
+    assert (trainer.is_exact_so_far(steps=900), trainer.repeats()) == (True, 0)
+    evidence = [
+        text.split(maxsplit=2)[2]
+        for text in trainer.incidents("evidence")
+        if text.startswith("allocation")
+    ]
+    assert evidence == ["was preempted", "reached its time limit"]
+    assert (set(trainer.incidents("class")), trainer.site.report()["retries_used"]) == (
+        {"planned"},
+        0,
+    )
+    assert (set(trainer.site.health().values()), slurm.jobs()) == ({"healthy"}, [])
+
+
+@pytest.mark.parametrize("moment", ["before sbatch answers", "while it runs", "after its end"])
+def test_a_dispatcher_that_is_killed_finds_its_allocation_again(site, slurm, moment):
+    pause = "kill -9 $PPID; sleep 1;" if moment == "before sbatch answers" else ""
+    wrap(site, "sbatch", f'echo >> submitted; {pause} exec $real "$@"')
+    words = [*SLURM, *ONE_RANK, "--no-python", "sh", "-c", f"{HELD}; echo result"]
+    first = site.start(*words)
+    if not pause:
+        holding(site, first)
+        first.process.kill()
+    first.wait(-9)
+    if moment == "after its end":
+        (site / "go").touch()
+        until(lambda: not slurm.jobs())
+        assert site.report()["phase"] == "Completed"
+    second = site.start(*words)
+    second.until(lambda: "following it" in second.stderr)
+    assert second.finish().stdout == "result\n"
+    assert (len(site.lines("ran")), len(site.lines("submitted"))) == (1, 1)
+
+
+def test_an_answer_that_is_lost_and_an_absent_slurmctld_are_waited_out_gently(site, slurm):
+    lost = 'echo >> submitted; $real "$@" > /dev/null; echo "Socket timed out on send/recv" >&2; exit 1'
+    wrap(site, "sbatch", lost)
+    wrap(site, "squeue", 'date +%s.%N >> polled; exec $real "$@"')
+    job = site.batch([HELD], *SLURM)
+    holding(site, job)
+    slurm.script("stop-ctld")
+    job.until(lambda: "Unable to contact slurm controller" in job.stderr)
+    slurm.script("start-ctld")
+    job.finish()
+    times = list(map(float, site.lines("polled")))
+    assert (len(site.lines("submitted")), len(site.lines("ran"))) == (1, 1)
+    assert len(times) <= 2 + times[-1] - times[0]
+
+
+def test_the_end_of_a_login_stops_nothing_and_cancelling_releases_everything(site, slurm):
+    job = site.batch([HELD], *SLURM)
+    holding(site, job)
+    job.process.terminate()
+    job.process.send_signal(signal.SIGHUP)
+    assert "still running" in site.batch([HELD], *SLURM).wait(2).stderr
+    job.process.send_signal(signal.SIGINT)
+    assert "SIGINT" in job.wait(130).stderr
+    assert (slurm.jobs(), site.processes()) == ([], [])
+
+    job = site.batch([HELD], *SLURM)
+    allocation, _ = holding(site, job, 2)
+    slurm.call("scancel", allocation)
+    assert f"allocation {allocation} was cancelled" in job.wait(143).stderr
+
+    job = site.batch([HELD], *SLURM, "--sbatch=--begin=now+1hour")
+    job.until(lambda: "BeginTime" in job.stderr)
+    job.process.kill()
+    job.process.wait()
+    assert site.call("cancel", "b").returncode == 0
+    assert (slurm.jobs(), site.report()["phase"], len(site.lines("ran"))) == ([], "Terminated", 2)
+
+
+def test_a_server_runs_job_files_through_its_own_death(server, slurm):
+    site = server.site
+    count_submissions(site)
+    server.start(*SLURM, "--account", "lab")
+    wants = {"cpu": 2, "memory": "100Mi", "nvidia.com/gpu": 1}
+    ranks = {
+        "name": "a",
+        "replicas": 2,
+        "command": ["sh", "-c", f"{HELD}; echo $RANK"],
+        "resources": wants,
+    }
+    low = {"annotations": {"slurm.remuster.dev/partition": "low"}}
+    tasks = batch("b", {"command": "echo $REMUSTER_TASK_INDEX", "count": 5})
+    server.submit(own("j", ranks, metadata=low), tasks)
+    holding(site, server, 2)
+    assert slurm.jobs("%P %a %D %C %m")[0] == "low lab 2 4 100M"
+    assert server.wait("b")["user"] == "root"
+    assert server.call("logs", "--server", server.url, "b", "--results").stdout.split() == list(
+        "01234"
+    )
+    server.kill()
+    server.again().call("suspend", "j")
+    server.reach("j", "Aborted")
+    assert slurm.jobs() == []
+    with server.open("/v1/events") as stream:
+        server.call("resume", "j")
+        server.release()
+        events = (json.loads(line[5:]) for line in stream if line.startswith(b"data:"))
+        assert any(event.get("phase") == "Completed" for event in events)
+    assert (server.wait("j")["attempts"], len(site.lines("submitted"))) == (2, 3)
+    assert 'remuster_jobs_ended_total{phase="Completed"} 1' in server.ask("/metrics")[1]
+
+
+def test_a_retry_goes_ahead_of_a_servers_new_work(server, slurm):
+    site = server.site
+    # As for a user whom the site does not let reorder jobs.
+    wrap(site, "scontrol", '[ "$1" != top ] && exec $real "$@"')
+    server.start(*SLURM)
+    breaking = f"echo old >> ran; {GATE}; mkdir once || exit 0; touch $SLURM_JOB_ID.broken; exit 1"
+    recovery = {"probes": ["[ ! -e $SLURM_JOB_ID.broken ]"]}
+    server.submit(batch("old", {"command": breaking}, spec={"recovery": recovery}))
+    holding(site, server)
+    whole = {"tasks": [{"name": "w", "replicas": 4}]}
+    server.submit(
+        batch("new", {"command": "echo new >> ran"}, spec=whole),
+        batch("gone", {"command": "echo gone >> ran"}, spec=whole),
+    )
+    server.until(lambda: "Resources" in server.read("explain", "new")["cause"])
+    server.call("cancel", "gone")
+    server.reach("gone", "Terminated")
+    server.release()
+    server.call("wait", "old", "new")
+    assert site.lines("ran") == ["old", "old", "new"]

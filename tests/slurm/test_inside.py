@@ -1,0 +1,125 @@
+"""In an allocation that the user has obtained."""
+
+import json
+import os
+import signal
+
+import pytest
+from rig import GATE, counting, pick, until
+from server_rig import own
+from training_rig import DIE
+
+WHERE = 'print(RANK, *map(os.environ.get, ["WORLD_SIZE", "REMUSTER_NODE", "CUDA_VISIBLE_DEVICES"]))'
+SRUN = ["srun", "--no-kill", "--kill-on-bad-exit=0"]
+SALLOC = ["salloc", "--no-kill"]
+
+
+def sbatch(site, *options):
+    """A prefix that runs its command in a batch script, and exits as that does."""
+    site.write("script", '#!/bin/sh\n"$@" > out 2> err\necho $? > code\n')
+    return ["sbatch", "--no-kill", "--output=/dev/null", *options, "script"]
+
+
+def code(site):
+    return int(until(lambda: site.lines("code"), "the script's end")[0])
+
+
+@pytest.mark.parametrize("way", ["sbatch", "salloc", "srun", "srun with more tasks"])
+def test_nodes_and_gpus_are_found_and_extra_nodes_are_spares(site, way):
+    size = ["-N3", "--gpus-per-node=2"]
+    prefix = {"sbatch": sbatch(site, *size), "salloc": [*SALLOC, *size], "srun": [*SRUN, *size]}
+    prefix = prefix.get(way, [*SRUN, *size, "--ntasks-per-node=2"])
+    job = site.start("--nnodes", 2, site.script(WHERE), prefix=prefix).wait()
+    lines = site.lines("out") if way == "sbatch" and code(site) == 0 else job.stdout.splitlines()
+    assert sorted(lines) == [f"{rank} 4 node{rank // 2 + 1} 0,1" for rank in range(4)]
+    assert (site.report()["phase"], list(site.home.glob("jobs/*/slurm/credential"))) == (
+        "Completed",
+        [],
+    )
+
+
+def test_tasks_share_one_step_on_each_node_and_stdin_is_read_once(site, slurm):
+    task = f"echo $REMUSTER_NODE $SLURM_STEP_ID >> ran; {GATE}\n"
+    (site / "in").write_text(task * 30)
+    with open(site / "in") as stdin:
+        job = site.start("-j2", "-", verb="batch", prefix=[*SALLOC, "-N3"], stdin=stdin)
+    job.until(lambda: len(site.lines("ran")) == 6)
+    job.finish()
+    assert (len(site.lines("ran")), len(set(site.lines("ran")))) == (30, 3)
+
+
+def test_commands_follow_each_other_in_one_step_and_others_keep_to_their_node(site):
+    site.write("one", "echo one\n")
+    site.script(WHERE)
+    script = '"$0" batch one && "$0" batch one && "$0" run --standalone train.py'
+    job = site.start(prefix=[*SRUN, "-N2", "sh", "-c", script]).wait()
+    assert [line[:3] for line in sorted(job.stdout.splitlines())] == ["0 1", "0 1", "one", "one"]
+    site.batch(["remuster run train.py"], prefix=[*SALLOC, "-N2"]).wait()
+    assert site.jobs[-1].stdout.startswith("0 1 ")
+
+
+def test_mistakes_are_told_once_and_end_every_task(site):
+    job = site.start("absent.py", prefix=[*SRUN, "-N3"]).wait(2)
+    assert job.stderr.count("absent.py") == 1
+    job = site.start("--nnodes", 3, site.script(""), prefix=[*SALLOC, "-N2"]).wait(2)
+    assert "this allocation has 2" in job.stderr
+    site.write("t0", "true"), site.write("t1", "touch x")
+    job = site.start(prefix=[*SRUN, "-N2", "sh", "-c", '"$0" batch t$SLURM_PROCID']).wait(2)
+    assert "--backend local" in job.stderr
+
+
+def test_a_job_file_gives_each_node_a_replica(site):
+    site.script(
+        'print(RANK, sys.argv[1], os.environ["REMUSTER_TASK"], os.environ["REMUSTER_NODE"])'
+    )
+    word = [{"name": "WORD", "value": "hello"}]
+    tasks = [
+        {"name": "a", "command": ["python", "train.py", "$(WORD)"], "env": word},
+        {"name": "b", "command": ["sh", "-c", "torchrun --nproc-per-node 2 train.py x"]},
+    ]
+    site.write("job.yaml", json.dumps(own("j", *tasks)))
+    job = site.start("job.yaml", prefix=[*SRUN, "-N2"]).wait()
+    assert sorted(job.stdout.splitlines()) == ["0 hello a node1", "1 x b node2", "2 x b node2"]
+
+
+def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node(trainer, slurm):
+    site, flags = trainer.site, ["--nnodes", 3, "--lease", 3]
+    long = {"steps": 900}
+    faults = [[2, 0, 2, "top", DIE]]
+    job = trainer.start(*flags, prefix=[*SALLOC, "-N4"], dawdle=3, faults=faults, **long)
+    trainer.reach(4)
+    slurm.kill("node2", noticed=True)
+    trainer.reach(0, rank=1, node="node4")
+    trainer.recovered(2)
+    assert trainer.incidents("node", "strategy") == [
+        ("node3", "recover-in-place"),
+        ("node2", "recover"),
+    ]
+    assert slurm.jobs("%T %N") == ["RUNNING node[1,3-4]"]
+    (relay,) = site.processes(job.process.args[3])[:1]
+    step = trainer.lines()[-1]["step"] + 3
+    trainer.reach(step)
+    os.kill(relay, signal.SIGINT)
+    job.wait(130)
+    assert trainer.is_exact_so_far(**long)
+
+
+def test_exit_codes_tell_an_outside_dispatcher_what_other_nodes_would_do(site, slurm):
+    site.batch(["true"], "--probe", "false", prefix=[*SRUN, "-N2"]).wait(75)
+    site.batch(["exit 93"], prefix=[*SRUN, "-N2"]).wait(1)
+    breaking = "touch $REMUSTER_NODE.broken; exit 1"
+    flags = ["--probe", "[ ! -e $REMUSTER_NODE.broken ]", "--join-timeout", 3]
+    site.batch([breaking], *flags, prefix=[*SRUN, "-N1"]).wait(93)
+    assert pick(site.report()["tasks"], "failed", "partial") == (0, True)
+
+
+def test_the_loss_of_the_controllers_node_is_no_success_and_the_job_resumes(site, slurm):
+    commands = [*counting(20), f"echo held >> ran; {GATE}"]
+    job = site.batch(commands, "-j1", prefix=[*SALLOC, "-N2"])
+    job.until(lambda: "held" in site.lines("ran") and site.report()["tasks"]["succeeded"] == 20)
+    slurm.kill("node1", noticed=True)
+    job.wait(93)
+    until(lambda: not slurm.jobs())
+    (site / "go").touch()
+    site.batch(commands, prefix=sbatch(site, "-N2")).wait()
+    assert (code(site), len(site.lines("ran"))) == (0, 22)
