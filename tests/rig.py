@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from pathlib import Path
 
 REMUSTER = shutil.which("remuster")
 ROOT = Path(__file__).resolve().parent.parent
+STORED = ROOT / "tests/fixtures"
 # Only reached when a test fails, so it can be generous.
 TIMEOUT_S = 120
 
@@ -173,6 +175,23 @@ class Site:
         """Starts these commands as the job `b`."""
         self.write("tasks.txt", "".join(f"{command}\n" for command in commands))
         return self.start("--name", "b", *flags, "tasks.txt", verb="batch", **options)
+
+    def restore(self, name):
+        """Makes the home one that an earlier version has left."""
+        shutil.copytree(STORED / name, self.home)
+        with contextlib.closing(sqlite3.connect(self.home / "remuster.db")) as database:
+            database.executescript((self.home / "remuster.sql").read_text())
+
+    def finish_stored(self, name, obstacle, *flags):
+        """Runs a job of `tasks-1` again, now that its third task can succeed."""
+        third = f'echo begun; [ "$MENDED" ] || {obstacle}'
+        tasks = enumerate(["echo größe", r'printf "\377"', third, "echo last"])
+        text = "".join(f"echo {number} >>$RAN; {task}\n" for number, task in tasks)
+        env = {"RAN": str(self / "ran"), "MENDED": "1"}
+        result = self.call("batch", "--name", name, *flags, "-", input=text, env=env)
+        assert result.returncode == 0, result.stderr
+        results = self.call("logs", name, "--results", text=False, errors=None).stdout
+        assert results == "größe\n".encode() + b"\xffbegun\nlast\n"
 
     def lines(self, name):
         """The whole lines of a file that may not exist yet."""

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from rig import PRELOAD, ROOT
+from rig import PRELOAD, ROOT, STORED
 from training_rig import DIE, SAVING
 
 pytestmark = pytest.mark.usefixtures("preloading")
@@ -99,8 +99,8 @@ def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(train
 
 
 def test_a_checkpoint_of_format_1_can_be_resumed(site, installed):
-    shutil.copytree(ROOT / "tests/fixtures/checkpoint-1", site / "ckpt")
-    shutil.copy(ROOT / "tests/fixtures/checkpoint-1.py", site / "train.py")
+    shutil.copytree(STORED / "checkpoint-1", site / "ckpt")
+    shutil.copy(STORED / "checkpoint-1.py", site / "train.py")
     result = site.call("train.py", program="python")
     assert result.stdout == "3 [3.0, 3.0] 3 6 0.125 0.420571580830845\n", result.stderr
 

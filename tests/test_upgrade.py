@@ -1,21 +1,9 @@
 """A home of each released format opens whole, and commands say of it what they said then."""
 
-import contextlib
 import json
-import shutil
-import sqlite3
 
 import pytest
-from rig import ROOT
-
-STORED = ROOT / "tests/fixtures/home-1"
-
-
-@pytest.fixture(autouse=True)
-def _home(site):
-    shutil.copytree(STORED / "jobs", site.home / "jobs")
-    with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database:
-        database.executescript((STORED / "remuster.sql").read_text())
+from rig import STORED
 
 
 def documents(command, text):
@@ -30,14 +18,17 @@ def without_new_fields(now, then):
     return now
 
 
-def test_records_and_logs_read_as_they_did(site):
-    for command, text in json.loads((STORED / "answers.json").read_text()).items():
+@pytest.mark.parametrize("home", ["home-1", "tasks-1"])
+def test_records_and_logs_read_as_they_did(site, home):
+    site.restore(home)
+    for command, text in json.loads((STORED / home / "answers.json").read_text()).items():
         then = documents(command, text)
         now = documents(command, site.call(*command.split(), "--json").stdout)
         assert without_new_fields(now, then) == then, command
 
 
 def test_jobs_that_had_not_ended_go_on(server):
+    server.site.restore("home-1")
     server.start("--node-resources", "cpu=2")
     server.call("resume", "suspended")
     for name in ("waiting", "suspended"):
@@ -45,3 +36,9 @@ def test_jobs_that_had_not_ended_go_on(server):
         assert [line.split()[-1] for line in server.call("logs", name).stdout.splitlines()] == [
             name
         ] * 2
+
+
+def test_a_batch_goes_on_with_the_tasks_that_had_not_succeeded(site):
+    site.restore("tasks-1")
+    site.finish_stored("failed", "exit 111")
+    assert site.lines("ran") == ["2"]

@@ -264,3 +264,9 @@ def test_a_retry_goes_ahead_of_a_servers_new_work(server, slurm):
     server.release()
     server.call("wait", "old", "new")
     assert site.lines("ran") == ["old", "old", "new"]
+
+
+def test_a_job_that_an_earlier_version_left_between_allocations_goes_on(site):
+    site.restore("tasks-1")
+    site.finish_stored("dispatched", "{ scancel -b -s USR1 $SLURM_JOB_ID; sleep 60; }", *SLURM)
+    assert (site.lines("ran"), site.report("dispatched")["attempts"]) == (["2", "3"], 2)

@@ -33,7 +33,7 @@ fn strays(schema: &Value) -> Vec<(Value, Vec<&str>)> {
 fn the_schema_and_the_reader_know_the_same_keys() {
     let schema = job::schema();
     let strays = strays(&schema);
-    assert_eq!(strays.len(), 16);
+    assert_eq!(strays.len(), 18);
     for (mut document, keys) in strays {
         document["apiVersion"] = "remuster.dev/v1alpha1".into();
         document["kind"] = "Job".into();

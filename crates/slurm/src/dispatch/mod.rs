@@ -3,26 +3,27 @@
 //! An allocation's number is stored before it is asked for, and is part of its name. So a
 //! dispatcher that has been killed at any point, or has not heard sbatch's answer, finds it again.
 
+mod ending;
 mod records;
 mod request;
+mod state;
 mod verdict;
 mod watch;
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use remuster_controller::wall_clock;
-use remuster_core::record::{Phase, Summary};
-use remuster_core::{Job, Signal, Time};
-use remuster_store::{Database, Home, StoreError, read_json, write_json, write_whole};
+use remuster_core::Job;
+use remuster_core::record::Summary;
+use remuster_store::{Database, Home, StoreError, write_json, write_whole};
 pub use request::{Request, option, program};
-use serde::{Deserialize, Serialize};
 
 use self::records::Records;
 use self::request::Submission;
-use self::verdict::{Budget, Cause};
+use self::state::index_of;
+pub use self::state::{State, Stop, unconcluded};
 pub use self::watch::Poller;
 use self::watch::Watch;
 use crate::commands::{self, Entry, Queue};
@@ -48,67 +49,6 @@ const STARVED: [&str; 5] = [
 const PICKY_FOR: Duration = Duration::from_secs(60);
 const CLAIM_EVERY: Duration = Duration::from_millis(50);
 const YIELDING: &str = "it waits behind a job whose allocation has failed";
-
-/// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct State {
-    pub request: Request,
-    /// The job's first attempt under this request.
-    pub since: u32,
-    /// Of the present allocation, and of the last one before this request.
-    pub number: u32,
-    before: u32,
-    /// It may have been asked for.
-    asked: bool,
-    id: Option<u64>,
-    not_before: Time,
-    /// It has been given up, for its silence.
-    lost: bool,
-    /// It may be on hold in Slurm's queue, for the sake of another job's.
-    yields: bool,
-    /// The job's incidents and finished tasks before it.
-    incidents: u32,
-    succeeded: u32,
-    budget: Budget,
-    /// The nodes that have failed this job, the latest last.
-    excluded: Vec<String>,
-    pub concluded: bool,
-}
-
-/// What somebody wants of a job.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Stop {
-    pub phase: Phase,
-    pub reason: String,
-    pub signal: Option<Signal>,
-}
-
-impl State {
-    pub fn read(home: &Home, uid: &str) -> io::Result<Option<State>> {
-        read_json(&Files::of(home, uid).path("dispatch"))
-    }
-
-    /// Whether this allocation is still the one to run the job.
-    pub fn wants(&self, home: &Home, uid: &str, number: u32) -> bool {
-        self.number == number && !(self.concluded || self.lost) && Stop::read(home, uid).is_none()
-    }
-
-    /// Whether it has had an allocation, and waits for another.
-    fn is_retry(&self) -> bool {
-        self.number > self.before + 1
-    }
-}
-
-impl Stop {
-    /// Any process may ask. The job's dispatcher carries it out, and so does its allocation.
-    pub fn ask(&self, home: &Home, uid: &str) -> io::Result<()> {
-        write_json(&Files::of(home, uid).path("stop"), self)
-    }
-
-    pub fn read(home: &Home, uid: &str) -> Option<Stop> {
-        read_json(&Files::of(home, uid).path("stop")).ok().flatten()
-    }
-}
 
 pub struct Dispatcher {
     home: Home,
@@ -248,7 +188,7 @@ impl Dispatcher {
         let ending = self.files.ending(self.state.number)?;
         if ending.as_ref().is_some_and(|ending| ending.is_final) {
             // Its script has exited or is about to, unless a dead node holds it up.
-            self.state.id.map(cancel);
+            self.state.id.into_iter().for_each(cancel);
             return self.conclude(database, None);
         }
         let beat = self.files.last_beat(self.state.number);
@@ -435,117 +375,6 @@ impl Dispatcher {
             false => Ok(()),
         }
     }
-
-    fn judge(
-        &mut self,
-        database: &mut Database,
-        entry: Option<&Entry>,
-        stop: Option<Stop>,
-        poller: &mut Poller,
-    ) -> Result<()> {
-        // It may have been written just before the allocation ended.
-        let ending = self.files.ending(self.state.number)?;
-        let state = entry.map(|entry| &*entry.state).filter(|_| !self.watch.has_released());
-        let preempted = entry.is_some_and(|entry| entry.preempted);
-        let cause = verdict::cause(ending.as_ref(), state, preempted, self.state.lost);
-        let Some(report) = database.report(&self.uid)?.filter(|own| !own.job.phase.has_ended())
-        else {
-            return self.conclude(database, None);
-        };
-        let id = self.state.id.map_or(format!("number {}", self.state.number), |id| id.to_string());
-        let evidence =
-            records::evidence(&id, cause, &report.job, &self.files.output(self.state.number));
-        if stop.is_some() || cause == Cause::Cancelled {
-            let signal = ending.and_then(|ending| ending.signal);
-            let by_slurm = Stop { phase: Phase::Aborted, reason: evidence, signal };
-            return self.conclude(database, stop.or(Some(by_slurm)));
-        } else if matches!(cause, Cause::Broken | Cause::Over) {
-            return self.fail(database, evidence);
-        }
-        let host = entry.map(|entry| entry.batch_host.clone()).filter(|_| cause == Cause::HostLost);
-        let meeting = self.files.meeting()?.filter(|own| Some(own.allocation) == self.state.id);
-        let doubted = records::doubted(database)?;
-        let absent = meeting
-            .iter()
-            .filter(|_| matches!(cause, Cause::Unbegun | Cause::Stranded))
-            .flat_map(|meeting| {
-                let has_failed = |node: &&String| {
-                    doubted.contains(*node) || !self.files.has_arrived(meeting, node)
-                };
-                meeting.nodes.iter().filter(has_failed).cloned()
-            });
-        for node in
-            absent.chain(records::culprits(&report, self.state.incidents)).chain(host.clone())
-        {
-            self.state.excluded.retain(|other| *other != node);
-            self.state.excluded.push(node);
-        }
-        let succeeded = report.job.tasks.map(|tasks| tasks.succeeded);
-        let verdict = match self.state.budget.spend(cause, succeeded == Some(self.state.succeeded))
-        {
-            Ok(_)
-                if self.state.number - self.state.before >= self.state.request.allocations_max =>
-            {
-                Err(format!("it has had its {} allocations", self.state.request.allocations_max))
-            }
-            verdict => verdict,
-        };
-        let incidents =
-            self.records.note(database, report, (cause, &evidence, host), verdict.is_ok())?;
-        let pause = match verdict {
-            Ok(pause) => pause,
-            Err(why) => return self.fail(database, format!("{why}; {evidence}")),
-        };
-        self.records.say(&format!("{evidence}; asking for another"));
-        self.state = State {
-            number: self.state.number + 1,
-            asked: false,
-            id: None,
-            lost: false,
-            yields: false,
-            not_before: wall_clock() + pause,
-            incidents,
-            succeeded: succeeded.unwrap_or(0),
-            ..std::mem::take(&mut self.state)
-        };
-        self.watch = Watch::new();
-        poller.hurry();
-        self.save()
-    }
-
-    fn fail(&mut self, database: &mut Database, reason: String) -> Result<()> {
-        self.conclude(database, Some(Stop { phase: Phase::Failed, reason, signal: None }))
-    }
-
-    /// Without `how`, the job has recorded its own end.
-    fn conclude(&mut self, database: &mut Database, how: Option<Stop>) -> Result<()> {
-        self.files.revoke_credential();
-        let Request { invocation, served, .. } = &self.state.request;
-        let ttl =
-            invocation.manifest.as_ref().and_then(|manifest| manifest.ttl).filter(|_| *served);
-        self.records.conclude(database, how, ttl)?;
-        (self.state.concluded, self.waiting) = (true, None);
-        self.save().inspect_err(|_| self.state.concluded = false)?;
-        let _ = std::fs::remove_file(index_of(&self.home).join(&self.uid));
-        Ok(())
-    }
-}
-
-/// Holds an empty file for each job that is not concluded.
-fn index_of(home: &Home) -> PathBuf {
-    home.path().join("dispatched")
-}
-
-/// The jobs that still need a dispatcher, if only to tell of their end. The oldest come first.
-pub fn unconcluded(home: &Home, database: &Database) -> Result<Vec<(Summary, State)>> {
-    let mut jobs = Vec::new();
-    for entry in std::fs::read_dir(index_of(home)).into_iter().flatten() {
-        let uid = entry?.file_name().to_string_lossy().into_owned();
-        let state = State::read(home, &uid).ok().flatten().filter(|state| !state.concluded);
-        jobs.extend(database.report(&uid)?.map(|report| report.job).zip(state));
-    }
-    jobs.sort_by_key(|(job, _)| job.created_at_ms);
-    Ok(jobs)
 }
 
 /// If this fails, the allocation is seen to be alive, and it is tried again.

@@ -1,0 +1,107 @@
+//! What a dispatcher does when an allocation has ended: it asks for another, or ends the job.
+
+use remuster_controller::wall_clock;
+use remuster_core::record::Phase;
+use remuster_store::Database;
+
+use super::state::index_of;
+use super::verdict::{self, Cause};
+use super::watch::Watch;
+use super::{Dispatcher, Poller, Request, Result, State, Stop, records};
+use crate::commands::Entry;
+
+impl Dispatcher {
+    pub(super) fn judge(
+        &mut self,
+        database: &mut Database,
+        entry: Option<&Entry>,
+        stop: Option<Stop>,
+        poller: &mut Poller,
+    ) -> Result<()> {
+        // It may have been written just before the allocation ended.
+        let ending = self.files.ending(self.state.number)?;
+        let state = entry.map(|entry| &*entry.state).filter(|_| !self.watch.has_released());
+        let preempted = entry.is_some_and(|entry| entry.preempted);
+        let cause = verdict::cause(ending.as_ref(), state, preempted, self.state.lost);
+        let Some(report) = database.report(&self.uid)?.filter(|own| !own.job.phase.has_ended())
+        else {
+            return self.conclude(database, None);
+        };
+        let id = self.state.id.map_or(format!("number {}", self.state.number), |id| id.to_string());
+        let evidence =
+            records::evidence(&id, cause, &report.job, &self.files.output(self.state.number));
+        if stop.is_some() || cause == Cause::Cancelled {
+            let signal = ending.and_then(|ending| ending.signal);
+            let by_slurm = Stop { phase: Phase::Aborted, reason: evidence, signal };
+            return self.conclude(database, stop.or(Some(by_slurm)));
+        } else if matches!(cause, Cause::Broken | Cause::Over) {
+            return self.fail(database, evidence);
+        }
+        let host = entry.map(|entry| entry.batch_host.clone()).filter(|_| cause == Cause::HostLost);
+        let meeting = self.files.meeting()?.filter(|own| Some(own.allocation) == self.state.id);
+        let doubted = records::doubted(database)?;
+        let absent = meeting
+            .iter()
+            .filter(|_| matches!(cause, Cause::Unbegun | Cause::Stranded))
+            .flat_map(|meeting| {
+                let has_failed = |node: &&String| {
+                    doubted.contains(*node) || !self.files.has_arrived(meeting, node)
+                };
+                meeting.nodes.iter().filter(has_failed).cloned()
+            });
+        for node in
+            absent.chain(records::culprits(&report, self.state.incidents)).chain(host.clone())
+        {
+            self.state.excluded.retain(|other| *other != node);
+            self.state.excluded.push(node);
+        }
+        let succeeded = report.job.tasks.map(|tasks| tasks.succeeded);
+        let verdict = match self.state.budget.spend(cause, succeeded == Some(self.state.succeeded))
+        {
+            Ok(_)
+                if self.state.number - self.state.before >= self.state.request.allocations_max =>
+            {
+                Err(format!("it has had its {} allocations", self.state.request.allocations_max))
+            }
+            verdict => verdict,
+        };
+        let incidents =
+            self.records.note(database, report, (cause, &evidence, host), verdict.is_ok())?;
+        let pause = match verdict {
+            Ok(pause) => pause,
+            Err(why) => return self.fail(database, format!("{why}; {evidence}")),
+        };
+        self.records.say(&format!("{evidence}; asking for another"));
+        self.state = State {
+            number: self.state.number + 1,
+            asked: false,
+            id: None,
+            lost: false,
+            yields: false,
+            not_before: wall_clock() + pause,
+            incidents,
+            succeeded: succeeded.unwrap_or(0),
+            ..std::mem::take(&mut self.state)
+        };
+        self.watch = Watch::new();
+        poller.hurry();
+        self.save()
+    }
+
+    pub(super) fn fail(&mut self, database: &mut Database, reason: String) -> Result<()> {
+        self.conclude(database, Some(Stop { phase: Phase::Failed, reason, signal: None }))
+    }
+
+    /// Without `how`, the job has recorded its own end.
+    pub(super) fn conclude(&mut self, database: &mut Database, how: Option<Stop>) -> Result<()> {
+        self.files.revoke_credential();
+        let Request { invocation, served, .. } = &self.state.request;
+        let ttl =
+            invocation.manifest.as_ref().and_then(|manifest| manifest.ttl).filter(|_| *served);
+        self.records.conclude(database, how, ttl)?;
+        (self.state.concluded, self.waiting) = (true, None);
+        self.save().inspect_err(|_| self.state.concluded = false)?;
+        let _ = std::fs::remove_file(index_of(&self.home).join(&self.uid));
+        Ok(())
+    }
+}
