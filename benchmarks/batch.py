@@ -18,8 +18,8 @@ from statistics import median
 from typing import Any
 
 import harness
-from cluster import until
-from slurm import Slurm
+from base import until
+from slurm import NODES, Slurm
 
 ROUNDS = 5
 TASKS = 10_000
@@ -138,7 +138,8 @@ def losses(cluster: Slurm) -> None:
 
 
 def slurm() -> None:
-    with Slurm().running() as cluster:
+    cluster = Slurm()
+    with cluster.running(NODES):
         rate(cluster)
         losses(cluster)
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from statistics import median
 
 import harness
-from cluster import ACCOUNT, Cluster, Json, obstacle, on_host, until
+from base import until
+from cluster import ACCOUNT, Cluster, Json, on_host
 
 FAULTS = 10
 CUTS = 3
@@ -281,10 +282,10 @@ def idle(cluster: Cluster) -> None:
 
 
 def main() -> None:
-    if obstacle():
-        sys.exit(obstacle())
-    parts = sys.argv[1:] or ["recovery", "binding", "idle"]
     cluster = Cluster()
+    if cluster.obstacle():
+        sys.exit(cluster.obstacle())
+    parts = sys.argv[1:] or ["recovery", "binding", "idle"]
     # Otherwise the nodes that have no kubelet would soon count as dead.
     patience = "--node-monitor-grace-period=2h"
     with cluster.running(3, APISERVER_ARGS=cluster.audit_arguments(), CONTROLLER_ARGS=patience):

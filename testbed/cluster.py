@@ -10,23 +10,17 @@ import ssl
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-SCRIPT = ROOT / "testbed/kubernetes.sh"
-CACHE = Path(os.environ.get("REMUSTER_CACHE") or Path(sys.prefix).parent)
+from base import CACHE, ROOT, TIMEOUT_S, Testbed, until
+
 IMAGE = "localhost/remuster:1"
 ACCOUNT = "system:serviceaccount:remuster:remuster"
 PORT = 16443
-# Only reached when something has failed, so it can be generous.
-TIMEOUT_S = 150
 
 Json = dict[str, Any]
 Objects = list[Json]
-T = TypeVar("T")
 
 GROUPS = {
     "rjobs": "/apis/remuster.dev/v1alpha1",
@@ -37,26 +31,6 @@ GROUPS = {
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
     "jobs": "/apis/batch/v1",
 }
-
-
-def obstacle() -> str | None:
-    """What keeps this machine from running the cluster."""
-    needs = {
-        "root": os.geteuid() == 0,
-        "cgroup v1": Path("/sys/fs/cgroup/memory").is_dir(),
-        "apt-get": shutil.which("apt-get"),
-        "micromamba": shutil.which("micromamba"),
-    }
-    return next((f"the cluster needs {name}" for name, found in needs.items() if not found), None)
-
-
-def until(condition: Callable[[], T | None], what: str = "a condition", every: float = 0.1) -> T:
-    deadline = time.monotonic() + TIMEOUT_S
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"timed out waiting for {what}")
-        time.sleep(every)
-    return value
 
 
 def on_host(directory: Path, container: Json, **spec: Any) -> Json:
@@ -80,9 +54,11 @@ class Refused(Exception):
     pass
 
 
-class Cluster:
+class Cluster(Testbed):
     def __init__(self) -> None:
-        self.directory = CACHE / "kubernetes"
+        super().__init__("kubernetes")
+        self.needs["cgroup v1"] = Path("/sys/fs/cgroup/memory").is_dir()
+        self.needs["micromamba"] = bool(shutil.which("micromamba"))
         self.state = self.directory / "state"
         self.audit_log = self.directory / "log/audit.log"
         self.env = {
@@ -90,21 +66,6 @@ class Cluster:
             "KUBECACHEDIR": str(self.state / "cache"),
         }
         self.host = "10.210.0.253"
-
-    @contextlib.contextmanager
-    def running(self, nodes: int, **arguments: str) -> Iterator["Cluster"]:
-        """`arguments` are those that the script reads, such as `SCHEDULER_ARGS`."""
-        self.script("down")
-        shutil.rmtree(self.directory / "log", ignore_errors=True)
-        try:
-            self.script("up", nodes, **arguments)
-            yield self
-        finally:
-            self.script("down")
-
-    def script(self, verb: str, *words: object, **env: str) -> None:
-        command = [str(SCRIPT), verb, str(self.directory), *map(str, words)]
-        subprocess.run(command, env={**os.environ, **env}, check=True, stdin=subprocess.DEVNULL)
 
     def tool(self, *words: object, text: str = "") -> "subprocess.CompletedProcess[str]":
         """Runs kubectl or helm, with `text` as its input."""

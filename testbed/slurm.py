@@ -1,43 +1,18 @@
 """Starts the cluster of `slurm.sh`, and runs Slurm's commands on it."""
 
-import contextlib
 import os
-import shutil
 import subprocess
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster import CACHE, ROOT, until
+from base import Testbed, until
 
-SCRIPT = ROOT / "testbed/slurm.sh"
 NODES = 4
 
 
-def obstacle() -> str | None:
-    """What keeps this machine from running the cluster."""
-    needs = {"root": os.geteuid() == 0, "apt-get": shutil.which("apt-get")}
-    return next((f"Slurm needs {name}" for name, found in needs.items() if not found), None)
-
-
-class Slurm:
+class Slurm(Testbed):
     def __init__(self) -> None:
-        self.directory = CACHE / "slurm"
+        super().__init__("slurm")
         self.env = {"SLURM_CONF": str(self.directory / "state/slurm.conf")}
-
-    @contextlib.contextmanager
-    def running(self, **settings: str) -> Iterator["Slurm"]:
-        """`settings` are those that the script reads, such as `EXTRA_CONF`."""
-        self.script("down")
-        shutil.rmtree(self.directory / "log", ignore_errors=True)
-        try:
-            self.script("up", NODES, **settings)
-            yield self
-        finally:
-            self.script("down")
-
-    def script(self, verb: str, *words: object, **env: str) -> None:
-        command = [str(SCRIPT), verb, str(self.directory), *map(str, words)]
-        subprocess.run(command, env={**os.environ, **env}, check=True, stdin=subprocess.DEVNULL)
 
     def call(self, *words: object) -> str:
         return subprocess.check_output(

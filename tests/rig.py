@@ -64,6 +64,13 @@ wait_for("go")
 # In a task, waits for the test to create `go`.
 GATE = "until [ -e go ]; do sleep 0.02; done"
 
+# Ends a shell as a scheduler may, which signals a job's processes in any order: it exits 0 of a
+# signal that reaches its agent only afterwards.
+SWEPT = (
+    'setsid -f sh -c "touch armed; while kill -0 $$; do :; done; kill $PPID" >/dev/null 2>&1; '
+    "until [ -e armed ]; do sleep 0.01; done; exit 0"
+)
+
 
 def counting(count, pause=0):
     """Tasks that print their number, and add it to `ran` with their node."""

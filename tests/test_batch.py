@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 import pytest
-from rig import GATE, REMUSTER, command_line, counting, pick, until
+from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, until
 from server_rig import batch
 
 
@@ -143,10 +143,20 @@ def test_a_job_resumes_and_only_what_was_running_runs_twice(site, how):
     assert len(json.loads(site.call("jobs", "--json").stdout)) == 1
 
 
+def test_exit_0_is_no_success_if_a_signal_to_the_whole_job_may_have_caused_it(site):
+    commands = [f"echo first half; [ -e armed ] || {{ {SWEPT}; }}; echo second half"]
+    assert site.batch(commands).wait(143).stdout == ""
+    assert site.report()["tasks"]["succeeded"] == 0
+    assert "ended as its job was signalled" in site.call("logs").stdout
+    assert site.batch(commands).wait().stdout == "first half\nsecond half\n"
+    assert site.call("logs", "--results").stdout == "first half\nsecond half\n"
+
+
 def test_a_log_cut_short_by_a_power_loss_costs_only_its_last_results(site):
     site.batch(counting(10), "-j1").wait()
     (segment,) = site.home.glob("jobs/*/logs/*tasks*/*.log")
-    segment.write_bytes(segment.read_bytes()[:-50] + bytes(4096))
+    kept = segment.read_bytes()
+    segment.write_bytes(kept[: kept.rindex(b"\x018\n") + 9] + bytes(4096))
     site.batch(counting(10), "-j1").wait()
     assert runs(site) == collections.Counter([*range(10), 8, 9])
     assert results(site) == list(map(str, range(10)))

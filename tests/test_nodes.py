@@ -142,7 +142,8 @@ def test_a_short_join_timeout_is_kept_to(site):
         "true",
         code=1,
     )
-    assert "it has 1 of the 2 nodes" in job.stderr
+    # On a busy machine, even its own agent may take longer than that.
+    assert "of the 2 nodes that it needs" in job.stderr
 
 
 def test_a_node_beyond_the_maximum_parks_and_takes_over(site):

@@ -1,7 +1,8 @@
 import itertools
 
-import cluster as testbed
 import pytest
+from base import until
+from cluster import Cluster
 from space import VOLCANO_CRDS, Space
 
 NUMBERS = itertools.count()
@@ -10,9 +11,9 @@ NUMBERS = itertools.count()
 @pytest.fixture(scope="package")
 def cluster():
     """Three nodes, with the operator and its standby on the first, which no test harms."""
-    if testbed.obstacle():
-        pytest.skip(testbed.obstacle())
-    cluster = testbed.Cluster()
+    cluster = Cluster()
+    if cluster.obstacle():
+        pytest.skip(cluster.obstacle())
     arguments = {
         "APISERVER_ARGS": cluster.audit_arguments(),
         "CONTROLLER_ARGS": "--node-monitor-grace-period=25s",
@@ -27,7 +28,7 @@ def cluster():
             schedulerNames=["volcano", "yunikorn"],
             nodeSelector={"kubernetes.io/hostname": "node1"},
         )
-        testbed.until(
+        until(
             lambda: all(
                 "nvidia.com/gpu" in n["status"]["allocatable"] for n in cluster.list("nodes", "")
             )

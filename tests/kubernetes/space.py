@@ -2,7 +2,8 @@
 
 import json
 
-from cluster import on_host, until
+from base import until
+from cluster import on_host
 
 SLOT = {"example.com/slot": "1"}
 

@@ -5,7 +5,7 @@ import subprocess
 import zlib
 from base64 import b64decode
 
-from cluster import until
+from base import until
 from rig import DDP, GATE, PRELOAD, ROOT
 from space import SLOT
 from training_rig import SAVING, TRAINEE, Trainer

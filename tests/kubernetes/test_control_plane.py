@@ -7,7 +7,8 @@ import random
 import subprocess
 import threading
 
-from cluster import IMAGE, until
+from base import until
+from cluster import IMAGE
 from rig import free_port
 from server_rig import Server
 from space import SLOT

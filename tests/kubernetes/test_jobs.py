@@ -5,7 +5,8 @@ import json
 import subprocess
 
 import pytest
-from cluster import Refused, until
+from base import until
+from cluster import Refused
 from rig import ROOT
 from server_rig import queues
 from space import HOLD, SLOT, condition, documents

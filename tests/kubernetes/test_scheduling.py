@@ -2,7 +2,7 @@
 
 import json
 
-from cluster import until
+from base import until
 from server_rig import queues
 from space import SLOT, condition
 

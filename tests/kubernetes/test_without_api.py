@@ -2,7 +2,7 @@
 
 import time
 
-from cluster import until
+from base import until
 from test_agents import gang, ranks
 from test_jobs import RESTART
 

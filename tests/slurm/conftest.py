@@ -1,5 +1,5 @@
 import pytest
-import slurm as testbed
+from slurm import NODES, Slurm
 
 SETTINGS = """\
 MessageTimeout=3
@@ -9,13 +9,21 @@ PreemptMode=CANCEL
 PartitionName=low Nodes=ALL PriorityTier=1 GraceTime=20
 PartitionName=high Nodes=ALL PriorityTier=9
 """
+PROLOG = """\
+#!/bin/sh
+! [ -e "$SLURM_JOB_WORK_DIR/$SLURMD_NODENAME.prolog" ]
+"""
 
 
 @pytest.fixture(scope="package")
-def cluster():
-    if testbed.obstacle():
-        pytest.skip(testbed.obstacle())
-    with testbed.Slurm().running(EXTRA_CONF=SETTINGS, GPUS="2") as cluster:
+def cluster(tmp_path_factory):
+    cluster = Slurm()
+    if cluster.obstacle():
+        pytest.skip(cluster.obstacle())
+    prolog = tmp_path_factory.mktemp("slurm") / "prolog"
+    prolog.write_text(PROLOG)
+    prolog.chmod(0o755)
+    with cluster.running(NODES, EXTRA_CONF=f"{SETTINGS}Prolog={prolog}", GPUS="2"):
         yield cluster
 
 

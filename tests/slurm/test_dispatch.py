@@ -65,7 +65,13 @@ def test_options_names_and_paths_reach_slurm_as_text(site, slurm):
 
 def test_what_slurm_refuses_and_what_has_nothing_to_run_take_no_allocation(site):
     assert "invalid partition" in site.batch(["true"], *SLURM, "--partition", "no").wait(2).stderr
-    assert "--array" in site.batch(["true"], *SLURM, "--sbatch=--array=1-2").wait(2).stderr
+    for flags, remark in [
+        (["--sbatch=--array=1-2"], "--array"),
+        (["--sbatch=--test"], "--test-only"),
+        (["--sbatch=--output=log"], "remuster logs"),
+        (["--time", 1, "--warn-before", 60], "leaves nothing"),
+    ]:
+        assert remark in site.batch(["true"], *SLURM, *flags).wait(2).stderr
     site.batch(["true"], *SLURM, "-j", 64).wait()
     count_submissions(site)
     site.batch(["true"], *SLURM).wait()
@@ -80,6 +86,49 @@ def test_a_jobs_own_failure_gets_no_other_allocation(site, slurm):
     job = site.start(*SLURM, "--max-restarts", 0, site.script("sys.exit(93)")).wait(1)
     assert ("exited with code 93" in job.stderr, len(site.lines("submitted"))) == (True, 1)
     until(lambda: not slurm.jobs())
+
+
+def test_a_node_that_cannot_join_says_why_and_is_not_waited_for(site):
+    flags = [*SLURM, "--join-timeout", "1h", "--allocations", 1, "--nnodes", 2]
+    job = site.batch(["true"], *flags, "-j", "gpu", "--sbatch=-c1").wait(1)
+    assert "cannot join: each slot is to have a GPU, and this node has none" in job.stderr
+    wrap(site, "srun", 'exec $real --cpus-per-task=64 "$@"')
+    job = site.batch(["true"], *flags).wait(1)
+    assert "Unable to create step" in job.stderr
+
+
+def test_a_home_that_one_host_is_using_alone_is_not_shared_behind_its_back(site):
+    local = site.batch([HELD])
+    holding(site, local)
+    assert "one host only" in site.start(*SLURM, "--no-python", "true").wait(2).stderr
+    site.run("--no-python", "true")
+    assert "belongs to the command" in site.call("cancel", "b").stderr
+    local.finish()
+
+
+def test_another_command_with_its_name_never_gets_the_result_of_an_unfollowed_job(site, slurm):
+    def start(word):
+        script = f"{HELD}; echo {word}"
+        return site.start(*SLURM, *ONE_RANK, "--name", "j", "--no-python", "sh", "-c", script)
+
+    first = start("old")
+    holding(site, first)
+    first.process.kill()
+    first.wait(-9)
+    assert "echo old" in start("new").wait(2).stderr
+    (site / "go").touch()
+    until(lambda: not slurm.jobs())
+    assert start("new").wait().stdout == "new\n"
+
+
+def test_a_job_whose_stop_was_not_waited_for_can_be_resumed(site):
+    commands = [f"trap '' INT TERM; {HELD}"]
+    job = site.batch(commands, *SLURM)
+    holding(site, job)
+    until(lambda: job.process.send_signal(signal.SIGINT) or job.process.poll())
+    assert "stopping by itself" in job.wait(130).stderr
+    site.batch(commands, *SLURM).finish()
+    assert site.report()["phase"] == "Completed"
 
 
 def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slurm):
@@ -124,6 +173,12 @@ def test_a_job_that_needs_every_node_takes_back_one_that_has_failed_it(site, slu
 def test_an_allocation_in_which_the_job_cannot_begin_is_free(site):
     site.batch([f"touch go; {HELD}"], *SLURM, "--probe", "[ $REMUSTER_NODE = node3 ]").wait()
     assert (site.lines("ran")[0].split()[1], site.report()["attempts"]) == ("node3", 1)
+
+
+def test_a_prolog_that_fails_is_no_cancellation(site):
+    (site / "node1.prolog").touch()
+    job = site.batch(["echo $REMUSTER_NODE"], *SLURM).wait()
+    assert (job.stdout, "could not begin" in job.stderr) == ("node2\n", True)
 
 
 def test_training_is_saved_at_preemption_and_at_the_time_limit_and_ends_exact(trainer, slurm):

@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from rig import GATE, counting, pick, until
+from rig import GATE, SWEPT, counting, pick, until
 from server_rig import own
 from training_rig import DIE
 
@@ -38,6 +38,36 @@ def test_nodes_and_gpus_are_found_and_extra_nodes_are_spares(site, way):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        (["--gpus=3"], ["0,1", "0,1", "0"]),
+        (["--ntasks-per-node=2", "--gpus-per-task=1"], ["0,1"] * 4),
+        (["--exclusive"], ["0,1"] * 4),
+    ],
+)
+def test_each_gpu_has_a_rank_however_it_was_asked_for(site, options, gpus):
+    job = site.start(site.script(WHERE), prefix=[*SALLOC, "-N2", *options]).wait()
+    assert [line.split()[3] for line in sorted(job.stdout.splitlines())] == gpus
+
+
+def test_ranks_have_the_variables_of_a_step_on_all_nodes(site):
+    show = "echo $SLURM_NODEID $SLURM_NNODES $SLURM_JOB_NUM_NODES $SLURM_CPUS_PER_TASK"
+    job = site.start("--no-python", "sh", "-c", show, prefix=[*SALLOC, "-N2", "-c2"]).wait()
+    assert sorted(job.stdout.splitlines()) == ["0 2 2 2", "1 2 2 2"]
+
+
+def test_a_rank_that_exits_0_of_a_signal_to_the_whole_job_has_not_completed(site):
+    site.start("--no-python", "sh", "-c", SWEPT, prefix=[*SRUN, "-N1"]).wait(143)
+    assert site.report()["phase"] == "Aborted"
+
+
+def test_input_is_left_to_the_caller_unless_it_holds_the_commands(site):
+    loop = 'seq 2 | while read -r n; do "$0" batch <(echo "echo $n"); done'
+    job = site.start(prefix=[*SALLOC, "-N2", "bash", "-c", loop]).wait()
+    assert job.stdout == "1\n2\n"
+
+
 def test_tasks_share_one_step_on_each_node_and_stdin_is_read_once(site, slurm):
     task = f"echo $REMUSTER_NODE $SLURM_STEP_ID >> ran; {GATE}\n"
     (site / "in").write_text(task * 30)
@@ -58,6 +88,13 @@ def test_commands_follow_each_other_in_one_step_and_others_keep_to_their_node(si
     assert site.jobs[-1].stdout.startswith("0 1 ")
 
 
+def test_further_tasks_on_a_node_wait_for_the_job_and_exit_as_it_does(site):
+    site.write("one", "sleep 1; touch made; exit 3\n")
+    script = '"$0" batch one; echo $? $(ls made)'
+    job = site.start(prefix=[*SRUN, "-N2", "--ntasks-per-node=2", "sh", "-c", script]).wait()
+    assert job.stdout.splitlines() == ["1 made"] * 4
+
+
 def test_mistakes_are_told_once_and_end_every_task(site):
     job = site.start("absent.py", prefix=[*SRUN, "-N3"]).wait(2)
     assert job.stderr.count("absent.py") == 1
@@ -66,6 +103,10 @@ def test_mistakes_are_told_once_and_end_every_task(site):
     site.write("t0", "true"), site.write("t1", "touch x")
     job = site.start(prefix=[*SRUN, "-N2", "sh", "-c", '"$0" batch t$SLURM_PROCID']).wait(2)
     assert "--backend local" in job.stderr
+    shards = 'echo echo $SLURM_PROCID | "$0" batch -'
+    assert "different work" in site.start(prefix=[*SRUN, "-N2", "sh", "-c", shards]).wait(2).stderr
+    bound = [*SRUN, "-N2", "--ntasks-per-node=2", "--gpus-per-task=1"]
+    assert "1 of the 2 GPUs" in site.start("train.py", prefix=bound).wait(2).stderr
 
 
 def test_a_job_file_gives_each_node_a_replica(site):

@@ -24,6 +24,8 @@ pub struct Config {
     pub job: Option<String>,
     /// Whether the job can have other nodes than this.
     pub has_peers: bool,
+    /// Slurm may signal its ranks before it does the agent.
+    pub is_allocated: bool,
     /// This is agent `.0` of the `.1` that share the machine and its GPUs.
     pub share: (u32, u32),
     /// The address that the user chose for this node.

@@ -1,6 +1,7 @@
 //! Several signals as one stream.
 
 use std::io;
+use std::time::Duration;
 
 use remuster_core::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,6 +13,10 @@ use crate::process;
 pub const CHILD: Signal = Signal(libc::SIGCHLD);
 /// Caught so that a write past `ulimit -f` fails like one to a full disk, instead of killing.
 pub const FILE_TOO_LARGE: Signal = Signal(libc::SIGXFSZ);
+
+/// A scheduler signals all the processes of a job, one by one. A rank or a task may end of that, and
+/// even with code 0, this long before its agent has the signal.
+pub(crate) const SWEEP_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Signals(StreamMap<i32, SignalStream>);
 

@@ -33,6 +33,10 @@ impl Error {
                 Error::input(error, "choose another --name, or leave it out")
             }
             error @ StoreError::Ambiguous(_) => Refusal::from(error).into(),
+            error @ StoreError::Unshared => Error::input(
+                cause(error),
+                "wait for that to end, or set REMUSTER_HOME to another directory that all nodes share",
+            ),
             error @ StoreError::TooNew(_) => Error::input(
                 cause(error),
                 "upgrade remuster, or set REMUSTER_HOME to another directory",
@@ -91,6 +95,12 @@ impl From<Refusal> for Error {
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Error {
         Refusal::of_file(vec![problem]).into()
+    }
+}
+
+impl From<remuster_slurm::Error> for Error {
+    fn from(error: remuster_slurm::Error) -> Error {
+        io::Error::other(error.text).into()
     }
 }
 

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::{Controller, Doors, Outcome};
+use remuster_controller::{Controller, Doors, Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::time::Span;
 use remuster_protocol::secret::Tls;
@@ -29,7 +29,7 @@ pub struct Args {
     launcher_fd: RawFd,
 }
 
-/// After this, each line is a signal that aborts the job. The controller answers with an empty
+/// After this, each line is an [`Interrupt`]. The controller answers with an empty
 /// line when the job has ended, and with the outcome once the launcher has closed its side.
 #[derive(Serialize, Deserialize)]
 pub struct ControllerConfig {
@@ -123,7 +123,7 @@ pub fn controller(args: &Args) -> Result<ExitCode> {
 
 async fn control(
     config: ControllerConfig,
-    interrupts: mpsc::Receiver<Signal>,
+    interrupts: mpsc::Receiver<Interrupt>,
     end: oneshot::Sender<()>,
 ) -> Result<Outcome> {
     let home = Home::new(config.home.into());

@@ -11,7 +11,7 @@ use crate::clock::Clock;
 use crate::crew::Crew;
 use crate::recorder::Recorder;
 use crate::service::Event;
-use crate::{BATCH_MAX, Outcome, TICK};
+use crate::{BATCH_MAX, Interrupt, Outcome, TICK};
 
 /// How long the agents of an ended job have to flush their logs and leave.
 const LINGER: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ impl Driver {
     pub async fn run(
         mut self,
         mut events: mpsc::Receiver<Event>,
-        mut interrupts: mpsc::Receiver<Signal>,
+        mut interrupts: mpsc::Receiver<Interrupt>,
         log_bytes_max: u64,
     ) -> Outcome {
         let (mut dismissed, mut leave_at) = (false, None);
@@ -49,9 +49,9 @@ impl Driver {
             let wake_at = Instant::now() + wait;
             let interrupt = tokio::select! {
                 biased;
-                signal = interrupts.recv(), if !dismissed => {
-                    dismissed = signal.is_none();
-                    signal.or(Some(Signal::KILL))
+                interrupt = interrupts.recv(), if !dismissed => {
+                    dismissed = interrupt.is_none();
+                    interrupt.or(Some(Interrupt::Signal(Signal::KILL)))
                 }
                 _ = events.recv_many(&mut batch, BATCH_MAX) => None,
                 () = sleep_until(wake_at) => None,
@@ -60,9 +60,11 @@ impl Driver {
             if wake_at.elapsed() > TICK {
                 self.job.handle_pause(wake_at.elapsed());
             }
-            if let Some(signal) = interrupt {
-                self.feed(|_, job, cx| job.handle_interrupt(cx, signal));
-            }
+            self.feed(|_, job, cx| match interrupt {
+                Some(Interrupt::Signal(signal)) => job.handle_interrupt(cx, signal),
+                Some(Interrupt::Absent { node, why }) => job.handle_absent(cx, node, why),
+                None => {}
+            });
             batch
                 .drain(..)
                 .for_each(|event| self.feed(|crew, job, cx| crew.handle(job, cx, event)));

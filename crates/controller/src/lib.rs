@@ -29,6 +29,17 @@ const TICK: Duration = Duration::from_millis(500);
 /// Events that are waiting share one write to the store.
 const BATCH_MAX: usize = 1024;
 
+/// What a controller hears from its launcher.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Interrupt {
+    /// It aborts the job.
+    Signal(Signal),
+    Absent {
+        node: String,
+        why: String,
+    },
+}
+
 /// How a job ended. It does not come through the store, which may have stopped taking writes.
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
@@ -59,11 +70,10 @@ pub struct Controller {
 impl Controller {
     /// Serves the job's agents, and fires `ended` once the job has.
     ///
-    /// Each of `interrupts` aborts the job. Closing that channel does too, and makes this return
-    /// once the agents have left.
+    /// Closing `interrupts` aborts the job, and makes this return once the agents have left.
     pub async fn run(
         self,
-        interrupts: mpsc::Receiver<Signal>,
+        interrupts: mpsc::Receiver<Interrupt>,
         ended: oneshot::Sender<()>,
     ) -> io::Result<Outcome> {
         let events = service::serve(self.doors)?;

@@ -1,11 +1,17 @@
 //! The allocation that this process is in.
 
+use std::collections::BTreeMap;
 use std::env;
+use std::time::{Duration, Instant};
 
 use crate::commands::{self, Error, Queue};
 
 /// Those of the batch script, of `salloc`'s shell and of logins have the highest numbers.
 const STEP_ID_MAX: u32 = 0xffff_fff0;
+
+/// How long to wait for a slurmctld that is away, without which no step can be started either.
+const PATIENCE: Duration = Duration::from_secs(120);
+const ASK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Allocation {
     pub id: u64,
@@ -21,6 +27,37 @@ pub struct Step {
     /// Its node's place in the step, and the task's on that node.
     pub node: u32,
     pub local_task: u32,
+}
+
+/// Nodes on each of which an allocation has the same devices.
+#[derive(Debug, Default, PartialEq)]
+pub struct Share {
+    pub nodes: Vec<String>,
+    /// As `--gres` takes them.
+    devices: String,
+    /// Its GPUs were asked for in all, and Slurm then gives a step no more than their mean for each node.
+    is_by_total: bool,
+}
+
+impl Share {
+    /// For a step on `count` of the nodes.
+    pub(crate) fn options(&self, count: usize) -> Vec<String> {
+        let in_all = |device: &str| {
+            let (kind, each) =
+                device.strip_prefix("gpu").filter(|_| self.is_by_total)?.rsplit_once(':')?;
+            let text = format!("{kind}:{}", each.parse::<usize>().ok()? * count);
+            text.strip_prefix(':').map(str::to_owned)
+        };
+        let devices = || self.devices.split_terminator(',');
+        let gpus: Vec<String> = devices().filter_map(in_all).collect();
+        let others: Vec<&str> = devices().filter(|device| in_all(device).is_none()).collect();
+        let options = [("--gpus", gpus.join(",")), ("--gres", others.join(","))];
+        options
+            .iter()
+            .filter(|(_, list)| !list.is_empty())
+            .map(|(name, list)| format!("{name}={list}"))
+            .collect()
+    }
 }
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
@@ -51,6 +88,10 @@ impl Allocation {
         variable(tasks) == Some(1) && Allocation::node_name().is_some()
     }
 
+    pub fn has_other_components(&self) -> bool {
+        self.step.is_none() && variable::<u32>("SLURM_HET_SIZE") > Some(1)
+    }
+
     /// The name that Slurm has for this machine, if it is a node.
     pub fn node_name() -> Option<String> {
         variable("SLURMD_NODENAME")
@@ -74,4 +115,72 @@ impl Allocation {
         };
         commands::host_names(&list.or(variable("SLURM_JOB_NODELIST")).unwrap_or_default())
     }
+
+    /// What it has on these nodes. A step that does not ask for that gets the devices of one task,
+    /// or none, or is refused for wanting those of all nodes.
+    pub fn shares(&self, nodes: &[String]) -> Result<Vec<Share>, Error> {
+        let (began, id) = (Instant::now(), self.id.to_string());
+        let details = loop {
+            match commands::call(commands::command("scontrol").args([
+                "--details",
+                "show",
+                "job",
+                &id,
+            ])) {
+                Err(error) if error.may_pass && began.elapsed() < PATIENCE => {
+                    std::thread::sleep(ASK_EVERY)
+                }
+                details => break details?,
+            }
+        };
+        let (mut lists, mut held) = (BTreeMap::<String, Vec<&str>>::new(), BTreeMap::new());
+        for (list, devices) in details.lines().filter_map(holding) {
+            lists.entry(devices).or_default().push(list);
+        }
+        for (devices, lists) in lists.iter().filter(|(devices, _)| !devices.is_empty()) {
+            held.extend(
+                commands::host_names(&lists.join(","))?.into_iter().map(|node| (node, devices)),
+            );
+        }
+        let share = |nodes: &[String]| Share {
+            nodes: nodes.to_vec(),
+            devices: held.get(&nodes[0]).map(|own| own.to_string()).unwrap_or_default(),
+            is_by_total: details.lines().any(|line| line.trim_start().starts_with("TresPerJob=")),
+        };
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by_key(|node| held.get(node));
+        Ok(nodes.chunk_by(|one, other| held.get(one) == held.get(other)).map(share).collect())
+    }
+}
+
+/// The nodes in one of scontrol's lines, and their devices.
+fn holding(line: &str) -> Option<(&str, String)> {
+    let (nodes, rest) = line.trim_start().strip_prefix("Nodes=")?.split_once(" CPU_IDs=")?;
+    let device = |text: &str| match text.trim_start_matches(',').split_once('(')? {
+        (name, detail) if detail.starts_with("CNT:") => Some(format!("{name}{}", &detail[3..])),
+        (name, _) => Some(name.to_owned()),
+    };
+    Some((
+        nodes,
+        rest.split_once("GRES=")?.1.split(')').filter_map(device).collect::<Vec<_>>().join(","),
+    ))
+}
+
+#[test]
+fn devices_are_read_as_a_step_asks_for_them() {
+    let cases = [
+        ("", ""),
+        ("gpu:2(IDX:0-1)", "gpu:2"),
+        ("gpu:a100:2(IDX:0,3),gpu:v100:1(IDX:4)", "gpu:a100:2,gpu:v100:1"),
+        ("bandwidth(CNT:4),gpu:1(IDX:0)", "bandwidth:4,gpu:1"),
+    ];
+    for (shown, asked) in cases {
+        let line = format!("     Nodes=n[1-2,7] CPU_IDs=0-3,8 Mem=0 GRES={shown}");
+        assert_eq!(holding(&line), Some(("n[1-2,7]", asked.into())));
+    }
+    assert_eq!(holding("   NumNodes=2 NumCPUs=8"), None);
+    let share =
+        Share { devices: "gpu:2,gpu:v100:1,nic:1".into(), is_by_total: true, ..Share::default() };
+    assert_eq!(share.options(3), ["--gpus=6,v100:3", "--gres=nic:1"]);
+    assert!(Share::default().options(3).is_empty());
 }

@@ -42,7 +42,7 @@ impl fmt::Display for Error {
 pub(crate) fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["SQUEUE_", "SINFO_", "SCANCEL_"]
+        if ["SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_CLUSTERS"]
             .iter()
             .any(|own| name.to_string_lossy().starts_with(own))
         {
@@ -61,9 +61,13 @@ pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
         text: format!("cannot run {program}: {error}"),
     })?;
     let text = stderr.lines().map(str::trim).collect::<Vec<_>>().join("; ");
-    let may_pass = text.is_empty() || PASSING.iter().any(|known| text.contains(known));
+    let may_pass = may_pass(&text);
     let text = if text.is_empty() { format!("{program} failed") } else { text };
     succeeded.then_some(stdout).ok_or(Error { text, may_pass })
+}
+
+pub(crate) fn may_pass(error: &str) -> bool {
+    error.is_empty() || PASSING.iter().any(|known| error.contains(known))
 }
 
 fn run(command: &mut Command) -> io::Result<(bool, [String; 2])> {
@@ -100,6 +104,20 @@ pub(crate) fn all_nodes() -> Result<BTreeMap<String, u32>, Error> {
         line.split_once(' ').map(|(name, cpus)| (name.to_owned(), cpus.trim().parse().unwrap_or(0)))
     };
     Ok(text.lines().filter_map(node).collect())
+}
+
+pub(crate) fn has_unfit_node(list: &str) -> bool {
+    let flags = [
+        "--all",
+        "--noheader",
+        "--Node",
+        "--format=%N",
+        "--states=drain,down,fail",
+        "--nodes",
+        list,
+    ];
+    !list.is_empty()
+        && call(command("sinfo").args(flags)).is_ok_and(|names| !names.trim().is_empty())
 }
 
 /// One of Slurm's jobs.

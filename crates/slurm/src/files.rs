@@ -97,21 +97,6 @@ impl Files {
         remuster_store::claim(&self.path("dispatcher"))
     }
 
-    fn arrival(&self, meeting: &Meeting, node: &str) -> PathBuf {
-        self.path(&format!("{}.nodes", meeting.nonce)).join(node.replace('/', "_"))
-    }
-
-    /// Returns false if the node has been to this meeting before.
-    pub fn arrive(&self, meeting: &Meeting, node: &str) -> io::Result<bool> {
-        let path = self.arrival(meeting, node);
-        path.parent().map(fs::create_dir_all).transpose()?;
-        created(File::create_new(path))
-    }
-
-    pub fn has_arrived(&self, meeting: &Meeting, node: &str) -> bool {
-        self.arrival(meeting, node).exists()
-    }
-
     /// A job's allocations are numbered from 1. Only the first of Slurm's jobs to ask gets a number.
     pub fn claim(&self, number: u32) -> io::Result<bool> {
         created(File::create_new(self.path(&format!("{number}.beat"))))
@@ -144,7 +129,7 @@ impl Files {
     }
 }
 
-pub(crate) fn created(file: io::Result<File>) -> io::Result<bool> {
+pub(crate) fn created<T>(file: io::Result<T>) -> io::Result<bool> {
     match file {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         file => file.map(|_| true),

@@ -14,11 +14,13 @@ mod commands;
 pub mod dispatch;
 pub mod files;
 pub mod rendezvous;
+mod roll;
 pub mod server;
 mod steps;
 
-pub use allocation::{Allocation, Step};
+pub use allocation::{Allocation, Share, Step};
 pub use commands::{Error, Queue};
+pub use roll::Roll;
 pub use steps::Steps;
 
 /// For outside dispatchers, as in Arvados: the job never began, or it ran out of nodes.

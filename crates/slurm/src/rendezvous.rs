@@ -1,10 +1,11 @@
 //! How the tasks of one step, which know nothing else of each other, find their job.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use remuster_agent::process;
 use remuster_store::{Home, read_json, write_json};
 use serde::{Deserialize, Serialize};
 
@@ -30,12 +31,33 @@ impl Rendezvous {
     pub fn of_step(home: &Home, step: &Step) -> io::Result<Rendezvous> {
         let directory = Rendezvous::named(home, &step.key)?.0.with_file_name("");
         let mut turn = 0;
-        while !created(File::create_new(
-            directory.join(format!("{turn}.{}.{}", step.node, step.local_task)),
-        ))? {
+        loop {
+            let own = Rendezvous(directory.join(turn.to_string()));
+            let mark = File::create_new(own.mark(step.node, step.local_task));
+            let signed = mark.and_then(|mut file| writeln!(file, "{}", std::process::id()));
+            if created(signed)? {
+                return Ok(own);
+            }
             turn += 1;
         }
-        Ok(Rendezvous(directory.join(turn.to_string())))
+    }
+
+    /// It has the pid of the task that has come.
+    fn mark(&self, node: u32, local_task: u32) -> PathBuf {
+        self.0.with_added_extension(format!("{node}.{local_task}"))
+    }
+
+    /// Waits for the first task on this node to exit, or with `patience` to come at all.
+    pub fn outlast_first(&self, step: &Step, patience: Duration) {
+        let began = Instant::now();
+        loop {
+            let text = fs::read_to_string(self.mark(step.node, 0)).unwrap_or_default();
+            let lives = |pid| process::stat(pid).is_some_and(|stat| stat.state != 'Z');
+            if !text.trim().parse().map_or(began.elapsed() < patience, lives) {
+                return;
+            }
+            std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4));
+        }
     }
 
     pub fn named(home: &Home, key: &str) -> io::Result<Rendezvous> {

@@ -3,6 +3,7 @@
 //! Whether a node is there is for its agent's lease to show: srun can exit 0 when its node has died.
 
 use std::collections::BTreeSet;
+use std::env;
 use std::io::{self, Read, Write};
 use std::process::{ChildStderr, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,22 +12,33 @@ use std::time::{Duration, Instant};
 use remuster_agent::process;
 use remuster_core::Signal;
 
-use crate::commands;
+use crate::{Roll, Share, commands};
 
 /// Each srun takes some megabytes, and the failure of one to start leaves the others alone.
 const STEPS_MAX: usize = 32;
 /// They describe the tasks that the user had in mind, and here each node has one.
-const OF_TASKS: [&str; 10] = [
+const OF_TASKS: [&str; 11] = [
     "SLURM_NTASKS",
     "SLURM_NPROCS",
     "SLURM_NTASKS_PER_NODE",
     "SLURM_NTASKS_PER_GPU",
-    "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+    "SLURM_GRES",
+    "SLURM_DISTRIBUTION",
     "SLURM_TRES_PER_TASK",
+];
+/// srun must not see these either, but users' scripts read them. They pass it under other names.
+const OF_JOB: [&str; 7] = [
     "SLURM_JOB_NUM_NODES",
     "SLURM_NNODES",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_TASK",
 ];
 /// How srun exits when slurmctld has not let it create its step.
 const UNCREATED: i32 = 1;
@@ -50,34 +62,68 @@ fn lock(mutex: &Mutex<Running>) -> MutexGuard<'_, Running> {
 
 impl Steps {
     /// Given a program, it runs that once on each of `nodes`, with all that the allocation has there.
-    pub fn srun(nodes: &[String]) -> Command {
+    pub fn srun(nodes: &[String], share: &Share) -> Command {
         let (mut srun, count) = (commands::command("srun"), nodes.len());
         srun.args([format!("--nodes={count}"), format!("--ntasks={count}")]);
         srun.args(["--ntasks-per-node=1", &format!("--nodelist={}", nodes.join(","))]);
         srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole"]);
         srun.args(["--mpi=none", "--export=ALL", "--job-name=remuster"]);
         srun.args(["--quiet", "--disable-status"]);
-        OF_TASKS.iter().for_each(|name| _ = srun.env_remove(name));
+        srun.args(share.options(count));
+        OF_TASKS.iter().chain(&OF_JOB).for_each(|name| _ = srun.env_remove(name));
+        let carried = |name: &str| Some((format!("REMUSTER_{name}"), env::var_os(name)?));
+        srun.envs(OF_JOB.into_iter().filter_map(carried));
         srun
     }
 
-    pub fn sruns(nodes: &[String]) -> impl Iterator<Item = Command> {
-        nodes.chunks(nodes.len().div_ceil(STEPS_MAX).max(1)).map(|nodes| {
-            let mut srun = Steps::srun(nodes);
+    /// Gives a process that [`Steps::srun`] has started the variables of a step on all nodes, among
+    /// which this one is at `position`.
+    ///
+    /// # Safety
+    ///
+    /// The process must have no other thread.
+    pub unsafe fn restore_variables(position: usize) {
+        let carried = |name| Some((name, env::var_os(format!("REMUSTER_{name}"))?));
+        let place =
+            ["SLURM_NODEID", "SLURM_PROCID"].map(|name| (name, position.to_string().into()));
+        for (name, value) in OF_JOB.into_iter().filter_map(carried).chain(place) {
+            // SAFETY: no other thread reads the environment.
+            unsafe { env::set_var(name, value) };
+        }
+    }
+
+    /// Each with its nodes.
+    pub fn sruns(shares: &[Share]) -> impl Iterator<Item = (Command, Vec<String>)> {
+        let size = shares.iter().map(|share| share.nodes.len()).sum::<usize>().div_ceil(STEPS_MAX);
+        let parts = shares
+            .iter()
+            .flat_map(move |share| share.nodes.chunks(size).map(move |nodes| (nodes, share)));
+        parts.map(|(nodes, share)| {
+            let mut srun = Steps::srun(nodes, share);
             // A site's default could bind the one task, and so all its ranks, to one core.
             srun.args(["--cpu-bind=none", "--input=none"]).stderr(Stdio::piped());
-            srun
+            (srun, nodes.to_vec())
         })
     }
 
-    pub fn start(commands: impl IntoIterator<Item = Command>) -> io::Result<Steps> {
+    /// The nodes that a command has failed to reach are excused on the `roll`.
+    pub fn start(
+        commands: impl IntoIterator<Item = (Command, Vec<String>)>,
+        roll: &Roll,
+    ) -> io::Result<Steps> {
         let steps = Steps(Arc::default());
-        for mut command in commands {
-            let (shared, (report, started)) = (steps.0.clone(), std::sync::mpsc::channel());
+        for (mut command, nodes) in commands {
+            let (shared, roll) = (steps.0.clone(), roll.clone());
+            let (report, started) = std::sync::mpsc::channel();
             // The launcher reaps only what its own thread has started.
             std::thread::Builder::new().name("srun".into()).spawn(move || {
                 process::detached(&mut command, &[], false);
-                keep(&shared, command, |result| _ = report.send(result))
+                let error = keep(&shared, command, |result| _ = report.send(result))?;
+                nodes
+                    .iter()
+                    .filter(|node| !roll.has_arrived(node))
+                    .for_each(|node| roll.excuse(node, &error));
+                Some(())
             })?;
             started.recv().map_err(io::Error::other)??;
         }
@@ -89,8 +135,13 @@ impl Steps {
     }
 }
 
-/// A launcher that finds one before it on its node exits, so it is safe to try again.
-fn keep(shared: &(Mutex<Running>, Condvar), mut command: Command, report: impl Fn(io::Result<()>)) {
+/// A launcher that finds one before it on its node exits, so it is safe to try again. Returns
+/// the errors of the last try.
+fn keep(
+    shared: &(Mutex<Running>, Condvar),
+    mut command: Command,
+    report: impl Fn(io::Result<()>),
+) -> Option<String> {
     let ((running, changed), began) = (shared, Instant::now());
     let mut guard = lock(running);
     while !guard.closed {
@@ -98,33 +149,42 @@ fn keep(shared: &(Mutex<Running>, Condvar), mut command: Command, report: impl F
             Ok(child) => child,
             Err(error) => {
                 let program = command.get_program().display();
-                return report(Err(io::Error::other(format!("cannot run {program}: {error}"))));
+                report(Err(io::Error::other(format!("cannot run {program}: {error}"))));
+                break;
             }
         };
         guard.pids.insert(child.id());
         drop(guard);
         report(Ok(()));
-        child.stderr.take().into_iter().for_each(pass_on);
+        let error = child.stderr.take().and_then(pass_on);
         let code = child.wait().ok().and_then(|status| status.code());
         guard = lock(running);
         guard.pids.remove(&child.id());
         changed.notify_all();
-        if code != Some(UNCREATED) || began.elapsed() > RETRY_FOR {
-            return;
+        let may_pass = code == Some(UNCREATED) && error.as_deref().is_none_or(commands::may_pass);
+        if !may_pass || began.elapsed() > RETRY_FOR {
+            return error;
         }
         let paused = changed.wait_timeout_while(guard, RETRY_AFTER, |running| !running.closed);
         guard = paused.unwrap_or_else(PoisonError::into_inner).0;
     }
+    None
 }
 
-/// Copies srun's standard error, but for a remark that no option turns off.
-fn pass_on(mut stderr: ChildStderr) {
+/// Copies srun's standard error, but for a remark that no option turns off. Returns the errors with
+/// which that begins.
+fn pass_on(mut stderr: ChildStderr) -> Option<String> {
     const REMARK: &[u8] = b"srun: cluster configuration lacks support for cpu binding\n";
-    let mut buffer = vec![0; 64 << 10];
+    const START_BYTES: usize = 4096;
+    let (mut buffer, mut start) = (vec![0; 64 << 10], Vec::new());
     while let Ok(length @ 1..) = stderr.read(&mut buffer) {
         let bytes = &buffer[..length];
         let _ = io::stderr().write_all(bytes.strip_prefix(REMARK).unwrap_or(bytes));
+        start.extend(bytes.iter().take(START_BYTES - start.len()));
     }
+    let start = String::from_utf8_lossy(&start);
+    let errors: Vec<&str> = start.lines().filter(|line| line.contains("error: ")).take(2).collect();
+    (!errors.is_empty()).then(|| errors.join("; "))
 }
 
 impl Drop for Steps {

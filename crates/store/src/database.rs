@@ -21,6 +21,8 @@ use crate::{Home, host_name, log};
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
 /// Many launchers may start at once on one home, over a slow network.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
+/// For commands that only read to close the database. A job keeps it open to its end.
+const SHARE_TIMEOUT: Duration = Duration::from_secs(3);
 const HELD_RECORDS_MAX: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +39,8 @@ pub enum StoreError {
     NameTaken(String),
     #[error("jobs in several namespaces are named `{0}`")]
     Ambiguous(String),
+    #[error("a job or a server is using it in a way that is safe for one host only")]
+    Unshared,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, StoreError>;
@@ -98,6 +102,10 @@ pub struct Database {
     shared: bool,
 }
 
+fn is_busy(error: &rusqlite::Error) -> bool {
+    error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+}
+
 impl Database {
     /// Opens the database to write, creating and migrating it as needed.
     pub fn open(home: &Home) -> Result<Database> {
@@ -106,9 +114,27 @@ impl Database {
         if !home.database().exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(home.database())?;
         }
-        let mut database = Database::connect_with_journal(home)?;
+        let mut database = Database::connect_with_journal(home, BUSY_TIMEOUT)?;
         database.migrate()?;
         Ok(database)
+    }
+
+    /// Readies a home for other hosts. This one may export it, and see only a local disk.
+    pub fn share(home: &Home) -> Result<()> {
+        home.create()?;
+        if home.is_shared() {
+            return Ok(());
+        }
+        home.mark_shared();
+        match home.database().exists().then(|| Database::connect_with_journal(home, SHARE_TIMEOUT))
+        {
+            Some(Err(StoreError::Sqlite(error))) if is_busy(&error) => {
+                // The marker would lock out all who need the database, for as long as it has WAL.
+                home.unmark_shared();
+                Err(StoreError::Unshared)
+            }
+            connected => connected.transpose().map(drop),
+        }
     }
 
     /// Opens the database to read, if the home has one.
@@ -135,7 +161,7 @@ impl Database {
     }
 
     /// WAL needs memory that all users share, so it would corrupt a home that spans hosts.
-    fn connect_with_journal(home: &Home) -> Result<Database> {
+    fn connect_with_journal(home: &Home, patience: Duration) -> Result<Database> {
         let (journal, synchronous) =
             if home.is_shared() { ("delete", "full") } else { ("wal", "normal") };
         let started = Instant::now();
@@ -149,12 +175,7 @@ impl Database {
                         .map(|()| database)?);
                 }
                 // A change of journal needs the file to itself, and does not wait for that.
-                Err(error)
-                    if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
-                        && started.elapsed() < BUSY_TIMEOUT =>
-                {
-                    drop(database)
-                }
+                Err(error) if is_busy(&error) && started.elapsed() < patience => drop(database),
                 Err(error) => return Err(error.into()),
             }
             // Unequal pauses keep launchers that started together from colliding again.

@@ -179,11 +179,15 @@ impl Home {
         shared || self.0.join(SHARED).exists()
     }
 
-    pub fn mark_shared(&self) {
+    pub(crate) fn mark_shared(&self) {
         const TEXT: &str = "Several hosts use this home, so its database does without WAL.\n";
         // A reader may lack the right to write, and has then nothing to protect.
         let _ =
             File::create_new(self.0.join(SHARED)).map(|mut file| file.write_all(TEXT.as_bytes()));
+    }
+
+    pub(crate) fn unmark_shared(&self) {
+        let _ = fs::remove_file(self.0.join(SHARED));
     }
 
     /// Marks a job as alive, for as long as the result is kept.

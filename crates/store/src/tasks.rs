@@ -116,7 +116,7 @@ pub fn plan(list: &Path, logs: &Path, since: u32, keep_going: bool) -> io::Resul
         tries.resize(tries.len().max(entry.id as usize + 1), 0);
         Ok(())
     })?;
-    Runs::new(logs).scan(|_, found| {
+    Runs::new(logs).scan(true, |_, found| {
         if let Found::Run(run) = found
             && let Some(used) = tries.get_mut(run.task as usize)
         {

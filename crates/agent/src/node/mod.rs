@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use remuster_core::Signal;
-use remuster_core::node::{Epoch, Launch, Symptom};
+use remuster_core::node::{End, Epoch, Launch, Symptom};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep_until};
 
@@ -30,7 +30,7 @@ use crate::oom::OomWatch;
 use crate::output::Output;
 use crate::rank::Rank;
 use crate::redact::Redactor;
-use crate::signals::{self, Signals};
+use crate::signals::{self, SWEEP_TIMEOUT, Signals};
 use crate::slots::Slots;
 use crate::stopping::{Remaining, Stopping};
 use crate::warm::Warm;
@@ -78,6 +78,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
                 }
             },
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
+                node.slots.iter().for_each(Slots::doubt);
                 node.interrupt(signal, !config.has_peers);
             },
             _ = exits.next() => {}
@@ -138,6 +139,8 @@ struct Node {
     /// Kept after it has stopped, for the controller to read.
     attempt: Option<Attempt>,
     slots: Option<Slots>,
+    /// Ranks that have exited with code 0, which a signal to the whole job may yet explain.
+    exited: Vec<(u32, Duration)>,
     unreaped: Vec<u32>,
     /// The last run of the user's probes failed.
     unfit: bool,
@@ -179,6 +182,7 @@ impl Node {
             noticed_at: None,
             attempt: None,
             slots: None,
+            exited: Vec::new(),
             unreaped: Vec::new(),
             unfit: false,
             interrupt: None,
@@ -232,17 +236,30 @@ impl Node {
     }
 
     fn reap(&mut self, now: Now) {
+        let asked = !matches!(self.activity, Activity::Running | Activity::Launching { .. });
+        let is_calm = !asked && self.interrupt.is_none();
         while let Some((pid, end)) = process::reap() {
-            let asked = !matches!(self.activity, Activity::Running | Activity::Launching { .. });
-            if let Some(rank) = self.attempt.as_mut().and_then(|attempt| attempt.rank_with_pid(pid))
-            {
-                rank.ended(end, asked, now, &mut self.facilities.oom);
-                self.reporter.news |= !asked;
-            } else if let Activity::Checking(checks) = &mut self.activity {
-                checks.handle_exit(pid, end);
+            let is_rank = || self.ranks().any(|rank| rank.live_pid() == Some(pid));
+            if self.facilities.config.is_allocated && is_calm && end == End::Code(0) && is_rank() {
+                self.exited.push((pid, now.awake));
+            } else {
+                self.handle_exit(pid, end, asked, now);
             }
-            self.facilities.warm.handle_exit(pid);
         }
+        let is_due = |(_, at): &mut (u32, Duration)| !is_calm || now.since(*at) >= SWEEP_TIMEOUT;
+        for (pid, _) in self.exited.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.handle_exit(pid, End::Code(0), !is_calm, now);
+        }
+    }
+
+    fn handle_exit(&mut self, pid: u32, end: End, asked: bool, now: Now) {
+        if let Some(rank) = self.attempt.as_mut().and_then(|attempt| attempt.rank_with_pid(pid)) {
+            rank.ended(end, asked, now, &mut self.facilities.oom);
+            self.reporter.news |= !asked;
+        } else if let Activity::Checking(checks) = &mut self.activity {
+            checks.handle_exit(pid, end);
+        }
+        self.facilities.warm.handle_exit(pid);
     }
 
     fn ranks(&self) -> impl Iterator<Item = &Rank> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use remuster_store::Home;
-use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer};
+use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer, seals};
 
 use crate::config::Config;
 use crate::output::{self, Channel};
@@ -60,11 +60,21 @@ impl Journal {
         self.file.get().map_or(Ok(()), File::sync_data)
     }
 
+    /// In a container only the first process is signalled, so a success is final at once.
+    pub fn has_seals(&self) -> bool {
+        self.logs.is_some()
+    }
+
+    pub fn seal(&self, tasks: &[u32], attempt: u32) -> io::Result<()> {
+        let page = self.page(0, attempt)?;
+        seals(tasks).try_for_each(|bytes| page.append(Source::Result { rank: 0 }, bytes))
+    }
+
     pub fn shows_success(&self, node: &str, task: u32) -> io::Result<bool> {
         let (Some(logs), mut others) = (&self.logs, lock(&self.others)) else { return Ok(false) };
         let fresh = || (Runs::of_node(logs, &format!("{node}.")), HashSet::new());
         let (runs, succeeded) = others.entry(node.to_owned()).or_insert_with(fresh);
-        runs.scan(|_, found| {
+        runs.scan(true, |_, found| {
             if let Found::Run(run) = found {
                 succeeded.extend((run.mark == Some(Mark::Succeeded)).then_some(run.task));
             }

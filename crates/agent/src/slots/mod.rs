@@ -1,19 +1,20 @@
 //! Runs the tasks for which this node holds tickets.
 //!
 //! ```text
-//! order --> queue --> a thread for each slot --> log --> sync --> stubs --> status
+//! order --> queue --> a thread for each slot --> log --> sync --> seal --> stubs --> status
 //! ```
 //!
 //! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
 //! that were running. One sync serves many results, and the controller hears only of those.
 
 mod journal;
+mod seal;
 mod shell;
 mod slot;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use remuster_core::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
@@ -22,6 +23,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 
 use self::journal::Journal;
+use self::seal::Provisional;
 use self::slot::Slot;
 use crate::config::{Config, Tasks};
 use crate::environment;
@@ -50,6 +52,11 @@ struct Shared {
     bell: Notify,
 }
 
+struct Ended {
+    stub: Stub,
+    provisional: Option<Provisional>,
+}
+
 #[derive(Default)]
 struct Desk {
     attempt: u32,
@@ -60,11 +67,15 @@ struct Desk {
     queue: VecDeque<(Ticket, Instant)>,
     /// Tickets that have left the queue, and have no stub yet.
     busy: usize,
-    unsynced: Vec<Stub>,
+    unsynced: Vec<Ended>,
+    /// Those of the busy ones that only wait for their seal.
+    unsealed: usize,
     stubs: Vec<Stub>,
     /// Failures that may end the job. Nothing starts until the controller has heard of them.
     fatal: Vec<u64>,
     stopped_at: Option<Instant>,
+    /// When a signal came that tasks may have had too.
+    swept_at: Option<Instant>,
     /// By Ctrl-Z.
     paused: bool,
     /// How long the last few tasks took.
@@ -101,30 +112,41 @@ impl Shared {
         Some((desk.queue.pop_front()?.0, desk.attempt))
     }
 
-    fn finish(&self, stub: Stub, fatal: bool, took: Duration) {
+    fn finish(&self, ended: Ended, fatal: bool, took: Duration) {
         let mut desk = self.desk();
-        desk.fatal.extend(fatal.then_some(stub.serial));
+        desk.fatal.extend(fatal.then_some(ended.stub.serial));
         desk.mean = Some(desk.mean.map_or(took, |mean| (mean * 7 + took) / 8));
-        desk.unsynced.push(stub);
+        desk.unsynced.push(ended);
         if desk.unsynced.len() == 1 || desk.is_urgent() {
             self.written.notify_one();
         }
     }
 
-    fn sync(&self) -> Option<()> {
+    fn sync(&self, sealer: mpsc::Sender<Vec<(Stub, Provisional)>>) -> Option<()> {
         loop {
             let desk =
                 self.written.wait_while(self.desk(), |desk| desk.unsynced.is_empty()).ok()?;
             let waited = self.written.wait_timeout_while(desk, SYNC_EVERY, |d| !d.is_urgent());
-            let mut stubs = std::mem::take(&mut waited.ok()?.0.unsynced);
-            if let Err(error) = self.journal.sync() {
-                stubs.iter_mut().for_each(|stub| stub.verdict = self.unrecorded(&error));
+            let all = std::mem::take(&mut waited.ok()?.0.unsynced);
+            let (synced, mut stubs, mut successes) = (self.journal.sync(), Vec::new(), Vec::new());
+            for Ended { stub, provisional } in all {
+                match (&synced, provisional) {
+                    (Err(error), _) => stubs.push(Stub { verdict: self.unrecorded(error), ..stub }),
+                    (_, Some(provisional)) => successes.push((stub, provisional)),
+                    _ => stubs.push(stub),
+                }
             }
             let mut desk = self.desk();
-            desk.busy -= stubs.len();
-            desk.stubs.append(&mut stubs);
-            self.bell.notify_one();
+            desk.unsealed += successes.len();
+            self.hand_in(&mut desk, stubs);
+            sealer.send(successes).ok()?;
         }
+    }
+
+    fn hand_in(&self, desk: &mut Desk, stubs: Vec<Stub>) {
+        desk.busy -= stubs.len();
+        desk.stubs.extend(stubs);
+        self.bell.notify_one();
     }
 
     fn unrecorded(&self, error: &io::Error) -> Verdict {
@@ -164,8 +186,11 @@ impl Slots {
             let slot = Slot { shared: shared.clone(), variables };
             std::thread::Builder::new().name("slot".into()).spawn(move || slot.serve())?;
         }
+        let (own, (sealer, batches)) = (shared.clone(), mpsc::channel());
+        std::thread::Builder::new().name("sync".into()).spawn(move || own.sync(sealer))?;
         let own = shared.clone();
-        std::thread::Builder::new().name("sync".into()).spawn(move || own.sync())?;
+        let seal = move || batches.into_iter().for_each(|successes| _ = own.seal(successes));
+        std::thread::Builder::new().name("seal".into()).spawn(seal)?;
         Ok(Some(Slots(shared)))
     }
 
@@ -222,6 +247,12 @@ impl Slots {
         self.0.dealt.notify_all();
     }
 
+    /// This agent has had a signal from outside, so what has just ended may have been cut short too.
+    pub fn doubt(&self) {
+        self.0.desk().swept_at.get_or_insert_with(Instant::now);
+        self.0.dealt.notify_all();
+    }
+
     /// Whether every ticket has its stub, after a stop.
     pub fn have_settled(&self) -> bool {
         let desk = self.0.desk();
@@ -244,6 +275,6 @@ impl Slots {
         let (desk, slots) = (self.0.desk(), self.0.config.ranks);
         let ahead = desk.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
         let wanted = if able { slots.saturating_mul(ahead.saturating_add(1)) } else { 0 };
-        Status { wanted, stubs: desk.stubs.clone() }
+        Status { wanted, unsealed: desk.unsealed as u32, stubs: desk.stubs.clone() }
     }
 }

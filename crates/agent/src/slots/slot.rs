@@ -13,13 +13,13 @@ use remuster_core::node::End;
 use remuster_store::log::Mark;
 use remuster_store::tasks::Task;
 
-use super::{Desk, Shared, shell};
+use super::seal::Provisional;
+use super::{Desk, Ended, Shared, shell};
 use crate::checks;
 use crate::output::Channel;
 use crate::redact::Redactor;
+use crate::signals::SWEEP_TIMEOUT;
 
-/// A scheduler signals all the processes of a job, and a task may die before its agent has heard.
-const SIGNAL_TIMEOUT: Duration = Duration::from_millis(250);
 /// The end of each stream, in which patterns are looked for.
 const TAIL_BYTES: usize = 64 << 10;
 const DETAIL_BYTES_MAX: usize = 2048;
@@ -49,12 +49,12 @@ impl Slot {
         loop {
             let ((ticket, attempt), began) = (self.shared.take_ticket()?, Instant::now());
             let ran = self.run(&ticket, attempt);
-            let (verdict, mark) =
-                ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), Mark::Stopped));
+            let (verdict, mark, provisional) =
+                ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), Mark::Stopped, None));
             let fatal = matches!(verdict, Verdict::Unrecorded(_))
                 || (mark == Mark::Failed && !self.shared.tasks.keep_going);
             let stub = Stub { serial: ticket.serial, task: ticket.task, verdict };
-            self.shared.finish(stub, fatal, began.elapsed());
+            self.shared.finish(Ended { stub, provisional }, fatal, began.elapsed());
         }
     }
 
@@ -65,12 +65,16 @@ impl Slot {
         command
     }
 
-    fn run(&self, ticket: &Ticket, attempt: u32) -> io::Result<(Verdict, Mark)> {
+    fn run(
+        &self,
+        ticket: &Ticket,
+        attempt: u32,
+    ) -> io::Result<(Verdict, Mark, Option<Provisional>)> {
         let (task, journal) = (self.shared.agenda.task(ticket.task)?, &self.shared.journal);
         if let Some(node) = &ticket.from
             && journal.shows_success(&node.0, task.id)?
         {
-            return Ok((Verdict::Succeeded, Mark::Succeeded));
+            return Ok((Verdict::Succeeded, Mark::Succeeded, None));
         }
         let mut command = self.command(task.command.as_ref());
         command.env("REMUSTER_TASK_NUMBER", task.number.to_string());
@@ -87,7 +91,7 @@ impl Slot {
             Err(_) => Some(End::Code(TEMPORARY_EXIT)),
         };
         let end = end.unwrap_or(End::Signal(Signal::KILL));
-        let (verdict, mark, how) = if self.was_stopped(end) {
+        let (verdict, mark, how) = if self.was_stopped(end, &tails) {
             (Verdict::Stopped, Mark::Stopped, "it was stopped".into())
         } else if end == End::Code(0) {
             (Verdict::Succeeded, Mark::Succeeded, String::new())
@@ -102,13 +106,21 @@ impl Slot {
             (Verdict::Failed(Box::new(failure)), mark, format!("it {how}"))
         };
         page.close(mark, &how)?;
-        Ok((verdict, mark))
+        let provisional = Provisional { task: task.id, attempt, since: Instant::now() };
+        Ok((verdict, mark, (mark == Mark::Succeeded && journal.has_seals()).then_some(provisional)))
     }
 
-    fn was_stopped(&self, end: End) -> bool {
+    fn was_stopped(&self, end: End, Tails([_, stderr]): &Tails) -> bool {
         let mut signals = Signal::ENDING.into_iter().chain([Signal::KILL]);
-        let signalled = signals.any(|signal| end.code() == End::Signal(signal).code());
-        let patience = if signalled { SIGNAL_TIMEOUT } else { Duration::ZERO };
+        // So a shell says that one of its commands has had SIGKILL. If this agent is next, it could
+        // not take a success back.
+        let signalled = signals.any(|signal| end.code() == End::Signal(signal).code())
+            || memchr::memmem::find(
+                &stderr[stderr.len().saturating_sub(DETAIL_BYTES_MAX)..],
+                b"Killed",
+            )
+            .is_some();
+        let patience = if signalled { SWEEP_TIMEOUT } else { Duration::ZERO };
         let runs_on = |desk: &mut Desk| desk.stopped_at.is_none() && signalled;
         let waited = self.shared.dealt.wait_timeout_while(self.shared.desk(), patience, runs_on);
         waited.is_ok_and(|(desk, _)| desk.stopped_at.is_some())

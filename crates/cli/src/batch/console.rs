@@ -53,7 +53,7 @@ impl Console {
             (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
         let total = numbers.count().unwrap_or(0);
         let mut tally = Tally { numbers, marks: vec![None; total], ended: 0, failed: 0 };
-        runs.scan(|_, found| {
+        runs.scan(true, |_, found| {
             if let Found::Run(run) = found {
                 run.mark
                     .filter(|&mark| mark == Mark::Succeeded)
@@ -75,7 +75,7 @@ impl Console {
             let (mut is_last, mut lost) = (false, None);
             while !is_last {
                 is_last = closed.recv_timeout(LOOK_EVERY) != Err(RecvTimeoutError::Timeout);
-                show(&mut runs, &mut tally, &bar, &mut lost)?;
+                show(&mut runs, &mut tally, &bar, &mut lost, is_last)?;
                 let failed = Some(tally.failed).filter(|&count| count > 0);
                 bar.set_message(
                     failed.map(|count| format!(", {count} failed")).unwrap_or_default(),
@@ -107,6 +107,7 @@ fn show(
     tally: &mut Tally,
     bar: &ProgressBar,
     lost: &mut Option<io::Error>,
+    is_last: bool,
 ) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, Past(bar, io::stdout()));
     let mut print = |entry: Option<Entry>| {
@@ -126,7 +127,7 @@ fn show(
         let _ = remark.map(|bytes| Past(bar, io::stderr()).write_all(bytes));
         Ok(())
     };
-    runs.scan(|runs, found| match found {
+    runs.scan(is_last, |runs, found| match found {
         Found::Notice(record) => print(Some(Entry::Record(record))),
         Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
             Some(number) if run.has_output() => {

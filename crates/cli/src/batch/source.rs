@@ -179,7 +179,7 @@ impl Source {
                 before.origin.display()
             ));
         }
-        if matches!(&self.list, List::Lines(commands) if commands.iter().next().is_none()) {
+        if self.is_empty() {
             say("remuster: WARNING: there are no commands to run");
         }
         self.store_as(home, &identity.uid)
@@ -198,6 +198,10 @@ impl Source {
         stored
             .and_then(|()| write_json(&Settings::path(home, uid), &self.settings))
             .map_err(|error| Error::home(home, error))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(&self.list, List::Lines(commands) if commands.iter().next().is_none())
     }
 
     pub fn is_that_of(&self, home: &Home, uid: &str) -> bool {

@@ -10,9 +10,10 @@ use std::time::Duration;
 use remuster_agent::config::{Config, Control, Farewell};
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
-use remuster_controller::Outcome;
+use remuster_controller::{Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::node::End;
+use remuster_slurm::Roll;
 use tokio::time::{Instant, sleep_until};
 
 use super::helper::Helper;
@@ -65,12 +66,14 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
     launcher.start_controller()?;
     launcher.agents.iter_mut().try_for_each(|agent| agent.start(None))?;
     process::shed_program();
+    let mut roll = plan.roll.clone();
     while launcher.has_work() {
         let spoken = async {
             Some(launcher.controller.as_ref()?.speaks().await.ok()?).filter(|&spoken| spoken)
         };
         tokio::select! {
             signal = signals.next() => launcher.handle_signal(signal)?,
+            (node, why) = Roll::next_absent(roll.as_mut()), if launcher.controller.is_some() => launcher.tell_controller(&Interrupt::Absent { node, why }),
             Some(_) = spoken, if !launcher.ended => launcher.handle_end(),
             () = sleep_until(launcher.controller_at), if plan.host.is_some() && launcher.controller.is_none() => launcher.start_controller()?,
         }
@@ -143,8 +146,12 @@ impl Launcher<'_> {
             &config,
             &kept.collect::<Vec<_>>(),
         )?);
-        self.interrupt.iter().for_each(|signal| controller.send(signal));
+        self.interrupt.iter().for_each(|&signal| controller.send(&Interrupt::Signal(signal)));
         Ok(())
+    }
+
+    fn tell_controller(&self, interrupt: &Interrupt) {
+        self.controller.iter().for_each(|controller| controller.send(interrupt));
     }
 
     fn tell_agents(&self, control: Control) {
@@ -172,7 +179,7 @@ impl Launcher<'_> {
                 let first = *self.interrupt.get_or_insert(signal);
                 // To ranks, the warning of a time limit is a notice like any other.
                 let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
-                self.controller.iter().for_each(|controller| controller.send(&first));
+                self.tell_controller(&Interrupt::Signal(first));
                 self.tell_agents(Control::Interrupt(first));
             }
             _ => self.tell_agents(Control::Forward(signal)),

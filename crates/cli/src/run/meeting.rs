@@ -124,8 +124,9 @@ impl Listeners {
     /// For nodes that will be told the port.
     pub fn on_any_port(uid: &str, secret: String) -> Result<(Listeners, u16)> {
         let listener = listen(None, 0)?;
-        let (port, local) =
-            (listener.local_addr()?.port(), vec![listen_locally(&job_socket(uid))?]);
+        // Only `inject` needs it, and the controller of an earlier allocation may be frozen here.
+        let local = listen_locally(&job_socket(uid)).into_iter().collect();
+        let port = listener.local_addr()?.port();
         Ok((Listeners { local, remote: Some((listener, secret)) }, port))
     }
 }

@@ -9,7 +9,7 @@ use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devi
 use remuster_agent::python;
 use remuster_core::spec::{Allotment, Nodes};
 use remuster_core::{Job, Signal};
-use remuster_slurm::Steps;
+use remuster_slurm::{Roll, Steps};
 use remuster_store::{Database, Home, Keeper, Liveness, host_name};
 use tempfile::TempDir;
 
@@ -32,6 +32,7 @@ pub struct Plan {
     pub agents: Vec<Config>,
     /// Those that start the launchers of an allocation's nodes.
     pub steps: Option<Steps>,
+    pub roll: Option<Roll>,
     /// The signals that end the job.
     pub ending: Vec<Signal>,
     /// One of them, which says that the allocation's time is nearly up.
@@ -76,6 +77,7 @@ impl Plan {
             host,
             agents: Vec::new(),
             steps: None,
+            roll: None,
             ending: Signal::ENDING.iter().chain(&flags.signals_to_handle).copied().collect(),
             warning: None,
             _scratch: None,
@@ -143,6 +145,7 @@ impl Plan {
             controller,
             job: listeners.is_some().then(|| uid.clone()),
             has_peers: nodes.several(),
+            is_allocated,
             share: (0, 1),
             address: flags.local_addr.clone(),
             join_timeout: nodes.join_timeout,

@@ -1,5 +1,6 @@
 //! `--backend slurm` in the foreground: follows one job through its allocations.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_core::Signal;
 use remuster_core::record::{Phase, Summary};
 use remuster_slurm::dispatch::{Dispatcher, Poller, State, Stop, unconcluded};
+use remuster_slurm::files::{Files, Invocation};
 use remuster_store::{Database, Home, Keeper};
 
 use super::{host, request};
@@ -30,30 +32,32 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
     for (job, state) in jobs.filter(|(_, state)| !state.request.served) {
         let has_same_tasks = tasks.as_ref().is_none_or(|tasks| tasks.is_that_of(home, &job.uid));
         let is_same = has_same_tasks && state.request.invocation == invocation;
-        let is_meant = flags.name.as_ref().map_or(is_same, |name| *name == job.name);
-        if is_meant && Dispatcher::is_missing(home, &job.uid) {
-            let caveat = if is_same {
-                ""
-            } else {
-                ", as it was started: what has changed since is not part of it"
+        if !flags.name.as_ref().map_or(is_same, |name| *name == job.name) {
+            continue;
+        }
+        let is_free = Dispatcher::is_missing(home, &job.uid);
+        let is_unwanted =
+            Stop::read(home, &job.uid).is_some() || (job.phase.has_ended() && !is_same);
+        // A batch keeps what it has finished, whatever else has changed.
+        let goes_on = job.tasks.is_some() && flags.batch.as_ref().is_some_and(|own| !own.fresh);
+        let claim = || Dispatcher::await_claim(home, &job).map_err(unusable);
+        if is_free && is_unwanted {
+            if let Some(signal) = drive(&mut claim()?, &mut database, home)? {
+                return Ok(run::by_signal(Some(signal)).into());
+            }
+        } else if is_free && (is_same || goes_on) {
+            let news = match (job.phase.has_ended(), is_same) {
+                (true, _) => "has ended unseen, and is not run again; following it",
+                (_, true) => "has not ended; following it",
+                _ => "has not ended; following it as it was started, before any new task is run",
             };
-            let news = if job.phase.has_ended() {
-                "has ended unseen, and is not run again"
-            } else {
-                "has not ended"
-            };
-            say(&format!("remuster: {} {news}; following it{caveat}", job.name));
-            let dispatcher = Dispatcher::await_claim(home, &job).map_err(unusable)?;
-            let code = follow(dispatcher, &job, &mut database, &flags, home)?;
+            say(&format!("remuster: {} {news}", job.name));
+            let code = follow(claim()?, &job, &mut database, &flags, home)?;
             if has_same_tasks || code != 0 {
                 return Ok(code.into());
             }
-        } else if is_meant && flags.name.is_some() {
-            let cause = format!("a job named `{}` is still running", job.name);
-            return Err(Error::input(
-                cause,
-                "`remuster logs --follow` shows it; for another, choose another --name",
-            ));
+        } else if flags.name.is_some() {
+            return Err(still_running(&job, is_free.then_some(&state.request.invocation)));
         }
     }
     let mut identity = run::identify(&flags, home, tasks)?;
@@ -87,6 +91,20 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
     }
 }
 
+/// With what it was started by, if it has no dispatcher.
+fn still_running(job: &Summary, invocation: Option<&Invocation>) -> Error {
+    let hint = invocation.map_or("`remuster logs --follow` shows it".into(), |invocation| {
+        let word = |word: &OsString| describe::shell_word(&word.to_string_lossy());
+        let words: Vec<String> = invocation.arguments.iter().map(word).collect();
+        let (command, directory) = (words.join(" "), word(&invocation.directory));
+        format!(
+            "follow it with `remuster {command}` in {directory}, or end it with `remuster cancel`"
+        )
+    });
+    let cause = format!("a job named `{}` is still running", job.name);
+    Error::input(cause, hint + "; for another, choose another --name")
+}
+
 pub fn prepare_home(home: &Home) -> Result<()> {
     if program::on_path("sbatch".as_ref()).is_none() {
         return Err(Error::input(
@@ -94,10 +112,7 @@ pub fn prepare_home(home: &Home) -> Result<()> {
             "run this on a login node, with Slurm's commands at hand",
         ));
     }
-    home.create().map_err(|error| Error::home(home, error))?;
-    // This machine may be the one that exports it, and see a local disk.
-    home.mark_shared();
-    Ok(())
+    Database::share(home).map_err(|error| Error::home(home, error))
 }
 
 fn follow(
@@ -200,9 +215,9 @@ pub fn cancel(home: &Home, name: &str, has_server: bool) -> Result<Option<Summar
     else {
         return Ok(None);
     };
-    let job = job.summary;
+    let (served, job) = (job.served || job.mirrored, job.summary);
     if State::read(home, &job.uid)?.is_none_or(|state| state.concluded) {
-        return Ok(None);
+        return if served { Ok(None) } else { Err(not_to_cancel(home, &job)) };
     }
     let reason = format!("cancelled by {}", crate::serve::token::owner().user);
     Stop { phase: Phase::Terminated, reason, signal: None }.ask(home, &job.uid)?;
@@ -212,4 +227,19 @@ pub fn cancel(home: &Home, name: &str, has_server: bool) -> Result<Option<Summar
     say(&format!("Waiting for Slurm to release {}.", describe::shell_word(&job.name)));
     drive(&mut Dispatcher::await_claim(home, &job).map_err(unusable)?, &mut database, home)?;
     Ok(database.report(&job.uid).map_err(unusable)?.map(|report| report.job))
+}
+
+fn not_to_cancel(home: &Home, job: &Summary) -> Error {
+    let Summary { name, phase, uid, .. } = job;
+    if job.ended_at_ms.is_some() {
+        return Error::input(
+            format!("`{name}` is {phase} already"),
+            "`remuster jobs` lists the others",
+        );
+    }
+    let hint = match Files::of(home, uid).meeting() {
+        Ok(Some(meeting)) => format!("end its allocation with `scancel {}`", meeting.allocation),
+        _ => "press Ctrl-C there, or send it SIGTERM".into(),
+    };
+    Error::input(format!("`{name}` belongs to the command that runs it"), hint)
 }

@@ -3,6 +3,7 @@
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
+use remuster_agent::config::visible_devices;
 use remuster_agent::process;
 use remuster_agent::signals::Signals;
 use remuster_controller::Outcome;
@@ -13,7 +14,7 @@ use remuster_core::spec::Allotment;
 use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Ending, Files, Invocation, Meeting};
 use remuster_slurm::rendezvous::{Rendezvous, Word};
-use remuster_slurm::{Allocation, EXIT_UNBEGUN, Steps};
+use remuster_slurm::{Allocation, EXIT_UNBEGUN, Roll, Steps};
 use remuster_store::{Database, Home, Keeper, host_name};
 
 use super::request;
@@ -63,7 +64,7 @@ fn own(
     caller: Option<&Rendezvous>,
     word: &mut Word,
 ) -> Result<u8> {
-    let nodes = allocation.nodes(true).map_err(|error| std::io::Error::other(error.text))?;
+    let nodes = allocation.nodes(true)?;
     let (wanted, _) = request::nodes(flags, nodes.len() as u32)?;
     if wanted.min as usize > nodes.len() {
         let cause =
@@ -71,6 +72,13 @@ fn own(
         return Err(Error::input(cause, "ask Slurm for more, or run the job on fewer"));
     }
     check(flags)?;
+    check_binding(allocation)?;
+    if allocation.has_other_components() {
+        say("remuster: WARNING: of this heterogeneous allocation, only one component is used");
+    }
+    if nodes.len() > 1 {
+        Database::share(home).map_err(|error| Error::home(home, error))?;
+    }
     let identity = run::identify(flags, home, batch::Source::read(flags)?)?;
     let (invocation, uid) = (super::invocation(flags)?, &identity.uid);
     let hosting = Hosting {
@@ -99,6 +107,18 @@ fn own(
     Ok(run::unless_unshown(run::exit_code(&outcome, true), shown))
 }
 
+/// One task on each node starts all its ranks, and so must see all its GPUs.
+fn check_binding(allocation: &Allocation) -> Result<()> {
+    let seen = visible_devices().filter(|_| allocation.step.is_some());
+    match seen.map(|(_, devices)| devices.len()).zip(Allocation::gpus()) {
+        Some((seen, all)) if seen < all as usize => Err(Error::input(
+            format!("srun shows this task {seen} of the {all} GPUs that it has on the node"),
+            "call remuster once from the batch script, without srun, or give srun --gpu-bind=none",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// Finds the mistakes that would make every node fail.
 pub fn check(flags: &Flags) -> Result<()> {
     let has_script = flags.manifest.is_none() && !flags.has_tasks();
@@ -120,7 +140,7 @@ pub fn dispatched(uid: &str, number: u32) -> Result<ExitCode> {
     run::launch(flags, async |signals| {
         let (own_home, own_uid) = (home.clone(), uid.to_owned());
         std::thread::Builder::new().spawn(move || beat(&own_home, &own_uid, number))?;
-        let nodes = allocation.nodes(false).map_err(|error| std::io::Error::other(error.text))?;
+        let nodes = allocation.nodes(false)?;
         if nodes.len() < state.request.nodes_least as usize {
             files.set_ending(
                 number,
@@ -209,20 +229,18 @@ impl Hosting<'_> {
             nonce: job::fresh_id()[..8].to_owned(),
         };
         files.set_meeting(&meeting).map_err(|error| Error::home(home, error))?;
-        let mut plan = Plan::new(flags, home, Some(Host::record(job, keeper, listeners, home)?));
         let program = own_program()?;
-        let commands = match allocation.step {
+        let mut commands = match allocation.step {
             // The step has a task on each of the others already.
-            Some(_) => vec![Command::new(&program)],
-            None => Steps::sruns(&self.nodes).collect(),
+            Some(_) => vec![(Command::new(&program), Vec::new())],
+            None => Steps::sruns(&allocation.shares(&self.nodes)?).collect(),
         };
-        plan.steps = Some(Steps::start(commands.into_iter().map(|mut command| {
-            if allocation.step.is_none() {
-                command.arg(&program);
-            }
-            command.args(["step", uid]).env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
-            command
-        }))?);
+        for (command, _) in &mut commands {
+            command.args(allocation.step.is_none().then_some(&program)).args(["step", uid]);
+            command.env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
+        }
+        let mut plan = Plan::new(flags, home, Some(Host::record(job, keeper, listeners, home)?));
+        plan.steps = Some(Steps::start(commands, plan.roll.insert(Roll::of(&files, &meeting)))?);
         Ok(plan)
     }
 

@@ -14,7 +14,7 @@ use remuster_formats::quantity::positive_duration;
 use remuster_slurm::dispatch::{State, option};
 use remuster_slurm::files::{Files, Invocation};
 use remuster_slurm::rendezvous::Rendezvous;
-use remuster_slurm::{Allocation, Queue};
+use remuster_slurm::{Allocation, Queue, Steps};
 use remuster_store::Home;
 
 use crate::error::{Error, Result};
@@ -50,7 +50,7 @@ pub struct Args {
     /// Any other option of sbatch, as in --sbatch=--mem=8G; repeatable
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true, value_parser = option, help_heading = HEADING)]
     sbatch: Vec<String>,
-    /// How long before the time limit the job saves and stops [default: 30s more than its grace]
+    /// How long before the time limit the job saves and stops [default: 30s more than its grace, and at most a quarter of --time]
     #[arg(long, value_name = "DURATION", value_parser = positive_duration, help_heading = HEADING)]
     warn_before: Option<Duration>,
     /// The most allocations that a job may have, for whatever reason [default: 100]
@@ -130,13 +130,17 @@ pub fn main(post: Post, flags: Flags, home: &Home) -> Result<ExitCode> {
     let unusable = |error| Error::home(home, error);
     match post {
         Post::Dispatcher => dispatch::main(read_file(flags)?, home),
-        Post::Beside(allocation) => relay::main(&allocation, home),
+        Post::Beside(allocation) => relay::main(&allocation, &flags, home),
         Post::Script(allocation) => {
             let caller = relay::key()
                 .map(|key| Rendezvous::named(home, &key))
                 .transpose()
                 .map_err(unusable)?;
             let is_relayed = caller.is_some();
+            if is_relayed {
+                // SAFETY: no thread has been started yet.
+                unsafe { Steps::restore_variables(0) };
+            }
             let code = host::main(&allocation, flags, home, caller).unwrap_or_else(Error::report);
             // The relay has the code, and srun would call it an error.
             Ok(if is_relayed { ExitCode::SUCCESS } else { code })

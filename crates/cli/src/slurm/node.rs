@@ -16,10 +16,11 @@ use remuster_core::placement::{Placement, Slot};
 use remuster_slurm::dispatch::program as own_program;
 use remuster_slurm::files::{Files, Meeting};
 use remuster_slurm::rendezvous::{Rendezvous, Word};
-use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Step};
+use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Roll, Step, Steps};
 use remuster_store::{Home, host_name};
 
 use super::request::JOIN_TIMEOUT;
+use crate::batch;
 use crate::error::{self, Error, Result, say};
 use crate::run::launcher::{self, Ending};
 use crate::run::plan::{Part, Plan};
@@ -33,6 +34,11 @@ fn node_name() -> String {
     Allocation::node_name().unwrap_or_else(host_name)
 }
 
+fn position(meeting: &Meeting) -> Option<usize> {
+    let node = node_name();
+    meeting.nodes.iter().position(|other| *other == node)
+}
+
 fn meeting_of(home: &Home, uid: &str) -> Result<Meeting> {
     let meeting = Files::of(home, uid).meeting().map_err(|error| Error::home(home, error))?;
     let cause = format!("{} does not find the job in {}", node_name(), home.path().display());
@@ -44,12 +50,17 @@ fn meeting_of(home: &Home, uid: &str) -> Result<Meeting> {
 pub fn step(uid: &str) -> Result<ExitCode> {
     let home = error::home()?;
     let meeting = meeting_of(&home, uid)?;
+    if let Some(position) = position(&meeting).filter(|_| !meeting.in_step) {
+        // SAFETY: no thread has been started yet.
+        unsafe { Steps::restore_variables(position) };
+    }
     join(uid, &meeting, &super::flags_of(&meeting.invocation)?, &home).map(|_| ExitCode::SUCCESS)
 }
 
 /// As one of the tasks of the user's `srun`, of which the first hosts the job.
 pub fn task(step: &Step, rendezvous: &Rendezvous, flags: Flags, home: &Home) -> Result<ExitCode> {
-    let uid = match rendezvous.hear(flags.join_timeout.unwrap_or(JOIN_TIMEOUT), false)? {
+    let patience = flags.join_timeout.unwrap_or(JOIN_TIMEOUT);
+    let uid = match rendezvous.hear(patience, false)? {
         Some(Word { job: Some(uid), .. }) => uid,
         Some(Word { exit_code, .. }) => return Ok(exit_code.unwrap_or(1).into()),
         None => {
@@ -64,34 +75,67 @@ pub fn task(step: &Step, rendezvous: &Rendezvous, flags: Flags, home: &Home) -> 
     let meeting = meeting_of(home, &uid)?;
     // As under torchrun, each node has its own script and arguments.
     let has_own = step.local_task == 0 && !(flags.has_tasks() || file::is_job_file(&flags));
-    if !has_own && meeting.invocation.arguments != super::invocation(&flags)?.arguments {
+    let told = || rendezvous.hear(LAST_WORD_TIMEOUT, true).ok()??.exit_code;
+    if !has_own && !asks_the_same(&flags, &meeting, &uid, home)? {
         let hint = "give them all the same, or add --backend local so that each runs by itself";
         return Err(Error::input(
-            "the tasks of this step make one job, and their arguments differ",
+            "the tasks of this step make one job, and they ask for different work",
             hint,
         ));
     } else if step.local_task > 0 {
-        return Ok(ExitCode::SUCCESS);
+        // What its script does next may need the job's results. Signals are for the first to answer.
+        run::launch(&flags, async |_| {
+            rendezvous.outlast_first(step, patience);
+            Ok(())
+        })?;
+        return Ok(told().unwrap_or(0).into());
     }
     let flags = if has_own { flags } else { super::flags_of(&meeting.invocation)? };
-    let told = || rendezvous.hear(LAST_WORD_TIMEOUT, true).ok()??.exit_code;
     Ok(join(&uid, &meeting, &flags, home)?.or_else(told).unwrap_or(0).into())
+}
+
+/// Whether this task's command is that of the job.
+fn asks_the_same(flags: &Flags, meeting: &Meeting, uid: &str, home: &Home) -> Result<bool> {
+    let (own, first) = (super::invocation(flags)?, &meeting.invocation);
+    let is_script = !(flags.has_tasks() || file::is_job_file(flags));
+    let tasks = (!file::is_job_file(flags)).then(|| batch::Source::read(flags).ok()?).flatten();
+    Ok(own.arguments == first.arguments
+        && (is_script || own.directory == first.directory)
+        // srun may give its input to the first task alone.
+        && tasks.is_none_or(|tasks| tasks.is_empty() || tasks.is_that_of(home, uid)))
 }
 
 /// What `join` has made of this process, for a job from a file.
 pub fn pod(uid: &str, flags: &Flags, home: &Home) -> Result<ExitCode> {
     let meeting = meeting_of(home, uid)?;
-    let code = serve(uid, &meeting, flags, home, flags.node_rank)?;
+    let code = or_excuse(serve(uid, &meeting, flags, home, flags.node_rank), uid, &meeting, home)?;
     Ok(code.filter(|_| meeting.in_step).unwrap_or(0).into())
 }
 
 /// Returns the exit code, unless this node has not heard how the job has ended.
 fn join(uid: &str, meeting: &Meeting, flags: &Flags, home: &Home) -> Result<Option<u8>> {
-    let node = node_name();
-    if !Files::of(home, uid).arrive(meeting, &node).map_err(|error| Error::home(home, error))? {
-        return Ok(None);
+    let is_first = Roll::of(&Files::of(home, uid), meeting).arrive(&node_name());
+    match is_first.map_err(|error| Error::home(home, error))? {
+        true => or_excuse(take_place(uid, meeting, flags, home), uid, meeting, home),
+        false => Ok(None),
     }
-    let position = meeting.nodes.iter().position(|other| *other == node).map(|at| at as u32);
+}
+
+/// The controller is told, so that it neither waits for this node nor keeps the reason from the user.
+fn or_excuse<T>(result: Result<T>, uid: &str, meeting: &Meeting, home: &Home) -> Result<T> {
+    result.inspect_err(|error| {
+        let why = match error {
+            Error::Input { cause, hint } => format!("{cause} ({hint})"),
+            Error::Refused(refusal) => refusal.error.clone(),
+            Error::Io(error) => error.to_string(),
+        };
+        Roll::of(&Files::of(home, uid), meeting).excuse(&node_name(), &why)
+    })
+}
+
+fn take_place(uid: &str, meeting: &Meeting, flags: &Flags, home: &Home) -> Result<Option<u8>> {
+    let node = node_name();
+    let position = position(meeting).map(|at| at as u32);
     let Some(manifest) = flags.manifest.as_ref().filter(|_| !flags.has_tasks()) else {
         return serve(uid, meeting, flags, home, position);
     };

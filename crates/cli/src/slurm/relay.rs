@@ -1,5 +1,8 @@
 //! From the shell of `salloc`, runs this command on a node, since nodes may not reach a login node.
 
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::Path;
 use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
@@ -9,10 +12,10 @@ use remuster_core::Signal;
 use remuster_slurm::dispatch::program;
 use remuster_slurm::rendezvous::{Rendezvous, Word};
 use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Steps};
-use remuster_store::Home;
+use remuster_store::{Database, Home};
 
 use crate::error::{Error, Result, say};
-use crate::run::{by_signal, job};
+use crate::run::{Flags, by_signal, job};
 
 const VARIABLE: &str = "REMUSTER_RELAY";
 
@@ -21,18 +24,26 @@ pub fn key() -> Option<String> {
     std::env::var(VARIABLE).ok()
 }
 
-pub fn main(allocation: &Allocation, home: &Home) -> Result<ExitCode> {
-    let nodes = allocation.nodes(true).map_err(|error| std::io::Error::other(error.text))?;
+pub fn main(allocation: &Allocation, flags: &Flags, home: &Home) -> Result<ExitCode> {
+    let nodes = allocation.nodes(true)?;
     let (key, first) = (job::fresh_id(), &nodes[..nodes.len().min(1)]);
-    home.create().map_err(|error| Error::home(home, error))?;
-    home.mark_shared();
+    Database::share(home).map_err(|error| Error::home(home, error))?;
     let rendezvous = Rendezvous::named(home, &key).map_err(|error| Error::home(home, error))?;
-    let mut srun = Steps::srun(first);
-    srun.arg(program()?)
-        .args(std::env::args_os().skip(1))
-        .env(VARIABLE, key)
-        .env("REMUSTER_HOME", home.path());
-    srun.stdin(Stdio::inherit());
+    let mut srun = Steps::srun(first, &allocation.shares(first)?.pop().unwrap_or_default());
+    let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    // srun takes all of its input, even from a loop that calls this command.
+    if let Some(list) = flags.batch.as_ref().and(flags.command.first()) {
+        let is_descriptor = ["/dev/stdin", "/dev/fd", "/proc/self"]
+            .iter()
+            .any(|own| Path::new(list).starts_with(own));
+        if list == "-" {
+            srun.stdin(Stdio::inherit());
+        } else if is_descriptor {
+            srun.stdin(File::open(list)?);
+            words.iter_mut().filter(|word| *word == list).for_each(|word| *word = "-".into());
+        }
+    }
+    srun.arg(program()?).args(words).env(VARIABLE, key).env("REMUSTER_HOME", home.path());
     let interrupt = crate::internal::runtime(c"remuster")?.block_on(async {
         let (mut signals, mut interrupt) =
             (Signals::catch(Signal::ENDING.into_iter().chain([CHILD]))?, None);

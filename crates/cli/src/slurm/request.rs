@@ -7,7 +7,8 @@ use remuster_core::lifecycle::gang_nodes;
 use remuster_core::manifest::Manifest;
 use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
 use remuster_core::spec::{Allotment, Nodes};
-use remuster_slurm::dispatch::{Request, option};
+use remuster_core::time::Span;
+use remuster_slurm::dispatch::{Request, option, time_limit};
 use remuster_slurm::files::Invocation;
 use remuster_store::Home;
 
@@ -58,16 +59,14 @@ pub fn prepare(
     };
     let slots = flags.has_tasks().then(|| Settings::read(home, &identity.uid)).transpose()?;
     let slots: Option<u32> = slots.and_then(|settings| settings.slots.parse().ok());
+    let options = options(&flags.slurm, flags.manifest.as_ref())?;
     let request = Request {
         invocation,
         nodes: (first.saturating_add(spares), nodes.max.saturating_add(spares)),
         nodes_least: least,
         cpus: slots,
-        options: options(&flags.slurm, flags.manifest.as_ref())?,
-        warning: flags
-            .slurm
-            .warn_before
-            .unwrap_or(job::policy(flags, home)?.grace + WARNING_MARGIN),
+        warning: warning(flags, home, time_limit(&options).unwrap_or(Duration::MAX))?,
+        options,
         silence: nodes.lease + SILENCE_MARGIN,
         allocations_max: flags.slurm.allocations.unwrap_or(ALLOCATIONS_DEFAULT),
         served: false,
@@ -81,6 +80,21 @@ pub fn prepare(
         slots.unwrap_or(stated_ranks(flags)),
     )?;
     Ok((job, request))
+}
+
+fn warning(flags: &Flags, home: &Home, limit: Duration) -> Result<Duration> {
+    match flags.slurm.warn_before {
+        Some(warning) if warning >= limit => Err(Error::input(
+            format!(
+                "--warn-before {} leaves nothing of the time limit, {}",
+                Span(warning),
+                Span(limit)
+            ),
+            "ask for more --time, or warn later",
+        )),
+        Some(warning) => Ok(warning),
+        None => Ok((job::policy(flags, home)?.grace + WARNING_MARGIN).min(limit / 4)),
+    }
 }
 
 /// On each node, as far as that can be known without one.

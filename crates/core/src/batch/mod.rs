@@ -89,6 +89,8 @@ pub enum Pace {
 pub struct Slots {
     /// How many tickets it would like to hold. With short tasks that is more than it has slots.
     pub wanted: u32,
+    /// How many it holds besides, whose tasks have ended and will soon have stubs.
+    pub unsealed: u32,
     pub stubs: Vec<Stub>,
 }
 

@@ -89,7 +89,7 @@ impl Rig {
             Event::Kill(node) => {
                 let profile = Profile { name: format!("n{node}"), ranks: 1, ..Profile::default() };
                 let incarnation = self.agents[node].status.incarnation + 1;
-                let slots = Slots { wanted: 2, stubs: Vec::new() };
+                let slots = Slots { wanted: 2, ..Slots::default() };
                 let status = NodeStatus { profile, incarnation, slots, ..NodeStatus::default() };
                 self.agents[node] = Agent { status, ..Agent::default() };
                 self.report(node);

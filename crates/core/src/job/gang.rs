@@ -34,10 +34,12 @@ pub(super) struct Member {
     pub bad_devices: BTreeSet<String>,
     /// It has been found sick, and nothing has been done about that yet.
     pub sick: bool,
-    /// In a job of tasks: how many tickets it would like, what it has been told to do with them, and
-    /// until when their failures are put down to it.
+    /// In a job of tasks: how many tickets it would like, how many more only wait for their stubs,
+    /// what it has been told to do with them, and until when their failures are put down to it.
     #[serde(skip)]
     pub wanted: u32,
+    #[serde(skip)]
+    pub unsealed: u32,
     #[serde(default)]
     pub pace: Option<batch::Pace>,
     #[serde(default)]
@@ -59,6 +61,7 @@ impl Member {
             bad_devices: BTreeSet::new(),
             sick: false,
             wanted: 0,
+            unsealed: 0,
             pace: None,
             held_until: Time(0),
             whole: true,

@@ -11,6 +11,7 @@
 
 mod blame;
 mod climb;
+mod ending;
 mod faults;
 mod gang;
 mod history;
@@ -23,18 +24,21 @@ mod orders;
 mod outage;
 mod round;
 mod seating;
+mod standing;
 mod watch;
 mod working;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use self::blame::Blame;
+pub use self::ending::Stranded;
+use self::ending::{Ending, Next};
 use self::gang::Gang;
 use self::history::History;
 use self::keepers::Keepers;
@@ -45,7 +49,7 @@ use crate::diagnosis::diagnose_hang;
 use crate::health::Ledger;
 use crate::node::{NodeId, NodeStatus, Order};
 use crate::planner::Planner;
-use crate::record::{Attempt, Incident, Phase, RecoveryPhase, Report, Summary};
+use crate::record::{Attempt, Incident, Report, Summary};
 use crate::spec::{JobSpec, Owner};
 use crate::straggler::Stragglers;
 use crate::{Signal, Time};
@@ -96,43 +100,6 @@ enum Stage {
     Ended(Ending),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Next {
-    Restart { after: Duration },
-    End(Ending),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Ending {
-    Completed,
-    Failed {
-        reason: String,
-        /// For lack of nodes, so other nodes might see it through.
-        #[serde(default)]
-        stranded: bool,
-    },
-    Aborted {
-        signal: Signal,
-    },
-}
-
-impl Ending {
-    fn failed(reason: String) -> Ending {
-        Ending::Failed { reason, stranded: false }
-    }
-
-    fn stranded(reason: String) -> Ending {
-        Ending::Failed { reason, stranded: true }
-    }
-}
-
-/// How far a job had come when it failed for lack of nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stranded {
-    Unbegun,
-    Midway,
-}
-
 /// The state machine of a job.
 ///
 /// Feed it with the `handle_*` methods, then drain [`Job::poll_effect`]. Store the records, the
@@ -161,6 +128,9 @@ pub struct Job {
     backlog: Option<Box<Backlog>>,
     #[serde(default)]
     owner: Owner,
+    /// The nodes of its allocation that are known never to join, each with why.
+    #[serde(default)]
+    absent: BTreeMap<String, String>,
     /// No rank is to start, and nodes that go were meant to.
     held: bool,
     /// There are changes that no order waits for.
@@ -193,6 +163,7 @@ impl Job {
             history: History::new(now),
             backlog: None,
             owner: Owner::default(),
+            absent: BTreeMap::new(),
             held: false,
             unsaved: false,
             shortage_shown: false,
@@ -319,117 +290,24 @@ impl Job {
         self.advance(cx);
     }
 
+    /// A node that the job expects has not been able to start its agent.
+    pub fn handle_absent(&mut self, cx: &mut Context<'_>, node: String, why: String) {
+        if !self.gang.members.values().any(|member| member.name() == node) {
+            // Nodes often fail alike.
+            let is_news = !self.absent.values().any(|other| *other == why);
+            self.effects
+                .extend(is_news.then(|| Effect::Notice(format!("{node} cannot join: {why}"))));
+            self.absent.insert(node, why);
+            self.effects.push_back(Effect::Save);
+            self.advance(cx);
+        }
+    }
+
     /// No agent will ever report again, so a job that is ending need not wait for them.
     pub fn handle_abandoned(&mut self, cx: &Context<'_>) {
         if let Some(Next::End(ending)) = self.next() {
             self.end(cx, ending.clone());
         }
-    }
-
-    pub fn phase(&self) -> Phase {
-        match (&self.stage, self.next()) {
-            (Stage::Ended(Ending::Completed), _) => Phase::Completed,
-            (Stage::Ended(Ending::Failed { .. }), _) => Phase::Failed,
-            (Stage::Ended(Ending::Aborted { .. }), _) => Phase::Aborted,
-            (_, Some(Next::End(Ending::Completed))) => Phase::Completing,
-            (_, Some(Next::End(_))) => Phase::Aborting,
-            (Stage::Mustering, _) if self.history.attempts() == 0 => Phase::Pending,
-            (Stage::Running | Stage::Settling | Stage::Working, _) => Phase::Running,
-            _ => Phase::Restarting,
-        }
-    }
-
-    /// What has been decided for when the ranks have stopped.
-    fn next(&self) -> Option<&Next> {
-        match (&self.stage, &self.round) {
-            (Stage::Stopping { then, .. }, _) | (_, Some(Round { then, .. })) => Some(then),
-            _ => None,
-        }
-    }
-
-    pub fn lease(&self) -> Duration {
-        self.spec.nodes.lease
-    }
-
-    pub fn uid(&self) -> &str {
-        &self.spec.uid
-    }
-
-    pub fn summary(&self) -> Summary {
-        let (reason, signal) = match &self.stage {
-            Stage::Ended(Ending::Failed { reason, .. }) => (Some(reason.clone()), None),
-            Stage::Ended(Ending::Aborted { signal }) => {
-                (Some(format!("stopped by {signal}")), Some(*signal))
-            }
-            _ => (None, None),
-        };
-        let planned = self.spec.nodes.max.saturating_mul(self.spec.ranks_per_node);
-        Summary {
-            name: self.spec.name.clone(),
-            uid: self.spec.uid.clone(),
-            phase: self.phase(),
-            reason,
-            signal,
-            command: self.spec.command.clone(),
-            world_size: Some(self.gang.formation.world_size)
-                .filter(|&size| size > 0)
-                .unwrap_or(planned),
-            created_at_ms: self.history.created_at,
-            ended_at_ms: self.history.ended_at,
-            attempts: self.history.attempts(),
-            retries_used: self.planner.retries_used(),
-            retries_left: self.planner.retries_left(&self.spec.policy),
-            incident_count: self.history.incident_count,
-            downtime_ms: self.history.downtime_ms,
-            ranks: self.gang.places(),
-            spares: self.gang.spares(),
-            unreaped_pids: self.gang.unreaped(),
-            namespace: self.owner.namespace.clone(),
-            queue: None,
-            user: self.owner.user.clone(),
-            pods: Vec::new(),
-            tasks: self.backlog.as_ref().map(|backlog| backlog.counts()),
-        }
-    }
-
-    pub fn stranded(&self) -> Option<Stranded> {
-        let how = if self.gang.launches == 0 { Stranded::Unbegun } else { Stranded::Midway };
-        matches!(self.stage, Stage::Ended(Ending::Failed { stranded: true, .. })).then_some(how)
-    }
-
-    /// Whether its end here is not that of the job, until its dispatcher says so.
-    pub fn awaits_dispatcher(&self) -> bool {
-        let cut_short = self.phase() == Phase::Aborted || self.stranded().is_some();
-        cut_short && self.spec.nodes.is_dispatched()
-    }
-
-    /// The last few incidents, oldest first.
-    pub fn recent_incidents(&self) -> impl Iterator<Item = &Incident> {
-        self.history.recent()
-    }
-
-    /// Whether an agent has come too late to have any part in this job. It may be meant for the
-    /// next job at this address, and must not take this one's outcome for its own.
-    pub fn is_over_for(&self, status: &NodeStatus) -> bool {
-        let known = self.has_node(&status.profile.id()) || status.job == self.spec.uid;
-        let restarted = status.job.is_empty() && status.incarnation > 1;
-        self.phase().has_ended() && !(known || restarted || self.spec.nodes.local.is_some())
-    }
-
-    pub fn has_node(&self, node: &NodeId) -> bool {
-        self.gang.members.contains_key(node)
-    }
-
-    /// The node that runs `rank` now.
-    pub fn node_of(&self, rank: u32) -> Option<NodeId> {
-        self.gang
-            .seated()
-            .find(|(_, member)| {
-                let ended = member.status.ranks.iter().any(|r| r.rank == rank && r.exit.is_some());
-                let current = member.status.epoch == self.gang.epoch;
-                member.holds_rank(rank) && self.stage == Stage::Running && !(current && ended)
-            })
-            .map(|(id, _)| id.clone())
     }
 
     /// Takes the steps that the nodes' statuses now allow.
@@ -544,59 +422,5 @@ impl Job {
                 self.rank_fault(cx, finding);
             }
         }
-    }
-
-    fn interrupt(&mut self, cx: &mut Context<'_>, signal: Signal) {
-        let aborted = Next::End(Ending::Aborted { signal });
-        match &self.stage {
-            Stage::Stopping { then: Next::End(_), .. } | Stage::Ended(_) => {}
-            Stage::Running if self.gang.all_finished() => {}
-            // Other nodes keep their grace period when one node's launcher is killed.
-            _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
-            _ => {
-                if !(signal.is_notice() && self.save_before(cx, signal)) {
-                    self.stop(cx, signal, Vec::new(), aborted)
-                }
-            }
-        }
-    }
-
-    fn stop(&mut self, cx: &Context<'_>, signal: Signal, hung: Vec<u32>, then: Next) {
-        self.observe(cx);
-        // The wait is bounded by each agent's own deadlines, and by its lease.
-        (self.deadline, self.last_call_at, self.round) = (None, None, None);
-        self.history.enter_phase(RecoveryPhase::Stop, cx.now);
-        self.enter(Stage::Stopping { signal, hung, then });
-    }
-
-    fn stopped(&mut self, cx: &Context<'_>, next: Next) {
-        self.observe(cx);
-        self.history.end_attempt(cx.now);
-        // A ticket may have been on its way when the node was told to stop.
-        for id in self.gang.members.keys() {
-            self.backlog.iter_mut().for_each(|backlog| backlog.recall(id, 0));
-        }
-        self.history.enter_phase(RecoveryPhase::Start, cx.now);
-        match next {
-            Next::Restart { after } if after.is_zero() => self.begin_muster(cx),
-            Next::Restart { after } => {
-                self.deadline = Some(cx.now + after);
-                self.enter(Stage::BackingOff);
-            }
-            Next::End(ending) => self.end(cx, ending),
-        }
-    }
-
-    fn strand(&mut self, cx: &Context<'_>) {
-        self.end(cx, Ending::stranded(self.shortage(cx)));
-    }
-
-    fn end(&mut self, cx: &Context<'_>, ending: Ending) {
-        let goes_on = self.spec.nodes.is_dispatched();
-        let failed = matches!(ending, Ending::Failed { stranded, .. } if !(stranded && goes_on));
-        let charged = self.history.end(cx.now, failed);
-        self.planner.refund(charged);
-        self.round = None;
-        self.enter(Stage::Ended(ending));
     }
 }

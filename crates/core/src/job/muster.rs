@@ -41,9 +41,10 @@ impl Job {
         };
         let settled = |member: &Member| member.whole && member.status.stage == NodeStage::Idle;
         let present = self.gang.members.len() as u32;
-        let all_here = nodes.expected().is_some_and(|count| present >= count)
+        let accounted = present + self.absent.len() as u32;
+        let all_here = nodes.expected().is_some_and(|count| accounted >= count)
             && self.gang.members.values().all(settled);
-        if wanted > nodes.max.min(present) || (first && nodes.local.is_some() && !all_here) {
+        if wanted > nodes.max.min(accounted) || (first && nodes.local.is_some() && !all_here) {
             return self.last_call_at = None;
         }
         // After a reload, a node that had a seat keeps it until its lease ends.
@@ -87,7 +88,9 @@ impl Job {
             _ => "one of its tasks has too few pods".into(),
         };
         let count = (self.spec.nodes.several() || objections.is_empty()).then_some(count);
-        count.into_iter().chain(objections.into_iter().take(3)).collect::<Vec<_>>().join("; ")
+        let absent = self.absent.iter().map(|(node, why)| format!("{node} cannot join: {why}"));
+        let reasons = objections.into_iter().chain(absent.take(1)).take(3);
+        count.into_iter().chain(reasons).collect::<Vec<_>>().join("; ")
     }
 
     /// With `live`, the ranks that are parked on the chosen nodes stay on.

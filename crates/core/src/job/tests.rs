@@ -1,6 +1,7 @@
 use super::*;
 use crate::fixtures::{PEER_LOST, rank, secs};
 use crate::node::{Epoch, NodeStage, Profile, RankStatus};
+use crate::record::Phase;
 use crate::record::{Action, Kind, Strategy};
 use crate::spec::{Nodes, Policy};
 use crate::training::{Direction, Training, TrainingStage};

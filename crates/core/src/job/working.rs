@@ -67,7 +67,7 @@ impl Job {
         else {
             return;
         };
-        member.wanted = slots.wanted;
+        (member.wanted, member.unsealed) = (slots.wanted, slots.unsealed);
         let (had_supply, was_failing) = (backlog.has_supply(cx.now), backlog.is_failing());
         let excused = member.unfit.is_some() || member.held_until > cx.now;
         let (name, has_news) = (member.name().to_owned(), !slots.stubs.is_empty());
@@ -143,7 +143,10 @@ impl Job {
     pub(super) fn recall(&mut self, cx: &mut Context<'_>, member: &Member, lost: bool) {
         let Some(backlog) = &mut self.backlog else { return };
         let profile = &member.status.profile;
-        backlog.recall(&profile.id(), if lost { profile.ranks } else { 0 });
+        backlog.recall(
+            &profile.id(),
+            if lost { profile.ranks.saturating_add(member.unsealed) } else { 0 },
+        );
         self.gang.departed.clear();
         self.deal_to_all(cx);
     }
@@ -181,7 +184,8 @@ impl Job {
             let is_new = |id: &NodeId| tried.iter().all(|(other, _)| other != id);
             members.iter().any(|(id, other)| is_new(id) && is_sound(other))
         };
-        let wanted = if pace == Pace::Go { member.wanted } else { 0 };
+        let wanted =
+            if pace == Pace::Go { member.wanted.saturating_add(member.unsealed) } else { 0 };
         let dealt = backlog.deal(cx.now, id, wanted, has_other);
         let Some(member) = self.gang.members.get_mut(id) else { return };
         if pace == Pace::Go {

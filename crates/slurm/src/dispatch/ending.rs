@@ -8,7 +8,8 @@ use super::state::index_of;
 use super::verdict::{self, Cause};
 use super::watch::Watch;
 use super::{Dispatcher, Poller, Request, Result, State, Stop, records};
-use crate::commands::Entry;
+use crate::Roll;
+use crate::commands::{self, Entry};
 
 impl Dispatcher {
     pub(super) fn judge(
@@ -20,9 +21,20 @@ impl Dispatcher {
     ) -> Result<()> {
         // It may have been written just before the allocation ended.
         let ending = self.files.ending(self.state.number)?;
-        let state = entry.map(|entry| &*entry.state).filter(|_| !self.watch.has_released());
+        let is_unsaid = entry.is_some_and(Entry::is_live);
+        let state =
+            entry.map(|own| &*own.state).filter(|_| !(is_unsaid || self.watch.has_released()));
+        // Slurm cancels a job that it has failed to launch, as when a prolog fails, and drains the node.
+        let is_unlaunched = state == Some("CANCELLED")
+            && self.files.last_beat(self.state.number).is_none()
+            && entry.is_some_and(|entry| commands::has_unfit_node(&entry.nodes));
+        let state = if is_unlaunched { Some("BOOT_FAIL") } else { state };
         let preempted = entry.is_some_and(|entry| entry.preempted);
         let cause = verdict::cause(ending.as_ref(), state, preempted, self.state.lost);
+        // A signal may have had any cause, and a job must not end on a guess.
+        if is_unsaid && cause == Cause::Cancelled && stop.is_none() {
+            return Ok(());
+        }
         let Some(report) = database.report(&self.uid)?.filter(|own| !own.job.phase.has_ended())
         else {
             return self.conclude(database, None);
@@ -44,9 +56,9 @@ impl Dispatcher {
             .iter()
             .filter(|_| matches!(cause, Cause::Unbegun | Cause::Stranded))
             .flat_map(|meeting| {
-                let has_failed = |node: &&String| {
-                    doubted.contains(*node) || !self.files.has_arrived(meeting, node)
-                };
+                let (roll, doubted) = (Roll::of(&self.files, meeting), &doubted);
+                let has_failed =
+                    move |node: &&String| doubted.contains(*node) || !roll.has_joined(node);
                 meeting.nodes.iter().filter(has_failed).cloned()
             });
         for node in

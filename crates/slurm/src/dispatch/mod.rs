@@ -18,7 +18,7 @@ use remuster_controller::wall_clock;
 use remuster_core::Job;
 use remuster_core::record::Summary;
 use remuster_store::{Database, Home, StoreError, write_json, write_whole};
-pub use request::{Request, option, program};
+pub use request::{Request, option, program, time_limit};
 
 use self::records::Records;
 use self::request::Submission;
@@ -249,7 +249,9 @@ impl Dispatcher {
         }
         let twins = named().filter(|entry| Some(entry.id) != id && entry.state == "PENDING");
         twins.filter(|entry| self.watch.may_cancel(entry.id)).for_each(|entry| cancel(entry.id));
-        Ok(id.and_then(|id| queue.get(id)).cloned())
+        // A slurmctld that has crashed can give a number out again. A user can rename a job.
+        let is_ours = |entry: &&Entry| entry.name == name || self.watch.is_beating();
+        Ok(id.and_then(|id| queue.get(id)).filter(is_ours).cloned())
     }
 
     fn submit(&mut self, database: &mut Database, poller: &mut Poller) -> Result<()> {
@@ -371,7 +373,7 @@ impl Dispatcher {
         }
         // Slurm does not say why a job has ended while it is COMPLETING.
         match entry.state == "COMPLETING" && self.watch.completing_for() > COMPLETING_MAX {
-            true => self.judge(database, None, stop, poller),
+            true => self.judge(database, Some(entry), stop, poller),
             false => Ok(()),
         }
     }

@@ -15,8 +15,37 @@ use crate::files::{Files, Invocation};
 const SCRIPT: &str =
     "#!/bin/sh\nexport REMUSTER_HOME=\"$1\"\noutput=$2\nshift 2\nexec \"$@\" >>\"$output\" 2>&1\n";
 /// With these, sbatch would not start one job on this cluster and say which.
-const REFUSED: [&str; 10] =
-    ["--array", "-a", "--wrap", "--wait", "-W", "--test-only", "--clusters", "-M", "--hold", "-H"];
+const REFUSED: [&str; 15] = [
+    "--help",
+    "-h",
+    "--usage",
+    "--version",
+    "-V",
+    "--array",
+    "-a",
+    "--wrap",
+    "--wait",
+    "-W",
+    "--test-only",
+    "--clusters",
+    "-M",
+    "--hold",
+    "-H",
+];
+/// Those that remuster sets itself, and what the user has in their place.
+const OWN: [(&[&str], &str); 5] = [
+    (&["--nodes", "-N"], "say how many nodes with --nnodes"),
+    (&["--job-name", "-J"], "name the job with --name"),
+    (
+        &["--output", "-o", "--error", "-e"],
+        "the command prints the job's output, and `remuster logs` keeps it",
+    ),
+    (&["--chdir", "-D"], "the job runs in the directory of the command"),
+    (
+        &["--signal", "--requeue"],
+        "remuster has the job save and submits it again; see --warn-before",
+    ),
+];
 /// How those begin by which a user says how much of a node the job is to have.
 const CPU_OPTIONS: [&str; 8] =
     ["--cpus-per", "--mincpus", "--ntasks", "--exclusive", "--oversubscribe", "-c", "-n", "-s"];
@@ -47,14 +76,38 @@ pub struct Request {
 /// For one of the user's options. An error is the remedy.
 pub fn option(word: &str) -> Result<String, String> {
     let name = if word.starts_with("--") { word.split('=').next() } else { word.get(..2) };
-    match name.filter(|name| name.starts_with('-') && name.len() > 1 && *name != "--") {
-        Some(name) if REFUSED.contains(&name) => {
-            Err(format!("remuster cannot follow a job with {name}"))
-        }
-        Some("--nodes" | "-N") => Err("say how many nodes with --nnodes".into()),
-        Some(_) => Ok(word.to_owned()),
-        None => Err("write one option as one word, as in --sbatch=--mem=8G".into()),
+    let name = name.filter(|name| name.starts_with('-') && name.len() > 1 && *name != "--");
+    let name = name.ok_or("write one option as one word, as in --sbatch=--mem=8G")?;
+    // sbatch takes any abbreviation that is not ambiguous.
+    let is_meant = |full: &&&str| full.starts_with(name);
+    if let Some(full) = REFUSED.iter().find(is_meant) {
+        return Err(format!("remuster cannot follow a job with {full}"));
     }
+    let own = OWN.iter().find(|(names, _)| names.iter().any(|full| is_meant(&full)));
+    own.map_or(Ok(word.to_owned()), |(_, remedy)| Err(remedy.to_string()))
+}
+
+/// The time limit among these options, if they have one that is finite.
+pub fn time_limit(options: &[String]) -> Option<Duration> {
+    let text = options
+        .iter()
+        .rev()
+        .find_map(|own| own.strip_prefix("--time=").or(own.strip_prefix("-t")))?;
+    let (days, rest) = text.split_once('-').map_or((None, text), |(days, rest)| (Some(days), rest));
+    let parts: Vec<u32> = days
+        .into_iter()
+        .chain(rest.split(':'))
+        .map(|own| own.parse().ok())
+        .collect::<Option<_>>()?;
+    let first = match (days, parts.len()) {
+        (Some(_), _) => 0,
+        (None, 3) => 1,
+        _ => 2,
+    };
+    let units = &[86_400, 3600, 60, 1][first..];
+    let seconds: u64 = parts.iter().zip(units).map(|(&count, unit)| u64::from(count) * unit).sum();
+    // Slurm rounds up to minutes.
+    (seconds > 0).then(|| Duration::from_secs(seconds.next_multiple_of(60)))
 }
 
 pub(super) struct Submission<'a> {
@@ -139,4 +192,23 @@ pub fn program() -> std::io::Result<std::path::PathBuf> {
         .to_str()
         .and_then(|path| path.strip_suffix(" (deleted)"))
         .map_or(path.clone(), Into::into))
+}
+
+#[test]
+fn time_limits_are_read_as_sbatch_reads_them() {
+    let cases = [
+        ("90", 90),
+        ("1:30", 2),
+        ("4:00:00", 240),
+        ("1-12", 2160),
+        ("0-1:05", 65),
+        ("1-0:0:1", 1441),
+    ];
+    for (text, minutes) in cases {
+        let options = ["-t5".to_owned(), format!("--time={text}"), "--time-min=1".into()];
+        assert_eq!(time_limit(&options), Some(Duration::from_secs(60 * minutes)), "{text}");
+    }
+    for text in ["0", "UNLIMITED", "-1"] {
+        assert_eq!(time_limit(&[format!("--time={text}")]), None, "{text}");
+    }
 }

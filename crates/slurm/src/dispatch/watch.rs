@@ -104,6 +104,10 @@ impl Watch {
         self.beat.is_some()
     }
 
+    pub fn is_beating(&self) -> bool {
+        self.has_begun() && !self.is_quiet
+    }
+
     /// Its silence up to now means nothing.
     pub fn excuse(&mut self) {
         self.heard_at = Instant::now();

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;
-pub use runs::{Found, Mark, Run, Runs};
+pub use runs::{Found, Mark, Run, Runs, seals};
 pub use writer::Writer;
 
 const MAGIC: &[u8] = b"remuster-log 1\n";

@@ -2,6 +2,9 @@
 //!
 //! This is also the record of what has finished. A result follows its output in the same file, so
 //! one that survives a crash is whole.
+//!
+//! A success is provisional until its writer has sealed it, or has died. Until then the writer can
+//! take it back with a second result.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -11,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use remuster_core::batch::TASKS_MAX;
 
-use super::{Entry, HEADER_BYTES, MAGIC, Record, Source};
+use super::{Entry, HEADER_BYTES, MAGIC, RECORD_BYTES_MAX, Record, Source};
 use super::{check_magic, directory_name, listing, numbered, segment_path};
 use crate::tasks::Numbers;
 
@@ -24,6 +27,15 @@ pub enum Mark {
     /// It has failed, and has a try left.
     Deferred = b'~',
     Stopped = b'-',
+}
+
+/// The first byte of a seal, which has the shape of a result. The rest is the tasks' ids.
+const SEAL: u8 = b'#';
+
+/// The bytes of the records that seal the successes of these tasks.
+pub fn seals(tasks: &[u32]) -> impl Iterator<Item = Vec<u8>> {
+    let ids = |tasks: &[u32]| tasks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>();
+    tasks.chunks(RECORD_BYTES_MAX / 8).map(move |tasks| [vec![SEAL], ids(tasks)].concat())
 }
 
 #[derive(Debug)]
@@ -57,6 +69,7 @@ pub struct Runs {
     known: BTreeMap<PathBuf, u32>,
     /// By the writer's first segment, and the task.
     open: HashMap<(u32, u32), Run>,
+    unsealed: BTreeMap<(u32, u32), Run>,
     /// The segment that output was last read from.
     reading: Option<(u32, File)>,
     /// By number, whether `in_order` has passed on a task's success.
@@ -65,8 +78,8 @@ pub struct Runs {
 
 impl Runs {
     pub fn new(logs: &Path) -> Runs {
-        let (prefix, segments, known, open, reading, whole) = Default::default();
-        Runs { logs: logs.to_owned(), prefix, segments, known, open, reading, whole }
+        let (prefix, segments, known, open, unsealed, reading, whole) = Default::default();
+        Runs { logs: logs.to_owned(), prefix, segments, known, open, unsealed, reading, whole }
     }
 
     /// Only those of the writers whose names begin so.
@@ -74,9 +87,11 @@ impl Runs {
         Runs { prefix: directory_name(node), ..Runs::new(logs) }
     }
 
-    /// Gives `take` the notices and the ended runs that are new.
+    /// Gives `take` the notices and the ended runs that are new. If the writers are `gone`, so that
+    /// no seal is to be waited for, their provisional successes count.
     pub fn scan(
         &mut self,
+        gone: bool,
         mut take: impl FnMut(&mut Runs, Found) -> io::Result<()>,
     ) -> io::Result<()> {
         let is_wanted = |path: &PathBuf| {
@@ -93,7 +108,8 @@ impl Runs {
                 self.scan_segment(*writer.get_or_insert(segment), segment, &mut take)?;
             }
         }
-        Ok(())
+        let left = if gone { std::mem::take(&mut self.unsealed) } else { BTreeMap::new() };
+        left.into_values().try_for_each(|run| take(self, Found::Run(run)))
     }
 
     fn scan_segment(
@@ -130,7 +146,12 @@ impl Runs {
             }
             let place = (segment, std::mem::replace(&mut offset, end));
             self.segments[segment as usize].1 = end;
-            if let Some(found) = self.file_away(writer, place, record) {
+            if let (Source::Result { .. }, [SEAL, ids @ ..]) = (record.source, &record.bytes[..]) {
+                for &id in ids.as_chunks().0 {
+                    let run = self.unsealed.remove(&(writer, u32::from_le_bytes(id)));
+                    run.map(|run| take(self, Found::Run(run))).transpose()?;
+                }
+            } else if let Some(found) = self.file_away(writer, place, record) {
                 take(self, found)?;
             }
         }
@@ -140,16 +161,22 @@ impl Runs {
     fn file_away(&mut self, writer: u32, place: (u32, u64), record: Record) -> Option<Found> {
         let Some(task) = record.source.rank() else { return Some(Found::Notice(record)) };
         let fresh = || Run { task, attempt: record.attempt, mark: None, places: Vec::new() };
-        let mut run = self.open.remove(&(writer, task)).unwrap_or_else(fresh);
+        let key = (writer, task);
+        let mut run =
+            self.open.remove(&key).or_else(|| self.unsealed.remove(&key)).unwrap_or_else(fresh);
         if !matches!(record.source, Source::Result { .. }) {
             run.places.push(place);
-            self.open.insert((writer, task), run);
+            self.open.insert(key, run);
             return None;
         }
         let marks = [Mark::Succeeded, Mark::Failed, Mark::Deferred];
         let mark = marks.into_iter().find(|&mark| record.bytes[0] == mark as u8);
         run.mark = mark.or(Some(Mark::Stopped));
-        run.places.extend((mark != Some(Mark::Succeeded)).then_some(place));
+        if mark == Some(Mark::Succeeded) {
+            self.unsealed.insert(key, run);
+            return None;
+        }
+        run.places.push(place);
         Some(Found::Run(run))
     }
 
@@ -226,7 +253,7 @@ impl Runs {
         mut take: impl FnMut(Entry) -> io::Result<()>,
     ) -> io::Result<()> {
         let (mut notices, mut runs) = (Vec::new(), Vec::new());
-        self.scan(|own, found| {
+        self.scan(unended, |own, found| {
             match found {
                 Found::Notice(record) => notices.push(record),
                 Found::Run(run) if own.is_repeat(&run, numbers) || run.places.is_empty() => {}

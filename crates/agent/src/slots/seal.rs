@@ -1,0 +1,60 @@
+//! Makes a success final, once it is clear that no signal to the whole job has brought it about.
+//!
+//! `slow | gzip > out` exits 0 when `slow` has been killed, and so does a task that handles SIGTERM.
+
+use std::io;
+use std::time::Instant;
+
+use remuster_core::batch::{Stub, Verdict};
+use remuster_store::log::Mark;
+
+use super::{Desk, Shared};
+use crate::signals::SWEEP_TIMEOUT;
+
+/// A success that is in the log.
+pub(super) struct Provisional {
+    /// The task's id.
+    pub task: u32,
+    pub attempt: u32,
+    pub since: Instant,
+}
+
+impl Shared {
+    /// Waits until these can be sealed or must be taken back, and then hands in their stubs.
+    pub(super) fn seal(&self, successes: Vec<(Stub, Provisional)>) -> Option<()> {
+        let (since, attempt) = successes.iter().map(|(_, own)| (own.since, own.attempt)).max()?;
+        let patience = SWEEP_TIMEOUT.saturating_sub(since.elapsed());
+        let is_calm = |desk: &mut Desk| desk.swept_at.is_none();
+        let swept_at =
+            self.dealt.wait_timeout_while(self.desk(), patience, is_calm).ok()?.0.swept_at;
+        let (doubted, sound): (Vec<_>, Vec<_>) = (successes.into_iter())
+            .partition(|(_, own)| swept_at.is_some_and(|at| at < own.since + SWEEP_TIMEOUT));
+        // Without its seal a success still counts, only later.
+        let _ =
+            self.journal.seal(&sound.iter().map(|(_, own)| own.task).collect::<Vec<_>>(), attempt);
+        let verdict = match self.take_back(doubted.iter().map(|(_, own)| own)) {
+            Ok(()) => Verdict::Stopped,
+            Err(error) => self.unrecorded(&error),
+        };
+        let doubted =
+            doubted.into_iter().map(|(stub, _)| Stub { verdict: verdict.clone(), ..stub });
+        let stubs: Vec<Stub> = sound.into_iter().map(|(stub, _)| stub).chain(doubted).collect();
+        let mut desk = self.desk();
+        desk.unsealed -= stubs.len();
+        self.hand_in(&mut desk, stubs);
+        Some(())
+    }
+
+    fn take_back<'a>(
+        &self,
+        doubted: impl ExactSizeIterator<Item = &'a Provisional>,
+    ) -> io::Result<()> {
+        let any = doubted.len() > 0;
+        for Provisional { task, attempt, .. } in doubted {
+            self.journal
+                .page(*task, *attempt)?
+                .close(Mark::Stopped, "it ended as its job was signalled")?;
+        }
+        if any { self.journal.sync() } else { Ok(()) }
+    }
+}
