@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from rig import GATE, SWEPT, counting, pick, until
+from rig import GATE, PLACED, SWEPT, counting, parent, pick, state, until
 from server_rig import own
 from training_rig import DIE
 
@@ -60,6 +60,19 @@ def test_ranks_have_the_variables_of_a_step_on_all_nodes(site):
 def test_a_rank_that_exits_0_of_a_signal_to_the_whole_job_has_not_completed(site):
     site.start("--no-python", "sh", "-c", SWEPT, prefix=[*SRUN, "-N1"]).wait(143)
     assert site.report()["phase"] == "Aborted"
+    # Here the agent finds the signal and the exit at once.
+    script = site.script("signal.signal(signal.SIGTERM, lambda *_: os._exit(0))\n", PLACED)
+    job = site.start("--no-python", "python", script, prefix=[*SRUN, "-N1"])
+    job.ready()
+    (rank,) = site.processes("python")
+    agent = parent(rank)
+    os.kill(agent, signal.SIGSTOP)
+    until(lambda: state(agent) == "T")
+    os.kill(rank, signal.SIGTERM)
+    until(lambda: not state(rank))
+    os.kill(agent, signal.SIGTERM)
+    os.kill(agent, signal.SIGCONT)
+    job.wait(143)
 
 
 def test_input_is_left_to_the_caller_unless_it_holds_the_commands(site):

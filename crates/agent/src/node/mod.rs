@@ -78,6 +78,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
                 }
             },
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
+                node.is_swept = true;
                 node.slots.iter().for_each(Slots::doubt);
                 node.interrupt(signal, !config.has_peers);
             },
@@ -146,6 +147,8 @@ struct Node {
     unfit: bool,
     /// The signal, and whether it is for the whole job.
     interrupt: Option<(Signal, bool)>,
+    /// It came from outside, and not through the launcher, so the ranks may have had it too.
+    is_swept: bool,
     /// When it came, if the ranks have been left running so that they can save.
     noticed_at: Option<Now>,
     farewell: Option<Farewell>,
@@ -186,6 +189,7 @@ impl Node {
             unreaped: Vec::new(),
             unfit: false,
             interrupt: None,
+            is_swept: false,
             farewell: None,
             cold_reason_shown: None,
             idle_since: Duration::ZERO,
@@ -237,19 +241,19 @@ impl Node {
 
     fn reap(&mut self, now: Now) {
         let asked = !matches!(self.activity, Activity::Running | Activity::Launching { .. });
-        let is_calm = !asked && self.interrupt.is_none();
+        let is_allocated = self.facilities.config.is_allocated;
+        // A rank that handles a signal to the whole job may well exit with code 0.
+        let is_doubted = asked || self.is_swept || (is_allocated && self.interrupt.is_some());
         while let Some((pid, end)) = process::reap() {
-            let is_rank = || self.ranks().any(|rank| rank.live_pid() == Some(pid));
-            if self.facilities.config.is_allocated && is_calm && end == End::Code(0) && is_rank() {
-                self.exited.push((pid, now.awake));
-            } else {
-                self.handle_exit(pid, end, asked, now);
+            match end == End::Code(0) && self.ranks().any(|rank| rank.live_pid() == Some(pid)) {
+                true => self.exited.push((pid, now.awake)),
+                false => self.handle_exit(pid, end, asked, now),
             }
         }
-        let is_due = |(_, at): &mut (u32, Duration)| !is_calm || now.since(*at) >= SWEEP_TIMEOUT;
-        for (pid, _) in self.exited.extract_if(.., is_due).collect::<Vec<_>>() {
-            self.handle_exit(pid, End::Code(0), !is_calm, now);
-        }
+        let patience = if is_allocated && !is_doubted { SWEEP_TIMEOUT } else { Duration::ZERO };
+        let due: Vec<_> =
+            self.exited.extract_if(.., |(_, at)| now.since(*at) >= patience).collect();
+        due.into_iter().for_each(|(pid, _)| self.handle_exit(pid, End::Code(0), is_doubted, now));
     }
 
     fn handle_exit(&mut self, pid: u32, end: End, asked: bool, now: Now) {
