@@ -1,5 +1,7 @@
 //! What a dispatcher does when an allocation has ended: it asks for another, or ends the job.
 
+use std::time::Duration;
+
 use remuster_controller::wall_clock;
 use remuster_core::record::Phase;
 use remuster_store::Database;
@@ -77,8 +79,9 @@ impl Dispatcher {
             }
             verdict => verdict,
         };
+        let ago = if cause == Cause::HostLost { self.watch.since_beat() } else { Duration::ZERO };
         let incidents =
-            self.records.note(database, report, (cause, &evidence, host), verdict.is_ok())?;
+            self.records.note(database, report, (cause, &evidence, host, ago), verdict.is_ok())?;
         let pause = match verdict {
             Ok(pause) => pause,
             Err(why) => return self.fail(database, format!("{why}; {evidence}")),

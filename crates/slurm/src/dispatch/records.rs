@@ -107,13 +107,13 @@ impl Records {
         Ok((nodes, whole.len()))
     }
 
-    /// Records the end of an allocation, with the node that was lost if it ended so. Returns the
-    /// number of that incident.
+    /// Records the end of an allocation, with the node that was lost if it ended so, and how long
+    /// ago that was. Returns the number of that incident.
     pub fn note(
         &mut self,
         database: &mut Database,
         mut report: Report,
-        (cause, evidence, node): (Cause, &str, Option<String>),
+        (cause, evidence, node, ago): (Cause, &str, Option<String>, Duration),
         goes_on: bool,
     ) -> Result<u32> {
         let (now, mut changes) = (wall_clock(), closed(&mut report));
@@ -134,7 +134,7 @@ impl Records {
             _ => (Kind::Node, Class::Node),
         };
         job.incident_count += 1;
-        let finding = Finding::new(kind, class, evidence.to_owned(), Duration::ZERO);
+        let finding = Finding::new(kind, class, evidence.to_owned(), ago);
         let incident = finding.into_incident(job.incident_count, self.attempt, now, node);
         let action = if goes_on { Action::Restart } else { Action::Fail };
         changes.incidents.insert(incident.number, Incident { action, ..incident });

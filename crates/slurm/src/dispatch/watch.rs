@@ -49,6 +49,7 @@ impl Poller {
 /// What has been seen of one allocation by this process.
 pub(super) struct Watch {
     beat: Option<Vec<u8>>,
+    beat_at: Option<Instant>,
     /// Or when it last could not have been.
     heard_at: Instant,
     is_quiet: bool,
@@ -73,6 +74,7 @@ impl Watch {
             (Instant::now(), (String::new(), true), false, None);
         Watch {
             beat,
+            beat_at: None,
             heard_at,
             is_quiet,
             ended_at,
@@ -93,6 +95,7 @@ impl Watch {
         let before = outline(self);
         if beat.is_some() && beat != self.beat {
             (self.beat, self.heard_at) = (beat, Instant::now());
+            self.beat_at = Some(self.heard_at);
         }
         self.ended_at = self.ended_at.or(has_ended.then(Instant::now));
         self.is_quiet = self.has_begun() && self.heard_at.elapsed() > QUIET_AFTER;
@@ -102,6 +105,10 @@ impl Watch {
 
     pub fn has_begun(&self) -> bool {
         self.beat.is_some()
+    }
+
+    pub fn since_beat(&self) -> Duration {
+        self.beat_at.map_or(Duration::ZERO, |at| at.elapsed())
     }
 
     pub fn is_beating(&self) -> bool {
