@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import statistics
 import subprocess
@@ -150,8 +151,11 @@ def running(launcher: Launcher, steps: int = 10**9, arguments: Sequence[str] = (
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
+    """Below the ports that the kernel hands out, which any connection may take meanwhile."""
+    for port in random.sample(range(12_000, 22_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free between 12000 and 22000")
 
 
 def own_processes(launcher: int) -> list[int]:

@@ -1,11 +1,10 @@
-import contextlib
 import functools
 import json
 import os
 import signal
 
 import pytest
-from rig import Site
+from rig import Site, signal_all
 from server_rig import Server
 from training_rig import Trainer
 from xdist.scheduler import LoadScopeScheduling
@@ -30,9 +29,7 @@ def site(tmp_path):
     for job in site.jobs:
         job.process.kill()
         job.process.wait()
-    for pid in site.processes():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    signal_all(site.processes(), signal.SIGKILL)
 
 
 @pytest.fixture

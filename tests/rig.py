@@ -1,6 +1,7 @@
 """Drives the built binary as a user would, in a directory and a home of the test's own."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,10 @@ ROOT = Path(__file__).resolve().parent.parent
 STORED = ROOT / "tests/fixtures"
 # Only reached when a test fails, so it can be generous.
 TIMEOUT_S = 120
+# Below the ports that the kernel hands out, which any connection may take before the test binds one.
+# Each worker has a band of its own, with gaps for jobs that also use the next few.
+FIRST_PORT = 12_000 + 1_000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 1_000, 10))
 
 # Importing these in each rank would take most of a short job's time.
 PRELOAD = {"REMUSTER_PRELOAD": "torch,torch._dynamo"}
@@ -97,6 +102,13 @@ def parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def signal_all(pids, number):
+    """The end of one may have ended another before its turn."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 def command_line(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode().strip()
@@ -104,8 +116,10 @@ def command_line(pid):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError(f"no port is free from {FIRST_PORT} on")
 
 
 def pick(record, *keys):

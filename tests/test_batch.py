@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 import pytest
-from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, until
+from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, signal_all, until
 from server_rig import batch
 
 
@@ -130,8 +130,7 @@ def test_a_job_resumes_and_only_what_was_running_runs_twice(site, how):
             site.processes((REMUSTER, "remuster")) if how == "everything" else [job.process.pid]
         )
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in doomed:
-                os.kill(pid, number)
+            signal_all(doomed, number)
         job.process.wait()
     again = site.batch(commands, "-j2")
     again.until(lambda: sum(runs(site).values()) == 24)

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from rig import DDP, PLACED, ROOT, has_learned, parent, pick, state, until
+from rig import DDP, PLACED, ROOT, has_learned, parent, pick, signal_all, state, until
 
 THREE_AND_A_SPARE = ("--local-nodes", 3, "--spares", 1)
 
@@ -59,8 +59,7 @@ def test_an_injected_hang_is_found_on_its_node(site):
 def test_a_killed_agent_is_replaced_without_waiting_for_its_lease(site):
     job = site.start(*THREE_AND_A_SPARE, "--lease", "1h", site.script(PLACED))
     rank = job.ready(3)[1]
-    for pid in (parent(rank), rank):
-        os.kill(pid, signal.SIGKILL)
+    signal_all([parent(rank), rank], signal.SIGKILL)
     assert job.nodes(3, attempt=1) == ["n0", "n3", "n2"]
     job.until(lambda: site.report()["spares"] == ["n1"])
     job.finish()

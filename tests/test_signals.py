@@ -1,10 +1,9 @@
 """Signals reach the ranks as users expect, and nothing outlives the job."""
 
-import os
 import signal
 
 import pytest
-from rig import pick, state, until
+from rig import pick, signal_all, state, until
 
 # Leaves a child in the rank's group and a daemon outside it. Neither heeds SIGTERM.
 LITTER = """
@@ -36,8 +35,7 @@ def test_an_ending_signal_is_passed_on_and_the_handler_gets_its_time(site, numbe
 def test_a_signal_to_every_process_as_slurm_sends_it_charges_nothing(site):
     job = site.start("--nproc-per-node", 2, site.script("ready(); time.sleep(600)"))
     pids = job.ready(2)
-    for pid in [*pids, *(set(site.processes()) - set(pids))]:
-        os.kill(pid, signal.SIGTERM)
+    signal_all([*pids, *(set(site.processes()) - set(pids))], signal.SIGTERM)
     job.wait(143)
     assert pick(site.report(), "phase", "attempts", "incidents") == ("Aborted", 1, [])
 
@@ -94,8 +92,7 @@ def test_under_nohup_a_hangup_is_ignored(site):
     )
     job = site.start("train.py", prefix=["nohup"])
     job.ready()
-    for pid in site.processes():
-        os.kill(pid, signal.SIGHUP)
+    signal_all(site.processes(), signal.SIGHUP)
     job.process.send_signal(signal.SIGUSR1)
     job.wait()
     assert site.report()["attempts"] == 1
@@ -126,8 +123,7 @@ def test_a_job_whose_processes_were_all_killed_is_not_shown_as_running(site):
     (rank,) = job.ready()
     own = [job.process.pid, *site.processes("remuster ")]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in own:
-            os.kill(pid, number)
+        signal_all(own, number)
     until(lambda: not any(map(state, [rank, *own])))
     assert site.report()["phase"] == "Aborted"
     assert site.call("logs", "--follow").returncode == 0

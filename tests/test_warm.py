@@ -8,6 +8,7 @@ import os
 import signal
 
 import pytest
+from rig import signal_all
 
 COUNTED = "with open('imports', 'a') as file: file.write(__name__ + ' ')\n"
 # Ends the first attempt once all ranks are ready.
@@ -289,8 +290,7 @@ def test_a_killed_fork_server_is_replaced(site):
     site.install("library")
     job = site.start(site.script("import library; ready(); ATTEMPT or time.sleep(600)"))
     (standby,) = job.until(lambda: site.processes("remuster standby"))
-    for pid in (*site.processes("remuster fork-server"), standby):
-        os.kill(pid, signal.SIGKILL)
+    signal_all([*site.processes("remuster fork-server"), standby], signal.SIGKILL)
     job.until(lambda: set(site.processes("remuster standby")) - {standby})
     os.kill(*job.ready(), signal.SIGKILL)
     job.wait()

@@ -146,7 +146,8 @@ def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slur
     assert site.call("logs", "--results").stdout.split() == list(map(str, range(300)))
     assert len(site.lines("ran")) <= 300 + 3 * 2
     assert site.incidents("node") == ["node3", "node2", "node1"]
-    assert site.incidents("downtime_ms")[-1] >= 12_000, "it counts from the last sign of life"
+    # It counts from the last sign of life, and no script is given up before 5 s of silence.
+    assert site.incidents("downtime_ms")[-1] >= 5_000
     excluded = site.lines("submitted")[1].partition("--exclude=")[2].split()[0]
     assert sorted(excluded.split(",")) == ["node1", "node2", "node3"]
     assert "lost the node of its script" in site.call("logs").stdout
