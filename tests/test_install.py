@@ -1,9 +1,11 @@
 """An installed remuster needs nothing from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from rig import REMUSTER, ROOT
@@ -19,6 +21,19 @@ def check_recovers_warm(site, remuster):
     return result.stdout.split()
 
 
+def build_wheel(out):
+    """maturin moves the binary away while it packs it, and other tests are using it.
+
+    So it gets a target directory of its own, of links to what has been built already.
+    """
+    built = Path(REMUSTER).parent
+    profile = "release" if built.name == "release" else "dev"
+    with tempfile.TemporaryDirectory(dir=built.parent) as target:
+        shutil.copytree(built, Path(target, built.name), copy_function=os.link)
+        options = ["--profile", profile, "--target-dir", target, "--out", out]
+        subprocess.run([sys.executable, "-m", "maturin", "build", *options], cwd=ROOT, check=True)
+
+
 def test_the_binary_alone_is_enough(site):
     site.env["REMUSTER_HOME"] += ": an odd name"
     check_recovers_warm(site, shutil.copy(REMUSTER, site / "copied"))
@@ -26,13 +41,7 @@ def test_the_binary_alone_is_enough(site):
 
 def test_a_wheel_runs_ranks_in_the_environment_that_it_is_installed_in(site):
     venv = site / "venv"
-    # The profile under test has been built already.
-    profile = "release" if Path(REMUSTER).parent.name == "release" else "dev"
-    subprocess.run(
-        [sys.executable, "-m", "maturin", "build", "--profile", profile, "--out", site / "dist"],
-        cwd=ROOT,
-        check=True,
-    )
+    build_wheel(site / "dist")
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run(
         [venv / "bin/pip", "install", "--no-index", *(site / "dist").iterdir()], check=True
