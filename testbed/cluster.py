@@ -24,6 +24,7 @@ Objects = list[Json]
 
 GROUPS = {
     "rjobs": "/apis/remuster.dev/v1alpha1",
+    "modelservices": "/apis/remuster.dev/v1alpha1",
     "vcjobs": "/apis/batch.volcano.sh/v1alpha1",
     "podgroups": "/apis/scheduling.volcano.sh/v1beta1",
     "leases": "/apis/coordination.k8s.io/v1",

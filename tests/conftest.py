@@ -2,9 +2,10 @@ import functools
 import json
 import os
 import signal
+import subprocess
 
 import pytest
-from rig import Site, signal_all
+from rig import ROOT, Site, signal_all
 from server_rig import Server
 from training_rig import Trainer
 from xdist.scheduler import LoadScopeScheduling
@@ -40,6 +41,22 @@ def preloading(site):
 @pytest.fixture
 def server(site):
     return Server(site)
+
+
+@pytest.fixture
+def gpus(site):
+    """Gives the site three GPUs, through a stand-in for the driver's library, and a kernel log."""
+    library = site / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
+    (site / "kernel.log").write_text("NVRM: Xid (PCI:0000:0a:00): 79, long before this job\n")
+    site.env.pop("CUDA_VISIBLE_DEVICES", None)
+    site.env |= {"LD_LIBRARY_PATH": str(site.path), "REMUSTER_KERNEL_LOG": str(site / "kernel.log")}
+
+    def log(line):
+        with open(site / "kernel.log", "a") as file:
+            file.write(f"4,1234,5678,-;NVRM: Xid {line}\n")
+
+    return log
 
 
 @pytest.fixture

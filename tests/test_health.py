@@ -1,9 +1,7 @@
 """The ledger of nodes and devices, and the evidence that feeds it."""
 
-import subprocess
-
 import pytest
-from rig import PLACED, ROOT, pick
+from rig import PLACED, pick
 
 TWO_AND_A_SPARE = ("--local-nodes", 2, "--spares", 1)
 ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
@@ -151,20 +149,9 @@ def test_a_node_with_too_few_devices_left_gives_way_but_stays_healthy(site):
 
 
 @pytest.fixture
-def gpus(site):
-    """Gives the site three GPUs, through a stand-in for the driver's library, and a kernel log."""
-    library = site / "libnvidia-ml.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
-    (site / "kernel.log").write_text("NVRM: Xid (PCI:0000:0a:00): 79, long before this job\n")
-    site.env.pop("CUDA_VISIBLE_DEVICES", None)
-    site.env |= {"LD_LIBRARY_PATH": str(site.path), "REMUSTER_KERNEL_LOG": str(site / "kernel.log")}
+def gpus(site, gpus):
     site.script("mark(f'gpus-{ATTEMPT}', os.getenv('CUDA_VISIBLE_DEVICES'))\n", PLACED)
-
-    def log(line):
-        with open(site / "kernel.log", "a") as file:
-            file.write(f"4,1234,5678,-;NVRM: Xid {line}\n")
-
-    return log
+    return gpus
 
 
 def test_a_bad_gpu_takes_out_only_what_uses_it(site, gpus):

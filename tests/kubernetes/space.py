@@ -69,8 +69,8 @@ class Space:
         cluster.add_namespace(name)
 
     def close(self):
-        print(self.kubectl("get", "rjob,pods,events", "-o", "wide"))
-        for kind in ("vcjobs", "rjobs", "jobs", "pods"):
+        print(self.kubectl("get", "rjob,rsvc,pods,events", "-o", "wide"))
+        for kind in ("vcjobs", "rjobs", "modelservices", "jobs", "pods"):
             self.cluster.delete(
                 kind, self.name, gracePeriodSeconds=0, propagationPolicy="Background"
             )
@@ -94,6 +94,20 @@ class Space:
     def change_node(self, node, patch, undo):
         self.cluster.patch("nodes", "", node, patch)
         self.undo.append(lambda: self.cluster.patch("nodes", "", node, undo))
+
+    def taints(self, node):
+        spec = self.cluster.get("nodes", "", node)["spec"]
+        return [(taint["key"], taint["effect"]) for taint in spec.get("taints", [])]
+
+    def release_nodes(self, *nodes):
+        """At the end of the test."""
+
+        def release():
+            for node in nodes:
+                self.call("nodes", "release", node)
+                until(lambda node=node: not self.taints(node), f"{node} to be untainted")
+
+        self.undo.insert(0, release)
 
     def spec(self, command=HOLD, limits=None, container=None, **pod):
         command = ["sh", "-c", command] if isinstance(command, str) else command

@@ -46,20 +46,6 @@ def rank_processes(space):
     return found.stdout.split()
 
 
-def release_nodes(space, *nodes):
-    def release():
-        for node in nodes:
-            space.call("nodes", "release", node)
-            until(lambda node=node: not taints(space, node), f"{node} to be untainted")
-
-    space.undo.insert(0, release)
-
-
-def taints(space, node):
-    spec = space.cluster.get("nodes", "", node)["spec"]
-    return [(taint["key"], taint["effect"]) for taint in spec.get("taints", [])]
-
-
 def test_torchrun_is_taken_over_and_a_killed_rank_comes_back_in_its_pod(space):
     loop = 'ready()\nwhile not os.path.exists("go"):\n    step()\n'
     loop += '    if os.path.exists(f"die-{ATTEMPT}-{RANK}"): die()\n'
@@ -200,7 +186,7 @@ def test_a_spare_takes_over_from_a_dead_node_before_kubernetes_notices(space):
         space.undo.pop()()
     before = space.uids()
 
-    release_nodes(space, dead)
+    space.release_nodes(dead)
     space.cluster.script("kill-node", dead[-1])
     space.undo.append(lambda: space.cluster.script("start-node", dead[-1]))
     assert dead not in ranks(space, 2, attempt=1)
@@ -225,7 +211,7 @@ def test_the_ranks_of_a_dead_kubelet_are_fenced(space):
     nodes = ranks(space, 2)
     dead = max(nodes)
     rank = nodes.index(dead)
-    release_nodes(space, dead)
+    space.release_nodes(dead)
     space.cluster.script("kill-node", dead[-1], "kubelet")
     space.undo.append(lambda: space.cluster.script("start-node", dead[-1]))
     space.change_node(dead, {"spec": {"unschedulable": True}}, {"spec": {"unschedulable": None}})
@@ -238,7 +224,7 @@ def test_the_ranks_of_a_dead_kubelet_are_fenced(space):
 def test_a_node_that_was_cut_off_is_dismissed_when_it_is_back(space):
     gang(space, lease="3s")
     dead = max(ranks(space, 2))
-    release_nodes(space, dead)
+    space.release_nodes(dead)
     link = ["exec", 0, "ip", "link", "set", dead]
     space.cluster.script(*link, "down")
     space.undo.append(lambda: space.cluster.script(*link, "up"))
@@ -254,14 +240,14 @@ def test_an_xid_from_nvml_quarantines_the_node_with_a_taint_until_that_is_lifted
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
     gang(space, 1, container={"env": [{"name": "LD_LIBRARY_PATH", "value": str(space.site.path)}]})
     (node,) = ranks(space, 1)
-    release_nodes(space, node)
+    space.release_nodes(node)
     space.site.write("xid", "0 79\n")
     assert ranks(space, 1, attempt=1) != [node]
     assert space.incidents("j", "evidence") == [(f"{node} failed: NVML: Xid (PCI:0000:0a:00): 79",)]
-    until(lambda: taints(space, node) == [("remuster.dev/quarantined", "NoSchedule")])
+    until(lambda: space.taints(node) == [("remuster.dev/quarantined", "NoSchedule")])
     space.kubectl("taint", "node", node, "remuster.dev/quarantined-")
     until(lambda: {one["name"]: one["state"] for one in space.read("nodes")}[node] == "probation")
-    assert taints(space, node) == []
+    assert space.taints(node) == []
 
 
 def test_a_nodes_condition_quarantines_it_for_as_long_as_it_lasts(space):
@@ -273,10 +259,10 @@ def test_a_nodes_condition_quarantines_it_for_as_long_as_it_lasts(space):
 
     deadlock("True")
     space.undo.append(lambda: deadlock("False"))
-    until(lambda: taints(space, "node3") == [("remuster.dev/quarantined", "NoSchedule")])
+    until(lambda: space.taints("node3") == [("remuster.dev/quarantined", "NoSchedule")])
     assert "KernelDeadlock" in space.call("nodes").stdout
     space.undo.pop()()
-    until(lambda: taints(space, "node3") == [])
+    until(lambda: space.taints("node3") == [])
 
 
 def test_tasks_run_in_the_slots_of_pods_and_leave_one_that_is_deleted(space):

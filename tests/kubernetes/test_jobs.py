@@ -353,8 +353,8 @@ def test_a_token_is_needed_and_another_users_is_kept_to_its_namespace(space):
     assert base64.b64decode(space.cluster.get("secrets", "remuster", "remuster")["data"]["token"])
 
 
-def test_the_charts_crd_is_the_one_that_the_types_give():
-    generated = subprocess.check_output(["remuster", "check", "--crd"])
-    assert json.loads(generated) == json.loads(
-        (ROOT / "charts/remuster/crds/jobs.json").read_text()
-    )
+@pytest.mark.parametrize("kind", ["Job", "ModelService"])
+def test_the_charts_crd_is_the_one_that_the_types_give(kind):
+    generated = subprocess.check_output(["remuster", "check", "--crd", "--kind", kind])
+    published = ROOT / f"charts/remuster/crds/{kind.lower()}s.json"
+    assert json.loads(generated) == json.loads(published.read_text())

@@ -9,9 +9,9 @@ kind: ClusterRole
 metadata:
   name: remuster
 rules:
-  # Jobs, and what they are made of. No Secret can be read.
-  - {apiGroups: [remuster.dev], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [remuster.dev], resources: [jobs/status], verbs: [patch]}
+  # Jobs and services, and what they are made of. No Secret can be read.
+  - {apiGroups: [remuster.dev], resources: [jobs, modelservices], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [remuster.dev], resources: [jobs/status, modelservices/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, create, delete]}
@@ -70,14 +70,14 @@ subjects:
   - {kind: ServiceAccount, name: remuster, namespace: {{ $.Release.Namespace }}}
 {{- end }}
 ---
-# Whoever may edit or view a namespace's workloads may do so with its Jobs, but not write their status.
+# Whoever may edit or view a namespace's workloads may do so with these, but not write their status.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: remuster-edit
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
-  - {apiGroups: [remuster.dev], resources: [jobs], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [remuster.dev], resources: [jobs, modelservices], verbs: [create, update, patch, delete, deletecollection]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -85,4 +85,4 @@ metadata:
   name: remuster-view
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
-  - {apiGroups: [remuster.dev], resources: [jobs], verbs: [get, list, watch]}
+  - {apiGroups: [remuster.dev], resources: [jobs, modelservices], verbs: [get, list, watch]}

@@ -51,11 +51,19 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new(config: &Config) -> Hardware {
+        Hardware::with(|gpus| devices(config, gpus))
+    }
+
+    pub fn of_all_visible() -> Hardware {
+        Hardware::with(|gpus| Devices { ids: usable(gpus), real: true, partitioned: false })
+    }
+
+    fn with(devices: impl FnOnce(&[Gpu]) -> Devices) -> Hardware {
         let (reporting, from_nvml) = mpsc::channel();
         let gpus = list_gpus(Some(reporting));
         let path = std::env::var_os(KERNEL_LOG_VARIABLE).unwrap_or_else(|| kernel::DEVICE.into());
         Hardware {
-            devices: devices(config, &gpus),
+            devices: devices(&gpus),
             gpus,
             kernel_log: KernelLog::open(path.as_ref()),
             from_nvml,

@@ -16,6 +16,7 @@ mod clock;
 pub mod config;
 mod environment;
 mod hardware;
+pub mod instance;
 mod kernel;
 mod link;
 mod network;

@@ -99,7 +99,7 @@ pub fn with_variable(entry: &str) -> Vec<u32> {
 }
 
 /// `roots` and all their descendants, parents first.
-pub(crate) fn trees(mut roots: Vec<u32>) -> Vec<u32> {
+pub fn trees(mut roots: Vec<u32>) -> Vec<u32> {
     let mut next = 0;
     while let Some(&pid) = roots.get(next) {
         roots.extend(children(pid));

@@ -1,4 +1,4 @@
-//! `remuster check`: reads job files and queue files, and says what is wrong with them.
+//! `remuster check`: reads job files, queue files and resource files, and says what is wrong with them.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use remuster_core::manifest::Manifest;
 use remuster_formats::job::Target;
 use remuster_formats::queues::{self, Queues};
-use remuster_formats::{Problem, job};
+use remuster_formats::{Problem, job, resource_file};
+use remuster_kubernetes::crd;
 use serde::Serialize;
 
 use crate::error::{Result, say};
@@ -15,7 +16,7 @@ use crate::serve::Backend;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Job files and queue files, in YAML or JSON; `-` is standard input
+    /// Job files, queue files and resource files, in YAML or JSON; `-` is standard input
     #[arg(value_name = "FILE", required_unless_present_any = ["schema", "crd"])]
     files: Vec<PathBuf>,
     /// Print a list with an entry for each file, its problems included
@@ -24,9 +25,12 @@ pub struct Args {
     /// Print the JSON Schema of a job file
     #[arg(long, conflicts_with = "files")]
     schema: bool,
-    /// Print the CustomResourceDefinition of a Job, as the Helm chart has it
+    /// Print the CustomResourceDefinition, as the Helm chart has it
     #[arg(long, conflicts_with_all = ["files", "schema"])]
     crd: bool,
+    /// The kind that --schema and --crd are about
+    #[arg(long, default_value = "Job", value_parser = ["Job", job::MODEL_SERVICE], conflicts_with = "files")]
+    kind: String,
     /// Where the jobs are to run
     #[arg(long, default_value = "local")]
     backend: Backend,
@@ -38,6 +42,8 @@ struct Checked {
     valid: bool,
     jobs: Vec<Job>,
     queues: Option<Tree>,
+    /// Of a resource file.
+    nodes: Option<Vec<resource_file::Node>>,
     errors: Vec<Problem>,
     warnings: Vec<Problem>,
 }
@@ -64,7 +70,12 @@ struct Tree {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     if args.schema || args.crd {
-        print_json(&if args.crd { remuster_kubernetes::crd::definition() } else { job::schema() })?;
+        print_json(&match (args.crd, args.kind == job::MODEL_SERVICE) {
+            (true, false) => crd::job(),
+            (true, true) => crd::service(),
+            (false, false) => job::schema(),
+            (false, true) => job::service_schema(),
+        })?;
         return Ok(ExitCode::SUCCESS);
     }
     let target = match args.backend {
@@ -98,6 +109,8 @@ fn check(target: Target, path: &Path) -> Checked {
     let bytes = remuster_formats::read(path).map_err(|problem| vec![problem]);
     let checked = bytes.and_then(|bytes| match queues::is_queue_file(&bytes) {
         true => queues::parse(&file, &bytes).map(of_queues),
+        false if resource_file::is_resource_file(&bytes) => resource_file::parse(&file, &bytes)
+            .map(|nodes| Checked { nodes: Some(nodes), ..Checked::default() }),
         false => job::parse_for(target, &file, &bytes).map(of_jobs),
     });
     match checked {
@@ -147,7 +160,8 @@ fn print(target: Target, checked: &Checked) -> std::io::Result<()> {
         .jobs
         .iter()
         .map(|job| describe_job(target, job))
-        .chain(checked.queues.iter().map(describe_tree));
+        .chain(checked.queues.iter().map(describe_tree))
+        .chain(checked.nodes.as_deref().map(describe_nodes));
     let lines: Vec<_> = lines.map(|line| format!("{}: {line}", checked.file)).collect();
     if lines.is_empty() { Ok(()) } else { print_lines(&lines) }
 }
@@ -161,12 +175,23 @@ fn describe_job(target: Target, job: &Job) -> String {
         Target::Kubernetes => "; Kubernetes cannot run it",
         Target::Slurm => "; Slurm cannot run it",
     };
+    if let Some(service) = &job.manifest.service {
+        let instances = job.manifest.tasks[..service.stages.len()].iter().map(|task| task.replicas);
+        let instances = count(instances.sum::<u32>() as usize, "instance");
+        let stages = count(service.stages.len(), "stage");
+        return format!("service {} is valid: {stages}, {instances}{runnable}", job.name);
+    }
     format!("job {} is valid: {tasks}, {pods}{recovery}{runnable}", job.name)
 }
 
 fn describe_tree(tree: &Tree) -> String {
     let (name, queues) = (tree.partition.escape_debug(), count(tree.paths.len(), "queue"));
     format!("partition {name} is valid: {queues}")
+}
+
+fn describe_nodes(nodes: &[resource_file::Node]) -> String {
+    let devices = count(nodes.iter().map(|node| node.devices.len()).sum(), "device");
+    format!("the resource file is valid: {}, {devices}", count(nodes.len(), "node"))
 }
 
 fn count(number: usize, noun: &str) -> String {

@@ -9,9 +9,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
+use remuster_agent::process;
+use remuster_agent::signals::{self, FILE_TOO_LARGE, Signals};
 use remuster_controller::{Controller, Doors, Interrupt, Outcome};
 use remuster_core::Signal;
+use remuster_core::node::End;
 use remuster_core::time::Span;
 use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
@@ -26,7 +28,17 @@ use crate::error::{Error, Result};
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long)]
-    launcher_fd: RawFd,
+    pub launcher_fd: RawFd,
+}
+
+#[derive(clap::Args)]
+pub struct InstanceArgs {
+    #[arg(long)]
+    processes: u32,
+    #[arg(long)]
+    gpus: bool,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
 }
 
 /// After this, each line is an [`Interrupt`]. The controller answers with an empty
@@ -56,6 +68,19 @@ pub fn pod(args: &Args) -> Result<ExitCode> {
     let config = serde_json::from_reader(io::stdin().lock()).map_err(io::Error::from)?;
     runtime(c"remuster-pod")?.block_on(remuster_agent::pod::run(config, listener))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// It ends as its first process to end has, which is all that a backend tells of a pod.
+pub fn instance(args: &InstanceArgs) -> Result<ExitCode> {
+    let run = remuster_agent::instance::run(args.processes, args.gpus, &args.command);
+    let end = runtime(c"remuster-inst")?.block_on(run)?;
+    if let End::Signal(signal) = end {
+        // A core of this process would only mislead.
+        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+        signals::restore([signal]);
+        process::signal(std::process::id(), signal);
+    }
+    Ok(ExitCode::from(end.code() as u8))
 }
 
 pub fn install(path: &Path) -> Result<ExitCode> {
@@ -153,7 +178,7 @@ pub fn runtime(process_name: &CStr) -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
+pub fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: the launcher passed this descriptor for this process to own, and names it only once.
     let fd = unsafe { OwnedFd::from_raw_fd(fd) };
     fcntl_setfd(&fd, FdFlags::CLOEXEC)?;

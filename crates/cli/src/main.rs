@@ -8,6 +8,8 @@ mod inject;
 mod internal;
 mod nodes;
 mod read;
+mod resource_file;
+mod router;
 mod run;
 mod serve;
 mod slurm;
@@ -29,13 +31,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a script or a job file in the foreground, in place of torchrun
+    /// Run a script, a job file or a service in the foreground, in place of torchrun
     Run(Box<run::Flags>),
     /// Run one shell command for each line of a file, and never one that has succeeded
     Batch(Box<batch::Args>),
     /// Share this machine or a cluster: queue jobs, and see them through
     Server(Box<serve::Args>),
-    /// Give the jobs of a file to the server
+    /// Give the jobs and services of a file to the server
     Submit(submit::Args),
     /// Wait for jobs to end; exits 0 only if they have completed
     Wait(read::wait::Args),
@@ -61,7 +63,7 @@ enum Command {
     Logs(read::logs::Args),
     /// Show the health of nodes, or quarantine or release one
     Nodes(nodes::Args),
-    /// Check job files and queue files, offline
+    /// Check job files, queue files and resource files, offline
     Check(check::Args),
     /// Rehearse a fault in a running job
     Inject(inject::Args),
@@ -71,6 +73,13 @@ enum Command {
     Controller(internal::Args),
     #[command(hide = true)]
     Pod(internal::Args),
+    #[command(hide = true)]
+    Router(Box<router::Args>),
+    #[command(hide = true)]
+    Routing(internal::Args),
+    /// Runs the processes of one instance of a service
+    #[command(hide = true)]
+    Instance(internal::InstanceArgs),
     /// The script of a job's allocation, which has this number among them
     #[command(hide = true)]
     Allocation { job: String, number: u32 },
@@ -116,6 +125,9 @@ fn main() -> ExitCode {
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),
         Command::Pod(args) => internal::pod(&args),
+        Command::Router(args) => router::keep(*args),
+        Command::Routing(args) => router::route(&args),
+        Command::Instance(args) => internal::instance(&args),
         Command::Install { path } => internal::install(&path),
         Command::Await { address, timeout } => internal::await_port(&address, timeout),
     };

@@ -37,6 +37,7 @@ impl Crew {
                 }
             }
             Event::Imports(imports) => self.links.share_imports(imports),
+            Event::Router(..) => {}
             Event::Detached { node, link } => self.links.detach(&node, link),
             Event::Dead { node, incarnation } => job.handle_dead(cx, &node, incarnation),
             Event::Refused(address) => {

@@ -6,13 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use remuster_core::node::{NodeId, NodeStatus, Profile};
+use remuster_core::service::RouterStatus;
 use remuster_protocol::v1::controller_server::{Controller, ControllerServer};
 use remuster_protocol::v1::report::Kind;
 use remuster_protocol::{MESSAGE_BYTES_MAX, v1};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, oneshot};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::{ReceiverStream, WatchStream};
+use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::doors::{Caller, Doors};
@@ -29,6 +32,9 @@ pub struct LinkId(u64);
 
 pub type Orders = mpsc::Sender<Result<v1::Order, Status>>;
 
+/// Only the latest routes count, so a router that is slow holds nothing up.
+pub type RoutesTo = watch::Sender<v1::Routes>;
+
 pub enum Event {
     /// `orders` comes with the first status of a connection.
     Status {
@@ -38,6 +44,8 @@ pub enum Event {
         orders: Option<Orders>,
     },
     Imports(Vec<u8>),
+    /// The link comes with the first status of a connection.
+    Router(RouterStatus, Option<RoutesTo>),
     Detached {
         node: NodeId,
         link: LinkId,
@@ -82,6 +90,24 @@ impl Controller for Service {
         let (orders, receiver) = mpsc::channel(ORDERS_MAX);
         tokio::spawn(relay(link, request.into_inner(), orders, self.events.clone()));
         Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    type RouteStream = BoxStream<v1::Routes>;
+
+    async fn route(
+        &self,
+        request: Request<Streaming<v1::RouterStatus>>,
+    ) -> Result<Response<Self::RouteStream>, Status> {
+        let (link, routes) = watch::channel(v1::Routes::default());
+        let (mut link, mut statuses, events) =
+            (Some(link), request.into_inner(), self.events.clone());
+        tokio::spawn(async move {
+            while let Ok(Some(status)) = statuses.message().await
+                && events.send(Event::Router(status.into(), link.take())).await.is_ok()
+            {
+            }
+        });
+        Ok(Response::new(Box::pin(WatchStream::from_changes(routes).map(Ok))))
     }
 
     async fn inject(&self, request: Request<v1::Injection>) -> Result<Response<v1::Empty>, Status> {

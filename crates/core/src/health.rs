@@ -7,6 +7,7 @@
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ const HOLDS_MAX: u32 = 3;
 /// If more than one node in this many looks bad, the cause is more likely the job or the network.
 const BREAKER_SHARE: usize = 3;
 const RELEASED: &str = "released";
+const ABSENT: &str = "no longer in the resource file";
 
 /// How many of `nodes` evidence may put out of use.
 pub fn out_max(nodes: usize) -> usize {
@@ -79,6 +81,15 @@ impl Subject {
     }
 }
 
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.device {
+            Some(device) => write!(f, "device {device} of {}", self.node),
+            None => f.write_str(&self.node),
+        }
+    }
+}
+
 /// This is stored: fields may be added, with a default, but never renamed or removed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Health {
@@ -96,6 +107,15 @@ pub struct Health {
 impl Health {
     pub fn is_released(&self) -> bool {
         self.reason.as_deref() == Some(RELEASED)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.reason.as_deref() == Some(ABSENT)
+    }
+
+    /// Whether a person has quarantined it, so that it may well work.
+    pub fn is_by_hand(&self) -> bool {
+        self.by_hand && !self.is_absent()
     }
 
     fn counts_as_quarantined(&self) -> bool {
@@ -265,6 +285,11 @@ impl Ledger {
             ..Health::default()
         };
         self.change(subject, health);
+    }
+
+    /// A resource file has ceased to list it.
+    pub fn mark_absent(&mut self, now: Time, subject: Subject) {
+        self.quarantine(now, subject, ABSENT);
     }
 
     pub fn release(&mut self, now: Time, subject: Subject) {

@@ -22,6 +22,7 @@ pub mod planner;
 pub mod pod;
 pub mod record;
 pub mod resources;
+pub mod service;
 pub mod signal;
 pub mod signature;
 pub mod spec;

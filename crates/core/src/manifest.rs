@@ -41,6 +41,9 @@ pub struct Manifest {
     /// Its pods then run these, and their command is this as JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<crate::batch::Batch>,
+    /// Present if it is a model service, whose tasks are its stages and then its routers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<crate::service::Service>,
 }
 
 pub const NAME_SUFFIX_CHARS: usize = 5;

@@ -2,6 +2,8 @@
 //!
 //! A report is a pod's whole state, so one that is lost, late or repeated does no harm.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +59,9 @@ pub struct PodStatus {
     /// Why it is gone or, while it still runs, why it has to go.
     #[serde(default)]
     pub departure: Option<Departure>,
+    /// Where an instance of a service is to listen, with the port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,12 +82,16 @@ pub enum Cause {
     Stuck,
 }
 
+pub const HURRY: Duration = Duration::from_secs(1);
+
 /// How a pod is to be ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Removal {
     /// It has been told that its job is over, and is about to exit.
     Await,
     Stop,
+    /// It is faulty and has nothing to finish, so it gets [`HURRY`] in place of its grace period.
+    Hurry,
     /// Its agent has been given up for lost, so nothing is gained by waiting for its node.
     Fence,
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::TaskCounts;
 use crate::pod::PodPhase;
+use crate::service::ServiceSummary;
 use crate::{Signal, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -71,6 +72,10 @@ pub enum Action {
     Restart,
     /// The survivors stayed alive, and training went on from their state.
     Resume,
+    /// A service answers with the instances that it has left.
+    Degrade,
+    /// A service gets new instances for those that it has lost.
+    Redeploy,
     Fail,
     /// None was called for, or the job was interrupted first.
     None,
@@ -292,6 +297,8 @@ pub struct Summary {
     pub pods: Vec<PodSummary>,
     /// In a job of tasks, whose `world_size` counts its slots.
     pub tasks: Option<TaskCounts>,
+    /// In a model service.
+    pub service: Option<ServiceSummary>,
 }
 
 impl Summary {

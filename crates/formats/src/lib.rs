@@ -10,6 +10,7 @@ mod objects;
 mod problem;
 pub mod quantity;
 pub mod queues;
+pub mod resource_file;
 pub mod signatures;
 mod wording;
 mod yaml;

@@ -1,6 +1,6 @@
 //! The engine's view of the cluster. All of it runs on the engine's thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +9,13 @@ use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_controller::server::{Backend, Cluster, PodReport};
 use remuster_controller::{Gate, wall_clock};
-use remuster_core::health::Ledger;
+use remuster_core::health::{Ledger, Subject};
 use remuster_core::lifecycle::{Lifecycle, PodOrder, Submission};
 use remuster_core::manifest::Manifest;
 use remuster_core::pod::{PodId, Removal};
 use remuster_core::{Effect, Time};
 use remuster_formats::queues::{self, PriorityClass, Queues};
+use remuster_formats::resource_file;
 use remuster_protocol::secret::Tls;
 use remuster_scheduler::{Decision, Node, Scheduler, Shape};
 use serde_json::Value;
@@ -114,6 +115,9 @@ impl Kubernetes {
             Watch::all(Kind::VOLUME).start(&outbox, Input::Volume),
             Watch::all(Kind::PRIORITY_CLASS).start(&outbox, Input::Class),
             Watch::all(Kind::JOB).start(&outbox, Input::Job),
+            // Helm does not add a CRD on an upgrade.
+            Watch { optional: true, ..Watch::all(Kind::MODEL_SERVICE) }
+                .start(&outbox, Input::Service),
             Watch { only, ..Watch::all(Kind::CONFIG_MAP) }.start(&outbox, Input::Queues),
             Watch { optional: true, ..Watch::all(Kind::POD_GROUP) }.start(&outbox, Input::PodGroup),
         ];
@@ -205,6 +209,12 @@ impl Kubernetes {
                 self.volcano.handle_copy(&change);
                 self.jobs.handle_job(site, change);
             }
+            Input::Service(mut change) => {
+                if let Change::Put(service) = &mut change {
+                    service.metadata.is_service = true;
+                }
+                self.jobs.handle_job(site, change);
+            }
             Input::VolcanoJob(change) => self.volcano.handle_job(change),
             Input::PodGroup(change) => self.guests.handle_pod_group(change),
             Input::ForJob(uid, reply) => self.jobs.handle_reply(site, uid, reply),
@@ -292,6 +302,25 @@ impl Backend for Kubernetes {
 
     fn node(&self, name: &str) -> Option<&Node> {
         self.site.nodes.offer(name)
+    }
+
+    fn is_down(&self, node: &str) -> bool {
+        let nodes = &self.site.nodes;
+        !nodes.is_ready(node) && nodes.trusted_from() <= self.site.now
+    }
+
+    fn nodes_vary(&self) -> bool {
+        true
+    }
+
+    fn identify(&self, listed: &[resource_file::Node]) -> BTreeSet<Subject> {
+        let found =
+            listed.iter().filter_map(|own| Some((self.site.nodes.find(&own.address)?, own)));
+        let subjects = found.flat_map(|(node, own)| {
+            let devices = own.devices.iter().map(|id| Some(id.to_string())).chain([None]);
+            devices.map(move |device| Subject { node: node.to_owned(), device })
+        });
+        subjects.collect()
     }
 
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {

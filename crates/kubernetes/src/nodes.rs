@@ -126,6 +126,16 @@ impl Nodes {
         self.machines.get(name).is_some_and(|machine| machine.object.is_ready())
     }
 
+    /// The name of the node that has this address or name.
+    pub fn find(&self, address: &str) -> Option<&str> {
+        let found = self.machines.iter().find(|(name, machine)| {
+            let mut own = machine.object.status.addresses.iter();
+            !machine.offer.name.is_empty()
+                && (*name == address || own.any(|a| a.address == address))
+        });
+        found.map(|(name, _)| &**name)
+    }
+
     pub fn doubted(&self) -> &BTreeSet<String> {
         &self.doubted
     }

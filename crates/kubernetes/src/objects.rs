@@ -40,6 +40,9 @@ objects! {
         #[serde(deserialize_with = "time")]
         pub deletion_timestamp: Option<Time>,
         pub deletion_grace_period_seconds: Option<u64>,
+        /// It is that of a ModelService, which in all else is handled as a Job is.
+        #[serde(skip)]
+        pub is_service: bool,
     }
 
     pub struct Owner {
@@ -162,6 +165,8 @@ objects! {
         pub phase: String,
         pub reason: String,
         pub message: String,
+        #[serde(rename = "podIP")]
+        pub pod_ip: String,
         pub conditions: Vec<Condition>,
         pub init_container_statuses: Vec<ContainerStatus>,
         pub container_statuses: Vec<ContainerStatus>,
@@ -204,6 +209,11 @@ objects! {
     pub struct NodeState {
         pub allocatable: Amounts,
         pub conditions: Vec<Condition>,
+        pub addresses: Vec<NodeAddress>,
+    }
+
+    pub struct NodeAddress {
+        pub address: String,
     }
 
     pub struct PriorityClass {
@@ -235,10 +245,14 @@ impl Meta {
         self.owner_references.iter().find(|owner| owner.controller)
     }
 
-    /// The UID of the remuster Job that it belongs to.
+    /// For one of remuster's own objects.
+    pub fn kind(&self) -> Kind {
+        if self.is_service { Kind::MODEL_SERVICE } else { Kind::JOB }
+    }
+
+    /// The UID of the remuster Job or ModelService that it belongs to.
     pub fn job(&self) -> Option<&str> {
-        let is_job =
-            |owner: &&Owner| owner.kind == "Job" && owner.api_version == Kind::JOB.api_version;
+        let is_job = |owner: &&Owner| owner.api_version == Kind::JOB.api_version;
         self.controller().filter(is_job).map(|owner| &*owner.uid)
     }
 
@@ -256,7 +270,7 @@ impl Meta {
     /// For the `ownerReferences` of what belongs to this job.
     pub fn as_owner(&self, kind: Kind) -> Value {
         let Meta { name, uid, .. } = self;
-        json!([{"apiVersion": kind.api_version, "kind": "Job", "name": name, "uid": uid, "controller": true}])
+        json!([{"apiVersion": kind.api_version, "kind": kind.noun(), "name": name, "uid": uid, "controller": true}])
     }
 }
 

@@ -32,6 +32,7 @@ pub enum Input {
     Class(Change<PriorityClass>),
     Queues(Change<Object>),
     Job(Change<Object>),
+    Service(Change<Object>),
     VolcanoJob(Change<Object>),
     PodGroup(Change<Object>),
     /// These answer calls, each with the UID or the name of what it was made for.
@@ -94,16 +95,10 @@ impl Outbox {
         text: &str,
     ) {
         let Meta { name, namespace, uid, .. } = about;
-        let noun = match kind {
-            Kind::POD => "Pod",
-            Kind::NODE => "Node",
-            Kind::CONFIG_MAP => "ConfigMap",
-            _ => "Job",
-        };
         let event = json!({
             "metadata": {"name": format!("{name}.{:x}{:05x}", now.0, fastrand::u32(..1 << 20))},
             "involvedObject": {
-                "apiVersion": kind.api_version, "kind": noun, "namespace": namespace, "name": name, "uid": uid,
+                "apiVersion": kind.api_version, "kind": kind.noun(), "namespace": namespace, "name": name, "uid": uid,
             },
             "type": format!("{tone:?}"),
             "reason": reason,

@@ -57,15 +57,20 @@ impl Front {
     async fn create(&self, job: &Value, options: &str) -> Answer<Meta> {
         let [namespace, name] =
             ["namespace", "name"].map(|key| job["metadata"][key].as_str().unwrap_or_default());
-        let path = Kind::JOB.all_in(namespace) + options;
+        let is_service = job["kind"] == Kind::MODEL_SERVICE.noun();
+        let kind = if is_service { Kind::MODEL_SERVICE } else { Kind::JOB };
+        let path = kind.all_in(namespace) + options;
         let nonce = job["metadata"]["annotations"][SUBMISSION].as_str();
         loop {
             let taken = match self.api.post(&path, job).await {
                 Err(failure) if failure.code == Failure::CONFLICT => failure,
-                answer => return Ok(api::parse::<Object>(&answer?)?.metadata),
+                answer => {
+                    return Ok(Meta { is_service, ..api::parse::<Object>(&answer?)?.metadata });
+                }
             };
             let Object { metadata: holder, status, .. } =
-                self.api.get(&Kind::JOB.path(namespace, name)).await?;
+                self.api.get(&kind.path(namespace, name)).await?;
+            let holder = Meta { is_service, ..holder };
             let is_over =
                 matches!(status["phase"].as_str(), Some("Completed" | "Failed" | "Terminated"));
             if holder.annotations.get(SUBMISSION).map(String::as_str) == nonce {
@@ -78,7 +83,7 @@ impl Front {
             } else if !options.is_empty() {
                 return Ok(holder);
             }
-            match self.api.delete(&holder.path(Kind::JOB), &holder.uid, None).await {
+            match self.api.delete(&holder.path(holder.kind()), &holder.uid, None).await {
                 Err(failure) if !failure.is_stale() => return Err(failure),
                 _ => {}
             }
@@ -90,7 +95,7 @@ impl Front {
         loop {
             sleep(pause).await;
             pause = LOOK_MAX.min(pause * 2);
-            let object: Object = self.api.get(&job.path(Kind::JOB)).await?;
+            let object: Object = self.api.get(&job.path(job.kind())).await?;
             let status = Status::deserialize(&object.status).unwrap_or_default();
             match status.conditions.iter().find(|condition| condition.kind == ACCEPTED) {
                 Some(verdict) if verdict.status == "True" => return Ok(()),
@@ -129,12 +134,12 @@ impl Registry for Front {
         for job in &made {
             let left = |_| Refusal {
                 hint: format!(
-                    "{} was created, and could not be removed; see `kubectl get rjob`",
+                    "{} was created, and could not be removed; see `kubectl get rjob,rsvc`",
                     job.name
                 ),
                 ..refusal.clone()
             };
-            in_time(self.api.delete(&job.path(Kind::JOB), &job.uid, None)).await.map_err(left)?;
+            in_time(self.api.delete(&job.path(job.kind()), &job.uid, None)).await.map_err(left)?;
         }
         Err(refusal)
     }

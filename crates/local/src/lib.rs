@@ -8,7 +8,7 @@ mod machine;
 mod ports;
 mod spec;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -17,20 +17,23 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-pub use machine::{Machine, NodeLabel};
+pub use machine::{Layout, Machine, NodeLabel};
+use remuster_agent::pod::HURRY_LINE;
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, Signals};
 use remuster_controller::server::{Backend, Node, PodReport};
 use remuster_controller::wall_clock;
 use remuster_core::Signal;
+use remuster_core::health::Subject;
 use remuster_core::lifecycle::{PodOrder, Submission};
 use remuster_core::node::End;
 use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus, Removal};
+use remuster_formats::resource_file;
 use remuster_protocol::transport::{dial_local, listen_locally};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, watch};
 
 use self::ports::Ports;
 pub use self::spec::program;
@@ -42,6 +45,8 @@ const PRIVATE: [&str; 2] = ["REMUSTER_TOKEN", "REMUSTER_SECRET"];
 
 pub struct Settings {
     pub nodes: Vec<Node>,
+    /// If they are those of a resource file, what makes them anew.
+    pub layout: Option<Layout>,
     pub home: OsString,
     /// Holds a file for each pod. It must exist.
     pub directory: PathBuf,
@@ -54,8 +59,8 @@ pub struct Settings {
 pub struct Local {
     settings: Settings,
     ports: Ports,
-    /// The pods that have not been forgotten, each with what tells it to stop until that is used.
-    pods: BTreeMap<PodId, Option<oneshot::Sender<()>>>,
+    /// The pods that have not been forgotten, each with what tells it to stop while it lives.
+    pods: BTreeMap<PodId, Option<watch::Sender<Removal>>>,
     reports: Option<mpsc::Sender<PodReport>>,
 }
 
@@ -82,7 +87,7 @@ impl Local {
         let Some((stream, reports)) = dial_local(&socket(id)).ok().zip(self.reports.clone()) else {
             return false;
         };
-        let (stop, stopped) = oneshot::channel();
+        let (stop, stopped) = watch::channel(Removal::Stop);
         self.pods.insert(id.clone(), Some(stop));
         tokio::spawn(relay(id.clone(), self.record(id), stream, stopped, reports));
         true
@@ -96,7 +101,9 @@ impl Local {
 
     fn start(&mut self, id: &PodId, job: &Submission, order: &PodOrder) -> io::Result<()> {
         let network = self.ports.network(job);
-        let config = spec::config(&self.settings, self.record(id), job, order, network)?;
+        let service = job.manifest.service.as_ref().filter(|own| !own.is_router(order.slot.task));
+        let (port, lock) = service.map(|own| ports::reserve(own.port)).transpose()?.unzip();
+        let config = spec::config(&self.settings, self.record(id), job, order, network, port)?;
         let mut input = File::from(memfd_create("remuster-pod", MemfdFlags::CLOEXEC)?);
         input.write_all(&serde_json::to_vec(&config)?)?;
         input.rewind()?;
@@ -109,7 +116,8 @@ impl Local {
         for variable in PRIVATE {
             command.env_remove(variable);
         }
-        process::spawn(&mut command, &[listener.as_fd()], false)?;
+        let kept: Vec<_> = lock.iter().chain([&listener]).map(AsFd::as_fd).collect();
+        process::spawn(&mut command, &kept, false)?;
         if self.watch(id) { Ok(()) } else { Err(io::Error::other("too many files are open")) }
     }
 }
@@ -117,6 +125,30 @@ impl Local {
 impl Backend for Local {
     fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.settings.nodes.iter()
+    }
+
+    fn nodes_vary(&self) -> bool {
+        self.settings.layout.is_some()
+    }
+
+    fn identify(&self, listed: &[resource_file::Node]) -> BTreeSet<Subject> {
+        let nodes = self.settings.layout.iter().flat_map(|layout| layout.nodes(listed));
+        let subjects = |Node { name, devices, .. }| {
+            let devices = devices.into_iter().map(Some).chain([None]);
+            devices.map(move |device| Subject { node: name.clone(), device })
+        };
+        nodes.flat_map(subjects).collect()
+    }
+
+    fn restock(&mut self, listed: &[resource_file::Node]) {
+        if let Some(layout) = &self.settings.layout {
+            self.settings.nodes = layout.nodes(listed);
+        }
+    }
+
+    fn signal(&self, pid: u32, signal: Signal) {
+        // The children first, so that none is orphaned before it is found.
+        process::trees(vec![pid]).into_iter().rev().for_each(|pid| process::signal(pid, signal));
     }
 
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
@@ -154,16 +186,17 @@ impl Backend for Local {
         }
     }
 
-    fn delete(&mut self, id: &PodId, _: Removal) {
+    fn delete(&mut self, id: &PodId, how: Removal) {
         if !self.pods.contains_key(id) && !self.watch(id) {
             self.report(id, last_word(id, &self.record(id)));
         }
-        self.pods.get_mut(id).and_then(Option::take).map(|stop| stop.send(()));
+        self.pods.get(id).and_then(Option::as_ref).map(|stop| stop.send_replace(how));
     }
 
     fn forget(&mut self, id: &PodId) {
         self.pods.remove(id);
         let _ = fs::remove_file(self.record(id));
+        let _ = fs::remove_file(spec::routes_file(&self.record(id)));
     }
 
     fn vacate(&mut self, uid: &str) {
@@ -212,7 +245,7 @@ async fn relay(
     id: PodId,
     record: PathBuf,
     stream: UnixStream,
-    mut stop: oneshot::Receiver<()>,
+    mut stop: watch::Receiver<Removal>,
     reports: mpsc::Sender<PodReport>,
 ) -> Option<()> {
     let mut lines = BufReader::new(stream).lines();
@@ -224,10 +257,11 @@ async fn relay(
                 let over = status.phase.is_over();
                 reports.send((id.clone(), status)).await.ok().filter(|()| !over)?;
             }
-            told = &mut stop, if !stop.is_terminated() => {
+            told = stop.changed() => {
                 told.ok()?;
+                let word = if *stop.borrow() < Removal::Hurry { "stop" } else { HURRY_LINE };
                 // If it has just ended, the next line says how.
-                let _ = lines.get_mut().write_all(b"stop\n").await;
+                let _ = lines.get_mut().write_all(format!("{word}\n").as_bytes()).await;
             }
         }
     }

@@ -5,6 +5,7 @@ use std::fs;
 use remuster_controller::server::Node;
 use remuster_core::manifest::Labels;
 use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
+use remuster_formats::resource_file;
 
 /// As in Kubernetes.
 const PODS_DEFAULT: u64 = 110;
@@ -43,11 +44,7 @@ impl Machine {
         labels: &[NodeLabel],
     ) -> Result<Vec<Node>, (String, String)> {
         let shares = count.unwrap_or(1) as usize;
-        let mut capacity = Resources::from([(PODS, PODS_DEFAULT)]);
-        capacity.0.extend(
-            self.capacity.iter().map(|(name, whole)| (name.to_owned(), whole / shares as u64)),
-        );
-        capacity.0.extend(each.0.clone());
+        let mut capacity = self.share(shares, each);
         let gpus = capacity.0.remove(GPU).unwrap_or((self.gpus.len() / shares) as u64);
         let most = if self.gpus.is_empty() { GPUS_MAX } else { (self.gpus.len() / shares) as u64 };
         if gpus > most {
@@ -59,15 +56,7 @@ impl Machine {
         }
         let node = |index: usize| {
             let name = count.map_or(self.name.clone(), |_| format!("n{index}"));
-            let own =
-                labels.iter().filter(|label| label.nodes.is_empty() || label.nodes.contains(&name));
-            let mut labels = usual_labels(&name);
-            labels.extend(own.map(|label| (label.key.clone(), label.value.clone())));
-            // On a machine with none, they are only numbers to rehearse with.
-            let device =
-                |number: usize| self.gpus.get(number).cloned().unwrap_or(number.to_string());
-            let devices = (index * gpus as usize..).take(gpus as usize).map(device).collect();
-            Node { name, capacity: capacity.clone(), devices, labels, ..Node::default() }
+            self.node(name, &capacity, (index * gpus as usize..).take(gpus as usize), labels)
         };
         let nodes: Vec<Node> = (0..shares).map(node).collect();
         let mut named = labels.iter().flat_map(|label| &label.nodes);
@@ -78,6 +67,56 @@ impl Machine {
             )),
             None => Ok(nodes),
         }
+    }
+
+    fn share(&self, shares: usize, each: &Resources) -> Resources {
+        let mut capacity = Resources::from([(PODS, PODS_DEFAULT)]);
+        let own = self.capacity.iter();
+        capacity.0.extend(own.map(|(name, whole)| (name.to_owned(), whole / shares as u64)));
+        capacity.0.extend(each.0.clone());
+        capacity
+    }
+
+    fn node(
+        &self,
+        name: String,
+        capacity: &Resources,
+        gpus: impl Iterator<Item = usize>,
+        labels: &[NodeLabel],
+    ) -> Node {
+        let own =
+            labels.iter().filter(|label| label.nodes.is_empty() || label.nodes.contains(&name));
+        let mut labels = usual_labels(&name);
+        labels.extend(own.map(|label| (label.key.clone(), label.value.clone())));
+        // On a machine with none, they are only numbers to rehearse with.
+        let device = |number: usize| self.gpus.get(number).cloned().unwrap_or(number.to_string());
+        let devices = gpus.map(device).collect();
+        Node { name, capacity: capacity.clone(), devices, labels, ..Node::default() }
+    }
+
+    /// For the nodes of a resource file, which lists `count` at first.
+    pub fn into_layout(self, count: usize, each: &Resources, labels: Vec<NodeLabel>) -> Layout {
+        let mut capacity = self.share(count.max(1), each);
+        capacity.0.remove(GPU);
+        Layout { machine: self, capacity, labels }
+    }
+}
+
+/// Presents the machine as the nodes that a resource file lists.
+pub struct Layout {
+    machine: Machine,
+    /// Of each, however many come and go.
+    capacity: Resources,
+    labels: Vec<NodeLabel>,
+}
+
+impl Layout {
+    pub fn nodes(&self, listed: &[resource_file::Node]) -> Vec<Node> {
+        let node = |own: &resource_file::Node| {
+            let gpus = own.devices.iter().map(|&id| id as usize);
+            self.machine.node(own.address.clone(), &self.capacity, gpus, &self.labels)
+        };
+        listed.iter().map(node).collect()
     }
 }
 

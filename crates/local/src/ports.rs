@@ -1,14 +1,34 @@
-//! Keeps the ports of jobs' plugins apart, since all pods share one network.
+//! Keeps the ports of jobs' plugins and of services' instances apart, since all pods share one network.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use remuster_core::lifecycle::Submission;
 use remuster_core::lifecycle::plugins::{Network, Plugins};
+use remuster_protocol::transport::listen_locally;
 
 const SHIFT_MAX: u16 = 4096;
+/// Below the ports that Linux gives to connections, one of which might come before the instance.
+const INSTANCE_PORTS: Range<u16> = 20_000..30_000;
+
+/// A free port for an instance, other than its service's. No server on this machine gives it out
+/// again while the socket is open. It is chosen at random, so that stale routes lead nowhere.
+pub fn reserve(besides: u16) -> io::Result<(u16, UnixListener)> {
+    let random = RandomState::new().hash_one(());
+    let first = INSTANCE_PORTS.start + (random % INSTANCE_PORTS.len() as u64) as u16;
+    let ports = (first..INSTANCE_PORTS.end).chain(INSTANCE_PORTS.start..first);
+    let claim = |port| {
+        let lock = listen_locally(&format!("remuster/instance-port/{port}")).ok()?;
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok().then_some((port, lock))
+    };
+    let found = ports.filter(|&port| port != besides).find_map(claim);
+    found.ok_or_else(|| io::Error::other("no port from 20000 to 29999 is free"))
+}
 
 /// How far a job's ports were moved, and where that put them.
 type Claim = (u16, Vec<u16>);

@@ -4,10 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use remuster_agent::config::Logs;
-use remuster_agent::pod::{Config, Program};
+use remuster_agent::pod::{Config, Lead, Program};
 use remuster_core::lifecycle::plugins::{Network, Plugins};
-use remuster_core::lifecycle::{PodOrder, Submission, launcher_arguments, launcher_id};
-use remuster_core::manifest::{Container, Manifest, Restart, Task};
+use remuster_core::lifecycle::{
+    PodOrder, Submission, instance_arguments, launcher_arguments, launcher_id, router_arguments,
+};
+use remuster_core::manifest::{Container, Manifest, Restart, Task, Value};
 use remuster_core::pod::PodId;
 use remuster_core::resources::CPU;
 
@@ -15,19 +17,33 @@ use crate::Settings;
 use crate::environment::{self, expand};
 
 const THREADS: &str = "OMP_NUM_THREADS";
+const LOOPBACK: &str = "127.0.0.1";
 
+pub fn routes_file(record: &Path) -> PathBuf {
+    record.with_extension("routes")
+}
+
+/// `port` is for an instance of a service.
 pub fn config(
     settings: &Settings,
     record: PathBuf,
     job: &Submission,
     order: &PodOrder,
     network: Network,
+    port: Option<u16>,
 ) -> io::Result<Config> {
     let manifest = &job.manifest;
     let (task, plugins) =
         (&manifest.tasks[order.slot.task as usize], Plugins { manifest, network });
     let has_gpus = settings.nodes.iter().any(|node| !node.devices.is_empty());
-    let program = |container: &Container| program(job, order, container, network, has_gpus);
+    let listens =
+        port.iter().flat_map(|port| [("PORT", port.to_string()), ("HOST", LOOPBACK.into())]);
+    let listens: Vec<_> = listens.map(|(name, text)| (name.into(), Value::Text(text))).collect();
+    let program = |container: &Container| {
+        // First, so that other variables can refer to them, and last, since routes lead there.
+        let env = [&listens[..], &container.env, &listens[..listens.len().min(1)]].concat();
+        program(job, order, &Container { env, ..container.clone() }, network, has_gpus)
+    };
     let mut containers: Vec<Program> = task.pod.containers.iter().map(program).collect();
     if manifest.recovery.is_some() {
         containers.truncate(1);
@@ -42,6 +58,22 @@ pub fn config(
             rank.command.splice(..0, words);
         }
     }
+    let mut lead = if manifest.recovery.is_some() { Lead::Agent } else { Lead::Plain };
+    let own_words = match &manifest.service {
+        Some(service) if service.is_router(order.slot.task) => {
+            let file = routes_file(&record).into_os_string().into_string();
+            let file = file.map_err(|_| io::Error::other("the home's path is not UTF-8"))?;
+            let pod = format!("{}/{}", job.uid, order.serial);
+            containers[0].directory = None;
+            Some(router_arguments(&pod, &file, &serde_json::to_string(service)?))
+        }
+        Some(_) => instance_arguments(manifest, order.slot.task),
+        None => None,
+    };
+    if let Some(words) = own_words {
+        containers[0].command.splice(..0, words);
+        lead = Lead::Remuster;
+    }
     let waits = manifest
         .plugins
         .pytorch
@@ -53,7 +85,8 @@ pub fn config(
         record: record.into(),
         init_containers: task.pod.init_containers.iter().map(program).collect(),
         containers,
-        holds_agent: manifest.recovery.is_some(),
+        lead,
+        address: port.map(|port| format!("{LOOPBACK}:{port}")),
         restart: if manifest.recovery.is_some() { Restart::Never } else { task.pod.restart },
         grace: manifest.recovery.as_ref().map_or(task.pod.grace, |recovery| recovery.policy.grace),
         deadline: task.pod.deadline,

@@ -2,6 +2,7 @@
 
 mod batch;
 mod order;
+mod routes;
 pub mod secret;
 mod status;
 mod training;

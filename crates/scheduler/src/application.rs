@@ -66,6 +66,7 @@ pub struct Task {
     pub pod: Arc<Pod>,
     pub essential: u32,
     pub spares_from: u32,
+    spread: bool,
     unit: u32,
     topology: Option<Topology>,
     pub priority: i32,
@@ -95,7 +96,7 @@ impl From<Shape> for Task {
         let amounts = Amounts::from(&shape.resources).in_company(&constraints.company);
         let pod = Arc::new(Pod { amounts, selector: shape.node_selector, constraints });
         let (unit, asks) = (unit.max(1), BTreeSet::new());
-        Task { pod, essential, spares_from, unit, topology, priority, asks }
+        Task { pod, essential, spares_from, spread: shape.spread, unit, topology, priority, asks }
     }
 }
 
@@ -178,10 +179,12 @@ impl App {
             let run = Slot { index: start, ..first }..=Slot { index: end, ..first };
             let (pod, domain) = (task.pod.clone(), domain(&task.topology, run));
             need.total.add_times(&pod.amounts, group.len() as i128);
-            need.pieces.push(Piece { pod, count: group.len(), domain, spare: spare(&first) });
-        }
-        if need.pieces.iter().any(|piece| piece.spare) {
-            need.avoid = self.seats.values().map(|seat| seat.node).collect();
+            let spare = spare(&first);
+            let avoid = (spare || task.spread).then(|| {
+                let seats = self.seats.iter().filter(|(slot, _)| spare || slot.task == first.task);
+                seats.map(|(_, seat)| seat.node).collect()
+            });
+            need.pieces.push(Piece { pod, count: group.len(), domain, spare, avoid });
         }
         (need, groups.concat())
     }

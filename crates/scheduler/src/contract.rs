@@ -89,6 +89,8 @@ pub struct Shape {
     pub essential: u32,
     /// The slots from this index up are spares, which avoid the application's other nodes.
     pub spares_from: u32,
+    /// Its slots avoid each other's nodes, as far as room allows.
+    pub spread: bool,
     /// Slots beyond the gang come and go in runs of this many. At least 1.
     pub unit: u32,
     /// For each run of `unit` slots.

@@ -14,8 +14,6 @@ pub struct Need {
     /// The hardest to place first.
     pub pieces: Vec<Piece>,
     pub domain: Option<Domain>,
-    /// The application's nodes, if a piece is of spares.
-    pub avoid: BTreeSet<NodeId>,
     pub total: Amounts,
 }
 
@@ -26,6 +24,8 @@ pub struct Piece {
     pub count: usize,
     pub domain: Option<Domain>,
     pub spare: bool,
+    /// If each would rather have a node to itself, those that it would rather not be on.
+    pub avoid: Option<BTreeSet<NodeId>>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]

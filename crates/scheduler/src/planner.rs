@@ -171,13 +171,15 @@ impl<'a> Planner<'a> {
 
     fn fill(&mut self, piece: &'a Piece, scope: Scope<'_>) -> bool {
         let goal = self.taken.len() + piece.count;
-        for shy in [true, false].into_iter().skip(usize::from(!piece.spare)) {
+        let rivals_from = if piece.spare { 0 } else { self.taken.len() };
+        for shy in [true, false].into_iter().skip(usize::from(piece.avoid.is_none())) {
             let mut candidates = Candidates::new(self, piece, scope);
             while self.taken.len() < goal
                 && let Some(node) = candidates.next(self)
             {
                 let own = |node| {
-                    self.need.avoid.contains(&node) || self.taken.iter().any(|(n, _)| *n == node)
+                    piece.avoid.as_ref().is_some_and(|avoid| avoid.contains(&node))
+                        || self.taken[rivals_from..].iter().any(|(n, _)| *n == node)
                 };
                 if !(shy && own(node)) {
                     self.take(node, &piece.pod.amounts);

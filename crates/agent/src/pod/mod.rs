@@ -1,7 +1,8 @@
 //! Stands in for a kubelet: runs the containers of one pod as processes.
 //!
 //! It outlives the server that started it. It keeps its status in a file, and also sends it, as a
-//! line of JSON, to whoever is connected to its socket. Any line from there tells it to stop.
+//! line of JSON, to whoever is connected to its socket. Any line from there tells it to stop,
+//! and [`HURRY_LINE`] to be quick about it.
 
 mod container;
 mod probe;
@@ -15,12 +16,12 @@ use std::{fs, io};
 
 use remuster_core::manifest::{Probe, Restart};
 use remuster_core::node::End;
-use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus};
+use remuster_core::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
 use remuster_core::time::Span;
 use remuster_core::{Signal, Time};
 use remuster_protocol::transport::is_own_user;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -35,6 +36,7 @@ use crate::redact::Redactor;
 use crate::signals::{self, Signals};
 use crate::stopping::{Patience, Remaining, Stopping};
 
+pub const HURRY_LINE: &str = "hurry";
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent keeps the grace period itself, and then needs a moment to flush its logs.
 const AGENT_MARGIN: Duration = Duration::from_secs(10);
@@ -50,8 +52,9 @@ pub struct Config {
     pub record: OsString,
     pub init_containers: Vec<Program>,
     pub containers: Vec<Program>,
-    /// The first container's command is arguments for remuster itself, which keeps its own logs.
-    pub holds_agent: bool,
+    pub lead: Lead,
+    /// Where it is to listen, if it is an instance of a service.
+    pub address: Option<String>,
     pub restart: Restart,
     pub grace: Duration,
     pub deadline: Option<Duration>,
@@ -64,6 +67,15 @@ pub struct Config {
     pub rank: u32,
 }
 
+/// What the first container is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lead {
+    Plain,
+    /// The command of these two is arguments for remuster itself. An agent keeps its own logs.
+    Agent,
+    Remuster,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
     pub command: Vec<String>,
@@ -74,6 +86,7 @@ pub struct Program {
 
 enum Word {
     Stop,
+    Hurry,
     Closed,
     /// A connection has been sent the last status.
     Delivered,
@@ -103,6 +116,7 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
             },
             Some(word) = heard.recv() => match word {
                 Word::Stop => pod.stop(PodPhase::Gone, pod.config.grace),
+                Word::Hurry => pod.hurry(),
                 Word::Closed if pod.config.tied => pod.kill(),
                 _ => {}
             },
@@ -135,25 +149,26 @@ async fn accept(
 }
 
 async fn converse(
-    mut stream: UnixStream,
+    stream: UnixStream,
     mut status: watch::Receiver<PodStatus>,
     words: &mpsc::Sender<Word>,
 ) -> Option<Word> {
     status.mark_changed();
+    let mut lines = BufReader::new(stream).lines();
     loop {
         tokio::select! {
             changed = status.changed() => {
                 changed.ok()?;
                 let latest = status.borrow_and_update().clone();
                 let line = serde_json::to_string(&latest).ok()? + "\n";
-                stream.write_all(line.as_bytes()).await.ok()?;
+                lines.get_mut().write_all(line.as_bytes()).await.ok()?;
                 if latest.phase.is_over() {
                     return Some(Word::Delivered);
                 }
             }
-            byte = stream.read_u8() => if byte.ok()? == b'\n' {
-                words.send(Word::Stop).await.ok()?;
-            },
+            line = lines.next_line() => {
+                words.send(if line.ok()?? == HURRY_LINE { Word::Hurry } else { Word::Stop }).await.ok()?;
+            }
         }
     }
 }
@@ -188,11 +203,11 @@ impl Pod {
                 Restart::Always if position < inits => Restart::OnFailure,
                 restart => restart,
             };
-            Ok(match config.holds_agent && position == inits {
-                true => {
-                    Container::new(program.clone(), Restart::Never, open()?, origin).of_remuster()
-                }
-                false => Container::new(program.clone(), restart, output.clone(), origin),
+            let new = |restart, output| Container::new(program.clone(), restart, output, origin);
+            Ok(match if position == inits { config.lead } else { Lead::Plain } {
+                Lead::Agent => new(Restart::Never, open()?).of_remuster(),
+                Lead::Remuster => new(restart, output.clone()).of_remuster(),
+                Lead::Plain => new(restart, output.clone()),
             })
         });
         Ok(Pod {
@@ -227,7 +242,7 @@ impl Pod {
         let inits = self.config.init_containers.len();
         if self.containers[..inits].iter().any(Container::has_failed) {
             self.stop(PodPhase::Failed, Duration::ZERO);
-        } else if self.containers.iter().all(Container::is_done) {
+        } else if self.containers.iter().all(Container::is_done) || self.has_lost_a_part() {
             let failed = self.containers.iter().any(Container::has_failed);
             // What a container has left behind goes with it, as it would in a real one.
             self.stop(if failed { PodPhase::Failed } else { PodPhase::Succeeded }, Duration::ZERO);
@@ -241,6 +256,11 @@ impl Pod {
             None => children.is_empty() || *kill_at <= Instant::now(),
         };
         over.then_some(*phase)
+    }
+
+    /// An instance of a service needs all of its containers.
+    fn has_lost_a_part(&self) -> bool {
+        self.config.address.is_some() && self.main_containers().iter().any(Container::is_done)
     }
 
     async fn start_containers(&mut self) {
@@ -289,7 +309,7 @@ impl Pod {
             return;
         }
         let launcher = self.main_containers().first().and_then(Container::pid);
-        self.ending = Some(match launcher.filter(|_| self.config.holds_agent) {
+        self.ending = Some(match launcher.filter(|_| self.config.lead == Lead::Agent) {
             Some(launcher) => {
                 process::signal(launcher, Signal::TERM);
                 (phase, None, Instant::now() + grace + AGENT_MARGIN)
@@ -301,6 +321,13 @@ impl Pod {
                 (phase, Some(stopping), Instant::now())
             }
         });
+    }
+
+    fn hurry(&mut self) {
+        match self.ending {
+            Some(_) => self.kill(),
+            None => self.stop(PodPhase::Gone, HURRY),
+        }
     }
 
     fn kill(&mut self) {
@@ -335,6 +362,7 @@ impl Pod {
             restarts: self.containers.iter().map(Container::restarts).sum(),
             pid: self.main_containers().first().and_then(Container::last_pid),
             failures: failures.cloned().collect(),
+            address: self.config.address.clone(),
             ..before.clone()
         };
         if status == before && before.sequence > 0 {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use remuster_core::Time;
 use remuster_core::record::{Action, Class, Incident, Strategy, Summary};
 use remuster_core::resources::Resources;
+use remuster_core::service::State;
 use remuster_core::time::Span;
 
 pub fn span(ms: u64) -> Span {
@@ -36,6 +37,10 @@ pub fn shell_word(word: &str) -> String {
 
 pub fn job_line(job: &Summary) -> String {
     let mut line = format!("{} {}", job.name, job.phase.to_string().to_lowercase());
+    let service = job.service.as_ref().filter(|service| service.state != State::Stopped);
+    if let Some(service) = service {
+        line = format!("{} is {}", job.name, service.state);
+    }
     if let Some(ended_at) = job.ended_at_ms {
         line += &format!(" after {}", Span(ended_at - job.created_at_ms));
     }
@@ -48,12 +53,15 @@ pub fn job_line(job: &Summary) -> String {
             tasks.succeeded,
             counted(tasks.total, "task")
         );
+    } else if job.incident_count > 0 && job.service.is_some() {
+        line +=
+            &format!(" ({}, {} down)", counted(job.incident_count, "fault"), span(job.downtime_ms));
     } else if job.incident_count > 0 {
         let (attempts, faults) =
             (counted(job.attempts, "attempt"), counted(job.incident_count, "fault"));
         line += &format!(" ({faults}, {attempts}, {} down)", span(job.downtime_ms));
     }
-    if let Some(reason) = &job.reason {
+    if let Some(reason) = job.reason.as_ref().or(service.and_then(|own| own.reason.as_ref())) {
         line += &format!(": {reason}");
     }
     line
@@ -74,6 +82,10 @@ fn remedy(incident: &Incident) -> String {
         (Action::Restart, None) => "restarting".into(),
         (Action::Resume, Some(ms)) => format!("resumed{by}, {} down", span(ms)),
         (Action::Resume, None) => format!("resuming{by}"),
+        (Action::Degrade, _) => "the service went on degraded".into(),
+        (Action::Redeploy, Some(0)) => "redeployed, while the others answered".into(),
+        (Action::Redeploy, Some(ms)) => format!("redeployed, {} down", span(ms)),
+        (Action::Redeploy, None) => "redeploying".into(),
         (Action::Fail, _) => format!("{dump}the job failed"),
         (Action::None, _) if saved => format!("{dump}stopped"),
         (Action::None, _) if incident.pod.is_some() || incident.task.is_some() => {

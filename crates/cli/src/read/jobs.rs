@@ -29,16 +29,18 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     } else if jobs.is_empty() {
         say(&format!("There are no jobs {}. Start one with `remuster run`.", source.place()));
     } else {
-        let header =
-            ["NAME", "UID", "PHASE", "QUEUE", "USER", "STARTED", "TIME", "RANKS", "FAULTS", "DOWN"]
-                .map(String::from);
+        let header = [
+            "NAME", "UID", "PHASE", "STATE", "QUEUE", "USER", "STARTED", "TIME", "RANKS", "FAULTS",
+            "DOWN",
+        ]
+        .map(String::from);
         let rows: Vec<_> = [header].into_iter().chain(jobs.iter().map(row)).collect();
         print_lines(&describe::table(&rows))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn row(job: &Summary) -> [String; 10] {
+fn row(job: &Summary) -> [String; 11] {
     let until =
         job.ended_at_ms.or_else(|| (!job.phase.has_ended()).then(remuster_controller::wall_clock));
     [
@@ -48,6 +50,7 @@ fn row(job: &Summary) -> [String; 10] {
         },
         job.uid.chars().take(8).collect(),
         job.phase.to_string(),
+        job.service.as_ref().map_or("-".into(), |service| service.state.to_string()),
         job.queue.clone().unwrap_or("-".into()),
         job.user.clone().unwrap_or("-".into()),
         describe::local_time(job.created_at_ms),

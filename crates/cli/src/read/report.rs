@@ -39,15 +39,18 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
         format!("command:  {}", command.join(" ")),
         format!("started:  {}", describe::local_time(job.created_at_ms)),
     ];
-    lines.extend(match job.tasks {
-        Some(TaskCounts { total, succeeded, failed, .. }) => [
+    lines.extend(match (job.tasks, &job.service) {
+        (_, Some(service)) => {
+            [format!("listen:   {}", service.listen), format!("ready:    {}", service.ready())]
+        }
+        (Some(TaskCounts { total, succeeded, failed, .. }), _) => [
             format!(
                 "tasks:    {succeeded} succeeded, {failed} failed, {} left",
                 total - succeeded - failed
             ),
             format!("slots:    {}", job.world_size),
         ],
-        None => [
+        (None, _) => [
             format!("ranks:    {}", job.world_size),
             format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
         ],
@@ -59,6 +62,7 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
             .map(|(queue, user)| format!("queue:    {queue}, for {user}")),
     );
     let mut nodes: Vec<&str> = job.ranks.iter().map(|place| &*place.node).collect();
+    nodes.retain(|node| !node.is_empty());
     nodes.dedup();
     lines.extend((!nodes.is_empty()).then(|| format!("nodes:    {}", nodes.join(", "))));
     lines.extend((!job.spares.is_empty()).then(|| format!("spares:   {}", job.spares.join(", "))));
@@ -86,7 +90,7 @@ fn pod_row(pod: &PodSummary) -> [String; 7] {
     [
         pod.name.clone(),
         format!("{:?}", pod.phase),
-        pod.node.clone(),
+        if pod.node.is_empty() { "-".into() } else { pod.node.clone() },
         if pod.devices.is_empty() { "-".into() } else { pod.devices.join(",") },
         pod.pid.map_or("-".into(), |pid| pid.to_string()),
         pod.restarts.to_string(),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_core::record::{Phase, Summary};
+use remuster_core::service::State;
 use remuster_core::time::Span;
 use remuster_formats::quantity;
 
@@ -26,6 +27,9 @@ pub struct Args {
     /// Give up after this long, with exit code 124
     #[arg(long, value_name = "DURATION", value_parser = quantity::duration)]
     timeout: Option<Duration>,
+    /// Wait instead until a service is healthy; exits 0 only then
+    #[arg(long)]
+    healthy: bool,
     /// Print the jobs as a JSON array
     #[arg(long)]
     json: bool,
@@ -37,17 +41,25 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let (source, began) = (Source::open(&args.server)?, Instant::now());
     let found = args.names.iter().map(|name| Ok(source.find(Some(name))?.summary));
     let mut jobs: Vec<Summary> = found.collect::<Result<_>>()?;
+    if let Some(job) = jobs.iter().find(|job| args.healthy && job.service.is_none()) {
+        return Err(Error::input(format!("{} is no service", job.name), "leave --healthy out"));
+    }
+    let is_there = |job: &Summary| match &job.service {
+        Some(service) if args.healthy => service.state == State::Healthy,
+        _ => job.phase == Phase::Completed,
+    };
+    let is_settled = |job: &Summary| is_there(job) || job.phase.has_ended();
     jobs.iter()
         .filter(|job| job.phase == Phase::Pending)
         .for_each(|job| warn_if_stuck(&args.server, job));
     let is_late = || args.timeout.is_some_and(|timeout| began.elapsed() >= timeout);
-    while jobs.iter().any(|job| !job.phase.has_ended()) && !is_late() {
+    while !jobs.iter().all(is_settled) && !is_late() {
         std::thread::sleep(if matches!(source, Source::Server(_)) {
             ASK_EVERY
         } else {
             LOOK_EVERY
         });
-        for job in jobs.iter_mut().filter(|job| !job.phase.has_ended()) {
+        for job in jobs.iter_mut().filter(|job| !is_settled(job)) {
             match source.find(Some(&job.uid)) {
                 Ok(found) => *job = found.summary,
                 Err(Error::Refused(refusal)) if refusal.status == Refusal::UNAVAILABLE => {}
@@ -56,16 +68,17 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
     }
     for job in &jobs {
-        say(&match job.phase.has_ended() {
+        say(&match is_settled(job) {
             true => describe::job_line(job),
+            false if job.service.is_some() => describe::job_line(job),
             false => format!("{} is still {} after {}", job.name, job.phase, Span(began.elapsed())),
         });
     }
     // The verdict stands even if nobody reads the output.
     let _ = args.json.then(|| print_json(&jobs));
-    Ok(match jobs.iter().map(|job| job.phase).find(|&phase| phase != Phase::Completed) {
+    Ok(match jobs.iter().find(|job| !is_there(job)) {
         None => ExitCode::SUCCESS,
-        Some(_) if jobs.iter().all(|job| job.phase.has_ended()) => ExitCode::FAILURE,
+        Some(_) if jobs.iter().all(is_settled) => ExitCode::FAILURE,
         Some(_) => ExitCode::from(TIMED_OUT),
     })
 }

@@ -21,12 +21,21 @@ use super::{Flags, plan, summary};
 use crate::check::print_problems;
 use crate::error::{Error, Result, say};
 use crate::read::{Source, explain, logs};
-use crate::serve::{token, unstarted};
+use crate::resource_file::ResourceFile;
+use crate::serve::{present, token, unstarted};
 use crate::{internal, slurm, submit};
 
 /// The flags that mean something here, besides those for Slurm. The file says all the rest.
-const FLAGS: [&str; 7] =
-    ["name", "node_name", "local_nodes", "log_limit", "home_log_limit", "backend", "fresh"];
+const FLAGS: [&str; 8] = [
+    "name",
+    "node_name",
+    "local_nodes",
+    "resource_file",
+    "log_limit",
+    "home_log_limit",
+    "backend",
+    "fresh",
+];
 
 pub fn is_job_file(flags: &Flags) -> bool {
     let extension =
@@ -39,7 +48,7 @@ pub fn is_job_file(flags: &Flags) -> bool {
 
 /// `given` are the flags on the command line, by their names in [`Flags`].
 pub fn check_flags(flags: &Flags, given: &[String]) -> Result<()> {
-    let hint = "put it in the job file; only --name, --local-nodes, the log limits and Slurm's flags go before one";
+    let hint = "put it in the job file; only --name, --local-nodes, --resource-file, the log limits and Slurm's flags go before one";
     let applies = |flag: &str| FLAGS.contains(&flag) || slurm::Args::has(flag);
     if let Some(flag) = given.iter().find(|flag| !applies(flag)) {
         let cause = format!("--{} does not apply to a job file", flag.replace('_', "-"));
@@ -92,24 +101,24 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
     // Nothing else runs here, so only GPUs have to be counted.
     let ample = Resources::from([CPU, MEMORY, PODS].map(|name| (name, 1 << 50)));
     let machine = Machine::detect(flags.node_name.clone().unwrap_or_else(host_name));
-    let nodes = machine
-        .nodes(flags.local_nodes, &ample, &[])
-        .map_err(|(cause, hint)| Error::input(cause, hint))?;
+    // Programs that use the Graph Engine themselves have the variable too.
+    let is_wanted = flags.resource_file.is_some() || jobs.manifests[0].service.is_some();
+    let file = is_wanted.then(|| ResourceFile::open(flags.resource_file.as_deref()));
+    let file = file.transpose()?.flatten();
+    let (nodes, layout) = present(machine, file.as_ref(), flags.local_nodes, &ample, Vec::new())?;
     let database = Database::open(home).map_err(|error| Error::home(home, error))?;
     let (scratch, who) = (plan::scratch(home)?, token::owner());
     let directory = scratch.path().into();
     let settings = Settings {
         nodes,
+        layout,
         home: home.path().into(),
         directory,
         log_bytes_max: flags.log_limit,
         tied: true,
     };
-    let mode = Mode {
-        serves_home: false,
-        log_bytes_max: flags.home_log_limit,
-        log: |text| say(&format!("remuster: {text}")),
-    };
+    let log = |text: &str| say(&format!("remuster: {text}"));
+    let mode = Mode { serves_home: false, log_bytes_max: flags.home_log_limit, log };
     internal::raise_descriptor_limit();
 
     internal::runtime(c"remuster")?.block_on(async {
@@ -117,12 +126,14 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
         let (engine, handle) =
             Engine::start(mode, database, Local::new(settings)?, Queues::default())
                 .map_err(|error| unstarted(home, error))?;
-        // The engine ends when the handle is dropped.
-        tokio::join!(
-            engine.run(std::future::pending()),
-            see_through(handle, jobs, who, signals, home)
-        )
-        .1
+        let follower = file.map(|file| tokio::spawn(file.follow(handle.clone(), log)));
+        // The engine ends when all handles are dropped.
+        let work = async {
+            let result = see_through(handle, jobs, who, signals, home).await;
+            follower.inspect(|task| task.abort());
+            result
+        };
+        tokio::join!(engine.run(std::future::pending()), work).1
     })
 }
 

@@ -66,6 +66,9 @@ pub struct Flags {
     /// Rehearse: present this machine as this many nodes, named n0, n1 and so on
     #[arg(long, alias = "local_nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = NODES)]
     pub local_nodes: Option<u32>,
+    /// For a job file: present this machine as the nodes of a Graph Engine resource file
+    #[arg(long, value_name = "FILE", help_heading = NODES)]
+    pub resource_file: Option<std::path::PathBuf>,
     /// With --local-nodes or on Slurm, park this many more
     #[arg(long, value_name = "N", default_value = "0", value_parser = values::count, help_heading = NODES)]
     pub spares: u32,

@@ -28,7 +28,7 @@ use remuster_store::{Database, Home, StoreError};
 use self::launcher::Ending;
 use self::plan::{Part, Plan};
 use crate::batch::{self, Console};
-use crate::error::{self, Result, say};
+use crate::error::{self, Error, Result, say};
 use crate::slurm::{self, Place};
 
 /// `given` are the flags on the command line, by their names in [`Flags`].
@@ -37,10 +37,18 @@ pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
     if file::is_job_file(&flags) {
         file::check_flags(&flags, given)?;
     }
+    let misplaced = || {
+        let hint = "it is for a service or a job of pods, from a file, on this machine";
+        Error::input("--resource-file does not apply here", hint)
+    };
+    let refuse_file =
+        |flags: &Flags| flags.resource_file.as_ref().map_or(Ok(()), |_| Err(misplaced()));
     let part = match Place::find(&flags, &home)? {
         Place::Here => Part::Stated,
         Place::OnlyNode => Part::Sole,
-        Place::Slurm(place) => return slurm::main(place, flags, &home),
+        Place::Slurm(place) => {
+            return refuse_file(&flags).and_then(|()| slurm::main(place, flags, &home));
+        }
     };
     if file::is_job_file(&flags) {
         let jobs = file::read(&flags, Target::Local)?;
@@ -49,6 +57,7 @@ pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
         }
         file::adopt(&mut flags, jobs)?;
     }
+    refuse_file(&flags)?;
     see_through(&flags, &home, &identify(&flags, &home, batch::Source::read(&flags)?)?, part)
 }
 

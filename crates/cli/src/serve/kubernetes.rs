@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use super::{Common, log, unstarted};
 use crate::error::{Error, Result};
 use crate::internal::runtime;
+use crate::resource_file::ResourceFile;
 use crate::run::values;
 
 const AGENT_PORT_DEFAULT: u16 = 7412;
@@ -73,7 +74,7 @@ impl Args {
     }
 }
 
-pub(super) fn main(args: Args, common: Common) -> Result<ExitCode> {
+pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Result<ExitCode> {
     let agents = args.listen()?;
     let address = |(host, port): (String, u16)| match host.contains(':') {
         true => format!("[{host}]:{port}"),
@@ -112,9 +113,9 @@ pub(super) fn main(args: Args, common: Common) -> Result<ExitCode> {
         };
         let queues = backend.first_queues();
         let (engine, handle) = Engine::start(mode, database, backend, queues).map_err(|error| unstarted(&home, error))?;
-        let api = Api::new(handle, Some(registry), home.clone(), &[&token, &shared_token], super::token::owner());
+        let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&token, &shared_token], super::token::owner());
         let api = api.map_err(|error| Error::home(&home, error))?;
-        let url = super::serve(api, listener, &mut claim, async {})?;
+        let url = super::serve(api, listener, &mut claim, super::follow(file, handle))?;
         log(&format!("leading, and listening on {url}; the token is in {}", home.token_path().display()));
         let mut code = ExitCode::SUCCESS;
         let end = async {

@@ -8,7 +8,7 @@ use remuster_controller::server::http::Api;
 use remuster_controller::server::{Engine, Node};
 use remuster_core::resources::{GPU, Resources};
 use remuster_formats::quantity;
-use remuster_local::{Local, Machine, NodeLabel, Settings};
+use remuster_local::{Layout, Local, Machine, NodeLabel, Settings};
 use remuster_store::{Home, host_name};
 
 use super::queue_file::QueueFile;
@@ -16,6 +16,7 @@ use super::{Common, log, unstarted};
 use crate::error::{Error, Result};
 use crate::internal::runtime;
 use crate::read::describe;
+use crate::resource_file::{ResourceFile, VARIABLE};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "One machine")]
@@ -52,18 +53,20 @@ fn node_label(text: &str) -> std::result::Result<NodeLabel, String> {
 /// Bad input is refused before `common` claims the home.
 pub(super) fn main(
     args: Args,
+    file: Option<ResourceFile>,
     home: &Home,
     common: impl FnOnce() -> Result<Common>,
 ) -> Result<ExitCode> {
     let (machine, each) = (Machine::detect(host_name()), args.node_resources.unwrap_or_default());
-    let nodes = machine.nodes(args.local_nodes, &each, &args.node_label);
-    let nodes = nodes.map_err(|(cause, hint)| Error::input(cause, hint))?;
+    let (nodes, layout) =
+        present(machine, file.as_ref(), args.local_nodes, &each, args.node_label)?;
     let (queue_file, queues) = QueueFile::open(args.queues, home)?;
     let Common { mut claim, listener, database, token, mode, log_bytes_max, .. } = common()?;
     fs::create_dir_all(home.pods()).map_err(|error| Error::home(home, error))?;
     let offer = offer(&nodes);
     let settings = Settings {
         nodes,
+        layout,
         home: home.path().into(),
         directory: home.pods(),
         log_bytes_max,
@@ -76,7 +79,10 @@ pub(super) fn main(
             .map_err(|error| unstarted(home, error))?;
         let api = Api::new(handle.clone(), None, home.clone(), &[&token], super::token::owner());
         let api = api.map_err(|error| Error::home(home, error))?;
-        let url = super::serve(api, listener, &mut claim, queue_file.watch(handle))?;
+        let beside = async {
+            tokio::join!(super::follow(file, handle.clone()), queue_file.watch(handle));
+        };
+        let url = super::serve(api, listener, &mut claim, beside)?;
         let token = home.token_path();
         log(&format!("listening on {url}, with {offer}; the token is in {}", token.display()));
         engine.run(stop).await;
@@ -84,7 +90,32 @@ pub(super) fn main(
     })
 }
 
+/// The nodes that this machine stands for.
+pub fn present(
+    machine: Machine,
+    file: Option<&ResourceFile>,
+    count: Option<u32>,
+    each: &Resources,
+    labels: Vec<NodeLabel>,
+) -> Result<(Vec<Node>, Option<Layout>)> {
+    let Some(ResourceFile { nodes: listed, .. }) = file else {
+        let nodes = machine.nodes(count, each, &labels);
+        return Ok((nodes.map_err(|(cause, hint)| Error::input(cause, hint))?, None));
+    };
+    if count.is_some() {
+        let hint = format!("leave one out; {VARIABLE} names a resource file too");
+        return Err(Error::input("both --local-nodes and a resource file give the nodes", hint));
+    }
+    let layout = machine.into_layout(listed.len(), each, labels);
+    Ok((layout.nodes(listed), Some(layout)))
+}
+
 fn offer(nodes: &[Node]) -> String {
+    if nodes.is_empty() || nodes.iter().any(|node| node.devices.len() != nodes[0].devices.len()) {
+        let devices = nodes.iter().map(|node| node.devices.len() as u64).sum::<u64>();
+        let nodes = describe::counted(nodes.len() as u64, "node");
+        return format!("{nodes} and {}", describe::counted(devices, "device"));
+    }
     let mut each = nodes[0].capacity.clone();
     each.0.extend(
         (!nodes[0].devices.is_empty()).then(|| (GPU.into(), nodes[0].devices.len() as u64)),

@@ -9,18 +9,21 @@ pub mod token;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_controller::server::http::Api;
-use remuster_controller::server::{Mode, StartError};
+use remuster_controller::server::{Handle, Mode, StartError};
 use remuster_core::Signal;
 use remuster_store::{Database, Home};
 
+pub use self::local::present;
 use crate::error::{self, Error, Result, say};
 use crate::internal::{raise_descriptor_limit, runtime};
 use crate::read::describe;
+use crate::resource_file::ResourceFile;
 use crate::run::values;
 
 const PORT_DEFAULT: u16 = 7411;
@@ -41,6 +44,9 @@ pub struct Args {
     /// The most output that is kept for all ended jobs; the oldest goes first
     #[arg(long, env = "REMUSTER_HOME_LOG_LIMIT", value_name = "SIZE", default_value = "4GiB", value_parser = values::log_size)]
     home_log_limit: u64,
+    /// A Graph Engine resource file, whose `redeploy` marker is obeyed [env: RESOURCE_CONFIG_PATH]
+    #[arg(long, value_name = "FILE")]
+    resource_file: Option<PathBuf>,
     #[command(flatten)]
     local: local::Args,
     #[command(flatten)]
@@ -99,10 +105,20 @@ pub fn main(args: Args) -> Result<ExitCode> {
         let cause = format!("a flag is given that only --backend {name} has");
         return Err(Error::input(cause, "see `remuster server --help`"));
     }
+    let file = || ResourceFile::open(args.resource_file.as_deref());
     match args.backend {
+        Backend::Slurm if args.resource_file.is_some() => {
+            Err(Error::input("on Slurm, no resource file says which nodes are fit", "drain them"))
+        }
         Backend::Slurm => slurm::main(args.slurm, &home, common),
-        Backend::Local => local::main(args.local, &home, common),
-        Backend::Kubernetes => kubernetes::main(args.kubernetes, common()?),
+        Backend::Local => local::main(args.local, file()?, &home, common),
+        Backend::Kubernetes => kubernetes::main(args.kubernetes, file()?, common()?),
+    }
+}
+
+async fn follow(file: Option<ResourceFile>, handle: Handle) {
+    if let Some(file) = file {
+        file.follow(handle, log).await
     }
 }
 

@@ -4,6 +4,7 @@ use remuster_core::Time;
 use remuster_core::health::{Ledger, State, Subject};
 use remuster_core::record::{Incident, Phase, Summary};
 use remuster_core::resources::Resources;
+use remuster_core::service;
 use remuster_formats::Problem;
 pub use remuster_scheduler::QueueView;
 use remuster_store::StoreError;
@@ -239,6 +240,8 @@ pub enum Event {
     Job { name: String, uid: String, phase: Phase, reason: Option<String> },
     /// An incident has begun, or more is known of it.
     Incident { name: String, uid: String, incident: Box<Incident> },
+    /// A model service has changed its state.
+    Service { name: String, uid: String, state: service::State, reason: Option<String> },
     /// The client was too slow for this many events.
     Missed { count: u64 },
 }

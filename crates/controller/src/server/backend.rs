@@ -1,7 +1,12 @@
 //! What runs pods.
 
+use std::collections::BTreeSet;
+
+use remuster_core::Signal;
+use remuster_core::health::Subject;
 use remuster_core::lifecycle::{PodOrder, Submission};
 use remuster_core::pod::{PodId, PodStatus, Removal};
+use remuster_formats::resource_file;
 use remuster_scheduler::{Node, Shape};
 use tokio::sync::mpsc;
 
@@ -17,6 +22,22 @@ pub trait Backend {
     fn node(&self, name: &str) -> Option<&Node> {
         self.nodes().find(|node| node.name == name)
     }
+
+    fn is_down(&self, node: &str) -> bool {
+        self.node(node).is_none()
+    }
+
+    /// Whether a node may go while its pods run. If not, a flag has been changed by mistake.
+    fn nodes_vary(&self) -> bool;
+
+    /// The nodes and devices of a resource file, as the ledger names them.
+    fn identify(&self, listed: &[resource_file::Node]) -> BTreeSet<Subject>;
+
+    /// For a backend whose nodes are those of the resource file.
+    fn restock(&mut self, _listed: &[resource_file::Node]) {}
+
+    /// To the processes of the container that has reported this pid.
+    fn signal(&self, _pid: u32, _signal: Signal) {}
 
     /// Called once, before all else. Returns the pods that exist, and sends later news to `reports`.
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport>;

@@ -66,6 +66,12 @@ impl<B: Backend> Engine<B> {
             }
             self.news.push(Event::Job { name, uid: uid.to_owned(), phase, reason });
         }
+        if let Some((state, reason)) = entry.job.service_state()
+            && entry.state_shown.replace(state) != Some(state)
+        {
+            let (name, reason) = (entry.job.manifest().name.clone(), reason.map(str::to_owned));
+            self.news.push(Event::Service { name, uid: uid.to_owned(), state, reason });
+        }
         if entry.admitted {
             entry.admitted = !phase.has_ended();
             updates.extend(phase.has_ended().then(|| Update::Remove(uid.into())));
@@ -128,10 +134,13 @@ impl<B: Backend> Engine<B> {
                         self.after_record(&uid, Held::Leave(serial));
                     }
                 }
+                Effect::Routes => self.after_record(&uid, Held::Routes),
                 Effect::Job(effect) => {
                     // The agents of a foreground job put notices in its log, which is shown.
                     if let JobEffect::Notice(text) = &effect
-                        && (self.mode.serves_home || entry.hosted.is_none())
+                        && (self.mode.serves_home
+                            || entry.hosted.is_none()
+                            || entry.job.gang().is_none())
                     {
                         (self.mode.log)(&format!("{}: {text}", entry.job.manifest().name));
                     }

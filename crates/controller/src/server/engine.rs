@@ -9,6 +9,7 @@ use remuster_core::index::Index;
 use remuster_core::lifecycle::{Effect, Lifecycle};
 use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
 use remuster_core::record::Phase;
+use remuster_core::service::State;
 use remuster_core::{Context, Time};
 use remuster_formats::Problem;
 use remuster_formats::queues::{PriorityClass, Queues};
@@ -21,6 +22,7 @@ use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
 use super::held::{Held, Unconfirmed};
+use super::stock::Restocking;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
 use crate::recorder::Recorder;
@@ -58,6 +60,7 @@ pub(super) struct Entry {
     pub admitted: bool,
     pub wake_at: Option<Time>,
     pub phase_shown: Option<Phase>,
+    pub state_shown: Option<State>,
     pub incidents_shown: u32,
     pub hosted: Option<Hosted>,
     /// Its object is gone from the cluster, so no record of it is to stay.
@@ -69,6 +72,10 @@ pub struct Engine<B> {
     pub(super) backend: B,
     pub(super) index: Index<Box<Entry>>,
     pub(super) live: usize,
+    /// The UIDs of the jobs that are model services.
+    pub(super) services: BTreeSet<String>,
+    /// The changes to a resource file that await their answers.
+    pub(super) restockings: Vec<Restocking>,
     pub(super) scheduler: Scheduler,
     pub(super) classes: BTreeMap<String, PriorityClass>,
     pub(super) cluster_classes: BTreeMap<String, PriorityClass>,
@@ -120,6 +127,8 @@ impl<B: Backend> Engine<B> {
             backend,
             index: Index::default(),
             live: 0,
+            services: BTreeSet::new(),
+            restockings: Vec::new(),
             scheduler: Scheduler::new(queues.config),
             classes: queues.priority_classes,
             cluster_classes: BTreeMap::new(),
@@ -178,7 +187,7 @@ impl<B: Backend> Engine<B> {
             for (_, place) in
                 job.placements().into_iter().filter(|(_, place)| !offered.contains(&place.node))
             {
-                if !is_cluster && alive.iter().any(|pod| pod.job == job.uid()) {
+                if !self.backend.nodes_vary() && alive.iter().any(|pod| pod.job == job.uid()) {
                     return Err(StartError::UnknownNode {
                         job: job.manifest().name.clone(),
                         node: place.node,
@@ -212,11 +221,14 @@ impl<B: Backend> Engine<B> {
         incidents_shown: u32,
     ) {
         let uid = job.uid().to_owned();
+        let state_shown = phase_shown.and(job.service_state()).map(|(state, _)| state);
+        self.services.extend(job.manifest().service.as_ref().map(|_| uid.clone()));
         let entry = Entry {
             job,
             admitted: true,
             wake_at: None,
             phase_shown,
+            state_shown,
             incidents_shown,
             hosted: None,
             deleted: false,
@@ -232,6 +244,8 @@ impl<B: Backend> Engine<B> {
         let bell = self.backend.cluster().map(|cluster| cluster.bell()).unwrap_or_default();
         tokio::pin!(stop);
         self.take_news();
+        self.services.clone().iter().for_each(|uid| self.host(uid));
+        self.review_services();
         self.settle();
         loop {
             let due = self
@@ -271,6 +285,7 @@ impl<B: Backend> Engine<B> {
             self.settle();
             answers.into_iter().for_each(|answer| self.answer(answer));
             self.confirm();
+            self.answer_restockings();
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }
@@ -281,6 +296,8 @@ impl<B: Backend> Engine<B> {
         let now = self.clock.now();
         self.recorder.refresh(&mut self.ledger);
         self.review_nodes();
+        // The door of a service's last run may have been in the way.
+        self.services.clone().iter().for_each(|uid| self.host(uid));
         // If neither the cluster nor any agent is heard, it is this process that has been lost.
         if self.backend.cluster().is_some_and(|cluster| cluster.is_cut_off())
             && self.agents_heard_at.elapsed() > AGENTS_QUIET

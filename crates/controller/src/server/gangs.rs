@@ -1,4 +1,4 @@
-//! Serves the agents of the jobs that use the recovery ladder.
+//! Serves the agents of the jobs that use the recovery ladder, and opens the doors of routers.
 
 use std::io;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use remuster_protocol::Message;
 use remuster_protocol::transport::{job_socket, listen_locally};
 use tokio::task::AbortHandle;
 
+use super::routers::Routers;
 use super::{Backend, Engine};
 use crate::crew::Crew;
 use crate::{Doors, service};
@@ -15,9 +16,10 @@ use crate::{Doors, service};
 /// With its job's UID.
 pub(super) type AgentEvent = (String, service::Event);
 
-/// While this exists, the job's agents can connect.
+/// While this exists, the job's agents or routers can connect.
 pub(super) struct Hosted {
     pub crew: Crew,
+    pub routers: Routers,
     relay: AbortHandle,
 }
 
@@ -31,7 +33,8 @@ impl<B: Backend> Engine<B> {
     /// Opens the job's socket, if it has agents. They keep trying, so a later call may do it.
     pub(super) fn host(&mut self, uid: &str) {
         let Some(entry) = self.index.get_mut(uid) else { return };
-        if entry.hosted.is_some() || entry.job.gang().is_none() || !entry.job.has_pods() {
+        let has_callers = entry.job.gang().is_some() || entry.job.routes().is_some();
+        if entry.hosted.is_some() || !has_callers || !entry.job.has_pods() {
             return;
         }
         let door = self.backend.cluster().map(|cluster| cluster.door(uid));
@@ -48,7 +51,8 @@ impl<B: Backend> Engine<B> {
                         && to_engine.send((uid.clone(), event)).await.is_ok()
                     {}
                 });
-                entry.hosted = Some(Hosted { crew: Crew::default(), relay: relay.abort_handle() });
+                let (crew, routers) = Default::default();
+                entry.hosted = Some(Hosted { crew, routers, relay: relay.abort_handle() });
             }
             // The socket of its last run is still closing.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
@@ -60,6 +64,13 @@ impl<B: Backend> Engine<B> {
     }
 
     pub(super) fn handle_agent(&mut self, uid: &str, event: service::Event) {
+        let event = match event {
+            service::Event::Router(status, link) => return self.handle_router(uid, status, link),
+            service::Event::Inject(injection, reply) if self.services.contains(uid) => {
+                return drop(reply.send(self.inject_in_service(uid, &injection)));
+            }
+            event => event,
+        };
         self.feed(uid, |entry, cx| {
             let Some(hosted) = &mut entry.hosted else { return };
             if let service::Event::Status { status, orders, .. } = &event {

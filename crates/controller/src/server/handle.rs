@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use remuster_core::record::Phase;
+use remuster_core::service::{ServiceSummary, Traffic};
 use remuster_formats::job::{self, Parsed, Target};
-use remuster_formats::{Problem, queues};
+use remuster_formats::{Problem, queues, resource_file};
 use remuster_store::Bearer;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use super::api::{
     Command, Event, Explanation, NodeState, Queues, Refusal, SubmitOptions, Submitted,
 };
+use super::stock::{Awaited, Restocked};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -25,6 +27,8 @@ pub enum Request {
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
     /// A node or its device, with a reason. With none it is released.
     Quarantine(String, Option<String>, Option<String>, Reply<()>),
+    /// What a resource file has listed, and what it lists now.
+    Restock(Vec<resource_file::Node>, Vec<resource_file::Node>, Reply<Restocked>),
     Survey(Reply<Survey>),
     /// Answers with why the store cannot be written, if it cannot.
     Ping(Reply<Option<String>>),
@@ -36,8 +40,17 @@ pub struct Survey {
     /// With the devices that are out of use.
     pub nodes: Vec<NodeState>,
     pub phases: BTreeMap<String, u64>,
+    pub services: Vec<ServiceSurvey>,
     pub counts: Counts,
     pub store_error: Option<String>,
+}
+
+pub struct ServiceSurvey {
+    pub namespace: String,
+    pub name: String,
+    pub summary: ServiceSummary,
+    /// By the name of each router's pod.
+    pub traffic: Vec<(String, Traffic)>,
 }
 
 /// Since the server started.
@@ -172,6 +185,16 @@ impl Handle {
         reason: Option<String>,
     ) -> Result<(), Refusal> {
         self.ask(|reply| Request::Quarantine(node, device, reason, reply)).await
+    }
+
+    pub async fn restock(
+        &self,
+        earlier: Vec<resource_file::Node>,
+        listed: Vec<resource_file::Node>,
+    ) -> Awaited {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(Request::Restock(earlier, listed, reply)).await;
+        Awaited(answer)
     }
 
     pub async fn survey(&self) -> Result<Survey, Refusal> {

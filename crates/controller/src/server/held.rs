@@ -7,6 +7,8 @@ use remuster_core::lifecycle::launcher_id;
 use tokio::time::Instant;
 
 use super::api::{Explanation, Refusal};
+use super::engine::Entry;
+use super::gangs::Hosted;
 use super::handle::Reply;
 use super::{Backend, Engine};
 
@@ -27,6 +29,8 @@ pub(super) enum Held {
     ForAgents(JobEffect),
     /// Tells the agent in the pod with this serial to leave, in case its kubelet cannot.
     Leave(u32),
+    /// Gives a service's routers its routes.
+    Routes,
 }
 
 impl<B: Backend> Engine<B> {
@@ -72,13 +76,14 @@ impl<B: Backend> Engine<B> {
     }
 
     fn carry_out(&mut self, uid: &str, held: Held) {
-        let agents = self.index.get_mut(uid).and_then(|entry| {
-            let super::engine::Entry { job, hosted, .. } = &mut **entry;
-            Some((&mut hosted.as_mut()?.crew, job.gang()?))
-        });
-        match (held, agents) {
-            (Held::ForAgents(effect), Some((crew, gang))) => crew.deliver(gang, [effect]),
-            (Held::Leave(serial), Some((crew, _))) => crew.links.give_notice(&launcher_id(serial)),
+        let Some(entry) = self.index.get_mut(uid) else { return };
+        let Entry { job, hosted: Some(Hosted { crew, routers, .. }), .. } = &mut **entry else {
+            return;
+        };
+        match (held, job.gang()) {
+            (Held::Routes, _) => job.routes().into_iter().for_each(|routes| routers.send(routes)),
+            (Held::ForAgents(effect), Some(gang)) => crew.deliver(gang, [effect]),
+            (Held::Leave(serial), Some(_)) => crew.links.give_notice(&launcher_id(serial)),
             (_, None) => {}
         }
     }

@@ -3,7 +3,8 @@
 //! ```text
 //! HTTP API --> Handle --> Engine <--> Scheduler
 //!                           |-- Lifecycle of each job --> store, then Backend
-//!                           `-- Crew of each gang <-----> agents
+//!                           |-- Crew of each gang <-----> agents
+//!                           `-- routes of each service <--> routers
 //! ```
 
 pub mod api;
@@ -18,6 +19,8 @@ pub mod http;
 mod news;
 mod requests;
 mod room;
+mod routers;
+mod stock;
 mod submissions;
 
 pub use backend::{Backend, PodReport};
@@ -25,3 +28,4 @@ pub use cluster::Cluster;
 pub use engine::{Engine, Mode, StartError};
 pub use handle::{Counts, Handle, NewJobs, Request, Survey};
 pub use remuster_scheduler::{Node, Standing};
+pub use stock::Restocked;

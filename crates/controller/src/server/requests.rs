@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use remuster_core::health::Subject;
 use remuster_core::lifecycle::{self, Lifecycle};
-use remuster_formats::job::{REPLICAS_MAX, pod_name_fits};
+use remuster_formats::job::{INSTANCES_MAX, REPLICAS_MAX, pod_name_fits};
 use remuster_formats::{Problem, queues};
 use remuster_store::Bearer;
 
 use super::api::{Command, Explanation, NodeState, Queues, Refusal, Scale, Submitted};
-use super::handle::{Reply, Request, Survey};
+use super::handle::{Reply, Request, ServiceSurvey, Survey};
 use super::{Backend, Engine};
 
 pub(super) enum Answer {
@@ -44,6 +44,7 @@ impl<B: Backend> Engine<B> {
                 Request::Quarantine(node, device, reason, reply) => {
                     drop(reply.send(self.quarantine(Subject { node, device }, reason)))
                 }
+                Request::Restock(earlier, listed, reply) => self.restock(&earlier, &listed, reply),
                 Request::Survey(reply) => answers.push(Answer::Survey(reply)),
                 Request::Ping(reply) => {
                     drop(reply.send(Ok(self.recorder.error().map(str::to_owned))))
@@ -175,7 +176,18 @@ impl<B: Backend> Engine<B> {
         self.index
             .jobs()
             .for_each(|entry| *phases.entry(entry.job.phase().to_string()).or_default() += 1);
+        let jobs = self.services.iter().filter_map(|uid| Some(&self.index.get(uid).ok()?.job));
+        let services = jobs.filter_map(|job| {
+            let (namespace, name) = (job.manifest().namespace.clone(), job.manifest().name.clone());
+            Some(ServiceSurvey {
+                namespace,
+                name,
+                summary: job.service_summary()?,
+                traffic: job.traffic(),
+            })
+        });
         Survey {
+            services: services.collect(),
             queues: Queues {
                 queues: self.scheduler.queues(),
                 problems: self.queue_problems.clone(),
@@ -199,6 +211,7 @@ fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal>
     let (manifest, Scale { task, replicas, min_available }) = (job.manifest(), scale);
     let (name, names): (_, Vec<&str>) =
         (&manifest.name, manifest.tasks.iter().map(|task| &*task.name).collect());
+    let is_service = manifest.service.is_some();
     let choices = || format!("name one of {}", names.join(", "));
     let position = match &task {
         _ if replicas.is_none() && min_available.is_none() => {
@@ -207,7 +220,7 @@ fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal>
                 "give the replicas, or minAvailable".into(),
             );
         }
-        None if names.len() == 1 || replicas.is_none() => 0,
+        None if names.len() == 1 + usize::from(is_service) || replicas.is_none() => 0,
         None => return bad(format!("{name} has {} tasks", names.len()), choices()),
         Some(task) => match names.iter().position(|name| name == task) {
             Some(position) => position,
@@ -217,6 +230,9 @@ fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal>
     let slots: u32 = job.demands().iter().map(|demand| demand.slots).sum();
     let others = slots - manifest.tasks[position].replicas;
     match replicas {
+        Some(replicas) if is_service && replicas > INSTANCES_MAX => {
+            bad(format!("a stage has at most {INSTANCES_MAX} instances"), "ask for fewer".into())
+        }
         Some(replicas) if replicas > REPLICAS_MAX - others => bad(
             format!("a job has at most {REPLICAS_MAX} pods"),
             format!("ask for at most {}", REPLICAS_MAX - others),

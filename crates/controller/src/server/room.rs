@@ -19,6 +19,7 @@ pub(super) fn shapes(backend: &impl Backend, job: &Lifecycle) -> Vec<Shape> {
             node_selector: task.pod.node_selector.clone(),
             essential: demand.essential,
             spares_from: demand.replicas,
+            spread: job.manifest().service.is_some(),
             unit: task.partitions.as_ref().map_or(1, |partitions| partitions.size.max(1)),
             topology: task.partitions.as_ref().and_then(|partitions| partitions.topology.clone()),
             priority: task.priority,
@@ -93,6 +94,7 @@ impl<B: Backend> Engine<B> {
         let known = self.ledger.entries().filter(|(_, health)| !health.is_first_sight());
         let names: BTreeSet<String> = known.map(|(subject, _)| subject.node.clone()).collect();
         names.iter().for_each(|name| self.offer_node(name));
+        self.review_services();
     }
 
     /// Tells the scheduler of a node, as far as the ledger trusts it.

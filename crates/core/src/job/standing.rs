@@ -71,6 +71,7 @@ impl Job {
             user: self.owner.user.clone(),
             pods: Vec::new(),
             tasks: self.backlog.as_ref().map(|backlog| backlog.counts()),
+            service: None,
         }
     }
 

@@ -63,6 +63,7 @@ impl Lifecycle {
     fn resume(&mut self, cx: &Context<'_>) {
         self.ending = None;
         self.records.reopen();
+        self.serving.iter_mut().for_each(|serving| serving.resume());
         for slot in self.replicas.slots(|_, _| true) {
             self.rerun(slot);
             self.vacate(slot);
@@ -102,6 +103,13 @@ impl Lifecycle {
         task.replicas = replicas;
         let total = manifest.replicas();
         let refuse = |cause: String, hint: String| Err(Refusal { cause, hint });
+        if manifest.service.is_some() && (replicas == 0 || min_available.is_some()) {
+            let cause = "a service needs an instance of every stage, and has no other minimum";
+            return refuse(cause.into(), "give at least 1 replica, or suspend it".into());
+        }
+        if self.is_apart(position as u32) && replicas != before {
+            return refuse("here a service has one router".into(), "name a stage".into());
+        }
         if !replicas.is_multiple_of(unit) {
             let cause = format!("{replicas} replicas do not make whole partitions of {unit}");
             return refuse(cause, format!("ask for a multiple of {unit}"));
@@ -127,7 +135,7 @@ impl Lifecycle {
         self.resize_gang(cx);
         self.save();
         self.effects.push_back(Effect::Scaled);
-        if unfinished && replicas < before {
+        if unfinished && replicas < before && self.serving.is_none() {
             self.check_task(cx, Slot { task: position as u32, index: 0 });
         }
         Ok(())

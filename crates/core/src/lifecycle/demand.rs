@@ -77,7 +77,7 @@ fn start_order(manifest: &Manifest) -> Vec<usize> {
 impl Lifecycle {
     /// By task.
     pub fn demands(&self) -> Vec<Demand> {
-        demands(self.manifest())
+        if self.serving.is_some() { self.service_demands() } else { demands(self.manifest()) }
     }
 
     /// Whether every slot of the gang has room or a result.
@@ -92,7 +92,7 @@ impl Lifecycle {
     pub(super) fn give_back_room(&mut self) {
         // Two jobs that each sat on part of a gang could wait for each other for ever.
         let all = self.ending.is_some() || !(self.has_pods() || self.is_whole());
-        let released = self.replicas.slots(|slot, replica| {
+        let mut released = self.replicas.slots(|slot, replica| {
             let done = replica.outcome.is_some() && !self.timers.iter().any(|t| t.slot == slot);
             replica.placement.is_some() && replica.pod.is_none() && (all || done || replica.vacate)
         });
@@ -100,6 +100,7 @@ impl Lifecycle {
             let replica = self.replicas.entry(slot);
             (replica.placement, replica.vacate) = (None, false);
         }
+        released.retain(|slot| !self.is_apart(slot.task));
         if !released.is_empty() {
             self.save();
             self.effects.push_back(Effect::Released(released));
@@ -116,7 +117,7 @@ impl Lifecycle {
         for (task, demand) in (0..).zip(demands).filter(|_| self.ending.is_none() && !in_flux) {
             let wanted = |range: std::ops::Range<u32>| {
                 let slots = range.map(move |index| Slot { task, index });
-                slots.filter(|&slot| self.replicas[slot].wants_room())
+                slots.filter(|&slot| self.replicas[slot].wants_room() && !self.is_apart(task))
             };
             let partitions = &self.manifest().tasks[task as usize].partitions;
             let unit = partitions.as_ref().map_or(1, |partitions| partitions.size.max(1));
@@ -124,7 +125,10 @@ impl Lifecycle {
             let others = wanted(demand.essential..demand.slots);
             extra.extend(others.take(EXTRA_ASKS_MAX.next_multiple_of(unit as usize)));
         }
-        let split = !essential.is_empty() && self.replicas.pods().any(|(_, pod)| !pod.doomed);
+        // A service's pods do not wait for each other.
+        let split = self.serving.is_none()
+            && !essential.is_empty()
+            && self.replicas.pods().any(|(_, pod)| !pod.doomed);
         self.split_since = split.then(|| self.split_since.unwrap_or((now, false)));
         essential.extend(extra);
         if essential != self.asked {

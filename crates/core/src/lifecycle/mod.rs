@@ -8,7 +8,8 @@
 //! ```
 //!
 //! The scheduler gives it room, and a backend runs its pods. If the job uses the recovery ladder,
-//! each pod holds an agent, and a [`Job`] within the lifecycle sees to their ranks.
+//! each pod holds an agent, and a [`Job`] within the lifecycle sees to their ranks. If it is a
+//! model service, its pods are replaced one by one, as `service` has it.
 
 mod commands;
 mod demand;
@@ -19,6 +20,7 @@ pub mod plugins;
 mod policies;
 mod records;
 mod replicas;
+mod service;
 mod summary;
 mod sync;
 
@@ -36,6 +38,8 @@ use self::phases::Ending;
 use self::policies::Timer;
 use self::records::Records;
 use self::replicas::Replicas;
+use self::service::Serving;
+pub use self::service::{instance_arguments, router_arguments};
 pub use self::summary::Holdup;
 use crate::manifest::Manifest;
 use crate::placement::{Placement, Slot};
@@ -76,6 +80,8 @@ pub enum Effect {
     Released(Vec<Slot>),
     /// [`Lifecycle::demands`] has changed.
     Scaled,
+    /// [`Lifecycle::routes`] has changed.
+    Routes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,6 +127,9 @@ pub struct Lifecycle {
     incidents_seen: u32,
     #[serde(default)]
     loss: Option<departures::Loss>,
+    /// If it is a model service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    serving: Option<Box<Serving>>,
     #[serde(skip)]
     asked: Vec<Slot>,
     #[serde(skip)]
@@ -131,6 +140,7 @@ impl Lifecycle {
     pub fn new(submission: Submission) -> Lifecycle {
         Lifecycle {
             replicas: Replicas::new(submission.manifest.tasks.len()),
+            serving: submission.manifest.service.as_ref().map(|_| Box::default()),
             submission,
             phase: Phase::Pending,
             ending: None,
@@ -175,7 +185,8 @@ impl Lifecycle {
     }
 
     pub fn placements(&self) -> Vec<(Slot, Placement)> {
-        self.replicas.iter().filter_map(|(slot, r)| Some((slot, r.placement.clone()?))).collect()
+        let scheduled = self.replicas.iter().filter(|(slot, _)| !self.is_apart(slot.task));
+        scheduled.filter_map(|(slot, r)| Some((slot, r.placement.clone()?))).collect()
     }
 
     /// Whether the pod with this serial is one that the job is waiting to hear the end of.
@@ -193,6 +204,9 @@ impl Lifecycle {
     }
 
     pub fn removal(&self, serial: u32) -> Removal {
+        if let Some(serving) = &self.serving {
+            return serving.removal(serial);
+        }
         let pod = self.replicas.pods().map(|(_, pod)| pod).find(|pod| pod.serial == serial);
         // A short job can be over before a kubelet has said that its pod runs.
         let has_agent = |gang: &Job| {
@@ -223,14 +237,18 @@ impl Lifecycle {
         let gang = self.gang.as_ref().filter(|_| self.has_pods());
         let timers = self.timers.iter().map(|timer| timer.at);
         let others = [self.restart_at, self.split_deadline(), gang.and_then(|g| g.poll_timeout())];
-        timers.chain(others.into_iter().flatten()).min()
+        timers.chain(others.into_iter().flatten()).chain(self.service_timeout()).min()
     }
 
     /// Gives again the orders that may have been lost. Each is safe to repeat.
     pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
         self.gang.iter_mut().for_each(|gang| gang.handle_reloaded(cx.now));
+        self.serving.iter_mut().for_each(|serving| serving.note_loaded(cx.now));
         for (slot, pod) in self.replicas.pods() {
             let serial = pod.serial;
+            if pod.doomed && self.serving.as_ref().is_some_and(|own| own.is_withdrawing(serial)) {
+                continue;
+            }
             self.effects.push_back(match (pod.doomed, &self.replicas[slot].placement) {
                 (false, Some(placement)) => {
                     let (placement, attempt) = (placement.clone(), pod.attempt);
@@ -296,13 +314,20 @@ impl Lifecycle {
 
     fn advance(&mut self, cx: &mut Context<'_>) {
         self.follow_gang(cx);
-        if self.ending.is_none() {
+        let is_service = self.serving.is_some();
+        if self.ending.is_none() && is_service {
+            self.tend_service(cx);
+            self.sync(cx);
+        } else if self.ending.is_none() {
             self.sync(cx);
             self.judge(cx);
         }
         self.steer_gang(cx);
         self.finish(cx);
         self.give_back_room();
+        if is_service {
+            self.review_service(cx.now);
+        }
         self.ask(cx.now);
     }
 

@@ -76,6 +76,14 @@ impl Records {
         }
     }
 
+    /// For an incident that is kept elsewhere, and is new or has changed.
+    pub fn put(&mut self, incident: Incident, was_charged: bool) {
+        self.incident_count = self.incident_count.max(incident.number);
+        self.retries_used += u32::from(incident.charged);
+        self.retries_used -= u32::from(was_charged);
+        self.changed.push_back(Effect::Incident(incident));
+    }
+
     /// The pod `serial` has run, which ends the downtime of the pods that it replaces.
     pub fn note_running(&mut self, at: Time, slot: Slot, serial: u32) {
         let (over, open) =

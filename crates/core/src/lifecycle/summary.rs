@@ -56,6 +56,7 @@ impl Lifecycle {
             user: Some(submission.user.clone()),
             pods: pods.collect(),
             tasks: self.backlog().map(|backlog| backlog.counts()),
+            service: self.service_summary(),
         };
         if let Some(gang) = self.gang.as_ref().map(|gang| gang.summary()) {
             summary = Summary {
@@ -87,7 +88,10 @@ impl Lifecycle {
             phase: result.or(pod.map(|pod| pod.phase))?,
             node: outcome.map(|outcome| &outcome.node).or(place.map(|place| &place.node))?.clone(),
             devices: place.map(|place| place.devices.clone()).unwrap_or_default(),
-            ready: pod.is_some_and(|pod| pod.ready),
+            ready: match self.serving {
+                Some(_) => self.is_up(slot),
+                None => pod.is_some_and(|pod| pod.ready),
+            },
             restarts: outcome.map(|o| o.restarts).or(pod.map(|pod| pod.restarts))?,
             pid: pod.and_then(|pod| pod.pid),
             exit_code: outcome.and_then(|outcome| outcome.exit_code),

@@ -36,10 +36,13 @@ impl Lifecycle {
             idle(replica) && (surplus || replica.placement.iter().any(|place| is_bad(cx, place)))
         });
         unfit.into_iter().for_each(|slot| self.replicas.entry(slot).vacate = true);
-        let waiting = self.replicas.slots(|_, replica| idle(replica) && !replica.vacate);
+        let rests = |slot| self.serving.as_ref().is_some_and(|serving| serving.backs_off(slot));
+        let waiting =
+            self.replicas.slots(|slot, replica| idle(replica) && !replica.vacate && !rests(slot));
         // An agent starts no ranks by itself, so it can park while its gang waits for more room.
         let running = self.gang.is_some() && self.replicas.pods().any(|(_, pod)| !pod.doomed);
-        if waiting.is_empty() || !(running || self.is_whole()) {
+        let serves = self.serving.as_ref().is_some_and(|serving| serving.has_served());
+        if waiting.is_empty() || !(running || serves || self.is_whole()) {
             return;
         }
         let ready: Vec<bool> = (0..demands.len()).map(|task| self.may_start(task)).collect();
@@ -91,7 +94,8 @@ impl Lifecycle {
         pod.doomed = true;
         let serial = pod.serial;
         self.save();
-        self.effects.push_back(Effect::Delete { serial });
+        // A service first takes its routes away.
+        self.effects.extend(self.serving.is_none().then_some(Effect::Delete { serial }));
         true
     }
 
@@ -103,6 +107,9 @@ impl Lifecycle {
     }
 
     pub(super) fn evict(&mut self, cx: &mut Context<'_>, slots: &[Slot], cause: &Eviction) {
+        if self.serving.is_some() {
+            return self.strike_evicted(cx, slots, cause);
+        }
         let node = |slot: Slot| self.replicas[slot].placement.as_ref().map(|p| p.node.clone());
         let first = slots.iter().find(|&&slot| self.replicas[slot].sound_pod().is_some());
         let first = first.map(|&slot| (slot, node(slot).unwrap_or_default()));
@@ -136,11 +143,14 @@ impl Lifecycle {
         }
         let (waiting, leaving) = (status.waiting.clone(), status.departure.is_some());
         let now = LivePod { phase, ready, restarts, pid, waiting, leaving, ..before.clone() };
-        if now == before {
+        if now == before && self.serving.is_none() {
             return;
         }
         self.replicas.entry(slot).pod = (!phase.is_over()).then_some(now);
         self.save();
+        if self.serving.is_some() {
+            return self.observe_served(cx, slot, &before, status);
+        }
         if phase != before.phase && !before.doomed {
             self.cancel_timers_for(slot, phase);
             if phase != PodPhase::Gone {

@@ -1,9 +1,10 @@
-//! A job as the API server of Kubernetes takes it: a remuster Job in JSON, with strict types.
+//! A job as the API server of Kubernetes takes it: one of remuster's kinds, in JSON, with strict types.
 
 use serde_json::{Map, Value, json};
 
+use super::service_shape::SERVICE_SPEC;
 use super::shape::{self, Key, Kind};
-use super::{DIALECT, Dialect, REMUSTER};
+use super::{DIALECT, Dialect, MODEL_SERVICE, REMUSTER};
 use crate::yaml::{Field, boolean, whole};
 
 /// Below these keys Kubernetes has only text, though people write `value: 1` without quotes.
@@ -11,17 +12,26 @@ const TEXTS: [&str; 8] =
     ["value", "values", "command", "args", "labels", "annotations", "nodeSelector", "matchLabels"];
 
 pub fn object(job: Field, dialect: Dialect) -> Value {
+    let mut object = of_kind(job, "Job", shape::SPEC);
+    if dialect == Dialect::Volcano {
+        object["metadata"]["annotations"][DIALECT] = "volcano".into();
+    }
+    object
+}
+
+pub fn service(service: Field) -> Value {
+    of_kind(service, MODEL_SERVICE, SERVICE_SPEC)
+}
+
+fn of_kind(job: Field, kind: &str, spec: &'static [Key]) -> Value {
     let own = ["name", "generateName", "namespace", "labels", "annotations"];
     let mut metadata = of(job.get("metadata"), Kind::Object(shape::METADATA));
     metadata.as_object_mut().into_iter().for_each(|all| all.retain(|key, _| own.contains(&&**key)));
     if let Some(annotations) = metadata.get_mut("annotations").and_then(Value::as_object_mut) {
         annotations.remove(super::spec::LAST_APPLIED);
     }
-    if dialect == Dialect::Volcano {
-        metadata["annotations"][DIALECT] = "volcano".into();
-    }
-    let spec = of(job.get("spec"), Kind::Object(shape::SPEC));
-    json!({"apiVersion": REMUSTER, "kind": "Job", "metadata": metadata, "spec": spec})
+    let spec = of(job.get("spec"), Kind::Object(spec));
+    json!({"apiVersion": REMUSTER, "kind": kind, "metadata": metadata, "spec": spec})
 }
 
 fn of(field: Field, kind: Kind) -> Value {

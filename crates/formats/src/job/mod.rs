@@ -1,4 +1,4 @@
-//! Job files. A remuster Job and a Volcano Job both become a [`Manifest`].
+//! Job files. A remuster Job, a Volcano Job and a ModelService all become a [`Manifest`].
 
 pub mod batch;
 mod container;
@@ -12,6 +12,8 @@ mod recovery;
 mod resources;
 mod scheduling;
 mod schema;
+mod service;
+mod service_shape;
 mod shape;
 mod slurm;
 mod spec;
@@ -22,7 +24,8 @@ use std::collections::BTreeSet;
 use remuster_core::manifest::Manifest;
 
 pub use names::{POD_NAME_CHARS_MAX, can_be_named, pod_name_fits};
-pub use schema::{cluster_schema, schema};
+pub use schema::{cluster_schema, cluster_service_schema, schema, service_schema};
+pub use service::INSTANCES_MAX;
 
 use crate::wording::{closest, quoted};
 use crate::yaml::{Field, Report};
@@ -36,6 +39,7 @@ pub const TASKS_MAX: usize = 1000;
 pub const PROCESSES_MAX: u32 = 1024;
 
 pub const REMUSTER: &str = "remuster.dev/v1alpha1";
+pub const MODEL_SERVICE: &str = "ModelService";
 const VOLCANO: &str = "batch.volcano.sh/v1alpha1";
 /// On a remuster Job that stands for a Volcano Job, and keeps the defaults of one.
 const DIALECT: &str = "remuster.dev/dialect";
@@ -82,7 +86,9 @@ pub fn parse_for(target: Target, file: &str, bytes: &[u8]) -> Result<Jobs, Vec<P
     let (jobs, is_empty) =
         objects::read(&report, bytes, |objects| (jobs(target, objects), objects.is_empty()));
     if jobs.is_empty() && report.errors_seen() == 0 {
-        let hint = format!("a job has `kind: Job`, and the apiVersion {REMUSTER} or {VOLCANO}");
+        let hint = format!(
+            "a job has `kind: Job` or `kind: {MODEL_SERVICE}`, and the apiVersion {REMUSTER} or {VOLCANO}"
+        );
         let cause = if is_empty { "it is empty" } else { "it holds no job that remuster can read" };
         report.file_error(cause, &hint);
     }
@@ -99,8 +105,12 @@ fn jobs(target: Target, objects: &[Field]) -> Vec<Parsed> {
     }
     let (mut jobs, mut names) = (Vec::new(), BTreeSet::new());
     for &object in objects.iter().take_while(|object| !object.report.is_full()) {
-        let Some(dialect) = dialect(object) else { continue };
-        let job = spec::read(object, dialect, target, &classes);
+        let job = if is_service(object) {
+            service::read(object, target, &classes)
+        } else {
+            let Some(dialect) = dialect(object) else { continue };
+            spec::read(object, dialect, target, &classes)
+        };
         let Manifest { name, namespace, generate_name, .. } = &job.manifest;
         if !generate_name && !name.is_empty() && !names.insert((namespace.clone(), name.clone())) {
             let cause = format!("there are two jobs named {}", quoted(name));
@@ -112,8 +122,13 @@ fn jobs(target: Target, objects: &[Field]) -> Vec<Parsed> {
 }
 
 pub(crate) fn is_job(object: Field) -> bool {
-    objects::kind(object) == Some("Job")
-        && matches!(object.get("apiVersion").peek(), Some(REMUSTER | VOLCANO))
+    let is_ours = matches!(object.get("apiVersion").peek(), Some(REMUSTER | VOLCANO));
+    is_service(object) || (is_ours && objects::kind(object) == Some("Job"))
+}
+
+fn is_service(object: Field) -> bool {
+    objects::kind(object) == Some(MODEL_SERVICE)
+        && object.get("apiVersion").peek().map(str::trim) == Some(REMUSTER)
 }
 
 /// Tells a job from an object of another kind, and both from a job whose heading has a slip.
@@ -149,14 +164,18 @@ fn dialect(object: Field) -> Option<Dialect> {
         (_, "Job") if is_ours(version) => {
             version_field.unknown("version", version, [REMUSTER, VOLCANO].into_iter());
         }
-        (REMUSTER | VOLCANO, _) if version == REMUSTER || closest(kind, ["Job"]).is_some() => {
+        (_, MODEL_SERVICE) if is_ours(version) => {
+            version_field.unknown("version", version, [REMUSTER].into_iter());
+        }
+        (REMUSTER, _) => kind_field.unknown("kind", kind, ["Job", MODEL_SERVICE].into_iter()),
+        (VOLCANO, _) if closest(kind, ["Job"]).is_some() => {
             kind_field.unknown("kind", kind, ["Job"].into_iter());
         }
         _ if objects::is_priority_class(object) => {}
         _ => objects::skip(
             object,
             &[objects::PRIORITY_CLASS],
-            "only remuster's Jobs, Volcano's and PriorityClasses are read",
+            "only remuster's Jobs and ModelServices, Volcano's Jobs and PriorityClasses are read",
         ),
     }
     None

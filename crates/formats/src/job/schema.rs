@@ -1,15 +1,25 @@
-//! The schema of a remuster Job, for editors and for Kubernetes.
+//! The schemas of a remuster Job and a ModelService, for editors and for Kubernetes.
 
 use serde_json::{Map, Value, json};
 
+use super::service;
+use super::service_shape::{SERVICE, SERVICE_SPEC};
 use super::shape::{JOB, Key, Kind, SPEC};
 
 /// It gives each value's usual form. The reader also takes nulls and numbers in quotes, and checks
 /// what a schema cannot, such as how fields bear on each other.
 pub fn schema() -> Value {
-    let mut schema = object(JOB, of);
+    titled(JOB, "remuster Job")
+}
+
+pub fn service_schema() -> Value {
+    titled(SERVICE, "remuster ModelService")
+}
+
+fn titled(keys: &[Key], title: &str) -> Value {
+    let mut schema = object(keys, of);
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
-    schema["title"] = "remuster Job".into();
+    schema["title"] = title.into();
     schema
 }
 
@@ -20,6 +30,14 @@ pub fn cluster_schema() -> Value {
     (tasks["minItems"], tasks["maxItems"]) = (1.into(), super::TASKS_MAX.into());
     tasks["items"]["properties"]["replicas"]["maximum"] = super::REPLICAS_MAX.into();
     tasks["items"]["properties"]["processes"]["maximum"] = super::PROCESSES_MAX.into();
+    schema
+}
+
+pub fn cluster_service_schema() -> Value {
+    let mut schema = structural(Kind::Object(SERVICE_SPEC));
+    let stages = &mut schema["properties"]["stages"];
+    (stages["minItems"], stages["maxItems"]) = (1.into(), service::STAGES_MAX.into());
+    stages["items"]["properties"]["replicas"]["maximum"] = service::INSTANCES_MAX.into();
     schema
 }
 

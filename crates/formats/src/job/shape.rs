@@ -22,6 +22,7 @@ pub enum Kind {
     Foreign,
 }
 
+#[derive(Clone, Copy)]
 pub struct Key {
     pub name: &'static str,
     pub kind: Kind,
@@ -52,16 +53,25 @@ pub fn only<'a>(field: Field<'a>, keys: &[Key]) -> Field<'a> {
     check(field, keys, Dialect::Remuster)
 }
 
-const fn key(name: &'static str, kind: Kind, about: &'static str) -> Key {
+pub const fn key(name: &'static str, kind: Kind, about: &'static str) -> Key {
     Key { name, kind, about, required: false, own: false }
 }
 
-const fn needed(name: &'static str, kind: Kind, about: &'static str) -> Key {
+pub const fn needed(name: &'static str, kind: Kind, about: &'static str) -> Key {
     Key { required: true, ..key(name, kind, about) }
 }
 
 const fn own(name: &'static str, kind: Kind, about: &'static str) -> Key {
     Key { own: true, ..key(name, kind, about) }
+}
+
+/// The key of this name among `keys`, which must be there.
+pub const fn like(keys: &[Key], name: &str) -> Key {
+    let mut position = 0;
+    while !keys[position].name.eq_ignore_ascii_case(name) {
+        position += 1;
+    }
+    keys[position]
 }
 
 macro_rules! choice {
@@ -79,7 +89,7 @@ const EVENT: Kind = choice!(super::policies::EVENTS);
 const STRATEGY: Kind = choice!(super::recovery::strategy_names());
 const MODE: Kind = choice!(super::scheduling::MODES);
 const POLICIES: Kind = List(&Object(POLICY));
-const KEPT: &str = "Written by Kubernetes, and not read.";
+pub const KEPT: &str = "Written by Kubernetes, and not read.";
 
 pub const JOB: &[Key] = &[
     needed("apiVersion", Choice(|| vec![super::REMUSTER]), "The version of this format."),

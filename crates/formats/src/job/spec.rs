@@ -74,7 +74,7 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
     Parsed { manifest, unrunnable: job.notes.finish(), object }
 }
 
-fn identity(metadata: Field) -> Manifest {
+pub fn identity(metadata: Field) -> Manifest {
     let (name, prefix) = (metadata.get("name"), metadata.get("generateName"));
     let generate_name = name.is_empty() && !prefix.is_empty();
     if !generate_name {
@@ -93,7 +93,7 @@ fn identity(metadata: Field) -> Manifest {
     }
 }
 
-fn volumes<'a>(list: Field<'a>, notes: &mut Notes<'a>) {
+pub fn volumes<'a>(list: Field<'a>, notes: &mut Notes<'a>) {
     notes.ignore("volumes", list);
     let mut paths = BTreeSet::new();
     for volume in list.items() {
@@ -130,14 +130,22 @@ fn check_sizes(job: &Context, manifest: &Manifest, min_available: Field) {
     if replicas == 0 {
         job.spec.get("tasks").warn("the job has no pods", "give a task `replicas` above 0");
     }
-    let suffix = "x".repeat(if manifest.generate_name { NAME_SUFFIX_CHARS } else { 0 });
-    let name = manifest.name.clone() + &suffix;
+    let name = longest_name(manifest);
     for (position, (task, field)) in manifest.tasks.iter().zip(&job.tasks).enumerate() {
         let pods = task.replicas + if position + 1 == job.tasks.len() { spares } else { 0 };
         if !pod_name_fits(&name, &task.name, pods) {
-            let pod = quoted(&format!("{name}-{}-{}", task.name, pods.saturating_sub(1)));
-            let cause = format!("the pod name {pod} is over {POD_NAME_CHARS_MAX} characters");
-            field.get("name").error(cause, "shorten the name of the job or of the task");
+            refuse_pod_name(field.get("name"), &name, &task.name, pods);
         }
     }
+}
+
+/// With a stand-in for what is added to a prefix.
+pub fn longest_name(manifest: &Manifest) -> String {
+    manifest.name.clone() + &"x".repeat(if manifest.generate_name { NAME_SUFFIX_CHARS } else { 0 })
+}
+
+pub fn refuse_pod_name(field: Field, job: &str, task: &str, pods: u32) {
+    let pod = quoted(&format!("{job}-{task}-{}", pods.saturating_sub(1)));
+    let cause = format!("the pod name {pod} is over {POD_NAME_CHARS_MAX} characters");
+    field.error(cause, "shorten the name of the job or of the task");
 }

@@ -5,6 +5,7 @@ mod jobs;
 mod queues;
 mod refusals;
 mod schema;
+mod services;
 
 use remuster_core::manifest::Manifest;
 use remuster_formats::{Problem, job};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Blueprint, SERIAL, from_field, items, prepend, push, variable};
 
-const DIRECTORY: &str = "/.remuster";
+pub const DIRECTORY: &str = "/.remuster";
 /// The agent enforces the grace period, and then needs a moment to say that it has left.
 const FAREWELL_S: u64 = 5;
 /// `nonroot` in distroless images.
@@ -17,9 +17,7 @@ impl Blueprint {
     pub(super) fn install_agent(&self, spec: &mut Value, slot: Slot, recovery: &Recovery) {
         let mut containers = items(&spec["containers"]).cloned().collect::<Vec<_>>().into_iter();
         let mut main = containers.next().unwrap_or_default();
-        let shared = json!({"name": "remuster", "mountPath": DIRECTORY});
-        push(&mut spec["volumes"], json!({"name": "remuster", "emptyDir": {}}));
-        push(&mut main["volumeMounts"], shared.clone());
+        push(&mut main["volumeMounts"], self.supply_program(spec));
 
         if self.manifest.batch.is_some() {
             main["command"] =
@@ -33,23 +31,11 @@ impl Blueprint {
             self.settings.advertise.iter().map(|address| format!("--controller={address}")),
         );
         prepend(&mut main["command"], words.into_iter().chain(["--".into()]).map(Value::from));
-        let credential =
-            json!({"secretKeyRef": {"name": self.own_name("agent"), "key": "credential"}});
-        for setting in [
-            from_field("REMUSTER_SERIAL", &format!("metadata.annotations['{SERIAL}']")),
-            json!({"name": "REMUSTER_SECRET", "valueFrom": credential}),
-            variable(("REMUSTER_HOME", &format!("{DIRECTORY}/home"))),
-        ] {
+        let home = variable(("REMUSTER_HOME", &format!("{DIRECTORY}/home")));
+        for setting in self.link_variables().into_iter().chain([home]) {
             push(&mut main["env"], setting);
         }
 
-        let mut supplier = self.helper(
-            "remuster-agent",
-            &["install".into(), format!("{DIRECTORY}/remuster")],
-            spec,
-        );
-        supplier["volumeMounts"] = json!([shared]);
-        prepend(&mut spec["initContainers"], [supplier]);
         // As sidecars, the others end with the first.
         for mut other in containers {
             other["restartPolicy"] = "Always".into();
@@ -64,7 +50,28 @@ impl Blueprint {
         }
     }
 
-    /// An init container that runs `remuster`, and that the strictest Pod Security level admits.
+    /// What a pod needs to call the server.
+    pub(super) fn link_variables(&self) -> [Value; 2] {
+        let credential =
+            json!({"secretKeyRef": {"name": self.own_name("agent"), "key": "credential"}});
+        [
+            from_field("REMUSTER_SERIAL", &format!("metadata.annotations['{SERIAL}']")),
+            json!({"name": "REMUSTER_SECRET", "valueFrom": credential}),
+        ]
+    }
+
+    /// Has `remuster` copied into the pod first of all. Returns the mount that leads to it.
+    pub(super) fn supply_program(&self, spec: &mut Value) -> Value {
+        let shared = json!({"name": "remuster", "mountPath": DIRECTORY});
+        push(&mut spec["volumes"], json!({"name": "remuster", "emptyDir": {}}));
+        let words = ["install".into(), format!("{DIRECTORY}/remuster")];
+        let mut supplier = self.helper("remuster-agent", &words, spec);
+        supplier["volumeMounts"] = json!([shared]);
+        prepend(&mut spec["initContainers"], [supplier]);
+        shared
+    }
+
+    /// A container that runs `remuster`, and that the strictest Pod Security level admits.
     pub(super) fn helper(&self, name: &str, arguments: &[String], spec: &Value) -> Value {
         // With the same amounts, it changes neither what the pod needs nor its class of service.
         let like_first = |kind: &str| {

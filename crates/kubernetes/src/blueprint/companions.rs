@@ -36,7 +36,7 @@ impl Blueprint {
     pub async fn create_companions(&self, api: &Api) -> Answer<()> {
         let (plugins, uid) = (&self.manifest.plugins, &self.meta.uid);
         let own_pods = json!({JOB_UID: uid});
-        if self.has_agents() {
+        if self.calls_server() {
             let body =
                 json!({"immutable": true, "stringData": {"credential": self.keys.credential(uid)}});
             self.create(api, Kind::SECRET, self.own_name("agent"), body).await?;
@@ -82,7 +82,9 @@ impl Blueprint {
             let spec = json!({"selector": {JOB_UID: uid, "volcano.sh/task-spec": ray.head.0}, "ports": ports});
             self.create_service(api, format!("{}-head-svc", self.meta.name), spec).await?;
         }
-        if self.has_service() {
+        if let Some(service) = &self.manifest.service {
+            self.create_service(api, self.meta.name.clone(), self.front(service)).await?;
+        } else if self.has_service() {
             let unready = plugins.svc.as_ref().is_none_or(|svc| svc.publish_not_ready_addresses);
             let spec = json!({"clusterIP": "None", "selector": own_pods, "publishNotReadyAddresses": unready});
             self.create_service(api, self.meta.name.clone(), spec).await?;

@@ -3,6 +3,7 @@
 mod agent;
 mod companions;
 mod plugins;
+mod service;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,12 +11,12 @@ use std::sync::Arc;
 use remuster_core::lifecycle::PodOrder;
 use remuster_core::manifest::{Action, Event, Manifest, Rule, Trigger};
 use remuster_core::placement::Slot;
+use remuster_core::service::Service;
 use remuster_formats::quantity;
 use remuster_scheduler::constraints::NODE_NAME;
 use serde_json::{Map, Value, json};
 
 use crate::Settings;
-use crate::api::Kind;
 use crate::keys::{Keys, short_hash};
 use crate::objects::Meta;
 
@@ -115,12 +116,22 @@ impl Blueprint {
 
     fn metadata(&self, name: String) -> Value {
         let labels = json!({JOB_UID: self.meta.uid, "volcano.sh/job-name": self.meta.name});
-        let owner = self.meta.as_owner(Kind::JOB);
+        let owner = self.meta.as_owner(self.meta.kind());
         json!({"name": name, "namespace": self.meta.namespace, "labels": labels, "ownerReferences": owner})
     }
 
     pub fn has_agents(&self) -> bool {
         self.manifest.recovery.is_some()
+    }
+
+    /// Whether some of its pods run remuster, and call the server.
+    pub fn calls_server(&self) -> bool {
+        self.has_agents() || self.manifest.service.is_some()
+    }
+
+    /// The key of the spec under which its tasks stand.
+    pub fn tasks_key(&self) -> &'static str {
+        if self.manifest.service.is_some() { "stages" } else { "tasks" }
     }
 
     /// Changes with whatever scaling can change in a pod.
@@ -173,6 +184,9 @@ impl Blueprint {
         if let Some(recovery) = &manifest.recovery {
             self.install_agent(&mut pod["spec"], slot, recovery);
         }
+        if let Some(service) = &manifest.service {
+            self.make_instance(&mut pod["spec"], slot, service);
+        }
         pod
     }
 
@@ -207,11 +221,20 @@ impl Blueprint {
 
     /// The node that a template names, which the scheduler has to treat as the only one.
     pub fn pinned_node(&self, task: usize) -> Option<&str> {
-        self.spec["tasks"][task]["template"]["spec"]["nodeName"].as_str().filter(|n| !n.is_empty())
+        self.spec[self.tasks_key()][task]["template"]["spec"]["nodeName"]
+            .as_str()
+            .filter(|n| !n.is_empty())
+    }
+
+    fn service_of_router(&self, task: u32) -> Option<&Service> {
+        self.manifest.service.as_ref().filter(|service| service.is_router(task))
     }
 
     fn template(&self, position: usize) -> Value {
-        let task = &self.spec["tasks"][position];
+        if let Some(service) = self.service_of_router(position as u32) {
+            return self.router_template(service);
+        }
+        let task = &self.spec[self.tasks_key()][position];
         if task["template"].is_object() {
             return task["template"].clone();
         }
@@ -242,7 +265,7 @@ impl Blueprint {
             spec.as_object_mut().map(|spec| spec.remove(key));
         }
         let mut defaults = vec![("priorityClassName", json!(manifest.scheduling.priority_class))];
-        if self.has_service() {
+        if self.has_service() && manifest.service.is_none() {
             defaults.push(("hostname", manifest.pod_name(slot).into()));
             defaults.push(("subdomain", manifest.name.clone().into()));
         }
@@ -265,6 +288,9 @@ impl Blueprint {
             if container["terminationMessagePolicy"].is_null() {
                 container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
             }
+        }
+        if self.service_of_router(slot.task).is_some() {
+            return;
         }
         // A container's own has 64 MiB, which DataLoader's workers and NCCL soon fill.
         if spec["hostIPC"] != true {

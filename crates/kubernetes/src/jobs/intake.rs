@@ -24,6 +24,7 @@ pub const INVALID: &str = "Invalid";
 pub const NO_QUEUE: &str = "NoQueue";
 pub const PODS_REFUSED: &str = "PodsRefused";
 pub const NOT_APPLIED: &str = "EditNotApplied";
+const NAME_TAKEN: &str = "NameTaken";
 const UNREADABLE: &str = "RecordUnreadable";
 
 #[derive(Default)]
@@ -56,12 +57,14 @@ fn counts(job: &Manifest) -> Counts {
 fn without_counts(spec: &Value) -> Value {
     let mut spec = spec.clone();
     let strip = |part: &mut Value| {
-        let editable = ["replicas", "minAvailable", "priorityClassName"];
+        let editable = ["replicas", "minAvailable", "priorityClassName", "routers"];
         part.as_object_mut()
             .into_iter()
             .for_each(|all| all.retain(|key, _| !editable.contains(&&**key)));
     };
-    spec["tasks"].as_array_mut().into_iter().flatten().for_each(strip);
+    for key in ["tasks", "stages"] {
+        spec.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten().for_each(strip);
+    }
     strip(&mut spec);
     spec
 }
@@ -78,8 +81,7 @@ pub fn parse(
     spec: &Value,
 ) -> Result<(Parsed, Vec<String>), String> {
     let metadata = json!({"name": meta.name, "namespace": meta.namespace, "labels": marks.0, "annotations": marks.1});
-    let object =
-        json!({"apiVersion": kind.api_version, "kind": "Job", "metadata": metadata, "spec": spec});
+    let object = json!({"apiVersion": kind.api_version, "kind": kind.noun(), "metadata": metadata, "spec": spec});
     let first = |problems: &[Problem]| problems.first().map(in_words).unwrap_or_default();
     let read = job::parse_for(Target::Kubernetes, "", object.to_string().as_bytes());
     let mut read = read.map_err(|problems| first(&problems))?;
@@ -153,6 +155,11 @@ impl Intake {
         self.examined = 0;
     }
 
+    /// Returns whether it was its name that had kept the job from being taken.
+    pub fn retry_name(&mut self) -> bool {
+        self.refusal.filter(|&reason| reason == NAME_TAKEN).map(|_| self.reread()).is_some()
+    }
+
     pub fn is_readable(&self) -> bool {
         self.refusal != Some(UNREADABLE)
     }
@@ -162,13 +169,18 @@ impl Intake {
         self.refusal.filter(|&reason| reason == NO_QUEUE).map(|_| self.reread()).is_some()
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.draft.is_some()
+    }
+
     pub fn due_at(&self, now: Time) -> Option<Time> {
         self.draft.as_ref().and(self.check.free_at(now))
     }
 }
 
 impl Job {
-    pub(super) fn examine(&mut self, site: &mut Site) {
+    /// `has_rival` says that an object of the other kind has its name, and is alive.
+    pub(super) fn examine(&mut self, site: &mut Site, has_rival: bool) {
         if self.deleted || self.has_ended {
             return;
         }
@@ -177,6 +189,11 @@ impl Job {
             self.writer.observe(generation);
             match self.taken.is_some() {
                 true => self.read_edit(site),
+                // Their pods and their Services would have the same names.
+                false if has_rival => {
+                    let why = "a Job and a ModelService cannot share a name; rename it, or delete the other";
+                    self.refuse(site, NAME_TAKEN, why.into())
+                }
                 false => self.read_new(site),
             }
         }
@@ -195,20 +212,27 @@ impl Job {
         let meta = &self.meta;
         self.intake.draft = None;
         let (Parsed { mut manifest, mut object, .. }, mut warnings) =
-            match parse(Kind::JOB, meta, (&meta.labels, &meta.annotations), &self.spec) {
+            match parse(meta.kind(), meta, (&meta.labels, &meta.annotations), &self.spec) {
                 Ok(read) => read,
                 Err(why) => return self.refuse(site, INVALID, why),
             };
         let event = |reason, text: &str| {
-            site.outbox.event(site.now, (Kind::JOB, meta), Tone::Warning, reason, text)
+            site.outbox.event(site.now, (meta.kind(), meta), Tone::Warning, reason, text)
         };
         blueprint::adapt(&mut manifest).inspect(|text| event("PodLevelRecovery", text));
         warnings.drain(..).for_each(|text| event("Ignored", &text));
         let draft = site.blueprint(meta, manifest, object["spec"].take());
-        if draft.has_agents()
+        if draft.calls_server()
             && (site.settings.agent_image.is_none() || site.settings.advertise.is_none())
         {
-            let why = "it uses agents, and this server has no --agent-image or no --advertise; start it with both, or set `recovery: false`";
+            let why = match meta.is_service {
+                true => {
+                    "it needs routers, and this server has no --agent-image or no --advertise; start it with both"
+                }
+                false => {
+                    "it uses agents, and this server has no --agent-image or no --advertise; start it with both, or set `recovery: false`"
+                }
+            };
             return self.refuse(site, INVALID, why.into());
         }
         if draft.manifest.plugins.svc.is_some() && !draft.has_service() {
@@ -255,7 +279,7 @@ impl Job {
     fn read_spec(&self) -> Option<Result<Parsed, String>> {
         let own = &self.taken.as_ref()?.blueprint.manifest;
         Some(
-            parse(Kind::JOB, &self.meta, (&own.labels, &own.annotations), &self.spec)
+            parse(self.meta.kind(), &self.meta, (&own.labels, &own.annotations), &self.spec)
                 .map(|(job, _)| job),
         )
     }
@@ -304,14 +328,18 @@ impl Job {
         let mut set = |path: String, count: u32| {
             patch.push(json!({"op": "add", "path": path, "value": count}))
         };
+        let (key, count) = (self.taken.as_ref()?.blueprint.tasks_key(), own.0.len());
         for (task, (replicas, min)) in own.0.into_iter().enumerate() {
-            set(format!("/spec/tasks/{task}/replicas"), replicas);
+            match self.meta.is_service && task + 1 == count {
+                true => set("/spec/routers".into(), replicas),
+                false => set(format!("/spec/{key}/{task}/replicas"), replicas),
+            }
             min.into_iter().for_each(|min| set(format!("/spec/tasks/{task}/minAvailable"), min));
         }
         if own.1.is_some() || !self.spec["minAvailable"].is_null() {
             set("/spec/minAvailable".into(), own.1.unwrap_or(0));
         }
-        let (api, path) = (site.outbox.api.clone(), self.meta.path(Kind::JOB));
+        let (api, path) = (site.outbox.api.clone(), self.meta.path(self.meta.kind()));
         Some(Box::pin(async move { api.patch(&path, Patch::Json, &patch.into()).await.map(drop) }))
     }
 
@@ -323,7 +351,13 @@ impl Job {
     pub(super) fn refuse(&mut self, site: &mut Site, reason: &'static str, why: String) {
         self.intake.refusal = Some(reason);
         if self.writer.show_acceptance(site.now, Some((reason, &why))) {
-            site.outbox.event(site.now, (Kind::JOB, &self.meta), Tone::Warning, reason, &why);
+            site.outbox.event(
+                site.now,
+                (self.meta.kind(), &self.meta),
+                Tone::Warning,
+                reason,
+                &why,
+            );
         }
         if self.taken.is_none() {
             self.writer.show_untaken(site.now, &why);
@@ -348,7 +382,13 @@ impl Job {
         let why =
             format!("its record cannot be read, as {why}, so it and its pods are left as they are");
         (site.outbox.log)(&format!("WARNING: {}/{}: {why}", self.meta.namespace, self.meta.name));
-        site.outbox.event(site.now, (Kind::JOB, &self.meta), Tone::Warning, UNREADABLE, &why);
+        site.outbox.event(
+            site.now,
+            (self.meta.kind(), &self.meta),
+            Tone::Warning,
+            UNREADABLE,
+            &why,
+        );
         (self.has_ended, self.intake.refusal) = (true, Some(UNREADABLE));
         self.list_untaken(site, why);
     }

@@ -1,4 +1,4 @@
-//! remuster's Job objects, from their first sight to their deletion.
+//! remuster's Jobs and ModelServices, from their first sight to their deletion.
 //!
 //! ```text
 //! object --> intake --> engine --> status (with the record)
@@ -107,6 +107,15 @@ impl Jobs {
     fn taken_mut(&mut self, uid: &str) -> Option<&mut Taken> {
         self.dirty.insert(uid.to_owned());
         self.all.get_mut(uid)?.taken.as_mut()
+    }
+
+    /// The UIDs of the other objects that have this one's name.
+    fn namesakes(&self, uid: &str) -> Vec<String> {
+        let Some(Job { meta, .. }) = self.all.get(uid) else { return Vec::new() };
+        let name = format!("{}/{}", meta.namespace, meta.name);
+        let all = self.named.range((name.clone(), String::new())..);
+        let others = all.take_while(|(own, _)| *own == name).filter(|(_, other)| other != uid);
+        others.map(|(_, other)| other.clone()).collect()
     }
 
     pub fn needs(&self) -> impl Iterator<Item = &Needs> {
@@ -274,8 +283,13 @@ impl Jobs {
             self.fresh.extend(due.remove());
         }
         for uid in std::mem::take(&mut self.fresh) {
+            let has_rival = self.namesakes(&uid).iter().any(|other| {
+                let (own, other) = (&self.all[&uid], &self.all[other]);
+                let is_alive = other.taken.is_some() || other.intake.is_under_way();
+                is_alive && own.meta.is_service != other.meta.is_service
+            });
             let Some(job) = self.all.get_mut(&uid) else { continue };
-            job.examine(site);
+            job.examine(site, has_rival);
             site.news
                 .extend(job.writer.lose_patience(site.now).then(|| News::Recorded(uid.clone())));
             self.dirty.insert(uid);
@@ -329,14 +343,17 @@ impl Jobs {
                     .last()
                     .is_none_or(|last| last.headline() != *text) =>
             {
-                site.outbox.event(site.now, (Kind::JOB, meta), Tone::Normal, "Recovery", text)
+                site.outbox.event(site.now, (meta.kind(), meta), Tone::Normal, "Recovery", text)
             }
+            // A later report may tell of a better cause.
             Effect::Incident(incident)
-                if taken.history.incidents.keys().all(|&seen| seen < incident.number) =>
+                if taken.history.incidents.keys().all(|&seen| seen < incident.number)
+                    || (taken.history.incidents.get(&incident.number))
+                        .is_some_and(|known| known.evidence != incident.evidence) =>
             {
                 site.outbox.event(
                     site.now,
-                    (Kind::JOB, meta),
+                    (meta.kind(), meta),
                     Tone::Warning,
                     "Incident",
                     &incident.headline(),
@@ -439,9 +456,18 @@ impl Jobs {
                 let jobs = self.due.entry(at).or_default();
                 jobs.extend((!jobs.contains(&uid)).then(|| uid.clone()));
             }
-            if job.deleted && job.taken.is_none() {
-                self.named
-                    .remove(&(format!("{}/{}", job.meta.namespace, job.meta.name), uid.clone()));
+            if job.taken.is_some() || !(job.deleted || job.has_ended) {
+                continue;
+            }
+            let (name, deleted) =
+                (format!("{}/{}", job.meta.namespace, job.meta.name), job.deleted);
+            for other in self.namesakes(&uid) {
+                if self.all.get_mut(&other).is_some_and(|other| other.intake.retry_name()) {
+                    self.fresh.insert(other);
+                }
+            }
+            if deleted {
+                self.named.remove(&(name, uid.clone()));
                 self.all.remove(&uid);
             }
         }
@@ -467,7 +493,7 @@ impl Job {
                     Meta { name: owner.name.clone(), uid: owner.uid.clone(), ..self.meta.clone() };
                 site.outbox.delete((Kind::VOLCANO_JOB, &source), None)
             }
-            (Some(_), _) => site.outbox.delete((Kind::JOB, &self.meta), None),
+            (Some(_), _) => site.outbox.delete((self.meta.kind(), &self.meta), None),
             (None, _) => self.write_counts(site)?,
         };
         self.edit.begin();

@@ -7,12 +7,13 @@ use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Time;
 use remuster_core::pod::PodPhase;
 use remuster_core::record::{Incident, Phase, Summary};
+use remuster_core::service::ServiceSummary;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Reply, record};
-use crate::api::{self, Answer, Api, Failure, Kind, Patch};
+use crate::api::{self, Answer, Api, Failure, Patch};
 use crate::backend::Site;
 use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Input, Tone, Turn, Waiting};
@@ -28,6 +29,11 @@ pub const ACCEPTED: &str = "Accepted";
 pub struct Status {
     /// As in `remuster jobs`.
     pub phase: String,
+    /// Of a ModelService, with the instances that are ready, as in `embed 1/2, rank 2/2`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub state: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ready: String,
     /// Why it waits, or has ended.
     pub message: String,
     pub queue: String,
@@ -205,10 +211,12 @@ impl Writer {
         last: Option<&Incident>,
     ) {
         let (now, phase) = (site.now, job.phase.to_string());
-        let message = job.reason.as_deref().or(wait.map(|wait| &*wait.cause)).unwrap_or_default();
+        let failure = job.service.as_ref().and_then(|service| service.reason.as_deref());
+        let message =
+            job.reason.as_deref().or(failure).or(wait.map(|wait| &*wait.cause)).unwrap_or_default();
         let reason = wait.map(|wait| camel_case(&wait.reason));
         let event = |tone, reason, text: &str| {
-            site.outbox.event(now, (Kind::JOB, meta), tone, reason, text)
+            site.outbox.event(now, (meta.kind(), meta), tone, reason, text)
         };
         if self.durable == u64::MAX {
             return;
@@ -225,6 +233,8 @@ impl Writer {
         self.edit(now, |status| {
             *status = Status {
                 phase: phase.clone(),
+                state: job.service.as_ref().map(|own| own.state.to_string()).unwrap_or_default(),
+                ready: job.service.as_ref().map(ServiceSummary::ready).unwrap_or_default(),
                 message: message.into(),
                 queue: job.queue.clone().unwrap_or_default(),
                 pending: count(PodPhase::Pending),
@@ -266,7 +276,7 @@ impl Writer {
         self.turn.begin();
         let (api, number, record) = (site.records.clone(), self.begun, self.record.clone());
         let mut status = Status { term: site.term, ..self.status.clone() };
-        let (path, uid, version) = (meta.path(Kind::JOB), meta.uid.clone(), self.version.clone());
+        let (path, uid, version) = (meta.path(meta.kind()), meta.uid.clone(), self.version.clone());
         site.outbox.spawn(async move {
             status.record = if record.is_empty() { String::new() } else { record::pack(&record) };
             let answer = write(&api, &path, &uid, version, &status).await;
@@ -289,7 +299,13 @@ impl Writer {
                     "its status cannot be written ({failure}), so none of its pods can change"
                 );
                 (site.outbox.log)(&format!("WARNING: {}/{}: {text}", meta.namespace, meta.name));
-                site.outbox.event(site.now, (Kind::JOB, meta), Tone::Warning, "Unrecorded", &text);
+                site.outbox.event(
+                    site.now,
+                    (meta.kind(), meta),
+                    Tone::Warning,
+                    "Unrecorded",
+                    &text,
+                );
             }
             Err(_) => {}
         }

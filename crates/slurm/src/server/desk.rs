@@ -105,6 +105,8 @@ impl Desk {
                 drop(reply.send(self.quarantine(Subject { node, device }, reason)))
             }
             Request::Survey(reply) => drop(reply.send(self.survey())),
+            // The server takes no resource file here.
+            Request::Restock(..) => {}
             Request::Ping(reply) => drop(reply.send(Ok(self.board().store_error.clone()))),
         }
     }
@@ -240,6 +242,7 @@ impl Desk {
         let mut phases = BTreeMap::new();
         self.news.phases().for_each(|phase| *phases.entry(phase.to_string()).or_default() += 1);
         Ok(Survey {
+            services: Vec::new(),
             queues: Queues { queues: Vec::new(), problems: Vec::new() },
             nodes: NodeState::all(&self.ledger()?, wall_clock()),
             phases,

@@ -12,10 +12,11 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use remuster_core::record::Phase;
 use remuster_core::resources::{CPU, Resources};
+use remuster_core::service;
 
 use super::Shared;
 use crate::server::api::Refusal;
-use crate::server::handle::Survey;
+use crate::server::handle::{ServiceSurvey, Survey};
 
 type Labels = Vec<(&'static str, String)>;
 type Samples = Vec<(Labels, f64)>;
@@ -59,7 +60,11 @@ fn registry(survey: &Survey) -> Registry {
         let kinds = ["used", "capacity"].into_iter().zip(node.used.iter().chain(&node.capacity));
         kinds.flat_map(|(kind, amounts)| resources(("node", &node.name), kind, amounts))
     });
+    let [in_state, instances, waiting, requests] = of_services(&survey.services);
     let gauges = [
+        ("service_state", "1 for the state that each service is in", in_state),
+        ("service_instances", "Instances of each stage that are wanted, and ready", instances),
+        ("service_waiting", "Requests that wait for an instance", waiting),
         ("jobs", "Jobs that have not ended or are suspended", by("phase", &phases)),
         ("nodes", "Nodes by their health", by("state", &states)),
         ("queue_jobs", "Jobs in each queue", in_queues.collect()),
@@ -77,6 +82,7 @@ fn registry(survey: &Survey) -> Registry {
         ),
     ];
     let counters = [
+        ("service_requests", "Requests by what became of them, at each router", requests),
         ("jobs_submitted", "Jobs that were accepted", alone(counts.submitted)),
         ("jobs_ended", "Jobs that have ended", by("phase", &counts.ended)),
         ("incidents", "Faults", by("kind", &counts.incidents)),
@@ -98,6 +104,37 @@ fn registry(survey: &Survey) -> Registry {
         registry.register(name, help, family);
     }
     registry
+}
+
+fn of_services(services: &[ServiceSurvey]) -> [Samples; 4] {
+    let [mut states, mut instances, mut waiting, mut requests] = <[Samples; 4]>::default();
+    for ServiceSurvey { namespace, name, summary, traffic } in services {
+        let labels = |more: &[(&'static str, &str)]| -> Labels {
+            let all = [("namespace", &**namespace), ("service", name)].into_iter();
+            all.chain(more.iter().copied()).map(|(key, value)| (key, value.to_owned())).collect()
+        };
+        states.extend(service::State::ALL.map(|state| {
+            (labels(&[("state", &state.to_string())]), f64::from(state == summary.state))
+        }));
+        for stage in &summary.stages {
+            instances.extend([("wanted", stage.replicas), ("ready", stage.ready)].map(
+                |(kind, count)| (labels(&[("stage", &stage.name), ("kind", kind)]), count.into()),
+            ));
+        }
+        for (router, own) in traffic {
+            waiting.push((labels(&[("router", router)]), own.waiting as f64));
+            let outcomes = [
+                ("answered", own.answered),
+                ("refused", own.refused),
+                ("replayed", own.replayed),
+                ("cut", own.cut),
+            ];
+            requests.extend(outcomes.map(|(outcome, count)| {
+                (labels(&[("router", router), ("outcome", outcome)]), count as f64)
+            }));
+        }
+    }
+    [states, instances, waiting, requests]
 }
 
 fn alone(value: u64) -> Samples {

@@ -1,10 +1,11 @@
-//! A stand-in for the scheduler and the backend, around a real lifecycle of plain pods.
+//! A stand-in for the scheduler and the backend, around a real lifecycle that has no gang.
 
 mod departures;
 mod outcomes;
 mod policies;
 mod random;
 mod room;
+mod services;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -56,6 +57,9 @@ struct World {
     /// How many slots the cluster has for the job.
     room: usize,
     held: BTreeSet<Slot>,
+    /// Where each slot was last put. Each of a service's gets a new node.
+    nodes: BTreeMap<Slot, String>,
+    placed: u32,
     asks: Vec<Slot>,
     pods: BTreeMap<u32, Pod>,
     /// The name of each pod that was created, without the job's.
@@ -69,8 +73,21 @@ impl World {
         let job = Lifecycle::new(Submission { manifest, ..Submission::default() });
         let stored = serde_json::to_string(&job).unwrap();
         let (now, ledger, held, asks, pods, created, incidents) = Default::default();
-        let mut world =
-            World { job, now, ledger, room, held, asks, pods, created, incidents, stored };
+        let (nodes, placed) = Default::default();
+        let mut world = World {
+            job,
+            now,
+            ledger,
+            room,
+            held,
+            nodes,
+            placed,
+            asks,
+            pods,
+            created,
+            incidents,
+            stored,
+        };
         world.feed(|job, cx| job.handle_loaded(cx));
         world
     }
@@ -97,7 +114,11 @@ impl World {
             Effect::Create(order) if !self.pods.contains_key(&order.serial) => {
                 let stored: Lifecycle = serde_json::from_str(&self.stored).unwrap();
                 assert!(stored.has_pod(order.serial), "a pod was created before it was stored");
-                assert!(self.held.contains(&order.slot), "a pod was created with no room");
+                let is_apart = order.placement.node.is_empty();
+                assert!(
+                    is_apart || self.held.contains(&order.slot),
+                    "a pod was created with no room"
+                );
                 assert!(
                     self.pods.values().all(|pod| pod.slot != order.slot),
                     "a slot has two pods"
@@ -139,10 +160,15 @@ impl World {
                 granted.iter().all(|&slot| self.held.insert(slot)),
                 "it asked for room that it has"
             );
-            let place = || Placement { node: "n0".into(), devices: Vec::new() };
-            self.feed(|job, cx| {
-                job.handle_allocated(cx, granted.iter().map(|&slot| (slot, place())).collect())
+            let places = granted.into_iter().map(|slot| {
+                let is_service = self.job.manifest().service.is_some();
+                self.placed += u32::from(is_service);
+                let node = format!("n{}", self.placed);
+                self.nodes.insert(slot, node.clone());
+                (slot, Placement { node, devices: Vec::from_iter(is_service.then(|| "0".into())) })
             });
+            let places = places.collect();
+            self.feed(|job, cx| job.handle_allocated(cx, places));
         }
     }
 
@@ -163,7 +189,10 @@ impl World {
     }
 
     fn start(&mut self, serial: u32) {
-        self.report(serial, |status| (status.phase, status.ready) = (PodPhase::Running, true));
+        self.report(serial, |status| {
+            (status.phase, status.ready) = (PodPhase::Running, true);
+            status.address = Some(format!("127.0.0.1:{serial}"));
+        });
     }
 
     /// With the exit code of each container.

@@ -3,6 +3,7 @@
 mod pass;
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use remuster_controller::server::api::Explanation;
@@ -224,7 +225,11 @@ impl Pods {
             order.report_gone(site, &job.meta.uid);
             return false;
         }
-        let status = observe::status(site.now, pod, site.nodes.is_ready(&pod.node));
+        let mut status = observe::status(site.now, pod, site.nodes.is_ready(&pod.node));
+        let mut stages = job.manifest.service.iter().flat_map(|service| &service.stages);
+        let port = stages.nth(order.given.slot.task as usize).map(|stage| stage.port);
+        let address = pod.state.pod_ip.parse::<IpAddr>().ok().zip(port);
+        status.address = address.map(|address| SocketAddr::from(address).to_string());
         if !self.deleted
             && status.departure.is_some()
             && order.status.departure.is_none()

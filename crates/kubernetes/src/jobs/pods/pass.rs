@@ -8,7 +8,7 @@ use std::time::Duration;
 use remuster_controller::server::cluster::News;
 use remuster_core::Time;
 use remuster_core::placement::Slot;
-use remuster_core::pod::{Cause, PodPhase, Removal};
+use remuster_core::pod::{Cause, HURRY, PodPhase, Removal};
 use remuster_core::time::Span;
 use remuster_scheduler::Scheduler;
 use serde_json::Value;
@@ -150,7 +150,7 @@ impl Pods {
 
     fn delete(&mut self, pass: &Pass<'_>, pod: &Pod, grace_s: Option<u32>) {
         let saves =
-            !self.deleted && grace_s.is_none() && pod.meta.job() == Some(&pass.blueprint.meta.uid);
+            !self.deleted && grace_s != Some(0) && pod.meta.job() == Some(&pass.blueprint.meta.uid);
         self.call(pass, &pod.meta.name, Purpose::Delete, || {
             let saved = saves.then(|| pass.site.logs.save(pod));
             let delete = pass.site.outbox.delete((Kind::POD, &pod.meta), grace_s);
@@ -236,6 +236,7 @@ impl Pods {
             _ if write > pass.durable => {}
             _ if how == Removal::Fence => self.delete(pass, &pod, Some(0)),
             None if awaited && !pass.has_come(since + AWAIT_TIMEOUT) => {}
+            None if how == Removal::Hurry => self.delete(pass, &pod, Some(HURRY.as_secs() as u32)),
             None => self.delete(pass, &pod, None),
             // An agent is fenced by its job. Any other pod may still run, until its node is known dead.
             Some(_) if !pass.blueprint.has_agents() && !pass.is_lost(&pod.node) => {}
@@ -247,7 +248,7 @@ impl Pods {
                     );
                     pass.site.outbox.event(
                         pass.site.now,
-                        (Kind::JOB, &pass.blueprint.meta),
+                        (pass.blueprint.meta.kind(), &pass.blueprint.meta),
                         Tone::Warning,
                         "Unfenced",
                         &text,
@@ -284,7 +285,7 @@ impl Pods {
                         );
                         pass.site.outbox.event(
                             pass.site.now,
-                            (Kind::JOB, &blueprint.meta),
+                            (blueprint.meta.kind(), &blueprint.meta),
                             Tone::Normal,
                             "Delegated",
                             &text,

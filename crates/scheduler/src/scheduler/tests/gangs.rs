@@ -47,6 +47,17 @@ fn packing_fills_a_node_but_spares_keep_away() {
 }
 
 #[test]
+fn slots_that_spread_share_a_node_only_when_each_has_one() {
+    let packing = |c: &mut Config| c.partitions[0].node_sort.policy = NodePolicy::BinPacking;
+    let mut rig = Rig::new(with(Config::default(), packing), &[4, 4, 4]);
+    rig.admit(with(job("a", 2, 1), |job| {
+        (job.shapes[0].spread, job.shapes[0].spares_from) = (true, 4)
+    }));
+    rig.send([Update::Ask("a".into(), slots([4]))]);
+    assert_eq!(rig.nodes_of("a"), "n0 n1 n2 n0");
+}
+
+#[test]
 fn doubted_nodes_come_last_and_draining_ones_never() {
     let mut rig = Rig::new(Config::default(), &[]);
     let nodes = [("x", Standing::Draining), ("y", Standing::Doubted), ("z", Standing::Healthy)];

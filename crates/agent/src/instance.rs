@@ -1,0 +1,101 @@
+//! Runs the processes of one instance of a service. It is faulty if any of them is, or any of its
+//! devices, so this then kills the rest and ends as the culprit has.
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::Command;
+use std::time::Duration;
+
+use remuster_core::node::{End, NodeFault, Symptom};
+use remuster_core::record::Class;
+use remuster_core::service::{EXIT_HARDWARE, HardwareFault};
+use remuster_core::{Signal, xid};
+
+use crate::hardware::Hardware;
+use crate::process;
+use crate::signals::{self, Signals};
+
+const HARDWARE_EVERY: Duration = Duration::from_millis(100);
+/// The driver's word on a GPU may follow the error that it has caused.
+const DRIVER_DELAY: Duration = Duration::from_millis(100);
+
+/// Returns how this process is to end. What it has to say goes to standard error.
+pub async fn run(processes: u32, has_gpus: bool, words: &[OsString]) -> io::Result<End> {
+    let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([signals::CHILD]))?;
+    let mut hardware = has_gpus.then(Hardware::of_all_visible);
+    hardware.iter().flat_map(Hardware::warning).for_each(|text| eprintln!("remuster: {text}"));
+    let mut alive = match start(processes, words) {
+        Ok(pids) => pids,
+        Err(error) => {
+            eprintln!("remuster: could not start {}: {error}", words[0].display());
+            return Ok(End::Code(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
+        }
+    };
+    let (mut asked, mut first) = (false, None);
+    while !alive.is_empty() && (asked || first.is_none()) {
+        tokio::select! {
+            signal = signals.next() => if signal != signals::CHILD {
+                asked = true;
+                // Elsewhere than in a container, whoever stops a pod signals all of its processes.
+                if std::process::id() == 1 {
+                    alive.iter().for_each(|&pid| process::signal(pid, signal));
+                }
+            },
+            () = tokio::time::sleep(HARDWARE_EVERY), if has_gpus => {}
+        }
+        while let Some((pid, end)) = process::reap() {
+            if let Some(position) = alive.iter().position(|&own| own == pid) {
+                alive.remove(position);
+                first.get_or_insert(end);
+            }
+        }
+        if fault(&mut hardware).is_some() {
+            break;
+        }
+    }
+    process::trees(alive).into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
+    let is_own_doing = first.is_some_and(|end| end != End::Signal(Signal::KILL));
+    if has_gpus && is_own_doing && !asked {
+        tokio::time::sleep(DRIVER_DELAY).await;
+    }
+    Ok(match fault(&mut hardware) {
+        Some(fault) => {
+            eprintln!("\n{fault}");
+            End::Code(EXIT_HARDWARE)
+        }
+        None => first.unwrap_or(End::Code(0)),
+    })
+}
+
+fn start(processes: u32, words: &[OsString]) -> io::Result<Vec<u32>> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let start_rank = |rank: u32| {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
+        if processes > 1 {
+            command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+            command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|n| (n, processes.to_string())));
+            command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+        }
+        process::spawn(&mut command, &[], true)
+    };
+    (0..processes).map(start_rank).collect()
+}
+
+/// The first that concerns this instance. The kernel's log tells of all the machine's GPUs.
+fn fault(hardware: &mut Option<Hardware>) -> Option<HardwareFault> {
+    let hardware = hardware.as_mut()?;
+    hardware.poll();
+    hardware.faults().into_iter().find_map(|NodeFault { symptom, device, evidence, .. }| {
+        let class =
+            if symptom == Symptom::Broken { Class::Device } else { xid::class(&[], &evidence) };
+        match class {
+            Class::Node => Some(HardwareFault { device: None, evidence }),
+            Class::Device if hardware.devices.ids.contains(device.as_ref()?) => {
+                Some(HardwareFault { device, evidence })
+            }
+            _ => None,
+        }
+    })
+}

@@ -1,0 +1,155 @@
+//! The connections of clients.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use hyper::Version;
+use hyper::header::HeaderValue;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Sleep, sleep};
+
+use crate::pool::Pool;
+use crate::relay;
+
+/// Further clients wait in the kernel's backlog.
+const CONNECTIONS_MAX: u32 = 16_384;
+/// For a request's head, and so between requests. Load balancers keep theirs for 60 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+/// Bounds a request's head, and what a slow client leaves unread.
+const BUFFER_BYTES_MAX: usize = 128 << 10;
+/// After running out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub async fn serve(pool: Rc<Pool>, listener: TcpListener, stop: impl Future<Output = ()>) {
+    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX as usize));
+    let stopping = watch::Sender::new(false);
+    let accept = async {
+        while let Ok(permit) = room.clone().acquire_owned().await {
+            let Ok((stream, peer)) = listener.accept().await else {
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (pool, stopping) = (pool.clone(), stopping.subscribe());
+            let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
+            tokio::task::spawn_local(async move {
+                converse(&pool, stream, &client.ok()?, stopping).await;
+                drop(permit);
+                Some(())
+            });
+        }
+    };
+    tokio::select! {
+        () = accept => {}
+        () = stop => {}
+    }
+    drop(listener);
+    stopping.send_replace(true);
+    let _ = room.acquire_many(CONNECTIONS_MAX).await;
+}
+
+async fn converse(
+    pool: &Rc<Pool>,
+    stream: TcpStream,
+    client: &HeaderValue,
+    mut stopping: watch::Receiver<bool>,
+) {
+    let _ = stream.set_nodelay(true);
+    let is_unframed = Cell::new(false);
+    let service = service_fn(|request| {
+        is_unframed.set(request.version() == Version::HTTP_10);
+        async { Ok::<_, Infallible>(relay::handle(pool, client, request).await) }
+    });
+    let mut socket = Patient { stream, patience: pool.service.requests.deadline, stalled: None };
+    let result = {
+        let mut connection = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(IDLE_TIMEOUT)
+                .max_buf_size(BUFFER_BYTES_MAX)
+                .serve_connection(TokioIo::new(&mut socket), service)
+        );
+        tokio::select! {
+            biased;
+            result = &mut connection => result,
+            _ = stopping.changed() => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        }
+    };
+    // To such a client, only a reset tells a reply that was cut from one that has ended.
+    if result.is_err() && is_unframed.get() {
+        let _ = rustix::net::sockopt::set_socket_linger(&socket.stream, Some(Duration::ZERO));
+    }
+}
+
+/// Fails once its peer has taken nothing for too long, since that holds up an instance.
+struct Patient {
+    stream: TcpStream,
+    patience: Duration,
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+impl Patient {
+    fn watch<T>(&mut self, cx: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        if poll.is_ready() {
+            self.stalled = None;
+            return poll;
+        }
+        let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(self.patience)));
+        stalled.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
+impl AsyncRead for Patient {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Patient {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let poll = Pin::new(&mut self.stream).poll_write(cx, bytes);
+        self.watch(cx, poll)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        self.watch(cx, poll)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,127 @@
+//! What is changed in a message on its way.
+
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::{PathAndQuery, Uri};
+use hyper::{Method, Version};
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+/// On a request that an instance may have seen before: how often it has been sent until now.
+pub const REPLAY: HeaderName = HeaderName::from_static("remuster-replay");
+/// On a reply, unless the service is healthy.
+pub const STATE: HeaderName = HeaderName::from_static("remuster-state");
+
+/// These describe a body, so the next stage gets those of the reply.
+const OF_BODY: [HeaderName; 3] =
+    [header::CONTENT_TYPE, header::CONTENT_ENCODING, header::CONTENT_LANGUAGE];
+/// With these, an earlier stage might give what the next cannot read: part of a body, or none.
+const FOR_LAST_STAGE: [HeaderName; 5] = [
+    header::ACCEPT_ENCODING,
+    header::RANGE,
+    header::IF_RANGE,
+    header::IF_NONE_MATCH,
+    header::IF_MODIFIED_SINCE,
+];
+
+fn is_of_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "transfer-encoding"
+            | "te"
+            | "upgrade"
+            | "expect"
+            | "proxy-connection"
+            | "proxy-authorization"
+            | "proxy-authenticate"
+    )
+}
+
+/// Removes what concerns only the connection that the message came by.
+pub fn strip_hop(headers: &mut HeaderMap) {
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    let values = headers.get_all(header::CONNECTION).iter().filter(|value| *value != "keep-alive");
+    let named = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let named = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok());
+    for name in named.collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    while let Some(name) = headers.keys().find(|name| is_of_hop(name)).cloned() {
+        headers.remove(name);
+    }
+}
+
+/// Makes a client's request, whose body has been read, one for an instance.
+pub fn admit(request: &mut Parts, client: &HeaderValue, length: usize) {
+    let headers = &mut request.headers;
+    let has_body = length > 0 || matches!(request.method, Method::POST | Method::PUT);
+    strip_hop(headers);
+    if has_body && !headers.contains_key(header::CONTENT_LENGTH) {
+        headers.insert(header::CONTENT_LENGTH, length.into());
+    }
+    headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+    headers.append(FORWARDED_FOR, client.clone());
+    headers.remove(REPLAY);
+    if request.uri.authority().is_some() {
+        request.uri = request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    }
+    request.version = Version::HTTP_11;
+}
+
+/// With the request's query, unless `path` has its own.
+pub fn with_path(uri: &Uri, path: &str) -> Uri {
+    let query = uri.query().filter(|_| !path.contains('?'));
+    let text = query.map_or(path.to_owned(), |query| format!("{path}?{query}"));
+    PathAndQuery::try_from(text).map_or_else(|_| uri.clone(), Uri::from)
+}
+
+/// Takes out what only the last stage is to see.
+pub fn withhold(headers: &mut HeaderMap) -> HeaderMap {
+    let mut withheld = HeaderMap::new();
+    for name in FOR_LAST_STAGE {
+        withheld.extend(headers.get_all(&name).iter().map(|value| (name.clone(), value.clone())));
+        headers.remove(name);
+    }
+    withheld
+}
+
+/// Makes a request the one that gives the next stage a reply's body.
+pub fn carry_over(request: &mut Parts, reply: &HeaderMap, length: usize) {
+    request.method = Method::POST;
+    request.headers.insert(header::CONTENT_LENGTH, length.into());
+    for name in OF_BODY {
+        request.headers.remove(&name);
+        request.headers.extend(reply.get(&name).map(|value| (name, value.clone())));
+    }
+}
+
+#[test]
+fn a_request_loses_what_concerns_its_connection() {
+    let request = hyper::Request::post("http://example.test/a?b=1")
+        .header("connection", "close, X-Private")
+        .header("x-private", "1")
+        .header("transfer-encoding", "chunked")
+        .header("content-length", "99")
+        .header("expect", "100-continue")
+        .header("x-forwarded-for", "192.0.2.1")
+        .header("authorization", "Bearer x");
+    let (mut parts, ()) = request.body(()).unwrap().into_parts();
+    admit(&mut parts, &HeaderValue::from_static("192.0.2.2"), 3);
+    let lines = parts.headers.iter().map(|(k, v)| format!("{k}: {}", v.to_str().unwrap()));
+    let mut lines: Vec<String> = lines.collect();
+    lines.sort();
+    let expected = [
+        "authorization: Bearer x",
+        "content-length: 3",
+        "host: localhost",
+        "x-forwarded-for: 192.0.2.1",
+        "x-forwarded-for: 192.0.2.2",
+    ];
+    assert_eq!(lines, expected);
+    assert_eq!(parts.uri, "/a?b=1");
+    assert_eq!(with_path(&parts.uri, "/rank"), "/rank?b=1");
+    assert_eq!(with_path(&parts.uri, "/rank?top=3"), "/rank?top=3");
+}

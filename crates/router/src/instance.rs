@@ -1,0 +1,140 @@
+//! What the router knows of one instance.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use remuster_core::service::{Sighting, Target};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::exchange::Connection;
+
+/// Below any common server's keep-alive (gunicorn's is 2 s), so that none closes a connection just
+/// as it is used, which would look like a lost request.
+const IDLE_MAX: Duration = Duration::from_secs(1);
+
+pub struct Instance {
+    pub target: Target,
+    pub address: SocketAddr,
+    pub stage: usize,
+    sighting: Cell<Sighting>,
+    /// It is no longer among the routes.
+    pub withdrawn: Cell<bool>,
+    /// The controller has declared it faulty.
+    condemned: Cell<bool>,
+    /// While above 0, it is chosen last.
+    pub doubts: Cell<u32>,
+    /// The requests that it holds, and those among them that have been in a fall.
+    pub load: Cell<u32>,
+    pub suspects: Cell<u32>,
+    /// The streams that wait for their clients, which may keep a simple server from all else.
+    pub blocked: Cell<u32>,
+    /// These three only grow: requests, suspects, and parts of replies.
+    pub asked: Cell<u64>,
+    pub suspected: Cell<u64>,
+    pub signs: Cell<u64>,
+    /// When a request was last given up here, with `signs` then.
+    pub unanswered: Cell<Option<(Instant, u64)>>,
+    changed: Notify,
+    /// The latest last.
+    idle: RefCell<Vec<(Connection, Instant)>>,
+}
+
+/// Adds one to a count for as long as it lives.
+pub struct Counted<'a>(&'a Cell<u32>);
+
+impl Counted<'_> {
+    pub fn new(count: &Cell<u32>) -> Counted<'_> {
+        count.update(|count| count + 1);
+        Counted(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
+}
+
+impl Instance {
+    pub fn new(stage: usize, target: Target) -> Option<Instance> {
+        Some(Instance {
+            address: target.address.parse().ok()?,
+            target,
+            stage,
+            sighting: Cell::new(Sighting::Starting),
+            withdrawn: Cell::default(),
+            condemned: Cell::default(),
+            doubts: Cell::default(),
+            load: Cell::default(),
+            suspects: Cell::default(),
+            blocked: Cell::default(),
+            asked: Cell::default(),
+            suspected: Cell::default(),
+            signs: Cell::default(),
+            unanswered: Cell::default(),
+            changed: Notify::new(),
+            idle: RefCell::default(),
+        })
+    }
+
+    pub fn sighting(&self) -> Sighting {
+        self.sighting.get()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.sighting() == Sighting::Ready
+    }
+
+    /// Returns whether that is news. A port that has closed may next be anybody's, so that is final.
+    pub fn sight(&self, sighting: Sighting) -> bool {
+        let is_news = ![Sighting::Closed, sighting].contains(&self.sighting());
+        if is_news {
+            self.sighting.set(sighting);
+            self.idle.take();
+            self.changed.notify_waiters();
+        }
+        is_news
+    }
+
+    pub fn condemn(&self) {
+        self.condemned.set(true);
+        self.changed.notify_waiters();
+    }
+
+    /// Whether its requests are to be taken from it. With only its port closed, it may finish them.
+    pub fn has_fallen(&self) -> bool {
+        use Sighting::*;
+        self.condemned.get() || matches!(self.sighting(), Frozen | Stuck | Unreachable)
+    }
+
+    pub async fn fall(&self) {
+        while !self.has_fallen() {
+            self.changed.notified().await;
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.withdrawn.get() && self.load.get() == 0
+    }
+
+    pub fn note_sign(&self) {
+        self.signs.update(|signs| signs + 1);
+    }
+
+    pub fn take_idle(&self, now: Instant) -> Option<Connection> {
+        let (connection, since) = self.idle.borrow_mut().pop()?;
+        (now - since < IDLE_MAX).then_some(connection)
+    }
+
+    pub fn put_idle(&self, connection: Connection) {
+        if self.is_ready() && !self.withdrawn.get() {
+            self.idle.borrow_mut().push((connection, Instant::now()));
+        }
+    }
+
+    pub fn close_idle(&self, now: Instant) {
+        self.idle.borrow_mut().retain(|(_, since)| now - *since < IDLE_MAX);
+    }
+}

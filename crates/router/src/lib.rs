@@ -1,0 +1,61 @@
+//! The request path of a model service.
+//!
+//! ```text
+//! clients --> relay --> pool (who is next?) --> exchange --> instance of stage 1, 2, ...
+//!                        ^  ^
+//!     controller <--> link  watch (ready, closed, frozen, unreachable?)
+//! ```
+//!
+//! The router finds out by itself which instances work, and keeps its routes in a file. So it needs
+//! its controller only to learn of new ones. All of it runs on one thread, and takes no locks.
+
+mod body;
+mod clients;
+mod exchange;
+mod headers;
+mod instance;
+mod link;
+mod pool;
+mod refusal;
+mod relay;
+mod stream;
+mod suspicion;
+mod watch;
+
+use std::io;
+use std::path::PathBuf;
+
+use remuster_core::service::{Death, Service};
+use serde::{Deserialize, Serialize};
+use tokio::task::{LocalSet, spawn_local};
+
+use self::pool::Pool;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub service: Service,
+    /// The service's UID, and the serial of this router's pod.
+    pub job: String,
+    pub serial: u32,
+    /// The controller's host and port, with the credential. Otherwise it is on this machine.
+    pub remote: Option<(String, u16, String)>,
+    pub routes_file: PathBuf,
+    pub last_death: Option<Death>,
+}
+
+/// Serves until `stop` is ready, and then until the requests that it has taken are answered.
+pub async fn run(
+    config: Config,
+    listener: std::net::TcpListener,
+    stop: impl Future<Output = ()>,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let serve = async {
+        let pool = Pool::new(config.service.clone());
+        spawn_local(link::keep(pool.clone(), config));
+        clients::serve(pool, listener, stop).await;
+    };
+    LocalSet::new().run_until(serve).await;
+    Ok(())
+}

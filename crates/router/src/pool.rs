@@ -1,0 +1,312 @@
+//! The instances of each stage, and the requests that wait for one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use remuster_core::service::{Routes, Service, Sighting, Traffic};
+use remuster_core::time::Span;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use crate::body::Budget;
+use crate::instance::Instance;
+use crate::refusal::Refusal;
+use crate::suspicion::{Caution, History};
+use crate::watch;
+
+/// For all bodies that are held, unless single ones may be so large that it takes more.
+const BUDGET_BYTES: u64 = 1 << 30;
+/// How often a suspect that waits is looked at, since time alone may clear it.
+const SUSPECT_TICK: Duration = Duration::from_millis(50);
+
+pub struct Pool {
+    pub service: Service,
+    pub budget: Budget,
+    pub traffic: RefCell<Traffic>,
+    /// Rings when the controller should hear of something.
+    pub news: Notify,
+    routes: RefCell<Routes>,
+    stages: Vec<Stage>,
+    /// Those that are withdrawn, and still hold requests.
+    leaving: RefCell<Vec<Rc<Instance>>>,
+    /// These two follow from how many instances are ready.
+    is_short: Cell<bool>,
+    pub is_degraded: Cell<bool>,
+}
+
+#[derive(Default)]
+struct Stage {
+    instances: RefCell<Vec<Rc<Instance>>>,
+    /// Where the search begins, so that instances of equal load take turns.
+    turn: Cell<usize>,
+    waiters: RefCell<VecDeque<Waiter>>,
+}
+
+type Waiter = (History, oneshot::Sender<Result<Lease, Refusal>>);
+
+/// One request's place at an instance.
+pub struct Lease {
+    pub pool: Rc<Pool>,
+    pub instance: Rc<Instance>,
+    /// If it is a suspect: what [`Instance::suspected`] stays at if no other comes, unless one is there.
+    suspect: Option<Option<u64>>,
+}
+
+impl Lease {
+    pub fn is_only_suspect(&self) -> bool {
+        self.suspect == Some(Some(self.instance.suspected.get()))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let instance = &self.instance;
+        instance.load.update(|load| load - 1);
+        instance.suspects.update(|count| count - u32::from(self.suspect.is_some()));
+        if instance.is_finished() {
+            self.pool.leaving.borrow_mut().retain(|other| !other.is_finished());
+            self.pool.news.notify_one();
+        }
+        self.pool.dispatch(instance.stage);
+    }
+}
+
+impl Stage {
+    fn ready(&self) -> u32 {
+        self.instances.borrow().iter().filter(|instance| instance.is_ready()).count() as u32
+    }
+}
+
+impl Pool {
+    pub fn new(service: Service) -> Rc<Pool> {
+        let stages = service.stages.iter().map(|_| Stage::default()).collect();
+        let routes =
+            Routes { stages: vec![<_>::default(); service.stages.len()], ..<_>::default() };
+        Rc::new(Pool {
+            budget: Budget::new(BUDGET_BYTES.max(service.requests.body_bytes_max * 4)),
+            service,
+            traffic: RefCell::default(),
+            news: Notify::new(),
+            routes: RefCell::new(routes),
+            stages,
+            leaving: RefCell::default(),
+            is_short: Cell::new(true),
+            is_degraded: Cell::new(false),
+        })
+    }
+
+    pub fn set_routes(self: &Rc<Pool>, mut routes: Routes) {
+        routes.stages.resize(self.stages.len(), <_>::default());
+        let mut leaving = self.leaving.take();
+        for (position, (stage, wanted)) in self.stages.iter().zip(&routes.stages).enumerate() {
+            let mut instances = stage.instances.borrow_mut();
+            leaving.extend(instances.extract_if(.., |own| !wanted.instances.contains(&own.target)));
+            for target in &wanted.instances {
+                if instances.iter().all(|own| own.target != *target)
+                    && let Some(instance) = Instance::new(position, target.clone()).map(Rc::new)
+                {
+                    tokio::task::spawn_local(watch::watch(self.clone(), instance.clone()));
+                    instances.push(instance);
+                }
+            }
+        }
+        for instance in &leaving {
+            instance.withdrawn.set(true);
+            if routes.fallen.iter().any(|(serial, _)| *serial == instance.target.serial) {
+                instance.condemn();
+            }
+        }
+        leaving.retain(|instance| !instance.is_finished());
+        self.leaving.replace(leaving);
+        self.routes.replace(routes);
+        self.review();
+    }
+
+    /// Without the instances whose ports have closed.
+    pub fn routes(&self) -> Routes {
+        let mut routes = self.routes.borrow().clone();
+        for (stage, own) in self.stages.iter().zip(&mut routes.stages) {
+            let instances = stage.instances.borrow();
+            let open = instances.iter().filter(|own| own.sighting() != Sighting::Closed);
+            own.instances = open.map(|instance| instance.target.clone()).collect();
+        }
+        routes
+    }
+
+    pub fn sight(self: &Rc<Pool>, instance: &Instance, sighting: Sighting) {
+        if instance.sight(sighting) {
+            self.review();
+        }
+    }
+
+    fn review(self: &Rc<Pool>) {
+        {
+            let routes = self.routes.borrow();
+            let counts = || self.stages.iter().map(Stage::ready).zip(&routes.stages);
+            self.is_short.set(counts().any(|(ready, own)| ready < own.least.max(1)));
+            self.is_degraded.set(counts().any(|(ready, own)| ready < own.replicas));
+        }
+        (0..self.stages.len()).for_each(|stage| self.dispatch(stage));
+        self.news.notify_one();
+    }
+
+    pub fn sightings(&self) -> Vec<(u32, Sighting)> {
+        let leaving = self.leaving.borrow();
+        let mut all: Vec<_> =
+            leaving.iter().map(|i| (i.target.serial, Sighting::Draining)).collect();
+        for stage in &self.stages {
+            all.extend(stage.instances.borrow().iter().map(|i| (i.target.serial, i.sighting())));
+        }
+        all
+    }
+
+    pub fn waiting(&self) -> u64 {
+        let count = |stage: &Stage| {
+            stage.waiters.borrow().iter().filter(|(_, reply)| !reply.is_closed()).count() as u64
+        };
+        self.stages.iter().map(count).sum()
+    }
+
+    /// Refuses a request that has no hope, before anything is spent on it.
+    pub fn check(&self) -> Result<(), Refusal> {
+        let routes = self.routes.borrow();
+        match routes.failure.as_ref().filter(|_| routes.barred || self.is_short.get()) {
+            Some(why) => Err(Refusal::unavailable(format!("the service has failed: {why}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// `None` is that it has to wait.
+    pub fn try_acquire(
+        self: &Rc<Pool>,
+        position: usize,
+        history: &History,
+    ) -> Result<Option<Lease>, Refusal> {
+        self.check()?;
+        let (stage, spec) = (&self.stages[position], &self.service.stages[position]);
+        let routes = self.routes.borrow();
+        let blame = |serial| routes.fallen.iter().find(|own| own.0 == serial).map(|own| own.1);
+        let caution = match history.falls.is_empty() {
+            true => Caution::None,
+            false => history.caution(Instant::now(), blame),
+        };
+        match caution {
+            Caution::Guilty => {
+                return Err(Refusal::fatal(format!(
+                    "{} instances of the stage {} have fallen while they held this request, so it is not sent to another",
+                    history.falls.len(),
+                    spec.name
+                )));
+            }
+            _ if self.is_short.get() && routes.stages.iter().any(|own| own.least > 1) => {
+                return Ok(None);
+            }
+            Caution::None => {}
+            Caution::Wait => return Ok(None),
+            _ if stage.ready() < routes.stages[position].replicas.min(2) => return Ok(None),
+            _ => {}
+        }
+        let instances = stage.instances.borrow();
+        let turn = stage.turn.replace(stage.turn.get().wrapping_add(1));
+        let (behind, ahead) = instances.split_at(turn % instances.len().max(1));
+        let able = ahead.iter().chain(behind).filter(|instance| {
+            instance.is_ready()
+                && spec.concurrency.is_none_or(|max| instance.load.get() < max)
+                && (caution != Caution::Isolate || instance.suspects.get() == 0)
+        });
+        let best = able.min_by_key(|instance| {
+            let own = Some(instance.target.serial);
+            let shunned = (own != history.preferred, own == history.avoided);
+            (shunned, instance.doubts.get() > 0, instance.load.get())
+        });
+        Ok(best.map(|instance| self.lease(instance, !history.falls.is_empty())))
+    }
+
+    fn lease(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Lease {
+        instance.load.update(|load| load + 1);
+        instance.asked.update(|asked| asked + 1);
+        let suspect = is_suspect.then(|| {
+            instance.suspected.update(|count| count + 1);
+            let others = instance.suspects.replace(instance.suspects.get() + 1);
+            (others == 0).then_some(instance.suspected.get())
+        });
+        Lease { pool: self.clone(), instance: instance.clone(), suspect }
+    }
+
+    /// Waits for at most the service's `wait`, and not past `deadline`.
+    pub async fn wait(
+        self: &Rc<Pool>,
+        position: usize,
+        history: &History,
+        deadline: Instant,
+    ) -> Result<Lease, Refusal> {
+        let (stage, name) = (&self.stages[position], &self.service.stages[position].name);
+        let (requests, began) = (&self.service.requests, Instant::now());
+        let (reply, mut answer) = oneshot::channel();
+        {
+            let mut waiters = stage.waiters.borrow_mut();
+            let is_full = |waiters: &VecDeque<_>| waiters.len() >= requests.queue_max as usize;
+            if is_full(&waiters) {
+                waiters.retain(|(_, reply)| !reply.is_closed());
+            }
+            // One that was admitted before is older than all that wait, and is not turned away.
+            if !history.falls.is_empty() {
+                waiters.push_front((history.clone(), reply));
+            } else if is_full(&waiters) {
+                let cause = format!("{} requests wait for the stage {name} already", waiters.len());
+                return Err(Refusal::overloaded(cause));
+            } else {
+                waiters.push_back((history.clone(), reply));
+            }
+        }
+        let until = deadline.min(began + requests.wait);
+        while Instant::now() < until {
+            let tick = if history.falls.is_empty() { until } else { Instant::now() + SUSPECT_TICK };
+            tokio::select! {
+                biased;
+                Ok(answer) = &mut answer => return answer,
+                () = sleep_until(tick.min(until)) => self.dispatch(position),
+            }
+        }
+        let waited = Span(began.elapsed());
+        answer.try_recv().unwrap_or_else(|_| {
+            Err(match (stage.ready(), history.falls.is_empty()) {
+                (0, _) => Refusal::unavailable(format!(
+                    "the stage {name} has had no instance for {waited}"
+                )),
+                (_, true) if self.is_short.get() => Refusal::unavailable(format!(
+                    "the service does not run degraded, and has lacked instances for {waited}"
+                )),
+                (_, true) => Refusal::overloaded(format!("the stage {name} was busy for {waited}")),
+                (_, false) => Refusal::unavailable(format!(
+                    "an instance of the stage {name} fell while it held this request, and for {waited} there was none that could be risked"
+                )),
+            })
+        })
+    }
+
+    /// Serves those who wait, in their order.
+    fn dispatch(self: &Rc<Pool>, position: usize) {
+        let mut waiters = self.stages[position].waiters.borrow_mut();
+        let mut next = 0;
+        while let Some((history, reply)) = waiters.get(next) {
+            // A lease that nobody takes would be dropped here, within the borrow.
+            let answer = match reply.is_closed() {
+                true => None,
+                false => match self.try_acquire(position, history).transpose() {
+                    None if history.falls.is_empty() => return,
+                    None => {
+                        next += 1;
+                        continue;
+                    }
+                    answer => answer,
+                },
+            };
+            if let Some((answer, (_, reply))) = answer.zip(waiters.remove(next)) {
+                let _ = reply.send(answer);
+            }
+        }
+    }
+}

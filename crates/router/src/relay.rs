@@ -1,0 +1,275 @@
+//! Takes one request through the stages, and sends it again where an instance has failed it.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Bytes, Incoming};
+use hyper::header::{CONNECTION, HeaderValue};
+use hyper::http::{request, response};
+use hyper::{Method, Request, Response, Uri, Version};
+use remuster_core::service::Sighting;
+use remuster_core::time::Span;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+use crate::body::{Held, Overflow, Reply};
+use crate::exchange::{Begun, Miss, exchange};
+use crate::pool::{Lease, Pool};
+use crate::refusal::Refusal;
+use crate::suspicion::{Fall, History};
+use crate::{headers, stream};
+
+/// Time for the controller to say why an instance fell, and for a quick one to be back.
+const HOLD_MAX: Duration = Duration::from_secs(2);
+/// Once to the same instance, which may only have closed an idle connection, and once to another.
+const DROPS_MAX: u32 = 3;
+/// After an error that the next try might meet at once, such as a lack of descriptors.
+const UNREACHED_PAUSE: Duration = Duration::from_millis(20);
+/// How much of a body that is refused is still read, for a client that cannot listen before it has
+/// sent it all.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub async fn handle(
+    pool: &Rc<Pool>,
+    client: &HeaderValue,
+    request: Request<Incoming>,
+) -> Response<Reply> {
+    let (head, mut body) = request.into_parts();
+    let expects = head.headers.contains_key(hyper::header::EXPECT);
+    match relay(pool, client, head, &mut body).await {
+        Ok(mut response) => {
+            pool.traffic.borrow_mut().answered += 1;
+            if pool.is_degraded.get() {
+                response.headers_mut().insert(headers::STATE, HeaderValue::from_static("degraded"));
+            }
+            response
+        }
+        Err(refusal) => {
+            pool.traffic.borrow_mut().refused += 1;
+            let mut response = refusal.into_response();
+            if body.size_hint().lower() > 0 {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            if !body.is_end_stream() && !expects {
+                let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
+                tokio::task::spawn_local(tokio::time::timeout(DISCARD_TIMEOUT, discard));
+            }
+            response
+        }
+    }
+}
+
+async fn relay(
+    pool: &Rc<Pool>,
+    client: &HeaderValue,
+    mut head: request::Parts,
+    body: &mut Incoming,
+) -> Result<Response<Reply>, Refusal> {
+    pool.check()?;
+    if head.method == Method::CONNECT {
+        return Err(Refusal::bad_request("this is no proxy, so it takes no CONNECT".into()));
+    }
+    let (stages, mut now) = (&pool.service.stages, Instant::now());
+    let deadline = now + pool.service.requests.deadline;
+    let mut body = match body.is_end_stream() {
+        true => Held::default(),
+        false => read(pool, body, deadline).await.inspect(|_| now = Instant::now())?,
+    };
+    headers::admit(&mut head, client, body.bytes.len());
+    let mut withheld = (stages.len() > 1).then(|| headers::withhold(&mut head.headers));
+    let mut stage = 0;
+    loop {
+        let is_last = stage + 1 == stages.len();
+        head.headers.extend(withheld.take_if(|_| is_last).unwrap_or_default());
+        let uri = stages[stage].path.as_ref().map(|path| headers::with_path(&head.uri, path));
+        let errand = Errand { pool, stage, head: &head, uri, body: &body.bytes, is_last, deadline };
+        let (mut reply, begun, lease) = errand.run(now).await?;
+        headers::strip_hop(&mut reply.headers);
+        reply.version = Version::HTTP_11;
+        let reply_body = match begun {
+            Begun::Whole(next) if !is_last && reply.status.is_success() => {
+                headers::carry_over(&mut head, &reply.headers, next.bytes.len());
+                (body, stage, now) = (next, stage + 1, Instant::now());
+                continue;
+            }
+            Begun::Whole(whole) => Reply::Whole(whole),
+            Begun::Streaming(source, first) => stream::reply(&reply.headers, first, source, lease),
+        };
+        return Ok(Response::from_parts(reply, reply_body));
+    }
+}
+
+async fn read(pool: &Pool, body: &mut Incoming, deadline: Instant) -> Result<Held, Refusal> {
+    let limit = pool.service.requests.body_bytes_max;
+    let refuse = |overflow| match overflow {
+        Overflow::Limit => Refusal::too_large(format!("a body may have at most {limit} bytes")),
+        Overflow::Budget => out_of_memory(),
+    };
+    if body.size_hint().lower() > limit {
+        return Err(refuse(Overflow::Limit));
+    }
+    let gather = async {
+        let mut whole = pool.budget.gather(limit);
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|_| Refusal::bad_request("the body is broken".into()))?;
+            whole.push(frame.into_data().unwrap_or_default()).map_err(refuse)?;
+        }
+        Ok(whole.finish())
+    };
+    timeout_at(deadline, gather).await.unwrap_or_else(|_| {
+        let deadline = Span(pool.service.requests.deadline);
+        Err(Refusal::too_slow(format!("the body has not come within {deadline}")))
+    })
+}
+
+fn out_of_memory() -> Refusal {
+    Refusal::overloaded("the router holds as many bodies as it may".into())
+}
+
+/// One request at one stage.
+struct Errand<'a> {
+    pool: &'a Rc<Pool>,
+    stage: usize,
+    head: &'a request::Parts,
+    /// In place of the head's.
+    uri: Option<Uri>,
+    body: &'a Bytes,
+    is_last: bool,
+    deadline: Instant,
+}
+
+type Answer = (response::Parts, Begun, Lease);
+
+impl Errand<'_> {
+    fn request(&self, sent: u32) -> Request<Full<Bytes>> {
+        let mut request = Request::new(Full::new(self.body.clone()));
+        *request.method_mut() = self.head.method.clone();
+        *request.uri_mut() = self.uri.as_ref().unwrap_or(&self.head.uri).clone();
+        *request.headers_mut() = self.head.headers.clone();
+        if sent > 0 {
+            request.headers_mut().insert(headers::REPLAY, sent.into());
+        }
+        request
+    }
+
+    async fn run(&self, mut now: Instant) -> Result<Answer, Refusal> {
+        let (pool, service) = (self.pool, &self.pool.service);
+        let (mut history, mut sent, mut drops) = (History::default(), 0, 0);
+        loop {
+            let lease = match pool.try_acquire(self.stage, &history)? {
+                Some(lease) => lease,
+                None => {
+                    let lease = Box::pin(pool.wait(self.stage, &history, self.deadline)).await?;
+                    now = Instant::now();
+                    lease
+                }
+            };
+            let miss = match self.send(&lease, sent, now).await? {
+                Ok((head, begun, other)) => return Ok((head, begun, other.unwrap_or(lease))),
+                Err(miss) => miss,
+            };
+            let (serial, name) = (lease.instance.target.serial, &lease.instance.target.name);
+            let had_dropped = history.preferred.take() == Some(serial);
+            now = Instant::now();
+            match miss {
+                Miss::Overflow(Overflow::Budget) => return Err(out_of_memory()),
+                Miss::Overflow(Overflow::Limit) => {
+                    let limit = service.requests.body_bytes_max;
+                    return Err(Refusal::lost(format!("{name} replied with over {limit} bytes")));
+                }
+                Miss::Fell | Miss::Dropped if !service.requests.replay => {
+                    let cause = format!("{name} failed while it held this request; replay is off");
+                    return Err(Refusal::lost(cause));
+                }
+                Miss::Dropped if drops + 1 == DROPS_MAX => {
+                    return Err(Refusal::lost(format!("{name} hung up without a whole reply")));
+                }
+                Miss::Dropped if drops == 0 => (drops, history.preferred) = (1, Some(serial)),
+                Miss::Dropped => (drops, history.avoided) = (drops + 1, Some(serial)),
+                Miss::Stale => history.preferred = had_dropped.then_some(serial),
+                Miss::Refused if !had_dropped => {}
+                Miss::Fell | Miss::Refused => {
+                    history.hold = HOLD_MAX.min((self.deadline - now) / 4);
+                    history.falls.push(Fall { serial, at: now, alone: lease.is_only_suspect() });
+                }
+                Miss::Unreached => {
+                    history.avoided = Some(serial);
+                    sleep(UNREACHED_PAUSE).await;
+                }
+            }
+            if matches!(miss, Miss::Fell | Miss::Dropped) {
+                pool.traffic.borrow_mut().replayed += u64::from(sent == 0);
+                sent += 1;
+            }
+            if self.deadline <= now {
+                return Err(self.overdue());
+            }
+        }
+    }
+
+    fn overdue(&self) -> Refusal {
+        let service = &self.pool.service;
+        let (name, deadline) = (&service.stages[self.stage].name, Span(service.requests.deadline));
+        Refusal::overdue(format!("the stage {name} has not replied within {deadline}"))
+    }
+
+    /// With another lease, if that is where the reply has come from.
+    async fn send(
+        &self,
+        lease: &Lease,
+        sent: u32,
+        now: Instant,
+    ) -> Result<Result<(response::Parts, Begun, Option<Lease>), Miss>, Refusal> {
+        let (service, instance) = (&self.pool.service, &lease.instance);
+        let signs = instance.signs.get();
+        let mut first = pin!(exchange(lease, self.request(sent), now, !self.is_last));
+        let own = |(head, begun)| (head, begun, None);
+        if let Ok(result) =
+            timeout_at(self.deadline.min(now + service.hang_timeout), &mut first).await
+        {
+            return Ok(result.map(own));
+        }
+        let result = tokio::select! {
+            biased;
+            result = first => return Ok(result.map(own)),
+            () = sleep_until(self.deadline) => Err(self.overdue()),
+            Some((head, begun, other)) = Box::pin(self.hedge(lease, sent + 1)) => {
+                Ok(Ok((head, begun, Some(other))))
+            }
+        };
+        // One request that is slow proves nothing. Two in a row, with no sign between them, do.
+        if instance.signs.get() == signs && now + service.hang_timeout <= Instant::now() {
+            match instance.unanswered.get().filter(|&(_, then)| then == signs) {
+                Some((at, _)) if at <= now && instance.is_ready() => {
+                    instance.unanswered.set(None);
+                    self.pool.sight(instance, Sighting::Stuck)
+                }
+                Some(_) => {}
+                None => instance.unanswered.set(Some((Instant::now(), signs))),
+            }
+        }
+        result
+    }
+
+    /// Asks a second instance too, if the first is alive and yet says nothing. It may only be slow,
+    /// so it keeps the request, and whichever replies first is taken.
+    async fn hedge(&self, first: &Lease, sent: u32) -> Option<Answer> {
+        let (service, serial) = (&self.pool.service, first.instance.target.serial);
+        let history = History { avoided: Some(serial), ..History::default() };
+        service.requests.replay.then_some(())?;
+        loop {
+            // One that is doubted is about to be found frozen, and then care is due.
+            if first.instance.doubts.get() == 0
+                && let Some(lease) = self.pool.try_acquire(self.stage, &history).ok()?
+                && lease.instance.target.serial != serial
+            {
+                self.pool.traffic.borrow_mut().replayed += u64::from(sent == 1);
+                let reply = exchange(&lease, self.request(sent), Instant::now(), !self.is_last);
+                let (head, begun) = reply.await.ok()?;
+                return Some((head, begun, lease));
+            }
+            sleep(service.hang_timeout / 8).await;
+        }
+    }
+}

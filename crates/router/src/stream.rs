@@ -1,0 +1,84 @@
+//! Passes on a reply as it comes. One that is cut never looks whole.
+
+use std::io;
+
+use futures_util::StreamExt;
+use futures_util::stream::unfold;
+use hyper::HeaderMap;
+use hyper::body::{Bytes, Frame};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use remuster_core::time::Span;
+
+use crate::body::Reply;
+use crate::exchange::Source;
+use crate::pool::Lease;
+use crate::refusal::Refusal;
+
+struct Flow {
+    source: Box<Source>,
+    lease: Lease,
+    takes_events: bool,
+    /// It counts among its instance's `blocked`.
+    is_blocked: bool,
+}
+
+enum Step {
+    Flowing(Flow),
+    /// The error event has been handed over.
+    Cut,
+}
+
+impl Flow {
+    fn block(&mut self, is_blocked: bool) {
+        let was = std::mem::replace(&mut self.is_blocked, is_blocked);
+        self.lease.instance.blocked.update(|count| count + u32::from(is_blocked) - u32::from(was));
+    }
+
+    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
+        self.block(false);
+        let Flow { source, lease, .. } = self;
+        let (name, deadline) = (&lease.instance.target.name, lease.pool.service.requests.deadline);
+        let lost = || Refusal::lost(format!("the reply is cut short, as {name} has failed"));
+        let frame = tokio::select! {
+            biased;
+            () = lease.instance.fall() => Err(lost()),
+            frame = source.next(lease) => frame.map_err(|_| lost()),
+            () = tokio::time::sleep(deadline) => Err(Refusal::overdue(format!(
+                "the reply is cut short, as {name} has added nothing for {}", Span(deadline)
+            ))),
+        };
+        self.block(true);
+        frame
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.block(false);
+    }
+}
+
+pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, lease: Lease) -> Reply {
+    let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
+    let takes_events = head.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
+        && !(head.contains_key(CONTENT_ENCODING) || head.contains_key(CONTENT_LENGTH));
+    let flow = Flow { source, lease, takes_events, is_blocked: false };
+    let rest = unfold(Step::Flowing(flow), |step| async move {
+        if let Step::Flowing(mut flow) = step {
+            let why = match flow.next().await {
+                Ok(frame) => return Some((Ok(frame?), Step::Flowing(flow))),
+                Err(why) => why,
+            };
+            flow.lease.pool.traffic.borrow_mut().cut += 1;
+            if flow.takes_events {
+                // The blank line ends whatever event was under way.
+                let event = format!("\n\nevent: error\ndata: {}\n\n", why.json());
+                return Some((Ok(Frame::data(event.into())), Step::Cut));
+            }
+        }
+        // An error closes the connection at once, so what was handed over must first be sent.
+        tokio::task::yield_now().await;
+        Some((Err(io::ErrorKind::ConnectionAborted.into()), Step::Cut))
+    });
+    Reply::Streamed(futures_util::stream::iter([Ok(first)]).chain(rest).boxed_local())
+}

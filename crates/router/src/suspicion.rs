@@ -1,0 +1,84 @@
+//! Keeps a request that kills instances from killing them all.
+//!
+//! Any request that an instance held when it fell may be the cause. Nearly all are innocent, so they
+//! are replayed, but with more care at each fall.
+
+use std::time::Duration;
+
+use remuster_core::service::Blame;
+use tokio::time::Instant;
+
+/// What has become of one request at one stage.
+#[derive(Clone, Default)]
+pub struct History {
+    pub falls: Vec<Fall>,
+    /// How long a fall that nothing explains keeps it from the last instance.
+    pub hold: Duration,
+    /// Serials of instances.
+    pub preferred: Option<u32>,
+    pub avoided: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fall {
+    pub serial: u32,
+    pub at: Instant,
+    /// No other request there had been in a fall before.
+    pub alone: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Caution {
+    None,
+    /// It does not go to the last instance, if the stage is to have others.
+    SpareTheLast,
+    /// Nor to one that has another suspect, so that one more fall convicts no other.
+    Isolate,
+    /// The controller is about to say why the last instance fell.
+    Wait,
+    Guilty,
+}
+
+impl History {
+    /// `blame` gives what the controller has said of an instance's end.
+    pub fn caution(&self, now: Instant, blame: impl Fn(u32) -> Option<Blame>) -> Caution {
+        let counted = || self.falls.iter().filter(|f| blame(f.serial) != Some(Blame::Outside));
+        let Some(last) = counted().next_back() else { return Caution::None };
+        match (counted().count(), blame(last.serial), now < last.at + self.hold) {
+            (1, Some(Blame::Own), _) | (1, _, true) => Caution::SpareTheLast,
+            (1, ..) => Caution::None,
+            (_, None, true) => Caution::Wait,
+            (2, Some(Blame::Own), _) if last.alone => Caution::Guilty,
+            (2, ..) => Caution::Isolate,
+            _ => Caution::Guilty,
+        }
+    }
+}
+
+#[test]
+fn care_grows_with_each_fall_that_a_request_may_have_caused() {
+    use {Blame::*, Caution::*};
+    let (start, hold, unsaid) = (Instant::now(), Duration::from_secs(2), Option::None);
+    let (own, unknown, outside) = (Some(Own), Some(Unknown), Some(Outside));
+    // Each with the blames, whether it was alone, whether the hold is over, and the answer.
+    let cases = [
+        ("nothing has fallen", &[][..], false, false, None),
+        ("a node was lost", &[outside, outside, outside], true, false, None),
+        ("just fallen", &[unsaid], false, false, SpareTheLast),
+        ("no controller", &[unsaid], false, true, None),
+        ("killed a while ago", &[unknown], false, true, None),
+        ("crashed a while ago", &[own], false, true, SpareTheLast),
+        ("a second fall, unexplained", &[own, unsaid], true, false, Wait),
+        ("crashed twice, in company", &[own, own], false, false, Isolate),
+        ("crashed twice, alone", &[own, own], true, false, Guilty),
+        ("killed twice", &[unknown, unknown], true, false, Isolate),
+        ("killed three times", &[unknown, unknown, unknown], true, false, Guilty),
+        ("twice, and a node", &[unknown, outside, unknown], true, false, Isolate),
+    ];
+    for (name, blames, alone, is_late, expected) in cases {
+        let falls = (0..blames.len() as u32).map(|serial| Fall { serial, at: start, alone });
+        let history = History { falls: falls.collect(), hold, ..History::default() };
+        let now = if is_late { start + hold } else { start };
+        assert_eq!(history.caution(now, |serial| blames[serial as usize]), expected, "{name}");
+    }
+}

@@ -1,0 +1,171 @@
+//! Finds out whether an instance is ready, and whether it and its node are still alive.
+//!
+//! Waits are counted in ticks, so that a router that was itself suspended blames nobody.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::Request;
+use hyper::header::HOST;
+use remuster_core::service::Sighting;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::exchange::Connection;
+use crate::instance::{Counted, Instance};
+use crate::pool::Pool;
+
+const PROBE_FIRST: Duration = Duration::from_millis(5);
+/// A closed port costs nothing to try. A request is a line in the instance's log.
+const CONNECT_EVERY: Duration = Duration::from_millis(25);
+const REQUEST_EVERY: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const TICK_MAX: Duration = Duration::from_millis(250);
+/// Nothing listens there, so a kernel that is alive refuses at once, however busy its instance is.
+const CLOSED_PORT: u16 = 1;
+
+#[derive(Debug, PartialEq)]
+pub enum Answer {
+    Alive,
+    Closed,
+}
+
+pub async fn watch(pool: Rc<Pool>, instance: Rc<Instance>) {
+    let tend = async {
+        await_ready(&instance, pool.service.stages[instance.stage].probe.as_deref()).await;
+        pool.sight(&instance, Sighting::Ready);
+        tokio::join!(watch_process(&pool, &instance), watch_node(&pool, &instance));
+    };
+    let finished = async {
+        while !instance.is_finished() {
+            sleep(if instance.sighting() == Sighting::Starting { CONNECT_EVERY } else { TICK_MAX })
+                .await;
+            instance.close_idle(Instant::now());
+        }
+    };
+    tokio::select! {
+        () = tend => {}
+        () = finished => {}
+    }
+}
+
+async fn await_ready(instance: &Instance, probe: Option<&str>) {
+    let mut pause = PROBE_FIRST;
+    loop {
+        let longest = match (Connection::open(instance.address).await, probe) {
+            (Err(_), _) => CONNECT_EVERY,
+            (Ok(_), None) => return,
+            (Ok(mut connection), Some(path)) => {
+                let request = Request::get(path).header(HOST, &instance.target.address);
+                let Ok(request) = request.body(Full::default()) else { return };
+                let reply = timeout(PROBE_TIMEOUT, connection.send(request)).await;
+                // As in Kubernetes.
+                if matches!(reply, Ok(Ok(own)) if (200..400).contains(&own.status().as_u16())) {
+                    return;
+                }
+                REQUEST_EVERY
+            }
+        };
+        sleep(pause).await;
+        pause = longest.min(pause * 2);
+    }
+}
+
+/// Connects, says nothing and hangs up. A server that runs then hangs up too, and logs nothing.
+/// The kernel accepts for one that is frozen, so then this does not return.
+pub async fn knock(address: SocketAddr) -> Answer {
+    let mut was_reset = false;
+    loop {
+        let heard = async {
+            let mut stream = TcpStream::connect(address).await?;
+            stream.shutdown().await?;
+            stream.read(&mut [0]).await
+        };
+        match heard.await.map_err(|error| error.kind()) {
+            Ok(_) => return Answer::Alive,
+            Err(ErrorKind::ConnectionRefused) => return Answer::Closed,
+            // A process that is dying resets once, and then refuses. Some servers always reset.
+            Err(ErrorKind::ConnectionReset | ErrorKind::NotConnected | ErrorKind::BrokenPipe) => {
+                if std::mem::replace(&mut was_reset, true) {
+                    return Answer::Alive;
+                }
+            }
+            Err(_) => sleep(TICK_MAX).await,
+        }
+    }
+}
+
+/// Knocks when an instance owes a reply and is silent. If it stays so, it is frozen.
+async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
+    let hang = pool.service.hang_timeout;
+    let tick = TICK_MAX.min(hang / 8);
+    loop {
+        let (signs, asked) = (instance.signs.get(), instance.asked.get());
+        let is_silent = || instance.signs.get() == signs && instance.blocked.get() == 0;
+        sleep(tick).await;
+        if instance.sighting() == Sighting::Stuck {
+            // Nothing has replaced it, so it gets another chance.
+            sleep(hang).await;
+            pool.sight(instance, Sighting::Ready);
+        }
+        // It still owes what its clients have stopped waiting for.
+        let owes = instance.load.get() > 0 || instance.asked.get() != asked;
+        if !(owes && is_silent()) {
+            continue;
+        }
+        let patience = async {
+            let (mut silence, mut _doubt) = (Duration::ZERO, None);
+            while is_silent() {
+                sleep(tick).await;
+                silence += tick;
+                _doubt.get_or_insert_with(|| Counted::new(&instance.doubts));
+                if silence >= hang && is_silent() && instance.is_ready() {
+                    pool.sight(instance, Sighting::Frozen);
+                }
+            }
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = knock(instance.address) => answer,
+            () = patience => Answer::Alive,
+        };
+        match answer {
+            Answer::Closed => pool.sight(instance, Sighting::Closed),
+            Answer::Alive if instance.sighting() == Sighting::Frozen => {
+                pool.sight(instance, Sighting::Ready)
+            }
+            Answer::Alive => {}
+        }
+    }
+}
+
+/// Where a firewall never lets the knock through, a lost node is found as a frozen instance is.
+async fn watch_node(pool: &Rc<Pool>, instance: &Instance) {
+    let (address, lease) =
+        (SocketAddr::new(instance.address.ip(), CLOSED_PORT), pool.service.lease);
+    let tick = (lease / 5).min(Duration::from_secs(1));
+    let (mut silence, mut _doubt) = (None, None);
+    while !address.ip().is_loopback() {
+        let signs = instance.signs.get();
+        let (knock, ()) = tokio::join!(timeout(tick, TcpStream::connect(address)), sleep(tick));
+        let refused = |error: &std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
+        if knock.is_ok_and(|knock| knock.as_ref().err().is_none_or(refused)) {
+            (silence, _doubt) = (Some(Duration::ZERO), None);
+            if instance.sighting() == Sighting::Unreachable {
+                pool.sight(instance, Sighting::Ready);
+            }
+        } else if instance.signs.get() != signs {
+            (silence, _doubt) = (silence.map(|_| Duration::ZERO), None);
+        } else if let Some(silence) = &mut silence {
+            *silence += tick;
+            _doubt.get_or_insert_with(|| Counted::new(&instance.doubts));
+            if *silence >= lease {
+                pool.sight(instance, Sighting::Unreachable);
+            }
+        }
+    }
+}

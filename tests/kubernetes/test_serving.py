@@ -1,0 +1,184 @@
+"""Model services, through their Service's address."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from base import until
+from cluster import IMAGE, Refused
+from rig import ROOT, TIMEOUT_S, free_port
+from service_rig import INSTANCE, Client, model_service, resource_file
+from space import condition
+
+
+def stage(space, name="a", replicas=2, limits=None, container=None, pod=None, **fields):
+    return space.task(name, replicas, INSTANCE, limits, container, pod, **fields)
+
+
+def reach(space, state, **fields):
+    wanted = {"state": state, **fields}.items()
+    status = lambda: space.get("s", "modelservices").get("status", {})  # noqa: E731
+    return until(lambda: wanted <= (own := status()).items() and own, f"s to be {state}")
+
+
+class Inside(Client):
+    """Connects from the first node, where kube-proxy makes a Service's address work."""
+
+    def __init__(self, cluster, host):
+        super().__init__(host, 80)
+        self.network = f"/proc/{(cluster.state / 'node1.pid').read_text().split()[0]}/ns/net"
+
+    def connect(self, timeout=TIMEOUT_S):
+        connection = super().connect(timeout)
+
+        def enter_and_connect():
+            with open(self.network) as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            connection.connect()
+
+        # Only this thread enters, and the socket stays where it was made.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(enter_and_connect).result()
+        return connection
+
+
+def connect(space):
+    service = until(lambda: space.get("s", "services"), "the Service")
+    client = Inside(space.cluster, service["spec"]["clusterIP"])
+
+    def answers():
+        with contextlib.suppress(OSError):
+            return client.ask(timeout=1).status == 200
+
+    until(answers, "the Service to lead to a router")
+    return client
+
+
+def pids(space, pod):
+    """As this machine numbers them."""
+    mark = f"REMUSTER_POD={pod}\0".encode()
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
+            if mark in variables.read() and os.path.samefile(f"/proc/{pid}/cwd", space.site.path):
+                found.append(int(pid))
+    return found
+
+
+def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space):
+    stages = stage(space, "a"), stage(space, "b", 1, processes=2, port=9000)
+    space.apply(model_service("s", *stages, listen=80))
+    assert reach(space, "healthy")["ready"] == "a 2/2, b 1/1"
+    assert space.nodes()["s-a-0"] != space.nodes()["s-a-1"]
+    assert space.nodes()["s-router-0"] != space.nodes()["s-router-1"]
+    client = connect(space)
+    with client.under_load("b(a({}))"):
+        os.kill(pids(space, "s-a-0")[0], signal.SIGKILL)
+        reach(space, "healthy", incidents=1)
+        os.kill(max(pids(space, "s-b-0")), signal.SIGKILL)
+        reach(space, "healthy", incidents=2)
+        space.evict("s-router-0")
+        reach(space, "healthy", incidents=3)
+
+        leader = space.cluster.leader()["metadata"]["name"]
+        space.cluster.delete("pods", "remuster", leader)
+        space.cluster.leader(other_than=leader)
+        space.call("scale", f"{space.name}/s", "--task", "b", "--replicas", 2)
+        reach(space, "healthy", ready="a 2/2, b 2/2")
+        until(lambda: space.get("s", "modelservices")["spec"]["stages"][1]["replicas"] == 2)
+        edit = [{"op": "replace", "path": "/spec/stages/0/replicas", "value": 1}]
+        space.kubectl("patch", "rsvc", "s", "--type=json", "-p", json.dumps(edit))
+        reach(space, "healthy", ready="a 1/1, b 2/2")
+    assert space.incidents("s", "pod", "kind", "action") == [
+        ("s-a-0", "signal", "redeploy"),
+        ("s-b-0", "signal", "redeploy"),
+        ("s-router-0", "preempted", "redeploy"),
+    ]
+    space.event("Incident", "s-a-0: killed by SIGKILL")
+
+    space.apply(space.job("s"))
+    refusal = until(lambda: condition(space.get("s"), "Accepted"))
+    assert refusal["reason"] == "NameTaken"
+    space.kubectl("delete", "rsvc", "s", "--wait=false")
+    space.running("s-a-0", 3)
+
+
+def test_a_lost_node_is_routed_around_long_before_kubernetes_notices(space):
+    # Each stage then has an instance on either of the nodes that may be harmed.
+    away = {
+        "matchExpressions": [
+            {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["node1"]}
+        ]
+    }
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [away]}}
+    pod = {"affinity": {"nodeAffinity": required}}
+    stages = stage(space, "a", pod=pod), stage(space, "b", pod=pod)
+    service = model_service("s", *stages, listen=80, routers=1, recovery={"lease": "2s"})
+    service["metadata"]["namespace"] = space.name
+    space.call("submit", "-", input=json.dumps(service))
+    space.call("wait", "--healthy", f"{space.name}/s")
+    dead = "node2" if space.nodes()["s-router-0"] == "node3" else "node3"
+    client = connect(space)
+    link = ["exec", 0, "ip", "link", "set", dead]
+    space.release_nodes(dead)
+    with client.under_load("b(a({}))"):
+        space.cluster.script(*link, "down")
+        space.undo.append(lambda: space.cluster.script(*link, "up"))
+        reach(space, "healthy", incidents=1)
+    assert dead not in space.nodes().values()
+    ((evidence, victims),) = space.incidents("s", "evidence", "victims")
+    assert (evidence, len(victims)) == (f"{dead} has been silent for 2.0 s", 1)
+
+
+def test_an_xid_moves_an_instance_to_another_node(space):
+    library = space.site / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/nvml.c"], check=True)
+    container = {"env": [{"name": "LD_LIBRARY_PATH", "value": str(space.site.path)}]}
+    one = stage(space, replicas=1, limits={"nvidia.com/gpu": "1"}, container=container)
+    space.apply(model_service("s", one, routers=1))
+    reach(space, "healthy")
+    node = space.nodes()["s-a-0"]
+    space.release_nodes(node)
+    space.site.write("xid", "1 48\n")
+    reach(space, "healthy", incidents=1)
+    assert space.nodes()["s-a-0"] != node
+    assert space.incidents("s", "kind", "node") == [("device", node)]
+
+
+def test_a_resource_file_names_nodes_by_their_addresses(space, server):
+    nodes = {f"10.210.0.{number}": [0] for number in (1, 2, 3)}
+    path = space.site / space.site.write("ge/numa_config.json", resource_file(nodes))
+    space.cluster.scale_operator(0)
+    space.undo.append(lambda: space.cluster.scale_operator(2))
+    address = f"{space.cluster.host}:{free_port()}"
+    flags = [f"--agent-image={IMAGE}", f"--advertise={address}", f"--agent-listen={address}"]
+    server.start("--backend=kubernetes", *flags, "--resource-file", path)
+    space.undo.append(lambda: server.kill(signal.SIGTERM))
+    space.apply(model_service("s", stage(space, replicas=1), routers=1))
+    reach(space, "healthy")
+    lost = space.nodes()["s-a-0"]
+
+    def change(listed):
+        path.write_text(resource_file(listed))
+        (path.parent / "redeploy").touch()
+        until(lambda: not (path.parent / "redeploy").exists())
+        until((path.parent / "redeploy.done").exists)
+        return (path.parent / "redeploy.done").read_text()
+
+    try:
+        text = change({address: [0] for address in nodes if address[-1] != lost[-1]})
+        assert text.endswith(f"lost: {lost}\ns answers\n")
+        assert space.nodes()["s-a-0"] != lost
+    finally:
+        assert f"back: {lost}" in change(nodes)
+        until(lambda: not space.taints(lost))
+
+
+def test_the_api_server_refuses_a_service_with_no_stage(space):
+    with pytest.raises(Refused, match=r"spec\.stages"):
+        space.apply({**model_service("s"), "spec": {"stages": []}})
