@@ -58,6 +58,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif action == "drop":
             self.close_connection = True
             return None
+        elif action == "slow":
+            time.sleep(float(body))
+        elif action == "torn":
+            self.begin({"Transfer-Encoding": "chunked", "Content-Type": "text/event-stream"})
+            self.wfile.write(b"11\r\ndata: 1\n\ndata: 12\r\n")
+            wait_until(lambda: exists("go"))
+        elif action == "leave" and is_first:
+            # It hangs up within an unframed reply, and is slow to exit.
+            self.begin({"Connection": "close"})
+            self.wfile.write(b"half of it")
+            self.server.shutdown()
+            return None
         elif action == "refuse":
             return self.reply(b"no", 422)
         elif action == "swell":
@@ -97,4 +109,6 @@ if exists("broken"):
     raise RuntimeError(pathlib.Path("broken").read_text())
 if os.getenv("RANK", "0") != "0":
     signal.pause()
-Server((os.environ["HOST"], int(os.environ["PORT"])), Handler).serve_forever()
+server = Server((os.environ["HOST"], int(os.environ["PORT"])), Handler)
+server.serve_forever(0.01)
+time.sleep(0.5)

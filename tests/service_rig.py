@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from rig import ROOT, TIMEOUT_S, free_port, pick, until
@@ -149,6 +150,11 @@ class Service(Client):
     def pods(self, field="pid"):
         """By their names without the service's."""
         return {pod["name"][len(self.name) + 1 :]: pod[field] for pod in self.report()["pods"]}
+
+    def worker(self):
+        """The pid of the process that routes."""
+        keeper = self.pods()["router-0"]
+        return int(Path(f"/proc/{keeper}/task/{keeper}/children").read_text())
 
     def kill(self, pod, number=signal.SIGKILL):
         os.kill(self.pods()[pod], number)

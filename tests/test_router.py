@@ -1,5 +1,6 @@
 """What a service's clients see: stages, streams, replays and bounds."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -7,7 +8,7 @@ import signal
 import socket
 
 import pytest
-from rig import TIMEOUT_S, command_line, state
+from rig import TIMEOUT_S, state
 from service_rig import Service, stage
 
 
@@ -90,13 +91,14 @@ def test_a_stream_that_is_cut_ends_as_an_error(site, action, number):
     assert len(service.holders()) == 1
 
 
-def test_a_client_without_chunks_is_reset_when_its_stream_is_cut(site):
+@pytest.mark.parametrize("victim", ["a", "router"])
+def test_a_client_without_chunks_is_reset_when_its_stream_is_cut(site, victim):
     service = Service(site).run()
     with socket.create_connection((service.host, service.port), TIMEOUT_S) as client:
         client.sendall(b"GET / HTTP/1.0\r\na-Do: unframed\r\n\r\n")
         text = client.makefile("rb")
         assert b"data: one\n" in iter(text.readline, b"")
-        os.kill(service.holders()[0][1], signal.SIGKILL)
+        os.kill(service.holders()[0][1] if victim == "a" else service.worker(), signal.SIGKILL)
         with pytest.raises(ConnectionResetError):
             text.read()
 
@@ -147,7 +149,7 @@ def test_an_instance_that_hangs_up_is_not_taken_for_dead(site):
     assert service.ask(a="drop").error == (502, "lost")
     first, second, third = service.holders()
     assert first == second != third
-    assert (service.ask().status, service.incidents()) == (200, [])
+    assert (service.ask().status, service.incidents("evidence")) == (200, [])
 
 
 def test_the_requests_of_a_frozen_instance_are_answered_by_another(site):
@@ -216,13 +218,49 @@ def test_queues_and_waits_are_bounded(server, site):
     assert [reply.result().text for reply in (*held, waiting)] == ["a(x)", "a(x)", "a(next)"]
 
 
-def test_a_client_that_leaves_frees_its_place(site):
-    service = Service(site, stage(replicas=1, concurrency=1)).run()
+def test_an_instance_counts_as_loaded_while_it_works_for_a_client_that_has_left(site):
+    service = Service(site, stage(replicas=1, concurrency=1), requests={"wait": "200ms"}).run()
     client = service.connect()
     client.request("POST", "/", "x", {"a-Do": "hold"})
     service.holders()
     client.close()
-    assert service.ask().text == "a(x)"
+    assert service.ask().error == (503, "overloaded")
+    (site / "go").touch()
+    service.job.until(lambda: service.ask().status == 200)
+
+
+def test_a_deadlock_is_found_though_clients_give_up_first(site):
+    service = Service(site, recovery={"hangTimeout": "1s"}).run()
+    (site / f"stuck-{service.pods()['a-0']}").touch()
+
+    def is_found():
+        with contextlib.suppress(TimeoutError):
+            service.ask(timeout=0.3)
+        return service.incidents()
+
+    service.job.until(is_found)
+    assert service.incidents("pod", "kind") == [("s-a-0", "hang")]
+
+
+def test_a_request_that_is_too_slow_and_its_retries_replace_nothing(site):
+    service = Service(site, stage(replicas=1), requests={"deadline": "600ms"}).run()
+    assert [service.ask("0.7", a="slow").status for _ in range(3)] == [504] * 3
+    assert (service.ask().status, service.incidents("evidence")) == (200, [])
+
+
+def test_an_unframed_reply_is_not_passed_on_by_an_instance_that_is_exiting(site):
+    service = Service(site, stage("a"), stage("b", 1)).run()
+    assert service.ask(a="leave").text == "b(a(x))"
+
+
+def test_half_an_event_is_never_passed_on(site):
+    service = Service(site).run()
+    response = service.open(a="torn")
+    assert response.read(9) == b"data: 1\n\n"
+    os.kill(service.holders()[0][1], signal.SIGKILL)
+    with pytest.raises(http.client.IncompleteRead) as cut:
+        response.read()
+    assert cut.value.partial.strip().startswith(b"event: error")
 
 
 def test_a_body_that_never_comes_is_not_waited_for(site):
@@ -232,12 +270,11 @@ def test_a_body_that_never_comes_is_not_waited_for(site):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_router_is_started_again_and_turns_nobody_away(server, site, number):
-    service = Service(site, recovery={"lease": "2s"}).submit(server.start())
-    keeper = service.pods()["router-0"]
-    (worker,) = open(f"/proc/{keeper}/task/{keeper}/children").read().split()  # noqa: SIM115
-    assert command_line(worker).startswith("remuster routing")
+    service = Service(site, stage(probe="/ready"), recovery={"lease": "2s"}).submit(server.start())
+    worker = service.worker()
+    (site / "unready").touch()
     server.kill()
-    os.kill(int(worker), number)
+    os.kill(worker, number)
     assert service.ask().text == "a(x)"
     server.again()
     service.reach("healthy", faults=1)

@@ -103,7 +103,9 @@ def test_an_instance_of_several_processes_is_faulty_if_any_is(site):
         os.kill(ranks["2"][0], signal.SIGSEGV)
         service.reach("healthy", faults=1)
     assert [state(pid) for pid, _ in ranks.values()] == [None] * 3
-    assert service.incidents("pod", "evidence") == [("s-a-0", "killed by SIGSEGV")]
+    service.kill("a-1", signal.SIGTERM)
+    service.reach("healthy", faults=2)
+    assert service.incidents("evidence") == [("killed by SIGSEGV",), ("killed by SIGTERM",)]
 
 
 def test_a_gpu_that_breaks_takes_out_only_its_instance(site, gpus):

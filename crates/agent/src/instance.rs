@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use remuster_core::node::{End, NodeFault, Symptom};
 use remuster_core::record::Class;
@@ -17,6 +17,8 @@ use crate::process;
 use crate::signals::{self, Signals};
 
 const HARDWARE_EVERY: Duration = Duration::from_millis(100);
+/// Once all have been asked to stop and one has, for the others.
+const STRAGGLERS: Duration = Duration::from_secs(30);
 /// The driver's word on a GPU may follow the error that it has caused.
 const DRIVER_DELAY: Duration = Duration::from_millis(100);
 
@@ -32,22 +34,19 @@ pub async fn run(processes: u32, has_gpus: bool, words: &[OsString]) -> io::Resu
             return Ok(End::Code(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
-    let (mut asked, mut first) = (false, None);
-    while !alive.is_empty() && (asked || first.is_none()) {
+    let (mut asked, mut first) = (false, None::<(End, Instant)>);
+    while !alive.is_empty() && first.is_none_or(|(_, at)| asked && at.elapsed() < STRAGGLERS) {
         tokio::select! {
             signal = signals.next() => if signal != signals::CHILD {
                 asked = true;
-                // Elsewhere than in a container, whoever stops a pod signals all of its processes.
-                if std::process::id() == 1 {
-                    alive.iter().for_each(|&pid| process::signal(pid, signal));
-                }
+                alive.iter().for_each(|&pid| process::signal(pid, signal));
             },
-            () = tokio::time::sleep(HARDWARE_EVERY), if has_gpus => {}
+            () = tokio::time::sleep(HARDWARE_EVERY), if has_gpus || asked => {}
         }
         while let Some((pid, end)) = process::reap() {
             if let Some(position) = alive.iter().position(|&own| own == pid) {
                 alive.remove(position);
-                first.get_or_insert(end);
+                first.get_or_insert((end, Instant::now()));
             }
         }
         if fault(&mut hardware).is_some() {
@@ -55,6 +54,7 @@ pub async fn run(processes: u32, has_gpus: bool, words: &[OsString]) -> io::Resu
         }
     }
     process::trees(alive).into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
+    let first = first.map(|(end, _)| end);
     let is_own_doing = first.is_some_and(|end| end != End::Signal(Signal::KILL));
     if has_gpus && is_own_doing && !asked {
         tokio::time::sleep(DRIVER_DELAY).await;

@@ -180,6 +180,9 @@ fn in_words(outcome: &Restocked) -> Vec<String> {
         None => format!("{name} answers"),
     }));
     lines.extend(outcome.services.is_empty().then(|| "no service is hit".into()));
+    lines.extend(
+        outcome.still_failed.iter().map(|name| format!("{name} had failed before, and still has")),
+    );
     lines
 }
 

@@ -201,6 +201,9 @@ pub struct Incident {
     pub steps_lost: Option<u64>,
     /// How the state may now differ from that of a run with no fault.
     pub inexact: Vec<String>,
+    /// The incident that this has turned out to belong to. Reports then leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<u32>,
 }
 
 /// How the evidence of an incident that has ended an allocation begins.

@@ -180,6 +180,8 @@ pub struct Routes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StageRoutes {
     pub replicas: u32,
+    /// The replicas that have room, and so are ready or about to be.
+    pub placed: u32,
     /// With fewer ready, the service does not answer.
     pub least: u32,
     /// One that is left out, and has not fallen, finishes what it holds.
@@ -191,6 +193,14 @@ pub struct Target {
     pub serial: u32,
     pub name: String,
     pub address: String,
+    /// It has been ready, so it is not probed again.
+    pub proven: bool,
+}
+
+impl Target {
+    pub fn is(&self, other: &Target) -> bool {
+        (self.serial, &self.address) == (other.serial, &other.address)
+    }
 }
 
 /// Whether a request may have caused an instance's end.

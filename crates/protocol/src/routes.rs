@@ -79,9 +79,15 @@ impl From<v1::RouterStatus> for RouterStatus {
 
 impl From<Routes> for v1::Routes {
     fn from(Routes { stages, failure, barred, fallen }: Routes) -> v1::Routes {
-        let target = |Target { serial, name, address }| routes::Target { serial, name, address };
-        let stage = |StageRoutes { replicas, least, instances }| routes::Stage {
+        let target = |Target { serial, name, address, proven }| routes::Target {
+            serial,
+            name,
+            address,
+            proven,
+        };
+        let stage = |StageRoutes { replicas, placed, least, instances }| routes::Stage {
             replicas,
+            placed,
             least,
             instances: instances.into_iter().map(target).collect(),
         };
@@ -93,9 +99,15 @@ impl From<Routes> for v1::Routes {
 
 impl From<v1::Routes> for Routes {
     fn from(v1::Routes { stages, failure, barred, fallen }: v1::Routes) -> Routes {
-        let target = |routes::Target { serial, name, address }| Target { serial, name, address };
-        let stage = |routes::Stage { replicas, least, instances }| StageRoutes {
+        let target = |routes::Target { serial, name, address, proven }| Target {
+            serial,
+            name,
+            address,
+            proven,
+        };
+        let stage = |routes::Stage { replicas, placed, least, instances }| StageRoutes {
             replicas,
+            placed,
             least,
             instances: instances.into_iter().map(target).collect(),
         };
@@ -107,9 +119,10 @@ impl From<v1::Routes> for Routes {
 
 #[test]
 fn routes_and_statuses_survive_the_wire() {
-    let target = Target { serial: 4, name: "a-b-0".into(), address: "[::1]:80".into() };
+    let target =
+        Target { serial: 4, name: "a-b-0".into(), address: "[::1]:80".into(), proven: true };
     let routes = Routes {
-        stages: vec![StageRoutes { replicas: 3, least: 2, instances: vec![target] }],
+        stages: vec![StageRoutes { replicas: 3, placed: 1, least: 2, instances: vec![target] }],
         failure: Some("no room".into()),
         barred: true,
         fallen: (1..).zip(BLAMES.map(|(blame, _)| blame)).collect(),

@@ -9,6 +9,8 @@ use std::task::{Context, Poll};
 use futures_util::stream::LocalBoxStream;
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 
+const PART_BYTES: usize = 64 << 10;
+
 /// The bytes that may still be held.
 #[derive(Clone)]
 pub struct Budget(Rc<Cell<u64>>);
@@ -16,6 +18,8 @@ pub struct Budget(Rc<Cell<u64>>);
 #[derive(Default)]
 pub struct Held {
     pub bytes: Bytes,
+    /// Some of it has been handed on.
+    is_begun: bool,
     _loan: Option<Loan>,
 }
 
@@ -76,13 +80,13 @@ impl Gatherer {
 
     pub fn finish(self) -> Held {
         let bytes = if self.all.is_empty() { self.first } else { self.all.into() };
-        Held { bytes, _loan: Some(self.loan) }
+        Held { bytes, is_begun: false, _loan: Some(self.loan) }
     }
 }
 
 impl From<Bytes> for Held {
     fn from(bytes: Bytes) -> Held {
-        Held { bytes, _loan: None }
+        Held { bytes, ..Held::default() }
     }
 }
 
@@ -100,8 +104,15 @@ impl Body for Reply {
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         match self.get_mut() {
-            Reply::Whole(Held { bytes, .. }) => {
-                Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
+            Reply::Whole(Held { bytes, is_begun, .. }) => {
+                // A part that the client is slow to take must not keep the whole past its loan.
+                let part = match bytes.len() {
+                    0 => return Poll::Ready(None),
+                    ..=PART_BYTES if !*is_begun => std::mem::take(bytes),
+                    length => Bytes::copy_from_slice(&bytes.split_to(length.min(PART_BYTES))),
+                };
+                *is_begun = true;
+                Poll::Ready(Some(Ok(Frame::data(part))))
             }
             Reply::Streamed(frames) => frames.as_mut().poll_next(cx),
         }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,11 +15,14 @@ use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use tokio::time::{Sleep, sleep};
 
+use crate::bell::Bell;
+use crate::connection::poll_write_joined;
 use crate::pool::Pool;
 use crate::relay;
 
@@ -31,19 +35,25 @@ const BUFFER_BYTES_MAX: usize = 128 << 10;
 /// After running out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
+#[derive(Default)]
+struct Stopping {
+    has_begun: Cell<bool>,
+    bell: Bell,
+}
+
 pub async fn serve(pool: Rc<Pool>, listener: TcpListener, stop: impl Future<Output = ()>) {
     let room = Arc::new(Semaphore::new(CONNECTIONS_MAX as usize));
-    let stopping = watch::Sender::new(false);
+    let stopping = Rc::new(Stopping::default());
     let accept = async {
         while let Ok(permit) = room.clone().acquire_owned().await {
             let Ok((stream, peer)) = listener.accept().await else {
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let (pool, stopping) = (pool.clone(), stopping.subscribe());
+            let (pool, stopping) = (pool.clone(), stopping.clone());
             let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
             tokio::task::spawn_local(async move {
-                converse(&pool, stream, &client.ok()?, stopping).await;
+                converse(&pool, stream, &client.ok()?, &stopping).await;
                 drop(permit);
                 Some(())
             });
@@ -54,23 +64,28 @@ pub async fn serve(pool: Rc<Pool>, listener: TcpListener, stop: impl Future<Outp
         () = stop => {}
     }
     drop(listener);
-    stopping.send_replace(true);
+    stopping.has_begun.set(true);
+    stopping.bell.ring();
     let _ = room.acquire_many(CONNECTIONS_MAX).await;
 }
 
-async fn converse(
-    pool: &Rc<Pool>,
-    stream: TcpStream,
-    client: &HeaderValue,
-    mut stopping: watch::Receiver<bool>,
-) {
+async fn converse(pool: &Rc<Pool>, stream: TcpStream, client: &HeaderValue, stopping: &Stopping) {
     let _ = stream.set_nodelay(true);
-    let is_unframed = Cell::new(false);
+    let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
+    // To an HTTP/1.0 client, only a reset tells a reply that was cut from one that has ended. Set
+    // beforehand, it is also what the kernel sends if this process is killed.
+    let reset_on_close = |resets: bool| {
+        if is_unframed.replace(resets) != resets {
+            // SAFETY: `socket` owns this descriptor, and outlives every call.
+            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+            let _ = set_socket_linger(fd, resets.then_some(Duration::ZERO));
+        }
+    };
+    let mut socket = Patient { stream, patience: pool.service.requests.deadline, stalled: None };
     let service = service_fn(|request| {
-        is_unframed.set(request.version() == Version::HTTP_10);
+        reset_on_close(request.version() == Version::HTTP_10);
         async { Ok::<_, Infallible>(relay::handle(pool, client, request).await) }
     });
-    let mut socket = Patient { stream, patience: pool.service.requests.deadline, stalled: None };
     let result = {
         let mut connection = pin!(
             http1::Builder::new()
@@ -82,15 +97,14 @@ async fn converse(
         tokio::select! {
             biased;
             result = &mut connection => result,
-            _ = stopping.changed() => {
+            () = stopping.bell.until(|| stopping.has_begun.get()) => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
             }
         }
     };
-    // To such a client, only a reset tells a reply that was cut from one that has ended.
-    if result.is_err() && is_unframed.get() {
-        let _ = rustix::net::sockopt::set_socket_linger(&socket.stream, Some(Duration::ZERO));
+    if result.is_ok() {
+        reset_on_close(false);
     }
 }
 
@@ -137,7 +151,7 @@ impl AsyncWrite for Patient {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        let poll = poll_write_joined(Pin::new(&mut self.stream), cx, slices);
         self.watch(cx, poll)
     }
 

@@ -1,68 +1,47 @@
 //! One request to one instance, as far as the start of its reply.
 
-use std::future::poll_fn;
-use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
+use hyper::Request;
 use hyper::body::{Body, Bytes, Frame, Incoming};
-use hyper::client::conn::http1;
 use hyper::header::TRANSFER_ENCODING;
 use hyper::http::response::Parts;
-use hyper::{Request, Response};
-use hyper_util::rt::TokioIo;
 use remuster_core::service::Sighting;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
 use crate::body::{Held, Overflow};
+use crate::connection::{Closed, Connection};
 use crate::pool::Lease;
 use crate::watch::{self, Answer};
 
-/// A lost SYN is sent again after this long, and another instance may do better.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A dead process refuses a knock at once, so one that is slower than this is only busy.
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
-type Driver = http1::Connection<TokioIo<TcpStream>, Full<Bytes>>;
+/// A connection on which a reply is awaited. If that is given up, the instance is told by a hang-up.
+/// Many work on regardless, so it counts as loaded until it replies or hangs up too.
+struct Awaited<'a>(Option<Connection>, &'a Lease);
 
-/// It has no task of its own. Whoever uses it drives it, and to drop it closes it, which is how an
-/// instance learns that a client has gone.
-pub struct Connection {
-    sender: http1::SendRequest<Full<Bytes>>,
-    driver: Option<Box<Driver>>,
-}
-
-impl Connection {
-    pub async fn open(address: SocketAddr) -> io::Result<Connection> {
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
-        stream.set_nodelay(true)?;
-        let (sender, driver) =
-            http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Connection { sender, driver: Some(Box::new(driver)) })
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        let Lease { pool, instance, .. } = self.1;
+        let is_in_use = instance.is_ready() && !instance.withdrawn.get();
+        let stream = self.0.take().filter(|_| is_in_use).and_then(Connection::into_stream);
+        let Some(mut stream) = stream else { return };
+        let lease = pool.lease(instance, false);
+        tokio::task::spawn_local(async move {
+            let reply = async {
+                stream.shutdown().await?;
+                stream.read_u8().await.map(|_| lease.instance.note_sign())
+            };
+            tokio::select! {
+                _ = timeout(lease.pool.service.hang_timeout, reply) => {}
+                () = lease.instance.fall() => {}
+            }
+        });
     }
-
-    pub async fn send(
-        &mut self,
-        request: Request<Full<Bytes>>,
-    ) -> Result<Response<Incoming>, Miss> {
-        let Connection { sender, driver } = self;
-        drive(driver, sender.ready()).await.map_err(|_| Miss::Stale)?;
-        drive(driver, sender.try_send_request(request)).await.map_err(|mut error| {
-            if error.take_message().is_some() { Miss::Stale } else { Miss::Dropped }
-        })
-    }
-}
-
-async fn drive<T>(driver: &mut Option<Box<Driver>>, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    poll_fn(|cx| {
-        driver.take_if(|driver| Pin::new(&mut **driver).poll(cx).is_ready());
-        work.as_mut().poll(cx)
-    })
-    .await
 }
 
 /// Why there is no reply.
@@ -98,7 +77,7 @@ impl Source {
         let Some(connection) = &mut self.connection else { return Ok(None) };
         let frame = match self.body.is_end_stream() {
             true => None,
-            false => drive(&mut connection.driver, self.body.frame()).await,
+            false => connection.drive(self.body.frame()).await,
         };
         match frame {
             Some(Ok(frame)) => {
@@ -106,11 +85,9 @@ impl Source {
                 Ok(Some(frame))
             }
             Some(Err(_)) => Err(Box::pin(explain_drop(lease)).await),
-            None if self.is_unframed && Box::pin(explain_drop(lease)).await == Miss::Fell => {
-                Err(Miss::Fell)
-            }
+            None if self.is_unframed && !Box::pin(lives_on(lease)).await => Err(Miss::Fell),
             None => {
-                let reusable = self.connection.take().filter(|own| own.driver.is_some());
+                let reusable = self.connection.take().filter(Connection::is_open);
                 reusable.into_iter().for_each(|connection| lease.instance.put_idle(connection));
                 Ok(None)
             }
@@ -126,6 +103,15 @@ async fn explain_drop(lease: &Lease) -> Miss {
     Miss::Fell
 }
 
+/// A process that is exiting may keep its port for long, so silence is no answer here.
+async fn lives_on(lease: &Lease) -> bool {
+    let answer = watch::knock(lease.instance.address).await;
+    if answer == Answer::Closed {
+        lease.pool.sight(&lease.instance, Sighting::Closed);
+    }
+    answer == Answer::Alive
+}
+
 /// A reply is read whole if it `must` be, or says that it is small enough, since it can be replayed
 /// until then. Otherwise its head is still held back until its first part has come.
 pub async fn exchange(
@@ -136,20 +122,25 @@ pub async fn exchange(
 ) -> Result<(Parts, Begun), Miss> {
     let (pool, instance) = (&lease.pool, &lease.instance);
     let mut sent = false;
+    instance.asked.update(|asked| asked + 1);
     let work = async {
-        let mut connection = match instance.take_idle(now) {
+        let connection = match instance.take_idle(now) {
             Some(connection) => connection,
             None => Box::pin(connect(lease)).await?,
         };
         sent = true;
-        let (head, body) = match connection.send(request).await {
-            Err(Miss::Dropped) => return Err(Box::pin(explain_drop(lease)).await),
-            response => response?.into_parts(),
+        let mut awaited = Awaited(None, lease);
+        let response = awaited.0.insert(connection).send(request).await;
+        let connection = awaited.0.take();
+        let (head, body) = match response {
+            Ok(response) => response.into_parts(),
+            Err(Closed(true)) => return Err(Box::pin(explain_drop(lease)).await),
+            Err(Closed(false)) => return Err(Miss::Stale),
         };
         instance.note_sign();
         let (length, limit) = (body.size_hint().exact(), pool.service.requests.body_bytes_max);
         let is_unframed = length.is_none() && !head.headers.contains_key(TRANSFER_ENCODING);
-        let mut source = Source { connection: Some(connection), body, is_unframed };
+        let mut source = Source { connection, body, is_unframed };
         let is_small = length.is_some_and(|length| length <= limit && pool.budget.has(length));
         if !(is_small || (must_be_whole && head.status.is_success())) {
             return Ok(match source.next(lease).await? {

@@ -35,21 +35,24 @@ fn is_of_hop(name: &HeaderName) -> bool {
             | "proxy-connection"
             | "proxy-authorization"
             | "proxy-authenticate"
+            | "remuster-replay"
     )
 }
 
 /// Removes what concerns only the connection that the message came by.
 pub fn strip_hop(headers: &mut HeaderMap) {
-    if headers.contains_key(header::TRANSFER_ENCODING) {
-        headers.remove(header::CONTENT_LENGTH);
+    // To look at each of a few headers costs less than to look one up.
+    let (mut first, mut others) = (None, Vec::new());
+    for (name, value) in headers.iter().filter(|(name, _)| is_of_hop(name)) {
+        if name == header::TRANSFER_ENCODING {
+            others.push(header::CONTENT_LENGTH);
+        } else if name == header::CONNECTION && value != "keep-alive" {
+            let named = value.as_bytes().split(|&byte| byte == b',');
+            others.extend(named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()));
+        }
+        others.extend(first.replace(name.clone()));
     }
-    let values = headers.get_all(header::CONNECTION).iter().filter(|value| *value != "keep-alive");
-    let named = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-    let named = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok());
-    for name in named.collect::<Vec<_>>() {
-        headers.remove(name);
-    }
-    while let Some(name) = headers.keys().find(|name| is_of_hop(name)).cloned() {
+    for name in first.into_iter().chain(others) {
         headers.remove(name);
     }
 }
@@ -62,9 +65,10 @@ pub fn admit(request: &mut Parts, client: &HeaderValue, length: usize) {
     if has_body && !headers.contains_key(header::CONTENT_LENGTH) {
         headers.insert(header::CONTENT_LENGTH, length.into());
     }
-    headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+    if headers.keys().all(|name| name != header::HOST) {
+        headers.insert(header::HOST, HeaderValue::from_static("localhost"));
+    }
     headers.append(FORWARDED_FOR, client.clone());
-    headers.remove(REPLAY);
     if request.uri.authority().is_some() {
         request.uri = request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }

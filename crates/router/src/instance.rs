@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use remuster_core::service::{Sighting, Target};
-use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::exchange::Connection;
+use crate::bell::Bell;
+use crate::connection::Connection;
 
 /// Below any common server's keep-alive (gunicorn's is 2 s), so that none closes a connection just
 /// as it is used, which would look like a lost request.
@@ -34,9 +34,12 @@ pub struct Instance {
     pub asked: Cell<u64>,
     pub suspected: Cell<u64>,
     pub signs: Cell<u64>,
-    /// When a request was last given up here, with `signs` then.
-    pub unanswered: Cell<Option<(Instant, u64)>>,
-    changed: Notify,
+    /// `signs`, when another instance last answered a request that this one held.
+    pub overtaken: Cell<Option<u64>>,
+    /// Few requests outlast a tick, and only those need timers of their own.
+    pub ticks: Cell<u64>,
+    /// Rings for a change, and at each tick.
+    changed: Bell,
     /// The latest last.
     idle: RefCell<Vec<(Connection, Instant)>>,
 }
@@ -61,9 +64,9 @@ impl Instance {
     pub fn new(stage: usize, target: Target) -> Option<Instance> {
         Some(Instance {
             address: target.address.parse().ok()?,
+            sighting: Cell::new(if target.proven { Sighting::Ready } else { Sighting::Starting }),
             target,
             stage,
-            sighting: Cell::new(Sighting::Starting),
             withdrawn: Cell::default(),
             condemned: Cell::default(),
             doubts: Cell::default(),
@@ -73,8 +76,9 @@ impl Instance {
             asked: Cell::default(),
             suspected: Cell::default(),
             signs: Cell::default(),
-            unanswered: Cell::default(),
-            changed: Notify::new(),
+            overtaken: Cell::default(),
+            ticks: Cell::default(),
+            changed: Bell::default(),
             idle: RefCell::default(),
         })
     }
@@ -93,14 +97,14 @@ impl Instance {
         if is_news {
             self.sighting.set(sighting);
             self.idle.take();
-            self.changed.notify_waiters();
+            self.changed.ring();
         }
         is_news
     }
 
     pub fn condemn(&self) {
         self.condemned.set(true);
-        self.changed.notify_waiters();
+        self.changed.ring();
     }
 
     /// Whether its requests are to be taken from it. With only its port closed, it may finish them.
@@ -110,9 +114,7 @@ impl Instance {
     }
 
     pub async fn fall(&self) {
-        while !self.has_fallen() {
-            self.changed.notified().await;
-        }
+        self.changed.until(|| self.has_fallen()).await
     }
 
     pub fn is_finished(&self) -> bool {
@@ -134,7 +136,9 @@ impl Instance {
         }
     }
 
-    pub fn close_idle(&self, now: Instant) {
+    pub fn tick(&self, now: Instant) {
+        self.ticks.update(|ticks| ticks + 1);
+        self.changed.ring();
         self.idle.borrow_mut().retain(|(_, since)| now - *since < IDLE_MAX);
     }
 }

@@ -9,8 +9,10 @@
 //! The router finds out by itself which instances work, and keeps its routes in a file. So it needs
 //! its controller only to learn of new ones. All of it runs on one thread, and takes no locks.
 
+mod bell;
 mod body;
 mod clients;
+mod connection;
 mod exchange;
 mod headers;
 mod instance;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use remuster_core::service::{Routes, Service, Sighting, Traffic};
+use remuster_core::service::{Routes, Service, Sighting, Target, Traffic};
 use remuster_core::time::Span;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -102,9 +102,11 @@ impl Pool {
         let mut leaving = self.leaving.take();
         for (position, (stage, wanted)) in self.stages.iter().zip(&routes.stages).enumerate() {
             let mut instances = stage.instances.borrow_mut();
-            leaving.extend(instances.extract_if(.., |own| !wanted.instances.contains(&own.target)));
+            leaving.extend(
+                instances.extract_if(.., |own| !wanted.instances.iter().any(|t| t.is(&own.target))),
+            );
             for target in &wanted.instances {
-                if instances.iter().all(|own| own.target != *target)
+                if instances.iter().all(|own| !own.target.is(target))
                     && let Some(instance) = Instance::new(position, target.clone()).map(Rc::new)
                 {
                     tokio::task::spawn_local(watch::watch(self.clone(), instance.clone()));
@@ -130,7 +132,12 @@ impl Pool {
         for (stage, own) in self.stages.iter().zip(&mut routes.stages) {
             let instances = stage.instances.borrow();
             let open = instances.iter().filter(|own| own.sighting() != Sighting::Closed);
-            own.instances = open.map(|instance| instance.target.clone()).collect();
+            own.instances = open
+                .map(|own| Target {
+                    proven: own.sighting() != Sighting::Starting,
+                    ..own.target.clone()
+                })
+                .collect();
         }
         routes
     }
@@ -160,6 +167,12 @@ impl Pool {
             all.extend(stage.instances.borrow().iter().map(|i| (i.target.serial, i.sighting())));
         }
         all
+    }
+
+    /// Grows when another instance of its stage gives a sign.
+    pub fn signs_of_peers(&self, instance: &Instance) -> u64 {
+        let peers = self.stages[instance.stage].instances.borrow();
+        peers.iter().filter(|own| !own.target.is(&instance.target)).map(|own| own.signs.get()).sum()
     }
 
     pub fn waiting(&self) -> u64 {
@@ -205,7 +218,7 @@ impl Pool {
             }
             Caution::None => {}
             Caution::Wait => return Ok(None),
-            _ if stage.ready() < routes.stages[position].replicas.min(2) => return Ok(None),
+            _ if stage.ready() < routes.stages[position].placed.min(2) => return Ok(None),
             _ => {}
         }
         let instances = stage.instances.borrow();
@@ -224,9 +237,8 @@ impl Pool {
         Ok(best.map(|instance| self.lease(instance, !history.falls.is_empty())))
     }
 
-    fn lease(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Lease {
+    pub fn lease(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Lease {
         instance.load.update(|load| load + 1);
-        instance.asked.update(|asked| asked + 1);
         let suspect = is_suspect.then(|| {
             instance.suspected.update(|count| count + 1);
             let others = instance.suspects.replace(instance.suspects.get() + 1);

@@ -1,7 +1,9 @@
 //! Takes one request through the stages, and sends it again where an instance has failed it.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
@@ -21,7 +23,7 @@ use crate::suspicion::{Fall, History};
 use crate::{headers, stream};
 
 /// Time for the controller to say why an instance fell, and for a quick one to be back.
-const HOLD_MAX: Duration = Duration::from_secs(2);
+const HOLD_MIN: Duration = Duration::from_secs(2);
 /// Once to the same instance, which may only have closed an idle connection, and once to another.
 const DROPS_MAX: u32 = 3;
 /// After an error that the next try might meet at once, such as a lack of descriptors.
@@ -36,7 +38,7 @@ pub async fn handle(
     request: Request<Incoming>,
 ) -> Response<Reply> {
     let (head, mut body) = request.into_parts();
-    let expects = head.headers.contains_key(hyper::header::EXPECT);
+    let expects = !body.is_end_stream() && head.headers.contains_key(hyper::header::EXPECT);
     match relay(pool, client, head, &mut body).await {
         Ok(mut response) => {
             pool.traffic.borrow_mut().answered += 1;
@@ -140,6 +142,12 @@ struct Errand<'a> {
 }
 
 type Answer = (response::Parts, Begun, Lease);
+/// With another lease, if that is where the reply has come from.
+type Sent = Result<(response::Parts, Begun, Option<Lease>), Miss>;
+
+fn own((head, begun): (response::Parts, Begun)) -> (response::Parts, Begun, Option<Lease>) {
+    (head, begun, None)
+}
 
 impl Errand<'_> {
     fn request(&self, sent: u32) -> Request<Full<Bytes>> {
@@ -165,13 +173,13 @@ impl Errand<'_> {
                     lease
                 }
             };
-            let miss = match self.send(&lease, sent, now).await? {
+            let miss = match self.send(&lease, &mut history, sent, now).await? {
                 Ok((head, begun, other)) => return Ok((head, begun, other.unwrap_or(lease))),
                 Err(miss) => miss,
             };
             let (serial, name) = (lease.instance.target.serial, &lease.instance.target.name);
             let had_dropped = history.preferred.take() == Some(serial);
-            now = Instant::now();
+            let sent_at = std::mem::replace(&mut now, Instant::now());
             match miss {
                 Miss::Overflow(Overflow::Budget) => return Err(out_of_memory()),
                 Miss::Overflow(Overflow::Limit) => {
@@ -189,10 +197,7 @@ impl Errand<'_> {
                 Miss::Dropped => (drops, history.avoided) = (drops + 1, Some(serial)),
                 Miss::Stale => history.preferred = had_dropped.then_some(serial),
                 Miss::Refused if !had_dropped => {}
-                Miss::Fell | Miss::Refused => {
-                    history.hold = HOLD_MAX.min((self.deadline - now) / 4);
-                    history.falls.push(Fall { serial, at: now, alone: lease.is_only_suspect() });
-                }
+                Miss::Fell | Miss::Refused => self.note_fall(&mut history, &lease, sent_at),
                 Miss::Unreached => {
                     history.avoided = Some(serial);
                     sleep(UNREACHED_PAUSE).await;
@@ -214,62 +219,84 @@ impl Errand<'_> {
         Refusal::overdue(format!("the stage {name} has not replied within {deadline}"))
     }
 
-    /// With another lease, if that is where the reply has come from.
     async fn send(
         &self,
         lease: &Lease,
+        history: &mut History,
         sent: u32,
         now: Instant,
-    ) -> Result<Result<(response::Parts, Begun, Option<Lease>), Miss>, Refusal> {
-        let (service, instance) = (&self.pool.service, &lease.instance);
-        let signs = instance.signs.get();
+    ) -> Result<Sent, Refusal> {
+        let instance = &lease.instance;
         let mut first = pin!(exchange(lease, self.request(sent), now, !self.is_last));
-        let own = |(head, begun)| (head, begun, None);
-        if let Ok(result) =
-            timeout_at(self.deadline.min(now + service.hang_timeout), &mut first).await
-        {
+        let ticks = instance.ticks.get();
+        let prompt = poll_fn(|cx| match first.as_mut().poll(cx) {
+            Poll::Pending if instance.ticks.get() != ticks => Poll::Ready(None),
+            poll => poll.map(Some),
+        });
+        match prompt.await {
+            Some(result) => Ok(result.map(own)),
+            None => Box::pin(self.await_late(first, lease, history, sent, now)).await,
+        }
+    }
+
+    async fn await_late(
+        &self,
+        mut first: impl Future<Output = Result<(response::Parts, Begun), Miss>> + Unpin,
+        lease: &Lease,
+        history: &mut History,
+        sent: u32,
+        now: Instant,
+    ) -> Result<Sent, Refusal> {
+        let (service, instance) = (&self.pool.service, &lease.instance);
+        let silent_at = self.deadline.min(now + service.hang_timeout);
+        if let Ok(result) = timeout_at(silent_at, &mut first).await {
             return Ok(result.map(own));
         }
-        let result = tokio::select! {
+        let signs = instance.signs.get();
+        tokio::select! {
             biased;
-            result = first => return Ok(result.map(own)),
+            result = first => Ok(result.map(own)),
             () = sleep_until(self.deadline) => Err(self.overdue()),
-            Some((head, begun, other)) = Box::pin(self.hedge(lease, sent + 1)) => {
+            Some((head, begun, other)) = self.hedge(lease, history, sent + 1) => {
+                // One request that is slow there proves nothing.
+                if instance.overtaken.replace(Some(signs)) == Some(instance.signs.get()) {
+                    self.pool.sight(instance, Sighting::Stuck);
+                }
                 Ok(Ok((head, begun, Some(other))))
             }
-        };
-        // One request that is slow proves nothing. Two in a row, with no sign between them, do.
-        if instance.signs.get() == signs && now + service.hang_timeout <= Instant::now() {
-            match instance.unanswered.get().filter(|&(_, then)| then == signs) {
-                Some((at, _)) if at <= now && instance.is_ready() => {
-                    instance.unanswered.set(None);
-                    self.pool.sight(instance, Sighting::Stuck)
-                }
-                Some(_) => {}
-                None => instance.unanswered.set(Some((Instant::now(), signs))),
-            }
         }
-        result
     }
 
     /// Asks a second instance too, if the first is alive and yet says nothing. It may only be slow,
     /// so it keeps the request, and whichever replies first is taken.
-    async fn hedge(&self, first: &Lease, sent: u32) -> Option<Answer> {
+    async fn hedge(&self, first: &Lease, history: &mut History, sent: u32) -> Option<Answer> {
         let (service, serial) = (&self.pool.service, first.instance.target.serial);
-        let history = History { avoided: Some(serial), ..History::default() };
-        service.requests.replay.then_some(())?;
+        (service.requests.replay && history.falls.is_empty()).then_some(())?;
+        let elsewhere = History { avoided: Some(serial), ..History::default() };
         loop {
             // One that is doubted is about to be found frozen, and then care is due.
             if first.instance.doubts.get() == 0
-                && let Some(lease) = self.pool.try_acquire(self.stage, &history).ok()?
+                && let Some(lease) = self.pool.try_acquire(self.stage, &elsewhere).ok()?
                 && lease.instance.target.serial != serial
             {
                 self.pool.traffic.borrow_mut().replayed += u64::from(sent == 1);
-                let reply = exchange(&lease, self.request(sent), Instant::now(), !self.is_last);
-                let (head, begun) = reply.await.ok()?;
-                return Some((head, begun, lease));
+                let now = Instant::now();
+                match exchange(&lease, self.request(sent), now, !self.is_last).await {
+                    Ok((head, begun)) => return Some((head, begun, lease)),
+                    Err(Miss::Fell) => self.note_fall(history, &lease, now),
+                    Err(_) => {}
+                }
+                return None;
             }
             sleep(service.hang_timeout / 8).await;
         }
+    }
+
+    /// The longer that a request has been there, the less a wait for a new instance adds.
+    fn note_fall(&self, history: &mut History, lease: &Lease, sent_at: Instant) {
+        let (serial, now) = (lease.instance.target.serial, Instant::now());
+        let longest = (self.pool.service.requests.wait / 2).min((self.deadline - now) / 4);
+        history.hold = HOLD_MIN.max(now - sent_at).min(longest);
+        history.falls.push(Fall { serial, at: now, alone: lease.is_only_suspect() });
     }
 }

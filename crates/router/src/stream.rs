@@ -1,6 +1,7 @@
 //! Passes on a reply as it comes. One that is cut never looks whole.
 
 use std::io;
+use std::mem::take;
 
 use futures_util::StreamExt;
 use futures_util::stream::unfold;
@@ -14,10 +15,15 @@ use crate::exchange::Source;
 use crate::pool::Lease;
 use crate::refusal::Refusal;
 
+const LINE_BYTES_MAX: usize = 64 << 10;
+
 struct Flow {
     source: Box<Source>,
     lease: Lease,
     takes_events: bool,
+    /// Of events, a line that has not ended. If it were cut, the error event would complete it.
+    unended: Vec<u8>,
+    first: Option<Frame<Bytes>>,
     /// It counts among its instance's `blocked`.
     is_blocked: bool,
 }
@@ -35,6 +41,32 @@ impl Flow {
     }
 
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
+        loop {
+            let frame = match self.first.take() {
+                None => self.read().await?,
+                first => first,
+            };
+            let data = match frame.map(Frame::into_data) {
+                Some(Ok(data)) if self.takes_events => data,
+                Some(Ok(data)) => return Ok(Some(Frame::data(data))),
+                Some(Err(trailers)) if self.unended.is_empty() => return Ok(Some(trailers)),
+                None if self.unended.is_empty() => return Ok(None),
+                Some(Err(_)) | None => {
+                    return Ok(Some(Frame::data(take(&mut self.unended).into())));
+                }
+            };
+            let end = data.iter().rposition(|byte| b"\r\n".contains(byte)).map(|at| at + 1);
+            let is_long = self.unended.len() + data.len() > LINE_BYTES_MAX;
+            let (ended, rest) = data.split_at(end.unwrap_or(if is_long { data.len() } else { 0 }));
+            if !ended.is_empty() {
+                let lines = [&std::mem::replace(&mut self.unended, rest.to_vec()), ended].concat();
+                return Ok(Some(Frame::data(lines.into())));
+            }
+            self.unended.extend_from_slice(rest);
+        }
+    }
+
+    async fn read(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
         self.block(false);
         let Flow { source, lease, .. } = self;
         let (name, deadline) = (&lease.instance.target.name, lease.pool.service.requests.deadline);
@@ -62,7 +94,8 @@ pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, lease: 
     let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
     let takes_events = head.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
         && !(head.contains_key(CONTENT_ENCODING) || head.contains_key(CONTENT_LENGTH));
-    let flow = Flow { source, lease, takes_events, is_blocked: false };
+    let (unended, first) = (Vec::new(), Some(first));
+    let flow = Flow { source, lease, takes_events, unended, first, is_blocked: false };
     let rest = unfold(Step::Flowing(flow), |step| async move {
         if let Step::Flowing(mut flow) = step {
             let why = match flow.next().await {
@@ -80,5 +113,5 @@ pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, lease: 
         tokio::task::yield_now().await;
         Some((Err(io::ErrorKind::ConnectionAborted.into()), Step::Cut))
     });
-    Reply::Streamed(futures_util::stream::iter([Ok(first)]).chain(rest).boxed_local())
+    Reply::Streamed(rest.boxed_local())
 }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::exchange::Connection;
+use crate::connection::Connection;
 use crate::instance::{Counted, Instance};
 use crate::pool::Pool;
 
@@ -25,6 +25,8 @@ const CONNECT_EVERY: Duration = Duration::from_millis(25);
 const REQUEST_EVERY: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const TICK_MAX: Duration = Duration::from_millis(250);
+/// More than clients retry one request that is too slow.
+const FURTHER_REQUESTS_ALONE: u64 = 5;
 /// Nothing listens there, so a kernel that is alive refuses at once, however busy its instance is.
 const CLOSED_PORT: u16 = 1;
 
@@ -36,21 +38,32 @@ pub enum Answer {
 
 pub async fn watch(pool: Rc<Pool>, instance: Rc<Instance>) {
     let tend = async {
-        await_ready(&instance, pool.service.stages[instance.stage].probe.as_deref()).await;
-        pool.sight(&instance, Sighting::Ready);
-        tokio::join!(watch_process(&pool, &instance), watch_node(&pool, &instance));
+        if !instance.target.proven {
+            await_ready(&instance, pool.service.stages[instance.stage].probe.as_deref()).await;
+            pool.sight(&instance, Sighting::Ready);
+        }
+        let (pool, instance) = (&pool, &*instance);
+        tokio::join!(
+            watch_process(pool, instance),
+            watch_replies(pool, instance),
+            watch_node(pool, instance)
+        );
     };
     let finished = async {
         while !instance.is_finished() {
-            sleep(if instance.sighting() == Sighting::Starting { CONNECT_EVERY } else { TICK_MAX })
-                .await;
-            instance.close_idle(Instant::now());
+            let is_starting = instance.sighting() == Sighting::Starting;
+            sleep(if is_starting { CONNECT_EVERY } else { tick(&pool) }).await;
+            instance.tick(Instant::now());
         }
     };
     tokio::select! {
         () = tend => {}
         () = finished => {}
     }
+}
+
+fn tick(pool: &Pool) -> Duration {
+    TICK_MAX.min(pool.service.hang_timeout.min(pool.service.requests.deadline) / 8)
 }
 
 async fn await_ready(instance: &Instance, probe: Option<&str>) {
@@ -101,17 +114,11 @@ pub async fn knock(address: SocketAddr) -> Answer {
 
 /// Knocks when an instance owes a reply and is silent. If it stays so, it is frozen.
 async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
-    let hang = pool.service.hang_timeout;
-    let tick = TICK_MAX.min(hang / 8);
+    let (hang, tick) = (pool.service.hang_timeout, tick(pool));
     loop {
         let (signs, asked) = (instance.signs.get(), instance.asked.get());
         let is_silent = || instance.signs.get() == signs && instance.blocked.get() == 0;
         sleep(tick).await;
-        if instance.sighting() == Sighting::Stuck {
-            // Nothing has replaced it, so it gets another chance.
-            sleep(hang).await;
-            pool.sight(instance, Sighting::Ready);
-        }
         // It still owes what its clients have stopped waiting for.
         let owes = instance.load.get() > 0 || instance.asked.get() != asked;
         if !(owes && is_silent()) {
@@ -139,6 +146,35 @@ async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
                 pool.sight(instance, Sighting::Ready)
             }
             Answer::Alive => {}
+        }
+    }
+}
+
+/// Finds an instance that runs, and yet answers none of the requests that it keeps getting. A few
+/// that are slow prove nothing, unless its peers are answering meanwhile.
+async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
+    let (hang, tick) = (pool.service.hang_timeout, tick(pool));
+    loop {
+        let (signs, mut silence, mut overdue) = (instance.signs.get(), Duration::ZERO, None);
+        while instance.signs.get() == signs && instance.sighting() != Sighting::Stuck {
+            sleep(tick).await;
+            let owes = instance.load.get() > 0 && instance.blocked.get() == 0;
+            silence += if owes { tick } else { Duration::ZERO };
+            if silence < hang || instance.signs.get() != signs {
+                continue;
+            }
+            let peers = pool.signs_of_peers(instance);
+            let (asked, peers_then) = *overdue.get_or_insert((instance.asked.get(), peers));
+            let further = if peers == peers_then { FURTHER_REQUESTS_ALONE } else { 1 };
+            if silence >= 2 * hang && instance.asked.get() - asked >= further && instance.is_ready()
+            {
+                pool.sight(instance, Sighting::Stuck);
+            }
+        }
+        if instance.sighting() == Sighting::Stuck {
+            // If nothing has replaced it by then, it gets another chance.
+            sleep(hang).await;
+            pool.sight(instance, Sighting::Ready);
         }
     }
 }

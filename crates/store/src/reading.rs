@@ -1,6 +1,6 @@
 //! Finds jobs and reads their records, whether or not they have a controller.
 
-use remuster_core::record::{Phase, Report, Summary};
+use remuster_core::record::{Incident, Phase, Report, Summary};
 use rusqlite::Params;
 
 use crate::StoreError;
@@ -70,9 +70,10 @@ impl Database {
         };
         let attempt_history =
             self.records("SELECT record FROM attempts WHERE job = ?1 ORDER BY attempt", [uid])?;
-        let incidents =
+        let mut incidents: Vec<Incident> =
             self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", [uid])?;
         drop(snapshot);
+        incidents.retain(|incident| incident.part_of.is_none());
         Ok(Some(Report { job: self.truth(listed, &host)?.summary, attempt_history, incidents }))
     }
 

@@ -19,6 +19,8 @@ pub struct Restocked {
     pub regained: Vec<Subject>,
     /// The name of each service that it has touched, with why that has failed, if it has.
     pub services: Vec<(String, Option<String>)>,
+    /// The names of those that had failed before, and that it has not helped.
+    pub still_failed: Vec<String>,
 }
 
 /// The engine has the change, and this tells what comes of it.
@@ -70,7 +72,7 @@ impl<B: Backend> Engine<B> {
         nodes.into_iter().for_each(|node| self.offer_node(node));
         self.review_services();
         let awaited = self.services_where(|job| job.is_hit_by(&lost));
-        let outcome = Restocked { lost, regained, services: Vec::new() };
+        let outcome = Restocked { lost, regained, ..Restocked::default() };
         self.restockings.push(Restocking { outcome, awaited, failed, reply });
     }
 
@@ -84,9 +86,13 @@ impl<B: Backend> Engine<B> {
         for mut own in std::mem::take(&mut self.restockings) {
             let job = |uid: &str| self.index.get(uid).ok().map(|entry| &entry.job);
             for uid in std::mem::take(&mut own.failed) {
-                let state = job(&uid).and_then(|job| job.service_state());
-                let is_back = state.is_some_and(|(state, _)| state != State::Failed);
-                own.awaited.extend((is_back && !own.awaited.contains(&uid)).then_some(uid));
+                let Some(job) = job(&uid).filter(|_| !own.awaited.contains(&uid)) else { continue };
+                match job.service_state() {
+                    Some((State::Failed, _)) => {
+                        own.outcome.still_failed.push(job.manifest().name.clone())
+                    }
+                    _ => own.awaited.push(uid),
+                }
             }
             own.awaited.retain(|uid| {
                 let Some(job) = job(uid) else { return false };

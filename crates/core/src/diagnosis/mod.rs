@@ -99,6 +99,7 @@ impl Finding {
             phases_ms: Default::default(),
             steps_lost: None,
             inexact: Vec::new(),
+            part_of: None,
         }
     }
 

@@ -21,6 +21,9 @@ pub(super) struct Records {
     /// Those that may yet change, each with its slot and the last serial that came before it.
     open: VecDeque<(Incident, Slot, u32)>,
     pub incident_count: u32,
+    /// Those of them that have turned out to be part of another.
+    #[serde(default)]
+    pub absorbed: u32,
     pub retries_used: u32,
     pub downtime_ms: u64,
     /// The end of the last downtime, so that two which overlap count once.
@@ -79,6 +82,7 @@ impl Records {
     /// For an incident that is kept elsewhere, and is new or has changed.
     pub fn put(&mut self, incident: Incident, was_charged: bool) {
         self.incident_count = self.incident_count.max(incident.number);
+        self.absorbed += u32::from(incident.part_of.is_some());
         self.retries_used += u32::from(incident.charged);
         self.retries_used -= u32::from(was_charged);
         self.changed.push_back(Effect::Incident(incident));

@@ -39,7 +39,7 @@ impl Lifecycle {
                 Some(recovery) => self.planner.retries_left(&recovery.policy),
                 None => self.planner.retries_left(&self.budget()),
             },
-            incident_count: records.incident_count,
+            incident_count: records.incident_count - records.absorbed,
             downtime_ms: records.downtime_ms,
             ranks: self
                 .replicas

@@ -46,6 +46,8 @@ pub(super) struct Serving {
     /// Since when it has been unable to answer, and since when for lack of room.
     short_since: Option<Time>,
     roomless_since: Option<Time>,
+    /// When it last got the room that it lacked, which gives it its whole deadline again.
+    roomy_at: Time,
     /// The ends of back-offs.
     retries: Vec<(Slot, Time)>,
     outages: Vec<Outage>,
@@ -283,6 +285,9 @@ impl Lifecycle {
         let serving = self.serving_mut();
         let before = (serving.short_since, serving.roomless_since, serving.strength.clone());
         let struck_at = serving.struck_at.take().unwrap_or(now);
+        if serving.roomless_since.is_some_and(|since| !roomless && since + ROOMLESS_AFTER <= now) {
+            serving.roomy_at = now;
+        }
         serving.roomless_since = roomless.then(|| serving.roomless_since.unwrap_or(now));
         if whole {
             serving.strength = strength;
@@ -299,6 +304,11 @@ impl Lifecycle {
         }
     }
 
+    fn redeploy_deadline(&self) -> Option<Time> {
+        let serving = self.serving();
+        Some(serving.short_since?.max(serving.roomy_at) + self.spec().redeploy_timeout)
+    }
+
     fn assess(&self, now: Time) -> (State, Option<String>) {
         let (spec, serving) = (self.spec(), self.serving());
         let name = |task: u32| &self.manifest().tasks[task as usize].name;
@@ -309,7 +319,7 @@ impl Lifecycle {
         if let Some(head) = spec.head.as_ref().filter(|_| serving.head_is_down) {
             return failed(format!("its head node {} is out of use", head.node));
         }
-        let Some(since) = serving.short_since else {
+        let Some(deadline) = self.redeploy_deadline() else {
             let is_placed = |task| self.placed_count(task) >= self.demands()[task as usize].slots;
             let is_on_its_way = serving.strength.is_empty()
                 && self.records.incident_count == 0
@@ -327,7 +337,7 @@ impl Lifecycle {
         let short = self.tasks().find(|&task| self.up_count(task) < self.least(task));
         match (self.roomless().filter(|_| roomless), short) {
             (Some(task), _) => failed(format!("there is no room for its stage {}", name(task))),
-            (_, Some(task)) if since + spec.redeploy_timeout <= now => failed(format!(
+            (_, Some(task)) if deadline <= now => failed(format!(
                 "its stage {} has not come back within {}",
                 name(task),
                 Span(spec.redeploy_timeout)
@@ -342,10 +352,8 @@ impl Lifecycle {
         if self.ending.is_some() {
             return waits.min();
         }
-        let failures = [
-            serving.roomless_since.map(|since| since + ROOMLESS_AFTER),
-            serving.short_since.map(|since| since + self.spec().redeploy_timeout),
-        ];
+        let failures =
+            [serving.roomless_since.map(|since| since + ROOMLESS_AFTER), self.redeploy_deadline()];
         let failures = failures.into_iter().flatten();
         (waits.chain(serving.retries.iter().map(|&(_, at)| at)))
             .chain(failures.filter(|_| serving.state == State::Redeploying))

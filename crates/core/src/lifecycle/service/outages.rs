@@ -78,17 +78,18 @@ impl Lifecycle {
         let mut changed = Vec::new();
         match (same, own) {
             (Some(same), own) => {
-                if let Some(own) = own.filter(|&own| outages[own].weight < outages[same].weight) {
-                    let incident = &mut outages[own].incident;
-                    let charged = std::mem::take(&mut incident.charged);
-                    incident.class = Class::Victim;
-                    changed.push((incident.clone(), charged));
-                }
                 let outage = &mut outages[same];
                 if !outage.slots.contains(&slot) {
                     outage.slots.push(slot);
                     outage.incident.victims.push(ordinal);
                     changed.push((outage.incident.clone(), outage.incident.charged));
+                }
+                // Processes mostly end before their hardware is found faulty.
+                let (number, weight) = (outage.incident.number, outage.weight);
+                if let Some(own) = own.filter(|&own| outages[own].weight < weight) {
+                    let incident = outages.remove(own).incident;
+                    let (part_of, charged) = (Some(number), incident.charged);
+                    changed.push((Incident { part_of, charged: false, ..incident }, charged));
                 }
             }
             (None, Some(own)) if outages[own].weight < fault.weight => {

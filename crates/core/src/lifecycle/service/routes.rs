@@ -86,10 +86,12 @@ impl Lifecycle {
             });
             let instances = pods.filter_map(|(slot, pod)| {
                 let address = serving.duties.get(&pod.serial)?.address.clone()?;
-                Some(Target { serial: pod.serial, name: self.manifest().pod_name(slot), address })
+                let (name, proven) = (self.manifest().pod_name(slot), serving.is_up(pod.serial));
+                Some(Target { serial: pod.serial, name, address, proven })
             });
             let replicas = self.manifest().tasks[task as usize].replicas;
-            StageRoutes { replicas, least: self.least(task), instances: instances.collect() }
+            let (placed, least) = (self.placed_count(task), self.least(task));
+            StageRoutes { replicas, placed, least, instances: instances.collect() }
         };
         let routes = Routes {
             stages: (0..self.spec().stages.len() as u32).map(stage).collect(),

@@ -138,6 +138,9 @@ impl World {
                 );
                 assert!(slots.iter().all(|slot| self.held.remove(slot)), "room was freed twice");
             }
+            Effect::Job(job::Effect::Incident(incident)) if incident.part_of.is_some() => {
+                drop(self.incidents.remove(&incident.number))
+            }
             Effect::Job(job::Effect::Incident(incident)) => {
                 drop(self.incidents.insert(incident.number, incident))
             }

@@ -139,6 +139,33 @@ fn a_fault_is_one_incident_by_whichever_routes_and_in_whichever_order() {
 }
 
 #[test]
+fn processes_that_end_before_their_node_is_found_faulty_are_one_incident() {
+    let mut world = World::serving(&[2, 2], true, 9);
+    let node = world.node_of("a-0");
+    let moved = Some(node.clone());
+    world.report(world.serial("b-0"), |status| status.node = moved);
+    ["a-0", "b-0"].into_iter().for_each(|pod| world.exit(pod, 1));
+    assert_eq!(world.faults().len(), 2);
+    world.condemn(&node, None);
+    world.recover();
+    assert_eq!(world.faults(), [(Kind::Node, record::Action::Redeploy)]);
+    let summary = world.job.summary();
+    assert_eq!((summary.incident_count, summary.retries_used), (1, 0));
+}
+
+#[test]
+fn room_that_comes_after_the_deadline_gives_a_new_one() {
+    let mut world = World::serving(&[1], true, 1);
+    world.room = 0;
+    world.condemn(&world.node_of("a-0"), None);
+    world.recover();
+    world.pass(3600 * SECOND);
+    world.room = 1;
+    world.allocate();
+    assert_eq!(world.state(), State::Redeploying);
+}
+
+#[test]
 fn a_device_that_hosts_nothing_and_a_repeated_report_start_nothing() {
     let mut world = World::serving(&[2, 1], true, 9);
     let node = world.node_of("a-0");

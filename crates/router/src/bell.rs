@@ -1,0 +1,49 @@
+//! Wakes the tasks of one thread. Every request listens to some, so this takes no lock.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+
+#[derive(Default)]
+pub struct Bell(RefCell<Listeners>);
+
+#[derive(Default)]
+struct Listeners {
+    wakers: Vec<Option<Waker>>,
+    vacant: Vec<usize>,
+}
+
+struct Seat<'a>(&'a Bell, usize);
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        let mut listeners = self.0.0.borrow_mut();
+        listeners.wakers[self.1] = None;
+        listeners.vacant.push(self.1);
+    }
+}
+
+impl Bell {
+    pub fn ring(&self) {
+        self.0.borrow().wakers.iter().flatten().for_each(Waker::wake_by_ref);
+    }
+
+    /// Whoever makes `condition` true must ring. The future has to stay in one task.
+    pub async fn until(&self, condition: impl Fn() -> bool) {
+        let mut seat = None;
+        poll_fn(|cx| {
+            if condition() {
+                return Poll::Ready(());
+            }
+            seat.get_or_insert_with(|| {
+                let Listeners { wakers, vacant } = &mut *self.0.borrow_mut();
+                let position = vacant.pop().unwrap_or(wakers.len());
+                wakers.resize(wakers.len().max(position + 1), None);
+                wakers[position] = Some(cx.waker().clone());
+                Seat(self, position)
+            });
+            Poll::Pending
+        })
+        .await
+    }
+}
