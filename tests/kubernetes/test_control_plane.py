@@ -12,7 +12,7 @@ from cluster import IMAGE
 from rig import free_port
 from server_rig import Server
 from space import SLOT
-from test_agents import gang, ranks, release_nodes, taints
+from test_agents import gang, ranks
 from test_jobs import RESTART
 from test_scheduling import batch, group, pod_group
 
@@ -45,9 +45,9 @@ def test_a_leader_that_dies_mid_recovery_loses_neither_budget_nor_epoch(space):
     gang(space, maxRestarts=2, probes=[gate])
     nodes = ranks(space, 2)
     (free,) = {"node1", "node2", "node3"} - set(nodes)
-    release_nodes(space, free)
+    space.release_nodes(free)
     space.call("nodes", "quarantine", free, "--reason", "fan")
-    until(lambda: taints(space, free))
+    until(lambda: space.taints(free))
     pods = space.uids()
     (space.site / "hold").touch()
     (space.site / "die-0-1").touch()

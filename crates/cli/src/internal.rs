@@ -25,6 +25,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Error, Result};
 
+/// By then a controller has run all the code that it needs only once.
+const START_UP: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long)]
@@ -132,6 +135,10 @@ pub fn controller(args: &Args) -> Result<ExitCode> {
                 interrupt.send(serde_json::from_str(&line).ok()?).await.ok()?;
             }
             Some(())
+        });
+        tokio::spawn(async {
+            tokio::time::sleep(START_UP).await;
+            process::shed_program();
         });
         let announce_end = async {
             if ended.await.is_ok() {

@@ -89,6 +89,7 @@ async fn converse(pool: &Rc<Pool>, stream: TcpStream, client: &HeaderValue, stop
     let result = {
         let mut connection = pin!(
             http1::Builder::new()
+                .half_close(true)
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIMEOUT)
                 .max_buf_size(BUFFER_BYTES_MAX)
@@ -159,8 +160,14 @@ impl AsyncWrite for Patient {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+    /// hyper calls this whenever it waits, so here a client that has hung up is noticed. Its own
+    /// way to do that takes a new buffer for every request.
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(match self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])) {
+            Poll::Ready(Ok(0)) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Poll::Ready(Err(error)) => Err(error),
+            _ => Ok(()),
+        })
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -26,7 +26,7 @@ use tokio::time::timeout;
 /// A lost SYN is sent again after this long, and another instance may do better.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// To copy this much costs less than the kernel's way through `writev`.
-const JOINED_BYTES_MAX: usize = 1024;
+const JOINED_BYTES_MAX: usize = 512;
 
 pub struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
@@ -90,7 +90,11 @@ impl Connection {
 
     /// `work` must wait for nothing but this connection.
     pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
-        self.driver.drive(work).await
+        let mut work = pin!(work);
+        match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(output) => output,
+            Poll::Pending => self.driver.drive(work).await,
+        }
     }
 }
 
