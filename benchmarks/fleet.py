@@ -1,7 +1,6 @@
 """How fast does a controller with 1,000 agents order a restart, and how large is it?"""
 
 import os
-import resource
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,8 +12,7 @@ FAULTS = 15
 
 
 def main() -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    harness.allow_descriptors()
     fleet = ["--quiet", "--release", "--package", "remuster-controller", "--example", "fleet"]
     subprocess.run(["cargo", "build", *fleet], check=True)
     port = harness.free_port()

@@ -40,7 +40,8 @@ Request = tuple[str, str]
 
 
 class Server:
-    def __init__(self, home: str) -> None:
+    def __init__(self, home: str, flags: Iterable[str]) -> None:
+        self.flags = list(flags) or ["--node-resources", f"cpu={RUNNING}"]
         self.env = {**os.environ, "REMUSTER_HOME": home}
         self.port = harness.free_port()
         self.token = self.command("token").strip()
@@ -51,8 +52,7 @@ class Server:
     def start(self) -> float:
         """Returns the seconds until it has accepted a job."""
         began = time.monotonic()
-        flags = ["--listen", str(self.port), "--node-resources", f"cpu={RUNNING}"]
-        command = ["remuster", "server", *flags]
+        command = ["remuster", "server", "--listen", str(self.port), *self.flags]
         self.process = subprocess.Popen(command, env=self.env, stderr=subprocess.DEVNULL)
         while not self.send(submissions(1)):
             if self.process.poll() is not None:
@@ -96,14 +96,18 @@ class Server:
     def cancel(self, jobs: Iterable[str]) -> None:
         self.send((f"/v1/jobs/{uid}/cancel", "") for uid in jobs)
 
+    def peak_mb(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
     def jobs(self) -> list[dict[str, Any]]:
         return list(json.loads(self.command("jobs", "--json")))
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[Server]:
+def serving(*flags: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as home:
-        server = Server(home)
+        server = Server(home, flags)
         server.start()
         try:
             yield server
@@ -163,10 +167,10 @@ def main() -> None:
         for _ in range(5):
             server.kill()
             times.append(server.start())
-        peak = Path(f"/proc/{server.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+        peak = server.peak_mb()
         phases = [job["phase"] for job in server.jobs()]
     counts = ", ".join(f"{phases.count(phase)} {phase}" for phase in sorted(set(phases)))
-    print(f"restart with {counts}: {harness.spread(times)}, peak {int(peak) * 1024 / 1e6:.0f} MB")
+    print(f"restart with {counts}: {harness.spread(times)}, peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

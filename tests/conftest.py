@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+from recover_rig import Recovering
 from rig import ROOT, Site, signal_all
 from server_rig import Server
 from training_rig import Trainer
@@ -76,3 +77,11 @@ def undisturbed(tmp_path_factory):
         return trainer
 
     return lambda ranks, **options: results(ranks, json.dumps(options))
+
+
+@pytest.fixture
+def recovering(site, request):
+    server = Recovering(site, getattr(request, "param", "python"))
+    yield server
+    for manager in server.managers:
+        manager.close()

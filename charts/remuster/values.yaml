@@ -14,6 +14,14 @@ volcano: false
 # Also place the pods that name these schedulers, such as volcano or yunikorn.
 schedulerNames: []
 
+# MindCluster's Recover protocol on port 8899, and its ConfigMaps of faults.
+recover:
+  enabled: false
+  # A Secret with tls.crt, tls.key and ca.crt, to ask for mutual TLS. Stock clients have none.
+  tlsSecret: ""
+  # Further flags, such as --recover-settle=10s or --fault-code=220001002=SeparateNPU.
+  flags: []
+
 # The logs of pods that have gone are kept in the leader's home, within these limits.
 logLimit: 16MiB
 homeLogLimit: 1GiB

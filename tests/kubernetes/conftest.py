@@ -25,6 +25,7 @@ def cluster():
             cluster.patch("nodes", "", f"node{number}/status", {"status": {"capacity": offer}})
         cluster.install(
             volcano=True,
+            recover={"enabled": True},
             schedulerNames=["volcano", "yunikorn"],
             nodeSelector={"kubernetes.io/hostname": "node1"},
         )

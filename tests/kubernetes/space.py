@@ -1,6 +1,8 @@
 """A namespace of a test's own, whose pods run in the test's directory."""
 
+import ctypes
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from base import until
 from cluster import on_host
@@ -59,6 +61,18 @@ VOLCANO_CRDS = documents(
 def condition(owner, kind):
     conditions = owner.get("status", {}).get("conditions", [])
     return next((one for one in conditions if one["type"] == kind), {})
+
+
+def connect_from(pid, connect):
+    """Only one thread enters that process's network, and a socket stays where it was made."""
+
+    def enter_and_connect():
+        with open(f"/proc/{pid}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        return connect()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(enter_and_connect).result()
 
 
 class Space:

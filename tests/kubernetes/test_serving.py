@@ -1,19 +1,17 @@
 """Model services, through their Service's address."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from base import until
 from cluster import IMAGE, Refused
 from rig import ROOT, TIMEOUT_S, free_port
 from service_rig import INSTANCE, Client, model_service, resource_file
-from space import condition
+from space import condition, connect_from
 
 
 def stage(space, name="a", replicas=2, limits=None, container=None, pod=None, **fields):
@@ -31,19 +29,11 @@ class Inside(Client):
 
     def __init__(self, cluster, host):
         super().__init__(host, 80)
-        self.network = f"/proc/{(cluster.state / 'node1.pid').read_text().split()[0]}/ns/net"
+        self.node = (cluster.state / "node1.pid").read_text().split()[0]
 
     def connect(self, timeout=TIMEOUT_S):
         connection = super().connect(timeout)
-
-        def enter_and_connect():
-            with open(self.network) as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            connection.connect()
-
-        # Only this thread enters, and the socket stays where it was made.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(enter_and_connect).result()
+        connect_from(self.node, connection.connect)
         return connection
 
 
@@ -59,9 +49,9 @@ def connect(space):
     return client
 
 
-def pids(space, pod):
+def pids(space, pod, variable="REMUSTER_POD"):
     """As this machine numbers them."""
-    mark = f"REMUSTER_POD={pod}\0".encode()
+    mark = f"{variable}={pod}\0".encode()
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:

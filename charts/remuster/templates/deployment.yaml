@@ -48,6 +48,15 @@ spec:
             {{- if .Values.volcano }}
             - --volcano
             {{- end }}
+            {{- if .Values.recover.enabled }}
+            - --recover-listen=0.0.0.0:8899
+            {{- if .Values.recover.tlsSecret }}
+            - --recover-tls=/tls
+            {{- end }}
+            {{- range .Values.recover.flags }}
+            - {{ quote . }}
+            {{- end }}
+            {{- end }}
           env:
             - {name: REMUSTER_HOME, value: /state/home}
             - {name: REMUSTER_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -74,6 +83,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /state}
+            {{- if .Values.recover.tlsSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
       volumes:
         # Only a copy: what recovery needs is in the cluster.
         - {name: state, emptyDir: {}}
+        {{- with .Values.recover.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}

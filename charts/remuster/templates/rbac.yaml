@@ -29,6 +29,12 @@ rules:
   # For the gang size that a pod's owner is annotated with.
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  {{- if .Values.recover.enabled }}
+  # The marks of a recovery, and the ConfigMaps of faults.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [patch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  {{- end }}
   {{- if .Values.volcano }}
   - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [list, watch, delete]}
   - {apiGroups: [batch.volcano.sh], resources: [jobs/status], verbs: [patch]}

@@ -9,3 +9,6 @@ spec:
   ports:
     - {name: api, port: 7411, targetPort: api}
     - {name: agents, port: 7412, targetPort: agents}
+    {{- if .Values.recover.enabled }}
+    - {name: recover, port: 8899}
+    {{- end }}

@@ -13,6 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
+use crate::ailment::Ailment;
 
 /// Each hold is four times the last: 1, 4 and 16 minutes.
 const HOLD_FIRST: Duration = Duration::from_secs(60);
@@ -142,6 +143,8 @@ pub struct Ledger {
     quarantined: usize,
     held: BTreeSet<(Time, String)>,
     changed: BTreeSet<Subject>,
+    /// By node and source. These are not stored, but what they have led to is.
+    pub(crate) ailments: BTreeMap<String, BTreeMap<String, Vec<Ailment>>>,
 }
 
 impl Ledger {

@@ -9,12 +9,14 @@
 //! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
 //! is known about nodes.
 
+pub mod ailment;
 pub mod batch;
 pub mod diagnosis;
 pub mod health;
 pub mod index;
 pub mod job;
 pub mod lifecycle;
+pub mod managed;
 pub mod manifest;
 pub mod node;
 pub mod placement;

@@ -44,6 +44,12 @@ pub struct Manifest {
     /// Present if it is a model service, whose tasks are its stages and then its routers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<crate::service::Service>,
+    /// Present if its ranks have a manager of their own. Its pods are then plain ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<crate::managed::Terms>,
+    /// After a hot switch, the slots that act as another replica of their task, or as none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stand_ins: Vec<(Slot, Option<u32>)>,
 }
 
 pub const NAME_SUFFIX_CHARS: usize = 5;
@@ -346,9 +352,35 @@ impl Manifest {
         }
     }
 
+    /// The replica that a pod in `slot` is told that it is.
+    pub fn identity(&self, slot: Slot) -> Slot {
+        let other =
+            self.stand_ins.iter().find(|(own, _)| *own == slot).and_then(|&(_, index)| index);
+        Slot { index: other.unwrap_or(slot.index), ..slot }
+    }
+
+    /// Whether it is to have no pod, since another slot acts for it.
+    pub fn is_vacant(&self, slot: Slot) -> bool {
+        self.stand_ins.contains(&(slot, None))
+    }
+
+    /// `None` leaves it vacant.
+    pub fn assign(&mut self, slot: Slot, index: Option<u32>) {
+        self.stand_ins.retain(|(own, _)| *own != slot);
+        self.stand_ins.push((slot, index));
+    }
+
+    /// Its place among the pods, which begin with PyTorch's master.
+    pub fn pod_rank(&self, slot: Slot) -> u32 {
+        let before =
+            (0..).zip(&self.tasks).filter(|&(task, _)| self.role(task) < self.role(slot.task));
+        before.map(|(_, task)| task.replicas).sum::<u32>() + self.identity(slot).index
+    }
+
     /// The slot's number when those of all tasks are counted from 0.
     pub fn ordinal(&self, slot: Slot) -> u32 {
-        self.tasks[..slot.task as usize].iter().map(|task| task.replicas).sum::<u32>() + slot.index
+        self.tasks[..slot.task as usize].iter().map(|task| task.replicas).sum::<u32>()
+            + self.identity(slot).index
     }
 }
 

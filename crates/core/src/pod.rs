@@ -62,6 +62,9 @@ pub struct PodStatus {
     /// Where an instance of a service is to listen, with the port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+    /// The devices that a cluster has given it, in order, if it says so.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

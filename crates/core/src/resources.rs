@@ -16,6 +16,9 @@ pub const GPU: &str = "nvidia.com/gpu";
 /// Each pod takes one, which bounds how many a node runs even if they ask for nothing else.
 pub const PODS: &str = "pods";
 
+/// Far more than one pod can have, which keeps a count of ranks within bounds.
+const ACCELERATORS_MAX: u64 = 1024;
+
 /// Amounts by their Kubernetes names.
 #[derive(
     Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -29,6 +32,15 @@ impl Resources {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
         self.0.iter().map(|(name, &amount)| (&**name, amount))
+    }
+
+    /// GPUs, and Huawei's NPUs.
+    pub fn accelerators(&self) -> u32 {
+        let is_one = |name: &str| {
+            name == GPU || name.starts_with("huawei.com/Ascend") || name == "huawei.com/npu"
+        };
+        let count: u64 = self.iter().filter(|(name, _)| is_one(name)).map(|(_, count)| count).sum();
+        count.min(ACCELERATORS_MAX) as u32
     }
 
     pub fn is_empty(&self) -> bool {

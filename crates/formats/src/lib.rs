@@ -6,6 +6,7 @@
 pub mod commands;
 mod input;
 pub mod job;
+pub mod mindcluster;
 mod objects;
 mod problem;
 pub mod quantity;

@@ -209,6 +209,7 @@ impl Kind {
             Kind::POD => "Pod",
             Kind::NODE => "Node",
             Kind::CONFIG_MAP => "ConfigMap",
+            Kind::POD_GROUP => "PodGroup",
             Kind::MODEL_SERVICE => remuster_formats::job::MODEL_SERVICE,
             _ => "Job",
         }

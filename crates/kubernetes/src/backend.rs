@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +14,10 @@ use remuster_core::health::{Ledger, Subject};
 use remuster_core::lifecycle::{Lifecycle, PodOrder, Submission};
 use remuster_core::manifest::Manifest;
 use remuster_core::pod::{PodId, Removal};
+use remuster_core::{Context, managed};
 use remuster_core::{Effect, Time};
 use remuster_formats::queues::{self, PriorityClass, Queues};
-use remuster_formats::resource_file;
+use remuster_formats::{mindcluster, resource_file};
 use remuster_protocol::secret::Tls;
 use remuster_scheduler::{Decision, Node, Scheduler, Shape};
 use serde_json::Value;
@@ -29,6 +31,8 @@ use crate::guests::marks::ALLOW_PREEMPTION;
 use crate::jobs::Jobs;
 use crate::keys::Keys;
 use crate::logs::Logs;
+use crate::managers::Managers;
+use crate::managers::faults::FaultMaps;
 use crate::nodes::Nodes;
 use crate::objects::{self, Meta, Object, PodObject};
 use crate::outbox::{Input, Outbox, Tone};
@@ -79,6 +83,8 @@ pub struct Kubernetes {
     jobs: Jobs,
     guests: Guests,
     volcano: Volcano,
+    managers: Managers,
+    fault_maps: FaultMaps,
     class_objects: Shelf<(String, PriorityClass)>,
     classes: BTreeMap<String, PriorityClass>,
     /// The text of the queues that was last read.
@@ -127,6 +133,11 @@ impl Kubernetes {
         };
         let mut unlisted: Vec<Kind> =
             watches.into_iter().chain(settings.volcano.then(of_volcano)).collect();
+        let labels = [mindcluster::nodes::LABEL, mindcluster::public::LABEL];
+        unlisted.extend(labels.into_iter().filter(|_| settings.recover.is_some()).map(|label| {
+            Watch { label: Some(label), ..Watch::all(Kind::CONFIG_MAP) }
+                .start(&outbox, Input::Faults)
+        }));
         let (world, nodes, news) = Default::default();
         let (records, bulk, slow) =
             (api.lane(IN_FLIGHT_MAX), outbox.lane(IN_FLIGHT_MAX), outbox.lane(SLOW_LANE));
@@ -154,6 +165,8 @@ impl Kubernetes {
             jobs: Jobs::new(),
             guests,
             volcano,
+            managers: Managers::default(),
+            fault_maps: FaultMaps::default(),
             class_objects,
             classes,
             queues,
@@ -166,7 +179,7 @@ impl Kubernetes {
         {
             if let Input::Listed(kind, listed) = &input {
                 Answer::clone(listed).map_err(|failure| (*kind, failure))?;
-                unlisted.retain(|other| other != kind);
+                unlisted.iter().position(|other| other == kind).map(|at| unlisted.remove(at));
             }
             cluster.handle(input);
         }
@@ -207,6 +220,7 @@ impl Kubernetes {
             Input::Queues(change) => self.handle_queues(change),
             Input::Job(change) => {
                 self.volcano.handle_copy(&change);
+                self.managers.handle_job(&change);
                 self.jobs.handle_job(site, change);
             }
             Input::Service(mut change) => {
@@ -216,7 +230,14 @@ impl Kubernetes {
                 self.jobs.handle_job(site, change);
             }
             Input::VolcanoJob(change) => self.volcano.handle_job(change),
-            Input::PodGroup(change) => self.guests.handle_pod_group(change),
+            Input::PodGroup(change) => {
+                if site.settings.recover.is_some() {
+                    self.managers.handle_group(site, &change);
+                }
+                self.guests.handle_pod_group(change)
+            }
+            Input::Faults(change) => self.fault_maps.handle(site, change),
+            Input::ForManagers(job, reply) => self.managers.handle_reply(site, job, reply),
             Input::ForJob(uid, reply) => self.jobs.handle_reply(site, uid, reply),
             Input::ForGuests(reply) => self.guests.handle_reply(site, reply),
             Input::ForVolcano(uid, answer) => self.volcano.handle_answer(site, uid, &answer),
@@ -236,6 +257,9 @@ impl Kubernetes {
         };
         if !gone {
             site.world.handle_pod(&pod);
+        }
+        if site.settings.recover.is_some() {
+            self.managers.handle_pod(&pod, gone);
         }
         let held = match pod.meta.job() {
             Some(_) => self.jobs.handle_pod(site, &pod, gone),
@@ -410,10 +434,11 @@ impl Cluster for Kubernetes {
     fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool) {
         self.site.now = now;
         self.jobs.record(&mut self.site, job, wait, changed);
+        self.managers.follow(job);
     }
 
     fn writes(&self, uid: &str) -> Writes {
-        self.jobs.writes(&self.site, uid)
+        self.managers.writes(uid).unwrap_or_else(|| self.jobs.writes(&self.site, uid))
     }
 
     fn record_health(&mut self, now: Time, ledger: &Ledger, node: &str) {
@@ -424,6 +449,7 @@ impl Cluster for Kubernetes {
         self.site.now = now;
         self.jobs.act(&mut self.site, scheduler);
         self.volcano.act(&self.site);
+        self.managers.act(&self.site, |uid| self.jobs.meta(uid));
         let unplanned = self.guests.act(&self.site, scheduler);
         if unplanned || self.requeue || !self.site.news.is_empty() || !self.inputs.is_empty() {
             self.site.outbox.bell.notify_one();
@@ -436,5 +462,35 @@ impl Cluster for Kubernetes {
 
     fn is_cut_off(&self) -> bool {
         self.site.is_cut_off()
+    }
+
+    fn is_of_job(&self, job: &str, peer: IpAddr) -> bool {
+        self.managers.is_of_job(&self.site, job, peer)
+    }
+
+    /// A pod on its node's network cannot be told from that node.
+    fn may_report(&self, peer: IpAddr) -> bool {
+        let Site { settings, world, .. } = &self.site;
+        let mut pods = world.pods.values().filter(|pod| !pod.host_network && !pod.has_ended());
+        pods.find(|pod| pod.has_address(peer)).is_none_or(|pod| {
+            settings.recover.iter().any(|own| own.trusts(&settings.namespace, &pod.meta.namespace))
+        })
+    }
+
+    fn handle_manager(
+        &mut self,
+        cx: &mut Context<'_>,
+        job: &str,
+        call: managed::Call,
+    ) -> Option<Result<(), managed::Refusal>> {
+        self.managers.handle_call(&self.site, cx, job, call)
+    }
+
+    fn outbox(&self, job: &str) -> Option<&managed::Outbox> {
+        self.managers.outbox(job)
+    }
+
+    fn tend_managed(&mut self, cx: &mut Context<'_>, all: bool) -> Vec<News> {
+        self.managers.tend(&self.site, cx, all)
     }
 }

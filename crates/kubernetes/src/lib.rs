@@ -18,6 +18,7 @@ mod jobs;
 mod keys;
 mod lease;
 mod logs;
+mod managers;
 mod needs;
 mod nodes;
 mod objects;
@@ -57,6 +58,20 @@ const LEADER: &str = "remuster.dev/leader";
 const SUCCESSION: &str = "succession";
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
+pub struct RecoverSettings {
+    /// Where jobs find it.
+    pub host: Option<String>,
+    pub rules: remuster_formats::mindcluster::public::Rules,
+    /// Those that may tell of faults, besides the server's own.
+    pub namespaces: Vec<String>,
+}
+
+impl RecoverSettings {
+    fn trusts(&self, own: &str, namespace: &str) -> bool {
+        namespace == own || self.namespaces.iter().any(|trusted| trusted == namespace)
+    }
+}
+
 pub struct Settings {
     /// Where the Lease, the Secret and the queues are.
     pub namespace: String,
@@ -69,6 +84,8 @@ pub struct Settings {
     pub advertise: Option<String>,
     /// This process's pod and its address there, if it is in one.
     pub pod: Option<(String, String)>,
+    /// If the server speaks MindCluster's Recover protocol.
+    pub recover: Option<RecoverSettings>,
     pub home: Home,
     /// For each container.
     pub log_bytes_max: u64,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use remuster_controller::server::SERIAL_NUMBER;
 use remuster_controller::server::cluster::{News, Verdict};
 use remuster_core::Time;
 use remuster_core::health::{Health, Ledger, State, Subject};
@@ -341,6 +342,10 @@ impl Machine {
             taints: self.object.taints().filter(|taint| !told(&taint.key)).collect(),
             ..Node::default()
         };
+        // Public faults may name a node by it, and MindCluster keeps it in an annotation.
+        if let Some(serial) = metadata.annotations.get(SERIAL_NUMBER) {
+            node.labels.insert(SERIAL_NUMBER.into(), serial.clone());
+        }
         for pod in self.foreign.values() {
             let company = world.company(&pod.needs);
             node.foreign_company.marks.extend(company.marks);

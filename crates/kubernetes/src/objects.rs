@@ -102,6 +102,12 @@ objects! {
         pub restart_policy: String,
         pub resources: Requests,
         pub ports: Vec<Port>,
+        pub env: Vec<Variable>,
+    }
+
+    pub struct Variable {
+        pub name: String,
+        pub value: String,
     }
 
     pub struct Requests {
@@ -167,9 +173,15 @@ objects! {
         pub message: String,
         #[serde(rename = "podIP")]
         pub pod_ip: String,
+        #[serde(rename = "podIPs")]
+        pub pod_ips: Vec<PodAddress>,
         pub conditions: Vec<Condition>,
         pub init_container_statuses: Vec<ContainerStatus>,
         pub container_statuses: Vec<ContainerStatus>,
+    }
+
+    pub struct PodAddress {
+        pub ip: String,
     }
 
     pub struct ContainerStatus {

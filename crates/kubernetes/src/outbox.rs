@@ -35,9 +35,11 @@ pub enum Input {
     Service(Change<Object>),
     VolcanoJob(Change<Object>),
     PodGroup(Change<Object>),
+    Faults(Change<Object>),
     /// These answer calls, each with the UID or the name of what it was made for.
     ForJob(String, jobs::Reply),
     ForGuests(guests::Reply),
+    ForManagers(String, crate::managers::Reply),
     ForVolcano(String, Answer<()>),
     NodePatched(String, Answer<()>),
     /// When its kubelet last renewed its Lease, by the kubelet's own clock.

@@ -28,13 +28,15 @@ pub struct Watch {
     pub kind: Kind,
     /// Only the object with this namespace and name.
     pub only: Option<(String, String)>,
+    /// Only those with this label.
+    pub label: Option<&'static str>,
     /// The cluster need not have the kind.
     pub optional: bool,
 }
 
 impl Watch {
     pub fn all(kind: Kind) -> Watch {
-        Watch { kind, only: None, optional: false }
+        Watch { kind, only: None, label: None, optional: false }
     }
 
     /// Sends [`Input::Listed`] once, after the objects that exist at the start.
@@ -56,12 +58,13 @@ impl Watch {
         put: Box<dyn Fn(serde_json::Value) -> serde_json::Result<Input> + Send>,
         gone: Box<dyn Fn(String) -> Input + Send>,
     ) -> Option<()> {
-        let Watch { kind, only, optional } = self;
+        let Watch { kind, only, label, optional } = self;
         let (group, version) = kind.api_version.rsplit_once('/').unwrap_or(("", kind.api_version));
         let [group, version, api_version, plural] =
             [group, version, kind.api_version, kind.plural].map(String::from);
         let resource = ApiResource { group, version, api_version, kind: String::new(), plural };
         let (client, config) = (outbox.api.client.clone(), watcher::Config::default());
+        let config = label.into_iter().fold(config, |config, label| config.labels(label));
         let (api, config) = match only {
             Some((namespace, name)) => (
                 kube::Api::<DynamicObject>::namespaced_with(client, &namespace, &resource),

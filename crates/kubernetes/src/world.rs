@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use remuster_core::Time;
+use remuster_formats::mindcluster;
 use remuster_scheduler::Shape;
 use remuster_scheduler::constraints::{Affinity, Company, Constraints, Requirement};
 use serde::Deserialize;
@@ -24,13 +26,20 @@ pub struct Pod {
     pub scheduler: String,
     pub priority_class: String,
     pub may_preempt: bool,
+    pub host_network: bool,
+    /// How long its manager waits for the server, if it says so.
+    pub manager_patience: Option<String>,
     pub needs: Needs,
     pub state: PodState,
 }
 
 impl From<PodObject> for Pod {
     fn from(PodObject { metadata, spec, status }: PodObject) -> Pod {
+        let mut variables = spec.containers.iter().flat_map(|container| &container.env);
+        let patience = variables.find(|own| own.name == mindcluster::WAIT_VARIABLE);
         Pod {
+            host_network: spec.host_network,
+            manager_patience: patience.map(|own| own.value.clone()),
             needs: Needs::of(&metadata, &spec),
             meta: metadata,
             node: spec.node_name,
@@ -54,6 +63,16 @@ impl Pod {
 
     pub fn is_leaving(&self) -> bool {
         self.meta.deletion_timestamp.is_some()
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.state.pod_ips.iter().any(|own| own.ip.parse() == Ok(address))
+    }
+
+    /// The NPUs that Huawei's device plugin has given it.
+    pub fn devices(&self) -> Vec<String> {
+        let list = self.meta.annotations.get("huawei.com/AscendReal");
+        list.map(|list| mindcluster::devices(list)).unwrap_or_default()
     }
 
     pub fn is_bound(&self) -> bool {

@@ -52,6 +52,8 @@ pub struct Settings {
     pub directory: PathBuf,
     /// For each pod.
     pub log_bytes_max: u64,
+    /// Where jobs that have managers find the server, if it speaks their protocol.
+    pub recover_host: Option<String>,
     /// The pods die with this process.
     pub tied: bool,
 }

@@ -39,10 +39,16 @@ pub fn config(
     let listens =
         port.iter().flat_map(|port| [("PORT", port.to_string()), ("HOST", LOOPBACK.into())]);
     let listens: Vec<_> = listens.map(|(name, text)| (name.into(), Value::Text(text))).collect();
+    let managed = plugins.manager_variables(&job.uid, settings.recover_host.as_deref());
+    let managed: Vec<_> =
+        managed.into_iter().map(|(name, text)| (name, Value::Text(text))).collect();
+    // A pod that has taken another's place is told that it is that one.
+    let role = PodOrder { slot: manifest.identity(order.slot), ..order.clone() };
     let program = |container: &Container| {
         // First, so that other variables can refer to them, and last, since routes lead there.
-        let env = [&listens[..], &container.env, &listens[..listens.len().min(1)]].concat();
-        program(job, order, &Container { env, ..container.clone() }, network, has_gpus)
+        let env =
+            [&managed[..], &listens, &container.env, &listens[..listens.len().min(1)]].concat();
+        program(job, &role, &Container { env, ..container.clone() }, network, has_gpus)
     };
     let mut containers: Vec<Program> = task.pod.containers.iter().map(program).collect();
     if manifest.recovery.is_some() {

@@ -54,11 +54,7 @@ impl Tls {
             secret.as_bytes(),
             &mut seed,
         );
-        #[expect(
-            deprecated,
-            reason = "the post-quantum provider needs more than a C compiler to build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = provider();
         let key = provider.key_provider.load_private_key(
             PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &seed].concat()).into(),
         )?;
@@ -87,6 +83,11 @@ pub fn is_mismatch(error: &io::Error) -> bool {
         cause,
         Some(Error::InvalidCertificate(_) | Error::AlertReceived(AlertDescription::AccessDenied))
     )
+}
+
+#[expect(deprecated, reason = "the post-quantum provider needs more than a C compiler to build")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 #[derive(Debug)]

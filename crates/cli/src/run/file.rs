@@ -115,6 +115,7 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
         home: home.path().into(),
         directory,
         log_bytes_max: flags.log_limit,
+        recover_host: None,
         tied: true,
     };
     let log = |text: &str| say(&format!("remuster: {text}"));

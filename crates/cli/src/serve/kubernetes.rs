@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use remuster_controller::server::Engine;
 use remuster_controller::server::http::{self, Api};
-use remuster_kubernetes::{Leader, Settings};
+use remuster_kubernetes::{Leader, RecoverSettings, Settings};
 use tokio::sync::oneshot;
 
 use super::{Common, log, unstarted};
@@ -80,7 +80,13 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         true => format!("[{host}]:{port}"),
         false => format!("{host}:{port}"),
     };
+    let recover = common.recover.as_ref().map(|own| RecoverSettings {
+        host: own.host.clone().or(args.advertise.as_ref().map(|(host, _)| host.clone())),
+        rules: own.settings.rules.clone(),
+        namespaces: own.namespaces.clone(),
+    });
     let settings = Settings {
+        recover,
         namespace: args.namespace.unwrap_or("remuster".into()),
         scheduler_names: ["remuster".into()].into_iter().chain(args.scheduler_name).collect(),
         volcano: args.volcano,
@@ -105,7 +111,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
     });
 
     runtime(c"remuster-server")?.block_on(async {
-        let Common { home, mut claim, listener, database, token, mode, .. } = common;
+        let Common { home, mut claim, listener, database, token, mode, recover, .. } = common;
         let mut stop = std::pin::pin!(super::stopping()?);
         let Leader { mut backend, registry, token: shared_token, mut deposed, keeping } = tokio::select! {
             () = &mut stop => return Ok(ExitCode::SUCCESS),
@@ -115,6 +121,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         let (engine, handle) = Engine::start(mode, database, backend, queues).map_err(|error| unstarted(&home, error))?;
         let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&token, &shared_token], super::token::owner());
         let api = api.map_err(|error| Error::home(&home, error))?;
+        recover.map(|own| own.serve(handle.clone())).transpose()?;
         let url = super::serve(api, listener, &mut claim, super::follow(file, handle))?;
         log(&format!("leading, and listening on {url}; the token is in {}", home.token_path().display()));
         let mut code = ExitCode::SUCCESS;

@@ -61,7 +61,8 @@ pub(super) fn main(
     let (nodes, layout) =
         present(machine, file.as_ref(), args.local_nodes, &each, args.node_label)?;
     let (queue_file, queues) = QueueFile::open(args.queues, home)?;
-    let Common { mut claim, listener, database, token, mode, log_bytes_max, .. } = common()?;
+    let Common { mut claim, listener, database, token, mode, log_bytes_max, recover, .. } =
+        common()?;
     fs::create_dir_all(home.pods()).map_err(|error| Error::home(home, error))?;
     let offer = offer(&nodes);
     let settings = Settings {
@@ -70,6 +71,7 @@ pub(super) fn main(
         home: home.path().into(),
         directory: home.pods(),
         log_bytes_max,
+        recover_host: recover.as_ref().map(|own| own.local_host()),
         tied: false,
     };
 
@@ -79,6 +81,7 @@ pub(super) fn main(
             .map_err(|error| unstarted(home, error))?;
         let api = Api::new(handle.clone(), None, home.clone(), &[&token], super::token::owner());
         let api = api.map_err(|error| Error::home(home, error))?;
+        recover.map(|own| own.serve(handle.clone())).transpose()?;
         let beside = async {
             tokio::join!(super::follow(file, handle.clone()), queue_file.watch(handle));
         };

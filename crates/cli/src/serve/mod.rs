@@ -3,6 +3,7 @@
 mod kubernetes;
 mod local;
 mod queue_file;
+mod recover;
 mod slurm;
 pub mod token;
 
@@ -52,6 +53,8 @@ pub struct Args {
     #[command(flatten)]
     kubernetes: kubernetes::Args,
     #[command(flatten)]
+    recover: recover::Args,
+    #[command(flatten)]
     slurm: crate::slurm::Args,
 }
 
@@ -77,6 +80,7 @@ fn log(text: &str) {
 /// What a server has on every backend.
 struct Common {
     home: Home,
+    recover: Option<recover::Recover>,
     claim: File,
     listener: TcpListener,
     database: Database,
@@ -87,13 +91,29 @@ struct Common {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = error::home()?;
+    if args.recover.is_on() && args.backend == Backend::Slurm {
+        return Err(Error::input(
+            "on Slurm, the server does not speak Recover",
+            "leave that flag out",
+        ));
+    }
     let common = || {
         let (claim, listener) = (claim(&home)?, listen(args.listen)?);
         let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
         let mode = Mode { serves_home: true, log_bytes_max: args.home_log_limit, log };
         let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
         raise_descriptor_limit();
-        Ok(Common { home: home.clone(), claim, listener, database, token, mode, log_bytes_max })
+        let recover = args.recover.open()?;
+        Ok(Common {
+            home: home.clone(),
+            recover,
+            claim,
+            listener,
+            database,
+            token,
+            mode,
+            log_bytes_max,
+        })
     };
     let given = [
         (Backend::Local, "local", args.local.are_given()),

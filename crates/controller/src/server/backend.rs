@@ -36,6 +36,13 @@ pub trait Backend {
     /// For a backend whose nodes are those of the resource file.
     fn restock(&mut self, _listed: &[resource_file::Node]) {}
 
+    /// What the ledger calls the node's device that a monitor knows by this number.
+    fn device(&self, node: &str, number: u32) -> String {
+        let (devices, name) =
+            (self.node(node).map_or(&[][..], |own| &own.devices), number.to_string());
+        devices.get(number as usize).filter(|_| !devices.contains(&name)).cloned().unwrap_or(name)
+    }
+
     /// To the processes of the container that has reported this pid.
     fn signal(&self, _pid: u32, _signal: Signal) {}
 

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use remuster_core::ailment::Ailment;
 use remuster_core::health::{Health, Ledger, Subject};
 use remuster_core::lifecycle::{Lifecycle, Submission};
 use remuster_core::manifest::Manifest;
-use remuster_core::record::Summary;
-use remuster_core::{Effect, Time};
+use remuster_core::record::{Incident, Summary};
+use remuster_core::{Context, Effect, Time, managed};
 use remuster_formats::Problem;
+use remuster_formats::mindcluster::public::Claims;
 use remuster_formats::queues::{PriorityClass, Queues};
 use remuster_protocol::secret::Tls;
 use remuster_scheduler::{Decision, Scheduler};
@@ -57,6 +60,25 @@ pub trait Cluster {
 
     /// Whether the cluster has not answered for some seconds.
     fn is_cut_off(&self) -> bool;
+
+    /// Whether one of the job's pods has this address.
+    fn is_of_job(&self, job: &str, peer: IpAddr) -> bool;
+
+    /// Whether a caller at this address may report faults of hardware.
+    fn may_report(&self, peer: IpAddr) -> bool;
+
+    /// These three are for the jobs that others own, and that have managers. `None` is no such job.
+    fn handle_manager(
+        &mut self,
+        cx: &mut Context<'_>,
+        job: &str,
+        call: managed::Call,
+    ) -> Option<Result<(), managed::Refusal>>;
+
+    fn outbox(&self, job: &str) -> Option<&managed::Outbox>;
+
+    /// With `all`, also those to which nothing is known to have happened.
+    fn tend_managed(&mut self, cx: &mut Context<'_>, all: bool) -> Vec<News>;
 }
 
 #[derive(Default)]
@@ -84,6 +106,14 @@ pub enum News {
     Health(String, Verdict),
     Queues(Result<Box<Queues>, Vec<Problem>>),
     Classes(BTreeMap<String, PriorityClass>),
+    /// A source, a node, and all that the one says of the other.
+    Ailments(String, String, Vec<Ailment>),
+    Public(Claims),
+    /// A job that somebody else owns, its incidents that have changed, and how many were known.
+    Foreign(Box<Summary>, Vec<Incident>, u32),
+    ForeignGone(String),
+    /// [`Cluster::outbox`] has changed.
+    Orders(String),
 }
 
 /// What the cluster, or somebody who runs it, says of a node. The texts are evidence.

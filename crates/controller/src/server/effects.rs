@@ -86,6 +86,7 @@ impl<B: Backend> Engine<B> {
         if self.ledger.changes().next().is_some() {
             self.review_nodes();
         }
+        self.tend_cluster(false);
         self.schedule();
         let index = &self.index;
         let find = |uid: &str| index.get(uid).ok().map(|entry| &entry.job);
@@ -134,6 +135,7 @@ impl<B: Backend> Engine<B> {
                         self.after_record(&uid, Held::Leave(serial));
                     }
                 }
+                Effect::Orders => self.send_orders(&uid),
                 Effect::Routes => self.after_record(&uid, Held::Routes),
                 Effect::Job(effect) => {
                     // The agents of a foreground job put notices in its log, which is shown.
@@ -182,6 +184,7 @@ impl<B: Backend> Engine<B> {
         for (uid, _) in ended {
             let Some(entry) = self.index.remove_job(now, &uid) else { continue };
             self.live -= 1;
+            self.managers.remove(&uid);
             if entry.deleted {
                 let _ = self.recorder.database().delete(&[uid]);
             }

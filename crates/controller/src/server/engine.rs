@@ -1,6 +1,6 @@
 //! The server's event loop. Each turn takes in what has happened, schedules, stores, and then acts.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +18,12 @@ use remuster_store::{Database, StoreError};
 use tokio::sync::{broadcast, mpsc};
 use tokio::time::{Instant, sleep_until};
 
+use super::ailments::Publics;
 use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
 use super::held::{Held, Unconfirmed};
+use super::managers::Link;
 use super::stock::Restocking;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
@@ -76,6 +78,10 @@ pub struct Engine<B> {
     pub(super) services: BTreeSet<String>,
     /// The changes to a resource file that await their answers.
     pub(super) restockings: Vec<Restocking>,
+    /// By job, the subscriptions of managers, and how many there have been.
+    pub(super) managers: HashMap<String, Link>,
+    pub(super) subscriptions: u64,
+    pub(super) publics: Publics,
     pub(super) scheduler: Scheduler,
     pub(super) classes: BTreeMap<String, PriorityClass>,
     pub(super) cluster_classes: BTreeMap<String, PriorityClass>,
@@ -129,6 +135,9 @@ impl<B: Backend> Engine<B> {
             live: 0,
             services: BTreeSet::new(),
             restockings: Vec::new(),
+            managers: HashMap::new(),
+            subscriptions: 0,
+            publics: Publics::default(),
             scheduler: Scheduler::new(queues.config),
             classes: queues.priority_classes,
             cluster_classes: BTreeMap::new(),
@@ -296,6 +305,8 @@ impl<B: Backend> Engine<B> {
         let now = self.clock.now();
         self.recorder.refresh(&mut self.ledger);
         self.review_nodes();
+        self.expire_publics();
+        self.tend_cluster(true);
         // The door of a service's last run may have been in the way.
         self.services.clone().iter().for_each(|uid| self.host(uid));
         // If neither the cluster nor any agent is heard, it is this process that has been lost.

@@ -1,22 +1,28 @@
 //! The way into an engine from other threads.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use remuster_core::record::Phase;
 use remuster_core::service::{ServiceSummary, Traffic};
 use remuster_formats::job::{self, Parsed, Target};
+use remuster_formats::mindcluster::public::Claims;
 use remuster_formats::{Problem, queues, resource_file};
 use remuster_store::Bearer;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
+use super::PublicRefusal;
 use super::api::{
     Command, Event, Explanation, NodeState, Queues, Refusal, SubmitOptions, Submitted,
 };
+use super::managers::{ManagerAnswer, ManagerCall, ManagerReply};
 use super::stock::{Awaited, Restocked};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+
+pub type PublicReply = oneshot::Sender<Result<(), PublicRefusal>>;
 
 pub enum Request {
     Submit(NewJobs, Bearer, Reply<Submitted>),
@@ -29,6 +35,9 @@ pub enum Request {
     Quarantine(String, Option<String>, Option<String>, Reply<()>),
     /// What a resource file has listed, and what it lists now.
     Restock(Vec<resource_file::Node>, Vec<resource_file::Node>, Reply<Restocked>),
+    Manager(ManagerCall, ManagerReply),
+    /// With the sender's address, if that is to be checked.
+    Public(Claims, Option<IpAddr>, PublicReply),
     Survey(Reply<Survey>),
     /// Answers with why the store cannot be written, if it cannot.
     Ping(Reply<Option<String>>),
@@ -195,6 +204,23 @@ impl Handle {
         let (reply, answer) = oneshot::channel();
         let _ = self.requests.send(Request::Restock(earlier, listed, reply)).await;
         Awaited(answer)
+    }
+
+    /// What it has led to is on record when this returns. `None` if the engine has stopped.
+    pub async fn manager(&self, call: ManagerCall) -> Option<ManagerAnswer> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request::Manager(call, reply)).await.ok()?;
+        answer.await.ok()
+    }
+
+    pub async fn public(
+        &self,
+        claims: Claims,
+        peer: Option<IpAddr>,
+    ) -> Option<Result<(), PublicRefusal>> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request::Public(claims, peer, reply)).await.ok()?;
+        answer.await.ok()
     }
 
     pub async fn survey(&self) -> Result<Survey, Refusal> {

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use remuster_core::Effect as JobEffect;
 use remuster_core::lifecycle::launcher_id;
+use remuster_core::managed::Outbox;
 use tokio::time::Instant;
 
 use super::api::{Explanation, Refusal};
 use super::engine::Entry;
 use super::gangs::Hosted;
 use super::handle::Reply;
+use super::managers::{ManagerAnswer, ManagerReply};
 use super::{Backend, Engine};
 
 /// Well within the minute for which a command waits.
@@ -31,6 +33,9 @@ pub(super) enum Held {
     Leave(u32),
     /// Gives a service's routers its routes.
     Routes,
+    /// For the manager's subscription with this id.
+    Orders(u64, Outbox),
+    Answer(ManagerReply, ManagerAnswer),
 }
 
 impl<B: Backend> Engine<B> {
@@ -76,6 +81,16 @@ impl<B: Backend> Engine<B> {
     }
 
     fn carry_out(&mut self, uid: &str, held: Held) {
+        let held = match held {
+            Held::Answer(reply, answer) => return drop(reply.send(answer)),
+            Held::Orders(id, outbox) => {
+                let link = self.managers.get(uid).filter(|link| link.id == id);
+                return link
+                    .into_iter()
+                    .for_each(|link| drop(link.outbox.send_replace(outbox.clone())));
+            }
+            held => held,
+        };
         let Some(entry) = self.index.get_mut(uid) else { return };
         let Entry { job, hosted: Some(Hosted { crew, routers, .. }), .. } = &mut **entry else {
             return;
@@ -84,7 +99,7 @@ impl<B: Backend> Engine<B> {
             (Held::Routes, _) => job.routes().into_iter().for_each(|routes| routers.send(routes)),
             (Held::ForAgents(effect), Some(gang)) => crew.deliver(gang, [effect]),
             (Held::Leave(serial), Some(_)) => crew.links.give_notice(&launcher_id(serial)),
-            (_, None) => {}
+            _ => {}
         }
     }
 }

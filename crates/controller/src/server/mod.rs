@@ -7,6 +7,7 @@
 //!                           `-- routes of each service <--> routers
 //! ```
 
+mod ailments;
 pub mod api;
 mod backend;
 pub mod cluster;
@@ -16,6 +17,7 @@ mod gangs;
 mod handle;
 mod held;
 pub mod http;
+pub mod managers;
 mod news;
 mod requests;
 mod room;
@@ -23,6 +25,7 @@ mod routers;
 mod stock;
 mod submissions;
 
+pub use ailments::{PublicRefusal, SERIAL_NUMBER};
 pub use backend::{Backend, PodReport};
 pub use cluster::Cluster;
 pub use engine::{Engine, Mode, StartError};

@@ -5,13 +5,14 @@ use std::time::Duration;
 use remuster_core::health::{Evidence, State, Subject};
 use remuster_core::lifecycle::{Command, Lifecycle, Submission};
 use remuster_core::manifest::Manifest;
-use remuster_core::record::Phase;
+use remuster_core::record::{Incident, Phase, Summary};
 use remuster_scheduler::Update;
 use remuster_store::{Changes, StoreError};
 
+use super::api::Event;
 use super::cluster::{News, Verdict};
 use super::submissions::apply_class;
-use super::{Backend, Engine, room};
+use super::{Backend, Engine, PublicRefusal, room};
 
 /// What others hold changes what a job waits for, with no event of its own.
 const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
@@ -43,7 +44,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// The home is only a copy here, so a write to it that fails holds nothing up.
-    fn handle_news(&mut self, news: News) {
+    pub(super) fn handle_news(&mut self, news: News) {
         let now = self.clock.now();
         match news {
             News::Job(submission) => self.take_in(*submission),
@@ -70,7 +71,42 @@ impl<B: Backend> Engine<B> {
             News::Health(node, verdict) => self.judge(&node, verdict),
             News::Queues(queues) => self.configure(queues),
             News::Classes(classes) => self.cluster_classes = classes,
+            News::Ailments(source, node, all) if self.backend.node(&node).is_some() => {
+                self.ail(vec![(source, node, all)])
+            }
+            News::Ailments(..) => {}
+            News::Public(claims) if claims.all.is_empty() => {}
+            News::Public(claims) => {
+                if let Err(PublicRefusal::Invalid(why) | PublicRefusal::TooMany(why)) =
+                    self.take_public(claims, None)
+                {
+                    (self.mode.log)(&format!(
+                        "WARNING: a ConfigMap's public fault is not taken: {why}"
+                    ));
+                }
+            }
+            News::Foreign(job, incidents, known) => self.show_foreign(*job, incidents, known),
+            News::ForeignGone(uid) => {
+                self.managers.remove(&uid);
+                self.release_held(&uid);
+                let _ = self.recorder.database().delete(&[uid]);
+            }
+            News::Orders(uid) => self.send_orders(&uid),
         }
+    }
+
+    fn show_foreign(&mut self, job: Summary, incidents: Vec<Incident>, mut known: u32) {
+        let mut changes = Changes::default();
+        for incident in incidents {
+            if known < incident.number {
+                known = incident.number;
+                *self.counts.incidents.entry(incident.kind.to_string()).or_default() += 1;
+            }
+            changes.incidents.insert(incident.number, incident.clone());
+            let (name, uid) = (job.name.clone(), job.uid.clone());
+            self.news.push(Event::Incident { name, uid, incident: Box::new(incident) });
+        }
+        let _ = self.recorder.database().mirror([(job, &changes)].into_iter());
     }
 
     fn take_in(&mut self, mut submission: Submission) {

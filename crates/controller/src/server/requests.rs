@@ -9,14 +9,18 @@ use remuster_formats::{Problem, queues};
 use remuster_store::Bearer;
 
 use super::api::{Command, Explanation, NodeState, Queues, Refusal, Scale, Submitted};
-use super::handle::{Reply, Request, ServiceSurvey, Survey};
-use super::{Backend, Engine};
+use super::handle::{PublicReply, Reply, Request, ServiceSurvey, Survey};
+use super::held::Held;
+use super::managers::{ManagerAnswer, ManagerReply};
+use super::{Backend, Engine, PublicRefusal};
 
 pub(super) enum Answer {
     Submitted(Vec<String>, Vec<Problem>, Reply<Submitted>),
     Commanded(String, Reply<Option<Explanation>>),
     Explain(String, Reply<Option<Explanation>>),
     Survey(Reply<Survey>),
+    Manager(String, ManagerReply, ManagerAnswer),
+    Public(PublicReply, Result<(), PublicRefusal>),
 }
 
 impl<B: Backend> Engine<B> {
@@ -45,6 +49,14 @@ impl<B: Backend> Engine<B> {
                     drop(reply.send(self.quarantine(Subject { node, device }, reason)))
                 }
                 Request::Restock(earlier, listed, reply) => self.restock(&earlier, &listed, reply),
+                Request::Manager(call, reply) => answers.push(Answer::Manager(
+                    call.job.clone(),
+                    reply,
+                    self.handle_manager(call),
+                )),
+                Request::Public(claims, peer, reply) => {
+                    answers.push(Answer::Public(reply, self.take_public(claims, peer)))
+                }
                 Request::Survey(reply) => answers.push(Answer::Survey(reply)),
                 Request::Ping(reply) => {
                     drop(reply.send(Ok(self.recorder.error().map(str::to_owned))))
@@ -89,6 +101,10 @@ impl<B: Backend> Engine<B> {
             }
             Answer::Commanded(uid, reply) => self.confirm_later(uid, reply),
             Answer::Explain(uid, reply) => drop(reply.send(Ok(self.explain(&uid)))),
+            Answer::Manager(uid, reply, answer) => {
+                self.after_record(&uid, Held::Answer(reply, answer))
+            }
+            Answer::Public(reply, result) => drop(reply.send(result)),
             Answer::Survey(reply) => drop(reply.send(Ok(self.survey()))),
         }
     }

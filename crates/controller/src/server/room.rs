@@ -95,6 +95,7 @@ impl<B: Backend> Engine<B> {
         let names: BTreeSet<String> = known.map(|(subject, _)| subject.node.clone()).collect();
         names.iter().for_each(|name| self.offer_node(name));
         self.review_services();
+        self.review_managed();
     }
 
     /// Tells the scheduler of a node, as far as the ledger trusts it.

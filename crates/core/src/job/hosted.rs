@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::round::{Aim, Round};
 use super::{Context, Effect, Ending, Job, Next, Stage, seating};
 use crate::diagnosis::Finding;
-use crate::node::NodeStage;
+use crate::node::{NodeFault, NodeId, NodeStage, Symptom};
 use crate::record::{Action, Class, Kind, Strategy};
 use crate::spec::Nodes;
 
@@ -87,10 +87,34 @@ impl Job {
 
     /// The cluster has found fault with this machine, which still works.
     pub fn handle_sick(&mut self, cx: &mut Context<'_>, node: &str, evidence: &str) {
-        let there = self.gang.seated().filter(|(_, member)| member.name() == node);
-        for id in there.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-            self.sicken(cx, &id, evidence);
+        self.seated_on(node).iter().for_each(|id| self.sicken(cx, id, evidence));
+    }
+
+    /// A monitor has found that this machine, or this device of it, does not.
+    pub fn handle_broken(
+        &mut self,
+        cx: &mut Context<'_>,
+        node: &str,
+        device: Option<&String>,
+        evidence: &str,
+    ) {
+        for id in self.seated_on(node) {
+            // A device that its agent knows by another name may be any of those that it has.
+            let known = self.gang.members.get(&id).map(|member| &member.status.profile.devices);
+            let device = device.filter(|own| known.is_some_and(|all| all.contains(own))).cloned();
+            let fault = NodeFault {
+                number: 0,
+                symptom: Symptom::Broken,
+                device,
+                evidence: evidence.into(),
+            };
+            self.disable(cx, &id, fault);
         }
+    }
+
+    fn seated_on(&self, node: &str) -> Vec<NodeId> {
+        let there = self.gang.seated().filter(|(_, member)| member.name() == node);
+        there.map(|(id, _)| id.clone()).collect()
     }
 
     /// Those that have just been given up for lost by their leases.

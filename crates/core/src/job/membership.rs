@@ -228,12 +228,19 @@ impl Job {
                 }
             }
         };
-        let name = member.name().to_owned();
-        let subject = Subject { node: name.clone(), device: device.clone() };
+        let subject = Subject { node: member.name().to_owned(), device: device.clone() };
         self.accuse(cx, subject, evidence, &fault.evidence);
+        match evidence {
+            Evidence::Sick => self.sicken(cx, id, &fault.evidence),
+            _ => self.disable(cx, id, NodeFault { device, ..fault }),
+        }
+    }
+
+    /// The member, or the device that `fault` names, is not to run ranks any more.
+    pub(super) fn disable(&mut self, cx: &mut Context<'_>, id: &NodeId, fault: NodeFault) {
         let Some(member) = self.gang.members.get_mut(id) else { return };
-        let (finding, hits_ranks) = match device {
-            _ if evidence == Evidence::Sick => return self.sicken(cx, id, &fault.evidence),
+        let name = member.name().to_owned();
+        let (finding, hits_ranks) = match fault.device.clone() {
             Some(device) => {
                 let text = format!("GPU {device} of {name} failed: {}", fault.evidence);
                 let used = member.uses(&device);

@@ -107,6 +107,10 @@ impl Lifecycle {
             let cause = "a service needs an instance of every stage, and has no other minimum";
             return refuse(cause.into(), "give at least 1 replica, or suspend it".into());
         }
+        if manifest.managed.is_some() && replicas != before {
+            let cause = "its manager counts on the ranks that it was started with";
+            return refuse(cause.into(), "submit it again, with that many".into());
+        }
         if self.is_apart(position as u32) && replicas != before {
             return refuse("here a service has one router".into(), "name a stage".into());
         }

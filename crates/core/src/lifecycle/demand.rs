@@ -32,6 +32,10 @@ pub(super) fn demands(manifest: &Manifest) -> Vec<Demand> {
         .collect();
     demands.last_mut().into_iter().for_each(|last| last.slots += spares);
 
+    for (slot, _) in &manifest.stand_ins {
+        demands[slot.task as usize].slots = tasks[slot.task as usize].replicas + 1;
+    }
+
     let mut left = manifest.min_available();
     if manifest.recovery.is_some() {
         // Such a job ends with its ranks, so whatever it cannot do without must be among them.
@@ -83,8 +87,10 @@ impl Lifecycle {
     /// Whether every slot of the gang has room or a result.
     pub fn is_whole(&self) -> bool {
         (0..).zip(self.demands()).all(|(task, demand)| {
-            let mut replicas =
-                (0..demand.essential).map(|index| &self.replicas[Slot { task, index }]);
+            let slots = (0..demand.essential).map(|index| Slot { task, index });
+            let mut replicas = slots
+                .filter(|&slot| !self.manifest().is_vacant(slot))
+                .map(|slot| &self.replicas[slot]);
             replicas.all(|r| r.outcome.is_some() || (r.placement.is_some() && !r.vacate))
         })
     }
@@ -117,7 +123,11 @@ impl Lifecycle {
         for (task, demand) in (0..).zip(demands).filter(|_| self.ending.is_none() && !in_flux) {
             let wanted = |range: std::ops::Range<u32>| {
                 let slots = range.map(move |index| Slot { task, index });
-                slots.filter(|&slot| self.replicas[slot].wants_room() && !self.is_apart(task))
+                slots.filter(|&slot| {
+                    self.replicas[slot].wants_room()
+                        && !self.is_apart(task)
+                        && !self.manifest().is_vacant(slot)
+                })
             };
             let partitions = &self.manifest().tasks[task as usize].partitions;
             let unit = partitions.as_ref().map_or(1, |partitions| partitions.size.max(1));

@@ -9,12 +9,14 @@
 //!
 //! The scheduler gives it room, and a backend runs its pods. If the job uses the recovery ladder,
 //! each pod holds an agent, and a [`Job`] within the lifecycle sees to their ranks. If it is a
-//! model service, its pods are replaced one by one, as `service` has it.
+//! model service, its pods are replaced one by one, as `service` has it. If its ranks have a manager
+//! of their own, a [`Managed`] within it recovers them.
 
 mod commands;
 mod demand;
 mod departures;
 mod ladder;
+mod managed;
 mod phases;
 pub mod plugins;
 mod policies;
@@ -41,6 +43,7 @@ use self::replicas::Replicas;
 use self::service::Serving;
 pub use self::service::{instance_arguments, router_arguments};
 pub use self::summary::Holdup;
+use crate::managed::Managed;
 use crate::manifest::Manifest;
 use crate::placement::{Placement, Slot};
 use crate::planner::Planner;
@@ -82,6 +85,8 @@ pub enum Effect {
     Scaled,
     /// [`Lifecycle::routes`] has changed.
     Routes,
+    /// The outbox of [`Lifecycle::managed`] has changed.
+    Orders,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -130,6 +135,13 @@ pub struct Lifecycle {
     /// If it is a model service.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     serving: Option<Box<Serving>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    managed: Option<Box<Managed>>,
+    /// In a hot switch, the backup's slot and that of the pod that it relieves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    switch: Option<(Slot, Slot)>,
+    #[serde(skip)]
+    managed_at: Option<Time>,
     #[serde(skip)]
     asked: Vec<Slot>,
     #[serde(skip)]
@@ -141,6 +153,9 @@ impl Lifecycle {
         Lifecycle {
             replicas: Replicas::new(submission.manifest.tasks.len()),
             serving: submission.manifest.service.as_ref().map(|_| Box::default()),
+            managed: submission.manifest.managed.clone().map(|terms| Box::new(Managed::new(terms))),
+            switch: None,
+            managed_at: None,
             submission,
             phase: Phase::Pending,
             ending: None,
@@ -237,13 +252,18 @@ impl Lifecycle {
         let gang = self.gang.as_ref().filter(|_| self.has_pods());
         let timers = self.timers.iter().map(|timer| timer.at);
         let others = [self.restart_at, self.split_deadline(), gang.and_then(|g| g.poll_timeout())];
-        timers.chain(others.into_iter().flatten()).chain(self.service_timeout()).min()
+        timers
+            .chain(others.into_iter().flatten())
+            .chain(self.service_timeout())
+            .chain(self.managed_at)
+            .min()
     }
 
     /// Gives again the orders that may have been lost. Each is safe to repeat.
     pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
         self.gang.iter_mut().for_each(|gang| gang.handle_reloaded(cx.now));
         self.serving.iter_mut().for_each(|serving| serving.note_loaded(cx.now));
+        self.managed.iter_mut().for_each(|managed| managed.handle_loaded(cx.now));
         for (slot, pod) in self.replicas.pods() {
             let serial = pod.serial;
             if pod.doomed && self.serving.as_ref().is_some_and(|own| own.is_withdrawing(serial)) {
@@ -314,6 +334,7 @@ impl Lifecycle {
 
     fn advance(&mut self, cx: &mut Context<'_>) {
         self.follow_gang(cx);
+        self.steer_managed(cx);
         let is_service = self.serving.is_some();
         if self.ending.is_none() && is_service {
             self.tend_service(cx);
@@ -323,6 +344,10 @@ impl Lifecycle {
             self.judge(cx);
         }
         self.steer_gang(cx);
+        // It has to hear at once of an end that has just been decided.
+        if self.ending.is_some() {
+            self.steer_managed(cx);
+        }
         self.finish(cx);
         self.give_back_room();
         if is_service {

@@ -16,6 +16,17 @@ pub(super) struct Ending {
 impl Lifecycle {
     pub fn phase(&self) -> Phase {
         match (self.phase, &self.gang) {
+            // Its pods come and go within a recovery, which is what is shown.
+            (Phase::Pending | Phase::Running | Phase::Restarting, None)
+                if let Some(recovers) =
+                    self.managed().and_then(|managed| managed.is_recovering()) =>
+            {
+                if recovers {
+                    Phase::Restarting
+                } else {
+                    Phase::Running
+                }
+            }
             (Phase::Pending | Phase::Running, Some(gang)) if !self.has_pods() => {
                 if gang.phase() == Phase::Pending { Phase::Pending } else { self.phase }
             }

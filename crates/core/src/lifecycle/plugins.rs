@@ -54,6 +54,17 @@ impl Plugins<'_> {
         variables
     }
 
+    /// What a job that has a manager is told, where `server` speaks its protocol.
+    pub fn manager_variables(&self, uid: &str, server: Option<&str>) -> Vec<(String, String)> {
+        let Some(terms) = &self.manifest.managed else { return Vec::new() };
+        let all = [
+            ("MINDX_TASK_ID", Some(uid)),
+            ("MINDX_SERVER_IP", server),
+            ("PROCESS_RECOVER", terms.recovers.then_some("on")),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect()
+    }
+
     /// Where the `pytorch` plugin's first master listens.
     pub fn master(&self) -> Option<(String, u16)> {
         let pytorch = self.manifest.plugins.pytorch.as_ref()?;

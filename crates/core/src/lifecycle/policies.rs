@@ -60,7 +60,7 @@ impl Rule {
 }
 
 impl Action {
-    fn ending(self) -> Option<Phase> {
+    pub(super) fn ending(self) -> Option<Phase> {
         match self {
             Action::AbortJob => Some(Phase::Aborted),
             Action::TerminateJob => Some(Phase::Terminated),

@@ -45,6 +45,8 @@ pub(super) struct LivePod {
     /// What keeps it from starting.
     #[serde(default)]
     pub waiting: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

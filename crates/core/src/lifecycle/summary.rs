@@ -7,6 +7,7 @@ use super::{Lifecycle, launcher_id};
 use crate::placement::Slot;
 use crate::pod::PodPhase;
 use crate::record::{Phase, PodSummary, RankPlace, Summary};
+use crate::time::millis;
 
 pub struct Holdup {
     /// One word, for programs.
@@ -40,7 +41,8 @@ impl Lifecycle {
                 None => self.planner.retries_left(&self.budget()),
             },
             incident_count: records.incident_count - records.absorbed,
-            downtime_ms: records.downtime_ms,
+            downtime_ms: records.downtime_ms
+                + self.managed().map_or(0, |managed| millis(managed.downtime())),
             ranks: self
                 .replicas
                 .pods()

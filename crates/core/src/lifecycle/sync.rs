@@ -32,7 +32,8 @@ impl Lifecycle {
         };
         let demands = self.demands();
         let unfit = self.replicas.slots(|slot, replica| {
-            let surplus = slot.index >= demands[slot.task as usize].slots;
+            let surplus =
+                slot.index >= demands[slot.task as usize].slots || self.manifest().is_vacant(slot);
             idle(replica) && (surplus || replica.placement.iter().any(|place| is_bad(cx, place)))
         });
         unfit.into_iter().for_each(|slot| self.replicas.entry(slot).vacate = true);
@@ -110,6 +111,9 @@ impl Lifecycle {
         if self.serving.is_some() {
             return self.strike_evicted(cx, slots, cause);
         }
+        if self.evict_managed(cx, slots, cause) {
+            return;
+        }
         let node = |slot: Slot| self.replicas[slot].placement.as_ref().map(|p| p.node.clone());
         let first = slots.iter().find(|&&slot| self.replicas[slot].sound_pod().is_some());
         let first = first.map(|&slot| (slot, node(slot).unwrap_or_default()));
@@ -142,7 +146,9 @@ impl Lifecycle {
             self.save();
         }
         let (waiting, leaving) = (status.waiting.clone(), status.departure.is_some());
-        let now = LivePod { phase, ready, restarts, pid, waiting, leaving, ..before.clone() };
+        let devices = status.devices.clone();
+        let now =
+            LivePod { phase, ready, restarts, pid, waiting, leaving, devices, ..before.clone() };
         if now == before && self.serving.is_none() {
             return;
         }
@@ -159,6 +165,9 @@ impl Lifecycle {
         }
         if self.gang.is_some() {
             return self.observe_agent(cx, slot, &before, status);
+        }
+        if self.observe_managed(cx, slot, &before, status) {
+            return;
         }
         if phase == PodPhase::Succeeded && !before.void
             || phase == PodPhase::Failed && !before.doomed

@@ -3,6 +3,7 @@
 pub mod batch;
 mod container;
 mod export;
+mod managed;
 mod names;
 mod notes;
 mod plugins;

@@ -40,6 +40,10 @@ pub fn read(job: &Context, manifest: &Manifest) -> Option<Recovery> {
         return None;
     };
     check_tasks(job, manifest);
+    if manifest.managed.is_some() {
+        let cause = "by its labels, this job's ranks are recovered through a manager of their own";
+        own.or(annotation).error(cause, "remove it, or MindCluster's labels");
+    }
     if recovery.spares > 0 && manifest.tasks.len() > 1 {
         let cause = "a spare can stand in for any replica, so a job with spares has one task";
         own.or(annotation).error(cause, "merge the tasks, or remove `spares`");
@@ -61,6 +65,7 @@ fn only_plain_pods_have(job: &Context, manifest: &Manifest) -> Option<&'static s
         _ => None,
     });
     of_tasks
+        .or(manifest.managed.as_ref().map(|_| "a manager of its own"))
         .or(sets_hosts.then_some("a plugin that sets ranks or hosts"))
         .or(manifest.min_success.map(|_| "`minSuccess`"))
 }

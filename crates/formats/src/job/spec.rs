@@ -62,6 +62,7 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
     manifest.policies = policies::read(spec.get("policies"));
     manifest.plugins = plugins::read(&mut job, &manifest.tasks);
     manifest.scheduling = scheduling::read(&mut job, &marks);
+    manifest.managed = super::managed::read(&job, &manifest);
     manifest.recovery = recovery::read(&job, &manifest);
     manifest.batch = batch::read(&job, &mut manifest);
     volumes(spec.get("volumes"), &mut job.notes);

@@ -134,10 +134,13 @@ impl Blueprint {
         if self.manifest.service.is_some() { "stages" } else { "tasks" }
     }
 
-    /// Changes with whatever scaling can change in a pod.
+    /// Changes with whatever scaling or a hot switch can change in a pod.
     pub fn fingerprint(&self) -> String {
         let counts: Vec<u32> = self.manifest.tasks.iter().map(|task| task.replicas).collect();
-        short_hash(&format!("{counts:?}"))
+        match &self.manifest.stand_ins[..] {
+            [] => short_hash(&format!("{counts:?}")),
+            stand_ins => short_hash(&format!("{counts:?}{stand_ins:?}")),
+        }
     }
 
     /// What makes a pod the one of this order.
@@ -151,6 +154,8 @@ impl Blueprint {
         let (manifest, task) = (&self.manifest, &self.manifest.tasks[slot.task as usize]);
         let mut template = self.template(slot.task as usize);
         let mut metadata = self.metadata(manifest.pod_name(slot));
+        // One that has taken another's place is told that it is that one.
+        let slot = manifest.identity(slot);
         let index = slot.index.to_string();
         let partition =
             task.partitions.as_ref().map(|all| (slot.index / all.size.max(1)).to_string());
@@ -174,6 +179,9 @@ impl Blueprint {
         annotations[FINGERPRINT] = self.fingerprint().into();
         if !self.has_agents() {
             annotations[ORDINAL] = manifest.ordinal(slot).to_string().into();
+        }
+        if manifest.managed.is_some() {
+            annotations[crate::managers::RANK] = manifest.pod_rank(slot).to_string().into();
         }
         if manifest.batch.is_some() {
             annotations[TASKS] = "true".into();

@@ -17,7 +17,7 @@ impl Blueprint {
     pub(super) fn apply_plugins(&self, pod: &mut Value, slot: Slot) {
         let (plugins, task) =
             (&self.manifest.plugins, &self.manifest.tasks[slot.task as usize].name);
-        if let Some(hccl) = &plugins.hcclrank {
+        if let Some(hccl) = plugins.hcclrank.as_ref().filter(|_| self.manifest.managed.is_none()) {
             let masters = self.plugins().hosts(&hccl.master).len() as u32;
             let first = [(&hccl.master, 0), (&hccl.worker, masters)]
                 .into_iter()
@@ -27,7 +27,9 @@ impl Blueprint {
                     (first + slot.index).to_string().into();
             }
         }
-        let (spec, variables) = (&mut pod["spec"], self.plugins().variables(slot));
+        let (spec, mut variables) = (&mut pod["spec"], self.plugins().variables(slot));
+        let server = self.settings.recover.as_ref().and_then(|own| own.host.as_deref());
+        variables.extend(self.plugins().manager_variables(&self.meta.uid, server));
         for container in containers(spec) {
             prepend(
                 &mut container["env"],

@@ -8,9 +8,9 @@
 //! ```
 
 mod intake;
-mod observe;
+pub mod observe;
 mod pods;
-mod record;
+pub mod record;
 pub mod status;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -116,6 +116,10 @@ impl Jobs {
         let all = self.named.range((name.clone(), String::new())..);
         let others = all.take_while(|(own, _)| *own == name).filter(|(_, other)| other != uid);
         others.map(|(_, other)| other.clone()).collect()
+    }
+
+    pub fn meta(&self, uid: &str) -> Option<&Meta> {
+        self.all.get(uid).filter(|job| !job.deleted).map(|job| &job.meta)
     }
 
     pub fn needs(&self) -> impl Iterator<Item = &Needs> {

@@ -45,6 +45,7 @@ pub fn status(now: Time, pod: &Pod, node_is_ready: bool) -> PodStatus {
         node: pod.is_bound().then(|| pod.node.clone()),
         waiting: waiting(pod).filter(|_| phase == PodPhase::Pending),
         departure,
+        devices: pod.devices(),
         ..PodStatus::default()
     }
 }

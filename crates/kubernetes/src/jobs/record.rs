@@ -67,11 +67,7 @@ impl<'a> Record<'a> {
 
     /// Also gives the JSON, as [`Record::to_json`] made it.
     pub fn unpack(packed: &str, key: &str) -> Result<(String, Record<'a>), String> {
-        let text = packed.strip_prefix(VERSION).ok_or("a later remuster has written it")?;
-        let bytes = STANDARD.decode(text).ok();
-        let bytes = bytes
-            .and_then(|bytes| decompress_to_vec_zlib_with_limit(&bytes, UNPACKED_BYTES_MAX).ok());
-        let json = bytes.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or("it is damaged")?;
+        let json = unpack(packed)?;
         let record = serde_json::from_str(&json.replace(SEAL, key));
         Ok((json, record.map_err(|error| format!("it is damaged ({error})"))?))
     }
@@ -79,6 +75,14 @@ impl<'a> Record<'a> {
 
 pub fn pack(json: &str) -> String {
     VERSION.to_owned() + &STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 1))
+}
+
+pub fn unpack(packed: &str) -> Result<String, String> {
+    let text = packed.strip_prefix(VERSION).ok_or("a later remuster has written it")?;
+    let bytes = STANDARD.decode(text).ok();
+    let bytes =
+        bytes.and_then(|bytes| decompress_to_vec_zlib_with_limit(&bytes, UNPACKED_BYTES_MAX).ok());
+    Ok(bytes.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or("it is damaged")?)
 }
 
 pub fn remember(history: &mut Changes, effect: &Effect) {

@@ -105,8 +105,8 @@ impl Desk {
                 drop(reply.send(self.quarantine(Subject { node, device }, reason)))
             }
             Request::Survey(reply) => drop(reply.send(self.survey())),
-            // The server takes no resource file here.
-            Request::Restock(..) => {}
+            // The server takes neither a resource file nor the Recover protocol here.
+            Request::Restock(..) | Request::Manager(..) | Request::Public(..) => {}
             Request::Ping(reply) => drop(reply.send(Ok(self.board().store_error.clone()))),
         }
     }

@@ -136,7 +136,7 @@ impl Lifecycle {
     /// The ledger has changed, or what is known of nodes that are `down`.
     pub fn handle_health(&mut self, cx: &mut Context<'_>, is_down: impl Fn(&str) -> bool) {
         if self.serving.is_none() {
-            return;
+            return self.advance(cx);
         }
         let is_out = |subject: Subject| {
             cx.ledger.get(&subject).is_some_and(|own| own.state(cx.now) == Health::Quarantined)

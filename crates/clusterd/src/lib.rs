@@ -1,0 +1,34 @@
+//! Speaks the Recover protocol of MindCluster's ClusterD, so that its clients work unchanged.
+//!
+//! ```text
+//! door --> calls --reports--> engine --outbox--> subscription --signals--> client
+//! ```
+//!
+//! It checks and translates, and paces what it sends. All decisions are the core's.
+
+mod calls;
+mod door;
+mod reports;
+mod signals;
+mod subscription;
+
+use std::time::Duration;
+
+pub use door::{CONNECTIONS_MAX, Tls, serve};
+use remuster_core::managed::Timing;
+use remuster_formats::mindcluster::public::Rules;
+
+/// Generated from `proto/recover.proto`.
+pub mod wire {
+    tonic::include_proto!("_");
+}
+
+pub struct Settings {
+    pub timing: Timing,
+    /// For a client that keeps only its latest signal to have read that.
+    pub read_time: Duration,
+    pub rules: Rules,
+    /// Whether a cluster holds callers' addresses against its pods.
+    pub checks_peers: bool,
+    pub tls: Option<Tls>,
+}

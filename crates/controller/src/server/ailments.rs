@@ -1,0 +1,168 @@
+//! Takes in the faults that monitors outside remuster report, and tells the jobs that they hit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use remuster_core::Time;
+use remuster_core::ailment::Ailment;
+use remuster_core::health::{State, Subject};
+use remuster_formats::mindcluster::public::{Assertion, Claims, NodeKey};
+
+use super::{Backend, Engine};
+
+/// A fault lives this long, even if it is withdrawn at once.
+const LIFE_MIN: Duration = Duration::from_secs(5);
+/// Each sender may send this many at once, and then one a second.
+const BURST: u32 = 100;
+const PUBLIC_FAULTS_MAX: usize = 50_000;
+/// A label of nodes.
+pub const SERIAL_NUMBER: &str = "product-serial-number";
+
+#[derive(Debug, PartialEq)]
+pub enum PublicRefusal {
+    Invalid(String),
+    TooMany(String),
+}
+
+#[derive(Default)]
+pub(super) struct Publics {
+    /// By node and source: when each began, and when it ends if that is known.
+    faults: BTreeMap<(String, String), (Time, Option<Time>)>,
+    /// For each sender, when it will have its whole burst again.
+    rested_at: BTreeMap<String, Time>,
+    /// What the ledger had out of use when jobs were last told.
+    out: BTreeSet<Subject>,
+}
+
+impl<B: Backend> Engine<B> {
+    pub(super) fn take_public(
+        &mut self,
+        claims: Claims,
+        peer: Option<IpAddr>,
+    ) -> Result<(), PublicRefusal> {
+        let (now, Claims { sender, all }) = (self.clock.now(), claims);
+        if peer.zip(self.backend.cluster()).is_some_and(|(peer, cluster)| !cluster.may_report(peer))
+        {
+            let why = "pods may report faults only from the namespaces of --fault-namespace";
+            return Err(PublicRefusal::Invalid(why.into()));
+        }
+        let rested_at = self.publics.rested_at.entry(sender.clone()).or_default();
+        if *rested_at - now > Duration::from_secs(u64::from(BURST) - 1) {
+            return Err(PublicRefusal::TooMany(format!("{sender} may send one request a second")));
+        }
+        *rested_at = now.max(*rested_at) + Duration::from_secs(1);
+        let mut taken = Err(PublicRefusal::Invalid("no node that it names is known".into()));
+        let mut touched = Vec::new();
+        for claim in all {
+            let node = match &claim.node {
+                NodeKey::Name(name) => self.backend.node(name),
+                NodeKey::Serial(serial) => {
+                    self.backend.nodes().find(|node| node.labels.get(SERIAL_NUMBER) == Some(serial))
+                }
+            };
+            let Some(node) = node.map(|node| node.name.clone()) else { continue };
+            let key = (node, format!("{sender} as {}", claim.fault_id));
+            let (faults, ends) = (&mut self.publics.faults, claim.assertion != Assertion::Occur);
+            if faults.len() >= PUBLIC_FAULTS_MAX && !faults.contains_key(&key) && !ends {
+                taken = Err(PublicRefusal::TooMany(format!("{PUBLIC_FAULTS_MAX} faults are open")));
+                break;
+            }
+            taken = Ok(());
+            // One that an earlier server has taken is in the ledger alone, and is old enough.
+            let recovers = claim.assertion == Assertion::Recover;
+            let (since, until) =
+                faults.entry(key.clone()).or_insert((if recovers { Time(0) } else { now }, None));
+            *until = ends.then(|| *since + LIFE_MIN);
+            if !recovers {
+                let names = |ids: Vec<u32>| {
+                    ids.into_iter().map(|id| Some(self.backend.device(&key.0, id))).collect()
+                };
+                let devices: Vec<Option<String>> = claim.devices.map_or(vec![None], names);
+                let (level, code) = (claim.level, claim.code);
+                let all = devices.into_iter().map(|device| Ailment {
+                    device,
+                    level,
+                    code: code.clone(),
+                    since: now,
+                });
+                touched.push((key.1, key.0, all.collect()));
+            }
+        }
+        self.ail(touched);
+        self.expire_publics();
+        taken
+    }
+
+    pub(super) fn expire_publics(&mut self) {
+        let now = self.clock.now();
+        let over =
+            self.publics.faults.extract_if(.., |_, (_, until)| until.is_some_and(|at| at <= now));
+        let over = over.map(|((node, source), _)| (source, node, Vec::new())).collect();
+        self.ail(over);
+    }
+
+    /// Each is a source, a node, and all that the one now says of the other.
+    pub(super) fn ail(&mut self, all: Vec<(String, String, Vec<Ailment>)>) {
+        let mut fresh: BTreeMap<String, Vec<(Ailment, String)>> = BTreeMap::new();
+        for (source, node, ailments) in all {
+            let news = self.ledger.set_ailments(self.clock.now(), &source, &node, ailments);
+            let serious = news.into_iter().filter(|ailment| ailment.level.evidence().is_some());
+            let described = serious.map(|ailment| (ailment.describe(&source), ailment));
+            fresh.entry(node).or_default().extend(described.map(|(why, ailment)| (ailment, why)));
+        }
+        // The scheduler must know before any job asks it for other room.
+        fresh.keys().for_each(|node| self.offer_node(node));
+        self.tell_jobs(&fresh);
+    }
+
+    /// Tells the jobs that have managers of what other evidence has put out of use.
+    pub(super) fn review_managed(&mut self) {
+        let now = self.clock.now();
+        let out =
+            self.ledger.entries().filter(|(_, health)| health.state(now) == State::Quarantined);
+        let out: BTreeSet<Subject> = out.map(|(subject, _)| subject.clone()).collect();
+        let changed = out.symmetric_difference(&self.publics.out);
+        let nodes = changed.map(|subject| (subject.node.clone(), Vec::new())).collect();
+        self.publics.out = out;
+        self.tell_jobs(&nodes);
+    }
+
+    /// A gang hears only of the ailments that are given, each with its evidence.
+    fn tell_jobs(&mut self, nodes: &BTreeMap<String, Vec<(Ailment, String)>>) {
+        if nodes.is_empty() {
+            return;
+        }
+        let mut hit = Vec::new();
+        for job in self.index.jobs().map(|entry| &entry.job).filter(|job| job.has_pods()) {
+            for (slot, place) in job.placements() {
+                let Some(ailments) = nodes.get(&place.node) else { continue };
+                let has_devices =
+                    job.manifest().tasks[slot.task as usize].pod.resources.accelerators() > 0;
+                let uses = |own: &String| {
+                    place.devices.contains(own) || (has_devices && place.devices.is_empty())
+                };
+                let felt = ailments.iter().filter(|(own, _)| own.device.as_ref().is_none_or(uses));
+                if job.managed().is_some() {
+                    hit.push((job.uid().to_owned(), place.node.clone(), None));
+                } else if job.gang().is_some() {
+                    hit.extend(
+                        felt.map(|own| (job.uid().to_owned(), place.node.clone(), Some(own))),
+                    );
+                }
+            }
+        }
+        for (uid, node, felt) in hit {
+            self.feed(&uid, |entry, cx| match felt {
+                Some((own, why)) => {
+                    entry.job.handle_gang(cx, |gang, cx| match own.level.stops_work() {
+                        true => gang.handle_broken(cx, &node, own.device.as_ref(), why),
+                        false => gang.handle_sick(cx, &node, why),
+                    })
+                }
+                None => entry.job.handle_health(cx, |_| false),
+            });
+        }
+        self.tend_cluster(true);
+    }
+}

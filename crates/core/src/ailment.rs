@@ -1,0 +1,185 @@
+//! Faults that monitors outside remuster report, on MindCluster's scale of levels.
+//!
+//! Each lasts until its source withdraws it. Meanwhile the ledger has it, so it protects every job.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Time;
+use crate::health::{Evidence, Ledger, Subject};
+
+/// The mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Level {
+    NotHandle,
+    SubHealth,
+    /// These two ask only that the work be started again.
+    RestartRequest,
+    RestartBusiness,
+    FreeRestartNpu,
+    RestartNpu,
+    /// What runs there may go on.
+    PreSeparate,
+    Separate,
+    ManuallySeparate,
+}
+
+impl Level {
+    pub const NAMES: [(&str, Level); 9] = [
+        ("NotHandleFault", Level::NotHandle),
+        ("SubHealthFault", Level::SubHealth),
+        ("RestartRequest", Level::RestartRequest),
+        ("RestartBusiness", Level::RestartBusiness),
+        ("FreeRestartNPU", Level::FreeRestartNpu),
+        ("RestartNPU", Level::RestartNpu),
+        ("PreSeparateNPU", Level::PreSeparate),
+        ("SeparateNPU", Level::Separate),
+        ("ManuallySeparateNPU", Level::ManuallySeparate),
+    ];
+
+    pub fn named(name: &str) -> Option<Level> {
+        Level::NAMES.iter().find(|(own, _)| *own == name).map(|&(_, level)| level)
+    }
+
+    /// Whether the work that runs there cannot go on as it is.
+    pub fn stops_work(self) -> bool {
+        !matches!(self, Level::NotHandle | Level::SubHealth | Level::PreSeparate)
+    }
+
+    /// Whether the hardware is sound, once the work has been started again.
+    pub fn passes(self) -> bool {
+        matches!(self, Level::RestartRequest | Level::RestartBusiness)
+    }
+
+    /// What it says of the hardware.
+    pub fn evidence(self) -> Option<Evidence> {
+        match self {
+            Level::SubHealth | Level::PreSeparate => Some(Evidence::Sick),
+            _ if self.stops_work() && !self.passes() => Some(Evidence::Proof),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Level::NAMES.iter().find(|(_, level)| level == self).map_or("", |(name, _)| name))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ailment {
+    /// `None` is the whole node.
+    pub device: Option<String>,
+    pub level: Level,
+    pub code: String,
+    pub since: Time,
+}
+
+impl Ailment {
+    pub fn describe(&self, source: &str) -> String {
+        let code = if self.code.is_empty() { String::new() } else { format!(" {}", self.code) };
+        format!("{}{code}{}", self.level, reported_by(source))
+    }
+
+    /// What the ledger is to doubt, and how much. Only a node can be sick.
+    fn charge(&self, node: &str) -> Option<(Subject, Evidence)> {
+        let evidence = self.level.evidence()?;
+        let device = self.device.clone().filter(|_| evidence == Evidence::Proof);
+        Some((Subject { node: node.to_owned(), device }, evidence))
+    }
+}
+
+/// The mark by which a source finds its entries, even those from before a restart.
+fn reported_by(source: &str) -> String {
+    format!(" (reported by {source})")
+}
+
+impl Ledger {
+    /// With their sources.
+    pub fn ailments(&self, node: &str) -> impl Iterator<Item = (&String, &Ailment)> {
+        let sources = self.ailments.get(node).into_iter().flatten();
+        sources.flat_map(|(source, all)| all.iter().map(move |ailment| (source, ailment)))
+    }
+
+    /// Replaces what `source` says of `node`. Returns those that it had not said before.
+    pub fn set_ailments(
+        &mut self,
+        now: Time,
+        source: &str,
+        node: &str,
+        mut all: Vec<Ailment>,
+    ) -> Vec<Ailment> {
+        let sources = self.ailments.entry(node.to_owned()).or_default();
+        let (before, mut fresh) = (sources.remove(source).unwrap_or_default(), Vec::new());
+        for own in &mut all {
+            let is_same = |known: &&Ailment| {
+                (&known.device, known.level, &known.code) == (&own.device, own.level, &own.code)
+            };
+            match before.iter().find(is_same) {
+                Some(known) => own.since = known.since,
+                None => fresh.push(own.clone()),
+            }
+        }
+        let charges: Vec<_> = all.iter().filter_map(|ailment| ailment.charge(node)).collect();
+        sources.extend((!all.is_empty()).then(|| (source.to_owned(), all)));
+
+        let mark = reported_by(source);
+        let withdrawn = self.of_node(node).filter(|(subject, health)| {
+            let stands = |(own, evidence): &(Subject, Evidence)| {
+                own == *subject && (*evidence == Evidence::Proof || health.sick)
+            };
+            health.reason.as_ref().is_some_and(|reason| reason.contains(&mark))
+                && !charges.iter().any(stands)
+        });
+        let withdrawn: Vec<Subject> = withdrawn.map(|(subject, _)| subject.clone()).collect();
+        withdrawn.iter().for_each(|subject| self.release(now, subject.clone()));
+        // What another source says of the same hardware then takes its place.
+        let due = self.ailments(node).filter_map(|(from, ailment)| {
+            let (subject, evidence) = ailment.charge(node)?;
+            let is_due =
+                withdrawn.contains(&subject) || (from == source && fresh.contains(ailment));
+            is_due.then(|| (subject, evidence, ailment.describe(from)))
+        });
+        for (subject, evidence, reason) in due.collect::<Vec<_>>() {
+            self.accuse(now, subject, evidence, &reason, false);
+        }
+        fresh
+    }
+}
+
+#[test]
+fn hardware_is_out_of_use_for_as_long_as_any_source_says_so() {
+    use crate::health::State::*;
+    let ailment = |device: Option<&str>, level| Ailment {
+        device: device.map(Into::into),
+        level,
+        code: "1".into(),
+        since: Time(0),
+    };
+    let states = |ledger: &Ledger| {
+        let subject =
+            |device: Option<&str>| Subject { node: "n".into(), device: device.map(Into::into) };
+        [None, Some("0")].map(|own| ledger.get(&subject(own)).map_or(Healthy, |h| h.state(Time(0))))
+    };
+    let steps = [
+        ("a", vec![ailment(Some("0"), Level::RestartBusiness)], [Healthy, Healthy]),
+        ("a", vec![ailment(Some("0"), Level::SubHealth)], [Suspect, Healthy]),
+        ("a", vec![ailment(Some("0"), Level::Separate)], [Probation, Quarantined]),
+        ("ab", vec![ailment(Some("0"), Level::RestartNpu)], [Probation, Quarantined]),
+        ("a", vec![], [Probation, Quarantined]),
+        ("a", vec![ailment(None, Level::Separate)], [Quarantined, Quarantined]),
+        ("ab", vec![], [Quarantined, Healthy]),
+        ("a", vec![ailment(None, Level::PreSeparate)], [Suspect, Healthy]),
+    ];
+    let mut ledger = Ledger::default();
+    for (step, (source, all, expected)) in steps.into_iter().enumerate() {
+        ledger.set_ailments(Time(0), source, "n", all);
+        assert_eq!(states(&ledger), expected, "step {step}");
+    }
+    let mut restarted = Ledger::default();
+    ledger.entries().for_each(|(subject, health)| restarted.load(subject.clone(), health.clone()));
+    restarted.set_ailments(Time(0), "a", "n", Vec::new());
+    assert_eq!(states(&restarted), [Probation, Healthy]);
+}

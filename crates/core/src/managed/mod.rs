@@ -1,0 +1,276 @@
+//! The recovery of a job whose ranks have a *manager* of their own, as MindCluster's have.
+//!
+//! ```text
+//! fault -> Stopping -> [Clearing] -> [Settling] -> Offering -> Using <-> Shrunk -> over
+//!                                                                | it fails: the next strategy
+//! sick pod -> Preparing -> Pausing -> Leaving -> Using           `-> Exiting -> Restarting
+//! ```
+//!
+//! A gang's round goes by what agents see of each rank. Here only the manager sees them, and speaks
+//! for all. The strategy comes from the same ladder, and the ledger and the record are the same.
+//!
+//! Whoever holds the pods feeds it, drains [`Managed::poll_effect`], stores it, and then makes the
+//! pods agree with [`Managed::evicted`] and [`Managed::switched`].
+
+mod endings;
+mod faults;
+mod round;
+mod strategies;
+mod switch;
+#[cfg(test)]
+mod tests;
+mod words;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::faults::Fault;
+use self::round::{Round, Step};
+pub use self::words::*;
+use crate::diagnosis::Finding;
+use crate::planner::Payer;
+use crate::record::{Incident, Strategy};
+use crate::spec::OnSick;
+use crate::{Context, Time};
+
+/// A manager that lives subscribes again within a second, or within ten of finding a new server.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
+const FIRST_CONTACT: Duration = Duration::from_secs(30);
+/// For a manager that stays away.
+const ORDERS_MAX: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Save,
+    /// [`Managed::outbox`] has changed.
+    Orders,
+    Incident(Incident),
+    Notice(String),
+    /// All of the job's own pods are to run again. Answer with [`Managed::handle_charged`].
+    Restart(Finding, Payer),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+enum Standing {
+    #[default]
+    Unmet,
+    Initialised,
+    Registered,
+}
+
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Managed {
+    terms: Terms,
+    timing: Timing,
+    standing: Standing,
+    /// The id of the master pod when the manager last subscribed, which is where that runs.
+    master: Option<String>,
+    outbox: Outbox,
+    /// Those that no round has dealt with yet.
+    faults: Vec<Fault>,
+    /// When pods that hardware has hit are told to exit, and when a round begins unasked.
+    pre_exit_at: Option<Time>,
+    begin_at: Option<Time>,
+    /// The ranks that hardware was last seen to hit, and those that it makes sick.
+    seen: BTreeSet<(u32, Option<FaultType>)>,
+    round: Option<Round>,
+    /// The ids of the pods that are to go, each with whether it is for being sick.
+    evicted: Vec<(String, bool)>,
+    /// The pod ranks that have been switched away from a node, with that.
+    switched: Vec<(u32, String)>,
+    switching_is_off: bool,
+    result: Option<(Strategy, bool)>,
+    downtime: Duration,
+    /// Unless a manager is subscribed, until when one that lives may take to come back.
+    #[serde(skip)]
+    awaited_until: Option<Time>,
+    #[serde(skip)]
+    effects: VecDeque<Effect>,
+}
+
+impl Managed {
+    pub fn new(terms: Terms) -> Managed {
+        Managed {
+            switching_is_off: !terms.can_switch,
+            terms,
+            timing: Timing::default(),
+            standing: Standing::Unmet,
+            master: None,
+            outbox: Outbox::default(),
+            faults: Vec::new(),
+            pre_exit_at: None,
+            begin_at: None,
+            seen: BTreeSet::new(),
+            round: None,
+            evicted: Vec::new(),
+            switched: Vec::new(),
+            result: None,
+            downtime: Duration::ZERO,
+            awaited_until: Some(Time::default()),
+            effects: VecDeque::new(),
+        }
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    pub fn downtime(&self) -> Duration {
+        self.downtime
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.standing == Standing::Registered
+    }
+
+    /// Within a round, whether training stands still.
+    pub fn is_recovering(&self) -> Option<bool> {
+        self.round.as_ref().map(|round| !matches!(round.step, Step::Shrunk | Step::Preparing))
+    }
+
+    /// Whether the end of this pod is part of a recovery, even if it exits 0.
+    pub fn expects_end(&self, id: &str) -> bool {
+        self.is_recovering() == Some(true) || self.faults.iter().any(|fault| fault.id == id)
+    }
+
+    /// The ids of the pods that are to be deleted.
+    pub fn evicted(&self, roster: &Roster) -> impl Iterator<Item = &str> {
+        let replaces = roster.is_own || self.terms.reschedules;
+        self.evicted.iter().filter(move |(_, sick)| replaces || *sick).map(|(id, _)| &**id)
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    /// When to call [`Managed::advance`], even if nothing happens.
+    pub fn poll_timeout(&self, now: Time) -> Option<Time> {
+        let round = self.round.iter();
+        let times = round.flat_map(|round| [round.deadline, round.replaced_by, self.awaited_until]);
+        times.chain([self.pre_exit_at, self.begin_at]).flatten().filter(|&at| at > now).min()
+    }
+
+    /// For one that has been read back.
+    pub fn handle_loaded(&mut self, now: Time) {
+        self.awaited_until = Some(now + FIRST_CONTACT);
+    }
+
+    pub fn handle_call(
+        &mut self,
+        cx: &mut Context<'_>,
+        roster: &Roster,
+        call: Call,
+    ) -> Result<(), Refusal> {
+        match call {
+            Call::Init if !(self.terms.recovers || self.terms.on_sick == OnSick::HotSwitch) => {
+                return Err(Refusal::Off);
+            }
+            Call::Init => self.rise(Standing::Initialised),
+            Call::Register if self.standing == Standing::Unmet => {
+                return Err(Refusal::Uninitialised);
+            }
+            Call::Register => self.rise(Standing::Registered),
+            _ if !self.is_registered() => return Err(Refusal::Unregistered),
+            Call::Subscribe(timing) => self.subscribe(cx, roster, timing),
+            Call::Unsubscribe => self.awaited_until = Some(cx.now + RETURN_TIMEOUT),
+            Call::Read(number) => {
+                let is_done = |order: &Order| order.number <= number && !order.word.is_answered();
+                if self.outbox.orders.extract_if(.., |order| is_done(order)).count() > 0 {
+                    self.emit(Effect::Save);
+                }
+            }
+            Call::Report(Report::Faults(ranks), _) => self.take_faults(cx, roster, &ranks)?,
+            Call::Report(report, sent) => self.take_answer(cx, roster, report, sent)?,
+        }
+        self.advance(cx, roster);
+        Ok(())
+    }
+
+    /// Does what the time, the pods and the ledger now allow.
+    pub fn advance(&mut self, cx: &mut Context<'_>, roster: &Roster) {
+        if !self.is_registered() {
+            return;
+        }
+        self.evicted.retain(|(id, _)| roster.has(id));
+        self.review_hardware(cx, roster);
+        // One step may allow the next, but none leads back without a report.
+        loop {
+            let before = self.outbox.last + self.round.as_ref().map_or(0, |round| round.steps);
+            self.follow_round(cx, roster);
+            self.follow_faults(cx, roster);
+            if before == self.outbox.last + self.round.as_ref().map_or(0, |round| round.steps) {
+                return;
+            }
+        }
+    }
+
+    pub fn marks(&self) -> Marks {
+        let round = self.round.as_ref();
+        let faults = || self.faults.iter().chain(round.into_iter().flat_map(|round| &round.faults));
+        let blemish = match faults().any(|fault| fault.kind == FaultType::Normal) {
+            true => Blemish::Software,
+            false => Blemish::Retryable,
+        };
+        let sick = self.evicted.iter().filter(|(_, sick)| *sick);
+        let mut blemishes: Vec<_> = sick.map(|(id, _)| (id.clone(), Blemish::Sick)).collect();
+        let reported = faults().filter(|fault| fault.is_reported());
+        blemishes.extend(reported.map(|fault| (fault.id.clone(), blemish)));
+        Marks {
+            paused: round.is_some_and(|round| round.way == Some(Way::Exit)),
+            result: self.result,
+            blemishes,
+        }
+    }
+
+    fn rise(&mut self, standing: Standing) {
+        if self.standing < standing {
+            self.standing = standing;
+            self.emit(Effect::Save);
+        }
+    }
+
+    fn subscribe(&mut self, cx: &mut Context<'_>, roster: &Roster, timing: Timing) {
+        let master = roster.holder(0).map(|member| member.id.clone()).or(self.master.clone());
+        let is_new = self.master.is_some() && self.master != master;
+        if (self.timing, &self.master) != (timing, &master) {
+            self.emit(Effect::Save);
+        }
+        (self.timing, self.awaited_until) = (timing, None);
+        // What was meant for the manager of an earlier master would end this one.
+        if is_new && self.round.is_some() {
+            self.abandon(cx, roster, "its manager has gone with its master pod");
+        }
+        self.master = master;
+        self.outbox.orders.retain(|order| order.word != Word::Close && !is_new);
+        self.emit(Effect::Orders);
+    }
+
+    fn emit(&mut self, effect: Effect) {
+        if !self.effects.contains(&effect) {
+            self.effects.push_back(effect);
+        }
+    }
+
+    /// With the round's tag, unless it is ahead of that.
+    fn order(&mut self, now: Time, word: Word, ranks: Vec<(u32, FaultType)>, pods: Vec<u32>) {
+        let outbox = &mut self.outbox;
+        outbox.last += 1;
+        let own = Tag { at: now, number: outbox.last };
+        let tag = if word == Word::PreExit { own } else { *outbox.tag.get_or_insert(own) };
+        self.round.iter_mut().for_each(|round| round.is_closed |= word == Word::Close);
+        if word != Word::PreExit {
+            outbox.orders.retain(|order| !order.word.is_answered());
+        }
+        outbox.orders.push(Order { number: outbox.last, tag, word, ranks, pods });
+        outbox.orders.drain(..outbox.orders.len().saturating_sub(ORDERS_MAX));
+        self.emit(Effect::Save);
+        self.emit(Effect::Orders);
+    }
+}

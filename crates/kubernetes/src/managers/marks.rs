@@ -1,0 +1,189 @@
+//! The labels and annotations by which MindCluster's operators and schedulers follow a recovery.
+//! Each pass goes by what the objects have, so one after a crash is like any other.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use remuster_core::Time;
+use remuster_core::managed::{Blemish, Managed, Marks, Member, Roster};
+use remuster_core::manifest::Labels;
+use remuster_core::record::Strategy;
+use remuster_formats::mindcluster::ENABLE;
+use serde_json::{Map, Value, json};
+
+use super::Reply;
+use crate::api::{Answer, Kind, Patch};
+use crate::backend::Site;
+use crate::blueprint::SERIAL;
+use crate::objects::Meta;
+use crate::outbox::{Call, Input, Turn};
+use crate::world::Pod;
+
+pub const POD_TYPE: &str = "podType";
+pub const SOURCE: &str = "backupSourcePodName";
+const BACKUP: &str = "backupNewPodName";
+const IN_FLOW: &str = "inHotSwitchFlow";
+const FOR_OPERATOR: &str = "needOperatorOpe";
+const FOR_VOLCANO: &str = "needVolcanoOpe";
+const FAULT_TYPE: &str = "fault-type";
+const STATUS: &str = "ProcessRecoverStatus";
+
+/// What a job's objects are to show, and which of its pods are to go. Pods are named by their ids.
+#[derive(Default)]
+pub struct Wish {
+    marks: Marks,
+    recovers: bool,
+    switched: Option<String>,
+    evicted: Vec<String>,
+    members: Vec<Member>,
+}
+
+impl Wish {
+    pub fn of(managed: &Managed, roster: &Roster) -> Wish {
+        Wish {
+            marks: managed.marks(),
+            recovers: managed.terms().recovers,
+            switched: managed.switched().map(|(id, _)| id.to_owned()),
+            evicted: managed.evicted(roster).map(str::to_owned).collect(),
+            members: if managed.is_registered() { roster.members.clone() } else { Vec::new() },
+        }
+    }
+}
+
+/// The `metadata` of a patch to a job or its PodGroup.
+pub fn of_job(wish: &Wish, recovers: bool) -> Value {
+    let mut metadata = json!({"labels": {}, "annotations": {}});
+    if recovers {
+        metadata["labels"][ENABLE] = if wish.marks.paused { "pause" } else { "on" }.into();
+    }
+    if let Some((strategy, succeeded)) = wish.marks.result {
+        let outcome = if succeeded { "success" } else { "failed" };
+        metadata["annotations"][STATUS] = match strategy {
+            Strategy::Exit => "exit-completed".into(),
+            Strategy::Retry | Strategy::Dump => format!("{strategy}-{outcome}").into(),
+            _ => format!("recover-{outcome}").into(),
+        };
+    }
+    metadata
+}
+
+fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
+    let (mut labels, mut notes) = (json!({}), json!({}));
+    let has = |key| meta.annotations.get(key).map(String::as_str);
+    match wish.marks.blemishes.iter().find(|(id, _)| *id == member.id).map(|(_, blemish)| blemish) {
+        Some(Blemish::Sick) => {
+            (labels[FAULT_TYPE], notes[FOR_VOLCANO]) = ("SubHealth".into(), "delete".into())
+        }
+        _ if meta.labels.contains_key(FAULT_TYPE) => {}
+        Some(Blemish::Software) => labels[FAULT_TYPE] = "software".into(),
+        Some(Blemish::Retryable) => labels[FAULT_TYPE] = "retry-fault".into(),
+        None => {}
+    }
+    let other = wish.members.iter().find(|own| own.pod == member.pod && own.id != member.id);
+    match &wish.switched {
+        Some(id) if *id == member.id => {
+            // The job's operator takes this away when it has made the backup.
+            if has(IN_FLOW).is_none() && !is_own {
+                notes[FOR_OPERATOR] = "create".into();
+            }
+            notes[IN_FLOW] = "true".into();
+            other
+                .filter(|_| is_own)
+                .into_iter()
+                .for_each(|own| notes[BACKUP] = own.name.clone().into());
+        }
+        Some(_) if member.is_backup && is_own => {
+            (notes[POD_TYPE], notes[IN_FLOW]) = ("backup".into(), "true".into());
+            notes[SOURCE] = other.map(|own| own.name.clone()).into();
+        }
+        Some(_) => {}
+        None if member.is_backup => notes[FOR_OPERATOR] = "delete".into(),
+        None if has(IN_FLOW).is_some() => {
+            [IN_FLOW, FOR_OPERATOR, BACKUP].into_iter().for_each(|key| notes[key] = Value::Null)
+        }
+        None => {}
+    }
+    json!({"labels": labels, "annotations": notes})
+}
+
+/// A patch of what `meta` does not have yet, if there is any such.
+fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Call> {
+    let lacking = |group: &str, present: &Labels| -> Map<String, Value> {
+        let all = wanted[group].as_object().into_iter().flatten();
+        let lacking =
+            all.filter(|(key, value)| present.get(*key).map(String::as_str) != value.as_str());
+        lacking.map(|(key, value)| (key.clone(), value.clone())).collect()
+    };
+    let (labels, notes) =
+        (lacking("labels", &meta.labels), lacking("annotations", &meta.annotations));
+    (!(labels.is_empty() && notes.is_empty())).then(|| {
+        let patch = json!({"metadata": {"uid": meta.uid, "labels": labels, "annotations": notes}});
+        let (api, path) = (site.outbox.api.clone(), meta.path(kind));
+        Box::pin(async move { api.patch(&path, Patch::Merge, &patch).await.map(drop) }) as Call
+    })
+}
+
+#[derive(Default)]
+pub struct Showing {
+    pub wish: Wish,
+    /// By the object's UID.
+    turns: HashMap<String, Turn>,
+}
+
+impl Showing {
+    pub fn echo(&mut self, uid: &str) {
+        self.turns.get_mut(uid).into_iter().for_each(Turn::echo);
+    }
+
+    pub fn handle_answer(&mut self, now: Time, uid: &str, answer: &Answer<()>) {
+        self.turns.get_mut(uid).into_iter().for_each(|turn| turn.end(now, answer));
+    }
+
+    fn call(
+        &mut self,
+        site: &Site,
+        job: &str,
+        uid: &str,
+        call: impl FnOnce(&Wish) -> Option<Call>,
+    ) {
+        let is_free = self.turns.get(uid).is_none_or(|turn| turn.is_free(site.now));
+        let Some(call) = is_free.then(|| call(&self.wish)).flatten() else { return };
+        self.turns.entry(uid.to_owned()).or_default().begin();
+        let (job, uid) = (job.to_owned(), uid.to_owned());
+        site.outbox.spawn(async move { Input::ForManagers(job, Reply::Marked(uid, call.await)) });
+    }
+
+    /// For one of remuster's own.
+    pub fn mark_job(&mut self, site: &Site, meta: &Meta) {
+        self.call(site, &meta.uid, &meta.uid, |wish| {
+            patch(site, (meta.kind(), meta), &of_job(wish, wish.recovers))
+        });
+    }
+
+    /// With the PodGroup of a job that somebody else owns, it also deletes the pods that are to go.
+    pub fn mark_pods(&mut self, site: &Site, job: &str, pods: &[Arc<Pod>], group: Option<&Meta>) {
+        self.turns.retain(|_, turn| !turn.is_spent(site.now));
+        for pod in pods {
+            let id = if group.is_some() {
+                Some(&pod.meta.uid)
+            } else {
+                pod.meta.annotations.get(SERIAL)
+            };
+            self.call(site, job, &pod.meta.uid, |wish| {
+                let member = wish.members.iter().find(|member| Some(&member.id) == id)?;
+                let wanted = of_pod(wish, member, &pod.meta, group.is_none());
+                patch(site, (Kind::POD, &pod.meta), &wanted).or_else(|| {
+                    let policy = group
+                        .filter(|_| wish.evicted.contains(&member.id))?
+                        .labels
+                        .get("fault-scheduling");
+                    let is_lost =
+                        !site.nodes.is_ready(&pod.node) && site.nodes.trusted_from() <= site.now;
+                    let forced = is_lost || policy.is_some_and(|own| own == "force");
+                    (forced || !pod.is_leaving())
+                        .then(|| site.outbox.delete((Kind::POD, &pod.meta), forced.then_some(0)))
+                })
+            });
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Jobs whose ranks have a manager of their own: those that others own, which are found through
+//! their PodGroups and recovered here, and remuster's, for which only the marks are written here.
+
+pub mod faults;
+mod foreign;
+mod marks;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use remuster_controller::server::cluster::{News, Writes};
+use remuster_core::Context;
+use remuster_core::lifecycle::Lifecycle;
+use remuster_core::managed::{Call, Outbox, Refusal};
+
+use self::foreign::Foreign;
+use self::marks::{Showing, Wish};
+use crate::api::Answer;
+use crate::backend::Site;
+use crate::objects::{Meta, Object};
+use crate::watch::Change;
+use crate::world::Pod;
+
+pub const RANK: &str = "hccl/rankIndex";
+const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
+
+pub enum Reply {
+    /// With the number of the write.
+    Recorded(u64, Answer<()>),
+    /// With the object's UID.
+    Marked(String, Answer<()>),
+}
+
+/// All is by the UID of the job, which owns its PodGroup and its pods.
+#[derive(Default)]
+pub struct Managers {
+    /// With their `minMember`.
+    groups: HashMap<String, (Meta, u32)>,
+    /// By the PodGroup's own UID.
+    owners: HashMap<String, String>,
+    pods: HashMap<String, BTreeSet<String>>,
+    foreign: HashMap<String, Foreign>,
+    showing: HashMap<String, Showing>,
+    /// Those that have something to take in, and those that may have calls to make.
+    fresh: BTreeSet<String>,
+    dirty: BTreeSet<String>,
+}
+
+impl Managers {
+    fn pods_of(&self, site: &Site, job: &str) -> Vec<Arc<Pod>> {
+        let own = self.pods.get(job).into_iter().flatten();
+        own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect()
+    }
+
+    pub fn handle_pod(&mut self, pod: &Pod, gone: bool) {
+        let notes = &pod.meta.annotations;
+        let takes_part = notes.contains_key(RANK) || notes.contains_key(GROUP_NAME);
+        let Some(job) = pod.meta.controller().filter(|_| takes_part).map(|own| &own.uid) else {
+            return;
+        };
+        let own = self.pods.entry(job.clone()).or_default();
+        if !gone {
+            own.insert(pod.meta.uid.clone());
+        } else if own.remove(&pod.meta.uid) && own.is_empty() {
+            self.pods.remove(job);
+        }
+        if let Some(showing) = self.showing.get_mut(job) {
+            showing.echo(&pod.meta.uid);
+            self.fresh.insert(job.clone());
+        }
+    }
+
+    /// For one of remuster's own.
+    pub fn handle_job(&mut self, change: &Change<Object>) {
+        if let Change::Put(job) = change
+            && let Some(showing) = self.showing.get_mut(&job.metadata.uid)
+        {
+            showing.echo(&job.metadata.uid);
+            self.dirty.insert(job.metadata.uid.clone());
+        }
+    }
+
+    pub fn handle_group(&mut self, site: &mut Site, change: &Change<Object>) {
+        match change {
+            Change::Put(group) => {
+                let Some(job) = group.metadata.controller().map(|owner| owner.uid.clone()) else {
+                    return;
+                };
+                let size =
+                    group.spec["minMember"].as_u64().unwrap_or(0).min(foreign::PODS_MAX.into());
+                self.owners.insert(group.metadata.uid.clone(), job.clone());
+                let known = self.groups.insert(job.clone(), (group.metadata.clone(), size as u32));
+                if known.is_none_or(|(own, _)| own.uid != group.metadata.uid) {
+                    self.foreign.remove(&job);
+                    self.foreign.extend(
+                        Foreign::restore(site, &group.metadata).map(|own| (job.clone(), own)),
+                    );
+                }
+                self.fresh.extend(self.foreign.contains_key(&job).then_some(job));
+            }
+            Change::Gone(uid) => {
+                let is_current =
+                    |job: &String| self.groups.get(job).is_some_and(|(own, _)| own.uid == *uid);
+                let Some(job) = self.owners.remove(uid).filter(is_current) else { return };
+                self.groups.remove(&job);
+                if self.foreign.remove(&job).is_some() {
+                    self.showing.remove(&job);
+                    site.news.push(News::ForeignGone(job));
+                }
+            }
+        }
+    }
+
+    pub fn handle_reply(&mut self, site: &mut Site, job: String, reply: Reply) {
+        match reply {
+            Reply::Recorded(number, answer) => {
+                self.foreign
+                    .get_mut(&job)
+                    .into_iter()
+                    .for_each(|own| own.handle_recorded(site, number, &answer));
+                site.news.push(News::Recorded(job.clone()));
+            }
+            Reply::Marked(uid, answer) => self
+                .showing
+                .get_mut(&job)
+                .into_iter()
+                .for_each(|own| own.handle_answer(site.now, &uid, &answer)),
+        }
+        self.dirty.insert(job);
+    }
+
+    pub fn is_of_job(&self, site: &Site, job: &str, peer: IpAddr) -> bool {
+        self.pods_of(site, job).iter().any(|pod| !pod.has_ended() && pod.has_address(peer))
+    }
+
+    /// `None` if there is no such job.
+    pub fn handle_call(
+        &mut self,
+        site: &Site,
+        cx: &mut Context<'_>,
+        job: &str,
+        call: Call,
+    ) -> Option<Result<(), Refusal>> {
+        let (pods, (group, size)) = (self.pods_of(site, job), self.groups.get(job)?);
+        if !self.foreign.contains_key(job) && call == Call::Init {
+            let Some(foreign) = Foreign::new(cx.now, group, &pods) else {
+                return Some(Err(Refusal::Off));
+            };
+            self.foreign.insert(job.to_owned(), foreign);
+        }
+        let foreign = self.foreign.get_mut(job)?;
+        self.fresh.insert(job.to_owned());
+        Some(foreign.handle_call(cx, &pods, *size, call))
+    }
+
+    pub fn outbox(&self, job: &str) -> Option<&Outbox> {
+        Some(self.foreign.get(job)?.managed.outbox())
+    }
+
+    pub fn writes(&self, job: &str) -> Option<Writes> {
+        Some(self.foreign.get(job)?.writes())
+    }
+
+    /// With `all`, also those to which nothing is known to have happened.
+    pub fn tend(&mut self, site: &Site, cx: &mut Context<'_>, all: bool) -> Vec<News> {
+        let mut news = Vec::new();
+        if all {
+            self.fresh.extend(self.showing.keys().cloned());
+        }
+        for job in std::mem::take(&mut self.fresh) {
+            let pods = self.pods_of(site, &job);
+            if let Some((foreign, (group, size))) =
+                self.foreign.get_mut(&job).zip(self.groups.get(&job))
+            {
+                let wish = foreign.tend(site, cx, (&job, group), &pods, *size, &mut news);
+                self.showing.entry(job.clone()).or_default().wish = wish;
+            }
+            self.dirty.insert(job);
+        }
+        news
+    }
+
+    /// For one of remuster's own.
+    pub fn follow(&mut self, job: &Lifecycle) {
+        let Some(managed) = job.managed() else { return };
+        if job.is_final() {
+            return drop(self.showing.remove(job.uid()));
+        }
+        self.showing.entry(job.uid().to_owned()).or_default().wish =
+            Wish::of(managed, &job.roster());
+        self.dirty.insert(job.uid().to_owned());
+    }
+
+    /// Makes the calls that have become possible. `own` gives the object of one of remuster's jobs.
+    pub fn act<'a>(&mut self, site: &Site, own: impl Fn(&str) -> Option<&'a Meta>) {
+        for job in std::mem::take(&mut self.dirty) {
+            let (pods, group) =
+                (self.pods_of(site, &job), self.groups.get(&job).map(|(meta, _)| meta));
+            let Some(showing) = self.showing.get_mut(&job) else { continue };
+            match (self.foreign.get_mut(&job), group, own(&job)) {
+                // No pod is touched for a reason that a later server would not know.
+                (Some(foreign), Some(group), _) => {
+                    if foreign.record(site, &job, group, &showing.wish) {
+                        showing.mark_pods(site, &job, &pods, Some(group));
+                    }
+                }
+                (_, _, Some(meta)) => {
+                    showing.mark_job(site, meta);
+                    showing.mark_pods(site, &job, &pods, None);
+                }
+                _ => drop(self.showing.remove(&job)),
+            }
+        }
+    }
+}
