@@ -1,20 +1,23 @@
 """How long does the server keep a round of the Recover protocol waiting, alone and in a crowd?"""
 
 import json
+import os
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
 import harness
 from server import Server, bare_rate, serving, uids
 
 JOBS, RUNNING, ROUNDS, CROWDS = 10_000, 1_000, 50, 5
+EXAMPLE = Path(os.environ["CARGO_TARGET_DIR"], "release/examples/managers")
 KINDS = {"recover": 1, "retry": 0}
 JOB = """\
 apiVersion: batch.volcano.sh/v1alpha1
 kind: Job
 metadata:
-  generateName: job-
+  name: job-%d
   labels: {process-recover-enable: "on"}
   annotations: {recover-strategy: "retry,recover"}
 spec:
@@ -36,13 +39,13 @@ def settle(server: Server, count: int) -> None:
 
 def measure(jobs: int, running: int, repeats: int) -> None:
     address = f"127.0.0.1:{harness.free_port()}"
-    room = f"cpu={2 * running},pods={2 * running}"
-    with serving("--recover-listen", address, "--node-resources", room) as server:
+    room = ["--local-nodes", str(max(1, running // 50)), "--node-resources", "cpu=100"]
+    with serving("--recover-listen", address, *room) as server:
         server.cancel(job["uid"] for job in server.jobs())
-        ids = uids(server.send([("/v1/jobs", JOB)] * running))
-        ids += uids(server.send([("/v1/jobs", JOB)] * (jobs - running)))
+        ids = uids(server.send(("/v1/jobs", JOB % n) for n in range(running)))
+        ids += uids(server.send(("/v1/jobs", JOB % n) for n in range(running, jobs)))
         settle(server, running)
-        command = ["cargo", "run", "-q", "--release", "--example", "managers", address, *ids]
+        command = [str(EXAMPLE), address, *ids]
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
         ) as managers:
@@ -65,6 +68,7 @@ def measure(jobs: int, running: int, repeats: int) -> None:
 
 
 if __name__ == "__main__":
+    subprocess.run(["cargo", "build", "-q", "--release", "--example", "managers"], check=True)
     harness.allow_descriptors()
     measure(1, 1, ROUNDS)
     print(f"4 bare commits of SQLite: {4e3 / bare_rate():.1f} ms")

@@ -7,9 +7,9 @@ import subprocess
 import grpc
 import pytest
 from manager import SICK, call, describe, dial, public_fault, subscribe
-from recover_rig import EXIT
+from recover_rig import EXIT, marks
 from rig import PLACED, TIMEOUT_S, until
-from server_rig import own, task
+from server_rig import own, task, volcano
 
 OUT_OF_SCOPE = [
     "SwitchNicTrack",
@@ -122,6 +122,66 @@ def test_a_fault_during_a_round_has_the_next_round(recovering):
     recovering.counts(1, 2, 2)
 
 
+@pytest.mark.parametrize("harm", ["hardware", "death"])
+def test_so_has_a_fault_of_the_new_pod(recovering, harm):
+    manager = recovering.begin("recover", nodes=5)
+    manager.fault(3)
+    manager.open_round()
+    if harm == "hardware":
+        recovering.ail(recovering.node(1, run=2))
+        assert manager.hear().startswith("preExitProcess")
+    else:
+        recovering.kill_pod(1, run=2)
+        recovering.running("j-a-1", 3)
+        manager.fault(3)
+    manager.succeed("recover")
+    if harm == "hardware":
+        manager.fault(3)
+    assert manager.open_round()[0].endswith("ranks=2/1,3/1 pods=1")
+
+
+def test_a_job_that_ends_while_it_is_shrunk_is_complete(recovering):
+    manager = recovering.begin("elastic-training", nodes=3)
+    recovering.ail(recovering.node(1))
+    manager.hear()
+    manager.fault(2)
+    manager.open_round()
+    manager.status("downgrade")
+    recovering.incidents()
+    manager.close()
+    recovering.release()
+    assert recovering.wait("j")["phase"] == "Completed"
+    recovering.counts(1, 1, 1)
+
+
+def test_a_task_that_has_done_its_work_does_not_turn_recovery_off(recovering, site):
+    tasks = task("a", 2), task("helper", command="true")
+    recovering.serve().submit(volcano("j", *tasks, metadata=marks("recover")))
+    recovering.until(lambda: "Succeeded" in [pod["phase"] for pod in site.report("j")["pods"]])
+    recovering.counts(1, 1)
+    manager = recovering.manage(site.report("j")["uid"])
+    recovering.kill_pod(1)
+    assert manager.open_round()[1].startswith("changeStrategy recover")
+    recovering.counts(1, 2)
+    manager.status("recover", 499)
+    assert recovering.incidents() == [("exit", "recover")]
+    recovering.release()
+    assert recovering.wait("j")["phase"] == "Completed"
+
+
+def test_a_later_server_knows_of_open_public_faults_and_when_they_end(recovering, site):
+    job = recovering.serve().add("", subHealthyStrategy="hotSwitch", framework="pytorch")
+    (free,) = set(site.health()) - {recovering.node(pod) for pod in range(3)}
+    recovering.ail(recovering.node(1), SICK)
+    parts = [{"nodeName": free, "deviceIds": ids} for ids in ([0, 31], [1])]
+    recovering.ail(free, kind="NPU", assertion="once", influence=parts)
+    assert list(site.health().values()).count("quarantined") == 2
+    recovering.kill()
+    recovering.again()
+    until(lambda: "quarantined" not in site.health().values(), "the fault to clear itself")
+    assert recovering.manage(job).hear() == "hot-switch [hot switch] ranks=2/1,3/1"
+
+
 def test_a_client_that_connects_again_gets_the_signal_that_it_has_not_answered(recovering):
     manager = recovering.begin("recover")
     manager.fault(3)
@@ -207,7 +267,7 @@ def test_a_public_fault_moves_a_job_that_has_no_manager_and_outlives_the_server(
     recovering.again()
     assert "quarantined" in site.health().values()
     recovering.ail(node, kind=kind, assertion="recover")
-    assert "quarantined" not in site.health().values()
+    until(lambda: "quarantined" not in site.health().values(), "the fault to end")
 
 
 def test_with_mutual_tls_only_a_client_with_a_certificate_is_heard(recovering, site):

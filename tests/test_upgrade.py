@@ -4,6 +4,7 @@ import json
 
 import pytest
 from rig import STORED
+from service_rig import Client
 
 
 def documents(command, text):
@@ -18,7 +19,7 @@ def without_new_fields(now, then):
     return now
 
 
-@pytest.mark.parametrize("home", ["home-1", "tasks-1"])
+@pytest.mark.parametrize("home", ["home-1", "tasks-1", "live-1"])
 def test_records_and_logs_read_as_they_did(site, home):
     site.restore(home)
     for command, text in json.loads((STORED / home / "answers.json").read_text()).items():
@@ -36,6 +37,24 @@ def test_jobs_that_had_not_ended_go_on(server):
         assert [line.split()[-1] for line in server.call("logs", name).stdout.splitlines()] == [
             name
         ] * 2
+
+
+def test_a_service_and_a_round_go_on_after_their_pods_have_gone(recovering, site):
+    site.restore("live-1")
+    recovering.serve(nodes=2)
+    try:
+        recovering.until(lambda: site.report("s")["incident_count"] > 1, "the loss to be seen")
+        recovering.until(lambda: site.report("s")["service"]["state"] == "healthy")
+        assert Client("127.0.0.1", 11990).ask("/none").status in (404, 501)
+        manager = recovering.manage(site.report("j")["uid"])
+        assert recovering.incidents() == [("exit",)]
+        manager.fault(1)
+        assert manager.open_round()[1].startswith("changeStrategy recover")
+    finally:
+        # Their pods do not run in the test's directory.
+        for name in "sj":
+            recovering.call("cancel", name)
+            recovering.wait(name, code=1)
 
 
 def test_a_batch_goes_on_with_the_tasks_that_had_not_succeeded(site):

@@ -8,6 +8,7 @@ use remuster_controller::server::managers::{Ask, ManagerAnswer, ManagerCall};
 use remuster_controller::server::{Handle, PublicRefusal};
 use remuster_core::managed::{Refusal, Report};
 use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
@@ -88,8 +89,7 @@ impl Calls {
 
 #[tonic::async_trait]
 impl Recover for Calls {
-    type SubscribeProcessManageSignalStream =
-        ReceiverStream<Result<wire::ProcessManageSignal, Status>>;
+    type SubscribeProcessManageSignalStream = tonic::codegen::BoxStream<wire::ProcessManageSignal>;
 
     async fn init(&self, request: Request<wire::ClientInfo>) -> Answer {
         self.call(&request.get_ref().job_id, Ask::Init).await
@@ -123,7 +123,7 @@ impl Recover for Calls {
             }
         });
         told.await.map_err(|_| stopping())??;
-        Ok(Response::new(ReceiverStream::new(signals)))
+        Ok(Response::new(Box::pin(ReceiverStream::new(signals).map(|signal| Ok(*signal)))))
     }
 
     async fn report_stop_complete(&self, request: Request<wire::StopCompleteRequest>) -> Answer {

@@ -7,6 +7,7 @@
 //! It checks and translates, and paces what it sends. All decisions are the core's.
 
 mod calls;
+mod codec;
 mod door;
 mod reports;
 mod signals;

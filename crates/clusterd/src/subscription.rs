@@ -8,14 +8,14 @@ use remuster_controller::server::Handle;
 use remuster_controller::server::managers::{Ask, ManagerCall, Subscription};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
-use tonic::Status;
 
 use crate::signals;
 use crate::wire::ProcessManageSignal;
 
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 
-pub type Signals = mpsc::Sender<Result<ProcessManageSignal, Status>>;
+/// In boxes, since a channel makes room for 32 at once.
+type Signals = mpsc::Sender<Box<ProcessManageSignal>>;
 
 async fn tell(handle: &Handle, job: &str, ask: Ask) {
     handle.manager(ManagerCall { job: job.to_owned(), peer: None, ask }).await;
@@ -54,7 +54,7 @@ async fn send_all(
             tokio::select! {
                 changed = outbox.changed() => changed.ok()?,
                 () = sleep_until(beat_at) => {
-                    to.send(Ok(signals::keep_alive(job, tag))).await.ok()?;
+                    to.send(Box::new(signals::keep_alive(job, tag))).await.ok()?;
                     beat_at = Instant::now() + KEEP_ALIVE_EVERY;
                 }
             }
@@ -64,7 +64,7 @@ async fn send_all(
         outbox.has_changed().ok()?;
         last = order.number;
         sent.fetch_max(last, Ordering::Relaxed);
-        to.send(Ok(signals::signal(job, &order)?)).await.ok()?;
+        to.send(Box::new(signals::signal(job, &order)?)).await.ok()?;
         if !read_time.is_zero() {
             let _ = timeout(read_time, outbox.wait_for(|outbox| outbox.answered >= last)).await;
         }

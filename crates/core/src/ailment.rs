@@ -68,13 +68,22 @@ impl fmt::Display for Level {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ailment {
     /// `None` is the whole node.
     pub device: Option<String>,
     pub level: Level,
     pub code: String,
     pub since: Time,
+}
+
+/// One whose source will not say it again, as it is kept with the entry that it has led to.
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kept {
+    pub source: String,
+    pub ailment: Ailment,
+    pub until: Option<Time>,
 }
 
 impl Ailment {
@@ -101,6 +110,34 @@ impl Ledger {
     pub fn ailments(&self, node: &str) -> impl Iterator<Item = (&String, &Ailment)> {
         let sources = self.ailments.get(node).into_iter().flatten();
         sources.flat_map(|(source, all)| all.iter().map(move |ailment| (source, ailment)))
+    }
+
+    /// Has what `source` says of `node` stored, with when it ends.
+    pub fn keep_ailments(&mut self, source: &str, node: &str, until: Option<Time>) {
+        let own = self.ailments(node).filter(|(from, _)| *from == source);
+        let entries = own.filter_map(|(_, ailment)| {
+            let (subject, _) = ailment.charge(node)?;
+            let mut health = self.get(&subject)?.clone();
+            let kept = Kept { source: source.into(), ailment: ailment.clone(), until };
+            let is_new = health.kept.replace(Box::new(kept.clone())).is_none_or(|own| *own != kept);
+            let is_cause = health.reason.as_ref()?.contains(&reported_by(source));
+            (is_new && is_cause).then_some((subject, health))
+        });
+        entries
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|(subject, health)| self.change(subject, health));
+    }
+
+    /// Takes up again those that an earlier server has kept, and returns them with their nodes.
+    pub fn restore_ailments(&mut self) -> Vec<(String, Kept)> {
+        let kept =
+            self.entries().filter_map(|(at, own)| Some((at.node.clone(), *own.kept.clone()?)));
+        let kept: Vec<(String, Kept)> = kept.collect();
+        for (node, Kept { source, ailment, .. }) in kept.clone() {
+            self.ailments.entry(node).or_default().entry(source).or_default().push(ailment);
+        }
+        kept
     }
 
     /// Replaces what `source` says of `node`. Returns those that it had not said before.

@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
-use crate::ailment::Ailment;
+use crate::ailment::{Ailment, Kept};
 
 /// Each hold is four times the last: 1, 4 and 16 minutes.
 const HOLD_FIRST: Duration = Duration::from_secs(60);
@@ -103,6 +103,8 @@ pub struct Health {
     /// A person has quarantined it.
     #[serde(default)]
     by_hand: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kept: Option<Box<Kept>>,
 }
 
 impl Health {
@@ -216,7 +218,7 @@ impl Ledger {
             until_ms: None,
             holds: before.holds,
             sick: evidence == Evidence::Sick,
-            by_hand: false,
+            ..Health::default()
         };
         let condemns = wanted >= State::Held && state < State::Held && subject.device.is_none();
         let spared = condemns && (lenient || self.breaker_tripped(now));

@@ -7,15 +7,13 @@ mod environment;
 mod machine;
 mod ports;
 mod spec;
+mod starter;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::sync::mpsc::SyncSender;
+use std::{fs, io};
 
 pub use machine::{Layout, Machine, NodeLabel};
 use remuster_agent::pod::HURRY_LINE;
@@ -26,22 +24,19 @@ use remuster_controller::wall_clock;
 use remuster_core::Signal;
 use remuster_core::health::Subject;
 use remuster_core::lifecycle::{PodOrder, Submission};
-use remuster_core::node::End;
-use remuster_core::pod::{Failure, PodId, PodPhase, PodStatus, Removal};
+use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
 use remuster_formats::resource_file;
 use remuster_protocol::transport::{dial_local, listen_locally};
-use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 
 use self::ports::Ports;
 pub use self::spec::program;
+use self::starter::Start;
 
 /// Marks every process of a pod, so that they can be found if their supervisor is killed.
 const MARK: &str = "REMUSTER_POD_ID";
-/// The server's own, which no job may see.
-const PRIVATE: [&str; 2] = ["REMUSTER_TOKEN", "REMUSTER_SECRET"];
 
 pub struct Settings {
     pub nodes: Vec<Node>,
@@ -61,6 +56,7 @@ pub struct Settings {
 pub struct Local {
     settings: Settings,
     ports: Ports,
+    starter: SyncSender<Start>,
     /// The pods that have not been forgotten, each with what tells it to stop while it lives.
     pods: BTreeMap<PodId, Option<watch::Sender<Removal>>>,
     reports: Option<mpsc::Sender<PodReport>>,
@@ -77,7 +73,13 @@ impl Local {
             }
         });
         let ports = Ports::load(settings.directory.clone());
-        Ok(Local { settings, ports, pods: BTreeMap::new(), reports: None })
+        Ok(Local {
+            settings,
+            ports,
+            starter: starter::starter()?,
+            pods: BTreeMap::new(),
+            reports: None,
+        })
     }
 
     fn record(&self, id: &PodId) -> PathBuf {
@@ -106,21 +108,14 @@ impl Local {
         let service = job.manifest.service.as_ref().filter(|own| !own.is_router(order.slot.task));
         let (port, lock) = service.map(|own| ports::reserve(own.port)).transpose()?.unzip();
         let config = spec::config(&self.settings, self.record(id), job, order, network, port)?;
-        let mut input = File::from(memfd_create("remuster-pod", MemfdFlags::CLOEXEC)?);
-        input.write_all(&serde_json::to_vec(&config)?)?;
-        input.rewind()?;
+        let (name, config, lock) = (name(id), serde_json::to_vec(&config)?, lock.map(Into::into));
         // It listens before it exists, so no server can miss it and start it a second time.
-        let listener = listen_locally(&socket(id))?;
-        // This path still works after the binary has been upgraded or removed.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("remuster").args(["pod", "--launcher-fd", &listener.as_raw_fd().to_string()]);
-        command.env(MARK, name(id)).stdin(input).stdout(Stdio::null()).stderr(Stdio::null());
-        for variable in PRIVATE {
-            command.env_remove(variable);
+        let listener = listen_locally(&socket(id))?.into();
+        if !self.watch(id) {
+            return Err(io::Error::other("too many files are open"));
         }
-        let kept: Vec<_> = lock.iter().chain([&listener]).map(AsFd::as_fd).collect();
-        process::spawn(&mut command, &kept, false)?;
-        if self.watch(id) { Ok(()) } else { Err(io::Error::other("too many files are open")) }
+        let start = Start { name, config, record: self.record(id), listener, lock };
+        self.starter.send(start).map_err(io::Error::other)
     }
 }
 
@@ -180,11 +175,7 @@ impl Backend for Local {
             return self.report(&id, last_word(&id, &self.record(&id)));
         }
         if let Err(error) = self.start(&id, job, order) {
-            let reason = Some(format!("could not start: {error}"));
-            let (stderr, stdout) = Default::default();
-            let failures = vec![Failure { end: End::Code(126), reason, oom: None, stderr, stdout }];
-            let status = last_word(&id, &self.record(&id));
-            self.report(&id, PodStatus { phase: PodPhase::Failed, failures, ..status });
+            self.report(&id, starter::failed(&error));
         }
     }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::ailment::Ailment;
+use remuster_core::ailment::{Ailment, Kept};
 use remuster_core::health::{State, Subject};
 use remuster_formats::mindcluster::public::{Assertion, Claims, NodeKey};
 
@@ -36,12 +36,13 @@ pub(super) struct Publics {
 }
 
 impl<B: Backend> Engine<B> {
+    /// Of a call, whose sender is limited.
     pub(super) fn take_public(
         &mut self,
         claims: Claims,
         peer: Option<IpAddr>,
     ) -> Result<(), PublicRefusal> {
-        let (now, Claims { sender, all }) = (self.clock.now(), claims);
+        let (now, sender) = (self.clock.now(), &claims.sender);
         if peer.zip(self.backend.cluster()).is_some_and(|(peer, cluster)| !cluster.may_report(peer))
         {
             let why = "pods may report faults only from the namespaces of --fault-namespace";
@@ -52,8 +53,17 @@ impl<B: Backend> Engine<B> {
             return Err(PublicRefusal::TooMany(format!("{sender} may send one request a second")));
         }
         *rested_at = now.max(*rested_at) + Duration::from_secs(1);
-        let mut taken = Err(PublicRefusal::Invalid("no node that it names is known".into()));
-        let mut touched = Vec::new();
+        self.take_claims(claims)
+    }
+
+    pub(super) fn take_claims(
+        &mut self,
+        Claims { sender, all }: Claims,
+    ) -> Result<(), PublicRefusal> {
+        let now = self.clock.now();
+        let mut taken =
+            Err(PublicRefusal::Invalid("no node or device that it names is known".into()));
+        let mut touched: BTreeMap<(String, String), Vec<Ailment>> = BTreeMap::new();
         for claim in all {
             let node = match &claim.node {
                 NodeKey::Name(name) => self.backend.node(name),
@@ -62,6 +72,13 @@ impl<B: Backend> Engine<B> {
                 }
             };
             let Some(node) = node.map(|node| node.name.clone()) else { continue };
+            let names = |ids: Vec<u32>| {
+                ids.into_iter().filter_map(|id| self.backend.device(&node, id)).map(Some).collect()
+            };
+            let devices: Vec<Option<String>> = claim.devices.map_or(vec![None], names);
+            if devices.is_empty() {
+                continue;
+            }
             let key = (node, format!("{sender} as {}", claim.fault_id));
             let (faults, ends) = (&mut self.publics.faults, claim.assertion != Assertion::Occur);
             if faults.len() >= PUBLIC_FAULTS_MAX && !faults.contains_key(&key) && !ends {
@@ -69,29 +86,33 @@ impl<B: Backend> Engine<B> {
                 break;
             }
             taken = Ok(());
-            // One that an earlier server has taken is in the ledger alone, and is old enough.
             let recovers = claim.assertion == Assertion::Recover;
             let (since, until) =
                 faults.entry(key.clone()).or_insert((if recovers { Time(0) } else { now }, None));
             *until = ends.then(|| *since + LIFE_MIN);
-            if !recovers {
-                let names = |ids: Vec<u32>| {
-                    ids.into_iter().map(|id| Some(self.backend.device(&key.0, id))).collect()
-                };
-                let devices: Vec<Option<String>> = claim.devices.map_or(vec![None], names);
-                let (level, code) = (claim.level, claim.code);
-                let all = devices.into_iter().map(|device| Ailment {
-                    device,
-                    level,
-                    code: code.clone(),
-                    since: now,
-                });
-                touched.push((key.1, key.0, all.collect()));
-            }
+            let (level, code) = (claim.level, claim.code);
+            let ailment = |device| Ailment { device, level, code: code.clone(), since: now };
+            touched
+                .entry(key)
+                .or_default()
+                .extend(devices.into_iter().filter(|_| !recovers).map(ailment));
         }
-        self.ail(touched);
+        let said = touched.iter().filter(|(_, all)| !all.is_empty());
+        self.ail(
+            said.map(|((node, source), all)| (source.clone(), node.clone(), all.clone())).collect(),
+        );
+        for key @ (node, source) in touched.keys() {
+            self.ledger.keep_ailments(source, node, self.publics.faults[key].1);
+            self.offer_node(node);
+        }
         self.expire_publics();
         taken
+    }
+
+    pub(super) fn restore_publics(&mut self) {
+        for (node, Kept { source, ailment, until }) in self.ledger.restore_ailments() {
+            self.publics.faults.insert((node, source), (ailment.since, until));
+        }
     }
 
     pub(super) fn expire_publics(&mut self) {

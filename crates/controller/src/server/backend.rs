@@ -37,10 +37,11 @@ pub trait Backend {
     fn restock(&mut self, _listed: &[resource_file::Node]) {}
 
     /// What the ledger calls the node's device that a monitor knows by this number.
-    fn device(&self, node: &str, number: u32) -> String {
+    fn device(&self, node: &str, number: u32) -> Option<String> {
         let (devices, name) =
             (self.node(node).map_or(&[][..], |own| &own.devices), number.to_string());
-        devices.get(number as usize).filter(|_| !devices.contains(&name)).cloned().unwrap_or(name)
+        let is_named = devices.is_empty() || devices.contains(&name);
+        if is_named { Some(name) } else { devices.get(number as usize).cloned() }
     }
 
     /// To the processes of the container that has reported this pid.

@@ -167,6 +167,7 @@ impl<B: Backend> Engine<B> {
         };
         let (jobs, pods) = (jobs.map_err(StartError::Store)?, engine.backend.adopt(from_pods));
         engine.recorder.refresh(&mut engine.ledger);
+        engine.restore_publics();
         engine.meet_nodes();
         engine.take_up(jobs, pods)?;
         Ok((engine, handle))

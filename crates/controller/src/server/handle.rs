@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use remuster_core::record::Phase;
@@ -105,12 +106,7 @@ impl NewJobs {
                 (manifest.name, manifest.generate_name) = (name.clone(), false);
             }
             if std::mem::take(&mut manifest.generate_name) {
-                // Without vowels it spells nothing.
-                const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
-                let random = uuid::Uuid::new_v4().into_bytes().into_iter().take(NAME_SUFFIX_CHARS);
-                manifest.name.extend(
-                    random.map(|byte| char::from(LETTERS[usize::from(byte) % LETTERS.len()])),
-                );
+                manifest.name += &name_suffix();
             }
             manifest.scheduling.queue = options.queue.clone().or(manifest.scheduling.queue);
             if target == Target::Kubernetes {
@@ -247,4 +243,23 @@ impl Handle {
         };
         answer.await.unwrap_or_else(|_| Err(stopping()))
     }
+}
+
+/// Those of one server never repeat, as random ones would among ten thousand jobs.
+fn name_suffix() -> String {
+    // Without vowels it spells nothing.
+    const LETTERS: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
+    /// It has no factor in common with their number, and is large so that neighbours look unlike.
+    const STRIDE: u64 = 8_868_113;
+    static NEXT: LazyLock<AtomicU64> =
+        LazyLock::new(|| AtomicU64::new(uuid::Uuid::new_v4().as_fields().0.into()));
+    let number = NEXT.fetch_add(STRIDE, Ordering::Relaxed);
+    let letter = |at| char::from(LETTERS[(number / 27u64.pow(at) % 27) as usize]);
+    (0..NAME_SUFFIX_CHARS as u32).map(letter).collect()
+}
+
+#[test]
+fn generated_names_do_not_repeat() {
+    let names: std::collections::BTreeSet<String> = (0..50_000).map(|_| name_suffix()).collect();
+    assert_eq!(names.len(), 50_000);
 }

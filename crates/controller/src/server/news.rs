@@ -78,7 +78,7 @@ impl<B: Backend> Engine<B> {
             News::Public(claims) if claims.all.is_empty() => {}
             News::Public(claims) => {
                 if let Err(PublicRefusal::Invalid(why) | PublicRefusal::TooMany(why)) =
-                    self.take_public(claims, None)
+                    self.take_claims(claims)
                 {
                     (self.mode.log)(&format!(
                         "WARNING: a ConfigMap's public fault is not taken: {why}"

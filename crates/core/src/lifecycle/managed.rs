@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use super::policies::Occasion;
-use super::replicas::LivePod;
+use super::replicas::{LivePod, Outcome};
 use super::{Effect, Eviction, Lifecycle};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::managed::{self, Call, Managed, Member, Refusal, Roster};
-use crate::manifest::Event;
+use crate::manifest::{Event, Task};
 use crate::placement::Slot;
 use crate::planner::{Payer, Remedy};
 use crate::pod::{Cause, PodPhase, PodStatus};
@@ -61,6 +61,7 @@ impl Lifecycle {
         Roster {
             widths: widths.collect(),
             members: self.replicas.pods().map(|(slot, pod)| self.member(slot, pod)).collect(),
+            done: self.replicas.count(|replica| replica.outcome.is_some()),
             is_own: true,
             incidents: self.records.incident_count,
             attempt: self.records.attempts().saturating_sub(1),
@@ -72,11 +73,16 @@ impl Lifecycle {
         self.switch.is_some_and(|(own, old)| own == slot && !self.manifest().is_vacant(old))
     }
 
-    /// Whether the loss of a pod is for its manager to recover from.
+    /// Whether the loss of a pod is for its manager to recover from. A task that has ended whole
+    /// was a helper, and one that has begun to end shows that training is over.
     fn has_manager(&self) -> bool {
+        let is_ending = |(task, own): (usize, &Task)| {
+            let ended = self.replicas.of_task(task).filter(|replica| replica.outcome.is_some());
+            (1..own.replicas as usize).contains(&ended.count())
+        };
         self.ending.is_none()
             && self.managed().is_some_and(|own| own.is_registered() && own.terms().recovers)
-            && self.replicas.iter().all(|(_, replica)| replica.outcome.is_none())
+            && !self.manifest().tasks.iter().enumerate().any(is_ending)
     }
 
     /// Returns whether it has dealt with this status of the pod that was `before`.
@@ -94,10 +100,11 @@ impl Lifecycle {
             return true;
         }
         let is_expected = managed.expects_end(&before.serial.to_string());
-        if before.doomed
-            || !self.has_manager()
-            || (status.phase == PodPhase::Succeeded && !is_expected)
-        {
+        let is_done = status.phase == PodPhase::Succeeded && !is_expected;
+        if is_done && !before.doomed && self.manifest().pod_rank(slot) == 0 {
+            self.conclude(cx);
+        }
+        if before.doomed || is_done || !self.has_manager() {
             return false;
         }
         let ago = cx.now - status.at;
@@ -133,6 +140,22 @@ impl Lifecycle {
             }
         }
         true
+    }
+
+    /// Training has come to its end, so the pods that it has done without have nothing left to do.
+    fn conclude(&mut self, cx: &Context<'_>) {
+        let Some(managed) = self.managed.as_mut().filter(|own| own.is_registered()) else { return };
+        let missing = managed.missing();
+        managed.handle_ended(cx.now, false);
+        let manifest = self.manifest();
+        let is_missing =
+            |slot| !manifest.is_vacant(slot) && missing.contains(&manifest.pod_rank(slot));
+        for slot in self.replicas.slots(|slot, _| is_missing(slot)) {
+            self.doom(slot);
+            let (serial, node, restarts) = Default::default();
+            self.replicas.entry(slot).outcome =
+                Some(Outcome { serial, succeeded: true, exit_code: None, node, restarts });
+        }
     }
 
     fn lose(&mut self, cx: &Context<'_>, slot: Slot, pod: &LivePod, finding: Finding) {

@@ -109,6 +109,9 @@ impl Managed {
         };
         let is_covered = self.round.as_mut().is_some_and(|round| round.absorb(&fault));
         let is_evicted = self.evicted.iter().any(|(id, _)| *id == fault.id);
+        if is_covered && fault.source == Source::Pod {
+            self.emit(Effect::Save);
+        }
         if is_covered || (is_evicted && !fault.is_reported()) || self.faults.iter().any(is_known) {
             return false;
         }
@@ -167,7 +170,7 @@ impl Managed {
     pub(super) fn review_hardware(&mut self, cx: &mut Context<'_>, roster: &Roster) {
         let all = hardware_faults(cx, roster);
         let is_sick = |fault: &Fault| fault.source == Source::Hardware(Level::SubHealth);
-        let key = |fault: &Fault| (fault.rank, (!is_sick(fault)).then_some(fault.kind));
+        let key = |fault: &Fault| (fault.rank, fault.kind, fault.source);
         let seen = all.iter().map(key).collect::<BTreeSet<_>>();
         let before = std::mem::replace(&mut self.seen, seen);
         if before != self.seen {

@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::faults::Fault;
+use self::faults::{Fault, Source};
 use self::round::{Round, Step};
 pub use self::words::*;
 use crate::diagnosis::Finding;
@@ -66,7 +66,7 @@ pub struct Managed {
     terms: Terms,
     timing: Timing,
     standing: Standing,
-    /// The id of the master pod when the manager last subscribed, which is where that runs.
+    /// The id of the master pod when the manager was last heard from, which is where that runs.
     master: Option<String>,
     outbox: Outbox,
     /// Those that no round has dealt with yet.
@@ -74,8 +74,8 @@ pub struct Managed {
     /// When pods that hardware has hit are told to exit, and when a round begins unasked.
     pre_exit_at: Option<Time>,
     begin_at: Option<Time>,
-    /// The ranks that hardware was last seen to hit, and those that it makes sick.
-    seen: BTreeSet<(u32, Option<FaultType>)>,
+    /// The ranks that hardware was last seen to hit, and how.
+    seen: BTreeSet<(u32, FaultType, Source)>,
     round: Option<Round>,
     /// The ids of the pods that are to go, each with whether it is for being sick.
     evicted: Vec<(String, bool)>,
@@ -137,7 +137,16 @@ impl Managed {
 
     /// Whether the end of this pod is part of a recovery, even if it exits 0.
     pub fn expects_end(&self, id: &str) -> bool {
-        self.is_recovering() == Some(true) || self.faults.iter().any(|fault| fault.id == id)
+        let is_stopped = self.round.as_ref().is_some_and(|round| {
+            !matches!(round.step, Step::Shrunk | Step::Preparing | Step::Restarting)
+        });
+        is_stopped || self.faults.iter().any(|fault| fault.id == id)
+    }
+
+    /// The pod ranks that training goes on without.
+    pub fn missing(&self) -> Vec<u32> {
+        let shrunk = self.round.iter().filter(|round| round.step == Step::Shrunk);
+        shrunk.flat_map(|round| round.leaving.iter().copied()).collect()
     }
 
     /// The ids of the pods that are to be deleted.
@@ -186,7 +195,13 @@ impl Managed {
                     self.emit(Effect::Save);
                 }
             }
-            Call::Report(Report::Faults(ranks), _) => self.take_faults(cx, roster, &ranks)?,
+            Call::Report(Report::Faults(ranks), _) => {
+                // It may be the manager of a new master, which has yet to subscribe.
+                if self.round.is_none() {
+                    self.meet(cx, roster);
+                }
+                self.take_faults(cx, roster, &ranks)?
+            }
             Call::Report(report, sent) => self.take_answer(cx, roster, report, sent)?,
         }
         self.advance(cx, roster);
@@ -237,19 +252,29 @@ impl Managed {
     }
 
     fn subscribe(&mut self, cx: &mut Context<'_>, roster: &Roster, timing: Timing) {
-        let master = roster.holder(0).map(|member| member.id.clone()).or(self.master.clone());
-        let is_new = self.master.is_some() && self.master != master;
-        if (self.timing, &self.master) != (timing, &master) {
+        if self.timing != timing {
             self.emit(Effect::Save);
         }
         (self.timing, self.awaited_until) = (timing, None);
-        // What was meant for the manager of an earlier master would end this one.
-        if is_new && self.round.is_some() {
-            self.abandon(cx, roster, "its manager has gone with its master pod");
-        }
-        self.master = master;
-        self.outbox.orders.retain(|order| order.word != Word::Close && !is_new);
+        self.meet(cx, roster);
+        self.outbox.orders.retain(|order| order.word != Word::Close);
         self.emit(Effect::Orders);
+    }
+
+    /// A manager has been heard from, so it runs in the present master.
+    fn meet(&mut self, cx: &mut Context<'_>, roster: &Roster) {
+        let master = roster.holder(0).map(|member| &member.id);
+        let Some(master) = master.filter(|&id| self.master.as_ref() != Some(id)) else { return };
+        // What was meant for the manager of an earlier master would end this one.
+        if self.master.is_some() {
+            if self.round.is_some() {
+                self.abandon(cx, roster, "its manager has gone with its master pod");
+            }
+            self.outbox.orders.clear();
+            self.faults.retain(|fault| roster.has(&fault.id));
+        }
+        self.master = Some(master.clone());
+        self.emit(Effect::Save);
     }
 
     fn emit(&mut self, effect: Effect) {

@@ -53,6 +53,9 @@ pub(super) struct Round {
     /// Those of them that may recover in place, and those that have been told to exit.
     pub staying: BTreeSet<u32>,
     pub leaving: BTreeSet<u32>,
+    /// Those whose new pod has been lost too. Only the manager knows whether that had joined.
+    #[serde(default)]
+    pub relapsed: BTreeSet<u32>,
     pub replaced_by: Option<Time>,
     pub offered: Vec<Strategy>,
     pub tried: Vec<Strategy>,
@@ -83,6 +86,7 @@ impl Round {
             pods: BTreeMap::new(),
             staying: BTreeSet::new(),
             leaving: BTreeSet::new(),
+            relapsed: BTreeSet::new(),
             replaced_by: None,
             offered: Vec::new(),
             tried: Vec::new(),
@@ -115,14 +119,24 @@ impl Round {
         // A rank that is being retried may yet die, and that is another matter.
         let is_announced =
             |&(rank, kind): &(u32, FaultType)| rank == fault.rank && kind >= fault.kind;
+        let (is_old, leaves) =
+            (self.pods.get(&fault.pod) == Some(&fault.id), self.leaving.contains(&fault.pod));
+        if leaves && !is_old && fault.source == Source::Pod {
+            self.relapsed.insert(fault.pod);
+        }
         let covers = match fault.source {
+            // Whatever this round does, a new pod stays on its hardware.
+            Source::Hardware(level) if !level.passes() && !is_old && self.step != Step::Exiting => {
+                false
+            }
             _ if self.way == Some(Way::Exit) => true,
-            _ if self.leaving.contains(&fault.pod) => true,
+            Source::Manager if self.relapsed.contains(&fault.pod) => false,
+            _ if leaves => true,
             Source::Manager => self.ranks.iter().any(is_announced),
             Source::Hardware(level) => level.passes() && self.ranks.iter().any(is_announced),
             Source::Pod => false,
         };
-        if covers && fault.source > self.cause.0 && self.pods.get(&fault.pod) == Some(&fault.id) {
+        if covers && fault.source > self.cause.0 && is_old {
             self.blame(fault);
         }
         covers
@@ -281,6 +295,13 @@ impl Managed {
             Report::Offer(offered) if step == Step::Pausing => {
                 self.take_switch_offer(cx, roster, &offered)
             }
+            // No retry can succeed now.
+            Report::Offer(_)
+                if self.round().is_retryable()
+                    && self.faults.iter().any(|own| own.kind == FaultType::Normal) =>
+            {
+                self.weigh_faults(cx, roster)
+            }
             Report::Offer(offered) => {
                 self.round().offered = offered;
                 self.choose(cx, roster);
@@ -334,10 +355,16 @@ impl Managed {
         let going: Vec<(u32, String)> = going.map(|(&pod, id)| (pod, id.clone())).collect();
         round.leaving.extend(going.iter().map(|&(pod, _)| pod));
         round.replaced_by = (!going.is_empty()).then(|| now + timeout);
-        let (pods, ids): (Vec<u32>, Vec<String>) =
-            going.into_iter().filter(|(_, id)| roster.has(id)).unzip();
-        ids.into_iter().for_each(|id| self.evict(id, false));
-        pods
+        let going = going.into_iter().filter(|(_, id)| roster.has(id));
+        // The manager runs in the master, and may yet have to save.
+        going
+            .map(|(pod, id)| {
+                if pod != 0 {
+                    self.evict(id, false);
+                }
+                pod
+            })
+            .collect()
     }
 
     pub(super) fn evict(&mut self, id: String, sick: bool) {

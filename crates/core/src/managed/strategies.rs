@@ -61,6 +61,9 @@ impl Managed {
             round.widen(roster);
             self.expel(cx.now, roster);
         }
+        if let Some(master) = self.round().pods.get(&0).filter(|_| way == Way::Recover).cloned() {
+            self.evict(master, false);
+        }
         let round = self.round();
         let pods = round.pods.iter().filter(|(pod, id)| match way {
             Way::InPlace => round.staying.contains(pod),

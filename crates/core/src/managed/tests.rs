@@ -241,6 +241,42 @@ fn a_pod_stays_only_if_the_fault_of_its_device_passes() {
 }
 
 #[test]
+fn a_worse_fault_is_not_hidden_by_a_milder_one() {
+    let mut world = World::with(&ALL);
+    let mild = (Level::RestartBusiness, "1");
+    world.ail(1, &[mild]);
+    assert_eq!(words(world.ail(1, &[mild, (Level::Separate, "1")])), [Word::PreExit]);
+
+    let mut world = World::with(&[Retry, Recover]);
+    world.report(Report::Faults(vec![(2, Memory)]));
+    world.report(Report::Stopped { ready: true });
+    world.report(Report::Faults(vec![(2, Normal)]));
+    assert_eq!(words(world.report(Report::Offer(ALL.into()))), [Word::Faults]);
+    assert_eq!(words(world.report(Report::Offer(ALL.into()))), [uses(Way::Recover)]);
+}
+
+#[test]
+fn a_faulty_master_lives_to_save() {
+    for (strategy, evicted) in [(Dump, 0), (Recover, 1)] {
+        let mut world = World::with(&[Retry, strategy]);
+        world.open(&[(0, Normal)], &ALL);
+        assert_eq!(world.managed.evicted(&world.roster).count(), evicted);
+    }
+}
+
+#[test]
+fn what_has_befallen_the_pods_of_an_earlier_manager_is_forgotten() {
+    let mut world = World::with(&[Recover]);
+    for member in world.roster.members.clone() {
+        let finding = Finding::new(Kind::Exit, Class::User, "gone".into(), Duration::ZERO);
+        world.managed.handle_lost(world.now, &world.roster, &member, finding);
+        world.replace(member.pod);
+    }
+    world.open(&[(2, Normal)], &ALL);
+    assert_eq!(Vec::from_iter(world.managed.evicted(&world.roster)), ["1+"]);
+}
+
+#[test]
 fn hardware_is_given_its_time_to_settle() {
     let mut world = World::with(&ALL);
     world.call(Call::Subscribe(Timing { settle: Duration::from_secs(10), ..Timing::default() }));
@@ -259,6 +295,18 @@ fn a_job_that_does_not_run_again_has_its_master_killed() {
     assert!(world.managed.marks().paused && world.wait(134).is_empty());
     assert_eq!(words(world.wait(1)), [Word::Kill, Word::Close]);
     assert_eq!((world.incidents[0].action, world.managed.marks().paused), (Action::Fail, false));
+}
+
+#[test]
+fn a_round_ends_with_its_manager_s_pod_but_a_new_manager_may_begin_one_before_it_subscribes() {
+    for (is_new_first, way) in [(true, None), (false, Some(Way::Exit))] {
+        let mut world = World::with(&[Recover]);
+        is_new_first.then(|| world.replace(0));
+        world.report(Report::Faults(vec![(2, Normal)]));
+        (!is_new_first).then(|| world.replace(0));
+        world.call(Call::Subscribe(Timing::default()));
+        assert_eq!(world.managed.round().way, way);
+    }
 }
 
 #[test]

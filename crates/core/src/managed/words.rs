@@ -191,6 +191,8 @@ pub struct Roster {
     pub widths: Vec<u32>,
     /// Those that have not ended.
     pub members: Vec<Member>,
+    /// How many others have done their work, and are not to run again.
+    pub done: u32,
     /// remuster makes the pods, and so can start them all again.
     pub is_own: bool,
     /// How many incidents the job has had, and its present attempt.
@@ -237,7 +239,7 @@ impl Roster {
     pub fn is_running(&self) -> bool {
         let running = self.members.iter().filter(|member| member.running && !member.is_backup);
         let pods: std::collections::BTreeSet<u32> = running.map(|member| member.pod).collect();
-        pods.len() >= self.widths.len()
+        pods.len() + self.done as usize >= self.widths.len()
     }
 }
 

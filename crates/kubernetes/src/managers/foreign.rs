@@ -39,6 +39,8 @@ pub struct Foreign {
     pub managed: Managed,
     /// The latest, by number.
     incidents: BTreeMap<u32, Incident>,
+    /// The most pods that there have been beside this master. A PodGroup's minimum may be less.
+    size: (String, u32),
     /// As they were last seen, to tell which have been lost.
     #[serde(skip)]
     members: Vec<(Member, Arc<Pod>)>,
@@ -94,12 +96,13 @@ impl Foreign {
         let master = pods.iter().find(|pod| pod_rank(pod) == Some(0));
         let wait = master.and_then(|pod| pod.manager_patience.as_deref());
         let managed = Managed::new(mindcluster::terms(&group.labels, &group.annotations, wait)?);
-        let (incidents, members, writer, shown) = Default::default();
+        let (incidents, size, members, writer, shown) = Default::default();
         Some(Foreign {
             group: group.uid.clone(),
             met_at: now,
             managed,
             incidents,
+            size,
             members,
             writer,
             shown,
@@ -139,8 +142,11 @@ impl Foreign {
         let others =
             pods.iter().filter(|pod| !pod.is_over() && pod.is_bound() && pod_rank(pod).is_none());
         let count = count.max(size.saturating_sub(others.count() as u32));
+        let master = present.first().filter(|(own, _)| own.pod == 0 && own.id != self.size.0);
+        master.into_iter().for_each(|(own, _)| self.size = (own.id.clone(), 0));
+        self.size.1 = self.size.1.max(count);
         let roster = Roster {
-            widths: vec![pods.iter().map(width).max().unwrap_or(0).max(1); count as usize],
+            widths: vec![pods.iter().map(width).max().unwrap_or(0).max(1); self.size.1 as usize],
             members: present.iter().map(|(member, _)| member.clone()).collect(),
             incidents: self.incidents.keys().last().copied().unwrap_or(0),
             ..Roster::default()
@@ -150,6 +156,14 @@ impl Foreign {
             let finding = match pods.iter().find(|pod| pod.meta.uid == member.id) {
                 Some(pod) if pod.state.phase == "Failed" && !pod.is_leaving() => {
                     diagnose_pod(&observe::status(now, pod, true), Duration::ZERO)
+                }
+                Some(pod)
+                    if pod.state.phase == "Succeeded"
+                        && member.pod == 0
+                        && !self.managed.expects_end(&member.id) =>
+                {
+                    self.managed.handle_ended(now, false);
+                    continue;
                 }
                 Some(pod) if !pod.is_leaving() => continue,
                 _ => Finding::new(
@@ -186,12 +200,13 @@ impl Foreign {
     ) -> Wish {
         let roster = self.survey(cx.now, pods, size);
         self.managed.advance(cx, &roster);
+        // Until it has registered, there is nothing that it could not say again.
+        let is_kept = self.managed.is_registered() || group.annotations.contains_key(RECORD);
         let mut changed: Vec<Incident> = Vec::new();
         changed.extend(self.incidents.values().filter(|_| self.shown.is_none()).cloned());
         while let Some(effect) = self.managed.poll_effect() {
             match effect {
-                // Until it has registered, there is nothing that it could not say again.
-                Effect::Save => self.writer.begun += u64::from(self.managed.is_registered()),
+                Effect::Save => self.writer.begun += u64::from(is_kept),
                 Effect::Orders => news.push(News::Orders(job.to_owned())),
                 Effect::Incident(incident) => {
                     self.incidents.insert(incident.number, incident.clone());
@@ -211,9 +226,7 @@ impl Foreign {
             self.incidents.pop_first();
         }
         let summary = self.summary(job, group, &roster);
-        if self.managed.is_registered()
-            && (self.shown.as_ref() != Some(&summary) || !changed.is_empty())
-        {
+        if is_kept && (self.shown.as_ref() != Some(&summary) || !changed.is_empty()) {
             let known =
                 self.shown.replace(summary.clone()).map_or(u32::MAX, |own| own.incident_count);
             news.push(News::Foreign(Box::new(summary), changed, known));
@@ -234,10 +247,10 @@ impl Foreign {
             pid: None,
         };
         Summary {
-            phase: if self.managed.is_recovering() == Some(true) {
-                Phase::Restarting
-            } else {
-                Phase::Running
+            phase: match self.managed.is_recovering() {
+                Some(true) => Phase::Restarting,
+                _ if self.managed.is_registered() => Phase::Running,
+                _ => Phase::Completed,
             },
             world_size: roster.widths.iter().sum(),
             incident_count: self.incidents.keys().last().copied().unwrap_or(0),

@@ -1,0 +1,119 @@
+//! Starts pods' supervisors on a thread of its own, so that no job's recovery waits for that.
+
+use std::ffi::{CString, c_char};
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use remuster_controller::wall_clock;
+use remuster_core::node::End;
+use remuster_core::pod::{Failure, PodPhase, PodStatus};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Resource, getrlimit};
+
+use crate::MARK;
+
+/// The server's own, which no job may see.
+const PRIVATE: [&str; 2] = ["REMUSTER_TOKEN", "REMUSTER_SECRET"];
+/// Each that waits holds descriptors, so this is also kept to a small share of their limit.
+const WAITING_MAX: u64 = 4096;
+
+pub struct Start {
+    pub name: String,
+    pub config: Vec<u8>,
+    /// Gets the reason, if it cannot be started.
+    pub record: PathBuf,
+    /// These stay open in it.
+    pub listener: OwnedFd,
+    pub lock: Option<OwnedFd>,
+}
+
+pub fn starter() -> io::Result<SyncSender<Start>> {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let (sender, starts) = sync_channel::<Start>(WAITING_MAX.min(limit / 16) as usize);
+    std::thread::Builder::new().name("remuster-start".into()).spawn(move || {
+        for start in starts {
+            if let Err(error) = spawn(&start) {
+                // It is read when the socket closes. Without it, the pod counts as gone.
+                let json = serde_json::to_vec(&failed(&error)).unwrap_or_default();
+                let _ = fs::write(&start.record, json);
+            }
+        }
+    })?;
+    Ok(sender)
+}
+
+pub fn failed(error: &io::Error) -> PodStatus {
+    let reason = Some(format!("could not start: {error}"));
+    let (stderr, stdout) = Default::default();
+    let failures = vec![Failure { end: End::Code(126), reason, oom: None, stderr, stdout }];
+    let (sequence, at, phase) = (u64::MAX, wall_clock(), PodPhase::Failed);
+    PodStatus { sequence, at, phase, failures, ..PodStatus::default() }
+}
+
+fn spawn(start: &Start) -> io::Result<()> {
+    let mut input = File::from(memfd_create("remuster-pod", MemfdFlags::CLOEXEC)?);
+    input.write_all(&start.config)?;
+    input.rewind()?;
+    let null = File::options().write(true).open("/dev/null")?;
+    // Before glibc 2.29 only a copy to another number outlives exec, so they take those just freed.
+    let (free, also_free) = (input.as_raw_fd(), null.as_raw_fd());
+    let mut copies = vec![(free, 0), (also_free, 1), (also_free, 2)];
+    copies.push((start.listener.as_raw_fd(), free));
+    copies.extend(start.lock.iter().map(|lock| (lock.as_raw_fd(), also_free)));
+    let arguments = ["remuster", "pod", "--launcher-fd", &free.to_string()].map(CString::new);
+    let is_passed =
+        |name: &std::ffi::OsString| name != MARK && PRIVATE.iter().all(|own| name != own);
+    let variables = std::env::vars_os().filter(|(name, _)| is_passed(name));
+    let variables = variables.chain([(MARK.into(), start.name.clone().into())]);
+    let variables = variables
+        .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
+    let arguments: Vec<CString> = arguments.into_iter().collect::<Result<_, _>>()?;
+    spawn_self(&arguments, &variables.collect::<Result<Vec<_>, _>>()?, &copies)
+}
+
+/// In a session of its own. `Command` would fork for that, which takes a large server 10 ms.
+fn spawn_self(
+    arguments: &[CString],
+    variables: &[CString],
+    copies: &[(RawFd, RawFd)],
+) -> io::Result<()> {
+    let list = |all: &[CString]| -> Vec<*mut c_char> {
+        all.iter().map(|own| own.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
+    };
+    let (arguments, variables) = (list(arguments), list(variables));
+    let (mut actions, mut attributes, mut signals) =
+        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (actions, attributes, signals) =
+        (actions.as_mut_ptr(), attributes.as_mut_ptr(), signals.as_mut_ptr());
+    let flags = libc::POSIX_SPAWN_SETSID | libc::POSIX_SPAWN_SETSIGMASK as i16;
+    // SAFETY: each of the three is initialised before it is read, and both lists end with a null.
+    let code = unsafe {
+        libc::posix_spawn_file_actions_init(actions);
+        libc::posix_spawnattr_init(attributes);
+        libc::sigemptyset(signals);
+        libc::posix_spawnattr_setsigmask(attributes, signals);
+        libc::posix_spawnattr_setflags(attributes, flags);
+        let copy = |&(from, to)| libc::posix_spawn_file_actions_adddup2(actions, from, to);
+        // This path still works after the binary has been upgraded or removed.
+        let path = c"/proc/self/exe".as_ptr();
+        let code = copies.iter().map(copy).find(|&code| code != 0).unwrap_or_else(|| {
+            libc::posix_spawn(
+                &mut 0,
+                path,
+                actions,
+                attributes,
+                arguments.as_ptr(),
+                variables.as_ptr(),
+            )
+        });
+        libc::posix_spawn_file_actions_destroy(actions);
+        libc::posix_spawnattr_destroy(attributes);
+        code
+    };
+    if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) }
+}
