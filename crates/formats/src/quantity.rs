@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
+use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
 
 use crate::wording::{closest, quoted};
 
@@ -80,7 +80,9 @@ pub fn resources(text: &str) -> Result<Resources, String> {
         let refuse = |hint: String| format!("in {}: {hint}", quoted(term));
         let (name, number) =
             term.split_once('=').ok_or_else(|| refuse("write NAME=AMOUNT, as in cpu=4".into()))?;
-        let name = resource_name(name.trim()).map_err(refuse)?;
+        // A node has room for a number of pods, though no pod asks for any.
+        let name =
+            if name.trim() == PODS { PODS } else { resource_name(name.trim()).map_err(refuse)? };
         let amount = amount(name, number.trim()).map_err(refuse)?;
         if resources.0.insert(name.to_owned(), amount).is_some() {
             return Err(format!("give {} only once", quoted(name)));
@@ -205,6 +207,7 @@ mod tests {
             ("memory=129e6", MEMORY, 129_000_000),
             ("memory=1E", MEMORY, 10u64.pow(18)),
             ("gpu=2", GPU, 2),
+            ("pods=500", PODS, 500),
             ("nvidia.com/gpu=0", GPU, 0),
             ("example.com/fpga=1k", "example.com/fpga", 1000),
         ];
