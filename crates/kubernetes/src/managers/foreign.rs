@@ -297,3 +297,13 @@ impl Foreign {
         }
     }
 }
+
+#[test]
+fn a_record_of_the_first_format_opens_whole() {
+    use remuster_core::managed::Word;
+    let json = record::unpack(include_str!("../../../../tests/fixtures/podgroup-record-1.txt"));
+    let Foreign { managed, incidents, size, .. } = serde_json::from_str(&json.unwrap()).unwrap();
+    let order = managed.outbox().orders.last().unwrap();
+    assert_eq!((order.word, &order.pods[..], order.ranks.len()), (Word::Faults, &[1][..], 2));
+    assert_eq!((managed.is_recovering(), incidents[&1].rank, size.1), (Some(true), Some(3), 2));
+}
