@@ -3,7 +3,6 @@
 import os
 import subprocess
 import tempfile
-from pathlib import Path
 
 import harness
 
@@ -27,16 +26,13 @@ def main() -> None:
             played = subprocess.check_output(
                 ["cargo", "run", *fleet, "--", str(port), str(AGENTS), str(FAULTS)], env=env
             )
-            controller = harness.own_processes(host.pid)[1]
-            peak_kb = int(
-                Path(f"/proc/{controller}/status").read_text().split("VmHWM:")[1].split()[0]
-            )
+            peak = harness.peak_mb(harness.own_processes(host.pid)[1])
             host.terminate()
             host.communicate()
     print(
         f"fault to the last relaunch order: {harness.spread([float(line) for line in played.split()])}"
     )
-    print(f"the controller's peak RSS: {peak_kb * 1024 / 1e6:.0f} MB")
+    print(f"the controller's peak RSS: {peak:.0f} MB")
 
 
 if __name__ == "__main__":

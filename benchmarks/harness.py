@@ -178,6 +178,11 @@ def command_line(pid: int) -> bytes:
     return b""
 
 
+def peak_mb(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
 def memory_mb(pids: list[int], measure: str) -> float:
     """The sum of a line of `smaps_rollup`, such as `Rss` or `Pss`."""
     lines = [

@@ -64,7 +64,8 @@ def measure(jobs: int, running: int, repeats: int) -> None:
                     f"{cuts[49] * 1e3:.1f} ms, p99 {cuts[98] * 1e3:.1f} ms, most {max(times) * 1e3:.1f} ms"
                 )
         incidents = sum(job["incident_count"] for job in server.jobs())
-        print(f"  {incidents} incidents on record; the server's peak is {server.peak_mb():.0f} MB")
+        peak = harness.peak_mb(server.process.pid)
+        print(f"  {incidents} incidents on record; the server's peak is {peak:.0f} MB")
 
 
 if __name__ == "__main__":

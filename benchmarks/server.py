@@ -96,10 +96,6 @@ class Server:
     def cancel(self, jobs: Iterable[str]) -> None:
         self.send((f"/v1/jobs/{uid}/cancel", "") for uid in jobs)
 
-    def peak_mb(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
     def jobs(self) -> list[dict[str, Any]]:
         return list(json.loads(self.command("jobs", "--json")))
 
@@ -167,7 +163,7 @@ def main() -> None:
         for _ in range(5):
             server.kill()
             times.append(server.start())
-        peak = server.peak_mb()
+        peak = harness.peak_mb(server.process.pid)
         phases = [job["phase"] for job in server.jobs()]
     counts = ", ".join(f"{phases.count(phase)} {phase}" for phase in sorted(set(phases)))
     print(f"restart with {counts}: {harness.spread(times)}, peak {peak:.0f} MB")

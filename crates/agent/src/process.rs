@@ -142,16 +142,6 @@ fn wait_for(child: u32, options: WaitOptions) {
     let _ = rustix::process::waitpid(Pid::from_raw(child.cast_signed()), options);
 }
 
-/// Children inherit the limit on descriptors, so it is raised no further than is needed.
-pub fn allow_descriptors(needed: u64) {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current.is_some_and(|current| current < needed) {
-        let current = Some(maximum.map_or(needed, |most| most.min(needed)));
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-    }
-}
-
 /// Lets go of this program's pages, for a process that has done most of what it will ever do.
 /// Those that it needs again come back from the file.
 pub fn shed_program() {

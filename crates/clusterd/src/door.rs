@@ -26,7 +26,7 @@ use crate::calls::Calls;
 use crate::wire::pub_fault_server::PubFaultServer;
 use crate::wire::recover_server::RecoverServer;
 
-pub const CONNECTIONS_MAX: usize = 50_000;
+const CONNECTIONS_MAX: usize = 50_000;
 /// From one address, other than this machine's, where all of a local server's jobs are.
 const CONNECTIONS_EACH_MAX: usize = 512;
 const STREAMS_MAX: u32 = 64;

@@ -15,7 +15,7 @@ mod subscription;
 
 use std::time::Duration;
 
-pub use door::{CONNECTIONS_MAX, Tls, serve};
+pub use door::{Tls, serve};
 use remuster_core::managed::Timing;
 use remuster_formats::mindcluster::public::Rules;
 

@@ -1,6 +1,7 @@
 //! From the core's orders to what clients are sent.
 
 use remuster_core::managed::{FaultType, Order, Tag, Way, Word};
+use remuster_formats::digest::sha256;
 
 use crate::wire::{FaultRank, ProcessManageSignal};
 
@@ -26,9 +27,7 @@ pub fn name(way: Way) -> &'static str {
 
 /// It is the same from any server, so that a client can tell a signal that it has had.
 fn uuid(job: &str, Tag { at, number }: Tag) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, format!("{job}/{number}").as_bytes());
-    let hex: String = digest.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{:x}-{hex}", u128::from(at.0) * 1_000_000)
+    format!("{:x}-{:.32}", u128::from(at.0) * 1_000_000, sha256(&format!("{job}/{number}")))
 }
 
 pub fn keep_alive(job: &str, tag: Option<Tag>) -> ProcessManageSignal {

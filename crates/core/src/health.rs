@@ -145,7 +145,7 @@ pub struct Ledger {
     quarantined: usize,
     held: BTreeSet<(Time, String)>,
     changed: BTreeSet<Subject>,
-    /// By node and source. These are not stored, but what they have led to is.
+    /// By node and source. Only those that an entry keeps are stored.
     pub(crate) ailments: BTreeMap<String, BTreeMap<String, Vec<Ailment>>>,
 }
 

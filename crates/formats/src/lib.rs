@@ -4,6 +4,7 @@
 //! what is wrong in a report and carries on, so that one pass finds every error of a file.
 
 pub mod commands;
+pub mod digest;
 mod input;
 pub mod job;
 pub mod mindcluster;

@@ -185,7 +185,7 @@ impl Kind {
     pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
     pub const CONFIG_MAP: Kind = Kind::new("v1", "configmaps");
     pub const EVENT: Kind = Kind::new("v1", "events");
-    pub const MODEL_SERVICE: Kind = Kind::new("remuster.dev/v1alpha1", "modelservices");
+    pub const MODEL_SERVICE: Kind = Kind::new(remuster_formats::job::REMUSTER, "modelservices");
     pub const JOB: Kind = Kind::new(remuster_formats::job::REMUSTER, "jobs");
     pub const LEASE: Kind = Kind::new("coordination.k8s.io/v1", "leases");
     pub const NETWORK_POLICY: Kind = Kind::new("networking.k8s.io/v1", "networkpolicies");
@@ -202,7 +202,6 @@ impl Kind {
         Kind { api_version, plural }
     }
 
-    /// The namespace is empty for a kind that has none.
     /// Its `kind`, for those that own others or get Events.
     pub fn noun(self) -> &'static str {
         match self {
@@ -215,6 +214,7 @@ impl Kind {
         }
     }
 
+    /// The namespace is empty for a kind that has none.
     pub fn all_in(self, namespace: &str) -> String {
         let root = if self.api_version.contains('/') { "apis" } else { "api" };
         let scope = if namespace.is_empty() { "" } else { "/namespaces/" };

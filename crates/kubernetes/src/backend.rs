@@ -66,6 +66,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// It is not ready, and not merely late after an absence of the API server.
+    pub fn is_down(&self, node: &str) -> bool {
+        !self.nodes.is_ready(node) && self.nodes.trusted_from() <= self.now
+    }
+
     pub fn is_cut_off(&self) -> bool {
         lease::is_overdue(*self.lead.borrow())
     }
@@ -329,8 +334,7 @@ impl Backend for Kubernetes {
     }
 
     fn is_down(&self, node: &str) -> bool {
-        let nodes = &self.site.nodes;
-        !nodes.is_ready(node) && nodes.trusted_from() <= self.site.now
+        self.site.is_down(node)
     }
 
     fn nodes_vary(&self) -> bool {

@@ -4,9 +4,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use remuster_formats::digest::{hex, sha256};
+use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{Ed25519KeyPair, KeyPair};
-use ring::{digest, hmac};
 use serde_json::json;
 
 use crate::api::{Answer, Api, Failure, Kind, parse};
@@ -19,12 +20,8 @@ pub struct Keys {
     pub token: String,
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub fn short_hash(text: &str) -> String {
-    hex(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..4])
+    sha256(text)[..8].to_owned()
 }
 
 pub fn entry(secret: &Object, key: &str) -> Answer<String> {

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use remuster_core::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
 use remuster_store::tasks::Agenda;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 
 use self::journal::Journal;
@@ -153,6 +154,16 @@ impl Shared {
     }
 }
 
+/// Tasks inherit the limit on descriptors, so it is raised no further than their pipes need.
+fn make_room(slots: u32) {
+    let (Rlimit { current, maximum }, needed) =
+        (getrlimit(Resource::Nofile), 256 + 8 * u64::from(slots));
+    if current.is_some_and(|current| current < needed) {
+        let current = Some(maximum.map_or(needed, |most| most.min(needed)));
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    }
+}
+
 impl Slots {
     /// `name` is this agent's own, in no other's log.
     pub fn start(config: &Arc<Config>, name: &str, devices: &Devices) -> io::Result<Option<Slots>> {
@@ -169,7 +180,7 @@ impl Slots {
         let (journal, config) = (Journal::new(config, &tasks.job, name), config.clone());
         let shared =
             Arc::new(Shared { config, tasks, agenda, journal, desk, dealt, written, bell });
-        crate::process::allow_descriptors(256 + 8 * u64::from(shared.config.ranks));
+        make_room(shared.config.ranks);
         for number in 0..shared.config.ranks {
             let variables = environment::of_slot(&shared.config, &shared.tasks, number, devices);
             let slot = Slot { shared: shared.clone(), variables };

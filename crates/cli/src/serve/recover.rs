@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use remuster_clusterd::{CONNECTIONS_MAX, Settings, Tls};
+use remuster_clusterd::{Settings, Tls};
 use remuster_controller::server::Handle;
 use remuster_core::ailment::Level;
 use remuster_core::managed::Timing;
@@ -80,7 +80,6 @@ impl Args {
         let listener = TcpListener::bind(address).map_err(|error| {
             Error::input(format!("cannot listen on {address}: {error}"), "change --recover-listen")
         })?;
-        remuster_agent::process::allow_descriptors(2 * CONNECTIONS_MAX as u64);
         rustix::net::listen(&listener, i32::MAX).map_err(std::io::Error::from)?;
         let (mut rules, usual) = (Rules::default(), Timing::default());
         rules.levels.extend(self.fault_code);

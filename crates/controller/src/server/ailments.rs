@@ -129,8 +129,10 @@ impl<B: Backend> Engine<B> {
         for (source, node, ailments) in all {
             let news = self.ledger.set_ailments(self.clock.now(), &source, &node, ailments);
             let serious = news.into_iter().filter(|ailment| ailment.level.evidence().is_some());
-            let described = serious.map(|ailment| (ailment.describe(&source), ailment));
-            fresh.entry(node).or_default().extend(described.map(|(why, ailment)| (ailment, why)));
+            fresh.entry(node).or_default().extend(serious.map(|ailment| {
+                let why = ailment.describe(&source);
+                (ailment, why)
+            }));
         }
         // The scheduler must know before any job asks it for other room.
         fresh.keys().for_each(|node| self.offer_node(node));

@@ -9,7 +9,7 @@ use super::round::Step;
 use super::{Effect, FaultType, Managed, Member, Refusal, Roster, Word};
 use crate::ailment::Level;
 use crate::diagnosis::Finding;
-use crate::health::State;
+use crate::health::{State, Subject};
 use crate::planner::Payer;
 use crate::record::{Class, Kind, Strategy};
 use crate::spec::OnSick;
@@ -83,11 +83,12 @@ pub(super) fn hardware_faults(cx: &Context<'_>, roster: &Roster) -> Vec<Fault> {
                 }
                 None => ranks.collect(),
             };
-            let (kind, class, subject) = match device {
-                Some(device) => (Kind::Device, Class::Device, format!("device {device} of ")),
-                None => (Kind::Node, Class::Node, String::new()),
+            let (kind, class) = match device {
+                Some(_) => (Kind::Device, Class::Device),
+                None => (Kind::Node, Class::Node),
             };
-            let evidence = format!("{subject}{}: {why}", member.node);
+            let subject = Subject { node: member.node.clone(), device: device.cloned() };
+            let evidence = format!("{subject}: {why}");
             let finding = Finding::new(kind, class, evidence, Duration::ZERO);
             let retryable = RETRYABLE.iter().find(|(own, _)| level.passes() && code.contains(own));
             faults.extend(ranks.into_iter().map(|rank| Fault {

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::devices;
+use crate::digest::sha256;
 
 pub const LABEL: &str = "mx-consumer-cim=true";
 
@@ -71,9 +72,7 @@ fn compact(json: &str) -> String {
 fn device_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
     let bad = |error: serde_json::Error| error.to_string();
     let DeviceConfig { device_info, check_code } = serde_json::from_str(text).map_err(bad)?;
-    let digest = ring::digest::digest(&ring::digest::SHA256, compact(device_info.get()).as_bytes());
-    let hex: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    if !hex.eq_ignore_ascii_case(check_code.trim()) {
+    if !sha256(&compact(device_info.get())).eq_ignore_ascii_case(check_code.trim()) {
         return Err("its CheckCode is not the SHA-256 of its DeviceInfo".into());
     }
     let info: DeviceInfo = serde_json::from_str(device_info.get()).map_err(bad)?;

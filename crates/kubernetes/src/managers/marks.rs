@@ -177,9 +177,8 @@ impl Showing {
                         .filter(|_| wish.evicted.contains(&member.id))?
                         .labels
                         .get("fault-scheduling");
-                    let is_lost =
-                        !site.nodes.is_ready(&pod.node) && site.nodes.trusted_from() <= site.now;
-                    let forced = is_lost || policy.is_some_and(|own| own == "force");
+                    let forced =
+                        site.is_down(&pod.node) || policy.is_some_and(|own| own == "force");
                     (forced || !pod.is_leaving())
                         .then(|| site.outbox.delete((Kind::POD, &pod.meta), forced.then_some(0)))
                 })

@@ -6,7 +6,7 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
-use ring::digest::{SHA256, digest};
+use remuster_formats::digest::sha256;
 
 use super::Shared;
 use crate::server::api::Refusal;
@@ -16,7 +16,7 @@ pub const TOKEN_HEADER: &str = "x-remuster-token";
 
 /// Tokens are random, so a plain hash is enough. Comparing hashes also leaks nothing by its time.
 pub fn token_hash(token: &str) -> String {
-    digest(&SHA256, token.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    sha256(token)
 }
 
 /// Leaves the token's `Bearer` among the request's extensions.
