@@ -105,7 +105,7 @@ fn list(rows: &[NodeState], home: &Home, json: bool) -> Result<ExitCode> {
         say(&format!("No job in {} has used a node yet.", home.path().display()));
     } else {
         let cells = |row: &NodeState| {
-            let state = format!("{:?}", row.state).to_lowercase();
+            let state = row.state.to_string();
             let until = row.until_ms.map(|until| format!(" until {}", describe::local_time(until)));
             let sick = row.sick.then(|| " (sick)".to_owned());
             let state = state + &until.or(sick).unwrap_or_default();

@@ -1,11 +1,8 @@
 //! The time that a driver gives the core.
 
 use remuster_core::Time;
+pub use remuster_store::wall_clock;
 use tokio::time::Instant;
-
-pub fn wall_clock() -> Time {
-    Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
 
 /// It runs on from its start by the monotonic clock, so that setting the date fires no timer.
 pub(crate) struct Clock(Instant, Time);

@@ -21,6 +21,9 @@ const HOLD_FIRST: Duration = Duration::from_secs(60);
 const HOLDS_MAX: u32 = 3;
 /// If more than one node in this many looks bad, the cause is more likely the job or the network.
 const BREAKER_SHARE: usize = 3;
+/// An entry is kept whole in an annotation of its node, which bounds its past.
+const PAST_MAX: usize = 12;
+const PAST_REASON_BYTES_MAX: usize = 200;
 const RELEASED: &str = "released";
 const ABSENT: &str = "no longer in the resource file";
 
@@ -55,6 +58,19 @@ pub enum State {
     Quarantined,
 }
 
+impl State {
+    pub const ALL: [State; 5] = {
+        use State::*;
+        [Healthy, Probation, Suspect, Held, Quarantined]
+    };
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Evidence {
     /// It may be chance, such as one lost connection.
@@ -67,6 +83,14 @@ pub enum Evidence {
     Strong,
     /// The hardware has said so.
     Proof,
+}
+
+/// A state that a node or a device has been put in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct Spell {
+    pub state: State,
+    pub since_ms: Time,
+    pub reason: Option<String>,
 }
 
 /// A node, or one of its devices.
@@ -105,6 +129,9 @@ pub struct Health {
     by_hand: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) kept: Option<Box<Kept>>,
+    /// The latest states before this one, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    past: Vec<Spell>,
 }
 
 impl Health {
@@ -133,6 +160,29 @@ impl Health {
         match self.state {
             State::Held if self.until_ms.is_some_and(|until| until <= now) => State::Probation,
             state => state,
+        }
+    }
+
+    /// The oldest first, and its state at `now` last.
+    pub fn history(&self, now: Time) -> Vec<Spell> {
+        let set = Spell { state: self.state, since_ms: self.since_ms, reason: self.reason.clone() };
+        let lapsed = self.until_ms.filter(|_| self.state(now) != self.state).map(|since_ms| {
+            Spell { state: State::Probation, since_ms, reason: Some("its hold has run out".into()) }
+        });
+        self.past.iter().cloned().chain([set]).chain(lapsed).collect()
+    }
+
+    /// One that comes with a past of its own, as from a cluster, keeps that.
+    fn succeed(&mut self, before: &Health) {
+        if !self.past.is_empty() || before.since_ms > self.since_ms {
+            return;
+        }
+        self.past = before.history(self.since_ms);
+        // An accusation that is merely repeated would push all else out.
+        self.past.pop_if(|last| (last.state, &last.reason) == (self.state, &self.reason));
+        self.past.drain(..self.past.len().saturating_sub(PAST_MAX));
+        for reason in self.past.iter_mut().filter_map(|spell| spell.reason.as_mut()) {
+            reason.truncate(reason.floor_char_boundary(PAST_REASON_BYTES_MAX));
         }
     }
 }
@@ -323,7 +373,8 @@ impl Ledger {
         self.quarantined + self.held.len() >= out_max(self.nodes)
     }
 
-    pub fn change(&mut self, subject: Subject, health: Health) {
+    pub fn change(&mut self, subject: Subject, mut health: Health) {
+        self.get(&subject).into_iter().for_each(|before| health.succeed(before));
         self.changed.insert(subject.clone());
         self.put(subject, health);
     }
@@ -432,6 +483,29 @@ mod tests {
         let mut ledger = cluster(4);
         ledger.quarantine(Time(0), Subject::node("n0"), "fan");
         assert!(ledger.accuse(Time(0), Subject::node("n1"), Evidence::Strong, "probe", false));
+    }
+
+    #[test]
+    fn a_history_has_each_state_and_stays_bounded() {
+        use State::*;
+        let (mut ledger, node) = (cluster(9), Subject::node("n0"));
+        let history = |ledger: &Ledger, minute| {
+            let spells = ledger.get(&node).unwrap().history(Time(minute * MINUTE)).into_iter();
+            spells.map(|spell| (spell.since_ms.0 / MINUTE, spell.state)).collect::<Vec<_>>()
+        };
+        ledger.accuse(Time(MINUTE), node.clone(), Evidence::Strong, "probe", false);
+        assert_eq!(history(&ledger, 1), [(0, Healthy), (1, Held)]);
+        ledger.quarantine(Time(5 * MINUTE), node.clone(), "fan");
+        assert_eq!(
+            history(&ledger, 9),
+            [(0, Healthy), (1, Held), (2, Probation), (5, Quarantined)]
+        );
+        for minute in 10..100 {
+            ledger.quarantine(Time(minute * MINUTE), node.clone(), &format!("{minute:é<999}"));
+        }
+        let health = ledger.get(&node).unwrap();
+        assert_eq!(history(&ledger, 100)[0], (99 - PAST_MAX as u64, Quarantined));
+        assert!(serde_json::to_string(&health.past).unwrap().len() < 4096);
     }
 
     #[test]

@@ -9,9 +9,11 @@
 //! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
 //! is known about nodes.
 
+pub mod advice;
 pub mod ailment;
 pub mod batch;
 pub mod diagnosis;
+pub mod goodput;
 pub mod health;
 pub mod index;
 pub mod job;
@@ -32,6 +34,7 @@ pub mod straggler;
 pub mod time;
 pub mod training;
 pub mod watchdog;
+pub mod wording;
 pub mod xid;
 
 #[cfg(test)]

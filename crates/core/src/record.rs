@@ -7,7 +7,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::advice::{self, Advice};
 use crate::batch::TaskCounts;
+use crate::goodput::{Course, Goodput};
 use crate::pod::PodPhase;
 use crate::service::ServiceSummary;
 use crate::{Signal, Time};
@@ -49,6 +51,13 @@ pub enum Kind {
     Node,
     Slow,
     Preempted,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 8] = {
+        use Kind::*;
+        [Exit, Signal, Oom, Hang, Device, Node, Slow, Preempted]
+    };
 }
 
 /// Whose fault it is, which decides the remedy and who pays.
@@ -242,6 +251,9 @@ pub struct Attempt {
     pub cold_reason: Option<String>,
     /// Optimizer steps that the furthest rank made.
     pub steps: Option<u64>,
+    /// When its ranks had made their first step.
+    #[serde(default)]
+    pub stepping_at_ms: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -317,6 +329,27 @@ pub struct Report {
     pub job: Summary,
     pub attempt_history: Vec<Attempt>,
     pub incidents: Vec<Incident>,
+    /// This and `advice` are worked out from the rest whenever it is read.
+    #[serde(default)]
+    pub goodput: Option<Goodput>,
+    /// What to change, the most rewarding first.
+    #[serde(default)]
+    pub advice: Vec<Advice>,
+}
+
+impl Report {
+    pub fn new(
+        now: Time,
+        job: Summary,
+        attempts: Vec<Attempt>,
+        incidents: Vec<Incident>,
+    ) -> Report {
+        let (goodput, advice) = Default::default();
+        let mut report = Report { job, attempt_history: attempts, incidents, goodput, advice };
+        report.goodput = Course::of(&report, now).and_then(|course| course.goodput(&report));
+        report.advice = advice::of(&report);
+        report
+    }
 }
 
 /// A rank's text made safe for a terminal: control characters other than tabs and line ends are

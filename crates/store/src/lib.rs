@@ -16,3 +16,7 @@ pub use home::{Home, Liveness, claim, host_name};
 pub use reading::Listed;
 pub use resumed::Keeper;
 pub use served::{Bearer, Token};
+
+pub fn wall_clock() -> remuster_core::Time {
+    remuster_core::Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -74,7 +74,8 @@ impl Database {
             self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", [uid])?;
         drop(snapshot);
         incidents.retain(|incident| incident.part_of.is_none());
-        Ok(Some(Report { job: self.truth(listed, &host)?.summary, attempt_history, incidents }))
+        let job = self.truth(listed, &host)?.summary;
+        Ok(Some(Report::new(crate::wall_clock(), job, attempt_history, incidents)))
     }
 
     /// Whether nothing more will be written to a job's logs, unless it is resumed.

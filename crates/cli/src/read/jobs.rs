@@ -44,10 +44,7 @@ fn row(job: &Summary) -> [String; 11] {
     let until =
         job.ended_at_ms.or_else(|| (!job.phase.has_ended()).then(remuster_controller::wall_clock));
     [
-        match job.namespace() {
-            "default" => job.name.clone(),
-            namespace => format!("{namespace}/{}", job.name),
-        },
+        describe::full_name(job),
         job.uid.chars().take(8).collect(),
         job.phase.to_string(),
         job.service.as_ref().map_or("-".into(), |service| service.state.to_string()),

@@ -29,14 +29,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
-    let command: Vec<String> = job.command.iter().map(|word| describe::shell_word(word)).collect();
+fn render(Report { job, attempt_history, incidents, goodput, advice }: &Report) -> Vec<String> {
     let mut lines = vec![
         describe::job_line(job),
         String::new(),
         format!("phase:    {}", job.phase),
         format!("uid:      {}", job.uid),
-        format!("command:  {}", command.join(" ")),
+        format!("command:  {}", describe::command_line(job)),
         format!("started:  {}", describe::local_time(job.created_at_ms)),
     ];
     lines.extend(match (job.tasks, &job.service) {
@@ -55,6 +54,7 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
             format!("retries:  {} used, {} left", job.retries_used, job.retries_left),
         ],
     });
+    lines.extend(goodput.map(|goodput| format!("goodput:  {}", goodput.sentence())));
     lines.extend(
         job.queue
             .iter()
@@ -82,6 +82,10 @@ fn render(Report { job, attempt_history, incidents }: &Report) -> Vec<String> {
     for incident in incidents {
         lines.push(String::new());
         lines.extend(describe::incident(incident, usize::MAX));
+    }
+    if !advice.is_empty() {
+        lines.extend([String::new(), "What to change:".into()]);
+        lines.extend(advice.iter().map(|advice| format!("- {} {}", advice.finding, advice.change)));
     }
     lines
 }

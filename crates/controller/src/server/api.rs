@@ -1,7 +1,7 @@
 //! What the API takes and gives. Fields may be added, but never renamed or removed.
 
 use remuster_core::Time;
-use remuster_core::health::{Ledger, State, Subject};
+use remuster_core::health::{Ledger, Spell, State, Subject};
 use remuster_core::record::{Incident, Phase, Summary};
 use remuster_core::resources::Resources;
 use remuster_core::service;
@@ -214,6 +214,9 @@ pub struct NodeState {
     /// This and `used` are known if a server offers the node.
     pub capacity: Option<Resources>,
     pub used: Option<Resources>,
+    /// Its latest states, the oldest first and the present one last.
+    #[serde(default)]
+    pub history: Vec<Spell>,
 }
 
 impl NodeState {
@@ -228,6 +231,7 @@ impl NodeState {
             until_ms: health.until_ms.filter(|&until| until > now),
             capacity: None,
             used: None,
+            history: health.history(now),
         });
         states.filter(|node| node.device.is_none() || node.state != State::Healthy).collect()
     }

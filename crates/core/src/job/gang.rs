@@ -334,6 +334,14 @@ impl Gang {
         self.statuses().filter(|rank| rank.progress.beat_ago.is_some()).count() as u32
     }
 
+    /// When each rank that has beaten in this epoch first did.
+    pub fn first_beats(&self) -> impl Iterator<Item = Time> {
+        self.current().flat_map(|member| {
+            let ranks = member.status.ranks.iter();
+            ranks.filter_map(move |rank| Some(member.heard_at - rank.progress.first_beat_ago?))
+        })
+    }
+
     pub fn achievement(&self, pace: &Pace) -> Achievement {
         let progress = || self.statuses().map(|rank| &rank.progress);
         let beating_for =

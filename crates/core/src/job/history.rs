@@ -46,7 +46,7 @@ impl History {
 
     /// Goes on from the records of a job that an earlier controller has run.
     pub fn continuing(now: Time, earlier: Report) -> History {
-        let Report { job, mut attempt_history, incidents } = earlier;
+        let Report { job, mut attempt_history, incidents, .. } = earlier;
         let mut history = History {
             created_at: job.created_at_ms,
             incident_count: job.incident_count,
@@ -136,6 +136,9 @@ impl History {
         let before = attempt.clone();
         let steps = gang.statuses().map(|rank| rank.progress.steps).max().unwrap_or(0);
         attempt.steps = Some(self.steps_before + steps).filter(|&steps| steps > 0);
+        if attempt.stepping_at_ms.is_none() {
+            attempt.stepping_at_ms = gang.first_beats().max();
+        }
         if !gang.formation.live {
             attempt.cold_reason = gang.current().find_map(|member| match &member.status.start {
                 Some(Start::Cold { reason }) => Some(reason.clone()),
@@ -146,7 +149,7 @@ impl History {
         let due = attempt.steps != before.steps
             && (before.steps.is_none() || now - self.refreshed_at >= REFRESH_EVERY);
         let changed = attempt.warm != before.warm;
-        if due || changed {
+        if due || changed || attempt.stepping_at_ms != before.stepping_at_ms {
             self.refreshed_at = now;
             self.records.push_back(Effect::Attempt(attempt.clone()));
         }

@@ -82,12 +82,8 @@ impl Outage {
             return None;
         }
         self.count_losses(gang);
-        let back_at = gang.current().flat_map(|member| {
-            let beats = member.status.ranks.iter().filter_map(|r| r.progress.first_beat_ago);
-            let ages = beats.filter(|_| beating > 0).chain([member.status.age]);
-            ages.map(move |ago| member.heard_at - ago)
-        });
-        Some(back_at.max().unwrap_or_default())
+        let started = gang.current().map(|member| member.heard_at - member.status.age);
+        Some(gang.first_beats().filter(|_| beating > 0).chain(started).max().unwrap_or_default())
     }
 
     fn pass_milestones(&mut self, gang: &Gang) {
