@@ -22,6 +22,12 @@ def find_gradients(model: nn.Module, step: int, rank: int) -> None:
     loss.backward()  # type: ignore[no-untyped-call]
 
 
+def rest(seconds: float) -> None:
+    """The pause in a step, which a file named `hurry` calls off."""
+    if not os.path.exists("hurry"):
+        time.sleep(seconds)
+
+
 class Log:
     """Appends `attempt rank pid time` to `steps.log`."""
 

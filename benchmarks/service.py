@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 from base import until
@@ -89,15 +89,21 @@ def serving(stages: dict[str, list[str]], **spec: object) -> Iterator[Service]:
             run.wait()
 
 
-class Load:
-    """Clients that each send a request as soon as the last is answered, and check every reply."""
+class Failure(NamedTuple):
+    began: float
+    ended: float
+    cause: Exception | bytes
 
-    def __init__(self, port: int) -> None:
-        self.port, self.over = port, threading.Event()
+
+class Load:
+    """Clients that each send a request `pause` after the last is answered, and check every reply."""
+
+    def __init__(self, port: int, clients: int = CLIENTS, pause: float = 0) -> None:
+        self.port, self.pause, self.over = port, pause, threading.Event()
         self.seconds: list[float] = []
-        self.failed: list[object] = []
+        self.failed: list[Failure] = []
         self.wrong: list[bytes] = []
-        self.threads = [threading.Thread(target=self.ask, args=[n]) for n in range(CLIENTS)]
+        self.threads = [threading.Thread(target=self.ask, args=[n]) for n in range(clients)]
 
     def __enter__(self) -> "Load":
         for thread in self.threads:
@@ -111,19 +117,19 @@ class Load:
 
     def ask(self, client: int) -> None:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        while not self.over.is_set():
+        while not self.over.wait(self.pause):
             body, began = b"%d-%d" % (client, random.getrandbits(64)), time.monotonic()
             try:
                 connection.request("POST", "/", body)
                 response = connection.getresponse()
                 text = response.read()
             except (OSError, http.client.HTTPException) as error:
-                self.failed.append(error)
+                self.failed.append(Failure(began, time.monotonic(), error))
                 connection.close()
                 continue
             self.seconds.append(time.monotonic() - began)
             if response.status != 200:
-                self.failed.append(text)
+                self.failed.append(Failure(began, time.monotonic(), text))
             elif text != b"b(a(%s))" % body:
                 self.wrong.append(text)
 

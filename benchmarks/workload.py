@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 
 import mlp
 import torch
@@ -32,5 +31,5 @@ for step in range(first_step + 1, steps + 1):
             "partial.pt",
         )
         os.replace("partial.pt", "checkpoint.pt")
-    time.sleep(pause)
+    mlp.rest(pause)
 dist.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 
 import mlp
 import torch.distributed as dist
@@ -23,7 +22,7 @@ def train() -> None:
         mlp.find_gradients(parallel, step, rank)
         optimizer.step()
         log.note_step(attempt, rank)
-        time.sleep(pause)
+        mlp.rest(pause)
 
 
 train()
