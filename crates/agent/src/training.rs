@@ -6,11 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
-use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::node::Epoch;
 use remuster_core::training::{Briefing, Endpoint, Source, Training, TrainingStage};
+use remuster_protocol::accept::patiently;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -80,11 +80,8 @@ pub fn listen() -> io::Result<(u64, mpsc::Receiver<Event>)> {
     let (events, receiver) = mpsc::channel(64);
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(converse(stream, events.clone()))),
-                // Descriptors have run out. The rank waits in the backlog meanwhile.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
+            let (stream, _) = patiently(|| listener.accept()).await;
+            tokio::spawn(converse(stream, events.clone()));
         }
     });
     Ok((id, receiver))

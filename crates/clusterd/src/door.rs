@@ -11,13 +11,13 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use remuster_controller::server::Handle;
+use remuster_protocol::accept::Bounded;
 use remuster_protocol::transport::{HANDSHAKE_TIMEOUT, Io};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
@@ -26,15 +26,13 @@ use crate::calls::Calls;
 use crate::wire::pub_fault_server::PubFaultServer;
 use crate::wire::recover_server::RecoverServer;
 
-const CONNECTIONS_MAX: usize = 50_000;
+const CONNECTIONS_MAX: u32 = 50_000;
 /// From one address, other than this machine's, where all of a local server's jobs are.
 const CONNECTIONS_EACH_MAX: usize = 512;
 const STREAMS_MAX: u32 = 64;
 const MESSAGE_BYTES_MAX: usize = 4 << 20;
 const PING_EVERY: Duration = Duration::from_secs(60);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
-/// After running out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Tls(TlsAcceptor);
 
@@ -71,15 +69,10 @@ pub async fn serve(
     handle: Handle,
     settings: Settings,
 ) -> io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let (listener, settings) = (TcpListener::from_std(listener)?, Arc::new(settings));
-    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    let (listener, settings) = (Bounded::new(listener, CONNECTIONS_MAX)?, Arc::new(settings));
     let shares: Arc<Mutex<HashMap<IpAddr, usize>>> = Arc::default();
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let Ok((stream, peer)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
+    loop {
+        let (stream, peer, seat) = listener.next().await;
         let (peer, shares) = (peer.ip().to_canonical(), shares.clone());
         let calls = Calls { handle: handle.clone(), settings: settings.clone(), peer };
         let count = move |change: isize| {
@@ -93,14 +86,12 @@ pub async fn serve(
                 let _ = converse(stream, calls).await;
             }
             count(-1);
-            drop(permit);
+            drop(seat);
         });
     }
-    Ok(())
 }
 
 async fn converse(stream: TcpStream, calls: Calls) -> io::Result<()> {
-    stream.set_nodelay(true)?;
     let greet = async {
         io::Result::Ok(match &calls.settings.tls {
             Some(Tls(acceptor)) => {

@@ -5,8 +5,8 @@ use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
+use remuster_protocol::accept::patiently;
 use remuster_protocol::secret::{Tls, is_mismatch};
 use remuster_protocol::transport::{DOOR_SUFFIX, HANDSHAKE_TIMEOUT, Io, is_own_user};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -22,8 +22,6 @@ const CONNECTIONS_MAX: usize = 20_000;
 /// Beyond this many unproven connections the oldest is dropped, so that holding connections open
 /// cannot keep real nodes out.
 const HANDSHAKES_MAX: usize = 512;
-/// After running out of descriptors. The caller waits in the backlog meanwhile.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Doors {
@@ -140,10 +138,9 @@ async fn until_closed(events: mpsc::Sender<Event>, work: impl Future<Output = ()
 
 async fn accept_local(listener: UnixListener, porter: Porter) {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) if is_own_user(&stream) => porter.admit(stream, Caller::OwnUser).await,
-            Ok(_) => {}
-            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        let (stream, _) = patiently(|| listener.accept()).await;
+        if is_own_user(&stream) {
+            porter.admit(stream, Caller::OwnUser).await;
         }
     }
 }
@@ -154,10 +151,7 @@ async fn accept_remote(
 ) {
     let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
+        let (stream, peer) = patiently(|| listener.accept()).await;
         handshakes.retain(|handshake| !handshake.is_finished());
         handshakes
             .drain(..(handshakes.len() + 1).saturating_sub(HANDSHAKES_MAX))

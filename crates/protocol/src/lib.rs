@@ -1,5 +1,6 @@
 //! The gRPC protocol between the controller and its agents, and its mapping to the core's types.
 
+pub mod accept;
 mod batch;
 mod order;
 mod routes;

@@ -6,7 +6,6 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,10 +14,10 @@ use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use remuster_protocol::accept::Bounded;
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
 use crate::bell::Bell;
@@ -26,14 +25,11 @@ use crate::connection::poll_write_joined;
 use crate::pool::Pool;
 use crate::relay;
 
-/// Further clients wait in the kernel's backlog.
-const CONNECTIONS_MAX: u32 = 16_384;
+pub const CONNECTIONS_MAX: u32 = 16_384;
 /// For a request's head, and so between requests. Load balancers keep theirs for 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// Bounds a request's head, and what a slow client leaves unread.
 const BUFFER_BYTES_MAX: usize = 128 << 10;
-/// After running out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Stopping {
@@ -41,20 +37,16 @@ struct Stopping {
     bell: Bell,
 }
 
-pub async fn serve(pool: Rc<Pool>, listener: TcpListener, stop: impl Future<Output = ()>) {
-    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX as usize));
+pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output = ()>) {
     let stopping = Rc::new(Stopping::default());
     let accept = async {
-        while let Ok(permit) = room.clone().acquire_owned().await {
-            let Ok((stream, peer)) = listener.accept().await else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
+        loop {
+            let (stream, peer, seat) = listener.next().await;
             let (pool, stopping) = (pool.clone(), stopping.clone());
             let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
             tokio::task::spawn_local(async move {
                 converse(&pool, stream, &client.ok()?, &stopping).await;
-                drop(permit);
+                drop(seat);
                 Some(())
             });
         }
@@ -63,14 +55,13 @@ pub async fn serve(pool: Rc<Pool>, listener: TcpListener, stop: impl Future<Outp
         () = accept => {}
         () = stop => {}
     }
-    drop(listener);
+    let closed = listener.close();
     stopping.has_begun.set(true);
     stopping.bell.ring();
-    let _ = room.acquire_many(CONNECTIONS_MAX).await;
+    closed.await;
 }
 
 async fn converse(pool: &Rc<Pool>, stream: TcpStream, client: &HeaderValue, stopping: &Stopping) {
-    let _ = stream.set_nodelay(true);
     let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
     // To an HTTP/1.0 client, only a reset tells a reply that was cut from one that has ended. Set
     // beforehand, it is also what the kernel sends if this process is killed.

@@ -28,6 +28,7 @@ use std::io;
 use std::path::PathBuf;
 
 use remuster_core::service::{Death, Service};
+use remuster_protocol::accept::Bounded;
 use serde::{Deserialize, Serialize};
 use tokio::task::{LocalSet, spawn_local};
 
@@ -51,8 +52,7 @@ pub async fn run(
     listener: std::net::TcpListener,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let listener = Bounded::new(listener, clients::CONNECTIONS_MAX)?;
     let serve = async {
         let pool = Pool::new(config.service.clone());
         spawn_local(link::keep(pool.clone(), config));

@@ -9,8 +9,8 @@ mod table;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Duration;
 
+use remuster_protocol::accept::patiently;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::task::JoinSet;
 
@@ -120,11 +120,10 @@ async fn accept(listener: tokio::net::TcpListener, table: Arc<Table>) {
     let mut sessions = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(sessions.spawn(session::serve(stream, table.clone()))),
-                // Descriptors have run out. The client waits in the backlog meanwhile.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            },
+            (stream, _) = patiently(|| listener.accept()) => {
+                let _ = stream.set_nodelay(true);
+                sessions.spawn(session::serve(stream, table.clone()));
+            }
             Some(_) = sessions.join_next() => {}
         }
     }

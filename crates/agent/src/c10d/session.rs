@@ -41,7 +41,6 @@ const STRING_BYTES_MAX: u64 = 64 << 20;
 const LIST_LENGTH_MAX: u64 = 1 << 20;
 
 pub async fn serve(stream: TcpStream, table: Arc<Table>) -> io::Result<()> {
-    stream.set_nodelay(true)?;
     let mut session = Session { stream: BufReader::new(stream), table };
     if session.stream.read_u8().await? != VALIDATE || session.array().await? != MAGIC.to_ne_bytes()
     {

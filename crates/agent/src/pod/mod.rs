@@ -19,6 +19,7 @@ use remuster_core::node::End;
 use remuster_core::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
 use remuster_core::time::Span;
 use remuster_core::{Signal, Time};
+use remuster_protocol::accept::patiently;
 use remuster_protocol::transport::is_own_user;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -137,7 +138,8 @@ async fn accept(
     status: watch::Receiver<PodStatus>,
     words: mpsc::Sender<Word>,
 ) {
-    while let Ok((stream, _)) = listener.accept().await {
+    loop {
+        let (stream, _) = patiently(|| listener.accept()).await;
         if is_own_user(&stream) {
             let (status, words) = (status.clone(), words.clone());
             tokio::spawn(async move {

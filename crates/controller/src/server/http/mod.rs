@@ -23,22 +23,20 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_formats::job::Target;
+use remuster_protocol::accept::Bounded;
 use remuster_store::{Bearer, Database, Home, StoreError};
 use serde::de::DeserializeOwned;
-use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::Handle;
 use super::api::{NodeState, Queues, Refusal};
 use super::cluster::Registry;
 
-const CONNECTIONS_MAX: usize = 4096;
+const CONNECTIONS_MAX: u32 = 4096;
 /// For a request's head, and again for its body. It also ends idle connections.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Each takes a thread.
 const LOG_STREAMS_MAX: usize = 128;
-/// After running out of descriptors. The caller waits in the backlog meanwhile.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Api {
     handle: Handle,
@@ -138,15 +136,9 @@ async fn serve(
     listener: std::net::TcpListener,
     keep_alive: bool,
 ) -> io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    let room = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        let _ = stream.set_nodelay(true);
+    let listener = Bounded::new(listener, CONNECTIONS_MAX)?;
+    loop {
+        let (stream, _, seat) = listener.next().await;
         let service = TowerToHyperService::new(router.clone());
         let mut builder = http1::Builder::new();
         builder
@@ -155,9 +147,8 @@ async fn serve(
             .header_read_timeout(READ_TIMEOUT)
             .max_buf_size(64 << 10);
         let connection = builder.serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move { (connection.await, permit) });
+        tokio::spawn(async move { (connection.await, seat) });
     }
-    Ok(())
 }
 
 fn no_route() -> Refusal {
