@@ -2,10 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use remuster_protocol::secret::{Tls, is_mismatch};
-use remuster_protocol::transport::{self, Io};
+use remuster_protocol::transport::{self, Io, REDIAL};
 use remuster_protocol::v1::report::Kind;
 use remuster_protocol::{Message, v1};
 use tokio::sync::{mpsc, watch};
@@ -13,10 +12,6 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 
 use crate::config::Controller;
-
-/// The first retry is quick, for a controller that was only restarted.
-const RETRY_FIRST: Duration = Duration::from_millis(20);
-const RETRY_MAX: Duration = Duration::from_millis(500);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
@@ -38,7 +33,7 @@ pub struct Outbox {
 pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
     let mut link =
-        Link { controller, tls: None, outbox, events, retry_after: RETRY_FIRST, dialed: false };
+        Link { controller, tls: None, outbox, events, failures: 0, dialed: false };
     tokio::spawn(async move {
         loop {
             let event = match link.converse().await {
@@ -52,8 +47,7 @@ pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> 
             if link.events.send(event).await.is_err() {
                 return;
             }
-            tokio::time::sleep(link.retry_after).await;
-            link.retry_after = RETRY_MAX.min(link.retry_after * 2);
+            tokio::time::sleep(REDIAL.fail(&mut link.failures)).await;
         }
     });
     receiver
@@ -64,7 +58,7 @@ struct Link {
     tls: Option<Tls>,
     outbox: Outbox,
     events: mpsc::Sender<Event>,
-    retry_after: Duration,
+    failures: u32,
     dialed: bool,
 }
 
@@ -100,7 +94,7 @@ impl Link {
         if std::mem::replace(&mut self.dialed, true) {
             self.outbox.status.mark_unchanged();
             self.events.send(Event::Redialed).await.map_err(broken)?;
-            let _ = tokio::time::timeout(RETRY_MAX, self.outbox.status.changed()).await;
+            let _ = tokio::time::timeout(REDIAL.longest, self.outbox.status.changed()).await;
         }
         let statuses = WatchStream::new(self.outbox.status.clone()).map(move |mut report| {
             if let Some(Kind::Status(v1::NodeStatus { profile: Some(profile), .. })) =
@@ -120,7 +114,7 @@ impl Link {
         );
         let mut orders =
             transport::client(stream).await?.attach(reports).await.map_err(broken)?.into_inner();
-        self.retry_after = RETRY_FIRST;
+        self.failures = 0;
         self.events.send(Event::Connected).await.map_err(broken)?;
         while let Some(order) = orders.message().await.map_err(broken)? {
             if let Some(message) = order.into_message() {

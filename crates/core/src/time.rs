@@ -39,6 +39,27 @@ impl Sub for Time {
     }
 }
 
+/// Pauses that double, from the first to the longest.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    pub first: Duration,
+    pub longest: Duration,
+}
+
+impl Backoff {
+    /// The pause after this many failures in a row, which is none after none.
+    pub fn after(self, failures: u32) -> Duration {
+        let Some(doublings) = failures.checked_sub(1) else { return Duration::ZERO };
+        self.first.saturating_mul(2u32.saturating_pow(doublings)).min(self.longest)
+    }
+
+    /// Counts one more failure, and returns its pause.
+    pub fn fail(self, failures: &mut u32) -> Duration {
+        *failures = failures.saturating_add(1);
+        self.after(*failures)
+    }
+}
+
 /// Displays a span at the precision that a person wants: `212 ms`, `2.1 s`, `3 h 05 min`.
 pub struct Span(pub Duration);
 
@@ -60,4 +81,11 @@ fn spans_read_naturally() {
     for (ms, text) in cases {
         assert_eq!(Span(Duration::from_millis(ms)).to_string(), text);
     }
+}
+
+#[test]
+fn pauses_double_up_to_the_longest() {
+    let backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(3) };
+    let pauses = [0, 1, 2, 4, 5, u32::MAX].map(|failures| millis(backoff.after(failures)));
+    assert_eq!(pauses, [0, 250, 500, 2000, 3000, 3000]);
 }

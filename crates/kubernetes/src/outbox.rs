@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::time::Backoff;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
@@ -21,7 +22,7 @@ const EVENTS_MAX: usize = 8192;
 const EVENT_BYTES_MAX: usize = 1024;
 /// A watch shows the effect of a call within milliseconds, unless it is broken.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_MAX: Duration = Duration::from_secs(30);
+const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 
 pub enum Input {
     Listed(Kind, Answer<()>),
@@ -236,7 +237,7 @@ impl Turn {
 
     /// Nothing is lost by forgetting it, not even a run of failures that is still going on.
     pub fn is_spent(&self, now: Time) -> bool {
-        self.is_free(if self.failures > 0 { now - RETRY_MAX } else { now })
+        self.is_free(if self.failures > 0 { now - RETRY.longest } else { now })
     }
 
     /// What was asked has changed, so there is no reason to pause.
@@ -262,7 +263,7 @@ impl Turn {
         self.until = match self.failures {
             0 if self.echoed => now,
             0 => now + ECHO_TIMEOUT,
-            count => now + RETRY_MAX.min(Duration::from_millis(250) * (1 << count.min(8))),
+            count => now + RETRY.after(count),
         };
     }
 }

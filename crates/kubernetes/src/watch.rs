@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::watcher::{self, Event};
+use remuster_core::time::Backoff;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Failure, Kind, causes};
@@ -13,8 +14,7 @@ use crate::outbox::{Input, Outbox};
 
 /// A connection that has died in silence is noticed after this long.
 const WATCH_TIMEOUT_S: u32 = 60;
-const RETRY_FIRST: Duration = Duration::from_millis(50);
-const RETRY_MAX: Duration = Duration::from_secs(2);
+const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(2) };
 /// For a kind that the cluster does not have, but may get.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 
@@ -74,7 +74,7 @@ impl Watch {
         };
         let mut events = watcher::watcher(api, config.timeout(WATCH_TIMEOUT_S)).boxed();
         let (mut known, mut unseen) = (HashSet::new(), HashSet::new());
-        let (mut first, mut pause) = (true, RETRY_FIRST);
+        let (mut first, mut failures) = (true, 0);
         loop {
             let (mut object, deleted) = match events.next().await? {
                 Ok(Event::Apply(object) | Event::InitApply(object)) => (object, false),
@@ -91,7 +91,7 @@ impl Watch {
                     if std::mem::take(&mut first) {
                         outbox.send(Input::Listed(kind, Ok(()))).await?;
                     }
-                    pause = RETRY_FIRST;
+                    failures = 0;
                     continue;
                 }
                 Err(error) => {
@@ -101,8 +101,8 @@ impl Watch {
                         let listed = if absent { Ok(()) } else { Err(failure) };
                         outbox.send(Input::Listed(kind, listed)).await?;
                     }
+                    let pause = RETRY.fail(&mut failures);
                     tokio::time::sleep(if absent { ABSENT_PAUSE } else { pause }).await;
-                    pause = RETRY_MAX.min(pause * 2);
                     continue;
                 }
             };

@@ -7,6 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use remuster_core::time::Backoff;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
@@ -21,6 +22,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The first retry is quick, for a controller that was only restarted.
+pub const REDIAL: Backoff = Backoff { first: Duration::from_millis(20), longest: Duration::from_millis(500) };
 
 /// Makes a door's name, which may be all digits, one that TLS can carry.
 pub const DOOR_SUFFIX: &str = ".remuster";

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use remuster_core::service::{RouterStatus, Routes, Traffic};
 use remuster_protocol::secret::Tls;
-use remuster_protocol::transport::{self, Io};
+use remuster_protocol::transport::{self, Io, REDIAL};
 use remuster_protocol::v1;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -18,8 +18,6 @@ use crate::Config;
 use crate::pool::Pool;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
-const RETRY_FIRST: Duration = Duration::from_millis(20);
-const RETRY_MAX: Duration = Duration::from_millis(500);
 const FILE_VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -48,11 +46,10 @@ pub async fn keep(pool: Rc<Pool>, config: Config) {
         }
     };
     let listen = async {
-        let mut pause = RETRY_FIRST;
+        let mut failures = 0;
         loop {
-            let _ = converse(&pool, &config, statuses.subscribe(), &mut pause).await;
-            sleep(pause).await;
-            pause = RETRY_MAX.min(pause * 2);
+            let _ = converse(&pool, &config, statuses.subscribe(), &mut failures).await;
+            sleep(REDIAL.fail(&mut failures)).await;
         }
     };
     tokio::join!(report, listen);
@@ -78,7 +75,7 @@ async fn converse(
     pool: &Rc<Pool>,
     config: &Config,
     statuses: watch::Receiver<v1::RouterStatus>,
-    pause: &mut Duration,
+    failures: &mut u32,
 ) -> io::Result<()> {
     let stream: Box<dyn Io> = match &config.remote {
         None => Box::new(transport::dial_local(&transport::job_socket(&config.job))?),
@@ -91,7 +88,7 @@ async fn converse(
     let mut all = call.map_err(io::Error::other)?.into_inner();
     while let Some(routes) = all.message().await.map_err(io::Error::other)? {
         pool.set_routes(routes.into());
-        *pause = RETRY_FIRST;
+        *failures = 0;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use remuster_core::Signal;
 use remuster_core::manifest::Restart;
 use remuster_core::node::End;
 use remuster_core::pod::Failure;
+use remuster_core::time::Backoff;
 use tokio::time::Instant;
 
 use super::Program;
@@ -20,8 +21,7 @@ use crate::output::{Channel, Origin, Output, Stream};
 use crate::process;
 
 /// The first restart does not wait, and each later one waits twice as long.
-const BACKOFF_FIRST: Duration = Duration::from_millis(250);
-const BACKOFF_MAX: Duration = Duration::from_secs(30);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 /// A run this long starts the back-off afresh.
 const SETTLED_AFTER: Duration = Duration::from_secs(600);
 
@@ -33,7 +33,8 @@ pub(super) struct Container {
     origin: Origin,
     state: State,
     runs: u32,
-    backoff: Duration,
+    /// Its restarts since it last settled.
+    unsettled: u32,
     last_pid: Option<u32>,
     failure: Option<(Instant, Failure)>,
 }
@@ -69,7 +70,7 @@ impl Container {
             origin,
             state: State::Waiting(None),
             runs: 0,
-            backoff: Duration::ZERO,
+            unsettled: 0,
             last_pid: None,
             failure: None,
         }
@@ -207,11 +208,11 @@ impl Container {
             let left = process::children(std::process::id()).into_iter().filter(own).collect();
             process::trees(left).into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
             if run.began_at.elapsed() >= SETTLED_AFTER {
-                self.backoff = Duration::ZERO;
+                self.unsettled = 0;
             }
         }
-        self.state = State::Waiting(Some(Instant::now() + self.backoff));
-        self.backoff = (self.backoff * 2).clamp(BACKOFF_FIRST, BACKOFF_MAX);
+        self.state = State::Waiting(Some(Instant::now() + BACKOFF.after(self.unsettled)));
+        self.unsettled = self.unsettled.saturating_add(1);
     }
 
     /// Takes in the last of its output.

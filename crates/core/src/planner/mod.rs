@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use crate::diagnosis::Finding;
 use crate::record::{Class, Kind};
 use crate::spec::Policy;
+use crate::time::Backoff;
 
 /// Enough for a few unlucky faults close together; progress earns them back.
 pub const RETRIES_DEFAULT: u32 = 3;
 /// Node faults have a budget of their own, larger than the job's by this much.
 const NODE_RESTARTS_EXTRA: u32 = 20;
-const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 /// The budget ends a crash loop; waiting any longer would only idle the GPUs.
-const BACKOFF_MAX: Duration = Duration::from_secs(4);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(4) };
 /// An attempt that lived this long was not crashing on start.
 const SETTLED_AFTER: Duration = Duration::from_secs(10);
 
@@ -121,11 +121,7 @@ impl Planner {
             || (achieved.printed && matches!(finding.kind, Kind::Signal | Kind::Hang));
         let progressed = (achieved.beat || struck || achieved.span >= SETTLED_AFTER) && !replayed;
         self.crashes = if progressed || first { 0 } else { self.crashes + 1 };
-        let after = match self.crashes {
-            0 => Duration::ZERO,
-            n => BACKOFF_FIRST.saturating_mul(2u32.saturating_pow(n - 1)).min(BACKOFF_MAX),
-        };
-        self.pay(policy, payer, after)
+        self.pay(policy, payer, BACKOFF.after(self.crashes))
     }
 
     /// Whether `retry` fits the fault that was last planned for. Each step gets one.

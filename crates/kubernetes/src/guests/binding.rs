@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use remuster_core::Time;
 use remuster_core::placement::Slot;
+use remuster_core::time::Backoff;
 use remuster_scheduler::{Cause, Decision, Scheduler};
 use serde_json::json;
 
@@ -13,8 +14,7 @@ use crate::api::{Answer, Failure, Kind};
 use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
 
-const REST_FIRST: Duration = Duration::from_secs(1);
-const REST_MAX: Duration = Duration::from_secs(60);
+const REST: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
 /// Time for the pods that had the room of a gang's other half to be seen to go.
 const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// With the pauses between them, these take about a minute.
@@ -135,9 +135,9 @@ impl Group {
         let count = self
             .resting
             .as_ref()
-            .filter(|(until, ..)| now < *until + REST_MAX)
+            .filter(|(until, ..)| now < *until + REST.longest)
             .map_or(0, |(until, count, _)| count + u32::from(*until <= now));
-        self.resting = Some((now + REST_MAX.min(REST_FIRST * (1 << count.min(8))), count, why));
+        self.resting = Some((now + REST.after(count + 1), count, why));
     }
 
     pub fn handle_answer(
