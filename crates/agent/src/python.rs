@@ -63,10 +63,7 @@ pub fn unpack(parent: &Path, unique: &str) -> io::Result<PathBuf> {
         let path = directory.join(name);
         if !path.metadata().is_ok_and(|metadata| metadata.len() == text.len() as u64) {
             fs::create_dir_all(path.parent().unwrap_or(&directory))?;
-            let partial = directory.join(unique);
-            fs::write(&partial, text)
-                .and_then(|()| fs::rename(&partial, &path))
-                .inspect_err(|_| drop(fs::remove_file(&partial)))?;
+            remuster_store::replace(&path, &directory.join(unique), |draft| fs::write(draft, text))?;
         }
     }
     Ok(directory)

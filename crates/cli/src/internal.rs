@@ -88,9 +88,9 @@ pub fn instance(args: &InstanceArgs) -> Result<ExitCode> {
 
 pub fn install(path: &Path) -> Result<ExitCode> {
     // A pod that is started again finds the copy of its first start, which may be running.
-    let draft = path.with_extension("new");
-    std::fs::copy("/proc/self/exe", &draft)?;
-    Ok(std::fs::rename(draft, path).map(|()| ExitCode::SUCCESS)?)
+    let copy = |draft: &Path| std::fs::copy("/proc/self/exe", draft);
+    remuster_store::replace(path, &path.with_extension("new"), copy)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn await_port(address: &str, timeout: Duration) -> Result<ExitCode> {

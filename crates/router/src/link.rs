@@ -59,9 +59,8 @@ pub async fn keep(pool: Rc<Pool>, config: Config) {
 fn store(file: &Path, routes: &Routes) {
     let draft = file.with_extension("routes-draft");
     let json = serde_json::to_vec(&Kept { version: FILE_VERSION, routes: routes.clone() });
-    if fs::write(&draft, json.unwrap_or_default()).and_then(|()| fs::rename(&draft, file)).is_err()
-    {
-        let _ = (fs::remove_file(&draft), fs::remove_file(file));
+    if remuster_store::replace(file, &draft, |draft| fs::write(draft, json?)).is_err() {
+        let _ = fs::remove_file(file);
     }
 }
 

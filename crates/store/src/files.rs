@@ -16,14 +16,25 @@ struct Versioned<T> {
     record: T,
 }
 
-/// Replaces a file, durably, so that any reader finds either the old one or all of the new.
+/// Replaces a file by the `draft` that `write` makes, so that any reader finds either the old one
+/// or all of the new. That survives the writer's death, but not a power cut.
+pub fn replace<T>(
+    path: &Path,
+    draft: &Path,
+    write: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<()> {
+    write(draft).and_then(|_| fs::rename(draft, path)).inspect_err(|_| _ = fs::remove_file(draft))
+}
+
+/// The same durably, for a file that only its owner may read.
 pub fn write_whole(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let (parent, draft) = (path.parent().unwrap_or(path), path.with_added_extension("new"));
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
-    let file =
-        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    let written = write(&file).and_then(|()| file.sync_all());
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))?;
+    replace(path, &draft, |draft| {
+        let file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(draft)?;
+        write(&file).and_then(|()| file.sync_all())
+    })?;
     sync_directory(parent);
     Ok(())
 }

@@ -11,12 +11,13 @@ mod served;
 pub mod tasks;
 
 pub use database::{Changes, Database, Recorded, StoreError};
-pub use files::{read_json, write_json, write_whole};
+pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name};
 pub use reading::Listed;
 pub use resumed::Keeper;
 pub use served::{Bearer, Token};
 
+/// The time by which records are dated.
 pub fn wall_clock() -> remuster_core::Time {
     remuster_core::Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -9,10 +9,9 @@ mod tail;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use remuster_core::Time;
-use remuster_store::Home;
+use remuster_store::{Home, wall_clock};
 use remuster_store::log::{Record, Source, Writer};
 
 use self::destination::{Console, Stored};
@@ -76,7 +75,7 @@ impl Output {
 
     /// Writes out what is queued, unless a destination takes nothing for `patience`.
     pub async fn flush(&self, attempt: u32, patience: Duration) {
-        let last = Record { time: now(), attempt, source: Source::Remuster, bytes: Vec::new() };
+        let last = Record { time: wall_clock(), attempt, source: Source::Remuster, bytes: Vec::new() };
         self.disk.flush(patience, Stored::History(last)).await;
         let whole = self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
         if !Arc::ptr_eq(&self.stdout, &self.stderr) {
@@ -100,13 +99,9 @@ impl Output {
 
     fn record(&self, attempt: u32, source: Source, bytes: &[u8]) {
         let record =
-            Record { time: now(), attempt, source, bytes: self.redactor.apply(bytes).into_owned() };
+            Record { time: wall_clock(), attempt, source, bytes: self.redactor.apply(bytes).into_owned() };
         self.disk.push(Stored::History(record), bytes.len());
     }
-}
-
-pub fn now() -> Time {
-    Time::default() + UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 fn notice_line(text: &str) -> Vec<u8> {

@@ -11,16 +11,17 @@ use std::ffi::OsString;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 use std::{fs, io};
 
 use remuster_core::manifest::{Probe, Restart};
 use remuster_core::node::End;
 use remuster_core::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
 use remuster_core::time::Span;
-use remuster_core::{Signal, Time};
+use remuster_core::Signal;
 use remuster_protocol::accept::patiently;
 use remuster_protocol::transport::is_own_user;
+use remuster_store::{replace, wall_clock};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -370,13 +371,10 @@ impl Pod {
         if status == before && before.sequence > 0 {
             return Ok(());
         }
-        let at = Time::default() + UNIX_EPOCH.elapsed().unwrap_or_default();
-        let status = PodStatus { sequence: before.sequence + 1, at, ..status };
-        let record = Path::new(&self.config.record);
-        let draft = record.with_extension("draft");
-        let stored = fs::write(&draft, serde_json::to_vec(&status)?)
-            .and_then(|()| fs::rename(&draft, record));
+        let status = PodStatus { sequence: before.sequence + 1, at: wall_clock(), ..status };
+        let (record, json) = (Path::new(&self.config.record), serde_json::to_vec(&status)?);
+        let stored = replace(record, &record.with_extension("draft"), |draft| fs::write(draft, json));
         self.status.send_replace(status);
-        stored.inspect_err(|_| drop(fs::remove_file(&draft)))
+        stored
     }
 }

@@ -6,11 +6,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use remuster_store::Home;
+use remuster_store::{Home, wall_clock};
 use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer, seals};
 
 use crate::config::Config;
-use crate::output::{self, Channel};
+use crate::output::Channel;
 
 /// A container's log splits longer lines anyhow.
 const LINE_BYTES_MAX: usize = 1 << 20;
@@ -110,7 +110,7 @@ impl Page<'_> {
     }
 
     fn append(&self, source: Source, bytes: Vec<u8>) -> io::Result<()> {
-        let record = Record { time: output::now(), attempt: self.attempt, source, bytes };
+        let record = Record { time: wall_clock(), attempt: self.attempt, source, bytes };
         lock(&self.journal.writer).append(&record)
     }
 
