@@ -53,7 +53,7 @@ fn pod(text: &str) -> std::result::Result<(String, u32), &'static str> {
 
 pub fn keep(args: Args) -> Result<ExitCode> {
     let Args { pod: (job, serial), routes: routes_file, controller, service } = args;
-    let remote = controller.as_deref().and_then(values::endpoint).map(|(host, port)| {
+    let remote = controller.as_deref().and_then(remuster_core::address::split).map(|(host, port)| {
         let credential = std::env::var(SECRET_VARIABLE).unwrap_or_default();
         (host.to_owned(), port.unwrap_or_default(), credential)
     });

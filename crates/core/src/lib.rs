@@ -10,6 +10,7 @@
 //! is known about nodes.
 
 pub mod advice;
+pub mod address;
 pub mod ailment;
 pub mod batch;
 pub mod diagnosis;

@@ -97,10 +97,7 @@ impl Default for Service {
 
 impl Service {
     pub fn listen(&self) -> String {
-        match self.host.contains(':') {
-            true => format!("[{}]:{}", self.host, self.port),
-            false => format!("{}:{}", self.host, self.port),
-        }
+        crate::address::join(&self.host, self.port)
     }
 
     pub fn is_router(&self, task: u32) -> bool {

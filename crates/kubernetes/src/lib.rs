@@ -201,9 +201,8 @@ async fn keep(
 
 /// A leader that is only cut off from the API server would go on serving its agents.
 async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
-    let (host, port) = predecessor.as_ref()?.rsplit_once(':')?;
-    let connection =
-        dial_remote(host.trim_matches(['[', ']']), port.parse().ok()?, Some(SUCCESSION), &tls)
+    let (host, port) = remuster_core::address::split(predecessor.as_ref()?)?;
+    let connection = dial_remote(host, port?, Some(SUCCESSION), &tls)
             .await
             .ok()?;
     // The other side ends its handshake after this one.

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 
 use remuster_agent::c10d::{EVERYWHERE, Port};
 use remuster_agent::config::{Controller, Remote, Store};
+use remuster_core::address;
 use remuster_core::spec::Nodes;
 use remuster_formats::quantity;
 use remuster_protocol::secret::SECRET_CHARS_MIN;
@@ -145,7 +146,7 @@ impl Meeting {
     pub fn arrange(flags: &Flags, nodes: &mut Nodes, home: &Home, uid: &str) -> Result<Meeting> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
-        if let Some((host, Some(port))) = flags.controller.as_deref().and_then(values::endpoint) {
+        if let Some((host, Some(port))) = flags.controller.as_deref().and_then(address::split) {
             let (host, secret, door) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
             return Meeting::at(Remote { host, port, secret, door }, None);
         } else if flags.pod.is_some() {
@@ -215,7 +216,7 @@ fn named(flags: &Flags) -> Result<(String, u16)> {
     }
     let bad =
         || Error::input(format!("--rdzv-endpoint is `{}`", flags.rdzv_endpoint), "write HOST:PORT");
-    let (host, port) = values::endpoint(&flags.rdzv_endpoint).ok_or_else(bad)?;
+    let (host, port) = address::split(&flags.rdzv_endpoint).ok_or_else(bad)?;
     Ok((host.to_owned(), port.unwrap_or(default)))
 }
 

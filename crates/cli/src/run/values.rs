@@ -166,13 +166,3 @@ pub fn selection(text: &str) -> Result<Selection, String> {
         "write 0 (none), 1 (stdout), 2 (stderr) or 3 (both), or choose by rank, as in 0:1,1:3";
     bits(text).map(Selection::All).or_else(by_rank).ok_or_else(|| advice.into())
 }
-
-/// Splits `host:port`, `[::1]:port` or a bare host.
-pub fn endpoint(text: &str) -> Option<(&str, Option<u16>)> {
-    match text.trim().rsplit_once(':') {
-        Some((host, port)) if !port.ends_with(']') => Some((host, Some(port.parse().ok()?))),
-        _ => Some((text.trim(), None)),
-    }
-    .map(|(host, port)| (host.trim_matches(['[', ']']), port))
-    .filter(|(host, _)| !host.is_empty())
-}

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use remuster_controller::server::Engine;
 use remuster_controller::server::http::{self, Api};
+use remuster_core::address;
 use remuster_kubernetes::{Leader, RecoverSettings, Settings};
 use tokio::sync::oneshot;
 
@@ -44,7 +45,7 @@ pub struct Args {
 }
 
 fn advertised(text: &str) -> std::result::Result<(String, u16), String> {
-    let found = values::endpoint(text).filter(|(_, port)| *port != Some(0));
+    let found = address::split(text).filter(|(_, port)| *port != Some(0));
     let (host, port) = found.ok_or("write HOST:PORT, with a host that pods can reach")?;
     Ok((host.to_owned(), port.unwrap_or(AGENT_PORT_DEFAULT)))
 }
@@ -76,10 +77,7 @@ impl Args {
 
 pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Result<ExitCode> {
     let agents = args.listen()?;
-    let address = |(host, port): (String, u16)| match host.contains(':') {
-        true => format!("[{host}]:{port}"),
-        false => format!("{host}:{port}"),
-    };
+    let address = |(host, port): (String, u16)| address::join(&host, port);
     let recover = common.recover.as_ref().map(|own| RecoverSettings {
         host: own.host.clone().or(args.advertise.as_ref().map(|(host, _)| host.clone())),
         rules: own.settings.rules.clone(),

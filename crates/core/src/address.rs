@@ -1,0 +1,38 @@
+//! A host and a port as one word, in which an IPv6 address has brackets.
+
+use std::net::Ipv6Addr;
+
+pub fn join(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// Splits `host:port`, `[::1]:port` or a bare host.
+pub fn split(text: &str) -> Option<(&str, Option<u16>)> {
+    let (text, is_ipv6) = (text.trim(), |text: &str| text.parse::<Ipv6Addr>().is_ok());
+    match text.rsplit_once(':') {
+        // What comes before the last colon of `fe80::1` is no host.
+        Some((host, _)) if is_ipv6(text) && !is_ipv6(host) => Some((text, None)),
+        Some((host, port)) if !port.ends_with(']') => Some((host, Some(port.parse().ok()?))),
+        _ => Some((text, None)),
+    }
+    .map(|(host, port)| (host.trim_matches(['[', ']']), port))
+    .filter(|(host, _)| !host.is_empty())
+}
+
+#[test]
+fn an_ipv6_address_is_not_taken_for_a_host_and_a_port() {
+    let cases = [
+        (" node:29400 ", Some(("node", Some(29400)))),
+        ("node", Some(("node", None))),
+        ("[::1]:80", Some(("::1", Some(80)))),
+        ("[::1]", Some(("::1", None))),
+        ("::1:29400", Some(("::1", Some(29400)))),
+        ("::1", Some(("::1", None))),
+        ("fd00::a", Some(("fd00::a", None))),
+        ("node:http", None),
+        (":80", None),
+    ];
+    for (text, expected) in cases {
+        assert_eq!(split(text), expected, "{text}");
+    }
+}
