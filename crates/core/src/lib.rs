@@ -32,6 +32,7 @@ pub mod signal;
 pub mod signature;
 pub mod spec;
 pub mod straggler;
+pub mod text;
 pub mod time;
 pub mod training;
 pub mod watchdog;

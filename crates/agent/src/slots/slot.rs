@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use remuster_core::Signal;
+use remuster_core::{Signal, text};
 use remuster_core::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Ticket, Verdict};
 use remuster_core::node::End;
 use remuster_store::log::Mark;
@@ -159,19 +159,15 @@ impl Slot {
         let redactor = Redactor::also(tasks.variables.iter().cloned());
         let shown = |text: &str| {
             let text = redactor.text(text.lines().next().unwrap_or_default().as_bytes());
-            let mut chars = text.chars();
-            let start: String = chars.by_ref().take(COMMAND_CHARS_SHOWN).collect();
-            start + if chars.next().is_some() { "…" } else { "" }
+            text::clipped(&text, COMMAND_CHARS_SHOWN)
         };
         let cause = line.map(|line| format!(", after `{}`", shown(line))).unwrap_or_default();
-        let detail = redactor.text(stderr);
-        let from = detail.ceil_char_boundary(detail.len().saturating_sub(DETAIL_BYTES_MAX));
         Failure {
             number: task.number,
             end,
             temporary: end == End::Code(TEMPORARY_EXIT) || line.is_some(),
             evidence: format!("`{}` {how}{cause}", shown(&task.command)),
-            detail: detail[from..].trim_end().to_owned(),
+            detail: text::end(&redactor.text(stderr), DETAIL_BYTES_MAX).trim_end().to_owned(),
         }
     }
 }

@@ -115,9 +115,5 @@ fn recent(output: &str) -> String {
 }
 
 fn clip(line: &str) -> String {
-    let line = line.trim();
-    match line.char_indices().nth(EVIDENCE_CHARS_MAX) {
-        Some((end, _)) => format!("{}…", &line[..end]),
-        None => line.to_owned(),
-    }
+    crate::text::clipped(line.trim(), EVIDENCE_CHARS_MAX)
 }

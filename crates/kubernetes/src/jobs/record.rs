@@ -91,9 +91,7 @@ pub fn remember(history: &mut Changes, effect: &Effect) {
         Effect::Incident(incident) => {
             let mut incident = incident.clone();
             for detail in incident.detail.iter_mut() {
-                detail.drain(
-                    ..detail.ceil_char_boundary(detail.len().saturating_sub(DETAIL_BYTES_MAX)),
-                );
+                *detail = remuster_core::text::end(detail, DETAIL_BYTES_MAX).to_owned();
             }
             history.incidents.insert(incident.number, incident);
         }
