@@ -33,7 +33,8 @@ impl OomWatch {
 
     /// Begins to watch the cgroup of `pid`, and returns its counter.
     pub fn track(&mut self, pid: u32) -> Option<PathBuf> {
-        let counter = counter_of(&process::read(pid, "cgroup")?)?;
+        let counters = process::memory_files(pid, ["memory.oom_control", "memory.events"]);
+        let counter = counters.into_iter().find(|counter| counter.exists())?;
         if !self.counters.contains_key(&counter) {
             self.counters.insert(counter.clone(), (count(&counter)?, VecDeque::new()));
         }
@@ -84,22 +85,4 @@ fn parse_kill(message: &str) -> Option<(Instant, u32, String)> {
 
 fn count(counter: &Path) -> Option<u64> {
     process::field(&fs::read_to_string(counter).ok()?, "oom_kill ")?.parse().ok()
-}
-
-/// The nearest counter at or above the cgroup. In a container, the mount's root is the cgroup.
-fn counter_of(cgroups: &str) -> Option<PathBuf> {
-    let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let version_1 = entries
-        .clone()
-        .find(|(controllers, _)| controllers.split(',').any(|name| name == "memory"));
-    let (mount, path, file) = match version_1 {
-        Some((_, path)) => ("/sys/fs/cgroup/memory", path, "memory.oom_control"),
-        None => (
-            "/sys/fs/cgroup",
-            entries.find(|(controllers, _)| controllers.is_empty())?.1,
-            "memory.events",
-        ),
-    };
-    let groups = Path::new(path.trim_start_matches('/')).ancestors();
-    groups.map(|group| Path::new(mount).join(group).join(file)).find(|counter| counter.exists())
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -54,6 +55,23 @@ pub(crate) fn bytes_moved(pid: u32) -> u64 {
 pub(crate) fn is_traced(pid: u32) -> bool {
     read(pid, "status")
         .is_some_and(|text| field(&text, "TracerPid:").is_some_and(|tracer| tracer != "0"))
+}
+
+/// A file of the memory cgroup of `pid` and of each above it, by its names in versions 1 and 2.
+/// Not all exist: in a container, the mount's root is the cgroup.
+pub fn memory_files(pid: u32, [old, new]: [&str; 2]) -> Vec<PathBuf> {
+    let cgroups = read(pid, "cgroup").unwrap_or_default();
+    let path_of = |controller: &str| {
+        let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        entries.find(|(all, _)| all.split(',').any(|own| own == controller)).map(|(_, path)| path)
+    };
+    let (mount, path, file) = match (path_of("memory"), path_of("")) {
+        (Some(path), _) => ("/sys/fs/cgroup/memory", path, old),
+        (_, Some(path)) => ("/sys/fs/cgroup", path, new),
+        _ => return Vec::new(),
+    };
+    let groups = Path::new(path.trim_start_matches('/')).ancestors();
+    groups.map(|group| Path::new(mount).join(group).join(file)).collect()
 }
 
 fn in_mask(pid: u32, mask: &str, signal: Signal) -> bool {

@@ -134,27 +134,9 @@ fn usual_labels(name: &str) -> Labels {
 }
 
 fn memory() -> u64 {
-    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
     let system = rustix::system::sysinfo();
-    let cgroups = read("/proc/self/cgroup");
-    let limits = cgroups
-        .lines()
-        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
-        .flat_map(|(controllers, path)| {
-            let place = match controllers {
-                "" => Some(("", "memory.max")),
-                _ => controllers
-                    .split(',')
-                    .any(|name| name == "memory")
-                    .then_some(("/memory", "memory.limit_in_bytes")),
-            };
-            std::path::Path::new(path).ancestors().filter_map(move |group| {
-                let (mount, file) = place?;
-                read(&format!("/sys/fs/cgroup{mount}{}/{file}", group.display()))
-                    .trim()
-                    .parse()
-                    .ok()
-            })
-        });
+    let names = ["memory.limit_in_bytes", "memory.max"];
+    let files = remuster_agent::process::memory_files(std::process::id(), names);
+    let limits = files.iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
     limits.fold(system.totalram as u64 * u64::from(system.mem_unit), u64::min)
 }

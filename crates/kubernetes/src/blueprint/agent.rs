@@ -5,7 +5,7 @@ use remuster_core::manifest::Recovery;
 use remuster_core::placement::Slot;
 use serde_json::{Value, json};
 
-use super::{Blueprint, SERIAL, from_field, items, prepend, push, variable};
+use super::{Blueprint, SERIAL, from_field, prepend, push, variable};
 
 pub const DIRECTORY: &str = "/.remuster";
 /// The agent enforces the grace period, and then needs a moment to say that it has left.
@@ -13,10 +13,18 @@ const FAREWELL_S: u64 = 5;
 /// `nonroot` in distroless images.
 const USER: u64 = 65_532;
 
+/// Of all containers but the first, so that they end with it.
+pub(super) fn make_sidecars(spec: &mut Value) {
+    let others = spec["containers"].as_array_mut().map(|all| all.split_off(all.len().min(1)));
+    for mut other in others.into_iter().flatten() {
+        other["restartPolicy"] = "Always".into();
+        push(&mut spec["initContainers"], other);
+    }
+}
+
 impl Blueprint {
     pub(super) fn install_agent(&self, spec: &mut Value, slot: Slot, recovery: &Recovery) {
-        let mut containers = items(&spec["containers"]).cloned().collect::<Vec<_>>().into_iter();
-        let mut main = containers.next().unwrap_or_default();
+        let mut main = spec["containers"][0].clone();
         push(&mut main["volumeMounts"], self.supply_program(spec));
 
         if self.manifest.batch.is_some() {
@@ -36,11 +44,7 @@ impl Blueprint {
             push(&mut main["env"], setting);
         }
 
-        // As sidecars, the others end with the first.
-        for mut other in containers {
-            other["restartPolicy"] = "Always".into();
-            push(&mut spec["initContainers"], other);
-        }
+        make_sidecars(spec);
         spec["containers"] = json!([main]);
         spec["restartPolicy"] = "Never".into();
         spec["terminationGracePeriodSeconds"] =
@@ -94,4 +98,12 @@ impl Blueprint {
             },
         })
     }
+}
+
+#[test]
+fn sidecars_come_after_the_init_containers() {
+    let mut spec = json!({"initContainers": [{"name": "i"}], "containers": [{"name": "a"}, {"name": "b"}]});
+    make_sidecars(&mut spec);
+    let inits = json!([{"name": "i"}, {"name": "b", "restartPolicy": "Always"}]);
+    assert_eq!(spec, json!({"initContainers": inits, "containers": [{"name": "a"}]}));
 }

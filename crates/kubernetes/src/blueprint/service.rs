@@ -5,7 +5,7 @@ use remuster_core::placement::Slot;
 use remuster_core::service::{ROUTER, Service};
 use serde_json::{Value, json};
 
-use super::agent::DIRECTORY;
+use super::agent::{DIRECTORY, make_sidecars};
 use super::{Blueprint, JOB_UID, prepend, push, variable};
 
 /// Within a router's pod, where any user may listen on it.
@@ -45,12 +45,7 @@ impl Blueprint {
             let shared = self.supply_program(spec);
             push(&mut spec["containers"][0]["volumeMounts"], shared);
         }
-        // As sidecars, the others end with the first.
-        let containers = spec["containers"].as_array_mut().map(|all| all.split_off(1));
-        for mut other in containers.into_iter().flatten() {
-            other["restartPolicy"] = "Always".into();
-            push(&mut spec["initContainers"], other);
-        }
+        make_sidecars(spec);
     }
 
     /// The `spec` of the Service that clients use.
