@@ -73,11 +73,6 @@ def local() -> None:
     print(f"ratio: {median(ours) / median(theirs):.2f}")
 
 
-def peak_mb(pids: list[int]) -> float:
-    lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
-    return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) * 1024 / 1e6
-
-
 def million() -> None:
     count, peak = 1_000_000, 0.0
     with scene([f"true {number}" for number in range(count)]) as here:
@@ -85,7 +80,7 @@ def million() -> None:
         job, marks = here.start(*command), [(time.monotonic(), 0)]
         while job.poll() is None:
             with contextlib.suppress(OSError):
-                peak = max(peak, peak_mb(harness.own_processes(job.pid)))
+                peak = max(peak, sum(map(harness.peak_mb, harness.own_processes(job.pid))))
             if (done := here.succeeded()) >= len(marks) * count / 10:
                 marks.append((time.monotonic(), done))
             time.sleep(2)

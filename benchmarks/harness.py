@@ -179,18 +179,18 @@ def command_line(pid: int) -> bytes:
 
 
 def peak_mb(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return _megabytes(f"/proc/{pid}/status", "VmHWM")
 
 
 def memory_mb(pids: list[int], measure: str) -> float:
     """The sum of a line of `smaps_rollup`, such as `Rss` or `Pss`."""
-    lines = [
-        line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    ]
-    return (
-        sum(int(line.split()[1]) for line in lines if line.startswith(f"{measure}:")) * 1024 / 1e6
-    )
+    return sum(_megabytes(f"/proc/{pid}/smaps_rollup", measure) for pid in pids)
+
+
+def _megabytes(file: str, measure: str) -> float:
+    """A zombie has no such line, and no memory."""
+    lines = Path(file).read_text().splitlines()
+    return sum(int(own.split()[1]) for own in lines if own.startswith(f"{measure}:")) * 1024 / 1e6
 
 
 def spread(seconds: list[float]) -> str:

@@ -21,7 +21,7 @@ ROUNDS = 5
 
 def peak_mb() -> float:
     """The most memory that this process has had since the last call."""
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    peak = harness.peak_mb(os.getpid())
     Path("/proc/self/clear_refs").write_text("5")
     return peak
 

@@ -11,8 +11,9 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
+
+import base
 
 REMUSTER = shutil.which("remuster")
 ROOT = Path(__file__).resolve().parent.parent
@@ -83,11 +84,7 @@ def counting(count, pause=0):
 
 
 def until(condition, what="a condition"):
-    deadline = time.monotonic() + TIMEOUT_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return value
+    return base.until(condition, what, every=0.02)
 
 
 def state(pid):
@@ -256,6 +253,18 @@ class Site:
                 if entry.name.isdigit() and (entry / "cwd").readlink() == self.path:
                     found.append(int(entry.name))
         return [pid for pid in found if command_line(pid).startswith(starting)]
+
+
+class Client:
+    """Calls a server from `self.site`, and checks each command's exit code."""
+
+    def call(self, *arguments, code=0, **options):
+        result = self.site.call(*arguments, **options)
+        assert result.returncode == code, result.stderr
+        return result
+
+    def read(self, *arguments):
+        return json.loads(self.call(*arguments, "--json").stdout)
 
 
 class Job:

@@ -5,7 +5,7 @@ import signal
 import urllib.error
 import urllib.request
 
-from rig import REMUSTER, Job
+from rig import REMUSTER, Client, Job
 
 # Says that it runs, and goes on until the test creates `go`, or `go-` and the name of its job.
 HOLD = (
@@ -47,7 +47,7 @@ def queues(*children, **partition):
     return json.dumps({"partitions": [{"name": "default", "queues": [root], **partition}]})
 
 
-class Server:
+class Server(Client):
     def __init__(self, site):
         self.site = site
 
@@ -70,14 +70,6 @@ class Server:
 
     def again(self, **options):
         return self.start(*self._flags, **options)
-
-    def call(self, *arguments, code=0, **options):
-        result = self.site.call(*arguments, **options)
-        assert result.returncode == code, result.stderr
-        return result
-
-    def read(self, *arguments):
-        return json.loads(self.call(*arguments, "--json").stdout)
 
     def submit(self, *jobs, code=0, flags=(), **options):
         text = "\n---\n".join(map(json.dumps, jobs))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from base import until
 from cluster import on_host
+from rig import Client
 
 SLOT = {"example.com/slot": "1"}
 
@@ -75,7 +76,7 @@ def connect_from(pid, connect):
         return pool.submit(enter_and_connect).result()
 
 
-class Space:
+class Space(Client):
     def __init__(self, cluster, site, name):
         self.cluster, self.site, self.name = cluster, site, name
         self.undo = []
@@ -224,14 +225,6 @@ class Space:
 
     def release(self):
         (self.site / "go").touch()
-
-    def call(self, *arguments, code=0, **options):
-        result = self.site.call(*arguments, **options)
-        assert result.returncode == code, result.stderr
-        return result
-
-    def read(self, *arguments):
-        return json.loads(self.call(*arguments, "--json").stdout)
 
     def report(self, name):
         return self.read("report", f"{self.name}/{name}")
