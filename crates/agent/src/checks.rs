@@ -46,7 +46,8 @@ pub fn failure(probe: &str, end: Result<End, Duration>, output: &[u8]) -> Option
     };
     let output = String::from_utf8_lossy(output);
     let last = output.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("");
-    let (last, colon) = (remuster_core::text::clipped(last, 200), if last.is_empty() { "" } else { ": " });
+    let (last, colon) =
+        (remuster_core::text::clipped(last, 200), if last.is_empty() { "" } else { ": " });
     Some(format!("the probe `{probe}` {how}{colon}{last}"))
 }
 

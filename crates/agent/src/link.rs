@@ -32,8 +32,7 @@ pub struct Outbox {
 
 pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
-    let mut link =
-        Link { controller, tls: None, outbox, events, failures: 0, dialed: false };
+    let mut link = Link { controller, tls: None, outbox, events, failures: 0, dialed: false };
     tokio::spawn(async move {
         loop {
             let event = match link.converse().await {

@@ -62,7 +62,8 @@ pub(crate) fn is_traced(pid: u32) -> bool {
 pub fn memory_files(pid: u32, [old, new]: [&str; 2]) -> Vec<PathBuf> {
     let cgroups = read(pid, "cgroup").unwrap_or_default();
     let path_of = |controller: &str| {
-        let mut entries = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        let mut entries =
+            cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         entries.find(|(all, _)| all.split(',').any(|own| own == controller)).map(|(_, path)| path)
     };
     let (mount, path, file) = match (path_of("memory"), path_of("")) {

@@ -63,7 +63,9 @@ pub fn unpack(parent: &Path, unique: &str) -> io::Result<PathBuf> {
         let path = directory.join(name);
         if !path.metadata().is_ok_and(|metadata| metadata.len() == text.len() as u64) {
             fs::create_dir_all(path.parent().unwrap_or(&directory))?;
-            remuster_store::replace(&path, &directory.join(unique), |draft| fs::write(draft, text))?;
+            remuster_store::replace(&path, &directory.join(unique), |draft| {
+                fs::write(draft, text)
+            })?;
         }
     }
     Ok(directory)

@@ -99,8 +99,9 @@ impl ResourceFile {
 
     fn remember(&self) {
         let draft = self.beside(&format!("{APPLIED}.draft"));
-        let _ =
-            remuster_store::replace(&self.beside(APPLIED), &draft, |draft| fs::write(draft, &self.bytes));
+        let _ = remuster_store::replace(&self.beside(APPLIED), &draft, |draft| {
+            fs::write(draft, &self.bytes)
+        });
     }
 
     /// Takes one request as far as it goes, if there is one. Returns false if the engine has stopped.

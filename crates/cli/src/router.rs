@@ -22,7 +22,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::error::{Error, Result, say};
 use crate::internal::{self, inherited, raise_descriptor_limit, runtime};
-use crate::run::values;
 
 /// The worker is frozen if it misses this many beats, which fill the service's lease.
 const BEATS_PER_LEASE: u32 = 5;
@@ -53,10 +52,11 @@ fn pod(text: &str) -> std::result::Result<(String, u32), &'static str> {
 
 pub fn keep(args: Args) -> Result<ExitCode> {
     let Args { pod: (job, serial), routes: routes_file, controller, service } = args;
-    let remote = controller.as_deref().and_then(remuster_core::address::split).map(|(host, port)| {
-        let credential = std::env::var(SECRET_VARIABLE).unwrap_or_default();
-        (host.to_owned(), port.unwrap_or_default(), credential)
-    });
+    let remote =
+        controller.as_deref().and_then(remuster_core::address::split).map(|(host, port)| {
+            let credential = std::env::var(SECRET_VARIABLE).unwrap_or_default();
+            (host.to_owned(), port.unwrap_or_default(), credential)
+        });
     let mut config = Config { service, job, serial, remote, routes_file, last_death: None };
     raise_descriptor_limit();
     runtime(c"remuster-keeper")?.block_on(async {

@@ -202,9 +202,7 @@ async fn keep(
 /// A leader that is only cut off from the API server would go on serving its agents.
 async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
     let (host, port) = remuster_core::address::split(predecessor.as_ref()?)?;
-    let connection = dial_remote(host, port?, Some(SUCCESSION), &tls)
-            .await
-            .ok()?;
+    let connection = dial_remote(host, port?, Some(SUCCESSION), &tls).await.ok()?;
     // The other side ends its handshake after this one.
     tokio::time::sleep(RETRY_EVERY).await;
     drop(connection);

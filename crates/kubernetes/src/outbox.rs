@@ -22,7 +22,8 @@ const EVENTS_MAX: usize = 8192;
 const EVENT_BYTES_MAX: usize = 1024;
 /// A watch shows the effect of a call within milliseconds, unless it is broken.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 
 pub enum Input {
     Listed(Kind, Answer<()>),

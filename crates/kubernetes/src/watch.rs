@@ -14,7 +14,8 @@ use crate::outbox::{Input, Outbox};
 
 /// A connection that has died in silence is noticed after this long.
 const WATCH_TIMEOUT_S: u32 = 60;
-const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(2) };
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(2) };
 /// For a kind that the cluster does not have, but may get.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 

@@ -24,7 +24,8 @@ const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The first retry is quick, for a controller that was only restarted.
-pub const REDIAL: Backoff = Backoff { first: Duration::from_millis(20), longest: Duration::from_millis(500) };
+pub const REDIAL: Backoff =
+    Backoff { first: Duration::from_millis(20), longest: Duration::from_millis(500) };
 
 /// Makes a door's name, which may be all digits, one that TLS can carry.
 pub const DOOR_SUFFIX: &str = ".remuster";

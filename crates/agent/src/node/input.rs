@@ -217,7 +217,9 @@ impl Node {
             .controller
             .remote
             .as_ref()
-            .map(|remote| format!(" at {}", remuster_core::address::join(&remote.host, remote.port)))
+            .map(|remote| {
+                format!(" at {}", remuster_core::address::join(&remote.host, remote.port))
+            })
             .unwrap_or_default();
         let limit = if self.contact.ever { config.orphan_timeout } else { config.join_timeout };
         if now.since(*since) > limit && self.farewell.is_none() {

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use remuster_store::{Home, wall_clock};
 use remuster_store::log::{Record, Source, Writer};
+use remuster_store::{Home, wall_clock};
 
 use self::destination::{Console, Stored};
 pub use self::route::Origin;
@@ -75,7 +75,8 @@ impl Output {
 
     /// Writes out what is queued, unless a destination takes nothing for `patience`.
     pub async fn flush(&self, attempt: u32, patience: Duration) {
-        let last = Record { time: wall_clock(), attempt, source: Source::Remuster, bytes: Vec::new() };
+        let last =
+            Record { time: wall_clock(), attempt, source: Source::Remuster, bytes: Vec::new() };
         self.disk.flush(patience, Stored::History(last)).await;
         let whole = self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
         if !Arc::ptr_eq(&self.stdout, &self.stderr) {
@@ -98,8 +99,12 @@ impl Output {
     }
 
     fn record(&self, attempt: u32, source: Source, bytes: &[u8]) {
-        let record =
-            Record { time: wall_clock(), attempt, source, bytes: self.redactor.apply(bytes).into_owned() };
+        let record = Record {
+            time: wall_clock(),
+            attempt,
+            source,
+            bytes: self.redactor.apply(bytes).into_owned(),
+        };
         self.disk.push(Stored::History(record), bytes.len());
     }
 }

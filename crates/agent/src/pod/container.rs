@@ -21,7 +21,8 @@ use crate::output::{Channel, Origin, Output, Stream};
 use crate::process;
 
 /// The first restart does not wait, and each later one waits twice as long.
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
+const BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 /// A run this long starts the back-off afresh.
 const SETTLED_AFTER: Duration = Duration::from_secs(600);
 

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
+use remuster_core::Signal;
 use remuster_core::manifest::{Probe, Restart};
 use remuster_core::node::End;
 use remuster_core::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
 use remuster_core::time::Span;
-use remuster_core::Signal;
 use remuster_protocol::accept::patiently;
 use remuster_protocol::transport::is_own_user;
 use remuster_store::{replace, wall_clock};
@@ -373,7 +373,8 @@ impl Pod {
         }
         let status = PodStatus { sequence: before.sequence + 1, at: wall_clock(), ..status };
         let (record, json) = (Path::new(&self.config.record), serde_json::to_vec(&status)?);
-        let stored = replace(record, &record.with_extension("draft"), |draft| fs::write(draft, json));
+        let stored =
+            replace(record, &record.with_extension("draft"), |draft| fs::write(draft, json));
         self.status.send_replace(status);
         stored
     }

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use remuster_store::{Home, wall_clock};
 use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer, seals};
+use remuster_store::{Home, wall_clock};
 
 use crate::config::Config;
 use crate::output::Channel;

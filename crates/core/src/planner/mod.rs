@@ -16,7 +16,8 @@ pub const RETRIES_DEFAULT: u32 = 3;
 /// Node faults have a budget of their own, larger than the job's by this much.
 const NODE_RESTARTS_EXTRA: u32 = 20;
 /// The budget ends a crash loop; waiting any longer would only idle the GPUs.
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(4) };
+const BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(4) };
 /// An attempt that lived this long was not crashing on start.
 const SETTLED_AFTER: Duration = Duration::from_secs(10);
 

@@ -102,7 +102,8 @@ impl Blueprint {
 
 #[test]
 fn sidecars_come_after_the_init_containers() {
-    let mut spec = json!({"initContainers": [{"name": "i"}], "containers": [{"name": "a"}, {"name": "b"}]});
+    let mut spec =
+        json!({"initContainers": [{"name": "i"}], "containers": [{"name": "a"}, {"name": "b"}]});
     make_sidecars(&mut spec);
     let inits = json!([{"name": "i"}, {"name": "b", "restartPolicy": "Always"}]);
     assert_eq!(spec, json!({"initContainers": inits, "containers": [{"name": "a"}]}));
