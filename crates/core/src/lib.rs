@@ -9,8 +9,8 @@
 //! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
 //! is known about nodes.
 
-pub mod advice;
 pub mod address;
+pub mod advice;
 pub mod ailment;
 pub mod batch;
 pub mod diagnosis;
