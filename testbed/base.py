@@ -27,6 +27,16 @@ def until(condition: Callable[[], T | None], what: str = "a condition", every: f
     return value
 
 
+def program(name: str, *packages: str) -> str | None:
+    """Finds a program, after installing these of Debian's packages if that is needed and allowed."""
+    if not shutil.which(name) and os.geteuid() == 0 and shutil.which("apt-get"):
+        script = 'mkdir -p "$DIR/log" && source "$0" && packages "$@"'
+        command = ["bash", "-ec", script, f"{ROOT}/testbed/common.sh", *(packages or [name])]
+        env = {**os.environ, "DIR": str(CACHE / "packages")}
+        subprocess.run(command, env=env, check=True, stdin=subprocess.DEVNULL)
+    return shutil.which(name)
+
+
 class Testbed:
     def __init__(self, name: str) -> None:
         self.name, self.directory = name, CACHE / name

@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 
+import browser
 import pytest
+from receiver import Receiver
 from recover_rig import Recovering
-from rig import ROOT, Site, signal_all
+from rig import ROOT, Site, need, signal_all
 from server_rig import Server
 from training_rig import Trainer
 from xdist.scheduler import LoadScopeScheduling
@@ -42,6 +44,26 @@ def preloading(site):
 @pytest.fixture
 def server(site):
     return Server(site)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.launch(need("chromium", "chromium", "fonts-dejavu-core")) as launched:
+        yield launched
+
+
+@pytest.fixture
+def tab(chromium):
+    tab = browser.Tab(chromium)
+    yield tab
+    tab.close()
+    assert tab.complaints == []
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
 
 
 @pytest.fixture

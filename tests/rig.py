@@ -14,6 +14,7 @@ import textwrap
 from pathlib import Path
 
 import base
+import pytest
 
 REMUSTER = shutil.which("remuster")
 ROOT = Path(__file__).resolve().parent.parent
@@ -85,6 +86,10 @@ def counting(count, pause=0):
 
 def until(condition, what="a condition"):
     return base.until(condition, what, every=0.02)
+
+
+def need(name, *packages):
+    return base.program(name, *packages) or pytest.skip(f"{name} is not installed")
 
 
 def state(pid):

@@ -151,6 +151,20 @@ impl Client {
         Ok(Client { url, route, token, runtime })
     }
 
+    pub fn token(&self) -> &str {
+        &self.token
+    }
+
+    /// Where a browser finds the server, and the command that must run for that.
+    pub fn for_browser(&self) -> (String, Option<String>) {
+        let Some(namespace) = self.url.strip_prefix("kubernetes://") else {
+            return (self.url.clone(), None);
+        };
+        let namespace = remuster_core::wording::shell_word(namespace.trim_end_matches('/'));
+        let tunnel = format!("kubectl --namespace {namespace} port-forward service/remuster 7411");
+        ("http://127.0.0.1:7411".into(), Some(tunnel))
+    }
+
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.call(Method::GET, path, Vec::new())
     }

@@ -3,10 +3,12 @@
 mod batch;
 mod check;
 mod client;
+mod dashboard;
 mod error;
 mod inject;
 mod internal;
 mod nodes;
+mod onlookers;
 mod read;
 mod resource_file;
 mod router;
@@ -63,6 +65,8 @@ enum Command {
     Logs(read::logs::Args),
     /// Show the health of nodes, or quarantine or release one
     Nodes(nodes::Args),
+    /// Print a link to the dashboard; with no server, also serve it
+    Dashboard(dashboard::Args),
     /// Check job files, queue files and resource files, offline
     Check(check::Args),
     /// Rehearse a fault in a running job
@@ -120,6 +124,7 @@ fn main() -> ExitCode {
         Command::Report(args) => read::report::main(&args),
         Command::Logs(args) => read::logs::main(&args),
         Command::Nodes(args) => nodes::main(args),
+        Command::Dashboard(args) => dashboard::main(&args),
         Command::Check(args) => check::main(&args),
         Command::Inject(args) => inject::main(args),
         Command::Agent(args) => internal::agent(&args),

@@ -88,13 +88,7 @@ fn with_use(ledger: &Ledger, server: &Server) -> Vec<NodeState> {
         .ok()
         .flatten()
         .and_then(|client| client.get::<Vec<NodeState>>("/v1/nodes").ok());
-    for node in offered.into_iter().flatten() {
-        if let Ok(found) =
-            rows.binary_search_by(|row| (&row.name, &row.device).cmp(&(&node.name, &node.device)))
-        {
-            (rows[found].capacity, rows[found].used) = (node.capacity, node.used);
-        }
-    }
+    NodeState::add_use(&mut rows, offered.into_iter().flatten());
     rows
 }
 

@@ -5,18 +5,22 @@
 
 mod clock;
 mod crew;
+pub mod dashboard;
 mod doors;
 mod driver;
 mod links;
+mod lookout;
 mod recorder;
 pub mod server;
 mod service;
+pub mod webhook;
 
 use std::io;
 use std::time::Duration;
 
 pub use clock::wall_clock;
 pub use doors::{Doors, Gate};
+pub use lookout::Lookout;
 use remuster_core::job::Stranded;
 use remuster_core::record::{Incident, Summary};
 use remuster_core::{Job, Signal};

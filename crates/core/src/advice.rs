@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Action, Class, Incident, Kind, Phase, RecoveryPhase, Report};
+use crate::text::sentence;
 use crate::wording::{counted, shell_word, span};
 
 /// A loss below one part in this many of the wall time is not worth a change.
@@ -68,12 +69,6 @@ fn failure(Report { job, incidents, .. }: &Report) -> Option<Advice> {
         _ => "If that can be chance, allow more restarts.".into(),
     };
     advice("failure", format!("Incident {} failed the job.", fatal.number), &change, None)
-}
-
-fn sentence(phrase: &str) -> String {
-    let mut letters = phrase.trim_end_matches('.').chars();
-    let first: String = letters.next().into_iter().flat_map(char::to_uppercase).collect();
-    format!("{first}{}.", letters.as_str())
 }
 
 fn redone(report: &Report) -> Option<Advice> {

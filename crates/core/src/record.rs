@@ -223,6 +223,12 @@ impl Incident {
         self.evidence.starts_with(ALLOCATION) && self.rank.is_none() && self.task.is_none()
     }
 
+    /// Whether its recovery is under way.
+    pub fn is_open(&self) -> bool {
+        let recovers = matches!(self.action, Action::Restart | Action::Resume | Action::Redeploy);
+        recovers && self.downtime_ms.is_none() && self.task.is_none()
+    }
+
     /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
     pub fn headline(&self) -> String {
         if let Some(pod) = &self.pod {

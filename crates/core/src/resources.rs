@@ -77,9 +77,16 @@ impl fmt::Display for Resources {
 /// An amount for a sentence: `1 GPU`, `2.5 CPUs`, `8Gi of memory`.
 pub struct Amount<'a>(pub &'a str, pub u64);
 
+impl Amount<'_> {
+    /// Without the name.
+    pub fn number(&self) -> String {
+        number(self.0, self.1)
+    }
+}
+
 impl fmt::Display for Amount<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let number = number(self.0, self.1);
+        let number = self.number();
         let plural = if number == "1" { "" } else { "s" };
         match self.0 {
             CPU => write!(f, "{number} CPU{plural}"),

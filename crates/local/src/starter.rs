@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::MARK;
 
 /// The server's own, which no job may see.
-const PRIVATE: [&str; 2] = ["REMUSTER_TOKEN", "REMUSTER_SECRET"];
+const PRIVATE: [&str; 3] = ["REMUSTER_TOKEN", "REMUSTER_SECRET", "REMUSTER_WEBHOOK"];
 /// Each that waits holds descriptors, so this is also kept to a small share of their limit.
 const WAITING_MAX: u64 = 4096;
 

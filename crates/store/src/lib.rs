@@ -7,6 +7,7 @@ pub mod log;
 mod mirror;
 mod reading;
 mod resumed;
+mod search;
 mod served;
 pub mod tasks;
 
@@ -15,6 +16,7 @@ pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name};
 pub use reading::Listed;
 pub use resumed::Keeper;
+pub use search::{Search, Sighted};
 pub use served::{Bearer, Token};
 
 /// The time by which records are dated.

@@ -76,6 +76,10 @@ impl Database {
         Ok(record.map(|record| serde_json::from_str(&record)).transpose()?)
     }
 
+    pub fn token_hashes(&self) -> Result<Vec<String>> {
+        self.texts("SELECT hash FROM tokens", [])
+    }
+
     pub fn tokens(&self) -> Result<Vec<Token>> {
         self.records("SELECT record FROM tokens ORDER BY record ->> 'created_at_ms'", [])
     }

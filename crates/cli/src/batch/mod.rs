@@ -48,6 +48,8 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     shutdown_timeout: Option<Duration>,
     #[command(flatten)]
+    onlookers: crate::onlookers::Args,
+    #[command(flatten)]
     slurm: slurm::Args,
 }
 
@@ -83,6 +85,7 @@ impl Args {
             join_timeout,
             probe,
             shutdown_timeout,
+            onlookers,
             slurm,
         } = self;
         let batch = Some(options);
@@ -96,6 +99,7 @@ impl Args {
             join_timeout,
             probe,
             shutdown_timeout,
+            onlookers,
             slurm,
             ..Flags::plain(file)
         }

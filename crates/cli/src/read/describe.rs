@@ -47,9 +47,7 @@ pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
 }
 
 fn clip(line: &str) -> String {
-    line.char_indices()
-        .nth(400)
-        .map_or_else(|| line.to_owned(), |(end, _)| format!("{}…", &line[..end]))
+    remuster_core::text::clipped(line, 400)
 }
 
 /// Lines up the columns of `rows`, and leaves out those that have only `-` under their heading.

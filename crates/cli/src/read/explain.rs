@@ -46,7 +46,5 @@ pub fn sentences(job: &Explanation) -> String {
     let Explanation { name, cause, .. } = job;
     let Some(remedy) = &job.remedy else { return format!("{name}: {cause}.") };
     let state = if job.never { "can never fit" } else { "is waiting" };
-    let mut letters = remedy.chars();
-    let first: String = letters.next().into_iter().flat_map(char::to_uppercase).collect();
-    format!("{name} {state}: {cause}. {first}{}.", letters.as_str())
+    format!("{name} {state}: {cause}. {}", remuster_core::text::sentence(remedy))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use remuster_controller::server::api::LogOptions;
 use remuster_core::record::Summary;
 use remuster_store::Listed;
-use remuster_store::log::{self, Entry, Line, Record, Source};
+use remuster_store::log::{self, Collector, Entry, Excerpt, Line, Record, Source, Wanted};
 
 use super::{Source as Records, Which, describe};
 use crate::client::{job_path, with_query};
@@ -37,13 +37,8 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let (mut records, job) = args.which.find()?;
-    // Only the server can fetch what the pods of a cluster have printed.
-    if job.mirrored
-        && let Some(client) = args.which.server.any()?
-    {
-        records = Records::Server(Box::new(client));
-    }
+    let (records, job) = args.which.find()?;
+    let records = freshest(&args.which, records, &job)?;
     check(args, &records, &job)?;
     let (out, has_tasks) = (BufWriter::new(io::stdout().lock()), job.summary.tasks.is_some());
     let mut printer =
@@ -62,6 +57,22 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         None => printer.out.flush(),
     })?;
     Ok(if args.results && printer.is_partial { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Only the server can fetch what the pods of a cluster have printed.
+fn freshest(which: &Which, records: Records, job: &Listed) -> Result<Records> {
+    let client = job.mirrored.then(|| which.server.any()).transpose()?.flatten();
+    Ok(client.map_or(records, |client| Records::Server(Box::new(client))))
+}
+
+/// The last lines of a job's output.
+pub fn ending(which: &Which, records: Records, job: &Listed, lines_max: usize) -> Result<Excerpt> {
+    let mut collector = Collector::new(Wanted { lines_max, ..Wanted::default() });
+    read(&freshest(which, records, job)?, &job.summary, &LogOptions::default(), |entry| {
+        entry.into_iter().for_each(|entry| collector.take(entry));
+        Ok(())
+    })?;
+    Ok(collector.finish())
 }
 
 /// Shows a job's output as it comes, each stream on its own, as if this process had written it.

@@ -1,13 +1,17 @@
 //! `remuster report`
 
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use remuster_controller::{dashboard, wall_clock};
 use remuster_core::batch::TaskCounts;
 use remuster_core::record::{Attempt, PodSummary, Report};
 use remuster_core::time::Span;
+use remuster_store::Listed;
 
-use super::{Which, describe, print_json, print_lines};
-use crate::error::Result;
+use super::{Source, Which, describe, logs, print_json, print_lines};
+use crate::error::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,17 +20,57 @@ pub struct Args {
     /// Print a JSON object
     #[arg(long)]
     json: bool,
+    /// Write a page that stands alone, with the end of the log: to FILE, a pipe, or else NAME.html
+    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, conflicts_with = "json")]
+    html: Option<Option<PathBuf>>,
+    /// Leave all that the job has printed out of that page
+    #[arg(long, requires = "html")]
+    no_output: bool,
 }
+
+const OUTPUT_LINES_MAX: usize = 200;
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let (source, job) = args.which.find()?;
     let report = source.report(&job.summary.uid)?;
-    if args.json {
+    if let Some(file) = &args.html {
+        write_page(args, source, &job, report, file.as_deref())?
+    } else if args.json {
         print_json(&report)?
     } else {
         print_lines(&render(&report))?
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn write_page(
+    args: &Args,
+    source: Source,
+    job: &Listed,
+    mut report: Report,
+    file: Option<&Path>,
+) -> Result<()> {
+    let output =
+        (!args.no_output).then(|| logs::ending(&args.which, source, job, OUTPUT_LINES_MAX));
+    let output = output.transpose().unwrap_or_else(|error| {
+        say(&format!("remuster: the page has no log: {}", error.into_refusal().error));
+        None
+    });
+    report.incidents.iter_mut().filter(|_| args.no_output).for_each(|own| own.detail = None);
+    let page = dashboard::ticket(&report, output.as_ref(), wall_clock());
+    let named = PathBuf::from(format!("{}.html", report.job.name));
+    // Markup is of no use on a terminal.
+    let Some(file) = file.or(io::stdout().is_terminal().then_some(&named)) else {
+        return Ok(writeln!(io::stdout(), "{page}")?);
+    };
+    std::fs::write(file, page).map_err(|error| {
+        Error::input(
+            format!("cannot write {}: {error}", file.display()),
+            "name another with --html=FILE",
+        )
+    })?;
+    say(&format!("Wrote {}.", file.display()));
+    Ok(())
 }
 
 fn render(Report { job, attempt_history, incidents, goodput, advice }: &Report) -> Vec<String> {

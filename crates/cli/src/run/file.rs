@@ -26,7 +26,7 @@ use crate::serve::{present, token, unstarted};
 use crate::{internal, slurm, submit};
 
 /// The flags that mean something here, besides those for Slurm. The file says all the rest.
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 10] = [
     "name",
     "node_name",
     "local_nodes",
@@ -35,6 +35,8 @@ const FLAGS: [&str; 8] = [
     "home_log_limit",
     "backend",
     "fresh",
+    "dashboard",
+    "webhook",
 ];
 
 pub fn is_job_file(flags: &Flags) -> bool {
@@ -48,7 +50,7 @@ pub fn is_job_file(flags: &Flags) -> bool {
 
 /// `given` are the flags on the command line, by their names in [`Flags`].
 pub fn check_flags(flags: &Flags, given: &[String]) -> Result<()> {
-    let hint = "put it in the job file; only --name, --local-nodes, --resource-file, the log limits and Slurm's flags go before one";
+    let hint = "put it in the job file; only --name, --local-nodes, --resource-file, --dashboard, --webhook, the log limits and Slurm's flags go before one";
     let applies = |flag: &str| FLAGS.contains(&flag) || slurm::Args::has(flag);
     if let Some(flag) = given.iter().find(|flag| !applies(flag)) {
         let cause = format!("--{} does not apply to a job file", flag.replace('_', "-"));
@@ -130,7 +132,7 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
         let follower = file.map(|file| tokio::spawn(file.follow(handle.clone(), log)));
         // The engine ends when all handles are dropped.
         let work = async {
-            let result = see_through(handle, jobs, who, signals, home).await;
+            let result = see_through(handle, flags, jobs, who, signals, home).await;
             follower.inspect(|task| task.abort());
             result
         };
@@ -140,6 +142,7 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
 
 async fn see_through(
     handle: Handle,
+    flags: &Flags,
     jobs: NewJobs,
     who: Bearer,
     mut signals: Signals,
@@ -157,6 +160,7 @@ async fn see_through(
             "`--local-nodes N` presents this machine as several nodes",
         ));
     }
+    let _onlookers = flags.onlookers.watch(home, &uid);
     let console = std::thread::spawn(move || logs::to_console(&job.uid));
     let mut interrupt = None;
     loop {

@@ -210,6 +210,9 @@ pub struct Flags {
     pub manifest: Option<Manifest>,
 
     #[command(flatten)]
+    pub onlookers: crate::onlookers::Args,
+
+    #[command(flatten)]
     pub slurm: slurm::Args,
 
     #[command(flatten)]

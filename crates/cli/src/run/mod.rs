@@ -34,6 +34,7 @@ use crate::slurm::{self, Place};
 /// `given` are the flags on the command line, by their names in [`Flags`].
 pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
     let (home, mut flags) = (error::home()?, takeover::apply(flags, given)?);
+    flags.pod.is_none().then(|| flags.onlookers.webhook.address()).transpose()?;
     if file::is_job_file(&flags) {
         file::check_flags(&flags, given)?;
     }
@@ -69,12 +70,14 @@ pub fn see_through(
     part: Part,
 ) -> Result<ExitCode> {
     let is_allocated = matches!(part, Part::Sole);
+    let mut _onlookers = None;
     let (plan, ending, console) = launch(flags, async |signals| {
         let plan = Plan::prepare(flags, home, identity, part);
         let plan = plan.inspect_err(|_| {
             _ = flags.pod.is_none().then(|| identity.discard_unless_recorded(home))
         })?;
         flags.notices().for_each(|notice| say(&format!("remuster: {notice}")));
+        _onlookers = plan.host.as_ref().map(|host| flags.onlookers.watch(home, &host.uid));
         let console =
             flags.batch.as_ref().map(|_| Console::open(home, &identity.uid)).transpose()?;
         let ending = launcher::supervise(&plan, signals).await?;

@@ -17,6 +17,7 @@ use crate::internal::runtime;
 use crate::resource_file::ResourceFile;
 use crate::run::values;
 
+pub const POD_VARIABLE: &str = "REMUSTER_POD_NAME";
 const AGENT_PORT_DEFAULT: u16 = 7412;
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -90,13 +91,13 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         volcano: args.volcano,
         agent_image: args.agent_image,
         advertise: args.advertise.map(address),
-        pod: env::var("REMUSTER_POD_NAME").ok().zip(env::var("REMUSTER_POD_IP").ok()),
+        pod: env::var(POD_VARIABLE).ok().zip(env::var("REMUSTER_POD_IP").ok()),
         home: common.home.clone(),
         log_bytes_max: common.log_bytes_max,
         log,
     };
     let (tell, told) = oneshot::channel();
-    let standby = common.listener.try_clone()?;
+    let standby = common.front.listener.try_clone()?;
     // The cluster's traffic has a thread of its own, so that it never delays a recovery.
     std::thread::spawn(move || {
         runtime(c"remuster-k8s")?.block_on(async {
@@ -109,7 +110,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
     });
 
     runtime(c"remuster-server")?.block_on(async {
-        let Common { home, mut claim, listener, database, token, mode, recover, .. } = common;
+        let Common { home, front, database, mode, recover, .. } = common;
         let mut stop = std::pin::pin!(super::stopping()?);
         let Leader { mut backend, registry, token: shared_token, mut deposed, keeping } = tokio::select! {
             () = &mut stop => return Ok(ExitCode::SUCCESS),
@@ -117,11 +118,11 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         };
         let queues = backend.first_queues();
         let (engine, handle) = Engine::start(mode, database, backend, queues).map_err(|error| unstarted(&home, error))?;
-        let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&token, &shared_token], super::token::owner());
+        let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&front.token, &shared_token], super::token::owner());
         let api = api.map_err(|error| Error::home(&home, error))?;
         recover.map(|own| own.serve(handle.clone())).transpose()?;
-        let url = super::serve(api, listener, &mut claim, super::follow(file, handle))?;
-        log(&format!("leading, and listening on {url}; the token is in {}", home.token_path().display()));
+        let news = |url: &str| format!("leading, and listening on {url}");
+        let _claim = front.serve(api, super::follow(file, handle), news)?;
         let mut code = ExitCode::SUCCESS;
         let end = async {
             tokio::select! {

@@ -12,7 +12,7 @@ use remuster_local::{Layout, Local, Machine, NodeLabel, Settings};
 use remuster_store::{Home, host_name};
 
 use super::queue_file::QueueFile;
-use super::{Common, log, unstarted};
+use super::{Common, unstarted};
 use crate::error::{Error, Result};
 use crate::internal::runtime;
 use crate::read::describe;
@@ -61,8 +61,7 @@ pub(super) fn main(
     let (nodes, layout) =
         present(machine, file.as_ref(), args.local_nodes, &each, args.node_label)?;
     let (queue_file, queues) = QueueFile::open(args.queues, home)?;
-    let Common { mut claim, listener, database, token, mode, log_bytes_max, recover, .. } =
-        common()?;
+    let Common { front, database, mode, log_bytes_max, recover, .. } = common()?;
     fs::create_dir_all(home.pods()).map_err(|error| Error::home(home, error))?;
     let offer = offer(&nodes);
     let settings = Settings {
@@ -79,15 +78,14 @@ pub(super) fn main(
         let stop = super::stopping()?;
         let (engine, handle) = Engine::start(mode, database, Local::new(settings)?, queues)
             .map_err(|error| unstarted(home, error))?;
-        let api = Api::new(handle.clone(), None, home.clone(), &[&token], super::token::owner());
+        let api =
+            Api::new(handle.clone(), None, home.clone(), &[&front.token], super::token::owner());
         let api = api.map_err(|error| Error::home(home, error))?;
         recover.map(|own| own.serve(handle.clone())).transpose()?;
         let beside = async {
             tokio::join!(super::follow(file, handle.clone()), queue_file.watch(handle));
         };
-        let url = super::serve(api, listener, &mut claim, beside)?;
-        let token = home.token_path();
-        log(&format!("listening on {url}, with {offer}; the token is in {}", token.display()));
+        let _claim = front.serve(api, beside, |url| format!("listening on {url}, with {offer}"))?;
         engine.run(stop).await;
         Ok(ExitCode::SUCCESS)
     })

@@ -17,12 +17,14 @@ use std::time::{Duration, Instant};
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_controller::server::http::Api;
 use remuster_controller::server::{Handle, Mode, StartError};
+use remuster_controller::webhook::Address;
 use remuster_core::Signal;
 use remuster_store::{Database, Home};
 
 pub use self::local::present;
 use crate::error::{self, Error, Result, say};
 use crate::internal::{raise_descriptor_limit, runtime};
+use crate::onlookers::Webhook;
 use crate::read::describe;
 use crate::resource_file::ResourceFile;
 use crate::run::values;
@@ -49,6 +51,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     resource_file: Option<PathBuf>,
     #[command(flatten)]
+    webhook: Webhook,
+    #[command(flatten)]
     local: local::Args,
     #[command(flatten)]
     kubernetes: kubernetes::Args,
@@ -65,7 +69,7 @@ pub enum Backend {
     Slurm,
 }
 
-fn address(text: &str) -> std::result::Result<SocketAddr, String> {
+pub fn address(text: &str) -> std::result::Result<SocketAddr, String> {
     let found = match text.trim_start_matches(':').parse() {
         Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
         Err(_) => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
@@ -81,12 +85,19 @@ fn log(text: &str) {
 struct Common {
     home: Home,
     recover: Option<recover::Recover>,
-    claim: File,
-    listener: TcpListener,
+    front: Front,
     database: Database,
-    token: String,
     mode: Mode,
     log_bytes_max: u64,
+}
+
+/// How a server is found, asked and heard from.
+struct Front {
+    home: Home,
+    claim: File,
+    listener: TcpListener,
+    token: String,
+    webhook: Option<Address>,
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
@@ -97,6 +108,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             "leave that flag out",
         ));
     }
+    let webhook = args.webhook.address()?;
     let common = || {
         let (claim, listener) = (claim(&home)?, listen(args.listen)?);
         let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
@@ -104,16 +116,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
         let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
         raise_descriptor_limit();
         let recover = args.recover.open()?;
-        Ok(Common {
-            home: home.clone(),
-            recover,
-            claim,
-            listener,
-            database,
-            token,
-            mode,
-            log_bytes_max,
-        })
+        let front = Front { home: home.clone(), claim, listener, token, webhook };
+        Ok(Common { home: home.clone(), recover, front, database, mode, log_bytes_max })
     };
     let given = [
         (Backend::Local, "local", args.local.are_given()),
@@ -142,24 +146,36 @@ async fn follow(file: Option<ResourceFile>, handle: Handle) {
     }
 }
 
-/// Parsing and reading have a thread of their own, so that they never delay a recovery. `beside`
-/// runs there too. Returns the URL.
-fn serve(
-    api: Api,
-    listener: TcpListener,
-    claim: &mut File,
-    beside: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<String> {
-    let url = url(listener.local_addr()?);
-    std::thread::spawn(move || {
-        runtime(c"remuster-api")?.block_on(async {
-            tokio::spawn(beside);
-            api.serve(listener).await
-        })
-    });
-    // With a full disk, only the commands that are given --server can find it.
-    let _ = claim.write_all(format!("{url}\n").as_bytes());
-    Ok(url)
+impl Front {
+    /// Parsing and reading have a thread of their own, so that they never delay a recovery.
+    /// `beside` runs there too. `news` is given the URL. The home is held while the result lives.
+    fn serve(
+        self,
+        api: Api,
+        beside: impl Future<Output = ()> + Send + 'static,
+        news: impl FnOnce(&str) -> String,
+    ) -> io::Result<File> {
+        let Front { home, mut claim, listener, token, webhook } = self;
+        let url = url(listener.local_addr()?);
+        let announce = webhook.map(|address| api.announce(address, log));
+        std::thread::spawn(move || {
+            runtime(c"remuster-api")?.block_on(async {
+                drop((tokio::spawn(beside), announce.map(tokio::spawn)));
+                api.serve(listener).await
+            })
+        });
+        // With a full disk, only the commands that are given --server can find it.
+        let _ = claim.write_all(format!("{url}\n").as_bytes());
+        // More people can read a pod's log than its Secret.
+        let link = match std::env::var_os(kubernetes::POD_VARIABLE) {
+            Some(_) => {
+                "`remuster dashboard --server kubernetes` prints a link to the dashboard".into()
+            }
+            None => format!("the dashboard is at {}", crate::dashboard::link(&url, &token)),
+        };
+        log(&format!("{}; the token is in {}\n{link}", news(&url), home.token_path().display()));
+        Ok(claim)
+    }
 }
 
 /// Ready once a signal has asked the server to stop.
@@ -213,19 +229,24 @@ fn claim(home: &Home) -> Result<File> {
     }
 }
 
-fn listen(wanted: Option<SocketAddr>) -> Result<TcpListener> {
-    let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, PORT_DEFAULT).into());
+/// With no wish, the usual port of this machine, or else a free one.
+pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
+    let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, usual).into());
     let bound = match TcpListener::bind(address) {
         Err(error) if wanted.is_none() && error.kind() == ErrorKind::AddrInUse => {
             TcpListener::bind((address.ip(), 0))
         }
         bound => bound,
     };
-    let listener = bound.map_err(|error| {
+    bound.map_err(|error| {
         Error::input(format!("cannot listen on {address}: {error}"), "choose another --listen")
-    })?;
+    })
+}
+
+fn listen(wanted: Option<SocketAddr>) -> Result<TcpListener> {
+    let listener = bind(wanted, PORT_DEFAULT)?;
     rustix::net::listen(&listener, i32::MAX).map_err(io::Error::from)?;
-    if !address.ip().is_loopback() {
+    if !listener.local_addr()?.ip().is_loopback() {
         log(
             "WARNING: the API is not encrypted, and a token lets its bearer run commands here; keep it to a network that you trust",
         );

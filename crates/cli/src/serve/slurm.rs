@@ -13,7 +13,7 @@ use remuster_slurm::files::Invocation;
 use remuster_slurm::server::Desk;
 use remuster_store::Home;
 
-use super::{Common, log};
+use super::Common;
 use crate::batch;
 use crate::error::{Error, Result};
 use crate::internal::runtime;
@@ -26,7 +26,7 @@ pub(super) fn main(
     common: impl FnOnce() -> Result<Common>,
 ) -> Result<ExitCode> {
     slurm::dispatch::prepare_home(home)?;
-    let Common { mut claim, listener, database, token, mode, log_bytes_max, .. } = common()?;
+    let Common { front, database, mode, log_bytes_max, .. } = common()?;
     let limits = [
         format!("--log-limit={log_bytes_max}"),
         format!("--home-log-limit={}", mode.log_bytes_max),
@@ -41,14 +41,10 @@ pub(super) fn main(
         let stop = super::stopping()?;
         let (desk, handle) =
             Desk::open(mode, home, database, prepare).map_err(|error| Error::home(home, error))?;
-        let api = Api::new(handle, None, home.clone(), &[&token], super::token::owner());
+        let api = Api::new(handle, None, home.clone(), &[&front.token], super::token::owner());
         let mut api = api.map_err(|error| Error::home(home, error))?;
         api.target = Target::Slurm;
-        let url = super::serve(api, listener, &mut claim, async {})?;
-        log(&format!(
-            "listening on {url}, for Slurm; the token is in {}",
-            home.token_path().display()
-        ));
+        let _claim = front.serve(api, async {}, |url| format!("listening on {url}, for Slurm"))?;
         desk.run(stop).await;
         Ok(ExitCode::SUCCESS)
     })

@@ -122,6 +122,7 @@ fn follow(
     flags: &Flags,
     home: &Home,
 ) -> Result<u8> {
+    let _onlookers = flags.onlookers.watch(home, &job.uid);
     let console = job.tasks.map(|_| Console::open(home, &job.uid)).transpose()?;
     let uid = job.uid.clone();
     let log = job.tasks.is_none().then(|| std::thread::spawn(move || logs::to_console(&uid)));

@@ -90,8 +90,10 @@ fn own(
         invocation,
         keeper: Keeper::Command,
     };
+    let mut _onlookers = None;
     let (outcome, console) = run::launch(flags, async |signals| {
         let plan = hosting.plan().inspect_err(|_| identity.discard_unless_recorded(home))?;
+        _onlookers = Some(flags.onlookers.watch(home, uid));
         word.job = Some(uid.clone());
         caller.map(|caller| caller.say(word)).transpose()?;
         flags.notices().for_each(|notice| say(&format!("remuster: {notice}")));

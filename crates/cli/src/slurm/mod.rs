@@ -18,6 +18,7 @@ use remuster_slurm::{Allocation, Queue, Steps};
 use remuster_store::Home;
 
 use crate::error::{Error, Result};
+use crate::onlookers;
 use crate::run::{Flags, file};
 
 pub const BACKEND_VARIABLE: &str = "REMUSTER_BACKEND";
@@ -167,8 +168,9 @@ fn read_file(mut flags: Flags) -> Result<Flags> {
 
 /// This process's own.
 fn invocation(flags: &Flags) -> Result<Invocation> {
-    let (arguments, directory) =
-        (std::env::args_os().skip(1).collect(), std::env::current_dir()?.into());
+    let script = if flags.batch.is_some() { 0 } else { flags.command.len() };
+    let arguments = onlookers::without_flags(std::env::args_os().skip(1).collect(), script);
+    let directory = std::env::current_dir()?.into();
     Ok(Invocation { arguments, directory, manifest: flags.manifest.clone() })
 }
 

@@ -41,6 +41,16 @@ impl Refusal {
         Refusal::new(Refusal::NOT_FOUND, cause, "`remuster nodes` lists the names")
     }
 
+    pub fn unknown_job(key: &str) -> Refusal {
+        let cause = format!("there is no job named `{key}`");
+        Refusal::new(Refusal::NOT_FOUND, cause, "`remuster jobs` lists the jobs")
+    }
+
+    pub fn not_reader(name: &str) -> Refusal {
+        let cause = format!("the logs of {name} are only for its owner and for admins");
+        Refusal::new(Refusal::FORBIDDEN, cause, "ask its owner")
+    }
+
     pub fn not_owner(name: &str, owner: &str) -> Refusal {
         let hint = "ask its owner, or somebody in the adminacl of its queue";
         Refusal::new(Refusal::FORBIDDEN, format!("{name} belongs to {owner}"), hint)
@@ -221,6 +231,13 @@ pub struct NodeState {
 
 impl NodeState {
     pub fn all(ledger: &Ledger, now: Time) -> Vec<NodeState> {
+        let mut all = NodeState::with_mended(ledger, now);
+        all.retain(|node| node.device.is_none() || node.state != State::Healthy);
+        all
+    }
+
+    /// With the devices that are back in use.
+    pub fn with_mended(ledger: &Ledger, now: Time) -> Vec<NodeState> {
         let states = ledger.entries().map(|(subject, health)| NodeState {
             name: subject.node.clone(),
             device: subject.device.clone(),
@@ -233,7 +250,17 @@ impl NodeState {
             used: None,
             history: health.history(now),
         });
-        states.filter(|node| node.device.is_none() || node.state != State::Healthy).collect()
+        states.collect()
+    }
+
+    /// Gives a ledger's `rows` the amounts that a server knows.
+    pub fn add_use(rows: &mut [NodeState], offered: impl IntoIterator<Item = NodeState>) {
+        for node in offered {
+            let place = |row: &NodeState| (&row.name, &row.device).cmp(&(&node.name, &node.device));
+            if let Ok(found) = rows.binary_search_by(place) {
+                (rows[found].capacity, rows[found].used) = (node.capacity, node.used);
+            }
+        }
     }
 }
 
@@ -248,4 +275,12 @@ pub enum Event {
     Service { name: String, uid: String, state: service::State, reason: Option<String> },
     /// The client was too slow for this many events.
     Missed { count: u64 },
+}
+
+impl Event {
+    /// Without its detail, which the job has printed: events are for everybody.
+    pub fn incident(name: &str, uid: &str, incident: &Incident) -> Event {
+        let incident = Box::new(Incident { detail: None, ..incident.clone() });
+        Event::Incident { name: name.to_owned(), uid: uid.to_owned(), incident }
+    }
 }

@@ -36,12 +36,7 @@ impl<B: Backend> Engine<B> {
                             *self.counts.incidents.entry(incident.kind.to_string()).or_default() +=
                                 1;
                         }
-                        let incident = Box::new(incident.clone());
-                        self.news.push(Event::Incident {
-                            name: name.clone(),
-                            uid: uid.to_owned(),
-                            incident,
-                        });
+                        self.news.push(Event::incident(&name, uid, incident));
                     }
                     if let Some(cluster) = self.backend.cluster() {
                         changed |= matches!(effect, JobEffect::Save | JobEffect::Incident(_));

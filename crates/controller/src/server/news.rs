@@ -103,8 +103,7 @@ impl<B: Backend> Engine<B> {
                 *self.counts.incidents.entry(incident.kind.to_string()).or_default() += 1;
             }
             changes.incidents.insert(incident.number, incident.clone());
-            let (name, uid) = (job.name.clone(), job.uid.clone());
-            self.news.push(Event::Incident { name, uid, incident: Box::new(incident) });
+            self.news.push(Event::incident(&job.name, &job.uid, &incident));
         }
         let _ = self.recorder.database().mirror([(job, &changes)].into_iter());
     }

@@ -30,6 +30,10 @@ pub enum Spent {
 
 impl Spent {
     pub const ALL: [Spent; 4] = [Spent::Down, Spent::Starting, Spent::Working, Spent::Paused];
+
+    pub fn name(self) -> &'static str {
+        ["down", "starting", "working", "paused"][self as usize]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,6 +72,15 @@ pub struct Goodput {
 impl Course {
     /// `None` if the job has not begun.
     pub fn of(report: &Report, now: Time) -> Option<Course> {
+        Course::of_part(report, None, now)
+    }
+
+    /// A pod's fault holds up only those that it hits, and a job that has shrunk lacks some ranks.
+    pub fn of_rank(report: &Report, rank: u32, now: Time) -> Option<Course> {
+        Course::of_part(report, Some(rank), now)
+    }
+
+    fn of_part(report: &Report, rank: Option<u32>, now: Time) -> Option<Course> {
         let Report { job, attempt_history: attempts, incidents, .. } = report;
         let (from, last) = (attempts.first()?.started_at_ms, attempts.last()?);
         let recorded =
@@ -79,13 +92,20 @@ impl Course {
         let steps = attempts.iter().any(|own| own.stepping_at_ms.is_some());
         let mut claims = Vec::new();
         for (position, attempt) in attempts.iter().enumerate() {
+            if rank.is_some_and(|rank| rank >= attempt.world_size && !job.ranks.is_empty()) {
+                continue;
+            }
             let next = attempts.get(position + 1).map(|next| next.started_at_ms);
             let (start, end) = (attempt.started_at_ms, attempt.ended_at_ms.or(next).unwrap_or(to));
             let is_stuck = steps && attempt.steps.is_none();
             let stepping = attempt.stepping_at_ms.unwrap_or(if is_stuck { end } else { start });
             claims.extend([(start, end, Spent::Working), (start, stepping, Spent::Starting)]);
         }
-        let outage = |position| outage(report, position, to);
+        let hits = |own: &Incident| {
+            let is_hit = |rank| own.rank == Some(rank) || own.victims.contains(&rank);
+            own.pod.is_none() || job.service.is_some() || rank.is_none_or(is_hit)
+        };
+        let outage = |position| outage(report, position, to).filter(|_| hits(&incidents[position]));
         let outages: Vec<_> = (0..incidents.len()).map(outage).collect();
         claims.extend(outages.iter().flatten().map(|&(from, to)| (from, to, Spent::Down)));
         Some(Course { from, to, stretches: settle(from, to, &claims), outages })

@@ -161,7 +161,8 @@ impl Request {
             let is_inherited = name.to_str().is_some_and(|name| {
                 let is_unwanted =
                     matches!(name, "SBATCH_WAIT" | "SBATCH_ARRAY_INX" | "SBATCH_CLUSTERS");
-                is_unwanted || (name.starts_with("SLURM_") && !KEPT.contains(&name))
+                let is_private = name == "REMUSTER_WEBHOOK";
+                is_unwanted || is_private || (name.starts_with("SLURM_") && !KEPT.contains(&name))
             });
             is_inherited.then(|| sbatch.env_remove(name));
         }

@@ -9,7 +9,7 @@ use remuster_controller::server::api::{
     Command, Explanation, NodeState, Queues, Refusal, Submitted,
 };
 use remuster_controller::server::{Handle, Mode, NewJobs, Request, Survey};
-use remuster_controller::wall_clock;
+use remuster_controller::{Lookout, wall_clock};
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::manifest::Manifest;
 use remuster_core::record::{Phase, Report, Summary};
@@ -18,7 +18,6 @@ use remuster_core::{Job, lifecycle};
 use remuster_store::{Bearer, Database, Home, Keeper, StoreError};
 use tokio::sync::broadcast;
 
-use super::news::News;
 use super::{Board, Dispatchers};
 use crate::dispatch::{self, Dispatcher, Poller, State, Stop};
 
@@ -40,7 +39,7 @@ pub struct Desk {
     requests: tokio::sync::mpsc::Receiver<Request>,
     dispatchers: mpsc::Sender<Dispatcher>,
     board: Arc<Mutex<Board>>,
-    news: News,
+    lookout: Lookout,
 }
 
 fn unstored(error: impl Into<StoreError>) -> Refusal {
@@ -58,19 +57,19 @@ impl Desk {
         let ((to_desk, requests), events) =
             (tokio::sync::mpsc::channel(QUEUED_MAX), broadcast::channel(QUEUED_MAX).0);
         let ((dispatchers, arrivals), board) = (mpsc::channel(), Arc::<Mutex<Board>>::default());
-        let (news, own, shown) =
-            (News::new(events.clone(), mode.log), Database::open(home)?, board.clone());
+        let (lookout, own, shown) =
+            (Lookout::new(events.clone(), mode.log), Database::open(home)?, board.clone());
         std::thread::Builder::new().name("dispatch".into()).spawn(move || {
             let poller = Poller::default();
             Dispatchers { all: Vec::new(), database: own, poller, board: shown, mode }
                 .run(&arrivals)
         })?;
         let mut desk =
-            Desk { home: home.clone(), database, prepare, requests, dispatchers, board, news };
+            Desk { home: home.clone(), database, prepare, requests, dispatchers, board, lookout };
         let jobs = dispatch::unconcluded(home, &desk.database)?.into_iter();
         for (job, _) in jobs.filter(|(_, state)| state.request.served) {
             let dispatcher = Dispatcher::await_claim(home, &job)?;
-            desk.news.live.extend((!job.phase.has_ended()).then(|| (job.uid.clone(), (job, None))));
+            desk.lookout.take_up(job);
             let _ = desk.dispatchers.send(dispatcher);
         }
         Ok((desk, Handle { requests: to_desk, events }))
@@ -83,7 +82,7 @@ impl Desk {
                 () = &mut stop => return,
                 Some(request) = self.requests.recv() => self.answer(request),
                 // It is tried again at the next look.
-                _ = looks.tick() => drop(self.news.look(&self.database)),
+                _ = looks.tick() => drop(self.lookout.look(&self.database, Database::dispatched)),
             }
         }
     }
@@ -112,7 +111,7 @@ impl Desk {
     }
 
     fn submit(&mut self, new: NewJobs, who: &Bearer) -> Result<Submitted, Refusal> {
-        if self.news.live.len() + new.count() > LIVE_JOBS_MAX {
+        if self.lookout.live.len() + new.count() > LIVE_JOBS_MAX {
             return Err(Refusal::full(LIVE_JOBS_MAX));
         }
         let (mut jobs, mut result) = (Vec::new(), Ok(()));
@@ -128,7 +127,7 @@ impl Desk {
         result
             .and_then(|()| self.begin(jobs))
             .inspect_err(|_| uids.iter().for_each(|uid| self.home.discard(uid)))?;
-        self.news.counts.submitted += uids.len() as u64;
+        self.lookout.counts.submitted += uids.len() as u64;
         Ok(Submitted {
             jobs: uids.iter().filter_map(|uid| self.explain(uid)).collect(),
             warnings: new.warnings,
@@ -152,7 +151,7 @@ impl Desk {
             begun.push(job);
         }
         self.database.reopen(&mut begun, Keeper::Server).map_err(unstored)?;
-        begun.iter().for_each(|job| self.news.follow(job.summary()));
+        begun.iter().for_each(|job| self.lookout.follow(job.summary()));
         dispatchers.into_iter().for_each(|dispatcher| _ = self.dispatchers.send(dispatcher));
         Ok(())
     }
@@ -163,7 +162,7 @@ impl Desk {
         command: &Command,
         who: &Bearer,
     ) -> Result<Option<Explanation>, Refusal> {
-        let _ = self.news.look(&self.database);
+        let _ = self.lookout.look(&self.database, Database::dispatched);
         let state =
             State::read(&self.home, uid).map_err(unstored)?.filter(|state| state.request.served);
         let Some((report, state)) = self.database.report(uid).map_err(unstored)?.zip(state) else {
@@ -216,8 +215,8 @@ impl Desk {
     }
 
     fn explain(&mut self, uid: &str) -> Option<Explanation> {
-        let _ = self.news.look(&self.database);
-        let idle = Explanation::of(&self.news.live.get(uid)?.0);
+        let _ = self.lookout.look(&self.database, Database::dispatched);
+        let idle = Explanation::of(&self.lookout.live.get(uid)?.0);
         let Some(cause) = self.board().waiting.get(uid).cloned() else { return Some(idle) };
         let remedy = Some("`squeue --start` tells when Slurm expects to run it".into());
         Some(Explanation { waiting: true, reason: Some("slurm".into()), cause, remedy, ..idle })
@@ -240,13 +239,13 @@ impl Desk {
 
     fn survey(&self) -> Result<Survey, Refusal> {
         let mut phases = BTreeMap::new();
-        self.news.phases().for_each(|phase| *phases.entry(phase.to_string()).or_default() += 1);
+        self.lookout.phases().for_each(|phase| *phases.entry(phase.to_string()).or_default() += 1);
         Ok(Survey {
             services: Vec::new(),
             queues: Queues { queues: Vec::new(), problems: Vec::new() },
             nodes: NodeState::all(&self.ledger()?, wall_clock()),
             phases,
-            counts: self.news.counts.clone(),
+            counts: self.lookout.counts.clone(),
             store_error: self.board().store_error.clone(),
         })
     }

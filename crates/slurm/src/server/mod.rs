@@ -8,7 +8,6 @@
 //! The desk has a thread of its own, so that a slow slurmctld delays no answer.
 
 mod desk;
-mod news;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -6,6 +6,7 @@
 //!
 //! Version 2 is for tasks. There the rank is a task's id, and a record can be its result.
 
+mod excerpt;
 mod lines;
 mod reader;
 mod runs;
@@ -18,6 +19,7 @@ use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+pub use excerpt::{Collector, Excerpt, Shown, Wanted, excerpt};
 pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;

@@ -74,13 +74,10 @@ impl Cursor {
             if let Some(record) = self.read_open()? {
                 return Ok(Some(Entry::Record(record)));
             }
-            match File::open(segment_path(directory, number)) {
-                Ok(file) => {
-                    self.segment = Some(Segment { number, file: BufReader::new(file), offset: 0 })
-                }
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                Err(error) => return Err(error),
-            }
+            let Some(segment) = Segment::open(&segment_path(directory, number), number)? else {
+                return Ok(None);
+            };
+            self.segment = Some(segment);
             if number > expected {
                 return Ok(Some(Entry::Gap));
             }
@@ -88,23 +85,11 @@ impl Cursor {
     }
 
     fn read_open(&mut self) -> io::Result<Option<Record>> {
-        let Some(segment) = &mut self.segment else { return Ok(None) };
-        match segment.read() {
-            Ok(Some(record)) => Ok(Some(record)),
-            Err(error)
-                if !matches!(
-                    error.kind(),
-                    ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle
-                ) =>
-            {
-                Err(error)
-            }
-            _ => segment.file.seek(SeekFrom::Start(segment.offset)).map(|_| None),
-        }
+        self.segment.as_mut().map_or(Ok(None), Segment::next)
     }
 }
 
-struct Segment {
+pub(super) struct Segment {
     number: u64,
     file: BufReader<File>,
     /// The end of the last whole record.
@@ -112,6 +97,25 @@ struct Segment {
 }
 
 impl Segment {
+    /// `None` if its writer has dropped it.
+    pub fn open(path: &Path, number: u64) -> io::Result<Option<Segment>> {
+        match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(Segment { number, file: BufReader::new(file?), offset: 0 })),
+        }
+    }
+
+    /// `None` if no further record is whole yet.
+    pub fn next(&mut self) -> io::Result<Option<Record>> {
+        let is_end =
+            |kind| matches!(kind, ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle);
+        match self.read() {
+            Ok(Some(record)) => Ok(Some(record)),
+            Err(error) if !is_end(error.kind()) => Err(error),
+            _ => self.file.seek(SeekFrom::Start(self.offset)).map(|_| None),
+        }
+    }
+
     fn read(&mut self) -> io::Result<Option<Record>> {
         if self.offset == 0 {
             check_magic(&mut self.file)?;

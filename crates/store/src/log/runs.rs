@@ -74,12 +74,24 @@ pub struct Runs {
     reading: Option<(u32, File)>,
     /// By number, whether `in_order` has passed on a task's success.
     whole: Vec<bool>,
+    /// The number of the only task that `in_order` is to pass on.
+    pub only: Option<u32>,
 }
 
 impl Runs {
     pub fn new(logs: &Path) -> Runs {
-        let (prefix, segments, known, open, unsealed, reading, whole) = Default::default();
-        Runs { logs: logs.to_owned(), prefix, segments, known, open, unsealed, reading, whole }
+        let (prefix, segments, known, open, unsealed, reading, whole, only) = Default::default();
+        Runs {
+            logs: logs.to_owned(),
+            prefix,
+            segments,
+            known,
+            open,
+            unsealed,
+            reading,
+            whole,
+            only,
+        }
     }
 
     /// Only those of the writers whose names begin so.
@@ -267,7 +279,9 @@ impl Runs {
         let is_whole = |run: &Run| run.mark == Some(Mark::Succeeded);
         runs.sort_by_key(|run| (numbers.of(run.task), is_whole(run), run.attempt));
         for run in runs {
-            numbers.of(run.task).map(|number| self.replay(&run, number, &mut take)).transpose()?;
+            let number =
+                numbers.of(run.task).filter(|&own| self.only.is_none_or(|only| only == own));
+            number.map(|number| self.replay(&run, number, &mut take)).transpose()?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use remuster_core::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_store::{Bearer, Listed};
 
-use super::{Api, Options, READ_TIMEOUT, Shared};
+use super::{Api, Options, READ_TIMEOUT, Shared, may_read_output};
 use crate::server::NewJobs;
 use crate::server::api::{Command, Explanation, Page, Refusal, SubmitOptions, Submitted};
 use crate::server::cluster::Registry;
@@ -23,17 +23,9 @@ impl Api {
     pub(super) async fn find(self: &Arc<Api>, key: String) -> Result<Listed, Refusal> {
         // Through the API server's proxy, a slash has to be escaped twice.
         let key = if self.registry.is_some() { key.replace("%2F", "/") } else { key };
-        let missing = unknown(&key);
+        let missing = Refusal::unknown_job(&key);
         self.read(move |database| database.find(&key)).await?.ok_or(missing)
     }
-}
-
-fn unknown(key: &str) -> Refusal {
-    Refusal::new(
-        Refusal::NOT_FOUND,
-        format!("there is no job named `{key}`"),
-        "`remuster jobs` lists the jobs",
-    )
 }
 
 pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
@@ -121,9 +113,11 @@ pub(super) async fn report(
     Path(key): Path<String>,
 ) -> Result<Json<Report>, Refusal> {
     let job = api.find(key.clone()).await?.summary;
-    let may_read = api.may_read_output(&job, who).await?;
-    let mut report =
-        api.read(move |database| database.report(&job.uid)).await?.ok_or_else(|| unknown(&key))?;
+    let may_read = may_read_output(Some(&api.handle), &job, who).await?;
+    let mut report = api
+        .read(move |database| database.report(&job.uid))
+        .await?
+        .ok_or_else(|| Refusal::unknown_job(&key))?;
     report.incidents.iter_mut().filter(|_| !may_read).for_each(|incident| incident.detail = None);
     Ok(Json(report))
 }

@@ -10,9 +10,9 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use remuster_core::record::Phase;
+use remuster_core::record::{Kind, Phase};
 use remuster_core::resources::{CPU, Resources};
-use remuster_core::service;
+use remuster_core::{health, service};
 
 use super::Shared;
 use crate::server::api::Refusal;
@@ -30,15 +30,12 @@ pub(super) async fn render(State(api): Shared) -> Result<impl IntoResponse, Refu
 
 fn registry(survey: &Survey) -> Registry {
     let Survey { queues, nodes, counts, .. } = survey;
-    let mut phases = survey.phases.clone();
-    for phase in [Phase::Pending, Phase::Running] {
-        phases.entry(phase.to_string()).or_default();
-    }
-    let mut states = BTreeMap::new();
+    let phases = with_zeros(&survey.phases, [Phase::Pending, Phase::Running]);
+    let ended = [Phase::Completed, Phase::Aborted, Phase::Terminated, Phase::Failed];
+    let mut states = with_zeros(&BTreeMap::new(), health::State::ALL);
     let offered = || nodes.iter().filter(|node| node.capacity.is_some());
-    offered().for_each(|node| {
-        *states.entry(format!("{:?}", node.state).to_lowercase()).or_default() += 1
-    });
+    offered().for_each(|node| *states.entry(node.state.to_string()).or_default() += 1);
+    let bad_devices = nodes.iter().filter(|node| node.device.is_some()).count();
     let of_queues = queues.queues.iter().flat_map(|queue| {
         let kinds = [
             ("used", &queue.used),
@@ -67,6 +64,7 @@ fn registry(survey: &Survey) -> Registry {
         ("service_waiting", "Requests that wait for an instance", waiting),
         ("jobs", "Jobs that have not ended or are suspended", by("phase", &phases)),
         ("nodes", "Nodes by their health", by("state", &states)),
+        ("devices_out", "Devices that are out of use", alone(bad_devices as u64)),
         ("queue_jobs", "Jobs in each queue", in_queues.collect()),
         ("queue_resources", "Cores, bytes and devices of each queue", of_queues.collect()),
         ("node_resources", "Cores, bytes and devices of each node", of_nodes.collect()),
@@ -84,8 +82,8 @@ fn registry(survey: &Survey) -> Registry {
     let counters = [
         ("service_requests", "Requests by what became of them, at each router", requests),
         ("jobs_submitted", "Jobs that were accepted", alone(counts.submitted)),
-        ("jobs_ended", "Jobs that have ended", by("phase", &counts.ended)),
-        ("incidents", "Faults", by("kind", &counts.incidents)),
+        ("jobs_ended", "Jobs that have ended", by("phase", &with_zeros(&counts.ended, ended))),
+        ("incidents", "Faults", by("kind", &with_zeros(&counts.incidents, Kind::ALL))),
         ("pods_created", "Pods that were started", alone(counts.pods_created)),
     ];
     let mut registry = Registry::with_prefix("remuster");
@@ -135,6 +133,14 @@ fn of_services(services: &[ServiceSurvey]) -> [Samples; 4] {
         }
     }
     [states, instances, waiting, requests]
+}
+
+/// A series that begins at its first event would hide that event from `increase()`.
+fn with_zeros(
+    counts: &BTreeMap<String, u64>,
+    keys: impl IntoIterator<Item = impl ToString>,
+) -> BTreeMap<String, u64> {
+    keys.into_iter().map(|key| (key.to_string(), 0)).chain(counts.clone()).collect()
 }
 
 fn alone(value: u64) -> Samples {

@@ -11,7 +11,8 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-pub use auth::{TOKEN_HEADER, token_hash};
+pub use auth::{Keys, TOKEN_HEADER, dashboard_key, token_hash};
+pub(crate) use auth::{key_of_token, may_read_output, require_key};
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Query, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
@@ -31,6 +32,8 @@ use tokio::sync::Semaphore;
 use super::Handle;
 use super::api::{NodeState, Queues, Refusal};
 use super::cluster::Registry;
+use crate::dashboard::Dashboard;
+use crate::webhook::{self, Address};
 
 const CONNECTIONS_MAX: u32 = 4096;
 /// For a request's head, and again for its body. It also ends idle connections.
@@ -44,10 +47,7 @@ pub struct Api {
     pub target: Target,
     registry: Option<Arc<dyn Registry>>,
     home: Home,
-    /// The hashes of the server's own tokens, and whom they stand for.
-    owner: (Vec<String>, Bearer),
-    /// A long read must not hold up the look-up of tokens.
-    tokens: Mutex<Database>,
+    keys: Arc<Keys>,
     records: Mutex<Database>,
     log_streams: Arc<Semaphore>,
     /// Large files take turns, which bounds the memory of their trees.
@@ -68,8 +68,7 @@ impl Api {
             handle,
             target: if registry.is_some() { Target::Kubernetes } else { Target::Local },
             registry,
-            owner: (tokens.iter().copied().map(token_hash).collect(), owner),
-            tokens: Mutex::new(Database::open(&home)?),
+            keys: Arc::new(Keys::new(tokens, owner, Some(Database::open(&home)?))),
             records: Mutex::new(Database::open(&home)?),
             log_streams: Arc::new(Semaphore::new(LOG_STREAMS_MAX)),
             parsing: tokio::sync::Mutex::new(()),
@@ -77,12 +76,18 @@ impl Api {
         })
     }
 
+    /// Posts the events from now on.
+    pub fn announce(&self, address: Address, log: fn(&str)) -> impl Future<Output = ()> + use<> {
+        webhook::announce(address, self.handle.subscribe(), self.home.clone(), log)
+    }
+
     pub async fn serve(self, listener: std::net::TcpListener) -> io::Result<()> {
         serve(self.router(), listener, true).await
     }
 
     fn router(self) -> Router {
-        let api = Arc::new(self);
+        let (home, keys) = (self.home.clone(), self.keys.clone());
+        let dashboard = Dashboard::new(home, Some(self.handle.clone()), self.registry.clone());
         let unknown = async || no_route();
         Router::new()
             .route("/v1/jobs", get(jobs::list).post(jobs::submit))
@@ -98,11 +103,12 @@ impl Api {
             .route("/openapi.json", get(async || Json(openapi::document())))
             .fallback(unknown)
             .method_not_allowed_fallback(unknown)
-            .layer(middleware::from_fn_with_state(api.clone(), auth::require_token))
+            .layer(middleware::from_fn_with_state(keys.clone(), auth::require_token))
             .layer(DefaultBodyLimit::max(FILE_BYTES_MAX))
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
-            .with_state(api)
+            .with_state(Arc::new(self))
+            .merge(dashboard.router(keys))
     }
 
     /// Reads the database, on a thread that may block.
@@ -131,7 +137,7 @@ pub async fn stand_by(listener: std::net::TcpListener) -> io::Result<()> {
     serve(router, listener, false).await
 }
 
-async fn serve(
+pub(crate) async fn serve(
     router: Router,
     listener: std::net::TcpListener,
     keep_alive: bool,
@@ -175,7 +181,7 @@ async fn nodes(State(api): Shared) -> Result<Json<Vec<NodeState>>, Refusal> {
 }
 
 /// A query, whose errors read like all others.
-struct Options<T>(T);
+pub(crate) struct Options<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Options<T> {
     type Rejection = Refusal;

@@ -11,7 +11,6 @@ use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
-use remuster_core::record::Summary;
 use remuster_store::log::{self, Line};
 use remuster_store::{Bearer, Database};
 use tokio::sync::mpsc;
@@ -19,24 +18,11 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
 use tokio_stream::wrappers::{BroadcastStream, ReceiverStream};
 
-use super::{Api, Options, Shared};
+use super::{Options, Shared, may_read_output};
 use crate::server::api::{Event, LogOptions, Refusal};
 
 /// It takes a request for each pod.
 const GATHER_EVERY: Duration = Duration::from_secs(1);
-
-impl Api {
-    /// What a job prints may hold anything, so it is for those who could also stop the job.
-    pub(super) async fn may_read_output(
-        &self,
-        job: &Summary,
-        who: Bearer,
-    ) -> Result<bool, Refusal> {
-        Ok(who.admin
-            || job.user.as_ref() == Some(&who.user)
-            || self.handle.may_administer(&job.uid, who).await?)
-    }
-}
 
 pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
     let events = BroadcastStream::new(api.handle.subscribe()).map(|received| {
@@ -59,9 +45,8 @@ pub(super) async fn logs(
     Options(options): Options<LogOptions>,
 ) -> Result<impl IntoResponse, Refusal> {
     let job = api.find(key).await?.summary;
-    if !api.may_read_output(&job, who).await? {
-        let cause = format!("the logs of {} are only for its owner and for admins", job.name);
-        return Err(Refusal::new(Refusal::FORBIDDEN, cause, "ask its owner"));
+    if !may_read_output(Some(&api.handle), &job, who).await? {
+        return Err(Refusal::not_reader(&job.name));
     }
     let busy =
         |_| Refusal::new(Refusal::UNAVAILABLE, "too many logs are being read", "try again soon");

@@ -1,0 +1,74 @@
+//! Model services and their instances.
+
+use maud::{Markup, html};
+use remuster_core::record::Phase::*;
+use remuster_core::record::Summary;
+use remuster_core::service::{ServiceSummary, Traffic};
+use remuster_core::text::sentence;
+use remuster_core::wording::{counted, span};
+use remuster_store::Search;
+use serde::{Deserialize, Serialize};
+
+use super::job::{self, Showing};
+use super::parts::{self, PAGE_ROWS, route};
+use super::{Page, View};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Query {
+    after: Option<String>,
+}
+
+pub fn page(view: &View<'_>, query: &Query) -> Page {
+    let mut jobs = view.database.search(&Search {
+        phases: &[Pending, Running, Restarting, Aborting, Terminating],
+        only_services: true,
+        after: query.after.as_deref(),
+        limit: PAGE_ROWS + 1,
+        ..Search::default()
+    })?;
+    let from = |after| route("services", &Query { after });
+    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.clone())));
+    let surveyed = view.survey()?.map(|survey| survey.services).unwrap_or_default();
+    let traffic = |job: &Summary| {
+        let own =
+            surveyed.iter().find(|own| own.name == job.name && own.namespace == job.namespace());
+        own.map_or(&[][..], |own| &own.traffic)
+    };
+    Ok(html! {
+        h1 { "Services" }
+        @if jobs.is_empty() { p.empty { "No model service is running." } }
+        @for job in jobs.iter().map(|job| &job.summary) {
+            @if let Some(service) = &job.service { (card(job, service, traffic(job))) }
+        }
+        (parts::pager(query.after.as_ref().map(|_| from(None)), next))
+    })
+}
+
+fn card(job: &Summary, service: &ServiceSummary, routers: &[(String, Traffic)]) -> Markup {
+    let total = |count: fn(&Traffic) -> u64| routers.iter().map(|(_, own)| count(own)).sum::<u64>();
+    html! {
+        article.card data-key=(job.uid) {
+            .title { h2 { (parts::job_link(job)) } (parts::standing(job)) code { (service.listen) } }
+            @if let Some(reason) = &service.reason { p.notice { (sentence(reason)) } }
+            dl.facts {
+                @for stage in &service.stages {
+                    dt { (stage.name) }
+                    dd.gauge {
+                        (parts::stack([("working", stage.ready.into())], stage.replicas.into()))
+                        (stage.ready) " of " (stage.replicas) " ready"
+                    }
+                }
+                dt { "Faults" } dd { (counted(job.incident_count, "fault")) ", " (span(job.downtime_ms)) " down" }
+                @if !routers.is_empty() {
+                    dt { "Requests" }
+                    dd {
+                        (total(|own| own.answered)) " answered, " (total(|own| own.replayed)) " replayed, "
+                        (total(|own| own.refused)) " refused, " (total(|own| own.cut)) " cut, "
+                        (total(|own| own.waiting)) " waiting"
+                    }
+                }
+            }
+            (job::pods(job, &Showing::Live { query: &job::Query::default(), holdup: None }))
+        }
+    }
+}

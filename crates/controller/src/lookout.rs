@@ -1,0 +1,96 @@
+//! Events and counts of jobs whose controllers are other processes, from looking at the database.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use remuster_core::record::{Incident, Phase, Report, Summary};
+use remuster_store::{Database, Listed, StoreError};
+use tokio::sync::broadcast;
+
+use crate::server::Counts;
+use crate::server::api::Event;
+
+pub struct Lookout {
+    events: broadcast::Sender<Arc<Event>>,
+    log: fn(&str),
+    /// The jobs that are not over, by UID, each with its incidents of which more may be learned.
+    pub live: BTreeMap<String, (Summary, Vec<Incident>)>,
+    pub counts: Counts,
+    revision: Option<i64>,
+}
+
+impl Lookout {
+    pub fn new(events: broadcast::Sender<Arc<Event>>, log: fn(&str)) -> Lookout {
+        Lookout { events, log, live: BTreeMap::new(), counts: Counts::default(), revision: None }
+    }
+
+    /// A job that is new.
+    pub fn follow(&mut self, job: Summary) {
+        self.announce(&job);
+        self.take_up(job);
+    }
+
+    /// A job of which only what happens from now on is news.
+    pub fn take_up(&mut self, job: Summary) {
+        self.live.extend((!job.phase.has_ended()).then(|| (job.uid.clone(), (job, Vec::new()))));
+    }
+
+    fn announce(&self, job: &Summary) {
+        let Summary { name, uid, phase, reason, .. } = job.clone();
+        (self.log)(&format!(
+            "{name} is {phase}{}",
+            reason.iter().map(|why| format!(": {why}")).collect::<String>()
+        ));
+        let _ = self.events.send(Arc::new(Event::Job { name, uid, phase, reason }));
+    }
+
+    /// `list` gives the jobs that are followed, and may leave out those that are over.
+    pub fn look(
+        &mut self,
+        database: &Database,
+        list: impl FnOnce(&Database) -> Result<Vec<Listed>, StoreError>,
+    ) -> Result<(), StoreError> {
+        let revision = Some(database.revision()?);
+        if revision == self.revision {
+            return Ok(());
+        }
+        let listed = list(database)?.into_iter().map(|job| (job.summary.uid.clone(), job.summary));
+        let now: BTreeMap<String, Summary> = listed.collect();
+        let outline = |job: &Summary| (job.phase, job.incident_count, job.downtime_ms);
+        let changed = self.live.iter().filter(|(uid, (job, known))| {
+            now.get(*uid).map(outline) != Some(outline(job)) || known.iter().any(Incident::is_open)
+        });
+        for uid in changed.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
+            let (report, known) = (database.report(&uid)?, self.live.remove(&uid));
+            if let Some((report, (before, known))) = report.zip(known) {
+                self.compare(report, &before, &known);
+            }
+        }
+        self.revision = revision;
+        Ok(())
+    }
+
+    fn compare(&mut self, report: Report, before: &Summary, known: &[Incident]) {
+        let Report { job, mut incidents, .. } = report;
+        for incident in &incidents {
+            let is_new = incident.number > before.incident_count;
+            if is_new || known.iter().any(|own| own.number == incident.number && own != incident) {
+                *self.counts.incidents.entry(incident.kind.to_string()).or_default() +=
+                    u64::from(is_new);
+                let _ = self.events.send(Arc::new(Event::incident(&job.name, &job.uid, incident)));
+            }
+        }
+        if job.phase != before.phase {
+            self.announce(&job);
+        }
+        if job.phase.has_ended() {
+            return self.counts.note_end(job.phase);
+        }
+        incidents.retain(|own| own.is_open() || own.number == job.incident_count);
+        self.live.insert(job.uid.clone(), (job, incidents));
+    }
+
+    pub fn phases(&self) -> impl Iterator<Item = Phase> {
+        self.live.values().map(|(job, _)| job.phase)
+    }
+}

@@ -1,0 +1,66 @@
+//! Announces incidents and the ends of jobs to a URL. Nothing waits for it, and nothing depends on it.
+
+mod herald;
+mod post;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use post::Address;
+use remuster_store::{Database, Home};
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::mpsc;
+
+use self::herald::{Herald, Message};
+use self::post::Poster;
+use crate::server::api::Event;
+use crate::wall_clock;
+
+/// While the receiver is slow or down. Later messages are dropped, and counted.
+const QUEUED_MAX: usize = 4096;
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// Returns once `events` has closed and all is sent.
+pub async fn announce(
+    address: Address,
+    mut events: broadcast::Receiver<Arc<Event>>,
+    home: Home,
+    log: fn(&str),
+) {
+    let (queue, mut queued) = mpsc::channel::<Message>(QUEUED_MAX);
+    let listen = async move {
+        let (mut herald, mut is_over) = (Herald::default(), false);
+        let mut looks = tokio::time::interval(LOOK_EVERY);
+        while !is_over {
+            tokio::select! {
+                event = events.recv() => match event {
+                    Ok(event) => herald.handle_event(wall_clock(), &event),
+                    Err(RecvError::Lagged(count)) => herald.omitted += count,
+                    Err(RecvError::Closed) => is_over = true,
+                },
+                _ = looks.tick(), if herald.is_holding() => {}
+            }
+            herald.release(if is_over { remuster_core::Time(u64::MAX) } else { wall_clock() });
+            while let Some(message) = herald.poll_message() {
+                if let Err(refused) = queue.try_send(message) {
+                    herald.omitted += 1 + refused.into_inner().omitted;
+                }
+            }
+        }
+    };
+    let send = async move {
+        let mut poster = Poster::new(address, log);
+        let mut omitted = 0;
+        while let Some(mut message) = queued.recv().await {
+            message.omitted += omitted;
+            let (home, uid) = (home.clone(), message.uid.clone());
+            if message.is_end() {
+                let read = move || Database::open_existing(&home).ok()??.report(&uid).ok()?;
+                let report = tokio::task::spawn_blocking(read).await.ok().flatten();
+                report.into_iter().for_each(|report| message.add_totals(&report));
+            }
+            omitted = if poster.deliver(&message.body()).await { 0 } else { message.omitted + 1 };
+        }
+    };
+    tokio::join!(listen, send);
+}

@@ -1,0 +1,96 @@
+//! Picks jobs and incidents out of many, without loading the rest.
+
+use std::collections::BTreeMap;
+
+use remuster_core::record::{Incident, Phase};
+use rusqlite::named_params;
+
+use crate::Listed;
+use crate::database::{Database, Result};
+
+/// As [`Listed`] has it, given the jobs that are `:lost`.
+const PHASE: &str =
+    "iif(uid IN (SELECT value FROM json_each(:lost)), 'Aborted', summary ->> 'phase')";
+
+/// What is left empty matches all.
+#[derive(Default)]
+pub struct Search<'a> {
+    /// A part of the name, namespace, user or queue, or the start of the UID.
+    pub text: &'a str,
+    pub phases: &'a [Phase],
+    pub queue: Option<&'a str>,
+    pub only_faulted: bool,
+    pub only_services: bool,
+    pub oldest_first: bool,
+    /// The UID of the last job of the page before.
+    pub after: Option<&'a str>,
+    pub limit: u32,
+}
+
+/// An incident, and whose it is.
+pub struct Sighted {
+    pub name: String,
+    pub uid: String,
+    pub incident: Incident,
+}
+
+impl Database {
+    pub fn search(&self, search: &Search<'_>) -> Result<Vec<Listed>> {
+        let (beyond, order) = if search.oldest_first { (">", "ASC") } else { ("<", "DESC") };
+        let clause = format!(
+            "WHERE (:after IS NULL OR id {beyond} (SELECT id FROM jobs WHERE uid = :after))
+               AND (:phases = '[]' OR {PHASE} IN (SELECT value FROM json_each(:phases)))
+               AND (:queue IS NULL OR summary ->> 'queue' = :queue)
+               AND (NOT :faulted OR summary ->> 'incident_count' > 0)
+               AND (NOT :services OR summary ->> 'service' IS NOT NULL)
+               AND (:text = '' OR instr(uid, lower(:text)) = 1 OR instr(
+                        lower(concat_ws(char(10), concat_ws('/', summary ->> 'namespace', name),
+                                        summary ->> 'user', summary ->> 'queue')),
+                        lower(:text)))
+             ORDER BY id {order} LIMIT :limit"
+        );
+        let values = named_params! {
+            ":after": search.after,
+            ":phases": serde_json::to_string(search.phases)?,
+            ":lost": self.lost()?,
+            ":queue": search.queue,
+            ":faulted": search.only_faulted,
+            ":services": search.only_services,
+            ":text": search.text.trim(),
+            ":limit": search.limit,
+        };
+        self.listed(&clause, values)
+    }
+
+    /// By the name of each phase.
+    pub fn count_phases(&self) -> Result<BTreeMap<String, u64>> {
+        let query = format!("SELECT {PHASE}, count(*) FROM jobs GROUP BY 1");
+        let mut statement = self.connection.prepare_cached(&query)?;
+        let lost = self.lost()?;
+        let rows = statement.query_map(&[(":lost", &lost)], |row| row.try_into())?;
+        Ok(rows.collect::<rusqlite::Result<_>>()?)
+    }
+
+    /// As a JSON array, the UIDs of the jobs that have ended with no record of it.
+    fn lost(&self) -> Result<String> {
+        let live =
+            self.listed("INDEXED BY live_jobs WHERE state IS NOT NULL AND NOT served", [])?;
+        let lost = live.iter().map(|job| &job.summary).filter(|job| job.phase == Phase::Aborted);
+        Ok(serde_json::to_string(&lost.map(|job| &job.uid).collect::<Vec<_>>())?)
+    }
+
+    /// The latest first.
+    pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>> {
+        // To look for the text is far quicker than to parse each record.
+        let query = "SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
+                     WHERE instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
+                       AND (record ->> 'node' = ?1 OR ?1 IN (SELECT value FROM json_each(record, '$.nodes')))
+                     ORDER BY record ->> 'at_ms' DESC LIMIT ?2";
+        let mut statement = self.connection.prepare_cached(query)?;
+        let rows = statement.query_and_then((node, limit), |row| {
+            let incident = serde_json::from_str(&row.get::<_, String>(2)?)?;
+            Ok(Sighted { name: row.get(0)?, uid: row.get(1)?, incident })
+        })?;
+        rows.collect()
+    }
+}
