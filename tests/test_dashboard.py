@@ -13,10 +13,8 @@ from service_rig import Client, model_service, stage
 
 MARKUP = """<img src=x onerror="document.title='run'"><script>alert(1)</script>&amp;"""
 TALKS = f"""\
-import remuster
 print(f"hello from {{RANK}} in {{ATTEMPT}}", flush=True)
 print("\\x1b[31m10%\\r100%\\x1b[0m", {MARKUP!r}, file=sys.stderr, flush=True)
-remuster.heartbeat()
 ready()
 if (RANK, ATTEMPT) == (1, 0):
     wait_for("crash")

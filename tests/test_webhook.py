@@ -13,6 +13,13 @@ if ATTEMPT == 0:
     print("private output", file=sys.stderr)
     raise OSError("<!channel> & co")
 """
+SLOW_TO_RETURN = """\
+ATTEMPT and wait_for("go")
+while True:
+    pathlib.Path(os.environ["REMUSTER_HEARTBEAT_FILE"]).touch()
+    time.sleep(0.5)
+    ready()
+"""
 
 
 def test_a_run_announces_its_incident_and_its_end_before_it_exits(site, receiver):
@@ -32,10 +39,10 @@ def test_a_run_announces_its_incident_and_its_end_before_it_exits(site, receiver
 
 
 def test_a_slow_recovery_is_announced_when_it_begins_and_when_it_is_over(site, receiver):
-    script = site.script("import remuster\n", 'ATTEMPT and wait_for("go")\n', "remuster.heartbeat()\n", "ready()\n", 'wait_for("end")')
+    script = site.script(SLOW_TO_RETURN)
     job = site.start(script, env={"REMUSTER_WEBHOOK": receiver.url})
     job.ready()
-    site.inject("kill", 0)
+    site.inject("kill", "--rank", 0)
     job.until(lambda: receiver.messages)
     assert receiver.messages[0]["incident"]["downtime_ms"] is None
     (site / "go").touch()

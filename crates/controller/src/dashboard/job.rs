@@ -237,7 +237,7 @@ pub fn pods(job: &Summary, showing: &Showing<'_>) -> Markup {
         } }
     };
     html! {
-        (parts::table(&["Pod", "State", "Node", "GPUs", "Restarts", "Exit code"], rows))
+        (parts::table(&["Pod", "State", "Node", "Its GPUs", "Restarts", "Exit code"], rows))
         @if pods.len() > ROWS_MAX { p.muted { "And " (pods.len() - ROWS_MAX) " more." } }
     }
 }

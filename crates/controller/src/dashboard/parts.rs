@@ -106,8 +106,8 @@ pub fn goodput_bar(goodput: &Goodput) -> Markup {
 pub fn holdup(explanation: &Explanation) -> Markup {
     html! {
         @if explanation.never { (pill("bad", "can never fit")) " " }
-        (sentence(&explanation.cause))
-        @if let Some(remedy) = &explanation.remedy { " " span.muted { (sentence(remedy)) } }
+        (prose(&sentence(&explanation.cause)))
+        @if let Some(remedy) = &explanation.remedy { " " span.muted { (prose(&sentence(remedy))) } }
     }
 }
 

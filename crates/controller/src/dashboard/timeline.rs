@@ -78,8 +78,8 @@ pub fn section(report: &Report, chosen: Option<usize>, showing: &Showing<'_>, no
                         (marks(visible.iter().copied().filter(is_culprit), report, window, showing))
                     }
                 }
-                span.label.muted { "since its start" }
-                .ticks.muted { @for number in 0..=TICKS { span { (Span(tick(number) - course.from)) } } }
+                span.label.muted { "since " (parts::clock(window.from)) }
+                .ticks.muted { @for number in 0..=TICKS { span { (Span(tick(number) - window.from)) } } }
             }
         }
     }
@@ -96,16 +96,14 @@ fn lanes(Report { job, attempt_history, .. }: &Report, visible: &[&Incident]) ->
             culprits.entry(rank).or_insert(incident.pod.as_ref());
         }
     }
-    let are_pods = job.ranks.is_empty() && !job.pods.is_empty();
     let label = |rank: u32| {
-        let listed =
-            job.pods.get(rank as usize).filter(|_| are_pods && job.pods.len() == size as usize);
+        let listed = job.pods.get(rank as usize).filter(|_| job.pods.len() == size as usize);
         let pod = culprits.get(&rank).copied().flatten().or(listed.map(|pod| &pod.name));
         let place = job.ranks.iter().find(|own| own.rank == rank && !own.node.is_empty());
         match (pod, place) {
             (Some(pod), _) => pod.clone(),
             (None, Some(place)) => format!("rank {rank} on {}", place.node),
-            (None, None) => format!("{} {rank}", if are_pods { "pod" } else { "rank" }),
+            (None, None) => format!("rank {rank}"),
         }
     };
     let is_small = size as usize <= LANES_MAX;

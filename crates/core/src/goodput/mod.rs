@@ -92,7 +92,7 @@ impl Course {
         let steps = attempts.iter().any(|own| own.stepping_at_ms.is_some());
         let mut claims = Vec::new();
         for (position, attempt) in attempts.iter().enumerate() {
-            if rank.is_some_and(|rank| rank >= attempt.world_size && !job.ranks.is_empty()) {
+            if rank.is_some_and(|rank| rank >= attempt.world_size && attempt.warm.is_some()) {
                 continue;
             }
             let next = attempts.get(position + 1).map(|next| next.started_at_ms);
