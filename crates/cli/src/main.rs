@@ -14,6 +14,7 @@ mod resource_file;
 mod router;
 mod run;
 mod serve;
+mod simulate;
 mod slurm;
 mod submit;
 
@@ -71,6 +72,8 @@ enum Command {
     Check(check::Args),
     /// Rehearse a fault in a running job
     Inject(inject::Args),
+    /// Forecast a job's goodput under a trace of faults, for each strategy and count of spares
+    Simulate(Box<simulate::Args>),
     #[command(hide = true)]
     Agent(internal::Args),
     #[command(hide = true)]
@@ -127,6 +130,7 @@ fn main() -> ExitCode {
         Command::Dashboard(args) => dashboard::main(&args),
         Command::Check(args) => check::main(&args),
         Command::Inject(args) => inject::main(args),
+        Command::Simulate(args) => simulate::main(&args),
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),
         Command::Pod(args) => internal::pod(&args),

@@ -34,6 +34,7 @@ pub mod spec;
 pub mod straggler;
 pub mod text;
 pub mod time;
+pub mod trace;
 pub mod training;
 pub mod watchdog;
 pub mod wording;

@@ -14,6 +14,7 @@ pub mod quantity;
 pub mod queues;
 pub mod resource_file;
 pub mod signatures;
+pub mod trace;
 mod wording;
 mod yaml;
 

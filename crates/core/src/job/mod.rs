@@ -193,8 +193,14 @@ impl Job {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
+        let at = self.poll_deadline().map_or(self.review_at, |at| at.min(self.review_at));
+        Some(at).filter(|_| !self.phase().has_ended())
+    }
+
+    /// The same without the periodic review, which a simulator skips while nothing changes.
+    pub fn poll_deadline(&self) -> Option<Time> {
         let round = self.round.as_ref().map(|round| round.deadline);
-        let timers = [self.deadline, round, self.last_call_at, Some(self.review_at)];
+        let timers = [self.deadline, round, self.last_call_at];
         timers.into_iter().flatten().min().filter(|_| !self.phase().has_ended())
     }
 

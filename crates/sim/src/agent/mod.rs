@@ -31,6 +31,8 @@ pub struct Agent {
     stepped_at: Option<(Time, Time)>,
     /// When the stop that is under way will be over.
     stopped_at: Time,
+    /// How long understudies take to get ready.
+    pub prepares_in: Duration,
     pub hung: bool,
     pub news: bool,
     /// It has exited, and this says whether its launcher starts another.
@@ -51,6 +53,7 @@ impl Agent {
             started_at: Time(0),
             stepped_at: None,
             stopped_at: Time(0),
+            prepares_in: Duration::from_secs(2),
             hung: false,
             news: true,
             exited: None,
@@ -154,7 +157,7 @@ impl Agent {
         (self.launch, self.started_at, self.stepped_at, self.hung) = (launch, now, None, false);
         (self.trainer, self.preparing, self.news) = (self.trainer.next_epoch(), preparing, true);
         if preparing {
-            self.halt(Vec::new(), now + Duration::from_secs(2));
+            self.halt(Vec::new(), now + self.prepares_in);
         }
     }
 
@@ -211,6 +214,12 @@ impl Agent {
             self.halt(Vec::new(), now);
         }
         ended > 0
+    }
+
+    /// When the stop or halt that is under way needs a tick.
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let is_busy = matches!(self.status.stage, NodeStage::Stopping | NodeStage::Halting);
+        is_busy.then_some(self.stopped_at)
     }
 
     pub fn tick(&mut self, now: Time) {

@@ -1,0 +1,185 @@
+//! Replays a trace of node faults through the real core, and meters what becomes of the time.
+//!
+//! The core decides what to do about each fault. This module supplies the rest: which machines
+//! are up (`pool`), agents that take the given time over each order (`scene`), and the work done
+//! in between (`meter`).
+//!
+//! The core's cost for a fault grows with its gang, and a year has thousands of faults. Since the
+//! nodes that a fault leaves alone are all alike, the core is shown a few of them, and only from
+//! one calm moment to the next. If those prove too few, that episode is run again with twice as
+//! many. A test shows that this gives what one core does that sees every node all the time.
+
+mod changes;
+mod meter;
+mod pool;
+mod scene;
+mod study;
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use remuster_core::Time;
+use remuster_core::record::Strategy;
+
+use self::changes::Change;
+pub use self::changes::{draw, scatter};
+use self::meter::{Activity, Meter};
+pub use self::meter::{Shares, Tallies};
+use self::pool::{Pool, Role};
+use self::scene::{Scene, TooNarrow};
+pub use self::study::{Outcome, STRATEGIES, Study};
+
+/// Leaves a scene time to form its gang before the trace begins.
+const ORIGIN: Time = Time(60_000);
+/// One node to fail, and one to stand for the rest.
+const VIEW_MIN: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Costs {
+    /// From the job's launch to its first step.
+    pub start: Duration,
+    /// From a node's death until that is known.
+    pub detect: Duration,
+    /// For the other ranks to stop or park.
+    pub stop: Duration,
+    /// For the survivors to write a checkpoint.
+    pub save: Duration,
+    /// From a launch of all ranks to the first step after their checkpoint.
+    pub restart: Duration,
+    /// The same where survivors hand over their state.
+    pub resume: Duration,
+    /// How long the job trains between two checkpoints.
+    pub checkpoint_interval: Duration,
+    /// How long each of those holds training up.
+    pub checkpoint_cost: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub job_nodes: u32,
+    /// The fewest that `elastic-training` goes on with.
+    pub min_nodes: u32,
+    pub spares: u32,
+    /// The cheapest that the job may use, and one of [`STRATEGIES`].
+    pub strategy: Strategy,
+    pub costs: Costs,
+}
+
+impl Plan {
+    fn needed(&self) -> u32 {
+        if self.strategy == Strategy::ElasticTraining { self.min_nodes } else { self.job_nodes }
+    }
+}
+
+struct Replay<'a> {
+    plan: &'a Plan,
+    end: Time,
+    pool: Pool,
+    place: Place<'a>,
+}
+
+/// With the pool, all that there is to a replay while it is calm.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    ahead: &'a [Change],
+    meter: Meter,
+    is_training: bool,
+}
+
+fn replay(plan: &Plan, changes: &[Change], span: Duration) -> Meter {
+    let mut replay = Replay::new(plan, changes, span);
+    while replay.skip_calm() {
+        let (before, mut view) = (replay.place, VIEW_MIN);
+        replay.pool.commit();
+        while replay.episode(Some(view)).is_err() {
+            (replay.place, view) = (before, view * 2);
+            replay.pool.roll_back();
+        }
+    }
+    replay.finish()
+}
+
+impl<'a> Replay<'a> {
+    fn new(plan: &'a Plan, changes: &'a [Change], span: Duration) -> Replay<'a> {
+        let place = Place { ahead: changes, meter: Meter::new(plan, ORIGIN), is_training: false };
+        Replay { plan, end: ORIGIN + span, pool: Pool::new(plan.job_nodes + plan.spares), place }
+    }
+
+    /// Goes past the changes that the core would do nothing about. Returns whether one is left
+    /// that it would.
+    fn skip_calm(&mut self) -> bool {
+        let is_training = self.place.is_training;
+        while self.place.meter.now() < self.end {
+            if !is_training && self.pool.up() >= self.plan.needed() {
+                return true;
+            }
+            let change = self.next_change();
+            self.pass(change.map_or(self.end, |change| change.at), is_training);
+            let Some(change) = change else { break };
+            let is_short = self.pool.seated() < self.plan.job_nodes;
+            let is_seated = self.pool.role(change.node) == Role::Seated;
+            if is_training && (is_seated || is_short) {
+                return true;
+            }
+            self.take(change);
+        }
+        false
+    }
+
+    /// Runs the core until all is calm again. With no `view` it sees every node, to the end.
+    fn episode(&mut self, view: Option<u32>) -> Result<(), TooNarrow> {
+        let Place { meter, is_training, .. } = &mut self.place;
+        let mut scene = Scene::open(self.plan, &mut self.pool, meter, *is_training, view);
+        while self.place.meter.now() < self.end {
+            let (timer, change) = (scene.poll_timeout(), self.next_change());
+            let at = timer.into_iter().chain(change.map(|change| change.at)).min();
+            let at = at.map_or(self.end, |at| at.min(self.end));
+            self.pass(at, scene.is_training());
+            if let Some(change) = change.filter(|change| change.at == at) {
+                if !change.is_repair {
+                    scene.strike(at, change.node, self.pool.role(change.node))?;
+                }
+                let is_hit = scene.has_launched() && self.pool.role(change.node) == Role::Seated;
+                self.place.meter.tallies.faults += u32::from(is_hit);
+                self.take(change);
+            }
+            scene.advance(&mut self.pool, &mut self.place.meter);
+            if view.is_some() && scene.is_calm() {
+                break;
+            }
+        }
+        self.place.is_training = scene.is_training();
+        Ok(())
+    }
+
+    fn next_change(&self) -> Option<Change> {
+        self.place.ahead.first().copied().filter(|change| change.at < self.end)
+    }
+
+    fn take(&mut self, change: Change) {
+        self.place.ahead = &self.place.ahead[1..];
+        match change.is_repair {
+            true => self.pool.park(change.node),
+            false => self.pool.set(change.node, Role::Down),
+        }
+    }
+
+    fn pass(&mut self, until: Time, is_training: bool) {
+        let activity = match is_training {
+            true => Activity::Training { nodes: self.pool.seated() },
+            false if self.pool.up() < self.plan.needed() => Activity::Waiting,
+            false => Activity::Down,
+        };
+        self.place.meter.pass(until, activity);
+    }
+
+    fn finish(mut self) -> Meter {
+        match self.pool.up() >= self.plan.needed() {
+            true => self.place.meter.keep_unsaved(),
+            false => self.place.meter.lose_unsaved(),
+        }
+        self.place.meter
+    }
+}

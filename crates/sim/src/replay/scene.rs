@@ -1,0 +1,325 @@
+//! The core and the agents that it sees, each of which takes the given time over its orders.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use remuster_core::health::Ledger;
+use remuster_core::node::{Epoch, Launch, NodeId, Order, Profile};
+use remuster_core::record::Strategy;
+use remuster_core::spec::{JobSpec, Nodes, Policy};
+use remuster_core::training::{Direction, TrainingStage};
+use remuster_core::{Context, Effect, Job, Time};
+
+use super::Plan;
+use super::meter::Meter;
+use super::pool::{Pool, Role};
+use crate::agent::Agent;
+
+/// For the deadlines that the model rules out: agents never fall silent, and the job never gives up.
+const NEVER: Duration = Duration::from_secs(1 << 40);
+
+/// A fault would leave no node in view to stand for the hidden ones.
+pub(super) struct TooNarrow;
+
+struct Node {
+    agent: Agent,
+    /// `None` for one that was seated when the scene opened, and may be any such machine.
+    machine: Option<u32>,
+    is_seated: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Gang {
+    /// Its ranks will have their state at this time.
+    Forming(Time),
+    Training,
+    Pausing,
+    Dumping(Time),
+    Still,
+}
+
+pub(super) struct Scene<'a> {
+    plan: &'a Plan,
+    job: Job,
+    ledger: Ledger,
+    /// Those that are up.
+    nodes: BTreeMap<NodeId, Node>,
+    /// Those that are down, each with when the core learns it, the earliest last.
+    dead: Vec<(Time, NodeId, bool)>,
+    /// The seated machines that the core is not shown.
+    hidden: u32,
+    is_folded: bool,
+    named: u32,
+    /// Spares with earlier turns are in view.
+    turn: u32,
+    epoch: Epoch,
+    gang: Gang,
+    /// The core looks for room to grow only in its reviews.
+    wants_review: bool,
+}
+
+impl<'a> Scene<'a> {
+    /// The job is either training, or about to be launched.
+    pub fn open(
+        plan: &'a Plan,
+        pool: &mut Pool,
+        meter: &mut Meter,
+        is_training: bool,
+        view: Option<u32>,
+    ) -> Scene<'a> {
+        if !is_training {
+            pool.seat(plan.job_nodes);
+        }
+        let hidden = pool.seated().saturating_sub(view.unwrap_or(u32::MAX));
+        let spec = spec(plan, hidden);
+        let (now, before) = (meter.now(), meter.now() - spec.nodes.last_call);
+        let mut scene = Scene {
+            plan,
+            job: Job::new(spec, before),
+            ledger: Ledger::default(),
+            nodes: BTreeMap::new(),
+            dead: Vec::new(),
+            hidden,
+            is_folded: view.is_some(),
+            named: 0,
+            turn: 0,
+            epoch: Epoch(0),
+            gang: Gang::Still,
+            wants_review: false,
+        };
+        (hidden..pool.seated()).for_each(|_| scene.admit(before, None));
+        scene.control(now, Job::handle_timeout);
+        if is_training {
+            // This launch is only how the core gets to where the job already is.
+            scene.exchange(pool, &mut meter.clone());
+            scene.gang = Gang::Forming(now);
+        }
+        scene.advance(pool, meter);
+        scene
+    }
+
+    pub fn is_training(&self) -> bool {
+        self.gang == Gang::Training && self.is_whole()
+    }
+
+    /// Whether some ranks exist.
+    pub fn has_launched(&self) -> bool {
+        self.gang != Gang::Still || self.nodes.values().any(|own| own.agent.live_epoch().is_some())
+    }
+
+    /// Whether the job trains or has stopped, and will until a machine changes.
+    pub fn is_calm(&self) -> bool {
+        self.poll_timeout().is_none() && (self.is_training() || !self.has_launched())
+    }
+
+    fn is_whole(&self) -> bool {
+        self.dead.iter().all(|&(.., is_seated)| !is_seated)
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let gang = match self.gang {
+            Gang::Forming(at) | Gang::Dumping(at) => Some(at),
+            _ => None,
+        };
+        let core = match self.wants_review && self.is_training() {
+            true => self.job.poll_timeout(),
+            false => self.job.poll_deadline().filter(|&at| at < Time(0) + NEVER),
+        };
+        let agents = self.nodes.values().filter_map(|node| node.agent.poll_timeout());
+        agents.chain(gang).chain(core).chain(self.dead.last().map(|&(at, ..)| at)).min()
+    }
+
+    /// A machine that has this role goes down.
+    pub fn strike(&mut self, now: Time, machine: u32, role: Role) -> Result<(), TooNarrow> {
+        let find = |test: &dyn Fn(&Node) -> bool| {
+            self.nodes.iter().filter(|(_, node)| test(node)).map(|(id, _)| id).next_back()
+        };
+        let victim = match find(&|node| node.machine == Some(machine)) {
+            None if role == Role::Seated => {
+                // The oldest is kept for last, since it is sure to hold the state.
+                let kept = self.nodes.keys().next().filter(|_| self.hidden > 0);
+                let alike = find(&|node| node.machine.is_none()).filter(|&id| Some(id) != kept);
+                let other = || find(&|node| node.is_seated).filter(|&id| Some(id) != kept);
+                Some(alike.or_else(other).ok_or(TooNarrow)?)
+            }
+            own => own,
+        };
+        if let Some((id, node)) = victim.cloned().and_then(|id| self.nodes.remove_entry(&id)) {
+            self.dead.insert(0, (now + self.plan.costs.detect, id, node.is_seated));
+        }
+        Ok(())
+    }
+
+    /// Does all that is due at the meter's time.
+    pub fn advance(&mut self, pool: &mut Pool, meter: &mut Meter) {
+        let now = meter.now();
+        let lacks = |scene: &Scene<'_>| {
+            !scene.is_folded || scene.hidden + (scene.nodes.len() as u32) < scene.plan.job_nodes
+        };
+        while let Some((turn, machine)) = pool.spare_from(self.turn).filter(|_| lacks(self)) {
+            self.turn = turn + 1;
+            self.admit(now, Some(machine));
+            self.wants_review = true;
+        }
+        while let Some((_, id, is_seated)) = self.dead.pop_if(|(at, ..)| *at <= now) {
+            self.control(now, |job, cx| job.handle_dead(cx, &id, 1));
+            if is_seated && !matches!(self.gang, Gang::Dumping(_)) {
+                self.gang = Gang::Still;
+            }
+        }
+        if self.job.poll_timeout().is_some_and(|at| at <= now) {
+            self.wants_review &= !self.is_training();
+            self.control(now, Job::handle_timeout);
+        }
+        self.exchange(pool, meter);
+    }
+
+    fn admit(&mut self, now: Time, machine: Option<u32>) {
+        // A machine comes back from repair with a clean record, and so under a new name.
+        let profile =
+            Profile { name: format!("{:08x}", self.named), ranks: 1, ..Profile::default() };
+        let (id, uses_api) = (profile.id(), self.plan.strategy != Strategy::Exit);
+        let offers = if uses_api { Strategy::ALL.into() } else { Vec::new() };
+        let mut agent = Agent::new(profile, 1, offers);
+        agent.prepares_in = self.plan.costs.resume;
+        let status = agent.status(now);
+        self.control(now, |job, cx| job.handle_connected(cx, status));
+        self.nodes.insert(id, Node { agent, machine, is_seated: false });
+        self.named += 1;
+    }
+
+    fn control(&mut self, now: Time, event: impl FnOnce(&mut Job, &mut Context<'_>)) {
+        event(&mut self.job, &mut Context { now, ledger: &mut self.ledger });
+    }
+
+    /// Carries orders and statuses to and fro, until neither side has any.
+    fn exchange(&mut self, pool: &mut Pool, meter: &mut Meter) {
+        let (now, mut has_news) = (meter.now(), true);
+        while std::mem::take(&mut has_news) {
+            while let Some(effect) = self.job.poll_effect() {
+                if let Effect::Order { node, order } = effect {
+                    self.deliver(&node, order, pool, meter);
+                }
+            }
+            self.work(meter);
+            for Node { agent, .. } in self.nodes.values_mut() {
+                agent.tick(now);
+                if agent.news {
+                    let cx = &mut Context { now, ledger: &mut self.ledger };
+                    self.job.handle_status(cx, agent.status(now));
+                    has_news = true;
+                }
+            }
+        }
+    }
+
+    fn deliver(&mut self, id: &NodeId, order: Order, pool: &mut Pool, meter: &mut Meter) {
+        let now = meter.now();
+        match &order {
+            Order::Launch(launch) => self.seat(id, launch, pool, meter),
+            Order::Stop { .. } => self.gang = Gang::Still,
+            Order::Direct { direction, .. } if self.nodes.get(id).is_some_and(|n| n.is_seated) => {
+                self.gang = match (direction, self.gang) {
+                    (Direction::Pause { at: Some(_), .. }, _) => Gang::Pausing,
+                    (Direction::Proceed, Gang::Pausing) => Gang::Training,
+                    (Direction::Halt { .. }, _) => Gang::Still,
+                    (Direction::Dump { .. }, Gang::Still | Gang::Pausing) => {
+                        Gang::Dumping(now + self.plan.costs.save)
+                    }
+                    (_, gang) => gang,
+                }
+            }
+            _ => {}
+        }
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.agent.obey(now, order, self.plan.costs.stop);
+        }
+    }
+
+    fn seat(&mut self, id: &NodeId, launch: &Launch, pool: &mut Pool, meter: &mut Meter) {
+        match self.nodes.get_mut(id) {
+            Some(node) => {
+                node.is_seated = true;
+                node.machine.inspect(|&machine| pool.set(machine, Role::Seated));
+            }
+            None => self.dead.iter_mut().for_each(|(_, dead, is_seated)| *is_seated |= dead == id),
+        }
+        if std::mem::replace(&mut self.epoch, launch.epoch) == launch.epoch {
+            return;
+        }
+        let costs = &self.plan.costs;
+        let takes = if launch.briefing.live {
+            meter.tallies.resumes += 1;
+            costs.resume
+        } else if std::mem::replace(&mut meter.has_begun, true) {
+            meter.tallies.restarts += 1;
+            meter.lose_unsaved();
+            costs.restart
+        } else {
+            costs.start
+        };
+        self.gang = Gang::Forming(meter.now() + takes);
+    }
+
+    /// The ranks' part.
+    fn work(&mut self, meter: &mut Meter) {
+        let (now, is_whole) = (meter.now(), self.is_whole());
+        let may_grow = self.nodes.values().any(|node| !node.is_seated);
+        let seated = self.nodes.values_mut().filter(|node| node.is_seated);
+        let agents = seated.map(|node| &mut node.agent);
+        match self.gang {
+            Gang::Forming(at) if at <= now && !is_whole => self.gang = Gang::Still,
+            Gang::Forming(at) if at <= now => {
+                for agent in agents {
+                    agent.restore(Some(0));
+                    agent.step(now);
+                }
+                (self.gang, self.wants_review) = (Gang::Training, may_grow);
+            }
+            Gang::Pausing if is_whole => {
+                for agent in agents {
+                    while !agent.heed(u64::MAX) {
+                        agent.step(now);
+                    }
+                }
+            }
+            Gang::Training => {
+                for agent in agents.filter(|agent| agent.all_at(TrainingStage::Paused)) {
+                    agent.heed(u64::MAX);
+                }
+            }
+            Gang::Dumping(at) if at <= now => {
+                if agents.filter_map(|agent| agent.dump(true)).count() > 0 {
+                    meter.tallies.dumps += 1;
+                    meter.keep_unsaved();
+                }
+                self.gang = Gang::Still;
+            }
+            _ => {}
+        }
+    }
+}
+
+fn spec(plan: &Plan, hidden: u32) -> JobSpec {
+    let strategies = match plan.strategy {
+        Strategy::ElasticTraining => vec![Strategy::Recover, plan.strategy, Strategy::Dump],
+        strategy => vec![strategy, Strategy::Dump],
+    };
+    let (min, max) = (plan.needed().saturating_sub(hidden).max(1), plan.job_nodes - hidden);
+    JobSpec {
+        uid: "job".into(),
+        name: String::new(),
+        command: Vec::new(),
+        run_id: String::new(),
+        key: String::new(),
+        nodes: Nodes { lease: NEVER, join_timeout: NEVER, ..Nodes::new(min, max, None) },
+        ranks_per_node: 1,
+        policy: Policy {
+            restarts_max: Some(u32::MAX),
+            hang_detection: false,
+            strategies,
+            recovery_timeout: NEVER,
+            ..Policy::default()
+        },
+    }
+}
