@@ -66,15 +66,16 @@ impl Flags {
             source.report(&source.find(Some(name))?.summary.uid)
         });
         let (past, mut table) = (past.transpose()?, Table::new());
-        let mut cost = |name, given: Option<_>, measure: fn(&Report) -> Option<u64>, seconds| {
-            let (ms, source) = match (given.map(millis), past.as_ref().and_then(measure)) {
-                (Some(ms), _) => (ms, "given"),
-                (_, Some(ms)) => (ms, "measured"),
-                _ => (seconds * 1000, "default"),
+        let mut cost =
+            |name, given: Option<_>, measure: fn(&Report) -> Option<u64>, seconds: u64| {
+                let (ms, source) = match (given.map(millis), past.as_ref().and_then(measure)) {
+                    (Some(ms), _) => (ms, "given"),
+                    (_, Some(ms)) => (ms, "measured"),
+                    _ => (seconds * 1000, "default"),
+                };
+                table.insert(name, Cost { ms, source });
+                Duration::from_millis(ms)
             };
-            table.insert(name, Cost { ms, source });
-            Duration::from_millis(ms)
-        };
         let costs = Costs {
             checkpoint_interval: cost(
                 "checkpoint_interval",

@@ -39,14 +39,16 @@ fn each_fault_costs_what_can_be_worked_out_by_hand() {
         ("a spare fails", Exit, 1, &[(10, 1400, 2400)], [9900, 0, 100, 0, 0]),
         ("a node that it does not hold", Exit, 1, &[(11, 1400, 2400)], [9900, 0, 100, 0, 0]),
         ("back to the checkpoint", Exit, 1, one, [9538, 300, 162, 0, 0]),
-        ("saved first", Dump, 1, one, [9818, 0, 182, 0, 0]),
+        // The ranks park before the dump, and stop after it.
+        ("saved first", Dump, 1, one, [9816, 0, 184, 0, 0]),
         ("onto a spare", Recover, 1, one, [9880, 0, 120, 0, 0]),
         ("three at once are one recovery", Recover, 3, three, [9880, 0, 120, 0, 0]),
         ("no spare", Exit, 0, one, [8550, 300, 150, 1000, 0]),
         ("no spare, so it saves", Recover, 0, one, [8850, 0, 150, 1000, 0]),
         // It trains on nine from 1420, and the tenth is ready at 2408.
         ("shrinks and grows", ElasticTraining, 0, one, [9771, 0, 130, 0, 99]),
-        ("too few to shrink to", ElasticTraining, 0, three, [8850, 0, 150, 1000, 0]),
+        // It starts again as soon as it has eight, and then grows.
+        ("too few to shrink to", ElasticTraining, 0, three, [8838, 0, 160, 1000, 2]),
         ("the spare too", Recover, 1, &[(3, 1400, 9000), (10, 1415, 1415)], [9865, 0, 135, 0, 0]),
         (
             "faults that overlap",
