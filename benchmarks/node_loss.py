@@ -21,12 +21,18 @@ def lose_node(run: harness.Run, rank: int) -> float:
     attempt = run.wait_for_steps(60)
     while standbys(run) < 3 * NODES.ranks_per_node:
         time.sleep(0.2)
+    struck_at = kill_node(run, rank)
+    return run.back_at(attempt) - struck_at
+
+
+def kill_node(run: harness.Run, rank: int) -> float:
+    """Kills the agent of a rank and all its ranks, and returns when."""
     agent = parent(run.pids[rank])
     doomed = [agent, *(pid for pid in run.pids.values() if parent(pid) == agent)]
     struck_at = time.monotonic()
     for pid in doomed:
         os.kill(pid, signal.SIGKILL)
-    return run.back_at(attempt) - struck_at
+    return struck_at
 
 
 def parent(pid: int) -> int:

@@ -22,6 +22,15 @@ recover:
   # Further flags, such as --recover-settle=10s or --fault-code=220001002=SeparateNPU.
   flags: []
 
+# A Secret whose `url` is told of incidents and endings. The URL itself is often a credential.
+webhookSecret: ""
+
+# For the Prometheus Operator: a ServiceMonitor, and alerts.yaml as a PrometheusRule.
+monitoring:
+  enabled: false
+  # Those by which your Prometheus selects the two.
+  labels: {}
+
 # The logs of pods that have gone are kept in the leader's home, within these limits.
 logLimit: 16MiB
 homeLogLimit: 1GiB

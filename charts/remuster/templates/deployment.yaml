@@ -61,6 +61,9 @@ spec:
             - {name: REMUSTER_HOME, value: /state/home}
             - {name: REMUSTER_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: REMUSTER_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with .Values.webhookSecret }}
+            - {name: REMUSTER_WEBHOOK, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
+            {{- end }}
           ports:
             - {name: api, containerPort: 7411}
             - {name: agents, containerPort: 7412}

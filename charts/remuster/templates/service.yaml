@@ -3,6 +3,7 @@ kind: Service
 metadata:
   name: remuster
   namespace: {{ .Release.Namespace }}
+  labels: {app.kubernetes.io/name: remuster}
 spec:
   # The leader puts this label on its pod, and takes it off the others.
   selector: {app.kubernetes.io/name: remuster, remuster.dev/leader: "true"}

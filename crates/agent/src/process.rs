@@ -1,16 +1,17 @@
 //! Linux processes: reading them in `/proc`, signalling and reaping them.
 
 use std::fs;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use remuster_core::Signal;
 use remuster_core::node::End;
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, WaitOptions, getpid};
 
@@ -221,4 +222,30 @@ pub fn detached<'a>(
     };
     // SAFETY: `prepare` makes only system calls, which are safe between fork and exec.
     unsafe { command.pre_exec(prepare) }
+}
+
+/// Runs a detached command, which is killed after `timeout`. Returns its output and its errors.
+pub fn output_within(
+    command: &mut Command,
+    timeout: Duration,
+) -> io::Result<(ExitStatus, [String; 2])> {
+    const LOOK_MAX: Duration = Duration::from_millis(100);
+    // Unlike a pipe, a file never fills, and is not held open by what the command leaves behind.
+    let file = || memfd_create("remuster-output", MemfdFlags::CLOEXEC).map(fs::File::from);
+    let (stdout, stderr) = (file()?, file()?);
+    command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    let (mut child, began) = (detached(command, &[], false).spawn()?, Instant::now());
+    let status = loop {
+        match child.try_wait()? {
+            Some(status) => break status,
+            None if began.elapsed() > timeout => child.kill()?,
+            None => std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4)),
+        }
+    };
+    let text = |mut file: fs::File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+        io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    Ok((status, [text(stdout)?, text(stderr)?]))
 }

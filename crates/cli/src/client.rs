@@ -107,7 +107,7 @@ fn home_token(url: &Uri) -> Option<String> {
 }
 
 impl Client {
-    fn new(text: &str) -> Result<Client> {
+    pub fn new(text: &str) -> Result<Client> {
         let bad = || {
             Error::input(
                 format!("cannot use the server `{text}`"),
@@ -149,6 +149,12 @@ impl Client {
             ));
         }
         Ok(Client { url, route, token, runtime })
+    }
+
+    /// Fails unless the server answers, and takes the token.
+    pub fn describe(&self) -> Result<String> {
+        self.get::<Value>("/v1/jobs?limit=1")?;
+        Ok(format!("{} answers, and takes your token", self.url.trim_end_matches('/')))
     }
 
     pub fn token(&self) -> &str {

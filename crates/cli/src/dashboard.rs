@@ -28,7 +28,7 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<ExitCode> {
     if let Some(client) = args.listen.is_none().then(|| args.server.any()).transpose()?.flatten() {
         // A link that cannot work is better refused here.
-        client.get::<serde_json::Value>("/v1/jobs?limit=1")?;
+        client.describe()?;
         let (url, tunnel) = client.for_browser();
         print_lines(&[link(&url, client.token())])?;
         tunnel.inspect(|command| say(&format!("It works while this runs: {command}")));

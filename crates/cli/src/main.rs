@@ -4,12 +4,14 @@ mod batch;
 mod check;
 mod client;
 mod dashboard;
+mod doctor;
 mod error;
 mod inject;
 mod internal;
 mod nodes;
 mod onlookers;
 mod read;
+mod reference;
 mod resource_file;
 mod router;
 mod run;
@@ -74,6 +76,13 @@ enum Command {
     Inject(inject::Args),
     /// Forecast a job's goodput under a trace of faults, for each strategy and count of spares
     Simulate(Box<simulate::Args>),
+    /// Check Python, torch, GPUs, the home and access to a cluster, and say how to mend each
+    Doctor(doctor::Args),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: reference::Shell },
+    /// Prints docs/reference.md
+    #[command(hide = true)]
+    Reference,
     #[command(hide = true)]
     Agent(internal::Args),
     #[command(hide = true)]
@@ -131,6 +140,9 @@ fn main() -> ExitCode {
         Command::Check(args) => check::main(&args),
         Command::Inject(args) => inject::main(args),
         Command::Simulate(args) => simulate::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
+        Command::Completions { shell } => reference::completions(shell, &Cli::command()),
+        Command::Reference => reference::manual(&Cli::command()),
         Command::Agent(args) => internal::agent(&args),
         Command::Controller(args) => internal::controller(&args),
         Command::Pod(args) => internal::pod(&args),

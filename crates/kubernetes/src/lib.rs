@@ -12,6 +12,7 @@
 mod api;
 mod backend;
 mod blueprint;
+mod checkup;
 pub mod crd;
 mod guests;
 mod jobs;
@@ -34,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use backend::Kubernetes;
+pub use checkup::checkup;
 use remuster_controller::Gate;
 use remuster_controller::server::cluster::Registry;
 use remuster_protocol::secret::Tls;

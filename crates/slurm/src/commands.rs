@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{self, Read, Seek};
+use std::io;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use remuster_agent::process;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 /// The commands give up by themselves long before this, unless they are stuck.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
-const LOOK_MAX: Duration = Duration::from_millis(100);
 /// What they print when slurmctld is slow, busy or away, or cannot tell who is asking just now.
 const PASSING: [&str; 9] = [
     "Unable to contact slurm controller",
@@ -56,39 +54,39 @@ pub(crate) fn command(program: &str) -> Command {
 /// Returns its standard output.
 pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
     let program = command.get_program().display().to_string();
-    let (succeeded, [stdout, stderr]) = run(command).map_err(|error| Error {
-        may_pass: error.kind() != io::ErrorKind::NotFound,
-        text: format!("cannot run {program}: {error}"),
-    })?;
+    // Ctrl-C must not cut a submission short, and does not reach this.
+    let (status, [stdout, stderr]) =
+        process::output_within(command, TIMEOUT).map_err(|error| Error {
+            may_pass: error.kind() != io::ErrorKind::NotFound,
+            text: format!("cannot run {program}: {error}"),
+        })?;
     let text = stderr.lines().map(str::trim).collect::<Vec<_>>().join("; ");
     let may_pass = may_pass(&text);
     let text = if text.is_empty() { format!("{program} failed") } else { text };
-    succeeded.then_some(stdout).ok_or(Error { text, may_pass })
+    status.success().then_some(stdout).ok_or(Error { text, may_pass })
 }
 
 pub(crate) fn may_pass(error: &str) -> bool {
     error.is_empty() || PASSING.iter().any(|known| error.contains(known))
 }
 
-fn run(command: &mut Command) -> io::Result<(bool, [String; 2])> {
-    let file = || memfd_create("remuster-slurm", MemfdFlags::CLOEXEC).map(std::fs::File::from);
-    let (stdout, stderr) = (file()?, file()?);
-    command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-    // Ctrl-C must not cut a submission short.
-    let (mut child, began) = (process::detached(command, &[], false).spawn()?, Instant::now());
-    let status = loop {
-        match child.try_wait()? {
-            Some(status) => break status,
-            None if began.elapsed() > TIMEOUT => child.kill()?,
-            None => std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4)),
-        }
+/// Whether a job could be submitted now; or the first thing that is in the way, with its remedy.
+pub fn checkup() -> Result<String, (String, &'static str)> {
+    let ask = |program, words: &[&str], hint| {
+        call(command(program).args(words)).map_err(|error| (error.text, hint))
     };
-    let text = |mut file: std::fs::File| {
-        let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
-        io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    Ok((status.success(), [text(stdout)?, text(stderr)?]))
+    // This one does not wait for slurmctld, and tells of it on its standard output.
+    let hint = "check SLURM_CONF, and ask the cluster's admin whether slurmctld and munge run";
+    if call(command("scontrol").arg("ping")).is_err() {
+        return Err(("slurmctld does not answer `scontrol ping`".into(), hint));
+    }
+    let (version, nodes) = (ask("sinfo", &["--version"], hint)?, all_nodes());
+    let nodes = nodes.map_err(|error| (error.text, hint))?.len() as u64;
+    let hint = "give jobs what the cluster asks for, such as --partition or --account; \
+                SBATCH_PARTITION and SBATCH_ACCOUNT set them for this check too";
+    ask("sbatch", &["--test-only", "--time=1", "--wrap=true"], hint)?;
+    let nodes = remuster_core::wording::counted(nodes, "node");
+    Ok(format!("{}, with {nodes}, would accept a job", version.trim()))
 }
 
 /// The names in a list such as `node[1-3,7]`. This asks no daemon.

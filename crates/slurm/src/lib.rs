@@ -19,7 +19,7 @@ pub mod server;
 mod steps;
 
 pub use allocation::{Allocation, Share, Step};
-pub use commands::{Error, Queue};
+pub use commands::{Error, Queue, checkup};
 pub use roll::Roll;
 pub use steps::Steps;
 

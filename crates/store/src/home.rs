@@ -34,6 +34,10 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+pub fn is_on_network(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)))
+}
+
 /// Locks a file for as long as the result is open. `None` if another has it.
 pub fn claim(path: &Path) -> io::Result<Option<File>> {
     let file =
@@ -171,8 +175,7 @@ impl Home {
     /// Whether other hosts may use this home. The first to see it over a network leaves a marker,
     /// for the sake of the host that exports it and sees a local disk.
     pub fn is_shared(&self) -> bool {
-        let shared = rustix::fs::statfs(&self.0)
-            .is_ok_and(|fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)));
+        let shared = is_on_network(&self.0);
         if shared {
             self.mark_shared();
         }

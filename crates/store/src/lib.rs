@@ -13,7 +13,7 @@ pub mod tasks;
 
 pub use database::{Changes, Database, Recorded, StoreError};
 pub use files::{read_json, replace, write_json, write_whole};
-pub use home::{Home, Liveness, claim, host_name};
+pub use home::{Home, Liveness, claim, host_name, is_on_network};
 pub use reading::Listed;
 pub use resumed::Keeper;
 pub use search::{Search, Sighted};

@@ -157,7 +157,7 @@ pub fn on_path(name: &OsStr) -> Option<PathBuf> {
 
 /// torchrun uses the Python that it was installed with. remuster may have been installed with
 /// none, or in an environment of its own, so among the likely ones it prefers one that has torch.
-fn interpreter() -> Result<PathBuf> {
+pub fn interpreter() -> Result<PathBuf> {
     if let Some(name) = variable("PYTHON_EXEC") {
         let cause = format!("PYTHON_EXEC is {}, which is not a program", name.display());
         return on_path(&name)

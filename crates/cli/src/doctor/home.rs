@@ -1,0 +1,74 @@
+//! The home, and what it holds against this machine's nodes.
+
+use std::path::Path;
+
+use remuster_core::health::{Ledger, State};
+use remuster_core::wording::shell_word;
+use remuster_store::{Database, Home, wall_clock};
+
+use super::Check;
+use crate::error::{self, Error, Result};
+
+/// What one job's logs may take by default.
+const FREE_BYTES_MIN: u64 = 256 << 20;
+
+pub(super) fn checks() -> Vec<Check> {
+    let looked = error::home().and_then(|home| Ok((ledger(&home)?, home)));
+    match looked {
+        Ok((ledger, home)) => [room(&home)].into_iter().chain(quarantines(&ledger)).collect(),
+        Err(error) => vec![Check::of("home", Err(error))],
+    }
+}
+
+pub(super) fn free_bytes(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(path).ok().map(|fs| fs.f_bavail.saturating_mul(fs.f_frsize))
+}
+
+/// The home, or where it would be made.
+pub(super) fn nearest(home: &Home) -> &Path {
+    home.path().ancestors().find(|path| path.exists()).unwrap_or(home.path())
+}
+
+/// Tries what a job would do there.
+fn ledger(home: &Home) -> Result<Ledger> {
+    let refuse = |error| Error::home(home, error);
+    let file = tempfile::NamedTempFile::new_in(nearest(home))
+        .map_err(|error| refuse(std::io::Error::from(error.kind()).into()))?;
+    remuster_store::claim(file.path()).map_err(|error| {
+        let cause = format!("files in {} cannot be locked: {error}", home.path().display());
+        Error::input(
+            cause,
+            "mount it with locks (Lustre's `flock`), or set REMUSTER_HOME elsewhere",
+        )
+    })?;
+    let mut ledger = Ledger::default();
+    if let Some(database) = Database::open_existing(home).map_err(refuse)? {
+        database.load_ledger(&mut ledger).map_err(refuse)?;
+    }
+    Ok(ledger)
+}
+
+fn room(home: &Home) -> Check {
+    let (path, free) = (home.path().display(), free_bytes(nearest(home)).unwrap_or(0));
+    if free < FREE_BYTES_MIN {
+        let hint = "make room, lower --home-log-limit, or set REMUSTER_HOME elsewhere";
+        return Check::warning("home", format!("{path} has only {} MiB free", free >> 20), hint);
+    }
+    let state = if home.path().exists() { "" } else { " (not made yet)" };
+    Check::ok("home", format!("{path}{state}, {:.1} GiB free", free as f64 / f64::from(1 << 30)))
+}
+
+fn quarantines(ledger: &Ledger) -> Option<Check> {
+    let mut out = ledger.entries().filter(|(_, own)| own.state(wall_clock()) == State::Quarantined);
+    let (subject, health) = out.next()?;
+    let more = Some(out.count()).filter(|&count| count > 0);
+    Some(Check::warning(
+        "health",
+        format!(
+            "{subject} is quarantined ({}){}",
+            health.reason.as_deref().unwrap_or_default(),
+            more.map(|count| format!(", as are {count} more")).unwrap_or_default()
+        ),
+        format!("once it is mended, run `remuster nodes release {}`", shell_word(&subject.node)),
+    ))
+}

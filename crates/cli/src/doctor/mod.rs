@@ -1,0 +1,129 @@
+//! `remuster doctor`: looks at the set-up, and changes nothing.
+
+mod clusters;
+mod home;
+mod python;
+
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use crate::client::Server;
+use crate::error::{Error, Result};
+use crate::read::{print_json, print_lines};
+use crate::serve::Backend;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Fail unless this backend is usable [default: only warn about a cluster that is configured]
+    #[arg(long, value_enum)]
+    backend: Option<Backend>,
+    #[command(flatten)]
+    server: Server,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Skipped,
+    Warning,
+    Error,
+}
+
+/// As `--json` prints it. Fields may be added, but never renamed or removed.
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    finding: String,
+    hint: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &'static str, finding: impl ToString) -> Check {
+        Check { name, status: Status::Ok, finding: finding.to_string(), hint: None }
+    }
+
+    fn skipped(name: &'static str, why: &str) -> Check {
+        Check { status: Status::Skipped, ..Check::ok(name, why) }
+    }
+
+    fn warning(name: &'static str, finding: impl ToString, hint: impl ToString) -> Check {
+        Check { status: Status::Warning, hint: Some(hint.to_string()), ..Check::ok(name, finding) }
+    }
+
+    fn error(name: &'static str, finding: impl ToString, hint: impl ToString) -> Check {
+        Check { status: Status::Error, ..Check::warning(name, finding, hint) }
+    }
+
+    fn of(name: &'static str, outcome: Result<String>) -> Check {
+        match outcome.map_err(Error::into_refusal) {
+            Ok(finding) => Check::ok(name, finding),
+            Err(refusal) => Check::error(name, refusal.error, refusal.hint),
+        }
+    }
+
+    /// For what the user may not need.
+    fn softened(self) -> Check {
+        let status = if self.status == Status::Error { Status::Warning } else { self.status };
+        Check { status, ..self }
+    }
+
+    fn lines(&self) -> impl Iterator<Item = String> {
+        let status = ["ok", "skipped", "WARNING", "ERROR"][self.status as usize];
+        let hint = self.hint.iter().map(|hint| format!("{:21}hint: {hint}", ""));
+        [format!("{status:8} {:11} {}", self.name, self.finding)].into_iter().chain(hint)
+    }
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let cluster = |backend, name, absence: Option<&str>, look: fn() -> Vec<Check>| match (
+        args.backend,
+        absence,
+    ) {
+        (Some(wanted), _) if wanted == backend => look(),
+        (Some(_), _) => Vec::new(),
+        (None, Some(why)) => vec![Check::skipped(name, why)],
+        (None, None) => look().into_iter().map(Check::softened).collect(),
+    };
+    let machine = || match args.backend {
+        Some(Backend::Kubernetes) => vec![Check::skipped("python", "jobs use that of their image")],
+        _ => python::checks(),
+    };
+    let server = || match args.server.any().transpose() {
+        None => Check::skipped("server", "none is running; `remuster run` needs none"),
+        Some(client) => Check::of("server", client.and_then(|client| client.describe())),
+    };
+    // Each may wait for seconds, on an import or on a network.
+    let parts: [&(dyn Fn() -> Vec<Check> + Sync); 5] = [
+        &machine,
+        &home::checks,
+        &|| vec![server()],
+        &|| {
+            cluster(
+                Backend::Kubernetes,
+                "kubernetes",
+                clusters::no_kubeconfig(),
+                clusters::kubernetes,
+            )
+        },
+        &|| cluster(Backend::Slurm, "slurm", clusters::no_slurm(), clusters::slurm),
+    ];
+    let checks: Vec<Check> = std::thread::scope(|scope| {
+        let joined = parts.map(|part| scope.spawn(part)).map(|thread| thread.join());
+        let own = |part: std::thread::Result<_>| {
+            part.unwrap_or_else(|why| std::panic::resume_unwind(why))
+        };
+        joined.into_iter().flat_map(own).collect()
+    });
+    let ok = checks.iter().all(|check| check.status != Status::Error);
+    match args.json {
+        true => print_json(&serde_json::json!({"ok": ok, "checks": checks}))?,
+        false => print_lines(&checks.iter().flat_map(Check::lines).collect::<Vec<_>>())?,
+    }
+    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
