@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,15 @@ def launch(path: str) -> Iterator[Browser]:
 def link_in(output: str) -> str | None:
     found = re.search(r"http://\S+#key=\w+(?=\n)", output)
     return found[0] if found else None
+
+
+def page_of(link: str, route: str) -> str:
+    """What the dashboard's script would fetch."""
+    origin, _, key = link.partition("#key=")
+    request = urllib.request.Request(f"{origin}dashboard/{route}")
+    request.add_header("Authorization", f"Bearer {key}")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+        return str(answer.read().decode())
 
 
 class Tab:

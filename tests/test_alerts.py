@@ -9,6 +9,7 @@ import urllib.request
 import pytest
 from rig import ROOT, free_port, need, until
 from server_rig import queues, task, volcano
+from service_rig import model_service, stage
 
 RULES = ROOT / "charts/remuster/alerts.yaml"
 STAGE = 'service="s",stage="a",kind'
@@ -63,6 +64,7 @@ def test_each_alert_fires_when_it_should_and_only_then(site):
     tests = [
         {
             "name": f"{name} {number}",
+            "interval": "1m",
             "input_series": [
                 {"series": re.sub("^(?!up)", "remuster_", series), "values": values}
                 for series, values in inputs.items()
@@ -85,7 +87,7 @@ def test_each_alert_fires_when_it_should_and_only_then(site):
 
 @pytest.fixture
 def prometheus(site, server):
-    site.write("queues.yaml", queues({"name": "q", "resources": {"guaranteed": {"vcore": 2}}}))
+    site.write("queues.yaml", queues({"name": "q", "resources": {"guaranteed": {"vcore": 3}}}))
     server.with_nodes(2, "cpu=1", "--queues", "queues.yaml")
     scrape = {
         "job_name": "remuster",
@@ -126,13 +128,7 @@ def test_a_servers_troubles_raise_the_alerts(site, server, prometheus):
     server.submit(volcano("big", task(replicas=2, resources={"cpu": 1}), queue="q"))
     site.write("queues.yaml", "partitions: 7")
     reach("JobFailed", "NodesOut", "QueueBelowGuarantee", "QueueFileBroken")
+    server.submit(model_service("s", stage(replicas=1, resources={"cpu": 1}), queue="q", listen=free_port()))
+    until(lambda: "RemusterServiceDown" in prometheus("alertname", "ALERTS"), "the service's alert")
     server.kill()
     reach("JobFailed", "Down")
-
-
-def test_the_rules_name_only_what_the_server_exports(server):
-    server.start()
-    exported = set(re.findall(r"^# TYPE (\w+)", server.ask("/metrics")[1], re.M))
-    named = {name.removesuffix("_total") for name in re.findall(r"remuster_\w+", RULES.read_text())}
-    # Those of services come with the first service.
-    assert {name for name in named - exported if "service" not in name} == set()

@@ -1,5 +1,6 @@
 """The agent's c10d store, against torch's own client."""
 
+import os
 import socket
 
 from rig import DDP, free_port
@@ -50,6 +51,32 @@ def test_every_call_is_answered_as_torchs_own_server_answers_it(site):
     theirs, ours = site.run("--max-restarts", 0, "train.py").stdout.splitlines()
     assert "b'here'" in theirs
     assert ours == theirs
+
+
+def test_random_calls_are_answered_as_torchs_own_server_answers_them(site):
+    site.script("""
+        import random
+        from torch.distributed import TCPStore
+        reference = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+        ports = [reference.port, int(os.environ["MASTER_PORT"])]
+        stores = [TCPStore("localhost", port, is_master=False) for port in ports]
+        rng = random.Random(0)
+        for _ in range(3000 * int(sys.argv[1])):
+            key, other, queue = rng.choice(["a", "b", "", "é/"]), rng.choice("ab"), rng.choice("qr")
+            value, wanted = rng.choices(["", "0", "-7", "x", "é"], k=2)
+            exists = stores[0].check([key, other])
+            name, *arguments = rng.choice([
+                ("set", key, value), ("append", key, value), ("compare_set", key, wanted, value),
+                ("delete_key", key), ("check", [key, queue]), ("multi_set", [key, other], [value, wanted]),
+                ("multi_get", [key, other]) if exists else ("num_keys",),
+                ("add", "n", rng.randint(-(2**40), 2**40)), ("set", "n", rng.choice(["5", "-0", " 12", "+3"])),
+                ("queue_push", queue, value), ("queue_len", queue),
+                ("queue_pop", queue) if stores[0].queue_len(queue) else ("check", []),
+            ])
+            theirs, ours = (getattr(store, name)(*arguments) for store in stores)
+            assert ours == theirs, (name, arguments, theirs, ours)
+    """)
+    site.run("--max-restarts", 0, "train.py", os.environ.get("REMUSTER_FUZZ", 1))
 
 
 def test_no_key_outlives_its_attempt_and_every_restart_trains(site):

@@ -2,11 +2,14 @@
 
 import json
 import subprocess
+import textwrap
 import zlib
 from base64 import b64decode
 
 from base import until
-from rig import DDP, GATE, PRELOAD, ROOT
+from browser import link_in, page_of
+from manual import follow
+from rig import DDP, GATE, PRELOAD, ROOT, free_port
 from space import SLOT
 from training_rig import SAVING, TRAINEE, Trainer
 
@@ -279,3 +282,32 @@ def test_tasks_run_in_the_slots_of_pods_and_leave_one_that_is_deleted(space):
     assert sorted(map(int, site.lines("rest"))) == list(range(20))
     printed = space.call("logs", f"{space.name}/j", "--results").stdout.splitlines()
     assert printed == ["held 0", "held 1", *map(str, range(20))]
+
+
+def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space):
+    site, tools = space.site, space.cluster.directory / "tools/bin"
+    site.env["PATH"] += f":{tools}"
+    script = site.script("ATTEMPT or die()", name="once.py")
+    job = space.job("pretrain", space.task("a", 2, ["python", script], SLOT), recovery=True)
+    typed = follow(site, "kubernetes", {"cluster-job.yaml": json.dumps(job)})
+    assert "you may create Jobs" in typed.stdout
+    assert "kubernetes://remuster answers" in typed.stdout
+    assert "killed by SIGKILL" in typed.stdout
+
+    port = free_port()
+    tunnel = typed.stderr.partition("It works while this runs: ")[2].splitlines()[0]
+    forwarding = site.spawn(*tunnel.replace("7411", f"{port}:7411").split())
+    assert b"Forwarding" in forwarding.stdout.readline()
+    link = link_in(typed.stdout).replace(":7411/", f":{port}/")
+    assert "killed by SIGKILL" in page_of(link, f"jobs/{space.report('pretrain')['uid']}")
+    assert "node3" in page_of(link, "nodes")
+
+
+def test_the_chart_renders_its_alerts_and_its_webhook(cluster):
+    values = {"image": "i", "monitoring": {"enabled": True}, "webhookSecret": "hook"}
+    chart = ROOT / "charts/remuster"
+    result = cluster.tool("helm", "template", chart, "-f", "-", text=json.dumps(values))
+    assert result.returncode == 0, result.stderr
+    assert '{name: REMUSTER_WEBHOOK, valueFrom: {secretKeyRef: {name: "hook"' in result.stdout
+    rules = result.stdout.partition("kind: PrometheusRule")[2].partition("spec:\n")[2]
+    assert textwrap.dedent(rules).startswith((chart / "alerts.yaml").read_text())

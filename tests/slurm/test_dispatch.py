@@ -6,6 +6,8 @@ import signal
 import stat
 
 import pytest
+from browser import link_in, page_of
+from manual import follow
 from rig import GATE, PLACED, command_line, counting, until
 from server_rig import batch, own, volcano
 from training_rig import SAVING
@@ -327,3 +329,26 @@ def test_a_job_that_an_earlier_version_left_between_allocations_goes_on(site):
     site.restore("tasks-1")
     site.finish_stored("dispatched", "{ scancel -b -s USR1 $SLURM_JOB_ID; sleep 60; }", *SLURM)
     assert (site.lines("ran"), site.report("dispatched")["attempts"]) == (["2", "3"], 2)
+
+
+def test_the_manuals_commands_work(site):
+    job = follow(site, "slurm")
+    assert "would accept a job" in job.stdout
+    assert "step 299" in job.stdout
+    jobs = json.loads(site.call("jobs", "--json").stdout)
+    assert [own["phase"] for own in jobs] == ["Completed"] * 3
+
+
+def test_the_doctor_finds_what_sbatch_would_refuse(site):
+    result = site.call("doctor", "--backend", "slurm", env={"SBATCH_PARTITION": "nonesuch"})
+    assert result.returncode == 1
+    assert "invalid partition" in result.stdout.lower()
+
+
+def test_the_webhook_and_the_dashboard_are_the_dispatchers(site, receiver):
+    job = site.batch([HELD], *SLURM, "--dashboard=0", "--webhook", receiver.url)
+    holding(site, job)
+    link = job.until(lambda: link_in(job.stderr), "the link")
+    assert "Running" in page_of(link, "jobs")
+    job.finish()
+    assert [own["phase"] for own in receiver.messages if own["type"] == "ended"] == ["Completed"]

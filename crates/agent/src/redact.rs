@@ -103,3 +103,14 @@ fn secrets_go_and_ordinary_values_stay() {
         assert_eq!(redactor.text(value.as_bytes()), stored, "{name}");
     }
 }
+
+#[test]
+fn fuzz_lines_never_keep_a_secret() {
+    let redactor = Redactor::new([("HF_TOKEN".into(), "hf_abcdefgh".into())].into_iter());
+    let samples = ["token hf_abcdefgh, and again hf_abcdefgh", "at a://b:c@d/e and 'f://g:h@i'"];
+    remuster_fuzz::bytes(10_000, &samples, |line| {
+        let stored = redactor.apply(line);
+        assert_eq!(memchr::memmem::find(&stored, b"hf_abcdefgh"), None);
+        assert!(*stored == *line || memchr::memmem::find(&stored, b"[redacted]").is_some());
+    });
+}

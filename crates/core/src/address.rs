@@ -36,3 +36,13 @@ fn an_ipv6_address_is_not_taken_for_a_host_and_a_port() {
         assert_eq!(split(text), expected, "{text}");
     }
 }
+
+#[test]
+fn fuzz_addresses_split_as_they_were_joined() {
+    remuster_fuzz::text(10_000, &["node-1.example:29400", "[fe80::1]:80", "::1", "n"], |text| {
+        if let Some((host, port)) = split(text) {
+            let port = port.unwrap_or(1);
+            assert_eq!(split(&join(host, port)), Some((host, Some(port))));
+        }
+    });
+}

@@ -184,3 +184,15 @@ fn devices_are_read_as_a_step_asks_for_them() {
     assert_eq!(share.options(3), ["--gpus=6,v100:3", "--gres=nic:1"]);
     assert!(Share::default().options(3).is_empty());
 }
+
+#[test]
+fn fuzz_host_lists_and_devices_are_handed_on_as_written() {
+    let samples =
+        ["  Nodes=n[1-2,7],gpu-[01-04] CPU_IDs=0-3,8 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic(CNT:4)"];
+    remuster_fuzz::text(10_000, &samples, |line| {
+        let Some((nodes, devices)) = holding(line) else { return };
+        assert!(line.contains(&format!("Nodes={nodes} CPU_IDs=")));
+        let options = Share { devices, is_by_total: true, ..Share::default() }.options(1000);
+        assert!(options.iter().all(|own| own.starts_with("--gpus=") || own.starts_with("--gres=")));
+    });
+}

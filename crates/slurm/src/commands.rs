@@ -187,3 +187,12 @@ fn entry(line: &str) -> Option<Entry> {
         name: fields.next()?,
     })
 }
+
+#[test]
+fn fuzz_a_name_cannot_shift_the_fields_of_the_queue() {
+    remuster_fuzz::text(10_000, &["a|b", "7|RUNNING|n1|n[1-2,7]|N/A|None|x|"], |text| {
+        assert!(entry(text).is_none_or(|own| text.contains(&own.nodes)));
+        let own = entry(&format!("7|RUNNING|n1|n[1-2,7]|N/A|None|{text}|")).unwrap();
+        assert_eq!((own.id, &*own.nodes, &*own.name), (7, "n[1-2,7]", text.trim()));
+    });
+}

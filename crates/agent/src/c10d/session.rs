@@ -6,8 +6,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::table::{Bytes, Table};
 
@@ -39,8 +38,13 @@ const CANCELLED: u8 = 1;
 // No lower than the limits of PyTorch's own server.
 const STRING_BYTES_MAX: u64 = 64 << 20;
 const LIST_LENGTH_MAX: u64 = 1 << 20;
+/// A request may name one large value many times, and a reply is built in the agent's memory.
+const REPLY_BYTES_MAX: usize = 1 << 30;
 
-pub async fn serve(stream: TcpStream, table: Arc<Table>) -> io::Result<()> {
+pub async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    table: Arc<Table>,
+) -> io::Result<()> {
     let mut session = Session { stream: BufReader::new(stream), table };
     if session.stream.read_u8().await? != VALIDATE || session.array().await? != MAGIC.to_ne_bytes()
     {
@@ -65,12 +69,12 @@ fn string(value: &[u8]) -> Bytes {
     [&number(value.len()), value].concat()
 }
 
-struct Session {
-    stream: BufReader<TcpStream>,
+struct Session<S> {
+    stream: BufReader<S>,
     table: Arc<Table>,
 }
 
-impl Session {
+impl<S: AsyncRead + Unpin> Session<S> {
     async fn answer(&mut self, opcode: u8) -> io::Result<Bytes> {
         Ok(match opcode {
             PING => self.array::<4>().await?.to_vec(),
@@ -99,9 +103,12 @@ impl Session {
                 let keys =
                     if opcode == GET { vec![self.string().await?] } else { self.strings().await? };
                 let table = self.table.lock();
-                keys.iter()
-                    .flat_map(|key| string(table.get(key).map_or(&[], Vec::as_slice)))
-                    .collect()
+                let values =
+                    || keys.iter().map(|key| table.get(key).map_or(&[][..], Vec::as_slice));
+                if values().map(<[u8]>::len).sum::<usize>() > REPLY_BYTES_MAX {
+                    return Err(invalid());
+                }
+                values().flat_map(string).collect()
             }
             ADD => {
                 let (key, amount) = (self.string().await?, i64::from_ne_bytes(self.array().await?));

@@ -107,6 +107,11 @@ impl Contents {
         Some(woken)
     }
 
+    #[cfg(test)]
+    pub fn waiting(&self) -> usize {
+        self.waiters.len()
+    }
+
     /// Forgets the waiters that have given up on `key`.
     pub fn prune(&mut self, key: &[u8]) {
         self.wake(key, 0);

@@ -166,3 +166,29 @@ proptest! {
         prop_assert_eq!(first_cause(&[failed]).rank, Some(0));
     }
 }
+
+#[test]
+fn fuzz_output_always_gives_a_finding_that_can_be_shown() {
+    let samples = [
+        "[rank1]: Traceback (most recent call last):\n[rank1]:   File \"t.py\", line 1, in <module>\n\
+         [rank1]: OSError: Input/output error\n\nDuring handling of the above exception, another \
+         exception occurred:\n\nTraceback (most recent call last):\n  File \"u.py\"\nKeyError: 'é'\n",
+        "Exception ignored in: <f>\nTraceback (most recent call last):\nValueError\n[W1 x] y\n",
+        " 10%\r\x1b[31m100%\x1b[0m\nterminate called after throwing\n  what(): CUDA out of memory",
+        "Stack (most recent call first):\n  File \"/a/torch/distributed/b.py\", line 7 in f\n",
+        "NVRM: Xid (PCI:0000:05:00): 154, GPU recovery action changed from 0x0 (None) to 0x2 (Reboot)",
+    ];
+    let stall = Stall { quiet: secs(60), ranks: vec![0, 1], starting: false };
+    remuster_fuzz::text(5000, &samples, |text| {
+        let talker = || rank(0).wrote(text).with(|own| own.stack = text.into());
+        let exit = first_cause(&[talker().exited(1, 0), rank(1)]);
+        for finding in [exit, diagnose_hang(&[talker(), rank(1).at(IN_COLLECTIVE)], &stall, &[])] {
+            let evidence = &finding.evidence;
+            assert!(!evidence.trim().is_empty() && !evidence.contains('\n'), "{evidence:?}");
+            assert!(evidence.chars().count() < 1000, "{evidence:?}");
+        }
+        assert!(crate::xid::class(&[], text) == Class::Watch || text.contains("Xid ("));
+        let shown = crate::text::as_on_terminal(text.as_bytes());
+        assert!(!shown.contains(|own: char| own.is_control() && !"\n\t".contains(own)));
+    });
+}

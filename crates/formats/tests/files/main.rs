@@ -1,6 +1,7 @@
 //! Job files and queue files, through the crate's public functions.
 
 mod forms;
+mod fuzz;
 mod jobs;
 mod queues;
 mod refusals;

@@ -70,3 +70,36 @@ fn a_torn_record_costs_nothing_but_itself() {
         );
     }
 }
+
+#[test]
+fn fuzz_a_damaged_segment_keeps_what_comes_before_the_damage() {
+    let logs = tempfile::tempdir().unwrap();
+    let records = [record(1, b"first\n"), record(2, b"\xff\r"), record(3, b"last")];
+    let mut writer = Writer::new(logs.path(), "n0", 1 << 20);
+    records.iter().for_each(|own| writer.append(own).unwrap());
+    let path = logs.path().join("n0/000000.log");
+    let whole = fs::read(&path).unwrap();
+    remuster_fuzz::bytes(2000, &[&whole], |damaged| {
+        fs::write(&path, damaged).unwrap();
+        let mut reader = Reader::new(logs.path());
+        let read: Vec<Entry> = std::iter::from_fn(|| reader.read().ok()?).collect();
+        let (intact, mut end) =
+            (whole.iter().zip(damaged).take_while(|(a, b)| a == b).count(), MAGIC.len());
+        for (index, own) in records.iter().enumerate() {
+            end += HEADER_BYTES + own.bytes.len();
+            assert!(end > intact || read.get(index) == Some(&Entry::Record(own.clone())));
+        }
+        // A client of the server gets the same bytes.
+        for entry in &read {
+            let bytes = |entry: &Entry| match entry {
+                Entry::Record(record) | Entry::Partial(record) => record.bytes.clone(),
+                Entry::Gap => Vec::new(),
+            };
+            let lines = Line::all(entry).into_iter();
+            assert_eq!(
+                lines.flat_map(|line| bytes(&line.into())).collect::<Vec<_>>(),
+                bytes(entry)
+            );
+        }
+    });
+}
