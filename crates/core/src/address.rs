@@ -15,8 +15,17 @@ pub fn split(text: &str) -> Option<(&str, Option<u16>)> {
         Some((host, port)) if !port.ends_with(']') => Some((host, Some(port.parse().ok()?))),
         _ => Some((text, None)),
     }
-    .map(|(host, port)| (host.trim_matches(['[', ']']), port))
-    .filter(|(host, _)| !host.is_empty())
+    .map(|(host, port)| (unbracketed(host).unwrap_or(host), port))
+    .filter(|(host, _)| !host.is_empty() && !host.contains(is_stray))
+}
+
+fn unbracketed(host: &str) -> Option<&str> {
+    host.strip_prefix('[')?.strip_suffix(']')
+}
+
+/// As in a list of hosts, such as Slurm's `n[1-4]`, which a script may pass for its first.
+fn is_stray(letter: char) -> bool {
+    letter.is_whitespace() || letter.is_control() || "[],".contains(letter)
 }
 
 #[test]
@@ -31,6 +40,9 @@ fn an_ipv6_address_is_not_taken_for_a_host_and_a_port() {
         ("fd00::a", Some(("fd00::a", None))),
         ("node:http", None),
         (":80", None),
+        ("[::1:80", None),
+        ("n[1-4]:80", None),
+        ("a,b:80", None),
     ];
     for (text, expected) in cases {
         assert_eq!(split(text), expected, "{text}");

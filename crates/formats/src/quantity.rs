@@ -68,7 +68,9 @@ pub fn size(text: &str) -> Result<u64, String> {
         let (prefix, base) =
             unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024f64));
         let power = (0..).zip(["", "k", "m", "g", "t"]).find(|(_, known)| *known == prefix)?.0;
-        Some((number * base.powi(power)) as u64)
+        Some(number * base.powi(power))
+            .filter(|&bytes| bytes < AMOUNT_MAX as f64)
+            .map(|bytes| bytes as u64)
     });
     bytes.ok_or_else(|| "write a size such as 64MB or 1GiB".into())
 }
@@ -151,8 +153,9 @@ pub(crate) fn scaled(text: &str, power: i32) -> Option<(u128, bool)> {
             },
         },
     };
-    let digits = digits.saturating_mul(1 << shift);
     let exponent = exponent + power - fraction.len() as i32;
+    // What has overflowed must not be divided back into a plausible amount.
+    let digits = digits.checked_mul(1 << shift).or((exponent >= 0).then_some(u128::MAX))?;
     let scale = 10u128.saturating_pow(exponent.unsigned_abs());
     Some(match exponent {
         0.. => (digits.saturating_mul(scale), true),
@@ -191,7 +194,7 @@ mod tests {
         {
             assert_eq!(size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "big", "-1", "1GB2MB", "1X"] {
+        for text in ["", "big", "-1", "1GB2MB", "1X", "99999999999TB"] {
             assert!(size(text).is_err(), "{text}");
         }
     }
@@ -222,6 +225,7 @@ mod tests {
             ("cpu=1.2.3", "write cores"),
             ("memory=8GB", "with no B"),
             ("memory=9e99", "smaller"),
+            ("memory=655363.922337203685477580700Ti", "write a size"),
             ("gpu=0.5", "whole number"),
             ("gpu=1,nvidia.com/gpu=1", "only once"),
         ];
