@@ -67,6 +67,7 @@ def test_the_commands_and_flags_that_a_page_mentions_exist(name):
     for mention in re.findall(r"`remuster ([a-z][^`]*)`", text) + re.findall("^remuster (.*)", marked, re.M):
         command, *rest = mention.split()
         below = rest[:1] if command in ("nodes", "token") and rest[:1] and rest[0].isalpha() else []
+        below = rest[:2] if command == "inject" and len(rest) > 1 and rest[1].islower() else below
         known = help_of(command, *below)
         assert [flag for flag in re.findall(r"(?<= )--[a-z-]+", mention) if flag not in known] == []
 

@@ -246,3 +246,13 @@ def test_many_jobs_pass_through_and_leave_nothing_behind(server):
     server.until(lambda: descriptors() <= before + 2)
     server.until(lambda: server.site.processes() == [server.job.process.pid])
     assert server.read("queues")[0]["used"] == {}
+
+
+def test_a_quarantine_holds_for_the_very_next_submission(server):
+    server.with_nodes(6, "cpu=1")
+    for number in range(5):
+        server.call("nodes", "quarantine", f"n{number}")
+        nodes = server.ask("/v1/nodes")[1]
+        assert [node["state"] for node in nodes].count("quarantined") == number + 1
+    server.submit(volcano("j"))
+    assert server.running("j-a-0")[0] == "n5"

@@ -7,7 +7,7 @@ use remuster_controller::wall_clock;
 use remuster_core::health::{Ledger, Subject};
 use remuster_store::{Database, Home};
 
-use crate::client::{Server, escaped, with_query};
+use crate::client::{Client, Server, escaped, with_query};
 use crate::error::{self, Error, Result, say};
 use crate::read::{describe, print_json, print_lines};
 
@@ -22,7 +22,7 @@ pub struct Args {
     server: Server,
 }
 
-#[derive(clap::Subcommand)]
+#[derive(Clone, clap::Subcommand)]
 enum Action {
     /// Start no more ranks on a node, or on one of its devices
     Quarantine {
@@ -41,36 +41,49 @@ enum Action {
     },
 }
 
+impl Action {
+    fn send(&self, client: &Client) -> Result<ExitCode> {
+        let (verb, node, device, reason) = match self.clone() {
+            Action::Quarantine { node, device, reason } => {
+                ("quarantine", node, device, Some(reason))
+            }
+            Action::Release { node, device } => ("release", node, device, None),
+        };
+        let path = format!("/v1/nodes/{}/{verb}", escaped(&node));
+        let path = with_query(&path, &QuarantineOptions { device, reason });
+        client.post::<Vec<NodeState>>(&path, Vec::new()).map(|_| ExitCode::SUCCESS)
+    }
+}
+
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = error::home()?;
     if let Some(client) = args.server.named()? {
-        let (verb, node, device, reason) = match args.action {
-            None => return list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
-            Some(Action::Quarantine { node, device, reason }) => {
-                ("quarantine", node, device, Some(reason))
-            }
-            Some(Action::Release { node, device }) => ("release", node, device, None),
+        return match args.action {
+            None => list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
+            Some(action) => action.send(&client),
         };
-        let path = format!("/v1/nodes/{}/{verb}", escaped(&node));
-        client.post::<Vec<NodeState>>(
-            &with_query(&path, &QuarantineOptions { device, reason }),
-            Vec::new(),
-        )?;
-        return Ok(ExitCode::SUCCESS);
     }
     let failed = |error| Error::home(&home, error);
     let mut ledger = Ledger::default();
     let database = Database::open_existing(&home).map_err(failed)?;
     database.iter().try_for_each(|database| database.load_ledger(&mut ledger)).map_err(failed)?;
-    match args.action {
-        None => return list(&with_use(&ledger, &args.server), &home, args.json),
-        Some(Action::Quarantine { node, device, reason }) => {
-            if ledger.get(&Subject::node(&node)).is_none() {
-                say(&format!("No job has used a node named `{node}` yet; none will now."));
-            }
+    let Some(action) = args.action else {
+        return list(&with_use(&ledger, &args.server), &home, args.json);
+    };
+    if let Action::Quarantine { node, .. } = &action
+        && ledger.get(&Subject::node(node)).is_none()
+    {
+        say(&format!("No job has used a node named `{node}` yet; none will now."));
+    }
+    // A server would find a change in the database only later, and might place a job meanwhile.
+    if args.server.any().ok().flatten().is_some_and(|client| action.send(&client).is_ok()) {
+        return Ok(ExitCode::SUCCESS);
+    }
+    match action {
+        Action::Quarantine { node, device, reason } => {
             ledger.quarantine(wall_clock(), Subject { node, device }, &reason);
         }
-        Some(Action::Release { node, device }) => {
+        Action::Release { node, device } => {
             if !ledger.release_all(wall_clock(), &node, device.as_deref()) {
                 return Err(Refusal::unknown_subject(&Subject { node, device }).into());
             }
