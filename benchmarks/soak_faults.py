@@ -98,6 +98,8 @@ class Faults:
 
     def release_nodes(self) -> bool:
         """As an operator would, also those that the ledger has quarantined by itself."""
+        if self._is_server_away:
+            return False
         ledger = json.loads(self.site.command("nodes", "--json"))
         out = [own["name"] for own in ledger if own["state"] == "quarantined"]
         return all(self._order(f"nodes/{node}/release") for node in out)

@@ -40,7 +40,8 @@ class Site(Server):
         nodes = ["--local-nodes", str(len(NODES)), "--node-resources", "cpu=4"]
         super().__init__(str(directory / "home"), nodes)
         self.directory = directory
-        self.env |= {MARK: str(directory), "PYTHONPATH": str(harness.HERE)}
+        # The count of threads decides the last bits of a sum, and torchrun's is 1.
+        self.env |= {MARK: str(directory), "PYTHONPATH": str(harness.HERE), "OMP_NUM_THREADS": "1"}
 
     def launch(self) -> None:
         command = ["remuster", "server", "--listen", str(self.port), *self.flags]

@@ -19,7 +19,7 @@ def train() -> None:
     parallel = remuster.ddp(model)
     for step in state.steps(steps):
         optimizer.zero_grad()
-        mlp.find_gradients(parallel, step, rank)
+        mlp.find_gradients(parallel, step + 1, rank)
         optimizer.step()
         log.note_step(attempt, rank)
         mlp.rest(pause)

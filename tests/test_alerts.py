@@ -128,7 +128,7 @@ def test_a_servers_troubles_raise_the_alerts(site, server, prometheus):
     server.submit(volcano("big", task(replicas=2, resources={"cpu": 1}), queue="q"))
     site.write("queues.yaml", "partitions: 7")
     reach("JobFailed", "NodesOut", "QueueBelowGuarantee", "QueueFileBroken")
-    server.submit(model_service("s", stage(replicas=1, resources={"cpu": 1}), queue="q", listen=free_port()))
+    server.submit(model_service("s", stage(command=["sleep", "600"]), queue="q", listen=free_port()))
     until(lambda: "RemusterServiceDown" in prometheus("alertname", "ALERTS"), "the service's alert")
     server.kill()
     reach("JobFailed", "Down")
