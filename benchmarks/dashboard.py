@@ -76,11 +76,19 @@ def measure(own: server.Server) -> None:
         drawn = [times[route] for times in rounds]
         made = median(timed(browser.page_of, link, route) for _ in range(TIMES))
         ratio = median(drawn) / median(listing)
-        print(f"{route}: {harness.spread(drawn)}, ratio {ratio:.2f}; the server's part {made:.3f} s")
+        print(
+            f"{route}: {harness.spread(drawn)}, ratio {ratio:.2f}; the server's part {made:.3f} s"
+        )
 
 
 def picture(file: str) -> None:
-    flags = ["--name=pretrain", "--local-nodes=2", "--spares=1", "--hang-timeout=2", "--dashboard=0"]
+    flags = [
+        "--name=pretrain",
+        "--local-nodes=2",
+        "--spares=1",
+        "--hang-timeout=2",
+        "--dashboard=0",
+    ]
     with tempfile.TemporaryDirectory() as name, open(Path(name, "output"), "w+") as output:
         env = {**os.environ, "REMUSTER_HOME": name, "PYTHONPATH": str(harness.HERE)}
         Path(name, "train.py").symlink_to(harness.HERE / "workload.py")
@@ -92,7 +100,9 @@ def picture(file: str) -> None:
             for fault in ("kill --rank 2", "hang --rank 1", "node-loss --node n1", ""):
                 attempt = run.wait_for_steps(320, attempt)
                 if fault:
-                    subprocess.run(["remuster", "inject", "pretrain", *fault.split()], env=env, check=True)
+                    subprocess.run(
+                        ["remuster", "inject", "pretrain", *fault.split()], env=env, check=True
+                    )
             with open_tab(browser.link_in(run.output()) or "") as tab:
                 tab.go("jobs/pretrain", "lost n1")
                 tab.page.screenshot(path=file)

@@ -23,7 +23,10 @@ CASES = {
     "JobFailed": [{'jobs_ended_total{phase="Failed"}': v} for v in ("0x65 1x9", "0x9 1x65 0x9")],
     "RecoveryStuck": [{'jobs{phase="Restarting"}': v} for v in ("1x80", "1x60 0 1x20")],
     "HardwareFaultBurst": [
-        {'incidents_total{kind="node"}': "0x65 4x9", f'incidents_total{{kind="{kind}"}}': "0x65 4x9"}
+        {
+            'incidents_total{kind="node"}': "0x65 4x9",
+            f'incidents_total{{kind="{kind}"}}': "0x65 4x9",
+        }
         for kind in ("device", "exit")
     ],
     "NodesOut": [
@@ -128,7 +131,9 @@ def test_a_servers_troubles_raise_the_alerts(site, server, prometheus):
     server.submit(volcano("big", task(replicas=2, resources={"cpu": 1}), queue="q"))
     site.write("queues.yaml", "partitions: 7")
     reach("JobFailed", "NodesOut", "QueueBelowGuarantee", "QueueFileBroken")
-    server.submit(model_service("s", stage(command=["sleep", "600"]), queue="q", listen=free_port()))
+    server.submit(
+        model_service("s", stage(command=["sleep", "600"]), queue="q", listen=free_port())
+    )
     until(lambda: "RemusterServiceDown" in prometheus("alertname", "ALERTS"), "the service's alert")
     server.kill()
     reach("JobFailed", "Down")

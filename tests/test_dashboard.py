@@ -68,7 +68,10 @@ def test_another_user_sees_no_output_and_is_signed_out_with_the_token(server, ta
     assert json.loads(event[5:])["incident"]["detail"] is None
     token = server.call("token", "create", "--user", "ada").stdout.strip()
     tab.open(f"{server.url}/#/jobs/j")
-    for typed, seen, where in [("wrong", "does not know", "#refused"), (token, "What broke", "main")]:
+    for typed, seen, where in [
+        ("wrong", "does not know", "#refused"),
+        (token, "What broke", "main"),
+    ]:
         tab.page.get_by_label("Token").fill(typed)
         tab.page.keyboard.press("Enter")
         tab.sees(seen, where)
@@ -130,11 +133,16 @@ def test_logs_are_text_follow_the_job_and_narrow_to_a_rank_and_an_attempt(site, 
 
 def test_a_long_log_shows_its_end_and_a_batch_its_first_tasks(server, tab):
     server.start("--log-limit", "1MiB")
-    server.submit(own("long", task(command="seq 300000")), batch("b", {"command": "seq 150", "count": 3}))
+    server.submit(
+        own("long", task(command="seq 300000")), batch("b", {"command": "seq 150", "count": 3})
+    )
     server.wait("long"), server.wait("b")
     sign_in(tab, server.job)
     tab.go("jobs/long/logs", "Some output was dropped")
-    tab.has(".line:not(.own) span", [str(300_001 - n) for n in range(200 - tab.page.locator(".own").count(), 0, -1)])
+    tab.has(
+        ".line:not(.own) span",
+        [str(300_001 - n) for n in range(200 - tab.page.locator(".own").count(), 0, -1)],
+    )
     expect(tab.page.locator(".line").last).to_be_in_viewport()
     tab.go("jobs/b/logs", "The first 200 lines")
     tab.go("jobs/b/logs?rank=2&q=150", "150")

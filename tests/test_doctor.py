@@ -87,7 +87,9 @@ def test_the_home_and_its_server_are_looked_at(site, server, quick):
     assert "remuster nodes release n1" in found["health"]
     assert doctor(site, REMUSTER_TOKEN="wrong")["server"].startswith("error")
     server.kill()
-    sqlite3.connect(site.home / "remuster.db").execute("PRAGMA user_version = 99").connection.close()
+    sqlite3.connect(site.home / "remuster.db").execute(
+        "PRAGMA user_version = 99"
+    ).connection.close()
     assert "upgrade remuster" in doctor(site)["home"]
 
 
@@ -98,7 +100,9 @@ def test_a_cluster_that_is_away_is_an_error_only_if_it_is_asked_for(site, quick)
         "current-context": "c",
     }
     site.write(".kube/config", json.dumps(config))
-    assert doctor(site)["kubernetes"].startswith("warning: cannot use the cluster: Connection refused")
+    assert doctor(site)["kubernetes"].startswith(
+        "warning: cannot use the cluster: Connection refused"
+    )
     assert doctor(site, "--backend", "kubernetes")["kubernetes"].startswith("error")
     assert doctor(site, "--backend", "slurm")["slurm"].startswith("error: sbatch is not on PATH")
 

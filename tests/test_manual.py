@@ -64,7 +64,9 @@ def help_of(*words):
 def test_the_commands_and_flags_that_a_page_mentions_exist(name):
     text = PAGES[name].read_text()
     marked = "".join(own for own, is_marked in blocks(PAGES[name], "sh") if is_marked)
-    for mention in re.findall(r"`remuster ([a-z][^`]*)`", text) + re.findall("^remuster (.*)", marked, re.M):
+    for mention in re.findall(r"`remuster ([a-z][^`]*)`", text) + re.findall(
+        "^remuster (.*)", marked, re.M
+    ):
         command, *rest = mention.split()
         below = rest[:1] if command in ("nodes", "token") and rest[:1] and rest[0].isalpha() else []
         below = rest[:2] if command == "inject" and len(rest) > 1 and rest[1].islower() else below

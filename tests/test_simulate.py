@@ -59,7 +59,9 @@ def test_the_plot_has_a_point_for_each_result(site):
     assert list(goodputs(forecast)) == [(s, n) for s in ("exit", "recover") for n in (0, 1, 2)]
     points = ET.parse(site / "plot.svg").iterfind(".//{*}circle/{*}title")
     shown = {float(point.text.split(": ")[1].rstrip("%")) for point in points}
-    assert sorted(shown) == pytest.approx(sorted({100 * g for g in goodputs(forecast).values()}), abs=0.01)
+    assert sorted(shown) == pytest.approx(
+        sorted({100 * g for g in goodputs(forecast).values()}), abs=0.01
+    )
 
 
 @pytest.mark.parametrize(

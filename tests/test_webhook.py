@@ -83,7 +83,9 @@ def test_a_batch_of_failures_is_no_flood_and_a_resumed_one_repeats_nothing(site,
     assert sum(message["omitted"] for message in receiver.messages) == 10
     (site / "go").touch()
     site.batch(tasks, "--webhook", receiver.url).wait()
-    assert [pick(own, "type", "phase") for own in receiver.messages[21:]] == [("ended", "Completed")]
+    assert [pick(own, "type", "phase") for own in receiver.messages[21:]] == [
+        ("ended", "Completed")
+    ]
 
 
 def test_a_job_file_in_the_foreground_is_announced(site, receiver):

@@ -3,10 +3,12 @@
 Its syntax must suit a Python that is too old, so that this can be told.
 """
 
+from __future__ import annotations
+
 import json
 import sys
 
-found = {}
+found: dict[str, object] = {}
 
 
 def note(name: str, value: object) -> None:

@@ -69,15 +69,21 @@ impl fmt::Display for Span {
             0 => write!(f, "{} ms", self.0.as_millis()),
             s @ 1..60 => write!(f, "{s}.{} s", self.0.subsec_millis() / 100),
             s @ 60..3600 => write!(f, "{} min {:02} s", s / 60, s % 60),
-            s => write!(f, "{} h {:02} min", s / 3600, s / 60 % 60),
+            s @ 3600..172_800 => write!(f, "{} h {:02} min", s / 3600, s / 60 % 60),
+            s => write!(f, "{} d {:02} h", s / 86_400, s / 3600 % 24),
         }
     }
 }
 
 #[test]
 fn spans_read_naturally() {
-    let cases =
-        [(212, "212 ms"), (59_999, "59.9 s"), (61_000, "1 min 01 s"), (11_100_000, "3 h 05 min")];
+    let cases = [
+        (212, "212 ms"),
+        (59_999, "59.9 s"),
+        (61_000, "1 min 01 s"),
+        (11_100_000, "3 h 05 min"),
+        (270_000_000, "3 d 03 h"),
+    ];
     for (ms, text) in cases {
         assert_eq!(Span(Duration::from_millis(ms)).to_string(), text);
     }

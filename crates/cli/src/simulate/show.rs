@@ -1,5 +1,6 @@
 //! A forecast for a terminal.
 
+use remuster_core::time::Span;
 use remuster_sim::replay::Outcome;
 
 use super::{Args, Forecast};
@@ -15,7 +16,7 @@ pub fn assumptions(args: &Args, min_nodes: u32) -> Vec<String> {
         None => format!(
             "Nodes fail independently, {} times in a year of work, and a repair takes {} on average.",
             args.rate,
-            long(remuster_core::time::millis(args.repair))
+            Span(args.repair)
         ),
     };
     let rest = [
@@ -30,13 +31,6 @@ pub fn assumptions(args: &Args, min_nodes: u32) -> Vec<String> {
     [faults].into_iter().chain(rest.map(str::to_owned)).collect()
 }
 
-fn long(ms: u64) -> String {
-    match ms as f64 / 86_400_000.0 {
-        days @ 2.0.. => format!("{days:.0} days"),
-        _ => span(ms).to_string(),
-    }
-}
-
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", share * 100.0)
 }
@@ -48,7 +42,7 @@ pub fn choice(outcome: &Outcome) -> String {
 pub fn heading(forecast: &Forecast) -> String {
     let Forecast { faults, nodes, job_nodes, duration_ms, seed, .. } = *forecast;
     let (faults, nodes) = (counted(faults as u64, "fault"), counted(nodes, "node"));
-    format!("{faults} on {nodes} in {}; a job of {job_nodes}; seed {seed}", long(duration_ms))
+    format!("{faults} on {nodes} in {}; a job of {job_nodes}; seed {seed}", span(duration_ms))
 }
 
 /// From 0 to 100%, in eighths of a cell.
@@ -79,7 +73,7 @@ pub fn render(forecast: &Forecast) -> Vec<String> {
         let down = forecast.down_max;
         format!(
             "The job's nodes fail every {} on average; up to {down} are down at once.",
-            long(ms)
+            span(ms)
         )
     }));
     let headings =

@@ -53,7 +53,8 @@ pub fn parse(file: &str, bytes: &[u8], repair: Duration) -> Result<Trace, Proble
             (Some(_), None) => kind(given(Column::Event)?)
                 .map_err(|cause| refuse(Column::Event, cause, "write fault_start or fault_end"))?,
             (_, None) => Event::Whole(Some(at.saturating_add(repair))),
-            (_, Some("")) => Event::Whole(None),
+            // Slurm says so of a node that is still down.
+            (_, Some("" | "Unknown")) => Event::Whole(None),
             (_, Some(_)) => Event::Whole(Some(time(Column::End)?)),
         };
         if matches!(event, Event::Whole(Some(end)) if end < at) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::civil::{Date, Time};
+use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::TimeZone;
 
 use crate::quantity;
@@ -16,18 +17,23 @@ const UNIX_MIN: f64 = 1e8;
 pub(super) struct Moments {
     /// In dates whose year comes last. `None` if no date of the file shows it.
     day_first: Option<bool>,
+    /// Some number can only be read so.
+    has_decimal_commas: bool,
     are_dates: Option<bool>,
 }
 
 impl Moments {
-    pub fn new<'a>(cells: impl Iterator<Item = &'a str>) -> Moments {
+    pub fn new<'a>(cells: impl Iterator<Item = &'a str> + Clone) -> Moments {
+        let is_decimal =
+            |cell: &str| cell.contains(',') && !may_be_grouped(cell) && number(cell).is_some();
+        let has_decimal_commas = cells.clone().any(is_decimal);
         let mut orders = cells.filter_map(|cell| match split(cell)? {
             ([(32..), ..], ..) => None,
             ([(13..), ..], ..) | (_, '.', _) => Some(true),
             ([_, (13..), _], ..) => Some(false),
             _ => None,
         });
-        Moments { day_first: orders.next(), are_dates: None }
+        Moments { day_first: orders.next(), has_decimal_commas, are_dates: None }
     }
 
     pub fn are_dates(&self) -> bool {
@@ -36,8 +42,13 @@ impl Moments {
 
     /// The error is a hint.
     pub fn read(&mut self, cell: &str) -> Result<Duration, &'static str> {
-        let (time, is_date) = match cell.replace(',', ".").parse::<f64>() {
-            Ok(number) => {
+        if may_be_grouped(cell) && !self.has_decimal_commas {
+            return Err(
+                "its comma may mark thousands or decimals; write it without, or with a point",
+            );
+        }
+        let (time, is_date) = match number(cell) {
+            Some(number) => {
                 let seconds = match number {
                     ..UNIX_MIN => number * 86_400.0,
                     ..1e11 => number,
@@ -47,7 +58,7 @@ impl Moments {
                     Some(seconds * 1000.0).filter(|ms| (0.0..1e15).contains(ms)).ok_or(HINT)?;
                 (Duration::from_millis(ms.round() as u64), number >= UNIX_MIN)
             }
-            Err(_) => match quantity::duration(cell) {
+            None => match quantity::duration(cell) {
                 Ok(time) => (time, false),
                 Err(_) => (self.date(cell)?.as_duration().try_into().map_err(|_| HINT)?, true),
             },
@@ -62,6 +73,15 @@ impl Moments {
         if let Ok(timestamp) = cell.parse() {
             return Ok(timestamp);
         }
+        let (date, clock) = with_month_name(cell).map_or_else(|| self.in_numbers(cell), Ok)?;
+        let forms = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
+        let clock = clock.trim_end_matches("UTC").trim().replace(['\u{a0}', '\u{202f}'], " ");
+        let time = forms.iter().find_map(|form| Time::strptime(form, &clock).ok());
+        let time = time.or(clock.is_empty().then(Time::midnight)).ok_or(HINT)?;
+        TimeZone::UTC.to_timestamp(date.to_datetime(time)).map_err(|_| HINT)
+    }
+
+    fn in_numbers<'a>(&self, cell: &'a str) -> Result<(Date, &'a str), &'static str> {
         let (numbers, _, clock) = split(cell).ok_or(HINT)?;
         let (year, month, day) = match (numbers, self.day_first) {
             ([year @ (32..), month, day], _)
@@ -69,14 +89,33 @@ impl Moments {
             | ([month, day, year], Some(false)) => (year, month, day),
             (_, None) => return Err("no date shows whether the day is first; write 2024-03-30"),
         };
-        let year = if year < 100 { year + 2000 } else { year };
-        let date = || Date::new(year, month.try_into().ok()?, day.try_into().ok()?).ok();
-        let forms = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
-        let clock = clock.trim_end_matches("UTC").trim().replace(['\u{a0}', '\u{202f}'], " ");
-        let time = forms.iter().find_map(|form| Time::strptime(form, &clock).ok());
-        let time = time.or(clock.is_empty().then(Time::midnight)).ok_or(HINT)?;
-        TimeZone::UTC.to_timestamp(date().ok_or(HINT)?.to_datetime(time)).map_err(|_| HINT)
+        let date = || Date::new(in_full(year), month.try_into().ok()?, day.try_into().ok()?).ok();
+        Ok((date().ok_or(HINT)?, clock))
     }
+}
+
+fn number(cell: &str) -> Option<f64> {
+    cell.replace(',', ".").parse().ok()
+}
+
+/// As in `1,200`.
+fn may_be_grouped(cell: &str) -> bool {
+    let fits =
+        |(head, tail): (&str, &str)| head.len() <= 3 && !head.starts_with('0') && tail.len() == 3;
+    cell.split_once(',').is_some_and(fits) && number(cell).is_some()
+}
+
+fn in_full(year: i16) -> i16 {
+    if year < 100 { year + 2000 } else { year }
+}
+
+/// The date, and the time of day.
+fn with_month_name(cell: &str) -> Option<(Date, &str)> {
+    let forms = ["%d %B %Y", "%d %b %Y", "%d-%b-%Y", "%B %d, %Y", "%b %d, %Y"];
+    let (parts, length) =
+        forms.iter().find_map(|form| BrokenDownTime::parse_prefix(form, cell).ok())?;
+    let date = Date::new(in_full(parts.year()?), parts.month()?, parts.day()?).ok()?;
+    Some((date, cell[length..].trim_start_matches(',')))
 }
 
 /// A date's three numbers, what parts them, and the time of day.

@@ -147,7 +147,11 @@ fn csv(file: &str, text: &str) -> Result<Vec<Row>, Problem> {
     let is_heading = |cells: &csv::StringRecord| {
         cells.iter().map(simplified).eq(headings.iter().map(simplified))
     };
-    records.filter(|cells| !is_heading(cells)).map(row).collect()
+    let is_total = |cells: &csv::StringRecord| {
+        let node = places[0].and_then(|at| cells.get(at)).map(simplified).unwrap_or_default();
+        ["total", "grandtotal", "sum"].contains(&&*node)
+    };
+    records.filter(|cells| !is_heading(cells) && !is_total(cells)).map(row).collect()
 }
 
 /// The reader takes all that follows such a quote for one cell.

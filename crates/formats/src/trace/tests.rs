@@ -13,8 +13,11 @@ fn hours(bytes: impl AsRef<[u8]>) -> Result<Vec<(u32, u64, Option<u64>)>, String
 fn a_trace_reads_alike_however_it_was_saved() {
     let clean = "node,start,end\na,0,0.5\nb,1.5,\n";
     let utf16 = "\u{feff}node\tstart\tend\r\na\t0\t0.5\r\nb\t1.5\t\r\n".encode_utf16();
-    let files: [Vec<u8>; 14] = [
+    let files: [Vec<u8>; 17] = [
         clean.into(),
+        format!("{clean}Total,1.5,0.5\n").into(),
+        "NodeName|TimeStart|TimeEnd\na|0|0,5\nb|1,500|Unknown".into(),
+        "node,start,end\na,30-Mar-24,\"March 30, 2024 12:00 PM\"\nb,31 Mar 2024 12:00,".into(),
         clean.replace('\n', "\r").into(),
         utf16.flat_map(u16::to_le_bytes).collect(),
         "\u{feff}sep=;\r\nNode ID;Start Time;End Time;\r\na;0;0,5;\r\n;;;\r\nb;1,5;;".into(),
@@ -56,6 +59,7 @@ fn a_bad_trace_is_refused_at_its_place() {
         ("node,start\r\n\r\n,1", "f:3: node: it is missing"),
         ("node,start\ra,1\rb,soon", "f:3: start: cannot read `soon`"),
         ("node,start\na,-1", "f:2: start: cannot read"),
+        ("node,start\na,\"1,200\"", "thousands or decimals"),
         ("node,start\na,NaN", "f:2: start: cannot read"),
         ("node,start\na,2024-02-30", "f:2: start: cannot read"),
         ("node,start\na,3/4/2024", "whether the day is first"),
