@@ -208,6 +208,11 @@ impl Database {
         Ok(self.connection.pragma_update(None, "cache_size", -16_384)?)
     }
 
+    /// Every page that was written stays cached, though few of an ended job's are read again.
+    pub fn empty_cache(&self) -> Result<()> {
+        Ok(self.connection.execute_batch("PRAGMA shrink_memory")?)
+    }
+
     pub(crate) fn begin(&self) -> Result<Transaction<'_>> {
         Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
     }

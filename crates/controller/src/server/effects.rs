@@ -15,7 +15,7 @@ use super::{Backend, Engine, room};
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 const TTL_MIN: Duration = Duration::from_secs(2);
 /// Pruning looks at every job that has logs.
-const PRUNE_EVERY: Duration = Duration::from_secs(10);
+const SHED_EVERY: Duration = Duration::from_secs(10);
 
 impl<B: Backend> Engine<B> {
     pub(super) fn collect(&mut self, uid: &str) {
@@ -184,6 +184,6 @@ impl<B: Backend> Engine<B> {
                 let _ = self.recorder.database().delete(&[uid]);
             }
         }
-        self.prune_at.get_or_insert(now + PRUNE_EVERY);
+        self.shed_at.get_or_insert(now + SHED_EVERY);
     }
 }

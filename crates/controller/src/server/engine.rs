@@ -102,8 +102,8 @@ pub struct Engine<B> {
     pub(super) explained_at: Time,
     agents_heard_at: Instant,
     pub(super) counts: Counts,
-    /// When logs may next be pruned, if a job has ended since they last were.
-    pub(super) prune_at: Option<Time>,
+    /// When to prune logs and empty the cache, if a job has ended since that was last done.
+    pub(super) shed_at: Option<Time>,
     pub(super) events: broadcast::Sender<Arc<Event>>,
     pub(super) from_agents: mpsc::Sender<AgentEvent>,
     inputs: Option<Inputs>,
@@ -155,7 +155,7 @@ impl<B: Backend> Engine<B> {
             explained_at: Time::default(),
             agents_heard_at: Instant::now(),
             counts: Counts::default(),
-            prune_at: None,
+            shed_at: None,
             events: handle.events.clone(),
             from_agents,
             inputs: Some(Inputs { requests, reports, agents }),
@@ -299,7 +299,7 @@ impl<B: Backend> Engine<B> {
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }
-        self.prune_logs();
+        self.shed();
     }
 
     fn tick(&mut self) {
@@ -321,14 +321,15 @@ impl<B: Backend> Engine<B> {
             // What is not deleted now is deleted at a later tick.
             let _ = self.recorder.database().expire(now);
         }
-        if self.prune_at.is_some_and(|at| at <= now) {
-            self.prune_logs();
+        if self.shed_at.is_some_and(|at| at <= now) {
+            self.shed();
         }
     }
 
-    fn prune_logs(&mut self) {
-        if self.prune_at.take().is_some() {
+    fn shed(&mut self) {
+        if self.shed_at.take().is_some() {
             let _ = self.recorder.database().prune_logs("", self.mode.log_bytes_max);
+            let _ = self.recorder.database().empty_cache();
         }
     }
 
