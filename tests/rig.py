@@ -92,16 +92,21 @@ def need(name, *packages):
     return base.program(name, *packages) or pytest.skip(f"{name} is not installed")
 
 
+def stat(pid):
+    """The fields of a process, from its state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def state(pid):
     """The letter that `ps` shows for a process, or None if it has gone."""
     with contextlib.suppress(OSError):
-        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        letter = stat(pid)[0]
         return None if letter == "Z" else letter
     return None
 
 
 def parent(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return int(stat(pid)[1])
 
 
 def signal_all(pids, number):

@@ -103,7 +103,7 @@ class Client:
             finally:
                 over.set()
         assert [client.result() for client in clients] == [None] * 3
-        assert wrong == []
+        assert wrong == [], wrong
 
 
 class Service(Client):

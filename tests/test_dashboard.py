@@ -230,7 +230,7 @@ def test_queues_are_shown_against_their_guarantees_with_why_jobs_wait(server, ta
     tab.has("section a.row", ["second", "huge"])
     for name in ["second", "huge"]:
         why = server.read("explain", name)
-        tab.sees(why["cause"][1:], f"[data-key='{why['uid']}']")
+        tab.sees(why["cause"][1:].replace("`", ""), f"[data-key='{why['uid']}']")
     tab.sees("can never fit")
     tab.page.click("text=root.a")
     tab.has("section a.row", ["second"])

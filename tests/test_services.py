@@ -189,11 +189,12 @@ def test_without_its_heads_device_a_service_does_not_degrade(server, site):
 
 def test_it_serves_on_without_its_server(server, site):
     service = Service(site).submit(server.start())
-    before = service.pods()
+    before, worker = service.pods(), service.worker()
     with service.under_load():
         server.kill()
         os.kill(before["a-0"], signal.SIGKILL)
     os.kill(before["router-0"], signal.SIGKILL)
+    until(lambda: not state(worker), "the router to follow its keeper")
 
     def answered():
         try:

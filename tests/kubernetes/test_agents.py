@@ -309,5 +309,6 @@ def test_the_chart_renders_its_alerts_and_its_webhook(cluster):
     result = cluster.tool("helm", "template", chart, "-f", "-", text=json.dumps(values))
     assert result.returncode == 0, result.stderr
     assert '{name: REMUSTER_WEBHOOK, valueFrom: {secretKeyRef: {name: "hook"' in result.stdout
-    rules = result.stdout.partition("kind: PrometheusRule")[2].partition("spec:\n")[2]
-    assert textwrap.dedent(rules).startswith((chart / "alerts.yaml").read_text())
+    [rules] = [own for own in result.stdout.split("---\n") if "kind: PrometheusRule" in own]
+    rules = textwrap.dedent(rules.partition("spec:\n")[2])
+    assert rules.strip() == (chart / "alerts.yaml").read_text().strip()

@@ -138,8 +138,11 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
 
     def handle_any(self):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        calm = "/leases/" in self.path
+        # The operator tries for ever, but a submission is rightly refused at the fourth failure.
+        is_submission = "/jobs" in self.path and not self.path.endswith("/status")
+        calm = "/leases/" in self.path or (is_submission and server.streaks.get(self.path, 0) >= 2)
         fault = None if calm else server.random.choice([None] * 6 + [429, 409, "lost"])
+        server.streaks[self.path] = server.streaks.get(self.path, 0) + 1 if fault else 0
         status = {"kind": "Status", "status": "Failure", "message": "injected"}
         if "watch=true" in self.path and server.random.random() < 0.7:
             # It sees nothing of what happens meanwhile.
@@ -176,6 +179,7 @@ def test_a_server_outside_the_cluster_sees_jobs_through_an_unreliable_api(space)
         set(),
         threading.Event(),
     )
+    proxy.streaks = {}
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     config = {
         "current-context": "c",

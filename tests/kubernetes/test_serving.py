@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from base import until
 from cluster import IMAGE, Refused
-from rig import ROOT, TIMEOUT_S, free_port
+from rig import ROOT, TIMEOUT_S, free_port, stat
 from service_rig import INSTANCE, Client, model_service, resource_file
 from space import condition, connect_from
 
@@ -50,14 +50,14 @@ def connect(space):
 
 
 def pids(space, pod, variable="REMUSTER_POD"):
-    """As this machine numbers them."""
+    """As this machine numbers them, oldest first. Numbers start again, so they show no order."""
     mark = f"{variable}={pod}\0".encode()
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
             if mark in variables.read() and os.path.samefile(f"/proc/{pid}/cwd", space.site.path):
-                found.append(int(pid))
-    return found
+                found.append((int(stat(pid)[19]), int(pid)))
+    return [pid for _, pid in sorted(found)]
 
 
 def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space):
@@ -70,7 +70,7 @@ def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space)
     with client.under_load("b(a({}))"):
         os.kill(pids(space, "s-a-0")[0], signal.SIGKILL)
         reach(space, "healthy", incidents=1)
-        os.kill(max(pids(space, "s-b-0")), signal.SIGKILL)
+        os.kill(pids(space, "s-b-0")[-1], signal.SIGKILL)
         reach(space, "healthy", incidents=2)
         space.evict("s-router-0")
         reach(space, "healthy", incidents=3)

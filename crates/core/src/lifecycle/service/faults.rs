@@ -243,10 +243,15 @@ impl Lifecycle {
         duty.address = status.address.clone().or(duty.address.take());
         duty.running_at = duty.running_at.or((status.phase == PodPhase::Running).then_some(now));
         let (told, was_up, ago) = (duty.told, duty.is_up, now - status.at);
+        let is_awaited = duty.fault.as_ref().is_some_and(Fault::awaits_end);
         let restarted = status.restarts > before.restarts;
         let fault = match &status.departure {
             Some(departure) if departure.cause == Cause::Lost || !told => {
                 Some(departed(&self.node_of(slot), departure, ago))
+            }
+            // Had the order reached it, it would be gone. So this is its own end, reported late.
+            _ if told && is_awaited && status.phase == PodPhase::Failed => {
+                Some(Fault { removal: Removal::Stop, ..self.ended(cx, slot, status) })
             }
             _ if told => None,
             _ if restarted && was_up && !over => {

@@ -139,6 +139,21 @@ fn a_fault_is_one_incident_by_whichever_routes_and_in_whichever_order() {
 }
 
 #[test]
+fn an_end_that_is_reported_after_the_order_to_stop_still_explains_a_closed_port() {
+    for (code, evidence) in [(Some(7), "exited with code 7"), (None, "closed its port")] {
+        let mut world = World::serving(&[2], true, 9);
+        let serial = world.serial("a-0");
+        world.sight(&[(serial, Sighting::Closed)]);
+        world.pass(10 * SECOND);
+        assert!(world.pods[&serial].doomed);
+        code.into_iter().for_each(|code| world.end(serial, &[code]));
+        world.recover();
+        let found: Vec<_> = world.incidents.values().map(|own| &own.evidence).collect();
+        assert_eq!(found, [evidence]);
+    }
+}
+
+#[test]
 fn processes_that_end_before_their_node_is_found_faulty_are_one_incident() {
     let mut world = World::serving(&[2, 2], true, 9);
     let node = world.node_of("a-0");
