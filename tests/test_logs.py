@@ -97,8 +97,9 @@ def test_a_flood_grows_neither_the_disk_nor_the_memory(site):
     )
     job.marked("done")
     (agent,) = site.processes("remuster agent")
-    peak_kb = int(Path(f"/proc/{agent}/status").read_text().split("VmHWM:")[1].split()[0])
-    assert peak_kb < 40_000, "of 200 MB written"
+    status = Path(f"/proc/{agent}/status").read_text()
+    peak_kb, code_kb = (int(status.split(key)[1].split()[0]) for key in ("VmHWM:", "RssFile:"))
+    assert peak_kb - code_kb < 25_000, "of 200 MB written"
     (site / "go").touch()
     job.wait()
     assert size(site.home) <= 1 << 20

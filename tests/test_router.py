@@ -132,8 +132,11 @@ def test_a_request_that_crashes_instances_is_given_up_after_two(site, replicas):
 def test_a_request_that_crashes_an_instance_is_kept_from_the_last(site):
     service = Service(site, requests={"wait": "3s"}).run()
     (site / "loading").touch()
+    reply = service.later(a="crash")
+    # Any other request in that instance would rightly share its fate.
+    service.job.until(service.incidents, "the crash")
     with service.under_load():
-        assert service.ask(a="crash").error == (503, "unavailable")
+        assert reply.result().error == (503, "unavailable")
     assert len(service.holders()) == 1
 
 

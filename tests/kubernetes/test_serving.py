@@ -84,12 +84,14 @@ def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space)
         edit = [{"op": "replace", "path": "/spec/stages/0/replicas", "value": 1}]
         space.kubectl("patch", "rsvc", "s", "--type=json", "-p", json.dumps(edit))
         reach(space, "healthy", ready="a 1/1, b 2/2")
-    assert space.incidents("s", "pod", "kind", "action") == [
-        ("s-a-0", "signal", "redeploy"),
-        ("s-b-0", "signal", "redeploy"),
-        ("s-router-0", "preempted", "redeploy"),
+    assert space.incidents("s", "pod", "action") == [
+        (pod, "redeploy") for pod in ("s-a-0", "s-b-0", "s-router-0")
     ]
-    space.event("Incident", "s-a-0: killed by SIGKILL")
+    *kills, (eviction, _) = space.incidents("s", "kind", "evidence")
+    assert eviction == "preempted"
+    # If a busy kubelet says nothing before the pod is removed, only the router has seen its end.
+    assert all(kind == "signal" or seen == "closed its port" for kind, seen in kills), kills
+    space.event("Incident", f"s-a-0: {kills[0][1]}")
 
     space.apply(space.job("s"))
     refusal = until(lambda: condition(space.get("s"), "Accepted"))

@@ -349,6 +349,6 @@ def test_the_webhook_and_the_dashboard_are_the_dispatchers(site, receiver):
     job = site.batch([HELD], *SLURM, "--dashboard=0", "--webhook", receiver.url)
     holding(site, job)
     link = job.until(lambda: link_in(job.stderr), "the link")
-    job.until(lambda: "Running" in page_of(link, "jobs"), "the page to show it running")
+    job.until(lambda: ">running</span>" in page_of(link, "jobs"), "the page to show it running")
     job.finish()
     assert [own["phase"] for own in receiver.messages if own["type"] == "ended"] == ["Completed"]
