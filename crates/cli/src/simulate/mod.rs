@@ -12,6 +12,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use remuster_core::record::Strategy;
 use remuster_core::time::millis;
 use remuster_core::trace::{FAULTS_MAX, NODES_MAX, Trace};
+use remuster_core::wording::counted;
 use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::{self, Outcome, STRATEGIES, Study};
 use serde::Serialize;
@@ -195,9 +196,8 @@ impl Args {
     fn check_sizes(&self, nodes: u32, job_nodes: u32, min_nodes: u32) -> Result<()> {
         let spares = self.spares_max();
         let (cause, hint) = if job_nodes + spares > nodes {
-            let cause = format!(
-                "{job_nodes} nodes and {spares} spares are more than the cluster's {nodes}"
-            );
+            let (job, spares) = (counted(job_nodes, "node"), counted(spares, "spare"));
+            let cause = format!("{job} and {spares} are more than the cluster's {nodes}");
             (cause, "raise --nodes, or lower --job-nodes or --spares")
         } else if min_nodes > job_nodes {
             (format!("--min-nodes is {min_nodes}, but the job has {job_nodes}"), "lower it")
