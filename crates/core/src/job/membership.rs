@@ -65,6 +65,12 @@ impl Job {
         if known.is_none() && self.gang.members.len() >= MEMBERS_MAX {
             return self.dismiss(id, "the job has too many nodes".into(), false);
         }
+        // This was on its way when the node was let go.
+        if let Some(signal) = status.interrupt.filter(|_| known.is_none() && !status.aborts)
+            && (status.stage, &status.job) == (NodeStage::Idle, &self.spec.uid)
+        {
+            return self.let_go(id, signal);
+        }
         let news = match self.gang.members.get_mut(&id) {
             Some(member) => member.update(cx.now, status),
             None => {
@@ -172,8 +178,9 @@ impl Job {
                 Duration::ZERO,
             ),
         };
-        // With no gang to stop, nothing else keeps its next status from being a second incident.
-        if self.backlog.is_none() || member.status.stage == NodeStage::Idle {
+        // With no gang to stop, nothing else keeps its next status from being a second report.
+        let stops_gang = self.backlog.is_none() && member.seat.is_some();
+        if stops_gang || member.status.stage == NodeStage::Idle {
             self.node_fault(cx, &member, finding);
         }
         // Until then its ranks may be saving, and nothing must start in their place.
@@ -181,8 +188,12 @@ impl Job {
             self.gang.remove(id);
             self.recall(cx, &member, false);
             self.effects.push_back(Effect::Save);
-            self.dismiss(id.clone(), format!("this node left the job on {signal}"), false);
+            self.let_go(id.clone(), signal);
         }
+    }
+
+    fn let_go(&mut self, id: NodeId, signal: Signal) -> bool {
+        self.dismiss(id, format!("this node left the job on {signal}"), false)
     }
 
     fn take_faults(&mut self, cx: &mut Context<'_>, id: &NodeId) {

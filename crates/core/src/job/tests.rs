@@ -269,6 +269,25 @@ fn a_copy_that_fails_falls_to_a_dump_and_that_to_a_restart() {
 }
 
 #[test]
+fn a_spare_that_leaves_is_announced_once_however_often_it_says_so() {
+    let Rig { mut job, mut ledger, now, .. } = Rig::running(Policy::default());
+    let cx = &mut Context { now, ledger: &mut ledger };
+    let profile = Profile { name: "n1".into(), ranks: 2, ..Profile::default() };
+    let mut status = NodeStatus { profile, ..NodeStatus::default() };
+    job.handle_connected(cx, status.clone());
+    (status.job, status.interrupt) = ("u".into(), Some(Signal::TERM));
+    for stage in [NodeStage::Stopping, NodeStage::Idle, NodeStage::Idle] {
+        (status.stage, status.sequence) = (stage, status.sequence + 1);
+        job.handle_status(cx, status.clone());
+    }
+    let notices = std::iter::from_fn(|| job.poll_effect()).filter_map(|effect| match effect {
+        Effect::Notice(text) => Some(text),
+        _ => None,
+    });
+    assert_eq!(notices.collect::<Vec<_>>(), ["n1 left on SIGTERM"]);
+}
+
+#[test]
 fn ranks_pause_at_the_highest_step_that_any_has_promised() {
     use TrainingStage::*;
     let mut rig = Rig::running(Policy::default());
