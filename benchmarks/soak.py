@@ -148,9 +148,9 @@ def soak(site: Site, seconds: float, seed: int) -> Iterator[str]:
     for work in works:
         work.wind_up()
     reference.run()
-    waited = [job["uid"] for job in site.jobs() if job["ended_at_ms"] is None]
-    with contextlib.suppress(subprocess.CalledProcessError):
-        site.command("wait", "--timeout", str(300 + seconds / 2), *waited)
+    if waited := [job["uid"] for job in site.jobs() if job["ended_at_ms"] is None]:
+        with contextlib.suppress(subprocess.CalledProcessError):
+            site.command("wait", "--timeout", str(300 + seconds / 2), *waited)
     jobs = {job["name"]: job for job in site.jobs()}
     for work in works:
         yield from work.check(jobs)

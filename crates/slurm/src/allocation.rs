@@ -45,7 +45,7 @@ impl Share {
         let in_all = |device: &str| {
             let (kind, each) =
                 device.strip_prefix("gpu").filter(|_| self.is_by_total)?.rsplit_once(':')?;
-            let text = format!("{kind}:{}", each.parse::<usize>().ok()? * count);
+            let text = format!("{kind}:{}", each.parse::<usize>().ok()?.checked_mul(count)?);
             text.strip_prefix(':').map(str::to_owned)
         };
         let devices = || self.devices.split_terminator(',');
@@ -187,8 +187,10 @@ fn devices_are_read_as_a_step_asks_for_them() {
 
 #[test]
 fn fuzz_host_lists_and_devices_are_handed_on_as_written() {
-    let samples =
-        ["  Nodes=n[1-2,7],gpu-[01-04] CPU_IDs=0-3,8 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic(CNT:4)"];
+    let samples = [
+        "  Nodes=n[1-2,7],gpu-[01-04] CPU_IDs=0-3,8 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic(CNT:4)",
+        "  Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:18446744073709551615(IDX:0)",
+    ];
     remuster_fuzz::text(10_000, &samples, |line| {
         let Some((nodes, devices)) = holding(line) else { return };
         assert!(line.contains(&format!("Nodes={nodes} CPU_IDs=")));
