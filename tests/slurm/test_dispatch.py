@@ -247,8 +247,9 @@ def test_an_answer_that_is_lost_and_an_absent_slurmctld_are_waited_out_gently(si
     assert len(times) <= 2 + times[-1] - times[0]
 
 
-def test_the_end_of_a_login_stops_nothing_and_cancelling_releases_everything(site, slurm):
-    job = site.batch([HELD], *SLURM)
+@pytest.mark.parametrize("hangup", [signal.SIG_DFL, signal.SIG_IGN], ids=["plain", "nohup"])
+def test_the_end_of_a_login_stops_nothing(site, slurm, hangup):
+    job = site.batch([HELD], *SLURM, preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup))
     holding(site, job)
     job.process.terminate()
     job.process.send_signal(signal.SIGHUP)
@@ -257,8 +258,10 @@ def test_the_end_of_a_login_stops_nothing_and_cancelling_releases_everything(sit
     assert "SIGINT" in job.wait(130).stderr
     assert (slurm.jobs(), site.processes()) == ([], [])
 
+
+def test_cancelling_releases_everything(site, slurm):
     job = site.batch([HELD], *SLURM)
-    allocation, _ = holding(site, job, 2)
+    allocation, _ = holding(site, job)
     slurm.call("scancel", allocation)
     assert f"allocation {allocation} was cancelled" in job.wait(143).stderr
 
@@ -267,7 +270,7 @@ def test_the_end_of_a_login_stops_nothing_and_cancelling_releases_everything(sit
     job.process.kill()
     job.process.wait()
     assert site.call("cancel", "b").returncode == 0
-    assert (slurm.jobs(), site.report()["phase"], len(site.lines("ran"))) == ([], "Terminated", 2)
+    assert (slurm.jobs(), site.report()["phase"], len(site.lines("ran"))) == ([], "Terminated", 1)
 
 
 def test_a_server_runs_job_files_through_its_own_death(server, slurm):

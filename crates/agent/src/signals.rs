@@ -23,11 +23,15 @@ pub struct Signals(StreamMap<i32, SignalStream>);
 impl Signals {
     /// Under `nohup`, SIGHUP is left ignored, for this process and all that it starts.
     pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
-        let wanted = signals
+        let is_wanted = |&s: &Signal| s != Signal::HUP || !process::ignores(std::process::id(), s);
+        Signals::catch_despite_nohup(signals.into_iter().filter(is_wanted))
+    }
+
+    /// For a process that must know of a hangup, but does not end of one.
+    pub fn catch_despite_nohup(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
+        let streams = signals
             .into_iter()
-            .filter(|&s| s != Signal::HUP || !process::ignores(std::process::id(), s));
-        let streams =
-            wanted.map(|s| Ok((s.0, SignalStream::new(signal(SignalKind::from_raw(s.0))?))));
+            .map(|s| Ok((s.0, SignalStream::new(signal(SignalKind::from_raw(s.0))?))));
         Ok(Signals(streams.collect::<io::Result<_>>()?))
     }
 

@@ -134,7 +134,7 @@ fn follow(
         return Ok(run::by_signal(Some(signal)));
     }
     let shown = console.map(Console::finish).transpose();
-    remuster_agent::signals::restore(Signal::ENDING);
+    remuster_agent::signals::restore(Signal::ENDING.into_iter().filter(|&own| own != Signal::HUP));
     drop(log.map(|thread| thread.join()));
     if let Some(refusal) = dispatcher.refusal {
         return Err(Error::input(
@@ -160,7 +160,8 @@ fn drive(
     home: &Home,
 ) -> Result<Option<Signal>> {
     crate::internal::runtime(c"remuster")?.block_on(async {
-        let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+        let mut signals =
+            Signals::catch_despite_nohup(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
         let (mut poller, mut trouble) = (Poller::default(), None);
         let (mut interrupt, mut hung_up_at): (Option<(Signal, Instant)>, Option<Instant>) =
             (None, None);
