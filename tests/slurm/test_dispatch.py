@@ -4,6 +4,8 @@ import json
 import shutil
 import signal
 import stat
+import subprocess
+from pathlib import Path
 
 import pytest
 from browser import link_in, page_of
@@ -257,6 +259,20 @@ def test_the_end_of_a_login_stops_nothing(site, slurm, hangup):
     job.process.send_signal(signal.SIGINT)
     assert "SIGINT" in job.wait(130).stderr
     assert (slurm.jobs(), site.processes()) == ([], [])
+
+
+def test_under_nohup_a_hangup_spares_results_that_wait_for_their_reader(site):
+    job = site.batch(["seq 100000"], *SLURM, prefix=["nohup"], stdout=subprocess.PIPE)
+
+    def catches_sigterm():
+        status = Path(f"/proc/{job.process.pid}/status").read_text()
+        return int(status.split("SigCgt:")[1].split()[0], 16) >> (signal.SIGTERM - 1) & 1
+
+    job.until(catches_sigterm, "the dispatch")
+    job.until(lambda: not catches_sigterm(), "only the output to be left")
+    job.process.send_signal(signal.SIGHUP)
+    assert len(job.process.stdout.readlines()) == 100_000
+    job.wait()
 
 
 def test_cancelling_releases_everything(site, slurm):

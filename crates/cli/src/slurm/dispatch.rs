@@ -134,7 +134,7 @@ fn follow(
         return Ok(run::by_signal(Some(signal)));
     }
     let shown = console.map(Console::finish).transpose();
-    remuster_agent::signals::restore(Signal::ENDING.into_iter().filter(|&own| own != Signal::HUP));
+    remuster_agent::signals::restore(Signal::ENDING);
     drop(log.map(|thread| thread.join()));
     if let Some(refusal) = dispatcher.refusal {
         return Err(Error::input(
