@@ -10,7 +10,7 @@ from rig import REMUSTER, Client, Job
 # Says that it runs, and goes on until the test creates `go`, or `go-` and the name of its job.
 HOLD = (
     'echo "$REMUSTER_NODE $CUDA_VISIBLE_DEVICES $$" >> "$REMUSTER_POD.runs"; '
-    'until [ -e go -o -e "go-$REMUSTER_JOB" ]; do sleep 0.02; done'
+    'until [ -e go -o -e "go-$REMUSTER_JOB" -o -e "go-$REMUSTER_POD" ]; do sleep 0.02; done'
 )
 
 

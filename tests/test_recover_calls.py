@@ -140,7 +140,8 @@ def test_so_has_a_fault_of_the_new_pod(recovering, harm):
     assert manager.open_round()[0].endswith("ranks=2/1,3/1 pods=1")
 
 
-def test_a_job_that_ends_while_it_is_shrunk_is_complete(recovering):
+@pytest.mark.parametrize("first", [0, 2], ids=["master", "worker"])
+def test_a_job_that_ends_while_it_is_shrunk_is_complete(recovering, first):
     manager = recovering.begin("elastic-training", nodes=3)
     recovering.ail(recovering.node(1))
     manager.hear()
@@ -149,6 +150,9 @@ def test_a_job_that_ends_while_it_is_shrunk_is_complete(recovering):
     manager.status("downgrade")
     recovering.incidents()
     manager.close()
+    # The missing pod would fit into the room that this one leaves.
+    recovering.release(f"j-a-{first}")
+    recovering.until(lambda: recovering.site.report("j")["pods"][1]["phase"] != "Pending")
     recovering.release()
     assert recovering.wait("j")["phase"] == "Completed"
     recovering.counts(1, 1, 1)

@@ -101,7 +101,7 @@ impl Lifecycle {
         }
         let is_expected = managed.expects_end(&before.serial.to_string());
         let is_done = status.phase == PodPhase::Succeeded && !is_expected;
-        if is_done && !before.doomed && self.manifest().pod_rank(slot) == 0 {
+        if is_done && !before.doomed && self.ends_training(slot) {
             self.conclude(cx);
         }
         if before.doomed || is_done || !self.has_manager() {
@@ -142,15 +142,27 @@ impl Lifecycle {
         true
     }
 
+    /// By its success. A pod of a task that has shrunk is no helper, and to wait for the master
+    /// would let a missing pod start in its room.
+    fn ends_training(&self, slot: Slot) -> bool {
+        self.manifest().pod_rank(slot) == 0
+            || self.missing_slots().iter().any(|missing| missing.task == slot.task)
+    }
+
+    fn missing_slots(&self) -> Vec<Slot> {
+        let missing = self.managed().map(Managed::missing).filter(|own| !own.is_empty());
+        let (manifest, Some(missing)) = (self.manifest(), missing) else { return Vec::new() };
+        self.replicas.slots(|slot, _| {
+            !manifest.is_vacant(slot) && missing.contains(&manifest.pod_rank(slot))
+        })
+    }
+
     /// Training has come to its end, so the pods that it has done without have nothing left to do.
     fn conclude(&mut self, cx: &Context<'_>) {
+        let missing = self.missing_slots();
         let Some(managed) = self.managed.as_mut().filter(|own| own.is_registered()) else { return };
-        let missing = managed.missing();
         managed.handle_ended(cx.now, false);
-        let manifest = self.manifest();
-        let is_missing =
-            |slot| !manifest.is_vacant(slot) && missing.contains(&manifest.pod_rank(slot));
-        for slot in self.replicas.slots(|slot, _| is_missing(slot)) {
+        for slot in missing {
             self.doom(slot);
             let (serial, node, restarts) = Default::default();
             self.replicas.entry(slot).outcome =
