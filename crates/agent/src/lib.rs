@@ -14,6 +14,7 @@ pub mod c10d;
 mod checks;
 mod clock;
 pub mod config;
+pub mod descriptors;
 mod environment;
 mod hardware;
 pub mod instance;

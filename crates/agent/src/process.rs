@@ -211,6 +211,7 @@ pub fn detached<'a>(
     let kept: Vec<i32> = kept.iter().map(AsRawFd::as_raw_fd).collect();
     let prepare = move || {
         rustix::process::setsid()?;
+        crate::descriptors::restore_limit();
         if tied {
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         }

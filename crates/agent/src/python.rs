@@ -5,53 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-macro_rules! source {
-    ($path:literal) => {
-        ($path, include_str!(concat!("../../../python/", $path)))
-    };
-}
-
-const FILES: &[(&str, &str)] = &[
-    ("sitecustomize.py", source!("remuster/_sitecustomize.py").1),
-    source!("remuster/__init__.py"),
-    source!("remuster/_imports.py"),
-    source!("remuster/_rank.py"),
-    source!("remuster/_training/__init__.py"),
-    source!("remuster/_training/agreement.py"),
-    source!("remuster/_training/api.py"),
-    source!("remuster/_training/checkpoint/__init__.py"),
-    source!("remuster/_training/checkpoint/directory.py"),
-    source!("remuster/_training/checkpoint/layouts.py"),
-    source!("remuster/_training/checkpoint/reader.py"),
-    source!("remuster/_training/checkpoint/writer.py"),
-    source!("remuster/_training/errors.py"),
-    source!("remuster/_training/generators.py"),
-    source!("remuster/_training/group.py"),
-    source!("remuster/_training/holdings.py"),
-    source!("remuster/_training/link.py"),
-    source!("remuster/_training/loop.py"),
-    source!("remuster/_training/marks.py"),
-    source!("remuster/_training/packing.py"),
-    source!("remuster/_training/parallel.py"),
-    source!("remuster/_training/parts.py"),
-    source!("remuster/_training/pitfalls.py"),
-    source!("remuster/_training/position.py"),
-    source!("remuster/_training/progress.py"),
-    source!("remuster/_training/records.py"),
-    source!("remuster/_training/restoring.py"),
-    source!("remuster/_training/sampler.py"),
-    source!("remuster/_training/saving.py"),
-    source!("remuster/_training/session.py"),
-    source!("remuster/_training/state.py"),
-    source!("remuster/_training/store.py"),
-    source!("remuster/_training/transfer.py"),
-    source!("remuster/_warm/__init__.py"),
-    source!("remuster/_warm/preload.py"),
-    source!("remuster/_warm/server.py"),
-    source!("remuster/_warm/shelf.py"),
-    source!("remuster/_warm/standby.py"),
-    source!("remuster/_warm/watches.py"),
-];
+/// Each file's path and text, as `build.rs` has listed them.
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/python.rs"));
 
 /// Unpacks the package below `parent`, unless it is there, and returns its entry for `PYTHONPATH`.
 /// The directory is named by its content, so that different versions can run side by side.

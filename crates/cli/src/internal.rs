@@ -9,7 +9,8 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use remuster_agent::process;
+pub use remuster_agent::descriptors::raise_limit as raise_descriptor_limit;
+use remuster_agent::{descriptors, process};
 use remuster_agent::signals::{self, FILE_TOO_LARGE, Signals};
 use remuster_controller::{Controller, Doors, Interrupt, Outcome};
 use remuster_core::Signal;
@@ -18,7 +19,7 @@ use remuster_core::time::Span;
 use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
@@ -107,16 +108,10 @@ pub fn await_port(address: &str, timeout: Duration) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Each node and each pod takes a descriptor, and the usual soft limit is 1,024.
-pub fn raise_descriptor_limit() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-}
-
 pub fn controller(args: &Args) -> Result<ExitCode> {
     let launcher = UnixStream::from(inherited(args.launcher_fd)?);
     launcher.set_nonblocking(true)?;
-    raise_descriptor_limit();
+    descriptors::raise_limit();
     runtime(c"remuster-ctl")?.block_on(async {
         // A scheduler may signal every process of a job. The controller must stay to record the end.
         let _ignored = Signals::catch(Signal::ENDING.into_iter().chain([

@@ -50,6 +50,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(15);
 /// Runs the agent, on the configuration and the commands that come from `launcher`.
 pub async fn run(launcher: UnixStream) -> io::Result<()> {
     process::adopt_orphans()?;
+    crate::descriptors::raise_limit();
     // A scheduler may signal every process of a job. The launcher passes on those that are meant.
     let others = [Signal::USR1, Signal::USR2, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;

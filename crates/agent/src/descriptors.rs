@@ -1,0 +1,33 @@
+//! The limit on open files. remuster's servers raise their own, and users' programs get the one
+//! that the user had, since `select` and loops that close every descriptor depend on it.
+
+use std::io;
+use std::sync::OnceLock;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+static INHERITED: OnceLock<Rlimit> = OnceLock::new();
+
+/// Raises the soft limit, which is usually 1,024, to the hard one. Processes that are started
+/// through [`crate::process`] get the inherited limit back.
+pub fn raise_limit() {
+    let maximum = INHERITED.get_or_init(|| getrlimit(Resource::Nofile)).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Undoes [`raise_limit`]. It is safe between fork and exec.
+pub fn restore_limit() {
+    if let Some(&inherited) = INHERITED.get() {
+        let _ = setrlimit(Resource::Nofile, inherited);
+    }
+}
+
+/// The most files that this process can have open once it has raised its limit.
+pub fn limit() -> u64 {
+    getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
+}
+
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
