@@ -9,7 +9,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut entries = String::new();
     for path in sources(&root.join("remuster"))? {
         let name = path.strip_prefix(&root)?;
-        let name = if name.ends_with("_sitecustomize.py") { "sitecustomize.py".as_ref() } else { name };
+        let name =
+            if name.ends_with("_sitecustomize.py") { "sitecustomize.py".as_ref() } else { name };
         entries += &format!("({name:?}, include_str!({path:?})),\n");
     }
     Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("python.rs"), format!("&[{entries}]"))?)

@@ -38,14 +38,32 @@ def is_installed(path: str | None) -> bool:
     return path is not None and ("/site-packages/" in path or "/dist-packages/" in path)
 
 
-def resolve(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-    """The spec that importing `name` would use without remuster."""
+def resolve(
+    name: str, path: Sequence[str] | None = None, without: object = None
+) -> ModuleSpec | None:
+    """The spec that importing `name` would use without warm starts, and `without` that finder."""
     for finder in sys.meta_path:
-        if not getattr(finder, "is_remuster", False) and hasattr(finder, "find_spec"):
+        skipped = finder is without or getattr(finder, "is_remuster", False)
+        if not skipped and hasattr(finder, "find_spec"):
             spec = finder.find_spec(name, path, None)
             if spec is not None:
                 return spec
     return None
+
+
+def after_load(spec: ModuleSpec | None, then: Callable[[ModuleType], None]) -> ModuleSpec | None:
+    """Have `then` called with the module of `spec`, once that has run and before anyone uses it."""
+    # A loader with a name belongs to a single module.
+    if spec is not None and spec.loader is not None and hasattr(spec.loader, "name"):
+        loader, load = spec.loader, spec.loader.exec_module
+
+        def load_and_call(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
+            load(module)
+            then(module)
+
+        loader.exec_module = load_and_call  # type: ignore[method-assign]
+    return spec
 
 
 def is_import(depth: int) -> bool:

@@ -5,12 +5,10 @@ This loads before every script, so it imports next to nothing.
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import mmap
 import os
 import sys
-import threading
 import time
 
 from remuster._imports import ImportWatch, Journal
@@ -18,6 +16,7 @@ from remuster._imports import ImportWatch, Journal
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
     from typing import Any
 
     from remuster._warm.shelf import Shelf
@@ -25,7 +24,11 @@ if TYPE_CHECKING:
 # The words of the page that is shared with the agent, whose `page.rs` reads them.
 PID, USES_TORCH, EXITING, STEPS, RESUMED_FROM, FIRST_BEAT_NS, LAST_BEAT_NS = range(7)
 OWN_NS, OWN_TIME_WANTED, RAISED_NS, AGENT = range(7, 11)
-PAGE_BYTES = 88
+FINAL, SIGNAL, SIGNAL_NS, WRITING, WROTE_NS = range(11, 16)
+MUST_RESUME, RESUMED, WAITING_NS, SAVED_NS, FIRST_SAVED_NS, SAVED_WHOLE = range(16, 22)
+# After them comes the path of the newest checkpoint.
+PATH_OFFSET = 176
+PAGE_BYTES = PATH_OFFSET + 4096
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
 
@@ -38,12 +41,14 @@ _page_path = ""
 def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> None:
     """Start reporting to the agent. Stacks are appended to the page's file."""
     global page, journal, _page_path
+    from remuster import _ending, _resuming, _saves
+
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
     except OSError:
         return  # Another user or a container: the rank is judged by its output.
     page, _page_path = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q"), page_path
-    page[PID], page[RAISED_NS] = os.getpid(), 0
+    page[PID], page[RAISED_NS], page[FINAL], page[WRITING] = os.getpid(), 0, 0, 0
     if _script_mentions_torch():
         page[USES_TORCH] = 1
 
@@ -52,41 +57,28 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     if not faulthandler.is_enabled():
         faulthandler.enable(fd, all_threads=False)
 
-    Ending(page).install()
-    counter = StepCounter(page)
+    _ending.Ending(page).install()
+    _saves.install()
+    _saves.guard = guard = _resuming.Guard(page)
+    counter = StepCounter(page, guard.after_step)
     counter.install()
     journal = Journal.open(journal_path)
     sys.meta_path.insert(0, ImportWatch(journal, shelf, counter.install))
 
 
-class Ending:
-    """Tells the agent that the script is over, and which exception ended it.
+def writing() -> AbstractContextManager[None]:
+    """A block that writes a checkpoint, which a rank that is told to stop gets to finish."""
+    from remuster._saves import Writing
 
-    Standard error cannot be trusted for that: scripts log errors that they handle, and libraries
-    print tracebacks in styles of their own.
-    """
-
-    def __init__(self, page: memoryview) -> None:
-        self._page = page
-
-    def install(self) -> None:
-        atexit.register(self._note_exit)
-        # Python waits for threads before it runs `atexit`, and they may never end.
-        getattr(threading, "_register_atexit", atexit.register)(self._note_error)
-
-    def _note_exit(self) -> None:
-        if self._page[PID] == os.getpid():
-            self._page[EXITING] = os.getpid()
-
-    def _note_error(self) -> None:
-        error = getattr(sys, "last_value", None)
-        if error is not None:
-            report_error(error)
+    return Writing()
 
 
-def report_error(error: BaseException) -> None:
-    """Leave the traceback for the agent, in place of a stack."""
-    if page is None or page[PID] != os.getpid() or page[RAISED_NS]:
+def report_error(error: BaseException, final: bool = False) -> None:
+    """Leave the traceback for the agent, in place of a stack. No restart mends a `final` error."""
+    if page is None or page[PID] != os.getpid():
+        return
+    page[FINAL] |= final
+    if page[RAISED_NS]:
         return
     try:
         with open(_page_path, "r+b") as file:
@@ -128,8 +120,9 @@ class StepCounter:
     # The training API is counting, so that only a rank's own time is left to take.
     muted = False
 
-    def __init__(self, page: memoryview) -> None:
+    def __init__(self, page: memoryview, on_step: Callable[[Any], None]) -> None:
         self._page = page
+        self._on_step = on_step
         self._installed = False
         self._counted: int | None = None
         self._step_ended_ns = self._gradients_ready_ns = 0
@@ -161,10 +154,12 @@ class StepCounter:
             self._step_ended_ns = now
         if not self.muted:
             if not page[FIRST_BEAT_NS]:
-                page[RESUMED_FROM] = _steps_before(optimizer)
+                page[RESUMED_FROM] = steps_before(optimizer)
                 page[FIRST_BEAT_NS] = now
             page[STEPS] += counted
             page[LAST_BEAT_NS] = now
+            if counted:
+                self._on_step(optimizer)
 
     def _time_own_work(self, optimizer: Any) -> None:
         """The first parameter gets its gradient last. From then on, DDP only waits for peers."""
@@ -186,7 +181,7 @@ def untraced(hook: Callable[..., None]) -> Any:
     return getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)(hook)
 
 
-def _steps_before(optimizer: Any) -> int:
+def steps_before(optimizer: Any) -> int:
     """Adam and its kin count their steps, which tells where a restored run has resumed."""
     try:
         return min(max(int(next(iter(optimizer.state.values()))["step"]) - 1, 0), 1 << 53)

@@ -19,7 +19,7 @@ use crate::output::{Origin, Output};
 use crate::page::Page;
 use crate::rank::Rank;
 use crate::warm::{Standby, Warm};
-use crate::{c10d, environment, process, python};
+use crate::{c10d, descriptors, environment, process, python};
 
 /// What lasts from one attempt to the next.
 pub struct Facilities {
@@ -97,10 +97,18 @@ impl Attempt {
         main.into_iter().for_each(|pid| process::signal(pid, signal));
     }
 
-    /// Signals only each rank's main process, since its helpers would die of most signals.
-    pub fn forward(&self, signal: Signal) {
-        let mains = self.ranks.iter().filter_map(|rank| rank.python_pid().or(rank.live_pid()));
-        mains.for_each(|pid| process::signal(pid, signal));
+    /// Signals each rank's main process, unless it would die of that. Returns how many it has.
+    pub fn forward(&self, signal: Signal) -> usize {
+        let handler = |rank: &Rank| {
+            let mut mains = rank.python_pid().into_iter().chain(rank.live_pid());
+            mains.find(|&pid| process::handles(pid, signal))
+        };
+        self.ranks.iter().filter_map(handler).map(|pid| process::signal(pid, signal)).count()
+    }
+
+    /// Whether the rank that leads this session is writing a checkpoint.
+    pub fn is_saving(&self, session: u32) -> bool {
+        self.ranks.iter().any(|rank| rank.pid == Some(session) && rank.is_saving())
     }
 
     pub fn statuses(
@@ -132,8 +140,15 @@ fn start_rank(
     let Facilities { config, output, warm, oom, hardware, socket_id } = facilities;
     let scratch = Path::new(&config.scratch);
     let (page, heartbeat_file) = (Page::new(*socket_id)?, format!("heartbeat-{local_rank}"));
-    let (mut rank, outputs) =
-        Rank::prepare(output, origin(launch, local_rank), page, scratch.join(heartbeat_file), now)?;
+    let (mut rank, outputs) = Rank::prepare(
+        output,
+        origin(launch, local_rank),
+        page,
+        scratch.join(heartbeat_file),
+        config.grace,
+        now,
+    )?;
+    launch.checkpoint.iter().try_for_each(|checkpoint| rank.page.expect_resumption(checkpoint))?;
     if config.has_peers {
         rank.page.ask_for_own_time()?;
     }
@@ -145,7 +160,8 @@ fn start_rank(
 
     let mut own = environment::own(config, launch, local_rank, &error_file, &rank.heartbeat_file);
     own.extend(environment::placement(config, launch, local_rank, &hardware.devices));
-    let arguments = environment::arguments(config, local_rank);
+    let mut arguments = environment::arguments(config, local_rank);
+    arguments.extend(launch.arguments.iter().map(Into::into));
 
     let cold = |outputs: &[OwnedFd; 2]| {
         let role = format!("rank:{}:{}", rank.page.path(), warm.journal_path());
@@ -162,6 +178,7 @@ fn start_rank(
         .and_then(|standby| standby.launch(&rank.page.path(), &own, &arguments, &outputs).ok());
     match warm_pid.map_or_else(|| cold(&outputs), Ok) {
         Ok(pid) => rank.started(pid, oom),
+        Err(error) if descriptors::is_exhaustion(&error) => return Err(error),
         Err(error) => {
             let message = format!("cannot run {}: {error}\n", config.program.executable.display());
             rustix::io::write(&outputs[1], message.as_bytes())?;

@@ -1,5 +1,5 @@
 //! What the launcher tells its agent: a [`Config`], then [`Control`] messages, as lines of JSON.
-//! The agent answers once, with a [`Farewell`].
+//! The agent answers with heartbeats, and at its end with a [`LastWord`].
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -190,12 +190,21 @@ pub enum Control {
     Forward(Signal),
     Suspend,
     Resume,
+    /// The agent was silent until its lease ended, so the launcher has paused its ranks.
+    Lapse,
 }
 
 /// How the reason begins of an agent that has left for lack of a controller.
 pub const ORPHANED: &str = "the controller could not be reached";
 
-/// The agent's last word to its launcher.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LastWord {
+    pub farewell: Option<Farewell>,
+    /// Why some of the ranks' output has not reached the pipe or file that it was meant for.
+    pub output_error: Option<String>,
+}
+
+/// Why an agent leaves, unless it was only interrupted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Farewell {
     /// How the job ended, as JSON.

@@ -23,6 +23,11 @@ pub fn restore_limit() {
     }
 }
 
+/// The soft limit that the user had, if this process has raised it.
+pub fn inherited_limit() -> Option<u64> {
+    INHERITED.get().filter(|own| own.current != own.maximum)?.current
+}
+
 /// The most files that this process can have open once it has raised its limit.
 pub fn limit() -> u64 {
     getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
@@ -30,4 +35,9 @@ pub fn limit() -> u64 {
 
 pub fn is_exhaustion(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// What an agent keeps open for itself, and for `ranks` ranks with their standbys and logs.
+pub fn needed_by_agent(ranks: u32) -> u64 {
+    48 + 9 * u64::from(ranks)
 }

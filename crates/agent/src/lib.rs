@@ -17,6 +17,7 @@ pub mod config;
 pub mod descriptors;
 mod environment;
 mod hardware;
+pub mod heartbeat;
 pub mod instance;
 mod kernel;
 mod link;

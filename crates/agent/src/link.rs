@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use remuster_protocol::secret::{Tls, is_mismatch};
 use remuster_protocol::transport::{self, Io, REDIAL};
@@ -11,13 +12,18 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 
+use crate::clock::monotonic;
 use crate::config::Controller;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
     /// It has reached a controller again, and waits for a fresh status.
     Redialed,
-    Connected,
+    Connected {
+        is_local: bool,
+    },
+    /// The controller's machine has refused a connection that was begun at this monotonic time.
+    Refused(Duration),
     Message(Message),
     /// With what went wrong.
     Disconnected(String),
@@ -32,10 +38,16 @@ pub struct Outbox {
 
 pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
-    let mut link = Link { controller, tls: None, outbox, events, failures: 0, dialed: false };
+    let mut link =
+        Link { controller, tls: None, outbox, events, failures: 0, dialed: false, is_local: false };
     tokio::spawn(async move {
         loop {
-            let event = match link.converse().await {
+            let began_at = monotonic();
+            let ended = link.converse().await;
+            if ended.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                let _ = link.events.send(Event::Refused(began_at)).await;
+            }
+            let event = match ended {
                 Err(error) if is_mismatch(&error) => Event::SecretRefused,
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     Event::Disconnected("another program is using that port".into())
@@ -59,6 +71,7 @@ struct Link {
     events: mpsc::Sender<Event>,
     failures: u32,
     dialed: bool,
+    is_local: bool,
 }
 
 impl Link {
@@ -70,6 +83,7 @@ impl Link {
             .socket
             .as_deref()
             .map_or(Err(io::ErrorKind::NotFound.into()), transport::dial_local);
+        self.is_local = local.is_ok();
         let (Err(_), Some(remote)) = (&local, &self.controller.remote) else {
             return Ok((Box::new(local?), String::new(), String::new()));
         };
@@ -114,7 +128,7 @@ impl Link {
         let mut orders =
             transport::client(stream).await?.attach(reports).await.map_err(broken)?.into_inner();
         self.failures = 0;
-        self.events.send(Event::Connected).await.map_err(broken)?;
+        self.events.send(Event::Connected { is_local: self.is_local }).await.map_err(broken)?;
         while let Some(order) = orders.message().await.map_err(broken)? {
             if let Some(message) = order.into_message() {
                 self.events.send(Event::Message(message)).await.map_err(broken)?;

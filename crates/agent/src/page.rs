@@ -1,5 +1,6 @@
 //! Files in memory that ranks share with the agent. They need no disk, and vanish with it.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -7,12 +8,41 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use remuster_core::Signal;
+use remuster_core::record::Checkpoint;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-// These three match `python/remuster/_rank.py`.
-const PAGE_BYTES: usize = 88;
+// These match `python/remuster/_rank.py`.
+const PATH_OFFSET: usize = 176;
+const PAGE_BYTES: usize = PATH_OFFSET + 4096;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
+#[derive(Clone, Copy)]
+enum Word {
+    Pid,
+    UsesTorch,
+    Exiting,
+    Steps,
+    ResumedFrom,
+    FirstBeat,
+    LastBeat,
+    OwnTime,
+    OwnTimeWanted,
+    Raised,
+    Agent,
+    Final,
+    Signal,
+    SignalAt,
+    Writing,
+    WroteAt,
+    MustResume,
+    Resumed,
+    WaitingSince,
+    SavedAt,
+    FirstSavedAt,
+    SavedWhole,
+}
+
+/// Times are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
 pub struct Words {
     /// The rank's Python process, which may be below a shell.
@@ -26,6 +56,16 @@ pub struct Words {
     pub own_time: Duration,
     /// When an exception ended the script. Its traceback then stands in place of a stack.
     pub raised: Option<Duration>,
+    pub error_is_final: bool,
+    /// The last SIGTERM or SIGINT that the script has handled, and when.
+    pub handled: Option<(Signal, Duration)>,
+    /// It is writing a checkpoint.
+    pub writing: bool,
+    pub wrote_at: Duration,
+    pub resumed: bool,
+    pub waiting_since: Option<Duration>,
+    /// Changes with [`Page::checkpoint`].
+    pub saved: (u64, bool),
 }
 
 const STACK_BYTES_MAX: u64 = 32 << 10;
@@ -65,19 +105,60 @@ impl Page {
         let file = MemoryFile::new("remuster-rank")?;
         file.0.set_len(PAGE_BYTES as u64)?;
         let page = Page(file);
-        page.set(10, agent)?;
+        page.set(Word::Agent, agent)?;
         Ok(page)
     }
 
-    fn set(&self, index: u64, word: u64) -> io::Result<()> {
-        self.0.0.write_all_at(&word.to_ne_bytes(), index * 8)
+    fn set(&self, word: Word, value: u64) -> io::Result<()> {
+        self.0.0.write_all_at(&value.to_ne_bytes(), word as u64 * 8)
+    }
+
+    /// The first `N` bytes, or zeros if they cannot be read.
+    fn read<const N: usize>(&self) -> [u8; N] {
+        let mut bytes = [0; N];
+        let _ = self.0.0.read_exact_at(&mut bytes, 0);
+        bytes
+    }
+
+    /// Tells a rank that is about to start what it has to resume from.
+    pub fn expect_resumption(&self, checkpoint: &Checkpoint) -> io::Result<()> {
+        let path =
+            &checkpoint.path.as_bytes()[..checkpoint.path.len().min(PAGE_BYTES - PATH_OFFSET - 1)];
+        self.0.0.write_all_at(path, PATH_OFFSET as u64)?;
+        self.set(Word::FirstSavedAt, checkpoint.first_written_at_ns)?;
+        self.set(Word::SavedWhole, checkpoint.whole.into())?;
+        self.set(Word::MustResume, 1)
+    }
+
+    pub fn allow_writes(&self) {
+        let _ = self.set(Word::MustResume, 0);
+    }
+
+    /// The newest that the rank has written, unless it is noting another just now.
+    pub fn checkpoint(&self) -> Option<Checkpoint> {
+        let bytes = self.read::<PAGE_BYTES>();
+        let path = CStr::from_bytes_until_nul(&bytes[PATH_OFFSET..]).ok()?;
+        Some(Checkpoint {
+            path: path.to_string_lossy().into_owned(),
+            written_at_ns: Some(value(&bytes, Word::SavedAt)).filter(|&at| at != 0)?,
+            first_written_at_ns: value(&bytes, Word::FirstSavedAt),
+            whole: value(&bytes, Word::SavedWhole) != 0,
+        })
     }
 
     /// Clears the counters of a rank that is parked, and so is not writing them.
     pub fn begin_epoch(&self) -> io::Result<()> {
         let words = self.words();
-        self.set(4, words.resumed_from + words.steps)?;
-        [3, 5, 6, 7, 9].into_iter().try_for_each(|index| self.set(index, 0))?;
+        self.set(Word::ResumedFrom, words.resumed_from + words.steps)?;
+        let cleared = [
+            Word::Steps,
+            Word::FirstBeat,
+            Word::LastBeat,
+            Word::OwnTime,
+            Word::Raised,
+            Word::Signal,
+        ];
+        cleared.into_iter().try_for_each(|word| self.set(word, 0))?;
         self.clear_stack();
         Ok(())
     }
@@ -87,27 +168,34 @@ impl Page {
     }
 
     pub fn words(&self) -> Words {
-        let mut bytes = [0; PAGE_BYTES];
-        if self.0.0.read_exact_at(&mut bytes, 0).is_err() {
-            return Words::default();
-        }
-        let word = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
+        let bytes = self.read::<PATH_OFFSET>();
+        let number = |word| value(&bytes, word);
+        let flag = |word| number(word) != 0;
+        let time = |word| Duration::from_nanos(number(word));
+        let (pid, signal) = (number(Word::Pid), Signal(number(Word::Signal) as i32));
         Words {
-            pid: word(0) as u32,
-            uses_torch: word(1) != 0,
-            exiting: word(2) != 0 && word(2) == word(0) && word(9) == 0,
-            steps: word(3),
-            resumed_from: word(4),
-            first_beat: Duration::from_nanos(word(5)),
-            last_beat: Duration::from_nanos(word(6)),
-            own_time: Duration::from_nanos(word(7)),
-            raised: (word(9) != 0).then(|| Duration::from_nanos(word(9))),
+            pid: pid as u32,
+            uses_torch: flag(Word::UsesTorch),
+            exiting: pid != 0 && number(Word::Exiting) == pid && !flag(Word::Raised),
+            steps: number(Word::Steps),
+            resumed_from: number(Word::ResumedFrom),
+            first_beat: time(Word::FirstBeat),
+            last_beat: time(Word::LastBeat),
+            own_time: time(Word::OwnTime),
+            raised: flag(Word::Raised).then(|| time(Word::Raised)),
+            error_is_final: flag(Word::Final),
+            handled: flag(Word::Signal).then(|| (signal, time(Word::SignalAt))),
+            writing: flag(Word::Writing),
+            wrote_at: time(Word::WroteAt),
+            resumed: flag(Word::Resumed),
+            waiting_since: flag(Word::WaitingSince).then(|| time(Word::WaitingSince)),
+            saved: (number(Word::SavedAt), flag(Word::SavedWhole)),
         }
     }
 
     /// Timing a rank's own work puts a hook on one of its parameters, so it is done only on request.
     pub fn ask_for_own_time(&self) -> io::Result<()> {
-        self.set(8, 1)
+        self.set(Word::OwnTimeWanted, 1)
     }
 
     pub fn clear_stack(&self) {
@@ -125,4 +213,8 @@ impl Page {
         let length = self.0.0.read_at(&mut bytes, PAGE_BYTES as u64).unwrap_or(0);
         String::from_utf8_lossy(&bytes[..length]).into_owned()
     }
+}
+
+fn value(page: &[u8], word: Word) -> u64 {
+    u64::from_ne_bytes(page.as_chunks().0[word as usize])
 }

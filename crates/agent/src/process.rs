@@ -86,6 +86,13 @@ pub(crate) fn catches(pid: u32, signal: Signal) -> bool {
     in_mask(pid, "SigCgt:", signal)
 }
 
+/// Whether the process has a handler for the signal, or blocks it in order to wait for it.
+pub(crate) fn handles(pid: u32, signal: Signal) -> bool {
+    // A shell blocks every signal for a moment, each time that it forks.
+    catches(pid, signal)
+        || (in_mask(pid, "SigBlk:", signal) && !in_mask(pid, "SigBlk:", Signal::TSTP))
+}
+
 pub fn ignores(pid: u32, signal: Signal) -> bool {
     in_mask(pid, "SigIgn:", signal)
 }
@@ -136,6 +143,15 @@ pub fn signal(pid: u32, signal: Signal) {
     }
 }
 
+/// Signals each process before it looks for its children, so that SIGSTOP misses none.
+pub fn signal_descendants(parent: u32, number: Signal) {
+    let mut pending = children(parent);
+    while let Some(pid) = pending.pop() {
+        signal(pid, number);
+        pending.extend(children(pid));
+    }
+}
+
 pub(crate) fn signal_main_thread(pid: u32, signal: Signal) {
     // SAFETY: `tgkill` touches no memory.
     unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, signal.0) };
@@ -160,20 +176,6 @@ pub fn kill_and_reap(child: u32) {
 
 fn wait_for(child: u32, options: WaitOptions) {
     let _ = rustix::process::waitpid(Pid::from_raw(child.cast_signed()), options);
-}
-
-/// Lets go of this program's pages, for a process that has done most of what it will ever do.
-/// Those that it needs again come back from the file.
-pub fn shed_program() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // SAFETY: the linker puts only code and constants between these, and none is ever written to.
-    unsafe {
-        libc::madvise(start.cast_mut().cast(), end as usize - start as usize, libc::MADV_DONTNEED)
-    };
 }
 
 /// Makes orphaned descendants children of this process, so that none can get away.

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Exit, Progress, RankStatus};
+use remuster_core::node::{End, Exit, Progress, RankStatus, Saves};
+use remuster_core::record::Checkpoint;
 use remuster_core::training::TrainingStage;
 
-use crate::clock::Now;
+use crate::clock::{Now, monotonic};
 use crate::oom::OomWatch;
 use crate::output::{Channel, Origin, Output, Stream};
 use crate::page::{Page, STACK_SIGNAL, Words};
@@ -24,6 +25,11 @@ const WORK_CPU_PERCENT_MIN: u128 = 5;
 const WORK_BYTES_PER_SECOND_MIN: u128 = 256 << 10;
 /// CPU time is counted in hundredths of a second, so a shorter survey shows nothing.
 const SURVEY_SPAN_MIN: Duration = Duration::from_millis(200);
+/// A checkpoint is often several files and a rename, so a save lasts this long past a write, or
+/// until the next step. `python/remuster/_saves.py` has the same rule.
+const SAVE_LINGER: Duration = Duration::from_millis(500);
+/// A shell that ends later than this after its Python has gone on to other work.
+const SHELL_EXIT_MAX: Duration = Duration::from_millis(500);
 
 /// All times are on the awake clock.
 pub struct Rank {
@@ -49,9 +55,13 @@ pub struct Rank {
     traceback: Stamp,
     work: Work,
     frozen_since: Option<Duration>,
-    /// A debugger has been seen since the last probe, and between that and the one before.
-    debugged: bool,
-    was_debugged: bool,
+    /// A debugger or a reader has held it up since the last probe, and between that and the one before.
+    held: bool,
+    was_held: bool,
+    python_seen_at: Duration,
+    checkpoint: Option<Checkpoint>,
+    /// A script that works on for longer than this after a signal does not end because of it.
+    grace: Duration,
     /// The rank's processes and its cgroup's kill counter, at the last survey.
     family: Vec<u32>,
     oom_counter: Option<PathBuf>,
@@ -88,6 +98,7 @@ impl Rank {
         origin: Origin,
         page: Page,
         heartbeat_file: PathBuf,
+        grace: Duration,
         now: Now,
     ) -> io::Result<(Rank, [OwnedFd; 2])> {
         let (stdout, stdout_fd) = Stream::open(output, origin, Channel::Stdout)?;
@@ -116,8 +127,11 @@ impl Rank {
             traceback: Stamp::default(),
             work: Work { at: now.awake, surveyed_at: now.awake, cpu: 0, bytes: 0 },
             frozen_since: None,
-            debugged: false,
-            was_debugged: false,
+            held: false,
+            was_held: false,
+            python_seen_at: now.awake,
+            checkpoint: None,
+            grace,
             family: Vec::new(),
             oom_counter: None,
             exit: None,
@@ -137,8 +151,12 @@ impl Rank {
     /// The rank's Python process. Its pid is the rank's word, so it is believed only while it
     /// names a process in the rank's session.
     pub fn python_pid(&self) -> Option<u32> {
-        let (own, python) = (self.live_pid()?, self.words.pid);
-        (python == own || process::stat(python)?.session == own).then_some(python)
+        Some(self.words.pid).filter(|&python| self.is_alive(python))
+    }
+
+    fn is_alive(&self, member: u32) -> bool {
+        let in_session = |own| process::stat(member).is_some_and(|stat| stat.session == own);
+        self.live_pid().is_some_and(|own| member == own || in_session(own))
     }
 
     /// A parked rank goes on as `origin`, with no progress yet.
@@ -190,6 +208,27 @@ impl Rank {
         self.beat_at.is_some()
     }
 
+    /// What the controller must hear of at once, when it changes.
+    pub fn outline(&self) -> [bool; 5] {
+        let Words { resumed, waiting_since, exiting, .. } = self.words;
+        [self.has_beaten(), self.checkpoint.is_some(), resumed, waiting_since.is_some(), exiting]
+    }
+
+    /// Whether a signal would now tear a checkpoint.
+    pub fn is_saving(&self) -> bool {
+        let words = self.page.words();
+        let goes_on = words.raised.is_none() && !words.exiting && words.last_beat < words.wrote_at;
+        let lingers = goes_on && monotonic() < words.wrote_at + SAVE_LINGER;
+        (words.writing || lingers) && self.is_alive(words.pid)
+    }
+
+    /// The signal that the script handled, if that is why it has ended.
+    fn obeyed(&self) -> Option<Signal> {
+        let (signal, at) = self.words.handled?;
+        let worked_at = if self.words.steps > 0 { self.words.last_beat } else { monotonic() };
+        (worked_at <= at + self.grace).then_some(signal)
+    }
+
     /// Reads the signs that are cheap enough for every tick.
     pub fn sample(&mut self, now: Now) {
         if self.exit.is_some() {
@@ -200,6 +239,9 @@ impl Rank {
         if self.words.last_beat != before.last_beat {
             self.first_beat_at.get_or_insert(now.place(self.words.first_beat, floor));
             self.beat(now.place(self.words.last_beat, floor));
+        }
+        if self.words.saved != before.saved {
+            self.checkpoint = self.page.checkpoint().or(self.checkpoint.take());
         }
         let heartbeat =
             fs::metadata(&self.heartbeat_file).and_then(|metadata| metadata.modified()).ok();
@@ -216,7 +258,9 @@ impl Rank {
             floor,
         );
 
-        let python = self.python_pid().filter(|&python| Some(python) != self.pid);
+        let python = self.python_pid();
+        self.python_seen_at = python.map_or(self.python_seen_at, |_| now.awake);
+        let python = python.filter(|&python| Some(python) != self.pid);
         let states: Vec<char> = self
             .pid
             .into_iter()
@@ -224,7 +268,8 @@ impl Rank {
             .filter_map(process::stat)
             .map(|stat| stat.state)
             .collect();
-        self.debugged |= states.contains(&'t');
+        self.held |=
+            states.contains(&'t') || self.stdout.is_held_back() || self.stderr.is_held_back();
         self.frozen_since = states.contains(&'T').then(|| self.frozen_since.unwrap_or(now.awake));
     }
 
@@ -237,7 +282,7 @@ impl Rank {
     pub fn survey(&mut self, now: Now, oom: &mut OomWatch) {
         let Some(pid) = self.live_pid() else { return };
         let main = self.python_pid().unwrap_or(pid);
-        self.debugged |= process::is_traced(main);
+        self.held |= process::is_traced(main);
         let span = now.since(self.work.surveyed_at);
         if span < SURVEY_SPAN_MIN {
             return;
@@ -263,14 +308,14 @@ impl Rank {
 
     /// Starts on the answer to a probe. Returns whether a stack can be expected.
     pub fn probe(&mut self, stack: bool) -> bool {
-        self.was_debugged = std::mem::take(&mut self.debugged);
+        self.was_held = std::mem::take(&mut self.held);
         if self.exit.is_none() {
             self.page.clear_stack();
         }
         // The signal would kill a process that does not expect it, and trip a debugger.
         let willing = |&pid: &u32| {
             stack
-                && !self.was_debugged
+                && !self.was_held
                 && self.words.raised.is_none()
                 && process::catches(pid, STACK_SIGNAL)
         };
@@ -296,6 +341,9 @@ impl Rank {
         let suspect = !asked && end != End::Code(0) && (killed || lost_worker());
         self.family.extend(self.pid.into_iter().chain([self.words.pid]));
         let oom = suspect.then(|| oom.explain(&self.family, self.oom_counter.as_deref())).flatten();
+        self.words.exiting &= now.since(self.python_seen_at) <= SHELL_EXIT_MAX;
+        // From here on, it is noted only if it explains the exit.
+        self.words.handled = self.words.handled.filter(|_| self.obeyed().is_some());
         self.exit = Some(Exit { end, ago: now.awake, asked, oom });
         self.frozen_since = None;
     }
@@ -308,6 +356,8 @@ impl Rank {
     /// `redactor` is given when the rank's last output and stack are wanted.
     pub fn status(&self, now: Now, suspended: bool, redactor: Option<&Redactor>) -> RankStatus {
         let ago = |at: Option<Duration>| at.map(|at| now.since(at));
+        let waiting_for = self.words.waiting_since.map(|since| monotonic().saturating_sub(since));
+        let has_exited = self.exit.is_some();
         let text = |stream: &Stream| {
             redactor
                 .map(|redactor| stream.tail(|tail| redactor.text(tail.bytes())))
@@ -330,8 +380,18 @@ impl Rank {
                 own_time: self.words.own_time,
             },
             frozen_for: ago(self.frozen_since),
-            held: suspended || self.debugged || self.was_debugged,
-            exiting: self.words.exiting && self.python_pid().is_some(),
+            held: suspended || self.held || self.was_held || waiting_for.is_some(),
+            exiting: self.words.exiting && (has_exited || self.python_pid().is_some()),
+            obeyed: match self.words.handled {
+                Some((signal, _)) if has_exited => Some(signal),
+                _ => self.obeyed().filter(|_| self.words.exiting),
+            },
+            error_is_final: self.words.error_is_final,
+            saves: Saves {
+                newest: self.checkpoint.clone(),
+                resumed: self.words.resumed,
+                waiting_for,
+            },
             exit: self.exit.as_ref().map(|exit| Exit { ago: now.since(exit.ago), ..exit.clone() }),
             traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),
             training: self.line.as_ref().map(|line| line.status(now)),

@@ -16,6 +16,30 @@ const HUNG_GRACE: Duration = Duration::from_millis(250);
 /// wherever it is, even in the middle of saving; so they are spared until their rank has gone.
 const LOADER_WORKER: &str = "pt_data_worker";
 
+/// How long a [`Cleaner`] may outlive the processes that it cleans up after.
+pub const CLEANER_GRACE: Duration = Duration::from_secs(3);
+
+/// A helper that removes a rank's shared memory when the rank has gone, and then exits by itself.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cleaner {
+    /// Python's, or joblib's. What it removes may have a name that the next attempt uses too.
+    ResourceTracker,
+    /// PyTorch's. It waits for 2 s first, and its names are unique, so no restart waits for it.
+    ShmManager,
+}
+
+impl Cleaner {
+    pub fn of(pid: u32) -> Option<Cleaner> {
+        let command = process::read(pid, "cmdline")?;
+        let mut words = command.split('\0');
+        if words.next()?.ends_with("torch_shm_manager") {
+            return Some(Cleaner::ShmManager);
+        }
+        let tracks = |word: &str| word.contains(".resource_tracker import main");
+        words.any(tracks).then_some(Cleaner::ResourceTracker)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Patience {
     pub grace: Duration,
@@ -36,6 +60,8 @@ pub struct Stopping {
     began_at: Duration,
     kill_at: Duration,
     kill_timeout: Duration,
+    /// When processes other than cleaners were last seen.
+    others_seen_at: Duration,
 }
 
 pub enum Remaining {
@@ -49,7 +75,15 @@ impl Stopping {
     pub fn new(signal: Signal, hung: Vec<u32>, patience: Patience, now: Now) -> Stopping {
         let Patience { grace, kill_timeout } = patience;
         let (began_at, kill_at) = (now.awake, now.awake + grace);
-        Stopping { signal, signalled: BTreeSet::new(), hung, began_at, kill_at, kill_timeout }
+        Stopping {
+            signal,
+            signalled: BTreeSet::new(),
+            hung,
+            began_at,
+            kill_at,
+            kill_timeout,
+            others_seen_at: began_at,
+        }
     }
 
     pub fn hurry(&mut self, hung: Vec<u32>) {
@@ -62,36 +96,52 @@ impl Stopping {
 
     /// `roots` are the agent's children that belong to the attempt: ranks, and orphans of theirs.
     pub fn advance(&mut self, roots: Vec<u32>, now: Now) -> Remaining {
+        self.advance_sparing(roots, now, |_| false)
+    }
+
+    /// The same, but a session that `is_saving` is not asked to stop until it is through.
+    pub fn advance_sparing(
+        &mut self,
+        roots: Vec<u32>,
+        now: Now,
+        is_saving: impl Fn(u32) -> bool,
+    ) -> Remaining {
         if roots.is_empty() {
             // A halt may doom more ranks later, and each gets its whole time.
             self.kill_at += now.since(self.began_at);
             self.began_at = now.awake;
             return Remaining::None;
         }
-        if now.awake >= self.kill_at {
-            let left = process::trees(roots);
-            if now.since(self.kill_at) > self.kill_timeout {
-                return Remaining::Unreaped(left);
-            }
-            left.into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
-            return Remaining::Some;
+        if now.since(self.kill_at) > self.kill_timeout {
+            return Remaining::Unreaped(process::trees(roots));
         }
+        let mut cleaners = Vec::new();
         for root in roots {
             // What a rank starts while it handles the signal is left alone until it is orphaned.
             let asking = !self.signalled.contains(&root);
             for pid in process::trees(vec![root]) {
                 let Some(stat) = process::stat(pid) else { continue };
-                let overdue =
-                    self.hung.contains(&stat.session) && now.since(self.began_at) >= HUNG_GRACE;
-                if stat.state == 'T' || overdue {
+                if Cleaner::of(pid).is_some() {
+                    cleaners.push(pid);
+                    process::signal(pid, Signal::CONT);
+                    continue;
+                }
+                self.others_seen_at = now.awake;
+                let is_hung = self.hung.contains(&stat.session);
+                let overdue = is_hung && now.since(self.began_at) >= HUNG_GRACE;
+                if stat.state == 'T' || overdue || now.awake >= self.kill_at {
                     process::signal(pid, Signal::KILL);
                 } else if asking
                     && (pid == root || stat.name != LOADER_WORKER)
+                    && (is_hung || !is_saving(stat.session))
                     && self.signalled.insert(pid)
                 {
                     process::signal(pid, self.signal);
                 }
             }
+        }
+        if now.since(self.others_seen_at) >= CLEANER_GRACE.min(self.kill_timeout / 2) {
+            cleaners.into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         }
         Remaining::Some
     }

@@ -157,6 +157,9 @@ impl Line {
         training.milestones = std::mem::take(&mut self.training.milestones);
         training.milestones.resize(training.milestones.len().max(reached), now.awake);
         training.error = training.error.map(|error| redactor.text(error.as_bytes()));
+        for problem in &mut training.problems {
+            problem.evidence = redactor.text(problem.evidence.as_bytes());
+        }
         self.training = training;
     }
 

@@ -143,6 +143,10 @@ impl Warm {
         if let Some(reason) = self.hopeless() {
             return Some(Err(reason));
         }
+        let is_frozen = |pid| process::stat(pid).is_some_and(|stat| stat.state == 'T');
+        if self.processes().into_iter().any(is_frozen) {
+            self.lose_server();
+        }
         self.stock(count);
         match self.pool.as_mut().map(|pool| &mut pool.standbys) {
             Some(Err(reason)) => Some(Err(reason.clone())),
@@ -262,13 +266,19 @@ impl Warm {
         self.pool.take_if(|pool| pool.standbys.iter().flatten().any(|standby| standby.pid == pid));
     }
 
-    fn lose_server(&mut self) {
-        let doomed =
-            process::children(std::process::id()).into_iter().filter(|&pid| self.owns(pid));
-        process::trees(doomed.collect())
-            .into_iter()
-            .for_each(|pid| process::signal(pid, Signal::KILL));
+    fn processes(&self) -> Vec<u32> {
+        let children = process::children(std::process::id()).into_iter();
+        process::trees(children.filter(|&pid| self.owns(pid)).collect())
+    }
+
+    /// The next standbys will come from a server that has imported everything anew.
+    pub fn discard(&mut self) {
+        self.processes().into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         (self.server, self.pool) = (None, None);
+    }
+
+    fn lose_server(&mut self) {
+        self.discard();
         self.deaths += 1;
     }
 }

@@ -10,8 +10,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 pub use remuster_agent::descriptors::raise_limit as raise_descriptor_limit;
-use remuster_agent::{descriptors, process};
+use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
 use remuster_agent::signals::{self, FILE_TOO_LARGE, Signals};
+use remuster_agent::{descriptors, process};
 use remuster_controller::{Controller, Doors, Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::node::End;
@@ -25,9 +26,6 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Error, Result};
-
-/// By then a controller has run all the code that it needs only once.
-const START_UP: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,8 +43,8 @@ pub struct InstanceArgs {
     command: Vec<OsString>,
 }
 
-/// After this, each line is an [`Interrupt`]. The controller answers with an empty
-/// line when the job has ended, and with the outcome once the launcher has closed its side.
+/// After this, each line is an [`Interrupt`]. The controller answers with heartbeats,
+/// and with the outcome once the launcher has closed its side.
 #[derive(Serialize, Deserialize)]
 pub struct ControllerConfig {
     pub home: OsString,
@@ -131,20 +129,24 @@ pub fn controller(args: &Args) -> Result<ExitCode> {
             }
             Some(())
         });
-        tokio::spawn(async {
-            tokio::time::sleep(START_UP).await;
-            process::shed_program();
-        });
-        let announce_end = async {
-            if ended.await.is_ok() {
-                let _ = writer.write_all(b"\n").await;
+        let beat = async {
+            let (mut heartbeat, mut beat, mut ended) =
+                (Heartbeat::default(), Beat::default(), ended);
+            loop {
+                heartbeat.send(writer.as_ref(), beat);
+                tokio::select! {
+                    _ = &mut ended, if !beat.job_ended => beat.job_ended = true,
+                    () = tokio::time::sleep(heartbeat::EVERY) => {}
+                }
             }
         };
-        let (outcome, ()) = tokio::join!(control(config, interrupts, end), announce_end);
-        Ok(writer
-            .write_all(&serde_json::to_vec(&outcome?).map_err(io::Error::from)?)
-            .await
-            .map(|()| ExitCode::SUCCESS)?)
+        let outcome = tokio::select! {
+            biased;
+            outcome = control(config, interrupts, end) => outcome?,
+            never = beat => never,
+        };
+        writer.write_all(&Line::Last(outcome).to_bytes()).await?;
+        Ok(ExitCode::SUCCESS)
     })
 }
 

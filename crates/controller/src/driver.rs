@@ -60,7 +60,8 @@ impl Driver {
             if wake_at.elapsed() > TICK {
                 self.job.handle_pause(wake_at.elapsed());
             }
-            self.feed(|_, job, cx| match interrupt {
+            self.feed(|crew, job, cx| match interrupt {
+                Some(Interrupt::Forward(signal)) => crew.links.forward(signal),
                 Some(Interrupt::Signal(signal)) => job.handle_interrupt(cx, signal),
                 Some(Interrupt::Absent { node, why }) => job.handle_absent(cx, node, why),
                 None => {}

@@ -38,6 +38,8 @@ const BATCH_MAX: usize = 1024;
 pub enum Interrupt {
     /// It aborts the job.
     Signal(Signal),
+    /// For the ranks of all nodes.
+    Forward(Signal),
     Absent {
         node: String,
         why: String,
@@ -52,6 +54,9 @@ pub struct Outcome {
     /// Why the stored history is incomplete, if it is.
     pub store_error: Option<String>,
     pub stranded: Option<Stranded>,
+    /// Why the ranks' output here is incomplete, if it is. Each launcher fills this in.
+    #[serde(skip)]
+    pub output_error: Option<String>,
 }
 
 impl Outcome {
@@ -59,7 +64,13 @@ impl Outcome {
         // Every node is sent this, so it must not grow with their number.
         let summary = Summary { ranks: Vec::new(), spares: Vec::new(), ..job.summary() };
         let recent_incidents = job.recent_incidents().cloned().collect();
-        Outcome { summary, recent_incidents, store_error: None, stranded: job.stranded() }
+        Outcome {
+            summary,
+            recent_incidents,
+            store_error: None,
+            output_error: None,
+            stranded: job.stranded(),
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuster_core::Job;
 use remuster_core::node::{NodeId, NodeStatus, Profile};
+use remuster_core::{Job, Signal};
 use remuster_protocol::{Message, v1};
 
 use crate::service::{LinkId, Orders};
@@ -64,6 +64,12 @@ impl Links {
             v1::Injection { fault: v1::injection::Fault::Preempt.into(), ..<_>::default() };
         for node in own.map(|(node, _)| node.clone()).collect::<Vec<_>>() {
             self.send(&node, Message::Inject(notice.clone()));
+        }
+    }
+
+    pub fn forward(&mut self, signal: Signal) {
+        for node in self.links.keys().cloned().collect::<Vec<_>>() {
+            self.send(&node, Message::Forward(signal));
         }
     }
 

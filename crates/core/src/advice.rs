@@ -34,7 +34,7 @@ fn advice(topic: &str, finding: String, change: &str, cost_ms: Option<u64>) -> O
 
 /// Why the job failed comes first, and then the greatest cost.
 pub(crate) fn of(report: &Report) -> Vec<Advice> {
-    let rules = [redone, uncounted, cold_starts, hangs, spares, repeating_node, preemptions];
+    let rules = [redone, started_over, cold_starts, hangs, spares, repeating_node, preemptions];
     let wall_ms = report.goodput.map_or(0, |goodput| goodput.wall_ms);
     let mut all: Vec<_> = rules.into_iter().filter_map(|rule| rule(report)).collect();
     all.retain(|advice| advice.cost_ms.is_none_or(|ms| ms > wall_ms / NEGLIGIBLE));
@@ -83,19 +83,14 @@ fn redone(report: &Report) -> Option<Advice> {
     advice("checkpoints", finding, change, Some(ms))
 }
 
-fn uncounted(report: &Report) -> Option<Advice> {
-    let has_stepped = |incident: &Incident| {
-        let attempts = &report.attempt_history;
-        let own = attempts.binary_search_by_key(&incident.attempt, |attempt| attempt.attempt);
-        own.is_ok_and(|own| attempts[own].steps.is_some())
-    };
-    let blind = of_gang(report).filter(|own| {
-        let is_over = own.action == Action::Restart && own.downtime_ms.is_some();
-        is_over && own.steps_lost.is_none() && has_stepped(own)
-    });
-    let count = Some(blind.count() as u64).filter(|&count| count > 0)?;
-    let finding = format!("After {}, no restored state was seen.", counted(count, "restart"));
-    let change = "Check that the script loads a checkpoint, or it begins again at step 0.";
+fn started_over(report: &Report) -> Option<Advice> {
+    let attempts = report.attempt_history.iter().filter(|own| own.resumed == Some(false));
+    // The incident of an attempt that was stopped for this says it all.
+    let stopped = report.incidents.iter().filter(|own| own.kind == Kind::Checkpoint);
+    let stopped = stopped.filter(|own| own.action == Action::Fail).count();
+    let count = Some(attempts.count().saturating_sub(stopped) as u64).filter(|&count| count > 0)?;
+    let finding = format!("After {}, the script read no checkpoint.", counted(count, "restart"));
+    let change = "Have it load its newest, or give the flag for that in --restart-args (recovery.restartArgs).";
     advice("resuming", finding, change, None)
 }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Signal;
 use crate::batch::{Slots, Work};
+use crate::record::Checkpoint;
 use crate::training::{Briefing, Direction, Training, TrainingStage};
 
 /// One formation of the gang, counted from 1. An agent that has run nothing is at 0.
@@ -101,6 +102,8 @@ pub enum Symptom {
     ProbesPassed,
     /// It works, but badly.
     Sick,
+    /// The agent may open no more files. That is a setting, and no fault of the machine.
+    OutOfDescriptors,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,11 +134,19 @@ pub struct RankStatus {
     pub progress: Progress,
     /// How long a signal has held the rank stopped.
     pub frozen_for: Option<Duration>,
-    /// A debugger is attached, or the user has suspended the job.
+    /// A debugger is attached, the user has suspended the job, or its output is not being read.
     pub held: bool,
-    /// The interpreter is shutting down.
+    /// The script has ended with no error, and the interpreter is shutting down or was when it died.
     pub exiting: bool,
     pub exit: Option<Exit>,
+    /// SIGTERM or SIGINT, if the script handled that and then ended.
+    #[serde(default)]
+    pub obeyed: Option<Signal>,
+    /// No restart can mend the error that it has raised.
+    #[serde(default)]
+    pub error_is_final: bool,
+    #[serde(default)]
+    pub saves: Saves,
     /// When the rank last printed a traceback, unless it has made progress since.
     pub traceback_ago: Option<Duration>,
     /// Present once the rank has entered the training API.
@@ -150,11 +161,21 @@ pub struct RankStatus {
     pub stack: String,
 }
 
+/// What a rank without the training API has done with checkpoints in this epoch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saves {
+    pub newest: Option<Checkpoint>,
+    /// It has read one that an earlier attempt left.
+    pub resumed: bool,
+    /// How long it has waited to write or delete one, for lack of having read one.
+    pub waiting_for: Option<Duration>,
+}
+
 impl RankStatus {
     /// The exit, if the rank failed without having been asked to stop. One that has parked on an
     /// exception would have exited with code 1.
     pub fn failure(&self) -> Option<Exit> {
-        let exit = self.exit.clone().filter(|exit| !exit.asked && exit.end != End::Code(0));
+        let exit = self.exit.clone().filter(|exit| !exit.asked && !self.finished());
         exit.or_else(|| {
             let ago = self.training.as_ref()?.failed.then_some(self.traceback_ago?)?;
             Some(Exit { end: End::Code(1), ago, asked: false, oom: None })
@@ -167,9 +188,25 @@ impl RankStatus {
         self.exiting || self.training.as_ref().is_some_and(waits)
     }
 
-    /// Whether the rank ended by itself with code 0.
+    /// Whether the rank ended by itself, with its work done.
     pub fn finished(&self) -> bool {
-        self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end == End::Code(0))
+        let done = |exit: &Exit| exit.end == End::Code(0) || self.crashed_after_script();
+        !self.was_preempted() && self.exit.as_ref().is_some_and(|exit| !exit.asked && done(exit))
+    }
+
+    /// Whether its script has run to its end, whatever has become of the process since.
+    pub fn is_past_script(&self) -> bool {
+        self.finished() || (self.exiting && self.exit.is_none() && !self.was_preempted())
+    }
+
+    pub fn crashed_after_script(&self) -> bool {
+        // A shell reports its child's signal as 128 and its number.
+        let crashed = |exit: &Exit| !exit.asked && (129..=159).contains(&exit.end.code());
+        self.exiting && self.obeyed.is_none() && self.exit.as_ref().is_some_and(crashed)
+    }
+
+    pub fn was_preempted(&self) -> bool {
+        self.obeyed == Some(Signal::TERM)
     }
 }
 
@@ -276,4 +313,14 @@ pub struct Launch {
     pub address: String,
     pub bad_devices: Vec<String>,
     pub briefing: Briefing,
+    /// Words to add to the script's arguments.
+    #[serde(default)]
+    pub arguments: Vec<String>,
+    /// What earlier attempts have left. No rank may replace or delete it until one has read it, or
+    /// the ranks are directed to proceed.
+    #[serde(default)]
+    pub checkpoint: Option<Checkpoint>,
+    /// The ranks must start cold, and what the fork server has imported is not to be trusted.
+    #[serde(default)]
+    pub cold: bool,
 }

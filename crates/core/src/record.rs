@@ -51,12 +51,16 @@ pub enum Kind {
     Node,
     Slow,
     Preempted,
+    /// A checkpoint could not be written, or a restarted script did not read one.
+    Checkpoint,
+    /// The weights are not finite.
+    Numerics,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 8] = {
+    pub const ALL: [Kind; 10] = {
         use Kind::*;
-        [Exit, Signal, Oom, Hang, Device, Node, Slow, Preempted]
+        [Exit, Signal, Oom, Hang, Device, Node, Slow, Preempted, Checkpoint, Numerics]
     };
 }
 
@@ -260,6 +264,23 @@ pub struct Attempt {
     /// When its ranks had made their first step.
     #[serde(default)]
     pub stepping_at_ms: Option<Time>,
+    /// The newest that the script has been seen to write, in this attempt or an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether it read a checkpoint before it began to train, if earlier attempts had left one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<bool>,
+}
+
+/// A checkpoint that a script has written by itself. Times are those of its file system.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Checkpoint {
+    pub path: String,
+    pub written_at_ns: u64,
+    /// When the job wrote its first. Older files are not its checkpoints.
+    pub first_written_at_ns: u64,
+    /// Training went on after it, so no file of it is missing.
+    pub whole: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -112,6 +112,9 @@ pub struct Policy {
     pub recovery_timeout: Duration,
     /// How long ranks have to stop before they are killed.
     pub grace: Duration,
+    /// Added to the script's arguments in every attempt but the first.
+    #[serde(default)]
+    pub restart_args: Vec<String>,
 }
 
 /// What a job that can pause does about a node that works, but badly.
@@ -139,6 +142,7 @@ impl Default for Policy {
             recovery_timeout: Duration::from_secs(300),
             // As in torchrun.
             grace: Duration::from_secs(30),
+            restart_args: Vec::new(),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::node::Epoch;
-use crate::record::Strategy;
+use crate::record::{Kind, Strategy};
 
 /// A rank's account of itself in the present epoch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +39,17 @@ pub struct Training {
     pub inexact: Vec<String>,
     /// Time since it began to form the group, began to restore, and had its state, as far as it got.
     pub milestones: Vec<Duration>,
+    /// The latest, oldest first.
+    pub problems: Vec<Problem>,
+}
+
+/// Something that training goes on through, and that is recorded as an incident.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Problem {
+    /// Counted from 1 within the rank's process.
+    pub number: u64,
+    pub kind: Kind,
+    pub evidence: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +78,7 @@ pub enum Direction {
     /// Promise a boundary and, given `at`, pause at the first from there. Records also go to
     /// `haven`, since their usual keeper may be about to leave.
     Pause { at: Option<u64>, haven: Option<Endpoint> },
-    /// Forget a pause.
+    /// Forget a pause, and let ranks that have read no checkpoint write one.
     Proceed,
     /// End the `doomed` ranks and park the rest. `hung` and `check` are as in a stop.
     Halt { doomed: Vec<u32>, hung: Vec<u32>, check: bool },

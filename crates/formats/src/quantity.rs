@@ -163,6 +163,11 @@ pub(crate) fn scaled(text: &str, power: i32) -> Option<(u128, bool)> {
     })
 }
 
+/// Splits words as a shell would, and expands nothing.
+pub fn words(text: &str) -> Result<Vec<String>, String> {
+    shlex::split(text).ok_or_else(|| "close each quote, as in --resume 'my run/last.pt'".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -18,6 +18,7 @@ pub enum Message {
     Preload(Vec<u8>),
     Renewal(u64),
     Lease(Duration),
+    Forward(Signal),
 }
 
 impl From<Message> for v1::Order {
@@ -48,6 +49,7 @@ impl From<Message> for v1::Order {
             Message::Inject(injection) => Kind::Inject(injection),
             Message::Preload(imports) => Kind::Preload(imports),
             Message::Renewal(stamp) => Kind::Renewal(stamp),
+            Message::Forward(signal) => Kind::Forward(signal.0),
             Message::Lease(lease) => Kind::Lease(millis(lease)),
         };
         v1::Order { kind: Some(kind) }
@@ -82,6 +84,7 @@ impl v1::Order {
             Kind::Inject(injection) => Message::Inject(injection),
             Kind::Preload(imports) => Message::Preload(imports),
             Kind::Renewal(stamp) => Message::Renewal(stamp),
+            Kind::Forward(signal) => Message::Forward(Signal(signal)),
             Kind::Lease(ms) => Message::Lease(Duration::from_millis(ms)),
         })
     }
@@ -104,6 +107,9 @@ impl From<Launch> for v1::Launch {
             address: launch.address,
             bad_devices: launch.bad_devices,
             briefing: Some(launch.briefing.into()),
+            arguments: launch.arguments,
+            checkpoint: launch.checkpoint.map(Into::into),
+            cold: launch.cold,
         }
     }
 }
@@ -125,6 +131,9 @@ impl From<v1::Launch> for Launch {
             address: wire.address,
             bad_devices: wire.bad_devices,
             briefing: wire.briefing.unwrap_or_default().into(),
+            arguments: wire.arguments,
+            checkpoint: wire.checkpoint.map(Into::into),
+            cold: wire.cold,
         }
     }
 }
@@ -151,6 +160,9 @@ fn orders_survive_the_wire() {
         store_port: 8,
         address: "a".into(),
         bad_devices: vec!["d".into()],
+        arguments: vec!["--resume".into()],
+        checkpoint: Some(Default::default()),
+        cold: true,
         briefing: Briefing {
             live: true,
             key: "key".into(),

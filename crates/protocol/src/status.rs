@@ -3,9 +3,10 @@ use std::time::Duration;
 use remuster_core::Signal;
 use remuster_core::batch::Slots;
 use remuster_core::node::{
-    End, Epoch, Exit, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Start,
-    Symptom,
+    End, Epoch, Exit, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Saves,
+    Start, Symptom,
 };
+use remuster_core::record::Checkpoint;
 use remuster_core::time::millis;
 
 use crate::port;
@@ -134,6 +135,7 @@ impl From<NodeFault> for v1::NodeFault {
             Symptom::ProbeFailed => node_fault::Symptom::ProbeFailed,
             Symptom::ProbesPassed => node_fault::Symptom::ProbesPassed,
             Symptom::Sick => node_fault::Symptom::Sick,
+            Symptom::OutOfDescriptors => node_fault::Symptom::OutOfDescriptors,
         };
         v1::NodeFault {
             number: fault.number,
@@ -152,6 +154,7 @@ impl From<v1::NodeFault> for NodeFault {
             node_fault::Symptom::ProbeFailed => Symptom::ProbeFailed,
             node_fault::Symptom::ProbesPassed => Symptom::ProbesPassed,
             node_fault::Symptom::Sick => Symptom::Sick,
+            node_fault::Symptom::OutOfDescriptors => Symptom::OutOfDescriptors,
         };
         NodeFault { number: fault.number, symptom, device: fault.device, evidence: fault.evidence }
     }
@@ -185,6 +188,11 @@ impl From<RankStatus> for v1::RankStatus {
                 };
                 v1::Exit { signal, code, ago: millis(exit.ago), asked: exit.asked, oom: exit.oom }
             }),
+            obeyed: rank.obeyed.map(|signal| signal.0),
+            error_is_final: rank.error_is_final,
+            checkpoint: rank.saves.newest.map(Into::into),
+            resumed: rank.saves.resumed,
+            waiting_for: rank.saves.waiting_for.map(millis),
             traceback_ago: rank.traceback_ago.map(millis),
             training: rank.training.map(Into::into),
             stderr: rank.stderr,
@@ -221,6 +229,13 @@ impl From<v1::RankStatus> for RankStatus {
                 asked: exit.asked,
                 oom: exit.oom,
             }),
+            obeyed: rank.obeyed.map(Signal),
+            error_is_final: rank.error_is_final,
+            saves: Saves {
+                newest: rank.checkpoint.map(Into::into),
+                resumed: rank.resumed,
+                waiting_for: rank.waiting_for.map(span),
+            },
             traceback_ago: rank.traceback_ago.map(span),
             training: rank.training.map(Into::into),
             stderr: rank.stderr,
@@ -230,12 +245,26 @@ impl From<v1::RankStatus> for RankStatus {
     }
 }
 
+impl From<Checkpoint> for v1::Checkpoint {
+    fn from(checkpoint: Checkpoint) -> v1::Checkpoint {
+        let Checkpoint { path, written_at_ns, first_written_at_ns, whole } = checkpoint;
+        v1::Checkpoint { path, written_at_ns, first_written_at_ns, whole }
+    }
+}
+
+impl From<v1::Checkpoint> for Checkpoint {
+    fn from(wire: v1::Checkpoint) -> Checkpoint {
+        let v1::Checkpoint { path, written_at_ns, first_written_at_ns, whole } = wire;
+        Checkpoint { path, written_at_ns, first_written_at_ns, whole }
+    }
+}
+
 #[test]
 fn a_status_survives_the_wire() {
     use remuster_core::batch::Verdict::*;
     use remuster_core::batch::{Failure, Stub};
-    use remuster_core::record::Strategy;
-    use remuster_core::training::{Training, TrainingStage};
+    use remuster_core::record::{Kind, Strategy};
+    use remuster_core::training::{Problem, Training, TrainingStage};
 
     let training = Training {
         stage: TrainingStage::Paused,
@@ -251,6 +280,7 @@ fn a_status_survives_the_wire() {
         steps_lost: Some(30),
         inexact: vec!["note".into()],
         milestones: vec![span(31)],
+        problems: vec![Problem { number: 40, kind: Kind::Numerics, evidence: "nan".into() }],
     };
     let progress = Progress {
         steps: 1,
@@ -272,6 +302,18 @@ fn a_status_survives_the_wire() {
         held: true,
         exiting: false,
         exit: Some(Exit { end, ago: span(11), asked: true, oom: Some("oom".into()) }),
+        obeyed: Some(Signal::TERM),
+        error_is_final: true,
+        saves: Saves {
+            newest: Some(Checkpoint {
+                path: "p".into(),
+                written_at_ns: 41,
+                first_written_at_ns: 42,
+                whole: true,
+            }),
+            resumed: true,
+            waiting_for: Some(span(43)),
+        },
         traceback_ago: Some(span(12)),
         training: Some(training.clone()),
         stderr: "err".into(),

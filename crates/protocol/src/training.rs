@@ -1,9 +1,11 @@
 use std::time::Duration;
 
 use remuster_core::node::Epoch;
-use remuster_core::record::Strategy;
+use remuster_core::record::{Kind, Strategy};
 use remuster_core::time::millis;
-use remuster_core::training::{Briefing, Direction, Endpoint, Source, Training, TrainingStage};
+use remuster_core::training::{
+    Briefing, Direction, Endpoint, Problem, Source, Training, TrainingStage,
+};
 
 use crate::port;
 use crate::v1::training::Stage;
@@ -37,6 +39,7 @@ impl From<Training> for v1::Training {
             steps_lost: training.steps_lost,
             inexact: training.inexact,
             milestones: training.milestones.into_iter().map(millis).collect(),
+            problems: all(training.problems),
         }
     }
 }
@@ -68,7 +71,21 @@ impl From<v1::Training> for Training {
             steps_lost: wire.steps_lost,
             inexact: wire.inexact,
             milestones: wire.milestones.into_iter().map(Duration::from_millis).collect(),
+            problems: all(wire.problems),
         }
+    }
+}
+
+impl From<Problem> for v1::training::Problem {
+    fn from(Problem { number, kind, evidence }: Problem) -> v1::training::Problem {
+        v1::training::Problem { number, kind: kind.to_string(), evidence }
+    }
+}
+
+impl From<v1::training::Problem> for Problem {
+    fn from(v1::training::Problem { number, kind, evidence }: v1::training::Problem) -> Problem {
+        let known = Kind::ALL.into_iter().find(|known| known.to_string() == kind);
+        Problem { number, kind: known.unwrap_or(Kind::Exit), evidence }
     }
 }
 

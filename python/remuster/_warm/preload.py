@@ -11,7 +11,15 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from remuster._imports import CPUS, changes, conditions, is_import, is_installed, resolve
+from remuster._imports import (
+    CPUS,
+    after_load,
+    changes,
+    conditions,
+    is_import,
+    is_installed,
+    resolve,
+)
 from remuster._warm import watches
 from remuster._warm.shelf import Batch, Shelf
 from remuster._warm.watches import VETTED, Refuse, Settings
@@ -92,17 +100,7 @@ class _Finder:
             self._loading.append(name)
         if name not in Settings.OWNERS or not is_import(0):
             return None
-        spec = resolve(name, path)
-        if spec is not None and spec.loader is not None:
-            loader, load = spec.loader, spec.loader.exec_module
-
-            def load_and_note(module: ModuleType) -> None:
-                del loader.exec_module
-                load(module)
-                self._settings.note(name, module)
-
-            loader.exec_module = load_and_note  # type: ignore[method-assign]
-        return spec
+        return after_load(resolve(name, path), lambda module: self._settings.note(name, module))
 
     def report(self) -> None:
         for name in reversed(self._loading.copy()):

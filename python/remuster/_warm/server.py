@@ -17,6 +17,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+from remuster import _saves
 from remuster._imports import ARGUMENTS, CPUS, STREAMS, Journal, changes, conditions
 from remuster._warm import standby
 from remuster._warm.preload import preload
@@ -32,6 +33,8 @@ def serve(control_fd: int, journal_path: str, rank_variables: list[str]) -> None
     """Serve until the agent goes. Returns only in a process that is to run the script."""
     process = standby.Process()
     process.retitle("remuster fork-server")
+    # Libraries keep the functions that they import, so a rank could not wrap those later.
+    _saves.install()
     control = socket.socket(fileno=control_fd)
     library = Library(Journal(journal_path), Shelf(rank_variables), process)
     while True:

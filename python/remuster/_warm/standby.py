@@ -31,6 +31,7 @@ class Process:
         arguments_start, arguments_end, environment_start = map(int, fields[45:48])
         with open("/proc/self/cmdline", "rb") as file:
             self._arguments = file.read().split(b"\0")[:-1]
+        self._leading_count = len(self._arguments) - len(sys.argv[1:])
         with open("/proc/self/environ", "rb") as file:
             block = file.read()
         self._environment = dict(
@@ -52,7 +53,7 @@ class Process:
 
     def become_rank(self, arguments: list[bytes], variables: dict[bytes, bytes]) -> None:
         """`arguments` are the script's own, which may differ between ranks."""
-        keep = len(self._arguments) - len(arguments)
+        keep = self._leading_count
         self._arguments[keep:] = arguments
         sys.argv[1:] = map(os.fsdecode, arguments)
         if hasattr(sys, "orig_argv"):

@@ -15,8 +15,10 @@ use std::sync::Arc;
 
 use remuster_protocol::accept::patiently;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+pub(crate) use self::session::has_key;
 use self::table::Table;
 
 /// All ranks connect at once. The kernel lowers this to its own limit.
@@ -94,12 +96,25 @@ impl Port {
                 table.clone(),
             ));
         }
-        Ok(Server { _tasks: tasks })
+        Ok(Server { _tasks: tasks, table })
     }
 }
 
 pub(crate) struct Server {
     _tasks: JoinSet<()>,
+    pub table: Arc<Table>,
+}
+
+/// Bounds the connections of all of a process's stores, which must leave it descriptors to work
+/// with. Further clients wait in the kernel's backlog.
+static CONNECTIONS: Semaphore = Semaphore::const_new(0);
+
+pub(crate) fn allow_connections(count: u64) {
+    CONNECTIONS.add_permits(count.min(u32::MAX.into()) as usize);
+}
+
+pub(crate) fn is_full() -> bool {
+    CONNECTIONS.available_permits() == 0
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -122,12 +137,13 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 async fn accept(listener: tokio::net::TcpListener, table: Arc<Table>) {
     let mut sessions = JoinSet::new();
     loop {
-        tokio::select! {
-            (stream, _) = patiently(|| listener.accept()) => {
-                let _ = stream.set_nodelay(true);
-                sessions.spawn(session::serve(stream, table.clone()));
-            }
-            Some(_) = sessions.join_next() => {}
-        }
+        let (stream, _) = patiently(|| listener.accept()).await;
+        let (permit, table) = (CONNECTIONS.acquire().await, table.clone());
+        let _ = stream.set_nodelay(true);
+        while sessions.try_join_next().is_some() {}
+        sessions.spawn(async move {
+            let _permit = permit;
+            session::serve(stream, table).await
+        });
     }
 }

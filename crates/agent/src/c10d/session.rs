@@ -6,7 +6,9 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
+use remuster_core::training::Endpoint;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use super::table::{Bytes, Table};
 
@@ -55,6 +57,15 @@ pub async fn serve(
         let reply = session.answer(opcode).await?;
         session.stream.write_all(&reply).await?;
     }
+}
+
+/// Asks another node's store whether it has `key`.
+pub async fn has_key(store: &Endpoint, key: &[u8]) -> io::Result<bool> {
+    let host = if store.host.is_empty() { "127.0.0.1" } else { &store.host };
+    let mut stream = TcpStream::connect((host, store.port)).await?;
+    let request = [&[VALIDATE][..], &MAGIC.to_ne_bytes(), &[CHECK], &number(1), &string(key)];
+    stream.write_all(&request.concat()).await?;
+    Ok(stream.read_u8().await? == READY)
 }
 
 fn invalid() -> io::Error {

@@ -18,30 +18,18 @@ use crate::{link, process};
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
 /// A controller that has just come back is found within this time.
 const REDIAL_TIME: Duration = Duration::from_secs(1);
-/// The ranks must be dead by the time that the controller replaces them.
-const LEASE_MARGIN: Duration = Duration::from_millis(300);
 
 /// How things stand with the controller.
 pub(super) struct Contact {
     pub ever: bool,
-    /// The controller says so before anything else.
-    pub lease: Duration,
     /// Since when on the awake clock, and why.
     lost: Option<(Duration, String)>,
     loss_shown: bool,
-    /// When the last status that the controller has confirmed was sent, on the monotonic clock.
-    renewed_at: Duration,
 }
 
 impl Contact {
-    pub fn new(lease: Duration) -> Contact {
-        Contact {
-            ever: false,
-            lease,
-            lost: Some((Duration::ZERO, "no answer".into())),
-            loss_shown: false,
-            renewed_at: monotonic(),
-        }
+    pub fn new() -> Contact {
+        Contact { ever: false, lost: Some((Duration::ZERO, "no answer".into())), loss_shown: false }
     }
 }
 
@@ -50,10 +38,12 @@ impl Node {
         let now = self.clock.now();
         match event {
             link::Event::Redialed => self.reporter.news = true,
-            link::Event::Connected => {
-                (self.contact.ever, self.contact.lost, self.contact.loss_shown) =
-                    (true, None, false)
+            link::Event::Connected { is_local } => {
+                self.contact = Contact { ever: true, lost: None, loss_shown: false };
+                self.lease.is_local = is_local;
+                self.handle_controller_up();
             }
+            link::Event::Refused(at) => self.handle_refusal(at),
             link::Event::Disconnected(why) => {
                 self.contact.lost =
                     Some((self.contact.lost.take().map_or(now.awake, |(at, _)| at), why))
@@ -74,9 +64,12 @@ impl Node {
             link::Event::Message(Message::Preload(imports)) => {
                 self.facilities.warm.preload(&imports)
             }
-            link::Event::Message(Message::Lease(lease)) => self.contact.lease = lease,
+            link::Event::Message(Message::Lease(lease)) => self.lease.length = lease,
+            link::Event::Message(Message::Forward(signal)) => {
+                self.handle_control(Control::Forward(signal))
+            }
             link::Event::Message(Message::Renewal(sent_ms)) => {
-                self.contact.renewed_at = Duration::from_millis(sent_ms)
+                self.renew_lease(Duration::from_millis(sent_ms))
             }
         }
     }
@@ -115,10 +108,10 @@ impl Node {
     }
 
     /// Kills the ranks at once, since others may already be running in their place, and exits.
-    fn leave(&mut self, farewell: Farewell, now: Now) {
+    pub(super) fn leave(&mut self, farewell: Farewell, now: Now) {
         self.farewell.get_or_insert(farewell);
-        self.clock.suspended = false;
         self.stop(Signal::KILL, &[], false, now);
+        self.handle_control(Control::Resume);
         self.handle_control(Control::Kill);
     }
 
@@ -158,7 +151,7 @@ impl Node {
         let (first, aborted) = self.interrupt.unwrap_or((signal, false));
         (self.interrupt, self.idle_since, self.reporter.news) =
             (Some((first, aborted || aborts)), now.awake, true);
-        if self.may_save(signal) {
+        if self.may_save(signal) && self.lease.lapsed_at.is_none() {
             self.noticed_at.get_or_insert(now);
         } else {
             self.stop(signal, &[], false, now);
@@ -179,18 +172,35 @@ impl Node {
             }
             Control::Forward(signal) => {
                 self.sample(now);
-                self.attempt.iter().for_each(|attempt| attempt.forward(signal));
-            }
-            Control::Suspend | Control::Resume => {
-                let suspend = matches!(control, Control::Suspend);
-                if std::mem::replace(&mut self.clock.suspended, suspend) != suspend {
-                    self.slots.iter().for_each(|slots| slots.pause(suspend));
-                    let signal = if suspend { Signal::STOP } else { Signal::CONT };
-                    process::trees(self.roots())
-                        .into_iter()
-                        .for_each(|pid| process::signal(pid, signal));
+                let reached: usize =
+                    self.attempt.iter().map(|attempt| attempt.forward(signal)).sum();
+                if reached == 0 && self.has_live_ranks() && self.launch.node_rank == 0 {
+                    self.notice(&format!(
+                        "no rank has a handler for {signal}, so it was not passed on"
+                    ));
                 }
             }
+            Control::Suspend | Control::Resume => {
+                self.is_suspended = matches!(control, Control::Suspend);
+                self.apply_pause();
+            }
+            Control::Lapse => {
+                self.lapse(now);
+                // The launcher's pause must be undone even if the work is over.
+                if self.lease.lapsed_at.is_none() && !self.clock.suspended {
+                    process::signal_descendants(std::process::id(), Signal::CONT);
+                }
+            }
+        }
+    }
+
+    /// Stops or continues the job's processes, as the user and the lease now require.
+    pub(super) fn apply_pause(&mut self) {
+        let pause = self.is_suspended || self.lease.lapsed_at.is_some();
+        if std::mem::replace(&mut self.clock.suspended, pause) != pause {
+            self.slots.iter().for_each(|slots| slots.pause(pause));
+            let signal = if pause { Signal::STOP } else { Signal::CONT };
+            process::signal_descendants(std::process::id(), signal);
         }
     }
 
@@ -203,15 +213,6 @@ impl Node {
         {
             self.stop(signal, &[], false, now);
         }
-        let running = self.has_live_ranks()
-            || !matches!(self.activity, Activity::Idle | Activity::Checking(_));
-        if config.stop_on_lease_end
-            && running
-            && monotonic() + LEASE_MARGIN >= self.contact.renewed_at + self.contact.lease
-        {
-            let reason = "this node's lease has ended, so its ranks were killed".into();
-            return self.leave(Farewell::Dismissed { reason, rejoin: true }, now);
-        }
         let Some((since, why)) = &self.contact.lost else { return };
         let place = config
             .controller
@@ -222,7 +223,9 @@ impl Node {
             })
             .unwrap_or_default();
         let limit = if self.contact.ever { config.orphan_timeout } else { config.join_timeout };
-        if now.since(*since) > limit && self.farewell.is_none() {
+        // The awake clock stands still while the ranks are paused.
+        let paused_for = self.lease.lapsed_at.map_or(Duration::ZERO, |at| monotonic() - at);
+        if now.since(*since) + paused_for > limit && self.farewell.is_none() {
             let reason = format!("{ORPHANED}{place} for {}: {why}", Span(limit));
             self.farewell = Some(Farewell::Dismissed { reason, rejoin: false });
             self.stop(Signal::TERM, &[], false, now);

@@ -12,7 +12,7 @@ use crate::clock::Now;
 use crate::rank::Rank;
 
 /// A fork server that is still importing is ahead of any cold start, unless it is stuck.
-const WARM_TIMEOUT: Duration = Duration::from_secs(60);
+const WARM_TIMEOUT: Duration = Duration::from_secs(50);
 
 pub(super) struct Pending {
     pub launch: Launch,
@@ -73,6 +73,9 @@ impl Node {
         let overdue = now.since(since) > WARM_TIMEOUT;
         let standbys = if missing == 0 {
             Ok(Vec::new())
+        } else if self.launch.cold {
+            self.facilities.warm.discard();
+            Err("the last attempt may have failed because of its warm start".into())
         } else if self.launch.restarts == 0
             && config.cold_reason.is_none()
             && config.preload.is_empty()

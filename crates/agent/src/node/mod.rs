@@ -1,23 +1,26 @@
 //! The agent's event loop, and the life of an attempt on this node.
 
+mod closing;
 mod input;
 mod launch;
+mod lease;
 mod parking;
 mod report;
 mod working;
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use remuster_core::Signal;
 use remuster_core::node::{End, Epoch, Launch, Symptom};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::time::{Instant, sleep_until};
 
 use self::input::Contact;
 use self::launch::Pending;
+use self::lease::Lease;
 use self::parking::Directions;
 use self::report::Reporter;
 use crate::attempt::{Attempt, Facilities};
@@ -26,15 +29,16 @@ use crate::checks::Checks;
 use crate::clock::{Clock, Now};
 use crate::config::{Config, Control, Farewell};
 use crate::hardware::Hardware;
+use crate::heartbeat::{Beat, Heartbeat, Line};
 use crate::oom::OomWatch;
 use crate::output::Output;
 use crate::rank::Rank;
 use crate::redact::Redactor;
 use crate::signals::{self, SWEEP_TIMEOUT, Signals};
 use crate::slots::Slots;
-use crate::stopping::{Remaining, Stopping};
+use crate::stopping::{Cleaner, Remaining, Stopping};
 use crate::warm::Warm;
-use crate::{link, process, training};
+use crate::{descriptors, link, process, training};
 
 /// Exits wake the loop by themselves. Ticks only sample progress, which carries its own times.
 const TICK: Duration = Duration::from_millis(100);
@@ -44,13 +48,15 @@ const REPLENISH_AFTER: Duration = Duration::from_millis(500);
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
 /// How long an interrupted agent waits for the controller to take note.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
-/// A reader that takes nothing for this long must not keep a finished job's allocation.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(15);
+/// Ranks that have not begun to train when the stores have been full for this long never will.
+const FULL_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Commands = Lines<BufReader<tokio::net::UnixStream>>;
 
 /// Runs the agent, on the configuration and the commands that come from `launcher`.
 pub async fn run(launcher: UnixStream) -> io::Result<()> {
     process::adopt_orphans()?;
-    crate::descriptors::raise_limit();
+    descriptors::raise_limit();
     // A scheduler may signal every process of a job. The launcher passes on those that are meant.
     let others = [Signal::USR1, Signal::USR2, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
@@ -62,10 +68,12 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
     // Slots wait for their own tasks, and thousands of those may end in a second.
     let mut exits = Signals::catch(config.tasks.is_none().then_some(signals::CHILD))?;
     let (socket_id, mut ranks) = training::listen()?;
+    let spare = descriptors::limit().saturating_sub(descriptors::needed_by_agent(config.ranks));
+    c10d::allow_connections(spare);
     let mut node = Node::new(config.clone(), socket_id)?;
     node.advance()?;
     let mut link = link::connect(config.controller.clone(), node.reporter.outbox());
-    let mut launcher_lives = true;
+    let (mut launcher_lives, mut heartbeat) = (true, Heartbeat::default());
     let mut tick_at = Instant::now() + TICK;
     while !node.is_done() {
         tokio::select! {
@@ -94,13 +102,17 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
             () = Slots::changed(node.slots.as_ref()) => node.reporter.news = true,
         }
         node.advance()?;
+        if launcher_lives {
+            let beat = Beat { lease_ends_at: node.lease_ends_at(), job_ended: false };
+            heartbeat.send(commands.get_ref().get_ref(), beat);
+        }
         if let Some(soon) = node.reporter.hurry() {
             tick_at = tick_at.min(Instant::now() + soon);
         }
     }
-    let farewell = serde_json::to_vec(&node.close().await)?;
+    let last_word = node.close(&mut commands, &mut signals, &mut heartbeat).await;
     // The launcher may have gone.
-    let _ = commands.get_mut().write_all(&farewell).await;
+    let _ = commands.get_mut().write_all(&Line::Last(last_word).to_bytes()).await;
     Ok(())
 }
 
@@ -125,12 +137,17 @@ struct Node {
     facilities: Facilities,
     reporter: Reporter,
     contact: Contact,
+    lease: Lease,
     clock: Clock,
+    /// The user has suspended the job.
+    is_suspended: bool,
+    /// Since when the stores have taken no further connection.
+    full_since: Option<Duration>,
     /// Holds the store of the next attempt.
     port: Port,
     port_used: bool,
     beacon: Port,
-    _keeper: c10d::Server,
+    keeper: c10d::Server,
     epoch: Epoch,
     /// The latest launch.
     launch: Launch,
@@ -160,12 +177,12 @@ struct Node {
 impl Node {
     fn new(config: Arc<Config>, socket_id: u64) -> io::Result<Node> {
         let hardware = Hardware::new(&config);
-        let (mut clock, contact) = (Clock::new(), Contact::new(config.orphan_timeout));
+        let (mut clock, lease) = (Clock::new(), Lease::new(config.orphan_timeout));
         let beacon = Port::bind(&config.store.host, 0)?;
         let mut node = Node {
             port: Port::bind(&config.store.host, config.store.port.unwrap_or(0))?,
             port_used: false,
-            _keeper: beacon.serve()?,
+            keeper: beacon.serve()?,
             beacon,
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
@@ -177,7 +194,10 @@ impl Node {
                 config,
             },
             reporter: Reporter::new(),
-            contact,
+            contact: Contact::new(),
+            lease,
+            is_suspended: false,
+            full_since: None,
             clock,
             epoch: Epoch::default(),
             launch: Launch::default(),
@@ -209,7 +229,9 @@ impl Node {
 
     fn tick(&mut self) {
         let now = self.clock.now();
+        self.check_lease(now);
         self.check_contact(now);
+        self.check_descriptors(now);
         self.observe(now);
         let calm = match (&self.activity, &self.attempt) {
             (Activity::Running, Some(attempt)) => {
@@ -225,6 +247,22 @@ impl Node {
         }
     }
 
+    fn check_descriptors(&mut self, now: Now) {
+        let is_starting =
+            matches!(self.activity, Activity::Running) && !self.ranks().any(Rank::has_beaten);
+        self.full_since = (is_starting && self.has_live_ranks() && c10d::is_full())
+            .then(|| self.full_since.unwrap_or(now.awake));
+        if self.full_since.take_if(|since| now.since(*since) >= FULL_TIMEOUT).is_some() {
+            self.report_exhaustion("has no file descriptor for another connection to its store");
+        }
+    }
+
+    fn report_exhaustion(&mut self, what: &str) {
+        let evidence = format!("{what} (its limit is {})", descriptors::limit());
+        self.reporter.news |=
+            self.facilities.hardware.report(Symptom::OutOfDescriptors, None, evidence);
+    }
+
     /// Does all that has become possible, and reports any news.
     fn advance(&mut self) -> io::Result<()> {
         let now = self.clock.now();
@@ -234,7 +272,13 @@ impl Node {
             self.advance_stop(now)?;
             self.advance_halt(now)?;
             self.advance_checks(now)?;
-            self.advance_launch(now)?;
+            match self.advance_launch(now) {
+                Err(error) if descriptors::is_exhaustion(&error) => {
+                    self.report_exhaustion(&format!("cannot start its ranks: {error}"));
+                    self.stop(Signal::TERM, &[], false, now);
+                }
+                launched => launched?,
+            }
         }
         self.publish(now);
         Ok(())
@@ -284,6 +328,9 @@ impl Node {
     }
 
     fn stop(&mut self, signal: Signal, hung: &[u32], check: bool, now: Now) {
+        if self.lease.lapsed_at.is_some() {
+            return self.kill_paused(now);
+        }
         let has_ranks = self.has_live_ranks();
         match &mut self.activity {
             Activity::Stopping { check: wanted, .. } => *wanted |= check,
@@ -303,6 +350,17 @@ impl Node {
         }
     }
 
+    /// Ranks whose node has no lease may have been replaced, so they get no time to save.
+    fn kill_paused(&mut self, now: Now) {
+        process::trees(self.roots())
+            .into_iter()
+            .filter(|&pid| Cleaner::of(pid).is_none())
+            .for_each(|pid| process::signal(pid, Signal::KILL));
+        self.lease.lapsed_at = None;
+        self.stop(Signal::KILL, &[], false, now);
+        self.apply_pause();
+    }
+
     fn advance_stop(&mut self, now: Now) -> io::Result<()> {
         let roots = if matches!(self.activity, Activity::Stopping { .. }) {
             self.roots()
@@ -310,7 +368,8 @@ impl Node {
             return Ok(());
         };
         let Activity::Stopping { stopping, check } = &mut self.activity else { return Ok(()) };
-        self.unreaped = match stopping.advance(roots, now) {
+        let is_saving = |session| self.attempt.iter().any(|attempt| attempt.is_saving(session));
+        self.unreaped = match stopping.advance_sparing(roots, now, is_saving) {
             Remaining::Some => return Ok(()),
             Remaining::None if !self.slots.iter().all(Slots::have_settled) => return Ok(()),
             Remaining::None => Vec::new(),
@@ -383,6 +442,7 @@ impl Node {
         let ranks: Vec<u32> = self.ranks().filter_map(Rank::live_pid).collect();
         let others = process::children(std::process::id()).into_iter();
         let others = others.filter(|&pid| !ranks.contains(&pid) && !self.facilities.warm.owns(pid));
+        let others = others.filter(|&pid| Cleaner::of(pid) != Some(Cleaner::ShmManager));
         ranks.iter().copied().chain(others).collect()
     }
 
@@ -394,21 +454,5 @@ impl Node {
         let given_up = self.interrupt.is_some()
             && (!self.contact.ever || self.clock.now().since(self.idle_since) > FAREWELL_TIMEOUT);
         matches!(self.activity, Activity::Idle) && (self.farewell.is_some() || given_up)
-    }
-
-    async fn close(mut self) -> Option<Farewell> {
-        self.attempt = None;
-        let Facilities { config, output, .. } = &self.facilities;
-        process::sweep(&self.unreaped, config.kill_timeout);
-        let scratch = std::path::Path::new(&config.scratch);
-        // The last agent to go takes the launcher's directory with it, in case that was killed.
-        let _ = (fs::remove_dir_all(scratch), scratch.parent().map(fs::remove_dir));
-        output
-            .flush(
-                self.launch.attempt,
-                if self.interrupt.is_some() { FLUSH_PATIENCE / 5 } else { FLUSH_PATIENCE },
-            )
-            .await;
-        self.farewell
     }
 }

@@ -85,7 +85,10 @@ impl Node {
                 (RankOrder::Halt, None)
             }
             Direction::Pause { at, haven } => (RankOrder::Pause { number, at: *at, haven }, None),
-            Direction::Proceed => (RankOrder::Proceed, None),
+            Direction::Proceed => {
+                self.ranks().for_each(|rank| rank.page.allow_writes());
+                (RankOrder::Proceed, None)
+            }
             Direction::Dump { writer, sources } => {
                 (RankOrder::Dump { number, sources: writer.map(|_| &sources[..]) }, *writer)
             }
@@ -147,7 +150,8 @@ impl Node {
         }
         let roots = self.doomed_roots();
         let Activity::Halting(stopping) = &mut self.activity else { return Ok(()) };
-        match stopping.advance(roots, now) {
+        let is_saving = |session| self.attempt.iter().any(|attempt| attempt.is_saving(session));
+        match stopping.advance_sparing(roots, now, is_saving) {
             Remaining::Some => return Ok(()),
             Remaining::None if !parked => return Ok(()),
             Remaining::None => {}

@@ -18,6 +18,8 @@ const STACK_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub(super) struct Reporter {
     pub news: bool,
+    /// When the last status was sent, on the monotonic clock.
+    pub sent_at: Duration,
     status: watch::Sender<v1::Report>,
     imports: watch::Sender<Vec<u8>>,
     sequence: u64,
@@ -40,6 +42,7 @@ impl Reporter {
     pub fn new() -> Reporter {
         Reporter {
             news: true,
+            sent_at: monotonic(),
             status: watch::Sender::default(),
             imports: watch::Sender::default(),
             sequence: 0,
@@ -73,7 +76,7 @@ impl Node {
     pub(super) fn observe(&mut self, now: Now) {
         self.sample(now);
         self.collect_stacks(now);
-        if monotonic() - self.reporter.surveyed_at >= REPORT_EVERY.min(self.contact.lease / 5) {
+        if monotonic() - self.reporter.surveyed_at >= REPORT_EVERY.min(self.lease.length / 5) {
             self.survey(now);
             self.reporter.news = true;
         }
@@ -92,9 +95,9 @@ impl Node {
     pub(super) fn sample(&mut self, now: Now) {
         self.reporter.news |= self.facilities.hardware.poll();
         for rank in self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks) {
-            let had_beaten = rank.has_beaten();
+            let before = rank.outline();
             rank.sample(now);
-            self.reporter.news |= rank.has_beaten() != had_beaten;
+            self.reporter.news |= rank.outline() != before;
         }
     }
 
@@ -141,7 +144,8 @@ impl Node {
         if self.reporter.news && self.farewell.is_none() {
             self.sample(now);
             self.reporter.sequence += 1;
-            let renewal = self.facilities.config.stop_on_lease_end.then(|| millis(monotonic()));
+            self.reporter.sent_at = monotonic();
+            let renewal = self.needs_lease().then(|| millis(self.reporter.sent_at));
             self.reporter.status.send_replace(v1::Report {
                 kind: Some(Kind::Status(self.status(now).into())),
                 renewal,

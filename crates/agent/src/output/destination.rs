@@ -2,114 +2,154 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use remuster_store::log::{Record, Source, Writer};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use super::sink::Sink;
+use super::sink::{OnStall, Sink};
 use super::{Channel, notice_line};
 
-pub type Console = Arc<Sink<(Channel, Vec<u8>)>>;
+/// The first reason why ranks' output could not be written to a pipe or a file.
+pub type Failure = Arc<OnceLock<String>>;
 
-pub fn console(name: &str) -> io::Result<Console> {
-    Sink::spawn(name, |(channel, bytes): (Channel, Vec<u8>), dropped_bytes| {
+pub type Console = Arc<Sink<Shown>>;
+
+pub enum Shown {
+    Output(Channel, Vec<u8>),
+    /// A line of remuster's own, for standard error.
+    Notice(Vec<u8>),
+}
+
+pub fn console(channel: Channel, failure: Failure) -> io::Result<Console> {
+    let (name, is_terminal) = match channel {
+        Channel::Stdout => ("stdout", io::stdout().is_terminal()),
+        Channel::Stderr => ("stderr", io::stderr().is_terminal()),
+    };
+    let on_stall = if is_terminal { OnStall::Drop } else { OnStall::Wait };
+    Sink::spawn(name, on_stall, move |shown, dropped_bytes| {
+        let say = |line: &[u8]| drop(write_all(io::stderr(), line));
         if dropped_bytes > 0 {
-            let text =
-                format!("the console was too slow for {dropped_bytes} bytes; see `remuster logs`");
-            write_all(io::stderr(), &notice_line(&text));
+            say(&notice_line(&format!(
+                "the terminal was too slow for {dropped_bytes} bytes; see `remuster logs`"
+            )));
         }
-        match channel {
-            Channel::Stdout => write_all(io::stdout(), &bytes),
-            Channel::Stderr => write_all(io::stderr(), &bytes),
+        let (name, written) = match shown {
+            Shown::Notice(line) => return say(&line),
+            Shown::Output(Channel::Stdout, bytes) => {
+                ("standard output", write_all(io::stdout(), &bytes))
+            }
+            Shown::Output(Channel::Stderr, bytes) => {
+                ("standard error", write_all(io::stderr(), &bytes))
+            }
+        };
+        // A terminal that has hung up is no loss to anyone.
+        if let Err(error) = written
+            && !is_terminal
+        {
+            fail(&failure, format!("cannot write to {name}: {error}")).inspect(|line| say(line));
         }
     })
 }
 
-/// Gives up quietly on a closed pipe or terminal: the job must go on, and the log has the text.
-fn write_all(fd: impl AsFd, mut bytes: &[u8]) {
+/// Returns a warning for the first failure.
+fn fail(failure: &Failure, why: String) -> Option<Vec<u8>> {
+    let line = notice_line(&format!("WARNING: {why}; the job goes on, but will not exit with 0"));
+    failure.set(why).ok().map(|()| line)
+}
+
+fn write_all(fd: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(&fd, bytes) {
             Ok(written) => bytes = &bytes[written..],
             Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None)),
             Err(Errno::INTR) => {}
-            Err(_) => return,
+            Err(error) => return Err(error.into()),
         }
     }
+    Ok(())
+}
+
+/// Bytes for a file under `--log-dir`.
+pub struct Redirected {
+    pub attempt: u32,
+    pub path: Arc<Path>,
+    pub bytes: Vec<u8>,
+}
+
+pub fn files(console: Console, failure: Failure) -> io::Result<Arc<Sink<Redirected>>> {
+    // The open files of one attempt.
+    let mut open: (u32, BTreeMap<PathBuf, File>) = Default::default();
+    let mut append = move |Redirected { attempt, path, bytes }: &Redirected| {
+        if open.0 != *attempt {
+            open = (*attempt, BTreeMap::new());
+        }
+        if !open.1.contains_key(&**path) {
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            open.1
+                .insert(path.to_path_buf(), File::options().append(true).create(true).open(path)?);
+        }
+        open.1.get_mut(&**path).map_or(Ok(()), |file| file.write_all(bytes))
+    };
+    Sink::spawn("log-dir", OnStall::Wait, move |item, _| {
+        if let Err(error) = append(&item)
+            && let Some(line) =
+                fail(&failure, format!("cannot write to {}: {error}", item.path.display()))
+        {
+            console.push(Shown::Notice(line), 0);
+        }
+    })
 }
 
 pub enum Stored {
     /// Where the history goes, once the job is known.
     Open(Writer),
-    History(Record),
-    /// For a file under `--log-dir`.
-    File {
-        attempt: u32,
-        path: Arc<Path>,
-        bytes: Vec<u8>,
-    },
+    Record(Record),
 }
 
-struct Disk {
-    history: Option<Writer>,
+#[derive(Default)]
+struct History {
+    writer: Option<Writer>,
     lost_bytes: u64,
-    /// The open files of one attempt.
-    files: (u32, BTreeMap<PathBuf, File>),
-    console: Console,
     warned: bool,
 }
 
-pub fn disk(console: Console) -> io::Result<Arc<Sink<Stored>>> {
-    let mut disk =
-        Disk { history: None, lost_bytes: 0, files: (0, BTreeMap::new()), console, warned: false };
-    Sink::spawn("logs", move |item, dropped_bytes| {
-        disk.lost_bytes += dropped_bytes;
+pub fn history(console: Console) -> io::Result<Arc<Sink<Stored>>> {
+    let mut history = History::default();
+    Sink::spawn("logs", OnStall::Drop, move |item, dropped_bytes| {
+        history.lost_bytes += dropped_bytes;
         let written = match item {
-            Stored::Open(history) => return disk.history = Some(history),
-            Stored::History(record) => disk.append(&record),
-            Stored::File { attempt, path, bytes } => disk.append_to_file(attempt, &path, &bytes),
+            Stored::Open(writer) => return history.writer = Some(writer),
+            Stored::Record(record) => history.append(&record),
         };
         if let Err(error) = written
-            && !std::mem::replace(&mut disk.warned, true)
+            && !std::mem::replace(&mut history.warned, true)
         {
             let line =
                 notice_line(&format!("WARNING: logs cannot be written ({error}); the job goes on"));
-            disk.console.push((Channel::Stderr, line), 0);
+            console.push(Shown::Notice(line), 0);
         }
     })
 }
 
-impl Disk {
+impl History {
     fn append(&mut self, record: &Record) -> io::Result<()> {
-        let Some(history) = &mut self.history else { return Ok(()) };
+        let Some(writer) = &mut self.writer else { return Ok(()) };
         let mut append = || {
             if self.lost_bytes > 0 {
                 let bytes = notice_line(&format!(
                     "{} bytes of output could not be written here",
                     self.lost_bytes
                 ));
-                history.append(&Record { source: Source::Remuster, bytes, ..*record })?;
+                writer.append(&Record { source: Source::Remuster, bytes, ..*record })?;
                 self.lost_bytes = 0;
             }
-            history.append(record)
+            writer.append(record)
         };
         append().inspect_err(|_| self.lost_bytes += record.bytes.len() as u64)
-    }
-
-    fn append_to_file(&mut self, attempt: u32, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        if self.files.0 != attempt {
-            self.files = (attempt, BTreeMap::new());
-        }
-        if !self.files.1.contains_key(path) {
-            fs::create_dir_all(path.parent().unwrap_or(path))?;
-            self.files
-                .1
-                .insert(path.to_owned(), File::options().append(true).create(true).open(path)?);
-        }
-        self.files.1.get_mut(path).map_or(Ok(()), |file| file.write_all(bytes))
     }
 }

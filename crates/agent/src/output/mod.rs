@@ -14,7 +14,7 @@ use std::time::Duration;
 use remuster_store::log::{Record, Source, Writer};
 use remuster_store::{Home, wall_clock};
 
-use self::destination::{Console, Stored};
+use self::destination::{Console, Failure, Redirected, Shown, Stored};
 pub use self::route::Origin;
 use self::sink::Sink;
 pub use self::stream::Stream;
@@ -31,7 +31,10 @@ pub struct Output {
     logs: Logs,
     stdout: Console,
     stderr: Console,
-    disk: Arc<Sink<Stored>>,
+    history: Arc<Sink<Stored>>,
+    /// Present if there is a `--log-dir`.
+    files: Option<Arc<Sink<Redirected>>>,
+    failure: Failure,
     pub redactor: Redactor,
 }
 
@@ -40,11 +43,21 @@ impl Output {
         let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
         let joined = rustix::fs::fstat(io::stdout()).map(identity)
             == rustix::fs::fstat(io::stderr()).map(identity);
-        let stderr = destination::console("stderr")?;
+        let failure = Failure::default();
+        let stderr = destination::console(Channel::Stderr, failure.clone())?;
         // One destination needs one queue, to keep its order. Two must not stall each other.
-        let stdout = if joined { stderr.clone() } else { destination::console("stdout")? };
-        let disk = destination::disk(stderr.clone())?;
-        Ok(Arc::new(Output { logs, stdout, stderr, disk, redactor }))
+        let stdout = if joined {
+            stderr.clone()
+        } else {
+            destination::console(Channel::Stdout, failure.clone())?
+        };
+        let history = destination::history(stderr.clone())?;
+        let files = logs
+            .directory
+            .as_ref()
+            .map(|_| destination::files(stderr.clone(), failure.clone()))
+            .transpose()?;
+        Ok(Arc::new(Output { logs, stdout, stderr, history, files, failure, redactor }))
     }
 
     /// Begins to keep what is printed in the history of the job `uid`.
@@ -53,7 +66,7 @@ impl Output {
             return;
         }
         let logs = Home::new(self.logs.home.clone().into()).logs(uid);
-        self.disk.push(Stored::Open(Writer::new(&logs, node, self.logs.history_bytes_max)), 0);
+        self.history.push(Stored::Open(Writer::new(&logs, node, self.logs.history_bytes_max)), 0);
     }
 
     /// Shows a message of remuster's own and, with `keep`, puts it in the log.
@@ -64,7 +77,7 @@ impl Output {
         }
         let length = line.len();
         if self.logs.notices == Notices::All || (self.logs.notices == Notices::Kept && keep) {
-            self.stderr.push((Channel::Stderr, line), length);
+            self.stderr.push(Shown::Notice(line), length);
         }
     }
 
@@ -73,22 +86,49 @@ impl Output {
         Some(Path::new(self.logs.directory.as_ref()?).join(format!("attempt_{attempt}")))
     }
 
+    /// Waits until pipes and files have taken all that is queued for them. Safe to cancel.
+    pub async fn written(&self) {
+        self.stdout.written().await;
+        if let Some(files) = &self.files {
+            files.written().await;
+        }
+        self.stderr.written().await;
+    }
+
     /// Writes out what is queued, unless a destination takes nothing for `patience`.
     pub async fn flush(&self, attempt: u32, patience: Duration) {
         let last =
             Record { time: wall_clock(), attempt, source: Source::Remuster, bytes: Vec::new() };
-        self.disk.flush(patience, Stored::History(last)).await;
-        let whole = self.stdout.flush(patience, (Channel::Stdout, Vec::new())).await;
-        if !Arc::ptr_eq(&self.stdout, &self.stderr) {
-            if !whole {
-                self.notice(
-                    attempt,
-                    "nothing reads standard output, so its end is only in `remuster logs`",
-                    false,
-                );
-            }
-            self.stderr.flush(patience, (Channel::Stderr, Vec::new())).await;
+        self.history.flush(patience, Some(Stored::Record(last))).await;
+        if let Some(files) = &self.files {
+            files.flush(patience, None).await;
         }
+        self.stdout.flush(patience, Some(Shown::Notice(Vec::new()))).await;
+        if !Arc::ptr_eq(&self.stdout, &self.stderr) {
+            self.stderr.flush(patience, Some(Shown::Notice(Vec::new()))).await;
+        }
+    }
+
+    /// Why some output has not reached its pipe or file, once that is flushed.
+    pub fn error(&self) -> Option<String> {
+        let is_unwritten = self.stdout.owes_bytes()
+            || self.stderr.owes_bytes()
+            || self.files.iter().any(|files| files.owes_bytes());
+        let unwritten = is_unwritten.then(|| "its reader had not taken the end of it".to_owned());
+        self.failure.get().cloned().or(unwritten)
+    }
+
+    /// Waits until each destination of this channel can take more.
+    async fn room(&self, channel: Channel) {
+        self.history.room().await;
+        if let Some(files) = &self.files {
+            files.room().await;
+        }
+        self.console(channel).room().await;
+    }
+
+    fn holds_back(&self, channel: Channel) -> bool {
+        self.console(channel).holds_back() || self.files.iter().any(|files| files.holds_back())
     }
 
     fn console(&self, channel: Channel) -> &Console {
@@ -105,7 +145,7 @@ impl Output {
             source,
             bytes: self.redactor.apply(bytes).into_owned(),
         };
-        self.disk.push(Stored::History(record), bytes.len());
+        self.history.push(Stored::Record(record), bytes.len());
     }
 }
 

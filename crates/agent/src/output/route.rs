@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use remuster_store::log::Source;
 
-use super::destination::Stored;
+use super::destination::{Redirected, Shown};
 use super::{Channel, Output};
 use crate::environment::substitute;
 
@@ -81,6 +81,10 @@ impl Route {
         self.shown && !self.redirected
     }
 
+    pub fn is_held_back(&self) -> bool {
+        self.output.holds_back(self.channel)
+    }
+
     pub fn deliver(&mut self, bytes: &[u8]) {
         self.output.record(self.attempt, self.source, bytes);
         if self.file.is_some() {
@@ -110,15 +114,13 @@ impl Route {
             }
         }
         let length = shown.len();
-        self.output.console(self.channel).push((self.channel, shown), length);
+        self.output.console(self.channel).push(Shown::Output(self.channel, shown), length);
     }
 
     fn write(&self, path: Option<&Arc<Path>>, bytes: Vec<u8>) {
-        if let Some(path) = path {
+        if let Some((path, files)) = path.zip(self.output.files.as_ref()) {
             let length = bytes.len();
-            self.output
-                .disk
-                .push(Stored::File { attempt: self.attempt, path: path.clone(), bytes }, length);
+            files.push(Redirected { attempt: self.attempt, path: path.clone(), bytes }, length);
         }
     }
 }

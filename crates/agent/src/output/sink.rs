@@ -11,10 +11,19 @@ const QUEUED_BYTES_MAX: usize = 2 << 20;
 /// What an item costs beyond its bytes, so that tiny writes are bounded too.
 const ITEM_BYTES: usize = 128;
 /// A destination that is merely slower than the ranks holds them back, and loses nothing. One
-/// that frees no half of the queue in this long loses output instead.
+/// that frees no half of the queue in this long has stalled.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 
+/// What a sink does when its destination has stalled.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnStall {
+    /// For a terminal and the job's history, neither of which promises to keep everything.
+    Drop,
+    Wait,
+}
+
 pub struct Sink<T> {
+    on_stall: OnStall,
     queue: Mutex<Queue<T>>,
     filled: Condvar,
     drained: Notify,
@@ -33,6 +42,7 @@ impl<T: Send + 'static> Sink<T> {
     /// `write` gets each item, and how many bytes were dropped just before it.
     pub fn spawn(
         name: &str,
+        on_stall: OnStall,
         mut write: impl FnMut(T, u64) + Send + 'static,
     ) -> io::Result<Arc<Sink<T>>> {
         let queue = Queue {
@@ -43,6 +53,7 @@ impl<T: Send + 'static> Sink<T> {
             dropped_bytes: 0,
         };
         let sink = Arc::new(Sink {
+            on_stall,
             queue: Mutex::new(queue),
             filled: Condvar::new(),
             drained: Notify::new(),
@@ -86,17 +97,43 @@ impl<T: Send + 'static> Sink<T> {
     pub async fn room(&self) {
         let drained = self.drained.notified();
         let full = |queue: &Queue<T>| queue.bytes > QUEUED_BYTES_MAX && !queue.dropping;
-        if full(&self.lock()) && tokio::time::timeout(STALLED_AFTER, drained).await.is_err() {
+        if !full(&self.lock()) {
+            return;
+        }
+        if self.on_stall == OnStall::Wait {
+            drained.await;
+        } else if tokio::time::timeout(STALLED_AFTER, drained).await.is_err() {
             let mut queue = self.lock();
             queue.dropping = queue.bytes > QUEUED_BYTES_MAX / 2;
         }
     }
 
-    /// Waits until all is written, or nothing has been for `patience`, and returns whether all is.
+    /// Whether it is keeping its writers waiting, for as long as that takes.
+    pub fn holds_back(&self) -> bool {
+        self.on_stall == OnStall::Wait && self.lock().bytes > QUEUED_BYTES_MAX / 2
+    }
+
+    /// Whether it holds bytes that must not be dropped.
+    pub fn owes_bytes(&self) -> bool {
+        self.on_stall == OnStall::Wait && self.lock().bytes > 0
+    }
+
+    /// Waits until it owes none.
+    pub async fn written(&self) {
+        loop {
+            let drained = self.drained.notified();
+            if !self.owes_bytes() {
+                return;
+            }
+            drained.await;
+        }
+    }
+
+    /// Waits until all is written, or nothing has been for `patience`.
     /// `last` follows a loss that has not been reported yet.
-    pub async fn flush(&self, patience: Duration, last: T) -> bool {
+    pub async fn flush(&self, patience: Duration, last: Option<T>) {
         self.lock().dropping = false;
-        if self.lock().dropped_bytes > 0 {
+        if let Some(last) = last.filter(|_| self.lock().dropped_bytes > 0) {
             self.push(last, 0);
         }
         loop {
@@ -109,7 +146,7 @@ impl<T: Send + 'static> Sink<T> {
                 || (tokio::time::timeout(patience, drained).await.is_err()
                     && self.lock().written == written)
             {
-                return bytes == 0;
+                return;
             }
         }
     }

@@ -76,6 +76,11 @@ impl Stream {
         self.reader.lock().emit_all();
     }
 
+    /// Whether the rank's writes may be waiting for a reader.
+    pub fn is_held_back(&self) -> bool {
+        self.reader.lock().route.is_held_back()
+    }
+
     pub fn tail<T>(&self, look: impl FnOnce(&mut Tail) -> T) -> T {
         look(&mut self.reader.lock().tail)
     }
@@ -109,8 +114,7 @@ impl Reader {
 
     async fn pump(self: Arc<Reader>, output: Arc<Output>, channel: Channel) {
         loop {
-            output.disk.room().await;
-            output.console(channel).room().await;
+            output.room(channel).await;
             let since = self.lock().partial_since;
             tokio::select! {
                 biased;

@@ -75,7 +75,7 @@ pub struct Flags {
     /// A node that is silent for this long is lost; the controller's node decides [default: 15s]
     #[arg(long, value_name = "DURATION", value_parser = lease, help_heading = NODES)]
     pub lease: Option<Duration>,
-    /// Kill this node's ranks when it has not reached the controller for a whole lease
+    /// Kill this node's ranks, rather than pause them, when its lease ends
     #[arg(long, alias = "stop_on_lease_end", help_heading = NODES)]
     pub stop_on_lease_end: bool,
     /// How long to wait for enough nodes, at the start and after losing one [default: 10m; on Slurm 2m]
@@ -100,6 +100,9 @@ pub struct Flags {
     /// Restart exactly this often at most [default: 3, refilled by progress]
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", hide_env = true, value_name = "N", value_parser = values::count, help_heading = RECOVERY)]
     pub max_restarts: Option<u32>,
+    /// Words to add to the script's arguments in every attempt but the first, such as '--resume last.pt'
+    #[arg(long, alias = "restart_args", value_name = "WORDS", allow_hyphen_values = true, value_parser = values::words, help_heading = RECOVERY)]
+    pub restart_args: Option<List<String>>,
     /// Progress for this long refills the default budget [default: 10m]
     #[arg(long, alias = "refill_after", value_name = "DURATION", value_parser = positive_duration, help_heading = RECOVERY)]
     pub refill_after: Option<Duration>,

@@ -1,6 +1,6 @@
 //! A controller or an agent, as its launcher sees it.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -8,25 +8,36 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use remuster_agent::heartbeat::{Beat, Line};
 use remuster_agent::process;
 use remuster_slurm::Allocation;
+use rustix::net::RecvFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::meeting::SECRET_VARIABLE;
 use crate::slurm::BACKEND_VARIABLE;
 
-pub struct Helper {
+/// `T` is its last word.
+pub struct Helper<T> {
     pub pid: u32,
+    /// Its latest.
+    pub beat: Beat,
+    /// For how long it has said nothing while the launcher was awake.
+    pub silence: Duration,
+    pub last_word: Option<T>,
     socket: UnixStream,
+    /// The start of a line.
+    unread: Vec<u8>,
+    is_closed: bool,
 }
 
-impl Helper {
+impl<T: DeserializeOwned> Helper<T> {
     pub fn start(
         role: &str,
         config: &impl Serialize,
         kept: &[BorrowedFd<'_>],
-    ) -> io::Result<Helper> {
+    ) -> io::Result<Helper<T>> {
         let (socket, theirs) = UnixStream::pair()?;
         // This path still works after the binary has been upgraded or removed.
         let mut command = Command::new("/proc/self/exe");
@@ -43,7 +54,12 @@ impl Helper {
         }
         let helper = Helper {
             pid: process::spawn(&mut command, &[kept, &[theirs.as_fd()]].concat(), false)?,
+            beat: Beat::default(),
+            silence: Duration::ZERO,
+            last_word: None,
             socket,
+            unread: Vec::new(),
+            is_closed: false,
         };
         drop(theirs);
         helper.send(config);
@@ -57,25 +73,44 @@ impl Helper {
         }
     }
 
-    /// Returns whether the helper has written something, rather than died. Safe to cancel.
-    pub async fn speaks(&self) -> io::Result<bool> {
-        // SAFETY: the borrow keeps the socket open for as long as it is registered.
-        let socket = unsafe { tokio::io::unix::AsyncFd::register(self.socket.as_fd()) }?;
-        let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
-        socket
-            .async_io(tokio::io::Interest::READABLE, |fd| {
-                Ok(rustix::net::recv(fd, &mut [0], flags)?.0 > 0)
-            })
-            .await
+    /// Tells it that no more is coming.
+    pub fn close(&self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
     }
 
-    /// Closes this side, and reads the helper's last word.
-    pub fn last_word<T: DeserializeOwned>(&self, timeout: Duration) -> io::Result<T> {
-        let mut json = Vec::new();
-        self.socket.shutdown(Shutdown::Write)?;
-        self.socket.set_read_timeout(Some(timeout))?;
-        // A helper that exits with commands unread resets the socket, after what it wrote.
-        let read = (&self.socket).read_to_end(&mut json);
-        serde_json::from_slice(&json).map_err(|error| read.err().unwrap_or(error.into()))
+    pub fn is_stopped(&self) -> bool {
+        process::stat(self.pid).is_some_and(|stat| stat.state == 'T')
+    }
+
+    /// Waits until there may be something to [`read`](Helper::read). Safe to cancel.
+    pub async fn readable(&self) {
+        // SAFETY: the borrow keeps the socket open for as long as it is registered.
+        match unsafe { tokio::io::unix::AsyncFd::register(self.socket.as_fd()) } {
+            Ok(socket) if !self.is_closed => drop(socket.readable().await),
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Takes in what it has written, without waiting.
+    pub fn read(&mut self) {
+        let mut buffer = [0; 4096];
+        while !self.is_closed {
+            match rustix::net::recv(&self.socket, &mut buffer, RecvFlags::DONTWAIT) {
+                Ok((length @ 1.., _)) => self.unread.extend(&buffer[..length]),
+                Err(rustix::io::Errno::AGAIN) => break,
+                _ => self.is_closed = true,
+            }
+        }
+        let whole = self.unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        for line in
+            serde_json::Deserializer::from_slice(&self.unread[..whole]).into_iter().flatten()
+        {
+            self.silence = Duration::ZERO;
+            match line {
+                Line::Beat(beat) => self.beat = beat,
+                Line::Last(word) => self.last_word = Some(word),
+            }
+        }
+        self.unread.drain(..whole);
     }
 }

@@ -151,6 +151,7 @@ pub fn policy(flags: &Flags, home: &Home) -> Result<Policy> {
         recovery_timeout: flags.recovery_timeout.unwrap_or(default.recovery_timeout),
         grace: grace(flags)?,
         restarts_max: flags.max_restarts,
+        restart_args: flags.restart_args.as_deref().unwrap_or_default().to_vec(),
         refill_after: flags.refill_after.unwrap_or(default.refill_after),
         hang_timeout: match flags.hang_timeout {
             Some(Deadline::After(timeout)) => Some(timeout),

@@ -1,5 +1,5 @@
 //! The foreground process. It passes signals on, and starts the controller or an agent again if
-//! one dies.
+//! one dies or freezes.
 //!
 //! It and the agent each clean up if the other is killed, so that no rank outlives the job.
 
@@ -7,12 +7,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use remuster_agent::config::{Config, Control, Farewell};
+use remuster_agent::config::{Config, Control, Farewell, LastWord};
+use remuster_agent::heartbeat::{self, monotonic};
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_controller::{Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::node::End;
+use remuster_core::time::Span;
 use remuster_slurm::Roll;
 use tokio::time::{Instant, sleep_until};
 
@@ -27,7 +29,16 @@ const AGENT_DEATHS_MAX: usize = 20;
 const CONTROLLER_PAUSE: Duration = Duration::from_millis(200);
 /// One that fails by itself has said why, and is likely to fail again.
 const CONTROLLER_FAILURE_PAUSE: Duration = Duration::from_secs(5);
-const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(60);
+/// A helper that is silent for this long has frozen. Its disk or its driver may only be slow, and
+/// an agent's ranks die with it, so this is as long as still lets the job go on within a minute.
+const FROZEN_AFTER: Duration = Duration::from_secs(45);
+/// The same for a controller that a signal has stopped, which must be replaced within the nodes'
+/// leases, and for any helper after a second Ctrl-C.
+const FROZEN_AFTER_SHORT: Duration = Duration::from_secs(5);
+/// A process in uninterruptible sleep outlives SIGKILL, but will run no more of its own code.
+const UNREAPED_AFTER: Duration = Duration::from_secs(5);
+/// How many controllers in a row are asked how the job ended.
+const DISMISSALS_MAX: u32 = 2;
 
 pub enum Ending {
     /// With the signal that this launcher has had.
@@ -60,30 +71,39 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
             .map(|config| Agent { config: config.clone(), helper: None, deaths: Vec::new() })
             .collect(),
         interrupt: None,
+        is_hurried: false,
         farewell: None,
+        output_error: None,
         ended: false,
+        dismissals: 0,
+        outcome: None,
+        watched_at: Instant::now(),
     };
     launcher.start_controller()?;
     launcher.agents.iter_mut().try_for_each(|agent| agent.start(None))?;
-    process::shed_program();
     let mut roll = plan.roll.clone();
-    while launcher.has_work() {
+    loop {
+        launcher.watch()?;
+        if !launcher.has_work() && !launcher.dismiss_controller()? {
+            return launcher.finish();
+        }
         let spoken = async {
-            Some(launcher.controller.as_ref()?.speaks().await.ok()?).filter(|&spoken| spoken)
+            launcher.controller.as_ref()?.readable().await;
+            Some(())
         };
         tokio::select! {
             signal = signals.next() => launcher.handle_signal(signal)?,
             (node, why) = Roll::next_absent(roll.as_mut()), if launcher.controller.is_some() => launcher.tell_controller(&Interrupt::Absent { node, why }),
-            Some(_) = spoken, if !launcher.ended => launcher.handle_end(),
+            Some(()) = spoken => {}
+            () = sleep_until(launcher.next_watch()) => {}
             () = sleep_until(launcher.controller_at), if plan.host.is_some() && launcher.controller.is_none() => launcher.start_controller()?,
         }
     }
-    launcher.finish()
 }
 
 struct Agent {
     config: Config,
-    helper: Option<Helper>,
+    helper: Option<Helper<LastWord>>,
     deaths: Vec<Instant>,
 }
 
@@ -99,15 +119,22 @@ impl Agent {
 struct Launcher<'a> {
     plan: &'a Plan,
     foreign: Vec<u32>,
-    controller: Option<Helper>,
+    controller: Option<Helper<Box<Outcome>>>,
     /// The earliest time to start another controller.
     controller_at: Instant,
     agents: Vec<Agent>,
     interrupt: Option<Signal>,
+    /// The user has pressed Ctrl-C twice.
+    is_hurried: bool,
     /// From the last agent to exit.
     farewell: Option<Farewell>,
+    output_error: Option<String>,
     /// The controller has said that the job is over.
     ended: bool,
+    /// How many controllers have been told that no agent is left.
+    dismissals: u32,
+    outcome: Option<Box<Outcome>>,
+    watched_at: Instant,
 }
 
 impl Launcher<'_> {
@@ -115,11 +142,12 @@ impl Launcher<'_> {
         // With a controller that cannot start, an interrupt is the only way out.
         let hosting = self.plan.host.is_some()
             && !self.ended
+            && self.dismissals == 0
             && (self.controller.is_some() || self.interrupt.is_none());
         hosting || self.helpers().next().is_some()
     }
 
-    fn helpers(&self) -> impl Iterator<Item = &Helper> {
+    fn helpers(&self) -> impl Iterator<Item = &Helper<LastWord>> {
         self.agents.iter().filter_map(|agent| agent.helper.as_ref())
     }
 
@@ -157,7 +185,10 @@ impl Launcher<'_> {
     fn tell_agents(&self, control: Control) {
         self.helpers().for_each(|agent| agent.send(&control));
         match (&self.plan.steps, control) {
-            (Some(steps), Control::Forward(signal)) => steps.signal(signal),
+            // Slurm would signal every process of the step.
+            (Some(_), Control::Forward(signal)) => {
+                self.tell_controller(&Interrupt::Forward(signal))
+            }
             // That makes srun kill its tasks.
             (Some(steps), Control::Kill) => steps.signal(Signal::TERM),
             _ => {}
@@ -170,34 +201,107 @@ impl Launcher<'_> {
             FILE_TOO_LARGE => {}
             Signal::TSTP => {
                 self.tell_agents(Control::Suspend);
+                rustix::thread::set_name(heartbeat::SUSPENDED)?;
                 process::signal(std::process::id(), Signal::STOP);
             }
-            Signal::CONT => self.tell_agents(Control::Resume),
+            Signal::CONT => {
+                rustix::thread::set_name(c"remuster")?;
+                self.tell_agents(Control::Resume);
+            }
             // Only a person repeats this. Schedulers repeat SIGTERM, and still mean the grace period.
-            Signal::INT if self.interrupt == Some(Signal::INT) => self.tell_agents(Control::Kill),
+            Signal::INT if self.interrupt == Some(Signal::INT) => {
+                self.is_hurried = true;
+                self.tell_agents(Control::Kill);
+            }
             _ if self.plan.ending.contains(&signal) => {
                 let first = *self.interrupt.get_or_insert(signal);
                 // To ranks, the warning of a time limit is a notice like any other.
                 let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
                 self.tell_controller(&Interrupt::Signal(first));
                 self.tell_agents(Control::Interrupt(first));
+                // One that was only stopped can still give its ranks their grace period.
+                let pids = self
+                    .helpers()
+                    .map(|agent| agent.pid)
+                    .chain(self.controller.iter().map(|own| own.pid));
+                pids.for_each(|pid| process::signal(pid, Signal::CONT));
             }
             _ => self.tell_agents(Control::Forward(signal)),
         }
         Ok(())
     }
 
-    fn handle_end(&mut self) {
-        self.ended = true;
-        // An agent that was lost by freezing would never hear of it.
-        let frozen = self
-            .helpers()
-            .filter(|agent| process::stat(agent.pid).is_some_and(|stat| stat.state == 'T'));
-        frozen.for_each(|agent| process::signal(agent.pid, Signal::KILL));
+    fn read_controller(&mut self) {
+        let Some(controller) = &mut self.controller else { return };
+        controller.read();
+        self.outcome = self.outcome.take().or(controller.last_word.take());
+        self.ended |= controller.beat.job_ended;
+    }
+
+    fn next_watch(&self) -> Instant {
+        let leases = self.helpers().filter_map(|agent| agent.beat.lease_ends_at);
+        let wait =
+            leases.map(|at| at.saturating_sub(monotonic())).fold(heartbeat::EVERY, Duration::min);
+        Instant::now() + wait
+    }
+
+    /// Reads the helpers' heartbeats, and kills those that have frozen.
+    fn watch(&mut self) -> io::Result<()> {
+        // After a longer gap, this process was suspended, and perhaps its helpers with it.
+        let awake = std::mem::replace(&mut self.watched_at, Instant::now())
+            .elapsed()
+            .min(2 * heartbeat::EVERY);
+        let patience = if self.is_hurried { FROZEN_AFTER_SHORT } else { FROZEN_AFTER };
+
+        self.controller.iter_mut().for_each(|controller| controller.silence += awake);
+        self.read_controller();
+        let is_frozen = |own: &mut Helper<_>| {
+            own.silence >= patience || (own.silence >= FROZEN_AFTER_SHORT && own.is_stopped())
+        };
+        if let Some(controller) = self.controller.take_if(is_frozen) {
+            say(&format!(
+                "remuster: the controller has been frozen for {}; replacing it",
+                Span(controller.silence)
+            ));
+            process::signal(controller.pid, Signal::KILL);
+        }
+
+        for index in 0..self.agents.len() {
+            let Agent { helper: Some(agent), config, .. } = &mut self.agents[index] else {
+                continue;
+            };
+            agent.silence += awake;
+            agent.read();
+            if agent.beat.lease_ends_at.take_if(|at| *at <= monotonic()).is_some() {
+                process::signal_descendants(agent.pid, Signal::STOP);
+                agent.send(&Control::Lapse);
+            }
+            // An agent that was lost by freezing would never hear of the job's end.
+            if self.ended && agent.silence >= heartbeat::EVERY && agent.is_stopped() {
+                agent.silence = agent.silence.max(patience);
+            } else if (patience..patience + awake).contains(&agent.silence) {
+                say(&format!(
+                    "remuster: the agent of {} has been frozen for {}; replacing it",
+                    config.node,
+                    Span(agent.silence)
+                ));
+            }
+            if agent.silence >= patience {
+                process::trees(vec![agent.pid])
+                    .into_iter()
+                    .for_each(|pid| process::signal(pid, Signal::KILL));
+            }
+            if agent.silence >= FROZEN_AFTER + UNREAPED_AFTER {
+                self.foreign.extend(process::trees(vec![agent.pid]));
+                self.agent_exited(index, End::Signal(Signal::KILL))?;
+            }
+        }
+        Ok(())
     }
 
     fn reap(&mut self) -> io::Result<()> {
         while let Some((pid, end)) = process::reap() {
+            self.read_controller();
             if self.controller.take_if(|controller| controller.pid == pid).is_some()
                 && matches!(end, End::Code(_))
             {
@@ -215,13 +319,16 @@ impl Launcher<'_> {
     }
 
     fn agent_exited(&mut self, index: usize, end: End) -> io::Result<()> {
-        let helper = self.agents[index].helper.take();
-        self.farewell =
-            helper.and_then(|helper| helper.last_word(LAST_WORD_TIMEOUT).ok()).flatten();
+        let last_word = self.agents[index].helper.take().and_then(|mut helper| {
+            helper.read();
+            helper.last_word
+        });
+        let LastWord { farewell, output_error } = last_word.unwrap_or_default();
+        (self.farewell, self.output_error) = (farewell, self.output_error.take().or(output_error));
         let spared: Vec<u32> = self
             .helpers()
-            .chain(&self.controller)
             .map(|helper| helper.pid)
+            .chain(self.controller.iter().map(|controller| controller.pid))
             .chain(self.foreign.clone())
             .collect();
         let agent = &mut self.agents[index];
@@ -254,17 +361,38 @@ impl Launcher<'_> {
         }
     }
 
-    fn finish(mut self) -> io::Result<Ending> {
+    /// Has the controller say how the job ended. Returns whether that is still to be waited for.
+    fn dismiss_controller(&mut self) -> io::Result<bool> {
+        if self.plan.host.is_none() || self.outcome.is_some() {
+            return Ok(false);
+        }
+        if self.controller.is_none() || self.dismissals == 0 {
+            if self.dismissals == DISMISSALS_MAX {
+                return Ok(false);
+            }
+            self.dismissals += 1;
+        }
+        if self.controller.is_none() {
+            self.start_controller()?;
+        }
+        self.controller.iter().for_each(Helper::close);
+        Ok(true)
+    }
+
+    fn finish(self) -> io::Result<Ending> {
+        self.controller.iter().for_each(|controller| process::kill_and_reap(controller.pid));
+        let ending = |outcome: Box<Outcome>| {
+            Ending::Job(
+                Box::new(Outcome { output_error: self.output_error, ..*outcome }),
+                self.interrupt,
+            )
+        };
         if self.plan.host.is_some() {
-            let outcome = self.dismiss_controller().or_else(|_| self.dismiss_controller());
-            return outcome.map(|outcome| Ending::Job(outcome, self.interrupt)).map_err(|error| {
-                io::Error::other(format!("the controller did not say how the job ended: {error}"))
-            });
+            let silent = || io::Error::other("the controller did not say how the job ended");
+            return self.outcome.map(ending).ok_or_else(silent);
         }
         Ok(match self.farewell {
-            Some(Farewell::Outcome(json)) => {
-                Ending::Job(serde_json::from_str(&json)?, self.interrupt)
-            }
+            Some(Farewell::Outcome(json)) => ending(serde_json::from_str(&json)?),
             Some(Farewell::SecretRefused) => Ending::SecretRefused,
             Some(Farewell::Dismissed { reason, .. }) => {
                 Ending::Left { reason, signal: self.interrupt }
@@ -273,15 +401,5 @@ impl Launcher<'_> {
                 Ending::Left { reason: "this node has left the job".into(), signal: self.interrupt }
             }
         })
-    }
-
-    fn dismiss_controller(&mut self) -> io::Result<Box<Outcome>> {
-        if self.controller.is_none() {
-            self.start_controller()?;
-        }
-        let controller = self.controller.take().ok_or(io::ErrorKind::NotFound)?;
-        let outcome = controller.last_word(LAST_WORD_TIMEOUT);
-        process::kill_and_reap(controller.pid);
-        outcome
     }
 }

@@ -114,7 +114,7 @@ pub fn exit_code(outcome: &Outcome, is_allocated: bool) -> u8 {
     match outcome.stranded.filter(|_| is_allocated) {
         Some(Stranded::Unbegun) => EXIT_UNBEGUN,
         Some(Stranded::Midway) => EXIT_STRANDED,
-        None if outcome.summary.phase == Phase::Completed => 0,
+        None if outcome.summary.phase == Phase::Completed => outcome.output_error.is_some().into(),
         None => by_signal(outcome.summary.signal),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
-use remuster_agent::python;
+use remuster_agent::{descriptors, python};
 use remuster_core::spec::{Allotment, Nodes};
 use remuster_core::{Job, Signal};
 use remuster_slurm::{Roll, Steps};
@@ -100,6 +100,7 @@ impl Plan {
         let Work { program, cold_reason, tasks, ranks, virtual_local_rank } =
             Work::of(flags, home, uid, scratch.path(), is_allocated)?;
         check_devices(virtual_local_rank, ranks)?;
+        check_descriptors(ranks)?;
         let policy = job::policy(flags, home)?;
 
         let launcher =
@@ -257,6 +258,20 @@ fn check_devices(virtual_local_rank: bool, ranks: u32) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn check_descriptors(ranks: u32) -> Result<()> {
+    let (limit, needed) =
+        (descriptors::limit(), descriptors::needed_by_agent(ranks) + u64::from(ranks));
+    if limit >= needed {
+        return Ok(());
+    }
+    Err(Error::input(
+        format!(
+            "running {ranks} at once takes {needed} file descriptors, but their hard limit is {limit}"
+        ),
+        "raise that limit, which `ulimit -Hn` shows, or run fewer at once",
+    ))
 }
 
 pub fn scratch(home: &Home) -> Result<TempDir> {

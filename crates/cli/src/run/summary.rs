@@ -19,7 +19,13 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub fn of_report(mut report: Report, store_error: Option<String>) -> Outcome {
     let recent_incidents =
         report.incidents.split_off(report.incidents.len().saturating_sub(INCIDENTS_SHOWN));
-    Outcome { summary: report.job, recent_incidents, store_error, stranded: None }
+    Outcome {
+        summary: report.job,
+        recent_incidents,
+        store_error,
+        stranded: None,
+        output_error: None,
+    }
 }
 
 pub fn print(outcome: &Outcome) {
@@ -60,6 +66,13 @@ fn render(outcome: &Outcome) -> String {
         lines.push(format!(
             "  WARNING: these processes outlived SIGKILL: {:?}",
             summary.unreaped_pids
+        ));
+    }
+    if let Some(error) = &outcome.output_error {
+        lines.push(format!("  error: the job's output is incomplete: {error}"));
+        lines.push(format!(
+            "  To read it, run `remuster logs {}`.",
+            describe::shell_word(&summary.name)
         ));
     }
     if let Some(error) = store_error {

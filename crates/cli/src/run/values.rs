@@ -55,6 +55,10 @@ pub fn modules(text: &str) -> Result<List<String>, String> {
     text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(module).collect()
 }
 
+pub fn words(text: &str) -> Result<List<String>, String> {
+    quantity::words(text).map(Vec::into)
+}
+
 pub fn pod(text: &str) -> Result<(String, String), String> {
     let (job, launcher) = text.split_once('/').ok_or("write JOB/LAUNCHER")?;
     Ok((job.to_owned(), launcher.to_owned()))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::traceback::{self, Traceback};
-use super::{Finding, stack};
+use super::{ENDED_ON_PURPOSE, Finding, stack};
 use crate::Signal;
 use crate::node::{End, Exit, RankStatus};
 use crate::record::{Class, Kind};
@@ -16,7 +16,45 @@ const EVIDENCE_CHARS_MAX: usize = 300;
 /// A traceback this long before an exit was of an error that the program handled.
 const SHUTDOWN_MAX: Duration = Duration::from_secs(30);
 
+/// The exceptions that a person causes, with Ctrl-C or by quitting pdb.
+const DELIBERATE: [&str; 2] = ["KeyboardInterrupt", "bdb.BdbQuit"];
+
 pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) -> Finding {
+    let finding = by_status_and_output(rank, exit, signatures);
+    let signals = [rank.obeyed, Some(Signal(exit.end.code() - 128))];
+    let is_deliberate =
+        signals.into_iter().flatten().any(|s| [Signal::INT, Signal::QUIT].contains(&s))
+            || DELIBERATE.iter().any(|name| finding.evidence.starts_with(name));
+    if is_deliberate {
+        let hint = Some("run the job again when it is wanted".into());
+        Finding { no_restart: Some(ENDED_ON_PURPOSE.into()), hint, ..finding }
+    } else if rank.error_is_final {
+        Finding { no_restart: Some("no restart can mend this error".into()), ..finding }
+    } else if rank.was_preempted() && exit.oom.is_none() {
+        let evidence =
+            format!("was sent {}, and ended with code {}", Signal::TERM, exit.end.code());
+        let preempted = Finding::new(Kind::Preempted, Class::Planned, evidence, finding.ago);
+        Finding { rank: finding.rank, ..preempted }
+    } else {
+        finding
+    }
+}
+
+pub(super) fn after_script(rank: &RankStatus, exit: &Exit) -> Finding {
+    let signal = Signal(exit.end.code() - 128);
+    let evidence = format!("killed by {signal} after its script had finished");
+    let hint = "check the script's results, which are most likely whole; a library has failed while Python shut down";
+    Finding {
+        rank: Some(rank.rank),
+        detail: stack::display(&rank.stack)
+            .or(Some(recent(&rank.stderr)).filter(|s| !s.is_empty())),
+        hint: Some(hint.into()),
+        exit_code: Some(exit.end.code()),
+        ..Finding::new(Kind::Signal, Class::User, evidence, exit.ago)
+    }
+}
+
+fn by_status_and_output(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) -> Finding {
     let bare = |kind, class, evidence| Finding {
         rank: Some(rank.rank),
         ..Finding::new(kind, class, evidence, exit.ago)
@@ -31,8 +69,8 @@ pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) 
     let finding = match exit.end {
         End::Signal(signal) => {
             let finding = bare(Kind::Signal, Class::Transient, format!("killed by {signal}"));
-            // These come from outside, so what the rank had printed says nothing about them.
-            if signal == Signal::KILL || Signal::ENDING.contains(&signal) {
+            // What the rank had printed says nothing about these.
+            if signal.is_from_outside() {
                 return finding;
             }
             finding

@@ -13,11 +13,14 @@ use std::time::Duration;
 pub use hang::diagnose_hang;
 use serde::{Deserialize, Serialize};
 
-use crate::node::{End, Exit, RankStatus};
+use crate::node::{Exit, RankStatus};
 use crate::pod::PodStatus;
 use crate::record::{Action, Class, Incident, Kind};
 use crate::signature::Signature;
 use crate::{Signal, Time};
+
+/// Why a job that a person has stopped, other than through its launcher, is not restarted.
+pub const ENDED_ON_PURPOSE: &str = "it was ended on purpose, so it is not restarted";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
@@ -33,6 +36,9 @@ pub struct Finding {
     pub victims: Vec<u32>,
     pub exit_code: Option<i32>,
     pub task: Option<u32>,
+    /// Why the job must end rather than restart, if it must.
+    #[serde(default)]
+    pub no_restart: Option<String>,
 }
 
 impl Finding {
@@ -51,6 +57,7 @@ impl Finding {
             victims,
             exit_code,
             task,
+            no_restart: None,
         }
     }
 
@@ -121,6 +128,8 @@ pub struct Diagnosis {
     pub finding: Finding,
     /// If not, a better explanation may be about to arrive.
     pub certain: bool,
+    /// That would be a signal to the whole job, which has only reached this rank first.
+    pub maybe_interrupted: bool,
 }
 
 /// Explains the failed ranks, if there are any.
@@ -135,15 +144,24 @@ pub fn diagnose_exits(ranks: &[RankStatus], signatures: &[Signature]) -> Option<
     let first = failures.first()?.clone();
     if first.class == Class::Victim {
         let finding = behind_victim(first, ranks, signatures).with_victims(ranks, &[]);
-        return Some(Diagnosis { finding, certain: false });
+        return Some(Diagnosis { finding, certain: false, maybe_interrupted: false });
     }
     let alike: Vec<u32> =
         failures.iter().filter(|f| f.evidence == first.evidence).filter_map(|f| f.rank).collect();
     // Slurm and `pkill` signal the ranks and the launcher one after another.
     let maybe_interrupted = ranks.iter().filter(|r| Some(r.rank) == first.rank).any(|r| {
-        matches!(r.failure().map(|e| e.end), Some(End::Signal(s)) if Signal::ENDING.contains(&s))
+        let ended_by = |exit: Exit| Signal::ENDING.contains(&Signal(exit.end.code() - 128));
+        r.obeyed.is_some() || r.failure().is_some_and(ended_by)
     });
-    Some(Diagnosis { finding: first.with_victims(ranks, &alike), certain: !maybe_interrupted })
+    let finding = first.with_victims(ranks, &alike);
+    Some(Diagnosis { finding, certain: !maybe_interrupted, maybe_interrupted })
+}
+
+/// Explains the first rank to have crashed after its script had finished, if any has.
+pub fn diagnose_late_crash(ranks: &[RankStatus]) -> Option<Finding> {
+    let crashed = ranks.iter().filter(|rank| rank.crashed_after_script());
+    let exits = crashed.filter_map(|rank| Some((rank, rank.exit.as_ref()?)));
+    exits.max_by_key(|(_, exit)| exit.ago).map(|(rank, exit)| exit::after_script(rank, exit))
 }
 
 /// Explains the first of a pod's containers to have failed.
@@ -197,7 +215,8 @@ fn left_early(ranks: &[RankStatus]) -> Option<Finding> {
         .filter(|r| r.finished())
         .filter_map(|r| Some((r.rank, r.exit.as_ref()?)))
         .max_by_key(|(_, exit)| exit.ago)?;
-    let evidence = "exited with code 0 while its peers still needed it".to_owned();
+    let how = if exit.end.code() == 0 { "exited with code 0" } else { "ended its script" };
+    let evidence = format!("{how} while its peers still needed it");
     Some(Finding {
         rank: Some(rank),
         hint: Some("give every rank the same number of steps and collectives".into()),

@@ -6,9 +6,9 @@ use super::gang::Member;
 use super::round::{Aim, Round};
 use super::{Context, Effect, Ending, Job, Next, Stage, seating};
 use crate::Signal;
-use crate::diagnosis::{Finding, diagnose_exits};
+use crate::diagnosis::{ENDED_ON_PURPOSE, Finding, diagnose_exits};
 use crate::health::{Evidence, Subject};
-use crate::node::Order;
+use crate::node::{End, Order, RankStatus};
 use crate::planner::{Payer, Remedy};
 use crate::record::{Action, Class, Kind, Strategy};
 use crate::time::Span;
@@ -18,12 +18,13 @@ use crate::time::Span;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// An interrupt that reached a rank first reaches the launcher within milliseconds.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(100);
+const FINISHED: &str = "its script had finished, so it is not run again";
 
 impl Job {
     pub(super) fn diagnose(&mut self, cx: &mut Context<'_>) {
         let ranks = self.gang.ranks(cx.now);
         let Some(diagnosis) = diagnose_exits(&ranks, &self.spec.policy.signatures) else { return };
-        let signalled = diagnosis.finding.kind == Kind::Signal;
+        let signalled = diagnosis.maybe_interrupted;
         let nothing_to_learn = !signalled
             && ranks.iter().all(|r| r.exit.is_some() || r.failure().is_some())
             && self.gang.all_started();
@@ -32,7 +33,13 @@ impl Job {
             && self.deadline.is_none()
             && (signalled || self.gang.all_answered(self.watcher.last_probe()));
         if diagnosis.certain || nothing_to_learn || waited {
-            self.rank_fault(cx, diagnosis.finding);
+            let mut finding = diagnosis.finding;
+            if self.is_killed_by_hand(&ranks) {
+                finding.no_restart = Some(ENDED_ON_PURPOSE.into());
+                finding.hint =
+                    Some("to have it restarted after this too, set --max-restarts".into());
+            }
+            self.rank_fault(cx, finding);
         } else if self.stage == Stage::Running {
             self.stage = Stage::Settling;
             self.deadline =
@@ -43,14 +50,47 @@ impl Job {
         }
     }
 
+    /// Whether SIGTERM has killed every rank and spared the launchers, as `pkill python` does.
+    /// In an allocation it may be Slurm's, which reaches a launcher late.
+    fn is_killed_by_hand(&self, ranks: &[RankStatus]) -> bool {
+        let terminated = |rank: &RankStatus| {
+            let code = rank.failure().map(|exit| exit.end.code());
+            code == Some(End::Signal(Signal::TERM).code()) && !rank.was_preempted()
+        };
+        self.spec.policy.restarts_max.is_none()
+            && self.spec.nodes.allotment.is_none()
+            && self.gang.all_started()
+            && ranks.iter().all(terminated)
+    }
+
+    pub(super) fn node_of_culprit(&self, finding: &Finding) -> Option<String> {
+        Some(self.gang.holder_of(finding.rank?)?.name().to_owned())
+    }
+
+    /// Every node would run out alike, so none is blamed and no restart is tried.
+    pub(super) fn fail_for_descriptors(&mut self, cx: &mut Context<'_>, node: String, how: String) {
+        if matches!(self.next(), Some(Next::End(_))) {
+            return;
+        }
+        let hint = "raise the hard limit, which `ulimit -Hn` shows, or run fewer ranks";
+        let finding = Finding {
+            hint: Some(hint.into()),
+            no_restart: Some("remuster ran out of file descriptors".into()),
+            ..Finding::new(
+                Kind::Exit,
+                Class::User,
+                format!("the agent of {node} {how}"),
+                Duration::ZERO,
+            )
+        };
+        self.recover(cx, finding, None, Payer::Job);
+    }
+
     pub(super) fn rank_fault(&mut self, cx: &mut Context<'_>, finding: Finding) {
-        let node = finding
-            .rank
-            .and_then(|rank| self.gang.holder_of(rank))
-            .map(|member| member.name().to_owned());
-        let blamed = node
-            .as_ref()
-            .is_some_and(|node| self.spec.nodes.several() && self.assign_blame(cx, &finding, node));
+        let node = self.node_of_culprit(&finding);
+        let may_blame = self.spec.nodes.several() && finding.no_restart.is_none();
+        let blamed =
+            node.as_ref().is_some_and(|node| may_blame && self.assign_blame(cx, &finding, node));
         // What a rank prints must not buy restarts that the user has ruled out.
         let planned = finding.class == Class::Planned && self.spec.policy.restarts_max != Some(0);
         let movable = |node: &String| {
@@ -107,32 +147,56 @@ impl Job {
         self.recover(cx, finding, Some(name), payer);
     }
 
-    fn recover(
+    pub(super) fn recover(
         &mut self,
         cx: &mut Context<'_>,
-        finding: Finding,
+        mut finding: Finding,
         node: Option<String>,
         payer: Payer,
     ) {
-        let achieved = self.gang.achievement(self.watcher.pace());
-        let remedy = self.planner.plan(&self.spec.policy, &finding, &achieved, payer);
+        if self.backlog.is_none() && self.gang.all_past_script() {
+            finding.no_restart.get_or_insert_with(|| FINISHED.into());
+        }
+        let remedy = self.choose_remedy(&finding, payer);
         let (then, action, charged) = match remedy {
             Remedy::Restart { after, charged } => {
                 (Next::Restart { after }, Action::Restart, charged)
             }
             Remedy::Fail { reason } => (Next::End(Ending::failed(reason)), Action::Fail, false),
         };
-        let round = self.round_for(&finding, then.clone());
+        let mut round = self.round_for(&finding, then.clone());
+        if self.wants_cold_start {
+            round.aim = Aim::Save;
+        }
         let headline = self.history.open(cx.now, finding, node, (action, charged), &self.gang);
         self.begin_round(cx, round);
         let left = format!("(retries left: {})", self.planner.retries_left(&self.spec.policy));
         let plan = match then {
             Next::End(_) => "stopping".into(),
+            _ if self.wants_cold_start => {
+                "trying once more, cold, in case the warm start is the cause".into()
+            }
             _ if self.round.is_some() => format!("recovering {left}"),
             Next::Restart { after } if after.is_zero() => format!("restarting {left}"),
             Next::Restart { after } => format!("restarting in {} {left}", Span(after)),
         };
         self.effects.push_back(Effect::Notice(format!("{headline}; {plan}")));
+    }
+
+    fn choose_remedy(&mut self, finding: &Finding, payer: Payer) -> Remedy {
+        let (policy, achieved) = (&self.spec.policy, self.gang.achievement(self.watcher.pace()));
+        let remedy = self.planner.plan(policy, finding, &achieved, payer);
+        match (self.history.warm(), &remedy) {
+            (Some(false), _) => self.planner.note_cold(finding),
+            (Some(true), Remedy::Fail { .. })
+                if self.planner.grants_cold_start(policy, finding, &achieved) =>
+            {
+                self.wants_cold_start = true;
+                return Remedy::Restart { after: Duration::ZERO, charged: false };
+            }
+            _ => {}
+        }
+        remedy
     }
 
     fn round_for(&self, finding: &Finding, then: Next) -> Round {
@@ -153,6 +217,10 @@ impl Job {
                 .extend(ranks.filter(|rank| finding.victims.binary_search(rank).is_err()));
             round.hung.extend((finding.kind == Kind::Hang).then_some(culprit));
             round.doomed.clone_from(&round.hung);
+        }
+        // Ranks that have started over have nothing to save, and must not try.
+        if finding.kind == Kind::Checkpoint {
+            round.hung.extend(self.gang.statuses().map(|status| status.rank));
         }
         round
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Progress, RankStatus};
 use crate::planner::Achievement;
-use crate::record::RankPlace;
+use crate::record::{Checkpoint, RankPlace};
 use crate::training::{Training, TrainingStage};
 use crate::watchdog::Pace;
 use crate::{Time, batch};
@@ -44,6 +44,9 @@ pub(super) struct Member {
     pub pace: Option<batch::Pace>,
     #[serde(default)]
     pub held_until: Time,
+    /// The number of the last problem that has been recorded, by the pid of its rank.
+    #[serde(default)]
+    pub problems_seen: BTreeMap<u32, u64>,
     /// False after a reload, which drops the ranks' output, until the node reports again.
     #[serde(skip)]
     pub whole: bool,
@@ -64,6 +67,7 @@ impl Member {
             unsealed: 0,
             pace: None,
             held_until: Time(0),
+            problems_seen: BTreeMap::new(),
             whole: true,
         }
     }
@@ -115,6 +119,9 @@ impl Member {
                 s.ranks.len(),
                 count(|r| r.exit.is_some()),
                 count(|r| r.progress.beat_ago.is_some()),
+                count(|r| r.saves.newest.is_some()),
+                count(|r| r.saves.resumed),
+                count(|r| r.saves.waiting_for.is_some()),
             );
             (
                 s.epoch,
@@ -175,6 +182,11 @@ pub(super) struct Formation {
     /// Ranks of the last epoch live on in this one.
     pub live: bool,
     pub retries_left: u32,
+    /// What the ranks are to resume from.
+    #[serde(default)]
+    pub checkpoint: Option<Checkpoint>,
+    #[serde(default)]
+    pub cold: bool,
 }
 
 impl Gang {
@@ -250,6 +262,13 @@ impl Gang {
     pub fn all_finished(&self) -> bool {
         self.all_seated(|member| self.has_finished(member))
             && self.departed.iter().all(|member| self.has_finished(member))
+    }
+
+    /// Whether a restart could only do again what has been done.
+    pub fn all_past_script(&self) -> bool {
+        let is_past =
+            |m: &Member| m.is_full() && m.status.ranks.iter().all(RankStatus::is_past_script);
+        self.current().count() == self.formation.nodes as usize && self.current().all(is_past)
     }
 
     pub fn all_stopped(&self) -> bool {

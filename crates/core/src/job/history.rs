@@ -11,7 +11,9 @@ use super::outage::{Outage, Owed};
 use crate::Time;
 use crate::diagnosis::Finding;
 use crate::node::Start;
-use crate::record::{Action, Attempt, Class, Incident, Kind, RecoveryPhase, Report, Strategy, Try};
+use crate::record::{
+    Action, Attempt, Checkpoint, Class, Incident, Kind, RecoveryPhase, Report, Strategy, Try,
+};
 use crate::time::{Span, millis};
 
 /// Enough for the closing summary. The store has the rest.
@@ -82,6 +84,42 @@ impl History {
         self.attempt.as_ref().map_or(0, |a| a.attempt + 1)
     }
 
+    /// Whether the latest attempt started warm, once that is known.
+    pub fn warm(&self) -> Option<bool> {
+        self.attempt.as_ref()?.warm
+    }
+
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.attempt.as_ref()?.checkpoint.as_ref()
+    }
+
+    /// Takes in a rank's newest checkpoint. Returns true for the job's first, which is stored at once.
+    pub fn note_checkpoint(&mut self, written: &Checkpoint) -> bool {
+        let Some(attempt) = &mut self.attempt else { return false };
+        let Some(known) = &mut attempt.checkpoint else {
+            attempt.checkpoint = Some(written.clone());
+            self.records.push_back(Effect::Attempt(attempt.clone()));
+            return true;
+        };
+        let first_written_at_ns = known.first_written_at_ns.min(written.first_written_at_ns);
+        if (written.written_at_ns, written.whole) > (known.written_at_ns, known.whole) {
+            known.clone_from(written);
+        }
+        known.first_written_at_ns = first_written_at_ns;
+        false
+    }
+
+    pub fn resumed(&self) -> Option<bool> {
+        self.attempt.as_ref()?.resumed
+    }
+
+    pub fn set_resumed(&mut self, resumed: bool) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.resumed = Some(resumed);
+            self.records.push_back(Effect::Attempt(attempt.clone()));
+        }
+    }
+
     pub fn is_down(&self) -> bool {
         self.outage.is_some()
     }
@@ -96,7 +134,12 @@ impl History {
     }
 
     pub fn begin_epoch(&mut self, now: Time, gang: &Gang) {
-        let fresh = Attempt { attempt: self.attempts(), started_at_ms: now, ..Attempt::default() };
+        let fresh = Attempt {
+            attempt: self.attempts(),
+            started_at_ms: now,
+            checkpoint: self.checkpoint().cloned(),
+            ..Attempt::default()
+        };
         let attempt = self.attempt.take().filter(|_| gang.formation.live).unwrap_or(fresh);
         let attempt = Attempt { world_size: gang.formation.world_size, ..attempt };
         (self.steps_before, self.epoch_began_at) = (attempt.steps.unwrap_or(0), now);
@@ -217,9 +260,10 @@ impl History {
 
     /// Something is now done about a sick node, which the job had run on with.
     pub fn take_up(&mut self, now: Time, node: String, action: Action, gang: &Gang) {
-        let noted = self.recent.iter().rfind(|incident| {
-            incident.class == Class::Watch && incident.node.as_ref() == Some(&node)
-        });
+        let noted = self
+            .recent
+            .iter()
+            .rfind(|incident| incident.kind == Kind::Slow && incident.node.as_ref() == Some(&node));
         let incident = noted.filter(|noted| noted.action == Action::None).cloned();
         let incident = incident.unwrap_or_else(|| {
             let finding =

@@ -10,6 +10,7 @@ use crate::health::{Evidence, Subject};
 use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Order, Symptom};
 use crate::record::{Class, Kind};
 use crate::time::Span;
+use crate::training::Problem;
 use crate::{Signal, xid};
 
 /// Bounds a job's memory, whatever connects to it.
@@ -92,15 +93,21 @@ impl Job {
         self.watcher.observe(ranks);
         let saved = ranks.iter().filter_map(|rank| rank.training.as_ref()?.saved).max();
         self.checkpointed = self.checkpointed.max(saved);
+        if self.gang.members[&id].status.epoch == self.gang.epoch {
+            for written in ranks.iter().filter_map(|rank| rank.saves.newest.as_ref()) {
+                self.effects.extend(self.history.note_checkpoint(written).then_some(Effect::Save));
+            }
+        }
         let has_stubs = !slots.stubs.is_empty();
         if news {
+            self.take_problems(cx, &id);
             self.take_faults(cx, &id);
         }
         self.take_slots(cx, &id, slots);
         if news {
             self.take_interrupt(cx, &id);
         }
-        news || has_stubs
+        news || has_stubs || self.awaits_resumption()
     }
 
     /// Whether a node has ranks that belong to no seat, or has dropped those that do.
@@ -196,6 +203,27 @@ impl Job {
         self.dismiss(id, format!("this node left the job on {signal}"), false)
     }
 
+    /// Records what the node's ranks have trained on through.
+    fn take_problems(&mut self, cx: &Context<'_>, id: &NodeId) {
+        let Some(member) = self.gang.members.get_mut(id) else { return };
+        let (seen, mut findings) = (std::mem::take(&mut member.problems_seen), Vec::new());
+        for rank in &member.status.ranks {
+            let (Some(pid), Some(training)) = (rank.pid, &rank.training) else { continue };
+            let mut last = seen.get(&pid).copied().unwrap_or(0);
+            for Problem { number, kind, evidence } in &training.problems {
+                if *number > last {
+                    last = *number;
+                    let finding =
+                        Finding::new(*kind, Class::Watch, evidence.clone(), Duration::ZERO);
+                    findings.push(Finding { rank: Some(rank.rank), ..finding });
+                }
+            }
+            member.problems_seen.extend((last > 0).then_some((pid, last)));
+        }
+        let name = member.name().to_owned();
+        findings.into_iter().for_each(|finding| self.note(cx, finding, name.clone()));
+    }
+
     fn take_faults(&mut self, cx: &mut Context<'_>, id: &NodeId) {
         let member = &self.gang.members[id];
         let fresh: Vec<NodeFault> = member
@@ -219,6 +247,10 @@ impl Job {
                 member.unfit.take_if(|unfit| unfit.symptom == Symptom::ProbeFailed);
                 let notice = format!("on {}: {}", member.name(), fault.evidence);
                 return self.effects.push_back(Effect::Notice(notice));
+            }
+            Symptom::OutOfDescriptors => {
+                let node = member.name().to_owned();
+                return self.fail_for_descriptors(cx, node, fault.evidence);
             }
             Symptom::Sick => (Evidence::Sick, None),
             Symptom::ProbeFailed => (Evidence::Strong, None),

@@ -22,6 +22,7 @@ mod moves;
 mod muster;
 mod orders;
 mod outage;
+mod resuming;
 mod round;
 mod seating;
 mod standing;
@@ -45,10 +46,10 @@ use self::keepers::Keepers;
 use self::round::Round;
 use self::watch::{Outcome, Watcher};
 use crate::batch::Backlog;
-use crate::diagnosis::diagnose_hang;
+use crate::diagnosis::{diagnose_hang, diagnose_late_crash};
 use crate::health::Ledger;
 use crate::node::{NodeId, NodeStatus, Order};
-use crate::planner::Planner;
+use crate::planner::{Payer, Planner};
 use crate::record::{Attempt, Incident, Report, Summary};
 use crate::spec::{JobSpec, Owner};
 use crate::straggler::Stragglers;
@@ -131,6 +132,9 @@ pub struct Job {
     /// The nodes of its allocation that are known never to join, each with why.
     #[serde(default)]
     absent: BTreeMap<String, String>,
+    /// The next attempt is to start cold.
+    #[serde(default)]
+    wants_cold_start: bool,
     /// No rank is to start, and nodes that go were meant to.
     held: bool,
     /// There are changes that no order waits for.
@@ -164,6 +168,7 @@ impl Job {
             backlog: None,
             owner: Owner::default(),
             absent: BTreeMap::new(),
+            wants_cold_start: false,
             held: false,
             unsaved: false,
             shortage_shown: false,
@@ -338,6 +343,10 @@ impl Job {
 
     fn watch(&mut self, cx: &mut Context<'_>) {
         self.observe(cx);
+        self.judge_resumption(cx);
+        if !matches!(self.stage, Stage::Running | Stage::Settling) {
+            return;
+        }
         self.heed_notices(cx);
         self.follow_round(cx);
         if !matches!(self.stage, Stage::Running | Stage::Settling) {
@@ -353,6 +362,10 @@ impl Job {
                 self.diagnose(cx);
             }
         } else if self.gang.all_finished() {
+            if let Some(finding) = diagnose_late_crash(&self.gang.ranks(cx.now)) {
+                let node = self.node_of_culprit(&finding);
+                return self.recover(cx, finding, node, Payer::Job);
+            }
             self.vouch(cx, self.has_lasted());
             self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
         } else if self.stage == Stage::Running {

@@ -34,7 +34,7 @@ impl Job {
             _ if self.held => return,
             Stage::Mustering => nodes.min,
             // Once a rank has finished, a restart would only repeat work.
-            Stage::Running if self.gang.statuses().all(|rank| rank.exit.is_none()) => {
+            Stage::Running if self.gang.statuses().all(|r| r.exit.is_none() && !r.exiting) => {
                 self.gang.formation.nodes + 1
             }
             _ => return,
@@ -100,6 +100,8 @@ impl Job {
         seating::seat(&mut self.gang, &self.spec.nodes, chosen, cx);
         self.gang.formation.live = live;
         self.gang.formation.retries_left = self.planner.retries_left(&self.spec.policy);
+        self.gang.formation.checkpoint = self.history.checkpoint().filter(|_| !live).cloned();
+        self.gang.formation.cold = !live && std::mem::take(&mut self.wants_cold_start);
         self.keepers.begin_epoch(&self.gang, live);
         if self.gang.formation.nodes < before {
             self.effects.push_back(Effect::Notice(format!(

@@ -89,9 +89,14 @@ impl Job {
         let (formation, seat) = (&gang.formation, member.seat.clone().unwrap_or_default());
         let restarts = gang.earlier + gang.launches - 1;
         let sources = formation.live.then(|| self.keepers.sources(gang, member.ranks()));
+        let attempt = self.history.attempts() - 1;
+        let arguments = if attempt > 0 { &self.spec.policy.restart_args[..] } else { &[] };
         Launch {
             epoch: self.gang.epoch,
-            attempt: self.history.attempts() - 1,
+            attempt,
+            arguments: arguments.to_vec(),
+            checkpoint: formation.checkpoint.clone(),
+            cold: formation.cold,
             restarts,
             restarts_max: restarts.saturating_add(formation.retries_left),
             job: self.spec.uid.clone(),

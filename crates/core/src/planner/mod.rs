@@ -2,10 +2,12 @@
 
 pub mod ladder;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Signal;
 use crate::diagnosis::Finding;
 use crate::record::{Class, Kind};
 use crate::spec::Policy;
@@ -20,6 +22,9 @@ const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(4) };
 /// An attempt that lived this long was not crashing on start.
 const SETTLED_AFTER: Duration = Duration::from_secs(10);
+const COLD_ERRORS_MAX: usize = 16;
+/// What a mix of old and new libraries raises, even after training has begun.
+const IMPORT_ERRORS: [&str; 3] = ["ImportError", "ModuleNotFoundError", "AttributeError"];
 
 /// What an attempt achieved before its fault.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,6 +69,12 @@ pub struct Planner {
     previous: Option<Previous>,
     /// The step that was last retried.
     retried: Option<u64>,
+    /// The fingerprints of the latest errors of cold attempts, which no warm start can explain.
+    #[serde(default)]
+    cold_errors: VecDeque<String>,
+    /// A cold start has been granted since the budget last refilled.
+    #[serde(default)]
+    tried_cold: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +108,9 @@ impl Planner {
         achieved: &Achievement,
         payer: Payer,
     ) -> Remedy {
+        if let Some(reason) = finding.no_restart.clone() {
+            return Remedy::Fail { reason };
+        }
         let current = Previous { fingerprint: fingerprint(finding), position: achieved.position() };
         let previous = self.previous.replace(current.clone());
         let first = previous.is_none();
@@ -106,7 +120,7 @@ impl Planner {
         let same_place = repeat.as_ref().is_some_and(|p| p.position == current.position);
         let sustained = achieved.span >= policy.refill_after;
         if sustained && !same_place {
-            (self.retries_spent, self.node_restarts) = (0, 0);
+            (self.retries_spent, self.node_restarts, self.tried_cold) = (0, 0, false);
         }
 
         // Only an optimizer's own count can show that steps were a mere replay.
@@ -123,6 +137,35 @@ impl Planner {
         let progressed = (achieved.beat || struck || achieved.span >= SETTLED_AFTER) && !replayed;
         self.crashes = if progressed || first { 0 } else { self.crashes + 1 };
         self.pay(policy, payer, BACKOFF.after(self.crashes))
+    }
+
+    /// Remembers a fault of an attempt that started cold.
+    pub fn note_cold(&mut self, finding: &Finding) {
+        self.cold_errors.push_front(fingerprint(finding));
+        self.cold_errors.truncate(COLD_ERRORS_MAX);
+    }
+
+    /// Whether a fault of a warm attempt, which would fail the job, earns one cold start instead.
+    pub fn grants_cold_start(
+        &mut self,
+        policy: &Policy,
+        finding: &Finding,
+        achieved: &Achievement,
+    ) -> bool {
+        let signal = finding.exit_code.map(|code| Signal(code - 128));
+        let is_own = match finding.kind {
+            Kind::Exit | Kind::Signal | Kind::Hang => signal.is_none_or(|s| !s.is_from_outside()),
+            _ => false,
+        };
+        let is_import = IMPORT_ERRORS.iter().any(|name| finding.evidence.starts_with(name));
+        let granted = is_own
+            && (is_import || !achieved.beat)
+            && finding.no_restart.is_none()
+            && policy.restarts_max != Some(0)
+            && !self.tried_cold
+            && !self.cold_errors.contains(&fingerprint(finding));
+        self.tried_cold |= granted;
+        granted
     }
 
     /// Whether `retry` fits the fault that was last planned for. Each step gets one.

@@ -156,8 +156,17 @@ fn settings(field: Field) -> Recovery {
                 .positive_duration()
                 .unwrap_or(default.recovery_timeout),
             grace: default.grace,
+            restart_args: restart_args(field.get("restartArgs")),
         },
     }
+}
+
+/// A list has one word in each item, and text is split as a shell would.
+fn restart_args(field: Field) -> Vec<String> {
+    if field.is_list() {
+        return field.texts();
+    }
+    field.parse("a list of words", quantity::words).unwrap_or_default()
 }
 
 fn strategies(field: Field) -> Option<Vec<Strategy>> {

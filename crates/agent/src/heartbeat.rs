@@ -1,0 +1,76 @@
+//! How a launcher and the processes that it has started notice that the other has frozen.
+
+use std::ffi::CStr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use remuster_core::Signal;
+use rustix::net::SendFlags;
+use serde::{Deserialize, Serialize};
+
+pub use crate::clock::monotonic;
+use crate::process;
+
+/// The name that a launcher takes while Ctrl-Z has stopped it, which is no freeze.
+pub const SUSPENDED: &CStr = c"remuster-tstp";
+pub const EVERY: Duration = Duration::from_secs(1);
+/// A launcher that has been found stopped at this many beats in a row is continued.
+const STOPPED_BEATS_MAX: u32 = 20;
+
+/// A line from an agent or a controller to its launcher.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Beat {
+    /// When the agent's ranks may be replaced unless it is heard from, on the monotonic clock.
+    pub lease_ends_at: Option<Duration>,
+    /// The controller's job is over.
+    pub job_ended: bool,
+}
+
+/// What an agent or a controller writes to its launcher, one line of JSON each.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Line<T> {
+    Beat(Beat),
+    Last(T),
+}
+
+impl<T: Serialize> Line<T> {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut line = serde_json::to_vec(self).unwrap_or_default();
+        line.push(b'\n');
+        line
+    }
+}
+
+#[derive(Default)]
+pub struct Heartbeat {
+    sent: Beat,
+    checked_at: Duration,
+    stopped_beats: u32,
+}
+
+impl Heartbeat {
+    /// Sends `beat` if it is news or is due. It never waits for the launcher.
+    pub fn send(&mut self, launcher: impl AsFd, beat: Beat) {
+        let is_due = monotonic() >= self.checked_at + EVERY;
+        if is_due {
+            self.checked_at = monotonic();
+            self.check_launcher();
+        }
+        // Beats would fill the socket of a launcher that is stopped, and leave no room for news.
+        if self.stopped_beats == 0 && (is_due || beat != self.sent) {
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            let _ = rustix::net::send(launcher, &Line::<()>::Beat(beat).to_bytes(), flags);
+            self.sent = beat;
+        }
+    }
+
+    fn check_launcher(&mut self) {
+        let pid = std::os::unix::process::parent_id();
+        let stopped = process::stat(pid).filter(|stat| stat.state == 'T');
+        self.stopped_beats = stopped.as_ref().map_or(0, |_| self.stopped_beats + 1);
+        let is_frozen = stopped.is_some_and(|stat| stat.name.as_bytes() != SUSPENDED.to_bytes());
+        if is_frozen && self.stopped_beats >= STOPPED_BEATS_MAX {
+            process::signal(pid, Signal::CONT);
+        }
+    }
+}

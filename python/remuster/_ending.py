@@ -1,0 +1,95 @@
+"""Tells the agent why a script ended: it finished, it raised an error, or it obeyed a signal.
+
+The exit status cannot say. A script may exit 0 because it was sent SIGTERM, and a library may
+crash the interpreter after the script has finished. Nor can standard error: scripts log errors
+that they handle, and libraries print tracebacks in styles of their own.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import os
+import sys
+import threading
+import time
+
+from remuster import _rank
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+
+class Ending:
+    def __init__(self, page: memoryview) -> None:
+        self._page = page
+        self._exits_with_error = False
+
+    def install(self) -> None:
+        # Python waits for threads before it runs `atexit`, and they may never end.
+        getattr(threading, "_register_atexit", atexit.register)(self._after_script)
+        self._watch_exit()
+        self._watch_handlers()
+
+    def _is_own(self) -> bool:
+        return self._page[_rank.PID] == os.getpid()
+
+    def _after_script(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None:
+            _rank.report_error(error)
+        # The last to be registered runs first, so before a library's handler can crash.
+        atexit.register(self._note_finish)
+
+    def _note_finish(self) -> None:
+        if self._is_own() and not self._exits_with_error:
+            self._page[_rank.EXITING] = os.getpid()
+
+    def note_signal(self, number: int) -> None:
+        if self._is_own() and self._page[_rank.EXITING] != os.getpid():
+            self._page[_rank.SIGNAL], self._page[_rank.SIGNAL_NS] = number, time.monotonic_ns()
+
+    def _watch_exit(self) -> None:
+        def exit(status: object = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._exits_with_error = status not in (None, 0)
+                if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                    self.note_signal(_signal.SIGINT)
+            raise SystemExit(status)
+
+        exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", sys.exit.__doc__
+        sys.exit = exit
+
+    def _watch_handlers(self) -> None:
+        """The `signal` module calls these two, so the script sees only its own handlers."""
+        set_handler, get_handler = _signal.signal, _signal.getsignal
+
+        def plain(handler: Any) -> Any:
+            return handler.handler if isinstance(handler, _Noting) else handler
+
+        def signal(number: int, handler: Any, /) -> Any:
+            # The training API tells the agent by itself, and Python's own handler raises.
+            module = getattr(handler, "__module__", None) or ""
+            is_known = module.startswith("remuster.") or handler is _signal.default_int_handler
+            if number in (_signal.SIGTERM, _signal.SIGINT) and callable(handler) and not is_known:
+                handler = _Noting(handler, self.note_signal)
+            return plain(set_handler(number, handler))
+
+        def getsignal(number: int, /) -> Any:
+            return plain(get_handler(number))
+
+        _signal.signal, _signal.getsignal = signal, getsignal
+
+
+class _Noting:
+    """A script's signal handler, whose calls are noted."""
+
+    def __init__(self, handler: Callable[[int, Any], object], note: Callable[[int], None]) -> None:
+        self.handler = handler
+        self._note = note
+
+    def __call__(self, number: int, frame: object) -> object:
+        self._note(number)
+        return self.handler(number, frame)

@@ -1,0 +1,199 @@
+"""Keeps a restarted script that does not resume from destroying the checkpoints of the job.
+
+Each rank tells its agent of the checkpoints that it writes, and whether it has read one. Many
+scripts read on one rank only, so the controller decides for all. Until it has, a rank that has
+read none waits before it writes a checkpoint, or deletes or replaces one.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from itertools import islice
+
+from remuster import _rank
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Parts of the keys of a checkpoint, as opposed to those of samples or predictions.
+STATE_WORDS = ("weight", "bias", "state_dict", "param_groups", "model", "optim")
+COUNTERS = ("step", "global_step", "iteration", "epoch")
+TEMPORARY_WORDS = ("tmp", "temp", "partial", "incomplete")
+# Bounds the look into what is saved, and the search for a file that was renamed.
+ITEMS_MAX = 256
+DEPTH_MAX = 4
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+
+
+class Guard:
+    def __init__(self, page: memoryview) -> None:
+        self._page = page
+        self._text = page.cast("B")[_rank.PATH_OFFSET :]
+        self._optimizer: Any = None
+        # The last checkpoint that was written since the last step.
+        self._written: tuple[str, os.stat_result | None] | None = None
+        self._read_late = False
+        # The newest checkpoint of earlier attempts.
+        self._earlier = ""
+        if page[_rank.MUST_RESUME]:
+            self._earlier = os.fsdecode(bytes(self._text).partition(b"\0")[0])
+            sys.addaudithook(self._audit)
+
+    def _is_pending(self) -> bool:
+        page = self._page
+        return bool(page[_rank.MUST_RESUME]) and not (
+            page[_rank.RESUMED] or _rank.StepCounter.muted
+        )
+
+    def after_step(self, optimizer: Any) -> None:
+        page = self._page
+        if self._optimizer is None:
+            import weakref
+
+            self._optimizer = weakref.ref(optimizer)
+        if self._written is not None:
+            (path, stat), self._written = self._written, None
+            self._publish(_find_renamed(path, stat), stat, whole=True)
+        if self._read_late:
+            # The steps before the read only made the optimizer allocate its state.
+            page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
+            self._read_late = False
+        # State that is ahead of this attempt has been restored, in whatever way.
+        if self._earlier and self._is_pending():
+            page[_rank.RESUMED] = _rank.steps_before(optimizer) >= page[_rank.STEPS]
+
+    def after_read(self, path: str | None) -> None:
+        if self._earlier and not self._page[_rank.RESUMED] and self._is_of_this_job(path):
+            self._read_late = self._optimizer is not None and not _rank.StepCounter.muted
+            self._page[_rank.RESUMED] = 1
+
+    def _is_of_this_job(self, path: str | None) -> bool:
+        """In doubt it is, but pretrained weights and datasets are not."""
+        stat = _stat(path) if path else None
+        if path is None or stat is None:
+            return True
+        # A script may pass over a torn checkpoint, for one that an earlier job has left.
+        if _alike(path, self._earlier) or _in_alike_directories(path, self._earlier):
+            return True
+        # A spare downloads pretrained weights after the job has begun.
+        return stat.st_mtime_ns >= self._page[_rank.FIRST_SAVED_NS] and "/hub/" not in path
+
+    def before_write(self, path: str, content: object) -> bool:
+        """Returns whether this writes a checkpoint, rather than a part of one or something else."""
+        if _rank.StepCounter.muted or self._page[_rank.WRITING]:
+            return False
+        is_checkpoint = self._optimizer is not None and self._is_state(content)
+        if is_checkpoint or self._is_protected(path):
+            self._await_verdict()
+        return is_checkpoint
+
+    def after_write(self, path: str) -> None:
+        stat = _stat(path)
+        self._written = (path, stat)
+        # No script would resume from a draft that it had not yet renamed.
+        last_names = "/".join(path.lower().split("/")[-2:]).removeprefix("tmp/")
+        if not any(word in last_names for word in TEMPORARY_WORDS):
+            self._publish(path, stat, whole=False)
+
+    def _publish(self, path: str, stat: os.stat_result | None, whole: bool) -> None:
+        page, text = self._page, os.fsencode(path)[: len(self._text) - 1] + b"\0"
+        # The file system's clock may not be this machine's.
+        saved_ns = stat.st_mtime_ns if stat else time.time_ns()
+        page[_rank.SAVED_NS] = 0
+        self._text[: len(text)] = text
+        page[_rank.FIRST_SAVED_NS] = page[_rank.FIRST_SAVED_NS] or max(saved_ns, 1)
+        page[_rank.SAVED_WHOLE], page[_rank.SAVED_NS] = whole, max(saved_ns, 1)
+
+    def _is_state(self, content: object) -> bool:
+        torch = sys.modules["torch"]
+        groups = getattr(self._optimizer(), "param_groups", [])
+        shapes = {parameter.shape for group in groups for parameter in group["params"]}
+
+        def holds_state(value: object, depth: int) -> bool:
+            if isinstance(value, torch.Tensor):
+                return value.dim() > 0 and not value.is_nested and value.shape in shapes
+            if isinstance(value, dict):
+                keys = [key for key in islice(value, ITEMS_MAX) if isinstance(key, str)]
+                if any(word in key for key in keys for word in STATE_WORDS):
+                    return True
+                if keys and all(key in COUNTERS for key in keys):
+                    return True
+                value = value.values()
+            elif not isinstance(value, (list, tuple)):
+                return isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
+            items = islice(value, ITEMS_MAX >> 2 * depth)
+            return depth < DEPTH_MAX and any(holds_state(item, depth + 1) for item in items)
+
+        return holds_state(content, 0)
+
+    def _is_protected(self, path: str) -> bool:
+        """Whether replacing or deleting `path` would cost a checkpoint."""
+        if not (self._earlier and self._is_pending()):
+            return False
+        earlier = self._earlier
+        if self._optimizer is not None:
+            earlier, path = earlier.translate(_NO_DIGITS), path.translate(_NO_DIGITS)
+        elif not self._page[_rank.SAVED_WHOLE]:
+            # A script that resumes may first clear a torn checkpoint away.
+            return False
+        return f"{earlier}/".startswith(f"{path}/") or os.path.dirname(path) == earlier
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.remove", "os.rename", "shutil.rmtree"):
+            return
+        if event == "open" and not args[2] & os.O_TRUNC:
+            return
+        target = args[1] if event == "os.rename" else args[0]
+        if isinstance(target, int) or not self._is_pending():
+            return
+        try:
+            path = os.path.abspath(os.fsdecode(target))
+        except OSError:
+            return  # The working directory has gone.
+        if self._is_protected(path):
+            self._await_verdict()
+
+    def _await_verdict(self) -> None:
+        """The agent either clears `MUST_RESUME`, or ends this process."""
+        while self._is_pending():
+            self._page[_rank.WAITING_NS] = self._page[_rank.WAITING_NS] or time.monotonic_ns()
+            time.sleep(0.005)
+        self._page[_rank.WAITING_NS] = 0
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _alike(one: str, other: str) -> bool:
+    return one.translate(_NO_DIGITS) == other.translate(_NO_DIGITS)
+
+
+def _in_alike_directories(one: str, other: str) -> bool:
+    """As the files of `checkpoint-100` and `checkpoint-200` are."""
+    one, other = os.path.dirname(one), os.path.dirname(other)
+    return one != other and os.path.dirname(one) == os.path.dirname(other) and _alike(one, other)
+
+
+def _find_renamed(path: str, stat: os.stat_result | None) -> str:
+    """Where a checkpoint is now, if it or its directory was given its name after the write."""
+    if stat is None or os.path.exists(path):
+        return path
+    directory, name = os.path.split(path)
+    renamed_itself = os.path.isdir(directory)
+    try:
+        with os.scandir(directory if renamed_itself else os.path.dirname(directory)) as entries:
+            for entry in islice(entries, 16 * ITEMS_MAX):
+                candidate = entry.path if renamed_itself else os.path.join(entry.path, name)
+                found = _stat(candidate)
+                if found is not None and os.path.samestat(found, stat):
+                    return candidate
+    except OSError:
+        pass
+    return path

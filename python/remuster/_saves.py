@@ -1,0 +1,225 @@
+"""Sees a script's checkpoints being written and read, by wrapping the functions that do that."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import functools
+import os
+import sys
+import threading
+import time
+
+from remuster import _rank
+from remuster._imports import after_load, resolve
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    from remuster._resuming import Guard
+
+    Wrap = Callable[[Any], Any]
+
+# A checkpoint is often several files and a rename, so a save lasts this long past a write, or
+# until the next step. The agent's `rank.rs` has the same rule.
+LINGER_NS = 500_000_000
+
+# Set in a process that has attached. The fork server only wraps.
+guard: Guard | None = None
+
+
+class Writing:
+    """Tells the agent to hold its signal back, and puts off a SIGTERM that comes from elsewhere."""
+
+    _lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._count(1)
+        self._defers = _rank.page is not None and _would_die_of_term()
+        if self._defers:
+            _signal.signal(_signal.SIGTERM, self._defer)
+
+    def __exit__(self, *_error: object) -> None:
+        if self._defers and _signal.getsignal(_signal.SIGTERM) == self._defer:
+            _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        page = _rank.page
+        if page is not None:
+            with self._lock:
+                page[_rank.WROTE_NS] = time.monotonic_ns()
+                page[_rank.WRITING] = max(page[_rank.WRITING] + change, 0)
+
+    def _defer(self, _number: int, _frame: object) -> None:
+        self._defers = False
+        threading.Thread(target=_die_after_saving, name="remuster-sigterm").start()
+
+
+def _forget_lock() -> None:
+    Writing._lock = threading.RLock()
+
+
+def _would_die_of_term() -> bool:
+    """Only the main thread can set a handler, and only the kernel knows of native ones."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    try:
+        with open("/proc/self/status", "rb") as status:
+            masks = [line.split()[1] for line in status if line.startswith((b"SigCgt", b"SigIgn"))]
+    except OSError:
+        return False
+    return not any(int(mask, 16) >> (_signal.SIGTERM - 1) & 1 for mask in masks)
+
+
+def _die_after_saving() -> None:
+    import ctypes
+
+    page = _rank.page
+    assert page is not None
+    while page[_rank.WRITING] or (
+        page[_rank.LAST_BEAT_NS] < page[_rank.WROTE_NS] > time.monotonic_ns() - LINGER_NS
+    ):
+        time.sleep(0.005)
+    # Python lets only the main thread restore the default action.
+    ctypes.CDLL(None).signal(_signal.SIGTERM, ctypes.c_void_p(0))
+    os.kill(os.getpid(), _signal.SIGTERM)
+
+
+def _argument(args: Sequence[Any], kwargs: dict[str, Any], index: int, *names: str) -> Any:
+    given = [*args[index : index + 1], *(kwargs.get(name) for name in names)]
+    return next((value for value in given if value is not None), None)
+
+
+def _path(place: Any) -> str | None:
+    """The path or URL of a name, an open file, or a storage of `torch.distributed.checkpoint`."""
+    for candidate in (place, getattr(place, "path", None), getattr(place, "name", None)):
+        if isinstance(candidate, (str, bytes, os.PathLike)):
+            path = os.fsdecode(candidate)
+            return path if "://" in path else os.path.abspath(path)
+    return None
+
+
+def _writer(index: int, *names: str) -> Wrap:
+    """For a function whose argument at `index`, or of one of these names, is where it writes."""
+
+    def wrap(save: Any) -> Any:
+        @functools.wraps(save)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            path = _path(_argument(args, kwargs, index, *names))
+            if guard is None or path is None:
+                return save(*args, **kwargs)
+            content = _argument(args, kwargs, index - 1, "obj", "tensors", "model", "checkpoint")
+            is_checkpoint = guard.before_write(path, content)
+            with Writing():
+                result = save(*args, **kwargs)
+                if is_checkpoint:
+                    guard.after_write(path)
+            return result
+
+        return wrapper
+
+    return wrap
+
+
+def _collective_writer(save: Any) -> Any:
+    """For `torch.distributed.checkpoint`, which writes nothing but training state."""
+
+    @functools.wraps(save)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        path = _path(_argument(args, kwargs, 1, "checkpoint_id", "storage_writer"))
+        if guard is None or path is None:
+            return save(*args, **kwargs)
+        is_checkpoint = guard.before_write(path, {"state_dict": None})
+        writing = Writing()
+
+        def finish(succeeded: bool) -> None:
+            if succeeded and is_checkpoint and guard is not None:
+                guard.after_write(path)
+
+        with writing:
+            result = save(*args, **kwargs)
+            future = getattr(result, "upload_completion", result)
+            if hasattr(future, "add_done_callback"):
+                writing._count(1)
+                future.add_done_callback(lambda done: finish(done.exception() is None))
+                future.add_done_callback(lambda _done: writing._count(-1))
+            else:
+                finish(True)
+        return result
+
+    return wrapper
+
+
+def _reader(index: int, *names: str) -> Wrap:
+    def wrap(load: Any) -> Any:
+        @functools.wraps(load, updated=())
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = load(*args, **kwargs)
+            # Unpickling any tensor loads its storage from a buffer.
+            if guard is not None and sys._getframe(1).f_globals.get("__name__") != "torch.storage":
+                guard.after_read(_path(_argument(args, kwargs, index, *names)))
+            return result
+
+        return wrapper
+
+    return wrap
+
+
+def _opener(native: Any) -> Any:
+    """`safe_open` is a native class, which annotations use and nothing can inherit from."""
+    open_and_note = _reader(0, "filename")(native)
+
+    class Alias(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return open_and_note(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, native)
+
+    return Alias(native.__name__, (), {"__module__": "safetensors", "__doc__": native.__doc__})
+
+
+_COLLECTIVE_READER = _reader(1, "checkpoint_id", "storage_reader")
+# Lightning saves to a buffer, and writes that to the file by itself.
+_LIGHTNING = {"TorchCheckpointIO.save_checkpoint": _writer(2, "path")}
+WRAPPED: dict[str, dict[str, Wrap]] = {
+    "torch.serialization": {"save": _writer(1, "f"), "load": _reader(0, "f")},
+    "safetensors": {"safe_open": _opener},
+    "safetensors.torch": {"save_file": _writer(1, "filename"), "load": _reader(9)},
+    "torch.distributed.checkpoint.state_dict_saver": dict.fromkeys(
+        ["save", "async_save", "save_state_dict"], _collective_writer
+    ),
+    "torch.distributed.checkpoint.state_dict_loader": dict.fromkeys(
+        ["load", "load_state_dict"], _COLLECTIVE_READER
+    ),
+    "lightning.fabric.plugins.io.torch_io": _LIGHTNING,
+    "lightning_fabric.plugins.io.torch_io": _LIGHTNING,
+}
+
+
+def _wrap(module: ModuleType) -> None:
+    for dotted, wrap in WRAPPED[module.__name__].items():
+        *owners, name = dotted.split(".")
+        owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)  # type: ignore[arg-type,return-value]
+        # Other versions of the library lack some.
+        if hasattr(owner, name):
+            setattr(owner, name, wrap(getattr(owner, name)))
+
+
+class _Finder:
+    """Wraps a module's functions before any other module can import them."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return after_load(resolve(name, path, without=self), _wrap) if name in WRAPPED else None
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+        os.register_at_fork(after_in_child=_forget_lock)
