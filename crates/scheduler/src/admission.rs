@@ -1,5 +1,6 @@
 //! Placement rules: which queue takes an application, or why none does.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::Application;
@@ -8,6 +9,7 @@ use crate::queues::{QueueId, RECOVERY, ROOT, Tree};
 
 /// A request decides how deep queues are created, and every placement walks that depth.
 const CREATED_LEVELS_MAX: usize = 16;
+const NAMESPACE: &str = "namespace";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -38,6 +40,16 @@ pub(crate) struct Rule {
     value: String,
     parent: Option<Box<Rule>>,
     sieve: Sieve,
+}
+
+/// What `tag` rules go by. A tenant writes the labels, so none may pass for a fact about the
+/// namespace: that is `namespace` in any case, and YuniKorn's `namespace.parentqueue` and the like.
+pub fn tags(mut labels: BTreeMap<String, String>, namespace: &str) -> BTreeMap<String, String> {
+    labels.retain(|key, _| {
+        !key.split('.').next().is_some_and(|own| own.eq_ignore_ascii_case(NAMESPACE))
+    });
+    labels.insert(NAMESPACE.into(), namespace.into());
+    labels
 }
 
 /// The names below `root`, and whether the text began with it.
@@ -74,8 +86,13 @@ impl Rule {
                 if tag.to_lowercase().starts_with("root.") { split(tag) } else { flat(tag) }
             }
         };
-        let Some(parent) = self.parent.as_ref().filter(|_| !rooted) else { return Some(names) };
+        let Some(parent) = &self.parent else { return Some(names) };
+        if rooted && self.kind != RuleKind::Tag {
+            return Some(names);
+        }
         let prefix = parent.path(tree, app)?;
+        // A label cannot lead out of the parent that the rule gives it.
+        let names = if rooted { names.strip_prefix(&prefix[..])?.to_vec() } else { names };
         (parent.create || tree.descend(&prefix).1.is_empty()).then(|| [prefix, names].concat())
     }
 }

@@ -63,7 +63,7 @@ pub struct Application {
     pub name: String,
     pub user: String,
     pub groups: Vec<String>,
-    /// For the `tag` placement rule: `namespace`, and the job's labels.
+    /// For the `tag` placement rule, as [`crate::tags`] makes them.
     pub tags: BTreeMap<String, String>,
     pub submitted_at: Time,
     pub scheduling: Scheduling,

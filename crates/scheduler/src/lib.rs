@@ -25,6 +25,6 @@ mod ranking;
 mod scheduler;
 mod slab;
 
-pub use admission::Refusal;
+pub use admission::{Refusal, tags};
 pub use contract::*;
 pub use scheduler::{NodeView, QueueView, Reason, Scheduler, Wait};

@@ -33,8 +33,7 @@ pub(super) fn shapes(backend: &impl Backend, job: &Lifecycle) -> Vec<Shape> {
 
 pub(super) fn application(backend: &impl Backend, job: &Lifecycle) -> Application {
     let (submission, manifest) = (job.submission(), job.manifest());
-    let mut tags = manifest.labels.clone();
-    tags.insert("namespace".into(), manifest.namespace.clone());
+    let tags = remuster_scheduler::tags(manifest.labels.clone(), &manifest.namespace);
     Application {
         id: job.uid().into(),
         name: manifest.name.clone(),

@@ -262,8 +262,8 @@ impl Group {
         if self.blocked.is_some() && placed.is_empty() {
             return false;
         }
-        let mut tags = self.pods().next().map(|pod| pod.meta.labels.clone()).unwrap_or_default();
-        tags.insert("namespace".into(), self.namespace.clone());
+        let labels = self.pods().next().map(|pod| pod.meta.labels.clone()).unwrap_or_default();
+        let tags = remuster_scheduler::tags(labels, &self.namespace);
         let application = Application {
             id: self.id.clone(),
             name: self.name.clone(),
