@@ -1,15 +1,10 @@
 //! Keeps the environment's secrets out of what is stored.
 
 use std::borrow::Cow;
-use std::ops::Range;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-
-const SECRET_WORDS: [&str; 8] =
-    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "KEY", "CREDENTIALS", "AUTH"];
-/// Shorter values, such as `true`, would blank out ordinary text.
-const SECRET_BYTES_MIN: usize = 8;
+use remuster_core::secrets::{BLANK, Secrets, without_url_passwords};
 
 pub struct Redactor(Option<AhoCorasick>);
 
@@ -27,58 +22,36 @@ impl Redactor {
     }
 
     fn new(variables: impl Iterator<Item = (String, String)>) -> Redactor {
-        let mut secrets: Vec<String> = Vec::new();
+        let mut found = Secrets::default();
         for (name, value) in variables {
-            let name = name.to_ascii_uppercase();
-            let secret =
-                name.split('_').any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)));
-            if secret && !(value.starts_with('/') && Path::new(&value).exists()) {
-                // Output is handled a line at a time.
-                secrets.extend(value.lines().map(str::to_owned));
+            let mut own = Secrets::default();
+            own.add_variable(&name, &value);
+            let is_path = || value.starts_with('/') && Path::new(&value).exists();
+            if !own.values().is_empty() && !is_path() {
+                found.add_variable(&name, &value);
             }
-            let after_scheme = value.split_once("://").map_or("", |(_, rest)| rest);
-            secrets.extend(
-                password(after_scheme.as_bytes()).map(|range| after_scheme[range].to_owned()),
-            );
         }
-        secrets.retain(|secret| secret.len() >= SECRET_BYTES_MIN);
+        let secrets = found.values();
         let build =
-            || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&secrets).ok();
+            || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(secrets).ok();
         Redactor((!secrets.is_empty()).then(build).flatten())
     }
 
     pub fn apply<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
         let known = match &self.0 {
-            Some(secrets) if secrets.is_match(bytes) => Cow::Owned(
-                secrets.replace_all_bytes(bytes, &vec!["[redacted]"; secrets.patterns_len()]),
-            ),
+            Some(secrets) if secrets.is_match(bytes) => {
+                Cow::Owned(secrets.replace_all_bytes(bytes, &vec![BLANK; secrets.patterns_len()]))
+            }
             _ => Cow::Borrowed(bytes),
         };
-        without_url_passwords(&known).map_or(known, Cow::Owned)
+        // All output passes here, and this search is far quicker than the one for passwords.
+        let has_url = memchr::memmem::find(&known, b"://").is_some();
+        has_url.then(|| without_url_passwords(&known)).flatten().map_or(known, Cow::Owned)
     }
 
     pub fn text(&self, bytes: &[u8]) -> String {
         String::from_utf8_lossy(&self.apply(bytes)).into_owned()
     }
-}
-
-/// Where the password is in `user:password@host`, with which `text` begins.
-fn password(text: &[u8]) -> Option<Range<usize>> {
-    let authority =
-        text.split(|byte| byte.is_ascii_whitespace() || b"/\"'".contains(byte)).next()?;
-    let end = memchr::memrchr(b'@', authority)?;
-    Some(memchr::memchr(b':', &authority[..end])? + 1..end)
-}
-
-fn without_url_passwords(bytes: &[u8]) -> Option<Vec<u8>> {
-    let (mut kept, mut copied) = (Vec::new(), 0);
-    for start in memchr::memmem::find_iter(bytes, "://").map(|scheme_end| scheme_end + 3) {
-        if let Some(range) = password(&bytes[start..]) {
-            kept.extend([&bytes[copied..start + range.start], b"[redacted]"].concat());
-            copied = start + range.end;
-        }
-    }
-    (copied > 0).then(|| [&kept, &bytes[copied..]].concat())
 }
 
 #[test]

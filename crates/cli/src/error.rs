@@ -41,10 +41,12 @@ impl Error {
                 cause(error),
                 "upgrade remuster, or set REMUSTER_HOME to another directory",
             ),
-            error => Error::input(
-                cause(error),
-                "set REMUSTER_HOME to a directory that you can write to and that has room",
-            ),
+            error => {
+                let usual =
+                    "set REMUSTER_HOME to a directory that you can write to and that has room";
+                let hint = error.remedy().unwrap_or(usual);
+                Error::input(cause(error), hint)
+            }
         }
     }
 
@@ -65,7 +67,11 @@ impl Error {
             }
             Error::Refused(refusal) => crate::check::print_problems("error", &refusal.problems),
             Error::Io(_) if code == 0 => {}
-            Error::Io(error) => say(&format!("error: {error}")),
+            Error::Io(error) => {
+                let cause = format!("error: {error}");
+                let hint = StoreError::Io(error).remedy().map(|hint| format!("\n\nhint: {hint}"));
+                say(&(cause + &hint.unwrap_or_default()))
+            }
         }
         code.into()
     }

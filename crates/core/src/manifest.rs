@@ -329,13 +329,14 @@ impl Manifest {
         self.min_available.unwrap_or_else(sum).min(self.replicas())
     }
 
-    /// The first that it has, to show.
+    /// The first that it has, with its secrets blanked, to show.
     pub fn command(&self) -> Vec<String> {
         let first = self.tasks.first().and_then(|task| task.pod.containers.first());
-        match &self.batch {
+        let words: Vec<String> = match &self.batch {
             Some(batch) => batch.groups.iter().take(1).map(|own| own.command.clone()).collect(),
             None => first.map(|container| container.command.clone()).unwrap_or_default(),
-        }
+        };
+        self.secrets().blank_command(&words)
     }
 
     pub fn pod_name(&self, slot: Slot) -> String {

@@ -66,6 +66,11 @@ pub fn find<'a>(overrides: &[Signature], text: &'a str) -> Option<Match<'a>> {
     })
 }
 
+/// The text by which the built-in table recognises a line.
+pub fn built_in_text(line: &str) -> Option<&'static str> {
+    BUILT_IN.iter().flat_map(|row| row.texts).copied().find(|text| line.contains(text))
+}
+
 /// The class that a user's row gives to one line.
 pub fn overridden(overrides: &[Signature], line: &str) -> Option<Class> {
     overrides.iter().find(|row| !row.pattern.matching(&[line]).is_empty()).map(|row| row.class)

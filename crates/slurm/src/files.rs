@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use remuster_core::Signal;
 use remuster_core::job::Stranded;
 use remuster_core::manifest::Manifest;
+use remuster_core::secrets::Secrets;
 use remuster_store::{Home, read_json, write_json, write_whole};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,27 @@ pub struct Invocation {
     pub directory: OsString,
     /// The job of the file that they name, whatever becomes of that file.
     pub manifest: Option<Manifest>,
+}
+
+impl Invocation {
+    /// A copy that can be kept and compared, but not run.
+    pub fn without_secrets(&self) -> Invocation {
+        let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        let mut secrets = Secrets::default();
+        secrets.add_command(&words);
+        let blank =
+            |word: &OsString| word.to_str().map_or(word.clone(), |own| secrets.blank(own).into());
+        Invocation {
+            arguments: self.arguments.iter().map(blank).collect(),
+            directory: self.directory.clone(),
+            manifest: self.manifest.as_ref().map(Manifest::without_secrets),
+        }
+    }
+
+    /// Whether this was stored for `typed`. Once its job has ended, it has no secrets left.
+    pub fn is_of(&self, typed: &Invocation) -> bool {
+        self == typed || *self == typed.without_secrets()
+    }
 }
 
 /// Where the controller is, in the job's latest allocation.
@@ -88,8 +110,16 @@ impl Files {
         fs::read_to_string(self.path("credential"))
     }
 
+    /// For a job that no node is to join any more. The secrets in its command go too.
     pub fn revoke_credential(&self) {
         let _ = fs::remove_file(self.path("credential"));
+        let Ok(Some(meeting)) = self.meeting() else { return };
+        let invocation = meeting.invocation.without_secrets();
+        if invocation != meeting.invocation
+            && self.set_meeting(&Meeting { invocation, ..meeting }).is_err()
+        {
+            self.forget_meeting();
+        }
     }
 
     /// A lock that only a dispatcher has, and that dies with it.

@@ -1,17 +1,22 @@
 //! Jobs, attempts and incidents in SQLite. Each job has one writer.
 
+mod repair;
+mod secrets;
+
 use std::collections::BTreeMap;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::lifecycle::Lifecycle;
 use remuster_core::record::{Attempt, Incident, Phase, Summary};
+use remuster_core::secrets::Secrets;
 use remuster_core::{Effect, Job, Time};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
 };
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +35,11 @@ pub enum StoreError {
     #[error("{0}")]
     Io(#[from] std::io::Error),
     #[error("{0}")]
-    Sqlite(#[from] rusqlite::Error),
-    #[error("a record is damaged: {0}")]
-    Record(#[from] serde_json::Error),
+    Sqlite(rusqlite::Error),
+    #[error("the database is damaged ({0})")]
+    Damaged(String),
+    #[error("a job or a server is using the database")]
+    InUse,
     #[error("its format is version {0}, and this remuster reads up to version {known}", known = MIGRATIONS.len())]
     TooNew(u32),
     #[error("a job named `{0}` is still running")]
@@ -43,11 +50,64 @@ pub enum StoreError {
     Unshared,
 }
 
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> StoreError {
+        use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};
+        let is_damage = match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => true,
+            // SQLite does not say why it cannot open a file.
+            Some(ErrorCode::CannotOpen) => match File::open("/") {
+                Err(why)
+                    if matches!(Errno::from_io_error(&why), Some(Errno::MFILE | Errno::NFILE)) =>
+                {
+                    return why.into();
+                }
+                _ => false,
+            },
+            Some(_) => error.to_string() == "malformed JSON",
+            None => {
+                matches!(error, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(_))
+            }
+        };
+        if is_damage { StoreError::Damaged(error.to_string()) } else { StoreError::Sqlite(error) }
+    }
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> StoreError {
+        StoreError::Damaged(format!("a record cannot be read: {error}"))
+    }
+}
+
+impl StoreError {
+    /// What a user can do about it, where the error alone decides that.
+    pub fn remedy(&self) -> Option<&'static str> {
+        match self {
+            StoreError::Damaged(_) => Some(
+                "stop the home's server if it has one, and run `remuster doctor --repair`, which keeps all that can be read",
+            ),
+            StoreError::InUse => Some(
+                "stop the server, whose jobs go on, or wait for the jobs of `remuster run`; until then, new jobs can use another REMUSTER_HOME",
+            ),
+            StoreError::Io(error) => {
+                matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+                    .then_some("file descriptors have run out; raise the hard limit, `ulimit -Hn`")
+            }
+            _ => None,
+        }
+    }
+}
+
 pub(crate) type Result<T> = std::result::Result<T, StoreError>;
 
 /// The state machine of a job.
 pub trait Recorded: Serialize {
     fn summary(&self) -> Summary;
+
+    /// Those that its state has in it.
+    fn secrets(&self) -> Secrets {
+        Secrets::default()
+    }
 }
 
 impl Recorded for Job {
@@ -69,6 +129,10 @@ impl Recorded for Job {
 impl Recorded for Lifecycle {
     fn summary(&self) -> Summary {
         Lifecycle::summary(self)
+    }
+
+    fn secrets(&self) -> Secrets {
+        Lifecycle::secrets(self)
     }
 }
 
@@ -156,6 +220,8 @@ impl Database {
         connection.busy_timeout(BUSY_TIMEOUT)?;
         // Records are written once and rarely read, so a larger cache would only grow with the job.
         connection.pragma_update(None, "cache_size", 16)?;
+        // Earlier versions kept job files' secrets here, which must not stay in free space.
+        connection.pragma_update(None, "secure_delete", true)?;
         version(&connection)?;
         Ok(Database { connection, home: home.clone(), shared: home.is_shared() })
     }
@@ -231,6 +297,11 @@ impl Database {
             Ok(transaction.commit().map(|()| verdicts)?)
         });
         let _ = sync("normal");
+        if submitted.is_err() && served {
+            for job in sets.iter().copied().flatten() {
+                let _ = secrets::forget(&self.home, &job.summary().uid);
+            }
+        }
         submitted
     }
 
@@ -246,7 +317,11 @@ impl Database {
         }
         let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
         for (job, summary) in jobs.iter().zip(summaries) {
-            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
+            if served {
+                secrets::keep(&self.home, &summary.uid, job)?;
+            }
+            let shown = serde_json::to_string(&summary)?;
+            let state = secrets::conceal(&self.home, &summary.uid, job)?;
             let values = params![summary.uid, summary.name, host_name(), shown, state, served];
             self.connection.prepare_cached(statement)?.execute(values)?;
         }
@@ -262,7 +337,8 @@ impl Database {
         let transaction = self.begin()?;
         for (job, changes) in jobs {
             let summary = job.summary();
-            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
+            let shown = serde_json::to_string(&summary)?;
+            let state = secrets::conceal(&self.home, &summary.uid, job)?;
             transaction
                 .prepare_cached("UPDATE jobs SET summary = ?2, state = ?3 WHERE uid = ?1")?
                 .execute(params![summary.uid, shown, state])?;
@@ -315,6 +391,26 @@ impl Database {
             .pop())
     }
 
+    /// The server's jobs that are not over, the oldest first.
+    pub fn load_served(&self) -> Result<Vec<Lifecycle>> {
+        let jobs = self.served_jobs()?;
+        // An earlier version has left their secrets in their states, which the next write replaces.
+        jobs.iter().try_for_each(|job| secrets::keep(&self.home, job.uid(), job))?;
+        Ok(jobs)
+    }
+
+    fn served_jobs(&self) -> Result<Vec<Lifecycle>> {
+        let query = "SELECT uid, state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 1";
+        let mut statement = self.connection.prepare(query)?;
+        let jobs = statement.query_and_then([], |row| {
+            let state = secrets::reveal(&self.home, &row.get::<_, String>(0)?, row.get(1)?)?;
+            Ok(serde_json::from_str(&state)?)
+        })?;
+        let mut jobs: Vec<Lifecycle> = jobs.collect::<Result<_>>()?;
+        jobs.sort_by_key(|job| job.submission().at);
+        Ok(jobs)
+    }
+
     /// Drops what only a controller needs of ended jobs. Each comes with when it expires.
     pub fn retire(&mut self, jobs: &[(&str, Option<Time>)]) -> Result<()> {
         let transaction = self.begin()?;
@@ -328,7 +424,8 @@ impl Database {
                 )?
                 .execute(params![uid, log_bytes, expires_at.map(|at| signed(at.0))])?;
         }
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        Ok(jobs.iter().try_for_each(|(uid, _)| secrets::forget(&self.home, uid))?)
     }
 
     /// Deletes the logs of the oldest ended jobs until the rest fit in `bytes_max`. Those of the job

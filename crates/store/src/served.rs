@@ -1,7 +1,10 @@
 //! What only a server keeps in the database: its jobs, when they expire, and its tokens.
 
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
 use remuster_core::Time;
-use remuster_core::lifecycle::Lifecycle;
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
@@ -29,15 +32,6 @@ pub struct Token {
 const EXPIRED_MAX: u32 = 256;
 
 impl Database {
-    /// The server's jobs that are not over, the oldest first.
-    pub fn load_served(&self) -> Result<Vec<Lifecycle>> {
-        let query =
-            "SELECT state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 1";
-        let mut jobs: Vec<Lifecycle> = self.records(query, [])?;
-        jobs.sort_by_key(|job| job.submission().at);
-        Ok(jobs)
-    }
-
     /// Deletes some of the jobs whose time is up, with their logs.
     pub fn expire(&mut self, now: Time) -> Result<()> {
         let query = "SELECT uid FROM jobs WHERE expires_at <= ?1 LIMIT ?2";
@@ -62,6 +56,33 @@ impl Database {
             }
         }
         Ok(transaction.commit()?)
+    }
+
+    fn cancellations_directory(&self) -> PathBuf {
+        self.home.path().join("cancelled")
+    }
+
+    /// Asks the server to cancel a job. It is a file, since a frozen server may hold the database.
+    pub fn leave_cancellation(&self, uid: &str, user: &str) -> io::Result<()> {
+        fs::create_dir_all(self.cancellations_directory())?;
+        let mut file = fs::File::create(self.cancellations_directory().join(uid))?;
+        // On a full disk, the file's name is enough.
+        let _ = file.write_all(user.as_bytes());
+        Ok(())
+    }
+
+    /// The UID of each job, with who has cancelled it.
+    pub fn cancellations(&self) -> Vec<(String, String)> {
+        let files = fs::read_dir(self.cancellations_directory()).into_iter().flatten().flatten();
+        let read = |file: fs::DirEntry| {
+            let user = fs::read_to_string(file.path()).ok().filter(|user| !user.is_empty());
+            Some((file.file_name().into_string().ok()?, user.unwrap_or("the home's user".into())))
+        };
+        files.filter_map(read).collect()
+    }
+
+    pub fn drop_cancellation(&self, uid: &str) {
+        let _ = fs::remove_file(self.cancellations_directory().join(uid));
     }
 
     pub fn add_token(&mut self, hash: &str, token: &Token) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use remuster_core::health::{Ledger, State};
-use remuster_core::wording::shell_word;
-use remuster_store::{Database, Home, wall_clock};
+use remuster_core::wording::{counted, shell_word};
+use remuster_store::{Database, Home, StoreError, wall_clock};
 
 use super::Check;
 use crate::error::{self, Error, Result};
@@ -18,6 +18,44 @@ pub(super) fn checks() -> Vec<Check> {
         Ok((ledger, home)) => [room(&home)].into_iter().chain(quarantines(&ledger)).collect(),
         Err(error) => vec![Check::of("home", Err(error))],
     }
+}
+
+pub(super) fn repair() -> Vec<Check> {
+    let repaired =
+        error::home().and_then(|home| repair_in(&home).map_err(|why| Error::home(&home, why)));
+    repaired.unwrap_or_else(|error| vec![Check::of("home", Err(error))])
+}
+
+fn repair_in(home: &Home) -> std::result::Result<Vec<Check>, StoreError> {
+    let checked =
+        Database::open_existing(home).and_then(|own| own.iter().try_for_each(Database::check));
+    match checked {
+        Err(StoreError::Damaged(_)) => {}
+        other => return other.map(|()| vec![Check::ok("home", "its database needs no repair")]),
+    }
+    let repair = Database::repair(home)?;
+    let mut checks = vec![Check::ok(
+        "home",
+        format!(
+            "the new database has {}, {} and {}; the damaged one is now {}",
+            counted(repair.jobs, "job"),
+            counted(repair.incidents, "incident"),
+            counted(repair.tokens, "token"),
+            repair.original.display()
+        ),
+    )];
+    checks.extend(repair.failed.iter().map(|name| {
+        Check::warning("home", format!("{name} cannot go on, and has failed"), "submit it again")
+    }));
+    checks.extend(repair.unrecorded.first().map(|first| {
+        let lost = counted(repair.unrecorded.len() as u64, "job");
+        Check::warning(
+            "home",
+            format!("no record is left of {lost}, whose files stay, as in {}", first.display()),
+            "submit again those that had not ended; a server stops their pods",
+        )
+    }));
+    Ok(checks)
 }
 
 pub(super) fn free_bytes(path: &Path) -> Option<u64> {
@@ -43,6 +81,7 @@ fn ledger(home: &Home) -> Result<Ledger> {
     })?;
     let mut ledger = Ledger::default();
     if let Some(database) = Database::open_existing(home).map_err(refuse)? {
+        database.check().map_err(refuse)?;
         database.load_ledger(&mut ledger).map_err(refuse)?;
     }
     Ok(ledger)

@@ -1,4 +1,4 @@
-//! `remuster doctor`: looks at the set-up, and changes nothing.
+//! `remuster doctor`: looks at the set-up, and changes nothing unless it is told to repair.
 
 mod clusters;
 mod home;
@@ -20,6 +20,9 @@ pub struct Args {
     backend: Option<Backend>,
     #[command(flatten)]
     server: Server,
+    /// Make a new database of all that can be read of a damaged one, and check nothing else
+    #[arg(long, conflicts_with = "backend")]
+    repair: bool,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -81,6 +84,16 @@ impl Check {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
+    let checks = if args.repair { home::repair() } else { check_all(args) };
+    let ok = checks.iter().all(|check| check.status != Status::Error);
+    match args.json {
+        true => print_json(&serde_json::json!({"ok": ok, "checks": checks}))?,
+        false => print_lines(&checks.iter().flat_map(Check::lines).collect::<Vec<_>>())?,
+    }
+    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn check_all(args: &Args) -> Vec<Check> {
     let cluster = |backend, name, absence: Option<&str>, look: fn() -> Vec<Check>| match (
         args.backend,
         absence,
@@ -96,7 +109,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let server = || match args.server.any().transpose() {
         None => Check::skipped("server", "none is running; `remuster run` needs none"),
-        Some(client) => Check::of("server", client.and_then(|client| client.describe())),
+        Some(client) => {
+            Check::of("server", client.and_then(|client| client.impatient().describe()))
+        }
     };
     // Each may wait for seconds, on an import or on a network.
     let parts: [&(dyn Fn() -> Vec<Check> + Sync); 5] = [
@@ -113,17 +128,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         },
         &|| cluster(Backend::Slurm, "slurm", clusters::no_slurm(), clusters::slurm),
     ];
-    let checks: Vec<Check> = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         let joined = parts.map(|part| scope.spawn(part)).map(|thread| thread.join());
         let own = |part: std::thread::Result<_>| {
             part.unwrap_or_else(|why| std::panic::resume_unwind(why))
         };
         joined.into_iter().flat_map(own).collect()
-    });
-    let ok = checks.iter().all(|check| check.status != Status::Error);
-    match args.json {
-        true => print_json(&serde_json::json!({"ok": ok, "checks": checks}))?,
-        false => print_lines(&checks.iter().flat_map(Check::lines).collect::<Vec<_>>())?,
-    }
-    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    })
 }

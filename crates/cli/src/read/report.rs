@@ -47,7 +47,7 @@ fn write_page(
     args: &Args,
     source: Source,
     job: &Listed,
-    mut report: Report,
+    report: Report,
     file: Option<&Path>,
 ) -> Result<()> {
     let output =
@@ -56,7 +56,7 @@ fn write_page(
         say(&format!("remuster: the page has no log: {}", error.into_refusal().error));
         None
     });
-    report.incidents.iter_mut().filter(|_| args.no_output).for_each(|own| own.detail = None);
+    let report = if args.no_output { report.without_output(wall_clock()) } else { report };
     let page = dashboard::ticket(&report, output.as_ref(), wall_clock());
     let named = PathBuf::from(format!("{}.html", report.job.name));
     // Markup is of no use on a terminal.

@@ -171,6 +171,10 @@ pub fn dispatched(uid: &str, number: u32) -> Result<ExitCode> {
         };
         say(&format!("remuster: {}", describe::job_line(summary)));
         let mut released = Signals::catch([Signal::TERM])?;
+        if ending.is_final {
+            // The dispatcher does it too, but may not be back for days.
+            let _ = State::drop_secrets(home, uid);
+        }
         files.set_ending(number, &ending)?;
         if state.request.served && stranded.is_some() && signal.is_none() {
             let _ = tokio::time::timeout(RELEASE_TIMEOUT, released.next()).await;

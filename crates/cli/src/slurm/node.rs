@@ -99,7 +99,7 @@ fn asks_the_same(flags: &Flags, meeting: &Meeting, uid: &str, home: &Home) -> Re
     let (own, first) = (super::invocation(flags)?, &meeting.invocation);
     let is_script = !(flags.has_tasks() || file::is_job_file(flags));
     let tasks = (!file::is_job_file(flags)).then(|| batch::Source::read(flags).ok()?).flatten();
-    Ok(own.arguments == first.arguments
+    Ok((own.arguments == first.arguments || own.without_secrets().arguments == first.arguments)
         && (is_script || own.directory == first.directory)
         // srun may give its input to the first task alone.
         && tasks.is_none_or(|tasks| tasks.is_empty() || tasks.is_that_of(home, uid)))

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::parts::{self, route};
 use super::{Page, View, incident, timeline};
-use crate::server::api::Explanation;
+use crate::server::api::{Explanation, Refusal};
 
 const INCIDENTS_PER_PAGE: usize = 20;
 /// A file that is to be attached somewhere.
@@ -55,10 +55,8 @@ impl Showing<'_> {
 }
 
 pub fn page(view: &View<'_>, key: &str, query: &Query) -> Page {
-    let mut report = view.report(&view.find(key)?.summary.uid)?;
-    if !view.may_read_output(&report.job)? {
-        report.incidents.iter_mut().for_each(|incident| incident.detail = None);
-    }
+    let report = view.report(&view.find(key)?.summary.uid)?;
+    let report = report.ok_or_else(|| Refusal::unknown_job(key))?;
     let holdup = view.holdup(&report.job)?;
     Ok(body(&report, &Showing::Live { query, holdup }, view.now))
 }

@@ -28,10 +28,10 @@ pub use frame::ticket;
 use maud::Markup;
 use remuster_core::Time;
 use remuster_core::record::{Report, Summary};
-use remuster_store::{Bearer, Database, Home, Listed};
+use remuster_store::{Bearer, Database, Home, Listed, Sighted};
 use tokio::sync::Semaphore;
 
-use crate::server::api::Refusal;
+use crate::server::api::{Explanation, Refusal};
 use crate::server::cluster::Registry;
 use crate::server::http::{self, Keys, Options, may_read_output};
 use crate::server::{Handle, Survey};
@@ -139,8 +139,24 @@ impl View<'_> {
         self.database.find(key)?.ok_or_else(|| Refusal::unknown_job(key))
     }
 
-    fn report(&self, uid: &str) -> Result<Report, Refusal> {
-        self.database.report(uid)?.ok_or_else(|| Refusal::unknown_job(uid))
+    /// As much of it as the viewer may see. `None` if the job has been deleted.
+    fn report(&self, uid: &str) -> Result<Option<Report>, Refusal> {
+        let Some(report) = self.database.report(uid)? else { return Ok(None) };
+        let may_read = self.may_read_output(&report.job)?;
+        Ok(Some(if may_read { report } else { report.without_output(self.now) }))
+    }
+
+    /// The same, for the latest incidents on a node.
+    fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>, Refusal> {
+        let show = |sighted: Sighted| match self.database.find(&sighted.uid)? {
+            Some(job) if self.may_read_output(&job.summary)? => Ok(sighted),
+            _ => Ok(Sighted { incident: sighted.incident.without_output(), ..sighted }),
+        };
+        self.database.incidents_on(node, limit)?.into_iter().map(show).collect()
+    }
+
+    fn show(&self, explanation: Explanation, job: &Summary) -> Result<Explanation, Refusal> {
+        Ok(if self.may_read_output(job)? { explanation } else { explanation.without_output() })
     }
 
     fn may_read_output(&self, job: &Summary) -> Result<bool, Refusal> {
@@ -148,9 +164,10 @@ impl View<'_> {
     }
 
     /// What a job waits for, if it does.
-    fn holdup(&self, job: &Summary) -> Result<Option<crate::server::api::Explanation>, Refusal> {
+    fn holdup(&self, job: &Summary) -> Result<Option<Explanation>, Refusal> {
         let server = self.dashboard.server.as_ref().filter(|_| !job.phase.has_ended());
         let explained = server.map(|server| self.wait(server.explain(&job.uid))).transpose()?;
-        Ok(explained.flatten().filter(|own| own.waiting || own.reason.is_some()))
+        let holdup = explained.flatten().filter(|own| own.waiting || own.reason.is_some());
+        holdup.map(|holdup| self.show(holdup, job)).transpose()
     }
 }

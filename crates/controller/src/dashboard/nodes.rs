@@ -67,8 +67,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     let legend =
         legend.chain([("device", format!("{} out of use", counted(bad_devices, "device")))]);
     let chosen = machines.iter().find(|machine| Some(machine.name) == query.node.as_deref());
-    let incidents =
-        chosen.map(|own| view.database.incidents_on(own.name, INCIDENTS_MAX)).transpose()?;
+    let incidents = chosen.map(|own| view.incidents_on(own.name, INCIDENTS_MAX)).transpose()?;
     let text = query.q.trim().to_lowercase();
     let shown: Vec<_> =
         machines.iter().filter(|own| own.name.to_lowercase().contains(&text)).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use maud::{Markup, html};
-use remuster_core::record::Phase;
+use remuster_core::record::{Phase, Summary};
 use remuster_core::resources::{Amount, PODS, Resources};
 use remuster_core::time::Span;
 use remuster_store::Search;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::parts::{self, PAGE_ROWS, route};
 use super::{Page, View};
+use crate::server::api::Explanation;
 use crate::server::api::{QueueView, Queues};
 
 /// Placement rules can make a queue for each user.
@@ -97,15 +98,18 @@ fn waiting(view: &View<'_>, query: &Query) -> Page {
     let from = |after| route("queues", &Query { queue: query.queue.clone(), after });
     let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.clone())));
     // One at a time, so that the engine can see to a fault between any two.
-    let holdups =
-        jobs.iter().map(|job| view.holdup(&job.summary)).collect::<Result<Vec<_>, _>>()?;
+    let explain = |job: &Summary| match view.holdup(job)? {
+        Some(holdup) => Ok(holdup),
+        None => view.show(Explanation::of(job), job),
+    };
+    let holdups = jobs.iter().map(|job| explain(&job.summary)).collect::<Result<Vec<_>, _>>()?;
     let rows = html! {
         @for (job, holdup) in jobs.iter().map(|job| &job.summary).zip(holdups) { tr data-key=(job.uid) {
             th scope="row" { (parts::job_link(job)) }
             td { (job.queue.as_deref().unwrap_or_default()) }
             td { (job.user.as_deref().unwrap_or_default()) }
             td { (Span(view.now - job.created_at_ms)) }
-            td.wide { (parts::holdup(&holdup.unwrap_or_else(|| crate::server::api::Explanation::of(job)))) }
+            td.wide { (parts::holdup(&holdup)) }
         } }
     };
     Ok(html! { section {

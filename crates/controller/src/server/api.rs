@@ -2,6 +2,7 @@
 
 use remuster_core::Time;
 use remuster_core::health::{Ledger, Spell, State, Subject};
+use remuster_core::privacy::without_quotes;
 use remuster_core::record::{Incident, Phase, Summary};
 use remuster_core::resources::Resources;
 use remuster_core::service;
@@ -67,7 +68,7 @@ impl Refusal {
             error => Refusal::new(
                 Refusal::UNAVAILABLE,
                 format!("the job cannot be recorded, so it was not taken: {error}"),
-                "make room in the server's home, and submit it again",
+                error.remedy().unwrap_or("make room in the server's home, and submit it again"),
             ),
         }
     }
@@ -144,6 +145,18 @@ impl Explanation {
             cause,
             remedy: None,
             room: None,
+        }
+    }
+
+    /// The cause of a job that has been stopped ends with its reason, which may quote it.
+    pub fn without_output(self) -> Explanation {
+        let has_reason = self.phase != Phase::Pending
+            && self.reason.as_deref().is_none_or(|word| word == "suspended");
+        match self.cause.split_once(": ").filter(|_| has_reason) {
+            Some((state, reason)) => {
+                Explanation { cause: format!("{state}: {}", without_quotes(reason)), ..self }
+            }
+            None => self,
         }
     }
 }
@@ -278,9 +291,21 @@ pub enum Event {
 }
 
 impl Event {
-    /// Without its detail, which the job has printed: events are for everybody.
     pub fn incident(name: &str, uid: &str, incident: &Incident) -> Event {
-        let incident = Box::new(Incident { detail: None, ..incident.clone() });
+        let incident = Box::new(incident.clone());
         Event::Incident { name: name.to_owned(), uid: uid.to_owned(), incident }
+    }
+
+    /// For a server's listeners, who hear of everybody's jobs.
+    pub fn without_output(&self) -> Event {
+        match self.clone() {
+            Event::Job { name, uid, phase, reason } => {
+                Event::Job { name, uid, phase, reason: reason.as_deref().map(without_quotes) }
+            }
+            Event::Incident { name, uid, incident } => {
+                Event::Incident { name, uid, incident: Box::new(incident.without_output()) }
+            }
+            own @ (Event::Service { .. } | Event::Missed { .. }) => own,
+        }
     }
 }

@@ -1,9 +1,12 @@
 //! Takes in new jobs. All that have come together share one write to the disk.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
 
 use remuster_core::lifecycle::{Lifecycle, Submission};
 use remuster_core::manifest::{Manifest, Scheduling};
+use remuster_core::secrets::Secrets;
 use remuster_formats::Problem;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
@@ -14,6 +17,18 @@ use super::{Backend, Engine, NewJobs, room};
 
 /// Bounds the server's memory, and the time that it takes to start.
 const LIVE_JOBS_MAX: usize = 100_000;
+
+/// Pods inherit them, and a shell may have written one into a job file.
+static ENVIRONMENT_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
+    let mut secrets = Secrets::default();
+    for (name, value) in std::env::vars_os() {
+        let value = value.to_string_lossy();
+        if !(value.starts_with('/') && Path::new(&*value).exists()) {
+            secrets.add_variable(&name.to_string_lossy(), &value);
+        }
+    }
+    secrets
+});
 
 fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
@@ -120,6 +135,7 @@ impl<B: Backend> Engine<B> {
             key: random_id(),
             at: now,
         });
+        job.inherit_secrets(&ENVIRONMENT_SECRETS);
         let queue = self.scheduler.admit(now, room::application(&self.backend, &job)).map_err(
             |refusal| {
                 let status =

@@ -62,6 +62,7 @@ impl Message {
             Topic::Recovered => format!("{name}, incident {number}: {remedy}"),
             _ => format!("{name}, incident {number}: {cause}{node}; {remedy}"),
         };
+        let incident = Incident { detail: None, ..incident };
         Message { incident: Some(incident), ..Message::new(topic, name, uid, number.into(), text) }
     }
 

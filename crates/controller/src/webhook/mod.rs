@@ -20,12 +20,32 @@ use crate::wall_clock;
 const QUEUED_MAX: usize = 4096;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
+/// For the receiver that a job's own user has named, which is told each incident's evidence.
 /// Returns once `events` has closed and all is sent.
 pub async fn announce(
+    address: Address,
+    events: broadcast::Receiver<Arc<Event>>,
+    home: Home,
+    log: fn(&str),
+) {
+    post_all(address, events, home, log, true).await
+}
+
+pub async fn announce_without_output(
+    address: Address,
+    events: broadcast::Receiver<Arc<Event>>,
+    home: Home,
+    log: fn(&str),
+) {
+    post_all(address, events, home, log, false).await
+}
+
+async fn post_all(
     address: Address,
     mut events: broadcast::Receiver<Arc<Event>>,
     home: Home,
     log: fn(&str),
+    may_quote: bool,
 ) {
     let (queue, mut queued) = mpsc::channel::<Message>(QUEUED_MAX);
     let listen = async move {
@@ -34,7 +54,8 @@ pub async fn announce(
         while !is_over {
             tokio::select! {
                 event = events.recv() => match event {
-                    Ok(event) => herald.handle_event(wall_clock(), &event),
+                    Ok(event) if may_quote => herald.handle_event(wall_clock(), &event),
+                    Ok(event) => herald.handle_event(wall_clock(), &event.without_output()),
                     Err(RecvError::Lagged(count)) => herald.omitted += count,
                     Err(RecvError::Closed) => is_over = true,
                 },
@@ -57,7 +78,11 @@ pub async fn announce(
             if message.is_end() {
                 let read = move || Database::open_existing(&home).ok()??.report(&uid).ok()?;
                 let report = tokio::task::spawn_blocking(read).await.ok().flatten();
-                report.into_iter().for_each(|report| message.add_totals(&report));
+                if let Some(report) = report {
+                    let shown =
+                        if may_quote { report } else { report.without_output(wall_clock()) };
+                    message.add_totals(&shown);
+                }
             }
             omitted = if poster.deliver(&message.body()).await { 0 } else { message.omitted + 1 };
         }

@@ -92,7 +92,7 @@ impl Job {
                 trails.insert(key, Trail::Job);
                 return false;
             }
-            _ => (false, finding.evidence.clone()),
+            _ => (false, finding.reason_for_ledger(&self.spec.name)),
         };
         let trail =
             Trail::OneNode { node: node.to_owned(), reason: reason.clone(), outlived: false };

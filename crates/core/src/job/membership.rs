@@ -272,7 +272,12 @@ impl Job {
             }
         };
         let subject = Subject { node: member.name().to_owned(), device: device.clone() };
-        self.accuse(cx, subject, evidence, &fault.evidence);
+        // A server shows the ledger to all its users, and a probe's output is its job's.
+        let reason = match fault.symptom == Symptom::ProbeFailed && self.owner.user.is_some() {
+            true => format!("{}: a probe failed", self.spec.name),
+            false => fault.evidence.clone(),
+        };
+        self.accuse(cx, subject, evidence, &reason);
         match evidence {
             Evidence::Sick => self.sicken(cx, id, &fault.evidence),
             _ => self.disable(cx, id, NodeFault { device, ..fault }),

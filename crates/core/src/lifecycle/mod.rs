@@ -49,6 +49,7 @@ use crate::placement::{Placement, Slot};
 use crate::planner::Planner;
 use crate::pod::{PodPhase, PodStatus, Removal};
 use crate::record::Phase;
+use crate::secrets::Secrets;
 use crate::{Context, Job, Time, job};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -140,6 +141,9 @@ pub struct Lifecycle {
     /// In a hot switch, the backup's slot and that of the pod that it relieves.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     switch: Option<(Slot, Slot)>,
+    /// The secrets of the server's environment that its command has in it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inherited_secrets: Vec<String>,
     #[serde(skip)]
     managed_at: Option<Time>,
     #[serde(skip)]
@@ -155,6 +159,7 @@ impl Lifecycle {
             serving: submission.manifest.service.as_ref().map(|_| Box::default()),
             managed: submission.manifest.managed.clone().map(|terms| Box::new(Managed::new(terms))),
             switch: None,
+            inherited_secrets: Vec::new(),
             managed_at: None,
             submission,
             phase: Phase::Pending,
@@ -188,6 +193,24 @@ impl Lifecycle {
 
     pub fn set_queue(&mut self, queue: String) {
         self.submission.queue = queue;
+    }
+
+    /// Treats those of these that its command has in it as secrets of its own.
+    pub fn inherit_secrets(&mut self, secrets: &Secrets) {
+        let command = self.manifest().command();
+        let is_used = |secret: &&String| command.iter().any(|word| word.contains(*secret));
+        self.inherited_secrets = secrets.values().iter().filter(is_used).cloned().collect();
+    }
+
+    pub fn secrets(&self) -> Secrets {
+        let mut secrets = self.manifest().secrets();
+        self.inherited_secrets.iter().for_each(|secret| secrets.add(secret));
+        secrets
+    }
+
+    /// Whether it may yet give a pod this serial.
+    pub fn has_yet_to_create(&self, serial: u32) -> bool {
+        serial > self.serials && !self.is_final()
     }
 
     /// Why it has ended, or is about to.

@@ -26,7 +26,10 @@ impl Lifecycle {
             phase: self.phase(),
             reason: self.reason().map(str::to_owned),
             signal: None,
-            command: manifest.command(),
+            command: match self.inherited_secrets.is_empty() {
+                true => manifest.command(),
+                false => self.secrets().blank_command(&manifest.command()),
+            },
             world_size: manifest
                 .tasks
                 .iter()

@@ -347,7 +347,14 @@ impl Jobs {
                     .last()
                     .is_none_or(|last| last.headline() != *text) =>
             {
-                site.outbox.event(site.now, (meta.kind(), meta), Tone::Normal, "Recovery", text)
+                // Events are read more widely than pods' logs are, so they quote no output.
+                let last = taken.history.incidents.values().last();
+                let reworded = last.and_then(|last| {
+                    let remedy = text.strip_prefix(&last.headline())?;
+                    Some(last.clone().without_output().headline() + remedy)
+                });
+                let text = reworded.unwrap_or_else(|| remuster_core::privacy::without_quotes(text));
+                site.outbox.event(site.now, (meta.kind(), meta), Tone::Normal, "Recovery", &text)
             }
             // A later report may tell of a better cause.
             Effect::Incident(incident)
@@ -360,7 +367,7 @@ impl Jobs {
                     (meta.kind(), meta),
                     Tone::Warning,
                     "Incident",
-                    &incident.headline(),
+                    &incident.clone().without_output().headline(),
                 );
             }
             _ => {}

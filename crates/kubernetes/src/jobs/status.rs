@@ -222,7 +222,8 @@ impl Writer {
             return;
         } else if self.status.phase != phase && job.phase != Phase::Pending {
             let tone = if job.phase == Phase::Failed { Tone::Warning } else { Tone::Normal };
-            event(tone, &phase, job.reason.as_deref().unwrap_or(&format!("the job is {phase}")));
+            let reason = job.reason.as_deref().map(remuster_core::privacy::without_quotes);
+            event(tone, &phase, &reason.unwrap_or_else(|| format!("the job is {phase}")));
         } else if reason
             .iter()
             .any(|reason| self.status.conditions.iter().all(|own| own.reason != *reason))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use remuster_controller::wall_clock;
 use remuster_core::record::Phase;
-use remuster_store::Database;
+use remuster_store::{Database, Listed};
 
 use super::state::index_of;
 use super::verdict::{self, Cause};
@@ -12,6 +12,7 @@ use super::watch::Watch;
 use super::{Dispatcher, Poller, Request, Result, State, Stop, records};
 use crate::Roll;
 use crate::commands::{self, Entry};
+use crate::files::Invocation;
 
 impl Dispatcher {
     pub(super) fn judge(
@@ -114,6 +115,15 @@ impl Dispatcher {
         let ttl =
             invocation.manifest.as_ref().and_then(|manifest| manifest.ttl).filter(|_| *served);
         self.records.conclude(database, how, ttl)?;
+        let is_suspended = |job: Listed| job.summary.phase == Phase::Aborted;
+        // A server's job is resumed from what is stored here.
+        if !(*served && database.find(&self.uid)?.is_some_and(is_suspended)) {
+            // Only the environment can tell of some secrets in the arguments, so none is kept.
+            let Invocation { directory, manifest, .. } =
+                self.state.request.invocation.without_secrets();
+            self.state.request.invocation =
+                Invocation { arguments: Vec::new(), directory, manifest };
+        }
         (self.state.concluded, self.waiting) = (true, None);
         self.save().inspect_err(|_| self.state.concluded = false)?;
         let _ = std::fs::remove_file(index_of(&self.home).join(&self.uid));

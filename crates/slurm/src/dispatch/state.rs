@@ -51,6 +51,17 @@ impl State {
         read_json(&Files::of(home, uid).path("dispatch"))
     }
 
+    /// Takes the secrets out of what is stored for a job that is over, which may have no dispatcher.
+    pub fn drop_secrets(home: &Home, uid: &str) -> io::Result<()> {
+        let Some(mut state) = State::read(home, uid)? else { return Ok(()) };
+        let blanked = state.request.invocation.without_secrets();
+        if blanked == state.request.invocation {
+            return Ok(());
+        }
+        state.request.invocation = blanked;
+        write_json(&Files::of(home, uid).path("dispatch"), &state)
+    }
+
     /// Whether this allocation is still the one to run the job.
     pub fn wants(&self, home: &Home, uid: &str, number: u32) -> bool {
         self.number == number && !(self.concluded || self.lost) && Stop::read(home, uid).is_none()

@@ -188,6 +188,7 @@ impl Desk {
                 conflict("runs on Slurm, which cannot resize it", "submit it anew")
             }
             (Command::Cancel, Phase::Aborted) => {
+                State::drop_secrets(&self.home, uid).map_err(unstored)?;
                 let reason = Some(format!("cancelled by {}", who.user));
                 let ended = Summary { phase: Phase::Terminated, reason, ..job };
                 self.database.amend(&ended, &Default::default()).map_err(unstored).map(|()| None)

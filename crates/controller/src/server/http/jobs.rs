@@ -26,6 +26,17 @@ impl Api {
         let missing = Refusal::unknown_job(&key);
         self.read(move |database| database.find(&key)).await?.ok_or(missing)
     }
+
+    /// As much of `explanation` as `who` may see.
+    async fn show(
+        &self,
+        explanation: Explanation,
+        job: &Summary,
+        who: Bearer,
+    ) -> Result<Json<Explanation>, Refusal> {
+        let may_read = may_read_output(Some(&self.handle), job, who).await?;
+        Ok(Json(if may_read { explanation } else { explanation.without_output() }))
+    }
 }
 
 pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
@@ -96,6 +107,7 @@ async fn submit_to_cluster(
 
 pub(super) async fn list(
     State(api): Shared,
+    Extension(who): Extension<Bearer>,
     Options(page): Options<Page>,
 ) -> Result<Json<Vec<Summary>>, Refusal> {
     let limit = page.limit.unwrap_or(Page::LIMIT_DEFAULT);
@@ -104,7 +116,15 @@ pub(super) async fn list(
         return Err(Refusal::new(Refusal::BAD_INPUT, cause, "ask for the next one with `before`"));
     }
     let jobs = api.read(move |database| database.jobs(Some(limit), page.before.as_deref())).await?;
-    Ok(Json(jobs.into_iter().map(|job| job.summary).collect()))
+    let mut shown = Vec::new();
+    for Listed { summary: job, .. } in jobs {
+        // Few jobs have anything to withhold, and the others need no question to the engine.
+        let public = job.clone().without_output();
+        let is_whole =
+            public == job || may_read_output(Some(&api.handle), &job, who.clone()).await?;
+        shown.push(if is_whole { job } else { public });
+    }
+    Ok(Json(shown))
 }
 
 pub(super) async fn report(
@@ -114,20 +134,21 @@ pub(super) async fn report(
 ) -> Result<Json<Report>, Refusal> {
     let job = api.find(key.clone()).await?.summary;
     let may_read = may_read_output(Some(&api.handle), &job, who).await?;
-    let mut report = api
+    let report = api
         .read(move |database| database.report(&job.uid))
         .await?
         .ok_or_else(|| Refusal::unknown_job(&key))?;
-    report.incidents.iter_mut().filter(|_| !may_read).for_each(|incident| incident.detail = None);
-    Ok(Json(report))
+    Ok(Json(if may_read { report } else { report.without_output(crate::wall_clock()) }))
 }
 
 pub(super) async fn explain(
     State(api): Shared,
+    Extension(who): Extension<Bearer>,
     Path(key): Path<String>,
 ) -> Result<Json<Explanation>, Refusal> {
     let job = api.find(key).await?.summary;
-    Ok(Json(api.handle.explain(&job.uid).await?.unwrap_or_else(|| Explanation::of(&job))))
+    let explanation = api.handle.explain(&job.uid).await?.unwrap_or_else(|| Explanation::of(&job));
+    api.show(explanation, &job, who).await
 }
 
 pub(super) async fn command(
@@ -153,13 +174,13 @@ pub(super) async fn command(
         let cause = format!("{} belongs to a `remuster run`, and not to the server", job.name);
         return Err(Refusal::new(Refusal::CONFLICT, cause, "send that command a signal"));
     }
-    if let Some(explanation) = api.handle.command(&job.uid, command, who).await? {
-        return Ok(Json(explanation));
+    if let Some(explanation) = api.handle.command(&job.uid, command, who.clone()).await? {
+        return api.show(explanation, &job, who).await;
     }
     // It has ended, perhaps by this command.
     let job = api.find(job.uid.clone()).await.map_or(job, |found| found.summary);
     match job.phase {
-        Phase::Terminated if cancels => Ok(Json(Explanation::of(&job))),
+        Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,
         Phase::Pending => {
             let hint = "mend it, or delete it with kubectl";
             Err(Refusal::new(Refusal::CONFLICT, format!("{} has not been taken", job.name), hint))

@@ -30,7 +30,8 @@ pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
             Arc::new(Event::Missed { count })
         });
         Ok::<_, Infallible>(
-            sse::Event::default().data(serde_json::to_string(&*event).unwrap_or_default()),
+            sse::Event::default()
+                .data(serde_json::to_string(&event.without_output()).unwrap_or_default()),
         )
     });
     // Some clients and proxies pass on nothing until the body has begun.

@@ -305,7 +305,8 @@ impl Lifecycle {
         let points_away = matches!(finding.class, Class::Device | Class::Node) && !node.is_empty();
         if points_away {
             let subject = Subject::node(&node);
-            cx.ledger.accuse(cx.now, subject, Evidence::Hearsay, &finding.evidence, false);
+            let reason = finding.reason_for_ledger(&self.manifest().pod_name(slot));
+            cx.ledger.accuse(cx.now, subject, Evidence::Hearsay, &reason, false);
         }
         let fault = Fault::of_process(finding, if killed { Blame::Unknown } else { Blame::Own });
         let has_worked = self.serving().proven.contains(&slot.task);

@@ -1,0 +1,81 @@
+//! Keeps a job file's secrets out of the database, where they would outlast the job in free space
+//! and in the WAL.
+//!
+//! A job's stored state has a numbered placeholder for each. A server needs them back to start pods
+//! after a restart, so its jobs have them in a private file until they are over.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use super::{Recorded, Result, StoreError};
+use crate::{Home, read_json, write_json};
+
+fn file(home: &Home, uid: &str) -> PathBuf {
+    home.job(uid).join("secrets")
+}
+
+/// Nobody who writes a job file knows its UID, so no other text looks like this.
+fn placeholder_start(uid: &str) -> String {
+    format!("<secret of {uid} ")
+}
+
+fn placeholder(uid: &str, number: usize) -> String {
+    format!("{}{number}>", placeholder_start(uid))
+}
+
+/// Each secret as it is written within a JSON string, and within JSON that is itself in a string.
+fn spellings(job: &impl Recorded) -> Vec<String> {
+    let escaped = |text: &str| {
+        let quoted = serde_json::Value::from(text).to_string();
+        quoted[1..quoted.len() - 1].to_owned()
+    };
+    let secrets = job.secrets();
+    let both = |secret: &String| [escaped(&escaped(secret)), escaped(secret)];
+    let mut all: Vec<String> = secrets.values().iter().flat_map(both).collect();
+    all.dedup();
+    all
+}
+
+/// Stores the job's secrets, if it has any, so that [`reveal`] can put them back.
+pub fn keep(home: &Home, uid: &str, job: &impl Recorded) -> io::Result<()> {
+    let spellings = spellings(job);
+    if spellings.is_empty() || file(home, uid).exists() {
+        return Ok(());
+    }
+    write_json(&file(home, uid), &spellings)
+}
+
+pub fn forget(home: &Home, uid: &str) -> io::Result<()> {
+    match fs::remove_file(file(home, uid)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+/// The job's state as JSON, with placeholders.
+pub fn conceal(home: &Home, uid: &str, job: &impl Recorded) -> Result<String> {
+    let (mut state, mut spellings) = (serde_json::to_string(job)?, spellings(job));
+    if !spellings.is_empty() {
+        // The numbers are those of the file, which another version may have written.
+        spellings = read_json(&file(home, uid))?.unwrap_or(spellings);
+    }
+    for (number, spelling) in spellings.iter().enumerate() {
+        state = state.replace(spelling, &placeholder(uid, number));
+    }
+    Ok(state)
+}
+
+/// Undoes [`conceal`].
+pub fn reveal(home: &Home, uid: &str, mut state: String) -> Result<String> {
+    let spellings: Vec<String> = match read_json(&file(home, uid)) {
+        Err(error) if error.raw_os_error().is_some() => return Err(error.into()),
+        read => read.ok().flatten().unwrap_or_default(),
+    };
+    for (number, spelling) in spellings.iter().enumerate().rev() {
+        state = state.replace(&placeholder(uid, number), spelling);
+    }
+    if state.contains(&placeholder_start(uid)) {
+        return Err(StoreError::Damaged(format!("{} is lost", file(home, uid).display())));
+    }
+    Ok(state)
+}
