@@ -85,7 +85,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             wait_until(lambda: exists("go"))
         return self.reply(STAGE.encode() + b"(" + body + b")")
 
-    do_GET = do_HEAD = do_POST
+    do_GET = do_HEAD = do_PATCH = do_POST
 
     def stream(self, is_chunked):
         framing = {"Transfer-Encoding": "chunked", "Content-Type": "text/event-stream"}

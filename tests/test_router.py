@@ -147,12 +147,22 @@ def test_a_request_that_kills_instances_is_told_from_those_beside_it(site):
     assert len(service.holders()) == 3
 
 
-def test_an_instance_that_hangs_up_is_not_taken_for_dead(site):
-    service = Service(site).run()
-    assert service.ask(a="drop").error == (502, "lost")
+@pytest.mark.parametrize(("method", "idempotent"), [("GET", False), ("POST", True)])
+def test_an_instance_that_hangs_up_is_not_taken_for_dead(site, method, idempotent):
+    service = Service(site, requests={"idempotent": idempotent}).run()
+    assert service.ask(method=method, a="drop").error == (502, "lost")
     first, second, third = service.holders()
     assert first == second != third
     assert (service.ask().status, service.incidents("evidence")) == (200, [])
+
+
+def test_a_post_is_not_sent_again_while_its_instance_lives(site):
+    service = Service(site, recovery={"hangTimeout": "1s"}).run()
+    for count, method in enumerate(["POST", "PATCH"], 1):
+        assert service.ask(method=method, a="drop").error == (502, "lost")
+        assert len(service.holders()) == count
+    assert service.ask("1.6", a="slow").text == "a(1.6)"
+    assert (len(service.holders()), service.incidents("evidence")) == (3, [])
 
 
 def test_the_requests_of_a_frozen_instance_are_answered_by_another(site):
@@ -167,7 +177,7 @@ def test_the_requests_of_a_frozen_instance_are_answered_by_another(site):
 
 
 def test_a_slow_instance_is_left_alone_and_one_that_never_answers_is_not(site):
-    service = Service(site, recovery={"hangTimeout": "1s"}).run()
+    service = Service(site, requests={"idempotent": True}, recovery={"hangTimeout": "1s"}).run()
     reply = service.ask(a="once")
     slow, other = service.holders()
     assert (reply.headers["Pod"], service.incidents()) == (other[0], [])

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
+use remuster_agent::{descriptors, process};
 use remuster_controller::wall_clock;
 use remuster_core::Signal;
 use remuster_core::node::End;
@@ -21,7 +21,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::error::{Error, Result, say};
-use crate::internal::{self, inherited, raise_descriptor_limit, runtime};
+use crate::internal::{self, inherited, runtime};
 
 /// The worker is frozen if it misses this many beats, which fill the service's lease.
 const BEATS_PER_LEASE: u32 = 5;
@@ -58,7 +58,7 @@ pub fn keep(args: Args) -> Result<ExitCode> {
             (host.to_owned(), port.unwrap_or_default(), credential)
         });
     let mut config = Config { service, job, serial, remote, routes_file, last_death: None };
-    raise_descriptor_limit();
+    descriptors::raise_limit();
     runtime(c"remuster-keeper")?.block_on(async {
         let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([CHILD]))?;
         let mut listener = Some(listen(&config.service).await?);
@@ -141,6 +141,7 @@ async fn see_through(
 pub fn route(args: &internal::Args) -> Result<ExitCode> {
     let keeper = UnixStream::from(inherited(args.launcher_fd)?);
     keeper.set_nonblocking(true)?;
+    descriptors::raise_limit();
     let runtime = runtime(c"remuster-router")?;
     runtime.block_on(async {
         let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;

@@ -64,12 +64,16 @@ impl Tls {
     }
 }
 
+/// Managers take one in this many of the server's descriptors, which leaves the rest to jobs.
+const DESCRIPTOR_SHARE: u32 = 4;
+
 pub async fn serve(
     listener: std::net::TcpListener,
     handle: Handle,
     settings: Settings,
 ) -> io::Result<()> {
-    let (listener, settings) = (Bounded::new(listener, CONNECTIONS_MAX)?, Arc::new(settings));
+    let (listener, settings) =
+        (Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?, Arc::new(settings));
     let shares: Arc<Mutex<HashMap<IpAddr, usize>>> = Arc::default();
     loop {
         let (stream, peer, seat) = listener.next().await;

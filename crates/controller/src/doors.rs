@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
-use remuster_protocol::accept::patiently;
+use remuster_protocol::accept::{descriptor_limit, patiently};
 use remuster_protocol::secret::{Tls, is_mismatch};
 use remuster_protocol::transport::{DOOR_SUFFIX, HANDSHAKE_TIMEOUT, Io, is_own_user};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -150,11 +150,13 @@ async fn accept_remote(
     find: impl Fn(Option<&str>) -> Option<Door> + Clone + Send + 'static,
 ) {
     let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
+    // Strangers get at most half of the descriptors.
+    let handshakes_max = (descriptor_limit() / 2).min(HANDSHAKES_MAX as u64) as usize;
     loop {
         let (stream, peer) = patiently(|| listener.accept()).await;
         handshakes.retain(|handshake| !handshake.is_finished());
         handshakes
-            .drain(..(handshakes.len() + 1).saturating_sub(HANDSHAKES_MAX))
+            .drain(..(handshakes.len() + 1).saturating_sub(handshakes_max))
             .for_each(|oldest| oldest.abort());
         let _ = stream.set_nodelay(true);
         let find = find.clone();

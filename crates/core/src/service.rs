@@ -59,6 +59,9 @@ pub struct Requests {
     /// Requests that wait for one stage.
     pub queue_max: u32,
     pub replay: bool,
+    /// Every request is safe to run twice, whatever its method.
+    #[serde(default)]
+    pub idempotent: bool,
 }
 
 /// A node that the service cannot do without. Without the device, it cannot run degraded.
@@ -81,6 +84,7 @@ impl Default for Service {
                 body_bytes_max: 16 << 20,
                 queue_max: 1024,
                 replay: true,
+                idempotent: false,
             },
             degrade: true,
             // The other half is left for another instance to answer in.

@@ -1,23 +1,60 @@
 //! Takes connections from a listener, whatever it is for.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, sleep, sleep_until};
 
 /// After running out of descriptors. The caller waits in the backlog meanwhile.
 const PAUSE: Duration = Duration::from_millis(50);
+const WARN_EVERY: Duration = Duration::from_secs(60);
+/// A new connection has this long to send a request before it has to make way for another.
+const TENURE_MIN: Duration = Duration::from_secs(1);
 
-/// Outlasts errors, all of which pass. Safe to cancel.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Says that descriptors have run out, if that is what `error` means.
+pub fn exhaustion(error: &io::Error) -> Option<String> {
+    match Errno::from_io_error(error)? {
+        Errno::MFILE => Some(format!(
+            "out of file descriptors, of which `ulimit -Hn` allows {}",
+            descriptor_limit()
+        )),
+        Errno::NFILE => Some("out of file descriptors, as is the whole machine".into()),
+        _ => None,
+    }
+}
+
+/// Outlasts errors, all of which pass, and warns of them. Safe to cancel.
 pub async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
-        if let Ok(connection) = accept().await {
-            return connection;
+        match accept().await {
+            Ok(connection) => return connection,
+            // The caller has hung up already.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => warn(&error),
         }
-        tokio::time::sleep(PAUSE).await;
+        sleep(PAUSE).await;
+    }
+}
+
+/// One warning stands for all the listeners of this process.
+fn warn(error: &io::Error) {
+    static WARNED_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut warned_at = WARNED_AT.lock().unwrap_or_else(PoisonError::into_inner);
+    if warned_at.is_none_or(|at| at.elapsed() > WARN_EVERY) {
+        *warned_at = Some(Instant::now());
+        let cause = exhaustion(error).unwrap_or_else(|| error.to_string());
+        let line = format!("remuster: WARNING: connections wait to be accepted: {cause}\n");
+        let _ = io::stderr().write_all(line.as_bytes());
     }
 }
 
@@ -26,26 +63,60 @@ pub struct Bounded {
     listener: TcpListener,
     room: Arc<Semaphore>,
     connections_max: u32,
+    has_waiter: watch::Sender<bool>,
 }
 
 /// A connection counts as open for as long as this is kept.
 pub struct Seat {
     _permit: Option<OwnedSemaphorePermit>,
+    taken_at: Instant,
+    has_waiter: watch::Receiver<bool>,
+}
+
+impl Seat {
+    /// Ready once another caller waits for a seat. A connection that is idle should then close.
+    pub async fn wanted(&self) {
+        let mut has_waiter = self.has_waiter.clone();
+        while has_waiter.wait_for(|&waits| waits).await.is_ok() {
+            sleep_until(self.taken_at + TENURE_MIN).await;
+            if *has_waiter.borrow() {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
 }
 
 impl Bounded {
-    /// It must be called in a runtime.
-    pub fn new(listener: std::net::TcpListener, connections_max: u32) -> io::Result<Bounded> {
+    /// Connections get at most one in `share` of the process's descriptors, so that callers cannot
+    /// keep it from its own work. It must be called in a runtime.
+    pub fn new(
+        listener: std::net::TcpListener,
+        connections_max: u32,
+        share: u32,
+    ) -> io::Result<Bounded> {
         listener.set_nonblocking(true)?;
-        let room = Arc::new(Semaphore::new(connections_max as usize));
-        Ok(Bounded { listener: TcpListener::from_std(listener)?, room, connections_max })
+        let affordable = descriptor_limit() / u64::from(share);
+        let connections_max = affordable.clamp(1, connections_max.into()) as u32;
+        Ok(Bounded {
+            listener: TcpListener::from_std(listener)?,
+            room: Arc::new(Semaphore::new(connections_max as usize)),
+            connections_max,
+            has_waiter: watch::Sender::new(false),
+        })
     }
 
     pub async fn next(&self) -> (TcpStream, SocketAddr, Seat) {
-        let seat = Seat { _permit: self.room.clone().acquire_owned().await.ok() };
         let (stream, peer) = patiently(|| self.listener.accept()).await;
         let _ = stream.set_nodelay(true);
-        (stream, peer, seat)
+        let mut permit = self.room.clone().try_acquire_owned().ok();
+        if permit.is_none() {
+            self.has_waiter.send_replace(true);
+            permit = self.room.clone().acquire_owned().await.ok();
+            self.has_waiter.send_replace(false);
+        }
+        let has_waiter = self.has_waiter.subscribe();
+        (stream, peer, Seat { _permit: permit, taken_at: Instant::now(), has_waiter })
     }
 
     /// Stops listening at once. What it returns ends when the last connection has.

@@ -14,7 +14,7 @@ use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use remuster_protocol::accept::Bounded;
+use remuster_protocol::accept::{Bounded, Seat};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -26,6 +26,8 @@ use crate::pool::Pool;
 use crate::relay;
 
 pub const CONNECTIONS_MAX: u32 = 16_384;
+/// Clients get one in this many descriptors. Each needs another to an instance, and sometimes two.
+pub const DESCRIPTOR_SHARE: u32 = 3;
 /// For a request's head, and so between requests. Load balancers keep theirs for 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// Bounds a request's head, and what a slow client leaves unread.
@@ -45,8 +47,7 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
             let (pool, stopping) = (pool.clone(), stopping.clone());
             let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
             tokio::task::spawn_local(async move {
-                converse(&pool, stream, &client.ok()?, &stopping).await;
-                drop(seat);
+                converse(&pool, stream, &client.ok()?, &stopping, &seat).await;
                 Some(())
             });
         }
@@ -61,7 +62,13 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
     closed.await;
 }
 
-async fn converse(pool: &Rc<Pool>, stream: TcpStream, client: &HeaderValue, stopping: &Stopping) {
+async fn converse(
+    pool: &Rc<Pool>,
+    stream: TcpStream,
+    client: &HeaderValue,
+    stopping: &Stopping,
+    seat: &Seat,
+) {
     let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
     // To an HTTP/1.0 client, only a reset tells a reply that was cut from one that has ended. Set
     // beforehand, it is also what the kernel sends if this process is killed.
@@ -86,10 +93,15 @@ async fn converse(pool: &Rc<Pool>, stream: TcpStream, client: &HeaderValue, stop
                 .max_buf_size(BUFFER_BYTES_MAX)
                 .serve_connection(TokioIo::new(&mut socket), service)
         );
-        tokio::select! {
+        let ended = tokio::select! {
             biased;
-            result = &mut connection => result,
-            () = stopping.bell.until(|| stopping.has_begun.get()) => {
+            result = &mut connection => Some(result),
+            () = stopping.bell.until(|| stopping.has_begun.get()) => None,
+            () = seat.wanted() => None,
+        };
+        match ended {
+            Some(result) => result,
+            None => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
             }

@@ -47,10 +47,12 @@ impl Drop for Awaited<'_> {
 /// Why there is no reply.
 #[derive(Debug, PartialEq)]
 pub enum Miss {
-    /// These three were not sent. The connection had been closed before.
+    /// These four were not sent. The connection had been closed before.
     Stale,
     Refused,
     Unreached,
+    /// The router has no descriptor for a connection, and this says so.
+    Exhausted(String),
     /// The instance lives, and has closed the connection.
     Dropped,
     Fell,
@@ -96,7 +98,9 @@ impl Source {
 }
 
 async fn explain_drop(lease: &Lease) -> Miss {
-    if timeout(KNOCK_TIMEOUT, watch::knock(lease.instance.address)).await != Ok(Answer::Closed) {
+    if timeout(KNOCK_TIMEOUT, watch::knock(&lease.pool, lease.instance.address)).await
+        != Ok(Answer::Closed)
+    {
         return Miss::Dropped;
     }
     lease.pool.sight(&lease.instance, Sighting::Closed);
@@ -104,8 +108,8 @@ async fn explain_drop(lease: &Lease) -> Miss {
 }
 
 /// A process that is exiting may keep its port for long, so silence is no answer here.
-async fn lives_on(lease: &Lease) -> bool {
-    let answer = watch::knock(lease.instance.address).await;
+pub async fn lives_on(lease: &Lease) -> bool {
+    let answer = watch::knock(&lease.pool, lease.instance.address).await;
     if answer == Answer::Closed {
         lease.pool.sight(&lease.instance, Sighting::Closed);
     }
@@ -167,6 +171,12 @@ async fn connect(lease: &Lease) -> Result<Connection, Miss> {
             lease.pool.sight(&lease.instance, Sighting::Closed);
             Miss::Refused
         }
-        _ => Miss::Unreached,
+        _ => match lease.pool.note_error(&error) {
+            Some(cause) => {
+                lease.instance.asked.update(|asked| asked - 1);
+                Miss::Exhausted(cause)
+            }
+            None => Miss::Unreached,
+        },
     })
 }

@@ -52,7 +52,7 @@ pub async fn run(
     listener: std::net::TcpListener,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let listener = Bounded::new(listener, clients::CONNECTIONS_MAX)?;
+    let listener = Bounded::new(listener, clients::CONNECTIONS_MAX, clients::DESCRIPTOR_SHARE)?;
     let serve = async {
         let pool = Pool::new(config.service.clone());
         spawn_local(link::keep(pool.clone(), config));

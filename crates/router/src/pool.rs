@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::Duration;
 
 use remuster_core::service::{Routes, Service, Sighting, Target, Traffic};
 use remuster_core::time::Span;
+use remuster_protocol::accept::exhaustion;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
@@ -20,6 +22,8 @@ use crate::watch;
 const BUDGET_BYTES: u64 = 1 << 30;
 /// How often a suspect that waits is looked at, since time alone may clear it.
 const SUSPECT_TICK: Duration = Duration::from_millis(50);
+/// Longer than any pause between two tries to connect.
+const EXHAUSTED_FOR: Duration = Duration::from_millis(1500);
 
 pub struct Pool {
     pub service: Service,
@@ -34,6 +38,8 @@ pub struct Pool {
     /// These two follow from how many instances are ready.
     is_short: Cell<bool>,
     pub is_degraded: Cell<bool>,
+    /// When the router last lacked a descriptor.
+    exhausted_at: Cell<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -94,6 +100,7 @@ impl Pool {
             leaving: RefCell::default(),
             is_short: Cell::new(true),
             is_degraded: Cell::new(false),
+            exhausted_at: Cell::new(None),
         })
     }
 
@@ -146,6 +153,21 @@ impl Pool {
         if instance.sight(sighting) {
             self.review();
         }
+    }
+
+    /// Takes in an error of a connection. Returns its cause, if that is the router's own lack of
+    /// descriptors, and so says nothing of an instance or its node.
+    pub fn note_error(&self, error: &io::Error) -> Option<String> {
+        let cause = format!("the router is {}", exhaustion(error)?);
+        if !self.is_exhausted() {
+            let _ = writeln!(io::stderr(), "remuster: WARNING: {cause}");
+        }
+        self.exhausted_at.set(Some(Instant::now()));
+        Some(cause)
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.exhausted_at.get().is_some_and(|at| at.elapsed() < EXHAUSTED_FOR)
     }
 
     fn review(self: &Rc<Pool>) {

@@ -16,7 +16,7 @@ use remuster_core::time::Span;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::body::{Held, Overflow, Reply};
-use crate::exchange::{Begun, Miss, exchange};
+use crate::exchange::{Begun, Miss, exchange, lives_on};
 use crate::pool::{Lease, Pool};
 use crate::refusal::Refusal;
 use crate::suspicion::{Fall, History};
@@ -26,7 +26,7 @@ use crate::{headers, stream};
 const HOLD_MIN: Duration = Duration::from_secs(2);
 /// Once to the same instance, which may only have closed an idle connection, and once to another.
 const DROPS_MAX: u32 = 3;
-/// After an error that the next try might meet at once, such as a lack of descriptors.
+/// After an error that the next try might meet at once.
 const UNREACHED_PAUSE: Duration = Duration::from_millis(20);
 /// How much of a body that is refused is still read, for a client that cannot listen before it has
 /// sent it all.
@@ -164,6 +164,7 @@ impl Errand<'_> {
     async fn run(&self, mut now: Instant) -> Result<Answer, Refusal> {
         let (pool, service) = (self.pool, &self.pool.service);
         let (mut history, mut sent, mut drops) = (History::default(), 0, 0);
+        let mut exhausted_since = None;
         loop {
             let lease = match pool.try_acquire(self.stage, &history)? {
                 Some(lease) => lease,
@@ -175,12 +176,15 @@ impl Errand<'_> {
             };
             let miss = match self.send(&lease, &mut history, sent, now).await? {
                 Ok((head, begun, other)) => return Ok((head, begun, other.unwrap_or(lease))),
+                Err(Miss::Dropped) if service.requests.replay && !self.is_idempotent() => {
+                    Box::pin(self.await_fall(&lease)).await?
+                }
                 Err(miss) => miss,
             };
             let (serial, name) = (lease.instance.target.serial, &lease.instance.target.name);
             let had_dropped = history.preferred.take() == Some(serial);
             let sent_at = std::mem::replace(&mut now, Instant::now());
-            match miss {
+            match &miss {
                 Miss::Overflow(Overflow::Budget) => return Err(out_of_memory()),
                 Miss::Overflow(Overflow::Limit) => {
                     let limit = service.requests.body_bytes_max;
@@ -198,6 +202,13 @@ impl Errand<'_> {
                 Miss::Stale => history.preferred = had_dropped.then_some(serial),
                 Miss::Refused if !had_dropped => {}
                 Miss::Fell | Miss::Refused => self.note_fall(&mut history, &lease, sent_at),
+                Miss::Exhausted(cause) => {
+                    let until = *exhausted_since.get_or_insert(now) + service.requests.wait;
+                    if until.min(self.deadline) <= now {
+                        return Err(Refusal::overloaded(cause.clone()));
+                    }
+                    sleep(UNREACHED_PAUSE).await;
+                }
                 Miss::Unreached => {
                     history.avoided = Some(serial);
                     sleep(UNREACHED_PAUSE).await;
@@ -211,6 +222,27 @@ impl Errand<'_> {
                 return Err(self.overdue());
             }
         }
+    }
+
+    /// Whether it may be sent again while the instance that has had it lives.
+    fn is_idempotent(&self) -> bool {
+        self.pool.service.requests.idempotent || self.head.method.is_idempotent()
+    }
+
+    /// After a hang-up on a request that may have had effects, finds out whether the instance lives.
+    /// If it does, the request is refused.
+    async fn await_fall(&self, lease: &Lease) -> Result<Miss, Refusal> {
+        let lives = tokio::select! {
+            biased;
+            () = lease.instance.fall() => false,
+            lives = lives_on(lease) => lives,
+            () = sleep_until(self.deadline) => true,
+        };
+        let (name, method) = (&lease.instance.target.name, &self.head.method);
+        let cause = format!(
+            "{name} hung up without a whole reply; it lives, so this {method} is not sent again"
+        );
+        if lives { Err(Refusal::lost(cause)) } else { Ok(Miss::Fell) }
     }
 
     fn overdue(&self) -> Refusal {
@@ -271,7 +303,8 @@ impl Errand<'_> {
     /// so it keeps the request, and whichever replies first is taken.
     async fn hedge(&self, first: &Lease, history: &mut History, sent: u32) -> Option<Answer> {
         let (service, serial) = (&self.pool.service, first.instance.target.serial);
-        (service.requests.replay && history.falls.is_empty()).then_some(())?;
+        (service.requests.replay && self.is_idempotent() && history.falls.is_empty())
+            .then_some(())?;
         let elsewhere = History { avoided: Some(serial), ..History::default() };
         loop {
             // One that is doubted is about to be found frozen, and then care is due.

@@ -90,7 +90,7 @@ async fn await_ready(instance: &Instance, probe: Option<&str>) {
 
 /// Connects, says nothing and hangs up. A server that runs then hangs up too, and logs nothing.
 /// The kernel accepts for one that is frozen, so then this does not return.
-pub async fn knock(address: SocketAddr) -> Answer {
+pub async fn knock(pool: &Pool, address: SocketAddr) -> Answer {
     let mut was_reset = false;
     loop {
         let heard = async {
@@ -98,7 +98,11 @@ pub async fn knock(address: SocketAddr) -> Answer {
             stream.shutdown().await?;
             stream.read(&mut [0]).await
         };
-        match heard.await.map_err(|error| error.kind()) {
+        match heard
+            .await
+            .inspect_err(|error| drop(pool.note_error(error)))
+            .map_err(|error| error.kind())
+        {
             Ok(_) => return Answer::Alive,
             Err(ErrorKind::ConnectionRefused) => return Answer::Closed,
             // A process that is dying resets once, and then refuses. Some servers always reset.
@@ -128,7 +132,7 @@ async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
             let (mut silence, mut _doubt) = (Duration::ZERO, None);
             while is_silent() {
                 sleep(tick).await;
-                silence += tick;
+                silence = if pool.is_exhausted() { Duration::ZERO } else { silence + tick };
                 _doubt.get_or_insert_with(|| Counted::new(&instance.doubts));
                 if silence >= hang && is_silent() && instance.is_ready() {
                     pool.sight(instance, Sighting::Frozen);
@@ -137,7 +141,7 @@ async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
         };
         let answer = tokio::select! {
             biased;
-            answer = knock(instance.address) => answer,
+            answer = knock(pool, instance.address) => answer,
             () = patience => Answer::Alive,
         };
         match answer {
@@ -158,7 +162,8 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
         let (signs, mut silence, mut overdue) = (instance.signs.get(), Duration::ZERO, None);
         while instance.signs.get() == signs && instance.sighting() != Sighting::Stuck {
             sleep(tick).await;
-            let owes = instance.load.get() > 0 && instance.blocked.get() == 0;
+            let owes =
+                instance.load.get() > 0 && instance.blocked.get() == 0 && !pool.is_exhausted();
             silence += if owes { tick } else { Duration::ZERO };
             if silence < hang || instance.signs.get() != signs {
                 continue;
@@ -166,7 +171,7 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
             let peers = pool.signs_of_peers(instance);
             let (asked, peers_then) = *overdue.get_or_insert((instance.asked.get(), peers));
             let further = if peers == peers_then { FURTHER_REQUESTS_ALONE } else { 1 };
-            if silence >= 2 * hang && instance.asked.get() - asked >= further && instance.is_ready()
+            if silence >= 2 * hang && instance.asked.get() >= asked + further && instance.is_ready()
             {
                 pool.sight(instance, Sighting::Stuck);
             }
@@ -189,6 +194,9 @@ async fn watch_node(pool: &Rc<Pool>, instance: &Instance) {
         let signs = instance.signs.get();
         let (knock, ()) = tokio::join!(timeout(tick, TcpStream::connect(address)), sleep(tick));
         let refused = |error: &std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
+        if matches!(&knock, Ok(Err(error)) if pool.note_error(error).is_some()) {
+            continue;
+        }
         if knock.is_ok_and(|knock| knock.as_ref().err().is_none_or(refused)) {
             (silence, _doubt) = (Some(Duration::ZERO), None);
             if instance.sighting() == Sighting::Unreachable {

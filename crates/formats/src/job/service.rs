@@ -96,6 +96,7 @@ fn settings(spec: Field) -> Service {
         body_bytes_max: own.get("maxBody").parse("a size", body).unwrap_or(usual.body_bytes_max),
         queue_max: own.get("maxQueue").within(0..=QUEUE_MAX).unwrap_or(usual.queue_max),
         replay: own.get("replay").flag().unwrap_or(usual.replay),
+        idempotent: own.get("idempotent").flag().unwrap_or(usual.idempotent),
     };
     let hang = recovery.get("hangTimeout");
     let hang_timeout = hang.parse("a duration", |text| match quantity::duration(text)? {

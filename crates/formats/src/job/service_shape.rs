@@ -52,6 +52,11 @@ pub const REQUESTS: &[Key] = &[
     key("maxBody", Scalar, "Of a request, and of a reply between stages. Default: 16Mi."),
     key("maxQueue", From(0), "The requests that may wait for one stage. Default: 1024."),
     key("replay", Flag, "Send a request again if its instance fails. Default: true."),
+    key(
+        "idempotent",
+        Flag,
+        "Even a POST may be sent again while its instance lives. Default: false.",
+    ),
 ];
 
 pub const RECOVERY: &[Key] = &[

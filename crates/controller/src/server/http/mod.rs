@@ -36,6 +36,8 @@ use crate::dashboard::Dashboard;
 use crate::webhook::{self, Address};
 
 const CONNECTIONS_MAX: u32 = 4096;
+/// Connections take one in this many of the process's descriptors, which leaves the rest to jobs.
+const DESCRIPTOR_SHARE: u32 = 8;
 /// For a request's head, and again for its body. It also ends idle connections.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Each takes a thread.
@@ -76,9 +78,13 @@ impl Api {
         })
     }
 
-    /// Posts the events from now on.
+    /// Posts the events from now on. Its receiver hears of everybody's jobs, and so gets no output.
     pub fn announce(&self, address: Address, log: fn(&str)) -> impl Future<Output = ()> + use<> {
-        webhook::announce(address, self.handle.subscribe(), self.home.clone(), log)
+        webhook::announce_without_output(address, self.handle.subscribe(), self.home.clone(), log)
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
     }
 
     pub async fn serve(self, listener: std::net::TcpListener) -> io::Result<()> {
@@ -142,7 +148,7 @@ pub(crate) async fn serve(
     listener: std::net::TcpListener,
     keep_alive: bool,
 ) -> io::Result<()> {
-    let listener = Bounded::new(listener, CONNECTIONS_MAX)?;
+    let listener = Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?;
     loop {
         let (stream, _, seat) = listener.next().await;
         let service = TowerToHyperService::new(router.clone());
@@ -153,7 +159,18 @@ pub(crate) async fn serve(
             .header_read_timeout(READ_TIMEOUT)
             .max_buf_size(64 << 10);
         let connection = builder.serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move { (connection.await, seat) });
+        tokio::spawn(async move {
+            let mut connection = std::pin::pin!(connection);
+            tokio::select! {
+                biased;
+                result = &mut connection => result,
+                // This closes it only once it has no request.
+                () = seat.wanted() => {
+                    connection.as_mut().graceful_shutdown();
+                    connection.await
+                }
+            }
+        });
     }
 }
 
@@ -203,7 +220,7 @@ impl From<StoreError> for Refusal {
             error => Refusal::new(
                 Refusal::UNAVAILABLE,
                 format!("the store cannot be read: {error}"),
-                "see the server's home",
+                error.remedy().unwrap_or("see the server's home"),
             ),
         }
     }
