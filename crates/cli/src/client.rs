@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::http::TOKEN_HEADER;
+use remuster_core::time::Span;
 use remuster_kubernetes::Trouble;
 use remuster_kubernetes::proxy::Proxy;
 use serde::Serialize;
@@ -23,7 +24,9 @@ use tokio::runtime::Runtime;
 use crate::error::{self, Error, Result};
 
 const TOKEN_VARIABLE: &str = "REMUSTER_TOKEN";
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
+/// For a command that can do without the answer.
+const ANSWER_TIMEOUT_SHORT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -52,6 +55,7 @@ pub struct Client {
     route: Route,
     token: String,
     runtime: Runtime,
+    timeout: Duration,
 }
 
 impl Server {
@@ -148,7 +152,22 @@ impl Client {
                 "copy it again from `remuster token`",
             ));
         }
-        Ok(Client { url, route, token, runtime })
+        Ok(Client { url, route, token, runtime, timeout: ANSWER_TIMEOUT })
+    }
+
+    /// Gives up soon on a server that is frozen. The way through a cluster keeps its usual time.
+    pub fn impatient(self) -> Client {
+        match self.route {
+            Route::Direct(_) => Client { timeout: ANSWER_TIMEOUT_SHORT, ..self },
+            Route::Cluster(_) => self,
+        }
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = io::Result<T>>) -> Result<T> {
+        let late =
+            |_| Err(io::Error::other(format!("it has been silent for {}", Span(self.timeout))));
+        let result = tokio::time::timeout(self.timeout, work).await.unwrap_or_else(late);
+        result.map_err(|error| self.unreachable(error))
     }
 
     /// Fails unless the server answers, and takes the token.
@@ -252,11 +271,7 @@ impl Client {
     }
 
     async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body> {
-        let exchange = self.exchange(method, path, body);
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, exchange)
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let (head, body) = answer.map_err(|error| self.unreachable(error))?.into_parts();
+        let (head, body) = self.in_time(self.exchange(method, path, body)).await?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -277,7 +292,7 @@ impl Client {
     }
 
     async fn json<T: DeserializeOwned>(&self, body: Body) -> Result<T> {
-        let bytes = body.collect().await.map_err(|error| self.unreachable(error))?.to_bytes();
+        let bytes = self.in_time(body.collect()).await?.to_bytes();
         serde_json::from_slice(&bytes).map_err(|error| self.foreign(error))
     }
 

@@ -9,7 +9,6 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-pub use remuster_agent::descriptors::raise_limit as raise_descriptor_limit;
 use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
 use remuster_agent::signals::{self, FILE_TOO_LARGE, Signals};
 use remuster_agent::{descriptors, process};

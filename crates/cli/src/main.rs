@@ -1,6 +1,7 @@
 //! The `remuster` command: arguments and display.
 
 mod batch;
+mod cancel;
 mod check;
 mod client;
 mod dashboard;
@@ -8,6 +9,7 @@ mod doctor;
 mod error;
 mod inject;
 mod internal;
+mod interrupts;
 mod nodes;
 mod onlookers;
 mod read;
@@ -19,6 +21,7 @@ mod serve;
 mod simulate;
 mod slurm;
 mod submit;
+mod thaw;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -116,8 +119,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command
-    {
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    if matches!(command, Command::Pod(_) | Command::Router(_) | Command::Instance(_)) {
+        thaw::as_helper();
+    }
+    let result = match command {
         Command::Run(flags) => run::main(*flags, &given_flags(&matches)),
         Command::Batch(args) => run::main(args.into_flags(), &[]),
         Command::Allocation { job, number } => slurm::host::dispatched(&job, number),
@@ -125,7 +131,7 @@ fn main() -> ExitCode {
         Command::Server(args) => serve::main(*args),
         Command::Submit(args) => submit::main(args),
         Command::Wait(args) => read::wait::main(&args),
-        Command::Cancel(target) => submit::cancel(&target),
+        Command::Cancel(target) => cancel::main(&target),
         Command::Suspend(target) => submit::command("suspend", &target, Vec::new()),
         Command::Resume(target) => submit::command("resume", &target, Vec::new()),
         Command::Scale(args) => submit::scale(args),

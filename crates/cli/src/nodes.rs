@@ -76,7 +76,13 @@ pub fn main(args: Args) -> Result<ExitCode> {
         say(&format!("No job has used a node named `{node}` yet; none will now."));
     }
     // A server would find a change in the database only later, and might place a job meanwhile.
-    if args.server.any().ok().flatten().is_some_and(|client| action.send(&client).is_ok()) {
+    if args
+        .server
+        .any()
+        .ok()
+        .flatten()
+        .is_some_and(|client| action.send(&client.impatient()).is_ok())
+    {
         return Ok(ExitCode::SUCCESS);
     }
     match action {
@@ -100,7 +106,7 @@ fn with_use(ledger: &Ledger, server: &Server) -> Vec<NodeState> {
         .any()
         .ok()
         .flatten()
-        .and_then(|client| client.get::<Vec<NodeState>>("/v1/nodes").ok());
+        .and_then(|client| client.impatient().get::<Vec<NodeState>>("/v1/nodes").ok());
     NodeState::add_use(&mut rows, offered.into_iter().flatten());
     rows
 }

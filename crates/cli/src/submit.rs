@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use remuster_controller::server::api::{Explanation, Scale, SubmitOptions, Submitted};
-use remuster_store::Home;
 
 use crate::check::print_problems;
 use crate::client::{Server, job_path, with_query};
@@ -34,12 +33,12 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Target {
     /// A job's name, NAMESPACE/NAME, or the start of its UID
-    name: String,
+    pub name: String,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    pub server: Server,
 }
 
 #[derive(clap::Args)]
@@ -95,17 +94,6 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn cancel(target: &Target) -> Result<ExitCode> {
-    let home = crate::error::home().ok().filter(|_| matches!(target.server.named(), Ok(None)));
-    let cancel = |home: Home| {
-        crate::slurm::dispatch::cancel(&home, &target.name, home.server_url().is_some())
-    };
-    match home.map(cancel).transpose()?.flatten() {
-        Some(job) => show(target, &Explanation::of(&job)),
-        None => command("cancel", target, Vec::new()),
-    }
-}
-
 /// It does not wait for the job to get there.
 pub fn command(verb: &str, target: &Target, body: Vec<u8>) -> Result<ExitCode> {
     let job: Explanation =
@@ -113,7 +101,7 @@ pub fn command(verb: &str, target: &Target, body: Vec<u8>) -> Result<ExitCode> {
     show(target, &job)
 }
 
-fn show(target: &Target, job: &Explanation) -> Result<ExitCode> {
+pub fn show(target: &Target, job: &Explanation) -> Result<ExitCode> {
     match target.json {
         true => print_json(job)?,
         false if job.never => say(&format!("warning: {}", explain::sentences(job))),

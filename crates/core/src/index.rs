@@ -54,6 +54,10 @@ impl<J> Index<J> {
         self.entries.values().filter_map(|entry| entry.job.as_ref()).map(|(_, job)| job)
     }
 
+    pub fn pod(&self, uid: &str, serial: u32) -> Option<&PodStatus> {
+        self.entries.get(uid)?.pods.get(&serial)
+    }
+
     /// By serial.
     pub fn pods(&self, uid: &str) -> impl Iterator<Item = (u32, &PodStatus)> {
         let pods = self.entries.get(uid).into_iter().flat_map(|entry| &entry.pods);

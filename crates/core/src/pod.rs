@@ -65,6 +65,9 @@ pub struct PodStatus {
     /// The devices that a cluster has given it, in order, if it says so.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
+    /// Its name, by which a server knows a pod whose creation was never recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

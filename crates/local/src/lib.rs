@@ -8,32 +8,35 @@ mod machine;
 mod ports;
 mod spec;
 mod starter;
+mod supervisor;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::SyncSender;
 use std::{fs, io};
 
 pub use machine::{Layout, Machine, NodeLabel};
-use remuster_agent::pod::HURRY_LINE;
+use remuster_agent::pod::FORGET_LINE;
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, Signals};
 use remuster_controller::server::{Backend, Node, PodReport};
-use remuster_controller::wall_clock;
 use remuster_core::Signal;
 use remuster_core::health::Subject;
 use remuster_core::lifecycle::{PodOrder, Submission};
-use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
+use remuster_core::pod::{PodId, PodStatus, Removal};
 use remuster_formats::resource_file;
-use remuster_protocol::transport::{dial_local, listen_locally};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use remuster_protocol::accept::{descriptor_limit, exhaustion};
+use remuster_protocol::transport::listen_locally;
+use rustix::io::Errno;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 
 use self::ports::Ports;
 pub use self::spec::program;
 use self::starter::Start;
+use self::supervisor::{Relay, dial, name, socket};
 
 /// Marks every process of a pod, so that they can be found if their supervisor is killed.
 const MARK: &str = "REMUSTER_POD_ID";
@@ -59,6 +62,8 @@ pub struct Local {
     starter: SyncSender<Start>,
     /// The pods that have not been forgotten, each with what tells it to stop while it lives.
     pods: BTreeMap<PodId, Option<watch::Sender<Removal>>>,
+    /// The jobs with pods that could not be started yet, each with the cause.
+    deferred: BTreeMap<String, String>,
     reports: Option<mpsc::Sender<PodReport>>,
 }
 
@@ -78,6 +83,7 @@ impl Local {
             ports,
             starter: starter::starter()?,
             pods: BTreeMap::new(),
+            deferred: BTreeMap::new(),
             reports: None,
         })
     }
@@ -86,36 +92,62 @@ impl Local {
         self.settings.directory.join(format!("{}.pod", name(id)))
     }
 
-    /// Returns false if the pod has no supervisor.
-    fn watch(&mut self, id: &PodId) -> bool {
-        let Some((stream, reports)) = dial_local(&socket(id)).ok().zip(self.reports.clone()) else {
-            return false;
-        };
+    /// Without `stream`, it finds out by itself whether the pod has a supervisor.
+    fn follow(&mut self, id: &PodId, stream: Option<UnixStream>) {
+        let Some(reports) = self.reports.clone() else { return };
         let (stop, stopped) = watch::channel(Removal::Stop);
         self.pods.insert(id.clone(), Some(stop));
-        tokio::spawn(relay(id.clone(), self.record(id), stream, stopped, reports));
-        true
+        let relay = Relay { id: id.clone(), record: self.record(id), stop: stopped, reports };
+        tokio::spawn(relay.run(stream));
     }
 
-    fn report(&mut self, id: &PodId, status: PodStatus) {
-        self.pods.insert(id.clone(), None);
+    fn report(&self, id: &PodId, status: PodStatus) {
         let (reports, report) = (self.reports.clone(), (id.clone(), status));
         tokio::spawn(async move { reports?.send(report).await.ok() });
     }
 
+    /// Follows the pod, and starts it unless it has been started before.
     fn start(&mut self, id: &PodId, job: &Submission, order: &PodOrder) -> io::Result<()> {
+        let stream = dial(id)?;
+        // It may also have come and gone since the files were listed.
+        if stream.is_some() || self.record(id).exists() {
+            self.follow(id, stream);
+            return Ok(());
+        }
+        // It listens before it exists, so no server can miss it and start it a second time.
+        let listener = listen_locally(&socket(id))?;
+        // A descriptor gets the lowest number that is free. The last quarter are for the API, the
+        // agents and the store, so that the pods that run can still be served and cancelled.
+        if listener.as_raw_fd() as u64 > descriptor_limit() / 4 * 3 {
+            return Err(Errno::MFILE.into());
+        }
         let network = self.ports.network(job);
         let service = job.manifest.service.as_ref().filter(|own| !own.is_router(order.slot.task));
         let (port, lock) = service.map(|own| ports::reserve(own.port)).transpose()?.unzip();
         let config = spec::config(&self.settings, self.record(id), job, order, network, port)?;
-        let (name, config, lock) = (name(id), serde_json::to_vec(&config)?, lock.map(Into::into));
-        // It listens before it exists, so no server can miss it and start it a second time.
-        let listener = listen_locally(&socket(id))?.into();
-        if !self.watch(id) {
-            return Err(io::Error::other("too many files are open"));
-        }
-        let start = Start { name, config, record: self.record(id), listener, lock };
+        let start = Start {
+            name: name(id),
+            input: starter::input(&serde_json::to_vec(&config)?)?,
+            record: self.record(id),
+            listener: listener.into(),
+            lock: lock.map(Into::into),
+        };
+        let stream = dial(id)?;
+        self.follow(id, stream);
         self.starter.send(start).map_err(io::Error::other)
+    }
+
+    /// Takes up a pod of an earlier server. Its record is its last status only if it has no supervisor.
+    fn take_up(&mut self, id: &PodId) -> PodStatus {
+        let (record, dialled) = (self.record(id), dial(id));
+        if let Ok(None) = dialled
+            && let Ok(status) = supervisor::last_word(id, &record)
+        {
+            self.pods.insert(id.clone(), None);
+            return status;
+        }
+        self.follow(id, dialled.ok().flatten());
+        supervisor::read(&record).unwrap_or_default()
     }
 }
 
@@ -150,44 +182,53 @@ impl Backend for Local {
 
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
         self.reports = Some(reports);
-        let files = fs::read_dir(&self.settings.directory).into_iter().flatten().flatten();
-        let ids = files.filter_map(|file| {
-            let name = file.file_name().into_string().ok()?;
-            let (job, serial) = name.strip_suffix(".pod")?.split_once('-')?;
-            Some(PodId { job: job.to_owned(), serial: serial.parse().ok()? })
-        });
-        let adopt = |id: PodId| {
-            let record = self.record(&id);
-            let status = if self.watch(&id) { read(&record) } else { last_word(&id, &record) };
-            self.pods.entry(id.clone()).or_default();
-            (id, status)
-        };
-        ids.collect::<Vec<_>>().into_iter().map(adopt).collect()
+        let ids = listed(&self.settings.directory);
+        ids.into_iter().map(|id| (id.clone(), self.take_up(&id))).collect()
+    }
+
+    fn find_unlisted(&mut self, id: &PodId) -> bool {
+        let dialled = dial(id).transpose();
+        dialled.map(|stream| self.follow(id, stream.ok())).is_some()
     }
 
     fn create(&mut self, job: &Submission, order: &PodOrder) {
         let id = PodId { job: job.uid.clone(), serial: order.serial };
-        if self.pods.contains_key(&id) || self.watch(&id) {
+        if self.pods.contains_key(&id) {
             return;
         }
-        // It has come and gone since the files were listed.
-        if self.record(&id).exists() {
-            return self.report(&id, last_word(&id, &self.record(&id)));
-        }
-        if let Err(error) = self.start(&id, job, order) {
-            self.report(&id, starter::failed(&error));
+        let Err(error) = self.start(&id, job, order) else { return };
+        match exhaustion(&error) {
+            Some(lack) => {
+                let cause = format!("the server is {lack}");
+                self.report(
+                    &id,
+                    PodStatus { waiting: Some(cause.clone()), ..PodStatus::default() },
+                );
+                self.deferred.insert(id.job, cause);
+            }
+            None => {
+                self.report(&id, starter::failed(&error));
+                self.pods.insert(id, None);
+            }
         }
     }
 
+    fn take_deferred(&mut self) -> BTreeMap<String, String> {
+        std::mem::take(&mut self.deferred)
+    }
+
     fn delete(&mut self, id: &PodId, how: Removal) {
-        if !self.pods.contains_key(id) && !self.watch(id) {
-            self.report(id, last_word(id, &self.record(id)));
+        if !self.pods.contains_key(id) {
+            self.follow(id, None);
         }
         self.pods.get(id).and_then(Option::as_ref).map(|stop| stop.send_replace(how));
     }
 
     fn forget(&mut self, id: &PodId) {
         self.pods.remove(id);
+        if let Ok(Some(stream)) = dial(id) {
+            tokio::spawn(supervisor::tell(stream, FORGET_LINE));
+        }
         let _ = fs::remove_file(self.record(id));
         let _ = fs::remove_file(spec::routes_file(&self.record(id)));
     }
@@ -197,65 +238,23 @@ impl Backend for Local {
     }
 }
 
-fn name(id: &PodId) -> String {
-    format!("{}-{}", id.job, id.serial)
+/// The pods that have a file in `directory`.
+fn listed(directory: &Path) -> Vec<PodId> {
+    let files = fs::read_dir(directory).into_iter().flatten().flatten();
+    let ids = files.filter_map(|file| {
+        let name = file.file_name().into_string().ok()?;
+        let (job, serial) = name.strip_suffix(".pod")?.split_once('-')?;
+        Some(PodId { job: job.to_owned(), serial: serial.parse().ok()? })
+    });
+    ids.collect()
 }
 
-fn socket(id: &PodId) -> String {
-    format!("remuster/pod/{}", name(id))
-}
-
-/// A file that a power cut has torn tells nothing.
-fn read(record: &std::path::Path) -> PodStatus {
-    fs::read(record).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
-}
-
-/// How a pod that has no supervisor has ended. If that was killed, so is all that it has left.
-fn last_word(id: &PodId, record: &std::path::Path) -> PodStatus {
-    let status = read(record);
-    if status.phase.is_over() {
-        return status;
-    }
-    let mut killed = Vec::new();
-    loop {
-        let mut left = process::with_variable(&format!("{MARK}={}", name(id)));
-        left.retain(|pid| !killed.contains(pid));
-        if left.is_empty() {
-            return PodStatus {
-                sequence: u64::MAX,
-                at: wall_clock(),
-                phase: PodPhase::Gone,
-                ready: false,
-                ..status
-            };
-        }
-        left.iter().for_each(|&pid| process::signal(pid, Signal::KILL));
-        killed.extend(left);
-    }
-}
-
-async fn relay(
-    id: PodId,
-    record: PathBuf,
-    stream: UnixStream,
-    mut stop: watch::Receiver<Removal>,
-    reports: mpsc::Sender<PodReport>,
-) -> Option<()> {
-    let mut lines = BufReader::new(stream).lines();
-    loop {
-        tokio::select! {
-            line = lines.next_line() => {
-                let status = line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok());
-                let status: PodStatus = status.unwrap_or_else(|| last_word(&id, &record));
-                let over = status.phase.is_over();
-                reports.send((id.clone(), status)).await.ok().filter(|()| !over)?;
-            }
-            told = stop.changed() => {
-                told.ok()?;
-                let word = if *stop.borrow() < Removal::Hurry { "stop" } else { HURRY_LINE };
-                // If it has just ended, the next line says how.
-                let _ = lines.get_mut().write_all(format!("{word}\n").as_bytes()).await;
-            }
+/// Tells a job's pods to stop, without their server.
+pub async fn stop_pods(directory: &Path, uid: &str) -> io::Result<()> {
+    for id in listed(directory).iter().filter(|id| id.job == uid) {
+        if let Some(stream) = dial(id)? {
+            supervisor::tell(stream, "stop").await;
         }
     }
+    Ok(())
 }

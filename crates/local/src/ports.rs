@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::{fs, io};
 
+use remuster_agent::descriptors::is_exhaustion;
 use remuster_core::lifecycle::Submission;
 use remuster_core::lifecycle::plugins::{Network, Plugins};
 use remuster_protocol::transport::listen_locally;
@@ -23,11 +24,12 @@ pub fn reserve(besides: u16) -> io::Result<(u16, UnixListener)> {
     let first = INSTANCE_PORTS.start + (random % INSTANCE_PORTS.len() as u64) as u16;
     let ports = (first..INSTANCE_PORTS.end).chain(INSTANCE_PORTS.start..first);
     let claim = |port| {
-        let lock = listen_locally(&format!("remuster/instance-port/{port}")).ok()?;
-        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok().then_some((port, lock))
+        let lock = listen_locally(&format!("remuster/instance-port/{port}"))?;
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(|_| (port, lock))
     };
-    let found = ports.filter(|&port| port != besides).find_map(claim);
-    found.ok_or_else(|| io::Error::other("no port from 20000 to 29999 is free"))
+    let mut claims = ports.filter(|&port| port != besides).map(claim);
+    let found = claims.find(|claim| claim.as_ref().err().is_none_or(is_exhaustion));
+    found.unwrap_or_else(|| Err(io::Error::other("no port from 20000 to 29999 is free")))
 }
 
 /// How far a job's ports were moved, and where that put them.

@@ -24,7 +24,8 @@ const WAITING_MAX: u64 = 4096;
 
 pub struct Start {
     pub name: String,
-    pub config: Vec<u8>,
+    /// Its configuration, from [`input`].
+    pub input: File,
     /// Gets the reason, if it cannot be started.
     pub record: PathBuf,
     /// These stay open in it.
@@ -35,9 +36,11 @@ pub struct Start {
 pub fn starter() -> io::Result<SyncSender<Start>> {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let (sender, starts) = sync_channel::<Start>(WAITING_MAX.min(limit / 16) as usize);
+    // The thread opens nothing, so that a lack of descriptors cannot fail a start.
+    let null = File::options().write(true).open("/dev/null")?;
     std::thread::Builder::new().name("remuster-start".into()).spawn(move || {
         for start in starts {
-            if let Err(error) = spawn(&start) {
+            if let Err(error) = spawn(&start, &null) {
                 // It is read when the socket closes. Without it, the pod counts as gone.
                 let json = serde_json::to_vec(&failed(&error)).unwrap_or_default();
                 let _ = fs::write(&start.record, json);
@@ -55,13 +58,16 @@ pub fn failed(error: &io::Error) -> PodStatus {
     PodStatus { sequence, at, phase, failures, ..PodStatus::default() }
 }
 
-fn spawn(start: &Start) -> io::Result<()> {
+pub fn input(config: &[u8]) -> io::Result<File> {
     let mut input = File::from(memfd_create("remuster-pod", MemfdFlags::CLOEXEC)?);
-    input.write_all(&start.config)?;
+    input.write_all(config)?;
     input.rewind()?;
-    let null = File::options().write(true).open("/dev/null")?;
+    Ok(input)
+}
+
+fn spawn(start: &Start, null: &File) -> io::Result<()> {
     // Before glibc 2.29 only a copy to another number outlives exec, so they take those just freed.
-    let (free, also_free) = (input.as_raw_fd(), null.as_raw_fd());
+    let (free, also_free) = (start.input.as_raw_fd(), null.as_raw_fd());
     let mut copies = vec![(free, 0), (also_free, 1), (also_free, 2)];
     copies.push((start.listener.as_raw_fd(), free));
     copies.extend(start.lock.iter().map(|lock| (lock.as_raw_fd(), also_free)));

@@ -12,6 +12,7 @@ use remuster_core::manifest::Restart;
 use remuster_core::node::End;
 use remuster_core::pod::Failure;
 use remuster_core::time::Backoff;
+use remuster_protocol::accept::exhaustion;
 use tokio::time::Instant;
 
 use super::Program;
@@ -25,6 +26,7 @@ const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 /// A run this long starts the back-off afresh.
 const SETTLED_AFTER: Duration = Duration::from_secs(600);
+const EXHAUSTED_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Container {
     program: Program,
@@ -38,6 +40,8 @@ pub(super) struct Container {
     unsettled: u32,
     last_pid: Option<u32>,
     failure: Option<(Instant, Failure)>,
+    /// What keeps it from starting, through no fault of its own.
+    holdup: Option<String>,
 }
 
 enum State {
@@ -74,6 +78,7 @@ impl Container {
             unsettled: 0,
             last_pid: None,
             failure: None,
+            holdup: None,
         }
     }
 
@@ -116,6 +121,10 @@ impl Container {
         self.failure.as_ref().map(|(at, failure)| (*at, failure))
     }
 
+    pub fn holdup(&self) -> Option<&str> {
+        self.holdup.as_deref()
+    }
+
     pub fn wake_at(&self) -> Option<Instant> {
         match &self.state {
             State::Waiting(at) => *at,
@@ -126,8 +135,14 @@ impl Container {
 
     pub async fn advance(&mut self, oom: &mut OomWatch) {
         if matches!(self.state, State::Waiting(at) if at.is_none_or(|at| at <= Instant::now())) {
-            self.runs += 1;
-            match self.start(oom) {
+            let started = self.start(oom);
+            let lack = started.as_ref().err().and_then(exhaustion);
+            self.holdup = lack.map(|lack| format!("its supervisor is {lack}"));
+            self.runs += u32::from(self.holdup.is_none());
+            match started {
+                Err(_) if self.holdup.is_some() => {
+                    self.state = State::Waiting(Some(Instant::now() + EXHAUSTED_PAUSE));
+                }
                 Ok(run) => (self.last_pid, self.state) = (Some(run.pid), State::Running(run)),
                 Err(error) => self.ended(None, Some(self.unstartable(&error))),
             }
@@ -160,6 +175,7 @@ impl Container {
                 self.program.command.first().map_or("", |word| word)
             ),
         };
+        let reason = self.output.redactor.text(reason.as_bytes());
         self.output.notice(self.origin.attempt, &reason, true);
         let end = End::Code(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
         Failure {

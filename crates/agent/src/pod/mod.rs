@@ -2,12 +2,14 @@
 //!
 //! It outlives the server that started it. It keeps its status in a file, and also sends it, as a
 //! line of JSON, to whoever is connected to its socket. Any line from there tells it to stop,
-//! and [`HURRY_LINE`] to be quick about it.
+//! and [`HURRY_LINE`] to be quick about it. If its result cannot be stored, as when the disk is
+//! full, it stays with that until it can be, or until [`FORGET_LINE`] says that a server has it.
 
 mod container;
 mod probe;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
@@ -22,23 +24,26 @@ use remuster_core::time::Span;
 use remuster_protocol::accept::patiently;
 use remuster_protocol::transport::is_own_user;
 use remuster_store::{replace, wall_clock};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use self::container::Container;
 use crate::clock::Clock;
 use crate::config::Logs;
 use crate::oom::OomWatch;
 use crate::output::{Origin, Output};
-use crate::process;
 use crate::redact::Redactor;
 use crate::signals::{self, Signals};
 use crate::stopping::{Patience, Remaining, Stopping};
+use crate::{descriptors, process};
 
 pub const HURRY_LINE: &str = "hurry";
+pub const FORGET_LINE: &str = "forget";
+const STORE_EVERY: Duration = Duration::from_secs(1);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent keeps the grace period itself, and then needs a moment to flush its logs.
 const AGENT_MARGIN: Duration = Duration::from_secs(10);
@@ -62,8 +67,10 @@ pub struct Config {
     pub deadline: Option<Duration>,
     /// A loopback port that must accept before the containers start, and how long to wait for it.
     pub awaited: Option<(u16, Duration)>,
-    /// The pod is killed when its connection closes.
+    /// The pod is killed when its first connection closes.
     pub tied: bool,
+    /// The soft limit on open files that containers get, if the server has raised its own.
+    pub descriptor_limit: Option<u64>,
     pub logs: Logs,
     pub attempt: u32,
     pub rank: u32,
@@ -89,12 +96,18 @@ pub struct Program {
 enum Word {
     Stop,
     Hurry,
+    Forget,
+    /// The first connection has closed.
     Closed,
     /// A connection has been sent the last status.
     Delivered,
 }
 
 pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
+    if let current @ Some(_) = config.descriptor_limit {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..getrlimit(Resource::Nofile) });
+    }
+    descriptors::raise_limit();
     process::adopt_orphans()?;
     let others = [signals::CHILD, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
@@ -114,10 +127,10 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
         let wake_at = pod.wake_at();
         tokio::select! {
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
-                pod.stop(PodPhase::Gone, pod.config.grace);
+                pod.dismiss();
             },
             Some(word) = heard.recv() => match word {
-                Word::Stop => pod.stop(PodPhase::Gone, pod.config.grace),
+                Word::Stop => pod.dismiss(),
                 Word::Hurry => pod.hurry(),
                 Word::Closed if pod.config.tied => pod.kill(),
                 _ => {}
@@ -126,11 +139,17 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
         }
     };
     pod.close().await;
-    let stored = pod.publish(phase).is_ok();
-    // A result that is not on disk, as when that is full, is kept until somebody has it.
-    let patience = if stored || pod.config.tied { STOPPING_TICK } else { Duration::MAX };
+    // A server that has been sent the result may be unable to store it too, and then be stopped.
+    let mut stored = pod.publish(phase);
+    while stored.is_err() && !pod.config.tied {
+        if let Ok(Some(Word::Forget)) = timeout(STORE_EVERY, heard.recv()).await {
+            let _ = fs::remove_file(&pod.config.record);
+            return Ok(());
+        }
+        stored = pod.store(&pod.status.borrow());
+    }
     let delivered = async { while !matches!(heard.recv().await, Some(Word::Delivered) | None) {} };
-    let _ = tokio::time::timeout(patience, delivered).await;
+    let _ = timeout(STOPPING_TICK, delivered).await;
     Ok(())
 }
 
@@ -139,13 +158,17 @@ async fn accept(
     status: watch::Receiver<PodStatus>,
     words: mpsc::Sender<Word>,
 ) {
+    let mut has_had_caller = false;
     loop {
         let (stream, _) = patiently(|| listener.accept()).await;
         if is_own_user(&stream) {
             let (status, words) = (status.clone(), words.clone());
+            let is_first = !std::mem::replace(&mut has_had_caller, true);
             tokio::spawn(async move {
-                let word = converse(stream, status, &words).await.unwrap_or(Word::Closed);
-                words.send(word).await
+                converse(stream, status, &words).await;
+                if is_first {
+                    let _ = words.send(Word::Closed).await;
+                }
             });
         }
     }
@@ -155,7 +178,7 @@ async fn converse(
     stream: UnixStream,
     mut status: watch::Receiver<PodStatus>,
     words: &mpsc::Sender<Word>,
-) -> Option<Word> {
+) -> Option<()> {
     status.mark_changed();
     let mut lines = BufReader::new(stream).lines();
     loop {
@@ -164,13 +187,19 @@ async fn converse(
                 changed.ok()?;
                 let latest = status.borrow_and_update().clone();
                 let line = serde_json::to_string(&latest).ok()? + "\n";
-                lines.get_mut().write_all(line.as_bytes()).await.ok()?;
-                if latest.phase.is_over() {
-                    return Some(Word::Delivered);
+                // A caller that has hung up may have left a line, which is still to be read.
+                let is_sent = lines.get_mut().write_all(line.as_bytes()).await.is_ok();
+                if is_sent && latest.phase.is_over() {
+                    words.send(Word::Delivered).await.ok()?;
                 }
             }
             line = lines.next_line() => {
-                words.send(if line.ok()?? == HURRY_LINE { Word::Hurry } else { Word::Stop }).await.ok()?;
+                let word = match &*line.ok()?? {
+                    HURRY_LINE => Word::Hurry,
+                    FORGET_LINE => Word::Forget,
+                    _ => Word::Stop,
+                };
+                words.send(word).await.ok()?;
             }
         }
     }
@@ -230,18 +259,23 @@ impl Pod {
         &self.containers[self.config.init_containers.len()..]
     }
 
-    /// Does what has become possible. Returns the last phase, once no process is left.
-    async fn advance(&mut self) -> Option<PodPhase> {
+    fn reap(&mut self) {
         while let Some((pid, end)) = process::reap() {
+            // A launcher exits 0 only if its job has completed, whatever it has been sent.
+            if let Some((phase @ PodPhase::Gone, ..)) = &mut self.ending
+                && self.config.lead == Lead::Agent
+                && end == End::Code(0)
+                && self.containers.last().and_then(Container::pid) == Some(pid)
+            {
+                *phase = PodPhase::Succeeded;
+            }
             let asked = self.ending.is_some();
             self.containers.iter_mut().for_each(|c| c.handle_exit(pid, end, asked, &mut self.oom));
         }
-        if let Some(deadline) = self.config.deadline.filter(|&d| self.began_at.elapsed() >= d) {
-            self.give_up(format!("ran past its deadline of {}", Span(deadline)));
-        }
-        if self.ending.is_none() {
-            self.start_containers().await;
-        }
+    }
+
+    /// Ends the pod if its containers have decided its result.
+    fn judge(&mut self) {
         let inits = self.config.init_containers.len();
         if self.containers[..inits].iter().any(Container::has_failed) {
             self.stop(PodPhase::Failed, Duration::ZERO);
@@ -249,6 +283,26 @@ impl Pod {
             let failed = self.containers.iter().any(Container::has_failed);
             // What a container has left behind goes with it, as it would in a real one.
             self.stop(if failed { PodPhase::Failed } else { PodPhase::Succeeded }, Duration::ZERO);
+        }
+    }
+
+    /// Stops it on request. If it has finished already, it keeps its result.
+    fn dismiss(&mut self) {
+        self.reap();
+        self.judge();
+        self.stop(PodPhase::Gone, self.config.grace);
+    }
+
+    /// Does what has become possible. Returns the last phase, once no process is left.
+    async fn advance(&mut self) -> Option<PodPhase> {
+        self.reap();
+        self.judge();
+        if let Some(deadline) = self.config.deadline.filter(|&d| self.began_at.elapsed() >= d) {
+            self.give_up(format!("ran past its deadline of {}", Span(deadline)));
+        }
+        if self.ending.is_none() {
+            self.start_containers().await;
+            self.judge();
         }
         let (phase, stopping, kill_at) = self.ending.as_mut()?;
         let children = process::children(std::process::id());
@@ -315,6 +369,7 @@ impl Pod {
         self.ending = Some(match launcher.filter(|_| self.config.lead == Lead::Agent) {
             Some(launcher) => {
                 process::signal(launcher, Signal::TERM);
+                process::signal(launcher, Signal::CONT);
                 (phase, None, Instant::now() + grace + AGENT_MARGIN)
             }
             None if grace.is_zero() => (phase, None, Instant::now()),
@@ -366,16 +421,29 @@ impl Pod {
             pid: self.main_containers().first().and_then(Container::last_pid),
             failures: failures.cloned().collect(),
             address: self.config.address.clone(),
+            name: Some(self.config.name.clone()),
+            waiting: self.containers.iter().find_map(Container::holdup).map(str::to_owned),
             ..before.clone()
         };
         if status == before && before.sequence > 0 {
             return Ok(());
         }
         let status = PodStatus { sequence: before.sequence + 1, at: wall_clock(), ..status };
-        let (record, json) = (Path::new(&self.config.record), serde_json::to_vec(&status)?);
-        let stored =
-            replace(record, &record.with_extension("draft"), |draft| fs::write(draft, json));
+        let stored = self.store(&status);
         self.status.send_replace(status);
         stored
+    }
+
+    fn store(&self, status: &PodStatus) -> io::Result<()> {
+        let (record, json) = (Path::new(&self.config.record), serde_json::to_vec(status)?);
+        let stored =
+            replace(record, &record.with_extension("draft"), |draft| fs::write(draft, &json));
+        if stored.is_ok() || !status.phase.is_over() {
+            return stored;
+        }
+        // Even on a full disk, the record's own block has room for a result.
+        let mut file = fs::File::options().write(true).open(record)?;
+        file.write_all(&json)?;
+        file.set_len(json.len() as u64)
     }
 }

@@ -88,7 +88,7 @@ fn warn_if_stuck(server: &Server, job: &Summary) {
         .any()
         .ok()
         .flatten()
-        .map(|client| client.get::<Explanation>(&job_path(&job.uid, "/explain")));
+        .map(|client| client.impatient().get::<Explanation>(&job_path(&job.uid, "/explain")));
     if let Some(Ok(explanation @ Explanation { never: true, .. })) = asked {
         say(&format!("warning: {}", explain::sentences(&explanation)));
     }

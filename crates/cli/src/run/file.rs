@@ -122,10 +122,12 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
     };
     let log = |text: &str| say(&format!("remuster: {text}"));
     let mode = Mode { serves_home: false, log_bytes_max: flags.home_log_limit, log };
-    internal::raise_descriptor_limit();
+    remuster_agent::descriptors::raise_limit();
+    crate::thaw::as_command();
 
     internal::runtime(c"remuster")?.block_on(async {
         let signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+        let _watch = crate::interrupts::watch(|| ())?;
         let (engine, handle) =
             Engine::start(mode, database, Local::new(settings)?, Queues::default())
                 .map_err(|error| unstarted(home, error))?;

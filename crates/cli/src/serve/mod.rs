@@ -6,6 +6,7 @@ mod queue_file;
 mod recover;
 mod slurm;
 pub mod token;
+mod watchdog;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -23,7 +24,7 @@ use remuster_store::{Database, Home};
 
 pub use self::local::present;
 use crate::error::{self, Error, Result, say};
-use crate::internal::{raise_descriptor_limit, runtime};
+use crate::internal::runtime;
 use crate::onlookers::Webhook;
 use crate::read::describe;
 use crate::resource_file::ResourceFile;
@@ -114,7 +115,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
         let mode = Mode { serves_home: true, log_bytes_max: args.home_log_limit, log };
         let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
-        raise_descriptor_limit();
+        remuster_agent::descriptors::raise_limit();
         let recover = args.recover.open()?;
         let front = Front { home: home.clone(), claim, listener, token, webhook };
         Ok(Common { home: home.clone(), recover, front, database, mode, log_bytes_max })
@@ -128,6 +129,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
     {
         let cause = format!("a flag is given that only --backend {name} has");
         return Err(Error::input(cause, "see `remuster server --help`"));
+    }
+    // On Kubernetes, the Lease and the liveness probe replace a server that is frozen.
+    if args.backend != Backend::Kubernetes {
+        crate::thaw::as_command();
     }
     let file = || ResourceFile::open(args.resource_file.as_deref());
     match args.backend {
@@ -161,6 +166,7 @@ impl Front {
         std::thread::spawn(move || {
             runtime(c"remuster-api")?.block_on(async {
                 drop((tokio::spawn(beside), announce.map(tokio::spawn)));
+                tokio::spawn(watchdog::watch(api.handle()));
                 api.serve(listener).await
             })
         });

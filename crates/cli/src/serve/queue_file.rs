@@ -1,8 +1,10 @@
 //! Reads the queue file, and reads it again whenever it changes.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use remuster_agent::descriptors::is_exhaustion;
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::Refusal;
 use remuster_formats::Problem;
@@ -49,9 +51,16 @@ impl QueueFile {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
             let path = self.path.clone();
-            let Ok(now) = tokio::task::spawn_blocking(|| remuster_formats::read(path)).await else {
-                return;
+            let read = move || match File::open(&path) {
+                // A lack of descriptors says nothing about the file.
+                Err(error) if is_exhaustion(&error) => None,
+                opened => {
+                    drop(opened);
+                    Some(remuster_formats::read(path))
+                }
             };
+            let Ok(now) = tokio::task::spawn_blocking(read).await else { return };
+            let Some(now) = now else { continue };
             // A file that is being written may be valid, and yet lack half of its queues.
             if std::mem::replace(&mut last, now) != last || last == self.contents {
                 continue;

@@ -31,7 +31,7 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
     let jobs = unconcluded(home, &database).map_err(unusable)?.into_iter();
     for (job, state) in jobs.filter(|(_, state)| !state.request.served) {
         let has_same_tasks = tasks.as_ref().is_none_or(|tasks| tasks.is_that_of(home, &job.uid));
-        let is_same = has_same_tasks && state.request.invocation == invocation;
+        let is_same = has_same_tasks && state.request.invocation.is_of(&invocation);
         if !flags.name.as_ref().map_or(is_same, |name| *name == job.name) {
             continue;
         }
@@ -95,7 +95,7 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
 fn still_running(job: &Summary, invocation: Option<&Invocation>) -> Error {
     let hint = invocation.map_or("`remuster logs --follow` shows it".into(), |invocation| {
         let word = |word: &OsString| describe::shell_word(&word.to_string_lossy());
-        let words: Vec<String> = invocation.arguments.iter().map(word).collect();
+        let words: Vec<String> = invocation.without_secrets().arguments.iter().map(word).collect();
         let (command, directory) = (words.join(" "), word(&invocation.directory));
         format!(
             "follow it with `remuster {command}` in {directory}, or end it with `remuster cancel`"
@@ -153,6 +153,10 @@ fn follow(
     Ok(run::unless_unshown(run::exit_code(&outcome, false), shown))
 }
 
+fn stop_by(signal: Signal) -> Stop {
+    Stop { phase: Phase::Aborted, reason: format!("stopped by {signal}"), signal: Some(signal) }
+}
+
 /// Until the job is concluded, or a second Ctrl-C, which it returns.
 fn drive(
     dispatcher: &mut Dispatcher,
@@ -162,6 +166,13 @@ fn drive(
     crate::internal::runtime(c"remuster")?.block_on(async {
         let mut signals =
             Signals::catch_despite_nohup(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
+        // A step may wait minutes for Slurm. The allocation reads the request by itself.
+        let (own_home, uid) = (home.clone(), dispatcher.uid().to_owned());
+        let _watch = crate::interrupts::watch(move || {
+            if Stop::read(&own_home, &uid).is_none() {
+                let _ = stop_by(Signal::INT).ask(&own_home, &uid);
+            }
+        })?;
         let (mut poller, mut trouble) = (Poller::default(), None);
         let (mut interrupt, mut hung_up_at): (Option<(Signal, Instant)>, Option<Instant>) =
             (None, None);
@@ -176,11 +187,7 @@ fn drive(
             if let Some((signal, _)) =
                 interrupt.filter(is_due).filter(|_| Stop::read(home, dispatcher.uid()).is_none())
             {
-                let stop = Stop {
-                    phase: Phase::Aborted,
-                    reason: format!("stopped by {signal}"),
-                    signal: Some(signal),
-                };
+                let stop = stop_by(signal);
                 stop.ask(home, dispatcher.uid()).map_err(|error| Error::home(home, error))?;
             }
             let error =

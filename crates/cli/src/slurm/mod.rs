@@ -130,7 +130,10 @@ impl Place {
 pub fn main(post: Post, flags: Flags, home: &Home) -> Result<ExitCode> {
     let unusable = |error| Error::home(home, error);
     match post {
-        Post::Dispatcher => dispatch::main(read_file(flags)?, home),
+        Post::Dispatcher => {
+            crate::thaw::as_command();
+            dispatch::main(read_file(flags)?, home)
+        }
         Post::Beside(allocation) => relay::main(&allocation, &flags, home),
         Post::Script(allocation) => {
             let caller = relay::key()

@@ -1,6 +1,6 @@
 //! What runs pods.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use remuster_core::Signal;
 use remuster_core::health::Subject;
@@ -50,8 +50,18 @@ pub trait Backend {
     /// Called once, before all else. Returns the pods that exist, and sends later news to `reports`.
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport>;
 
-    /// A pod that cannot be made is reported as failed.
+    /// Whether a pod that `adopt` has not returned exists all the same, and will be reported.
+    fn find_unlisted(&mut self, _pod: &PodId) -> bool {
+        false
+    }
+
+    /// A pod that cannot be made is reported as failed, unless it is only deferred.
     fn create(&mut self, job: &Submission, order: &PodOrder);
+
+    /// The UIDs of the jobs whose pods are to be created again, each with what was in the way.
+    fn take_deferred(&mut self) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
 
     /// Asks it to stop. It is reported as over once nothing of it runs.
     fn delete(&mut self, pod: &PodId, how: Removal);

@@ -83,6 +83,9 @@ impl<B: Backend> Engine<B> {
         }
         self.tend_cluster(false);
         self.schedule();
+        while self.catch_up() {
+            self.schedule();
+        }
         let index = &self.index;
         let find = |uid: &str| index.get(uid).ok().map(|entry| &entry.job);
         if self.recorder.flush(find, &mut self.ledger).is_some() {
@@ -148,11 +151,27 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    /// Tries again to create the pods that the backend has had to put off.
+    pub(super) fn create_deferred(&mut self) {
+        let deferred = self.backend.take_deferred();
+        let was_deferring = std::mem::replace(&mut self.is_deferring, !deferred.is_empty());
+        if let Some(cause) = deferred.values().next().filter(|_| !was_deferring) {
+            (self.mode.log)(&format!("WARNING: pods wait to be started: {cause}"));
+        }
+        for entry in deferred.keys().filter_map(|uid| self.index.get(uid).ok()) {
+            for (order, _) in entry.job.pod_orders().filter(|(_, has_run)| !has_run) {
+                self.backend.create(entry.job.submission(), &order);
+            }
+        }
+    }
+
     /// Lets go of the pods and jobs whose ends have been stored.
     fn tidy(&mut self) {
         let (now, mut ended) = (self.clock.now(), Vec::new());
         for uid in std::mem::take(&mut self.touched) {
-            let over = self.index.pods(&uid).filter(|(_, status)| status.phase.is_over());
+            let over = self.index.pods(&uid).filter(|&(serial, status)| {
+                status.phase.is_over() && !self.is_ahead(&uid, serial, status)
+            });
             for serial in over.map(|(serial, _)| serial).collect::<Vec<_>>() {
                 let id = PodId { job: uid.clone(), serial };
                 self.index.remove_pod(now, &id);

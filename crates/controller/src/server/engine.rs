@@ -100,6 +100,8 @@ pub struct Engine<B> {
     pub(super) held: BTreeMap<String, VecDeque<(u64, Held)>>,
     pub(super) unconfirmed: Vec<Unconfirmed>,
     pub(super) explained_at: Time,
+    /// The backend had pods that it could not start at the last tick.
+    pub(super) is_deferring: bool,
     agents_heard_at: Instant,
     pub(super) counts: Counts,
     /// When to prune logs and empty the cache, if a job has ended since that was last done.
@@ -153,6 +155,7 @@ impl<B: Backend> Engine<B> {
             held: BTreeMap::new(),
             unconfirmed: Vec::new(),
             explained_at: Time::default(),
+            is_deferring: false,
             agents_heard_at: Instant::now(),
             counts: Counts::default(),
             shed_at: None,
@@ -185,7 +188,8 @@ impl<B: Backend> Engine<B> {
             let ran = job.pod_orders().filter(|(_, ran)| *ran);
             let ids = ran.map(|(order, _)| PodId { job: job.uid().into(), serial: order.serial });
             let gone = || PodStatus { sequence: u64::MAX, at, phase, ..PodStatus::default() };
-            pods.extend(ids.filter(|id| !known.contains(id)).map(|id| (id, gone())));
+            let lost = ids.filter(|id| !known.contains(id) && !self.backend.find_unlisted(id));
+            pods.extend(lost.map(|id| (id, gone())));
         }
         let is_cluster = self.backend.cluster().is_some();
         let alive: BTreeSet<&PodId> =
@@ -214,6 +218,7 @@ impl<B: Backend> Engine<B> {
             self.admit_again(&uid);
             self.feed(&uid, |entry, cx| entry.job.handle_loaded(cx));
         }
+        self.take_cancellations();
         // In the order in which it happened, what came first is the cause and decides the remedy.
         pods.sort_by_key(|(_, status)| status.at);
         pods.into_iter().for_each(|(id, status)| self.handle_pod(&id, &status));
@@ -304,6 +309,8 @@ impl<B: Backend> Engine<B> {
 
     fn tick(&mut self) {
         let now = self.clock.now();
+        self.take_cancellations();
+        self.create_deferred();
         self.recorder.refresh(&mut self.ledger);
         self.review_nodes();
         self.expire_publics();
@@ -345,7 +352,7 @@ impl<B: Backend> Engine<B> {
             self.after_record(&id.job, Held::Leave(id.serial));
         }
         self.touched.insert(id.job.clone());
-        self.feed(&id.job, |entry, cx| entry.job.handle_pod(cx, id.serial, status));
+        self.feed_pod(&id.job, id.serial, status);
     }
 
     fn fire_timers(&mut self) {

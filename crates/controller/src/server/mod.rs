@@ -24,6 +24,7 @@ mod room;
 mod routers;
 mod stock;
 mod submissions;
+mod unrecorded;
 
 pub use ailments::{PublicRefusal, SERIAL_NUMBER};
 pub use backend::{Backend, PodReport};

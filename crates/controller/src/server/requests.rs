@@ -110,7 +110,12 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Returns whether the engine has the job.
-    fn command(&mut self, uid: &str, command: Command, who: &Bearer) -> Result<bool, Refusal> {
+    pub(super) fn command(
+        &mut self,
+        uid: &str,
+        command: Command,
+        who: &Bearer,
+    ) -> Result<bool, Refusal> {
         let suspended = self.index.get(uid).is_ok_and(|entry| !entry.admitted);
         if suspended {
             // Its queue says who may resume it. If it stays as it is, it leaves again at once.

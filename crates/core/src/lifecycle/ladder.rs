@@ -16,7 +16,7 @@ use crate::placement::Slot;
 use crate::planner::{Payer, Remedy};
 use crate::pod::{Failure, PodPhase, PodStatus};
 use crate::record::{Action, Class, Incident, Kind, Phase};
-use crate::spec::{CLAIMS_PER_ROLE, JobSpec, Nodes};
+use crate::spec::{CLAIMS_PER_ROLE, JobSpec, Nodes, Owner};
 use crate::{Context, Job, Signal, Time, job};
 
 /// How a launcher exits when it finds that the ranks' command cannot run.
@@ -80,8 +80,9 @@ impl Lifecycle {
                 ranks_per_node: 1,
                 policy: recovery.policy.clone(),
             };
-            let backlog = self.backlog().into_iter();
-            self.gang = Some(Box::new(backlog.fold(Job::new(spec, now), Job::with_backlog)));
+            let owner = Owner { user: Some(submission.user.clone()), ..Owner::default() };
+            let gang = Job::new(spec, now).with_owner(owner);
+            self.gang = Some(Box::new(self.backlog().into_iter().fold(gang, Job::with_backlog)));
         }
         self.gang.as_ref().map_or(0, |gang| gang.attempts().saturating_sub(1))
     }
@@ -294,9 +295,14 @@ impl Lifecycle {
         before: &LivePod,
         status: &PodStatus,
     ) {
+        // A launcher exits 0 only when it is told that the job has completed. So an earlier server
+        // has seen that, and could not record it.
+        if status.phase == PodPhase::Succeeded && !before.doomed && self.ending.is_none() {
+            self.begin_ending(cx, Phase::Completed, None);
+        }
         let Some(gang) = self.gang.as_mut().filter(|_| status.phase.is_over()) else { return };
         gang.handle_launcher_gone(cx, &launcher_id(before.serial));
-        if before.doomed || gang.phase().has_ended() {
+        if before.doomed || gang.phase().has_ended() || status.phase == PodPhase::Succeeded {
             return;
         }
         if let Some(departure) = &status.departure {

@@ -1,0 +1,53 @@
+//! `remuster cancel`. For a job of this home, it works even if the server is frozen or stopped.
+
+use std::process::ExitCode;
+
+use remuster_controller::server::api::{Explanation, Refusal};
+use remuster_core::record::{Phase, Summary};
+use remuster_slurm::dispatch::State;
+use remuster_store::{Database, Home};
+
+use crate::client::job_path;
+use crate::error::{self, Error, Result, say};
+use crate::submit::{Target, command, show};
+use crate::{internal, serve, slurm};
+
+pub fn main(target: &Target) -> Result<ExitCode> {
+    let ask_server = || command("cancel", target, Vec::new());
+    let home = error::home().ok().filter(|_| matches!(target.server.named(), Ok(None)));
+    let Some(home) = home else { return ask_server() };
+    let has_server = home.server_url().is_some();
+    if let Some(job) = slurm::dispatch::cancel(&home, &target.name, has_server)? {
+        return show(target, &Explanation::of(&job));
+    }
+    let Some((database, job)) = live_job(&home, &target.name)? else { return ask_server() };
+    if let Some(client) = target.server.any()? {
+        match client.impatient().post(&job_path(&job.uid, "/cancel"), Vec::new()) {
+            Err(Error::Refused(refusal)) if refusal.status == Refusal::UNAVAILABLE => {}
+            answer => return show(target, &answer?),
+        }
+    }
+    if State::read(&home, &job.uid)?.is_some() {
+        return match slurm::dispatch::cancel(&home, &job.uid, false)? {
+            Some(job) => show(target, &Explanation::of(&job)),
+            None => ask_server(),
+        };
+    }
+    // The request comes first, so that no server takes the end of the pods for a fault.
+    let user = serve::token::owner().user;
+    database.leave_cancellation(&job.uid, &user).map_err(|error| Error::home(&home, error))?;
+    internal::runtime(c"remuster")?.block_on(remuster_local::stop_pods(&home.pods(), &job.uid))?;
+    say(
+        "No server answers, so the job's pods have been told to stop. The server records that when it is back.",
+    );
+    show(target, &Explanation::of(&Summary { phase: Phase::Terminating, reason: None, ..job }))
+}
+
+/// A job that the home's server sees through, and that can still be cancelled.
+fn live_job(home: &Home, name: &str) -> Result<Option<(Database, Summary)>> {
+    let unusable = |error| Error::home(home, error);
+    let Some(database) = Database::open_existing(home).map_err(unusable)? else { return Ok(None) };
+    let job = database.find(name).map_err(unusable)?;
+    let job = job.filter(|job| job.served && !job.mirrored && !job.summary.phase.is_final());
+    Ok(job.map(|job| (database, job.summary)))
+}
