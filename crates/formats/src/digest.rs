@@ -1,6 +1,12 @@
-//! Hashes and keys as text, in lower-case hexadecimal.
+//! Hashes and keys. As text, they are in lower-case hexadecimal.
 
-use ring::digest::{SHA256, digest};
+use std::num::NonZeroU32;
+
+use ring::digest::{Context, SHA256, digest};
+use ring::pbkdf2;
+
+/// Some tens of milliseconds. Stored digests depend on it.
+const STRETCH_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -8,6 +14,24 @@ pub fn hex(bytes: &[u8]) -> String {
 
 pub fn sha256(text: &str) -> String {
     hex(digest(&SHA256, text.as_bytes()).as_ref())
+}
+
+/// The start of a SHA-256 that no other sequence of parts has.
+pub fn of_parts<'a, const N: usize>(parts: impl IntoIterator<Item = &'a [u8]>) -> [u8; N] {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&(part.len() as u64).to_le_bytes());
+        context.update(part);
+    }
+    let digest = context.finish();
+    std::array::from_fn(|at| digest.as_ref()[at])
+}
+
+/// A digest that is slow to make, and so slow to guess the `secret` from.
+pub fn stretched(salt: &[u8], secret: &[u8]) -> [u8; 32] {
+    let mut key = [0; 32];
+    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, STRETCH_ROUNDS, salt, secret, &mut key);
+    key
 }
 
 #[test]

@@ -417,6 +417,7 @@ impl Database {
         for (uid, expires_at) in jobs {
             // A log that a job resumes from is never pruned.
             let resumes = self.home.task_list(uid).exists();
+            let _ = crate::tasks::forget_commands(&self.home.task_list(uid));
             let log_bytes = if resumes { 0 } else { signed(log::size(&self.home.logs(uid))) };
             transaction
                 .prepare_cached(

@@ -5,7 +5,7 @@ use remuster_core::record::{Phase, Summary};
 use rusqlite::params;
 
 use crate::database::{Changes, Database, Result, write_changes};
-use crate::{Listed, StoreError, host_name};
+use crate::{Listed, StoreError, host_name, tasks};
 
 /// Who sees a job through.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +70,22 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
+    /// Abandons the jobs of tasks that were killed whole, and so still have their commands stored.
+    pub fn abandon_lost_batches(&self) -> Result<()> {
+        let query = "SELECT uid FROM jobs INDEXED BY live_jobs
+                     WHERE state IS NOT NULL AND served = 0 AND summary ->> 'tasks' IS NOT NULL";
+        for uid in self.texts(query, [])? {
+            // It may be resumed at any moment until it is claimed.
+            if self.is_over(&uid)?
+                && let Some(_claim) = self.home.claim(&uid)?
+                && self.is_over(&uid)?
+            {
+                self.abandon(&uid)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Records the end of a job whose processes have all gone, unless they have done so.
     pub fn abandon(&self, uid: &str) -> Result<()> {
         let job = self.listed("WHERE uid = ?1 AND state IS NOT NULL", [uid])?.pop();
@@ -77,6 +93,8 @@ impl Database {
         if !summary.phase.has_ended() {
             (summary.phase, summary.reason) = (Phase::Aborted, Some(super::reading::LOST.into()));
         }
+        // The job has ended even if this tidying fails.
+        let _ = tasks::forget_commands(&self.home.task_list(uid));
         let statement = "UPDATE jobs SET summary = ?2, state = NULL WHERE uid = ?1";
         Ok(self
             .connection

@@ -1,11 +1,14 @@
 //! The commands of a job of tasks, and which of them are left to run.
 //!
 //! The list starts with [`MAGIC`]. Each entry is `ID LEVEL COMMAND` and a NUL, in the order of the
-//! tasks. A task keeps its id, by which the log knows it, for as long as its command stays the same.
-//! One that has been taken out of the job has the level `-`, and comes last.
+//! tasks. The log knows a task by its id, which it keeps for as long as it is the same work; see
+//! [`versions`]. Commands can hold secrets, so they are emptied when the job ends. In a list that
+//! has no versions beside it, tasks that were taken out of the job come last, with the level `-`.
 //!
 //! Beside the list is the job's *agenda*, which is made anew at each start. For each task that is
 //! to run, it has the `u64` offset and the `u32` length of its entry, and its `u32` number.
+
+mod versions;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,8 +18,9 @@ use std::path::{Path, PathBuf};
 
 use remuster_core::batch::{Backlog, TaskCounts};
 
+pub use self::versions::{Fingerprint, Fingerprinter, Likeness, Replaced, compare, replace};
 use crate::log::{Found, Mark, Runs};
-use crate::write_whole;
+use crate::{read_json, write_json, write_whole};
 
 const MAGIC: &[u8] = b"remuster-tasks 1\n";
 const AGENDA_ENTRY_BYTES: usize = 16;
@@ -58,48 +62,72 @@ fn each(list: &Path, mut take: impl FnMut(Entry, u64, usize) -> io::Result<()>) 
     }
 }
 
-/// Makes these the job's tasks, each with its level. Of equal commands, the first gets the id of
-/// the first that the job had.
-pub fn replace<C: AsRef<str>>(
+fn write_entry(out: &mut impl Write, id: u32, level: u32, command: &str) -> io::Result<()> {
+    write!(out, "{id} {level} {command}\0")
+}
+
+fn write_list(
     list: &Path,
-    tasks: impl Iterator<Item = (u32, C)>,
+    entries: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    match File::open(list) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => bytes.extend(MAGIC),
-        file => drop(file?.read_to_end(&mut bytes)?),
-    }
-    let entries = bytes.strip_prefix(MAGIC).ok_or_else(damaged)?.split_inclusive(|&byte| byte == 0);
-    // The first of equal commands also counts how many of them have been taken.
-    let known = entries.map(|bytes| parse(bytes).map(|entry| (entry.command, entry.id, 0u32)));
-    let mut known: Vec<(&str, u32, u32)> = known.collect::<io::Result<_>>()?;
-    known.sort_by_key(|(command, ..)| *command);
     write_whole(list, |file| {
-        let (mut out, mut fresh) = (BufWriter::new(file), known.len() as u32..);
+        let mut out = BufWriter::new(file);
         out.write_all(MAGIC)?;
-        for (level, command) in tasks {
-            let command = command.as_ref();
-            let first = known.partition_point(|(other, ..)| *other < command);
-            let next = first + known.get(first).map_or(0, |(.., taken)| *taken as usize);
-            let id = known.get(next).filter(|(other, ..)| *other == command).map(|own| own.1);
-            id.iter().for_each(|_| known[first].2 += 1);
-            write!(out, "{} {level} {command}\0", id.or_else(|| fresh.next()).unwrap_or(0))?;
-        }
-        for equal in known.chunk_by(|one, other| one.0 == other.0) {
-            let mut gone = equal[equal[0].2 as usize..].iter();
-            gone.try_for_each(|(command, id, _)| write!(out, "{id} - {command}\0"))?;
-        }
+        entries(&mut out)?;
         out.flush()
     })
 }
 
-/// Whether these are the job's tasks.
-pub fn are<C: AsRef<str>>(list: &Path, mut tasks: impl Iterator<Item = (u32, C)>) -> bool {
-    let same = each(list, |entry, _, _| match tasks.next() {
-        Some((level, own)) if (Some(level), own.as_ref()) == (entry.level, entry.command) => Ok(()),
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    });
-    same.is_ok() && tasks.next().is_none()
+/// Writes a list that is never resumed, from tasks with their levels.
+pub fn create(list: &Path, tasks: impl Iterator<Item = (u32, String)>) -> io::Result<()> {
+    write_list(list, |out| {
+        (0..)
+            .zip(tasks)
+            .try_for_each(|(id, (level, command))| write_entry(out, id, level, &command))
+    })
+}
+
+/// The tasks of a job that has not ended, each with its level.
+pub fn commands(list: &Path) -> io::Result<Vec<(u32, String)>> {
+    let mut tasks = Vec::new();
+    each(list, |entry, _, _| {
+        tasks.push((entry.level.unwrap_or(0), entry.command.to_owned()));
+        Ok(())
+    })?;
+    Ok(tasks)
+}
+
+/// Holds what all nodes need to know of the tasks, with their `variables`.
+pub fn settings_path(list: &Path) -> PathBuf {
+    list.with_extension("json")
+}
+
+/// A list that an earlier remuster has written has none, until its job is resumed.
+pub fn has_versions(list: &Path) -> bool {
+    versions::path(list).exists()
+}
+
+/// Takes the commands and the variables of an ended job out of the home. The command that resumes
+/// the job brings them again. A job of any other kind is left as it is.
+pub fn forget_commands(list: &Path) -> io::Result<()> {
+    if !list.exists() {
+        return Ok(());
+    }
+    // Without versions, a resumed job knows its tasks only by their commands.
+    let emptied = match has_versions(list) {
+        true => write_list(list, |out| {
+            each(list, |entry, _, _| write_entry(out, entry.id, entry.level.unwrap_or(0), ""))
+        }),
+        false => Ok(()),
+    };
+    let path = settings_path(list);
+    if let Some(mut settings) = read_json::<serde_json::Map<_, _>>(&path)? {
+        let none = serde_json::json!([]);
+        if settings.insert("variables".into(), none.clone()) != Some(none) {
+            write_json(&path, &settings)?;
+        }
+    }
+    emptied
 }
 
 fn agenda_path(list: &Path) -> PathBuf {
@@ -208,30 +236,10 @@ impl Agenda {
         let mut bytes = vec![0; (place >> 64) as u32 as usize];
         self.list.read_exact_at(&mut bytes, place as u64)?;
         let Entry { id, command, .. } = parse(&bytes)?;
+        // A shell would run it, and succeed.
+        if command.is_empty() {
+            return Err(io::Error::other("the job has ended, and its commands have been deleted"));
+        }
         Ok(Task { id, number: (place >> 96) as u32, command: command.to_owned() })
     }
-}
-
-#[test]
-fn an_unchanged_command_keeps_its_id_through_any_edit() {
-    let directory = tempfile::tempdir().unwrap();
-    let list = directory.path().join("tasks");
-    let edits = [
-        ("a b a", [0, 1, 2].as_slice()),
-        ("c a b", &[3, 0, 1]),
-        ("", &[]),
-        ("a a a c", &[0, 2, 4, 3]),
-    ];
-    for (commands, expected) in edits {
-        replace(&list, commands.split_whitespace().map(|command| (0, command))).unwrap();
-        plan(&list, directory.path(), 0, false).unwrap();
-        let agenda = Agenda::open(&list).unwrap();
-        let ids: Vec<u32> =
-            (0..).map_while(|at| agenda.task(at).ok()).map(|task| task.id).collect();
-        assert_eq!(ids, expected, "{commands}");
-    }
-    assert_eq!(
-        std::fs::read(&list).unwrap(),
-        [MAGIC, b"0 0 a\x002 0 a\x004 0 a\x003 0 c\x001 - b\0"].concat()
-    );
 }

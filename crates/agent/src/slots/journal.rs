@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use remuster_store::log::{Found, Mark, Record, Runs, Source, Writer, seals};
+use remuster_core::record::printable;
+use remuster_store::log::{BEGIN, Found, Mark, Record, Runs, Source, Writer, seals};
 use remuster_store::{Home, wall_clock};
 
 use crate::config::Config;
@@ -32,6 +33,8 @@ pub struct Page<'a> {
     attempt: u32,
     /// In a container, the unfinished line of each stream.
     lines: [Vec<u8>; 2],
+    /// How much output a reader of the log is to find.
+    output_bytes: u64,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -53,7 +56,7 @@ impl Journal {
             let file = lock(&self.writer).make_durable()?;
             self.file.get_or_init(|| file);
         }
-        Ok(Page { journal: self, task, attempt, lines: Default::default() })
+        Ok(Page { journal: self, task, attempt, lines: Default::default(), output_bytes: 0 })
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -68,6 +71,15 @@ impl Journal {
     pub fn seal(&self, tasks: &[u32], attempt: u32) -> io::Result<()> {
         let page = self.page(0, attempt)?;
         seals(tasks).try_for_each(|bytes| page.append(Source::Result { rank: 0 }, bytes))
+    }
+
+    /// Tells the user something, beside the tasks' output.
+    pub fn notice(&self, attempt: u32, text: &str) -> io::Result<()> {
+        let line = format!("remuster: {}\n", printable(text));
+        match self.logs {
+            Some(_) => self.page(0, attempt)?.append(Source::Remuster, line.into()),
+            None => io::stdout().write_all(line.as_bytes()),
+        }
     }
 
     pub fn shows_success(&self, node: &str, task: u32) -> io::Result<bool> {
@@ -85,11 +97,20 @@ impl Journal {
 }
 
 impl Page<'_> {
+    /// From here on, the task may have overwritten what another version of it has made.
+    pub fn begin(&self) -> io::Result<()> {
+        match self.journal.logs {
+            Some(_) => self.append(Source::Result { rank: self.task }, BEGIN.into()),
+            None => Ok(()),
+        }
+    }
+
     pub fn write(&mut self, channel: Channel, bytes: &[u8]) -> io::Result<()> {
         let rank = self.task;
         if self.journal.logs.is_some() {
             let is_stdout = channel == Channel::Stdout;
             let source = if is_stdout { Source::Stdout { rank } } else { Source::Stderr { rank } };
+            self.output_bytes += bytes.len() as u64;
             return self.append(source, bytes.to_vec());
         }
         let line = &mut self.lines[usize::from(channel == Channel::Stderr)];
@@ -97,16 +118,24 @@ impl Page<'_> {
         let whole = memchr::memrchr(b'\n', line).map_or(0, |at| at + 1);
         let whole = if line.len() > LINE_BYTES_MAX { line.len() } else { whole };
         let lines: Vec<u8> = line.drain(..whole).collect();
-        self.print("", &lines)
+        self.print_output(&lines)
     }
 
-    pub fn close(self, mark: Mark, how: &str) -> io::Result<()> {
-        let result = [&[mark as u8], how.as_bytes()].concat();
-        if self.journal.logs.is_some() {
-            return self.append(Source::Result { rank: self.task }, result);
+    /// `how` says in words how a run has ended that has not succeeded.
+    pub fn close(mut self, mark: Mark, how: &str) -> io::Result<()> {
+        std::mem::take(&mut self.lines).iter().try_for_each(|line| self.print_output(line))?;
+        let rest = if mark == Mark::Succeeded { &self.output_bytes.to_string() } else { how };
+        let result = [&[mark as u8], rest.as_bytes()].concat();
+        match self.journal.logs {
+            Some(_) => self.append(Source::Result { rank: self.task }, result),
+            None => self.print(", result", &result),
         }
-        self.lines.iter().try_for_each(|line| self.print("", line))?;
-        self.print(", result", &result)
+    }
+
+    fn print_output(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let gets_newline = bytes.last().is_some_and(|&last| last != b'\n');
+        self.output_bytes += bytes.len() as u64 + u64::from(gets_newline);
+        self.print("", bytes)
     }
 
     fn append(&self, source: Source, bytes: Vec<u8>) -> io::Result<()> {

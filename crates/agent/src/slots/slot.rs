@@ -80,6 +80,7 @@ impl Slot {
         command.env("REMUSTER_TASK_NUMBER", task.number.to_string());
         command.env("REMUSTER_TASK_TRY", ticket.tries.to_string());
         let (mut page, mut tails) = (journal.page(task.id, attempt)?, Tails::default());
+        page.begin()?;
         let child = shell::start(&mut command);
         let unstarted = child.as_ref().err().map(|error| format!("could not start: {error}"));
         let end = match child {

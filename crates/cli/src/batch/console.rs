@@ -1,8 +1,10 @@
 //! Shows each task's output whole when it has ended, and a bar for their progress.
 //!
-//! All of it comes from the job's log, so it works wherever the tasks run.
+//! All of it comes from the job's log, so it works wherever the tasks run. A file or a pipe also
+//! gets what succeeded before the job was resumed, so that exit code 0 means that it has everything.
 
-use std::io::{self, BufWriter, Write};
+use std::collections::BTreeSet;
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -10,11 +12,15 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use remuster_agent::signals;
 use remuster_core::Signal;
-use remuster_store::Home;
-use remuster_store::log::{Entry, Found, Mark, Record, Runs, Source};
+use remuster_core::record::Summary;
+use remuster_slurm::dispatch::State;
+use remuster_store::log::{Entry, Found, Mark, Record, Run, Runs, Source};
 use remuster_store::tasks::Numbers;
+use remuster_store::{Database, Home};
 
+use super::printed::Lines;
 use crate::error::say;
+use crate::read::describe::counted;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const BAR: &str = "{wide_bar} {human_pos}/{human_len}{msg}  {elapsed}, {eta} left";
@@ -47,35 +53,28 @@ impl Tally {
 }
 
 impl Console {
-    /// What the log holds already is counted, and not shown.
     pub fn open(home: &Home, uid: &str) -> io::Result<Console> {
         let (numbers, mut runs) =
             (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
         let total = numbers.count().unwrap_or(0);
         let mut tally = Tally { numbers, marks: vec![None; total], ended: 0, failed: 0 };
-        runs.scan(true, |_, found| {
-            if let Found::Run(run) = found {
-                run.mark
-                    .filter(|&mark| mark == Mark::Succeeded)
-                    .map(|mark| tally.note(run.task, mark));
-            }
-            Ok(())
-        })?;
-        if tally.ended > 0 {
-            say(&format!(
-                "remuster: resuming; {} of {total} tasks have succeeded before",
-                tally.ended
-            ));
-        }
+        // A job on Slurm may have run on without a dispatcher, and can still take a success back.
+        let has_begun =
+            |state: State| summary(home, uid).is_none_or(|job| job.attempts > state.since);
+        let is_live = State::read(home, uid)?.filter(|own| !own.concluded).is_some_and(has_begun);
+        let earlier = earlier_results(&mut runs, &mut tally, is_live)?;
         let style = ProgressStyle::with_template(BAR).map_err(io::Error::other)?;
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(tally.ended);
         let (bar, (close, closed)) = (bar.with_finish(ProgressFinish::AndClear), mpsc::channel());
         bar.reset_eta();
+        let (home, uid) = (home.clone(), uid.to_owned());
         let follow = move || {
-            let (mut is_last, mut lost) = (false, None);
+            let mut printer = Printer::new(&bar);
+            show_earlier(&mut runs, earlier, &mut printer)?;
+            let mut is_last = false;
             while !is_last {
                 is_last = closed.recv_timeout(LOOK_EVERY) != Err(RecvTimeoutError::Timeout);
-                show(&mut runs, &mut tally, &bar, &mut lost, is_last)?;
+                show(&mut runs, &mut tally, &mut printer, is_last)?;
                 let failed = Some(tally.failed).filter(|&count| count > 0);
                 bar.set_message(
                     failed.map(|count| format!(", {count} failed")).unwrap_or_default(),
@@ -83,7 +82,8 @@ impl Console {
                 bar.set_position(tally.ended);
             }
             // A reader such as `head` has had all that it wants.
-            lost.filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
+            let lost = printer.lost.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+            lost.map_or_else(|| check_none_is_missing(&home, &uid, &tally), Err)
         };
         Ok(Console { close, thread: std::thread::Builder::new().spawn(follow)? })
     }
@@ -95,48 +95,150 @@ impl Console {
         let shown = self.thread.join().unwrap_or(Ok(()));
         shown.map_err(|error| {
             io::Error::other(format!(
-                "not all output was printed ({error}); `remuster logs --results` has it"
+                "not all output was printed ({error}); the same command with this job's --name prints it all"
             ))
         })
     }
 }
 
-/// Standard output gets only that of the tasks that have succeeded, and nothing once some is `lost`.
+/// Counts what has succeeded so far. Returns what is to be printed of that, by the tasks' numbers.
+fn earlier_results(
+    runs: &mut Runs,
+    tally: &mut Tally,
+    is_live: bool,
+) -> io::Result<Vec<(u32, Run)>> {
+    let (is_wanted, mut results, mut damaged) =
+        (!io::stdout().is_terminal(), Vec::new(), BTreeSet::new());
+    runs.scan(!is_live, |_, found| {
+        let Found::Run(run) = found else { return Ok(()) };
+        match run.mark {
+            Some(mark @ Mark::Succeeded) => {
+                let number = tally.note(run.task, mark).filter(|_| is_wanted && run.has_output());
+                results.extend(number.zip(Some(run)));
+            }
+            Some(Mark::Damaged) => damaged.extend(tally.numbers.of(run.task)),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    if tally.ended > 0 {
+        let Tally { ended, marks, .. } = &tally;
+        say(&format!("remuster: resuming; {ended} of {} tasks have succeeded before", marks.len()));
+    }
+    damaged.retain(|&number| tally.marks.get(number as usize) == Some(&None));
+    if !damaged.is_empty() {
+        let tasks = counted(damaged.len() as u32, "task");
+        say(&format!("remuster: running {tasks} again, whose stored output is damaged"));
+    }
+    results.sort_by_key(|(number, _)| *number);
+    Ok(results)
+}
+
+/// Leaves out the tasks whose output is in the file already.
+fn show_earlier(
+    runs: &mut Runs,
+    earlier: Vec<(u32, Run)>,
+    printer: &mut Printer,
+) -> io::Result<()> {
+    if earlier.is_empty() {
+        return Ok(());
+    }
+    // If the file cannot be read, it is better to repeat a result than to leave one out.
+    let mut printed = Lines::of_stdout().unwrap_or_default();
+    for (number, run) in earlier {
+        if !printed.is_empty() {
+            let mut output = Lines::default();
+            runs.replay(&run, number, |entry| {
+                if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry {
+                    output.add(&bytes);
+                }
+                Ok(())
+            })?;
+            if printed.take(output) {
+                continue;
+            }
+        }
+        runs.replay(&run, number, |entry| printer.print_stdout(&entry))?;
+    }
+    Ok(())
+}
+
+fn summary(home: &Home, uid: &str) -> Option<Summary> {
+    Some(Database::open_existing(home).ok()??.report(uid).ok()??.job)
+}
+
+/// The controller counts what the nodes report, so it knows of results that the log has lost.
+fn check_none_is_missing(home: &Home, uid: &str, tally: &Tally) -> io::Result<()> {
+    let reported = summary(home, uid).and_then(|job| job.tasks).map_or(0, |tasks| tasks.succeeded);
+    match u64::from(reported).saturating_sub(tally.ended - tally.failed) {
+        0 => Ok(()),
+        missing => Err(io::Error::other(format!(
+            "the stored output of {} is damaged or gone",
+            counted(missing as u32, "task")
+        ))),
+    }
+}
+
 fn show(
     runs: &mut Runs,
     tally: &mut Tally,
-    bar: &ProgressBar,
-    lost: &mut Option<io::Error>,
+    printer: &mut Printer,
     is_last: bool,
 ) -> io::Result<()> {
-    let mut out = BufWriter::with_capacity(64 << 10, Past(bar, io::stdout()));
-    let mut print = |entry: Option<Entry>| {
-        let (result, remark) = match &entry {
-            Some(Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. })) => {
-                (Some(bytes), None)
-            }
-            Some(Entry::Record(record) | Entry::Partial(record)) => (None, Some(&record.bytes)),
-            _ => (None, None),
-        };
-        if lost.is_none() {
-            *lost = match result {
-                Some(bytes) => out.write_all(bytes).err(),
-                None => out.flush().err(),
-            };
-        }
-        let _ = remark.map(|bytes| Past(bar, io::stderr()).write_all(bytes));
-        Ok(())
-    };
     runs.scan(is_last, |runs, found| match found {
-        Found::Notice(record) => print(Some(Entry::Record(record))),
+        Found::Notice(record) => printer.print(&Entry::Record(record)),
         Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
             Some(number) if run.has_output() => {
-                runs.replay(&run, number, |entry| print(Some(entry)))
+                runs.replay(&run, number, |entry| printer.print(&entry))
             }
             _ => Ok(()),
         },
     })?;
-    print(None)
+    printer.flush();
+    Ok(())
+}
+
+/// Standard output gets only that of the tasks that have succeeded, and nothing once some is lost.
+struct Printer<'a> {
+    bar: &'a ProgressBar,
+    out: BufWriter<Past<'a, io::Stdout>>,
+    lost: Option<io::Error>,
+}
+
+impl Printer<'_> {
+    fn new(bar: &ProgressBar) -> Printer<'_> {
+        Printer {
+            bar,
+            out: BufWriter::with_capacity(64 << 10, Past(bar, io::stdout())),
+            lost: None,
+        }
+    }
+
+    fn print_stdout(&mut self, entry: &Entry) -> io::Result<()> {
+        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry
+            && self.lost.is_none()
+        {
+            self.lost = self.out.write_all(bytes).err();
+        }
+        Ok(())
+    }
+
+    fn print(&mut self, entry: &Entry) -> io::Result<()> {
+        match entry {
+            Entry::Record(Record { source: Source::Stdout { .. }, .. }) | Entry::Gap => {}
+            Entry::Record(record) | Entry::Partial(record) => {
+                self.flush();
+                let _ = Past(self.bar, io::stderr()).write_all(&record.bytes);
+            }
+        }
+        self.print_stdout(entry)
+    }
+
+    fn flush(&mut self) {
+        if self.lost.is_none() {
+            self.lost = self.out.flush().err();
+        }
+    }
 }
 
 /// Writes with the bar out of the way.

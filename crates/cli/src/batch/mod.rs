@@ -1,6 +1,8 @@
 //! `remuster batch`: keeps a job's tasks in the home, and then runs them as `remuster run` does ranks.
 
 mod console;
+mod fingerprint;
+mod printed;
 mod resume;
 mod source;
 

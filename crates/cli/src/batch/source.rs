@@ -1,5 +1,6 @@
 //! Where a job's tasks come from, and what its nodes are told of them.
 
+use std::borrow::Cow;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,11 +13,14 @@ use remuster_core::signature::Pattern;
 use remuster_formats::commands::Commands;
 use remuster_formats::job::PROCESSES_MAX;
 use remuster_slurm::Allocation;
-use remuster_store::{Home, read_json, tasks, write_json};
+use remuster_store::tasks::{self, Likeness, Replaced};
+use remuster_store::{Home, read_json, write_json};
 use serde::{Deserialize, Serialize};
 
+use super::fingerprint::{DIGEST_PREFIX, Fingerprinter, Setting};
 use super::resume;
 use crate::error::{Error, Result, say};
+use crate::read::describe::counted;
 use crate::run::{Flags, Identity};
 use crate::slurm;
 
@@ -27,6 +31,7 @@ pub struct Settings {
     pub slots: String,
     pub keep_going: bool,
     temporary: Vec<Pattern>,
+    /// These are emptied when the job ends.
     variables: Vec<(String, String)>,
     directory: Option<OsString>,
     /// Where the command was typed.
@@ -35,7 +40,7 @@ pub struct Settings {
 
 impl Settings {
     fn path(home: &Home, uid: &str) -> PathBuf {
-        home.job(uid).join("tasks.json")
+        tasks::settings_path(&home.task_list(uid))
     }
 
     pub fn read(home: &Home, uid: &str) -> Result<Settings> {
@@ -49,6 +54,25 @@ impl Settings {
         Settings { slots, keep_going, temporary, ..Settings::default() }
     }
 
+    fn fingerprinter(&self, uid: &str) -> Fingerprinter {
+        let setting = Setting {
+            uid,
+            directory: &Path::new(&self.origin).join(self.directory.clone().unwrap_or_default()),
+            variables: &self.variables,
+            has_gpu_slots: self.slots == "gpu",
+        };
+        Fingerprinter::new(&setting, std::env::vars_os())
+    }
+
+    /// Whether the variables that a live job's tasks name have the same values in this process as in
+    /// the one that began the job.
+    pub fn have_same_values(home: &Home, uid: &str) -> Result<bool> {
+        let (settings, list) = (Settings::read(home, uid)?, home.task_list(uid));
+        let likeness = tasks::commands(&list)
+            .and_then(|all| tasks::compare(&list, all.into_iter(), || settings.fingerprinter(uid)));
+        Ok(likeness.map_err(|error| Error::home(home, error))? == Likeness::SameWork)
+    }
+
     pub fn for_agent(self, job: &str, list: &Path) -> Tasks {
         let Settings { keep_going, temporary, variables, directory, .. } = self;
         Tasks { job: job.into(), list: list.into(), keep_going, temporary, variables, directory }
@@ -57,7 +81,7 @@ impl Settings {
     /// In a pod, whose command is the job's `batch` as JSON. Writes its tasks to `list`.
     pub fn of_pod(json: &OsString, list: &Path) -> io::Result<Settings> {
         let batch: Batch = serde_json::from_slice(json.as_encoded_bytes())?;
-        tasks::replace(list, indexed(&batch, ""))?;
+        tasks::create(list, indexed(&batch, ""))?;
         tasks::plan(list, &list.with_file_name("no-logs"), 0, false)?;
         Ok(Settings::of(&batch))
     }
@@ -104,7 +128,10 @@ fn indexed<'a>(batch: &'a Batch, setting: &str) -> impl Iterator<Item = (u32, St
         let tasks =
             groups.iter().flat_map(|group| (0..group.count).map(move |index| (group, index)));
         tasks.map(move |(Group { level, command, .. }, index)| {
-            (*level, format!("export REMUSTER_TASK_INDEX={index}; {command}\n# {digest}"))
+            (
+                *level,
+                format!("export REMUSTER_TASK_INDEX={index}; {command}{DIGEST_PREFIX}{digest}"),
+            )
         })
     })
 }
@@ -170,48 +197,68 @@ impl Source {
     /// Finds the job that these tasks belong to, and makes them its list.
     pub fn store(self, flags: &Flags, home: &Home) -> Result<Identity> {
         let identity = resume::claim(flags, home)?;
-        if let Some(before) = Settings::read(home, &identity.uid)
-            .ok()
-            .filter(|own| own.origin != self.settings.origin)
+        let origin = Settings::read(home, &identity.uid).ok().map(|before| before.origin);
+        if let Some(origin) = origin.filter(|own| *own != self.settings.origin)
+            && !tasks::has_versions(&home.task_list(&identity.uid))
         {
             say(&format!(
-                "remuster: WARNING: what has succeeded ran in {}, and is not run here unless you add --fresh",
-                before.origin.display()
+                "remuster: WARNING: an earlier remuster last ran this job in {}; what has succeeded is not run here unless you add --fresh",
+                origin.display()
             ));
         }
         if self.is_empty() {
             say("remuster: WARNING: there are no commands to run");
         }
-        self.store_as(home, &identity.uid)
-            .inspect_err(|_| identity.discard_unless_recorded(home))?;
+        let stored = self.store_as(home, &identity.uid);
+        let Replaced { changed, was_damaged } =
+            stored.inspect_err(|_| identity.discard_unless_recorded(home))?;
+        if was_damaged {
+            say(
+                "remuster: WARNING: the record of this job's tasks is damaged, so all of them run again",
+            );
+        } else if changed > 0 {
+            say(&format!(
+                "remuster: running {} again, whose directory, variables or lower levels have changed",
+                counted(changed, "task")
+            ));
+        }
         Ok(identity)
     }
 
-    pub fn store_as(self, home: &Home, uid: &str) -> Result<()> {
-        let path = home.task_list(uid);
-        let stored = match &self.list {
-            List::Lines(commands) => {
-                tasks::replace(&path, commands.iter().map(|command| (0, command)))
-            }
-            List::Groups(batch, setting) => tasks::replace(&path, indexed(batch, setting)),
-        };
-        stored
-            .and_then(|()| write_json(&Settings::path(home, uid), &self.settings))
+    pub fn store_as(self, home: &Home, uid: &str) -> Result<Replaced> {
+        let fingerprinter = || self.settings.fingerprinter(uid);
+        tasks::replace(&home.task_list(uid), &home.logs(uid), self.tasks(), fingerprinter)
+            .and_then(|replaced| {
+                write_json(&Settings::path(home, uid), &self.settings).map(|()| replaced)
+            })
             .map_err(|error| Error::home(home, error))
+    }
+
+    /// Each with its level.
+    fn tasks(&self) -> Box<dyn Iterator<Item = (u32, Cow<'_, str>)> + '_> {
+        match &self.list {
+            List::Lines(commands) => Box::new(commands.iter().map(|command| (0, command.into()))),
+            List::Groups(batch, setting) => {
+                Box::new(indexed(batch, setting).map(|(level, command)| (level, command.into())))
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         matches!(&self.list, List::Lines(commands) if commands.iter().next().is_none())
     }
 
+    /// Whether the job has these lines, in whatever directory and with whatever variables.
     pub fn is_that_of(&self, home: &Home, uid: &str) -> bool {
-        match &self.list {
-            List::Lines(commands) => {
-                tasks::are(&home.task_list(uid), commands.iter().map(|command| (0, command)))
-            }
-            List::Groups(batch, setting) => {
-                tasks::are(&home.task_list(uid), indexed(batch, setting))
-            }
-        }
+        self.likeness(home, uid) >= Likeness::SameLines
+    }
+
+    pub fn is_work_of(&self, home: &Home, uid: &str) -> bool {
+        self.likeness(home, uid) == Likeness::SameWork
+    }
+
+    fn likeness(&self, home: &Home, uid: &str) -> Likeness {
+        tasks::compare(&home.task_list(uid), self.tasks(), || self.settings.fingerprinter(uid))
+            .unwrap_or(Likeness::Other)
     }
 }

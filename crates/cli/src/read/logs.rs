@@ -7,7 +7,7 @@ use std::time::Duration;
 use remuster_controller::server::api::LogOptions;
 use remuster_core::record::Summary;
 use remuster_store::Listed;
-use remuster_store::log::{self, Collector, Entry, Excerpt, Line, Record, Source, Wanted};
+use remuster_store::log::{self, Collector, DAMAGED, Entry, Excerpt, Line, Record, Source, Wanted};
 
 use super::{Source as Records, Which, describe};
 use crate::client::{job_path, with_query};
@@ -41,8 +41,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let records = freshest(&args.which, records, &job)?;
     check(args, &records, &job)?;
     let (out, has_tasks) = (BufWriter::new(io::stdout().lock()), job.summary.tasks.is_some());
-    let mut printer =
-        Printer { args, out, has_tasks, is_partial: false, attempt: None, open_line: None };
+    let mut printer = Printer {
+        args,
+        out,
+        has_tasks,
+        is_partial: false,
+        is_damaged: false,
+        attempt: None,
+        open_line: None,
+    };
     // Only at the end is it known which results come before which.
     while args.results
         && args.follow
@@ -56,7 +63,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Some(entry) => printer.print(entry),
         None => printer.out.flush(),
     })?;
-    Ok(if args.results && printer.is_partial { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    if printer.is_damaged {
+        say("remuster: some stored output is damaged; run the batch again to replace it");
+    }
+    let is_short = printer.is_damaged || (args.results && printer.is_partial);
+    Ok(if is_short { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 /// Only the server can fetch what the pods of a cluster have printed.
@@ -156,6 +167,7 @@ struct Printer<'a, W> {
     out: W,
     has_tasks: bool,
     is_partial: bool,
+    is_damaged: bool,
     attempt: Option<u32>,
     /// Whose line is unfinished.
     open_line: Option<Source>,
@@ -163,6 +175,9 @@ struct Printer<'a, W> {
 
 impl<W: Write> Printer<'_, W> {
     fn print(&mut self, entry: &Entry) -> io::Result<()> {
+        if let Entry::Partial(Record { source: Source::Result { .. }, bytes, .. }) = entry {
+            self.is_damaged |= bytes.ends_with(DAMAGED.as_bytes());
+        }
         let record = match entry {
             Entry::Record(record @ Record { source: Source::Stdout { .. }, .. })
                 if self.args.results =>

@@ -30,7 +30,7 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
     let mut database = Database::open(home).map_err(unusable)?;
     let jobs = unconcluded(home, &database).map_err(unusable)?.into_iter();
     for (job, state) in jobs.filter(|(_, state)| !state.request.served) {
-        let has_same_tasks = tasks.as_ref().is_none_or(|tasks| tasks.is_that_of(home, &job.uid));
+        let has_same_tasks = tasks.as_ref().is_none_or(|tasks| tasks.is_work_of(home, &job.uid));
         let is_same = has_same_tasks && state.request.invocation.is_of(&invocation);
         if !flags.name.as_ref().map_or(is_same, |name| *name == job.name) {
             continue;
@@ -46,6 +46,16 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
                 return Ok(run::by_signal(Some(signal)).into());
             }
         } else if is_free && (is_same || goes_on) {
+            // Its next allocation would get this environment, and record other work as its tasks.
+            if !is_same && !batch::Settings::have_same_values(home, &job.uid)? {
+                return Err(Error::input(
+                    format!(
+                        "`{}` has not ended, and was started with other values of the variables that its tasks name",
+                        job.name
+                    ),
+                    "set them as they were, or end it with `remuster cancel` first",
+                ));
+            }
             let news = match (job.phase.has_ended(), is_same) {
                 (true, _) => "has ended unseen, and is not run again; following it",
                 (_, true) => "has not ended; following it",

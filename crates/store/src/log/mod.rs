@@ -4,12 +4,15 @@
 //! time in ms, `u32` attempt, `u32` rank, `u8` source) and then the bytes as they were written.
 //! A record cut short by a crash or a full disk ends its segment and harms nothing before it.
 //!
-//! Version 2 is for tasks. There the rank is a task's id, and a record can be its result.
+//! Versions 2 and 3 are for tasks. There the rank is a task's id, and a record can be its result.
+//! In version 3 each record follows its two [`checksums`].
 
+mod checksums;
 mod excerpt;
 mod lines;
 mod reader;
 mod runs;
+mod scanner;
 mod writer;
 
 #[cfg(test)]
@@ -23,11 +26,11 @@ pub use excerpt::{Collector, Excerpt, Shown, Wanted, excerpt};
 pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;
-pub use runs::{Found, Mark, Run, Runs, seals};
+pub use runs::{BEGIN, DAMAGED, Found, Mark, Run, Runs, seals};
 pub use writer::Writer;
 
 const MAGIC: &[u8] = b"remuster-log 1\n";
-const MAGIC_OF_TASKS: &[u8] = b"remuster-log 2\n";
+const MAGIC_OF_TASKS: &[u8] = b"remuster-log 3\n";
 const HEADER_BYTES: usize = 21;
 /// Longer output is split, so that a reader never needs much memory.
 const RECORD_BYTES_MAX: usize = 64 << 10;
@@ -108,12 +111,16 @@ impl Record {
     }
 }
 
-fn check_magic(file: &mut impl Read) -> io::Result<()> {
+/// Reads the version of a segment's format. `None` if its start is damaged.
+fn read_version(file: &mut impl Read) -> io::Result<Option<u8>> {
     let mut magic = [0; MAGIC.len()];
     file.read_exact(&mut magic)?;
-    match magic.starts_with(b"remuster-log ") && magic != MAGIC && magic != MAGIC_OF_TASKS {
-        true => Err(io::Error::other("it was written by a later version of remuster")),
-        false => Ok(()),
+    match magic.strip_prefix(b"remuster-log ") {
+        Some([digit @ b'1'..=b'3', b'\n']) => Ok(Some(digit - b'0')),
+        Some([b'1'..=b'9', b'\n' | b'0'..=b'9']) => {
+            Err(io::Error::other("it was written by a later version of remuster"))
+        }
+        _ => Ok(None),
     }
 }
 

@@ -3,7 +3,9 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::{HEADER_BYTES, MAGIC, Record, check_magic, entries, segment_path, segments};
+use super::{
+    HEADER_BYTES, MAGIC, Record, checksums, entries, read_version, segment_path, segments,
+};
 
 #[derive(Debug, PartialEq)]
 pub enum Entry {
@@ -94,6 +96,8 @@ pub(super) struct Segment {
     file: BufReader<File>,
     /// The end of the last whole record.
     offset: u64,
+    /// How many bytes come before each header.
+    checksum_bytes: usize,
 }
 
 impl Segment {
@@ -101,7 +105,10 @@ impl Segment {
     pub fn open(path: &Path, number: u64) -> io::Result<Option<Segment>> {
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => Ok(Some(Segment { number, file: BufReader::new(file?), offset: 0 })),
+            file => {
+                let file = BufReader::new(file?);
+                Ok(Some(Segment { number, file, offset: 0, checksum_bytes: 0 }))
+            }
         }
     }
 
@@ -118,14 +125,17 @@ impl Segment {
 
     fn read(&mut self) -> io::Result<Option<Record>> {
         if self.offset == 0 {
-            check_magic(&mut self.file)?;
+            if read_version(&mut self.file)? == Some(checksums::VERSION) {
+                self.checksum_bytes = checksums::BYTES;
+            }
             self.offset = MAGIC.len() as u64;
         }
+        self.file.seek_relative(self.checksum_bytes as i64)?;
         let mut header = [0; HEADER_BYTES];
         self.file.read_exact(&mut header)?;
         let Some(mut record) = Record::decode(&header) else { return Ok(None) };
         self.file.read_exact(&mut record.bytes)?;
-        self.offset += (HEADER_BYTES + record.bytes.len()) as u64;
+        self.offset += (self.checksum_bytes + HEADER_BYTES + record.bytes.len()) as u64;
         Ok(Some(record))
     }
 }

@@ -1,24 +1,26 @@
 //! The log of a job of tasks, by runs: what one task printed on one node, and how it then ended.
 //!
-//! This is also the record of what has finished. A result follows its output in the same file, so
-//! one that survives a crash is whole.
+//! This is also the record of what has finished. A result follows its output in the same file, and
+//! a success says how many bytes that was. It counts only if they are all there, and intact.
 //!
 //! A success is provisional until its writer has sealed it, or has died. Until then the writer can
 //! take it back with a second result.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
+use remuster_core::Time;
 use remuster_core::batch::TASKS_MAX;
 
-use super::{Entry, HEADER_BYTES, MAGIC, RECORD_BYTES_MAX, Record, Source};
-use super::{check_magic, directory_name, listing, numbered, segment_path};
+use super::scanner::{Scanned, Scanner, Segment};
+use super::{Entry, RECORD_BYTES_MAX, Record, Source};
+use super::{directory_name, listing, numbered, segment_path};
 use crate::tasks::Numbers;
 
-/// The first byte of a result. The rest says how the task ended, in words.
+/// The first byte of a result. The rest says how the task ended, in words, or for a success how
+/// many bytes it printed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub enum Mark {
@@ -27,7 +29,15 @@ pub enum Mark {
     /// It has failed, and has a try left.
     Deferred = b'~',
     Stopped = b'-',
+    /// It has succeeded, but its output is not as it was written. Only a reader gives this mark.
+    Damaged = b'?',
 }
+
+/// How the last line of a [`Mark::Damaged`] run ends.
+pub const DAMAGED: &str = "what was stored of it is damaged\n";
+
+/// The bytes of the record that begins a run, which has the shape of a result.
+pub const BEGIN: &[u8] = b">";
 
 /// The first byte of a seal, which has the shape of a result. The rest is the tasks' ids.
 const SEAL: u8 = b'#';
@@ -47,11 +57,26 @@ pub struct Run {
     pub mark: Option<Mark>,
     /// Each of its records, by segment and offset.
     places: Vec<(u32, u64)>,
+    /// When its last record was written.
+    time: Time,
+    output_bytes: u64,
+    /// It is a provisional success, and the record that took it back may have been lost.
+    precedes_damage: bool,
 }
 
 impl Run {
+    fn new(task: u32, record: &Record) -> Run {
+        let (mark, places, output_bytes, precedes_damage) = Default::default();
+        let Record { attempt, time, .. } = *record;
+        Run { task, attempt, mark, places, time, output_bytes, precedes_damage }
+    }
+
     pub fn has_output(&self) -> bool {
-        self.places.len() > usize::from(self.mark.is_some_and(|mark| mark != Mark::Succeeded))
+        self.output_bytes > 0
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.mark == Some(Mark::Succeeded)
     }
 }
 
@@ -64,8 +89,7 @@ pub enum Found {
 pub struct Runs {
     logs: PathBuf,
     prefix: String,
-    /// Each with the end of its last whole record.
-    segments: Vec<(PathBuf, u64)>,
+    segments: Vec<Segment>,
     known: BTreeMap<PathBuf, u32>,
     /// By the writer's first segment, and the task.
     open: HashMap<(u32, u32), Run>,
@@ -99,9 +123,36 @@ impl Runs {
         Runs { prefix: directory_name(node), ..Runs::new(logs) }
     }
 
+    /// The ids of the tasks that have begun to run, whatever has become of them.
+    pub fn begun(mut self) -> io::Result<HashSet<u32>> {
+        let mut begun = HashSet::new();
+        self.scan_unverified(true, |_, found| {
+            if let Found::Run(run) = found {
+                begun.insert(run.task);
+            }
+            Ok(())
+        })?;
+        begun.extend(self.open.into_values().map(|run| run.task));
+        Ok(begun)
+    }
+
     /// Gives `take` the notices and the ended runs that are new. If the writers are `gone`, so that
     /// no seal is to be waited for, their provisional successes count.
     pub fn scan(
+        &mut self,
+        gone: bool,
+        mut take: impl FnMut(&mut Runs, Found) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.scan_unverified(gone, |own, mut found| {
+            if let Found::Run(run) = &mut found {
+                own.verify(run)?;
+            }
+            take(own, found)
+        })
+    }
+
+    /// The same without reading any output, so a success may yet prove to be damaged.
+    fn scan_unverified(
         &mut self,
         gone: bool,
         mut take: impl FnMut(&mut Runs, Found) -> io::Result<()>,
@@ -116,139 +167,148 @@ impl Runs {
             {
                 let count = self.segments.len() as u32;
                 let segment = *self.known.entry(path.clone()).or_insert(count);
-                self.segments.extend((segment == count).then_some((path, 0)));
-                self.scan_segment(*writer.get_or_insert(segment), segment, &mut take)?;
+                self.segments.extend((segment == count).then(|| Segment::new(path)));
+                self.scan_segment(*writer.get_or_insert(segment), segment, gone, &mut take)?;
             }
         }
         let left = if gone { std::mem::take(&mut self.unsealed) } else { BTreeMap::new() };
-        left.into_values().try_for_each(|run| take(self, Found::Run(run)))
+        left.into_values().try_for_each(|run| {
+            let mark = if run.precedes_damage { Some(Mark::Damaged) } else { run.mark };
+            take(self, Found::Run(Run { mark, ..run }))
+        })
     }
 
     fn scan_segment(
         &mut self,
         writer: u32,
         segment: u32,
+        gone: bool,
         take: &mut impl FnMut(&mut Runs, Found) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (path, mut offset) = self.segments[segment as usize].clone();
-        // On NFS, only to open a file is sure to show its present length.
-        let mut file = match File::open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            file => BufReader::new(file?),
-        };
-        let length = file.get_ref().metadata()?.len();
-        if offset == 0 && length >= MAGIC.len() as u64 {
-            check_magic(&mut file)?;
-            offset = MAGIC.len() as u64;
-        }
-        file.seek(SeekFrom::Start(offset))?;
-        let mut header = [0; HEADER_BYTES];
-        while offset > 0 && offset + HEADER_BYTES as u64 <= length {
-            file.read_exact(&mut header)?;
-            let Some((mut record, size)) = Record::heading(&header) else { break };
-            let end = offset + (HEADER_BYTES + size) as u64;
-            if end > length {
-                break;
+        let known = self.segments[segment as usize].clone();
+        let Some(mut scanner) = Scanner::open(known)? else { return Ok(()) };
+        self.segments[segment as usize].has_checksums = scanner.segment.has_checksums;
+        while let Some(scanned) = scanner.next(gone)? {
+            self.segments[segment as usize].end = scanner.segment.end;
+            if scanned.follows_damage {
+                let own = self.unsealed.range_mut((writer, 0)..=(writer, u32::MAX));
+                own.for_each(|(_, run)| run.precedes_damage = true);
             }
-            if matches!(record.source, Source::Stdout { .. } | Source::Stderr { .. }) {
-                file.seek_relative(size as i64)?;
-            } else {
-                record.bytes.resize(size, 0);
-                file.read_exact(&mut record.bytes)?;
-            }
-            let place = (segment, std::mem::replace(&mut offset, end));
-            self.segments[segment as usize].1 = end;
-            if let (Source::Result { .. }, [SEAL, ids @ ..]) = (record.source, &record.bytes[..]) {
+            let Record { source, bytes, .. } = &scanned.record;
+            if let (Source::Result { .. }, [SEAL, ids @ ..]) = (source, &bytes[..]) {
                 for &id in ids.as_chunks().0 {
                     let run = self.unsealed.remove(&(writer, u32::from_le_bytes(id)));
                     run.map(|run| take(self, Found::Run(run))).transpose()?;
                 }
-            } else if let Some(found) = self.file_away(writer, place, record) {
+            } else if let Some(found) = self.file_away(writer, segment, scanned) {
                 take(self, found)?;
             }
         }
         Ok(())
     }
 
-    fn file_away(&mut self, writer: u32, place: (u32, u64), record: Record) -> Option<Found> {
+    fn file_away(&mut self, writer: u32, segment: u32, scanned: Scanned) -> Option<Found> {
+        let Scanned { record, offset, length, .. } = scanned;
         let Some(task) = record.source.rank() else { return Some(Found::Notice(record)) };
-        let fresh = || Run { task, attempt: record.attempt, mark: None, places: Vec::new() };
         let key = (writer, task);
-        let mut run =
-            self.open.remove(&key).or_else(|| self.unsealed.remove(&key)).unwrap_or_else(fresh);
         if !matches!(record.source, Source::Result { .. }) {
-            run.places.push(place);
-            self.open.insert(key, run);
+            let run = self.open.entry(key).or_insert_with(|| Run::new(task, &record));
+            run.places.push((segment, offset));
+            run.output_bytes += length as u64;
+            run.time = record.time;
             return None;
+        } else if record.bytes == BEGIN {
+            return self.open.insert(key, Run::new(task, &record)).map(Found::Run);
         }
+        let run = self.open.remove(&key).or_else(|| self.unsealed.remove(&key));
+        let mut run = run.unwrap_or_else(|| Run::new(task, &record));
         let marks = [Mark::Succeeded, Mark::Failed, Mark::Deferred];
         let mark = marks.into_iter().find(|&mark| record.bytes[0] == mark as u8);
         run.mark = mark.or(Some(Mark::Stopped));
-        if mark == Some(Mark::Succeeded) {
-            self.unsealed.insert(key, run);
-            return None;
+        if !run.has_succeeded() {
+            run.places.push((segment, offset));
+            return Some(Found::Run(run));
         }
-        run.places.push(place);
-        Some(Found::Run(run))
+        // Version 2 does not state it.
+        let stated = str::from_utf8(&record.bytes[1..]).ok().and_then(|n| n.trim().parse().ok());
+        if stated.is_some_and(|stated: u64| stated != run.output_bytes) {
+            return Some(Found::Run(Run { mark: Some(Mark::Damaged), ..run }));
+        }
+        self.unsealed.insert(key, run);
+        None
+    }
+
+    /// Reads the output of a success, and marks the run if any of that is damaged.
+    fn verify(&mut self, run: &mut Run) -> io::Result<()> {
+        if !run.has_succeeded() {
+            return Ok(());
+        }
+        for &place in &run.places {
+            if self.segments[place.0 as usize].has_checksums && self.read(place)?.is_none() {
+                run.mark = Some(Mark::Damaged);
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Gives `take` the run as the task with this number. Unless it has succeeded, all of it is
-    /// partial, and a last line says why.
+    /// partial, and a last line says why. Of a damaged one there is only that line.
     pub fn replay(
         &mut self,
         run: &Run,
         number: u32,
         mut take: impl FnMut(Entry) -> io::Result<()>,
     ) -> io::Result<()> {
-        let verdict = |record: Record, how: &str| {
-            let bytes = format!("remuster: the output of task {number} is partial: {how}\n").into();
-            Entry::Partial(Record { source: Source::Result { rank: number }, bytes, ..record })
+        let verdict = |time, how: &str| {
+            let text =
+                format!("remuster: the output of task {number} is partial: {}\n", how.trim());
+            let source = Source::Result { rank: number };
+            Entry::Partial(Record { time, attempt: run.attempt, source, bytes: text.into() })
         };
-        for (position, &place) in run.places.iter().enumerate() {
-            let mut record = self.read(place)?;
-            let last =
-                (run.mark.is_none() && position + 1 == run.places.len()).then(|| record.clone());
+        if run.mark == Some(Mark::Damaged) {
+            return take(verdict(run.time, DAMAGED));
+        }
+        for &place in &run.places {
+            let mut record = match self.read(place)? {
+                Some(record) => record,
+                None if run.has_succeeded() => {
+                    return Err(io::Error::other(format!("task {number}'s output is damaged")));
+                }
+                None => continue,
+            };
             take(match &mut record.source {
                 Source::Stdout { rank } | Source::Stderr { rank } => {
                     *rank = number;
-                    let is_whole = run.mark == Some(Mark::Succeeded);
-                    if is_whole { Entry::Record(record) } else { Entry::Partial(record) }
+                    if run.has_succeeded() { Entry::Record(record) } else { Entry::Partial(record) }
                 }
-                _ => {
-                    let how = String::from_utf8_lossy(&record.bytes[1..]).into_owned();
-                    verdict(record, how.trim_end())
-                }
+                _ => verdict(record.time, &String::from_utf8_lossy(&record.bytes[1..])),
             })?;
-            last.map(|last| take(verdict(last, "it has no result"))).transpose()?;
+        }
+        if run.mark.is_none() && run.has_output() {
+            take(verdict(run.time, "it has no result"))?;
         }
         Ok(())
     }
 
-    fn read(&mut self, (segment, offset): (u32, u64)) -> io::Result<Record> {
+    /// `None` if the record is damaged.
+    fn read(&mut self, (number, offset): (u32, u64)) -> io::Result<Option<Record>> {
+        let segment = &self.segments[number as usize];
         // A file that was opened before it grew may not show that, on NFS.
         let is_current = |(open, file): &(u32, File)| {
-            let end = self.segments[segment as usize].1;
-            *open == segment && file.metadata().is_ok_and(|own| own.len() >= end)
+            *open == number && file.metadata().is_ok_and(|own| own.len() >= segment.end)
         };
         let file = match self.reading.take().filter(is_current) {
             Some((_, file)) => file,
-            None => File::open(&self.segments[segment as usize].0)?,
+            None => File::open(&segment.path)?,
         };
-        let mut header = [0; HEADER_BYTES];
-        file.read_exact_at(&mut header, offset)?;
-        let mut record = Record::decode(&header).ok_or(io::ErrorKind::InvalidData)?;
-        file.read_exact_at(&mut record.bytes, offset + HEADER_BYTES as u64)?;
-        self.reading = Some((segment, file));
-        Ok(record)
+        segment.read(&self.reading.insert((number, file)).1, offset)
     }
 
-    fn is_repeat(&mut self, run: &Run, numbers: &Numbers) -> bool {
-        let number = numbers.of(run.task).filter(|&number| number < TASKS_MAX);
-        let Some(number) = number.filter(|_| run.mark == Some(Mark::Succeeded)) else {
-            return false;
-        };
+    /// Whether `in_order` has passed on the success of the task with this number.
+    fn is_whole(&mut self, number: u32) -> &mut bool {
         self.whole.resize(self.whole.len().max(number as usize + 1), false);
-        std::mem::replace(&mut self.whole[number as usize], true)
+        &mut self.whole[number as usize]
     }
 
     /// How many tasks `in_order` has passed on as succeeded.
@@ -256,33 +316,61 @@ impl Runs {
         self.whole.iter().filter(|&&whole| whole).count()
     }
 
-    /// Gives `take` the notices, and then all runs so far in the order of their tasks. Of a task
-    /// that has succeeded twice, one run is left out. With `unended`, those without a result count.
+    /// Gives `take` the notices, and then all runs so far in the order of their tasks. Of a task's
+    /// successes, only one is given, and a damaged one only if there is no other. With `unended`,
+    /// runs without a result count.
     pub fn in_order(
         &mut self,
         numbers: &Numbers,
         unended: bool,
         mut take: impl FnMut(Entry) -> io::Result<()>,
     ) -> io::Result<()> {
+        let number_of = |run: &Run| numbers.of(run.task).filter(|&number| number < TASKS_MAX);
         let (mut notices, mut runs) = (Vec::new(), Vec::new());
-        self.scan(unended, |own, found| {
+        self.scan_unverified(unended, |own, found| {
             match found {
                 Found::Notice(record) => notices.push(record),
-                Found::Run(run) if own.is_repeat(&run, numbers) || run.places.is_empty() => {}
-                Found::Run(run) => runs.push(run),
+                Found::Run(run) => match number_of(&run) {
+                    Some(number) if run.has_succeeded() && !run.has_output() => {
+                        *own.is_whole(number) = true
+                    }
+                    number => runs.extend(number.zip(Some(run))),
+                },
             }
             Ok(())
         })?;
-        runs.extend(self.open.extract_if(|_, _| unended).map(|(_, run)| run));
+        let open = self.open.extract_if(|_, _| unended);
+        runs.extend(open.filter_map(|(_, run)| Some((number_of(&run)?, run))));
         notices.sort_by_key(|record| record.time);
         notices.into_iter().try_for_each(|record| take(Entry::Record(record)))?;
-        let is_whole = |run: &Run| run.mark == Some(Mark::Succeeded);
-        runs.sort_by_key(|run| (numbers.of(run.task), is_whole(run), run.attempt));
-        for run in runs {
-            let number =
-                numbers.of(run.task).filter(|&own| self.only.is_none_or(|only| only == own));
-            number.map(|number| self.replay(&run, number, &mut take)).transpose()?;
+        runs.sort_by_key(|(number, run)| (*number, run.has_succeeded(), run.attempt));
+        runs.chunk_by_mut(|one, other| one.0 == other.0)
+            .try_for_each(|own| self.replay_task(own, &mut take))
+    }
+
+    /// `runs` are those of one task, each with its number.
+    fn replay_task(
+        &mut self,
+        runs: &mut [(u32, Run)],
+        mut take: impl FnMut(Entry) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let number = runs[0].0;
+        if self.only.is_some_and(|only| only != number) {
+            *self.is_whole(number) |= runs.iter().any(|(_, run)| run.has_succeeded());
+            return Ok(());
         }
-        Ok(())
+        let mut damaged = None;
+        for (_, run) in runs {
+            self.verify(run)?;
+            match run.mark {
+                Some(Mark::Damaged) => damaged = Some(run),
+                Some(Mark::Succeeded) if std::mem::replace(self.is_whole(number), true) => {}
+                _ => self.replay(run, number, &mut take)?,
+            }
+        }
+        match damaged {
+            Some(run) if !*self.is_whole(number) => self.replay(run, number, take),
+            _ => Ok(()),
+        }
     }
 }

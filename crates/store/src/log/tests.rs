@@ -103,3 +103,87 @@ fn fuzz_a_damaged_segment_keeps_what_comes_before_the_damage() {
         }
     });
 }
+
+/// Three tasks that overlap, of which the second is sealed late and the third is taken back.
+fn write_tasks(logs: &Path) -> PathBuf {
+    let mut writer = Writer::for_tasks(logs, "n0");
+    let (result, output) = (|rank| Source::Result { rank }, |rank| Source::Stdout { rank });
+    let records: [(Source, &[u8]); 13] = [
+        (result(0), BEGIN),
+        (result(1), BEGIN),
+        (output(0), b"zero, "),
+        (output(1), b"one\n"),
+        (output(0), b"and more\n"),
+        (result(1), b"=4"),
+        (result(0), b"=15"),
+        (result(0), b"#\0\0\0\0"),
+        (result(2), BEGIN),
+        (output(2), b"half"),
+        (result(2), b"=4"),
+        (result(2), b"-it was signalled"),
+        (result(0), b"#\x01\0\0\0"),
+    ];
+    for (source, bytes) in records {
+        writer.append(&Record { source, ..record(1, bytes) }).unwrap();
+    }
+    logs.join("n0/000000.log")
+}
+
+/// The output of each task that counts as succeeded.
+fn results(logs: &Path) -> io::Result<[Vec<u8>; 3]> {
+    let numbers = crate::tasks::Numbers::read(&logs.join("no list"))?;
+    let mut results = <[Vec<u8>; 3]>::default();
+    Runs::new(logs).in_order(&numbers, true, |entry| {
+        if let Entry::Record(Record { source: Source::Stdout { rank }, bytes, .. }) = entry {
+            results[rank as usize].extend(bytes);
+        }
+        Ok(())
+    })?;
+    Ok(results)
+}
+
+#[test]
+fn a_changed_byte_anywhere_costs_at_most_one_task_and_changes_no_result() {
+    let logs = tempfile::tempdir().unwrap();
+    let path = write_tasks(logs.path());
+    let (whole, expected) = (fs::read(&path).unwrap(), results(logs.path()).unwrap());
+    assert_eq!(expected, [&b"zero, and more\n"[..], b"one\n", b""]);
+    for at in 0..whole.len() {
+        let mut damaged = whole.clone();
+        damaged[at] ^= 0x40;
+        fs::write(&path, damaged).unwrap();
+        let found = results(logs.path()).unwrap();
+        let lost: Vec<_> = found.iter().zip(&expected).filter(|(a, b)| a != b).collect();
+        assert!(lost.len() <= 1 && lost.iter().all(|(own, _)| own.is_empty()), "{at}: {found:?}");
+    }
+}
+
+#[test]
+fn fuzz_a_damaged_log_of_tasks_gives_no_wrong_output() {
+    let logs = tempfile::tempdir().unwrap();
+    let path = write_tasks(logs.path());
+    let whole = fs::read(&path).unwrap();
+    remuster_fuzz::bytes(2000, &[&whole], |damaged| {
+        fs::write(&path, damaged).unwrap();
+        let printed = [&b"zero, and more\n"[..], b"one\n", b"half"];
+        for (found, printed) in results(logs.path()).unwrap_or_default().iter().zip(printed) {
+            assert!(found.is_empty() || found == printed);
+        }
+    });
+}
+
+#[test]
+fn a_copy_that_an_earlier_version_began_goes_on_in_a_new_segment() {
+    let logs = tempfile::tempdir().unwrap();
+    let mut earlier = b"remuster-log 2\n".to_vec();
+    Record { source: Source::Stdout { rank: 0 }, ..record(1, b"") }.encode(b"a", &mut earlier);
+    fs::create_dir(logs.path().join("n0")).unwrap();
+    fs::write(logs.path().join("n0/000000.log"), earlier).unwrap();
+    for (source, bytes) in [(Source::Stdout { rank: 0 }, b"b"), (Source::Result { rank: 0 }, b"=")]
+    {
+        let mut writer = Writer::for_tasks(logs.path(), "n0").resume();
+        writer.append(&Record { source, ..record(2, bytes) }).unwrap();
+    }
+    assert_eq!(results(logs.path()).unwrap()[0], b"ab");
+    assert_eq!(segments(&logs.path().join("n0")), [0, 1]);
+}

@@ -4,7 +4,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::{
-    MAGIC, MAGIC_OF_TASKS, RECORD_BYTES_MAX, Record, directory_name, segment_path, segments,
+    MAGIC, MAGIC_OF_TASKS, RECORD_BYTES_MAX, Record, checksums, directory_name, segment_path,
+    segments,
 };
 use crate::files::sync_directory;
 
@@ -45,11 +46,15 @@ impl Writer {
         self.open.insert(open).0.try_clone()
     }
 
-    /// Goes on in the last segment, for a log that is written a little at a time.
+    /// Goes on in the last segment, if that has this format. It is for a log that is written a
+    /// little at a time.
     pub fn resume(mut self) -> Writer {
         let last =
             segments(&self.directory).pop().map(|number| segment_path(&self.directory, number));
-        let file = last.and_then(|path| File::options().write(true).open(path).ok());
+        let file = last.and_then(|path| File::options().read(true).write(true).open(path).ok());
+        let mut magic = [0; MAGIC.len()];
+        let file =
+            file.filter(|file| file.read_exact_at(&mut magic, 0).is_ok() && magic == self.magic);
         self.open = file.and_then(|file| file.metadata().ok().map(|own| (file, own.len())));
         self
     }
@@ -57,14 +62,19 @@ impl Writer {
     /// After an error the log is still whole, and a later call may succeed.
     pub fn append(&mut self, record: &Record) -> io::Result<()> {
         let part_bytes = RECORD_BYTES_MAX.min(self.segment_bytes_max as usize / 4).max(1);
+        let is_checked = self.magic == MAGIC_OF_TASKS;
         for part in record.bytes.chunks(part_bytes) {
             self.buffer.clear();
+            self.buffer.resize(if is_checked { checksums::BYTES } else { 0 }, 0);
             record.encode(part, &mut self.buffer);
             let length = self.buffer.len() as u64;
             let (file, end) = match self.open.take() {
                 Some((file, end)) if end + length <= self.segment_bytes_max => (file, end),
                 _ => (self.next_segment()?, MAGIC.len() as u64),
             };
+            if is_checked {
+                checksums::fill_in(&mut self.buffer, end);
+            }
             let written = file.write_all_at(&self.buffer, end);
             if written.is_ok() {
                 self.open = Some((file, end + length));

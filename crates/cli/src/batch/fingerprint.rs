@@ -1,0 +1,213 @@
+//! What makes a task the work that it is: its line, its directory, and the values of the variables
+//! that it names.
+//!
+//! Only digests of these are stored, salted with the job's UID. A variable's value goes through a
+//! slow hash first, since it may be a short password. To change how they are made would run the
+//! tasks of every stored job again.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::path::Path;
+
+use remuster_agent::redact::Redactor;
+use remuster_formats::digest::{of_parts, stretched};
+use remuster_store::tasks::{self, Fingerprint};
+
+const NUMBER: &str = "REMUSTER_TASK_NUMBER";
+/// A task does not get these from the command's environment. They say where or when it runs.
+const PLACEMENT: [&str; 12] = [
+    "_",
+    "PWD",
+    "HOSTNAME",
+    "REMUSTER_JOB_UID",
+    "REMUSTER_NODE",
+    "REMUSTER_SLOT",
+    NUMBER,
+    "REMUSTER_TASK_TRY",
+    "SLURMD_NODENAME",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+    "SLURM_PROCID",
+];
+/// What a slot with a GPU of its own is told.
+const DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+/// In a job file's task, what follows this stands for the file's `env` and the lower levels.
+pub const DIGEST_PREFIX: &str = "\n# ";
+
+/// All that is the same for the tasks of one list.
+pub struct Setting<'a> {
+    pub uid: &'a str,
+    pub directory: &'a Path,
+    /// A job file's own, which every task depends on.
+    pub variables: &'a [(String, String)],
+    pub has_gpu_slots: bool,
+}
+
+pub struct Fingerprinter {
+    salt: Vec<u8>,
+    setting: [u8; 32],
+    redactor: Redactor,
+    values: HashMap<String, OsString>,
+    /// Of each variable that has been named so far.
+    digests: BTreeMap<String, [u8; 32]>,
+    number: u32,
+    level: u32,
+    /// The variables that this level's tasks have named, and those that lower levels have.
+    of_level: BTreeSet<String>,
+    of_lower_levels: BTreeSet<String>,
+}
+
+impl Fingerprinter {
+    pub fn new(
+        setting: &Setting,
+        environment: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Fingerprinter {
+        let Setting { uid, directory, variables, has_gpu_slots } = *setting;
+        let is_inherited = |name: &str| {
+            let is_device = has_gpu_slots && DEVICES.contains(&name);
+            !(PLACEMENT.contains(&name) || is_device || variables.iter().any(|own| own.0 == name))
+        };
+        let values =
+            environment.filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        let own = variables.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        let own = (!variables.is_empty()).then(|| stretched(uid.as_bytes(), &of_parts::<32>(own)));
+        let directory = directory.canonicalize().unwrap_or(directory.into());
+        let parts =
+            [uid.as_bytes(), directory.as_os_str().as_encoded_bytes(), &own.unwrap_or_default()];
+        Fingerprinter {
+            salt: uid.into(),
+            setting: of_parts(parts),
+            redactor: Redactor::also(variables.iter().cloned()),
+            values: values.filter(|(name, _)| is_inherited(name)).collect(),
+            digests: BTreeMap::new(),
+            number: 0,
+            level: 0,
+            of_level: BTreeSet::new(),
+            of_lower_levels: BTreeSet::new(),
+        }
+    }
+
+    /// The variables that are set, and that `command` names or a lower level has named.
+    fn named(&mut self, level: u32, command: &str) -> BTreeSet<String> {
+        if level > self.level {
+            self.of_lower_levels.append(&mut self.of_level);
+        } else if level < self.level {
+            (self.of_level, self.of_lower_levels) = Default::default();
+        }
+        self.level = level;
+        let mut own: BTreeSet<&str> = names(command).collect();
+        if command.contains("${!") {
+            let values = own.iter().filter_map(|name| self.values.get(*name)?.to_str());
+            own.extend(values.collect::<Vec<_>>());
+        }
+        let own = own.into_iter().filter(|name| self.values.contains_key(*name));
+        let own: Vec<String> = own.map(str::to_owned).collect();
+        self.of_level.extend(own.iter().cloned());
+        own.into_iter().chain(self.of_lower_levels.iter().cloned()).collect()
+    }
+}
+
+impl tasks::Fingerprinter for Fingerprinter {
+    fn next(&mut self, level: u32, command: &str) -> Fingerprint {
+        let named = self.named(level, command);
+        for name in &named {
+            self.digests.entry(name.clone()).or_insert_with(|| {
+                let salt = [&self.salt, name.as_bytes()].concat();
+                stretched(&salt, self.values[name].as_encoded_bytes())
+            });
+        }
+        let number = if command.contains(NUMBER) { self.number } else { 0 }.to_le_bytes();
+        self.number += 1;
+        // A list may hold too many passwords for the slow hash. Two bytes tell that one has changed,
+        // and are too few to confirm a guess.
+        let bare = without_passwords(command);
+        let hint = bare.as_ref().map(|_| of_parts::<2>([&self.salt, command.as_bytes()]));
+        let (bare, hint) = (bare.as_deref().unwrap_or(command), hint.unwrap_or_default());
+        let parts = [&self.setting[..], bare.as_bytes(), &hint, &number];
+        let values = named.iter().map(|name| &self.digests[name][..]);
+        let line = bare.rsplit_once(DIGEST_PREFIX).map_or(bare, |(line, _)| line);
+        Fingerprint {
+            work: of_parts(parts.into_iter().chain(values)),
+            line: of_parts([&self.salt[..], &self.redactor.apply(line.as_bytes())]),
+        }
+    }
+}
+
+/// The words that may name a variable. A bare one counts unless it is assigned to, since `printenv
+/// X`, `$((X))`, `docker run -e X` and `os.environ["X"]` all read it.
+fn names(command: &str) -> impl Iterator<Item = &str> {
+    let is_other = |c: char| !(c.is_ascii_alphanumeric() || c == '_');
+    let words = command.split(is_other).scan(0, |at, word| {
+        let start = *at;
+        let end = start + word.len();
+        *at = end + command[end..].chars().next().map_or(0, char::len_utf8);
+        Some((&command[..start], word, &command[end..]))
+    });
+    let is_read = |(before, word, after): &(&str, &str, &str)| {
+        let is_assigned = after.starts_with('=') && !after.starts_with("==");
+        !word.is_empty() && (!is_assigned || before.ends_with(['$', '{']))
+    };
+    words.filter(is_read).map(|(_, word, _)| word).chain(command.contains('~').then_some("HOME"))
+}
+
+/// `None` if no URL in it has one.
+fn without_passwords(command: &str) -> Option<String> {
+    let (mut kept, mut copied) = (String::new(), 0);
+    for (at, separator) in command.match_indices("://") {
+        let start = at + separator.len();
+        let authority = command[start..].split([' ', '\t', '\n', '/', '"', '\'']).next()?;
+        let Some(end) = authority.rfind('@') else { continue };
+        let Some(colon) = authority[..end].find(':') else { continue };
+        kept += &command[copied..=start + colon];
+        copied = start + end;
+    }
+    (copied > 0).then(|| kept + &command[copied..])
+}
+
+#[cfg(test)]
+mod tests {
+    use remuster_formats::digest::hex;
+    use remuster_store::tasks::Fingerprinter as _;
+
+    use super::*;
+
+    #[test]
+    fn a_variable_is_named_wherever_it_may_be_read() {
+        let cases = [
+            ("run $X", true),
+            ("run \"é${X:-a}\"", true),
+            ("sh -c 'echo ${X=a}'", true),
+            ("X=$X run", true),
+            ("echo $((X==1))", true),
+            ("python -c 'os.environ[\"X\"]'", true),
+            ("X=1 run", false),
+            ("run $XY $X_ ${Y}é AX", false),
+        ];
+        for (command, is_named) in cases {
+            assert_eq!(names(command).any(|name| name == "X"), is_named, "{command}");
+        }
+        assert!(names("ls ~/data").any(|name| name == "HOME"));
+    }
+
+    #[test]
+    fn a_password_in_a_url_is_left_out() {
+        assert_eq!(
+            without_passwords("get a://b:c@d/e 'f://g:h@i'").unwrap(),
+            "get a://b:@d/e 'f://g:@i'"
+        );
+        assert_eq!(without_passwords("get a://b:80/c@d e://f@g"), None);
+    }
+
+    #[test]
+    fn stored_digests_stay_as_they_are() {
+        let setting =
+            Setting { uid: "uid", directory: "/".as_ref(), variables: &[], has_gpu_slots: false };
+        let mut fingerprinter =
+            Fingerprinter::new(&setting, [("X".into(), "1".into())].into_iter());
+        let Fingerprint { work, line } = fingerprinter.next(0, "run $X");
+        assert_eq!(
+            (&*hex(&work), &*hex(&line)),
+            ("3501d53ae727d6e399de5333f40679fd", "925f9e38e372215b")
+        );
+    }
+}
