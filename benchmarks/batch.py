@@ -64,13 +64,20 @@ def scene(commands: list[str], env: dict[str, str] | None = None) -> Iterator[Sc
 
 
 def local() -> None:
-    with scene(["true"] * TASKS) as here:
-        commands = [("remuster", "batch", "-j2", "tasks"), ("xargs", "-P2", "-n1", "sh", "-c")]
-        rounds = [[here.seconds(*command) for command in commands] for _ in range(ROUNDS)]
-        assert here.succeeded() == TASKS
-    ours, theirs = map(list, zip(*rounds, strict=True))
-    print(f"{TASKS} tasks on 2 slots: {harness.spread(ours)}; xargs: {harness.spread(theirs)}")
-    print(f"ratio: {median(ours) / median(theirs):.2f}")
+    """xargs takes whole lines, reads no quotes, and has the same shell. It records nothing."""
+    ours = ("remuster", "batch", "-j2", "tasks")
+    xargs = ("xargs", "-P2", "-n1", "-d\n")
+    shell = (*xargs, "/bin/sh", "-c")
+    # Only a line that is a bare program can do without a shell.
+    for line, peers in [("true", [shell]), ("/bin/true", [shell, (*xargs, "/bin/true")])]:
+        with scene([line] * TASKS) as here:
+            rounds = [[here.seconds(*own) for own in (ours, *peers)] for _ in range(ROUNDS)]
+            assert here.succeeded() == TASKS
+        own_times, *peer_times = map(list, zip(*rounds, strict=True))
+        print(f"{TASKS} times `{line}` on 2 slots: {harness.spread(own_times)}")
+        for peer, times in zip(peers, peer_times, strict=True):
+            name, ratio = " ".join(peer[len(xargs) :]), median(own_times) / median(times)
+            print(f"  xargs with {name}: {harness.spread(times)}; ratio: {ratio:.2f}")
 
 
 def million() -> None:
