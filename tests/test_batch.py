@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 import pytest
-from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, signal_all, until
+from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, signal_all, state, until
 from server_rig import batch
 
 
@@ -171,7 +171,8 @@ def test_unchanged_lines_still_count_in_a_changed_file(site):
     assert run("a b bad a", code=1) == ("a b bad a", "a b a")
     assert run("new a a a bad", code=1) == ("new a bad", "new a a a")
     site.run("--name", "b", "--no-python", "true")
-    assert run("b a") == ("", "b a")
+    assert run("a") == ("", "a")
+    assert run("a new") == ("", "a new")
     assert run("b a", "--fresh") == ("b a", "b a")
 
 
@@ -204,6 +205,20 @@ def test_tasks_leave_a_lost_node_at_no_cost_to_their_tries(site):
     assert site.health() == {"n0": "healthy", "n1": "held"}
 
 
+def test_a_task_on_a_frozen_node_never_runs_beside_its_second_run(site):
+    task = f"echo $REMUSTER_NODE $$ $PPID >> ran; {GATE}; echo $REMUSTER_NODE >> ended"
+    job = site.batch([task] * 2, "-j1", "--local-nodes", 2, "--lease", 2)
+    job.until(lambda: len(site.lines("ran")) == 2)
+    _, shell, agent = max(site.lines("ran")).split()
+    os.kill(int(agent), signal.SIGSTOP)
+    job.until(lambda: site.report()["incidents"] and state(int(shell)) in ("T", None))
+    (site / "go").touch()
+    job.until(lambda: len(site.lines("ended")) == 2)
+    signal_all([int(agent)], signal.SIGCONT)
+    job.wait()
+    assert site.lines("ended") == ["n0", "n0"]
+
+
 def test_a_failure_is_the_nodes_if_its_probe_fails_too(site):
     breaking = "[ $REMUSTER_NODE = n0 ] || { touch n1.broken; exit 1; }"
     commands = [
@@ -229,11 +244,6 @@ def test_a_result_that_cannot_be_written_is_no_success(site):
     assert ("cannot be recorded" in job.stderr, job.stdout, counts(site)[1]) == (True, "", 0)
 
 
-def test_what_a_task_leaves_running_is_ended_and_holds_up_no_slot(site):
-    site.batch(["sleep 600 & setsid sleep 600 & cat; echo done"] * 2, "-j1").wait()
-    assert (results(site), site.processes()) == (["done"] * 2, [])
-
-
 def test_output_that_is_not_all_there_is_never_exit_0(site):
     with open("/dev/full", "w") as full:
         assert (
@@ -253,22 +263,6 @@ def test_results_wait_for_their_order_and_a_stalled_reader_for_a_signal(site):
     (site / "go").touch()
     assert follower.communicate()[0].split()[:2] == [b"0", b"1"]
     until(lambda: job.process.terminate() or job.process.poll() == -signal.SIGTERM)
-
-
-def test_slots_can_outnumber_the_usual_descriptors(site):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 4096))
-
-    job = site.batch(
-        ["echo 0 >> ran; flock -s lock true"] * 50,
-        "-j50",
-        preexec_fn=limit,
-        prefix=["flock", "-o", "lock"],
-    )
-    job.until(lambda: runs(site)[0] == 50)
-    job.process.kill()
-    until(lambda: site.report()["phase"] == "Completed")
-    assert site.incidents("task") == []
 
 
 def test_a_terminal_shows_a_bar(site):
@@ -301,7 +295,7 @@ PRINTED = ["w0", "w1", "w2", "w3", "w4", "w0", "it's", "$(NONE)", "$(WORD)", "$W
 def test_a_job_file_has_indexed_tasks_in_levels_and_resumes_by_its_name(site):
     site.write("job.yaml", json.dumps(batch("b", *LEVELS, spec=PODS, slots=3)))
     assert site.run("job.yaml").stdout.split() == PRINTED
-    assert site.call("batch", "job.yaml").stdout == ""
+    assert site.call("batch", "job.yaml").stdout.split() == PRINTED
     assert site.run("--fresh", "job.yaml").stdout.split() == PRINTED
     more = [LEVELS[0], {**LEVELS[1], "count": 6}]
     site.write("job.yaml", json.dumps(batch("b", *more, spec=PODS)))

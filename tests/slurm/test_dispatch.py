@@ -234,6 +234,36 @@ def test_a_dispatcher_that_is_killed_finds_its_allocation_again(site, slurm, mom
     assert (len(site.lines("ran")), len(site.lines("submitted"))) == (1, 1)
 
 
+def test_a_batch_is_followed_and_counts_as_done_only_with_the_same_variables(site):
+    def start(model):
+        return site.batch(commands, *SLURM, env={"MODEL": model})
+
+    commands = [f"{HELD}; sh -c 'sleep 0.3; echo $MODEL' & true &> /dev/null", "echo {x,y}"]
+    first = start("a")
+    holding(site, first)
+    first.process.kill()
+    first.wait(-9)
+    assert "other values of the variables" in start("b").wait(2).stderr
+    assert sorted(start("a").finish().stdout.splitlines()) == ["a", "x y"]
+    assert start("b").wait().stdout == "x y\nb\n"
+    assert (start("b").wait().stdout, len(site.lines("ran"))) == ("b\nx y\n", 2)
+    assert b"MODEL" not in next(site.home.glob("jobs/*/tasks")).read_bytes()
+
+
+def test_a_servers_batch_gets_its_commands_and_env_back_after_a_suspension(server):
+    site, spec = server.site, {"tasks": [{"name": "w", "env": {"WORD": "kept"}}]}
+    groups = [{"command": "echo first >> once"}, {"command": f"{HELD}; echo $WORD", "level": 1}]
+    server.start(*SLURM).submit(batch("b", *groups, spec=spec))
+    holding(site, server)
+    server.call("suspend", "b")
+    server.reach("b", "Aborted")
+    server.call("resume", "b")
+    holding(site, server, 2)
+    server.release()
+    server.wait("b")
+    assert (site.lines("once"), site.call("logs", "--results").stdout) == (["first"], "kept\n")
+
+
 def test_an_answer_that_is_lost_and_an_absent_slurmctld_are_waited_out_gently(site, slurm):
     lost = 'echo >> submitted; $real "$@" > /dev/null; echo "Socket timed out on send/recv" >&2; exit 1'
     wrap(site, "sbatch", lost)

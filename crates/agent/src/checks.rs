@@ -1,7 +1,8 @@
 //! Runs the user's probe commands, all at once.
 
+use std::cell::LazyCell;
 use std::io;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use remuster_core::Signal;
@@ -12,6 +13,7 @@ use crate::clock::Now;
 use crate::config::Config;
 use crate::page::MemoryFile;
 use crate::process;
+use crate::slots::Shells;
 
 struct Check {
     command: String,
@@ -53,24 +55,27 @@ pub fn failure(probe: &str, end: Result<End, Duration>, output: &[u8]) -> Option
 
 impl Checks {
     pub fn start(config: &Config, now: Now) -> io::Result<Checks> {
-        let start = |text: &std::ffi::OsString| {
-            let output = MemoryFile::new("remuster-probe")?;
-            let mut command = Command::new("/bin/sh");
-            command.arg("-c").arg(text).env("REMUSTER_NODE", &config.node);
-            command.stdin(Stdio::null()).stdout(output.appender()?).stderr(output.appender()?);
-            Ok(Check {
-                command: text.to_string_lossy().into_owned(),
-                pid: process::spawn(&mut command, &[], true)?,
-                output,
-            })
-        };
-        let running: Vec<Check> = config.probes.iter().map(start).collect::<io::Result<_>>()?;
+        let shells = LazyCell::new(|| Shells::find(&[]));
+        let (mut running, mut failures) = (Vec::new(), Vec::new());
+        for probe in &config.probes {
+            let text = probe.to_string_lossy().into_owned();
+            match shells.command(probe) {
+                Ok(mut command) => {
+                    let output = MemoryFile::new("remuster-probe")?;
+                    command.env("REMUSTER_NODE", &config.node).stdin(Stdio::null());
+                    command.stdout(output.appender()?).stderr(output.appender()?);
+                    let pid = process::spawn(&mut command, &[], true)?;
+                    running.push(Check { command: text, pid, output });
+                }
+                Err(why) => failures.push(format!("the probe `{text}` cannot run: {why}")),
+            }
+        }
         Ok(Checks {
             sessions: running.iter().map(|check| check.pid).collect(),
             running,
             deadline: now.awake + config.probe_timeout,
             timeout: config.probe_timeout,
-            failures: Vec::new(),
+            failures,
         })
     }
 

@@ -169,6 +169,16 @@ pub fn reap() -> Option<(u32, End)> {
     Some((pid.as_raw_nonzero().get().unsigned_abs(), end))
 }
 
+/// Whether `pid`, or with `None` any process, is a child of the calling thread. It reaps nothing.
+pub(crate) fn is_own_child(pid: Option<u32>) -> bool {
+    use rustix::process::{WaitId, WaitIdOptions, waitid};
+    let which =
+        pid.and_then(|pid| Pid::from_raw(pid.cast_signed())).map_or(WaitId::All, WaitId::Pid);
+    let own = WaitIdOptions::from_bits_retain(libc::__WNOTHREAD as u32);
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    !matches!(waitid(which, options | own), Err(rustix::io::Errno::CHILD))
+}
+
 pub fn kill_and_reap(child: u32) {
     signal(child, Signal::KILL);
     wait_for(child, WaitOptions::empty());

@@ -7,9 +7,12 @@
 //! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
 //! that were running. One sync serves many results, and the controller hears only of those.
 
+mod dialect;
 mod journal;
+mod orphans;
+mod running;
 mod seal;
-mod shell;
+mod shells;
 mod slot;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
@@ -19,15 +22,17 @@ use std::time::{Duration, Instant};
 
 use remuster_core::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
 use remuster_store::tasks::Agenda;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 
 use self::journal::Journal;
+use self::orphans::Orphans;
 use self::seal::Provisional;
+pub(crate) use self::shells::Shells;
 use self::slot::Slot;
 use crate::config::{Config, Tasks};
-use crate::environment;
 use crate::hardware::Devices;
+use crate::redact::Redactor;
+use crate::{descriptors, environment};
 
 /// The work that a node holds in hand, so that short tasks never wait for the controller.
 const AHEAD: Duration = Duration::from_millis(250);
@@ -37,14 +42,23 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 const SYNC_EVERY: Duration = Duration::from_millis(50);
 /// After a stop, for the last results to reach a disk that may never take them.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// A slot's two pipes, and what it has open besides while it starts a task.
+const DESCRIPTORS_PER_SLOT: u64 = 7;
+/// For the agent's own sockets and files.
+const DESCRIPTORS_RESERVED: u64 = 32;
 
 pub struct Slots(Arc<Shared>);
 
 struct Shared {
     config: Arc<Config>,
     tasks: Tasks,
+    /// How many slots there are.
+    count: u32,
     agenda: Agenda,
     journal: Journal,
+    shells: Shells,
+    orphans: Orphans,
+    redactor: Redactor,
     desk: Mutex<Desk>,
     /// For the slots, for the thread that syncs, and for the agent's loop.
     dealt: Condvar,
@@ -150,17 +164,13 @@ impl Shared {
     }
 
     fn unrecorded(&self, error: &io::Error) -> Verdict {
-        Verdict::Unrecorded(format!("on {}: {error}", self.config.node))
-    }
-}
-
-/// Tasks inherit the limit on descriptors, so it is raised no further than their pipes need.
-fn make_room(slots: u32) {
-    let (Rlimit { current, maximum }, needed) =
-        (getrlimit(Resource::Nofile), 256 + 8 * u64::from(slots));
-    if current.is_some_and(|current| current < needed) {
-        let current = Some(maximum.map_or(needed, |most| most.min(needed)));
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+        let node = &self.config.node;
+        Verdict::Unrecorded(match descriptors::is_exhaustion(error) {
+            true => format!(
+                "no task can start on {node}, which has run out of file descriptors ({error}); raise `ulimit -Hn` or fs.file-max"
+            ),
+            false => format!("results cannot be recorded: on {node}: {error}"),
+        })
     }
 }
 
@@ -176,14 +186,35 @@ impl Slots {
             ))
         };
         let agenda = Agenda::open(tasks.list.as_ref()).map_err(unseen)?;
-        let (desk, dealt, written, bell) = Default::default();
-        let (journal, config) = (Journal::new(config, &tasks.job, name), config.clone());
-        let shared =
-            Arc::new(Shared { config, tasks, agenda, journal, desk, dealt, written, bell });
-        make_room(shared.config.ranks);
-        for number in 0..shared.config.ranks {
+        let journal = Journal::new(config, &tasks.job, name);
+        let limit = descriptors::limit();
+        let count_max = limit.saturating_sub(DESCRIPTORS_RESERVED) / DESCRIPTORS_PER_SLOT;
+        let count = count_max.max(1).min(config.ranks.into()) as u32;
+        if count < config.ranks {
+            let text = format!(
+                "{} uses {count} of its {} slots, because it may have only {limit} file descriptors; raise `ulimit -Hn`",
+                config.node, config.ranks
+            );
+            // If the log cannot be written, the first task says so.
+            let _ = journal.notice(0, &text);
+        }
+        let shared = Arc::new(Shared {
+            config: config.clone(),
+            count,
+            agenda,
+            journal,
+            shells: Shells::find(&tasks.variables),
+            orphans: Orphans::new(count),
+            redactor: Redactor::also(tasks.variables.iter().cloned()),
+            tasks,
+            desk: Mutex::default(),
+            dealt: Condvar::new(),
+            written: Condvar::new(),
+            bell: Notify::new(),
+        });
+        for number in 0..count {
             let variables = environment::of_slot(&shared.config, &shared.tasks, number, devices);
-            let slot = Slot { shared: shared.clone(), variables };
+            let slot = Slot { shared: shared.clone(), number, variables };
             std::thread::Builder::new().name("slot".into()).spawn(move || slot.serve())?;
         }
         let (own, (sealer, batches)) = (shared.clone(), mpsc::channel());
@@ -272,7 +303,7 @@ impl Slots {
     }
 
     pub fn status(&self, able: bool) -> Status {
-        let (desk, slots) = (self.0.desk(), self.0.config.ranks);
+        let (desk, slots) = (self.0.desk(), self.0.count);
         let ahead = desk.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
         let wanted = if able { slots.saturating_mul(ahead.saturating_add(1)) } else { 0 };
         Status { wanted, unsealed: desk.unsealed as u32, stubs: desk.stubs.clone() }

@@ -11,6 +11,8 @@ use remuster_store::log::Mark;
 use super::{Desk, Shared};
 use crate::signals::SWEEP_TIMEOUT;
 
+pub(super) const SIGNALLED: &str = "it ended as its job was signalled";
+
 /// A success that is in the log.
 pub(super) struct Provisional {
     /// The task's id.
@@ -51,9 +53,7 @@ impl Shared {
     ) -> io::Result<()> {
         let any = doubted.len() > 0;
         for Provisional { task, attempt, .. } in doubted {
-            self.journal
-                .page(*task, *attempt)?
-                .close(Mark::Stopped, "it ended as its job was signalled")?;
+            self.journal.page(*task, *attempt)?.close(Mark::Stopped, SIGNALLED)?;
         }
         if any { self.journal.sync() } else { Ok(()) }
     }

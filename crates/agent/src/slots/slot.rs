@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,20 +12,31 @@ use remuster_core::{Signal, text};
 use remuster_store::log::Mark;
 use remuster_store::tasks::Task;
 
-use super::seal::Provisional;
-use super::{Desk, Ended, Shared, shell};
-use crate::checks;
+use super::orphans::Family;
+use super::running::{Running, Take};
+use super::seal::{Provisional, SIGNALLED};
+use super::{Desk, Ended, Shared};
 use crate::output::Channel;
-use crate::redact::Redactor;
 use crate::signals::SWEEP_TIMEOUT;
+use crate::{checks, descriptors, process};
 
 /// The end of each stream, in which patterns are looked for.
 const TAIL_BYTES: usize = 64 << 10;
 const DETAIL_BYTES_MAX: usize = 2048;
 const COMMAND_CHARS_SHOWN: usize = 100;
+/// What a shell exits with for a command that it cannot find.
+const NOT_FOUND_EXIT: i32 = 127;
+/// What a failed task has left running gets this long, in which a `tee` can write its last lines.
+const FAILED_GRACE: Duration = Duration::from_secs(2);
+/// A task may have started a server that never ends, so a wait this long is explained.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
+const LOOK_EVERY_MAX: Duration = Duration::from_millis(100);
+/// The machine's descriptors may have run out for only a moment.
+const DESCRIPTORS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Slot {
     pub shared: Arc<Shared>,
+    pub number: u32,
     pub variables: Vec<(OsString, OsString)>,
 }
 
@@ -58,11 +68,32 @@ impl Slot {
         }
     }
 
-    fn command(&self, text: &OsStr) -> Command {
-        let mut command = Command::new("/bin/sh");
-        command.arg0("sh").arg("-c").arg(text).envs(self.variables.iter().map(|(a, b)| (a, b)));
+    /// An error says why this node has no shell for it.
+    fn command(&self, text: &OsStr) -> Result<Command, String> {
+        let mut command = self.shared.shells.command(text)?;
+        command.envs(self.variables.iter().map(|(name, value)| (name, value)));
         self.shared.tasks.directory.iter().for_each(|directory| _ = command.current_dir(directory));
-        command
+        Ok(command)
+    }
+
+    fn start(&self, mut command: Command) -> io::Result<Running> {
+        let began = Instant::now();
+        loop {
+            let started = Running::start(&mut command);
+            let is_transient = started.as_ref().is_err_and(descriptors::is_exhaustion);
+            if !is_transient || began.elapsed() > DESCRIPTORS_TIMEOUT || self.is_stopping() {
+                return started;
+            }
+            std::thread::sleep(LOOK_EVERY_MAX);
+        }
+    }
+
+    fn redacted(&self, text: &str) -> String {
+        self.shared.redactor.text(text.as_bytes())
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.shared.desk().stopped_at.is_some()
     }
 
     fn run(
@@ -76,24 +107,34 @@ impl Slot {
         {
             return Ok((Verdict::Succeeded, Mark::Succeeded, None));
         }
-        let mut command = self.command(task.command.as_ref());
-        command.env("REMUSTER_TASK_NUMBER", task.number.to_string());
-        command.env("REMUSTER_TASK_TRY", ticket.tries.to_string());
         let (mut page, mut tails) = (journal.page(task.id, attempt)?, Tails::default());
         page.begin()?;
-        let child = shell::start(&mut command);
-        let unstarted = child.as_ref().err().map(|error| format!("could not start: {error}"));
-        let end = match child {
-            Ok(child) => shell::follow(child, None, |channel, bytes| {
-                tails.take_in(channel, bytes);
-                page.write(channel, bytes)
-            })?,
+        let family = self.shared.orphans.family(self.number);
+        let started = self.command(task.command.as_ref()).map(|mut command| {
+            command.env("REMUSTER_TASK_NUMBER", task.number.to_string());
+            command.env("REMUSTER_TASK_TRY", ticket.tries.to_string());
+            self.start(command)
+        });
+        let (end, unstarted) = match started {
+            Ok(Ok(mut running)) => {
+                let mut take = |channel, bytes: &[u8]| {
+                    tails.take_in(channel, bytes);
+                    page.write(channel, bytes)
+                };
+                let end = self.follow(&mut running, &family, (task.number, attempt), &mut take);
+                let end = end.inspect_err(|_| running.kill())?;
+                running.drain(&mut take)?;
+                (end, None)
+            }
+            Ok(Err(error)) if descriptors::is_exhaustion(&error) => return Err(error),
             // A node that is out of processes or of memory may well have some later.
-            Err(_) => Some(End::Code(TEMPORARY_EXIT)),
+            Ok(Err(error)) => (End::Code(TEMPORARY_EXIT), Some(error.to_string())),
+            Err(why) => (End::Code(NOT_FOUND_EXIT), Some(why)),
         };
-        let end = end.unwrap_or(End::Signal(Signal::KILL));
+        let unstarted = unstarted.map(|why| format!("could not start: {}", self.redacted(&why)));
         let (verdict, mark, how) = if self.was_stopped(end, &tails) {
-            (Verdict::Stopped, Mark::Stopped, "it was stopped".into())
+            let how = if end == End::Code(0) { SIGNALLED } else { "it was stopped" };
+            (Verdict::Stopped, Mark::Stopped, how.into())
         } else if end == End::Code(0) {
             (Verdict::Succeeded, Mark::Succeeded, String::new())
         } else if let Some(evidence) = self.probe() {
@@ -109,6 +150,40 @@ impl Slot {
         page.close(mark, &how)?;
         let provisional = Provisional { task: task.id, attempt, since: Instant::now() };
         Ok((verdict, mark, (mark == Mark::Succeeded && journal.has_seals()).then_some(provisional)))
+    }
+
+    /// Waits until all of the task's processes have ended. Returns how its shell did.
+    fn follow(
+        &self,
+        running: &mut Running,
+        family: &Family,
+        (number, attempt): (u32, u32),
+        take: &mut impl Take,
+    ) -> io::Result<End> {
+        family.set_group(running.group());
+        let end = running.wait(None, take)?.unwrap_or(End::Signal(Signal::KILL));
+        let (ended_at, mut has_explained) = (Instant::now(), false);
+        while let Some(orphans) = family.remaining() {
+            let waited = ended_at.elapsed();
+            // A stop gives each process its own grace period.
+            if end != End::Code(0) && waited > FAILED_GRACE && !self.is_stopping() {
+                let own = orphans.iter().filter(|own| own.is_certain).map(|own| own.pid);
+                let doomed = process::trees(own.collect());
+                doomed.into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
+            }
+            if let Some(orphan) =
+                orphans.first().filter(|_| !has_explained && waited > EXPLAIN_AFTER)
+            {
+                let text = format!(
+                    "the shell of task {number} has exited; waiting for `{}` (pid {} on {}), which still runs",
+                    orphan.name, orphan.pid, self.shared.config.node
+                );
+                self.shared.journal.notice(attempt, &text)?;
+                has_explained = true;
+            }
+            running.read_for((waited / 4).clamp(Duration::from_millis(1), LOOK_EVERY_MAX), take)?;
+        }
+        Ok(end)
     }
 
     fn was_stopped(&self, end: End, Tails([_, stderr]): &Tails) -> bool {
@@ -131,12 +206,15 @@ impl Slot {
     fn probe(&self) -> Option<String> {
         let (config, timeout) = (&self.shared.config, self.shared.config.probe_timeout);
         let evidence = config.probes.iter().find_map(|probe| {
-            let (mut tails, child) =
-                (Tails::default(), shell::start(&mut self.command(probe)).ok()?);
-            let end = shell::follow(child, Some(timeout), |_, bytes| {
+            let mut running = self.start(self.command(probe).ok()?).ok()?;
+            let mut tails = Tails::default();
+            let mut take = |_, bytes: &[u8]| {
                 tails.take_in(Channel::Stdout, bytes);
                 Ok(())
-            });
+            };
+            let end = running.wait(Some(timeout), &mut take);
+            running.kill();
+            running.drain(&mut take).ok()?;
             checks::failure(&probe.to_string_lossy(), end.ok()?.ok_or(timeout), &tails.0[0])
         })?;
         let mut desk = self.shared.desk();
@@ -157,9 +235,8 @@ impl Slot {
             (&self.shared.tasks, [stdout, stderr].map(|own| String::from_utf8_lossy(own)));
         let lines: Vec<&str> = texts.iter().flat_map(|text| text.lines()).collect();
         let line = tasks.temporary.iter().find_map(|pattern| pattern.matching(&lines).pop());
-        let redactor = Redactor::also(tasks.variables.iter().cloned());
         let shown = |text: &str| {
-            let text = redactor.text(text.lines().next().unwrap_or_default().as_bytes());
+            let text = self.redacted(text.lines().next().unwrap_or_default());
             text::clipped(&text, COMMAND_CHARS_SHOWN)
         };
         let cause = line.map(|line| format!(", after `{}`", shown(line))).unwrap_or_default();
@@ -168,7 +245,9 @@ impl Slot {
             end,
             temporary: end == End::Code(TEMPORARY_EXIT) || line.is_some(),
             evidence: format!("`{}` {how}{cause}", shown(&task.command)),
-            detail: text::end(&redactor.text(stderr), DETAIL_BYTES_MAX).trim_end().to_owned(),
+            detail: text::end(&self.shared.redactor.text(stderr), DETAIL_BYTES_MAX)
+                .trim_end()
+                .to_owned(),
         }
     }
 }

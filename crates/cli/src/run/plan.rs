@@ -100,7 +100,10 @@ impl Plan {
         let Work { program, cold_reason, tasks, ranks, virtual_local_rank } =
             Work::of(flags, home, uid, scratch.path(), is_allocated)?;
         check_devices(virtual_local_rank, ranks)?;
-        check_descriptors(ranks)?;
+        // A batch makes do with fewer slots.
+        if tasks.is_none() {
+            check_descriptors(ranks)?;
+        }
         let policy = job::policy(flags, home)?;
 
         let launcher =

@@ -215,7 +215,7 @@ impl Backlog {
             }
             Verdict::Unrecorded(why) => {
                 self.again.push_back(open);
-                self.failure.get_or_insert(format!("results cannot be recorded: {why}"));
+                self.failure.get_or_insert(why);
             }
         }
         Settled::Nothing

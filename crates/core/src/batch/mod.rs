@@ -111,7 +111,8 @@ pub enum Verdict {
     /// It was cut short, or has failed on a node that then failed its probes.
     Stopped,
     Failed(Box<Failure>),
-    /// With why its output or its result could not be written.
+    /// The node could not start it or could not record it, by no fault of either. This says why,
+    /// and fails the job.
     Unrecorded(String),
 }
 

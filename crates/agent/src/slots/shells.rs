@@ -1,0 +1,110 @@
+//! Chooses the shell for a command, and says what that shell is to run.
+
+use std::collections::HashSet;
+use std::env;
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use remuster_core::batch::COMMAND_BYTES_MAX;
+use rustix::fs::{Access, access};
+
+use super::dialect::{Dialect, Syntax, analyse};
+use crate::descriptors;
+
+const SH: &str = "/bin/sh";
+
+pub struct Shells {
+    bash: Option<PathBuf>,
+    /// The variables that commands have.
+    names: HashSet<String>,
+    /// Whether `/bin/sh` is like BusyBox's.
+    is_sh_extended: OnceLock<bool>,
+}
+
+impl Shells {
+    /// For commands that have these `variables` besides this process's.
+    pub fn find(variables: &[(String, String)]) -> Shells {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let directories = env::split_paths(&path).filter(|own| own.is_absolute());
+        let mut places = directories.chain(["/bin".into()]).map(|own| own.join("bash"));
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        Shells {
+            bash: places.find(|own| own.is_file() && access(own, Access::EXEC_OK).is_ok()),
+            names: inherited.chain(variables.iter().map(|own| own.0.clone())).collect(),
+            is_sh_extended: OnceLock::new(),
+        }
+    }
+
+    /// An error says why no shell here can run `text` as it is meant.
+    pub fn command(&self, text: &OsStr) -> Result<Command, String> {
+        let lossy = text.to_string_lossy();
+        let Syntax { dialect, evidence, ends_in_background } =
+            analyse(&lossy, &|name| self.names.contains(name));
+        let mut command = match (dialect, self.bash.as_deref()) {
+            (Dialect::Posix, _) | (Dialect::Unknown, None) => shell(SH.as_ref()),
+            (_, Some(bash)) => {
+                let mut command = shell(bash);
+                // Under ssh it would read ~/.bashrc.
+                command.arg("--norc");
+                command
+            }
+            (Dialect::Extended, None) if self.is_sh_extended() => shell(SH.as_ref()),
+            (_, None) => {
+                return Err(format!(
+                    "`{evidence}` is bash's syntax, and this node has no bash; install it, or write the command for sh"
+                ));
+            }
+        };
+        // The shell gives the user's limit back, since a hook before `exec` takes a slow `fork`.
+        let limit = descriptors::inherited_limit().map(|limit| format!("ulimit -Sn {limit}; "));
+        let wait = if ends_in_background { "\nwait $!" } else { "" };
+        let script = [limit.unwrap_or_default().as_ref(), text, wait.as_ref()].join(OsStr::new(""));
+        if script.len() <= COMMAND_BYTES_MAX {
+            command.arg("-c").arg(script);
+        } else {
+            let restore = || {
+                descriptors::restore_limit();
+                Ok(())
+            };
+            // SAFETY: `restore_limit` is safe between fork and exec.
+            unsafe { command.arg("-c").arg(text).pre_exec(restore) };
+        }
+        Ok(command)
+    }
+
+    fn is_sh_extended(&self) -> bool {
+        *self.is_sh_extended.get_or_init(|| {
+            let mut trial = Command::new(SH);
+            trial.args(["-c", "[[ a == a ]]"]).stderr(Stdio::null());
+            trial.status().is_ok_and(|status| status.success())
+        })
+    }
+}
+
+fn shell(path: &Path) -> Command {
+    let mut command = Command::new(path);
+    command.arg0(path.file_name().unwrap_or_default());
+    command
+}
+
+#[test]
+fn without_bash_a_command_runs_only_if_sh_can_read_it() {
+    let cases = [
+        ("a > b", false, true),
+        (". ./a", false, true),
+        ("a &> b", false, false),
+        ("a &> b", true, true),
+        ("a {b,c}", true, false),
+    ];
+    for (text, is_extended, runs) in cases {
+        let shells =
+            Shells { bash: None, names: HashSet::new(), is_sh_extended: is_extended.into() };
+        match shells.command(text.as_ref()) {
+            Ok(command) => assert!(runs && command.get_program() == SH, "{text}"),
+            Err(why) => assert!(!runs && why.contains("this node has no bash"), "{text}"),
+        }
+    }
+}
