@@ -403,19 +403,14 @@ def test_the_webhook_and_the_dashboard_are_the_dispatchers(site, receiver):
     assert [own["phase"] for own in receiver.messages if own["type"] == "ended"] == ["Completed"]
 
 
-def test_a_second_ctrl_c_ends_a_job_while_slurm_does_not_answer(site):
+def test_a_second_ctrl_c_ends_a_job_while_slurm_does_not_answer(site, slurm):
     hang = "[ -e hang ] && touch hung && until [ -e go ]; do sleep 0.1; done"
     wrap(site, "squeue", f'{hang}; exec $real "$@"')
     job = site.start(*SLURM, "--name", "a", "--no-python", "sh", "-c", f"touch ran; {GATE}")
     job.marked("ran")
     (site / "hang").touch()
     job.marked("hung")
-
-    def has_exited():
-        job.process.send_signal(signal.SIGINT)
-        return job.process.poll() is not None
-
-    until(has_exited, "the dispatcher to exit")
+    until(lambda: job.process.send_signal(signal.SIGINT) or job.process.poll())
     assert job.process.returncode == 128 + signal.SIGINT
-    until(lambda: site.report("a")["phase"] == "Aborted", "the job to stop")
+    until(lambda: not slurm.jobs(), "the allocation to end")
     (site / "go").touch()
