@@ -126,6 +126,13 @@ def test_secrets_are_never_shown_and_leave_the_home_with_the_job(site, run):
     assert ran == ["a", "", "a"]
 
 
+def test_the_record_of_a_failure_has_no_secret_of_the_tasks_flags(site):
+    site.batch(["sh -c 'echo bad $* >&2; exit 1' - --api-key sk-12345678"]).wait(1)
+    shown = json.dumps(site.report())
+    assert ("bad --api-key [redacted]" in shown, "sk-12345678" in shown) == (True, False)
+    assert not [name for name in holders(site, "sk-12345678") if not name.endswith(".log")]
+
+
 @pytest.mark.parametrize("how", ["interrupt", "kill"])
 def test_a_job_files_env_leaves_the_home_and_the_job_still_resumes(site, how):
     token = "hf_from_the_file"

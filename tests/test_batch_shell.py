@@ -120,11 +120,11 @@ def test_a_task_that_cannot_start_for_lack_of_descriptors_blames_no_node(site):
 
 def test_a_servers_tasks_run_alike_and_their_damaged_output_is_refused(server):
     site = server.site
-    line = "echo {a,b}; setsid -f sh -c 'sleep 0.3; echo late'"
-    server.start().submit(batch("b", {"command": line}))
+    line = "echo {a,b} $(ulimit -Sn); setsid -f sh -c 'sleep 0.3; echo late'"
+    server.start(preexec_fn=limited(200, 4096)).submit(batch("b", {"command": line}))
     server.wait("b")
     words = ["logs", "--server", server.url, "b", "--results"]
-    assert server.call(*words).stdout == "a b\nlate\n"
+    assert server.call(*words).stdout == "a b 200\nlate\n"
     (segment,) = site.home.glob("jobs/*/logs/*tasks*/*.log")
     segment.write_bytes(segment.read_bytes().replace(b"late", b"lost"))
     refused = server.call(*words, code=1)

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use remuster_core::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Ticket, Verdict};
 use remuster_core::node::End;
+use remuster_core::secrets::Secrets;
 use remuster_core::{Signal, text};
 use remuster_store::log::Mark;
 use remuster_store::tasks::Task;
@@ -235,8 +236,12 @@ impl Slot {
             (&self.shared.tasks, [stdout, stderr].map(|own| String::from_utf8_lossy(own)));
         let lines: Vec<&str> = texts.iter().flat_map(|text| text.lines()).collect();
         let line = tasks.temporary.iter().find_map(|pattern| pattern.matching(&lines).pop());
+        // A program that fails often repeats its arguments.
+        let mut secrets = Secrets::default();
+        secrets.add_command(&[&task.command]);
+        let blank = |text: &str| secrets.blank(&self.redacted(text));
         let shown = |text: &str| {
-            let text = self.redacted(text.lines().next().unwrap_or_default());
+            let text = blank(text.lines().next().unwrap_or_default());
             text::clipped(&text, COMMAND_CHARS_SHOWN)
         };
         let cause = line.map(|line| format!(", after `{}`", shown(line))).unwrap_or_default();
@@ -245,9 +250,7 @@ impl Slot {
             end,
             temporary: end == End::Code(TEMPORARY_EXIT) || line.is_some(),
             evidence: format!("`{}` {how}{cause}", shown(&task.command)),
-            detail: text::end(&self.shared.redactor.text(stderr), DETAIL_BYTES_MAX)
-                .trim_end()
-                .to_owned(),
+            detail: text::end(&blank(&texts[1]), DETAIL_BYTES_MAX).trim_end().to_owned(),
         }
     }
 }
