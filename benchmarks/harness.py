@@ -52,7 +52,8 @@ TORCHRUN_COLD = Launcher(
 TORCHRUN_TUNED = Launcher(
     "torchrun, tuned",
     [*TORCHRUN_COLD.command, "--start-method", "fork", "--run-path"],
-    TORCHRUN_COLD.environment,
+    # Forked ranks have the launcher's threads: the variable that it sets for them comes too late.
+    {**TORCHRUN_COLD.environment, "OMP_NUM_THREADS": "1"},
 )
 TORCHFT = Launcher(
     "torchft, tuned",
@@ -170,6 +171,12 @@ def own_processes(launcher: int) -> list[int]:
         launcher,
         *map(int, Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()),
     ]
+
+
+def descendants(pid: int) -> list[int]:
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    children = [int(own) for thread in threads for own in (thread / "children").read_text().split()]
+    return [*children, *(own for child in children for own in descendants(child))]
 
 
 def command_line(pid: int) -> bytes:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
@@ -14,6 +15,8 @@ from harness import Launcher
 ROUNDS = 6
 STEPS = 1000
 WARM_UP_STEPS = 200
+# By then the fork server has made its imports, and its standbys.
+SETTLED_STEPS = 1000
 
 
 def step_seconds(launcher: Launcher) -> float:
@@ -83,16 +86,18 @@ def main() -> None:
     print(f"--no-python true  remuster  {harness.spread(start_seconds(['remuster', 'run'], 50))}")
     print(f"--no-python true  torchrun  {harness.spread(start_seconds(['torchrun'], 3))}")
 
-    for launcher in (harness.remuster(), harness.TORCHRUN):
+    cold = replace(harness.remuster("--no-warm"), name="remuster --no-warm")
+    for launcher in (harness.remuster(), cold, harness.TORCHRUN):
         with harness.running(launcher) as run:
-            run.wait_for_steps(200)
-            pid = run.process.pid
-            pids = [pid] if launcher is harness.TORCHRUN else harness.own_processes(pid)
-            rss, pss = (harness.memory_mb(pids, measure) for measure in ("Rss", "Pss"))
+            run.wait_for_steps(SETTLED_STEPS)
+            everything = [run.process.pid, *harness.descendants(run.process.pid)]
+            own = [pid for pid in everything if pid not in run.pids.values()]
+            own_mb, job_mb = (harness.memory_mb(pids, "Pss") for pids in (own, everything))
             print(
-                f"memory  {launcher.name}  {rss:.1f} MB RSS, {pss:.1f} MB PSS (processes: {len(pids)})"
+                f"PSS  {launcher.name}  {own_mb:.1f} MB in the {len(own)} processes that are not ranks;"
+                f" {job_mb:.1f} MB with the ranks"
             )
-            print(f"CPU  {launcher.name}  {cpu_share(pids, 10):.2%} of one core")
+            print(f"CPU  {launcher.name}  {cpu_share(own, 10):.2%} of one core")
     print(f"hook  {hook_seconds() * 1e6:.1f} microseconds for each step")
 
     pairs = []
