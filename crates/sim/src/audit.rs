@@ -77,27 +77,18 @@ impl Audit {
         Ok(())
     }
 
-    /// With `fenced`, agents kill their ranks when their leases end, so even a node that has been
-    /// given up must not run an old epoch beside a new one.
+    /// Agents pause or kill their ranks when their leases end, so even a node that has been given
+    /// up must not run an old epoch beside a new one.
     pub fn exclusive<'a>(
         &self,
         agents: impl Iterator<Item = &'a Agent>,
         store: &Store,
-        fenced: bool,
     ) -> Result<(), String> {
         let Some(latest) = self.latest() else { return Ok(()) };
         let places = store.job.summary().ranks;
-        let accepted = |agent: &Agent| {
-            places.iter().any(|place| {
-                place.node == agent.profile().name
-                    && place.pid == agent.live_epoch().map(|epoch| epoch.0)
-            })
-        };
-        for agent in
-            agents.filter(|agent| agent.working_epoch().is_some_and(|epoch| epoch < latest.epoch))
-        {
+        for agent in agents {
             require!(
-                !fenced && !accepted(agent),
+                agent.working_epoch().is_none_or(|epoch| epoch >= latest.epoch),
                 "{} still runs {:?} beside {:?}",
                 agent.profile().name,
                 agent.live_epoch(),

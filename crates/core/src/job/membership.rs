@@ -59,7 +59,7 @@ impl Job {
             } else {
                 "this node was given up for lost"
             };
-            self.dismiss(id, reason.into(), !replaced);
+            self.dismiss(id, reason.into(), !replaced && status.interrupt.is_none());
             return true;
         }
 
@@ -124,8 +124,9 @@ impl Job {
             NodeStage::Halting | NodeStage::Halted => member.is_none(),
             NodeStage::Idle | NodeStage::Checking => false,
         };
-        status.interrupt.is_none()
-            && if current { expected && status.stage != NodeStage::Running } else { active }
+        // A node that is leaving stops by itself. One that was given up first must not be renewed.
+        let is_leaving = status.interrupt.is_some() && (member.is_some() || status.aborts);
+        !is_leaving && if current { expected && status.stage != NodeStage::Running } else { active }
     }
 
     fn dismiss(&mut self, node: NodeId, reason: String, rejoin: bool) -> bool {

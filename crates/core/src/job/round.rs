@@ -108,7 +108,8 @@ impl Job {
     /// Takes the place of any round that is under way.
     pub(super) fn begin_round(&mut self, cx: &mut Context<'_>, mut round: Round) {
         let before = self.round.take().filter(|before| before.step != Step::Resuming);
-        let orderly = round.on_notice || matches!(round.aim, Aim::Save);
+        // A rank that has hung will reach no step boundary.
+        let orderly = (round.on_notice || matches!(round.aim, Aim::Save)) && round.hung.is_empty();
         let mut going_on = None;
         if let Some(before) = before {
             round.check |= before.check;

@@ -1,5 +1,6 @@
 //! An agent and its ranks, reduced to what the controller can see of them.
 
+mod saves;
 mod training;
 
 use std::time::Duration;
@@ -34,6 +35,8 @@ pub struct Agent {
     /// How long understudies take to get ready.
     pub prepares_in: Duration,
     pub hung: bool,
+    /// Its lease has ended, so its ranks are stopped.
+    pub paused: bool,
     pub news: bool,
     /// It has exited, and this says whether its launcher starts another.
     pub exited: Option<bool>,
@@ -55,6 +58,7 @@ impl Agent {
             stopped_at: Time(0),
             prepares_in: Duration::from_secs(2),
             hung: false,
+            paused: false,
             news: true,
             exited: None,
         }
@@ -74,10 +78,11 @@ impl Agent {
             .then_some(self.status.epoch)
     }
 
-    /// The same, but for ranks that are parked or understudies, which write nothing.
+    /// The same, but for ranks that are paused, parked or understudies, which write nothing.
     pub fn working_epoch(&self) -> Option<Epoch> {
         let works = |rank: &RankStatus| rank.exit.is_none() && !is_parked(rank);
-        self.live_epoch().filter(|_| !self.preparing && self.status.ranks.iter().any(works))
+        self.live_epoch()
+            .filter(|_| !(self.preparing || self.paused) && self.status.ranks.iter().any(works))
     }
 
     /// Whether all its ranks of `epoch` are able to take part in a step.
@@ -216,6 +221,20 @@ impl Agent {
         ended > 0
     }
 
+    /// Its first live rank is sent SIGTERM, and exits with code 0.
+    pub fn obey_sigterm(&mut self, now: Time) -> bool {
+        let rank = self.status.ranks.iter_mut().find(|rank| rank.exit.is_none());
+        rank.into_iter().for_each(|rank| rank.obeyed = Some(Signal::TERM));
+        self.end_ranks(now, 1, End::Code(0), "")
+    }
+
+    /// Its first live rank crashes while Python shuts down.
+    pub fn crash_after_script(&mut self, now: Time) {
+        let rank = self.status.ranks.iter_mut().find(|rank| rank.exit.is_none());
+        rank.into_iter().for_each(|rank| rank.exiting = true);
+        self.end_ranks(now, 1, End::Signal(Signal(6)), "");
+    }
+
     /// When the stop or halt that is under way needs a tick.
     pub fn poll_timeout(&self) -> Option<Time> {
         let is_busy = matches!(self.status.stage, NodeStage::Stopping | NodeStage::Halting);
@@ -246,6 +265,7 @@ impl Agent {
             rank.progress.work_ago = rank.progress.beat_ago.unwrap_or(status.age);
             rank.frozen_for =
                 self.hung.then_some(rank.progress.work_ago).filter(|_| rank.exit.is_none());
+            rank.saves.waiting_for = rank.saves.waiting_for.map(|since| now - (Time(0) + since));
             rank.exit.iter_mut().for_each(|exit| exit.ago = now - (Time(0) + exit.ago));
         }
         status

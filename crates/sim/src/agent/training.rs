@@ -62,7 +62,10 @@ impl Agent {
                 self.trainer.pause = Some((promise, at));
                 self.trainings().for_each(|t| (t.heard, t.promise) = (number, Some(promise)));
             }
-            Direction::Proceed => self.trainer.pause = None,
+            Direction::Proceed => {
+                self.trainer.pause = None;
+                self.release_writer();
+            }
             Direction::Halt { doomed, .. } => self.halt(doomed, over_at),
             Direction::Dump { writer, .. } => self.trainer.dump = Some((number, writer)),
             Direction::Release => (self.trainer.released, self.trainer.pause) = (true, None),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use remuster_core::node::{End, NodeId, NodeStatus, Order, Profile, Symptom};
-use remuster_core::record::{Phase, Strategy};
+use remuster_core::record::{Kind, Phase, Strategy};
 use remuster_core::spec::{JobSpec, Nodes, OnSick, Policy};
 use remuster_core::{Context, Job, Signal, Time};
 
@@ -25,6 +25,7 @@ const LEASE: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tally {
     pub completed: bool,
+    pub stopped_starting_over: bool,
     pub attempts: u32,
     pub incidents: u32,
     pub controller_crashes: u32,
@@ -62,9 +63,12 @@ struct World {
     now: Time,
     rng: Rng,
     spec: JobSpec,
-    fenced: bool,
+    /// At the end of its lease, a node kills its ranks rather than pause them.
+    kills_at_lease_end: bool,
+    /// A script without the training API reads its checkpoint when it is restarted.
+    resumes: bool,
     /// Each kind of fault has this chance in 10,000 at each tick.
-    rates: [u32; 12],
+    rates: [u32; 13],
     offers: Vec<Strategy>,
     delay_ms_max: u64,
     nodes: Vec<Node>,
@@ -143,7 +147,8 @@ impl World {
             controller: Controller::new(spec.clone(), Time(0)),
             controller_up_at: Time(0),
             spec,
-            fenced: rng.bool(),
+            kills_at_lease_end: rng.bool(),
+            resumes: rng.u8(..4) > 0,
             rates: std::array::from_fn(|_| if rng.bool() { 0 } else { rng.u32(0..200) }),
             delay_ms_max: rng.choice([1, 50, 900]).unwrap_or(1),
             rng,
@@ -160,8 +165,9 @@ impl World {
         while !self.controller.store.job.phase().has_ended() {
             require!(
                 self.now < ENDED_BY,
-                "the job is still {:?}",
-                self.controller.store.job.summary()
+                "the job is still {:?}, after {:?}",
+                self.controller.store.job.phase(),
+                self.controller.store.job.recent_incidents().last()
             );
             let until = self.now + TICK;
             while let Some(entry) =
@@ -185,9 +191,15 @@ impl World {
         }
         let summary = self.controller.store.job.summary();
         let incidents = || self.controller.store.incidents.values();
+        let stopped = incidents().any(|incident| incident.kind == Kind::Checkpoint);
+        require!(
+            !stopped || (!self.resumes && self.spec.policy.restarts_max.is_none()),
+            "a script was stopped that resumes, or that may start over"
+        );
         Ok(Tally {
             strategies: incidents().filter_map(|incident| incident.strategy).collect(),
             falls: incidents().map(|incident| incident.tried.len()).sum(),
+            stopped_starting_over: stopped,
             completed: summary.phase == Phase::Completed,
             attempts: summary.attempts,
             incidents: summary.incident_count,
@@ -208,6 +220,9 @@ impl World {
         if self.happens(0) {
             self.audit.chargeable +=
                 u32::from(self.nodes[index].agent.end_ranks(now, 1, End::Signal(Signal::KILL), ""));
+        }
+        if self.happens(12) && self.offers.is_empty() {
+            self.nodes[index].agent.obey_sigterm(now);
         }
         if self.happens(1) {
             self.nodes[index].agent.hung = true;
@@ -250,13 +265,8 @@ impl World {
 
     fn tick_node(&mut self, index: usize) {
         let (now, connectable) = (self.now, self.controller.running.is_some());
+        self.check_lease(index);
         let node = &mut self.nodes[index];
-        if self.fenced
-            && node.agent.live_epoch().is_some()
-            && now + 2 * TICK >= node.renewed_at + LEASE
-        {
-            node.agent.exited = Some(true);
-        }
         if node.restart_at.map_or(node.agent.exited == Some(true), |at| at <= now) {
             node.agent = Agent::new(
                 node.agent.profile().clone(),
@@ -273,6 +283,17 @@ impl World {
         }
         node.agent.tick(now);
         self.report(index);
+    }
+
+    fn check_lease(&mut self, index: usize) {
+        let Node { agent, renewed_at, .. } = &mut self.nodes[index];
+        let has_ended = agent.live_epoch().is_some() && self.now + 2 * TICK >= *renewed_at + LEASE;
+        if has_ended && self.kills_at_lease_end {
+            agent.exited = Some(true);
+        }
+        // Peers that stall over a pause cannot be told from a hang.
+        self.audit.chargeable += u32::from(has_ended && !agent.paused && !self.kills_at_lease_end);
+        agent.paused = has_ended;
     }
 
     fn report(&mut self, index: usize) {
@@ -328,12 +349,8 @@ impl World {
             }
             Packet::Order(order) if current && node.agent.exited.is_none() => {
                 let stop_takes = Duration::from_millis(self.rng.u64(0..1500));
-                let expired = self.fenced && self.now + 2 * TICK >= node.renewed_at + LEASE;
                 node.agent.obey(self.now, *order, stop_takes);
-                node.agent.exited = node
-                    .agent
-                    .exited
-                    .or((expired && node.agent.live_epoch().is_some()).then_some(true));
+                self.check_lease(index);
                 self.report(index);
                 Ok(())
             }
@@ -353,11 +370,8 @@ impl World {
         for (id, order) in self.controller.handle(self.now, crash, event) {
             if let Order::Launch(launch) = &order {
                 self.audit.launch(&id, launch, &self.spec, &self.controller.store)?;
-                self.audit.exclusive(
-                    self.nodes.iter().map(|node| &node.agent),
-                    &self.controller.store,
-                    self.fenced,
-                )?;
+                self.audit
+                    .exclusive(self.nodes.iter().map(|node| &node.agent), &self.controller.store)?;
             }
             let index = self
                 .nodes

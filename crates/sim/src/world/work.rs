@@ -44,11 +44,12 @@ impl World {
                 .first()
                 .is_some_and(|&first| self.nodes[first].agent.launch.nodes as usize == gang.len());
             let able = |&index: &usize| {
-                !self.nodes[index].agent.hung && self.nodes[index].cut_until <= self.now
+                let node = &self.nodes[index];
+                !(node.agent.hung || node.agent.paused) && node.cut_until <= self.now
             };
             if whole && gang.iter().all(able) {
                 if self.offers.is_empty() {
-                    self.step(epoch, &gang)
+                    self.step(epoch, &gang)?
                 } else {
                     self.step_with_api(epoch, &gang)?
                 }
@@ -72,15 +73,33 @@ impl World {
         gang.iter().map(|&index| act(&mut self.nodes[index].agent)).collect()
     }
 
-    fn step(&mut self, epoch: Epoch, gang: &[usize]) {
+    fn step(&mut self, epoch: Epoch, gang: &[usize]) -> Result<(), String> {
         let now = self.now;
+        if self.resumes {
+            self.nodes[gang[gang.len() - 1]].agent.load();
+        }
+        let writer = &mut self.nodes[gang[0]].agent;
+        if (self.work.steps + 1).is_multiple_of(CHECKPOINT_EVERY) {
+            if !writer.save(now) {
+                return Ok(());
+            }
+            let may_overwrite = self.resumes || self.spec.policy.restarts_max.is_some();
+            require!(
+                may_overwrite || writer.launch.checkpoint.is_none(),
+                "{epoch:?} started over, and overwrote a checkpoint"
+            );
+        }
         self.work.steps += 1;
         if self.work.steps >= STEPS {
+            if self.rng.u8(..8) == 0 {
+                self.nodes[gang[0]].agent.crash_after_script(now);
+            }
             self.each(gang, |agent| agent.end_ranks(now, usize::MAX, End::Code(0), ""));
             self.audit.finished = Some(epoch);
         } else {
             self.each(gang, |agent| agent.step(now));
         }
+        Ok(())
     }
 
     fn step_with_api(&mut self, epoch: Epoch, gang: &[usize]) -> Result<(), String> {
