@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from rig import REMUSTER, pick
+from rig import REMUSTER, TIMEOUT_S, pick
 
 FLOOD = (
     "for _ in range(2000): os.write(1, b'x' * 99_999 + b'\\n')\nprint('the end'); mark('done')\n"
@@ -90,43 +90,73 @@ def test_on_a_terminal_ranks_have_one_too(site):
     assert os.read(ours, 99) == b"hi\r\n"
 
 
-def test_a_flood_grows_neither_the_disk_nor_the_memory(site):
-    # Nobody reads this pipe.
-    job = site.start(
-        "--log-limit", "1MiB", site.script(FLOOD, "wait_for('go')"), stdout=subprocess.PIPE
-    )
+def is_held_back(pid):
+    return "pipe_write" in Path(f"/proc/{pid}/wchan").read_text()
+
+
+def test_a_flood_waits_for_its_reader_and_grows_neither_the_disk_nor_the_memory(site):
+    site.script("ready()\n", FLOOD, "wait_for('go')")
+    job = site.start("--log-limit", "1MiB", "train.py", stdout=subprocess.PIPE)
+    (rank,) = job.ready()
+    job.until(lambda: is_held_back(rank), "the rank to wait for the reader")
+    counter = subprocess.Popen(["wc", "-c"], stdin=job.process.stdout, stdout=subprocess.PIPE)
     job.marked("done")
     (agent,) = site.processes("remuster agent")
     status = Path(f"/proc/{agent}/status").read_text()
     peak_kb, code_kb = (int(status.split(key)[1].split()[0]) for key in ("VmHWM:", "RssFile:"))
     assert peak_kb - code_kb < 25_000, "of 200 MB written"
-    (site / "go").touch()
-    job.wait()
+    job.finish()
+    assert int(counter.communicate()[0]) == 200_000_000 + len("the end\n")
     assert size(site.home) <= 1 << 20
-    assert "nothing reads standard output" in job.stderr
     history = site.call("logs").stdout
     assert "output was dropped here" in history
     assert "[0] the end\n" in history
 
 
-def test_a_reader_that_keeps_up_loses_nothing(site):
-    job = site.start(site.script(FLOOD), stdout=subprocess.PIPE)
-    counted = subprocess.run(
-        ["wc", "-c"], stdin=job.process.stdout, capture_output=True, check=True
-    )
-    assert int(counted.stdout) == 200_000_000 + len("the end\n")
+def test_a_wait_for_the_reader_is_no_hang(site):
+    """A second job measures the time: it hangs for real, with three times the deadline."""
+    beat = "pathlib.Path(os.environ['REMUSTER_HEARTBEAT_FILE']).touch()\n"
+    site.script(beat, "ready()\n", FLOOD)
+    job = site.start("--name", "held", "--hang-timeout", 1, "train.py", stdout=subprocess.PIPE)
+    (rank,) = job.ready()
+    job.until(lambda: is_held_back(rank), "the rank to wait for the reader")
+    hung = site.script(beat, "time.sleep(600)", name="hung.py")
+    assert "no progress" in site.run("--hang-timeout", 3, "--max-restarts", 0, hung, code=1).stderr
+    assert len(job.process.stdout.read()) == 200_000_000 + len("the end\n")
+    job.wait()
+    assert site.report("held")["incidents"] == []
 
 
-def test_a_closed_pipe_does_not_stop_the_job(site):
+def test_the_last_output_waits_for_a_late_reader_until_ctrl_c(site):
+    site.script("os.write(1, b'x' * 500_000); ready()")
+    for interrupt in (False, True):
+        job = site.start("train.py", stdout=subprocess.PIPE)
+        job.until(lambda: site.call("jobs").stdout.count("Completed") == len(site.jobs), "its end")
+        assert job.process.poll() is None
+        if interrupt:
+            job.process.send_signal(signal.SIGINT)
+            assert job.process.wait(TIMEOUT_S) != 0
+        else:
+            assert len(job.process.stdout.read()) == 500_000
+            job.wait()
+
+
+def test_a_closed_pipe_does_not_stop_the_job_but_fails_the_command(site):
     reader, writer = os.pipe()
     os.close(reader)
-    site.run(
-        site.script("print('one'); ATTEMPT or die(); print('two', file=sys.stderr)"),
-        stdout=writer,
-        stderr=writer,
-    )
+    site.script("print('one'); ATTEMPT or die(); print('two', file=sys.stderr)")
+    site.run("train.py", stdout=writer, stderr=writer, code=1)
     assert site.call("logs", "--rank", 0).stdout.split().count("one") == 2
     assert site.call("logs", capture_output=False, stdout=writer).returncode == 0
+
+
+def test_output_that_cannot_be_written_fails_the_command_after_training(site):
+    site.script("print('a result'); mark('done')")
+    with open("/dev/full", "wb") as full:
+        job = site.run("train.py", stdout=full, code=1)
+    assert "cannot write to standard output: No space left" in job.stderr
+    assert (site / "done").exists()
+    assert site.call("logs", "--rank", 0).stdout == "a result\n"
 
 
 def test_a_full_disk_stops_neither_training_nor_recovery(site):

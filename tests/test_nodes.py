@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from rig import DDP, PLACED, free_port, pick, state, until
+from rig import DDP, PLACED, free_port, need, parent, pick, signal_all, state, until
 
 SECRET = "0123456789abcdef"
 
@@ -95,6 +95,34 @@ def test_all_nodes_keep_to_the_controllers_lease(site):
     (controller,) = site.processes("remuster controller")
     os.kill(controller, signal.SIGSTOP)
     guest.until(lambda: state(pid) is None)
+
+
+def test_a_node_pauses_its_ranks_until_its_controller_answers_again(site):
+    site.script(PLACED)
+    start = launchers(site, 2, "--lease", "1s")
+    host, guest = start("a"), start("b")
+    pid = host.ready(2)[1]
+    (controller,) = site.processes("remuster controller")
+    os.kill(controller, signal.SIGSTOP)
+    guest.until(lambda: state(pid) == "T")
+    os.kill(controller, signal.SIGCONT)
+    host.finish()
+    assert "has its lease again" in guest.wait().stderr
+    assert pick(site.report(), "attempts", "incidents") == (1, [])
+
+
+def test_the_ranks_of_a_frozen_agent_are_paused_before_they_are_replaced(site):
+    site.script(
+        "if ATTEMPT: mark('old-state', open(open('old-stat').read()).read().rpartition(') ')[2][0])\n",
+        PLACED,
+    )
+    job = site.start("--local-nodes", 2, "--spares", 1, "--lease", "3s", "train.py")
+    pid = job.ready(2)[1]
+    site.write("old-stat", f"/proc/{pid}/stat")
+    os.kill(parent(pid), signal.SIGSTOP)
+    assert job.marked("old-state") == "T"
+    job.finish()
+    assert not state(pid)
 
 
 def test_a_node_does_not_take_the_last_jobs_outcome_for_its_own(site):
@@ -279,6 +307,7 @@ def network():
 
 def test_a_node_that_is_cut_off_is_replaced_and_fenced_when_it_returns(network, site):
     site.script(
+        "if ATTEMPT: mark('old-state', open(open('old-stat').read()).read().rpartition(') ')[2][0])\n",
         DDP,
         "step(); mark(f'node-{ATTEMPT}-{RANK}', os.environ['REMUSTER_NODE']); ready()\n",
         "while not ATTEMPT: step()\nwait_for('go')",
@@ -290,9 +319,10 @@ def test_a_node_that_is_cut_off_is_replaced_and_fenced_when_it_returns(network, 
     spare = network.start(site, "c", *flags)
     host.until(lambda: site.report()["spares"] == ["c"])
 
+    site.write("old-stat", f"/proc/{old_rank}/stat")
     network.unplug("b")
     assert host.nodes(2, attempt=1) == [node.replace("b", "c") for node in before]
-    assert state(old_rank), "an agent without its controller keeps its ranks"
+    assert (site / "old-state").read_text() == "T", "it was paused before its replacement began"
     network.plug("b")
     assert "has been replaced" in cut.wait(1).stderr
     assert not state(old_rank)
@@ -324,3 +354,25 @@ def test_a_node_can_be_told_to_stop_its_ranks_before_they_are_replaced(network, 
     assert host.nodes(2, attempt=2) == ["a", "b"]
     host.finish()
     cut.wait()
+
+
+@pytest.mark.parametrize("refused", ["bc", "b"])
+def test_a_refusal_means_that_the_controller_is_down_only_if_a_peer_has_it_too(
+    network, site, refused
+):
+    nft = need("nft", "nftables")
+    site.script(PLACED)
+    # The controller's own node is only a spare, so its peers have nobody else to ask.
+    flags = ("--nnodes", 2, "--lease", "3s", "--probe", "test $REMUSTER_NODE != a")
+    host, guest, _ = (network.start(site, name, *flags) for name in "abc")
+    pids = dict(zip(host.nodes(2), host.ready(2), strict=True))
+    said = len(guest.stderr)
+    if refused == "bc":
+        signal_all([host.process.pid, *site.processes("remuster controller")], signal.SIGSTOP)
+    sources = ", ".join(f"10.77.0.{'abc'.index(name) + 1}" for name in refused)
+    rule = f"ip saddr {{ {sources} }} tcp dport 29400 reject with tcp reset"
+    rules = f"table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
+    subprocess.run(["ip", "netns", "exec", network.names["a"], nft, rules], check=True)
+    # An agent says this 3 s after its connection broke, and so after the end of its lease.
+    until(lambda: "waiting for the controller" in guest.stderr[said:] or state(pids["b"]) == "T")
+    assert (state(pids["b"]) == "T") == (refused == "b")

@@ -1,6 +1,7 @@
 """Signals reach the ranks as users expect, and nothing outlives the job."""
 
 import signal
+from pathlib import Path
 
 import pytest
 from rig import pick, signal_all, state, until
@@ -128,3 +129,88 @@ def test_a_job_whose_processes_were_all_killed_is_not_shown_as_running(site):
     assert site.report()["phase"] == "Aborted"
     assert site.call("logs", "--follow").returncode == 0
     site.run("--name", "once", "--no-python", "true")
+
+
+def test_a_user_signal_kills_no_rank_that_has_no_handler(site):
+    site.script("""
+        if RANK == 1:
+            signal.signal(signal.SIGUSR1, lambda *_: mark("heard"))
+        ready()
+        wait_for("go")
+    """)
+    job = site.start("--nproc-per-node", 2, "train.py")
+    job.ready(2)
+    job.process.send_signal(signal.SIGUSR1)
+    job.marked("heard")
+    job.process.send_signal(signal.SIGUSR2)
+    job.until(lambda: "no rank has a handler for SIGUSR2" in job.stderr)
+    job.finish()
+    assert site.report()["incidents"] == []
+
+
+# Rank 0 writes a checkpoint of two files, the first of which takes until `go`, and renames it.
+SAVES = """
+    import torch
+    class Slow:
+        def __reduce__(self):
+            ready()
+            wait_for("go")
+            return (int, (7,))
+    if RANK == 0:
+        os.mkdir("draft")
+        torch.save(Slow(), "draft/model.pt")
+        torch.save(8, "draft/optimizer.pt")
+        os.rename("draft", "checkpoint")
+    ready()
+    time.sleep(600)
+"""
+
+
+@pytest.mark.usefixtures("preloading")
+@pytest.mark.parametrize(
+    ("stopped_by", "code"), [("a peer", 1), ("the launcher", 143), ("all", 143)]
+)
+def test_a_rank_finishes_the_checkpoint_that_it_is_writing(site, stopped_by, code):
+    job = site.start("--nproc-per-node", 3, "--max-restarts", 0, site.script(SAVES))
+    writer, peer, idle = job.ready(3)
+    if stopped_by == "a peer":
+        signal_all([peer], signal.SIGKILL)
+    else:
+        signal_all([job.process.pid, *([writer] * (stopped_by == "all"))], signal.SIGTERM)
+    until(lambda: not state(idle))
+    (site / "go").touch()
+    job.wait(code)
+    assert sorted(path.name for path in (site / "checkpoint").iterdir()) == [
+        "model.pt",
+        "optimizer.pt",
+    ]
+
+
+@pytest.mark.usefixtures("preloading")
+def test_a_checkpoint_gets_no_more_than_the_grace_period(site):
+    job = site.start("--shutdown-timeout", "500ms", site.script(SAVES))
+    job.ready()
+    job.process.terminate()
+    job.wait(143)
+
+
+@pytest.mark.usefixtures("preloading")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_helpers_remove_the_shared_memory_of_a_rank_that_is_gone(site, number):
+    site.script("""
+        import torch
+        from multiprocessing import shared_memory
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        tensor, block = torch.ones(9).share_memory_(), shared_memory.SharedMemory(create=True, size=9)
+        name = tensor.untyped_storage()._share_filename_cpu_()[1].decode()
+        mark("files", f"/dev/shm{name} /dev/shm/{block.name}")
+        ready()
+        time.sleep(600)
+    """)
+    job = site.start("--max-restarts", 0, "--hang-timeout", "1s", "train.py")
+    (rank,) = job.ready()
+    files = [Path(name) for name in job.marked("files").split()]
+    assert all(file.exists() for file in files)
+    signal_all([rank], number)
+    job.wait(1)
+    assert not any(file.exists() for file in files)

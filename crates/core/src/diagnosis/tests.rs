@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::fixtures::{IN_COLLECTIVE, PEER_LOST, rank, secs};
+use crate::node::End;
 use crate::watchdog::Stall;
 
 fn first_cause(ranks: &[RankStatus]) -> Finding {
@@ -81,6 +82,27 @@ fn the_first_cause_is_told_from_its_victims() {
             (culprit, kind, class, victims),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn how_a_script_ended_counts_for_more_than_its_exit_status() {
+    let obeyed = |signal, code| rank(0).exited(code, 0).with(|r| r.obeyed = Some(signal));
+    let aborted = || rank(0).ended(End::Signal(Signal(6)), 0);
+    // The fault's kind and whether it may be restarted, if there is a fault.
+    let cases = [
+        ("it finished", rank(0).exited(0, 0), None),
+        ("it crashed after its end", aborted().with(|r| r.exiting = true), None),
+        ("it crashed", aborted(), Some((Kind::Signal, true))),
+        ("it left on SIGTERM", obeyed(Signal::TERM, 0), Some((Kind::Preempted, true))),
+        ("it raised on SIGTERM", obeyed(Signal::TERM, 1), Some((Kind::Preempted, true))),
+        ("it handled Ctrl-C", obeyed(Signal::INT, 1), Some((Kind::Exit, false))),
+        ("a shell saw Ctrl-C", rank(0).exited(130, 0), Some((Kind::Exit, false))),
+        ("pdb was quit", rank(0).raised("bdb.BdbQuit", 0).exited(1, 0), Some((Kind::Exit, false))),
+    ];
+    for (name, rank, expected) in cases {
+        let found = diagnose_exits(&[rank], &[]).map(|diagnosis| diagnosis.finding);
+        assert_eq!(found.map(|f| (f.kind, f.no_restart.is_none())), expected, "{name}");
     }
 }
 

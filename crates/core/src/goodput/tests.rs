@@ -128,7 +128,7 @@ fn advice_follows_the_cost() {
         (one(json!({"steps_lost": 1})), None, &[]),
         (one(json!({"steps_lost": 20})), Some("CUDA is in use"), &["checkpoints", "warm-starts"]),
         (one(json!({"steps_lost": 4})), Some("CUDA is in use"), &["warm-starts", "checkpoints"]),
-        (one(json!({"steps_lost": null})), None, &["resuming"]),
+        (one(json!({"steps_lost": null})), None, &[]),
         (one(json!({"kind": "hang", "phases_ms": {"detect": 9000}})), None, &["hang-timeout"]),
         (one(json!({"class": "node"})), None, &["spares"]),
         (thrice(["n1", "n1", "n1"]), None, &["node"]),
@@ -141,6 +141,10 @@ fn advice_follows_the_cost() {
         let topics: Vec<_> = report.advice.iter().map(|advice| &*advice.topic).collect();
         assert_eq!(topics, wanted, "{:?}", report.incidents);
     }
+
+    let started_over = with(attempt(1, [51, 60, 0], 40), json!({"resumed": false}));
+    let attempts = vec![attempt(0, [0, 10, 51], 40), started_over];
+    assert_eq!(report(json!({}), attempts, one(json!({}))).advice[0].topic, "resuming");
 }
 
 proptest! {

@@ -1,8 +1,7 @@
 use super::*;
 use crate::fixtures::{PEER_LOST, rank, secs};
 use crate::node::{Epoch, NodeStage, Profile, RankStatus};
-use crate::record::Phase;
-use crate::record::{Action, Kind, Strategy};
+use crate::record::{Action, Checkpoint, Kind, Phase, Strategy};
 use crate::spec::{Nodes, Policy};
 use crate::training::{Direction, Training, TrainingStage};
 
@@ -138,6 +137,45 @@ fn one_fault_costs_one_restart_and_its_cost_is_recorded() {
     assert_eq!(rig.stopped(), ["finish"]);
     let summary = rig.job.summary();
     assert_eq!((summary.phase, summary.attempts, summary.retries_used), (Phase::Completed, 2, 1));
+}
+
+/// A job in its second attempt, whose first has written a checkpoint.
+fn restarted_beside_a_checkpoint(policy: Policy) -> Rig {
+    let mut rig = Rig::running(policy);
+    let checkpoint = Checkpoint { path: "/out/last.pt".into(), ..Checkpoint::default() };
+    let writer = rank(0).stepped(57, 0).with(|r| r.saves.newest = Some(checkpoint));
+    rig.report(1, RUNNING, [writer, rank(1).stepped(57, 0).killed(0)]);
+    assert_eq!(rig.stopped(), ["launch 2"]);
+    rig.reload();
+    rig
+}
+
+#[test]
+fn a_restarted_script_is_stopped_once_it_trains_without_having_read_its_checkpoint() {
+    let stepped = |number, steps| rank(number).stepped(steps, 0);
+    let waits = |s| stepped(0, 1).with(|r| r.saves.waiting_for = Some(secs(s)));
+    let slow = stepped(0, 3).with(|r| r.progress.first_beat_ago = Some(secs(30)));
+    let reader = || rank(1).with(|r| r.saves.resumed = true);
+    let (stop, go_on): (&[&str], &[&str]) = (&["stop 2 SIGTERM"], &["proceed"]);
+    let cases = [
+        ("it warms up", None, [stepped(0, 15), stepped(1, 15)], &[][..]),
+        ("it trains", None, [stepped(0, 16), stepped(1, 16)], stop),
+        ("it trains slowly", None, [slow, stepped(1, 3)], stop),
+        ("it is about to write", None, [waits(0), stepped(1, 1)], stop),
+        ("a peer may yet read", None, [waits(4), rank(1)], &[]),
+        ("that peer never does", None, [waits(5), rank(1)], stop),
+        ("a peer has read for all", None, [waits(4), reader()], go_on),
+        ("restarts were asked for", Some(3), [waits(0), stepped(1, 1)], go_on),
+    ];
+    for (name, restarts_max, ranks, expected) in cases {
+        let mut rig = restarted_beside_a_checkpoint(Policy { restarts_max, ..Policy::default() });
+        assert_eq!(rig.report(2, RUNNING, ranks), expected, "{name}");
+        if expected == stop {
+            assert!(rig.incident().evidence.ends_with("/out/last.pt"), "{name}");
+            assert_eq!(rig.stopped(), ["finish"], "{name}");
+            assert_eq!(rig.job.summary().phase, Phase::Failed, "{name}");
+        }
+    }
 }
 
 #[test]

@@ -83,6 +83,33 @@ fn outside_causes_spend_a_budget_of_their_own() {
     ));
 }
 
+#[test]
+fn only_an_error_that_a_warm_start_can_explain_earns_a_cold_one() {
+    let (nothing, trained) = (Achievement::default(), stepped(0, 9, 1));
+    let import = Finding { evidence: "ImportError: cannot import name 'x'".into(), ..bug() };
+    let signalled = |number: i32| Finding { exit_code: Some(128 + number), ..kill() };
+    let cases = [
+        ("an error before the first step", None, bug(), &nothing, true),
+        ("a crash before the first step", Some(2), signalled(11), &nothing, true),
+        ("an import after it", None, import, &trained, true),
+        ("another error after it", None, bug(), &trained, false),
+        ("a kill", None, signalled(9), &nothing, false),
+        ("a lack of memory", None, Finding { kind: Kind::Oom, ..kill() }, &nothing, false),
+        ("no restarts are wanted", Some(0), bug(), &nothing, false),
+        ("it is final", None, Finding { no_restart: Some("x".into()), ..bug() }, &nothing, false),
+    ];
+    for (name, restarts_max, finding, achieved, expected) in cases {
+        let (policy, mut planner) =
+            (Policy { restarts_max, ..Policy::default() }, Planner::default());
+        assert_eq!(planner.grants_cold_start(&policy, &finding, achieved), expected, "{name}");
+        assert!(!planner.grants_cold_start(&policy, &finding, achieved), "{name}, again");
+    }
+
+    let mut planner = Planner::default();
+    planner.note_cold(&bug());
+    assert!(!planner.grants_cold_start(&Policy::default(), &bug(), &nothing));
+}
+
 proptest! {
     #[test]
     fn a_set_budget_is_exact(max in 0..40u32, user in any::<bool>(), steps in 0..3u64, span_s in 0..2000u64) {

@@ -190,7 +190,7 @@ fn recovery_fields_mean_what_the_flags_of_run_mean() {
     let recovery = |text: String| manifest(text).recovery.unwrap();
     let all = "maxRetry: 9, recovery: {spares: 1, maxRestarts: 2, refillAfter: 1m, hangTimeout: 90, \
                startupTimeout: 1h, timeout: 5s, strategies: [retry, dump], onSick: save-and-exit, \
-               warm: false, probes: [nvidia-smi], signatures: [{text: lost, class: node}]}";
+               restartArgs: --from 'a b', warm: false, probes: [nvidia-smi], signatures: [{text: lost, class: node}]}";
     let mut read = recovery(remuster(all, ""));
     assert_eq!(read.policy.signatures.pop().map(|row| row.class), Some(Class::Node));
     let policy = Policy {
@@ -201,6 +201,7 @@ fn recovery_fields_mean_what_the_flags_of_run_mean() {
         recovery_timeout: seconds(5),
         strategies: vec![Strategy::Retry, Strategy::Dump],
         on_sick: OnSick::SaveAndExit,
+        restart_args: vec!["--from".into(), "a b".into()],
         ..Policy::default()
     };
     assert_eq!(
