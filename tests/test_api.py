@@ -215,12 +215,11 @@ def test_what_is_done_between_two_calls_is_not_done_twice(site):
 
 def test_what_a_recovery_could_not_repeat_is_warned_of_and_never_trusted(site):
     script = """
-        ema, own, loose = torch.nn.Linear(2, 1), remuster.Sampler(9, 1), remuster.Sampler(9, 1)
-        state = remuster.State(model=model, optimizer=optimizer, ema=ema, own=own, undo=False)
+        ema, loose = torch.nn.Linear(2, 1), remuster.Sampler(9, 1)
+        state = remuster.State(model=model, optimizer=optimizer, ema=ema, undo=False)
         @remuster.recoverable(state, backend="gloo")
         def train():
             ddp, restarts = remuster.ddp(model), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-            own.take()
             for number in state.steps(9):
                 loose.take()
                 (RANK, restarts, number) == (1, 0, 3) and die()
@@ -234,7 +233,7 @@ def test_what_a_recovery_could_not_repeat_is_warned_of_and_never_trusted(site):
     """
     job = site.run("--nproc-per-node", 2, site.script(SET_UP, script))
     early, late = site.report()["incidents"]
-    assert [note.split(" is ")[0] for note in early["inexact"]] == ["a batch", "a remuster.Sampler"]
+    assert [note.split(" is ")[0] for note in early["inexact"]] == ["a remuster.Sampler"]
     assert "a collective comes after the optimizer's step" in job.stderr
     assert (early["strategy"], late["strategy"]) == ("recover-in-place", "exit")
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from rig import PRELOAD, ROOT, STORED
-from training_rig import DIE, SAVING
+from training_rig import DIE, SAVING, install
 
 pytestmark = pytest.mark.usefixtures("preloading")
 
@@ -52,13 +52,8 @@ train()
 """
 
 
-@pytest.fixture
-def installed(site):
-    """Scripts that remuster does not start need the package from somewhere."""
-    site.env["PYTHONPATH"] = str(ROOT / "python")
-
-
-def test_under_torchrun_the_same_script_recovers_from_its_checkpoints(trainer, installed):
+def test_under_torchrun_the_same_script_recovers_from_its_checkpoints(trainer):
+    install(trainer.site)
     written = "\nwhile not os.path.exists('ckpt/step-000000010'): time.sleep(0.01)\n"
     faults = [[0, 0, 15, "top", written + DIE]]
     result = trainer.call(
@@ -68,7 +63,9 @@ def test_under_torchrun_the_same_script_recovers_from_its_checkpoints(trainer, i
     assert (trainer.is_exact(), "resuming at step 10" in result.stderr) == (True, True)
 
 
-def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(trainer, installed):
+def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(trainer):
+    install(trainer.site)
+
     def run():
         return trainer.call("python", state={**SAVING, "checkpoint_every": 5, "keep": 3}, dawdle=0)
 
@@ -98,29 +95,12 @@ def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(train
     assert "none of the 3 checkpoints" in run().stderr
 
 
-def test_a_checkpoint_of_format_1_can_be_resumed(site, installed):
+def test_a_checkpoint_of_format_1_can_be_resumed(site):
+    install(site)
     shutil.copytree(STORED / "checkpoint-1", site / "ckpt")
     shutil.copy(STORED / "checkpoint-1.py", site / "train.py")
     result = site.call("train.py", program="python")
     assert result.stdout == "3 [3.0, 3.0] 3 6 0.125 0.420571580830845\n", result.stderr
-
-
-def test_a_writer_that_was_left_behind_cannot_commit(site):
-    loop = """
-        state = remuster.State(model=model, optimizer=optimizer, checkpoint_dir="ckpt", checkpoint_every=None)
-        @remuster.recoverable(state)
-        def train():
-            mark(f"began-{sys.argv[1]}")
-            for _ in state.steps(int(sys.argv[1])):
-                step(); sys.argv[1] == "9" and wait_for("go")
-        train()
-    """
-    site.script(ALONE, loop)
-    stale = site.start("train.py", 9)
-    stale.marked("began-9")
-    site.run("train.py", 2)
-    assert "has taken over" in stale.finish().stderr
-    assert [path.name for path in (site / "ckpt").iterdir()] == ["step-000000002"]
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_when_that_fails(site):
@@ -141,7 +121,8 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_when_that_fails(site
     """
     job = site.run(site.script(ALONE, loop))
     assert "the checkpoint of step 2 was not written: No space left" in job.stderr
-    assert [path.name for path in (site / "ckpt").iterdir()] == ["step-000000006"]
+    assert site.incidents("kind", "action") == [("checkpoint", "none")]
+    assert sorted(path.name for path in (site / "ckpt").iterdir()) == [".owner-1", "step-000000006"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,34 @@ TRAINEE = ROOT / "tests/trainee.py"
 SAVING = {"checkpoint_dir": "ckpt", "checkpoint_every": 10}
 DIE = "die()"
 
+# Each step adds `RATE` to the one weight, so its value shows whose steps it has had, and how many.
+COUNTING = """\
+import torch, torch.distributed as dist, remuster
+RATE = float(os.environ.get("RATE", 1))
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+def step(wrapper=model):
+    optimizer.zero_grad(); (-wrapper(torch.ones(1))).sum().backward(); optimizer.step()
+def saving(every=10, **options):
+    return remuster.State(model=model, optimizer=optimizer, checkpoint_dir="ckpt", checkpoint_every=every, **options)
+def written(step, kind="step"):
+    wait_for(f"ckpt/{kind}-{step:09d}")
+"""
+
+
+def install(site):
+    """Scripts that remuster does not start need the package from somewhere."""
+    site.env["PYTHONPATH"] = str(ROOT / "python")
+
+
+def saved_weights(site, kind="step"):
+    """The weight of `COUNTING` in each checkpoint, by step."""
+    import torch
+
+    paths = sorted(site.path.glob(f"ckpt/{kind}-*/state.pt"))
+    return {state["step"]: state["model"]["weight"].item() for state in map(torch.load, paths)}
+
 
 class Trainer:
     def __init__(self, site, undisturbed):

@@ -2,11 +2,30 @@
 
 import sys
 
+# How gloo and the store say that a peer has gone.
+PEER_LOST = ("by peer", "gloo/transport/tcp", "Broken pipe", "connectFullMesh")
+
 
 class RecoveryError(RuntimeError):
     """The state cannot be restored, and going on would be wrong."""
 
     __module__ = "remuster"
+    # No restart can mend it.
+    is_final = False
+
+
+def final(text: str) -> RecoveryError:
+    error = RecoveryError(text)
+    error.is_final = True
+    return error
+
+
+class NotFinite(RecoveryError):
+    """A checkpoint was set aside, so as not to displace one from which training can go on."""
+
+
+class Withheld(RecoveryError):
+    """A rank no longer has the state that was to be written."""
 
 
 class Diverged(RecoveryError):
@@ -29,6 +48,10 @@ class TransientError(RuntimeError):
 
 class Interrupted(BaseException):
     """Unwinds `train` on the agent's order. It is not an `Exception`, which scripts catch."""
+
+
+def is_peer_lost(error: BaseException) -> bool:
+    return any(text in str(error) for text in PEER_LOST)
 
 
 def warn(text: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import os
@@ -148,9 +149,12 @@ class Group:
         """All ranks must ask for their councils in the same order."""
         if self.size == 1:
             return Council(None, 0, 1)
+        return Council(self.adopt(self.connector()()), self.rank, self.size)
+
+    def connector(self) -> Callable[[], Client]:
+        """Opens connections that share their keys. It takes its turn among the councils."""
         name = f"{self._prefix}/{next(self._councils)}"
-        client = Client(self._endpoint(), self._orders.seal(), name)
-        return Council(self.adopt(client), self.rank, self.size)
+        return functools.partial(Client, self._endpoint(), self._orders.seal(), name)
 
     def adopt(self, belonging: Any) -> Any:
         with self._lock:
@@ -230,9 +234,10 @@ def _catch_up() -> None:
     torch.cuda.current_stream().synchronize()
     for group in list(c10d._world.pg_map):
         if "nccl" in str(dist.get_backend(group)):
-            # The watchdog aborts by itself, on a timeout or a network error.
-            error = group._get_backend(torch.device("cuda")).get_error()
-            if error.name != "SUCCESS":
+            # The watchdog aborts by itself, on a timeout or a network error. torch says so from 2.7.
+            backend = group._get_backend(torch.device("cuda"))
+            error = backend.get_error() if hasattr(backend, "get_error") else None
+            if error is not None and error.name != "SUCCESS":
                 raise dist.DistBackendError(f"NCCL has aborted a collective: {error.name}")
 
 

@@ -8,13 +8,20 @@ import json
 import os
 import signal
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from remuster import _rank
+from remuster._training import on_demand
 from remuster._training.records import seal_of
+
+PROBLEMS_MAX = 8
+EVIDENCE_CHARACTERS_MAX = 500
+# The parts of a report that outlast an epoch.
+LASTING = ("offers", "saved", "problems")
 
 
 @dataclass
@@ -60,6 +67,9 @@ class Link:
         self.on_halt: Callable[[], None] = lambda: None
         self.before_dying: Callable[[], None] = lambda: None
         self._connection = connection
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        # It is 0 if the agent is outside this process's pid namespace.
+        self.agent_pid: int = struct.unpack("3i", credentials)[0]
         self._position = position
         self._changed = threading.Condition()
         self._report: dict[str, Any] = {"epoch": 0, "stage": "parked"}
@@ -83,6 +93,17 @@ class Link:
         with self._changed, contextlib.suppress(OSError):
             self._report.update(changes)
             self._connection.sendall(json.dumps(self._report).encode() + b"\n")
+
+    def report_problem(self, kind: str, evidence: str) -> None:
+        """Have an incident recorded that needs no recovery."""
+        evidence = " ".join(evidence.split())[:EVIDENCE_CHARACTERS_MAX]
+        # A path may hold bytes that are no text, which the agent would not read.
+        evidence = evidence.encode(errors="replace").decode()
+        with self._changed:
+            earlier = self._report.get("problems", [])
+            number = earlier[-1]["number"] + 1 if earlier else 1
+            problem = {"number": number, "kind": kind, "evidence": evidence}
+            self.report(problems=[*earlier, problem][-PROBLEMS_MAX:])
 
     @property
     def stage(self) -> str:
@@ -150,7 +171,7 @@ class Link:
         orders = self.orders
         if name == "join":
             self.orders = Orders(**order)
-            kept = {key: value for key, value in self._report.items() if key in ("offers", "saved")}
+            kept = {key: value for key, value in self._report.items() if key in LASTING}
             self._report = {"epoch": self.orders.epoch, "stage": "forming", **kept}
         elif name == "halt":
             orders.halted = True
@@ -172,7 +193,9 @@ class Link:
             self._stop(order["signal"])
 
     def _stop(self, number: int) -> None:
-        if number == signal.SIGTERM and signal.getsignal(number) == self._note_term:
+        # SIGUSR1 ends a job on Slurm that is out of time, and then asks for no more checkpoints.
+        own = {signal.SIGTERM: self._note_term, signal.SIGUSR1: on_demand.handle}
+        if number in own and signal.getsignal(number) == own[signal.Signals(number)]:
             self.before_dying()
             # Python lets only the main thread do this, and that may be stuck in a collective.
             ctypes.CDLL(None).signal(number, ctypes.c_void_p(0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -14,16 +14,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from remuster import _rank
 from remuster._training import parts, progress
 from remuster._training.checkpoint import layouts
+from remuster._training.departure import Departure, Steps
 from remuster._training.errors import Diverged, RecoveryError, warn
 from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
+from remuster._training.lookahead import Lookahead
 from remuster._training.marks import Mark
 from remuster._training.pitfalls import Pitfalls
 from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
 from remuster._training.restoring import Arrival
 from remuster._training.saving import Saver
+from remuster._training.updates import ACCUMULATION_STEPS_MAX, Updates
 
 LIVE_STRATEGIES = ["retry", "hot-switch", "recover-in-place", "recover", "elastic-training"]
 
@@ -37,6 +40,7 @@ class Loop:
         orders: Orders,
         link: Link | None,
         breakable: bool,
+        train: Callable[..., object],
     ) -> None:
         self.holdings = holdings
         self._marks = holdings.marks
@@ -46,12 +50,18 @@ class Loop:
         self._link = link
         self._breakable = breakable
         self._keeper: Keeper | None = None
-        self.pitfalls = Pitfalls(holdings, group.rank, group.size)
+        self.pitfalls = Pitfalls(holdings, group.rank, group.size, train)
+        self.lookahead = Lookahead(holdings, self.pitfalls)
+        # With no use for a boundary, there is no need to know whether a step has ended at one.
+        self._updates = Updates(holdings.parts) if breakable or saver.enabled else None
+        self._departure: Departure | None = None
+        # No checkpoint is due for the steps up to this one.
+        self._first_step = 0 if orders.live else holdings.step
         self.epoch_loops = holdings.epoch_loops
         self._in_epochs = False
         # The `total` of a loop whose step has not been finished.
         self._open: int | None = None
-        self._in_step = False
+        self.in_step = False
         self._updated = self._verified = False
         self._wrappers: list[DistributedDataParallel] = []
         self._unwatched: list[DistributedDataParallel] = []
@@ -62,6 +72,7 @@ class Loop:
     def begin(self, arrival: Arrival | None) -> None:
         link = self._link
         progress.take_over(self.holdings.step)
+        self._saver.begin_training()
         if self._breakable:
             orders = self._orders
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
@@ -90,10 +101,32 @@ class Loop:
     def end(self) -> None:
         # There may have been no step left to make.
         progress.show_work()
-        if self._saver.requested and self._group.rank == 0 and self._open is not None:
-            warn("state.save() wrote nothing, because the loop was left before the end of the step")
+        self.pitfalls.check_loop_was_used()
+        # The script may still hold the iterator of a loop that it has left.
+        self._depart()
+        self._save_after_loop()
         self._close_loop()
         self._check_arrived()
+        self._saver.check_last()
+
+    def _depart(self) -> None:
+        total = self._open if self.in_step and self._departure is None else None
+        if total is not None and self._saver.enabled and not self._group.severed:
+            # If the loop is being left on an error of the device, that is the one to show.
+            with contextlib.suppress(RuntimeError):
+                self._departure = Departure(self.holdings, total, self._marks.has_stepped())
+
+    def _save_after_loop(self) -> None:
+        departure, updates = self._departure, self._updates
+        if departure is None or updates is None:
+            return
+        if self.holdings.step > self._first_step or departure.stepped:
+            is_intact = departure.is_intact()
+            step = departure.step(is_intact and updates.open_step_updated())
+            self._updated = True
+            if self.holdings.layout is None:
+                self._verify()
+            self._saver.save_after_loop(departure.record(step, self._group.size), is_intact)
 
     def _check_arrived(self) -> None:
         """What runs between loops runs again on the way back, and may have decided to stop."""
@@ -118,7 +151,7 @@ class Loop:
         self._wrappers.clear()
         self._unwatched.clear()
         progress.hand_back()
-        self._saver.requested = False
+        self._saver.end_training()
 
     def register(self, new: dict[str, parts.Part]) -> None:
         if self.holdings.register(new) and self.holdings.arrival is not None:
@@ -141,7 +174,7 @@ class Loop:
         self._group.adopt(_Unhooking(wrapper))
 
     def epochs(self, total: int) -> Iterator[int]:
-        if self._in_epochs or self._in_step:
+        if self._in_epochs or self.in_step:
             raise RuntimeError("state.epochs() cannot be used within another loop of the state")
         self._close_loop()
         number, position, arrival = self.epoch_loops, self._marks.position, self.holdings.arrival
@@ -149,14 +182,18 @@ class Loop:
         if number == len(position.epochs):
             position.epochs.append(0)
         earlier = len(position.left_early) - (len(arrival.skips) if arrival else 0)
-        self._in_epochs = True
+        self._in_epochs, leads = True, self.lookahead.leads()
         try:
             while position.epochs[number] < total:
                 yield position.epochs[number]
                 position.epochs[number] += 1
                 self._forget_loops(position, earlier)
+                self.lookahead.end_epoch(leads)
+                if self._departure is not None:
+                    self._departure.end_epoch()
         except GeneratorExit:
             position.epochs[number] = sys.maxsize
+            self.lookahead.end_epoch(leads)
             self._forget_loops(position, earlier)
             raise
         finally:
@@ -173,8 +210,12 @@ class Loop:
             self._open = None
 
     def steps(self, total: int) -> Iterator[int]:
+        return Steps(self._count(total), self._depart)
+
+    def _count(self, total: int) -> Generator[int, None, None]:
         holdings, marks, arrival = self.holdings, self._marks, self.holdings.arrival
         self.pitfalls.loop_began = True
+        self.lookahead.count_loop()
         self._close_loop()
         if arrival is not None and (total in arrival.skips or total <= holdings.step):
             return self._pass_over(arrival, total)
@@ -183,34 +224,69 @@ class Loop:
         self._survey()
         if arrival is not None:
             self._resume(arrival)
-        marks.position.calls, settled = holdings.calls, marks.is_settled
+        marks.position.calls = holdings.calls
+        self._saver.begin_loop()
+        self.lookahead.begin_loop()
+        if self._updates is not None:
+            self._updates.begin_loop()
         try:
             while holdings.step < total:
-                if settled:
+                if marks.is_settled:
                     self._pass_boundary()
                 if self._orders.halted:
                     self._group.check()
                 marks.leave_boundary()
-                self._open, self._in_step = total, True
+                self._open, self.in_step, self._departure = total, True, None
                 yield holdings.step
-                self._open, self._in_step = None, False
-                holdings.step += 1
-                progress.count_step()
-                settled = marks.settle()
-                self.pitfalls.end_step()
-                if self._breakable and self._is_replicated():
-                    marks.extend_trail(holdings.step)
-                self._updated |= not marks.has_optimizer()
+                self._open, self.in_step = None, False
+                self._end_step(total)
+        except GeneratorExit:
+            self._depart()
+            raise
         finally:
-            self._in_step = False
-        self._end_loop(settled)
+            self.in_step = False
+        self._end_loop()
+
+    def _end_step(self, total: int) -> None:
+        holdings, marks, updates = self.holdings, self._marks, self._updates
+        holdings.step += 1
+        progress.count_step()
+        if updates is not None:
+            updates.end_step(marks.has_stepped())
+        marks.settle()
+        if updates is not None and not marks.is_settled and updates.streak:
+            self._look_for_update(updates, is_last=holdings.step == total)
+        self.pitfalls.end_step()
+        self.lookahead.end_step(is_last=holdings.step == total)
+        if self._breakable and self._is_replicated():
+            marks.extend_trail(holdings.step)
+        self._updated |= not marks.has_optimizer()
+
+    def _look_for_update(self, updates: Updates, is_last: bool) -> None:
+        """No optimizer was seen to step. Looking waits for the device, so it is done only at need."""
+        # All ranks look in these cases, so only in these can a collective follow from it.
+        in_unison = self._is_marking() or (
+            not self._verified and updates.streak <= ACCUMULATION_STEPS_MAX
+        )
+        if not (in_unison or is_last or self._orders.pausing or self._saver.may_be_due()):
+            return
+        updated = updates.last_step_updated()
+        if updated and self._breakable:
+            self._group.check()
+        self._updated |= updated and in_unison
+        self._marks.is_settled = updated or updates.is_idle()
 
     def _pass_over(self, arrival: Arrival, total: int) -> None:
         """A loop that had ended before the state was left."""
         if total in arrival.skips:
             arrival.skips.remove(total)
         elif total == self.holdings.step and arrival.record.open()["ending"]:
-            return self._resume(arrival)
+            self._resume(arrival)
+            # The fault may have come before this loop's checkpoint was whole.
+            orders = self._orders
+            if self._saver.enabled and orders.live and (orders.checkpointed or 0) < total:
+                self._saver.save_at_end(arrival.record)
+            return
         arrival.passed_a_loop = True
         arrival.rewind(self.holdings)
 
@@ -229,6 +305,7 @@ class Loop:
                 "before its loop; do that outside the function, or only if state.step == 0"
             )
         arrival.rewind(self.holdings)
+        self.lookahead.arrive()
 
     def _survey(self) -> None:
         for part in self.holdings.parts.values():
@@ -241,8 +318,8 @@ class Loop:
             self.pitfalls.check_registered(wrapper)
 
     def _before_update(self, optimizer: Any) -> None:
-        if not self._in_step:
-            return
+        if not self.in_step:
+            return self.pitfalls.note_update_outside_step(optimizer)
         if self._breakable:
             self._group.check()
         progress.beat()
@@ -257,24 +334,24 @@ class Loop:
     def _after_forward(self, wrapper: DistributedDataParallel) -> None:
         """With no undo, a peer may finish this step without this rank, and be unable to go back."""
         syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
-        if self._keeper is not None and self._in_step and syncs and self._is_replicated():
+        if self._keeper is not None and self.in_step and syncs and self._is_replicated():
             record, _ = self._marks.record(self.holdings.step, self._group.size, within=True)
             self._marks.within = record
             self._keeper.put(self._group.rank, "within", record)
 
     def _pass_boundary(self) -> None:
         mark = self._mark(ending=False)
-        if self._saver.is_due():
-            self._saver.save(self._record(mark, ending=False), background=True)
+        self._saver.save_if_due(lambda: self._record(mark, ending=False))
         if self._link is not None and self._orders.pausing:
             self._pause(self._link, self._record(mark, ending=False))
 
-    def _end_loop(self, settled: bool) -> None:
+    def _end_loop(self) -> None:
+        self._departure, settled = None, self._marks.is_settled
         mark = self._mark(ending=True) if settled else None
         if self._saver.enabled:
             loose = "gradients that had been accumulated at the end of the loop were not saved"
             record = self._record(mark, ending=True, cautions=[] if settled else [loose])
-            self._saver.save(record, background=False)
+            self._saver.save_at_end(record)
 
     def _record(self, mark: Mark | None, **options: Any) -> Record:
         if self.holdings.layout is None:
@@ -286,7 +363,7 @@ class Loop:
     def _mark(self, ending: bool) -> Mark | None:
         """The mark comes first, since anything that needs a peer may fail."""
         holdings, mark = self.holdings, None
-        if self._keeper is not None and holdings.layout in (None, layouts.REPLICATED):
+        if self._keeper is not None and self._is_marking():
             record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
             self._keeper.put(self._group.rank, self._marks.slot_for(record.step), record)
             mark = self._marks.take(record, bulk)
@@ -295,6 +372,9 @@ class Loop:
         if self._updated and not self._verified:
             self._verify()
         return mark
+
+    def _is_marking(self) -> bool:
+        return self._breakable and self.holdings.layout in (None, layouts.REPLICATED)
 
     def _is_replicated(self) -> bool:
         return self.holdings.layout == layouts.REPLICATED

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from remuster._training import generators, packing, parts
+from remuster._training import generators, packing, parts, weights
 from remuster._training.position import Position
 from remuster._training.records import Record
 
@@ -68,6 +68,9 @@ class Marks:
         self.within: Record | None = None
         # The rest travels in each record. These say why a recovery would not be exact.
         self._cautions: list[str] = []
+        # These say so of the present boundary only.
+        self.doubts: list[str] = []
+        self.finiteness = weights.Finiteness(registered)
         self.position = Position()
         # Sums up one weight after each step, in turn. It shows that a dead rank had differed.
         self._trail = 0
@@ -83,6 +86,7 @@ class Marks:
         body = record.open()
         self.position, self._cautions = Position(**body["position"]), []
         self._optimized, self._trail, self.within = body["optimized"], body["trail"], None
+        self.doubts, self.finiteness.accepted = [], body.get("nonfinite")
         return list(body["cautions"])
 
     def note_update(self, optimizer: object) -> bool:
@@ -103,6 +107,10 @@ class Marks:
             if isinstance(part, parts.Module) and part.weights:
                 self._trail = packing.glance(part.weights[step % len(part.weights)], self._trail)
 
+    def has_stepped(self) -> bool:
+        """Whether an optimizer's `step` has been called since the last boundary."""
+        return bool(self._stepped)
+
     def has_optimizer(self) -> bool:
         return self._optimized or bool(self._optimizers())
 
@@ -112,10 +120,9 @@ class Marks:
         scalers = [p.target for p in self._parts.values() if isinstance(p.target, GradScaler)]
         self._scales = [(scaler, scaler.get_scale()) for scaler in scalers]
 
-    def settle(self) -> bool:
+    def settle(self) -> None:
         """Call this at the end of each step."""
         self.is_settled = self._is_settled()
-        return self.is_settled
 
     def _is_settled(self) -> bool:
         stepped, self._stepped = self._stepped, set()
@@ -160,7 +167,8 @@ class Marks:
             "parts": entries,
             "groups": groups,
             "ending": ending,
-            "cautions": [*self._cautions, *cautions],
+            "cautions": [*self._cautions, *self.doubts, *cautions],
+            "nonfinite": self.finiteness.accepted,
             "position": vars(self.position),
             "optimized": self._optimized,
             "trail": self._trail,

@@ -143,13 +143,18 @@ class Module(Part):
                 else:
                     bulk.append(buffer)
         entry = {
-            # A fault may come in the middle of an evaluation, or with some layers frozen.
-            "training": bytes(module.training for module in self._modules),
-            "requires_grad": bytes([weight.requires_grad for weight in self.weights]),
+            **self.modes(),
             "buffers": [_join(buffers) for buffers in kinds.values()],
             "extra": [module.get_extra_state() for module in self._with_extra],
         }
         return entry, bulk
+
+    def modes(self) -> dict[str, bytes]:
+        """A fault may come in the middle of an evaluation, or with some layers frozen."""
+        return {
+            "training": bytes(module.training for module in self._modules),
+            "requires_grad": bytes([weight.requires_grad for weight in self.weights]),
+        }
 
     def load_entry(self, entry: Any) -> None:
         for module, training in zip(self._modules, entry["training"]):

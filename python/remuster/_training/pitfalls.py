@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from remuster._training import packing, parts
-from remuster._training.errors import warn
+from remuster._training import packing, parts, weights
+from remuster._training.errors import RecoveryError, final, warn
 from remuster._training.holdings import Holdings
+
+# Capturing a CUDA graph under DDP takes 11 updates before the loop.
+WARM_UP_UPDATES_MAX = 16
 
 
 class Pitfalls:
-    def __init__(self, holdings: Holdings, rank: int, world_size: int) -> None:
+    def __init__(
+        self, holdings: Holdings, rank: int, world_size: int, train: Callable[..., object]
+    ) -> None:
+        self._train = train
+        self._updates_before_loop = 0
         self._holdings = holdings
         self._speaks = rank == 0
         self._world_size = world_size
@@ -22,7 +31,7 @@ class Pitfalls:
         self._strangers: dict[int, Any] = {}
         self._collectives_at_update: int | None = None
 
-    def _caution(self, note: str, remedy: str) -> None:
+    def caution(self, note: str, remedy: str) -> None:
         if self._holdings.marks.caution(note) and self._speaks:
             warn(f"{note}, so a recovery would not be exact; {remedy}")
 
@@ -58,21 +67,47 @@ class Pitfalls:
         if lacking and not hidden:
             raise ValueError(f"{note}; {remedy}")
         if lacking:
-            self._caution(f"{note}, unless as copies", remedy)
+            self.caution(f"{note}, unless as copies", remedy)
 
-    def note_batch(self, sampler: object, carries_over: bool) -> None:
-        """`carries_over` if the sampler has also been used in an earlier step."""
-        registered = any(sampler is found for found in self._holdings.marks.targets())
-        if registered and not self.loop_began:
-            self._caution(
-                "a batch is taken before the loop's first step",
-                "take each batch within its step, and not ahead or through zip",
-            )
-        elif carries_over and not registered:
-            self._caution(
-                "a remuster.Sampler is not part of the remuster.State",
-                "register it, as in State(sampler=sampler)",
-            )
+    def note_loose_sampler(self) -> None:
+        self.caution(
+            "a remuster.Sampler is not part of the remuster.State",
+            "register it, as in State(sampler=sampler)",
+        )
+
+    def note_update_outside_step(self, optimizer: Any) -> None:
+        """A function that never uses `state.steps` would train with no protection at all."""
+        if self.loop_began or self._updates_before_loop > WARM_UP_UPDATES_MAX:
+            return
+        # This is how `torch.distributed.checkpoint` has an optimizer allocate its state.
+        if all(group.get("lr") == 0 for group in optimizer.param_groups):
+            return
+        own = {id(weight) for weight in weights.named(self._holdings.parts).values()}
+        updated = (id(weight) for group in optimizer.param_groups for weight in group["params"])
+        # An evaluation may fit a model of its own.
+        if own and own.isdisjoint(updated):
+            return
+        self._updates_before_loop += 1
+        if self._updates_before_loop > WARM_UP_UPDATES_MAX and not self._mentions_steps():
+            raise self._loop_missing()
+
+    def check_loop_was_used(self) -> None:
+        if self._updates_before_loop and not self.loop_began:
+            raise self._loop_missing()
+
+    def _mentions_steps(self) -> bool:
+        """Then its loop is still to come, after a phase that it has chosen not to protect."""
+        try:
+            return ".steps(" in inspect.getsource(self._train)
+        except (OSError, TypeError):
+            return False
+
+    def _loop_missing(self) -> RecoveryError:
+        return final(
+            f"`{getattr(self._train, '__name__', 'the function')}` trains without state.steps, so "
+            "nothing is saved and a fault would begin it again; loop with `for step in "
+            "state.steps(total)`, or remove @remuster.recoverable if a framework owns the loop"
+        )
 
     def note_update(self, optimizer: object, registered: bool) -> None:
         if not registered:
@@ -86,7 +121,7 @@ class Pitfalls:
             optimizer = self._strangers.popitem()[1]
             if optimizer.state:
                 name = type(optimizer).__name__
-                self._caution(
+                self.caution(
                     f"the optimizer {name} is not part of the remuster.State", "register it"
                 )
         before, self._collectives_at_update = self._collectives_at_update, None

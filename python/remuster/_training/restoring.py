@@ -97,6 +97,8 @@ def restore(
         holdings.step = arrival.record.step
         holdings.marks.forget_gradients()
         arrival.inexact += holdings.marks.resume(arrival.record)
+        if not orders.live:
+            holdings.marks.finiteness.start_over("nonfinite" in arrival.record.open())
         arrival.skips = list(holdings.marks.position.left_early)
     holdings.arrival = arrival
     return arrival

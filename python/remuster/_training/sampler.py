@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from remuster._training import generators, session
+from remuster._training.errors import final
+from remuster._training.lookahead import Ahead
 from remuster._training.state import require_count
 
 
@@ -18,7 +20,8 @@ class Sampler:
 
     All ranks share one endless sequence, in which each pass over the data follows the last with no
     gap. Each batch takes the next stretch of it, so a position in it is all there is to restore.
-    Register the sampler with the `State`, and take as many batches on every rank.
+    Register the sampler with the `State`, and take as many batches on every rank. To fetch ahead,
+    take the first batches before the loop, within the training function.
 
     Args:
         data: The dataset, or its length.
@@ -50,6 +53,11 @@ class Sampler:
         self._seed = seed
         self._orders: dict[int, torch.Tensor] = {}
         self._first_used_at: int | None = None
+        # It has given a batch where no recovery can give one again.
+        self._is_used_too_early = False
+        self._is_restored = False
+        # The batches that the script held when the state that was last loaded was left.
+        self._ahead: Ahead = ()
         self.position = 0
 
     @property
@@ -59,21 +67,33 @@ class Sampler:
 
     def take(self) -> list[int]:
         """The indices of this rank's next batch."""
+        self._begin_take()
         indices, self.position = self._batch(self.position)
-        self._note_batch()
         return indices
 
-    def _note_batch(self) -> None:
+    def _begin_take(self) -> None:
         loop = session.current_loop()
-        if loop is not None:
-            if self._first_used_at is None:
-                self._first_used_at = loop.holdings.step
-            loop.pitfalls.note_batch(self, self._first_used_at != loop.holdings.step)
+        trace = loop.lookahead.trace(self) if loop else None
+        if loop is not None and loop.in_step and self._first_used_at is None:
+            self._first_used_at = loop.holdings.step
+        if loop is None or trace is None:
+            # Between two calls of the training function, a script may evaluate.
+            self._is_used_too_early |= self._first_used_at is None and not self._is_restored
+            if loop is not None and loop.in_step and self._first_used_at != loop.holdings.step:
+                loop.pitfalls.note_loose_sampler()
+        elif loop.in_step and self._is_used_too_early:
+            raise final(
+                "a batch was taken from a remuster.Sampler outside the training function or before "
+                "the sampler was registered, so a recovery would not give it again; register the "
+                "sampler first, and take that batch within the function, before the loop"
+            )
+        else:
+            loop.lookahead.take(trace, self._ahead, self._share()[2], loop.in_step)
 
     def loader(self, dataset: Any = None, **options: Any) -> Iterator[Any]:
         """This rank's batches without end, from a `DataLoader` with these options.
 
-        Batches that have only been fetched ahead do not count as taken. A worker's random
+        Batches that only the workers have fetched do not count as taken. A worker's random
         generators are seeded for each batch, so augmentations are repeated exactly too.
         """
         dataset = self._data if dataset is None else dataset
@@ -82,18 +102,24 @@ class Sampler:
         return self._load(_Seeded(dataset, self._seed), options)
 
     def _load(self, dataset: _Seeded, options: dict[str, Any]) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(())
+        expected = None
         while True:
-            # By itself the loader would draw its seed from the generator that dropout uses.
-            generator = torch.Generator().manual_seed(self._seed)
-            requests = self._requests(self.position)
-            for batch in DataLoader(
-                dataset, batch_sampler=requests, generator=generator, **options
-            ):
-                expected = self.position = self.position + self._share()[2]
-                self._note_batch()
-                yield batch
-                if self.position != expected:
-                    break
+            self._begin_take()
+            share = self._share()
+            if (self.position, share) != expected:
+                # The old workers end before new ones start.
+                del batches
+                # By itself the loader would draw its seed from the generator that dropout uses.
+                generator = torch.Generator().manual_seed(self._seed)
+                requests = self._requests(self.position)
+                batches = iter(
+                    DataLoader(dataset, batch_sampler=requests, generator=generator, **options)
+                )
+            batch = next(batches)
+            self.position += share[2]
+            expected = self.position, share
+            yield batch
 
     def _requests(self, position: int) -> Iterator[Any]:
         while True:
@@ -129,13 +155,21 @@ class Sampler:
         return self._orders[epoch]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, **self._sequence()}
+        loop = session.current_loop()
+        ahead = loop.lookahead.ahead(self) if loop else None
+        ahead = self._ahead if ahead is None else ahead
+        return {
+            "position": self.position,
+            **self._sequence(),
+            **({"ahead": ahead} if ahead else {}),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in self._sequence().items():
             if state[name] != value:
                 raise ValueError(f"its {name} was {state[name]}, and is now {value}")
-        self.position = state["position"]
+        self.position, self._ahead = state["position"], state.get("ahead", ())
+        self._is_restored = True
 
     def _sequence(self) -> dict[str, Any]:
         return {"length": self._length, "seed": self._seed, "shuffle": self._shuffle}

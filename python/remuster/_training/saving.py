@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from remuster._training import agreement, progress, records
-from remuster._training.checkpoint import layouts
+from remuster._training import agreement, on_demand, progress, records
+from remuster._training.checkpoint import layouts, processes
 from remuster._training.checkpoint.directory import Directory
-from remuster._training.checkpoint.writer import Draft, Writer
-from remuster._training.errors import Diverged, RecoveryError, warn
+from remuster._training.checkpoint.outcomes import Outcomes
+from remuster._training.checkpoint.ownership import Claimant
+from remuster._training.checkpoint.writer import Draft, Share, Writer
+from remuster._training.errors import Diverged, RecoveryError
 from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.records import Record
-from remuster._training.store import Council
 
 
 class Saver:
@@ -28,77 +33,142 @@ class Saver:
         self._holdings = holdings
         self._every = every
         self._last: futures.Future[None] | None = None
-        self._diverged: BaseException | None = None
+        self._outcomes = Outcomes()
+        self._request: on_demand.Request | None = None
 
     def begin_epoch(self, group: Group, orders: Orders, link: Link | None) -> None:
+        """All ranks call this."""
         self._group = group
-        self._council: Council | None = None
         self._side_group: Any = None
         # Every rank must count from the same step, and a new one knows only where it resumed.
         self._counted_from: int | None = None
-        self._diverged = None
+        self._outcomes.begin_epoch(link)
         if link is not None:
             self._writer.on_saved = lambda step: link.report(saved=step)
-        if self.enabled and group.rank == 0:
-            claim = self._claim(orders)
-            if not orders.live and claim.exception() is not None:
-                raise RecoveryError(
-                    f"cannot write checkpoints to {self._writer.files.path}: "
-                    f"{claim.exception()}; choose another checkpoint_dir"
-                )
+        if not self.enabled:
+            return
+        on_demand.catch()
+        council = self._council = group.council()
+        pid = processes.supervisor(link.agent_pid if link else None)
+        supervisor = self._supervisor = processes.name(pid)
+        self._writer.files.ownership.ends_with_process = pid == os.getpid()
 
-    def _claim(self, orders: Orders) -> futures.Future[None]:
-        return self._writer.submit(lambda: self._writer.files.claim(orders.job, orders.epoch))
+        def claim_beside_training() -> None:
+            supervisors = council.gather(supervisor)
+            if group.rank == 0:
+                error = self._claim(orders, supervisors)
+                if error is not None and error.is_final:
+                    self._outcomes.stop_training(group, error)
 
-    def is_due(self) -> bool:
-        if self._diverged is not None:
-            raise self._diverged
-        step, every = self._holdings.step, self._every
-        before, self._counted_from = self._counted_from, step
+        if orders.live:
+            # Survivors have the state, and do not wait for a disk.
+            self._writer.submit(claim_beside_training)
+            return
+        self.wait()
+        error = council.decide(supervisor, lambda supervisors: self._claim(orders, supervisors))
+        if error is not None:
+            raise error
+
+    def _claim(self, orders: Orders, supervisors: list[str]) -> RecoveryError | None:
+        files, run = self._writer.files, hashlib.sha256(orders.key.encode()).hexdigest()[:16]
+        has_saved = orders.checkpointed is not None
+        try:
+            files.claim(
+                Claimant(orders.job, run, orders.epoch, list(dict.fromkeys(supervisors)), has_saved)
+            )
+        except RecoveryError as error:
+            return error
+        except OSError as error:
+            return RecoveryError(
+                f"cannot write checkpoints to {files.path}: {error}; choose another checkpoint_dir"
+            )
+        return None
+
+    def begin_training(self) -> None:
+        """All ranks call this, once they have their state."""
+        if self.enabled:
+            self._request = on_demand.Request(self._group, lambda: self._holdings.step)
+
+    def end_training(self) -> None:
+        request, self._request, self.requested = self._request, None, False
+        if request is not None:
+            request.close()
+
+    def begin_loop(self) -> None:
+        if self._counted_from is None:
+            self._counted_from = self._holdings.step
+        if self.enabled:
+            self._holdings.marks.finiteness.begin_loop()
+
+    def may_be_due(self) -> bool:
+        request = self._request
+        return request is not None and (self._is_asked() or request.may_be_due(self._holdings.step))
+
+    def _is_asked(self) -> bool:
+        step, every, before = self._holdings.step, self._every, self._counted_from
         passed = every is not None and before is not None and step // every > before // every
-        return self.enabled and (passed or self.requested)
+        return passed or self.requested
 
-    def save(self, record: Record, background: bool) -> None:
-        """All ranks call this. A checkpoint that cannot be written does not stop training."""
-        group, future = self._group, self._submit(record, background)
+    def save_if_due(self, record: Callable[[], Record]) -> None:
+        """All ranks call this at each boundary. A failure to write does not stop training."""
+        self._outcomes.check()
+        if self._request is None:
+            return
+        step, is_signalled = self._holdings.step, self._request.is_due(self._holdings.step)
+        self.requested |= is_signalled
+        if self._is_asked():
+            saved = self._submit(record(), background=True)
+            if is_signalled and self._group.rank == 0:
+                text = f"remuster: wrote the checkpoint of step {step}, on SIGUSR1\n"
+                saved.add_done_callback(lambda done: done.exception() or sys.stderr.write(text))
+        self._counted_from = step
 
-        def report(done: futures.Future[None]) -> None:
-            error = done.exception()
-            if isinstance(error, Diverged):
-                self._diverged = error
-            elif error is not None and group.rank == 0 and not group.severed:
-                warn(f"the checkpoint of step {record.step} was not written: {error}")
+    def save_at_end(self, record: Record) -> None:
+        """All ranks call this at the end of a loop, and training waits."""
+        futures.wait([self._submit(record, background=False, is_retried=True)])
+        self._outcomes.check()
 
-        if background:
-            future.add_done_callback(report)
-        else:
-            report(future)
-            if self._diverged is not None:
-                raise self._diverged
+    def save_after_loop(self, record: Record, is_intact: bool) -> None:
+        """The same, for a loop that the script has left early."""
+        # A script that leaves its loop on a signal has not finished, and is to go on from there.
+        is_resumable = on_demand.script_handles_notice()
+        options = {"is_retried": True, "is_after_loop": True, "is_resumable": is_resumable}
+        futures.wait([self._submit(record, False, is_intact, **options)])
+        self._outcomes.check()
 
-    def _submit(self, record: Record, background: bool) -> futures.Future[None]:
-        group, layout = self._group, self._holdings.layout or layouts.REPLICATED
+    def _submit(
+        self, record: Record, background: bool, is_intact: bool = True, **options: bool
+    ) -> futures.Future[None]:
+        holdings, group, council = self._holdings, self._group, self._council
+        layout = holdings.layout or layouts.REPLICATED
         busy = self._last is not None and not self._last.done()
         together = layout != layouts.REPLICATED
         # Training does not wait for a slow disk, unless the ranks would have to agree to skip.
         skip = busy and background and not (self.requested or together)
         self.requested, self._counted_from = False, record.step
-        state = None
+        draft = Draft(record.step, layout, None)
         if together or (group.rank == 0 and not skip):
             self.wait()
-            state = layouts.state_dicts(self._holdings.parts, layout)
+            # An aborted collective leaves garbage, and gathering a state may take collectives too.
+            group.check()
+            state = layouts.state_dicts(holdings.parts, layout) if is_intact else None
             state = layouts.staged(state) if background else state
-        if self._council is None:
-            self._council = group.council()
-        if layout == layouts.SHARDED and self._side_group is None:
-            self._side_group = layouts.new_side_group()
-        # Only while training stands still is writing a sign of life.
-        on_progress = (lambda: None) if background else progress.beat
-        digest = 0 if together else self._holdings.marks.digest()
-        draft = Draft(
-            record.step, layout, state, record, digest, self._council, self._side_group, on_progress
-        )
-        self._last = self._writer.submit(lambda: self._writer.write(draft))
+            fault = holdings.marks.finiteness.fault() if is_intact else None
+            group.check()
+            if layout == layouts.SHARDED and self._side_group is None:
+                self._side_group = layouts.new_side_group()
+            # Only while training stands still is writing a sign of life.
+            on_progress = (lambda: None) if background else progress.beat
+            draft = Draft(
+                record.step, layout, state, fault, on_progress, self._side_group, **options
+            )
+        share = Share(record, 0 if together else holdings.marks.digest(), is_intact)
+
+        def write() -> None:
+            with self._outcomes.of(group, record.step, is_attempt=not skip):
+                self._writer.write(draft, share, council)
+
+        self._last = self._writer.submit(write)
         return self._last
 
     def dump(self, orders: Orders, link: Link, record: Record | None = None) -> None:
@@ -133,15 +203,36 @@ class Saver:
         marks.roll_back(step)
         state = layouts.state_dicts(holdings.parts, layouts.REPLICATED)
         chosen = [records.nearest(own, step) for own in theirs]
-        self._claim(orders).result()
-        self._writer.submit(
-            lambda: self._writer.write_alone(step, state, chosen, progress.beat)
-        ).result()
+        fault = marks.finiteness.fault()
+        draft = Draft(step, layouts.REPLICATED, state, fault, progress.beat)
+
+        def write() -> None:
+            error = self._claim(orders, [self._supervisor])
+            if error is not None:
+                raise error
+            with self._outcomes.of(self._group, step, is_attempt=True):
+                self._writer.write_alone(draft, chosen)
+
+        self._writer.submit(write).result()
         return steps_lost
 
     def wait(self) -> None:
         if self._last is not None:
             futures.wait([self._last])
+
+    def check_last(self) -> None:
+        """Raise unless the last checkpoint was written."""
+        self.wait()
+        if self.enabled and self._group.severed:
+            # The write may have been cut short, and the ranks will recover and write it again.
+            self._group.check()
+        self._outcomes.check_last()
+
+    def end_call(self) -> None:
+        """The training function has returned on all ranks that wait for each other."""
+        if self.enabled:
+            self._writer.files.ownership.ends_with_process = True
+            self._writer.submit(self._council.close).result()
 
     def finish_files(self) -> None:
         """Wait for a checkpoint that needs no more from any peer, and begin no other."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import traceback
-from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from remuster import _rank
 from remuster._training import restoring
-from remuster._training.errors import Diverged, Interrupted, RecoveryError
+from remuster._training.errors import Diverged, Interrupted, RecoveryError, is_peer_lost
 from remuster._training.group import Group, is_asynchronous
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
@@ -23,9 +23,6 @@ from remuster._training.records import Keeper
 from remuster._training.saving import Saver
 
 Result = TypeVar("Result")
-
-# How gloo and the store say that a peer has gone. That is not worth a traceback from every rank.
-PEER_LOST = ("by peer", "gloo/transport/tcp", "Broken pipe", "connectFullMesh")
 
 
 class Settings(NamedTuple):
@@ -39,6 +36,8 @@ class Process:
 
     calls = 0
     orders = Orders()
+    # Later calls take no orders from it, but still report to it.
+    link: Link | None = None
     # Left for the rest of the script, when the training function has returned.
     group: Group | None = None
     loop: Loop | None = None
@@ -67,10 +66,11 @@ class Session:
             not is_asynchronous(settings.backend) if wanted is None else wanted
         )
         if Process.calls == 0:
+            Process.link = self._link
             atexit.register(_close_at_exit, os.getpid())
         Process.calls += 1
 
-    def run(self, train: Callable[[], Result]) -> Result:
+    def run(self, train: functools.partial[Result]) -> Result:
         link = self._link
         try:
             if link is None:
@@ -86,36 +86,40 @@ class Session:
                     # Leaving withdraws this rank's offers, so that no peer's state is trusted.
                     unsound = isinstance(error, RecoveryError) and link.stage != "restoring"
                     parks = self._breakable and (orders.live or link.offers_to_park)
-                    if unsound or isinstance(error, Diverged) or not parks:
+                    if unsound or isinstance(error, Diverged) or _is_final(error) or not parks:
                         raise
                     outcome = {} if orders.halted else _explain(error)
                 self._park(link, orders, outcome)
+        except RecoveryError as error:
+            if error.is_final:
+                _rank.report_error(error, final=True)
+            raise
         finally:
             self._saver.finish()
             if link is not None:
                 link.leave()
 
-    def _run_epoch(self, orders: Orders, train: Callable[[], Result]) -> Result:
+    def _run_epoch(self, orders: Orders, train: functools.partial[Result]) -> Result:
         link, group = self._link, self._form(orders)
         if link is not None:
             link.report(stage="restoring")
-        self._saver.begin_epoch(group, orders, link)
+        self._saver.begin_epoch(group, orders, Process.link)
         arrival = restoring.restore(self._holdings, group, orders, self._saver.directory)
-        loop = Loop(self._holdings, self._saver, group, orders, link, self._breakable)
+        loop = Loop(self._holdings, self._saver, group, orders, link, self._breakable, train.func)
         with contextlib.closing(loop):
             Process.loop = loop
             try:
                 loop.begin(arrival)
                 result = train()
+                loop.end()
             finally:
                 Process.loop = None
-            loop.end()
-        self._saver.wait()
         if link is not None and link.offers_to_park:
             # Until every rank is through, any of them may be needed to restore another.
             link.report(stage="done")
             link.wait(lambda: orders.released or orders.halted)
             group.check()
+        self._saver.end_call()
         self._holdings.calls += 1
         self._holdings.epoch_loops = loop.epoch_loops
         return result
@@ -151,11 +155,16 @@ class Session:
             self._saver.dump(orders, link)
 
 
+def _is_final(error: Exception) -> bool:
+    return isinstance(error, RecoveryError) and error.is_final
+
+
 def _explain(error: Exception) -> dict[str, object]:
     """What to tell the agent of the error that a rank parks on."""
     if isinstance(error, RecoveryError):
         return {"error": str(error)}
-    if not any(text in str(error) for text in PEER_LOST):
+    # That a peer has gone is not worth a traceback from every rank.
+    if not is_peer_lost(error):
         traceback.print_exception(type(error), error, error.__traceback__)
     _rank.report_error(error)
     return {"failed": True}

@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from remuster._training import parts, session
+from remuster._training import on_demand, parts, session
 from remuster._training.holdings import Holdings
 from remuster._training.loop import Loop
 from remuster._training.saving import Saver
@@ -33,7 +33,7 @@ class State:
     Args:
         checkpoint_dir: Where checkpoints are written and looked for. With none, there are none.
         checkpoint_every: The steps between two. With None, one is written only at the end of the
-            loop, on `save`, and by the `dump` strategy.
+            loop, on `save` or SIGUSR1, and by the `dump` strategy.
         keep: How many checkpoints are kept.
         undo: Whether each rank keeps copies of its last two steps' state, with which a step that
             a peer did not finish can be undone. By default it does for a state of up to 32 MiB.
@@ -67,6 +67,8 @@ class State:
         self._holdings = Holdings(replicated, undo)
         self._saver = Saver(self._holdings, directory, checkpoint_every, keep)
         self.register(**objects)
+        if directory is not None:
+            on_demand.catch()
 
     @property
     def step(self) -> int:

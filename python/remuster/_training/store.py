@@ -114,6 +114,10 @@ class Council:
         self._round = 0
         self._verdict: str | None = None
 
+    def close(self) -> None:
+        if self._client is not None:
+            self._client.close()
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value at rank 0. The others get nothing, and do not wait."""
         self._round += 1

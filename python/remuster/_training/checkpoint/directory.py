@@ -2,7 +2,9 @@
 
     step-000000100/manifest.json   format, step, layout, and each file's size and CRC-32
                    ...             the files of the layout
-    .writing-JOB-EPOCH-TOKEN/      where one epoch's checkpoints are put together
+    nonfinite-000000200/           the same, for the last whose weights were not finite
+    .writing-EPOCH-TOKEN/          where one epoch's checkpoints are put together
+    .owner-N                       the job that the directory belongs to
 
 A new epoch takes every other writer's directory away. A process that was left behind then has
 nothing to rename, which fences it with no lock and no window.
@@ -20,6 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from remuster._training.checkpoint.ownership import Claimant, Ownership
 from remuster._training.errors import RecoveryError
 
 FORMAT = 1
@@ -35,6 +38,8 @@ class Manifest(NamedTuple):
     world_size: int
     layout: str
     files: Files
+    # The id of a job that wrote this after it had left its loop, and so is not to resume from it.
+    left_by: str | None = None
 
 
 class Directory:
@@ -42,20 +47,25 @@ class Directory:
         self.path = path
         self._keep = keep
         self._desk: Path | None = None
+        self._claimant: Claimant | None = None
+        self.ownership = Ownership(path, self._describe_newest)
 
-    def claim(self, job: str, epoch: int) -> None:
+    def claim(self, claimant: Claimant) -> None:
+        self._desk, self._claimant = None, claimant
         self.path.mkdir(parents=True, exist_ok=True)
-        self._desk = None
+        self.ownership.claim(claimant)
         others = list(self.path.glob(".writing-*"))
-        for other in others:
-            found = re.fullmatch(rf"\.writing-{job}-(\d+)-\w+", other.name)
-            if found and int(found[1]) > epoch > 0:
-                raise RecoveryError(f"a later epoch of this job is writing to {self.path}")
-        desk = self.path / f".writing-{job}-{epoch}-{os.urandom(4).hex()}"
+        desk = self.path / f".writing-{claimant.epoch}-{os.urandom(4).hex()}"
         desk.mkdir()
         self._desk = desk
         for other in others:
             self._discard(other)
+
+    def _describe_newest(self) -> str | None:
+        for path in self.steps():
+            with contextlib.suppress(OSError):
+                return f"{path.name}/{zlib.crc32((path / MANIFEST).read_bytes()):x}"
+        return None
 
     def release(self) -> None:
         if self._desk is not None:
@@ -63,24 +73,58 @@ class Directory:
             self._desk = None
 
     def begin(self, step: int) -> Path:
+        claimant = self._claimant
+        if claimant is not None and not (self._desk and self._desk.is_dir()):
+            # The last claim may have failed, or someone may have removed the directory.
+            self.ownership.confirm(claimant)
+            self.claim(claimant)
         partial = self._own_desk() / str(step)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         return partial
 
     def commit(self, manifest: Manifest) -> None:
-        fields = {"format": FORMAT, **dict(zip(Manifest._fields[1:], manifest[1:]))}
+        final = self._step_path(manifest.step)
+        there = None if faults(final) else read_manifest(final)
+        if there is not None and (manifest.left_by or not there.left_by):
+            return shutil.rmtree(manifest.path)
+        self._move_in(manifest, final)
+        earlier = [path for path in self.steps() if path <= final]
+        needed = next(filter(self.is_resumable, earlier), None)
+        for old in earlier[self._keep :]:
+            if old != needed:
+                self._discard(old)
+
+    def set_aside(self, manifest: Manifest) -> Path:
+        """Commit a checkpoint under a name that no job resumes from, in place of the last such."""
+        earlier = [p for p in self.path.iterdir() if re.fullmatch(r"nonfinite-\d{9,}", p.name)]
+        final = self.path / f"nonfinite-{manifest.step:09d}"
+        self._move_in(manifest, final)
+        for old in earlier:
+            if old != final:
+                self._discard(old)
+        return final
+
+    def _move_in(self, manifest: Manifest, final: Path) -> None:
+        named = zip(Manifest._fields[1:], manifest[1:])
+        fields = {"format": FORMAT, **{name: value for name, value in named if value is not None}}
         text = json.dumps({**fields, "crc32": _checksum(fields)})
         write(manifest.path / MANIFEST, lambda file: file.write(text.encode()))
         _sync(manifest.path)
-        final = self.path / f"step-{manifest.step:09d}"
-        if final.exists() and not faults(final):
-            return shutil.rmtree(manifest.path)
         self._discard(final)
         manifest.path.rename(final)
         _sync(self.path)
-        for old in [path for path in self.steps() if path <= final][self._keep :]:
-            self._discard(old)
+
+    def _step_path(self, step: int) -> Path:
+        return self.path / f"step-{step:09d}"
+
+    def has_whole(self, step: int) -> bool:
+        return not faults(self._step_path(step))
+
+    def is_resumable(self, path: Path) -> bool:
+        """A job that has stopped early must stop there again, which takes the steps before."""
+        manifest = read_manifest(path)
+        return manifest is None or manifest.left_by != self.ownership.job_id
 
     def steps(self) -> list[Path]:
         """The newest first."""
@@ -111,6 +155,7 @@ def read_manifest(path: Path) -> Manifest | None:
             )
         if fields.pop("crc32") != _checksum(fields):
             return None
+        fields.setdefault("left_by", None)
         return Manifest(path, *(fields[name] for name in Manifest._fields[1:]))
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -78,8 +78,11 @@ def write(
         )
     import torch.distributed.checkpoint as dcp
 
+    # By default tensors are copied from the GPU without blocking, and then only this thread's
+    # current stream is waited for. Whatever was not yet copied would be written, and checksummed.
+    storage = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
     try:
-        dcp.save(state, checkpoint_id=path, process_group=side_group)  # type: ignore[attr-defined]
+        dcp.save(state, storage_writer=storage, process_group=side_group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise RecoveryError(_first_failure(error)) from None
     own = [*path.glob(f"__{rank}_*"), *(path.glob(".metadata") if rank == 0 else ())]

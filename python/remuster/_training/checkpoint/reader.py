@@ -18,7 +18,8 @@ def newest(
     `expected` is the step of a checkpoint that this job is known to have written.
     """
     candidates = council.decide(
-        None, lambda _: [(path, directory.read_manifest(path)) for path in files.steps()]
+        None,
+        lambda _: [(p, directory.read_manifest(p)) for p in files.steps() if files.is_resumable(p)],
     )
     for path, manifest in candidates:
         # Only rank 0 reads a replicated one, so it need not be on shared storage.

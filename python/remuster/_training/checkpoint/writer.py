@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from remuster import _rank
 from remuster._training.checkpoint import directory, layouts
-from remuster._training.errors import Diverged, RecoveryError
+from remuster._training.errors import Diverged, NotFinite, RecoveryError, Withheld, is_peer_lost
 from remuster._training.records import Record
 from remuster._training.store import Council
+
+# A network file system may be away for a moment, and no later checkpoint makes up for the last.
+RETRY_PAUSES_S = (0.5, 2)
 
 
 @dataclass
@@ -27,11 +33,22 @@ class Draft:
     layout: str
     # None on a rank that writes no file, and on rank 0 if it skips this checkpoint.
     state: dict[str, Any] | None
+    # Which of this rank's weights is not finite.
+    fault: str | None = None
+    on_progress: Callable[[], None] = lambda: None
+    side_group: Any = None
+    # It is written after the script has left its loop, and unless it `is_resumable`, for other jobs.
+    is_after_loop: bool = False
+    is_resumable: bool = True
+    is_retried: bool = False
+
+
+class Share(NamedTuple):
+    """What each rank tells rank 0 of its part."""
+
     record: Record
     digest: int
-    council: Council
-    side_group: Any
-    on_progress: Callable[[], None]
+    is_intact: bool
 
 
 class Writer:
@@ -48,7 +65,15 @@ class Writer:
             self._thread = threading.Thread(target=self._run, name="remuster-writer", daemon=True)
             self._thread.start()
         future: Future[None] = Future()
-        self._queue.put((work, future))
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+
+        def work_on_device() -> None:
+            # Each thread starts on the first GPU, where this rank would get a context.
+            if device is not None:
+                torch.cuda.set_device(device)
+            work()
+
+        self._queue.put((work_on_device, future))
         return future
 
     def _run(self) -> None:
@@ -63,73 +88,120 @@ class Writer:
                 future.set_result(None)
             del work
 
-    def write(self, draft: Draft) -> None:
+    def write(self, draft: Draft, share: Share, council: Council) -> None:
         """All ranks call this."""
         if draft.layout != layouts.REPLICATED:
-            return self._write_together(draft)
-        brought = draft.council.gather((draft.record, draft.digest))
-        if len({digest for _, digest in brought}) > 1:
-            raise Diverged.at(draft.step)
+            return _persist(draft, lambda: self._write_together(draft, share, council))
+        shares = council.gather(share)
+        _check(shares)
         if draft.state is not None:
-            self.write_alone(draft.step, draft.state, [r for r, _ in brought], draft.on_progress)
+            _persist(draft, lambda: self.write_alone(draft, [own.record for own in shares]))
 
-    def write_alone(
-        self,
-        step: int,
-        state: dict[str, Any],
-        records: list[Record | None],
-        on_progress: Callable[[], None],
-    ) -> None:
-        with self.finishing:
-            path = self.files.begin(step)
-            try:
-                files = layouts.write(
-                    path, layouts.REPLICATED, {"step": step, **state}, 0, None, on_progress
-                )
-                self._commit(path, step, layouts.REPLICATED, files, records)
-            finally:
-                shutil.rmtree(path, ignore_errors=True)
+    def write_alone(self, draft: Draft, records: list[Record | None]) -> None:
+        with self._finishing():
+            path = self._begin(draft)
+            if path is not None:
+                try:
+                    self._commit(path, draft, _write_files(path, draft, 0), records, draft.fault)
+                finally:
+                    shutil.rmtree(path, ignore_errors=True)
 
-    def _write_together(self, draft: Draft) -> None:
+    def _write_together(self, draft: Draft, share: Share, council: Council) -> None:
         """A rank that fails says so, since its peers would otherwise wait for it."""
-        step, council = draft.step, draft.council
-        path = _unwrap(council.decide(None, lambda _: _attempt(lambda: self.files.begin(step))))
-        state = {"step": step, **(draft.state or {})}
-        own = _attempt(
-            lambda: layouts.write(
-                path, draft.layout, state, council.rank, draft.side_group, draft.on_progress
-            )
-        )
+        shares: list[Share] = []
 
-        def commit(brought: list[tuple[Record, Any]]) -> None:
+        def begin(brought: list[Share]) -> Path | None:
+            shares.extend(brought)
+            _check(shares)
+            return self._begin(draft)
+
+        path = _unwrap(council.decide(share, lambda all: _attempt(lambda: begin(all))))
+        if path is None:
+            return
+        own = _attempt(lambda: _write_files(path, draft, council.rank))
+
+        def commit(brought: list[tuple[Any, str | None]]) -> None:
             try:
-                files = {k: v for _, written in brought for k, v in _unwrap(written).items()}
-                with self.finishing:
-                    self._commit(path, step, draft.layout, files, [r for r, _ in brought])
+                files = {k: v for written, _ in brought for k, v in _unwrap(written).items()}
+                fault = next((fault for _, fault in brought if fault), None)
+                with self._finishing():
+                    self._commit(path, draft, files, [own.record for own in shares], fault)
             finally:
                 shutil.rmtree(path, ignore_errors=True)
 
-        _unwrap(council.decide((draft.record, own), lambda all: _attempt(lambda: commit(all))))
+        _unwrap(council.decide((own, draft.fault), lambda all: _attempt(lambda: commit(all))))
+
+    @contextlib.contextmanager
+    def _finishing(self) -> Iterator[None]:
+        with self.finishing, _rank.writing():
+            yield
+
+    def _begin(self, draft: Draft) -> Path | None:
+        """None if the checkpoint is there already."""
+        if draft.is_after_loop and self.files.has_whole(draft.step):
+            return None
+        return self.files.begin(draft.step)
 
     def _commit(
         self,
         path: Path,
-        step: int,
-        layout: str,
+        draft: Draft,
         files: directory.Files,
         records: list[Record | None],
+        fault: str | None,
     ) -> None:
         encoded = [record and record.encode() for record in records]
         files |= directory.write(path / layouts.RECORDS_FILE, lambda f: torch.save(encoded, f))
-        self.files.commit(directory.Manifest(path, step, len(records), layout, files))
-        self.on_saved(step)
+        manifest = directory.Manifest(path, draft.step, len(records), draft.layout, files)
+        if fault is not None:
+            aside, kept = self.files.set_aside(manifest), self.files.steps()
+            newest = f"{kept[0].name} stays the newest" if kept else "there is no earlier one"
+            raise NotFinite(
+                f"the weights are not finite at step {draft.step}: {fault}; that checkpoint is set "
+                f"aside as {aside}, and {newest}"
+            )
+        if draft.is_resumable:
+            self.files.commit(manifest)
+            self.on_saved(draft.step)
+        else:
+            self.files.commit(manifest._replace(left_by=self.files.ownership.job_id))
+
+
+def _write_files(path: Path, draft: Draft, rank: int) -> directory.Files:
+    state = {"step": draft.step, **(draft.state or {})}
+    return layouts.write(path, draft.layout, state, rank, draft.side_group, draft.on_progress)
+
+
+def _check(shares: list[Share]) -> None:
+    if not all(share.is_intact for share in shares):
+        raise Withheld("the weights were changed after the loop had been left")
+    steps = sorted({share.record.step for share in shares})
+    if len(steps) > 1:
+        raise RecoveryError(f"one rank is at step {steps[0]}, and another at step {steps[-1]}")
+    if len({share.digest for share in shares}) > 1:
+        raise Diverged.at(steps[0])
+
+
+def _persist(draft: Draft, write: Callable[[], None]) -> None:
+    for pause in RETRY_PAUSES_S if draft.is_retried else ():
+        try:
+            return write()
+        except (NotFinite, Withheld):
+            raise
+        except (OSError, RecoveryError) as error:
+            if is_peer_lost(error) or getattr(error, "is_final", False):
+                raise
+        draft.on_progress()
+        time.sleep(pause)
+    return write()
 
 
 def _attempt(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except Exception as error:
-        return RecoveryError(str(error))
+        is_own = isinstance(error, RecoveryError)
+        return error.with_traceback(None) if is_own else RecoveryError(str(error))
 
 
 def _unwrap(outcome: Any) -> Any:
