@@ -220,7 +220,7 @@ def test_what_a_recovery_could_not_repeat_is_warned_of_and_never_trusted(site):
         @remuster.recoverable(state, backend="gloo")
         def train():
             ddp, restarts = remuster.ddp(model), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-            for number in state.steps(9):
+            for number, _ in zip(state.steps(9), torch.utils.data.DataLoader(range(9))):
                 loose.take()
                 (RANK, restarts, number) == (1, 0, 3) and die()
                 if number >= 5:
@@ -233,7 +233,10 @@ def test_what_a_recovery_could_not_repeat_is_warned_of_and_never_trusted(site):
     """
     job = site.run("--nproc-per-node", 2, site.script(SET_UP, script))
     early, late = site.report()["incidents"]
-    assert [note.split(" is ")[0] for note in early["inexact"]] == ["a remuster.Sampler"]
+    assert [note.split(" is ")[0] for note in early["inexact"]] == [
+        "a remuster.Sampler",
+        "a DataLoader's position",
+    ]
     assert "a collective comes after the optimizer's step" in job.stderr
     assert (early["strategy"], late["strategy"]) == ("recover-in-place", "exit")
 

@@ -147,6 +147,7 @@ class Loop:
 
     def close(self) -> None:
         self._hook.remove()
+        self.pitfalls.close()
         # Their hooks refer to this loop, and a cycle would keep their process group alive.
         self._wrappers.clear()
         self._unwatched.clear()
@@ -226,6 +227,7 @@ class Loop:
             self._resume(arrival)
         marks.position.calls = holdings.calls
         self._saver.begin_loop()
+        self.pitfalls.begin_loop()
         self.lookahead.begin_loop()
         if self._updates is not None:
             self._updates.begin_loop()

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from remuster._training import packing, parts, weights
 from remuster._training.errors import RecoveryError, final, warn
 from remuster._training.holdings import Holdings
+from remuster._training.loaders import LoaderWatch
 
 # Capturing a CUDA graph under DDP takes 11 updates before the loop.
 WARM_UP_UPDATES_MAX = 16
@@ -30,6 +31,16 @@ class Pitfalls:
         self.loop_began = False
         self._strangers: dict[int, Any] = {}
         self._collectives_at_update: int | None = None
+        self._loaders: LoaderWatch | None = None
+
+    def begin_loop(self) -> None:
+        self.close()
+        self._loaders = LoaderWatch(self._holdings.marks.targets)
+
+    def close(self) -> None:
+        if self._loaders is not None:
+            self._loaders.close()
+            self._loaders = None
 
     def caution(self, note: str, remedy: str) -> None:
         if self._holdings.marks.caution(note) and self._speaks:
@@ -117,6 +128,13 @@ class Pitfalls:
             self._collectives_at_update = _collectives()
 
     def end_step(self) -> None:
+        if self._loaders is not None and self._loaders.end_step():
+            if self._loaders.found:
+                self.caution(
+                    "a DataLoader's position is not part of the remuster.State",
+                    "use remuster.Sampler, unless the script skips to state.step by itself",
+                )
+            self.close()
         while self._strangers:
             optimizer = self._strangers.popitem()[1]
             if optimizer.state:
