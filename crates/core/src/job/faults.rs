@@ -9,7 +9,7 @@ use crate::Signal;
 use crate::diagnosis::{ENDED_ON_PURPOSE, Finding, diagnose_exits};
 use crate::health::{Evidence, Subject};
 use crate::node::{End, Order, RankStatus};
-use crate::planner::{Payer, Remedy};
+use crate::planner::{Payer, Remedy, may_come_of_warm_start};
 use crate::record::{Action, Class, Kind, Strategy};
 use crate::time::Span;
 
@@ -188,6 +188,10 @@ impl Job {
         let remedy = self.planner.plan(policy, finding, &achieved, payer);
         match (self.history.warm(), &remedy) {
             (Some(false), _) => self.planner.note_cold(finding),
+            // A job that resumes at the step that failed meets the same error before any step.
+            (Some(true), _) if !may_come_of_warm_start(finding, &achieved) => {
+                self.planner.note_cold(finding);
+            }
             (Some(true), Remedy::Fail { .. })
                 if self.planner.grants_cold_start(policy, finding, &achieved) =>
             {

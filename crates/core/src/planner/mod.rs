@@ -139,7 +139,7 @@ impl Planner {
         self.pay(policy, payer, BACKOFF.after(self.crashes))
     }
 
-    /// Remembers a fault of an attempt that started cold.
+    /// Remembers a fault that no warm start can explain, as one of an attempt that started cold.
     pub fn note_cold(&mut self, finding: &Finding) {
         self.cold_errors.push_front(fingerprint(finding));
         self.cold_errors.truncate(COLD_ERRORS_MAX);
@@ -157,9 +157,8 @@ impl Planner {
             Kind::Exit | Kind::Signal | Kind::Hang => signal.is_none_or(|s| !s.is_from_outside()),
             _ => false,
         };
-        let is_import = IMPORT_ERRORS.iter().any(|name| finding.evidence.starts_with(name));
         let granted = is_own
-            && (is_import || !achieved.beat)
+            && may_come_of_warm_start(finding, achieved)
             && finding.no_restart.is_none()
             && policy.restarts_max != Some(0)
             && !self.tried_cold
@@ -211,6 +210,13 @@ impl Planner {
         };
         Remedy::Fail { reason }
     }
+}
+
+pub(crate) fn may_come_of_warm_start(finding: &Finding, achieved: &Achievement) -> bool {
+    let is_import = IMPORT_ERRORS.iter().any(|name| finding.evidence.starts_with(name));
+    // The training API has found that the state is wrong, however the process began.
+    let is_recovery_error = finding.evidence.starts_with("remuster.RecoveryError");
+    !is_recovery_error && (is_import || !achieved.beat)
 }
 
 /// The evidence without its numbers: pids, ports and sizes differ between repeats of one error.
