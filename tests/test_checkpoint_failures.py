@@ -4,6 +4,7 @@ import math
 import subprocess
 
 import pytest
+import torch
 from training_rig import COUNTING, install, saved_weights
 
 pytestmark = pytest.mark.usefixtures("preloading")
@@ -251,3 +252,19 @@ def test_a_state_is_not_written_after_a_collective_was_aborted(site):
     """
     job = site.run("--max-restarts", 0, site.script(COUNTING, script), code=1)
     assert (saved_weights(site), "aborted a collective" in job.stderr) == ({2: 2}, True)
+
+
+def test_a_state_with_no_directory_does_not_start_over_beside_the_scripts_own_checkpoint(site):
+    script = """
+        state = remuster.State(model=model, optimizer=optimizer)
+        @remuster.recoverable(state)
+        def train():
+            for number in state.steps(9):
+                step()
+                number % 2 and torch.save(model.state_dict(), "best.pt")
+                (ATTEMPT, number) == (0, 6) and die()
+        train()
+    """
+    job = site.run(site.script(COUNTING, script), code=1)
+    assert "started over without reading its checkpoint" in job.stderr
+    assert torch.load(site / "best.pt")["weight"].item() == 6

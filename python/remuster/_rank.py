@@ -158,8 +158,8 @@ class StepCounter:
                 page[FIRST_BEAT_NS] = now
             page[STEPS] += counted
             page[LAST_BEAT_NS] = now
-            if counted:
-                self._on_step(optimizer)
+        if counted:
+            self._on_step(optimizer)
 
     def _time_own_work(self, optimizer: Any) -> None:
         """The first parameter gets its gradient last. From then on, DDP only waits for peers."""

@@ -36,6 +36,7 @@ class Guard:
         # The last checkpoint that was written since the last step.
         self._written: tuple[str, os.stat_result | None] | None = None
         self._read_late = False
+        self._is_watching = True
         # The newest checkpoint of earlier attempts.
         self._earlier = ""
         if page[_rank.MUST_RESUME]:
@@ -43,10 +44,10 @@ class Guard:
             sys.addaudithook(self._audit)
 
     def _is_pending(self) -> bool:
-        page = self._page
-        return bool(page[_rank.MUST_RESUME]) and not (
-            page[_rank.RESUMED] or _rank.StepCounter.muted
-        )
+        return bool(self._page[_rank.MUST_RESUME]) and not self._page[_rank.RESUMED]
+
+    def stand_down(self) -> None:
+        self._is_watching, self._page[_rank.RESUMED] = False, 1
 
     def after_step(self, optimizer: Any) -> None:
         page = self._page
@@ -62,7 +63,7 @@ class Guard:
             page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
             self._read_late = False
         # State that is ahead of this attempt has been restored, in whatever way.
-        if self._earlier and self._is_pending():
+        if self._earlier and self._is_pending() and not _rank.StepCounter.muted:
             page[_rank.RESUMED] = _rank.steps_before(optimizer) >= page[_rank.STEPS]
 
     def after_read(self, path: str | None) -> None:
@@ -83,7 +84,7 @@ class Guard:
 
     def before_write(self, path: str, content: object) -> bool:
         """Returns whether this writes a checkpoint, rather than a part of one or something else."""
-        if _rank.StepCounter.muted or self._page[_rank.WRITING]:
+        if not self._is_watching or self._page[_rank.WRITING]:
             return False
         is_checkpoint = self._optimizer is not None and self._is_state(content)
         if is_checkpoint or self._is_protected(path):

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import time
 
-from remuster import _rank
+from remuster import _rank, _saves
 
 
 def take_over(step: int) -> None:
     _rank.StepCounter.muted = True
     if _rank.page is not None:
         _rank.page[_rank.STEPS], _rank.page[_rank.RESUMED_FROM] = 0, step
+
+
+def take_over_checkpoints() -> None:
+    """The state resumes by itself, so the script's own saves say nothing of whether it will."""
+    if _saves.guard is not None:
+        _saves.guard.stand_down()
 
 
 def hand_back() -> None:

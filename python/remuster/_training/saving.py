@@ -47,6 +47,7 @@ class Saver:
             self._writer.on_saved = lambda step: link.report(saved=step)
         if not self.enabled:
             return
+        progress.take_over_checkpoints()
         on_demand.catch()
         council = self._council = group.council()
         pid = processes.supervisor(link.agent_pid if link else None)

@@ -24,8 +24,7 @@ impl Job {
         if self.stage != Stage::Running || self.history.resumed().is_some() {
             return;
         }
-        // The training API restores by itself.
-        if self.gang.statuses().any(|rank| rank.saves.resumed || rank.training.is_some()) {
+        if self.gang.statuses().any(|rank| rank.saves.resumed) {
             self.history.set_resumed(true);
             return self.direct();
         }
