@@ -69,7 +69,11 @@ def local() -> None:
     xargs = ("xargs", "-P2", "-n1", "-d\n")
     shell = (*xargs, "/bin/sh", "-c")
     # Only a line that is a bare program can do without a shell.
-    for line, peers in [("true", [shell]), ("/bin/true", [shell, (*xargs, "/bin/true")])]:
+    peers_by_line: dict[str, list[tuple[str, ...]]] = {
+        "true": [shell],
+        "/bin/true": [shell, (*xargs, "/bin/true")],
+    }
+    for line, peers in peers_by_line.items():
         with scene([line] * TASKS) as here:
             rounds = [[here.seconds(*own) for own in (ours, *peers)] for _ in range(ROUNDS)]
             assert here.succeeded() == TASKS
