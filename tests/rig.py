@@ -221,6 +221,17 @@ class Site:
         results = self.call("logs", name, "--results", text=False, errors=None).stdout
         assert results == "größe\n".encode() + b"\xffbegun\nlast\n"
 
+    def holders(self, *texts):
+        """The names of the home's files that have any of these. A live job's files come and go."""
+        names = []
+        for directory, _, files in os.walk(self.home):
+            for name in files:
+                with contextlib.suppress(FileNotFoundError):
+                    path = Path(directory, name)
+                    content = path.read_bytes() if path.is_file() else b""
+                    names += [name] if any(text.encode() in content for text in texts) else []
+        return names
+
     def lines(self, name):
         """The whole lines of a file that may not exist yet."""
         return (self / name).read_text().split("\n")[:-1] if (self / name).exists() else []

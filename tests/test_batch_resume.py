@@ -28,11 +28,6 @@ def run(site):
     return run
 
 
-def holders(site, *secrets):
-    files = [path for path in site.home.rglob("*") if path.is_file()]
-    return [path.name for path in files if any(s.encode() in path.read_bytes() for s in secrets)]
-
-
 def test_a_task_runs_again_if_a_variable_that_it_names_has_changed(site, run):
     commands = [NOTE.format(word) for word in ("a$MODEL", "b$(printenv MODEL)", "c$REMUSTER_SLOT")]
     assert run(*commands, MODEL="1") == "a1 b1 c0"
@@ -119,8 +114,8 @@ def test_secrets_are_never_shown_and_leave_the_home_with_the_job(site, run):
     shown = site.jobs[-1].stderr + json.dumps(site.report())
     assert "[redacted]" in shown
     assert not [secret for secret in secrets if secret in shown]
-    assert holders(site, *secrets, "pin4711", hashlib.sha256(b"pin4711").hexdigest()[:12]) == []
-    assert not [name for name in holders(site, "unrecognised") if name.startswith("tasks")]
+    assert site.holders(*secrets, "pin4711", hashlib.sha256(b"pin4711").hexdigest()[:12]) == []
+    assert not [name for name in site.holders("unrecognised") if name.startswith("tasks")]
     (site / "ok").touch()
     ran = [run(line.format(word), **env) for word in ("urlpassword", "urlpassword", "another")]
     assert ran == ["a", "", "a"]
@@ -130,7 +125,7 @@ def test_the_record_of_a_failure_has_no_secret_of_the_tasks_flags(site):
     site.batch(["sh -c 'echo bad $* >&2; exit 1' - --api-key sk-12345678"]).wait(1)
     shown = json.dumps(site.report())
     assert ("bad --api-key [redacted]" in shown, "sk-12345678" in shown) == (True, False)
-    assert not [name for name in holders(site, "sk-12345678") if not name.endswith(".log")]
+    assert not [name for name in site.holders("sk-12345678") if not name.endswith(".log")]
 
 
 @pytest.mark.parametrize("how", ["interrupt", "kill"])
@@ -154,9 +149,9 @@ def test_a_job_files_env_leaves_the_home_and_the_job_still_resumes(site, how):
         job.process.wait()
         until(lambda: not site.processes((REMUSTER, "remuster")))
         assert site.call("batch", "-", input="true").returncode == 0
-    assert holders(site, token) == []
+    assert site.holders(token) == []
     site.start("job.yaml").finish()
-    assert (site.lines("ran"), site.lines("seen"), holders(site, token)) == (["first"], [token], [])
+    assert (site.lines("ran"), site.lines("seen"), site.holders(token)) == (["first"], [token], [])
 
 
 def test_a_file_gets_the_whole_output_again_and_a_terminal_only_what_is_new(site):

@@ -11,11 +11,6 @@ SLURM = ["--backend", "slurm"]
 TOKEN = "hf_on_slurm_1234"
 
 
-def holders(site):
-    files = [path for path in site.home.rglob("*") if path.is_file()]
-    return [path.name for path in files if TOKEN.encode() in path.read_bytes()]
-
-
 @pytest.mark.parametrize("is_followed", [True, False])
 def test_a_job_files_secrets_leave_the_home_when_it_ends(site, is_followed):
     secret = {"env": [{"name": "HF_TOKEN", "value": TOKEN}]}
@@ -29,7 +24,7 @@ def test_a_job_files_secrets_leave_the_home_when_it_ends(site, is_followed):
         job.process.kill()
         (site / "go").touch()
         until(lambda: list(site.home.glob("jobs/*/slurm/1.end")), "the job to end")
-    assert holders(site) == []
+    assert site.holders(TOKEN) == []
     if not is_followed:
         assert "has ended unseen" in site.run(*SLURM, "a.json").stderr
     assert site.lines("ran") == [TOKEN]
@@ -55,4 +50,4 @@ def test_a_suspended_job_keeps_its_secrets_until_it_ends(site, server):
     server.release()
     server.wait("a")
     assert site.lines("ran") == [TOKEN] * 2
-    server.until(lambda: holders(site) == [])
+    server.until(lambda: site.holders(TOKEN) == [])

@@ -72,7 +72,8 @@ fn a_task_is_done_until_another_version_of_it_begins() {
     ];
     for (lists, left) in cases {
         let job = Job::new();
-        assert_eq!(lists.iter().map(|list| job.run(list)).last().unwrap(), left, "{lists:?}");
+        let ran: Vec<String> = lists.iter().map(|list| job.run(list)).collect();
+        assert_eq!(ran.last().unwrap(), left, "{lists:?}");
     }
 }
 
