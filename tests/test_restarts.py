@@ -180,6 +180,19 @@ def test_a_job_file_gives_its_restart_arguments(site):
     assert ("0 ['a']" in lines, "1 ['a', '--from', '$HOME x']" in lines) == (True, True)
 
 
+def test_secrets_in_restart_arguments_outlive_the_controller_but_not_the_job(site):
+    site.script("mark('got', sys.argv[1:]); ready(); wait_for('go')")
+    env = {"HF_TOKEN": "hf_0123456789"}
+    job = site.start("--restart-args", "--api-key sk-0123456789 hf_0123456789", "train.py", env=env)
+    (rank,) = job.ready()
+    signal_all([*site.processes("remuster controller"), rank], signal.SIGKILL)
+    job.ready(attempt=1)
+    assert job.marked("got") == "['--api-key', 'sk-0123456789', 'hf_0123456789']"
+    job.finish()
+    files = [path for path in site.home.rglob("*") if path.is_file()]
+    assert [path for path in files if b"0123456789" in path.read_bytes()] == []
+
+
 def test_restart_arguments_with_an_open_quote_are_refused(site):
     result = site.call("run", "--restart-args", "--from 'x", site.script(""))
     assert (result.returncode, "close each quote" in result.stderr) == (2, True)

@@ -57,6 +57,19 @@ def test_ranks_have_the_variables_of_a_step_on_all_nodes(site):
     assert sorted(job.stdout.splitlines()) == ["0 2 2 2", "1 2 2 2"]
 
 
+def test_a_user_signal_reaches_the_ranks_of_all_nodes_that_handle_it(site):
+    handler = "RANK and signal.signal(signal.SIGUSR2, lambda *_: mark('heard'))\n"
+    site.write("script", '#!/bin/sh\nexec "$@" > out 2> err\n')
+    prefix = ["sbatch", "--parsable", "--output=/dev/null", "-N2", "script"]
+    job = site.start(site.script(handler, PLACED), prefix=prefix).wait()
+    until(lambda: all((site / f"ready-0-{rank}").exists() for rank in range(2)))
+    site.call("--batch", "--signal=USR2", job.stdout.strip(), program="scancel")
+    until((site / "heard").exists)
+    (site / "go").touch()
+    until(lambda: site.report()["phase"] == "Completed")
+    assert site.report()["incidents"] == []
+
+
 def test_a_rank_that_exits_0_of_a_signal_to_the_whole_job_has_not_completed(site):
     site.start("--no-python", "sh", "-c", SWEPT, prefix=[*SRUN, "-N1"]).wait(143)
     assert site.report()["phase"] == "Aborted"

@@ -74,6 +74,12 @@ impl Secrets {
         }
     }
 
+    /// Those that are part of any of these words.
+    pub fn within(&self, words: &[String]) -> Secrets {
+        let is_used = |secret: &&String| words.iter().any(|word| word.contains(*secret));
+        Secrets(self.0.iter().filter(is_used).cloned().collect())
+    }
+
     /// The longest first.
     pub fn values(&self) -> &[String] {
         &self.0
@@ -137,6 +143,7 @@ impl Manifest {
         let tasks = self.batch.iter().flat_map(|batch| &batch.groups).map(|group| &group.command);
         let probes = self.recovery.iter().flat_map(|recovery| &recovery.probes);
         tasks.chain(probes).for_each(|script| secrets.add_command(&[script]));
+        self.recovery.iter().for_each(|own| secrets.add_command(&own.policy.restart_args));
         if let Some((private, _)) = self.plugins.ssh.as_ref().and_then(|ssh| ssh.keys.as_ref()) {
             private.lines().for_each(|line| secrets.add(line));
         }
@@ -162,7 +169,9 @@ impl Manifest {
         }
         let groups = copy.batch.iter_mut().flat_map(|batch| &mut batch.groups);
         groups.for_each(|group| blank(&mut group.command));
-        copy.recovery.iter_mut().flat_map(|recovery| &mut recovery.probes).for_each(blank);
+        if let Some(recovery) = &mut copy.recovery {
+            recovery.probes.iter_mut().chain(&mut recovery.policy.restart_args).for_each(blank);
+        }
         let keys = copy.plugins.ssh.iter_mut().flat_map(|ssh| &mut ssh.keys);
         keys.for_each(|(private, _)| blank(private));
         copy

@@ -1,7 +1,7 @@
 //! Jobs, attempts and incidents in SQLite. Each job has one writer.
 
 mod repair;
-mod secrets;
+pub(crate) mod secrets;
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -14,12 +14,14 @@ use remuster_core::record::{Attempt, Incident, Phase, Summary};
 use remuster_core::secrets::Secrets;
 use remuster_core::{Effect, Job, Time};
 use rusqlite::{
-    Connection, ErrorCode, OpenFlags, Params, Transaction, TransactionBehavior, params,
+    Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Transaction, TransactionBehavior,
+    params,
 };
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::secrets::ENVIRONMENT_SECRETS;
 use crate::{Home, host_name, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
@@ -105,9 +107,10 @@ pub trait Recorded: Serialize {
     fn summary(&self) -> Summary;
 
     /// Those that its state has in it.
-    fn secrets(&self) -> Secrets {
-        Secrets::default()
-    }
+    fn secrets(&self) -> Secrets;
+
+    /// Whether it is resumed from its state even when no server has it.
+    const IS_RESUMED: bool;
 }
 
 impl Recorded for Job {
@@ -124,6 +127,14 @@ impl Recorded for Job {
             false => summary,
         }
     }
+
+    fn secrets(&self) -> Secrets {
+        let mut secrets = ENVIRONMENT_SECRETS.within(self.restart_args());
+        secrets.add_command(self.restart_args());
+        secrets
+    }
+
+    const IS_RESUMED: bool = true;
 }
 
 impl Recorded for Lifecycle {
@@ -134,6 +145,8 @@ impl Recorded for Lifecycle {
     fn secrets(&self) -> Secrets {
         Lifecycle::secrets(self)
     }
+
+    const IS_RESUMED: bool = false;
 }
 
 /// Records that are waiting to be written, by their numbers.
@@ -297,7 +310,7 @@ impl Database {
             Ok(transaction.commit().map(|()| verdicts)?)
         });
         let _ = sync("normal");
-        if submitted.is_err() && served {
+        if submitted.is_err() {
             for job in sets.iter().copied().flatten() {
                 let _ = secrets::forget(&self.home, &job.summary().uid);
             }
@@ -305,7 +318,7 @@ impl Database {
         submitted
     }
 
-    fn insert(&self, jobs: &[impl Recorded], served: bool) -> Result<Result<()>> {
+    fn insert<J: Recorded>(&self, jobs: &[J], served: bool) -> Result<Result<()>> {
         let summaries: Vec<Summary> = jobs.iter().map(Recorded::summary).collect();
         for (position, job) in summaries.iter().enumerate() {
             let live = self.live_named(&job.name)?.into_iter().map(|other| other.summary);
@@ -317,7 +330,7 @@ impl Database {
         }
         let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
         for (job, summary) in jobs.iter().zip(summaries) {
-            if served {
+            if served || J::IS_RESUMED {
                 secrets::keep(&self.home, &summary.uid, job)?;
             }
             let shown = serde_json::to_string(&summary)?;
@@ -386,9 +399,10 @@ impl Database {
 
     /// The state from which a controller resumes a job.
     pub fn load(&self, uid: &str) -> Result<Option<Job>> {
-        Ok(self
-            .records("SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL", [uid])?
-            .pop())
+        let query = "SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL";
+        let state = self.connection.query_row(query, [uid], |row| row.get(0)).optional()?;
+        let parse = |state| Ok(serde_json::from_str(&secrets::reveal(&self.home, uid, state)?)?);
+        state.map(parse).transpose()
     }
 
     /// The server's jobs that are not over, the oldest first.

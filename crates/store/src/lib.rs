@@ -11,7 +11,7 @@ mod search;
 mod served;
 pub mod tasks;
 
-pub use database::{Changes, Database, Recorded, StoreError};
+pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError};
 pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name, is_on_network};
 pub use reading::Listed;

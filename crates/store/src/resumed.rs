@@ -4,7 +4,7 @@ use remuster_core::Job;
 use remuster_core::record::{Phase, Summary};
 use rusqlite::params;
 
-use crate::database::{Changes, Database, Result, write_changes};
+use crate::database::{Changes, Database, Result, secrets, write_changes};
 use crate::{Listed, StoreError, host_name, tasks};
 
 /// Who sees a job through.
@@ -49,7 +49,11 @@ impl Database {
             let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                 ON CONFLICT (uid) DO UPDATE SET host = ?3, summary = ?4, state = ?5, served = ?6,
                     log_bytes = 0, expires_at = NULL, id = (SELECT max(id) + 1 FROM jobs)";
-            let (shown, state) = (serde_json::to_string(&summary)?, serde_json::to_string(job)?);
+            // Its arguments may have changed.
+            secrets::forget(&self.home, &summary.uid)?;
+            secrets::keep(&self.home, &summary.uid, job)?;
+            let shown = serde_json::to_string(&summary)?;
+            let state = secrets::conceal(&self.home, &summary.uid, job)?;
             let host = if keeper == Keeper::Command { host_name() } else { String::new() };
             let served = if keeper == Keeper::Server { 3 } else { 0 };
             transaction.execute(
@@ -95,6 +99,7 @@ impl Database {
         }
         // The job has ended even if this tidying fails.
         let _ = tasks::forget_commands(&self.home.task_list(uid));
+        let _ = secrets::forget(&self.home, uid);
         let statement = "UPDATE jobs SET summary = ?2, state = NULL WHERE uid = ?1";
         Ok(self
             .connection

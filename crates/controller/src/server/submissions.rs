@@ -1,34 +1,19 @@
 //! Takes in new jobs. All that have come together share one write to the disk.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::LazyLock;
 
 use remuster_core::lifecycle::{Lifecycle, Submission};
 use remuster_core::manifest::{Manifest, Scheduling};
-use remuster_core::secrets::Secrets;
 use remuster_formats::Problem;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
-use remuster_store::Bearer;
+use remuster_store::{Bearer, ENVIRONMENT_SECRETS};
 
 use super::api::Refusal;
 use super::{Backend, Engine, NewJobs, room};
 
 /// Bounds the server's memory, and the time that it takes to start.
 const LIVE_JOBS_MAX: usize = 100_000;
-
-/// Pods inherit them, and a shell may have written one into a job file.
-static ENVIRONMENT_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
-    let mut secrets = Secrets::default();
-    for (name, value) in std::env::vars_os() {
-        let value = value.to_string_lossy();
-        if !(value.starts_with('/') && Path::new(&*value).exists()) {
-            secrets.add_variable(&name.to_string_lossy(), &value);
-        }
-    }
-    secrets
-});
 
 fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()

@@ -33,6 +33,10 @@ impl Job {
         self.spec.nodes.lease
     }
 
+    pub fn restart_args(&self) -> &[String] {
+        &self.spec.policy.restart_args
+    }
+
     pub fn uid(&self) -> &str {
         &self.spec.uid
     }

@@ -197,9 +197,11 @@ impl Lifecycle {
 
     /// Treats those of these that its command has in it as secrets of its own.
     pub fn inherit_secrets(&mut self, secrets: &Secrets) {
-        let command = self.manifest().command();
-        let is_used = |secret: &&String| command.iter().any(|word| word.contains(*secret));
-        self.inherited_secrets = secrets.values().iter().filter(is_used).cloned().collect();
+        let mut words = self.manifest().command();
+        words.extend(
+            self.manifest().recovery.iter().flat_map(|own| own.policy.restart_args.clone()),
+        );
+        self.inherited_secrets = secrets.within(&words).values().to_vec();
     }
 
     pub fn secrets(&self) -> Secrets {

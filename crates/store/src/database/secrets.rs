@@ -2,13 +2,29 @@
 //! and in the WAL.
 //!
 //! A job's stored state has a numbered placeholder for each. A server needs them back to start pods
-//! after a restart, so its jobs have them in a private file until they are over.
+//! after a restart, and a controller to restart ranks, so they are in a private file until the job is
+//! over.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, io};
+
+use remuster_core::secrets::Secrets;
 
 use super::{Recorded, Result, StoreError};
 use crate::{Home, read_json, write_json};
+
+/// Jobs inherit them, and a shell may have written one into a job file or an argument.
+pub static ENVIRONMENT_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
+    let mut secrets = Secrets::default();
+    for (name, value) in std::env::vars_os() {
+        let value = value.to_string_lossy();
+        if !(value.starts_with('/') && Path::new(&*value).exists()) {
+            secrets.add_variable(&name.to_string_lossy(), &value);
+        }
+    }
+    secrets
+});
 
 fn file(home: &Home, uid: &str) -> PathBuf {
     home.job(uid).join("secrets")
