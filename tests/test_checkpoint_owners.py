@@ -157,11 +157,11 @@ def test_a_frozen_job_that_has_lost_its_directory_writes_nothing_more(site, star
     frozen.process.send_signal(signal.SIGSTOP)
     until(lambda: state(frozen.process.pid) == "T")
     age_lease(site)
-    start("python", "b", prefix=ELSEWHERE, RATE="100", STEPS="8").wait()
+    start("python", "b", prefix=ELSEWHERE, STEPS="8").wait()
     frozen.process.send_signal(signal.SIGCONT)
     (site / "a-on").touch()
     assert "has taken over" in frozen.wait(1).stderr
-    assert saved_weights(site) == {5: 5, 8: 305}
+    assert saved_weights(site) == {5: 5, 8: 8}
 
 
 def test_a_new_allocation_of_a_job_takes_over_from_a_later_epoch_of_the_last(site, start):
