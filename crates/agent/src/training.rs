@@ -65,7 +65,7 @@ pub struct Event {
 }
 
 pub enum EventKind {
-    Connected(Line),
+    Connected(Box<Line>),
     Reported(Box<Report>),
     Closed,
 }
@@ -92,7 +92,7 @@ async fn converse(stream: UnixStream, events: mpsc::Sender<Event>) -> Option<()>
     let pid = stream.peer_cred().ok()?.pid()?.unsigned_abs();
     let tell = async |kind| events.send(Event { pid, kind }).await.ok();
     let (orders, mut pending) = mpsc::channel::<Vec<u8>>(ORDERS_MAX);
-    tell(EventKind::Connected(Line::new(orders))).await?;
+    tell(EventKind::Connected(Box::new(Line::new(orders)))).await?;
     let (reader, mut writer) = stream.into_split();
     let write = async {
         while let Some(order) = pending.recv().await {

@@ -9,6 +9,7 @@ use crate::v1::{self, order::Kind};
 
 /// What a controller sends: the core's orders, and what the core has no part in.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a message is sent as soon as it is made")]
 pub enum Message {
     Order(Order),
     /// [`Order::Finish`], with how the job ended as JSON.

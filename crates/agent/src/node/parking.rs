@@ -40,7 +40,7 @@ impl Node {
         let rank = &mut attempt.ranks[index];
         match (kind, &mut rank.line) {
             (EventKind::Connected(line), _) if !stopping => {
-                rank.line = Some(line);
+                rank.line = Some(*line);
                 if join {
                     self.send_join(index);
                 }
