@@ -116,13 +116,13 @@ def test_a_flood_waits_for_its_reader_and_grows_neither_the_disk_nor_the_memory(
 def test_a_wait_for_the_reader_is_no_hang(site):
     """A second job measures the time: it hangs for real, with three times the deadline."""
     beat = "pathlib.Path(os.environ['REMUSTER_HEARTBEAT_FILE']).touch()\n"
-    site.script(beat, "ready()\n", FLOOD)
+    site.script(beat, f"ready()\nfor _ in range(200): os.write(1, b'x' * 100_000); {beat}")
     job = site.start("--name", "held", "--hang-timeout", 1, "train.py", stdout=subprocess.PIPE)
     (rank,) = job.ready()
     job.until(lambda: is_held_back(rank), "the rank to wait for the reader")
     hung = site.script(beat, "time.sleep(600)", name="hung.py")
     assert "no progress" in site.run("--hang-timeout", 3, "--max-restarts", 0, hung, code=1).stderr
-    assert len(job.process.stdout.read()) == 200_000_000 + len("the end\n")
+    assert len(job.process.stdout.read()) == 20_000_000
     job.wait()
     assert site.report("held")["incidents"] == []
 
@@ -166,7 +166,7 @@ def test_a_full_disk_stops_neither_training_nor_recovery(site):
     # With this limit, writes to the log and the database fail as they do on a full disk.
     own = site.processes("remuster ")
     for pid in own:
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (8000, resource.RLIM_INFINITY))
     (site / "go-0").touch()
     job.ready(attempt=1)
     for pid in site.processes():

@@ -111,6 +111,20 @@ def test_a_node_pauses_its_ranks_until_its_controller_answers_again(site):
     assert pick(site.report(), "attempts", "incidents") == (1, [])
 
 
+def test_a_launcher_that_was_suspended_takes_no_lease_to_have_ended(site):
+    """A second job measures the time: it hangs for real, for longer than the lease."""
+    flags = ("--name", "s", "--local-nodes", 2, "--lease", "3s", "--stop-on-lease-end")
+    job = site.start(*flags, site.script(PLACED))
+    job.ready(2)
+    job.process.send_signal(signal.SIGTSTP)
+    job.until(lambda: state(job.process.pid) == "T")
+    site.run("--startup-timeout", 5, "--max-restarts", 0, "--no-python", "sleep", 600, code=1)
+    job.process.send_signal(signal.SIGCONT)
+    site.run("--startup-timeout", 2, "--max-restarts", 0, "--no-python", "sleep", 600, code=1)
+    job.finish()
+    assert pick(site.report("s"), "attempts", "incidents") == (1, [])
+
+
 def test_the_ranks_of_a_frozen_agent_are_paused_before_they_are_replaced(site):
     site.script(
         "if ATTEMPT: mark('old-state', open(open('old-stat').read()).read().rpartition(') ')[2][0])\n",

@@ -103,17 +103,46 @@ def test_a_script_may_not_clear_its_checkpoint_away_as_it_starts(site, start):
     assert ((site / "begun").read_text(), (site / "out/last.pt").exists()) == ("0", True)
 
 
-def test_pretrained_weights_are_no_checkpoint(site):
-    site.call("-c", "import torch; torch.save({'bias': 1}, 'base.pt')", program="python")
-    site.script(ALONE, RENAMED, "torch.load('base.pt')\ntrain(save)")
+def test_an_earlier_stages_weights_are_no_checkpoint(site):
+    site.call("-c", "import torch; torch.save({'bias': 1}, 'stage1.pt')", program="python")
+    site.script(ALONE, "torch.load('stage1.pt')\ntrain(lambda n: torch.save(model, 'stage2.pt'))")
     assert "did not resume" in site.run("train.py", code=1).stderr
 
 
 # What runs before `train(save)`.
 HARMLESS = {
-    "it saves only samples": "save = lambda n: torch.save({'images': torch.ones(7)}, 'samples.pt')",
+    "it saves only samples": "save = lambda n: torch.save({'model_name': 'm', 'images': torch.ones(7)}, 'samples.pt')",
     "it dies before it has renamed its first": "save = lambda n: (torch.save(model, 'a.tmp'), ATTEMPT or die())",
     "it steps before it loads": "if ATTEMPT: step(); step(); time.sleep(1); torch.load('last.pt')",
+    "it fetches it from elsewhere": """
+        def save(number):
+            torch.save(model.state_dict(), "last.pt")
+            shutil.copy("last.pt", "remote")
+        if ATTEMPT:
+            torch.load(shutil.copy("remote", "last.pt"))
+    """,
+    "it searches for a learning rate first": """
+        torch.save(model.state_dict(), "before.pt")
+        for _ in range(100):
+            step()
+            time.sleep(0.01)
+        torch.load("before.pt")
+        ATTEMPT and torch.load("last.pt")
+    """,
+    "it saves only to upload": """
+        import tempfile
+        def save(number):
+            with tempfile.TemporaryDirectory() as directory:
+                torch.save(model.state_dict(), f"{directory}/model.pt")
+    """,
+    "it finds its checkpoint torn": """
+        if ATTEMPT:
+            os.system("truncate -s 9 last.pt")
+            try:
+                torch.load("last.pt")
+            except Exception:
+                pass
+    """,
     "it loads a copy": "if ATTEMPT: torch.load(shutil.copy2('last.pt', 'copy'))",
     "it loads from a buffer": "import io\nif ATTEMPT: torch.load(io.BytesIO(open('last.pt', 'rb').read()))",
     "it restores its optimizer in a way of its own": """
@@ -220,8 +249,9 @@ def test_a_crash_after_the_script_disturbs_no_peer_and_is_not_restarted(site, sh
     assert (site.report()["attempts"], (site / "result").exists()) == (1, True)
 
 
-def test_a_crash_after_an_error_is_restarted(site):
-    site.run(site.script(f"if not ATTEMPT:\n    {ABORT_AT_EXIT}    sys.exit(3)"))
+@pytest.mark.parametrize("leave", ["sys.exit", "exit"])
+def test_a_crash_after_an_error_is_restarted(site, leave):
+    site.run(site.script(f"if not ATTEMPT:\n    {ABORT_AT_EXIT}    {leave}(3)"))
     assert site.report()["attempts"] == 2
 
 
@@ -274,6 +304,20 @@ def test_ranks_that_exit_0_on_sigterm_were_preempted(site):
     job = site.start("--max-restarts", 0, "train.py")
     os.kill(job.ready()[0], signal.SIGTERM)
     assert "was sent SIGTERM, and ended with code 0" in job.wait(1).stderr
+
+
+def test_a_script_that_stops_at_its_next_step_was_preempted_however_slow_that_is(site):
+    body = "signal.signal(15, lambda *_: None); step(); os.kill(os.getpid(), 15); time.sleep(1); step()"
+    site.run("--shutdown-timeout", "500ms", site.script(ALONE, f"if not ATTEMPT: {body}"))
+    assert site.incidents("kind") == ["preempted"]
+
+
+def test_a_script_that_saves_samples_without_a_pause_still_dies_of_sigterm(site):
+    site.script("import torch\nwhile True: torch.save(torch.ones(9999), 'a.pt'); ready()")
+    job = site.start("--shutdown-timeout", "1h", "train.py")
+    job.ready()
+    job.process.terminate()
+    job.wait(143)
 
 
 def test_a_script_that_works_on_after_sigterm_has_completed(site):

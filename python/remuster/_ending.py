@@ -8,6 +8,7 @@ that they handle, and libraries print tracebacks in styles of their own.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _sitebuiltins
 import atexit
 import os
 import sys
@@ -49,16 +50,28 @@ class Ending:
 
     def note_signal(self, number: int) -> None:
         if self._is_own() and self._page[_rank.EXITING] != os.getpid():
+            self._page[_rank.SIGNAL_STEPS] = self._page[_rank.STEPS]
             self._page[_rank.SIGNAL], self._page[_rank.SIGNAL_NS] = number, time.monotonic_ns()
 
+    def _note_exit(self, status: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._exits_with_error = status not in (None, 0)
+            if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                self.note_signal(_signal.SIGINT)
+
     def _watch_exit(self) -> None:
+        """Python shows nobody the status of a `SystemExit`, so this watches what raises one."""
+        plain_quit = _sitebuiltins.Quitter.__call__
+
         def exit(status: object = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                self._exits_with_error = status not in (None, 0)
-                if isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                    self.note_signal(_signal.SIGINT)
+            self._note_exit(status)
             raise SystemExit(status)
 
+        def quit(quitter: _sitebuiltins.Quitter, code: Any = None) -> NoReturn:
+            self._note_exit(code)
+            plain_quit(quitter, code)
+
+        _sitebuiltins.Quitter.__call__ = quit  # type: ignore[method-assign,assignment]
         exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", sys.exit.__doc__
         sys.exit = exit
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Parts of the keys of a checkpoint, as opposed to those of samples or predictions.
-STATE_WORDS = ("weight", "bias", "state_dict", "param_groups", "model", "optim")
+STATE_WORDS = ("weights", "state_dict", "param_groups", "model", "optim")
 COUNTERS = ("step", "global_step", "iteration", "epoch")
 TEMPORARY_WORDS = ("tmp", "temp", "partial", "incomplete")
 # Bounds the look into what is saved, and the search for a file that was renamed.
@@ -35,6 +35,10 @@ class Guard:
         self._optimizer: Any = None
         # The last checkpoint that was written since the last step.
         self._written: tuple[str, os.stat_result | None] | None = None
+        # The last that was followed by a step, and was still there then.
+        self._whole: tuple[str, os.stat_result | None] | None = None
+        # Where state was last saved before the first step.
+        self._saved_before_steps = ""
         self._read_late = False
         self._is_watching = True
         # The newest checkpoint of earlier attempts.
@@ -57,7 +61,10 @@ class Guard:
             self._optimizer = weakref.ref(optimizer)
         if self._written is not None:
             (path, stat), self._written = self._written, None
-            self._publish(_find_renamed(path, stat), stat, whole=True)
+            found = _find_renamed(path, stat)
+            self._whole = (found, stat) if found else self._whole
+            if self._whole is not None:
+                self._publish(*self._whole, whole=True)
         if self._read_late:
             # The steps before the read only made the optimizer allocate its state.
             page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
@@ -74,21 +81,26 @@ class Guard:
     def _is_of_this_job(self, path: str | None) -> bool:
         """In doubt it is, but pretrained weights and datasets are not."""
         stat = _stat(path) if path else None
-        if path is None or stat is None:
+        if path is None or stat is None or f"{path}/".startswith(f"{self._earlier}/"):
             return True
+        if path == self._saved_before_steps:
+            return False
         # A script may pass over a torn checkpoint, for one that an earlier job has left.
-        if _alike(path, self._earlier) or _in_alike_directories(path, self._earlier):
+        is_alike = _alike(path, self._earlier) or _in_alike_directories(path, self._earlier)
+        if is_alike and not self._page[_rank.SAVED_WHOLE]:
             return True
         # A spare downloads pretrained weights after the job has begun.
         return stat.st_mtime_ns >= self._page[_rank.FIRST_SAVED_NS] and "/hub/" not in path
 
-    def before_write(self, path: str, content: object) -> bool:
+    def before_write(self, path: str, is_state: bool) -> bool:
         """Returns whether this writes a checkpoint, rather than a part of one or something else."""
         if not self._is_watching or self._page[_rank.WRITING]:
             return False
-        is_checkpoint = self._optimizer is not None and self._is_state(content)
+        is_checkpoint = is_state and self._optimizer is not None
         if is_checkpoint or self._is_protected(path):
             self._await_verdict()
+        elif is_state:
+            self._saved_before_steps, self._page[_rank.SAVED_BEFORE_STEPS] = path, 1
         return is_checkpoint
 
     def after_write(self, path: str) -> None:
@@ -108,17 +120,22 @@ class Guard:
         page[_rank.FIRST_SAVED_NS] = page[_rank.FIRST_SAVED_NS] or max(saved_ns, 1)
         page[_rank.SAVED_WHOLE], page[_rank.SAVED_NS] = whole, max(saved_ns, 1)
 
-    def _is_state(self, content: object) -> bool:
+    def is_state(self, content: object) -> bool:
         torch = sys.modules["torch"]
-        groups = getattr(self._optimizer(), "param_groups", [])
+        groups = getattr(self._optimizer and self._optimizer(), "param_groups", [])
         shapes = {parameter.shape for group in groups for parameter in group["params"]}
+
+        def names_state(key: str, value: object) -> bool:
+            if isinstance(value, torch.Tensor):
+                return key.endswith(("weight", "bias"))
+            return isinstance(value, (dict, list)) and any(word in key for word in STATE_WORDS)
 
         def holds_state(value: object, depth: int) -> bool:
             if isinstance(value, torch.Tensor):
                 return value.dim() > 0 and not value.is_nested and value.shape in shapes
             if isinstance(value, dict):
                 keys = [key for key in islice(value, ITEMS_MAX) if isinstance(key, str)]
-                if any(word in key for key in keys for word in STATE_WORDS):
+                if any(names_state(key, value[key]) for key in keys):
                     return True
                 if keys and all(key in COUNTERS for key in keys):
                     return True
@@ -137,10 +154,20 @@ class Guard:
         earlier = self._earlier
         if self._optimizer is not None:
             earlier, path = earlier.translate(_NO_DIGITS), path.translate(_NO_DIGITS)
-        elif not self._page[_rank.SAVED_WHOLE]:
-            # A script that resumes may first clear a torn checkpoint away.
+        elif not os.path.exists(path):
             return False
         return f"{earlier}/".startswith(f"{path}/") or os.path.dirname(path) == earlier
+
+    def _may_prepare_to_resume(self, event: str, path: str) -> bool:
+        """Whether a script that has not stepped may need this before it can load."""
+        if event in ("open", "os.rename"):
+            # It fetches its checkpoint from elsewhere, unless it has saved over it.
+            return not self._saved_before_steps
+        # It clears a torn checkpoint away: one file, or a directory named for its step.
+        directory = os.path.dirname(self._earlier)
+        is_numbered = any(map(str.isdigit, os.path.basename(directory)))
+        torn = directory if is_numbered else self._earlier
+        return not self._page[_rank.SAVED_WHOLE] and f"{path}/".startswith(f"{torn}/")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in ("open", "os.remove", "os.rename", "shutil.rmtree"):
@@ -154,7 +181,9 @@ class Guard:
             path = os.path.abspath(os.fsdecode(target))
         except OSError:
             return  # The working directory has gone.
-        if self._is_protected(path):
+        if self._is_protected(path) and not (
+            self._optimizer is None and self._may_prepare_to_resume(event, path)
+        ):
             self._await_verdict()
 
     def _await_verdict(self) -> None:
@@ -182,8 +211,8 @@ def _in_alike_directories(one: str, other: str) -> bool:
     return one != other and os.path.dirname(one) == os.path.dirname(other) and _alike(one, other)
 
 
-def _find_renamed(path: str, stat: os.stat_result | None) -> str:
-    """Where a checkpoint is now, if it or its directory was given its name after the write."""
+def _find_renamed(path: str, stat: os.stat_result | None) -> str | None:
+    """Where a checkpoint is now: it or its directory may have been renamed, or deleted."""
     if stat is None or os.path.exists(path):
         return path
     directory, name = os.path.split(path)
@@ -197,4 +226,4 @@ def _find_renamed(path: str, stat: os.stat_result | None) -> str:
                     return candidate
     except OSError:
         pass
-    return path
+    return None

@@ -26,15 +26,47 @@ if TYPE_CHECKING:
 # A checkpoint is often several files and a rename, so a save lasts this long past a write, or
 # until the next step. The agent's `rank.rs` has the same rule.
 LINGER_NS = 500_000_000
+# A script that saves again and again, with no step between, puts off a SIGTERM for this long.
+LINGER_MAX_NS = 30_000_000_000
+
+# More files than this in a row, of which none is training state, are results and no checkpoint.
+SERIES_MAX = 16
 
 # Set in a process that has attached. The fork server only wraps.
 guard: Guard | None = None
 
 
+class Series:
+    """Counts the saves that have followed each other with no pause and no step between."""
+
+    def __init__(self) -> None:
+        self.ended_ns = 0
+        self._length = 0
+
+    def is_long(self) -> bool:
+        """Call this once as a save begins."""
+        has_stepped = _rank.page is not None and _rank.page[_rank.LAST_BEAT_NS] > self.ended_ns
+        has_paused = time.monotonic_ns() > self.ended_ns + LINGER_NS
+        self._length = 1 if has_stepped or has_paused else self._length + 1
+        return self._length > SERIES_MAX
+
+
+_series = Series()
+
+
 class Writing:
-    """Tells the agent to hold its signal back, and puts off a SIGTERM that comes from elsewhere."""
+    """Puts off a SIGTERM that would kill the process until the file is whole.
+
+    For what may be a checkpoint it also tells the agent to hold back the signal that a handler would get.
+    """
 
     _lock = threading.RLock()
+
+    def __init__(self, may_be_checkpoint: bool = True) -> None:
+        page = _rank.page
+        # A loader's workers share the page, and would lose each other's updates.
+        self._is_counted = may_be_checkpoint and page is not None and page[_rank.PID] == os.getpid()
+        self._is_terminated = False
 
     def __enter__(self) -> None:
         self._count(1)
@@ -46,17 +78,23 @@ class Writing:
         if self._defers and _signal.getsignal(_signal.SIGTERM) == self._defer:
             _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
         self._count(-1)
+        _series.ended_ns = time.monotonic_ns()
+        if self._is_terminated:
+            os.kill(os.getpid(), _signal.SIGTERM)
 
     def _count(self, change: int) -> None:
         page = _rank.page
-        if page is not None:
+        if page is not None and self._is_counted:
             with self._lock:
                 page[_rank.WROTE_NS] = time.monotonic_ns()
                 page[_rank.WRITING] = max(page[_rank.WRITING] + change, 0)
 
     def _defer(self, _number: int, _frame: object) -> None:
-        self._defers = False
-        threading.Thread(target=_die_after_saving, name="remuster-sigterm").start()
+        if self._is_counted:
+            self._defers = False
+            threading.Thread(target=_die_after_saving, name="remuster-sigterm").start()
+        else:
+            self._is_terminated = True
 
 
 def _forget_lock() -> None:
@@ -80,9 +118,14 @@ def _die_after_saving() -> None:
 
     page = _rank.page
     assert page is not None
-    while page[_rank.WRITING] or (
-        page[_rank.LAST_BEAT_NS] < page[_rank.WROTE_NS] > time.monotonic_ns() - LINGER_NS
-    ):
+    deadline_ns = time.monotonic_ns() + LINGER_MAX_NS
+
+    def lingers() -> bool:
+        wrote_ns = page[_rank.WROTE_NS]
+        until_ns = min(wrote_ns + LINGER_NS, deadline_ns)
+        return page[_rank.LAST_BEAT_NS] < wrote_ns and time.monotonic_ns() < until_ns
+
+    while page[_rank.WRITING] or lingers():
         time.sleep(0.005)
     # Python lets only the main thread restore the default action.
     ctypes.CDLL(None).signal(_signal.SIGTERM, ctypes.c_void_p(0))
@@ -113,8 +156,9 @@ def _writer(index: int, *names: str) -> Wrap:
             if guard is None or path is None:
                 return save(*args, **kwargs)
             content = _argument(args, kwargs, index - 1, "obj", "tensors", "model", "checkpoint")
-            is_checkpoint = guard.before_write(path, content)
-            with Writing():
+            is_state = guard.is_state(content)
+            is_checkpoint = guard.before_write(path, is_state)
+            with Writing(is_state or not _series.is_long()):
                 result = save(*args, **kwargs)
                 if is_checkpoint:
                     guard.after_write(path)
@@ -133,7 +177,7 @@ def _collective_writer(save: Any) -> Any:
         path = _path(_argument(args, kwargs, 1, "checkpoint_id", "storage_writer"))
         if guard is None or path is None:
             return save(*args, **kwargs)
-        is_checkpoint = guard.before_write(path, {"state_dict": None})
+        is_checkpoint = guard.before_write(path, is_state=True)
         writing = Writing()
 
         def finish(succeeded: bool) -> None:
@@ -158,11 +202,16 @@ def _reader(index: int, *names: str) -> Wrap:
     def wrap(load: Any) -> Any:
         @functools.wraps(load, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result = load(*args, **kwargs)
             # Unpickling any tensor loads its storage from a buffer.
-            if guard is not None and sys._getframe(1).f_globals.get("__name__") != "torch.storage":
-                guard.after_read(_path(_argument(args, kwargs, index, *names)))
-            return result
+            if guard is None or sys._getframe(1).f_globals.get("__name__") == "torch.storage":
+                return load(*args, **kwargs)
+            path = _path(_argument(args, kwargs, index, *names))
+            try:
+                return load(*args, **kwargs)
+            finally:
+                # A script that finds its checkpoint torn has still tried to resume.
+                if path is None or "://" in path or os.path.exists(path):
+                    guard.after_read(path)
 
         return wrapper
 

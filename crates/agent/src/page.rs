@@ -12,7 +12,7 @@ use remuster_core::record::Checkpoint;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 // These match `python/remuster/_rank.py`.
-const PATH_OFFSET: usize = 176;
+const PATH_OFFSET: usize = 192;
 const PAGE_BYTES: usize = PATH_OFFSET + 4096;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
@@ -40,6 +40,8 @@ enum Word {
     SavedAt,
     FirstSavedAt,
     SavedWhole,
+    SavedBeforeSteps,
+    SignalSteps,
 }
 
 /// Times are on the monotonic clock.
@@ -59,10 +61,12 @@ pub struct Words {
     pub error_is_final: bool,
     /// The last SIGTERM or SIGINT that the script has handled, and when.
     pub handled: Option<(Signal, Duration)>,
+    pub steps_at_signal: u64,
     /// It is writing a checkpoint.
     pub writing: bool,
     pub wrote_at: Duration,
     pub resumed: bool,
+    pub saved_before_steps: bool,
     pub waiting_since: Option<Duration>,
     /// Changes with [`Page::checkpoint`].
     pub saved: (u64, bool),
@@ -185,9 +189,11 @@ impl Page {
             raised: flag(Word::Raised).then(|| time(Word::Raised)),
             error_is_final: flag(Word::Final),
             handled: flag(Word::Signal).then(|| (signal, time(Word::SignalAt))),
+            steps_at_signal: number(Word::SignalSteps),
             writing: flag(Word::Writing),
             wrote_at: time(Word::WroteAt),
             resumed: flag(Word::Resumed),
+            saved_before_steps: flag(Word::SavedBeforeSteps),
             waiting_since: flag(Word::WaitingSince).then(|| time(Word::WaitingSince)),
             saved: (number(Word::SavedAt), flag(Word::SavedWhole)),
         }

@@ -28,6 +28,8 @@ const SURVEY_SPAN_MIN: Duration = Duration::from_millis(200);
 /// A checkpoint is often several files and a rename, so a save lasts this long past a write, or
 /// until the next step. `python/remuster/_saves.py` has the same rule.
 const SAVE_LINGER: Duration = Duration::from_millis(500);
+/// A script that stops within this many steps of a signal has obeyed it, however long they took.
+const STEPS_TO_OBEY_MAX: u64 = 2;
 /// A shell that ends later than this after its Python has gone on to other work.
 const SHELL_EXIT_MAX: Duration = Duration::from_millis(500);
 
@@ -226,7 +228,9 @@ impl Rank {
     fn obeyed(&self) -> Option<Signal> {
         let (signal, at) = self.words.handled?;
         let worked_at = if self.words.steps > 0 { self.words.last_beat } else { monotonic() };
-        (worked_at <= at + self.grace).then_some(signal)
+        let steps_since = self.words.steps.checked_sub(self.words.steps_at_signal);
+        let is_next_step = self.words.steps > 0 && steps_since <= Some(STEPS_TO_OBEY_MAX);
+        (is_next_step || worked_at <= at + self.grace).then_some(signal)
     }
 
     /// Reads the signs that are cheap enough for every tick.
@@ -391,6 +395,8 @@ impl Rank {
                 newest: self.checkpoint.clone(),
                 resumed: self.words.resumed,
                 waiting_for,
+                saved_before_steps: self.words.saved_before_steps,
+                died_writing: has_exited && self.words.writing,
             },
             exit: self.exit.as_ref().map(|exit| Exit { ago: now.since(exit.ago), ..exit.clone() }),
             traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),

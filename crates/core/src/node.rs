@@ -169,6 +169,9 @@ pub struct Saves {
     pub resumed: bool,
     /// How long it has waited to write or delete one, for lack of having read one.
     pub waiting_for: Option<Duration>,
+    /// It has saved its state before its first step, as a search for a learning rate does.
+    pub saved_before_steps: bool,
+    pub died_writing: bool,
 }
 
 impl RankStatus {

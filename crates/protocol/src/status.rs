@@ -193,6 +193,8 @@ impl From<RankStatus> for v1::RankStatus {
             checkpoint: rank.saves.newest.map(Into::into),
             resumed: rank.saves.resumed,
             waiting_for: rank.saves.waiting_for.map(millis),
+            saved_before_steps: rank.saves.saved_before_steps,
+            died_writing: rank.saves.died_writing,
             traceback_ago: rank.traceback_ago.map(millis),
             training: rank.training.map(Into::into),
             stderr: rank.stderr,
@@ -235,6 +237,8 @@ impl From<v1::RankStatus> for RankStatus {
                 newest: rank.checkpoint.map(Into::into),
                 resumed: rank.resumed,
                 waiting_for: rank.waiting_for.map(span),
+                saved_before_steps: rank.saved_before_steps,
+                died_writing: rank.died_writing,
             },
             traceback_ago: rank.traceback_ago.map(span),
             training: rank.training.map(Into::into),
@@ -305,6 +309,8 @@ fn a_status_survives_the_wire() {
         obeyed: Some(Signal::TERM),
         error_is_final: true,
         saves: Saves {
+            saved_before_steps: true,
+            died_writing: true,
             newest: Some(Checkpoint {
                 path: "p".into(),
                 written_at_ns: 41,

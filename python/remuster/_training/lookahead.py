@@ -165,6 +165,11 @@ class Lookahead:
             priming.judge(self._pitfalls)
         doubts = self._holdings.marks.doubts = []
         for trace in self._traces.values():
+            if trace.lead[False] and not trace.in_steps[False]:
+                doubts.append(
+                    "a batch was taken before the loop without gradients; that is exact "
+                    "unless the script keeps it, as it would a fixed batch for evaluation"
+                )
             if trace.lead[True]:
                 usual, before = trace.last_step or (trace.in_steps[True], 0)
                 taken = trace.in_steps[True] - before

@@ -86,6 +86,8 @@ impl Node {
             }
             Direction::Pause { at, haven } => (RankOrder::Pause { number, at: *at, haven }, None),
             Direction::Proceed => {
+                // The ranks of this node may not have started yet.
+                self.launch.checkpoint = None;
                 self.ranks().for_each(|rank| rank.page.allow_writes());
                 (RankOrder::Proceed, None)
             }

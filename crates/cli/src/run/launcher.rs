@@ -248,9 +248,8 @@ impl Launcher<'_> {
     /// Reads the helpers' heartbeats, and kills those that have frozen.
     fn watch(&mut self) -> io::Result<()> {
         // After a longer gap, this process was suspended, and perhaps its helpers with it.
-        let awake = std::mem::replace(&mut self.watched_at, Instant::now())
-            .elapsed()
-            .min(2 * heartbeat::EVERY);
+        let gap = std::mem::replace(&mut self.watched_at, Instant::now()).elapsed();
+        let awake = gap.min(2 * heartbeat::EVERY);
         let patience = if self.is_hurried { FROZEN_AFTER_SHORT } else { FROZEN_AFTER };
 
         self.controller.iter_mut().for_each(|controller| controller.silence += awake);
@@ -272,6 +271,10 @@ impl Launcher<'_> {
             };
             agent.silence += awake;
             agent.read();
+            // An agent sends no beats to a launcher that is stopped, so the last one is out of date.
+            if gap > awake {
+                agent.beat.lease_ends_at = None;
+            }
             if agent.beat.lease_ends_at.take_if(|at| *at <= monotonic()).is_some() {
                 process::signal_descendants(agent.pid, Signal::STOP);
                 agent.send(&Control::Lapse);

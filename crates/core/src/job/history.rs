@@ -34,6 +34,9 @@ pub(super) struct History {
     recent: VecDeque<Incident>,
     outage: Option<Outage>,
     refreshed_at: Time,
+    /// Training has gone on after some checkpoint, so the script has one to resume from.
+    #[serde(default)]
+    has_whole_checkpoint: bool,
     /// The next incident takes the place of the open one.
     #[serde(skip)]
     retracted: bool,
@@ -95,6 +98,7 @@ impl History {
 
     /// Takes in a rank's newest checkpoint. Returns true for the job's first, which is stored at once.
     pub fn note_checkpoint(&mut self, written: &Checkpoint) -> bool {
+        self.has_whole_checkpoint |= written.whole;
         let Some(attempt) = &mut self.attempt else { return false };
         let Some(known) = &mut attempt.checkpoint else {
             attempt.checkpoint = Some(written.clone());
@@ -107,6 +111,13 @@ impl History {
         }
         known.first_written_at_ns = first_written_at_ns;
         false
+    }
+
+    /// A rank has died within a save. If that was the job's first, the script rightly starts over.
+    pub fn note_torn_save(&mut self) {
+        if let Some(attempt) = self.attempt.as_mut().filter(|_| !self.has_whole_checkpoint) {
+            attempt.checkpoint.take_if(|checkpoint| !checkpoint.whole);
+        }
     }
 
     pub fn resumed(&self) -> Option<bool> {

@@ -97,6 +97,9 @@ impl Job {
     pub(super) fn launch(&mut self, cx: &Context<'_>, chosen: &[NodeId], live: bool) {
         let before = self.gang.formation.nodes;
         self.observe(cx);
+        if self.gang.statuses().any(|rank| rank.saves.died_writing) {
+            self.history.note_torn_save();
+        }
         seating::seat(&mut self.gang, &self.spec.nodes, chosen, cx);
         self.gang.formation.live = live;
         self.gang.formation.retries_left = self.planner.retries_left(&self.spec.policy);

@@ -61,10 +61,13 @@ impl Job {
                 || (progress.steps > 2
                     && span.is_some_and(|(first, last)| first >= last + WARM_UP_MAX))
         };
+        // Such a script may make any number of trial steps, and only then load its checkpoint.
+        let may_go_back = ranks().any(|rank| rank.saves.saved_before_steps);
         let all_begun = ranks().all(|rank| has_begun(rank) || rank.finished());
         self.gang.all_started()
             && !self.gang.any_failed()
-            && ((all_begun && ranks().any(|rank| is_waiting(rank) || is_training(rank)))
+            && ((all_begun
+                && ranks().any(|rank| is_waiting(rank) || (is_training(rank) && !may_go_back)))
                 || ranks().any(|rank| rank.saves.waiting_for >= Some(PEERS_TIMEOUT)))
     }
 

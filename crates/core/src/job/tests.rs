@@ -155,12 +155,14 @@ fn a_restarted_script_is_stopped_once_it_trains_without_having_read_its_checkpoi
     let stepped = |number, steps| rank(number).stepped(steps, 0);
     let waits = |s| stepped(0, 1).with(|r| r.saves.waiting_for = Some(secs(s)));
     let slow = stepped(0, 3).with(|r| r.progress.first_beat_ago = Some(secs(30)));
+    let trying = stepped(0, 100).with(|r| r.saves.saved_before_steps = true);
     let reader = || rank(1).with(|r| r.saves.resumed = true);
     let (stop, go_on): (&[&str], &[&str]) = (&["stop 2 SIGTERM"], &["proceed"]);
     let cases = [
         ("it warms up", None, [stepped(0, 15), stepped(1, 15)], &[][..]),
         ("it trains", None, [stepped(0, 16), stepped(1, 16)], stop),
         ("it trains slowly", None, [slow, stepped(1, 3)], stop),
+        ("it has saved, to go back", None, [trying, stepped(1, 100)], &[]),
         ("it is about to write", None, [waits(0), stepped(1, 1)], stop),
         ("a peer may yet read", None, [waits(4), rank(1)], &[]),
         ("that peer never does", None, [waits(5), rank(1)], stop),
@@ -175,6 +177,24 @@ fn a_restarted_script_is_stopped_once_it_trains_without_having_read_its_checkpoi
             assert_eq!(rig.stopped(), ["finish"], "{name}");
             assert_eq!(rig.job.summary().phase, Phase::Failed, "{name}");
         }
+    }
+}
+
+#[test]
+fn a_first_checkpoint_in_which_a_rank_died_need_not_be_read() {
+    for (had_whole, died_writing, expected) in
+        [(false, true, false), (false, false, true), (true, true, true)]
+    {
+        let mut rig = Rig::running(Policy::default());
+        let wrote = |written_at_ns, whole| {
+            let checkpoint = Checkpoint { written_at_ns, whole, ..Checkpoint::default() };
+            rank(0).stepped(9, 0).with(|r| r.saves.newest = Some(checkpoint))
+        };
+        rig.report(1, RUNNING, [wrote(1, had_whole), rank(1)]);
+        let dead = rank(1).killed(0).with(|r| r.saves.died_writing = died_writing);
+        rig.report(1, RUNNING, [wrote(2, false), dead]);
+        assert_eq!(rig.stopped(), ["launch 2"]);
+        assert_eq!(rig.job.awaits_resumption(), expected, "{had_whole} {died_writing}");
     }
 }
 
