@@ -29,6 +29,12 @@ def test_the_store_serves_past_the_soft_limit_which_ranks_keep(site):
     assert job.stdout.split() == ["128"] * 3
 
 
+def test_a_dashboard_raises_its_limit(site):
+    job = site.start("--listen", 0, verb="dashboard", preexec_fn=limited(128, 1024))
+    job.until(lambda: "#key=" in job.stdout)
+    assert resource.prlimit(job.process.pid, resource.RLIMIT_NOFILE) == (1024, 1024)
+
+
 def test_the_hard_limit_is_named_and_no_node_is_blamed(site):
     flags = ("--local-nodes", 2, "--nproc-per-node", 2)
     job = site.run(*flags, site.script(CLIENTS), preexec_fn=limited(128, 128), code=1)

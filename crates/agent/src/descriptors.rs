@@ -1,10 +1,9 @@
 //! The limit on open files. remuster's servers raise their own, and users' programs get the one
 //! that the user had, since `select` and loops that close every descriptor depend on it.
 
-use std::io;
 use std::sync::OnceLock;
 
-use rustix::io::Errno;
+pub use remuster_store::is_exhaustion;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 static INHERITED: OnceLock<Rlimit> = OnceLock::new();
@@ -31,10 +30,6 @@ pub fn inherited_limit() -> Option<u64> {
 /// The most files that this process can have open once it has raised its limit.
 pub fn limit() -> u64 {
     getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
-}
-
-pub fn is_exhaustion(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 /// What an agent keeps open for itself, and for `ranks` ranks with their standbys and logs.

@@ -36,6 +36,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
     let home = error::home()?;
     Database::open(&home).map_err(|error| Error::home(&home, error))?;
+    remuster_agent::descriptors::raise_limit();
     let dashboard = Alone::open(args.listen, &home)?;
     print_lines(std::slice::from_ref(&dashboard.link))?;
     say(&format!("Showing the jobs in {}, until Ctrl-C.", home.path().display()));

@@ -17,12 +17,11 @@ use rusqlite::{
     Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Transaction, TransactionBehavior,
     params,
 };
-use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::secrets::ENVIRONMENT_SECRETS;
-use crate::{Home, host_name, log};
+use crate::{Home, host_name, is_exhaustion, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
@@ -59,11 +58,7 @@ impl From<rusqlite::Error> for StoreError {
             Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => true,
             // SQLite does not say why it cannot open a file.
             Some(ErrorCode::CannotOpen) => match File::open("/") {
-                Err(why)
-                    if matches!(Errno::from_io_error(&why), Some(Errno::MFILE | Errno::NFILE)) =>
-                {
-                    return why.into();
-                }
+                Err(why) if is_exhaustion(&why) => return why.into(),
                 _ => false,
             },
             Some(_) => error.to_string() == "malformed JSON",
@@ -91,10 +86,8 @@ impl StoreError {
             StoreError::InUse => Some(
                 "stop the server, whose jobs go on, or wait for the jobs of `remuster run`; until then, new jobs can use another REMUSTER_HOME",
             ),
-            StoreError::Io(error) => {
-                matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
-                    .then_some("file descriptors have run out; raise the hard limit, `ulimit -Hn`")
-            }
+            StoreError::Io(error) => is_exhaustion(error)
+                .then_some("file descriptors have run out; raise the hard limit, `ulimit -Hn`"),
             _ => None,
         }
     }

@@ -19,6 +19,12 @@ pub use resumed::Keeper;
 pub use search::{Search, Sighted};
 pub use served::{Bearer, Token};
 
+/// Whether this process, or the whole machine, has run out of file descriptors.
+pub fn is_exhaustion(error: &std::io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
 /// The time by which records are dated.
 pub fn wall_clock() -> remuster_core::Time {
     remuster_core::Time::default() + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
