@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from rig import signal_all, until
 from server_rig import HOLD, own, queues, task, volcano
 
 TOKEN, PASSWORD, KEY = 'hf_"quoted\\token', "url-password-1", "sk-key-in-a-flag"
@@ -66,6 +67,31 @@ def test_a_foreground_job_never_stores_its_secrets_or_those_that_it_inherits(sit
     run.process.send_signal(signal.SIGKILL)
     run.process.wait()
     assert site.report("a")["command"][-1] == "[redacted]"
+    assert holders(site) == set()
+
+
+def test_the_secrets_of_probes_and_restart_arguments_stay_out_of_logs_and_incidents(site):
+    script = 'echo "$@" >&2; [ $# = 2 ] || kill -9 $$'
+    recovery = {"restartArgs": ["--api-key", KEY]}
+    job = own("a", task(container={"command": ["sh", "-c", script, "sh"]}), recovery=recovery)
+    site.run(site.write("a.json", json.dumps(job)))
+    assert "--api-key [redacted]" in site.call("logs", "a").stdout
+    job["spec"]["recovery"] = {"probes": [f"false --token {KEY}"]}
+    run = site.start(site.write("a.json", json.dumps(job)))
+    run.until(lambda: "false --token [redacted]" in json.dumps(site.report("a")))
+    assert holders(site) == set()
+
+
+def test_the_next_job_removes_the_secrets_of_one_that_was_killed_whole(site):
+    job = site.start("--restart-args", f"--api-key {KEY}", site.script("ready(); wait_for('go')"))
+    job.ready()
+    doomed = site.processes()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        signal_all(doomed, number)
+    job.process.wait()
+    until(lambda: not site.processes())
+    assert holders(site) == {"secrets"}
+    site.run("--no-python", "true")
     assert holders(site) == set()
 
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use remuster_core::secrets::{BLANK, Secrets, without_url_passwords};
+use remuster_core::secrets::{BLANK, Secrets, replace_url_passwords};
 
 pub struct Redactor(Option<AhoCorasick>);
 
@@ -46,7 +46,7 @@ impl Redactor {
         };
         // All output passes here, and this search is far quicker than the one for passwords.
         let has_url = memchr::memmem::find(&known, b"://").is_some();
-        has_url.then(|| without_url_passwords(&known)).flatten().map_or(known, Cow::Owned)
+        has_url.then(|| replace_url_passwords(&known, BLANK)).flatten().map_or(known, Cow::Owned)
     }
 
     pub fn text(&self, bytes: &[u8]) -> String {

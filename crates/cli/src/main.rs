@@ -10,6 +10,7 @@ mod error;
 mod inject;
 mod internal;
 mod interrupts;
+mod lost;
 mod nodes;
 mod onlookers;
 mod read;

@@ -1,28 +1,17 @@
 //! Recognises the secrets in an environment or a command, and blanks them.
 
+mod flags;
+
 use std::ops::Range;
+use std::str::Utf8Chunk;
 
 use crate::manifest::{Check, Container, Manifest, Value};
 
 pub const BLANK: &str = "[redacted]";
-/// Shorter values, such as `true`, would blank out ordinary text.
+/// Shorter values, such as `true`, are not searched for, since they would blank out ordinary text.
 const BYTES_MIN: usize = 8;
 const VARIABLE_WORDS: [&str; 8] =
     ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "KEY", "CREDENTIALS", "AUTH"];
-/// How the names of flags end. A bare `KEY` is missing, since `--text-key` names a column.
-const FLAG_ENDINGS: [&str; 11] = [
-    "TOKEN",
-    "SECRET",
-    "PASSWORD",
-    "PASSWD",
-    "PASSPHRASE",
-    "APIKEY",
-    "API_KEY",
-    "ACCESS_KEY",
-    "SECRET_KEY",
-    "PRIVATE_KEY",
-    "WANDB_KEY",
-];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Secrets(Vec<String>);
@@ -37,27 +26,10 @@ impl Secrets {
         self.add_url_passwords(value);
     }
 
-    /// Takes the values of `--token VALUE`, `--token=VALUE` and `TOKEN=VALUE`, also within a word
-    /// that is a shell's script, and the passwords in URLs.
+    /// Takes the values of secret flags and variables, and the passwords in URLs.
     pub fn add_command(&mut self, command: &[impl AsRef<str>]) {
-        let is_break = |c: char| c.is_whitespace() || "\"';&|".contains(c);
-        let words = command.iter().flat_map(|word| word.as_ref().split(is_break));
-        let mut awaits_value = false;
-        for word in words.filter(|word| !word.is_empty()) {
-            let (name, value) = word.split_once('=').unwrap_or((word, ""));
-            // These are a variable, a path, and a tokenizer's special token.
-            let is_literal = |value: &str| !value.starts_with(['$', '/', '<', '[']);
-            if awaits_value && is_literal(word) && !word.starts_with('-') {
-                self.add(word);
-            }
-            let flag = name.to_ascii_uppercase().replace('-', "_");
-            let is_secret = FLAG_ENDINGS.iter().any(|ending| flag.ends_with(ending));
-            if is_secret && is_literal(value) {
-                self.add(value);
-            }
-            awaits_value =
-                value.is_empty() && ((is_secret && word.contains(['-', '='])) || name == "Bearer");
-        }
+        let values = flags::values(command).into_iter();
+        values.flat_map(|value| value.text.lines()).for_each(|line| self.add(line));
         command.iter().for_each(|word| self.add_url_passwords(word.as_ref()));
     }
 
@@ -87,14 +59,42 @@ impl Secrets {
 
     pub fn blank(&self, text: &str) -> String {
         let text = self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, BLANK));
-        let blanked = without_url_passwords(text.as_bytes());
+        let blanked = replace_url_passwords(text.as_bytes(), BLANK);
         blanked.map_or(text, |bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// The same for output, which need not be text.
+    pub fn blank_bytes(&self, bytes: &[u8]) -> Vec<u8> {
+        let blank = |own: Utf8Chunk| [self.blank(own.valid()).as_bytes(), own.invalid()].concat();
+        bytes.utf8_chunks().map(blank).collect::<Vec<_>>().concat()
+    }
+
+    /// Also blanks the value of each secret flag, however short it is.
+    pub fn blank_words(&self, command: &[impl AsRef<str>]) -> Vec<String> {
+        let mut words: Vec<String> = command.iter().map(|word| self.blank(word.as_ref())).collect();
+        let place = |own: flags::Piece| (own.word, own.start, own.start + own.text.len());
+        let mut places: Vec<_> = flags::values(&words).into_iter().map(place).collect();
+        places.sort_unstable();
+        // One may lie within another.
+        places.dedup_by(|next, kept| {
+            let overlaps = next.0 == kept.0 && next.1 < kept.2;
+            kept.2 = if overlaps { kept.2.max(next.2) } else { kept.2 };
+            overlaps
+        });
+        for (word, start, end) in places.into_iter().rev() {
+            words[word].replace_range(start..end, BLANK);
+        }
+        words
+    }
+
+    pub fn blank_script(&self, script: &str) -> String {
+        self.blank_words(&[script]).concat()
     }
 
     /// Also blanks the secrets that the command itself gives away.
     pub fn blank_command(mut self, command: &[String]) -> Vec<String> {
         self.add_command(command);
-        command.iter().map(|word| self.blank(word)).collect()
+        self.blank_words(command)
     }
 }
 
@@ -112,26 +112,25 @@ fn url_passwords(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// `None` if it has none.
-pub fn without_url_passwords(text: &[u8]) -> Option<Vec<u8>> {
+pub fn replace_url_passwords(text: &[u8], with: &str) -> Option<Vec<u8>> {
     let (mut kept, mut copied) = (Vec::new(), 0);
     for range in url_passwords(text) {
-        kept.extend([&text[copied..range.start], BLANK.as_bytes()].concat());
+        kept.extend([&text[copied..range.start], with.as_bytes()].concat());
         copied = range.end;
     }
     (copied > 0).then(|| [&kept, &text[copied..]].concat())
 }
 
 impl Manifest {
-    /// Those in the `env` and the commands of all its containers, tasks and probes.
-    pub fn secrets(&self) -> Secrets {
-        let mut secrets = Secrets::default();
+    fn containers(&self) -> impl Iterator<Item = &Container> {
         let pods = self.tasks.iter().map(|task| &task.pod);
-        for container in pods.flat_map(|pod| pod.init_containers.iter().chain(&pod.containers)) {
-            for (name, value) in &container.env {
-                if let Value::Text(text) = value {
-                    secrets.add_variable(name, text);
-                }
-            }
+        pods.flat_map(|pod| pod.init_containers.iter().chain(&pod.containers))
+    }
+
+    /// Those in its containers' commands, its probes and its restart arguments.
+    fn command_secrets(&self) -> Secrets {
+        let mut secrets = Secrets::default();
+        for container in self.containers() {
             // A batch's pods have its tasks as their command, in JSON.
             if self.batch.is_none() {
                 secrets.add_command(&container.command);
@@ -140,10 +139,30 @@ impl Manifest {
                 secrets.add_command(words);
             }
         }
-        let tasks = self.batch.iter().flat_map(|batch| &batch.groups).map(|group| &group.command);
-        let probes = self.recovery.iter().flat_map(|recovery| &recovery.probes);
-        tasks.chain(probes).for_each(|script| secrets.add_command(&[script]));
-        self.recovery.iter().for_each(|own| secrets.add_command(&own.policy.restart_args));
+        if let Some(recovery) = &self.recovery {
+            recovery.probes.iter().for_each(|script| secrets.add_command(&[script]));
+            secrets.add_command(&recovery.policy.restart_args);
+        }
+        secrets
+    }
+
+    /// A variable whose lines a pod's supervisor and agent blank, for its name. They find the secrets
+    /// of `env` and of a batch's tasks by themselves, and no pod is to get another's `env`.
+    pub fn secret_variable(&self) -> Option<(&'static str, String)> {
+        let lines = self.command_secrets().values().join("\n");
+        (!lines.is_empty()).then_some(("REMUSTER_COMMAND_SECRET", lines))
+    }
+
+    /// Those in the `env` and the commands of all its containers, tasks and probes.
+    pub fn secrets(&self) -> Secrets {
+        let mut secrets = self.command_secrets();
+        for (name, value) in self.containers().flat_map(|container| &container.env) {
+            if let Value::Text(text) = value {
+                secrets.add_variable(name, text);
+            }
+        }
+        let groups = self.batch.iter().flat_map(|batch| &batch.groups);
+        groups.for_each(|group| secrets.add_command(&[&group.command]));
         if let Some((private, _)) = self.plugins.ssh.as_ref().and_then(|ssh| ssh.keys.as_ref()) {
             private.lines().for_each(|line| secrets.add(line));
         }
@@ -159,18 +178,19 @@ impl Manifest {
         for Container { command, env, readiness, .. } in
             pods.flat_map(|pod| pod.init_containers.iter_mut().chain(&mut pod.containers))
         {
-            command.iter_mut().for_each(blank);
+            *command = secrets.blank_words(command);
             for (_, Value::Text(text) | Value::Field(text)) in env {
                 blank(text);
             }
             if let Some(Check::Exec(words)) = readiness.as_mut().map(|own| &mut own.check) {
-                words.iter_mut().for_each(blank);
+                *words = secrets.blank_words(words);
             }
         }
         let groups = copy.batch.iter_mut().flat_map(|batch| &mut batch.groups);
-        groups.for_each(|group| blank(&mut group.command));
+        groups.for_each(|group| group.command = secrets.blank_script(&group.command));
         if let Some(recovery) = &mut copy.recovery {
-            recovery.probes.iter_mut().chain(&mut recovery.policy.restart_args).for_each(blank);
+            recovery.probes.iter_mut().for_each(|probe| *probe = secrets.blank_script(probe));
+            recovery.policy.restart_args = secrets.blank_words(&recovery.policy.restart_args);
         }
         let keys = copy.plugins.ssh.iter_mut().flat_map(|ssh| &mut ssh.keys);
         keys.for_each(|(private, _)| blank(private));
@@ -192,18 +212,42 @@ fn a_command_loses_its_secrets_and_nothing_else() {
             "pg://bob:pw@db/é,é://é:éééé@é,éééé",
             "pg://bob:[redacted]@db/é,é://é:[redacted]@é,[redacted]",
         ),
+        ("--password,p@ss&word 123,p@ss&word 123!", "--password,[redacted],[redacted]!"),
+        ("--password,hunter2,hunter2", "--password,[redacted],hunter2"),
+        (
+            "--password=a;b,PASSWORD=c&d,--token,$e$f",
+            "--password=[redacted],PASSWORD=[redacted],--token,[redacted]",
+        ),
+        ("--secret-key,/Xk3d9+Qw/z,--token,-Xk3d9", "--secret-key,[redacted],--token,[redacted]"),
+        (
+            "t --password 'a& b' --token \\\n c; d",
+            "t --password '[redacted]' --token \\\n [redacted]; d",
+        ),
+        ("sh -c \"t --token='é'\"", "sh -c \"t --token='[redacted]'\""),
         ("from-the-env and from-the-env-too", "[redacted] and [redacted]"),
     ];
     let ordinary = [
         "--max-tokens,10000000,--tokenizer,bert-base-uncased,--text-key,conversation",
         "--pad-token,<|endoftext|>,--use-auth-token,--output-dir,--token=$HF_TOKEN",
         "--secret,/run/secrets/hf,remuster,token,something-long",
+        "TOKEN= t --use-token; t --token \"$A/b\" --use-token >out,--token,$(A),--use-token,-v",
     ];
     for (command, shown) in cases.into_iter().chain(ordinary.map(|text| (text, text))) {
         let mut secrets = Secrets::default();
         secrets.add_variable("A_KEY", "from-the-env");
         secrets.add_variable("B_KEY", "from-the-env-too");
         let words: Vec<String> = command.split(',').map(str::to_owned).collect();
-        assert_eq!(secrets.blank_command(&words).join(","), shown);
+        let blanked = secrets.blank_command(&words);
+        assert_eq!(blanked.join(","), shown);
+        assert_eq!(Secrets::default().blank_command(&blanked), blanked);
     }
+}
+
+#[test]
+fn fuzz_any_script_can_be_blanked() {
+    let samples = ["A_TOKEN='é b' t --password \"c&d\" --token=e; sh -c 'f --secret g' h://i:j@k"];
+    remuster_fuzz::text(10_000, &samples, |script| {
+        let shown = Secrets::default().blank_command(&[script.to_owned()]).concat();
+        assert!(shown == script || shown.contains(BLANK));
+    });
 }

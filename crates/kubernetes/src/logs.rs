@@ -13,6 +13,7 @@ use futures_util::future::join_all;
 use hyper::Request;
 use jiff::Timestamp;
 use remuster_core::Time;
+use remuster_core::secrets::Secrets;
 use remuster_store::Home;
 use remuster_store::log::{Record, Source, Writer};
 use tokio::sync::{Semaphore, mpsc};
@@ -53,6 +54,7 @@ struct Copy {
     /// `None` in a pod with an agent, whose lines say that for themselves.
     rank: Option<u32>,
     attempt: u32,
+    secrets: Secrets,
 }
 
 impl Logs {
@@ -66,7 +68,7 @@ impl Logs {
         }
     }
 
-    fn copies(&self, pod: &Pod) -> Vec<Copy> {
+    fn copies(&self, pod: &Pod, secrets: &Secrets) -> Vec<Copy> {
         let number = |key| pod.meta.annotations.get(key).and_then(|text| text.parse::<u32>().ok());
         let all = pod.state.init_container_statuses.iter().chain(&pod.state.container_statuses);
         let has_run = |own: &&ContainerStatus| own.state.waiting.is_none() || own.restart_count > 0;
@@ -83,22 +85,25 @@ impl Logs {
                 has_tasks: pod.meta.annotations.contains_key(TASKS),
                 rank: number(ORDINAL),
                 attempt: number(ATTEMPT).unwrap_or(0),
+                secrets: secrets.clone(),
             })
         };
         all.filter(has_run).filter(|own| own.name != "remuster-agent").filter_map(copy).collect()
     }
 
-    pub async fn gather(&self, pod: &Pod) {
+    pub async fn gather(&self, pod: &Pod, secrets: &Secrets) {
         let (opened, _) = mpsc::channel(1);
         join_all(
-            self.copies(pod).into_iter().map(|copy| self.clone().copy(copy, false, opened.clone())),
+            self.copies(pod, secrets)
+                .into_iter()
+                .map(|copy| self.clone().copy(copy, false, opened.clone())),
         )
         .await;
     }
 
     /// Follows the pod to its end. The call returns once it is safe to delete the pod.
-    pub fn save(&self, pod: &Pod) -> Call<()> {
-        let (own, copies, follow) = (self.clone(), self.copies(pod), !pod.has_ended());
+    pub fn save(&self, pod: &Pod, secrets: &Secrets) -> Call<()> {
+        let (own, copies, follow) = (self.clone(), self.copies(pod, secrets), !pod.has_ended());
         Box::pin(async move {
             let (opened, mut all_open) = mpsc::channel(1);
             for copy in copies {
@@ -211,6 +216,21 @@ impl Copy {
             (None, None) => (Source::Remuster, text),
         };
         let at = Time(time.as_millisecond().try_into().ok()?);
-        Some((time, Record { time: at, attempt: self.attempt, source, bytes: text.to_vec() }))
+        // A task's output is the job's result.
+        let is_result = self.has_tasks && source.rank().is_some();
+        let bytes = if is_result { text.to_vec() } else { self.secrets.blank_bytes(text) };
+        Some((time, Record { time: at, attempt: self.attempt, source, bytes }))
+    }
+}
+
+#[test]
+fn a_copy_loses_the_jobs_secrets_unless_it_is_a_tasks_output() {
+    for (has_tasks, kept) in [(false, &b"\xff [redacted]\n"[..]), (true, b"\xff sk-12345678\n")] {
+        let (path, job_logs, name, has_restarted, rank, attempt, secrets) = Default::default();
+        let mut copy =
+            Copy { path, job_logs, name, has_restarted, has_tasks, rank, attempt, secrets };
+        copy.secrets.add("sk-12345678");
+        let line = b"2026-01-01T00:00:00Z [rank 0, attempt 0] \xff sk-12345678\n";
+        assert_eq!(copy.parse(line).unwrap().1.bytes, kept);
     }
 }

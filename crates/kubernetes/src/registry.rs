@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::cluster::Registry;
 use remuster_core::record::Summary;
+use remuster_core::secrets::Secrets;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -16,7 +17,7 @@ use crate::jobs::status::{ACCEPTED, Status};
 use crate::logs::Logs;
 use crate::objects::{Meta, Object, PodObject, objects};
 use crate::world::Pod;
-use crate::{QUEUES_KEY, Settings};
+use crate::{QUEUES_KEY, Settings, jobs};
 
 /// Well within the minute for which the command waits.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -88,6 +89,18 @@ impl Front {
                 _ => {}
             }
         }
+    }
+
+    /// Those of the pods' job. Once it has ended, only its object has them.
+    async fn secrets(&self, pods: &[Pod]) -> Option<Secrets> {
+        let pod = &pods.iter().find(|pod| pod.meta.job().is_some())?.meta;
+        let owner = pod.controller()?;
+        let is_service = owner.kind == Kind::MODEL_SERVICE.noun();
+        let kind = if is_service { Kind::MODEL_SERVICE } else { Kind::JOB };
+        let path = kind.path(&pod.namespace, &owner.name);
+        let Object { metadata: meta, spec, .. } = in_time(self.api.get(&path)).await.ok()?;
+        let (job, _) = jobs::parse(kind, &meta, (&meta.labels, &meta.annotations), &spec).ok()?;
+        Some(job.manifest.secrets())
     }
 
     async fn await_verdict(&self, job: &Meta) -> Answer<()> {
@@ -164,6 +177,8 @@ impl Registry for Front {
             format!("{}?labelSelector={JOB_UID}%3D{}", Kind::POD.all_in(job.namespace()), job.uid);
         let pods = in_time(self.api.get::<PodList>(&path)).await.unwrap_or_default().items;
         let pods: Vec<Pod> = pods.into_iter().map(Pod::from).collect();
-        join_all(pods.iter().map(|pod| self.logs.gather(pod))).await;
+        // The logs wait for the next reader, rather than be stored with secrets in them.
+        let Some(secrets) = self.secrets(&pods).await else { return };
+        join_all(pods.iter().map(|pod| self.logs.gather(pod, &secrets))).await;
     }
 }

@@ -12,7 +12,6 @@ use remuster_core::lifecycle::{
 use remuster_core::manifest::{Container, Manifest, Restart, Task, Value};
 use remuster_core::pod::PodId;
 use remuster_core::resources::CPU;
-use remuster_core::secrets::Secrets;
 
 use crate::Settings;
 use crate::environment::{self, expand};
@@ -119,11 +118,7 @@ pub fn program(
     let mut env = Vec::from_iter(threads.map(|count| (THREADS.into(), count.to_string())));
     env.extend(environment::variables(job, order, container, &Plugins { manifest, network }));
     env.extend(confined.then(|| ("CUDA_VISIBLE_DEVICES".into(), devices.join(","))));
-    // The pod's supervisor and agent blank the lines of a variable with such a name in its log.
-    let mut secrets = Secrets::default();
-    secrets.add_command(&container.command);
-    let secrets = Some(secrets.values().join("\n")).filter(|lines| !lines.is_empty());
-    env.extend(secrets.map(|lines| ("REMUSTER_COMMAND_SECRET".into(), lines)));
+    env.extend(manifest.secret_variable().map(|(name, lines)| (name.into(), lines)));
     let directories = job.directory.iter().chain(&container.working_dir);
     let directory = directories.map(PathBuf::from).reduce(|outer, inner| outer.join(inner));
     Program {

@@ -33,10 +33,12 @@ impl Invocation {
         let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
         let mut secrets = Secrets::default();
         secrets.add_command(&words);
-        let blank =
-            |word: &OsString| word.to_str().map_or(word.clone(), |own| secrets.blank(own).into());
+        let blank = |(word, blanked): (&OsString, String)| match word.to_string_lossy() == blanked {
+            true => word.clone(),
+            false => blanked.into(),
+        };
         Invocation {
-            arguments: self.arguments.iter().map(blank).collect(),
+            arguments: self.arguments.iter().zip(secrets.blank_words(&words)).map(blank).collect(),
             directory: self.directory.clone(),
             manifest: self.manifest.as_ref().map(Manifest::without_secrets),
         }

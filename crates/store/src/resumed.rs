@@ -74,16 +74,18 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// Abandons the jobs of tasks that were killed whole, and so still have their commands stored.
-    pub fn abandon_lost_batches(&self) -> Result<()> {
-        let query = "SELECT uid FROM jobs INDEXED BY live_jobs
-                     WHERE state IS NOT NULL AND served = 0 AND summary ->> 'tasks' IS NOT NULL";
+    /// Abandons the jobs that were killed whole, and so still have their secrets stored. `tidy` gets
+    /// the UID of each first.
+    pub fn abandon_lost(&self, tidy: impl Fn(&str)) -> Result<()> {
+        let query =
+            "SELECT uid FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 0";
         for uid in self.texts(query, [])? {
             // It may be resumed at any moment until it is claimed.
             if self.is_over(&uid)?
                 && let Some(_claim) = self.home.claim(&uid)?
                 && self.is_over(&uid)?
             {
+                tidy(&uid);
                 self.abandon(&uid)?;
             }
         }

@@ -10,27 +10,30 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use remuster_agent::redact::Redactor;
+use remuster_core::secrets::replace_url_passwords;
 use remuster_formats::digest::{of_parts, stretched};
 use remuster_store::tasks::{self, Fingerprint};
 
 const NUMBER: &str = "REMUSTER_TASK_NUMBER";
-/// A task does not get these from the command's environment. They say where or when it runs.
-const PLACEMENT: [&str; 12] = [
+/// These say where or when a task runs, and so differ each time that a job is resumed.
+const PLACEMENT: [&str; 14] = [
     "_",
     "PWD",
     "HOSTNAME",
+    "TEMP",
+    "TMP",
+    "TMPDIR",
+    "XDG_RUNTIME_DIR",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
     "REMUSTER_JOB_UID",
     "REMUSTER_NODE",
     "REMUSTER_SLOT",
     NUMBER,
     "REMUSTER_TASK_TRY",
-    "SLURMD_NODENAME",
-    "SLURM_LOCALID",
-    "SLURM_NODEID",
-    "SLURM_PROCID",
 ];
-/// What a slot with a GPU of its own is told.
-const DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+/// How those of Slurm's variables begin that say what is to be done. The rest describe an allocation.
+const SLURM_WORK: [&str; 3] = ["SLURM_ARRAY_TASK_", "SLURM_JOB_NAME", "SLURM_SUBMIT_DIR"];
 /// In a job file's task, what follows this stands for the file's `env` and the lower levels.
 pub const DIGEST_PREFIX: &str = "\n# ";
 
@@ -40,7 +43,6 @@ pub struct Setting<'a> {
     pub directory: &'a Path,
     /// A job file's own, which every task depends on.
     pub variables: &'a [(String, String)],
-    pub has_gpu_slots: bool,
 }
 
 pub struct Fingerprinter {
@@ -62,11 +64,9 @@ impl Fingerprinter {
         setting: &Setting,
         environment: impl Iterator<Item = (OsString, OsString)>,
     ) -> Fingerprinter {
-        let Setting { uid, directory, variables, has_gpu_slots } = *setting;
-        let is_inherited = |name: &str| {
-            let is_device = has_gpu_slots && DEVICES.contains(&name);
-            !(PLACEMENT.contains(&name) || is_device || variables.iter().any(|own| own.0 == name))
-        };
+        let Setting { uid, directory, variables } = *setting;
+        let is_inherited =
+            |name: &str| !(is_placement(name) || variables.iter().any(|own| own.0 == name));
         let values =
             environment.filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
         let own = variables.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
@@ -133,6 +133,13 @@ impl tasks::Fingerprinter for Fingerprinter {
     }
 }
 
+fn is_placement(name: &str) -> bool {
+    let is_slurms = name.starts_with("SLURM_") || name.starts_with("SLURMD_");
+    PLACEMENT.contains(&name)
+        || name.ends_with("_VISIBLE_DEVICES")
+        || (is_slurms && !SLURM_WORK.iter().any(|start| name.starts_with(start)))
+}
+
 /// The words that may name a variable. A bare one counts unless it is assigned to, since `printenv
 /// X`, `$((X))`, `docker run -e X` and `os.environ["X"]` all read it.
 fn names(command: &str) -> impl Iterator<Item = &str> {
@@ -152,16 +159,7 @@ fn names(command: &str) -> impl Iterator<Item = &str> {
 
 /// `None` if no URL in it has one.
 fn without_passwords(command: &str) -> Option<String> {
-    let (mut kept, mut copied) = (String::new(), 0);
-    for (at, separator) in command.match_indices("://") {
-        let start = at + separator.len();
-        let authority = command[start..].split([' ', '\t', '\n', '/', '"', '\'']).next()?;
-        let Some(end) = authority.rfind('@') else { continue };
-        let Some(colon) = authority[..end].find(':') else { continue };
-        kept += &command[copied..=start + colon];
-        copied = start + end;
-    }
-    (copied > 0).then(|| kept + &command[copied..])
+    String::from_utf8(replace_url_passwords(command.as_bytes(), "")?).ok()
 }
 
 #[cfg(test)]
@@ -200,8 +198,7 @@ mod tests {
 
     #[test]
     fn stored_digests_stay_as_they_are() {
-        let setting =
-            Setting { uid: "uid", directory: "/".as_ref(), variables: &[], has_gpu_slots: false };
+        let setting = Setting { uid: "uid", directory: "/".as_ref(), variables: &[] };
         let mut fingerprinter =
             Fingerprinter::new(&setting, [("X".into(), "1".into())].into_iter());
         let Fingerprint { work, line } = fingerprinter.next(0, "run $X");

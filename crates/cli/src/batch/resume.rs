@@ -19,8 +19,6 @@ pub fn claim(flags: &Flags, home: &Home) -> Result<Identity> {
     let unusable = |error| Error::home(home, error);
     let (database, options) =
         (Database::open(home).map_err(unusable)?, flags.batch.clone().unwrap_or_default());
-    // This job does not depend on the tidying of others.
-    let _ = database.abandon_lost_batches();
     let lock = |uid: &str| home.claim(uid).map_err(|error| Error::home(home, error));
     let fresh = || {
         let identity = Identity::new(flags);

@@ -59,7 +59,6 @@ impl Settings {
             uid,
             directory: &Path::new(&self.origin).join(self.directory.clone().unwrap_or_default()),
             variables: &self.variables,
-            has_gpu_slots: self.slots == "gpu",
         };
         Fingerprinter::new(&setting, std::env::vars_os())
     }

@@ -109,6 +109,7 @@ pub fn main(flags: &Flags, jobs: NewJobs, home: &Home) -> Result<ExitCode> {
     let file = file.transpose()?.flatten();
     let (nodes, layout) = present(machine, file.as_ref(), flags.local_nodes, &ample, Vec::new())?;
     let database = Database::open(home).map_err(|error| Error::home(home, error))?;
+    crate::lost::sweep(home, &database);
     let (scratch, who) = (plan::scratch(home)?, token::owner());
     let directory = scratch.path().into();
     let settings = Settings {

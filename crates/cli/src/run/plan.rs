@@ -64,6 +64,7 @@ impl Host {
         let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
         let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
         database.reopen([&mut job], keeper).map_err(|error| Error::home(home, error))?;
+        crate::lost::sweep(home, &database);
         Ok(Host { uid, listeners, _alive: alive, _database: database })
     }
 }

@@ -113,6 +113,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let common = || {
         let (claim, listener) = (claim(&home)?, listen(args.listen)?);
         let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
+        crate::lost::sweep(&home, &database);
         let mode = Mode { serves_home: true, log_bytes_max: args.home_log_limit, log };
         let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
         remuster_agent::descriptors::raise_limit();

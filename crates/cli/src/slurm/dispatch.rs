@@ -28,6 +28,7 @@ pub fn main(flags: Flags, home: &Home) -> Result<ExitCode> {
     host::check(&flags)?;
     let (tasks, invocation) = (batch::Source::read(&flags)?, super::invocation(&flags)?);
     let mut database = Database::open(home).map_err(unusable)?;
+    crate::lost::sweep(home, &database);
     let jobs = unconcluded(home, &database).map_err(unusable)?.into_iter();
     for (job, state) in jobs.filter(|(_, state)| !state.request.served) {
         let has_same_tasks = tasks.as_ref().is_none_or(|tasks| tasks.is_work_of(home, &job.uid));

@@ -29,6 +29,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
+use std::cell::LazyCell;
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
@@ -48,7 +49,7 @@ use crate::manifest::Manifest;
 use crate::placement::{Placement, Slot};
 use crate::planner::Planner;
 use crate::pod::{PodPhase, PodStatus, Removal};
-use crate::record::Phase;
+use crate::record::{Incident, Phase};
 use crate::secrets::Secrets;
 use crate::{Context, Job, Time, job};
 
@@ -210,6 +211,12 @@ impl Lifecycle {
         secrets
     }
 
+    /// Not every backend can blank what its pods report.
+    fn blank<'a>(&self, texts: impl IntoIterator<Item = &'a mut String>) {
+        let secrets = LazyCell::new(|| self.secrets());
+        texts.into_iter().for_each(|text| *text = secrets.blank(text));
+    }
+
     /// Whether it may yet give a pod this serial.
     pub fn has_yet_to_create(&self, serial: u32) -> bool {
         serial > self.serials && !self.is_final()
@@ -270,7 +277,17 @@ impl Lifecycle {
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
-        self.records.poll().map(Effect::Job).or_else(|| self.effects.pop_front())
+        let mut effect = self.records.poll().map(Effect::Job).or_else(|| self.effects.pop_front());
+        match &mut effect {
+            Some(Effect::Job(job::Effect::Incident(incident))) => {
+                let Incident { evidence, detail, tried, .. } = incident;
+                let errors = tried.iter_mut().map(|tried| &mut tried.error);
+                self.blank(errors.chain(detail).chain([evidence]));
+            }
+            Some(Effect::Job(job::Effect::Notice(text))) => self.blank([text]),
+            _ => {}
+        }
+        effect
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
@@ -329,7 +346,12 @@ impl Lifecycle {
 
     pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: u32, status: &PodStatus) {
         if let Some(slot) = self.replicas.slot_of(serial) {
-            self.observe(cx, slot, status);
+            // Before evidence is clipped, which could leave half of a secret.
+            let mut status = status.clone();
+            self.blank(status.failures.iter_mut().flat_map(|failure| {
+                failure.reason.iter_mut().chain([&mut failure.stderr, &mut failure.stdout])
+            }));
+            self.observe(cx, slot, &status);
             self.advance(cx);
         }
     }

@@ -128,11 +128,12 @@ impl Lifecycle {
         &mut self,
         cx: &mut Context<'_>,
         phase: Phase,
-        reason: Option<String>,
+        mut reason: Option<String>,
     ) {
         if self.ending.as_ref().is_some_and(|ending| ending.phase != Phase::Aborted) {
             return;
         }
+        self.blank(&mut reason);
         self.phase = match phase {
             Phase::Completed => Phase::Completing,
             Phase::Aborted => Phase::Aborting,

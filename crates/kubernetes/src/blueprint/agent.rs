@@ -40,7 +40,10 @@ impl Blueprint {
         );
         prepend(&mut main["command"], words.into_iter().chain(["--".into()]).map(Value::from));
         let home = variable(("REMUSTER_HOME", &format!("{DIRECTORY}/home")));
-        for setting in self.link_variables().into_iter().chain([home]) {
+        // The kubelet would expand a `$`.
+        let secrets = self.manifest.secret_variable();
+        let secrets = secrets.map(|(name, lines)| variable((name, &lines.replace('$', "$$"))));
+        for setting in self.link_variables().into_iter().chain([home]).chain(secrets) {
             push(&mut main["env"], setting);
         }
 

@@ -102,3 +102,19 @@ fn commands_are_safe_to_repeat_and_refused_once_it_is_too_late() {
     }
     assert_eq!(world.fresh(), "a-0 a-1 a-0 a-1");
 }
+
+#[test]
+fn what_a_pod_reports_loses_the_jobs_secrets() {
+    let mut only = task("a", 1);
+    let command = ["t", "--api-key", "sk-12345678"].map(String::from).into();
+    only.pod.containers.push(crate::manifest::Container { command, ..Default::default() });
+    let mut world = World::running(manifest([only], [on(Event::PodFailed, Action::TerminateJob)]));
+    world.report(world.serial("a-0"), |status| {
+        let (stderr, stdout) = ("ValueError: bad key sk-12345678".into(), String::new());
+        status.phase = PodPhase::Failed;
+        status.failures =
+            vec![Failure { end: End::Code(1), reason: None, oom: None, stderr, stdout }];
+    });
+    let shown = format!("{:?} {:?}", world.incidents, world.job.summary());
+    assert!(shown.contains("bad key [redacted]") && !shown.contains("sk-1234"), "{shown}");
+}

@@ -235,7 +235,7 @@ impl Pods {
             && order.status.departure.is_none()
             && order.removal.is_none()
         {
-            site.outbox.runtime.spawn(site.logs.save(pod));
+            site.outbox.runtime.spawn(site.logs.save(pod, &job.manifest.secrets()));
         }
         order.report(site, &job.meta.uid, status);
         !order.status.phase.is_over()

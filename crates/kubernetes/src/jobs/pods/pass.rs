@@ -152,7 +152,7 @@ impl Pods {
         let saves =
             !self.deleted && grace_s != Some(0) && pod.meta.job() == Some(&pass.blueprint.meta.uid);
         self.call(pass, &pod.meta.name, Purpose::Delete, || {
-            let saved = saves.then(|| pass.site.logs.save(pod));
+            let saved = saves.then(|| pass.site.logs.save(pod, &pass.blueprint.manifest.secrets()));
             let delete = pass.site.outbox.delete((Kind::POD, &pod.meta), grace_s);
             Some(Box::pin(async move {
                 if let Some(saved) = saved {

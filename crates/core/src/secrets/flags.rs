@@ -1,0 +1,122 @@
+//! Finds the values of `--token VALUE`, `--token=VALUE` and `TOKEN=VALUE` in a command, also within
+//! a word that is a shell's script.
+
+/// How the names of flags end. A bare `KEY` is missing, since `--text-key` names a column.
+const FLAG_ENDINGS: [&str; 11] = [
+    "TOKEN",
+    "SECRET",
+    "PASSWORD",
+    "PASSWD",
+    "PASSPHRASE",
+    "APIKEY",
+    "API_KEY",
+    "ACCESS_KEY",
+    "SECRET_KEY",
+    "PRIVATE_KEY",
+    "WANDB_KEY",
+];
+
+/// A word of a command, or a part of one.
+#[derive(Clone, Copy)]
+pub struct Piece<'a> {
+    /// Which of the command's words it is in, and where in that it starts.
+    pub word: usize,
+    pub start: usize,
+    pub text: &'a str,
+    /// It is in a script, and has no single quotes around it.
+    is_expanded: bool,
+}
+
+pub fn values(command: &[impl AsRef<str>]) -> Vec<Piece<'_>> {
+    let whole = |(word, text)| Piece { word, start: 0, text, is_expanded: false };
+    let mut found = Vec::new();
+    scan(command.iter().map(AsRef::as_ref).enumerate().map(whole).collect(), &mut found);
+    found
+}
+
+fn scan<'a>(pieces: Vec<Piece<'a>>, found: &mut Vec<Piece<'a>>) {
+    let mut awaits_value = false;
+    for piece in pieces {
+        let text = piece.text;
+        if awaits_value && piece.is_literal() && !is_flag(text) {
+            found.push(piece);
+        }
+        let (name, value) = text.split_once('=').unwrap_or((text, ""));
+        // With a blank, `TOKEN=a b` is a script.
+        if is_secret(name) && (text.starts_with('-') || !text.contains(char::is_whitespace)) {
+            let value = piece.part(text.len() - value.len(), value.len());
+            let is_quoted = value.text.starts_with(['"', '\'']);
+            found.extend((value.is_literal() && !is_quoted).then_some(value));
+        }
+        if text.contains(is_break) {
+            scan(piece.split(), found);
+        }
+        awaits_value =
+            text == "Bearer" || (value.is_empty() && is_secret(name) && text.contains(['-', '=']));
+    }
+}
+
+fn is_break(c: char) -> bool {
+    c.is_whitespace() || "\"';&|".contains(c)
+}
+
+fn is_secret(name: &str) -> bool {
+    let flag = name.to_ascii_uppercase().replace('-', "_");
+    FLAG_ENDINGS.iter().any(|ending| flag.ends_with(ending)) && !name.contains(is_break)
+}
+
+/// A key in URL-safe base64 may also start with a dash.
+fn is_flag(text: &str) -> bool {
+    let is_name = |name: &str| name.len() <= 2 || !name.contains(|c: char| c.is_ascii_uppercase());
+    text.starts_with("--") || text.strip_prefix('-').is_some_and(is_name)
+}
+
+impl<'a> Piece<'a> {
+    fn part(self, start: usize, length: usize) -> Piece<'a> {
+        Piece { start: self.start + start, text: &self.text[start..start + length], ..self }
+    }
+
+    /// Whether it is a value, and not a variable, a path or a tokenizer's special token.
+    fn is_literal(self) -> bool {
+        let text = self.text;
+        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let name = text.strip_prefix('$').map(|name| name.trim_matches(['(', '{', '}', ')']));
+        let is_reference = match self.is_expanded {
+            true => text.starts_with(['$', '`', '<', '>']),
+            false => name.is_some_and(is_name),
+        };
+        // A key in base64 may start with a slash too, but has capitals and no dot.
+        let is_path = text.starts_with('/')
+            && (text.contains('.') || !text.contains(|c: char| c.is_ascii_uppercase() || c == '+'));
+        let is_token = |(open, close)| text.starts_with(open) && text.ends_with(close);
+        !(text.is_empty()
+            || is_reference
+            || is_path
+            || is_token(('<', '>'))
+            || is_token(('[', ']')))
+    }
+
+    /// Its words as a script. What is in quotes is one by itself, and an empty one stands where no
+    /// value can follow.
+    fn split(self) -> Vec<Piece<'a>> {
+        let (mut pieces, mut at) = (Vec::new(), 0);
+        while let Some(first) = self.text[at..].chars().next() {
+            let (rest, after) = (&self.text[at..], at + first.len_utf8());
+            let is_quote = matches!(first, '"' | '\'');
+            if let Some(length) = is_quote.then(|| self.text[after..].find(first)).flatten() {
+                pieces.push(Piece { is_expanded: first == '"', ..self.part(after, length) });
+                at = after + length + 1;
+            } else if is_break(first) {
+                let ends = ";&|".contains(first) || (!is_quote && self.text[..at].ends_with('='));
+                pieces.extend(ends.then(|| self.part(at, 0)));
+                at = after;
+            } else {
+                let word = rest.split(is_break).next().unwrap_or_default();
+                let piece = Piece { is_expanded: true, ..self.part(at, word.len()) };
+                pieces.extend((word != "\\").then_some(piece));
+                at += word.len();
+            }
+        }
+        pieces
+    }
+}
