@@ -21,6 +21,8 @@ BASH_LINES = [
     "a=(x y); echo ${a[1]}; cat <(echo p) <<< ignored",
     "echo -e 'a\\nb'; echo ${RANDOM:+random}",
     "set -o pipefail; false | true; echo $?",
+    "echo text > f; x=$(<f); echo $x `<f`",
+    "echo PREFIX=~/x",
     "exported",
 ]
 # Each leaves a process that the shell does not wait for.
@@ -42,6 +44,12 @@ def test_lines_in_the_syntax_of_bash_do_what_they_do_in_bash(site):
     expected = [site.call("-c", line, program="bash", env=env).stdout for line in BASH_LINES]
     assert all(expected)
     assert site.batch(BASH_LINES, "-j1", env=env).wait().stdout == "".join(expected)
+
+
+def test_a_line_that_may_be_for_sh_has_the_echo_of_sh(site):
+    lines = [f'{start}; echo "a\\tb"' for start in ("true", ". /dev/null", "eval : $HOSTNAME")]
+    expected = [site.call("-c", line, program="/bin/sh").stdout for line in lines]
+    assert site.batch(lines, "-j1").wait().stdout == "".join(expected)
 
 
 def test_a_probe_and_a_job_file_can_use_bash_too(site):
@@ -87,6 +95,12 @@ def test_what_a_failed_try_leaves_has_gone_before_the_next(site):
     first = "setsid -f sh -c 'echo $$ > pid; exec sleep 600'; exit 111"
     site.batch([f"[ $REMUSTER_TASK_TRY = 1 ] || {{ {first}; }}; ! kill -0 $(cat pid)"]).wait()
     assert site.incidents("exit_code") == [111]
+
+
+def test_a_failed_task_does_not_wait_for_a_process_that_may_be_anothers(site):
+    job = site.batch(["setsid -f env -i /bin/sleep 600; exit 3"]).wait(1)
+    assert "task 0 no longer waits for `sleep`" in job.stderr
+    assert (site.incidents("exit_code"), site.processes()) == ([3], [])
 
 
 def test_slots_can_outnumber_the_users_descriptors_and_tasks_have_that_limit(site):

@@ -86,6 +86,13 @@ fn split_name(text: &str) -> (&str, &str) {
     text.split_at(text.find(is_other).unwrap_or(text.len()))
 }
 
+/// bash expands the `~` of an argument that looks like an assignment, as in `make PREFIX=~/x`.
+fn has_assigned_tilde(word: &str) -> bool {
+    let (name, after) = split_name(word);
+    let value = after.strip_prefix('=').or(after.strip_prefix("+=")).filter(|_| !name.is_empty());
+    value.is_some_and(|value| value.starts_with('~') || value.contains(":~"))
+}
+
 fn unquoted(word: &str) -> &str {
     word.trim_matches(['\'', '"', '\\'])
 }
@@ -133,8 +140,24 @@ impl<'a> Scanner<'a, '_> {
     /// Scans a part of the command that the shell runs as commands of their own.
     fn within(&mut self, text: &'a str) {
         let after = std::mem::replace(&mut self.rest, text);
-        self.nested(|own| _ = own.commands(false));
+        self.nested(|own| {
+            own.note_file_substitution();
+            own.commands(false);
+        });
         self.rest = after;
+    }
+
+    /// At the start of a substitution. bash gives the file's text for `$(<file)`, and dash nothing.
+    fn note_file_substitution(&mut self) {
+        self.rest = self.rest.trim_start();
+        let target = self.rest.strip_prefix("0<").or(self.rest.strip_prefix('<'));
+        if target.is_some_and(|target| !target.starts_with(['<', '>', '&', '('])) {
+            self.eat("0");
+            self.redirection();
+            if self.rest.trim_start().chars().next().is_none_or(|next| next == ')') {
+                self.note(Dialect::Bash, "<");
+            }
+        }
     }
 
     /// To the end, or to a `)` if they are `enclosed`. Returns whether the last token was `&`.
@@ -295,6 +318,7 @@ impl<'a> Scanner<'a, '_> {
         if self.eat("((") {
             self.arithmetic();
         } else if self.eat("(") {
+            self.note_file_substitution();
             self.commands(true);
         } else if self.eat("[") {
             self.note(Dialect::Bash, "$[");
@@ -365,6 +389,9 @@ impl<'a> Scanner<'a, '_> {
             if !name.is_empty() && (after.starts_with("+=") || is_element) {
                 self.note(Dialect::Bash, first);
             } else if !(LEADING_WORDS.contains(first) || after.starts_with('=')) {
+                if let Some(word) = rest.iter().find(|word| has_assigned_tilde(word)) {
+                    self.note(Dialect::Unknown, word);
+                }
                 let dialect = self.builtin(unquoted(first), rest);
                 return self.note(dialect, first);
             }

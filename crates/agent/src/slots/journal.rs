@@ -41,6 +41,15 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Without their ends. containerd drops a CR before a newline and other runtimes keep it, so only
+/// lines that have none are as long in a container's log as they were written.
+fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split_inclusive(|&byte| byte == b'\n').map(|line| {
+        let last = line.iter().rposition(|byte| !b"\r\n".contains(byte));
+        &line[..last.map_or(0, |at| at + 1)]
+    })
+}
+
 impl Journal {
     pub fn new(config: &Config, job: &str, name: &str) -> Journal {
         let logs = Home::new(config.logs.home.clone().into()).logs(job);
@@ -133,8 +142,7 @@ impl Page<'_> {
     }
 
     fn print_output(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let gets_newline = bytes.last().is_some_and(|&last| last != b'\n');
-        self.output_bytes += bytes.len() as u64 + u64::from(gets_newline);
+        self.output_bytes += lines(bytes).map(|line| line.len() as u64 + 1).sum::<u64>();
         self.print("", bytes)
     }
 
@@ -145,11 +153,17 @@ impl Page<'_> {
 
     fn print(&self, kind: &str, bytes: &[u8]) -> io::Result<()> {
         let mut text = Vec::new();
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+        for line in lines(bytes) {
             write!(text, "[rank {}, attempt {}{kind}] ", self.task, self.attempt)?;
             text.extend(line);
-            text.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+            text.push(b'\n');
         }
         io::stdout().write_all(&text)
     }
+}
+
+#[test]
+fn no_line_for_a_container_ends_in_what_a_runtime_may_drop() {
+    let found: Vec<&[u8]> = lines(b"a\r\n\r\nb\rc \r\r\nd\r").collect();
+    assert_eq!(found, [&b"a"[..], b"", b"b\rc ", b"d"]);
 }

@@ -2,7 +2,7 @@
 //!
 //! The agent is a subreaper, so each such process is, or descends from, a child of its main thread.
 //! A child belongs to the slot whose process group it is in, or else to the one that its environment
-//! names. If it has shed both, every task that began before it has to wait for it.
+//! names. If it has shed both, every task that began before it waits for it, though only for a while.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc;

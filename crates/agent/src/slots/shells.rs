@@ -15,6 +15,8 @@ use super::dialect::{Dialect, Syntax, analyse};
 use crate::descriptors;
 
 const SH: &str = "/bin/sh";
+const EXTENDED_TRIAL: &str = "[[ a == a ]]";
+const ESCAPES_TRIAL: &str = r#"[ "$(echo '\t')" != '\t' ]"#;
 
 pub struct Shells {
     bash: Option<PathBuf>,
@@ -22,6 +24,8 @@ pub struct Shells {
     names: HashSet<String>,
     /// Whether `/bin/sh` is like BusyBox's.
     is_sh_extended: OnceLock<bool>,
+    /// Whether its `echo` makes a tab of `\t`, as dash's does.
+    has_sh_escapes: OnceLock<bool>,
 }
 
 impl Shells {
@@ -35,6 +39,7 @@ impl Shells {
             bash: places.find(|own| own.is_file() && access(own, Access::EXEC_OK).is_ok()),
             names: inherited.chain(variables.iter().map(|own| own.0.clone())).collect(),
             is_sh_extended: OnceLock::new(),
+            has_sh_escapes: OnceLock::new(),
         }
     }
 
@@ -49,9 +54,15 @@ impl Shells {
                 let mut command = shell(bash);
                 // Under ssh it would read ~/.bashrc.
                 command.arg("--norc");
+                // The line may well have been written for sh.
+                if dialect == Dialect::Unknown && passes(&self.has_sh_escapes, ESCAPES_TRIAL) {
+                    command.args(["-O", "xpg_echo"]);
+                }
                 command
             }
-            (Dialect::Extended, None) if self.is_sh_extended() => shell(SH.as_ref()),
+            (Dialect::Extended, None) if passes(&self.is_sh_extended, EXTENDED_TRIAL) => {
+                shell(SH.as_ref())
+            }
             (_, None) => {
                 return Err(format!(
                     "`{evidence}` is bash's syntax, and this node has no bash; install it, or write the command for sh"
@@ -74,14 +85,14 @@ impl Shells {
         }
         Ok(command)
     }
+}
 
-    fn is_sh_extended(&self) -> bool {
-        *self.is_sh_extended.get_or_init(|| {
-            let mut trial = Command::new(SH);
-            trial.args(["-c", "[[ a == a ]]"]).stderr(Stdio::null());
-            trial.status().is_ok_and(|status| status.success())
-        })
-    }
+/// Whether `/bin/sh` succeeds at `trial`. It is asked again only if it could not be started.
+fn passes(known: &OnceLock<bool>, trial: &str) -> bool {
+    known.get().copied().unwrap_or_else(|| {
+        let status = Command::new(SH).args(["-c", trial]).stderr(Stdio::null()).status();
+        status.is_ok_and(|status| *known.get_or_init(|| status.success()))
+    })
 }
 
 fn shell(path: &Path) -> Command {
@@ -100,8 +111,7 @@ fn without_bash_a_command_runs_only_if_sh_can_read_it() {
         ("a {b,c}", true, false),
     ];
     for (text, is_extended, runs) in cases {
-        let shells =
-            Shells { bash: None, names: HashSet::new(), is_sh_extended: is_extended.into() };
+        let shells = Shells { bash: None, is_sh_extended: is_extended.into(), ..Shells::find(&[]) };
         match shells.command(text.as_ref()) {
             Ok(command) => assert!(runs && command.get_program() == SH, "{text}"),
             Err(why) => assert!(!runs && why.contains("this node has no bash"), "{text}"),

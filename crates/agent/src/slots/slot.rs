@@ -13,7 +13,7 @@ use remuster_core::{Signal, text};
 use remuster_store::log::Mark;
 use remuster_store::tasks::Task;
 
-use super::orphans::Family;
+use super::orphans::{Family, Orphan};
 use super::running::{Running, Take};
 use super::seal::{Provisional, SIGNALLED};
 use super::{Desk, Ended, Shared};
@@ -31,6 +31,8 @@ const NOT_FOUND_EXIT: i32 = 127;
 const FAILED_GRACE: Duration = Duration::from_secs(2);
 /// A task may have started a server that never ends, so a wait this long is explained.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
+/// For a process that may be another task's, and so may be holding up every slot.
+const UNCERTAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_EVERY_MAX: Duration = Duration::from_millis(100);
 /// The machine's descriptors may have run out for only a moment.
 const DESCRIPTORS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -53,6 +55,12 @@ impl Tails {
         }
         tail.extend(bytes);
     }
+}
+
+/// The first of the `orphans`, if none of them is to be waited for any longer.
+fn given_up(orphans: &[Orphan], end: End, waited: Duration) -> Option<&Orphan> {
+    let patience = if end == End::Code(0) { UNCERTAIN_TIMEOUT } else { FAILED_GRACE };
+    orphans.first().filter(|_| waited > patience && orphans.iter().all(|own| !own.is_certain))
 }
 
 impl Slot {
@@ -172,6 +180,14 @@ impl Slot {
                 let doomed = process::trees(own.collect());
                 doomed.into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
             }
+            if let Some(orphan) = given_up(&orphans, end, waited).filter(|_| !self.is_stopping()) {
+                let text = format!(
+                    "task {number} no longer waits for `{}` (pid {} on {}), which may be another task's",
+                    orphan.name, orphan.pid, self.shared.config.node
+                );
+                self.shared.journal.notice(attempt, &text)?;
+                break;
+            }
             if let Some(orphan) =
                 orphans.first().filter(|_| !has_explained && waited > EXPLAIN_AFTER)
             {
@@ -239,9 +255,10 @@ impl Slot {
         // A program that fails often repeats its arguments.
         let mut secrets = Secrets::default();
         secrets.add_command(&[&task.command]);
-        let blank = |text: &str| secrets.blank(&self.redacted(text));
+        let detail = secrets.blank(&self.redacted(&texts[1]));
         let shown = |text: &str| {
-            let text = blank(text.lines().next().unwrap_or_default());
+            let line = text.lines().next().unwrap_or_default();
+            let text = secrets.blank_script(&self.redacted(line));
             text::clipped(&text, COMMAND_CHARS_SHOWN)
         };
         let cause = line.map(|line| format!(", after `{}`", shown(line))).unwrap_or_default();
@@ -250,7 +267,25 @@ impl Slot {
             end,
             temporary: end == End::Code(TEMPORARY_EXIT) || line.is_some(),
             evidence: format!("`{}` {how}{cause}", shown(&task.command)),
-            detail: text::end(&blank(&texts[1]), DETAIL_BYTES_MAX).trim_end().to_owned(),
+            detail: text::end(&detail, DETAIL_BYTES_MAX).trim_end().to_owned(),
         }
+    }
+}
+
+#[test]
+fn only_processes_of_no_known_task_are_given_up() {
+    let cases: [(&[bool], _, _, _); 6] = [
+        (&[false], 0, 29, false),
+        (&[false], 0, 31, true),
+        (&[false], 1, 1, false),
+        (&[false], 1, 3, true),
+        (&[false, true], 0, 9999, false),
+        (&[], 1, 9999, false),
+    ];
+    for case @ (certainties, code, seconds, ends) in cases {
+        let orphan = |&is_certain| Orphan { pid: 2, name: String::new(), is_certain };
+        let orphans: Vec<Orphan> = certainties.iter().map(orphan).collect();
+        let found = given_up(&orphans, End::Code(code), Duration::from_secs(seconds));
+        assert_eq!(found.is_some(), ends, "{case:?}");
     }
 }

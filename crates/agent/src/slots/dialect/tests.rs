@@ -3,6 +3,7 @@ use super::*;
 
 const POSIX: &[&str] = &[
     "true",
+    "A=~/a b --c=~/c 'D=~/d' ~/e $(<in sort) $(cat <in)",
     "A=1 python run.py --lr=1e-3 in/*.txt 2>&1 >>log <in | gzip > é.gz && echo ok || exit 3",
     r#"awk '{print $1,$2} &> [[ $RANDOM' "a {b,c} &> $'x' (( ))" \{a,b\} \&\> # {a,b} &>"#,
     "find . -exec rm {} + ; { a; b; } > out; (a; (b)) & wait $!",
@@ -18,6 +19,11 @@ const OTHERS: &[(&str, Dialect, &str)] = &[
     ("a 2>err &>>log", Extended, "&>"),
     ("a >& log", Extended, ">&"),
     ("a |& b", Bash, "|&"),
+    ("x=$(<file); a", Bash, "<"),
+    ("a \"$( < \"$b\" )\"", Bash, "<"),
+    ("x=`<file`; a", Bash, "<"),
+    ("make PREFIX=~/x", Unknown, "PREFIX=~/x"),
+    ("env P=a:~/x b", Unknown, "P=a:~/x"),
     ("a <<< b", Bash, "<<<"),
     ("diff <(a) b", Extended, "<("),
     ("a > >(tee b)", Extended, ">("),
@@ -88,7 +94,7 @@ fn fuzz_any_text_is_scanned_to_its_end() {
     remuster_fuzz::text(10_000, &samples, |command| {
         assert!(command.contains(analyse(command, &is_set).evidence));
     });
-    for opening in ["$(", "\"${", "$((", "( "] {
+    for opening in ["$(", "\"${", "$((", "( ", "$(<"] {
         assert!(analyse(&opening.repeat(30_000), &is_set).dialect >= Unknown);
     }
 }
