@@ -39,6 +39,17 @@ def test_a_task_runs_again_if_a_variable_that_it_names_has_changed(site, run):
     assert run(*commands) == "a b"
 
 
+def test_a_new_allocation_is_the_same_work_and_another_element_of_an_array_is_not(run):
+    places = ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_TMPDIR", "CUDA_VISIBLE_DEVICES"]
+    commands = [NOTE.format("a") + f" TMPDIR {' '.join(places)}"]
+    commands += [NOTE.format("b$SLURM_ARRAY_TASK_ID")]
+    assert run(*commands, SLURM_ARRAY_TASK_ID="1") == "a b1"
+    assert (
+        run(*commands, SLURM_ARRAY_TASK_ID="2", TMPDIR="/tmp/.", **dict.fromkeys(places, "7"))
+        == "b2"
+    )
+
+
 def test_a_task_runs_again_in_another_directory_but_not_by_another_path_to_it(site, run):
     (site / "other").mkdir()
     (site / "link").symlink_to(site.path)
@@ -175,6 +186,26 @@ def test_a_file_that_is_added_to_gets_each_result_once(site, loop):
     script = loop.format(f"{REMUSTER} batch --name b -j1 tasks.txt", "touch ok")
     assert site.call("-c", script, program="sh").returncode == 0
     assert sorted(site.lines("out")) == sorted(["same"] * 3 + [str(n + 1) for n in range(100000)])
+
+
+def test_a_file_lacks_exactly_the_results_that_were_not_printed_to_it(site):
+    commands = ["printf 1", "printf 2; echo remark >&2; printf 3", "printf 12", "echo ok"]
+
+    def resume(count, mode="a"):
+        site.write("tasks.txt", "\n".join(commands[:count]))
+        script = f"{REMUSTER} batch --name b -j1 tasks.txt {'>>' if mode == 'a' else '>'} out"
+        assert site.call("-c", script, program="sh").returncode == 0
+        return (site / "out").read_text()
+
+    assert [resume(count) for count in (2, 3, 3)] == ["123", "12312", "12312"]
+    # Equal text from elsewhere is not the task's.
+    site.write("tasks.txt", "\n".join(commands))
+    assert site.call("batch", "--name", "b", "tasks.txt").stdout == "12312ok\n"
+    (site / "out").write_text("12312\nok\n")
+    assert resume(4) == "12312\nok\nok\n"
+    (site / "out").write_text("1x312")
+    assert resume(4) == "1x31223ok\n"
+    assert (resume(4, "w"), resume(4)) == ("12312ok\n",) * 2
 
 
 DAMAGE = {

@@ -4,7 +4,7 @@
 //! gets what succeeded before the job was resumed, so that exit code 0 means that it has everything.
 
 use std::collections::BTreeSet;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use remuster_store::log::{Entry, Found, Mark, Record, Run, Runs, Source};
 use remuster_store::tasks::Numbers;
 use remuster_store::{Database, Home};
 
-use super::printed::Lines;
+use super::printed::{Output, Printed};
 use crate::error::say;
 use crate::read::describe::counted;
 
@@ -67,10 +67,11 @@ impl Console {
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(tally.ended);
         let (bar, (close, closed)) = (bar.with_finish(ProgressFinish::AndClear), mpsc::channel());
         bar.reset_eta();
+        let (output, printed) = Output::open(&home.job(uid))?;
         let (home, uid) = (home.clone(), uid.to_owned());
         let follow = move || {
-            let mut printer = Printer::new(&bar);
-            show_earlier(&mut runs, earlier, &mut printer)?;
+            let mut printer = Printer { bar: &bar, output, lost: None };
+            show_earlier(&mut runs, earlier, printed, &mut printer)?;
             let mut is_last = false;
             while !is_last {
                 is_last = closed.recv_timeout(LOOK_EVERY) != Err(RecvTimeoutError::Timeout);
@@ -138,29 +139,28 @@ fn earlier_results(
 fn show_earlier(
     runs: &mut Runs,
     earlier: Vec<(u32, Run)>,
+    mut printed: Option<Printed>,
     printer: &mut Printer,
 ) -> io::Result<()> {
-    if earlier.is_empty() {
-        return Ok(());
-    }
-    // If the file cannot be read, it is better to repeat a result than to leave one out.
-    let mut printed = Lines::of_stdout().unwrap_or_default();
     for (number, run) in earlier {
-        if !printed.is_empty() {
-            let mut output = Lines::default();
-            runs.replay(&run, number, |entry| {
-                if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry {
-                    output.add(&bytes);
-                }
-                Ok(())
-            })?;
-            if printed.take(output) {
-                continue;
-            }
+        let copy = printed.as_mut().and_then(|printed| printed.of_task(run.task));
+        if !copy.map_or(Ok(false), |copy| is_stdout_of(copy, runs, &run, number))? {
+            printer.print(runs, &run, number, false)?;
         }
-        runs.replay(&run, number, |entry| printer.print_stdout(&entry))?;
     }
     Ok(())
+}
+
+fn is_stdout_of(mut copy: impl Read, runs: &mut Runs, run: &Run, number: u32) -> io::Result<bool> {
+    let (mut is_same, mut found) = (true, Vec::new());
+    runs.replay(run, number, |entry| {
+        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry {
+            found.resize(bytes.len(), 0);
+            is_same = is_same && copy.read_exact(&mut found).is_ok() && found == bytes;
+        }
+        Ok(())
+    })?;
+    Ok(is_same)
 }
 
 fn summary(home: &Home, uid: &str) -> Option<Summary> {
@@ -186,11 +186,12 @@ fn show(
     is_last: bool,
 ) -> io::Result<()> {
     runs.scan(is_last, |runs, found| match found {
-        Found::Notice(record) => printer.print(&Entry::Record(record)),
+        Found::Notice(record) => {
+            printer.print_stderr(&record.bytes);
+            Ok(())
+        }
         Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
-            Some(number) if run.has_output() => {
-                runs.replay(&run, number, |entry| printer.print(&entry))
-            }
+            Some(number) if run.has_output() => printer.print(runs, &run, number, true),
             _ => Ok(()),
         },
     })?;
@@ -201,57 +202,44 @@ fn show(
 /// Standard output gets only that of the tasks that have succeeded, and nothing once some is lost.
 struct Printer<'a> {
     bar: &'a ProgressBar,
-    out: BufWriter<Past<'a, io::Stdout>>,
+    output: Output,
     lost: Option<io::Error>,
 }
 
 impl Printer<'_> {
-    fn new(bar: &ProgressBar) -> Printer<'_> {
-        Printer {
-            bar,
-            out: BufWriter::with_capacity(64 << 10, Past(bar, io::stdout())),
-            lost: None,
-        }
-    }
-
-    fn print_stdout(&mut self, entry: &Entry) -> io::Result<()> {
-        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry
-            && self.lost.is_none()
-        {
-            self.lost = self.out.write_all(bytes).err();
-        }
-        Ok(())
-    }
-
-    fn print(&mut self, entry: &Entry) -> io::Result<()> {
-        match entry {
-            Entry::Record(Record { source: Source::Stdout { .. }, .. }) | Entry::Gap => {}
-            Entry::Record(record) | Entry::Partial(record) => {
-                self.flush();
-                let _ = Past(self.bar, io::stderr()).write_all(&record.bytes);
+    fn print(
+        &mut self,
+        runs: &mut Runs,
+        run: &Run,
+        number: u32,
+        with_stderr: bool,
+    ) -> io::Result<()> {
+        let mut is_first = true;
+        runs.replay(run, number, |entry| {
+            match entry {
+                Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) => {
+                    let is_first = std::mem::take(&mut is_first);
+                    if self.lost.is_none() && self.output.add(run.task, is_first, &bytes) {
+                        self.flush();
+                    }
+                }
+                Entry::Record(record) | Entry::Partial(record) if with_stderr => {
+                    self.print_stderr(&record.bytes)
+                }
+                _ => {}
             }
-        }
-        self.print_stdout(entry)
+            Ok(())
+        })
+    }
+
+    fn print_stderr(&mut self, bytes: &[u8]) {
+        self.flush();
+        let _ = self.bar.suspend(|| io::stderr().write_all(bytes));
     }
 
     fn flush(&mut self) {
-        if self.lost.is_none() {
-            self.lost = self.out.flush().err();
+        if self.lost.is_none() && !self.output.is_flushed() {
+            self.lost = self.bar.suspend(|| self.output.flush()).err();
         }
-    }
-}
-
-/// Writes with the bar out of the way.
-struct Past<'a, W>(&'a ProgressBar, W);
-
-impl<W: Write> Write for Past<'_, W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0
-            .suspend(|| self.1.write_all(bytes).and_then(|()| self.1.flush()))
-            .map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
