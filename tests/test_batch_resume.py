@@ -39,6 +39,14 @@ def test_a_task_runs_again_if_a_variable_that_it_names_has_changed(site, run):
     assert run(*commands) == "a b"
 
 
+def test_a_task_runs_again_if_a_function_or_what_it_evaluates_has_changed(run):
+    def both(word, model):
+        function = {"BASH_FUNC_work%%": f"() {{ echo {word}$MODEL >> $RAN; }}"}
+        return run("work", 'eval "$CODE"', CODE="echo e$MODEL >> $RAN", MODEL=model, **function)
+
+    assert [both(*case) for case in ("a1", "a1", "b1", "b2")] == ["a1 e1", "", "b1", "b2 e2"]
+
+
 def test_a_new_allocation_is_the_same_work_and_another_element_of_an_array_is_not(run):
     places = ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_TMPDIR", "CUDA_VISIBLE_DEVICES"]
     commands = [NOTE.format("a") + f" TMPDIR {' '.join(places)}"]
@@ -186,6 +194,24 @@ def test_a_file_that_is_added_to_gets_each_result_once(site, loop):
     script = loop.format(f"{REMUSTER} batch --name b -j1 tasks.txt", "touch ok")
     assert site.call("-c", script, program="sh").returncode == 0
     assert sorted(site.lines("out")) == sorted(["same"] * 3 + [str(n + 1) for n in range(100000)])
+
+
+@pytest.mark.parametrize("size", [1, 100_000, 108_894, 150_000])
+def test_a_result_that_was_cut_short_in_a_file_is_completed(site, size):
+    site.write("tasks.txt", "seq 20000\nseq 20000\n")
+    appending = ["sh", "-c", '"$@" >> out', "-"]
+    site.start("--name", "b", "-j1", "tasks.txt", verb="batch", prefix=appending).wait()
+    whole = (site / "out").read_bytes()
+    os.truncate(site / "out", size)
+    for _ in range(2):
+        site.start("--name", "b", "-j1", "tasks.txt", verb="batch", prefix=appending).wait()
+        assert (site / "out").read_bytes() == whole
+
+
+def test_a_tasks_standard_error_is_stored_without_secrets(site, run):
+    run("set -x; true --password hunter2hunter2; echo $MY_TOKEN >&2", MY_TOKEN="hunter3hunter3")
+    shown = site.call("logs").stdout
+    assert (shown.count("[redacted]") >= 2, "hunter" in shown) == (True, False)
 
 
 def test_a_file_lacks_exactly_the_results_that_were_not_printed_to_it(site):

@@ -143,3 +143,13 @@ def test_a_servers_tasks_run_alike_and_their_damaged_output_is_refused(server):
     segment.write_bytes(segment.read_bytes().replace(b"late", b"lost"))
     refused = server.call(*words, code=1)
     assert (refused.stdout, "damaged" in refused.stderr) == ("", True)
+
+
+@pytest.mark.parametrize("recovery", [True, False])
+@pytest.mark.parametrize("ending", ["&> log", "&"])
+def test_a_job_files_command_is_done_only_when_its_work_is(site, ending, recovery):
+    tasks = [{"name": "a", "command": f"sh -c 'sleep 0.5; touch made' {ending}"}]
+    head = {"apiVersion": "remuster.dev/v1alpha1", "kind": "Job", "metadata": {"name": "j"}}
+    site.write("j.yaml", json.dumps({**head, "spec": {"recovery": recovery, "tasks": tasks}}))
+    site.start("j.yaml").wait()
+    assert (site / "made").exists()

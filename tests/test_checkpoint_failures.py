@@ -187,6 +187,20 @@ def test_one_ruined_shard_is_enough(site):
     assert site.incidents("kind") == ["numerics"]
 
 
+def test_ruined_statistics_of_a_norm_layer_count_as_weights(site):
+    script = """
+        norm = torch.nn.BatchNorm1d(1)
+        state = saving(norm=norm)
+        @remuster.recoverable(state)
+        def train():
+            for number in state.steps(3):
+                step(); norm(torch.full((2, 1), float("nan")))
+        train()
+    """
+    site.run(site.script(COUNTING, script))
+    assert (kept(site), site.incidents("kind")) == (["nonfinite-000000003"], ["numerics"])
+
+
 def test_what_is_meant_to_be_infinite_is_no_incident(site):
     script = """
         masked = torch.nn.Linear(1, 1)

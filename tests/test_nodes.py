@@ -141,8 +141,9 @@ def test_the_ranks_of_a_frozen_agent_are_paused_before_they_are_replaced(site):
 
 def test_a_node_does_not_take_the_last_jobs_outcome_for_its_own(site):
     meeting = ("--nnodes", 2, "--master-port", free_port(), "--no-python", "sh", "-c")
-    # Output that nobody reads keeps the host, and so its controller, from exiting.
-    first = site.start("--node-rank", 0, *meeting, "seq 100000", stdout=subprocess.PIPE)
+    # Output that nobody reads keeps the host, and so its controller, from exiting. This is more
+    # than one pipe holds, and less than would hold the rank back.
+    first = site.start("--node-rank", 0, *meeting, "seq 20000", stdout=subprocess.PIPE)
     site.run("--node-rank", 1, *meeting, "true")
     guest = site.start("--node-rank", 1, *meeting, "echo second")
     guest.until(lambda: "waiting for the controller" in guest.stderr)

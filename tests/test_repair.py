@@ -120,3 +120,12 @@ def test_a_repair_says_which_jobs_it_has_lost(server, site, is_header):
     assert "no record is left of 1 job" in server.call("doctor", "--repair").stdout
     assert (site.home / "jobs" / uid / "logs").is_dir()
     site.run("--no-python", "true")
+
+
+def test_a_database_that_has_been_cut_to_nothing_is_named_and_replaced(site):
+    site.call("batch", "-", input="true")
+    query(site, "PRAGMA wal_checkpoint(truncate)")
+    os.truncate(site.home / "remuster.db", 0)
+    assert "it is empty, although the home has jobs" in json.dumps(home_check(site))
+    assert "no record is left of 1 job" in site.call("doctor", "--repair").stdout
+    assert "is empty" not in json.dumps(home_check(site))

@@ -109,6 +109,72 @@ def test_an_earlier_stages_weights_are_no_checkpoint(site):
     assert "did not resume" in site.run("train.py", code=1).stderr
 
 
+def test_a_script_that_goes_back_to_an_earlier_jobs_checkpoint_is_stopped(site):
+    adam = "optimizer = torch.optim.Adam(model.parameters())\n"
+    site.run(
+        site.script(ALONE, adam, "step(); step(); torch.save(optimizer.state_dict(), 'old.pt')")
+    )
+    load = "optimizer.load_state_dict(torch.load('old.pt'))\n"
+    site.script(ALONE, adam, load, "train(lambda n: torch.save(model, f'new-{n}.pt'))")
+    assert "did not resume" in site.run("train.py", code=1).stderr
+    assert (site / "saved").read_text() == "0 20"
+
+
+def test_a_script_that_gives_up_on_a_torn_checkpoint_keeps_the_older_ones(site):
+    load = """
+        if ATTEMPT:
+            os.truncate("step-20.pt", 9)
+            try:
+                torch.load("step-20.pt")
+            except Exception:
+                pass
+    """
+    site.script(ALONE, load, "\ntrain(lambda n: torch.save(model, f'step-{n}.pt'))")
+    assert "did not resume" in site.run("train.py", code=1).stderr
+
+
+def test_restart_arguments_that_find_no_checkpoint_are_pointed_to(site):
+    site.script("ATTEMPT or die(); open(sys.argv[1])")
+    job = site.run("--no-warm", "--restart-args", "missing.pt", "train.py", code=1)
+    assert "no checkpoint had been seen" in job.stderr
+
+
+@pytest.mark.parametrize("call", ["os.killpg(0, 15)", "os.kill(-os.getpgrp(), 15)"])
+def test_a_script_that_ends_its_helpers_by_their_group_has_completed(site, call):
+    site.run(site.script(f"import signal; signal.signal(15, lambda *_: None); {call}"))
+    assert site.report()["attempts"] == 1
+
+
+def test_a_filter_of_a_ranks_output_gets_to_finish(site):
+    script = 'exec > >(while read -r line; do sleep 0.01; echo "$line"; done); seq 100'
+    assert site.run("--no-python", "bash", "-c", script).stdout.split() == [
+        str(number + 1) for number in range(100)
+    ]
+
+
+def test_a_copy_that_follows_a_save_is_finished(site):
+    site.script(
+        ALONE,
+        """
+        if ATTEMPT == RANK == 0:
+            class Slow:
+                def __fspath__(self):
+                    mark("copying")
+                    time.sleep(0.4)
+                    return "latest.pt"
+            step()
+            torch.save(model.state_dict(), "last.pt")
+            shutil.copyfile("last.pt", Slow())
+            time.sleep(99)
+        elif ATTEMPT == 0:
+            wait_for("copying")
+            die()
+        """,
+    )
+    site.run("--nproc-per-node", 2, "train.py")
+    assert (site / "latest.pt").read_bytes() == (site / "last.pt").read_bytes()
+
+
 # What runs before `train(save)`.
 HARMLESS = {
     "it saves only samples": "save = lambda n: torch.save({'model_name': 'm', 'images': torch.ones(7)}, 'samples.pt')",
@@ -142,6 +208,13 @@ HARMLESS = {
                 torch.load("last.pt")
             except Exception:
                 pass
+    """,
+    "it resumes by pickle, and only exports with torch": """
+        import pickle
+        def save(number):
+            pickle.dump(model.state_dict(), open("state.pkl", "wb"))
+            torch.save(model.state_dict(), "weights.pt")
+        ATTEMPT and pickle.load(open("state.pkl", "rb"))
     """,
     "it loads a copy": "if ATTEMPT: torch.load(shutil.copy2('last.pt', 'copy'))",
     "it loads from a buffer": "import io\nif ATTEMPT: torch.load(io.BytesIO(open('last.pt', 'rb').read()))",

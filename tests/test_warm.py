@@ -62,12 +62,13 @@ def test_the_interpreter_looks_the_same(site, command):
     job = site.run(
         "--nproc-per-node", 2, "--max-restarts", 1, *command, "--shard", "${local_rank}", code=1
     )
-    assert site.starts() == ["cold", "warm"]
-    assert imports(site) == 3, "once in each cold rank, and once in the fork server"
+    # The exit code of the second attempt might have come of its warm start.
+    assert site.starts() == ["cold", "warm", "cold"]
+    assert imports(site) == 5, "once in each cold rank, and once in the fork server"
     for rank in range(2):
         cold, warm = (json.loads(job.marked(f"seen-{attempt}-{rank}")) for attempt in range(2))
         assert warm == cold
-    assert job.stdout.count("a greeting") == 4
+    assert job.stdout.count("a greeting") == 6
     assert (site / "exited-1").exists()
     assert site.report()["incidents"][1]["evidence"] == "exited with code 7"
 

@@ -22,17 +22,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+# A signal that a process sends to itself is handled well within this time.
+OWN_SIGNAL_NS = 1_000_000_000
+
 
 class Ending:
     def __init__(self, page: memoryview) -> None:
         self._page = page
         self._exits_with_error = False
+        self._own_signal_until_ns = 0
 
     def install(self) -> None:
         # Python waits for threads before it runs `atexit`, and they may never end.
         getattr(threading, "_register_atexit", atexit.register)(self._after_script)
         self._watch_exit()
         self._watch_handlers()
+        self._watch_group_signals()
 
     def _is_own(self) -> bool:
         return self._page[_rank.PID] == os.getpid()
@@ -49,7 +54,8 @@ class Ending:
             self._page[_rank.EXITING] = os.getpid()
 
     def note_signal(self, number: int) -> None:
-        if self._is_own() and self._page[_rank.EXITING] != os.getpid():
+        is_from_outside = time.monotonic_ns() >= self._own_signal_until_ns
+        if is_from_outside and self._is_own() and self._page[_rank.EXITING] != os.getpid():
             self._page[_rank.SIGNAL_STEPS] = self._page[_rank.STEPS]
             self._page[_rank.SIGNAL], self._page[_rank.SIGNAL_NS] = number, time.monotonic_ns()
 
@@ -74,6 +80,27 @@ class Ending:
         _sitebuiltins.Quitter.__call__ = quit  # type: ignore[method-assign,assignment]
         exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", sys.exit.__doc__
         sys.exit = exit
+
+    def _watch_group_signals(self) -> None:
+        """A script that signals its whole process group is ending its helpers. It is not preempted."""
+        plain_kill, plain_killpg = os.kill, os.killpg
+
+        def note(group: int, number: int) -> None:
+            if number and group in (0, os.getpgrp()):
+                self._own_signal_until_ns = time.monotonic_ns() + OWN_SIGNAL_NS
+
+        def kill(pid: int, number: int, /) -> None:
+            if pid <= 0:
+                note(-pid, number)
+            plain_kill(pid, number)
+
+        def killpg(group: int, number: int, /) -> None:
+            note(group, number)
+            plain_killpg(group, number)
+
+        for function in (kill, killpg):
+            function.__module__, function.__qualname__ = "os", function.__name__
+            setattr(os, function.__name__, function)
 
     def _watch_handlers(self) -> None:
         """The `signal` module calls these two, so the script sees only its own handlers."""

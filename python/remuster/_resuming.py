@@ -25,6 +25,8 @@ TEMPORARY_WORDS = ("tmp", "temp", "partial", "incomplete")
 # Bounds the look into what is saved, and the search for a file that was renamed.
 ITEMS_MAX = 256
 DEPTH_MAX = 4
+# The files of one checkpoint are written within this time of each other.
+SAME_SAVE_NS = 60_000_000_000
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -40,6 +42,10 @@ class Guard:
         # Where state was last saved before the first step.
         self._saved_before_steps = ""
         self._read_late = False
+        # It has loaded another job's optimizer, whose count of steps shows nothing about this job.
+        self._has_other_optimizer = False
+        # The last file that it has opened to read, while it has yet to resume.
+        self._opened = ""
         self._is_watching = True
         # The newest checkpoint of earlier attempts.
         self._earlier = ""
@@ -70,13 +76,35 @@ class Guard:
             page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
             self._read_late = False
         # State that is ahead of this attempt has been restored, in whatever way.
-        if self._earlier and self._is_pending() and not _rank.StepCounter.muted:
+        is_telling = not (_rank.StepCounter.muted or self._has_other_optimizer)
+        if self._earlier and self._is_pending() and is_telling:
             page[_rank.RESUMED] = _rank.steps_before(optimizer) >= page[_rank.STEPS]
 
-    def after_read(self, path: str | None) -> None:
-        if self._earlier and not self._page[_rank.RESUMED] and self._is_of_this_job(path):
-            self._read_late = self._optimizer is not None and not _rank.StepCounter.muted
-            self._page[_rank.RESUMED] = 1
+    def after_read(self, path: str | None, content: object) -> None:
+        if not self._earlier or self._page[_rank.RESUMED]:
+            return
+        if self._is_of_this_job(path):
+            self._note_resumed()
+        else:
+            self._has_other_optimizer |= _holds_optimizer(content, DEPTH_MAX)
+
+    def after_failed_read(self, path: str | None) -> None:
+        """A script whose only checkpoint is torn has nothing to lose by starting over."""
+        if path is None or "://" in path or (os.path.exists(path) and not _has_alike(path)):
+            self.after_read(path, None)
+
+    def after_unpickling(self) -> None:
+        """`pickle` has loaded a tensor, most likely from the file that was opened last."""
+        stat = _stat(self._opened) if self._earlier and self._is_pending() else None
+        if stat is not None:
+            is_beside = os.path.dirname(self._opened) == os.path.dirname(self._earlier)
+            slack_ns = SAME_SAVE_NS if is_beside else 0
+            if stat.st_mtime_ns + slack_ns >= self._page[_rank.FIRST_SAVED_NS]:
+                self._note_resumed()
+
+    def _note_resumed(self) -> None:
+        self._read_late = self._optimizer is not None and not _rank.StepCounter.muted
+        self._page[_rank.RESUMED] = 1
 
     def _is_of_this_job(self, path: str | None) -> bool:
         """In doubt it is, but pretrained weights and datasets are not."""
@@ -172,8 +200,6 @@ class Guard:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in ("open", "os.remove", "os.rename", "shutil.rmtree"):
             return
-        if event == "open" and not args[2] & os.O_TRUNC:
-            return
         target = args[1] if event == "os.rename" else args[0]
         if isinstance(target, int) or not self._is_pending():
             return
@@ -181,7 +207,10 @@ class Guard:
             path = os.path.abspath(os.fsdecode(target))
         except OSError:
             return  # The working directory has gone.
-        if self._is_protected(path) and not (
+        if event == "open" and not args[2] & os.O_TRUNC:
+            # Unpickling may import modules.
+            self._opened = self._opened if path.endswith((".py", ".pyc")) else path
+        elif self._is_protected(path) and not (
             self._optimizer is None and self._may_prepare_to_resume(event, path)
         ):
             self._await_verdict()
@@ -209,6 +238,30 @@ def _in_alike_directories(one: str, other: str) -> bool:
     """As the files of `checkpoint-100` and `checkpoint-200` are."""
     one, other = os.path.dirname(one), os.path.dirname(other)
     return one != other and os.path.dirname(one) == os.path.dirname(other) and _alike(one, other)
+
+
+def _has_alike(path: str) -> bool:
+    """Whether the checkpoint of another step lies beside it, as a file or as a directory."""
+    for own in (path, os.path.dirname(path)):
+        directory, name = os.path.split(own)
+        try:
+            names = os.listdir(directory)
+        except OSError:
+            continue
+        others = (other for other in names if other != name and _alike(other, name))
+        if any(os.path.exists(os.path.join(directory, o) + path[len(own) :]) for o in others):
+            return True
+    return False
+
+
+def _holds_optimizer(content: object, depth: int) -> bool:
+    if isinstance(content, dict):
+        if "param_groups" in content:
+            return True
+        content = content.values()
+    elif not isinstance(content, (list, tuple)):
+        return False
+    return depth > 0 and any(_holds_optimizer(item, depth - 1) for item in islice(content, 64))
 
 
 def _find_renamed(path: str, stat: os.stat_result | None) -> str | None:

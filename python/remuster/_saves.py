@@ -113,6 +113,11 @@ def _would_die_of_term() -> bool:
     return not any(int(mask, 16) >> (_signal.SIGTERM - 1) & 1 for mask in masks)
 
 
+def _lingers(page: memoryview) -> bool:
+    wrote_ns: int = page[_rank.WROTE_NS]
+    return page[_rank.LAST_BEAT_NS] < wrote_ns and time.monotonic_ns() < wrote_ns + LINGER_NS
+
+
 def _die_after_saving() -> None:
     import ctypes
 
@@ -120,12 +125,7 @@ def _die_after_saving() -> None:
     assert page is not None
     deadline_ns = time.monotonic_ns() + LINGER_MAX_NS
 
-    def lingers() -> bool:
-        wrote_ns = page[_rank.WROTE_NS]
-        until_ns = min(wrote_ns + LINGER_NS, deadline_ns)
-        return page[_rank.LAST_BEAT_NS] < wrote_ns and time.monotonic_ns() < until_ns
-
-    while page[_rank.WRITING] or lingers():
+    while page[_rank.WRITING] or (_lingers(page) and time.monotonic_ns() < deadline_ns):
         time.sleep(0.005)
     # Python lets only the main thread restore the default action.
     ctypes.CDLL(None).signal(_signal.SIGTERM, ctypes.c_void_p(0))
@@ -202,20 +202,39 @@ def _reader(index: int, *names: str) -> Wrap:
     def wrap(load: Any) -> Any:
         @functools.wraps(load, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if guard is None:
+                return load(*args, **kwargs)
             # Unpickling any tensor loads its storage from a buffer.
-            if guard is None or sys._getframe(1).f_globals.get("__name__") == "torch.storage":
+            if sys._getframe(1).f_globals.get("__name__") == "torch.storage":
+                guard.after_unpickling()
                 return load(*args, **kwargs)
             path = _path(_argument(args, kwargs, index, *names))
             try:
-                return load(*args, **kwargs)
-            finally:
-                # A script that finds its checkpoint torn has still tried to resume.
-                if path is None or "://" in path or os.path.exists(path):
-                    guard.after_read(path)
+                result = load(*args, **kwargs)
+            except Exception:
+                guard.after_failed_read(path)
+                raise
+            # `torch.distributed.checkpoint` fills in its first argument.
+            guard.after_read(path, _argument(args, kwargs, 0, "state_dict") if index else result)
+            return result
 
         return wrapper
 
     return wrap
+
+
+def _copier(copy: Any) -> Any:
+    """A copy that follows a save at once, as to `latest.pt`, is a part of that save."""
+
+    @functools.wraps(copy)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        page = _rank.page
+        if page is None or not _lingers(page):
+            return copy(*args, **kwargs)
+        with Writing(not _series.is_long()):
+            return copy(*args, **kwargs)
+
+    return wrapper
 
 
 def _opener(native: Any) -> Any:
@@ -237,6 +256,7 @@ _COLLECTIVE_READER = _reader(1, "checkpoint_id", "storage_reader")
 _LIGHTNING = {"TorchCheckpointIO.save_checkpoint": _writer(2, "path")}
 WRAPPED: dict[str, dict[str, Wrap]] = {
     "torch.serialization": {"save": _writer(1, "f"), "load": _reader(0, "f")},
+    "shutil": {"copyfile": _copier},
     "safetensors": {"safe_open": _opener},
     "safetensors.torch": {"save_file": _writer(1, "filename"), "load": _reader(9)},
     "torch.distributed.checkpoint.state_dict_saver": dict.fromkeys(
@@ -272,3 +292,5 @@ def install() -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
         os.register_at_fork(after_in_child=_forget_lock)
+        for name in WRAPPED.keys() & sys.modules.keys():
+            _wrap(sys.modules[name])

@@ -1,9 +1,11 @@
 //! Ends every process of an attempt: asks first, kills after the grace period, and bounds the wait.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::time::Duration;
 
 use remuster_core::Signal;
+use rustix::fs::{Mode, OFlags};
 
 use crate::clock::Now;
 use crate::config::Config;
@@ -15,6 +17,9 @@ const HUNG_GRACE: Duration = Duration::from_millis(250);
 /// The name that PyTorch gives a DataLoader's workers. If one dies, its rank raises an error
 /// wherever it is, even in the middle of saving; so they are spared until their rank has gone.
 const LOADER_WORKER: &str = "pt_data_worker";
+
+/// How long a filter has to write the last of what it has read.
+const FILTER_GRACE: Duration = Duration::from_millis(200);
 
 /// How long a [`Cleaner`] may outlive the processes that it cleans up after.
 pub const CLEANER_GRACE: Duration = Duration::from_secs(3);
@@ -40,6 +45,19 @@ impl Cleaner {
     }
 }
 
+/// How much the process has yet to read, if its input is a pipe of its own. So it is for a filter of
+/// a rank's output, as in `exec > >(ts)`, which ends by itself once the rank has.
+fn unread_input(pid: u32) -> Option<u64> {
+    let path = format!("/proc/{pid}/fd/0");
+    let pipe =
+        fs::read_link(&path).ok().filter(|own| own.to_string_lossy().starts_with("pipe:"))?;
+    if fs::read_link("/proc/self/fd/0").is_ok_and(|inherited| inherited == pipe) {
+        return None;
+    }
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::io::ioctl_fionread(rustix::fs::open(path, flags, Mode::empty()).ok()?).ok()
+}
+
 #[derive(Clone, Copy)]
 pub struct Patience {
     pub grace: Duration,
@@ -62,6 +80,8 @@ pub struct Stopping {
     kill_timeout: Duration,
     /// When processes other than cleaners were last seen.
     others_seen_at: Duration,
+    /// When a filter last had input to read.
+    filtered_at: Duration,
 }
 
 pub enum Remaining {
@@ -83,6 +103,7 @@ impl Stopping {
             kill_at,
             kill_timeout,
             others_seen_at: began_at,
+            filtered_at: began_at,
         }
     }
 
@@ -92,6 +113,15 @@ impl Stopping {
 
     pub fn skip_grace(&mut self, now: Now) {
         self.kill_at = self.kill_at.min(now.awake);
+    }
+
+    fn is_filtering(&mut self, pid: u32, now: Now) -> bool {
+        let is_rank = process::stat(pid).is_some_and(|stat| stat.session == pid);
+        let Some(unread) = unread_input(pid).filter(|_| !is_rank) else { return false };
+        if unread > 0 {
+            self.filtered_at = now.awake;
+        }
+        now.since(self.filtered_at) < FILTER_GRACE
     }
 
     /// `roots` are the agent's children that belong to the attempt: ranks, and orphans of theirs.
@@ -118,7 +148,7 @@ impl Stopping {
         let mut cleaners = Vec::new();
         for root in roots {
             // What a rank starts while it handles the signal is left alone until it is orphaned.
-            let asking = !self.signalled.contains(&root);
+            let asking = !self.signalled.contains(&root) && !self.is_filtering(root, now);
             for pid in process::trees(vec![root]) {
                 let Some(stat) = process::stat(pid) else { continue };
                 if Cleaner::of(pid).is_some() {

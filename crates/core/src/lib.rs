@@ -30,6 +30,7 @@ pub mod record;
 pub mod resources;
 pub mod secrets;
 pub mod service;
+pub mod shell;
 pub mod signal;
 pub mod signature;
 pub mod spec;

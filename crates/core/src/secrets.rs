@@ -2,6 +2,7 @@
 
 mod flags;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::str::Utf8Chunk;
 
@@ -12,18 +13,27 @@ pub const BLANK: &str = "[redacted]";
 const BYTES_MIN: usize = 8;
 const VARIABLE_WORDS: [&str; 8] =
     ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "KEY", "CREDENTIALS", "AUTH"];
+const VARIABLE_ENDINGS: [&str; 2] = ["_PASS", "_PWD"];
+/// No user's name is this long, and no token that stands in its place is shorter.
+const URL_TOKEN_BYTES_MIN: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Secrets(Vec<String>);
 
 impl Secrets {
+    pub fn of_command(command: &[impl AsRef<str>]) -> Secrets {
+        let mut secrets = Secrets::default();
+        secrets.add_command(command);
+        secrets
+    }
+
     pub fn add_variable(&mut self, name: &str, value: &str) {
-        let name = name.to_ascii_uppercase();
-        if name.split('_').any(|part| VARIABLE_WORDS.iter().any(|word| part.ends_with(word))) {
+        if is_secret_variable(name) {
             // Output is handled a line at a time.
             value.lines().for_each(|line| self.add(line));
         }
-        self.add_url_passwords(value);
+        // It may hold flags, a URL or a connection string.
+        self.add_command(&[value]);
     }
 
     /// Takes the values of secret flags and variables, and the passwords in URLs.
@@ -98,16 +108,41 @@ impl Secrets {
     }
 }
 
-/// Where each password is in the URLs of `text`.
+fn is_secret_variable(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    name.split('_').any(|part| VARIABLE_WORDS.iter().any(|word| part.ends_with(word)))
+        || VARIABLE_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+/// Where each password is in the URLs of `text`. A long user name with none is a token.
 fn url_passwords(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let colons = (0..text.len()).filter(|&at| text[at] == b':' && text[at..].starts_with(b"://"));
     colons.filter_map(|colon| {
         let start = colon + "://".len();
-        let is_end = |byte: &u8| byte.is_ascii_whitespace() || b"/\"'".contains(byte);
-        let authority = text[start..].split(is_end).next()?;
-        let end = authority.iter().rposition(|&byte| byte == b'@')?;
-        let colon = authority[..end].iter().position(|&byte| byte == b':')?;
-        Some(start + colon + 1..start + end)
+        let is_end = |byte: &u8| byte.is_ascii_whitespace() || b"\"'".contains(byte);
+        // Stopping at the next URL keeps the search linear.
+        let end =
+            (start..text.len()).find(|&at| is_end(&text[at]) || text[at..].starts_with(b"://"));
+        let rest = &text[start..end.unwrap_or(text.len())];
+        let authority = rest.split(|&byte| byte == b'/').next()?;
+        let colon = authority.iter().position(|&byte| byte == b':');
+        let has_port = |colon: usize| {
+            let port = &authority[colon + 1..];
+            let is_number = port.iter().all(u8::is_ascii_digit);
+            is_number || authority.starts_with(b"[") || b"${<".contains(&port[0])
+        };
+        let end = match authority.iter().rposition(|&byte| byte == b'@') {
+            Some(end) => end,
+            // What is no port is a password with a slash in it.
+            None if colon.is_some_and(|colon| !has_port(colon)) => {
+                rest.iter().position(|&byte| byte == b'@')?
+            }
+            None => return None,
+        };
+        match colon.filter(|&colon| colon < end) {
+            Some(colon) => Some(start + colon + 1..start + end),
+            None => (end >= URL_TOKEN_BYTES_MIN && rest[0] != b'$').then_some(start..start + end),
+        }
     })
 }
 
@@ -159,6 +194,15 @@ impl Manifest {
         for (name, value) in self.containers().flat_map(|container| &container.env) {
             if let Value::Text(text) = value {
                 secrets.add_variable(name, text);
+            }
+        }
+        // As in `--token $(T)`, a variable of any name may be the value of a secret flag.
+        for Container { command, env, .. } in self.containers() {
+            let named: BTreeSet<&str> = flags::variables(command).collect();
+            for (name, value) in env {
+                if let (true, Value::Text(text)) = (named.contains(&**name), value) {
+                    secrets.add(text);
+                }
             }
         }
         let groups = self.batch.iter().flat_map(|batch| &batch.groups);
@@ -224,11 +268,24 @@ fn a_command_loses_its_secrets_and_nothing_else() {
             "t --password '[redacted]' --token \\\n [redacted]; d",
         ),
         ("sh -c \"t --token='é'\"", "sh -c \"t --token='[redacted]'\""),
+        ("git,https://ghp_0123456789abcdefghij@host/a", "git,https://[redacted]@host/a"),
+        ("pg://bob:a/b@db/x", "pg://bob:[redacted]@db/x"),
+        (
+            "curl -H \"X-Api-Key: abc\" -u bob:pw",
+            "curl -H \"X-Api-Key: [redacted]\" -u bob:[redacted]",
+        ),
+        (
+            r#"-d,{"api_key": "a"},{"token":"b"}"#,
+            r#"-d,{"api_key": "[redacted]"},{"token":"[redacted]"}"#,
+        ),
+        ("OPENAI_KEY=abc DB_PASS=d t", "OPENAI_KEY=[redacted] DB_PASS=[redacted] t"),
         ("from-the-env and from-the-env-too", "[redacted] and [redacted]"),
     ];
     let ordinary = [
         "--max-tokens,10000000,--tokenizer,bert-base-uncased,--text-key,conversation",
         "--pad-token,<|endoftext|>,--use-auth-token,--output-dir,--token=$HF_TOKEN",
+        "ssh://git@host/a,http://host:80/@a,http://[::1]/@a,http://host:$PORT/@a",
+        "docker run -u 1000:1000 a:b; python -u t.py text_key=conversation",
         "--secret,/run/secrets/hf,remuster,token,something-long",
         "TOKEN= t --use-token; t --token \"$A/b\" --use-token >out,--token,$(A),--use-token,-v",
     ];
@@ -250,4 +307,21 @@ fn fuzz_any_script_can_be_blanked() {
         let shown = Secrets::default().blank_command(&[script.to_owned()]).concat();
         assert!(shown == script || shown.contains(BLANK));
     });
+}
+
+#[test]
+fn a_variable_of_any_name_may_hold_a_secret() {
+    let env = [
+        ("T", "named-by-a-flag"),
+        ("ARGS", "-v --api-key in-arguments"),
+        ("DSN", "host=db password=in-a-string"),
+        ("MYSQL_PWD", "by-its-ending"),
+        ("PWD", "no-secret-at-all"),
+    ];
+    let env = env.map(|(name, text)| (name.to_owned(), Value::Text(text.into()))).into();
+    let command = ["t", "--token", "$(T)", "--in", "$(PWD)"].map(String::from).into();
+    let mut manifest = Manifest { tasks: vec![Default::default()], ..Manifest::default() };
+    manifest.tasks[0].pod.containers.push(Container { command, env, ..Container::default() });
+    let wanted = ["named-by-a-flag", "by-its-ending", "in-arguments", "in-a-string"];
+    assert_eq!(manifest.secrets().values(), wanted);
 }

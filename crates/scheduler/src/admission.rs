@@ -74,7 +74,19 @@ impl Rule {
 
     /// The path below `root` that the rule gives, if it applies.
     fn path(&self, tree: &Tree, app: &Application) -> Option<Vec<String>> {
-        self.sieve.passes(&app.user, &app.groups).then_some(())?;
+        self.admits(app).then(|| self.unfiltered_path(tree, app))?
+    }
+
+    fn admits(&self, app: &Application) -> bool {
+        self.sieve.passes(&app.user, &app.groups)
+    }
+
+    fn goes_by_label(&self) -> bool {
+        let is_own = self.kind == RuleKind::Tag && !self.value.eq_ignore_ascii_case(NAMESPACE);
+        is_own || self.parent.as_ref().is_some_and(|parent| parent.goes_by_label())
+    }
+
+    fn unfiltered_path(&self, tree: &Tree, app: &Application) -> Option<Vec<String>> {
         let flat = |name: &str| (vec![name.to_lowercase().replace('.', "_dot_")], false);
         let (names, rooted) = match self.kind {
             RuleKind::Provided => split(app.scheduling.queue.as_ref().filter(|q| !q.is_empty())?),
@@ -129,6 +141,16 @@ fn check(tree: &Tree, app: &Application, names: &[String], create: bool) -> Resu
     Err(Refusal::new(cause, OTHER))
 }
 
+/// Whether `fixed` rules give this queue to some users, of whom the application's is not one.
+fn is_given_to_others(tree: &Tree, rules: &[Rule], app: &Application, path: &[String]) -> bool {
+    let gives = |rule: &&Rule| {
+        rule.kind == RuleKind::Fixed
+            && rule.unfiltered_path(tree, app).is_some_and(|own| own == path)
+    };
+    let mut givers = rules.iter().filter(gives).peekable();
+    givers.peek().is_some() && !givers.any(|rule| rule.admits(app))
+}
+
 /// Finds the application's queue, and creates it if need be.
 pub(crate) fn place(
     tree: &mut Tree,
@@ -142,7 +164,11 @@ pub(crate) fn place(
         return Ok(id);
     }
     let mut refusal: Option<Refusal> = None;
-    let ruled = rules.iter().filter_map(|rule| Some((rule.path(tree, app)?, rule.create)));
+    let ruled = rules.iter().filter_map(|rule| {
+        let path = rule.path(tree, app)?;
+        let is_taken = rule.goes_by_label() && is_given_to_others(tree, rules, app, &path);
+        (!is_taken).then_some((path, rule.create))
+    });
     let found = ruled.chain([(vec!["default".into()], false)]).find(|(names, create)| {
         // The first rule that applied says best what the user was after.
         check(tree, app, names, *create).map_err(|why| refusal.get_or_insert(why)).is_ok()

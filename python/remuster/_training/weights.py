@@ -88,6 +88,16 @@ def not_finite(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
     return found
 
 
+def _checked(registered: dict[str, parts.Part]) -> dict[str, torch.Tensor]:
+    """The weights, and the statistics of norm layers, without which a model cannot be evaluated."""
+    found = named(registered)
+    for name, part in registered.items():
+        if isinstance(part.target, torch.nn.Module):
+            buffers = part.target.named_buffers(prefix=name)
+            found.update(own for own in buffers if own[0].endswith(("running_mean", "running_var")))
+    return found
+
+
 class Finiteness:
     """Tells weights that training has ruined from those that were never finite, such as a mask."""
 
@@ -103,10 +113,10 @@ class Finiteness:
 
     def begin_loop(self) -> None:
         if self.accepted is None:
-            found = not_finite(named(self._parts))
+            found = not_finite(_checked(self._parts))
             self.accepted = [n for n, what in found.items() if self._accepts_nan or what != "NaN"]
 
     def fault(self) -> str | None:
-        found = not_finite(named(self._parts))
+        found = not_finite(_checked(self._parts))
         ruined = [name for name in found if name not in (self.accepted or ())]
         return f"`{ruined[0]}` is {found[ruined[0]]}" if ruined else None

@@ -7,7 +7,6 @@
 //! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
 //! that were running. One sync serves many results, and the controller hears only of those.
 
-mod dialect;
 mod journal;
 mod orphans;
 mod running;

@@ -9,9 +9,9 @@ use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use remuster_core::batch::COMMAND_BYTES_MAX;
+use remuster_core::shell::{Dialect, Syntax, analyse};
 use rustix::fs::{Access, access};
 
-use super::dialect::{Dialect, Syntax, analyse};
 use crate::descriptors;
 
 const SH: &str = "/bin/sh";

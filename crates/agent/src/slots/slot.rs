@@ -1,5 +1,6 @@
 //! One slot: it runs one task at a time, and says what its end means.
 
+use std::cell::LazyCell;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::process::Command;
@@ -126,9 +127,14 @@ impl Slot {
         });
         let (end, unstarted) = match started {
             Ok(Ok(mut running)) => {
+                let secrets = LazyCell::new(|| Secrets::of_command(&[&task.command]));
                 let mut take = |channel, bytes: &[u8]| {
                     tails.take_in(channel, bytes);
-                    page.write(channel, bytes)
+                    // Standard output is the task's result, and so is stored as it is.
+                    if channel == Channel::Stdout {
+                        return page.write(channel, bytes);
+                    }
+                    page.write(channel, &secrets.blank_bytes(&self.shared.redactor.apply(bytes)))
                 };
                 let end = self.follow(&mut running, &family, (task.number, attempt), &mut take);
                 let end = end.inspect_err(|_| running.kill())?;
@@ -253,8 +259,7 @@ impl Slot {
         let lines: Vec<&str> = texts.iter().flat_map(|text| text.lines()).collect();
         let line = tasks.temporary.iter().find_map(|pattern| pattern.matching(&lines).pop());
         // A program that fails often repeats its arguments.
-        let mut secrets = Secrets::default();
-        secrets.add_command(&[&task.command]);
+        let secrets = Secrets::of_command(&[&task.command]);
         let detail = secrets.blank(&self.redacted(&texts[1]));
         let shown = |text: &str| {
             let line = text.lines().next().unwrap_or_default();

@@ -135,32 +135,53 @@ fn earlier_results(
     Ok(results)
 }
 
-/// Leaves out the tasks whose output is in the file already.
+/// Leaves out the tasks whose output is in the file already, and completes one that was cut short.
 fn show_earlier(
     runs: &mut Runs,
-    earlier: Vec<(u32, Run)>,
+    mut earlier: Vec<(u32, Run)>,
     mut printed: Option<Printed>,
     printer: &mut Printer,
 ) -> io::Result<()> {
+    let last_task = printed.as_ref().and_then(|printed| printed.last_task);
+    earlier.sort_by_key(|(_, run)| Some(run.task) != last_task);
     for (number, run) in earlier {
         let copy = printed.as_mut().and_then(|printed| printed.of_task(run.task));
-        if !copy.map_or(Ok(false), |copy| is_stdout_of(copy, runs, &run, number))? {
-            printer.print(runs, &run, number, false)?;
+        match copy.map_or(Ok(Likeness::Other), |copy| compare(copy, runs, &run, number))? {
+            Likeness::Whole => {}
+            Likeness::Start(bytes) if Some(run.task) == last_task => {
+                printer.print(runs, &run, number, Part::StdoutAfter(bytes))?
+            }
+            _ => printer.print(runs, &run, number, Part::StdoutAfter(0))?,
         }
     }
     Ok(())
 }
 
-fn is_stdout_of(mut copy: impl Read, runs: &mut Runs, run: &Run, number: u32) -> io::Result<bool> {
-    let (mut is_same, mut found) = (true, Vec::new());
+/// What a file has of a task's standard output.
+#[derive(Clone, Copy, PartialEq)]
+enum Likeness {
+    Whole,
+    /// This many of its first bytes.
+    Start(usize),
+    Other,
+}
+
+fn compare(mut copy: impl Read, runs: &mut Runs, run: &Run, number: u32) -> io::Result<Likeness> {
+    let (mut likeness, mut count, mut found) = (Likeness::Whole, 0, Vec::new());
     runs.replay(run, number, |entry| {
-        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry {
-            found.resize(bytes.len(), 0);
-            is_same = is_same && copy.read_exact(&mut found).is_ok() && found == bytes;
+        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry
+            && likeness == Likeness::Whole
+        {
+            found.clear();
+            count += copy.by_ref().take(bytes.len() as u64).read_to_end(&mut found)?;
+            if found != bytes {
+                let is_start = bytes.starts_with(&found);
+                likeness = if is_start { Likeness::Start(count) } else { Likeness::Other };
+            }
         }
         Ok(())
     })?;
-    Ok(is_same)
+    Ok(likeness)
 }
 
 fn summary(home: &Home, uid: &str) -> Option<Summary> {
@@ -191,7 +212,7 @@ fn show(
             Ok(())
         }
         Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
-            Some(number) if run.has_output() => printer.print(runs, &run, number, true),
+            Some(number) if run.has_output() => printer.print(runs, &run, number, Part::All),
             _ => Ok(()),
         },
     })?;
@@ -206,24 +227,31 @@ struct Printer<'a> {
     lost: Option<io::Error>,
 }
 
+/// How much of a task's output to print.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    All,
+    /// Standard output, but for this many of its first bytes.
+    StdoutAfter(usize),
+}
+
 impl Printer<'_> {
-    fn print(
-        &mut self,
-        runs: &mut Runs,
-        run: &Run,
-        number: u32,
-        with_stderr: bool,
-    ) -> io::Result<()> {
-        let mut is_first = true;
+    fn print(&mut self, runs: &mut Runs, run: &Run, number: u32, part: Part) -> io::Result<()> {
+        let mut to_skip = if let Part::StdoutAfter(bytes) = part { bytes } else { 0 };
+        let mut is_first = to_skip == 0;
         runs.replay(run, number, |entry| {
             match entry {
                 Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) => {
-                    let is_first = std::mem::take(&mut is_first);
-                    if self.lost.is_none() && self.output.add(run.task, is_first, &bytes) {
+                    let (skipped, rest) = bytes.split_at(to_skip.min(bytes.len()));
+                    to_skip -= skipped.len();
+                    if self.lost.is_none()
+                        && !rest.is_empty()
+                        && self.output.add(run.task, std::mem::take(&mut is_first), rest)
+                    {
                         self.flush();
                     }
                 }
-                Entry::Record(record) | Entry::Partial(record) if with_stderr => {
+                Entry::Record(record) | Entry::Partial(record) if part == Part::All => {
                     self.print_stderr(&record.bytes)
                 }
                 _ => {}

@@ -50,6 +50,8 @@ pub struct Fingerprinter {
     setting: [u8; 32],
     redactor: Redactor,
     values: HashMap<String, OsString>,
+    /// Some of those are functions that bash has exported.
+    has_functions: bool,
     /// Of each variable that has been named so far.
     digests: BTreeMap<String, [u8; 32]>,
     number: u32,
@@ -74,11 +76,13 @@ impl Fingerprinter {
         let directory = directory.canonicalize().unwrap_or(directory.into());
         let parts =
             [uid.as_bytes(), directory.as_os_str().as_encoded_bytes(), &own.unwrap_or_default()];
+        let values: HashMap<_, _> = values.filter(|(name, _)| is_inherited(name)).collect();
         Fingerprinter {
             salt: uid.into(),
             setting: of_parts(parts),
             redactor: Redactor::also(variables.iter().cloned()),
-            values: values.filter(|(name, _)| is_inherited(name)).collect(),
+            has_functions: values.keys().any(|name| name.starts_with("BASH_FUNC_")),
+            values,
             digests: BTreeMap::new(),
             number: 0,
             level: 0,
@@ -95,13 +99,22 @@ impl Fingerprinter {
             (self.of_level, self.of_lower_levels) = Default::default();
         }
         self.level = level;
-        let mut own: BTreeSet<&str> = names(command).collect();
-        if command.contains("${!") {
-            let values = own.iter().filter_map(|name| self.values.get(*name)?.to_str());
-            own.extend(values.collect::<Vec<_>>());
+        let (mut own, mut unread) = (BTreeSet::new(), vec![command]);
+        while let Some(text) = unread.pop() {
+            // A value is read as code if it is an exported function's, or is evaluated.
+            let is_indirect = text.contains("${!") || names(text).any(|name| name == "eval");
+            for name in names(text) {
+                let function = self.has_functions.then(|| format!("BASH_FUNC_{name}%%"));
+                let variable = self.values.get_key_value(name).map(|found| (found, is_indirect));
+                let function = function.and_then(|name| self.values.get_key_value(&name));
+                for ((name, value), is_code) in variable.into_iter().chain(function.zip(Some(true)))
+                {
+                    if own.insert(name.clone()) && is_code {
+                        unread.extend(value.to_str());
+                    }
+                }
+            }
         }
-        let own = own.into_iter().filter(|name| self.values.contains_key(*name));
-        let own: Vec<String> = own.map(str::to_owned).collect();
         self.of_level.extend(own.iter().cloned());
         own.into_iter().chain(self.of_lower_levels.iter().cloned()).collect()
     }

@@ -82,6 +82,8 @@ pub struct Printed {
     file: File,
     /// Those of each task's latest printing.
     extents: HashMap<u32, Vec<Extent>>,
+    /// The task whose output the file ends in. A crash or a full disk may have cut that short.
+    pub last_task: Option<u32>,
 }
 
 impl Output {
@@ -109,7 +111,13 @@ impl Output {
         let (end, mut extents) = (index.position(&self.stdout)?, HashMap::<_, Vec<_>>::new());
         // The rest was never written, or the file has been cut since.
         let stored = bytes.as_chunks().0.iter().map(Extent::decode);
-        for extent in stored.take_while(|extent| extent.end() <= end) {
+        let mut last_task = None;
+        for mut extent in stored.take_while(|extent| extent.offset < end) {
+            if extent.end() > end {
+                extent.length = (end - extent.offset) as u32;
+                index.write(&[extent], 0)?;
+            }
+            last_task = (extent.end() == end).then_some(extent.task);
             let own = extents.entry(extent.task).or_insert_with(|| Vec::with_capacity(1));
             own.truncate(if extent.is_first { 0 } else { own.len() });
             own.push(extent);
@@ -117,7 +125,7 @@ impl Output {
         }
         index.file.set_len(index.length)?;
         self.index = Some(index);
-        Ok(Some(Printed { file: File::open(STDOUT)?, extents }))
+        Ok(Some(Printed { file: File::open(STDOUT)?, extents, last_task }))
     }
 
     /// Returns whether it is time to flush.

@@ -27,11 +27,9 @@ pub(super) fn repair() -> Vec<Check> {
 }
 
 fn repair_in(home: &Home) -> std::result::Result<Vec<Check>, StoreError> {
-    let checked =
-        Database::open_existing(home).and_then(|own| own.iter().try_for_each(Database::check));
-    match checked {
+    match Database::open_checked(home) {
         Err(StoreError::Damaged(_)) => {}
-        other => return other.map(|()| vec![Check::ok("home", "its database needs no repair")]),
+        other => return other.map(|_| vec![Check::ok("home", "its database needs no repair")]),
     }
     let repair = Database::repair(home)?;
     let mut checks = vec![Check::ok(
@@ -80,8 +78,7 @@ fn ledger(home: &Home) -> Result<Ledger> {
         )
     })?;
     let mut ledger = Ledger::default();
-    if let Some(database) = Database::open_existing(home).map_err(refuse)? {
-        database.check().map_err(refuse)?;
+    if let Some(database) = Database::open_checked(home).map_err(refuse)? {
         database.load_ledger(&mut ledger).map_err(refuse)?;
     }
     Ok(ledger)

@@ -157,6 +157,7 @@ impl Job {
         if self.backlog.is_none() && self.gang.all_past_script() {
             finding.no_restart.get_or_insert_with(|| FINISHED.into());
         }
+        self.hint_at_restart_args(&mut finding);
         let remedy = self.choose_remedy(&finding, payer);
         let (then, action, charged) = match remedy {
             Remedy::Restart { after, charged } => {

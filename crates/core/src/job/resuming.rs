@@ -16,6 +16,7 @@ const WARM_UP_MAX: Duration = Duration::from_secs(30);
 const PEERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 const HINT: &str = "have the script load its newest checkpoint, or give the flag that makes it do so in --restart-args (recovery.restartArgs); to let it start over, set --max-restarts (recovery.maxRestarts)";
+const NOTHING_TO_RESUME: &str = "this attempt had --restart-args (recovery.restartArgs), and no checkpoint had been seen; have the script start afresh if there is none";
 
 impl Job {
     pub(super) fn judge_resumption(&mut self, cx: &mut Context<'_>) {
@@ -32,6 +33,12 @@ impl Job {
             return;
         }
         self.history.set_resumed(false);
+        // Hugging Face's Trainer resumes from a directory, whichever file in it was written last.
+        let is_trainers = |directory: &&str| {
+            directory.rsplit('/').next().is_some_and(|name| name.starts_with("checkpoint-"))
+        };
+        let directory = path.rsplit_once('/').map(|(directory, _)| directory);
+        let path = directory.filter(is_trainers).unwrap_or(&path);
         let evidence = format!("the script started over without reading its checkpoint {path}");
         if self.spec.policy.restarts_max.is_some() {
             let notice = format!(
@@ -69,6 +76,15 @@ impl Job {
             && ((all_begun
                 && ranks().any(|rank| is_waiting(rank) || (is_training(rank) && !may_go_back)))
                 || ranks().any(|rank| rank.saves.waiting_for >= Some(PEERS_TIMEOUT)))
+    }
+
+    /// For an error of the script that may come of being told to resume from nothing.
+    pub(super) fn hint_at_restart_args(&self, finding: &mut Finding) {
+        let has_them = self.history.attempts() > 1 && !self.spec.policy.restart_args.is_empty();
+        let is_early = self.history.checkpoint().is_none() && self.gang.beating() == 0;
+        if has_them && is_early && finding.class == Class::User {
+            finding.hint.get_or_insert_with(|| NOTHING_TO_RESUME.into());
+        }
     }
 
     /// Whether any status may allow that verdict.

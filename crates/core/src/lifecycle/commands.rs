@@ -59,12 +59,13 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// All pods run again, at no cost to the budget.
+    /// Pods run again at no cost to the budget. A plain one that has succeeded keeps its result.
     fn resume(&mut self, cx: &Context<'_>) {
         self.ending = None;
         self.records.reopen();
         self.serving.iter_mut().for_each(|serving| serving.resume());
-        for slot in self.replicas.slots(|_, _| true) {
+        let is_plain = self.gang.is_none() && self.managed.is_none();
+        for slot in self.replicas.slots(|_, replica| !(is_plain && replica.has_succeeded())) {
             self.rerun(slot);
             self.vacate(slot);
         }

@@ -1,5 +1,5 @@
-//! Finds the values of `--token VALUE`, `--token=VALUE` and `TOKEN=VALUE` in a command, also within
-//! a word that is a shell's script.
+//! Finds the values of `--token VALUE`, `--token=VALUE`, `TOKEN=VALUE` and `token: VALUE` in a
+//! command, also within a word that is a shell's script.
 
 /// How the names of flags end. A bare `KEY` is missing, since `--text-key` names a column.
 const FLAG_ENDINGS: [&str; 11] = [
@@ -28,6 +28,18 @@ pub struct Piece<'a> {
 }
 
 pub fn values(command: &[impl AsRef<str>]) -> Vec<Piece<'_>> {
+    let mut found = candidates(command);
+    found.retain(|piece| piece.is_literal());
+    found
+}
+
+/// The names of the variables that stand where a secret would, as in `--token $T`.
+pub fn variables(command: &[impl AsRef<str>]) -> impl Iterator<Item = &str> {
+    let references = candidates(command).into_iter().filter_map(|own| own.text.strip_prefix('$'));
+    references.map(|name| name.trim_matches(['(', '{', '}', ')']))
+}
+
+fn candidates(command: &[impl AsRef<str>]) -> Vec<Piece<'_>> {
     let whole = |(word, text)| Piece { word, start: 0, text, is_expanded: false };
     let mut found = Vec::new();
     scan(command.iter().map(AsRef::as_ref).enumerate().map(whole).collect(), &mut found);
@@ -35,24 +47,33 @@ pub fn values(command: &[impl AsRef<str>]) -> Vec<Piece<'_>> {
 }
 
 fn scan<'a>(pieces: Vec<Piece<'a>>, found: &mut Vec<Piece<'a>>) {
-    let mut awaits_value = false;
+    let (mut awaits_value, mut before) = (false, "");
     for piece in pieces {
         let text = piece.text;
-        if awaits_value && piece.is_literal() && !is_flag(text) {
+        if awaits_value && !is_flag(text) {
             found.push(piece);
+        }
+        // curl's `-u bob:password`, but not docker's `-u 1000:1000`.
+        if let ("-u" | "--user", Some((_, password))) = (before, text.split_once(':'))
+            && password.parse::<u32>().is_err()
+        {
+            found.push(piece.part(text.len() - password.len(), password.len()));
         }
         let (name, value) = text.split_once('=').unwrap_or((text, ""));
         // With a blank, `TOKEN=a b` is a script.
         if is_secret(name) && (text.starts_with('-') || !text.contains(char::is_whitespace)) {
             let value = piece.part(text.len() - value.len(), value.len());
-            let is_quoted = value.text.starts_with(['"', '\'']);
-            found.extend((value.is_literal() && !is_quoted).then_some(value));
+            found.extend((!value.text.starts_with(['"', '\''])).then_some(value));
         }
         if text.contains(is_break) {
             scan(piece.split(), found);
         }
-        awaits_value =
-            text == "Bearer" || (value.is_empty() && is_secret(name) && text.contains(['-', '=']));
+        // A header's name, or a key in JSON.
+        let key = text.strip_suffix(':').map(|key| if key.is_empty() { before } else { key });
+        awaits_value = text == "Bearer"
+            || key.is_some_and(is_secret)
+            || (value.is_empty() && is_secret(name) && text.contains(['-', '=']));
+        before = text;
     }
 }
 
@@ -62,7 +83,10 @@ fn is_break(c: char) -> bool {
 
 fn is_secret(name: &str) -> bool {
     let flag = name.to_ascii_uppercase().replace('-', "_");
-    FLAG_ENDINGS.iter().any(|ending| flag.ends_with(ending)) && !name.contains(is_break)
+    let is_variable =
+        flag == name && ["_KEY", "_PASS", "_PWD"].iter().any(|end| name.ends_with(end));
+    (is_variable || FLAG_ENDINGS.iter().any(|ending| flag.ends_with(ending)))
+        && !name.contains(is_break)
 }
 
 /// A key in URL-safe base64 may also start with a dash.

@@ -65,7 +65,7 @@ pub fn short<'a>(task: Field<'a>, notes: &mut Notes<'a>) -> Container {
         require_image(task, notes);
         let text = line.text().unwrap_or("");
         notes.look_for_host_files(text, line);
-        ["sh", "-c", text].map(str::to_owned).into()
+        remuster_core::shell::command(text)
     } else {
         command(task, notes)
     };

@@ -247,7 +247,7 @@ impl Blueprint {
             return task["template"].clone();
         }
         let own = |text: &Value| match text {
-            Value::String(line) => json!(["sh", "-c", line]),
+            Value::String(line) => json!(remuster_core::shell::command(line)),
             words => words.clone(),
         };
         let env = match &task["env"] {

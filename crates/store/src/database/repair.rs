@@ -50,8 +50,20 @@ fn beside(path: &Path, suffix: &str) -> PathBuf {
 }
 
 impl Database {
-    /// Reads every page and every record, and fails if one is damaged.
-    pub fn check(&self) -> Result<()> {
+    /// Opens the home's database if it has one, reads every page and every record, and fails if one
+    /// is damaged.
+    pub fn open_checked(home: &Home) -> Result<Option<Database>> {
+        let database = Database::open_existing(home)?;
+        // To SQLite, a file that has been cut to nothing is a new database.
+        if database.is_none() && home.database().exists() && job_directories(home).next().is_some()
+        {
+            return Err(StoreError::Damaged("it is empty, although the home has jobs".into()));
+        }
+        database.iter().try_for_each(Database::check)?;
+        Ok(database)
+    }
+
+    fn check(&self) -> Result<()> {
         let verdict = self.texts("PRAGMA integrity_check(1)", [])?.concat();
         if verdict != "ok" {
             return Err(StoreError::Damaged(verdict.lines().last().unwrap_or_default().into()));

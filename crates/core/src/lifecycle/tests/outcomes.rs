@@ -118,3 +118,18 @@ fn what_a_pod_reports_loses_the_jobs_secrets() {
     let shown = format!("{:?} {:?}", world.incidents, world.job.summary());
     assert!(shown.contains("bad key [redacted]") && !shown.contains("sk-1234"), "{shown}");
 }
+
+#[test]
+fn a_pod_that_has_succeeded_does_not_run_again_when_its_job_is_resumed() {
+    let mut world = World::running(manifest([task("a", 2)], []));
+    world.exit("a-0", 0);
+    world.fresh();
+    world.command(Command::Suspend).unwrap();
+    // This one only obeys SIGTERM.
+    world.exit("a-1", 0);
+    world.command(Command::Resume).unwrap();
+    world.settle();
+    assert_eq!(world.fresh(), "a-1");
+    world.exit("a-1", 0);
+    assert_eq!(world.phase(), Phase::Completed);
+}

@@ -24,6 +24,16 @@ fn placement_rules_choose_the_queue() {
         (vec![rule(Provided, "", true)], "@recovery@", Err(("before a restart", false))),
         (vec![in_team], "open", Ok("root.team.a_dot_b")),
         (vec![rule(Tag, "Namespace", false)], "shut", Ok("root.open")),
+        (vec![rule(Tag, "project", false), rule(Provided, "", false)], "team.a", Ok("root.open")),
+        (
+            vec![
+                with(rule(Fixed, "open", false), |r| r.filter = not_dev.clone()),
+                rule(Tag, "project", false),
+                rule(Provided, "", false),
+            ],
+            "team.a",
+            Ok("root.team.a"),
+        ),
         (vec![rule(Provided, "", false), rule(Fixed, "open", false)], "shut", Ok("root.open")),
         (
             vec![
@@ -41,7 +51,7 @@ fn placement_rules_choose_the_queue() {
         let queues = vec![open, Queue::named("shut"), team];
         let partition = Partition { queues, placement_rules, ..Partition::default() };
         let mut scheduler = Scheduler::new(Config::new(vec![partition]).unwrap());
-        let tags = [("namespace".into(), "open".into())].into();
+        let tags = ["namespace", "project"].map(|key| (key.into(), "open".into())).into();
         let job = Application { user: "a.b".into(), tags, ..job(request, 1, 1) };
         match (scheduler.admit(Time(0), job.clone()), expected) {
             (Ok(path), Ok(expected)) => {

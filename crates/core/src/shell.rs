@@ -72,6 +72,16 @@ pub fn analyse<'a>(command: &'a str, is_set: &dyn Fn(&str) -> bool) -> Syntax<'a
     Syntax { ends_in_background, ..scanner.found }
 }
 
+/// The command that runs a job file's `line`. Which shells its image has is not known, so a line that
+/// needs bash names it, and fails where there is none.
+pub fn command(line: &str) -> Vec<String> {
+    let Syntax { dialect, ends_in_background, .. } = analyse(line, &|_| false);
+    let shell = if dialect >= Dialect::Extended { "bash" } else { "sh" };
+    // The job would otherwise complete at once, which kills its work.
+    let wait = if ends_in_background { "\nwait $!" } else { "" };
+    vec![shell.into(), "-c".into(), format!("{line}{wait}")]
+}
+
 struct Scanner<'a, 'b> {
     whole: &'a str,
     rest: &'a str,
