@@ -133,7 +133,8 @@ def test_a_job_on_another_machine_is_known_by_its_lease(site, start):
     signal_all(site.processes("python"), signal.SIGKILL)
     owner.process.wait()
     (lease,) = site.path.glob("ckpt/.owner-*")
-    lease.touch()
+    # This keeps the lease fresh, however long Python takes to start.
+    os.utime(lease, (time.time() + 3600,) * 2)
     successor = start("python", "c", prefix=ELSEWHERE, STEPS="10")
     assert ("waiting up to" in successor.wait().stderr, successor.stdout) == (True, "10.0\n")
 

@@ -104,7 +104,7 @@ def test_with_no_node_to_go_to_the_survivors_save(trainer):
 def test_a_job_shrinks_and_grows_back_and_sees_each_sample_once(trainer):
     meeting = ("--nnodes", "2:3", "--rdzv-backend", "c10d", "--rdzv-conf", "last_call_timeout=60")
     meeting += ("--rdzv-endpoint", f"localhost:{free_port()}")
-    options = {"dawdle": 3, "steps": 500, "workers": 1}
+    options = {"dawdle": 3, "steps": 1_000_000, "until_go_from": 40, "workers": 1}
 
     def launch(node):
         job = trainer.start(*meeting, "--node-name", node, **options)

@@ -97,17 +97,17 @@ def test_all_nodes_keep_to_the_controllers_lease(site):
     guest.until(lambda: state(pid) is None)
 
 
-def test_a_node_pauses_its_ranks_until_its_controller_answers_again(site):
+def test_a_frozen_controller_on_the_same_machine_pauses_no_rank(site):
+    """No network can come between them, so nobody else can have replaced the node."""
     site.script(PLACED)
     start = launchers(site, 2, "--lease", "1s")
     host, guest = start("a"), start("b")
-    pid = host.ready(2)[1]
+    host.ready(2)
     (controller,) = site.processes("remuster controller")
     os.kill(controller, signal.SIGSTOP)
-    guest.until(lambda: state(pid) == "T")
-    os.kill(controller, signal.SIGCONT)
+    host.until(lambda: "replacing it" in host.stderr)
     host.finish()
-    assert "has its lease again" in guest.wait().stderr
+    assert "lease has ended" not in host.stderr + guest.wait().stderr
     assert pick(site.report(), "attempts", "incidents") == (1, [])
 
 
@@ -369,6 +369,19 @@ def test_a_node_can_be_told_to_stop_its_ranks_before_they_are_replaced(network, 
     assert host.nodes(2, attempt=2) == ["a", "b"]
     host.finish()
     cut.wait()
+
+
+def test_a_node_pauses_its_ranks_until_its_controller_answers_again(network, site):
+    site.script(PLACED)
+    host, guest = (network.start(site, name, "--nnodes", 2, "--lease", "3s") for name in "ab")
+    pid = dict(zip(host.nodes(2), host.ready(2), strict=True))["b"]
+    frozen = [host.process.pid, *site.processes("remuster controller")]
+    signal_all(frozen, signal.SIGSTOP)
+    guest.until(lambda: state(pid) == "T")
+    signal_all(frozen, signal.SIGCONT)
+    host.finish()
+    assert "has its lease again" in guest.wait().stderr
+    assert pick(site.report(), "attempts", "incidents") == (1, [])
 
 
 @pytest.mark.parametrize("refused", ["bc", "b"])

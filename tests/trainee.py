@@ -94,6 +94,12 @@ if outside:
 log = os.open("steps.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
+def all_see(name):
+    seen = torch.tensor(int(os.path.exists(name)))
+    dist.all_reduce(seen, dist.ReduceOp.MIN)
+    return bool(seen)
+
+
 @remuster.recoverable(state, backend="gloo", **OPTIONS.get("recoverable", {}))
 def train():
     model, optimizer, scheduler = outside or build()
@@ -127,6 +133,8 @@ def train():
                 time.sleep(0.1)
             line = {**where, "step": step, "samples": indices.tolist(), "loss": totals["loss"]}
             os.write(log, json.dumps(line).encode() + b"\n")
+            if step >= OPTIONS.get("until_go_from", total) and all_see("go"):
+                break
         if "loops" in OPTIONS:
             strike(total, "between")
             scheduler.step()

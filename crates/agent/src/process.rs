@@ -53,6 +53,11 @@ pub(crate) fn bytes_moved(pid: u32) -> u64 {
     ["rchar:", "wchar:"].iter().filter_map(|name| field(&text, name)?.parse::<u64>().ok()).sum()
 }
 
+/// Whether its main thread is waiting for space in a pipe.
+pub fn is_writing(pid: u32) -> bool {
+    read(pid, "wchan").is_some_and(|function| function.contains("pipe_write"))
+}
+
 pub(crate) fn is_traced(pid: u32) -> bool {
     read(pid, "status")
         .is_some_and(|text| field(&text, "TracerPid:").is_some_and(|tracer| tracer != "0"))

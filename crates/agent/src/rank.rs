@@ -312,14 +312,17 @@ impl Rank {
 
     /// Starts on the answer to a probe. Returns whether a stack can be expected.
     pub fn probe(&mut self, stack: bool) -> bool {
-        self.was_held = std::mem::take(&mut self.held);
+        let was_held_before = std::mem::replace(&mut self.was_held, std::mem::take(&mut self.held));
+        // The signal would cut a write short, and `python -u` then drops the rest. A rank that its
+        // reader has just let go is likely to be in one.
+        let may_be_writing = was_held_before || self.python_pid().is_some_and(process::is_writing);
         if self.exit.is_none() {
             self.page.clear_stack();
         }
         // The signal would kill a process that does not expect it, and trip a debugger.
         let willing = |&pid: &u32| {
             stack
-                && !self.was_held
+                && !(self.was_held || may_be_writing)
                 && self.words.raised.is_none()
                 && process::catches(pid, STACK_SIGNAL)
         };
