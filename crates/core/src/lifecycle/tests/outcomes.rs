@@ -100,7 +100,7 @@ fn commands_are_safe_to_repeat_and_refused_once_it_is_too_late() {
         assert_eq!((verdict.is_ok(), world.phase()), (accepted, phase), "{command:?}");
         assert_eq!(world.job.summary().ended_at_ms.is_some(), phase.has_ended());
     }
-    assert_eq!(world.fresh(), "a-0 a-1 a-0 a-1");
+    assert_eq!(world.fresh(), "a-0 a-1 a-1", "a pod that has succeeded does not run again");
 }
 
 #[test]
