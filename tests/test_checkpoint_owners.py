@@ -130,13 +130,18 @@ def test_a_job_on_another_machine_is_known_by_its_lease(site, start):
     owner = start("python", "a", hold=7, prefix=ELSEWHERE)
     assert REFUSED in start("python", "b").wait(1).stderr
 
-    signal_all(site.processes("python"), signal.SIGKILL)
+    pids = site.processes("python")
+    # Otherwise the next namespace may get the same number, and so seem to be the same machine.
+    namespaces = [os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY) for pid in pids]
+    signal_all(pids, signal.SIGKILL)
     owner.process.wait()
     (lease,) = site.path.glob("ckpt/.owner-*")
     # This keeps the lease fresh, however long Python takes to start.
     os.utime(lease, (time.time() + 3600,) * 2)
     successor = start("python", "c", prefix=ELSEWHERE, STEPS="10")
     assert ("waiting up to" in successor.wait().stderr, successor.stdout) == (True, "10.0\n")
+    for namespace in namespaces:
+        os.close(namespace)
 
     # That one has ended in good order, and has given its lease up.
     assert "waiting" not in start("python", "d").wait().stderr

@@ -78,7 +78,9 @@ def test_suspending_asks_first_kills_after_the_grace_period_and_frees_the_room(s
     )
     server.call("resume", "a")
     server.release()
-    assert (server.wait("a")["attempts"], len(server.runs("a-deaf-0"))) == (2, 2)
+    assert server.wait("a")["attempts"] == 2
+    # The polite one had exited with 0, but only because it was asked to.
+    assert [len(server.runs(pod)) for pod in ("a-polite-0", "a-deaf-0")] == [2, 2]
 
 
 @pytest.mark.parametrize("probe", ["exec", "tcpSocket", "httpGet"])

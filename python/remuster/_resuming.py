@@ -93,9 +93,9 @@ class Guard:
         if path is None or "://" in path or (os.path.exists(path) and not _has_alike(path)):
             self.after_read(path, None)
 
-    def after_unpickling(self) -> None:
-        """`pickle` has loaded a tensor, most likely from the file that was opened last."""
-        stat = _stat(self._opened) if self._earlier and self._is_pending() else None
+    def _note_unpickling(self) -> None:
+        """`pickle` is loading a tensor, most likely from the file that was opened last."""
+        stat = _stat(self._opened) if self._is_pending() else None
         if stat is not None:
             is_beside = os.path.dirname(self._opened) == os.path.dirname(self._earlier)
             slack_ns = SAME_SAVE_NS if is_beside else 0
@@ -198,6 +198,8 @@ class Guard:
         return not self._page[_rank.SAVED_WHOLE] and f"{path}/".startswith(f"{torn}/")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "pickle.find_class" and args == ("torch.storage", "_load_from_bytes"):
+            self._note_unpickling()
         if event not in ("open", "os.remove", "os.rename", "shutil.rmtree"):
             return
         target = args[1] if event == "os.rename" else args[0]

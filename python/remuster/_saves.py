@@ -204,9 +204,8 @@ def _reader(index: int, *names: str) -> Wrap:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if guard is None:
                 return load(*args, **kwargs)
-            # Unpickling any tensor loads its storage from a buffer.
+            # In some versions, unpickling any tensor loads its storage from a buffer.
             if sys._getframe(1).f_globals.get("__name__") == "torch.storage":
-                guard.after_unpickling()
                 return load(*args, **kwargs)
             path = _path(_argument(args, kwargs, index, *names))
             try:

@@ -36,10 +36,13 @@ impl Contact {
 impl Node {
     pub(super) fn handle_link(&mut self, event: link::Event) {
         let now = self.clock.now();
+        // A connection alone is no contact: a controller whose job is over accepts it, and hangs up.
+        if matches!(event, link::Event::Message(_)) {
+            self.contact = Contact { ever: true, lost: None, loss_shown: false };
+        }
         match event {
             link::Event::Redialed => self.reporter.news = true,
             link::Event::Connected { is_local } => {
-                self.contact = Contact { ever: true, lost: None, loss_shown: false };
                 self.lease.is_local = is_local;
                 self.handle_controller_up();
             }

@@ -143,10 +143,6 @@ impl Lifecycle {
         self.timers.clear();
         self.stop_gang(cx, phase);
         for slot in self.replicas.slots(|_, replica| replica.pod.is_some()) {
-            // A pod that exits 0 on SIGTERM has not done its work, and must run again on a resume.
-            if phase == Phase::Aborted && self.replicas[slot].outcome.is_none() {
-                self.rerun(slot);
-            }
             self.doom(slot);
         }
         self.save();

@@ -121,15 +121,16 @@ fn what_a_pod_reports_loses_the_jobs_secrets() {
 
 #[test]
 fn a_pod_that_has_succeeded_does_not_run_again_when_its_job_is_resumed() {
-    let mut world = World::running(manifest([task("a", 2)], []));
+    let mut world = World::running(manifest([task("a", 3)], []));
     world.exit("a-0", 0);
     world.fresh();
     world.command(Command::Suspend).unwrap();
-    // This one only obeys SIGTERM.
+    // This success is reported late. A pod that only obeys SIGTERM is reported as gone.
     world.exit("a-1", 0);
+    world.settle();
     world.command(Command::Resume).unwrap();
     world.settle();
-    assert_eq!(world.fresh(), "a-1");
-    world.exit("a-1", 0);
+    assert_eq!(world.fresh(), "a-2");
+    world.exit("a-2", 0);
     assert_eq!(world.phase(), Phase::Completed);
 }
