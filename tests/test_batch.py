@@ -331,3 +331,15 @@ def test_a_server_runs_tasks_in_its_pods_through_its_own_death_and_a_suspension(
     sent = server.call("logs", "--server", server.url, "--results", text=False, errors=None)
     assert sent.stdout == b"a\xff"
     assert (runs(site), results(site)) == (collections.Counter([*range(10), 9]), PRINTED[5:])
+
+
+def test_a_submitted_batch_leaves_a_quarantined_node_once_its_task_has_ended(server):
+    group = {"command": f'echo "$REMUSTER_TASK_INDEX $REMUSTER_NODE" >> ran; {GATE}', "count": 3}
+    server.with_nodes(2, "cpu=1").submit(batch("b", group, slots=1))
+    node = server.until(lambda: server.site.lines("ran"))[0].split()[1]
+    server.call("nodes", "quarantine", node)
+    server.until(lambda: server.ask("/v1/nodes")[1][int(node[1:])]["state"] == "quarantined")
+    server.release()
+    assert server.wait("b")["tasks"]["succeeded"] == 3
+    assert runs(server.site) == collections.Counter(range(3))
+    assert server.site.lines("ran")[-1].split()[1] != node

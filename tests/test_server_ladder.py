@@ -141,6 +141,22 @@ def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(ser
     assert (trainer.is_exact(2), trainer.repeats()) == (True, 0)
 
 
+def test_survivors_that_cannot_save_get_a_new_pod_for_one_whose_gpu_breaks(server, trainer):
+    faults = [[0, 0, 8, "top", "wait_for('on')"]]
+    container = {"command": ["python", str(TRAINEE), json.dumps({"faults": faults})]}
+    pods = task("a", 2, resources={"nvidia.com/gpu": 1}, container=container)
+    server.with_nodes(3, "gpu=1").submit(own("a", pods))
+    server.job.marked("awaiting-on")
+    server.site.inject("device", "--node", server.site.report()["pods"][1]["node"], "--device", 0)
+    server.until(lambda: server.site.report()["incidents"])
+    (server.site / "on").touch()
+    incidents = server.wait("a")["incidents"]
+    assert [pick(i, "kind", "strategy", "steps_lost") for i in incidents] == [
+        ("device", "recover", 0)
+    ]
+    assert trainer.is_exact(2)
+
+
 def test_a_gang_never_runs_without_a_task_and_its_master_is_rank_0(server):
     tasks = [
         task(name, count, RANKED, {"cpu": 1}) for name, count in (("worker", 3), ("master", 1))
@@ -200,4 +216,6 @@ def test_a_deadline_or_an_init_container_is_the_jobs_own_fault(server):
         True,
         1,
     )
-    assert server.wait("init")["retries_used"] == 1
+    report = server.wait("init")
+    assert pick(report, "retries_used", "retries_left") == (1, 2)
+    assert [incident["charged"] for incident in report["incidents"]] == [True]

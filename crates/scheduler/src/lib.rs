@@ -16,6 +16,7 @@ mod cluster;
 pub mod config;
 pub mod constraints;
 mod contract;
+mod jobs;
 mod labels;
 mod lines;
 mod need;

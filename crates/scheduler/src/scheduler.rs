@@ -193,6 +193,17 @@ impl Scheduler {
         host.is_some_and(|host| host.standing == crate::Standing::Draining)
     }
 
+    fn check_invariants(&self) {
+        debug_assert!(
+            (self.reservations.keys().chain(&self.claimants).chain(&self.evicting))
+                .chain(&self.first_in_line)
+                .all(|&key| self.apps.get(key).is_some()),
+            "an application that has gone is remembered"
+        );
+        debug_assert!(self.evicting.iter().all(|&key| self.apps[key].evicted > 0));
+        debug_assert!(self.first_in_line.is_none_or(|key| self.reservations.contains_key(&key)));
+    }
+
     fn layout_changed(&mut self) {
         self.counts.layout += 1;
         self.counts.changes += 1;

@@ -1,20 +1,30 @@
-use remuster_core::record::Strategy;
-use remuster_sim::{Tally, simulate};
+use std::collections::BTreeSet;
+
+use remuster_core::record::{Kind, Phase, Strategy};
+use remuster_sim::{Input, JobKind, JobTally, Tally, simulate};
 
 #[test]
 fn the_rules_hold_under_random_faults() {
-    let results: Vec<_> = (0..1500).map(simulate).collect();
+    let results: Vec<_> = (0..1000).map(simulate).collect();
     let broken: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
     assert!(broken.is_empty(), "{broken:#?}");
     let runs: Vec<Tally> = results.into_iter().flatten().collect();
-    let count = |test: fn(&&Tally) -> bool| runs.iter().filter(test).count();
+
     // A simulation in which nothing happens, or nothing survives, would prove nothing.
-    assert!(count(|run| run.completed && run.incidents > 1 && run.controller_crashes > 0) > 100);
-    assert!(count(|run| !run.completed) > 100);
-    assert!(count(|run| run.completed && run.falls > 0) > 5);
-    assert!(count(|run| run.stopped_starting_over) > 5);
+    let inputs: BTreeSet<&Input> = runs.iter().flat_map(|run| &run.inputs).collect();
+    assert_eq!(inputs.len(), Input::COUNT, "{inputs:?}");
+    let crashed = || runs.iter().filter(|run| run.controller_crashes > 0).flat_map(|run| &run.jobs);
+    let survived = |job: &&JobTally| job.phase != Some(Phase::Failed) && job.incidents.len() > 1;
+    for kind in JobKind::ALL {
+        assert!(crashed().filter(survived).filter(|job| job.kind == kind).count() > 5, "{kind:?}");
+    }
+    let jobs = || runs.iter().flat_map(|run| &run.jobs);
+    let completed = || jobs().filter(|job| job.phase == Some(Phase::Completed));
+    assert!(jobs().filter(|job| job.phase == Some(Phase::Failed)).count() > 100);
+    assert!(jobs().filter(|job| job.incidents.contains(&Kind::Checkpoint)).count() > 5);
+    assert!(completed().filter(|job| job.fallbacks > 0).count() > 5);
     for strategy in Strategy::ALL {
-        let uses = runs.iter().filter(|run| run.completed && run.strategies.contains(&strategy));
+        let uses = completed().filter(|job| job.strategies.contains(&strategy));
         assert!(uses.count() > 5, "{strategy}");
     }
 }
@@ -22,14 +32,4 @@ fn the_rules_hold_under_random_faults() {
 #[test]
 fn a_seed_always_gives_the_same_run() {
     assert!((0..20).all(|seed| simulate(seed) == simulate(seed)));
-}
-
-#[test]
-fn a_gang_that_was_replaced_while_it_formed_commits_nothing_on_its_return() {
-    assert!(simulate(32780).unwrap().completed);
-}
-
-#[test]
-fn a_leaving_node_that_was_given_up_does_not_run_on_when_it_returns() {
-    simulate(557).unwrap();
 }

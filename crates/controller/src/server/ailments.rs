@@ -156,35 +156,14 @@ impl<B: Backend> Engine<B> {
         if nodes.is_empty() {
             return;
         }
-        let mut hit = Vec::new();
+        let mut hit = BTreeSet::new();
         for job in self.index.jobs().map(|entry| &entry.job).filter(|job| job.has_pods()) {
-            for (slot, place) in job.placements() {
-                let Some(ailments) = nodes.get(&place.node) else { continue };
-                let has_devices =
-                    job.manifest().tasks[slot.task as usize].pod.resources.accelerators() > 0;
-                let uses = |own: &String| {
-                    place.devices.contains(own) || (has_devices && place.devices.is_empty())
-                };
-                let felt = ailments.iter().filter(|(own, _)| own.device.as_ref().is_none_or(uses));
-                if job.managed().is_some() {
-                    hit.push((job.uid().to_owned(), place.node.clone(), None));
-                } else if job.gang().is_some() {
-                    hit.extend(
-                        felt.map(|own| (job.uid().to_owned(), place.node.clone(), Some(own))),
-                    );
-                }
-            }
+            let used = job.placements().into_iter().map(|(_, place)| place.node);
+            let used = used.filter(|node| nodes.contains_key(node));
+            hit.extend(used.map(|node| (job.uid().to_owned(), node)));
         }
-        for (uid, node, felt) in hit {
-            self.feed(&uid, |entry, cx| match felt {
-                Some((own, why)) => {
-                    entry.job.handle_gang(cx, |gang, cx| match own.level.stops_work() {
-                        true => gang.handle_broken(cx, &node, own.device.as_ref(), why),
-                        false => gang.handle_sick(cx, &node, why),
-                    })
-                }
-                None => entry.job.handle_health(cx, |_| false),
-            });
+        for (uid, node) in hit {
+            self.feed(&uid, |entry, cx| entry.job.handle_reported(cx, &node, &nodes[&node]));
         }
         self.tend_cluster(true);
     }

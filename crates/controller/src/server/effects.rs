@@ -23,12 +23,12 @@ impl<B: Backend> Engine<B> {
         let (name, mut updates) = (entry.job.manifest().name.clone(), Vec::new());
         let mut changed = false;
         while let Some(effect) = entry.job.poll_effect() {
+            let shapes = || room::shapes(&self.backend, &entry.job);
+            if let Some(update) = Update::of(uid, &effect, shapes) {
+                updates.push(update);
+                continue;
+            }
             match effect {
-                Effect::Ask(slots) => updates.push(Update::Ask(uid.into(), slots)),
-                Effect::Released(slots) => updates.push(Update::Released(uid.into(), slots)),
-                Effect::Moved(slot, place) => updates.push(Update::Placed(uid.into(), slot, place)),
-                Effect::Scaled => updates
-                    .push(Update::Shapes(uid.into(), room::shapes(&self.backend, &entry.job))),
                 Effect::Job(effect) => {
                     if let JobEffect::Incident(incident) = &effect {
                         if incident.number > entry.incidents_shown {

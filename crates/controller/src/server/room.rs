@@ -2,51 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::health::{State, Subject};
-use remuster_core::lifecycle::{Eviction, Lifecycle};
-use remuster_core::resources::{GPU, PODS};
-use remuster_scheduler::{Application, Cause, Decision, Shape, Standing, Update};
+use remuster_core::lifecycle::Lifecycle;
+use remuster_scheduler::{Application, Decision, Shape, Update};
 
 use super::api::Refusal;
 use super::{Backend, Engine};
 
 pub(super) fn shapes(backend: &impl Backend, job: &Lifecycle) -> Vec<Shape> {
-    let shapes = job.manifest().tasks.iter().zip(job.demands()).map(|(task, demand)| {
-        let mut resources = task.pod.resources.clone();
-        resources.0.insert(PODS.into(), 1);
-        Shape {
-            resources,
-            node_selector: task.pod.node_selector.clone(),
-            essential: demand.essential,
-            spares_from: demand.replicas,
-            spread: job.manifest().service.is_some(),
-            unit: task.partitions.as_ref().map_or(1, |partitions| partitions.size.max(1)),
-            topology: task.partitions.as_ref().and_then(|partitions| partitions.topology.clone()),
-            priority: task.priority,
-            ..Shape::default()
-        }
-    });
-    let mut shapes: Vec<Shape> = shapes.collect();
+    let mut shapes = Shape::of_tasks(job);
     backend.constrain(job.uid(), &mut shapes);
     shapes
 }
 
 pub(super) fn application(backend: &impl Backend, job: &Lifecycle) -> Application {
-    let (submission, manifest) = (job.submission(), job.manifest());
-    let tags = remuster_scheduler::tags(manifest.labels.clone(), &manifest.namespace);
-    Application {
-        id: job.uid().into(),
-        name: manifest.name.clone(),
-        user: submission.user.clone(),
-        groups: submission.groups.clone(),
-        tags,
-        submitted_at: submission.at,
-        scheduling: manifest.scheduling.clone(),
-        shapes: shapes(backend, job),
-        accepted_into: Some(submission.queue.clone()).filter(|queue| !queue.is_empty()),
-        placed: job.placements(),
-        started_at: job.started_at(),
-    }
+    Application::of(job, shapes(backend, job))
 }
 
 impl<B: Backend> Engine<B> {
@@ -100,23 +69,11 @@ impl<B: Backend> Engine<B> {
     /// Tells the scheduler of a node, as far as the ledger trusts it.
     pub(super) fn offer_node(&mut self, name: &str) {
         let now = self.clock.now();
-        let Some(mut node) = self.backend.node(name).cloned() else {
+        let Some(node) = self.backend.node(name).cloned() else {
             return self.scheduler.handle_updates(now, [Update::NodeGone(name.to_owned())]);
         };
         self.ledger.meet(now, name);
-        let bad: Vec<&String> = self.ledger.bad_devices(name).collect();
-        node.devices.retain(|device| !bad.contains(&device));
-        if !bad.is_empty() {
-            // Of GPUs that have no names here, a pod could be given the bad one.
-            node.capacity.0.remove(GPU);
-        }
-        let state = self.ledger.get(&Subject::node(name)).map(|health| health.state(now));
-        node.standing = node.standing.max(match state {
-            Some(State::Quarantined) => Standing::Draining,
-            Some(State::Held | State::Suspect) => Standing::Doubted,
-            _ if !bad.is_empty() => Standing::Doubted,
-            _ => Standing::Healthy,
-        });
+        let node = node.with_health(now, &self.ledger);
         self.scheduler.handle_updates(now, [Update::Node(node)]);
         self.backend.cluster().into_iter().for_each(|c| c.record_health(now, &self.ledger, name));
     }
@@ -135,30 +92,14 @@ impl<B: Backend> Engine<B> {
     }
 
     fn obey(&mut self, decision: Decision) {
-        if let Decision::Allocate(uid, _) | Decision::Release(uid, ..) | Decision::TimedOut(uid, _) =
-            &decision
-            && self.index.get(uid).is_err()
-            && let Some(cluster) = self.backend.cluster()
-        {
-            return cluster.obey(self.clock.now(), decision);
+        if let Decision::Rejected(_, reason) = &decision {
+            (self.mode.log)(&format!("the scheduler refused an update: {reason}"));
         }
-        match decision {
-            Decision::Allocate(uid, slots) => {
-                self.feed(&uid, |entry, cx| entry.job.handle_allocated(cx, slots));
-            }
-            Decision::Release(uid, slots, cause) => {
-                let eviction = match cause {
-                    Cause::Preempted { by } => Eviction::Preempted { by },
-                    Cause::NodeGone => Eviction::NodeGone,
-                };
-                self.feed(&uid, |entry, cx| entry.job.handle_evicted(cx, &slots, &eviction));
-            }
-            Decision::TimedOut(uid, reason) => {
-                self.feed(&uid, |entry, cx| entry.job.handle_unplaceable(cx, reason));
-            }
-            Decision::Rejected(_, reason) => {
-                (self.mode.log)(&format!("the scheduler refused an update: {reason}"))
-            }
+        let Some(uid) = decision.application().cloned() else { return };
+        if self.index.get(&uid).is_ok() {
+            self.feed(&uid, |entry, cx| decision.apply_to(&mut entry.job, cx));
+        } else if let Some(cluster) = self.backend.cluster() {
+            cluster.obey(self.clock.now(), decision);
         }
     }
 }

@@ -260,6 +260,7 @@ impl Backlog {
     /// Opens the next level if this one is through. Once nothing runs and nothing is to, it gives
     /// `Ok`, or why the job has failed.
     pub fn advance(&mut self) -> Option<Result<(), String>> {
+        debug_assert!(self.is_consistent(), "a task is held twice, or counted twice: {self:?}");
         let is_busy = self.failure.is_none() && (self.has_fresh() || !self.again.is_empty());
         if is_busy || self.hands.values().any(|hand| !hand.tickets.is_empty()) {
             return None;
@@ -275,6 +276,16 @@ impl Backlog {
             0 => why,
             left => format!("{why}, and {left} did not run"),
         }))
+    }
+
+    fn is_consistent(&self) -> bool {
+        let held = self.hands.values().flat_map(|hand| hand.tickets.values());
+        let mut open: Vec<u32> = held.chain(&self.again).map(|open| open.task).collect();
+        open.sort_unstable();
+        let TaskCounts { total, succeeded, failed, .. } = self.counts;
+        open.is_sorted_by(|earlier, later| earlier < later)
+            && open.last().is_none_or(|&last| last < self.next)
+            && succeeded + failed + open.len() as u32 <= total
     }
 }
 

@@ -45,6 +45,11 @@ pub struct Group {
 }
 
 impl Batch {
+    /// Its backlog before any task has run.
+    pub fn backlog(&self) -> Backlog {
+        Backlog::new(&self.levels(), TaskCounts::default(), Default::default(), self.keep_going)
+    }
+
     /// How many tasks each level has.
     pub fn levels(&self) -> Vec<u32> {
         let levels = self.groups.chunk_by(|a, b| a.level == b.level);

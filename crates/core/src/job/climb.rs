@@ -204,6 +204,8 @@ impl Job {
             && round.may_resume()
             && self.allows(Strategy::Recover)
             && cast.len() < self.gang.formation.nodes as usize
+            // A job that has been scaled down will never have as many again.
+            && self.gang.formation.nodes <= self.spec.nodes.max
             && survivors_hold()
     }
 

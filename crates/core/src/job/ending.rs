@@ -65,6 +65,9 @@ impl Job {
         self.observe(cx);
         // The wait is bounded by each agent's own deadlines, and by its lease.
         (self.deadline, self.last_call_at, self.round) = (None, None, None);
+        if then != Next::End(Ending::Completed) {
+            self.history.call_off_resume(matches!(then, Next::Restart { .. }));
+        }
         self.history.enter_phase(RecoveryPhase::Stop, cx.now);
         self.enter(Stage::Stopping { signal, hung, then });
     }

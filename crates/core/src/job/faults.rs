@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::gang::Member;
 use super::round::{Aim, Round};
 use super::{Context, Effect, Ending, Job, Next, Stage, seating};
-use crate::Signal;
 use crate::diagnosis::{ENDED_ON_PURPOSE, Finding, diagnose_exits};
 use crate::health::{Evidence, Subject};
 use crate::node::{End, Order, RankStatus};
-use crate::planner::{Payer, Remedy, may_come_of_warm_start};
+use crate::planner::{Achievement, Payer, Remedy, may_come_of_warm_start};
 use crate::record::{Action, Class, Kind, Strategy};
 use crate::time::Span;
+use crate::{Signal, Time};
 
 /// How long a first cause has to show itself after its victims. Python needs most of a second to
 /// shut down once PyTorch is loaded.
@@ -283,9 +283,20 @@ impl Job {
     }
 
     /// Spends one of the job's restarts on a fault of a pod.
-    pub(crate) fn charge(&mut self) -> Remedy {
+    pub(crate) fn charge(&mut self, now: Time) -> Remedy {
         self.effects.push_back(Effect::Save);
-        self.planner.pay(&self.spec.policy, Payer::Job, Duration::ZERO)
+        let remedy = self.planner.pay(&self.spec.policy, Payer::Job, Duration::ZERO);
+        // The restart of an earlier fault stays charged, since it is why none is left.
+        if matches!(remedy, Remedy::Fail { .. }) {
+            self.history.close_outage(now);
+        }
+        remedy
+    }
+
+    /// The same for a pod that cannot run at all, which backs off as ranks that crash do.
+    pub(crate) fn plan_for_pod(&mut self, finding: &Finding) -> Remedy {
+        self.effects.push_back(Effect::Save);
+        self.planner.plan(&self.spec.policy, finding, &Achievement::default(), Payer::Job)
     }
 
     pub(super) fn find_stragglers(&mut self, cx: &mut Context<'_>) {

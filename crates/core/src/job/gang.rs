@@ -200,6 +200,12 @@ impl Gang {
         self.members.iter().filter(|(_, member)| member.seat.is_some())
     }
 
+    pub fn has_disjoint_ranks(&self) -> bool {
+        let mut all: Vec<Range<u32>> = self.seated().map(|(_, member)| member.ranks()).collect();
+        all.sort_by_key(|ranks| ranks.start);
+        all.is_sorted_by(|earlier, later| earlier.end <= later.start)
+    }
+
     pub fn holder_of(&self, rank: u32) -> Option<&Member> {
         self.members.values().chain(&self.departed).find(|member| member.holds_rank(rank))
     }

@@ -222,7 +222,7 @@ impl History {
         self.records.extend([line].into_iter().chain(notes).map(Effect::Notice));
     }
 
-    fn close_outage(&mut self, at: Time) -> Option<Incident> {
+    pub fn close_outage(&mut self, at: Time) -> Option<Incident> {
         let incident = self.outage.take()?.close(at);
         self.downtime_ms += incident.downtime_ms.unwrap_or(0);
         self.publish(incident.clone());
@@ -303,6 +303,15 @@ impl History {
                 incident.action = if live { Action::Resume } else { Action::Restart };
             }
         });
+    }
+
+    /// All ranks are to stop, so a strategy that was to keep some alive has come to nothing.
+    pub fn call_off_resume(&mut self, restarts: bool) {
+        let outage = self.outage.as_mut();
+        if let Some(outage) = outage.filter(|outage| outage.incident.action == Action::Resume) {
+            outage.relaunched = false;
+            self.set_strategy(restarts.then_some(Strategy::Exit));
+        }
     }
 
     pub fn fall(&mut self, strategy: Strategy, error: &str) {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::round::{Aim, Round};
+use super::gang::Member;
+use super::round::{Aim, Round, Step};
 use super::{Context, Effect, Ending, Job, Next, Stage, seating};
 use crate::diagnosis::Finding;
 use crate::node::{NodeFault, NodeId, NodeStage, Symptom};
@@ -62,8 +63,11 @@ impl Job {
         }
     }
 
-    pub fn handle_resized(&mut self, nodes: Nodes) {
+    pub fn handle_resized(&mut self, cx: &mut Context<'_>, nodes: Nodes) {
         self.spec.nodes = nodes;
+        if self.stage == Stage::Halting {
+            self.advance(cx);
+        }
     }
 
     /// Whether its ranks run, and are back from the last fault.
@@ -146,14 +150,29 @@ impl Job {
 
     /// Lets go of those that run no ranks and will get none. Returns each with the reason.
     pub fn drop_unfit_launchers(&mut self, cx: &Context<'_>) -> Vec<(String, String)> {
-        let idle = self.gang.members.iter().filter(|(_, member)| {
-            let stuck = member.status.stage == NodeStage::Idle && member.status.interrupt.is_none();
-            stuck && (member.seat.is_none() || self.stage != Stage::Running)
-        });
+        let idle = self.gang.members.iter().filter(|(id, member)| self.is_idle(id, member));
         let unfit: Vec<_> =
             idle.filter_map(|(id, m)| Some((id.clone(), seating::objection(m, cx)?))).collect();
         let drop =
             |(id, objection)| Some((self.gang.remove(&id)?.status.profile.launcher, objection));
         unfit.into_iter().filter_map(drop).collect()
+    }
+
+    /// Whether a member runs nothing, and no order is on its way that would start something.
+    fn is_idle(&self, id: &NodeId, member: &Member) -> bool {
+        let status = &member.status;
+        let is_awaiting = self.round.as_ref().is_some_and(|round| round.step == Step::Awaiting);
+        match (status.stage, &self.backlog) {
+            _ if status.interrupt.is_some() => false,
+            // The agent of a batch also counts as running between its tasks.
+            (NodeStage::Idle | NodeStage::Running, Some(backlog)) => backlog.holds(id) == 0,
+            (NodeStage::Idle, None) if member.seat.is_none() => true,
+            (NodeStage::Idle, None) => {
+                self.stage != Stage::Running && status.epoch == self.gang.epoch
+            }
+            // The survivors wait for another node, which comes only once this one has gone.
+            (NodeStage::Halted, None) => is_awaiting,
+            _ => false,
+        }
     }
 }

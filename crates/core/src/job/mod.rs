@@ -336,9 +336,32 @@ impl Job {
                 _ => {}
             }
             if std::mem::discriminant(&self.stage) == before {
-                return;
+                return self.check_invariants();
             }
         }
+    }
+
+    fn check_invariants(&self) {
+        let stage = &self.stage;
+        debug_assert_eq!(matches!(stage, Stage::Ended(_)), self.history.ended_at.is_some());
+        debug_assert!(
+            match stage {
+                Stage::Working => self.backlog.is_some(),
+                Stage::Running | Stage::Settling => self.backlog.is_none(),
+                Stage::Halting => self.round.is_some(),
+                Stage::BackingOff => self.deadline.is_some(),
+                Stage::Stopping { .. } | Stage::Ended(_) => self.round.is_none(),
+                Stage::Mustering => true,
+            },
+            "{stage:?} does not fit the backlog, the round or the deadline"
+        );
+        debug_assert!(self.backlog.is_some() || self.gang.has_disjoint_ranks());
+        debug_assert!(
+            self.spec
+                .policy
+                .restarts_max
+                .is_none_or(|max| { self.planner.retries_used() <= max || self.gang.earlier > 0 })
+        );
     }
 
     fn watch(&mut self, cx: &mut Context<'_>) {

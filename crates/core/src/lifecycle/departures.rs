@@ -85,14 +85,17 @@ impl Lifecycle {
         let unstarted = matches!(departure.cause, Cause::Refused | Cause::Stuck);
         match (self.gang.is_some(), unstarted) {
             (false, true) => self.restart_unstarted(cx, occasion, &rolled_back),
-            (true, true) => self.note_in_gang(cx, slot, finding.clone(), payer),
+            (true, true) => {}
             (_, false) => self.raise(cx, occasion),
         }
         for slot in rolled_back.into_iter().chain([slot]) {
             self.vacate(slot);
         }
         if self.gang.is_some() {
-            self.replace(cx, slot, &finding, payer);
+            let remedy = self.replace(cx, slot, &finding, payer);
+            if unstarted {
+                self.note_in_gang(cx, slot, finding, &remedy);
+            }
         }
         if departure.cause == Cause::Refused && self.ending.is_none() {
             self.back_off(cx.now, REFUSAL_PAUSE);

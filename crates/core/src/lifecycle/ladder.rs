@@ -9,7 +9,7 @@ use super::demand::demands;
 use super::policies::Occasion;
 use super::replicas::{LivePod, Outcome};
 use super::{Effect, Lifecycle};
-use crate::batch::Backlog;
+use crate::batch::{Backlog, Batch};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::manifest::{Event, Manifest};
 use crate::placement::Slot;
@@ -89,8 +89,7 @@ impl Lifecycle {
 
     /// As it is before any task has run.
     pub(super) fn backlog(&self) -> Option<Backlog> {
-        let (batch, (earlier, tried)) = (self.manifest().batch.as_ref()?, Default::default());
-        Some(Backlog::new(&batch.levels(), earlier, tried, batch.keep_going))
+        self.manifest().batch.as_ref().map(Batch::backlog)
     }
 
     /// How many of the task's replicas have had ranks in this epoch, if the job has a gang.
@@ -108,7 +107,7 @@ impl Lifecycle {
         if self.manifest().replicas() == 0 {
             self.stand_down(cx, Some("scaled to no replicas".into()));
         }
-        self.gang.iter_mut().for_each(|gang| gang.handle_resized(nodes.clone()));
+        self.gang.iter_mut().for_each(|gang| gang.handle_resized(cx, nodes.clone()));
     }
 
     pub(super) fn stand_down(&mut self, cx: &mut Context<'_>, why: Option<String>) {
@@ -218,18 +217,21 @@ impl Lifecycle {
         Some(&self.replicas[self.slot_of_launcher(launcher)?].placement.as_ref()?.node)
     }
 
-    /// Records a fault of a pod that the gang has not seen for what it is.
+    /// Records a fault of a pod that the gang has not seen for what it is, with its remedy.
     pub(super) fn note_in_gang(
         &mut self,
         cx: &Context<'_>,
         slot: Slot,
         finding: Finding,
-        payer: Payer,
+        remedy: &Remedy,
     ) {
         let evidence = format!("{}: {}", self.manifest().pod_name(slot), finding.evidence);
         let node = self.replicas[slot].placement.as_ref().map(|place| place.node.clone());
+        let remedy = match *remedy {
+            Remedy::Restart { charged, .. } => (Action::Restart, charged),
+            Remedy::Fail { .. } => (Action::Fail, false),
+        };
         if let Some(gang) = &mut self.gang {
-            let remedy = (Action::Restart, payer == Payer::Job);
             gang.note_with(cx, Finding { evidence, ..finding }, node.unwrap_or_default(), remedy);
         }
     }
@@ -331,24 +333,27 @@ impl Lifecycle {
         let payer =
             self.note_loss(cx.now, before.serial, if is_oom { Payer::Job } else { Payer::Nodes });
         if is_oom {
-            self.note_in_gang(cx, slot, finding.clone(), payer);
+            let remedy = self.replace(cx, slot, &finding, payer);
+            self.note_in_gang(cx, slot, finding, &remedy);
         } else {
             self.raise(cx, Occasion::eviction(slot, Duration::ZERO));
+            self.replace(cx, slot, &finding, payer);
         }
-        self.replace(cx, slot, &finding, payer);
     }
 
     /// The ladder cannot mend this, so without a policy the job fails.
     fn fail_pod(&mut self, cx: &mut Context<'_>, occasion: Occasion) {
         let (finding, has_policy) = (occasion.finding.clone(), self.rule_for(&occasion).is_some());
-        let reason = format!("{}: {}", self.manifest().pod_name(occasion.slot), finding.evidence);
+        let slot = occasion.slot;
+        let reason = format!("{}: {}", self.manifest().pod_name(slot), finding.evidence);
         self.raise(cx, occasion);
         if self.ending.is_some() {
             return;
         }
-        match has_policy.then(|| self.plan(cx.now, &finding, Payer::Job, None)) {
-            Some(Remedy::Restart { after, charged }) => {
-                self.records.retries_used += u32::from(charged);
+        let gang = self.gang.as_mut().filter(|_| has_policy);
+        match gang.map(|gang| gang.plan_for_pod(&finding)) {
+            Some(remedy @ Remedy::Restart { after, .. }) => {
+                self.note_in_gang(cx, slot, finding, &remedy);
                 self.back_off(cx.now, after);
             }
             _ => self.begin_ending(cx, Phase::Failed, Some(reason)),
@@ -362,19 +367,20 @@ impl Lifecycle {
         slot: Slot,
         finding: &Finding,
         payer: Payer,
-    ) {
+    ) -> Remedy {
         let lasted = self.gang.as_ref().is_some_and(|gang| gang.has_lasted());
         if lasted {
             self.planner.refill_for_nodes();
         }
         let remedy = match &mut self.gang {
-            Some(gang) if payer == Payer::Job => gang.charge(),
+            Some(gang) if payer == Payer::Job => gang.charge(cx.now),
             _ => self.plan(cx.now, finding, payer, None),
         };
-        if let Remedy::Fail { reason } = remedy {
+        if let Remedy::Fail { reason } = &remedy {
             let pod = self.manifest().pod_name(slot);
             let reason = format!("{reason}; {pod}: {}", finding.evidence);
             self.begin_ending(cx, Phase::Failed, Some(reason));
         }
+        remedy
     }
 }

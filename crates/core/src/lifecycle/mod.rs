@@ -44,6 +44,7 @@ use self::replicas::Replicas;
 use self::service::Serving;
 pub use self::service::{instance_arguments, router_arguments};
 pub use self::summary::Holdup;
+use crate::ailment::Ailment;
 use crate::managed::Managed;
 use crate::manifest::Manifest;
 use crate::placement::{Placement, Slot};
@@ -368,6 +369,35 @@ impl Lifecycle {
         }
     }
 
+    /// What monitors report of `node` has changed. `fresh` has the new faults, each with its evidence.
+    pub fn handle_reported(
+        &mut self,
+        cx: &mut Context<'_>,
+        node: &str,
+        fresh: &[(Ailment, String)],
+    ) {
+        let mut places = self.placements();
+        places.retain(|(_, place)| place.node == node);
+        for (fault, evidence) in fresh {
+            // A pod whose devices have no names may be using any of the node's.
+            let is_hit = |(slot, place): &(Slot, Placement)| {
+                let task = &self.manifest().tasks[slot.task as usize];
+                let may_use_any = place.devices.is_empty() && task.pod.resources.accelerators() > 0;
+                let device = fault.device.as_ref();
+                device.is_none_or(|device| may_use_any || place.devices.contains(device))
+            };
+            let is_hit = places.iter().any(is_hit);
+            match self.gang.as_mut().filter(|_| is_hit) {
+                Some(gang) if fault.level.stops_work() => {
+                    gang.handle_broken(cx, node, fault.device.as_ref(), evidence)
+                }
+                Some(gang) => gang.handle_sick(cx, node, evidence),
+                None => {}
+            }
+        }
+        self.advance(cx);
+    }
+
     pub fn gang(&self) -> Option<&Job> {
         self.gang.as_deref()
     }
@@ -391,6 +421,10 @@ impl Lifecycle {
             self.judge(cx);
         }
         self.steer_gang(cx);
+        // A batch may have ended just now, having found that nothing was left to do.
+        if self.ending.is_none() && self.gang().is_some_and(|gang| gang.phase().has_ended()) {
+            self.follow_gang(cx);
+        }
         // It has to hear at once of an end that has just been decided.
         if self.ending.is_some() {
             self.steer_managed(cx);
@@ -401,6 +435,23 @@ impl Lifecycle {
             self.review_service(cx.now);
         }
         self.ask(cx.now);
+        self.check_invariants();
+    }
+
+    fn check_invariants(&self) {
+        let is_active = matches!(self.phase, Phase::Pending | Phase::Running | Phase::Restarting);
+        debug_assert_eq!(is_active, self.ending.is_none(), "{} does not fit", self.phase);
+        debug_assert!(is_active || (self.timers.is_empty() && self.asked.is_empty()));
+        debug_assert!(!(self.phase.has_ended() && self.has_pods()));
+        debug_assert!(self.asked.iter().all(|&slot| self.replicas[slot].wants_room()));
+        debug_assert!(
+            self.replicas.pods().all(|(slot, pod)| {
+                let has_allocation = self.replicas[slot].placement.is_some();
+                has_allocation && pod.serial <= self.serials && (is_active || pod.doomed)
+            }),
+            "a pod has no allocation, or outlives the job: {:?}",
+            self.replicas
+        );
     }
 
     fn save(&mut self) {

@@ -171,6 +171,8 @@ impl Lifecycle {
     fn act(&mut self, cx: &mut Context<'_>, mut timer: Timer) {
         let ending = timer.action.ending();
         let uneventful = timer.event == Event::TaskCompleted && ending.is_some();
+        // A delayed action may come after its incident has been closed.
+        timer.incident.take_if(|number| !self.records.is_open(*number));
         if timer.incident.is_none() && !uneventful && self.gang.is_none() {
             timer.incident = Some(self.open_incident(cx.now, timer.slot, timer.finding.clone()));
         }

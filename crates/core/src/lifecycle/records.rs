@@ -63,6 +63,10 @@ impl Records {
         }
     }
 
+    pub fn is_open(&self, number: u32) -> bool {
+        self.open.iter().any(|(incident, ..)| incident.number == number)
+    }
+
     pub fn decide(
         &mut self,
         number: Option<u32>,

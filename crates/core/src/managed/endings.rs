@@ -83,7 +83,10 @@ impl Managed {
 
     /// The restart has used one of the job's retries.
     pub fn handle_charged(&mut self) {
-        self.round.iter_mut().for_each(|round| round.incident.charged = true);
+        if let Some(round) = &mut self.round {
+            round.incident.charged = true;
+            self.record();
+        }
     }
 
     pub(super) fn follow_ending(&mut self, cx: &mut Context<'_>, roster: &Roster, is_late: bool) {

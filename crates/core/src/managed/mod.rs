@@ -221,8 +221,20 @@ impl Managed {
             self.follow_round(cx, roster);
             self.follow_faults(cx, roster);
             if before == self.outbox.last + self.round.as_ref().map_or(0, |round| round.steps) {
-                return;
+                return self.check_invariants();
             }
+        }
+    }
+
+    fn check_invariants(&self) {
+        let Outbox { orders, last, .. } = &self.outbox;
+        debug_assert!(orders.is_sorted_by(|earlier, later| earlier.number < later.number));
+        debug_assert!(orders.iter().all(|order| order.number <= *last));
+        debug_assert!(orders.iter().filter(|order| order.word.is_answered()).count() <= 1);
+        if let Some(round) = &self.round {
+            let may_last = matches!(round.step, Step::Shrunk | Step::Restarting);
+            debug_assert!(may_last || round.deadline.is_some(), "{:?} never ends", round.step);
+            debug_assert!(round.staying.iter().all(|pod| round.pods.contains_key(pod)));
         }
     }
 

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use proptest::prelude::*;
-
 use super::FaultType::{Memory, Network, Normal};
 use super::*;
 use crate::ailment::{Ailment, Level};
@@ -18,9 +16,8 @@ struct World {
     roster: Roster,
     ledger: Ledger,
     now: Time,
-    /// The number of the last order that has been taken, and the state as it was last saved.
+    /// The number of the last order that has been taken.
     heard: u64,
-    saved: String,
     incidents: Vec<Incident>,
 }
 
@@ -52,7 +49,6 @@ impl World {
             ledger: Ledger::default(),
             now: Time(1_000_000),
             heard: 0,
-            saved: String::new(),
             incidents: Vec::new(),
         };
         for call in [Call::Init, Call::Register, Call::Subscribe(Timing::default())] {
@@ -85,14 +81,10 @@ impl World {
         let cx = &mut Context { now: self.now, ledger: &mut self.ledger };
         self.managed.advance(cx, &self.roster);
         while let Some(effect) = self.managed.poll_effect() {
-            match effect {
-                Effect::Save => self.saved = serde_json::to_string(&self.managed).unwrap(),
-                Effect::Incident(own) => {
-                    self.incidents.retain(|other| other.number != own.number);
-                    self.incidents.push(own);
-                    self.roster.incidents = self.incidents.len() as u32;
-                }
-                _ => {}
+            if let Effect::Incident(own) = effect {
+                self.incidents.retain(|other| other.number != own.number);
+                self.incidents.push(own);
+                self.roster.incidents = self.incidents.len() as u32;
             }
         }
         let Outbox { orders, last, .. } = self.managed.outbox();
@@ -323,55 +315,5 @@ fn a_switch_spares_the_master_and_is_given_up_for_good() {
         let mut world = World::new(&ALL, OnSick::HotSwitch, 12);
         world.roster.members[1..=count].iter_mut().for_each(|own| own.node = "n1".into());
         assert_eq!(world.ail(1, &sick).len(), usize::from(switches));
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(9), failure_persistence: None, cases: 1000, ..<_>::default() })]
-
-    #[test]
-    fn whatever_is_reported_all_is_saved_and_no_round_lasts_for_ever(
-        configured in prop::sample::subsequence(ALL.to_vec(), 0..=5),
-        on_sick in prop::sample::select(vec![OnSick::Ignore, OnSick::HotSwitch, OnSick::SaveAndExit]),
-        steps in prop::collection::vec((0..16u8, 0..64usize), 0..60),
-    ) {
-        let mut world = World::new(&configured, on_sick, 4);
-        for (step, pick) in steps {
-            let (rank, pod) = (pick as u32 % 8, pick as u32 % 4);
-            let orders = match step {
-                0 | 1 => world.report(Report::Faults(vec![(rank, [Normal, Memory, Network][pick % 3])])),
-                2 | 3 => world.report(Report::Stopped { ready: pick > 2 }),
-                4 | 5 => world.report(Report::Offer(ALL[pick % 3..].into())),
-                6 | 7 => world.status(Outcome::Succeeded),
-                8 => world.status([Outcome::Recoverable, failed(406), Outcome::Isolate(vec![rank])][pick % 3].clone()),
-                9 => world.ail(pod, &[(Level::NAMES[pick % 9].1, ["1", "80E01801"][pick / 32])]),
-                10 => world.ail(pod, &[]),
-                11 => world.replace(pod),
-                12 => world.wait([1, 20, 300, 900][pick % 4]),
-                13 => world.call(Call::Read(world.heard)),
-                14 => world.call(Call::Subscribe(Timing::default())),
-                _ => {
-                    let before = format!("{:?}", (world.managed.marks(), world.managed.is_recovering()));
-                    world.managed = serde_json::from_str(&world.saved).unwrap();
-                    world.managed.handle_loaded(world.now);
-                    prop_assert_eq!(before, format!("{:?}", (world.managed.marks(), world.managed.is_recovering())));
-                    prop_assert_eq!(world.managed.outbox().last, world.heard);
-                    world.call(Call::Subscribe(Timing::default()))
-                }
-            };
-            for order in orders {
-                if let Word::Use(way, _) = order.word {
-                    prop_assert!(configured.contains(&way.strategy()) || way == Way::Migrate);
-                }
-            }
-        }
-        // The manager falls silent.
-        for _ in 0..20 {
-            let Some(at) = world.managed.poll_timeout(world.now) else { break };
-            world.wait((at - world.now).as_secs() + 1);
-        }
-        let step = world.managed.round.as_ref().map(|round| round.step);
-        prop_assert!(matches!(step, None | Some(Step::Shrunk)), "{step:?}");
-        prop_assert!(world.managed.faults.is_empty(), "a fault has had no round");
     }
 }

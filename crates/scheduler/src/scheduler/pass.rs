@@ -67,6 +67,7 @@ impl Scheduler {
                 self.pass(now, &mut round);
             }
         }
+        self.check_invariants();
         self.counts.placing += u64::from(!round.allocations.is_empty());
         self.resume_at = busy(self).then_some(Time(now.0.saturating_add(1)));
     }

@@ -1,6 +1,7 @@
 //! An agent and its ranks, reduced to what the controller can see of them.
 
 mod saves;
+mod tasks;
 mod training;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use remuster_core::record::Strategy;
 use remuster_core::training::{Training, TrainingStage};
 use remuster_core::{Signal, Time};
 
+use self::tasks::Slots;
 use self::training::{Trainer, is_parked};
 
 const GRACE: Duration = Duration::from_secs(30);
@@ -22,6 +24,7 @@ pub struct Agent {
     /// What its ranks come to offer. With nothing, they do not use the training API.
     offers: Vec<Strategy>,
     pub trainer: Trainer,
+    pub slots: Slots,
     pub launch: Launch,
     /// A launch that it is not ready for, and whether that is of understudies.
     pending: Option<(Launch, bool)>,
@@ -49,6 +52,7 @@ impl Agent {
             status,
             offers,
             trainer: Trainer::default(),
+            slots: Slots::default(),
             launch: Launch::default(),
             pending: None,
             preparing: false,
@@ -78,7 +82,12 @@ impl Agent {
             .then_some(self.status.epoch)
     }
 
-    /// The same, but for ranks that are paused, parked or understudies, which write nothing.
+    /// Whether it runs ranks or tasks, and so needs its lease.
+    pub fn is_busy(&self) -> bool {
+        self.live_epoch().is_some() || (self.exited.is_none() && self.slots.is_busy())
+    }
+
+    /// The same as [`Agent::live_epoch`], but for ranks that are paused, parked or understudies, which write nothing.
     pub fn working_epoch(&self) -> Option<Epoch> {
         let works = |rank: &RankStatus| rank.exit.is_none() && !is_parked(rank);
         self.live_epoch()
@@ -116,6 +125,7 @@ impl Agent {
                 self.status.epoch = epoch;
                 self.stop(now + stop_takes)
             }
+            Order::Work(work) => return self.take_work(work),
             Order::Dismiss { rejoin, .. } => self.exited = Some(rejoin),
             Order::Finish => self.exited = Some(false),
             _ => return,
@@ -251,6 +261,7 @@ impl Agent {
         }
         if self.status.stage == NodeStage::Stopping && self.stopped_at <= now {
             self.end_ranks(now, usize::MAX, End::Signal(Signal::TERM), "");
+            self.return_tickets(true);
             (self.status.stage, self.news) = (NodeStage::Idle, true);
         }
         self.advance_launch(now);
@@ -259,6 +270,7 @@ impl Agent {
     pub fn status(&mut self, now: Time) -> NodeStatus {
         (self.status.sequence, self.news) = (self.status.sequence + 1, false);
         let mut status = NodeStatus { age: now - self.started_at, ..self.status.clone() };
+        status.slots = self.slots.status(status.profile.ranks);
         for rank in &mut status.ranks {
             rank.progress.first_beat_ago = self.stepped_at.map(|(first, _)| now - first);
             rank.progress.beat_ago = self.stepped_at.map(|(_, last)| now - last);

@@ -1,396 +1,391 @@
-//! Nodes, a network and faults around one job.
+//! One world, in which jobs of every kind share a cluster, a scheduler and a controller.
+//!
+//! ```text
+//! events ---> Controller: real state machines and scheduler --> Store --> audit
+//!                 ^  |
+//!         packets |  v actions
+//!             Workload of each job: pods, launchers, and ranks, tasks, routers or a manager
+//! ```
+//!
+//! One seed picks the cluster, the jobs, the rates of faults and every delay. Faults strike for a
+//! minute and then stop. Every job must then end, with a reason if it fails.
 
-mod work;
+/// Returns the message as an error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(format!($($message)+));
+        }
+    };
+}
 
-use std::collections::BTreeMap;
+mod audit;
+mod controller;
+mod environment;
+mod events;
+mod launchers;
+mod manager;
+mod pods;
+mod routers;
+mod scenario;
+mod tally;
+mod tasks;
+mod training;
+mod workload;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use fastrand::Rng;
-use remuster_core::node::{End, NodeId, NodeStatus, Order, Profile, Symptom};
-use remuster_core::record::{Kind, Phase, Strategy};
-use remuster_core::spec::{JobSpec, Nodes, OnSick, Policy};
-use remuster_core::{Context, Job, Signal, Time};
+use remuster_core::node::{NodeStatus, Order};
+use remuster_core::{Context, Job, Time};
+use remuster_scheduler::config::Config;
 
-use crate::agent::Agent;
-use crate::audit::{Audit, require};
-use crate::controller::{Controller, Crash};
+use self::controller::{Controller, Machine, Store};
+use self::environment::{Environment, FAULTS_UNTIL, Fault, Packet, TICK};
+pub use self::scenario::JobKind;
+pub use self::tally::{Input, JobTally, Tally};
+use self::workload::{Work, Workload};
 
-const TICK: Duration = Duration::from_millis(250);
-const FAULTS_UNTIL: Time = Time(60_000);
-/// Beyond every deadline that the job may have to wait out once faults have stopped.
+/// Beyond every deadline that jobs may have to wait out once faults have stopped.
 const ENDED_BY: Time = Time(1_800_000);
-const LEASE: Duration = Duration::from_secs(5);
-
-/// What happened in a run, to show that the faults do bite.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub completed: bool,
-    pub stopped_starting_over: bool,
-    pub attempts: u32,
-    pub incidents: u32,
-    pub controller_crashes: u32,
-    pub strategies: Vec<Strategy>,
-    /// How many of them failed, and gave way to the next.
-    pub falls: usize,
-}
 
 /// Runs one seed. The error names the rule that was broken.
 pub fn simulate(seed: u64) -> Result<Tally, String> {
     let mut world = World::new(seed);
-    world.run().map_err(|broken| format!("seed {seed}, at {} ms: {broken}", world.now.0))
-}
-
-struct Node {
-    agent: Agent,
-    /// The number of its connection, while it has one.
-    link: Option<u64>,
-    /// The controller has had the first status on that connection.
-    attached: bool,
-    cut_until: Time,
-    reported_at: Time,
-    renewed_at: Time,
-    restart_at: Option<Time>,
-}
-
-#[derive(Clone)]
-enum Packet {
-    Status { status: Box<NodeStatus>, sent_at: Time },
-    Dead(NodeId, u64),
-    Order(Box<Order>),
+    let result = catch_unwind(AssertUnwindSafe(|| world.run()));
+    let result = result.unwrap_or_else(|_| Err("an assertion has failed".into()));
+    let kinds: Vec<JobKind> = world.workloads.iter().map(|workload| workload.kind).collect();
+    result.map_err(|rule| format!("seed {seed}, {kinds:?}, at {} ms: {rule}", world.env.now.0))
 }
 
 struct World {
-    now: Time,
-    rng: Rng,
-    spec: JobSpec,
-    /// At the end of its lease, a node kills its ranks rather than pause them.
-    kills_at_lease_end: bool,
-    /// A script without the training API reads its checkpoint when it is restarted.
-    resumes: bool,
-    /// Each kind of fault has this chance in 10,000 at each tick.
-    rates: [u32; 13],
-    offers: Vec<Strategy>,
-    delay_ms_max: u64,
-    nodes: Vec<Node>,
-    controller: Controller,
-    controller_up_at: Time,
-    /// By time of arrival and a serial number: the node, the connection and the packet.
-    network: BTreeMap<(Time, u64), (usize, u64, Packet)>,
-    serial: u64,
-    work: work::Work,
-    audit: Audit,
+    env: Environment,
+    queues: Config,
+    workloads: Vec<Workload>,
+    store: Store,
+    /// `None` while it is down.
+    controller: Option<Controller>,
+    restart_at: Time,
+    /// While the controller's process is stopped, packets wait.
+    frozen: Option<Range<Time>>,
     tally: Tally,
 }
 
 impl World {
     fn new(seed: u64) -> World {
-        let mut rng = Rng::with_seed(seed);
-        let max = rng.u32(1..=5);
-        let (min, count, ranks) =
-            (if rng.bool() { max } else { rng.u32(1..=max) }, max + rng.u32(0..=2), rng.u32(1..=2));
-        let nodes = Nodes {
-            lease: LEASE,
-            join_timeout: Duration::from_secs(60),
-            ..Nodes::new(min, max, None)
-        };
-        let policy = Policy {
-            restarts_max: rng.bool().then(|| rng.u32(0..12)),
-            hang_timeout: Some(Duration::from_secs(8)),
-            strategies: Strategy::ALL.into_iter().filter(|_| rng.u8(..8) > 0).collect(),
-            on_sick: [OnSick::SaveAndExit, OnSick::Ignore]
-                .get(rng.usize(..6))
-                .copied()
-                .unwrap_or(OnSick::HotSwitch),
-            recovery_timeout: Duration::from_secs(20),
-            ..Policy::default()
-        };
-        // An unmodified script, a sharded state, a replicated one with no checkpoints, or with them.
-        let offers: Vec<Strategy> = match rng.u8(..8) {
-            0..3 => Vec::new(),
-            3 => vec![Strategy::Dump],
-            4 => Strategy::ALL.into_iter().filter(|strategy| strategy.is_live()).collect(),
-            _ => Strategy::ALL.into(),
-        };
-        let spec = JobSpec {
-            uid: "job".into(),
-            name: "job".into(),
-            command: Vec::new(),
-            run_id: String::new(),
-            key: String::new(),
-            nodes,
-            ranks_per_node: ranks,
-            policy,
-        };
-        let node = |index: u32| {
-            let devices = (0..ranks + index % 2).map(|device| device.to_string()).collect();
-            let profile = Profile {
-                name: format!("n{index}"),
-                ranks,
-                claim: rng.bool().then_some(index),
-                devices,
-                ..Profile::default()
-            };
-            let cut_until = Time(rng.u64(0..3000));
-            Node {
-                agent: Agent::new(profile, 1, offers.clone()),
-                link: None,
-                attached: false,
-                cut_until,
-                reported_at: Time(0),
-                renewed_at: Time(0),
-                restart_at: None,
-            }
-        };
+        let mut env = Environment::new(seed);
+        let mut kinds = Vec::new();
+        for _ in 0..env.pick(&[1, 1, 2, 2, 3]) {
+            // Gangs have by far the most states.
+            let gang = env.pick(&[JobKind::LaunchedGang, JobKind::SubmittedGang]);
+            let kind = if env.one_in(3) { gang } else { env.pick(&JobKind::ALL) };
+            // Two services could hold each other's capacity for ever.
+            let is_taken = kind == JobKind::Service && kinds.contains(&kind);
+            kinds.push(if is_taken { gang } else { kind });
+        }
+        let draw = |(id, kind)| Workload::draw(&mut env, id, kind);
         World {
-            now: Time(0),
-            nodes: (0..count).map(node).collect(),
-            controller: Controller::new(spec.clone(), Time(0)),
-            controller_up_at: Time(0),
-            spec,
-            kills_at_lease_end: rng.bool(),
-            resumes: rng.u8(..4) > 0,
-            rates: std::array::from_fn(|_| if rng.bool() { 0 } else { rng.u32(0..200) }),
-            delay_ms_max: rng.choice([1, 50, 900]).unwrap_or(1),
-            rng,
-            network: BTreeMap::new(),
-            serial: 0,
-            work: work::Work::default(),
-            offers,
-            audit: Audit::default(),
+            workloads: kinds.into_iter().enumerate().map(draw).collect(),
+            queues: scenario::queues(&mut env),
+            env,
+            store: Store::default(),
+            controller: None,
+            restart_at: Time(0),
+            frozen: None,
             tally: Tally::default(),
         }
     }
 
     fn run(&mut self) -> Result<Tally, String> {
-        while !self.controller.store.job.phase().has_ended() {
+        while let Some(job) = self.first_live_job() {
             require!(
-                self.now < ENDED_BY,
-                "the job is still {:?}, after {:?}",
-                self.controller.store.job.phase(),
-                self.controller.store.job.recent_incidents().last()
+                self.env.now < ENDED_BY,
+                "job {job} does not end: {:?}",
+                self.store.jobs.get(&job).map(|own| (own.machine.summary(), &own.incidents))
             );
-            let until = self.now + TICK;
-            while let Some(entry) =
-                self.network.first_entry().filter(|entry| entry.key().0 <= until)
-            {
-                let ((at, _), (index, link, packet)) = entry.remove_entry();
-                self.now = at;
-                self.deliver(index, link, packet)?;
-            }
-            self.now = until;
-            if self.controller.running.is_none() && self.controller_up_at <= self.now {
-                self.controller.start(self.now);
-            }
-            if self.now < FAULTS_UNTIL {
-                self.strike();
-            }
-            self.train()?;
-            (0..self.nodes.len()).for_each(|index| self.tick_node(index));
-            self.control(Job::handle_timeout)?;
-            self.audit.records(self.now, &self.spec, &self.controller.store)?;
+            self.tick()?;
         }
-        let summary = self.controller.store.job.summary();
-        let incidents = || self.controller.store.incidents.values();
-        let stopped = incidents().any(|incident| incident.kind == Kind::Checkpoint);
-        require!(
-            !stopped || (!self.resumes && self.spec.policy.restarts_max.is_none()),
-            "a script was stopped that resumes, or that may start over"
-        );
-        Ok(Tally {
-            strategies: incidents().filter_map(|incident| incident.strategy).collect(),
-            falls: incidents().map(|incident| incident.tried.len()).sum(),
-            stopped_starting_over: stopped,
-            completed: summary.phase == Phase::Completed,
-            attempts: summary.attempts,
-            incidents: summary.incident_count,
-            ..self.tally
-        })
+        let queues = self.controller.iter().flat_map(|own| own.scheduler.queues());
+        for queue in queues {
+            let is_idle = queue.used.is_empty() && queue.running + queue.waiting == 0;
+            require!(is_idle, "the scheduler still counts a job: {queue:?}");
+        }
+        let tally = |own: &Workload| JobTally::of(own.kind, &self.store.jobs[&own.id]);
+        self.tally.jobs = self.workloads.iter().map(tally).collect();
+        Ok(std::mem::take(&mut self.tally))
     }
 
-    fn happens(&mut self, kind: usize) -> bool {
-        self.now < FAULTS_UNTIL && self.rng.u32(0..10_000) < self.rates[kind]
+    fn first_live_job(&self) -> Option<usize> {
+        (0..self.workloads.len()).find(|&job| self.is_live(job))
     }
 
-    fn later(&mut self, ms_max: u64) -> Time {
-        Time(self.now.0 + self.rng.u64(0..=ms_max))
+    fn is_live(&self, job: usize) -> bool {
+        let stored = self.store.jobs.get(&job);
+        stored.is_none_or(|stored| !self.workloads[job].is_over(self.env.now, stored))
     }
 
-    fn strike(&mut self) {
-        let (now, index) = (self.now, self.rng.usize(..self.nodes.len()));
-        if self.happens(0) {
-            self.audit.chargeable +=
-                u32::from(self.nodes[index].agent.end_ranks(now, 1, End::Signal(Signal::KILL), ""));
+    fn tick(&mut self) -> Result<(), String> {
+        let until = self.env.now + TICK;
+        if let Some(frozen) = self.frozen.take_if(|frozen| frozen.end <= self.env.now) {
+            let span = self.env.now - frozen.start;
+            for job in 0..self.workloads.len() {
+                self.feed_gang(Input::Pause, job, |gang, _| gang.handle_pause(span))?;
+            }
         }
-        if self.happens(12) && self.offers.is_empty() {
-            self.nodes[index].agent.obey_sigterm(now);
-        }
-        if self.happens(1) {
-            self.nodes[index].agent.hung = true;
-            self.audit.chargeable += 1;
-        }
-        // A power cut takes several nodes at once, and nobody can confirm their deaths.
-        let (killed, power_cut) = (self.happens(2), self.happens(3));
-        for index in (0..self.nodes.len())
-            .filter(|&other| (killed && other == index) || (power_cut && other % 2 == index % 2))
+        while self.frozen.is_none()
+            && let Some((job, packet)) = self.env.receive(until)
         {
-            let agent = &self.nodes[index].agent;
-            if !power_cut {
-                self.send(index, 0, Packet::Dead(agent.profile().id(), agent.incarnation()));
+            self.deliver(job, packet)?;
+        }
+        self.env.now = until;
+        if self.controller.is_none() && self.restart_at <= until && self.frozen.is_none() {
+            self.start_controller()?;
+        }
+        self.inject_cluster_faults()?;
+        self.list_nodes()?;
+        if until >= FAULTS_UNTIL && until.0.is_multiple_of(2000) {
+            self.repair()?;
+        }
+        for job in 0..self.workloads.len() {
+            if self.is_live(job) {
+                self.tick_job(job).map_err(|rule| format!("job {job}: {rule}"))?;
             }
-            self.nodes[index].agent.exited = Some(true);
-            self.nodes[index].restart_at = Some(self.later(20_000));
         }
-        if self.happens(4) {
-            // Ranks that stall over a cut which then heals cannot be told from a hang.
-            self.audit.chargeable += 1;
-            self.nodes[index].cut_until = self.later(12_000);
+        if self.controller.as_ref().and_then(|own| own.scheduler.poll_timeout()) <= Some(until) {
+            self.turn(Input::Timeout, |_, _| {})?;
         }
-        if self.happens(5) {
-            let over_at = self.later(3000);
-            self.nodes[index].agent.leave(over_at);
-            self.nodes[index].restart_at = Some(over_at + Duration::from_secs(10));
-        }
-        if self.happens(10) {
-            self.audit.chargeable += u32::from(self.nodes[index].agent.raise_transient());
-        }
-        if self.happens(6) {
-            let symptom = self
-                .rng
-                .choice([Symptom::Sick, Symptom::Sick, Symptom::Broken, Symptom::ProbeFailed])
-                .unwrap_or(Symptom::Sick);
-            let device = self.rng.bool().then(|| "0".into());
-            self.nodes[index].agent.break_down(symptom, device);
-        }
+        audit::check_cluster(until, &self.store.ledger, &self.workloads)
     }
 
-    fn tick_node(&mut self, index: usize) {
-        let (now, connectable) = (self.now, self.controller.running.is_some());
-        self.check_lease(index);
-        let node = &mut self.nodes[index];
-        if node.restart_at.map_or(node.agent.exited == Some(true), |at| at <= now) {
-            node.agent = Agent::new(
-                node.agent.profile().clone(),
-                node.agent.incarnation() + 1,
-                self.offers.clone(),
-            );
-            (node.link, node.restart_at) = (None, None);
-        }
-        if node.agent.exited.is_some() || node.cut_until > now {
-            node.link = None;
-        } else if node.link.is_none() && connectable {
-            self.serial += 1;
-            (node.link, node.attached, node.agent.news) = (Some(self.serial), false, true);
-        }
-        node.agent.tick(now);
-        self.report(index);
-    }
-
-    fn check_lease(&mut self, index: usize) {
-        let Node { agent, renewed_at, .. } = &mut self.nodes[index];
-        let has_ended = agent.live_epoch().is_some() && self.now + 2 * TICK >= *renewed_at + LEASE;
-        if has_ended && self.kills_at_lease_end {
-            agent.exited = Some(true);
-        }
-        // Peers that stall over a pause cannot be told from a hang.
-        self.audit.chargeable += u32::from(has_ended && !agent.paused && !self.kills_at_lease_end);
-        agent.paused = has_ended;
-    }
-
-    fn report(&mut self, index: usize) {
-        let node = &mut self.nodes[index];
-        if let Some(link) = node.link.filter(|_| {
-            node.agent.exited.is_none()
-                && (node.agent.news || self.now - node.reported_at >= Duration::from_secs(1))
-        }) {
-            node.reported_at = self.now;
-            let status = Box::new(node.agent.status(self.now));
-            self.send(index, link, Packet::Status { status, sent_at: self.now });
-        }
-    }
-
-    /// Packets overtake each other and come twice. One that is lost takes its connection with it.
-    fn send(&mut self, index: usize, link: u64, packet: Packet) {
-        if self.happens(7) {
-            self.nodes[index].link.take_if(|current| *current == link);
-            return;
-        }
-        for _ in 0..1 + usize::from(self.happens(8)) {
-            self.serial += 1;
-            let at = self.later(self.delay_ms_max);
-            self.network.insert((at, self.serial), (index, link, packet.clone()));
-        }
-    }
-
-    fn deliver(&mut self, index: usize, link: u64, packet: Packet) -> Result<(), String> {
-        let node = &mut self.nodes[index];
-        let current = node.link == Some(link);
-        match packet {
-            Packet::Dead(id, incarnation) => {
-                self.control(|job, cx| job.handle_dead(cx, &id, incarnation))
+    fn start_controller(&mut self) -> Result<(), String> {
+        let mut controller = Controller::start(&self.env, &self.store, self.queues.clone());
+        for workload in &self.workloads {
+            let mut pods = Vec::from_iter(workload.pods.list());
+            pods.sort_by_key(|(_, status)| status.at);
+            for (serial, status) in pods {
+                controller.handle_pod(self.env.now, workload.id, serial, status);
             }
-            // The driver drops what comes on a connection that a newer one has replaced.
-            Packet::Status { .. } if !current && node.link.is_some() && node.attached => Ok(()),
-            Packet::Status { status, sent_at } => {
-                let (id, first) =
-                    (status.profile.id(), current && !std::mem::replace(&mut node.attached, true));
-                self.control(|job, cx| {
-                    if first {
-                        job.handle_connected(cx, *status)
-                    } else {
-                        job.handle_status(cx, *status)
+        }
+        self.controller = Some(controller);
+        self.env.controller_is_up = true;
+        self.turn(Input::Loaded, |_, _| {}).map(drop)
+    }
+
+    fn tick_job(&mut self, job: usize) -> Result<(), String> {
+        let now = self.env.now;
+        let Some(stored) = self.store.jobs.get(&job) else {
+            if self.workloads[job].submit_at <= now {
+                let machine = self.workloads[job].new_machine(now);
+                self.turn(Input::Loaded, |controller, _| controller.insert(now, job, machine))?;
+            }
+            return Ok(());
+        };
+        self.workloads[job].tick(&mut self.env, stored)?;
+        self.give_commands(job)?;
+        self.tick_manager(job)?;
+        if let Some(node) = self.workloads[job].absent.filter(|_| now.0.is_multiple_of(5000)) {
+            let name = self.env.nodes[node].name.clone();
+            self.feed_gang(Input::Absent, job, |gang, cx| {
+                gang.handle_absent(cx, name, "it has no Python".into())
+            })?;
+        }
+        let is_due = |machine: &Machine| machine.poll_timeout().is_some_and(|at| at <= now);
+        // What one timeout does may be due at once, but not without end.
+        for _ in 0..10 {
+            if self.frozen.is_some() || !self.machine(job).is_some_and(is_due) {
+                return self.check_stored(job);
+            }
+            self.feed(Input::Timeout, job, |machine, cx| match machine {
+                Machine::Submitted(job) => job.handle_timeout(cx),
+                _ => machine.handle_gang(cx, Job::handle_timeout),
+            })?;
+        }
+        Err("a timer is stuck".into())
+    }
+
+    fn check_stored(&self, job: usize) -> Result<(), String> {
+        // Summaries are costly, and a change that was not saved stays so for a while.
+        match self.machine(job).filter(|_| self.env.now.0.is_multiple_of(2000)) {
+            Some(live) => audit::check_stored(live, &self.store.jobs[&job]),
+            None => Ok(()),
+        }
+    }
+
+    fn tick_manager(&mut self, job: usize) -> Result<(), String> {
+        let Some(machine) = self.controller.as_ref().and_then(|own| own.machine(job)) else {
+            return Ok(());
+        };
+        let Workload { work: Work::Managed(manager, operator), pods, .. } =
+            &mut self.workloads[job]
+        else {
+            return Ok(());
+        };
+        if self.frozen.is_some() {
+            return Ok(());
+        }
+        let mut roster = match (&mut *operator, machine.submitted()) {
+            (Some(operator), _) => {
+                operator.roster.incidents = self.store.jobs[&job].incidents.len() as u32;
+                operator.roster.clone()
+            }
+            (None, job) => job.ok_or("a job has no owner")?.roster(),
+        };
+        let is_up = |id: &String| {
+            let pod = id.parse().ok().and_then(|serial| pods.all.get(&serial));
+            operator.is_some()
+                || pod.is_some_and(|pod| pod.is_running() && pod.is_reachable(&self.env))
+        };
+        let master = roster.holder(0).map(|member| member.id.clone()).filter(is_up);
+        let calls = manager.poll_calls(&mut self.env, master, roster.widths.iter().sum());
+        if let Some(mut own) = operator.take() {
+            self.turn(Input::Pod, |controller, env| {
+                controller.feed(env.now, job, |machine, cx| {
+                    if let Machine::Foreign(managed) = machine {
+                        own.tick(env, cx, managed);
                     }
-                })?;
-                if current
-                    && self.controller.running.as_ref().is_some_and(|(job, _)| job.has_node(&id))
-                {
-                    self.nodes[index].renewed_at = self.nodes[index].renewed_at.max(sent_at);
-                }
-                Ok(())
+                })
+            })?;
+            roster = own.roster.clone();
+            if let Work::Managed(_, operator) = &mut self.workloads[job].work {
+                *operator = Some(own);
             }
-            Packet::Order(order) if current && node.agent.exited.is_none() => {
-                let stop_takes = Duration::from_millis(self.rng.u64(0..1500));
-                node.agent.obey(self.now, *order, stop_takes);
-                self.check_lease(index);
-                self.report(index);
-                Ok(())
-            }
-            Packet::Order(_) => Ok(()),
         }
+        for call in calls {
+            roster.incidents = self.store.jobs[&job].incidents.len() as u32;
+            let answer = self.feed(Input::Manager, job, |machine, cx| match machine {
+                Machine::Submitted(job) => job.handle_manager(cx, call).is_ok(),
+                Machine::Foreign(managed) => managed.handle_call(cx, &roster, call).is_ok(),
+                Machine::Launched(_) => false,
+            })?;
+            if answer != Some(true) {
+                self.workloads[job].disconnect();
+            }
+        }
+        Ok(())
     }
 
-    fn control(&mut self, event: impl FnOnce(&mut Job, &mut Context<'_>)) -> Result<(), String> {
-        let crashes = self.controller.running.is_some() && self.happens(9) && self.rng.bool();
-        let crash = crashes.then(|| {
-            if self.rng.bool() {
-                Crash::BeforeStoring
-            } else {
-                Crash::AfterSending(self.rng.usize(0..4))
+    fn deliver(&mut self, job: usize, packet: Packet) -> Result<(), String> {
+        match packet {
+            Packet::Status { launcher, link, status, sent_at } => {
+                if self.deliver_status(job, launcher, link, *status)? {
+                    self.workloads[job].launchers.renew_lease(launcher, link, sent_at);
+                }
             }
-        });
-        for (id, order) in self.controller.handle(self.now, crash, event) {
-            if let Order::Launch(launch) = &order {
-                self.audit.launch(&id, launch, &self.spec, &self.controller.store)?;
-                self.audit
-                    .exclusive(self.nodes.iter().map(|node| &node.agent), &self.controller.store)?;
+            Packet::AgentDied { node, incarnation } => {
+                self.feed_gang(Input::AgentDied, job, |gang, cx| {
+                    gang.handle_dead(cx, &node, incarnation)
+                })?;
             }
-            let index = self
-                .nodes
-                .iter()
-                .position(|node| node.agent.profile().id() == id)
-                .ok_or("an order for an unknown node")?;
-            let node = &mut self.nodes[index];
-            match node.link.filter(|_| node.attached) {
-                Some(_) if crashes => node.agent.obey(self.now, order, TICK),
-                Some(link) => self.send(index, link, Packet::Order(Box::new(order))),
-                None => {}
+            Packet::Order { launcher, link, order } => {
+                self.workloads[job].launchers.take_order(&mut self.env, launcher, link, *order);
+            }
+            Packet::Pod { serial, status } => {
+                self.turn(Input::Pod, |own, env| own.handle_pod(env.now, job, serial, &status))?;
+            }
+            Packet::Router(status) => {
+                self.turn(Input::Router, |own, env| {
+                    own.feed_submitted(env.now, job, |job, cx| job.handle_router(cx, status))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the agent's lease is renewed.
+    fn deliver_status(
+        &mut self,
+        job: usize,
+        launcher: u32,
+        link: u64,
+        status: NodeStatus,
+    ) -> Result<bool, String> {
+        let Some(machine) = self.controller.as_ref().and_then(|own| own.machine(job)) else {
+            return Ok(false);
+        };
+        let launchers = &mut self.workloads[job].launchers;
+        match machine.submitted().map(|job| job.node_of_launcher(&status.profile.launcher)) {
+            Some(None) => {
+                let order = Order::Dismiss { reason: "its pod is gone".into(), rejoin: false };
+                launchers.take_order(&mut self.env, launcher, link, order);
+                return Ok(false);
+            }
+            Some(Some(node)) if node != status.profile.name => return Ok(false),
+            _ => {}
+        }
+        let Some(is_first) = launchers.attach(launcher, link) else { return Ok(false) };
+        let id = status.profile.id();
+        match is_first {
+            true => {
+                self.feed_gang(Input::Connected, job, |gang, cx| gang.handle_connected(cx, status))
+            }
+            false => self.feed_gang(Input::Status, job, |gang, cx| gang.handle_status(cx, status)),
+        }?;
+        Ok(self.machine(job).and_then(Machine::gang).is_some_and(|gang| gang.has_node(&id)))
+    }
+
+    fn machine(&self, job: usize) -> Option<&Machine> {
+        self.controller.as_ref()?.machine(job)
+    }
+
+    fn feed<T>(
+        &mut self,
+        input: Input,
+        job: usize,
+        handle: impl FnOnce(&mut Machine, &mut Context<'_>) -> T,
+    ) -> Result<Option<T>, String> {
+        Ok(self.turn(input, |controller, env| controller.feed(env.now, job, handle))?.flatten())
+    }
+
+    fn feed_gang(
+        &mut self,
+        input: Input,
+        job: usize,
+        handle: impl FnOnce(&mut Job, &mut Context<'_>),
+    ) -> Result<(), String> {
+        self.feed(input, job, |machine, cx| machine.handle_gang(cx, handle)).map(drop)
+    }
+
+    /// One turn of the controller, if it is running: it takes an input, schedules, stores and acts.
+    /// It may crash before it stores, or after any number of its actions.
+    fn turn<T>(
+        &mut self,
+        input: Input,
+        handle: impl FnOnce(&mut Controller, &mut Environment) -> T,
+    ) -> Result<Option<T>, String> {
+        let Some(controller) = self.controller.as_mut().filter(|_| self.frozen.is_none()) else {
+            return Ok(None);
+        };
+        let result = handle(controller, &mut self.env);
+        self.tally.inputs.insert(input);
+        self.tally.inputs.extend(controller.schedule(&self.env)?);
+        let crashes = self.env.happens(Fault::ControllerCrash) && self.env.one_in(3);
+        let is_stored = !(crashes && self.env.rng.bool());
+        if is_stored {
+            for job in controller.store(&mut self.store) {
+                let checked =
+                    self.workloads[job].check_records(self.env.now, &self.store.jobs[&job]);
+                checked.map_err(|rule| format!("job {job}: {rule}"))?;
+            }
+            let count = if crashes { self.env.rng.usize(0..4) } else { usize::MAX };
+            for (job, action) in controller.take_actions().into_iter().take(count) {
+                let stored = &self.store.jobs[&job];
+                let obeyed = self.workloads[job].obey(&mut self.env, stored, action, crashes);
+                obeyed.map_err(|rule| format!("job {job}: {rule}"))?;
             }
         }
         if crashes {
-            self.tally.controller_crashes += 1;
-            self.controller_up_at = self.later(4000);
-            self.network.clear();
-            self.nodes.iter_mut().for_each(|node| node.link = None);
+            self.crash_controller();
         }
-        Ok(())
+        Ok(Some(result).filter(|_| is_stored))
+    }
+
+    fn crash_controller(&mut self) {
+        self.tally.controller_crashes += 1;
+        self.controller = None;
+        self.restart_at = self.env.within(4000) + Duration::from_millis(1);
+        self.env.controller_is_up = false;
+        self.env.drop_packets();
+        self.workloads.iter_mut().for_each(Workload::disconnect);
     }
 }

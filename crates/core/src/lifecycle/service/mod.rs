@@ -261,6 +261,18 @@ impl Lifecycle {
         if std::mem::replace(&mut self.serving_mut().demands, demands.clone()) != demands {
             self.effects.push_back(Effect::Scaled);
         }
+        self.check_service_invariants();
+    }
+
+    fn check_service_invariants(&self) {
+        let serving = self.serving();
+        debug_assert_eq!(serving.state == State::Stopped, self.ending.is_some());
+        debug_assert!(serving.state != State::Healthy || serving.short_since.is_none());
+        debug_assert!(serving.state != State::Stopped || serving.outages.is_empty());
+        debug_assert!(
+            serving.duties.keys().chain(serving.routers.keys()).all(|&serial| self.has_pod(serial)),
+            "a pod that has ended is remembered"
+        );
     }
 
     fn tasks(&self) -> std::ops::Range<u32> {

@@ -3,7 +3,6 @@
 mod departures;
 mod outcomes;
 mod policies;
-mod random;
 mod room;
 mod services;
 

@@ -1,7 +1,5 @@
 //! Model services, on nodes of one device each, behind a router that finds all that runs ready.
 
-use proptest::prelude::*;
-
 use super::*;
 use crate::health::{Evidence, Subject};
 use crate::pod::{Cause, Departure, Removal};
@@ -227,62 +225,4 @@ fn a_pod_that_the_cluster_evicts_loses_its_routes_at_once_and_keeps_its_requests
     world.recover();
     assert_eq!(world.incidents[&1].class, Class::Planned);
     assert_eq!(world.job.summary().retries_used, 0);
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(8), failure_persistence: None, ..<_>::default() })]
-
-    #[test]
-    fn whatever_befalls_it_a_service_returns_to_full_strength(
-        replicas in prop::collection::vec(1..4u32, 1..4),
-        degrade: bool,
-        steps in prop::collection::vec((0..14u8, 0..64usize), 0..80),
-    ) {
-        let mut world = World::serving(&replicas, degrade, 20);
-        for (step, pick) in steps {
-            let serials: Vec<u32> = world.pods.keys().copied().collect();
-            let serial = serials.get(pick % serials.len().max(1)).copied();
-            let slot = serial.map(|serial| world.pods[&serial].slot);
-            let node = slot.and_then(|slot| world.nodes.get(&slot).cloned());
-            match (step, serial, node) {
-                (0, Some(serial), _) => world.end(serial, &[pick as i32 % 2]),
-                (1, Some(serial), _) => world.vanish(serial),
-                (2, Some(serial), _) => world.start(serial),
-                (3, Some(serial), _) => {
-                    use Sighting::*;
-                    world.sight(&[(serial, [Closed, Frozen, Stuck, Unreachable, Draining][pick % 5])])
-                }
-                (4, _, Some(node)) => world.condemn(&node, Some("0").filter(|_| pick % 2 == 0)),
-                (5, _, Some(_)) => world.preempt(slot.into_iter().collect()),
-                (6, ..) => world.room = pick % 10,
-                (7, ..) => world.reload(),
-                (8, ..) => world.pass(SECOND * pick as u32 / 8),
-                (9, ..) => {
-                    let (task, replicas) = (pick % replicas.len(), Some(1 + pick as u32 / 16));
-                    let _ = world.command(Command::Scale { task, replicas, min_available: None });
-                }
-                (10, ..) if pick < 8 => _ = world.command(Command::Suspend),
-                (10, ..) => _ = world.command(Command::Resume),
-                (11, ..) => world.settle(),
-                _ => world.sight(&[]),
-            }
-            let has_ended = world.job.phase().has_ended() || world.state() == State::Stopped;
-            let is_sound = |serial| world.pods.get(serial).is_some_and(|pod| !pod.doomed);
-            prop_assert!(has_ended || world.routed().iter().all(is_sound), "a route leads nowhere");
-            prop_assert!(world.job.poll_timeout().is_none_or(|at| at > world.now), "a timer is stuck");
-            prop_assert!(!world.job.is_final());
-        }
-        world.room = 20;
-        world.command(Command::Resume).unwrap();
-        (0..4).for_each(|_| world.recover());
-        prop_assert_eq!(world.state(), State::Healthy);
-        prop_assert_eq!(world.pods.len() as u32, world.job.manifest().replicas());
-        prop_assert_eq!(world.job.poll_timeout(), None);
-        let charged = world.incidents.values().filter(|incident| incident.charged).count();
-        let summary = world.job.summary();
-        prop_assert_eq!((summary.incident_count as usize, summary.retries_used as usize), (world.incidents.len(), charged));
-        world.command(Command::Cancel).unwrap();
-        (0..4).for_each(|_| world.recover());
-        prop_assert_eq!((world.phase(), world.held.len()), (Phase::Terminated, 0));
-    }
 }

@@ -1,0 +1,338 @@
+//! The real state machines and scheduler, with a store that a crash can leave behind them. This
+//! does for them what the server's engine does.
+
+use std::collections::BTreeMap;
+
+use remuster_core::health::Ledger;
+use remuster_core::index::Index;
+use remuster_core::lifecycle::{Command, Effect, Lifecycle, PodOrder};
+use remuster_core::managed::{self, Managed, Outbox};
+use remuster_core::node::{NodeId, Order};
+use remuster_core::pod::{PodId, PodStatus, Removal};
+use remuster_core::record::{Attempt, Incident, Phase, Summary};
+use remuster_core::resources::PODS;
+use remuster_core::service::Routes;
+use remuster_core::{Context, Job, Time, job};
+use remuster_scheduler::config::Config;
+use remuster_scheduler::{Application, Cause, Decision, Node, Scheduler, Shape, Update};
+use serde::{Deserialize, Serialize};
+
+use super::Input;
+use super::environment::Environment;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Machine {
+    Launched(Box<Job>),
+    Submitted(Box<Lifecycle>),
+    Foreign(Box<Managed>),
+}
+
+impl Machine {
+    pub fn gang(&self) -> Option<&Job> {
+        match self {
+            Machine::Launched(gang) => Some(gang),
+            Machine::Submitted(job) => job.gang(),
+            Machine::Foreign(_) => None,
+        }
+    }
+
+    pub fn submitted(&self) -> Option<&Lifecycle> {
+        if let Machine::Submitted(job) = self { Some(job) } else { None }
+    }
+
+    pub fn managed(&self) -> Option<&Managed> {
+        match self {
+            Machine::Foreign(managed) => Some(managed),
+            _ => self.submitted()?.managed(),
+        }
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        self.submitted().map(Lifecycle::phase).or_else(|| Some(self.gang()?.phase()))
+    }
+
+    pub fn summary(&self) -> Option<Summary> {
+        self.submitted().map(Lifecycle::summary).or_else(|| Some(self.gang()?.summary()))
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        match self {
+            Machine::Launched(gang) => gang.poll_timeout(),
+            Machine::Submitted(job) => job.poll_timeout(),
+            Machine::Foreign(_) => None,
+        }
+    }
+
+    pub fn handle_gang(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: impl FnOnce(&mut Job, &mut Context),
+    ) {
+        match self {
+            Machine::Launched(gang) => input(gang, cx),
+            Machine::Submitted(job) => job.handle_gang(cx, input),
+            Machine::Foreign(_) => {}
+        }
+    }
+
+    fn poll_effect(&mut self) -> Option<Effect> {
+        match self {
+            Machine::Launched(gang) => gang.poll_effect().map(Effect::Job),
+            Machine::Submitted(job) => job.poll_effect(),
+            Machine::Foreign(managed) => Some(match managed.poll_effect()? {
+                managed::Effect::Orders => Effect::Orders,
+                managed::Effect::Incident(incident) => Effect::Job(job::Effect::Incident(incident)),
+                managed::Effect::Notice(text) => Effect::Job(job::Effect::Notice(text)),
+                managed::Effect::Save => Effect::Job(job::Effect::Save),
+                managed::Effect::Restart(..) => panic!("another operator's pods are restarted"),
+            }),
+        }
+    }
+}
+
+/// All that is stored of one job.
+pub struct Records {
+    pub machine: Machine,
+    pub attempts: BTreeMap<u32, Attempt>,
+    pub incidents: BTreeMap<u32, Incident>,
+}
+
+#[derive(Default)]
+pub struct Store {
+    /// A job's UID is its key here, as text.
+    pub jobs: BTreeMap<usize, Records>,
+    pub ledger: Ledger,
+}
+
+/// What leaves the controller, once the store has what led to it.
+pub enum Action {
+    Order(NodeId, Box<Order>),
+    Create(PodOrder),
+    Delete(u32, Removal),
+    Routes(Routes),
+    Outbox(Outbox),
+}
+
+struct Entry {
+    machine: Machine,
+    phase: Option<Phase>,
+    /// The scheduler has it, which is not so while it is suspended.
+    is_admitted: bool,
+}
+
+/// One life of the controller, from its start to its crash.
+pub struct Controller {
+    jobs: BTreeMap<usize, Entry>,
+    pub ledger: Ledger,
+    pub scheduler: Scheduler,
+    pods: Index<()>,
+    /// The jobs that have changed since they were stored, with their new records.
+    unstored: BTreeMap<usize, Vec<job::Effect>>,
+    effects: Vec<(usize, Effect)>,
+}
+
+impl Controller {
+    pub fn start(env: &Environment, store: &Store, queues: Config) -> Controller {
+        let mut controller = Controller {
+            jobs: BTreeMap::new(),
+            ledger: Ledger::default(),
+            scheduler: Scheduler::new(queues),
+            pods: Index::default(),
+            unstored: BTreeMap::new(),
+            effects: Vec::new(),
+        };
+        for (subject, health) in store.ledger.entries() {
+            controller.ledger.load(subject.clone(), health.clone());
+        }
+        for (&job, records) in &store.jobs {
+            // Through JSON, as in the real store, so that whatever is not stored is really lost.
+            let json = serde_json::to_string(&records.machine).expect("a job can be stored");
+            let machine = serde_json::from_str(&json).expect("a stored job can be read");
+            controller.insert(env.now, job, machine);
+        }
+        controller.review_nodes(env);
+        controller
+    }
+
+    pub fn insert(&mut self, now: Time, job: usize, machine: Machine) {
+        self.jobs.insert(job, Entry { phase: machine.phase(), machine, is_admitted: false });
+        self.admit(now, job);
+        self.unstored.entry(job).or_default();
+        self.feed(now, job, |machine, cx| match machine {
+            Machine::Launched(gang) => gang.handle_reloaded(now),
+            Machine::Submitted(job) => job.handle_loaded(cx),
+            Machine::Foreign(managed) => managed.handle_loaded(now),
+        });
+    }
+
+    fn admit(&mut self, now: Time, job: usize) {
+        if let Some(Entry { machine: Machine::Submitted(job), is_admitted, .. }) =
+            self.jobs.get_mut(&job)
+        {
+            let queue = self.scheduler.admit(now, Application::of(job, Shape::of_tasks(job)));
+            job.set_queue(queue.expect("the queues take every job"));
+            *is_admitted = true;
+        }
+    }
+
+    pub fn machine(&self, job: usize) -> Option<&Machine> {
+        self.jobs.get(&job).map(|entry| &entry.machine)
+    }
+
+    pub fn feed<T>(
+        &mut self,
+        now: Time,
+        job: usize,
+        input: impl FnOnce(&mut Machine, &mut Context<'_>) -> T,
+    ) -> Option<T> {
+        let entry = self.jobs.get_mut(&job)?;
+        let result = input(&mut entry.machine, &mut Context { now, ledger: &mut self.ledger });
+        let mut updates = Vec::new();
+        while let Some(effect) = entry.machine.poll_effect() {
+            if let Some(submitted) = entry.machine.submitted() {
+                updates.extend(Update::of(submitted.uid(), &effect, || Shape::of_tasks(submitted)));
+            }
+            match effect {
+                Effect::Job(job::Effect::Notice(_)) => {}
+                Effect::Job(job::Effect::Order { .. }) => self.effects.push((job, effect)),
+                Effect::Job(record) => self.unstored.entry(job).or_default().push(record),
+                _ => self.effects.push((job, effect)),
+            }
+        }
+        let phase = entry.machine.phase();
+        if std::mem::replace(&mut entry.phase, phase) != phase {
+            self.unstored.entry(job).or_default();
+        }
+        if entry.is_admitted {
+            entry.is_admitted = !phase.is_some_and(Phase::has_ended);
+            updates.extend((!entry.is_admitted).then(|| Update::Remove(job.to_string().into())));
+            self.scheduler.handle_updates(now, updates);
+        }
+        Some(result)
+    }
+
+    pub fn feed_submitted<T>(
+        &mut self,
+        now: Time,
+        job: usize,
+        input: impl FnOnce(&mut Lifecycle, &mut Context<'_>) -> T,
+    ) -> Option<T> {
+        self.feed(now, job, |machine, cx| match machine {
+            Machine::Submitted(job) => Some(input(job, cx)),
+            _ => None,
+        })?
+    }
+
+    pub fn handle_command(&mut self, now: Time, job: usize, command: &Command) {
+        if self.jobs.get(&job).is_some_and(|entry| !entry.is_admitted) {
+            self.admit(now, job);
+        }
+        self.feed_submitted(now, job, |job, cx| job.handle_command(cx, command, "someone"));
+    }
+
+    pub fn handle_pod(&mut self, now: Time, job: usize, serial: u32, status: &PodStatus) {
+        if self.pods.put_pod(&PodId { job: job.to_string(), serial }, status) {
+            self.feed_submitted(now, job, |job, cx| job.handle_pod(cx, serial, status));
+        }
+    }
+
+    /// Tells the scheduler and the jobs what the cluster and the ledger now say of each node.
+    pub fn review_nodes(&mut self, env: &Environment) {
+        for node in &env.nodes {
+            self.ledger.meet(env.now, &node.name);
+            let offer = Node {
+                name: node.name.clone(),
+                capacity: [(PODS, 100)].into(),
+                devices: node.devices.clone(),
+                ..Node::default()
+            };
+            let update = match node.is_listed {
+                true => Update::Node(offer.with_health(env.now, &self.ledger)),
+                false => Update::NodeGone(node.name.clone()),
+            };
+            self.scheduler.handle_updates(env.now, [update]);
+        }
+        let is_down = |name: &str| env.node_named(name).is_none_or(|at| !env.nodes[at].is_listed);
+        for job in Vec::from_iter(self.jobs.keys().copied()) {
+            self.feed_submitted(env.now, job, |job, cx| {
+                if job.routes().is_some() || job.managed().is_some() {
+                    job.handle_health(cx, is_down);
+                }
+            });
+        }
+    }
+
+    /// Carries out the scheduler's decisions, and returns what kinds of input they were.
+    pub fn schedule(&mut self, env: &Environment) -> Result<Vec<Input>, String> {
+        if self.ledger.changes().next().is_some() {
+            self.review_nodes(env);
+        }
+        let mut inputs = Vec::new();
+        loop {
+            self.scheduler.schedule(env.now);
+            let decisions = Vec::from_iter(std::iter::from_fn(|| self.scheduler.poll_decision()));
+            if decisions.is_empty() {
+                return Ok(inputs);
+            }
+            require!(inputs.len() < 1000, "the scheduler does not settle: {decisions:?}");
+            for decision in decisions {
+                inputs.push(match &decision {
+                    Decision::Allocate(..) => Input::Allocated,
+                    Decision::Release(.., Cause::Preempted { .. }) => Input::Preempted,
+                    Decision::Release(.., Cause::NodeGone) => Input::NodeGone,
+                    Decision::TimedOut(..) => Input::Unplaceable,
+                    Decision::Rejected(update, why) => return Err(format!("{update:?}: {why}")),
+                });
+                let job = decision.application().and_then(|uid| uid.parse().ok());
+                let job = job.ok_or("a decision is for an unknown job")?;
+                self.feed_submitted(env.now, job, |job, cx| decision.apply_to(job, cx));
+            }
+        }
+    }
+
+    /// Writes what has changed in one transaction, and returns the jobs that had.
+    pub fn store(&mut self, store: &mut Store) -> Vec<usize> {
+        if self.ledger.changes().next().is_some() {
+            self.ledger.mark_stored();
+            store.ledger = self.ledger.clone();
+        }
+        let unstored = std::mem::take(&mut self.unstored);
+        let changed = unstored.keys().copied().collect();
+        for (job, effects) in unstored {
+            let machine = self.jobs[&job].machine.clone();
+            let earlier = store.jobs.remove(&job).map(|old| (old.attempts, old.incidents));
+            let (mut attempts, mut incidents) = earlier.unwrap_or_default();
+            for effect in effects {
+                match effect {
+                    job::Effect::Attempt(new) => _ = attempts.insert(new.attempt, new),
+                    job::Effect::Incident(new) => _ = incidents.insert(new.number, new),
+                    _ => {}
+                }
+            }
+            store.jobs.insert(job, Records { machine, attempts, incidents });
+        }
+        changed
+    }
+
+    pub fn take_actions(&mut self) -> Vec<(usize, Action)> {
+        let actions = self.effects.drain(..).filter_map(|(job, effect)| {
+            let machine = &self.jobs[&job].machine;
+            let action = match effect {
+                Effect::Job(job::Effect::Order { node, order }) => {
+                    Action::Order(node, Box::new(order))
+                }
+                Effect::Create(order) if machine.submitted()?.has_pod(order.serial) => {
+                    Action::Create(order)
+                }
+                Effect::Delete { serial } => {
+                    Action::Delete(serial, machine.submitted()?.removal(serial))
+                }
+                Effect::Routes => Action::Routes(machine.submitted()?.routes()?.clone()),
+                Effect::Orders => Action::Outbox(machine.managed()?.outbox().clone()),
+                _ => return None,
+            };
+            Some((job, action))
+        });
+        actions.collect()
+    }
+}

@@ -1,0 +1,177 @@
+//! A gang's ranks at work.
+
+use std::collections::BTreeSet;
+
+use remuster_core::node::{End, Epoch};
+use remuster_core::record::Strategy;
+use remuster_core::training::TrainingStage;
+
+use super::environment::{Environment, Fault};
+use super::launchers::Launchers;
+use crate::agent::Agent;
+
+const STEPS: u64 = 160;
+const CHECKPOINT_EVERY: u64 = 20;
+
+#[derive(Default)]
+pub struct Training {
+    /// A script without the training API reads its checkpoint when it is restarted.
+    pub resumes: bool,
+    /// The user has asked for restarts, so a script that does not resume may start over.
+    pub may_start_over: bool,
+    /// Some epoch has done all the work.
+    pub has_finished: bool,
+    /// The steps of a script without the training API, which is taken to save each.
+    steps: u64,
+    checkpoint: u64,
+    /// The steps that the latest gang to train has finished.
+    committed: u64,
+    /// That gang's epoch. An earlier one that was cut off may work on, but commits nothing.
+    latest: Epoch,
+    /// The last epoch whose copy from a peer has been decided on, and whether it never ends.
+    copy: (Epoch, bool),
+}
+
+/// The launchers that take part in one epoch.
+struct Members<'a> {
+    launchers: &'a mut Launchers,
+    keys: Vec<u32>,
+    epoch: Epoch,
+}
+
+impl Members<'_> {
+    fn first(&mut self) -> &mut Agent {
+        self.launchers.agent(self.keys[0])
+    }
+
+    fn each<T>(&mut self, mut act: impl FnMut(&mut Agent) -> T) -> Vec<T> {
+        self.keys.iter().map(|&key| act(self.launchers.agent(key))).collect()
+    }
+}
+
+impl Training {
+    pub fn new(resumes: bool, may_start_over: bool) -> Training {
+        Training { resumes, may_start_over, ..Training::default() }
+    }
+
+    /// A gang makes a step if all its nodes can. If one has gone, the others' ranks may fail.
+    pub fn tick(&mut self, env: &mut Environment, launchers: &mut Launchers) -> Result<(), String> {
+        for launcher in launchers.all.values_mut() {
+            let saved = launcher.agent.dump(!env.one_in(8));
+            self.checkpoint = self.checkpoint.max(saved.unwrap_or(0));
+        }
+        let epochs: BTreeSet<Epoch> = launchers.agents().filter_map(Agent::working_epoch).collect();
+        for epoch in epochs {
+            let parts = || launchers.all.iter().filter(|(_, own)| own.agent.takes_part(epoch));
+            let keys: Vec<u32> = parts().map(|(&key, _)| key).collect();
+            let is_whole = parts()
+                .next()
+                .is_some_and(|(_, own)| own.agent.launch.nodes as usize == keys.len());
+            let is_able = parts()
+                .all(|(_, own)| !own.agent.hung && !own.agent.paused && env.is_reachable(own.node));
+            let uses_api = !launchers.offers.is_empty();
+            let mut members = Members { launchers, keys, epoch };
+            match (is_whole && is_able, uses_api) {
+                (true, true) => self.step_with_api(env, members)?,
+                (true, false) => self.step(env, members)?,
+                (false, _) => drop(members.each(|agent| {
+                    if agent.all_at(TrainingStage::Done) {
+                        if agent.is_released() {
+                            agent.end_ranks(env.now, usize::MAX, End::Code(0), "");
+                        }
+                    } else if !is_whole && agent.has_stepped() && env.one_in(4) {
+                        agent.lose_peer(env.now);
+                    }
+                })),
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, env: &mut Environment, mut members: Members<'_>) -> Result<(), String> {
+        let (now, epoch) = (env.now, members.epoch);
+        if self.resumes {
+            members.launchers.agent(members.keys[members.keys.len() - 1]).load();
+        }
+        if (self.steps + 1).is_multiple_of(CHECKPOINT_EVERY) {
+            let writer = members.first();
+            if !writer.save(now) {
+                return Ok(());
+            }
+            require!(
+                self.resumes || self.may_start_over || writer.launch.checkpoint.is_none(),
+                "{epoch:?} started over, and overwrote a checkpoint"
+            );
+        }
+        self.steps += 1;
+        if self.steps >= STEPS {
+            if env.one_in(8) {
+                members.first().crash_after_script(now);
+            }
+            members.each(|agent| agent.end_ranks(now, usize::MAX, End::Code(0), ""));
+            self.has_finished = true;
+        } else {
+            members.each(|agent| agent.step(now));
+        }
+        Ok(())
+    }
+
+    fn step_with_api(
+        &mut self,
+        env: &mut Environment,
+        mut members: Members<'_>,
+    ) -> Result<(), String> {
+        let now = env.now;
+        if members.first().all_at(TrainingStage::Forming) {
+            return self.restore(env, members);
+        }
+        if members.each(|agent| agent.heed(STEPS)).contains(&true) {
+            if self.committed >= STEPS {
+                self.has_finished = true;
+                members.each(|agent| {
+                    agent.is_released() && agent.end_ranks(now, usize::MAX, End::Code(0), "")
+                });
+            }
+            return Ok(());
+        }
+        members.each(|agent| agent.step(now));
+        if members.epoch < self.latest {
+            return Ok(());
+        }
+        self.committed = members.first().trainer.position;
+        if self.committed.is_multiple_of(CHECKPOINT_EVERY)
+            && members.launchers.offers.contains(&Strategy::Dump)
+        {
+            self.checkpoint = self.committed;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, env: &mut Environment, mut members: Members<'_>) -> Result<(), String> {
+        let epoch = members.epoch;
+        let is_superseded = epoch < self.latest;
+        let mut step = Some(self.checkpoint);
+        if members.first().launch.briefing.live {
+            if self.copy.0 != epoch {
+                self.copy = (epoch, env.happens(Fault::StalledCopy));
+            }
+            if self.copy.1 {
+                return Ok(());
+            }
+            let brought: BTreeSet<u64> =
+                members.each(|agent| agent.brought()).into_iter().flatten().collect();
+            require!(
+                is_superseded || brought.iter().all(|&step| step == self.committed),
+                "{epoch:?} would resume from {brought:?}, but {} steps were committed",
+                self.committed
+            );
+            step = brought.first().copied();
+        }
+        if let Some(step) = step.filter(|_| !is_superseded) {
+            self.latest = epoch;
+            self.committed = step;
+        }
+        members.each(|agent| agent.restore(step));
+        Ok(())
+    }
+}
