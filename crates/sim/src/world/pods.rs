@@ -244,6 +244,7 @@ impl Pods {
             let is_missed =
                 node.is_some_and(|node| node.missed_at <= now && (has_died || !node.is_listed));
             let is_stopped = pod.stop_at.is_some_and(|at| at <= now) && is_reachable;
+            let is_due = pod.status.phase == PodPhase::Pending && pod.starts_at <= now;
             let launcher = launchers.all.get(&serial).map(|own| (own.agent.exited, own.is_leaving));
             match launcher {
                 _ if is_missed => pod.vanish(now, Some(Cause::Lost)),
@@ -253,11 +254,7 @@ impl Pods {
                 Some((Some(false), false)) => pod.exit(now, i32::from(!self.has_completed)),
                 Some(_) if is_stopped => launchers.terminate(env, serial),
                 None if is_stopped && (!pod.is_alive || env.one_in(4)) => pod.vanish(now, None),
-                None if pod.status.phase == PodPhase::Pending && pod.starts_at <= now => {
-                    if is_reachable {
-                        pod.start(env, launchers);
-                    }
-                }
+                None if is_due && is_reachable => pod.start(env, launchers),
                 _ => {}
             }
             if !pod.is_alive {
