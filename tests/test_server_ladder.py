@@ -147,7 +147,8 @@ def test_survivors_that_cannot_save_get_a_new_pod_for_one_whose_gpu_breaks(serve
     pods = task("a", 2, resources={"nvidia.com/gpu": 1}, container=container)
     server.with_nodes(3, "gpu=1").submit(own("a", pods))
     server.job.marked("awaiting-on")
-    server.site.inject("device", "--node", server.site.report()["pods"][1]["node"], "--device", 0)
+    node, (gpu,) = pick(server.site.report()["pods"][1], "node", "devices")
+    server.site.inject("device", "--node", node, "--device", gpu)
     server.until(lambda: server.site.report()["incidents"])
     (server.site / "on").touch()
     incidents = server.wait("a")["incidents"]
