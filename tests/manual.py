@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 
-from rig import PRELOAD, REMUSTER, ROOT, Job
+from rig import PRELOAD, REMUSTER, ROOT, Job, until
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 APART = "    # in a terminal of its own"
@@ -44,5 +44,14 @@ def follow(site, name, files=None):
         site.write(file, text)
     lines = [typed(re.sub(r" +#(?! in a terminal).*", "", own)) for own in commands(PAGES[name])]
     env = {**PRELOAD, "PATH": f"{os.path.dirname(REMUSTER)}:{site.env['PATH']}", "no_proxy": "*"}
-    site.jobs.append(Job(site, ["bash", "-xc", "\n".join(lines)], env, {}))
-    return site.jobs[-1].wait()
+    job = Job(site, ["bash", "-xc", "\n".join(lines)], env, {})
+    site.jobs.append(job)
+
+    def progress():
+        return job.stderr.count("\n+ "), job.process.poll()
+
+    # Each command has a deadline of its own, since a page may train several times.
+    for _ in lines:
+        if (before := progress())[1] is None:
+            until(lambda before=before: progress() != before, "the page's next command")
+    return job.wait()

@@ -53,10 +53,10 @@ def test_the_interpreter_looks_the_same(site, command):
             "ps": open("/proc/self/cmdline").read().rstrip("\\0").split("\\0")[1:],
             "rank in ps": f"RANK={RANK}" in shown,
         }))
-        atexit.register(mark, f"exited-{RANK}")
+        atexit.register(mark, f"exited-{ATTEMPT}-{RANK}")
         """,
         RESTART,
-        "wait_for('exited-0') if RANK else None; sys.exit(7 * RANK)",
+        "wait_for(f'exited-{ATTEMPT}-0') if RANK else None; sys.exit(7 * RANK)",
         name="app/train.py",
     )
     job = site.run(
@@ -69,7 +69,7 @@ def test_the_interpreter_looks_the_same(site, command):
         cold, warm = (json.loads(job.marked(f"seen-{attempt}-{rank}")) for attempt in range(2))
         assert warm == cold
     assert job.stdout.count("a greeting") == 6
-    assert (site / "exited-1").exists()
+    assert (site / "exited-1-1").exists()
     assert site.report()["incidents"][1]["evidence"] == "exited with code 7"
 
 

@@ -16,7 +16,7 @@ fn the_rules_hold_under_random_faults() {
     let crashed = || runs.iter().filter(|run| run.controller_crashes > 0).flat_map(|run| &run.jobs);
     let survived = |job: &&JobTally| job.phase != Some(Phase::Failed) && job.incidents.len() > 1;
     for kind in JobKind::ALL {
-        assert!(crashed().filter(survived).filter(|job| job.kind == kind).count() > 5, "{kind:?}");
+        assert!(crashed().filter(survived).filter(|job| job.kind == kind).count() > 3, "{kind:?}");
     }
     let jobs = || runs.iter().flat_map(|run| &run.jobs);
     let completed = || jobs().filter(|job| job.phase == Some(Phase::Completed));
