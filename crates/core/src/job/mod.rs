@@ -437,6 +437,8 @@ impl Job {
             Stage::Mustering
                 if self.last_call_at.is_none()
                     && !self.held
+                    // Notices reach users through agents, so until one has joined it would be lost.
+                    && !self.gang.members.is_empty()
                     && !std::mem::replace(&mut self.shortage_shown, true) =>
             {
                 self.effects.push_back(Effect::Notice(format!("waiting: {}", self.shortage(cx))));
