@@ -84,8 +84,8 @@ def test_most_nodes_vanishing_together_is_one_incident_and_no_quarantine(site):
     job = site.start(
         "--local-nodes", 32, "--spares", 30, "--lease", "8s", "--no-python", "sleep", 600
     )
-    places = job.until(lambda: site.call("report").returncode == 0 and site.report()["ranks"])
-    for place in places[2:]:
+    job.until(lambda: site.call("report").returncode == 0 and len(site.report()["ranks"]) == 32)
+    for place in site.report()["ranks"][2:]:
         os.kill(parent(place["pid"]), signal.SIGSTOP)
     job.until(lambda: site.report()["attempts"] == 2 and len(site.report()["ranks"]) == 32)
     assert len(site.incident()["nodes"]) == 30
