@@ -4,13 +4,11 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Time;
 use crate::health::{Evidence, Ledger, Subject};
 
 /// The mildest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     NotHandle,
     SubHealth,
@@ -68,7 +66,7 @@ impl fmt::Display for Level {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ailment {
     /// `None` is the whole node.
     pub device: Option<String>,
@@ -79,7 +77,7 @@ pub struct Ailment {
 
 /// One whose source will not say it again, as it is kept with the entry that it has led to.
 /// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Kept {
     pub source: String,
     pub ailment: Ailment,
@@ -183,6 +181,37 @@ impl Ledger {
             self.accuse(now, subject, evidence, &reason, false);
         }
         fresh
+    }
+}
+
+stored! {
+    enum Level {
+        "NotHandle" => NotHandle,
+        "SubHealth" => SubHealth,
+        "RestartRequest" => RestartRequest,
+        "RestartBusiness" => RestartBusiness,
+        "FreeRestartNpu" => FreeRestartNpu,
+        "RestartNpu" => RestartNpu,
+        "PreSeparate" => PreSeparate,
+        "Separate" => Separate,
+        "ManuallySeparate" => ManuallySeparate,
+    }
+}
+
+stored! {
+    struct Ailment {
+        "device" => device: Option<String>,
+        "level" => level: Level,
+        "code" => code: String,
+        "since" => since: Time,
+    }
+}
+
+stored! {
+    struct Kept {
+        "source" => source: String,
+        "ailment" => ailment: Ailment,
+        "until" => until: Option<Time>,
     }
 }
 

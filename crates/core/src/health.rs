@@ -10,8 +10,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Time;
 use crate::ailment::{Ailment, Kept};
 
@@ -32,20 +30,7 @@ pub fn out_max(nodes: usize) -> usize {
     (nodes / BREAKER_SHARE).max(1)
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    schemars::JsonSchema,
-)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, schemars::JsonSchema)]
 pub enum State {
     #[default]
     Healthy,
@@ -86,7 +71,7 @@ pub enum Evidence {
 }
 
 /// A state that a node or a device has been put in.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Debug, PartialEq, schemars::JsonSchema)]
 pub struct Spell {
     pub state: State,
     pub since_ms: Time,
@@ -94,7 +79,7 @@ pub struct Spell {
 }
 
 /// A node, or one of its devices.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subject {
     pub node: String,
     pub device: Option<String>,
@@ -116,7 +101,7 @@ impl fmt::Display for Subject {
 }
 
 /// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     state: State,
     pub reason: Option<String>,
@@ -125,12 +110,9 @@ pub struct Health {
     pub holds: u32,
     pub sick: bool,
     /// A person has quarantined it.
-    #[serde(default)]
     by_hand: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) kept: Option<Box<Kept>>,
     /// The latest states before this one, the oldest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     past: Vec<Spell>,
 }
 
@@ -392,6 +374,47 @@ impl Ledger {
             self.held.remove(&(until, subject.node.clone()));
         }
         self.held.extend(health.until_ms.map(|until| (until, subject.node)));
+    }
+}
+
+stored! {
+    enum State {
+        "healthy" => Healthy,
+        "probation" => Probation,
+        "suspect" => Suspect,
+        "held" => Held,
+        "quarantined" => Quarantined,
+    }
+}
+
+stored! {
+    struct Spell {
+        "state" => state: State,
+        "since_ms" => since_ms: Time,
+        "reason" => reason: Option<String>,
+    }
+}
+
+stored! {
+    struct Subject {
+        "node" => node: String,
+        "device" => device: Option<String>,
+    }
+}
+
+stored! {
+    struct Health {
+        "state" => state: State,
+        "reason" => reason: Option<String>,
+        "since_ms" => since_ms: Time,
+        "until_ms" => until_ms: Option<Time>,
+        "holds" => holds: u32,
+        "sick" => sick: bool,
+        #[serde(default)] "by_hand" => by_hand: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "kept" => kept: Option<Box<Kept>>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "past" => past: Vec<Spell>,
     }
 }
 

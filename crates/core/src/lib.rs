@@ -9,6 +9,9 @@
 //! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
 //! is known about nodes.
 
+#[macro_use]
+mod stored;
+
 pub mod address;
 pub mod advice;
 pub mod ailment;

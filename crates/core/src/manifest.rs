@@ -5,8 +5,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::placement::Slot;
 use crate::resources::Resources;
 use crate::spec::Policy;
@@ -17,7 +15,7 @@ pub const RUNS_DEFAULT: u32 = 3;
 pub type Labels = BTreeMap<String, String>;
 
 /// Whoever makes one has checked it, and has filled in the defaults.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifest {
     pub name: String,
     /// The name is only a prefix, to which [`NAME_SUFFIX_CHARS`] are added on submission.
@@ -39,22 +37,18 @@ pub struct Manifest {
     /// Present if the job's processes are the ranks of one gang, which the ladder recovers.
     pub recovery: Option<Recovery>,
     /// Its pods then run these, and their command is this as JSON.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<crate::batch::Batch>,
     /// Present if it is a model service, whose tasks are its stages and then its routers.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<crate::service::Service>,
     /// Present if its ranks have a manager of their own. Its pods are then plain ones.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed: Option<crate::managed::Terms>,
     /// After a hot switch, the slots that act as another replica of their task, or as none.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stand_ins: Vec<(Slot, Option<u32>)>,
 }
 
 pub const NAME_SUFFIX_CHARS: usize = 5;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Task {
     pub name: String,
     pub replicas: u32,
@@ -72,7 +66,7 @@ pub struct Task {
     pub pod: Pod,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct DependsOn {
     /// Positions in [`Manifest::tasks`].
     pub tasks: Vec<usize>,
@@ -81,13 +75,13 @@ pub struct DependsOn {
 }
 
 /// Replicas in runs of `size`, which are placed, and can be restarted, together.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Partitions {
     pub size: u32,
     pub topology: Option<Topology>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     /// Run one after another, before the others.
     pub init_containers: Vec<Container>,
@@ -104,7 +98,7 @@ pub struct Pod {
 }
 
 /// When a container is started again within its pod.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Restart {
     #[default]
     Never,
@@ -112,7 +106,7 @@ pub enum Restart {
     Always,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
     pub name: String,
     /// `command` and then `args`. Empty if only the image knows what to run.
@@ -122,7 +116,7 @@ pub struct Container {
     pub readiness: Option<Probe>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     /// In which `$(NAME)` stands for an earlier variable.
     Text(String),
@@ -130,7 +124,7 @@ pub enum Value {
     Field(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
     pub check: Check,
     pub initial_delay: Duration,
@@ -138,7 +132,7 @@ pub struct Probe {
     pub timeout: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Check {
     Exec(Vec<String>),
     Tcp { port: u16 },
@@ -146,20 +140,20 @@ pub enum Check {
 }
 
 /// One entry of a `policies` list.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub trigger: Trigger,
     pub action: Action,
     pub timeout: Option<Duration>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Trigger {
     Events(Vec<Event>),
     ExitCode(i32),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     /// `*`
     Any,
@@ -174,7 +168,7 @@ pub enum Event {
     JobUpdated,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     RestartJob,
     RestartTask,
@@ -187,22 +181,19 @@ pub enum Action {
 }
 
 /// Those that another implies are filled in.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plugins {
     pub env: bool,
     pub svc: Option<Svc>,
     pub pytorch: Option<Pytorch>,
     pub mpi: Option<Mpi>,
     pub tensorflow: Option<Tensorflow>,
-    #[serde(default)]
     pub ssh: Option<Ssh>,
-    #[serde(default)]
     pub ray: Option<Ray>,
-    #[serde(default)]
     pub hcclrank: Option<Hcclrank>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ssh {
     pub directory: String,
     pub port: u16,
@@ -210,17 +201,15 @@ pub struct Ssh {
     pub keys: Option<(String, String)>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Svc {
     pub inject_hosts_env: bool,
-    #[serde(default)]
     pub publish_not_ready_addresses: bool,
-    #[serde(default)]
     pub disable_network_policy: bool,
 }
 
 /// Here and below, the strings are names of tasks, which the job need not have.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pytorch {
     pub master: String,
     pub worker: String,
@@ -229,7 +218,7 @@ pub struct Pytorch {
     pub wait_for_master: Option<Duration>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ray {
     /// Each with the name of its container.
     pub head: (String, String),
@@ -239,19 +228,19 @@ pub struct Ray {
     pub client_port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hcclrank {
     pub master: String,
     pub worker: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Mpi {
     pub master: String,
     pub worker: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Tensorflow {
     pub ps: String,
     pub worker: String,
@@ -260,7 +249,7 @@ pub struct Tensorflow {
     pub port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Scheduling {
     pub queue: Option<String>,
     pub priority: i32,
@@ -276,7 +265,6 @@ pub struct Scheduling {
     /// At that timeout the job fails. Otherwise it gives up the room and waits on.
     pub hard: bool,
     /// How long a pod on a cluster may take to start, if not the default.
-    #[serde(default)]
     pub start_timeout: Option<Duration>,
 }
 
@@ -299,14 +287,14 @@ impl Default for Scheduling {
 }
 
 /// Asks for nodes that all have the same value of a label.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     pub label: String,
     /// If not, it is only a preference.
     pub hard: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recovery {
     /// Further replicas of the job's one task, which park until a seat is free.
     pub spares: u32,
@@ -315,7 +303,6 @@ pub struct Recovery {
     /// Shell commands that check a node.
     pub probes: Vec<String>,
     /// An agent that is silent for this long is lost. `None` is the default of [`crate::spec::Nodes`].
-    #[serde(default)]
     pub lease: Option<Duration>,
 }
 
@@ -388,5 +375,262 @@ impl Manifest {
 impl Task {
     pub fn min_available(&self) -> u32 {
         self.min_available.unwrap_or(self.replicas).min(self.replicas)
+    }
+}
+
+stored! {
+    struct Manifest {
+        "name" => name: String,
+        "generate_name" => generate_name: bool,
+        "namespace" => namespace: String,
+        "labels" => labels: Labels,
+        "annotations" => annotations: Labels,
+        "tasks" => tasks: Vec<Task>,
+        "min_available" => min_available: Option<u32>,
+        "min_success" => min_success: Option<u32>,
+        "runs_max" => runs_max: Option<u32>,
+        "ttl" => ttl: Option<Duration>,
+        "policies" => policies: Vec<Rule>,
+        "plugins" => plugins: Plugins,
+        "scheduling" => scheduling: Scheduling,
+        "recovery" => recovery: Option<Recovery>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "batch" => batch: Option<crate::batch::Batch>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "service" => service: Option<crate::service::Service>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "managed" => managed: Option<crate::managed::Terms>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "stand_ins" => stand_ins: Vec<(Slot, Option<u32>)>,
+    }
+}
+
+stored! {
+    struct Task {
+        "name" => name: String,
+        "replicas" => replicas: u32,
+        "min_available" => min_available: Option<u32>,
+        "processes" => processes: u32,
+        "restarts_max" => restarts_max: Option<u32>,
+        "policies" => policies: Vec<Rule>,
+        "depends_on" => depends_on: Option<DependsOn>,
+        "partitions" => partitions: Option<Partitions>,
+        "priority" => priority: i32,
+        "pod" => pod: Pod,
+    }
+}
+
+stored! {
+    struct DependsOn {
+        "tasks" => tasks: Vec<usize>,
+        "any" => any: bool,
+    }
+}
+
+stored! {
+    struct Partitions {
+        "size" => size: u32,
+        "topology" => topology: Option<Topology>,
+    }
+}
+
+stored! {
+    struct Pod {
+        "init_containers" => init_containers: Vec<Container>,
+        "containers" => containers: Vec<Container>,
+        "restart" => restart: Restart,
+        "resources" => resources: Resources,
+        "node_selector" => node_selector: Labels,
+        "grace" => grace: Duration,
+        "deadline" => deadline: Option<Duration>,
+        "hostname" => hostname: Option<String>,
+        "subdomain" => subdomain: Option<String>,
+    }
+}
+
+stored! {
+    enum Restart {
+        "Never" => Never,
+        "OnFailure" => OnFailure,
+        "Always" => Always,
+    }
+}
+
+stored! {
+    struct Container {
+        "name" => name: String,
+        "command" => command: Vec<String>,
+        "env" => env: Vec<(String, Value)>,
+        "working_dir" => working_dir: Option<String>,
+        "readiness" => readiness: Option<Probe>,
+    }
+}
+
+stored! {
+    enum Value {
+        "Text" => Text(String),
+        "Field" => Field(String),
+    }
+}
+
+stored! {
+    struct Probe {
+        "check" => check: Check,
+        "initial_delay" => initial_delay: Duration,
+        "period" => period: Duration,
+        "timeout" => timeout: Duration,
+    }
+}
+
+stored! {
+    enum Check {
+        "Exec" => Exec(Vec<String>),
+        "Tcp" => Tcp { "port" => port: u16 },
+        "Http" => Http { "port" => port: u16, "path" => path: String },
+    }
+}
+
+stored! {
+    struct Rule {
+        "trigger" => trigger: Trigger,
+        "action" => action: Action,
+        "timeout" => timeout: Option<Duration>,
+    }
+}
+
+stored! {
+    enum Trigger {
+        "Events" => Events(Vec<Event>),
+        "ExitCode" => ExitCode(i32),
+    }
+}
+
+stored! {
+    enum Event {
+        "Any" => Any,
+        "PodFailed" => PodFailed,
+        "PodEvicted" => PodEvicted,
+        "PodPending" => PodPending,
+        "TaskCompleted" => TaskCompleted,
+        "TaskFailed" => TaskFailed,
+        "Unknown" => Unknown,
+        "JobUpdated" => JobUpdated,
+    }
+}
+
+stored! {
+    enum Action {
+        "RestartJob" => RestartJob,
+        "RestartTask" => RestartTask,
+        "RestartPartition" => RestartPartition,
+        "RestartPod" => RestartPod,
+        "AbortJob" => AbortJob,
+        "TerminateJob" => TerminateJob,
+        "CompleteJob" => CompleteJob,
+        "ResumeJob" => ResumeJob,
+    }
+}
+
+stored! {
+    struct Plugins {
+        "env" => env: bool,
+        "svc" => svc: Option<Svc>,
+        "pytorch" => pytorch: Option<Pytorch>,
+        "mpi" => mpi: Option<Mpi>,
+        "tensorflow" => tensorflow: Option<Tensorflow>,
+        "ssh" => ssh: Option<Ssh>,
+        "ray" => ray: Option<Ray>,
+        "hcclrank" => hcclrank: Option<Hcclrank>,
+    }
+}
+
+stored! {
+    struct Ssh {
+        "directory" => directory: String,
+        "port" => port: u16,
+        "keys" => keys: Option<(String, String)>,
+    }
+}
+
+stored! {
+    struct Svc {
+        "inject_hosts_env" => inject_hosts_env: bool,
+        #[serde(default)] "publish_not_ready_addresses" => publish_not_ready_addresses: bool,
+        #[serde(default)] "disable_network_policy" => disable_network_policy: bool,
+    }
+}
+
+stored! {
+    struct Pytorch {
+        "master" => master: String,
+        "worker" => worker: String,
+        "port" => port: u16,
+        "wait_for_master" => wait_for_master: Option<Duration>,
+    }
+}
+
+stored! {
+    struct Ray {
+        "head" => head: (String, String),
+        "worker" => worker: (String, String),
+        "port" => port: u16,
+        "dashboard_port" => dashboard_port: u16,
+        "client_port" => client_port: u16,
+    }
+}
+
+stored! {
+    struct Hcclrank {
+        "master" => master: String,
+        "worker" => worker: String,
+    }
+}
+
+stored! {
+    struct Mpi {
+        "master" => master: String,
+        "worker" => worker: String,
+    }
+}
+
+stored! {
+    struct Tensorflow {
+        "ps" => ps: String,
+        "worker" => worker: String,
+        "chief" => chief: String,
+        "evaluator" => evaluator: String,
+        "port" => port: u16,
+    }
+}
+
+stored! {
+    struct Scheduling {
+        "queue" => queue: Option<String>,
+        "priority" => priority: i32,
+        "priority_class" => priority_class: Option<String>,
+        "may_preempt" => may_preempt: bool,
+        "preemptable" => preemptable: bool,
+        "running_estimate" => running_estimate: Option<Duration>,
+        "topology" => topology: Option<Topology>,
+        "reservation_timeout" => reservation_timeout: Duration,
+        "hard" => hard: bool,
+        "start_timeout" => start_timeout: Option<Duration>,
+    }
+}
+
+stored! {
+    struct Topology {
+        "label" => label: String,
+        "hard" => hard: bool,
+    }
+}
+
+stored! {
+    struct Recovery {
+        "spares" => spares: u32,
+        "policy" => policy: Policy,
+        "warm" => warm: bool,
+        "probes" => probes: Vec<String>,
+        "lease" => lease: Option<Duration>,
     }
 }

@@ -17,7 +17,7 @@ use crate::training::{Briefing, Direction, Training, TrainingStage};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch(pub u32);
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeStatus {
     pub profile: Profile,
     /// The UID of the job whose ranks this agent has run; empty until it has.
@@ -46,12 +46,11 @@ pub struct NodeStatus {
     pub unreaped: Vec<u32>,
     /// The latest faults of the node itself, oldest first.
     pub faults: Vec<NodeFault>,
-    #[serde(skip)]
     pub slots: Slots,
 }
 
 /// What stays the same about a node while its agent lives.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
     /// The machine's name, under which its health is remembered.
     pub name: String,
@@ -82,7 +81,7 @@ impl Profile {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeFault {
     /// Counted from 1 within the agent's incarnation.
     pub number: u64,
@@ -91,7 +90,7 @@ pub struct NodeFault {
     pub evidence: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Symptom {
     /// The kernel or the driver has said so; `evidence` is its line, which the core classes.
     KernelLine,
@@ -106,7 +105,7 @@ pub enum Symptom {
     OutOfDescriptors,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum NodeStage {
     /// No process of the job exists here.
     #[default]
@@ -121,13 +120,13 @@ pub enum NodeStage {
     Halted,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Start {
     Warm,
     Cold { reason: String },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RankStatus {
     pub rank: u32,
     pub pid: Option<u32>,
@@ -140,29 +139,23 @@ pub struct RankStatus {
     pub exiting: bool,
     pub exit: Option<Exit>,
     /// SIGTERM or SIGINT, if the script handled that and then ended.
-    #[serde(default)]
     pub obeyed: Option<Signal>,
     /// No restart can mend the error that it has raised.
-    #[serde(default)]
     pub error_is_final: bool,
-    #[serde(default)]
     pub saves: Saves,
     /// When the rank last printed a traceback, unless it has made progress since.
     pub traceback_ago: Option<Duration>,
     /// Present once the rank has entered the training API.
     pub training: Option<Training>,
     /// The end of each stream, sent once a rank has failed or is asked for its stack.
-    #[serde(skip)]
     pub stderr: String,
-    #[serde(skip)]
     pub stdout: String,
     /// The main thread's Python stack, innermost frame first.
-    #[serde(skip)]
     pub stack: String,
 }
 
 /// What a rank without the training API has done with checkpoints in this epoch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Saves {
     pub newest: Option<Checkpoint>,
     /// It has read one that an earlier attempt left.
@@ -214,7 +207,7 @@ impl RankStatus {
 }
 
 /// A rank's signs of life. A beat is an optimizer step or a touch of the heartbeat file.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
     /// Optimizer steps in this epoch, or those of the training API's loop.
     pub steps: u64,
@@ -234,7 +227,7 @@ pub struct Progress {
     pub own_time: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Exit {
     pub end: End,
     pub ago: Duration,
@@ -244,7 +237,7 @@ pub struct Exit {
     pub oom: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Code(i32),
     Signal(Signal),
@@ -296,7 +289,7 @@ pub enum Order {
     Finish,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Launch {
     pub epoch: Epoch,
     /// Counted from 0. An attempt lasts for as long as any rank lives on.
@@ -317,13 +310,164 @@ pub struct Launch {
     pub bad_devices: Vec<String>,
     pub briefing: Briefing,
     /// Words to add to the script's arguments.
-    #[serde(default)]
     pub arguments: Vec<String>,
     /// What earlier attempts have left. No rank may replace or delete it until one has read it, or
     /// the ranks are directed to proceed.
-    #[serde(default)]
     pub checkpoint: Option<Checkpoint>,
     /// The ranks must start cold, and what the fork server has imported is not to be trusted.
-    #[serde(default)]
     pub cold: bool,
+}
+
+stored! {
+    struct NodeStatus {
+        "profile" => profile: Profile,
+        "job" => job: String,
+        "incarnation" => incarnation: u64,
+        "sequence" => sequence: u64,
+        "epoch" => epoch: Epoch,
+        "stage" => stage: NodeStage,
+        "store_port" => store_port: u16,
+        "interrupt" => interrupt: Option<Signal>,
+        "aborts" => aborts: bool,
+        "probe" => probe: u64,
+        "directed" => directed: u64,
+        "age" => age: Duration,
+        "start" => start: Option<Start>,
+        "ranks" => ranks: Vec<RankStatus>,
+        "unreaped" => unreaped: Vec<u32>,
+        "faults" => faults: Vec<NodeFault>,
+    } except { slots }
+}
+
+stored! {
+    struct Profile {
+        "name" => name: String,
+        "launcher" => launcher: String,
+        "run_id" => run_id: String,
+        "ranks" => ranks: u32,
+        "nodes" => nodes: Option<(u32, u32)>,
+        "claim" => claim: Option<u32>,
+        "address" => address: String,
+        "controller_address" => controller_address: String,
+        "beacon_port" => beacon_port: u16,
+        "devices" => devices: Vec<String>,
+    }
+}
+
+stored! {
+    struct NodeFault {
+        "number" => number: u64,
+        "symptom" => symptom: Symptom,
+        "device" => device: Option<String>,
+        "evidence" => evidence: String,
+    }
+}
+
+stored! {
+    enum Symptom {
+        "KernelLine" => KernelLine,
+        "Broken" => Broken,
+        "ProbeFailed" => ProbeFailed,
+        "ProbesPassed" => ProbesPassed,
+        "Sick" => Sick,
+        "OutOfDescriptors" => OutOfDescriptors,
+    }
+}
+
+stored! {
+    enum NodeStage {
+        "Idle" => Idle,
+        "Running" => Running,
+        "Stopping" => Stopping,
+        "Checking" => Checking,
+        "Halting" => Halting,
+        "Halted" => Halted,
+    }
+}
+
+stored! {
+    enum Start {
+        "Warm" => Warm,
+        "Cold" => Cold { "reason" => reason: String },
+    }
+}
+
+stored! {
+    struct RankStatus {
+        "rank" => rank: u32,
+        "pid" => pid: Option<u32>,
+        "progress" => progress: Progress,
+        "frozen_for" => frozen_for: Option<Duration>,
+        "held" => held: bool,
+        "exiting" => exiting: bool,
+        "exit" => exit: Option<Exit>,
+        "obeyed" => obeyed: Option<Signal>,
+        #[serde(default)] "error_is_final" => error_is_final: bool,
+        #[serde(default)] "saves" => saves: Saves,
+        "traceback_ago" => traceback_ago: Option<Duration>,
+        "training" => training: Option<Training>,
+    } except { stderr, stdout, stack }
+}
+
+stored! {
+    struct Saves {
+        "newest" => newest: Option<Checkpoint>,
+        "resumed" => resumed: bool,
+        "waiting_for" => waiting_for: Option<Duration>,
+        "saved_before_steps" => saved_before_steps: bool,
+        "died_writing" => died_writing: bool,
+    }
+}
+
+stored! {
+    struct Progress {
+        "steps" => steps: u64,
+        "resumed_from" => resumed_from: u64,
+        "first_beat_ago" => first_beat_ago: Option<Duration>,
+        "beat_ago" => beat_ago: Option<Duration>,
+        "gap_max" => gap_max: Duration,
+        "output_ago" => output_ago: Option<Duration>,
+        "output_loops" => output_loops: bool,
+        "work_ago" => work_ago: Duration,
+        "uses_torch" => uses_torch: bool,
+        "own_time" => own_time: Duration,
+    }
+}
+
+stored! {
+    struct Exit {
+        "end" => end: End,
+        "ago" => ago: Duration,
+        "asked" => asked: bool,
+        "oom" => oom: Option<String>,
+    }
+}
+
+stored! {
+    enum End {
+        "Code" => Code(i32),
+        "Signal" => Signal(Signal),
+    }
+}
+
+stored! {
+    struct Launch {
+        "epoch" => epoch: Epoch,
+        "attempt" => attempt: u32,
+        "restarts" => restarts: u32,
+        "restarts_max" => restarts_max: u32,
+        "job" => job: String,
+        "node_rank" => node_rank: u32,
+        "nodes" => nodes: u32,
+        "first_rank" => first_rank: u32,
+        "world_size" => world_size: u32,
+        "store_host" => store_host: String,
+        "store_port" => store_port: u16,
+        "address" => address: String,
+        "bad_devices" => bad_devices: Vec<String>,
+        "briefing" => briefing: Briefing,
+        #[serde(default)] "arguments" => arguments: Vec<String>,
+        "checkpoint" => checkpoint: Option<Checkpoint>,
+        #[serde(default)] "cold" => cold: bool,
+    }
 }

@@ -1,18 +1,30 @@
 //! Where a replica runs.
 
-use serde::{Deserialize, Serialize};
-
 /// One replica of one task, whichever pod fills it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot {
     /// The task's position in its job.
     pub task: u32,
     pub index: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: String,
     /// The GPUs that it has to itself.
     pub devices: Vec<String>,
+}
+
+stored! {
+    struct Slot {
+        "task" => task: u32,
+        "index" => index: u32,
+    }
+}
+
+stored! {
+    struct Placement {
+        "node" => node: String,
+        "devices" => devices: Vec<String>,
+    }
 }

@@ -37,7 +37,7 @@ impl PodPhase {
 }
 
 /// Pods outlive an upgrade, so fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodStatus {
     /// Grows with each status of one pod.
     pub sequence: u64,
@@ -51,32 +51,26 @@ pub struct PodStatus {
     /// The containers whose last run has failed, the first to do so first.
     pub failures: Vec<Failure>,
     /// Where it is, if that is not for the backend alone to say.
-    #[serde(default)]
     pub node: Option<String>,
     /// What keeps it from starting.
-    #[serde(default)]
     pub waiting: Option<String>,
     /// Why it is gone or, while it still runs, why it has to go.
-    #[serde(default)]
     pub departure: Option<Departure>,
     /// Where an instance of a service is to listen, with the port.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
     /// The devices that a cluster has given it, in order, if it says so.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
     /// Its name, by which a server knows a pod whose creation was never recorded.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Departure {
     pub cause: Cause,
     pub evidence: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// Somebody has meant it to go, as in a drain.
     Evicted,
@@ -91,7 +85,7 @@ pub enum Cause {
 pub const HURRY: Duration = Duration::from_secs(1);
 
 /// How a pod is to be ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Removal {
     /// It has been told that its job is over, and is about to exit.
     Await,
@@ -102,7 +96,7 @@ pub enum Removal {
     Fence,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     pub end: End,
     /// Why it could not start, or was killed.
@@ -118,5 +112,61 @@ impl PodStatus {
     /// Whether this tells of a later time than `known`. An end is final.
     pub fn supersedes(&self, known: &PodStatus) -> bool {
         !known.phase.is_over() && self.sequence > known.sequence
+    }
+}
+
+stored! {
+    struct PodStatus {
+        "sequence" => sequence: u64,
+        "at" => at: Time,
+        "phase" => phase: PodPhase,
+        "ready" => ready: bool,
+        "restarts" => restarts: u32,
+        "pid" => pid: Option<u32>,
+        "failures" => failures: Vec<Failure>,
+        "node" => node: Option<String>,
+        "waiting" => waiting: Option<String>,
+        "departure" => departure: Option<Departure>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "address" => address: Option<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "devices" => devices: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "name" => name: Option<String>,
+    }
+}
+
+stored! {
+    struct Departure {
+        "cause" => cause: Cause,
+        "evidence" => evidence: String,
+    }
+}
+
+stored! {
+    enum Cause {
+        "Evicted" => Evicted,
+        "Lost" => Lost,
+        "Refused" => Refused,
+        "Stuck" => Stuck,
+    }
+}
+
+stored! {
+    enum Removal {
+        "Await" => Await,
+        "Stop" => Stop,
+        "Hurry" => Hurry,
+        "Fence" => Fence,
+    }
+}
+
+stored! {
+    struct Failure {
+        "end" => end: End,
+        "reason" => reason: Option<String>,
+        "oom" => oom: Option<String>,
+        "stderr" => stderr: String,
+        "stdout" => stdout: String,
     }
 }

@@ -16,7 +16,7 @@ use crate::node::End;
 pub const ROUTER: &str = "router";
 
 /// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub host: String,
     pub port: u16,
@@ -36,7 +36,7 @@ pub struct Service {
     pub router_is_apart: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stage {
     pub name: String,
     /// Where each instance listens, if it has an address of its own.
@@ -49,7 +49,7 @@ pub struct Stage {
     pub concurrency: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Requests {
     /// For a reply to begin, and then for each further part of it.
     pub deadline: Duration,
@@ -60,12 +60,11 @@ pub struct Requests {
     pub queue_max: u32,
     pub replay: bool,
     /// Every request is safe to run twice, whatever its method.
-    #[serde(default)]
     pub idempotent: bool,
 }
 
 /// A node that the service cannot do without. Without the device, it cannot run degraded.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Head {
     pub node: String,
     pub device: Option<String>,
@@ -205,7 +204,7 @@ impl Target {
 }
 
 /// Whether a request may have caused an instance's end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blame {
     /// No: its device or its node has failed, or it was preempted.
     Outside,
@@ -291,5 +290,57 @@ impl fmt::Display for HardwareFault {
             Some(device) => write!(f, "remuster: GPU {device} is faulty: {}", self.evidence),
             None => write!(f, "remuster: the node is faulty: {}", self.evidence),
         }
+    }
+}
+
+stored! {
+    struct Service {
+        "host" => host: String,
+        "port" => port: u16,
+        "stages" => stages: Vec<Stage>,
+        "requests" => requests: Requests,
+        "degrade" => degrade: bool,
+        "hang_timeout" => hang_timeout: Duration,
+        "lease" => lease: Duration,
+        "redeploy_timeout" => redeploy_timeout: Duration,
+        "startup_timeout" => startup_timeout: Duration,
+        "head" => head: Option<Head>,
+        "router_is_apart" => router_is_apart: bool,
+    }
+}
+
+stored! {
+    struct Stage {
+        "name" => name: String,
+        "port" => port: u16,
+        "probe" => probe: Option<String>,
+        "path" => path: Option<String>,
+        "concurrency" => concurrency: Option<u32>,
+    }
+}
+
+stored! {
+    struct Requests {
+        "deadline" => deadline: Duration,
+        "wait" => wait: Duration,
+        "body_bytes_max" => body_bytes_max: u64,
+        "queue_max" => queue_max: u32,
+        "replay" => replay: bool,
+        #[serde(default)] "idempotent" => idempotent: bool,
+    }
+}
+
+stored! {
+    struct Head {
+        "node" => node: String,
+        "device" => device: Option<String>,
+    }
+}
+
+stored! {
+    enum Blame {
+        "Outside" => Outside,
+        "Unknown" => Unknown,
+        "Own" => Own,
     }
 }

@@ -1,19 +1,17 @@
 //! The table that classes a failure by the text that it left.
 
 use regex_lite::Regex;
-use serde::{Deserialize, Serialize};
 
 use crate::record::Class::{self, Device, Node, Planned, Transient, User, Victim};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Signature {
     pub pattern: Pattern,
     pub class: Class,
     pub hint: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Pattern {
     Text(String),
     Regex(String),
@@ -219,6 +217,21 @@ const BUILT_IN: &[Row] = &[
         None,
     ),
 ];
+
+stored! {
+    struct Signature {
+        "pattern" => pattern: Pattern,
+        "class" => class: Class,
+        "hint" => hint: Option<String>,
+    }
+}
+
+stored! {
+    enum Pattern {
+        "text" => Text(String),
+        "regex" => Regex(String),
+    }
+}
 
 #[cfg(test)]
 mod tests {

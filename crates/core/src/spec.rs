@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::record::Strategy;
 use crate::signature::Signature;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
     pub uid: String,
     pub name: String,
@@ -23,7 +21,7 @@ pub struct JobSpec {
     pub policy: Policy,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Nodes {
     pub min: u32,
     pub max: u32,
@@ -38,12 +36,11 @@ pub struct Nodes {
     /// If nodes run different commands, the least number of each role. Ranks then go in the order
     /// of the nodes' claims, each of which is its role times [`CLAIMS_PER_ROLE`] and its index.
     pub roles: Vec<u32>,
-    #[serde(default)]
     pub allotment: Option<Allotment>,
 }
 
 /// The nodes of an allocation, beyond which none will come.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Allotment {
     pub count: u32,
     /// When it ends too soon, a dispatcher decides whether the job gets another.
@@ -51,7 +48,7 @@ pub struct Allotment {
 }
 
 /// Who has submitted a job to a server.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Owner {
     pub namespace: Option<String>,
     pub user: Option<String>,
@@ -92,7 +89,7 @@ impl Nodes {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     /// An exact number of restarts, or `None` for the default budget, which refills.
     pub restarts_max: Option<u32>,
@@ -113,13 +110,11 @@ pub struct Policy {
     /// How long ranks have to stop before they are killed.
     pub grace: Duration,
     /// Added to the script's arguments in every attempt but the first.
-    #[serde(default)]
     pub restart_args: Vec<String>,
 }
 
 /// What a job that can pause does about a node that works, but badly.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnSick {
     HotSwitch,
     Ignore,
@@ -144,5 +139,69 @@ impl Default for Policy {
             grace: Duration::from_secs(30),
             restart_args: Vec::new(),
         }
+    }
+}
+
+stored! {
+    struct JobSpec {
+        "uid" => uid: String,
+        "name" => name: String,
+        "command" => command: Vec<String>,
+        "run_id" => run_id: String,
+        "key" => key: String,
+        "nodes" => nodes: Nodes,
+        "ranks_per_node" => ranks_per_node: u32,
+        "policy" => policy: Policy,
+    }
+}
+
+stored! {
+    struct Nodes {
+        "min" => min: u32,
+        "max" => max: u32,
+        "local" => local: Option<u32>,
+        "lease" => lease: Duration,
+        "join_timeout" => join_timeout: Duration,
+        "last_call" => last_call: Duration,
+        "roles" => roles: Vec<u32>,
+        "allotment" => allotment: Option<Allotment>,
+    }
+}
+
+stored! {
+    struct Allotment {
+        "count" => count: u32,
+        "dispatched" => dispatched: bool,
+    }
+}
+
+stored! {
+    struct Owner {
+        "namespace" => namespace: Option<String>,
+        "user" => user: Option<String>,
+    }
+}
+
+stored! {
+    struct Policy {
+        "restarts_max" => restarts_max: Option<u32>,
+        "refill_after" => refill_after: Duration,
+        "hang_timeout" => hang_timeout: Option<Duration>,
+        "startup_timeout" => startup_timeout: Option<Duration>,
+        "hang_detection" => hang_detection: bool,
+        "signatures" => signatures: Vec<Signature>,
+        "strategies" => strategies: Vec<Strategy>,
+        "on_sick" => on_sick: OnSick,
+        "recovery_timeout" => recovery_timeout: Duration,
+        "grace" => grace: Duration,
+        #[serde(default)] "restart_args" => restart_args: Vec<String>,
+    }
+}
+
+stored! {
+    enum OnSick {
+        "hot-switch" => HotSwitch,
+        "ignore" => Ignore,
+        "save-and-exit" => SaveAndExit,
     }
 }

@@ -6,8 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::node::RankStatus;
 
 const WINDOW_STEPS_MIN: u64 = 10;
@@ -25,12 +23,10 @@ pub struct Straggler {
     pub typical: Duration,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Stragglers {
     /// Each rank's steps and own time when the window opened.
-    #[serde(skip)]
     marks: BTreeMap<u32, (u64, Duration)>,
-    #[serde(skip)]
     slow_windows: BTreeMap<u32, u32>,
     named: BTreeSet<u32>,
 }
@@ -79,6 +75,12 @@ impl Stragglers {
         }
         found
     }
+}
+
+stored! {
+    struct Stragglers {
+        "named" => named: BTreeSet<u32>,
+    } except { marks, slow_windows }
 }
 
 #[test]

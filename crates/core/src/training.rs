@@ -6,14 +6,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::node::Epoch;
 use crate::record::{Kind, Strategy};
 
 /// A rank's account of itself in the present epoch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Training {
     pub stage: TrainingStage,
     /// `None` until the rank knows what its state allows.
@@ -44,7 +41,7 @@ pub struct Training {
 }
 
 /// Something that training goes on through, and that is recorded as an incident.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     /// Counted from 1 within the rank's process.
     pub number: u64,
@@ -52,8 +49,7 @@ pub struct Problem {
     pub evidence: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TrainingStage {
     #[default]
     Forming,
@@ -89,7 +85,7 @@ pub enum Direction {
 }
 
 /// An agent's keeper, which holds what is peculiar to each rank outside the rank's process.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     /// Empty if all nodes are on one machine.
     pub host: String,
@@ -97,7 +93,7 @@ pub struct Endpoint {
 }
 
 /// Where some ranks have left records.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Source {
     pub keeper: Endpoint,
     pub epoch: Epoch,
@@ -105,7 +101,7 @@ pub struct Source {
 }
 
 /// The part of a launch that only the training API reads.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Briefing {
     /// Parked ranks stay on, and the state comes from one of them.
     pub live: bool,
@@ -115,4 +111,68 @@ pub struct Briefing {
     pub keeper: Endpoint,
     /// For this node's ranks.
     pub sources: Vec<Source>,
+}
+
+stored! {
+    struct Training {
+        "stage" => stage: TrainingStage,
+        "offers" => offers: Option<Vec<Strategy>>,
+        "heard" => heard: u64,
+        "promise" => promise: Option<u64>,
+        "holds" => holds: Option<u64>,
+        "failed" => failed: bool,
+        "notified" => notified: bool,
+        "dumped" => dumped: u64,
+        "error" => error: Option<String>,
+        "saved" => saved: Option<u64>,
+        "steps_lost" => steps_lost: Option<u64>,
+        "inexact" => inexact: Vec<String>,
+        "milestones" => milestones: Vec<Duration>,
+        "problems" => problems: Vec<Problem>,
+    }
+}
+
+stored! {
+    struct Problem {
+        "number" => number: u64,
+        "kind" => kind: Kind,
+        "evidence" => evidence: String,
+    }
+}
+
+stored! {
+    enum TrainingStage {
+        "forming" => Forming,
+        "restoring" => Restoring,
+        "training" => Training,
+        "paused" => Paused,
+        "parked" => Parked,
+        "done" => Done,
+        "left" => Left,
+    }
+}
+
+stored! {
+    struct Endpoint {
+        "host" => host: String,
+        "port" => port: u16,
+    }
+}
+
+stored! {
+    struct Source {
+        "keeper" => keeper: Endpoint,
+        "epoch" => epoch: Epoch,
+        "ranks" => ranks: Range<u32>,
+    }
+}
+
+stored! {
+    struct Briefing {
+        "live" => live: bool,
+        "key" => key: String,
+        "checkpointed" => checkpointed: Option<u64>,
+        "keeper" => keeper: Endpoint,
+        "sources" => sources: Vec<Source>,
+    }
 }

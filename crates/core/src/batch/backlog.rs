@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Failure, Stub, TRIES_MAX, TaskCounts, Ticket, Verdict};
 use crate::Time;
 use crate::node::NodeId;
@@ -18,7 +16,7 @@ const MOVES_MAX: u32 = 8;
 /// Bounds an order, and what is stored.
 const TICKETS_MAX: usize = 4096;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Backlog {
     /// The number of the first task after each level that is not through.
     levels: VecDeque<u32>,
@@ -36,14 +34,13 @@ pub struct Backlog {
 }
 
 /// A task that has had a ticket, and has no result.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Open {
     task: u32,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     past: Option<Box<Past>>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Past {
     tries: u32,
     moves: u32,
@@ -53,7 +50,7 @@ struct Past {
     from: Option<NodeId>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Hand {
     tickets: BTreeMap<u64, Open>,
     succeeded_at: Time,
@@ -292,5 +289,46 @@ impl Backlog {
 impl Open {
     fn is_due(&self, now: Time) -> bool {
         self.past.as_ref().is_none_or(|past| past.not_before <= now)
+    }
+}
+
+stored! {
+    struct Backlog {
+        "levels" => levels: VecDeque<u32>,
+        "next" => next: u32,
+        "issued" => issued: u64,
+        "counts" => counts: TaskCounts,
+        "keep_going" => keep_going: bool,
+        "tried" => tried: BTreeMap<u32, u32>,
+        "again" => again: VecDeque<Open>,
+        "hands" => hands: BTreeMap<NodeId, Hand>,
+        "failure" => failure: Option<String>,
+    }
+}
+
+stored! {
+    struct Open {
+        "task" => task: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "past" => past: Option<Box<Past>>,
+    }
+}
+
+stored! {
+    struct Past {
+        "tries" => tries: u32,
+        "moves" => moves: u32,
+        "failed_on" => failed_on: Vec<(NodeId, Time)>,
+        "not_before" => not_before: Time,
+        "from" => from: Option<NodeId>,
+    }
+}
+
+stored! {
+    struct Hand {
+        "tickets" => tickets: BTreeMap<u64, Open>,
+        "succeeded_at" => succeeded_at: Time,
+        "losing" => losing: bool,
+        "disproved" => disproved: u32,
     }
 }

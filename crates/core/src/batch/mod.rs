@@ -25,7 +25,7 @@ pub const TASKS_MAX: u32 = 10_000_000;
 pub const COMMAND_BYTES_MAX: usize = (128 << 10) - 1;
 
 /// What a job file says of its tasks.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     /// In the order of their levels.
     pub groups: Vec<Group>,
@@ -36,7 +36,7 @@ pub struct Batch {
 }
 
 /// Tasks with one command, which tells them apart by their indexes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     /// For `sh -c`.
     pub command: String,
@@ -80,7 +80,7 @@ pub struct Work {
     pub pace: Pace,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
     Go,
     /// Let the running tasks end, and hand back the others.
@@ -141,4 +141,29 @@ pub struct TaskCounts {
     pub failed: u32,
     /// Not all have succeeded, so their output is only a part of the job's.
     pub partial: bool,
+}
+
+stored! {
+    struct Batch {
+        "groups" => groups: Vec<Group>,
+        "slots" => slots: String,
+        "keep_going" => keep_going: bool,
+        "temporary" => temporary: Vec<Pattern>,
+    }
+}
+
+stored! {
+    struct Group {
+        "command" => command: String,
+        "count" => count: u32,
+        "level" => level: u32,
+    }
+}
+
+stored! {
+    enum Pace {
+        "Go" => Go,
+        "Drain" => Drain,
+        "Halt" => Halt,
+    }
 }

@@ -11,7 +11,6 @@ mod tests;
 use std::time::Duration;
 
 pub use hang::diagnose_hang;
-use serde::{Deserialize, Serialize};
 
 use crate::node::{Exit, RankStatus};
 use crate::pod::PodStatus;
@@ -22,7 +21,7 @@ use crate::{Signal, Time};
 /// Why a job that a person has stopped, other than through its launcher, is not restarted.
 pub const ENDED_ON_PURPOSE: &str = "it was ended on purpose, so it is not restarted";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub kind: Kind,
     pub class: Class,
@@ -37,7 +36,6 @@ pub struct Finding {
     pub exit_code: Option<i32>,
     pub task: Option<u32>,
     /// Why the job must end rather than restart, if it must.
-    #[serde(default)]
     pub no_restart: Option<String>,
 }
 
@@ -223,4 +221,21 @@ fn left_early(ranks: &[RankStatus]) -> Option<Finding> {
         specific: true,
         ..Finding::new(Kind::Exit, Class::User, evidence, exit.ago)
     })
+}
+
+stored! {
+    struct Finding {
+        "kind" => kind: Kind,
+        "class" => class: Class,
+        "rank" => rank: Option<u32>,
+        "evidence" => evidence: String,
+        "detail" => detail: Option<String>,
+        "hint" => hint: Option<String>,
+        "specific" => specific: bool,
+        "ago" => ago: Duration,
+        "victims" => victims: Vec<u32>,
+        "exit_code" => exit_code: Option<i32>,
+        "task" => task: Option<u32>,
+        "no_restart" => no_restart: Option<String>,
+    }
 }

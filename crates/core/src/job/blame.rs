@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Context, Job};
 use crate::Time;
 use crate::diagnosis::Finding;
@@ -17,14 +15,14 @@ const ERRORS_MAX: usize = 64;
 /// Nodes that fail within this time of each other may well have one cause.
 const BURST: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Blame {
     trails: BTreeMap<String, Trail>,
     /// When this job's evidence has lately put a node out of use.
     condemned_at: Vec<Time>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 enum Trail {
     OneNode {
         node: String,
@@ -132,5 +130,19 @@ impl Job {
             member.bad_devices.retain(|device| !released(name, Some(device)));
             member.sick = member.sick && !released(name, None);
         }
+    }
+}
+
+stored! {
+    struct Blame {
+        "trails" => trails: BTreeMap<String, Trail>,
+        "condemned_at" => condemned_at: Vec<Time>,
+    }
+}
+
+stored! {
+    enum Trail {
+        "OneNode" => OneNode { "node" => node: String, "reason" => reason: String, "outlived" => outlived: bool },
+        "Job" => Job,
     }
 }

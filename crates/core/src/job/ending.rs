@@ -8,19 +8,18 @@ use super::{Context, Job, Stage};
 use crate::Signal;
 use crate::record::RecoveryPhase;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Next {
     Restart { after: Duration },
     End(Ending),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Ending {
     Completed,
     Failed {
         reason: String,
         /// For lack of nodes, so other nodes might see it through.
-        #[serde(default)]
         stranded: bool,
     },
     Aborted {
@@ -101,5 +100,20 @@ impl Job {
         self.planner.refund(charged);
         self.round = None;
         self.enter(Stage::Ended(ending));
+    }
+}
+
+stored! {
+    enum Next {
+        "Restart" => Restart { "after" => after: Duration },
+        "End" => End(Ending),
+    }
+}
+
+stored! {
+    enum Ending {
+        "Completed" => Completed,
+        "Failed" => Failed { "reason" => reason: String, #[serde(default)] "stranded" => stranded: bool },
+        "Aborted" => Aborted { "signal" => signal: Signal },
     }
 }

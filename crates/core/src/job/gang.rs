@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::node::{Epoch, NodeFault, NodeId, NodeStage, NodeStatus, Progress, RankStatus};
 use crate::planner::Achievement;
 use crate::record::{Checkpoint, RankPlace};
@@ -14,14 +12,14 @@ use crate::watchdog::Pace;
 use crate::{Time, batch};
 
 /// A node's place in one epoch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Seat {
     pub node_rank: u32,
     pub first_rank: u32,
     pub bad_devices: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Member {
     pub status: NodeStatus,
     pub seat: Option<Seat>,
@@ -36,19 +34,13 @@ pub(super) struct Member {
     pub sick: bool,
     /// In a job of tasks: how many tickets it would like, how many more only wait for their stubs,
     /// what it has been told to do with them, and until when their failures are put down to it.
-    #[serde(skip)]
     pub wanted: u32,
-    #[serde(skip)]
     pub unsealed: u32,
-    #[serde(default)]
     pub pace: Option<batch::Pace>,
-    #[serde(default)]
     pub held_until: Time,
     /// The number of the last problem that has been recorded, by the pid of its rank.
-    #[serde(default)]
     pub problems_seen: BTreeMap<u32, u64>,
     /// False after a reload, which drops the ranks' output, until the node reports again.
-    #[serde(skip)]
     pub whole: bool,
 }
 
@@ -153,12 +145,11 @@ fn alive_in_training(rank: &RankStatus) -> Option<&Training> {
     rank.training.as_ref().filter(|t| rank.exit.is_none() && t.stage != TrainingStage::Left)
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Gang {
     pub epoch: Epoch,
     pub launches: u32,
     /// The attempts in the job's earlier allocations.
-    #[serde(default)]
     pub earlier: u32,
     /// How many directions the ranks have had in this epoch.
     pub directions: u64,
@@ -171,7 +162,7 @@ pub(super) struct Gang {
 }
 
 /// What all nodes of an epoch are told alike.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Formation {
     pub nodes: u32,
     pub world_size: u32,
@@ -183,9 +174,7 @@ pub(super) struct Formation {
     pub live: bool,
     pub retries_left: u32,
     /// What the ranks are to resume from.
-    #[serde(default)]
     pub checkpoint: Option<Checkpoint>,
-    #[serde(default)]
     pub cold: bool,
 }
 
@@ -399,5 +388,56 @@ impl Gang {
             .filter(|member| member.seat.is_none())
             .map(|member| member.name().to_owned())
             .collect()
+    }
+}
+
+stored! {
+    struct Seat {
+        "node_rank" => node_rank: u32,
+        "first_rank" => first_rank: u32,
+        "bad_devices" => bad_devices: Vec<String>,
+    }
+}
+
+stored! {
+    struct Member {
+        "status" => status: NodeStatus,
+        "seat" => seat: Option<Seat>,
+        "heard_at" => heard_at: Time,
+        "joined_at" => joined_at: Time,
+        "faults_seen" => faults_seen: u64,
+        "unfit" => unfit: Option<NodeFault>,
+        "bad_devices" => bad_devices: BTreeSet<String>,
+        "sick" => sick: bool,
+        "pace" => pace: Option<batch::Pace>,
+        #[serde(default)] "held_until" => held_until: Time,
+        #[serde(default)] "problems_seen" => problems_seen: BTreeMap<u32, u64>,
+    } except { wanted, unsealed, whole }
+}
+
+stored! {
+    struct Gang {
+        "epoch" => epoch: Epoch,
+        "launches" => launches: u32,
+        #[serde(default)] "earlier" => earlier: u32,
+        "directions" => directions: u64,
+        "released" => released: bool,
+        "members" => members: BTreeMap<NodeId, Member>,
+        "departed" => departed: Vec<Member>,
+        "formation" => formation: Formation,
+    }
+}
+
+stored! {
+    struct Formation {
+        "nodes" => nodes: u32,
+        "world_size" => world_size: u32,
+        "store_host" => store_host: String,
+        "store_port" => store_port: u16,
+        "home_address" => home_address: String,
+        "live" => live: bool,
+        "retries_left" => retries_left: u32,
+        "checkpoint" => checkpoint: Option<Checkpoint>,
+        #[serde(default)] "cold" => cold: bool,
     }
 }

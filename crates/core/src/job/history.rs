@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Effect;
 use super::gang::Gang;
 use super::outage::{Outage, Owed};
@@ -21,7 +19,7 @@ const RECENT_MAX: usize = 5;
 /// Progress alone is stored this often, which keeps a shared database quiet.
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct History {
     pub created_at: Time,
     pub epoch_began_at: Time,
@@ -35,12 +33,9 @@ pub(super) struct History {
     outage: Option<Outage>,
     refreshed_at: Time,
     /// Training has gone on after some checkpoint, so the script has one to resume from.
-    #[serde(default)]
     has_whole_checkpoint: bool,
     /// The next incident takes the place of the open one.
-    #[serde(skip)]
     retracted: bool,
-    #[serde(skip)]
     records: VecDeque<Effect>,
 }
 
@@ -404,4 +399,20 @@ impl History {
         }
         headline
     }
+}
+
+stored! {
+    struct History {
+        "created_at" => created_at: Time,
+        "epoch_began_at" => epoch_began_at: Time,
+        "ended_at" => ended_at: Option<Time>,
+        "incident_count" => incident_count: u32,
+        "downtime_ms" => downtime_ms: u64,
+        "attempt" => attempt: Option<Attempt>,
+        "steps_before" => steps_before: u64,
+        "recent" => recent: VecDeque<Incident>,
+        "outage" => outage: Option<Outage>,
+        "refreshed_at" => refreshed_at: Time,
+        #[serde(default)] "has_whole_checkpoint" => has_whole_checkpoint: bool,
+    } except { retracted, records }
 }

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::gang::Gang;
 use super::seating;
 use crate::node::{Epoch, NodeId};
@@ -12,13 +10,13 @@ use crate::training::{Endpoint, Source};
 /// Recoveries that are cut short this often in a row have long since copied the oldest records.
 const ROSTERS_MAX: usize = 8;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Keepers {
     /// The epochs since the last in which every rank had its state, that one included.
     rosters: Vec<Roster>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 struct Roster {
     epoch: Epoch,
     /// By node rank.
@@ -93,4 +91,18 @@ fn endpoint(gang: &Gang, node: &NodeId) -> Option<Endpoint> {
     let member = gang.members.get(node)?;
     let host = seating::address(member, &gang.formation);
     Some(Endpoint { host, port: member.status.profile.beacon_port })
+}
+
+stored! {
+    struct Keepers {
+        "rosters" => rosters: Vec<Roster>,
+    }
+}
+
+stored! {
+    struct Roster {
+        "epoch" => epoch: Epoch,
+        "seats" => seats: Vec<(NodeId, Range<u32>)>,
+        "haven" => haven: Option<NodeId>,
+    }
 }

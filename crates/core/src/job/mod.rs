@@ -35,8 +35,6 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use self::blame::Blame;
 pub use self::ending::Stranded;
 use self::ending::{Ending, Next};
@@ -82,7 +80,7 @@ pub enum Effect {
     Notice(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 enum Stage {
     /// Waiting for enough nodes.
     Mustering,
@@ -107,7 +105,7 @@ enum Stage {
 /// ledger's changes and, on [`Effect::Save`], the job itself, before sending any order. Call
 /// [`Job::handle_timeout`] at [`Job::poll_timeout`]. A job read back from the store goes on where
 /// it was after [`Job::handle_reloaded`], once its agents have connected again.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Job {
     spec: JobSpec,
     stage: Stage,
@@ -127,25 +125,18 @@ pub struct Job {
     planner: Planner,
     history: History,
     backlog: Option<Box<Backlog>>,
-    #[serde(default)]
     owner: Owner,
     /// The nodes of its allocation that are known never to join, each with why.
-    #[serde(default)]
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
-    #[serde(default)]
     wants_cold_start: bool,
     /// No rank is to start, and nodes that go were meant to.
     held: bool,
     /// There are changes that no order waits for.
-    #[serde(skip)]
     unsaved: bool,
-    #[serde(skip)]
     shortage_shown: bool,
     /// The launchers whose leases the last review has ended.
-    #[serde(skip)]
     silent: Vec<String>,
-    #[serde(skip)]
     effects: VecDeque<Effect>,
 }
 
@@ -467,4 +458,41 @@ impl Job {
             }
         }
     }
+}
+
+stored! {
+    enum Stage {
+        "Mustering" => Mustering,
+        "Running" => Running,
+        "Working" => Working,
+        "Settling" => Settling,
+        "Halting" => Halting,
+        "Stopping" => Stopping { "signal" => signal: Signal, "hung" => hung: Vec<u32>, "then" => then: Next },
+        "BackingOff" => BackingOff,
+        "Ended" => Ended(Ending),
+    }
+}
+
+stored! {
+    struct Job {
+        "spec" => spec: JobSpec,
+        "stage" => stage: Stage,
+        "deadline" => deadline: Option<Time>,
+        "review_at" => review_at: Time,
+        "last_call_at" => last_call_at: Option<Time>,
+        "gang" => gang: Gang,
+        "round" => round: Option<Round>,
+        "keepers" => keepers: Keepers,
+        "checkpointed" => checkpointed: Option<u64>,
+        "watcher" => watcher: Watcher,
+        "stragglers" => stragglers: Stragglers,
+        "blame" => blame: Blame,
+        "planner" => planner: Planner,
+        "history" => history: History,
+        "backlog" => backlog: Option<Box<Backlog>>,
+        #[serde(default)] "owner" => owner: Owner,
+        #[serde(default)] "absent" => absent: BTreeMap<String, String>,
+        #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
+        "held" => held: bool,
+    } except { unsaved, shortage_shown, silent, effects }
 }

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::gang::{Gang, Member};
 use super::round::{Aim, Round, Step};
 use super::{Context, Effect, Ending, Job, Next, seating};
@@ -14,7 +12,7 @@ use crate::spec::OnSick;
 
 const RESTART: Next = Next::Restart { after: Duration::ZERO };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Move {
     pub cast: Vec<NodeId>,
     /// The newcomers, whose ranks run the script as far as its training function beforehand.
@@ -148,5 +146,13 @@ impl Job {
         member.sick = false;
         let name = member.name().to_owned();
         self.history.take_up(cx.now, name, action, &self.gang);
+    }
+}
+
+stored! {
+    struct Move {
+        "cast" => cast: Vec<NodeId>,
+        "understudies" => understudies: BTreeMap<NodeId, Launch>,
+        "sick" => sick: Option<NodeId>,
     }
 }

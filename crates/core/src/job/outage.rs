@@ -1,7 +1,5 @@
 //! A fault that the job has not yet recovered from, and what it has cost so far.
 
-use serde::{Deserialize, Serialize};
-
 use super::gang::Gang;
 use crate::Time;
 use crate::record::{Incident, RecoveryPhase};
@@ -11,7 +9,7 @@ use crate::training::Training;
 /// Enough to show the kinds of loss, in a job of any size.
 const INEXACT_MAX: usize = 8;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Outage {
     pub incident: Incident,
     pub owed: Owed,
@@ -22,7 +20,7 @@ pub(super) struct Outage {
 }
 
 /// What the job had before the fault.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Owed {
     /// How many ranks were beating, and must beat again.
     beating: u32,
@@ -121,5 +119,23 @@ impl Outage {
     pub fn close(mut self, at: Time) -> Incident {
         self.enter_phase(self.phase, at);
         Incident { downtime_ms: Some(self.incident.phases_ms.values().sum()), ..self.incident }
+    }
+}
+
+stored! {
+    struct Outage {
+        "incident" => incident: Incident,
+        "owed" => owed: Owed,
+        "relaunched" => relaunched: bool,
+        "phase" => phase: RecoveryPhase,
+        "phase_began_at" => phase_began_at: Time,
+    }
+}
+
+stored! {
+    struct Owed {
+        "beating" => beating: u32,
+        "position" => position: u64,
+        "fixed" => fixed: bool,
     }
 }

@@ -13,8 +13,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::moves::Move;
 use super::{Context, Effect, Ending, Job, Next, Stage};
 use crate::node::{Launch, NodeId};
@@ -26,7 +24,7 @@ use crate::{Signal, Time};
 /// Leaves a rank time to finish a file that it is writing.
 const LAGGARD_TIMEOUT_MIN: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Round {
     pub aim: Aim,
     /// What follows if the gang has to stop.
@@ -46,14 +44,14 @@ pub(super) struct Round {
     pub awaited: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) enum Aim {
     Mend { retry: bool },
     Save,
     Move(Move),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     /// Training goes on while understudies start.
     Preparing,
@@ -326,5 +324,41 @@ impl Job {
             _ => Signal::TERM,
         };
         self.stop(cx, signal, hung.into_iter().collect(), then);
+    }
+}
+
+stored! {
+    struct Round {
+        "aim" => aim: Aim,
+        "then" => then: Next,
+        "on_notice" => on_notice: bool,
+        "check" => check: bool,
+        "step" => step: Step,
+        "deadline" => deadline: Time,
+        "strategy" => strategy: Option<Strategy>,
+        "tried" => tried: Vec<Strategy>,
+        "culprits" => culprits: BTreeSet<u32>,
+        "doomed" => doomed: BTreeSet<u32>,
+        "hung" => hung: BTreeSet<u32>,
+        "awaited" => awaited: bool,
+    }
+}
+
+stored! {
+    enum Aim {
+        "Mend" => Mend { "retry" => retry: bool },
+        "Save" => Save,
+        "Move" => Move(Move),
+    }
+}
+
+stored! {
+    enum Step {
+        "Preparing" => Preparing,
+        "Pausing" => Pausing { "at" => at: Option<u64> },
+        "Halting" => Halting,
+        "Awaiting" => Awaiting,
+        "Dumping" => Dumping { "writer" => writer: Option<u32> },
+        "Resuming" => Resuming,
     }
 }

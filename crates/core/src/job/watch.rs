@@ -3,8 +3,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::gang::Gang;
 use crate::Time;
 use crate::node::RankStatus;
@@ -23,7 +21,7 @@ pub(super) enum Outcome {
     Stalled(Stall),
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Watcher {
     pace: Pace,
     probes: u64,
@@ -94,5 +92,15 @@ impl Watcher {
     fn probe(&mut self, now: Time, stacks: bool) -> Outcome {
         self.asking = Some(stacks);
         Outcome::Probe { id: self.next_probe(), stacks, until: now + PROBE_TIMEOUT }
+    }
+}
+
+stored! {
+    struct Watcher {
+        "pace" => pace: Pace,
+        "probes" => probes: u64,
+        "asking" => asking: Option<bool>,
+        "held" => held: bool,
+        "released_at" => released_at: Option<Time>,
     }
 }

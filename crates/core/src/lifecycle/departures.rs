@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Lifecycle;
 use super::policies::Occasion;
 use super::replicas::LivePod;
@@ -21,7 +19,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 const AFTERMATH: Duration = Duration::from_secs(30);
 
 /// The last loss of a pod that did not follow from an earlier one.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Loss {
     at: Time,
     /// Pods up to this serial existed then.
@@ -100,5 +98,12 @@ impl Lifecycle {
         if departure.cause == Cause::Refused && self.ending.is_none() {
             self.back_off(cx.now, REFUSAL_PAUSE);
         }
+    }
+}
+
+stored! {
+    struct Loss {
+        "at" => at: Time,
+        "serials" => serials: u32,
     }
 }

@@ -32,8 +32,6 @@ mod tests;
 use std::cell::LazyCell;
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
 pub use self::commands::{Command, Refusal};
 pub use self::demand::Demand;
 pub use self::ladder::{gang_nodes, launcher_arguments, launcher_id};
@@ -54,7 +52,7 @@ use crate::record::{Incident, Phase};
 use crate::secrets::Secrets;
 use crate::{Context, Job, Time, job};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Submission {
     pub uid: String,
     pub manifest: Manifest,
@@ -112,7 +110,7 @@ pub enum Eviction {
 /// It is driven as a [`Job`] is: feed it with the `handle_*` methods, drain
 /// [`Lifecycle::poll_effect`], and store the records and, on a `Save`, the lifecycle itself before
 /// acting. Call [`Lifecycle::handle_loaded`] first, whether it is new or read back from the store.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Lifecycle {
     submission: Submission,
     phase: Phase,
@@ -133,24 +131,16 @@ pub struct Lifecycle {
     gang: Option<Box<Job>>,
     /// The gang's incidents that have been held against the policies.
     incidents_seen: u32,
-    #[serde(default)]
     loss: Option<departures::Loss>,
     /// If it is a model service.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     serving: Option<Box<Serving>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     managed: Option<Box<Managed>>,
     /// In a hot switch, the backup's slot and that of the pod that it relieves.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     switch: Option<(Slot, Slot)>,
     /// The secrets of the server's environment that its command has in it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     inherited_secrets: Vec<String>,
-    #[serde(skip)]
     managed_at: Option<Time>,
-    #[serde(skip)]
     asked: Vec<Slot>,
-    #[serde(skip)]
     effects: VecDeque<Effect>,
 }
 
@@ -464,4 +454,44 @@ impl Lifecycle {
     fn notice(&mut self, text: String) {
         self.effects.push_back(Effect::Job(job::Effect::Notice(text)));
     }
+}
+
+stored! {
+    struct Submission {
+        "uid" => uid: String,
+        "manifest" => manifest: Manifest,
+        "user" => user: String,
+        "groups" => groups: Vec<String>,
+        "queue" => queue: String,
+        "directory" => directory: Option<String>,
+        "key" => key: String,
+        "at" => at: Time,
+    }
+}
+
+stored! {
+    struct Lifecycle {
+        "submission" => submission: Submission,
+        "phase" => phase: Phase,
+        "ending" => ending: Option<Ending>,
+        "replicas" => replicas: Replicas,
+        "serials" => serials: u32,
+        "started_at" => started_at: Option<Time>,
+        "restart_at" => restart_at: Option<Time>,
+        "split_since" => split_since: Option<(Time, bool)>,
+        "timers" => timers: Vec<Timer>,
+        "planner" => planner: Planner,
+        "records" => records: Records,
+        "gang" => gang: Option<Box<Job>>,
+        "incidents_seen" => incidents_seen: u32,
+        "loss" => loss: Option<departures::Loss>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "serving" => serving: Option<Box<Serving>>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "managed" => managed: Option<Box<Managed>>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "switch" => switch: Option<(Slot, Slot)>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "inherited_secrets" => inherited_secrets: Vec<String>,
+    } except { managed_at, asked, effects }
 }

@@ -1,13 +1,11 @@
 //! When a job counts as running, and how it ends.
 
-use serde::{Deserialize, Serialize};
-
 use super::Lifecycle;
 use super::replicas::Replica;
 use crate::Context;
 use crate::record::Phase;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Ending {
     pub phase: Phase,
     pub reason: Option<String>,
@@ -156,5 +154,12 @@ impl Lifecycle {
             self.records.end(cx.now, phase == Phase::Failed);
             self.save();
         }
+    }
+}
+
+stored! {
+    struct Ending {
+        "phase" => phase: Phase,
+        "reason" => reason: Option<String>,
     }
 }

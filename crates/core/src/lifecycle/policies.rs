@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Lifecycle;
 use crate::diagnosis::Finding;
 use crate::manifest::{Action, Event, RUNS_DEFAULT, Rule, Trigger};
@@ -35,7 +33,7 @@ impl Occasion {
 }
 
 /// An action, and when it is due.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Timer {
     pub at: Time,
     pub slot: Slot,
@@ -258,5 +256,17 @@ impl Lifecycle {
     pub(super) fn budget(&self) -> Policy {
         let runs = self.manifest().runs_max.unwrap_or(RUNS_DEFAULT);
         Policy { restarts_max: Some(runs.saturating_sub(1)), ..Policy::default() }
+    }
+}
+
+stored! {
+    struct Timer {
+        "at" => at: Time,
+        "slot" => slot: Slot,
+        "event" => event: Event,
+        "action" => action: Action,
+        "payer" => payer: Payer,
+        "finding" => finding: Finding,
+        "incident" => incident: Option<u32>,
     }
 }

@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
 use super::Lifecycle;
 use crate::Time;
 use crate::diagnosis::Finding;
@@ -15,21 +13,19 @@ use crate::time::millis;
 /// An incident further back than this keeps the last word that was stored of it.
 const OPEN_MAX: usize = 32;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Records {
     attempt: Option<Attempt>,
     /// Those that may yet change, each with its slot and the last serial that came before it.
     open: VecDeque<(Incident, Slot, u32)>,
     pub incident_count: u32,
     /// Those of them that have turned out to be part of another.
-    #[serde(default)]
     pub absorbed: u32,
     pub retries_used: u32,
     pub downtime_ms: u64,
     /// The end of the last downtime, so that two which overlap count once.
     up_since: Time,
     pub ended_at: Option<Time>,
-    #[serde(skip)]
     changed: VecDeque<Effect>,
 }
 
@@ -149,4 +145,17 @@ impl Lifecycle {
         self.save();
         number
     }
+}
+
+stored! {
+    struct Records {
+        "attempt" => attempt: Option<Attempt>,
+        "open" => open: VecDeque<(Incident, Slot, u32)>,
+        "incident_count" => incident_count: u32,
+        #[serde(default)] "absorbed" => absorbed: u32,
+        "retries_used" => retries_used: u32,
+        "downtime_ms" => downtime_ms: u64,
+        "up_since" => up_since: Time,
+        "ended_at" => ended_at: Option<Time>,
+    } except { changed }
 }

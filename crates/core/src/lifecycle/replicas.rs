@@ -9,7 +9,7 @@ use crate::placement::{Placement, Slot};
 use crate::planner::Planner;
 use crate::pod::PodPhase;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Replica {
     pub placement: Option<Placement>,
     /// The room goes back to the scheduler as soon as no pod is in it.
@@ -21,7 +21,7 @@ pub(super) struct Replica {
     pub planner: Option<Box<Planner>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct LivePod {
     pub serial: u32,
     pub attempt: u32,
@@ -34,22 +34,17 @@ pub(super) struct LivePod {
     /// It is to run again even if it succeeds.
     pub void: bool,
     /// The serial of the first pod that was created together with it.
-    #[serde(default)]
     pub batch: u32,
     /// Its agent has been given up for lost.
-    #[serde(default)]
     pub fenced: bool,
     /// The cluster is taking it away.
-    #[serde(default)]
     pub leaving: bool,
     /// What keeps it from starting.
-    #[serde(default)]
     pub waiting: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Outcome {
     pub serial: u32,
     pub succeeded: bool,
@@ -126,5 +121,44 @@ impl Index<Slot> for Replicas {
         static EMPTY: Replica =
             Replica { placement: None, vacate: false, pod: None, outcome: None, planner: None };
         self.0[slot.task as usize].get(&slot.index).unwrap_or(&EMPTY)
+    }
+}
+
+stored! {
+    struct Replica {
+        "placement" => placement: Option<Placement>,
+        "vacate" => vacate: bool,
+        "pod" => pod: Option<LivePod>,
+        "outcome" => outcome: Option<Outcome>,
+        "planner" => planner: Option<Box<Planner>>,
+    }
+}
+
+stored! {
+    struct LivePod {
+        "serial" => serial: u32,
+        "attempt" => attempt: u32,
+        "phase" => phase: PodPhase,
+        "ready" => ready: bool,
+        "restarts" => restarts: u32,
+        "pid" => pid: Option<u32>,
+        "doomed" => doomed: bool,
+        "void" => void: bool,
+        #[serde(default)] "batch" => batch: u32,
+        #[serde(default)] "fenced" => fenced: bool,
+        #[serde(default)] "leaving" => leaving: bool,
+        "waiting" => waiting: Option<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "devices" => devices: Vec<String>,
+    }
+}
+
+stored! {
+    struct Outcome {
+        "serial" => serial: u32,
+        "succeeded" => succeeded: bool,
+        "exit_code" => exit_code: Option<i32>,
+        "node" => node: String,
+        "restarts" => restarts: u32,
     }
 }

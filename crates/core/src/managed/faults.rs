@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::round::Step;
 use super::{Effect, FaultType, Managed, Member, Refusal, Roster, Word};
 use crate::ailment::Level;
@@ -19,7 +17,7 @@ use crate::{Context, Time};
 const RETRYABLE: [(&str, FaultType); 2] =
     [("80E01801", FaultType::Memory), ("8C1F860B", FaultType::Network)];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Fault {
     pub rank: u32,
     pub pod: u32,
@@ -33,7 +31,7 @@ pub(super) struct Fault {
 }
 
 /// Of two that tell of one fault, the later here says more of its cause.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Source {
     Manager,
     Pod,
@@ -228,5 +226,26 @@ impl Managed {
                 self.order(cx.now, Word::PreExit, Vec::from_iter(ranks), Vec::from_iter(pods));
             }
         }
+    }
+}
+
+stored! {
+    struct Fault {
+        "rank" => rank: u32,
+        "pod" => pod: u32,
+        "id" => id: String,
+        "node" => node: String,
+        "kind" => kind: FaultType,
+        "source" => source: Source,
+        "at" => at: Time,
+        "finding" => finding: Finding,
+    }
+}
+
+stored! {
+    enum Source {
+        "Manager" => Manager,
+        "Pod" => Pod,
+        "Hardware" => Hardware(Level),
     }
 }

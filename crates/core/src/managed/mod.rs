@@ -24,8 +24,6 @@ mod words;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use self::faults::{Fault, Source};
 use self::round::{Round, Step};
 pub use self::words::*;
@@ -52,7 +50,7 @@ pub enum Effect {
     Restart(Finding, Payer),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 enum Standing {
     #[default]
     Unmet,
@@ -61,7 +59,7 @@ enum Standing {
 }
 
 /// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Managed {
     terms: Terms,
     timing: Timing,
@@ -85,9 +83,7 @@ pub struct Managed {
     result: Option<(Strategy, bool)>,
     downtime: Duration,
     /// Unless a manager is subscribed, until when one that lives may take to come back.
-    #[serde(skip)]
     awaited_until: Option<Time>,
-    #[serde(skip)]
     effects: VecDeque<Effect>,
 }
 
@@ -310,4 +306,32 @@ impl Managed {
         self.emit(Effect::Save);
         self.emit(Effect::Orders);
     }
+}
+
+stored! {
+    enum Standing {
+        "Unmet" => Unmet,
+        "Initialised" => Initialised,
+        "Registered" => Registered,
+    }
+}
+
+stored! {
+    struct Managed {
+        "terms" => terms: Terms,
+        "timing" => timing: Timing,
+        "standing" => standing: Standing,
+        "master" => master: Option<String>,
+        "outbox" => outbox: Outbox,
+        "faults" => faults: Vec<Fault>,
+        "pre_exit_at" => pre_exit_at: Option<Time>,
+        "begin_at" => begin_at: Option<Time>,
+        "seen" => seen: BTreeSet<(u32, FaultType, Source)>,
+        "round" => round: Option<Round>,
+        "evicted" => evicted: Vec<(String, bool)>,
+        "switched" => switched: Vec<(u32, String)>,
+        "switching_is_off" => switching_is_off: bool,
+        "result" => result: Option<(Strategy, bool)>,
+        "downtime" => downtime: Duration,
+    } except { awaited_until, effects }
 }

@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::faults::{Fault, Source, hardware_faults};
 use super::{Effect, FaultType, Managed, Outcome, Refusal, Report, Roster, Way, Word};
 use crate::planner::Payer;
@@ -16,7 +14,7 @@ use crate::{Context, Time};
 const CLEARING_TIMEOUT: Duration = Duration::from_secs(15);
 const PASSING_AGE_MAX: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Stopping,
     /// For faults of devices to pass, so that their pods can stay.
@@ -39,7 +37,7 @@ pub(super) enum Step {
     Leaving,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Round {
     pub step: Step,
     /// How many it has taken.
@@ -54,7 +52,6 @@ pub(super) struct Round {
     pub staying: BTreeSet<u32>,
     pub leaving: BTreeSet<u32>,
     /// Those whose new pod has been lost too. Only the manager knows whether that had joined.
-    #[serde(default)]
     pub relapsed: BTreeSet<u32>,
     pub replaced_by: Option<Time>,
     pub offered: Vec<Strategy>,
@@ -445,4 +442,47 @@ fn may_stay(now: Time, roster: &Roster, faults: &[Fault]) -> BTreeSet<u32> {
     let ruled_out: BTreeSet<u32> = faults.iter().filter(rules_out).map(|fault| fault.pod).collect();
     let pods = faults.iter().map(|fault| fault.pod).filter(|pod| !ruled_out.contains(pod));
     pods.filter(|_| !ruled_out.contains(&0)).collect()
+}
+
+stored! {
+    enum Step {
+        "Stopping" => Stopping,
+        "Clearing" => Clearing,
+        "Settling" => Settling,
+        "Offering" => Offering,
+        "Resting" => Resting,
+        "Awaiting" => Awaiting,
+        "Using" => Using,
+        "Shrunk" => Shrunk,
+        "Exiting" => Exiting,
+        "Restarting" => Restarting,
+        "Preparing" => Preparing,
+        "Pausing" => Pausing,
+        "Leaving" => Leaving,
+    }
+}
+
+stored! {
+    struct Round {
+        "step" => step: Step,
+        "steps" => steps: u64,
+        "deadline" => deadline: Option<Time>,
+        "faults" => faults: Vec<Fault>,
+        "ranks" => ranks: Vec<(u32, FaultType)>,
+        "pods" => pods: BTreeMap<u32, String>,
+        "staying" => staying: BTreeSet<u32>,
+        "leaving" => leaving: BTreeSet<u32>,
+        #[serde(default)] "relapsed" => relapsed: BTreeSet<u32>,
+        "replaced_by" => replaced_by: Option<Time>,
+        "offered" => offered: Vec<Strategy>,
+        "tried" => tried: Vec<Strategy>,
+        "way" => way: Option<Way>,
+        "was_replaced" => was_replaced: Option<bool>,
+        "has_isolated" => has_isolated: bool,
+        "is_closed" => is_closed: bool,
+        "switched" => switched: Option<(String, u32)>,
+        "incident" => incident: Incident,
+        "cause" => cause: (Source, Payer),
+        "phase" => phase: Option<(RecoveryPhase, Time)>,
+    }
 }

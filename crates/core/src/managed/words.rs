@@ -5,14 +5,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Time;
 use crate::record::Strategy;
 use crate::spec::OnSick;
 
 /// What a job asks for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Terms {
     /// If not, it takes part only to be switched.
     pub recovers: bool,
@@ -28,7 +26,7 @@ pub struct Terms {
 }
 
 /// What a server allows.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timing {
     /// For hardware to let go of what a fault has left, before the job goes on.
     pub settle: Duration,
@@ -42,7 +40,7 @@ impl Default for Timing {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FaultType {
     /// With these two, the step may be retried.
     Memory,
@@ -102,7 +100,7 @@ pub enum Refusal {
 }
 
 /// A strategy, as a manager carries it out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     Retry,
     /// It is reported as `Recover`.
@@ -129,7 +127,7 @@ impl Way {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Word {
     Stop,
     /// The processes of these pods are to exit, ahead of the round.
@@ -159,13 +157,13 @@ impl Word {
 }
 
 /// The orders of one round share it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tag {
     pub at: Time,
     pub number: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     pub number: u64,
     pub tag: Tag,
@@ -175,7 +173,7 @@ pub struct Order {
 }
 
 /// All that a manager has yet to hear or to answer. A new subscription gets all of it again.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outbox {
     pub orders: Vec<Order>,
     /// The numbers of the last order, and of the last that has been answered.
@@ -259,4 +257,87 @@ pub enum Blemish {
     Retryable,
     /// It is to be deleted.
     Sick,
+}
+
+stored! {
+    struct Terms {
+        "recovers" => recovers: bool,
+        "strategies" => strategies: Vec<Strategy>,
+        "on_sick" => on_sick: OnSick,
+        "can_switch" => can_switch: bool,
+        "reschedules" => reschedules: bool,
+        "replacement_timeout" => replacement_timeout: Duration,
+        "shrink_after" => shrink_after: Duration,
+    }
+}
+
+stored! {
+    struct Timing {
+        "settle" => settle: Duration,
+        "report" => report: Duration,
+    }
+}
+
+stored! {
+    enum FaultType {
+        "Memory" => Memory,
+        "Network" => Network,
+        "Normal" => Normal,
+    }
+}
+
+stored! {
+    enum Way {
+        "Retry" => Retry,
+        "InPlace" => InPlace,
+        "Recover" => Recover,
+        "Shrink" => Shrink,
+        "Grow" => Grow,
+        "Migrate" => Migrate,
+        "Dump" => Dump,
+        "Exit" => Exit,
+    }
+}
+
+stored! {
+    enum Word {
+        "Stop" => Stop,
+        "PreExit" => PreExit,
+        "Faults" => Faults,
+        "Use" => Use(Way, bool),
+        "Save" => Save,
+        "Isolate" => Isolate,
+        "Exit" => Exit(bool),
+        "Kill" => Kill,
+        "BeginSwitch" => BeginSwitch,
+        "BackupRuns" => BackupRuns,
+        "StopSwitch" => StopSwitch,
+        "Close" => Close,
+    }
+}
+
+stored! {
+    struct Tag {
+        "at" => at: Time,
+        "number" => number: u64,
+    }
+}
+
+stored! {
+    struct Order {
+        "number" => number: u64,
+        "tag" => tag: Tag,
+        "word" => word: Word,
+        "ranks" => ranks: Vec<(u32, FaultType)>,
+        "pods" => pods: Vec<u32>,
+    }
+}
+
+stored! {
+    struct Outbox {
+        "orders" => orders: Vec<Order>,
+        "last" => last: u64,
+        "answered" => answered: u64,
+        "tag" => tag: Option<Tag>,
+    }
 }

@@ -44,7 +44,7 @@ impl Achievement {
 }
 
 /// Whose budget a restart comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Payer {
     Job,
     Nodes,
@@ -57,7 +57,7 @@ pub enum Remedy {
     Fail { reason: String },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Planner {
     /// Charged restarts over the job's life.
     retries_used: u32,
@@ -70,14 +70,12 @@ pub struct Planner {
     /// The step that was last retried.
     retried: Option<u64>,
     /// The fingerprints of the latest errors of cold attempts, which no warm start can explain.
-    #[serde(default)]
     cold_errors: VecDeque<String>,
     /// A cold start has been granted since the budget last refilled.
-    #[serde(default)]
     tried_cold: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 struct Previous {
     fingerprint: String,
     position: u64,
@@ -226,3 +224,31 @@ pub(crate) fn fingerprint(finding: &Finding) -> String {
 
 #[cfg(test)]
 mod tests;
+
+stored! {
+    enum Payer {
+        "Job" => Job,
+        "Nodes" => Nodes,
+        "Nobody" => Nobody,
+    }
+}
+
+stored! {
+    struct Planner {
+        "retries_used" => retries_used: u32,
+        "retries_spent" => retries_spent: u32,
+        "node_restarts" => node_restarts: u32,
+        "crashes" => crashes: u32,
+        "previous" => previous: Option<Previous>,
+        "retried" => retried: Option<u64>,
+        #[serde(default)] "cold_errors" => cold_errors: VecDeque<String>,
+        #[serde(default)] "tried_cold" => tried_cold: bool,
+    }
+}
+
+stored! {
+    struct Previous {
+        "fingerprint" => fingerprint: String,
+        "position" => position: u64,
+    }
+}

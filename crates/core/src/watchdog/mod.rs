@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::diagnosis::stack;
 use crate::node::{Progress, RankStatus};
 use crate::spec::Policy;
@@ -19,7 +17,7 @@ const GAP_FACTOR: u32 = 10;
 const OUTPUT_FACTOR: u32 = 10;
 
 /// What a job has shown of its pace, over all attempts.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pace {
     pub beats: bool,
     gap_max: Duration,
@@ -189,3 +187,10 @@ impl Watch<'_> {
 
 #[cfg(test)]
 mod tests;
+
+stored! {
+    struct Pace {
+        "beats" => beats: bool,
+        "gap_max" => gap_max: Duration,
+    }
+}

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Effect, Lifecycle};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::health::{Evidence, State, Subject};
@@ -27,7 +25,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 /// More than can fall while one request is within its deadline.
 const FALLEN_MAX: usize = 64;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Fault {
     pub finding: Finding,
     pub weight: Weight,
@@ -39,7 +37,7 @@ pub(super) struct Fault {
 }
 
 /// Of two reports of one fault, the heavier says more about its cause.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Weight {
     ClosedPort,
     Process,
@@ -379,4 +377,24 @@ fn condemned(cx: &Context<'_>, place: &Placement, has_gpus: bool) -> Option<Faul
     };
     let fault = Fault::of_hardware(subject.clone(), evidence, Duration::ZERO);
     Some(if health.is_by_hand() { Fault { removal: Removal::Stop, ..fault } } else { fault })
+}
+
+stored! {
+    struct Fault {
+        "finding" => finding: Finding,
+        "weight" => weight: Weight,
+        "subject" => subject: Option<Subject>,
+        "removal" => removal: Removal,
+        "payer" => payer: Payer,
+        "blame" => blame: Blame,
+    }
+}
+
+stored! {
+    enum Weight {
+        "ClosedPort" => ClosedPort,
+        "Process" => Process,
+        "Device" => Device,
+        "Node" => Node,
+    }
 }

@@ -15,8 +15,6 @@ mod routes;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 pub use self::arguments::{instance_arguments, router_arguments};
 use self::faults::Fault;
 use self::outages::Outage;
@@ -32,7 +30,7 @@ use crate::{Context, Time};
 /// A slot that is without room for this long did not merely wait for the scheduler's next pass.
 const ROOMLESS_AFTER: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Serving {
     state: State,
     reason: Option<String>,
@@ -55,23 +53,18 @@ pub(super) struct Serving {
     head_is_down: bool,
     head_device_is_bad: bool,
     /// The latest from each router, and when that came.
-    #[serde(skip)]
     routers: BTreeMap<u32, (RouterStatus, Time)>,
     /// No pod is late for what an earlier controller has not heard of.
-    #[serde(skip)]
     loaded_at: Time,
     /// When the latest fault began, until the state has taken it in.
-    #[serde(skip)]
     struck_at: Option<Time>,
     /// As last given out.
-    #[serde(skip)]
     routes: Routes,
-    #[serde(skip)]
     demands: Vec<Demand>,
 }
 
 /// What a service knows of one pod.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 struct Duty {
     address: Option<String>,
     running_at: Option<Time>,
@@ -371,5 +364,36 @@ impl Lifecycle {
             .chain(failures.filter(|_| serving.state == State::Redeploying))
             .chain(self.startup_deadlines().map(|(_, at)| at))
             .min()
+    }
+}
+
+stored! {
+    struct Serving {
+        "state" => state: State,
+        "reason" => reason: Option<String>,
+        "duties" => duties: BTreeMap<u32, Duty>,
+        "strength" => strength: Vec<u32>,
+        "proven" => proven: Vec<u32>,
+        "has_served" => has_served: bool,
+        "short_since" => short_since: Option<Time>,
+        "roomless_since" => roomless_since: Option<Time>,
+        "roomy_at" => roomy_at: Time,
+        "retries" => retries: Vec<(Slot, Time)>,
+        "outages" => outages: Vec<Outage>,
+        "fallen" => fallen: VecDeque<(u32, Blame)>,
+        "head_is_down" => head_is_down: bool,
+        "head_device_is_bad" => head_device_is_bad: bool,
+    } except { routers, loaded_at, struck_at, routes, demands }
+}
+
+stored! {
+    struct Duty {
+        "address" => address: Option<String>,
+        "running_at" => running_at: Option<Time>,
+        "is_up" => is_up: bool,
+        "fault" => fault: Option<Fault>,
+        "stop_at" => stop_at: Option<Time>,
+        "told" => told: bool,
+        "last_death" => last_death: Option<Time>,
     }
 }

@@ -3,8 +3,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Lifecycle;
 use super::faults::{Fault, Weight};
 use crate::Time;
@@ -20,7 +18,7 @@ use crate::time::millis;
 /// A process that has failed this long before its hardware was found faulty has failed by itself.
 const SAME_FAULT_WITHIN: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Outage {
     incident: Incident,
     weight: Weight,
@@ -220,5 +218,17 @@ impl Lifecycle {
         });
         let causes = serving.outages.iter().filter_map(|outage| outage.subject.clone());
         causes.chain(head).any(|cause| subjects.contains(&cause))
+    }
+}
+
+stored! {
+    struct Outage {
+        "incident" => incident: Incident,
+        "weight" => weight: Weight,
+        "subject" => subject: Option<Subject>,
+        "slots" => slots: Vec<Slot>,
+        "noticed_at" => noticed_at: Time,
+        "stopped_at" => stopped_at: Option<Time>,
+        "down" => down: Duration,
     }
 }
