@@ -1,4 +1,4 @@
-//! The ranks of one epoch on this node, from launch until the last process has gone or moved on.
+//! The ranks of one generation on this node, from launch until the last process has gone or moved on.
 
 use std::fs;
 use std::io;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Launch, RankStatus, Start};
+use remuster_core::model::node::{End, Launch, RankStatus, Start};
 
 use crate::clock::Now;
 use crate::config::Config;
@@ -51,7 +51,7 @@ impl Attempt {
         now: Now,
     ) -> io::Result<Attempt> {
         for rank in &mut parked {
-            rank.begin_epoch(&facilities.output, origin(launch, rank.local_rank), now)?;
+            rank.begin_generation(&facilities.output, origin(launch, rank.local_rank), now)?;
         }
         Ok(Attempt { start: None, started_at: now.awake, ranks: parked, _store: store })
     }

@@ -6,8 +6,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::End;
-use remuster_core::time::Span;
+use remuster_core::model::node::End;
+use remuster_core::model::time::Span;
 
 use crate::clock::Now;
 use crate::config::Config;

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::signature::Pattern;
+use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
 
 /// Paths are `OsString`s, which survive JSON even when they are not UTF-8.

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use remuster_core::node::Launch;
+use remuster_core::model::node::Launch;
 
 use crate::c10d::EVERYWHERE;
 use crate::config::{Config, Tasks, visible_devices};
@@ -67,7 +67,7 @@ pub fn of_slot(
     variables.into_iter().map(|(name, value)| (name.into(), value)).chain(given).collect()
 }
 
-/// The variables that say where a rank stands in an epoch.
+/// The variables that say where a rank stands in a generation.
 pub fn place(config: &Config, launch: &Launch, local_rank: u32) -> Variables {
     let rank = launch.first_rank + local_rank;
     let store_host = match (&*launch.store_host, &*config.store.host) {

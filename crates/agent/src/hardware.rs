@@ -9,8 +9,8 @@ use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
-use remuster_core::node::{NodeFault, Symptom};
-use remuster_core::xid;
+use remuster_core::diagnosis::xid;
+use remuster_core::model::node::{NodeFault, Symptom};
 
 use crate::config::{Config, visible_devices};
 use crate::kernel::{self, KernelLog};

@@ -7,10 +7,11 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use remuster_core::node::{End, NodeFault, Symptom};
-use remuster_core::record::Class;
-use remuster_core::service::{EXIT_HARDWARE, HardwareFault};
-use remuster_core::{Signal, xid};
+use remuster_core::Signal;
+use remuster_core::diagnosis::xid;
+use remuster_core::model::node::{End, NodeFault, Symptom};
+use remuster_core::model::record::Class;
+use remuster_core::model::service::{EXIT_HARDWARE, HardwareFault};
 
 use crate::hardware::Hardware;
 use crate::process;

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::record::Checkpoint;
+use remuster_core::model::record::Checkpoint;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 // These match `python/remuster/_rank.py`.
@@ -151,7 +151,7 @@ impl Page {
     }
 
     /// Clears the counters of a rank that is parked, and so is not writing them.
-    pub fn begin_epoch(&self) -> io::Result<()> {
+    pub fn begin_generation(&self) -> io::Result<()> {
         let words = self.words();
         self.set(Word::ResumedFrom, words.resumed_from + words.steps)?;
         let cleared = [

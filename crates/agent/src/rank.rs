@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Exit, Progress, RankStatus, Saves};
-use remuster_core::record::Checkpoint;
-use remuster_core::training::TrainingStage;
+use remuster_core::model::node::{End, Exit, Progress, RankStatus, Saves};
+use remuster_core::model::record::Checkpoint;
+use remuster_core::model::training::TrainingStage;
 
 use crate::clock::{Now, monotonic};
 use crate::oom::OomWatch;
@@ -162,7 +162,7 @@ impl Rank {
     }
 
     /// A parked rank goes on as `origin`, with no progress yet.
-    pub fn begin_epoch(
+    pub fn begin_generation(
         &mut self,
         output: &Arc<Output>,
         origin: Origin,
@@ -174,7 +174,7 @@ impl Rank {
         }
         self.stderr.drain();
         self.stderr.tail(|tail| tail.traceback_at = None);
-        self.page.begin_epoch()?;
+        self.page.begin_generation()?;
         self.words = self.page.words();
         (self.first_beat_at, self.beat_at, self.work.at) = (None, None, now.awake);
         self.traceback = Stamp::default();

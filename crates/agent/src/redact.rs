@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use remuster_core::secrets::{BLANK, Secrets, replace_url_passwords};
+use remuster_core::model::secrets::{BLANK, Secrets, replace_url_passwords};
 
 pub struct Redactor(Option<AhoCorasick>);
 

@@ -8,8 +8,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use remuster_core::Signal;
-use remuster_core::node::Epoch;
-use remuster_core::training::{Briefing, Endpoint, Source, Training, TrainingStage};
+use remuster_core::model::node::Generation;
+use remuster_core::model::training::{Briefing, Endpoint, Source, Training, TrainingStage};
 use remuster_protocol::accept::patiently;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -27,7 +27,7 @@ const ORDERS_MAX: usize = 64;
 #[serde(tag = "order", rename_all = "lowercase")]
 pub enum RankOrder<'a> {
     Join {
-        epoch: Epoch,
+        generation: Generation,
         job: &'a str,
         #[serde(flatten)]
         briefing: &'a Briefing,
@@ -54,7 +54,7 @@ pub enum RankOrder<'a> {
 
 #[derive(Deserialize)]
 pub struct Report {
-    epoch: Epoch,
+    generation: Generation,
     #[serde(flatten)]
     training: Training,
 }
@@ -118,20 +118,20 @@ async fn converse(stream: UnixStream, events: mpsc::Sender<Event>) -> Option<()>
 pub struct Line {
     orders: mpsc::Sender<Vec<u8>>,
     /// The last that the rank was told to join.
-    epoch: Epoch,
+    generation: Generation,
     training: Training,
 }
 
 impl Line {
     fn new(orders: mpsc::Sender<Vec<u8>>) -> Line {
-        Line { orders, epoch: Epoch::default(), training: Training::default() }
+        Line { orders, generation: Generation::default(), training: Training::default() }
     }
 
     pub fn send(&mut self, order: &RankOrder<'_>) {
-        if let RankOrder::Join { epoch, .. } = order {
+        if let RankOrder::Join { generation, .. } = order {
             let Training { offers, saved, .. } = std::mem::take(&mut self.training);
-            (self.epoch, self.training) =
-                (*epoch, Training { offers, saved, ..Training::default() });
+            (self.generation, self.training) =
+                (*generation, Training { offers, saved, ..Training::default() });
         }
         if let Ok(mut line) = serde_json::to_vec(order) {
             line.push(b'\n');
@@ -141,11 +141,11 @@ impl Line {
 
     pub fn take_in(
         &mut self,
-        Report { epoch, mut training }: Report,
+        Report { generation, mut training }: Report,
         now: Now,
         redactor: &Redactor,
     ) {
-        if epoch != self.epoch {
+        if generation != self.generation {
             return;
         }
         let reached = match training.stage {

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use remuster_controller::server::api::{Explanation, Refusal};
-use remuster_core::record::{Phase, Summary};
+use remuster_core::model::record::{Phase, Summary};
 use remuster_slurm::dispatch::State;
 use remuster_store::{Database, Home};
 

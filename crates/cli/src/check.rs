@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use remuster_core::manifest::Manifest;
+use remuster_core::model::manifest::Manifest;
 use remuster_formats::job::Target;
 use remuster_formats::queues::{self, Queues};
 use remuster_formats::{Problem, job, resource_file};

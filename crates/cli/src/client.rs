@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::http::TOKEN_HEADER;
-use remuster_core::time::Span;
+use remuster_core::model::time::Span;
 use remuster_kubernetes::Trouble;
 use remuster_kubernetes::proxy::Proxy;
 use serde::Serialize;

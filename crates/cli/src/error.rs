@@ -118,6 +118,6 @@ pub fn home() -> Result<Home> {
 
 /// Writes a message to standard error. Unlike `eprintln!`, this survives a closed terminal.
 pub fn say(text: &str) {
-    let _ =
-        io::stderr().write_all(format!("{}\n", remuster_core::record::printable(text)).as_bytes());
+    let _ = io::stderr()
+        .write_all(format!("{}\n", remuster_core::model::record::printable(text)).as_bytes());
 }

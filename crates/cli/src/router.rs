@@ -14,8 +14,8 @@ use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_agent::{descriptors, process};
 use remuster_controller::wall_clock;
 use remuster_core::Signal;
-use remuster_core::node::End;
-use remuster_core::service::{Death, Service};
+use remuster_core::model::node::End;
+use remuster_core::model::service::{Death, Service};
 use remuster_router::Config;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -53,7 +53,7 @@ fn pod(text: &str) -> std::result::Result<(String, u32), &'static str> {
 pub fn keep(args: Args) -> Result<ExitCode> {
     let Args { pod: (job, serial), routes: routes_file, controller, service } = args;
     let remote =
-        controller.as_deref().and_then(remuster_core::address::split).map(|(host, port)| {
+        controller.as_deref().and_then(remuster_core::model::address::split).map(|(host, port)| {
             let credential = std::env::var(SECRET_VARIABLE).unwrap_or_default();
             (host.to_owned(), port.unwrap_or_default(), credential)
         });

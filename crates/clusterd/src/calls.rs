@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use remuster_controller::server::managers::{Ask, ManagerAnswer, ManagerCall};
 use remuster_controller::server::{Handle, PublicRefusal};
-use remuster_core::managed::{Refusal, Report};
+use remuster_core::model::manager::{Refusal, Report};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;

@@ -16,7 +16,7 @@ mod subscription;
 use std::time::Duration;
 
 pub use door::{Tls, serve};
-use remuster_core::managed::Timing;
+use remuster_core::model::manager::Timing;
 use remuster_formats::mindcluster::public::Rules;
 
 /// Generated from `proto/recover.proto`.

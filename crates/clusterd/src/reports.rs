@@ -1,7 +1,7 @@
 //! From what clients send to the core's reports. An error says which field is wrong.
 
-use remuster_core::managed::{FaultType, Outcome, Report, Way};
-use remuster_core::record::Strategy;
+use remuster_core::model::manager::{FaultType, Outcome, Report, Way};
+use remuster_core::model::record::Strategy;
 use remuster_formats::mindcluster::public;
 
 use crate::signals::FAULT_TYPES;

@@ -1,6 +1,6 @@
 //! From the core's orders to what clients are sent.
 
-use remuster_core::managed::{FaultType, Order, Tag, Way, Word};
+use remuster_core::model::manager::{FaultType, Order, Tag, Way, Word};
 use remuster_formats::digest::sha256;
 
 use crate::wire::{FaultRank, ProcessManageSignal};

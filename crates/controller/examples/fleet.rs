@@ -7,7 +7,9 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Epoch, Exit, NodeStage, NodeStatus, Order, Profile, RankStatus};
+use remuster_core::model::node::{
+    End, Exit, Generation, NodeStage, NodeStatus, Order, Profile, RankStatus,
+};
 use remuster_protocol::secret::Tls;
 use remuster_protocol::{Message, transport, v1};
 use tokio::sync::{mpsc, watch};
@@ -45,11 +47,11 @@ async fn main() -> Result<()> {
     }
     let mut struck_at: Option<Instant> = None;
     for fault in 0..=usize::from(faults) {
-        let expected = Epoch(u32::try_from(fault)? + 1);
+        let expected = Generation(u32::try_from(fault)? + 1);
         for _ in 0..agents {
-            let epoch = launches.recv().await;
-            if epoch != Some(expected) {
-                return Err(format!("an agent launched {epoch:?}, not {expected:?}").into());
+            let generation = launches.recv().await;
+            if generation != Some(expected) {
+                return Err(format!("an agent launched {generation:?}, not {expected:?}").into());
             }
         }
         struck_at.inspect(|at| println!("{}", at.elapsed().as_secs_f64()));
@@ -67,7 +69,7 @@ async fn main() -> Result<()> {
 async fn agent(
     stream: Box<dyn transport::Io>,
     status: watch::Sender<NodeStatus>,
-    launched: mpsc::UnboundedSender<Epoch>,
+    launched: mpsc::UnboundedSender<Generation>,
 ) -> Result<()> {
     let report = |status: NodeStatus| v1::Report {
         kind: Some(v1::report::Kind::Status(status.into())),
@@ -86,10 +88,10 @@ async fn agent(
         };
         if let Some(Message::Order(Order::Launch(launch))) = &order {
             // An order is repeated until a status shows that it was obeyed.
-            if launch.epoch <= status.borrow().epoch {
+            if launch.generation <= status.borrow().generation {
                 continue;
             }
-            launched.send(launch.epoch)?;
+            launched.send(launch.generation)?;
         }
         status.send_if_modified(|status| {
             match order {
@@ -99,8 +101,8 @@ async fn agent(
                     status.ranks = (0..RANKS_PER_NODE)
                         .map(|local| RankStatus { rank: launch.first_rank + local, ..rank.clone() })
                         .collect();
-                    (status.epoch, status.stage, status.job) =
-                        (launch.epoch, NodeStage::Running, launch.job);
+                    (status.generation, status.stage, status.job) =
+                        (launch.generation, NodeStage::Running, launch.job);
                 }
                 Some(Message::Order(Order::Stop { .. })) => status.stage = NodeStage::Idle,
                 Some(Message::Order(Order::Probe { id, .. })) => status.probe = id,

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use remuster_core::health::Ledger;
-use remuster_core::{Context, Job, Signal};
+use remuster_core::work::gang::Gang;
+use remuster_core::{Context, LaunchedJob, Signal, WorkContext};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
@@ -17,7 +18,7 @@ use crate::{BATCH_MAX, Interrupt, Outcome, TICK};
 const LINGER: Duration = Duration::from_secs(10);
 
 pub struct Driver {
-    job: Job,
+    job: LaunchedJob,
     ledger: Ledger,
     recorder: Recorder,
     crew: Crew,
@@ -26,11 +27,17 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(mut job: Job, recorder: Recorder, ended: oneshot::Sender<()>) -> Driver {
-        let clock = Clock::start();
-        job.handle_reloaded(clock.now());
-        let (ledger, crew) = Default::default();
-        Driver { job, ledger, recorder, crew, ended: Some(ended), clock }
+    pub fn new(job: LaunchedJob, recorder: Recorder, ended: oneshot::Sender<()>) -> Driver {
+        let mut driver = Driver {
+            job,
+            ledger: Ledger::default(),
+            recorder,
+            crew: Crew::default(),
+            ended: Some(ended),
+            clock: Clock::start(),
+        };
+        driver.feed(|_, gang, cx| gang.handle_reloaded(cx.now));
+        driver
     }
 
     pub async fn run(
@@ -45,7 +52,8 @@ impl Driver {
         while !(dismissed
             && (self.crew.links.is_empty() || leave_at.is_some_and(|at| at <= Instant::now())))
         {
-            let wait = self.job.poll_timeout().map_or(TICK, |at| TICK.min(at - self.clock.now()));
+            let wait =
+                self.job.gang().poll_timeout().map_or(TICK, |at| TICK.min(at - self.clock.now()));
             let wake_at = Instant::now() + wait;
             let interrupt = tokio::select! {
                 biased;
@@ -58,39 +66,39 @@ impl Driver {
             };
             self.recorder.refresh(&mut self.ledger);
             if wake_at.elapsed() > TICK {
-                self.job.handle_pause(wake_at.elapsed());
+                self.feed(|_, gang, _| gang.handle_pause(wake_at.elapsed()));
             }
-            self.feed(|crew, job, cx| match interrupt {
+            self.feed(|crew, gang, cx| match interrupt {
                 Some(Interrupt::Forward(signal)) => crew.links.forward(signal),
-                Some(Interrupt::Signal(signal)) => job.handle_interrupt(cx, signal),
-                Some(Interrupt::Absent { node, why }) => job.handle_absent(cx, node, why),
+                Some(Interrupt::Signal(signal)) => gang.handle_interrupt(cx, signal),
+                Some(Interrupt::Absent { node, why }) => gang.handle_absent(cx, node, why),
                 None => {}
             });
             batch
                 .drain(..)
-                .for_each(|event| self.feed(|crew, job, cx| crew.handle(job, cx, event)));
-            self.feed(|_, job, cx| job.handle_timeout(cx));
+                .for_each(|event| self.feed(|crew, gang, cx| crew.handle(gang, cx, event)));
+            self.feed(|_, gang, cx| gang.handle_timeout(cx));
             let stored_from = Instant::now();
             self.apply_effects();
             // A store that blocks must not cost the nodes their leases.
             if stored_from.elapsed() > TICK {
-                self.job.handle_pause(stored_from.elapsed());
+                self.feed(|_, gang, _| gang.handle_pause(stored_from.elapsed()));
             }
             if dismissed && self.ended.is_none() {
                 leave_at.get_or_insert(Instant::now() + LINGER);
             }
         }
-        self.feed(|_, job, cx| job.handle_abandoned(cx));
+        self.feed(|_, gang, cx| gang.handle_abandoned(cx));
         self.apply_effects();
         Outcome {
             store_error: self.recorder.close(&self.job, &mut self.ledger, log_bytes_max),
-            ..Outcome::of(&self.job)
+            ..Outcome::of_launched(&self.job)
         }
     }
 
-    fn feed(&mut self, input: impl FnOnce(&mut Crew, &mut Job, &mut Context<'_>)) {
+    fn feed(&mut self, input: impl FnOnce(&mut Crew, &mut Gang, &mut WorkContext<'_>)) {
         let mut cx = Context { now: self.clock.now(), ledger: &mut self.ledger };
-        input(&mut self.crew, &mut self.job, &mut cx);
+        self.job.handle_gang(&mut cx, |gang, cx| input(&mut self.crew, gang, cx));
     }
 
     /// Records first, then acts.
@@ -102,8 +110,8 @@ impl Driver {
         if let Some(news) = self.recorder.flush(|_| Some(&self.job), &mut self.ledger) {
             self.crew.links.announce(&news);
         }
-        self.crew.deliver(&self.job, actions);
-        if let Some(ended) = self.ended.take_if(|_| self.job.phase().has_ended()) {
+        self.crew.deliver(actions, || Outcome::of_launched(&self.job));
+        if let Some(ended) = self.ended.take_if(|_| self.job.gang().phase().has_ended()) {
             let _ = ended.send(());
         }
     }

@@ -21,9 +21,9 @@ use std::time::Duration;
 pub use clock::wall_clock;
 pub use doors::{Doors, Gate};
 pub use lookout::Lookout;
-use remuster_core::job::Stranded;
-use remuster_core::record::{Incident, Summary};
-use remuster_core::{Job, Signal};
+use remuster_core::model::record::{Incident, Summary};
+use remuster_core::work::gang::{Gang, Stranded};
+use remuster_core::{LaunchedJob, Signal};
 use remuster_store::Database;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
@@ -60,22 +60,28 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    fn of(job: &Job) -> Outcome {
-        // Every node is sent this, so it must not grow with their number.
-        let summary = Summary { ranks: Vec::new(), spares: Vec::new(), ..job.summary() };
-        let recent_incidents = job.recent_incidents().cloned().collect();
+    fn of<'a>(
+        summary: Summary,
+        gang: &Gang,
+        recent: impl Iterator<Item = &'a Incident>,
+    ) -> Outcome {
         Outcome {
-            summary,
-            recent_incidents,
+            // Every node is sent this, so it must not grow with their number.
+            summary: Summary { ranks: Vec::new(), spares: Vec::new(), pods: Vec::new(), ..summary },
+            recent_incidents: recent.cloned().collect(),
             store_error: None,
             output_error: None,
-            stranded: job.stranded(),
+            stranded: gang.stranded(),
         }
+    }
+
+    fn of_launched(job: &LaunchedJob) -> Outcome {
+        Outcome::of(job.summary(), job.gang(), job.recent_incidents())
     }
 }
 
 pub struct Controller {
-    pub job: Job,
+    pub job: LaunchedJob,
     pub database: Database,
     pub doors: Doors,
     /// The most that the logs of all ended jobs may take.

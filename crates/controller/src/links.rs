@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuster_core::node::{NodeId, NodeStatus, Profile};
-use remuster_core::{Job, Signal};
+use remuster_core::Signal;
+use remuster_core::model::node::{NodeId, NodeStatus, Profile};
+use remuster_core::work::gang::Gang;
 use remuster_protocol::{Message, v1};
 
 use crate::service::{LinkId, Orders};
@@ -105,7 +106,7 @@ impl Links {
         }
     }
 
-    pub fn inject(&mut self, job: &Job, injection: v1::Injection) -> Result<(), String> {
+    pub fn inject(&mut self, job: &Gang, injection: v1::Injection) -> Result<(), String> {
         let nodes = match (&injection.node, injection.rank) {
             (Some(name), _) => self.on_machine(name, &injection)?,
             (None, rank) => {

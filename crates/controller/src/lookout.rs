@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use remuster_core::record::{Incident, Phase, Report, Summary};
+use remuster_core::model::record::{Incident, Phase, Report, Summary};
 use remuster_store::{Database, Listed, StoreError};
 use tokio::sync::broadcast;
 
@@ -56,7 +56,8 @@ impl Lookout {
         }
         let listed = list(database)?.into_iter().map(|job| (job.summary.uid.clone(), job.summary));
         let now: BTreeMap<String, Summary> = listed.collect();
-        let outline = |job: &Summary| (job.phase, job.incident_count, job.downtime_ms);
+        let outline =
+            |job: &Summary| (job.phase, job.incident_count, job.downtime_until_ms.is_some());
         let changed = self.live.iter().filter(|(uid, (job, known))| {
             now.get(*uid).map(outline) != Some(outline(job)) || known.iter().any(Incident::is_open)
         });

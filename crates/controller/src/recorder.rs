@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use remuster_core::health::Ledger;
-use remuster_core::{Effect, Job};
+use remuster_core::{Effect, LaunchedJob};
 use remuster_store::{Changes, Database, Recorded, StoreError};
 
 /// Another job's stuck writer may delay a recovery by this much, once.
@@ -29,7 +29,7 @@ impl Recorder {
 
     /// Takes in a record, and gives back any other effect.
     pub fn note(&mut self, uid: &str, effect: Effect) -> Option<Effect> {
-        if matches!(effect, Effect::Order { .. } | Effect::Notice(_)) {
+        if !effect.is_record() {
             return Some(effect);
         }
         self.dirty.entry(uid.to_owned()).or_default().take(effect);
@@ -84,11 +84,16 @@ impl Recorder {
     }
 
     /// Writes the last of an ended job. Returns why that failed, if it did.
-    pub fn close(mut self, job: &Job, ledger: &mut Ledger, log_bytes_max: u64) -> Option<String> {
+    pub fn close(
+        mut self,
+        job: &LaunchedJob,
+        ledger: &mut Ledger,
+        log_bytes_max: u64,
+    ) -> Option<String> {
         if let Err(error) = self.save(|_| Some(job), ledger, PATIENCE_AT_END) {
             return Some(error.to_string());
         }
-        if job.awaits_dispatcher() {
+        if job.gang().awaits_dispatcher() {
             return None;
         }
         // The history is whole even if this tidying fails.

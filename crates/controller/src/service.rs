@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use remuster_core::node::{NodeId, NodeStatus, Profile};
-use remuster_core::service::RouterStatus;
+use remuster_core::model::node::{NodeId, NodeStatus, Profile};
+use remuster_core::model::service::RouterStatus;
 use remuster_protocol::v1::controller_server::{Controller, ControllerServer};
 use remuster_protocol::v1::report::Kind;
 use remuster_protocol::{MESSAGE_BYTES_MAX, v1};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Signal;
-use crate::node::{End, Exit, RankStatus};
+use crate::model::node::{End, Exit, RankStatus};
 
 pub const PEER_LOST: &str = "RuntimeError: [gloo] Connection closed by peer [127.0.0.1]:4242";
 pub const IN_COLLECTIVE: &str = "/venv/torch/distributed/distributed_c10d.py";

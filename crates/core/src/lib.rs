@@ -1,54 +1,42 @@
 //! The decisions of remuster. Nothing here does I/O or reads a clock.
 //!
+//! Each module uses only those below it:
+//!
 //! ```text
-//! NodeStatus -> watchdog -> diagnosis -> planner -> Order to each node
-//!               (stalled?)  (first cause) (remedy)   Incident to the store
+//! job                          a whole job: its journal, its budget and its work
+//! work                         one state machine for each kind of work
+//! pods                         the pods of a submitted job, with its phase and its policies
+//! journal, budget              what has happened and what it cost; how many restarts are left
+//! diagnosis, health            the first cause of a fault; what is known about nodes
+//! model                        plain data: specs, ids, statuses and records
 //! ```
 //!
-//! [`Job`] ties these together. A job that was submitted from a file also has a
-//! [`lifecycle::Lifecycle`], which sees to its pods. All jobs share one [`health::Ledger`] of what
-//! is known about nodes.
+//! A driver calls a job's `handle_*` methods with a [`Context`], and then carries out its
+//! [`Effect`]s.
 
 #[macro_use]
 mod stored;
 
-pub mod address;
-pub mod advice;
-pub mod ailment;
-pub mod batch;
+pub mod budget;
 pub mod diagnosis;
-pub mod goodput;
+mod effect;
 pub mod health;
-pub mod index;
 pub mod job;
-pub mod lifecycle;
-pub mod managed;
-pub mod manifest;
-pub mod node;
-pub mod placement;
-pub mod planner;
-pub mod pod;
+pub mod journal;
+pub mod model;
+pub mod pods;
 pub mod privacy;
-pub mod record;
-pub mod resources;
-pub mod secrets;
-pub mod service;
 pub mod shell;
-pub mod signal;
-pub mod signature;
-pub mod spec;
-pub mod straggler;
 pub mod text;
-pub mod time;
-pub mod trace;
-pub mod training;
-pub mod watchdog;
 pub mod wording;
-pub mod xid;
+pub mod work;
 
+mod context;
 #[cfg(test)]
 mod fixtures;
 
-pub use job::{Context, Effect, Job};
-pub use signal::Signal;
-pub use time::Time;
+pub use context::{Context, WorkContext};
+pub use effect::Effect;
+pub use job::{ForeignJob, Job, LaunchedJob};
+pub use model::signal::Signal;
+pub use model::time::Time;

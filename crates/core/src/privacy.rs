@@ -5,9 +5,10 @@
 //! semicolon.
 
 use crate::diagnosis::Finding;
-use crate::record::{Attempt, Checkpoint, Incident, Kind, Report, Summary, Try};
-use crate::secrets::Secrets;
-use crate::{Signal, Time, signature};
+use crate::diagnosis::signatures;
+use crate::model::record::{Attempt, Checkpoint, Incident, Kind, Report, Summary, Try};
+use crate::model::secrets::Secrets;
+use crate::{Signal, Time};
 
 const WITHHELD: &str = "the rest is in the job's full report";
 
@@ -50,7 +51,7 @@ impl Finding {
     /// The reason that the ledger gives for this fault of `job`. Everybody can read the ledger, so
     /// it has only the words that the built-in signature table has too.
     pub fn reason_for_ledger(&self, job: &str) -> String {
-        let known = signature::built_in_text(&self.evidence).map(str::to_owned);
+        let known = signatures::built_in_text(&self.evidence).map(str::to_owned);
         format!("{job}: {}", known.unwrap_or_else(|| symptom(self.kind, self.exit_code)))
     }
 }
@@ -66,7 +67,7 @@ impl Incident {
             true => symptom(self.kind, self.exit_code),
             false => first_clause(&self.evidence).to_owned(),
         };
-        let built_in = signature::find(&[], &self.evidence).and_then(|found| found.hint);
+        let built_in = signatures::find(&[], &self.evidence).and_then(|found| found.hint);
         let withheld = |tried: Try| Try { strategy: tried.strategy, error: WITHHELD.into() };
         Incident {
             evidence,
@@ -99,7 +100,12 @@ impl Report {
             ..attempt
         });
         let incidents = self.incidents.into_iter().map(Incident::without_output);
-        Report::new(now, self.job.without_output(), attempts.collect(), incidents.collect())
+        crate::journal::report(
+            now,
+            self.job.without_output(),
+            attempts.collect(),
+            incidents.collect(),
+        )
     }
 }
 
@@ -107,7 +113,7 @@ impl Report {
 fn no_field_of_an_incident_keeps_a_quote() {
     use std::time::Duration;
 
-    use crate::record::{Class, Strategy};
+    use crate::model::record::{Class, Strategy};
 
     // Each with its evidence, whether it has a detail, and what is shown.
     let cases = [

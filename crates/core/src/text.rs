@@ -47,7 +47,9 @@ pub fn as_on_terminal(line: &[u8]) -> String {
             _ => {}
         }
     }
-    crate::record::printable(plain.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default())
+    crate::model::record::printable(
+        plain.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default(),
+    )
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::record::{Action, Class, Incident, Strategy, Summary};
-use crate::service::State;
-use crate::time::Span;
+use crate::model::record::{Action, Class, Incident, Strategy, Summary};
+use crate::model::service::State;
+use crate::model::time::Span;
 
 pub fn span(ms: u64) -> Span {
     Span(Duration::from_millis(ms))
@@ -74,7 +74,7 @@ pub fn remedy(incident: &Incident) -> String {
     let by = incident.strategy.map(|strategy| format!(" by {strategy}")).unwrap_or_default();
     let mut text = match (incident.action, incident.downtime_ms) {
         (Action::Restart, _) if incident.task.is_some() => "tried again".into(),
-        (Action::Restart, None) if incident.ends_allocation() => "asked for another".into(),
+        (Action::Restart, None) if incident.allocation.is_some() => "asked for another".into(),
         (Action::Restart, Some(0)) if incident.rank.is_none() && incident.phases_ms.is_empty() => {
             "its tasks were moved".into()
         }

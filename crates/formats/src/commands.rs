@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use remuster_core::batch::{COMMAND_BYTES_MAX, TASKS_MAX};
+use remuster_core::model::batch::{COMMAND_BYTES_MAX, TASKS_MAX};
 
 use crate::{Problem, input};
 

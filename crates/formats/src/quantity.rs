@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
+use remuster_core::model::resources::{CPU, GPU, MEMORY, PODS, Resources};
 
 use crate::wording::{closest, quoted};
 

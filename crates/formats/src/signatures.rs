@@ -3,8 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
-use remuster_core::record::Class;
-use remuster_core::signature::{Pattern, Signature};
+use remuster_core::model::record::Class;
+use remuster_core::model::signature::{Pattern, Signature};
 
 use crate::yaml::{Field, Report};
 use crate::{Problem, input};

@@ -41,7 +41,7 @@ impl Failure {
     }
 
     /// It says nothing against the request itself.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self.code, 0 | 401 | 408 | Failure::BUSY | 500..)
     }
 
@@ -148,7 +148,7 @@ impl Api {
             let request = request.header(CONTENT_TYPE, media).body(body.clone().into_bytes());
             tries += 1;
             match self.once(request.map_err(|error| Failure::new(400, error))?).await {
-                Err(failure) if failure.may_pass() && tries < TRIES_MAX => {
+                Err(failure) if failure.is_transient() && tries < TRIES_MAX => {
                     let pause = failure.retry_after.max(RETRY_FIRST * 3u32.pow(tries - 1));
                     sleep(pause.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
                 }

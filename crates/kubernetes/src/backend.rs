@@ -10,11 +10,14 @@ use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_controller::server::{Backend, Cluster, PodReport};
 use remuster_controller::{Gate, wall_clock};
+use remuster_core::Context;
+use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
-use remuster_core::lifecycle::{Lifecycle, PodOrder, Submission};
-use remuster_core::manifest::Manifest;
-use remuster_core::pod::{PodId, Removal};
-use remuster_core::{Context, managed};
+use remuster_core::model::manager;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::{PodId, Removal};
+use remuster_core::model::submission::Submission;
 use remuster_core::{Effect, Time};
 use remuster_formats::queues::{self, PriorityClass, Queues};
 use remuster_formats::{mindcluster, resource_file};
@@ -435,7 +438,7 @@ impl Cluster for Kubernetes {
         self.jobs.note(&self.site, uid, effect);
     }
 
-    fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool) {
+    fn record(&mut self, now: Time, job: &Job, wait: &Explanation, changed: bool) {
         self.site.now = now;
         self.jobs.record(&mut self.site, job, wait, changed);
         self.managers.follow(job);
@@ -485,12 +488,12 @@ impl Cluster for Kubernetes {
         &mut self,
         cx: &mut Context<'_>,
         job: &str,
-        call: managed::Call,
-    ) -> Option<Result<(), managed::Refusal>> {
+        call: manager::Call,
+    ) -> Option<Result<(), manager::Refusal>> {
         self.managers.handle_call(&self.site, cx, job, call)
     }
 
-    fn outbox(&self, job: &str) -> Option<&managed::Outbox> {
+    fn outbox(&self, job: &str) -> Option<&manager::Outbox> {
         self.managers.outbox(job)
     }
 

@@ -65,7 +65,7 @@ impl Keys {
         hex(self.derive("credential", door).as_ref())
     }
 
-    /// See [`remuster_core::lifecycle::Submission::key`].
+    /// See [`remuster_core::job::Submission::key`].
     pub fn seal(&self, uid: &str) -> String {
         hex(self.derive("seal", uid).as_ref())
     }

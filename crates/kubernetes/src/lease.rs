@@ -70,7 +70,7 @@ impl Lease {
                 }
                 Ok(Err(leader)) => format!("standing by, as {leader} leads"),
                 Err(failure) if failure.code == Failure::CONFLICT => shown.clone(),
-                Err(failure) if failure.may_pass() => {
+                Err(failure) if failure.is_transient() => {
                     // The leader could not renew either, and gets its whole time again.
                     seen = None;
                     format!("waiting for the API server: {failure}")

@@ -157,7 +157,7 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
     let start = async {
         let keys = loop {
             match Keys::load(&api, &settings.namespace, NAME).await {
-                Err(failure) if failure.may_pass() => tokio::time::sleep(RETRY_EVERY).await,
+                Err(failure) if failure.is_transient() => tokio::time::sleep(RETRY_EVERY).await,
                 loaded => break loaded.map_err(|failure| trouble("the Secret", &failure))?,
             }
         };
@@ -203,7 +203,7 @@ async fn keep(
 
 /// A leader that is only cut off from the API server would go on serving its agents.
 async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
-    let (host, port) = remuster_core::address::split(predecessor.as_ref()?)?;
+    let (host, port) = remuster_core::model::address::split(predecessor.as_ref()?)?;
     let connection = dial_remote(host, port?, Some(SUCCESSION), &tls).await.ok()?;
     // The other side ends its handshake after this one.
     tokio::time::sleep(RETRY_EVERY).await;

@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use hyper::Request;
 use jiff::Timestamp;
 use remuster_core::Time;
-use remuster_core::secrets::Secrets;
+use remuster_core::model::secrets::Secrets;
 use remuster_store::Home;
 use remuster_store::log::{Record, Source, Writer};
 use tokio::sync::{Semaphore, mpsc};

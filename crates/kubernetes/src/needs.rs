@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::manifest::Labels;
-use remuster_core::resources::{PODS, Resources};
+use remuster_core::model::manifest::Labels;
+use remuster_core::model::resources::{PODS, Resources};
 use remuster_formats::quantity;
 use remuster_scheduler::constraints::{Affinity, Requirement, Toleration};
 use serde::{Deserialize, Serialize};

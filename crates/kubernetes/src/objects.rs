@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use remuster_core::Time;
-use remuster_core::manifest::Labels;
+use remuster_core::model::manifest::Labels;
 use remuster_scheduler::constraints::{Requirement, Taint, Toleration};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};

@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::cluster::Registry;
-use remuster_core::record::Summary;
-use remuster_core::secrets::Secrets;
+use remuster_core::model::record::Summary;
+use remuster_core::model::secrets::Secrets;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -46,7 +46,7 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal>
                 Refusal::CONFLICT,
                 "choose another name, use generateName, or delete that job with kubectl",
             ),
-            _ if failure.may_pass() => (Refusal::UNAVAILABLE, "try again when it is back"),
+            _ if failure.is_transient() => (Refusal::UNAVAILABLE, "try again when it is back"),
             _ => (Refusal::BAD_INPUT, "mend that, and send it again"),
         };
         Refusal::new(status, failure, hint)

@@ -80,7 +80,7 @@ impl Volcano {
         let Some(source) = self.jobs.get_mut(&uid) else { return };
         source.turn.end(site.now, answer);
         if let Err(failure) = answer
-            && !(failure.may_pass() || failure.is_stale())
+            && !(failure.is_transient() || failure.is_stale())
         {
             source.refusal = Some(failure.message.clone());
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::watcher::{self, Event};
-use remuster_core::time::Backoff;
+use remuster_core::model::time::Backoff;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Failure, Kind, causes};
@@ -98,7 +98,7 @@ impl Watch {
                 Err(error) => {
                     let failure = failure(error);
                     let absent = failure.code == Failure::NOT_FOUND && optional;
-                    if !failure.may_pass() && std::mem::take(&mut first) {
+                    if !failure.is_transient() && std::mem::take(&mut first) {
                         let listed = if absent { Ok(()) } else { Err(failure) };
                         outbox.send(Input::Listed(kind, listed)).await?;
                     }

@@ -1,8 +1,9 @@
 //! What a container finds in its environment, besides the server's own.
 
-use remuster_core::lifecycle::plugins::Plugins;
-use remuster_core::lifecycle::{PodOrder, Submission};
-use remuster_core::manifest::{Container, Value};
+use remuster_core::model::manifest::{Container, Value};
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::submission::Submission;
+use remuster_core::pods::plugins::Plugins;
 
 pub type Variables = Vec<(String, String)>;
 

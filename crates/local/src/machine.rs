@@ -3,8 +3,8 @@
 use std::fs;
 
 use remuster_controller::server::Node;
-use remuster_core::manifest::Labels;
-use remuster_core::resources::{CPU, GPU, MEMORY, PODS, Resources};
+use remuster_core::model::manifest::Labels;
+use remuster_core::model::resources::{CPU, GPU, MEMORY, PODS, Resources};
 use remuster_formats::resource_file;
 
 /// As in Kubernetes.

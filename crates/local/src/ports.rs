@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use remuster_agent::descriptors::is_exhaustion;
-use remuster_core::lifecycle::Submission;
-use remuster_core::lifecycle::plugins::{Network, Plugins};
+use remuster_core::model::submission::Submission;
+use remuster_core::pods::plugins::{Network, Plugins};
 use remuster_protocol::transport::listen_locally;
 
 const SHIFT_MAX: u16 = 4096;

@@ -5,13 +5,16 @@ use std::path::{Path, PathBuf};
 
 use remuster_agent::config::Logs;
 use remuster_agent::pod::{Config, Lead, Program};
-use remuster_core::lifecycle::plugins::{Network, Plugins};
-use remuster_core::lifecycle::{
-    PodOrder, Submission, instance_arguments, launcher_arguments, launcher_id, router_arguments,
-};
-use remuster_core::manifest::{Container, Manifest, Restart, Task, Value};
-use remuster_core::pod::PodId;
-use remuster_core::resources::CPU;
+use remuster_core::model::manifest::{Container, Manifest, Restart, Task, Value};
+use remuster_core::model::pod::PodId;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::launcher_id;
+use remuster_core::model::resources::CPU;
+use remuster_core::model::submission::Submission;
+use remuster_core::pods::plugins::{Network, Plugins};
+use remuster_protocol::arguments::instance_arguments;
+use remuster_protocol::arguments::launcher_arguments;
+use remuster_protocol::arguments::router_arguments;
 
 use crate::Settings;
 use crate::environment::{self, expand};

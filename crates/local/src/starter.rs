@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use remuster_controller::wall_clock;
-use remuster_core::node::End;
-use remuster_core::pod::{Failure, PodPhase, PodStatus};
+use remuster_core::model::node::End;
+use remuster_core::model::pod::{Failure, PodPhase, PodStatus};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, getrlimit};
 

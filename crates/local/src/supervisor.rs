@@ -10,7 +10,7 @@ use remuster_agent::process;
 use remuster_controller::server::PodReport;
 use remuster_controller::wall_clock;
 use remuster_core::Signal;
-use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
+use remuster_core::model::pod::{PodId, PodPhase, PodStatus, Removal};
 use remuster_protocol::transport::dial_local;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;

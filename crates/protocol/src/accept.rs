@@ -67,14 +67,14 @@ pub struct Bounded {
 }
 
 /// A connection counts as open for as long as this is kept.
-pub struct Seat {
+pub struct Assignment {
     _permit: Option<OwnedSemaphorePermit>,
     taken_at: Instant,
     has_waiter: watch::Receiver<bool>,
 }
 
-impl Seat {
-    /// Ready once another caller waits for a seat. A connection that is idle should then close.
+impl Assignment {
+    /// Ready once another caller waits for an assignment. A connection that is idle should then close.
     pub async fn wanted(&self) {
         let mut has_waiter = self.has_waiter.clone();
         while has_waiter.wait_for(|&waits| waits).await.is_ok() {
@@ -106,7 +106,7 @@ impl Bounded {
         })
     }
 
-    pub async fn next(&self) -> (TcpStream, SocketAddr, Seat) {
+    pub async fn next(&self) -> (TcpStream, SocketAddr, Assignment) {
         let (stream, peer) = patiently(|| self.listener.accept()).await;
         let _ = stream.set_nodelay(true);
         let mut permit = self.room.clone().try_acquire_owned().ok();
@@ -116,7 +116,7 @@ impl Bounded {
             self.has_waiter.send_replace(false);
         }
         let has_waiter = self.has_waiter.subscribe();
-        (stream, peer, Seat { _permit: permit, taken_at: Instant::now(), has_waiter })
+        (stream, peer, Assignment { _permit: permit, taken_at: Instant::now(), has_waiter })
     }
 
     /// Stops listening at once. What it returns ends when the last connection has.

@@ -1,11 +1,11 @@
 use remuster_core::Signal;
-use remuster_core::batch::{Failure, Pace, Stub, Ticket, Verdict, Work};
-use remuster_core::node::{End, Epoch, NodeId};
+use remuster_core::model::batch::{Failure, Pace, Stub, Ticket, Verdict, Work};
+use remuster_core::model::node::{End, Generation, NodeId};
 
 use crate::v1::{self, stub, work};
 
 impl From<Work> for v1::Work {
-    fn from(Work { epoch, job, attempt, issued, tickets, pace }: Work) -> v1::Work {
+    fn from(Work { generation, job, attempt, issued, tickets, pace }: Work) -> v1::Work {
         let pace = match pace {
             Pace::Go => work::Pace::Go,
             Pace::Drain => work::Pace::Drain,
@@ -18,7 +18,7 @@ impl From<Work> for v1::Work {
             from: from.map(|node| node.0),
         };
         let tickets = tickets.into_iter().map(ticket).collect();
-        v1::Work { epoch: epoch.0, job, attempt, issued, tickets, pace: pace.into() }
+        v1::Work { generation: generation.0, job, attempt, issued, tickets, pace: pace.into() }
     }
 }
 
@@ -35,9 +35,9 @@ impl From<v1::Work> for Work {
             tries,
             from: from.map(NodeId),
         };
-        let v1::Work { epoch, job, attempt, issued, tickets, .. } = wire;
+        let v1::Work { generation, job, attempt, issued, tickets, .. } = wire;
         let tickets = tickets.into_iter().map(ticket).collect();
-        Work { epoch: Epoch(epoch), job, attempt, issued, tickets, pace }
+        Work { generation: Generation(generation), job, attempt, issued, tickets, pace }
     }
 }
 
@@ -89,7 +89,7 @@ fn tickets_and_stubs_survive_the_wire() {
     let tickets = vec![Ticket { serial: 1, task: 2, tries: 3, from: Some(NodeId("n".into())) }];
     for pace in [Pace::Go, Pace::Drain, Pace::Halt] {
         let (job, tickets) = ("j".into(), tickets.clone());
-        let work = Work { epoch: Epoch(4), job, attempt: 5, issued: 6, tickets, pace };
+        let work = Work { generation: Generation(4), job, attempt: 5, issued: 6, tickets, pace };
         assert_eq!(Work::from(v1::Work::from(work.clone())), work);
     }
     let failed = |end| {

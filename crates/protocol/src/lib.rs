@@ -1,6 +1,7 @@
 //! The gRPC protocol between the controller and its agents, and its mapping to the core's types.
 
 pub mod accept;
+pub mod arguments;
 mod batch;
 mod order;
 mod routes;

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{Epoch, Launch, Order};
-use remuster_core::time::millis;
+use remuster_core::model::node::{Generation, Launch, Order};
+use remuster_core::model::time::millis;
 
 use crate::port;
 use crate::v1::{self, order::Kind};
@@ -28,18 +28,18 @@ impl From<Message> for v1::Order {
             Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
             Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
             Message::Order(Order::Work(work)) => Kind::Work(work.into()),
-            Message::Order(Order::Direct { epoch, number, direction }) => {
+            Message::Order(Order::Direct { generation, number, direction }) => {
                 Kind::Direct(v1::Direct {
-                    epoch: epoch.0,
+                    generation: generation.0,
                     number,
                     direction: Some(direction.into()),
                 })
             }
-            Message::Order(Order::Probe { epoch, id, stacks }) => {
-                Kind::Probe(v1::Probe { epoch: epoch.0, id, stacks })
+            Message::Order(Order::Probe { generation, id, stacks }) => {
+                Kind::Probe(v1::Probe { generation: generation.0, id, stacks })
             }
-            Message::Order(Order::Stop { epoch, signal, hung, check }) => {
-                Kind::Stop(v1::Stop { epoch: epoch.0, signal: signal.0, hung, check })
+            Message::Order(Order::Stop { generation, signal, hung, check }) => {
+                Kind::Stop(v1::Stop { generation: generation.0, signal: signal.0, hung, check })
             }
             Message::Order(Order::Dismiss { reason, rejoin }) => {
                 Kind::Dismiss(v1::Dismiss { reason, rejoin })
@@ -64,19 +64,21 @@ impl v1::Order {
             Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),
             Kind::Prepare(launch) => Message::Order(Order::Prepare(launch.into())),
             Kind::Work(work) => Message::Order(Order::Work(work.into())),
-            Kind::Direct(v1::Direct { epoch, number, direction }) => {
-                let (epoch, direction) = (Epoch(epoch), direction?.into());
-                Message::Order(Order::Direct { epoch, number, direction })
+            Kind::Direct(v1::Direct { generation, number, direction }) => {
+                let (generation, direction) = (Generation(generation), direction?.into());
+                Message::Order(Order::Direct { generation, number, direction })
             }
-            Kind::Probe(v1::Probe { epoch, id, stacks }) => {
-                Message::Order(Order::Probe { epoch: Epoch(epoch), id, stacks })
+            Kind::Probe(v1::Probe { generation, id, stacks }) => {
+                Message::Order(Order::Probe { generation: Generation(generation), id, stacks })
             }
-            Kind::Stop(v1::Stop { epoch, signal, hung, check }) => Message::Order(Order::Stop {
-                epoch: Epoch(epoch),
-                signal: Signal(signal),
-                hung,
-                check,
-            }),
+            Kind::Stop(v1::Stop { generation, signal, hung, check }) => {
+                Message::Order(Order::Stop {
+                    generation: Generation(generation),
+                    signal: Signal(signal),
+                    hung,
+                    check,
+                })
+            }
             Kind::Dismiss(v1::Dismiss { reason, rejoin }) => {
                 Message::Order(Order::Dismiss { reason, rejoin })
             }
@@ -94,7 +96,7 @@ impl v1::Order {
 impl From<Launch> for v1::Launch {
     fn from(launch: Launch) -> v1::Launch {
         v1::Launch {
-            epoch: launch.epoch.0,
+            generation: launch.generation.0,
             attempt: launch.attempt,
             restarts: launch.restarts,
             restarts_max: launch.restarts_max,
@@ -118,7 +120,7 @@ impl From<Launch> for v1::Launch {
 impl From<v1::Launch> for Launch {
     fn from(wire: v1::Launch) -> Launch {
         Launch {
-            epoch: Epoch(wire.epoch),
+            generation: Generation(wire.generation),
             attempt: wire.attempt,
             restarts: wire.restarts,
             restarts_max: wire.restarts_max,
@@ -141,14 +143,15 @@ impl From<v1::Launch> for Launch {
 
 #[test]
 fn orders_survive_the_wire() {
-    use remuster_core::training::{Briefing, Direction, Endpoint, Source};
+    use remuster_core::model::training::{Briefing, Direction, Endpoint, Source};
 
-    let epoch = Epoch(7);
+    let generation = Generation(7);
     let keeper = Endpoint { host: "k".into(), port: 10 };
-    let sources = vec![Source { keeper: keeper.clone(), epoch: Epoch(11), ranks: 12..13 }];
-    let direct = |direction| Order::Direct { epoch, number: 14, direction };
+    let sources =
+        vec![Source { keeper: keeper.clone(), generation: Generation(11), ranks: 12..13 }];
+    let direct = |direction| Order::Direct { generation, number: 14, direction };
     let launch = Launch {
-        epoch,
+        generation,
         attempt: 1,
         restarts: 15,
         restarts_max: 2,
@@ -180,8 +183,8 @@ fn orders_survive_the_wire() {
         direct(Direction::Halt { doomed: vec![18], hung: vec![19], check: true }),
         direct(Direction::Dump { writer: Some(20), sources }),
         direct(Direction::Release),
-        Order::Probe { epoch, id: 9, stacks: true },
-        Order::Stop { epoch, signal: Signal::INT, hung: vec![2], check: true },
+        Order::Probe { generation, id: 9, stacks: true },
+        Order::Stop { generation, signal: Signal::INT, hung: vec![2], check: true },
         Order::Dismiss { reason: "why".into(), rejoin: true },
     ];
     for message in orders.map(Message::Order) {

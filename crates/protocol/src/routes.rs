@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use remuster_core::node::End;
-use remuster_core::service::{
+use remuster_core::model::node::End;
+use remuster_core::model::service::{
     Blame, Death, RouterStatus, Routes, Sighting, StageRoutes, Target, Traffic,
 };
-use remuster_core::time::millis;
+use remuster_core::model::time::millis;
 use remuster_core::{Signal, Time};
 
 use crate::v1::{self, router_status, routes};

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::batch::Slots;
-use remuster_core::node::{
-    End, Epoch, Exit, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Saves,
+use remuster_core::model::batch::Slots;
+use remuster_core::model::node::{
+    End, Exit, Generation, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Saves,
     Start, Symptom,
 };
-use remuster_core::record::Checkpoint;
-use remuster_core::time::millis;
+use remuster_core::model::record::Checkpoint;
+use remuster_core::model::time::millis;
 
 use crate::port;
 use crate::v1::{self, node_fault, node_status};
@@ -30,7 +30,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             profile: Some(node.profile.into()),
             incarnation: node.incarnation,
             sequence: node.sequence,
-            epoch: node.epoch.0,
+            generation: node.generation.0,
             stage: stage.into(),
             store_port: node.store_port.into(),
             interrupt: node.interrupt.map(|signal| signal.0),
@@ -67,7 +67,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             profile: node.profile.unwrap_or_default().into(),
             incarnation: node.incarnation,
             sequence: node.sequence,
-            epoch: Epoch(node.epoch),
+            generation: Generation(node.generation),
             store_port: port(node.store_port),
             interrupt: node.interrupt.map(Signal),
             probe: node.probe,
@@ -265,10 +265,10 @@ impl From<v1::Checkpoint> for Checkpoint {
 
 #[test]
 fn a_status_survives_the_wire() {
-    use remuster_core::batch::Verdict::*;
-    use remuster_core::batch::{Failure, Stub};
-    use remuster_core::record::{Kind, Strategy};
-    use remuster_core::training::{Problem, Training, TrainingStage};
+    use remuster_core::model::batch::Verdict::*;
+    use remuster_core::model::batch::{Failure, Stub};
+    use remuster_core::model::record::{Kind, Strategy};
+    use remuster_core::model::training::{Problem, Training, TrainingStage};
 
     let training = Training {
         stage: TrainingStage::Paused,
@@ -353,7 +353,7 @@ fn a_status_survives_the_wire() {
         }],
         incarnation: 13,
         sequence: 14,
-        epoch: Epoch(15),
+        generation: Generation(15),
         stage: NodeStage::Stopping,
         store_port: 16,
         interrupt: Some(Signal::TERM),

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use remuster_core::node::Epoch;
-use remuster_core::record::{Kind, Strategy};
-use remuster_core::time::millis;
-use remuster_core::training::{
+use remuster_core::model::node::Generation;
+use remuster_core::model::record::{Kind, Strategy};
+use remuster_core::model::time::millis;
+use remuster_core::model::training::{
     Briefing, Direction, Endpoint, Problem, Source, Training, TrainingStage,
 };
 
@@ -139,16 +139,25 @@ impl From<v1::Briefing> for Briefing {
 }
 
 impl From<Source> for v1::Source {
-    fn from(Source { keeper, epoch, ranks }: Source) -> v1::Source {
+    fn from(Source { keeper, generation, ranks }: Source) -> v1::Source {
         let keeper = Some(keeper.into());
-        v1::Source { keeper, epoch: epoch.0, first_rank: ranks.start, end_rank: ranks.end }
+        v1::Source {
+            keeper,
+            generation: generation.0,
+            first_rank: ranks.start,
+            end_rank: ranks.end,
+        }
     }
 }
 
 impl From<v1::Source> for Source {
     fn from(wire: v1::Source) -> Source {
         let keeper = wire.keeper.unwrap_or_default().into();
-        Source { keeper, epoch: Epoch(wire.epoch), ranks: wire.first_rank..wire.end_rank }
+        Source {
+            keeper,
+            generation: Generation(wire.generation),
+            ranks: wire.first_rank..wire.end_rank,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use remuster_core::time::Backoff;
+use remuster_core::model::time::Backoff;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};

@@ -13,9 +13,9 @@ struct Listeners {
     vacant: Vec<usize>,
 }
 
-struct Seat<'a>(&'a Bell, usize);
+struct Assignment<'a>(&'a Bell, usize);
 
-impl Drop for Seat<'_> {
+impl Drop for Assignment<'_> {
     fn drop(&mut self) {
         let mut listeners = self.0.0.borrow_mut();
         listeners.wakers[self.1] = None;
@@ -30,17 +30,17 @@ impl Bell {
 
     /// Whoever makes `condition` true must ring. The future has to stay in one task.
     pub async fn until(&self, condition: impl Fn() -> bool) {
-        let mut seat = None;
+        let mut assignment = None;
         poll_fn(|cx| {
             if condition() {
                 return Poll::Ready(());
             }
-            seat.get_or_insert_with(|| {
+            assignment.get_or_insert_with(|| {
                 let Listeners { wakers, vacant } = &mut *self.0.borrow_mut();
                 let position = vacant.pop().unwrap_or(wakers.len());
                 wakers.resize(wakers.len().max(position + 1), None);
                 wakers[position] = Some(cx.waker().clone());
-                Seat(self, position)
+                Assignment(self, position)
             });
             Poll::Pending
         })

@@ -14,7 +14,7 @@ use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use remuster_protocol::accept::{Bounded, Seat};
+use remuster_protocol::accept::{Assignment, Bounded};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -43,11 +43,11 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
     let stopping = Rc::new(Stopping::default());
     let accept = async {
         loop {
-            let (stream, peer, seat) = listener.next().await;
+            let (stream, peer, assignment) = listener.next().await;
             let (pool, stopping) = (pool.clone(), stopping.clone());
             let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
             tokio::task::spawn_local(async move {
-                converse(&pool, stream, &client.ok()?, &stopping, &seat).await;
+                converse(&pool, stream, &client.ok()?, &stopping, &assignment).await;
                 Some(())
             });
         }
@@ -67,7 +67,7 @@ async fn converse(
     stream: TcpStream,
     client: &HeaderValue,
     stopping: &Stopping,
-    seat: &Seat,
+    assignment: &Assignment,
 ) {
     let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
     // To an HTTP/1.0 client, only a reset tells a reply that was cut from one that has ended. Set
@@ -97,7 +97,7 @@ async fn converse(
             biased;
             result = &mut connection => Some(result),
             () = stopping.bell.until(|| stopping.has_begun.get()) => None,
-            () = seat.wanted() => None,
+            () = assignment.wanted() => None,
         };
         match ended {
             Some(result) => result,

@@ -8,7 +8,7 @@ use hyper::Request;
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::TRANSFER_ENCODING;
 use hyper::http::response::Parts;
-use remuster_core::service::Sighting;
+use remuster_core::model::service::Sighting;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 

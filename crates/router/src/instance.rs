@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use remuster_core::service::{Sighting, Target};
+use remuster_core::model::service::{Sighting, Target};
 use tokio::time::Instant;
 
 use crate::bell::Bell;

@@ -27,7 +27,7 @@ mod watch;
 use std::io;
 use std::path::PathBuf;
 
-use remuster_core::service::{Death, Service};
+use remuster_core::model::service::{Death, Service};
 use remuster_protocol::accept::Bounded;
 use serde::{Deserialize, Serialize};
 use tokio::task::{LocalSet, spawn_local};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, io};
 
-use remuster_core::service::{RouterStatus, Routes, Traffic};
+use remuster_core::model::service::{RouterStatus, Routes, Traffic};
 use remuster_protocol::secret::Tls;
 use remuster_protocol::transport::{self, Io, REDIAL};
 use remuster_protocol::v1;

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::Duration;
 
-use remuster_core::service::{Routes, Service, Sighting, Target, Traffic};
-use remuster_core::time::Span;
+use remuster_core::model::service::{Routes, Service, Sighting, Target, Traffic};
+use remuster_core::model::time::Span;
 use remuster_protocol::accept::exhaustion;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};

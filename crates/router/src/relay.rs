@@ -11,8 +11,8 @@ use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::http::{request, response};
 use hyper::{Method, Request, Response, Uri, Version};
-use remuster_core::service::Sighting;
-use remuster_core::time::Span;
+use remuster_core::model::service::Sighting;
+use remuster_core::model::time::Span;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::body::{Held, Overflow, Reply};

@@ -8,7 +8,7 @@ use futures_util::stream::unfold;
 use hyper::HeaderMap;
 use hyper::body::{Bytes, Frame};
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
-use remuster_core::time::Span;
+use remuster_core::model::time::Span;
 
 use crate::body::Reply;
 use crate::exchange::Source;

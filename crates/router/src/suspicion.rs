@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use remuster_core::service::Blame;
+use remuster_core::model::service::Blame;
 use tokio::time::Instant;
 
 /// What has become of one request at one stage.

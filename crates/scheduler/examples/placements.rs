@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use remuster_core::Time;
-use remuster_core::manifest::{Scheduling, Topology};
-use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
+use remuster_core::model::manifest::{Scheduling, Topology};
+use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
 use remuster_scheduler::config::{Acl, Config, Partition, Queue};
 use remuster_scheduler::{Application, Decision, Node, Scheduler, Shape, Slot, Update};
 

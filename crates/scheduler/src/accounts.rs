@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::resources::Resources;
+use remuster_core::model::resources::Resources;
 
 use crate::amounts::Amounts;
 use crate::application::AppKey;

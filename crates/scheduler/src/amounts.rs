@@ -3,7 +3,7 @@
 use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
-use remuster_core::resources::{Amount, CPU, GPU, MEMORY, Resources};
+use remuster_core::model::resources::{Amount, CPU, GPU, MEMORY, Resources};
 
 use crate::constraints::Company;
 

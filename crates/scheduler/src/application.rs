@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use remuster_core::Time;
-use remuster_core::manifest::{Scheduling, Topology};
+use remuster_core::model::manifest::{Scheduling, Topology};
 
 use crate::accounts::AccountId;
 use crate::amounts::Amounts;
@@ -31,9 +31,9 @@ pub struct App {
     pub queue: QueueId,
     pub accounts: Arc<[AccountId]>,
     pub tasks: Vec<Task>,
-    pub seats: BTreeMap<Slot, Seat>,
+    pub assignments: BTreeMap<Slot, Assignment>,
     pub used: Amounts,
-    /// The number of seats that have been preempted and not yet released.
+    /// The number of assignments that have been preempted and not yet released.
     pub evicted: usize,
     pub has_started: bool,
     /// When it last went from no room to some.
@@ -74,17 +74,17 @@ pub struct Task {
 }
 
 #[derive(Debug)]
-pub struct Seat {
+pub struct Assignment {
     pub node: NodeId,
     /// Positions in the node's table of GPUs.
     pub devices: Vec<usize>,
     /// As when it was placed, whatever has become of its shape.
     pub pod: Arc<Pod>,
-    pub state: SeatState,
+    pub state: AssignmentState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SeatState {
+pub enum AssignmentState {
     Held,
     Preempted,
     NodeGone,
@@ -128,7 +128,7 @@ impl App {
 
     /// When it should end, by its own estimate, if it has room from `now` on.
     pub fn end(&self, now: Time) -> Option<Time> {
-        let start = if self.seats.is_empty() { now } else { self.running_since };
+        let start = if self.assignments.is_empty() { now } else { self.running_since };
         Some(start + self.scheduling.running_estimate?)
     }
 
@@ -145,7 +145,7 @@ impl App {
             });
             wishes = runs.collect();
         }
-        let vacant = |slots: &[Slot]| slots.iter().all(|slot| !self.seats.contains_key(slot));
+        let vacant = |slots: &[Slot]| slots.iter().all(|slot| !self.assignments.contains_key(slot));
         wishes.retain(|(_, slots)| self.evicted == 0 && vacant(slots));
         wishes
     }
@@ -167,8 +167,10 @@ impl App {
         });
         let domain = |topology: &Option<Topology>, peers: RangeInclusive<Slot>| {
             let Topology { label, hard } = topology.clone()?;
-            let mut seats = self.seats.range(peers).filter(|(_, s)| s.state == SeatState::Held);
-            let value = seats.find_map(|(_, seat)| cluster.hosts[seat.node].labels.get(&label));
+            let mut assignments =
+                self.assignments.range(peers).filter(|(_, s)| s.state == AssignmentState::Held);
+            let value = assignments
+                .find_map(|(_, assignment)| cluster.hosts[assignment.node].labels.get(&label));
             Some(Domain { value: value.cloned(), label, hard })
         };
         let all = Slot { task: 0, index: 0 }..=Slot { task: u32::MAX, index: u32::MAX };
@@ -181,8 +183,9 @@ impl App {
             need.total.add_times(&pod.amounts, group.len() as i128);
             let spare = spare(&first);
             let avoid = (spare || task.spread).then(|| {
-                let seats = self.seats.iter().filter(|(slot, _)| spare || slot.task == first.task);
-                seats.map(|(_, seat)| seat.node).collect()
+                let assignments =
+                    self.assignments.iter().filter(|(slot, _)| spare || slot.task == first.task);
+                assignments.map(|(_, assignment)| assignment.node).collect()
             });
             need.pieces.push(Piece { pod, count: group.len(), domain, spare, avoid });
         }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use remuster_core::manifest::Labels;
-use remuster_core::resources::{CPU, MEMORY};
+use remuster_core::model::manifest::Labels;
+use remuster_core::model::resources::{CPU, MEMORY};
 
 use crate::amounts::{Amounts, ratio};
-use crate::application::{AppKey, Seat};
+use crate::application::{AppKey, Assignment};
 use crate::config::{NodePolicy, NodeSort};
 use crate::constraints::Taint;
 use crate::labels::LabelIndex;
@@ -46,7 +46,7 @@ struct Device {
     /// One that has been withdrawn keeps its position while it is in use.
     listed: bool,
     /// Only a restart can bring this above 1.
-    seats: i64,
+    assignments: i64,
 }
 
 impl Host {
@@ -61,15 +61,15 @@ impl Host {
             && pod.constraints.barred_by(&self.taints).is_none()
     }
 
-    /// What the end of `seat` would free, which leaves out GPUs that have been withdrawn.
-    pub fn taken_by(&self, seat: &Seat) -> Amounts {
-        let listed = seat.devices.iter().filter(|&&at| self.devices[at].listed).count();
-        let unnamed = (seat.pod.amounts.gpus() - seat.devices.len() as i128).max(0);
-        seat.pod.amounts.clone().with_gpus(listed as i128 + unnamed)
+    /// What the end of `assignment` would free, which leaves out GPUs that have been withdrawn.
+    pub fn taken_by(&self, assignment: &Assignment) -> Amounts {
+        let listed = assignment.devices.iter().filter(|&&at| self.devices[at].listed).count();
+        let unnamed = (assignment.pod.amounts.gpus() - assignment.devices.len() as i128).max(0);
+        assignment.pod.amounts.clone().with_gpus(listed as i128 + unnamed)
     }
 
     pub fn idle_devices(&self, count: i128) -> Vec<usize> {
-        let idle = |&at: &usize| self.devices[at].listed && self.devices[at].seats == 0;
+        let idle = |&at: &usize| self.devices[at].listed && self.devices[at].assignments == 0;
         (0..self.devices.len()).filter(idle).take(count.try_into().unwrap_or(0)).collect()
     }
 
@@ -80,25 +80,25 @@ impl Host {
     /// The position of a GPU, which is entered as withdrawn if it is not known.
     pub fn device(&mut self, name: String) -> usize {
         self.devices.iter().position(|device| device.name == name).unwrap_or_else(|| {
-            self.devices.push(Device { name, listed: false, seats: 0 });
+            self.devices.push(Device { name, listed: false, assignments: 0 });
             self.devices.len() - 1
         })
     }
 
     fn list_devices(&mut self, names: Vec<String>) {
-        while self.devices.pop_if(|device| device.seats == 0).is_some() {}
-        self.devices.iter_mut().for_each(|device| (device.listed, device.seats) = (false, 0));
+        while self.devices.pop_if(|device| device.assignments == 0).is_some() {}
+        self.devices.iter_mut().for_each(|device| (device.listed, device.assignments) = (false, 0));
         for name in names {
             let at = self.device(name);
             self.devices[at].listed = true;
         }
     }
 
-    fn count(&mut self, seat: &Seat, sign: i64) {
-        let taken = self.taken_by(seat);
+    fn count(&mut self, assignment: &Assignment, sign: i64) {
+        let taken = self.taken_by(assignment);
         self.used.add_times(&taken, sign.into());
         self.free.add_times(&taken, (-sign).into());
-        seat.devices.iter().for_each(|&at| self.devices[at].seats += sign);
+        assignment.devices.iter().for_each(|&at| self.devices[at].assignments += sign);
     }
 }
 
@@ -194,8 +194,13 @@ impl Cluster {
             && (host.capacity == capacity(node) && host.foreign == foreign(node)))
     }
 
-    /// Takes a node's new description. `seats` are those of its residents.
-    pub fn describe<'a>(&mut self, id: NodeId, node: Node, seats: impl Iterator<Item = &'a Seat>) {
+    /// Takes a node's new description. `assignments` are those of its residents.
+    pub fn describe<'a>(
+        &mut self,
+        id: NodeId,
+        node: Node,
+        assignments: impl Iterator<Item = &'a Assignment>,
+    ) {
         self.withdraw(id);
         self.by_label.insert(id, &node.labels);
         self.change(id, |host| {
@@ -206,7 +211,7 @@ impl Cluster {
             host.taints = node.taints;
             host.list_devices(node.devices);
             (host.present, host.standing, host.labels) = (true, node.standing, node.labels);
-            seats.for_each(|seat| host.count(seat, 1));
+            assignments.for_each(|assignment| host.count(assignment, 1));
         });
         let host = &self.hosts[id];
         let rank = Rank { standing: host.standing, score: 0, node: id };
@@ -241,19 +246,19 @@ impl Cluster {
         }
     }
 
-    pub fn occupy(&mut self, resident: (AppKey, Slot), seat: &Seat) {
-        self.change(seat.node, |host| {
+    pub fn occupy(&mut self, resident: (AppKey, Slot), assignment: &Assignment) {
+        self.change(assignment.node, |host| {
             host.residents.insert(host.residents.partition_point(|r| *r < resident), resident);
-            host.count(seat, 1);
+            host.count(assignment, 1);
         });
     }
 
-    pub fn vacate(&mut self, resident: (AppKey, Slot), seat: &Seat) {
-        self.change(seat.node, |host| {
+    pub fn vacate(&mut self, resident: (AppKey, Slot), assignment: &Assignment) {
+        self.change(assignment.node, |host| {
             host.residents.remove(host.residents.partition_point(|r| *r < resident));
-            host.count(seat, -1);
+            host.count(assignment, -1);
         });
-        self.forget_if_vacant(seat.node);
+        self.forget_if_vacant(assignment.node);
     }
 
     /// Reserves `rooms`, or with a `sign` of -1 gives them back.

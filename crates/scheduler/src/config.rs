@@ -8,7 +8,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use remuster_core::resources::Resources;
+use remuster_core::model::resources::Resources;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use access::Sieve;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::manifest::Labels;
+use remuster_core::model::manifest::Labels;
 use serde::{Deserialize, Serialize};
 
 /// Stands for a node's name in a [`Requirement`].

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use remuster_core::Time;
-use remuster_core::manifest::{Labels, Scheduling, Topology};
-use remuster_core::resources::Resources;
+use remuster_core::model::manifest::{Labels, Scheduling, Topology};
+use remuster_core::model::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-pub use remuster_core::placement::{Placement, Slot};
+pub use remuster_core::model::placement::{Placement, Slot};
 
 use crate::constraints::{Company, Constraints, Taint};
 

@@ -1,16 +1,18 @@
 //! Translates between the core's jobs and ledger and the scheduler's own terms. The server and the
 //! simulation both go through this.
 
+use remuster_core::Effect;
+use remuster_core::Job;
 use remuster_core::health::{Ledger, State, Subject};
-use remuster_core::lifecycle::{Effect, Eviction, Lifecycle};
-use remuster_core::resources::{GPU, PODS};
+use remuster_core::model::pod::Eviction;
+use remuster_core::model::resources::{GPU, PODS};
 use remuster_core::{Context, Time};
 
 use crate::{Application, ApplicationId, Cause, Decision, Node, Shape, Standing, Update};
 
 impl Shape {
     /// One for each of the job's tasks.
-    pub fn of_tasks(job: &Lifecycle) -> Vec<Shape> {
+    pub fn of_tasks(job: &Job) -> Vec<Shape> {
         let shapes = job.manifest().tasks.iter().zip(job.demands()).map(|(task, demand)| {
             let mut resources = task.pod.resources.clone();
             resources.0.insert(PODS.into(), 1);
@@ -32,7 +34,7 @@ impl Shape {
 }
 
 impl Application {
-    pub fn of(job: &Lifecycle, shapes: Vec<Shape>) -> Application {
+    pub fn of(job: &Job, shapes: Vec<Shape>) -> Application {
         let submission = job.submission();
         let manifest = job.manifest();
         Application {
@@ -96,7 +98,7 @@ impl Decision {
         }
     }
 
-    pub fn apply_to(self, job: &mut Lifecycle, cx: &mut Context<'_>) {
+    pub fn apply_to(self, job: &mut Job, cx: &mut Context<'_>) {
         match self {
             Decision::Allocate(_, slots) => job.handle_allocated(cx, slots),
             Decision::Release(_, slots, cause) => {

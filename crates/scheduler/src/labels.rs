@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use remuster_core::manifest::Labels;
+use remuster_core::model::manifest::Labels;
 
 use crate::cluster::NodeId;
 

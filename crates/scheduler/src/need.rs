@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use remuster_core::manifest::Labels;
+use remuster_core::model::manifest::Labels;
 
 use crate::amounts::Amounts;
 use crate::cluster::{NodeId, Rooms};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use remuster_core::resources::Resources;
+use remuster_core::model::resources::Resources;
 
 use crate::accounts::{Account, AccountId, Subject};
 use crate::amounts::{Amounts, ratio};

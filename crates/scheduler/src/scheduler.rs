@@ -16,7 +16,7 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use remuster_core::Time;
-use remuster_core::resources::Resources;
+use remuster_core::model::resources::Resources;
 
 use crate::admission::{self, Refusal, Rule};
 use crate::application::{App, AppKey, Task};
@@ -148,7 +148,7 @@ impl Scheduler {
             queue,
             accounts: <_>::default(),
             tasks: application.shapes.into_iter().map(Task::from).collect(),
-            seats: BTreeMap::new(),
+            assignments: BTreeMap::new(),
             used: <_>::default(),
             evicted: 0,
             has_started: started_at.is_some() || !placed.is_empty(),
@@ -161,7 +161,7 @@ impl Scheduler {
         self.by_id.insert(id, key);
         self.open_accounts(key);
         placed.into_iter().for_each(|(slot, placement)| self.place(now, key, slot, placement));
-        if !self.apps[key].seats.is_empty() {
+        if !self.apps[key].assignments.is_empty() {
             let lineage: Vec<_> = self.tree.lineage(queue).map(|(id, _)| id).collect();
             lineage.into_iter().for_each(|queue| self.watch_quota(now, queue));
         }

@@ -5,15 +5,15 @@
 use std::time::{Duration, Instant};
 
 use remuster_core::health::Ledger;
-use remuster_core::node::{End, Exit, NodeStage, NodeStatus, Order, Profile, RankStatus};
-use remuster_core::spec::{JobSpec, Nodes, Policy};
-use remuster_core::{Context, Effect, Job, Signal, Time};
+use remuster_core::model::node::{End, Exit, NodeStage, NodeStatus, Order, Profile, RankStatus};
+use remuster_core::model::spec::{JobSpec, Nodes, Policy};
+use remuster_core::{Context, Effect, LaunchedJob, Signal, Time};
 
 const RANKS_PER_NODE: u32 = 8;
 const FAULTS: usize = 20_000;
 
 struct Running {
-    job: Job,
+    job: LaunchedJob,
     nodes: Vec<NodeStatus>,
 }
 
@@ -39,8 +39,10 @@ impl Running {
         let nodes = (0..size)
             .map(|node| NodeStatus { profile: profile(node), ..NodeStatus::default() })
             .collect();
-        let mut running = Running { job: Job::new(spec, cx.now), nodes };
-        running.nodes.iter().for_each(|status| running.job.handle_connected(cx, status.clone()));
+        let mut running = Running { job: LaunchedJob::new(spec, cx.now), nodes };
+        running.nodes.iter().for_each(|status| {
+            running.job.handle_gang(cx, |gang, cx| gang.handle_connected(cx, status.clone()))
+        });
         running.obey(cx);
         running
     }
@@ -61,14 +63,14 @@ impl Running {
                     status.ranks = (0..RANKS_PER_NODE)
                         .map(|local| RankStatus { rank: launch.first_rank + local, ..rank.clone() })
                         .collect();
-                    (status.epoch, status.stage, launched) =
-                        (launch.epoch, NodeStage::Running, launched + 1);
+                    (status.generation, status.stage, launched) =
+                        (launch.generation, NodeStage::Running, launched + 1);
                 }
                 Order::Stop { .. } => status.stage = NodeStage::Idle,
                 _ => continue,
             }
             status.sequence += 1;
-            self.job.handle_status(cx, status.clone());
+            self.job.handle_gang(cx, |gang, cx| gang.handle_status(cx, status.clone()));
         }
         launched
     }
@@ -93,7 +95,9 @@ fn main() {
                 oom: None,
             });
             let began = Instant::now();
-            victim.job.handle_status(&mut cx, victim.nodes[node].clone());
+            victim.job.handle_gang(&mut cx, |gang, cx| {
+                gang.handle_status(cx, victim.nodes[node].clone())
+            });
             assert_eq!(victim.obey(&mut cx), victim.nodes.len());
             began.elapsed()
         };

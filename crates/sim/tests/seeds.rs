@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use remuster_core::record::{Kind, Phase, Strategy};
+use remuster_core::model::record::{Kind, Phase, Strategy};
 use remuster_sim::{Input, JobKind, JobTally, Tally, simulate};
 
 #[test]

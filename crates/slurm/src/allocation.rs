@@ -127,7 +127,7 @@ impl Allocation {
                 "job",
                 &id,
             ])) {
-                Err(error) if error.may_pass && began.elapsed() < PATIENCE => {
+                Err(error) if error.is_transient && began.elapsed() < PATIENCE => {
                     std::thread::sleep(ASK_EVERY)
                 }
                 details => break details?,

@@ -27,7 +27,7 @@ const PASSING: [&str; 9] = [
 pub struct Error {
     pub text: String,
     /// The same call may succeed later, and this one may have been carried out.
-    pub may_pass: bool,
+    pub is_transient: bool,
 }
 
 impl fmt::Display for Error {
@@ -57,16 +57,16 @@ pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
     // Ctrl-C must not cut a submission short, and does not reach this.
     let (status, [stdout, stderr]) =
         process::output_within(command, TIMEOUT).map_err(|error| Error {
-            may_pass: error.kind() != io::ErrorKind::NotFound,
+            is_transient: error.kind() != io::ErrorKind::NotFound,
             text: format!("cannot run {program}: {error}"),
         })?;
     let text = stderr.lines().map(str::trim).collect::<Vec<_>>().join("; ");
-    let may_pass = may_pass(&text);
+    let is_transient = is_transient(&text);
     let text = if text.is_empty() { format!("{program} failed") } else { text };
-    status.success().then_some(stdout).ok_or(Error { text, may_pass })
+    status.success().then_some(stdout).ok_or(Error { text, is_transient })
 }
 
-pub(crate) fn may_pass(error: &str) -> bool {
+pub(crate) fn is_transient(error: &str) -> bool {
     error.is_empty() || PASSING.iter().any(|known| error.contains(known))
 }
 

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use remuster_core::Signal;
-use remuster_core::job::Stranded;
-use remuster_core::manifest::Manifest;
-use remuster_core::secrets::Secrets;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::secrets::Secrets;
+use remuster_core::work::gang::Stranded;
 use remuster_store::{Home, read_json, write_json, write_whole};
 use serde::{Deserialize, Serialize};
 

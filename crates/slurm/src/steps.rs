@@ -161,8 +161,9 @@ fn keep(
         guard = lock(running);
         guard.pids.remove(&child.id());
         changed.notify_all();
-        let may_pass = code == Some(UNCREATED) && error.as_deref().is_none_or(commands::may_pass);
-        if !may_pass || began.elapsed() > RETRY_FOR {
+        let is_transient =
+            code == Some(UNCREATED) && error.as_deref().is_none_or(commands::is_transient);
+        if !is_transient || began.elapsed() > RETRY_FOR {
             return error;
         }
         let paused = changed.wait_timeout_while(guard, RETRY_AFTER, |running| !running.closed);

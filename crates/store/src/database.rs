@@ -8,11 +8,12 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
+use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
-use remuster_core::lifecycle::Lifecycle;
-use remuster_core::record::{Attempt, Incident, Phase, Summary};
-use remuster_core::secrets::Secrets;
-use remuster_core::{Effect, Job, Time};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
+use remuster_core::model::secrets::Secrets;
+use remuster_core::{Effect, LaunchedJob, Time};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Transaction, TransactionBehavior,
     params,
@@ -21,10 +22,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::secrets::ENVIRONMENT_SECRETS;
+use crate::state::{Migrated, Versioned};
 use crate::{Home, host_name, is_exhaustion, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 /// Many launchers may start at once on one home, over a slow network.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
 /// For commands that only read to close the database. A job keeps it open to its end.
@@ -106,13 +108,13 @@ pub trait Recorded: Serialize {
     const IS_RESUMED: bool;
 }
 
-impl Recorded for Job {
+impl Recorded for LaunchedJob {
     fn summary(&self) -> Summary {
-        let summary = Job::summary(self);
-        match self.awaits_dispatcher() {
+        let summary = LaunchedJob::summary(self);
+        match self.gang().awaits_dispatcher() {
             true => Summary {
                 phase: Phase::Restarting,
-                reason: summary.reason.filter(|_| self.stranded().is_some()),
+                reason: summary.reason.filter(|_| self.gang().stranded().is_some()),
                 signal: None,
                 ended_at_ms: None,
                 ..summary
@@ -122,21 +124,22 @@ impl Recorded for Job {
     }
 
     fn secrets(&self) -> Secrets {
-        let mut secrets = ENVIRONMENT_SECRETS.within(self.restart_args());
-        secrets.add_command(self.restart_args());
+        let restart_args = &self.gang().spec().policy.restart_args;
+        let mut secrets = ENVIRONMENT_SECRETS.within(restart_args);
+        secrets.add_command(restart_args);
         secrets
     }
 
     const IS_RESUMED: bool = true;
 }
 
-impl Recorded for Lifecycle {
+impl Recorded for Job {
     fn summary(&self) -> Summary {
-        Lifecycle::summary(self)
+        Job::summary(self)
     }
 
     fn secrets(&self) -> Secrets {
-        Lifecycle::secrets(self)
+        self.submission().secrets()
     }
 
     const IS_RESUMED: bool = false;
@@ -147,6 +150,9 @@ impl Recorded for Lifecycle {
 pub struct Changes {
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
+    /// The pods that have finished, in order. `None` says that the slot is to run again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<(Slot, Option<PodSummary>)>,
 }
 
 impl Changes {
@@ -161,6 +167,8 @@ impl Changes {
         match effect {
             Effect::Attempt(attempt) => hold(&mut self.attempts, attempt.attempt, attempt),
             Effect::Incident(incident) => hold(&mut self.incidents, incident.number, incident),
+            Effect::PodFinished(pod) => self.pods.push((pod.slot(), Some(pod))),
+            Effect::PodReset(slot) => self.pods.push((slot, None)),
             _ => {}
         }
     }
@@ -391,29 +399,27 @@ impl Database {
     }
 
     /// The state from which a controller resumes a job.
-    pub fn load(&self, uid: &str) -> Result<Option<Job>> {
+    pub fn load(&self, uid: &str) -> Result<Option<LaunchedJob>> {
         let query = "SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL";
         let state = self.connection.query_row(query, [uid], |row| row.get(0)).optional()?;
-        let parse = |state| Ok(serde_json::from_str(&secrets::reveal(&self.home, uid, state)?)?);
-        state.map(parse).transpose()
+        state.map(|state| read_state(&self.home, uid, state)).transpose()
     }
 
     /// The server's jobs that are not over, the oldest first.
-    pub fn load_served(&self) -> Result<Vec<Lifecycle>> {
+    pub fn load_served(&self) -> Result<Vec<Job>> {
         let jobs = self.served_jobs()?;
         // An earlier version has left their secrets in their states, which the next write replaces.
         jobs.iter().try_for_each(|job| secrets::keep(&self.home, job.uid(), job))?;
         Ok(jobs)
     }
 
-    fn served_jobs(&self) -> Result<Vec<Lifecycle>> {
+    fn served_jobs(&self) -> Result<Vec<Job>> {
         let query = "SELECT uid, state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 1";
         let mut statement = self.connection.prepare(query)?;
         let jobs = statement.query_and_then([], |row| {
-            let state = secrets::reveal(&self.home, &row.get::<_, String>(0)?, row.get(1)?)?;
-            Ok(serde_json::from_str(&state)?)
+            read_state(&self.home, &row.get::<_, String>(0)?, row.get(1)?)
         })?;
-        let mut jobs: Vec<Lifecycle> = jobs.collect::<Result<_>>()?;
+        let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
         jobs.sort_by_key(|job| job.submission().at);
         Ok(jobs)
     }
@@ -472,6 +478,11 @@ impl Database {
     }
 }
 
+fn read_state<J: Migrated>(home: &Home, uid: &str, state: String) -> Result<J> {
+    let Versioned(job) = serde_json::from_str(&secrets::reveal(home, uid, state)?)?;
+    Ok(job)
+}
+
 fn signed(number: u64) -> i64 {
     i64::try_from(number).unwrap_or(i64::MAX)
 }
@@ -490,6 +501,16 @@ pub(crate) fn write_changes(
         transaction
             .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
             .execute(params![uid, number, serde_json::to_string(record)?])?;
+    }
+    for (Slot { task, index }, pod) in &changes.pods {
+        match pod {
+            Some(pod) => transaction
+                .prepare_cached("REPLACE INTO pods VALUES (?1, ?2, ?3, ?4)")?
+                .execute(params![uid, task, index, serde_json::to_string(pod)?])?,
+            None => transaction
+                .prepare_cached("DELETE FROM pods WHERE (job, task, replica) = (?1, ?2, ?3)")?
+                .execute(params![uid, task, index])?,
+        };
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ mod reading;
 mod resumed;
 mod search;
 mod served;
+pub mod state;
 pub mod tasks;
 
 pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError};

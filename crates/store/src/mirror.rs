@@ -1,6 +1,6 @@
 //! The copy that a server keeps of the jobs of a cluster, which holds the original.
 
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use rusqlite::params;
 
 use crate::database::{Changes, Database, Result, write_changes};

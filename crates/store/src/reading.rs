@@ -1,12 +1,15 @@
 //! Finds jobs and reads their records, whether or not they have a controller.
 
-use remuster_core::record::{Incident, Phase, Report, Summary};
+use remuster_core::model::record::{Incident, Phase, PodSummary, Report, Summary};
 use rusqlite::Params;
 
 use crate::StoreError;
 use crate::database::{Database, Result};
 
 pub(crate) const LOST: &str = "remuster's own processes ended before they could record a result";
+
+const FINISHED_PODS: &str =
+    "(SELECT json_group_array(json(record)) FROM pods WHERE job = jobs.uid)";
 
 pub struct Listed {
     pub summary: Summary,
@@ -74,8 +77,13 @@ impl Database {
             self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", [uid])?;
         drop(snapshot);
         incidents.retain(|incident| incident.part_of.is_none());
-        let job = self.truth(listed, &host)?.summary;
-        Ok(Some(Report::new(crate::wall_clock(), job, attempt_history, incidents)))
+        let job = self.as_of_now(listed, &host)?.summary;
+        Ok(Some(remuster_core::journal::report(
+            crate::wall_clock(),
+            job,
+            attempt_history,
+            incidents,
+        )))
     }
 
     /// Whether nothing more will be written to a job's logs, unless it is resumed.
@@ -86,25 +94,39 @@ impl Database {
     }
 
     pub(crate) fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
-        self.rows(clause, values)?.into_iter().map(|(job, host)| self.truth(job, &host)).collect()
+        self.rows(clause, values)?
+            .into_iter()
+            .map(|(job, host)| self.as_of_now(job, &host))
+            .collect()
     }
 
     /// Each with its controller's host.
     fn rows(&self, clause: &str, values: impl Params) -> Result<Vec<(Listed, String)>> {
-        let query = format!("SELECT summary, logs_pruned, served, host FROM jobs {clause}");
+        let query = format!(
+            "SELECT summary, logs_pruned, served, host, {FINISHED_PODS} FROM jobs {clause}"
+        );
         let mut statement = self.connection.prepare_cached(&query)?;
         let rows = statement.query_and_then(values, |row| {
-            let summary = serde_json::from_str(&row.get::<_, String>(0)?)?;
+            let mut summary: Summary = serde_json::from_str(&row.get::<_, String>(0)?)?;
+            let finished: Vec<PodSummary> = serde_json::from_str(&row.get::<_, String>(4)?)?;
+            if !finished.is_empty() {
+                // A cluster's copy of a finished pod may be older than the pod that its summary lists.
+                summary.pods.extend(finished);
+                summary.pods.sort_by_key(PodSummary::slot);
+                summary.pods.dedup_by_key(|pod| pod.slot());
+            }
             let (served, mirrored) = row.get(2).map(|kind: u8| (kind > 0, kind == 2))?;
             Ok((Listed { summary, logs_pruned: row.get(1)?, served, mirrored }, row.get(3)?))
         })?;
         rows.collect()
     }
 
-    /// A job whose processes were all killed at once could not record its own end.
-    fn truth(&self, job: Listed, host: &str) -> Result<Listed> {
-        let Listed { summary, .. } = &job;
+    /// Brings a job up to the present. One that is down has been so since it was stored, and one whose
+    /// processes were all killed at once could not record its own end.
+    fn as_of_now(&self, mut job: Listed, host: &str) -> Result<Listed> {
+        let summary = &mut job.summary;
         if job.served || summary.phase.has_ended() || !self.home.is_orphaned(&summary.uid, host) {
+            summary.count_downtime(crate::wall_clock());
             return Ok(job);
         }
         // It may have ended properly just after it was read.

@@ -1,7 +1,7 @@
 //! Jobs that outlive a controller and its machine: those that are resumed, and those on Slurm.
 
-use remuster_core::Job;
-use remuster_core::record::{Phase, Summary};
+use remuster_core::LaunchedJob;
+use remuster_core::model::record::{Phase, Summary};
 use rusqlite::params;
 
 use crate::database::{Changes, Database, Result, secrets, write_changes};
@@ -33,7 +33,7 @@ impl Database {
     /// Adds jobs or brings them back to life, as the newest, all or none.
     pub fn reopen<'a>(
         &mut self,
-        jobs: impl IntoIterator<Item = &'a mut Job>,
+        jobs: impl IntoIterator<Item = &'a mut LaunchedJob>,
         keeper: Keeper,
     ) -> Result<()> {
         let transaction = self.begin()?;

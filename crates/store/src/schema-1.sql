@@ -6,7 +6,7 @@ CREATE TABLE jobs (
     host TEXT NOT NULL,
     -- JSON of `Summary`.
     summary TEXT NOT NULL,
-    -- JSON of `Job` or `Lifecycle`, from which a controller resumes. NULL once the job is over.
+    -- The state of a `LaunchedJob` or a `Job`, from which a controller resumes. NULL once the job is over.
     state TEXT,
     -- It belongs to the home's server, and not to a foreground command. 2 is a copy of a cluster's,
     -- and 3 runs on Slurm.

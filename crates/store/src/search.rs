@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use remuster_core::record::{Incident, Phase};
+use remuster_core::model::record::{Incident, Phase};
 use rusqlite::named_params;
 
 use crate::Listed;

@@ -50,6 +50,7 @@ impl Database {
             for statement in [
                 "DELETE FROM attempts WHERE job = ?1",
                 "DELETE FROM incidents WHERE job = ?1",
+                "DELETE FROM pods WHERE job = ?1",
                 "DELETE FROM jobs WHERE uid = ?1",
             ] {
                 transaction.prepare_cached(statement)?.execute([uid])?;

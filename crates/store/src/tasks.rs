@@ -16,7 +16,8 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use remuster_core::batch::{Backlog, TaskCounts};
+use remuster_core::model::batch::TaskCounts;
+use remuster_core::work::batch::Backlog;
 
 pub use self::versions::{Fingerprint, Fingerprinter, Likeness, Replaced, compare, replace};
 use crate::log::{Found, Mark, Runs};

@@ -55,7 +55,7 @@ class Group:
         self._orders = orders
         self._backend = backend or ("nccl" if self.asynchronous else "gloo")
         self._timeout = timeout
-        self._prefix = f"{orders.epoch}.{next(_FORMATIONS) if orders.later else 0}"
+        self._prefix = f"{orders.generation}.{next(_FORMATIONS) if orders.later else 0}"
         self._councils = itertools.count()
         self._lock = threading.RLock()
         self._sockets: set[int] = set()
@@ -90,7 +90,7 @@ class Group:
                     multi_tenant=True,
                     timeout=self._timeout or dist.default_pg_timeout,
                 )
-            if not self._orders.epoch:
+            if not self._orders.generation:
                 self._prefix = self._handshake()
         dist.init_process_group(
             self._backend,

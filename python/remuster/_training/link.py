@@ -20,18 +20,18 @@ from remuster._training.records import seal_of
 
 PROBLEMS_MAX = 8
 EVIDENCE_CHARACTERS_MAX = 500
-# The parts of a report that outlast an epoch.
+# The parts of a report that outlast a generation.
 LASTING = ("offers", "saved", "problems")
 
 
 @dataclass
 class Orders:
-    """All that the agent has said about one epoch. The fields are those of its `training.rs`."""
+    """All that the agent has said about one generation. The fields are those of its `training.rs`."""
 
-    epoch: int = 0
+    generation: int = 0
     job: str = ""
     key: str = ""
-    # Survivors of the last epoch are here, and the state is to come from one of them.
+    # Survivors of the last generation are here, and the state is to come from one of them.
     live: bool = False
     # The highest step of which this job is known to have written a checkpoint.
     checkpointed: int | None = None
@@ -53,7 +53,7 @@ class Orders:
     released: bool = False
 
     def seal(self) -> bytes:
-        return seal_of(self.key, self.epoch)
+        return seal_of(self.key, self.generation)
 
     def for_later_call(self) -> Orders:
         return replace(self, later=True, live=False, checkpointed=None, variables={})
@@ -72,7 +72,7 @@ class Link:
         self.agent_pid: int = struct.unpack("3i", credentials)[0]
         self._position = position
         self._changed = threading.Condition()
-        self._report: dict[str, Any] = {"epoch": 0, "stage": "parked"}
+        self._report: dict[str, Any] = {"generation": 0, "stage": "parked"}
         self._catches_term = False
         self.report()
         threading.Thread(target=self._listen, name="remuster", daemon=True).start()
@@ -114,8 +114,8 @@ class Link:
         return "retry" in self._report.get("offers", ())
 
     def join(self, after: int) -> Orders:
-        """Wait for a later epoch, and begin it."""
-        self.wait(lambda: self.orders.epoch > after)
+        """Wait for a later generation, and begin it."""
+        self.wait(lambda: self.orders.generation > after)
         with self._changed:
             self.report(stage="forming")
             return self.orders
@@ -172,7 +172,7 @@ class Link:
         if name == "join":
             self.orders = Orders(**order)
             kept = {key: value for key, value in self._report.items() if key in LASTING}
-            self._report = {"epoch": self.orders.epoch, "stage": "forming", **kept}
+            self._report = {"generation": self.orders.generation, "stage": "forming", **kept}
         elif name == "halt":
             orders.halted = True
             self.on_halt()

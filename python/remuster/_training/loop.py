@@ -92,7 +92,7 @@ class Loop:
             sys.stderr.write(
                 f"remuster: resuming at step {arrival.record.step}, from {arrival.origin}\n"
             )
-        elif arrival is None and self._orders.epoch > 1 and link and self._group.rank == 0:
+        elif arrival is None and self._orders.generation > 1 and link and self._group.rank == 0:
             warn("there is no checkpoint, so training begins again at step 0")
         if arrival is not None and link is None:
             for note in arrival.inexact:
@@ -140,7 +140,7 @@ class Loop:
                 "stops early between loops, count those with state.epochs"
             )
             # A new job may well have been given fewer steps.
-            if self._orders.epoch > 1:
+            if self._orders.generation > 1:
                 raise RecoveryError(text)
             if self._group.rank == 0:
                 warn(text)

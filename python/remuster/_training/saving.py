@@ -75,7 +75,7 @@ class Saver:
         has_saved = orders.checkpointed is not None
         try:
             files.claim(
-                Claimant(orders.job, run, orders.epoch, list(dict.fromkeys(supervisors)), has_saved)
+                Claimant(orders.job, run, orders.generation, list(dict.fromkeys(supervisors)), has_saved)
             )
         except RecoveryError as error:
             return error

@@ -77,7 +77,7 @@ class Session:
                 return self._run_epoch(Process.orders.for_later_call(), train)
             link.before_dying = self._saver.finish_files
             while True:
-                orders = Process.orders = link.join(after=Process.orders.epoch)
+                orders = Process.orders = link.join(after=Process.orders.generation)
                 try:
                     return self._run_epoch(orders, train)
                 except Interrupted:

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{Order, Symptom};
-use remuster_core::time::Span;
+use remuster_core::model::node::{Order, Symptom};
+use remuster_core::model::time::Span;
 use remuster_protocol::Message;
 use remuster_protocol::v1::Injection;
 use remuster_protocol::v1::injection::Fault;
@@ -78,28 +78,29 @@ impl Node {
     }
 
     fn handle_order(&mut self, order: Order, now: Now) {
-        let latest = self.pending.as_ref().map_or(self.epoch, |pending| pending.launch.epoch);
+        let latest =
+            self.pending.as_ref().map_or(self.generation, |pending| pending.launch.generation);
         match order {
-            Order::Launch(launch) if launch.epoch > latest => {
+            Order::Launch(launch) if launch.generation > latest => {
                 self.pending = Some(Pending { launch, preparing: false })
             }
-            Order::Prepare(launch) if launch.epoch > latest && !self.has_live_ranks() => {
+            Order::Prepare(launch) if launch.generation > latest && !self.has_live_ranks() => {
                 self.pending = Some(Pending { launch, preparing: true })
             }
             Order::Work(work) => self.work(work, now),
-            Order::Direct { epoch, number, direction } => {
-                self.direct(epoch, number, direction, now)
+            Order::Direct { generation, number, direction } => {
+                self.direct(generation, number, direction, now)
             }
-            Order::Probe { epoch, id, stacks } if epoch == self.epoch => {
+            Order::Probe { generation, id, stacks } if generation == self.generation => {
                 self.begin_probe(id, stacks, now)
             }
-            Order::Stop { epoch, signal, hung, check } if epoch >= self.epoch => {
-                // The launch of that epoch may be late. It must not be obeyed now.
-                self.pending.take_if(|pending| pending.launch.epoch <= epoch);
-                if epoch > self.epoch {
+            Order::Stop { generation, signal, hung, check } if generation >= self.generation => {
+                // The launch of that generation may be late. It must not be obeyed now.
+                self.pending.take_if(|pending| pending.launch.generation <= generation);
+                if generation > self.generation {
                     let idle = !self.has_live_ranks() && matches!(self.activity, Activity::Idle);
                     self.attempt.take_if(|_| idle);
-                    (self.epoch, self.reporter.news) = (epoch, true);
+                    (self.generation, self.reporter.news) = (generation, true);
                 }
                 self.stop(signal, &hung, check, now);
             }
@@ -222,7 +223,7 @@ impl Node {
             .remote
             .as_ref()
             .map(|remote| {
-                format!(" at {}", remuster_core::address::join(&remote.host, remote.port))
+                format!(" at {}", remuster_core::model::address::join(&remote.host, remote.port))
             })
             .unwrap_or_default();
         let limit = if self.contact.ever { config.orphan_timeout } else { config.join_timeout };

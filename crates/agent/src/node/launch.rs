@@ -1,9 +1,9 @@
-//! Begins an epoch on this node: parked ranks join it, and those that are missing are started.
+//! Begins a generation on this node: parked ranks join it, and those that are missing are started.
 
 use std::io;
 use std::time::Duration;
 
-use remuster_core::node::{Launch, Start};
+use remuster_core::model::node::{Launch, Start};
 
 use super::parking::Directions;
 use super::{Activity, Node};
@@ -26,7 +26,7 @@ impl Node {
             let ready = match self.activity {
                 Activity::Idle => self.interrupt.is_none(),
                 Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
-                    self.abandon_understudies(now)
+                    self.abandon_standbys(now)
                 }
                 Activity::Halted => !self.make_way(&pending.launch, now),
                 _ => false,
@@ -37,7 +37,7 @@ impl Node {
     }
 
     /// Those that have not parked yet could hold a launch up for ever.
-    fn abandon_understudies(&mut self, now: Now) -> bool {
+    fn abandon_standbys(&mut self, now: Now) -> bool {
         self.halt(|_| true, &[], now);
         false
     }
@@ -55,7 +55,7 @@ impl Node {
         }
         let store = (launch.node_rank == 0 && !preparing).then(|| self.port.serve()).transpose()?;
         self.attempt = Some(Attempt::new(&self.facilities, &launch, parked, store, now)?);
-        (self.epoch, self.launch) = (launch.epoch, launch);
+        (self.generation, self.launch) = (launch.generation, launch);
         self.directions = Directions::new(preparing);
         self.activity = Activity::Launching { since: now.awake };
         self.reporter.forget_probe();

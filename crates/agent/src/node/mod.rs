@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::node::{End, Epoch, Launch, Symptom};
+use remuster_core::model::node::{End, Generation, Launch, Symptom};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::time::{Instant, sleep_until};
 
@@ -148,7 +148,7 @@ struct Node {
     port_used: bool,
     beacon: Port,
     keeper: c10d::Server,
-    epoch: Epoch,
+    generation: Generation,
     /// The latest launch.
     launch: Launch,
     /// A later one, which the node is not yet ready for.
@@ -199,7 +199,7 @@ impl Node {
             is_suspended: false,
             full_since: None,
             clock,
-            epoch: Epoch::default(),
+            generation: Generation::default(),
             launch: Launch::default(),
             pending: None,
             directions: Directions::default(),

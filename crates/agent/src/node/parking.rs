@@ -1,8 +1,8 @@
 //! Ranks that use the training API: passes directions on, and keeps them through a recovery.
 
 use remuster_core::Signal;
-use remuster_core::node::{Epoch, Launch};
-use remuster_core::training::{Direction, Endpoint, TrainingStage};
+use remuster_core::model::node::{Generation, Launch};
+use remuster_core::model::training::{Direction, Endpoint, TrainingStage};
 
 use super::{Activity, Node};
 use crate::checks::Checks;
@@ -12,11 +12,11 @@ use crate::stopping::{Remaining, Stopping};
 use crate::training::{Event, EventKind, RankOrder};
 use crate::{environment, process};
 
-/// What is known of the present epoch's directions.
+/// What is known of the present generation's directions.
 #[derive(Default)]
 pub(super) struct Directions {
     pub number: u64,
-    /// The ranks are understudies, which have been told of no epoch.
+    /// The ranks are standbys, which have been told of no generation.
     pub preparing: bool,
     /// The user's probes are due once the ranks have parked, or have been run since.
     check: bool,
@@ -65,7 +65,7 @@ impl Node {
         let variables = environment::place(&self.facilities.config, &self.launch, rank.local_rank);
         let variables = variables.into_iter().map(|(name, v)| (name, v.to_string_lossy().into()));
         rank.tell(&RankOrder::Join {
-            epoch: self.epoch,
+            generation: self.generation,
             job: &self.launch.job,
             briefing: &self.launch.briefing,
             own_keeper: Endpoint { host: String::new(), port: self.beacon.number() },
@@ -73,8 +73,14 @@ impl Node {
         });
     }
 
-    pub(super) fn direct(&mut self, epoch: Epoch, number: u64, direction: Direction, now: Now) {
-        if epoch != self.epoch || number <= self.directions.number || self.is_stopping() {
+    pub(super) fn direct(
+        &mut self,
+        generation: Generation,
+        number: u64,
+        direction: Direction,
+        now: Now,
+    ) {
+        if generation != self.generation || number <= self.directions.number || self.is_stopping() {
             return;
         }
         (self.directions.number, self.reporter.news) = (number, true);
@@ -119,8 +125,8 @@ impl Node {
 
     /// Ends the parked ranks that cannot be part of `launch`. Returns whether there are any.
     pub(super) fn make_way(&mut self, launch: &Launch, now: Now) -> bool {
-        let follows = launch.briefing.live && launch.epoch.0 == self.epoch.0 + 1;
-        // An understudy has read its rank, and unlike a survivor has no reason to expect another.
+        let follows = launch.briefing.live && launch.generation.0 == self.generation.0 + 1;
+        // A standby has read its rank, and unlike a survivor has no reason to expect another.
         let place = |launch: &Launch| (launch.first_rank, launch.world_size);
         let miscast = self.directions.preparing && place(launch) != place(&self.launch);
         let in_the_way = (!follows || miscast) && self.has_live_ranks();
@@ -137,7 +143,7 @@ impl Node {
         let preparing = self.directions.preparing;
         for rank in self.ranks_mut() {
             let stage = rank.line.as_ref().map(|line| line.stage());
-            // An understudy may still be on its way to the training API.
+            // A standby may still be on its way to the training API.
             let hopeless = stage.map_or(!preparing, |stage| stage == TrainingStage::Left);
             if hopeless || rank.is_frozen() {
                 rank.doom(Signal::TERM);

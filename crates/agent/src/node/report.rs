@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use remuster_core::node::{NodeStage, NodeStatus, Profile};
-use remuster_core::time::millis;
+use remuster_core::model::node::{NodeStage, NodeStatus, Profile};
+use remuster_core::model::time::millis;
 use remuster_protocol::v1::{self, report::Kind};
 use tokio::sync::watch;
 
@@ -181,7 +181,7 @@ impl Node {
             job: self.launch.job.clone(),
             incarnation: self.facilities.config.incarnation,
             sequence: self.reporter.sequence,
-            epoch: self.epoch,
+            generation: self.generation,
             stage: match self.activity {
                 Activity::Idle => NodeStage::Idle,
                 Activity::Checking(_) if !self.has_live_ranks() => NodeStage::Checking,

@@ -1,8 +1,8 @@
 //! The agent's part in a job of tasks.
 
 use remuster_core::Signal;
-use remuster_core::batch::{self, Pace, Work};
-use remuster_core::node::Symptom;
+use remuster_core::model::batch::{self, Pace, Work};
+use remuster_core::model::node::Symptom;
 
 use super::{Activity, Node};
 use crate::clock::Now;
@@ -14,14 +14,15 @@ impl Node {
     }
 
     pub(super) fn work(&mut self, work: Work, now: Now) {
-        let (able, pace) = (self.can_work() && work.epoch >= self.epoch, work.pace);
+        let (able, pace) = (self.can_work() && work.generation >= self.generation, work.pace);
         let Some(slots) = &self.slots else { return };
         let begins = able && pace == Pace::Go && matches!(self.activity, Activity::Idle);
         if begins {
             slots.open();
         }
-        self.reporter.news |= work.epoch > self.epoch;
-        (self.epoch, self.launch.attempt) = (self.epoch.max(work.epoch), work.attempt);
+        self.reporter.news |= work.generation > self.generation;
+        (self.generation, self.launch.attempt) =
+            (self.generation.max(work.generation), work.attempt);
         self.launch.job.clone_from(&work.job);
         self.reporter.news |= slots.obey(work, able);
         if begins {

@@ -150,5 +150,5 @@ impl Output {
 }
 
 fn notice_line(text: &str) -> Vec<u8> {
-    format!("remuster: {}\n", remuster_core::record::printable(text)).into_bytes()
+    format!("remuster: {}\n", remuster_core::model::record::printable(text)).into_bytes()
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::manifest::Restart;
-use remuster_core::node::End;
-use remuster_core::pod::Failure;
-use remuster_core::time::Backoff;
+use remuster_core::model::manifest::Restart;
+use remuster_core::model::node::End;
+use remuster_core::model::pod::Failure;
+use remuster_core::model::time::Backoff;
 use remuster_protocol::accept::exhaustion;
 use tokio::time::Instant;
 

@@ -17,10 +17,10 @@ use std::time::Duration;
 use std::{fs, io};
 
 use remuster_core::Signal;
-use remuster_core::manifest::{Probe, Restart};
-use remuster_core::node::End;
-use remuster_core::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
-use remuster_core::time::Span;
+use remuster_core::model::manifest::{Probe, Restart};
+use remuster_core::model::node::End;
+use remuster_core::model::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
+use remuster_core::model::time::Span;
 use remuster_protocol::accept::patiently;
 use remuster_protocol::transport::is_own_user;
 use remuster_store::{replace, wall_clock};

@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::manifest::{Check, Probe};
-use remuster_core::node::End;
+use remuster_core::model::manifest::{Check, Probe};
+use remuster_core::model::node::End;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};

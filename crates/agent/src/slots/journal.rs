@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use remuster_core::record::printable;
+use remuster_core::model::record::printable;
 use remuster_store::log::{BEGIN, Found, Mark, Record, Runs, Source, Writer, seals};
 use remuster_store::{Home, wall_clock};
 

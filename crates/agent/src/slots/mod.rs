@@ -19,7 +19,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use remuster_core::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
+use remuster_core::model::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
 use remuster_store::tasks::Agenda;
 use tokio::sync::Notify;
 

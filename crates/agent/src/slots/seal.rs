@@ -5,7 +5,7 @@
 use std::io;
 use std::time::Instant;
 
-use remuster_core::batch::{Stub, Verdict};
+use remuster_core::model::batch::{Stub, Verdict};
 use remuster_store::log::Mark;
 
 use super::{Desk, Shared};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-use remuster_core::batch::COMMAND_BYTES_MAX;
+use remuster_core::model::batch::COMMAND_BYTES_MAX;
 use remuster_core::shell::{Dialect, Syntax, analyse};
 use rustix::fs::{Access, access};
 

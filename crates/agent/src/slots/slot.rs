@@ -7,9 +7,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use remuster_core::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Ticket, Verdict};
-use remuster_core::node::End;
-use remuster_core::secrets::Secrets;
+use remuster_core::model::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Ticket, Verdict};
+use remuster_core::model::node::End;
+use remuster_core::model::secrets::Secrets;
 use remuster_core::{Signal, text};
 use remuster_store::log::Mark;
 use remuster_store::tasks::Task;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use remuster_agent::signals;
 use remuster_core::Signal;
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use remuster_slurm::dispatch::State;
 use remuster_store::log::{Entry, Found, Mark, Record, Run, Runs, Source};
 use remuster_store::tasks::Numbers;

@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use remuster_agent::redact::Redactor;
-use remuster_core::secrets::replace_url_passwords;
+use remuster_core::model::secrets::replace_url_passwords;
 use remuster_formats::digest::{of_parts, stretched};
 use remuster_store::tasks::{self, Fingerprint};
 

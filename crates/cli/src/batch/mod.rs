@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 pub use console::Console;
-use remuster_core::signature::Pattern;
+use remuster_core::model::signature::Pattern;
 use remuster_formats::job::batch as words;
 use remuster_formats::quantity::{duration, lease, positive_duration};
 pub use source::{Settings, Source};

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use remuster_agent::config::{Tasks, visible_devices};
 use remuster_controller::server::http::token_hash;
-use remuster_core::batch::{Batch, Group};
-use remuster_core::placement::Slot;
-use remuster_core::signature::Pattern;
+use remuster_core::model::batch::{Batch, Group};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::signature::Pattern;
 use remuster_formats::commands::Commands;
 use remuster_formats::job::PROCESSES_MAX;
 use remuster_slurm::Allocation;

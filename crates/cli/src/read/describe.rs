@@ -1,8 +1,8 @@
 //! Jobs and incidents for a terminal.
 
 use remuster_core::Time;
-use remuster_core::record::Incident;
-use remuster_core::resources::Resources;
+use remuster_core::model::record::Incident;
+use remuster_core::model::resources::Resources;
 pub use remuster_core::wording::*;
 
 pub fn local_time(time: Time) -> String {

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use remuster_core::record::Summary;
-use remuster_core::time::Span;
+use remuster_core::model::record::Summary;
+use remuster_core::model::time::Span;
 
 use super::{Source, describe, print_json, print_lines};
 use crate::client::Server;

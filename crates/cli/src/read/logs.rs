@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_controller::server::api::LogOptions;
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use remuster_store::Listed;
 use remuster_store::log::{self, Collector, DAMAGED, Entry, Excerpt, Line, Record, Source, Wanted};
 

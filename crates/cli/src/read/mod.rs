@@ -11,7 +11,7 @@ pub mod wait;
 use std::io::{self, Write};
 
 use remuster_controller::server::api::Page;
-use remuster_core::record::{Report, Summary};
+use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Database, Home, Listed};
 
 use crate::client::{Client, Server, job_path, with_query};
@@ -128,5 +128,5 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
 }
 
 pub fn print_lines(lines: &[String]) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", remuster_core::record::printable(&lines.join("\n")))
+    writeln!(io::stdout(), "{}", remuster_core::model::record::printable(&lines.join("\n")))
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use remuster_controller::{dashboard, wall_clock};
-use remuster_core::batch::TaskCounts;
-use remuster_core::record::{Attempt, PodSummary, Report};
-use remuster_core::time::Span;
+use remuster_core::model::batch::TaskCounts;
+use remuster_core::model::record::{Attempt, PodSummary, Report};
+use remuster_core::model::time::Span;
 use remuster_store::Listed;
 
 use super::{Source, Which, describe, logs, print_json, print_lines};

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use remuster_controller::server::api::{Explanation, Refusal};
-use remuster_core::record::{Phase, Summary};
-use remuster_core::service::State;
-use remuster_core::time::Span;
+use remuster_core::model::record::{Phase, Summary};
+use remuster_core::model::service::State;
+use remuster_core::model::time::Span;
 use remuster_formats::quantity;
 
 use super::{Source, describe, explain, print_json};

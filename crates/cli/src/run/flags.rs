@@ -8,9 +8,9 @@ use clap::builder::FalseyValueParser;
 use clap::{Args, FromArgMatches};
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
-use remuster_core::manifest::Manifest;
-use remuster_core::record::Strategy;
-use remuster_core::spec::OnSick;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::record::Strategy;
+use remuster_core::model::spec::OnSick;
 use remuster_formats::quantity::{duration, lease, positive_duration};
 
 use super::values::{self, Deadline, List, NodeRange, RankCount};

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use remuster_agent::redact::Redactor;
 use remuster_controller::wall_clock;
-use remuster_core::Job;
-use remuster_core::record::{Report, Strategy};
-use remuster_core::signature::Signature;
-use remuster_core::spec::{JobSpec, Nodes, OnSick, Policy};
+use remuster_core::LaunchedJob;
+use remuster_core::model::record::{Report, Strategy};
+use remuster_core::model::signature::Signature;
+use remuster_core::model::spec::{JobSpec, Nodes, OnSick, Policy};
 use remuster_formats::{quantity, signatures};
 use remuster_store::{Database, Home, tasks};
 
@@ -57,7 +57,7 @@ impl Identity {
         nodes: Nodes,
         run_id: String,
         ranks: u32,
-    ) -> Result<Job> {
+    ) -> Result<LaunchedJob> {
         let (uid, name, redactor) =
             (self.uid.clone(), self.name.clone(), Redactor::from_environment());
         let stated = flags.manifest.as_ref().map(|manifest| manifest.command());
@@ -76,12 +76,12 @@ impl Identity {
             ranks_per_node: ranks,
             policy,
         };
-        let job = match self.earlier.clone() {
+        let job = match &self.earlier {
             Some(earlier) => {
                 let owing = earlier.job.attempts > self.since;
-                Job::continuing(spec, wall_clock(), earlier, owing)
+                LaunchedJob::continuing(spec, wall_clock(), earlier, owing)
             }
-            None => Job::new(spec, wall_clock()),
+            None => LaunchedJob::new(spec, wall_clock()),
         };
         if !flags.has_tasks() {
             return Ok(job);

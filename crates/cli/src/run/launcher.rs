@@ -13,8 +13,8 @@ use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_controller::{Interrupt, Outcome};
 use remuster_core::Signal;
-use remuster_core::node::End;
-use remuster_core::time::Span;
+use remuster_core::model::node::End;
+use remuster_core::model::time::Span;
 use remuster_slurm::Roll;
 use tokio::time::{Instant, sleep_until};
 

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixListener;
 
 use remuster_agent::c10d::{EVERYWHERE, Port};
 use remuster_agent::config::{Controller, Remote, Store};
-use remuster_core::address;
-use remuster_core::spec::Nodes;
+use remuster_core::model::address;
+use remuster_core::model::spec::Nodes;
 use remuster_formats::quantity;
 use remuster_protocol::secret::SECRET_CHARS_MIN;
 use remuster_protocol::transport::{job_socket, listen_locally};

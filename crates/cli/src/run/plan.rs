@@ -7,8 +7,8 @@ use std::{env, fs};
 
 use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
 use remuster_agent::{descriptors, python};
-use remuster_core::spec::{Allotment, Nodes};
-use remuster_core::{Job, Signal};
+use remuster_core::model::spec::{Allotment, Nodes};
+use remuster_core::{LaunchedJob, Signal};
 use remuster_slurm::{Roll, Steps};
 use remuster_store::{Database, Home, Keeper, Liveness, host_name};
 use tempfile::TempDir;
@@ -59,7 +59,12 @@ pub enum Part {
 }
 
 impl Host {
-    pub fn record(mut job: Job, keeper: Keeper, listeners: Listeners, home: &Home) -> Result<Host> {
+    pub fn record(
+        mut job: LaunchedJob,
+        keeper: Keeper,
+        listeners: Listeners,
+        home: &Home,
+    ) -> Result<Host> {
         let uid = job.uid().to_owned();
         let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
         let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use remuster_controller::Outcome;
-use remuster_core::record::{Phase, Report};
+use remuster_core::model::record::{Phase, Report};
 
 use crate::error::say;
 use crate::read::describe;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use remuster_agent::config::Selection;
 use remuster_core::Signal;
-use remuster_core::record::Strategy;
-use remuster_core::spec::OnSick;
+use remuster_core::model::record::Strategy;
+use remuster_core::model::spec::OnSick;
 use remuster_formats::job::PROCESSES_MAX;
 use remuster_formats::quantity;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use remuster_controller::server::Engine;
 use remuster_controller::server::http::{self, Api};
-use remuster_core::address;
+use remuster_core::model::address;
 use remuster_kubernetes::{Leader, RecoverSettings, Settings};
 use tokio::sync::oneshot;
 

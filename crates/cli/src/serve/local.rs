@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use remuster_controller::server::http::Api;
 use remuster_controller::server::{Engine, Node};
-use remuster_core::resources::{GPU, Resources};
+use remuster_core::model::resources::{GPU, Resources};
 use remuster_formats::quantity;
 use remuster_local::{Layout, Local, Machine, NodeLabel, Settings};
 use remuster_store::{Home, host_name};

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use remuster_clusterd::{Settings, Tls};
 use remuster_controller::server::Handle;
-use remuster_core::ailment::Level;
-use remuster_core::managed::Timing;
+use remuster_core::health::reported::Level;
+use remuster_core::model::manager::Timing;
 use remuster_formats::mindcluster::public::Rules;
 use remuster_formats::quantity;
 

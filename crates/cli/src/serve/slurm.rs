@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use remuster_controller::server::http::Api;
-use remuster_core::Job;
-use remuster_core::manifest::Manifest;
-use remuster_core::record::Report;
+use remuster_core::LaunchedJob;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::record::Report;
 use remuster_formats::job::Target;
 use remuster_slurm::dispatch::Request;
 use remuster_slurm::files::Invocation;
@@ -63,7 +63,7 @@ impl Jobs {
         manifest: Manifest,
         directory: Option<&str>,
         earlier: Option<Report>,
-    ) -> Result<(Job, Request)> {
+    ) -> Result<(LaunchedJob, Request)> {
         let place = directory.map_or_else(std::env::current_dir, |own| Ok(own.into()))?;
         if !place.is_dir() {
             return Err(Error::input(

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use remuster_core::record::{Action, Incident, Kind, RecoveryPhase, Report};
-use remuster_core::time::millis;
+use remuster_core::model::record::{Action, Incident, Kind, RecoveryPhase, Report};
+use remuster_core::model::time::millis;
 use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::Costs;
 use serde::Serialize;

@@ -9,9 +9,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use remuster_core::record::Strategy;
-use remuster_core::time::millis;
-use remuster_core::trace::{FAULTS_MAX, NODES_MAX, Trace};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::time::millis;
+use remuster_core::model::trace::{FAULTS_MAX, NODES_MAX, Trace};
 use remuster_core::wording::counted;
 use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::{self, Outcome, STRATEGIES, Study};

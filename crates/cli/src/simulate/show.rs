@@ -1,6 +1,6 @@
 //! A forecast for a terminal.
 
-use remuster_core::time::Span;
+use remuster_core::model::time::Span;
 use remuster_sim::replay::Outcome;
 
 use super::{Args, Forecast};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_core::Signal;
-use remuster_core::record::{Phase, Summary};
+use remuster_core::model::record::{Phase, Summary};
 use remuster_slurm::dispatch::{Dispatcher, Poller, State, Stop, unconcluded};
 use remuster_slurm::files::{Files, Invocation};
 use remuster_store::{Database, Home, Keeper};

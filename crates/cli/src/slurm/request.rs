@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use remuster_core::Job;
-use remuster_core::lifecycle::gang_nodes;
-use remuster_core::manifest::Manifest;
-use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
-use remuster_core::spec::{Allotment, Nodes};
-use remuster_core::time::Span;
+use remuster_core::LaunchedJob;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
+use remuster_core::model::spec::{Allotment, Nodes};
+use remuster_core::model::time::Span;
+use remuster_core::pods::gang_nodes;
 use remuster_slurm::dispatch::{Request, option, time_limit};
 use remuster_slurm::files::Invocation;
 use remuster_store::Home;
@@ -49,7 +49,7 @@ pub fn prepare(
     home: &Home,
     identity: &Identity,
     invocation: Invocation,
-) -> Result<(Job, Request)> {
+) -> Result<(LaunchedJob, Request)> {
     let (mut nodes, spares) = self::nodes(flags, 1)?;
     // No node of one role can stand in for another.
     let least = if nodes.roles.is_empty() { nodes.min } else { nodes.max };

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use remuster_core::Time;
-use remuster_core::record::Report;
+use remuster_core::model::record::Report;
 use remuster_core::wording::full_name;
 use remuster_store::log::Excerpt;
 

@@ -1,7 +1,7 @@
 //! One incident: its cause, its evidence and its time by phase.
 
 use maud::{Markup, html};
-use remuster_core::record::{Action, Incident, Summary};
+use remuster_core::model::record::{Action, Incident, Summary};
 use remuster_core::text::{as_on_terminal, clipped, sentence};
 use remuster_core::wording::{ranges, remedy, span};
 

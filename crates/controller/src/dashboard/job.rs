@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 use remuster_core::Time;
-use remuster_core::pod::PodPhase;
-use remuster_core::record::{Attempt, Incident, PodSummary, Report, Summary};
+use remuster_core::model::pod::PodPhase;
+use remuster_core::model::record::{Attempt, Incident, PodSummary, Report, Summary};
+use remuster_core::model::time::Span;
 use remuster_core::text::{clipped, sentence};
-use remuster_core::time::Span;
 use remuster_core::wording::{command_line, counted, full_name, remedy, span};
 use serde::{Deserialize, Serialize};
 

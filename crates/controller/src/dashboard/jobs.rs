@@ -2,10 +2,10 @@
 
 use maud::{Markup, html};
 use remuster_core::Time;
-use remuster_core::record::Phase::{self, *};
-use remuster_core::record::Report;
+use remuster_core::model::record::Phase::{self, *};
+use remuster_core::model::record::Report;
+use remuster_core::model::time::Span;
 use remuster_core::text::clipped;
-use remuster_core::time::Span;
 use remuster_core::wording::span;
 use remuster_store::Search;
 use serde::{Deserialize, Serialize};

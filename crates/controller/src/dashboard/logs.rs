@@ -1,7 +1,7 @@
 //! What a job has printed, by rank and attempt.
 
 use maud::{Markup, html};
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use remuster_core::wording::{counted, full_name, shell_word};
 use remuster_store::log::{self, Excerpt, Source, Wanted};
 use serde::Deserialize;

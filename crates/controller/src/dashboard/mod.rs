@@ -27,7 +27,7 @@ use axum::{Extension, Router, middleware};
 pub use frame::ticket;
 use maud::Markup;
 use remuster_core::Time;
-use remuster_core::record::{Report, Summary};
+use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Bearer, Database, Home, Listed, Sighted};
 use tokio::sync::Semaphore;
 

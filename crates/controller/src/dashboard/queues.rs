@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use maud::{Markup, html};
-use remuster_core::record::{Phase, Summary};
-use remuster_core::resources::{Amount, PODS, Resources};
-use remuster_core::time::Span;
+use remuster_core::model::record::{Phase, Summary};
+use remuster_core::model::resources::{Amount, PODS, Resources};
+use remuster_core::model::time::Span;
 use remuster_store::Search;
 use serde::{Deserialize, Serialize};
 

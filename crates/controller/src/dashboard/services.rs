@@ -1,9 +1,9 @@
 //! Model services and their instances.
 
 use maud::{Markup, html};
-use remuster_core::record::Phase::*;
-use remuster_core::record::Summary;
-use remuster_core::service::{ServiceSummary, Traffic};
+use remuster_core::model::record::Phase::*;
+use remuster_core::model::record::Summary;
+use remuster_core::model::service::{ServiceSummary, Traffic};
 use remuster_core::text::sentence;
 use remuster_core::wording::{counted, span};
 use remuster_store::Search;

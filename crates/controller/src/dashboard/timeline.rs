@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 use remuster_core::Time;
-use remuster_core::goodput::{Course, Spent};
-use remuster_core::record::{Incident, Report};
-use remuster_core::time::{Span, millis};
+use remuster_core::journal::goodput::{Course, Spent};
+use remuster_core::model::record::{Incident, Report};
+use remuster_core::model::time::{Span, millis};
 use remuster_core::wording::{counted, incident_line};
 
 use super::job::Showing;

@@ -2,10 +2,10 @@
 
 use remuster_core::Time;
 use remuster_core::health::{Ledger, Spell, State, Subject};
+use remuster_core::model::record::{Incident, Phase, Summary};
+use remuster_core::model::resources::Resources;
+use remuster_core::model::service;
 use remuster_core::privacy::without_quotes;
-use remuster_core::record::{Incident, Phase, Summary};
-use remuster_core::resources::Resources;
-use remuster_core::service;
 use remuster_formats::Problem;
 pub use remuster_scheduler::QueueView;
 use remuster_store::StoreError;

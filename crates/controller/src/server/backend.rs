@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuster_core::Signal;
 use remuster_core::health::Subject;
-use remuster_core::lifecycle::{PodOrder, Submission};
-use remuster_core::pod::{PodId, PodStatus, Removal};
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::{PodId, PodStatus, Removal};
+use remuster_core::model::submission::Submission;
 use remuster_formats::resource_file;
 use remuster_scheduler::{Node, Shape};
 use tokio::sync::mpsc;

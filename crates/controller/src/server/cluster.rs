@@ -5,12 +5,14 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use remuster_core::ailment::Ailment;
+use remuster_core::Job;
+use remuster_core::health::reported::ReportedFault;
 use remuster_core::health::{Health, Ledger, Subject};
-use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::manifest::Manifest;
-use remuster_core::record::{Incident, Summary};
-use remuster_core::{Context, Effect, Time, managed};
+use remuster_core::model::manager;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::record::{Incident, Summary};
+use remuster_core::model::submission::Submission;
+use remuster_core::{Context, Effect, Time};
 use remuster_formats::Problem;
 use remuster_formats::mindcluster::public::Claims;
 use remuster_formats::queues::{PriorityClass, Queues};
@@ -47,7 +49,7 @@ pub trait Cluster {
 
     /// Begins to store the job if it has `changed`, and shows what it waits for. Pods that are
     /// ordered from now on wait for that write by themselves.
-    fn record(&mut self, now: Time, job: &Lifecycle, wait: &Explanation, changed: bool);
+    fn record(&mut self, now: Time, job: &Job, wait: &Explanation, changed: bool);
 
     fn writes(&self, uid: &str) -> Writes;
 
@@ -72,10 +74,10 @@ pub trait Cluster {
         &mut self,
         cx: &mut Context<'_>,
         job: &str,
-        call: managed::Call,
-    ) -> Option<Result<(), managed::Refusal>>;
+        call: manager::Call,
+    ) -> Option<Result<(), manager::Refusal>>;
 
-    fn outbox(&self, job: &str) -> Option<&managed::Outbox>;
+    fn outbox(&self, job: &str) -> Option<&manager::Outbox>;
 
     /// With `all`, also those to which nothing is known to have happened.
     fn tend_managed(&mut self, cx: &mut Context<'_>, all: bool) -> Vec<News>;
@@ -83,7 +85,7 @@ pub trait Cluster {
 
 #[derive(Default)]
 pub struct Restored {
-    pub live: Vec<Lifecycle>,
+    pub live: Vec<Job>,
     /// Of all jobs, the oldest first.
     pub history: Vec<(Summary, Changes)>,
     pub health: Vec<(Subject, Health)>,
@@ -107,7 +109,7 @@ pub enum News {
     Queues(Result<Box<Queues>, Vec<Problem>>),
     Classes(BTreeMap<String, PriorityClass>),
     /// A source, a node, and all that the one says of the other.
-    Ailments(String, String, Vec<Ailment>),
+    ReportedFaults(String, String, Vec<ReportedFault>),
     Public(Claims),
     /// A job that somebody else owns, its incidents that have changed, and how many were known.
     Foreign(Box<Summary>, Vec<Incident>, u32),

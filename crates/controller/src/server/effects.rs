@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use remuster_core::Effect as JobEffect;
-use remuster_core::lifecycle::Effect;
-use remuster_core::pod::{PodId, Removal};
+use remuster_core::Effect;
+use remuster_core::model::pod::{PodId, Removal};
 use remuster_scheduler::Update;
 
 use super::api::Event;
@@ -28,32 +27,26 @@ impl<B: Backend> Engine<B> {
                 updates.push(update);
                 continue;
             }
-            match effect {
-                Effect::Job(effect) => {
-                    if let JobEffect::Incident(incident) = &effect {
-                        if incident.number > entry.incidents_shown {
-                            entry.incidents_shown = incident.number;
-                            *self.counts.incidents.entry(incident.kind.to_string()).or_default() +=
-                                1;
-                        }
-                        self.news.push(Event::incident(&name, uid, incident));
-                    }
-                    if let Some(cluster) = self.backend.cluster() {
-                        changed |= matches!(effect, JobEffect::Save | JobEffect::Incident(_));
-                        cluster.note(uid, &effect);
-                    }
-                    let action = self.recorder.note(uid, effect);
-                    self.actions.extend(action.map(|action| (uid.to_owned(), Effect::Job(action))));
+            if let Effect::Incident(incident) = &effect {
+                if incident.number > entry.incidents_shown {
+                    entry.incidents_shown = incident.number;
+                    *self.counts.incidents.entry(incident.kind.to_string()).or_default() += 1;
                 }
-                action => self.actions.push((uid.to_owned(), action)),
+                self.news.push(Event::incident(&name, uid, incident));
             }
+            if let Some(cluster) = self.backend.cluster() {
+                changed |= matches!(effect, Effect::Save | Effect::Incident(_));
+                cluster.note(uid, &effect);
+            }
+            self.actions
+                .extend(self.recorder.note(uid, effect).map(|action| (uid.to_owned(), action)));
         }
         let phase = entry.job.phase();
         let before = entry.phase_shown.replace(phase);
         if before != Some(phase) {
             let reason = entry.job.reason().map(str::to_owned);
             if before.is_some() {
-                self.recorder.note(uid, JobEffect::Save);
+                self.recorder.note(uid, Effect::Save);
                 changed |= self.backend.cluster().is_some();
             }
             if phase.has_ended() {
@@ -106,7 +99,7 @@ impl<B: Backend> Engine<B> {
         for event in std::mem::take(&mut self.news) {
             if let Event::Job { name, phase, reason, .. } = &event
                 && self.mode.serves_home
-                && *phase != remuster_core::record::Phase::Pending
+                && *phase != remuster_core::model::record::Phase::Pending
             {
                 let reason =
                     reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
@@ -135,9 +128,9 @@ impl<B: Backend> Engine<B> {
                 }
                 Effect::Orders => self.send_orders(&uid),
                 Effect::Routes => self.after_record(&uid, Held::Routes),
-                Effect::Job(effect) => {
+                effect @ (Effect::Order { .. } | Effect::Notice(_)) => {
                     // The agents of a foreground job put notices in its log, which is shown.
-                    if let JobEffect::Notice(text) = &effect
+                    if let Effect::Notice(text) = &effect
                         && (self.mode.serves_home
                             || entry.hosted.is_none()
                             || entry.job.gang().is_none())

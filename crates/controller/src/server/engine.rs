@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use remuster_core::Effect;
+use remuster_core::Job;
 use remuster_core::health::Ledger;
-use remuster_core::index::Index;
-use remuster_core::lifecycle::{Effect, Lifecycle};
-use remuster_core::pod::{PodId, PodPhase, PodStatus, Removal};
-use remuster_core::record::Phase;
-use remuster_core::service::State;
+use remuster_core::job::index::Index;
+use remuster_core::model::pod::{PodId, PodPhase, PodStatus, Removal};
+use remuster_core::model::record::Phase;
+use remuster_core::model::service::State;
 use remuster_core::{Context, Time};
 use remuster_formats::Problem;
 use remuster_formats::queues::{PriorityClass, Queues};
@@ -18,12 +19,12 @@ use remuster_store::{Database, StoreError};
 use tokio::sync::{broadcast, mpsc};
 use tokio::time::{Instant, sleep_until};
 
-use super::ailments::Publics;
 use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
 use super::held::{Held, Unconfirmed};
 use super::managers::Link;
+use super::reported_faults::Publics;
 use super::stock::Restocking;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
@@ -57,7 +58,7 @@ pub enum StartError {
 }
 
 pub(super) struct Entry {
-    pub job: Lifecycle,
+    pub job: Job,
     /// The scheduler has it. A job that is suspended or has ended does not count in its queue.
     pub admitted: bool,
     pub wake_at: Option<Time>,
@@ -176,11 +177,7 @@ impl<B: Backend> Engine<B> {
         Ok((engine, handle))
     }
 
-    fn take_up(
-        &mut self,
-        jobs: Vec<Lifecycle>,
-        mut pods: Vec<PodReport>,
-    ) -> Result<(), StartError> {
+    fn take_up(&mut self, jobs: Vec<Job>, mut pods: Vec<PodReport>) -> Result<(), StartError> {
         // One that has run and has left no trace must not be run again as if it were the same.
         let known: BTreeSet<PodId> = pods.iter().map(|(id, _)| id.clone()).collect();
         let (at, phase) = (self.clock.now(), PodPhase::Gone);
@@ -229,12 +226,7 @@ impl<B: Backend> Engine<B> {
         Ok(())
     }
 
-    pub(super) fn insert(
-        &mut self,
-        job: Lifecycle,
-        phase_shown: Option<Phase>,
-        incidents_shown: u32,
-    ) {
+    pub(super) fn insert(&mut self, job: Job, phase_shown: Option<Phase>, incidents_shown: u32) {
         let uid = job.uid().to_owned();
         let state_shown = phase_shown.and(job.service_state()).map(|(state, _)| state);
         self.services.extend(job.manifest().service.as_ref().map(|_| uid.clone()));

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use remuster_core::node::Order;
+use remuster_core::model::node::Order;
 use remuster_protocol::Message;
 use remuster_protocol::transport::{job_socket, listen_locally};
 use tokio::task::AbortHandle;

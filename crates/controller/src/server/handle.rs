@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
-use remuster_core::record::Phase;
-use remuster_core::service::{ServiceSummary, Traffic};
+use remuster_core::model::manifest::{Manifest, NAME_SUFFIX_CHARS};
+use remuster_core::model::record::Phase;
+use remuster_core::model::service::{ServiceSummary, Traffic};
 use remuster_formats::job::{self, Parsed, Target};
 use remuster_formats::mindcluster::public::Claims;
 use remuster_formats::{Problem, queues, resource_file};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use remuster_core::Effect as JobEffect;
-use remuster_core::lifecycle::launcher_id;
-use remuster_core::managed::Outbox;
+use remuster_core::Effect;
+use remuster_core::model::manager::Outbox;
+use remuster_core::model::pod::launcher_id;
 use tokio::time::Instant;
 
 use super::api::{Explanation, Refusal};
@@ -13,6 +13,7 @@ use super::gangs::Hosted;
 use super::handle::Reply;
 use super::managers::{ManagerAnswer, ManagerReply};
 use super::{Backend, Engine};
+use crate::Outcome;
 
 /// Well within the minute for which a command waits.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
@@ -28,7 +29,7 @@ pub(super) struct Unconfirmed {
 #[expect(clippy::large_enum_variant, reason = "most are orders")]
 pub(super) enum Held {
     /// An order or a notice.
-    ForAgents(JobEffect),
+    ForAgents(Effect),
     /// Tells the agent in the pod with this serial to leave, in case its kubelet cannot.
     Leave(u32),
     /// Gives a service's routers its routes.
@@ -97,7 +98,9 @@ impl<B: Backend> Engine<B> {
         };
         match (held, job.gang()) {
             (Held::Routes, _) => job.routes().into_iter().for_each(|routes| routers.send(routes)),
-            (Held::ForAgents(effect), Some(gang)) => crew.deliver(gang, [effect]),
+            (Held::ForAgents(effect), Some(gang)) => crew.deliver([effect], || {
+                Outcome::of(job.gang_summary().unwrap_or_default(), gang, job.recent_incidents())
+            }),
             (Held::Leave(serial), Some(_)) => crew.links.give_notice(&launcher_id(serial)),
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use remuster_core::Context;
-use remuster_core::managed::{Call, Outbox, Refusal, Report, Timing};
+use remuster_core::model::manager::{Call, Outbox, Refusal, Report, Timing};
 use tokio::sync::{oneshot, watch};
 
 use super::held::Held;

@@ -7,7 +7,6 @@
 //!                           `-- routes of each service <--> routers
 //! ```
 
-mod ailments;
 pub mod api;
 mod backend;
 pub mod cluster;
@@ -19,6 +18,7 @@ mod held;
 pub mod http;
 pub mod managers;
 mod news;
+mod reported_faults;
 mod requests;
 mod room;
 mod routers;
@@ -26,10 +26,10 @@ mod stock;
 mod submissions;
 mod unrecorded;
 
-pub use ailments::{PublicRefusal, SERIAL_NUMBER};
 pub use backend::{Backend, PodReport};
 pub use cluster::Cluster;
 pub use engine::{Engine, Mode, StartError};
 pub use handle::{Counts, Handle, NewJobs, Request, Survey};
 pub use remuster_scheduler::{Node, Standing};
+pub use reported_faults::{PublicRefusal, SERIAL_NUMBER};
 pub use stock::Restocked;

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use remuster_core::Job;
 use remuster_core::health::{Evidence, State, Subject};
-use remuster_core::lifecycle::{Command, Lifecycle, Submission};
-use remuster_core::manifest::Manifest;
-use remuster_core::record::{Incident, Phase, Summary};
+use remuster_core::job::Command;
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::record::{Incident, Phase, Summary};
+use remuster_core::model::submission::Submission;
 use remuster_scheduler::Update;
 use remuster_store::{Changes, StoreError};
 
@@ -19,7 +21,7 @@ const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
 
 impl<B: Backend> Engine<B> {
     /// Makes the home's copy agree with the cluster, and returns the jobs that are not over.
-    pub(super) fn restore(&mut self) -> Result<Option<Vec<Lifecycle>>, StoreError> {
+    pub(super) fn restore(&mut self) -> Result<Option<Vec<Job>>, StoreError> {
         let now = self.clock.now();
         let Some(restored) = self.backend.cluster().map(|cluster| cluster.restore(now)) else {
             return Ok(None);
@@ -71,10 +73,10 @@ impl<B: Backend> Engine<B> {
             News::Health(node, verdict) => self.judge(&node, verdict),
             News::Queues(queues) => self.configure(queues),
             News::Classes(classes) => self.cluster_classes = classes,
-            News::Ailments(source, node, all) if self.backend.node(&node).is_some() => {
+            News::ReportedFaults(source, node, all) if self.backend.node(&node).is_some() => {
                 self.ail(vec![(source, node, all)])
             }
-            News::Ailments(..) => {}
+            News::ReportedFaults(..) => {}
             News::Public(claims) if claims.all.is_empty() => {}
             News::Public(claims) => {
                 if let Err(PublicRefusal::Invalid(why) | PublicRefusal::TooMany(why)) =
@@ -110,7 +112,7 @@ impl<B: Backend> Engine<B> {
 
     fn take_in(&mut self, mut submission: Submission) {
         apply_class(&self.cluster_classes, &mut submission.manifest.scheduling);
-        let mut job = Lifecycle::new(submission);
+        let mut job = Job::new(submission);
         match self.scheduler.admit(self.clock.now(), room::application(&self.backend, &job)) {
             Ok(queue) => {
                 job.set_queue(queue);
@@ -154,11 +156,11 @@ impl<B: Backend> Engine<B> {
             Verdict::Doubted(why) => {
                 // Its agents may have told of the same fault already.
                 if self.ledger.get(&subject).is_none_or(|h| h.state(now) == State::Healthy) {
-                    self.ledger.accuse(now, subject, Evidence::Weak, &why, true);
+                    self.ledger.record_fault(now, subject, Evidence::Weak, &why, true);
                 }
             }
             Verdict::Broken(why) => {
-                if self.ledger.accuse(now, subject, Evidence::Proof, &why, false) {
+                if self.ledger.record_fault(now, subject, Evidence::Proof, &why, false) {
                     let jobs = self.index.jobs().filter(|entry| entry.hosted.is_some());
                     for uid in jobs.map(|entry| entry.job.uid().to_owned()).collect::<Vec<_>>() {
                         self.feed(&uid, |entry, cx| {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use remuster_core::Job;
 use remuster_core::health::Subject;
-use remuster_core::lifecycle::{self, Lifecycle};
+use remuster_core::job;
 use remuster_formats::job::{INSTANCES_MAX, REPLICAS_MAX, pod_name_fits};
 use remuster_formats::{Problem, queues};
 use remuster_store::Bearer;
@@ -134,9 +135,9 @@ impl<B: Backend> Engine<B> {
             }
             queued?;
             let command = match command {
-                Command::Cancel => lifecycle::Command::Cancel,
-                Command::Suspend => lifecycle::Command::Suspend,
-                Command::Resume => lifecycle::Command::Resume,
+                Command::Cancel => job::Command::Cancel,
+                Command::Suspend => job::Command::Suspend,
+                Command::Resume => job::Command::Resume,
                 Command::Scale(scale) => scaling(job, scale)?,
             };
             entry.job.handle_command(cx, &command, &who.user).map_err(Refusal::from)
@@ -221,13 +222,13 @@ impl<B: Backend> Engine<B> {
     }
 }
 
-impl From<lifecycle::Refusal> for Refusal {
-    fn from(refusal: lifecycle::Refusal) -> Refusal {
+impl From<job::Refusal> for Refusal {
+    fn from(refusal: job::Refusal) -> Refusal {
         Refusal::new(Refusal::CONFLICT, refusal.cause, refusal.hint)
     }
 }
 
-fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal> {
+fn scaling(job: &Job, scale: Scale) -> Result<job::Command, Refusal> {
     let bad = |cause: String, hint: String| Err(Refusal::new(Refusal::BAD_INPUT, cause, hint));
     let (manifest, Scale { task, replicas, min_available }) = (job.manifest(), scale);
     let (name, names): (_, Vec<&str>) =
@@ -262,7 +263,7 @@ fn scaling(job: &Lifecycle, scale: Scale) -> Result<lifecycle::Command, Refusal>
             format!("with {replicas} replicas, the names of its pods would be too long"),
             "ask for fewer".into(),
         ),
-        _ => Ok(lifecycle::Command::Scale {
+        _ => Ok(job::Command::Scale {
             task: position,
             replicas,
             min_available: min_available.filter(|&min| min > 0),

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::lifecycle::Lifecycle;
+use remuster_core::Job;
 use remuster_scheduler::{Application, Decision, Shape, Update};
 
 use super::api::Refusal;
 use super::{Backend, Engine};
 
-pub(super) fn shapes(backend: &impl Backend, job: &Lifecycle) -> Vec<Shape> {
+pub(super) fn shapes(backend: &impl Backend, job: &Job) -> Vec<Shape> {
     let mut shapes = Shape::of_tasks(job);
     backend.constrain(job.uid(), &mut shapes);
     shapes
 }
 
-pub(super) fn application(backend: &impl Backend, job: &Lifecycle) -> Application {
+pub(super) fn application(backend: &impl Backend, job: &Job) -> Application {
     Application::of(job, shapes(backend, job))
 }
 

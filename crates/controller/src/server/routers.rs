@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use remuster_core::Signal;
 use remuster_core::health::{Evidence, Subject};
-use remuster_core::service::{RouterStatus, Routes};
+use remuster_core::model::service::{RouterStatus, Routes};
 use remuster_protocol::v1::{self, injection::Fault};
 use tokio::sync::watch;
 
@@ -98,7 +98,7 @@ impl<B: Backend> Engine<B> {
             _ => None,
         };
         let (now, subject) = (self.clock.now(), Subject { node, device });
-        self.ledger.accuse(now, subject, evidence, reason, false);
+        self.ledger.record_fault(now, subject, evidence, reason, false);
         Ok(())
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use remuster_core::Job;
 use remuster_core::health::Subject;
-use remuster_core::lifecycle::Lifecycle;
-use remuster_core::service::State;
+use remuster_core::model::service::State;
 use remuster_formats::resource_file::Node;
 use tokio::sync::oneshot;
 
@@ -76,7 +76,7 @@ impl<B: Backend> Engine<B> {
         self.restockings.push(Restocking { outcome, awaited, failed, reply });
     }
 
-    fn services_where(&self, test: impl Fn(&Lifecycle) -> bool) -> Vec<String> {
+    fn services_where(&self, test: impl Fn(&Job) -> bool) -> Vec<String> {
         let passes = |uid: &&String| self.index.get(uid).is_ok_and(|entry| test(&entry.job));
         self.services.iter().filter(passes).cloned().collect()
     }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::manifest::{Manifest, Scheduling};
+use remuster_core::Job;
+use remuster_core::model::manifest::{Manifest, Scheduling};
+use remuster_core::model::submission::Submission;
 use remuster_formats::Problem;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
@@ -48,11 +49,11 @@ impl<B: Backend> Engine<B> {
             room_for = room_for.checked_sub(jobs.count()).ok_or_else(full)?;
             self.admit_all(jobs, &who)
         };
-        let admitted: Vec<Result<Vec<Lifecycle>, Refusal>> = sets.into_iter().map(admit).collect();
-        let to_store: Vec<&[Lifecycle]> = admitted.iter().flatten().map(Vec::as_slice).collect();
+        let admitted: Vec<Result<Vec<Job>, Refusal>> = sets.into_iter().map(admit).collect();
+        let to_store: Vec<&[Job]> = admitted.iter().flatten().map(Vec::as_slice).collect();
         let stored = self.recorder.database().submit(&to_store, self.mode.serves_home);
         let mut verdicts = stored.map(Vec::into_iter).map_err(|error| Refusal::unstored(&error));
-        let accept = |jobs: Result<Vec<Lifecycle>, Refusal>| {
+        let accept = |jobs: Result<Vec<Job>, Refusal>| {
             let jobs = jobs?;
             let refusal = match &mut verdicts {
                 Ok(verdicts) => {
@@ -69,7 +70,7 @@ impl<B: Backend> Engine<B> {
         admitted.into_iter().map(accept).collect()
     }
 
-    fn admit_all(&mut self, jobs: NewJobs, who: &Bearer) -> Result<Vec<Lifecycle>, Refusal> {
+    fn admit_all(&mut self, jobs: NewJobs, who: &Bearer) -> Result<Vec<Job>, Refusal> {
         let mut admitted = Vec::new();
         for manifest in jobs.manifests {
             match self.admit(manifest, jobs.directory.clone(), who) {
@@ -108,9 +109,9 @@ impl<B: Backend> Engine<B> {
         manifest: Manifest,
         directory: Option<String>,
         who: &Bearer,
-    ) -> Result<Lifecycle, Refusal> {
+    ) -> Result<Job, Refusal> {
         let now = self.clock.now();
-        let mut job = Lifecycle::new(Submission {
+        let mut job = Job::new(Submission {
             uid: random_id(),
             manifest,
             user: who.user.clone(),
@@ -119,6 +120,7 @@ impl<B: Backend> Engine<B> {
             directory,
             key: random_id(),
             at: now,
+            inherited_secrets: Vec::new(),
         });
         job.inherit_secrets(&ENVIRONMENT_SECRETS);
         let queue = self.scheduler.admit(now, room::application(&self.backend, &job)).map_err(
@@ -136,12 +138,12 @@ impl<B: Backend> Engine<B> {
         Ok(job)
     }
 
-    fn withdraw(&mut self, jobs: &[Lifecycle]) {
+    fn withdraw(&mut self, jobs: &[Job]) {
         let removals = jobs.iter().map(|job| Update::Remove(job.uid().into()));
         self.scheduler.handle_updates(self.clock.now(), removals);
     }
 
-    pub(super) fn begin(&mut self, job: Lifecycle) -> String {
+    pub(super) fn begin(&mut self, job: Job) -> String {
         let uid = job.uid().to_owned();
         self.counts.submitted += 1;
         self.insert(job, None, 0);

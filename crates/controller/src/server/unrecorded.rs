@@ -1,8 +1,8 @@
 //! What has happened without a record: pods that were made while the store could not be written,
 //! and jobs that were cancelled while no server answered.
 
-use remuster_core::lifecycle::Effect;
-use remuster_core::pod::{PodPhase, PodStatus};
+use remuster_core::Effect;
+use remuster_core::model::pod::{PodPhase, PodStatus};
 use remuster_store::Bearer;
 
 use super::api::Command;

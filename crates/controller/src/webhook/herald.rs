@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::goodput::Goodput;
-use remuster_core::record::{Action, Incident, Phase, Report};
+use remuster_core::model::record::Goodput;
+use remuster_core::model::record::{Action, Incident, Phase, Report};
 use remuster_core::text::clipped;
 use remuster_core::wording::{job_line, remedy};
 use serde::Serialize;

@@ -13,7 +13,7 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use percent_encoding::percent_decode_str;
-use remuster_core::time::Backoff;
+use remuster_core::model::time::Backoff;
 use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::BuilderVerifierExt;
 
@@ -42,7 +42,7 @@ impl FromStr for Address {
         let uri: Uri =
             format!("{}://{host}{path}", scheme.to_lowercase()).parse().map_err(|_| bad)?;
         let is_usable = matches!(uri.scheme_str(), Some("http" | "https"))
-            && remuster_core::address::split(host).is_some();
+            && remuster_core::model::address::split(host).is_some();
         let basic = |user: &str| {
             let colon = if user.contains(':') { "" } else { ":" };
             let pair: Vec<u8> = percent_decode_str(user).chain(colon.bytes()).collect();

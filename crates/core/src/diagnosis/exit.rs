@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::traceback::{self, Traceback};
-use super::{ENDED_ON_PURPOSE, Finding, stack};
+use super::{ENDED_ON_PURPOSE, ErrorKind, Finding, stack};
 use crate::Signal;
-use crate::node::{End, Exit, RankStatus};
-use crate::record::{Class, Kind};
-use crate::signature::{self, Match, Signature, WARM_START_VOID};
+use crate::diagnosis::signatures::{self, Match, WARM_START_VOID};
+use crate::model::node::{End, Exit, RankStatus};
+use crate::model::record::{Class, Kind};
+use crate::model::signature::Signature;
 
 /// Output further back than this is unlikely to be about the failure. A C++ backtrace, which
 /// follows the message that matters, is not counted, nor is source code that `rich` quotes.
@@ -16,15 +17,24 @@ const EVIDENCE_CHARS_MAX: usize = 300;
 /// A traceback this long before an exit was of an error that the program handled.
 const SHUTDOWN_MAX: Duration = Duration::from_secs(30);
 
-/// The exceptions that a person causes, with Ctrl-C or by quitting pdb.
-const DELIBERATE: [&str; 2] = ["KeyboardInterrupt", "bdb.BdbQuit"];
+/// How the lines begin that name these exceptions.
+const EXCEPTIONS: [(&str, ErrorKind); 6] = [
+    ("KeyboardInterrupt", ErrorKind::Interrupt),
+    ("bdb.BdbQuit", ErrorKind::Interrupt),
+    ("ImportError", ErrorKind::Import),
+    ("ModuleNotFoundError", ErrorKind::Import),
+    ("AttributeError", ErrorKind::Import),
+    ("remuster.RecoveryError", ErrorKind::Recovery),
+];
+/// How PyTorch and Python say that an allocation failed.
+const MEMORY_ERRORS: [&str; 3] = ["out of memory", "can't allocate memory", "MemoryError"];
 
 pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) -> Finding {
     let finding = by_status_and_output(rank, exit, signatures);
     let signals = [rank.obeyed, Some(Signal(exit.end.code() - 128))];
     let is_deliberate =
         signals.into_iter().flatten().any(|s| [Signal::INT, Signal::QUIT].contains(&s))
-            || DELIBERATE.iter().any(|name| finding.evidence.starts_with(name));
+            || finding.error == Some(ErrorKind::Interrupt);
     if is_deliberate {
         let hint = Some("run the job again when it is wanted".into());
         Finding { no_restart: Some(ENDED_ON_PURPOSE.into()), hint, ..finding }
@@ -94,7 +104,7 @@ fn by_status_and_output(rank: &RankStatus, exit: &Exit, signatures: &[Signature]
     }
     let (stderr, stdout) = (recent(&rank.stderr), recent(&rank.stdout));
     let found =
-        signature::find(signatures, &stderr).or_else(|| signature::find(signatures, &stdout));
+        signatures::find(signatures, &stderr).or_else(|| signatures::find(signatures, &stdout));
     let output = Some(if stderr.is_empty() { &stdout } else { &stderr }).filter(|s| !s.is_empty());
     let finding = Finding { detail: stack::display(&rank.stack).or(output.cloned()), ..finding };
     match found {
@@ -112,15 +122,16 @@ pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Find
     let finding = Finding {
         rank: Some(rank.rank),
         detail: Some(text),
+        error: error_kind(headline),
         specific: true,
         ..Finding::new(Kind::Exit, Class::User, clip(headline), ago)
     };
     for (depth, message) in messages.iter().enumerate() {
-        match signature::find(signatures, message) {
+        match signatures::find(signatures, message) {
             // It lost its peers only while handling an error of its own.
             Some(found) if found.class == Class::Victim && depth > 0 => {
                 let root = messages[0].lines().next().unwrap_or(headline);
-                return Some(Finding { evidence: clip(root), ..finding });
+                return Some(Finding { evidence: clip(root), error: error_kind(root), ..finding });
             }
             Some(found) => return Some(classed(finding, found)),
             None => {}
@@ -137,7 +148,22 @@ fn classed(finding: Finding, found: Match<'_>) -> Finding {
         _ => finding.kind,
     };
     let evidence = clip(found.line);
-    Finding { kind, class: found.class, evidence, hint: found.hint, specific: true, ..finding }
+    let error = error_kind(found.line);
+    Finding {
+        kind,
+        class: found.class,
+        evidence,
+        error,
+        hint: found.hint,
+        specific: true,
+        ..finding
+    }
+}
+
+fn error_kind(line: &str) -> Option<ErrorKind> {
+    let named = EXCEPTIONS.iter().find(|(name, _)| line.trim_start().starts_with(name));
+    let is_of_memory = MEMORY_ERRORS.iter().any(|text| line.contains(text));
+    named.map(|&(_, kind)| kind).or(is_of_memory.then_some(ErrorKind::Memory))
 }
 
 fn recent(output: &str) -> String {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Finding, left_early, raised_first, stack};
-use crate::node::RankStatus;
-use crate::record::{Class, Kind};
-use crate::signature::Signature;
-use crate::time::Span;
-use crate::watchdog::Stall;
+use crate::diagnosis::watchdog::Stall;
+use crate::model::node::RankStatus;
+use crate::model::record::{Class, Kind};
+use crate::model::signature::Signature;
+use crate::model::time::Span;
 
 pub fn diagnose_hang(ranks: &[RankStatus], stall: &Stall, signatures: &[Signature]) -> Finding {
     let quiet = Span(stall.quiet);

@@ -2,8 +2,12 @@
 
 mod exit;
 mod hang;
+pub mod signatures;
 pub mod stack;
+pub mod straggler;
 pub mod traceback;
+pub mod watchdog;
+pub mod xid;
 
 #[cfg(test)]
 mod tests;
@@ -12,10 +16,10 @@ use std::time::Duration;
 
 pub use hang::diagnose_hang;
 
-use crate::node::{Exit, RankStatus};
-use crate::pod::PodStatus;
-use crate::record::{Action, Class, Incident, Kind};
-use crate::signature::Signature;
+use crate::model::node::{Exit, RankStatus};
+use crate::model::pod::PodStatus;
+use crate::model::record::{Action, Class, Incident, Kind};
+use crate::model::signature::Signature;
 use crate::{Signal, Time};
 
 /// Why a job that a person has stopped, other than through its launcher, is not restarted.
@@ -37,25 +41,54 @@ pub struct Finding {
     pub task: Option<u32>,
     /// Why the job must end rather than restart, if it must.
     pub no_restart: Option<String>,
+    pub error: Option<ErrorKind>,
+}
+
+/// The errors of a script that have remedies of their own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    /// A person has pressed Ctrl-C, or has quit the debugger.
+    Interrupt,
+    /// A module, or a name in one, is missing.
+    Import,
+    /// An allocation has failed.
+    Memory,
+    /// The training API has refused to go on with its state.
+    Recovery,
 }
 
 impl Finding {
     pub fn new(kind: Kind, class: Class, evidence: String, ago: Duration) -> Finding {
-        let (rank, detail, hint, victims) = (None, None, None, Vec::new());
-        let (specific, exit_code, task) = (false, None, None);
         Finding {
             kind,
             class,
-            rank,
+            rank: None,
             evidence,
-            detail,
-            hint,
-            specific,
+            detail: None,
+            hint: None,
+            specific: false,
             ago,
-            victims,
-            exit_code,
-            task,
+            victims: Vec::new(),
+            exit_code: None,
+            task: None,
             no_restart: None,
+            error: None,
+        }
+    }
+
+    /// The evidence without its numbers, since pids, ports and sizes differ between repeats of an error.
+    pub fn fingerprint(&self) -> String {
+        self.evidence.chars().filter(|c| !c.is_ascii_digit()).collect()
+    }
+
+    /// Whether the same processes might get through the step at a second try.
+    pub fn is_transient(&self) -> bool {
+        match (self.kind, self.class) {
+            (Kind::Exit, Class::Transient) => true,
+            // Fragmentation alone can make an allocation fail.
+            (Kind::Exit, Class::User) => self.error == Some(ErrorKind::Memory),
+            (Kind::Hang, _) => self.rank.is_none(),
+            _ => false,
         }
     }
 
@@ -105,6 +138,7 @@ impl Finding {
             steps_lost: None,
             inexact: Vec::new(),
             part_of: None,
+            allocation: None,
         }
     }
 
@@ -237,5 +271,15 @@ stored! {
         "exit_code" => exit_code: Option<i32>,
         "task" => task: Option<u32>,
         "no_restart" => no_restart: Option<String>,
+        "error" => error: Option<ErrorKind>,
+    }
+}
+
+stored! {
+    enum ErrorKind {
+        "Interrupt" => Interrupt,
+        "Import" => Import,
+        "Memory" => Memory,
+        "Recovery" => Recovery,
     }
 }

@@ -1,9 +1,9 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::diagnosis::watchdog::Stall;
 use crate::fixtures::{IN_COLLECTIVE, PEER_LOST, rank, secs};
-use crate::node::End;
-use crate::watchdog::Stall;
+use crate::model::node::End;
 
 fn first_cause(ranks: &[RankStatus]) -> Finding {
     diagnose_exits(ranks, &[]).expect("a rank has failed").finding
@@ -209,7 +209,7 @@ fn fuzz_output_always_gives_a_finding_that_can_be_shown() {
             assert!(!evidence.trim().is_empty() && !evidence.contains('\n'), "{evidence:?}");
             assert!(evidence.chars().count() < 1000, "{evidence:?}");
         }
-        assert!(crate::xid::class(&[], text) == Class::Watch || text.contains("Xid ("));
+        assert!(crate::diagnosis::xid::class(&[], text) == Class::Watch || text.contains("Xid ("));
         let shown = crate::text::as_on_terminal(text.as_bytes());
         assert!(!shown.contains(|own: char| own.is_control() && !"\n\t".contains(own)));
     });

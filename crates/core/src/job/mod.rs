@@ -1,498 +1,397 @@
-//! The life of one job.
+//! A whole job: one journal, one budget, and the work that draws on them.
 //!
-//! ```text
-//! Mustering -> Running -> [Settling] -> Stopping -> Ended
-//!     ^         ^  \--> Halting ------^    |
-//!     |         \---------/                |
-//!     \------------ [BackingOff] <---------/
-//! ```
-//!
-//! A job of tasks is `Working` in place of all the stages between mustering and stopping.
+//! | Type | Its processes are started by |
+//! |---|---|
+//! | [`Job`] | a server, as pods that its scheduler places |
+//! | [`LaunchedJob`] | `remuster run` on each node, or Slurm |
+//! | [`ForeignJob`] | another operator |
 
-mod blame;
-mod climb;
-mod ending;
-mod faults;
-mod gang;
-mod history;
-mod hosted;
-mod keepers;
-mod membership;
-mod moves;
-mod muster;
-mod orders;
-mod outage;
-mod resuming;
-mod round;
-mod seating;
-mod standing;
-mod watch;
-mod working;
+mod commands;
+mod foreign;
+pub mod index;
+mod launched;
+mod summary;
+mod work;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
+use serde::{Deserialize, Serialize};
 
-use self::blame::Blame;
-pub use self::ending::Stranded;
-use self::ending::{Ending, Next};
-use self::gang::Gang;
-use self::history::History;
-use self::keepers::Keepers;
-use self::round::Round;
-use self::watch::{Outcome, Watcher};
-use crate::batch::Backlog;
-use crate::diagnosis::{diagnose_hang, diagnose_late_crash};
-use crate::health::Ledger;
-use crate::node::{NodeId, NodeStatus, Order};
-use crate::planner::{Payer, Planner};
-use crate::record::{Attempt, Incident, Report, Summary};
-use crate::spec::{JobSpec, Owner};
-use crate::straggler::Stragglers;
-use crate::{Signal, Time};
+pub use self::commands::{Command, Refusal, Transition};
+pub use self::foreign::ForeignJob;
+pub use self::launched::LaunchedJob;
+pub use self::summary::Holdup;
+use self::work::Work;
+use crate::budget::Budget;
+use crate::effect::Effects;
+use crate::health::Subject;
+use crate::health::reported::ReportedFault;
+use crate::journal::Journal;
+use crate::model::manager::{self, Call, Roster};
+use crate::model::manifest::Manifest;
+use crate::model::placement::{Placement, Slot};
+use crate::model::pod::{Eviction, PodOrder, PodPhase, PodStatus, Removal};
+use crate::model::record::{Incident, Phase};
+use crate::model::secrets::Secrets;
+use crate::model::service::{RouterStatus, Routes, ServiceSummary, State, Traffic};
+use crate::model::submission::Submission;
+use crate::pods::{Demand, Ending, Pods};
+use crate::work::gang::Gang;
+use crate::work::gang_pods::slot_of_launcher;
+use crate::work::managed::Managed;
+use crate::work::service::Serving;
+use crate::{Context, Effect, Time, WorkContext};
 
-/// How often leases, progress and the ledger are looked at when no event prompts it.
-const REVIEW_EVERY: Duration = Duration::from_secs(1);
-
-/// How long after a restart of the controller its nodes may need to say where a round stands.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-
-/// What a job is given with each event.
-pub struct Context<'a> {
-    pub now: Time,
-    pub ledger: &'a mut Ledger,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Effect {
-    /// The job's state has changed in a way that must be durable before the orders that follow.
-    Save,
-    Attempt(Attempt),
-    /// A new incident, or a later version of the one with the same number.
-    Incident(Incident),
-    Order {
-        node: NodeId,
-        order: Order,
-    },
-    /// A line for the user.
-    Notice(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Stage {
-    /// Waiting for enough nodes.
-    Mustering,
-    Running,
-    Working,
-    /// A rank has failed, but perhaps only as a victim.
-    Settling,
-    /// Ranks that use the training API are parked, or about to be. The round says what for.
-    Halting,
-    Stopping {
-        signal: Signal,
-        hung: Vec<u32>,
-        then: Next,
-    },
-    BackingOff,
-    Ended(Ending),
-}
-
-/// The state machine of a job.
+/// A job that has been submitted to a server.
 ///
-/// Feed it with the `handle_*` methods, then drain [`Job::poll_effect`]. Store the records, the
-/// ledger's changes and, on [`Effect::Save`], the job itself, before sending any order. Call
-/// [`Job::handle_timeout`] at [`Job::poll_timeout`]. A job read back from the store goes on where
-/// it was after [`Job::handle_reloaded`], once its agents have connected again.
+/// Call [`Job::handle_loaded`] first, whether it is new or read back from the store. After each
+/// `handle_*` method, drain [`Job::poll_effect`], and store the records and the job itself before
+/// acting on the rest. Call [`Job::handle_timeout`] at [`Job::poll_timeout`].
 #[derive(Clone, Debug)]
 pub struct Job {
-    spec: JobSpec,
-    stage: Stage,
-    /// The present stage's.
-    deadline: Option<Time>,
-    review_at: Time,
-    /// When to start, or to grow, with the nodes that are there; or to try a task again.
-    last_call_at: Option<Time>,
-    gang: Gang,
-    round: Option<Round>,
-    keepers: Keepers,
-    /// The highest step of which the ranks have reported a checkpoint.
-    checkpointed: Option<u64>,
-    watcher: Watcher,
-    stragglers: Stragglers,
-    blame: Blame,
-    planner: Planner,
-    history: History,
-    backlog: Option<Box<Backlog>>,
-    owner: Owner,
-    /// The nodes of its allocation that are known never to join, each with why.
-    absent: BTreeMap<String, String>,
-    /// The next attempt is to start cold.
-    wants_cold_start: bool,
-    /// No rank is to start, and nodes that go were meant to.
-    held: bool,
-    /// There are changes that no order waits for.
-    unsaved: bool,
-    shortage_shown: bool,
-    /// The launchers whose leases the last review has ended.
-    silent: Vec<String>,
-    effects: VecDeque<Effect>,
+    /// Its spec, its phase, and what each of its slots holds.
+    pods: Pods,
+    journal: Journal,
+    budget: Budget,
+    work: Work,
+    effects: Effects,
 }
 
+/// Inputs.
 impl Job {
-    pub fn new(spec: JobSpec, now: Time) -> Job {
+    pub fn new(submission: Submission) -> Job {
         Job {
-            stage: Stage::Mustering,
-            deadline: Some(now + spec.nodes.join_timeout),
-            review_at: now + REVIEW_EVERY,
-            last_call_at: None,
-            gang: Gang::default(),
-            round: None,
-            keepers: Keepers::default(),
-            checkpointed: None,
-            watcher: Watcher::default(),
-            stragglers: Stragglers::default(),
-            blame: Blame::default(),
-            planner: Planner::default(),
-            history: History::new(now),
-            backlog: None,
-            owner: Owner::default(),
-            absent: BTreeMap::new(),
-            wants_cold_start: false,
-            held: false,
-            unsaved: false,
-            shortage_shown: false,
-            silent: Vec::new(),
-            effects: VecDeque::from([Effect::Save]),
-            spec,
+            journal: Journal::new(submission.at),
+            budget: Budget::default(),
+            work: Work::new(&submission),
+            pods: Pods::new(submission),
+            effects: Effects::new(),
         }
     }
 
-    /// The same for a job that takes up the records of an earlier run, and with `owing` its budget.
-    pub fn continuing(spec: JobSpec, now: Time, earlier: Report, owing: bool) -> Job {
-        let Summary { retries_used, retries_left, .. } = earlier.job;
-        let planner = owing.then(|| Planner::continuing(retries_used, retries_left));
-        let owner =
-            Owner { namespace: earlier.job.namespace.clone(), user: earlier.job.user.clone() };
-        let (planner, history) = (planner.unwrap_or_default(), History::continuing(now, earlier));
-        let gang = Gang { earlier: history.attempts(), ..Gang::default() };
-        Job { planner, history, owner, gang, ..Job::new(spec, now) }
+    /// Gives the work an input, and then takes the steps that follow from it.
+    fn handle<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: impl FnOnce(&mut Work, &mut WorkContext<'_>, &mut Pods) -> T,
+    ) -> T {
+        let cx = &mut cx.for_work(&mut self.journal, &mut self.budget, &mut self.effects);
+        let result = input(&mut self.work, cx, &mut self.pods);
+        self.work.advance(cx, &mut self.pods);
+        result
     }
 
-    pub fn with_owner(self, owner: Owner) -> Job {
-        Job { owner, ..self }
+    pub fn set_queue(&mut self, queue: String) {
+        self.pods.submission_mut().queue = queue;
     }
 
-    pub fn poll_effect(&mut self) -> Option<Effect> {
-        self.history.poll_record().or_else(|| self.effects.pop_front())
+    /// Treats those of `secrets` that appear in the job's command as the job's own.
+    pub fn inherit_secrets(&mut self, secrets: &Secrets) {
+        self.pods.submission_mut().inherit_secrets(secrets);
     }
 
-    pub fn poll_timeout(&self) -> Option<Time> {
-        let at = self.poll_deadline().map_or(self.review_at, |at| at.min(self.review_at));
-        Some(at).filter(|_| !self.phase().has_ended())
-    }
-
-    /// The same without the periodic review, which a simulator skips while nothing changes.
-    pub fn poll_deadline(&self) -> Option<Time> {
-        let round = self.round.as_ref().map(|round| round.deadline);
-        let timers = [self.deadline, round, self.last_call_at];
-        timers.into_iter().flatten().min().filter(|_| !self.phase().has_ended())
-    }
-
-    /// An agent has connected, with this status. It may have missed orders, so it gets the
-    /// standing one again.
-    pub fn handle_connected(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
-        if self.is_over_for(&status) {
-            return;
+    /// Gives again the orders that may have been lost. Each is safe to repeat.
+    pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
+        for (slot, pod) in self.pods.replicas().pods() {
+            let (serial, attempt) = (pod.serial, pod.attempt);
+            self.effects.extend(match self.pods.replicas()[slot].placement.clone() {
+                Some(placement) if !pod.stopping => {
+                    Some(Effect::Create(PodOrder { serial, slot, placement, attempt }))
+                }
+                _ if self.serving().is_some_and(|serving| !serving.has_deleted(serial)) => None,
+                _ => Some(Effect::Delete { serial }),
+            });
         }
-        let (node, queued) = (status.profile.id(), self.effects.len());
-        self.handle_status(cx, status);
-        let told =
-            |effect: &Effect| matches!(effect, Effect::Order { node: to, .. } if *to == node);
-        if !self.effects.iter().skip(queued).any(told) {
-            self.effects.extend(self.standing_orders(&node));
+        self.handle(cx, |work, cx, _| work.handle_loaded(cx.now));
+    }
+
+    pub fn handle_allocated(&mut self, cx: &mut Context<'_>, slots: Vec<(Slot, Placement)>) {
+        self.handle(cx, |_, cx, pods| pods.allocate(cx, slots));
+    }
+
+    pub fn handle_evicted(&mut self, cx: &mut Context<'_>, slots: &[Slot], cause: &Eviction) {
+        self.handle(cx, |work, cx, pods| work.handle_evicted(cx, pods, slots, cause));
+    }
+
+    /// The scheduler has given up on the job.
+    pub fn handle_unplaceable(&mut self, cx: &mut Context<'_>, reason: String) {
+        self.handle(cx, |work, cx, pods| {
+            pods.forget_asks();
+            work.begin_ending(cx, pods, Ending::failed(reason));
+        });
+    }
+
+    pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: u32, status: &PodStatus) {
+        let found = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
+        let Some((slot, before)) = found.map(|(slot, pod)| (slot, pod.clone())) else { return };
+        // This comes before evidence is clipped, which could leave half of a secret.
+        let mut status = status.clone();
+        self.submission().blank(status.failures.iter_mut().flat_map(|failure| {
+            failure.reason.iter_mut().chain([&mut failure.stderr, &mut failure.stdout])
+        }));
+        self.handle(cx, |work, cx, pods| work.handle_pod(cx, pods, slot, &before, &status));
+    }
+
+    /// Lets `input` feed the gang, if the job has one.
+    pub fn handle_gang(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: impl FnOnce(&mut Gang, &mut WorkContext<'_>),
+    ) {
+        if self.gang().is_some() {
+            self.handle(cx, |work, cx, _| {
+                if let Work::Gang(gang) = work {
+                    input(gang.gang_mut(), cx);
+                }
+            });
         }
     }
 
-    pub fn handle_status(&mut self, cx: &mut Context<'_>, status: NodeStatus) {
-        if self.phase().has_ended() {
-            // It may be a node that was given up for lost, and so was not told.
-            if !self.has_node(&status.profile.id()) && !self.is_over_for(&status) {
-                self.effects
-                    .push_back(Effect::Order { node: status.profile.id(), order: Order::Finish });
+    /// Returns false if the job is no service, or has no such router.
+    pub fn handle_router(&mut self, cx: &mut Context<'_>, status: RouterStatus) -> bool {
+        self.handle(cx, |work, cx, pods| match work {
+            Work::Service(serving) => serving.handle_router(cx, pods, status),
+            _ => false,
+        })
+    }
+
+    pub fn handle_manager(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: Call,
+    ) -> Result<(), manager::Refusal> {
+        self.handle(cx, |work, cx, pods| match work {
+            Work::Managed(managed) => managed.handle_call(cx, pods, call),
+            _ => Err(manager::Refusal::Off),
+        })
+    }
+
+    /// What monitors report of `node` has changed. `fresh` has the new faults, each with its evidence.
+    pub fn handle_reported(
+        &mut self,
+        cx: &mut Context<'_>,
+        node: &str,
+        fresh: &[(ReportedFault, String)],
+    ) {
+        self.handle(cx, |work, cx, pods| {
+            if let Work::Gang(gang) = work {
+                fresh.iter().for_each(|(fault, evidence)| {
+                    gang.handle_reported(cx, pods, node, fault, evidence)
+                });
             }
-        } else if self.admit(cx, status) {
-            self.advance(cx);
-        }
+        });
     }
 
-    /// This incarnation of a node's agent is known to be dead, and its ranks with it.
-    pub fn handle_dead(&mut self, cx: &mut Context<'_>, node: &NodeId, incarnation: u64) {
-        if !self.phase().has_ended()
-            && self.gang.members.get(node).is_some_and(|m| m.status.incarnation == incarnation)
-        {
-            self.lose(cx, node, "its agent died", Duration::ZERO);
-            self.advance(cx);
-        }
+    /// The ledger has changed, or what is known of the nodes that are down.
+    pub fn handle_health(&mut self, cx: &mut Context<'_>, is_down: impl Fn(&str) -> bool) {
+        self.handle(cx, |work, cx, pods| {
+            if let Work::Service(serving) = work {
+                serving.handle_health(cx, pods, is_down);
+            }
+        });
     }
 
     pub fn handle_timeout(&mut self, cx: &mut Context<'_>) {
-        if self.poll_timeout().is_none_or(|at| cx.now < at) {
-            return;
-        }
-        if self.review_at <= cx.now {
-            self.review(cx);
-        }
-        if self.last_call_at.take_if(|at| *at <= cx.now).is_some() {
-            self.muster(cx, true);
-            self.deal_to_all(cx);
-        }
-        if self.round.as_ref().is_some_and(|round| round.deadline <= cx.now) {
-            self.round_timed_out(cx);
-        }
-        if self.deadline.take_if(|at| *at <= cx.now).is_some() {
-            match self.stage {
-                Stage::Mustering => self.strand(cx),
-                Stage::Working => {
-                    let ending = Ending::stranded(self.shortage(cx));
-                    self.stop(cx, Signal::TERM, Vec::new(), Next::End(ending));
-                }
-                Stage::Running => {
-                    let outcome = self.watcher.handle_timeout(cx.now);
-                    self.apply(cx, outcome);
-                }
-                Stage::BackingOff => self.begin_muster(cx),
-                _ => {}
+        self.handle(cx, |work, cx, pods| {
+            if let Work::Gang(gang) = work {
+                gang.gang_mut().handle_timeout(cx);
             }
-        }
-        self.advance(cx);
-    }
-
-    /// The driver was not running for `span`, which must not count against anyone.
-    pub fn handle_pause(&mut self, span: Duration) {
-        self.deadline = self.deadline.map(|deadline| deadline + span);
-        self.round.iter_mut().for_each(|round| round.deadline = round.deadline + span);
-        self.gang.members.values_mut().for_each(|member| member.heard_at = member.heard_at + span);
-    }
-
-    /// Gives each node a whole lease in which to connect to this controller.
-    pub fn handle_reloaded(&mut self, now: Time) {
-        self.gang.members.values_mut().for_each(|member| member.heard_at = now);
-        let connected_by = now + self.spec.nodes.lease.min(RECONNECT_TIMEOUT);
-        self.round.iter_mut().for_each(|round| round.deadline = round.deadline.max(connected_by));
-        if self.stage == Stage::Mustering && !self.gang.members.is_empty() {
-            self.deadline = self.deadline.max(Some(now + self.spec.nodes.lease));
-        }
-    }
-
-    /// The user has ended the whole job.
-    pub fn handle_interrupt(&mut self, cx: &mut Context<'_>, signal: Signal) {
-        self.interrupt(cx, signal);
-        self.advance(cx);
-    }
-
-    /// A node that the job expects has not been able to start its agent.
-    pub fn handle_absent(&mut self, cx: &mut Context<'_>, node: String, why: String) {
-        if !self.gang.members.values().any(|member| member.name() == node) {
-            // Nodes often fail alike.
-            let is_news = !self.absent.values().any(|other| *other == why);
-            self.effects
-                .extend(is_news.then(|| Effect::Notice(format!("{node} cannot join: {why}"))));
-            self.absent.insert(node, why);
-            self.effects.push_back(Effect::Save);
-            self.advance(cx);
-        }
-    }
-
-    /// No agent will ever report again, so a job that is ending need not wait for them.
-    pub fn handle_abandoned(&mut self, cx: &Context<'_>) {
-        if let Some(Next::End(ending)) = self.next() {
-            self.end(cx, ending.clone());
-        }
-    }
-
-    /// Takes the steps that the nodes' statuses now allow.
-    fn advance(&mut self, cx: &mut Context<'_>) {
-        loop {
-            let before = std::mem::discriminant(&self.stage);
-            match &self.stage {
-                Stage::Mustering => self.muster(cx, false),
-                Stage::Running | Stage::Settling => self.watch(cx),
-                Stage::Working => self.work(cx),
-                Stage::Halting => self.follow_round(cx),
-                Stage::Stopping { then, .. } if self.gang.all_stopped() => {
-                    self.stopped(cx, then.clone())
-                }
-                _ => {}
+            if let Some(split) = pods.handle_timeout(cx.now) {
+                work.handle_event(cx, pods, split);
             }
-            if std::mem::discriminant(&self.stage) == before {
-                return self.check_invariants();
+            while let Some(due) = pods.timers_mut().pop_due(cx.now) {
+                work.act(cx, pods, due);
             }
-        }
-    }
-
-    fn check_invariants(&self) {
-        let stage = &self.stage;
-        debug_assert_eq!(matches!(stage, Stage::Ended(_)), self.history.ended_at.is_some());
-        debug_assert!(
-            match stage {
-                Stage::Working => self.backlog.is_some(),
-                Stage::Running | Stage::Settling => self.backlog.is_none(),
-                Stage::Halting => self.round.is_some(),
-                Stage::BackingOff => self.deadline.is_some(),
-                Stage::Stopping { .. } | Stage::Ended(_) => self.round.is_none(),
-                Stage::Mustering => true,
-            },
-            "{stage:?} does not fit the backlog, the round or the deadline"
-        );
-        debug_assert!(self.backlog.is_some() || self.gang.has_disjoint_ranks());
-        debug_assert!(
-            self.spec
-                .policy
-                .restarts_max
-                .is_none_or(|max| { self.planner.retries_used() <= max || self.gang.earlier > 0 })
-        );
-    }
-
-    fn watch(&mut self, cx: &mut Context<'_>) {
-        self.observe(cx);
-        self.judge_resumption(cx);
-        if !matches!(self.stage, Stage::Running | Stage::Settling) {
-            return;
-        }
-        self.heed_notices(cx);
-        self.follow_round(cx);
-        if !matches!(self.stage, Stage::Running | Stage::Settling) {
-            return;
-        }
-        if self.round.is_none() && !self.gang.released && self.gang.all_done() {
-            self.gang.released = true;
-            self.direct();
-        }
-        if self.gang.any_failed() {
-            // After a reload, the first node to connect need not be the first that had a fault.
-            if self.gang.seated().all(|(_, member)| member.whole) {
-                self.diagnose(cx);
-            }
-        } else if self.gang.all_finished() {
-            if let Some(finding) = diagnose_late_crash(&self.gang.ranks(cx.now)) {
-                let node = self.node_of_culprit(&finding);
-                return self.recover(cx, finding, node, Payer::Job);
-            }
-            self.vouch(cx, self.has_lasted());
-            self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
-        } else if self.stage == Stage::Running {
-            let outcome = self.watcher.handle_answers(cx.now, &self.spec.policy, &self.gang);
-            self.apply(cx, outcome);
-        }
-    }
-
-    fn observe(&mut self, cx: &Context<'_>) {
-        if self.history.observe(cx.now, &self.gang) {
-            self.effects.push_back(Effect::Save);
-        }
-    }
-
-    fn review(&mut self, cx: &mut Context<'_>) {
-        self.expire_leases(cx);
-        self.pardon(cx);
-        let expiry =
-            self.gang.members.values().map(|member| member.heard_at + self.spec.nodes.lease).min();
-        self.review_at =
-            expiry.map_or(cx.now + REVIEW_EVERY, |expiry| expiry.min(cx.now + REVIEW_EVERY));
-        if std::mem::take(&mut self.unsaved) {
-            self.effects.push_back(Effect::Save);
-        }
-        // An agent ignores a direction that comes before it is ready for it.
-        self.remind(|gang, member| {
-            let (status, seated) = (&member.status, member.seat.is_some());
-            !seated || status.epoch < gang.epoch || status.directed < gang.directions
         });
-        self.deal_to_all(cx);
-        match self.stage {
-            Stage::Running if self.spec.nodes.several() => {
-                self.find_stragglers(cx);
-                self.tend_sick(cx);
-                if self.has_lasted() {
-                    self.vouch(cx, true);
-                }
-                self.muster(cx, false);
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.pods.poll_timeout().into_iter().chain(self.work.poll_timeout(&self.pods)).min()
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        let mut effect = self.journal.poll_record().or_else(|| self.effects.pop_front())?;
+        match &mut effect {
+            Effect::Incident(Incident { evidence, detail, tried, .. }) => {
+                let errors = tried.iter_mut().map(|tried| &mut tried.error);
+                self.submission().blank(errors.chain(detail).chain([evidence]));
             }
-            Stage::Settling if !self.gang.all_answered(self.watcher.last_probe()) => self
-                .order_seated(&Order::Probe {
-                    epoch: self.gang.epoch,
-                    id: self.watcher.last_probe(),
-                    stacks: true,
-                }),
-            Stage::Mustering
-                if self.last_call_at.is_none()
-                    && !self.held
-                    // Notices reach users through agents, so until one has joined it would be lost.
-                    && !self.gang.members.is_empty()
-                    && !std::mem::replace(&mut self.shortage_shown, true) =>
-            {
-                self.effects.push_back(Effect::Notice(format!("waiting: {}", self.shortage(cx))));
-            }
+            Effect::Notice(text) => self.submission().blank([text]),
             _ => {}
         }
+        Some(effect)
+    }
+}
+
+/// What a driver reads.
+impl Job {
+    pub fn submission(&self) -> &Submission {
+        self.pods.submission()
     }
 
-    /// Whether the present attempt has made progress for long enough to earn retries back.
-    pub fn has_lasted(&self) -> bool {
-        self.gang.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
+    pub fn manifest(&self) -> &Manifest {
+        self.pods.manifest()
     }
 
-    fn apply(&mut self, cx: &mut Context<'_>, outcome: Outcome) {
-        match outcome {
-            Outcome::Unchanged => {}
-            Outcome::Sleep { until } => self.deadline = Some(until),
-            Outcome::Probe { id, stacks, until } => {
-                self.deadline = Some(until);
-                self.order_seated(&Order::Probe { epoch: self.gang.epoch, id, stacks });
-            }
-            Outcome::Stalled(stall) => {
-                let finding =
-                    diagnose_hang(&self.gang.ranks(cx.now), &stall, &self.spec.policy.signatures);
-                self.rank_fault(cx, finding);
-            }
+    pub fn uid(&self) -> &str {
+        &self.submission().uid
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.work.phase(&self.pods)
+    }
+
+    /// Whether the job has ended, and cannot be resumed.
+    pub fn is_final(&self) -> bool {
+        self.pods.lifecycle().phase().is_final()
+    }
+
+    /// Why the job has ended, or is about to.
+    pub fn reason(&self) -> Option<&str> {
+        self.pods.lifecycle().ending()?.reason.as_deref()
+    }
+
+    /// When the job first got an allocation.
+    pub fn started_at(&self) -> Option<Time> {
+        self.pods.lifecycle().started_at()
+    }
+
+    /// How many slots each task has.
+    pub fn demands(&self) -> Vec<Demand> {
+        self.work.demands(&self.pods)
+    }
+
+    /// Whether every slot of the gang has an allocation or a result.
+    pub fn is_whole(&self) -> bool {
+        self.pods.is_whole(&self.demands())
+    }
+
+    /// The slots for which the job is waiting.
+    pub fn asked(&self) -> &[Slot] {
+        self.pods.asked()
+    }
+
+    /// The allocations that the job holds from the scheduler.
+    pub fn placements(&self) -> Vec<(Slot, Placement)> {
+        let scheduled =
+            self.pods.replicas().active().filter(|(slot, _)| !self.pods.is_apart(slot.task));
+        scheduled.filter_map(|(slot, replica)| Some((slot, replica.placement.clone()?))).collect()
+    }
+
+    pub fn has_pods(&self) -> bool {
+        self.pods.has_pods()
+    }
+
+    /// Whether the job is waiting to hear the end of the pod with this serial.
+    pub fn has_pod(&self, serial: u32) -> bool {
+        self.pods.replicas().slot_of(serial).is_some()
+    }
+
+    /// Whether the job may yet give a pod this serial.
+    pub fn has_yet_to_create(&self, serial: u32) -> bool {
+        serial > self.pods.last_serial() && !self.is_final()
+    }
+
+    /// The orders of the pods that are alive, each with whether it has been seen to run.
+    pub fn pod_orders(&self) -> impl Iterator<Item = (PodOrder, bool)> {
+        self.pods.replicas().pods().filter_map(|(slot, pod)| {
+            let placement = self.pods.replicas()[slot].placement.clone()?;
+            let order = PodOrder { serial: pod.serial, slot, placement, attempt: pod.attempt };
+            Some((order, pod.phase == PodPhase::Running))
+        })
+    }
+
+    /// How the pod with this serial is to be deleted.
+    pub fn removal(&self, serial: u32) -> Removal {
+        let pod = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
+        match (&self.work, pod) {
+            (Work::Service(serving), _) => serving.removal(serial),
+            (Work::Gang(gang), Some((_, pod))) => gang.removal(pod),
+            _ => Removal::Stop,
         }
     }
-}
 
-stored! {
-    enum Stage {
-        "Mustering" => Mustering,
-        "Running" => Running,
-        "Working" => Working,
-        "Settling" => Settling,
-        "Halting" => Halting,
-        "Stopping" => Stopping { "signal" => signal: Signal, "hung" => hung: Vec<u32>, "then" => then: Next },
-        "BackingOff" => BackingOff,
-        "Ended" => Ended(Ending),
+    pub fn gang(&self) -> Option<&Gang> {
+        if let Work::Gang(gang) = &self.work { Some(gang.gang()) } else { None }
+    }
+
+    /// The node of the pod that this launcher is in, if the job still has that pod.
+    pub fn node_of_launcher(&self, launcher: &str) -> Option<&str> {
+        let slot = slot_of_launcher(&self.pods, launcher)?;
+        Some(&self.pods.replicas()[slot].placement.as_ref()?.node)
+    }
+
+    pub fn managed(&self) -> Option<&Managed> {
+        if let Work::Managed(managed) = &self.work { Some(managed.managed()) } else { None }
+    }
+
+    /// The job's pods as its manager knows them. It is empty if the job has no manager.
+    pub fn roster(&self) -> Roster {
+        if let Work::Managed(managed) = &self.work {
+            managed.roster(&self.pods)
+        } else {
+            Roster::default()
+        }
+    }
+
+    fn serving(&self) -> Option<&Serving> {
+        if let Work::Service(serving) = &self.work { Some(serving) } else { None }
+    }
+
+    /// The state of a service, with its reason.
+    pub fn service_state(&self) -> Option<(State, Option<&str>)> {
+        self.serving().map(Serving::state)
+    }
+
+    pub fn service_summary(&self) -> Option<ServiceSummary> {
+        self.serving().map(|serving| serving.summary(&self.pods))
+    }
+
+    pub fn routes(&self) -> Option<&Routes> {
+        self.serving().map(Serving::routes)
+    }
+
+    /// The traffic through each router of a service, with the name of its pod.
+    pub fn traffic(&self) -> Vec<(String, Traffic)> {
+        self.serving().map(|serving| serving.traffic(&self.pods)).unwrap_or_default()
+    }
+
+    /// Whether the job is a service that answers, and no pod that was hit still has routes.
+    pub fn has_recovered(&self) -> bool {
+        self.serving().is_some_and(Serving::has_recovered)
+    }
+
+    /// Whether the job is a service with an open incident that is put down to one of these.
+    pub fn is_hit_by(&self, subjects: &[Subject]) -> bool {
+        self.serving().is_some_and(|serving| serving.is_hit_by(&self.pods, subjects))
     }
 }
 
-stored! {
-    struct Job {
-        "spec" => spec: JobSpec,
-        "stage" => stage: Stage,
-        "deadline" => deadline: Option<Time>,
-        "review_at" => review_at: Time,
-        "last_call_at" => last_call_at: Option<Time>,
-        "gang" => gang: Gang,
-        "round" => round: Option<Round>,
-        "keepers" => keepers: Keepers,
-        "checkpointed" => checkpointed: Option<u64>,
-        "watcher" => watcher: Watcher,
-        "stragglers" => stragglers: Stragglers,
-        "blame" => blame: Blame,
-        "planner" => planner: Planner,
-        "history" => history: History,
-        "backlog" => backlog: Option<Box<Backlog>>,
-        #[serde(default)] "owner" => owner: Owner,
-        #[serde(default)] "absent" => absent: BTreeMap<String, String>,
-        #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
-        "held" => held: bool,
-    } except { unsaved, shortage_shown, silent, effects }
+/// As which a [`Job`] is stored. The gang of one that has never had a pod follows from its spec, so
+/// the many jobs that wait in a queue are stored without it.
+#[derive(Serialize, Deserialize)]
+struct StoredJob<P, J, B, W> {
+    pods: P,
+    journal: J,
+    budget: B,
+    work: Option<W>,
+}
+
+impl Serialize for Job {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let is_unbegun = self.gang().is_some() && self.pods.last_serial() == 0;
+        let work = Some(&self.work).filter(|_| !is_unbegun);
+        StoredJob { pods: &self.pods, journal: &self.journal, budget: &self.budget, work }
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Job {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Job, D::Error> {
+        let StoredJob { pods, journal, budget, work } =
+            StoredJob::<Pods, _, _, _>::deserialize(deserializer)?;
+        let work = work.unwrap_or_else(|| Work::new(pods.submission()));
+        Ok(Job { pods, journal, budget, work, effects: Effects::new() })
+    }
 }

@@ -1,9 +1,9 @@
 //! Tasks that run in the slots of a job's pods.
 
-use remuster_core::batch::{Batch, Group, TASKS_MAX};
-use remuster_core::manifest::{Container, Manifest, Pod, Task};
-use remuster_core::resources::CPU;
-use remuster_core::signature::Pattern;
+use remuster_core::model::batch::{Batch, Group, TASKS_MAX};
+use remuster_core::model::manifest::{Container, Manifest, Pod, Task};
+use remuster_core::model::resources::CPU;
+use remuster_core::model::signature::Pattern;
 
 use super::pod::GRACE_DEFAULT;
 use super::spec::Context;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::manifest::{Check, Container, Probe, Value};
+use remuster_core::model::manifest::{Check, Container, Probe, Value};
 
 use super::notes::Notes;
 use super::pod::Keys;

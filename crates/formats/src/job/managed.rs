@@ -1,8 +1,8 @@
 //! Whether a job's ranks have a manager of their own, by MindCluster's labels.
 
-use remuster_core::managed::Terms;
-use remuster_core::manifest::{Manifest, Value};
-use remuster_core::record::Strategy;
+use remuster_core::model::manager::Terms;
+use remuster_core::model::manifest::{Manifest, Value};
+use remuster_core::model::record::Strategy;
 
 use super::spec::Context;
 use crate::mindcluster::{self, ENABLE, STRATEGIES, WAIT_VARIABLE};

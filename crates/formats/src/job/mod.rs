@@ -22,7 +22,7 @@ mod tasks;
 
 use std::collections::BTreeSet;
 
-use remuster_core::manifest::Manifest;
+use remuster_core::model::manifest::Manifest;
 
 pub use names::{POD_NAME_CHARS_MAX, can_be_named, pod_name_fits};
 pub use schema::{cluster_schema, cluster_service_schema, schema, service_schema};

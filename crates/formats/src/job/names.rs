@@ -1,6 +1,6 @@
 //! Names that Kubernetes would take, so that one file runs on every backend.
 
-use remuster_core::manifest::Manifest;
+use remuster_core::model::manifest::Manifest;
 
 use crate::wording::quoted;
 use crate::yaml::Field;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use remuster_core::manifest::{Hcclrank, Mpi, Plugins, Pytorch, Ray, Ssh, Svc, Task, Tensorflow};
+use remuster_core::model::manifest::{
+    Hcclrank, Mpi, Plugins, Pytorch, Ray, Ssh, Svc, Task, Tensorflow,
+};
 
 use super::shape;
 use super::spec::Context;

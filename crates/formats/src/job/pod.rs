@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use remuster_core::manifest::{Pod, Restart};
-use remuster_core::resources::Resources;
+use remuster_core::model::manifest::{Pod, Restart};
+use remuster_core::model::resources::Resources;
 
 use super::notes::Notes;
 use super::spec::Context;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::manifest::{Action, Event, Rule, Trigger};
+use remuster_core::model::manifest::{Action, Event, Rule, Trigger};
 
 use super::shape;
 use crate::yaml::Field;

@@ -1,8 +1,8 @@
 //! Whether the ladder recovers a job, and how.
 
-use remuster_core::manifest::{Manifest, Recovery, Restart};
-use remuster_core::record::Strategy;
-use remuster_core::spec::{OnSick, Policy};
+use remuster_core::model::manifest::{Manifest, Recovery, Restart};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::spec::{OnSick, Policy};
 
 use super::spec::Context;
 use super::{Dialect, REPLICAS_MAX, shape, tasks};

@@ -1,6 +1,6 @@
 //! What a container asks for.
 
-use remuster_core::resources::{CPU, MEMORY, Resources};
+use remuster_core::model::resources::{CPU, MEMORY, Resources};
 
 use super::notes::Notes;
 use super::pod::Keys;

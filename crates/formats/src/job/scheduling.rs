@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::manifest::{Scheduling, Topology};
+use remuster_core::model::manifest::{Scheduling, Topology};
 
 use super::spec::Context;
 use super::{Target, shape};

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use remuster_core::manifest::{Container, Manifest, Pod, Restart, Task};
-use remuster_core::resources::{CPU, MEMORY, Resources};
-use remuster_core::service::{Head, ROUTER, Requests, Service, Stage};
-use remuster_core::time::Span;
+use remuster_core::model::manifest::{Container, Manifest, Pod, Restart, Task};
+use remuster_core::model::resources::{CPU, MEMORY, Resources};
+use remuster_core::model::service::{Head, ROUTER, Requests, Service, Stage};
+use remuster_core::model::time::Span;
 
 use super::notes::Notes;
 use super::scheduling::{self, Marks};

@@ -1,6 +1,6 @@
 //! What a job cannot have on Slurm, where a pod is a node of an allocation and Slurm is the queue.
 
-use remuster_core::manifest::Manifest;
+use remuster_core::model::manifest::Manifest;
 
 use super::Target;
 use super::spec::Context;

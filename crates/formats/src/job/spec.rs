@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::manifest::{Manifest, NAME_SUFFIX_CHARS};
+use remuster_core::model::manifest::{Manifest, NAME_SUFFIX_CHARS};
 
 use super::notes::Notes;
 use super::scheduling::{self, Marks};

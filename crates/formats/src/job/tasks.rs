@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuster_core::manifest::{DependsOn, Partitions, RUNS_DEFAULT, Task};
+use remuster_core::model::manifest::{DependsOn, Partitions, RUNS_DEFAULT, Task};
 
 use super::spec::Context;
 use super::{

@@ -7,10 +7,10 @@ mod tests;
 
 use std::time::Duration;
 
-use remuster_core::managed::Terms;
-use remuster_core::manifest::Labels;
-use remuster_core::record::Strategy;
-use remuster_core::spec::OnSick;
+use remuster_core::model::manager::Terms;
+use remuster_core::model::manifest::Labels;
+use remuster_core::model::record::Strategy;
+use remuster_core::model::spec::OnSick;
 
 pub const ENABLE: &str = "process-recover-enable";
 pub const STRATEGIES: &str = "recover-strategy";

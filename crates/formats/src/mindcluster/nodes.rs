@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use remuster_core::Time;
-use remuster_core::ailment::{Ailment, Level};
+use remuster_core::health::reported::{Level, ReportedFault};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -12,7 +12,7 @@ use crate::digest::sha256;
 
 pub const LABEL: &str = "mx-consumer-cim=true";
 
-type Reader = fn(&str, Time) -> Result<Vec<Ailment>, String>;
+type Reader = fn(&str, Time) -> Result<Vec<ReportedFault>, String>;
 
 /// Each kind's prefix of names, its key, what the ledger calls it, and its reader.
 pub const KINDS: [(&str, &str, &str, Reader); 2] = [
@@ -69,7 +69,7 @@ fn compact(json: &str) -> String {
     json.chars().filter(keep).collect()
 }
 
-fn device_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
+fn device_info(text: &str, now: Time) -> Result<Vec<ReportedFault>, String> {
     let bad = |error: serde_json::Error| error.to_string();
     let DeviceConfig { device_info, check_code } = serde_json::from_str(text).map_err(bad)?;
     if !sha256(&compact(device_info.get())).eq_ignore_ascii_case(check_code.trim()) {
@@ -89,7 +89,7 @@ fn device_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
                 let level = Level::named(&fault_level).or(Level::named(&fault.fault_level));
                 let since = if fault_time == 0 { now } else { now.min(Time(fault_time)) };
                 let found = devices(&fault.npu_name).pop().zip(level);
-                all.extend(found.map(|(id, level)| Ailment {
+                all.extend(found.map(|(id, level)| ReportedFault {
                     device: Some(id),
                     level,
                     code: clip(&code),
@@ -102,7 +102,7 @@ fn device_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
     let unhealthy = lists.iter().filter(|(key, _)| key.ends_with("-Unhealthy"));
     for id in unhealthy.flat_map(|(_, list)| devices(list)) {
         if all.iter().all(|own| own.device.as_ref() != Some(&id)) {
-            all.push(Ailment {
+            all.push(ReportedFault {
                 device: Some(id),
                 level: Level::Separate,
                 code: String::new(),
@@ -132,7 +132,7 @@ struct Part {
     fault_code: Option<Vec<String>>,
 }
 
-fn node_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
+fn node_info(text: &str, now: Time) -> Result<Vec<ReportedFault>, String> {
     let NodeConfig { node_info } = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let level = match &*node_info.node_status {
         "Healthy" => return Ok(Vec::new()),
@@ -143,5 +143,5 @@ fn node_info(text: &str, now: Time) -> Result<Vec<Ailment>, String> {
     };
     let parts = node_info.fault_dev_list.into_iter().flatten();
     let codes: Vec<String> = parts.flat_map(|part| part.fault_code).flatten().collect();
-    Ok(vec![Ailment { device: None, level, code: clip(&codes.join(",")), since: now }])
+    Ok(vec![ReportedFault { device: None, level, code: clip(&codes.join(",")), since: now }])
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuster_core::ailment::Level;
+use remuster_core::health::reported::Level;
 use serde::Deserialize;
 
 pub const LABEL: &str = "mc-consumer-publicfault=true";

@@ -1,6 +1,6 @@
 use remuster_core::Time;
-use remuster_core::ailment::Level;
-use remuster_core::record::Strategy::{Dump, Exit, Retry};
+use remuster_core::health::reported::Level;
+use remuster_core::model::record::Strategy::{Dump, Exit, Retry};
 use serde_json::{Value, json};
 
 use super::*;

@@ -1,6 +1,6 @@
 //! A queue: its resources, properties, ACLs and limits.
 
-use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
+use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
 use remuster_scheduler::config::{
     self, Acl, ChildTemplate, Limit, PreemptionPolicy, Properties, Queue, SortPolicy,
 };

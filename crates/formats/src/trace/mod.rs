@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;
 use std::time::Duration;
 
-use remuster_core::trace::{FAULTS_MAX, Fault, NODES_MAX, Trace};
+use remuster_core::model::trace::{FAULTS_MAX, Fault, NODES_MAX, Trace};
 
 use self::moment::Moments;
 use self::table::{Column, Row};

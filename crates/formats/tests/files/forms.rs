@@ -1,6 +1,6 @@
 //! The forms in which files arrive, and the bounds on them.
 
-use remuster_core::manifest::Value;
+use remuster_core::model::manifest::Value;
 use remuster_formats::{FILE_BYTES_MAX, Problem};
 
 use super::*;

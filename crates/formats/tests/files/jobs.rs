@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use remuster_core::manifest::*;
-use remuster_core::record::{Class, Strategy};
-use remuster_core::resources::{CPU, GPU, MEMORY, Resources};
-use remuster_core::spec::{OnSick, Policy};
+use remuster_core::model::manifest::*;
+use remuster_core::model::record::{Class, Strategy};
+use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
+use remuster_core::model::spec::{OnSick, Policy};
 
 use super::*;
 

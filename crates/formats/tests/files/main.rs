@@ -8,7 +8,7 @@ mod refusals;
 mod schema;
 mod services;
 
-use remuster_core::manifest::Manifest;
+use remuster_core::model::manifest::Manifest;
 use remuster_formats::{Problem, job};
 
 const REMUSTER: &str = "apiVersion: remuster.dev/v1alpha1\nkind: Job\n";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::resources::{CPU, GPU, MEMORY};
+use remuster_core::model::resources::{CPU, GPU, MEMORY};
 use remuster_formats::Problem;
 use remuster_formats::queues::{self, PriorityClass, Queues};
 use remuster_scheduler::config::*;

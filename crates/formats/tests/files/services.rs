@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::service::{Head, Service};
+use remuster_core::model::service::{Head, Service};
 use remuster_formats::job::Target;
 use remuster_formats::resource_file::{self, Node};
 

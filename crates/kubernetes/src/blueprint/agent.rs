@@ -1,8 +1,8 @@
 //! Puts the agent in a pod, whose image needs to know nothing of remuster.
 
-use remuster_core::lifecycle::launcher_arguments;
-use remuster_core::manifest::Recovery;
-use remuster_core::placement::Slot;
+use remuster_core::model::manifest::Recovery;
+use remuster_core::model::placement::Slot;
+use remuster_protocol::arguments::launcher_arguments;
 use serde_json::{Value, json};
 
 use super::{Blueprint, SERIAL, from_field, prepend, push, variable};

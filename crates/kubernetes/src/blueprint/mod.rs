@@ -8,10 +8,10 @@ mod service;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use remuster_core::lifecycle::PodOrder;
-use remuster_core::manifest::{Action, Event, Manifest, Rule, Trigger};
-use remuster_core::placement::Slot;
-use remuster_core::service::Service;
+use remuster_core::model::manifest::{Action, Event, Manifest, Rule, Trigger};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::service::Service;
 use remuster_formats::quantity;
 use remuster_scheduler::constraints::NODE_NAME;
 use serde_json::{Map, Value, json};

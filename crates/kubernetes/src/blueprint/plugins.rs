@@ -1,8 +1,8 @@
 //! What Volcano's plugins add to a pod.
 
-use remuster_core::lifecycle::plugins::{Network, Plugins};
-use remuster_core::manifest::Ray;
-use remuster_core::placement::Slot;
+use remuster_core::model::manifest::Ray;
+use remuster_core::model::placement::Slot;
+use remuster_core::pods::plugins::{Network, Plugins};
 use serde_json::{Value, json};
 
 use super::{Blueprint, containers, items, mount, prepend, push, variable};

@@ -1,8 +1,9 @@
 //! The pods of a model service, and the Service that leads to its routers.
 
-use remuster_core::lifecycle::{instance_arguments, router_arguments};
-use remuster_core::placement::Slot;
-use remuster_core::service::{ROUTER, Service};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::service::{ROUTER, Service};
+use remuster_protocol::arguments::instance_arguments;
+use remuster_protocol::arguments::router_arguments;
 use serde_json::{Value, json};
 
 use super::agent::{DIRECTORY, make_sidecars};

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::placement::Slot;
-use remuster_core::time::Backoff;
+use remuster_core::model::placement::Slot;
+use remuster_core::model::time::Backoff;
 use remuster_scheduler::{Cause, Decision, Scheduler};
 use serde_json::json;
 
 use super::Reply;
-use super::group::{Fate, Group, Member, Seat};
+use super::group::{Assignment, Fate, Group, Member};
 use crate::api::{Answer, Failure, Kind};
 use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
@@ -81,12 +81,17 @@ impl Group {
                     let member = member.filter(|uid| {
                         self.members.get_mut(uid).map(|own| own.slot = Some(slot)).is_some()
                     });
-                    self.seats.insert(
+                    self.assignments.insert(
                         slot,
-                        Seat { node: placement.node, since: now, batch: self.batches, member },
+                        Assignment {
+                            node: placement.node,
+                            since: now,
+                            batch: self.batches,
+                            member,
+                        },
                     );
                 }
-                return self.seats.values().any(|seat| seat.member.is_none());
+                return self.assignments.values().any(|assignment| assignment.member.is_none());
             }
             Decision::Release(_, slots, Cause::Preempted { by }) => {
                 slots.into_iter().for_each(|slot| {
@@ -107,7 +112,9 @@ impl Group {
 
     /// A pod that is not on its node yet only loses its room.
     fn evict(&mut self, slot: Slot, fate: Fate) {
-        let Some(uid) = self.seats.get(&slot).and_then(|seat| seat.member.clone()) else {
+        let Some(uid) =
+            self.assignments.get(&slot).and_then(|assignment| assignment.member.clone())
+        else {
             return self.release(slot);
         };
         let member =
@@ -125,10 +132,15 @@ impl Group {
 
     /// The slot cannot have its room, so neither can the rest of a gang that got theirs with it.
     pub(super) fn roll_back(&mut self, now: Time, slot: Slot, why: String) {
-        let batch =
-            self.seats.get(&slot).map(|seat| seat.batch).filter(|_| self.is_essential(slot));
-        let together =
-            self.seats.iter().filter(|(own, seat)| Some(seat.batch) == batch || **own == slot);
+        let batch = self
+            .assignments
+            .get(&slot)
+            .map(|assignment| assignment.batch)
+            .filter(|_| self.is_essential(slot));
+        let together = self
+            .assignments
+            .iter()
+            .filter(|(own, assignment)| Some(assignment.batch) == batch || **own == slot);
         for slot in together.map(|(slot, _)| *slot).collect::<Vec<_>>() {
             self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
         }
@@ -151,17 +163,17 @@ impl Group {
         if purpose == Purpose::Mark { &mut member.mark } else { &mut member.turn }
             .end(site.now, &answer);
         let Some(slot) = member.slot.filter(|_| purpose == Purpose::Bind) else { return false };
-        let node = self.seats.get(&slot).map_or("", |seat| &seat.node);
+        let node = self.assignments.get(&slot).map_or("", |assignment| &assignment.node);
         match answer {
             Ok(()) => member.event(site, Tone::Normal, "Scheduled", &format!("bound to {node}")),
             Err(failure) if failure.is_stale() || failure.code == Failure::BUSY => {}
-            Err(failure) if failure.may_pass() && member.turn.failures() < BIND_TRIES_MAX => {}
+            Err(failure) if failure.is_transient() && member.turn.failures() < BIND_TRIES_MAX => {}
             Err(failure) => {
                 let why =
                     format!("{} could not be bound to {node}: {failure}", member.pod.meta.name);
                 member.event(site, Tone::Warning, "FailedBinding", &why);
                 // Without a clear answer it may have been bound after all, and goes with the others.
-                (member.sent, member.fate) = (failure.may_pass(), None);
+                (member.sent, member.fate) = (failure.is_transient(), None);
                 member.turn.reset();
                 self.roll_back(site.now, slot, why);
                 return true;
@@ -174,7 +186,10 @@ impl Group {
         let fresh = self.members.values().filter(|member| member.is_unbound() && !member.sent);
         let objection = |member: &Member| {
             let (slot, shape) = (member.slot?, site.world.shape(&member.pod.needs));
-            Some((slot, site.nodes.objection(&self.seats.get(&slot)?.node, &shape, scheduler)?))
+            Some((
+                slot,
+                site.nodes.objection(&self.assignments.get(&slot)?.node, &shape, scheduler)?,
+            ))
         };
         let objections: Vec<(Slot, String)> = fresh.filter_map(objection).collect();
         let replan = !objections.is_empty();
@@ -182,14 +197,16 @@ impl Group {
         for member in self.members.values_mut().filter(|member| member.turn.is_free(site.now)) {
             if member.is_doomed() {
                 member.meet_fate(site);
-            } else if let Some(seat) =
-                member.slot.filter(|_| member.is_unbound()).and_then(|slot| self.seats.get(&slot))
+            } else if let Some(assignment) = member
+                .slot
+                .filter(|_| member.is_unbound())
+                .and_then(|slot| self.assignments.get(&slot))
             {
                 member.sent = true;
                 member.call(
                     site,
                     Purpose::Bind,
-                    site.bulk.bind(&member.pod, &seat.node, json!({})),
+                    site.bulk.bind(&member.pod, &assignment.node, json!({})),
                 );
             }
         }
@@ -200,10 +217,9 @@ impl Group {
     pub fn review(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
         let now = site.now;
         let timeout = self.admitted.as_ref().map(|own| own.reservation_timeout).unwrap_or_default();
-        let unused = self
-            .seats
-            .iter()
-            .filter(|(_, seat)| seat.member.is_none() && now - seat.since >= timeout);
+        let unused = self.assignments.iter().filter(|(_, assignment)| {
+            assignment.member.is_none() && now - assignment.since >= timeout
+        });
         unused
             .map(|(slot, _)| *slot)
             .collect::<Vec<_>>()
@@ -265,14 +281,14 @@ impl Group {
             return false;
         }
         let why = format!("only part of its gang was bound, and for the rest {}", wait.cause);
-        for slot in self.seats.keys().copied().collect::<Vec<_>>() {
+        for slot in self.assignments.keys().copied().collect::<Vec<_>>() {
             self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
         }
         true
     }
 
     pub fn is_settled(&self) -> bool {
-        self.seats.values().all(|seat| seat.member.is_some())
+        self.assignments.values().all(|assignment| assignment.member.is_some())
             && !self
                 .members
                 .values()

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use remuster_core::Time;
-use remuster_core::manifest::{Labels, Scheduling};
-use remuster_core::placement::{Placement, Slot};
+use remuster_core::model::manifest::{Labels, Scheduling};
+use remuster_core::model::placement::{Placement, Slot};
 use remuster_scheduler::constraints::Company;
 use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
 
@@ -29,7 +29,7 @@ pub struct Group {
     /// The placeholders' come first, each with its name.
     tasks: Vec<(Option<String>, Needs)>,
     pub(super) shapes: Vec<Shape>,
-    pub(super) seats: BTreeMap<Slot, Seat>,
+    pub(super) assignments: BTreeMap<Slot, Assignment>,
     /// Each with its member, unless it is a placeholder.
     pub(super) asked: BTreeMap<Slot, Option<String>>,
     /// The scheduler has yet to hear of these.
@@ -79,7 +79,7 @@ pub(super) enum Fate {
     Lost,
 }
 
-pub(super) struct Seat {
+pub(super) struct Assignment {
     pub node: String,
     pub since: Time,
     /// Those of one allocation have the same.
@@ -143,8 +143,9 @@ impl Group {
         member.turn.echo();
         member.mark.echo();
         let (slot, sent) = (member.slot, member.sent);
-        let seat = slot.and_then(|slot| self.seats.get(&slot));
-        let is_elsewhere = pod.is_bound() && seat.is_none_or(|seat| seat.node != pod.node);
+        let assignment = slot.and_then(|slot| self.assignments.get(&slot));
+        let is_elsewhere =
+            pod.is_bound() && assignment.is_none_or(|assignment| assignment.node != pod.node);
         if (gone || pod.is_over())
             && !pod.is_bound()
             && let Some(slot) = slot.filter(|_| sent)
@@ -174,7 +175,7 @@ impl Group {
     }
 
     pub(super) fn release(&mut self, slot: Slot) {
-        self.released.extend(self.seats.remove(&slot).map(|_| slot));
+        self.released.extend(self.assignments.remove(&slot).map(|_| slot));
     }
 
     pub fn plan(
@@ -187,7 +188,7 @@ impl Group {
         self.blocked = terms.as_ref().err().cloned();
         if self.provisional && terms.is_ok() {
             self.members.values_mut().for_each(|member| member.slot = None);
-            (self.seats, self.admitted) = Default::default();
+            (self.assignments, self.admitted) = Default::default();
         }
         self.provisional = terms.is_err() && (self.provisional || self.admitted.is_none());
         let terms = terms.unwrap_or_else(|_| Terms {
@@ -199,14 +200,16 @@ impl Group {
         }
         let is_idle = !self.members.values().any(Member::is_live);
         if is_idle {
-            (self.seats, self.reserved, self.whole) = Default::default();
+            (self.assignments, self.reserved, self.whole) = Default::default();
         }
         // What holds no room can still change its queue, and begins with no tasks.
-        if self.seats.is_empty() && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling)) {
+        if self.assignments.is_empty()
+            && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling))
+        {
             scheduler.handle_updates(now, [Update::Remove(id.clone())]);
             (self.admitted, self.shapes, self.asked, self.released) = Default::default();
         }
-        if self.seats.is_empty() {
+        if self.assignments.is_empty() {
             self.tasks = terms
                 .placeholders
                 .iter()
@@ -220,8 +223,8 @@ impl Group {
         let mut shapes: Vec<Shape> =
             self.tasks.iter().map(|(_, needs)| site.world.shape(needs)).collect();
         self.unseat_changed(site, &shapes);
-        let placed = self.seat_bound(site, &mut shapes);
-        self.reserved |= !self.seats.is_empty();
+        let placed = self.assign_bound(site, &mut shapes);
+        self.reserved |= !self.assignments.is_empty();
         let asked = match self.blocked {
             Some(_) => BTreeMap::new(),
             None if !self.reserved && !terms.placeholders.is_empty() => {
@@ -321,26 +324,27 @@ impl Group {
             shapes.len() - 1
         }) as u32;
         let next = next.entry(task).or_default();
-        let slot =
-            (*next..).map(|index| Slot { task, index }).find(|slot| !self.seats.contains_key(slot));
+        let slot = (*next..)
+            .map(|index| Slot { task, index })
+            .find(|slot| !self.assignments.contains_key(slot));
         let slot = slot.unwrap_or(Slot { task, index: u32::MAX });
         *next = slot.index.saturating_add(1);
         slot
     }
 
     /// Counts the pods that are on a node without having been put there by this process.
-    fn seat_bound(&mut self, site: &Site, shapes: &mut Vec<Shape>) -> Vec<(Slot, Placement)> {
+    fn assign_bound(&mut self, site: &Site, shapes: &mut Vec<Shape>) -> Vec<(Slot, Placement)> {
         let is_unknown =
             |member: &&Member| member.is_live() && member.pod.is_bound() && member.slot.is_none();
         let mut pods: Vec<Arc<Pod>> =
             self.members.values().filter(is_unknown).map(|m| m.pod.clone()).collect();
         pods.sort_by_key(|pod| pod.bound_at());
         let mut next = BTreeMap::new();
-        let seat = |pod: Arc<Pod>| {
+        let assignment = |pod: Arc<Pod>| {
             let (slot, uid) = (self.free_slot(site, &pod, shapes, &mut next), &pod.meta.uid);
-            self.seats.insert(
+            self.assignments.insert(
                 slot,
-                Seat {
+                Assignment {
                     node: pod.node.clone(),
                     since: site.now,
                     batch: 0,
@@ -350,7 +354,7 @@ impl Group {
             self.members.entry(uid.clone()).or_default().slot = Some(slot);
             (slot, Placement { node: pod.node.clone(), devices: Vec::new() })
         };
-        pods.into_iter().map(seat).collect()
+        pods.into_iter().map(assignment).collect()
     }
 
     /// Gives a pod the room of a placeholder of its group. One that it does not fit is given up.
@@ -366,12 +370,13 @@ impl Group {
         let own = site.world.shape(&pod.needs);
         let fits = stands_for(&shapes[task], &pod.needs, &own.constraints.company);
         let vacant = || {
-            self.seats
-                .iter()
-                .filter(|(slot, seat)| slot.task == task as u32 && seat.member.is_none())
+            self.assignments.iter().filter(|(slot, assignment)| {
+                slot.task == task as u32 && assignment.member.is_none()
+            })
         };
-        let suits =
-            |(_, seat): &(_, &Seat)| site.nodes.objection(&seat.node, &own, scheduler).is_none();
+        let suits = |(_, assignment): &(_, &Assignment)| {
+            site.nodes.objection(&assignment.node, &own, scheduler).is_none()
+        };
         let Some((&slot, _)) = vacant().filter(|_| fits).find(suits) else {
             let member = self.members.get_mut(&pod.meta.uid)?;
             let spare = vacant()
@@ -381,7 +386,7 @@ impl Group {
             self.release(spare?);
             return None;
         };
-        self.seats.get_mut(&slot)?.member = Some(pod.meta.uid.clone());
+        self.assignments.get_mut(&slot)?.member = Some(pod.meta.uid.clone());
         self.members.get_mut(&pod.meta.uid)?.slot = Some(slot);
         Some(())
     }
@@ -405,12 +410,12 @@ impl Group {
 
         // The gang is those that have run or do, then each task's own minimum, then the oldest.
         let done = self.members.values().filter(|member| member.pod.state.phase == "Succeeded");
-        let mut seated: Vec<&Member> = self
+        let mut assigned: Vec<&Member> = self
             .members
             .values()
             .filter(|m| m.slot.is_some() && m.fate.is_none() && !m.pod.is_leaving())
             .collect();
-        seated.sort_by_key(|member| member.slot.map(|slot| (slot.index, slot.task)));
+        assigned.sort_by_key(|member| member.slot.map(|slot| (slot.index, slot.task)));
         let mut lacking = terms.min_by_task.clone();
         let mut fills = |pod: &Pod| {
             let count = marks::task_of(pod)
@@ -419,18 +424,18 @@ impl Group {
             count.map(|count| *count -= 1).is_some()
         };
         let done = done.inspect(|member| _ = fills(&member.pod)).count();
-        seated.iter().for_each(|member| _ = fills(&member.pod));
+        assigned.iter().for_each(|member| _ = fills(&member.pod));
         let (mut first, rest): (Vec<_>, Vec<_>) =
             waiting.into_iter().partition(|(_, pod)| fills(pod));
-        let present = done + seated.len() + first.len() + rest.len();
+        let present = done + assigned.len() + first.len() + rest.len();
         let placeholders: u32 = terms.placeholders.iter().map(|own| own.count).sum();
         let min =
             if placeholders > 0 { present.min(placeholders as usize) } else { terms.min as usize };
         let unfilled: u32 = lacking.values().sum();
         let is_short = present < min || unfilled > 0;
         let mut gang: BTreeSet<Slot> =
-            seated.iter().take(min.saturating_sub(done)).flat_map(|member| member.slot).collect();
-        let wanted = min.saturating_sub(done + seated.len()).max(first.len());
+            assigned.iter().take(min.saturating_sub(done)).flat_map(|member| member.slot).collect();
+        let wanted = min.saturating_sub(done + assigned.len()).max(first.len());
         first.extend(rest);
         if is_short && !first.is_empty() {
             let more = min.saturating_sub(present).max(unfilled as usize);
@@ -452,7 +457,10 @@ impl Group {
             asked.insert(slot, Some(pod.meta.uid.clone()));
         }
         gang.extend(
-            self.seats.iter().filter(|(_, seat)| seat.member.is_none()).map(|(slot, _)| *slot),
+            self.assignments
+                .iter()
+                .filter(|(_, assignment)| assignment.member.is_none())
+                .map(|(slot, _)| *slot),
         );
         gang.into_iter().for_each(|slot| shapes[slot.task as usize].essential = slot.index + 1);
         asked

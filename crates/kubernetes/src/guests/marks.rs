@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use remuster_core::manifest::{Labels, Scheduling};
+use remuster_core::model::manifest::{Labels, Scheduling};
 use remuster_formats::queues::PriorityClass;
 use serde_json::Value;
 

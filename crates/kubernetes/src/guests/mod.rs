@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::manifest::Labels;
+use remuster_core::model::manifest::Labels;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::{ApplicationId, Decision, Scheduler, Update};
 use serde::Deserialize;

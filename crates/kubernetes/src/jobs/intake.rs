@@ -1,16 +1,17 @@
 //! Reads a job's spec, when it is new and whenever it is edited.
 
 use remuster_controller::server::cluster::News;
+use remuster_core::Job;
 use remuster_core::Time;
-use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::manifest::{Labels, Manifest};
-use remuster_core::placement::Slot;
-use remuster_core::record::Summary;
+use remuster_core::model::manifest::{Labels, Manifest};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::record::Summary;
+use remuster_core::model::submission::Submission;
 use remuster_formats::Problem;
 use remuster_formats::job::{self, Parsed, Target};
 use serde_json::{Value, json};
 
-use super::{Job, Reply, Taken};
+use super::{JobObject, Reply, Taken};
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
 use crate::backend::Site;
 use crate::blueprint::{self, Blueprint};
@@ -178,7 +179,7 @@ impl Intake {
     }
 }
 
-impl Job {
+impl JobObject {
     /// `has_rival` says that an object of the other kind has its name, and is alive.
     pub(super) fn examine(&mut self, site: &mut Site, has_rival: bool) {
         if self.deleted || self.has_ended {
@@ -367,9 +368,8 @@ impl Job {
 
     fn list_untaken(&self, site: &mut Site, why: String) {
         let Meta { name, namespace, .. } = self.meta.clone();
-        let job = Lifecycle::new(
-            self.submission(site, Manifest { name, namespace, ..Manifest::default() }),
-        );
+        let job =
+            Job::new(self.submission(site, Manifest { name, namespace, ..Manifest::default() }));
         site.news.push(News::Untaken(Box::new(Summary {
             reason: Some(why),
             queue: None,

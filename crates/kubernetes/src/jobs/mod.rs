@@ -20,12 +20,14 @@ use futures_util::future::join_all;
 use remuster_controller::server::PodReport;
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::{News, Restored, Writes};
-use remuster_core::lifecycle::{Lifecycle, PodOrder};
-use remuster_core::pod::{PodId, Removal};
+use remuster_core::Job;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::{PodId, Removal};
 use remuster_core::{Effect, Time};
 use remuster_scheduler::constraints::{NODE_NAME, Requirement};
 use remuster_scheduler::{Scheduler, Shape};
 use remuster_store::Changes;
+use remuster_store::state::Versioned;
 use serde_json::Value;
 
 use self::intake::Intake;
@@ -55,7 +57,7 @@ pub enum Reply {
     Edited(Answer<()>),
 }
 
-struct Job {
+struct JobObject {
     meta: Meta,
     /// As the object has it now.
     spec: Value,
@@ -81,7 +83,7 @@ struct Taken {
 
 #[derive(Default)]
 pub struct Jobs {
-    all: HashMap<String, Job>,
+    all: HashMap<String, JobObject>,
     /// The UIDs of each job's pods. They may come before it.
     pods: HashMap<String, BTreeSet<String>>,
     /// Each job's `namespace/name`, and its UID.
@@ -111,7 +113,7 @@ impl Jobs {
 
     /// The UIDs of the other objects that have this one's name.
     fn namesakes(&self, uid: &str) -> Vec<String> {
-        let Some(Job { meta, .. }) = self.all.get(uid) else { return Vec::new() };
+        let Some(JobObject { meta, .. }) = self.all.get(uid) else { return Vec::new() };
         let name = format!("{}/{}", meta.namespace, meta.name);
         let all = self.named.range((name.clone(), String::new())..);
         let others = all.take_while(|(own, _)| *own == name).filter(|(_, other)| other != uid);
@@ -150,8 +152,17 @@ impl Jobs {
                 self.named.insert((format!("{}/{}", meta.namespace, meta.name), uid.clone()));
                 let (intake, writer) = (Intake::new(site.now, &meta), Writer::new(&meta, &status));
                 let (taken, has_ended, expires_at, edit, deleted) = Default::default();
-                let job =
-                    Job { meta, spec, intake, taken, writer, has_ended, expires_at, edit, deleted };
+                let job = JobObject {
+                    meta,
+                    spec,
+                    intake,
+                    taken,
+                    writer,
+                    has_ended,
+                    expires_at,
+                    edit,
+                    deleted,
+                };
                 self.all.insert(uid.clone(), job);
                 self.found.iter_mut().for_each(|found| found.push((uid.clone(), status.clone())));
             }
@@ -191,7 +202,7 @@ impl Jobs {
             }
             summary.uid.clone_from(&uid);
             (job.has_ended, job.expires_at) = (live.is_none(), expires_at);
-            if let Some(Live { lifecycle, spec, needs }) = live {
+            if let Some(Live { job: Versioned(lifecycle), spec, needs }) = live {
                 let (lifecycle, needs) = (lifecycle.into_owned(), needs.into_owned());
                 let blueprint =
                     site.blueprint(&job.meta, lifecycle.manifest().clone(), spec.into_owned());
@@ -251,7 +262,8 @@ impl Jobs {
 
     /// A node has become ready, or has ceased to be.
     pub fn handle_readiness(&mut self, node: &str) {
-        let is_there = |job: &Job| job.taken.as_ref().is_some_and(|taken| taken.pods.uses(node));
+        let is_there =
+            |job: &JobObject| job.taken.as_ref().is_some_and(|taken| taken.pods.uses(node));
         self.dirty
             .extend(self.all.iter().filter(|(_, job)| is_there(job)).map(|(uid, _)| uid.clone()));
     }
@@ -334,7 +346,8 @@ impl Jobs {
     }
 
     pub fn note(&mut self, site: &Site, uid: &str, effect: &Effect) {
-        let Some(Job { meta, taken: Some(taken), deleted: false, .. }) = self.all.get_mut(uid)
+        let Some(JobObject { meta, taken: Some(taken), deleted: false, .. }) =
+            self.all.get_mut(uid)
         else {
             return;
         };
@@ -375,13 +388,7 @@ impl Jobs {
         record::remember(&mut taken.history, effect);
     }
 
-    pub fn record(
-        &mut self,
-        site: &mut Site,
-        lifecycle: &Lifecycle,
-        wait: &Explanation,
-        changed: bool,
-    ) {
+    pub fn record(&mut self, site: &mut Site, lifecycle: &Job, wait: &Explanation, changed: bool) {
         let Some(job) = self.all.get_mut(lifecycle.uid()) else { return };
         let Some(taken) = &mut job.taken else { return };
         taken.admitted = true;
@@ -400,6 +407,7 @@ impl Jobs {
             site,
             &job.meta,
             &summary,
+            |phase| lifecycle.count_pods(phase),
             why.as_ref(),
             taken.history.incidents.values().last(),
         );
@@ -485,7 +493,7 @@ impl Jobs {
     }
 }
 
-impl Job {
+impl JobObject {
     /// Deletes it when its time is up, and keeps its counts true. Returns when to look again.
     fn edit_object(&mut self, site: &Site, pods: &[Arc<Pod>]) -> Option<Time> {
         let (now, uid) = (site.now, self.meta.uid.clone());

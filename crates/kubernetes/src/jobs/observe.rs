@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use remuster_core::node::End;
-use remuster_core::pod::{Cause, Departure, Failure, PodPhase, PodStatus};
+use remuster_core::model::node::End;
+use remuster_core::model::pod::{Cause, Departure, Failure, PodPhase, PodStatus};
 use remuster_core::{Signal, Time};
 
 use crate::blueprint::KUBE_SCHEDULER;

@@ -7,22 +7,24 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use miniz_oxide::deflate::compress_to_vec_zlib;
 use miniz_oxide::inflate::decompress_to_vec_zlib_with_limit;
-use remuster_core::lifecycle::Lifecycle;
-use remuster_core::record::Summary;
+use remuster_core::Job;
+use remuster_core::model::record::Summary;
 use remuster_core::{Effect, Time};
 use remuster_store::Changes;
+use remuster_store::state::Versioned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::needs::Needs;
 
-/// Then comes JSON, through zlib and base64.
-const VERSION: &str = "1:";
+/// A record begins with its version and a colon. Then comes JSON, through zlib and base64.
+const VERSION: u32 = 2;
 /// Stands for the job's key, which must not be where all who can read the job would see it.
 const SEAL: &str = "<the job's key>";
 const UNPACKED_BYTES_MAX: usize = 256 << 20;
 /// The latest attempts and incidents that outlive the server's disk. An object holds 1.5 MiB.
 const HISTORY_MAX: usize = 50;
+const FINISHED_PODS_MAX: usize = 500;
 const DETAIL_BYTES_MAX: usize = 4096;
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 pub const TTL_MIN: Duration = Duration::from_secs(2);
@@ -39,15 +41,16 @@ pub struct Record<'a> {
 
 #[derive(Serialize, Deserialize)]
 pub struct Live<'a> {
-    pub lifecycle: Cow<'a, Lifecycle>,
+    #[serde(rename = "lifecycle")]
+    pub job: Versioned<Cow<'a, Job>>,
     /// As it was accepted, whatever has been edited since.
     pub spec: Cow<'a, Value>,
     pub needs: Cow<'a, [Needs]>,
 }
 
 impl<'a> Live<'a> {
-    pub fn of(lifecycle: &'a Lifecycle, spec: &'a Value, needs: &'a [Needs]) -> Live<'a> {
-        Live { lifecycle: Cow::Borrowed(lifecycle), spec: Cow::Borrowed(spec), needs: needs.into() }
+    pub fn of(job: &'a Job, spec: &'a Value, needs: &'a [Needs]) -> Live<'a> {
+        Live { job: Versioned(Cow::Borrowed(job)), spec: Cow::Borrowed(spec), needs: needs.into() }
     }
 }
 
@@ -74,11 +77,13 @@ impl<'a> Record<'a> {
 }
 
 pub fn pack(json: &str) -> String {
-    VERSION.to_owned() + &STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 1))
+    format!("{VERSION}:{}", STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 1)))
 }
 
 pub fn unpack(packed: &str) -> Result<String, String> {
-    let text = packed.strip_prefix(VERSION).ok_or("a later remuster has written it")?;
+    let is_known = |(version, _): &(&str, &str)| version.parse().is_ok_and(|n: u32| n <= VERSION);
+    let (_, text) =
+        packed.split_once(':').filter(is_known).ok_or("a later remuster has written it")?;
     let bytes = STANDARD.decode(text).ok();
     let bytes =
         bytes.and_then(|bytes| decompress_to_vec_zlib_with_limit(&bytes, UNPACKED_BYTES_MAX).ok());
@@ -95,7 +100,12 @@ pub fn remember(history: &mut Changes, effect: &Effect) {
             }
             history.incidents.insert(incident.number, incident);
         }
+        Effect::PodFinished(pod) => history.pods.push((pod.slot(), Some(pod.clone()))),
+        Effect::PodReset(slot) => history.pods.retain(|(other, _)| other != slot),
         _ => {}
+    }
+    if history.pods.len() > FINISHED_PODS_MAX {
+        history.pods.remove(0);
     }
     if history.attempts.len() > HISTORY_MAX {
         history.attempts.pop_first();
@@ -110,11 +120,11 @@ fn a_record_of_the_first_format_opens_whole() {
     let status = include_str!("../../../../tests/fixtures/status-1.json");
     let status: super::status::Status = serde_json::from_str(status).unwrap();
     let (_, record) = Record::unpack(&status.record, "key").unwrap();
-    let Live { lifecycle, spec, needs } = record.live.unwrap();
+    let Live { job: Versioned(lifecycle), spec, needs } = record.live.unwrap();
     let job = lifecycle.summary();
     assert_eq!((job.attempts, job.retries_used, job.retries_left, job.ranks.len()), (2, 1, 2, 2));
     assert_eq!((&*lifecycle.submission().key, lifecycle.pod_orders().count()), ("key", 2));
     assert_eq!(record.history.incidents[&1].evidence, status.last_incident["rank 1: ".len()..]);
     assert!(spec["recovery"] == true && needs[0].avoids[0].matches(&needs[0]));
-    assert_eq!(Record::unpack("2:", "key").err().unwrap(), "a later remuster has written it");
+    assert_eq!(Record::unpack("3:", "key").err().unwrap(), "a later remuster has written it");
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Time;
-use remuster_core::pod::PodPhase;
-use remuster_core::record::{Incident, Phase, Summary};
-use remuster_core::service::ServiceSummary;
+use remuster_core::model::pod::PodPhase;
+use remuster_core::model::record::{Incident, Phase, Summary};
+use remuster_core::model::service::ServiceSummary;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -207,6 +207,7 @@ impl Writer {
         site: &Site,
         meta: &Meta,
         job: &Summary,
+        count: impl Fn(PodPhase) -> u32,
         wait: Option<&Waiting>,
         last: Option<&Incident>,
     ) {
@@ -230,7 +231,6 @@ impl Writer {
         {
             event(Tone::Normal, "Waiting", message);
         }
-        let count = |phase| job.pods.iter().filter(|pod| pod.phase == phase).count() as u32;
         self.edit(now, |status| {
             *status = Status {
                 phase: phase.clone(),

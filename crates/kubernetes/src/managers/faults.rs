@@ -28,9 +28,9 @@ impl FaultMaps {
             Change::Put(map) => map,
             Change::Gone(uid) => {
                 let about = self.0.remove(&uid).and_then(|(_, about)| about);
-                return site
-                    .news
-                    .extend(about.map(|(source, node)| News::Ailments(source, node, Vec::new())));
+                return site.news.extend(
+                    about.map(|(source, node)| News::ReportedFaults(source, node, Vec::new())),
+                );
             }
         };
         let (settings, meta) = (site.settings.clone(), &map.metadata);
@@ -51,7 +51,7 @@ impl FaultMaps {
                 *about = Some((source.to_owned(), node.to_owned()));
                 let text = map.data.get(key).ok_or_else(|| format!("it has no key {key}"));
                 let all = text.and_then(|text| read(text, site.now));
-                all.map(|all| News::Ailments(source.to_owned(), node.to_owned(), all))
+                all.map(|all| News::ReportedFaults(source.to_owned(), node.to_owned(), all))
             }
             (None, Some(text)) => {
                 let request = serde_json::from_str(text).map_err(|error| error.to_string());

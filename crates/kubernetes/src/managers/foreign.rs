@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::diagnosis::{Finding, diagnose_pod};
-use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::managed::{Call, Effect, Managed, Member, Refusal, Roster};
-use remuster_core::manifest::Manifest;
-use remuster_core::record::{Class, Incident, Kind, Phase, RankPlace, Summary};
-use remuster_core::time::millis;
-use remuster_core::{Context, Time};
+use remuster_core::model::manager::{Call, Member, Refusal, Roster};
+use remuster_core::model::record::{Class, Incident, Kind, RankPlace, Summary};
+use remuster_core::work::managed::Managed;
+use remuster_core::{Context, Effect, ForeignJob, Time, WorkContext};
 use remuster_formats::mindcluster;
+use remuster_store::state::Versioned;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::marks::{self, Wish};
 use super::{RANK, Reply};
@@ -30,24 +29,39 @@ const RECORD: &str = "remuster.dev/record";
 /// All of an object's annotations must fit in 256 KiB.
 const INCIDENTS_KEPT: usize = 20;
 
-/// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Serialize, Deserialize)]
 pub struct Foreign {
-    /// A copy of the PodGroup, as from a backup, has another.
-    group: String,
-    met_at: Time,
-    pub managed: Managed,
-    /// The latest, by number.
-    incidents: BTreeMap<u32, Incident>,
-    /// The most pods that there have been beside this master. A PodGroup's minimum may be less.
-    size: (String, u32),
-    /// As they were last seen, to tell which have been lost.
-    #[serde(skip)]
+    record: Record,
+    /// The pods as they were last seen, to tell which have been lost.
     members: Vec<(Member, Arc<Pod>)>,
-    #[serde(skip)]
     writer: Writer,
-    #[serde(skip)]
     shown: Option<Summary>,
+}
+
+/// What is stored on the PodGroup. Fields may be added, with a default, but never renamed or removed.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// The PodGroup's UID. A copy of it, as from a backup, has another.
+    group: String,
+    job: Versioned<ForeignJob>,
+    /// The latest incidents, by number.
+    incidents: BTreeMap<u32, Incident>,
+    /// The master pod's UID, and the most pods that there have been beside it. A PodGroup's minimum
+    /// may be less.
+    size: (String, u32),
+}
+
+impl Record {
+    fn unpack(packed: &str) -> Result<Record, String> {
+        let parse = |json: &str| {
+            let mut fields: serde_json::Map<String, Value> = serde_json::from_str(json)?;
+            // Version 1 had the job's fields among the record's own.
+            if !fields.contains_key("job") {
+                fields.insert("job".into(), fields.clone().into());
+            }
+            serde_json::from_value(fields.into())
+        };
+        parse(&record::unpack(packed)?).map_err(|error| error.to_string())
+    }
 }
 
 #[derive(Default)]
@@ -95,24 +109,33 @@ impl Foreign {
     pub fn new(now: Time, group: &Meta, pods: &[Arc<Pod>]) -> Option<Foreign> {
         let master = pods.iter().find(|pod| pod_rank(pod) == Some(0));
         let wait = master.and_then(|pod| pod.manager_patience.as_deref());
-        let managed = Managed::new(mindcluster::terms(&group.labels, &group.annotations, wait)?);
-        let (incidents, size, members, writer, shown) = Default::default();
-        Some(Foreign {
+        let terms = mindcluster::terms(&group.labels, &group.annotations, wait)?;
+        Some(Foreign::of(Record {
             group: group.uid.clone(),
-            met_at: now,
-            managed,
-            incidents,
-            size,
-            members,
-            writer,
-            shown,
-        })
+            job: Versioned(ForeignJob::new(now, terms)),
+            incidents: BTreeMap::new(),
+            size: (String::new(), 0),
+        }))
+    }
+
+    fn of(record: Record) -> Foreign {
+        Foreign { record, members: Vec::new(), writer: Writer::default(), shown: None }
+    }
+
+    pub fn managed(&self) -> &Managed {
+        self.record.job.0.managed()
+    }
+
+    fn feed<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: impl FnOnce(&mut Managed, &mut WorkContext<'_>) -> T,
+    ) -> T {
+        self.record.job.0.handle_managed(cx, input)
     }
 
     pub fn restore(site: &Site, group: &Meta) -> Option<Foreign> {
-        let json = record::unpack(group.annotations.get(RECORD)?);
-        let read =
-            json.and_then(|json| serde_json::from_str::<Foreign>(&json).map_err(|e| e.to_string()));
+        let read = Record::unpack(group.annotations.get(RECORD)?);
         let unreadable = |why: &String| {
             let text = format!(
                 "its record cannot be read, as {why}, so its manager has to register again"
@@ -125,13 +148,14 @@ impl Foreign {
                 &text,
             )
         };
-        let mut foreign = read.inspect_err(unreadable).ok().filter(|own| own.group == group.uid)?;
-        foreign.managed.handle_loaded(site.now);
-        Some(foreign)
+        let mut record =
+            read.inspect_err(unreadable).ok().filter(|record| record.group == group.uid)?;
+        record.job.0.handle_loaded(site.now);
+        Some(Foreign::of(record))
     }
 
     /// Takes in the pods, and returns them as the recovery knows them.
-    fn survey(&mut self, now: Time, pods: &[Arc<Pod>], size: u32) -> Roster {
+    fn survey(&mut self, cx: &mut Context<'_>, pods: &[Arc<Pod>], size: u32) -> Roster {
         let present = pods.iter().filter_map(|pod| Some((member(pod, pods)?, pod.clone())));
         let mut present: Vec<_> = present.collect();
         present.sort_by_key(|(member, pod)| (member.pod, pod.is_leaving()));
@@ -142,27 +166,30 @@ impl Foreign {
         let others =
             pods.iter().filter(|pod| !pod.is_over() && pod.is_bound() && pod_rank(pod).is_none());
         let count = count.max(size.saturating_sub(others.count() as u32));
-        let master = present.first().filter(|(own, _)| own.pod == 0 && own.id != self.size.0);
-        master.into_iter().for_each(|(own, _)| self.size = (own.id.clone(), 0));
-        self.size.1 = self.size.1.max(count);
+        let master =
+            present.first().filter(|(own, _)| own.pod == 0 && own.id != self.record.size.0);
+        master.into_iter().for_each(|(own, _)| self.record.size = (own.id.clone(), 0));
+        self.record.size.1 = self.record.size.1.max(count);
         let roster = Roster {
-            widths: vec![pods.iter().map(width).max().unwrap_or(0).max(1); self.size.1 as usize],
+            widths: vec![
+                pods.iter().map(width).max().unwrap_or(0).max(1);
+                self.record.size.1 as usize
+            ],
             members: present.iter().map(|(member, _)| member.clone()).collect(),
-            incidents: self.incidents.keys().last().copied().unwrap_or(0),
             ..Roster::default()
         };
         let before = std::mem::replace(&mut self.members, present);
         for (member, _) in before.iter().filter(|(member, _)| member.running && !member.is_backup) {
             let finding = match pods.iter().find(|pod| pod.meta.uid == member.id) {
                 Some(pod) if pod.state.phase == "Failed" && !pod.is_leaving() => {
-                    diagnose_pod(&observe::status(now, pod, true), Duration::ZERO)
+                    diagnose_pod(&observe::status(cx.now, pod, true), Duration::ZERO)
                 }
                 Some(pod)
                     if pod.state.phase == "Succeeded"
                         && member.pod == 0
-                        && !self.managed.expects_end(&member.id) =>
+                        && !self.managed().expects_end(&member.id) =>
                 {
-                    self.managed.handle_ended(now, false);
+                    self.feed(cx, |managed, cx| managed.handle_ended(cx, false));
                     continue;
                 }
                 Some(pod) if !pod.is_leaving() => continue,
@@ -173,7 +200,7 @@ impl Foreign {
                     Duration::ZERO,
                 ),
             };
-            self.managed.handle_lost(now, &roster, member, finding);
+            self.feed(cx, |managed, cx| managed.handle_lost(cx, &roster, member, finding));
         }
         roster
     }
@@ -185,8 +212,8 @@ impl Foreign {
         size: u32,
         call: Call,
     ) -> Result<(), Refusal> {
-        let roster = self.survey(cx.now, pods, size);
-        self.managed.handle_call(cx, &roster, call)
+        let roster = self.survey(cx, pods, size);
+        self.feed(cx, |managed, cx| managed.handle_call(cx, &roster, call))
     }
 
     pub fn tend(
@@ -198,18 +225,18 @@ impl Foreign {
         size: u32,
         news: &mut Vec<News>,
     ) -> Wish {
-        let roster = self.survey(cx.now, pods, size);
-        self.managed.advance(cx, &roster);
+        let roster = self.survey(cx, pods, size);
+        self.feed(cx, |managed, cx| managed.advance(cx, &roster));
         // Until it has registered, there is nothing that it could not say again.
-        let is_kept = self.managed.is_registered() || group.annotations.contains_key(RECORD);
+        let is_kept = self.managed().is_registered() || group.annotations.contains_key(RECORD);
         let mut changed: Vec<Incident> = Vec::new();
-        changed.extend(self.incidents.values().filter(|_| self.shown.is_none()).cloned());
-        while let Some(effect) = self.managed.poll_effect() {
+        changed.extend(self.record.incidents.values().filter(|_| self.shown.is_none()).cloned());
+        while let Some(effect) = self.record.job.0.poll_effect() {
             match effect {
                 Effect::Save => self.writer.begun += u64::from(is_kept),
                 Effect::Orders => news.push(News::Orders(job.to_owned())),
                 Effect::Incident(incident) => {
-                    self.incidents.insert(incident.number, incident.clone());
+                    self.record.incidents.insert(incident.number, incident.clone());
                     changed.push(incident);
                 }
                 Effect::Notice(text) => site.outbox.event(
@@ -219,11 +246,11 @@ impl Foreign {
                     "Recovery",
                     &text,
                 ),
-                Effect::Restart(..) => {}
+                _ => {}
             }
         }
-        while self.incidents.len() > INCIDENTS_KEPT {
-            self.incidents.pop_first();
+        while self.record.incidents.len() > INCIDENTS_KEPT {
+            self.record.incidents.pop_first();
         }
         let summary = self.summary(job, group, &roster);
         if is_kept && (self.shown.as_ref() != Some(&summary) || !changed.is_empty()) {
@@ -231,15 +258,11 @@ impl Foreign {
                 self.shown.replace(summary.clone()).map_or(u32::MAX, |own| own.incident_count);
             news.push(News::Foreign(Box::new(summary), changed, known));
         }
-        Wish::of(&self.managed, &roster)
+        Wish::of(self.managed(), &roster)
     }
 
     fn summary(&self, job: &str, group: &Meta, roster: &Roster) -> Summary {
         let name = group.controller().map_or(&group.name, |owner| &owner.name).clone();
-        let manifest = Manifest { name, namespace: group.namespace.clone(), ..Manifest::default() };
-        let (uid, user, at) = (job.to_owned(), group.namespace.clone(), self.met_at);
-        let blank =
-            Lifecycle::new(Submission { uid, manifest, user, at, ..<_>::default() }).summary();
         let holders = roster.members.iter().filter(|member| !member.is_backup);
         let place = |own: &Member| RankPlace {
             rank: roster.ranks(own.pod).start,
@@ -247,18 +270,13 @@ impl Foreign {
             pid: None,
         };
         Summary {
-            phase: match self.managed.is_recovering() {
-                Some(true) => Phase::Restarting,
-                _ if self.managed.is_registered() => Phase::Running,
-                _ => Phase::Completed,
-            },
+            name,
+            uid: job.to_owned(),
+            namespace: Some(group.namespace.clone()),
+            user: Some(group.namespace.clone()),
             world_size: roster.widths.iter().sum(),
-            incident_count: self.incidents.keys().last().copied().unwrap_or(0),
-            downtime_ms: millis(self.managed.downtime()),
             ranks: holders.map(place).collect(),
-            retries_left: 0,
-            queue: None,
-            ..blank
+            ..self.record.job.0.summary()
         }
     }
 
@@ -272,9 +290,9 @@ impl Foreign {
         let Writes { begun, durable, overdue } = self.writes();
         if begun > durable && self.writer.turn.is_free(site.now) {
             self.writer.turn.begin();
-            let mut metadata = marks::of_job(wish, self.managed.terms().recovers);
+            let mut metadata = marks::of_job(wish, self.managed().terms().recovers);
             metadata["uid"] = group.uid.clone().into();
-            metadata["annotations"][RECORD] = record::pack(&json!(self).to_string()).into();
+            metadata["annotations"][RECORD] = record::pack(&json!(self.record).to_string()).into();
             let (api, path, job) =
                 (site.records.clone(), group.path(api::Kind::POD_GROUP), job.to_owned());
             site.outbox.spawn(async move {
@@ -300,9 +318,14 @@ impl Foreign {
 
 #[test]
 fn a_record_of_the_first_format_opens_whole() {
-    use remuster_core::managed::Word;
-    let json = record::unpack(include_str!("../../../../tests/fixtures/podgroup-record-1.txt"));
-    let Foreign { managed, incidents, size, .. } = serde_json::from_str(&json.unwrap()).unwrap();
+    use remuster_core::model::manager::Word;
+    let packed = include_str!("../../../../tests/fixtures/podgroup-record-1.txt");
+    let Record { job: Versioned(job), incidents, size, .. } = Record::unpack(packed).unwrap();
+    let managed = job.managed();
+    assert_eq!(
+        (job.summary().incident_count, job.summary().downtime_until_ms),
+        (1, Some(incidents[&1].at_ms))
+    );
     let order = managed.outbox().orders.last().unwrap();
     assert_eq!((order.word, &order.pods[..], order.ranks.len()), (Word::Faults, &[1][..], 2));
     assert_eq!((managed.is_recovering(), incidents[&1].rank, size.1), (Some(true), Some(3), 2));

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use remuster_core::Time;
-use remuster_core::managed::{Blemish, Managed, Marks, Member, Roster};
-use remuster_core::manifest::Labels;
-use remuster_core::record::Strategy;
+use remuster_core::model::manager::{Marks, Member, PodFault, Roster};
+use remuster_core::model::manifest::Labels;
+use remuster_core::model::record::Strategy;
+use remuster_core::work::managed::Managed;
 use remuster_formats::mindcluster::ENABLE;
 use serde_json::{Map, Value, json};
 
@@ -70,13 +71,19 @@ pub fn of_job(wish: &Wish, recovers: bool) -> Value {
 fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
     let (mut labels, mut notes) = (json!({}), json!({}));
     let has = |key| meta.annotations.get(key).map(String::as_str);
-    match wish.marks.blemishes.iter().find(|(id, _)| *id == member.id).map(|(_, blemish)| blemish) {
-        Some(Blemish::Sick) => {
+    match wish
+        .marks
+        .pod_faults
+        .iter()
+        .find(|(id, _)| *id == member.id)
+        .map(|(_, pod_fault)| pod_fault)
+    {
+        Some(PodFault::Sick) => {
             (labels[FAULT_TYPE], notes[FOR_VOLCANO]) = ("SubHealth".into(), "delete".into())
         }
         _ if meta.labels.contains_key(FAULT_TYPE) => {}
-        Some(Blemish::Software) => labels[FAULT_TYPE] = "software".into(),
-        Some(Blemish::Retryable) => labels[FAULT_TYPE] = "retry-fault".into(),
+        Some(PodFault::Software) => labels[FAULT_TYPE] = "software".into(),
+        Some(PodFault::Retryable) => labels[FAULT_TYPE] = "retry-fault".into(),
         None => {}
     }
     let other = wish.members.iter().find(|own| own.pod == member.pod && own.id != member.id);

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Context;
-use remuster_core::lifecycle::Lifecycle;
-use remuster_core::managed::{Call, Outbox, Refusal};
+use remuster_core::Job;
+use remuster_core::model::manager::{Call, Outbox, Refusal};
 
 use self::foreign::Foreign;
 use self::marks::{Showing, Wish};
@@ -155,7 +155,7 @@ impl Managers {
     }
 
     pub fn outbox(&self, job: &str) -> Option<&Outbox> {
-        Some(self.foreign.get(job)?.managed.outbox())
+        Some(self.foreign.get(job)?.managed().outbox())
     }
 
     pub fn writes(&self, job: &str) -> Option<Writes> {
@@ -182,7 +182,7 @@ impl Managers {
     }
 
     /// For one of remuster's own.
-    pub fn follow(&mut self, job: &Lifecycle) {
+    pub fn follow(&mut self, job: &Job) {
         let Some(managed) = job.managed() else { return };
         if job.is_final() {
             return drop(self.showing.remove(job.uid()));

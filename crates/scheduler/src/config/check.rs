@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use remuster_core::resources::{Amount, Resources};
+use remuster_core::model::resources::{Amount, Resources};
 
 use super::{Limit, Partition, PlacementRule, Queue, ROOT, RuleKind, WILDCARD, access};
 

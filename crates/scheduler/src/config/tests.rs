@@ -1,4 +1,4 @@
-use remuster_core::resources::GPU;
+use remuster_core::model::resources::GPU;
 
 use super::*;
 

@@ -7,7 +7,7 @@ use remuster_core::Time;
 
 use super::Scheduler;
 use crate::accounts::AccountId;
-use crate::application::{App, AppKey, SeatState};
+use crate::application::{App, AppKey, AssignmentState};
 use crate::cluster::Rooms;
 use crate::lines::Request;
 use crate::need::{Need, Plan};
@@ -42,9 +42,9 @@ impl Scheduler {
             let (mut used, mut promised) = (account.used.clone(), 0);
             for &holder in account.holders.iter().filter(|&&holder| binds(holder)) {
                 used += &self.reservations[&holder].need.total;
-                promised += usize::from(self.apps[holder].seats.is_empty());
+                promised += usize::from(self.apps[holder].assignments.is_empty());
             }
-            if app.seats.is_empty() && account.is_full(promised) {
+            if app.assignments.is_empty() && account.is_full(promised) {
                 return Err(Obstacle::Applications(id));
             }
             if account.excess(&used, &need.total).is_some() {
@@ -86,11 +86,12 @@ impl Scheduler {
     /// The room on the nodes of `staying`, if all else ended.
     pub(super) fn empty_but_for<'a>(&self, staying: impl Iterator<Item = &'a App>) -> Rooms {
         let mut given = Rooms::new();
-        let seats = staying.flat_map(|app| app.seats.values());
-        for seat in seats.filter(|seat| seat.state == SeatState::Held) {
-            let host = &self.cluster.hosts[seat.node];
-            *given.entry(seat.node).or_insert_with(|| host.capacity.clone()) -=
-                &host.taken_by(seat);
+        let assignments = staying.flat_map(|app| app.assignments.values());
+        for assignment in assignments.filter(|assignment| assignment.state == AssignmentState::Held)
+        {
+            let host = &self.cluster.hosts[assignment.node];
+            *given.entry(assignment.node).or_insert_with(|| host.capacity.clone()) -=
+                &host.taken_by(assignment);
         }
         given
     }
@@ -98,8 +99,9 @@ impl Scheduler {
     /// An account whose max the application would pass all by itself.
     pub(super) fn too_small(&self, app: &App, need: &Need) -> Option<AccountId> {
         let mut own = app.used.clone();
-        let leaving = app.seats.values().filter(|seat| seat.state != SeatState::Held);
-        leaving.for_each(|seat| own -= &seat.pod.amounts);
+        let leaving =
+            app.assignments.values().filter(|assignment| assignment.state != AssignmentState::Held);
+        leaving.for_each(|assignment| own -= &assignment.pod.amounts);
         let mut accounts = app.accounts.iter().copied();
         accounts.find(|&id| self.tree.accounts[id].excess(&own, &need.total).is_some())
     }

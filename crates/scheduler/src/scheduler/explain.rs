@@ -1,8 +1,8 @@
 //! Why an application waits, and what would let it run.
 
 use remuster_core::Time;
-use remuster_core::resources::PODS;
-use remuster_core::time::Span;
+use remuster_core::model::resources::PODS;
+use remuster_core::model::time::Span;
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;

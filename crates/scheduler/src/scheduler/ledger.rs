@@ -8,39 +8,39 @@ use remuster_core::Time;
 use super::Scheduler;
 use crate::Slot;
 use crate::amounts::Amounts;
-use crate::application::{AppKey, Patience, Seat, SeatState};
+use crate::application::{AppKey, Assignment, AssignmentState, Patience};
 use crate::config::SortPolicy;
 use crate::lines::{Kind, Request, Turn};
 
 impl Scheduler {
-    pub(super) fn seat(&mut self, key: AppKey, slot: Slot, seat: Seat) {
+    pub(super) fn assign(&mut self, key: AppKey, slot: Slot, assignment: Assignment) {
         let app = &mut self.apps[key];
-        self.cluster.occupy((key, slot), &seat);
-        app.used += &seat.pod.amounts;
+        self.cluster.occupy((key, slot), &assignment);
+        app.used += &assignment.pod.amounts;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
-            account.used += &seat.pod.amounts;
-            if app.seats.is_empty() {
+            account.used += &assignment.pod.amounts;
+            if app.assignments.is_empty() {
                 account.running.insert(key);
             }
         }
-        app.seats.insert(slot, seat);
+        app.assignments.insert(slot, assignment);
         self.counts.changes += 1;
     }
 
     pub(super) fn unseat(&mut self, key: AppKey, slot: Slot) {
         let app = &mut self.apps[key];
-        let Some(seat) = app.seats.remove(&slot) else { return };
-        self.cluster.vacate((key, slot), &seat);
-        app.used -= &seat.pod.amounts;
-        let preempted = seat.state == SeatState::Preempted;
+        let Some(assignment) = app.assignments.remove(&slot) else { return };
+        self.cluster.vacate((key, slot), &assignment);
+        app.used -= &assignment.pod.amounts;
+        let preempted = assignment.state == AssignmentState::Preempted;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
-            account.used -= &seat.pod.amounts;
+            account.used -= &assignment.pod.amounts;
             if preempted {
-                account.leaving -= &seat.pod.amounts;
+                account.leaving -= &assignment.pod.amounts;
             }
-            if app.seats.is_empty() {
+            if app.assignments.is_empty() {
                 account.running.remove(&key);
             }
         }
@@ -74,10 +74,14 @@ impl Scheduler {
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
             account.used.add_times(&app.used, sign);
-            for seat in app.seats.values().filter(|seat| seat.state == SeatState::Preempted) {
-                account.leaving.add_times(&seat.pod.amounts, sign);
+            for assignment in app
+                .assignments
+                .values()
+                .filter(|assignment| assignment.state == AssignmentState::Preempted)
+            {
+                account.leaving.add_times(&assignment.pod.amounts, sign);
             }
-            if sign > 0 && !app.seats.is_empty() {
+            if sign > 0 && !app.assignments.is_empty() {
                 account.running.insert(key);
             } else {
                 account.running.remove(&key);
@@ -117,7 +121,7 @@ impl Scheduler {
             app.wait.asked_at.get_or_insert(now);
         }
         app.requests = requests;
-        let declared = (app.pending(), app.asks() && app.seats.is_empty());
+        let declared = (app.pending(), app.asks() && app.assignments.is_empty());
         self.declare(key, declared);
         self.arm(now, key);
     }
@@ -147,7 +151,7 @@ impl Scheduler {
             gang: task.is_none(),
             may_preempt: app.scheduling.may_preempt && !spare,
             estimate: app.scheduling.running_estimate,
-            owner: (!app.seats.is_empty()).then_some(key),
+            owner: (!app.assignments.is_empty()).then_some(key),
         };
         let line = self.lines.join(kind, turn);
         Request { turn, line, need: self.lines.lines[line].kind.need.clone(), slots }

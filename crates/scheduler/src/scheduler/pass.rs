@@ -7,7 +7,7 @@ use remuster_core::Time;
 
 use super::Scheduler;
 use super::assess::{Misfits, Obstacle};
-use crate::application::{AppKey, Patience, Seat, SeatState};
+use crate::application::{AppKey, Assignment, AssignmentState, Patience};
 use crate::lines::{LineId, Turn};
 use crate::need::Plan;
 use crate::queues::{QueueId, ROOT};
@@ -216,7 +216,7 @@ impl Scheduler {
             return false;
         }
         // What already runs can do without growing.
-        let vital = request.turn.task.is_none() || app.seats.is_empty();
+        let vital = request.turn.task.is_none() || app.assignments.is_empty();
         let may_preempt = self.may_preempt(request.line);
         if !(vital || may_preempt || self.claimants.contains(&key)) {
             return false;
@@ -257,7 +257,7 @@ impl Scheduler {
         let (need, slots) = (request.need.clone(), request.slots.clone());
         let asked_at = app.wait.asked_at.filter(|_| request.turn.task.is_some());
         (app.wait, app.has_started) = (Patience { asked_at, ..Patience::default() }, true);
-        if app.seats.is_empty() {
+        if app.assignments.is_empty() {
             app.running_since = now;
         }
         let mut placed = Vec::with_capacity(slots.len());
@@ -269,7 +269,7 @@ impl Scheduler {
                 Placement { node: host.name.clone(), devices: host.device_names(&devices) },
             ));
             self.apps[key].tasks[slot.task as usize].asks.remove(&slot.index);
-            self.seat(key, slot, Seat { node, devices, pod, state: SeatState::Held });
+            self.assign(key, slot, Assignment { node, devices, pod, state: AssignmentState::Held });
         }
         placed.sort_by_key(|(slot, _)| *slot);
         let place = *round.allocations.entry(key).or_insert(self.decisions.len());

@@ -175,9 +175,9 @@ impl Scheduler {
             let holders = self.tree.accounts[id].holders.iter();
             let starting = holders.filter(|k| self.claimants.contains(k));
             self.tree.accounts[id]
-                .is_full(starting.filter(|&&k| self.apps[k].seats.is_empty()).count())
+                .is_full(starting.filter(|&&k| self.apps[k].assignments.is_empty()).count())
         };
-        if asker.seats.is_empty() && asker.accounts.iter().any(full) {
+        if asker.assignments.is_empty() && asker.accounts.iter().any(full) {
             return None;
         }
         let within_quota = |trial: &Trial<'_>| {
@@ -210,10 +210,10 @@ impl Scheduler {
         let mut found = found.or_else(|| plan(&trial))?;
         let wanted = need.rooms(&found);
         trial.trim(|trial, victim| {
-            let seats =
-                victim.slots.iter().filter_map(|slot| self.apps[victim.app].seats.get(slot));
+            let assignments =
+                victim.slots.iter().filter_map(|slot| self.apps[victim.app].assignments.get(slot));
             let mut touched =
-                seats.filter_map(|s| wanted.get(&s.node).zip(trial.rooms.get(&s.node)));
+                assignments.filter_map(|s| wanted.get(&s.node).zip(trial.rooms.get(&s.node)));
             touched.all(|(wanted, room)| room.covers(wanted)) && within_quota(trial)
         });
         if trial.chosen.len() <= FEW {

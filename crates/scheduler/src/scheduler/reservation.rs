@@ -134,7 +134,7 @@ impl Scheduler {
             let on_nodes = held.rooms.iter().map(|(&node, wanted)| {
                 let host = &self.cluster.hosts[node];
                 let ending = host.residents.iter().filter_map(|&(key, slot)| {
-                    Some((end(key), host.taken_by(self.apps[key].seats.get(&slot)?)))
+                    Some((end(key), host.taken_by(self.apps[key].assignments.get(&slot)?)))
                 });
                 let enough = |used: &Amounts| host.capacity.minus(used).covers(wanted);
                 first_time(host.used.clone(), ending.collect(), enough)

@@ -9,8 +9,8 @@ mod random;
 
 use std::time::Duration;
 
-use remuster_core::manifest::Scheduling;
-use remuster_core::resources::{CPU, GPU, Resources};
+use remuster_core::model::manifest::Scheduling;
+use remuster_core::model::resources::{CPU, GPU, Resources};
 
 use super::*;
 use crate::config::{Acl, Queue};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::time::Span;
+use remuster_core::model::time::Span;
 
 use super::Scheduler;
 use crate::Decision;

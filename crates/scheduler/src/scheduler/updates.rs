@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use remuster_core::Time;
 
 use super::Scheduler;
-use crate::application::{AppKey, Patience, Seat, SeatState, Task};
+use crate::application::{AppKey, Assignment, AssignmentState, Patience, Task};
 use crate::cluster::NodeId;
 use crate::need::Pod;
 use crate::{Cause, Decision, Node, Placement, Shape, Slot, Update};
@@ -79,8 +79,9 @@ impl Scheduler {
         let relabelled = host.labels != node.labels;
         let worse = node.standing > host.standing || node.taints != host.taints;
         let capacity = host.capacity.clone();
-        let seats = residents.iter().filter_map(|(key, slot)| self.apps[*key].seats.get(slot));
-        self.cluster.describe(id, node, seats);
+        let assignments =
+            residents.iter().filter_map(|(key, slot)| self.apps[*key].assignments.get(slot));
+        self.cluster.describe(id, node, assignments);
         if relabelled || worse || !self.cluster.hosts[id].capacity.covers(&capacity) {
             self.give_up_on(id);
         }
@@ -98,10 +99,10 @@ impl Scheduler {
         self.cluster.withdraw(id);
         let mut lost: BTreeMap<AppKey, Vec<Slot>> = BTreeMap::new();
         for &(key, slot) in &self.cluster.hosts[id].residents {
-            if let Some(seat) = self.apps[key].seats.get_mut(&slot)
-                && seat.state == SeatState::Held
+            if let Some(assignment) = self.apps[key].assignments.get_mut(&slot)
+                && assignment.state == AssignmentState::Held
             {
-                seat.state = SeatState::NodeGone;
+                assignment.state = AssignmentState::NodeGone;
                 lost.entry(key).or_default().push(slot);
             }
         }
@@ -126,18 +127,26 @@ impl Scheduler {
         tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
         // A pod that runs can come to be shunned.
         let app = &self.apps[key];
-        let changed = app.seats.iter().filter_map(|(&slot, seat)| {
+        let changed = app.assignments.iter().filter_map(|(&slot, assignment)| {
             let constraints = app.tasks.get(slot.task as usize)?.pod.constraints.clone();
-            let stays = seat.state == SeatState::Held && self.cluster.hosts[seat.node].present;
-            (stays && constraints.company != seat.pod.constraints.company).then(|| {
-                let amounts = seat.pod.amounts.clone().in_company(&constraints.company);
-                let pod = Pod { amounts, selector: seat.pod.selector.clone(), constraints };
-                (slot, Seat { pod: pod.into(), devices: seat.devices.clone(), ..*seat })
+            let stays = assignment.state == AssignmentState::Held
+                && self.cluster.hosts[assignment.node].present;
+            (stays && constraints.company != assignment.pod.constraints.company).then(|| {
+                let amounts = assignment.pod.amounts.clone().in_company(&constraints.company);
+                let pod = Pod { amounts, selector: assignment.pod.selector.clone(), constraints };
+                (
+                    slot,
+                    Assignment {
+                        pod: pod.into(),
+                        devices: assignment.devices.clone(),
+                        ..*assignment
+                    },
+                )
             })
         });
-        for (slot, seat) in changed.collect::<Vec<_>>() {
+        for (slot, assignment) in changed.collect::<Vec<_>>() {
             self.unseat(key, slot);
-            self.seat(key, slot, seat);
+            self.assign(key, slot, assignment);
         }
     }
 
@@ -155,8 +164,8 @@ impl Scheduler {
         let node = self.cluster.id(&placement.node);
         let names = BTreeSet::from_iter(placement.devices).into_iter();
         let devices = names.map(|name| self.cluster.hosts[node].device(name)).collect();
-        let (pod, state) = (pod.unwrap_or_default(), SeatState::Held);
-        self.seat(key, slot, Seat { node, devices, pod, state });
+        let (pod, state) = (pod.unwrap_or_default(), AssignmentState::Held);
+        self.assign(key, slot, Assignment { node, devices, pod, state });
     }
 
     fn on_ask(&mut self, key: AppKey, slots: Vec<Slot>) {
@@ -168,7 +177,11 @@ impl Scheduler {
         app.tasks.iter_mut().for_each(|task| task.asks.clear());
         for slot in slots {
             // An ask can cross the allocation that answers it.
-            if app.seats.get(&slot).is_none_or(|seat| seat.state != SeatState::Held) {
+            if app
+                .assignments
+                .get(&slot)
+                .is_none_or(|assignment| assignment.state != AssignmentState::Held)
+            {
                 app.tasks[slot.task as usize].asks.insert(slot.index);
             }
         }
@@ -180,7 +193,7 @@ impl Scheduler {
     fn on_remove(&mut self, now: Time, key: AppKey) {
         self.apps[key].tasks.clear();
         self.refresh(now, key);
-        while let Some((&slot, _)) = self.apps[key].seats.last_key_value() {
+        while let Some((&slot, _)) = self.apps[key].assignments.last_key_value() {
             self.unseat(key, slot);
         }
         self.close_accounts(key);

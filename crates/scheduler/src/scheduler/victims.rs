@@ -8,7 +8,7 @@ use remuster_core::Time;
 use super::Scheduler;
 use crate::accounts::AccountId;
 use crate::amounts::Amounts;
-use crate::application::{AppKey, SeatState};
+use crate::application::{AppKey, AssignmentState};
 use crate::cluster::Rooms;
 use crate::queues::{QueueId, ROOT};
 use crate::{Cause, Decision, Slot};
@@ -39,8 +39,9 @@ impl<'a> Trial<'a> {
         let (total, relief, chosen, spared) = <_>::default();
         let mut trial = Trial { scheduler, rooms, total, relief, chosen, spared };
         for &key in &scheduler.evicting {
-            let seats = scheduler.apps[key].seats.iter();
-            let leaving = seats.filter(|(_, seat)| seat.state == SeatState::Preempted);
+            let assignments = scheduler.apps[key].assignments.iter();
+            let leaving = assignments
+                .filter(|(_, assignment)| assignment.state == AssignmentState::Preempted);
             trial.free(key, leaving.map(|(slot, _)| slot), 1);
         }
         trial
@@ -94,11 +95,11 @@ impl<'a> Trial<'a> {
     }
 
     fn free<'s>(&mut self, key: AppKey, slots: impl Iterator<Item = &'s Slot>, sign: i128) {
-        for seat in slots.filter_map(|slot| self.scheduler.apps[key].seats.get(slot)) {
-            let host = &self.scheduler.cluster.hosts[seat.node];
-            let room = self.rooms.entry(seat.node).or_insert_with(|| host.free.clone());
-            room.add_times(&host.taken_by(seat), sign);
-            self.total.add_times(&seat.pod.amounts, sign);
+        for assignment in slots.filter_map(|slot| self.scheduler.apps[key].assignments.get(slot)) {
+            let host = &self.scheduler.cluster.hosts[assignment.node];
+            let room = self.rooms.entry(assignment.node).or_insert_with(|| host.free.clone());
+            room.add_times(&host.taken_by(assignment), sign);
+            self.total.add_times(&assignment.pod.amounts, sign);
         }
     }
 }
@@ -126,7 +127,11 @@ impl Scheduler {
     fn parts(&self, key: AppKey) -> Vec<Victim> {
         let app = &self.apps[key];
         let mut parts = BTreeMap::new();
-        for (&slot, seat) in app.seats.iter().filter(|(_, seat)| seat.state == SeatState::Held) {
+        for (&slot, assignment) in app
+            .assignments
+            .iter()
+            .filter(|(_, assignment)| assignment.state == AssignmentState::Held)
+        {
             let task = app.tasks.get(slot.task as usize).filter(|t| slot.index >= t.essential);
             let run = task.map(|task| {
                 let start = *task.run(slot.index).start();
@@ -137,7 +142,7 @@ impl Scheduler {
                 Victim { app: key, task, slots: Vec::new(), total: Amounts::default() }
             });
             victim.slots.push(slot);
-            victim.total += &seat.pod.amounts;
+            victim.total += &assignment.pod.amounts;
         }
         parts.into_values().collect()
     }
@@ -147,12 +152,12 @@ impl Scheduler {
             let app = &mut self.apps[key];
             slots.sort();
             for slot in &slots {
-                let Some(seat) = app.seats.get_mut(slot) else { continue };
-                seat.state = SeatState::Preempted;
+                let Some(assignment) = app.assignments.get_mut(slot) else { continue };
+                assignment.state = AssignmentState::Preempted;
                 app.evicted += 1;
                 app.accounts
                     .iter()
-                    .for_each(|&id| self.tree.accounts[id].leaving += &seat.pod.amounts);
+                    .for_each(|&id| self.tree.accounts[id].leaving += &assignment.pod.amounts);
             }
             let cause = Cause::Preempted { by: by.into() };
             self.decisions.push_back(Decision::Release(app.id.clone(), slots, cause));

@@ -1,6 +1,6 @@
 //! Queues and nodes, for display.
 
-use remuster_core::resources::Resources;
+use remuster_core::model::resources::Resources;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -6,11 +6,12 @@ mod training;
 
 use std::time::Duration;
 
-use remuster_core::node::{
-    End, Epoch, Exit, Launch, NodeFault, NodeStage, NodeStatus, Order, Profile, RankStatus, Symptom,
+use remuster_core::model::node::{
+    End, Exit, Generation, Launch, NodeFault, NodeStage, NodeStatus, Order, Profile, RankStatus,
+    Symptom,
 };
-use remuster_core::record::Strategy;
-use remuster_core::training::{Training, TrainingStage};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::training::{Training, TrainingStage};
 use remuster_core::{Signal, Time};
 
 use self::tasks::Slots;
@@ -26,7 +27,7 @@ pub struct Agent {
     pub trainer: Trainer,
     pub slots: Slots,
     pub launch: Launch,
-    /// A launch that it is not ready for, and whether that is of understudies.
+    /// A launch that it is not ready for, and whether that is of standbys.
     pending: Option<(Launch, bool)>,
     preparing: bool,
     /// When it stops ranks that have been left running to save.
@@ -35,7 +36,7 @@ pub struct Agent {
     stepped_at: Option<(Time, Time)>,
     /// When the stop that is under way will be over.
     stopped_at: Time,
-    /// How long understudies take to get ready.
+    /// How long standbys take to get ready.
     pub prepares_in: Duration,
     pub hung: bool,
     /// Its lease has ended, so its ranks are stopped.
@@ -76,53 +77,58 @@ impl Agent {
         self.status.incarnation
     }
 
-    /// The epoch of which it has live ranks.
-    pub fn live_epoch(&self) -> Option<Epoch> {
+    /// The generation of which it has live ranks.
+    pub fn live_generation(&self) -> Option<Generation> {
         (self.exited.is_none() && self.status.ranks.iter().any(|rank| rank.exit.is_none()))
-            .then_some(self.status.epoch)
+            .then_some(self.status.generation)
     }
 
     /// Whether it runs ranks or tasks, and so needs its lease.
     pub fn is_busy(&self) -> bool {
-        self.live_epoch().is_some() || (self.exited.is_none() && self.slots.is_busy())
+        self.live_generation().is_some() || (self.exited.is_none() && self.slots.is_busy())
     }
 
-    /// The same as [`Agent::live_epoch`], but for ranks that are paused, parked or understudies, which write nothing.
-    pub fn working_epoch(&self) -> Option<Epoch> {
+    /// The same as [`Agent::live_generation`], but for ranks that are paused, parked or standbys, which write nothing.
+    pub fn working_generation(&self) -> Option<Generation> {
         let works = |rank: &RankStatus| rank.exit.is_none() && !is_parked(rank);
-        self.live_epoch()
+        self.live_generation()
             .filter(|_| !(self.preparing || self.paused) && self.status.ranks.iter().any(works))
     }
 
-    /// Whether all its ranks of `epoch` are able to take part in a step.
-    pub fn takes_part(&self, epoch: Epoch) -> bool {
+    /// Whether all its ranks of `generation` are able to take part in a step.
+    pub fn takes_part(&self, generation: Generation) -> bool {
         let whole = self.status.stage == NodeStage::Running
             && self.status.ranks.iter().all(|rank| rank.exit.is_none() && !is_parked(rank));
-        self.exited.is_none() && self.status.epoch == epoch && whole
+        self.exited.is_none() && self.status.generation == generation && whole
     }
 
     pub fn obey(&mut self, now: Time, order: Order, stop_takes: Duration) {
         let idle = self.status.stage == NodeStage::Idle;
-        let latest = self.pending.as_ref().map_or(self.status.epoch, |(launch, _)| launch.epoch);
+        let latest =
+            self.pending.as_ref().map_or(self.status.generation, |(launch, _)| launch.generation);
         match order {
-            Order::Launch(launch) if launch.epoch > latest => self.pending = Some((launch, false)),
-            Order::Prepare(launch) if launch.epoch > latest && idle => {
+            Order::Launch(launch) if launch.generation > latest => {
+                self.pending = Some((launch, false))
+            }
+            Order::Prepare(launch) if launch.generation > latest && idle => {
                 self.pending = Some((launch, true))
             }
-            Order::Direct { epoch, number, direction }
-                if epoch == self.status.epoch
+            Order::Direct { generation, number, direction }
+                if generation == self.status.generation
                     && number > self.status.directed
                     && self.status.stage != NodeStage::Stopping =>
             {
                 self.direct(number, direction, now + stop_takes)
             }
-            Order::Probe { epoch, id, .. } if epoch == self.status.epoch => self.status.probe = id,
-            Order::Stop { epoch, .. } if epoch >= self.status.epoch => {
-                self.pending.take_if(|(launch, _)| launch.epoch <= epoch);
-                if epoch > self.status.epoch && idle {
+            Order::Probe { generation, id, .. } if generation == self.status.generation => {
+                self.status.probe = id
+            }
+            Order::Stop { generation, .. } if generation >= self.status.generation => {
+                self.pending.take_if(|(launch, _)| launch.generation <= generation);
+                if generation > self.status.generation && idle {
                     self.status.ranks.clear();
                 }
-                self.status.epoch = epoch;
+                self.status.generation = generation;
                 self.stop(now + stop_takes)
             }
             Order::Work(work) => return self.take_work(work),
@@ -138,7 +144,7 @@ impl Agent {
         let Some((launch, preparing)) = self.pending.take() else { return };
         let place = |launch: &Launch| (launch.first_rank, launch.world_size);
         let fits = launch.briefing.live
-            && launch.epoch.0 == self.status.epoch.0 + 1
+            && launch.generation.0 == self.status.generation.0 + 1
             && (!self.preparing || place(&launch) == place(&self.launch));
         match self.status.stage {
             NodeStage::Idle if self.status.interrupt.is_none() => {
@@ -160,17 +166,18 @@ impl Agent {
             let offers = survivor.and_then(|rank| rank.training.as_ref()?.offers.clone());
             RankStatus {
                 rank: launch.first_rank + local,
-                pid: Some(launch.epoch.0),
+                pid: Some(launch.generation.0),
                 training: (!self.offers.is_empty())
                     .then(|| Training { offers, ..Training::default() }),
                 ..RankStatus::default()
             }
         };
         self.status.ranks = (0..self.status.profile.ranks).map(rank).collect();
-        (self.status.epoch, self.status.job) = (launch.epoch, launch.job.clone());
+        (self.status.generation, self.status.job) = (launch.generation, launch.job.clone());
         (self.status.stage, self.status.directed) = (NodeStage::Running, 0);
         (self.launch, self.started_at, self.stepped_at, self.hung) = (launch, now, None, false);
-        (self.trainer, self.preparing, self.news) = (self.trainer.next_epoch(), preparing, true);
+        (self.trainer, self.preparing, self.news) =
+            (self.trainer.next_generation(), preparing, true);
         if preparing {
             self.halt(Vec::new(), now + self.prepares_in);
         }

@@ -1,7 +1,7 @@
 //! The checkpoints that a script without the training API writes and reads by itself.
 
 use remuster_core::Time;
-use remuster_core::record::Checkpoint;
+use remuster_core::model::record::Checkpoint;
 
 use super::Agent;
 

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use remuster_core::batch::{self, Pace, Stub, Ticket, Verdict, Work};
-use remuster_core::node::NodeStage;
+use remuster_core::model::batch::{self, Pace, Stub, Ticket, Verdict, Work};
+use remuster_core::model::node::NodeStage;
 
 use super::Agent;
 
@@ -35,13 +35,13 @@ impl Slots {
 impl Agent {
     pub(super) fn take_work(&mut self, work: Work) {
         let is_free = self.status.stage == NodeStage::Idle && self.status.interrupt.is_none();
-        if work.epoch > self.status.epoch && is_free {
-            self.status.epoch = work.epoch;
+        if work.generation > self.status.generation && is_free {
+            self.status.generation = work.generation;
             self.status.job.clone_from(&work.job);
             self.status.stage = NodeStage::Running;
             self.news = true;
         }
-        if work.epoch != self.status.epoch || self.status.stage != NodeStage::Running {
+        if work.generation != self.status.generation || self.status.stage != NodeStage::Running {
             return;
         }
         let slots = &mut self.slots;

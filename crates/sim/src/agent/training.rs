@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use remuster_core::node::{End, Exit, NodeStage, RankStatus};
-use remuster_core::record::Strategy;
-use remuster_core::training::{Direction, Training, TrainingStage};
+use remuster_core::model::node::{End, Exit, NodeStage, RankStatus};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::training::{Direction, Training, TrainingStage};
 use remuster_core::{Signal, Time};
 
 use super::{Agent, PEER_LOST};
@@ -23,7 +23,7 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub(super) fn next_epoch(&self) -> Trainer {
+    pub(super) fn next_generation(&self) -> Trainer {
         Trainer { position: self.position, ..Trainer::default() }
     }
 }
@@ -47,7 +47,7 @@ impl Agent {
         self.status.ranks.iter().any(|r| r.training.as_ref().is_some_and(|t| t.offers.is_some()))
     }
 
-    /// The step that a survivor has brought into this epoch.
+    /// The step that a survivor has brought into this generation.
     pub fn brought(&self) -> Option<u64> {
         self.has_offers().then_some(self.trainer.position)
     }
@@ -115,7 +115,9 @@ impl Agent {
     }
 
     pub fn raise_transient(&mut self) -> bool {
-        self.takes_part(self.status.epoch) && !self.is_released() && self.park_on("ConnectionError")
+        self.takes_part(self.status.generation)
+            && !self.is_released()
+            && self.park_on("ConnectionError")
     }
 
     pub fn lose_peer(&mut self, now: Time) {

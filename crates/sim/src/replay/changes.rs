@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use remuster_core::Time;
-use remuster_core::trace::{Fault, Trace};
+use remuster_core::model::trace::{Fault, Trace};
 
 use super::ORIGIN;
 

@@ -1,7 +1,7 @@
 //! What becomes of a job's time.
 
 use remuster_core::Time;
-use remuster_core::time::millis;
+use remuster_core::model::time::millis;
 use serde::Serialize;
 
 use super::Plan;

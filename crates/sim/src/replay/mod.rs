@@ -21,7 +21,7 @@ mod tests;
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::record::Strategy;
+use remuster_core::model::record::Strategy;
 
 use self::changes::Change;
 pub use self::changes::{draw, scatter};
@@ -118,9 +118,9 @@ impl<'a> Replay<'a> {
             let change = self.next_change();
             self.pass(change.map_or(self.end, |change| change.at), is_training);
             let Some(change) = change else { break };
-            let is_short = self.pool.seated() < self.plan.job_nodes;
-            let is_seated = self.pool.role(change.node) == Role::Seated;
-            if is_training && (is_seated || is_short) {
+            let is_short = self.pool.assigned() < self.plan.job_nodes;
+            let is_assigned = self.pool.role(change.node) == Role::Assigned;
+            if is_training && (is_assigned || is_short) {
                 return true;
             }
             self.take(change);
@@ -141,7 +141,7 @@ impl<'a> Replay<'a> {
                 if !change.is_repair {
                     scene.strike(at, change.node, self.pool.role(change.node))?;
                 }
-                let is_hit = scene.has_launched() && self.pool.role(change.node) == Role::Seated;
+                let is_hit = scene.has_launched() && self.pool.role(change.node) == Role::Assigned;
                 self.place.meter.tallies.faults += u32::from(is_hit);
                 self.take(change);
             }
@@ -168,7 +168,7 @@ impl<'a> Replay<'a> {
 
     fn pass(&mut self, until: Time, is_training: bool) {
         let activity = match is_training {
-            true => Activity::Training { nodes: self.pool.seated() },
+            true => Activity::Training { nodes: self.pool.assigned() },
             false if self.pool.up() < self.plan.needed() => Activity::Waiting,
             false => Activity::Down,
         };

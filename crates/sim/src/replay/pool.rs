@@ -1,11 +1,11 @@
-//! The machines that a job holds, each seated, spare or down.
+//! The machines that a job holds, each assigned, spare or down.
 
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
-    Seated,
-    /// Spares are seated in the order of their turns, as the core seats them.
+    Assigned,
+    /// Spares are assigned in the order of their turns, as the core assignments them.
     Spare {
         turn: u32,
     },
@@ -14,7 +14,7 @@ pub(super) enum Role {
 
 pub(super) struct Pool {
     roles: Vec<Role>,
-    seated: u32,
+    assigned: u32,
     spares: BTreeMap<u32, u32>,
     turns: u32,
     /// The roles that machines had before each change since the last commit.
@@ -25,19 +25,19 @@ impl Pool {
     pub fn new(size: u32) -> Pool {
         let roles = (0..size).map(|turn| Role::Spare { turn }).collect();
         let spares = (0..size).zip(0..).collect();
-        Pool { roles, seated: 0, spares, turns: size, journal: Vec::new() }
+        Pool { roles, assigned: 0, spares, turns: size, journal: Vec::new() }
     }
 
     pub fn role(&self, node: u32) -> Role {
         self.roles[node as usize]
     }
 
-    pub fn seated(&self) -> u32 {
-        self.seated
+    pub fn assigned(&self) -> u32 {
+        self.assigned
     }
 
     pub fn up(&self) -> u32 {
-        self.seated + self.spares.len() as u32
+        self.assigned + self.spares.len() as u32
     }
 
     /// The first spare whose turn is `turn` or later, with its turn.
@@ -45,10 +45,10 @@ impl Pool {
         self.spares.range(turn..).next().map(|(&turn, &node)| (turn, node))
     }
 
-    /// Seats spares until `count` machines are seated, or none is left.
-    pub fn seat(&mut self, count: u32) {
-        while let Some((_, node)) = self.spare_from(0).filter(|_| self.seated < count) {
-            self.set(node, Role::Seated);
+    /// Assignments spares until `count` machines are assigned, or none is left.
+    pub fn assign(&mut self, count: u32) {
+        while let Some((_, node)) = self.spare_from(0).filter(|_| self.assigned < count) {
+            self.set(node, Role::Assigned);
         }
     }
 
@@ -81,8 +81,8 @@ impl Pool {
         if let Role::Spare { turn } = role {
             self.spares.insert(turn, node);
         }
-        self.seated += u32::from(role == Role::Seated);
-        self.seated -= u32::from(before == Role::Seated);
+        self.assigned += u32::from(role == Role::Assigned);
+        self.assigned -= u32::from(before == Role::Assigned);
         before
     }
 }

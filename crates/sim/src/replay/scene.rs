@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use remuster_core::health::Ledger;
-use remuster_core::node::{Epoch, Launch, NodeId, Order, Profile};
-use remuster_core::record::Strategy;
-use remuster_core::spec::{JobSpec, Nodes, Policy};
-use remuster_core::training::{Direction, TrainingStage};
-use remuster_core::{Context, Effect, Job, Time};
+use remuster_core::model::node::{Generation, Launch, NodeId, Order, Profile};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::spec::{JobSpec, Nodes, Policy};
+use remuster_core::model::training::{Direction, TrainingStage};
+use remuster_core::work::gang::Gang;
+use remuster_core::{Context, Effect, LaunchedJob, Time, WorkContext};
 
 use super::Plan;
 use super::meter::Meter;
@@ -23,13 +24,13 @@ pub(super) struct TooNarrow;
 
 struct Node {
     agent: Agent,
-    /// `None` for one that was seated when the scene opened, and may be any such machine.
+    /// `None` for one that was assigned when the scene opened, and may be any such machine.
     machine: Option<u32>,
-    is_seated: bool,
+    is_assigned: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Gang {
+enum Ranks {
     /// Its ranks will have their state at this time.
     Forming(Time),
     Training,
@@ -40,20 +41,20 @@ enum Gang {
 
 pub(super) struct Scene<'a> {
     plan: &'a Plan,
-    job: Job,
+    job: LaunchedJob,
     ledger: Ledger,
     /// Those that are up.
     nodes: BTreeMap<NodeId, Node>,
     /// Those that are down, each with when the core learns it, the earliest last.
     dead: Vec<(Time, NodeId, bool)>,
-    /// The seated machines that the core is not shown.
+    /// The assigned machines that the core is not shown.
     hidden: u32,
     is_folded: bool,
     named: u32,
     /// Spares with earlier turns are in view.
     turn: u32,
-    epoch: Epoch,
-    gang: Gang,
+    generation: Generation,
+    ranks: Ranks,
     /// The core looks for room to grow only in its reviews.
     wants_review: bool,
 }
@@ -68,14 +69,14 @@ impl<'a> Scene<'a> {
         view: Option<u32>,
     ) -> Scene<'a> {
         if !is_training {
-            pool.seat(plan.job_nodes);
+            pool.assign(plan.job_nodes);
         }
-        let hidden = pool.seated().saturating_sub(view.unwrap_or(u32::MAX));
+        let hidden = pool.assigned().saturating_sub(view.unwrap_or(u32::MAX));
         let spec = spec(plan, hidden);
         let (now, before) = (meter.now(), meter.now() - spec.nodes.last_call);
         let mut scene = Scene {
             plan,
-            job: Job::new(spec, before),
+            job: LaunchedJob::new(spec, before),
             ledger: Ledger::default(),
             nodes: BTreeMap::new(),
             dead: Vec::new(),
@@ -83,28 +84,29 @@ impl<'a> Scene<'a> {
             is_folded: view.is_some(),
             named: 0,
             turn: 0,
-            epoch: Epoch(0),
-            gang: Gang::Still,
+            generation: Generation(0),
+            ranks: Ranks::Still,
             wants_review: false,
         };
-        (hidden..pool.seated()).for_each(|_| scene.admit(before, None));
-        scene.control(now, Job::handle_timeout);
+        (hidden..pool.assigned()).for_each(|_| scene.admit(before, None));
+        scene.control(now, Gang::handle_timeout);
         if is_training {
             // This launch is only how the core gets to where the job already is.
             scene.exchange(pool, &mut meter.clone());
-            scene.gang = Gang::Forming(now);
+            scene.ranks = Ranks::Forming(now);
         }
         scene.advance(pool, meter);
         scene
     }
 
     pub fn is_training(&self) -> bool {
-        self.gang == Gang::Training && self.is_whole()
+        self.ranks == Ranks::Training && self.is_whole()
     }
 
     /// Whether some ranks exist.
     pub fn has_launched(&self) -> bool {
-        self.gang != Gang::Still || self.nodes.values().any(|own| own.agent.live_epoch().is_some())
+        self.ranks != Ranks::Still
+            || self.nodes.values().any(|own| own.agent.live_generation().is_some())
     }
 
     /// Whether the job trains or has stopped, and will until a machine changes.
@@ -113,17 +115,17 @@ impl<'a> Scene<'a> {
     }
 
     fn is_whole(&self) -> bool {
-        self.dead.iter().all(|&(.., is_seated)| !is_seated)
+        self.dead.iter().all(|&(.., is_assigned)| !is_assigned)
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let gang = match self.gang {
-            Gang::Forming(at) | Gang::Dumping(at) => Some(at),
+        let gang = match self.ranks {
+            Ranks::Forming(at) | Ranks::Dumping(at) => Some(at),
             _ => None,
         };
         let core = match self.wants_review && self.is_training() {
-            true => self.job.poll_timeout(),
-            false => self.job.poll_deadline().filter(|&at| at < Time(0) + NEVER),
+            true => self.job.gang().poll_timeout(),
+            false => self.job.gang().poll_deadline().filter(|&at| at < Time(0) + NEVER),
         };
         let agents = self.nodes.values().filter_map(|node| node.agent.poll_timeout());
         agents.chain(gang).chain(core).chain(self.dead.last().map(|&(at, ..)| at)).min()
@@ -135,17 +137,17 @@ impl<'a> Scene<'a> {
             self.nodes.iter().filter(|(_, node)| test(node)).map(|(id, _)| id).next_back()
         };
         let victim = match find(&|node| node.machine == Some(machine)) {
-            None if role == Role::Seated => {
+            None if role == Role::Assigned => {
                 // The oldest is kept for last, since it is sure to hold the state.
                 let kept = self.nodes.keys().next().filter(|_| self.hidden > 0);
                 let alike = find(&|node| node.machine.is_none()).filter(|&id| Some(id) != kept);
-                let other = || find(&|node| node.is_seated).filter(|&id| Some(id) != kept);
+                let other = || find(&|node| node.is_assigned).filter(|&id| Some(id) != kept);
                 Some(alike.or_else(other).ok_or(TooNarrow)?)
             }
             own => own,
         };
         if let Some((id, node)) = victim.cloned().and_then(|id| self.nodes.remove_entry(&id)) {
-            self.dead.insert(0, (now + self.plan.costs.detect, id, node.is_seated));
+            self.dead.insert(0, (now + self.plan.costs.detect, id, node.is_assigned));
         }
         Ok(())
     }
@@ -161,15 +163,15 @@ impl<'a> Scene<'a> {
             self.admit(now, Some(machine));
             self.wants_review = true;
         }
-        while let Some((_, id, is_seated)) = self.dead.pop_if(|(at, ..)| *at <= now) {
+        while let Some((_, id, is_assigned)) = self.dead.pop_if(|(at, ..)| *at <= now) {
             self.control(now, |job, cx| job.handle_dead(cx, &id, 1));
-            if is_seated && !matches!(self.gang, Gang::Dumping(_)) {
-                self.gang = Gang::Still;
+            if is_assigned && !matches!(self.ranks, Ranks::Dumping(_)) {
+                self.ranks = Ranks::Still;
             }
         }
-        if self.job.poll_timeout().is_some_and(|at| at <= now) {
+        if self.job.gang().poll_timeout().is_some_and(|at| at <= now) {
             self.wants_review &= !self.is_training();
-            self.control(now, Job::handle_timeout);
+            self.control(now, Gang::handle_timeout);
         }
         self.exchange(pool, meter);
     }
@@ -184,12 +186,12 @@ impl<'a> Scene<'a> {
         agent.prepares_in = self.plan.costs.resume;
         let status = agent.status(now);
         self.control(now, |job, cx| job.handle_connected(cx, status));
-        self.nodes.insert(id, Node { agent, machine, is_seated: false });
+        self.nodes.insert(id, Node { agent, machine, is_assigned: false });
         self.named += 1;
     }
 
-    fn control(&mut self, now: Time, event: impl FnOnce(&mut Job, &mut Context<'_>)) {
-        event(&mut self.job, &mut Context { now, ledger: &mut self.ledger });
+    fn control(&mut self, now: Time, event: impl FnOnce(&mut Gang, &mut WorkContext<'_>)) {
+        self.job.handle_gang(&mut Context { now, ledger: &mut self.ledger }, event);
     }
 
     /// Carries orders and statuses to and fro, until neither side has any.
@@ -206,7 +208,7 @@ impl<'a> Scene<'a> {
                 agent.tick(now);
                 if agent.news {
                     let cx = &mut Context { now, ledger: &mut self.ledger };
-                    self.job.handle_status(cx, agent.status(now));
+                    self.job.handle_gang(cx, |gang, cx| gang.handle_status(cx, agent.status(now)));
                     has_news = true;
                 }
             }
@@ -216,15 +218,17 @@ impl<'a> Scene<'a> {
     fn deliver(&mut self, id: &NodeId, order: Order, pool: &mut Pool, meter: &mut Meter) {
         let now = meter.now();
         match &order {
-            Order::Launch(launch) => self.seat(id, launch, pool, meter),
-            Order::Stop { .. } => self.gang = Gang::Still,
-            Order::Direct { direction, .. } if self.nodes.get(id).is_some_and(|n| n.is_seated) => {
-                self.gang = match (direction, self.gang) {
-                    (Direction::Pause { at: Some(_), .. }, _) => Gang::Pausing,
-                    (Direction::Proceed, Gang::Pausing) => Gang::Training,
-                    (Direction::Halt { .. }, _) => Gang::Still,
-                    (Direction::Dump { .. }, Gang::Still | Gang::Pausing) => {
-                        Gang::Dumping(now + self.plan.costs.save)
+            Order::Launch(launch) => self.assign(id, launch, pool, meter),
+            Order::Stop { .. } => self.ranks = Ranks::Still,
+            Order::Direct { direction, .. }
+                if self.nodes.get(id).is_some_and(|n| n.is_assigned) =>
+            {
+                self.ranks = match (direction, self.ranks) {
+                    (Direction::Pause { at: Some(_), .. }, _) => Ranks::Pausing,
+                    (Direction::Proceed, Ranks::Pausing) => Ranks::Training,
+                    (Direction::Halt { .. }, _) => Ranks::Still,
+                    (Direction::Dump { .. }, Ranks::Still | Ranks::Pausing) => {
+                        Ranks::Dumping(now + self.plan.costs.save)
                     }
                     (_, gang) => gang,
                 }
@@ -236,15 +240,17 @@ impl<'a> Scene<'a> {
         }
     }
 
-    fn seat(&mut self, id: &NodeId, launch: &Launch, pool: &mut Pool, meter: &mut Meter) {
+    fn assign(&mut self, id: &NodeId, launch: &Launch, pool: &mut Pool, meter: &mut Meter) {
         match self.nodes.get_mut(id) {
             Some(node) => {
-                node.is_seated = true;
-                node.machine.inspect(|&machine| pool.set(machine, Role::Seated));
+                node.is_assigned = true;
+                node.machine.inspect(|&machine| pool.set(machine, Role::Assigned));
             }
-            None => self.dead.iter_mut().for_each(|(_, dead, is_seated)| *is_seated |= dead == id),
+            None => {
+                self.dead.iter_mut().for_each(|(_, dead, is_assigned)| *is_assigned |= dead == id)
+            }
         }
-        if std::mem::replace(&mut self.epoch, launch.epoch) == launch.epoch {
+        if std::mem::replace(&mut self.generation, launch.generation) == launch.generation {
             return;
         }
         let costs = &self.plan.costs;
@@ -258,42 +264,42 @@ impl<'a> Scene<'a> {
         } else {
             costs.start
         };
-        self.gang = Gang::Forming(meter.now() + takes);
+        self.ranks = Ranks::Forming(meter.now() + takes);
     }
 
     /// The ranks' part.
     fn work(&mut self, meter: &mut Meter) {
         let (now, is_whole) = (meter.now(), self.is_whole());
-        let may_grow = self.nodes.values().any(|node| !node.is_seated);
-        let seated = self.nodes.values_mut().filter(|node| node.is_seated);
-        let agents = seated.map(|node| &mut node.agent);
-        match self.gang {
-            Gang::Forming(at) if at <= now && !is_whole => self.gang = Gang::Still,
-            Gang::Forming(at) if at <= now => {
+        let may_grow = self.nodes.values().any(|node| !node.is_assigned);
+        let assigned = self.nodes.values_mut().filter(|node| node.is_assigned);
+        let agents = assigned.map(|node| &mut node.agent);
+        match self.ranks {
+            Ranks::Forming(at) if at <= now && !is_whole => self.ranks = Ranks::Still,
+            Ranks::Forming(at) if at <= now => {
                 for agent in agents {
                     agent.restore(Some(0));
                     agent.step(now);
                 }
-                (self.gang, self.wants_review) = (Gang::Training, may_grow);
+                (self.ranks, self.wants_review) = (Ranks::Training, may_grow);
             }
-            Gang::Pausing if is_whole => {
+            Ranks::Pausing if is_whole => {
                 for agent in agents {
                     while !agent.heed(u64::MAX) {
                         agent.step(now);
                     }
                 }
             }
-            Gang::Training => {
+            Ranks::Training => {
                 for agent in agents.filter(|agent| agent.all_at(TrainingStage::Paused)) {
                     agent.heed(u64::MAX);
                 }
             }
-            Gang::Dumping(at) if at <= now => {
+            Ranks::Dumping(at) if at <= now => {
                 if agents.filter_map(|agent| agent.dump(true)).count() > 0 {
                     meter.tallies.dumps += 1;
                     meter.keep_unsaved();
                 }
-                self.gang = Gang::Still;
+                self.ranks = Ranks::Still;
             }
             _ => {}
         }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use remuster_core::record::Strategy;
-use remuster_core::trace::Trace;
+use remuster_core::model::record::Strategy;
+use remuster_core::model::trace::Trace;
 use serde::Serialize;
 
 use super::changes::{self, Change};

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use remuster_core::record::Strategy::{self, Dump, ElasticTraining, Exit, Recover};
-use remuster_core::trace::{Fault, Trace};
+use remuster_core::model::record::Strategy::{self, Dump, ElasticTraining, Exit, Recover};
+use remuster_core::model::trace::{Fault, Trace};
 
 use super::*;
 

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuster_core::Time;
 use remuster_core::health::{self, Ledger, State};
-use remuster_core::node::{Epoch, Launch, NodeId};
-use remuster_core::record::{Action, Incident, Kind, Phase, Report, Strategy, Summary};
-use remuster_core::spec::Policy;
-use remuster_core::training::Briefing;
+use remuster_core::model::node::{Generation, Launch, NodeId};
+use remuster_core::model::pod::PodPhase;
+use remuster_core::model::record::{Action, Incident, Kind, Phase, Strategy, Summary};
+use remuster_core::model::spec::Policy;
+use remuster_core::model::time::millis;
+use remuster_core::model::training::Briefing;
+use remuster_core::work::gang::Gang;
 
 use super::controller::{Machine, Records};
 use super::scenario::Request;
@@ -17,8 +20,8 @@ use crate::agent::Agent;
 /// What has been seen of one job so far.
 #[derive(Default)]
 pub struct Audit {
-    /// The first order given for each node rank of each epoch, and to whom.
-    launches: BTreeMap<(Epoch, u32), (NodeId, Launch)>,
+    /// The first order given for each node rank of each generation, and to whom.
+    launches: BTreeMap<(Generation, u32), (NodeId, Launch)>,
     final_phase: Option<Phase>,
 }
 
@@ -35,10 +38,10 @@ impl Audit {
         request: &Request,
         stored: &Records,
     ) -> Result<(), String> {
-        let epoch = launch.epoch;
+        let generation = launch.generation;
         require!(
-            self.latest().is_none_or(|latest| latest.epoch <= epoch),
-            "{epoch:?} was ordered after a later one"
+            self.latest().is_none_or(|latest| latest.generation <= generation),
+            "{generation:?} was ordered after a later one"
         );
         if let Request::Launch(spec, _) = request {
             let range = spec.nodes.min..=spec.nodes.max;
@@ -56,13 +59,13 @@ impl Audit {
         // The stores of the ranks' records come and go.
         let briefing = Briefing { live: launch.briefing.live, ..Briefing::default() };
         let order = (node.clone(), Launch { briefing, ..launch.clone() });
-        let first = self.launches.entry((epoch, launch.node_rank)).or_insert(order.clone());
-        require!(*first == order, "one rank of {epoch:?} was given out twice");
+        let first = self.launches.entry((generation, launch.node_rank)).or_insert(order.clone());
+        require!(*first == order, "one rank of {generation:?} was given out twice");
         Ok(())
     }
 
     /// Agents pause or kill their ranks when their leases end, so even a node that has been given
-    /// up must not run an old epoch beside a new one.
+    /// up must not run an old generation beside a new one.
     pub fn check_exclusive<'a>(
         &self,
         agents: impl Iterator<Item = &'a Agent>,
@@ -71,14 +74,19 @@ impl Audit {
         let Some(latest) = self.latest() else { return Ok(()) };
         for agent in agents {
             require!(
-                agent.working_epoch().is_none_or(|epoch| epoch >= latest.epoch),
+                agent.working_generation().is_none_or(|generation| generation >= latest.generation),
                 "{:?} still runs {:?} beside {:?}",
                 agent.profile().id(),
-                agent.live_epoch(),
-                latest.epoch
+                agent.live_generation(),
+                latest.generation
             );
         }
-        let places = stored.machine.gang().map(|gang| gang.summary().ranks).unwrap_or_default();
+        let places = stored
+            .machine
+            .gang()
+            .and(stored.machine.summary())
+            .map(|job| job.ranks)
+            .unwrap_or_default();
         require!(
             places.windows(2).all(|pair| pair[0].pid == pair[1].pid && pair[0].rank < pair[1].rank),
             "two epochs are accepted: {places:?}"
@@ -128,6 +136,7 @@ impl Workload {
                 require!(!is_deleted, "{} has a route, and has been deleted", target.name);
             }
         }
+        check_journal(now, &summary, stored)?;
         if summary.phase.has_ended() {
             self.check_outcome(now, summary, stored)?;
         }
@@ -158,14 +167,40 @@ impl Workload {
             require!(pods.all(|pod| pod.status.phase.is_over()), "a job has ended before its pods");
         }
         let attempts = stored.attempts.values().cloned().collect();
-        let report =
-            Report::new(now, summary, attempts, stored.incidents.values().cloned().collect());
+        let report = remuster_core::journal::report(
+            now,
+            summary,
+            attempts,
+            stored.incidents.values().cloned().collect(),
+        );
         if let Some(goodput) = report.goodput {
             let lost_ms: u64 = goodput.losses().iter().map(|(_, ms)| ms).sum();
             require!(goodput.kept_ms + lost_ms == goodput.wall_ms, "{goodput:?} does not add up");
         }
         Ok(())
     }
+}
+
+fn check_journal(now: Time, summary: &Summary, stored: &Records) -> Result<(), String> {
+    let mut counted = summary.clone();
+    counted.count_downtime(now);
+    let age_ms = millis(now - summary.created_at_ms);
+    require!(counted.downtime_ms <= age_ms, "the job was down for longer than it has existed");
+    let is_up = summary.phase.has_ended() || stored.machine.gang().is_some_and(Gang::is_up);
+    require!(!is_up || summary.downtime_until_ms.is_none(), "the job is not down: {summary:?}");
+    let is_suspension = |incident: &Incident| incident.evidence.starts_with("suspended");
+    require!(!stored.incidents.values().any(is_suspension), "a suspension is an incident");
+    let Some(job) = stored.machine.submitted() else { return Ok(()) };
+    let recorded = || summary.pods.iter().chain(stored.finished_pods.values());
+    require!(
+        summary.pods.iter().all(|pod| !stored.finished_pods.contains_key(&pod.slot()))
+            && [PodPhase::Succeeded, PodPhase::Failed].into_iter().all(|phase| {
+                recorded().filter(|pod| pod.phase == phase).count() as u32 == job.count_pods(phase)
+            }),
+        "the records of finished pods are wrong: {:?}",
+        stored.finished_pods
+    );
+    Ok(())
 }
 
 fn check_remedy(incident: &Incident, policy: &Policy) -> Result<(), String> {

@@ -3,16 +3,22 @@
 
 use std::collections::BTreeMap;
 
+use remuster_core::Effect;
+use remuster_core::Job;
 use remuster_core::health::Ledger;
-use remuster_core::index::Index;
-use remuster_core::lifecycle::{Command, Effect, Lifecycle, PodOrder};
-use remuster_core::managed::{self, Managed, Outbox};
-use remuster_core::node::{NodeId, Order};
-use remuster_core::pod::{PodId, PodStatus, Removal};
-use remuster_core::record::{Attempt, Incident, Phase, Summary};
-use remuster_core::resources::PODS;
-use remuster_core::service::Routes;
-use remuster_core::{Context, Job, Time, job};
+use remuster_core::job::Command;
+use remuster_core::job::index::Index;
+use remuster_core::model::manager::Outbox;
+use remuster_core::model::node::{NodeId, Order};
+use remuster_core::model::placement::Slot;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::{PodId, PodStatus, Removal};
+use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
+use remuster_core::model::resources::PODS;
+use remuster_core::model::service::Routes;
+use remuster_core::work::gang::Gang;
+use remuster_core::work::managed::Managed;
+use remuster_core::{Context, ForeignJob, LaunchedJob, Time, WorkContext};
 use remuster_scheduler::config::Config;
 use remuster_scheduler::{Application, Cause, Decision, Node, Scheduler, Shape, Update};
 use serde::{Deserialize, Serialize};
@@ -22,42 +28,46 @@ use super::environment::Environment;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Machine {
-    Launched(Box<Job>),
-    Submitted(Box<Lifecycle>),
-    Foreign(Box<Managed>),
+    Launched(Box<LaunchedJob>),
+    Submitted(Box<Job>),
+    Foreign(Box<ForeignJob>),
 }
 
 impl Machine {
-    pub fn gang(&self) -> Option<&Job> {
+    pub fn gang(&self) -> Option<&Gang> {
         match self {
-            Machine::Launched(gang) => Some(gang),
+            Machine::Launched(job) => Some(job.gang()),
             Machine::Submitted(job) => job.gang(),
             Machine::Foreign(_) => None,
         }
     }
 
-    pub fn submitted(&self) -> Option<&Lifecycle> {
+    pub fn submitted(&self) -> Option<&Job> {
         if let Machine::Submitted(job) = self { Some(job) } else { None }
     }
 
     pub fn managed(&self) -> Option<&Managed> {
         match self {
-            Machine::Foreign(managed) => Some(managed),
+            Machine::Foreign(job) => Some(job.managed()),
             _ => self.submitted()?.managed(),
         }
     }
 
     pub fn phase(&self) -> Option<Phase> {
-        self.submitted().map(Lifecycle::phase).or_else(|| Some(self.gang()?.phase()))
+        self.submitted().map(Job::phase).or_else(|| Some(self.gang()?.phase()))
     }
 
     pub fn summary(&self) -> Option<Summary> {
-        self.submitted().map(Lifecycle::summary).or_else(|| Some(self.gang()?.summary()))
+        match self {
+            Machine::Launched(job) => Some(job.summary()),
+            Machine::Submitted(job) => Some(job.summary()),
+            Machine::Foreign(_) => None,
+        }
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
         match self {
-            Machine::Launched(gang) => gang.poll_timeout(),
+            Machine::Launched(job) => job.gang().poll_timeout(),
             Machine::Submitted(job) => job.poll_timeout(),
             Machine::Foreign(_) => None,
         }
@@ -66,10 +76,10 @@ impl Machine {
     pub fn handle_gang(
         &mut self,
         cx: &mut Context<'_>,
-        input: impl FnOnce(&mut Job, &mut Context),
+        input: impl FnOnce(&mut Gang, &mut WorkContext<'_>),
     ) {
         match self {
-            Machine::Launched(gang) => input(gang, cx),
+            Machine::Launched(job) => job.handle_gang(cx, input),
             Machine::Submitted(job) => job.handle_gang(cx, input),
             Machine::Foreign(_) => {}
         }
@@ -77,15 +87,9 @@ impl Machine {
 
     fn poll_effect(&mut self) -> Option<Effect> {
         match self {
-            Machine::Launched(gang) => gang.poll_effect().map(Effect::Job),
+            Machine::Launched(job) => job.poll_effect(),
             Machine::Submitted(job) => job.poll_effect(),
-            Machine::Foreign(managed) => Some(match managed.poll_effect()? {
-                managed::Effect::Orders => Effect::Orders,
-                managed::Effect::Incident(incident) => Effect::Job(job::Effect::Incident(incident)),
-                managed::Effect::Notice(text) => Effect::Job(job::Effect::Notice(text)),
-                managed::Effect::Save => Effect::Job(job::Effect::Save),
-                managed::Effect::Restart(..) => panic!("another operator's pods are restarted"),
-            }),
+            Machine::Foreign(job) => job.poll_effect(),
         }
     }
 }
@@ -95,6 +99,7 @@ pub struct Records {
     pub machine: Machine,
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
+    pub finished_pods: BTreeMap<Slot, PodSummary>,
 }
 
 #[derive(Default)]
@@ -127,7 +132,7 @@ pub struct Controller {
     pub scheduler: Scheduler,
     pods: Index<()>,
     /// The jobs that have changed since they were stored, with their new records.
-    unstored: BTreeMap<usize, Vec<job::Effect>>,
+    unstored: BTreeMap<usize, Vec<Effect>>,
     effects: Vec<(usize, Effect)>,
 }
 
@@ -159,7 +164,7 @@ impl Controller {
         self.admit(now, job);
         self.unstored.entry(job).or_default();
         self.feed(now, job, |machine, cx| match machine {
-            Machine::Launched(gang) => gang.handle_reloaded(now),
+            Machine::Launched(job) => job.handle_gang(cx, |gang, _| gang.handle_reloaded(now)),
             Machine::Submitted(job) => job.handle_loaded(cx),
             Machine::Foreign(managed) => managed.handle_loaded(now),
         });
@@ -193,9 +198,8 @@ impl Controller {
                 updates.extend(Update::of(submitted.uid(), &effect, || Shape::of_tasks(submitted)));
             }
             match effect {
-                Effect::Job(job::Effect::Notice(_)) => {}
-                Effect::Job(job::Effect::Order { .. }) => self.effects.push((job, effect)),
-                Effect::Job(record) => self.unstored.entry(job).or_default().push(record),
+                Effect::Notice(_) => {}
+                record if record.is_record() => self.unstored.entry(job).or_default().push(record),
                 _ => self.effects.push((job, effect)),
             }
         }
@@ -215,7 +219,7 @@ impl Controller {
         &mut self,
         now: Time,
         job: usize,
-        input: impl FnOnce(&mut Lifecycle, &mut Context<'_>) -> T,
+        input: impl FnOnce(&mut Job, &mut Context<'_>) -> T,
     ) -> Option<T> {
         self.feed(now, job, |machine, cx| match machine {
             Machine::Submitted(job) => Some(input(job, cx)),
@@ -300,16 +304,19 @@ impl Controller {
         let changed = unstored.keys().copied().collect();
         for (job, effects) in unstored {
             let machine = self.jobs[&job].machine.clone();
-            let earlier = store.jobs.remove(&job).map(|old| (old.attempts, old.incidents));
-            let (mut attempts, mut incidents) = earlier.unwrap_or_default();
+            let earlier =
+                store.jobs.remove(&job).map(|old| (old.attempts, old.incidents, old.finished_pods));
+            let (mut attempts, mut incidents, mut finished_pods) = earlier.unwrap_or_default();
             for effect in effects {
                 match effect {
-                    job::Effect::Attempt(new) => _ = attempts.insert(new.attempt, new),
-                    job::Effect::Incident(new) => _ = incidents.insert(new.number, new),
+                    Effect::Attempt(new) => _ = attempts.insert(new.attempt, new),
+                    Effect::Incident(new) => _ = incidents.insert(new.number, new),
+                    Effect::PodFinished(pod) => _ = finished_pods.insert(pod.slot(), pod),
+                    Effect::PodReset(slot) => _ = finished_pods.remove(&slot),
                     _ => {}
                 }
             }
-            store.jobs.insert(job, Records { machine, attempts, incidents });
+            store.jobs.insert(job, Records { machine, attempts, incidents, finished_pods });
         }
         changed
     }
@@ -318,9 +325,7 @@ impl Controller {
         let actions = self.effects.drain(..).filter_map(|(job, effect)| {
             let machine = &self.jobs[&job].machine;
             let action = match effect {
-                Effect::Job(job::Effect::Order { node, order }) => {
-                    Action::Order(node, Box::new(order))
-                }
+                Effect::Order { node, order } => Action::Order(node, Box::new(order)),
                 Effect::Create(order) if machine.submitted()?.has_pod(order.serial) => {
                     Action::Create(order)
                 }

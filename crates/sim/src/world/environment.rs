@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use remuster_core::Time;
-use remuster_core::node::{NodeId, NodeStatus, Order};
-use remuster_core::pod::PodStatus;
-use remuster_core::service::RouterStatus;
+use remuster_core::model::node::{NodeId, NodeStatus, Order};
+use remuster_core::model::pod::PodStatus;
+use remuster_core::model::service::RouterStatus;
 
 pub const TICK: Duration = Duration::from_millis(250);
 pub const FAULTS_UNTIL: Time = Time(60_000);

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use remuster_core::ailment::{Ailment, Level};
+use remuster_core::health::reported::{Level, ReportedFault};
 use remuster_core::health::{State, Subject};
-use remuster_core::lifecycle::Command;
-use remuster_core::service;
+use remuster_core::job::Command;
+use remuster_core::model::service;
 use remuster_core::{Signal, Time};
 
 use super::controller::Machine;
@@ -40,7 +40,7 @@ impl World {
             })?;
         }
         if self.env.happens(Fault::MonitorReport) {
-            let fault = Ailment {
+            let fault = ReportedFault {
                 device: self.env.rng.bool().then(|| "0".into()),
                 level: self.env.pick(&Level::NAMES).1,
                 code: self.env.pick(&["1", "80E01801"]).into(),
@@ -79,10 +79,10 @@ impl World {
         Ok(())
     }
 
-    fn report_faults(&mut self, node: &str, faults: Vec<Ailment>) -> Result<(), String> {
+    fn report_faults(&mut self, node: &str, faults: Vec<ReportedFault>) -> Result<(), String> {
         let jobs = 0..self.workloads.len();
         self.turn(Input::MonitorReport, |controller, env| {
-            let fresh = controller.ledger.set_ailments(env.now, "a monitor", node, faults);
+            let fresh = controller.ledger.set_reported_faults(env.now, "a monitor", node, faults);
             let serious = fresh.into_iter().filter(|fault| fault.level.evidence().is_some());
             let fresh: Vec<_> = serious.map(|fault| (fault, "reported".to_owned())).collect();
             controller.review_nodes(env);
@@ -149,7 +149,7 @@ impl World {
         for index in 0..self.env.nodes.len() {
             let name = self.env.nodes[index].name.clone();
             let Some(controller) = &self.controller else { return Ok(()) };
-            let is_reported = controller.ledger.ailments(&name).next().is_some();
+            let is_reported = controller.ledger.reported_faults(&name).next().is_some();
             let mut entries = controller.ledger.of_node(&name);
             let is_out = entries.any(|(_, health)| health.state(now) == State::Quarantined);
             drop(entries);

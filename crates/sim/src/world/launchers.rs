@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use remuster_core::node::{End, NodeId, Order, Profile, Symptom};
-use remuster_core::record::Strategy;
+use remuster_core::model::node::{End, NodeId, Order, Profile, Symptom};
+use remuster_core::model::record::Strategy;
 use remuster_core::{Signal, Time};
 
 use super::environment::{Environment, Fault, Packet, TICK};

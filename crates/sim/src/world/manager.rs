@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use remuster_core::diagnosis::Finding;
-use remuster_core::managed::{
-    Call, FaultType, Managed, Member, Order, Outbox, Outcome, Report, Roster, Timing, Word,
+use remuster_core::model::manager::{
+    Call, FaultType, Member, Order, Outbox, Outcome, Report, Roster, Timing, Word,
 };
-use remuster_core::record::{Class, Kind, Strategy};
-use remuster_core::{Context, Time};
+use remuster_core::model::record::{Class, Kind, Strategy};
+use remuster_core::work::managed::Managed;
+use remuster_core::{Time, WorkContext};
 
 use super::environment::{Environment, Fault};
 
@@ -131,13 +132,13 @@ impl Operator {
         Operator { roster, missing: (0..count).map(|pod| (pod, env.now)).collect() }
     }
 
-    pub fn tick(&mut self, env: &mut Environment, cx: &mut Context<'_>, managed: &mut Managed) {
+    pub fn tick(&mut self, env: &mut Environment, cx: &mut WorkContext<'_>, managed: &mut Managed) {
         let mut gone: Vec<String> = managed.evicted(&self.roster).map(str::to_owned).collect();
         if let Some(member) = env.rng.choice(&self.roster.members)
             && env.happens(Fault::PodFailure)
         {
             let finding = Finding::new(Kind::Exit, Class::User, "failed".into(), Duration::ZERO);
-            managed.handle_lost(cx.now, &self.roster, member, finding);
+            managed.handle_lost(cx, &self.roster, member, finding);
             gone.push(member.id.clone());
         }
         for member in self.roster.members.extract_if(.., |member| gone.contains(&member.id)) {

@@ -37,8 +37,9 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use remuster_core::node::{NodeStatus, Order};
-use remuster_core::{Context, Job, Time};
+use remuster_core::model::node::{NodeStatus, Order};
+use remuster_core::work::gang::Gang;
+use remuster_core::{Context, Time, WorkContext};
 use remuster_scheduler::config::Config;
 
 use self::controller::{Controller, Machine, Store};
@@ -198,7 +199,7 @@ impl World {
             }
             self.feed(Input::Timeout, job, |machine, cx| match machine {
                 Machine::Submitted(job) => job.handle_timeout(cx),
-                _ => machine.handle_gang(cx, Job::handle_timeout),
+                _ => machine.handle_gang(cx, Gang::handle_timeout),
             })?;
         }
         Err("a timer is stuck".into())
@@ -225,10 +226,7 @@ impl World {
             return Ok(());
         }
         let mut roster = match (&mut *operator, machine.submitted()) {
-            (Some(operator), _) => {
-                operator.roster.incidents = self.store.jobs[&job].incidents.len() as u32;
-                operator.roster.clone()
-            }
+            (Some(operator), _) => operator.roster.clone(),
             (None, job) => job.ok_or("a job has no owner")?.roster(),
         };
         let is_up = |id: &String| {
@@ -241,8 +239,8 @@ impl World {
         if let Some(mut own) = operator.take() {
             self.turn(Input::Pod, |controller, env| {
                 controller.feed(env.now, job, |machine, cx| {
-                    if let Machine::Foreign(managed) = machine {
-                        own.tick(env, cx, managed);
+                    if let Machine::Foreign(job) = machine {
+                        job.handle_managed(cx, |managed, cx| own.tick(env, cx, managed));
                     }
                 })
             })?;
@@ -252,10 +250,11 @@ impl World {
             }
         }
         for call in calls {
-            roster.incidents = self.store.jobs[&job].incidents.len() as u32;
             let answer = self.feed(Input::Manager, job, |machine, cx| match machine {
                 Machine::Submitted(job) => job.handle_manager(cx, call).is_ok(),
-                Machine::Foreign(managed) => managed.handle_call(cx, &roster, call).is_ok(),
+                Machine::Foreign(job) => job
+                    .handle_managed(cx, |managed, cx| managed.handle_call(cx, &roster, call))
+                    .is_ok(),
                 Machine::Launched(_) => false,
             })?;
             if answer != Some(true) {
@@ -341,7 +340,7 @@ impl World {
         &mut self,
         input: Input,
         job: usize,
-        handle: impl FnOnce(&mut Job, &mut Context<'_>),
+        handle: impl FnOnce(&mut Gang, &mut WorkContext<'_>),
     ) -> Result<(), String> {
         self.feed(input, job, |machine, cx| machine.handle_gang(cx, handle)).map(drop)
     }

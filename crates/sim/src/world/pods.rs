@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use remuster_core::Job;
 use remuster_core::Time;
-use remuster_core::lifecycle::{Lifecycle, PodOrder, launcher_id};
-use remuster_core::node::{End, Profile};
-use remuster_core::pod::{Cause, Departure, Failure, HURRY, PodPhase, PodStatus, Removal};
-use remuster_core::spec::CLAIMS_PER_ROLE;
+use remuster_core::model::node::{End, Profile};
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::launcher_id;
+use remuster_core::model::pod::{Cause, Departure, Failure, HURRY, PodPhase, PodStatus, Removal};
+use remuster_core::model::spec::CLAIMS_PER_ROLE;
 
 use super::environment::{Environment, Fault, Packet};
 use super::launchers::Launchers;
@@ -130,7 +132,7 @@ impl Pods {
     pub fn create(
         &mut self,
         env: &mut Environment,
-        job: &Lifecycle,
+        job: &Job,
         order: PodOrder,
     ) -> Result<(), String> {
         require!(job.has_pod(order.serial), "a pod was created before it was stored");

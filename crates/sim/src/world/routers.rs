@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::service::{RouterStatus, Routes, Service, Sighting};
+use remuster_core::model::service::{RouterStatus, Routes, Service, Sighting};
 
 use super::environment::{Environment, Packet};
 use super::pods::{Pod, Pods};

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use remuster_core::batch::{Batch, Group};
-use remuster_core::managed::Terms;
-use remuster_core::manifest::{
+use remuster_core::model::batch::{Batch, Group};
+use remuster_core::model::manager::Terms;
+use remuster_core::model::manifest::{
     Action, DependsOn, Event, Manifest, Pod, Recovery, Rule, Scheduling, Task, Trigger,
 };
-use remuster_core::record::Strategy;
-use remuster_core::resources::GPU;
-use remuster_core::service::{ROUTER, Service, Stage};
-use remuster_core::spec::{Allotment, JobSpec, Nodes, OnSick, Policy};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::resources::GPU;
+use remuster_core::model::service::{ROUTER, Service, Stage};
+use remuster_core::model::spec::{Allotment, JobSpec, Nodes, OnSick, Policy};
 use remuster_scheduler::config::{Acl, Config, Partition, Queue};
 
 use super::environment::Environment;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::record::{Kind, Phase, Strategy};
+use remuster_core::model::record::{Kind, Phase, Strategy};
 
 use super::JobKind;
 use super::controller::Records;

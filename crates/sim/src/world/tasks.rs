@@ -1,8 +1,8 @@
 //! A batch's tasks at work.
 
-use remuster_core::batch::{Failure, TEMPORARY_EXIT, TRIES_MAX, Verdict};
-use remuster_core::node::End;
-use remuster_core::record::{Phase, Summary};
+use remuster_core::model::batch::{Failure, TEMPORARY_EXIT, TRIES_MAX, Verdict};
+use remuster_core::model::node::End;
+use remuster_core::model::record::{Phase, Summary};
 
 use super::environment::Environment;
 use super::launchers::Launchers;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::node::{End, Epoch};
-use remuster_core::record::Strategy;
-use remuster_core::training::TrainingStage;
+use remuster_core::model::node::{End, Generation};
+use remuster_core::model::record::Strategy;
+use remuster_core::model::training::TrainingStage;
 
 use super::environment::{Environment, Fault};
 use super::launchers::Launchers;
@@ -19,24 +19,24 @@ pub struct Training {
     pub resumes: bool,
     /// The user has asked for restarts, so a script that does not resume may start over.
     pub may_start_over: bool,
-    /// Some epoch has done all the work.
+    /// Some generation has done all the work.
     pub has_finished: bool,
     /// The steps of a script without the training API, which is taken to save each.
     steps: u64,
     checkpoint: u64,
     /// The steps that the latest gang to train has finished.
     committed: u64,
-    /// That gang's epoch. An earlier one that was cut off may work on, but commits nothing.
-    latest: Epoch,
-    /// The last epoch whose copy from a peer has been decided on, and whether it never ends.
-    copy: (Epoch, bool),
+    /// That gang's generation. An earlier one that was cut off may work on, but commits nothing.
+    latest: Generation,
+    /// The last generation whose copy from a peer has been decided on, and whether it never ends.
+    copy: (Generation, bool),
 }
 
-/// The launchers that take part in one epoch.
+/// The launchers that take part in one generation.
 struct Members<'a> {
     launchers: &'a mut Launchers,
     keys: Vec<u32>,
-    epoch: Epoch,
+    generation: Generation,
 }
 
 impl Members<'_> {
@@ -60,9 +60,10 @@ impl Training {
             let saved = launcher.agent.dump(!env.one_in(8));
             self.checkpoint = self.checkpoint.max(saved.unwrap_or(0));
         }
-        let epochs: BTreeSet<Epoch> = launchers.agents().filter_map(Agent::working_epoch).collect();
-        for epoch in epochs {
-            let parts = || launchers.all.iter().filter(|(_, own)| own.agent.takes_part(epoch));
+        let generations: BTreeSet<Generation> =
+            launchers.agents().filter_map(Agent::working_generation).collect();
+        for generation in generations {
+            let parts = || launchers.all.iter().filter(|(_, own)| own.agent.takes_part(generation));
             let keys: Vec<u32> = parts().map(|(&key, _)| key).collect();
             let is_whole = parts()
                 .next()
@@ -70,7 +71,7 @@ impl Training {
             let is_able = parts()
                 .all(|(_, own)| !own.agent.hung && !own.agent.paused && env.is_reachable(own.node));
             let uses_api = !launchers.offers.is_empty();
-            let mut members = Members { launchers, keys, epoch };
+            let mut members = Members { launchers, keys, generation };
             match (is_whole && is_able, uses_api) {
                 (true, true) => self.step_with_api(env, members)?,
                 (true, false) => self.step(env, members)?,
@@ -89,7 +90,7 @@ impl Training {
     }
 
     fn step(&mut self, env: &mut Environment, mut members: Members<'_>) -> Result<(), String> {
-        let (now, epoch) = (env.now, members.epoch);
+        let (now, generation) = (env.now, members.generation);
         if self.resumes {
             members.launchers.agent(members.keys[members.keys.len() - 1]).load();
         }
@@ -100,7 +101,7 @@ impl Training {
             }
             require!(
                 self.resumes || self.may_start_over || writer.launch.checkpoint.is_none(),
-                "{epoch:?} started over, and overwrote a checkpoint"
+                "{generation:?} started over, and overwrote a checkpoint"
             );
         }
         self.steps += 1;
@@ -135,7 +136,7 @@ impl Training {
             return Ok(());
         }
         members.each(|agent| agent.step(now));
-        if members.epoch < self.latest {
+        if members.generation < self.latest {
             return Ok(());
         }
         self.committed = members.first().trainer.position;
@@ -148,12 +149,12 @@ impl Training {
     }
 
     fn restore(&mut self, env: &mut Environment, mut members: Members<'_>) -> Result<(), String> {
-        let epoch = members.epoch;
-        let is_superseded = epoch < self.latest;
+        let generation = members.generation;
+        let is_superseded = generation < self.latest;
         let mut step = Some(self.checkpoint);
         if members.first().launch.briefing.live {
-            if self.copy.0 != epoch {
-                self.copy = (epoch, env.happens(Fault::StalledCopy));
+            if self.copy.0 != generation {
+                self.copy = (generation, env.happens(Fault::StalledCopy));
             }
             if self.copy.1 {
                 return Ok(());
@@ -162,13 +163,13 @@ impl Training {
                 members.each(|agent| agent.brought()).into_iter().flatten().collect();
             require!(
                 is_superseded || brought.iter().all(|&step| step == self.committed),
-                "{epoch:?} would resume from {brought:?}, but {} steps were committed",
+                "{generation:?} would resume from {brought:?}, but {} steps were committed",
                 self.committed
             );
             step = brought.first().copied();
         }
         if let Some(step) = step.filter(|_| !is_superseded) {
-            self.latest = epoch;
+            self.latest = generation;
             self.committed = step;
         }
         members.each(|agent| agent.restore(step));

@@ -1,10 +1,13 @@
 //! All that there is of one job outside the controller: its pods, launchers and work.
 
-use remuster_core::lifecycle::{Lifecycle, Submission};
-use remuster_core::managed::Managed;
-use remuster_core::node::{Order, Profile};
-use remuster_core::record::Phase;
-use remuster_core::{Job, Time};
+use remuster_core::Job;
+use remuster_core::model::node::{Order, Profile};
+use remuster_core::model::record::Phase;
+use remuster_core::model::submission::Submission;
+use remuster_core::work::batch::Backlog;
+use remuster_core::work::gang::Gang;
+use remuster_core::work::managed::Managed;
+use remuster_core::{ForeignJob, LaunchedJob, Time};
 
 use super::audit::Audit;
 use super::controller::{Action, Machine, Records};
@@ -92,18 +95,20 @@ impl Workload {
     pub fn new_machine(&self, now: Time) -> Machine {
         match self.request.clone() {
             Request::Launch(spec, batch) => {
-                let backlog = batch.map(|batch| batch.backlog());
-                let gang = backlog.into_iter().fold(Job::new(*spec, now), Job::with_backlog);
+                let backlog = batch.as_ref().map(Backlog::of);
+                let gang = backlog
+                    .into_iter()
+                    .fold(LaunchedJob::new(*spec, now), LaunchedJob::with_backlog);
                 Machine::Launched(Box::new(gang))
             }
-            Request::Submit(manifest) => Machine::Submitted(Box::new(Lifecycle::new(Submission {
+            Request::Submit(manifest) => Machine::Submitted(Box::new(Job::new(Submission {
                 uid: self.id.to_string(),
                 manifest: *manifest,
                 user: "someone".into(),
                 at: now,
                 ..Submission::default()
             }))),
-            Request::Foreign(terms) => Machine::Foreign(Box::new(Managed::new(terms))),
+            Request::Foreign(terms) => Machine::Foreign(Box::new(ForeignJob::new(now, terms))),
         }
     }
 
@@ -159,7 +164,7 @@ impl Workload {
                         self.audit.check_exclusive(self.launchers.agents(), stored)?;
                     }
                     Order::Finish => {
-                        let phase = stored.machine.gang().map(Job::phase);
+                        let phase = stored.machine.gang().map(Gang::phase);
                         self.pods.has_completed = phase == Some(Phase::Completed);
                     }
                     _ => {}

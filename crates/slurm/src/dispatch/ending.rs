@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_controller::wall_clock;
-use remuster_core::record::Phase;
+use remuster_core::model::record::Phase;
 use remuster_store::{Database, Listed};
 
 use super::state::index_of;
@@ -81,8 +81,13 @@ impl Dispatcher {
             verdict => verdict,
         };
         let ago = if cause == Cause::HostLost { self.watch.since_beat() } else { Duration::ZERO };
-        let incidents =
-            self.records.note(database, report, (cause, &evidence, host, ago), verdict.is_ok())?;
+        let incidents = self.records.note(
+            database,
+            report,
+            self.state.number,
+            (cause, &evidence, host, ago),
+            verdict.is_ok(),
+        )?;
         let pause = match verdict {
             Ok(pause) => pause,
             Err(why) => return self.fail(database, format!("{why}; {evidence}")),

@@ -15,8 +15,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use remuster_controller::wall_clock;
-use remuster_core::Job;
-use remuster_core::record::Summary;
+use remuster_core::LaunchedJob;
+use remuster_core::model::record::Summary;
 use remuster_store::{Database, Home, StoreError, write_json, write_whole};
 pub use request::{Request, option, program, time_limit};
 
@@ -71,7 +71,7 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     /// Stores what a job is to ask for. The job itself is to be stored next.
-    pub fn create(home: &Home, job: &Job, request: Request) -> Result<()> {
+    pub fn create(home: &Home, job: &LaunchedJob, request: Request) -> Result<()> {
         let (summary, files) = (job.summary(), Files::of(home, job.uid()));
         let before = State::read(home, job.uid())?.map_or(0, |earlier| earlier.number);
         let (since, incidents) = (summary.attempts, summary.incident_count);
@@ -233,7 +233,7 @@ impl Dispatcher {
         self.save()?;
         let verb = if yields { "uhold" } else { "release" };
         let done = commands::call(commands::command("scontrol").args([verb, &id.to_string()]));
-        self.state.yields = yields || done.is_err_and(|error| error.may_pass);
+        self.state.yields = yields || done.is_err_and(|error| error.is_transient);
         self.save()
     }
 
@@ -275,11 +275,11 @@ impl Dispatcher {
                     Submission { home, uid, number, name, excluded: &excluded, is_short, lock };
                 match self.state.request.submit(submission) {
                     // Nodes that have failed are better than none, and those that failed first go first.
-                    Err(error) if !error.may_pass && excluded.len() > kept => {
+                    Err(error) if !error.is_transient && excluded.len() > kept => {
                         excluded.drain(kept..kept + (excluded.len() - kept).div_ceil(2));
                     }
                     // Or than those of its partition have.
-                    Err(error) if !error.may_pass && self.state.request.cpus.is_some() => {
+                    Err(error) if !error.is_transient && self.state.request.cpus.is_some() => {
                         self.state.request.cpus = None
                     }
                     answer => return answer,
@@ -303,7 +303,7 @@ impl Dispatcher {
                 drop(self.state.is_retry().then(top));
                 Ok(())
             }
-            Err(error) if error.may_pass => {
+            Err(error) if error.is_transient => {
                 self.asked_at += DOUBT_PAUSE;
                 self.wait_for(format!("waiting for Slurm: {error}"));
                 Ok(())
@@ -341,7 +341,7 @@ impl Dispatcher {
                 format!("ExcNodeList={}", self.state.request.exclusions(&nodes)),
             ];
             let updated = commands::call(commands::command("scontrol").arg("update").args(update));
-            if !updated.is_err_and(|error| error.may_pass) {
+            if !updated.is_err_and(|error| error.is_transient) {
                 self.records
                     .say(&format!("allocation {id} may also have the nodes that have failed"));
                 self.state.excluded.clear();

@@ -7,8 +7,9 @@ use std::time::Duration;
 use remuster_controller::wall_clock;
 use remuster_core::diagnosis::Finding;
 use remuster_core::health::{Evidence, Ledger, State, Subject};
-use remuster_core::record::{
-    ALLOCATION, Action, Class, Incident, Kind, Phase, Report, Summary, printable,
+use remuster_core::journal::Journal;
+use remuster_core::model::record::{
+    Action, Class, Incident, Kind, Phase, Report, Summary, printable,
 };
 use remuster_store::log::{Record, Source, Writer};
 use remuster_store::{Changes, Database, Home};
@@ -45,7 +46,7 @@ pub fn evidence(id: &str, cause: Cause, job: &Summary, output: &Path) -> String 
             }
         }
     };
-    format!("{ALLOCATION}{id} {what}")
+    format!("allocation {id} {what}")
 }
 
 /// The nodes that are blamed in the incidents after the number `seen`.
@@ -64,15 +65,11 @@ pub fn doubted(database: &Database) -> Result<BTreeSet<String>> {
     Ok(doubted.map(|(subject, _)| subject.node.clone()).collect())
 }
 
-/// Closes an attempt whose controller could not.
-fn closed(report: &mut Report) -> Changes {
-    let open = report.attempt_history.pop().filter(|attempt| attempt.ended_at_ms.is_none());
+/// Stores what the journal has added, with this summary.
+fn amend(database: &Database, mut journal: Journal, summary: Summary) -> Result<()> {
     let mut changes = Changes::default();
-    for mut attempt in open.into_iter() {
-        attempt.ended_at_ms = Some(wall_clock());
-        changes.attempts.insert(attempt.attempt, attempt);
-    }
-    changes
+    std::iter::from_fn(|| journal.poll_record()).for_each(|record| changes.take(record));
+    database.amend(&journal.summarize(summary), &changes)
 }
 
 impl Records {
@@ -112,38 +109,41 @@ impl Records {
     pub fn note(
         &mut self,
         database: &mut Database,
-        mut report: Report,
+        report: Report,
+        allocation: u32,
         (cause, evidence, node, ago): (Cause, &str, Option<String>, Duration),
         goes_on: bool,
     ) -> Result<u32> {
-        let (now, mut changes) = (wall_clock(), closed(&mut report));
-        let Report { mut job, incidents, .. } = report;
-        self.attempt = job.attempts.saturating_sub(1);
+        let now = wall_clock();
+        self.attempt = report.job.attempts.saturating_sub(1);
         // An earlier dispatcher may have got this far.
-        if incidents.last().is_some_and(|last| last.evidence == evidence) {
-            return Ok(job.incident_count);
+        if report.incidents.last().is_some_and(|last| last.allocation == Some(allocation)) {
+            return Ok(report.job.incident_count);
         }
         if let Some(node) = &node {
             let mut ledger = Ledger::default();
             database.load_ledger(&mut ledger)?;
-            ledger.accuse(now, Subject::node(node), Evidence::Strong, evidence, false);
+            ledger.record_fault(now, Subject::node(node), Evidence::Strong, evidence, false);
             database.save_ledger(&ledger)?;
         }
         let (kind, class) = match cause {
             Cause::TimeLimit | Cause::Preempted => (Kind::Preempted, Class::Planned),
             _ => (Kind::Node, Class::Node),
         };
-        job.incident_count += 1;
-        let finding = Finding::new(kind, class, evidence.to_owned(), ago);
-        let incident = finding.into_incident(job.incident_count, self.attempt, now, node);
+        let mut journal = Journal::reopened(now, &report);
+        let incident =
+            journal.draft(now, Finding::new(kind, class, evidence.to_owned(), ago), node);
         let action = if goes_on { Action::Restart } else { Action::Fail };
-        changes.incidents.insert(incident.number, Incident { action, ..incident });
-        let (ranks, spares) = Default::default();
-        database.amend(
-            &Summary { phase: Phase::Restarting, reason: None, ranks, spares, ..job.clone() },
-            &changes,
-        )?;
-        Ok(job.incident_count)
+        let number = incident.number;
+        journal.end_allocation(Incident { action, allocation: Some(allocation), ..incident });
+        let summary = Summary {
+            phase: Phase::Restarting,
+            reason: None,
+            ranks: Vec::new(),
+            spares: Vec::new(),
+            ..report.job
+        };
+        amend(database, journal, summary).map(|()| number)
     }
 
     /// Unless the job has recorded its own end, it ends as `how` says.
@@ -155,15 +155,21 @@ impl Records {
     ) -> Result<()> {
         let is_suspended = how.as_ref().is_some_and(|how| how.phase == Phase::Aborted);
         let report = database.report(&self.uid)?.filter(|report| !report.job.phase.has_ended());
-        if let Some(mut report) = report {
+        if let Some(report) = report {
             let unrecorded =
                 || (Phase::Failed, "it has ended, and could not record how".into(), None);
             let (phase, reason, signal) =
                 how.map_or_else(unrecorded, |how| (how.phase, how.reason, how.signal));
-            let (changes, ended_at_ms) = (closed(&mut report), Some(wall_clock()));
-            database.amend(
-                &Summary { phase, reason: Some(reason), signal, ended_at_ms, ..report.job },
-                &changes,
+            let now = wall_clock();
+            let mut journal = Journal::reopened(now, &report);
+            if is_suspended {
+                journal.end_wait_for_allocation(now);
+            }
+            journal.end(now);
+            amend(
+                database,
+                journal,
+                Summary { phase, reason: Some(reason), signal, ..report.job },
             )?;
         }
         database.retire(&[(&self.uid, ttl.filter(|_| !is_suspended).map(|ttl| wall_clock() + ttl))])

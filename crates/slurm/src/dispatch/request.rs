@@ -152,7 +152,7 @@ impl Request {
     /// Returns Slurm's id for the job.
     pub(super) fn submit(&self, submission: Submission<'_>) -> Result<u64, Error> {
         let Submission { home, uid, number, name, excluded, is_short, lock } = submission;
-        let failed = |error: std::io::Error| Error { text: error.to_string(), may_pass: false };
+        let failed = |error: std::io::Error| Error { text: error.to_string(), is_transient: false };
         let files = Files::of(home, uid);
         write_whole(&files.path("script"), |mut file| file.write_all(SCRIPT.as_bytes()))
             .map_err(failed)?;
@@ -182,7 +182,10 @@ impl Request {
         sbatch.arg(program().map_err(failed)?).args(["allocation", uid, &number.to_string()]);
         let answer = commands::call(sbatch.stdin(lock.try_clone().map_err(failed)?))?;
         let id = answer.lines().rev().find_map(|line| line.split(';').next()?.trim().parse().ok());
-        id.ok_or(Error { text: format!("sbatch has answered `{}`", answer.trim()), may_pass: true })
+        id.ok_or(Error {
+            text: format!("sbatch has answered `{}`", answer.trim()),
+            is_transient: true,
+        })
     }
 }
 

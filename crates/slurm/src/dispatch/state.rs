@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use remuster_core::record::{Phase, Summary};
+use remuster_core::model::record::{Phase, Summary};
 use remuster_core::{Signal, Time};
 use remuster_store::{Database, Home, read_json, write_json};
 use serde::{Deserialize, Serialize};

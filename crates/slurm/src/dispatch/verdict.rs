@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuster_core::job::Stranded;
+use remuster_core::work::gang::Stranded;
 use serde::{Deserialize, Serialize};
 
 use crate::files::Ending;

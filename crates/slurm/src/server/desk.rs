@@ -11,10 +11,10 @@ use remuster_controller::server::api::{
 use remuster_controller::server::{Handle, Mode, NewJobs, Request, Survey};
 use remuster_controller::{Lookout, wall_clock};
 use remuster_core::health::{Ledger, Subject};
-use remuster_core::manifest::Manifest;
-use remuster_core::record::{Phase, Report, Summary};
-use remuster_core::spec::Owner;
-use remuster_core::{Job, lifecycle};
+use remuster_core::model::manifest::Manifest;
+use remuster_core::model::record::{Phase, Report, Summary};
+use remuster_core::model::spec::Owner;
+use remuster_core::{LaunchedJob, job};
 use remuster_store::{Bearer, Database, Home, Keeper, StoreError};
 use tokio::sync::broadcast;
 
@@ -29,7 +29,11 @@ const QUEUED_MAX: usize = 1024;
 /// Makes a job, and what it asks of Slurm, from a job file, the directory in which it is to run, and
 /// its records if it has run before.
 pub type Prepare = Box<
-    dyn Fn(Manifest, Option<&str>, Option<Report>) -> Result<(Job, dispatch::Request), Refusal>,
+    dyn Fn(
+        Manifest,
+        Option<&str>,
+        Option<Report>,
+    ) -> Result<(LaunchedJob, dispatch::Request), Refusal>,
 >;
 
 pub struct Desk {
@@ -134,7 +138,7 @@ impl Desk {
         })
     }
 
-    fn begin(&mut self, jobs: Vec<(Job, dispatch::Request)>) -> Result<(), Refusal> {
+    fn begin(&mut self, jobs: Vec<(LaunchedJob, dispatch::Request)>) -> Result<(), Refusal> {
         let (mut begun, mut dispatchers) = (Vec::new(), Vec::new());
         for (job, request) in jobs {
             let lock = self.home.claim(job.uid()).map_err(unstored)?;
@@ -194,9 +198,7 @@ impl Desk {
                 self.database.amend(&ended, &Default::default()).map_err(unstored).map(|()| None)
             }
             (Command::Cancel, _) => stop(Phase::Terminated, Phase::Terminating, "cancelled"),
-            _ if is_cancelled => {
-                Err(lifecycle::Refusal::ended(&job.name, Phase::Terminated).into())
-            }
+            _ if is_cancelled => Err(job::Refusal::ended(&job.name, Phase::Terminated).into()),
             (Command::Suspend, Phase::Aborted) => Ok(Some(Explanation::of(&job))),
             (Command::Suspend, _) => stop(Phase::Aborted, Phase::Aborting, "suspended"),
             (Command::Resume, Phase::Aborted) => {

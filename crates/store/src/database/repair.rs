@@ -5,15 +5,15 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use remuster_core::Job;
 use remuster_core::health::Health;
-use remuster_core::lifecycle::Lifecycle;
-use remuster_core::record::{Attempt, Incident, Phase, Summary};
+use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
 use rusqlite::types::Value::{self, Integer, Null, Text};
 use rusqlite::{Connection, ErrorCode, Params, params_from_iter};
 use rustix::fs::{FlockOperation, fcntl_lock, flock};
 use serde::de::DeserializeOwned;
 
-use super::{Database, MIGRATIONS, Result, StoreError, secrets};
+use super::{Database, MIGRATIONS, Result, StoreError, read_state, secrets};
 use crate::{Home, Token, wall_clock};
 
 /// In the column `served`, a job that the home's own engine sees through.
@@ -71,6 +71,7 @@ impl Database {
         self.parse_all::<Summary>("SELECT summary FROM jobs")?;
         self.parse_all::<Attempt>("SELECT record FROM attempts")?;
         self.parse_all::<Incident>("SELECT record FROM incidents")?;
+        self.parse_all::<PodSummary>("SELECT record FROM pods")?;
         self.parse_all::<Token>("SELECT record FROM tokens")?;
         self.parse_all::<Health>("SELECT record FROM health")?;
         self.served_jobs().map(drop)
@@ -199,6 +200,7 @@ fn rebuild(home: &Home, salvage: &Salvage, draft: &Path, original: PathBuf) -> R
     let tables = [
         ("attempts", "job", &uids[..], is::<Attempt> as fn(&str) -> bool),
         ("incidents", "job", &uids[..], is::<Incident>),
+        ("pods", "job", &uids[..], is::<PodSummary>),
         ("tokens", "hash", &[], is::<Token>),
         ("health", "node", &[], is::<Health>),
     ];
@@ -234,8 +236,7 @@ fn mend_job(home: &Home, row: &mut [Value]) -> Option<Option<String>> {
     };
     let stored = serde_json::from_str::<Summary>(shown).ok();
     let (Text(json), SERVED_HERE) = (&*state, *served) else { return stored.map(|_| None) };
-    let json = secrets::reveal(home, uid, json.clone()).unwrap_or_default();
-    if let Ok(job) = serde_json::from_str::<Lifecycle>(&json) {
+    if let Ok(job) = read_state::<Job>(home, uid, json.clone()) {
         *shown = serde_json::to_string(&job.summary()).ok()?;
         return Some(None);
     }

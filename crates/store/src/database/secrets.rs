@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{fs, io};
 
-use remuster_core::secrets::Secrets;
+use remuster_core::model::secrets::Secrets;
 
 use super::{Recorded, Result, StoreError};
+use crate::state::Versioned;
 use crate::{Home, read_json, write_json};
 
 /// Jobs inherit them, and a shell may have written one into a job file or an argument.
@@ -70,7 +71,7 @@ pub fn forget(home: &Home, uid: &str) -> io::Result<()> {
 
 /// The job's state as JSON, with placeholders.
 pub fn conceal(home: &Home, uid: &str, job: &impl Recorded) -> Result<String> {
-    let (mut state, mut spellings) = (serde_json::to_string(job)?, spellings(job));
+    let (mut state, mut spellings) = (serde_json::to_string(&Versioned(job))?, spellings(job));
     if !spellings.is_empty() {
         // The numbers are those of the file, which another version may have written.
         spellings = read_json(&file(home, uid))?.unwrap_or(spellings);

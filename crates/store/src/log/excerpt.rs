@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use remuster_core::text::{as_on_terminal, clipped};
 
 use super::reader::Segment;

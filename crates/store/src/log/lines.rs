@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use remuster_core::Time;
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -12,7 +12,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use remuster_core::Time;
-use remuster_core::batch::TASKS_MAX;
+use remuster_core::model::batch::TASKS_MAX;
 
 use super::scanner::{Scanned, Scanner, Segment};
 use super::{Entry, RECORD_BYTES_MAX, Record, Source};

@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
-use remuster_core::record::Summary;
+use remuster_core::model::record::Summary;
 use remuster_formats::digest::sha256;
 use remuster_store::{Bearer, Database};
 

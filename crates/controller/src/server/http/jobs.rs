@@ -6,8 +6,8 @@ use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Path, Request, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use remuster_core::lifecycle;
-use remuster_core::record::{Phase, Report, Summary};
+use remuster_core::job;
+use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_store::{Bearer, Listed};
 
@@ -185,6 +185,6 @@ pub(super) async fn command(
             let hint = "mend it, or delete it with kubectl";
             Err(Refusal::new(Refusal::CONFLICT, format!("{} has not been taken", job.name), hint))
         }
-        phase => Err(lifecycle::Refusal::ended(&job.name, phase).into()),
+        phase => Err(job::Refusal::ended(&job.name, phase).into()),
     }
 }

@@ -10,9 +10,10 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use remuster_core::record::{Kind, Phase};
-use remuster_core::resources::{CPU, Resources};
-use remuster_core::{health, service};
+use remuster_core::health;
+use remuster_core::model::record::{Kind, Phase};
+use remuster_core::model::resources::{CPU, Resources};
+use remuster_core::model::service;
 
 use super::Shared;
 use crate::server::api::Refusal;

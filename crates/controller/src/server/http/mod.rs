@@ -150,7 +150,7 @@ pub(crate) async fn serve(
 ) -> io::Result<()> {
     let listener = Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?;
     loop {
-        let (stream, _, seat) = listener.next().await;
+        let (stream, _, assignment) = listener.next().await;
         let service = TowerToHyperService::new(router.clone());
         let mut builder = http1::Builder::new();
         builder
@@ -165,7 +165,7 @@ pub(crate) async fn serve(
                 biased;
                 result = &mut connection => result,
                 // This closes it only once it has no request.
-                () = seat.wanted() => {
+                () = assignment.wanted() => {
                     connection.as_mut().graceful_shutdown();
                     connection.await
                 }

@@ -1,6 +1,6 @@
 //! The API's description of itself. Its schemas come from the types that the routes use.
 
-use remuster_core::record::{Report, Summary};
+use remuster_core::model::record::{Report, Summary};
 use remuster_store::log::Line;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::News;
+use remuster_core::Job;
 use remuster_core::Time;
-use remuster_core::lifecycle::{Lifecycle, PodOrder};
-use remuster_core::node::End;
-use remuster_core::placement::Slot;
-use remuster_core::pod::{Cause, Departure, Failure, PodId, PodPhase, PodStatus, Removal};
+use remuster_core::model::node::End;
+use remuster_core::model::placement::Slot;
+use remuster_core::model::pod::PodOrder;
+use remuster_core::model::pod::{Cause, Departure, Failure, PodId, PodPhase, PodStatus, Removal};
 
 pub use self::pass::Pass;
 use super::observe;
@@ -165,7 +166,7 @@ impl Pods {
         self.orders.values().any(|order| order.status.node.as_deref() == Some(node))
     }
 
-    pub fn follow(&mut self, job: &Lifecycle) {
+    pub fn follow(&mut self, job: &Job) {
         self.essential = job.demands().iter().map(|demand| demand.essential).collect();
         self.queue.clone_from(&job.submission().queue);
     }
@@ -179,7 +180,7 @@ impl Pods {
     pub fn wait(
         &mut self,
         now: Time,
-        job: &Lifecycle,
+        job: &Job,
         wait: &Explanation,
         pods_max: usize,
     ) -> Option<Waiting> {
@@ -259,7 +260,7 @@ impl Pods {
         let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
         let Some(order) = self.orders.get_mut(&serial) else { return };
         match (purpose, answer.err().filter(|failure| !failure.is_stale())) {
-            (Purpose::Bind(_), Some(failure)) if !failure.may_pass() => {
+            (Purpose::Bind(_), Some(failure)) if !failure.is_transient() => {
                 let evidence =
                     format!("could not be bound to {}: {failure}", order.given.placement.node);
                 order.give_up(now, Cause::Refused, evidence);

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::News;
 use remuster_core::Time;
-use remuster_core::placement::Slot;
-use remuster_core::pod::{Cause, HURRY, PodPhase, Removal};
-use remuster_core::time::Span;
+use remuster_core::model::placement::Slot;
+use remuster_core::model::pod::{Cause, HURRY, PodPhase, Removal};
+use remuster_core::model::time::Span;
 use remuster_scheduler::Scheduler;
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-use remuster_core::manifest::Topology;
+use remuster_core::model::manifest::Topology;
 
 use super::*;
 use crate::config::NodePolicy;

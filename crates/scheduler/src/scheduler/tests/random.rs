@@ -1,7 +1,7 @@
 //! Seeded histories, checked against a driver's own records.
 
 use fastrand::Rng;
-use remuster_core::manifest::Topology;
+use remuster_core::model::manifest::Topology;
 
 use super::*;
 use crate::config::{Limit, NodePolicy, SortPolicy};
@@ -80,9 +80,10 @@ impl World {
     }
 
     fn used(&self, name: &str, counts: impl Fn(&Application, &Placement) -> bool) -> u64 {
-        let seats = self.jobs.values().flat_map(|job| job.placed.iter().map(move |p| (job, p)));
-        let seats = seats.filter(|(job, (_, placement))| counts(job, placement));
-        seats.map(|(job, (slot, _))| job.shapes[slot.task as usize].resources.get(name)).sum()
+        let assignments =
+            self.jobs.values().flat_map(|job| job.placed.iter().map(move |p| (job, p)));
+        let assignments = assignments.filter(|(job, (_, placement))| counts(job, placement));
+        assignments.map(|(job, (slot, _))| job.shapes[slot.task as usize].resources.get(name)).sum()
     }
 
     fn take(&mut self, id: ApplicationId, placed: Vec<(Slot, Placement)>, config: &Config) {
@@ -101,8 +102,8 @@ impl World {
             assert!(self.used(CPU, |_, p| p.node == *node) <= host.capacity.get(CPU));
             assert_eq!(devices.len() as u64, shape.resources.get(GPU));
             for device in devices {
-                let seats = self.jobs.values().flat_map(|job| &job.placed);
-                let on = seats.filter(|(_, p)| p.node == *node && p.devices.contains(device));
+                let assignments = self.jobs.values().flat_map(|job| &job.placed);
+                let on = assignments.filter(|(_, p)| p.node == *node && p.devices.contains(device));
                 assert_eq!((on.count(), host.devices.contains(device)), (1, true));
             }
             if job.scheduling.topology.as_ref().is_some_and(|topology| topology.hard) {

@@ -1,0 +1,1 @@
+//! How many allocations a job on Slurm may lose.

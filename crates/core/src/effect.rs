@@ -1,0 +1,56 @@
+//! What a job asks its driver to do.
+
+use std::collections::VecDeque;
+
+use crate::model::node::{NodeId, Order};
+use crate::model::placement::{Placement, Slot};
+use crate::model::pod::PodOrder;
+use crate::model::record::{Attempt, Incident, PodSummary};
+
+/// A driver stores the [records](Effect::is_record), and only then carries out the rest.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// The job's state has changed in a way that must be durable before the orders that follow.
+    Save,
+    /// A new attempt, or a later version of the one with the same number.
+    Attempt(Attempt),
+    /// A new incident, or a later version of the one with the same number.
+    Incident(Incident),
+    /// A pod has a result. From now on the job's summary leaves it out, and this record stands in.
+    PodFinished(PodSummary),
+    /// The slot is to run again, so the record of its finished pod no longer holds.
+    PodReset(Slot),
+    /// A line for the user.
+    Notice(String),
+    /// An order for the agent of a node.
+    Order {
+        node: NodeId,
+        order: Order,
+    },
+    Create(PodOrder),
+    /// [`crate::Job::removal`] says how. The effect comes again if that changes.
+    Delete {
+        serial: u32,
+    },
+    /// The slot's pod has turned up on another node.
+    Moved(Slot, Placement),
+    /// All the slots for which the job wants an allocation.
+    Ask(Vec<Slot>),
+    Released(Vec<Slot>),
+    /// [`crate::Job::demands`] has changed.
+    Scaled,
+    /// [`crate::Job::routes`] has changed.
+    Routes,
+    /// The outbox for the job's manager has changed.
+    Orders,
+}
+
+impl Effect {
+    pub fn is_record(&self) -> bool {
+        use Effect::*;
+        matches!(self, Save | Attempt(_) | Incident(_) | PodFinished(_) | PodReset(_))
+    }
+}
+
+/// The effects that a job's driver has yet to take.
+pub(crate) type Effects = VecDeque<Effect>;

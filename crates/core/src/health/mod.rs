@@ -1,0 +1,564 @@
+//! What is known about nodes and devices, shared by all jobs.
+//!
+//! ```text
+//! Healthy -> Suspect -> Held -> Probation -> Healthy
+//!                        ^---------/  ^
+//!                        \-> Quarantined (until released)
+//! ```
+
+pub mod reported;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use crate::Time;
+use crate::health::reported::{Kept, ReportedFault};
+
+/// Each hold is four times the last: 1, 4 and 16 minutes.
+const HOLD_FIRST: Duration = Duration::from_secs(60);
+/// A node that has used up these is not going to get better by itself.
+const HOLDS_MAX: u32 = 3;
+/// If more than one node in this many looks bad, the cause is more likely the job or the network.
+const BREAKER_SHARE: usize = 3;
+/// An entry is kept whole in an annotation of its node, which bounds its past.
+const PAST_MAX: usize = 12;
+const PAST_REASON_BYTES_MAX: usize = 200;
+const RELEASED: &str = "released";
+const ABSENT: &str = "no longer in the resource file";
+
+/// How many of `nodes` evidence may put out of use.
+pub fn out_max(nodes: usize) -> usize {
+    (nodes / BREAKER_SHARE).max(1)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, schemars::JsonSchema)]
+pub enum State {
+    #[default]
+    Healthy,
+    /// Back in use; one more fault holds it again.
+    Probation,
+    /// In use, but chosen after healthy nodes.
+    Suspect,
+    /// Used only if a job cannot run without it.
+    Held,
+    Quarantined,
+}
+
+impl State {
+    pub const ALL: [State; 5] = {
+        use State::*;
+        [Healthy, Probation, Suspect, Held, Quarantined]
+    };
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Evidence {
+    /// It may be chance, such as one lost connection.
+    Weak,
+    /// It works, but badly.
+    Sick,
+    /// What ran there points at it. That can hold a node, but never quarantine it.
+    Hearsay,
+    /// It points at this node, such as a failed probe.
+    Strong,
+    /// The hardware has said so.
+    Proof,
+}
+
+/// A state that a node or a device has been put in.
+#[derive(Clone, Debug, PartialEq, schemars::JsonSchema)]
+pub struct Spell {
+    pub state: State,
+    pub since_ms: Time,
+    pub reason: Option<String>,
+}
+
+/// A node, or one of its devices.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subject {
+    pub node: String,
+    pub device: Option<String>,
+}
+
+impl Subject {
+    pub fn node(name: &str) -> Subject {
+        Subject { node: name.to_owned(), device: None }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.device {
+            Some(device) => write!(f, "device {device} of {}", self.node),
+            None => f.write_str(&self.node),
+        }
+    }
+}
+
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Health {
+    state: State,
+    pub reason: Option<String>,
+    pub since_ms: Time,
+    pub until_ms: Option<Time>,
+    pub holds: u32,
+    pub sick: bool,
+    /// A person has quarantined it.
+    by_hand: bool,
+    pub(crate) kept: Option<Box<Kept>>,
+    /// The latest states before this one, the oldest first.
+    past: Vec<Spell>,
+}
+
+impl Health {
+    pub fn is_released(&self) -> bool {
+        self.reason.as_deref() == Some(RELEASED)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.reason.as_deref() == Some(ABSENT)
+    }
+
+    /// Whether a person has quarantined it, so that it may well work.
+    pub fn is_by_hand(&self) -> bool {
+        self.by_hand && !self.is_absent()
+    }
+
+    fn counts_as_quarantined(&self) -> bool {
+        self.state == State::Quarantined && !self.by_hand
+    }
+
+    pub fn is_first_sight(&self) -> bool {
+        self.state == State::Healthy && self.reason.is_none()
+    }
+
+    pub fn state(&self, now: Time) -> State {
+        match self.state {
+            State::Held if self.until_ms.is_some_and(|until| until <= now) => State::Probation,
+            state => state,
+        }
+    }
+
+    /// The oldest first, and its state at `now` last.
+    pub fn history(&self, now: Time) -> Vec<Spell> {
+        let set = Spell { state: self.state, since_ms: self.since_ms, reason: self.reason.clone() };
+        let lapsed = self.until_ms.filter(|_| self.state(now) != self.state).map(|since_ms| {
+            Spell { state: State::Probation, since_ms, reason: Some("its hold has run out".into()) }
+        });
+        self.past.iter().cloned().chain([set]).chain(lapsed).collect()
+    }
+
+    /// One that comes with a past of its own, as from a cluster, keeps that.
+    fn succeed(&mut self, before: &Health) {
+        if !self.past.is_empty() || before.since_ms > self.since_ms {
+            return;
+        }
+        self.past = before.history(self.since_ms);
+        // An accusation that is merely repeated would push all else out.
+        self.past.pop_if(|last| (last.state, &last.reason) == (self.state, &self.reason));
+        self.past.drain(..self.past.len().saturating_sub(PAST_MAX));
+        for reason in self.past.iter_mut().filter_map(|spell| spell.reason.as_mut()) {
+            reason.truncate(reason.floor_char_boundary(PAST_REASON_BYTES_MAX));
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger {
+    entries: BTreeMap<Subject, Health>,
+    /// These three keep the breaker's cost independent of the cluster's size.
+    nodes: usize,
+    quarantined: usize,
+    held: BTreeSet<(Time, String)>,
+    changed: BTreeSet<Subject>,
+    /// By node and source. Only those that an entry keeps are stored.
+    pub(crate) reported_faults: BTreeMap<String, BTreeMap<String, Vec<ReportedFault>>>,
+}
+
+impl Ledger {
+    /// Takes in a stored entry, unless this ledger has a change to it that is not yet stored.
+    pub fn load(&mut self, subject: Subject, health: Health) {
+        if !self.changed.contains(&subject) {
+            self.put(subject, health);
+        }
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = (&Subject, &Health)> {
+        self.changed.iter().map(|subject| (subject, &self.entries[subject]))
+    }
+
+    pub fn mark_stored(&mut self) {
+        self.changed.clear();
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&Subject, &Health)> {
+        self.entries.iter()
+    }
+
+    pub fn get(&self, subject: &Subject) -> Option<&Health> {
+        self.entries.get(subject)
+    }
+
+    /// The devices of `node` that must not be used.
+    pub fn bad_devices(&self, node: &str) -> impl Iterator<Item = &String> {
+        let bad = self.of_node(node).filter(|(_, health)| health.state == State::Quarantined);
+        bad.filter_map(|(subject, _)| subject.device.as_ref())
+    }
+
+    /// The node's own entry, and then those of its devices.
+    pub fn of_node(&self, node: &str) -> impl Iterator<Item = (&Subject, &Health)> {
+        let from = self.entries.range(Subject::node(node)..);
+        from.take_while(move |(subject, _)| subject.node == node)
+    }
+
+    pub fn meet(&mut self, now: Time, node: &str) {
+        if self.get(&Subject::node(node)).is_none() {
+            self.change(Subject::node(node), Health { since_ms: now, ..Health::default() });
+        }
+    }
+
+    /// Returns whether this has put a node out of use, which it does not if told to be `lenient`.
+    pub fn record_fault(
+        &mut self,
+        now: Time,
+        subject: Subject,
+        evidence: Evidence,
+        reason: &str,
+        lenient: bool,
+    ) -> bool {
+        let before = self.get(&subject).cloned().unwrap_or_default();
+        let state = before.state(now);
+        let wanted = match (evidence, state) {
+            // Several jobs may report one fault, which must count once.
+            (_, State::Quarantined) => return false,
+            (Evidence::Proof, _) => State::Quarantined,
+            (_, State::Held) => return false,
+            (Evidence::Sick, _) | (Evidence::Weak, State::Healthy) => State::Suspect,
+            _ if before.holds >= HOLDS_MAX && evidence != Evidence::Hearsay => State::Quarantined,
+            _ => State::Held,
+        };
+        let mut health = Health {
+            state: wanted,
+            reason: Some(reason.to_owned()),
+            since_ms: now,
+            until_ms: None,
+            holds: before.holds,
+            sick: evidence == Evidence::Sick,
+            ..Health::default()
+        };
+        let condemns = wanted >= State::Held && state < State::Held && subject.device.is_none();
+        let spared = condemns && (lenient || self.breaker_tripped(now));
+        if spared {
+            health.state = State::Suspect;
+            health.reason =
+                Some(format!("{reason} (kept in use, as too many nodes are out already)"));
+        } else if wanted == State::Held {
+            health.until_ms = Some(now + self.next_hold(&subject));
+            health.holds = HOLDS_MAX.min(health.holds + 1);
+        }
+        self.change(subject, health);
+        condemns && !spared
+    }
+
+    pub fn next_hold(&self, subject: &Subject) -> Duration {
+        HOLD_FIRST * 4u32.pow(self.get(subject).map_or(0, |own| own.holds).min(HOLDS_MAX - 1))
+    }
+
+    /// The node has done lasting work since `began_at`.
+    pub fn record_success(&mut self, now: Time, node: &str, began_at: Time) {
+        let subject = Subject::node(node);
+        let doubted = |health: &&Health| {
+            matches!(health.state(now), State::Suspect | State::Probation)
+                && health.since_ms <= began_at
+        };
+        if let Some(holds) =
+            self.get(&subject).filter(doubted).map(|health| health.holds.saturating_sub(1))
+        {
+            self.change(
+                subject,
+                Health {
+                    reason: Some("it has done lasting work".into()),
+                    since_ms: now,
+                    holds,
+                    ..Health::default()
+                },
+            );
+        }
+    }
+
+    /// What the node was accused of for `reason` has turned out to be the job's own fault.
+    pub fn retract(&mut self, now: Time, node: &str, reason: &str) {
+        let subject = Subject::node(node);
+        if let Some(health) = self
+            .get(&subject)
+            .filter(|health| health.reason.as_ref().is_some_and(|r| r.starts_with(reason)))
+        {
+            let holds = health.holds.saturating_sub(health.until_ms.is_some().into());
+            self.change(
+                subject,
+                Health {
+                    reason: Some("its error followed the job".into()),
+                    since_ms: now,
+                    holds,
+                    ..Health::default()
+                },
+            );
+        }
+    }
+
+    /// A person's decision, which the breaker does not question.
+    pub fn quarantine(&mut self, now: Time, subject: Subject, reason: &str) {
+        let health = Health {
+            state: State::Quarantined,
+            reason: Some(reason.to_owned()),
+            since_ms: now,
+            by_hand: true,
+            ..Health::default()
+        };
+        self.change(subject, health);
+    }
+
+    /// A resource file has ceased to list it.
+    pub fn mark_absent(&mut self, now: Time, subject: Subject) {
+        self.quarantine(now, subject, ABSENT);
+    }
+
+    pub fn release(&mut self, now: Time, subject: Subject) {
+        let state = if subject.device.is_some() { State::Healthy } else { State::Probation };
+        self.change(
+            subject,
+            Health { state, reason: Some(RELEASED.into()), since_ms: now, ..Health::default() },
+        );
+    }
+
+    /// Releases a node and its devices, or only `device`. Returns whether any such is known.
+    pub fn release_all(&mut self, now: Time, node: &str, device: Option<&str>) -> bool {
+        let named =
+            self.of_node(node).filter(|(s, _)| device.is_none() || s.device.as_deref() == device);
+        let named: Vec<_> = named.map(|(s, health)| (s.clone(), health.state(now))).collect();
+        for (subject, _) in named.iter().filter(|(_, state)| *state > State::Probation) {
+            self.release(now, subject.clone());
+        }
+        !named.is_empty()
+    }
+
+    fn breaker_tripped(&mut self, now: Time) -> bool {
+        while self.held.first().is_some_and(|(until, _)| *until <= now) {
+            self.held.pop_first();
+        }
+        self.quarantined + self.held.len() >= out_max(self.nodes)
+    }
+
+    pub fn change(&mut self, subject: Subject, mut health: Health) {
+        self.get(&subject).into_iter().for_each(|before| health.succeed(before));
+        self.changed.insert(subject.clone());
+        self.put(subject, health);
+    }
+
+    fn put(&mut self, subject: Subject, health: Health) {
+        let before = self.entries.insert(subject.clone(), health.clone());
+        if subject.device.is_some() {
+            return;
+        }
+        self.nodes += usize::from(before.is_none());
+        let before = before.unwrap_or_default();
+        self.quarantined += usize::from(health.counts_as_quarantined());
+        self.quarantined -= usize::from(before.counts_as_quarantined());
+        if let Some(until) = before.until_ms {
+            self.held.remove(&(until, subject.node.clone()));
+        }
+        self.held.extend(health.until_ms.map(|until| (until, subject.node)));
+    }
+}
+
+stored! {
+    enum State {
+        "healthy" => Healthy,
+        "probation" => Probation,
+        "suspect" => Suspect,
+        "held" => Held,
+        "quarantined" => Quarantined,
+    }
+}
+
+stored! {
+    struct Spell {
+        "state" => state: State,
+        "since_ms" => since_ms: Time,
+        "reason" => reason: Option<String>,
+    }
+}
+
+stored! {
+    struct Subject {
+        "node" => node: String,
+        "device" => device: Option<String>,
+    }
+}
+
+stored! {
+    struct Health {
+        "state" => state: State,
+        "reason" => reason: Option<String>,
+        "since_ms" => since_ms: Time,
+        "until_ms" => until_ms: Option<Time>,
+        "holds" => holds: u32,
+        "sick" => sick: bool,
+        #[serde(default)] "by_hand" => by_hand: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "kept" => kept: Option<Box<Kept>>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "past" => past: Vec<Spell>,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: u64 = 60_000;
+
+    fn cluster(nodes: u32) -> Ledger {
+        let mut ledger = Ledger::default();
+        (0..nodes).for_each(|number| ledger.meet(Time(0), &format!("n{number}")));
+        ledger
+    }
+
+    fn state(ledger: &Ledger, node: &str, minute: u64) -> State {
+        ledger.get(&Subject::node(node)).unwrap().state(Time(minute * MINUTE))
+    }
+
+    #[test]
+    fn holds_grow_until_the_node_is_quarantined() {
+        use State::*;
+        let mut ledger = cluster(9);
+        let steps = [
+            (0, Healthy, Suspect),
+            (0, Suspect, Held),
+            (0, Held, Held),
+            (1, Probation, Held),
+            (4, Held, Held),
+            (5, Probation, Held),
+            (20, Held, Held),
+            (21, Probation, Quarantined),
+            (9999, Quarantined, Quarantined),
+        ];
+        for (minute, before, after) in steps {
+            assert_eq!(state(&ledger, "n0", minute), before, "minute {minute}");
+            ledger.record_fault(
+                Time(minute * MINUTE),
+                Subject::node("n0"),
+                Evidence::Weak,
+                "lost",
+                false,
+            );
+            assert_eq!(state(&ledger, "n0", minute), after, "minute {minute}");
+        }
+        ledger.release(Time(0), Subject::node("n0"));
+        assert_eq!(state(&ledger, "n0", 0), Probation);
+        ledger.record_success(Time(MINUTE), "n0", Time(1));
+        assert_eq!(state(&ledger, "n0", 1), Healthy);
+    }
+
+    #[test]
+    fn hearsay_holds_a_node_again_and_again_but_never_quarantines_it() {
+        let mut ledger = cluster(9);
+        for minute in (0..200).step_by(20) {
+            ledger.record_fault(
+                Time(minute * MINUTE),
+                Subject::node("n0"),
+                Evidence::Hearsay,
+                "",
+                false,
+            );
+            assert_eq!(state(&ledger, "n0", minute), State::Held);
+        }
+    }
+
+    #[test]
+    fn work_that_began_before_the_doubt_does_not_lift_it() {
+        let mut ledger = cluster(3);
+        ledger.record_fault(Time(MINUTE), Subject::node("n0"), Evidence::Sick, "slow", false);
+        ledger.record_success(Time(9 * MINUTE), "n0", Time(0));
+        assert_eq!(state(&ledger, "n0", 9), State::Suspect);
+    }
+
+    #[test]
+    fn the_breaker_keeps_two_thirds_of_the_nodes_in_use() {
+        let mut ledger = cluster(32);
+        (0..30).for_each(|number| {
+            ledger.record_fault(
+                Time(0),
+                Subject::node(&format!("n{number}")),
+                Evidence::Proof,
+                "Xid 79",
+                false,
+            );
+        });
+        assert_eq!(
+            ledger.entries().filter(|(_, health)| health.state(Time(0)) >= State::Held).count(),
+            10
+        );
+    }
+
+    #[test]
+    fn a_quarantine_by_hand_does_not_use_up_the_breaker() {
+        let mut ledger = cluster(4);
+        ledger.quarantine(Time(0), Subject::node("n0"), "fan");
+        assert!(ledger.record_fault(
+            Time(0),
+            Subject::node("n1"),
+            Evidence::Strong,
+            "probe",
+            false
+        ));
+    }
+
+    #[test]
+    fn a_history_has_each_state_and_stays_bounded() {
+        use State::*;
+        let (mut ledger, node) = (cluster(9), Subject::node("n0"));
+        let history = |ledger: &Ledger, minute| {
+            let spells = ledger.get(&node).unwrap().history(Time(minute * MINUTE)).into_iter();
+            spells.map(|spell| (spell.since_ms.0 / MINUTE, spell.state)).collect::<Vec<_>>()
+        };
+        ledger.record_fault(Time(MINUTE), node.clone(), Evidence::Strong, "probe", false);
+        assert_eq!(history(&ledger, 1), [(0, Healthy), (1, Held)]);
+        ledger.quarantine(Time(5 * MINUTE), node.clone(), "fan");
+        assert_eq!(
+            history(&ledger, 9),
+            [(0, Healthy), (1, Held), (2, Probation), (5, Quarantined)]
+        );
+        for minute in 10..100 {
+            ledger.quarantine(Time(minute * MINUTE), node.clone(), &format!("{minute:é<999}"));
+        }
+        let health = ledger.get(&node).unwrap();
+        assert_eq!(history(&ledger, 100)[0], (99 - PAST_MAX as u64, Quarantined));
+        assert!(serde_json::to_string(&health.past).unwrap().len() < 4096);
+    }
+
+    #[test]
+    fn a_bad_device_leaves_its_node_healthy() {
+        let mut ledger = cluster(11);
+        ledger.record_fault(
+            Time(0),
+            Subject { node: "n1".into(), device: Some("3".into()) },
+            Evidence::Proof,
+            "Xid 48",
+            false,
+        );
+        assert_eq!(
+            (state(&ledger, "n1", 0), ledger.bad_devices("n1").collect::<Vec<_>>()),
+            (State::Healthy, vec![&"3".to_owned()])
+        );
+        assert_eq!(ledger.bad_devices("n0").count() + ledger.bad_devices("n10").count(), 0);
+    }
+}

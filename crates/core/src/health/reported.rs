@@ -1,0 +1,260 @@
+//! Faults that monitors outside remuster report, on MindCluster's scale of levels.
+//!
+//! Each lasts until its source withdraws it. Meanwhile the ledger has it, so it protects every job.
+
+use std::fmt;
+
+use crate::Time;
+use crate::health::{Evidence, Ledger, Subject};
+
+/// The mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    NotHandle,
+    SubHealth,
+    /// These two ask only that the work be started again.
+    RestartRequest,
+    RestartBusiness,
+    FreeRestartNpu,
+    RestartNpu,
+    /// What runs there may go on.
+    PreSeparate,
+    Separate,
+    ManuallySeparate,
+}
+
+impl Level {
+    pub const NAMES: [(&str, Level); 9] = [
+        ("NotHandleFault", Level::NotHandle),
+        ("SubHealthFault", Level::SubHealth),
+        ("RestartRequest", Level::RestartRequest),
+        ("RestartBusiness", Level::RestartBusiness),
+        ("FreeRestartNPU", Level::FreeRestartNpu),
+        ("RestartNPU", Level::RestartNpu),
+        ("PreSeparateNPU", Level::PreSeparate),
+        ("SeparateNPU", Level::Separate),
+        ("ManuallySeparateNPU", Level::ManuallySeparate),
+    ];
+
+    pub fn named(name: &str) -> Option<Level> {
+        Level::NAMES.iter().find(|(own, _)| *own == name).map(|&(_, level)| level)
+    }
+
+    /// Whether the work that runs there cannot go on as it is.
+    pub fn stops_work(self) -> bool {
+        !matches!(self, Level::NotHandle | Level::SubHealth | Level::PreSeparate)
+    }
+
+    /// Whether the hardware is sound, once the work has been started again.
+    pub fn passes(self) -> bool {
+        matches!(self, Level::RestartRequest | Level::RestartBusiness)
+    }
+
+    /// What it says of the hardware.
+    pub fn evidence(self) -> Option<Evidence> {
+        match self {
+            Level::SubHealth | Level::PreSeparate => Some(Evidence::Sick),
+            _ if self.stops_work() && !self.passes() => Some(Evidence::Proof),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Level::NAMES.iter().find(|(_, level)| level == self).map_or("", |(name, _)| name))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReportedFault {
+    /// `None` is the whole node.
+    pub device: Option<String>,
+    pub level: Level,
+    pub code: String,
+    pub since: Time,
+}
+
+/// One whose source will not say it again, as it is kept with the entry that it has led to.
+/// This is stored: fields may be added, with a default, but never renamed or removed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kept {
+    pub source: String,
+    pub reported_fault: ReportedFault,
+    pub until: Option<Time>,
+}
+
+impl ReportedFault {
+    pub fn describe(&self, source: &str) -> String {
+        let code = if self.code.is_empty() { String::new() } else { format!(" {}", self.code) };
+        format!("{}{code}{}", self.level, reported_by(source))
+    }
+
+    /// What the ledger is to doubt, and how much. Only a node can be sick.
+    fn charge(&self, node: &str) -> Option<(Subject, Evidence)> {
+        let evidence = self.level.evidence()?;
+        let device = self.device.clone().filter(|_| evidence == Evidence::Proof);
+        Some((Subject { node: node.to_owned(), device }, evidence))
+    }
+}
+
+/// The mark by which a source finds its entries, even those from before a restart.
+fn reported_by(source: &str) -> String {
+    format!(" (reported by {source})")
+}
+
+impl Ledger {
+    /// With their sources.
+    pub fn reported_faults(&self, node: &str) -> impl Iterator<Item = (&String, &ReportedFault)> {
+        let sources = self.reported_faults.get(node).into_iter().flatten();
+        sources.flat_map(|(source, all)| {
+            all.iter().map(move |reported_fault| (source, reported_fault))
+        })
+    }
+
+    /// Has what `source` says of `node` stored, with when it ends.
+    pub fn keep_reported_faults(&mut self, source: &str, node: &str, until: Option<Time>) {
+        let own = self.reported_faults(node).filter(|(from, _)| *from == source);
+        let entries = own.filter_map(|(_, reported_fault)| {
+            let (subject, _) = reported_fault.charge(node)?;
+            let mut health = self.get(&subject)?.clone();
+            let kept =
+                Kept { source: source.into(), reported_fault: reported_fault.clone(), until };
+            let is_new = health.kept.replace(Box::new(kept.clone())).is_none_or(|own| *own != kept);
+            let is_cause = health.reason.as_ref()?.contains(&reported_by(source));
+            (is_new && is_cause).then_some((subject, health))
+        });
+        entries
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|(subject, health)| self.change(subject, health));
+    }
+
+    /// Takes up again those that an earlier server has kept, and returns them with their nodes.
+    pub fn restore_reported_faults(&mut self) -> Vec<(String, Kept)> {
+        let kept =
+            self.entries().filter_map(|(at, own)| Some((at.node.clone(), *own.kept.clone()?)));
+        let kept: Vec<(String, Kept)> = kept.collect();
+        for (node, Kept { source, reported_fault, .. }) in kept.clone() {
+            self.reported_faults
+                .entry(node)
+                .or_default()
+                .entry(source)
+                .or_default()
+                .push(reported_fault);
+        }
+        kept
+    }
+
+    /// Replaces what `source` says of `node`. Returns those that it had not said before.
+    pub fn set_reported_faults(
+        &mut self,
+        now: Time,
+        source: &str,
+        node: &str,
+        mut all: Vec<ReportedFault>,
+    ) -> Vec<ReportedFault> {
+        let sources = self.reported_faults.entry(node.to_owned()).or_default();
+        let (before, mut fresh) = (sources.remove(source).unwrap_or_default(), Vec::new());
+        for own in &mut all {
+            let is_same = |known: &&ReportedFault| {
+                (&known.device, known.level, &known.code) == (&own.device, own.level, &own.code)
+            };
+            match before.iter().find(is_same) {
+                Some(known) => own.since = known.since,
+                None => fresh.push(own.clone()),
+            }
+        }
+        let charges: Vec<_> =
+            all.iter().filter_map(|reported_fault| reported_fault.charge(node)).collect();
+        sources.extend((!all.is_empty()).then(|| (source.to_owned(), all)));
+
+        let mark = reported_by(source);
+        let withdrawn = self.of_node(node).filter(|(subject, health)| {
+            let stands = |(own, evidence): &(Subject, Evidence)| {
+                own == *subject && (*evidence == Evidence::Proof || health.sick)
+            };
+            health.reason.as_ref().is_some_and(|reason| reason.contains(&mark))
+                && !charges.iter().any(stands)
+        });
+        let withdrawn: Vec<Subject> = withdrawn.map(|(subject, _)| subject.clone()).collect();
+        withdrawn.iter().for_each(|subject| self.release(now, subject.clone()));
+        // What another source says of the same hardware then takes its place.
+        let due = self.reported_faults(node).filter_map(|(from, reported_fault)| {
+            let (subject, evidence) = reported_fault.charge(node)?;
+            let is_due =
+                withdrawn.contains(&subject) || (from == source && fresh.contains(reported_fault));
+            is_due.then(|| (subject, evidence, reported_fault.describe(from)))
+        });
+        for (subject, evidence, reason) in due.collect::<Vec<_>>() {
+            self.record_fault(now, subject, evidence, &reason, false);
+        }
+        fresh
+    }
+}
+
+stored! {
+    enum Level {
+        "NotHandle" => NotHandle,
+        "SubHealth" => SubHealth,
+        "RestartRequest" => RestartRequest,
+        "RestartBusiness" => RestartBusiness,
+        "FreeRestartNpu" => FreeRestartNpu,
+        "RestartNpu" => RestartNpu,
+        "PreSeparate" => PreSeparate,
+        "Separate" => Separate,
+        "ManuallySeparate" => ManuallySeparate,
+    }
+}
+
+stored! {
+    struct ReportedFault {
+        "device" => device: Option<String>,
+        "level" => level: Level,
+        "code" => code: String,
+        "since" => since: Time,
+    }
+}
+
+stored! {
+    struct Kept {
+        "source" => source: String,
+        "ailment" => reported_fault: ReportedFault,
+        "until" => until: Option<Time>,
+    }
+}
+
+#[test]
+fn hardware_is_out_of_use_for_as_long_as_any_source_says_so() {
+    use crate::health::State::*;
+    let reported_fault = |device: Option<&str>, level| ReportedFault {
+        device: device.map(Into::into),
+        level,
+        code: "1".into(),
+        since: Time(0),
+    };
+    let states = |ledger: &Ledger| {
+        let subject =
+            |device: Option<&str>| Subject { node: "n".into(), device: device.map(Into::into) };
+        [None, Some("0")].map(|own| ledger.get(&subject(own)).map_or(Healthy, |h| h.state(Time(0))))
+    };
+    let steps = [
+        ("a", vec![reported_fault(Some("0"), Level::RestartBusiness)], [Healthy, Healthy]),
+        ("a", vec![reported_fault(Some("0"), Level::SubHealth)], [Suspect, Healthy]),
+        ("a", vec![reported_fault(Some("0"), Level::Separate)], [Probation, Quarantined]),
+        ("ab", vec![reported_fault(Some("0"), Level::RestartNpu)], [Probation, Quarantined]),
+        ("a", vec![], [Probation, Quarantined]),
+        ("a", vec![reported_fault(None, Level::Separate)], [Quarantined, Quarantined]),
+        ("ab", vec![], [Quarantined, Healthy]),
+        ("a", vec![reported_fault(None, Level::PreSeparate)], [Suspect, Healthy]),
+    ];
+    let mut ledger = Ledger::default();
+    for (step, (source, all, expected)) in steps.into_iter().enumerate() {
+        ledger.set_reported_faults(Time(0), source, "n", all);
+        assert_eq!(states(&ledger), expected, "step {step}");
+    }
+    let mut restarted = Ledger::default();
+    ledger.entries().for_each(|(subject, health)| restarted.load(subject.clone(), health.clone()));
+    restarted.set_reported_faults(Time(0), "a", "n", Vec::new());
+    assert_eq!(states(&restarted), [Probation, Healthy]);
+}

@@ -1,0 +1,279 @@
+//! A stand-in for the scheduler and the backend, around a real job that has no gang.
+
+mod departures;
+mod outcomes;
+mod policies;
+mod room;
+mod services;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::{Command, Job};
+use crate::health::Ledger;
+use crate::model::manifest::{Action, Event, Manifest, Rule, Task, Trigger};
+use crate::model::node::End;
+use crate::model::placement::{Placement, Slot};
+use crate::model::pod::Eviction;
+use crate::model::pod::{Failure, PodPhase, PodStatus};
+use crate::model::record::{Incident, Phase};
+use crate::model::submission::Submission;
+use crate::{Context, Effect, Time};
+
+fn task(name: &str, replicas: u32) -> Task {
+    Task { name: name.into(), replicas, processes: 1, restarts_max: Some(3), ..Task::default() }
+}
+
+fn manifest(tasks: impl Into<Vec<Task>>, policies: impl Into<Vec<Rule>>) -> Manifest {
+    Manifest {
+        name: "job".into(),
+        tasks: tasks.into(),
+        policies: policies.into(),
+        ..Manifest::default()
+    }
+}
+
+fn on(event: Event, action: Action) -> Rule {
+    Rule { trigger: Trigger::Events(vec![event]), action, timeout: None }
+}
+
+fn on_code(code: i32, action: Action) -> Rule {
+    Rule { trigger: Trigger::ExitCode(code), action, timeout: None }
+}
+
+fn after(seconds: u64, rule: Rule) -> Rule {
+    Rule { timeout: Some(Duration::from_secs(seconds)), ..rule }
+}
+
+struct Pod {
+    slot: Slot,
+    status: PodStatus,
+    doomed: bool,
+}
+
+struct World {
+    job: Job,
+    now: Time,
+    ledger: Ledger,
+    /// How many slots the cluster has for the job.
+    room: usize,
+    held: BTreeSet<Slot>,
+    /// Where each slot was last put. Each of a service's gets a new node.
+    nodes: BTreeMap<Slot, String>,
+    placed: u32,
+    asks: Vec<Slot>,
+    pods: BTreeMap<u32, Pod>,
+    /// The name of each pod that was created, without the job's.
+    created: Vec<String>,
+    incidents: BTreeMap<u32, Incident>,
+    stored: String,
+}
+
+impl World {
+    fn new(manifest: Manifest, room: usize) -> World {
+        let job = Job::new(Submission { manifest, ..Submission::default() });
+        let stored = serde_json::to_string(&job).unwrap();
+        let (now, ledger, held, asks, pods, created, incidents) = Default::default();
+        let (nodes, placed) = Default::default();
+        let mut world = World {
+            job,
+            now,
+            ledger,
+            room,
+            held,
+            nodes,
+            placed,
+            asks,
+            pods,
+            created,
+            incidents,
+            stored,
+        };
+        world.feed(|job, cx| job.handle_loaded(cx));
+        world
+    }
+
+    fn running(manifest: Manifest) -> World {
+        let mut world = World::new(manifest, usize::MAX);
+        world.settle();
+        world
+    }
+
+    fn feed<T>(&mut self, input: impl FnOnce(&mut Job, &mut Context<'_>) -> T) -> T {
+        let result = input(&mut self.job, &mut Context { now: self.now, ledger: &mut self.ledger });
+        let effects: Vec<Effect> = std::iter::from_fn(|| self.job.poll_effect()).collect();
+        if effects.contains(&Effect::Save) {
+            self.stored = serde_json::to_string(&self.job).unwrap();
+        }
+        effects.into_iter().for_each(|effect| self.obey(effect));
+        self.allocate();
+        result
+    }
+
+    fn obey(&mut self, effect: Effect) {
+        match effect {
+            Effect::Create(order) if !self.pods.contains_key(&order.serial) => {
+                let stored: Job = serde_json::from_str(&self.stored).unwrap();
+                assert!(stored.has_pod(order.serial), "a pod was created before it was stored");
+                let is_apart = order.placement.node.is_empty();
+                assert!(
+                    is_apart || self.held.contains(&order.slot),
+                    "a pod was created with no room"
+                );
+                assert!(
+                    self.pods.values().all(|pod| pod.slot != order.slot),
+                    "a slot has two pods"
+                );
+                self.created.push(self.job.manifest().pod_name(order.slot)["job-".len()..].into());
+                self.pods.insert(
+                    order.serial,
+                    Pod { slot: order.slot, status: PodStatus::default(), doomed: false },
+                );
+            }
+            Effect::Delete { serial } => self.pods.get_mut(&serial).unwrap().doomed = true,
+            Effect::Ask(slots) => self.asks = slots,
+            Effect::Released(slots) => {
+                assert!(
+                    self.pods.values().all(|pod| !slots.contains(&pod.slot)),
+                    "room was freed under a pod"
+                );
+                assert!(slots.iter().all(|slot| self.held.remove(slot)), "room was freed twice");
+            }
+            Effect::Incident(incident) if incident.part_of.is_some() => {
+                drop(self.incidents.remove(&incident.number))
+            }
+            Effect::Incident(incident) => drop(self.incidents.insert(incident.number, incident)),
+            _ => {}
+        }
+    }
+
+    fn is_essential(&self, slot: &Slot) -> bool {
+        slot.index < self.job.demands()[slot.task as usize].essential
+    }
+
+    fn allocate(&mut self) {
+        let free = self.room.saturating_sub(self.held.len());
+        if self.asks.iter().filter(|slot| self.is_essential(slot)).count() > free {
+            return;
+        }
+        let granted: Vec<Slot> = self.asks.drain(..free.min(self.asks.len())).collect();
+        if !granted.is_empty() {
+            assert!(
+                granted.iter().all(|&slot| self.held.insert(slot)),
+                "it asked for room that it has"
+            );
+            let places = granted.into_iter().map(|slot| {
+                let is_service = self.job.manifest().service.is_some();
+                self.placed += u32::from(is_service);
+                let node = format!("n{}", self.placed);
+                self.nodes.insert(slot, node.clone());
+                (slot, Placement { node, devices: Vec::from_iter(is_service.then(|| "0".into())) })
+            });
+            let places = places.collect();
+            self.feed(|job, cx| job.handle_allocated(cx, places));
+        }
+    }
+
+    fn report(&mut self, serial: u32, change: impl FnOnce(&mut PodStatus)) {
+        let status = &mut self.pods.get_mut(&serial).unwrap().status;
+        change(status);
+        (status.sequence, status.at) = (status.sequence + 1, self.now);
+        let status = status.clone();
+        if status.phase.is_over() {
+            self.pods.remove(&serial);
+        }
+        self.feed(|job, cx| job.handle_pod(cx, serial, &status));
+    }
+
+    fn serial(&self, name: &str) -> u32 {
+        let named = |pod: &Pod| self.job.manifest().pod_name(pod.slot) == format!("job-{name}");
+        *self.pods.iter().find(|(_, pod)| named(pod)).unwrap_or_else(|| panic!("no pod {name}")).0
+    }
+
+    fn start(&mut self, serial: u32) {
+        self.report(serial, |status| {
+            (status.phase, status.ready) = (PodPhase::Running, true);
+            status.address = Some(format!("127.0.0.1:{serial}"));
+        });
+    }
+
+    /// With the exit code of each container.
+    fn end(&mut self, serial: u32, codes: &[i32]) {
+        let failure = |&code| Failure {
+            end: End::Code(code),
+            reason: None,
+            oom: None,
+            stderr: "".into(),
+            stdout: "".into(),
+        };
+        self.report(serial, |status| {
+            status.failures = codes.iter().filter(|&&code| code != 0).map(failure).collect();
+            status.phase =
+                if status.failures.is_empty() { PodPhase::Succeeded } else { PodPhase::Failed };
+        });
+    }
+
+    fn exit(&mut self, name: &str, code: i32) {
+        self.end(self.serial(name), &[code]);
+    }
+
+    fn vanish(&mut self, serial: u32) {
+        self.report(serial, |status| status.phase = PodPhase::Gone);
+    }
+
+    fn preempt(&mut self, slots: Vec<Slot>) {
+        self.feed(|job, cx| {
+            job.handle_evicted(cx, &slots, &Eviction::Preempted { by: "other".into() })
+        });
+    }
+
+    fn command(&mut self, command: Command) -> Result<(), String> {
+        self.feed(|job, cx| job.handle_command(cx, &command, "someone"))
+            .map_err(|refusal| refusal.cause)
+    }
+
+    fn pass(&mut self, span: Duration) {
+        let until = self.now + span;
+        while let Some(at) = self.job.poll_timeout().filter(|&at| at <= until) {
+            self.now = self.now.max(at);
+            self.feed(|job, cx| job.handle_timeout(cx));
+        }
+        self.now = until;
+    }
+
+    /// Doomed pods go, back-offs pass, and new pods start.
+    fn settle(&mut self) {
+        loop {
+            let due = self
+                .pods
+                .iter()
+                .find(|(_, pod)| pod.doomed || pod.status.phase == PodPhase::Pending);
+            match (
+                due.map(|(&serial, pod)| (serial, pod.doomed)),
+                self.job.pods.lifecycle().restart_at(),
+            ) {
+                (Some((serial, true)), _) => self.vanish(serial),
+                (Some((serial, false)), _) => self.start(serial),
+                (None, Some(at)) => self.pass(at - self.now),
+                (None, None) => return,
+            }
+        }
+    }
+
+    /// The controller is killed, and another reads the store.
+    fn reload(&mut self) {
+        self.job = serde_json::from_str(&self.stored).unwrap();
+        self.asks.clear();
+        assert_eq!(self.held, self.job.placements().into_iter().map(|(slot, _)| slot).collect());
+        self.feed(|job, cx| job.handle_loaded(cx));
+    }
+
+    fn phase(&self) -> Phase {
+        self.job.phase()
+    }
+
+    /// The pods that were created since the last call.
+    fn fresh(&mut self) -> String {
+        std::mem::take(&mut self.created).join(" ")
+    }
+}

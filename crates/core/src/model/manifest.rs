@@ -1,0 +1,646 @@
+//! A submitted job, whichever kind of file it came from: job > task > replica > process.
+//!
+//! These types are stored. Fields may be added, with a default, but never renamed or removed.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::model::placement::Slot;
+use crate::model::resources::Resources;
+use crate::model::spec::Policy;
+
+/// Volcano's default `maxRetry`, for jobs and for tasks.
+pub const RUNS_DEFAULT: u32 = 3;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// Whoever makes one has checked it, and has filled in the defaults.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Manifest {
+    pub name: String,
+    /// The name is only a prefix, to which [`NAME_SUFFIX_CHARS`] are added on submission.
+    pub generate_name: bool,
+    pub namespace: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub tasks: Vec<Task>,
+    /// The pods that must run together. `None` is the sum of the tasks' minimums. Like theirs, it is
+    /// kept as it is while the job is scaled below it.
+    pub min_available: Option<u32>,
+    pub min_success: Option<u32>,
+    /// `maxRetry`, which counts runs. `None` is [`RUNS_DEFAULT`], or the ladder's own budget.
+    pub runs_max: Option<u32>,
+    pub ttl: Option<Duration>,
+    pub policies: Vec<Rule>,
+    pub plugins: Plugins,
+    pub scheduling: Scheduling,
+    /// Present if the job's processes are the ranks of one gang, which the ladder recovers.
+    pub recovery: Option<Recovery>,
+    /// Its pods then run these, and their command is this as JSON.
+    pub batch: Option<crate::model::batch::Batch>,
+    /// Present if it is a model service, whose tasks are its stages and then its routers.
+    pub service: Option<crate::model::service::Service>,
+    /// Present if its ranks have a manager of their own. Its pods are then plain ones.
+    pub managed: Option<crate::model::manager::Terms>,
+    /// After a hot switch, the slots that act as another replica of their task, or as none.
+    pub stand_ins: Vec<(Slot, Option<u32>)>,
+}
+
+pub const NAME_SUFFIX_CHARS: usize = 5;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Task {
+    pub name: String,
+    pub replicas: u32,
+    /// `None` is `replicas`, also when those are scaled.
+    pub min_available: Option<u32>,
+    /// Ranks in each replica. More than 1 only with [`Manifest::recovery`].
+    pub processes: u32,
+    /// The restarts of one pod's containers at which the task has failed. `None` is never.
+    pub restarts_max: Option<u32>,
+    pub policies: Vec<Rule>,
+    pub depends_on: Option<DependsOn>,
+    pub partitions: Option<Partitions>,
+    /// Tasks of a higher one get room first, when the job has room for only some of its pods.
+    pub priority: i32,
+    pub pod: Pod,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DependsOn {
+    /// Positions in [`Manifest::tasks`].
+    pub tasks: Vec<usize>,
+    /// One of them is enough.
+    pub any: bool,
+}
+
+/// Replicas in runs of `size`, which are placed, and can be restarted, together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partitions {
+    pub size: u32,
+    pub topology: Option<Topology>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    /// Run one after another, before the others.
+    pub init_containers: Vec<Container>,
+    pub containers: Vec<Container>,
+    pub restart: Restart,
+    /// What the whole pod needs, by Kubernetes' rule for requests, limits and init containers.
+    pub resources: Resources,
+    pub node_selector: Labels,
+    pub grace: Duration,
+    /// `activeDeadlineSeconds`.
+    pub deadline: Option<Duration>,
+    pub hostname: Option<String>,
+    pub subdomain: Option<String>,
+}
+
+/// When a container is started again within its pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Restart {
+    #[default]
+    Never,
+    OnFailure,
+    Always,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Container {
+    pub name: String,
+    /// `command` and then `args`. Empty if only the image knows what to run.
+    pub command: Vec<String>,
+    pub env: Vec<(String, Value)>,
+    pub working_dir: Option<String>,
+    pub readiness: Option<Probe>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    /// In which `$(NAME)` stands for an earlier variable.
+    Text(String),
+    /// The `fieldPath` of a `fieldRef`, such as `metadata.name`.
+    Field(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub check: Check,
+    pub initial_delay: Duration,
+    pub period: Duration,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Check {
+    Exec(Vec<String>),
+    Tcp { port: u16 },
+    Http { port: u16, path: String },
+}
+
+/// One entry of a `policies` list.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub trigger: Trigger,
+    pub action: Action,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trigger {
+    Events(Vec<Event>),
+    ExitCode(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    /// `*`
+    Any,
+    PodFailed,
+    PodEvicted,
+    PodPending,
+    TaskCompleted,
+    TaskFailed,
+    /// Part of the gang runs, and the rest cannot be placed.
+    Unknown,
+    /// Accepted, and never raised.
+    JobUpdated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    RestartJob,
+    RestartTask,
+    RestartPartition,
+    RestartPod,
+    AbortJob,
+    TerminateJob,
+    CompleteJob,
+    ResumeJob,
+}
+
+/// Those that another implies are filled in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plugins {
+    pub env: bool,
+    pub svc: Option<Svc>,
+    pub pytorch: Option<Pytorch>,
+    pub mpi: Option<Mpi>,
+    pub tensorflow: Option<Tensorflow>,
+    pub ssh: Option<Ssh>,
+    pub ray: Option<Ray>,
+    pub hcclrank: Option<Hcclrank>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ssh {
+    pub directory: String,
+    pub port: u16,
+    /// The private and the public one, if the job brings its own.
+    pub keys: Option<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Svc {
+    pub inject_hosts_env: bool,
+    pub publish_not_ready_addresses: bool,
+    pub disable_network_policy: bool,
+}
+
+/// Here and below, the strings are names of tasks, which the job need not have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pytorch {
+    pub master: String,
+    pub worker: String,
+    pub port: u16,
+    /// How long workers wait for the master's port before they start, if they do.
+    pub wait_for_master: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ray {
+    /// Each with the name of its container.
+    pub head: (String, String),
+    pub worker: (String, String),
+    pub port: u16,
+    pub dashboard_port: u16,
+    pub client_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hcclrank {
+    pub master: String,
+    pub worker: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mpi {
+    pub master: String,
+    pub worker: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensorflow {
+    pub ps: String,
+    pub worker: String,
+    pub chief: String,
+    pub evaluator: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scheduling {
+    pub queue: Option<String>,
+    pub priority: i32,
+    /// A class that the job's own file did not define, and that the server may know.
+    pub priority_class: Option<String>,
+    pub may_preempt: bool,
+    /// If not, it is the last to be chosen as a victim.
+    pub preemptable: bool,
+    pub running_estimate: Option<Duration>,
+    pub topology: Option<Topology>,
+    /// How long the gang may keep room reserved without being placed.
+    pub reservation_timeout: Duration,
+    /// At that timeout the job fails. Otherwise it gives up the room and waits on.
+    pub hard: bool,
+    /// How long a pod on a cluster may take to start, if not the default.
+    pub start_timeout: Option<Duration>,
+}
+
+impl Default for Scheduling {
+    fn default() -> Scheduling {
+        Scheduling {
+            queue: None,
+            priority: 0,
+            priority_class: None,
+            may_preempt: true,
+            preemptable: true,
+            running_estimate: None,
+            topology: None,
+            // As YuniKorn's placeholders.
+            reservation_timeout: Duration::from_secs(900),
+            hard: false,
+            start_timeout: None,
+        }
+    }
+}
+
+/// Asks for nodes that all have the same value of a label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    pub label: String,
+    /// If not, it is only a preference.
+    pub hard: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recovery {
+    /// Further replicas of the job's one task, which park until an assignment is free.
+    pub spares: u32,
+    pub policy: Policy,
+    pub warm: bool,
+    /// Shell commands that check a node.
+    pub probes: Vec<String>,
+    /// An agent that is silent for this long is lost. `None` is the default of [`crate::model::spec::Nodes`].
+    pub lease: Option<Duration>,
+}
+
+impl Manifest {
+    pub fn replicas(&self) -> u32 {
+        self.tasks.iter().map(|task| task.replicas).sum()
+    }
+
+    pub fn min_available(&self) -> u32 {
+        let sum = || self.tasks.iter().map(Task::min_available).sum();
+        self.min_available.unwrap_or_else(sum).min(self.replicas())
+    }
+
+    /// The first that it has, with its secrets blanked, to show.
+    pub fn command(&self) -> Vec<String> {
+        let first = self.tasks.first().and_then(|task| task.pod.containers.first());
+        let words: Vec<String> = match &self.batch {
+            Some(batch) => batch.groups.iter().take(1).map(|own| own.command.clone()).collect(),
+            None => first.map(|container| container.command.clone()).unwrap_or_default(),
+        };
+        self.secrets().blank_command(&words)
+    }
+
+    /// The policy that its budget goes by. Without `recovery`, only `maxRetry` counts.
+    pub fn retry_policy(&self) -> Cow<'_, Policy> {
+        let restarts_max = Some(self.runs_max.unwrap_or(RUNS_DEFAULT).saturating_sub(1));
+        match &self.recovery {
+            Some(recovery) => Cow::Borrowed(&recovery.policy),
+            None => Cow::Owned(Policy { restarts_max, ..Policy::default() }),
+        }
+    }
+
+    pub fn pod_name(&self, slot: Slot) -> String {
+        format!("{}-{}-{}", self.name, self.tasks[slot.task as usize].name, slot.index)
+    }
+
+    /// The task's place in the order of a gang's ranks, which begins with PyTorch's master.
+    pub fn role(&self, task: u32) -> u32 {
+        let master = self.plugins.pytorch.as_ref().map(|pytorch| &pytorch.master);
+        match self.tasks.iter().position(|task| Some(&task.name) == master).map(|at| at as u32) {
+            Some(master) if task == master => 0,
+            Some(master) if task < master => task + 1,
+            _ => task,
+        }
+    }
+
+    /// The replica that a pod in `slot` is told that it is.
+    pub fn identity(&self, slot: Slot) -> Slot {
+        let other =
+            self.stand_ins.iter().find(|(own, _)| *own == slot).and_then(|&(_, index)| index);
+        Slot { index: other.unwrap_or(slot.index), ..slot }
+    }
+
+    /// Whether it is to have no pod, since another slot acts for it.
+    pub fn is_vacant(&self, slot: Slot) -> bool {
+        self.stand_ins.contains(&(slot, None))
+    }
+
+    /// `None` leaves it vacant.
+    pub fn assign(&mut self, slot: Slot, index: Option<u32>) {
+        self.stand_ins.retain(|(own, _)| *own != slot);
+        self.stand_ins.push((slot, index));
+    }
+
+    /// Its place among the pods, which begin with PyTorch's master.
+    pub fn pod_rank(&self, slot: Slot) -> u32 {
+        let before =
+            (0..).zip(&self.tasks).filter(|&(task, _)| self.role(task) < self.role(slot.task));
+        before.map(|(_, task)| task.replicas).sum::<u32>() + self.identity(slot).index
+    }
+
+    /// The slot's number when those of all tasks are counted from 0.
+    pub fn ordinal(&self, slot: Slot) -> u32 {
+        self.tasks[..slot.task as usize].iter().map(|task| task.replicas).sum::<u32>()
+            + self.identity(slot).index
+    }
+}
+
+impl Task {
+    pub fn min_available(&self) -> u32 {
+        self.min_available.unwrap_or(self.replicas).min(self.replicas)
+    }
+}
+
+stored! {
+    struct Manifest {
+        "name" => name: String,
+        "generate_name" => generate_name: bool,
+        "namespace" => namespace: String,
+        "labels" => labels: Labels,
+        "annotations" => annotations: Labels,
+        "tasks" => tasks: Vec<Task>,
+        "min_available" => min_available: Option<u32>,
+        "min_success" => min_success: Option<u32>,
+        "runs_max" => runs_max: Option<u32>,
+        "ttl" => ttl: Option<Duration>,
+        "policies" => policies: Vec<Rule>,
+        "plugins" => plugins: Plugins,
+        "scheduling" => scheduling: Scheduling,
+        "recovery" => recovery: Option<Recovery>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "batch" => batch: Option<crate::model::batch::Batch>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "service" => service: Option<crate::model::service::Service>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "managed" => managed: Option<crate::model::manager::Terms>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "stand_ins" => stand_ins: Vec<(Slot, Option<u32>)>,
+    }
+}
+
+stored! {
+    struct Task {
+        "name" => name: String,
+        "replicas" => replicas: u32,
+        "min_available" => min_available: Option<u32>,
+        "processes" => processes: u32,
+        "restarts_max" => restarts_max: Option<u32>,
+        "policies" => policies: Vec<Rule>,
+        "depends_on" => depends_on: Option<DependsOn>,
+        "partitions" => partitions: Option<Partitions>,
+        "priority" => priority: i32,
+        "pod" => pod: Pod,
+    }
+}
+
+stored! {
+    struct DependsOn {
+        "tasks" => tasks: Vec<usize>,
+        "any" => any: bool,
+    }
+}
+
+stored! {
+    struct Partitions {
+        "size" => size: u32,
+        "topology" => topology: Option<Topology>,
+    }
+}
+
+stored! {
+    struct Pod {
+        "init_containers" => init_containers: Vec<Container>,
+        "containers" => containers: Vec<Container>,
+        "restart" => restart: Restart,
+        "resources" => resources: Resources,
+        "node_selector" => node_selector: Labels,
+        "grace" => grace: Duration,
+        "deadline" => deadline: Option<Duration>,
+        "hostname" => hostname: Option<String>,
+        "subdomain" => subdomain: Option<String>,
+    }
+}
+
+stored! {
+    enum Restart {
+        "Never" => Never,
+        "OnFailure" => OnFailure,
+        "Always" => Always,
+    }
+}
+
+stored! {
+    struct Container {
+        "name" => name: String,
+        "command" => command: Vec<String>,
+        "env" => env: Vec<(String, Value)>,
+        "working_dir" => working_dir: Option<String>,
+        "readiness" => readiness: Option<Probe>,
+    }
+}
+
+stored! {
+    enum Value {
+        "Text" => Text(String),
+        "Field" => Field(String),
+    }
+}
+
+stored! {
+    struct Probe {
+        "check" => check: Check,
+        "initial_delay" => initial_delay: Duration,
+        "period" => period: Duration,
+        "timeout" => timeout: Duration,
+    }
+}
+
+stored! {
+    enum Check {
+        "Exec" => Exec(Vec<String>),
+        "Tcp" => Tcp { "port" => port: u16 },
+        "Http" => Http { "port" => port: u16, "path" => path: String },
+    }
+}
+
+stored! {
+    struct Rule {
+        "trigger" => trigger: Trigger,
+        "action" => action: Action,
+        "timeout" => timeout: Option<Duration>,
+    }
+}
+
+stored! {
+    enum Trigger {
+        "Events" => Events(Vec<Event>),
+        "ExitCode" => ExitCode(i32),
+    }
+}
+
+stored! {
+    enum Event {
+        "Any" => Any,
+        "PodFailed" => PodFailed,
+        "PodEvicted" => PodEvicted,
+        "PodPending" => PodPending,
+        "TaskCompleted" => TaskCompleted,
+        "TaskFailed" => TaskFailed,
+        "Unknown" => Unknown,
+        "JobUpdated" => JobUpdated,
+    }
+}
+
+stored! {
+    enum Action {
+        "RestartJob" => RestartJob,
+        "RestartTask" => RestartTask,
+        "RestartPartition" => RestartPartition,
+        "RestartPod" => RestartPod,
+        "AbortJob" => AbortJob,
+        "TerminateJob" => TerminateJob,
+        "CompleteJob" => CompleteJob,
+        "ResumeJob" => ResumeJob,
+    }
+}
+
+stored! {
+    struct Plugins {
+        "env" => env: bool,
+        "svc" => svc: Option<Svc>,
+        "pytorch" => pytorch: Option<Pytorch>,
+        "mpi" => mpi: Option<Mpi>,
+        "tensorflow" => tensorflow: Option<Tensorflow>,
+        "ssh" => ssh: Option<Ssh>,
+        "ray" => ray: Option<Ray>,
+        "hcclrank" => hcclrank: Option<Hcclrank>,
+    }
+}
+
+stored! {
+    struct Ssh {
+        "directory" => directory: String,
+        "port" => port: u16,
+        "keys" => keys: Option<(String, String)>,
+    }
+}
+
+stored! {
+    struct Svc {
+        "inject_hosts_env" => inject_hosts_env: bool,
+        #[serde(default)] "publish_not_ready_addresses" => publish_not_ready_addresses: bool,
+        #[serde(default)] "disable_network_policy" => disable_network_policy: bool,
+    }
+}
+
+stored! {
+    struct Pytorch {
+        "master" => master: String,
+        "worker" => worker: String,
+        "port" => port: u16,
+        "wait_for_master" => wait_for_master: Option<Duration>,
+    }
+}
+
+stored! {
+    struct Ray {
+        "head" => head: (String, String),
+        "worker" => worker: (String, String),
+        "port" => port: u16,
+        "dashboard_port" => dashboard_port: u16,
+        "client_port" => client_port: u16,
+    }
+}
+
+stored! {
+    struct Hcclrank {
+        "master" => master: String,
+        "worker" => worker: String,
+    }
+}
+
+stored! {
+    struct Mpi {
+        "master" => master: String,
+        "worker" => worker: String,
+    }
+}
+
+stored! {
+    struct Tensorflow {
+        "ps" => ps: String,
+        "worker" => worker: String,
+        "chief" => chief: String,
+        "evaluator" => evaluator: String,
+        "port" => port: u16,
+    }
+}
+
+stored! {
+    struct Scheduling {
+        "queue" => queue: Option<String>,
+        "priority" => priority: i32,
+        "priority_class" => priority_class: Option<String>,
+        "may_preempt" => may_preempt: bool,
+        "preemptable" => preemptable: bool,
+        "running_estimate" => running_estimate: Option<Duration>,
+        "topology" => topology: Option<Topology>,
+        "reservation_timeout" => reservation_timeout: Duration,
+        "hard" => hard: bool,
+        "start_timeout" => start_timeout: Option<Duration>,
+    }
+}
+
+stored! {
+    struct Topology {
+        "label" => label: String,
+        "hard" => hard: bool,
+    }
+}
+
+stored! {
+    struct Recovery {
+        "spares" => spares: u32,
+        "policy" => policy: Policy,
+        "warm" => warm: bool,
+        "probes" => probes: Vec<String>,
+        "lease" => lease: Option<Duration>,
+    }
+}

@@ -1,0 +1,437 @@
+//! The history of a job. These types are stored and shown as JSON: fields may be added, with a
+//! default, but never renamed or removed.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::batch::TaskCounts;
+use crate::model::placement::Slot;
+use crate::model::pod::PodPhase;
+use crate::model::service::ServiceSummary;
+use crate::model::time::millis;
+use crate::{Signal, Time};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Restarting,
+    Completing,
+    Completed,
+    Aborting,
+    Aborted,
+    Terminating,
+    Terminated,
+    Failed,
+}
+
+impl Phase {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Phase::Completed | Phase::Aborted | Phase::Terminated | Phase::Failed)
+    }
+
+    /// Whether a submitted job has ended, and cannot be resumed.
+    pub fn is_final(self) -> bool {
+        self.has_ended() && self != Phase::Aborted
+    }
+}
+
+/// How a fault showed itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Exit,
+    Signal,
+    Oom,
+    Hang,
+    Device,
+    Node,
+    Slow,
+    Preempted,
+    /// A checkpoint could not be written, or a restarted script did not read one.
+    Checkpoint,
+    /// The weights are not finite.
+    Numerics,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 10] = {
+        use Kind::*;
+        [Exit, Signal, Oom, Hang, Device, Node, Slow, Preempted, Checkpoint, Numerics]
+    };
+}
+
+/// Whose fault it is, which decides the remedy and who pays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    User,
+    Transient,
+    Device,
+    Node,
+    /// A consequence of some earlier fault.
+    Victim,
+    Planned,
+    /// Harmless by itself, and never taken for a cause.
+    Watch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Restart,
+    /// The survivors stayed alive, and training went on from their state.
+    Resume,
+    /// A service answers with the instances that it has left.
+    Degrade,
+    /// A service gets new instances for those that it has lost.
+    Redeploy,
+    Fail,
+    /// None was called for, or the job was interrupted first.
+    None,
+}
+
+/// The ways to recover a gang, cheapest first.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    Retry,
+    HotSwitch,
+    RecoverInPlace,
+    Recover,
+    ElasticTraining,
+    Dump,
+    Exit,
+}
+
+impl Strategy {
+    pub const ALL: [Strategy; 7] = {
+        use Strategy::*;
+        [Retry, HotSwitch, RecoverInPlace, Recover, ElasticTraining, Dump, Exit]
+    };
+
+    /// Whether surviving ranks stay alive.
+    pub fn is_live(self) -> bool {
+        self < Strategy::Dump
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Strategy::Retry => "retry",
+            Strategy::HotSwitch => "hot-switch",
+            Strategy::RecoverInPlace => "recover-in-place",
+            Strategy::Recover => "recover",
+            Strategy::ElasticTraining => "elastic-training",
+            Strategy::Dump => "dump",
+            Strategy::Exit => "exit",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Strategy> {
+        Strategy::ALL.into_iter().find(|strategy| strategy.name() == name)
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The parts of a downtime, in their usual order.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum RecoveryPhase {
+    Detect,
+    Stop,
+    Save,
+    /// Waiting for nodes, and running new processes as far as the training API, if they use it.
+    Start,
+    Connect,
+    Restore,
+    /// The first step.
+    Step,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Try {
+    pub strategy: Strategy,
+    pub error: String,
+}
+
+macro_rules! display_as {
+    ($case:ident: $($name:ty),+) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!("{self:?}").$case())
+            }
+        }
+    )+};
+}
+display_as!(to_lowercase: Kind, Class, Action, RecoveryPhase);
+display_as!(to_string: Phase);
+
+/// One fault, its first cause, the remedy and the cost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Incident {
+    /// Counted from 1 within the job.
+    pub number: u32,
+    /// The attempt in which the fault came.
+    pub attempt: u32,
+    /// When the fault began. For a hang, that is the last progress.
+    pub at_ms: Time,
+    pub kind: Kind,
+    pub class: Class,
+    pub rank: Option<u32>,
+    /// In a job of plain pods, where `rank` is the pod's number among those of all tasks.
+    pub pod: Option<String>,
+    /// In a job of tasks, the culprit's number.
+    pub task: Option<u32>,
+    pub node: Option<String>,
+    /// All the nodes that failed together, of which `node` is the first.
+    pub nodes: Vec<String>,
+    pub evidence: String,
+    /// The culprit's, if it has exited. A signal counts as 128 and its number.
+    pub exit_code: Option<i32>,
+    /// The culprit's traceback, stack or last output.
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+    pub victims: Vec<u32>,
+    pub action: Action,
+    pub strategy: Option<Strategy>,
+    /// The strategies that failed before that.
+    pub tried: Vec<Try>,
+    pub charged: bool,
+    pub downtime_ms: Option<u64>,
+    pub phases_ms: BTreeMap<RecoveryPhase, u64>,
+    pub steps_lost: Option<u64>,
+    /// How the state may now differ from that of a run with no fault.
+    pub inexact: Vec<String>,
+    /// The incident that this has turned out to belong to. Reports then leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<u32>,
+    /// If the incident is the end of one of the job's allocations on Slurm, the number of that
+    /// allocation, counted from 1 within the job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allocation: Option<u32>,
+}
+
+impl Incident {
+    /// Whether its recovery is under way.
+    pub fn is_open(&self) -> bool {
+        let recovers = matches!(self.action, Action::Restart | Action::Resume | Action::Redeploy);
+        recovers && self.downtime_ms.is_none() && self.task.is_none()
+    }
+
+    /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
+    pub fn headline(&self) -> String {
+        if let Some(pod) = &self.pod {
+            return format!("{pod}: {}", self.evidence);
+        }
+        if let Some(task) = self.task {
+            return format!("task {task}: {}", self.evidence);
+        }
+        match self.rank {
+            Some(rank) => format!("rank {rank}: {}", self.evidence),
+            None if self.nodes.len() > 1 => {
+                format!("{} ({} nodes in all)", self.evidence, self.nodes.len())
+            }
+            None => self.evidence.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Attempt {
+    pub attempt: u32,
+    pub started_at_ms: Time,
+    pub ended_at_ms: Option<Time>,
+    pub world_size: u32,
+    pub warm: Option<bool>,
+    pub cold_reason: Option<String>,
+    /// Optimizer steps that the furthest rank made.
+    pub steps: Option<u64>,
+    /// When its ranks had made their first step.
+    #[serde(default)]
+    pub stepping_at_ms: Option<Time>,
+    /// When its ranks were last seen to make a step. This is stored every few seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stepped_at_ms: Option<Time>,
+    /// Present if a suspension has ended the attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<Suspension>,
+    /// The newest that the script has been seen to write, in this attempt or an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether it read a checkpoint before it began to train, if earlier attempts had left one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Suspension {
+    pub at_ms: Time,
+    /// Known only if the training API has saved the job's state.
+    pub steps_lost: Option<u64>,
+}
+
+/// A checkpoint that a script has written by itself. Times are those of its file system.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Checkpoint {
+    pub path: String,
+    pub written_at_ns: u64,
+    /// When the job wrote its first. Older files are not its checkpoints.
+    pub first_written_at_ns: u64,
+    /// Training went on after it, so no file of it is missing.
+    pub whole: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RankPlace {
+    pub rank: u32,
+    pub node: String,
+    pub pid: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PodSummary {
+    pub name: String,
+    pub task: String,
+    /// The task's place among those of the job, from 0.
+    #[serde(default)]
+    pub task_position: u32,
+    pub index: u32,
+    pub phase: PodPhase,
+    pub node: String,
+    /// The GPUs that it holds.
+    pub devices: Vec<String>,
+    pub ready: bool,
+    /// Of its containers.
+    pub restarts: u32,
+    /// Of its first container.
+    pub pid: Option<u32>,
+    pub exit_code: Option<i32>,
+}
+
+impl PodSummary {
+    pub fn slot(&self) -> Slot {
+        Slot { task: self.task_position, index: self.index }
+    }
+}
+
+/// A job at a glance.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    pub name: String,
+    pub uid: String,
+    pub phase: Phase,
+    /// Why the job failed or was aborted.
+    pub reason: Option<String>,
+    /// The signal that aborted the job.
+    pub signal: Option<Signal>,
+    pub command: Vec<String>,
+    pub world_size: u32,
+    pub created_at_ms: Time,
+    pub ended_at_ms: Option<Time>,
+    pub attempts: u32,
+    pub retries_used: u32,
+    pub retries_left: u32,
+    pub incident_count: u32,
+    pub downtime_ms: u64,
+    /// Present while the job is down: the time up to which `downtime_ms` has been counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub downtime_until_ms: Option<Time>,
+    /// The processes of the latest attempt.
+    pub ranks: Vec<RankPlace>,
+    /// The nodes that are parked.
+    pub spares: Vec<String>,
+    pub unreaped_pids: Vec<u32>,
+    /// This and the rest belong to a job that came from a file.
+    pub namespace: Option<String>,
+    pub queue: Option<String>,
+    pub user: Option<String>,
+    /// Those that are alive or have a result.
+    pub pods: Vec<PodSummary>,
+    /// In a job of tasks, whose `world_size` counts its slots.
+    pub tasks: Option<TaskCounts>,
+    /// In a model service.
+    pub service: Option<ServiceSummary>,
+}
+
+impl Summary {
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
+    /// Brings the downtime of a job that is down up to `now`.
+    pub fn count_downtime(&mut self, now: Time) {
+        if let Some(until) = self.downtime_until_ms.as_mut().filter(|_| !self.phase.has_ended()) {
+            self.downtime_ms += millis(now - *until);
+            *until = now.max(*until);
+        }
+    }
+}
+
+/// All that is recorded of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    #[serde(flatten)]
+    pub job: Summary,
+    pub attempt_history: Vec<Attempt>,
+    pub incidents: Vec<Incident>,
+    /// This and `advice` are worked out from the rest whenever it is read.
+    #[serde(default)]
+    pub goodput: Option<Goodput>,
+    /// What to change, the most rewarding first.
+    #[serde(default)]
+    pub advice: Vec<Advice>,
+}
+
+/// The five parts add up to `wall_ms`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Goodput {
+    /// Of the wall time, the share that went to work that was kept; from 0 to 1.
+    pub share: f64,
+    /// Some work was lost, or may have been, and it is not known how much.
+    pub at_most: bool,
+    /// From the start of the first attempt. The wait for capacity before that is left out.
+    pub wall_ms: u64,
+    pub kept_ms: u64,
+    pub start_ms: u64,
+    pub down_ms: u64,
+    /// The steps that were lost, at the job's mean time for a step.
+    pub redone_ms: u64,
+    pub paused_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Advice {
+    /// One word for programs, such as `spares`. More may be added.
+    pub topic: String,
+    /// What the records show, as a sentence.
+    pub finding: String,
+    pub change: String,
+    /// What that has cost, if it is known.
+    pub cost_ms: Option<u64>,
+}
+
+/// A rank's text made safe for a terminal: control characters other than tabs and line ends are
+/// shown as escapes.
+pub fn printable(text: &str) -> String {
+    let shown = |c: char| {
+        if c.is_control() && c != '\n' && c != '\t' {
+            c.escape_default().to_string()
+        } else {
+            c.into()
+        }
+    };
+    text.chars().map(shown).collect()
+}

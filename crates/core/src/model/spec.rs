@@ -1,0 +1,207 @@
+//! What a job asks for. The environment is not part of it, so that secrets are never stored.
+
+use std::time::Duration;
+
+use crate::model::record::Strategy;
+use crate::model::signature::Signature;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobSpec {
+    pub uid: String,
+    pub name: String,
+    /// For display only: each agent knows its own command.
+    pub command: Vec<String>,
+    /// Agents must give the same, which keeps out those of another job at the same address.
+    pub run_id: String,
+    /// Seals what the training API puts in stores that others can reach.
+    pub key: String,
+    pub nodes: Nodes,
+    /// On the first node. Others may differ.
+    pub ranks_per_node: u32,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nodes {
+    pub min: u32,
+    pub max: u32,
+    /// How many agents there are, if one launcher starts them all and no other can come.
+    pub local: Option<u32>,
+    /// A node that is silent for this long is lost.
+    pub lease: Duration,
+    /// How long to wait for `min` nodes.
+    pub join_timeout: Duration,
+    /// How long to wait for more nodes before starting, or growing, with fewer than `max`.
+    pub last_call: Duration,
+    /// If nodes run different commands, the least number of each role. Ranks then go in the order
+    /// of the nodes' claims, each of which is its role times [`CLAIMS_PER_ROLE`] and its index.
+    pub roles: Vec<u32>,
+    pub allotment: Option<Allotment>,
+}
+
+/// The nodes of an allocation, beyond which none will come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Allotment {
+    pub count: u32,
+    /// When it ends too soon, a dispatcher decides whether the job gets another.
+    pub dispatched: bool,
+}
+
+/// Who has submitted a job to a server.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Owner {
+    pub namespace: Option<String>,
+    pub user: Option<String>,
+}
+
+/// More than a task has replicas.
+pub const CLAIMS_PER_ROLE: u32 = 1 << 20;
+
+impl Nodes {
+    pub fn new(min: u32, max: u32, local: Option<u32>) -> Nodes {
+        Nodes {
+            min,
+            max,
+            local,
+            // Rides out a switch's failover. A lone node has no replacement to hurry to.
+            lease: Duration::from_secs(if local == Some(1) { 600 } else { 15 }),
+            // As in torchrun.
+            join_timeout: Duration::from_secs(600),
+            // A node that misses it costs only a warm restart.
+            last_call: Duration::from_secs(5),
+            roles: Vec::new(),
+            allotment: None,
+        }
+    }
+
+    /// How many there are, if no other can come.
+    pub fn expected(&self) -> Option<u32> {
+        self.local.or(self.allotment.map(|allotment| allotment.count))
+    }
+
+    pub fn is_dispatched(&self) -> bool {
+        self.allotment.is_some_and(|allotment| allotment.dispatched)
+    }
+
+    /// Whether the job can ever have another node than its first.
+    pub fn several(&self) -> bool {
+        self.local != Some(1)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    /// An exact number of restarts, or `None` for the default budget, which refills.
+    pub restarts_max: Option<u32>,
+    /// How long an attempt must make progress to refill the default budget.
+    pub refill_after: Duration,
+    /// `None` learns the deadline from the job's pace.
+    pub hang_timeout: Option<Duration>,
+    /// A hard deadline for an attempt's first sign of progress.
+    pub startup_timeout: Option<Duration>,
+    pub hang_detection: bool,
+    /// Rows that are tried before the built-in ones.
+    pub signatures: Vec<Signature>,
+    /// `exit` is allowed whether or not it is among them.
+    pub strategies: Vec<Strategy>,
+    pub on_sick: OnSick,
+    /// The deadline of each step of a strategy.
+    pub recovery_timeout: Duration,
+    /// How long ranks have to stop before they are killed.
+    pub grace: Duration,
+    /// Added to the script's arguments in every attempt but the first.
+    pub restart_args: Vec<String>,
+}
+
+/// What a job that can pause does about a node that works, but badly.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnSick {
+    HotSwitch,
+    Ignore,
+    SaveAndExit,
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        Policy {
+            restarts_max: None,
+            // Long enough that a crash loop cannot earn its own retries.
+            refill_after: Duration::from_secs(600),
+            hang_timeout: None,
+            startup_timeout: None,
+            hang_detection: true,
+            signatures: Vec::new(),
+            strategies: Strategy::ALL.into(),
+            on_sick: OnSick::HotSwitch,
+            // Time for a cold start, or to copy a terabyte at 30 Gbit/s.
+            recovery_timeout: Duration::from_secs(300),
+            // As in torchrun.
+            grace: Duration::from_secs(30),
+            restart_args: Vec::new(),
+        }
+    }
+}
+
+stored! {
+    struct JobSpec {
+        "uid" => uid: String,
+        "name" => name: String,
+        "command" => command: Vec<String>,
+        "run_id" => run_id: String,
+        "key" => key: String,
+        "nodes" => nodes: Nodes,
+        "ranks_per_node" => ranks_per_node: u32,
+        "policy" => policy: Policy,
+    }
+}
+
+stored! {
+    struct Nodes {
+        "min" => min: u32,
+        "max" => max: u32,
+        "local" => local: Option<u32>,
+        "lease" => lease: Duration,
+        "join_timeout" => join_timeout: Duration,
+        "last_call" => last_call: Duration,
+        "roles" => roles: Vec<u32>,
+        "allotment" => allotment: Option<Allotment>,
+    }
+}
+
+stored! {
+    struct Allotment {
+        "count" => count: u32,
+        "dispatched" => dispatched: bool,
+    }
+}
+
+stored! {
+    struct Owner {
+        "namespace" => namespace: Option<String>,
+        "user" => user: Option<String>,
+    }
+}
+
+stored! {
+    struct Policy {
+        "restarts_max" => restarts_max: Option<u32>,
+        "refill_after" => refill_after: Duration,
+        "hang_timeout" => hang_timeout: Option<Duration>,
+        "startup_timeout" => startup_timeout: Option<Duration>,
+        "hang_detection" => hang_detection: bool,
+        "signatures" => signatures: Vec<Signature>,
+        "strategies" => strategies: Vec<Strategy>,
+        "on_sick" => on_sick: OnSick,
+        "recovery_timeout" => recovery_timeout: Duration,
+        "grace" => grace: Duration,
+        #[serde(default)] "restart_args" => restart_args: Vec<String>,
+    }
+}
+
+stored! {
+    enum OnSick {
+        "hot-switch" => HotSwitch,
+        "ignore" => Ignore,
+        "save-and-exit" => SaveAndExit,
+    }
+}

@@ -1,0 +1,127 @@
+//! The allocations that a job asks the scheduler for, and gives back.
+
+use std::time::Duration;
+
+use super::{Demand, PodEvent, Pods};
+use crate::budget::Payer;
+use crate::diagnosis::Finding;
+use crate::model::manifest::Event;
+use crate::model::placement::{Placement, Slot};
+use crate::model::record::{Class, Kind};
+use crate::{Effect, Time, WorkContext};
+
+/// More than one pass of the scheduler can use for one job. The rest is asked for as these run.
+const EXTRA_ASKS_MAX: usize = 4096;
+/// A gang that stays split for this long did not merely wait for the scheduler's next pass.
+const SPLIT_AFTER: Duration = Duration::from_secs(1);
+
+impl Pods {
+    /// The slots for which the job is waiting.
+    pub fn asked(&self) -> &[Slot] {
+        &self.asked
+    }
+
+    /// Whether the task's pod runs outside the scheduler's capacity, as a service's router may.
+    pub fn is_apart(&self, task: u32) -> bool {
+        let service = self.manifest().service.as_ref();
+        service.is_some_and(|service| service.router_is_apart && service.is_router(task))
+    }
+
+    /// Whether every slot of the gang has an allocation or a result.
+    pub fn is_whole(&self, demands: &[Demand]) -> bool {
+        (0..).zip(demands).all(|(task, demand)| {
+            let slots = self.replicas.unfinished(task, 0..demand.essential);
+            let mut replicas = slots
+                .filter(|&slot| !self.manifest().is_vacant(slot))
+                .map(|slot| &self.replicas[slot]);
+            replicas.all(|r| r.outcome.is_some() || (r.placement.is_some() && !r.vacate))
+        })
+    }
+
+    pub fn allocate(&mut self, cx: &mut WorkContext<'_>, slots: Vec<(Slot, Placement)>) {
+        self.lifecycle.note_allocated(cx.now);
+        for (slot, placement) in slots {
+            self.replicas.entry(slot).placement = Some(placement);
+        }
+        self.asked.retain(|&slot| self.replicas[slot].placement.is_none());
+        cx.save();
+    }
+
+    /// Gives a slot that [is apart](Pods::is_apart) its place, which is on no node.
+    pub fn place_apart(&mut self, slot: Slot) {
+        let nowhere = || Placement { node: String::new(), devices: Vec::new() };
+        self.replicas.entry(slot).placement.get_or_insert_with(nowhere);
+    }
+
+    /// The scheduler has given up on the job, and has dropped its asks.
+    pub fn forget_asks(&mut self) {
+        self.asked.clear();
+    }
+
+    /// Gives back the allocations that no pod is in, and that none is about to be.
+    pub fn release(&mut self, cx: &mut WorkContext<'_>, demands: &[Demand]) {
+        // Two jobs that each sat on part of a gang could wait for each other for ever.
+        let all = self.is_ending() || !(self.has_pods() || self.is_whole(demands));
+        let mut released = self.replicas.slots(|slot, replica| {
+            let is_done = replica.outcome.is_some() && !self.timers.has(slot);
+            replica.placement.is_some()
+                && replica.pod.is_none()
+                && (all || is_done || replica.vacate)
+        });
+        for &slot in &released {
+            let replica = self.replicas.entry(slot);
+            (replica.placement, replica.vacate) = (None, false);
+        }
+        released.retain(|slot| !self.is_apart(slot.task));
+        if !released.is_empty() {
+            cx.save();
+            cx.emit(Effect::Released(released));
+        }
+    }
+
+    /// Asks for the allocations that the job lacks, those of its gang first.
+    pub fn ask(&mut self, cx: &mut WorkContext<'_>, demands: &[Demand]) {
+        let (mut essential, mut extra) = (Vec::new(), Vec::new());
+        // The part of a gang that has already been freed must not be placed without the rest.
+        let is_in_flux = self.replicas.active().any(|(slot, replica)| {
+            replica.vacate && slot.index < demands[slot.task as usize].essential
+        });
+        for (task, demand) in (0..).zip(demands).filter(|_| !self.is_ending() && !is_in_flux) {
+            let wanted = |indexes| {
+                self.replicas.unfinished(task, indexes).filter(|&slot| {
+                    self.replicas[slot].wants_allocation()
+                        && !self.is_apart(task)
+                        && !self.manifest().is_vacant(slot)
+                })
+            };
+            let partitions = &self.manifest().tasks[task as usize].partitions;
+            let unit = partitions.as_ref().map_or(1, |partitions| partitions.size.max(1));
+            essential.extend(wanted(0..demand.essential));
+            let others = wanted(demand.essential..demand.slots);
+            extra.extend(others.take(EXTRA_ASKS_MAX.next_multiple_of(unit as usize)));
+        }
+        // A service's pods do not wait for each other.
+        let is_split =
+            self.manifest().service.is_none() && !essential.is_empty() && self.has_sound_pods();
+        self.split_since = is_split.then(|| self.split_since.unwrap_or((cx.now, false)));
+        essential.extend(extra);
+        if essential != self.asked {
+            self.asked.clone_from(&essential);
+            cx.emit(Effect::Ask(essential));
+        }
+    }
+
+    pub(super) fn split_deadline(&self) -> Option<Time> {
+        self.split_since.filter(|(_, raised)| !raised).map(|(since, _)| since + SPLIT_AFTER)
+    }
+
+    /// The event of a gang that has been split for too long, once.
+    pub(super) fn take_split(&mut self, now: Time) -> Option<PodEvent> {
+        self.split_deadline().filter(|&at| at <= now)?;
+        self.split_since = Some((now, true));
+        let evidence = "has no allocation, while the rest of its gang runs".into();
+        let finding = Finding::new(Kind::Node, Class::Transient, evidence, Duration::ZERO);
+        let event = PodEvent::new(Event::Unknown, *self.asked.first()?, finding);
+        Some(PodEvent { payer: Payer::Nodes, ..event })
+    }
+}

@@ -1,0 +1,120 @@
+//! Pods that a cluster takes away, or will not start.
+
+use std::time::Duration;
+
+use super::{LivePod, PodEvent, Pods};
+use crate::budget::Payer;
+use crate::diagnosis::Finding;
+use crate::model::manifest::Event;
+use crate::model::placement::Slot;
+use crate::model::pod::{Cause, Departure, Eviction};
+use crate::model::record::{Class, Kind};
+use crate::{Time, WorkContext};
+
+/// Whatever has refused a pod is given time to change its mind, or to show in the next placement.
+pub(crate) const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
+/// Time for a loss to reach the other pods, and for their kubelets to tell of it.
+const AFTERMATH: Duration = Duration::from_secs(30);
+
+/// Makes pods that are lost together cost one restart.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Losses {
+    /// The last loss of a pod that did not follow from an earlier one.
+    last: Option<Loss>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Loss {
+    at: Time,
+    /// Pods up to this serial existed then.
+    serials: u32,
+}
+
+impl Losses {
+    fn covers(&self, now: Time, serial: u32) -> bool {
+        self.last.is_some_and(|loss| serial <= loss.serials && now - loss.at < AFTERMATH)
+    }
+
+    /// Whether the end of this pod is put down to the loss of another. A pod that was made after
+    /// the loss never is, so a loop of faults still spends its budget.
+    pub fn is_aftermath(&self, now: Time, pods: &Pods, serial: u32) -> bool {
+        self.covers(now, serial)
+            || pods.replicas().pods().any(|(_, pod)| pod.leaving && !pod.stopping)
+    }
+
+    /// Takes note of a lost pod, and returns who pays. Of pods that go together, only the first does.
+    pub fn note(&mut self, now: Time, pods: &Pods, serial: u32, payer: Payer) -> Payer {
+        if self.covers(now, serial) {
+            return Payer::Nobody;
+        }
+        self.last = Some(Loss { at: now, serials: pods.last_serial() });
+        payer
+    }
+}
+
+impl PodEvent {
+    /// The slot's pod has gone, and the cluster says why.
+    pub fn departure(slot: Slot, departure: &Departure, ago: Duration) -> PodEvent {
+        let (kind, class, payer) = match departure.cause {
+            Cause::Evicted => (Kind::Preempted, Class::Planned, Payer::Nobody),
+            Cause::Lost => (Kind::Node, Class::Node, Payer::Nodes),
+            Cause::Refused => (Kind::Node, Class::Transient, Payer::Nodes),
+            Cause::Stuck => (Kind::Hang, Class::User, Payer::Job),
+        };
+        let finding = Finding::new(kind, class, departure.evidence.clone(), ago);
+        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, slot, finding) }
+    }
+
+    /// The scheduler has taken back the slot's allocation on `node`.
+    pub fn revocation(slot: Slot, node: &str, cause: &Eviction) -> PodEvent {
+        let (kind, class, evidence, payer) = match cause {
+            Eviction::Preempted { by } => {
+                (Kind::Preempted, Class::Planned, format!("preempted for {by}"), Payer::Nobody)
+            }
+            Eviction::NodeGone => (Kind::Node, Class::Node, format!("lost {node}"), Payer::Nodes),
+        };
+        let finding = Finding::new(kind, class, evidence, Duration::ZERO);
+        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, slot, finding) }
+    }
+}
+
+impl Pods {
+    /// Vacates slots whose allocations the scheduler takes back. Returns one event for all the pods
+    /// that this stops, if it stops any.
+    pub fn revoke(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        slots: &[Slot],
+        cause: &Eviction,
+    ) -> Option<PodEvent> {
+        let stopped: Vec<Slot> =
+            slots.iter().copied().filter(|&slot| self.vacate(cx, slot)).collect();
+        let (&first, others) = stopped.split_first()?;
+        let mut event = PodEvent::revocation(first, &self.node_of(first), cause);
+        event.finding.victims = others.iter().map(|&slot| self.manifest().ordinal(slot)).collect();
+        Some(event)
+    }
+
+    /// If `pod` of the gang has been refused, the pods that were created with it, which are rolled back.
+    pub fn rolled_back_with(&self, slot: Slot, pod: &LivePod, cause: Cause) -> Vec<Slot> {
+        let is_essential =
+            slot.index < super::demands(self.manifest())[slot.task as usize].essential;
+        self.replicas().slots(|_, replica| {
+            let is_sibling = replica.sound_pod().is_some_and(|other| other.batch == pod.batch);
+            is_sibling && is_essential && cause == Cause::Refused
+        })
+    }
+}
+
+stored! {
+    struct Losses {
+        "last" => last: Option<Loss>,
+    }
+}
+
+stored! {
+    struct Loss {
+        "at" => at: Time,
+        "serials" => serials: u32,
+    }
+}

@@ -1,0 +1,262 @@
+//! What each slot of a job holds: an allocation, a pod, or a result.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, Range};
+
+use super::index_set::IndexSet;
+use crate::model::placement::{Placement, Slot};
+use crate::model::pod::PodPhase;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Replica {
+    pub placement: Option<Placement>,
+    /// The allocation goes back to the scheduler as soon as no pod is in it.
+    pub vacate: bool,
+    /// The slot's pod, until it has ended.
+    pub pod: Option<LivePod>,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct LivePod {
+    pub serial: u32,
+    pub attempt: u32,
+    pub phase: PodPhase,
+    pub ready: bool,
+    pub restarts: u32,
+    pub pid: Option<u32>,
+    /// The job has told it to stop, so its end raises no event.
+    pub stopping: bool,
+    /// It is to run again even if it succeeds.
+    pub void: bool,
+    /// The serial of the first pod that was created together with it.
+    pub batch: u32,
+    /// Its agent has been given up for lost.
+    pub fenced: bool,
+    /// The cluster is taking it away.
+    pub leaving: bool,
+    /// What keeps it from starting.
+    pub waiting: Option<String>,
+    pub devices: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Outcome {
+    pub serial: u32,
+    pub succeeded: bool,
+    pub exit_code: Option<i32>,
+    pub node: String,
+    pub restarts: u32,
+}
+
+impl Outcome {
+    /// A result of which nothing else is known.
+    pub const fn bare(succeeded: bool) -> Outcome {
+        Outcome { serial: 0, succeeded, exit_code: None, node: String::new(), restarts: 0 }
+    }
+}
+
+impl Replica {
+    const fn holding(outcome: Option<Outcome>) -> Replica {
+        Replica { placement: None, vacate: false, pod: None, outcome }
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.outcome.as_ref().is_some_and(|outcome| outcome.succeeded)
+    }
+
+    /// The phase of the slot's result or, without one, of its pod.
+    pub fn phase(&self) -> Option<PodPhase> {
+        match &self.outcome {
+            Some(outcome) if outcome.succeeded => Some(PodPhase::Succeeded),
+            Some(_) => Some(PodPhase::Failed),
+            None => self.pod.as_ref().map(|pod| pod.phase),
+        }
+    }
+
+    /// The pod, unless it has been told to stop.
+    pub fn sound_pod(&self) -> Option<&LivePod> {
+        self.pod.as_ref().filter(|pod| !pod.stopping)
+    }
+
+    /// Whether the slot is to run, and has no allocation.
+    pub fn wants_allocation(&self) -> bool {
+        self.placement.is_none() && self.outcome.is_none()
+    }
+}
+
+/// A slot that has never held anything takes no space, and one that has finished takes next to none.
+/// So the cost of a job's events follows the pods that are alive, however many it has in all.
+#[derive(Clone, Debug)]
+pub(crate) struct Replicas {
+    tasks: Vec<TaskReplicas>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct TaskReplicas {
+    active: BTreeMap<u32, Replica>,
+    /// The slots of which only the result is left, and those of them that have failed.
+    finished: IndexSet,
+    failed: IndexSet,
+}
+
+impl Replicas {
+    pub(super) fn new(tasks: usize) -> Replicas {
+        Replicas { tasks: vec![TaskReplicas::default(); tasks] }
+    }
+
+    /// The slot must not be among the finished.
+    pub(super) fn entry(&mut self, slot: Slot) -> &mut Replica {
+        debug_assert!(!self.is_finished(slot));
+        self.tasks[slot.task as usize].active.entry(slot.index).or_default()
+    }
+
+    /// The slot's replica, if it is active.
+    pub(super) fn get_mut(&mut self, slot: Slot) -> Option<&mut Replica> {
+        self.tasks[slot.task as usize].active.get_mut(&slot.index)
+    }
+
+    pub fn is_finished(&self, slot: Slot) -> bool {
+        self.tasks[slot.task as usize].finished.contains(slot.index)
+    }
+
+    /// Keeps nothing of the slot but whether it has succeeded.
+    pub(super) fn finish(&mut self, slot: Slot) {
+        let task = &mut self.tasks[slot.task as usize];
+        task.finished.insert(slot.index);
+        if !task.active.remove(&slot.index).is_some_and(|replica| replica.has_succeeded()) {
+            task.failed.insert(slot.index);
+        }
+    }
+
+    /// Forgets the slot's result. Returns whether it was among the finished.
+    pub(super) fn reset(&mut self, slot: Slot) -> bool {
+        self.get_mut(slot).into_iter().for_each(|replica| replica.outcome = None);
+        let task = &mut self.tasks[slot.task as usize];
+        task.failed.remove(slot.index);
+        task.finished.remove(slot.index)
+    }
+
+    pub fn active_of(&self, task: usize) -> impl Iterator<Item = &Replica> {
+        self.tasks[task].active.values()
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = (Slot, &Replica)> {
+        (0..).zip(&self.tasks).flat_map(|(task, replicas)| {
+            replicas.active.iter().map(move |(&index, replica)| (Slot { task, index }, replica))
+        })
+    }
+
+    /// The active slots that pass `test`.
+    pub fn slots(&self, test: impl Fn(Slot, &Replica) -> bool) -> Vec<Slot> {
+        self.active().filter(|&(slot, replica)| test(slot, replica)).map(|(slot, _)| slot).collect()
+    }
+
+    /// The slots that pass `test`, in order, among both the active and the finished.
+    pub fn used_slots(&self, test: impl Fn(Slot, &Replica) -> bool) -> Vec<Slot> {
+        let finished = (0..).zip(&self.tasks).flat_map(|(task, replicas)| {
+            replicas.finished.iter().map(move |index| Slot { task, index })
+        });
+        let mut slots = self.slots(&test);
+        slots.extend(finished.filter(|&slot| test(slot, &self[slot])));
+        slots.sort_unstable();
+        slots
+    }
+
+    /// The task's slots within `indexes` that are not among the finished.
+    pub fn unfinished(&self, task: u32, indexes: Range<u32>) -> impl Iterator<Item = Slot> {
+        self.tasks[task as usize].finished.missing(indexes).map(move |index| Slot { task, index })
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = (Slot, &LivePod)> {
+        self.active().filter_map(|(slot, replica)| Some((slot, replica.pod.as_ref()?)))
+    }
+
+    pub fn slot_of(&self, serial: u32) -> Option<Slot> {
+        self.pods().find(|(_, pod)| pod.serial == serial).map(|(slot, _)| slot)
+    }
+
+    /// How many of the task's slots pass `test`, among both the active and the finished.
+    pub fn count_of(&self, task: usize, test: impl Fn(&Replica) -> bool) -> u32 {
+        let TaskReplicas { active, finished, failed } = &self.tasks[task];
+        let failed_count = failed.len();
+        active.values().filter(|replica| test(replica)).count() as u32
+            + u32::from(test(&SUCCEEDED)) * (finished.len() - failed_count)
+            + u32::from(test(&FAILED)) * failed_count
+    }
+
+    /// The same for all tasks.
+    pub fn count(&self, test: impl Fn(&Replica) -> bool) -> u32 {
+        (0..self.tasks.len()).map(|task| self.count_of(task, &test)).sum()
+    }
+}
+
+static UNUSED: Replica = Replica::holding(None);
+static SUCCEEDED: Replica = Replica::holding(Some(Outcome::bare(true)));
+static FAILED: Replica = Replica::holding(Some(Outcome::bare(false)));
+
+impl Index<Slot> for Replicas {
+    type Output = Replica;
+
+    fn index(&self, slot: Slot) -> &Replica {
+        let task = &self.tasks[slot.task as usize];
+        match task.active.get(&slot.index) {
+            Some(replica) => replica,
+            None if task.failed.contains(slot.index) => &FAILED,
+            None if task.finished.contains(slot.index) => &SUCCEEDED,
+            None => &UNUSED,
+        }
+    }
+}
+
+stored! {
+    struct Replicas {
+        "tasks" => tasks: Vec<TaskReplicas>,
+    }
+}
+
+stored! {
+    struct TaskReplicas {
+        "active" => active: BTreeMap<u32, Replica>,
+        #[serde(default)] "finished" => finished: IndexSet,
+        #[serde(default)] "failed" => failed: IndexSet,
+    }
+}
+
+stored! {
+    struct Replica {
+        "placement" => placement: Option<Placement>,
+        "vacate" => vacate: bool,
+        "pod" => pod: Option<LivePod>,
+        "outcome" => outcome: Option<Outcome>,
+    }
+}
+
+stored! {
+    struct LivePod {
+        "serial" => serial: u32,
+        "attempt" => attempt: u32,
+        "phase" => phase: PodPhase,
+        "ready" => ready: bool,
+        "restarts" => restarts: u32,
+        "pid" => pid: Option<u32>,
+        "doomed" => stopping: bool,
+        "void" => void: bool,
+        #[serde(default)] "batch" => batch: u32,
+        #[serde(default)] "fenced" => fenced: bool,
+        #[serde(default)] "leaving" => leaving: bool,
+        "waiting" => waiting: Option<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        "devices" => devices: Vec<String>,
+    }
+}
+
+stored! {
+    struct Outcome {
+        "serial" => serial: u32,
+        "succeeded" => succeeded: bool,
+        "exit_code" => exit_code: Option<i32>,
+        "node" => node: String,
+        "restarts" => restarts: u32,
+    }
+}

@@ -1,0 +1,124 @@
+//! Stops an attempt, and then starts the next or ends the job.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Gang, Stage};
+use crate::Signal;
+use crate::WorkContext;
+use crate::model::record::RecoveryPhase;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Next {
+    Restart { after: Duration },
+    End(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Ending {
+    Completed,
+    Failed {
+        reason: String,
+        /// For lack of nodes, so other nodes might see it through.
+        stranded: bool,
+    },
+    Aborted {
+        signal: Signal,
+    },
+}
+
+impl Ending {
+    pub(super) fn failed(reason: String) -> Ending {
+        Ending::Failed { reason, stranded: false }
+    }
+
+    pub(super) fn stranded(reason: String) -> Ending {
+        Ending::Failed { reason, stranded: true }
+    }
+}
+
+/// How far a job had come when it failed for lack of nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stranded {
+    Unbegun,
+    Midway,
+}
+
+impl Gang {
+    pub(super) fn interrupt(&mut self, cx: &mut WorkContext<'_>, signal: Signal) {
+        let aborted = Next::End(Ending::Aborted { signal });
+        match &self.stage {
+            Stage::Stopping { then: Next::End(_), .. } | Stage::Ended(_) => {}
+            Stage::Running if self.group.all_finished() => {}
+            // Other nodes keep their grace period when one node's launcher is killed.
+            _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
+            _ => {
+                if !(signal.is_notice() && self.save_before(cx, signal)) {
+                    self.stop(cx, signal, Vec::new(), aborted)
+                }
+            }
+        }
+    }
+
+    pub(super) fn stop(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        signal: Signal,
+        hung: Vec<u32>,
+        then: Next,
+    ) {
+        self.observe(cx);
+        // The wait is bounded by each agent's own deadlines, and by its lease.
+        (self.deadline, self.last_call_at, self.round) = (None, None, None);
+        self.batch.iter_mut().for_each(|batch| batch.stop());
+        if then != Next::End(Ending::Completed) {
+            self.outage.call_off_resume(cx, matches!(then, Next::Restart { .. }));
+        }
+        self.outage.enter_phase(cx, RecoveryPhase::Stop);
+        self.enter(cx, Stage::Stopping { signal, hung, then });
+    }
+
+    pub(super) fn stopped(&mut self, cx: &mut WorkContext<'_>, next: Next) {
+        self.observe(cx);
+        cx.journal.end_attempt(cx.now);
+        self.batch.iter_mut().for_each(|batch| batch.handle_stopped(&self.group));
+        self.outage.enter_phase(cx, RecoveryPhase::Start);
+        match next {
+            Next::Restart { after } if after.is_zero() => self.begin_rendezvous(cx),
+            Next::Restart { after } => {
+                self.deadline = Some(cx.now + after);
+                self.enter(cx, Stage::BackingOff);
+            }
+            Next::End(ending) => self.end(cx, ending),
+        }
+    }
+
+    pub(super) fn strand(&mut self, cx: &mut WorkContext<'_>) {
+        self.end(cx, Ending::stranded(self.shortage(cx)));
+    }
+
+    pub(super) fn end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
+        let goes_on = self.spec.nodes.is_dispatched();
+        let failed = matches!(ending, Ending::Failed { stranded, .. } if !(stranded && goes_on));
+        cx.journal.end_attempt(cx.now);
+        self.outage.end(cx, failed);
+        self.round = None;
+        self.enter(cx, Stage::Ended(ending));
+    }
+}
+
+stored! {
+    enum Next {
+        "Restart" => Restart { "after" => after: Duration },
+        "End" => End(Ending),
+    }
+}
+
+stored! {
+    enum Ending {
+        "Completed" => Completed,
+        "Failed" => Failed { "reason" => reason: String, #[serde(default)] "stranded" => stranded: bool },
+        "Aborted" => Aborted { "signal" => signal: Signal },
+    }
+}

@@ -1,0 +1,215 @@
+//! What a gang offers the submitted job whose pods are its nodes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::round::{Aim, Round, Step};
+use super::{Ending, Gang, Next, Stage};
+use crate::diagnosis::Finding;
+use crate::model::node::{NodeFault, NodeId, NodeStage, Symptom};
+use crate::model::record::{Action, Class, Incident, Kind, Strategy};
+use crate::model::spec::Nodes;
+use crate::work::group::{Member, selection};
+use crate::{Signal, WorkContext};
+
+/// Why a gang has to stop its ranks for a while.
+pub(crate) enum StandDown {
+    /// The scheduler has taken its nodes, which is an incident with this evidence.
+    Preempted(String),
+    /// Somebody wants it paused, which is no incident. The text says who or what.
+    Suspended(String),
+    /// A policy has aborted the job for the fault that is being dealt with, so that gets no restart.
+    Aborted,
+}
+
+impl Gang {
+    /// Makes a new gang start no ranks until [`Gang::handle_gathered`].
+    pub(crate) fn held(self) -> Gang {
+        Gang { held: true, ..self }
+    }
+
+    /// Stops the ranks, after they have saved, and starts none until [`Gang::handle_gathered`].
+    pub(crate) fn handle_stand_down(&mut self, cx: &mut WorkContext<'_>, why: StandDown) {
+        let is_ending = match self.next() {
+            Some(Next::End(Ending::Failed { .. })) => !matches!(why, StandDown::Aborted),
+            next => matches!(next, Some(Next::End(_))),
+        };
+        let was_held = std::mem::replace(&mut self.held, true);
+        if is_ending {
+            return;
+        }
+        let is_pause = !matches!(why, StandDown::Preempted(_));
+        let is_running = matches!(
+            self.stage,
+            Stage::Running | Stage::Settling | Stage::Halting | Stage::Working
+        );
+        match why {
+            _ if was_held => {}
+            StandDown::Preempted(evidence)
+                if is_running && self.batch.is_none() && self.outage.pending().is_none() =>
+            {
+                let finding =
+                    Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
+                let finding = finding.with_victims(&self.group.ranks(cx.now), &[]);
+                let incident = cx.journal.draft(cx.now, finding, None);
+                let incident = Incident { action: Action::Restart, ..incident };
+                let headline = self.outage.open(cx, &self.group, incident);
+                cx.notice(headline);
+            }
+            StandDown::Preempted(text) | StandDown::Suspended(text) if is_running => {
+                cx.notice(text)
+            }
+            StandDown::Preempted(_) | StandDown::Suspended(_) => {}
+            StandDown::Aborted => self.outage.waive(cx),
+        }
+        if is_pause {
+            self.handle_paused(cx);
+        }
+        if was_held {
+            return;
+        }
+        let then = Next::Restart { after: Duration::ZERO };
+        if let Stage::Stopping { then: decided, .. } = &mut self.stage {
+            *decided = then;
+        } else if is_running && self.options().allow(Strategy::Dump) {
+            self.begin_round(cx, Round { on_notice: true, ..Round::new(Aim::Save, then) });
+        } else if is_running {
+            self.stop(cx, Signal::TERM, Vec::new(), then);
+        }
+        cx.save();
+        self.advance(cx);
+    }
+
+    /// The time from now until the next attempt is paused time, and no fault's downtime.
+    pub(crate) fn handle_paused(&mut self, cx: &mut WorkContext<'_>) {
+        cx.journal.suspend(cx.now);
+        self.outage.close(cx, cx.now);
+    }
+
+    /// A fault of a pod fails the job. The restart of an earlier fault stays charged, since it is why
+    /// no retry is left.
+    pub(crate) fn handle_out_of_retries(&mut self, cx: &mut WorkContext<'_>) {
+        self.outage.close(cx, cx.now);
+    }
+
+    /// All the nodes that are coming have come.
+    pub(crate) fn handle_gathered(&mut self, cx: &mut WorkContext<'_>) {
+        if std::mem::take(&mut self.held) {
+            cx.save();
+        }
+        if self.stage == Stage::Rendezvous {
+            self.rendezvous(cx, true);
+            self.advance(cx);
+        }
+    }
+
+    pub(crate) fn handle_resized(&mut self, cx: &mut WorkContext<'_>, nodes: Nodes) {
+        self.spec.nodes = nodes;
+        if self.stage == Stage::Halting {
+            self.advance(cx);
+        }
+    }
+
+    /// Whether its ranks run, and are back from the last fault.
+    pub fn is_up(&self) -> bool {
+        matches!(self.stage, Stage::Running | Stage::Working) && !self.outage.is_down()
+    }
+
+    /// Those that have ranks in this generation.
+    pub(crate) fn assigned_launchers(&self) -> BTreeSet<String> {
+        self.group.assigned().map(|(_, member)| member.status.profile.launcher.clone()).collect()
+    }
+
+    /// No process of this launcher is left.
+    pub(crate) fn handle_launcher_gone(&mut self, cx: &mut WorkContext<'_>, launcher: &str) {
+        let mut members = self.group.members.iter();
+        let found = members.find(|(_, member)| member.status.profile.launcher == launcher);
+        if let Some((id, incarnation)) = found.map(|(id, m)| (id.clone(), m.status.incarnation)) {
+            self.handle_dead(cx, &id, incarnation);
+        }
+    }
+
+    /// The cluster has found fault with this machine, which still works.
+    pub fn handle_sick(&mut self, cx: &mut WorkContext<'_>, node: &str, evidence: &str) {
+        self.assigned_on(node).iter().for_each(|id| self.sicken(cx, id, evidence));
+    }
+
+    /// A monitor has found that this machine, or this device of it, is broken.
+    pub(crate) fn handle_broken(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        node: &str,
+        device: Option<&String>,
+        evidence: &str,
+    ) {
+        for id in self.assigned_on(node) {
+            // A device that its agent knows by another name may be any of those that it has.
+            let known = self.group.members.get(&id).map(|member| &member.status.profile.devices);
+            let device = device.filter(|own| known.is_some_and(|all| all.contains(own))).cloned();
+            let fault = NodeFault {
+                number: 0,
+                symptom: Symptom::Broken,
+                device,
+                evidence: evidence.into(),
+            };
+            self.disable(cx, &id, fault);
+        }
+    }
+
+    fn assigned_on(&self, node: &str) -> Vec<NodeId> {
+        let there = self.group.assigned().filter(|(_, member)| member.name() == node);
+        there.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Those that have just been given up for lost by their leases.
+    pub(crate) fn take_silent_launchers(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.silent)
+    }
+
+    pub(crate) fn launcher_of(&self, rank: u32) -> Option<&str> {
+        self.group.holder_of(rank).map(|member| &*member.status.profile.launcher)
+    }
+
+    /// Those that have joined, and are through with their probes.
+    pub(crate) fn launchers(&self) -> BTreeSet<String> {
+        let members = self.group.members.values();
+        let ready = members.filter(|m| m.whole && m.status.stage != NodeStage::Checking);
+        ready.map(|member| member.status.profile.launcher.clone()).collect()
+    }
+
+    /// Those whose ranks have all exited with code 0, in a generation that has had no fault.
+    pub(crate) fn finished_launchers(&self) -> BTreeSet<String> {
+        let sound = self.outage.pending().is_none();
+        let finished =
+            self.group.current().filter(|member| sound && self.group.has_finished(member));
+        finished.map(|member| member.status.profile.launcher.clone()).collect()
+    }
+
+    /// Lets go of those that run no ranks and will get none. Returns each with the reason.
+    pub(crate) fn drop_unfit_launchers(&mut self, cx: &WorkContext<'_>) -> Vec<(String, String)> {
+        let idle = self.group.members.iter().filter(|(id, member)| self.is_idle(id, member));
+        let unfit: Vec<_> =
+            idle.filter_map(|(id, m)| Some((id.clone(), selection::objection(m, cx)?))).collect();
+        let drop =
+            |(id, objection)| Some((self.group.remove(&id)?.status.profile.launcher, objection));
+        unfit.into_iter().filter_map(drop).collect()
+    }
+
+    /// Whether a member runs nothing, and no order is on its way that would start something.
+    fn is_idle(&self, id: &NodeId, member: &Member) -> bool {
+        let status = &member.status;
+        let is_awaiting = self.round.as_ref().is_some_and(|round| round.step == Step::Awaiting);
+        match (status.stage, &self.batch) {
+            _ if status.interrupt.is_some() => false,
+            // The agent of a batch also counts as running between its tasks.
+            (NodeStage::Idle | NodeStage::Running, Some(batch)) => !batch.has_tickets(id),
+            (NodeStage::Idle, None) if member.assignment.is_none() => true,
+            (NodeStage::Idle, None) => {
+                self.stage != Stage::Running && status.generation == self.group.generation
+            }
+            // The survivors wait for another node, which comes only once this one has gone.
+            (NodeStage::Halted, None) => is_awaiting,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Remembers where the ranks' records are. Each node's go to the next node, so as to outlive it.
+
+use std::ops::Range;
+
+use crate::model::node::{Generation, NodeId};
+use crate::model::training::{Endpoint, Source};
+use crate::work::group::WorkerGroup;
+use crate::work::group::selection;
+
+/// Recoveries that are cut short this often in a row have long since copied the oldest records.
+const ROSTERS_MAX: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Keepers {
+    /// The generations since the last in which every rank had its state, that one included.
+    rosters: Vec<Roster>,
+}
+
+#[derive(Clone, Debug)]
+struct Roster {
+    generation: Generation,
+    /// By node rank.
+    assignments: Vec<(NodeId, Range<u32>)>,
+    haven: Option<NodeId>,
+}
+
+impl Keepers {
+    pub fn begin_generation(&mut self, group: &WorkerGroup, live: bool) {
+        let assignment =
+            |(id, member): (&NodeId, &crate::work::group::Member)| (id.clone(), member.ranks());
+        let mut assignments: Vec<_> = group.assigned().map(assignment).collect();
+        assignments.sort_unstable_by_key(|(_, ranks)| ranks.start);
+        self.keep_last(if live { ROSTERS_MAX } else { 0 });
+        self.rosters.push(Roster { generation: group.generation, assignments, haven: None });
+    }
+
+    /// Every rank has put a record in this generation.
+    pub fn settle(&mut self) {
+        self.keep_last(1);
+    }
+
+    fn keep_last(&mut self, count: usize) {
+        self.rosters.drain(..self.rosters.len().saturating_sub(count));
+    }
+
+    pub fn set_haven(&mut self, haven: Option<NodeId>) {
+        if let Some(roster) = self.rosters.last_mut() {
+            roster.haven = haven;
+        }
+    }
+
+    pub fn haven(&self, group: &WorkerGroup) -> Option<Endpoint> {
+        endpoint(group, self.rosters.last()?.haven.as_ref()?)
+    }
+
+    pub fn keeper_of(&self, group: &WorkerGroup, node_rank: u32) -> Option<Endpoint> {
+        endpoint(group, self.rosters.last()?.next(node_rank as usize))
+    }
+
+    /// The keepers that are still there and may have records of `ranks`.
+    pub fn sources(&self, group: &WorkerGroup, ranks: Range<u32>) -> Vec<Source> {
+        let mut sources = Vec::new();
+        for roster in &self.rosters {
+            let first =
+                roster.assignments.partition_point(|(_, assignment)| assignment.end <= ranks.start);
+            let assignments = roster.assignments.iter().enumerate().skip(first);
+            for (index, (own, assignment)) in
+                assignments.take_while(|(_, (_, assignment))| assignment.start < ranks.end)
+            {
+                // A rank that parks also leaves its records on its own node.
+                let mut nodes = vec![roster.next(index), own];
+                nodes.extend(&roster.haven);
+                nodes.sort_unstable();
+                nodes.dedup();
+                sources.extend(nodes.into_iter().filter_map(|node| {
+                    Some(Source {
+                        keeper: endpoint(group, node)?,
+                        generation: roster.generation,
+                        ranks: assignment.start.max(ranks.start)..assignment.end.min(ranks.end),
+                    })
+                }));
+            }
+        }
+        sources
+    }
+}
+
+impl Roster {
+    fn next(&self, node_rank: usize) -> &NodeId {
+        &self.assignments[(node_rank + 1) % self.assignments.len()].0
+    }
+}
+
+fn endpoint(group: &WorkerGroup, node: &NodeId) -> Option<Endpoint> {
+    let member = group.members.get(node)?;
+    let host = selection::address(member, &group.formation);
+    Some(Endpoint { host, port: member.status.profile.beacon_port })
+}
+
+stored! {
+    struct Keepers {
+        "rosters" => rosters: Vec<Roster>,
+    }
+}
+
+stored! {
+    struct Roster {
+        "epoch" => generation: Generation,
+        "seats" => assignments: Vec<(NodeId, Range<u32>)>,
+        "haven" => haven: Option<NodeId>,
+    }
+}

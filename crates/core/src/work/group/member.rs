@@ -1,0 +1,206 @@
+//! One node of a gang, and the latest that it has reported.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::Time;
+use crate::diagnosis::Finding;
+use crate::model::node::{NodeFault, NodeStatus, RankStatus, Symptom};
+use crate::model::record::{Class, Kind};
+use crate::model::training::{Problem, Training, TrainingStage};
+
+/// A node's place in one generation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assignment {
+    pub node_rank: u32,
+    pub first_rank: u32,
+    pub bad_devices: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub status: NodeStatus,
+    pub assignment: Option<Assignment>,
+    pub heard_at: Time,
+    pub joined_at: Time,
+    /// The number of the last fault that has been dealt with.
+    faults_seen: u64,
+    /// What this job knows against the node, whatever the ledger's breaker has allowed.
+    pub unfit: Option<NodeFault>,
+    pub bad_devices: BTreeSet<String>,
+    /// It has been found sick, and nothing has been done about that yet.
+    pub sick: bool,
+    /// The number of the last problem that has been recorded, by the pid of its rank.
+    problems_seen: BTreeMap<u32, u64>,
+    /// False after a reload, which drops the ranks' output, until the node reports again.
+    pub whole: bool,
+}
+
+impl Member {
+    pub fn new(now: Time, status: NodeStatus) -> Member {
+        Member {
+            status,
+            assignment: None,
+            heard_at: now,
+            joined_at: now,
+            faults_seen: 0,
+            unfit: None,
+            bad_devices: BTreeSet::new(),
+            sick: false,
+            problems_seen: BTreeMap::new(),
+            whole: true,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.status.profile.name
+    }
+
+    /// Empty if it has no assignment.
+    pub fn ranks(&self) -> Range<u32> {
+        self.assignment
+            .as_ref()
+            .map_or(0..0, |s| s.first_rank..s.first_rank + self.status.profile.ranks)
+    }
+
+    pub fn holds_rank(&self, rank: u32) -> bool {
+        self.ranks().contains(&rank)
+    }
+
+    /// Each rank of this generation with its device: they take the first good ones, one each.
+    fn devices(&self) -> impl Iterator<Item = (u32, &String)> {
+        let bad = |device| {
+            self.assignment.iter().any(|assignment| assignment.bad_devices.contains(device))
+        };
+        self.ranks().zip(self.status.profile.devices.iter().filter(move |&device| !bad(device)))
+    }
+
+    pub fn uses(&self, device: &str) -> bool {
+        self.devices().any(|(_, used)| used == device)
+    }
+
+    /// Whether no known fault of the hardware can have spoiled what `rank` holds.
+    pub fn is_sound_for(&self, rank: u32) -> bool {
+        self.unfit.is_none()
+            && !self.devices().any(|(user, used)| user == rank && self.bad_devices.contains(used))
+    }
+
+    /// Whether `rank` is alive in the training API, and has not been told to go.
+    pub fn survives(&self, rank: u32) -> bool {
+        let status = self.status.ranks.iter().find(|status| status.rank == rank);
+        status.and_then(alive_in_training).is_some_and(|training| !training.notified)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.status.ranks.len() == self.status.profile.ranks as usize
+    }
+
+    /// The problems that its ranks have trained on through, and that have not been taken before.
+    pub fn take_problems(&mut self) -> Vec<Finding> {
+        let seen = std::mem::take(&mut self.problems_seen);
+        let mut findings = Vec::new();
+        for rank in &self.status.ranks {
+            let (Some(pid), Some(training)) = (rank.pid, &rank.training) else { continue };
+            let mut last = seen.get(&pid).copied().unwrap_or(0);
+            for Problem { number, kind, evidence } in &training.problems {
+                if *number > last {
+                    last = *number;
+                    let finding =
+                        Finding::new(*kind, Class::Watch, evidence.clone(), Duration::ZERO);
+                    findings.push(Finding { rank: Some(rank.rank), ..finding });
+                }
+            }
+            self.problems_seen.extend((last > 0).then_some((pid, last)));
+        }
+        findings
+    }
+
+    /// The faults that the node has reported of itself, and that have not been taken before.
+    pub fn take_faults(&mut self) -> Vec<NodeFault> {
+        let is_new = |fault: &&NodeFault| fault.number > self.faults_seen;
+        let faults: Vec<NodeFault> = self.status.faults.iter().filter(is_new).cloned().collect();
+        self.faults_seen = faults.last().map_or(self.faults_seen, |fault| fault.number);
+        faults
+    }
+
+    /// Takes the node, or the device that `fault` names, out of use. Returns the finding, and
+    /// whether that hits any of its ranks.
+    pub fn disable(&mut self, fault: NodeFault) -> (Finding, bool) {
+        if let Some(device) = fault.device {
+            let evidence = format!("GPU {device} of {} failed: {}", self.name(), fault.evidence);
+            let is_used = self.uses(&device);
+            self.bad_devices.insert(device);
+            return (Finding::new(Kind::Device, Class::Device, evidence, Duration::ZERO), is_used);
+        }
+        let evidence = format!("{} failed: {}", self.name(), fault.evidence);
+        // A probe that passes later must not lift what the hardware has said.
+        if self.unfit.as_ref().is_none_or(|unfit| unfit.symptom == Symptom::ProbeFailed) {
+            self.unfit = Some(fault);
+        }
+        (Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO), true)
+    }
+
+    /// Stores a later status, and says whether it tells more than that time has passed.
+    pub fn update(&mut self, now: Time, status: NodeStatus) -> bool {
+        let outline = |s: &NodeStatus| {
+            let count = |test: fn(&&RankStatus) -> bool| s.ranks.iter().filter(test).count();
+            let ranks = (
+                s.ranks.len(),
+                count(|r| r.exit.is_some()),
+                count(|r| r.progress.beat_ago.is_some()),
+                count(|r| r.saves.newest.is_some()),
+                count(|r| r.saves.resumed),
+                count(|r| r.saves.waiting_for.is_some()),
+            );
+            (
+                s.generation,
+                s.stage,
+                (s.probe, s.directed),
+                s.interrupt,
+                s.aborts,
+                s.faults.last().map(|f| f.number),
+                ranks,
+            )
+        };
+        // Ages grow by themselves, and a checkpoint calls for nothing.
+        let account = |rank: &RankStatus| {
+            let training = rank.training.clone()?;
+            Some((
+                training.milestones.len(),
+                Training { milestones: Vec::new(), saved: None, ..training },
+            ))
+        };
+        let news = !self.whole
+            || outline(&status) != outline(&self.status)
+            || status.ranks.iter().map(account).ne(self.status.ranks.iter().map(account));
+        (self.status, self.heard_at, self.whole) = (status, now, true);
+        news
+    }
+}
+
+pub(super) fn alive_in_training(rank: &RankStatus) -> Option<&Training> {
+    rank.training.as_ref().filter(|t| rank.exit.is_none() && t.stage != TrainingStage::Left)
+}
+
+stored! {
+    struct Assignment {
+        "node_rank" => node_rank: u32,
+        "first_rank" => first_rank: u32,
+        "bad_devices" => bad_devices: Vec<String>,
+    }
+}
+
+stored! {
+    struct Member {
+        "status" => status: NodeStatus,
+        "seat" => assignment: Option<Assignment>,
+        "heard_at" => heard_at: Time,
+        "joined_at" => joined_at: Time,
+        "faults_seen" => faults_seen: u64,
+        "unfit" => unfit: Option<NodeFault>,
+        "bad_devices" => bad_devices: BTreeSet<String>,
+        "sick" => sick: bool,
+        #[serde(default)] "problems_seen" => problems_seen: BTreeMap<u32, u64>,
+    } except { whole }
+}

@@ -1,0 +1,168 @@
+//! From the manager's offer to a strategy, and from its outcome to the next.
+
+use std::time::Duration;
+
+use super::round::{Round, Step};
+use super::{Managed, Outcome, Roster, Way, Word};
+use crate::WorkContext;
+use crate::model::record::{Action, RecoveryPhase, Strategy};
+use crate::model::time::Span;
+use crate::work::ladder::Ladder;
+
+/// Of the settling time, what a network needs.
+const REST_MAX: Duration = Duration::from_secs(3);
+
+impl Round {
+    fn may_shrink(&self) -> bool {
+        !self.is_retryable() && !self.pods.contains_key(&0)
+    }
+}
+
+impl Managed {
+    pub(super) fn choose(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
+        let Some(round) = &self.round else { return };
+        let (configured, offered, tried) = (&self.terms.strategies, &round.offered, &round.tried);
+        let fit = |strategy| match strategy {
+            Strategy::Retry => round.is_retryable().then_some(Way::Retry),
+            Strategy::RecoverInPlace => (!round.staying.is_empty()).then_some(Way::InPlace),
+            Strategy::Recover => (!round.is_retryable()).then_some(Way::Recover),
+            Strategy::ElasticTraining => {
+                (round.may_shrink() && round.was_replaced != Some(true)).then_some(Way::Shrink)
+            }
+            Strategy::Dump => Some(Way::Dump),
+            Strategy::HotSwitch | Strategy::Exit => None,
+        };
+        let rest = self.timing.settle.min(REST_MAX);
+        let is_of_network = round.ranks.iter().any(|(_, kind)| *kind == super::FaultType::Network);
+        let awaits =
+            self.terms.reschedules && round.was_replaced.is_none() && !round.leaving.is_empty();
+        match (Ladder { configured, offered, tried }).choose(fit).map(|(_, way)| way) {
+            Some(Way::Retry) if is_of_network && !rest.is_zero() => {
+                self.step(cx, Step::Resting, Some(rest))
+            }
+            Some(Way::Shrink) if awaits => {
+                self.step(cx, Step::Awaiting, Some(self.terms.shrink_after))
+            }
+            Some(way) => self.begin_way(cx, roster, way),
+            None => self.give_up(cx, None),
+        }
+    }
+
+    pub(super) fn begin_way(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, way: Way) {
+        let round = self.round();
+        let untold = round.pods.keys().any(|pod| !round.leaving.contains(pod));
+        let exits = match way {
+            Way::Recover | Way::Shrink => untold,
+            Way::Dump => !round.staying.is_empty(),
+            _ => false,
+        };
+        if exits {
+            round.staying.clear();
+            round.widen(roster);
+            self.expel(cx, roster);
+        }
+        if let Some(master) = self.round().pods.get(&0).filter(|_| way == Way::Recover).cloned() {
+            self.evict(master, false);
+        }
+        let round = self.round();
+        let pods = round.pods.iter().filter(|(pod, id)| match way {
+            Way::InPlace => round.staying.contains(pod),
+            Way::Recover => roster.has(id),
+            _ => true,
+        });
+        let pods = pods.map(|(&pod, _)| pod).collect();
+        let phase = if way == Way::Dump { RecoveryPhase::Save } else { RecoveryPhase::Restore };
+        round.enter(cx, phase);
+        round.adopt(cx, way);
+        round.has_isolated = false;
+        self.ask(cx, Step::Using, Word::Use(way, exits), pods);
+    }
+
+    pub(super) fn take_status(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        roster: &Roster,
+        outcome: Outcome,
+    ) {
+        let Some(way) = self.round().way else { return };
+        let why = match &outcome {
+            Outcome::Failed { code, .. } => format!("its manager has reported the code {code}"),
+            _ => "its manager has reported a failure".into(),
+        };
+        if !matches!(outcome, Outcome::Isolate(_)) && way != Way::Migrate {
+            self.result = Some((way.strategy(), outcome == Outcome::Succeeded));
+        }
+        match (way, outcome) {
+            (Way::Dump, Outcome::Succeeded) => self.give_up(cx, None),
+            (Way::Dump, _) => self.give_up(cx, Some(why)),
+            (Way::Shrink, Outcome::Isolate(ranks)) => self.isolate(cx, roster, &ranks),
+            (Way::Shrink, Outcome::Succeeded) => {
+                self.settle_incident(cx, Action::Resume);
+                self.step(cx, Step::Shrunk, None);
+            }
+            (_, Outcome::Succeeded) => self.finish(cx, Action::Resume),
+            (Way::Migrate, _) => self.fail_switch(cx, roster, why),
+            (Way::Retry, Outcome::Recoverable) => {
+                self.note_failure(cx, why);
+                self.weigh_faults(cx, roster);
+            }
+            (Way::Retry, outcome) => {
+                let broken = matches!(outcome, Outcome::Failed { broken: true, .. });
+                let round = self.round();
+                round.offered.retain(|&offer| match offer {
+                    Strategy::RecoverInPlace | Strategy::Recover => false,
+                    Strategy::Dump => !broken,
+                    _ => true,
+                });
+                round.widen(roster);
+                self.next_way(cx, roster, why);
+            }
+            _ => self.next_way(cx, roster, why),
+        }
+    }
+
+    pub(super) fn note_failure(&mut self, cx: &mut WorkContext<'_>, why: String) {
+        let round = self.round();
+        let Some(strategy) = round.way.take().map(Way::strategy) else { return };
+        round.fall(cx, strategy, why.clone());
+        cx.notice(format!("{strategy} failed: {why}"));
+    }
+
+    pub(super) fn next_way(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: String) {
+        self.note_failure(cx, why);
+        self.choose(cx, roster);
+    }
+
+    /// A data-parallel group shrinks by whole replicas, so the peers of a faulty pod go with it.
+    fn isolate(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, ranks: &[u32]) {
+        let round = self.round();
+        let mut pods: Vec<u32> = ranks.iter().filter_map(|&rank| roster.pod_of(rank)).collect();
+        pods.sort_unstable();
+        pods.dedup();
+        pods.retain(|pod| !round.pods.contains_key(pod));
+        let id = |pod| roster.holder(pod).map(|member| member.id.clone()).unwrap_or_default();
+        round.pods.extend(pods.iter().map(|&pod| (pod, id(pod))));
+        let victims = pods.iter().flat_map(|&pod| roster.ranks(pod));
+        cx.journal.update(round.incident, |incident| incident.victims.extend(victims));
+        round.has_isolated = true;
+        self.expel(cx, roster);
+        self.round().enter(cx, RecoveryPhase::Restore);
+        self.order(cx, Word::Isolate, Vec::new(), pods);
+        self.step(cx, Step::Using, Some(self.timing.report));
+    }
+
+    /// No new pod has come, so the job shrinks if it can.
+    pub(super) fn miss_replacement(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
+        let why = format!("no new pod was running after {}", Span(self.terms.replacement_timeout));
+        let Some(round) = &self.round else { return };
+        let (configured, offered) = (&self.terms.strategies, &round.offered);
+        // No copy from a peer has been tried yet, so none is ruled out.
+        let shrinks = Ladder { configured, offered, tried: &[] }.allow(Strategy::ElasticTraining);
+        if shrinks && round.may_shrink() {
+            self.note_failure(cx, why);
+            self.begin_way(cx, roster, Way::Shrink)
+        } else {
+            self.give_up(cx, Some(why))
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! Plain pods, as in a Volcano job: each runs to its end by itself, and policies say what a fault
+//! restarts.
+
+mod result;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::budget::{Achievement, Payer, Remedy};
+use crate::diagnosis::{Finding, diagnose_pod};
+use crate::model::manifest::{Action, Event};
+use crate::model::placement::Slot;
+use crate::model::pod::{Cause, Departure, Eviction, PodPhase, PodStatus};
+use crate::model::record::{self, Phase};
+use crate::pods::{DueAction, Ending, LivePod, Losses, Outcome, PodEvent, Pods, REFUSAL_PAUSE};
+use crate::{Time, WorkContext};
+
+/// An incident further back than this stays as it was last stored.
+const OPEN_MAX: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PlainPods {
+    /// The incidents that may yet change, oldest first.
+    open: VecDeque<OpenIncident>,
+    losses: Losses,
+}
+
+/// An incident is over when a later pod has run in its slot.
+#[derive(Clone, Copy, Debug)]
+struct OpenIncident {
+    number: u32,
+    slot: Slot,
+    /// The serial of the last pod that was created before it.
+    last_serial: u32,
+}
+
+/// Asks the budget for a restart of the pod in `slot` alone or, without one, of several pods.
+pub(super) fn plan(
+    cx: &mut WorkContext<'_>,
+    pods: &Pods,
+    finding: &Finding,
+    payer: Payer,
+    slot: Option<Slot>,
+) -> Remedy {
+    let policy = pods.manifest().retry_policy();
+    let span = cx.journal.attempt().map(|attempt| cx.now - attempt.started_at_ms);
+    let achieved = Achievement { span: span.unwrap_or_default(), ..Achievement::default() };
+    match slot {
+        Some(slot) => cx.budget.plan_pod(slot, &policy, finding, &achieved, payer),
+        None => cx.budget.plan(&policy, finding, &achieved, payer),
+    }
+}
+
+impl PlainPods {
+    /// Ends the downtime of the pods that the one that was `before` replaces, once it has run.
+    pub fn note_progress(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        slot: Slot,
+        before: &LivePod,
+        status: &PodStatus,
+    ) {
+        if status.phase == before.phase || status.phase == PodPhase::Gone || before.stopping {
+            return;
+        }
+        let is_over = |open: &OpenIncident| open.slot == slot && open.last_serial < before.serial;
+        for &OpenIncident { number, .. } in self.open.iter().filter(|open| is_over(open)) {
+            restart_incident(cx, number);
+            cx.journal.end_downtime(number, status.at.min(cx.now));
+            cx.journal.close(number);
+        }
+        self.open.retain(|open| !is_over(open));
+    }
+
+    /// The slot's pod, which was `before`, has changed.
+    pub fn handle_pod(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slot: Slot,
+        before: &LivePod,
+        status: &PodStatus,
+    ) {
+        let has_succeeded = status.phase == PodPhase::Succeeded;
+        if (has_succeeded && !before.void) || (status.phase == PodPhase::Failed && !before.stopping)
+        {
+            let failure = status.failures.first().map(|failure| failure.end.code());
+            let outcome = Outcome {
+                serial: before.serial,
+                succeeded: has_succeeded,
+                exit_code: if has_succeeded { Some(0) } else { failure },
+                node: pods.node_of(slot),
+                restarts: status.restarts,
+            };
+            pods.set_outcome(cx, slot, Some(outcome));
+        }
+        if before.stopping {
+            return;
+        }
+        let ago = cx.now - status.at;
+        let restarts_max = pods.manifest().tasks[slot.task as usize].restarts_max;
+        let has_used_restarts =
+            restarts_max.is_some_and(|max| before.restarts < max && max <= status.restarts);
+        let event = match (status.phase, &status.departure) {
+            (PodPhase::Succeeded, _) => return self.check_task(cx, pods, slot),
+            (PodPhase::Gone, Some(departure)) => {
+                return self.handle_departure(cx, pods, slot, before, departure, ago);
+            }
+            (PodPhase::Gone, None) => PodEvent::eviction(slot, ago),
+            (PodPhase::Failed, _) if self.losses.is_aftermath(cx.now, pods, before.serial) => {
+                PodEvent { payer: Payer::Nobody, ..PodEvent::failure(slot, status, ago) }
+            }
+            (PodPhase::Failed, _) => PodEvent::failure(slot, status, ago),
+            _ if has_used_restarts => {
+                let finding = diagnose_pod(status, ago);
+                let evidence =
+                    format!("restarted {} times; last, {}", status.restarts, finding.evidence);
+                PodEvent::new(Event::TaskFailed, slot, Finding { evidence, ..finding })
+            }
+            _ => return,
+        };
+        self.handle_event(cx, pods, event);
+    }
+
+    /// Raises `TaskCompleted` if all replicas of the slot's task have succeeded.
+    pub fn check_task(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot) {
+        let replicas = pods.manifest().tasks[slot.task as usize].replicas;
+        if let Some(event) = pods.task_completion(slot, replicas) {
+            self.handle_event(cx, pods, event);
+        }
+    }
+
+    pub fn handle_evicted(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slots: &[Slot],
+        cause: &Eviction,
+    ) {
+        if let Some(event) = pods.revoke(cx, slots, cause) {
+            self.handle_event(cx, pods, event);
+        }
+    }
+
+    fn handle_departure(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slot: Slot,
+        pod: &LivePod,
+        departure: &Departure,
+        ago: Duration,
+    ) {
+        let mut event = PodEvent::departure(slot, departure, ago);
+        // Each pod that does not start pays from its own retries.
+        if departure.cause != Cause::Stuck {
+            event.payer = self.losses.note(cx.now, pods, pod.serial, event.payer);
+        }
+        let rolled_back = pods.rolled_back_with(slot, pod, departure.cause);
+        if departure.cause.is_before_start() {
+            let incident = self.open_incident(cx, pods, slot, event.finding.clone());
+            let restart = event.due(cx.now, Action::RestartPod, None, Some(incident));
+            self.restart(cx, pods, &restart, &rolled_back);
+        } else {
+            self.handle_event(cx, pods, event);
+        }
+        for slot in rolled_back.into_iter().chain([slot]) {
+            pods.vacate(cx, slot);
+        }
+        if departure.cause == Cause::Refused {
+            pods.back_off(cx, REFUSAL_PAUSE);
+        }
+    }
+
+    pub fn handle_event(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, event: PodEvent) {
+        if pods.is_ending() {
+            return;
+        }
+        let rule = event.rule(pods.manifest()).map(|rule| (rule.action, rule.timeout));
+        let is_fault =
+            matches!(event.event, Event::PodFailed | Event::PodEvicted | Event::TaskFailed);
+        let incident =
+            is_fault.then(|| self.open_incident(cx, pods, event.slot, event.finding.clone()));
+        if let Some((action, None)) = rule {
+            return self.act(cx, pods, event.due(cx.now, action, None, incident));
+        }
+        // Unless a policy acts at once, a pod that has gone comes back, and one that failed does not.
+        if event.event == Event::PodEvicted {
+            self.restart(cx, pods, &event.due(cx.now, Action::RestartPod, None, incident), &[]);
+        }
+        if let Some((action, timeout)) = rule.filter(|_| !pods.is_ending()) {
+            pods.timers_mut().add(event.due(cx.now, action, timeout, incident));
+            cx.save();
+        }
+    }
+
+    /// Carries out the action of a policy.
+    pub fn act(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, mut due: DueAction) {
+        tracing::info!(event = ?due.event, action = ?due.action, slot = ?due.slot, "a policy acts");
+        let ending = due.ending(pods.manifest());
+        // A delayed action may come after its incident has been closed.
+        due.incident.take_if(|number| self.open.iter().all(|open| open.number != *number));
+        if due.incident.is_none() && !(due.event == Event::TaskCompleted && ending.is_some()) {
+            due.incident = Some(self.open_incident(cx, pods, due.slot, due.finding.clone()));
+        }
+        if let Some(ending) = ending {
+            if ending.phase != Phase::Completed {
+                fail_incident(cx, due.incident);
+            }
+            pods.begin_ending(cx, ending);
+            return;
+        }
+        let Slot { task, index } = due.slot;
+        let partitions = &pods.manifest().tasks[task as usize].partitions;
+        let size = partitions.as_ref().map(|partitions| partitions.size.max(1));
+        let scope = match (due.action, size) {
+            (Action::RestartPod, _) => vec![due.slot],
+            (Action::RestartJob, _) => pods.replicas().used_slots(|_, _| true),
+            (Action::RestartPartition, Some(size)) => pods
+                .replicas()
+                .used_slots(|slot, _| slot.task == task && slot.index / size == index / size),
+            _ => pods.replicas().used_slots(|slot, _| slot.task == task),
+        };
+        self.restart(cx, pods, &due, &scope);
+    }
+
+    /// Runs the slots of `scope` again, if the budget allows.
+    fn restart(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        cause: &DueAction,
+        scope: &[Slot],
+    ) {
+        let is_alone = cause.action == Action::RestartPod && cause.payer == Payer::Job;
+        let (after, charged) =
+            match plan(cx, pods, &cause.finding, cause.payer, is_alone.then_some(cause.slot)) {
+                Remedy::Restart { after, charged } => (after, charged),
+                Remedy::Fail { reason } => {
+                    fail_incident(cx, cause.incident);
+                    pods.begin_ending(cx, Ending::failed(reason));
+                    return;
+                }
+            };
+        if is_alone && charged {
+            cx.budget.charge_pod();
+        }
+        let mut victims = Vec::new();
+        for &slot in scope {
+            if pods.rerun(cx, slot) && slot != cause.slot {
+                victims.push(pods.manifest().ordinal(slot));
+            }
+        }
+        pods.timers_mut().cancel(|action| scope.binary_search(&action.slot).is_ok());
+        if let Some(number) = cause.incident {
+            restart_incident(cx, number);
+            cx.journal.update(number, |incident| {
+                incident.charged = charged;
+                incident.victims.extend(victims);
+            });
+        }
+        pods.back_off(cx, after);
+    }
+
+    fn open_incident(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &Pods,
+        slot: Slot,
+        finding: Finding,
+    ) -> u32 {
+        let incident = pods.draft_incident(cx, slot, finding);
+        cx.notice(incident.headline());
+        let number = cx.journal.open(incident);
+        // The first fault stays, since it may be the one that fails the job.
+        if self.open.len() == OPEN_MAX
+            && let Some(second) = self.open.remove(1)
+        {
+            cx.journal.close(second.number);
+        }
+        self.open.push_back(OpenIncident { number, slot, last_serial: pods.last_serial() });
+        cx.save();
+        number
+    }
+
+    /// The job no longer has these slots, so it does not wait for them to come back.
+    pub fn handle_removed(&mut self, cx: &mut WorkContext<'_>, slots: &[Slot]) {
+        for open in self.open.iter().filter(|open| slots.contains(&open.slot)) {
+            if cx.journal.get(open.number).is_some_and(record::Incident::is_open) {
+                cx.journal.end_downtime(open.number, cx.now);
+            }
+            cx.journal.close(open.number);
+        }
+        self.open.retain(|open| !slots.contains(&open.slot));
+    }
+
+    /// Closes the open incidents. A job that has failed with no policy to say so has its first fault
+    /// to blame.
+    pub fn handle_ended(&mut self, cx: &mut WorkContext<'_>, phase: Phase) {
+        use record::Action::{Fail, None, Restart};
+        let is_fatal =
+            |open: &OpenIncident| cx.journal.get(open.number).is_some_and(|i| i.action == Fail);
+        let mut is_explained = phase != Phase::Failed || self.open.iter().any(is_fatal);
+        for OpenIncident { number, .. } in std::mem::take(&mut self.open) {
+            cx.journal.update(number, |incident| match incident.action {
+                None if !std::mem::replace(&mut is_explained, true) => incident.action = Fail,
+                Restart => incident.action = None,
+                _ => {}
+            });
+            cx.journal.close(number);
+        }
+    }
+
+    /// Moves the job between `Pending` and `Running`, and ends it once its pods have.
+    pub fn judge(&self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
+        if pods.lifecycle().phase() == Phase::Restarting {
+            return;
+        }
+        pods.set_running(cx, result::has_started(pods));
+        if let Some(ending) = result::of(pods) {
+            pods.begin_ending(cx, ending);
+        }
+    }
+}
+
+/// The incident's pod is to run again, and the job is down from its fault until then.
+fn restart_incident(cx: &mut WorkContext<'_>, number: u32) {
+    let mut since = Time::default();
+    cx.journal.update(number, |incident| {
+        incident.action = record::Action::Restart;
+        since = incident.at_ms;
+    });
+    cx.journal.begin_downtime(number, since);
+}
+
+fn fail_incident(cx: &mut WorkContext<'_>, number: Option<u32>) {
+    if let Some(number) = number {
+        cx.journal.update(number, |incident| incident.action = record::Action::Fail);
+    }
+}
+
+stored! {
+    struct PlainPods {
+        "open" => open: VecDeque<OpenIncident>,
+        "losses" => losses: Losses,
+    }
+}
+
+stored! {
+    struct OpenIncident {
+        "number" => number: u32,
+        "slot" => slot: Slot,
+        "last_serial" => last_serial: u32,
+    }
+}

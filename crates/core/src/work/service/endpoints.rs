@@ -1,0 +1,187 @@
+//! What a service knows of each of its pods, from its backend and from its routers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::faults::Fault;
+use super::spec;
+use crate::model::placement::Slot;
+use crate::model::pod::{PodPhase, PodStatus, Removal};
+use crate::model::service::{RouterStatus, Sighting};
+use crate::pods::Pods;
+use crate::{Effect, Time, WorkContext};
+
+/// How long routers have to let go of an instance that is faulty, which takes them no time.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A closed port mostly means an exit, which says more, and which a kubelet takes seconds to report.
+const EXIT_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A router reports every second, so an older report is out of date.
+const REPORT_LIFE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Endpoints {
+    /// By serial, for each pod that is alive.
+    all: BTreeMap<u32, Endpoint>,
+    /// The tasks of which a pod has ever been ready.
+    proven: Vec<u32>,
+    /// The latest status of each router, and when that came.
+    routers: BTreeMap<u32, (RouterStatus, Time)>,
+    /// When this controller took the service up. No pod is late for the time before that.
+    loaded_at: Time,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Endpoint {
+    pub address: Option<String>,
+    pub running_at: Option<Time>,
+    /// A router has found it ready or, if it is a router, it has reported.
+    pub is_up: bool,
+    pub fault: Option<Fault>,
+    /// When it is deleted, whatever the routers say.
+    delete_at: Option<Time>,
+    pub is_deleted: bool,
+    /// When the router in this pod last died.
+    last_death: Option<Time>,
+}
+
+impl Endpoints {
+    /// A pod that has not been heard of has a blank one.
+    pub fn get(&self, serial: u32) -> &Endpoint {
+        static BLANK: Endpoint = Endpoint {
+            address: None,
+            running_at: None,
+            is_up: false,
+            fault: None,
+            delete_at: None,
+            is_deleted: false,
+            last_death: None,
+        };
+        self.all.get(&serial).unwrap_or(&BLANK)
+    }
+
+    pub fn serials(&self) -> impl Iterator<Item = u32> {
+        self.all.keys().chain(self.routers.keys()).copied()
+    }
+
+    /// Whether a pod of this task has ever been ready.
+    pub fn is_proven(&self, task: u32) -> bool {
+        self.proven.contains(&task)
+    }
+
+    /// Whether a pod that was hit is still waiting for the routers to let go of it.
+    pub fn is_any_withdrawing(&self) -> bool {
+        self.all.values().any(|endpoint| endpoint.fault.is_some() && !endpoint.is_deleted)
+    }
+
+    pub fn routers(&self) -> impl Iterator<Item = &RouterStatus> {
+        self.routers.values().map(|(status, _)| status)
+    }
+
+    /// Whether any router has lately found this instance ready.
+    pub fn is_seen_ready(&self, now: Time, serial: u32) -> bool {
+        let mut fresh = self.routers.values().filter(|(_, at)| now - *at < REPORT_LIFE);
+        fresh.any(|(status, _)| status.instances.contains(&(serial, Sighting::Ready)))
+    }
+
+    pub fn deletion_deadlines(&self) -> impl Iterator<Item = Time> {
+        self.all.values().filter(|endpoint| !endpoint.is_deleted).filter_map(|e| e.delete_at)
+    }
+
+    /// When each pod that is starting has to be ready.
+    pub fn startup_deadlines(&self, pods: &Pods) -> impl Iterator<Item = (Slot, Time)> {
+        let timeout = spec(pods).startup_timeout;
+        pods.replicas().pods().filter(|(_, pod)| !pod.stopping).filter_map(move |(slot, pod)| {
+            let endpoint = self.get(pod.serial);
+            let since = endpoint.running_at.filter(|_| !endpoint.is_up)?;
+            Some((slot, since.max(self.loaded_at) + timeout))
+        })
+    }
+
+    pub fn handle_loaded(&mut self, now: Time) {
+        self.loaded_at = now;
+    }
+
+    pub fn observe(&mut self, now: Time, serial: u32, status: &PodStatus) {
+        let endpoint = self.all.entry(serial).or_default();
+        endpoint.address = status.address.clone().or(endpoint.address.take());
+        if status.phase == PodPhase::Running {
+            endpoint.running_at.get_or_insert(now);
+        }
+    }
+
+    /// Takes in a router's status. Returns whether it tells of a death of the router that is new.
+    pub fn observe_router(&mut self, now: Time, status: RouterStatus) -> bool {
+        let known = &mut self.all.entry(status.serial).or_default().last_death;
+        let has_died =
+            status.last_death.is_some_and(|death| known.replace(death.at) != Some(death.at));
+        self.routers.insert(status.serial, (status, now));
+        has_died
+    }
+
+    pub fn note_up(&mut self, cx: &mut WorkContext<'_>, slot: Slot, serial: u32) {
+        if !std::mem::replace(&mut self.all.entry(serial).or_default().is_up, true) {
+            self.proven.extend((!self.is_proven(slot.task)).then_some(slot.task));
+            cx.save();
+        }
+    }
+
+    pub fn set_fault(&mut self, serial: u32, fault: Fault) {
+        self.all.entry(serial).or_default().fault = Some(fault);
+    }
+
+    /// The pod has ended.
+    pub fn remove(&mut self, serial: u32) -> Endpoint {
+        self.routers.remove(&serial);
+        self.all.remove(&serial).unwrap_or_default()
+    }
+
+    /// Deletes each stopping pod that no router has a use for any more, or that has had its time.
+    pub fn delete_withdrawn(&mut self, cx: &mut WorkContext<'_>, pods: &Pods) {
+        let is_router = |slot: Slot| spec(pods).is_router(slot.task);
+        for (slot, pod) in pods.replicas().pods().filter(|(_, pod)| pod.stopping) {
+            let serial = pod.serial;
+            let has_let_go = |router: u32| match self.routers.get(&router) {
+                _ if !self.get(router).is_up => true,
+                Some((status, _)) => status.instances.iter().all(|(other, _)| *other != serial),
+                None => false,
+            };
+            let mut routers = pods.replicas().pods().filter(|(slot, _)| is_router(*slot));
+            let is_free = is_router(slot)
+                || !self.get(serial).is_up
+                || routers.all(|(_, router)| has_let_go(router.serial));
+            let endpoint = self.all.entry(serial).or_default();
+            let (patience, may_delete) = match &endpoint.fault {
+                Some(fault) if fault.awaits_end() => (EXIT_REPORT_TIMEOUT, false),
+                Some(fault) if fault.removal != Removal::Stop => (WITHDRAWAL_TIMEOUT, is_free),
+                _ => (pods.manifest().tasks[slot.task as usize].pod.grace, is_free),
+            };
+            let delete_at =
+                endpoint.delete_at.map_or(cx.now + patience, |at| at.min(cx.now + patience));
+            endpoint.delete_at = Some(delete_at);
+            if !endpoint.is_deleted && (may_delete || delete_at <= cx.now) {
+                endpoint.is_deleted = true;
+                cx.save();
+                cx.emit(Effect::Delete { serial });
+            }
+        }
+    }
+}
+
+stored! {
+    struct Endpoints {
+        "duties" => all: BTreeMap<u32, Endpoint>,
+        "proven" => proven: Vec<u32>,
+    } except { routers, loaded_at }
+}
+
+stored! {
+    struct Endpoint {
+        "address" => address: Option<String>,
+        "running_at" => running_at: Option<Time>,
+        "is_up" => is_up: bool,
+        "fault" => fault: Option<Fault>,
+        "stop_at" => delete_at: Option<Time>,
+        "told" => is_deleted: bool,
+        "last_death" => last_death: Option<Time>,
+    }
+}

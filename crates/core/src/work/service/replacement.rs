@@ -1,0 +1,213 @@
+//! Takes a faulty pod of a service out of use, and plans the one that replaces it.
+
+use std::time::Duration;
+
+use super::faults::{self, Fault};
+use super::{Serving, outages, spec};
+use crate::budget::{Achievement, Remedy};
+use crate::model::node::End;
+use crate::model::placement::Slot;
+use crate::model::pod::{Cause, Eviction, PodPhase, PodStatus, Removal};
+use crate::model::record::Kind;
+use crate::model::service::{Death, Sighting};
+use crate::model::spec::Policy;
+use crate::pods::{Ending, LivePod, Pods, REFUSAL_PAUSE};
+use crate::{Effect, WorkContext};
+
+/// The pause between tries of a slot that has spent its retries, in a stage that is known to work.
+const RETRY_SPENT: Duration = Duration::from_secs(5);
+/// More than can fall while one request is within its deadline.
+const FALLEN_MAX: usize = 64;
+
+impl Serving {
+    /// The slot's pod, which was `before`, has a new status.
+    pub fn handle_pod(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slot: Slot,
+        before: &LivePod,
+        status: &PodStatus,
+    ) {
+        self.endpoints.observe(cx.now, before.serial, status);
+        cx.save();
+        let endpoint = self.endpoints.get(before.serial);
+        let is_awaited = endpoint.fault.as_ref().is_some_and(Fault::awaits_end);
+        let has_restarted = status.restarts > before.restarts;
+        let has_worked = self.endpoints.is_proven(slot.task);
+        let is_over = status.phase.is_over();
+        let fault = match &status.departure {
+            Some(departure) if departure.cause == Cause::Lost || !endpoint.is_deleted => {
+                Some(faults::departed(&pods.node_of(slot), departure, cx.now - status.at))
+            }
+            // Had the order reached it, it would be gone. So this is its own end, reported late.
+            _ if endpoint.is_deleted && is_awaited && status.phase == PodPhase::Failed => {
+                Some(Fault {
+                    removal: Removal::Stop,
+                    ..faults::ended(cx, pods, slot, status, has_worked)
+                })
+            }
+            _ if endpoint.is_deleted => None,
+            _ if has_restarted && endpoint.is_up && !is_over => {
+                let end = status.failures.first().map_or(End::Code(0), |failure| failure.end);
+                let death = Death { at: status.at, end, frozen: false, down: Duration::ZERO };
+                return outages::record_router_death(cx, pods, slot, death);
+            }
+            _ if is_over || has_restarted => {
+                Some(faults::ended(cx, pods, slot, status, has_worked))
+            }
+            _ => None,
+        };
+        if let Some(fault) = fault {
+            self.fail_pod(cx, pods, slot, before, fault);
+        }
+        if is_over {
+            self.replace(cx, pods, slot, before.serial);
+        }
+    }
+
+    pub fn handle_evicted(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slots: &[Slot],
+        cause: &Eviction,
+    ) {
+        for &slot in slots {
+            self.fail_slot(cx, pods, slot, faults::evicted(&pods.node_of(slot), cause));
+            pods.vacate(cx, slot);
+        }
+    }
+
+    pub(super) fn fail_sighted(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slot: Slot,
+        sighting: Sighting,
+    ) {
+        let fault = faults::sighted(cx, pods, slot, sighting);
+        self.fail_slot(cx, pods, slot, fault);
+    }
+
+    /// Moves the routers whose nodes are down. No other router can tell whether these are alive.
+    pub(super) fn fail_lost_routers(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        is_down: impl Fn(&str) -> bool,
+    ) {
+        let lost = pods.replicas().slots(|slot, replica| {
+            let is_on_node = spec(pods).is_router(slot.task) && !pods.is_apart(slot.task);
+            is_on_node && replica.pod.is_some() && is_down(&pods.node_of(slot))
+        });
+        for slot in lost {
+            self.fail_slot(
+                cx,
+                pods,
+                slot,
+                faults::evicted(&pods.node_of(slot), &Eviction::NodeGone),
+            );
+        }
+    }
+
+    /// Moves the pods whose node or device the ledger has taken out of use.
+    pub(super) fn fail_quarantined(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
+        let hit = pods
+            .replicas()
+            .pods()
+            .filter_map(|(slot, _)| Some((slot, faults::quarantined(cx, pods, slot)?)));
+        for (slot, fault) in Vec::from_iter(hit) {
+            self.fail_slot(cx, pods, slot, fault);
+        }
+    }
+
+    /// Replaces the pods that have not become ready in time.
+    pub(super) fn fail_late(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
+        let late = self.endpoints.startup_deadlines(pods).filter(|&(_, at)| at <= cx.now);
+        for (slot, _) in Vec::from_iter(late) {
+            self.fail_slot(cx, pods, slot, faults::late(spec(pods).startup_timeout));
+        }
+    }
+
+    fn fail_slot(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot, fault: Fault) {
+        match pods.replicas()[slot].pod.clone() {
+            Some(pod) => self.fail_pod(cx, pods, slot, &pod, fault),
+            None => _ = pods.vacate(cx, slot),
+        }
+    }
+
+    /// The pod may have ended already, or have been hit before.
+    fn fail_pod(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        slot: Slot,
+        pod: &LivePod,
+        fault: Fault,
+    ) {
+        let known = self.endpoints.get(pod.serial).fault.clone();
+        let removal = known.as_ref().map_or(Removal::Stop, |known| known.removal);
+        let outweighs = known.as_ref().is_none_or(|known| known.weight < fault.weight);
+        if !outweighs && fault.removal <= removal {
+            return;
+        }
+        let is_first = known.is_none();
+        let fault = match known.filter(|_| !outweighs) {
+            Some(known) => Fault { removal: fault.removal, ..known },
+            None => Fault { removal: fault.removal.max(removal), ..fault },
+        };
+        // A pod that was leaving anyway is no loss.
+        let is_loss = !(pod.stopping && is_first);
+        if is_loss && outweighs && !pods.is_ending() {
+            self.outages.note(cx, pods, slot, &fault, is_first);
+        }
+        if fault.removal != Removal::Stop {
+            self.fallen.retain(|(serial, _)| *serial != pod.serial);
+            self.fallen.push_back((pod.serial, fault.blame));
+            self.fallen.drain(..self.fallen.len().saturating_sub(FALLEN_MAX));
+        }
+        if self.has_deleted(pod.serial) && fault.removal > removal {
+            cx.emit(Effect::Delete { serial: pod.serial });
+        }
+        _ = if fault.moves() { pods.vacate(cx, slot) } else { pods.stop(cx, slot) };
+        self.endpoints.set_fault(pod.serial, fault);
+        cx.save();
+    }
+
+    /// Plans the next pod of a slot whose last has ended.
+    fn replace(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot, serial: u32) {
+        let endpoint = self.endpoints.remove(serial);
+        let Some(Fault { finding, payer, .. }) = endpoint.fault.filter(|_| !pods.is_ending())
+        else {
+            return;
+        };
+        self.outages.note_stopped(cx.now, slot);
+        // A pod that has been ready has shown that its slot can start.
+        cx.budget.refill_pods(|other| other == slot && endpoint.is_up);
+        let remedy =
+            cx.budget.plan_pod(slot, &Policy::default(), &finding, &Achievement::default(), payer);
+        let after = match remedy {
+            Remedy::Restart { .. }
+                if finding.kind == Kind::Node && endpoint.running_at.is_none() =>
+            {
+                REFUSAL_PAUSE
+            }
+            Remedy::Restart { after, .. } => after,
+            Remedy::Fail { .. } if self.endpoints.is_proven(slot.task) => {
+                pods.vacate(cx, slot);
+                RETRY_SPENT
+            }
+            Remedy::Fail { reason } => {
+                let pod = pods.manifest().pod_name(slot);
+                self.outages.fail(cx, slot);
+                pods.begin_ending(
+                    cx,
+                    Ending::failed(format!("{pod} has never been ready, and {reason}")),
+                );
+                return;
+            }
+        };
+        self.back_offs.extend((!after.is_zero()).then_some((slot, cx.now + after)));
+    }
+}

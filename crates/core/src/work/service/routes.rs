@@ -1,0 +1,92 @@
+//! What the routers are told, and what they report.
+
+use super::{Serving, outages, spec};
+use crate::model::placement::Slot;
+use crate::model::service::{RouterStatus, Routes, Sighting, StageRoutes, State, Target, Traffic};
+use crate::pods::Pods;
+use crate::{Effect, WorkContext};
+
+impl Serving {
+    pub fn routes(&self) -> &Routes {
+        &self.routes
+    }
+
+    /// The traffic through each router, with the name of its pod.
+    pub fn traffic(&self, pods: &Pods) -> Vec<(String, Traffic)> {
+        let named = self.endpoints.routers().filter_map(|status| {
+            let slot = pods.replicas().slot_of(status.serial)?;
+            Some((pods.manifest().pod_name(slot), status.traffic.clone()))
+        });
+        named.collect()
+    }
+
+    /// Returns false if the service has no such router.
+    pub fn handle_router(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        status: RouterStatus,
+    ) -> bool {
+        let is_router = |pods: &Pods, slot: &Slot| spec(pods).is_router(slot.task);
+        let Some(slot) =
+            pods.replicas().slot_of(status.serial).filter(|slot| is_router(pods, slot))
+        else {
+            return false;
+        };
+        self.endpoints.note_up(cx, slot, status.serial);
+        let (death, sightings) = (status.last_death, status.instances.clone());
+        if self.endpoints.observe_router(cx.now, status)
+            && let Some(death) = death
+        {
+            outages::record_router_death(cx, pods, slot, death);
+        }
+        for (serial, sighting) in sightings {
+            match (pods.replicas().slot_of(serial).filter(|slot| !is_router(pods, slot)), sighting)
+            {
+                (None, _) | (_, Sighting::Starting | Sighting::Draining) => {}
+                (Some(slot), Sighting::Ready) => self.endpoints.note_up(cx, slot, serial),
+                // It may be this router that is cut off.
+                (_, Sighting::Unreachable) if self.endpoints.is_seen_ready(cx.now, serial) => {}
+                // What becomes of a pod that has been deleted says nothing.
+                _ if self.has_deleted(serial) => {}
+                (Some(slot), _) => self.fail_sighted(cx, pods, slot, sighting),
+            }
+        }
+        true
+    }
+
+    pub(super) fn publish_routes(&mut self, cx: &mut WorkContext<'_>, pods: &Pods) {
+        // Routers that are stopping finish their requests by the routes that they have.
+        if pods.is_ending() {
+            return;
+        }
+        let census = self.census(pods);
+        let stage = |task: u32| {
+            let sound =
+                pods.replicas().pods().filter(|(slot, pod)| slot.task == task && !pod.stopping);
+            let instances = sound.filter_map(|(slot, pod)| {
+                let endpoint = self.endpoints.get(pod.serial);
+                let address = endpoint.address.clone().filter(|_| pod.ready || endpoint.is_up)?;
+                let name = pods.manifest().pod_name(slot);
+                Some(Target { serial: pod.serial, name, address, proven: endpoint.is_up })
+            });
+            StageRoutes {
+                replicas: census.replicas(task),
+                placed: census.placed_count(task),
+                least: self.availability.least(census, task),
+                instances: instances.collect(),
+            }
+        };
+        let (state, reason) = self.state();
+        let routes = Routes {
+            stages: (0..spec(pods).stages.len() as u32).map(stage).collect(),
+            failure: reason.filter(|_| state == State::Failed).map(str::to_owned),
+            barred: self.availability.head_is_down(),
+            fallen: self.fallen.iter().copied().collect(),
+        };
+        if routes != self.routes {
+            self.routes = routes;
+            cx.emit(Effect::Routes);
+        }
+    }
+}
