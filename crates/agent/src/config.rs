@@ -1,11 +1,11 @@
 //! What the launcher tells its agent: a [`Config`], then [`Control`] messages, as lines of JSON.
 //! The agent answers with heartbeats, and at its end with a [`LastWord`].
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
 use remuster_core::Signal;
+pub use remuster_core::model::launch::Selection;
 use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
 
@@ -160,23 +160,6 @@ impl Logs {
             stderr_filters: Vec::new(),
             notices: Notices::All,
         }
-    }
-}
-
-/// torchrun's choice of streams: 1 is standard output, 2 standard error, and 3 both.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Selection {
-    All(u8),
-    ByRank(BTreeMap<u32, u8>),
-}
-
-impl Selection {
-    pub(crate) fn has(&self, local_rank: u32, stream_bit: u8) -> bool {
-        let bits = match self {
-            Selection::All(bits) => *bits,
-            Selection::ByRank(ranks) => ranks.get(&local_rank).copied().unwrap_or(0),
-        };
-        bits & stream_bit != 0
     }
 }
 

@@ -8,16 +8,17 @@ use remuster_slurm::dispatch::State;
 use remuster_store::{Database, Home};
 
 use crate::client::job_path;
-use crate::error::{self, Error, Result, say};
 use crate::submit::{Target, command, show};
-use crate::{internal, serve, slurm};
+use remuster_launcher::slurm;
+use remuster_launcher::{Error, Result, say};
 
 pub fn main(target: &Target) -> Result<ExitCode> {
     let ask_server = || command("cancel", target, Vec::new());
-    let home = error::home().ok().filter(|_| matches!(target.server.named(), Ok(None)));
+    let home = remuster_launcher::home().ok().filter(|_| matches!(target.server.named(), Ok(None)));
     let Some(home) = home else { return ask_server() };
+    let user = crate::access::owner().user;
     let has_server = home.server_url().is_some();
-    if let Some(job) = slurm::dispatch::cancel(&home, &target.name, has_server)? {
+    if let Some(job) = slurm::dispatch::cancel(&home, &target.name, &user, has_server)? {
         return show(target, &Explanation::of(&job));
     }
     let Some((database, job)) = live_job(&home, &target.name)? else { return ask_server() };
@@ -28,15 +29,15 @@ pub fn main(target: &Target) -> Result<ExitCode> {
         }
     }
     if State::read(&home, &job.uid)?.is_some() {
-        return match slurm::dispatch::cancel(&home, &job.uid, false)? {
+        return match slurm::dispatch::cancel(&home, &job.uid, &user, false)? {
             Some(job) => show(target, &Explanation::of(&job)),
             None => ask_server(),
         };
     }
     // The request comes first, so that no server takes the end of the pods for a fault.
-    let user = serve::token::owner().user;
     database.leave_cancellation(&job.uid, &user).map_err(|error| Error::home(&home, error))?;
-    internal::runtime(c"remuster")?.block_on(remuster_local::stop_pods(&home.pods(), &job.uid))?;
+    remuster_launcher::process::runtime(c"remuster")?
+        .block_on(remuster_local::stop_pods(&home.pods(), &job.uid))?;
     say(
         "No server answers, so the job's pods have been told to stop. The server records that when it is back.",
     );

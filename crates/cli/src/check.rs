@@ -10,9 +10,9 @@ use remuster_formats::{Problem, job, resource_file};
 use remuster_kubernetes::crd;
 use serde::Serialize;
 
-use crate::error::{Result, say};
-use crate::read::{print_json, print_lines};
-use crate::serve::Backend;
+use crate::args::ServerBackend as Backend;
+use crate::display::{print_json, print_lines, print_problems};
+use remuster_launcher::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -98,12 +98,6 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 /// Writes problems to standard error, each with its hint. `level` is `error` or `warning`.
-pub fn print_problems(level: &str, problems: &[Problem]) {
-    for problem in problems {
-        say(&format!("{level}: {problem}\nhint: {}", problem.hint));
-    }
-}
-
 fn check(target: Target, path: &Path) -> Checked {
     let file = remuster_formats::file_name(path);
     let bytes = remuster_formats::read(path).map_err(|problem| vec![problem]);

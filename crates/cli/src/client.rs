@@ -11,17 +11,17 @@ use hyper::{Method, Request, Response, Uri};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_controller::server::api::Refusal;
-use remuster_controller::server::http::TOKEN_HEADER;
 use remuster_core::model::time::Span;
 use remuster_kubernetes::Trouble;
 use remuster_kubernetes::proxy::Proxy;
+use remuster_web::api::TOKEN_HEADER;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 
-use crate::error::{self, Error, Result};
+use remuster_launcher::{Error, Result};
 
 const TOKEN_VARIABLE: &str = "REMUSTER_TOKEN";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
@@ -68,12 +68,12 @@ impl Server {
     pub fn any(&self) -> Result<Option<Client>> {
         match self.named()? {
             Some(client) => Ok(Some(client)),
-            None => error::home()?.server_url().as_deref().map(Client::new).transpose(),
+            None => remuster_launcher::home()?.server_url().as_deref().map(Client::new).transpose(),
         }
     }
 
     pub fn connect(&self) -> Result<Client> {
-        let home = error::home()?;
+        let home = remuster_launcher::home()?;
         let hint = "start one with `remuster server`, or name another with --server";
         self.any()?.ok_or_else(|| {
             Error::input(format!("no server is running in {}", home.path().display()), hint)
@@ -103,7 +103,7 @@ fn parse(text: &str) -> Option<Uri> {
 
 /// The home's token goes only to the home's server.
 fn home_token(url: &Uri) -> Option<String> {
-    let home = error::home().ok()?;
+    let home = remuster_launcher::home().ok()?;
     let own = parse(&home.server_url()?)?;
     let here =
         matches!(url.host()?, "localhost" | "127.0.0.1" | "[::1]") || url.host() == own.host();
@@ -118,7 +118,7 @@ impl Client {
                 "write http://HOST:PORT; across a network, tunnel it as with `ssh -L`",
             )
         };
-        let runtime = crate::internal::runtime(c"remuster")?;
+        let runtime = remuster_launcher::process::runtime(c"remuster")?;
         let token = env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty());
         let in_cluster = if text == "kubernetes" {
             Some("remuster")

@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use remuster_protocol::transport;
 use remuster_protocol::v1::{Injection, injection};
 
-use crate::error::{Error, Result, say};
-use crate::read::{Source, describe};
+use crate::display::describe;
+use crate::read::Source;
+use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +72,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             (injection::Fault::Device, None, Some(node), device)
         }
     };
-    crate::internal::runtime(c"remuster")?.block_on(async {
+    remuster_launcher::process::runtime(c"remuster")?.block_on(async {
         let elsewhere = |_| {
             Error::input(
                 format!("{} has no controller on this machine", job.name),

@@ -1,34 +1,34 @@
 //! The `remuster` command: arguments and display.
 
-mod batch;
+mod access;
+mod args;
 mod cancel;
 mod check;
 mod client;
 mod dashboard;
+mod display;
 mod doctor;
-mod error;
 mod inject;
 mod internal;
-mod interrupts;
-mod lost;
+mod machine;
 mod nodes;
-mod onlookers;
+mod observers;
 mod read;
 mod reference;
 mod resource_file;
-mod router;
 mod run;
 mod serve;
 mod simulate;
-mod slurm;
 mod submit;
-mod thaw;
+mod token;
+mod upgrade;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use remuster_launcher::{Result, controller, home, router, slurm, thaw};
+use remuster_store::Home;
 
 /// Keeps distributed jobs running through faults.
 #[derive(Parser)]
@@ -43,7 +43,7 @@ enum Command {
     /// Run a script, a job file or a service in the foreground, in place of torchrun
     Run(Box<run::Flags>),
     /// Run one shell command for each line of a file, and never one that has succeeded
-    Batch(Box<batch::Args>),
+    Batch(Box<run::batch::Args>),
     /// Share this machine or a cluster: queue jobs, and see them through
     Server(Box<serve::Args>),
     /// Give the jobs and services of a file to the server
@@ -52,7 +52,7 @@ enum Command {
     Wait(read::wait::Args),
     /// End a job for good
     Cancel(submit::Target),
-    /// Stop a job, and free its room until it is resumed
+    /// Stop a job, and free its allocation until it is resumed
     Suspend(submit::Target),
     /// Queue a suspended or aborted job again
     Resume(submit::Target),
@@ -63,7 +63,7 @@ enum Command {
     /// Show the server's queues, and what they use
     Queues(read::queues::Args),
     /// Print the server's token, or manage those of other users
-    Token(serve::token::Args),
+    Token(token::Args),
     /// List jobs, the newest first
     Jobs(read::jobs::Args),
     /// Show a job's faults, their causes and their cost
@@ -94,7 +94,7 @@ enum Command {
     #[command(hide = true)]
     Pod(internal::Args),
     #[command(hide = true)]
-    Router(Box<router::Args>),
+    Router(Box<internal::RouterArgs>),
     #[command(hide = true)]
     Routing(internal::Args),
     /// Runs the processes of one instance of a service
@@ -125,10 +125,17 @@ fn main() -> ExitCode {
         thaw::as_helper();
     }
     let result = match command {
-        Command::Run(flags) => run::main(*flags, &given_flags(&matches)),
-        Command::Batch(args) => run::main(args.into_flags(), &[]),
-        Command::Allocation { job, number } => slurm::host::dispatched(&job, number),
-        Command::Step { job } => slurm::node::step(&job),
+        Command::Run(flags) => {
+            upgraded_home().and_then(|home| run::main(&flags, &given_flags(&matches), &home))
+        }
+        Command::Batch(args) => upgraded_home().and_then(|home| run::batch(&args, &home)),
+        Command::Allocation { job, number } => {
+            in_allocation(&job, |home| slurm::host::dispatched(home, &job, number))
+        }
+        // Only srun itself exits with code 1.
+        Command::Step { job } => {
+            in_allocation(&job, |home| slurm::node::step(home, &job).map(|()| 0))
+        }
         Command::Server(args) => serve::main(*args),
         Command::Submit(args) => submit::main(args),
         Command::Wait(args) => read::wait::main(&args),
@@ -138,7 +145,7 @@ fn main() -> ExitCode {
         Command::Scale(args) => submit::scale(args),
         Command::Explain(args) => read::explain::main(&args),
         Command::Queues(args) => read::queues::main(&args),
-        Command::Token(args) => serve::token::main(args),
+        Command::Token(args) => token::main(args),
         Command::Jobs(args) => read::jobs::main(&args),
         Command::Report(args) => read::report::main(&args),
         Command::Logs(args) => read::logs::main(&args),
@@ -151,25 +158,27 @@ fn main() -> ExitCode {
         Command::Completions { shell } => reference::completions(shell, &Cli::command()),
         Command::Reference => reference::manual(&Cli::command()),
         Command::Agent(args) => internal::agent(&args),
-        Command::Controller(args) => internal::controller(&args),
+        Command::Controller(args) => controller::main(args.launcher_fd).map(|()| ExitCode::SUCCESS),
         Command::Pod(args) => internal::pod(&args),
-        Command::Router(args) => router::keep(*args),
-        Command::Routing(args) => router::route(&args),
+        Command::Router(args) => internal::router(*args),
+        Command::Routing(args) => router::route(args.launcher_fd),
         Command::Instance(args) => internal::instance(&args),
         Command::Install { path } => internal::install(&path),
         Command::Await { address, timeout } => internal::await_port(&address, timeout),
     };
-    result.unwrap_or_else(|error| error.report())
+    result.unwrap_or_else(display::report)
 }
 
-/// Those of a `run` or a `batch` that was typed somewhere else.
-fn flags_of(arguments: &[OsString]) -> error::Result<run::Flags> {
-    let words = [OsString::from("remuster")].into_iter().chain(arguments.iter().cloned());
-    match Cli::try_parse_from(words).map_err(std::io::Error::other)?.command {
-        Command::Run(flags) => Ok(*flags),
-        Command::Batch(args) => Ok(args.into_flags()),
-        _ => Err(std::io::Error::other("the job's command is neither `run` nor `batch`").into()),
-    }
+/// The home, for a command that may take up a job on Slurm.
+fn upgraded_home() -> Result<Home> {
+    home().inspect(upgrade::dispatched_jobs)
+}
+
+/// Runs a process of the job with this UID, in its allocation.
+fn in_allocation(uid: &str, main: impl FnOnce(&Home) -> Result<u8>) -> Result<ExitCode> {
+    let home = home()?;
+    upgrade::slurm_job(&home, uid);
+    main(&home).map(ExitCode::from)
 }
 
 /// The flags that the subcommand has on the command line. Names of their groups have capitals.

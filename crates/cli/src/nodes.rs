@@ -8,8 +8,8 @@ use remuster_core::health::{Ledger, Subject};
 use remuster_store::{Database, Home};
 
 use crate::client::{Client, Server, escaped, with_query};
-use crate::error::{self, Error, Result, say};
-use crate::read::{describe, print_json, print_lines};
+use crate::display::{describe, print_json, print_lines};
+use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +26,7 @@ pub struct Args {
 enum Action {
     /// Start no more ranks on a node, or on one of its devices
     Quarantine {
-        #[arg(value_parser = crate::run::values::name)]
+        #[arg(value_parser = crate::args::values::name)]
         node: String,
         #[arg(long)]
         device: Option<String>,
@@ -56,7 +56,7 @@ impl Action {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let home = error::home()?;
+    let home = remuster_launcher::home()?;
     if let Some(client) = args.server.named()? {
         return match args.action {
             None => list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Arg, Command};
 
-use crate::error::Result;
+use remuster_launcher::Result;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Shell {

@@ -22,8 +22,8 @@ use remuster_formats::resource_file::{self, Node};
 use rustix::fs::inotify;
 use tokio::io::unix::AsyncFd;
 
-use crate::error::{Error, Result};
-use crate::read::describe;
+use crate::display::describe;
+use remuster_launcher::{Error, Result};
 
 pub const VARIABLE: &str = "RESOURCE_CONFIG_PATH";
 const REQUEST: &str = "redeploy";

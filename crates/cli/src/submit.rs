@@ -5,10 +5,11 @@ use std::process::ExitCode;
 
 use remuster_controller::server::api::{Explanation, Scale, SubmitOptions, Submitted};
 
-use crate::check::print_problems;
 use crate::client::{Server, job_path, with_query};
-use crate::error::{Error, Result, say};
-use crate::read::{explain, print_json, print_lines};
+use crate::display::print_problems;
+use crate::display::{print_json, print_lines};
+use crate::read::explain;
+use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {

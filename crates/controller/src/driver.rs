@@ -71,6 +71,7 @@ impl Driver {
             self.feed(|crew, gang, cx| match interrupt {
                 Some(Interrupt::Forward(signal)) => crew.links.forward(signal),
                 Some(Interrupt::Signal(signal)) => gang.handle_interrupt(cx, signal),
+                Some(Interrupt::Suspension) => gang.handle_paused(cx),
                 Some(Interrupt::Absent { node, why }) => gang.handle_absent(cx, node, why),
                 None => {}
             });

@@ -5,7 +5,6 @@
 
 mod clock;
 mod crew;
-pub mod dashboard;
 mod doors;
 mod driver;
 mod links;
@@ -13,7 +12,6 @@ mod lookout;
 mod recorder;
 pub mod server;
 mod service;
-pub mod webhook;
 
 use std::io;
 use std::time::Duration;
@@ -21,8 +19,9 @@ use std::time::Duration;
 pub use clock::wall_clock;
 pub use doors::{Doors, Gate};
 pub use lookout::Lookout;
+use remuster_core::model::allocation::Stranded;
 use remuster_core::model::record::{Incident, Summary};
-use remuster_core::work::gang::{Gang, Stranded};
+use remuster_core::work::gang::Gang;
 use remuster_core::{LaunchedJob, Signal};
 use remuster_store::Database;
 use serde::{Deserialize, Serialize};
@@ -38,6 +37,8 @@ const BATCH_MAX: usize = 1024;
 pub enum Interrupt {
     /// It aborts the job.
     Signal(Signal),
+    /// The signal that follows is a suspension, and no fault.
+    Suspension,
     /// For the ranks of all nodes.
     Forward(Signal),
     Absent {

@@ -21,6 +21,7 @@ pub struct Allocation {
     pub step: Option<Step>,
 }
 
+#[derive(Clone)]
 pub struct Step {
     /// The same in all its tasks, and in no other step.
     pub key: String,

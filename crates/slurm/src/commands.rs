@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use remuster_agent::process;
+use remuster_core::model::allocation::{Shortage, SlurmState};
 
 /// The commands give up by themselves long before this, unless they are stuck.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
@@ -119,10 +120,10 @@ pub(crate) fn has_unfit_node(list: &str) -> bool {
 }
 
 /// One of Slurm's jobs.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
     pub id: u64,
-    pub state: String,
+    pub state: SlurmState,
     pub batch_host: String,
     pub nodes: String,
     /// It has been chosen for preemption, and may have a grace period.
@@ -133,21 +134,34 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// Whether it may run processes, now or later.
-    pub fn is_live(&self) -> bool {
-        const ENDED: [&str; 10] = [
-            "BOOT_FAIL",
-            "CANCELLED",
-            "COMPLETED",
-            "DEADLINE",
-            "FAILED",
-            "NODE_FAIL",
-            "OUT_OF_MEMORY",
-            "PREEMPTED",
-            "REVOKED",
-            "TIMEOUT",
+    /// Whether it waits for nodes that are out of service.
+    pub fn shortage(&self) -> Option<Shortage> {
+        let reasons = [
+            ("ReqNodeNotAvail", Shortage::OutOfService),
+            ("Nodes required", Shortage::OutOfService),
+            ("PartitionConfig", Shortage::TooFewNodes),
+            ("PartitionNodeLimit", Shortage::TooFewNodes),
+            ("BadConstraints", Shortage::TooFewNodes),
         ];
-        !ENDED.contains(&&*self.state)
+        reasons
+            .into_iter()
+            .find(|(start, _)| self.reason.starts_with(start))
+            .map(|(_, shortage)| shortage)
+    }
+}
+
+fn state(name: &str) -> SlurmState {
+    match name {
+        "PENDING" => SlurmState::Pending,
+        "RUNNING" => SlurmState::Running,
+        "COMPLETING" => SlurmState::Completing,
+        "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => SlurmState::Exited,
+        "BOOT_FAIL" => SlurmState::BootFail,
+        "CANCELLED" | "DEADLINE" | "REVOKED" => SlurmState::Cancelled,
+        "NODE_FAIL" => SlurmState::NodeFail,
+        "PREEMPTED" => SlurmState::Preempted,
+        "TIMEOUT" => SlurmState::Timeout,
+        _ => SlurmState::Transitional,
     }
 }
 
@@ -170,7 +184,7 @@ impl Queue {
     }
 
     pub fn is_live(&self, id: u64) -> bool {
-        self.get(id).is_some_and(Entry::is_live)
+        self.get(id).is_some_and(|entry| entry.state.is_live())
     }
 }
 
@@ -179,7 +193,7 @@ fn entry(line: &str) -> Option<Entry> {
         line.trim_end().strip_suffix('|')?.splitn(7, '|').map(|own| own.trim().to_owned());
     Some(Entry {
         id: fields.next()?.parse().ok()?,
-        state: fields.next()?,
+        state: state(&fields.next()?),
         batch_host: fields.next()?,
         nodes: fields.next()?,
         preempted: fields.next()?.starts_with(|c: char| c.is_ascii_digit()),

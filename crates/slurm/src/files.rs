@@ -7,55 +7,34 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use remuster_core::Signal;
+use remuster_core::model::allocation::{AllocationEnding, Stop};
+use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::manifest::Manifest;
-use remuster_core::model::secrets::Secrets;
-use remuster_core::work::gang::Stranded;
-use remuster_store::{Home, read_json, write_json, write_whole};
+use remuster_store::{ENVIRONMENT_SECRETS, Home, read_json, write_json, write_whole};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone)]
 pub struct Files(PathBuf);
 
-/// What is to be run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Invocation {
-    /// Of remuster, from its subcommand on.
+/// What an earlier remuster stored in place of a job's spec. The command migrates it, since only the
+/// command can read flags.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CommandLine {
+    /// The arguments of remuster, from its subcommand on.
     pub arguments: Vec<OsString>,
     pub directory: OsString,
-    /// The job of the file that they name, whatever becomes of that file.
+    /// The job of the file that they name.
     pub manifest: Option<Manifest>,
-}
-
-impl Invocation {
-    /// A copy that can be kept and compared, but not run.
-    pub fn without_secrets(&self) -> Invocation {
-        let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
-        let mut secrets = Secrets::default();
-        secrets.add_command(&words);
-        let blank = |(word, blanked): (&OsString, String)| match word.to_string_lossy() == blanked {
-            true => word.clone(),
-            false => blanked.into(),
-        };
-        Invocation {
-            arguments: self.arguments.iter().zip(secrets.blank_words(&words)).map(blank).collect(),
-            directory: self.directory.clone(),
-            manifest: self.manifest.as_ref().map(Manifest::without_secrets),
-        }
-    }
-
-    /// Whether this was stored for `typed`. Once its job has ended, it has no secrets left.
-    pub fn is_of(&self, typed: &Invocation) -> bool {
-        self == typed || *self == typed.without_secrets()
-    }
 }
 
 /// Where the controller is, in the job's latest allocation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Meeting {
+pub struct Rendezvous {
     pub allocation: u64,
     pub restarts: u32,
-    pub invocation: Invocation,
+    /// Present if an earlier remuster has written this.
+    #[serde(rename = "invocation", default, skip_serializing)]
+    pub command_line: Option<CommandLine>,
     /// Nobody reads what its nodes print.
     pub dispatched: bool,
     /// Its nodes are the tasks of the user's own `srun`, which exit as the job does.
@@ -63,19 +42,8 @@ pub struct Meeting {
     pub host: String,
     pub port: u16,
     pub nodes: Vec<String>,
-    /// Tells this meeting from others in the same allocation.
+    /// Tells this rendezvous from others in the same allocation.
     pub nonce: String,
-}
-
-/// How the job's part in one allocation has ended.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    /// The job is over, and its records say how.
-    pub is_final: bool,
-    pub stranded: Option<Stranded>,
-    pub signal: Option<Signal>,
-    /// It stopped because its time was nearly up.
-    pub warned: bool,
 }
 
 impl Files {
@@ -87,16 +55,50 @@ impl Files {
         self.0.join(name)
     }
 
-    pub fn meeting(&self) -> io::Result<Option<Meeting>> {
+    /// What the job runs. Whatever becomes of its job file, this stays as it was.
+    pub fn spec(&self) -> io::Result<Option<LaunchSpec>> {
+        read_json(&self.path("spec"))
+    }
+
+    pub fn set_spec(&self, spec: &LaunchSpec) -> io::Result<()> {
+        write_json(&self.path("spec"), spec)
+    }
+
+    pub(crate) fn forget_spec(&self) -> io::Result<()> {
+        match fs::remove_file(self.path("spec")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    /// Takes the secrets out of the spec of a job that is over. It can then be compared, but not run.
+    pub fn blank_spec(&self) {
+        let Ok(Some(spec)) = self.spec() else { return };
+        let blanked = spec.without_secrets(&ENVIRONMENT_SECRETS);
+        if blanked != spec && self.set_spec(&blanked).is_err() {
+            let _ = self.forget_spec();
+        }
+    }
+
+    /// Any process may ask. The job's dispatcher carries it out, and so does its allocation.
+    pub fn ask_to_stop(&self, stop: &Stop) -> io::Result<()> {
+        write_json(&self.path("stop"), stop)
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        read_json(&self.path("stop")).ok().flatten()
+    }
+
+    pub fn rendezvous(&self) -> io::Result<Option<Rendezvous>> {
         read_json(&self.path("meeting"))
     }
 
-    pub fn set_meeting(&self, meeting: &Meeting) -> io::Result<()> {
-        write_json(&self.path("meeting"), meeting)
+    pub fn set_rendezvous(&self, rendezvous: &Rendezvous) -> io::Result<()> {
+        write_json(&self.path("meeting"), rendezvous)
     }
 
     /// For a job that goes on somewhere else.
-    pub fn forget_meeting(&self) {
+    pub fn forget_rendezvous(&self) {
         let _ = fs::remove_file(self.path("meeting"));
     }
 
@@ -112,15 +114,14 @@ impl Files {
         fs::read_to_string(self.path("credential"))
     }
 
-    /// For a job that no node is to join any more. The secrets in its command go too.
+    /// For a job that no node is to join any more.
     pub fn revoke_credential(&self) {
         let _ = fs::remove_file(self.path("credential"));
-        let Ok(Some(meeting)) = self.meeting() else { return };
-        let invocation = meeting.invocation.without_secrets();
-        if invocation != meeting.invocation
-            && self.set_meeting(&Meeting { invocation, ..meeting }).is_err()
+        // An earlier remuster's command line may hold secrets, and is not written back.
+        if let Ok(Some(rendezvous @ Rendezvous { command_line: Some(_), .. })) = self.rendezvous()
+            && self.set_rendezvous(&rendezvous).is_err()
         {
-            self.forget_meeting();
+            self.forget_rendezvous();
         }
     }
 
@@ -143,15 +144,16 @@ impl Files {
     }
 
     /// `None` until it has been claimed.
-    pub(crate) fn last_beat(&self, number: u32) -> Option<Vec<u8>> {
-        fs::read(self.path(&format!("{number}.beat"))).ok()
+    pub(crate) fn last_beat(&self, number: u32) -> Option<u64> {
+        let bytes = fs::read(self.path(&format!("{number}.beat"))).ok()?;
+        Some(bytes.try_into().map_or(0, u64::from_le_bytes))
     }
 
-    pub fn set_ending(&self, number: u32, ending: &Ending) -> io::Result<()> {
+    pub fn set_ending(&self, number: u32, ending: &AllocationEnding) -> io::Result<()> {
         write_json(&self.path(&format!("{number}.end")), ending)
     }
 
-    pub(crate) fn ending(&self, number: u32) -> io::Result<Option<Ending>> {
+    pub(crate) fn ending(&self, number: u32) -> io::Result<Option<AllocationEnding>> {
         read_json(&self.path(&format!("{number}.end")))
     }
 

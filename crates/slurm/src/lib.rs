@@ -13,9 +13,8 @@ mod allocation;
 mod commands;
 pub mod dispatch;
 pub mod files;
-pub mod rendezvous;
+pub mod mailbox;
 mod roll;
-pub mod server;
 mod steps;
 
 pub use allocation::{Allocation, Share, Step};

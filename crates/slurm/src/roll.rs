@@ -1,4 +1,4 @@
-//! Which nodes have come to a meeting, and why others cannot.
+//! Which nodes have come to a rendezvous, and why others cannot.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use remuster_store::write_whole;
 
-use crate::files::{Files, Meeting, created};
+use crate::files::{Files, Rendezvous, created};
 
-/// The pause between two looks is a quarter of the time since the meeting began, within these.
+/// The pause between two looks is a quarter of the time since the rendezvous began, within these.
 const PAUSE_MIN: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 /// By then every srun has either started its launchers or given up.
@@ -30,8 +30,8 @@ fn file_name(node: &str) -> String {
 }
 
 impl Roll {
-    pub fn of(files: &Files, meeting: &Meeting) -> Roll {
-        let directory = |kind| files.path(&format!("{}.{kind}", meeting.nonce));
+    pub fn of(files: &Files, rendezvous: &Rendezvous) -> Roll {
+        let directory = |kind| files.path(&format!("{}.{kind}", rendezvous.nonce));
         let (heard, began) = (BTreeSet::new(), Instant::now());
         Roll {
             arrivals: directory("nodes"),

@@ -6,8 +6,8 @@ use remuster_kubernetes::Trouble;
 
 use super::Check;
 use crate::client::Client;
-use crate::error::{self, Error};
-use crate::run::program::on_path;
+use remuster_launcher::Error;
+use remuster_launcher::program::on_path;
 
 const SLURM_COMMANDS: [&str; 6] = ["sbatch", "srun", "squeue", "sinfo", "scontrol", "scancel"];
 
@@ -18,10 +18,11 @@ pub(super) fn no_kubeconfig() -> Option<&'static str> {
 }
 
 pub(super) fn kubernetes() -> Vec<Check> {
-    let found = crate::internal::runtime(c"remuster").map_err(Error::from).and_then(|runtime| {
-        let found = runtime.block_on(remuster_kubernetes::checkup());
-        found.map_err(|(cause, hint): Trouble| Error::input(cause, hint))
-    });
+    let found =
+        remuster_launcher::process::runtime(c"remuster").map_err(Error::from).and_then(|runtime| {
+            let found = runtime.block_on(remuster_kubernetes::checkup());
+            found.map_err(|(cause, hint): Trouble| Error::input(cause, hint))
+        });
     // One that is named has been asked already.
     let asks = found.is_ok() && env::var_os("REMUSTER_SERVER").is_none();
     let operator = asks.then(|| Client::new("kubernetes")?.describe());
@@ -39,7 +40,7 @@ pub(super) fn slurm() -> Vec<Check> {
         return vec![Check::error("slurm", format!("{missing} is not on PATH"), hint)];
     }
     let found = remuster_slurm::checkup().map_err(|(cause, hint)| Error::input(cause, hint));
-    let home = error::home()
+    let home = remuster_launcher::home()
         .ok()
         .filter(|home| !remuster_store::is_on_network(super::home::nearest(home)) && found.is_ok());
     let unshared = home.map(|home| {

@@ -7,13 +7,13 @@ use remuster_core::wording::{counted, shell_word};
 use remuster_store::{Database, Home, StoreError, wall_clock};
 
 use super::Check;
-use crate::error::{self, Error, Result};
+use remuster_launcher::{Error, Result};
 
 /// What one job's logs may take by default.
 const FREE_BYTES_MIN: u64 = 256 << 20;
 
 pub(super) fn checks() -> Vec<Check> {
-    let looked = error::home().and_then(|home| Ok((ledger(&home)?, home)));
+    let looked = remuster_launcher::home().and_then(|home| Ok((ledger(&home)?, home)));
     match looked {
         Ok((ledger, home)) => [room(&home)].into_iter().chain(quarantines(&ledger)).collect(),
         Err(error) => vec![Check::of("home", Err(error))],
@@ -21,8 +21,8 @@ pub(super) fn checks() -> Vec<Check> {
 }
 
 pub(super) fn repair() -> Vec<Check> {
-    let repaired =
-        error::home().and_then(|home| repair_in(&home).map_err(|why| Error::home(&home, why)));
+    let repaired = remuster_launcher::home()
+        .and_then(|home| repair_in(&home).map_err(|why| Error::home(&home, why)));
     repaired.unwrap_or_else(|error| vec![Check::of("home", Err(error))])
 }
 

@@ -8,10 +8,10 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+use crate::args::ServerBackend as Backend;
 use crate::client::Server;
-use crate::error::{Error, Result};
-use crate::read::{print_json, print_lines};
-use crate::serve::Backend;
+use crate::display::{print_json, print_lines};
+use remuster_launcher::{Error, Result};
 
 #[derive(clap::Args)]
 pub struct Args {

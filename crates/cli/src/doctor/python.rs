@@ -9,7 +9,7 @@ use remuster_core::wording::{counted, shell_word};
 use serde::Deserialize;
 
 use super::Check;
-use crate::run::program;
+use remuster_launcher::program;
 
 /// As in pyproject.toml.
 const VERSION_MIN: [u32; 3] = [3, 9, 0];

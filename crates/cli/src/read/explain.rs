@@ -4,9 +4,10 @@ use std::process::ExitCode;
 
 use remuster_controller::server::api::Explanation;
 
-use super::{Which, print_json, print_lines};
+use super::Which;
 use crate::client::job_path;
-use crate::error::Result;
+use crate::display::{print_json, print_lines};
+use remuster_launcher::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

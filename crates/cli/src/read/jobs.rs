@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use remuster_core::model::record::Summary;
 use remuster_core::model::time::Span;
 
-use super::{Source, describe, print_json, print_lines};
+use super::Source;
 use crate::client::Server;
-use crate::error::{Result, say};
+use crate::display::{describe, print_json, print_lines};
+use remuster_launcher::{Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,9 +9,10 @@ use remuster_core::model::record::Summary;
 use remuster_store::Listed;
 use remuster_store::log::{self, Collector, DAMAGED, Entry, Excerpt, Line, Record, Source, Wanted};
 
-use super::{Source as Records, Which, describe};
+use super::{Source as Records, Which};
 use crate::client::{job_path, with_query};
-use crate::error::{Error, Result, say};
+use crate::display::describe;
+use remuster_launcher::{Error, Result, say};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 

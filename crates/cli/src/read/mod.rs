@@ -1,6 +1,5 @@
 //! The commands that read. Most need no server, and read the home unless one is named.
 
-pub mod describe;
 pub mod explain;
 pub mod jobs;
 pub mod logs;
@@ -8,14 +7,12 @@ pub mod queues;
 pub mod report;
 pub mod wait;
 
-use std::io::{self, Write};
-
 use remuster_controller::server::api::Page;
 use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Database, Home, Listed};
 
 use crate::client::{Client, Server, job_path, with_query};
-use crate::error::{self, Error, Result};
+use remuster_launcher::{Error, Result};
 
 #[derive(clap::Args)]
 pub struct Which {
@@ -38,7 +35,7 @@ impl Source {
     }
 
     pub fn home() -> Result<Source> {
-        let home = error::home()?;
+        let home = remuster_launcher::home()?;
         let database = Database::open_existing(&home).map_err(|error| Error::home(&home, error))?;
         Ok(Source::Home(home, database))
     }
@@ -121,12 +118,4 @@ impl Which {
         let job = source.find(self.name.as_deref())?;
         Ok((source, job))
     }
-}
-
-pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
-}
-
-pub fn print_lines(lines: &[String]) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", remuster_core::model::record::printable(&lines.join("\n")))
 }

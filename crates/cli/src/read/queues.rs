@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use hyper::Method;
 use remuster_controller::server::api::{QueueView, Queues};
 
-use super::{describe, print_json, print_lines};
-use crate::check::print_problems;
 use crate::client::{Server, with_query};
-use crate::error::{Result, say};
+use crate::display::print_problems;
+use crate::display::{describe, print_json, print_lines};
+use remuster_launcher::{Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,14 +4,16 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use remuster_controller::{dashboard, wall_clock};
+use remuster_controller::wall_clock;
 use remuster_core::model::batch::TaskCounts;
 use remuster_core::model::record::{Attempt, PodSummary, Report};
 use remuster_core::model::time::Span;
 use remuster_store::Listed;
+use remuster_web::dashboard;
 
-use super::{Source, Which, describe, logs, print_json, print_lines};
-use crate::error::{Error, Result, say};
+use super::{Source, Which, logs};
+use crate::display::{describe, print_json, print_lines};
+use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,9 +9,10 @@ use remuster_core::model::service::State;
 use remuster_core::model::time::Span;
 use remuster_formats::quantity;
 
-use super::{Source, describe, explain, print_json};
+use super::{Source, explain};
 use crate::client::{Server, job_path};
-use crate::error::{Error, Result, say};
+use crate::display::{describe, print_json};
+use remuster_launcher::{Error, Result, say};
 
 /// Looking again needs no connection that lasts, so it goes on through a restart of the server.
 const LOOK_EVERY: Duration = Duration::from_millis(50);

@@ -6,22 +6,22 @@ use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
 use clap::{Args, FromArgMatches};
-use remuster_agent::config::Selection;
 use remuster_core::Signal;
-use remuster_core::model::manifest::Manifest;
+use remuster_core::model::launch::{NodeRange, RankCount, Selection};
 use remuster_core::model::record::Strategy;
 use remuster_core::model::spec::OnSick;
 use remuster_formats::quantity::{duration, lease, positive_duration};
 
-use super::values::{self, Deadline, List, NodeRange, RankCount};
-use crate::batch;
-use crate::slurm::{self, BACKEND_VARIABLE};
+use remuster_launcher::slurm::BACKEND_VARIABLE;
+
+use crate::args::slurm;
+use crate::args::values::{self, Deadline, List};
 
 const SHAPE: &str = "Shape";
 const NODES: &str = "Nodes";
 const PROGRAM: &str = "Program";
 const RECOVERY: &str = "Recovery";
-const MEETING: &str = "Where ranks meet";
+const RENDEZVOUS: &str = "Where ranks meet";
 const OUTPUT: &str = "Output";
 
 #[derive(clap::Args)]
@@ -141,28 +141,28 @@ pub struct Flags {
     pub signals_to_handle: List<Signal>,
 
     /// Meet on a free port of this machine, whatever other flags say
-    #[arg(long, env = "PET_STANDALONE", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = MEETING)]
+    #[arg(long, env = "PET_STANDALONE", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = RENDEZVOUS)]
     pub standalone: bool,
     /// Where node 0 is [default: 127.0.0.1]
-    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
+    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", hide_env = true, value_name = "HOST", help_heading = RENDEZVOUS)]
     pub master_addr: Option<String>,
     /// Its port: with one node the ranks' MASTER_PORT, with several the controller's
-    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", hide_env = true, value_name = "PORT", help_heading = MEETING)]
+    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", hide_env = true, value_name = "PORT", help_heading = RENDEZVOUS)]
     pub master_port: Option<u16>,
     /// This machine's address for the ranks [default: the one that leads to the controller]
-    #[arg(long, alias = "local_addr", env = "PET_LOCAL_ADDR", hide_env = true, value_name = "HOST", help_heading = MEETING)]
+    #[arg(long, alias = "local_addr", env = "PET_LOCAL_ADDR", hide_env = true, value_name = "HOST", help_heading = RENDEZVOUS)]
     pub local_addr: Option<String>,
     /// With `static`, node 0 hosts the controller; otherwise the node at the endpoint does
-    #[arg(long, alias = "rdzv_backend", env = "PET_RDZV_BACKEND", hide_env = true, value_name = "NAME", default_value = "static", help_heading = MEETING)]
+    #[arg(long, alias = "rdzv_backend", env = "PET_RDZV_BACKEND", hide_env = true, value_name = "NAME", default_value = "static", help_heading = RENDEZVOUS)]
     pub rdzv_backend: String,
     /// Where the machines of a job meet
-    #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", hide_env = true, value_name = "HOST:PORT", default_value = "", hide_default_value = true, help_heading = MEETING)]
+    #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", hide_env = true, value_name = "HOST:PORT", default_value = "", hide_default_value = true, help_heading = RENDEZVOUS)]
     pub rdzv_endpoint: String,
     /// KEY=VALUE pairs, of which join_timeout, timeout, last_call_timeout and is_host are used
-    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, help_heading = MEETING)]
+    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", hide_env = true, value_name = "LIST", default_value = "", hide_default_value = true, help_heading = RENDEZVOUS)]
     pub rdzv_conf: String,
     /// The same on all nodes of a job; the ranks' TORCHELASTIC_RUN_ID
-    #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", hide_env = true, value_name = "ID", help_heading = MEETING)]
+    #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", hide_env = true, value_name = "ID", help_heading = RENDEZVOUS)]
     pub rdzv_id: Option<String>,
 
     /// Keep redirected streams in files here too, laid out as torchrun does
@@ -199,21 +199,11 @@ pub struct Flags {
     /// Where that server is, unless it is on this machine.
     #[arg(long, hide = true, requires = "pod")]
     pub controller: Option<String>,
-    /// The pod's command was torchrun, with this Python if that is known.
-    #[arg(skip)]
-    pub taken_over: Option<Option<PathBuf>>,
     /// The pod's command is the job's `batch`, as JSON.
     #[arg(long, hide = true, requires = "pod")]
     pub tasks: bool,
-    /// What `remuster batch` has been told of its tasks.
-    #[arg(skip)]
-    pub batch: Option<batch::Options>,
-    /// The job of the file that the command names, once that is read.
-    #[arg(skip)]
-    pub manifest: Option<Manifest>,
-
     #[command(flatten)]
-    pub onlookers: crate::onlookers::Args,
+    pub observers: crate::observers::Args,
 
     #[command(flatten)]
     pub slurm: slurm::Args,
@@ -255,25 +245,6 @@ impl Flags {
         Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
 
-    pub fn has_tasks(&self) -> bool {
-        self.tasks || self.batch.is_some()
-    }
-
-    /// Whether the user says where the job's nodes are, as to torchrun.
-    pub fn names_its_nodes(&self) -> bool {
-        let has_address = self.master_addr.is_some()
-            || self.master_port.is_some()
-            || !self.rdzv_endpoint.is_empty();
-        has_address || self.standalone || self.node_rank.is_some() || self.local_nodes.is_some()
-    }
-
-    /// Whether the ranks meet at an address that the user chose, by torchrun's rules.
-    pub fn is_static(&self) -> bool {
-        !self.standalone
-            && self.rdzv_backend == "static"
-            && (self.master_port.is_some() || !self.rdzv_endpoint.is_empty())
-    }
-
     /// Says which of the given flags do nothing, and why.
     pub fn notices(&self) -> impl Iterator<Item = String> {
         let idle = &self.idle;
@@ -310,7 +281,7 @@ impl Flags {
             (idle.numa_binding.is_some(), "--numa-binding", "remuster does not bind ranks to CPUs"),
             (self.run_path, "--run-path", "the script is run like any other"),
             (
-                self.master_port.is_some() && !self.is_static(),
+                self.master_port.is_some() && (self.standalone || self.rdzv_backend != "static"),
                 "--master-port",
                 "as in torchrun, only a static rendezvous uses it",
             ),

@@ -1,142 +1,167 @@
-//! `remuster run`: checks its input, then sees this machine's part of a job through.
+//! `remuster run` and `remuster batch`: make a spec, give it to the launcher, and show the job.
 
-pub mod file;
+pub mod batch;
+mod file;
 mod flags;
-mod helper;
-pub mod job;
-pub mod launcher;
-pub mod meeting;
-pub mod plan;
-pub mod program;
-pub mod summary;
+mod spec;
 mod takeover;
-pub mod values;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 pub use flags::Flags;
-pub use job::Identity;
-use remuster_agent::signals::Signals;
-use remuster_controller::Outcome;
 use remuster_core::Signal;
-use remuster_core::model::record::{Phase, Summary};
-use remuster_core::work::gang::Stranded;
+use remuster_core::model::launch::LaunchSpec;
 use remuster_formats::job::Target;
-use remuster_slurm::{EXIT_STRANDED, EXIT_UNBEGUN};
-use remuster_store::{Database, Home, StoreError};
+use remuster_launcher::slurm::dispatch::{self, Followed, Next};
+use remuster_launcher::slurm::{Place, host, node, relay};
+use remuster_launcher::{
+    Ended, Error, Identity, Launch, Result, by_signal, exit_code, say, tasks, thaw,
+};
+use remuster_store::Home;
 
-use self::launcher::Ending;
-use self::plan::{Part, Plan};
-use crate::batch::{self, Console};
-use crate::error::{self, Error, Result, say};
-use crate::slurm::{self, Place};
+use crate::display::console::Console;
+use crate::display::{self, summary};
+use crate::observers;
+use crate::read::logs;
+
+/// What a command shows of its job, besides the job's own output.
+struct View<'a> {
+    observers: &'a observers::Args,
+    /// Which of the given flags do nothing.
+    notices: Vec<String>,
+}
 
 /// `given` are the flags on the command line, by their names in [`Flags`].
-pub fn main(flags: Flags, given: &[String]) -> Result<ExitCode> {
-    let (home, mut flags) = (error::home()?, takeover::apply(flags, given)?);
-    flags.pod.is_none().then(|| flags.onlookers.webhook.address()).transpose()?;
-    if file::is_job_file(&flags) {
-        file::check_flags(&flags, given)?;
+pub fn main(flags: &Flags, given: &[String], home: &Home) -> Result<ExitCode> {
+    let spec = if flags.pod.is_some() { takeover::spec(flags, given)? } else { flags.to_spec()? };
+    if spec.is_job_file() {
+        file::check_flags(given)?;
     }
-    let misplaced = || {
+    let view = View { observers: &flags.observers, notices: flags.notices().collect() };
+    run(spec, flags.resource_file.as_deref(), &view, home).map(ExitCode::from)
+}
+
+pub fn batch(args: &batch::Args, home: &Home) -> Result<ExitCode> {
+    let view = View { observers: &args.observers, notices: Vec::new() };
+    run(args.to_spec()?, None, &view, home).map(ExitCode::from)
+}
+
+/// Returns the exit code.
+fn run(spec: LaunchSpec, resource_file: Option<&Path>, view: &View<'_>, home: &Home) -> Result<u8> {
+    spec.pod.is_none().then(|| view.observers.webhook.address()).transpose()?;
+    file::check_arguments(&spec)?;
+    let place = Place::find(&spec, home)?;
+    let is_here = matches!(place, Place::Here | Place::OnlyNode);
+    let jobs =
+        (is_here && spec.is_job_file()).then(|| file::read(&spec, Target::Local)).transpose()?;
+    let spec = match jobs {
+        Some(jobs) if jobs.manifests[0].batch.is_none() && !spec.has_tasks() => {
+            return file::run(&spec, jobs, resource_file, view.observers, home);
+        }
+        Some(jobs) => file::adopt(spec, jobs)?,
+        None => spec,
+    };
+    if resource_file.is_some() {
         let hint = "it is for a service or a job of pods, from a file, on this machine";
-        Error::input("--resource-file does not apply here", hint)
-    };
-    let refuse_file =
-        |flags: &Flags| flags.resource_file.as_ref().map_or(Ok(()), |_| Err(misplaced()));
-    let part = match Place::find(&flags, &home)? {
-        Place::Here => Part::Stated,
-        Place::OnlyNode => Part::Sole,
-        Place::Slurm(place) => {
-            return refuse_file(&flags).and_then(|()| slurm::main(place, flags, &home));
-        }
-    };
-    if file::is_job_file(&flags) {
-        let jobs = file::read(&flags, Target::Local)?;
-        if jobs.manifests[0].batch.is_none() && flags.batch.is_none() {
-            return file::main(&flags, jobs, &home);
-        }
-        file::adopt(&mut flags, jobs)?;
+        return Err(Error::input("--resource-file does not apply here", hint));
     }
-    refuse_file(&flags)?;
-    see_through(&flags, &home, &identify(&flags, &home, batch::Source::read(&flags)?)?, part)
-}
-
-/// Runs a job whose controller is this command's, or one that the flags name.
-pub fn see_through(
-    flags: &Flags,
-    home: &Home,
-    identity: &Identity,
-    part: Part,
-) -> Result<ExitCode> {
-    let is_allocated = matches!(part, Part::Sole);
-    let mut _onlookers = None;
-    let (plan, ending, console) = launch(flags, async |signals| {
-        let plan = Plan::prepare(flags, home, identity, part);
-        let plan = plan.inspect_err(|_| {
-            _ = flags.pod.is_none().then(|| identity.discard_unless_recorded(home))
-        })?;
-        flags.notices().for_each(|notice| say(&format!("remuster: {notice}")));
-        _onlookers = plan.host.as_ref().map(|host| flags.onlookers.watch(home, &host.uid));
-        let console =
-            flags.batch.as_ref().map(|_| Console::open(home, &identity.uid)).transpose()?;
-        let ending = launcher::supervise(&plan, signals).await?;
-        Ok((plan, ending, console))
-    })?;
-    let shown = console.map(Console::finish).transpose();
-    match ending {
-        Ending::Job(outcome, _) => {
-            // The job's result stands even if its logs here cannot be listed.
-            let _ = flags.pod.is_none().then(|| list_own_logs(&plan, &outcome.summary));
-            summary::print(&outcome);
-            Ok(unless_unshown(exit_code(&outcome, is_allocated), shown).into())
+    match place {
+        Place::Here | Place::OnlyNode => {
+            let identity = Identity::find(&spec, home, tasks::Source::read(&spec)?)?;
+            let launch = Launch::local(&spec, home, identity, matches!(place, Place::OnlyNode))?;
+            view.show(launch, &spec, home)
         }
-        Ending::Left { reason, signal } => {
-            say(&format!("remuster: {reason}"));
-            Ok(by_signal(signal).into())
+        Place::Dispatcher => {
+            thaw::as_command();
+            view.dispatch(&file::read_for_slurm(spec)?, home)
         }
-        Ending::SecretRefused => Err(meeting::secret_refused(home)),
+        Place::Beside(allocation) => relay::main(&allocation, &spec, home),
+        Place::Host(allocation, caller) => {
+            let mut job = None;
+            let result = file::read_for_slurm(spec).and_then(|spec| {
+                let launch = host::prepare(&allocation, &spec, home, &caller)?;
+                job = launch.hosted_job().map(str::to_owned);
+                view.show(launch, &spec, home)
+            });
+            let code = result.as_ref().map_or_else(Error::exit_code, |code| *code);
+            let _ = result.map_err(display::report);
+            Ok(caller.finish(home, job, code))
+        }
+        Place::Task(step, mailbox) => node::task(&step, &mailbox, &spec, home),
+        Place::Pod(uid) => node::pod(&uid, &spec, home),
     }
 }
 
-pub fn identify(flags: &Flags, home: &Home, tasks: Option<batch::Source>) -> Result<Identity> {
-    tasks.map_or_else(|| Ok(Identity::new(flags)), |tasks| tasks.store(flags, home))
-}
+impl View<'_> {
+    /// Runs a launch, and shows its job.
+    fn show(&self, launch: Launch, spec: &LaunchSpec, home: &Home) -> Result<u8> {
+        self.notices.iter().for_each(|notice| say(&format!("remuster: {notice}")));
+        let uid = launch.hosted_job().map(str::to_owned);
+        let _observers = uid.as_ref().map(|uid| self.observers.watch(home, uid));
+        let console = uid
+            .as_ref()
+            .filter(|_| spec.has_tasks())
+            .map(|uid| Console::open(home, uid))
+            .transpose()?;
+        // The ranks of a job file write to its log alone.
+        let logged = uid.filter(|_| spec.manifest.is_some() && !spec.has_tasks());
+        let log = logged.map(|uid| std::thread::spawn(move || logs::to_console(&uid)));
+        let ended = launch.supervise()?;
+        let shown = console.map(Console::finish).transpose();
+        match ended {
+            Ended::Job { outcome, code } => {
+                drop(log.filter(|_| outcome.store_error.is_none()).map(|thread| thread.join()));
+                summary::print(&outcome);
+                Ok(unless_unshown(code, shown))
+            }
+            Ended::Left { reason, code } => {
+                say(&format!("remuster: {reason}"));
+                Ok(code)
+            }
+        }
+    }
 
-/// Runs `work` with the signals that a launcher has to catch.
-pub fn launch<T>(flags: &Flags, work: impl AsyncFnOnce(Signals) -> Result<T>) -> Result<T> {
-    let runtime = crate::internal::runtime(c"remuster")?;
-    runtime.block_on(async { work(launcher::catch_signals(&flags.signals_to_handle)?).await })
-}
+    /// Obtains allocations for the job, and shows it.
+    fn dispatch(&self, spec: &LaunchSpec, home: &Home) -> Result<u8> {
+        let mut command = dispatch::Command::new(spec, home)?;
+        loop {
+            match command.next_job()? {
+                Next::Follow { job, is_last } => match self.follow(*job, home)? {
+                    0 if !is_last => {}
+                    code => return Ok(code),
+                },
+                Next::Local(launch) => return self.show(*launch, spec, home),
+                Next::Interrupted(signal) => return Ok(by_signal(Some(signal))),
+            }
+        }
+    }
 
-/// In an allocation, it tells a dispatcher whether other nodes would help.
-pub fn exit_code(outcome: &Outcome, is_allocated: bool) -> u8 {
-    match outcome.stranded.filter(|_| is_allocated) {
-        Some(Stranded::Unbegun) => EXIT_UNBEGUN,
-        Some(Stranded::Midway) => EXIT_STRANDED,
-        None if outcome.summary.phase == Phase::Completed => outcome.output_error.is_some().into(),
-        None => by_signal(outcome.summary.signal),
+    fn follow(&self, mut followed: Followed, home: &Home) -> Result<u8> {
+        let job = followed.job.clone();
+        let _observers = self.observers.watch(home, &job.uid);
+        let console = job.tasks.map(|_| Console::open(home, &job.uid)).transpose()?;
+        let log =
+            job.tasks.is_none().then(|| std::thread::spawn(move || logs::to_console(&job.uid)));
+        if let Some(signal) = followed.drive()? {
+            say(&format!(
+                "remuster: {} is stopping by itself; `remuster cancel` waits for that",
+                job.name
+            ));
+            return Ok(by_signal(Some(signal)));
+        }
+        let shown = console.map(Console::finish).transpose();
+        remuster_agent::signals::restore(Signal::ENDING);
+        drop(log.map(|thread| thread.join()));
+        let outcome = summary::of_report(followed.finish()?, None);
+        summary::print(&outcome);
+        Ok(unless_unshown(exit_code(&outcome, false), shown))
     }
 }
 
 /// Whoever reads the output must not take a part of it for the whole.
-pub fn unless_unshown<T>(code: u8, shown: std::io::Result<T>) -> u8 {
+fn unless_unshown<T>(code: u8, shown: std::io::Result<T>) -> u8 {
     let Err(error) = shown else { return code };
     say(&format!("error: {error}"));
     code.max(1)
-}
-
-pub fn by_signal(signal: Option<Signal>) -> u8 {
-    signal.map_or(1, |signal| 128 + signal.0 as u8)
-}
-
-/// Lets `remuster logs` find this node's part of a job whose controller has another home.
-fn list_own_logs(plan: &Plan, job: &Summary) -> std::result::Result<(), StoreError> {
-    if plan.home.hosts(&job.uid) {
-        return Ok(());
-    }
-    let mut database = Database::open(&plan.home)?;
-    database.adopt(job)?;
-    database.retire(&[(&job.uid, None)])?;
-    database.prune_logs(&job.uid, plan.home_log_bytes_max)
 }

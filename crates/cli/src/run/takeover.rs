@@ -8,24 +8,25 @@ use std::process::Command;
 
 use clap::{Args, FromArgMatches};
 
-use super::values::RankCount;
-use super::{Flags, program};
-use crate::error::{Error, Result, say};
-use crate::read::describe::shell_word;
+use remuster_core::model::launch::{LaunchSpec, RankCount};
+use remuster_core::wording::shell_word;
+use remuster_launcher::{Error, Result, program, say};
+
+use super::Flags;
 
 const MODULE: &str = "torch.distributed.run";
 
-/// The flags to go by. `given` are those on the pod's own command line.
-pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
+/// The spec of a launcher in a pod. `given` are the flags on the pod's own command line.
+pub fn spec(pod: &Flags, given: &[String]) -> Result<LaunchSpec> {
     let name = Path::new(&pod.command[0]).file_name().unwrap_or_default().to_string_lossy();
     let counted = given.iter().any(|flag| flag == "nproc_per_node");
     // PET_NPROC_PER_NODE is meant for a torchrun, which the command may start by itself.
-    let as_it_is = |pod: Flags| match counted {
-        true => pod,
-        false => Flags { nproc_per_node: Some(RankCount::Exactly(1)), ..pod },
-    };
+    let mut as_it_is = pod.to_spec()?;
+    if !counted && !pod.tasks {
+        as_it_is.ranks.count = Some(RankCount::Exactly(1));
+    }
     let (python, words) = match &pod.command[1..] {
-        _ if pod.pod.is_none() || pod.tasks => return Ok(pod),
+        _ if pod.tasks => return Ok(as_it_is),
         words if name == "torchrun" => (interpreter_of(&pod.command[0]), words),
         [flag, module, words @ ..]
             if name.starts_with("python") && flag == "-m" && module == MODULE =>
@@ -41,9 +42,9 @@ pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
                 &script.to_string_lossy(),
                 pod.command.len(),
             )
-            .map(|()| as_it_is(pod));
+            .map(|()| as_it_is);
         }
-        _ => return Ok(as_it_is(pod)),
+        _ => return Ok(as_it_is),
     };
     let refuse = |error: clap::Error| {
         let text = error.to_string();
@@ -58,33 +59,21 @@ pub fn apply(pod: Flags, given: &[String]) -> Result<Flags> {
     say(
         "remuster: in torchrun's place; the job says which nodes meet, how often they restart and where output goes",
     );
-    let Flags {
-        pod: id,
-        controller,
-        node_name,
-        node_rank,
-        role,
-        shutdown_timeout,
-        no_warm,
-        probe,
-        log_limit,
-        ..
-    } = pod;
-    Ok(Flags {
-        nproc_per_node: if counted { pod.nproc_per_node } else { own.nproc_per_node },
-        taken_over: Some(python),
+    let flags = Flags {
+        nproc_per_node: if counted { pod.nproc_per_node.clone() } else { own.nproc_per_node },
         local_addr: None,
-        pod: id,
-        controller,
-        node_name,
-        node_rank,
-        role,
-        shutdown_timeout,
-        no_warm,
-        probe,
-        log_limit,
+        node_name: pod.node_name.clone(),
+        node_rank: pod.node_rank,
+        role: pod.role.clone(),
+        shutdown_timeout: pod.shutdown_timeout,
+        no_warm: pod.no_warm,
+        probe: pod.probe.clone(),
+        log_limit: pod.log_limit,
         ..own
-    })
+    };
+    let mut spec = LaunchSpec { pod: as_it_is.pod, ..flags.to_spec()? };
+    spec.ranks.interpreter = python.map(Into::into);
+    Ok(spec)
 }
 
 /// The Python that this torchrun would have used, if its first line names one.

@@ -6,16 +6,17 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_controller::server::Engine;
-use remuster_controller::server::http::{self, Api};
 use remuster_core::model::address;
 use remuster_kubernetes::{Leader, RecoverSettings, Settings};
+use remuster_web::api::{self, Api};
 use tokio::sync::oneshot;
 
-use super::{Common, log, unstarted};
-use crate::error::{Error, Result};
-use crate::internal::runtime;
+use super::{Common, log};
+use crate::args::values;
+use crate::machine::unstarted;
 use crate::resource_file::ResourceFile;
-use crate::run::values;
+use remuster_launcher::process::runtime;
+use remuster_launcher::{Error, Result};
 
 pub const POD_VARIABLE: &str = "REMUSTER_POD_NAME";
 const AGENT_PORT_DEFAULT: u16 = 7412;
@@ -35,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "HOST[:PORT]", value_parser = advertised)]
     advertise: Option<(String, u16)>,
     /// Where to listen for agents [default: all addresses, on the port of --advertise]
-    #[arg(long, value_name = "ADDR", value_parser = super::address, requires = "advertise")]
+    #[arg(long, value_name = "ADDR", value_parser = crate::args::values::address, requires = "advertise")]
     agent_listen: Option<SocketAddr>,
     /// Also place the pods that name this scheduler, such as volcano or yunikorn; repeatable
     #[arg(long, value_name = "NAME")]
@@ -101,7 +102,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
     // The cluster's traffic has a thread of its own, so that it never delays a recovery.
     std::thread::spawn(move || {
         runtime(c"remuster-k8s")?.block_on(async {
-            let standing_by = tokio::spawn(http::stand_by(standby));
+            let standing_by = tokio::spawn(api::stand_by(standby));
             let leader = remuster_kubernetes::lead(settings, agents).await;
             standing_by.abort();
             let _ = tell.send(leader);
@@ -118,7 +119,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         };
         let queues = backend.first_queues();
         let (engine, handle) = Engine::start(mode, database, backend, queues).map_err(|error| unstarted(&home, error))?;
-        let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&front.token, &shared_token], super::token::owner());
+        let api = Api::new(handle.clone(), Some(registry), home.clone(), &[&front.token, &shared_token], crate::access::owner());
         let api = api.map_err(|error| Error::home(&home, error))?;
         recover.map(|own| own.serve(handle.clone())).transpose()?;
         let news = |url: &str| format!("leading, and listening on {url}");

@@ -4,19 +4,21 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use remuster_controller::server::http::Api;
 use remuster_controller::server::{Engine, Node};
 use remuster_core::model::resources::{GPU, Resources};
 use remuster_formats::quantity;
-use remuster_local::{Layout, Local, Machine, NodeLabel, Settings};
+use remuster_local::{Local, Machine, NodeLabel, Settings};
 use remuster_store::{Home, host_name};
+use remuster_web::api::Api;
 
+use super::Common;
 use super::queue_file::QueueFile;
-use super::{Common, unstarted};
-use crate::error::{Error, Result};
-use crate::internal::runtime;
-use crate::read::describe;
-use crate::resource_file::{ResourceFile, VARIABLE};
+use crate::display::describe;
+use crate::machine::present;
+use crate::machine::unstarted;
+use crate::resource_file::ResourceFile;
+use remuster_launcher::process::runtime;
+use remuster_launcher::{Error, Result};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "One machine")]
@@ -79,7 +81,7 @@ pub(super) fn main(
         let (engine, handle) = Engine::start(mode, database, Local::new(settings)?, queues)
             .map_err(|error| unstarted(home, error))?;
         let api =
-            Api::new(handle.clone(), None, home.clone(), &[&front.token], super::token::owner());
+            Api::new(handle.clone(), None, home.clone(), &[&front.token], crate::access::owner());
         let api = api.map_err(|error| Error::home(home, error))?;
         recover.map(|own| own.serve(handle.clone())).transpose()?;
         let beside = async {
@@ -89,26 +91,6 @@ pub(super) fn main(
         engine.run(stop).await;
         Ok(ExitCode::SUCCESS)
     })
-}
-
-/// The nodes that this machine stands for.
-pub fn present(
-    machine: Machine,
-    file: Option<&ResourceFile>,
-    count: Option<u32>,
-    each: &Resources,
-    labels: Vec<NodeLabel>,
-) -> Result<(Vec<Node>, Option<Layout>)> {
-    let Some(ResourceFile { nodes: listed, .. }) = file else {
-        let nodes = machine.nodes(count, each, &labels);
-        return Ok((nodes.map_err(|(cause, hint)| Error::input(cause, hint))?, None));
-    };
-    if count.is_some() {
-        let hint = format!("leave one out; {VARIABLE} names a resource file too");
-        return Err(Error::input("both --local-nodes and a resource file give the nodes", hint));
-    }
-    let layout = machine.into_layout(listed.len(), each, labels);
-    Ok((layout.nodes(listed), Some(layout)))
 }
 
 fn offer(nodes: &[Node]) -> String {

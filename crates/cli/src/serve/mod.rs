@@ -5,30 +5,30 @@ mod local;
 mod queue_file;
 mod recover;
 mod slurm;
-pub mod token;
 mod watchdog;
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::server::http::Api;
-use remuster_controller::server::{Handle, Mode, StartError};
-use remuster_controller::webhook::Address;
+use remuster_controller::server::{Handle, Mode};
 use remuster_core::Signal;
 use remuster_store::{Database, Home};
+use remuster_web::api::Api;
+use remuster_web::webhook::Address;
 
-pub use self::local::present;
-use crate::error::{self, Error, Result, say};
-use crate::internal::runtime;
-use crate::onlookers::Webhook;
-use crate::read::describe;
+use crate::access;
+use crate::args::ServerBackend as Backend;
+use crate::args::values;
+use crate::display::describe;
+use crate::observers::Webhook;
 use crate::resource_file::ResourceFile;
-use crate::run::values;
+use remuster_launcher::process::runtime;
+use remuster_launcher::{Error, Result, say};
 
 const PORT_DEFAULT: u16 = 7411;
 /// A server that was just killed, or a command that looks for one, holds the home only briefly.
@@ -37,7 +37,7 @@ const CLAIM_PATIENCE: Duration = Duration::from_millis(500);
 #[derive(clap::Args)]
 pub struct Args {
     /// Where the API listens; port 0 takes a free one [default: 127.0.0.1:7411, or a free port]
-    #[arg(long, value_name = "ADDR", value_parser = address)]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
     listen: Option<SocketAddr>,
     /// What runs jobs
     #[arg(long, default_value = "local")]
@@ -60,22 +60,7 @@ pub struct Args {
     #[command(flatten)]
     recover: recover::Args,
     #[command(flatten)]
-    slurm: crate::slurm::Args,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Backend {
-    Local,
-    Kubernetes,
-    Slurm,
-}
-
-pub fn address(text: &str) -> std::result::Result<SocketAddr, String> {
-    let found = match text.trim_start_matches(':').parse() {
-        Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
-        Err(_) => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
-    };
-    found.ok_or_else(|| "write HOST:PORT, such as 127.0.0.1:7411".into())
+    slurm: crate::args::slurm::Args,
 }
 
 fn log(text: &str) {
@@ -102,7 +87,7 @@ struct Front {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let home = error::home()?;
+    let home = remuster_launcher::home()?;
     if args.recover.is_on() && args.backend == Backend::Slurm {
         return Err(Error::input(
             "on Slurm, the server does not speak Recover",
@@ -113,9 +98,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let common = || {
         let (claim, listener) = (claim(&home)?, listen(args.listen)?);
         let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
-        crate::lost::sweep(&home, &database);
+        remuster_launcher::sweep_lost_jobs(&home, &database);
         let mode = Mode { serves_home: true, log_bytes_max: args.home_log_limit, log };
-        let (token, log_bytes_max) = (token::of_home(&home)?, args.log_limit);
+        let (token, log_bytes_max) = (access::token_of(&home)?, args.log_limit);
         remuster_agent::descriptors::raise_limit();
         let recover = args.recover.open()?;
         let front = Front { home: home.clone(), claim, listener, token, webhook };
@@ -133,7 +118,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     // On Kubernetes, the Lease and the liveness probe replace a server that is frozen.
     if args.backend != Backend::Kubernetes {
-        crate::thaw::as_command();
+        remuster_launcher::thaw::as_command();
     }
     let file = || ResourceFile::open(args.resource_file.as_deref());
     match args.backend {
@@ -178,7 +163,7 @@ impl Front {
             Some(_) => {
                 "`remuster dashboard --server kubernetes` prints a link to the dashboard".into()
             }
-            None => format!("the dashboard is at {}", crate::dashboard::link(&url, &token)),
+            None => format!("the dashboard is at {}", access::link(&url, &token)),
         };
         log(&format!("{}; the token is in {}\n{link}", news(&url), home.token_path().display()));
         Ok(claim)
@@ -199,16 +184,6 @@ fn stopping() -> io::Result<impl Future<Output = ()>> {
             "stopping on {signal}; jobs go on running, and the next server takes them up"
         ));
     })
-}
-
-pub fn unstarted(home: &Home, error: StartError) -> Error {
-    match error {
-        StartError::Store(error) => Error::home(home, error),
-        StartError::UnknownNode { job, node } => Error::input(
-            format!("{job} is still running on the node {node}, which this server would not have"),
-            "start the server with its earlier --local-nodes, and change that when no job runs",
-        ),
-    }
 }
 
 fn claim(home: &Home) -> Result<File> {
@@ -236,22 +211,8 @@ fn claim(home: &Home) -> Result<File> {
     }
 }
 
-/// With no wish, the usual port of this machine, or else a free one.
-pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
-    let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, usual).into());
-    let bound = match TcpListener::bind(address) {
-        Err(error) if wanted.is_none() && error.kind() == ErrorKind::AddrInUse => {
-            TcpListener::bind((address.ip(), 0))
-        }
-        bound => bound,
-    };
-    bound.map_err(|error| {
-        Error::input(format!("cannot listen on {address}: {error}"), "choose another --listen")
-    })
-}
-
 fn listen(wanted: Option<SocketAddr>) -> Result<TcpListener> {
-    let listener = bind(wanted, PORT_DEFAULT)?;
+    let listener = access::bind(wanted, PORT_DEFAULT)?;
     rustix::net::listen(&listener, i32::MAX).map_err(io::Error::from)?;
     if !listener.local_addr()?.ip().is_loopback() {
         log(

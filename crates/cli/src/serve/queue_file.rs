@@ -12,8 +12,8 @@ use remuster_formats::queues::{self, Queues};
 use remuster_store::Home;
 
 use super::log;
-use crate::check::print_problems;
-use crate::error::{Error, Result};
+use crate::display::print_problems;
+use remuster_launcher::{Error, Result};
 
 /// Polling also sees a file on NFS, and a ConfigMap whose link is swapped.
 const LOOK_EVERY: Duration = Duration::from_millis(200);

@@ -12,8 +12,8 @@ use remuster_formats::mindcluster::public::Rules;
 use remuster_formats::quantity;
 
 use super::log;
-use crate::error::{Error, Result};
-use crate::internal::runtime;
+use remuster_launcher::process::runtime;
+use remuster_launcher::{Error, Result};
 
 const NAMESPACES_DEFAULT: [&str; 3] = ["kube-system", "mindx-dl", "cluster-system"];
 
@@ -22,7 +22,7 @@ const NAMESPACES_DEFAULT: [&str; 3] = ["kube-system", "mindx-dl", "cluster-syste
 #[group(id = "Recover", requires = "recover_listen")]
 pub struct Args {
     /// Serve it here; its clients dial port 8899 [default: it is off]
-    #[arg(long, value_name = "ADDR", value_parser = super::address)]
+    #[arg(long, value_name = "ADDR", value_parser = crate::args::values::address)]
     recover_listen: Option<SocketAddr>,
     /// What jobs find in MINDX_SERVER_IP [default: that address, or the host of --advertise]
     #[arg(long, value_name = "HOST")]

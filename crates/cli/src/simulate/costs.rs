@@ -10,8 +10,8 @@ use remuster_sim::replay::Costs;
 use serde::Serialize;
 
 use crate::client::Server;
-use crate::error::{Result, say};
 use crate::read::Source;
+use remuster_launcher::{Result, say};
 
 /// Fewer restarts say too little of where in its interval a fault tends to come.
 const RESTARTS_MIN: usize = 3;

@@ -17,8 +17,8 @@ use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::{self, Outcome, STRATEGIES, Study};
 use serde::Serialize;
 
-use crate::error::{Error, Result, say};
-use crate::read::{print_json, print_lines};
+use crate::display::{print_json, print_lines};
+use remuster_launcher::{Error, Result, say};
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 const NODES_DEFAULT: u32 = 400;

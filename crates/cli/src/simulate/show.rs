@@ -4,7 +4,7 @@ use remuster_core::model::time::Span;
 use remuster_sim::replay::Outcome;
 
 use super::{Args, Forecast};
-use crate::read::describe::{counted, span, table};
+use crate::display::describe::{counted, span, table};
 
 const BAR_CELLS: usize = 20;
 

@@ -309,3 +309,18 @@ impl Event {
         }
     }
 }
+
+impl From<remuster_store::StoreError> for Refusal {
+    fn from(error: remuster_store::StoreError) -> Refusal {
+        match error {
+            remuster_store::StoreError::Ambiguous(_) => {
+                Refusal::new(Refusal::CONFLICT, error, "write NAMESPACE/NAME, or the UID")
+            }
+            error => Refusal::new(
+                Refusal::UNAVAILABLE,
+                format!("the store cannot be read: {error}"),
+                error.remedy().unwrap_or("see the server's home"),
+            ),
+        }
+    }
+}

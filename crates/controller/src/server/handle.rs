@@ -82,7 +82,7 @@ impl Counts {
 pub struct NewJobs {
     pub manifests: Vec<Manifest>,
     /// The same, for a cluster.
-    pub(super) objects: Vec<serde_json::Value>,
+    pub objects: Vec<serde_json::Value>,
     pub directory: Option<String>,
     pub(super) file: String,
     pub warnings: Vec<Problem>,

@@ -5,8 +5,11 @@
 //! | [`Job`] | a server, as pods that its scheduler places |
 //! | [`LaunchedJob`] | `remuster run` on each node, or Slurm |
 //! | [`ForeignJob`] | another operator |
+//!
+//! On Slurm, a [`dispatch::Dispatch`] obtains the allocations in which a [`LaunchedJob`] runs.
 
 mod commands;
+pub mod dispatch;
 mod foreign;
 pub mod index;
 mod launched;

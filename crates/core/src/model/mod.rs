@@ -3,7 +3,9 @@
 //! Nothing here depends on the modules that make decisions.
 
 pub mod address;
+pub mod allocation;
 pub mod batch;
+pub mod launch;
 pub mod manager;
 pub mod manifest;
 pub mod node;

@@ -34,6 +34,15 @@ impl Phase {
         matches!(self, Phase::Completed | Phase::Aborted | Phase::Terminated | Phase::Failed)
     }
 
+    /// The phase of a job that is to end in this one, while its processes stop.
+    pub fn on_the_way(self) -> Phase {
+        match self {
+            Phase::Completed => Phase::Completing,
+            Phase::Aborted => Phase::Aborting,
+            _ => Phase::Terminating,
+        }
+    }
+
     /// Whether a submitted job has ended, and cannot be resumed.
     pub fn is_final(self) -> bool {
         self.has_ended() && self != Phase::Aborted

@@ -166,7 +166,7 @@ pub struct StageSummary {
 }
 
 /// Where a router may send requests. It keeps these in a file, which a later version must read.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routes {
     pub stages: Vec<StageRoutes>,
     /// Why requests that find no instance are not to wait for one.
@@ -177,7 +177,7 @@ pub struct Routes {
     pub fallen: Vec<(u32, Blame)>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct StageRoutes {
     pub replicas: u32,
     /// The replicas that have room, and so are ready or about to be.
@@ -188,7 +188,7 @@ pub struct StageRoutes {
     pub instances: Vec<Target>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub serial: u32,
     pub name: String,
@@ -224,7 +224,7 @@ pub struct RouterStatus {
 }
 
 /// The end of the process that routed before this one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Death {
     /// By the router's clock, so it only tells one from another.
     pub at: Time,
@@ -342,5 +342,41 @@ stored! {
         "Outside" => Outside,
         "Unknown" => Unknown,
         "Own" => Own,
+    }
+}
+
+stored! {
+    struct Routes {
+        "stages" => stages: Vec<StageRoutes>,
+        "failure" => failure: Option<String>,
+        "barred" => barred: bool,
+        "fallen" => fallen: Vec<(u32, Blame)>,
+    }
+}
+
+stored! {
+    struct StageRoutes {
+        "replicas" => replicas: u32,
+        "placed" => placed: u32,
+        "least" => least: u32,
+        "instances" => instances: Vec<Target>,
+    }
+}
+
+stored! {
+    struct Target {
+        "serial" => serial: u32,
+        "name" => name: String,
+        "address" => address: String,
+        "proven" => proven: bool,
+    }
+}
+
+stored! {
+    struct Death {
+        "at" => at: Time,
+        "end" => end: End,
+        "frozen" => frozen: bool,
+        "down" => down: Duration,
     }
 }

@@ -86,11 +86,7 @@ impl Lifecycle {
         if self.ending.as_ref().is_some_and(|known| known.phase != Phase::Aborted) {
             return false;
         }
-        self.phase = match ending.phase {
-            Phase::Completed => Phase::Completing,
-            Phase::Aborted => Phase::Aborting,
-            _ => Phase::Terminating,
-        };
+        self.phase = ending.phase.on_the_way();
         self.ending = Some(ending);
         self.restart_at = None;
         true

@@ -1,54 +1,35 @@
-//! Obtains allocations for a job, one after another, until the job is over.
-//!
-//! An allocation's number is stored before it is asked for, and is part of its name. So a
-//! dispatcher that has been killed at any point, or has not heard sbatch's answer, finds it again.
+//! Carries out what a [`Dispatch`] decides: it calls Slurm's commands, and keeps the job's files.
 
-mod ending;
+mod poller;
 mod records;
 mod request;
 mod state;
-mod verdict;
-mod watch;
 
 use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
-use remuster_controller::wall_clock;
 use remuster_core::LaunchedJob;
-use remuster_core::model::record::Summary;
+use remuster_core::job::dispatch::{Action, Aftermath, Dispatch, Ended, Reading, SubmitError};
+use remuster_core::model::allocation::{QueueEntry, SlurmState, Stop};
+use remuster_core::model::launch::LaunchSpec;
+use remuster_core::model::record::{Phase, Summary};
 use remuster_store::{Database, Home, StoreError, write_json, write_whole};
 pub use request::{Request, option, program, time_limit};
 
+pub use self::poller::Poller;
+use self::poller::now;
 use self::records::Records;
 use self::request::Submission;
 use self::state::index_of;
-pub use self::state::{State, Stop, unconcluded};
-pub use self::watch::Poller;
-use self::watch::Watch;
+pub use self::state::{State, unconcluded, unconcluded_uids};
+use crate::Roll;
 use crate::commands::{self, Entry, Queue};
 use crate::files::Files;
 
 type Result<T> = std::result::Result<T, StoreError>;
 
-/// After sbatch has not answered, for a request that slurmctld may yet get round to.
-const DOUBT_PAUSE: Duration = Duration::from_secs(10);
-/// Slurm kills what is left of a job after half a minute, but never hears so from a dead node.
-const COMPLETING_MAX: Duration = Duration::from_secs(45);
-
-/// How Slurm's reasons begin when the nodes that a job could have are out of service, and from the
-/// third on when they are too few.
-const STARVED: [&str; 5] = [
-    "ReqNodeNotAvail",
-    "Nodes required",
-    "PartitionConfig",
-    "PartitionNodeLimit",
-    "BadConstraints",
-];
-/// After waiting so for this long, a job takes back the nodes that have failed it.
-const PICKY_FOR: Duration = Duration::from_secs(60);
 const CLAIM_EVERY: Duration = Duration::from_millis(50);
-const YIELDING: &str = "it waits behind a job whose allocation has failed";
 
 pub struct Dispatcher {
     home: Home,
@@ -56,55 +37,54 @@ pub struct Dispatcher {
     name: String,
     files: Files,
     state: State,
+    /// The dispatch as it was last stored.
+    stored: Dispatch,
     records: Records,
-    watch: Watch,
-    /// With the job's claim.
+    /// The job's claim.
     lock: File,
     _presence: Option<File>,
-    /// Only a look at the queue after this can show that an allocation is not in it.
-    asked_at: Instant,
+    /// The last list of the allocation's nodes, and whether its batch host was among them.
+    nodes: (String, bool),
     /// What the job waits for.
     waiting: Option<String>,
-    /// sbatch has refused the job's first allocation.
+    /// Why sbatch has refused the job's first allocation.
     pub refusal: Option<String>,
 }
 
 impl Dispatcher {
-    /// Stores what a job is to ask for. The job itself is to be stored next.
-    pub fn create(home: &Home, job: &LaunchedJob, request: Request) -> Result<()> {
+    /// Stores what a job is to run and to ask for. The job itself is to be stored next.
+    pub fn create(
+        home: &Home,
+        job: &LaunchedJob,
+        spec: &LaunchSpec,
+        request: Request,
+    ) -> Result<()> {
         let (summary, files) = (job.summary(), Files::of(home, job.uid()));
-        let before = State::read(home, job.uid())?.map_or(0, |earlier| earlier.number);
-        let (since, incidents) = (summary.attempts, summary.incident_count);
+        let before = State::read(home, job.uid())?.map_or(0, |earlier| earlier.dispatch.number());
         let succeeded = summary.tasks.map_or(0, |tasks| tasks.succeeded);
-        let state = State {
-            request,
-            since,
-            number: before + 1,
-            before,
-            incidents,
-            succeeded,
-            ..State::default()
-        };
+        let dispatch = Dispatch::new(before, summary.incident_count, succeeded);
         let _ = std::fs::remove_file(files.path("stop"));
-        write_json(&files.path("dispatch"), &state)?;
+        files.set_spec(spec)?;
+        write_json(&files.path("dispatch"), &State { request, since: summary.attempts, dispatch })?;
         Ok(write_whole(&index_of(home).join(job.uid()), |_| Ok(()))?)
     }
 
     /// `lock` is the job's claim.
     pub fn open(home: &Home, job: &Summary, lock: File) -> Result<Dispatcher> {
         let Summary { uid, name, .. } = job;
-        let state = State::read(home, uid)?.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+        let mut state = State::read(home, uid)?.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+        state.dispatch.handle_loaded(now());
         Ok(Dispatcher {
             records: Records::new(home, uid),
             files: Files::of(home, uid),
-            watch: Watch::new(),
             home: home.clone(),
             uid: uid.to_owned(),
             name: name.to_owned(),
+            stored: state.dispatch.clone(),
             state,
             lock,
             _presence: Files::of(home, uid).presence()?,
-            asked_at: Instant::now(),
+            nodes: (String::new(), true),
             waiting: None,
             refusal: None,
         })
@@ -131,146 +111,163 @@ impl Dispatcher {
         &self.uid
     }
 
-    pub fn state(&self) -> &State {
-        &self.state
+    pub fn dispatch(&self) -> &Dispatch {
+        &self.state.dispatch
     }
 
     pub fn waiting(&self) -> Option<&str> {
         self.waiting.as_deref()
     }
 
-    /// Whether an allocation has failed it, and the next could start as soon as nodes are free.
-    pub fn is_owed(&self) -> bool {
-        let waits = self.state.budget.is_owed()
-            && !self.watch.has_begun()
-            && self.watch.starved_at.is_none();
-        !self.state.concluded && (waits || self.state.lost || self.watch.awaits_release)
-    }
-
-    fn slurm_name(&self) -> String {
-        format!("{}.{}.{}", self.name, &self.uid[..self.uid.len().min(12)], self.state.number)
-    }
-
-    fn save(&self) -> Result<()> {
-        Ok(write_json(&self.files.path("dispatch"), &self.state)?)
-    }
-
-    /// Says in the job's log what it waits for, if that is news.
-    fn wait_for(&mut self, what: String) {
-        if self.waiting.as_ref() != Some(&what) {
-            self.records.say(&what);
-        }
-        self.waiting = Some(what);
-    }
-
     /// Does what has become possible. Call it several times a second, until the job is concluded.
-    /// With `yields`, it lets other jobs go first.
+    /// With `must_yield`, it lets other jobs go first.
     pub fn step(
         &mut self,
         database: &mut Database,
         poller: &mut Poller,
-        yields: bool,
+        must_yield: bool,
     ) -> Result<()> {
-        let stop = Stop::read(&self.home, &self.uid);
-        if self.state.concluded {
-            return Ok(());
-        } else if !self.state.asked {
-            return match stop {
-                Some(stop) => self.conclude(database, Some(stop)),
-                None if yields => {
-                    self.wait_for(YIELDING.into());
-                    Ok(())
+        let _span = tracing::info_span!("job", name = self.name).entered();
+        self.try_step(database, poller, must_yield)
+            .inspect_err(|_| self.state.dispatch.roll_back(&self.stored))
+    }
+
+    fn try_step(
+        &mut self,
+        database: &mut Database,
+        poller: &mut Poller,
+        must_yield: bool,
+    ) -> Result<()> {
+        let (limits, files) = (self.state.request.limits(), self.read_files()?);
+        let queue_after = self.state.dispatch.handle_files(now(), limits, &files, must_yield);
+        self.act(database, poller)?;
+        match queue_after.and_then(|time| poller.since(time)) {
+            Some(Ok(queue)) => {
+                let files = self.read_files()?;
+                let entries = self.entries(&queue, &files);
+                let announced = self.files.rendezvous()?.map(|rendezvous| rendezvous.allocation);
+                self.state.dispatch.handle_queue(now(), limits, &files, &entries, announced);
+            }
+            Some(Err(error)) => self.state.dispatch.handle_unreachable(now(), &error.text),
+            None => {}
+        }
+        self.act(database, poller)
+    }
+
+    fn act(&mut self, database: &mut Database, poller: &mut Poller) -> Result<()> {
+        while let Some(action) = self.state.dispatch.poll_action() {
+            match action {
+                Action::Save => self.save()?,
+                Action::Submit => self.submit(database)?,
+                Action::Cancel(id) => {
+                    _ = commands::call(commands::command("scancel").arg(id.to_string()))
                 }
-                None if self.state.not_before <= wall_clock() => self.submit(database, poller),
-                None => Ok(()),
-            };
-        }
-        let ending = self.files.ending(self.state.number)?;
-        if ending.as_ref().is_some_and(|ending| ending.is_final) {
-            // Its script has exited or is about to, unless a dead node holds it up.
-            self.state.id.into_iter().for_each(cancel);
-            return self.conclude(database, None);
-        }
-        let beat = self.files.last_beat(self.state.number);
-        if self.watch.observe(beat, ending.is_some(), stop.is_some()) {
-            poller.hurry();
-        }
-        self.give_way(yields && !self.watch.has_begun())?;
-        let is_stranded =
-            self.state.request.served && ending.as_ref().is_some_and(|own| own.stranded.is_some());
-        // Other jobs give way before its nodes are free.
-        if is_stranded && !std::mem::replace(&mut self.watch.awaits_release, true) {
-            return Ok(());
-        }
-        let queue = match poller.since(self.asked_at) {
-            Some(Ok(queue)) => queue,
-            Some(Err(error)) => {
-                self.watch.excuse();
-                self.wait_for(format!("waiting for Slurm: {error}"));
-                return Ok(());
+                Action::SetHeld { id, held } => {
+                    let done = scontrol(&[if held { "uhold" } else { "release" }, &id.to_string()]);
+                    self.state
+                        .dispatch
+                        .handle_held(held || done.is_err_and(|error| error.is_transient));
+                }
+                Action::Widen(id) => self.widen(database, id)?,
+                Action::Hurry => poller.hurry(),
+                Action::Wait(what) => {
+                    what.iter()
+                        .filter(|_| self.waiting != what)
+                        .for_each(|news| self.records.say(news));
+                    self.waiting = what;
+                }
+                Action::Examine(ended) => {
+                    let aftermath = self.aftermath(database, &ended)?;
+                    self.state.dispatch.handle_aftermath(
+                        now(),
+                        self.state.request.limits(),
+                        ended,
+                        aftermath,
+                    );
+                }
+                Action::Record { allocation, finding, node, goes_on } => {
+                    self.records.note(database, allocation, finding, node, goes_on)?
+                }
+                Action::Conclude(how) => self.conclude(database, how)?,
             }
-            None => return Ok(()),
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        write_json(&self.files.path("dispatch"), &self.state)?;
+        self.stored.clone_from(&self.state.dispatch);
+        if self.stored.is_concluded() {
+            let _ = std::fs::remove_file(index_of(&self.home).join(&self.uid));
+        }
+        Ok(())
+    }
+
+    fn read_files(&self) -> Result<Reading> {
+        let number = self.dispatch().number();
+        Ok(Reading {
+            stop: self.files.stop(),
+            ending: self.files.ending(number)?,
+            beat: self.files.last_beat(number),
+        })
+    }
+
+    fn slurm_name(&self) -> String {
+        format!(
+            "{}.{}.{}",
+            self.name,
+            &self.uid[..self.uid.len().min(12)],
+            self.dispatch().number()
+        )
+    }
+
+    /// Those of Slurm's jobs that may be the current allocation.
+    fn entries(&mut self, queue: &Queue, files: &Reading) -> Vec<QueueEntry> {
+        let (name, id) = (self.slurm_name(), self.dispatch().id());
+        let candidates = queue.0.iter().filter(|entry| entry.name == name || Some(entry.id) == id);
+        let describe = |entry: &Entry| {
+            // Slurm cancels a job that it has failed to launch, as when a prolog fails, and drains the node.
+            let is_unlaunched = entry.state == SlurmState::Cancelled
+                && files.beat.is_none()
+                && commands::has_unfit_node(&entry.nodes);
+            QueueEntry {
+                id: entry.id,
+                is_named: entry.name == name,
+                state: if is_unlaunched { SlurmState::BootFail } else { entry.state },
+                reason: Some(entry.reason.clone()).filter(|reason| reason != "None"),
+                shortage: entry.shortage(),
+                preempted: entry.preempted,
+                batch_host: entry.batch_host.clone(),
+                has_host: entry.state != SlurmState::Running || self.has_host(entry),
+            }
         };
-        let entry = self.find(&queue)?;
-        match &entry {
-            None if self.state.id.is_none()
-                && self.files.last_beat(self.state.number).is_none() =>
-            {
-                self.state.asked = false;
-                self.save()
-            }
-            Some(entry) if entry.is_live() => {
-                self.follow(entry, ending.is_some(), stop, database, poller)
-            }
-            _ => self.judge(database, entry.as_ref(), stop, poller),
+        candidates.map(describe).collect()
+    }
+
+    fn has_host(&mut self, entry: &Entry) -> bool {
+        if self.nodes.0 != entry.nodes {
+            let names = commands::host_names(&entry.nodes).ok();
+            self.nodes =
+                (entry.nodes.clone(), names.is_none_or(|names| names.contains(&entry.batch_host)));
         }
+        self.nodes.1
     }
 
-    fn give_way(&mut self, yields: bool) -> Result<()> {
-        let Some(id) = self.state.id.filter(|_| self.state.yields != yields) else { return Ok(()) };
-        // However this process ends, the next one will not leave it on hold.
-        self.state.yields = true;
-        self.save()?;
-        let verb = if yields { "uhold" } else { "release" };
-        let done = commands::call(commands::command("scontrol").args([verb, &id.to_string()]));
-        self.state.yields = yields || done.is_err_and(|error| error.is_transient);
-        self.save()
-    }
-
-    /// The present allocation. Any other of its name has come from a request that was thought lost.
-    fn find(&mut self, queue: &Queue) -> Result<Option<Entry>> {
-        let name = self.slurm_name();
-        let named = || queue.0.iter().filter(|entry| entry.name == name);
-        let ours = self.files.meeting()?.map(|meeting| meeting.allocation);
-        let id = ours.filter(|&id| named().any(|entry| entry.id == id)).or(self.state.id);
-        let id = id.or(named().map(|entry| entry.id).min());
-        if std::mem::replace(&mut self.state.id, id) != id {
-            self.save()?;
-        }
-        let twins = named().filter(|entry| Some(entry.id) != id && entry.state == "PENDING");
-        twins.filter(|entry| self.watch.may_cancel(entry.id)).for_each(|entry| cancel(entry.id));
-        // A slurmctld that has crashed can give a number out again. A user can rename a job.
-        let is_ours = |entry: &&Entry| entry.name == name || self.watch.is_beating();
-        Ok(id.and_then(|id| queue.get(id)).filter(is_ours).cloned())
-    }
-
-    fn submit(&mut self, database: &mut Database, poller: &mut Poller) -> Result<()> {
-        self.state.asked = true;
-        self.save()?;
-        let (mut excluded, quarantined) = self.records.unfit(database, &self.state.excluded)?;
+    fn submit(&mut self, database: &Database) -> Result<()> {
+        let (mut excluded, quarantined) = records::unfit(database, self.dispatch().excluded())?;
         let needs_nodes = !excluded.is_empty() || self.state.request.cpus.is_some();
         let known = needs_nodes.then(commands::all_nodes).transpose();
-        let (name, number) = (self.slurm_name(), self.state.number);
+        let (name, number) = (self.slurm_name(), self.dispatch().number());
         let answer = known.and_then(|known| {
             let known = known.unwrap_or_default();
             // Tasks can have more slots than any node has CPUs.
-            self.state.request.cpus.take_if(|cpus| known.values().all(|own| own < cpus));
+            self.state.request.cpus.take_if(|cpus| known.values().all(|count| count < cpus));
             let is_node = |name: &String| known.contains_key(name);
             let kept = excluded.iter().take(quarantined).filter(|name| is_node(name)).count();
             excluded.retain(is_node);
             loop {
                 let (home, uid, name, lock) = (&self.home, &*self.uid, &*name, &self.lock);
-                let is_short = !self.state.excluded.is_empty();
+                let is_short = !self.state.dispatch.excluded().is_empty();
                 let submission =
                     Submission { home, uid, number, name, excluded: &excluded, is_short, lock };
                 match self.state.request.submit(submission) {
@@ -286,100 +283,89 @@ impl Dispatcher {
                 }
             }
         });
-        (self.asked_at, self.watch) = (Instant::now(), Watch::new());
-        poller.hurry();
-        match answer {
+        let is_retry = self.dispatch().is_retry();
+        match &answer {
             Ok(id) => {
                 let without = if excluded.is_empty() { "" } else { ", without " };
                 self.records.say(&format!(
                     "asked Slurm for allocation {id}{without}{}",
                     excluded.join(", ")
                 ));
-                (self.state.id, self.waiting) = (Some(id), None);
-                self.save()?;
-                // Only if the site allows it, and only among this user's jobs.
-                let top =
-                    || commands::call(commands::command("scontrol").args(["top", &id.to_string()]));
-                drop(self.state.is_retry().then(top));
-                Ok(())
+                // This works only if the site allows it, and only among this user's jobs.
+                drop(is_retry.then(|| scontrol(&["top", &id.to_string()])));
             }
-            Err(error) if error.is_transient => {
-                self.asked_at += DOUBT_PAUSE;
-                self.wait_for(format!("waiting for Slurm: {error}"));
-                Ok(())
+            Err(error) if !(error.is_transient || is_retry) => {
+                self.refusal = Some(error.text.clone())
             }
-            Err(error) => {
-                self.refusal = (!self.state.is_retry()).then(|| error.text.clone());
-                self.fail(database, format!("Slurm refuses it: {error}"))
-            }
+            Err(_) => {}
         }
+        let answer = answer
+            .map_err(|error| SubmitError { text: error.text, is_transient: error.is_transient });
+        self.state.dispatch.handle_submitted(now(), answer);
+        Ok(())
     }
 
-    fn follow(
-        &mut self,
-        entry: &Entry,
-        has_ended: bool,
-        stop: Option<Stop>,
-        database: &mut Database,
-        poller: &mut Poller,
-    ) -> Result<()> {
-        let (id, is_running) = (entry.id, entry.state == "RUNNING");
-        let is_starved =
-            entry.state == "PENDING" && STARVED.iter().any(|own| entry.reason.starts_with(own));
-        self.watch.starved_at =
-            self.watch.starved_at.or(Some(Instant::now())).filter(|_| is_starved);
-        let is_hopeless = STARVED[2..].contains(&&*entry.reason);
-        let gives_in =
-            self.watch.starved_at.is_some_and(|at| is_hopeless || at.elapsed() > PICKY_FOR);
-        if gives_in && !self.state.excluded.is_empty() {
-            let (mut nodes, quarantined) = self.records.unfit(database, &[])?;
-            let known = commands::all_nodes().unwrap_or_default();
-            nodes.truncate(quarantined);
-            nodes.retain(|node| known.contains_key(node));
-            let update = [
-                format!("JobId={id}"),
-                format!("ExcNodeList={}", self.state.request.exclusions(&nodes)),
-            ];
-            let updated = commands::call(commands::command("scontrol").arg("update").args(update));
-            if !updated.is_err_and(|error| error.is_transient) {
-                self.records
-                    .say(&format!("allocation {id} may also have the nodes that have failed"));
-                self.state.excluded.clear();
-                self.save()?;
-            }
+    /// Keeps the allocation off quarantined nodes only.
+    fn widen(&mut self, database: &Database, id: u64) -> Result<()> {
+        let (mut nodes, quarantined) = records::unfit(database, &[])?;
+        let known = commands::all_nodes().unwrap_or_default();
+        nodes.truncate(quarantined);
+        nodes.retain(|node| known.contains_key(node));
+        let excluded = format!("ExcNodeList={}", self.state.request.exclusions(&nodes));
+        if !scontrol(&["update", &format!("JobId={id}"), &excluded])
+            .is_err_and(|error| error.is_transient)
+        {
+            self.records.say(&format!("allocation {id} may also have the nodes that have failed"));
+            self.state.dispatch.handle_widened();
         }
-        match &*entry.state {
-            "PENDING" if self.state.yields => self.wait_for(YIELDING.into()),
-            "PENDING" if entry.reason != "None" => {
-                self.wait_for(format!("allocation {id} waits in Slurm's queue ({})", entry.reason))
-            }
-            "PENDING" => {}
-            _ => self.waiting = None,
+        Ok(())
+    }
+
+    /// `None` if the job has recorded its own end.
+    fn aftermath(&self, database: &Database, ended: &Ended) -> Result<Option<Aftermath>> {
+        let report = database.report(&self.uid)?.filter(|report| !report.job.phase.has_ended());
+        let Some(report) = report else { return Ok(None) };
+        let (number, id) = (self.dispatch().number(), self.dispatch().id());
+        let name = id.map_or(format!("number {number}"), |id| id.to_string());
+        let mut doubted = Vec::new();
+        if let Some(rendezvous) =
+            self.files.rendezvous()?.filter(|found| Some(found.allocation) == id)
+        {
+            let (roll, unhealthy) =
+                (Roll::of(&self.files, &rendezvous), records::unhealthy(database)?);
+            doubted = rendezvous.nodes;
+            doubted.retain(|node| unhealthy.contains(node) || !roll.has_joined(node));
         }
-        if !is_running {
-            self.watch.excuse();
+        Ok(Some(Aftermath {
+            evidence: records::evidence(
+                &name,
+                ended.cause,
+                &report.job,
+                &self.files.output(number),
+            ),
+            doubted,
+            culprits: records::culprits(&report, self.dispatch().incidents_before()).collect(),
+            succeeded: report.job.tasks.map(|tasks| tasks.succeeded),
+            incident: report.job.incident_count + u32::from(!records::has_end_of(&report, number)),
+        }))
+    }
+
+    fn conclude(&mut self, database: &mut Database, how: Option<Stop>) -> Result<()> {
+        let request = &mut self.state.request;
+        self.files.revoke_credential();
+        self.records.conclude(database, how, request.ttl.filter(|_| request.served))?;
+        let is_suspended =
+            database.find(&self.uid)?.is_some_and(|job| job.summary.phase == Phase::Aborted);
+        // A server resumes a suspended job from its spec. No other needs it, and it may hold secrets.
+        if !(request.served && is_suspended) {
+            self.files.forget_spec()?;
+            request.command_line = None;
         }
-        let is_lost =
-            is_running && !has_ended && self.watch.is_lost(entry, self.state.request.silence);
-        if is_lost && !std::mem::replace(&mut self.state.lost, true) {
-            self.state.excluded.push(entry.batch_host.clone());
-            return self.save();
-        }
-        // A script that is alive stops by itself, with time to save.
-        let is_unwanted = self.state.lost || (stop.is_some() && !self.watch.has_begun());
-        if (is_unwanted || self.watch.lingers()) && self.watch.may_cancel(id) {
-            cancel(id);
-            poller.hurry();
-        }
-        // Slurm does not say why a job has ended while it is COMPLETING.
-        match entry.state == "COMPLETING" && self.watch.completing_for() > COMPLETING_MAX {
-            true => self.judge(database, Some(entry), stop, poller),
-            false => Ok(()),
-        }
+        self.state.dispatch.handle_concluded();
+        Ok(())
     }
 }
 
-/// If this fails, the allocation is seen to be alive, and it is tried again.
-fn cancel(id: u64) {
-    let _ = commands::call(commands::command("scancel").arg(id.to_string()));
+fn scontrol(words: &[&str]) -> std::result::Result<String, commands::Error> {
+    commands::call(commands::command("scontrol").args(words))
 }

@@ -4,18 +4,16 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use remuster_controller::wall_clock;
 use remuster_core::diagnosis::Finding;
 use remuster_core::health::{Evidence, Ledger, State, Subject};
 use remuster_core::journal::Journal;
-use remuster_core::model::record::{
-    Action, Class, Incident, Kind, Phase, Report, Summary, printable,
-};
+use remuster_core::model::record::{Action, Class, Incident, Phase, Report, Summary, printable};
 use remuster_store::log::{Record, Source, Writer};
+use remuster_store::wall_clock;
 use remuster_store::{Changes, Database, Home};
 
-use super::verdict::Cause;
-use super::{Result, Stop};
+use super::Result;
+use remuster_core::model::allocation::{Cause, Stop};
 
 /// A dispatcher says a few lines for each allocation.
 const LOG_BYTES_MAX: u64 = 16 << 20;
@@ -57,12 +55,35 @@ pub fn culprits(report: &Report, seen: u32) -> impl Iterator<Item = String> {
     report.incidents.iter().filter(is_nodes).flat_map(|incident| incident.nodes.iter().cloned())
 }
 
-/// Those of which the ledger knows something bad. It does not hold them all, if they are many.
-pub fn doubted(database: &Database) -> Result<BTreeSet<String>> {
+/// The nodes of which the ledger knows something bad. It does not hold them all, if they are many.
+pub fn unhealthy(database: &Database) -> Result<BTreeSet<String>> {
     let (mut ledger, now) = (Ledger::default(), wall_clock());
     database.load_ledger(&mut ledger)?;
     let doubted = ledger.entries().filter(|(_, health)| health.state(now) != State::Healthy);
     Ok(doubted.map(|(subject, _)| subject.node.clone()).collect())
+}
+
+/// The nodes to keep the job off, and how many of the first of them are quarantined.
+pub fn unfit(database: &Database, failed: &[String]) -> Result<(Vec<String>, usize)> {
+    let (mut ledger, now) = (Ledger::default(), wall_clock());
+    database.load_ledger(&mut ledger)?;
+    let that_are = |state| {
+        let found = ledger.entries().filter(move |(_, health)| health.state(now) == state);
+        found.map(|(subject, _)| subject)
+    };
+    let (whole, devices): (Vec<_>, Vec<_>) =
+        that_are(State::Quarantined).partition(|own| own.device.is_none());
+    let doubted = devices.into_iter().chain(that_are(State::Held)).map(|own| &own.node);
+    let mut nodes: Vec<String> = whole.iter().map(|own| own.node.clone()).collect();
+    for node in doubted.filter(|node| !failed.contains(node)).chain(failed) {
+        nodes.extend((!nodes.contains(node)).then(|| node.clone()));
+    }
+    Ok((nodes, whole.len()))
+}
+
+/// Whether the end of the allocation with this number has been recorded, as by an earlier dispatcher.
+pub fn has_end_of(report: &Report, allocation: u32) -> bool {
+    report.incidents.last().is_some_and(|last| last.allocation == Some(allocation))
 }
 
 /// Stores what the journal has added, with this summary.
@@ -86,55 +107,35 @@ impl Records {
         let _ = self.log.append(&record);
     }
 
-    /// The nodes to keep the job off, and how many of the first of them are quarantined.
-    pub fn unfit(&self, database: &Database, failed: &[String]) -> Result<(Vec<String>, usize)> {
-        let (mut ledger, now) = (Ledger::default(), wall_clock());
-        database.load_ledger(&mut ledger)?;
-        let that_are = |state| {
-            let found = ledger.entries().filter(move |(_, health)| health.state(now) == state);
-            found.map(|(subject, _)| subject)
-        };
-        let (whole, devices): (Vec<_>, Vec<_>) =
-            that_are(State::Quarantined).partition(|own| own.device.is_none());
-        let doubted = devices.into_iter().chain(that_are(State::Held)).map(|own| &own.node);
-        let mut nodes: Vec<String> = whole.iter().map(|own| own.node.clone()).collect();
-        for node in doubted.filter(|node| !failed.contains(node)).chain(failed) {
-            nodes.extend((!nodes.contains(node)).then(|| node.clone()));
-        }
-        Ok((nodes, whole.len()))
-    }
-
-    /// Records the end of an allocation, with the node that was lost if it ended so, and how long
-    /// ago that was. Returns the number of that incident.
+    /// Records the end of an allocation, with the node that was lost if it ended so.
     pub fn note(
         &mut self,
         database: &mut Database,
-        report: Report,
         allocation: u32,
-        (cause, evidence, node, ago): (Cause, &str, Option<String>, Duration),
+        finding: Finding,
+        node: Option<String>,
         goes_on: bool,
-    ) -> Result<u32> {
+    ) -> Result<()> {
+        let report = database.report(&self.uid)?.filter(|report| !has_end_of(report, allocation));
+        let Some(report) = report else { return Ok(()) };
         let now = wall_clock();
-        self.attempt = report.job.attempts.saturating_sub(1);
-        // An earlier dispatcher may have got this far.
-        if report.incidents.last().is_some_and(|last| last.allocation == Some(allocation)) {
-            return Ok(report.job.incident_count);
-        }
         if let Some(node) = &node {
             let mut ledger = Ledger::default();
             database.load_ledger(&mut ledger)?;
-            ledger.record_fault(now, Subject::node(node), Evidence::Strong, evidence, false);
+            ledger.record_fault(
+                now,
+                Subject::node(node),
+                Evidence::Strong,
+                &finding.evidence,
+                false,
+            );
             database.save_ledger(&ledger)?;
         }
-        let (kind, class) = match cause {
-            Cause::TimeLimit | Cause::Preempted => (Kind::Preempted, Class::Planned),
-            _ => (Kind::Node, Class::Node),
-        };
+        let news = format!("{}; asking for another", finding.evidence);
         let mut journal = Journal::reopened(now, &report);
-        let incident =
-            journal.draft(now, Finding::new(kind, class, evidence.to_owned(), ago), node);
+        let incident = journal.draft(now, finding, node);
+        self.attempt = incident.attempt;
         let action = if goes_on { Action::Restart } else { Action::Fail };
-        let number = incident.number;
         journal.end_allocation(Incident { action, allocation: Some(allocation), ..incident });
         let summary = Summary {
             phase: Phase::Restarting,
@@ -143,7 +144,11 @@ impl Records {
             spares: Vec::new(),
             ..report.job
         };
-        amend(database, journal, summary).map(|()| number)
+        amend(database, journal, summary)?;
+        if goes_on {
+            self.say(&news);
+        }
+        Ok(())
     }
 
     /// Unless the job has recorded its own end, it ends as `how` says.

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
+use remuster_core::job::dispatch::Limits;
 use remuster_store::{Home, Keeper, write_whole};
 use serde::{Deserialize, Serialize};
 
 use crate::commands::{self, Error};
-use crate::files::{Files, Invocation};
+use crate::files::{CommandLine, Files};
 
 /// All that varies reaches it as arguments.
 const SCRIPT: &str =
@@ -55,7 +56,15 @@ const KEPT: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"];
 /// This is stored: fields may be added, with a default, but never renamed or removed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
-    pub invocation: Invocation,
+    /// Where the job runs.
+    #[serde(default)]
+    pub directory: OsString,
+    /// How long a server keeps the job after its end.
+    #[serde(default)]
+    pub ttl: Option<Duration>,
+    /// Present for a job that an earlier remuster began, whose allocation may still be reading it.
+    #[serde(rename = "invocation", default, skip_serializing_if = "Option::is_none")]
+    pub command_line: Option<CommandLine>,
     /// The least and the most.
     pub nodes: (u32, u32),
     /// As few as will do, once some have failed.
@@ -124,6 +133,10 @@ pub(super) struct Submission<'a> {
 }
 
 impl Request {
+    pub(super) fn limits(&self) -> Limits {
+        Limits { silence: self.silence, allocations_max: self.allocations_max, served: self.served }
+    }
+
     pub fn keeper(&self) -> Keeper {
         if self.served { Keeper::Server } else { Keeper::Dispatcher }
     }
@@ -174,9 +187,7 @@ impl Request {
         sbatch.arg(format!("--signal=B:USR1@{}", self.warning.as_secs().clamp(1, u16::MAX.into())));
         sbatch.args(["--no-kill", "--no-requeue", "--parsable", "--output=/dev/null"]);
         sbatch.arg(
-            [OsString::from("--chdir="), self.invocation.directory.clone()]
-                .into_iter()
-                .collect::<OsString>(),
+            [OsString::from("--chdir="), self.directory.clone()].into_iter().collect::<OsString>(),
         );
         sbatch.args([files.path("script"), home.path().into(), files.output(number)]);
         sbatch.arg(program().map_err(failed)?).args(["allocation", uid, &number.to_string()]);

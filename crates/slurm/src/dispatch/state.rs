@@ -3,84 +3,44 @@
 use std::io;
 use std::path::PathBuf;
 
-use remuster_core::model::record::{Phase, Summary};
-use remuster_core::{Signal, Time};
+use remuster_core::job::dispatch::Dispatch;
+use remuster_core::model::record::Summary;
 use remuster_store::{Database, Home, read_json, write_json};
 use serde::{Deserialize, Serialize};
 
-use super::verdict::Budget;
 use super::{Request, Result};
 use crate::files::Files;
 
 /// This is stored: fields may be added, with a default, but never renamed or removed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     pub request: Request,
     /// The job's first attempt under this request.
     pub since: u32,
-    /// Of the present allocation, and of the last one before this request.
-    pub number: u32,
-    pub(super) before: u32,
-    /// It may have been asked for.
-    pub(super) asked: bool,
-    pub(super) id: Option<u64>,
-    pub(super) not_before: Time,
-    /// It has been given up, for its silence.
-    pub(super) lost: bool,
-    /// It may be on hold in Slurm's queue, for the sake of another job's.
-    pub(super) yields: bool,
-    /// The job's incidents and finished tasks before it.
-    pub(super) incidents: u32,
-    pub(super) succeeded: u32,
-    pub(super) budget: Budget,
-    /// The nodes that have failed this job, the latest last.
-    pub(super) excluded: Vec<String>,
-    pub concluded: bool,
-}
-
-/// What somebody wants of a job.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Stop {
-    pub phase: Phase,
-    pub reason: String,
-    pub signal: Option<Signal>,
+    #[serde(flatten)]
+    pub dispatch: Dispatch,
 }
 
 impl State {
     pub fn read(home: &Home, uid: &str) -> io::Result<Option<State>> {
-        read_json(&Files::of(home, uid).path("dispatch"))
-    }
-
-    /// Takes the secrets out of what is stored for a job that is over, which may have no dispatcher.
-    pub fn drop_secrets(home: &Home, uid: &str) -> io::Result<()> {
-        let Some(mut state) = State::read(home, uid)? else { return Ok(()) };
-        let blanked = state.request.invocation.without_secrets();
-        if blanked == state.request.invocation {
-            return Ok(());
+        let mut state: Option<State> = read_json(&Files::of(home, uid).path("dispatch"))?;
+        if let Some(State { request, .. }) = &mut state
+            && let Some(command_line) = &request.command_line
+        {
+            request.directory.clone_from(&command_line.directory);
+            request.ttl = command_line.manifest.as_ref().and_then(|manifest| manifest.ttl);
         }
-        state.request.invocation = blanked;
-        write_json(&Files::of(home, uid).path("dispatch"), &state)
+        Ok(state)
     }
 
-    /// Whether this allocation is still the one to run the job.
-    pub fn wants(&self, home: &Home, uid: &str, number: u32) -> bool {
-        self.number == number && !(self.concluded || self.lost) && Stop::read(home, uid).is_none()
-    }
-
-    /// Whether it has had an allocation, and waits for another.
-    pub(super) fn is_retry(&self) -> bool {
-        self.number > self.before + 1
-    }
-}
-
-impl Stop {
-    /// Any process may ask. The job's dispatcher carries it out, and so does its allocation.
-    pub fn ask(&self, home: &Home, uid: &str) -> io::Result<()> {
-        write_json(&Files::of(home, uid).path("stop"), self)
-    }
-
-    pub fn read(home: &Home, uid: &str) -> Option<Stop> {
-        read_json(&Files::of(home, uid).path("stop")).ok().flatten()
+    /// Deletes the spec of a suspended job that has been cancelled, and so has no dispatcher.
+    pub fn forget_spec(mut self, home: &Home, uid: &str) -> io::Result<()> {
+        let files = Files::of(home, uid);
+        files.forget_spec()?;
+        match self.request.command_line.take() {
+            Some(_) => write_json(&files.path("dispatch"), &self),
+            None => Ok(()),
+        }
     }
 }
 
@@ -89,12 +49,17 @@ pub(super) fn index_of(home: &Home) -> PathBuf {
     home.path().join("dispatched")
 }
 
+pub fn unconcluded_uids(home: &Home) -> impl Iterator<Item = String> {
+    let entries = std::fs::read_dir(index_of(home)).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+}
+
 /// The jobs that still need a dispatcher, if only to tell of their end. The oldest come first.
 pub fn unconcluded(home: &Home, database: &Database) -> Result<Vec<(Summary, State)>> {
     let mut jobs = Vec::new();
-    for entry in std::fs::read_dir(index_of(home)).into_iter().flatten() {
-        let uid = entry?.file_name().to_string_lossy().into_owned();
-        let state = State::read(home, &uid).ok().flatten().filter(|state| !state.concluded);
+    for uid in unconcluded_uids(home) {
+        let state =
+            State::read(home, &uid).ok().flatten().filter(|state| !state.dispatch.is_concluded());
         jobs.extend(database.report(&uid)?.map(|report| report.job).zip(state));
     }
     jobs.sort_by_key(|(job, _)| job.created_at_ms);

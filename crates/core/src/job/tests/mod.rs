@@ -16,7 +16,7 @@ use crate::model::node::End;
 use crate::model::placement::{Placement, Slot};
 use crate::model::pod::Eviction;
 use crate::model::pod::{Failure, PodPhase, PodStatus};
-use crate::model::record::{Incident, Phase};
+use crate::model::record::{Incident, Phase, PodSummary};
 use crate::model::submission::Submission;
 use crate::{Context, Effect, Time};
 
@@ -66,6 +66,7 @@ struct World {
     /// The name of each pod that was created, without the job's.
     created: Vec<String>,
     incidents: BTreeMap<u32, Incident>,
+    finished: BTreeMap<Slot, PodSummary>,
     stored: String,
 }
 
@@ -87,6 +88,7 @@ impl World {
             pods,
             created,
             incidents,
+            finished: BTreeMap::new(),
             stored,
         };
         world.feed(|job, cx| job.handle_loaded(cx));
@@ -131,6 +133,8 @@ impl World {
                 );
             }
             Effect::Delete { serial } => self.pods.get_mut(&serial).unwrap().doomed = true,
+            Effect::PodFinished(pod) => drop(self.finished.insert(pod.slot(), pod)),
+            Effect::PodReset(slot) => drop(self.finished.remove(&slot)),
             Effect::Ask(slots) => self.asks = slots,
             Effect::Released(slots) => {
                 assert!(

@@ -38,10 +38,7 @@ fn enough_successes_stop_the_rest() {
     world.exit("a-1", 0);
     assert_eq!(world.phase(), Phase::Completing);
     world.settle();
-    assert_eq!(
-        (world.phase(), world.held.len(), world.job.summary().pods.len()),
-        (Phase::Completed, 0, 1)
-    );
+    assert_eq!((world.phase(), world.held.len(), world.finished.len()), (Phase::Completed, 0, 1));
 }
 
 fn dependent(any: bool) -> World {

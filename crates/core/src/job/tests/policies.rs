@@ -49,7 +49,7 @@ fn three_is_three_runs_and_each_fault_costs_one_restart() {
     }
     let summary = world.job.summary();
     assert_eq!(
-        (summary.phase, summary.retries_used, summary.pods[0].exit_code),
+        (summary.phase, summary.retries_used, world.finished.values().next().unwrap().exit_code),
         (Phase::Failed, 2, Some(1))
     );
     let incidents =

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Gang, Stage};
 use crate::Signal;
 use crate::WorkContext;
@@ -36,13 +34,6 @@ impl Ending {
     pub(super) fn stranded(reason: String) -> Ending {
         Ending::Failed { reason, stranded: true }
     }
-}
-
-/// How far a job had come when it failed for lack of nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stranded {
-    Unbegun,
-    Midway,
 }
 
 impl Gang {

@@ -283,7 +283,9 @@ impl Gang {
         if !self.options().allow(Strategy::Dump) {
             return false;
         }
-        if self.outage.pending().is_none() {
+        let is_suspension =
+            cx.journal.attempt().is_some_and(|attempt| attempt.suspension.is_some());
+        if self.outage.pending().is_none() && !is_suspension {
             let evidence = format!("the job was sent {signal}");
             let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
             let incident = cx.journal.draft(cx.now, finding, None);

@@ -80,8 +80,9 @@ impl Gang {
         self.advance(cx);
     }
 
-    /// The time from now until the next attempt is paused time, and no fault's downtime.
-    pub(crate) fn handle_paused(&mut self, cx: &mut WorkContext<'_>) {
+    /// The job is being suspended. The time from now until its next attempt is paused time, and no
+    /// fault's downtime.
+    pub fn handle_paused(&mut self, cx: &mut WorkContext<'_>) {
         cx.journal.suspend(cx.now);
         self.outage.close(cx, cx.now);
     }

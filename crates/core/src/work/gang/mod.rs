@@ -36,7 +36,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use self::attempt::AttemptTracker;
-pub use self::ending::Stranded;
 use self::ending::{Ending, Next};
 pub(crate) use self::hosted::StandDown;
 use self::keepers::Keepers;

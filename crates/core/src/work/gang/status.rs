@@ -1,7 +1,8 @@
 //! What a gang tells of itself.
 
 use super::round::Round;
-use super::{Ending, Gang, Next, Stage, Stranded};
+use super::{Ending, Gang, Next, Stage};
+use crate::model::allocation::Stranded;
 use crate::model::node::{NodeId, NodeStatus};
 use crate::model::record::{Phase, Summary};
 use crate::model::spec::JobSpec;

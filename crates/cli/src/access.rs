@@ -1,0 +1,88 @@
+//! How people reach a server or a dashboard: its port, its token, and the link that opens it.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::process::Command;
+
+use remuster_launcher::{Error, Result, fresh_secret, say};
+use remuster_store::{Bearer, Home};
+use remuster_web::api::{Keys, dashboard_key};
+use remuster_web::dashboard::Dashboard;
+
+const DASHBOARD_PORT_DEFAULT: u16 = 7410;
+const TOKEN_CHARS_MIN: usize = 16;
+
+/// With no wish, the usual port of this machine, or else a free one.
+pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
+    let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, usual).into());
+    let bound = match TcpListener::bind(address) {
+        Err(error) if wanted.is_none() && error.kind() == ErrorKind::AddrInUse => {
+            TcpListener::bind((address.ip(), 0))
+        }
+        bound => bound,
+    };
+    bound.map_err(|error| {
+        Error::input(format!("cannot listen on {address}: {error}"), "choose another --listen")
+    })
+}
+
+/// A browser sends nothing that follows `#`, so no proxy logs the key.
+pub fn link(url: &str, token: &str) -> String {
+    format!("{}/#key={}", url.trim_end_matches('/'), dashboard_key(token))
+}
+
+/// A dashboard with no server.
+pub struct LoneDashboard {
+    /// Its key is good for this process only, since a job's output is seldom kept secret.
+    pub link: String,
+    keys: Keys,
+    listener: TcpListener,
+    home: Home,
+}
+
+impl LoneDashboard {
+    pub fn open(address: Option<SocketAddr>, home: &Home) -> Result<LoneDashboard> {
+        let listener = bind(address, DASHBOARD_PORT_DEFAULT)?;
+        let (address, fresh) = (listener.local_addr()?, fresh_secret());
+        if !address.ip().is_loopback() {
+            say(
+                "remuster: WARNING: the dashboard is not encrypted; keep it to a network that you trust",
+            );
+        }
+        let url = match address.ip().is_unspecified() {
+            true => format!("http://{}:{}", remuster_store::host_name(), address.port()),
+            false => format!("http://{address}"),
+        };
+        let keys = Keys::new(&[&fresh, &token_of(home)?], owner(), None);
+        Ok(LoneDashboard { link: link(&url, &fresh), keys, listener, home: home.clone() })
+    }
+
+    pub async fn serve(self) -> io::Result<()> {
+        Dashboard::new(self.home, None, None).serve(self.keys, self.listener).await
+    }
+}
+
+/// The token of the user who runs the server, made on first use.
+pub fn token_of(home: &Home) -> Result<String> {
+    let path = home.token_path();
+    let text = home.secret(&path, &fresh_secret()).map_err(|error| Error::home(home, error))?;
+    let token = text.trim_start_matches('\u{feff}').trim();
+    if token.len() < TOKEN_CHARS_MIN {
+        let cause =
+            format!("the token in {} is shorter than {TOKEN_CHARS_MIN} characters", path.display());
+        return Err(Error::input(cause, "delete the file, and a new one is made"));
+    }
+    Ok(token.to_owned())
+}
+
+/// The user who runs this process. `id` also knows those of LDAP and the like.
+pub fn owner() -> Bearer {
+    let ask = |flag| {
+        let output = Command::new("id").arg(flag).output().ok()?;
+        Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+            .filter(|text| !text.is_empty())
+    };
+    let user = ask("-un").unwrap_or_else(|| rustix::process::geteuid().as_raw().to_string());
+    let groups = ask("-Gn").unwrap_or_default().split_whitespace().map(str::to_owned).collect();
+    Bearer { user, groups, admin: true }
+}

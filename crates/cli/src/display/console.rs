@@ -1,0 +1,275 @@
+//! Shows each task's output whole when it has ended, and a bar for their progress.
+//!
+//! All of it comes from the job's log, so it works wherever the tasks run. A file or a pipe also
+//! gets what succeeded before the job was resumed, so that exit code 0 means that it has everything.
+
+use std::collections::BTreeSet;
+use std::io::{self, IsTerminal, Read, Write};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use remuster_agent::signals;
+use remuster_core::Signal;
+use remuster_core::model::record::Summary;
+use remuster_slurm::dispatch::State;
+use remuster_store::log::{Entry, Found, Mark, Record, Run, Runs, Source};
+use remuster_store::tasks::Numbers;
+use remuster_store::{Database, Home};
+
+use super::printed::{Output, Printed};
+use crate::display::describe::counted;
+use remuster_launcher::say;
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const BAR: &str = "{wide_bar} {human_pos}/{human_len}{msg}  {elapsed}, {eta} left";
+
+pub struct Console {
+    close: mpsc::Sender<()>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+struct Tally {
+    numbers: Numbers,
+    /// Each task's result, by its number.
+    marks: Vec<Option<Mark>>,
+    ended: u64,
+    failed: u64,
+}
+
+impl Tally {
+    /// Returns the task's number, if this is a result that it did not have.
+    fn note(&mut self, id: u32, mark: Mark) -> Option<u32> {
+        let number =
+            self.numbers.of(id).filter(|_| matches!(mark, Mark::Succeeded | Mark::Failed))?;
+        let known =
+            self.marks.get_mut(number as usize).filter(|own| **own != Some(Mark::Succeeded))?;
+        let before = known.replace(mark);
+        self.ended += u64::from(before.is_none());
+        self.failed = self.failed + u64::from(mark == Mark::Failed) - u64::from(before.is_some());
+        Some(number)
+    }
+}
+
+impl Console {
+    pub fn open(home: &Home, uid: &str) -> io::Result<Console> {
+        let (numbers, mut runs) =
+            (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
+        let total = numbers.count().unwrap_or(0);
+        let mut tally = Tally { numbers, marks: vec![None; total], ended: 0, failed: 0 };
+        // A job on Slurm may have run on without a dispatcher, and can still take a success back.
+        let has_begun =
+            |state: State| summary(home, uid).is_none_or(|job| job.attempts > state.since);
+        let is_live = State::read(home, uid)?
+            .filter(|own| !own.dispatch.is_concluded())
+            .is_some_and(has_begun);
+        let earlier = earlier_results(&mut runs, &mut tally, is_live)?;
+        let style = ProgressStyle::with_template(BAR).map_err(io::Error::other)?;
+        let bar = ProgressBar::new(total as u64).with_style(style).with_position(tally.ended);
+        let (bar, (close, closed)) = (bar.with_finish(ProgressFinish::AndClear), mpsc::channel());
+        bar.reset_eta();
+        let (output, printed) = Output::open(&home.job(uid))?;
+        let (home, uid) = (home.clone(), uid.to_owned());
+        let follow = move || {
+            let mut printer = Printer { bar: &bar, output, lost: None };
+            show_earlier(&mut runs, earlier, printed, &mut printer)?;
+            let mut is_last = false;
+            while !is_last {
+                is_last = closed.recv_timeout(LOOK_EVERY) != Err(RecvTimeoutError::Timeout);
+                show(&mut runs, &mut tally, &mut printer, is_last)?;
+                let failed = Some(tally.failed).filter(|&count| count > 0);
+                bar.set_message(
+                    failed.map(|count| format!(", {count} failed")).unwrap_or_default(),
+                );
+                bar.set_position(tally.ended);
+            }
+            // A reader such as `head` has had all that it wants.
+            let lost = printer.lost.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+            lost.map_or_else(|| check_none_is_missing(&home, &uid, &tally), Err)
+        };
+        Ok(Console { close, thread: std::thread::Builder::new().spawn(follow)? })
+    }
+
+    /// Shows the rest, for however long its reader takes. So from here on, signals end this process.
+    pub fn finish(self) -> io::Result<()> {
+        signals::restore(Signal::ENDING);
+        drop(self.close);
+        let shown = self.thread.join().unwrap_or(Ok(()));
+        shown.map_err(|error| {
+            io::Error::other(format!(
+                "not all output was printed ({error}); the same command with this job's --name prints it all"
+            ))
+        })
+    }
+}
+
+/// Counts what has succeeded so far. Returns what is to be printed of that, by the tasks' numbers.
+fn earlier_results(
+    runs: &mut Runs,
+    tally: &mut Tally,
+    is_live: bool,
+) -> io::Result<Vec<(u32, Run)>> {
+    let (is_wanted, mut results, mut damaged) =
+        (!io::stdout().is_terminal(), Vec::new(), BTreeSet::new());
+    runs.scan(!is_live, |_, found| {
+        let Found::Run(run) = found else { return Ok(()) };
+        match run.mark {
+            Some(mark @ Mark::Succeeded) => {
+                let number = tally.note(run.task, mark).filter(|_| is_wanted && run.has_output());
+                results.extend(number.zip(Some(run)));
+            }
+            Some(Mark::Damaged) => damaged.extend(tally.numbers.of(run.task)),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    if tally.ended > 0 {
+        let Tally { ended, marks, .. } = &tally;
+        say(&format!("remuster: resuming; {ended} of {} tasks have succeeded before", marks.len()));
+    }
+    damaged.retain(|&number| tally.marks.get(number as usize) == Some(&None));
+    if !damaged.is_empty() {
+        let tasks = counted(damaged.len() as u32, "task");
+        say(&format!("remuster: running {tasks} again, whose stored output is damaged"));
+    }
+    results.sort_by_key(|(number, _)| *number);
+    Ok(results)
+}
+
+/// Leaves out the tasks whose output is in the file already, and completes one that was cut short.
+fn show_earlier(
+    runs: &mut Runs,
+    mut earlier: Vec<(u32, Run)>,
+    mut printed: Option<Printed>,
+    printer: &mut Printer,
+) -> io::Result<()> {
+    let last_task = printed.as_ref().and_then(|printed| printed.last_task);
+    earlier.sort_by_key(|(_, run)| Some(run.task) != last_task);
+    for (number, run) in earlier {
+        let copy = printed.as_mut().and_then(|printed| printed.of_task(run.task));
+        match copy.map_or(Ok(Likeness::Other), |copy| compare(copy, runs, &run, number))? {
+            Likeness::Whole => {}
+            Likeness::Start(bytes) if Some(run.task) == last_task => {
+                printer.print(runs, &run, number, Part::StdoutAfter(bytes))?
+            }
+            _ => printer.print(runs, &run, number, Part::StdoutAfter(0))?,
+        }
+    }
+    Ok(())
+}
+
+/// What a file has of a task's standard output.
+#[derive(Clone, Copy, PartialEq)]
+enum Likeness {
+    Whole,
+    /// This many of its first bytes.
+    Start(usize),
+    Other,
+}
+
+fn compare(mut copy: impl Read, runs: &mut Runs, run: &Run, number: u32) -> io::Result<Likeness> {
+    let (mut likeness, mut count, mut found) = (Likeness::Whole, 0, Vec::new());
+    runs.replay(run, number, |entry| {
+        if let Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) = entry
+            && likeness == Likeness::Whole
+        {
+            found.clear();
+            count += copy.by_ref().take(bytes.len() as u64).read_to_end(&mut found)?;
+            if found != bytes {
+                let is_start = bytes.starts_with(&found);
+                likeness = if is_start { Likeness::Start(count) } else { Likeness::Other };
+            }
+        }
+        Ok(())
+    })?;
+    Ok(likeness)
+}
+
+fn summary(home: &Home, uid: &str) -> Option<Summary> {
+    Some(Database::open_existing(home).ok()??.report(uid).ok()??.job)
+}
+
+/// The controller counts what the nodes report, so it knows of results that the log has lost.
+fn check_none_is_missing(home: &Home, uid: &str, tally: &Tally) -> io::Result<()> {
+    let reported = summary(home, uid).and_then(|job| job.tasks).map_or(0, |tasks| tasks.succeeded);
+    match u64::from(reported).saturating_sub(tally.ended - tally.failed) {
+        0 => Ok(()),
+        missing => Err(io::Error::other(format!(
+            "the stored output of {} is damaged or gone",
+            counted(missing as u32, "task")
+        ))),
+    }
+}
+
+fn show(
+    runs: &mut Runs,
+    tally: &mut Tally,
+    printer: &mut Printer,
+    is_last: bool,
+) -> io::Result<()> {
+    runs.scan(is_last, |runs, found| match found {
+        Found::Notice(record) => {
+            printer.print_stderr(&record.bytes);
+            Ok(())
+        }
+        Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
+            Some(number) if run.has_output() => printer.print(runs, &run, number, Part::All),
+            _ => Ok(()),
+        },
+    })?;
+    printer.flush();
+    Ok(())
+}
+
+/// Standard output gets only that of the tasks that have succeeded, and nothing once some is lost.
+struct Printer<'a> {
+    bar: &'a ProgressBar,
+    output: Output,
+    lost: Option<io::Error>,
+}
+
+/// How much of a task's output to print.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    All,
+    /// Standard output, but for this many of its first bytes.
+    StdoutAfter(usize),
+}
+
+impl Printer<'_> {
+    fn print(&mut self, runs: &mut Runs, run: &Run, number: u32, part: Part) -> io::Result<()> {
+        let mut to_skip = if let Part::StdoutAfter(bytes) = part { bytes } else { 0 };
+        let mut is_first = to_skip == 0;
+        runs.replay(run, number, |entry| {
+            match entry {
+                Entry::Record(Record { source: Source::Stdout { .. }, bytes, .. }) => {
+                    let (skipped, rest) = bytes.split_at(to_skip.min(bytes.len()));
+                    to_skip -= skipped.len();
+                    if self.lost.is_none()
+                        && !rest.is_empty()
+                        && self.output.add(run.task, std::mem::take(&mut is_first), rest)
+                    {
+                        self.flush();
+                    }
+                }
+                Entry::Record(record) | Entry::Partial(record) if part == Part::All => {
+                    self.print_stderr(&record.bytes)
+                }
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    fn print_stderr(&mut self, bytes: &[u8]) {
+        self.flush();
+        let _ = self.bar.suspend(|| io::stderr().write_all(bytes));
+    }
+
+    fn flush(&mut self) {
+        if self.lost.is_none() && !self.output.is_flushed() {
+            self.lost = self.bar.suspend(|| self.output.flush()).err();
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Gives a spec to the jobs on Slurm for which an earlier remuster has stored a command line.
+//!
+//! This migration is here because only the command can read flags. It adds a file and changes none,
+//! since an allocation of that remuster may still be running.
+
+use std::ffi::OsString;
+
+use clap::Parser;
+use remuster_core::model::launch::LaunchSpec;
+use remuster_slurm::dispatch::{State, unconcluded_uids};
+use remuster_slurm::files::{CommandLine, Files};
+use remuster_store::Home;
+
+use crate::run;
+
+#[derive(Parser)]
+enum Stored {
+    Run(Box<run::Flags>),
+    Batch(Box<run::batch::Args>),
+}
+
+/// Migrates every job that a dispatcher has yet to conclude.
+pub fn dispatched_jobs(home: &Home) {
+    unconcluded_uids(home).for_each(|uid| slurm_job(home, &uid));
+}
+
+/// A job that cannot be migrated is left as it is, and whatever needs its spec says that it has none.
+pub fn slurm_job(home: &Home, uid: &str) {
+    let files = Files::of(home, uid);
+    if !matches!(files.spec(), Ok(None)) {
+        return;
+    }
+    let dispatched =
+        State::read(home, uid).ok().flatten().and_then(|state| state.request.command_line);
+    let command_line = dispatched.or_else(|| files.rendezvous().ok()??.command_line);
+    if let Some(spec) = command_line.and_then(spec_of) {
+        let _ = files.set_spec(&spec);
+    }
+}
+
+fn spec_of(CommandLine { arguments, directory, manifest }: CommandLine) -> Option<LaunchSpec> {
+    let spec =
+        match Stored::try_parse_from([OsString::from("remuster")].into_iter().chain(arguments))
+            .ok()?
+        {
+            Stored::Run(flags) => flags.to_spec(),
+            Stored::Batch(args) => args.to_spec(),
+        };
+    Some(
+        manifest
+            .into_iter()
+            .fold(LaunchSpec { directory, ..spec.ok()? }, LaunchSpec::with_manifest),
+    )
+}

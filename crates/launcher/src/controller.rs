@@ -1,0 +1,102 @@
+//! The controller's process, which a launcher starts and starts again.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::net::UnixStream;
+
+use remuster_agent::descriptors;
+use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
+use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
+use remuster_controller::{Controller, Doors, Interrupt, Outcome};
+use remuster_core::Signal;
+use remuster_protocol::secret::Tls;
+use remuster_store::{Database, Home};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::error::{Error, Result};
+use crate::process::{inherited, runtime};
+
+/// The first line that the launcher sends. After it, each line is an [`Interrupt`]. The controller answers with heartbeats,
+/// and with the outcome once the launcher has closed its side.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ControllerConfig {
+    pub home: OsString,
+    pub job: String,
+    pub log_bytes_max: u64,
+    pub local_listeners: Vec<RawFd>,
+    /// With the secret.
+    pub remote_listener: Option<(RawFd, String)>,
+}
+
+pub fn main(launcher_fd: RawFd) -> Result<()> {
+    let launcher = UnixStream::from(inherited(launcher_fd)?);
+    launcher.set_nonblocking(true)?;
+    descriptors::raise_limit();
+    runtime(c"remuster-ctl")?.block_on(async {
+        // A scheduler may signal every process of a job. The controller must stay to record the end.
+        let _ignored = Signals::catch(Signal::ENDING.into_iter().chain([
+            Signal::USR1,
+            Signal::USR2,
+            FILE_TOO_LARGE,
+        ]))?;
+        let (reader, mut writer) = tokio::net::UnixStream::from_std(launcher)?.into_split();
+        let mut lines = BufReader::new(reader).lines();
+        let config = serde_json::from_str(&lines.next_line().await?.unwrap_or_default())
+            .map_err(io::Error::from)?;
+
+        let ((interrupt, interrupts), (end, ended)) = (mpsc::channel(4), oneshot::channel());
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                interrupt.send(serde_json::from_str(&line).ok()?).await.ok()?;
+            }
+            Some(())
+        });
+        let beat = async {
+            let (mut heartbeat, mut beat, mut ended) =
+                (Heartbeat::default(), Beat::default(), ended);
+            loop {
+                heartbeat.send(writer.as_ref(), beat);
+                tokio::select! {
+                    _ = &mut ended, if !beat.job_ended => beat.job_ended = true,
+                    () = tokio::time::sleep(heartbeat::EVERY) => {}
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = control(config, interrupts, end) => outcome?,
+            never = beat => never,
+        };
+        writer.write_all(&Line::Last(outcome).to_bytes()).await?;
+        Ok(())
+    })
+}
+
+async fn control(
+    config: ControllerConfig,
+    interrupts: mpsc::Receiver<Interrupt>,
+    end: oneshot::Sender<()>,
+) -> Result<Outcome> {
+    let home = Home::new(config.home.into());
+    let _alive = home.hold(&config.job);
+    let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
+    let job = database.load(&config.job).map_err(|error| Error::home(&home, error))?;
+    let job = job.ok_or_else(|| io::Error::other("the job is not in the store"))?;
+    let remote =
+        |(fd, secret): (RawFd, String)| io::Result::Ok((inherited(fd)?.into(), Tls::new(&secret)?));
+    let doors = Doors {
+        local: config
+            .local_listeners
+            .into_iter()
+            .map(|fd| Ok(inherited(fd)?.into()))
+            .collect::<io::Result<_>>()?,
+        remote: config.remote_listener.map(remote).transpose()?,
+        gate: None,
+    };
+    Ok(Controller { job, database, doors, log_bytes_max: config.log_bytes_max }
+        .run(interrupts, end)
+        .await?)
+}

@@ -1,0 +1,21 @@
+//! What each of remuster's own processes begins with.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+
+use rustix::io::{FdFlags, fcntl_setfd};
+
+/// Names the process. Its events are few and never block, so one thread serves them all.
+pub fn runtime(process_name: &CStr) -> io::Result<tokio::runtime::Runtime> {
+    rustix::thread::set_name(process_name)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// Takes over a descriptor that the parent has passed down.
+pub fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the launcher passed this descriptor for this process to own, and names it only once.
+    let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+    fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
+    Ok(fd)
+}

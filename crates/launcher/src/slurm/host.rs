@@ -1,0 +1,247 @@
+//! The launcher that runs a job's controller in an allocation, and a step for its nodes.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use remuster_agent::config::visible_devices;
+use remuster_agent::process;
+use remuster_agent::signals::Signals;
+use remuster_controller::Outcome;
+use remuster_core::model::allocation::{AllocationEnding, Stranded};
+use remuster_core::model::launch::LaunchSpec;
+use remuster_core::model::record::Phase;
+use remuster_core::model::spec::Allotment;
+use remuster_core::{Signal, wording};
+use remuster_slurm::dispatch::{State, program as own_program};
+use remuster_slurm::files::{Files, Rendezvous};
+use remuster_slurm::mailbox::{Announcement, Mailbox};
+use remuster_slurm::{Allocation, EXIT_UNBEGUN, Roll, Steps};
+use remuster_store::{Database, Home, Keeper, host_name};
+
+use super::request;
+use crate::error::{Error, Result, say};
+use crate::identity::{Identity, fresh_id, fresh_secret};
+use crate::launch::{self, Launch};
+use crate::plan::{Host, Plan};
+use crate::rendezvous::Listeners;
+use crate::{program, supervisor, tasks};
+
+/// It beats at every fourth look.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// For a server to put its other jobs on hold, before this one's nodes are free.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Who has started a host in the user's own allocation, and waits to hear of its job.
+pub enum Caller {
+    User,
+    /// The same command in the shell of `salloc`.
+    Relay(Mailbox),
+    /// The other tasks of the user's `srun`.
+    Step(Mailbox),
+}
+
+impl Caller {
+    fn tell(&self, announcement: &Announcement) -> std::io::Result<()> {
+        match self {
+            Caller::User => Ok(()),
+            Caller::Relay(mailbox) | Caller::Step(mailbox) => mailbox.say(announcement),
+        }
+    }
+
+    /// Tells the caller how the command has ended. `job` is the UID of the job that it began, if it did.
+    /// Returns the code for this process.
+    pub fn finish(self, home: &Home, job: Option<String>, exit_code: u8) -> u8 {
+        // Those who cannot hear it give up by themselves.
+        let _ = self.tell(&Announcement { job, exit_code: Some(exit_code) });
+        Mailbox::tidy(home);
+        // A relay has the code now, and srun would call it an error.
+        if matches!(self, Caller::Relay(_)) { 0 } else { exit_code }
+    }
+}
+
+/// Records a job in an allocation of the user's own, and starts the launchers of its nodes.
+pub fn prepare(
+    allocation: &Allocation,
+    spec: &LaunchSpec,
+    home: &Home,
+    caller: &Caller,
+) -> Result<Launch> {
+    let nodes = allocation.nodes(true)?;
+    let least = request::nodes(spec, nodes.len() as u32).min;
+    if least as usize > nodes.len() {
+        let cause = format!("the job needs {least} nodes, and this allocation has {}", nodes.len());
+        return Err(Error::input(cause, "ask Slurm for more, or run the job on fewer"));
+    }
+    check(spec)?;
+    check_binding(allocation)?;
+    if allocation.has_other_components() {
+        say("remuster: WARNING: of this heterogeneous allocation, only one component is used");
+    }
+    if nodes.len() > 1 {
+        Database::share(home).map_err(|error| Error::home(home, error))?;
+    }
+    let identity = Identity::find(spec, home, tasks::Source::read(spec)?)?;
+    Launch::prepare(spec, home, identity, true, |identity| {
+        Files::of(home, &identity.uid).set_spec(spec).map_err(|error| Error::home(home, error))?;
+        let plan = plan(allocation, nodes, spec, home, identity, Keeper::Command)?;
+        caller.tell(&Announcement { job: Some(identity.uid.clone()), exit_code: None })?;
+        Ok(plan)
+    })
+}
+
+/// One task on each node starts all its ranks, and so must see all its GPUs.
+fn check_binding(allocation: &Allocation) -> Result<()> {
+    let seen = visible_devices().filter(|_| allocation.step.is_some());
+    match seen.map(|(_, devices)| devices.len()).zip(Allocation::gpus()) {
+        Some((seen, all)) if seen < all as usize => Err(Error::input(
+            format!("srun shows this task {seen} of the {all} GPUs that it has on the node"),
+            "call remuster once from the batch script, without srun, or give srun --gpu-bind=none",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Finds the mistakes that would make every node fail.
+pub(super) fn check(spec: &LaunchSpec) -> Result<()> {
+    let has_script = spec.manifest.is_none() && !spec.has_tasks();
+    has_script.then(|| program::resolve(spec)).transpose().map(drop)
+}
+
+/// Whether the allocation with this number is still the one to run the job.
+fn is_wanted(state: &State, files: &Files, number: u32) -> bool {
+    state.dispatch.wants(number) && files.stop().is_none()
+}
+
+/// Runs as the script of the allocation that a dispatcher has given this number. Returns its exit code.
+pub fn dispatched(home: &Home, uid: &str, number: u32) -> Result<u8> {
+    let files = Files::of(home, uid);
+    let state = State::read(home, uid)?.filter(|state| is_wanted(state, &files, number));
+    let found = Allocation::find().zip(state).zip(files.spec()?);
+    let Some(((allocation, state), spec)) = found.filter(|_| files.claim(number).unwrap_or(true))
+    else {
+        say("remuster: the job no longer wants this allocation");
+        return Ok(0);
+    };
+    let (runtime, signals) = launch::catch_signals(&spec)?;
+    let (beating_home, beating_uid) = (home.clone(), uid.to_owned());
+    std::thread::Builder::new().spawn(move || beat(&beating_home, &beating_uid, number))?;
+    let nodes = allocation.nodes(false)?;
+    if nodes.len() < state.request.nodes_least as usize {
+        let ending =
+            AllocationEnding { stranded: Some(Stranded::Unbegun), ..AllocationEnding::default() };
+        files.set_ending(number, &ending)?;
+        return Ok(EXIT_UNBEGUN);
+    }
+    let earlier = Database::open(home).and_then(|database| database.report(uid));
+    let earlier = earlier.map_err(|error| Error::home(home, error))?;
+    let earlier = earlier.ok_or_else(|| std::io::Error::other("the job is not in the store"))?;
+    let identity = Identity { since: state.since, ..Identity::resuming(earlier) };
+
+    runtime.block_on(async {
+        let mut plan = plan(&allocation, nodes, &spec, home, &identity, state.request.keeper())?;
+        plan.warning = Some(Signal::USR1);
+        plan.ending.extend(plan.warning);
+        let ended = supervisor::supervise(&plan, signals).await;
+        let goes_on =
+            matches!(&ended, Ok(supervisor::Ending::Job(outcome, _)) if is_cut_short(outcome));
+        // This also tells nodes that have come too late, before their steps are waited for.
+        if !goes_on {
+            files.revoke_credential();
+        }
+        drop(plan);
+        let supervisor::Ending::Job(outcome, signal) = ended? else {
+            return Err(std::io::Error::other("the job has had no controller").into());
+        };
+        say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
+        let mut released = Signals::catch([Signal::TERM])?;
+        if !goes_on {
+            // The dispatcher deletes the spec, but may not be back for days.
+            files.blank_spec();
+        }
+        let ending = AllocationEnding {
+            is_final: !goes_on,
+            stranded: outcome.stranded,
+            signal: outcome.summary.signal,
+            warned: signal == Some(Signal::USR1),
+        };
+        files.set_ending(number, &ending)?;
+        if state.request.served && outcome.stranded.is_some() && signal.is_none() {
+            let _ = tokio::time::timeout(RELEASE_TIMEOUT, released.next()).await;
+        }
+        Ok(launch::exit_code(&outcome, true))
+    })
+}
+
+fn is_cut_short(outcome: &Outcome) -> bool {
+    outcome.summary.phase == Phase::Aborted || outcome.stranded.is_some()
+}
+
+/// Shows the dispatcher that this script is alive, and ends it when it is no longer wanted.
+fn beat(home: &Home, uid: &str, number: u32) {
+    let (files, pid) = (Files::of(home, uid), std::process::id());
+    for look in 0.. {
+        match State::read(home, uid) {
+            // Its node has been frozen or cut off, and the job has another controller by now.
+            Ok(Some(state)) if state.dispatch.number() != number => process::children(pid)
+                .into_iter()
+                .chain([pid])
+                .for_each(|each| process::signal(each, Signal::KILL)),
+            Ok(Some(state)) if !is_wanted(&state, &files, number) => {
+                process::signal(pid, Signal::TERM)
+            }
+            _ => {}
+        }
+        // The dispatcher takes a file system that is down for a node that is.
+        let _ = files.beat(number, look / 4);
+        std::thread::sleep(LOOK_EVERY);
+    }
+}
+
+/// Records the job, tells its nodes where to find it, and starts them.
+fn plan(
+    allocation: &Allocation,
+    nodes: Vec<String>,
+    spec: &LaunchSpec,
+    home: &Home,
+    identity: &Identity,
+    keeper: Keeper,
+) -> Result<Plan> {
+    let unusable = |error| Error::home(home, error);
+    let uid = &identity.uid;
+    let files = Files::of(home, uid);
+    let count = nodes.len() as u32;
+    let dispatched = keeper != Keeper::Command;
+    let mut wanted = request::nodes(spec, count);
+    wanted.allotment = Some(Allotment { count, dispatched });
+    if spec.has_tasks() {
+        wanted.max = count;
+    }
+    let job = identity.job(spec, home, wanted, uid.clone(), request::stated_ranks(spec))?;
+    let credential = files.issue_credential(&fresh_secret()).map_err(unusable)?;
+    let (listeners, port) = Listeners::on_any_port(uid, credential)?;
+    let rendezvous = Rendezvous {
+        allocation: allocation.id,
+        restarts: allocation.restarts,
+        command_line: None,
+        dispatched,
+        in_step: allocation.step.is_some(),
+        host: spec.rendezvous.local_addr.clone().unwrap_or_else(host_name),
+        port,
+        nodes,
+        nonce: fresh_id()[..8].to_owned(),
+    };
+    files.set_rendezvous(&rendezvous).map_err(unusable)?;
+    let program = own_program()?;
+    let mut commands = match allocation.step {
+        // The step has a task on each of the others already.
+        Some(_) => vec![(Command::new(&program), Vec::new())],
+        None => Steps::sruns(&allocation.shares(&rendezvous.nodes)?).collect(),
+    };
+    for (command, _) in &mut commands {
+        command.args(allocation.step.is_none().then_some(&program)).args(["step", uid]);
+        command.env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
+    }
+    let mut plan = Plan::new(spec, home, Some(Host::record(job, keeper, listeners, home)?));
+    plan.steps = Some(Steps::start(commands, plan.roll.insert(Roll::of(&files, &rendezvous)))?);
+    Ok(plan)
+}

@@ -1,0 +1,408 @@
+//! The foreground process. It passes signals on, and starts the controller or an agent again if
+//! one dies or freezes.
+//!
+//! It and the agent each clean up if the other is killed, so that no rank outlives the job.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use remuster_agent::config::{Config, Control, Farewell, LastWord};
+use remuster_agent::heartbeat::{self, monotonic};
+use remuster_agent::process;
+use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
+use remuster_controller::{Interrupt, Outcome};
+use remuster_core::Signal;
+use remuster_core::model::node::End;
+use remuster_core::model::time::Span;
+use remuster_slurm::Roll;
+use tokio::time::{Instant, sleep_until};
+
+use crate::child::Child;
+use crate::controller::ControllerConfig;
+use crate::error::say;
+use crate::plan::{Host, Plan};
+
+/// An agent that dies this often in a minute is not going to work.
+const AGENT_DEATHS_MAX: usize = 20;
+/// A controller that is killed this soon after it started is not replaced before then.
+const CONTROLLER_PAUSE: Duration = Duration::from_millis(200);
+/// One that fails by itself has said why, and is likely to fail again.
+const CONTROLLER_FAILURE_PAUSE: Duration = Duration::from_secs(5);
+/// A child that is silent for this long has frozen. Its disk or its driver may only be slow, and
+/// an agent's ranks die with it, so this is as long as still lets the job go on within a minute.
+const FROZEN_AFTER: Duration = Duration::from_secs(45);
+/// The same for a controller that a signal has stopped, which must be replaced within the nodes'
+/// leases, and for any child after a second Ctrl-C.
+const FROZEN_AFTER_SHORT: Duration = Duration::from_secs(5);
+/// A process in uninterruptible sleep outlives SIGKILL, but will run no more of its own code.
+const UNREAPED_AFTER: Duration = Duration::from_secs(5);
+/// How many controllers in a row are asked how the job ended.
+const DISMISSALS_MAX: u32 = 2;
+
+pub enum Ending {
+    /// With the signal that this launcher has had.
+    Job(Box<Outcome>, Option<Signal>),
+    /// The job goes on without this node, which was interrupted by the signal if there is one.
+    Left {
+        reason: String,
+        signal: Option<Signal>,
+    },
+    SecretRefused,
+}
+
+/// From here on, signals wait for [`supervise`] instead of killing this process.
+pub fn catch_signals(ending: &[Signal]) -> io::Result<Signals> {
+    let others = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT, CHILD, FILE_TOO_LARGE];
+    Signals::catch(Signal::ENDING.iter().chain(&others).chain(ending).copied())
+}
+
+pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> {
+    process::adopt_orphans()?;
+    let mut supervisor = Supervisor {
+        plan,
+        // A shell that has replaced itself with this process may have left children to it.
+        foreign: process::children(std::process::id()),
+        controller: None,
+        controller_at: Instant::now(),
+        agents: plan
+            .agents
+            .iter()
+            .map(|config| Agent { config: config.clone(), child: None, deaths: Vec::new() })
+            .collect(),
+        interrupt: None,
+        is_hurried: false,
+        farewell: None,
+        output_error: None,
+        ended: false,
+        dismissals: 0,
+        outcome: None,
+        watched_at: Instant::now(),
+    };
+    supervisor.start_controller()?;
+    supervisor.agents.iter_mut().try_for_each(|agent| agent.start(None))?;
+    let mut roll = plan.roll.clone();
+    loop {
+        supervisor.watch()?;
+        if !supervisor.has_work() && !supervisor.dismiss_controller()? {
+            return supervisor.finish();
+        }
+        let spoken = async {
+            supervisor.controller.as_ref()?.readable().await;
+            Some(())
+        };
+        tokio::select! {
+            signal = signals.next() => supervisor.handle_signal(signal)?,
+            (node, why) = Roll::next_absent(roll.as_mut()), if supervisor.controller.is_some() => supervisor.tell_controller(&Interrupt::Absent { node, why }),
+            Some(()) = spoken => {}
+            () = sleep_until(supervisor.next_watch()) => {}
+            () = sleep_until(supervisor.controller_at), if plan.host.is_some() && supervisor.controller.is_none() => supervisor.start_controller()?,
+        }
+    }
+}
+
+struct Agent {
+    config: Config,
+    child: Option<Child<LastWord>>,
+    deaths: Vec<Instant>,
+}
+
+impl Agent {
+    fn start(&mut self, interrupt: Option<Signal>) -> io::Result<()> {
+        self.config.incarnation += 1;
+        let child = self.child.insert(Child::start("agent", &self.config, &[])?);
+        interrupt.into_iter().for_each(|signal| child.send(&Control::Interrupt(signal)));
+        Ok(())
+    }
+}
+
+struct Supervisor<'a> {
+    plan: &'a Plan,
+    foreign: Vec<u32>,
+    controller: Option<Child<Box<Outcome>>>,
+    /// The earliest time to start another controller.
+    controller_at: Instant,
+    agents: Vec<Agent>,
+    interrupt: Option<Signal>,
+    /// The user has pressed Ctrl-C twice.
+    is_hurried: bool,
+    /// From the last agent to exit.
+    farewell: Option<Farewell>,
+    output_error: Option<String>,
+    /// The controller has said that the job is over.
+    ended: bool,
+    /// How many controllers have been told that no agent is left.
+    dismissals: u32,
+    outcome: Option<Box<Outcome>>,
+    watched_at: Instant,
+}
+
+impl Supervisor<'_> {
+    fn has_work(&self) -> bool {
+        // With a controller that cannot start, an interrupt is the only way out.
+        let hosting = self.plan.host.is_some()
+            && !self.ended
+            && self.dismissals == 0
+            && (self.controller.is_some() || self.interrupt.is_none());
+        hosting || self.children().next().is_some()
+    }
+
+    fn children(&self) -> impl Iterator<Item = &Child<LastWord>> {
+        self.agents.iter().filter_map(|agent| agent.child.as_ref())
+    }
+
+    fn start_controller(&mut self) -> io::Result<()> {
+        let Some(Host { uid, listeners, .. }) = &self.plan.host else { return Ok(()) };
+        self.controller_at = Instant::now() + CONTROLLER_PAUSE;
+        let config = ControllerConfig {
+            home: self.plan.home.path().into(),
+            job: uid.clone(),
+            log_bytes_max: self.plan.home_log_bytes_max,
+            local_listeners: listeners.local.iter().map(AsRawFd::as_raw_fd).collect(),
+            remote_listener: listeners
+                .remote
+                .as_ref()
+                .map(|(listener, secret)| (listener.as_raw_fd(), secret.clone())),
+        };
+        let kept = listeners
+            .local
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(listeners.remote.iter().map(|(listener, _)| listener.as_fd()));
+        let controller =
+            self.controller.insert(Child::start("controller", &config, &kept.collect::<Vec<_>>())?);
+        self.interrupt.iter().for_each(|&signal| controller.send(&Interrupt::Signal(signal)));
+        Ok(())
+    }
+
+    fn tell_controller(&self, interrupt: &Interrupt) {
+        self.controller.iter().for_each(|controller| controller.send(interrupt));
+    }
+
+    fn tell_agents(&self, control: Control) {
+        self.children().for_each(|agent| agent.send(&control));
+        match (&self.plan.steps, control) {
+            // Slurm would signal every process of the step.
+            (Some(_), Control::Forward(signal)) => {
+                self.tell_controller(&Interrupt::Forward(signal))
+            }
+            // That makes srun kill its tasks.
+            (Some(steps), Control::Kill) => steps.signal(Signal::TERM),
+            _ => {}
+        }
+    }
+
+    fn handle_signal(&mut self, signal: Signal) -> io::Result<()> {
+        match signal {
+            CHILD => return self.reap(),
+            FILE_TOO_LARGE => {}
+            Signal::TSTP => {
+                self.tell_agents(Control::Suspend);
+                rustix::thread::set_name(heartbeat::SUSPENDED)?;
+                process::signal(std::process::id(), Signal::STOP);
+            }
+            Signal::CONT => {
+                rustix::thread::set_name(c"remuster")?;
+                self.tell_agents(Control::Resume);
+            }
+            // Only a person repeats this. Schedulers repeat SIGTERM, and still mean the grace period.
+            Signal::INT if self.interrupt == Some(Signal::INT) => {
+                self.is_hurried = true;
+                self.tell_agents(Control::Kill);
+            }
+            _ if self.plan.ending.contains(&signal) => {
+                let first = *self.interrupt.get_or_insert(signal);
+                // To ranks, the warning of a time limit is a notice like any other.
+                let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
+                if self.plan.is_suspended() {
+                    self.tell_controller(&Interrupt::Suspension);
+                }
+                self.tell_controller(&Interrupt::Signal(first));
+                self.tell_agents(Control::Interrupt(first));
+                // One that was only stopped can still give its ranks their grace period.
+                let pids = self
+                    .children()
+                    .map(|agent| agent.pid)
+                    .chain(self.controller.iter().map(|own| own.pid));
+                pids.for_each(|pid| process::signal(pid, Signal::CONT));
+            }
+            _ => self.tell_agents(Control::Forward(signal)),
+        }
+        Ok(())
+    }
+
+    fn read_controller(&mut self) {
+        let Some(controller) = &mut self.controller else { return };
+        controller.read();
+        self.outcome = self.outcome.take().or(controller.last_word.take());
+        self.ended |= controller.beat.job_ended;
+    }
+
+    fn next_watch(&self) -> Instant {
+        let leases = self.children().filter_map(|agent| agent.beat.lease_ends_at);
+        let wait =
+            leases.map(|at| at.saturating_sub(monotonic())).fold(heartbeat::EVERY, Duration::min);
+        Instant::now() + wait
+    }
+
+    /// Reads the children' heartbeats, and kills those that have frozen.
+    fn watch(&mut self) -> io::Result<()> {
+        // After a longer gap, this process was suspended, and perhaps its children with it.
+        let gap = std::mem::replace(&mut self.watched_at, Instant::now()).elapsed();
+        let awake = gap.min(2 * heartbeat::EVERY);
+        let patience = if self.is_hurried { FROZEN_AFTER_SHORT } else { FROZEN_AFTER };
+
+        self.controller.iter_mut().for_each(|controller| controller.silence += awake);
+        self.read_controller();
+        let is_frozen = |own: &mut Child<_>| {
+            own.silence >= patience || (own.silence >= FROZEN_AFTER_SHORT && own.is_stopped())
+        };
+        if let Some(controller) = self.controller.take_if(is_frozen) {
+            say(&format!(
+                "remuster: the controller has been frozen for {}; replacing it",
+                Span(controller.silence)
+            ));
+            process::signal(controller.pid, Signal::KILL);
+        }
+
+        for index in 0..self.agents.len() {
+            let Agent { child: Some(agent), config, .. } = &mut self.agents[index] else {
+                continue;
+            };
+            agent.silence += awake;
+            agent.read();
+            // An agent sends no beats to a launcher that is stopped, so the last one is out of date.
+            if gap > awake {
+                agent.beat.lease_ends_at = None;
+            }
+            if agent.beat.lease_ends_at.take_if(|at| *at <= monotonic()).is_some() {
+                process::signal_descendants(agent.pid, Signal::STOP);
+                agent.send(&Control::Lapse);
+            }
+            // An agent that was lost by freezing would never hear of the job's end.
+            if self.ended && agent.silence >= heartbeat::EVERY && agent.is_stopped() {
+                agent.silence = agent.silence.max(patience);
+            } else if (patience..patience + awake).contains(&agent.silence) {
+                say(&format!(
+                    "remuster: the agent of {} has been frozen for {}; replacing it",
+                    config.node,
+                    Span(agent.silence)
+                ));
+            }
+            if agent.silence >= patience {
+                process::trees(vec![agent.pid])
+                    .into_iter()
+                    .for_each(|pid| process::signal(pid, Signal::KILL));
+            }
+            if agent.silence >= FROZEN_AFTER + UNREAPED_AFTER {
+                self.foreign.extend(process::trees(vec![agent.pid]));
+                self.agent_exited(index, End::Signal(Signal::KILL))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        while let Some((pid, end)) = process::reap() {
+            self.read_controller();
+            if self.controller.take_if(|controller| controller.pid == pid).is_some()
+                && matches!(end, End::Code(_))
+            {
+                self.controller_at = Instant::now() + CONTROLLER_FAILURE_PAUSE;
+            }
+            if let Some(index) = self
+                .agents
+                .iter()
+                .position(|agent| agent.child.as_ref().is_some_and(|child| child.pid == pid))
+            {
+                self.agent_exited(index, end)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn agent_exited(&mut self, index: usize, end: End) -> io::Result<()> {
+        let last_word = self.agents[index].child.take().and_then(|mut child| {
+            child.read();
+            child.last_word
+        });
+        let LastWord { farewell, output_error } = last_word.unwrap_or_default();
+        (self.farewell, self.output_error) = (farewell, self.output_error.take().or(output_error));
+        let spared: Vec<u32> = self
+            .children()
+            .map(|child| child.pid)
+            .chain(self.controller.iter().map(|controller| controller.pid))
+            .chain(self.foreign.clone())
+            .collect();
+        let agent = &mut self.agents[index];
+        let node = &agent.config.node;
+        if end == End::Code(0) {
+            match &self.farewell {
+                Some(Farewell::Dismissed { reason, rejoin: true }) => {
+                    say(&format!("remuster: {node}: {reason}; joining again"))
+                }
+                Some(Farewell::Dismissed { reason, .. })
+                    if self.plan.host.is_some() && self.interrupt.is_none() =>
+                {
+                    say(&format!("remuster: {node}: {reason}"));
+                    return Ok(());
+                }
+                _ => return Ok(()),
+            }
+        } else if let left @ [_, ..] = &process::sweep(&spared, agent.config.kill_timeout)[..] {
+            say(&format!(
+                "remuster: the agent of {node} died, and its processes {left:?} outlived SIGKILL"
+            ));
+            return Ok(());
+        }
+        agent.deaths.retain(|at| at.elapsed() < Duration::from_secs(60));
+        agent.deaths.push(Instant::now());
+        if self.ended || agent.deaths.len() >= AGENT_DEATHS_MAX {
+            Ok(())
+        } else {
+            agent.start(self.interrupt)
+        }
+    }
+
+    /// Has the controller say how the job ended. Returns whether that is still to be waited for.
+    fn dismiss_controller(&mut self) -> io::Result<bool> {
+        if self.plan.host.is_none() || self.outcome.is_some() {
+            return Ok(false);
+        }
+        if self.controller.is_none() || self.dismissals == 0 {
+            if self.dismissals == DISMISSALS_MAX {
+                return Ok(false);
+            }
+            self.dismissals += 1;
+        }
+        if self.controller.is_none() {
+            self.start_controller()?;
+        }
+        self.controller.iter().for_each(Child::close);
+        Ok(true)
+    }
+
+    fn finish(self) -> io::Result<Ending> {
+        self.controller.iter().for_each(|controller| process::kill_and_reap(controller.pid));
+        let ending = |outcome: Box<Outcome>| {
+            Ending::Job(
+                Box::new(Outcome { output_error: self.output_error, ..*outcome }),
+                self.interrupt,
+            )
+        };
+        if self.plan.host.is_some() {
+            let silent = || io::Error::other("the controller did not say how the job ended");
+            return self.outcome.map(ending).ok_or_else(silent);
+        }
+        Ok(match self.farewell {
+            Some(Farewell::Outcome(json)) => ending(serde_json::from_str(&json)?),
+            Some(Farewell::SecretRefused) => Ending::SecretRefused,
+            Some(Farewell::Dismissed { reason, .. }) => {
+                Ending::Left { reason, signal: self.interrupt }
+            }
+            None => {
+                Ending::Left { reason: "this node has left the job".into(), signal: self.interrupt }
+            }
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! How the tasks of one step, which know nothing else of each other, find their job.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use remuster_agent::process;
+use remuster_store::{Home, read_json, write_json};
+use serde::{Deserialize, Serialize};
+
+use crate::Step;
+use crate::files::created;
+
+const LOOK_MAX: Duration = Duration::from_secs(1);
+/// A step's directory is of no use once its tasks have read it.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct Mailbox(PathBuf);
+
+/// What the first task has to say.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Announcement {
+    /// `None` if it could not begin one.
+    pub job: Option<String>,
+    pub exit_code: Option<u8>,
+}
+
+impl Mailbox {
+    /// A task may run remuster several times. Its first run meets the first of the others, and so on.
+    pub fn of_step(home: &Home, step: &Step) -> io::Result<Mailbox> {
+        let directory = Mailbox::named(home, &step.key)?.0.with_file_name("");
+        let mut turn = 0;
+        loop {
+            let own = Mailbox(directory.join(turn.to_string()));
+            let mark = File::create_new(own.mark(step.node, step.local_task));
+            let signed = mark.and_then(|mut file| writeln!(file, "{}", std::process::id()));
+            if created(signed)? {
+                return Ok(own);
+            }
+            turn += 1;
+        }
+    }
+
+    /// It has the pid of the task that has come.
+    fn mark(&self, node: u32, local_task: u32) -> PathBuf {
+        self.0.with_added_extension(format!("{node}.{local_task}"))
+    }
+
+    /// Waits for the first task on this node to exit, or with `patience` to come at all.
+    pub fn outlast_first(&self, step: &Step, patience: Duration) {
+        let began = Instant::now();
+        loop {
+            let text = fs::read_to_string(self.mark(step.node, 0)).unwrap_or_default();
+            let lives = |pid| process::stat(pid).is_some_and(|stat| stat.state != 'Z');
+            if !text.trim().parse().map_or(began.elapsed() < patience, lives) {
+                return;
+            }
+            std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4));
+        }
+    }
+
+    pub fn named(home: &Home, key: &str) -> io::Result<Mailbox> {
+        let directory = home.path().join("steps").join(key.replace('/', "_"));
+        home.create().and_then(|()| fs::create_dir_all(&directory))?;
+        Ok(Mailbox(directory.join("0")))
+    }
+
+    pub fn say(&self, word: &Announcement) -> io::Result<()> {
+        write_json(&self.0, word)
+    }
+
+    /// With `last`, it waits for the word that has the exit code.
+    pub fn hear(&self, patience: Duration, last: bool) -> io::Result<Option<Announcement>> {
+        let began = Instant::now();
+        loop {
+            let word: Option<Announcement> = read_json(&self.0)?;
+            if word.as_ref().is_some_and(|word| !last || word.exit_code.is_some())
+                || began.elapsed() >= patience
+            {
+                return Ok(word);
+            }
+            std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4));
+        }
+    }
+
+    /// Removes those of steps long gone.
+    pub fn tidy(home: &Home) {
+        for entry in fs::read_dir(home.path().join("steps")).into_iter().flatten().flatten() {
+            let age = entry
+                .metadata()
+                .and_then(|own| own.modified())
+                .ok()
+                .and_then(|at| at.elapsed().ok());
+            drop(age.filter(|&age| age > KEPT_FOR).map(|_| fs::remove_dir_all(entry.path())));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Lets in only requests that carry a token, or for the dashboard a token's key.
+
+use crate::api::Refused;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::Next;
+use axum::response::Response;
+use remuster_core::model::record::Summary;
+use remuster_formats::digest::sha256;
+use remuster_store::{Bearer, Database};
+
+use remuster_controller::server::Handle;
+use remuster_controller::server::api::Refusal;
+
+/// For the way through the API server of Kubernetes, which keeps `Authorization` for itself.
+pub const TOKEN_HEADER: &str = "x-remuster-token";
+
+/// Tokens are random, so a plain hash is enough. Comparing hashes also leaks nothing by its time.
+pub fn token_hash(token: &str) -> String {
+    sha256(token)
+}
+
+/// It shows its bearer the dashboard and opens nothing else, so it can be in a link, a log or a
+/// browser, where a token that runs commands must not be.
+pub fn dashboard_key(token: &str) -> String {
+    key_of_hash(&token_hash(token))
+}
+
+fn key_of_hash(hash: &str) -> String {
+    sha256(&format!("dashboard:{hash}"))[..32].to_owned()
+}
+
+/// Who may come in.
+pub struct Keys {
+    /// Of the owner's own tokens.
+    hashes: Vec<String>,
+    owner: Bearer,
+    /// It has the others' tokens, and no long read holds it up.
+    database: Option<Mutex<Database>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Key(String);
+
+impl Keys {
+    pub fn new(tokens: &[&str], owner: Bearer, database: Option<Database>) -> Keys {
+        let hashes = tokens.iter().copied().map(token_hash).collect();
+        Keys { hashes, owner, database: database.map(Mutex::new) }
+    }
+
+    fn bearer(&self, hash: &str) -> Result<Option<Bearer>, Refusal> {
+        if self.hashes.iter().any(|own| own == hash) {
+            return Ok(Some(self.owner.clone()));
+        }
+        let Some(database) = &self.database else { return Ok(None) };
+        let token = database.lock().unwrap_or_else(PoisonError::into_inner).token(hash)?;
+        Ok(token.map(|token| token.bearer))
+    }
+
+    /// The hash of the token that has a key with this hash.
+    fn behind_key(&self, hash: &str) -> Result<Option<String>, Refusal> {
+        let database =
+            self.database.as_ref().map(|own| own.lock().unwrap_or_else(PoisonError::into_inner));
+        let others = database.map(|own| own.token_hashes()).transpose()?.unwrap_or_default();
+        let mut all = self.hashes.iter().cloned().chain(others);
+        Ok(all.find(|own| token_hash(&key_of_hash(own)) == hash))
+    }
+}
+
+fn refuse(cause: &str) -> Refusal {
+    let hint = "send `Authorization: Bearer TOKEN`, or set REMUSTER_TOKEN; `remuster token` on the server's machine gives one";
+    Refusal::new(Refusal::NO_TOKEN, cause, hint)
+}
+
+fn presented_hash(request: &Request) -> Result<String, Refusal> {
+    let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+    let token = header(AUTHORIZATION.as_str())
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = token.map(|(_, token)| token).or(header(TOKEN_HEADER));
+    Ok(token_hash(token.ok_or_else(|| refuse("the request has no token"))?.trim()))
+}
+
+async fn admit(
+    keys: &Keys,
+    hash: &str,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refused> {
+    let bearer = keys.bearer(hash)?.ok_or_else(|| refuse("the server does not know this token"))?;
+    request.extensions_mut().insert(bearer);
+    Ok(next.run(request).await)
+}
+
+/// Leaves the token's `Bearer` among the request's extensions.
+pub(super) async fn require_token(
+    State(keys): State<Arc<Keys>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refused> {
+    admit(&keys, &presented_hash(&request)?, request, next).await
+}
+
+/// The same, for a token or its key.
+pub(crate) async fn require_key(
+    State(keys): State<Arc<Keys>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refused> {
+    let presented = presented_hash(&request)?;
+    let hash = keys.behind_key(&presented)?.unwrap_or(presented);
+    request.extensions_mut().insert(Key(key_of_hash(&hash)));
+    admit(&keys, &hash, request, next).await
+}
+
+pub(crate) async fn key_of_token(Extension(Key(key)): Extension<Key>) -> String {
+    key
+}
+
+/// What a job prints may hold anything, so it is for those who could also stop the job.
+pub(crate) async fn may_read_output(
+    server: Option<&Handle>,
+    job: &Summary,
+    who: Bearer,
+) -> Result<bool, Refusal> {
+    match server {
+        _ if who.admin || job.user.as_ref() == Some(&who.user) => Ok(true),
+        Some(server) => server.may_administer(&job.uid, who).await,
+        None => Ok(false),
+    }
+}

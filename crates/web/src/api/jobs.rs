@@ -1,0 +1,200 @@
+//! The routes that submit, read and act on jobs.
+
+use crate::api::Refused;
+use std::sync::Arc;
+
+use axum::body::{Bytes, HttpBody};
+use axum::extract::{FromRequest, Path, Request, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use remuster_core::job;
+use remuster_core::model::record::{Phase, Report, Summary};
+use remuster_formats::FILE_BYTES_MAX;
+use remuster_store::{Bearer, Listed};
+
+use super::{Api, Options, READ_TIMEOUT, Shared, may_read_output};
+use remuster_controller::server::NewJobs;
+use remuster_controller::server::api::{
+    Command, Explanation, Page, Refusal, SubmitOptions, Submitted,
+};
+use remuster_controller::server::cluster::Registry;
+
+/// A larger file is parsed on another thread, so that it holds up no other request.
+const PARSED_AT_ONCE_BYTES_MAX: usize = 16 << 10;
+
+impl Api {
+    pub(super) async fn find(self: &Arc<Api>, key: String) -> Result<Listed, Refusal> {
+        // Through the API server's proxy, a slash has to be escaped twice.
+        let key = if self.registry.is_some() { key.replace("%2F", "/") } else { key };
+        let missing = Refusal::unknown_job(&key);
+        self.read(move |database| database.find(&key)).await?.ok_or(missing)
+    }
+
+    /// As much of `explanation` as `who` may see.
+    async fn show(
+        &self,
+        explanation: Explanation,
+        job: &Summary,
+        who: Bearer,
+    ) -> Result<Json<Explanation>, Refused> {
+        let may_read = may_read_output(Some(&self.handle), job, who).await?;
+        Ok(Json(if may_read { explanation } else { explanation.without_output() }))
+    }
+}
+
+pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
+    let too_large = || {
+        Refusal::new(
+            Refusal::TOO_LARGE,
+            "the request is larger than the limit of 1 MiB",
+            "split the file",
+        )
+    };
+    let cut_short =
+        || Refusal::new(Refusal::BAD_INPUT, "the request did not arrive whole", "send it again");
+    if request.body().size_hint().lower() > FILE_BYTES_MAX as u64 {
+        return Err(too_large());
+    }
+    let read = tokio::time::timeout(READ_TIMEOUT, Bytes::from_request(request, &())).await;
+    read.map_err(|_| cut_short())?.map_err(|error| match error.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => too_large(),
+        _ => cut_short(),
+    })
+}
+
+pub(super) async fn submit(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Options(options): Options<SubmitOptions>,
+    request: Request,
+) -> Result<(StatusCode, Json<Submitted>), Refused> {
+    let bytes = body(request).await?;
+    let target = api.target;
+    let jobs = if bytes.len() <= PARSED_AT_ONCE_BYTES_MAX {
+        NewJobs::parse(target, &bytes, options)
+    } else {
+        let _turn = api.parsing.lock().await;
+        let parsed =
+            tokio::task::spawn_blocking(move || NewJobs::parse(target, &bytes, options)).await;
+        parsed.map_err(|error| Refusal::new(Refusal::UNAVAILABLE, error, "send it again"))?
+    };
+    let submitted = match &api.registry {
+        Some(registry) => submit_to_cluster(&api, &**registry, jobs?, &who).await?,
+        None => api.handle.submit(jobs?, who).await?,
+    };
+    Ok((StatusCode::CREATED, Json(submitted)))
+}
+
+async fn submit_to_cluster(
+    api: &Arc<Api>,
+    registry: &dyn Registry,
+    new: NewJobs,
+    who: &Bearer,
+) -> Result<Submitted, Refusal> {
+    let may_use = |name: &String| who.admin || who.user == *name || who.groups.contains(name);
+    if let Some(closed) = new.manifests.iter().map(|job| &job.namespace).find(|name| !may_use(name))
+    {
+        let cause = format!("{} may not create jobs in the namespace {closed}", who.user);
+        let hint = "use a token whose user or group has the namespace's name";
+        return Err(Refusal::new(Refusal::FORBIDDEN, cause, hint));
+    }
+    let mut jobs = Vec::new();
+    for uid in registry.submit(new.objects).await? {
+        jobs.push(match api.handle.explain(&uid).await? {
+            Some(explanation) => explanation,
+            None => Explanation::of(&api.find(uid).await?.summary),
+        });
+    }
+    Ok(Submitted { jobs, warnings: new.warnings })
+}
+
+pub(super) async fn list(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Options(page): Options<Page>,
+) -> Result<Json<Vec<Summary>>, Refused> {
+    let limit = page.limit.unwrap_or(Page::LIMIT_DEFAULT);
+    if limit > Page::LIMIT_MAX {
+        let cause = format!("a page has at most {} jobs", Page::LIMIT_MAX);
+        return Err(
+            Refusal::new(Refusal::BAD_INPUT, cause, "ask for the next one with `before`").into()
+        );
+    }
+    let jobs = api.read(move |database| database.jobs(Some(limit), page.before.as_deref())).await?;
+    let mut shown = Vec::new();
+    for Listed { summary: job, .. } in jobs {
+        // Few jobs have anything to withhold, and the others need no question to the engine.
+        let public = job.clone().without_output();
+        let is_whole =
+            public == job || may_read_output(Some(&api.handle), &job, who.clone()).await?;
+        shown.push(if is_whole { job } else { public });
+    }
+    Ok(Json(shown))
+}
+
+pub(super) async fn report(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path(key): Path<String>,
+) -> Result<Json<Report>, Refused> {
+    let job = api.find(key.clone()).await?.summary;
+    let may_read = may_read_output(Some(&api.handle), &job, who).await?;
+    let report = api
+        .read(move |database| database.report(&job.uid))
+        .await?
+        .ok_or_else(|| Refusal::unknown_job(&key))?;
+    Ok(Json(if may_read {
+        report
+    } else {
+        report.without_output(remuster_controller::wall_clock())
+    }))
+}
+
+pub(super) async fn explain(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path(key): Path<String>,
+) -> Result<Json<Explanation>, Refused> {
+    let job = api.find(key).await?.summary;
+    let explanation = api.handle.explain(&job.uid).await?.unwrap_or_else(|| Explanation::of(&job));
+    api.show(explanation, &job, who).await
+}
+
+pub(super) async fn command(
+    State(api): Shared,
+    Extension(who): Extension<Bearer>,
+    Path((key, verb)): Path<(String, String)>,
+    request: Request,
+) -> Result<Json<Explanation>, Refused> {
+    let command = match &*verb {
+        "cancel" => Command::Cancel,
+        "suspend" => Command::Suspend,
+        "resume" => Command::Resume,
+        "scale" => {
+            Command::Scale(serde_json::from_slice(&body(request).await?).map_err(|error| {
+                Refusal::new(Refusal::BAD_INPUT, error, r#"send JSON such as {"replicas": 4}"#)
+            })?)
+        }
+        _ => return Err(super::no_route()),
+    };
+    let cancels = matches!(command, Command::Cancel);
+    let Listed { summary: job, served, .. } = api.find(key).await?;
+    if !served && !job.phase.has_ended() {
+        let cause = format!("{} belongs to a `remuster run`, and not to the server", job.name);
+        return Err(Refusal::new(Refusal::CONFLICT, cause, "send that command a signal").into());
+    }
+    if let Some(explanation) = api.handle.command(&job.uid, command, who.clone()).await? {
+        return api.show(explanation, &job, who).await;
+    }
+    // It has ended, perhaps by this command.
+    let job = api.find(job.uid.clone()).await.map_or(job, |found| found.summary);
+    match job.phase {
+        Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,
+        Phase::Pending => {
+            let hint = "mend it, or delete it with kubectl";
+            Err(Refusal::new(Refusal::CONFLICT, format!("{} has not been taken", job.name), hint)
+                .into())
+        }
+        phase => Err(job::Refusal::ended(&job.name, phase).into()),
+    }
+}

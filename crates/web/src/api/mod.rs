@@ -1,0 +1,233 @@
+//! The HTTP API. `openapi` lists its routes.
+
+mod admin;
+mod auth;
+mod jobs;
+mod metrics;
+mod openapi;
+mod streams;
+
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+pub use auth::{Keys, TOKEN_HEADER, dashboard_key, token_hash};
+pub(crate) use auth::{key_of_token, may_read_output, require_key};
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Query, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router, middleware};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use remuster_formats::FILE_BYTES_MAX;
+use remuster_formats::job::Target;
+use remuster_protocol::accept::Bounded;
+use remuster_store::{Bearer, Database, Home, StoreError};
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+use crate::dashboard::Dashboard;
+use crate::webhook::{self, Address};
+use remuster_controller::server::Handle;
+use remuster_controller::server::api::{NodeState, Queues, Refusal};
+use remuster_controller::server::cluster::Registry;
+
+const CONNECTIONS_MAX: u32 = 4096;
+/// Connections take one in this many of the process's descriptors, which leaves the rest to jobs.
+const DESCRIPTOR_SHARE: u32 = 8;
+/// For a request's head, and again for its body. It also ends idle connections.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Each takes a thread.
+const LOG_STREAMS_MAX: usize = 128;
+
+pub struct Api {
+    handle: Handle,
+    /// What job files are read for.
+    pub target: Target,
+    registry: Option<Arc<dyn Registry>>,
+    home: Home,
+    keys: Arc<Keys>,
+    records: Mutex<Database>,
+    log_streams: Arc<Semaphore>,
+    /// Large files take turns, which bounds the memory of their trees.
+    parsing: tokio::sync::Mutex<()>,
+}
+
+type Shared = State<Arc<Api>>;
+
+impl Api {
+    pub fn new(
+        handle: Handle,
+        registry: Option<Arc<dyn Registry>>,
+        home: Home,
+        tokens: &[&str],
+        owner: Bearer,
+    ) -> Result<Api, StoreError> {
+        Ok(Api {
+            handle,
+            target: if registry.is_some() { Target::Kubernetes } else { Target::Local },
+            registry,
+            keys: Arc::new(Keys::new(tokens, owner, Some(Database::open(&home)?))),
+            records: Mutex::new(Database::open(&home)?),
+            log_streams: Arc::new(Semaphore::new(LOG_STREAMS_MAX)),
+            parsing: tokio::sync::Mutex::new(()),
+            home,
+        })
+    }
+
+    /// Posts the events from now on. Its receiver hears of everybody's jobs, and so gets no output.
+    pub fn announce(&self, address: Address, log: fn(&str)) -> impl Future<Output = ()> + use<> {
+        webhook::announce_without_output(address, self.handle.subscribe(), self.home.clone(), log)
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    pub async fn serve(self, listener: std::net::TcpListener) -> io::Result<()> {
+        serve(self.router(), listener, true).await
+    }
+
+    fn router(self) -> Router {
+        let (home, keys) = (self.home.clone(), self.keys.clone());
+        let dashboard = Dashboard::new(home, Some(self.handle.clone()), self.registry.clone());
+        let unknown = async || no_route();
+        Router::new()
+            .route("/v1/jobs", get(jobs::list).post(jobs::submit))
+            .route("/v1/jobs/{job}", get(jobs::report))
+            .route("/v1/jobs/{job}/explain", get(jobs::explain))
+            .route("/v1/jobs/{job}/logs", get(streams::logs))
+            .route("/v1/jobs/{job}/{command}", post(jobs::command))
+            .route("/v1/queues", get(queues).put(admin::set_queues))
+            .route("/v1/nodes", get(nodes))
+            .route("/v1/nodes/{node}/{command}", post(admin::judge_node))
+            .route("/v1/events", get(streams::events))
+            .route("/metrics", get(metrics::render))
+            .route("/openapi.json", get(async || Json(openapi::document())))
+            .fallback(unknown)
+            .method_not_allowed_fallback(unknown)
+            .layer(middleware::from_fn_with_state(keys.clone(), auth::require_token))
+            .layer(DefaultBodyLimit::max(FILE_BYTES_MAX))
+            .route("/healthz", get(async || "ok\n"))
+            .route("/readyz", get(ready))
+            .with_state(Arc::new(self))
+            .merge(dashboard.router(keys))
+    }
+
+    /// Reads the database, on a thread that may block.
+    async fn read<T: Send + 'static>(
+        self: &Arc<Api>,
+        read: impl FnOnce(&Database) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let api = self.clone();
+        let work = move || read(&api.records.lock().unwrap_or_else(PoisonError::into_inner));
+        Ok(tokio::task::spawn_blocking(work)
+            .await
+            .map_err(|error| StoreError::Io(error.into()))??)
+    }
+}
+
+/// Answers for a server that is alive, and waits for another to give up the lead.
+pub async fn stand_by(listener: std::net::TcpListener) -> io::Result<()> {
+    let cause = "this server is not the leader";
+    let router = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(async || "ok\n"))
+        .fallback(async move || {
+            Refused(Refusal::new(Refusal::UNAVAILABLE, cause, "ask again, or ask the leader"))
+        });
+    // A connection that lasted would get these answers even once this server leads.
+    serve(router, listener, false).await
+}
+
+pub(crate) async fn serve(
+    router: Router,
+    listener: std::net::TcpListener,
+    keep_alive: bool,
+) -> io::Result<()> {
+    let listener = Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?;
+    loop {
+        let (stream, _, assignment) = listener.next().await;
+        let service = TowerToHyperService::new(router.clone());
+        let mut builder = http1::Builder::new();
+        builder
+            .keep_alive(keep_alive)
+            .timer(TokioTimer::new())
+            .header_read_timeout(READ_TIMEOUT)
+            .max_buf_size(64 << 10);
+        let connection = builder.serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move {
+            let mut connection = std::pin::pin!(connection);
+            tokio::select! {
+                biased;
+                result = &mut connection => result,
+                // This closes it only once it has no request.
+                () = assignment.wanted() => {
+                    connection.as_mut().graceful_shutdown();
+                    connection.await
+                }
+            }
+        });
+    }
+}
+
+fn no_route() -> Refused {
+    Refusal::new(Refusal::NOT_FOUND, "there is no such route", "see /openapi.json").into()
+}
+
+async fn ready(State(api): Shared) -> Result<&'static str, Refused> {
+    match api.handle.store_error().await? {
+        Some(_) => Err(Refusal::new(
+            Refusal::UNAVAILABLE,
+            "the store cannot be written",
+            "see the server's output",
+        )
+        .into()),
+        None => Ok("ok\n"),
+    }
+}
+
+async fn queues(State(api): Shared) -> Result<Json<Queues>, Refused> {
+    Ok(Json(api.handle.survey().await?.queues))
+}
+
+async fn nodes(State(api): Shared) -> Result<Json<Vec<NodeState>>, Refused> {
+    Ok(Json(api.handle.survey().await?.nodes))
+}
+
+/// A query, whose errors read like all others.
+pub(crate) struct Options<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Options<T> {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Options<T>, Refused> {
+        let bad = |error: axum::extract::rejection::QueryRejection| {
+            Refusal::new(Refusal::BAD_INPUT, error.body_text(), "see /openapi.json").into()
+        };
+        Query::try_from_uri(&parts.uri).map(|Query(options)| Options(options)).map_err(bad)
+    }
+}
+
+/// A refusal as the answer to a request.
+pub(crate) struct Refused(Refusal);
+
+impl<T: Into<Refusal>> From<T> for Refused {
+    fn from(refusal: T) -> Refused {
+        Refused(refusal.into())
+    }
+}
+
+impl IntoResponse for Refused {
+    fn into_response(self) -> Response {
+        let Refused(refusal) = self;
+        let status =
+            StatusCode::from_u16(refusal.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let challenge =
+            (refusal.status == Refusal::NO_TOKEN).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (status, challenge, Json(refusal)).into_response()
+    }
+}
