@@ -64,7 +64,7 @@ def test_devices_and_nodes_go_and_are_used_again_when_they_return(server, site, 
 
     verdict, text = operator.change({B: []})
     assert verdict == "error"
-    assert "s has failed: there is no room for its stage a" in text
+    assert "s has failed: there is no capacity for its stage a" in text
     assert service.ask().status == 503
     verdict, text = operator.change({A: [0], B: [4]})
     assert verdict == "done"

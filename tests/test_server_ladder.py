@@ -166,7 +166,7 @@ def test_a_gang_never_runs_without_a_task_and_its_master_is_rank_0(server):
     said = server.with_nodes(3, "cpu=1").submit(job).stderr
     home, rank = place(server, "a-master-0", 1)
     assert (rank, place(server, "a-worker-1", 1)[1], "never" in said) == ("0 3", "2 3", False)
-    assert "room for 3 of its 4 pods" in server.call("explain", "a").stdout
+    assert "capacity for 3 of its 4 pods" in server.call("explain", "a").stdout
     server.call("nodes", "quarantine", home)
     server.until(lambda: server.ask("/v1/nodes")[1][int(home[1:])]["state"] == "quarantined")
     server.site.inject("kill", "--rank", 0)

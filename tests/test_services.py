@@ -139,7 +139,7 @@ def test_a_lost_node_is_one_incident_and_the_service_fails_only_without_room(ser
 
     server.call("inject", "s", "device", "--node", "n1")
     report = service.reach("failed", faults=2)
-    assert report["service"]["reason"].startswith("there is no room for its stage")
+    assert report["service"]["reason"].startswith("there is no capacity for its stage")
     assert (report["phase"], service.ask().error) == ("Running", (503, "unavailable"))
     for node in ("n0", "n1"):
         server.call("nodes", "release", node)
@@ -183,7 +183,7 @@ def test_without_its_heads_device_a_service_does_not_degrade(server, site):
     head = {"node": "n0", "device": 0}
     service = Service(site, stage(resources=GPU), head=head).submit(server.with_nodes(1, "gpu=2"))
     server.call("inject", "s", "device", "--node", "n0", "--device", 0)
-    assert "no room" in service.reach("failed")["service"]["reason"]
+    assert "no capacity" in service.reach("failed")["service"]["reason"]
     server.until(lambda: service.ask().status == 503)
 
 

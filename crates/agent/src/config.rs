@@ -1,5 +1,5 @@
 //! What the launcher tells its agent: a [`Config`], then [`Control`] messages, as lines of JSON.
-//! The agent answers with heartbeats, and at its end with a [`LastWord`].
+//! The agent answers with heartbeats, and at its end with a [`FinalReport`].
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -70,7 +70,7 @@ pub struct Remote {
     pub port: u16,
     pub secret: String,
     /// The job's UID, if the port is that of a server, and the secret the job's credential.
-    pub door: Option<String>,
+    pub listener: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -177,11 +177,8 @@ pub enum Control {
     Lapse,
 }
 
-/// How the reason begins of an agent that has left for lack of a controller.
-pub const ORPHANED: &str = "the controller could not be reached";
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct LastWord {
+pub struct FinalReport {
     pub farewell: Option<Farewell>,
     /// Why some of the ranks' output has not reached the pipe or file that it was meant for.
     pub output_error: Option<String>,
@@ -197,6 +194,8 @@ pub enum Farewell {
         reason: String,
         rejoin: bool,
     },
+    /// The controller could not be reached for too long, as this says.
+    Orphaned(String),
     SecretRefused,
 }
 

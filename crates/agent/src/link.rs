@@ -87,14 +87,14 @@ impl Link {
         let (Err(_), Some(remote)) = (&local, &self.controller.remote) else {
             return Ok((Box::new(local?), String::new(), String::new()));
         };
-        let door = remote.door.as_deref();
+        let listener = remote.listener.as_deref();
         let tls = match &self.tls {
             Some(tls) => tls,
-            None if door.is_some() => self.tls.insert(Tls::of_credential(&remote.secret)?),
+            None if listener.is_some() => self.tls.insert(Tls::of_credential(&remote.secret)?),
             None => self.tls.insert(Tls::new(&remote.secret)?),
         };
         let (stream, own, peer) =
-            transport::dial_remote(&remote.host, remote.port, door, tls).await?;
+            transport::dial_remote(&remote.host, remote.port, listener, tls).await?;
         let public = |address: SocketAddr| {
             if address.ip().is_loopback() { String::new() } else { address.ip().to_string() }
         };

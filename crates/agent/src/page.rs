@@ -17,7 +17,7 @@ const PAGE_BYTES: usize = PATH_OFFSET + 4096;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
 #[derive(Clone, Copy)]
-enum Word {
+enum Field {
     Pid,
     UsesTorch,
     Exiting,
@@ -109,12 +109,12 @@ impl Page {
         let file = MemoryFile::new("remuster-rank")?;
         file.0.set_len(PAGE_BYTES as u64)?;
         let page = Page(file);
-        page.set(Word::Agent, agent)?;
+        page.set(Field::Agent, agent)?;
         Ok(page)
     }
 
-    fn set(&self, word: Word, value: u64) -> io::Result<()> {
-        self.0.0.write_all_at(&value.to_ne_bytes(), word as u64 * 8)
+    fn set(&self, field: Field, value: u64) -> io::Result<()> {
+        self.0.0.write_all_at(&value.to_ne_bytes(), field as u64 * 8)
     }
 
     /// The first `N` bytes, or zeros if they cannot be read.
@@ -129,13 +129,13 @@ impl Page {
         let path =
             &checkpoint.path.as_bytes()[..checkpoint.path.len().min(PAGE_BYTES - PATH_OFFSET - 1)];
         self.0.0.write_all_at(path, PATH_OFFSET as u64)?;
-        self.set(Word::FirstSavedAt, checkpoint.first_written_at_ns)?;
-        self.set(Word::SavedWhole, checkpoint.whole.into())?;
-        self.set(Word::MustResume, 1)
+        self.set(Field::FirstSavedAt, checkpoint.first_written_at_ns)?;
+        self.set(Field::SavedWhole, checkpoint.whole.into())?;
+        self.set(Field::MustResume, 1)
     }
 
     pub fn allow_writes(&self) {
-        let _ = self.set(Word::MustResume, 0);
+        let _ = self.set(Field::MustResume, 0);
     }
 
     /// The newest that the rank has written, unless it is noting another just now.
@@ -144,25 +144,25 @@ impl Page {
         let path = CStr::from_bytes_until_nul(&bytes[PATH_OFFSET..]).ok()?;
         Some(Checkpoint {
             path: path.to_string_lossy().into_owned(),
-            written_at_ns: Some(value(&bytes, Word::SavedAt)).filter(|&at| at != 0)?,
-            first_written_at_ns: value(&bytes, Word::FirstSavedAt),
-            whole: value(&bytes, Word::SavedWhole) != 0,
+            written_at_ns: Some(value(&bytes, Field::SavedAt)).filter(|&at| at != 0)?,
+            first_written_at_ns: value(&bytes, Field::FirstSavedAt),
+            whole: value(&bytes, Field::SavedWhole) != 0,
         })
     }
 
     /// Clears the counters of a rank that is parked, and so is not writing them.
     pub fn begin_generation(&self) -> io::Result<()> {
         let words = self.words();
-        self.set(Word::ResumedFrom, words.resumed_from + words.steps)?;
+        self.set(Field::ResumedFrom, words.resumed_from + words.steps)?;
         let cleared = [
-            Word::Steps,
-            Word::FirstBeat,
-            Word::LastBeat,
-            Word::OwnTime,
-            Word::Raised,
-            Word::Signal,
+            Field::Steps,
+            Field::FirstBeat,
+            Field::LastBeat,
+            Field::OwnTime,
+            Field::Raised,
+            Field::Signal,
         ];
-        cleared.into_iter().try_for_each(|word| self.set(word, 0))?;
+        cleared.into_iter().try_for_each(|field| self.set(field, 0))?;
         self.clear_stack();
         Ok(())
     }
@@ -173,35 +173,35 @@ impl Page {
 
     pub fn words(&self) -> Words {
         let bytes = self.read::<PATH_OFFSET>();
-        let number = |word| value(&bytes, word);
-        let flag = |word| number(word) != 0;
-        let time = |word| Duration::from_nanos(number(word));
-        let (pid, signal) = (number(Word::Pid), Signal(number(Word::Signal) as i32));
+        let number = |field| value(&bytes, field);
+        let flag = |field| number(field) != 0;
+        let time = |field| Duration::from_nanos(number(field));
+        let (pid, signal) = (number(Field::Pid), Signal(number(Field::Signal) as i32));
         Words {
             pid: pid as u32,
-            uses_torch: flag(Word::UsesTorch),
-            exiting: pid != 0 && number(Word::Exiting) == pid && !flag(Word::Raised),
-            steps: number(Word::Steps),
-            resumed_from: number(Word::ResumedFrom),
-            first_beat: time(Word::FirstBeat),
-            last_beat: time(Word::LastBeat),
-            own_time: time(Word::OwnTime),
-            raised: flag(Word::Raised).then(|| time(Word::Raised)),
-            error_is_final: flag(Word::Final),
-            handled: flag(Word::Signal).then(|| (signal, time(Word::SignalAt))),
-            steps_at_signal: number(Word::SignalSteps),
-            writing: flag(Word::Writing),
-            wrote_at: time(Word::WroteAt),
-            resumed: flag(Word::Resumed),
-            saved_before_steps: flag(Word::SavedBeforeSteps),
-            waiting_since: flag(Word::WaitingSince).then(|| time(Word::WaitingSince)),
-            saved: (number(Word::SavedAt), flag(Word::SavedWhole)),
+            uses_torch: flag(Field::UsesTorch),
+            exiting: pid != 0 && number(Field::Exiting) == pid && !flag(Field::Raised),
+            steps: number(Field::Steps),
+            resumed_from: number(Field::ResumedFrom),
+            first_beat: time(Field::FirstBeat),
+            last_beat: time(Field::LastBeat),
+            own_time: time(Field::OwnTime),
+            raised: flag(Field::Raised).then(|| time(Field::Raised)),
+            error_is_final: flag(Field::Final),
+            handled: flag(Field::Signal).then(|| (signal, time(Field::SignalAt))),
+            steps_at_signal: number(Field::SignalSteps),
+            writing: flag(Field::Writing),
+            wrote_at: time(Field::WroteAt),
+            resumed: flag(Field::Resumed),
+            saved_before_steps: flag(Field::SavedBeforeSteps),
+            waiting_since: flag(Field::WaitingSince).then(|| time(Field::WaitingSince)),
+            saved: (number(Field::SavedAt), flag(Field::SavedWhole)),
         }
     }
 
     /// Timing a rank's own work puts a hook on one of its parameters, so it is done only on request.
     pub fn ask_for_own_time(&self) -> io::Result<()> {
-        self.set(Word::OwnTimeWanted, 1)
+        self.set(Field::OwnTimeWanted, 1)
     }
 
     pub fn clear_stack(&self) {
@@ -221,6 +221,6 @@ impl Page {
     }
 }
 
-fn value(page: &[u8], word: Word) -> u64 {
-    u64::from_ne_bytes(page.as_chunks().0[word as usize])
+fn value(page: &[u8], field: Field) -> u64 {
+    u64::from_ne_bytes(page.as_chunks().0[field as usize])
 }

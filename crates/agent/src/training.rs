@@ -37,7 +37,7 @@ pub enum RankOrder<'a> {
     Pause {
         number: u64,
         at: Option<u64>,
-        haven: &'a Option<Endpoint>,
+        fallback_keeper: &'a Option<Endpoint>,
     },
     Proceed,
     Halt,

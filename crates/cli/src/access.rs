@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
 
 use remuster_launcher::{Error, Result, fresh_secret, say};
-use remuster_store::{Bearer, Home};
+use remuster_store::{Home, Principal};
 use remuster_web::api::{Keys, dashboard_key};
 use remuster_web::dashboard::Dashboard;
 
@@ -66,17 +66,17 @@ impl LoneDashboard {
 pub fn token_of(home: &Home) -> Result<String> {
     let path = home.token_path();
     let text = home.secret(&path, &fresh_secret()).map_err(|error| Error::home(home, error))?;
-    let token = text.trim_start_matches('\u{feff}').trim();
+    let token = remuster_formats::secret(&text);
     if token.len() < TOKEN_CHARS_MIN {
         let cause =
             format!("the token in {} is shorter than {TOKEN_CHARS_MIN} characters", path.display());
         return Err(Error::input(cause, "delete the file, and a new one is made"));
     }
-    Ok(token.to_owned())
+    Ok(token)
 }
 
 /// The user who runs this process. `id` also knows those of LDAP and the like.
-pub fn owner() -> Bearer {
+pub fn owner() -> Principal {
     let ask = |flag| {
         let output = Command::new("id").arg(flag).output().ok()?;
         Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
@@ -84,5 +84,5 @@ pub fn owner() -> Bearer {
     };
     let user = ask("-un").unwrap_or_else(|| rustix::process::geteuid().as_raw().to_string());
     let groups = ask("-Gn").unwrap_or_default().split_whitespace().map(str::to_owned).collect();
-    Bearer { user, groups, admin: true }
+    Principal { user, groups, admin: true }
 }

@@ -107,7 +107,8 @@ fn home_token(url: &Uri) -> Option<String> {
     let own = parse(&home.server_url()?)?;
     let here =
         matches!(url.host()?, "localhost" | "127.0.0.1" | "[::1]") || url.host() == own.host();
-    fs::read_to_string(home.token_path()).ok().filter(|_| here && url.port() == own.port())
+    let bytes = fs::read(home.token_path()).ok().filter(|_| here && url.port() == own.port())?;
+    Some(remuster_formats::secret(&bytes))
 }
 
 impl Client {
@@ -145,7 +146,7 @@ impl Client {
                     .map_err(|(cause, hint): Trouble| Error::input(cause, hint))?
             }
         };
-        let token = token.unwrap_or_default().trim_start_matches('\u{feff}').trim().to_owned();
+        let token = token.unwrap_or_default().trim().to_owned();
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::input(
                 format!("{TOKEN_VARIABLE} is not a token"),

@@ -10,6 +10,7 @@ mod display;
 mod doctor;
 mod inject;
 mod internal;
+mod logging;
 mod machine;
 mod nodes;
 mod observers;
@@ -34,6 +35,9 @@ use remuster_store::Home;
 #[derive(Parser)]
 #[command(name = "remuster", version, max_term_width = 100)]
 struct Cli {
+    /// Log what remuster decides to standard error; twice for every step [env: REMUSTER_LOG]
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 900)]
+    verbose: u8,
     #[command(subcommand)]
     command: Command,
 }
@@ -120,7 +124,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    let Cli { verbose, command } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let Err(error) = logging::start(verbose) {
+        return display::report(error);
+    }
     if matches!(command, Command::Pod(_) | Command::Router(_) | Command::Instance(_)) {
         thaw::as_helper();
     }
@@ -184,7 +192,8 @@ fn in_allocation(uid: &str, main: impl FnOnce(&Home) -> Result<u8>) -> Result<Ex
 /// The flags that the subcommand has on the command line. Names of their groups have capitals.
 fn given_flags(matches: &ArgMatches) -> Vec<String> {
     let Some((_, matches)) = matches.subcommand() else { return Vec::new() };
-    let is_flag = |id: &&str| *id != "command" && id.starts_with(char::is_lowercase);
+    let is_flag =
+        |id: &&str| !["command", "verbose"].contains(id) && id.starts_with(char::is_lowercase);
     let ids = matches.ids().map(|id| id.as_str()).filter(is_flag);
     ids.filter(|id| matches.value_source(id) == Some(ValueSource::CommandLine))
         .map(str::to_owned)

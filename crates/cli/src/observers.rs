@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use remuster_controller::Lookout;
+use remuster_controller::StorePoller;
 use remuster_store::{Database, Home};
 use remuster_web::webhook::{self, Address};
 use tokio::sync::{broadcast, oneshot};
@@ -109,7 +109,7 @@ impl Drop for Observers {
 
 struct Hook {
     announce: std::pin::Pin<Box<dyn Future<Output = ()> + Send>>,
-    lookout: Lookout,
+    poller: StorePoller,
     database: Database,
     uid: String,
 }
@@ -121,21 +121,21 @@ impl Hook {
         uid: &str,
     ) -> std::result::Result<Hook, remuster_store::StoreError> {
         let (sender, events) = broadcast::channel(EVENTS_MAX);
-        let (mut lookout, database) = (Lookout::new(sender, |_| {}), Database::open(home)?);
-        database.find(uid)?.into_iter().for_each(|job| lookout.take_up(job.summary));
+        let (mut poller, database) = (StorePoller::new(sender, |_| {}), Database::open(home)?);
+        database.find(uid)?.into_iter().for_each(|job| poller.take_up(job.summary));
         let announce = Box::pin(webhook::announce(address, events, home.clone(), warn));
-        Ok(Hook { announce, lookout, database, uid: uid.to_owned() })
+        Ok(Hook { announce, poller, database, uid: uid.to_owned() })
     }
 
     async fn run(self, mut stopped: oneshot::Receiver<()>) {
-        let Hook { announce, mut lookout, database, uid } = self;
+        let Hook { announce, mut poller, database, uid } = self;
         let (announcing, mut is_last) = (tokio::spawn(announce), false);
         while !is_last {
             is_last = tokio::time::timeout(LOOK_EVERY, &mut stopped).await.is_ok();
             // It is tried again at the next look.
-            let _ = lookout.look(&database, |database| Ok(Vec::from_iter(database.find(&uid)?)));
+            let _ = poller.look(&database, |database| Ok(Vec::from_iter(database.find(&uid)?)));
         }
-        drop(lookout);
+        drop(poller);
         if tokio::time::timeout(FLUSH_TIMEOUT, announcing).await.is_err() {
             warn("WARNING: the webhook has not taken the last messages");
         }

@@ -42,6 +42,7 @@ pub fn manual(root: &Command) -> Result<ExitCode> {
             .into(),
         "success, 1 for a job or a check that failed, 2 for bad input, and 128+n after signal n.\n"
             .into(),
+        "Every command takes `-v`, which [logs what remuster decides](history.md#remusters-own-log).\n".into(),
         "| Command | Does |\n|---|---|".into(),
     ];
     lines.extend(subcommands(&root).map(|own| {
@@ -60,11 +61,13 @@ fn cell(text: Option<impl ToString>) -> String {
 fn section(command: &Command, depth: usize, lines: &mut Vec<String>) {
     let usage = command.clone().render_usage().to_string();
     let usage: Vec<&str> = usage.trim_start_matches("Usage:").lines().map(str::trim).collect();
-    let (marks, name) = ("#".repeat(depth), command.get_bin_name().unwrap_or_default());
+    let (hashes, name) = ("#".repeat(depth), command.get_bin_name().unwrap_or_default());
     let about = cell(command.get_about());
-    lines.push(format!("\n{marks} {name}\n\n{about}.\n\n```text\n{}\n```", usage.join("\n")));
+    lines.push(format!("\n{hashes} {name}\n\n{about}.\n\n```text\n{}\n```", usage.join("\n")));
     let is_shown = |arg: &&Arg| {
-        !arg.is_hide_set() && arg.get_id() != "help" && !(arg.is_global_set() && depth > 2)
+        !arg.is_hide_set()
+            && !["help", "verbose"].contains(&arg.get_id().as_str())
+            && !(arg.is_global_set() && depth > 2)
     };
     let mut heading = None;
     for arg in command.get_arguments().filter(is_shown) {

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use remuster_controller::server::api::Refusal;
-use remuster_controller::server::{Handle, Restocked};
+use remuster_controller::server::{Handle, InventoryChange};
 use remuster_core::health::Subject;
 use remuster_formats::Problem;
 use remuster_formats::resource_file::{self, Node};
@@ -70,7 +70,7 @@ impl ResourceFile {
 
     /// Ends when the engine does.
     pub async fn follow(mut self, handle: Handle, log: fn(&str)) {
-        let bell = self.path.parent().and_then(|directory| bell(directory).ok());
+        let notify = self.path.parent().and_then(|directory| notify(directory).ok());
         if let Ok(applied) = read(&self.beside(APPLIED)) {
             (self.bytes, self.nodes) = applied;
         }
@@ -78,7 +78,7 @@ impl ResourceFile {
         // since a server may have stood by for long.
         let is_asked = self.beside(TAKEN).exists() || self.beside(REQUEST).exists();
         if !is_asked && let Ok((bytes, nodes)) = read(&self.path) {
-            handle.restock(std::mem::replace(&mut self.nodes, nodes.clone()), nodes).await;
+            handle.reload_inventory(std::mem::replace(&mut self.nodes, nodes.clone()), nodes).await;
             self.bytes = bytes;
         }
         self.remember();
@@ -93,7 +93,7 @@ impl ResourceFile {
                     self.path.display()
                 )),
             }
-            let _ = tokio::time::timeout(LOOK_EVERY, ring(bell.as_ref())).await;
+            let _ = tokio::time::timeout(LOOK_EVERY, ring(notify.as_ref())).await;
         }
     }
 
@@ -123,7 +123,7 @@ impl ResourceFile {
                 lines.extend(problems.iter().map(|own| format!("{own}; {}", own.hint)));
             }
             Ok((bytes, nodes)) => {
-                let answer = handle.restock(self.nodes.clone(), nodes.clone()).await;
+                let answer = handle.reload_inventory(self.nodes.clone(), nodes.clone()).await;
                 let Some(outcome) = answer.outcome().await else { return Ok(false) };
                 succeeded = outcome.services.iter().all(|(_, failure)| failure.is_none());
                 (self.bytes, self.nodes, lines) = (bytes, nodes, in_words(&outcome));
@@ -171,7 +171,7 @@ fn describe_request(marker: &Path) -> String {
     }
 }
 
-fn in_words(outcome: &Restocked) -> Vec<String> {
+fn in_words(outcome: &InventoryChange) -> Vec<String> {
     let list = |what: &str, subjects: &[Subject]| {
         subjects.iter().map(|subject| format!("{what}: {subject}")).collect::<Vec<_>>()
     };
@@ -187,7 +187,7 @@ fn in_words(outcome: &Restocked) -> Vec<String> {
     lines
 }
 
-fn bell(directory: &Path) -> io::Result<AsyncFd<OwnedFd>> {
+fn notify(directory: &Path) -> io::Result<AsyncFd<OwnedFd>> {
     let fd = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)?;
     let events = inotify::WatchFlags::CLOSE_WRITE | inotify::WatchFlags::MOVED_TO;
     inotify::add_watch(&fd, directory, events)?;
@@ -195,10 +195,10 @@ fn bell(directory: &Path) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
-async fn ring(bell: Option<&AsyncFd<OwnedFd>>) {
-    let Some(bell) = bell else { return std::future::pending().await };
-    if let Ok(mut ready) = bell.readable().await {
-        while rustix::io::read(bell.get_ref(), &mut [0; 4096]).is_ok() {}
+async fn ring(notify: Option<&AsyncFd<OwnedFd>>) {
+    let Some(notify) = notify else { return std::future::pending().await };
+    if let Ok(mut ready) = notify.readable().await {
+        while rustix::io::read(notify.get_ref(), &mut [0; 4096]).is_ok() {}
         ready.clear_ready();
     }
 }

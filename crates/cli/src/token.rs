@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use remuster_store::{Bearer, Database, Token};
+use remuster_store::{Database, Principal, Token};
 use remuster_web::api::token_hash;
 
 use crate::access::token_of;
@@ -53,7 +53,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             let hash = token_hash(&secret);
             let token = Token {
                 id: hash[..12].to_owned(),
-                bearer: Bearer { user, groups, admin },
+                principal: Principal { user, groups, admin },
                 created_at_ms,
             };
             database.add_token(&hash, &token).map_err(failed)?;
@@ -64,12 +64,12 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
         Some(Action::List { json: true }) => print_json(&database.tokens().map_err(failed)?)?,
         Some(Action::List { json: false }) => {
-            let row = |Token { id, bearer, created_at_ms }| {
-                let admin = if bearer.admin { "yes" } else { "no" };
+            let row = |Token { id, principal, created_at_ms }| {
+                let admin = if principal.admin { "yes" } else { "no" };
                 [
                     id,
-                    bearer.user,
-                    bearer.groups.join(","),
+                    principal.user,
+                    principal.groups.join(","),
                     admin.into(),
                     describe::local_time(created_at_ms),
                 ]

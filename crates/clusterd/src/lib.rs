@@ -1,21 +1,21 @@
 //! Speaks the Recover protocol of MindCluster's ClusterD, so that its clients work unchanged.
 //!
 //! ```text
-//! door --> calls --reports--> engine --outbox--> subscription --signals--> client
+//! listener --> calls --reports--> engine --outbox--> subscription --signals--> client
 //! ```
 //!
 //! It checks and translates, and paces what it sends. All decisions are the core's.
 
 mod calls;
 mod codec;
-mod door;
+mod listener;
 mod reports;
 mod signals;
 mod subscription;
 
 use std::time::Duration;
 
-pub use door::{Tls, serve};
+pub use listener::{Tls, serve};
 use remuster_core::model::manager::Timing;
 use remuster_formats::mindcluster::public::Rules;
 

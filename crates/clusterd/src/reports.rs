@@ -1,6 +1,6 @@
 //! From what clients send to the core's reports. An error says which field is wrong.
 
-use remuster_core::model::manager::{FaultType, Outcome, Report, Way};
+use remuster_core::model::manager::{FaultType, ManagerStrategy, Outcome, Report};
 use remuster_core::model::record::Strategy;
 use remuster_formats::mindcluster::public;
 
@@ -66,13 +66,13 @@ pub fn status(request: &wire::RecoverStatusRequest) -> Result<Report, String> {
         RECOVERABLE => Outcome::Recoverable,
         code => Outcome::Failed { code, broken: code == CLIENT_ERROR },
     };
-    use Way::*;
-    let mut ways = [Retry, Recover, Shrink, Grow, Migrate, Dump, Exit].into_iter();
-    match ways.find(|&way| crate::signals::name(way) == request.strategy) {
+    use ManagerStrategy::*;
+    let mut strategies = [Retry, Recover, Shrink, Grow, Migrate, Dump, Exit].into_iter();
+    match strategies.find(|&strategy| crate::signals::name(strategy) == request.strategy) {
         None if !request.strategy.is_empty() => {
             Err(format!("{} is no strategy", shown(&request.strategy)))
         }
-        way => Ok(Report::Status { way, outcome }),
+        strategy => Ok(Report::Status { strategy, outcome }),
     }
 }
 

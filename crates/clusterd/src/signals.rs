@@ -1,6 +1,6 @@
 //! From the core's orders to what clients are sent.
 
-use remuster_core::model::manager::{FaultType, Order, Tag, Way, Word};
+use remuster_core::model::manager::{FaultType, ManagerSignal, ManagerStrategy, Order, Tag};
 use remuster_formats::digest::sha256;
 
 use crate::wire::{FaultRank, ProcessManageSignal};
@@ -13,15 +13,15 @@ const NETWORK_TIMEOUT_S: i64 = 33;
 const CHANGE: &str = "change_strategy";
 const PODS_EXIT: &str = "fault_nodes_exit";
 
-pub fn name(way: Way) -> &'static str {
-    match way {
-        Way::Retry => "retry",
-        Way::InPlace | Way::Recover => "recover",
-        Way::Shrink => "downgrade",
-        Way::Grow => "upgrade",
-        Way::Migrate => "migration",
-        Way::Dump => "dump",
-        Way::Exit => "exit",
+pub fn name(strategy: ManagerStrategy) -> &'static str {
+    match strategy {
+        ManagerStrategy::Retry => "retry",
+        ManagerStrategy::InPlace | ManagerStrategy::Recover => "recover",
+        ManagerStrategy::Shrink => "downgrade",
+        ManagerStrategy::Grow => "upgrade",
+        ManagerStrategy::Migrate => "migration",
+        ManagerStrategy::Dump => "dump",
+        ManagerStrategy::Exit => "exit",
     }
 }
 
@@ -38,46 +38,52 @@ pub fn keep_alive(job: &str, tag: Option<Tag>) -> ProcessManageSignal {
 /// `None` ends the stream.
 pub fn signal(job: &str, order: &Order) -> Option<ProcessManageSignal> {
     let has = |kind| order.ranks.iter().any(|&(_, own)| own == kind);
-    let (kind, actions): (_, &[&str]) = match order.word {
-        Word::Stop => ("stopTrain", &["stop_train"]),
-        Word::PreExit => ("preExitProcess", &["pre exit process"]),
-        Word::Faults if has(FaultType::Normal) => ("globalFault", &["on_global_rank", PODS_EXIT]),
-        Word::Faults => ("globalFault", &["on_global_rank"]),
-        Word::Use(Way::InPlace, _) => ("changeStrategy", &[CHANGE, "fault_nodes_restart"]),
-        Word::Use(_, true) | Word::Exit(true) => ("changeStrategy", &[CHANGE, PODS_EXIT]),
-        Word::Use(_, false) | Word::Exit(false) => ("changeStrategy", &[CHANGE]),
-        Word::Save => ("saveAndExit", &["save_and_exit"]),
-        Word::Isolate => ("faultNodesExit", &[PODS_EXIT]),
-        Word::Kill => ("killMaster", &[]),
-        Word::BeginSwitch => ("hot-switch", &["hot switch"]),
-        Word::BackupRuns => ("hot-switch", &["new pod running"]),
-        Word::StopSwitch => ("hot-switch", &["stop switch"]),
-        Word::Close => return None,
+    let (kind, actions): (_, &[&str]) = match order.signal {
+        ManagerSignal::Stop => ("stopTrain", &["stop_train"]),
+        ManagerSignal::PreExit => ("preExitProcess", &["pre exit process"]),
+        ManagerSignal::Faults if has(FaultType::Normal) => {
+            ("globalFault", &["on_global_rank", PODS_EXIT])
+        }
+        ManagerSignal::Faults => ("globalFault", &["on_global_rank"]),
+        ManagerSignal::Use(ManagerStrategy::InPlace, _) => {
+            ("changeStrategy", &[CHANGE, "fault_nodes_restart"])
+        }
+        ManagerSignal::Use(_, true) | ManagerSignal::Exit(true) => {
+            ("changeStrategy", &[CHANGE, PODS_EXIT])
+        }
+        ManagerSignal::Use(_, false) | ManagerSignal::Exit(false) => ("changeStrategy", &[CHANGE]),
+        ManagerSignal::Save => ("saveAndExit", &["save_and_exit"]),
+        ManagerSignal::Isolate => ("faultNodesExit", &[PODS_EXIT]),
+        ManagerSignal::Kill => ("killMaster", &[]),
+        ManagerSignal::BeginSwitch => ("hot-switch", &["hot switch"]),
+        ManagerSignal::BackupRuns => ("hot-switch", &["new pod running"]),
+        ManagerSignal::StopSwitch => ("hot-switch", &["stop switch"]),
+        ManagerSignal::Close => return None,
     };
-    let way = match order.word {
-        Word::Use(way, _) => Some(way),
-        Word::Exit(_) => Some(Way::Exit),
+    let strategy = match order.signal {
+        ManagerSignal::Use(strategy, _) => Some(strategy),
+        ManagerSignal::Exit(_) => Some(ManagerStrategy::Exit),
         _ => None,
     };
-    let extra = match way {
-        Some(Way::InPlace) => "recover-in-place",
-        Some(Way::Shrink) => r#"{"scale-in-strategy": "DP"}"#,
-        Some(Way::Grow) => r#"{"scale-out-strategy": "DP"}"#,
-        Some(Way::Exit) => "dump_exit",
+    let extra = match strategy {
+        Some(ManagerStrategy::InPlace) => "recover-in-place",
+        Some(ManagerStrategy::Shrink) => r#"{"scale-in-strategy": "DP"}"#,
+        Some(ManagerStrategy::Grow) => r#"{"scale-out-strategy": "DP"}"#,
+        Some(ManagerStrategy::Exit) => "dump_exit",
         _ => "",
     };
     let rank = |&(rank, kind): &(u32, FaultType)| FaultRank {
         rank_id: rank.to_string(),
         fault_type: FAULT_TYPES.iter().find(|(own, _)| *own == kind).map_or("", |own| own.1).into(),
     };
-    let is_of_network = order.word == Word::Faults && has(FaultType::Network);
+    let is_of_network = order.signal == ManagerSignal::Faults && has(FaultType::Network);
     Some(ProcessManageSignal {
         uuid: uuid(job, order.tag),
         job_id: job.to_owned(),
         signal_type: kind.into(),
         actions: actions.iter().map(|&action| action.into()).collect(),
         fault_ranks: order.ranks.iter().map(rank).collect(),
-        change_strategy: way.map_or("", name).into(),
+        change_strategy: strategy.map_or("", name).into(),
         timeout: if is_of_network { NETWORK_TIMEOUT_S } else { 0 },
         node_rank_ids: order.pods.iter().map(u32::to_string).collect(),
         extra_params: extra.into(),

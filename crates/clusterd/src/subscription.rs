@@ -68,7 +68,7 @@ async fn send_all(
         if !read_time.is_zero() {
             let _ = timeout(read_time, outbox.wait_for(|outbox| outbox.answered >= last)).await;
         }
-        if !order.word.is_answered() {
+        if !order.signal.is_answered() {
             tell(handle, job, Ask::Read(id, last)).await;
         }
     }

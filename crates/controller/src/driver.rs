@@ -8,8 +8,8 @@ use remuster_core::{Context, LaunchedJob, Signal, WorkContext};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
+use crate::agents::AgentLinks;
 use crate::clock::Clock;
-use crate::crew::Crew;
 use crate::recorder::Recorder;
 use crate::service::Event;
 use crate::{BATCH_MAX, Interrupt, Outcome, TICK};
@@ -21,7 +21,7 @@ pub struct Driver {
     job: LaunchedJob,
     ledger: Ledger,
     recorder: Recorder,
-    crew: Crew,
+    agent_links: AgentLinks,
     ended: Option<oneshot::Sender<()>>,
     clock: Clock,
 }
@@ -32,7 +32,7 @@ impl Driver {
             job,
             ledger: Ledger::default(),
             recorder,
-            crew: Crew::default(),
+            agent_links: AgentLinks::default(),
             ended: Some(ended),
             clock: Clock::start(),
         };
@@ -50,7 +50,8 @@ impl Driver {
         let mut batch = Vec::new();
         self.apply_effects();
         while !(dismissed
-            && (self.crew.links.is_empty() || leave_at.is_some_and(|at| at <= Instant::now())))
+            && (self.agent_links.links.is_empty()
+                || leave_at.is_some_and(|at| at <= Instant::now())))
         {
             let wait =
                 self.job.gang().poll_timeout().map_or(TICK, |at| TICK.min(at - self.clock.now()));
@@ -68,16 +69,18 @@ impl Driver {
             if wake_at.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_pause(wake_at.elapsed()));
             }
-            self.feed(|crew, gang, cx| match interrupt {
-                Some(Interrupt::Forward(signal)) => crew.links.forward(signal),
+            self.feed(|agent_links, gang, cx| match interrupt {
+                Some(Interrupt::Forward(signal)) => agent_links.links.forward(signal),
                 Some(Interrupt::Signal(signal)) => gang.handle_interrupt(cx, signal),
                 Some(Interrupt::Suspension) => gang.handle_paused(cx),
                 Some(Interrupt::Absent { node, why }) => gang.handle_absent(cx, node, why),
                 None => {}
             });
-            batch
-                .drain(..)
-                .for_each(|event| self.feed(|crew, gang, cx| crew.handle(gang, cx, event)));
+            self.feed(|agent_links, gang, cx| {
+                gang.handle_together(cx, |gang, cx| {
+                    batch.drain(..).for_each(|event| agent_links.handle(gang, cx, event))
+                })
+            });
             self.feed(|_, gang, cx| gang.handle_timeout(cx));
             let stored_from = Instant::now();
             self.apply_effects();
@@ -97,9 +100,9 @@ impl Driver {
         }
     }
 
-    fn feed(&mut self, input: impl FnOnce(&mut Crew, &mut Gang, &mut WorkContext<'_>)) {
+    fn feed(&mut self, input: impl FnOnce(&mut AgentLinks, &mut Gang, &mut WorkContext<'_>)) {
         let mut cx = Context { now: self.clock.now(), ledger: &mut self.ledger };
-        self.job.handle_gang(&mut cx, |gang, cx| input(&mut self.crew, gang, cx));
+        self.job.handle_gang(&mut cx, |gang, cx| input(&mut self.agent_links, gang, cx));
     }
 
     /// Records first, then acts.
@@ -109,9 +112,9 @@ impl Driver {
             actions.extend(self.recorder.note(self.job.uid(), effect));
         }
         if let Some(news) = self.recorder.flush(|_| Some(&self.job), &mut self.ledger) {
-            self.crew.links.announce(&news);
+            self.agent_links.links.announce(&news);
         }
-        self.crew.deliver(actions, || Outcome::of_launched(&self.job));
+        self.agent_links.deliver(actions, || Outcome::of_launched(&self.job));
         if let Some(ended) = self.ended.take_if(|_| self.job.gang().phase().has_ended()) {
             let _ = ended.send(());
         }

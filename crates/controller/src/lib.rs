@@ -3,12 +3,12 @@
 //! A [`Controller`] does so for the one gang of `remuster run`, and a [`server::Engine`] for any
 //! number of submitted jobs.
 
+mod agents;
 mod clock;
-mod crew;
-mod doors;
 mod driver;
 mod links;
-mod lookout;
+mod listeners;
+mod poller;
 mod recorder;
 pub mod server;
 mod service;
@@ -17,8 +17,8 @@ use std::io;
 use std::time::Duration;
 
 pub use clock::wall_clock;
-pub use doors::{Doors, Gate};
-pub use lookout::Lookout;
+pub use listeners::{Listeners, SharedPort};
+pub use poller::StorePoller;
 use remuster_core::model::allocation::Stranded;
 use remuster_core::model::record::{Incident, Summary};
 use remuster_core::work::gang::Gang;
@@ -84,7 +84,7 @@ impl Outcome {
 pub struct Controller {
     pub job: LaunchedJob,
     pub database: Database,
-    pub doors: Doors,
+    pub listeners: Listeners,
     /// The most that the logs of all ended jobs may take.
     pub log_bytes_max: u64,
 }
@@ -98,7 +98,7 @@ impl Controller {
         interrupts: mpsc::Receiver<Interrupt>,
         ended: oneshot::Sender<()>,
     ) -> io::Result<Outcome> {
-        let events = service::serve(self.doors)?;
+        let events = service::serve(self.listeners)?;
         let driver = driver::Driver::new(self.job, recorder::Recorder::new(self.database), ended);
         Ok(driver.run(events, interrupts, self.log_bytes_max).await)
     }

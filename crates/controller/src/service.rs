@@ -18,7 +18,7 @@ use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::doors::{Caller, Doors};
+use crate::listeners::{Caller, Listeners};
 
 const EVENTS_MAX: usize = 1024;
 /// An agent this far behind is cut off. It gets its standing order when it connects again.
@@ -58,10 +58,10 @@ pub enum Event {
     Inject(v1::Injection, oneshot::Sender<Result<(), String>>),
 }
 
-/// The doors close when the receiver is dropped.
-pub fn serve(doors: Doors) -> io::Result<mpsc::Receiver<Event>> {
+/// The listeners close when the receiver is dropped.
+pub fn serve(listeners: Listeners) -> io::Result<mpsc::Receiver<Event>> {
     let (events, receiver) = mpsc::channel(EVENTS_MAX);
-    let incoming = ReceiverStream::new(doors.open(&events)?);
+    let incoming = ReceiverStream::new(listeners.open(&events)?);
     let service = ControllerServer::new(Service { events, links: AtomicU64::new(0) });
     let server = tonic::transport::Server::builder()
         .max_concurrent_streams(4)

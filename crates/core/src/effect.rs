@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::model::node::{NodeId, Order};
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::PodOrder;
 use crate::model::record::{Attempt, Incident, PodSummary};
 
@@ -18,8 +18,8 @@ pub enum Effect {
     Incident(Incident),
     /// A pod has a result. From now on the job's summary leaves it out, and this record stands in.
     PodFinished(PodSummary),
-    /// The slot is to run again, so the record of its finished pod no longer holds.
-    PodReset(Slot),
+    /// The replica is to run again, so the record of its finished pod no longer holds.
+    PodReset(ReplicaId),
     /// A line for the user.
     Notice(String),
     /// An order for the agent of a node.
@@ -32,11 +32,11 @@ pub enum Effect {
     Delete {
         serial: u32,
     },
-    /// The slot's pod has turned up on another node.
-    Moved(Slot, Placement),
-    /// All the slots for which the job wants an allocation.
-    Ask(Vec<Slot>),
-    Released(Vec<Slot>),
+    /// The replica's pod has turned up on another node.
+    Moved(ReplicaId, Placement),
+    /// All the replicas for which the job wants an allocation.
+    Ask(Vec<ReplicaId>),
+    Released(Vec<ReplicaId>),
     /// [`crate::Job::demands`] has changed.
     Scaled,
     /// [`crate::Job::routes`] has changed.

@@ -1,6 +1,5 @@
 //! A file of shell commands, one on each line.
 
-use std::borrow::Cow;
 use std::path::Path;
 
 use remuster_core::model::batch::{COMMAND_BYTES_MAX, TASKS_MAX};
@@ -19,11 +18,7 @@ impl Commands {
     }
 
     fn parse(file: &str, bytes: Vec<u8>) -> Result<Commands, Problem> {
-        let decoded = match input::text(file, &bytes)? {
-            Cow::Owned(text) => Some(text),
-            Cow::Borrowed(_) => None,
-        };
-        let commands = Commands(decoded.or(String::from_utf8(bytes).ok()).unwrap_or_default());
+        let commands = Commands(input::text(file, &bytes)?);
         if let Some((line, (cause, hint))) =
             commands.lines().find_map(|(line, text)| Some((line, objection(text)?)))
         {
@@ -35,10 +30,9 @@ impl Commands {
         Ok(commands)
     }
 
-    /// Each with its line. Files that were joined can have a byte order mark on any.
+    /// Each command, with the number of its line.
     fn lines(&self) -> impl Iterator<Item = (u64, &str)> {
-        let end = if self.0.contains('\n') { '\n' } else { '\r' };
-        let lines = (1..).zip(self.0.split(end).map(trimmed));
+        let lines = (1..).zip(self.0.lines().map(trimmed));
         lines.filter(|(_, text)| !(text.is_empty() || text.starts_with('#')))
     }
 
@@ -72,8 +66,7 @@ fn objection(line: &str) -> Option<(&'static str, &'static str)> {
 
 /// Without the blanks around it, but for one that a backslash makes part of a word.
 fn trimmed(line: &str) -> &str {
-    let line = line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    let line = line.trim_end_matches('\r');
+    let line = line.trim_start().trim_end_matches('\r');
     Some(line.trim_end_matches([' ', '\t'])).filter(|bare| !bare.ends_with('\\')).unwrap_or(line)
 }
 

@@ -1,6 +1,5 @@
 //! A file's bytes, and their text, as editors really save it.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -59,38 +58,27 @@ fn check_size(file: &str, bytes: &[u8], bytes_max: usize) -> Result<(), Problem>
     ))
 }
 
-pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
+pub fn decode(file: &str, bytes: &[u8]) -> Result<String, Problem> {
     check_size(file, bytes, FILE_BYTES_MAX).and_then(|()| text(file, bytes))
 }
 
-/// Windows PowerShell saves UTF-16 with a byte order mark, and Notepad may add one to UTF-8.
-pub(crate) fn text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
-    let not_text = |line: Option<usize>| Problem {
-        line: line.map(|line| line as u64),
-        ..Problem::of_file(file, "it is not UTF-8 or UTF-16 text", "save it as UTF-8")
-    };
-    let line_after = |before: &[u8]| Some(before.split(|&byte| byte == b'\n').count());
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-        text.map(Cow::Owned).ok_or_else(|| not_text(None))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] | rest @ [1..=127, 0, 1..=127, 0, ..] => {
-            utf16(rest, u16::from_le_bytes)?
-        }
-        [0xfe, 0xff, rest @ ..] | rest @ [0, 1..=127, 0, 1..=127, ..] => {
-            utf16(rest, u16::from_be_bytes)?
-        }
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => Cow::Borrowed(
-            str::from_utf8(rest)
-                .map_err(|error| not_text(line_after(&rest[..error.valid_up_to()])))?,
-        ),
-    };
+/// The text is UTF-8, unless a byte order mark says that it is UTF-16. Every line of it ends in LF.
+pub(crate) fn text(file: &str, bytes: &[u8]) -> Result<String, Problem> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // Files that were joined keep their marks.
+    let text = text.replace("\r\n", "\n").replace("\n\u{feff}", "\n");
+    let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
     // A parser may take NUL for the end, and silently lose the rest.
-    match text.find('\0') {
-        Some(at) => Err(not_text(line_after(&text.as_bytes()[..at]))),
+    match text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER)) {
+        Some(at) => Err(Problem {
+            line: Some(text[..at].split('\n').count() as u64),
+            ..Problem::of_file(file, "it is not UTF-8 text", "save it as UTF-8")
+        }),
         None => Ok(text),
     }
+}
+
+/// The token or secret that a file's bytes hold.
+pub fn secret(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.trim().to_owned()
 }

@@ -18,5 +18,5 @@ pub mod trace;
 mod wording;
 mod yaml;
 
-pub use input::{FILE_BYTES_MAX, decode, file_name, read};
+pub use input::{FILE_BYTES_MAX, decode, file_name, read, secret};
 pub use problem::Problem;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_controller::server::{Backend, Cluster, PodReport};
-use remuster_controller::{Gate, wall_clock};
+use remuster_controller::{SharedPort, wall_clock};
 use remuster_core::Context;
 use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
@@ -28,9 +28,8 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::Instant;
 
 use crate::api::{Answer, Api, IN_FLIGHT_MAX, Kind};
-use crate::blueprint::Blueprint;
-use crate::guests::Guests;
-use crate::guests::marks::ALLOW_PREEMPTION;
+use crate::foreign_pods::ForeignPods;
+use crate::foreign_pods::labels::ALLOW_PREEMPTION;
 use crate::jobs::Jobs;
 use crate::keys::Keys;
 use crate::logs::Logs;
@@ -39,6 +38,7 @@ use crate::managers::faults::FaultMaps;
 use crate::nodes::Nodes;
 use crate::objects::{self, Meta, Object, PodObject};
 use crate::outbox::{Input, Outbox, Tone};
+use crate::pod_builder::PodBuilder;
 use crate::volcano::Volcano;
 use crate::watch::{Change, Watch};
 use crate::world::{Pod, Shelf, World};
@@ -78,18 +78,18 @@ impl Site {
         lease::is_overdue(*self.lead.borrow())
     }
 
-    pub fn blueprint(&self, meta: &Meta, manifest: Manifest, spec: Value) -> Arc<Blueprint> {
+    pub fn pod_builder(&self, meta: &Meta, manifest: Manifest, spec: Value) -> Arc<PodBuilder> {
         let (settings, keys) = (self.settings.clone(), self.keys.clone());
-        Arc::new(Blueprint { meta: meta.clone(), manifest, spec: spec.into(), settings, keys })
+        Arc::new(PodBuilder { meta: meta.clone(), manifest, spec: spec.into(), settings, keys })
     }
 }
 
 pub struct Kubernetes {
     site: Site,
     inputs: mpsc::Receiver<Input>,
-    gate: Gate,
+    shared_port: SharedPort,
     jobs: Jobs,
-    guests: Guests,
+    foreign_pods: ForeignPods,
     volcano: Volcano,
     managers: Managers,
     fault_maps: FaultMaps,
@@ -116,7 +116,7 @@ impl Kubernetes {
         keys: Keys,
         leadership: Leadership,
         logs: Logs,
-        gate: Gate,
+        shared_port: SharedPort,
     ) -> Result<Kubernetes, (Kind, crate::api::Failure)> {
         let Leadership { api, term, lead } = leadership;
         let (outbox, inputs) =
@@ -164,14 +164,14 @@ impl Kubernetes {
             bulk,
             slow,
         };
-        let (guests, volcano, class_objects, classes, queues, requeue, swept_at, reports) =
+        let (foreign_pods, volcano, class_objects, classes, queues, requeue, swept_at, reports) =
             Default::default();
         let mut cluster = Kubernetes {
             site,
             inputs,
-            gate,
+            shared_port,
             jobs: Jobs::new(),
-            guests,
+            foreign_pods,
             volcano,
             managers: Managers::default(),
             fault_maps: FaultMaps::default(),
@@ -219,7 +219,7 @@ impl Kubernetes {
             Input::Node(change) => {
                 if let Some(node) = site.nodes.handle(now, change, &mut site.news) {
                     self.jobs.handle_readiness(&node);
-                    self.guests.handle_readiness(site, &node);
+                    self.foreign_pods.handle_readiness(site, &node);
                 }
             }
             Input::Claim(change) => site.world.handle_claim(change),
@@ -242,12 +242,12 @@ impl Kubernetes {
                 if site.settings.recover.is_some() {
                     self.managers.handle_group(site, &change);
                 }
-                self.guests.handle_pod_group(change)
+                self.foreign_pods.handle_pod_group(change)
             }
             Input::Faults(change) => self.fault_maps.handle(site, change),
             Input::ForManagers(job, reply) => self.managers.handle_reply(site, job, reply),
             Input::ForJob(uid, reply) => self.jobs.handle_reply(site, uid, reply),
-            Input::ForGuests(reply) => self.guests.handle_reply(site, reply),
+            Input::ForForeignPods(reply) => self.foreign_pods.handle_reply(site, reply),
             Input::ForVolcano(uid, answer) => self.volcano.handle_answer(site, uid, &answer),
             Input::NodePatched(name, answer) => site.nodes.handle_patched(now, &name, &answer),
             Input::Heartbeat(name, heartbeat) => site.nodes.handle_heartbeat(now, &name, heartbeat),
@@ -271,7 +271,7 @@ impl Kubernetes {
         }
         let held = match pod.meta.job() {
             Some(_) => self.jobs.handle_pod(site, &pod, gone),
-            None => self.guests.handle_pod(site, &pod, gone),
+            None => self.foreign_pods.handle_pod(site, &pod, gone),
         };
         site.nodes.count(&pod, !held && !gone);
     }
@@ -390,8 +390,8 @@ impl Cluster for Kubernetes {
         Restored { health: self.site.nodes.stored_health(), ..self.jobs.restore(&mut self.site) }
     }
 
-    fn bell(&self) -> Arc<Notify> {
-        self.site.outbox.bell.clone()
+    fn notify(&self) -> Arc<Notify> {
+        self.site.outbox.notify.clone()
     }
 
     fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News> {
@@ -402,7 +402,7 @@ impl Cluster for Kubernetes {
         // The engine has had the new queues since the last turn.
         if std::mem::take(&mut self.requeue) {
             self.jobs.handle_queues();
-            self.guests.handle_queues();
+            self.foreign_pods.handle_queues();
         }
         for _ in 0..INPUTS_PER_TURN {
             let Ok(input) = self.inputs.try_recv() else { break };
@@ -412,22 +412,22 @@ impl Cluster for Kubernetes {
         self.jobs.poll_news(site);
         if now - self.swept_at >= SWEEP_EVERY {
             self.swept_at = now;
-            site.world.forget_terms(self.jobs.needs().chain(self.guests.needs()));
+            site.world.forget_terms(self.jobs.needs().chain(self.foreign_pods.needs()));
         }
-        self.guests.plan(site, &self.classes, scheduler);
+        self.foreign_pods.plan(site, &self.classes, scheduler);
         while !site.world.stale.is_empty() {
             let stale = std::mem::take(&mut site.world.stale);
             site.nodes.refresh(|pod| stale.affects(&pod.needs));
             self.jobs.reshape(site, &stale);
-            self.guests.reshape(&stale);
-            self.guests.plan(site, &self.classes, scheduler);
+            self.foreign_pods.reshape(&stale);
+            self.foreign_pods.plan(site, &self.classes, scheduler);
         }
         site.nodes.poll_news(now, &site.world, &site.outbox, &mut site.news);
         std::mem::take(&mut site.news)
     }
 
     fn obey(&mut self, now: Time, decision: Decision) {
-        self.guests.obey(now, decision);
+        self.foreign_pods.obey(now, decision);
     }
 
     fn refuse(&mut self, uid: &str, cause: &str, hint: &str) {
@@ -457,14 +457,14 @@ impl Cluster for Kubernetes {
         self.jobs.act(&mut self.site, scheduler);
         self.volcano.act(&self.site);
         self.managers.act(&self.site, |uid| self.jobs.meta(uid));
-        let unplanned = self.guests.act(&self.site, scheduler);
+        let unplanned = self.foreign_pods.act(&self.site, scheduler);
         if unplanned || self.requeue || !self.site.news.is_empty() || !self.inputs.is_empty() {
-            self.site.outbox.bell.notify_one();
+            self.site.outbox.notify.notify_one();
         }
     }
 
-    fn door(&self, uid: &str) -> io::Result<(Gate, Tls)> {
-        Ok((self.gate.clone(), Tls::of_credential(&self.site.keys.credential(uid))?))
+    fn listener(&self, uid: &str) -> io::Result<(SharedPort, Tls)> {
+        Ok((self.shared_port.clone(), Tls::of_credential(&self.site.keys.credential(uid))?))
     }
 
     fn is_cut_off(&self) -> bool {

@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease as LeaseObject;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::{Answer, Api, Failure, Kind, Patch, parse};
-use crate::objects::Object;
 
 const DURATION: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ pub struct Lease {
 }
 
 pub struct Won {
-    lease: Object,
+    lease: LeaseObject,
     pub until: watch::Sender<Instant>,
     /// The address of a leader that did not give up by itself.
     pub deposed: Option<String>,
@@ -41,12 +41,17 @@ pub struct Won {
 impl Won {
     /// Grows with each change of leader.
     pub fn term(&self) -> u64 {
-        self.lease.spec["leaseTransitions"].as_u64().unwrap_or(0)
+        term(&self.lease)
     }
 }
 
-fn holder(lease: &Object) -> &str {
-    lease.spec["holderIdentity"].as_str().unwrap_or_default()
+fn holder(lease: &LeaseObject) -> &str {
+    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+}
+
+fn term(lease: &LeaseObject) -> u64 {
+    let transitions = lease.spec.as_ref().and_then(|spec| spec.lease_transitions);
+    transitions.unwrap_or(0).unsigned_abs().into()
 }
 
 fn now() -> String {
@@ -89,7 +94,7 @@ impl Lease {
     async fn try_acquire(
         &self,
         seen: &mut Option<(String, Instant)>,
-    ) -> Answer<Result<(Object, Option<String>), String>> {
+    ) -> Answer<Result<(LeaseObject, Option<String>), String>> {
         let claim = |term: u64| {
             json!({
                 "metadata": {"name": self.name, "annotations": {ADDRESS: self.address}},
@@ -99,22 +104,23 @@ impl Lease {
                 },
             })
         };
-        let lease: Object = match self.api.get(&self.path()).await {
+        let lease: LeaseObject = match self.api.get(&self.path()).await {
             Err(failure) if failure.code == Failure::NOT_FOUND => {
                 let made = self.api.post(&Kind::LEASE.all_in(&self.namespace), &claim(0)).await?;
                 return Ok(Ok((parse(&made)?, None)));
             }
             found => found?,
         };
-        let version = &lease.metadata.resource_version;
+        let version = &lease.metadata.resource_version.clone().unwrap_or_default();
         seen.take_if(|(seen, _)| seen != version);
         let (_, since) = seen.get_or_insert((version.clone(), Instant::now()));
         let is_held = !["", &self.identity].contains(&holder(&lease));
         if is_held && since.elapsed() < DURATION {
             return Ok(Err(holder(&lease).to_owned()));
         }
-        let term = lease.spec["leaseTransitions"].as_u64().unwrap_or(0) + 1;
-        let deposed = lease.metadata.annotations.get(ADDRESS).filter(|_| is_held).cloned();
+        let term = term(&lease) + 1;
+        let address = lease.metadata.annotations.as_ref().and_then(|all| all.get(ADDRESS));
+        let deposed = address.filter(|_| is_held).cloned();
         Ok(Ok((self.write(&lease, claim(term)).await?, deposed)))
     }
 
@@ -160,7 +166,7 @@ impl Lease {
         let _ = in_time(self.api.patch(&self.path(), Patch::Json, &release)).await;
     }
 
-    async fn write(&self, lease: &Object, mut patch: Value) -> Answer<Object> {
+    async fn write(&self, lease: &LeaseObject, mut patch: Value) -> Answer<LeaseObject> {
         patch["metadata"]["resourceVersion"] = lease.metadata.resource_version.clone().into();
         parse(&self.api.patch(&self.path(), Patch::Merge, &patch).await?)
     }

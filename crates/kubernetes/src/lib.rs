@@ -1,7 +1,7 @@
 //! The backend for Kubernetes: the operator of remuster's Jobs, and a gang scheduler for any pod.
 //!
 //! ```text
-//! watches --> inputs --> world, nodes --> jobs, guests --> news --> engine
+//! watches --> inputs --> world, nodes --> jobs, foreign pods --> news --> engine
 //!    ^                                        | ^                     |
 //!    `-------- API server <-- calls <---------' `------- orders ------'
 //! ```
@@ -11,10 +11,9 @@
 
 mod api;
 mod backend;
-mod blueprint;
 mod checkup;
 pub mod crd;
-mod guests;
+mod foreign_pods;
 mod jobs;
 mod keys;
 mod lease;
@@ -24,6 +23,7 @@ mod needs;
 mod nodes;
 mod objects;
 mod outbox;
+mod pod_builder;
 pub mod proxy;
 mod registry;
 mod volcano;
@@ -36,7 +36,7 @@ use std::time::Duration;
 
 pub use backend::Kubernetes;
 pub use checkup::checkup;
-use remuster_controller::Gate;
+use remuster_controller::SharedPort;
 use remuster_controller::server::cluster::Registry;
 use remuster_protocol::secret::Tls;
 use remuster_protocol::transport::dial_remote;
@@ -56,7 +56,7 @@ const NAME: &str = "remuster";
 const QUEUES_KEY: &str = "queues.yaml";
 /// The Service selects the pod that has this label.
 const LEADER: &str = "remuster.dev/leader";
-/// The door by which a new leader tells the old one. No job has such a UID.
+/// The listener by which a new leader tells the old one. No job has such a UID.
 const SUCCESSION: &str = "succession";
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
@@ -150,9 +150,10 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
     let unusable = |error| {
         (format!("cannot listen for agents: {error}"), "choose another --agent-listen".into())
     };
-    let gate = listener.map(Gate::open).transpose().map_err(unusable)?.unwrap_or_default();
+    let shared_port =
+        listener.map(SharedPort::open).transpose().map_err(unusable)?.unwrap_or_default();
     let ((depose, mut deposed), (tell_key, key)) = (oneshot::channel(), oneshot::channel());
-    let keeping = tokio::spawn(keep(lease, won, gate.clone(), key, depose));
+    let keeping = tokio::spawn(keep(lease, won, shared_port.clone(), key, depose));
 
     let start = async {
         let keys = loop {
@@ -171,7 +172,8 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
         let front =
             registry::Front { api: api.lane(8), logs: logs.clone(), settings: settings.clone() };
         let leadership = Leadership { api: api.clone(), term, lead };
-        let backend = Kubernetes::start(settings.clone(), keys, leadership, logs, gate).await;
+        let backend =
+            Kubernetes::start(settings.clone(), keys, leadership, logs, shared_port).await;
         let backend = backend.map_err(|(kind, failure)| {
             trouble(&format!("{} of {}", kind.plural, kind.api_version), &failure)
         })?;
@@ -188,11 +190,11 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
 async fn keep(
     lease: Lease,
     mut won: Won,
-    gate: Gate,
+    shared_port: SharedPort,
     key: oneshot::Receiver<Tls>,
     mut depose: oneshot::Sender<String>,
 ) {
-    let told = async { gate.await_caller(SUCCESSION, key.await.ok()?).await.ok() };
+    let told = async { shared_port.await_caller(SUCCESSION, key.await.ok()?).await.ok() };
     let why = tokio::select! {
         holder = lease.keep(&mut won) => format!("the Lease has gone to `{holder}`"),
         Some(()) = told => "another server has taken the lead".into(),

@@ -20,9 +20,9 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
 use crate::api::{Api, Failure, Kind};
-use crate::blueprint::{ATTEMPT, ORDINAL, SERIAL, TASKS};
 use crate::objects::ContainerStatus;
 use crate::outbox::Call;
+use crate::pod_builder::{ATTEMPT, ORDINAL, SERIAL, TASKS};
 use crate::world::Pod;
 
 const STREAMS_MAX: usize = 64;

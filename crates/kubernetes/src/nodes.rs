@@ -7,7 +7,7 @@ use std::time::Duration;
 use remuster_controller::server::SERIAL_NUMBER;
 use remuster_controller::server::cluster::{News, Verdict};
 use remuster_core::Time;
-use remuster_core::health::{Health, Ledger, State, Subject};
+use remuster_core::health::{Health, Ledger, Origin, State, Subject};
 use remuster_scheduler::{Node, Scheduler, Shape, Standing};
 use serde_json::{Value, json};
 
@@ -43,7 +43,7 @@ type Entries = BTreeMap<String, Health>;
 struct Machine {
     object: NodeObject,
     offer: Node,
-    /// The pods on it for which the scheduler holds no room, by UID.
+    /// The pods on it for which the scheduler holds no capacity, by UID.
     foreign: BTreeMap<String, Arc<Pod>>,
     doubt: Option<Doubt>,
     turn: Turn,
@@ -95,12 +95,12 @@ fn faults(node: &NodeObject) -> BTreeSet<String> {
 fn verdicts(now: Time, before: &NodeObject, node: &NodeObject, trusted: bool) -> Vec<Verdict> {
     let (stored, own) = (entries(node), faults(node));
     // A condition may have passed while no server ran.
-    let told = stored.get("").and_then(|health| health.reason.clone());
-    let told =
-        told.filter(|reason| reason.starts_with("its condition") && before.metadata.uid.is_empty());
+    let told = match stored.get("").and_then(Health::origin) {
+        Some(Origin::Condition(condition)) if before.metadata.uid.is_empty() => Some(condition),
+        _ => None,
+    };
     let earlier = faults(before);
-    let over =
-        earlier.iter().cloned().chain(told).filter(|why| !own.iter().any(|o| why.starts_with(o)));
+    let over = earlier.iter().cloned().chain(told).filter(|why| !own.contains(why));
     let mut verdicts: Vec<Verdict> = over.map(Verdict::Mended).collect();
     verdicts.extend(own.iter().filter(|_| own != earlier).cloned().map(Verdict::Broken));
     if trusted && before.is_ready() && !node.is_ready() {
@@ -157,7 +157,9 @@ impl Nodes {
             Some(node) if node.standing == Standing::Draining || scheduler.is_draining(name) => {
                 "takes no more pods"
             }
-            Some(node) if shape.constraints.company.clashes_with(&node.foreign_company) => {
+            Some(node)
+                if shape.constraints.anti_affinity.clashes_with(&node.foreign_anti_affinity) =>
+            {
                 "has a pod that it may not be beside"
             }
             Some(node) if shape.constraints.barred_by(&node.taints).is_some() => "has a taint",
@@ -206,7 +208,7 @@ impl Nodes {
         (before.is_ready() != machine.object.is_ready()).then_some(name)
     }
 
-    /// Says whether a pod takes room that the scheduler does not know of.
+    /// Says whether a pod takes capacity that the scheduler does not know of.
     pub fn count(&mut self, pod: &Arc<Pod>, is_foreign: bool) {
         let changed = if is_foreign && pod.is_bound() && !pod.is_over() {
             let foreign = &mut self.machines.entry(pod.node.clone()).or_default().foreign;
@@ -347,9 +349,9 @@ impl Machine {
             node.labels.insert(SERIAL_NUMBER.into(), serial.clone());
         }
         for pod in self.foreign.values() {
-            let company = world.company(&pod.needs);
-            node.foreign_company.marks.extend(company.marks);
-            node.foreign_company.shuns.extend(company.shuns);
+            let anti_affinity = world.anti_affinity(&pod.needs);
+            node.foreign_anti_affinity.tags.extend(anti_affinity.tags);
+            node.foreign_anti_affinity.avoids.extend(anti_affinity.avoids);
             // No job should wait for these to end.
             if pod
                 .meta

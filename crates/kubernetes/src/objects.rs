@@ -1,4 +1,7 @@
-//! The parts of Kubernetes' objects that are read here. A cluster has many, so nothing else is kept.
+//! The parts of pods, nodes and custom objects that remuster reads.
+//!
+//! These stand in for k8s-openapi's types, because an update is compared with the last to see whether
+//! anything that matters has changed, and because they read straight into the scheduler's terms.
 
 use std::collections::BTreeMap;
 
@@ -168,7 +171,7 @@ objects! {
     }
 
     pub struct PodState {
-        pub phase: String,
+        pub phase: KubernetesPhase,
         pub reason: String,
         pub message: String,
         #[serde(rename = "podIP")]
@@ -233,6 +236,18 @@ objects! {
         pub value: i32,
         pub preemption_policy: String,
     }
+}
+
+/// A pod's phase, as Kubernetes reports it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum KubernetesPhase {
+    Running,
+    Succeeded,
+    Failed,
+    /// This also stands for `Unknown`.
+    #[default]
+    #[serde(other)]
+    Pending,
 }
 
 fn time<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Time>, D::Error> {

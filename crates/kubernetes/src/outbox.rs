@@ -13,7 +13,7 @@ use crate::api::{Answer, Api, Kind, Patch};
 use crate::objects::{Meta, NodeObject, Object, PodObject, PriorityClass, condition, timestamp};
 use crate::watch::Change;
 use crate::world::Pod;
-use crate::{guests, jobs};
+use crate::{foreign_pods, jobs};
 
 const INPUTS_MAX: usize = 4096;
 /// Beyond these, Events are dropped.
@@ -40,7 +40,7 @@ pub enum Input {
     Faults(Change<Object>),
     /// These answer calls, each with the UID or the name of what it was made for.
     ForJob(String, jobs::Reply),
-    ForGuests(guests::Reply),
+    ForForeignPods(foreign_pods::Reply),
     ForManagers(String, crate::managers::Reply),
     ForVolcano(String, Answer<()>),
     NodePatched(String, Answer<()>),
@@ -52,7 +52,7 @@ pub enum Input {
 pub struct Outbox {
     pub api: Api,
     pub runtime: Handle,
-    pub bell: Arc<Notify>,
+    pub notify: Arc<Notify>,
     pub log: fn(&str),
     inputs: mpsc::Sender<Input>,
     events: mpsc::Sender<(String, Value)>,
@@ -69,7 +69,7 @@ impl Outbox {
                 let _ = own.post(&path, &event).await;
             }
         });
-        (Outbox { api, runtime, bell: Arc::default(), log, inputs, events }, receiver)
+        (Outbox { api, runtime, notify: Arc::default(), log, inputs, events }, receiver)
     }
 
     /// See [`Api::lane`].
@@ -80,7 +80,7 @@ impl Outbox {
     /// `None` if the engine has stopped.
     pub async fn send(&self, input: Input) -> Option<()> {
         self.inputs.send(input).await.ok()?;
-        self.bell.notify_one();
+        self.notify.notify_one();
         Some(())
     }
 
@@ -143,7 +143,7 @@ impl Outbox {
 
     /// Says on a pod why it waits, unless it says so already.
     pub fn mark_waiting(&self, now: Time, pod: &Pod, why: &Waiting) -> Option<Call> {
-        let reason = if why.for_room { "Unschedulable" } else { "SchedulingSkipped" };
+        let reason = if why.for_capacity { "Unschedulable" } else { "SchedulingSkipped" };
         let shown = condition(&pod.state.conditions, "PodScheduled");
         if shown.is_some_and(|shown| shown.reason == reason && shown.message == why.cause) {
             return None;
@@ -171,7 +171,7 @@ pub struct Waiting {
     pub reason: String,
     pub cause: String,
     /// More nodes would help, which autoscalers are to see.
-    pub for_room: bool,
+    pub for_capacity: bool,
     since: Time,
 }
 
@@ -180,7 +180,7 @@ impl Waiting {
     const REWORD_AFTER: Duration = Duration::from_secs(30);
 
     pub fn new(now: Time, reason: &str, cause: &str) -> Waiting {
-        let for_room = [
+        let for_capacity = [
             "no-nodes",
             "node-selector",
             "node-affinity",
@@ -192,8 +192,8 @@ impl Waiting {
             "no-room",
             "reserved",
         ];
-        let for_room = for_room.contains(&reason);
-        Waiting { reason: reason.into(), cause: cause.into(), for_room, since: now }
+        let for_capacity = for_capacity.contains(&reason);
+        Waiting { reason: reason.into(), cause: cause.into(), for_capacity, since: now }
     }
 
     /// This, or the one that is `shown` if that will do.

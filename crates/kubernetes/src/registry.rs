@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
-use crate::blueprint::JOB_UID;
 use crate::jobs::status::{ACCEPTED, Status};
 use crate::logs::Logs;
 use crate::objects::{Meta, Object, PodObject, objects};
+use crate::pod_builder::JOB_UID;
 use crate::world::Pod;
 use crate::{QUEUES_KEY, Settings, jobs};
 

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use remuster_core::Time;
 use remuster_formats::mindcluster;
 use remuster_scheduler::Shape;
-use remuster_scheduler::constraints::{Affinity, Company, Constraints, Requirement};
+use remuster_scheduler::constraints::{Affinity, AntiAffinity, Constraints, Requirement};
 use serde::Deserialize;
 
 use crate::needs::{Needs, Term};
-use crate::objects::{Meta, NodeAffinity, Object, PodObject, PodState, condition};
+use crate::objects::{KubernetesPhase, Meta, NodeAffinity, Object, PodObject, PodState, condition};
 use crate::watch::Change;
 
 /// Older volumes tell their place by these, with `__` between several values.
@@ -53,7 +53,7 @@ impl From<PodObject> for Pod {
 
 impl Pod {
     pub fn has_ended(&self) -> bool {
-        matches!(&*self.state.phase, "Succeeded" | "Failed")
+        matches!(self.state.phase, KubernetesPhase::Succeeded | KubernetesPhase::Failed)
     }
 
     /// One that is deleted with no grace stays only for its finalizers.
@@ -228,12 +228,15 @@ impl World {
         self.stale.terms.extend(unused);
     }
 
-    pub fn company(&self, needs: &Needs) -> Company {
+    pub fn anti_affinity(&self, needs: &Needs) -> AntiAffinity {
         let by_host = self.terms.iter().filter(|(term, _)| term.wider.is_none());
         let marks = by_host.filter(|(term, _)| term.matches(needs)).map(|(_, mark)| mark.clone());
-        let shuns = needs.avoids.iter().filter(|term| term.wider.is_none()).map(mark);
+        let avoids = needs.avoids.iter().filter(|term| term.wider.is_none()).map(mark);
         let ports = || needs.host_ports.iter().cloned();
-        Company { marks: marks.chain(ports()).collect(), shuns: shuns.chain(ports()).collect() }
+        AntiAffinity {
+            tags: marks.chain(ports()).collect(),
+            avoids: avoids.chain(ports()).collect(),
+        }
     }
 
     fn volume_of(&self, needs: &Needs, claim: &str) -> Result<&Vec<Affinity>, &'static str> {
@@ -241,13 +244,13 @@ impl World {
         self.volumes.named("", volume.as_ref().map_err(|why| *why)?).ok_or("has no volume")
     }
 
-    /// With all that is evaluated, and no slots.
+    /// With all that is evaluated, and no replicas.
     pub fn shape(&self, needs: &Needs) -> Shape {
         let volumes = needs.claims.iter().filter_map(|claim| self.volume_of(needs, claim).ok());
         let constraints = Constraints {
             affinities: needs.affinity.iter().chain(volumes.flatten()).cloned().collect(),
             tolerations: needs.tolerations.clone(),
-            company: self.company(needs),
+            anti_affinity: self.anti_affinity(needs),
         };
         let (resources, node_selector) = (needs.resources.clone(), needs.node_selector.clone());
         Shape { resources, node_selector, constraints, spares_from: u32::MAX, ..Shape::default() }
@@ -261,11 +264,11 @@ impl World {
                 |claim| Some(format!("its claim {claim} {}", self.volume_of(needs, claim).err()?));
             needs.claims.iter().map(String::as_str).find_map(problem)
         };
-        let shunned = || {
+        let avoided = || {
             let mut terms = self.terms.keys().filter(|term| term.wider.is_some());
             let label = terms.find(|term| term.matches(needs))?.wider.as_ref()?;
             Some(format!("another pod has an anti-affinity to it by {label}"))
         };
-        own.or_else(claim).or_else(shunned)
+        own.or_else(claim).or_else(avoided)
     }
 }

@@ -25,7 +25,7 @@ pub struct Child<T> {
     pub beat: Beat,
     /// For how long it has said nothing while the launcher was awake.
     pub silence: Duration,
-    pub last_word: Option<T>,
+    pub final_report: Option<T>,
     socket: UnixStream,
     /// The start of a line.
     unread: Vec<u8>,
@@ -56,7 +56,7 @@ impl<T: DeserializeOwned> Child<T> {
             pid: process::spawn(&mut command, &[kept, &[theirs.as_fd()]].concat(), false)?,
             beat: Beat::default(),
             silence: Duration::ZERO,
-            last_word: None,
+            final_report: None,
             socket,
             unread: Vec::new(),
             is_closed: false,
@@ -108,7 +108,7 @@ impl<T: DeserializeOwned> Child<T> {
             self.silence = Duration::ZERO;
             match line {
                 Line::Beat(beat) => self.beat = beat,
-                Line::Last(word) => self.last_word = Some(word),
+                Line::Last(word) => self.final_report = Some(word),
             }
         }
         self.unread.drain(..whole);

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use remuster_agent::descriptors;
 use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::{Controller, Doors, Interrupt, Outcome};
+use remuster_controller::{Controller, Interrupt, Listeners, Outcome};
 use remuster_core::Signal;
 use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
@@ -87,16 +87,16 @@ async fn control(
     let job = job.ok_or_else(|| io::Error::other("the job is not in the store"))?;
     let remote =
         |(fd, secret): (RawFd, String)| io::Result::Ok((inherited(fd)?.into(), Tls::new(&secret)?));
-    let doors = Doors {
+    let listeners = Listeners {
         local: config
             .local_listeners
             .into_iter()
             .map(|fd| Ok(inherited(fd)?.into()))
             .collect::<io::Result<_>>()?,
         remote: config.remote_listener.map(remote).transpose()?,
-        gate: None,
+        shared_port: None,
     };
-    Ok(Controller { job, database, doors, log_bytes_max: config.log_bytes_max }
+    Ok(Controller { job, database, listeners, log_bytes_max: config.log_bytes_max }
         .run(interrupts, end)
         .await?)
 }

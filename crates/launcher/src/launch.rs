@@ -89,7 +89,9 @@ impl Launch {
                 let _ = (!is_in_pod).then(|| list_own_logs(&plan, &outcome.summary));
                 Ok(Ended::Job { code: exit_code(&outcome, is_allocated), outcome })
             }
-            Ending::Left { reason, signal } => Ok(Ended::Left { reason, code: by_signal(signal) }),
+            Ending::Left { reason, signal, .. } => {
+                Ok(Ended::Left { reason, code: by_signal(signal) })
+            }
             Ending::SecretRefused => Err(rendezvous::secret_refused(&plan.home)),
         }
     }

@@ -12,7 +12,7 @@ use remuster_core::model::spec::{Allotment, Nodes};
 use remuster_core::{LaunchedJob, Signal};
 use remuster_slurm::files::Files;
 use remuster_slurm::{Roll, Steps};
-use remuster_store::{Database, Home, Keeper, Liveness, host_name};
+use remuster_store::{Database, Home, Liveness, Runner, host_name};
 use tempfile::TempDir;
 
 use crate::error::{Error, Result};
@@ -63,14 +63,14 @@ pub enum Part {
 impl Host {
     pub fn record(
         mut job: LaunchedJob,
-        keeper: Keeper,
+        runner: Runner,
         listeners: Listeners,
         home: &Home,
     ) -> Result<Host> {
         let uid = job.uid().to_owned();
         let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
         let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
-        database.reopen([&mut job], keeper).map_err(|error| Error::home(home, error))?;
+        database.reopen([&mut job], runner).map_err(|error| Error::home(home, error))?;
         crate::sweep_lost_jobs(home, &database);
         Ok(Host { uid, listeners, _alive: alive, _database: database })
     }
@@ -207,7 +207,7 @@ impl Plan {
         };
         let host = listeners.map(|listeners| {
             let job = identity.job(spec, home, nodes, run_id, ranks)?;
-            Host::record(job, Keeper::Command, listeners, home)
+            Host::record(job, Runner::Command, listeners, home)
         });
         Ok(Plan { agents, _scratch: Some(scratch), ..Plan::new(spec, home, host.transpose()?) })
     }

@@ -130,8 +130,8 @@ impl Endpoints {
         if let Some((host, Some(port))) =
             spec.pod.as_ref().and_then(|pod| pod.server.as_deref()).and_then(address::split)
         {
-            let (host, secret, door) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
-            return Endpoints::at(Remote { host, port, secret, door }, None);
+            let (host, secret, listener) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
+            return Endpoints::at(Remote { host, port, secret, listener }, None);
         } else if spec.pod.is_some() {
             return Ok(Endpoints {
                 controller: own,
@@ -184,7 +184,7 @@ impl Endpoints {
             None => Endpoints {
                 controller: Controller {
                     socket,
-                    remote: Some(Remote { host, port, secret, door: None }),
+                    remote: Some(Remote { host, port, secret, listener: None }),
                 },
                 store,
                 listeners: None,
@@ -264,10 +264,10 @@ fn secret(home: &Home) -> Result<String> {
                 .create()
                 .and_then(|()| home.secret(&home.secret_path(), &crate::fresh_secret()))
                 .map_err(|error| Error::home(home, error))?;
-            (home.secret_path().display().to_string(), text)
+            (home.secret_path().display().to_string(), remuster_formats::secret(&text))
         }
     };
-    let secret = text.trim_start_matches('\u{feff}').trim();
+    let secret = text.trim();
     if secret.chars().count() < SECRET_CHARS_MIN {
         let cause = format!("the secret in {source} is shorter than {SECRET_CHARS_MIN} characters");
         return Err(Error::input(cause, "make one with `openssl rand -hex 32`"));

@@ -1,4 +1,4 @@
-//! The two processes of a service's router. The keeper holds the port, and starts the one that
+//! The two processes of a service's router. The supervisor holds the port, and starts the one that
 //! routes again if that dies or freezes. So clients wait a moment, and none is turned away.
 
 use std::io;
@@ -125,21 +125,21 @@ async fn see_through(
     }
 }
 
-pub fn route(keeper_fd: RawFd) -> Result<ExitCode> {
-    let keeper = UnixStream::from(inherited(keeper_fd)?);
-    keeper.set_nonblocking(true)?;
+pub fn route(supervisor_fd: RawFd) -> Result<ExitCode> {
+    let supervisor = UnixStream::from(inherited(supervisor_fd)?);
+    supervisor.set_nonblocking(true)?;
     descriptors::raise_limit();
     let runtime = runtime(c"remuster-router")?;
     runtime.block_on(async {
         let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
-        let (mut keeper, mut line) =
-            (BufReader::new(tokio::net::UnixStream::from_std(keeper)?), String::new());
-        keeper.read_line(&mut line).await?;
+        let (mut supervisor, mut line) =
+            (BufReader::new(tokio::net::UnixStream::from_std(supervisor)?), String::new());
+        supervisor.read_line(&mut line).await?;
         let (mut config, port): (Config, RawFd) = serde_json::from_str(&line)?;
         config.last_death.iter_mut().for_each(|death| death.down += wall_clock() - death.at);
         let (beat, lingers) = (config.service.lease / BEATS_PER_LEASE, config.remote.is_some());
         tokio::spawn(async move {
-            while keeper.write_u8(0).await.is_ok() {
+            while supervisor.write_u8(0).await.is_ok() {
                 sleep(beat / 2).await;
             }
         });

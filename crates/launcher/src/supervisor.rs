@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use remuster_agent::config::{Config, Control, Farewell, LastWord};
+use remuster_agent::config::{Config, Control, Farewell, FinalReport};
 use remuster_agent::heartbeat::{self, monotonic};
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
@@ -45,6 +45,8 @@ pub enum Ending {
     Job(Box<Outcome>, Option<Signal>),
     /// The job goes on without this node, which was interrupted by the signal if there is one.
     Left {
+        /// It has left because it could not reach the controller.
+        is_orphaned: bool,
         reason: String,
         signal: Option<Signal>,
     },
@@ -103,7 +105,7 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
 
 struct Agent {
     config: Config,
-    child: Option<Child<LastWord>>,
+    child: Option<Child<FinalReport>>,
     deaths: Vec<Instant>,
 }
 
@@ -147,7 +149,7 @@ impl Supervisor<'_> {
         hosting || self.children().next().is_some()
     }
 
-    fn children(&self) -> impl Iterator<Item = &Child<LastWord>> {
+    fn children(&self) -> impl Iterator<Item = &Child<FinalReport>> {
         self.agents.iter().filter_map(|agent| agent.child.as_ref())
     }
 
@@ -234,7 +236,7 @@ impl Supervisor<'_> {
     fn read_controller(&mut self) {
         let Some(controller) = &mut self.controller else { return };
         controller.read();
-        self.outcome = self.outcome.take().or(controller.last_word.take());
+        self.outcome = self.outcome.take().or(controller.final_report.take());
         self.ended |= controller.beat.job_ended;
     }
 
@@ -322,11 +324,11 @@ impl Supervisor<'_> {
     }
 
     fn agent_exited(&mut self, index: usize, end: End) -> io::Result<()> {
-        let last_word = self.agents[index].child.take().and_then(|mut child| {
+        let final_report = self.agents[index].child.take().and_then(|mut child| {
             child.read();
-            child.last_word
+            child.final_report
         });
-        let LastWord { farewell, output_error } = last_word.unwrap_or_default();
+        let FinalReport { farewell, output_error } = final_report.unwrap_or_default();
         (self.farewell, self.output_error) = (farewell, self.output_error.take().or(output_error));
         let spared: Vec<u32> = self
             .children()
@@ -341,7 +343,7 @@ impl Supervisor<'_> {
                 Some(Farewell::Dismissed { reason, rejoin: true }) => {
                     say(&format!("remuster: {node}: {reason}; joining again"))
                 }
-                Some(Farewell::Dismissed { reason, .. })
+                Some(Farewell::Dismissed { reason, .. } | Farewell::Orphaned(reason))
                     if self.plan.host.is_some() && self.interrupt.is_none() =>
                 {
                     say(&format!("remuster: {node}: {reason}"));
@@ -398,11 +400,16 @@ impl Supervisor<'_> {
             Some(Farewell::Outcome(json)) => ending(serde_json::from_str(&json)?),
             Some(Farewell::SecretRefused) => Ending::SecretRefused,
             Some(Farewell::Dismissed { reason, .. }) => {
-                Ending::Left { reason, signal: self.interrupt }
+                Ending::Left { reason, signal: self.interrupt, is_orphaned: false }
             }
-            None => {
-                Ending::Left { reason: "this node has left the job".into(), signal: self.interrupt }
+            Some(Farewell::Orphaned(reason)) => {
+                Ending::Left { reason, signal: self.interrupt, is_orphaned: true }
             }
+            None => Ending::Left {
+                reason: "this node has left the job".into(),
+                signal: self.interrupt,
+                is_orphaned: false,
+            },
         })
     }
 }

@@ -17,7 +17,7 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
 /// A `timer_t`, which is an opaque pointer.
 static TIMER: OnceLock<usize> = OnceLock::new();
 
-/// For a pod's supervisor, a router's keeper and the parent of an instance's processes.
+/// For a pod's supervisor, a router's supervisor and the parent of an instance's processes.
 pub fn as_helper() {
     start(HELPER_PATIENCE);
 }

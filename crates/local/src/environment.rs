@@ -20,14 +20,14 @@ pub fn variables(
     let manifest = &job.manifest;
     let own = [
         ("REMUSTER_JOB", manifest.name.clone()),
-        ("REMUSTER_TASK", manifest.tasks[order.slot.task as usize].name.clone()),
-        ("REMUSTER_REPLICA", order.slot.index.to_string()),
+        ("REMUSTER_TASK", manifest.tasks[order.replica_id.task as usize].name.clone()),
+        ("REMUSTER_REPLICA", order.replica_id.index.to_string()),
         ("REMUSTER_NODE", order.placement.node.clone()),
-        ("REMUSTER_POD", manifest.pod_name(order.slot)),
+        ("REMUSTER_POD", manifest.pod_name(order.replica_id)),
     ];
     let mut variables: Variables =
         own.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-    variables.extend(plugins.variables(order.slot));
+    variables.extend(plugins.variables(order.replica_id));
     for (name, value) in &container.env {
         let value = match value {
             Value::Text(text) => expand(text, &variables),
@@ -45,19 +45,20 @@ fn field(job: &Submission, order: &PodOrder, path: &str) -> Option<String> {
         return Some(match key.strip_prefix("volcano.sh/")? {
             "job-name" => manifest.name.clone(),
             "job-namespace" => manifest.namespace.clone(),
-            "task-spec" => manifest.tasks[order.slot.task as usize].name.clone(),
-            "task-index" => order.slot.index.to_string(),
+            "task-spec" => manifest.tasks[order.replica_id.task as usize].name.clone(),
+            "task-index" => order.replica_id.index.to_string(),
             "queue-name" => job.queue.rsplit('.').next()?.to_owned(),
             "job-version" | "job-retry-count" => order.attempt.to_string(),
             "partition-id" => {
-                let partitions = manifest.tasks[order.slot.task as usize].partitions.as_ref()?;
-                order.slot.index.checked_div(partitions.size)?.to_string()
+                let partitions =
+                    manifest.tasks[order.replica_id.task as usize].partitions.as_ref()?;
+                order.replica_id.index.checked_div(partitions.size)?.to_string()
             }
             _ => return None,
         });
     }
     Some(match path {
-        "metadata.name" => manifest.pod_name(order.slot),
+        "metadata.name" => manifest.pod_name(order.replica_id),
         "metadata.namespace" => manifest.namespace.clone(),
         "metadata.uid" => format!("{}-{}", job.uid, order.serial),
         "spec.nodeName" => order.placement.node.clone(),

@@ -123,7 +123,8 @@ impl Local {
             return Err(Errno::MFILE.into());
         }
         let network = self.ports.network(job);
-        let service = job.manifest.service.as_ref().filter(|own| !own.is_router(order.slot.task));
+        let service =
+            job.manifest.service.as_ref().filter(|own| !own.is_router(order.replica_id.task));
         let (port, lock) = service.map(|own| ports::reserve(own.port)).transpose()?.unzip();
         let config = spec::config(&self.settings, self.record(id), job, order, network, port)?;
         let start = Start {
@@ -142,7 +143,7 @@ impl Local {
     fn take_up(&mut self, id: &PodId) -> PodStatus {
         let (record, dialled) = (self.record(id), dial(id));
         if let Ok(None) = dialled
-            && let Ok(status) = supervisor::last_word(id, &record)
+            && let Ok(status) = supervisor::final_report(id, &record)
         {
             self.pods.insert(id.clone(), None);
             return status;
@@ -170,7 +171,7 @@ impl Backend for Local {
         nodes.flat_map(subjects).collect()
     }
 
-    fn restock(&mut self, listed: &[resource_file::Node]) {
+    fn reload_inventory(&mut self, listed: &[resource_file::Node]) {
         if let Some(layout) = &self.settings.layout {
             self.settings.nodes = layout.nodes(listed);
         }

@@ -37,7 +37,7 @@ pub fn config(
 ) -> io::Result<Config> {
     let manifest = &job.manifest;
     let (task, plugins) =
-        (&manifest.tasks[order.slot.task as usize], Plugins { manifest, network });
+        (&manifest.tasks[order.replica_id.task as usize], Plugins { manifest, network });
     let has_gpus = settings.nodes.iter().any(|node| !node.devices.is_empty());
     let listens =
         port.iter().flat_map(|port| [("PORT", port.to_string()), ("HOST", LOOPBACK.into())]);
@@ -46,7 +46,7 @@ pub fn config(
     let managed: Vec<_> =
         managed.into_iter().map(|(name, text)| (name, Value::Text(text))).collect();
     // A pod that has taken another's place is told that it is that one.
-    let role = PodOrder { slot: manifest.identity(order.slot), ..order.clone() };
+    let role = PodOrder { replica_id: manifest.identity(order.replica_id), ..order.clone() };
     let program = |container: &Container| {
         // First, so that other variables can refer to them, and last, since routes lead there.
         let env =
@@ -62,21 +62,22 @@ pub fn config(
                 .ok_or_else(|| io::Error::other("the home's path is not UTF-8"))?;
             rank.env.push(("REMUSTER_HOME".into(), home.into()));
             let pod = format!("{}/{}", job.uid, launcher_id(order.serial));
-            let mut words = launcher_arguments(manifest, order.slot, &pod, &order.placement.node);
+            let mut words =
+                launcher_arguments(manifest, order.replica_id, &pod, &order.placement.node);
             words.extend([format!("--log-limit={}", settings.log_bytes_max), "--".into()]);
             rank.command.splice(..0, words);
         }
     }
     let mut lead = if manifest.recovery.is_some() { Lead::Agent } else { Lead::Plain };
     let own_words = match &manifest.service {
-        Some(service) if service.is_router(order.slot.task) => {
+        Some(service) if service.is_router(order.replica_id.task) => {
             let file = routes_file(&record).into_os_string().into_string();
             let file = file.map_err(|_| io::Error::other("the home's path is not UTF-8"))?;
             let pod = format!("{}/{}", job.uid, order.serial);
             containers[0].directory = None;
             Some(router_arguments(&pod, &file, &serde_json::to_string(service)?))
         }
-        Some(_) => instance_arguments(manifest, order.slot.task),
+        Some(_) => instance_arguments(manifest, order.replica_id.task),
         None => None,
     };
     if let Some(words) = own_words {
@@ -90,7 +91,7 @@ pub fn config(
         .filter(|plugin| plugin.worker == task.name && manifest.recovery.is_none());
     Ok(Config {
         id: PodId { job: job.uid.clone(), serial: order.serial },
-        name: manifest.pod_name(order.slot),
+        name: manifest.pod_name(order.replica_id),
         record: record.into(),
         init_containers: task.pod.init_containers.iter().map(program).collect(),
         containers,
@@ -104,7 +105,7 @@ pub fn config(
         descriptor_limit: remuster_agent::descriptors::inherited_limit(),
         logs: Logs::history_only(settings.home.clone(), settings.log_bytes_max),
         attempt: order.attempt,
-        rank: manifest.ordinal(order.slot),
+        rank: manifest.ordinal(order.replica_id),
     })
 }
 
@@ -117,7 +118,7 @@ pub fn program(
     confined: bool,
 ) -> Program {
     let (manifest, devices) = (&job.manifest, &order.placement.devices);
-    let threads = threads(manifest, &manifest.tasks[order.slot.task as usize]);
+    let threads = threads(manifest, &manifest.tasks[order.replica_id.task as usize]);
     let mut env = Vec::from_iter(threads.map(|count| (THREADS.into(), count.to_string())));
     env.extend(environment::variables(job, order, container, &Plugins { manifest, network }));
     env.extend(confined.then(|| ("CUDA_VISIBLE_DEVICES".into(), devices.join(","))));

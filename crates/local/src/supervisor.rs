@@ -59,7 +59,7 @@ fn processes(id: &PodId) -> Vec<u32> {
 }
 
 /// How a pod that has no supervisor has ended. If that was killed, so is all that it has left.
-pub fn last_word(id: &PodId, record: &Path) -> io::Result<PodStatus> {
+pub fn final_report(id: &PodId, record: &Path) -> io::Result<PodStatus> {
     let status = read(record)?;
     if status.phase.is_over() {
         return Ok(status);
@@ -111,7 +111,7 @@ impl Relay {
                 supervisor = frozen => has_finished = have_all_exited_well(supervisor),
             }
         }
-        let mut status = with_descriptors(|| last_word(&self.id, &self.record)).await;
+        let mut status = with_descriptors(|| final_report(&self.id, &self.record)).await;
         if has_finished && status.pid.is_some() && status.failures.is_empty() {
             status.phase = PodPhase::Succeeded;
         }

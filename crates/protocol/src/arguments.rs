@@ -1,13 +1,18 @@
 //! The arguments of the `remuster` that runs in a pod, on every backend.
 
 use remuster_core::model::manifest::Manifest;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::resources::GPU;
 use remuster_core::model::spec::CLAIMS_PER_ROLE;
 
 /// The arguments of the `remuster run` that makes a pod a node of its job's gang. `pod` is the
 /// job's UID, a slash and the launcher's id.
-pub fn launcher_arguments(manifest: &Manifest, slot: Slot, pod: &str, node: &str) -> Vec<String> {
+pub fn launcher_arguments(
+    manifest: &Manifest,
+    slot: ReplicaId,
+    pod: &str,
+    node: &str,
+) -> Vec<String> {
     let (task, recovery) =
         (&manifest.tasks[slot.task as usize], manifest.recovery.clone().unwrap_or_default());
     let mut arguments = vec![

@@ -178,7 +178,7 @@ fn orders_survive_the_wire() {
     let orders = [
         Order::Launch(launch.clone()),
         Order::Prepare(launch),
-        direct(Direction::Pause { at: Some(17), haven: Some(keeper) }),
+        direct(Direction::Pause { at: Some(17), fallback_keeper: Some(keeper) }),
         direct(Direction::Proceed),
         direct(Direction::Halt { doomed: vec![18], hung: vec![19], check: true }),
         direct(Direction::Dump { writer: Some(20), sources }),

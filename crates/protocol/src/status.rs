@@ -47,7 +47,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
             wanted: node.slots.wanted,
-            unsealed: node.slots.unsealed,
+            unconfirmed: node.slots.unconfirmed,
             stubs: node.slots.stubs.into_iter().map(Into::into).collect(),
         }
     }
@@ -84,7 +84,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             faults: node.faults.into_iter().map(Into::into).collect(),
             slots: Slots {
                 wanted: node.wanted,
-                unsealed: node.unsealed,
+                unconfirmed: node.unconfirmed,
                 stubs: node.stubs.into_iter().map(Into::into).collect(),
             },
         }
@@ -365,7 +365,7 @@ fn a_status_survives_the_wire() {
         unreaped: vec![19],
         slots: Slots {
             wanted: 35,
-            unsealed: 38,
+            unconfirmed: 38,
             stubs: verdicts.map(|verdict| Stub { serial: 36, task: 37, verdict }).into(),
         },
     };

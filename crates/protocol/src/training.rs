@@ -92,8 +92,8 @@ impl From<v1::training::Problem> for Problem {
 impl From<Direction> for direct::Direction {
     fn from(direction: Direction) -> direct::Direction {
         match direction {
-            Direction::Pause { at, haven } => {
-                Self::Pause(direct::Pause { at, haven: haven.map(Into::into) })
+            Direction::Pause { at, fallback_keeper } => {
+                Self::Pause(direct::Pause { at, fallback_keeper: fallback_keeper.map(Into::into) })
             }
             Direction::Proceed => Self::Proceed(v1::Empty {}),
             Direction::Halt { doomed, hung, check } => {
@@ -110,8 +110,8 @@ impl From<Direction> for direct::Direction {
 impl From<direct::Direction> for Direction {
     fn from(wire: direct::Direction) -> Direction {
         match wire {
-            direct::Direction::Pause(direct::Pause { at, haven }) => {
-                Self::Pause { at, haven: haven.map(Into::into) }
+            direct::Direction::Pause(direct::Pause { at, fallback_keeper }) => {
+                Self::Pause { at, fallback_keeper: fallback_keeper.map(Into::into) }
             }
             direct::Direction::Proceed(_) => Self::Proceed,
             direct::Direction::Halt(direct::Halt { doomed, hung, check }) => {

@@ -27,8 +27,8 @@ const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const REDIAL: Backoff =
     Backoff { first: Duration::from_millis(20), longest: Duration::from_millis(500) };
 
-/// Makes a door's name, which may be all digits, one that TLS can carry.
-pub const DOOR_SUFFIX: &str = ".remuster";
+/// Makes a listener's name, which may be all digits, one that TLS can carry.
+pub const LISTENER_SUFFIX: &str = ".remuster";
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
@@ -59,11 +59,11 @@ pub fn dial_local(name: &str) -> io::Result<UnixStream> {
 }
 
 /// Returns the stream, this end's address and the controller's. At a port that several share,
-/// `door` says whose secret this is.
+/// `listener` says whose secret this is.
 pub async fn dial_remote(
     host: &str,
     port: u16,
-    door: Option<&str>,
+    listener: Option<&str>,
     tls: &Tls,
 ) -> io::Result<(impl Io + use<>, SocketAddr, SocketAddr)> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
@@ -75,7 +75,8 @@ pub async fn dial_remote(
             Ok(stream) => {
                 stream.set_nodelay(true)?;
                 let own = stream.local_addr()?;
-                let name = door.and_then(|door| format!("{door}{DOOR_SUFFIX}").try_into().ok());
+                let name = listener
+                    .and_then(|listener| format!("{listener}{LISTENER_SUFFIX}").try_into().ok());
                 let handshake =
                     tls.connector.connect(name.unwrap_or(ServerName::from(address.ip())), stream);
                 return Ok((

@@ -20,8 +20,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
-use crate::bell::Bell;
 use crate::connection::poll_write_joined;
+use crate::notify::Notify;
 use crate::pool::Pool;
 use crate::relay;
 
@@ -36,7 +36,7 @@ const BUFFER_BYTES_MAX: usize = 128 << 10;
 #[derive(Default)]
 struct Stopping {
     has_begun: Cell<bool>,
-    bell: Bell,
+    notify: Notify,
 }
 
 pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output = ()>) {
@@ -58,7 +58,7 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
     }
     let closed = listener.close();
     stopping.has_begun.set(true);
-    stopping.bell.ring();
+    stopping.notify.ring();
     closed.await;
 }
 
@@ -96,7 +96,7 @@ async fn converse(
         let ended = tokio::select! {
             biased;
             result = &mut connection => Some(result),
-            () = stopping.bell.until(|| stopping.has_begun.get()) => None,
+            () = stopping.notify.until(|| stopping.has_begun.get()) => None,
             () = assignment.wanted() => None,
         };
         match ended {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use remuster_core::model::service::{Sighting, Target};
 use tokio::time::Instant;
 
-use crate::bell::Bell;
 use crate::connection::Connection;
+use crate::notify::Notify;
 
 /// Below any common server's keep-alive (gunicorn's is 2 s), so that none closes a connection just
 /// as it is used, which would look like a lost request.
@@ -39,7 +39,7 @@ pub struct Instance {
     /// Few requests outlast a tick, and only those need timers of their own.
     pub ticks: Cell<u64>,
     /// Rings for a change, and at each tick.
-    changed: Bell,
+    changed: Notify,
     /// The latest last.
     idle: RefCell<Vec<(Connection, Instant)>>,
 }
@@ -78,7 +78,7 @@ impl Instance {
             signs: Cell::default(),
             overtaken: Cell::default(),
             ticks: Cell::default(),
-            changed: Bell::default(),
+            changed: Notify::default(),
             idle: RefCell::default(),
         })
     }

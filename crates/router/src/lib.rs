@@ -9,7 +9,6 @@
 //! The router finds out by itself which instances work, and keeps its routes in a file. So it needs
 //! its controller only to learn of new ones. All of it runs on one thread, and takes no locks.
 
-mod bell;
 mod body;
 mod clients;
 mod connection;
@@ -17,6 +16,7 @@ mod exchange;
 mod headers;
 mod instance;
 mod link;
+mod notify;
 mod pool;
 mod refusal;
 mod relay;

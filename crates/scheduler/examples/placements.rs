@@ -1,7 +1,7 @@
 //! How fast the scheduler alone places gangs: `cargo run --release --example placements [PODS...]`.
 //!
 //! Every job is submitted at the start, and then the scheduler runs once a simulated second. Jobs
-//! end 1 to 20 seconds after they start, which makes room for those that wait. The clock runs from
+//! end 1 to 20 seconds after they start, which makes capacity for those that wait. The clock runs from
 //! the first submission until the last job has been placed and removed.
 
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use remuster_core::Time;
 use remuster_core::model::manifest::{Scheduling, Topology};
 use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
 use remuster_scheduler::config::{Acl, Config, Partition, Queue};
-use remuster_scheduler::{Application, Decision, Node, Scheduler, Shape, Slot, Update};
+use remuster_scheduler::{Application, Decision, Node, ReplicaId, Scheduler, Shape, Update};
 
 const NODES: usize = 5000;
 const TEAMS: usize = 10;
@@ -50,7 +50,7 @@ fn node(at: usize) -> Update {
 }
 
 /// A third of the larger gangs have a leader of another shape, and a tenth prefer one rack.
-fn job(random: &mut fastrand::Rng, at: usize, size: u32) -> (Application, Vec<Slot>) {
+fn job(random: &mut fastrand::Rng, at: usize, size: u32) -> (Application, Vec<ReplicaId>) {
     let shape = |pod, essential| Shape {
         resources: resources(pod),
         essential,
@@ -60,9 +60,10 @@ fn job(random: &mut fastrand::Rng, at: usize, size: u32) -> (Application, Vec<Sl
     };
     let leaders = u32::from(size > 2 && random.u8(..3) == 0);
     let shapes = vec![shape(PODS[0], leaders), shape(PODS[random.usize(..5)], size - leaders)];
-    let slots = (0..).zip(&shapes);
-    let slots = slots.flat_map(|(task, s)| (0..s.essential).map(move |index| Slot { task, index }));
-    let slots = slots.collect();
+    let replica_ids = (0..).zip(&shapes);
+    let replica_ids = replica_ids
+        .flat_map(|(task, s)| (0..s.essential).map(move |index| ReplicaId { task, index }));
+    let replica_ids = replica_ids.collect();
     let queue = format!("team{}.q{}", random.usize(..TEAMS), random.usize(..QUEUES_PER_TEAM));
     let rack = Topology { label: "rack".into(), hard: false };
     let topology = (size > 2 && random.u8(..10) == 0).then_some(rack);
@@ -79,7 +80,7 @@ fn job(random: &mut fastrand::Rng, at: usize, size: u32) -> (Application, Vec<Sl
         placed: Vec::new(),
         started_at: None,
     };
-    (application, slots)
+    (application, replica_ids)
 }
 
 fn run(pods: usize) -> f64 {
@@ -94,8 +95,8 @@ fn run(pods: usize) -> f64 {
     scheduler.handle_updates(Time(0), (0..NODES).map(node));
 
     let (started, gangs) = (Instant::now(), jobs.len());
-    for (application, slots) in jobs {
-        let ask = Update::Ask(application.id.clone(), slots);
+    for (application, replica_ids) in jobs {
+        let ask = Update::Ask(application.id.clone(), replica_ids);
         scheduler.admit(Time(0), application).expect("everyone may submit");
         scheduler.handle_updates(Time(0), [ask]);
     }
@@ -107,8 +108,8 @@ fn run(pods: usize) -> f64 {
         rounds += 1;
         while let Some(decision) = scheduler.poll_decision() {
             // A victim would end by itself within seconds, so releases are left to that.
-            if let Decision::Allocate(id, slots) = decision {
-                placed += slots.len();
+            if let Decision::Allocate(id, replica_ids) = decision {
+                placed += replica_ids.len();
                 ends.entry(second + random.u64(1..=20)).or_default().push(Update::Remove(id));
             }
         }

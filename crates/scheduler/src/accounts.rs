@@ -30,7 +30,7 @@ pub struct Account {
     /// The part of `used` that has been preempted and not yet released.
     pub leaving: Amounts,
     pub pending: Amounts,
-    /// The applications that have room.
+    /// The applications that have capacity.
     pub running: BTreeSet<AppKey>,
     /// The number that ask and have none.
     pub waiting: usize,

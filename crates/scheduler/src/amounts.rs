@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use remuster_core::model::resources::{Amount, CPU, GPU, MEMORY, Resources};
 
-use crate::constraints::Company;
+use crate::constraints::AntiAffinity;
 
 /// GPUs come first, so that the derived order puts what is hardest to place last.
 const COMMON: [&str; 3] = [GPU, CPU, MEMORY];
@@ -13,7 +13,7 @@ const COMMON: [&str; 3] = [GPU, CPU, MEMORY];
 /// Signed, since a node can be overcommitted. No sum of 64-bit inputs that fits in memory can
 /// reach 128 bits, so whatever is added can be taken away again exactly.
 ///
-/// A [`Company`] is counted here too, as `+NAME` for a mark and `-NAME` for shunning it, so that
+/// A [`AntiAffinity`] is counted here too, as `+NAME` for a mark and `-NAME` for shunning it, so that
 /// reservations and preemption see it. No node offers these, so their use shows as a debt.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Amounts {
@@ -26,12 +26,12 @@ fn clamp(amount: i128) -> u64 {
     u64::try_from(amount.max(0)).unwrap_or(u64::MAX)
 }
 
-fn is_company(name: &str) -> bool {
+fn is_anti_affinity(name: &str) -> bool {
     name.starts_with(['+', '-'])
 }
 
 fn clash(one: &str, other: &str) -> bool {
-    is_company(one) && is_company(other) && one != other && one[1..] == other[1..]
+    is_anti_affinity(one) && is_anti_affinity(other) && one != other && one[1..] == other[1..]
 }
 
 /// An amount for a sentence.
@@ -64,9 +64,9 @@ impl Amounts {
     }
 
     /// With this company in place of its own.
-    pub fn in_company(mut self, company: &Company) -> Amounts {
-        self.others.retain(|(name, _)| !is_company(name));
-        for (sign, names) in [('+', &company.marks), ('-', &company.shuns)] {
+    pub fn has_anti_affinity(mut self, anti_affinity: &AntiAffinity) -> Amounts {
+        self.others.retain(|(name, _)| !is_anti_affinity(name));
+        for (sign, names) in [('+', &anti_affinity.tags), ('-', &anti_affinity.avoids)] {
             self.others.extend(names.iter().map(|name| (format!("{sign}{name}").into(), 1)));
         }
         self.others.sort();
@@ -74,7 +74,10 @@ impl Amounts {
     }
 
     fn other_resources(&self) -> impl Iterator<Item = (&str, i128)> {
-        self.others.iter().map(|(name, amount)| (&**name, *amount)).filter(|(n, _)| !is_company(n))
+        self.others
+            .iter()
+            .map(|(name, amount)| (&**name, *amount))
+            .filter(|(n, _)| !is_anti_affinity(n))
     }
 
     /// The resources above zero.
@@ -91,7 +94,7 @@ impl Amounts {
     /// A debt in a resource that `need` does not use is no obstacle.
     pub fn covers(&self, need: &Amounts) -> bool {
         self.common.iter().zip(&need.common).all(|(have, need)| *need <= 0 || have >= need)
-            && need.others.iter().all(|(name, need)| match is_company(name) {
+            && need.others.iter().all(|(name, need)| match is_anti_affinity(name) {
                 true => !self.others.iter().any(|(own, left)| *left < 0 && clash(own, name)),
                 false => self.get(name) >= *need,
             })
@@ -102,7 +105,7 @@ impl Amounts {
         let counts = need.iter().map(|(name, need)| clamp(self.get(name)) / clamp(need));
         let count = counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX);
         let names = || need.others.iter().map(|(name, _)| &**name);
-        match names().any(is_company) {
+        match names().any(is_anti_affinity) {
             true if !self.covers(need) => 0,
             true if names().any(|one| names().any(|other| clash(one, other))) => count.min(1),
             _ => count,

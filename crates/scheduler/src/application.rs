@@ -14,7 +14,7 @@ use crate::cluster::{Cluster, NodeId};
 use crate::lines::Request;
 use crate::need::{Domain, Need, Piece, Pod};
 use crate::queues::QueueId;
-use crate::{ApplicationId, Shape, Slot};
+use crate::{ApplicationId, ReplicaId, Shape};
 
 pub type AppKey = usize;
 
@@ -31,12 +31,12 @@ pub struct App {
     pub queue: QueueId,
     pub accounts: Arc<[AccountId]>,
     pub tasks: Vec<Task>,
-    pub assignments: BTreeMap<Slot, Assignment>,
+    pub assignments: BTreeMap<ReplicaId, Assignment>,
     pub used: Amounts,
     /// The number of assignments that have been preempted and not yet released.
     pub evicted: usize,
     pub has_started: bool,
-    /// When it last went from no room to some.
+    /// When it last went from no capacity to some.
     pub running_since: Time,
     pub requests: Vec<Request>,
     /// What its accounts know of its asks: their sum, and whether it counts as waiting.
@@ -93,7 +93,7 @@ pub enum AssignmentState {
 impl From<Shape> for Task {
     fn from(shape: Shape) -> Task {
         let Shape { constraints, essential, spares_from, unit, topology, priority, .. } = shape;
-        let amounts = Amounts::from(&shape.resources).in_company(&constraints.company);
+        let amounts = Amounts::from(&shape.resources).has_anti_affinity(&constraints.anti_affinity);
         let pod = Arc::new(Pod { amounts, selector: shape.node_selector, constraints });
         let (unit, asks) = (unit.max(1), BTreeSet::new());
         Task { pod, essential, spares_from, spread: shape.spread, unit, topology, priority, asks }
@@ -126,46 +126,49 @@ impl App {
         sum
     }
 
-    /// When it should end, by its own estimate, if it has room from `now` on.
+    /// When it should end, by its own estimate, if it has capacity from `now` on.
     pub fn end(&self, now: Time) -> Option<Time> {
         let start = if self.assignments.is_empty() { now } else { self.running_since };
         Some(start + self.scheduling.running_estimate?)
     }
 
     /// The gang if any of it is asked for, or else the next run of each task, with that task.
-    pub fn wishes(&self) -> Vec<(Option<u32>, Vec<Slot>)> {
+    pub fn wishes(&self) -> Vec<(Option<u32>, Vec<ReplicaId>)> {
         let tasks = || (0u32..).zip(&self.tasks);
-        let slots = |task| move |&index| Slot { task, index };
-        let gang = tasks().flat_map(|(at, task)| task.asks.range(..task.essential).map(slots(at)));
-        let mut wishes = vec![(None, gang.collect::<Vec<Slot>>())];
+        let replica_ids = |task| move |&index| ReplicaId { task, index };
+        let gang =
+            tasks().flat_map(|(at, task)| task.asks.range(..task.essential).map(replica_ids(at)));
+        let mut wishes = vec![(None, gang.collect::<Vec<ReplicaId>>())];
         if wishes[0].1.is_empty() {
             let runs = tasks().filter_map(|(at, task)| {
                 let run = task.asks.range(task.run(*task.asks.first()?));
-                Some((Some(at), run.map(slots(at)).collect()))
+                Some((Some(at), run.map(replica_ids(at)).collect()))
             });
             wishes = runs.collect();
         }
-        let vacant = |slots: &[Slot]| slots.iter().all(|slot| !self.assignments.contains_key(slot));
-        wishes.retain(|(_, slots)| self.evicted == 0 && vacant(slots));
+        let vacant = |replica_ids: &[ReplicaId]| {
+            replica_ids.iter().all(|replica_id| !self.assignments.contains_key(replica_id))
+        };
+        wishes.retain(|(_, replica_ids)| self.evicted == 0 && vacant(replica_ids));
         wishes
     }
 
-    /// What `slots` need, and the same slots in the order of its pods.
-    pub fn need(&self, slots: &[Slot], cluster: &Cluster) -> (Need, Vec<Slot>) {
-        let task = |slot: &Slot| &self.tasks[slot.task as usize];
-        let spare = |slot: &Slot| slot.index >= task(slot).spares_from;
-        let alike = |a: &Slot, b: &Slot| {
+    /// What `replica_ids` need, and the same replicas in the order of its pods.
+    pub fn need(&self, replica_ids: &[ReplicaId], cluster: &Cluster) -> (Need, Vec<ReplicaId>) {
+        let task = |replica_id: &ReplicaId| &self.tasks[replica_id.task as usize];
+        let spare = |replica_id: &ReplicaId| replica_id.index >= task(replica_id).spares_from;
+        let alike = |a: &ReplicaId, b: &ReplicaId| {
             (a.task, spare(a)) == (b.task, spare(b))
                 && (task(a).topology.is_none() || task(a).run(a.index).contains(&b.index))
         };
-        let mut groups: Vec<&[Slot]> = slots.chunk_by(alike).collect();
+        let mut groups: Vec<&[ReplicaId]> = replica_ids.chunk_by(alike).collect();
         groups.sort_by_key(|group| {
             let (first, pod) = (&group[0], &task(&group[0]).pod);
             let anywhere = pod.selector.is_empty() && pod.constraints.affinities.is_empty();
             let free = (anywhere, task(first).topology.is_none());
             (spare(first), free, Reverse(&pod.amounts))
         });
-        let domain = |topology: &Option<Topology>, peers: RangeInclusive<Slot>| {
+        let domain = |topology: &Option<Topology>, peers: RangeInclusive<ReplicaId>| {
             let Topology { label, hard } = topology.clone()?;
             let mut assignments =
                 self.assignments.range(peers).filter(|(_, s)| s.state == AssignmentState::Held);
@@ -173,18 +176,20 @@ impl App {
                 .find_map(|(_, assignment)| cluster.hosts[assignment.node].labels.get(&label));
             Some(Domain { value: value.cloned(), label, hard })
         };
-        let all = Slot { task: 0, index: 0 }..=Slot { task: u32::MAX, index: u32::MAX };
+        let all = ReplicaId { task: 0, index: 0 }..=ReplicaId { task: u32::MAX, index: u32::MAX };
         let mut need = Need { domain: domain(&self.scheduling.topology, all), ..Need::default() };
         for group in &groups {
             let (first, task) = (group[0], task(&group[0]));
             let (start, end) = task.run(first.index).into_inner();
-            let run = Slot { index: start, ..first }..=Slot { index: end, ..first };
+            let run = ReplicaId { index: start, ..first }..=ReplicaId { index: end, ..first };
             let (pod, domain) = (task.pod.clone(), domain(&task.topology, run));
             need.total.add_times(&pod.amounts, group.len() as i128);
             let spare = spare(&first);
             let avoid = (spare || task.spread).then(|| {
-                let assignments =
-                    self.assignments.iter().filter(|(slot, _)| spare || slot.task == first.task);
+                let assignments = self
+                    .assignments
+                    .iter()
+                    .filter(|(replica_id, _)| spare || replica_id.task == first.task);
                 assignments.map(|(_, assignment)| assignment.node).collect()
             });
             need.pieces.push(Piece { pod, count: group.len(), domain, spare, avoid });

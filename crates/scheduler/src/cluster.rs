@@ -1,4 +1,4 @@
-//! The nodes, what is taken on each, and the indexes that find one with room.
+//! The nodes, what is taken on each, and the indexes that find one with capacity.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -13,11 +13,11 @@ use crate::labels::LabelIndex;
 use crate::need::Pod;
 use crate::ranking::{Rank, Ranking};
 use crate::slab::Slab;
-use crate::{Node, Slot, Standing};
+use crate::{Node, ReplicaId, Standing};
 
 pub type NodeId = usize;
 /// Amounts on some of the nodes.
-pub type Rooms = BTreeMap<NodeId, Amounts>;
+pub type Capacities = BTreeMap<NodeId, Amounts>;
 
 #[derive(Debug)]
 pub struct Host {
@@ -35,7 +35,7 @@ pub struct Host {
     /// What is neither used nor reserved. Negative where a reservation waits for work to end.
     pub free: Amounts,
     /// Sorted.
-    pub residents: VecDeque<(AppKey, Slot)>,
+    pub residents: VecDeque<(AppKey, ReplicaId)>,
     devices: Vec<Device>,
     rank: Option<Rank>,
 }
@@ -54,7 +54,7 @@ impl Host {
         pod.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
     }
 
-    /// Whether the pod may be here, if there is room.
+    /// Whether the pod may be here, if there is capacity.
     pub fn matches(&self, pod: &Pod) -> bool {
         self.is_selected_by(pod)
             && pod.constraints.allows(&self.name, &self.labels)
@@ -109,7 +109,7 @@ fn capacity(node: &Node) -> Amounts {
 }
 
 fn foreign(node: &Node) -> Amounts {
-    Amounts::from(&node.foreign).in_company(&node.foreign_company)
+    Amounts::from(&node.foreign).has_anti_affinity(&node.foreign_anti_affinity)
 }
 
 #[derive(Debug, Default)]
@@ -142,13 +142,13 @@ impl Cluster {
         self.hosts.keys().into_iter().for_each(|id| self.change(id, |_| ()));
     }
 
-    /// How little the policy likes a node that has `room` left.
-    pub fn score(&self, host: &Host, room: &Amounts) -> i64 {
+    /// How little the policy likes a node that has `free_capacity` left.
+    pub fn score(&self, host: &Host, free_capacity: &Amounts) -> i64 {
         let (mut sum, mut weights) = (0.0, 0.0);
         for (name, weight) in &self.weights {
             let capacity = host.capacity.get(name);
             if capacity > 0 {
-                sum += weight * ratio(capacity - room.get(name), capacity) as f64;
+                sum += weight * ratio(capacity - free_capacity.get(name), capacity) as f64;
                 weights += weight;
             }
         }
@@ -246,14 +246,14 @@ impl Cluster {
         }
     }
 
-    pub fn occupy(&mut self, resident: (AppKey, Slot), assignment: &Assignment) {
+    pub fn occupy(&mut self, resident: (AppKey, ReplicaId), assignment: &Assignment) {
         self.change(assignment.node, |host| {
             host.residents.insert(host.residents.partition_point(|r| *r < resident), resident);
             host.count(assignment, 1);
         });
     }
 
-    pub fn vacate(&mut self, resident: (AppKey, Slot), assignment: &Assignment) {
+    pub fn vacate(&mut self, resident: (AppKey, ReplicaId), assignment: &Assignment) {
         self.change(assignment.node, |host| {
             host.residents.remove(host.residents.partition_point(|r| *r < resident));
             host.count(assignment, -1);
@@ -261,9 +261,9 @@ impl Cluster {
         self.forget_if_vacant(assignment.node);
     }
 
-    /// Reserves `rooms`, or with a `sign` of -1 gives them back.
-    pub fn hold(&mut self, rooms: &Rooms, sign: i128) {
-        for (&id, amounts) in rooms {
+    /// Reserves `capacities`, or with a `sign` of -1 gives them back.
+    pub fn hold(&mut self, capacities: &Capacities, sign: i128) {
+        for (&id, amounts) in capacities {
             self.change(id, |host| host.free.add_times(amounts, -sign));
         }
     }

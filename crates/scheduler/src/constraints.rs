@@ -1,4 +1,4 @@
-//! What keeps a pod off a node that has room for it. The names are those of Kubernetes.
+//! What keeps a pod off a node that has capacity for it. The names are those of Kubernetes.
 
 use std::collections::BTreeSet;
 
@@ -13,23 +13,23 @@ pub struct Constraints {
     /// All must hold.
     pub affinities: Vec<Affinity>,
     pub tolerations: Vec<Toleration>,
-    pub company: Company,
+    pub anti_affinity: AntiAffinity,
 }
 
 /// Holds if one of its terms does, which holds if all its requirements do.
 pub type Affinity = Vec<Vec<Requirement>>;
 
-/// No pod that has a mark shares a node with one that shuns it. A host port is a mark that its
-/// pod also shuns.
+/// No pod that has a mark shares a node with one that avoids it. A host port is a mark that its
+/// pod also avoids.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Company {
-    pub marks: BTreeSet<String>,
-    pub shuns: BTreeSet<String>,
+pub struct AntiAffinity {
+    pub tags: BTreeSet<String>,
+    pub avoids: BTreeSet<String>,
 }
 
-impl Company {
-    pub fn clashes_with(&self, other: &Company) -> bool {
-        !(self.marks.is_disjoint(&other.shuns) && self.shuns.is_disjoint(&other.marks))
+impl AntiAffinity {
+    pub fn clashes_with(&self, other: &AntiAffinity) -> bool {
+        !(self.tags.is_disjoint(&other.avoids) && self.avoids.is_disjoint(&other.tags))
     }
 }
 

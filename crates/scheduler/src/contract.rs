@@ -1,6 +1,6 @@
 //! What the scheduler and its driver tell each other.
 //!
-//! The driver sends [`Update`]s and later drains [`Decision`]s. Room is counted as taken from the
+//! The driver sends [`Update`]s and later drains [`Decision`]s. Capacity is counted as taken from the
 //! moment that it is allocated, and as free only once the driver has released it.
 
 use std::collections::BTreeMap;
@@ -11,9 +11,9 @@ use remuster_core::model::manifest::{Labels, Scheduling, Topology};
 use remuster_core::model::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-pub use remuster_core::model::placement::{Placement, Slot};
+pub use remuster_core::model::placement::{Placement, ReplicaId};
 
-use crate::constraints::{Company, Constraints, Taint};
+use crate::constraints::{AntiAffinity, Constraints, Taint};
 
 /// A job's UID.
 pub type ApplicationId = Arc<str>;
@@ -30,7 +30,7 @@ pub struct Node {
     pub taints: Vec<Taint>,
     /// What runs there that is no application's.
     pub foreign: Resources,
-    pub foreign_company: Company,
+    pub foreign_anti_affinity: AntiAffinity,
 }
 
 #[derive(
@@ -67,35 +67,35 @@ pub struct Application {
     pub tags: BTreeMap<String, String>,
     pub submitted_at: Time,
     pub scheduling: Scheduling,
-    /// By [`Slot::task`].
+    /// By [`ReplicaId::task`].
     pub shapes: Vec<Shape>,
     /// The queue that had accepted it before a restart. It stays there if that is still a leaf.
     pub accepted_into: Option<String>,
     /// What it had before a restart. This is counted whether or not it fits.
-    pub placed: Vec<(Slot, Placement)>,
-    /// When it first got room, if it ever has. Such an application goes ahead of new ones.
+    pub placed: Vec<(ReplicaId, Placement)>,
+    /// When it first got capacity, if it ever has. Such an application goes ahead of new ones.
     pub started_at: Option<Time>,
 }
 
-/// What the slots of one task have in common.
+/// What the replicas of one task have in common.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub resources: Resources,
     pub node_selector: Labels,
     pub constraints: Constraints,
-    /// The slots below this index belong to the gang. Those of them that are asked for, over all
+    /// The replicas below this index belong to the gang. Those of them that are asked for, over all
     /// shapes, are placed at once or not at all, and are preempted only all together. The others
-    /// are placed afterwards as room allows, and preempted from the highest index down.
+    /// are placed afterwards as capacity allows, and preempted from the highest index down.
     pub essential: u32,
-    /// The slots from this index up are spares, which avoid the application's other nodes.
+    /// The replicas from this index up are spares, which avoid the application's other nodes.
     pub spares_from: u32,
-    /// Its slots avoid each other's nodes, as far as room allows.
+    /// Its replicas avoid each other's nodes, as far as capacity allows.
     pub spread: bool,
-    /// Slots beyond the gang come and go in runs of this many. At least 1.
+    /// Replicas beyond the gang come and go in runs of this many. At least 1.
     pub unit: u32,
-    /// For each run of `unit` slots.
+    /// For each run of `unit` replicas.
     pub topology: Option<Topology>,
-    /// Orders the slots beyond the gang, within the application.
+    /// Orders the replicas beyond the gang, within the application.
     pub priority: i32,
 }
 
@@ -107,13 +107,13 @@ pub enum Update {
     NodeGone(String),
     /// The application has been scaled, or its constraints have changed.
     Shapes(ApplicationId, Vec<Shape>),
-    /// All the slots that it wants and does not have. This replaces its earlier asks.
-    Ask(ApplicationId, Vec<Slot>),
-    /// The slot runs there, whatever had been decided, and whether or not it fits.
-    Placed(ApplicationId, Slot, Placement),
-    /// Nothing runs in these slots any more: the driver has stopped them, could not bind them, or
+    /// All the replicas that it wants and does not have. This replaces its earlier asks.
+    Ask(ApplicationId, Vec<ReplicaId>),
+    /// The replica runs there, whatever had been decided, and whether or not it fits.
+    Placed(ApplicationId, ReplicaId, Placement),
+    /// Nothing runs in these replicas any more: the driver has stopped them, could not bind them, or
     /// confirms a [`Decision::Release`].
-    Released(ApplicationId, Vec<Slot>),
+    Released(ApplicationId, Vec<ReplicaId>),
     /// Frees all that it has, and forgets it.
     Remove(ApplicationId),
 }
@@ -121,9 +121,9 @@ pub enum Update {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// A gang always comes in one decision.
-    Allocate(ApplicationId, Vec<(Slot, Placement)>),
+    Allocate(ApplicationId, Vec<(ReplicaId, Placement)>),
     /// The driver is to stop what runs there, and then confirm with [`Update::Released`].
-    Release(ApplicationId, Vec<Slot>, Cause),
+    Release(ApplicationId, Vec<ReplicaId>, Cause),
     /// A hard gang's reservation has timed out, for the reason given. Its asks are dropped.
     TimedOut(ApplicationId, String),
     /// One update could not be taken, for the reason given. The others of its batch were.

@@ -78,9 +78,11 @@ impl Update {
     /// What the scheduler must be told of a job's effect, if anything.
     pub fn of(uid: &str, effect: &Effect, shapes: impl FnOnce() -> Vec<Shape>) -> Option<Update> {
         Some(match effect {
-            Effect::Ask(slots) => Update::Ask(uid.into(), slots.clone()),
-            Effect::Released(slots) => Update::Released(uid.into(), slots.clone()),
-            Effect::Moved(slot, place) => Update::Placed(uid.into(), *slot, place.clone()),
+            Effect::Ask(replica_ids) => Update::Ask(uid.into(), replica_ids.clone()),
+            Effect::Released(replica_ids) => Update::Released(uid.into(), replica_ids.clone()),
+            Effect::Moved(replica_id, place) => {
+                Update::Placed(uid.into(), *replica_id, place.clone())
+            }
             Effect::Scaled => Update::Shapes(uid.into(), shapes()),
             _ => return None,
         })
@@ -100,13 +102,13 @@ impl Decision {
 
     pub fn apply_to(self, job: &mut Job, cx: &mut Context<'_>) {
         match self {
-            Decision::Allocate(_, slots) => job.handle_allocated(cx, slots),
-            Decision::Release(_, slots, cause) => {
+            Decision::Allocate(_, replica_ids) => job.handle_allocated(cx, replica_ids),
+            Decision::Release(_, replica_ids, cause) => {
                 let eviction = match cause {
                     Cause::Preempted { by } => Eviction::Preempted { by },
                     Cause::NodeGone => Eviction::NodeGone,
                 };
-                job.handle_evicted(cx, &slots, &eviction)
+                job.handle_evicted(cx, &replica_ids, &eviction)
             }
             Decision::TimedOut(_, reason) => job.handle_unplaceable(cx, reason),
             Decision::Rejected(..) => {}

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use remuster_core::Time;
 
-use crate::Slot;
+use crate::ReplicaId;
 use crate::accounts::AccountId;
 use crate::application::AppKey;
 use crate::need::Need;
@@ -17,14 +17,14 @@ use crate::slab::Slab;
 
 pub type LineId = usize;
 
-/// Slots of one application that are placed at once.
+/// Replicas of one application that are placed at once.
 #[derive(Debug)]
 pub struct Request {
     pub turn: Turn,
     pub line: LineId,
     pub need: Arc<Need>,
     /// In the order of the need's pods.
-    pub slots: Vec<Slot>,
+    pub replica_ids: Vec<ReplicaId>,
 }
 
 /// A request's place in its queue. Lower goes first.
@@ -57,7 +57,7 @@ pub struct Kind {
     pub gang: bool,
     pub may_preempt: bool,
     pub estimate: Option<Duration>,
-    /// The application, if it has room, since what it has bears on what more it can get.
+    /// The application, if it has capacity, since what it has bears on what more it can get.
     pub owner: Option<AppKey>,
 }
 
@@ -73,7 +73,7 @@ pub struct Line {
 pub struct Lines {
     pub lines: Slab<Line>,
     by_kind: HashMap<Kind, LineId>,
-    /// Those whose head is worth a try though no room has been freed.
+    /// Those whose head is worth a try though no capacity has been freed.
     pub fresh: BTreeSet<(QueueId, LineId)>,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use remuster_core::model::manifest::Labels;
 
 use crate::amounts::Amounts;
-use crate::cluster::{NodeId, Rooms};
+use crate::cluster::{Capacities, NodeId};
 use crate::constraints::Constraints;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
@@ -57,11 +57,11 @@ impl Need {
     }
 
     /// What `plan` takes on each node.
-    pub fn rooms(&self, plan: &Plan) -> Rooms {
-        let mut rooms = Rooms::new();
+    pub fn capacities(&self, plan: &Plan) -> Capacities {
+        let mut capacities = Capacities::new();
         for (pod, &node) in self.pods().zip(plan) {
-            *rooms.entry(node).or_default() += &pod.amounts;
+            *capacities.entry(node).or_default() += &pod.amounts;
         }
-        rooms
+        capacities
     }
 }

@@ -7,18 +7,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Standing;
 use crate::amounts::Amounts;
-use crate::cluster::{Cluster, NodeId, Rooms};
+use crate::cluster::{Capacities, Cluster, NodeId};
 use crate::need::{Domain, Need, Piece, Plan};
 use candidates::Candidates;
 
-/// The room that a node is taken to have.
+/// The capacity that a node is taken to have.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Base {
     Free,
     Capacity,
 }
 
-/// Which of the nodes with room is taken first.
+/// Which of the nodes with capacity is taken first.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Aim {
     /// As the node sort policy says.
@@ -37,19 +37,24 @@ pub struct Planner<'a> {
     need: &'a Need,
     base: Base,
     /// Stands in for the base on these nodes.
-    given: &'a Rooms,
+    given: &'a Capacities,
     aim: Aim,
     worst: Standing,
     /// What is left on the nodes that have been tried.
-    left: Rooms,
+    left: Capacities,
     taken: Vec<(NodeId, &'a Amounts)>,
-    /// A whole piece has found room since the wishes last changed.
+    /// A whole piece has found capacity since the wishes last changed.
     progressed: bool,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(cluster: &'a Cluster, need: &'a Need, base: Base, given: &'a Rooms) -> Planner<'a> {
-        let (left, taken) = (Rooms::new(), Vec::with_capacity(need.pods().count()));
+    pub fn new(
+        cluster: &'a Cluster,
+        need: &'a Need,
+        base: Base,
+        given: &'a Capacities,
+    ) -> Planner<'a> {
+        let (left, taken) = (Capacities::new(), Vec::with_capacity(need.pods().count()));
         let (aim, worst) = (Aim::Policy, Standing::Doubted);
         Planner { cluster, need, base, given, aim, worst, left, taken, progressed: false }
     }
@@ -96,7 +101,7 @@ impl<'a> Planner<'a> {
         while count < piece.count
             && let Some(node) = candidates.next(self)
         {
-            count = count.saturating_add(self.room(node).count(&piece.pod.amounts));
+            count = count.saturating_add(self.free_capacity(node).count(&piece.pod.amounts));
         }
         count.min(piece.count)
     }
@@ -145,10 +150,10 @@ impl<'a> Planner<'a> {
         let (mut soonest, mut tally) = (None, BTreeMap::new());
         while let Some(node) = candidates.next(self) {
             let Some(Some(value)) = values.get(node) else { continue };
-            // The best node's domain mostly has room. On a busy cluster it is cheaper to count the
-            // few nodes with room than to try every other domain.
+            // The best node's domain mostly has capacity. On a busy cluster it is cheaper to count the
+            // few nodes with capacity than to try every other domain.
             let pods: &mut usize = tally.entry(value.as_ptr()).or_default();
-            *pods = pods.saturating_add(self.room(node).count(&lead.pod.amounts));
+            *pods = pods.saturating_add(self.free_capacity(node).count(&lead.pod.amounts));
             let promising = seen.is_empty() || *pods >= lead.count;
             if !(promising && seen.insert(value) && attempt(self, nodes(value))) {
                 continue;
@@ -157,9 +162,11 @@ impl<'a> Planner<'a> {
                 return true;
             }
             // One idle node says little about the rest of its domain.
-            let mut rooms = Rooms::new();
-            self.taken[mark..].iter().for_each(|(n, pod)| *rooms.entry(*n).or_default() += pod);
-            let found = (shortfall(cluster, &rooms), value);
+            let mut capacities = Capacities::new();
+            self.taken[mark..]
+                .iter()
+                .for_each(|(n, pod)| *capacities.entry(*n).or_default() += pod);
+            let found = (shortfall(cluster, &capacities), value);
             if found.0 == 0 {
                 return true;
             }
@@ -193,7 +200,7 @@ impl<'a> Planner<'a> {
         self.taken.len() == goal
     }
 
-    fn initial_room(&self, node: NodeId) -> &'a Amounts {
+    fn initial_capacity(&self, node: NodeId) -> &'a Amounts {
         let host = &self.cluster.hosts[node];
         self.given.get(&node).unwrap_or(match self.base {
             Base::Free => &host.free,
@@ -201,12 +208,12 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn room(&self, node: NodeId) -> &Amounts {
-        self.left.get(&node).unwrap_or_else(|| self.initial_room(node))
+    fn free_capacity(&self, node: NodeId) -> &Amounts {
+        self.left.get(&node).unwrap_or_else(|| self.initial_capacity(node))
     }
 
     fn take(&mut self, node: NodeId, pod: &'a Amounts) {
-        let initial = self.initial_room(node);
+        let initial = self.initial_capacity(node);
         *self.left.entry(node).or_insert_with(|| initial.clone()) -= pod;
         self.taken.push((node, pod));
     }
@@ -218,9 +225,9 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// How much has to end before `rooms` are free, in shares of a node.
-pub fn shortfall(cluster: &Cluster, rooms: &Rooms) -> i64 {
-    let lacks = rooms.iter().map(|(&node, wanted)| {
+/// How much has to end before `capacities` are free, in shares of a node.
+pub fn shortfall(cluster: &Cluster, capacities: &Capacities) -> i64 {
+    let lacks = capacities.iter().map(|(&node, wanted)| {
         let host = &cluster.hosts[node];
         candidates::lack(host, &host.free, wanted)
     });

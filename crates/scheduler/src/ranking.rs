@@ -1,4 +1,4 @@
-//! Nodes in the order of preference, such that those without room are skipped in bulk.
+//! Nodes in the order of preference, such that those without capacity are skipped in bulk.
 
 use crate::Standing;
 use crate::cluster::NodeId;
@@ -30,16 +30,16 @@ struct Block {
     entries: Vec<(Rank, Outline)>,
 }
 
-fn covers(room: &Outline, need: &Outline) -> bool {
-    room[0] >= need[0] && room[1] >= need[1] && room[2] >= need[2]
+fn covers(free_capacity: &Outline, need: &Outline) -> bool {
+    free_capacity[0] >= need[0] && free_capacity[1] >= need[1] && free_capacity[2] >= need[2]
 }
 
-fn widen(most: Outline, room: &Outline) -> Outline {
-    [most[0].max(room[0]), most[1].max(room[1]), most[2].max(room[2])]
+fn widen(most: Outline, free_capacity: &Outline) -> Outline {
+    [most[0].max(free_capacity[0]), most[1].max(free_capacity[1]), most[2].max(free_capacity[2])]
 }
 
 fn most(entries: &[(Rank, Outline)]) -> Outline {
-    entries.iter().fold([0; 3], |most, (_, room)| widen(most, room))
+    entries.iter().fold([0; 3], |most, (_, free_capacity)| widen(most, free_capacity))
 }
 
 impl Ranking {
@@ -47,18 +47,18 @@ impl Ranking {
         self.blocks.partition_point(|block| block.floor <= rank).saturating_sub(1)
     }
 
-    pub fn insert(&mut self, rank: Rank, room: Outline) {
+    pub fn insert(&mut self, rank: Rank, free_capacity: Outline) {
         let at = self.block_of(rank);
         let Some(block) = self.blocks.get_mut(at) else {
             return self.blocks.push(Block {
                 floor: rank,
-                most: room,
-                entries: vec![(rank, room)],
+                most: free_capacity,
+                entries: vec![(rank, free_capacity)],
             });
         };
         let place = block.entries.partition_point(|(other, _)| *other < rank);
-        block.entries.insert(place, (rank, room));
-        (block.floor, block.most) = (block.floor.min(rank), widen(block.most, &room));
+        block.entries.insert(place, (rank, free_capacity));
+        (block.floor, block.most) = (block.floor.min(rank), widen(block.most, &free_capacity));
         if block.entries.len() > BLOCK_MAX {
             let entries = block.entries.split_off(BLOCK_MAX / 2);
             block.most = most(&block.entries);
@@ -79,11 +79,13 @@ impl Ranking {
         }
     }
 
-    /// The nodes with room for `need`, best first.
+    /// The nodes with capacity for `need`, best first.
     pub fn covering(&self, need: Outline) -> impl Iterator<Item = Rank> {
         let blocks = self.blocks.iter().filter(move |block| covers(&block.most, &need));
         let entries = blocks.flat_map(|block| &block.entries);
-        entries.filter(move |(_, room)| covers(room, &need)).map(|(rank, _)| *rank)
+        entries
+            .filter(move |(_, free_capacity)| covers(free_capacity, &need))
+            .map(|(rank, _)| *rank)
     }
 }
 
@@ -93,16 +95,19 @@ fn agrees_with_a_sorted_list() {
     let (mut ranking, mut plain) = (Ranking::default(), Vec::new());
     for node in 0..2000 {
         let rank = Rank { standing: Standing::Healthy, score: random.i64(0..50), node };
-        let room = [0; 3].map(|_| random.u64(0..9));
-        ranking.insert(rank, room);
-        plain.push((rank, room));
+        let free_capacity = [0; 3].map(|_| random.u64(0..9));
+        ranking.insert(rank, free_capacity);
+        plain.push((rank, free_capacity));
         if random.u8(0..3) > 0 {
             ranking.remove(plain.swap_remove(random.usize(..plain.len())).0);
         }
     }
     plain.sort();
     for need in [[0, 0, 0], [8, 0, 3], [8, 8, 7], [9, 0, 0]] {
-        let expected = plain.iter().filter(|(_, room)| covers(room, &need)).map(|(rank, _)| *rank);
+        let expected = plain
+            .iter()
+            .filter(|(_, free_capacity)| covers(free_capacity, &need))
+            .map(|(rank, _)| *rank);
         assert!(ranking.covering(need).eq(expected), "{need:?}");
     }
 }

@@ -37,7 +37,7 @@ pub use views::{NodeView, QueueView};
 /// [`poll_decision`](Self::poll_decision), and call `schedule` again no later than
 /// [`poll_timeout`](Self::poll_timeout).
 ///
-/// After a restart, admit every application that has room before the first `schedule`. Nodes may
+/// After a restart, admit every application that has capacity before the first `schedule`. Nodes may
 /// come before or after them.
 #[derive(Debug)]
 pub struct Scheduler {
@@ -49,17 +49,17 @@ pub struct Scheduler {
     by_id: HashMap<ApplicationId, AppKey>,
     lines: Lines,
     reservations: BTreeMap<AppKey, Reservation>,
-    /// The one application that reserves room on nodes without having preempted for it.
+    /// The one application that reserves capacity on nodes without having preempted for it.
     first_in_line: Option<AppKey>,
-    /// Those that have preempted, and wait for the room.
+    /// Those that have preempted, and wait for the capacity.
     claimants: BTreeSet<AppKey>,
-    /// Those that have been preempted, and have not yet released the room.
+    /// Those that have been preempted, and have not yet released the capacity.
     evicting: BTreeSet<AppKey>,
     timers: BTreeSet<(Time, AppKey)>,
     /// When each queue that is above its max is made to fit, by path.
     quota_deadlines: BTreeMap<String, Time>,
     decisions: VecDeque<Decision>,
-    /// Room or quota has been freed since the last pass.
+    /// Capacity or quota has been freed since the last pass.
     freed: bool,
     /// A reservation has shrunk since the last pass.
     loosened: bool,
@@ -160,7 +160,9 @@ impl Scheduler {
         });
         self.by_id.insert(id, key);
         self.open_accounts(key);
-        placed.into_iter().for_each(|(slot, placement)| self.place(now, key, slot, placement));
+        placed
+            .into_iter()
+            .for_each(|(replica_id, placement)| self.place(now, key, replica_id, placement));
         if !self.apps[key].assignments.is_empty() {
             let lineage: Vec<_> = self.tree.lineage(queue).map(|(id, _)| id).collect();
             lineage.into_iter().for_each(|queue| self.watch_quota(now, queue));
@@ -180,7 +182,7 @@ impl Scheduler {
         })
     }
 
-    /// Whether more runs on a node than it has room for, as when another scheduler has used it.
+    /// Whether more runs on a node than it has capacity for, as when another scheduler has used it.
     pub fn is_overcommitted(&self, node: &str, need: &Resources) -> bool {
         self.cluster.by_name.get(node).is_some_and(|&id| {
             let host = &self.cluster.hosts[id];

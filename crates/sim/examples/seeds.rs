@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     let [broken, jobs, incidents, crashes] = [0; 4].map(AtomicU64::new);
     let work = || {
         let own = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        for result in own.take_while(|seed| seeds.contains(seed)).map(remuster_sim::simulate) {
+        for result in own.take_while(|seed| seeds.contains(seed)).map(simulate) {
             match result {
                 Ok(run) => {
                     let count = run.jobs.iter().map(|job| job.incidents.len() as u64).sum();
@@ -42,4 +42,8 @@ fn main() -> ExitCode {
         "seeds {seeds:?}: {broken:?} broke a rule; {jobs:?} jobs, {incidents:?} incidents, {crashes:?} controller crashes"
     );
     ExitCode::from(u8::from(broken.into_inner() > 0))
+}
+
+fn simulate(seed: u64) -> Result<remuster_sim::Tally, String> {
+    remuster_sim::simulate_slurm(seed).and_then(|_| remuster_sim::simulate(seed))
 }

@@ -7,4 +7,4 @@ mod agent;
 pub mod replay;
 mod world;
 
-pub use world::{Input, JobKind, JobTally, Tally, simulate};
+pub use world::{Input, JobKind, JobTally, SlurmTally, Tally, simulate, simulate_slurm};

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use remuster_core::model::record::{Kind, Phase, Strategy};
-use remuster_sim::{Input, JobKind, JobTally, Tally, simulate};
+use remuster_sim::{Input, JobKind, JobTally, Tally, simulate, simulate_slurm};
 
 #[test]
 fn the_rules_hold_under_random_faults() {
@@ -32,4 +32,18 @@ fn the_rules_hold_under_random_faults() {
 #[test]
 fn a_seed_always_gives_the_same_run() {
     assert!((0..20).all(|seed| simulate(seed) == simulate(seed)));
+}
+
+#[test]
+fn a_job_on_slurm_runs_in_one_allocation_at_a_time_and_ends() {
+    let results: Vec<_> = (0..1000).map(simulate_slurm).collect();
+    let broken: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
+    assert!(broken.is_empty(), "{broken:#?}");
+    let troubled = results
+        .iter()
+        .flatten()
+        .filter(|run| run.allocations > 1 && run.dispatcher_crashes > 0 && run.lost_answers > 0);
+    for phase in [Phase::Completed, Phase::Failed, Phase::Aborted, Phase::Terminated] {
+        assert!(troubled.clone().any(|run| run.phase == Some(phase)), "{phase}");
+    }
 }

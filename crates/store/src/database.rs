@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
 use remuster_core::model::secrets::Secrets;
 use remuster_core::{Effect, LaunchedJob, Time};
@@ -152,7 +152,7 @@ pub struct Changes {
     pub incidents: BTreeMap<u32, Incident>,
     /// The pods that have finished, in order. `None` says that the slot is to run again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub pods: Vec<(Slot, Option<PodSummary>)>,
+    pub pods: Vec<(ReplicaId, Option<PodSummary>)>,
 }
 
 impl Changes {
@@ -167,7 +167,7 @@ impl Changes {
         match effect {
             Effect::Attempt(attempt) => hold(&mut self.attempts, attempt.attempt, attempt),
             Effect::Incident(incident) => hold(&mut self.incidents, incident.number, incident),
-            Effect::PodFinished(pod) => self.pods.push((pod.slot(), Some(pod))),
+            Effect::PodFinished(pod) => self.pods.push((pod.replica_id(), Some(pod))),
             Effect::PodReset(slot) => self.pods.push((slot, None)),
             _ => {}
         }
@@ -232,8 +232,6 @@ impl Database {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(home.database(), flags)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
-        // Records are written once and rarely read, so a larger cache would only grow with the job.
-        connection.pragma_update(None, "cache_size", 16)?;
         // Earlier versions kept job files' secrets here, which must not stay in free space.
         connection.pragma_update(None, "secure_delete", true)?;
         version(&connection)?;
@@ -281,16 +279,6 @@ impl Database {
     /// Sets how long a write waits for another writer.
     pub fn set_patience(&self, timeout: Duration) -> Result<()> {
         Ok(self.connection.busy_timeout(timeout)?)
-    }
-
-    /// For a server, whose indexes are in constant use.
-    pub fn enlarge_cache(&self) -> Result<()> {
-        Ok(self.connection.pragma_update(None, "cache_size", -16_384)?)
-    }
-
-    /// Every page that was written stays cached, though few of an ended job's are read again.
-    pub fn empty_cache(&self) -> Result<()> {
-        Ok(self.connection.execute_batch("PRAGMA shrink_memory")?)
     }
 
     pub(crate) fn begin(&self) -> Result<Transaction<'_>> {
@@ -502,7 +490,7 @@ pub(crate) fn write_changes(
             .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
             .execute(params![uid, number, serde_json::to_string(record)?])?;
     }
-    for (Slot { task, index }, pod) in &changes.pods {
+    for (ReplicaId { task, index }, pod) in &changes.pods {
         match pod {
             Some(pod) => transaction
                 .prepare_cached("REPLACE INTO pods VALUES (?1, ?2, ?3, ?4)")?

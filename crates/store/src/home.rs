@@ -98,8 +98,8 @@ impl Home {
         self.0.join("token")
     }
 
-    /// The file's text, which is `fresh` if this call has made it.
-    pub fn secret(&self, path: &Path, fresh: &str) -> io::Result<String> {
+    /// The file's contents, which are `fresh` if this call has made it.
+    pub fn secret(&self, path: &Path, fresh: &str) -> io::Result<Vec<u8>> {
         if !path.exists() {
             // A link appears whole or not at all, even on NFS, and only the first one succeeds.
             let draft = self.0.join(format!("secret.{}.{}", host_name(), std::process::id()));
@@ -115,7 +115,7 @@ impl Home {
             fs::remove_file(&draft)?;
             linked.or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
         }
-        fs::read_to_string(path)
+        fs::read(path)
     }
 
     pub fn secret_path(&self) -> PathBuf {

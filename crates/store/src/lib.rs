@@ -16,9 +16,9 @@ pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError}
 pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name, is_on_network};
 pub use reading::Listed;
-pub use resumed::Keeper;
+pub use resumed::Runner;
 pub use search::{Search, Sighted};
-pub use served::{Bearer, Token};
+pub use served::{Principal, Token};
 
 /// Whether this process, or the whole machine, has run out of file descriptors.
 pub fn is_exhaustion(error: &std::io::Error) -> bool {

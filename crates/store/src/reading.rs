@@ -112,8 +112,8 @@ impl Database {
             if !finished.is_empty() {
                 // A cluster's copy of a finished pod may be older than the pod that its summary lists.
                 summary.pods.extend(finished);
-                summary.pods.sort_by_key(PodSummary::slot);
-                summary.pods.dedup_by_key(|pod| pod.slot());
+                summary.pods.sort_by_key(PodSummary::replica_id);
+                summary.pods.dedup_by_key(|pod| pod.replica_id());
             }
             let (served, mirrored) = row.get(2).map(|kind: u8| (kind > 0, kind == 2))?;
             Ok((Listed { summary, logs_pruned: row.get(1)?, served, mirrored }, row.get(3)?))

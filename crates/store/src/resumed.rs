@@ -9,7 +9,7 @@ use crate::{Listed, StoreError, host_name, tasks};
 
 /// Who sees a job through.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Keeper {
+pub enum Runner {
     /// A foreground command on this host, with which it dies.
     Command,
     Dispatcher,
@@ -34,7 +34,7 @@ impl Database {
     pub fn reopen<'a>(
         &mut self,
         jobs: impl IntoIterator<Item = &'a mut LaunchedJob>,
-        keeper: Keeper,
+        runner: Runner,
     ) -> Result<()> {
         let transaction = self.begin()?;
         for job in jobs {
@@ -54,8 +54,8 @@ impl Database {
             secrets::keep(&self.home, &summary.uid, job)?;
             let shown = serde_json::to_string(&summary)?;
             let state = secrets::conceal(&self.home, &summary.uid, job)?;
-            let host = if keeper == Keeper::Command { host_name() } else { String::new() };
-            let served = if keeper == Keeper::Server { 3 } else { 0 };
+            let host = if runner == Runner::Command { host_name() } else { String::new() };
+            let served = if runner == Runner::Server { 3 } else { 0 };
             transaction.execute(
                 statement,
                 params![summary.uid, summary.name, host, shown, state, served],

@@ -12,7 +12,7 @@ use crate::database::{Database, Result};
 
 /// Whom a token stands for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bearer {
+pub struct Principal {
     pub user: String,
     pub groups: Vec<String>,
     /// May act on, and read the logs of, anybody's jobs.
@@ -24,7 +24,7 @@ pub struct Token {
     /// The start of its hash.
     pub id: String,
     #[serde(flatten)]
-    pub bearer: Bearer,
+    pub principal: Principal,
     pub created_at_ms: Time,
 }
 

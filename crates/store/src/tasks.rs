@@ -20,7 +20,7 @@ use remuster_core::model::batch::TaskCounts;
 use remuster_core::work::batch::Backlog;
 
 pub use self::versions::{Fingerprint, Fingerprinter, Likeness, Replaced, compare, replace};
-use crate::log::{Found, Mark, Runs};
+use crate::log::{Found, RunEnd, Runs};
 use crate::{read_json, write_json, write_whole};
 
 const MAGIC: &[u8] = b"remuster-tasks 1\n";
@@ -150,9 +150,9 @@ pub fn plan(list: &Path, logs: &Path, since: u32, keep_going: bool) -> io::Resul
             && let Some(used) = tries.get_mut(run.task as usize)
         {
             *used = (*used).max(match run.mark {
-                Some(Mark::Succeeded) => SUCCEEDED,
-                Some(Mark::Failed) if run.attempt >= since => FAILED,
-                Some(Mark::Deferred) if run.attempt >= since => used.saturating_add(1).min(2),
+                Some(RunEnd::Succeeded) => SUCCEEDED,
+                Some(RunEnd::Failed) if run.attempt >= since => FAILED,
+                Some(RunEnd::Deferred) if run.attempt >= since => used.saturating_add(1).min(2),
                 _ => 0,
             });
         }

@@ -5,7 +5,7 @@
               |- group       the process group, and how to break it
               |- restoring   the state of one boundary, from a peer or a checkpoint
               |- loop        what happens at each step boundary
-              |   |- marks   what this rank needs in order to go back to one
+              |   |- snapshots   what this rank needs in order to go back to one
               |   |- updates whether a step that called no optimizer has changed the weights
               |   |- lookahead the batches that the script has fetched ahead
               |   |- departure what is kept of a loop that the script has left early
@@ -14,7 +14,7 @@
                   |- on_demand   the step at which SIGUSR1 has one written
                   `- checkpoint  their files, and the job that they belong to
 
-A rank's state has two parts. The *bulk* (weights, optimizer state, large tensors) is the same on
+A rank's state has two parts. The *replicated state* (weights, optimizer state, large tensors) is the same on
 every rank, so any survivor can supply it. The *record* (generators, buffers, schedulers and all
 else that is small) may differ between ranks, so each sends its own to an agent at every boundary.
 """

@@ -9,7 +9,7 @@ from remuster._training.errors import Diverged, RecoveryError
 
 
 class Offer(NamedTuple):
-    # The digest of the bulk at each step that the rank holds.
+    # The digest of the replicated state at each step that the rank holds.
     holds: dict[int, int]
     # The boundaries of which it has its own record, or that of the rank whose place it takes.
     records: set[int]

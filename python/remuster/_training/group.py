@@ -1,4 +1,4 @@
-"""Forms the process group of an epoch, and frees a rank that is stuck in one of its collectives."""
+"""Forms the process group of a generation, and frees a rank that is stuck in one of its collectives."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from remuster._training.errors import Interrupted
 from remuster._training.link import Orders
-from remuster._training.store import Client, Council
+from remuster._training.store import Client, StoreCollective
 
 # NCCL's watchdog is to abort a failed communicator, and leave the process alive.
 NCCL_SETTINGS = {
@@ -50,13 +50,13 @@ class Group:
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.asynchronous = is_asynchronous(backend)
         self.severed = self._closed = False
-        # Things with a `sever` and a `close`, or with only the second, that last for the epoch.
+        # Things with a `abort` and a `close`, or with only the second, that last for the generation.
         self.belongings: list[Any] = []
         self._orders = orders
         self._backend = backend or ("nccl" if self.asynchronous else "gloo")
         self._timeout = timeout
         self._prefix = f"{orders.generation}.{next(_FORMATIONS) if orders.later else 0}"
-        self._councils = itertools.count()
+        self._collectives = itertools.count()
         self._lock = threading.RLock()
         self._sockets: set[int] = set()
         self._sockets_before: set[int] | None = None
@@ -65,7 +65,7 @@ class Group:
         self._new_group = c10d._new_process_group_helper
 
     def form(self, breakable: bool) -> None:
-        """With `breakable`, `sever` works from here on."""
+        """With `breakable`, `abort` works from here on."""
         if self.asynchronous and breakable:
             os.environ.update(NCCL_SETTINGS)
         if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
@@ -145,22 +145,22 @@ class Group:
                     time.sleep(HANDSHAKE_POLL_S)
         return own
 
-    def council(self) -> Council:
+    def collective(self) -> StoreCollective:
         """All ranks must ask for their councils in the same order."""
         if self.size == 1:
-            return Council(None, 0, 1)
-        return Council(self.adopt(self.connector()()), self.rank, self.size)
+            return StoreCollective(None, 0, 1)
+        return StoreCollective(self.adopt(self.connector()()), self.rank, self.size)
 
     def connector(self) -> Callable[[], Client]:
         """Opens connections that share their keys. It takes its turn among the councils."""
-        name = f"{self._prefix}/{next(self._councils)}"
-        return functools.partial(Client, self._endpoint(), self._orders.seal(), name)
+        name = f"{self._prefix}/{next(self._collectives)}"
+        return functools.partial(Client, self._endpoint(), self._orders.signing_key(), name)
 
     def adopt(self, belonging: Any) -> Any:
         with self._lock:
             self.belongings.append(belonging)
             if self.severed:
-                self.sever()
+                self.abort()
         return belonging
 
     def _new_watched_group(self, *arguments: Any, **options: Any) -> Any:
@@ -180,9 +180,9 @@ class Group:
                     self._sockets |= _open_sockets().keys() - before
                     self._sockets_before = None
                     if self.severed:
-                        self.sever()
+                        self.abort()
 
-    def sever(self) -> None:
+    def abort(self) -> None:
         """Make the group's collectives fail, now and from now on. Any thread may call this."""
         with self._lock:
             if self._closed:
@@ -194,7 +194,7 @@ class Group:
                 if inode in self._sockets or (before is not None and inode not in before):
                     _shut_down(inode, fd)
             for belonging in self.belongings:
-                getattr(belonging, "sever", lambda: None)()
+                getattr(belonging, "abort", lambda: None)()
             if self.asynchronous and dist.is_initialized():
                 # The sockets are not what NCCL waits on.
                 c10d._abort_process_group()
@@ -211,7 +211,7 @@ class Group:
             raise Interrupted
 
     def close(self) -> None:
-        self.sever()
+        self.abort()
         with self._lock:
             belongings, self.belongings, self._closed = self.belongings, [], True
         while belongings:

@@ -1,11 +1,11 @@
-"""What a process keeps from one epoch to the next."""
+"""What a process keeps from one generation to the next."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from remuster._training import parts
-from remuster._training.marks import Marks
+from remuster._training.snapshots import Snapshots
 
 if TYPE_CHECKING:
     from remuster._training.restoring import Arrival
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Holdings:
     def __init__(self, replicated: bool, undo: bool | None) -> None:
         self.parts: dict[str, parts.Part] = {}
-        self.marks = Marks(self.parts, undo)
+        self.snapshots = Snapshots(self.parts, undo)
         self.may_be_replicated = replicated
         self.step = 0
         # It has been restored, or found to have nothing to restore from.

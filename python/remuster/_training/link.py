@@ -16,7 +16,7 @@ from typing import Any
 
 from remuster import _rank
 from remuster._training import on_demand
-from remuster._training.records import seal_of
+from remuster._training.records import signing_key_of
 
 PROBLEMS_MAX = 8
 EVIDENCE_CHARACTERS_MAX = 500
@@ -48,12 +48,12 @@ class Orders:
     pausing: bool = False
     promise: int = 0
     pause_at: int | None = None
-    haven: dict[str, Any] | None = None
+    fallback_keeper: dict[str, Any] | None = None
     dump: dict[str, Any] | None = None
     released: bool = False
 
-    def seal(self) -> bytes:
-        return seal_of(self.key, self.generation)
+    def signing_key(self) -> bytes:
+        return signing_key_of(self.key, self.generation)
 
     def for_later_call(self) -> Orders:
         return replace(self, later=True, live=False, checkpointed=None, variables={})
@@ -182,7 +182,7 @@ class Link:
                 orders.promise, orders.pause_at, orders.pausing = 0, None, True
                 orders.promise = self._position() + 1
                 self.report(heard=order["number"], promise=orders.promise)
-            orders.pause_at, orders.haven = order["at"], order["haven"]
+            orders.pause_at, orders.fallback_keeper = order["at"], order["fallback_keeper"]
         elif name == "proceed":
             orders.pausing = False
         elif name == "dump":

@@ -1,4 +1,4 @@
-"""The training loop of one epoch: what happens at each step boundary."""
+"""The training loop of one generation: what happens at each step boundary."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.lookahead import Lookahead
-from remuster._training.marks import Mark
+from remuster._training.snapshots import Snapshot
 from remuster._training.pitfalls import Pitfalls
 from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
@@ -43,7 +43,7 @@ class Loop:
         train: Callable[..., object],
     ) -> None:
         self.holdings = holdings
-        self._marks = holdings.marks
+        self._snapshots = holdings.snapshots
         self._saver = saver
         self._group = group
         self._orders = orders
@@ -76,9 +76,9 @@ class Loop:
         if self._breakable:
             orders = self._orders
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
-            self._keeper = self._group.adopt(Keeper(orders.keeper, orders.seal(), local))
+            self._keeper = self._group.adopt(Keeper(orders.keeper, orders.signing_key(), local))
         if arrival is not None:
-            self._marks.kept.clear()
+            self._snapshots.kept.clear()
             self._hold(arrival)
             if self._keeper is not None:
                 self._keeper.put(self._group.rank, "0", arrival.record, wait=True)
@@ -114,7 +114,7 @@ class Loop:
         if total is not None and self._saver.enabled and not self._group.severed:
             # If the loop is being left on an error of the device, that is the one to show.
             with contextlib.suppress(RuntimeError):
-                self._departure = Departure(self.holdings, total, self._marks.has_stepped())
+                self._departure = Departure(self.holdings, total, self._snapshots.has_stepped())
 
     def _save_after_loop(self) -> None:
         departure, updates = self._departure, self._updates
@@ -161,7 +161,7 @@ class Loop:
     def _hold(self, arrival: Arrival) -> None:
         """Mark the restored state, unless this rank does not have all of it yet."""
         if self._breakable and self._is_replicated() and not arrival.waiting:
-            self._marks.take(arrival.record, self._marks.bulk())
+            self._snapshots.take(arrival.record, self._snapshots.replicated())
 
     def is_restored(self, module: object) -> bool:
         """Whether all ranks already have the same weights in `module`."""
@@ -178,7 +178,7 @@ class Loop:
         if self._in_epochs or self.in_step:
             raise RuntimeError("state.epochs() cannot be used within another loop of the state")
         self._close_loop()
-        number, position, arrival = self.epoch_loops, self._marks.position, self.holdings.arrival
+        number, position, arrival = self.epoch_loops, self._snapshots.position, self.holdings.arrival
         self.epoch_loops += 1
         if number == len(position.epochs):
             position.epochs.append(0)
@@ -207,14 +207,14 @@ class Loop:
 
     def _close_loop(self) -> None:
         if self._open is not None:
-            self._marks.position.left_early.append(self._open)
+            self._snapshots.position.left_early.append(self._open)
             self._open = None
 
     def steps(self, total: int) -> Iterator[int]:
         return Steps(self._count(total), self._depart)
 
     def _count(self, total: int) -> Generator[int, None, None]:
-        holdings, marks, arrival = self.holdings, self._marks, self.holdings.arrival
+        holdings, snapshots, arrival = self.holdings, self._snapshots, self.holdings.arrival
         self.pitfalls.loop_began = True
         self.lookahead.count_loop()
         self._close_loop()
@@ -225,7 +225,7 @@ class Loop:
         self._survey()
         if arrival is not None:
             self._resume(arrival)
-        marks.position.calls = holdings.calls
+        snapshots.position.calls = holdings.calls
         self._saver.begin_loop()
         self.pitfalls.begin_loop()
         self.lookahead.begin_loop()
@@ -233,11 +233,11 @@ class Loop:
             self._updates.begin_loop()
         try:
             while holdings.step < total:
-                if marks.is_settled:
+                if snapshots.is_settled:
                     self._pass_boundary()
                 if self._orders.halted:
                     self._group.check()
-                marks.leave_boundary()
+                snapshots.leave_boundary()
                 self._open, self.in_step, self._departure = total, True, None
                 yield holdings.step
                 self._open, self.in_step = None, False
@@ -250,24 +250,24 @@ class Loop:
         self._end_loop()
 
     def _end_step(self, total: int) -> None:
-        holdings, marks, updates = self.holdings, self._marks, self._updates
+        holdings, snapshots, updates = self.holdings, self._snapshots, self._updates
         holdings.step += 1
         progress.count_step()
         if updates is not None:
-            updates.end_step(marks.has_stepped())
-        marks.settle()
-        if updates is not None and not marks.is_settled and updates.streak:
+            updates.end_step(snapshots.has_stepped())
+        snapshots.settle()
+        if updates is not None and not snapshots.is_settled and updates.streak:
             self._look_for_update(updates, is_last=holdings.step == total)
         self.pitfalls.end_step()
         self.lookahead.end_step(is_last=holdings.step == total)
         if self._breakable and self._is_replicated():
-            marks.extend_trail(holdings.step)
-        self._updated |= not marks.has_optimizer()
+            snapshots.extend_trail(holdings.step)
+        self._updated |= not snapshots.has_optimizer()
 
     def _look_for_update(self, updates: Updates, is_last: bool) -> None:
         """No optimizer was seen to step. Looking waits for the device, so it is done only at need."""
         # All ranks look in these cases, so only in these can a collective follow from it.
-        in_unison = self._is_marking() or (
+        in_unison = self._takes_snapshots() or (
             not self._verified and updates.streak <= ACCUMULATION_STEPS_MAX
         )
         if not (in_unison or is_last or self._orders.pausing or self._saver.may_be_due()):
@@ -276,7 +276,7 @@ class Loop:
         if updated and self._breakable:
             self._group.check()
         self._updated |= updated and in_unison
-        self._marks.is_settled = updated or updates.is_idle()
+        self._snapshots.is_settled = updated or updates.is_idle()
 
     def _pass_over(self, arrival: Arrival, total: int) -> None:
         """A loop that had ended before the state was left."""
@@ -301,7 +301,7 @@ class Loop:
                 raise RecoveryError(f"{text}; register every object before the loop begins")
             if self._group.rank == 0:
                 warn(text)
-        if self._marks.digest() != arrival.digest:
+        if self._snapshots.digest() != arrival.digest:
             raise RecoveryError(
                 f"the training function changed weights that had been restored to step {step}, "
                 "before its loop; do that outside the function, or only if state.step == 0"
@@ -326,7 +326,7 @@ class Loop:
             self._group.check()
         progress.beat()
         self._updated = True
-        self.pitfalls.note_update(optimizer, self._marks.note_update(optimizer))
+        self.pitfalls.note_update(optimizer, self._snapshots.note_update(optimizer))
 
     def _watch_forward(self) -> None:
         hook = _rank.untraced(lambda wrapper, _inputs, _output: self._after_forward(wrapper))
@@ -337,45 +337,45 @@ class Loop:
         """With no undo, a peer may finish this step without this rank, and be unable to go back."""
         syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
         if self._keeper is not None and self.in_step and syncs and self._is_replicated():
-            record, _ = self._marks.record(self.holdings.step, self._group.size, within=True)
-            self._marks.within = record
+            record, _ = self._snapshots.record(self.holdings.step, self._group.size, within=True)
+            self._snapshots.within = record
             self._keeper.put(self._group.rank, "within", record)
 
     def _pass_boundary(self) -> None:
-        mark = self._mark(ending=False)
-        self._saver.save_if_due(lambda: self._record(mark, ending=False))
+        snapshot = self._snapshot(ending=False)
+        self._saver.save_if_due(lambda: self._record(snapshot, ending=False))
         if self._link is not None and self._orders.pausing:
-            self._pause(self._link, self._record(mark, ending=False))
+            self._pause(self._link, self._record(snapshot, ending=False))
 
     def _end_loop(self) -> None:
-        self._departure, settled = None, self._marks.is_settled
-        mark = self._mark(ending=True) if settled else None
+        self._departure, settled = None, self._snapshots.is_settled
+        snapshot = self._snapshot(ending=True) if settled else None
         if self._saver.enabled:
             loose = "gradients that had been accumulated at the end of the loop were not saved"
-            record = self._record(mark, ending=True, cautions=[] if settled else [loose])
+            record = self._record(snapshot, ending=True, cautions=[] if settled else [loose])
             self._saver.save_at_end(record)
 
-    def _record(self, mark: Mark | None, **options: Any) -> Record:
+    def _record(self, snapshot: Snapshot | None, **options: Any) -> Record:
         if self.holdings.layout is None:
             self._verify()
-        if mark is not None:
-            return mark.record
-        return self._marks.record(self.holdings.step, self._group.size, **options)[0]
+        if snapshot is not None:
+            return snapshot.record
+        return self._snapshots.record(self.holdings.step, self._group.size, **options)[0]
 
-    def _mark(self, ending: bool) -> Mark | None:
-        """The mark comes first, since anything that needs a peer may fail."""
-        holdings, mark = self.holdings, None
-        if self._keeper is not None and self._is_marking():
-            record, bulk = self._marks.record(holdings.step, self._group.size, ending=ending)
-            self._keeper.put(self._group.rank, self._marks.slot_for(record.step), record)
-            mark = self._marks.take(record, bulk)
-            if self._unwatched and mark.copies is None:
+    def _snapshot(self, ending: bool) -> Snapshot | None:
+        """The snapshot comes first, since anything that needs a peer may fail."""
+        holdings, snapshot = self.holdings, None
+        if self._keeper is not None and self._takes_snapshots():
+            record, replicated = self._snapshots.record(holdings.step, self._group.size, ending=ending)
+            self._keeper.put(self._group.rank, self._snapshots.slot_for(record.step), record)
+            snapshot = self._snapshots.take(record, replicated)
+            if self._unwatched and snapshot.copies is None:
                 self._watch_forward()
         if self._updated and not self._verified:
             self._verify()
-        return mark
+        return snapshot
 
-    def _is_marking(self) -> bool:
+    def _takes_snapshots(self) -> bool:
         return self._breakable and self.holdings.layout in (None, layouts.REPLICATED)
 
     def _is_replicated(self) -> bool:
@@ -386,15 +386,15 @@ class Loop:
         holdings, group = self.holdings, self._group
         layout = layouts.declared(holdings.parts, group.size)
         if layout == layouts.REPLICATED:
-            alike = holdings.may_be_replicated and group.council().decide(
-                self._marks.digest(), lambda digests: len(set(digests)) == 1
+            alike = holdings.may_be_replicated and group.collective().decide(
+                self._snapshots.digest(), lambda digests: len(set(digests)) == 1
             )
             if not alike and self._is_replicated() and holdings.may_be_replicated:
                 raise Diverged.at(holdings.step)
             layout = layout if alike else layouts.PER_RANK
         holdings.layout, self._verified = layout, self._updated
         if layout != layouts.REPLICATED:
-            self._marks.kept.clear()
+            self._snapshots.kept.clear()
         self._offer()
 
     def _offer(self) -> None:
@@ -411,9 +411,9 @@ class Loop:
 
         if not is_held():
             return
-        if orders.haven is not None and self._keeper is not None:
-            with contextlib.closing(Keeper(orders.haven, orders.seal())) as haven:
-                haven.put(self._group.rank, "0", record, wait=True)
+        if orders.fallback_keeper is not None and self._keeper is not None:
+            with contextlib.closing(Keeper(orders.fallback_keeper, orders.signing_key())) as fallback_keeper:
+                fallback_keeper.put(self._group.rank, "0", record, wait=True)
         if self._keeper is not None:
             self._keeper.flush()
         link.report(stage="paused", holds=step)

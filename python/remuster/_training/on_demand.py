@@ -47,7 +47,7 @@ def handle(_number: int, _frame: object) -> None:
 class Request:
     """One for each entry of the training function. All ranks must make theirs at the same point."""
 
-    # The signal has come and no checkpoint since, in this epoch or an earlier one.
+    # The signal has come and no checkpoint since, in this generation or an earlier one.
     is_wanted = False
     current: Request | None = None
 
@@ -100,7 +100,7 @@ class Request:
             self._changed.notify_all()
         group = self._group
         if self._client is not None:
-            self._client.sever()
+            self._client.abort()
         # A peer that is one step behind would otherwise wait for this rank's answer.
         if group.size > 1 and not group.severed:
             self._post(f"{self._answered}/{group.rank}", GONE)

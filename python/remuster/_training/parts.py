@@ -1,4 +1,4 @@
-"""The objects of a `State`, each split into its bulk and what goes into a rank's record."""
+"""The objects of a `State`, each split into its replicated state and what goes into a rank's record."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from remuster._training import packing
 
 
 class Part:
-    """Any object with `state_dict` and `load_state_dict`. Its large tensors are the bulk."""
+    """Any object with `state_dict` and `load_state_dict`. Its large tensors are the replicated state."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -32,19 +32,19 @@ class Part:
         self.target.load_state_dict(state)
 
     def split(self) -> tuple[Any, list[torch.Tensor]]:
-        """The entry for the record, which must be pickled at once, and the bulk."""
+        """The entry for the record, which must be pickled at once, and the replicated state."""
         return packing.dumps(self.state_dict())
 
     def load_entry(self, entry: Any) -> None:
         self.load_state_dict(packing.loads(entry, self.split()[1]))
 
     def frame(self) -> Any:
-        """What `undo` needs besides the entry and the bulk's values."""
+        """What `undo` needs besides the entry and the replicated state's values."""
         return None
 
-    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
-        """Go back to an earlier `split`, whose `bulk` has been given its old values."""
-        self.load_state_dict(packing.loads(entry, bulk))
+    def undo(self, entry: Any, replicated: list[torch.Tensor], frame: Any) -> None:
+        """Go back to an earlier `split`, whose `replicated` has been given its old values."""
+        self.load_state_dict(packing.loads(entry, replicated))
 
     def survey(self) -> None:
         """Look again at what is too slow to find at each step."""
@@ -132,7 +132,7 @@ class Module(Part):
         ]
 
     def split(self) -> tuple[Any, list[torch.Tensor]]:
-        bulk: list[torch.Tensor] = list(self.weights)
+        replicated: list[torch.Tensor] = list(self.weights)
         kinds: dict[object, dict[tuple[str, str], torch.Tensor]] = {}
         for path, module in self._with_buffers:
             for name, buffer in module._buffers.items():
@@ -141,13 +141,13 @@ class Module(Part):
                 if packing.is_small(buffer):
                     kinds.setdefault((buffer.dtype, buffer.device), {})[path, name] = buffer
                 else:
-                    bulk.append(buffer)
+                    replicated.append(buffer)
         entry = {
             **self.modes(),
             "buffers": [_join(buffers) for buffers in kinds.values()],
             "extra": [module.get_extra_state() for module in self._with_extra],
         }
-        return entry, bulk
+        return entry, replicated
 
     def modes(self) -> dict[str, bytes]:
         """A fault may come in the middle of an evaluation, or with some layers frozen."""
@@ -171,7 +171,7 @@ class Module(Part):
     def frame(self) -> Any:
         return [dict(module._buffers) for _, module in self._with_buffers]
 
-    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
+    def undo(self, entry: Any, replicated: list[torch.Tensor], frame: Any) -> None:
         for (_, module), buffers in zip(self._with_buffers, frame):
             module._buffers.update(buffers)
         self.load_entry(entry)
@@ -251,7 +251,7 @@ class Optimizer(Part):
     def frame(self) -> Any:
         return [(key, _detached(state)) for key, state in self.target.state.items()]
 
-    def undo(self, entry: Any, bulk: list[torch.Tensor], frame: Any) -> None:
+    def undo(self, entry: Any, replicated: list[torch.Tensor], frame: Any) -> None:
         self.target.state.clear()
         self.target.state.update((key, _detached(state)) for key, state in frame)
         self.load_entry(entry)

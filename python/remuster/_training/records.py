@@ -28,7 +28,7 @@ class Record(NamedTuple):
     body: bytes
 
     @classmethod
-    def seal(cls, step: int, world_size: int, within: bool, body: dict[str, Any]) -> Record:
+    def pack(cls, step: int, world_size: int, within: bool, body: dict[str, Any]) -> Record:
         return cls(step, world_size, within, packing.dumps(body, _always)[0])
 
     def open(self) -> dict[str, Any]:
@@ -48,20 +48,20 @@ def _always(_tensor: object) -> bool:
     return True
 
 
-def seal_of(key: str, epoch: int) -> bytes:
-    """Each epoch has its own, so that a record from a future that was undone is not believed."""
-    return f"{key}/{epoch}".encode()
+def signing_key_of(key: str, generation: int) -> bytes:
+    """Each generation has its own, so that a record from a future that was undone is not believed."""
+    return f"{key}/{generation}".encode()
 
 
 class Keeper:
     """Trouble with a keeper never stops training: a recovery reports the record that it lacks."""
 
-    def __init__(self, endpoint: dict[str, Any], seal: bytes, local: bool = False) -> None:
+    def __init__(self, endpoint: dict[str, Any], signing_key: bytes, local: bool = False) -> None:
         """A `local` keeper dies with this machine's kernel, so it need not be woken at each step."""
         self._local = local
         self._client: Client | None = None
         with contextlib.suppress(OSError):
-            self._client = Client((endpoint["host"], endpoint["port"]), seal)
+            self._client = Client((endpoint["host"], endpoint["port"]), signing_key)
             self._client.set_timeout(KEEPER_TIMEOUT_S)
 
     def put(self, rank: int, slot: str, record: Record, wait: bool = False) -> None:
@@ -89,10 +89,10 @@ class Keeper:
                 self.close()
         return []
 
-    def sever(self) -> None:
+    def abort(self) -> None:
         client = self._client
         if client is not None:
-            client.sever()
+            client.abort()
 
     def close(self) -> None:
         client, self._client = self._client, None
@@ -110,7 +110,7 @@ def collect(
         ranks = [rank for rank in listed if only in (None, rank)]
         if ranks:
             with contextlib.closing(
-                Keeper(source["keeper"], seal_of(key, source["epoch"]))
+                Keeper(source["keeper"], signing_key_of(key, source["epoch"]))
             ) as keeper:
                 for rank in ranks:
                     found.setdefault(rank, []).extend(keeper.fetch(rank))

@@ -13,7 +13,7 @@ from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Orders
 from remuster._training.records import Record
-from remuster._training.store import Council
+from remuster._training.store import StoreCollective
 from remuster._training.transfer import Channel
 
 
@@ -28,7 +28,7 @@ class Arrival:
     shards: Path | None = None
     steps_lost: int | None = None
     inexact: list[str] = field(default_factory=list)
-    # Of the bulk as it was restored, which the script must not change on its way to the loop.
+    # Of the replicated state as it was restored, which the script must not change on its way to the loop.
     digest: int = 0
     # The loops that were broken out of, and that the script has yet to pass over again.
     skips: list[int] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Arrival:
                 raise RecoveryError(
                     f"`{name}` does not fit the state from {self.origin}: {error}"
                 ) from None
-        self.digest = holdings.marks.digest()
+        self.digest = holdings.snapshots.digest()
 
     def rewind(self, holdings: Holdings) -> None:
         """Undo what the training function has done to the record on its way to the loop."""
@@ -84,53 +84,53 @@ def restore(
     """None if the state stays as it is. All ranks call this."""
     if holdings.begun and not orders.live:
         return None
-    council = group.council()
+    collective = group.collective()
     for part in holdings.parts.values():
         part.survey()
     if orders.live:
-        arrival: Arrival | None = _from_peer(holdings, group, orders, council)
+        arrival: Arrival | None = _from_peer(holdings, group, orders, collective)
     else:
-        manifest = files and reader.newest(files, council, orders.checkpointed)
-        arrival = _from_checkpoint(holdings, group, manifest, council) if manifest else None
+        manifest = files and reader.newest(files, collective, orders.checkpointed)
+        arrival = _from_checkpoint(holdings, group, manifest, collective) if manifest else None
     holdings.begun = True
     if arrival is not None:
         holdings.step = arrival.record.step
-        holdings.marks.forget_gradients()
-        arrival.inexact += holdings.marks.resume(arrival.record)
+        holdings.snapshots.forget_gradients()
+        arrival.inexact += holdings.snapshots.resume(arrival.record)
         if not orders.live:
-            holdings.marks.finiteness.start_over("nonfinite" in arrival.record.open())
-        arrival.skips = list(holdings.marks.position.left_early)
+            holdings.snapshots.finiteness.start_over("nonfinite" in arrival.record.open())
+        arrival.skips = list(holdings.snapshots.position.left_early)
     holdings.arrival = arrival
     return arrival
 
 
-def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Council) -> Arrival:
-    marks = holdings.marks
-    own = [mark.record for mark in marks.kept]
+def _from_peer(holdings: Holdings, group: Group, orders: Orders, collective: StoreCollective) -> Arrival:
+    snapshots = holdings.snapshots
+    own = [snapshot.record for snapshot in snapshots.kept]
     survivor = bool(own)
-    if survivor and marks.within is not None:
-        own.append(marks.within)
+    if survivor and snapshots.within is not None:
+        own.append(snapshots.within)
     elif not survivor:
         found = records.collect(orders.sources, orders.key, only=group.rank).get(group.rank, [])
         own = [record for record in found if record.world_size == group.size]
     offer = agreement.Offer(
-        {step: mark.digest() for step, mark in marks.held().items()},
+        {step: snapshot.digest() for step, snapshot in snapshots.held().items()},
         records.boundaries(own),
         own[-1].world_size if survivor else None,
         holdings.step if survivor else None,
         records.trails(own),
     )
-    plan = council.decide(offer, agreement.plan)
+    plan = collective.decide(offer, agreement.plan)
 
     channel = Channel(group, plan.source, plan.receivers)
     peers: Record | None = None
     waiting: dict[str, Any] = {}
     if group.rank not in plan.receivers:
-        peers = marks.roll_back(plan.step)
+        peers = snapshots.roll_back(plan.step)
     if group.rank == plan.source and channel.involves:
         channel.send((layouts.state_dicts(holdings.parts, layouts.REPLICATED), peers))
     elif channel.involves:
-        marks.intact = False
+        snapshots.intact = False
         waiting, peers = channel.receive(_at_hand(holdings))
     assert peers is not None
 
@@ -148,7 +148,7 @@ def _from_peer(holdings: Holdings, group: Group, orders: Orders, council: Counci
 
 
 def _from_checkpoint(
-    holdings: Holdings, group: Group, manifest: directory.Manifest, council: Council
+    holdings: Holdings, group: Group, manifest: directory.Manifest, collective: StoreCollective
 ) -> Arrival:
     path, layout = manifest.path, manifest.layout
     if layout == layouts.PER_RANK and manifest.world_size != group.size:
@@ -156,7 +156,7 @@ def _from_checkpoint(
             f"{path} holds a different state for each of {manifest.world_size} ranks, so it cannot "
             f"be loaded by {group.size}"
         )
-    own, peers = council.deal(lambda: reader.records(manifest, group.size))
+    own, peers = collective.deal(lambda: reader.records(manifest, group.size))
     arrival = _arrive(group, manifest.step, own, peers, manifest.world_size, str(path))
     if layout == layouts.SHARDED:
         arrival.shards = path
@@ -195,7 +195,7 @@ def _arrive(
             for name, entry in older["parts"].items():
                 if isinstance(entry, dict) and name in body["parts"]:
                     body["parts"][name]["buffers"] = entry["buffers"]
-    arrival = Arrival(Record.seal(step, group.size, False, body), origin)
+    arrival = Arrival(Record.pack(step, group.size, False, body), origin)
     if size_before != group.size:
         note: str | None = (
             f"the job went from {size_before} to {group.size} ranks, which changes its batches and sums"

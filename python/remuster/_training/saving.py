@@ -36,26 +36,26 @@ class Saver:
         self._outcomes = Outcomes()
         self._request: on_demand.Request | None = None
 
-    def begin_epoch(self, group: Group, orders: Orders, link: Link | None) -> None:
+    def begin_generation(self, group: Group, orders: Orders, link: Link | None) -> None:
         """All ranks call this."""
         self._group = group
         self._side_group: Any = None
         # Every rank must count from the same step, and a new one knows only where it resumed.
         self._counted_from: int | None = None
-        self._outcomes.begin_epoch(link)
+        self._outcomes.begin_generation(link)
         if link is not None:
             self._writer.on_saved = lambda step: link.report(saved=step)
         if not self.enabled:
             return
         progress.take_over_checkpoints()
         on_demand.catch()
-        council = self._council = group.council()
+        collective = self._collective = group.collective()
         pid = processes.supervisor(link.agent_pid if link else None)
         supervisor = self._supervisor = processes.name(pid)
         self._writer.files.ownership.ends_with_process = pid == os.getpid()
 
         def claim_beside_training() -> None:
-            supervisors = council.gather(supervisor)
+            supervisors = collective.gather(supervisor)
             if group.rank == 0:
                 error = self._claim(orders, supervisors)
                 if error is not None and error.is_final:
@@ -66,7 +66,7 @@ class Saver:
             self._writer.submit(claim_beside_training)
             return
         self.wait()
-        error = council.decide(supervisor, lambda supervisors: self._claim(orders, supervisors))
+        error = collective.decide(supervisor, lambda supervisors: self._claim(orders, supervisors))
         if error is not None:
             raise error
 
@@ -99,7 +99,7 @@ class Saver:
         if self._counted_from is None:
             self._counted_from = self._holdings.step
         if self.enabled:
-            self._holdings.marks.finiteness.begin_loop()
+            self._holdings.snapshots.finiteness.begin_loop()
 
     def may_be_due(self) -> bool:
         request = self._request
@@ -140,7 +140,7 @@ class Saver:
     def _submit(
         self, record: Record, background: bool, is_intact: bool = True, **options: bool
     ) -> futures.Future[None]:
-        holdings, group, council = self._holdings, self._group, self._council
+        holdings, group, collective = self._holdings, self._group, self._collective
         layout = holdings.layout or layouts.REPLICATED
         busy = self._last is not None and not self._last.done()
         together = layout != layouts.REPLICATED
@@ -154,7 +154,7 @@ class Saver:
             group.check()
             state = layouts.state_dicts(holdings.parts, layout) if is_intact else None
             state = layouts.staged(state) if background else state
-            fault = holdings.marks.finiteness.fault() if is_intact else None
+            fault = holdings.snapshots.finiteness.fault() if is_intact else None
             group.check()
             if layout == layouts.SHARDED and self._side_group is None:
                 self._side_group = layouts.new_side_group()
@@ -163,11 +163,11 @@ class Saver:
             draft = Draft(
                 record.step, layout, state, fault, on_progress, self._side_group, **options
             )
-        share = Share(record, 0 if together else holdings.marks.digest(), is_intact)
+        share = Share(record, 0 if together else holdings.snapshots.digest(), is_intact)
 
         def write() -> None:
             with self._outcomes.of(group, record.step, is_attempt=not skip):
-                self._writer.write(draft, share, council)
+                self._writer.write(draft, share, collective)
 
         self._last = self._writer.submit(write)
         return self._last
@@ -191,20 +191,20 @@ class Saver:
         link.report(dumped=order["number"], **{"error": None, **outcome})
 
     def _dump_alone(self, orders: Orders, sources: list[Any]) -> int:
-        holdings, marks = self._holdings, self._holdings.marks
+        holdings, snapshots = self._holdings, self._holdings.snapshots
         found = records.collect(sources, orders.key)
-        size = marks.kept[-1].record.world_size
-        found.setdefault(min(self._group.rank, size - 1), []).extend(m.record for m in marks.kept)
+        size = snapshots.kept[-1].record.world_size
+        found.setdefault(min(self._group.rank, size - 1), []).extend(m.record for m in snapshots.kept)
         theirs = [[r for r in found.get(rank, []) if r.world_size == size] for rank in range(size)]
         step, steps_lost = agreement.choose_step(
-            marks.held(), [records.boundaries(own) for own in theirs], holdings.step
+            snapshots.held(), [records.boundaries(own) for own in theirs], holdings.step
         )
         if len({records.trails(own).get(step) for own in theirs} - {None}) > 1:
             raise Diverged.at(step)
-        marks.roll_back(step)
+        snapshots.roll_back(step)
         state = layouts.state_dicts(holdings.parts, layouts.REPLICATED)
         chosen = [records.nearest(own, step) for own in theirs]
-        fault = marks.finiteness.fault()
+        fault = snapshots.finiteness.fault()
         draft = Draft(step, layouts.REPLICATED, state, fault, progress.beat)
 
         def write() -> None:
@@ -233,7 +233,7 @@ class Saver:
         """The training function has returned on all ranks that wait for each other."""
         if self.enabled:
             self._writer.files.ownership.ends_with_process = True
-            self._writer.submit(self._council.close).result()
+            self._writer.submit(self._collective.close).result()
 
     def finish_files(self) -> None:
         """Wait for a checkpoint that needs no more from any peer, and begin no other."""

@@ -1,4 +1,4 @@
-"""One call of a training function, through all the epochs that it takes."""
+"""One call of a training function, through all the generations that it takes."""
 
 from __future__ import annotations
 
@@ -74,12 +74,12 @@ class Session:
         link = self._link
         try:
             if link is None:
-                return self._run_epoch(Process.orders.for_later_call(), train)
+                return self._run_generation(Process.orders.for_later_call(), train)
             link.before_dying = self._saver.finish_files
             while True:
                 orders = Process.orders = link.join(after=Process.orders.generation)
                 try:
-                    return self._run_epoch(orders, train)
+                    return self._run_generation(orders, train)
                 except Interrupted:
                     outcome: dict[str, object] = {}
                 except Exception as error:
@@ -99,11 +99,11 @@ class Session:
             if link is not None:
                 link.leave()
 
-    def _run_epoch(self, orders: Orders, train: functools.partial[Result]) -> Result:
+    def _run_generation(self, orders: Orders, train: functools.partial[Result]) -> Result:
         link, group = self._link, self._form(orders)
         if link is not None:
             link.report(stage="restoring")
-        self._saver.begin_epoch(group, orders, Process.link)
+        self._saver.begin_generation(group, orders, Process.link)
         arrival = restoring.restore(self._holdings, group, orders, self._saver.directory)
         loop = Loop(self._holdings, self._saver, group, orders, link, self._breakable, train.func)
         with contextlib.closing(loop):
@@ -132,21 +132,21 @@ class Session:
         os.environ.update(orders.variables)
         group = Process.group = Group(orders, self._settings.backend, self._settings.timeout)
         if self._link is not None:
-            self._link.on_halt = group.sever
+            self._link.on_halt = group.abort
         group.check()
         group.form(self._breakable)
         return group
 
     def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:
-        group, marks, Process.group = Process.group, self._holdings.marks, None
+        group, snapshots, Process.group = Process.group, self._holdings.snapshots, None
         assert group is not None
         # Peers that wait for this rank learn at once that they wait in vain.
-        group.sever()
+        group.abort()
         # The usual keeper may be on the node that has failed, and a dump needs every record.
-        with contextlib.closing(Keeper(orders.own_keeper, orders.seal())) as keeper:
-            for mark in marks.kept:
-                keeper.put(group.rank, mark.slot, mark.record, wait=mark is marks.kept[-1])
-        link.report(stage="parked", holds=max(marks.held(), default=None), **outcome)
+        with contextlib.closing(Keeper(orders.own_keeper, orders.signing_key())) as keeper:
+            for snapshot in snapshots.kept:
+                keeper.put(group.rank, snapshot.slot, snapshot.record, wait=snapshot is snapshots.kept[-1])
+        link.report(stage="parked", holds=max(snapshots.held(), default=None), **outcome)
         group.close()
         while True:
             link.wait(lambda: link.orders is not orders or orders.dump)

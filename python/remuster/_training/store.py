@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 VALIDATE, SET, GET, CHECK, WAIT, DELETE, PING = 0, 1, 3, 5, 6, 8, 13
 MAGIC = 0x3C85F7CE
 CONNECT_TIMEOUT_S = 5
-SEAL_BYTES = 32
+SIGNATURE_BYTES = 32
 
 Result = TypeVar("Result")
 
@@ -36,27 +36,27 @@ class Client:
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(struct.pack("=BI", VALIDATE, MAGIC))
-        self._seal = hmac.new(key, digestmod="sha256")
+        self._signer = hmac.new(key, digestmod="sha256")
         self.prefix = prefix
 
     def set_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)
 
-    def sever(self) -> None:
+    def abort(self) -> None:
         """Make every call fail, those under way in other threads too."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.sever()
+        self.abort()
         self._socket.close()
 
     def set(self, name: str, value: bytes, lazily: bool = False) -> None:
         """Does not wait for the server. With `lazily`, the kernel may hold the value for 200 ms, or
         until this process dies."""
-        head = bytes([SET]) + self._name(name) + struct.pack("Q", SEAL_BYTES + len(value))
+        head = bytes([SET]) + self._name(name) + struct.pack("Q", SIGNATURE_BYTES + len(value))
         self._socket.sendall(
-            b"".join((head, self._sealing(value), value)), socket.MSG_MORE * lazily
+            b"".join((head, self._signature_of(value), value)), socket.MSG_MORE * lazily
         )
 
     def flush(self) -> None:
@@ -79,13 +79,13 @@ class Client:
     def _read(self, name: str) -> bytes | None:
         (length,) = struct.unpack("Q", self._ask(bytes([GET]) + self._name(name), 8))
         data = self._receive(length)
-        seal, value = data[:SEAL_BYTES], data[SEAL_BYTES:]
-        return value if hmac.compare_digest(seal, self._sealing(value)) else None
+        signature, value = data[:SIGNATURE_BYTES], data[SIGNATURE_BYTES:]
+        return value if hmac.compare_digest(signature, self._signature_of(value)) else None
 
-    def _sealing(self, value: bytes) -> bytes:
-        seal = self._seal.copy()
-        seal.update(value)
-        return seal.digest()
+    def _signature_of(self, value: bytes) -> bytes:
+        signature = self._signer.copy()
+        signature.update(value)
+        return signature.digest()
 
     def _name(self, name: str) -> bytes:
         return _string(f"remuster/{self.prefix}/{name}".encode())
@@ -104,7 +104,7 @@ class Client:
         return bytes(data)
 
 
-class Council:
+class StoreCollective:
     """Gathers values at rank 0. All ranks must make the same calls, from one thread each."""
 
     def __init__(self, client: Client | None, rank: int, size: int) -> None:

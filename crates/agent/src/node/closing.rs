@@ -7,7 +7,7 @@ use remuster_core::Signal;
 use tokio::time::{Instant, sleep};
 
 use super::{Node, TICK};
-use crate::config::{Control, LastWord};
+use crate::config::{Control, FinalReport};
 use crate::heartbeat::{Beat, Heartbeat};
 use crate::signals::Signals;
 use crate::stopping::{CLEANER_GRACE, Cleaner};
@@ -22,7 +22,7 @@ impl Node {
         commands: &mut Commands,
         signals: &mut Signals,
         heartbeat: &mut Heartbeat,
-    ) -> LastWord {
+    ) -> FinalReport {
         let began = Instant::now();
         let cleans = |pid| Cleaner::of(pid).is_some();
         while process::children(std::process::id()).into_iter().any(cleans)
@@ -53,6 +53,6 @@ impl Node {
         }
         let patience = if is_interrupted { FLUSH_PATIENCE } else { 5 * FLUSH_PATIENCE };
         output.flush(self.launch.attempt, patience).await;
-        LastWord { output_error: output.error(), farewell: self.farewell }
+        FinalReport { output_error: output.error(), farewell: self.farewell }
     }
 }

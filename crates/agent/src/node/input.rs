@@ -11,7 +11,7 @@ use remuster_protocol::v1::injection::Fault;
 
 use super::{Activity, Node, Pending};
 use crate::clock::{Now, monotonic};
-use crate::config::{Control, Farewell, ORPHANED};
+use crate::config::{Control, Farewell};
 use crate::{link, process};
 
 /// A controller that is only being restarted is not worth a message.
@@ -230,8 +230,9 @@ impl Node {
         // The awake clock stands still while the ranks are paused.
         let paused_for = self.lease.lapsed_at.map_or(Duration::ZERO, |at| monotonic() - at);
         if now.since(*since) + paused_for > limit && self.farewell.is_none() {
-            let reason = format!("{ORPHANED}{place} for {}: {why}", Span(limit));
-            self.farewell = Some(Farewell::Dismissed { reason, rejoin: false });
+            let reason =
+                format!("the controller could not be reached{place} for {}: {why}", Span(limit));
+            self.farewell = Some(Farewell::Orphaned(reason));
             self.stop(Signal::TERM, &[], false, now);
         } else if now.since(*since) > NOTICE_AFTER
             && !std::mem::replace(&mut self.contact.loss_shown, true)

@@ -110,9 +110,9 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
             tick_at = tick_at.min(Instant::now() + soon);
         }
     }
-    let last_word = node.close(&mut commands, &mut signals, &mut heartbeat).await;
+    let final_report = node.close(&mut commands, &mut signals, &mut heartbeat).await;
     // The launcher may have gone.
-    let _ = commands.get_mut().write_all(&Line::Last(last_word).to_bytes()).await;
+    let _ = commands.get_mut().write_all(&Line::Last(final_report).to_bytes()).await;
     Ok(())
 }
 

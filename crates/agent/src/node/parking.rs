@@ -90,7 +90,9 @@ impl Node {
                 self.halt(|rank| doomed.contains(&rank.rank), hung, now);
                 (RankOrder::Halt, None)
             }
-            Direction::Pause { at, haven } => (RankOrder::Pause { number, at: *at, haven }, None),
+            Direction::Pause { at, fallback_keeper } => {
+                (RankOrder::Pause { number, at: *at, fallback_keeper }, None)
+            }
             Direction::Proceed => {
                 // The ranks of this node may not have started yet.
                 self.launch.checkpoint = None;

@@ -93,7 +93,7 @@ pub struct Program {
     pub readiness: Option<Probe>,
 }
 
-enum Word {
+enum Message {
     Stop,
     Hurry,
     Forget,
@@ -112,10 +112,10 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
     let others = [signals::CHILD, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
     let mut pod = Pod::new(config)?;
-    let (words, mut heard) = mpsc::channel(4);
+    let (messages, mut heard) = mpsc::channel(4);
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
-    tokio::spawn(accept(listener, pod.status.subscribe(), words));
+    tokio::spawn(accept(listener, pod.status.subscribe(), messages));
 
     // The record comes before any process, so that a pod never runs twice.
     let _ = pod.publish(PodPhase::Pending);
@@ -129,10 +129,10 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
                 pod.dismiss();
             },
-            Some(word) = heard.recv() => match word {
-                Word::Stop => pod.dismiss(),
-                Word::Hurry => pod.hurry(),
-                Word::Closed if pod.config.tied => pod.kill(),
+            Some(message) = heard.recv() => match message {
+                Message::Stop => pod.dismiss(),
+                Message::Hurry => pod.hurry(),
+                Message::Closed if pod.config.tied => pod.kill(),
                 _ => {}
             },
             () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
@@ -142,13 +142,14 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
     // A server that has been sent the result may be unable to store it too, and then be stopped.
     let mut stored = pod.publish(phase);
     while stored.is_err() && !pod.config.tied {
-        if let Ok(Some(Word::Forget)) = timeout(STORE_EVERY, heard.recv()).await {
+        if let Ok(Some(Message::Forget)) = timeout(STORE_EVERY, heard.recv()).await {
             let _ = fs::remove_file(&pod.config.record);
             return Ok(());
         }
         stored = pod.store(&pod.status.borrow());
     }
-    let delivered = async { while !matches!(heard.recv().await, Some(Word::Delivered) | None) {} };
+    let delivered =
+        async { while !matches!(heard.recv().await, Some(Message::Delivered) | None) {} };
     let _ = timeout(STOPPING_TICK, delivered).await;
     Ok(())
 }
@@ -156,18 +157,18 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
 async fn accept(
     listener: tokio::net::UnixListener,
     status: watch::Receiver<PodStatus>,
-    words: mpsc::Sender<Word>,
+    messages: mpsc::Sender<Message>,
 ) {
     let mut has_had_caller = false;
     loop {
         let (stream, _) = patiently(|| listener.accept()).await;
         if is_own_user(&stream) {
-            let (status, words) = (status.clone(), words.clone());
+            let (status, messages) = (status.clone(), messages.clone());
             let is_first = !std::mem::replace(&mut has_had_caller, true);
             tokio::spawn(async move {
-                converse(stream, status, &words).await;
+                converse(stream, status, &messages).await;
                 if is_first {
-                    let _ = words.send(Word::Closed).await;
+                    let _ = messages.send(Message::Closed).await;
                 }
             });
         }
@@ -177,7 +178,7 @@ async fn accept(
 async fn converse(
     stream: UnixStream,
     mut status: watch::Receiver<PodStatus>,
-    words: &mpsc::Sender<Word>,
+    messages: &mpsc::Sender<Message>,
 ) -> Option<()> {
     status.mark_changed();
     let mut lines = BufReader::new(stream).lines();
@@ -190,16 +191,16 @@ async fn converse(
                 // A caller that has hung up may have left a line, which is still to be read.
                 let is_sent = lines.get_mut().write_all(line.as_bytes()).await.is_ok();
                 if is_sent && latest.phase.is_over() {
-                    words.send(Word::Delivered).await.ok()?;
+                    messages.send(Message::Delivered).await.ok()?;
                 }
             }
             line = lines.next_line() => {
-                let word = match &*line.ok()?? {
-                    HURRY_LINE => Word::Hurry,
-                    FORGET_LINE => Word::Forget,
-                    _ => Word::Stop,
+                let message = match &*line.ok()?? {
+                    HURRY_LINE => Message::Hurry,
+                    FORGET_LINE => Message::Forget,
+                    _ => Message::Stop,
                 };
-                words.send(word).await.ok()?;
+                messages.send(message).await.ok()?;
             }
         }
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use remuster_core::model::record::printable;
-use remuster_store::log::{BEGIN, Found, Mark, Record, Runs, Source, Writer, seals};
+use remuster_store::log::{BEGIN, Found, Record, RunEnd, Runs, Source, Writer, confirmations};
 use remuster_store::{Home, wall_clock};
 
 use crate::config::Config;
@@ -73,13 +73,13 @@ impl Journal {
     }
 
     /// In a container only the first process is signalled, so a success is final at once.
-    pub fn has_seals(&self) -> bool {
+    pub fn has_confirmations(&self) -> bool {
         self.logs.is_some()
     }
 
-    pub fn seal(&self, tasks: &[u32], attempt: u32) -> io::Result<()> {
+    pub fn confirm(&self, tasks: &[u32], attempt: u32) -> io::Result<()> {
         let page = self.page(0, attempt)?;
-        seals(tasks).try_for_each(|bytes| page.append(Source::Result { rank: 0 }, bytes))
+        confirmations(tasks).try_for_each(|bytes| page.append(Source::Result { rank: 0 }, bytes))
     }
 
     /// Tells the user something, beside the tasks' output.
@@ -97,7 +97,7 @@ impl Journal {
         let (runs, succeeded) = others.entry(node.to_owned()).or_insert_with(fresh);
         runs.scan(true, |_, found| {
             if let Found::Run(run) = found {
-                succeeded.extend((run.mark == Some(Mark::Succeeded)).then_some(run.task));
+                succeeded.extend((run.mark == Some(RunEnd::Succeeded)).then_some(run.task));
             }
             Ok(())
         })?;
@@ -131,9 +131,9 @@ impl Page<'_> {
     }
 
     /// `how` says in words how a run has ended that has not succeeded.
-    pub fn close(mut self, mark: Mark, how: &str) -> io::Result<()> {
+    pub fn close(mut self, mark: RunEnd, how: &str) -> io::Result<()> {
         std::mem::take(&mut self.lines).iter().try_for_each(|line| self.print_output(line))?;
-        let rest = if mark == Mark::Succeeded { &self.output_bytes.to_string() } else { how };
+        let rest = if mark == RunEnd::Succeeded { &self.output_bytes.to_string() } else { how };
         let result = [&[mark as u8], rest.as_bytes()].concat();
         match self.journal.logs {
             Some(_) => self.append(Source::Result { rank: self.task }, result),

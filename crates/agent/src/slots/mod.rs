@@ -1,16 +1,16 @@
 //! Runs the tasks for which this node holds tickets.
 //!
 //! ```text
-//! order --> queue --> a thread for each slot --> log --> sync --> seal --> stubs --> status
+//! order --> queue --> a thread for each slot --> log --> sync --> confirmation --> stubs --> status
 //! ```
 //!
 //! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
 //! that were running. One sync serves many results, and the controller hears only of those.
 
+mod confirmation;
 mod journal;
 mod orphans;
 mod running;
-mod seal;
 mod shells;
 mod slot;
 
@@ -23,9 +23,9 @@ use remuster_core::model::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, 
 use remuster_store::tasks::Agenda;
 use tokio::sync::Notify;
 
+use self::confirmation::Provisional;
 use self::journal::Journal;
 use self::orphans::Orphans;
-use self::seal::Provisional;
 pub(crate) use self::shells::Shells;
 use self::slot::Slot;
 use crate::config::{Config, Tasks};
@@ -58,11 +58,11 @@ struct Shared {
     shells: Shells,
     orphans: Orphans,
     redactor: Redactor,
-    desk: Mutex<Desk>,
+    tickets: Mutex<Tickets>,
     /// For the slots, for the thread that syncs, and for the agent's loop.
     dealt: Condvar,
     written: Condvar,
-    bell: Notify,
+    notify: Notify,
 }
 
 struct Ended {
@@ -71,7 +71,7 @@ struct Ended {
 }
 
 #[derive(Default)]
-struct Desk {
+struct Tickets {
     attempt: u32,
     /// Each ticket that the controller may still list, with its task.
     held: BTreeMap<u64, u32>,
@@ -81,8 +81,8 @@ struct Desk {
     /// Tickets that have left the queue, and have no stub yet.
     busy: usize,
     unsynced: Vec<Ended>,
-    /// Those of the busy ones that only wait for their seal.
-    unsealed: usize,
+    /// Those of the busy ones that only wait for their confirmation.
+    unconfirmed: usize,
     stubs: Vec<Stub>,
     /// Failures that may end the job. Nothing starts until the controller has heard of them.
     fatal: Vec<u64>,
@@ -97,7 +97,7 @@ struct Desk {
     unfit: Option<String>,
 }
 
-impl Desk {
+impl Tickets {
     fn hand_back(&mut self) -> bool {
         let stub =
             |(Ticket { serial, task, .. }, _)| Stub { serial, task, verdict: Verdict::Returned };
@@ -113,33 +113,36 @@ impl Desk {
 }
 
 impl Shared {
-    fn desk(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tickets(&self) -> MutexGuard<'_, Tickets> {
+        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn take_ticket(&self) -> Option<(Ticket, u32)> {
-        let is_idle =
-            |desk: &mut Desk| desk.queue.is_empty() || !desk.fatal.is_empty() || desk.paused;
-        let mut desk = self.dealt.wait_while(self.desk(), is_idle).ok()?;
-        desk.busy += 1;
-        Some((desk.queue.pop_front()?.0, desk.attempt))
+        let is_idle = |tickets: &mut Tickets| {
+            tickets.queue.is_empty() || !tickets.fatal.is_empty() || tickets.paused
+        };
+        let mut tickets = self.dealt.wait_while(self.tickets(), is_idle).ok()?;
+        tickets.busy += 1;
+        Some((tickets.queue.pop_front()?.0, tickets.attempt))
     }
 
     fn finish(&self, ended: Ended, fatal: bool, took: Duration) {
-        let mut desk = self.desk();
-        desk.fatal.extend(fatal.then_some(ended.stub.serial));
-        desk.mean = Some(desk.mean.map_or(took, |mean| (mean * 7 + took) / 8));
-        desk.unsynced.push(ended);
-        if desk.unsynced.len() == 1 || desk.is_urgent() {
+        let mut tickets = self.tickets();
+        tickets.fatal.extend(fatal.then_some(ended.stub.serial));
+        tickets.mean = Some(tickets.mean.map_or(took, |mean| (mean * 7 + took) / 8));
+        tickets.unsynced.push(ended);
+        if tickets.unsynced.len() == 1 || tickets.is_urgent() {
             self.written.notify_one();
         }
     }
 
-    fn sync(&self, sealer: mpsc::Sender<Vec<(Stub, Provisional)>>) -> Option<()> {
+    fn sync(&self, confirmer: mpsc::Sender<Vec<(Stub, Provisional)>>) -> Option<()> {
         loop {
-            let desk =
-                self.written.wait_while(self.desk(), |desk| desk.unsynced.is_empty()).ok()?;
-            let waited = self.written.wait_timeout_while(desk, SYNC_EVERY, |d| !d.is_urgent());
+            let tickets = self
+                .written
+                .wait_while(self.tickets(), |tickets| tickets.unsynced.is_empty())
+                .ok()?;
+            let waited = self.written.wait_timeout_while(tickets, SYNC_EVERY, |d| !d.is_urgent());
             let all = std::mem::take(&mut waited.ok()?.0.unsynced);
             let (synced, mut stubs, mut successes) = (self.journal.sync(), Vec::new(), Vec::new());
             for Ended { stub, provisional } in all {
@@ -149,17 +152,17 @@ impl Shared {
                     _ => stubs.push(stub),
                 }
             }
-            let mut desk = self.desk();
-            desk.unsealed += successes.len();
-            self.hand_in(&mut desk, stubs);
-            sealer.send(successes).ok()?;
+            let mut tickets = self.tickets();
+            tickets.unconfirmed += successes.len();
+            self.hand_in(&mut tickets, stubs);
+            confirmer.send(successes).ok()?;
         }
     }
 
-    fn hand_in(&self, desk: &mut Desk, stubs: Vec<Stub>) {
-        desk.busy -= stubs.len();
-        desk.stubs.extend(stubs);
-        self.bell.notify_one();
+    fn hand_in(&self, tickets: &mut Tickets, stubs: Vec<Stub>) {
+        tickets.busy -= stubs.len();
+        tickets.stubs.extend(stubs);
+        self.notify.notify_one();
     }
 
     fn unrecorded(&self, error: &io::Error) -> Verdict {
@@ -206,105 +209,105 @@ impl Slots {
             orphans: Orphans::new(count),
             redactor: Redactor::also(tasks.variables.iter().cloned()),
             tasks,
-            desk: Mutex::default(),
+            tickets: Mutex::default(),
             dealt: Condvar::new(),
             written: Condvar::new(),
-            bell: Notify::new(),
+            notify: Notify::new(),
         });
         for number in 0..count {
             let variables = environment::of_slot(&shared.config, &shared.tasks, number, devices);
             let slot = Slot { shared: shared.clone(), number, variables };
             std::thread::Builder::new().name("slot".into()).spawn(move || slot.serve())?;
         }
-        let (own, (sealer, batches)) = (shared.clone(), mpsc::channel());
-        std::thread::Builder::new().name("sync".into()).spawn(move || own.sync(sealer))?;
+        let (own, (confirmer, batches)) = (shared.clone(), mpsc::channel());
+        std::thread::Builder::new().name("sync".into()).spawn(move || own.sync(confirmer))?;
         let own = shared.clone();
-        let seal = move || batches.into_iter().for_each(|successes| _ = own.seal(successes));
-        std::thread::Builder::new().name("seal".into()).spawn(seal)?;
+        let confirm = move || batches.into_iter().for_each(|successes| _ = own.confirm(successes));
+        std::thread::Builder::new().name("seal".into()).spawn(confirm)?;
         Ok(Some(Slots(shared)))
     }
 
     /// Ready when there is news for the controller. Safe to cancel.
     pub async fn changed(slots: Option<&Slots>) {
         match slots {
-            Some(slots) => slots.0.bell.notified().await,
+            Some(slots) => slots.0.notify.notified().await,
             None => std::future::pending().await,
         }
     }
 
     /// Unless the node is `able`, all that has not begun is handed back. Returns whether any was.
     pub fn obey(&self, work: Work, able: bool) -> bool {
-        let desk = &mut *self.0.desk();
+        let tickets = &mut *self.0.tickets();
         let listed: HashSet<u64> = work.tickets.iter().map(|ticket| ticket.serial).collect();
         let is_open = |serial: &u64| *serial >= work.issued || listed.contains(serial);
-        desk.stubs.retain(|stub| is_open(&stub.serial));
-        desk.held.retain(|serial, _| is_open(serial));
-        desk.fatal.retain(is_open);
-        let (now, count) = (Instant::now(), desk.stubs.len());
+        tickets.stubs.retain(|stub| is_open(&stub.serial));
+        tickets.held.retain(|serial, _| is_open(serial));
+        tickets.fatal.retain(is_open);
+        let (now, count) = (Instant::now(), tickets.stubs.len());
         for ticket in work.tickets {
             let Ticket { serial, task, .. } = ticket;
-            if desk.held.insert(serial, task) == Some(task) {
-            } else if serial >= desk.issued {
-                desk.queue.push_back((ticket, now));
+            if tickets.held.insert(serial, task) == Some(task) {
+            } else if serial >= tickets.issued {
+                tickets.queue.push_back((ticket, now));
             } else {
                 // The controller has lost a write. The next ticket will have the log looked at.
-                desk.stubs.push(Stub { serial, task, verdict: Verdict::Stopped });
+                tickets.stubs.push(Stub { serial, task, verdict: Verdict::Stopped });
             }
         }
-        (desk.issued, desk.attempt) = (desk.issued.max(work.issued), work.attempt);
-        if !able || work.pace != Pace::Go || desk.stopped_at.is_some() {
-            desk.hand_back();
+        (tickets.issued, tickets.attempt) = (tickets.issued.max(work.issued), work.attempt);
+        if !able || work.pace != Pace::Go || tickets.stopped_at.is_some() {
+            tickets.hand_back();
         }
         self.0.dealt.notify_all();
-        desk.stubs.len() > count
+        tickets.stubs.len() > count
     }
 
     pub fn pause(&self, paused: bool) {
-        self.0.desk().paused = paused;
+        self.0.tickets().paused = paused;
         self.0.dealt.notify_all();
     }
 
     pub fn open(&self) {
-        self.0.desk().stopped_at = None;
+        self.0.tickets().stopped_at = None;
     }
 
     /// Whatever ends from now on has been cut short, even if it exits with code 0.
     pub fn stop(&self) {
-        let mut desk = self.0.desk();
-        desk.stopped_at.get_or_insert_with(Instant::now);
-        desk.hand_back();
+        let mut tickets = self.0.tickets();
+        tickets.stopped_at.get_or_insert_with(Instant::now);
+        tickets.hand_back();
         self.0.written.notify_one();
         self.0.dealt.notify_all();
     }
 
     /// This agent has had a signal from outside, so what has just ended may have been cut short too.
     pub fn doubt(&self) {
-        self.0.desk().swept_at.get_or_insert_with(Instant::now);
+        self.0.tickets().swept_at.get_or_insert_with(Instant::now);
         self.0.dealt.notify_all();
     }
 
     /// Whether every ticket has its stub, after a stop.
     pub fn have_settled(&self) -> bool {
-        let desk = self.0.desk();
-        desk.busy == 0 || desk.stopped_at.is_some_and(|at| at.elapsed() > SETTLE_TIMEOUT)
+        let tickets = self.0.tickets();
+        tickets.busy == 0 || tickets.stopped_at.is_some_and(|at| at.elapsed() > SETTLE_TIMEOUT)
     }
 
     /// Returns whether there is news.
     pub fn review(&self) -> bool {
-        let mut desk = self.0.desk();
-        let is_stuck = desk.queue.front().is_some_and(|(_, since)| since.elapsed() > WAIT_MAX);
-        desk.mean.take_if(|_| is_stuck);
-        is_stuck && desk.hand_back()
+        let mut tickets = self.0.tickets();
+        let is_stuck = tickets.queue.front().is_some_and(|(_, since)| since.elapsed() > WAIT_MAX);
+        tickets.mean.take_if(|_| is_stuck);
+        is_stuck && tickets.hand_back()
     }
 
     pub fn take_unfit(&self) -> Option<String> {
-        self.0.desk().unfit.take()
+        self.0.tickets().unfit.take()
     }
 
     pub fn status(&self, able: bool) -> Status {
-        let (desk, slots) = (self.0.desk(), self.0.count);
-        let ahead = desk.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
+        let (tickets, slots) = (self.0.tickets(), self.0.count);
+        let ahead = tickets.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
         let wanted = if able { slots.saturating_mul(ahead.saturating_add(1)) } else { 0 };
-        Status { wanted, unsealed: desk.unsealed as u32, stubs: desk.stubs.clone() }
+        Status { wanted, unconfirmed: tickets.unconfirmed as u32, stubs: tickets.stubs.clone() }
     }
 }

@@ -11,13 +11,13 @@ use remuster_core::model::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Tick
 use remuster_core::model::node::End;
 use remuster_core::model::secrets::Secrets;
 use remuster_core::{Signal, text};
-use remuster_store::log::Mark;
+use remuster_store::log::RunEnd;
 use remuster_store::tasks::Task;
 
+use super::confirmation::{Provisional, SIGNALLED};
 use super::orphans::{Family, Orphan};
 use super::running::{Running, Take};
-use super::seal::{Provisional, SIGNALLED};
-use super::{Desk, Ended, Shared};
+use super::{Ended, Shared, Tickets};
 use crate::output::Channel;
 use crate::signals::SWEEP_TIMEOUT;
 use crate::{checks, descriptors, process};
@@ -70,9 +70,9 @@ impl Slot {
             let ((ticket, attempt), began) = (self.shared.take_ticket()?, Instant::now());
             let ran = self.run(&ticket, attempt);
             let (verdict, mark, provisional) =
-                ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), Mark::Stopped, None));
+                ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), RunEnd::Stopped, None));
             let fatal = matches!(verdict, Verdict::Unrecorded(_))
-                || (mark == Mark::Failed && !self.shared.tasks.keep_going);
+                || (mark == RunEnd::Failed && !self.shared.tasks.keep_going);
             let stub = Stub { serial: ticket.serial, task: ticket.task, verdict };
             self.shared.finish(Ended { stub, provisional }, fatal, began.elapsed());
         }
@@ -103,19 +103,19 @@ impl Slot {
     }
 
     fn is_stopping(&self) -> bool {
-        self.shared.desk().stopped_at.is_some()
+        self.shared.tickets().stopped_at.is_some()
     }
 
     fn run(
         &self,
         ticket: &Ticket,
         attempt: u32,
-    ) -> io::Result<(Verdict, Mark, Option<Provisional>)> {
+    ) -> io::Result<(Verdict, RunEnd, Option<Provisional>)> {
         let (task, journal) = (self.shared.agenda.task(ticket.task)?, &self.shared.journal);
         if let Some(node) = &ticket.from
             && journal.shows_success(&node.0, task.id)?
         {
-            return Ok((Verdict::Succeeded, Mark::Succeeded, None));
+            return Ok((Verdict::Succeeded, RunEnd::Succeeded, None));
         }
         let (mut page, mut tails) = (journal.page(task.id, attempt)?, Tails::default());
         page.begin()?;
@@ -149,22 +149,26 @@ impl Slot {
         let unstarted = unstarted.map(|why| format!("could not start: {}", self.redacted(&why)));
         let (verdict, mark, how) = if self.was_stopped(end, &tails) {
             let how = if end == End::Code(0) { SIGNALLED } else { "it was stopped" };
-            (Verdict::Stopped, Mark::Stopped, how.into())
+            (Verdict::Stopped, RunEnd::Stopped, how.into())
         } else if end == End::Code(0) {
-            (Verdict::Succeeded, Mark::Succeeded, String::new())
+            (Verdict::Succeeded, RunEnd::Succeeded, String::new())
         } else if let Some(evidence) = self.probe() {
             let how = format!("it {} on a node where {evidence}", checks::ended(end));
-            (Verdict::Stopped, Mark::Stopped, how)
+            (Verdict::Stopped, RunEnd::Stopped, how)
         } else {
             let how = unstarted.unwrap_or_else(|| checks::ended(end));
             let failure = self.failure(&task, (end, &how), &tails);
             let again = failure.temporary && ticket.tries + 1 < TRIES_MAX;
-            let mark = if again { Mark::Deferred } else { Mark::Failed };
+            let mark = if again { RunEnd::Deferred } else { RunEnd::Failed };
             (Verdict::Failed(Box::new(failure)), mark, format!("it {how}"))
         };
         page.close(mark, &how)?;
         let provisional = Provisional { task: task.id, attempt, since: Instant::now() };
-        Ok((verdict, mark, (mark == Mark::Succeeded && journal.has_seals()).then_some(provisional)))
+        Ok((
+            verdict,
+            mark,
+            (mark == RunEnd::Succeeded && journal.has_confirmations()).then_some(provisional),
+        ))
     }
 
     /// Waits until all of the task's processes have ended. Returns how its shell did.
@@ -220,9 +224,9 @@ impl Slot {
             )
             .is_some();
         let patience = if signalled { SWEEP_TIMEOUT } else { Duration::ZERO };
-        let runs_on = |desk: &mut Desk| desk.stopped_at.is_none() && signalled;
-        let waited = self.shared.dealt.wait_timeout_while(self.shared.desk(), patience, runs_on);
-        waited.is_ok_and(|(desk, _)| desk.stopped_at.is_some())
+        let runs_on = |tickets: &mut Tickets| tickets.stopped_at.is_none() && signalled;
+        let waited = self.shared.dealt.wait_timeout_while(self.shared.tickets(), patience, runs_on);
+        waited.is_ok_and(|(tickets, _)| tickets.stopped_at.is_some())
     }
 
     /// Returns what is wrong with the node, which then starts no more tasks.
@@ -240,10 +244,10 @@ impl Slot {
             running.drain(&mut take).ok()?;
             checks::failure(&probe.to_string_lossy(), end.ok()?.ok_or(timeout), &tails.0[0])
         })?;
-        let mut desk = self.shared.desk();
-        if desk.stopped_at.is_none() {
-            (desk.unfit, desk.stopped_at) = (Some(evidence.clone()), Some(Instant::now()));
-            desk.hand_back();
+        let mut tickets = self.shared.tickets();
+        if tickets.stopped_at.is_none() {
+            (tickets.unfit, tickets.stopped_at) = (Some(evidence.clone()), Some(Instant::now()));
+            tickets.hand_back();
         }
         Some(evidence)
     }

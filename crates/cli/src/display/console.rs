@@ -14,7 +14,7 @@ use remuster_agent::signals;
 use remuster_core::Signal;
 use remuster_core::model::record::Summary;
 use remuster_slurm::dispatch::State;
-use remuster_store::log::{Entry, Found, Mark, Record, Run, Runs, Source};
+use remuster_store::log::{Entry, Found, Record, Run, RunEnd, Runs, Source};
 use remuster_store::tasks::Numbers;
 use remuster_store::{Database, Home};
 
@@ -33,21 +33,21 @@ pub struct Console {
 struct Tally {
     numbers: Numbers,
     /// Each task's result, by its number.
-    marks: Vec<Option<Mark>>,
+    marks: Vec<Option<RunEnd>>,
     ended: u64,
     failed: u64,
 }
 
 impl Tally {
     /// Returns the task's number, if this is a result that it did not have.
-    fn note(&mut self, id: u32, mark: Mark) -> Option<u32> {
+    fn note(&mut self, id: u32, mark: RunEnd) -> Option<u32> {
         let number =
-            self.numbers.of(id).filter(|_| matches!(mark, Mark::Succeeded | Mark::Failed))?;
+            self.numbers.of(id).filter(|_| matches!(mark, RunEnd::Succeeded | RunEnd::Failed))?;
         let known =
-            self.marks.get_mut(number as usize).filter(|own| **own != Some(Mark::Succeeded))?;
+            self.marks.get_mut(number as usize).filter(|own| **own != Some(RunEnd::Succeeded))?;
         let before = known.replace(mark);
         self.ended += u64::from(before.is_none());
-        self.failed = self.failed + u64::from(mark == Mark::Failed) - u64::from(before.is_some());
+        self.failed = self.failed + u64::from(mark == RunEnd::Failed) - u64::from(before.is_some());
         Some(number)
     }
 }
@@ -115,11 +115,11 @@ fn earlier_results(
     runs.scan(!is_live, |_, found| {
         let Found::Run(run) = found else { return Ok(()) };
         match run.mark {
-            Some(mark @ Mark::Succeeded) => {
+            Some(mark @ RunEnd::Succeeded) => {
                 let number = tally.note(run.task, mark).filter(|_| is_wanted && run.has_output());
                 results.extend(number.zip(Some(run)));
             }
-            Some(Mark::Damaged) => damaged.extend(tally.numbers.of(run.task)),
+            Some(RunEnd::Damaged) => damaged.extend(tally.numbers.of(run.task)),
             _ => {}
         }
         Ok(())

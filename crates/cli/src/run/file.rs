@@ -12,7 +12,7 @@ use remuster_core::model::resources::{CPU, MEMORY, PODS, Resources};
 use remuster_formats::job::Target;
 use remuster_formats::queues::Queues;
 use remuster_local::{Local, Machine, Settings};
-use remuster_store::{Bearer, Database, Home, host_name};
+use remuster_store::{Database, Home, Principal, host_name};
 use tokio::sync::broadcast::error::RecvError;
 
 use remuster_core::model::launch::LaunchSpec;
@@ -148,7 +148,7 @@ async fn see_through(
     handle: Handle,
     observers: &observers::Args,
     jobs: NewJobs,
-    who: Bearer,
+    who: Principal,
     mut signals: Signals,
     home: &Home,
 ) -> Result<u8> {

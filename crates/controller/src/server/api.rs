@@ -68,7 +68,9 @@ impl Refusal {
             error => Refusal::new(
                 Refusal::UNAVAILABLE,
                 format!("the job cannot be recorded, so it was not taken: {error}"),
-                error.remedy().unwrap_or("make room in the server's home, and submit it again"),
+                error
+                    .remedy()
+                    .unwrap_or("free some disk space in the server's home, and submit it again"),
             ),
         }
     }
@@ -114,13 +116,14 @@ pub struct Explanation {
     pub waiting: bool,
     /// It cannot run on these nodes and queues, however long it waits.
     pub never: bool,
-    /// One word for what it waits for, such as `no-room`. More may be added.
+    /// One word for what it waits for, such as `no-free_capacity`. More may be added.
     pub reason: Option<String>,
     pub cause: String,
     pub remedy: Option<String>,
     /// With `partly-placed`, the word for what its other pods wait for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub room: Option<String>,
+    #[serde(rename = "room")]
+    pub free_capacity: Option<String>,
 }
 
 impl Explanation {
@@ -144,7 +147,7 @@ impl Explanation {
             reason: None,
             cause,
             remedy: None,
-            room: None,
+            free_capacity: None,
         }
     }
 

@@ -35,7 +35,7 @@ pub trait Backend {
     fn identify(&self, listed: &[resource_file::Node]) -> BTreeSet<Subject>;
 
     /// For a backend whose nodes are those of the resource file.
-    fn restock(&mut self, _listed: &[resource_file::Node]) {}
+    fn reload_inventory(&mut self, _listed: &[resource_file::Node]) {}
 
     /// What the ledger calls the node's device that a monitor knows by this number.
     fn device(&self, node: &str, number: u32) -> Option<String> {

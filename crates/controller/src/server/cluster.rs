@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 
 use super::PodReport;
 use super::api::{Explanation, Refusal};
-use crate::Gate;
+use crate::SharedPort;
 
 /// In each turn the engine calls [`poll_news`](Cluster::poll_news), schedules, records the jobs
 /// that have changed, acts, and calls [`finish_turn`](Cluster::finish_turn). Nothing here waits.
@@ -33,7 +33,7 @@ pub trait Cluster {
     fn restore(&mut self, now: Time) -> Restored;
 
     /// Rings when there may be news.
-    fn bell(&self) -> Arc<Notify>;
+    fn notify(&self) -> Arc<Notify>;
 
     /// It tells `scheduler` of the pods that belong to no job.
     fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News>;
@@ -58,7 +58,7 @@ pub trait Cluster {
     fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler);
 
     /// Where the job's agents come in, and what they must prove.
-    fn door(&self, uid: &str) -> io::Result<(Gate, Tls)>;
+    fn listener(&self, uid: &str) -> io::Result<(SharedPort, Tls)>;
 
     /// Whether the cluster has not answered for some seconds.
     fn is_cut_off(&self) -> bool;

@@ -9,7 +9,7 @@ use remuster_scheduler::Update;
 
 use super::api::Event;
 use super::held::Held;
-use super::{Backend, Engine, room};
+use super::{Backend, Engine, scheduling};
 
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 const TTL_MIN: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ impl<B: Backend> Engine<B> {
         let (name, mut updates) = (entry.job.manifest().name.clone(), Vec::new());
         let mut changed = false;
         while let Some(effect) = entry.job.poll_effect() {
-            let shapes = || room::shapes(&self.backend, &entry.job);
+            let shapes = || scheduling::shapes(&self.backend, &entry.job);
             if let Some(update) = Update::of(uid, &effect, shapes) {
                 updates.push(update);
                 continue;

@@ -23,9 +23,9 @@ use super::api::Event;
 use super::gangs::{AgentEvent, Hosted};
 use super::handle::{Counts, Request};
 use super::held::{Held, Unconfirmed};
+use super::inventory::PendingReload;
 use super::managers::Link;
 use super::reported_faults::Publics;
-use super::stock::Restocking;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
 use crate::recorder::Recorder;
@@ -78,7 +78,7 @@ pub struct Engine<B> {
     /// The UIDs of the jobs that are model services.
     pub(super) services: BTreeSet<String>,
     /// The changes to a resource file that await their answers.
-    pub(super) restockings: Vec<Restocking>,
+    pub(super) pending_reloads: Vec<PendingReload>,
     /// By job, the subscriptions of managers, and how many there have been.
     pub(super) managers: HashMap<String, Link>,
     pub(super) subscriptions: u64,
@@ -126,7 +126,6 @@ impl<B: Backend> Engine<B> {
         backend: B,
         queues: Queues,
     ) -> Result<(Engine<B>, Handle), StartError> {
-        database.enlarge_cache().map_err(StartError::Store)?;
         let (to_engine, requests) = mpsc::channel(BATCH_MAX);
         let (from_pods, reports) = mpsc::channel(BATCH_MAX);
         let (from_agents, agents) = mpsc::channel(BATCH_MAX);
@@ -137,7 +136,7 @@ impl<B: Backend> Engine<B> {
             index: Index::default(),
             live: 0,
             services: BTreeSet::new(),
-            restockings: Vec::new(),
+            pending_reloads: Vec::new(),
             managers: HashMap::new(),
             subscriptions: 0,
             publics: Publics::default(),
@@ -248,7 +247,7 @@ impl<B: Backend> Engine<B> {
         let Some(mut inputs) = self.inputs.take() else { return };
         let (mut requests, mut reports, mut agents) = (Vec::new(), Vec::new(), Vec::new());
         let mut tick_at = Instant::now() + TICK;
-        let bell = self.backend.cluster().map(|cluster| cluster.bell()).unwrap_or_default();
+        let notify = self.backend.cluster().map(|cluster| cluster.notify()).unwrap_or_default();
         tokio::pin!(stop);
         self.take_news();
         self.services.clone().iter().for_each(|uid| self.host(uid));
@@ -270,7 +269,7 @@ impl<B: Backend> Engine<B> {
                 count = inputs.requests.recv_many(&mut requests, BATCH_MAX) => if count == 0 { break },
                 _ = inputs.reports.recv_many(&mut reports, BATCH_MAX) => {}
                 _ = inputs.agents.recv_many(&mut agents, BATCH_MAX) => {}
-                () = bell.notified() => {}
+                () = notify.notified() => {}
                 () = sleep_until(wake_at) => {}
             }
             // Neither a suspension nor a store that blocks may cost the agents their leases.
@@ -292,7 +291,7 @@ impl<B: Backend> Engine<B> {
             self.settle();
             answers.into_iter().for_each(|answer| self.answer(answer));
             self.confirm();
-            self.answer_restockings();
+            self.answer_reloads();
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }
@@ -307,7 +306,7 @@ impl<B: Backend> Engine<B> {
         self.review_nodes();
         self.expire_publics();
         self.tend_cluster(true);
-        // The door of a service's last run may have been in the way.
+        // The listener of a service's last run may have been in the way.
         self.services.clone().iter().for_each(|uid| self.host(uid));
         // If neither the cluster nor any agent is heard, it is this process that has been lost.
         if self.backend.cluster().is_some_and(|cluster| cluster.is_cut_off())
@@ -328,7 +327,6 @@ impl<B: Backend> Engine<B> {
     fn shed(&mut self) {
         if self.shed_at.take().is_some() {
             let _ = self.recorder.database().prune_logs("", self.mode.log_bytes_max);
-            let _ = self.recorder.database().empty_cache();
         }
     }
 
@@ -366,6 +364,7 @@ impl<B: Backend> Engine<B> {
         input: impl FnOnce(&mut Entry, &mut Context<'_>) -> T,
     ) -> Option<T> {
         let entry = self.index.get_mut(uid)?;
+        let _span = tracing::info_span!("job", name = entry.job.manifest().name).entered();
         let result = input(entry, &mut Context { now: self.clock.now(), ledger: &mut self.ledger });
         let wake_at = entry.job.poll_timeout();
         if wake_at != entry.wake_at {

@@ -1,4 +1,4 @@
-//! Serves the agents of the jobs that use the recovery ladder, and opens the doors of routers.
+//! Serves the agents of the jobs that use the recovery ladder, and opens the listeners of routers.
 
 use std::io;
 use std::time::Duration;
@@ -10,15 +10,15 @@ use tokio::task::AbortHandle;
 
 use super::routers::Routers;
 use super::{Backend, Engine};
-use crate::crew::Crew;
-use crate::{Doors, service};
+use crate::agents::AgentLinks;
+use crate::{Listeners, service};
 
 /// With its job's UID.
 pub(super) type AgentEvent = (String, service::Event);
 
 /// While this exists, the job's agents or routers can connect.
 pub(super) struct Hosted {
-    pub crew: Crew,
+    pub agent_links: AgentLinks,
     pub routers: Routers,
     relay: AbortHandle,
 }
@@ -37,11 +37,12 @@ impl<B: Backend> Engine<B> {
         if entry.hosted.is_some() || !has_callers || !entry.job.has_pods() {
             return;
         }
-        let door = self.backend.cluster().map(|cluster| cluster.door(uid));
+        let listener = self.backend.cluster().map(|cluster| cluster.listener(uid));
         let open = || {
-            let gate = door.transpose()?.map(|(gate, tls)| (gate, uid.to_owned(), tls));
+            let shared_port =
+                listener.transpose()?.map(|(shared_port, tls)| (shared_port, uid.to_owned(), tls));
             let local = vec![listen_locally(&job_socket(uid))?];
-            service::serve(Doors { local, gate, remote: None })
+            service::serve(Listeners { local, shared_port, remote: None })
         };
         match open() {
             Ok(mut events) => {
@@ -51,8 +52,8 @@ impl<B: Backend> Engine<B> {
                         && to_engine.send((uid.clone(), event)).await.is_ok()
                     {}
                 });
-                let (crew, routers) = Default::default();
-                entry.hosted = Some(Hosted { crew, routers, relay: relay.abort_handle() });
+                let (agent_links, routers) = Default::default();
+                entry.hosted = Some(Hosted { agent_links, routers, relay: relay.abort_handle() });
             }
             // The socket of its last run is still closing.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
@@ -81,7 +82,7 @@ impl<B: Backend> Engine<B> {
                         let order = Message::Order(Order::Dismiss { reason, rejoin: false });
                         return match orders {
                             Some(orders) => drop(orders.try_send(Ok(order.into()))),
-                            None => hosted.crew.links.send(&status.profile.id(), order),
+                            None => hosted.agent_links.links.send(&status.profile.id(), order),
                         };
                     }
                     // No agent speaks for another node. One that is merely early tries again.
@@ -89,7 +90,7 @@ impl<B: Backend> Engine<B> {
                     Some(_) => {}
                 }
             }
-            entry.job.handle_gang(cx, |gang, cx| hosted.crew.handle(gang, cx, event));
+            entry.job.handle_gang(cx, |gang, cx| hosted.agent_links.handle(gang, cx, event));
         });
     }
 

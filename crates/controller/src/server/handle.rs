@@ -11,31 +11,31 @@ use remuster_core::model::service::{ServiceSummary, Traffic};
 use remuster_formats::job::{self, Parsed, Target};
 use remuster_formats::mindcluster::public::Claims;
 use remuster_formats::{Problem, queues, resource_file};
-use remuster_store::Bearer;
+use remuster_store::Principal;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use super::PublicRefusal;
 use super::api::{
     Command, Event, Explanation, NodeState, Queues, Refusal, SubmitOptions, Submitted,
 };
+use super::inventory::{Awaited, InventoryChange};
 use super::managers::{ManagerAnswer, ManagerCall, ManagerReply};
-use super::stock::{Awaited, Restocked};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
 pub type PublicReply = oneshot::Sender<Result<(), PublicRefusal>>;
 
 pub enum Request {
-    Submit(NewJobs, Bearer, Reply<Submitted>),
+    Submit(NewJobs, Principal, Reply<Submitted>),
     /// These two answer `None` for a job that the engine does not have.
-    Command(String, Command, Bearer, Reply<Option<Explanation>>),
+    Command(String, Command, Principal, Reply<Option<Explanation>>),
     Explain(String, Reply<Option<Explanation>>),
-    MayAdminister(String, Bearer, Reply<bool>),
+    MayAdminister(String, Principal, Reply<bool>),
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
     /// A node or its device, with a reason. With none it is released.
     Quarantine(String, Option<String>, Option<String>, Reply<()>),
     /// What a resource file has listed, and what it lists now.
-    Restock(Vec<resource_file::Node>, Vec<resource_file::Node>, Reply<Restocked>),
+    ReloadInventory(Vec<resource_file::Node>, Vec<resource_file::Node>, Reply<InventoryChange>),
     Manager(ManagerCall, ManagerReply),
     /// With the sender's address, if that is to be checked.
     Public(Claims, Option<IpAddr>, PublicReply),
@@ -156,7 +156,7 @@ pub struct Handle {
 
 impl Handle {
     /// They are on disk when this returns.
-    pub async fn submit(&self, jobs: NewJobs, who: Bearer) -> Result<Submitted, Refusal> {
+    pub async fn submit(&self, jobs: NewJobs, who: Principal) -> Result<Submitted, Refusal> {
         self.ask(|reply| Request::Submit(jobs, who, reply)).await
     }
 
@@ -164,7 +164,7 @@ impl Handle {
         &self,
         uid: &str,
         command: Command,
-        who: Bearer,
+        who: Principal,
     ) -> Result<Option<Explanation>, Refusal> {
         self.ask(|reply| Request::Command(uid.to_owned(), command, who, reply)).await
     }
@@ -174,7 +174,7 @@ impl Handle {
     }
 
     /// By the `adminacl` of its queue.
-    pub async fn may_administer(&self, uid: &str, who: Bearer) -> Result<bool, Refusal> {
+    pub async fn may_administer(&self, uid: &str, who: Principal) -> Result<bool, Refusal> {
         self.ask(|reply| Request::MayAdminister(uid.to_owned(), who, reply)).await
     }
 
@@ -192,13 +192,13 @@ impl Handle {
         self.ask(|reply| Request::Quarantine(node, device, reason, reply)).await
     }
 
-    pub async fn restock(
+    pub async fn reload_inventory(
         &self,
         earlier: Vec<resource_file::Node>,
         listed: Vec<resource_file::Node>,
     ) -> Awaited {
         let (reply, answer) = oneshot::channel();
-        let _ = self.requests.send(Request::Restock(earlier, listed, reply)).await;
+        let _ = self.requests.send(Request::ReloadInventory(earlier, listed, reply)).await;
         Awaited(answer)
     }
 

@@ -93,15 +93,16 @@ impl<B: Backend> Engine<B> {
             held => held,
         };
         let Some(entry) = self.index.get_mut(uid) else { return };
-        let Entry { job, hosted: Some(Hosted { crew, routers, .. }), .. } = &mut **entry else {
+        let Entry { job, hosted: Some(Hosted { agent_links, routers, .. }), .. } = &mut **entry
+        else {
             return;
         };
         match (held, job.gang()) {
             (Held::Routes, _) => job.routes().into_iter().for_each(|routes| routers.send(routes)),
-            (Held::ForAgents(effect), Some(gang)) => crew.deliver([effect], || {
+            (Held::ForAgents(effect), Some(gang)) => agent_links.deliver([effect], || {
                 Outcome::of(job.gang_summary().unwrap_or_default(), gang, job.recent_incidents())
             }),
-            (Held::Leave(serial), Some(_)) => crew.links.give_notice(&launcher_id(serial)),
+            (Held::Leave(serial), Some(_)) => agent_links.links.give_notice(&launcher_id(serial)),
             _ => {}
         }
     }

@@ -14,7 +14,7 @@ use remuster_store::{Changes, StoreError};
 use super::api::Event;
 use super::cluster::{News, Verdict};
 use super::submissions::apply_class;
-use super::{Backend, Engine, PublicRefusal, room};
+use super::{Backend, Engine, PublicRefusal, scheduling};
 
 /// What others hold changes what a job waits for, with no event of its own.
 const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
@@ -56,7 +56,7 @@ impl<B: Backend> Engine<B> {
             News::Update(uid, manifest) => self.update(&uid, manifest),
             News::Reshaped(uid) => {
                 if let Some(entry) = self.index.get(&uid).ok().filter(|entry| entry.admitted) {
-                    let shapes = room::shapes(&self.backend, &entry.job);
+                    let shapes = scheduling::shapes(&self.backend, &entry.job);
                     self.scheduler.handle_updates(now, [Update::Shapes(uid.into(), shapes)]);
                 }
             }
@@ -113,7 +113,7 @@ impl<B: Backend> Engine<B> {
     fn take_in(&mut self, mut submission: Submission) {
         apply_class(&self.cluster_classes, &mut submission.manifest.scheduling);
         let mut job = Job::new(submission);
-        match self.scheduler.admit(self.clock.now(), room::application(&self.backend, &job)) {
+        match self.scheduler.admit(self.clock.now(), scheduling::application(&self.backend, &job)) {
             Ok(queue) => {
                 job.set_queue(queue);
                 let _ = self
@@ -160,7 +160,7 @@ impl<B: Backend> Engine<B> {
                 }
             }
             Verdict::Broken(why) => {
-                if self.ledger.record_fault(now, subject, Evidence::Proof, &why, false) {
+                if self.ledger.record_condition(now, subject, &why) {
                     let jobs = self.index.jobs().filter(|entry| entry.hosted.is_some());
                     for uid in jobs.map(|entry| entry.job.uid().to_owned()).collect::<Vec<_>>() {
                         self.feed(&uid, |entry, cx| {
@@ -169,12 +169,7 @@ impl<B: Backend> Engine<B> {
                     }
                 }
             }
-            Verdict::Mended(why) => {
-                let reason = self.ledger.get(&subject).and_then(|health| health.reason.as_ref());
-                if reason.is_some_and(|reason| reason.starts_with(&why)) {
-                    self.ledger.release(now, subject);
-                }
-            }
+            Verdict::Mended(why) => self.ledger.clear_condition(now, subject, why),
             Verdict::Quarantined(why) => self.ledger.quarantine(now, subject, &why),
             Verdict::Released => _ = self.ledger.release_all(now, node, None),
         }

@@ -138,7 +138,7 @@ impl<B: Backend> Engine<B> {
                 (reported_fault, why)
             }));
         }
-        // The scheduler must know before any job asks it for other room.
+        // The scheduler must know before any job asks it for other capacity.
         fresh.keys().for_each(|node| self.offer_node(node));
         self.tell_jobs(&fresh);
     }

@@ -7,7 +7,7 @@ use remuster_core::health::Subject;
 use remuster_core::job;
 use remuster_formats::job::{INSTANCES_MAX, REPLICAS_MAX, pod_name_fits};
 use remuster_formats::{Problem, queues};
-use remuster_store::Bearer;
+use remuster_store::Principal;
 
 use super::api::{Command, Explanation, NodeState, Queues, Refusal, Scale, Submitted};
 use super::handle::{PublicReply, Reply, Request, ServiceSurvey, Survey};
@@ -49,7 +49,9 @@ impl<B: Backend> Engine<B> {
                 Request::Quarantine(node, device, reason, reply) => {
                     drop(reply.send(self.quarantine(Subject { node, device }, reason)))
                 }
-                Request::Restock(earlier, listed, reply) => self.restock(&earlier, &listed, reply),
+                Request::ReloadInventory(earlier, listed, reply) => {
+                    self.reload_inventory(&earlier, &listed, reply)
+                }
                 Request::Manager(call, reply) => answers.push(Answer::Manager(
                     call.job.clone(),
                     reply,
@@ -115,7 +117,7 @@ impl<B: Backend> Engine<B> {
         &mut self,
         uid: &str,
         command: Command,
-        who: &Bearer,
+        who: &Principal,
     ) -> Result<bool, Refusal> {
         let suspended = self.index.get(uid).is_ok_and(|entry| !entry.admitted);
         if suspended {
@@ -158,15 +160,15 @@ impl<B: Backend> Engine<B> {
         };
         Some(match (self.scheduler.explain(self.clock.now(), uid), job.holdup()) {
             (Some(wait), None) if job.has_pods() && job.is_whole() => {
-                let slots: u32 = job.demands().iter().map(|demand| demand.slots).sum();
+                let wanted: u32 = job.demands().iter().map(|demand| demand.pods_max).sum();
                 let held = job.placements().len();
                 let cause = format!(
-                    "it has room for {held} of its {slots} pods; for one more, {}",
+                    "it has capacity for {held} of its {wanted} pods; for one more, {}",
                     wait.cause
                 );
                 Explanation {
                     reason: Some("partly-placed".into()),
-                    room: word(wait.reason),
+                    free_capacity: word(wait.reason),
                     cause,
                     ..idle
                 }
@@ -249,8 +251,8 @@ fn scaling(job: &Job, scale: Scale) -> Result<job::Command, Refusal> {
             None => return bad(format!("{name} has no task `{task}`"), choices()),
         },
     };
-    let slots: u32 = job.demands().iter().map(|demand| demand.slots).sum();
-    let others = slots - manifest.tasks[position].replicas;
+    let wanted: u32 = job.demands().iter().map(|demand| demand.pods_max).sum();
+    let others = wanted - manifest.tasks[position].replicas;
     match replicas {
         Some(replicas) if is_service && replicas > INSTANCES_MAX => {
             bad(format!("a stage has at most {INSTANCES_MAX} instances"), "ask for fewer".into())

@@ -8,10 +8,10 @@ use remuster_core::model::submission::Submission;
 use remuster_formats::Problem;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::Update;
-use remuster_store::{Bearer, ENVIRONMENT_SECRETS};
+use remuster_store::{ENVIRONMENT_SECRETS, Principal};
 
 use super::api::Refusal;
-use super::{Backend, Engine, NewJobs, room};
+use super::{Backend, Engine, NewJobs, scheduling};
 
 /// Bounds the server's memory, and the time that it takes to start.
 const LIVE_JOBS_MAX: usize = 100_000;
@@ -38,15 +38,15 @@ impl<B: Backend> Engine<B> {
     /// Gives the UIDs of each set, or why none of it was taken.
     pub(super) fn submit(
         &mut self,
-        sets: Vec<(NewJobs, Bearer)>,
+        sets: Vec<(NewJobs, Principal)>,
     ) -> Vec<Result<Vec<String>, Refusal>> {
         if sets.is_empty() {
             return Vec::new();
         }
-        let mut room_for = LIVE_JOBS_MAX.saturating_sub(self.live);
-        let admit = |(jobs, who): (NewJobs, Bearer)| {
+        let mut capacity_for = LIVE_JOBS_MAX.saturating_sub(self.live);
+        let admit = |(jobs, who): (NewJobs, Principal)| {
             let full = || Refusal::full(LIVE_JOBS_MAX);
-            room_for = room_for.checked_sub(jobs.count()).ok_or_else(full)?;
+            capacity_for = capacity_for.checked_sub(jobs.count()).ok_or_else(full)?;
             self.admit_all(jobs, &who)
         };
         let admitted: Vec<Result<Vec<Job>, Refusal>> = sets.into_iter().map(admit).collect();
@@ -70,7 +70,7 @@ impl<B: Backend> Engine<B> {
         admitted.into_iter().map(accept).collect()
     }
 
-    fn admit_all(&mut self, jobs: NewJobs, who: &Bearer) -> Result<Vec<Job>, Refusal> {
+    fn admit_all(&mut self, jobs: NewJobs, who: &Principal) -> Result<Vec<Job>, Refusal> {
         let mut admitted = Vec::new();
         for manifest in jobs.manifests {
             match self.admit(manifest, jobs.directory.clone(), who) {
@@ -108,7 +108,7 @@ impl<B: Backend> Engine<B> {
         &mut self,
         manifest: Manifest,
         directory: Option<String>,
-        who: &Bearer,
+        who: &Principal,
     ) -> Result<Job, Refusal> {
         let now = self.clock.now();
         let mut job = Job::new(Submission {
@@ -123,8 +123,10 @@ impl<B: Backend> Engine<B> {
             inherited_secrets: Vec::new(),
         });
         job.inherit_secrets(&ENVIRONMENT_SECRETS);
-        let queue = self.scheduler.admit(now, room::application(&self.backend, &job)).map_err(
-            |refusal| {
+        let queue = self
+            .scheduler
+            .admit(now, scheduling::application(&self.backend, &job))
+            .map_err(|refusal| {
                 let status =
                     if refusal.forbidden { Refusal::FORBIDDEN } else { Refusal::BAD_INPUT };
                 Refusal::new(
@@ -132,8 +134,7 @@ impl<B: Backend> Engine<B> {
                     format!("{}: {}", job.manifest().name, refusal.cause),
                     refusal.hint,
                 )
-            },
-        )?;
+            })?;
         job.set_queue(queue);
         Ok(job)
     }

@@ -3,7 +3,7 @@
 
 use remuster_core::Effect;
 use remuster_core::model::pod::{PodPhase, PodStatus};
-use remuster_store::Bearer;
+use remuster_store::Principal;
 
 use super::api::Command;
 use super::{Backend, Engine};
@@ -36,7 +36,7 @@ impl<B: Backend> Engine<B> {
             let job = &mut entry.job;
             let is_other = |name: &String| {
                 let order = job.pod_orders().find(|(order, _)| order.serial == serial);
-                order.is_some_and(|(order, _)| job.manifest().pod_name(order.slot) != *name)
+                order.is_some_and(|(order, _)| job.manifest().pod_name(order.replica_id) != *name)
             };
             // The earlier server may have given this serial to another replica.
             if status.phase.is_over() && status.name.as_ref().is_some_and(is_other) {
@@ -53,7 +53,7 @@ impl<B: Backend> Engine<B> {
             return;
         }
         for (uid, user) in self.recorder.database().cancellations() {
-            let who = Bearer { user, groups: Vec::new(), admin: true };
+            let who = Principal { user, groups: Vec::new(), admin: true };
             // The request stays until the job's end is on record, and the engine has let go of it.
             if let Ok(false) = self.command(&uid, Command::Cancel, &who) {
                 self.recorder.database().drop_cancellation(&uid);

@@ -15,7 +15,7 @@ pub use self::retries::RETRIES_DEFAULT;
 use self::retries::{Retries, node_restarts_max};
 use crate::Signal;
 use crate::diagnosis::{ErrorKind, Finding};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::record::Kind;
 use crate::model::spec::Policy;
 
@@ -58,8 +58,8 @@ pub enum Remedy {
 pub struct Budget {
     /// For restarts of the whole job, or of several of its pods.
     job: Retries,
-    /// For the slots whose pods have been restarted on their own.
-    pods: Vec<(Slot, Retries)>,
+    /// For the replicas whose pods have been restarted on their own.
+    pods: Vec<(ReplicaId, Retries)>,
     /// How many restarts of single pods have been charged to the job.
     pod_retries_used: u32,
     /// How many of a gang's pods have been replaced since it last made lasting progress. A lost
@@ -122,19 +122,19 @@ impl Budget {
     /// Decides on a restart of one pod, which has retries of its own.
     pub fn plan_pod(
         &mut self,
-        slot: Slot,
+        replica_id: ReplicaId,
         policy: &Policy,
         finding: &Finding,
         achieved: &Achievement,
         payer: Payer,
     ) -> Remedy {
         let position =
-            self.pods.iter().position(|(other, _)| *other == slot).unwrap_or_else(|| {
-                self.pods.push((slot, Retries::default()));
+            self.pods.iter().position(|(other, _)| *other == replica_id).unwrap_or_else(|| {
+                self.pods.push((replica_id, Retries::default()));
                 self.pods.len() - 1
             });
         let remedy = self.pods[position].1.plan(policy, finding, achieved, payer);
-        tracing::info!(?slot, ?payer, ?remedy, "asked the budget for one pod");
+        tracing::info!(?replica_id, ?payer, ?remedy, "asked the budget for one pod");
         remedy
     }
 
@@ -148,9 +148,9 @@ impl Budget {
         self.pod_retries_used -= 1;
     }
 
-    /// Gives the slots that pass `test` all their retries back.
-    pub fn refill_pods(&mut self, test: impl Fn(Slot) -> bool) {
-        self.pods.retain(|(slot, _)| !test(*slot));
+    /// Gives the replicas that pass `test` all their retries back.
+    pub fn refill_pods(&mut self, test: impl Fn(ReplicaId) -> bool) {
+        self.pods.retain(|(replica_id, _)| !test(*replica_id));
     }
 
     /// Pays for a new pod in place of one of a gang's, which was lost by no fault of the job.
@@ -221,7 +221,7 @@ stored! {
 stored! {
     struct Budget {
         "job" => job: Retries,
-        "pods" => pods: Vec<(Slot, Retries)>,
+        "pods" => pods: Vec<(ReplicaId, Retries)>,
         "pod_retries_used" => pod_retries_used: u32,
         "replacements" => replacements: u32,
         "retried" => retried: Option<u64>,

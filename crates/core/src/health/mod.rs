@@ -6,12 +6,14 @@
 //!                        \-> Quarantined (until released)
 //! ```
 
+mod origin;
 pub mod reported;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
+pub use self::origin::Origin;
 use crate::Time;
 use crate::health::reported::{Kept, ReportedFault};
 
@@ -24,8 +26,6 @@ const BREAKER_SHARE: usize = 3;
 /// An entry is kept whole in an annotation of its node, which bounds its past.
 const PAST_MAX: usize = 12;
 const PAST_REASON_BYTES_MAX: usize = 200;
-const RELEASED: &str = "released";
-const ABSENT: &str = "no longer in the resource file";
 
 /// How many of `nodes` evidence may put out of use.
 pub fn out_max(nodes: usize) -> usize {
@@ -33,6 +33,7 @@ pub fn out_max(nodes: usize) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, schemars::JsonSchema)]
+#[schemars(rename_all = "lowercase")]
 pub enum State {
     #[default]
     Healthy,
@@ -107,6 +108,8 @@ impl fmt::Display for Subject {
 pub struct Health {
     state: State,
     pub reason: Option<String>,
+    /// Read it through [`Health::origin`].
+    origin: Option<Origin>,
     pub since_ms: Time,
     pub until_ms: Option<Time>,
     pub holds: u32,
@@ -119,12 +122,16 @@ pub struct Health {
 }
 
 impl Health {
+    pub fn origin(&self) -> Option<Origin> {
+        self.origin.clone().or_else(|| self.reason.as_deref().map(Origin::of_format_1))
+    }
+
     pub fn is_released(&self) -> bool {
-        self.reason.as_deref() == Some(RELEASED)
+        self.origin() == Some(Origin::Release)
     }
 
     pub fn is_absent(&self) -> bool {
-        self.reason.as_deref() == Some(ABSENT)
+        self.origin() == Some(Origin::Absence)
     }
 
     /// Whether a person has quarantined it, so that it may well work.
@@ -162,7 +169,7 @@ impl Health {
             return;
         }
         self.past = before.history(self.since_ms);
-        // An accusation that is merely repeated would push all else out.
+        // A fault that is merely repeated would push all else out.
         self.past.pop_if(|last| (last.state, &last.reason) == (self.state, &self.reason));
         self.past.drain(..self.past.len().saturating_sub(PAST_MAX));
         for reason in self.past.iter_mut().filter_map(|spell| spell.reason.as_mut()) {
@@ -234,6 +241,37 @@ impl Ledger {
         reason: &str,
         lenient: bool,
     ) -> bool {
+        self.record(now, subject, evidence, reason, Origin::Fault(reason.to_owned()), lenient)
+    }
+
+    /// The cluster has found this condition on the node. Returns whether that has put it out of use.
+    pub fn record_condition(&mut self, now: Time, subject: Subject, condition: &str) -> bool {
+        self.record(
+            now,
+            subject,
+            Evidence::Proof,
+            condition,
+            Origin::Condition(condition.to_owned()),
+            false,
+        )
+    }
+
+    /// Releases the node, if it is out of use for this condition.
+    pub fn clear_condition(&mut self, now: Time, subject: Subject, condition: String) {
+        if self.get(&subject).and_then(Health::origin) == Some(Origin::Condition(condition)) {
+            self.release(now, subject);
+        }
+    }
+
+    fn record(
+        &mut self,
+        now: Time,
+        subject: Subject,
+        evidence: Evidence,
+        reason: &str,
+        origin: Origin,
+        lenient: bool,
+    ) -> bool {
         let before = self.get(&subject).cloned().unwrap_or_default();
         let state = before.state(now);
         let wanted = match (evidence, state) {
@@ -248,6 +286,7 @@ impl Ledger {
         let mut health = Health {
             state: wanted,
             reason: Some(reason.to_owned()),
+            origin: Some(origin),
             since_ms: now,
             until_ms: None,
             holds: before.holds,
@@ -294,12 +333,12 @@ impl Ledger {
         }
     }
 
-    /// What the node was accused of for `reason` has turned out to be the job's own fault.
+    /// The fault that was recorded against the node for `reason` has turned out to be the job's own.
     pub fn retract(&mut self, now: Time, node: &str, reason: &str) {
         let subject = Subject::node(node);
         if let Some(health) = self
             .get(&subject)
-            .filter(|health| health.reason.as_ref().is_some_and(|r| r.starts_with(reason)))
+            .filter(|health| health.origin() == Some(Origin::Fault(reason.to_owned())))
         {
             let holds = health.holds.saturating_sub(health.until_ms.is_some().into());
             self.change(
@@ -316,7 +355,12 @@ impl Ledger {
 
     /// A person's decision, which the breaker does not question.
     pub fn quarantine(&mut self, now: Time, subject: Subject, reason: &str) {
+        self.take_out(now, subject, reason, Origin::Person);
+    }
+
+    fn take_out(&mut self, now: Time, subject: Subject, reason: &str, origin: Origin) {
         let health = Health {
+            origin: Some(origin),
             state: State::Quarantined,
             reason: Some(reason.to_owned()),
             since_ms: now,
@@ -328,14 +372,20 @@ impl Ledger {
 
     /// A resource file has ceased to list it.
     pub fn mark_absent(&mut self, now: Time, subject: Subject) {
-        self.quarantine(now, subject, ABSENT);
+        self.take_out(now, subject, "no longer in the resource file", Origin::Absence);
     }
 
     pub fn release(&mut self, now: Time, subject: Subject) {
         let state = if subject.device.is_some() { State::Healthy } else { State::Probation };
         self.change(
             subject,
-            Health { state, reason: Some(RELEASED.into()), since_ms: now, ..Health::default() },
+            Health {
+                state,
+                reason: Some("released".into()),
+                origin: Some(Origin::Release),
+                since_ms: now,
+                ..Health::default()
+            },
         );
     }
 
@@ -408,6 +458,8 @@ stored! {
     struct Health {
         "state" => state: State,
         "reason" => reason: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "origin" => origin: Option<Origin>,
         "since_ms" => since_ms: Time,
         "until_ms" => until_ms: Option<Time>,
         "holds" => holds: u32,

@@ -2,6 +2,7 @@
 //!
 //! Each lasts until its source withdraws it. Meanwhile the ledger has it, so it protects every job.
 
+use super::Origin;
 use std::fmt;
 
 use crate::Time;
@@ -87,7 +88,7 @@ pub struct Kept {
 impl ReportedFault {
     pub fn describe(&self, source: &str) -> String {
         let code = if self.code.is_empty() { String::new() } else { format!(" {}", self.code) };
-        format!("{}{code}{}", self.level, reported_by(source))
+        format!("{}{code} (reported by {source})", self.level)
     }
 
     /// What the ledger is to doubt, and how much. Only a node can be sick.
@@ -96,11 +97,6 @@ impl ReportedFault {
         let device = self.device.clone().filter(|_| evidence == Evidence::Proof);
         Some((Subject { node: node.to_owned(), device }, evidence))
     }
-}
-
-/// The mark by which a source finds its entries, even those from before a restart.
-fn reported_by(source: &str) -> String {
-    format!(" (reported by {source})")
 }
 
 impl Ledger {
@@ -121,7 +117,7 @@ impl Ledger {
             let kept =
                 Kept { source: source.into(), reported_fault: reported_fault.clone(), until };
             let is_new = health.kept.replace(Box::new(kept.clone())).is_none_or(|own| *own != kept);
-            let is_cause = health.reason.as_ref()?.contains(&reported_by(source));
+            let is_cause = health.origin() == Some(Origin::Monitor(source.into()));
             (is_new && is_cause).then_some((subject, health))
         });
         entries
@@ -169,13 +165,12 @@ impl Ledger {
             all.iter().filter_map(|reported_fault| reported_fault.charge(node)).collect();
         sources.extend((!all.is_empty()).then(|| (source.to_owned(), all)));
 
-        let mark = reported_by(source);
+        let origin = Some(Origin::Monitor(source.into()));
         let withdrawn = self.of_node(node).filter(|(subject, health)| {
             let stands = |(own, evidence): &(Subject, Evidence)| {
                 own == *subject && (*evidence == Evidence::Proof || health.sick)
             };
-            health.reason.as_ref().is_some_and(|reason| reason.contains(&mark))
-                && !charges.iter().any(stands)
+            health.origin() == origin && !charges.iter().any(stands)
         });
         let withdrawn: Vec<Subject> = withdrawn.map(|(subject, _)| subject.clone()).collect();
         withdrawn.iter().for_each(|subject| self.release(now, subject.clone()));
@@ -184,10 +179,12 @@ impl Ledger {
             let (subject, evidence) = reported_fault.charge(node)?;
             let is_due =
                 withdrawn.contains(&subject) || (from == source && fresh.contains(reported_fault));
-            is_due.then(|| (subject, evidence, reported_fault.describe(from)))
+            is_due.then(|| {
+                (subject, evidence, reported_fault.describe(from), Origin::Monitor(from.clone()))
+            })
         });
-        for (subject, evidence, reason) in due.collect::<Vec<_>>() {
-            self.record_fault(now, subject, evidence, &reason, false);
+        for (subject, evidence, reason, origin) in due.collect::<Vec<_>>() {
+            self.record(now, subject, evidence, &reason, origin, false);
         }
         fresh
     }

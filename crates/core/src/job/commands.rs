@@ -2,7 +2,7 @@
 
 use super::{Job, Work};
 use crate::model::manifest::Manifest;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::record::Phase;
 use crate::pods::{Ending, Pods, Replica};
 use crate::{Context, Effect, WorkContext};
@@ -101,10 +101,11 @@ fn resume(work: &mut Work, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         serving.handle_resumed();
     }
     let keeps_results = matches!(work, Work::Plain(_));
-    for slot in pods.replicas().used_slots(|_, replica| !(keeps_results && replica.has_succeeded()))
+    for replica_id in
+        pods.replicas().used_replica_ids(|_, replica| !(keeps_results && replica.has_succeeded()))
     {
-        pods.rerun(cx, slot);
-        pods.vacate(cx, slot);
+        pods.rerun(cx, replica_id);
+        pods.vacate(cx, replica_id);
     }
 }
 
@@ -146,14 +147,14 @@ fn scale(
     pods.submission_mut().manifest = scaled(pods, position, replicas, min_available)?;
 
     // A spare that has been given ranks goes too, and comes back parked.
-    let surplus = pods.replicas().used_slots(|slot: Slot, _| {
-        slot.task as usize == position && slot.index >= replicas && replicas < before
+    let surplus = pods.replicas().used_replica_ids(|replica_id: ReplicaId, _| {
+        replica_id.task as usize == position && replica_id.index >= replicas && replicas < before
     });
-    for &slot in &surplus {
-        pods.rerun(cx, slot);
-        pods.vacate(cx, slot);
+    for &replica_id in &surplus {
+        pods.rerun(cx, replica_id);
+        pods.vacate(cx, replica_id);
     }
-    pods.timers_mut().cancel(|due| surplus.binary_search(&due.slot).is_ok());
+    pods.timers_mut().cancel(|due| surplus.binary_search(&due.replica_id).is_ok());
     cx.save();
     cx.emit(Effect::Scaled);
     let shrunk = (was_unfinished && replicas < before).then_some(position as u32);

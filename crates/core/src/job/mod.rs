@@ -33,7 +33,7 @@ use crate::health::reported::ReportedFault;
 use crate::journal::Journal;
 use crate::model::manager::{self, Call, Roster};
 use crate::model::manifest::Manifest;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::{Eviction, PodOrder, PodPhase, PodStatus, Removal};
 use crate::model::record::{Incident, Phase};
 use crate::model::secrets::Secrets;
@@ -41,7 +41,7 @@ use crate::model::service::{RouterStatus, Routes, ServiceSummary, State, Traffic
 use crate::model::submission::Submission;
 use crate::pods::{Demand, Ending, Pods};
 use crate::work::gang::Gang;
-use crate::work::gang_pods::slot_of_launcher;
+use crate::work::gang_pods::replica_id_of_launcher;
 use crate::work::managed::Managed;
 use crate::work::service::Serving;
 use crate::{Context, Effect, Time, WorkContext};
@@ -53,7 +53,7 @@ use crate::{Context, Effect, Time, WorkContext};
 /// acting on the rest. Call [`Job::handle_timeout`] at [`Job::poll_timeout`].
 #[derive(Clone, Debug)]
 pub struct Job {
-    /// Its spec, its phase, and what each of its slots holds.
+    /// Its spec, its phase, and what each of its replicas holds.
     pods: Pods,
     journal: Journal,
     budget: Budget,
@@ -96,11 +96,11 @@ impl Job {
 
     /// Gives again the orders that may have been lost. Each is safe to repeat.
     pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
-        for (slot, pod) in self.pods.replicas().pods() {
+        for (replica_id, pod) in self.pods.replicas().pods() {
             let (serial, attempt) = (pod.serial, pod.attempt);
-            self.effects.extend(match self.pods.replicas()[slot].placement.clone() {
+            self.effects.extend(match self.pods.replicas()[replica_id].placement.clone() {
                 Some(placement) if !pod.stopping => {
-                    Some(Effect::Create(PodOrder { serial, slot, placement, attempt }))
+                    Some(Effect::Create(PodOrder { serial, replica_id, placement, attempt }))
                 }
                 _ if self.serving().is_some_and(|serving| !serving.has_deleted(serial)) => None,
                 _ => Some(Effect::Delete { serial }),
@@ -109,12 +109,21 @@ impl Job {
         self.handle(cx, |work, cx, _| work.handle_loaded(cx.now));
     }
 
-    pub fn handle_allocated(&mut self, cx: &mut Context<'_>, slots: Vec<(Slot, Placement)>) {
-        self.handle(cx, |_, cx, pods| pods.allocate(cx, slots));
+    pub fn handle_allocated(
+        &mut self,
+        cx: &mut Context<'_>,
+        replica_ids: Vec<(ReplicaId, Placement)>,
+    ) {
+        self.handle(cx, |_, cx, pods| pods.allocate(cx, replica_ids));
     }
 
-    pub fn handle_evicted(&mut self, cx: &mut Context<'_>, slots: &[Slot], cause: &Eviction) {
-        self.handle(cx, |work, cx, pods| work.handle_evicted(cx, pods, slots, cause));
+    pub fn handle_evicted(
+        &mut self,
+        cx: &mut Context<'_>,
+        replica_ids: &[ReplicaId],
+        cause: &Eviction,
+    ) {
+        self.handle(cx, |work, cx, pods| work.handle_evicted(cx, pods, replica_ids, cause));
     }
 
     /// The scheduler has given up on the job.
@@ -127,13 +136,16 @@ impl Job {
 
     pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: u32, status: &PodStatus) {
         let found = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
-        let Some((slot, before)) = found.map(|(slot, pod)| (slot, pod.clone())) else { return };
+        let Some((replica_id, before)) = found.map(|(replica_id, pod)| (replica_id, pod.clone()))
+        else {
+            return;
+        };
         // This comes before evidence is clipped, which could leave half of a secret.
         let mut status = status.clone();
         self.submission().blank(status.failures.iter_mut().flat_map(|failure| {
             failure.reason.iter_mut().chain([&mut failure.stderr, &mut failure.stdout])
         }));
-        self.handle(cx, |work, cx, pods| work.handle_pod(cx, pods, slot, &before, &status));
+        self.handle(cx, |work, cx, pods| work.handle_pod(cx, pods, replica_id, &before, &status));
     }
 
     /// Lets `input` feed the gang, if the job has one.
@@ -260,26 +272,31 @@ impl Job {
         self.pods.lifecycle().started_at()
     }
 
-    /// How many slots each task has.
+    /// How many replicas each task has.
     pub fn demands(&self) -> Vec<Demand> {
         self.work.demands(&self.pods)
     }
 
-    /// Whether every slot of the gang has an allocation or a result.
+    /// Whether every replica of the gang has an allocation or a result.
     pub fn is_whole(&self) -> bool {
         self.pods.is_whole(&self.demands())
     }
 
-    /// The slots for which the job is waiting.
-    pub fn asked(&self) -> &[Slot] {
+    /// The replicas for which the job is waiting.
+    pub fn asked(&self) -> &[ReplicaId] {
         self.pods.asked()
     }
 
     /// The allocations that the job holds from the scheduler.
-    pub fn placements(&self) -> Vec<(Slot, Placement)> {
-        let scheduled =
-            self.pods.replicas().active().filter(|(slot, _)| !self.pods.is_apart(slot.task));
-        scheduled.filter_map(|(slot, replica)| Some((slot, replica.placement.clone()?))).collect()
+    pub fn placements(&self) -> Vec<(ReplicaId, Placement)> {
+        let scheduled = self
+            .pods
+            .replicas()
+            .active()
+            .filter(|(replica_id, _)| !self.pods.is_apart(replica_id.task));
+        scheduled
+            .filter_map(|(replica_id, replica)| Some((replica_id, replica.placement.clone()?)))
+            .collect()
     }
 
     pub fn has_pods(&self) -> bool {
@@ -288,7 +305,7 @@ impl Job {
 
     /// Whether the job is waiting to hear the end of the pod with this serial.
     pub fn has_pod(&self, serial: u32) -> bool {
-        self.pods.replicas().slot_of(serial).is_some()
+        self.pods.replicas().replica_id_of(serial).is_some()
     }
 
     /// Whether the job may yet give a pod this serial.
@@ -298,9 +315,10 @@ impl Job {
 
     /// The orders of the pods that are alive, each with whether it has been seen to run.
     pub fn pod_orders(&self) -> impl Iterator<Item = (PodOrder, bool)> {
-        self.pods.replicas().pods().filter_map(|(slot, pod)| {
-            let placement = self.pods.replicas()[slot].placement.clone()?;
-            let order = PodOrder { serial: pod.serial, slot, placement, attempt: pod.attempt };
+        self.pods.replicas().pods().filter_map(|(replica_id, pod)| {
+            let placement = self.pods.replicas()[replica_id].placement.clone()?;
+            let order =
+                PodOrder { serial: pod.serial, replica_id, placement, attempt: pod.attempt };
             Some((order, pod.phase == PodPhase::Running))
         })
     }
@@ -321,8 +339,8 @@ impl Job {
 
     /// The node of the pod that this launcher is in, if the job still has that pod.
     pub fn node_of_launcher(&self, launcher: &str) -> Option<&str> {
-        let slot = slot_of_launcher(&self.pods, launcher)?;
-        Some(&self.pods.replicas()[slot].placement.as_ref()?.node)
+        let replica_id = replica_id_of_launcher(&self.pods, launcher)?;
+        Some(&self.pods.replicas()[replica_id].placement.as_ref()?.node)
     }
 
     pub fn managed(&self) -> Option<&Managed> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Job;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, launcher_id};
 use crate::model::record::{Incident, Phase, PodSummary, RankPlace, Summary};
 use crate::pods::{LivePod, Replica};
@@ -47,7 +47,7 @@ impl Job {
                 .pods
                 .replicas()
                 .active()
-                .filter_map(|(slot, _)| self.describe(slot))
+                .filter_map(|(replica_id, _)| self.describe(replica_id))
                 .collect(),
             service: self.service_summary(),
             ..of_work
@@ -76,17 +76,18 @@ impl Job {
 
     /// Each pod counts as one rank.
     fn pod_places(&self) -> Vec<RankPlace> {
-        let place = |(slot, pod): (Slot, &LivePod)| RankPlace {
-            rank: self.manifest().ordinal(slot),
-            node: self.pods.node_of(slot),
+        let place = |(replica_id, pod): (ReplicaId, &LivePod)| RankPlace {
+            rank: self.manifest().ordinal(replica_id),
+            node: self.pods.node_of(replica_id),
             pid: pod.pid,
         };
         self.pods.replicas().pods().map(place).collect()
     }
 
-    fn describe(&self, slot: Slot) -> Option<PodSummary> {
-        let pod = self.pods.describe(slot)?;
-        let ready = self.serving().map_or(pod.ready, |serving| serving.is_up(&self.pods, slot));
+    fn describe(&self, replica_id: ReplicaId) -> Option<PodSummary> {
+        let pod = self.pods.describe(replica_id)?;
+        let ready =
+            self.serving().map_or(pod.ready, |serving| serving.is_up(&self.pods, replica_id));
         Some(PodSummary { ready, ..pod })
     }
 
@@ -111,21 +112,24 @@ impl Job {
             let remedy = "it starts again within seconds; `remuster report` shows the faults";
             return holdup("back-off", "it has had several faults in a row".into(), remedy.into());
         }
-        if let Some((slot, why)) =
-            self.pods.replicas().pods().find_map(|(slot, pod)| Some((slot, pod.waiting.as_ref()?)))
+        if let Some((replica_id, why)) = self
+            .pods
+            .replicas()
+            .pods()
+            .find_map(|(replica_id, pod)| Some((replica_id, pod.waiting.as_ref()?)))
         {
-            let cause = format!("{} has not started: {why}", manifest.pod_name(slot));
+            let cause = format!("{} has not started: {why}", manifest.pod_name(replica_id));
             let remedy = "mend that; at the start timeout the pod is replaced";
             return holdup("starting", cause, remedy.into());
         }
         let joined = self.gang().filter(|gang| !gang.is_up()).map(|gang| gang.launchers());
-        if let Some((slot, _)) = self.pods.replicas().pods().find(|(_, pod)| {
+        if let Some((replica_id, _)) = self.pods.replicas().pods().find(|(_, pod)| {
             let absent = |joined: &BTreeSet<String>| !joined.contains(&launcher_id(pod.serial));
             pod.phase == PodPhase::Running
                 && pod.pid.is_none()
                 && joined.as_ref().is_some_and(absent)
         }) {
-            let cause = format!("the agent in {} has not joined", manifest.pod_name(slot));
+            let cause = format!("the agent in {} has not joined", manifest.pod_name(replica_id));
             let remedy = "if that lasts, see the pod's log, and that it can reach the server";
             return holdup("joining", cause, remedy.into());
         }

@@ -1,6 +1,6 @@
 //! Hands each input of a submitted job to its kind of work.
 
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{Eviction, PodStatus};
 use crate::model::record::Phase;
 use crate::model::submission::Submission;
@@ -73,26 +73,26 @@ impl Work {
         }
     }
 
-    /// The slot's pod, which was `before`, has a new status.
+    /// The replica's pod, which was `before`, has a new status.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
-        let has_changed = pods.observe(cx, slot, before, status);
+        let has_changed = pods.observe(cx, replica_id, before, status);
         if let Some(plain) = self.plain() {
-            plain.note_progress(cx, slot, before, status);
+            plain.note_progress(cx, replica_id, before, status);
         }
         match self {
             // A service also goes by the pod's address.
-            Work::Service(serving) => serving.handle_pod(cx, pods, slot, before, status),
+            Work::Service(serving) => serving.handle_pod(cx, pods, replica_id, before, status),
             _ if !has_changed => {}
-            Work::Plain(plain) => plain.handle_pod(cx, pods, slot, before, status),
-            Work::Gang(gang) => gang.handle_pod(cx, pods, slot, before, status),
-            Work::Managed(managed) => managed.handle_pod(cx, pods, slot, before, status),
+            Work::Plain(plain) => plain.handle_pod(cx, pods, replica_id, before, status),
+            Work::Gang(gang) => gang.handle_pod(cx, pods, replica_id, before, status),
+            Work::Managed(managed) => managed.handle_pod(cx, pods, replica_id, before, status),
         }
     }
 
@@ -100,14 +100,14 @@ impl Work {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
         match self {
-            Work::Plain(plain) => plain.handle_evicted(cx, pods, slots, cause),
-            Work::Gang(gang) => gang.handle_evicted(cx, pods, slots, cause),
-            Work::Service(serving) => serving.handle_evicted(cx, pods, slots, cause),
-            Work::Managed(managed) => managed.handle_evicted(cx, pods, slots, cause),
+            Work::Plain(plain) => plain.handle_evicted(cx, pods, replica_ids, cause),
+            Work::Gang(gang) => gang.handle_evicted(cx, pods, replica_ids, cause),
+            Work::Service(serving) => serving.handle_evicted(cx, pods, replica_ids, cause),
+            Work::Managed(managed) => managed.handle_evicted(cx, pods, replica_ids, cause),
         }
     }
 
@@ -129,21 +129,21 @@ impl Work {
         }
     }
 
-    /// The job has been scaled, and has lost the slots `removed`. That may complete the task `shrunk`.
+    /// The job has been scaled, and has lost the replicas `removed`. That may complete the task `shrunk`.
     pub fn handle_scaled(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        removed: &[Slot],
+        removed: &[ReplicaId],
         shrunk: Option<u32>,
     ) {
-        let first = shrunk.map(|task| Slot { task, index: 0 });
+        let first = shrunk.map(|task| ReplicaId { task, index: 0 });
         if let Work::Gang(gang) = self {
             gang.handle_scaled(cx, pods);
-            first.into_iter().for_each(|slot| gang.check_task(cx, pods, slot));
+            first.into_iter().for_each(|replica_id| gang.check_task(cx, pods, replica_id));
         } else if let Some(plain) = self.plain() {
             plain.handle_removed(cx, removed);
-            first.into_iter().for_each(|slot| plain.check_task(cx, pods, slot));
+            first.into_iter().for_each(|replica_id| plain.check_task(cx, pods, replica_id));
         }
     }
 
@@ -196,25 +196,25 @@ impl Work {
             }
         }
         let demands = self.demands(pods);
-        let mut slots = pods.vacant_slots(cx, &demands);
+        let mut replica_ids = pods.vacant_replica_ids(cx, &demands);
         let may_go_ahead = match self {
             // An agent starts no ranks by itself, so it can park while its gang waits for capacity.
             Work::Gang(_) => pods.has_sound_pods(),
             Work::Service(serving) => {
-                slots.retain(|&slot| !serving.backs_off(slot));
+                replica_ids.retain(|&replica_id| !serving.backs_off(replica_id));
                 serving.has_served()
             }
             Work::Plain(_) | Work::Managed(_) => false,
         };
-        if slots.is_empty() || !(may_go_ahead || pods.is_whole(&demands)) {
+        if replica_ids.is_empty() || !(may_go_ahead || pods.is_whole(&demands)) {
             return;
         }
         let may_start: Vec<bool> = (0..demands.len()).map(|task| pods.may_start(task)).collect();
-        slots.retain(|slot| may_start[slot.task as usize]);
-        if counts_attempts && !slots.is_empty() && !cx.journal.has_running_attempt() {
+        replica_ids.retain(|replica_id| may_start[replica_id.task as usize]);
+        if counts_attempts && !replica_ids.is_empty() && !cx.journal.has_running_attempt() {
             cx.journal.begin_attempt(cx.now, pods.manifest().replicas());
         }
-        for event in pods.create(cx, &slots) {
+        for event in pods.create(cx, &replica_ids) {
             self.handle_event(cx, pods, event);
         }
     }

@@ -132,7 +132,7 @@ fn preemptions(report: &Report) -> Option<Advice> {
     let all = || report.incidents.iter().filter(|incident| incident.kind == Kind::Preempted);
     let count = Some(all().count()).filter(|&count| count > 1 && report.job.queue.is_some())?;
     let ms = downtime(all()) + report.goodput?.paused_ms;
-    let finding = format!("It gave up room {count} times, and waited {} for more.", span(ms));
+    let finding = format!("It gave up capacity {count} times, and waited {} for more.", span(ms));
     let change = "Unless that was meant, raise its priority or its queue's guarantee.";
     advice("priority", finding, change, Some(ms))
 }

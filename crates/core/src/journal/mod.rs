@@ -184,6 +184,7 @@ impl Journal {
             class = %incident.class,
             rank = incident.rank,
             node = incident.node,
+            evidence = ?incident.evidence,
             "opened an incident"
         );
         self.insert(incident);

@@ -85,7 +85,7 @@ pub struct Slots {
     /// How many tickets it would like to hold. With short tasks that is more than it has slots.
     pub wanted: u32,
     /// How many it holds besides, whose tasks have ended and will soon have stubs.
-    pub unsealed: u32,
+    pub unconfirmed: u32,
     pub stubs: Vec<Stub>,
 }
 

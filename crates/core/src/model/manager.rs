@@ -69,7 +69,7 @@ pub enum Report {
     Offer(Vec<Strategy>),
     /// The way is `None` if it has not been named.
     Status {
-        way: Option<Way>,
+        strategy: Option<ManagerStrategy>,
         outcome: Outcome,
     },
 }
@@ -101,7 +101,7 @@ pub enum Refusal {
 
 /// A strategy, as a manager carries it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum ManagerStrategy {
     Retry,
     /// It is reported as `Recover`.
     InPlace,
@@ -113,29 +113,29 @@ pub enum Way {
     Exit,
 }
 
-impl Way {
+impl ManagerStrategy {
     pub fn strategy(self) -> Strategy {
         match self {
-            Way::Retry => Strategy::Retry,
-            Way::InPlace => Strategy::RecoverInPlace,
-            Way::Recover => Strategy::Recover,
-            Way::Shrink | Way::Grow => Strategy::ElasticTraining,
-            Way::Migrate => Strategy::HotSwitch,
-            Way::Dump => Strategy::Dump,
-            Way::Exit => Strategy::Exit,
+            ManagerStrategy::Retry => Strategy::Retry,
+            ManagerStrategy::InPlace => Strategy::RecoverInPlace,
+            ManagerStrategy::Recover => Strategy::Recover,
+            ManagerStrategy::Shrink | ManagerStrategy::Grow => Strategy::ElasticTraining,
+            ManagerStrategy::Migrate => Strategy::HotSwitch,
+            ManagerStrategy::Dump => Strategy::Dump,
+            ManagerStrategy::Exit => Strategy::Exit,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Word {
+pub enum ManagerSignal {
     Stop,
     /// The processes of these pods are to exit, ahead of the round.
     PreExit,
     /// These are all the faulty ranks.
     Faults,
     /// With whether the pods that it names are to exit.
-    Use(Way, bool),
+    Use(ManagerStrategy, bool),
     Save,
     Isolate,
     /// With whether the pods that it names are to exit, and have not been told so.
@@ -148,10 +148,10 @@ pub enum Word {
     Close,
 }
 
-impl Word {
+impl ManagerSignal {
     /// Whether a report follows, which shows that it has been read.
     pub fn is_answered(self) -> bool {
-        use Word::*;
+        use ManagerSignal::*;
         matches!(self, Stop | Faults | Use(..) | Save | BackupRuns)
     }
 }
@@ -167,7 +167,7 @@ pub struct Tag {
 pub struct Order {
     pub number: u64,
     pub tag: Tag,
-    pub word: Word,
+    pub signal: ManagerSignal,
     pub ranks: Vec<(u32, FaultType)>,
     pub pods: Vec<u32>,
 }
@@ -240,7 +240,7 @@ impl Roster {
 
 /// What a cluster's objects are to show.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Marks {
+pub struct JobLabels {
     pub paused: bool,
     /// How the last strategy has ended.
     pub result: Option<(Strategy, bool)>,
@@ -284,7 +284,7 @@ stored! {
 }
 
 stored! {
-    enum Way {
+    enum ManagerStrategy {
         "Retry" => Retry,
         "InPlace" => InPlace,
         "Recover" => Recover,
@@ -297,11 +297,11 @@ stored! {
 }
 
 stored! {
-    enum Word {
+    enum ManagerSignal {
         "Stop" => Stop,
         "PreExit" => PreExit,
         "Faults" => Faults,
-        "Use" => Use(Way, bool),
+        "Use" => Use(ManagerStrategy, bool),
         "Save" => Save,
         "Isolate" => Isolate,
         "Exit" => Exit(bool),
@@ -324,7 +324,7 @@ stored! {
     struct Order {
         "number" => number: u64,
         "tag" => tag: Tag,
-        "word" => word: Word,
+        "word" => signal: ManagerSignal,
         "ranks" => ranks: Vec<(u32, FaultType)>,
         "pods" => pods: Vec<u32>,
     }

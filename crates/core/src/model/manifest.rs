@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::resources::Resources;
 use crate::model::spec::Policy;
 
@@ -43,8 +43,8 @@ pub struct Manifest {
     pub service: Option<crate::model::service::Service>,
     /// Present if its ranks have a manager of their own. Its pods are then plain ones.
     pub managed: Option<crate::model::manager::Terms>,
-    /// After a hot switch, the slots that act as another replica of their task, or as none.
-    pub stand_ins: Vec<(Slot, Option<u32>)>,
+    /// After a hot switch, the replicas that act as another replica of their task, or as none.
+    pub stand_ins: Vec<(ReplicaId, Option<u32>)>,
 }
 
 pub const NAME_SUFFIX_CHARS: usize = 5;
@@ -62,7 +62,7 @@ pub struct Task {
     pub policies: Vec<Rule>,
     pub depends_on: Option<DependsOn>,
     pub partitions: Option<Partitions>,
-    /// Tasks of a higher one get room first, when the job has room for only some of its pods.
+    /// Tasks of a higher one get capacity first, when the job has capacity for only some of its pods.
     pub priority: i32,
     pub pod: Pod,
 }
@@ -261,9 +261,9 @@ pub struct Scheduling {
     pub preemptable: bool,
     pub running_estimate: Option<Duration>,
     pub topology: Option<Topology>,
-    /// How long the gang may keep room reserved without being placed.
+    /// How long the gang may keep capacity reserved without being placed.
     pub reservation_timeout: Duration,
-    /// At that timeout the job fails. Otherwise it gives up the room and waits on.
+    /// At that timeout the job fails. Otherwise it gives up the capacity and waits on.
     pub hard: bool,
     /// How long a pod on a cluster may take to start, if not the default.
     pub start_timeout: Option<Duration>,
@@ -336,8 +336,8 @@ impl Manifest {
         }
     }
 
-    pub fn pod_name(&self, slot: Slot) -> String {
-        format!("{}-{}-{}", self.name, self.tasks[slot.task as usize].name, slot.index)
+    pub fn pod_name(&self, replica_id: ReplicaId) -> String {
+        format!("{}-{}-{}", self.name, self.tasks[replica_id.task as usize].name, replica_id.index)
     }
 
     /// The task's place in the order of a gang's ranks, which begins with PyTorch's master.
@@ -350,35 +350,36 @@ impl Manifest {
         }
     }
 
-    /// The replica that a pod in `slot` is told that it is.
-    pub fn identity(&self, slot: Slot) -> Slot {
+    /// The replica that a pod in `replica_id` is told that it is.
+    pub fn identity(&self, replica_id: ReplicaId) -> ReplicaId {
         let other =
-            self.stand_ins.iter().find(|(own, _)| *own == slot).and_then(|&(_, index)| index);
-        Slot { index: other.unwrap_or(slot.index), ..slot }
+            self.stand_ins.iter().find(|(own, _)| *own == replica_id).and_then(|&(_, index)| index);
+        ReplicaId { index: other.unwrap_or(replica_id.index), ..replica_id }
     }
 
-    /// Whether it is to have no pod, since another slot acts for it.
-    pub fn is_vacant(&self, slot: Slot) -> bool {
-        self.stand_ins.contains(&(slot, None))
+    /// Whether it is to have no pod, since another replica acts for it.
+    pub fn is_vacant(&self, replica_id: ReplicaId) -> bool {
+        self.stand_ins.contains(&(replica_id, None))
     }
 
     /// `None` leaves it vacant.
-    pub fn assign(&mut self, slot: Slot, index: Option<u32>) {
-        self.stand_ins.retain(|(own, _)| *own != slot);
-        self.stand_ins.push((slot, index));
+    pub fn assign(&mut self, replica_id: ReplicaId, index: Option<u32>) {
+        self.stand_ins.retain(|(own, _)| *own != replica_id);
+        self.stand_ins.push((replica_id, index));
     }
 
     /// Its place among the pods, which begin with PyTorch's master.
-    pub fn pod_rank(&self, slot: Slot) -> u32 {
-        let before =
-            (0..).zip(&self.tasks).filter(|&(task, _)| self.role(task) < self.role(slot.task));
-        before.map(|(_, task)| task.replicas).sum::<u32>() + self.identity(slot).index
+    pub fn pod_rank(&self, replica_id: ReplicaId) -> u32 {
+        let before = (0..)
+            .zip(&self.tasks)
+            .filter(|&(task, _)| self.role(task) < self.role(replica_id.task));
+        before.map(|(_, task)| task.replicas).sum::<u32>() + self.identity(replica_id).index
     }
 
-    /// The slot's number when those of all tasks are counted from 0.
-    pub fn ordinal(&self, slot: Slot) -> u32 {
-        self.tasks[..slot.task as usize].iter().map(|task| task.replicas).sum::<u32>()
-            + self.identity(slot).index
+    /// The replica's number when those of all tasks are counted from 0.
+    pub fn ordinal(&self, replica_id: ReplicaId) -> u32 {
+        self.tasks[..replica_id.task as usize].iter().map(|task| task.replicas).sum::<u32>()
+            + self.identity(replica_id).index
     }
 }
 
@@ -411,7 +412,7 @@ stored! {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         "managed" => managed: Option<crate::model::manager::Terms>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        "stand_ins" => stand_ins: Vec<(Slot, Option<u32>)>,
+        "stand_ins" => stand_ins: Vec<(ReplicaId, Option<u32>)>,
     }
 }
 

@@ -2,7 +2,7 @@
 
 /// One replica of one task, whichever pod fills it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Slot {
+pub struct ReplicaId {
     /// The task's position in its job.
     pub task: u32,
     pub index: u32,
@@ -16,7 +16,7 @@ pub struct Placement {
 }
 
 stored! {
-    struct Slot {
+    struct ReplicaId {
         "task" => task: u32,
         "index" => index: u32,
     }

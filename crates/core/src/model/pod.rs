@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Time;
 use crate::model::node::End;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 
 /// One run of one replica. A job never uses a serial twice.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct PodId {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodOrder {
     pub serial: u32,
-    pub slot: Slot,
+    pub replica_id: ReplicaId,
     pub placement: Placement,
     pub attempt: u32,
 }

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::batch::TaskCounts;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::PodPhase;
 use crate::model::service::ServiceSummary;
 use crate::model::time::millis;
@@ -331,8 +331,8 @@ pub struct PodSummary {
 }
 
 impl PodSummary {
-    pub fn slot(&self) -> Slot {
-        Slot { task: self.task_position, index: self.index }
+    pub fn replica_id(&self) -> ReplicaId {
+        ReplicaId { task: self.task_position, index: self.index }
     }
 }
 

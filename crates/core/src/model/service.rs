@@ -180,7 +180,7 @@ pub struct Routes {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StageRoutes {
     pub replicas: u32,
-    /// The replicas that have room, and so are ready or about to be.
+    /// The replicas that have capacity, and so are ready or about to be.
     pub placed: u32,
     /// With fewer ready, the service does not answer.
     pub least: u32,

@@ -72,8 +72,8 @@ impl Training {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Direction {
     /// Promise a boundary and, given `at`, pause at the first from there. Records also go to
-    /// `haven`, since their usual keeper may be about to leave.
-    Pause { at: Option<u64>, haven: Option<Endpoint> },
+    /// `fallback_keeper`, since their usual keeper may be about to leave.
+    Pause { at: Option<u64>, fallback_keeper: Option<Endpoint> },
     /// Forget a pause, and let ranks that have read no checkpoint write one.
     Proceed,
     /// End the `doomed` ranks and park the rest. `hung` and `check` are as in a stop.

@@ -6,7 +6,7 @@ use super::{Demand, PodEvent, Pods};
 use crate::budget::Payer;
 use crate::diagnosis::Finding;
 use crate::model::manifest::Event;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::record::{Class, Kind};
 use crate::{Effect, Time, WorkContext};
 
@@ -16,8 +16,8 @@ const EXTRA_ASKS_MAX: usize = 4096;
 const SPLIT_AFTER: Duration = Duration::from_secs(1);
 
 impl Pods {
-    /// The slots for which the job is waiting.
-    pub fn asked(&self) -> &[Slot] {
+    /// The replicas for which the job is waiting.
+    pub fn asked(&self) -> &[ReplicaId] {
         &self.asked
     }
 
@@ -27,30 +27,30 @@ impl Pods {
         service.is_some_and(|service| service.router_is_apart && service.is_router(task))
     }
 
-    /// Whether every slot of the gang has an allocation or a result.
+    /// Whether every replica of the gang has an allocation or a result.
     pub fn is_whole(&self, demands: &[Demand]) -> bool {
         (0..).zip(demands).all(|(task, demand)| {
-            let slots = self.replicas.unfinished(task, 0..demand.essential);
-            let mut replicas = slots
-                .filter(|&slot| !self.manifest().is_vacant(slot))
-                .map(|slot| &self.replicas[slot]);
+            let replica_ids = self.replicas.unfinished(task, 0..demand.essential);
+            let mut replicas = replica_ids
+                .filter(|&replica_id| !self.manifest().is_vacant(replica_id))
+                .map(|replica_id| &self.replicas[replica_id]);
             replicas.all(|r| r.outcome.is_some() || (r.placement.is_some() && !r.vacate))
         })
     }
 
-    pub fn allocate(&mut self, cx: &mut WorkContext<'_>, slots: Vec<(Slot, Placement)>) {
+    pub fn allocate(&mut self, cx: &mut WorkContext<'_>, replica_ids: Vec<(ReplicaId, Placement)>) {
         self.lifecycle.note_allocated(cx.now);
-        for (slot, placement) in slots {
-            self.replicas.entry(slot).placement = Some(placement);
+        for (replica_id, placement) in replica_ids {
+            self.replicas.entry(replica_id).placement = Some(placement);
         }
-        self.asked.retain(|&slot| self.replicas[slot].placement.is_none());
+        self.asked.retain(|&replica_id| self.replicas[replica_id].placement.is_none());
         cx.save();
     }
 
-    /// Gives a slot that [is apart](Pods::is_apart) its place, which is on no node.
-    pub fn place_apart(&mut self, slot: Slot) {
+    /// Gives a replica that [is apart](Pods::is_apart) its place, which is on no node.
+    pub fn place_apart(&mut self, replica_id: ReplicaId) {
         let nowhere = || Placement { node: String::new(), devices: Vec::new() };
-        self.replicas.entry(slot).placement.get_or_insert_with(nowhere);
+        self.replicas.entry(replica_id).placement.get_or_insert_with(nowhere);
     }
 
     /// The scheduler has given up on the job, and has dropped its asks.
@@ -62,17 +62,17 @@ impl Pods {
     pub fn release(&mut self, cx: &mut WorkContext<'_>, demands: &[Demand]) {
         // Two jobs that each sat on part of a gang could wait for each other for ever.
         let all = self.is_ending() || !(self.has_pods() || self.is_whole(demands));
-        let mut released = self.replicas.slots(|slot, replica| {
-            let is_done = replica.outcome.is_some() && !self.timers.has(slot);
+        let mut released = self.replicas.replica_ids(|replica_id, replica| {
+            let is_done = replica.outcome.is_some() && !self.timers.has(replica_id);
             replica.placement.is_some()
                 && replica.pod.is_none()
                 && (all || is_done || replica.vacate)
         });
-        for &slot in &released {
-            let replica = self.replicas.entry(slot);
+        for &replica_id in &released {
+            let replica = self.replicas.entry(replica_id);
             (replica.placement, replica.vacate) = (None, false);
         }
-        released.retain(|slot| !self.is_apart(slot.task));
+        released.retain(|replica_id| !self.is_apart(replica_id.task));
         if !released.is_empty() {
             cx.save();
             cx.emit(Effect::Released(released));
@@ -83,21 +83,21 @@ impl Pods {
     pub fn ask(&mut self, cx: &mut WorkContext<'_>, demands: &[Demand]) {
         let (mut essential, mut extra) = (Vec::new(), Vec::new());
         // The part of a gang that has already been freed must not be placed without the rest.
-        let is_in_flux = self.replicas.active().any(|(slot, replica)| {
-            replica.vacate && slot.index < demands[slot.task as usize].essential
+        let is_in_flux = self.replicas.active().any(|(replica_id, replica)| {
+            replica.vacate && replica_id.index < demands[replica_id.task as usize].essential
         });
         for (task, demand) in (0..).zip(demands).filter(|_| !self.is_ending() && !is_in_flux) {
             let wanted = |indexes| {
-                self.replicas.unfinished(task, indexes).filter(|&slot| {
-                    self.replicas[slot].wants_allocation()
+                self.replicas.unfinished(task, indexes).filter(|&replica_id| {
+                    self.replicas[replica_id].wants_allocation()
                         && !self.is_apart(task)
-                        && !self.manifest().is_vacant(slot)
+                        && !self.manifest().is_vacant(replica_id)
                 })
             };
             let partitions = &self.manifest().tasks[task as usize].partitions;
             let unit = partitions.as_ref().map_or(1, |partitions| partitions.size.max(1));
             essential.extend(wanted(0..demand.essential));
-            let others = wanted(demand.essential..demand.slots);
+            let others = wanted(demand.essential..demand.pods_max);
             extra.extend(others.take(EXTRA_ASKS_MAX.next_multiple_of(unit as usize)));
         }
         // A service's pods do not wait for each other.

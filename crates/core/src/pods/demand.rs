@@ -5,14 +5,14 @@ use std::time::Duration;
 use crate::model::manifest::Manifest;
 use crate::model::spec::Nodes;
 
-/// How many slots one task has.
+/// How many replicas one task has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Demand {
     /// The first of them, which belong to the gang.
     pub essential: u32,
     pub replicas: u32,
     /// With the spares.
-    pub slots: u32,
+    pub pods_max: u32,
 }
 
 /// The gang is the job's `minAvailable` pods: first each task's own minimum, then whichever rank
@@ -21,12 +21,12 @@ pub(crate) fn demands(manifest: &Manifest) -> Vec<Demand> {
     let tasks = &manifest.tasks;
     let spares = manifest.recovery.as_ref().map_or(0, |recovery| recovery.spares);
     let mut demands: Vec<Demand> = (tasks.iter())
-        .map(|task| Demand { essential: 0, replicas: task.replicas, slots: task.replicas })
+        .map(|task| Demand { essential: 0, replicas: task.replicas, pods_max: task.replicas })
         .collect();
-    demands.last_mut().into_iter().for_each(|last| last.slots += spares);
+    demands.last_mut().into_iter().for_each(|last| last.pods_max += spares);
 
-    for (slot, _) in &manifest.stand_ins {
-        demands[slot.task as usize].slots = tasks[slot.task as usize].replicas + 1;
+    for (replica_id, _) in &manifest.stand_ins {
+        demands[replica_id.task as usize].pods_max = tasks[replica_id.task as usize].replicas + 1;
     }
 
     let mut left = manifest.min_available();

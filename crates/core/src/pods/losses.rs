@@ -6,7 +6,7 @@ use super::{LivePod, PodEvent, Pods};
 use crate::budget::Payer;
 use crate::diagnosis::Finding;
 use crate::model::manifest::Event;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Departure, Eviction};
 use crate::model::record::{Class, Kind};
 use crate::{Time, WorkContext};
@@ -53,8 +53,8 @@ impl Losses {
 }
 
 impl PodEvent {
-    /// The slot's pod has gone, and the cluster says why.
-    pub fn departure(slot: Slot, departure: &Departure, ago: Duration) -> PodEvent {
+    /// The replica's pod has gone, and the cluster says why.
+    pub fn departure(replica_id: ReplicaId, departure: &Departure, ago: Duration) -> PodEvent {
         let (kind, class, payer) = match departure.cause {
             Cause::Evicted => (Kind::Preempted, Class::Planned, Payer::Nobody),
             Cause::Lost => (Kind::Node, Class::Node, Payer::Nodes),
@@ -62,11 +62,11 @@ impl PodEvent {
             Cause::Stuck => (Kind::Hang, Class::User, Payer::Job),
         };
         let finding = Finding::new(kind, class, departure.evidence.clone(), ago);
-        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, slot, finding) }
+        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, replica_id, finding) }
     }
 
-    /// The scheduler has taken back the slot's allocation on `node`.
-    pub fn revocation(slot: Slot, node: &str, cause: &Eviction) -> PodEvent {
+    /// The scheduler has taken back the replica's allocation on `node`.
+    pub fn revocation(replica_id: ReplicaId, node: &str, cause: &Eviction) -> PodEvent {
         let (kind, class, evidence, payer) = match cause {
             Eviction::Preempted { by } => {
                 (Kind::Preempted, Class::Planned, format!("preempted for {by}"), Payer::Nobody)
@@ -74,32 +74,38 @@ impl PodEvent {
             Eviction::NodeGone => (Kind::Node, Class::Node, format!("lost {node}"), Payer::Nodes),
         };
         let finding = Finding::new(kind, class, evidence, Duration::ZERO);
-        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, slot, finding) }
+        PodEvent { payer, ..PodEvent::new(Event::PodEvicted, replica_id, finding) }
     }
 }
 
 impl Pods {
-    /// Vacates slots whose allocations the scheduler takes back. Returns one event for all the pods
+    /// Vacates replicas whose allocations the scheduler takes back. Returns one event for all the pods
     /// that this stops, if it stops any.
     pub fn revoke(
         &mut self,
         cx: &mut WorkContext<'_>,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) -> Option<PodEvent> {
-        let stopped: Vec<Slot> =
-            slots.iter().copied().filter(|&slot| self.vacate(cx, slot)).collect();
+        let stopped: Vec<ReplicaId> =
+            replica_ids.iter().copied().filter(|&replica_id| self.vacate(cx, replica_id)).collect();
         let (&first, others) = stopped.split_first()?;
         let mut event = PodEvent::revocation(first, &self.node_of(first), cause);
-        event.finding.victims = others.iter().map(|&slot| self.manifest().ordinal(slot)).collect();
+        event.finding.victims =
+            others.iter().map(|&replica_id| self.manifest().ordinal(replica_id)).collect();
         Some(event)
     }
 
     /// If `pod` of the gang has been refused, the pods that were created with it, which are rolled back.
-    pub fn rolled_back_with(&self, slot: Slot, pod: &LivePod, cause: Cause) -> Vec<Slot> {
+    pub fn rolled_back_with(
+        &self,
+        replica_id: ReplicaId,
+        pod: &LivePod,
+        cause: Cause,
+    ) -> Vec<ReplicaId> {
         let is_essential =
-            slot.index < super::demands(self.manifest())[slot.task as usize].essential;
-        self.replicas().slots(|_, replica| {
+            replica_id.index < super::demands(self.manifest())[replica_id.task as usize].essential;
+        self.replicas().replica_ids(|_, replica| {
             let is_sibling = replica.sound_pod().is_some_and(|other| other.batch == pod.batch);
             is_sibling && is_essential && cause == Cause::Refused
         })

@@ -1,6 +1,6 @@
 //! The pods of a submitted job, whatever kind of work they do.
 //!
-//! A *slot* is one replica of one task. The scheduler gives it an allocation, and a backend then runs
+//! A *replica* is one replica of one task. The scheduler gives it an allocation, and a backend then runs
 //! a pod in it. [`Pods`] keeps track of that, and of the job's phase. What the end of a pod means is
 //! for the job's work to say.
 
@@ -24,7 +24,7 @@ pub(crate) use self::replicas::{LivePod, Outcome, Replica, Replicas};
 use crate::diagnosis::Finding;
 use crate::health::{Ledger, State, Subject};
 use crate::model::manifest::{Event, Manifest};
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::{PodOrder, PodStatus};
 use crate::model::record::{Class, Incident, Kind, Phase, PodSummary};
 use crate::model::submission::Submission;
@@ -41,7 +41,7 @@ pub(crate) struct Pods {
     /// Since when part of the gang has run while the rest had no allocation, and whether that has
     /// raised its event.
     split_since: Option<(Time, bool)>,
-    asked: Vec<Slot>,
+    asked: Vec<ReplicaId>,
 }
 
 /// What there is to read.
@@ -95,9 +95,13 @@ impl Pods {
         self.timers.next_at().is_some()
     }
 
-    /// The node of the slot's allocation, which is empty if it has none.
-    pub fn node_of(&self, slot: Slot) -> String {
-        self.replicas[slot].placement.as_ref().map(|place| place.node.clone()).unwrap_or_default()
+    /// The node of the replica's allocation, which is empty if it has none.
+    pub fn node_of(&self, replica_id: ReplicaId) -> String {
+        self.replicas[replica_id]
+            .placement
+            .as_ref()
+            .map(|place| place.node.clone())
+            .unwrap_or_default()
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
@@ -128,35 +132,41 @@ impl Pods {
         }
     }
 
-    /// The event of the slot's task having completed, if `needed` of its replicas have succeeded.
-    pub fn task_completion(&self, slot: Slot, needed: u32) -> Option<PodEvent> {
-        let succeeded = self.replicas.count_of(slot.task as usize, Replica::has_succeeded);
+    /// The event of the replica's task having completed, if `needed` of its replicas have succeeded.
+    pub fn task_completion(&self, replica_id: ReplicaId, needed: u32) -> Option<PodEvent> {
+        let succeeded = self.replicas.count_of(replica_id.task as usize, Replica::has_succeeded);
         let evidence =
-            format!("completed the task {}", self.manifest().tasks[slot.task as usize].name);
+            format!("completed the task {}", self.manifest().tasks[replica_id.task as usize].name);
         let finding = Finding::new(Kind::Exit, Class::Planned, evidence, Duration::ZERO);
-        (succeeded >= needed.max(1)).then(|| PodEvent::new(Event::TaskCompleted, slot, finding))
+        (succeeded >= needed.max(1))
+            .then(|| PodEvent::new(Event::TaskCompleted, replica_id, finding))
     }
 
-    /// The job's next incident, as a fault of the pod in this slot.
-    pub fn draft_incident(&self, cx: &WorkContext<'_>, slot: Slot, finding: Finding) -> Incident {
-        let node = Some(self.node_of(slot)).filter(|node| !node.is_empty());
+    /// The job's next incident, as a fault of the pod in this replica.
+    pub fn draft_incident(
+        &self,
+        cx: &WorkContext<'_>,
+        replica_id: ReplicaId,
+        finding: Finding,
+    ) -> Incident {
+        let node = Some(self.node_of(replica_id)).filter(|node| !node.is_empty());
         Incident {
-            rank: Some(self.manifest().ordinal(slot)),
-            pod: Some(self.manifest().pod_name(slot)),
+            rank: Some(self.manifest().ordinal(replica_id)),
+            pod: Some(self.manifest().pod_name(replica_id)),
             ..cx.journal.draft(cx.now, finding, node)
         }
     }
 
-    /// How users are shown a slot that has a pod or a result.
-    pub fn describe(&self, slot: Slot) -> Option<PodSummary> {
-        let Replica { pod, outcome, placement, .. } = &self.replicas[slot];
+    /// How users are shown a replica that has a pod or a result.
+    pub fn describe(&self, replica_id: ReplicaId) -> Option<PodSummary> {
+        let Replica { pod, outcome, placement, .. } = &self.replicas[replica_id];
         let (pod, outcome, place) = (pod.as_ref(), outcome.as_ref(), placement.as_ref());
         Some(PodSummary {
-            name: self.manifest().pod_name(slot),
-            task: self.manifest().tasks[slot.task as usize].name.clone(),
-            task_position: slot.task,
-            index: slot.index,
-            phase: self.replicas[slot].phase()?,
+            name: self.manifest().pod_name(replica_id),
+            task: self.manifest().tasks[replica_id.task as usize].name.clone(),
+            task_position: replica_id.task,
+            index: replica_id.index,
+            phase: self.replicas[replica_id].phase()?,
             node: outcome.map(|outcome| &outcome.node).or(place.map(|place| &place.node))?.clone(),
             devices: place.map(|place| place.devices.clone()).unwrap_or_default(),
             ready: pod.is_some_and(|pod| pod.ready),
@@ -172,10 +182,12 @@ impl Pods {
         debug_assert_eq!(is_active, !self.is_ending(), "{phase} does not fit");
         debug_assert!(is_active || (!self.has_timers() && self.asked.is_empty()));
         debug_assert!(!(phase.has_ended() && self.has_pods()));
-        debug_assert!(self.asked.iter().all(|&slot| self.replicas[slot].wants_allocation()));
         debug_assert!(
-            self.replicas.pods().all(|(slot, pod)| {
-                let has_allocation = self.replicas[slot].placement.is_some();
+            self.asked.iter().all(|&replica_id| self.replicas[replica_id].wants_allocation())
+        );
+        debug_assert!(
+            self.replicas.pods().all(|(replica_id, pod)| {
+                let has_allocation = self.replicas[replica_id].placement.is_some();
                 has_allocation && pod.serial <= self.last_serial && (is_active || pod.stopping)
             }),
             "a pod has no allocation, or outlives the job: {:?}",
@@ -186,57 +198,61 @@ impl Pods {
 
 /// The life of a pod.
 impl Pods {
-    /// The slots that have an allocation and need a pod. Gives up allocations that cannot be used.
-    pub fn vacant_slots(&mut self, cx: &WorkContext<'_>, demands: &[Demand]) -> Vec<Slot> {
+    /// The replicas that have an allocation and need a pod. Gives up allocations that cannot be used.
+    pub fn vacant_replica_ids(
+        &mut self,
+        cx: &WorkContext<'_>,
+        demands: &[Demand],
+    ) -> Vec<ReplicaId> {
         let is_idle = |replica: &Replica| {
             replica.placement.is_some() && replica.pod.is_none() && replica.outcome.is_none()
         };
-        let unusable = self.replicas.slots(|slot, replica| {
-            let is_surplus =
-                slot.index >= demands[slot.task as usize].slots || self.manifest().is_vacant(slot);
+        let unusable = self.replicas.replica_ids(|replica_id, replica| {
+            let is_surplus = replica_id.index >= demands[replica_id.task as usize].pods_max
+                || self.manifest().is_vacant(replica_id);
             let is_bad =
                 || replica.placement.iter().any(|place| is_out_of_use(cx.now, cx.ledger, place));
             is_idle(replica) && (is_surplus || is_bad())
         });
-        unusable.into_iter().for_each(|slot| self.replicas.entry(slot).vacate = true);
-        self.replicas.slots(|_, replica| is_idle(replica) && !replica.vacate)
+        unusable.into_iter().for_each(|replica_id| self.replicas.entry(replica_id).vacate = true);
+        self.replicas.replica_ids(|_, replica| is_idle(replica) && !replica.vacate)
     }
 
-    /// Creates a pod in each slot. Returns their `PodPending` events.
-    pub fn create(&mut self, cx: &mut WorkContext<'_>, slots: &[Slot]) -> Vec<PodEvent> {
+    /// Creates a pod in each replica. Returns their `PodPending` events.
+    pub fn create(&mut self, cx: &mut WorkContext<'_>, replica_ids: &[ReplicaId]) -> Vec<PodEvent> {
         let attempt = cx.journal.attempts().saturating_sub(1);
         let batch = self.last_serial + 1;
         let mut events = Vec::new();
-        for &slot in slots {
-            let replica = self.replicas.entry(slot);
+        for &replica_id in replica_ids {
+            let replica = self.replicas.entry(replica_id);
             let Some(placement) = replica.placement.clone() else { continue };
             self.last_serial += 1;
             let serial = self.last_serial;
             replica.pod = Some(LivePod { serial, attempt, batch, ..LivePod::default() });
-            tracing::debug!(serial, ?slot, node = placement.node, "creating a pod");
+            tracing::debug!(serial, ?replica_id, node = placement.node, "creating a pod");
             cx.save();
-            cx.emit(Effect::Create(PodOrder { serial, slot, placement, attempt }));
+            cx.emit(Effect::Create(PodOrder { serial, replica_id, placement, attempt }));
             let finding =
                 Finding::new(Kind::Hang, Class::User, "did not start".into(), Duration::ZERO);
-            events.push(PodEvent::new(Event::PodPending, slot, finding));
+            events.push(PodEvent::new(Event::PodPending, replica_id, finding));
         }
         events
     }
 
-    /// Takes in a status of the slot's pod. Returns whether the pod has changed.
+    /// Takes in a status of the replica's pod. Returns whether the pod has changed.
     pub fn observe(
         &mut self,
         cx: &mut WorkContext<'_>,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) -> bool {
-        let replica = self.replicas.entry(slot);
+        let replica = self.replicas.entry(replica_id);
         if let Some((placement, node)) = replica.placement.as_mut().zip(status.node.as_ref())
             && placement.node != *node
         {
             placement.node.clone_from(node);
-            cx.emit(Effect::Moved(slot, placement.clone()));
+            cx.emit(Effect::Moved(replica_id, placement.clone()));
             cx.save();
         }
         let pod = LivePod {
@@ -254,19 +270,19 @@ impl Pods {
         }
         replica.pod = (!status.phase.is_over()).then_some(pod);
         if status.phase != before.phase && !before.stopping {
-            self.timers.cancel_for(slot, status.phase);
+            self.timers.cancel_for(replica_id, status.phase);
         }
         cx.save();
         true
     }
 
-    /// Tells the slot's pod to stop, if it has one. Returns whether that is news to it.
-    pub fn stop(&mut self, cx: &mut WorkContext<'_>, slot: Slot) -> bool {
-        let pod = self.replicas.get_mut(slot).and_then(|replica| replica.pod.as_mut());
+    /// Tells the replica's pod to stop, if it has one. Returns whether that is news to it.
+    pub fn stop(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) -> bool {
+        let pod = self.replicas.get_mut(replica_id).and_then(|replica| replica.pod.as_mut());
         let Some(pod) = pod.filter(|pod| !pod.stopping) else { return false };
         pod.stopping = true;
         let serial = pod.serial;
-        tracing::debug!(serial, ?slot, "stopping a pod");
+        tracing::debug!(serial, ?replica_id, "stopping a pod");
         cx.save();
         // A service first takes the pod's routes away, and deletes it later.
         if self.manifest().service.is_none() {
@@ -275,47 +291,52 @@ impl Pods {
         true
     }
 
-    /// Stops the slot's pod, and then gives its allocation back.
-    pub fn vacate(&mut self, cx: &mut WorkContext<'_>, slot: Slot) -> bool {
-        if let Some(replica) = self.replicas.get_mut(slot) {
+    /// Stops the replica's pod, and then gives its allocation back.
+    pub fn vacate(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) -> bool {
+        if let Some(replica) = self.replicas.get_mut(replica_id) {
             replica.vacate = replica.placement.is_some();
         }
-        self.stop(cx, slot)
+        self.stop(cx, replica_id)
     }
 
-    /// Stops the slot's pod and forgets what the slot has done, so that it runs again.
-    pub fn rerun(&mut self, cx: &mut WorkContext<'_>, slot: Slot) -> bool {
-        self.set_outcome(cx, slot, None);
-        self.replicas.entry(slot).pod.iter_mut().for_each(|pod| pod.void = true);
-        self.stop(cx, slot)
+    /// Stops the replica's pod and forgets what the replica has done, so that it runs again.
+    pub fn rerun(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) -> bool {
+        self.set_outcome(cx, replica_id, None);
+        self.replicas.entry(replica_id).pod.iter_mut().for_each(|pod| pod.void = true);
+        self.stop(cx, replica_id)
     }
 
-    /// The agent of the slot's pod has been given up for lost. Returns the pod's serial.
-    pub fn fence(&mut self, slot: Slot) -> Option<u32> {
-        let pod = self.replicas.get_mut(slot)?.pod.as_mut()?;
+    /// The agent of the replica's pod has been given up for lost. Returns the pod's serial.
+    pub fn fence(&mut self, replica_id: ReplicaId) -> Option<u32> {
+        let pod = self.replicas.get_mut(replica_id)?.pod.as_mut()?;
         pod.fenced = true;
         Some(pod.serial)
     }
 
-    pub fn set_outcome(&mut self, cx: &mut WorkContext<'_>, slot: Slot, outcome: Option<Outcome>) {
-        if self.replicas.reset(slot) {
-            cx.emit(Effect::PodReset(slot));
+    pub fn set_outcome(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        replica_id: ReplicaId,
+        outcome: Option<Outcome>,
+    ) {
+        if self.replicas.reset(replica_id) {
+            cx.emit(Effect::PodReset(replica_id));
         }
-        self.replicas.entry(slot).outcome = outcome;
+        self.replicas.entry(replica_id).outcome = outcome;
         cx.save();
     }
 
-    /// Turns the slots that hold nothing but a result into records, so that they cost nothing more.
+    /// Turns the replicas that hold nothing but a result into records, so that they cost nothing more.
     pub fn archive_finished(&mut self, cx: &mut WorkContext<'_>) {
-        let finished = self.replicas.slots(|_, replica| {
+        let finished = self.replicas.replica_ids(|_, replica| {
             replica.outcome.is_some() && replica.pod.is_none() && replica.placement.is_none()
         });
-        for slot in finished {
-            self.describe(slot).into_iter().for_each(|pod| cx.emit(Effect::PodFinished(pod)));
-            if self.replicas[slot].has_succeeded() {
-                cx.budget.refill_pods(|other| other == slot);
+        for replica_id in finished {
+            self.describe(replica_id).into_iter().for_each(|pod| cx.emit(Effect::PodFinished(pod)));
+            if self.replicas[replica_id].has_succeeded() {
+                cx.budget.refill_pods(|other| other == replica_id);
             }
-            self.replicas.finish(slot);
+            self.replicas.finish(replica_id);
             cx.save();
         }
     }
@@ -373,8 +394,8 @@ impl Pods {
             cx.journal.suspend(cx.now);
         }
         self.timers.cancel(|_| true);
-        for slot in self.replicas.slots(|_, replica| replica.pod.is_some()) {
-            self.stop(cx, slot);
+        for replica_id in self.replicas.replica_ids(|_, replica| replica.pod.is_some()) {
+            self.stop(cx, replica_id);
         }
         cx.save();
         true

@@ -1,7 +1,7 @@
 //! The variables that a job's plugins give a pod.
 
 use crate::model::manifest::{Manifest, Task, Tensorflow};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 
 /// How the pods of a job reach each other.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,12 +18,13 @@ pub struct Plugins<'a> {
 }
 
 impl Plugins<'_> {
-    pub fn variables(&self, slot: Slot) -> Vec<(String, String)> {
-        let (plugins, task) = (&self.manifest.plugins, &self.manifest.tasks[slot.task as usize]);
+    pub fn variables(&self, replica_id: ReplicaId) -> Vec<(String, String)> {
+        let (plugins, task) =
+            (&self.manifest.plugins, &self.manifest.tasks[replica_id.task as usize]);
         let mut variables = Vec::new();
         let mut set = |name: &str, value: String| variables.push((name.to_owned(), value));
         for name in ["VC_TASK_INDEX", "VK_TASK_INDEX"].into_iter().filter(|_| plugins.env) {
-            set(name, slot.index.to_string());
+            set(name, replica_id.index.to_string());
         }
         if plugins.svc.as_ref().is_some_and(|svc| svc.inject_hosts_env) {
             for task in &self.manifest.tasks {
@@ -38,9 +39,9 @@ impl Plugins<'_> {
             set("MASTER_PORT", port.to_string());
             set("WORLD_SIZE", (masters + workers).to_string());
             if task.name == pytorch.master {
-                set("RANK", slot.index.to_string());
+                set("RANK", replica_id.index.to_string());
             } else if task.name == pytorch.worker {
-                set("RANK", (masters + slot.index).to_string());
+                set("RANK", (masters + replica_id.index).to_string());
             }
         }
         if let Some(mpi) = plugins.mpi.as_ref().filter(|mpi| mpi.master == task.name) {
@@ -49,7 +50,7 @@ impl Plugins<'_> {
         if let Some(tensorflow) =
             plugins.tensorflow.as_ref().filter(|_| self.manifest.replicas() > 1)
         {
-            set("TF_CONFIG", self.tf_config(tensorflow, task, slot.index));
+            set("TF_CONFIG", self.tf_config(tensorflow, task, replica_id.index));
         }
         variables
     }
@@ -68,8 +69,8 @@ impl Plugins<'_> {
     /// Where the `pytorch` plugin's first master listens.
     pub fn master(&self) -> Option<(String, u16)> {
         let pytorch = self.manifest.plugins.pytorch.as_ref()?;
-        let slot = self.slots(&pytorch.master).next()?;
-        Some((self.host(slot), self.port(pytorch.port, 0)))
+        let replica_id = self.replica_ids(&pytorch.master).next()?;
+        Some((self.host(replica_id), self.port(pytorch.port, 0)))
     }
 
     /// All the ports that the plugins tell pods to listen on.
@@ -81,25 +82,25 @@ impl Plugins<'_> {
     }
 
     pub fn hosts(&self, task: &str) -> Vec<String> {
-        self.slots(task).map(|slot| self.host(slot)).collect()
+        self.replica_ids(task).map(|replica_id| self.host(replica_id)).collect()
     }
 
-    fn slots(&self, name: &str) -> impl Iterator<Item = Slot> {
+    fn replica_ids(&self, name: &str) -> impl Iterator<Item = ReplicaId> {
         let named = (0..).zip(&self.manifest.tasks).filter(move |(_, task)| task.name == name);
-        named.flat_map(|(task, own)| (0..own.replicas).map(move |index| Slot { task, index }))
+        named.flat_map(|(task, own)| (0..own.replicas).map(move |index| ReplicaId { task, index }))
     }
 
     fn count(&self, task: &str) -> u32 {
-        self.slots(task).count() as u32
+        self.replica_ids(task).count() as u32
     }
 
-    pub fn host(&self, slot: Slot) -> String {
-        let pod = &self.manifest.tasks[slot.task as usize].pod;
+    pub fn host(&self, replica_id: ReplicaId) -> String {
+        let pod = &self.manifest.tasks[replica_id.task as usize].pod;
         match self.network {
             Network::Shared { .. } => "127.0.0.1".into(),
             Network::Cluster => format!(
                 "{}.{}",
-                pod.hostname.clone().unwrap_or_else(|| self.manifest.pod_name(slot)),
+                pod.hostname.clone().unwrap_or_else(|| self.manifest.pod_name(replica_id)),
                 pod.subdomain.as_ref().unwrap_or(&self.manifest.name)
             ),
         }
@@ -120,15 +121,18 @@ impl Plugins<'_> {
             ("chief", &plugin.chief),
             ("evaluator", &plugin.evaluator),
         ];
-        let address = |slot| {
+        let address = |replica_id| {
             format!(
                 "\"{}:{}\"",
-                self.host(slot),
-                self.port(plugin.port, self.manifest.ordinal(slot))
+                self.host(replica_id),
+                self.port(plugin.port, self.manifest.ordinal(replica_id))
             )
         };
         let cluster = roles.iter().filter(|(_, task)| self.count(task) > 0).map(|(role, task)| {
-            format!("\"{role}\":[{}]", self.slots(task).map(address).collect::<Vec<_>>().join(","))
+            format!(
+                "\"{role}\":[{}]",
+                self.replica_ids(task).map(address).collect::<Vec<_>>().join(",")
+            )
         });
         let role =
             roles.iter().find(|(_, task)| **task == own.name).map_or(&*own.name, |(role, _)| role);
@@ -154,7 +158,8 @@ mod tests {
         let mut tasks = vec![of("master", 2), of("gpu-worker", 2)];
         tasks[0].pod.subdomain = Some("own".into());
         let manifest = Manifest { name: "job".into(), tasks, plugins, ..Manifest::default() };
-        let variables = Plugins { manifest: &manifest, network }.variables(Slot { task, index });
+        let variables =
+            Plugins { manifest: &manifest, network }.variables(ReplicaId { task, index });
         variables.into_iter().map(|(name, value)| format!("{name}={value}")).collect()
     }
 

@@ -7,15 +7,15 @@ use crate::Time;
 use crate::budget::Payer;
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::model::manifest::{Action, Event, Manifest, Rule, Trigger};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, PodStatus};
 use crate::model::record::{Class, Kind, Phase};
 
-/// Something has happened to the pod in a slot, and a policy may match it.
+/// Something has happened to the pod in a replica, and a policy may match it.
 #[derive(Clone)]
 pub(crate) struct PodEvent {
     pub event: Event,
-    pub slot: Slot,
+    pub replica_id: ReplicaId,
     pub finding: Finding,
     /// The exit codes of the containers that have failed.
     pub exit_codes: Vec<i32>,
@@ -26,7 +26,7 @@ pub(crate) struct PodEvent {
 #[derive(Clone, Debug)]
 pub(crate) struct DueAction {
     pub at: Time,
-    pub slot: Slot,
+    pub replica_id: ReplicaId,
     pub event: Event,
     pub action: Action,
     pub payer: Payer,
@@ -42,26 +42,26 @@ pub(crate) struct Timers {
 }
 
 impl PodEvent {
-    pub fn new(event: Event, slot: Slot, finding: Finding) -> PodEvent {
-        PodEvent { event, slot, finding, exit_codes: Vec::new(), payer: Payer::Job }
+    pub fn new(event: Event, replica_id: ReplicaId, finding: Finding) -> PodEvent {
+        PodEvent { event, replica_id, finding, exit_codes: Vec::new(), payer: Payer::Job }
     }
 
-    pub fn failure(slot: Slot, status: &PodStatus, ago: Duration) -> PodEvent {
+    pub fn failure(replica_id: ReplicaId, status: &PodStatus, ago: Duration) -> PodEvent {
         PodEvent {
             exit_codes: status.failures.iter().map(|failure| failure.end.code()).collect(),
-            ..PodEvent::new(Event::PodFailed, slot, diagnose_pod(status, ago))
+            ..PodEvent::new(Event::PodFailed, replica_id, diagnose_pod(status, ago))
         }
     }
 
-    /// The slot's pod has gone, and not by remuster's doing.
-    pub fn eviction(slot: Slot, ago: Duration) -> PodEvent {
+    /// The replica's pod has gone, and not by remuster's doing.
+    pub fn eviction(replica_id: ReplicaId, ago: Duration) -> PodEvent {
         let finding = Finding::new(Kind::Node, Class::Transient, "was evicted".into(), ago);
-        PodEvent { payer: Payer::Nodes, ..PodEvent::new(Event::PodEvicted, slot, finding) }
+        PodEvent { payer: Payer::Nodes, ..PodEvent::new(Event::PodEvicted, replica_id, finding) }
     }
 
     /// The first policy that matches, the task's before the job's.
     pub fn rule<'a>(&self, manifest: &'a Manifest) -> Option<&'a Rule> {
-        let of_task = &manifest.tasks[self.slot.task as usize].policies;
+        let of_task = &manifest.tasks[self.replica_id.task as usize].policies;
         let first = of_task.iter().chain(&manifest.policies).find(|rule| self.matches(rule));
         // A job that is running has nothing to resume.
         first.filter(|rule| rule.action != Action::ResumeJob)
@@ -90,7 +90,7 @@ impl PodEvent {
     ) -> DueAction {
         DueAction {
             at: timeout.map_or(now, |timeout| now - self.finding.ago + timeout),
-            slot: self.slot,
+            replica_id: self.replica_id,
             event: self.event,
             action,
             payer: self.payer,
@@ -113,7 +113,7 @@ impl DueAction {
     /// How the job ends, if this action ends it.
     pub fn ending(&self, manifest: &Manifest) -> Option<Ending> {
         let phase = final_phase(self.action)?;
-        let pod = manifest.pod_name(self.slot);
+        let pod = manifest.pod_name(self.replica_id);
         let reason = format!("{:?} by policy; {pod}: {}", self.action, self.finding.evidence);
         let is_success = self.event == Event::TaskCompleted && phase == Phase::Completed;
         Some(Ending { phase, reason: (!is_success).then_some(reason) })
@@ -125,13 +125,13 @@ impl Timers {
         self.delayed.iter().map(|action| action.at).min()
     }
 
-    pub fn has(&self, slot: Slot) -> bool {
-        self.delayed.iter().any(|action| action.slot == slot)
+    pub fn has(&self, replica_id: ReplicaId) -> bool {
+        self.delayed.iter().any(|action| action.replica_id == replica_id)
     }
 
-    /// This takes the place of any that waits for the same event of the same slot.
+    /// This takes the place of any that waits for the same event of the same replica.
     pub fn add(&mut self, action: DueAction) {
-        self.cancel(|other| (other.slot, other.event) == (action.slot, action.event));
+        self.cancel(|other| (other.replica_id, other.event) == (action.replica_id, action.event));
         self.delayed.push(action);
     }
 
@@ -147,11 +147,11 @@ impl Timers {
         self.delayed.extract_if(.., |action| test(action)).count() > 0
     }
 
-    /// The slot's pod has entered `phase`, which may be what an action was waiting to see.
-    pub fn cancel_for(&mut self, slot: Slot, phase: PodPhase) {
+    /// The replica's pod has entered `phase`, which may be what an action was waiting to see.
+    pub fn cancel_for(&mut self, replica_id: ReplicaId, phase: PodPhase) {
         let has_run = !matches!(phase, PodPhase::Pending | PodPhase::Gone);
         self.cancel(|action| match action.event {
-            _ if action.slot != slot => false,
+            _ if action.replica_id != replica_id => false,
             Event::PodPending => true,
             Event::PodFailed | Event::PodEvicted | Event::Unknown => has_run,
             _ => false,
@@ -168,7 +168,7 @@ stored! {
 stored! {
     struct DueAction {
         "at" => at: Time,
-        "slot" => slot: Slot,
+        "slot" => replica_id: ReplicaId,
         "event" => event: Event,
         "action" => action: Action,
         "payer" => payer: Payer,

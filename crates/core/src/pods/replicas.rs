@@ -1,10 +1,10 @@
-//! What each slot of a job holds: an allocation, a pod, or a result.
+//! What each replica of a job holds: an allocation, a pod, or a result.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
 use super::index_set::IndexSet;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::PodPhase;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -12,7 +12,7 @@ pub(crate) struct Replica {
     pub placement: Option<Placement>,
     /// The allocation goes back to the scheduler as soon as no pod is in it.
     pub vacate: bool,
-    /// The slot's pod, until it has ended.
+    /// The replica's pod, until it has ended.
     pub pod: Option<LivePod>,
     pub outcome: Option<Outcome>,
 }
@@ -65,7 +65,7 @@ impl Replica {
         self.outcome.as_ref().is_some_and(|outcome| outcome.succeeded)
     }
 
-    /// The phase of the slot's result or, without one, of its pod.
+    /// The phase of the replica's result or, without one, of its pod.
     pub fn phase(&self) -> Option<PodPhase> {
         match &self.outcome {
             Some(outcome) if outcome.succeeded => Some(PodPhase::Succeeded),
@@ -79,13 +79,13 @@ impl Replica {
         self.pod.as_ref().filter(|pod| !pod.stopping)
     }
 
-    /// Whether the slot is to run, and has no allocation.
+    /// Whether the replica is to run, and has no allocation.
     pub fn wants_allocation(&self) -> bool {
         self.placement.is_none() && self.outcome.is_none()
     }
 }
 
-/// A slot that has never held anything takes no space, and one that has finished takes next to none.
+/// A replica that has never held anything takes no space, and one that has finished takes next to none.
 /// So the cost of a job's events follows the pods that are alive, however many it has in all.
 #[derive(Clone, Debug)]
 pub(crate) struct Replicas {
@@ -95,7 +95,7 @@ pub(crate) struct Replicas {
 #[derive(Clone, Debug, Default)]
 struct TaskReplicas {
     active: BTreeMap<u32, Replica>,
-    /// The slots of which only the result is left, and those of them that have failed.
+    /// The replicas of which only the result is left, and those of them that have failed.
     finished: IndexSet,
     failed: IndexSet,
 }
@@ -105,78 +105,87 @@ impl Replicas {
         Replicas { tasks: vec![TaskReplicas::default(); tasks] }
     }
 
-    /// The slot must not be among the finished.
-    pub(super) fn entry(&mut self, slot: Slot) -> &mut Replica {
-        debug_assert!(!self.is_finished(slot));
-        self.tasks[slot.task as usize].active.entry(slot.index).or_default()
+    /// The replica must not be among the finished.
+    pub(super) fn entry(&mut self, replica_id: ReplicaId) -> &mut Replica {
+        debug_assert!(!self.is_finished(replica_id));
+        self.tasks[replica_id.task as usize].active.entry(replica_id.index).or_default()
     }
 
-    /// The slot's replica, if it is active.
-    pub(super) fn get_mut(&mut self, slot: Slot) -> Option<&mut Replica> {
-        self.tasks[slot.task as usize].active.get_mut(&slot.index)
+    /// The replica's replica, if it is active.
+    pub(super) fn get_mut(&mut self, replica_id: ReplicaId) -> Option<&mut Replica> {
+        self.tasks[replica_id.task as usize].active.get_mut(&replica_id.index)
     }
 
-    pub fn is_finished(&self, slot: Slot) -> bool {
-        self.tasks[slot.task as usize].finished.contains(slot.index)
+    pub fn is_finished(&self, replica_id: ReplicaId) -> bool {
+        self.tasks[replica_id.task as usize].finished.contains(replica_id.index)
     }
 
-    /// Keeps nothing of the slot but whether it has succeeded.
-    pub(super) fn finish(&mut self, slot: Slot) {
-        let task = &mut self.tasks[slot.task as usize];
-        task.finished.insert(slot.index);
-        if !task.active.remove(&slot.index).is_some_and(|replica| replica.has_succeeded()) {
-            task.failed.insert(slot.index);
+    /// Keeps nothing of the replica but whether it has succeeded.
+    pub(super) fn finish(&mut self, replica_id: ReplicaId) {
+        let task = &mut self.tasks[replica_id.task as usize];
+        task.finished.insert(replica_id.index);
+        if !task.active.remove(&replica_id.index).is_some_and(|replica| replica.has_succeeded()) {
+            task.failed.insert(replica_id.index);
         }
     }
 
-    /// Forgets the slot's result. Returns whether it was among the finished.
-    pub(super) fn reset(&mut self, slot: Slot) -> bool {
-        self.get_mut(slot).into_iter().for_each(|replica| replica.outcome = None);
-        let task = &mut self.tasks[slot.task as usize];
-        task.failed.remove(slot.index);
-        task.finished.remove(slot.index)
+    /// Forgets the replica's result. Returns whether it was among the finished.
+    pub(super) fn reset(&mut self, replica_id: ReplicaId) -> bool {
+        self.get_mut(replica_id).into_iter().for_each(|replica| replica.outcome = None);
+        let task = &mut self.tasks[replica_id.task as usize];
+        task.failed.remove(replica_id.index);
+        task.finished.remove(replica_id.index)
     }
 
     pub fn active_of(&self, task: usize) -> impl Iterator<Item = &Replica> {
         self.tasks[task].active.values()
     }
 
-    pub fn active(&self) -> impl Iterator<Item = (Slot, &Replica)> {
+    pub fn active(&self) -> impl Iterator<Item = (ReplicaId, &Replica)> {
         (0..).zip(&self.tasks).flat_map(|(task, replicas)| {
-            replicas.active.iter().map(move |(&index, replica)| (Slot { task, index }, replica))
+            replicas
+                .active
+                .iter()
+                .map(move |(&index, replica)| (ReplicaId { task, index }, replica))
         })
     }
 
-    /// The active slots that pass `test`.
-    pub fn slots(&self, test: impl Fn(Slot, &Replica) -> bool) -> Vec<Slot> {
-        self.active().filter(|&(slot, replica)| test(slot, replica)).map(|(slot, _)| slot).collect()
+    /// The active replicas that pass `test`.
+    pub fn replica_ids(&self, test: impl Fn(ReplicaId, &Replica) -> bool) -> Vec<ReplicaId> {
+        self.active()
+            .filter(|&(replica_id, replica)| test(replica_id, replica))
+            .map(|(replica_id, _)| replica_id)
+            .collect()
     }
 
-    /// The slots that pass `test`, in order, among both the active and the finished.
-    pub fn used_slots(&self, test: impl Fn(Slot, &Replica) -> bool) -> Vec<Slot> {
+    /// The replicas that pass `test`, in order, among both the active and the finished.
+    pub fn used_replica_ids(&self, test: impl Fn(ReplicaId, &Replica) -> bool) -> Vec<ReplicaId> {
         let finished = (0..).zip(&self.tasks).flat_map(|(task, replicas)| {
-            replicas.finished.iter().map(move |index| Slot { task, index })
+            replicas.finished.iter().map(move |index| ReplicaId { task, index })
         });
-        let mut slots = self.slots(&test);
-        slots.extend(finished.filter(|&slot| test(slot, &self[slot])));
-        slots.sort_unstable();
-        slots
+        let mut replica_ids = self.replica_ids(&test);
+        replica_ids.extend(finished.filter(|&replica_id| test(replica_id, &self[replica_id])));
+        replica_ids.sort_unstable();
+        replica_ids
     }
 
-    /// The task's slots within `indexes` that are not among the finished.
-    pub fn unfinished(&self, task: u32, indexes: Range<u32>) -> impl Iterator<Item = Slot> {
-        self.tasks[task as usize].finished.missing(indexes).map(move |index| Slot { task, index })
+    /// The task's replicas within `indexes` that are not among the finished.
+    pub fn unfinished(&self, task: u32, indexes: Range<u32>) -> impl Iterator<Item = ReplicaId> {
+        self.tasks[task as usize]
+            .finished
+            .missing(indexes)
+            .map(move |index| ReplicaId { task, index })
     }
 
-    pub fn pods(&self) -> impl Iterator<Item = (Slot, &LivePod)> {
-        self.active().filter_map(|(slot, replica)| Some((slot, replica.pod.as_ref()?)))
+    pub fn pods(&self) -> impl Iterator<Item = (ReplicaId, &LivePod)> {
+        self.active().filter_map(|(replica_id, replica)| Some((replica_id, replica.pod.as_ref()?)))
     }
 
-    pub fn slot_of(&self, serial: u32) -> Option<Slot> {
-        self.pods().find(|(_, pod)| pod.serial == serial).map(|(slot, _)| slot)
+    pub fn replica_id_of(&self, serial: u32) -> Option<ReplicaId> {
+        self.pods().find(|(_, pod)| pod.serial == serial).map(|(replica_id, _)| replica_id)
     }
 
-    /// How many of the task's slots pass `test`, among both the active and the finished.
+    /// How many of the task's replicas pass `test`, among both the active and the finished.
     pub fn count_of(&self, task: usize, test: impl Fn(&Replica) -> bool) -> u32 {
         let TaskReplicas { active, finished, failed } = &self.tasks[task];
         let failed_count = failed.len();
@@ -195,15 +204,15 @@ static UNUSED: Replica = Replica::holding(None);
 static SUCCEEDED: Replica = Replica::holding(Some(Outcome::bare(true)));
 static FAILED: Replica = Replica::holding(Some(Outcome::bare(false)));
 
-impl Index<Slot> for Replicas {
+impl Index<ReplicaId> for Replicas {
     type Output = Replica;
 
-    fn index(&self, slot: Slot) -> &Replica {
-        let task = &self.tasks[slot.task as usize];
-        match task.active.get(&slot.index) {
+    fn index(&self, replica_id: ReplicaId) -> &Replica {
+        let task = &self.tasks[replica_id.task as usize];
+        match task.active.get(&replica_id.index) {
             Some(replica) => replica,
-            None if task.failed.contains(slot.index) => &FAILED,
-            None if task.finished.contains(slot.index) => &SUCCEEDED,
+            None if task.failed.contains(replica_id.index) => &FAILED,
+            None if task.finished.contains(replica_id.index) => &SUCCEEDED,
             None => &UNUSED,
         }
     }

@@ -11,7 +11,7 @@ use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::health::reported::ReportedFault;
 use crate::model::manifest::Event;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{
     Cause, Departure, Eviction, Failure, PodPhase, PodStatus, Removal, launcher_id,
 };
@@ -34,11 +34,11 @@ pub(crate) struct GangPods {
     losses: Losses,
 }
 
-pub(crate) fn slot_of_launcher(pods: &Pods, launcher: &str) -> Option<Slot> {
+pub(crate) fn replica_id_of_launcher(pods: &Pods, launcher: &str) -> Option<ReplicaId> {
     pods.replicas()
         .pods()
         .find(|(_, pod)| launcher_id(pod.serial) == launcher)
-        .map(|(slot, _)| slot)
+        .map(|(replica_id, _)| replica_id)
 }
 
 impl GangPods {
@@ -127,10 +127,10 @@ impl GangPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
-        let Some(event) = pods.revoke(cx, slots, cause) else { return };
+        let Some(event) = pods.revoke(cx, replica_ids, cause) else { return };
         if !pods.has_sound_pods() {
             pods.back_off(cx, Duration::ZERO);
             self.gang.handle_stand_down(cx, StandDown::Preempted(event.finding.evidence.clone()));
@@ -147,12 +147,12 @@ impl GangPods {
         fault: &ReportedFault,
         evidence: &str,
     ) {
-        let is_hit = pods.replicas().active().any(|(slot, replica)| {
+        let is_hit = pods.replicas().active().any(|(replica_id, replica)| {
             let Some(place) = replica.placement.as_ref().filter(|place| place.node == node) else {
                 return false;
             };
             // A pod whose devices have no names may be using any of the node's.
-            let task = &pods.manifest().tasks[slot.task as usize];
+            let task = &pods.manifest().tasks[replica_id.task as usize];
             let may_use_any = place.devices.is_empty() && task.pod.resources.accelerators() > 0;
             fault.device.as_ref().is_none_or(|device| may_use_any || place.devices.contains(device))
         });
@@ -203,8 +203,8 @@ impl GangPods {
             }
             _ => {
                 for (launcher, objection) in self.gang.drop_unfit_launchers(cx) {
-                    if let Some(slot) = slot_of_launcher(pods, &launcher) {
-                        self.move_pod(cx, pods, slot, objection);
+                    if let Some(replica_id) = replica_id_of_launcher(pods, &launcher) {
+                        self.move_pod(cx, pods, replica_id, objection);
                     }
                 }
             }
@@ -215,7 +215,7 @@ impl GangPods {
     pub fn steer_gang(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, demands: &[Demand]) {
         let joined = self.gang.launchers();
         let have_joined: Vec<bool> = (pods.replicas().pods())
-            .filter(|(slot, _)| slot.index < demands[slot.task as usize].replicas)
+            .filter(|(replica_id, _)| replica_id.index < demands[replica_id.task as usize].replicas)
             .map(|(_, pod)| !pod.stopping && joined.contains(&launcher_id(pod.serial)))
             .collect();
         let has_tasks = pods.manifest().batch.is_some();
@@ -237,7 +237,7 @@ impl GangPods {
     fn raise_incidents(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let seen = std::mem::replace(&mut self.incidents_seen, cx.journal.last_number());
         let event_of = |incident: &Incident| {
-            let slot = slot_of_launcher(pods, self.gang.launcher_of(incident.rank?)?)?;
+            let replica_id = replica_id_of_launcher(pods, self.gang.launcher_of(incident.rank?)?)?;
             let finding = Finding::new(
                 incident.kind,
                 incident.class,
@@ -245,7 +245,7 @@ impl GangPods {
                 Duration::ZERO,
             );
             let exit_codes = Vec::from_iter(incident.exit_code);
-            Some(PodEvent { exit_codes, ..PodEvent::new(Event::PodFailed, slot, finding) })
+            Some(PodEvent { exit_codes, ..PodEvent::new(Event::PodFailed, replica_id, finding) })
         };
         let faults =
             cx.journal.after(seen).filter(|i| !matches!(i.class, Class::Planned | Class::Watch));
@@ -257,10 +257,10 @@ impl GangPods {
     /// Gives up the pods whose agents have let their leases end.
     fn fence_silent(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         for launcher in self.gang.take_silent_launchers() {
-            let Some(slot) = slot_of_launcher(pods, &launcher) else { continue };
-            let Some(serial) = pods.fence(slot) else { continue };
+            let Some(replica_id) = replica_id_of_launcher(pods, &launcher) else { continue };
+            let Some(serial) = pods.fence(replica_id) else { continue };
             // A pod that was stopping already is now to be deleted in another way.
-            if !self.move_pod(cx, pods, slot, "its agent fell silent".into()) {
+            if !self.move_pod(cx, pods, replica_id, "its agent fell silent".into()) {
                 cx.save();
                 cx.emit(Effect::Delete { serial });
             }
@@ -272,14 +272,14 @@ impl GangPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         evidence: String,
     ) -> bool {
-        let serial = pods.replicas()[slot].pod.as_ref().map_or(0, |pod| pod.serial);
-        let has_stopped = pods.vacate(cx, slot);
+        let serial = pods.replicas()[replica_id].pod.as_ref().map_or(0, |pod| pod.serial);
+        let has_stopped = pods.vacate(cx, replica_id);
         if has_stopped {
             let payer = self.losses.note(cx.now, pods, serial, Payer::Nodes);
-            self.replace(cx, pods, slot, &evidence, payer);
+            self.replace(cx, pods, replica_id, &evidence, payer);
         }
         has_stopped
     }
@@ -288,46 +288,47 @@ impl GangPods {
     fn count_successes(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let finished = self.gang.finished_launchers();
         let is_finished = |serial| finished.contains(&launcher_id(serial));
-        let changed =
-            pods.replicas().slots(|_, replica| match (&replica.outcome, replica.sound_pod()) {
+        let changed = pods.replicas().replica_ids(|_, replica| {
+            match (&replica.outcome, replica.sound_pod()) {
                 (Some(outcome), _) => !is_finished(outcome.serial),
                 (None, pod) => pod.is_some_and(|pod| is_finished(pod.serial)),
-            });
-        for slot in changed {
-            let replica = &pods.replicas()[slot];
+            }
+        });
+        for replica_id in changed {
+            let replica = &pods.replicas()[replica_id];
             let pod = replica.pod.as_ref().filter(|_| replica.outcome.is_none());
             let outcome = pod.map(|pod| Outcome {
                 serial: pod.serial,
                 exit_code: Some(0),
-                node: pods.node_of(slot),
+                node: pods.node_of(replica_id),
                 ..Outcome::bare(true)
             });
             let has_succeeded = outcome.is_some();
-            pods.set_outcome(cx, slot, outcome);
+            pods.set_outcome(cx, replica_id, outcome);
             if has_succeeded {
-                self.check_task(cx, pods, slot);
+                self.check_task(cx, pods, replica_id);
             }
         }
     }
 
-    /// Raises `TaskCompleted` if all replicas of the slot's task that have had ranks have succeeded.
-    pub fn check_task(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot) {
+    /// Raises `TaskCompleted` if all replicas of the replica's task that have had ranks have succeeded.
+    pub fn check_task(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, replica_id: ReplicaId) {
         let assigned = self.gang.assigned_launchers();
-        let members = pods.replicas().count_of(slot.task as usize, |replica| {
+        let members = pods.replicas().count_of(replica_id.task as usize, |replica| {
             let has_ranks = |pod: &LivePod| assigned.contains(&launcher_id(pod.serial));
             replica.outcome.is_some() || replica.pod.as_ref().is_some_and(has_ranks)
         });
-        if let Some(event) = pods.task_completion(slot, members) {
+        if let Some(event) = pods.task_completion(replica_id, members) {
             self.handle_event(cx, pods, event);
         }
     }
 
-    /// The slot's pod, which was `before`, has changed. The fate of its ranks is the gang's to tell.
+    /// The replica's pod, which was `before`, has changed. The fate of its ranks is the gang's to tell.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
@@ -345,31 +346,31 @@ impl GangPods {
             return;
         }
         if let Some(departure) = &status.departure {
-            return self.handle_departure(cx, pods, slot, before, departure);
+            return self.handle_departure(cx, pods, replica_id, before, departure);
         }
         // An init container, a deadline or a command that cannot run is no fault of the node.
         let is_unstarted = status.pid.is_none() && status.node.is_none();
         let is_own = |f: &&Failure| f.end.code() == BAD_INPUT || f.reason.is_some() || is_unstarted;
         let failure = status.failures.first().filter(|_| status.phase == PodPhase::Failed);
         if let Some(failure) = failure.filter(is_own) {
-            let mut event = PodEvent::failure(slot, status, Duration::ZERO);
+            let mut event = PodEvent::failure(replica_id, status, Duration::ZERO);
             let error = failure.stderr.lines().find_map(|line| line.strip_prefix("error: "));
             if let Some(error) = error.filter(|_| failure.end.code() == BAD_INPUT) {
                 event.finding.evidence = error.to_owned();
             }
             return self.fail_pod(cx, pods, event);
         }
-        pods.vacate(cx, slot);
+        pods.vacate(cx, replica_id);
         // A cgroup may kill all its processes at once, which to the gang was the loss of a node.
         let finding = diagnose_pod(status, Duration::ZERO);
         if finding.kind == Kind::Oom {
             let payer = self.losses.note(cx.now, pods, before.serial, Payer::Job);
-            let remedy = self.replace(cx, pods, slot, &finding.evidence, payer);
-            record_pod_fault(cx, pods, slot, finding, &remedy);
+            let remedy = self.replace(cx, pods, replica_id, &finding.evidence, payer);
+            record_pod_fault(cx, pods, replica_id, finding, &remedy);
         } else {
             let payer = self.losses.note(cx.now, pods, before.serial, Payer::Nodes);
-            self.handle_event(cx, pods, PodEvent::eviction(slot, Duration::ZERO));
-            self.replace(cx, pods, slot, &finding.evidence, payer);
+            self.handle_event(cx, pods, PodEvent::eviction(replica_id, Duration::ZERO));
+            self.replace(cx, pods, replica_id, &finding.evidence, payer);
         }
     }
 
@@ -377,27 +378,27 @@ impl GangPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         pod: &LivePod,
         departure: &Departure,
     ) {
-        let mut event = PodEvent::departure(slot, departure, Duration::ZERO);
+        let mut event = PodEvent::departure(replica_id, departure, Duration::ZERO);
         // Where ranks run from the same template, a spare that does not start is its node's fault.
         if departure.cause == Cause::Stuck && self.gang.is_up() {
             (event.finding.kind, event.finding.class) = (Kind::Node, Class::Transient);
             event.payer = Payer::Nodes;
         }
         event.payer = self.losses.note(cx.now, pods, pod.serial, event.payer);
-        let rolled_back = pods.rolled_back_with(slot, pod, departure.cause);
+        let rolled_back = pods.rolled_back_with(replica_id, pod, departure.cause);
         if !departure.cause.is_before_start() {
             self.handle_event(cx, pods, event.clone());
         }
-        for slot in rolled_back.into_iter().chain([slot]) {
-            pods.vacate(cx, slot);
+        for replica_id in rolled_back.into_iter().chain([replica_id]) {
+            pods.vacate(cx, replica_id);
         }
-        let remedy = self.replace(cx, pods, slot, &event.finding.evidence, event.payer);
+        let remedy = self.replace(cx, pods, replica_id, &event.finding.evidence, event.payer);
         if departure.cause.is_before_start() {
-            record_pod_fault(cx, pods, slot, event.finding, &remedy);
+            record_pod_fault(cx, pods, replica_id, event.finding, &remedy);
         }
         if departure.cause == Cause::Refused {
             pods.back_off(cx, REFUSAL_PAUSE);
@@ -411,25 +412,25 @@ impl GangPods {
         if pods.is_ending() {
             return;
         }
-        let PodEvent { slot, finding, .. } = event;
+        let PodEvent { replica_id, finding, .. } = event;
         let policy = &self.gang.spec().policy;
         // Such a pod backs off as ranks that crash do.
         let plan = || cx.budget.plan(policy, &finding, &Achievement::default(), Payer::Job);
         if let Some(remedy @ Remedy::Restart { after, .. }) = has_policy.then(plan) {
-            record_pod_fault(cx, pods, slot, finding, &remedy);
+            record_pod_fault(cx, pods, replica_id, finding, &remedy);
             pods.back_off(cx, after);
         } else {
-            let reason = format!("{}: {}", pods.manifest().pod_name(slot), finding.evidence);
+            let reason = format!("{}: {}", pods.manifest().pod_name(replica_id), finding.evidence);
             self.begin_ending(cx, pods, Ending::failed(reason));
         }
     }
 
-    /// The slot is to get a new pod, wherever there is capacity, if the budget allows.
+    /// The replica is to get a new pod, wherever there is capacity, if the budget allows.
     fn replace(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         evidence: &str,
         payer: Payer,
     ) -> Remedy {
@@ -443,7 +444,7 @@ impl GangPods {
             if payer == Payer::Job {
                 self.gang.handle_out_of_retries(cx);
             }
-            let reason = format!("{reason}; {}: {evidence}", pods.manifest().pod_name(slot));
+            let reason = format!("{reason}; {}: {evidence}", pods.manifest().pod_name(replica_id));
             self.begin_ending(cx, pods, Ending::failed(reason));
         }
         remedy
@@ -454,16 +455,16 @@ impl GangPods {
 fn record_pod_fault(
     cx: &mut WorkContext<'_>,
     pods: &Pods,
-    slot: Slot,
+    replica_id: ReplicaId,
     finding: Finding,
     remedy: &Remedy,
 ) {
-    let evidence = format!("{}: {}", pods.manifest().pod_name(slot), finding.evidence);
+    let evidence = format!("{}: {}", pods.manifest().pod_name(replica_id), finding.evidence);
     let (action, charged) = match *remedy {
         Remedy::Restart { charged, .. } => (Action::Restart, charged),
         Remedy::Fail { .. } => (Action::Fail, false),
     };
-    cx.record_incident(Finding { evidence, ..finding }, pods.node_of(slot), action, charged);
+    cx.record_incident(Finding { evidence, ..finding }, pods.node_of(replica_id), action, charged);
 }
 
 stored! {

@@ -11,7 +11,7 @@ use crate::budget::Remedy;
 use crate::diagnosis::Finding;
 use crate::model::manager::{Call, Member, Refusal, Roster, Terms};
 use crate::model::manifest::Task;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Departure, Eviction, PodPhase, PodStatus};
 use crate::model::record::Phase;
 use crate::pods::{Ending, LivePod, Outcome, PodEvent, Pods};
@@ -32,9 +32,9 @@ pub(crate) struct ManagedPods {
 /// A hot switch that is under way.
 #[derive(Clone, Copy, Debug)]
 struct Switch {
-    backup: Slot,
-    /// The slot of the pod that the backup relieves.
-    relieved: Slot,
+    backup: ReplicaId,
+    /// The replica of the pod that the backup relieves.
+    relieved: ReplicaId,
 }
 
 impl ManagedPods {
@@ -80,30 +80,30 @@ impl ManagedPods {
             members: pods
                 .replicas()
                 .pods()
-                .map(|(slot, pod)| self.member(pods, slot, pod))
+                .map(|(replica_id, pod)| self.member(pods, replica_id, pod))
                 .collect(),
             done: pods.replicas().count(|replica| replica.outcome.is_some()),
             is_own: true,
         }
     }
 
-    fn member(&self, pods: &Pods, slot: Slot, pod: &LivePod) -> Member {
-        let placed = pods.replicas()[slot].placement.iter().map(|place| &place.devices);
+    fn member(&self, pods: &Pods, replica_id: ReplicaId, pod: &LivePod) -> Member {
+        let placed = pods.replicas()[replica_id].placement.iter().map(|place| &place.devices);
         Member {
-            pod: pods.manifest().pod_rank(slot),
+            pod: pods.manifest().pod_rank(replica_id),
             id: pod.serial.to_string(),
-            name: pods.manifest().pod_name(slot),
-            node: pods.node_of(slot),
+            name: pods.manifest().pod_name(replica_id),
+            node: pods.node_of(replica_id),
             devices: [&pod.devices].into_iter().chain(placed).find(|all| !all.is_empty()).cloned(),
             running: pod.phase == PodPhase::Running && !pod.stopping,
-            is_backup: self.is_backup(pods, slot),
+            is_backup: self.is_backup(pods, replica_id),
         }
     }
 
     /// A backup counts as one until the pod that it relieves has gone.
-    fn is_backup(&self, pods: &Pods, slot: Slot) -> bool {
+    fn is_backup(&self, pods: &Pods, replica_id: ReplicaId) -> bool {
         self.switch.is_some_and(|switch| {
-            switch.backup == slot && !pods.manifest().is_vacant(switch.relieved)
+            switch.backup == replica_id && !pods.manifest().is_vacant(switch.relieved)
         })
     }
 
@@ -136,17 +136,17 @@ impl ManagedPods {
         self.managed.handle_call(cx, &self.roster(pods), call)
     }
 
-    /// The slot's pod, which was `before`, has changed.
+    /// The replica's pod, which was `before`, has changed.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
-        if !(status.phase.is_over() && self.recover_pod(cx, pods, slot, before, status)) {
-            self.plain.handle_pod(cx, pods, slot, before, status);
+        if !(status.phase.is_over() && self.recover_pod(cx, pods, replica_id, before, status)) {
+            self.plain.handle_pod(cx, pods, replica_id, before, status);
         }
     }
 
@@ -155,7 +155,7 @@ impl ManagedPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) -> bool {
@@ -163,13 +163,13 @@ impl ManagedPods {
             return false;
         }
         // The switch is called off at its deadline, unless another backup can be started by then.
-        if self.is_backup(pods, slot) {
+        if self.is_backup(pods, replica_id) {
             pods.back_off(cx, BACKUP_PAUSE);
             return true;
         }
         let is_expected = self.managed.expects_end(&before.serial.to_string());
         let is_done = status.phase == PodPhase::Succeeded && !is_expected;
-        if is_done && self.ends_training(pods, slot) {
+        if is_done && self.ends_training(pods, replica_id) {
             self.conclude(cx, pods);
         }
         if is_done || !self.has_manager(pods) {
@@ -178,21 +178,21 @@ impl ManagedPods {
         let ago = cx.now - status.at;
         let event = match (&status.departure, status.phase) {
             (Some(departure), _) => {
-                pods.vacate(cx, slot);
+                pods.vacate(cx, replica_id);
                 // To a manager, a pod that never started is as lost as one whose node has failed.
                 let cause =
                     if departure.cause == Cause::Evicted { Cause::Evicted } else { Cause::Lost };
-                PodEvent::departure(slot, &Departure { cause, ..departure.clone() }, ago)
+                PodEvent::departure(replica_id, &Departure { cause, ..departure.clone() }, ago)
             }
-            (None, PodPhase::Gone) => PodEvent::eviction(slot, ago),
-            (None, _) => PodEvent::failure(slot, status, ago),
+            (None, PodPhase::Gone) => PodEvent::eviction(replica_id, ago),
+            (None, _) => PodEvent::failure(replica_id, status, ago),
         };
         if event.ending_rule(pods.manifest()).is_some() && !is_expected {
             return false;
         }
-        self.lose(cx, pods, slot, before, event.finding.clone());
+        self.lose(cx, pods, replica_id, before, event.finding.clone());
         // Each recovery that succeeds refills these retries, so only a pod that cannot run spends them.
-        match plain::plan(cx, pods, &event.finding, event.payer, Some(slot)) {
+        match plain::plan(cx, pods, &event.finding, event.payer, Some(replica_id)) {
             Remedy::Restart { after, .. } if after.is_zero() => {}
             Remedy::Restart { after, .. } => pods.back_off(cx, after),
             Remedy::Fail { reason } => {
@@ -205,16 +205,16 @@ impl ManagedPods {
 
     /// Whether the success of this pod ends training. A pod of a task that has shrunk is no helper,
     /// and to wait for the master would let a missing pod start in its allocation.
-    fn ends_training(&self, pods: &Pods, slot: Slot) -> bool {
-        pods.manifest().pod_rank(slot) == 0
-            || self.missing_slots(pods).iter().any(|missing| missing.task == slot.task)
+    fn ends_training(&self, pods: &Pods, replica_id: ReplicaId) -> bool {
+        pods.manifest().pod_rank(replica_id) == 0
+            || self.missing_replica_ids(pods).iter().any(|missing| missing.task == replica_id.task)
     }
 
-    /// The slots that training goes on without.
-    fn missing_slots(&self, pods: &Pods) -> Vec<Slot> {
+    /// The replicas that training goes on without.
+    fn missing_replica_ids(&self, pods: &Pods) -> Vec<ReplicaId> {
         let (manifest, missing) = (pods.manifest(), self.managed.missing());
-        pods.replicas().slots(|slot, _| {
-            !manifest.is_vacant(slot) && missing.contains(&manifest.pod_rank(slot))
+        pods.replicas().replica_ids(|replica_id, _| {
+            !manifest.is_vacant(replica_id) && missing.contains(&manifest.pod_rank(replica_id))
         })
     }
 
@@ -223,9 +223,9 @@ impl ManagedPods {
         if !self.managed.is_registered() {
             return;
         }
-        for slot in self.missing_slots(pods) {
-            pods.stop(cx, slot);
-            pods.set_outcome(cx, slot, Some(Outcome::bare(true)));
+        for replica_id in self.missing_replica_ids(pods) {
+            pods.stop(cx, replica_id);
+            pods.set_outcome(cx, replica_id, Some(Outcome::bare(true)));
         }
         self.managed.handle_ended(cx, false);
     }
@@ -234,11 +234,11 @@ impl ManagedPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         pod: &LivePod,
         finding: Finding,
     ) {
-        let member = self.member(pods, slot, pod);
+        let member = self.member(pods, replica_id, pod);
         self.managed.handle_lost(cx, &self.roster(pods), &member, finding);
     }
 
@@ -246,23 +246,29 @@ impl ManagedPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
         // If no pod is left, no manager is either.
-        if pods.replicas().pods().all(|(slot, pod)| pod.stopping || slots.contains(&slot)) {
+        if pods
+            .replicas()
+            .pods()
+            .all(|(replica_id, pod)| pod.stopping || replica_ids.contains(&replica_id))
+        {
             self.managed.handle_ended(cx, false);
         }
         if !self.has_manager(pods) {
-            return self.plain.handle_evicted(cx, pods, slots, cause);
+            return self.plain.handle_evicted(cx, pods, replica_ids, cause);
         }
-        for &slot in slots {
-            let pod = pods.replicas()[slot].sound_pod().filter(|_| !self.is_backup(pods, slot));
+        for &replica_id in replica_ids {
+            let pod = pods.replicas()[replica_id]
+                .sound_pod()
+                .filter(|_| !self.is_backup(pods, replica_id));
             if let Some(pod) = pod {
-                let event = PodEvent::revocation(slot, &pods.node_of(slot), cause);
-                self.lose(cx, pods, slot, pod, event.finding);
+                let event = PodEvent::revocation(replica_id, &pods.node_of(replica_id), cause);
+                self.lose(cx, pods, replica_id, pod, event.finding);
             }
-            pods.vacate(cx, slot);
+            pods.vacate(cx, replica_id);
         }
     }
 
@@ -278,13 +284,13 @@ impl ManagedPods {
             self.managed.handle_ended(cx, ending.phase == Phase::Failed);
         }
         let evicted = self.managed.evicted(&Roster { is_own: true, ..Roster::default() });
-        for slot in
-            Vec::from_iter(evicted.filter_map(|id| pods.replicas().slot_of(id.parse().ok()?)))
+        for replica_id in
+            Vec::from_iter(evicted.filter_map(|id| pods.replicas().replica_id_of(id.parse().ok()?)))
         {
-            pods.rerun(cx, slot);
+            pods.rerun(cx, replica_id);
             // The scheduler puts the next pod elsewhere, if the node has come into doubt.
-            if cx.ledger.reported_faults(&pods.node_of(slot)).next().is_some() {
-                pods.vacate(cx, slot);
+            if cx.ledger.reported_faults(&pods.node_of(replica_id)).next().is_some() {
+                pods.vacate(cx, replica_id);
             }
         }
         self.provide_backup(cx, pods);
@@ -299,8 +305,8 @@ impl ManagedPods {
                 if charged {
                     self.managed.handle_charged(cx);
                 }
-                for slot in pods.replicas().used_slots(|_, _| true) {
-                    pods.rerun(cx, slot);
+                for replica_id in pods.replicas().used_replica_ids(|_, _| true) {
+                    pods.rerun(cx, replica_id);
                 }
                 cx.budget.refill_pods(|_| true);
                 pods.back_off(cx, after);
@@ -309,20 +315,24 @@ impl ManagedPods {
         }
     }
 
-    /// Each task has one slot more than replicas. The one that is vacant takes the backup, which
+    /// Each task has one replica more than replicas. The one that is vacant takes the backup, which
     /// then stays there and acts as the replica that it has relieved.
     fn provide_backup(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         match (self.switch, self.managed.switched()) {
             (None, Some((id, _))) => {
-                let Some(relieved) = id.parse().ok().and_then(|id| pods.replicas().slot_of(id))
+                let Some(relieved) =
+                    id.parse().ok().and_then(|id| pods.replicas().replica_id_of(id))
                 else {
                     return;
                 };
                 let manifest = &mut pods.submission_mut().manifest;
-                let last =
-                    Slot { index: manifest.tasks[relieved.task as usize].replicas, ..relieved };
-                let mut slots = (0..last.index).map(|index| Slot { index, ..relieved });
-                let backup = slots.find(|&slot| manifest.is_vacant(slot)).unwrap_or(last);
+                let last = ReplicaId {
+                    index: manifest.tasks[relieved.task as usize].replicas,
+                    ..relieved
+                };
+                let mut replica_ids = (0..last.index).map(|index| ReplicaId { index, ..relieved });
+                let backup =
+                    replica_ids.find(|&replica_id| manifest.is_vacant(replica_id)).unwrap_or(last);
                 manifest.assign(backup, Some(manifest.identity(relieved).index));
                 pods.set_outcome(cx, backup, None);
                 self.switch = Some(Switch { backup, relieved });
@@ -365,7 +375,7 @@ stored! {
 
 stored! {
     struct Switch {
-        "backup" => backup: Slot,
-        "relieved" => relieved: Slot,
+        "backup" => backup: ReplicaId,
+        "relieved" => relieved: ReplicaId,
     }
 }

@@ -32,12 +32,12 @@ const PREEMPTABLE: [(&str, &str); 3] = [
 const GANG: [(&str, &str); 1] = [(ANNOTATIONS, "yunikorn.apache.org/schedulingPolicyParameters")];
 
 /// The metadata of the job, and then of each of its templates.
-pub struct Marks<'a>(Vec<Field<'a>>);
+pub struct Metadata<'a>(Vec<Field<'a>>);
 
-impl<'a> Marks<'a> {
-    pub fn of(job: &Context<'a>) -> Marks<'a> {
+impl<'a> Metadata<'a> {
+    pub fn of(job: &Context<'a>) -> Metadata<'a> {
         let templates = job.tasks.iter().filter_map(|task| task.get("template").find("metadata"));
-        Marks([job.metadata].into_iter().chain(templates).collect())
+        Metadata([job.metadata].into_iter().chain(templates).collect())
     }
 
     /// From each that has any of these keys, the first.
@@ -54,9 +54,9 @@ impl<'a> Marks<'a> {
     }
 }
 
-pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
+pub fn read<'a>(job: &mut Context<'a>, all_metadata: &Metadata<'a>) -> Scheduling {
     let (spec, mut scheduling) = (job.spec, Scheduling::default());
-    scheduling.queue = queue(spec.get("queue"), marks);
+    scheduling.queue = queue(spec.get("queue"), all_metadata);
     scheduling.running_estimate = spec.get("runningEstimate").duration();
 
     let (priority, class) = (job.own(spec, "priority"), spec.get("priorityClassName"));
@@ -74,7 +74,7 @@ pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
     scheduling.priority = priority.integer().unwrap_or(scheduling.priority);
 
     // A gang is preempted whole, so one pod that opts out speaks for all.
-    let marked = marks.all(&PREEMPTABLE).into_iter().filter_map(Field::flag).min();
+    let marked = all_metadata.all(&PREEMPTABLE).into_iter().filter_map(Field::flag).min();
     let pods = || job.tasks.iter().map(|task| task.get("template").get("spec"));
     let pod_classes =
         || pods().filter_map(|pod| job.classes.get(pod.get("priorityClassName").peek()?));
@@ -86,7 +86,7 @@ pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
         .unwrap_or(scheduling.may_preempt && pod_classes().all(|class| class.may_preempt));
 
     // Backwards, so that the job's own has the last word.
-    for field in marks.all(&GANG).into_iter().rev() {
+    for field in all_metadata.all(&GANG).into_iter().rev() {
         gang_parameters(field, &mut scheduling);
     }
     let gang = shape::only(job.own(spec, "gang"), shape::GANG);
@@ -95,7 +95,9 @@ pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
         gang.get("timeout").positive_duration().unwrap_or(scheduling.reservation_timeout);
     let start = job.metadata.get(ANNOTATIONS).get("remuster.dev/start-timeout");
     scheduling.start_timeout = gang.get("startTimeout").or(start).positive_duration();
-    if let Some(groups) = marks.all(&[(ANNOTATIONS, "yunikorn.apache.org/task-groups")]).first() {
+    if let Some(groups) =
+        all_metadata.all(&[(ANNOTATIONS, "yunikorn.apache.org/task-groups")]).first()
+    {
         groups.warn("task groups are not read", "the gang is the job's `minAvailable` pods");
     }
 
@@ -105,11 +107,11 @@ pub fn read<'a>(job: &mut Context<'a>, marks: &Marks<'a>) -> Scheduling {
     scheduling
 }
 
-fn queue(field: Field, marks: &Marks) -> Option<String> {
+fn queue(field: Field, all_metadata: &Metadata) -> Option<String> {
     if field.peek() == Some("root") {
         field.error("a job cannot run in `root`", "name a queue that has no queues below it");
     }
-    let fields = [field].into_iter().chain(marks.all(&QUEUE));
+    let fields = [field].into_iter().chain(all_metadata.all(&QUEUE));
     let mut named = fields.filter_map(|field| Some((field.filled()?.trim(), field)));
     let (queue, chosen) = named.next()?;
     if queue.is_empty() || queue.contains(|c: char| c.is_control() || c.is_whitespace()) {

@@ -10,7 +10,7 @@ use remuster_core::model::service::{Head, ROUTER, Requests, Service, Stage};
 use remuster_core::model::time::Span;
 
 use super::notes::Notes;
-use super::scheduling::{self, Marks};
+use super::scheduling::{self, Metadata};
 use super::service_shape::{HEAD, RECOVERY, REQUESTS, SERVICE, SERVICE_SPEC, STAGE};
 use super::spec::{self, Context};
 use super::{Dialect, PROCESSES_MAX, Parsed, Target, export, names, pod, pod_name_fits, shape};
@@ -67,8 +67,8 @@ pub fn read(object: Field, target: Target, classes: &PriorityClasses) -> Parsed 
     manifest.tasks.push(routers(&mut job, &service));
     manifest.service = Some(service);
     manifest.ttl = spec.get("ttlSecondsAfterFinished").seconds();
-    let marks = Marks::of(&job);
-    manifest.scheduling = scheduling::read(&mut job, &marks);
+    let all_metadata = Metadata::of(&job);
+    manifest.scheduling = scheduling::read(&mut job, &all_metadata);
     spec::volumes(spec.get("volumes"), &mut job.notes);
     check_names(&mut job, &manifest);
     let (cause, hint) = ("Slurm runs no services", "use the local backend, or Kubernetes");

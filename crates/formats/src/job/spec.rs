@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use remuster_core::model::manifest::{Manifest, NAME_SUFFIX_CHARS};
 
 use super::notes::Notes;
-use super::scheduling::{self, Marks};
+use super::scheduling::{self, Metadata};
 use super::{
     Dialect, POD_NAME_CHARS_MAX, Parsed, REPLICAS_MAX, Target, batch, export, names, plugins,
     pod_name_fits, policies, recovery, shape, tasks,
@@ -50,8 +50,8 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
 
     let mut manifest = identity(metadata);
     manifest.tasks = tasks::read(&mut job);
-    let marks = Marks::of(&job);
-    let min_available = spec.get("minAvailable").or(marks.min_member());
+    let all_metadata = Metadata::of(&job);
+    let min_available = spec.get("minAvailable").or(all_metadata.min_member());
     manifest.min_available = min_available.count().filter(|&count| count > 0);
     manifest.min_success = spec.get("minSuccess").positive();
     manifest.runs_max = match (spec.get("maxRetry").count(), dialect) {
@@ -61,7 +61,7 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
     manifest.ttl = spec.get("ttlSecondsAfterFinished").seconds();
     manifest.policies = policies::read(spec.get("policies"));
     manifest.plugins = plugins::read(&mut job, &manifest.tasks);
-    manifest.scheduling = scheduling::read(&mut job, &marks);
+    manifest.scheduling = scheduling::read(&mut job, &all_metadata);
     manifest.managed = super::managed::read(&job, &manifest);
     manifest.recovery = recovery::read(&job, &manifest);
     manifest.batch = batch::read(&job, &mut manifest);

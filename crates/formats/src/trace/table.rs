@@ -1,6 +1,5 @@
 //! The cells that matter in each row of a trace.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
@@ -61,21 +60,16 @@ pub(super) fn rows(file: &str, bytes: &[u8]) -> Result<Vec<Row>, Problem> {
     if bytes.starts_with(b"PK\x03\x04") {
         return Err(Problem::of_file(file, "it is a workbook or an archive", "save it as CSV"));
     }
-    // Excel saves CSV in the system's code page. Names need only differ, so any decoding will do.
-    let text = input::text(file, bytes).or_else(|problem| match bytes.contains(&0) {
-        true => Err(problem),
-        false => Ok(Cow::Owned(bytes.iter().copied().map(char::from).collect())),
-    })?;
+    let text = input::text(file, bytes)?;
     if text.trim_start().starts_with(['[', '{']) { json(file, &text) } else { csv(file, &text) }
 }
 
 /// Counts lines as far as each of a rising series of offsets.
 fn line_counter(text: &str) -> impl FnMut(usize) -> u64 {
-    let end = if text.contains('\n') { b'\n' } else { b'\r' };
     let (mut line, mut counted) = (1, 0);
     move |offset| {
         let passed = &text.as_bytes()[std::mem::replace(&mut counted, offset)..offset];
-        line += passed.iter().filter(|&&byte| byte == end).count() as u64;
+        line += passed.iter().filter(|&&byte| byte == b'\n').count() as u64;
         line
     }
 }

@@ -18,11 +18,10 @@ fn a_trace_reads_alike_however_it_was_saved() {
         format!("{clean}Total,1.5,0.5\n").into(),
         "NodeName|TimeStart|TimeEnd\na|0|0,5\nb|1,500|Unknown".into(),
         "node,start,end\na,30-Mar-24,\"March 30, 2024 12:00 PM\"\nb,31 Mar 2024 12:00,".into(),
-        clean.replace('\n', "\r").into(),
+        format!("# faults\n{clean}").replace('\n', "\r").into(),
         utf16.flat_map(u16::to_le_bytes).collect(),
         "\u{feff}sep=;\r\nNode ID;Start Time;End Time;\r\na;0;0,5;\r\n;;;\r\nb;1,5;;".into(),
-        b"Faults in March\n\nwhy, Host ,end,start\n\"d\xe9j\xe0,\nvu\",a,\"0,5\",0\n, b ,, 1.5"
-            .into(),
+        "Faults in March\n\nwhy, Host ,end,start\n\"déjà,\nvu\",a,\"0,5\",0\n, b ,, 1.5".into(),
         "node,start,end\na,0s,12h\n# joined\n\u{feff}node,start,end\nb,1d12h\n".into(),
         "node,start,end\na,45381,45381.5\nb,45382.5,".into(),
         "node,start,end\na,1711756800,1711800000\nb,1711886400000,".into(),

@@ -37,7 +37,7 @@ status: {state: {phase: Running}}\nspec:";
         ("CRLF", PLAIN.replace('\n', "\r\n").into()),
         ("BOM", bom.clone().into()),
         ("UTF-16LE", utf16(&bom, u16::to_le_bytes)),
-        ("UTF-16BE with no mark", utf16(PLAIN, u16::to_be_bytes)),
+        ("UTF-16BE", utf16(&bom, u16::to_be_bytes)),
         ("JSON", JSON.into()),
         ("JSON array", format!("[{JSON}]").into()),
         ("List", format!("{{\"kind\": \"List\", \"items\": [{JSON}]}}").into()),

@@ -4,7 +4,7 @@ use remuster_controller::server::cluster::News;
 use remuster_core::Job;
 use remuster_core::Time;
 use remuster_core::model::manifest::{Labels, Manifest};
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::record::Summary;
 use remuster_core::model::submission::Submission;
 use remuster_formats::Problem;
@@ -14,11 +14,11 @@ use serde_json::{Value, json};
 use super::{JobObject, Reply, Taken};
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
 use crate::backend::Site;
-use crate::blueprint::{self, Blueprint};
 use crate::keys::short_hash;
 use crate::needs::Needs;
 use crate::objects::{Meta, PodObject};
 use crate::outbox::{Call, Input, Tone, Turn};
+use crate::pod_builder::{self, PodBuilder};
 
 /// The reasons for which `Accepted` is false.
 pub const INVALID: &str = "Invalid";
@@ -38,7 +38,7 @@ pub struct Intake {
     /// Those that this server has written to it since, which are no edits.
     written: Vec<Counts>,
     /// While its pods are being tried.
-    draft: Option<std::sync::Arc<Blueprint>>,
+    draft: Option<std::sync::Arc<PodBuilder>>,
     check: Turn,
     refusal: Option<&'static str>,
 }
@@ -78,10 +78,10 @@ fn in_words(problem: &Problem) -> String {
 pub fn parse(
     kind: Kind,
     meta: &Meta,
-    marks: (&Labels, &Labels),
+    (labels, annotations): (&Labels, &Labels),
     spec: &Value,
 ) -> Result<(Parsed, Vec<String>), String> {
-    let metadata = json!({"name": meta.name, "namespace": meta.namespace, "labels": marks.0, "annotations": marks.1});
+    let metadata = json!({"name": meta.name, "namespace": meta.namespace, "labels": labels, "annotations": annotations});
     let object = json!({"apiVersion": kind.api_version, "kind": kind.noun(), "metadata": metadata, "spec": spec});
     let first = |problems: &[Problem]| problems.first().map(in_words).unwrap_or_default();
     let read = job::parse_for(Target::Kubernetes, "", object.to_string().as_bytes());
@@ -95,14 +95,14 @@ pub fn parse(
 }
 
 /// Has the API server say what each task's pod would be, after its defaults and its webhooks.
-async fn try_pods(api: &Api, blueprint: &Blueprint) -> Answer<Vec<Needs>> {
-    blueprint.create_claims(api).await?;
+async fn try_pods(api: &Api, pod_builder: &PodBuilder) -> Answer<Vec<Needs>> {
+    pod_builder.create_claims(api).await?;
     let (path, mut needs) =
-        (Kind::POD.all_in(&blueprint.meta.namespace) + "?dryRun=All", Vec::new());
-    for task in 0..blueprint.manifest.tasks.len() as u32 {
-        let (slot, name) =
-            (Slot { task, index: 0 }, format!("trial-{}", short_hash(&blueprint.meta.uid)));
-        let mut pod = blueprint.pod(slot, "");
+        (Kind::POD.all_in(&pod_builder.meta.namespace) + "?dryRun=All", Vec::new());
+    for task in 0..pod_builder.manifest.tasks.len() as u32 {
+        let (replica_id, name) =
+            (ReplicaId { task, index: 0 }, format!("trial-{}", short_hash(&pod_builder.meta.uid)));
+        let mut pod = pod_builder.pod(replica_id, "");
         // An earlier job of this name may still have a pod of that one.
         pod["metadata"]["name"] = name.clone().into();
         let pod = match api.post(&path, &pod).await {
@@ -112,7 +112,8 @@ async fn try_pods(api: &Api, blueprint: &Blueprint) -> Answer<Vec<Needs>> {
                 without_nulls(pod).to_string()
             }
             Err(failure) => {
-                let message = failure.message.replace(&name, &blueprint.manifest.pod_name(slot));
+                let message =
+                    failure.message.replace(&name, &pod_builder.manifest.pod_name(replica_id));
                 return Err(Failure::new(failure.code, message));
             }
         };
@@ -220,9 +221,9 @@ impl JobObject {
         let event = |reason, text: &str| {
             site.outbox.event(site.now, (meta.kind(), meta), Tone::Warning, reason, text)
         };
-        blueprint::adapt(&mut manifest).inspect(|text| event("PodLevelRecovery", text));
+        pod_builder::adapt(&mut manifest).inspect(|text| event("PodLevelRecovery", text));
         warnings.drain(..).for_each(|text| event("Ignored", &text));
-        let draft = site.blueprint(meta, manifest, object["spec"].take());
+        let draft = site.pod_builder(meta, manifest, object["spec"].take());
         if draft.calls_server()
             && (site.settings.agent_image.is_none() || site.settings.advertise.is_none())
         {
@@ -253,7 +254,7 @@ impl JobObject {
         self.intake.check.echo();
         self.intake.check.end(site.now, &answer);
         let current = generation == self.intake.examined && !self.deleted;
-        let Some(blueprint) = self.intake.draft.clone().filter(|_| current) else { return };
+        let Some(pod_builder) = self.intake.draft.clone().filter(|_| current) else { return };
         let needs = match answer {
             Ok(needs) => needs,
             Err(failure) => {
@@ -263,22 +264,22 @@ impl JobObject {
             }
         };
         needs.iter().for_each(|needs| site.world.learn_terms(needs));
-        site.news.push(News::Job(Box::new(self.submission(site, blueprint.manifest.clone()))));
-        (self.intake.draft, self.intake.counts) = (None, Some(counts(&blueprint.manifest)));
+        site.news.push(News::Job(Box::new(self.submission(site, pod_builder.manifest.clone()))));
+        (self.intake.draft, self.intake.counts) = (None, Some(counts(&pod_builder.manifest)));
         self.accept(site.now);
         let (history, pods) = Default::default();
-        self.taken = Some(Taken { blueprint, needs, history, pods, admitted: false });
+        self.taken = Some(Taken { pod_builder, needs, history, pods, admitted: false });
     }
 
     /// Kubernetes does not say who has made an object, so the namespace stands for its user.
     fn submission(&self, site: &Site, manifest: Manifest) -> Submission {
         let Meta { uid, namespace, .. } = self.meta.clone();
-        let (key, at) = (site.keys.seal(&uid), self.intake.submitted_at);
+        let (key, at) = (site.keys.record_key(&uid), self.intake.submitted_at);
         Submission { uid, manifest, user: namespace, key, at, ..Submission::default() }
     }
 
     fn read_spec(&self) -> Option<Result<Parsed, String>> {
-        let own = &self.taken.as_ref()?.blueprint.manifest;
+        let own = &self.taken.as_ref()?.pod_builder.manifest;
         Some(
             parse(self.meta.kind(), &self.meta, (&own.labels, &own.annotations), &self.spec)
                 .map(|(job, _)| job),
@@ -286,11 +287,11 @@ impl JobObject {
     }
 
     fn read_edit(&mut self, site: &mut Site) {
-        let (Some(read), Some(Taken { blueprint, .. })) = (self.read_spec(), &self.taken) else {
+        let (Some(read), Some(Taken { pod_builder, .. })) = (self.read_spec(), &self.taken) else {
             return;
         };
         let wanted = match read {
-            Ok(job) if without_counts(&job.object["spec"]) == without_counts(&blueprint.spec) => {
+            Ok(job) if without_counts(&job.object["spec"]) == without_counts(&pod_builder.spec) => {
                 job.manifest
             }
             Ok(_) => {
@@ -299,7 +300,7 @@ impl JobObject {
             }
             Err(why) => return self.refuse(site, NOT_APPLIED, why),
         };
-        let own = &blueprint.manifest;
+        let own = &pod_builder.manifest;
         self.intake.counts = Some(counts(&wanted));
         let is_echo = std::mem::take(&mut self.intake.written).contains(&counts(&wanted));
         if (counts(&wanted) != counts(own) && !is_echo)
@@ -313,8 +314,9 @@ impl JobObject {
     /// After `remuster scale`, the spec has to follow.
     pub(super) fn write_counts(&mut self, site: &Site) -> Option<Call> {
         let settled = self.intake.refusal.is_none() && self.intake.examined == self.meta.generation;
-        let own =
-            counts(&self.taken.as_ref().filter(|_| settled && !self.has_ended)?.blueprint.manifest);
+        let own = counts(
+            &self.taken.as_ref().filter(|_| settled && !self.has_ended)?.pod_builder.manifest,
+        );
         if self.intake.counts.is_none() {
             self.intake.counts = Some(counts(&self.read_spec()?.ok()?.manifest));
         }
@@ -329,7 +331,7 @@ impl JobObject {
         let mut set = |path: String, count: u32| {
             patch.push(json!({"op": "add", "path": path, "value": count}))
         };
-        let (key, count) = (self.taken.as_ref()?.blueprint.tasks_key(), own.0.len());
+        let (key, count) = (self.taken.as_ref()?.pod_builder.tasks_key(), own.0.len());
         for (task, (replicas, min)) in own.0.into_iter().enumerate() {
             match self.meta.is_service && task + 1 == count {
                 true => set("/spec/routers".into(), replicas),

@@ -37,10 +37,10 @@ use self::record::{Live, Record};
 use self::status::Writer;
 use crate::api::{Answer, Kind};
 use crate::backend::Site;
-use crate::blueprint::Blueprint;
 use crate::needs::Needs;
 use crate::objects::{Meta, Object};
 use crate::outbox::{Input, Tone, Turn};
+use crate::pod_builder::PodBuilder;
 use crate::watch::Change;
 use crate::world::{Pod, Stale, World};
 
@@ -72,7 +72,7 @@ struct JobObject {
 }
 
 struct Taken {
-    blueprint: Arc<Blueprint>,
+    pod_builder: Arc<PodBuilder>,
     /// By task.
     needs: Vec<Needs>,
     history: Changes,
@@ -170,7 +170,7 @@ impl Jobs {
         self.fresh.insert(uid);
     }
 
-    /// It stays until its pods have stopped, since their room is not free before.
+    /// It stays until its pods have stopped, since their capacity is not free before.
     fn lose(&mut self, site: &mut Site, uid: String) {
         if let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) {
             job.deleted = true;
@@ -188,7 +188,7 @@ impl Jobs {
             let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) else { continue };
             site.term = site.term.max(status["term"].as_u64().map_or(0, |term| term + 1));
             let Some(packed) = status["record"].as_str() else { continue };
-            let (json, record) = match Record::unpack(packed, &site.keys.seal(&uid)) {
+            let (json, record) = match Record::unpack(packed, &site.keys.record_key(&uid)) {
                 Ok(found) => found,
                 Err(why) => {
                     job.give_up(site, &why);
@@ -204,14 +204,14 @@ impl Jobs {
             (job.has_ended, job.expires_at) = (live.is_none(), expires_at);
             if let Some(Live { job: Versioned(lifecycle), spec, needs }) = live {
                 let (lifecycle, needs) = (lifecycle.into_owned(), needs.into_owned());
-                let blueprint =
-                    site.blueprint(&job.meta, lifecycle.manifest().clone(), spec.into_owned());
+                let pod_builder =
+                    site.pod_builder(&job.meta, lifecycle.manifest().clone(), spec.into_owned());
                 needs.iter().for_each(|needs| site.world.learn_terms(needs));
                 let mut pods = Pods::default();
                 lifecycle.pod_orders().for_each(|(order, _)| pods.order(site.now, order, 0));
                 pods.follow(&lifecycle);
                 let history = history.clone().into_owned();
-                job.taken = Some(Taken { blueprint, needs, history, pods, admitted: true });
+                job.taken = Some(Taken { pod_builder, needs, history, pods, admitted: true });
                 job.intake.resume(&status);
                 job.writer.resume(json);
                 restored.live.push(lifecycle);
@@ -237,7 +237,7 @@ impl Jobs {
             .collect()
     }
 
-    /// Returns whether the scheduler holds the pod's room for a job.
+    /// Returns whether the scheduler holds the pod's capacity for a job.
     pub fn handle_pod(&mut self, site: &mut Site, pod: &Arc<Pod>, gone: bool) -> bool {
         let Some(uid) = pod.meta.job() else { return false };
         let own = self.pods.entry(uid.to_owned()).or_default();
@@ -257,7 +257,7 @@ impl Jobs {
             self.dirty.insert(uid.clone());
         }
         let taken = self.all.get_mut(uid).and_then(|job| job.taken.as_mut());
-        taken.is_some_and(|taken| taken.pods.observe(site, &taken.blueprint, pod, gone))
+        taken.is_some_and(|taken| taken.pods.observe(site, &taken.pod_builder, pod, gone))
     }
 
     /// A node has become ready, or has ceased to be.
@@ -321,10 +321,10 @@ impl Jobs {
     }
 
     pub fn constrain(&self, world: &World, uid: &str, shapes: &mut [Shape]) {
-        let Some(Taken { blueprint, needs, .. }) = self.taken(uid) else { return };
+        let Some(Taken { pod_builder, needs, .. }) = self.taken(uid) else { return };
         for (task, (shape, needs)) in shapes.iter_mut().zip(needs).enumerate() {
             let Shape { resources, node_selector, mut constraints, .. } = world.shape(needs);
-            constraints.affinities.extend(blueprint.pinned_node(task).map(|node| {
+            constraints.affinities.extend(pod_builder.pinned_node(task).map(|node| {
                 let (key, operator) = (NODE_NAME.into(), "In".into());
                 vec![vec![Requirement { key, operator, values: vec![node.into()] }]]
             }));
@@ -392,8 +392,8 @@ impl Jobs {
         let Some(job) = self.all.get_mut(lifecycle.uid()) else { return };
         let Some(taken) = &mut job.taken else { return };
         taken.admitted = true;
-        if taken.blueprint.manifest != *lifecycle.manifest() {
-            Arc::make_mut(&mut taken.blueprint).manifest.clone_from(lifecycle.manifest());
+        if taken.pod_builder.manifest != *lifecycle.manifest() {
+            Arc::make_mut(&mut taken.pod_builder).manifest.clone_from(lifecycle.manifest());
         }
         let summary = lifecycle.summary();
         taken.pods.follow(lifecycle);
@@ -412,7 +412,7 @@ impl Jobs {
             taken.history.incidents.values().last(),
         );
         if changed {
-            let (spec, needs) = (&*taken.blueprint.spec, &taken.needs);
+            let (spec, needs) = (&*taken.pod_builder.spec, &taken.needs);
             let live = (!job.has_ended).then(|| Live::of(lifecycle, spec, needs));
             let record = Record::of(summary, &taken.history, job.expires_at, live);
             job.writer.store(site.now, record.to_json(&lifecycle.submission().key));
@@ -453,12 +453,12 @@ impl Jobs {
             let own: Vec<Arc<Pod>> =
                 own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect();
             let (mut due, mut tidy) = (job.edit_object(site, &own), true);
-            if let Some(Taken { blueprint, needs, pods, admitted: true, .. }) = &mut job.taken {
+            if let Some(Taken { pod_builder, needs, pods, admitted: true, .. }) = &mut job.taken {
                 let (durable, is_recorded) = (job.writer.durable(), job.writer.is_idle());
                 let pass = pods::Pass {
                     site,
                     scheduler,
-                    blueprint,
+                    pod_builder,
                     needs,
                     durable,
                     is_recorded,

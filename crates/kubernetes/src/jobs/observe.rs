@@ -6,8 +6,8 @@ use remuster_core::model::node::End;
 use remuster_core::model::pod::{Cause, Departure, Failure, PodPhase, PodStatus};
 use remuster_core::{Signal, Time};
 
-use crate::blueprint::KUBE_SCHEDULER;
-use crate::objects::{ContainerStatus, Stopped, condition};
+use crate::objects::{ContainerStatus, KubernetesPhase, Stopped, condition};
+use crate::pod_builder::KUBE_SCHEDULER;
 use crate::world::Pod;
 
 /// Why a container waits when nothing is wrong.
@@ -26,12 +26,12 @@ fn ends(pod: &Pod) -> impl Iterator<Item = &Stopped> {
 /// Without a sequence.
 pub fn status(now: Time, pod: &Pod, node_is_ready: bool) -> PodStatus {
     let departure = departure(pod, node_is_ready);
-    let phase = match &*pod.state.phase {
+    let phase = match pod.state.phase {
         _ if departure.is_some() && pod.is_over() => PodPhase::Gone,
-        "Succeeded" => PodPhase::Succeeded,
-        "Failed" => PodPhase::Failed,
-        "Running" => PodPhase::Running,
-        _ => PodPhase::Pending,
+        KubernetesPhase::Succeeded => PodPhase::Succeeded,
+        KubernetesPhase::Failed => PodPhase::Failed,
+        KubernetesPhase::Running => PodPhase::Running,
+        KubernetesPhase::Pending => PodPhase::Pending,
     };
     let ended_at = ends(pod).filter_map(|end| end.finished_at).max();
     let is_ready =
@@ -80,7 +80,7 @@ fn departure(pod: &Pod, node_is_ready: bool) -> Option<Departure> {
                 .is_some_and(|at| at < deadline - grace)
     };
     let deleted = pod.meta.deletion_timestamp.is_some_and(|deadline| !ended_first(deadline));
-    let failed = state.phase == "Failed";
+    let failed = state.phase == KubernetesPhase::Failed;
     let disruption =
         condition(&state.conditions, "DisruptionTarget").filter(|own| own.status == "True");
     let (cause, evidence) = match disruption.map(|own| (&*own.reason, &own.message)) {
@@ -124,7 +124,7 @@ fn failures(pod: &Pod) -> Vec<Failure> {
     ends.sort_by_key(|(_, end)| end.finished_at);
     let whole = Some(format!("{}: {}", pod.state.reason, pod.state.message))
         .filter(|_| !pod.state.reason.is_empty());
-    if ends.is_empty() && pod.state.phase == "Failed" {
+    if ends.is_empty() && pod.state.phase == KubernetesPhase::Failed {
         ends.push((String::new(), Stopped { exit_code: 1, ..Stopped::default() }));
     }
     let failure = |(name, end): (String, Stopped)| Failure {
@@ -202,7 +202,7 @@ fn a_pod_is_told_from_its_state() {
             None,
         ),
         (
-            "no room",
+            "no capacity",
             none(),
             json!({"phase": "Failed", "message": "Pod was rejected: cpu"}),
             true,

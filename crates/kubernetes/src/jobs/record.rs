@@ -100,8 +100,8 @@ pub fn remember(history: &mut Changes, effect: &Effect) {
             }
             history.incidents.insert(incident.number, incident);
         }
-        Effect::PodFinished(pod) => history.pods.push((pod.slot(), Some(pod.clone()))),
-        Effect::PodReset(slot) => history.pods.retain(|(other, _)| other != slot),
+        Effect::PodFinished(pod) => history.pods.push((pod.replica_id(), Some(pod.clone()))),
+        Effect::PodReset(replica_id) => history.pods.retain(|(other, _)| other != replica_id),
         _ => {}
     }
     if history.pods.len() > FINISHED_PODS_MAX {

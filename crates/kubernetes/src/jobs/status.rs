@@ -85,7 +85,7 @@ impl Status {
     }
 }
 
-/// `no-room` becomes `NoRoom`.
+/// `no-free_capacity` becomes `NoCapacity`.
 fn camel_case(word: &str) -> String {
     let capital = |part: &str| part.get(..1).map(|first| first.to_uppercase() + &part[1..]);
     word.split('-').filter_map(capital).collect()
@@ -250,11 +250,11 @@ impl Writer {
                 downtime_ms: job.downtime_ms,
                 ..std::mem::take(status)
             };
-            let has_room = status.pending + status.running > 0;
+            let has_capacity = status.pending + status.running > 0;
             if !job.phase.has_ended() {
-                let lack = if has_room { "" } else { message };
-                let why = reason.as_deref().filter(|_| !has_room).unwrap_or("Scheduled");
-                status.set(now, "Scheduled", has_room, why, lack);
+                let lack = if has_capacity { "" } else { message };
+                let why = reason.as_deref().filter(|_| !has_capacity).unwrap_or("Scheduled");
+                status.set(now, "Scheduled", has_capacity, why, lack);
             }
             status.set(
                 now,

@@ -15,11 +15,12 @@ use remuster_store::state::Versioned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::marks::{self, Wish};
+use super::labels::{self, Wish};
 use super::{RANK, Reply};
 use crate::api::{self, Answer, Patch};
 use crate::backend::Site;
 use crate::jobs::{observe, record};
+use crate::objects::KubernetesPhase;
 use crate::objects::Meta;
 use crate::outbox::{Input, Tone, Turn};
 use crate::world::Pod;
@@ -78,9 +79,9 @@ fn pod_rank(pod: &Pod) -> Option<u32> {
 fn member(pod: &Pod, all: &[Arc<Pod>]) -> Option<Member> {
     let (rank, notes) = (pod_rank(pod).filter(|_| !pod.is_over())?, &pod.meta.annotations);
     let is_source = |other: &Arc<Pod>| {
-        let is_named = match notes.get(marks::SOURCE) {
+        let is_named = match notes.get(labels::SOURCE) {
             Some(name) => *name == other.meta.name,
-            None => !other.meta.annotations.contains_key(marks::POD_TYPE),
+            None => !other.meta.annotations.contains_key(labels::POD_TYPE),
         };
         is_named
             && other.meta.uid != pod.meta.uid
@@ -95,11 +96,11 @@ fn member(pod: &Pod, all: &[Arc<Pod>]) -> Option<Member> {
         id: pod.meta.uid.clone(),
         name: pod.meta.name.clone(),
         node: pod.node.clone(),
-        running: pod.state.phase == "Running"
+        running: pod.state.phase == KubernetesPhase::Running
             && !pod.is_leaving()
             && !(awaits_devices && devices.is_empty()),
         devices: Some(devices).filter(|own| !own.is_empty()),
-        is_backup: notes.get(marks::POD_TYPE).is_some_and(|own| own == "backup")
+        is_backup: notes.get(labels::POD_TYPE).is_some_and(|own| own == "backup")
             && all.iter().any(is_source),
     })
 }
@@ -181,11 +182,11 @@ impl Foreign {
         let before = std::mem::replace(&mut self.members, present);
         for (member, _) in before.iter().filter(|(member, _)| member.running && !member.is_backup) {
             let finding = match pods.iter().find(|pod| pod.meta.uid == member.id) {
-                Some(pod) if pod.state.phase == "Failed" && !pod.is_leaving() => {
+                Some(pod) if pod.state.phase == KubernetesPhase::Failed && !pod.is_leaving() => {
                     diagnose_pod(&observe::status(cx.now, pod, true), Duration::ZERO)
                 }
                 Some(pod)
-                    if pod.state.phase == "Succeeded"
+                    if pod.state.phase == KubernetesPhase::Succeeded
                         && member.pod == 0
                         && !self.managed().expects_end(&member.id) =>
                 {
@@ -290,7 +291,7 @@ impl Foreign {
         let Writes { begun, durable, overdue } = self.writes();
         if begun > durable && self.writer.turn.is_free(site.now) {
             self.writer.turn.begin();
-            let mut metadata = marks::of_job(wish, self.managed().terms().recovers);
+            let mut metadata = labels::of_job(wish, self.managed().terms().recovers);
             metadata["uid"] = group.uid.clone().into();
             metadata["annotations"][RECORD] = record::pack(&json!(self.record).to_string()).into();
             let (api, path, job) =
@@ -318,7 +319,7 @@ impl Foreign {
 
 #[test]
 fn a_record_of_the_first_format_opens_whole() {
-    use remuster_core::model::manager::Word;
+    use remuster_core::model::manager::ManagerSignal;
     let packed = include_str!("../../../../tests/fixtures/podgroup-record-1.txt");
     let Record { job: Versioned(job), incidents, size, .. } = Record::unpack(packed).unwrap();
     let managed = job.managed();
@@ -327,6 +328,9 @@ fn a_record_of_the_first_format_opens_whole() {
         (1, Some(incidents[&1].at_ms))
     );
     let order = managed.outbox().orders.last().unwrap();
-    assert_eq!((order.word, &order.pods[..], order.ranks.len()), (Word::Faults, &[1][..], 2));
+    assert_eq!(
+        (order.signal, &order.pods[..], order.ranks.len()),
+        (ManagerSignal::Faults, &[1][..], 2)
+    );
     assert_eq!((managed.is_recovering(), incidents[&1].rank, size.1), (Some(true), Some(3), 2));
 }

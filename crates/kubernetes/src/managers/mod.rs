@@ -3,7 +3,7 @@
 
 pub mod faults;
 mod foreign;
-mod marks;
+mod labels;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use remuster_core::Job;
 use remuster_core::model::manager::{Call, Outbox, Refusal};
 
 use self::foreign::Foreign;
-use self::marks::{Showing, Wish};
+use self::labels::{Showing, Wish};
 use crate::api::Answer;
 use crate::backend::Site;
 use crate::objects::{Meta, Object};
@@ -29,7 +29,7 @@ pub enum Reply {
     /// With the number of the write.
     Recorded(u64, Answer<()>),
     /// With the object's UID.
-    Marked(String, Answer<()>),
+    Labelled(String, Answer<()>),
 }
 
 /// All is by the UID of the job, which owns its PodGroup and its pods.
@@ -121,7 +121,7 @@ impl Managers {
                     .for_each(|own| own.handle_recorded(site, number, &answer));
                 site.news.push(News::Recorded(job.clone()));
             }
-            Reply::Marked(uid, answer) => self
+            Reply::Labelled(uid, answer) => self
                 .showing
                 .get_mut(&job)
                 .into_iter()
@@ -202,12 +202,12 @@ impl Managers {
                 // No pod is touched for a reason that a later server would not know.
                 (Some(foreign), Some(group), _) => {
                     if foreign.record(site, &job, group, &showing.wish) {
-                        showing.mark_pods(site, &job, &pods, Some(group));
+                        showing.label_pods(site, &job, &pods, Some(group));
                     }
                 }
                 (_, _, Some(meta)) => {
-                    showing.mark_job(site, meta);
-                    showing.mark_pods(site, &job, &pods, None);
+                    showing.label_job(site, meta);
+                    showing.label_pods(site, &job, &pods, None);
                 }
                 _ => drop(self.showing.remove(&job)),
             }

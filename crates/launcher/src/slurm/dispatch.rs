@@ -10,7 +10,7 @@ use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_core::{Signal, wording};
 use remuster_slurm::dispatch::{Dispatcher, Poller, State, unconcluded};
 use remuster_slurm::files::Files;
-use remuster_store::{Database, ENVIRONMENT_SECRETS, Home, Keeper};
+use remuster_store::{Database, ENVIRONMENT_SECRETS, Home, Runner};
 
 use super::{host, request};
 use crate::error::{Error, Result, say};
@@ -132,7 +132,7 @@ impl<'a> Command<'a> {
         }
         Dispatcher::create(self.home, &job, self.spec, request).map_err(unusable)?;
         let mut followed = self.followed(job.summary(), claim)?;
-        followed.database.reopen([&mut job], Keeper::Dispatcher).map_err(unusable)?;
+        followed.database.reopen([&mut job], Runner::Dispatcher).map_err(unusable)?;
         Ok(Some(followed))
     }
 

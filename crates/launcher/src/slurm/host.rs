@@ -16,7 +16,7 @@ use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Files, Rendezvous};
 use remuster_slurm::mailbox::{Announcement, Mailbox};
 use remuster_slurm::{Allocation, EXIT_UNBEGUN, Roll, Steps};
-use remuster_store::{Database, Home, Keeper, host_name};
+use remuster_store::{Database, Home, Runner, host_name};
 
 use super::request;
 use crate::error::{Error, Result, say};
@@ -83,7 +83,7 @@ pub fn prepare(
     let identity = Identity::find(spec, home, tasks::Source::read(spec)?)?;
     Launch::prepare(spec, home, identity, true, |identity| {
         Files::of(home, &identity.uid).set_spec(spec).map_err(|error| Error::home(home, error))?;
-        let plan = plan(allocation, nodes, spec, home, identity, Keeper::Command)?;
+        let plan = plan(allocation, nodes, spec, home, identity, Runner::Command)?;
         caller.tell(&Announcement { job: Some(identity.uid.clone()), exit_code: None })?;
         Ok(plan)
     })
@@ -138,7 +138,7 @@ pub fn dispatched(home: &Home, uid: &str, number: u32) -> Result<u8> {
     let identity = Identity { since: state.since, ..Identity::resuming(earlier) };
 
     runtime.block_on(async {
-        let mut plan = plan(&allocation, nodes, &spec, home, &identity, state.request.keeper())?;
+        let mut plan = plan(&allocation, nodes, &spec, home, &identity, state.request.runner())?;
         plan.warning = Some(Signal::USR1);
         plan.ending.extend(plan.warning);
         let ended = supervisor::supervise(&plan, signals).await;
@@ -204,13 +204,13 @@ fn plan(
     spec: &LaunchSpec,
     home: &Home,
     identity: &Identity,
-    keeper: Keeper,
+    runner: Runner,
 ) -> Result<Plan> {
     let unusable = |error| Error::home(home, error);
     let uid = &identity.uid;
     let files = Files::of(home, uid);
     let count = nodes.len() as u32;
-    let dispatched = keeper != Keeper::Command;
+    let dispatched = runner != Runner::Command;
     let mut wanted = request::nodes(spec, count);
     wanted.allotment = Some(Allotment { count, dispatched });
     if spec.has_tasks() {
@@ -241,7 +241,7 @@ fn plan(
         command.args(allocation.step.is_none().then_some(&program)).args(["step", uid]);
         command.env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
     }
-    let mut plan = Plan::new(spec, home, Some(Host::record(job, keeper, listeners, home)?));
+    let mut plan = Plan::new(spec, home, Some(Host::record(job, runner, listeners, home)?));
     plan.steps = Some(Steps::start(commands, plan.roll.insert(Roll::of(&files, &rendezvous)))?);
     Ok(plan)
 }

@@ -5,12 +5,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use remuster_agent::config::{ORPHANED, Remote};
+use remuster_agent::config::Remote;
 use remuster_agent::pod::Program;
 use remuster_agent::process;
 use remuster_core::Signal;
 use remuster_core::model::manifest::Manifest;
-use remuster_core::model::placement::{Placement, Slot};
+use remuster_core::model::placement::{Placement, ReplicaId};
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::submission::Submission;
 use remuster_core::pods::plugins::Network;
@@ -31,7 +31,7 @@ use crate::supervisor::{self, Ending};
 use crate::{Identity, launch, tasks};
 
 /// The host says it once its own steps have ended.
-const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(10);
+const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 fn node_name() -> String {
@@ -79,7 +79,7 @@ pub fn task(step: &Step, mailbox: &Mailbox, spec: &LaunchSpec, home: &Home) -> R
             return Ok(EXIT_UNBEGUN);
         }
     };
-    let announced_code = || mailbox.hear(LAST_WORD_TIMEOUT, true).ok()??.exit_code;
+    let announced_code = || mailbox.hear(FINAL_REPORT_TIMEOUT, true).ok()??.exit_code;
     let (rendezvous, Some(of_job)) = find_job(home, &uid)? else {
         return Ok(announced_code().unwrap_or(0));
     };
@@ -161,12 +161,12 @@ fn take_place(
     let Some(manifest) = spec.manifest.as_ref().filter(|_| !spec.has_tasks()) else {
         return serve(uid, rendezvous, spec, home, position);
     };
-    let slot = slot_at(manifest, position.unwrap_or(u32::MAX));
-    let program = program(manifest, uid, spec.directory.to_str(), slot, &node);
+    let replica_id = replica_id_at(manifest, position.unwrap_or(u32::MAX));
+    let program = program(manifest, uid, spec.directory.to_str(), replica_id, &node);
     let pod = format!("{uid}/{}", &crate::identity::fresh_id()[..8]);
     let mut command = Command::new(own_program()?);
     command
-        .args(launcher_arguments(manifest, slot, &pod, &node))
+        .args(launcher_arguments(manifest, replica_id, &pod, &node))
         .arg(format!("--log-limit={}", spec.output.log_bytes_max));
     command.arg("--").args(program.command).envs(program.env).env("REMUSTER_HOME", home.path());
     program.directory.iter().for_each(|directory| _ = command.current_dir(directory));
@@ -179,29 +179,31 @@ fn take_place(
 }
 
 /// The nodes take the replicas in order. Those after the last are its task's spares.
-fn slot_at(manifest: &Manifest, position: u32) -> Slot {
-    let mut slot = Slot { task: 0, index: position };
-    while let [own, _, ..] = &manifest.tasks[slot.task as usize..]
-        && slot.index >= own.replicas
+fn replica_id_at(manifest: &Manifest, position: u32) -> ReplicaId {
+    let mut replica_id = ReplicaId { task: 0, index: position };
+    while let [own, _, ..] = &manifest.tasks[replica_id.task as usize..]
+        && replica_id.index >= own.replicas
     {
-        slot = Slot { task: slot.task + 1, index: slot.index - own.replicas };
+        replica_id =
+            ReplicaId { task: replica_id.task + 1, index: replica_id.index - own.replicas };
     }
-    slot
+    replica_id
 }
 
-/// What the slot's pod would run on the local backend.
+/// What the replica's pod would run on the local backend.
 pub(crate) fn program(
     manifest: &Manifest,
     uid: &str,
     directory: Option<&str>,
-    slot: Slot,
+    replica_id: ReplicaId,
     node: &str,
 ) -> Program {
     let (uid, directory) = (uid.to_owned(), directory.map(str::to_owned));
     let job = Submission { uid, manifest: manifest.clone(), directory, ..Submission::default() };
     let placement = Placement { node: node.to_owned(), devices: Vec::new() };
-    let order = PodOrder { serial: manifest.ordinal(slot), slot, placement, attempt: 0 };
-    let container = &manifest.tasks[slot.task as usize].pod.containers[0];
+    let order =
+        PodOrder { serial: manifest.ordinal(replica_id), replica_id, placement, attempt: 0 };
+    let container = &manifest.tasks[replica_id.task as usize].pod.containers[0];
     remuster_local::program(&job, &order, container, Network::Shared { shift: 0 }, false)
 }
 
@@ -218,7 +220,7 @@ fn serve(
         secret => secret.map_err(|error| Error::home(home, error))?,
     };
     let remote =
-        Remote { host: rendezvous.host.clone(), port: rendezvous.port, secret, door: None };
+        Remote { host: rendezvous.host.clone(), port: rendezvous.port, secret, listener: None };
     let endpoints = Box::new(Endpoints::at(remote, None)?);
     let part = Part::Peer { endpoints, claim, is_watched: !rendezvous.dispatched };
     let identity = Identity { uid: uid.to_owned(), ..Identity::default() };
@@ -232,10 +234,10 @@ fn serve(
     match ending {
         Ending::Job(outcome, _) => Ok(Some(launch::exit_code(&outcome, true))),
         Ending::Left { signal: Some(_), .. } => Ok(None),
-        Ending::Left { reason, .. } => {
+        Ending::Left { reason, is_orphaned, .. } => {
             say(&format!("remuster: {}: {reason}", node_name()));
             // Under `srun` the worst code counts, and a job that has done without this node has not failed.
-            Ok(Some(if reason.starts_with(ORPHANED) { EXIT_STRANDED } else { 0 }))
+            Ok(Some(if is_orphaned { EXIT_STRANDED } else { 0 }))
         }
         Ending::SecretRefused => {
             Err(io::Error::other("the job's controller has been replaced").into())

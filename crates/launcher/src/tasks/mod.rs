@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use remuster_agent::config::{Tasks, visible_devices};
 use remuster_core::model::batch::{Batch, Group};
 use remuster_core::model::launch::LaunchSpec;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::signature::Pattern;
 use remuster_formats::commands::Commands;
 use remuster_formats::digest::sha256;
@@ -167,7 +167,7 @@ impl Source {
                     manifest,
                     "",
                     spec.directory.to_str(),
-                    Slot { task: 0, index: 0 },
+                    ReplicaId { task: 0, index: 0 },
                     "",
                 );
                 program.env.retain(|(name, _)| own.iter().any(|(given, _)| given == name));

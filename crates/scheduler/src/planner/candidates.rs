@@ -12,7 +12,7 @@ use crate::ranking::Rank;
 /// A selector that matches under one node in this many is served from its own list.
 const SELECTIVE: usize = 16;
 
-/// Merges the cluster's ranking with the few nodes whose room the planner sees differently.
+/// Merges the cluster's ranking with the few nodes whose capacity the planner sees differently.
 pub struct Candidates<'a> {
     pod: &'a Pod,
     ranking: Option<Box<dyn Iterator<Item = Rank> + 'a>>,
@@ -57,23 +57,25 @@ impl<'a> Candidates<'a> {
         all
     }
 
-    /// Considers a node, or considers it again now that it has less room.
+    /// Considers a node, or considers it again now that it has less capacity.
     pub fn offer(&mut self, planner: &Planner<'_>, node: NodeId) {
-        let (host, room) = (&planner.cluster.hosts[node], planner.room(node));
+        let (host, free_capacity) = (&planner.cluster.hosts[node], planner.free_capacity(node));
         let pod = &self.pod.amounts;
-        if !(host.present && host.standing <= planner.worst && self.fits(host, room)) {
+        if !(host.present && host.standing <= planner.worst && self.fits(host, free_capacity)) {
             return;
         }
         let score = match planner.aim {
-            Aim::Policy => planner.cluster.score(host, room),
+            Aim::Policy => planner.cluster.score(host, free_capacity),
             Aim::Tight => {
-                let fills = pod.iter().map(|(name, amount)| ratio(amount, room.get(name)));
+                let fills = pod.iter().map(|(name, amount)| ratio(amount, free_capacity.get(name)));
                 -fills.max().unwrap_or(0)
             }
             Aim::Soonest if !planner.left.contains_key(&node) => lack(host, &host.free, pod),
-            Aim::Soonest => {
-                lack(host, &host.free.minus(&planner.initial_room(node).minus(room)), pod)
-            }
+            Aim::Soonest => lack(
+                host,
+                &host.free.minus(&planner.initial_capacity(node).minus(free_capacity)),
+                pod,
+            ),
         };
         self.others.push(Reverse(Rank { standing: host.standing, score, node }));
     }
@@ -91,8 +93,8 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    fn fits(&self, host: &Host, room: &Amounts) -> bool {
-        room.covers(&self.pod.amounts) && host.matches(self.pod)
+    fn fits(&self, host: &Host, free_capacity: &Amounts) -> bool {
+        free_capacity.covers(&self.pod.amounts) && host.matches(self.pod)
     }
 
     fn pull(&mut self, planner: &Planner<'_>) -> Option<Rank> {
@@ -100,7 +102,7 @@ impl<'a> Candidates<'a> {
             let rank = self.ranking.as_mut()?.next()?;
             let node = rank.node;
             if !(planner.left.contains_key(&node) || planner.given.contains_key(&node))
-                && self.fits(&planner.cluster.hosts[node], planner.initial_room(node))
+                && self.fits(&planner.cluster.hosts[node], planner.initial_capacity(node))
             {
                 return Some(rank);
             }

@@ -52,7 +52,7 @@ impl<'a> Search<'a> {
                 let first = planner.taken.get(mark - done).map_or(node, |(first, _)| *first);
                 value(node).is_some() && value(node) == domain.value.as_ref().or(value(first))
             });
-            if together && planner.room(node).covers(&piece.pod.amounts) {
+            if together && planner.free_capacity(node).covers(&piece.pod.amounts) {
                 planner.take(node, &piece.pod.amounts);
                 if self.descend(planner, at, done + 1, choice) {
                     return true;

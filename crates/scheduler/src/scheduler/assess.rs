@@ -8,7 +8,7 @@ use remuster_core::Time;
 use super::Scheduler;
 use crate::accounts::AccountId;
 use crate::application::{App, AppKey, AssignmentState};
-use crate::cluster::Rooms;
+use crate::cluster::Capacities;
 use crate::lines::Request;
 use crate::need::{Need, Plan};
 use crate::planner::{Aim, Base, Planner};
@@ -18,10 +18,10 @@ use crate::planner::{Aim, Base, Planner};
 pub enum Obstacle {
     Quota(AccountId),
     Applications(AccountId),
-    Room,
+    Capacity,
 }
 
-/// Needs that have not fitted in the free room, which within a pass only shrinks.
+/// Needs that have not fitted in the free capacity, which within a pass only shrinks.
 pub type Misfits = HashSet<Arc<Need>>;
 
 impl Scheduler {
@@ -52,11 +52,11 @@ impl Scheduler {
             }
         }
         if !self.cluster.idle.covers(&need.total) {
-            return Err(Obstacle::Room);
+            return Err(Obstacle::Capacity);
         }
         let given = self.free_but_for(binds);
         if given.is_empty() && (!self.cluster.free.covers(&need.total) || misfits.contains(need)) {
-            return Err(Obstacle::Room);
+            return Err(Obstacle::Capacity);
         }
         let plan = Planner::new(&self.cluster, need, Base::Free, &given).plan(Aim::Policy);
         if plan.is_none() && given.is_empty() {
@@ -65,17 +65,19 @@ impl Scheduler {
         // The planner is not exhaustive, and may miss the very plan that was reserved.
         let reserved = || {
             let held = self.reservations.get(&key).filter(|held| held.need == *need)?;
-            let ready = |(node, wanted)| given.get(node).is_some_and(|room| room.covers(wanted));
-            (!held.plan.is_empty() && held.rooms.iter().all(ready)).then(|| held.plan.clone())
+            let ready = |(node, wanted)| {
+                given.get(node).is_some_and(|free_capacity| free_capacity.covers(wanted))
+            };
+            (!held.plan.is_empty() && held.capacities.iter().all(ready)).then(|| held.plan.clone())
         };
-        plan.or_else(reserved).ok_or(Obstacle::Room)
+        plan.or_else(reserved).ok_or(Obstacle::Capacity)
     }
 
-    /// The room on reserved nodes, if only the reservations that `bind` counted.
-    pub(super) fn free_but_for(&self, binds: impl Fn(AppKey) -> bool) -> Rooms {
-        let mut given = Rooms::new();
+    /// The capacity on reserved nodes, if only the reservations that `bind` counted.
+    pub(super) fn free_but_for(&self, binds: impl Fn(AppKey) -> bool) -> Capacities {
+        let mut given = Capacities::new();
         for (_, held) in self.node_holders().filter(|(holder, _)| !binds(*holder)) {
-            for (&node, amounts) in &held.rooms {
+            for (&node, amounts) in &held.capacities {
                 let free = || self.cluster.hosts[node].free.clone();
                 *given.entry(node).or_insert_with(free) += amounts;
             }
@@ -83,9 +85,9 @@ impl Scheduler {
         given
     }
 
-    /// The room on the nodes of `staying`, if all else ended.
-    pub(super) fn empty_but_for<'a>(&self, staying: impl Iterator<Item = &'a App>) -> Rooms {
-        let mut given = Rooms::new();
+    /// The capacity on the nodes of `staying`, if all else ended.
+    pub(super) fn empty_but_for<'a>(&self, staying: impl Iterator<Item = &'a App>) -> Capacities {
+        let mut given = Capacities::new();
         let assignments = staying.flat_map(|app| app.assignments.values());
         for assignment in assignments.filter(|assignment| assignment.state == AssignmentState::Held)
         {

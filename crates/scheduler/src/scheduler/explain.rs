@@ -10,7 +10,7 @@ use super::assess::Obstacle;
 use crate::accounts::{AccountId, Subject};
 use crate::amounts::{Amounts, amount};
 use crate::application::AppKey;
-use crate::cluster::{Host, Rooms};
+use crate::cluster::{Capacities, Host};
 use crate::lines::Request;
 use crate::need::{Need, Pod};
 use crate::planner::{Aim, Base, Planner};
@@ -41,7 +41,8 @@ pub enum Reason {
     /// Of a user or a group.
     Limit,
     MaxApplications,
-    NoRoom,
+    #[serde(rename = "no-room")]
+    NoCapacity,
     /// What it could use is reserved for another.
     Reserved,
     /// Its victims are stopping.
@@ -53,7 +54,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// As in JSON: `no-room`.
+    /// As in JSON: `no-free_capacity`.
     pub fn word(self) -> String {
         let name = format!("{self:?}");
         let letters = name.char_indices().flat_map(|(at, letter)| {
@@ -104,7 +105,7 @@ impl Scheduler {
         let Err(obstacle) = self.assess(now, request, &mut <_>::default()) else {
             return Some(wait(
                 Reason::Ready,
-                "there is room for it".into(),
+                "there is capacity for it".into(),
                 "it is about to start",
             ));
         };
@@ -122,7 +123,7 @@ impl Scheduler {
             Obstacle::Quota(id) | Obstacle::Applications(id) => {
                 self.why_over_quota(now, request, id, obstacle)
             }
-            Obstacle::Room => self.why_no_room(now, request),
+            Obstacle::Capacity => self.why_no_capacity(now, request),
         };
         let left = |time: Time| Span(time - now);
         if let Some(time) = app.wait.preempt_at.filter(|_| app.wait.preempt_failed.is_none())
@@ -179,23 +180,23 @@ impl Scheduler {
         wait(Reason::Reserved, format!("{what} is reserved for {name}"), remedy)
     }
 
-    fn why_no_room(&self, now: Time, request: &Request) -> Wait {
+    fn why_no_capacity(&self, now: Time, request: &Request) -> Wait {
         const REMEDY: &str = "wait for running jobs to end, or add nodes";
         let (need, idle) = (&*request.need, &self.cluster.idle);
         if let Some((name, n)) = need.total.iter().find(|&(name, n)| idle.get(name) < n) {
             let (need, free) = (amount(name, n), amount(name, idle.get(name)));
             let cause = format!("it needs {need}, but the cluster has {free} free");
-            return wait(Reason::NoRoom, cause, REMEDY);
+            return wait(Reason::NoCapacity, cause, REMEDY);
         }
         let given = self.free_but_for(|_| false);
         let planner = || Planner::new(&self.cluster, need, Base::Free, &given);
         if !given.is_empty() && planner().plan(Aim::Policy).is_some() {
             let mut holders = self.node_holders().map(|(key, _)| key);
             let holder = holders.find(|&holder| self.binds(now, holder, request));
-            return self.reserved_for("the room that it could use", holder);
+            return self.reserved_for("the capacity that it could use", holder);
         }
-        let (reason, cause) = misfit(need, &planner(), "there is room");
-        wait(reason.unwrap_or(Reason::NoRoom), cause, REMEDY)
+        let (reason, cause) = misfit(need, &planner(), "there is capacity");
+        wait(reason.unwrap_or(Reason::NoCapacity), cause, REMEDY)
     }
 
     fn why_impossible(&self, request: &Request) -> Wait {
@@ -211,21 +212,21 @@ impl Scheduler {
             let remedy = format!("ask for at most {max}, use another queue, or raise the {cap}");
             return never(wait(reason, cause, remedy));
         }
-        let given: Rooms = self.empty_but_for([app].into_iter());
+        let given: Capacities = self.empty_but_for([app].into_iter());
         let planner = || Planner::new(&self.cluster, need, Base::Capacity, &given).anywhere();
         if planner().plan(Aim::Policy).is_some() {
             let cause = "it fits only with nodes that are draining".into();
             let remedy = "return them to service (see `remuster nodes`), or add nodes";
             return wait(Reason::NodesDraining, cause, remedy);
         }
-        let unseated = need.pieces.iter().find(|piece| planner().count(piece) == 0);
-        let (reason, cause) = misfit(need, &planner(), "even the empty cluster has room");
+        let unassigned = need.pieces.iter().find(|piece| planner().count(piece) == 0);
+        let (reason, cause) = misfit(need, &planner(), "even the empty cluster has capacity");
         let remedy = match reason {
             Some(_) => "ask for fewer pods, make the topology soft, or add nodes with that label",
             None => "ask for fewer or smaller pods, or add nodes",
         };
         let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
-        never(unseated.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+        never(unassigned.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
     }
 
     fn why_no_node(&self, pod: &Pod) -> Option<Wait> {
@@ -278,23 +279,24 @@ fn why_none_matches<'a>(pod: &Pod, hosts: impl Iterator<Item = &'a Host>) -> Wai
 }
 
 /// Why the planner finds no plan, with a reason if that is a topology.
-fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, room: &str) -> (Option<Reason>, String) {
+fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, there_is: &str) -> (Option<Reason>, String) {
     let counts = need.pieces.iter().map(|piece| (piece, planner.count(piece)));
     if let Some((piece, count)) = counts.into_iter().find(|(piece, count)| *count < piece.count) {
         let (pods, each) = (plural(piece.count, "pod"), list(&piece.pod.amounts));
         let labels = selector(&piece.pod);
         let on = if labels.is_empty() { labels } else { format!(" on nodes with {labels}") };
-        let apart = match piece.pod.constraints.company == <_>::default() {
+        let apart = match piece.pod.constraints.anti_affinity == <_>::default() {
             true => "",
             false => ", given host ports and anti-affinity",
         };
-        let cause = format!("it needs {pods} with {each}{on}, but {room} for only {count}{apart}");
+        let cause =
+            format!("it needs {pods} with {each}{on}, but {there_is} for only {count}{apart}");
         return (None, cause);
     }
     let pods = plural(need.pods().count(), "pod");
     let Some(domain) = need.domains().find(|domain| domain.hard) else {
         let total = list(&need.total);
-        return (None, format!("its {pods} need {total}, and {room} for only some of them"));
+        return (None, format!("its {pods} need {total}, and {there_is} for only some of them"));
     };
     let place = match &domain.value {
         Some(value) => format!("with {}={value}, beside those that run", domain.label),
@@ -302,6 +304,6 @@ fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, room: &str) -> (Option<Reas
     };
     (
         Some(Reason::Topology),
-        format!("{room} for its {pods} only if they need not be on nodes {place}"),
+        format!("{there_is} for its {pods} only if they need not be on nodes {place}"),
     )
 }

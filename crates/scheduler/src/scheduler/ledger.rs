@@ -6,16 +6,16 @@ use std::sync::Arc;
 use remuster_core::Time;
 
 use super::Scheduler;
-use crate::Slot;
+use crate::ReplicaId;
 use crate::amounts::Amounts;
 use crate::application::{AppKey, Assignment, AssignmentState, Patience};
 use crate::config::SortPolicy;
 use crate::lines::{Kind, Request, Turn};
 
 impl Scheduler {
-    pub(super) fn assign(&mut self, key: AppKey, slot: Slot, assignment: Assignment) {
+    pub(super) fn assign(&mut self, key: AppKey, replica_id: ReplicaId, assignment: Assignment) {
         let app = &mut self.apps[key];
-        self.cluster.occupy((key, slot), &assignment);
+        self.cluster.occupy((key, replica_id), &assignment);
         app.used += &assignment.pod.amounts;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
@@ -24,14 +24,14 @@ impl Scheduler {
                 account.running.insert(key);
             }
         }
-        app.assignments.insert(slot, assignment);
+        app.assignments.insert(replica_id, assignment);
         self.counts.changes += 1;
     }
 
-    pub(super) fn unseat(&mut self, key: AppKey, slot: Slot) {
+    pub(super) fn unassign(&mut self, key: AppKey, replica_id: ReplicaId) {
         let app = &mut self.apps[key];
-        let Some(assignment) = app.assignments.remove(&slot) else { return };
-        self.cluster.vacate((key, slot), &assignment);
+        let Some(assignment) = app.assignments.remove(&replica_id) else { return };
+        self.cluster.vacate((key, replica_id), &assignment);
         app.used -= &assignment.pod.amounts;
         let preempted = assignment.state == AssignmentState::Preempted;
         for &id in app.accounts.iter() {
@@ -126,10 +126,10 @@ impl Scheduler {
         self.arm(now, key);
     }
 
-    fn enqueue(&mut self, key: AppKey, task: Option<u32>, slots: &[Slot]) -> Request {
+    fn enqueue(&mut self, key: AppKey, task: Option<u32>, replica_ids: &[ReplicaId]) -> Request {
         let app = &self.apps[key];
         let queue = &self.tree.queues[app.queue];
-        let (need, slots) = app.need(slots, &self.cluster);
+        let (need, replica_ids) = app.need(replica_ids, &self.cluster);
         let spare = need.pieces.iter().all(|piece| piece.spare);
         let turn = Turn {
             recovering: Reverse(task.is_none() && app.has_started),
@@ -154,6 +154,6 @@ impl Scheduler {
             owner: (!app.assignments.is_empty()).then_some(key),
         };
         let line = self.lines.join(kind, turn);
-        Request { turn, line, need: self.lines.lines[line].kind.need.clone(), slots }
+        Request { turn, line, need: self.lines.lines[line].kind.need.clone(), replica_ids }
     }
 }

@@ -84,7 +84,7 @@ impl Scheduler {
             let (holder, any_blocked) = (self.first_in_line, pass.any_blocked);
             self.visit(now, ROOT, &mut pass, round);
             if holder.is_some() && self.first_in_line.is_none() && any_blocked {
-                // Those that were blocked earlier come first for the room, and to reserve.
+                // Those that were blocked earlier come first for the capacity, and to reserve.
                 self.loosened = true;
                 return;
             }
@@ -254,24 +254,28 @@ impl Scheduler {
         self.give_up(key);
         let app = &mut self.apps[key];
         let request = &app.requests[at];
-        let (need, slots) = (request.need.clone(), request.slots.clone());
+        let (need, replica_ids) = (request.need.clone(), request.replica_ids.clone());
         let asked_at = app.wait.asked_at.filter(|_| request.turn.task.is_some());
         (app.wait, app.has_started) = (Patience { asked_at, ..Patience::default() }, true);
         if app.assignments.is_empty() {
             app.running_since = now;
         }
-        let mut placed = Vec::with_capacity(slots.len());
-        for ((slot, pod), &node) in slots.into_iter().zip(need.pods()).zip(plan) {
+        let mut placed = Vec::with_capacity(replica_ids.len());
+        for ((replica_id, pod), &node) in replica_ids.into_iter().zip(need.pods()).zip(plan) {
             let host = &self.cluster.hosts[node];
             let (pod, devices) = (pod.clone(), host.idle_devices(pod.amounts.gpus()));
             placed.push((
-                slot,
+                replica_id,
                 Placement { node: host.name.clone(), devices: host.device_names(&devices) },
             ));
-            self.apps[key].tasks[slot.task as usize].asks.remove(&slot.index);
-            self.assign(key, slot, Assignment { node, devices, pod, state: AssignmentState::Held });
+            self.apps[key].tasks[replica_id.task as usize].asks.remove(&replica_id.index);
+            self.assign(
+                key,
+                replica_id,
+                Assignment { node, devices, pod, state: AssignmentState::Held },
+            );
         }
-        placed.sort_by_key(|(slot, _)| *slot);
+        placed.sort_by_key(|(replica_id, _)| *replica_id);
         let place = *round.allocations.entry(key).or_insert(self.decisions.len());
         match self.decisions.get_mut(place) {
             Some(Decision::Allocate(_, earlier)) => earlier.extend(placed),

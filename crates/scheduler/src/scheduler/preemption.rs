@@ -1,4 +1,4 @@
-//! Takes room back for a queue that is below its guarantee, or from one that is above its max.
+//! Takes capacity back for a queue that is below its guarantee, or from one that is above its max.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use super::Scheduler;
 use super::pass::Round;
 use super::reservation::Reservation;
 use super::victims::{Trial, Victim};
-use crate::Slot;
+use crate::ReplicaId;
 use crate::accounts::AccountId;
 use crate::amounts::Amounts;
 use crate::application::AppKey;
@@ -48,7 +48,7 @@ impl Scheduler {
         Some(drawn.all(|(name, amount)| used.get(name) + claimed.get(name) < amount.into()))
     }
 
-    /// Whether the side of the tree from `leaf` up to `top` is owed room by the other sides.
+    /// Whether the side of the tree from `leaf` up to `top` is owed capacity by the other sides.
     fn has_claim(&self, leaf: QueueId, top: QueueId, need: &Amounts) -> bool {
         let mut owed = self.tree.below(leaf, top).filter_map(|queue| self.is_owed(queue, need));
         owed.next() == Some(true) && owed.all(|owed| owed)
@@ -154,7 +154,7 @@ impl Scheduler {
                 drawn.filter(|&(name, n)| n > 0 && victim.total.get(name) > 0)
             };
             let counts = |&(name, n): &(&str, i128)| before.get(name) >= n || scarce.get(name) > 0;
-            // Unless one is kept, the victim could come straight back for the room.
+            // Unless one is kept, the victim could come straight back for the capacity.
             (drawn().next().is_none() || drawn().any(|guarantee| counts(&guarantee)))
                 && drawn().filter(counts).all(|(name, n)| after.get(name) >= n)
         })
@@ -169,7 +169,7 @@ impl Scheduler {
         request: &Request,
         victims: &[Victim],
         wary: bool,
-    ) -> Option<(BTreeMap<AppKey, Vec<Slot>>, Plan)> {
+    ) -> Option<(BTreeMap<AppKey, Vec<ReplicaId>>, Plan)> {
         let (asker, need) = (&self.apps[request.turn.app], &*request.need);
         let full = |&id: &AccountId| {
             let holders = self.tree.accounts[id].holders.iter();
@@ -190,7 +190,7 @@ impl Scheduler {
         let scarce = need.total.minus(&self.cluster.idle);
         let plan = |trial: &Trial<'_>| {
             (trial.total.covers(&scarce.without_debts()) && within_quota(trial)).then_some(())?;
-            Planner::new(&self.cluster, need, Base::Free, &trial.rooms).plan(Aim::Soonest)
+            Planner::new(&self.cluster, need, Base::Free, &trial.capacities).plan(Aim::Soonest)
         };
         let top = |v: &Victim| self.tree.common_ancestor(asker.queue, self.apps[v.app].queue);
         let given = || self.free_but_for(|holder| self.claimants.contains(&holder));
@@ -208,13 +208,16 @@ impl Scheduler {
             }
         }
         let mut found = found.or_else(|| plan(&trial))?;
-        let wanted = need.rooms(&found);
+        let wanted = need.capacities(&found);
         trial.trim(|trial, victim| {
-            let assignments =
-                victim.slots.iter().filter_map(|slot| self.apps[victim.app].assignments.get(slot));
+            let assignments = victim
+                .replica_ids
+                .iter()
+                .filter_map(|replica_id| self.apps[victim.app].assignments.get(replica_id));
             let mut touched =
-                assignments.filter_map(|s| wanted.get(&s.node).zip(trial.rooms.get(&s.node)));
-            touched.all(|(wanted, room)| room.covers(wanted)) && within_quota(trial)
+                assignments.filter_map(|s| wanted.get(&s.node).zip(trial.capacities.get(&s.node)));
+            touched.all(|(wanted, free_capacity)| free_capacity.covers(wanted))
+                && within_quota(trial)
         });
         if trial.chosen.len() <= FEW {
             trial.trim(|trial, _| plan(trial).map(|plan| found = plan).is_some());
@@ -256,7 +259,7 @@ impl Scheduler {
         }
     }
 
-    fn beyond_quota(&self, id: QueueId) -> BTreeMap<AppKey, Vec<Slot>> {
+    fn beyond_quota(&self, id: QueueId) -> BTreeMap<AppKey, Vec<ReplicaId>> {
         let account = self.tree.queues[id].account;
         let open = |&key: &AppKey| {
             let queue = &self.tree.queues[self.apps[key].queue];

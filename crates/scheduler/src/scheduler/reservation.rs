@@ -1,4 +1,4 @@
-//! Room and quota that are kept for a blocked gang, and who may use them meanwhile.
+//! Capacity and quota that are kept for a blocked gang, and who may use them meanwhile.
 
 use std::cmp::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -10,7 +10,7 @@ use super::assess::{Misfits, Obstacle};
 use crate::accounts::{AccountId, Subject};
 use crate::amounts::Amounts;
 use crate::application::AppKey;
-use crate::cluster::Rooms;
+use crate::cluster::Capacities;
 use crate::lines::Request;
 use crate::need::{Need, Plan};
 use crate::planner::{Aim, Base, Planner, shortfall};
@@ -27,8 +27,8 @@ pub struct Reservation {
     pub accounts: Vec<AccountId>,
     /// Empty unless it holds nodes.
     pub plan: Plan,
-    pub rooms: Rooms,
-    /// It has seen room freed that was too little for it.
+    pub capacities: Capacities,
+    /// It has seen capacity freed that was too little for it.
     firm: bool,
     /// The earliest that estimates say it can start, worked out when first needed in a pass.
     pub start: OnceLock<Time>,
@@ -41,7 +41,7 @@ impl Reservation {
             need: request.need.clone(),
             accounts: Vec::new(),
             plan: Plan::new(),
-            rooms: Rooms::new(),
+            capacities: Capacities::new(),
             firm: false,
             start: OnceLock::new(),
         }
@@ -131,10 +131,10 @@ impl Scheduler {
         let held = &self.reservations[&key];
         let end = |key: AppKey| self.apps[key].end(Time::default()).unwrap_or_default();
         *held.start.get_or_init(|| {
-            let on_nodes = held.rooms.iter().map(|(&node, wanted)| {
+            let on_nodes = held.capacities.iter().map(|(&node, wanted)| {
                 let host = &self.cluster.hosts[node];
-                let ending = host.residents.iter().filter_map(|&(key, slot)| {
-                    Some((end(key), host.taken_by(self.apps[key].assignments.get(&slot)?)))
+                let ending = host.residents.iter().filter_map(|&(key, replica_id)| {
+                    Some((end(key), host.taken_by(self.apps[key].assignments.get(&replica_id)?)))
                 });
                 let enough = |used: &Amounts| host.capacity.minus(used).covers(wanted);
                 first_time(host.used.clone(), ending.collect(), enough)
@@ -155,7 +155,7 @@ impl Scheduler {
             Obstacle::Quota(id) | Obstacle::Applications(id) => {
                 self.tree.accounts[id].subject == Subject::Queue
             }
-            Obstacle::Room => true,
+            Obstacle::Capacity => true,
         }
     }
 
@@ -212,7 +212,7 @@ impl Scheduler {
         }
     }
 
-    /// Called when room has been freed, before anyone is tried.
+    /// Called when capacity has been freed, before anyone is tried.
     pub(super) fn review_reservations(&mut self, now: Time) {
         let new = self.reservations.iter().filter(|(_, held)| !held.firm).map(|(&key, _)| key);
         for key in new.filter(|key| !self.claimants.contains(key)).collect::<Vec<_>>() {
@@ -220,7 +220,7 @@ impl Scheduler {
             let request = self.apps[key].requests.iter().find(|r| r.turn.task == task);
             let fits = request.is_some_and(|r| self.assess(now, r, &mut Misfits::new()).is_ok());
             if fits && self.overdue_since(key).is_none() {
-                // It had no room to save up, so the order as it now stands decides.
+                // It had no capacity to save up, so the order as it now stands decides.
                 self.give_up(key);
             } else if let Some(held) = self.reservations.get_mut(&key) {
                 held.firm = true;
@@ -235,11 +235,11 @@ impl Scheduler {
     fn choose_nodes(&mut self, key: AppKey) {
         let earlier = self.hold_nodes(key, Plan::new());
         let (app, need) = (&self.apps[key], &self.reservations[&key].need);
-        let plan = |given: &Rooms| {
+        let plan = |given: &Capacities| {
             Planner::new(&self.cluster, need, Base::Capacity, given).plan(Aim::Soonest)
         };
         // No reservation makes another scheduler's pods end, or keeps more of them from coming.
-        let beside_foreign = |mut given: Rooms| {
+        let beside_foreign = |mut given: Capacities| {
             let hosts = self.cluster.hosts.iter();
             for (node, host) in hosts.filter(|(_, host)| host.foreign != Amounts::default()) {
                 *given.entry(node).or_insert_with(|| host.capacity.clone()) -= &host.foreign;
@@ -254,16 +254,16 @@ impl Scheduler {
         let hopeful = around_lasting.or_else(|| plan(&beside_foreign(empty())));
         let found = hopeful.or_else(|| plan(&empty()));
         let plans = [earlier].into_iter().filter(|plan| !plan.is_empty()).chain(found);
-        let best = plans.min_by_key(|plan| shortfall(&self.cluster, &need.rooms(plan)));
+        let best = plans.min_by_key(|plan| shortfall(&self.cluster, &need.capacities(plan)));
         self.hold_nodes(key, best.unwrap_or_default());
     }
 
     /// Replaces the plan of a reservation, and returns the earlier one.
     pub(super) fn hold_nodes(&mut self, key: AppKey, plan: Plan) -> Plan {
         let Some(held) = self.reservations.get_mut(&key) else { return Plan::new() };
-        self.cluster.hold(&held.rooms, -1);
-        (held.rooms, held.start) = (held.need.rooms(&plan), OnceLock::new());
-        self.cluster.hold(&held.rooms, 1);
+        self.cluster.hold(&held.capacities, -1);
+        (held.capacities, held.start) = (held.need.capacities(&plan), OnceLock::new());
+        self.cluster.hold(&held.capacities, 1);
         std::mem::replace(&mut held.plan, plan)
     }
 

@@ -14,7 +14,7 @@ use remuster_core::model::resources::{CPU, GPU, Resources};
 
 use super::*;
 use crate::config::{Acl, Queue};
-use crate::{Cause, Node, Placement, Shape, Slot, Standing, Update};
+use crate::{Cause, Node, Placement, ReplicaId, Shape, Standing, Update};
 
 fn gpus(count: u64) -> Resources {
     [(GPU, count)].into()
@@ -67,9 +67,9 @@ fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     value
 }
 
-fn slots(counts: impl IntoIterator<Item = u32>) -> Vec<Slot> {
+fn replica_ids(counts: impl IntoIterator<Item = u32>) -> Vec<ReplicaId> {
     let tasks = (0..).zip(counts);
-    tasks.flat_map(|(task, count)| (0..count).map(move |index| Slot { task, index })).collect()
+    tasks.flat_map(|(task, count)| (0..count).map(move |index| ReplicaId { task, index })).collect()
 }
 
 /// Everyone may submit to `queues`, and others are created on demand.
@@ -82,7 +82,7 @@ fn config(queues: Vec<Queue>) -> Config {
 struct Rig {
     scheduler: Scheduler,
     now: Time,
-    placed: BTreeMap<String, Vec<(Slot, Placement)>>,
+    placed: BTreeMap<String, Vec<(ReplicaId, Placement)>>,
 }
 
 impl Rig {
@@ -96,7 +96,7 @@ impl Rig {
     }
 
     fn admit(&mut self, job: Application) -> Update {
-        let ask = Update::Ask(job.id.clone(), slots(job.shapes.iter().map(|s| s.essential)));
+        let ask = Update::Ask(job.id.clone(), replica_ids(job.shapes.iter().map(|s| s.essential)));
         self.scheduler.admit(self.now, job).unwrap();
         ask
     }
@@ -131,8 +131,11 @@ impl Rig {
                 self.placed.entry(id.to_string()).or_default().extend(placed);
                 format!("+{id}")
             }
-            Decision::Release(id, slots, _) => {
-                format!("-{id}{:?}", slots.iter().map(|slot| slot.index).collect::<Vec<_>>())
+            Decision::Release(id, replica_ids, _) => {
+                format!(
+                    "-{id}{:?}",
+                    replica_ids.iter().map(|replica_id| replica_id.index).collect::<Vec<_>>()
+                )
             }
             Decision::TimedOut(id, _) => format!("!{id}"),
             Decision::Rejected(..) => "rejected".into(),

@@ -80,7 +80,7 @@ impl Scheduler {
             return;
         }
         if fits {
-            // Room that comes at the last moment is in time.
+            // Capacity that comes at the last moment is in time.
             self.apps[key].wait.reserved_at = None;
             self.loosened = true;
         } else if is_hard_gang(&self.apps[key]) {

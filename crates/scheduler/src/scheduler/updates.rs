@@ -8,7 +8,7 @@ use super::Scheduler;
 use crate::application::{AppKey, Assignment, AssignmentState, Patience, Task};
 use crate::cluster::NodeId;
 use crate::need::Pod;
-use crate::{Cause, Decision, Node, Placement, Shape, Slot, Update};
+use crate::{Cause, Decision, Node, Placement, ReplicaId, Shape, Update};
 
 impl Scheduler {
     /// An update that cannot be taken comes back as [`Decision::Rejected`]. To release or remove
@@ -33,10 +33,11 @@ impl Scheduler {
             Update::Ask(id, _) | Update::Shapes(id, _) if !self.by_id.contains_key(id) => {
                 Some(format!("application `{id}` has not been admitted"))
             }
-            Update::Ask(id, slots) => {
+            Update::Ask(id, replica_ids) => {
                 let app = &self.apps[*self.by_id.get(id)?];
                 let (name, tasks) = (&app.name, app.tasks.len());
-                let stray = slots.iter().find(|slot| slot.task as usize >= tasks)?.task;
+                let stray =
+                    replica_ids.iter().find(|replica_id| replica_id.task as usize >= tasks)?.task;
                 Some(format!("`{name}` asks for task {stray}, but has shapes for {tasks}"))
             }
             _ => None,
@@ -58,12 +59,12 @@ impl Scheduler {
             (_, None) => return,
             (Update::Remove(_), Some(key)) => return self.on_remove(now, key),
             (Update::Shapes(_, shapes), Some(key)) => self.on_shapes(key, shapes),
-            (Update::Ask(_, slots), Some(key)) => self.on_ask(key, slots),
-            (Update::Placed(_, slot, placement), Some(key)) => {
-                self.place(now, key, slot, placement)
+            (Update::Ask(_, replica_ids), Some(key)) => self.on_ask(key, replica_ids),
+            (Update::Placed(_, replica_id, placement), Some(key)) => {
+                self.place(now, key, replica_id, placement)
             }
-            (Update::Released(_, slots), Some(key)) => {
-                slots.into_iter().for_each(|slot| self.unseat(key, slot));
+            (Update::Released(_, replica_ids), Some(key)) => {
+                replica_ids.into_iter().for_each(|replica_id| self.unassign(key, replica_id));
             }
         }
         key.into_iter().for_each(|key| self.refresh(now, key));
@@ -79,8 +80,9 @@ impl Scheduler {
         let relabelled = host.labels != node.labels;
         let worse = node.standing > host.standing || node.taints != host.taints;
         let capacity = host.capacity.clone();
-        let assignments =
-            residents.iter().filter_map(|(key, slot)| self.apps[*key].assignments.get(slot));
+        let assignments = residents
+            .iter()
+            .filter_map(|(key, replica_id)| self.apps[*key].assignments.get(replica_id));
         self.cluster.describe(id, node, assignments);
         if relabelled || worse || !self.cluster.hosts[id].capacity.covers(&capacity) {
             self.give_up_on(id);
@@ -97,18 +99,18 @@ impl Scheduler {
         let Some(&id) = self.cluster.by_name.get(name) else { return };
         self.give_up_on(id);
         self.cluster.withdraw(id);
-        let mut lost: BTreeMap<AppKey, Vec<Slot>> = BTreeMap::new();
-        for &(key, slot) in &self.cluster.hosts[id].residents {
-            if let Some(assignment) = self.apps[key].assignments.get_mut(&slot)
+        let mut lost: BTreeMap<AppKey, Vec<ReplicaId>> = BTreeMap::new();
+        for &(key, replica_id) in &self.cluster.hosts[id].residents {
+            if let Some(assignment) = self.apps[key].assignments.get_mut(&replica_id)
                 && assignment.state == AssignmentState::Held
             {
                 assignment.state = AssignmentState::NodeGone;
-                lost.entry(key).or_default().push(slot);
+                lost.entry(key).or_default().push(replica_id);
             }
         }
-        for (key, slots) in lost {
+        for (key, replica_ids) in lost {
             let id = self.apps[key].id.clone();
-            self.decisions.push_back(Decision::Release(id, slots, Cause::NodeGone));
+            self.decisions.push_back(Decision::Release(id, replica_ids, Cause::NodeGone));
             self.refresh(now, key);
         }
         self.cluster.forget_if_vacant(id);
@@ -116,7 +118,7 @@ impl Scheduler {
     }
 
     fn give_up_on(&mut self, node: NodeId) {
-        let holders = self.node_holders().filter(|(_, held)| held.rooms.contains_key(&node));
+        let holders = self.node_holders().filter(|(_, held)| held.capacities.contains_key(&node));
         let keys: Vec<AppKey> = holders.map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.give_up(key));
     }
@@ -125,64 +127,77 @@ impl Scheduler {
         let tasks = &mut self.apps[key].tasks;
         let earlier = std::mem::replace(tasks, shapes.into_iter().map(Task::from).collect());
         tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
-        // A pod that runs can come to be shunned.
+        // A pod that runs can come to be avoided.
         let app = &self.apps[key];
-        let changed = app.assignments.iter().filter_map(|(&slot, assignment)| {
-            let constraints = app.tasks.get(slot.task as usize)?.pod.constraints.clone();
+        let changed = app.assignments.iter().filter_map(|(&replica_id, assignment)| {
+            let constraints = app.tasks.get(replica_id.task as usize)?.pod.constraints.clone();
             let stays = assignment.state == AssignmentState::Held
                 && self.cluster.hosts[assignment.node].present;
-            (stays && constraints.company != assignment.pod.constraints.company).then(|| {
-                let amounts = assignment.pod.amounts.clone().in_company(&constraints.company);
-                let pod = Pod { amounts, selector: assignment.pod.selector.clone(), constraints };
-                (
-                    slot,
-                    Assignment {
-                        pod: pod.into(),
-                        devices: assignment.devices.clone(),
-                        ..*assignment
-                    },
-                )
-            })
+            (stays && constraints.anti_affinity != assignment.pod.constraints.anti_affinity).then(
+                || {
+                    let amounts = assignment
+                        .pod
+                        .amounts
+                        .clone()
+                        .has_anti_affinity(&constraints.anti_affinity);
+                    let pod =
+                        Pod { amounts, selector: assignment.pod.selector.clone(), constraints };
+                    (
+                        replica_id,
+                        Assignment {
+                            pod: pod.into(),
+                            devices: assignment.devices.clone(),
+                            ..*assignment
+                        },
+                    )
+                },
+            )
         });
-        for (slot, assignment) in changed.collect::<Vec<_>>() {
-            self.unseat(key, slot);
-            self.assign(key, slot, assignment);
+        for (replica_id, assignment) in changed.collect::<Vec<_>>() {
+            self.unassign(key, replica_id);
+            self.assign(key, replica_id, assignment);
         }
     }
 
-    /// Counts a slot where it is, whether or not it fits.
-    pub(super) fn place(&mut self, now: Time, key: AppKey, slot: Slot, placement: Placement) {
-        self.unseat(key, slot);
+    /// Counts a replica where it is, whether or not it fits.
+    pub(super) fn place(
+        &mut self,
+        now: Time,
+        key: AppKey,
+        replica_id: ReplicaId,
+        placement: Placement,
+    ) {
+        self.unassign(key, replica_id);
         let app = &mut self.apps[key];
         if !std::mem::replace(&mut app.has_started, true) {
             app.running_since = now;
         }
-        let pod = app.tasks.get_mut(slot.task as usize).map(|task| {
-            task.asks.remove(&slot.index);
+        let pod = app.tasks.get_mut(replica_id.task as usize).map(|task| {
+            task.asks.remove(&replica_id.index);
             task.pod.clone()
         });
         let node = self.cluster.id(&placement.node);
         let names = BTreeSet::from_iter(placement.devices).into_iter();
         let devices = names.map(|name| self.cluster.hosts[node].device(name)).collect();
         let (pod, state) = (pod.unwrap_or_default(), AssignmentState::Held);
-        self.assign(key, slot, Assignment { node, devices, pod, state });
+        self.assign(key, replica_id, Assignment { node, devices, pod, state });
     }
 
-    fn on_ask(&mut self, key: AppKey, slots: Vec<Slot>) {
+    fn on_ask(&mut self, key: AppKey, replica_ids: Vec<ReplicaId>) {
         let app = &mut self.apps[key];
         let asks_gang = |tasks: &[Task]| {
             tasks.iter().any(|task| task.asks.first().is_some_and(|&i| i < task.essential))
         };
         let asked_gang = asks_gang(&app.tasks);
         app.tasks.iter_mut().for_each(|task| task.asks.clear());
-        for slot in slots {
+        for replica_id in replica_ids {
             // An ask can cross the allocation that answers it.
             if app
                 .assignments
-                .get(&slot)
+                .get(&replica_id)
                 .is_none_or(|assignment| assignment.state != AssignmentState::Held)
             {
-                app.tasks[slot.task as usize].asks.insert(slot.index);
+                app.tasks[replica_id.task as usize].asks.insert(replica_id.index);
             }
         }
         if asks_gang(&app.tasks) != asked_gang {
@@ -193,8 +208,8 @@ impl Scheduler {
     fn on_remove(&mut self, now: Time, key: AppKey) {
         self.apps[key].tasks.clear();
         self.refresh(now, key);
-        while let Some((&slot, _)) = self.apps[key].assignments.last_key_value() {
-            self.unseat(key, slot);
+        while let Some((&replica_id, _)) = self.apps[key].assignments.last_key_value() {
+            self.unassign(key, replica_id);
         }
         self.close_accounts(key);
         if let Some(app) = self.apps.remove(key) {

@@ -9,23 +9,23 @@ use super::Scheduler;
 use crate::accounts::AccountId;
 use crate::amounts::Amounts;
 use crate::application::{AppKey, AssignmentState};
-use crate::cluster::Rooms;
+use crate::cluster::Capacities;
 use crate::queues::{QueueId, ROOT};
-use crate::{Cause, Decision, Slot};
+use crate::{Cause, Decision, ReplicaId};
 
-/// A run of slots beyond a gang, or the gang.
+/// A run of replicas beyond a gang, or the gang.
 pub struct Victim {
     pub app: AppKey,
     /// `None` is the gang, which goes only with all else that the application has.
     task: Option<u32>,
-    pub slots: Vec<Slot>,
+    pub replica_ids: Vec<ReplicaId>,
     pub total: Amounts,
 }
 
 /// The cluster as it would be without some victims, and without those that are already leaving.
 pub struct Trial<'a> {
     scheduler: &'a Scheduler,
-    pub rooms: Rooms,
+    pub capacities: Capacities,
     /// What the chosen and the leaving have on all nodes.
     pub total: Amounts,
     relief: BTreeMap<AccountId, Amounts>,
@@ -35,14 +35,14 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(scheduler: &'a Scheduler, rooms: Rooms) -> Trial<'a> {
+    pub fn new(scheduler: &'a Scheduler, capacities: Capacities) -> Trial<'a> {
         let (total, relief, chosen, spared) = <_>::default();
-        let mut trial = Trial { scheduler, rooms, total, relief, chosen, spared };
+        let mut trial = Trial { scheduler, capacities, total, relief, chosen, spared };
         for &key in &scheduler.evicting {
             let assignments = scheduler.apps[key].assignments.iter();
             let leaving = assignments
                 .filter(|(_, assignment)| assignment.state == AssignmentState::Preempted);
-            trial.free(key, leaving.map(|(slot, _)| slot), 1);
+            trial.free(key, leaving.map(|(replica_id, _)| replica_id), 1);
         }
         trial
     }
@@ -81,24 +81,34 @@ impl<'a> Trial<'a> {
         self.chosen.reverse();
     }
 
-    pub fn verdict(&self) -> BTreeMap<AppKey, Vec<Slot>> {
-        let mut slots: BTreeMap<AppKey, Vec<Slot>> = BTreeMap::new();
-        self.chosen.iter().for_each(|v| slots.entry(v.app).or_default().extend(&v.slots));
-        slots
+    pub fn verdict(&self) -> BTreeMap<AppKey, Vec<ReplicaId>> {
+        let mut replica_ids: BTreeMap<AppKey, Vec<ReplicaId>> = BTreeMap::new();
+        self.chosen
+            .iter()
+            .for_each(|v| replica_ids.entry(v.app).or_default().extend(&v.replica_ids));
+        replica_ids
     }
 
     fn count(&mut self, victim: &Victim, sign: i128) {
-        self.free(victim.app, victim.slots.iter(), sign);
+        self.free(victim.app, victim.replica_ids.iter(), sign);
         for &id in self.scheduler.apps[victim.app].accounts.iter() {
             self.relief.entry(id).or_default().add_times(&victim.total, sign);
         }
     }
 
-    fn free<'s>(&mut self, key: AppKey, slots: impl Iterator<Item = &'s Slot>, sign: i128) {
-        for assignment in slots.filter_map(|slot| self.scheduler.apps[key].assignments.get(slot)) {
+    fn free<'s>(
+        &mut self,
+        key: AppKey,
+        replica_ids: impl Iterator<Item = &'s ReplicaId>,
+        sign: i128,
+    ) {
+        for assignment in replica_ids
+            .filter_map(|replica_id| self.scheduler.apps[key].assignments.get(replica_id))
+        {
             let host = &self.scheduler.cluster.hosts[assignment.node];
-            let room = self.rooms.entry(assignment.node).or_insert_with(|| host.free.clone());
-            room.add_times(&host.taken_by(assignment), sign);
+            let free_capacity =
+                self.capacities.entry(assignment.node).or_insert_with(|| host.free.clone());
+            free_capacity.add_times(&host.taken_by(assignment), sign);
             self.total.add_times(&assignment.pod.amounts, sign);
         }
     }
@@ -127,32 +137,37 @@ impl Scheduler {
     fn parts(&self, key: AppKey) -> Vec<Victim> {
         let app = &self.apps[key];
         let mut parts = BTreeMap::new();
-        for (&slot, assignment) in app
+        for (&replica_id, assignment) in app
             .assignments
             .iter()
             .filter(|(_, assignment)| assignment.state == AssignmentState::Held)
         {
-            let task = app.tasks.get(slot.task as usize).filter(|t| slot.index >= t.essential);
+            let task =
+                app.tasks.get(replica_id.task as usize).filter(|t| replica_id.index >= t.essential);
             let run = task.map(|task| {
-                let start = *task.run(slot.index).start();
-                (slot.index < task.spares_from, task.priority, Reverse((start, slot.task)))
+                let start = *task.run(replica_id.index).start();
+                (
+                    replica_id.index < task.spares_from,
+                    task.priority,
+                    Reverse((start, replica_id.task)),
+                )
             });
             let victim = parts.entry((run.is_none(), run)).or_insert_with(|| {
-                let task = run.map(|_| slot.task);
-                Victim { app: key, task, slots: Vec::new(), total: Amounts::default() }
+                let task = run.map(|_| replica_id.task);
+                Victim { app: key, task, replica_ids: Vec::new(), total: Amounts::default() }
             });
-            victim.slots.push(slot);
+            victim.replica_ids.push(replica_id);
             victim.total += &assignment.pod.amounts;
         }
         parts.into_values().collect()
     }
 
-    pub(super) fn evict(&mut self, now: Time, victims: BTreeMap<AppKey, Vec<Slot>>, by: &str) {
-        for (key, mut slots) in victims {
+    pub(super) fn evict(&mut self, now: Time, victims: BTreeMap<AppKey, Vec<ReplicaId>>, by: &str) {
+        for (key, mut replica_ids) in victims {
             let app = &mut self.apps[key];
-            slots.sort();
-            for slot in &slots {
-                let Some(assignment) = app.assignments.get_mut(slot) else { continue };
+            replica_ids.sort();
+            for replica_id in &replica_ids {
+                let Some(assignment) = app.assignments.get_mut(replica_id) else { continue };
                 assignment.state = AssignmentState::Preempted;
                 app.evicted += 1;
                 app.accounts
@@ -160,7 +175,7 @@ impl Scheduler {
                     .for_each(|&id| self.tree.accounts[id].leaving += &assignment.pod.amounts);
             }
             let cause = Cause::Preempted { by: by.into() };
-            self.decisions.push_back(Decision::Release(app.id.clone(), slots, cause));
+            self.decisions.push_back(Decision::Release(app.id.clone(), replica_ids, cause));
             self.evicting.insert(key);
             self.counts.changes += 1;
             self.refresh(now, key);

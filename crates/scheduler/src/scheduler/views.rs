@@ -18,9 +18,9 @@ pub struct QueueView {
     pub max: Resources,
     pub used: Resources,
     pub pending: Resources,
-    /// Applications that have room.
+    /// Applications that have capacity.
     pub running: usize,
-    /// Applications that ask for room and have none.
+    /// Applications that ask for capacity and have none.
     pub waiting: usize,
     pub sort_policy: SortPolicy,
 }

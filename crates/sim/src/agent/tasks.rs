@@ -24,7 +24,7 @@ impl Slots {
     }
 
     pub(super) fn status(&self, slots: u32) -> batch::Slots {
-        batch::Slots { wanted: slots + 1, unsealed: 0, stubs: self.stubs.clone() }
+        batch::Slots { wanted: slots + 1, unconfirmed: 0, stubs: self.stubs.clone() }
     }
 
     fn close(&mut self, ticket: Ticket, verdict: Verdict) {

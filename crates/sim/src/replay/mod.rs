@@ -137,11 +137,12 @@ impl<'a> Replay<'a> {
             let at = timer.into_iter().chain(change.map(|change| change.at)).min();
             let at = at.map_or(self.end, |at| at.min(self.end));
             self.pass(at, scene.is_training());
-            if let Some(change) = change.filter(|change| change.at == at) {
+            let has_launched = scene.has_launched();
+            while let Some(change) = self.next_change().filter(|change| change.at == at) {
                 if !change.is_repair {
                     scene.strike(at, change.node, self.pool.role(change.node))?;
                 }
-                let is_hit = scene.has_launched() && self.pool.role(change.node) == Role::Assigned;
+                let is_hit = has_launched && self.pool.role(change.node) == Role::Assigned;
                 self.place.meter.tallies.faults += u32::from(is_hit);
                 self.take(change);
             }

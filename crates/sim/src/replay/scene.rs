@@ -1,10 +1,10 @@
 //! The core and the agents that it sees, each of which takes the given time over its orders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use remuster_core::health::Ledger;
-use remuster_core::model::node::{Generation, Launch, NodeId, Order, Profile};
+use remuster_core::model::node::{Generation, Launch, NodeId, NodeStatus, Order, Profile};
 use remuster_core::model::record::Strategy;
 use remuster_core::model::spec::{JobSpec, Nodes, Policy};
 use remuster_core::model::training::{Direction, TrainingStage};
@@ -45,8 +45,12 @@ pub(super) struct Scene<'a> {
     ledger: Ledger,
     /// Those that are up.
     nodes: BTreeMap<NodeId, Node>,
-    /// Those that are down, each with when the core learns it, the earliest last.
-    dead: Vec<(Time, NodeId, bool)>,
+    /// Those that are down, each with when the core learns it, the earliest first.
+    dead: VecDeque<(Time, NodeId, bool)>,
+    /// The node of each machine that has joined as a spare.
+    machines: BTreeMap<u32, NodeId>,
+    /// The nodes that stand for any assigned machine, the oldest first.
+    unnamed: Vec<NodeId>,
     /// The assigned machines that the core is not shown.
     hidden: u32,
     is_folded: bool,
@@ -55,7 +59,7 @@ pub(super) struct Scene<'a> {
     turn: u32,
     generation: Generation,
     ranks: Ranks,
-    /// The core looks for room to grow only in its reviews.
+    /// The core looks for capacity to grow only in its reviews.
     wants_review: bool,
 }
 
@@ -79,7 +83,9 @@ impl<'a> Scene<'a> {
             job: LaunchedJob::new(spec, before),
             ledger: Ledger::default(),
             nodes: BTreeMap::new(),
-            dead: Vec::new(),
+            dead: VecDeque::new(),
+            machines: BTreeMap::new(),
+            unnamed: Vec::new(),
             hidden,
             is_folded: view.is_some(),
             named: 0,
@@ -88,7 +94,8 @@ impl<'a> Scene<'a> {
             ranks: Ranks::Still,
             wants_review: false,
         };
-        (hidden..pool.assigned()).for_each(|_| scene.admit(before, None));
+        let joining = (hidden..pool.assigned()).map(|_| scene.add_node(before, None)).collect();
+        scene.connect(before, joining);
         scene.control(now, Gang::handle_timeout);
         if is_training {
             // This launch is only how the core gets to where the job already is.
@@ -128,26 +135,27 @@ impl<'a> Scene<'a> {
             false => self.job.gang().poll_deadline().filter(|&at| at < Time(0) + NEVER),
         };
         let agents = self.nodes.values().filter_map(|node| node.agent.poll_timeout());
-        agents.chain(gang).chain(core).chain(self.dead.last().map(|&(at, ..)| at)).min()
+        agents.chain(gang).chain(core).chain(self.dead.front().map(|&(at, ..)| at)).min()
     }
 
     /// A machine that has this role goes down.
     pub fn strike(&mut self, now: Time, machine: u32, role: Role) -> Result<(), TooNarrow> {
-        let find = |test: &dyn Fn(&Node) -> bool| {
-            self.nodes.iter().filter(|(_, node)| test(node)).map(|(id, _)| id).next_back()
-        };
-        let victim = match find(&|node| node.machine == Some(machine)) {
+        let victim = match self.machines.remove(&machine) {
             None if role == Role::Assigned => {
                 // The oldest is kept for last, since it is sure to hold the state.
                 let kept = self.nodes.keys().next().filter(|_| self.hidden > 0);
-                let alike = find(&|node| node.machine.is_none()).filter(|&id| Some(id) != kept);
-                let other = || find(&|node| node.is_assigned).filter(|&id| Some(id) != kept);
+                let alike = self.unnamed.pop_if(|id| Some(&*id) != kept);
+                let other = || {
+                    let (id, _) = self.nodes.iter().rfind(|(_, node)| node.is_assigned)?;
+                    (Some(id) != kept).then(|| id.clone())
+                };
                 Some(alike.or_else(other).ok_or(TooNarrow)?)
             }
             own => own,
         };
-        if let Some((id, node)) = victim.cloned().and_then(|id| self.nodes.remove_entry(&id)) {
-            self.dead.insert(0, (now + self.plan.costs.detect, id, node.is_assigned));
+        if let Some((id, node)) = victim.and_then(|id| self.nodes.remove_entry(&id)) {
+            node.machine.and_then(|machine| self.machines.remove(&machine));
+            self.dead.push_back((now + self.plan.costs.detect, id, node.is_assigned));
         }
         Ok(())
     }
@@ -158,16 +166,22 @@ impl<'a> Scene<'a> {
         let lacks = |scene: &Scene<'_>| {
             !scene.is_folded || scene.hidden + (scene.nodes.len() as u32) < scene.plan.job_nodes
         };
+        let mut joining = Vec::new();
         while let Some((turn, machine)) = pool.spare_from(self.turn).filter(|_| lacks(self)) {
             self.turn = turn + 1;
-            self.admit(now, Some(machine));
+            joining.push(self.add_node(now, Some(machine)));
             self.wants_review = true;
         }
-        while let Some((_, id, is_assigned)) = self.dead.pop_if(|(at, ..)| *at <= now) {
-            self.control(now, |job, cx| job.handle_dead(cx, &id, 1));
-            if is_assigned && !matches!(self.ranks, Ranks::Dumping(_)) {
-                self.ranks = Ranks::Still;
-            }
+        self.connect(now, joining);
+        let dead: Vec<_> =
+            std::iter::from_fn(|| self.dead.pop_front_if(|(at, ..)| *at <= now)).collect();
+        self.control(now, |gang, cx| {
+            dead.iter().for_each(|(_, id, _)| gang.handle_dead(cx, id, 1))
+        });
+        if dead.iter().any(|&(.., is_assigned)| is_assigned)
+            && !matches!(self.ranks, Ranks::Dumping(_))
+        {
+            self.ranks = Ranks::Still;
         }
         if self.job.gang().poll_timeout().is_some_and(|at| at <= now) {
             self.wants_review &= !self.is_training();
@@ -176,7 +190,8 @@ impl<'a> Scene<'a> {
         self.exchange(pool, meter);
     }
 
-    fn admit(&mut self, now: Time, machine: Option<u32>) {
+    /// Returns the first status of its agent.
+    fn add_node(&mut self, now: Time, machine: Option<u32>) -> NodeStatus {
         // A machine comes back from repair with a clean record, and so under a new name.
         let profile =
             Profile { name: format!("{:08x}", self.named), ranks: 1, ..Profile::default() };
@@ -185,13 +200,24 @@ impl<'a> Scene<'a> {
         let mut agent = Agent::new(profile, 1, offers);
         agent.prepares_in = self.plan.costs.resume;
         let status = agent.status(now);
-        self.control(now, |job, cx| job.handle_connected(cx, status));
+        match machine {
+            Some(machine) => drop(self.machines.insert(machine, id.clone())),
+            None => self.unnamed.push(id.clone()),
+        }
         self.nodes.insert(id, Node { agent, machine, is_assigned: false });
         self.named += 1;
+        status
     }
 
-    fn control(&mut self, now: Time, event: impl FnOnce(&mut Gang, &mut WorkContext<'_>)) {
-        self.job.handle_gang(&mut Context { now, ledger: &mut self.ledger }, event);
+    fn connect(&mut self, now: Time, joining: Vec<NodeStatus>) {
+        self.control(now, |gang, cx| {
+            joining.into_iter().for_each(|status| gang.handle_connected(cx, status))
+        });
+    }
+
+    fn control(&mut self, now: Time, events: impl FnOnce(&mut Gang, &mut WorkContext<'_>)) {
+        let cx = &mut Context { now, ledger: &mut self.ledger };
+        self.job.handle_gang(cx, |gang, cx| gang.handle_together(cx, events));
     }
 
     /// Carries orders and statuses to and fro, until neither side has any.
@@ -204,14 +230,17 @@ impl<'a> Scene<'a> {
                 }
             }
             self.work(meter);
+            let mut statuses = Vec::new();
             for Node { agent, .. } in self.nodes.values_mut() {
                 agent.tick(now);
                 if agent.news {
-                    let cx = &mut Context { now, ledger: &mut self.ledger };
-                    self.job.handle_gang(cx, |gang, cx| gang.handle_status(cx, agent.status(now)));
+                    statuses.push(agent.status(now));
                     has_news = true;
                 }
             }
+            self.control(now, |gang, cx| {
+                statuses.into_iter().for_each(|status| gang.handle_status(cx, status))
+            });
         }
     }
 

@@ -193,7 +193,7 @@ fn check_journal(now: Time, summary: &Summary, stored: &Records) -> Result<(), S
     let Some(job) = stored.machine.submitted() else { return Ok(()) };
     let recorded = || summary.pods.iter().chain(stored.finished_pods.values());
     require!(
-        summary.pods.iter().all(|pod| !stored.finished_pods.contains_key(&pod.slot()))
+        summary.pods.iter().all(|pod| !stored.finished_pods.contains_key(&pod.replica_id()))
             && [PodPhase::Succeeded, PodPhase::Failed].into_iter().all(|phase| {
                 recorded().filter(|pod| pod.phase == phase).count() as u32 == job.count_pods(phase)
             }),

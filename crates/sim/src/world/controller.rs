@@ -10,7 +10,7 @@ use remuster_core::job::Command;
 use remuster_core::job::index::Index;
 use remuster_core::model::manager::Outbox;
 use remuster_core::model::node::{NodeId, Order};
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, PodStatus, Removal};
 use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
@@ -99,7 +99,7 @@ pub struct Records {
     pub machine: Machine,
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
-    pub finished_pods: BTreeMap<Slot, PodSummary>,
+    pub finished_pods: BTreeMap<ReplicaId, PodSummary>,
 }
 
 #[derive(Default)]
@@ -311,8 +311,8 @@ impl Controller {
                 match effect {
                     Effect::Attempt(new) => _ = attempts.insert(new.attempt, new),
                     Effect::Incident(new) => _ = incidents.insert(new.number, new),
-                    Effect::PodFinished(pod) => _ = finished_pods.insert(pod.slot(), pod),
-                    Effect::PodReset(slot) => _ = finished_pods.remove(&slot),
+                    Effect::PodFinished(pod) => _ = finished_pods.insert(pod.replica_id(), pod),
+                    Effect::PodReset(replica_id) => _ = finished_pods.remove(&replica_id),
                     _ => {}
                 }
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use remuster_core::diagnosis::Finding;
 use remuster_core::model::manager::{
-    Call, FaultType, Member, Order, Outbox, Outcome, Report, Roster, Timing, Word,
+    Call, FaultType, ManagerSignal, Member, Order, Outbox, Outcome, Report, Roster, Timing,
 };
 use remuster_core::model::record::{Class, Kind, Strategy};
 use remuster_core::work::managed::Managed;
@@ -78,8 +78,8 @@ impl Manager {
         }
         if let Some(order) = self.outbox.orders.iter().find(|order| order.number > self.heard) {
             self.heard = order.number;
-            self.is_subscribed = order.word != Word::Close;
-            self.is_killed |= order.word == Word::Kill;
+            self.is_subscribed = order.signal != ManagerSignal::Close;
+            self.is_killed |= order.signal == ManagerSignal::Kill;
             let report = match env.happens(Fault::ManagerError) {
                 true => wrong_answer(env, ranks),
                 false => answer(order),
@@ -93,12 +93,12 @@ impl Manager {
 }
 
 fn answer(order: &Order) -> Option<Report> {
-    Some(match order.word {
-        Word::PreExit => Report::Faults(order.ranks.clone()),
-        Word::Stop => Report::Stopped { ready: true },
-        Word::Faults | Word::BackupRuns => Report::Offer(Strategy::ALL.into()),
-        Word::Use(..) | Word::Save | Word::Isolate => {
-            Report::Status { way: None, outcome: Outcome::Succeeded }
+    Some(match order.signal {
+        ManagerSignal::PreExit => Report::Faults(order.ranks.clone()),
+        ManagerSignal::Stop => Report::Stopped { ready: true },
+        ManagerSignal::Faults | ManagerSignal::BackupRuns => Report::Offer(Strategy::ALL.into()),
+        ManagerSignal::Use(..) | ManagerSignal::Save | ManagerSignal::Isolate => {
+            Report::Status { strategy: None, outcome: Outcome::Succeeded }
         }
         _ => return None,
     })
@@ -106,7 +106,7 @@ fn answer(order: &Order) -> Option<Report> {
 
 /// A failure, a report that does not fit the order, or silence.
 fn wrong_answer(env: &mut Environment, ranks: u32) -> Option<Report> {
-    let status = |outcome| Some(Report::Status { way: None, outcome });
+    let status = |outcome| Some(Report::Status { strategy: None, outcome });
     let answers = [
         Some(Report::Stopped { ready: env.rng.bool() }),
         Some(Report::Offer(Strategy::ALL[env.rng.usize(..7)..].into())),

@@ -19,6 +19,7 @@ macro_rules! require {
     };
 }
 
+mod arrivals;
 mod audit;
 mod controller;
 mod environment;
@@ -28,6 +29,7 @@ mod manager;
 mod pods;
 mod routers;
 mod scenario;
+mod slurm;
 mod tally;
 mod tasks;
 mod training;
@@ -37,14 +39,15 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use remuster_core::model::node::{NodeStatus, Order};
 use remuster_core::work::gang::Gang;
 use remuster_core::{Context, Time, WorkContext};
 use remuster_scheduler::config::Config;
 
+use self::arrivals::Arrival;
 use self::controller::{Controller, Machine, Store};
 use self::environment::{Environment, FAULTS_UNTIL, Fault, Packet, TICK};
 pub use self::scenario::JobKind;
+pub use self::slurm::{SlurmTally, simulate_slurm};
 pub use self::tally::{Input, JobTally, Tally};
 use self::workload::{Work, Workload};
 
@@ -70,6 +73,8 @@ struct World {
     restart_at: Time,
     /// While the controller's process is stopped, packets wait.
     frozen: Option<Range<Time>>,
+    /// The events of one launched job that its controller has not yet taken in.
+    arrivals: Option<(usize, Vec<Arrival>)>,
     tally: Tally,
 }
 
@@ -94,6 +99,7 @@ impl World {
             controller: None,
             restart_at: Time(0),
             frozen: None,
+            arrivals: None,
             tally: Tally::default(),
         }
     }
@@ -139,6 +145,7 @@ impl World {
         {
             self.deliver(job, packet)?;
         }
+        self.take_arrivals()?;
         self.env.now = until;
         if self.controller.is_none() && self.restart_at <= until && self.frozen.is_none() {
             self.start_controller()?;
@@ -265,16 +272,18 @@ impl World {
     }
 
     fn deliver(&mut self, job: usize, packet: Packet) -> Result<(), String> {
+        if self.arrivals.as_ref().is_some_and(|(waiting, _)| *waiting != job) {
+            self.take_arrivals()?;
+        }
         match packet {
             Packet::Status { launcher, link, status, sent_at } => {
-                if self.deliver_status(job, launcher, link, *status)? {
-                    self.workloads[job].launchers.renew_lease(launcher, link, sent_at);
-                }
+                let is_first = self.attach(job, launcher, link, &status);
+                let arrival =
+                    |is_first| Arrival::Status { launcher, link, status, sent_at, is_first };
+                self.arrive(job, is_first.map(arrival))?;
             }
             Packet::AgentDied { node, incarnation } => {
-                self.feed_gang(Input::AgentDied, job, |gang, cx| {
-                    gang.handle_dead(cx, &node, incarnation)
-                })?;
+                self.arrive(job, Some(Arrival::Death { node, incarnation }))?;
             }
             Packet::Order { launcher, link, order } => {
                 self.workloads[job].launchers.take_order(&mut self.env, launcher, link, *order);
@@ -289,38 +298,6 @@ impl World {
             }
         }
         Ok(())
-    }
-
-    /// Returns whether the agent's lease is renewed.
-    fn deliver_status(
-        &mut self,
-        job: usize,
-        launcher: u32,
-        link: u64,
-        status: NodeStatus,
-    ) -> Result<bool, String> {
-        let Some(machine) = self.controller.as_ref().and_then(|own| own.machine(job)) else {
-            return Ok(false);
-        };
-        let launchers = &mut self.workloads[job].launchers;
-        match machine.submitted().map(|job| job.node_of_launcher(&status.profile.launcher)) {
-            Some(None) => {
-                let order = Order::Dismiss { reason: "its pod is gone".into(), rejoin: false };
-                launchers.take_order(&mut self.env, launcher, link, order);
-                return Ok(false);
-            }
-            Some(Some(node)) if node != status.profile.name => return Ok(false),
-            _ => {}
-        }
-        let Some(is_first) = launchers.attach(launcher, link) else { return Ok(false) };
-        let id = status.profile.id();
-        match is_first {
-            true => {
-                self.feed_gang(Input::Connected, job, |gang, cx| gang.handle_connected(cx, status))
-            }
-            false => self.feed_gang(Input::Status, job, |gang, cx| gang.handle_status(cx, status)),
-        }?;
-        Ok(self.machine(job).and_then(Machine::gang).is_some_and(|gang| gang.has_node(&id)))
     }
 
     fn machine(&self, job: usize) -> Option<&Machine> {

@@ -139,17 +139,17 @@ impl Pods {
         if self.all.contains_key(&order.serial) {
             return Ok(());
         }
-        let slot = order.slot;
-        let mut rivals = self.all.values().filter(|pod| pod.order.slot == slot);
-        require!(rivals.all(|pod| pod.status.phase.is_over()), "{slot:?} has two pods");
+        let replica_id = order.replica_id;
+        let mut rivals = self.all.values().filter(|pod| pod.order.replica_id == replica_id);
+        require!(rivals.all(|pod| pod.status.phase.is_over()), "{replica_id:?} has two pods");
         let manifest = job.manifest();
-        let task = &manifest.tasks[slot.task as usize];
-        let claim = manifest.role(slot.task) * CLAIMS_PER_ROLE + slot.index;
+        let task = &manifest.tasks[replica_id.task as usize];
+        let claim = manifest.role(replica_id.task) * CLAIMS_PER_ROLE + replica_id.index;
         let profile = manifest.recovery.as_ref().map(|_| Profile {
             launcher: launcher_id(order.serial),
             run_id: job.uid().into(),
             ranks: task.processes,
-            claim: (slot.index < task.replicas).then_some(claim),
+            claim: (replica_id.index < task.replicas).then_some(claim),
             devices: order.placement.devices.clone(),
             ..Profile::default()
         });

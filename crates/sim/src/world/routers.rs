@@ -38,7 +38,8 @@ impl Routers {
         let targets = self.routes.stages.iter().flat_map(|stage| &stage.instances);
         let sight = |serial: u32| Some((serial, self.sight(env.now, pods.all.get(&serial)?)));
         let instances: Vec<_> = targets.filter_map(|target| sight(target.serial)).collect();
-        for router in pods.running().filter(|pod| self.service.is_router(pod.order.slot.task)) {
+        for router in pods.running().filter(|pod| self.service.is_router(pod.order.replica_id.task))
+        {
             // A router's own supervisor replaces it when it freezes.
             router.frozen_since = None;
             if router.is_reachable(env) {

@@ -136,7 +136,7 @@ impl Workload {
             Work::Managed(manager, _) => {
                 let is_recovering = stored.machine.managed().and_then(Managed::is_recovering);
                 for pod in self.pods.running() {
-                    if manager.is_killed && pod.order.slot.index == 0 {
+                    if manager.is_killed && pod.order.replica_id.index == 0 {
                         pod.exit(env.now, 1);
                     } else if manager.done_at <= env.now && is_recovering != Some(true) {
                         pod.exit(env.now, 0);

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use remuster_core::job::dispatch::Limits;
-use remuster_store::{Home, Keeper, write_whole};
+use remuster_store::{Home, Runner, write_whole};
 use serde::{Deserialize, Serialize};
 
 use crate::commands::{self, Error};
@@ -137,8 +137,8 @@ impl Request {
         Limits { silence: self.silence, allocations_max: self.allocations_max, served: self.served }
     }
 
-    pub fn keeper(&self) -> Keeper {
-        if self.served { Keeper::Server } else { Keeper::Dispatcher }
+    pub fn runner(&self) -> Runner {
+        if self.served { Runner::Server } else { Runner::Dispatcher }
     }
 
     /// With the user's own, which a later list would replace.

@@ -26,7 +26,7 @@ pub use excerpt::{Collector, Excerpt, Shown, Wanted, excerpt};
 pub use lines::{Line, follow};
 pub use reader::{Entry, Reader};
 use remuster_core::Time;
-pub use runs::{BEGIN, DAMAGED, Found, Mark, Run, Runs, seals};
+pub use runs::{BEGIN, DAMAGED, Found, Run, RunEnd, Runs, confirmations};
 pub use writer::Writer;
 
 const MAGIC: &[u8] = b"remuster-log 1\n";

@@ -3,7 +3,7 @@
 //! This is also the record of what has finished. A result follows its output in the same file, and
 //! a success says how many bytes that was. It counts only if they are all there, and intact.
 //!
-//! A success is provisional until its writer has sealed it, or has died. Until then the writer can
+//! A success is provisional until its writer has confirmed it, or has died. Until then the writer can
 //! take it back with a second result.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -23,7 +23,7 @@ use crate::tasks::Numbers;
 /// many bytes it printed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
-pub enum Mark {
+pub enum RunEnd {
     Succeeded = b'=',
     Failed = b'!',
     /// It has failed, and has a try left.
@@ -33,19 +33,19 @@ pub enum Mark {
     Damaged = b'?',
 }
 
-/// How the last line of a [`Mark::Damaged`] run ends.
+/// How the last line of a [`RunEnd::Damaged`] run ends.
 pub const DAMAGED: &str = "what was stored of it is damaged\n";
 
 /// The bytes of the record that begins a run, which has the shape of a result.
 pub const BEGIN: &[u8] = b">";
 
-/// The first byte of a seal, which has the shape of a result. The rest is the tasks' ids.
-const SEAL: u8 = b'#';
+/// The first byte of a confirmation, which has the shape of a result. The rest is the tasks' ids.
+const CONFIRM: u8 = b'#';
 
-/// The bytes of the records that seal the successes of these tasks.
-pub fn seals(tasks: &[u32]) -> impl Iterator<Item = Vec<u8>> {
+/// The bytes of the records that confirmation the successes of these tasks.
+pub fn confirmations(tasks: &[u32]) -> impl Iterator<Item = Vec<u8>> {
     let ids = |tasks: &[u32]| tasks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>();
-    tasks.chunks(RECORD_BYTES_MAX / 8).map(move |tasks| [vec![SEAL], ids(tasks)].concat())
+    tasks.chunks(RECORD_BYTES_MAX / 8).map(move |tasks| [vec![CONFIRM], ids(tasks)].concat())
 }
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub struct Run {
     pub task: u32,
     pub attempt: u32,
     /// `None` if it still runs, or was lost with its node.
-    pub mark: Option<Mark>,
+    pub mark: Option<RunEnd>,
     /// Each of its records, by segment and offset.
     places: Vec<(u32, u64)>,
     /// When its last record was written.
@@ -76,7 +76,7 @@ impl Run {
     }
 
     fn has_succeeded(&self) -> bool {
-        self.mark == Some(Mark::Succeeded)
+        self.mark == Some(RunEnd::Succeeded)
     }
 }
 
@@ -93,7 +93,7 @@ pub struct Runs {
     known: BTreeMap<PathBuf, u32>,
     /// By the writer's first segment, and the task.
     open: HashMap<(u32, u32), Run>,
-    unsealed: BTreeMap<(u32, u32), Run>,
+    unconfirmed: BTreeMap<(u32, u32), Run>,
     /// The segment that output was last read from.
     reading: Option<(u32, File)>,
     /// By number, whether `in_order` has passed on a task's success.
@@ -104,14 +104,14 @@ pub struct Runs {
 
 impl Runs {
     pub fn new(logs: &Path) -> Runs {
-        let (prefix, segments, known, open, unsealed, reading, whole, only) = Default::default();
+        let (prefix, segments, known, open, unconfirmed, reading, whole, only) = Default::default();
         Runs {
             logs: logs.to_owned(),
             prefix,
             segments,
             known,
             open,
-            unsealed,
+            unconfirmed,
             reading,
             whole,
             only,
@@ -137,7 +137,7 @@ impl Runs {
     }
 
     /// Gives `take` the notices and the ended runs that are new. If the writers are `gone`, so that
-    /// no seal is to be waited for, their provisional successes count.
+    /// no confirmation is to be waited for, their provisional successes count.
     pub fn scan(
         &mut self,
         gone: bool,
@@ -171,9 +171,9 @@ impl Runs {
                 self.scan_segment(*writer.get_or_insert(segment), segment, gone, &mut take)?;
             }
         }
-        let left = if gone { std::mem::take(&mut self.unsealed) } else { BTreeMap::new() };
+        let left = if gone { std::mem::take(&mut self.unconfirmed) } else { BTreeMap::new() };
         left.into_values().try_for_each(|run| {
-            let mark = if run.precedes_damage { Some(Mark::Damaged) } else { run.mark };
+            let mark = if run.precedes_damage { Some(RunEnd::Damaged) } else { run.mark };
             take(self, Found::Run(Run { mark, ..run }))
         })
     }
@@ -191,13 +191,13 @@ impl Runs {
         while let Some(scanned) = scanner.next(gone)? {
             self.segments[segment as usize].end = scanner.segment.end;
             if scanned.follows_damage {
-                let own = self.unsealed.range_mut((writer, 0)..=(writer, u32::MAX));
+                let own = self.unconfirmed.range_mut((writer, 0)..=(writer, u32::MAX));
                 own.for_each(|(_, run)| run.precedes_damage = true);
             }
             let Record { source, bytes, .. } = &scanned.record;
-            if let (Source::Result { .. }, [SEAL, ids @ ..]) = (source, &bytes[..]) {
+            if let (Source::Result { .. }, [CONFIRM, ids @ ..]) = (source, &bytes[..]) {
                 for &id in ids.as_chunks().0 {
-                    let run = self.unsealed.remove(&(writer, u32::from_le_bytes(id)));
+                    let run = self.unconfirmed.remove(&(writer, u32::from_le_bytes(id)));
                     run.map(|run| take(self, Found::Run(run))).transpose()?;
                 }
             } else if let Some(found) = self.file_away(writer, segment, scanned) {
@@ -220,11 +220,11 @@ impl Runs {
         } else if record.bytes == BEGIN {
             return self.open.insert(key, Run::new(task, &record)).map(Found::Run);
         }
-        let run = self.open.remove(&key).or_else(|| self.unsealed.remove(&key));
+        let run = self.open.remove(&key).or_else(|| self.unconfirmed.remove(&key));
         let mut run = run.unwrap_or_else(|| Run::new(task, &record));
-        let marks = [Mark::Succeeded, Mark::Failed, Mark::Deferred];
+        let marks = [RunEnd::Succeeded, RunEnd::Failed, RunEnd::Deferred];
         let mark = marks.into_iter().find(|&mark| record.bytes[0] == mark as u8);
-        run.mark = mark.or(Some(Mark::Stopped));
+        run.mark = mark.or(Some(RunEnd::Stopped));
         if !run.has_succeeded() {
             run.places.push((segment, offset));
             return Some(Found::Run(run));
@@ -232,9 +232,9 @@ impl Runs {
         // Version 2 does not state it.
         let stated = str::from_utf8(&record.bytes[1..]).ok().and_then(|n| n.trim().parse().ok());
         if stated.is_some_and(|stated: u64| stated != run.output_bytes) {
-            return Some(Found::Run(Run { mark: Some(Mark::Damaged), ..run }));
+            return Some(Found::Run(Run { mark: Some(RunEnd::Damaged), ..run }));
         }
-        self.unsealed.insert(key, run);
+        self.unconfirmed.insert(key, run);
         None
     }
 
@@ -245,7 +245,7 @@ impl Runs {
         }
         for &place in &run.places {
             if self.segments[place.0 as usize].has_checksums && self.read(place)?.is_none() {
-                run.mark = Some(Mark::Damaged);
+                run.mark = Some(RunEnd::Damaged);
                 break;
             }
         }
@@ -266,7 +266,7 @@ impl Runs {
             let source = Source::Result { rank: number };
             Entry::Partial(Record { time, attempt: run.attempt, source, bytes: text.into() })
         };
-        if run.mark == Some(Mark::Damaged) {
+        if run.mark == Some(RunEnd::Damaged) {
             return take(verdict(run.time, DAMAGED));
         }
         for &place in &run.places {
@@ -363,8 +363,8 @@ impl Runs {
         for (_, run) in runs {
             self.verify(run)?;
             match run.mark {
-                Some(Mark::Damaged) => damaged = Some(run),
-                Some(Mark::Succeeded) if std::mem::replace(self.is_whole(number), true) => {}
+                Some(RunEnd::Damaged) => damaged = Some(run),
+                Some(RunEnd::Succeeded) if std::mem::replace(self.is_whole(number), true) => {}
                 _ => self.replay(run, number, &mut take)?,
             }
         }

@@ -104,7 +104,7 @@ fn fuzz_a_damaged_segment_keeps_what_comes_before_the_damage() {
     });
 }
 
-/// Three tasks that overlap, of which the second is sealed late and the third is taken back.
+/// Three tasks that overlap, of which the second is confirmed late and the third is taken back.
 fn write_tasks(logs: &Path) -> PathBuf {
     let mut writer = Writer::for_tasks(logs, "n0");
     let (result, output) = (|rank| Source::Result { rank }, |rank| Source::Stdout { rank });

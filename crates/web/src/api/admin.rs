@@ -4,7 +4,7 @@ use crate::api::Refused;
 use axum::extract::{Path, Request, State};
 use axum::{Extension, Json};
 use remuster_formats::queues;
-use remuster_store::Bearer;
+use remuster_store::Principal;
 
 use super::jobs::body;
 use super::{Options, Shared};
@@ -12,14 +12,14 @@ use remuster_controller::server::api::{
     NodeState, QuarantineOptions, Queues, Refusal, SubmitOptions,
 };
 
-fn require_admin(who: &Bearer) -> Result<(), Refusal> {
+fn require_admin(who: &Principal) -> Result<(), Refusal> {
     let hint = "use the server's own token, or one made with --admin";
     who.admin.then_some(()).ok_or(Refusal::new(Refusal::FORBIDDEN, "this is for admins", hint))
 }
 
 pub(super) async fn set_queues(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Options(options): Options<SubmitOptions>,
     request: Request,
 ) -> Result<Json<Queues>, Refused> {
@@ -42,7 +42,7 @@ pub(super) async fn set_queues(
 
 pub(super) async fn judge_node(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Path((node, verb)): Path<(String, String)>,
     Options(options): Options<QuarantineOptions>,
 ) -> Result<Json<Vec<NodeState>>, Refused> {

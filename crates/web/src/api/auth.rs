@@ -10,7 +10,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use remuster_core::model::record::Summary;
 use remuster_formats::digest::sha256;
-use remuster_store::{Bearer, Database};
+use remuster_store::{Database, Principal};
 
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::Refusal;
@@ -37,7 +37,7 @@ fn key_of_hash(hash: &str) -> String {
 pub struct Keys {
     /// Of the owner's own tokens.
     hashes: Vec<String>,
-    owner: Bearer,
+    owner: Principal,
     /// It has the others' tokens, and no long read holds it up.
     database: Option<Mutex<Database>>,
 }
@@ -46,18 +46,18 @@ pub struct Keys {
 pub(crate) struct Key(String);
 
 impl Keys {
-    pub fn new(tokens: &[&str], owner: Bearer, database: Option<Database>) -> Keys {
+    pub fn new(tokens: &[&str], owner: Principal, database: Option<Database>) -> Keys {
         let hashes = tokens.iter().copied().map(token_hash).collect();
         Keys { hashes, owner, database: database.map(Mutex::new) }
     }
 
-    fn bearer(&self, hash: &str) -> Result<Option<Bearer>, Refusal> {
+    fn principal(&self, hash: &str) -> Result<Option<Principal>, Refusal> {
         if self.hashes.iter().any(|own| own == hash) {
             return Ok(Some(self.owner.clone()));
         }
         let Some(database) = &self.database else { return Ok(None) };
         let token = database.lock().unwrap_or_else(PoisonError::into_inner).token(hash)?;
-        Ok(token.map(|token| token.bearer))
+        Ok(token.map(|token| token.principal))
     }
 
     /// The hash of the token that has a key with this hash.
@@ -90,12 +90,13 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refused> {
-    let bearer = keys.bearer(hash)?.ok_or_else(|| refuse("the server does not know this token"))?;
-    request.extensions_mut().insert(bearer);
+    let principal =
+        keys.principal(hash)?.ok_or_else(|| refuse("the server does not know this token"))?;
+    request.extensions_mut().insert(principal);
     Ok(next.run(request).await)
 }
 
-/// Leaves the token's `Bearer` among the request's extensions.
+/// Leaves the token's `Principal` among the request's extensions.
 pub(super) async fn require_token(
     State(keys): State<Arc<Keys>>,
     request: Request,
@@ -124,7 +125,7 @@ pub(crate) async fn key_of_token(Extension(Key(key)): Extension<Key>) -> String 
 pub(crate) async fn may_read_output(
     server: Option<&Handle>,
     job: &Summary,
-    who: Bearer,
+    who: Principal,
 ) -> Result<bool, Refusal> {
     match server {
         _ if who.admin || job.user.as_ref() == Some(&who.user) => Ok(true),

@@ -10,7 +10,7 @@ use axum::{Extension, Json};
 use remuster_core::job;
 use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
-use remuster_store::{Bearer, Listed};
+use remuster_store::{Listed, Principal};
 
 use super::{Api, Options, READ_TIMEOUT, Shared, may_read_output};
 use remuster_controller::server::NewJobs;
@@ -35,7 +35,7 @@ impl Api {
         &self,
         explanation: Explanation,
         job: &Summary,
-        who: Bearer,
+        who: Principal,
     ) -> Result<Json<Explanation>, Refused> {
         let may_read = may_read_output(Some(&self.handle), job, who).await?;
         Ok(Json(if may_read { explanation } else { explanation.without_output() }))
@@ -64,7 +64,7 @@ pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
 
 pub(super) async fn submit(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Options(options): Options<SubmitOptions>,
     request: Request,
 ) -> Result<(StatusCode, Json<Submitted>), Refused> {
@@ -89,7 +89,7 @@ async fn submit_to_cluster(
     api: &Arc<Api>,
     registry: &dyn Registry,
     new: NewJobs,
-    who: &Bearer,
+    who: &Principal,
 ) -> Result<Submitted, Refusal> {
     let may_use = |name: &String| who.admin || who.user == *name || who.groups.contains(name);
     if let Some(closed) = new.manifests.iter().map(|job| &job.namespace).find(|name| !may_use(name))
@@ -110,7 +110,7 @@ async fn submit_to_cluster(
 
 pub(super) async fn list(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Options(page): Options<Page>,
 ) -> Result<Json<Vec<Summary>>, Refused> {
     let limit = page.limit.unwrap_or(Page::LIMIT_DEFAULT);
@@ -134,7 +134,7 @@ pub(super) async fn list(
 
 pub(super) async fn report(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Path(key): Path<String>,
 ) -> Result<Json<Report>, Refused> {
     let job = api.find(key.clone()).await?.summary;
@@ -152,7 +152,7 @@ pub(super) async fn report(
 
 pub(super) async fn explain(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Path(key): Path<String>,
 ) -> Result<Json<Explanation>, Refused> {
     let job = api.find(key).await?.summary;
@@ -162,7 +162,7 @@ pub(super) async fn explain(
 
 pub(super) async fn command(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Path((key, verb)): Path<(String, String)>,
     request: Request,
 ) -> Result<Json<Explanation>, Refused> {

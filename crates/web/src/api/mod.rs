@@ -25,7 +25,7 @@ use hyper_util::service::TowerToHyperService;
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_formats::job::Target;
 use remuster_protocol::accept::Bounded;
-use remuster_store::{Bearer, Database, Home, StoreError};
+use remuster_store::{Database, Home, Principal, StoreError};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
@@ -64,7 +64,7 @@ impl Api {
         registry: Option<Arc<dyn Registry>>,
         home: Home,
         tokens: &[&str],
-        owner: Bearer,
+        owner: Principal,
     ) -> Result<Api, StoreError> {
         Ok(Api {
             handle,

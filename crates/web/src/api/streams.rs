@@ -13,7 +13,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
 use remuster_store::log::{self, Line};
-use remuster_store::{Bearer, Database};
+use remuster_store::{Database, Principal};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
@@ -42,7 +42,7 @@ pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
 
 pub(super) async fn logs(
     State(api): Shared,
-    Extension(who): Extension<Bearer>,
+    Extension(who): Extension<Principal>,
     Path(key): Path<String>,
     Options(options): Options<LogOptions>,
 ) -> Result<impl IntoResponse, Refused> {

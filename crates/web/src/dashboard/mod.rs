@@ -28,7 +28,7 @@ pub use frame::ticket;
 use maud::Markup;
 use remuster_core::Time;
 use remuster_core::model::record::{Report, Summary};
-use remuster_store::{Bearer, Database, Home, Listed, Sighted};
+use remuster_store::{Database, Home, Listed, Principal, Sighted};
 use tokio::sync::Semaphore;
 
 use crate::api::{self, Keys, Options, may_read_output};
@@ -61,13 +61,13 @@ pub struct Dashboard {
 struct View<'a> {
     dashboard: &'a Dashboard,
     database: Database,
-    who: Bearer,
+    who: Principal,
     now: Time,
 }
 
 type Page = Result<Markup, Refusal>;
 type Shared = State<Arc<Dashboard>>;
-type Who = Extension<Bearer>;
+type Who = Extension<Principal>;
 
 impl Dashboard {
     pub fn new(home: Home, server: Option<Handle>, registry: Option<Arc<dyn Registry>>) -> Self {
@@ -110,7 +110,7 @@ impl Dashboard {
 
     async fn render(
         self: Arc<Self>,
-        who: Bearer,
+        who: Principal,
         render: impl FnOnce(&View<'_>) -> Page + Send + 'static,
     ) -> Result<Html<String>, crate::api::Refused> {
         let turn = self.renders.clone().acquire_owned().await;

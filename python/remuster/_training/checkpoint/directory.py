@@ -3,10 +3,10 @@
     step-000000100/manifest.json   format, step, layout, and each file's size and CRC-32
                    ...             the files of the layout
     nonfinite-000000200/           the same, for the last whose weights were not finite
-    .writing-EPOCH-TOKEN/          where one epoch's checkpoints are put together
+    .writing-GENERATION-TOKEN/          where one generation's checkpoints are put together
     .owner-N                       the job that the directory belongs to
 
-A new epoch takes every other writer's directory away. A process that was left behind then has
+A new generation takes every other writer's directory away. A process that was left behind then has
 nothing to rename, which fences it with no lock and no window.
 """
 
@@ -46,18 +46,18 @@ class Directory:
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path
         self._keep = keep
-        self._desk: Path | None = None
+        self._staging: Path | None = None
         self._claimant: Claimant | None = None
         self.ownership = Ownership(path, self._describe_newest)
 
     def claim(self, claimant: Claimant) -> None:
-        self._desk, self._claimant = None, claimant
+        self._staging, self._claimant = None, claimant
         self.path.mkdir(parents=True, exist_ok=True)
         self.ownership.claim(claimant)
         others = list(self.path.glob(".writing-*"))
-        desk = self.path / f".writing-{claimant.epoch}-{os.urandom(4).hex()}"
-        desk.mkdir()
-        self._desk = desk
+        staging = self.path / f".writing-{claimant.generation}-{os.urandom(4).hex()}"
+        staging.mkdir()
+        self._staging = staging
         for other in others:
             self._discard(other)
 
@@ -68,17 +68,17 @@ class Directory:
         return None
 
     def release(self) -> None:
-        if self._desk is not None:
-            shutil.rmtree(self._desk, ignore_errors=True)
-            self._desk = None
+        if self._staging is not None:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            self._staging = None
 
     def begin(self, step: int) -> Path:
         claimant = self._claimant
-        if claimant is not None and not (self._desk and self._desk.is_dir()):
+        if claimant is not None and not (self._staging and self._staging.is_dir()):
             # The last claim may have failed, or someone may have removed the directory.
             self.ownership.confirm(claimant)
             self.claim(claimant)
-        partial = self._own_desk() / str(step)
+        partial = self._own_staging() / str(step)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         return partial
@@ -131,14 +131,14 @@ class Directory:
         found = (p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d{9,}", p.name))
         return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
 
-    def _own_desk(self) -> Path:
-        if self._desk is None or not self._desk.is_dir():
-            raise RecoveryError(f"another job or a later epoch has taken over {self.path}")
-        return self._desk
+    def _own_staging(self) -> Path:
+        if self._staging is None or not self._staging.is_dir():
+            raise RecoveryError(f"another job or a later generation has taken over {self.path}")
+        return self._staging
 
     def _discard(self, path: Path) -> None:
-        """It goes by way of the desk, so that it goes whole, and only while the desk is there."""
-        moved = self._own_desk() / f"discarded-{path.name}"
+        """It goes by way of the staging directory, so that it goes whole, and only while the staging directory is there."""
+        moved = self._own_staging() / f"discarded-{path.name}"
         with contextlib.suppress(FileNotFoundError):
             path.rename(moved)
         shutil.rmtree(moved, ignore_errors=True)

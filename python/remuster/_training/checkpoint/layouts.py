@@ -103,7 +103,7 @@ def load_sharded(path: Path, names: list[str], registered: dict[str, parts.Part]
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict as helpers
 
-    # The record has all there is to an object without bulk.
+    # The record has all there is to an object without replicated state.
     wanted = [
         n for n in names if type(registered[n]) is parts.Optimizer or registered[n].split()[1]
     ]

@@ -33,7 +33,7 @@ class Outcomes:
         self._is_finite = True
         self._written: int | None = None
 
-    def begin_epoch(self, link: Link | None) -> None:
+    def begin_generation(self, link: Link | None) -> None:
         self._link, self._fatal, self._failure = link, None, None
 
     def stop_training(self, group: Group, error: BaseException) -> None:

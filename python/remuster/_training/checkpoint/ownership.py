@@ -43,7 +43,7 @@ class Claimant(NamedTuple):
     uid: str
     # Epochs count from 1 again in each allocation, so only those of one run can be compared.
     run: str
-    epoch: int
+    generation: int
     # An agent serves one job, so two claimants that share one of these are the same job.
     supervisors: list[str]
     has_saved: bool
@@ -101,7 +101,7 @@ class Ownership:
                 "give each job a checkpoint_dir of its own"
             )
         if owner is not None and self._has_claimed and not (self._file and self._file.exists()):
-            raise RecoveryError(f"a later epoch of this job has taken over {self._directory}")
+            raise RecoveryError(f"a later generation of this job has taken over {self._directory}")
 
     def _path(self, number: int) -> Path:
         return self._directory / f".owner-{number}"
@@ -178,8 +178,8 @@ class Ownership:
         """What the next file is to say."""
         job_id, former = os.urandom(8).hex(), owner["former"] if owner else []
         if owner is not None and claimant.is_named_in(owner):
-            if owner["run"] == claimant.run and owner["epoch"] > claimant.epoch > 0:
-                raise RecoveryError(f"a later epoch of this job is writing to {self._directory}")
+            if owner["run"] == claimant.run and owner["epoch"] > claimant.generation > 0:
+                raise RecoveryError(f"a later generation of this job is writing to {self._directory}")
             job_id = owner["id"]
         elif owner is not None:
             newest, own = self._newest(), next(filter(claimant.is_named_in, former), None)
@@ -199,7 +199,7 @@ class Ownership:
             "host": os.uname().nodename,
             "pid": os.getpid(),
             "run": claimant.run,
-            "epoch": claimant.epoch,
+            "epoch": claimant.generation,
             "names": claimant.names(),
             "processes": [processes.name(os.getpid()), *claimant.supervisors[:PROCESSES_MAX]],
             "inode": self._directory.stat().st_ino,

@@ -7,30 +7,30 @@ import torch
 from remuster._training.checkpoint import directory, layouts
 from remuster._training.errors import RecoveryError, warn
 from remuster._training.records import Record
-from remuster._training.store import Council
+from remuster._training.store import StoreCollective
 
 
 def newest(
-    files: directory.Directory, council: Council, expected: int | None
+    files: directory.Directory, collective: StoreCollective, expected: int | None
 ) -> directory.Manifest | None:
     """All ranks call this. None means that training is to begin.
 
     `expected` is the step of a checkpoint that this job is known to have written.
     """
-    candidates = council.decide(
+    candidates = collective.decide(
         None,
         lambda _: [(p, directory.read_manifest(p)) for p in files.steps() if files.is_resumable(p)],
     )
     for path, manifest in candidates:
         # Only rank 0 reads a replicated one, so it need not be on shared storage.
         if manifest is None or manifest.layout == layouts.REPLICATED:
-            own = directory.faults(path) if council.rank == 0 else []
+            own = directory.faults(path) if collective.rank == 0 else []
         else:
-            own = directory.faults(path, slice(council.rank, None, council.size))
-        found = council.decide(own, lambda shares: [fault for share in shares for fault in share])
+            own = directory.faults(path, slice(collective.rank, None, collective.size))
+        found = collective.decide(own, lambda shares: [fault for share in shares for fault in share])
         if not found:
             return manifest
-        if council.rank == 0:
+        if collective.rank == 0:
             warn(f"passing over {path}: {found[0]}")
     if candidates:
         raise RecoveryError(

@@ -19,7 +19,7 @@ from remuster import _rank
 from remuster._training.checkpoint import directory, layouts
 from remuster._training.errors import Diverged, NotFinite, RecoveryError, Withheld, is_peer_lost
 from remuster._training.records import Record
-from remuster._training.store import Council
+from remuster._training.store import StoreCollective
 
 # A network file system may be away for a moment, and no later checkpoint makes up for the last.
 RETRY_PAUSES_S = (0.5, 2)
@@ -88,11 +88,11 @@ class Writer:
                 future.set_result(None)
             del work
 
-    def write(self, draft: Draft, share: Share, council: Council) -> None:
+    def write(self, draft: Draft, share: Share, collective: StoreCollective) -> None:
         """All ranks call this."""
         if draft.layout != layouts.REPLICATED:
-            return _persist(draft, lambda: self._write_together(draft, share, council))
-        shares = council.gather(share)
+            return _persist(draft, lambda: self._write_together(draft, share, collective))
+        shares = collective.gather(share)
         _check(shares)
         if draft.state is not None:
             _persist(draft, lambda: self.write_alone(draft, [own.record for own in shares]))
@@ -106,7 +106,7 @@ class Writer:
                 finally:
                     shutil.rmtree(path, ignore_errors=True)
 
-    def _write_together(self, draft: Draft, share: Share, council: Council) -> None:
+    def _write_together(self, draft: Draft, share: Share, collective: StoreCollective) -> None:
         """A rank that fails says so, since its peers would otherwise wait for it."""
         shares: list[Share] = []
 
@@ -115,10 +115,10 @@ class Writer:
             _check(shares)
             return self._begin(draft)
 
-        path = _unwrap(council.decide(share, lambda all: _attempt(lambda: begin(all))))
+        path = _unwrap(collective.decide(share, lambda all: _attempt(lambda: begin(all))))
         if path is None:
             return
-        own = _attempt(lambda: _write_files(path, draft, council.rank))
+        own = _attempt(lambda: _write_files(path, draft, collective.rank))
 
         def commit(brought: list[tuple[Any, str | None]]) -> None:
             try:
@@ -129,7 +129,7 @@ class Writer:
             finally:
                 shutil.rmtree(path, ignore_errors=True)
 
-        _unwrap(council.decide((own, draft.fault), lambda all: _attempt(lambda: commit(all))))
+        _unwrap(collective.decide((own, draft.fault), lambda all: _attempt(lambda: commit(all))))
 
     @contextlib.contextmanager
     def _finishing(self) -> Iterator[None]:

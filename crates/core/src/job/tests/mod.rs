@@ -1,9 +1,9 @@
 //! A stand-in for the scheduler and the backend, around a real job that has no gang.
 
+mod allocations;
 mod departures;
 mod outcomes;
 mod policies;
-mod room;
 mod services;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,7 @@ use super::{Command, Job};
 use crate::health::Ledger;
 use crate::model::manifest::{Action, Event, Manifest, Rule, Task, Trigger};
 use crate::model::node::End;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::Eviction;
 use crate::model::pod::{Failure, PodPhase, PodStatus};
 use crate::model::record::{Incident, Phase, PodSummary};
@@ -46,7 +46,7 @@ fn after(seconds: u64, rule: Rule) -> Rule {
 }
 
 struct Pod {
-    slot: Slot,
+    replica_id: ReplicaId,
     status: PodStatus,
     doomed: bool,
 }
@@ -55,23 +55,23 @@ struct World {
     job: Job,
     now: Time,
     ledger: Ledger,
-    /// How many slots the cluster has for the job.
-    room: usize,
-    held: BTreeSet<Slot>,
-    /// Where each slot was last put. Each of a service's gets a new node.
-    nodes: BTreeMap<Slot, String>,
+    /// How many replicas the cluster has for the job.
+    free_capacity: usize,
+    held: BTreeSet<ReplicaId>,
+    /// Where each replica was last put. Each of a service's gets a new node.
+    nodes: BTreeMap<ReplicaId, String>,
     placed: u32,
-    asks: Vec<Slot>,
+    asks: Vec<ReplicaId>,
     pods: BTreeMap<u32, Pod>,
     /// The name of each pod that was created, without the job's.
     created: Vec<String>,
     incidents: BTreeMap<u32, Incident>,
-    finished: BTreeMap<Slot, PodSummary>,
+    finished: BTreeMap<ReplicaId, PodSummary>,
     stored: String,
 }
 
 impl World {
-    fn new(manifest: Manifest, room: usize) -> World {
+    fn new(manifest: Manifest, free_capacity: usize) -> World {
         let job = Job::new(Submission { manifest, ..Submission::default() });
         let stored = serde_json::to_string(&job).unwrap();
         let (now, ledger, held, asks, pods, created, incidents) = Default::default();
@@ -80,7 +80,7 @@ impl World {
             job,
             now,
             ledger,
-            room,
+            free_capacity,
             held,
             nodes,
             placed,
@@ -119,29 +119,37 @@ impl World {
                 assert!(stored.has_pod(order.serial), "a pod was created before it was stored");
                 let is_apart = order.placement.node.is_empty();
                 assert!(
-                    is_apart || self.held.contains(&order.slot),
-                    "a pod was created with no room"
+                    is_apart || self.held.contains(&order.replica_id),
+                    "a pod was created with no capacity"
                 );
                 assert!(
-                    self.pods.values().all(|pod| pod.slot != order.slot),
+                    self.pods.values().all(|pod| pod.replica_id != order.replica_id),
                     "a slot has two pods"
                 );
-                self.created.push(self.job.manifest().pod_name(order.slot)["job-".len()..].into());
+                self.created
+                    .push(self.job.manifest().pod_name(order.replica_id)["job-".len()..].into());
                 self.pods.insert(
                     order.serial,
-                    Pod { slot: order.slot, status: PodStatus::default(), doomed: false },
+                    Pod {
+                        replica_id: order.replica_id,
+                        status: PodStatus::default(),
+                        doomed: false,
+                    },
                 );
             }
             Effect::Delete { serial } => self.pods.get_mut(&serial).unwrap().doomed = true,
-            Effect::PodFinished(pod) => drop(self.finished.insert(pod.slot(), pod)),
-            Effect::PodReset(slot) => drop(self.finished.remove(&slot)),
-            Effect::Ask(slots) => self.asks = slots,
-            Effect::Released(slots) => {
+            Effect::PodFinished(pod) => drop(self.finished.insert(pod.replica_id(), pod)),
+            Effect::PodReset(replica_id) => drop(self.finished.remove(&replica_id)),
+            Effect::Ask(replica_ids) => self.asks = replica_ids,
+            Effect::Released(replica_ids) => {
                 assert!(
-                    self.pods.values().all(|pod| !slots.contains(&pod.slot)),
-                    "room was freed under a pod"
+                    self.pods.values().all(|pod| !replica_ids.contains(&pod.replica_id)),
+                    "capacity was freed under a pod"
                 );
-                assert!(slots.iter().all(|slot| self.held.remove(slot)), "room was freed twice");
+                assert!(
+                    replica_ids.iter().all(|replica_id| self.held.remove(replica_id)),
+                    "capacity was freed twice"
+                );
             }
             Effect::Incident(incident) if incident.part_of.is_some() => {
                 drop(self.incidents.remove(&incident.number))
@@ -151,27 +159,30 @@ impl World {
         }
     }
 
-    fn is_essential(&self, slot: &Slot) -> bool {
-        slot.index < self.job.demands()[slot.task as usize].essential
+    fn is_essential(&self, replica_id: &ReplicaId) -> bool {
+        replica_id.index < self.job.demands()[replica_id.task as usize].essential
     }
 
     fn allocate(&mut self) {
-        let free = self.room.saturating_sub(self.held.len());
-        if self.asks.iter().filter(|slot| self.is_essential(slot)).count() > free {
+        let free = self.free_capacity.saturating_sub(self.held.len());
+        if self.asks.iter().filter(|replica_id| self.is_essential(replica_id)).count() > free {
             return;
         }
-        let granted: Vec<Slot> = self.asks.drain(..free.min(self.asks.len())).collect();
+        let granted: Vec<ReplicaId> = self.asks.drain(..free.min(self.asks.len())).collect();
         if !granted.is_empty() {
             assert!(
-                granted.iter().all(|&slot| self.held.insert(slot)),
-                "it asked for room that it has"
+                granted.iter().all(|&replica_id| self.held.insert(replica_id)),
+                "it asked for capacity that it has"
             );
-            let places = granted.into_iter().map(|slot| {
+            let places = granted.into_iter().map(|replica_id| {
                 let is_service = self.job.manifest().service.is_some();
                 self.placed += u32::from(is_service);
                 let node = format!("n{}", self.placed);
-                self.nodes.insert(slot, node.clone());
-                (slot, Placement { node, devices: Vec::from_iter(is_service.then(|| "0".into())) })
+                self.nodes.insert(replica_id, node.clone());
+                (
+                    replica_id,
+                    Placement { node, devices: Vec::from_iter(is_service.then(|| "0".into())) },
+                )
             });
             let places = places.collect();
             self.feed(|job, cx| job.handle_allocated(cx, places));
@@ -190,7 +201,8 @@ impl World {
     }
 
     fn serial(&self, name: &str) -> u32 {
-        let named = |pod: &Pod| self.job.manifest().pod_name(pod.slot) == format!("job-{name}");
+        let named =
+            |pod: &Pod| self.job.manifest().pod_name(pod.replica_id) == format!("job-{name}");
         *self.pods.iter().find(|(_, pod)| named(pod)).unwrap_or_else(|| panic!("no pod {name}")).0
     }
 
@@ -225,9 +237,9 @@ impl World {
         self.report(serial, |status| status.phase = PodPhase::Gone);
     }
 
-    fn preempt(&mut self, slots: Vec<Slot>) {
+    fn preempt(&mut self, replica_ids: Vec<ReplicaId>) {
         self.feed(|job, cx| {
-            job.handle_evicted(cx, &slots, &Eviction::Preempted { by: "other".into() })
+            job.handle_evicted(cx, &replica_ids, &Eviction::Preempted { by: "other".into() })
         });
     }
 
@@ -268,7 +280,10 @@ impl World {
     fn reload(&mut self) {
         self.job = serde_json::from_str(&self.stored).unwrap();
         self.asks.clear();
-        assert_eq!(self.held, self.job.placements().into_iter().map(|(slot, _)| slot).collect());
+        assert_eq!(
+            self.held,
+            self.job.placements().into_iter().map(|(replica_id, _)| replica_id).collect()
+        );
         self.feed(|job, cx| job.handle_loaded(cx));
     }
 

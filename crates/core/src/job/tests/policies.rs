@@ -195,9 +195,10 @@ fn a_gang_that_is_split_raises_unknown_in_any_run() {
     let mut world = World::running(manifest([task("a", 2)], policies));
     world.exit("a-0", 1);
     world.settle();
-    world.room = 1;
-    world
-        .feed(|job, cx| job.handle_evicted(cx, &[Slot { task: 0, index: 1 }], &Eviction::NodeGone));
+    world.free_capacity = 1;
+    world.feed(|job, cx| {
+        job.handle_evicted(cx, &[ReplicaId { task: 0, index: 1 }], &Eviction::NodeGone)
+    });
     world.settle();
     assert_eq!(world.phase(), Phase::Pending);
     world.pass(Duration::from_secs(1));

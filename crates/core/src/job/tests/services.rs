@@ -19,8 +19,8 @@ fn service(replicas: &[u32], degrade: bool) -> Manifest {
 }
 
 impl World {
-    fn serving(replicas: &[u32], degrade: bool, room: usize) -> World {
-        let mut world = World::new(service(replicas, degrade), room);
+    fn serving(replicas: &[u32], degrade: bool, free_capacity: usize) -> World {
+        let mut world = World::new(service(replicas, degrade), free_capacity);
         world.recover();
         world
     }
@@ -36,7 +36,7 @@ impl World {
 
     /// The router reports its routes as ready, but for `others`.
     fn sight(&mut self, others: &[(u32, Sighting)]) {
-        let is_router = |pod: &Pod| self.job.manifest().pod_name(pod.slot) == "job-router-0";
+        let is_router = |pod: &Pod| self.job.manifest().pod_name(pod.replica_id) == "job-router-0";
         let running = |pod: &Pod| pod.status.phase == PodPhase::Running;
         let Some((&serial, _)) = self.pods.iter().find(|(_, pod)| is_router(pod) && running(pod))
         else {
@@ -55,7 +55,7 @@ impl World {
     }
 
     fn node_of(&self, name: &str) -> String {
-        self.nodes[&self.pods[&self.serial(name)].slot].clone()
+        self.nodes[&self.pods[&self.serial(name)].replica_id].clone()
     }
 
     fn recover(&mut self) {
@@ -90,8 +90,8 @@ fn routes_go_first_and_a_pod_is_stopped_only_when_the_router_has_let_go() {
 #[test]
 fn neither_a_silent_router_nor_a_dead_node_is_waited_for() {
     let mut world = World::serving(&[2], true, 9);
-    let (serial, slot) = (world.serial("a-0"), Slot { task: 0, index: 0 });
-    world.feed(|job, cx| job.handle_evicted(cx, &[slot], &Eviction::NodeGone));
+    let (serial, replica_id) = (world.serial("a-0"), ReplicaId { task: 0, index: 0 });
+    world.feed(|job, cx| job.handle_evicted(cx, &[replica_id], &Eviction::NodeGone));
     world.pass(SECOND);
     assert!(world.pods[&serial].doomed);
     assert_eq!(world.job.removal(serial), Removal::Fence);
@@ -167,13 +167,13 @@ fn processes_that_end_before_their_node_is_found_faulty_are_one_incident() {
 }
 
 #[test]
-fn room_that_comes_after_the_deadline_gives_a_new_one() {
+fn capacity_that_comes_after_the_deadline_gives_a_new_one() {
     let mut world = World::serving(&[1], true, 1);
-    world.room = 0;
+    world.free_capacity = 0;
     world.condemn(&world.node_of("a-0"), None);
     world.recover();
     world.pass(3600 * SECOND);
-    world.room = 1;
+    world.free_capacity = 1;
     world.allocate();
     assert_eq!(world.state(), State::Redeploying);
 }
@@ -202,12 +202,12 @@ fn a_service_degrades_while_each_stage_has_an_instance_unless_it_may_not() {
     ];
     for (degrade, lost, state) in cases {
         let mut world = World::serving(&[2, 2], degrade, 4);
-        world.room = 0;
+        world.free_capacity = 0;
         lost.iter().for_each(|pod| world.condemn(&world.node_of(pod), Some("0")));
         world.recover();
         assert_eq!((world.state(), world.phase()), (state, Phase::Running), "{lost:?}");
         assert_eq!(world.job.routes().unwrap().failure.is_some(), state == State::Failed);
-        world.room = 4;
+        world.free_capacity = 4;
         world.allocate();
         world.recover();
         assert_eq!(world.state(), State::Healthy, "{lost:?}");

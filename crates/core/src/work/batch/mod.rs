@@ -40,7 +40,7 @@ struct Worker {
     /// How many tickets the node would like to hold.
     wanted: u32,
     /// How many it holds besides, whose tasks have ended and whose results are not durable yet.
-    unsealed: u32,
+    unconfirmed: u32,
     /// What it has been told to do with its tickets.
     pace: Option<Pace>,
     /// Until then, failures of tasks are put down to the node.
@@ -114,7 +114,7 @@ impl Batch {
     ) {
         let Some(member) = nodes.group.members.get(id) else { return };
         let worker = self.workers.entry(id.clone()).or_default();
-        (worker.wanted, worker.unsealed) = (slots.wanted, slots.unsealed);
+        (worker.wanted, worker.unconfirmed) = (slots.wanted, slots.unconfirmed);
         let is_excused = member.unfit.is_some() || worker.held_until > cx.now;
         let name = member.name().to_owned();
         let has_results = !slots.stubs.is_empty();
@@ -155,7 +155,8 @@ impl Batch {
     ) {
         let profile = &member.status.profile;
         let worker = self.workers.remove(&profile.id()).unwrap_or_default();
-        let may_have_begun = if lost { profile.ranks.saturating_add(worker.unsealed) } else { 0 };
+        let may_have_begun =
+            if lost { profile.ranks.saturating_add(worker.unconfirmed) } else { 0 };
         self.backlog.recall(&profile.id(), may_have_begun);
         nodes.group.departed.clear();
         self.deal_to_all(cx, nodes);
@@ -205,7 +206,7 @@ impl Batch {
         };
         let worker = self.workers.get(id).copied().unwrap_or_default();
         let wanted =
-            if pace == Pace::Go { worker.wanted.saturating_add(worker.unsealed) } else { 0 };
+            if pace == Pace::Go { worker.wanted.saturating_add(worker.unconfirmed) } else { 0 };
         let has_dealt = self.backlog.deal(cx.now, id, wanted, has_untried_node);
         self.workers.insert(id.clone(), Worker { pace: Some(pace), ..worker });
 
@@ -288,5 +289,5 @@ stored! {
     struct Worker {
         "pace" => pace: Option<Pace>,
         #[serde(default)] "held_until" => held_until: Time,
-    } except { wanted, unsealed }
+    } except { wanted, unconfirmed }
 }

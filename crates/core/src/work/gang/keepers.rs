@@ -21,7 +21,7 @@ struct Roster {
     generation: Generation,
     /// By node rank.
     assignments: Vec<(NodeId, Range<u32>)>,
-    haven: Option<NodeId>,
+    fallback_keeper: Option<NodeId>,
 }
 
 impl Keepers {
@@ -31,7 +31,11 @@ impl Keepers {
         let mut assignments: Vec<_> = group.assigned().map(assignment).collect();
         assignments.sort_unstable_by_key(|(_, ranks)| ranks.start);
         self.keep_last(if live { ROSTERS_MAX } else { 0 });
-        self.rosters.push(Roster { generation: group.generation, assignments, haven: None });
+        self.rosters.push(Roster {
+            generation: group.generation,
+            assignments,
+            fallback_keeper: None,
+        });
     }
 
     /// Every rank has put a record in this generation.
@@ -43,14 +47,14 @@ impl Keepers {
         self.rosters.drain(..self.rosters.len().saturating_sub(count));
     }
 
-    pub fn set_haven(&mut self, haven: Option<NodeId>) {
+    pub fn set_fallback_keeper(&mut self, fallback_keeper: Option<NodeId>) {
         if let Some(roster) = self.rosters.last_mut() {
-            roster.haven = haven;
+            roster.fallback_keeper = fallback_keeper;
         }
     }
 
-    pub fn haven(&self, group: &WorkerGroup) -> Option<Endpoint> {
-        endpoint(group, self.rosters.last()?.haven.as_ref()?)
+    pub fn fallback_keeper(&self, group: &WorkerGroup) -> Option<Endpoint> {
+        endpoint(group, self.rosters.last()?.fallback_keeper.as_ref()?)
     }
 
     pub fn keeper_of(&self, group: &WorkerGroup, node_rank: u32) -> Option<Endpoint> {
@@ -69,7 +73,7 @@ impl Keepers {
             {
                 // A rank that parks also leaves its records on its own node.
                 let mut nodes = vec![roster.next(index), own];
-                nodes.extend(&roster.haven);
+                nodes.extend(&roster.fallback_keeper);
                 nodes.sort_unstable();
                 nodes.dedup();
                 sources.extend(nodes.into_iter().filter_map(|node| {
@@ -107,6 +111,6 @@ stored! {
     struct Roster {
         "epoch" => generation: Generation,
         "seats" => assignments: Vec<(NodeId, Range<u32>)>,
-        "haven" => haven: Option<NodeId>,
+        "haven" => fallback_keeper: Option<NodeId>,
     }
 }

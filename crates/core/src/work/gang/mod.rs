@@ -115,6 +115,8 @@ pub struct Gang {
     shortage_shown: bool,
     /// The launchers whose leases the last review has ended.
     silent: Vec<String>,
+    /// Present within [`Gang::handle_together`], and true once an event may allow a next step.
+    deferred_news: Option<bool>,
 }
 
 impl Gang {
@@ -139,6 +141,7 @@ impl Gang {
             wants_cold_start: false,
             held: false,
             unsaved: false,
+            deferred_news: None,
             shortage_shown: false,
             silent: Vec::new(),
             spec,
@@ -279,7 +282,24 @@ impl Gang {
     }
 
     /// Takes the steps that the nodes' statuses now allow.
+    /// Takes in events that have arrived together, and then decides once. A decision looks at every
+    /// node, so one for each event would make an outage cost the square of its size.
+    pub fn handle_together(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        events: impl FnOnce(&mut Gang, &mut WorkContext<'_>),
+    ) {
+        self.deferred_news = Some(false);
+        events(self, cx);
+        if self.deferred_news.take() == Some(true) {
+            self.advance(cx);
+        }
+    }
+
     fn advance(&mut self, cx: &mut WorkContext<'_>) {
+        if let Some(has_news) = &mut self.deferred_news {
+            return *has_news = true;
+        }
         loop {
             let before = std::mem::discriminant(&self.stage);
             match &self.stage {
@@ -498,5 +518,5 @@ stored! {
         #[serde(default)] "absent" => absent: BTreeMap<String, String>,
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
         "held" => held: bool,
-    } except { unsaved, shortage_shown, silent }
+    } except { deferred_news, unsaved, shortage_shown, silent }
 }

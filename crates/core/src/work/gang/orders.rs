@@ -135,7 +135,9 @@ impl Gang {
         };
         match round.step {
             Step::Preparing | Step::Resuming => Direction::Proceed,
-            Step::Pausing { at } => Direction::Pause { at, haven: self.keepers.haven(&self.group) },
+            Step::Pausing { at } => {
+                Direction::Pause { at, fallback_keeper: self.keepers.fallback_keeper(&self.group) }
+            }
             Step::Halting | Step::Awaiting => Direction::Halt {
                 doomed: round.doomed.range(member.ranks()).copied().collect(),
                 hung: round.hung.range(member.ranks()).copied().collect(),

@@ -153,7 +153,7 @@ impl Gang {
     }
 
     pub(super) fn pause(&mut self, cx: &mut WorkContext<'_>) {
-        self.keepers.set_haven(selection::haven(&self.group, cx));
+        self.keepers.set_fallback_keeper(selection::fallback_keeper(&self.group, cx));
         self.take_step(cx, Step::Pausing { at: None });
     }
 

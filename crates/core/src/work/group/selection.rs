@@ -215,7 +215,7 @@ pub fn assign(group: &mut WorkerGroup, nodes: &Nodes, chosen: &[NodeId], cx: &Wo
 }
 
 /// An assigned node that stays, if some other is about to leave. Ranks send their records there.
-pub fn haven(group: &WorkerGroup, cx: &WorkContext<'_>) -> Option<NodeId> {
+pub fn fallback_keeper(group: &WorkerGroup, cx: &WorkContext<'_>) -> Option<NodeId> {
     let stays = |(_, member): &(&NodeId, &Member)| objection(member, cx).is_none();
     let is_any_leaving = !group.assigned().all(|assigned| stays(&assigned));
     group.assigned().find(stays).filter(|_| is_any_leaving).map(|(id, _)| id.clone())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::round::Step;
-use super::{Managed, Roster, Way, Word, send_outbox};
+use super::{Managed, ManagerSignal, ManagerStrategy, Roster, send_outbox};
 use crate::WorkContext;
 use crate::diagnosis::Finding;
 use crate::model::record::{Action, RecoveryPhase, Strategy};
@@ -20,18 +20,18 @@ impl Managed {
         self.turn_to_exit(cx, why);
         let round = self.round();
         let (ranks, pods) = (round.ranks.clone(), round.pods.keys().copied().collect());
-        self.order(cx, Word::Exit(exits), ranks, pods);
+        self.order(cx, ManagerSignal::Exit(exits), ranks, pods);
     }
 
     pub(super) fn kill(&mut self, cx: &mut WorkContext<'_>, why: &str) {
         self.turn_to_exit(cx, Some(why.into()));
-        self.order(cx, Word::Kill, Vec::new(), Vec::new());
-        self.order(cx, Word::Close, Vec::new(), Vec::new());
+        self.order(cx, ManagerSignal::Kill, Vec::new(), Vec::new());
+        self.order(cx, ManagerSignal::Close, Vec::new(), Vec::new());
     }
 
     /// There is nobody left to tell.
     pub(super) fn abandon(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: &str) {
-        if self.round().way != Some(Way::Exit) {
+        if self.round().strategy != Some(ManagerStrategy::Exit) {
             self.turn_to_exit(cx, Some(why.into()));
         }
         self.outbox.orders.clear();
@@ -44,7 +44,7 @@ impl Managed {
     pub(super) fn turn_to_exit(&mut self, cx: &mut WorkContext<'_>, why: Option<String>) {
         self.gather_faults(cx);
         let round = self.round();
-        match (why, round.way) {
+        match (why, round.strategy) {
             (Some(why), Some(_)) => self.note_failure(cx, why),
             (Some(why), None) => {
                 cx.journal.update(round.incident, |incident| {
@@ -55,11 +55,16 @@ impl Managed {
             (None, _) => {}
         }
         let round = self.round();
-        let strategy = if round.way == Some(Way::Dump) { Strategy::Dump } else { Strategy::Exit };
+        let strategy = if round.strategy == Some(ManagerStrategy::Dump) {
+            Strategy::Dump
+        } else {
+            Strategy::Exit
+        };
         cx.journal.update(round.incident, |incident| {
             (incident.strategy, incident.action) = (Some(strategy), Action::Restart)
         });
-        (round.way, round.switched, round.replaced_by) = (Some(Way::Exit), None, None);
+        (round.strategy, round.switched, round.replaced_by) =
+            (Some(ManagerStrategy::Exit), None, None);
         round.enter(cx, RecoveryPhase::Stop);
         self.step(cx, Step::Exiting, Some(READING_TIMEOUT));
     }
@@ -79,10 +84,10 @@ impl Managed {
             });
             // Whatever manager comes next is that of the new pods.
             self.master = None;
-            self.outbox.orders.retain(|order| order.word == Word::Close);
+            self.outbox.orders.retain(|order| order.signal == ManagerSignal::Close);
         }
         ids.into_iter().for_each(|id| self.evict(id, false));
-        // How long its own pods wait for room is the scheduler's matter.
+        // How long its own pods wait for capacity is the scheduler's matter.
         self.step(cx, Step::Restarting, (!roster.is_own).then_some(RESTART_TIMEOUT));
     }
 
@@ -99,7 +104,7 @@ impl Managed {
         roster: &Roster,
         is_late: bool,
     ) {
-        let is_unread = self.outbox.orders.iter().any(|order| order.word != Word::Close);
+        let is_unread = self.outbox.orders.iter().any(|order| order.signal != ManagerSignal::Close);
         let is_away = self.awaited_until.is_some_and(|at| at <= cx.now);
         let is_back = roster.is_running() && (is_late || self.evicted(roster).next().is_none());
         match self.round().step {
@@ -109,7 +114,7 @@ impl Managed {
                 self.finish(cx, Action::Restart);
             }
             Step::Restarting if is_late => {
-                self.order(cx, Word::Kill, Vec::new(), Vec::new());
+                self.order(cx, ManagerSignal::Kill, Vec::new(), Vec::new());
                 self.finish(cx, Action::Fail);
             }
             _ => {}
@@ -133,7 +138,7 @@ impl Managed {
         cx.journal.close(self.round().incident);
         // A kill has ended the subscription already, and the manager may have made another since.
         if !self.round().is_closed {
-            self.order(cx, Word::Close, Vec::new(), Vec::new());
+            self.order(cx, ManagerSignal::Close, Vec::new(), Vec::new());
         }
         (self.round, self.outbox.tag) = (None, None);
         cx.save();
@@ -148,7 +153,7 @@ impl Managed {
         let last = self.outbox.last;
         *self = Managed { result: self.result, ..Managed::new(self.terms.clone()) };
         self.outbox.last = last;
-        self.order(cx, Word::Close, Vec::new(), Vec::new());
+        self.order(cx, ManagerSignal::Close, Vec::new(), Vec::new());
         self.outbox.tag = None;
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::round::Step;
-use super::{FaultType, Managed, Member, Refusal, Roster, Word};
+use super::{FaultType, Managed, ManagerSignal, Member, Refusal, Roster};
 use crate::budget::Payer;
 use crate::diagnosis::Finding;
 use crate::health::reported::Level;
@@ -229,7 +229,7 @@ impl Managed {
             let (ranks, pods): (BTreeSet<_>, BTreeSet<_>) =
                 hit.map(|fault| ((fault.rank, FaultType::Normal), fault.pod)).unzip();
             if !pods.is_empty() {
-                self.order(cx, Word::PreExit, Vec::from_iter(ranks), Vec::from_iter(pods));
+                self.order(cx, ManagerSignal::PreExit, Vec::from_iter(ranks), Vec::from_iter(pods));
             }
         }
     }

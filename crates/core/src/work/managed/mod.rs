@@ -170,7 +170,7 @@ impl Managed {
             Call::Subscribe(timing) => self.subscribe(cx, roster, timing),
             Call::Unsubscribe => self.awaited_until = Some(cx.now + RETURN_TIMEOUT),
             Call::Read(number) => {
-                let is_done = |order: &Order| order.number <= number && !order.word.is_answered();
+                let is_done = |order: &Order| order.number <= number && !order.signal.is_answered();
                 if self.outbox.orders.extract_if(.., |order| is_done(order)).count() > 0 {
                     cx.save();
                 }
@@ -210,7 +210,7 @@ impl Managed {
         let Outbox { orders, last, .. } = &self.outbox;
         debug_assert!(orders.is_sorted_by(|earlier, later| earlier.number < later.number));
         debug_assert!(orders.iter().all(|order| order.number <= *last));
-        debug_assert!(orders.iter().filter(|order| order.word.is_answered()).count() <= 1);
+        debug_assert!(orders.iter().filter(|order| order.signal.is_answered()).count() <= 1);
         if let Some(round) = &self.round {
             let may_last = matches!(round.step, Step::Shrunk | Step::Restarting);
             debug_assert!(may_last || round.deadline.is_some(), "{:?} never ends", round.step);
@@ -218,7 +218,7 @@ impl Managed {
         }
     }
 
-    pub fn marks(&self) -> Marks {
+    pub fn labels(&self) -> JobLabels {
         let round = self.round.as_ref();
         let faults = || self.faults.iter().chain(round.into_iter().flat_map(|round| &round.faults));
         let pod_fault = match faults().any(|fault| fault.kind == FaultType::Normal) {
@@ -229,8 +229,8 @@ impl Managed {
         let mut pod_faults: Vec<_> = sick.map(|(id, _)| (id.clone(), PodFault::Sick)).collect();
         let reported = faults().filter(|fault| fault.is_reported());
         pod_faults.extend(reported.map(|fault| (fault.id.clone(), pod_fault)));
-        Marks {
-            paused: round.is_some_and(|round| round.way == Some(Way::Exit)),
+        JobLabels {
+            paused: round.is_some_and(|round| round.strategy == Some(ManagerStrategy::Exit)),
             result: self.result,
             pod_faults,
         }
@@ -249,7 +249,7 @@ impl Managed {
         }
         (self.timing, self.awaited_until) = (timing, None);
         self.meet(cx, roster);
-        self.outbox.orders.retain(|order| order.word != Word::Close);
+        self.outbox.orders.retain(|order| order.signal != ManagerSignal::Close);
         send_outbox(cx);
     }
 
@@ -273,19 +273,20 @@ impl Managed {
     fn order(
         &mut self,
         cx: &mut WorkContext<'_>,
-        word: Word,
+        signal: ManagerSignal,
         ranks: Vec<(u32, FaultType)>,
         pods: Vec<u32>,
     ) {
         let outbox = &mut self.outbox;
         outbox.last += 1;
         let own = Tag { at: cx.now, number: outbox.last };
-        let tag = if word == Word::PreExit { own } else { *outbox.tag.get_or_insert(own) };
-        self.round.iter_mut().for_each(|round| round.is_closed |= word == Word::Close);
-        if word != Word::PreExit {
-            outbox.orders.retain(|order| !order.word.is_answered());
+        let tag =
+            if signal == ManagerSignal::PreExit { own } else { *outbox.tag.get_or_insert(own) };
+        self.round.iter_mut().for_each(|round| round.is_closed |= signal == ManagerSignal::Close);
+        if signal != ManagerSignal::PreExit {
+            outbox.orders.retain(|order| !order.signal.is_answered());
         }
-        outbox.orders.push(Order { number: outbox.last, tag, word, ranks, pods });
+        outbox.orders.push(Order { number: outbox.last, tag, signal, ranks, pods });
         outbox.orders.drain(..outbox.orders.len().saturating_sub(ORDERS_MAX));
         cx.save();
         send_outbox(cx);

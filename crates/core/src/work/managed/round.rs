@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::faults::{Fault, Source, hardware_faults};
-use super::{FaultType, Managed, Outcome, Refusal, Report, Roster, Way, Word, send_outbox};
+use super::{
+    FaultType, Managed, ManagerSignal, ManagerStrategy, Outcome, Refusal, Report, Roster,
+    send_outbox,
+};
 use crate::budget::Payer;
 use crate::diagnosis::Finding;
 use crate::model::record::{Action, Incident, RecoveryPhase, Strategy, Try};
@@ -57,7 +60,7 @@ pub(super) struct Round {
     pub replaced_by: Option<Time>,
     pub offered: Vec<Strategy>,
     pub tried: Vec<Strategy>,
-    pub way: Option<Way>,
+    pub strategy: Option<ManagerStrategy>,
     /// Whether a new pod has come in time to spare it from shrinking, once that is known.
     pub was_replaced: Option<bool>,
     pub has_isolated: bool,
@@ -89,7 +92,7 @@ impl Round {
             replaced_by: None,
             offered: Vec::new(),
             tried: Vec::new(),
-            way: None,
+            strategy: None,
             was_replaced: None,
             has_isolated: false,
             is_closed: false,
@@ -143,7 +146,7 @@ impl Round {
             Source::Hardware(level) if !level.passes() && !is_old && self.step != Step::Exiting => {
                 false
             }
-            _ if self.way == Some(Way::Exit) => true,
+            _ if self.strategy == Some(ManagerStrategy::Exit) => true,
             Source::Manager if self.relapsed.contains(&fault.pod) => false,
             _ if leaves => true,
             Source::Manager => self.ranks.iter().any(is_announced),
@@ -161,10 +164,10 @@ impl Round {
         cx.journal.enter_phase(self.incident, phase, cx.now);
     }
 
-    pub fn adopt(&mut self, cx: &mut WorkContext<'_>, way: Way) {
-        tracing::info!(strategy = %way.strategy(), "chose a strategy");
-        self.way = Some(way);
-        cx.journal.update(self.incident, |incident| incident.strategy = Some(way.strategy()));
+    pub fn adopt(&mut self, cx: &mut WorkContext<'_>, strategy: ManagerStrategy) {
+        tracing::info!(strategy = %strategy.strategy(), "chose a strategy");
+        self.strategy = Some(strategy);
+        cx.journal.update(self.incident, |incident| incident.strategy = Some(strategy.strategy()));
     }
 
     pub fn fall(&mut self, cx: &mut WorkContext<'_>, strategy: Strategy, error: String) {
@@ -219,9 +222,15 @@ impl Managed {
     }
 
     /// Gives an order, and waits in `step` for its answer.
-    pub(super) fn ask(&mut self, cx: &mut WorkContext<'_>, step: Step, word: Word, pods: Vec<u32>) {
+    pub(super) fn ask(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        step: Step,
+        signal: ManagerSignal,
+        pods: Vec<u32>,
+    ) {
         let ranks = self.round().ranks.clone();
-        self.order(cx, word, ranks, pods);
+        self.order(cx, signal, ranks, pods);
         self.step(cx, step, Some(self.timing.report));
     }
 
@@ -244,13 +253,13 @@ impl Managed {
             self.gather_faults(cx);
             let round = self.round();
             round.enter(cx, RecoveryPhase::Save);
-            round.adopt(cx, Way::Dump);
+            round.adopt(cx, ManagerStrategy::Dump);
             round.ranks = ranks_of(&round.faults);
             let pods = round.pods.keys().copied().collect();
-            self.ask(cx, Step::Using, Word::Save, pods);
+            self.ask(cx, Step::Using, ManagerSignal::Save, pods);
         } else {
             self.round().enter(cx, RecoveryPhase::Stop);
-            self.order(cx, Word::Stop, ranks_of(&self.faults), Vec::new());
+            self.order(cx, ManagerSignal::Stop, ranks_of(&self.faults), Vec::new());
             self.step(cx, Step::Stopping, Some(self.timing.report));
         }
     }
@@ -281,7 +290,7 @@ impl Managed {
         {
             return Err(Refusal::NoSuchRank(rank));
         }
-        let asked = self.outbox.orders.iter().rfind(|order| order.word.is_answered());
+        let asked = self.outbox.orders.iter().rfind(|order| order.signal.is_answered());
         let asked = asked.map(|order| order.number);
         let Some(round) = self.round.as_ref().filter(|_| asked.is_none_or(|own| own <= sent))
         else {
@@ -290,10 +299,13 @@ impl Managed {
         let fits = match (&report, round.step) {
             (Report::Stopped { .. }, Step::Stopping) => true,
             (Report::Offer(_), Step::Offering | Step::Pausing) => true,
-            (Report::Status { way, outcome }, Step::Using) => {
-                let own = round.way.map(|own| if own == Way::InPlace { Way::Recover } else { own });
+            (Report::Status { strategy, outcome }, Step::Using) => {
+                let own = round.strategy.map(|own| {
+                    if own == ManagerStrategy::InPlace { ManagerStrategy::Recover } else { own }
+                });
                 let is_repeat = round.has_isolated && matches!(outcome, Outcome::Isolate(_));
-                (way.is_none() || *way == own || *way == Some(Way::Exit)) && !is_repeat
+                (strategy.is_none() || *strategy == own || *strategy == Some(ManagerStrategy::Exit))
+                    && !is_repeat
             }
             _ => false,
         };
@@ -302,7 +314,7 @@ impl Managed {
         }
         let step = round.step;
         self.outbox.answered = asked.unwrap_or(self.outbox.answered);
-        self.outbox.orders.retain(|order| !order.word.is_answered());
+        self.outbox.orders.retain(|order| !order.signal.is_answered());
         send_outbox(cx);
         match report {
             Report::Stopped { ready: false } => {
@@ -323,7 +335,7 @@ impl Managed {
                 self.round().offered = offered;
                 self.choose(cx, roster);
             }
-            Report::Status { way: Some(Way::Exit), .. } => {
+            Report::Status { strategy: Some(ManagerStrategy::Exit), .. } => {
                 self.give_up(cx, Some("its manager has asked to exit".into()))
             }
             Report::Status { outcome, .. } => self.take_status(cx, roster, outcome),
@@ -341,7 +353,7 @@ impl Managed {
         round.ranks = ranks_of(&round.faults);
         let kinds: BTreeSet<FaultType> = round.faults.iter().map(|fault| fault.kind).collect();
         if retries && round.tried.is_empty() && kinds.len() == 1 && round.is_retryable() {
-            return self.ask(cx, Step::Offering, Word::Faults, Vec::new());
+            return self.ask(cx, Step::Offering, ManagerSignal::Faults, Vec::new());
         }
         if in_place && !round.tried.contains(&Strategy::ElasticTraining) {
             round.staying = may_stay(cx.now, roster, &round.faults);
@@ -360,7 +372,7 @@ impl Managed {
         round.staying.retain(|pod| is_confined && !worse.contains(pod));
         round.widen(roster);
         let pods = self.expel(cx, roster);
-        self.ask(cx, Step::Offering, Word::Faults, pods);
+        self.ask(cx, Step::Offering, ManagerSignal::Faults, pods);
     }
 
     /// Has the faulty pods that do not stay replaced. Returns those of them that still exist.
@@ -415,7 +427,7 @@ impl Managed {
                 }
             }
             Step::Settling if is_late => self.announce(cx, roster),
-            Step::Resting if is_late => self.begin_way(cx, roster, Way::Retry),
+            Step::Resting if is_late => self.begin_strategy(cx, roster, ManagerStrategy::Retry),
             Step::Awaiting => {
                 let was_replaced = round.leaving.iter().any(|&pod| round.is_replaced(roster, pod));
                 if was_replaced || is_late {
@@ -423,9 +435,11 @@ impl Managed {
                     self.choose(cx, roster);
                 }
             }
-            Step::Shrunk if round.is_whole_again(roster) => self.begin_way(cx, roster, Way::Grow),
+            Step::Shrunk if round.is_whole_again(roster) => {
+                self.begin_strategy(cx, roster, ManagerStrategy::Grow)
+            }
             Step::Using
-                if round.way == Some(Way::Recover)
+                if round.strategy == Some(ManagerStrategy::Recover)
                     && round.replaced_by.is_some_and(|at| at <= now) =>
             {
                 self.miss_replacement(cx, roster)
@@ -437,9 +451,9 @@ impl Managed {
             Step::Stopping | Step::Offering | Step::Using if is_late => {
                 let why =
                     format!("its manager has not reported within {}", Span(self.timing.report));
-                match (round.way, round.has_isolated) {
-                    (Some(Way::Migrate), _) => self.fail_switch(cx, roster, why),
-                    (Some(Way::Shrink), false) => self.next_way(cx, roster, why),
+                match (round.strategy, round.has_isolated) {
+                    (Some(ManagerStrategy::Migrate), _) => self.fail_switch(cx, roster, why),
+                    (Some(ManagerStrategy::Shrink), false) => self.next_strategy(cx, roster, why),
                     _ => self.give_up(cx, Some(why)),
                 }
             }
@@ -496,7 +510,7 @@ stored! {
         "replaced_by" => replaced_by: Option<Time>,
         "offered" => offered: Vec<Strategy>,
         "tried" => tried: Vec<Strategy>,
-        "way" => way: Option<Way>,
+        "way" => strategy: Option<ManagerStrategy>,
         "was_replaced" => was_replaced: Option<bool>,
         "has_isolated" => has_isolated: bool,
         "is_closed" => is_closed: bool,

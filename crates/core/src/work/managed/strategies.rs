@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::round::{Round, Step};
-use super::{Managed, Outcome, Roster, Way, Word};
+use super::{Managed, ManagerSignal, ManagerStrategy, Outcome, Roster};
 use crate::WorkContext;
 use crate::model::record::{Action, RecoveryPhase, Strategy};
 use crate::model::time::Span;
@@ -23,37 +23,43 @@ impl Managed {
         let Some(round) = &self.round else { return };
         let (configured, offered, tried) = (&self.terms.strategies, &round.offered, &round.tried);
         let fit = |strategy| match strategy {
-            Strategy::Retry => round.is_retryable().then_some(Way::Retry),
-            Strategy::RecoverInPlace => (!round.staying.is_empty()).then_some(Way::InPlace),
-            Strategy::Recover => (!round.is_retryable()).then_some(Way::Recover),
-            Strategy::ElasticTraining => {
-                (round.may_shrink() && round.was_replaced != Some(true)).then_some(Way::Shrink)
+            Strategy::Retry => round.is_retryable().then_some(ManagerStrategy::Retry),
+            Strategy::RecoverInPlace => {
+                (!round.staying.is_empty()).then_some(ManagerStrategy::InPlace)
             }
-            Strategy::Dump => Some(Way::Dump),
+            Strategy::Recover => (!round.is_retryable()).then_some(ManagerStrategy::Recover),
+            Strategy::ElasticTraining => (round.may_shrink() && round.was_replaced != Some(true))
+                .then_some(ManagerStrategy::Shrink),
+            Strategy::Dump => Some(ManagerStrategy::Dump),
             Strategy::HotSwitch | Strategy::Exit => None,
         };
         let rest = self.timing.settle.min(REST_MAX);
         let is_of_network = round.ranks.iter().any(|(_, kind)| *kind == super::FaultType::Network);
         let awaits =
             self.terms.reschedules && round.was_replaced.is_none() && !round.leaving.is_empty();
-        match (Ladder { configured, offered, tried }).choose(fit).map(|(_, way)| way) {
-            Some(Way::Retry) if is_of_network && !rest.is_zero() => {
+        match (Ladder { configured, offered, tried }).choose(fit).map(|(_, strategy)| strategy) {
+            Some(ManagerStrategy::Retry) if is_of_network && !rest.is_zero() => {
                 self.step(cx, Step::Resting, Some(rest))
             }
-            Some(Way::Shrink) if awaits => {
+            Some(ManagerStrategy::Shrink) if awaits => {
                 self.step(cx, Step::Awaiting, Some(self.terms.shrink_after))
             }
-            Some(way) => self.begin_way(cx, roster, way),
+            Some(strategy) => self.begin_strategy(cx, roster, strategy),
             None => self.give_up(cx, None),
         }
     }
 
-    pub(super) fn begin_way(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, way: Way) {
+    pub(super) fn begin_strategy(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        roster: &Roster,
+        strategy: ManagerStrategy,
+    ) {
         let round = self.round();
         let untold = round.pods.keys().any(|pod| !round.leaving.contains(pod));
-        let exits = match way {
-            Way::Recover | Way::Shrink => untold,
-            Way::Dump => !round.staying.is_empty(),
+        let exits = match strategy {
+            ManagerStrategy::Recover | ManagerStrategy::Shrink => untold,
+            ManagerStrategy::Dump => !round.staying.is_empty(),
             _ => false,
         };
         if exits {
@@ -61,21 +67,27 @@ impl Managed {
             round.widen(roster);
             self.expel(cx, roster);
         }
-        if let Some(master) = self.round().pods.get(&0).filter(|_| way == Way::Recover).cloned() {
+        if let Some(master) =
+            self.round().pods.get(&0).filter(|_| strategy == ManagerStrategy::Recover).cloned()
+        {
             self.evict(master, false);
         }
         let round = self.round();
-        let pods = round.pods.iter().filter(|(pod, id)| match way {
-            Way::InPlace => round.staying.contains(pod),
-            Way::Recover => roster.has(id),
+        let pods = round.pods.iter().filter(|(pod, id)| match strategy {
+            ManagerStrategy::InPlace => round.staying.contains(pod),
+            ManagerStrategy::Recover => roster.has(id),
             _ => true,
         });
         let pods = pods.map(|(&pod, _)| pod).collect();
-        let phase = if way == Way::Dump { RecoveryPhase::Save } else { RecoveryPhase::Restore };
+        let phase = if strategy == ManagerStrategy::Dump {
+            RecoveryPhase::Save
+        } else {
+            RecoveryPhase::Restore
+        };
         round.enter(cx, phase);
-        round.adopt(cx, way);
+        round.adopt(cx, strategy);
         round.has_isolated = false;
-        self.ask(cx, Step::Using, Word::Use(way, exits), pods);
+        self.ask(cx, Step::Using, ManagerSignal::Use(strategy, exits), pods);
     }
 
     pub(super) fn take_status(
@@ -84,29 +96,29 @@ impl Managed {
         roster: &Roster,
         outcome: Outcome,
     ) {
-        let Some(way) = self.round().way else { return };
+        let Some(strategy) = self.round().strategy else { return };
         let why = match &outcome {
             Outcome::Failed { code, .. } => format!("its manager has reported the code {code}"),
             _ => "its manager has reported a failure".into(),
         };
-        if !matches!(outcome, Outcome::Isolate(_)) && way != Way::Migrate {
-            self.result = Some((way.strategy(), outcome == Outcome::Succeeded));
+        if !matches!(outcome, Outcome::Isolate(_)) && strategy != ManagerStrategy::Migrate {
+            self.result = Some((strategy.strategy(), outcome == Outcome::Succeeded));
         }
-        match (way, outcome) {
-            (Way::Dump, Outcome::Succeeded) => self.give_up(cx, None),
-            (Way::Dump, _) => self.give_up(cx, Some(why)),
-            (Way::Shrink, Outcome::Isolate(ranks)) => self.isolate(cx, roster, &ranks),
-            (Way::Shrink, Outcome::Succeeded) => {
+        match (strategy, outcome) {
+            (ManagerStrategy::Dump, Outcome::Succeeded) => self.give_up(cx, None),
+            (ManagerStrategy::Dump, _) => self.give_up(cx, Some(why)),
+            (ManagerStrategy::Shrink, Outcome::Isolate(ranks)) => self.isolate(cx, roster, &ranks),
+            (ManagerStrategy::Shrink, Outcome::Succeeded) => {
                 self.settle_incident(cx, Action::Resume);
                 self.step(cx, Step::Shrunk, None);
             }
             (_, Outcome::Succeeded) => self.finish(cx, Action::Resume),
-            (Way::Migrate, _) => self.fail_switch(cx, roster, why),
-            (Way::Retry, Outcome::Recoverable) => {
+            (ManagerStrategy::Migrate, _) => self.fail_switch(cx, roster, why),
+            (ManagerStrategy::Retry, Outcome::Recoverable) => {
                 self.note_failure(cx, why);
                 self.weigh_faults(cx, roster);
             }
-            (Way::Retry, outcome) => {
+            (ManagerStrategy::Retry, outcome) => {
                 let broken = matches!(outcome, Outcome::Failed { broken: true, .. });
                 let round = self.round();
                 round.offered.retain(|&offer| match offer {
@@ -115,20 +127,20 @@ impl Managed {
                     _ => true,
                 });
                 round.widen(roster);
-                self.next_way(cx, roster, why);
+                self.next_strategy(cx, roster, why);
             }
-            _ => self.next_way(cx, roster, why),
+            _ => self.next_strategy(cx, roster, why),
         }
     }
 
     pub(super) fn note_failure(&mut self, cx: &mut WorkContext<'_>, why: String) {
         let round = self.round();
-        let Some(strategy) = round.way.take().map(Way::strategy) else { return };
+        let Some(strategy) = round.strategy.take().map(ManagerStrategy::strategy) else { return };
         round.fall(cx, strategy, why.clone());
         cx.notice(format!("{strategy} failed: {why}"));
     }
 
-    pub(super) fn next_way(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: String) {
+    pub(super) fn next_strategy(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: String) {
         self.note_failure(cx, why);
         self.choose(cx, roster);
     }
@@ -147,7 +159,7 @@ impl Managed {
         round.has_isolated = true;
         self.expel(cx, roster);
         self.round().enter(cx, RecoveryPhase::Restore);
-        self.order(cx, Word::Isolate, Vec::new(), pods);
+        self.order(cx, ManagerSignal::Isolate, Vec::new(), pods);
         self.step(cx, Step::Using, Some(self.timing.report));
     }
 
@@ -160,7 +172,7 @@ impl Managed {
         let shrinks = Ladder { configured, offered, tried: &[] }.allow(Strategy::ElasticTraining);
         if shrinks && round.may_shrink() {
             self.note_failure(cx, why);
-            self.begin_way(cx, roster, Way::Shrink)
+            self.begin_strategy(cx, roster, ManagerStrategy::Shrink)
         } else {
             self.give_up(cx, Some(why))
         }

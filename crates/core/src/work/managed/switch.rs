@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::faults::Fault;
 use super::round::{Round, Step};
-use super::{FaultType, Managed, Roster, Way, Word};
+use super::{FaultType, Managed, ManagerSignal, ManagerStrategy, Roster};
 use crate::WorkContext;
 use crate::budget::Payer;
 use crate::model::record::{Action, RecoveryPhase, Strategy};
@@ -40,18 +40,18 @@ impl Managed {
             cx.save();
             return self.switching_is_off = true;
         }
-        // A backup that has found room only on the same node is not moved again.
+        // A backup that has found capacity only on the same node is not moved again.
         self.switched
             .retain(|(pod, node)| sick.iter().any(|own| (own.pod, &own.node) == (*pod, node)));
         let is_due = |fault: &&Fault| self.switched.iter().all(|(pod, _)| *pod != fault.pod);
         let Some(fault) = sick.iter().find(is_due).filter(|_| roster.is_running()) else { return };
         let mut round = Round::new(cx, fault, cx.now);
         round.ranks = roster.ranks(fault.pod).map(|rank| (rank, FaultType::Normal)).collect();
-        round.adopt(cx, Way::Migrate);
+        round.adopt(cx, ManagerStrategy::Migrate);
         (round.switched, round.cause.1) = (Some((fault.id.clone(), fault.pod)), Payer::Nodes);
         self.switched.push((fault.pod, fault.node.clone()));
         let ranks = self.round.insert(round).ranks.clone();
-        self.order(cx, Word::BeginSwitch, ranks, Vec::new());
+        self.order(cx, ManagerSignal::BeginSwitch, ranks, Vec::new());
         self.step(cx, Step::Preparing, Some(BACKUP_TIMEOUT));
     }
 
@@ -68,7 +68,7 @@ impl Managed {
             Step::Preparing if !roster.has(&id) => self.call_off(cx, "its pod has gone", false),
             Step::Preparing if backup.is_some_and(|backup| backup.running) => {
                 self.round().enter(cx, RecoveryPhase::Stop);
-                self.ask(cx, Step::Pausing, Word::BackupRuns, Vec::new());
+                self.ask(cx, Step::Pausing, ManagerSignal::BackupRuns, Vec::new());
             }
             Step::Preparing if is_late => {
                 self.call_off(cx, &late("no backup was running", BACKUP_TIMEOUT), true)
@@ -77,7 +77,12 @@ impl Managed {
                 let round = self.round();
                 round.ranks.clear();
                 round.enter(cx, RecoveryPhase::Restore);
-                self.ask(cx, Step::Using, Word::Use(Way::Migrate, false), Vec::new());
+                self.ask(
+                    cx,
+                    Step::Using,
+                    ManagerSignal::Use(ManagerStrategy::Migrate, false),
+                    Vec::new(),
+                );
             }
             Step::Pausing if is_late => self.fail_switch(
                 cx,
@@ -111,7 +116,7 @@ impl Managed {
         self.switching_is_off |= for_good;
         self.switched.pop();
         self.note_failure(cx, why.into());
-        self.order(cx, Word::StopSwitch, Vec::new(), Vec::new());
+        self.order(cx, ManagerSignal::StopSwitch, Vec::new(), Vec::new());
         self.finish(cx, Action::None);
     }
 
@@ -122,7 +127,7 @@ impl Managed {
         if let Some(master) = roster.holder(0) {
             self.evict(master.id.clone(), true);
         }
-        self.order(cx, Word::Close, Vec::new(), Vec::new());
+        self.order(cx, ManagerSignal::Close, Vec::new(), Vec::new());
         self.restart(cx, roster);
     }
 }

@@ -79,7 +79,7 @@ impl World {
     }
 
     fn status(&mut self, outcome: Outcome) -> Vec<Order> {
-        self.report(Report::Status { way: None, outcome })
+        self.report(Report::Status { strategy: None, outcome })
     }
 
     /// Returns the orders that are new.
@@ -125,12 +125,12 @@ impl World {
     }
 }
 
-fn words(orders: Vec<Order>) -> Vec<Word> {
-    orders.iter().map(|order| order.word).collect()
+fn signals(orders: Vec<Order>) -> Vec<ManagerSignal> {
+    orders.iter().map(|order| order.signal).collect()
 }
 
-fn uses(way: Way) -> Word {
-    Word::Use(way, false)
+fn uses(strategy: ManagerStrategy) -> ManagerSignal {
+    ManagerSignal::Use(strategy, false)
 }
 
 fn failed(code: i32) -> Outcome {
@@ -139,43 +139,43 @@ fn failed(code: i32) -> Outcome {
 
 #[test]
 fn the_choice_is_the_first_strategy_that_is_configured_offered_and_fit() {
-    type Case<'a> = (&'a [Strategy], &'a [(u32, FaultType)], &'a [Strategy], Word);
+    type Case<'a> = (&'a [Strategy], &'a [(u32, FaultType)], &'a [Strategy], ManagerSignal);
     let cases: [Case<'_>; 12] = [
-        (&ALL, &[(2, Memory), (4, Memory)], &ALL, uses(Way::Retry)),
-        (&ALL, &[(2, Network)], &[Recover, Dump], uses(Way::Dump)),
-        (&ALL, &[(2, Memory), (3, Network)], &ALL, uses(Way::InPlace)),
-        (&ALL, &[(2, Memory), (4, Normal)], &ALL, uses(Way::Recover)),
-        (&[Recover], &[(2, Memory)], &ALL, uses(Way::Recover)),
-        (&ALL, &[(2, Normal)], &[Dump], Word::Use(Way::Dump, true)),
-        (&ALL, &[(2, Normal)], &[], Word::Exit(true)),
-        (&[Retry, Dump], &[(2, Normal)], &ALL, uses(Way::Dump)),
-        (&[ElasticTraining, Dump], &[(0, Normal)], &ALL, uses(Way::Dump)),
-        (&[Recover], &[(2, Normal)], &[Retry, Dump], Word::Exit(false)),
-        (&[Retry], &[(2, Normal)], &ALL, Word::Exit(false)),
-        (&[], &[(2, Memory)], &ALL, Word::Exit(false)),
+        (&ALL, &[(2, Memory), (4, Memory)], &ALL, uses(ManagerStrategy::Retry)),
+        (&ALL, &[(2, Network)], &[Recover, Dump], uses(ManagerStrategy::Dump)),
+        (&ALL, &[(2, Memory), (3, Network)], &ALL, uses(ManagerStrategy::InPlace)),
+        (&ALL, &[(2, Memory), (4, Normal)], &ALL, uses(ManagerStrategy::Recover)),
+        (&[Recover], &[(2, Memory)], &ALL, uses(ManagerStrategy::Recover)),
+        (&ALL, &[(2, Normal)], &[Dump], ManagerSignal::Use(ManagerStrategy::Dump, true)),
+        (&ALL, &[(2, Normal)], &[], ManagerSignal::Exit(true)),
+        (&[Retry, Dump], &[(2, Normal)], &ALL, uses(ManagerStrategy::Dump)),
+        (&[ElasticTraining, Dump], &[(0, Normal)], &ALL, uses(ManagerStrategy::Dump)),
+        (&[Recover], &[(2, Normal)], &[Retry, Dump], ManagerSignal::Exit(false)),
+        (&[Retry], &[(2, Normal)], &ALL, ManagerSignal::Exit(false)),
+        (&[], &[(2, Memory)], &ALL, ManagerSignal::Exit(false)),
     ];
     for (number, (configured, faults, offered, expected)) in cases.into_iter().enumerate() {
-        assert_eq!(words(World::with(configured).open(faults, offered)), [expected], "{number}");
+        assert_eq!(signals(World::with(configured).open(faults, offered)), [expected], "{number}");
     }
 }
 
 #[test]
 fn a_strategy_that_fails_gives_way_to_a_later_one() {
-    type Case<'a> = (&'a [Strategy], FaultType, Outcome, Word);
+    type Case<'a> = (&'a [Strategy], FaultType, Outcome, ManagerSignal);
     let cases: [Case<'_>; 7] = [
-        (&ALL, Memory, Outcome::Recoverable, Word::Faults),
-        (&[Retry, Recover, Dump], Memory, failed(406), uses(Way::Dump)),
-        (&[Retry, Recover, Dump], Memory, failed(499), Word::Exit(false)),
+        (&ALL, Memory, Outcome::Recoverable, ManagerSignal::Faults),
+        (&[Retry, Recover, Dump], Memory, failed(406), uses(ManagerStrategy::Dump)),
+        (&[Retry, Recover, Dump], Memory, failed(499), ManagerSignal::Exit(false)),
         // Not plain recover.
-        (&ALL, Normal, failed(499), Word::Use(Way::Dump, true)),
-        (&[Recover, ElasticTraining, Dump], Normal, failed(499), uses(Way::Dump)),
-        (&[Recover], Normal, failed(499), Word::Exit(false)),
-        (&[Retry, Dump], Normal, failed(407), Word::Exit(false)),
+        (&ALL, Normal, failed(499), ManagerSignal::Use(ManagerStrategy::Dump, true)),
+        (&[Recover, ElasticTraining, Dump], Normal, failed(499), uses(ManagerStrategy::Dump)),
+        (&[Recover], Normal, failed(499), ManagerSignal::Exit(false)),
+        (&[Retry, Dump], Normal, failed(407), ManagerSignal::Exit(false)),
     ];
     for (number, (configured, kind, outcome, expected)) in cases.into_iter().enumerate() {
         let mut world = World::with(configured);
         world.open(&[(2, kind)], &ALL);
-        assert_eq!(words(world.status(outcome)), [expected], "{number}");
+        assert_eq!(signals(world.status(outcome)), [expected], "{number}");
         assert_eq!(world.incidents.len(), 1);
     }
 }
@@ -184,19 +184,21 @@ fn a_strategy_that_fails_gives_way_to_a_later_one() {
 fn a_job_shrinks_only_if_no_new_pod_comes_in_time() {
     let mut world = World::with(&[ElasticTraining, Dump]);
     assert_eq!((world.open(&[(2, Normal)], &ALL), world.wait(19)), (vec![], vec![]));
-    assert_eq!(words(world.wait(1)), [uses(Way::Shrink)]);
+    assert_eq!(signals(world.wait(1)), [uses(ManagerStrategy::Shrink)]);
     assert_eq!(world.status(Outcome::Succeeded), []);
     // It has no state to spare now.
-    assert_eq!(words(world.open(&[(4, Normal)], &ALL)), [uses(Way::Dump)]);
+    assert_eq!(signals(world.open(&[(4, Normal)], &ALL)), [uses(ManagerStrategy::Dump)]);
 
     let mut world = World::with(&[ElasticTraining, Dump]);
     world.open(&[(2, Normal)], &ALL);
-    assert_eq!(words(world.replace(1)), [uses(Way::Dump)]);
+    assert_eq!(signals(world.replace(1)), [uses(ManagerStrategy::Dump)]);
 
-    for (offered, expected) in [(&ALL[..], uses(Way::Shrink)), (&[Recover], Word::Exit(false))] {
+    for (offered, expected) in
+        [(&ALL[..], uses(ManagerStrategy::Shrink)), (&[Recover], ManagerSignal::Exit(false))]
+    {
         let mut world = World::with(&[Recover, ElasticTraining]);
-        assert_eq!(words(world.open(&[(2, Normal)], offered)), [uses(Way::Recover)]);
-        assert_eq!((world.wait(269), words(world.wait(1))), (vec![], vec![expected]));
+        assert_eq!(signals(world.open(&[(2, Normal)], offered)), [uses(ManagerStrategy::Recover)]);
+        assert_eq!((world.wait(269), signals(world.wait(1))), (vec![], vec![expected]));
     }
 }
 
@@ -206,30 +208,32 @@ fn a_fault_of_hardware_hits_the_rank_of_its_device_as_its_level_and_code_say() {
         (Level::NotHandle, "80E01801", None),
         (Level::PreSeparate, "80E01801", None),
         (Level::SubHealth, "1", None),
-        (Level::RestartBusiness, "80E01801", Some((Word::Stop, Memory))),
-        (Level::RestartRequest, "1,8C1F860B", Some((Word::Stop, Network))),
-        (Level::RestartBusiness, "1", Some((Word::PreExit, Normal))),
-        (Level::Separate, "80E01801", Some((Word::PreExit, Normal))),
+        (Level::RestartBusiness, "80E01801", Some((ManagerSignal::Stop, Memory))),
+        (Level::RestartRequest, "1,8C1F860B", Some((ManagerSignal::Stop, Network))),
+        (Level::RestartBusiness, "1", Some((ManagerSignal::PreExit, Normal))),
+        (Level::Separate, "80E01801", Some((ManagerSignal::PreExit, Normal))),
     ];
     for (level, code, expected) in cases {
         let mut world = World::with(&ALL);
         let orders = world.ail(1, &[(level, code)]);
-        let found: Vec<_> = orders.into_iter().map(|order| (order.word, order.ranks)).collect();
-        assert_eq!(found, Vec::from_iter(expected.map(|(word, kind)| (word, vec![(3, kind)]))));
+        let found: Vec<_> = orders.into_iter().map(|order| (order.signal, order.ranks)).collect();
+        assert_eq!(found, Vec::from_iter(expected.map(|(signal, kind)| (signal, vec![(3, kind)]))));
         assert_eq!(world.ail(1, &[(level, code)]), [], "it is not new");
     }
 }
 
 #[test]
 fn a_pod_stays_only_if_the_fault_of_its_device_passes() {
-    for (passes, way, evicted) in [(true, Way::InPlace, 0), (false, Way::Recover, 1)] {
+    for (passes, strategy, evicted) in
+        [(true, ManagerStrategy::InPlace, 0), (false, ManagerStrategy::Recover, 1)]
+    {
         let mut world = World::with(&ALL);
         world.ail(1, &[(Level::RestartBusiness, "1")]);
         world.report(Report::Faults(vec![(3, Normal)]));
         assert_eq!(world.report(Report::Stopped { ready: true }), []);
         let orders = if passes { world.ail(1, &[]) } else { world.wait(15) };
-        assert_eq!(words(orders), [Word::Faults]);
-        assert_eq!(words(world.report(Report::Offer(ALL.into()))), [uses(way)]);
+        assert_eq!(signals(orders), [ManagerSignal::Faults]);
+        assert_eq!(signals(world.report(Report::Offer(ALL.into()))), [uses(strategy)]);
         assert_eq!(world.job.managed().evicted(&world.roster).count(), evicted);
         assert_eq!(
             (world.incidents[0].kind, world.incidents[0].class),
@@ -243,14 +247,14 @@ fn a_worse_fault_is_not_hidden_by_a_milder_one() {
     let mut world = World::with(&ALL);
     let mild = (Level::RestartBusiness, "1");
     world.ail(1, &[mild]);
-    assert_eq!(words(world.ail(1, &[mild, (Level::Separate, "1")])), [Word::PreExit]);
+    assert_eq!(signals(world.ail(1, &[mild, (Level::Separate, "1")])), [ManagerSignal::PreExit]);
 
     let mut world = World::with(&[Retry, Recover]);
     world.report(Report::Faults(vec![(2, Memory)]));
     world.report(Report::Stopped { ready: true });
     world.report(Report::Faults(vec![(2, Normal)]));
-    assert_eq!(words(world.report(Report::Offer(ALL.into()))), [Word::Faults]);
-    assert_eq!(words(world.report(Report::Offer(ALL.into()))), [uses(Way::Recover)]);
+    assert_eq!(signals(world.report(Report::Offer(ALL.into()))), [ManagerSignal::Faults]);
+    assert_eq!(signals(world.report(Report::Offer(ALL.into()))), [uses(ManagerStrategy::Recover)]);
 }
 
 #[test]
@@ -282,9 +286,9 @@ fn hardware_is_given_its_time_to_settle() {
     let mut world = World::with(&ALL);
     world.call(Call::Subscribe(Timing { settle: Duration::from_secs(10), ..Timing::default() }));
     assert_eq!(world.open(&[(2, Network)], &ALL), []);
-    assert_eq!(words(world.wait(3)), [uses(Way::Retry)]);
+    assert_eq!(signals(world.wait(3)), [uses(ManagerStrategy::Retry)]);
     assert_eq!((world.status(Outcome::Recoverable), world.wait(9)), (vec![], vec![]));
-    assert_eq!(words(world.wait(1)), [Word::Faults]);
+    assert_eq!(signals(world.wait(1)), [ManagerSignal::Faults]);
 }
 
 #[test]
@@ -293,23 +297,23 @@ fn a_job_that_does_not_run_again_has_its_master_killed() {
     world.open(&[(2, Normal)], &[]);
     world.roster.members.remove(1);
     world.call(Call::Read(world.heard));
-    assert!(world.job.managed().marks().paused && world.wait(134).is_empty());
-    assert_eq!(words(world.wait(1)), [Word::Kill, Word::Close]);
+    assert!(world.job.managed().labels().paused && world.wait(134).is_empty());
+    assert_eq!(signals(world.wait(1)), [ManagerSignal::Kill, ManagerSignal::Close]);
     assert_eq!(
-        (world.incidents[0].action, world.job.managed().marks().paused),
+        (world.incidents[0].action, world.job.managed().labels().paused),
         (Action::Fail, false)
     );
 }
 
 #[test]
 fn a_round_ends_with_its_manager_s_pod_but_a_new_manager_may_begin_one_before_it_subscribes() {
-    for (is_new_first, way) in [(true, None), (false, Some(Way::Exit))] {
+    for (is_new_first, strategy) in [(true, None), (false, Some(ManagerStrategy::Exit))] {
         let mut world = World::with(&[Recover]);
         is_new_first.then(|| world.replace(0));
         world.report(Report::Faults(vec![(2, Normal)]));
         (!is_new_first).then(|| world.replace(0));
         world.call(Call::Subscribe(Timing::default()));
-        assert_eq!(world.job.managed().round.as_ref().unwrap().way, way);
+        assert_eq!(world.job.managed().round.as_ref().unwrap().strategy, strategy);
     }
 }
 
@@ -318,9 +322,9 @@ fn a_switch_spares_the_master_and_is_given_up_for_good() {
     let sick = [(Level::SubHealth, "1")];
     let mut world = World::new(&ALL, OnSick::HotSwitch, 4);
     assert_eq!(world.ail(0, &sick), []);
-    assert_eq!(words(world.ail(2, &sick)), [Word::BeginSwitch]);
+    assert_eq!(signals(world.ail(2, &sick)), [ManagerSignal::BeginSwitch]);
     assert_eq!((world.ail(1, &sick), world.wait(59)), (vec![], vec![]));
-    assert_eq!(words(world.wait(1)), [Word::StopSwitch, Word::Close]);
+    assert_eq!(signals(world.wait(1)), [ManagerSignal::StopSwitch, ManagerSignal::Close]);
     assert_eq!((world.ail(3, &sick), world.job.managed().switched()), (vec![], None));
 
     for (count, switches) in [(10, true), (11, false)] {

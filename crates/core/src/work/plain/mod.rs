@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::model::manifest::{Action, Event};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Departure, Eviction, PodPhase, PodStatus};
 use crate::model::record::{self, Phase};
 use crate::pods::{DueAction, Ending, LivePod, Losses, Outcome, PodEvent, Pods, REFUSAL_PAUSE};
@@ -25,28 +25,28 @@ pub(crate) struct PlainPods {
     losses: Losses,
 }
 
-/// An incident is over when a later pod has run in its slot.
+/// An incident is over when a later pod has run in its replica.
 #[derive(Clone, Copy, Debug)]
 struct OpenIncident {
     number: u32,
-    slot: Slot,
+    replica_id: ReplicaId,
     /// The serial of the last pod that was created before it.
     last_serial: u32,
 }
 
-/// Asks the budget for a restart of the pod in `slot` alone or, without one, of several pods.
+/// Asks the budget for a restart of the pod in `replica_id` alone or, without one, of several pods.
 pub(super) fn plan(
     cx: &mut WorkContext<'_>,
     pods: &Pods,
     finding: &Finding,
     payer: Payer,
-    slot: Option<Slot>,
+    replica_id: Option<ReplicaId>,
 ) -> Remedy {
     let policy = pods.manifest().retry_policy();
     let span = cx.journal.attempt().map(|attempt| cx.now - attempt.started_at_ms);
     let achieved = Achievement { span: span.unwrap_or_default(), ..Achievement::default() };
-    match slot {
-        Some(slot) => cx.budget.plan_pod(slot, &policy, finding, &achieved, payer),
+    match replica_id {
+        Some(replica_id) => cx.budget.plan_pod(replica_id, &policy, finding, &achieved, payer),
         None => cx.budget.plan(&policy, finding, &achieved, payer),
     }
 }
@@ -56,14 +56,15 @@ impl PlainPods {
     pub fn note_progress(
         &mut self,
         cx: &mut WorkContext<'_>,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
         if status.phase == before.phase || status.phase == PodPhase::Gone || before.stopping {
             return;
         }
-        let is_over = |open: &OpenIncident| open.slot == slot && open.last_serial < before.serial;
+        let is_over =
+            |open: &OpenIncident| open.replica_id == replica_id && open.last_serial < before.serial;
         for &OpenIncident { number, .. } in self.open.iter().filter(|open| is_over(open)) {
             restart_incident(cx, number);
             cx.journal.end_downtime(number, status.at.min(cx.now));
@@ -72,12 +73,12 @@ impl PlainPods {
         self.open.retain(|open| !is_over(open));
     }
 
-    /// The slot's pod, which was `before`, has changed.
+    /// The replica's pod, which was `before`, has changed.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
@@ -89,43 +90,43 @@ impl PlainPods {
                 serial: before.serial,
                 succeeded: has_succeeded,
                 exit_code: if has_succeeded { Some(0) } else { failure },
-                node: pods.node_of(slot),
+                node: pods.node_of(replica_id),
                 restarts: status.restarts,
             };
-            pods.set_outcome(cx, slot, Some(outcome));
+            pods.set_outcome(cx, replica_id, Some(outcome));
         }
         if before.stopping {
             return;
         }
         let ago = cx.now - status.at;
-        let restarts_max = pods.manifest().tasks[slot.task as usize].restarts_max;
+        let restarts_max = pods.manifest().tasks[replica_id.task as usize].restarts_max;
         let has_used_restarts =
             restarts_max.is_some_and(|max| before.restarts < max && max <= status.restarts);
         let event = match (status.phase, &status.departure) {
-            (PodPhase::Succeeded, _) => return self.check_task(cx, pods, slot),
+            (PodPhase::Succeeded, _) => return self.check_task(cx, pods, replica_id),
             (PodPhase::Gone, Some(departure)) => {
-                return self.handle_departure(cx, pods, slot, before, departure, ago);
+                return self.handle_departure(cx, pods, replica_id, before, departure, ago);
             }
-            (PodPhase::Gone, None) => PodEvent::eviction(slot, ago),
+            (PodPhase::Gone, None) => PodEvent::eviction(replica_id, ago),
             (PodPhase::Failed, _) if self.losses.is_aftermath(cx.now, pods, before.serial) => {
-                PodEvent { payer: Payer::Nobody, ..PodEvent::failure(slot, status, ago) }
+                PodEvent { payer: Payer::Nobody, ..PodEvent::failure(replica_id, status, ago) }
             }
-            (PodPhase::Failed, _) => PodEvent::failure(slot, status, ago),
+            (PodPhase::Failed, _) => PodEvent::failure(replica_id, status, ago),
             _ if has_used_restarts => {
                 let finding = diagnose_pod(status, ago);
                 let evidence =
                     format!("restarted {} times; last, {}", status.restarts, finding.evidence);
-                PodEvent::new(Event::TaskFailed, slot, Finding { evidence, ..finding })
+                PodEvent::new(Event::TaskFailed, replica_id, Finding { evidence, ..finding })
             }
             _ => return,
         };
         self.handle_event(cx, pods, event);
     }
 
-    /// Raises `TaskCompleted` if all replicas of the slot's task have succeeded.
-    pub fn check_task(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot) {
-        let replicas = pods.manifest().tasks[slot.task as usize].replicas;
-        if let Some(event) = pods.task_completion(slot, replicas) {
+    /// Raises `TaskCompleted` if all replicas of the replica's task have succeeded.
+    pub fn check_task(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, replica_id: ReplicaId) {
+        let replicas = pods.manifest().tasks[replica_id.task as usize].replicas;
+        if let Some(event) = pods.task_completion(replica_id, replicas) {
             self.handle_event(cx, pods, event);
         }
     }
@@ -134,10 +135,10 @@ impl PlainPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
-        if let Some(event) = pods.revoke(cx, slots, cause) {
+        if let Some(event) = pods.revoke(cx, replica_ids, cause) {
             self.handle_event(cx, pods, event);
         }
     }
@@ -146,26 +147,26 @@ impl PlainPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         pod: &LivePod,
         departure: &Departure,
         ago: Duration,
     ) {
-        let mut event = PodEvent::departure(slot, departure, ago);
+        let mut event = PodEvent::departure(replica_id, departure, ago);
         // Each pod that does not start pays from its own retries.
         if departure.cause != Cause::Stuck {
             event.payer = self.losses.note(cx.now, pods, pod.serial, event.payer);
         }
-        let rolled_back = pods.rolled_back_with(slot, pod, departure.cause);
+        let rolled_back = pods.rolled_back_with(replica_id, pod, departure.cause);
         if departure.cause.is_before_start() {
-            let incident = self.open_incident(cx, pods, slot, event.finding.clone());
+            let incident = self.open_incident(cx, pods, replica_id, event.finding.clone());
             let restart = event.due(cx.now, Action::RestartPod, None, Some(incident));
             self.restart(cx, pods, &restart, &rolled_back);
         } else {
             self.handle_event(cx, pods, event);
         }
-        for slot in rolled_back.into_iter().chain([slot]) {
-            pods.vacate(cx, slot);
+        for replica_id in rolled_back.into_iter().chain([replica_id]) {
+            pods.vacate(cx, replica_id);
         }
         if departure.cause == Cause::Refused {
             pods.back_off(cx, REFUSAL_PAUSE);
@@ -180,7 +181,7 @@ impl PlainPods {
         let is_fault =
             matches!(event.event, Event::PodFailed | Event::PodEvicted | Event::TaskFailed);
         let incident =
-            is_fault.then(|| self.open_incident(cx, pods, event.slot, event.finding.clone()));
+            is_fault.then(|| self.open_incident(cx, pods, event.replica_id, event.finding.clone()));
         if let Some((action, None)) = rule {
             return self.act(cx, pods, event.due(cx.now, action, None, incident));
         }
@@ -196,12 +197,12 @@ impl PlainPods {
 
     /// Carries out the action of a policy.
     pub fn act(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, mut due: DueAction) {
-        tracing::info!(event = ?due.event, action = ?due.action, slot = ?due.slot, "a policy acts");
+        tracing::info!(event = ?due.event, action = ?due.action, replica_id = ?due.replica_id, "a policy acts");
         let ending = due.ending(pods.manifest());
         // A delayed action may come after its incident has been closed.
         due.incident.take_if(|number| self.open.iter().all(|open| open.number != *number));
         if due.incident.is_none() && !(due.event == Event::TaskCompleted && ending.is_some()) {
-            due.incident = Some(self.open_incident(cx, pods, due.slot, due.finding.clone()));
+            due.incident = Some(self.open_incident(cx, pods, due.replica_id, due.finding.clone()));
         }
         if let Some(ending) = ending {
             if ending.phase != Phase::Completed {
@@ -210,31 +211,34 @@ impl PlainPods {
             pods.begin_ending(cx, ending);
             return;
         }
-        let Slot { task, index } = due.slot;
+        let ReplicaId { task, index } = due.replica_id;
         let partitions = &pods.manifest().tasks[task as usize].partitions;
         let size = partitions.as_ref().map(|partitions| partitions.size.max(1));
         let scope = match (due.action, size) {
-            (Action::RestartPod, _) => vec![due.slot],
-            (Action::RestartJob, _) => pods.replicas().used_slots(|_, _| true),
-            (Action::RestartPartition, Some(size)) => pods
-                .replicas()
-                .used_slots(|slot, _| slot.task == task && slot.index / size == index / size),
-            _ => pods.replicas().used_slots(|slot, _| slot.task == task),
+            (Action::RestartPod, _) => vec![due.replica_id],
+            (Action::RestartJob, _) => pods.replicas().used_replica_ids(|_, _| true),
+            (Action::RestartPartition, Some(size)) => {
+                pods.replicas().used_replica_ids(|replica_id, _| {
+                    replica_id.task == task && replica_id.index / size == index / size
+                })
+            }
+            _ => pods.replicas().used_replica_ids(|replica_id, _| replica_id.task == task),
         };
         self.restart(cx, pods, &due, &scope);
     }
 
-    /// Runs the slots of `scope` again, if the budget allows.
+    /// Runs the replicas of `scope` again, if the budget allows.
     fn restart(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
         cause: &DueAction,
-        scope: &[Slot],
+        scope: &[ReplicaId],
     ) {
         let is_alone = cause.action == Action::RestartPod && cause.payer == Payer::Job;
         let (after, charged) =
-            match plan(cx, pods, &cause.finding, cause.payer, is_alone.then_some(cause.slot)) {
+            match plan(cx, pods, &cause.finding, cause.payer, is_alone.then_some(cause.replica_id))
+            {
                 Remedy::Restart { after, charged } => (after, charged),
                 Remedy::Fail { reason } => {
                     fail_incident(cx, cause.incident);
@@ -246,12 +250,12 @@ impl PlainPods {
             cx.budget.charge_pod();
         }
         let mut victims = Vec::new();
-        for &slot in scope {
-            if pods.rerun(cx, slot) && slot != cause.slot {
-                victims.push(pods.manifest().ordinal(slot));
+        for &replica_id in scope {
+            if pods.rerun(cx, replica_id) && replica_id != cause.replica_id {
+                victims.push(pods.manifest().ordinal(replica_id));
             }
         }
-        pods.timers_mut().cancel(|action| scope.binary_search(&action.slot).is_ok());
+        pods.timers_mut().cancel(|action| scope.binary_search(&action.replica_id).is_ok());
         if let Some(number) = cause.incident {
             restart_incident(cx, number);
             cx.journal.update(number, |incident| {
@@ -266,10 +270,10 @@ impl PlainPods {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         finding: Finding,
     ) -> u32 {
-        let incident = pods.draft_incident(cx, slot, finding);
+        let incident = pods.draft_incident(cx, replica_id, finding);
         cx.notice(incident.headline());
         let number = cx.journal.open(incident);
         // The first fault stays, since it may be the one that fails the job.
@@ -278,20 +282,20 @@ impl PlainPods {
         {
             cx.journal.close(second.number);
         }
-        self.open.push_back(OpenIncident { number, slot, last_serial: pods.last_serial() });
+        self.open.push_back(OpenIncident { number, replica_id, last_serial: pods.last_serial() });
         cx.save();
         number
     }
 
-    /// The job no longer has these slots, so it does not wait for them to come back.
-    pub fn handle_removed(&mut self, cx: &mut WorkContext<'_>, slots: &[Slot]) {
-        for open in self.open.iter().filter(|open| slots.contains(&open.slot)) {
+    /// The job no longer has these replicas, so it does not wait for them to come back.
+    pub fn handle_removed(&mut self, cx: &mut WorkContext<'_>, replica_ids: &[ReplicaId]) {
+        for open in self.open.iter().filter(|open| replica_ids.contains(&open.replica_id)) {
             if cx.journal.get(open.number).is_some_and(record::Incident::is_open) {
                 cx.journal.end_downtime(open.number, cx.now);
             }
             cx.journal.close(open.number);
         }
-        self.open.retain(|open| !slots.contains(&open.slot));
+        self.open.retain(|open| !replica_ids.contains(&open.replica_id));
     }
 
     /// Closes the open incidents. A job that has failed with no policy to say so has its first fault
@@ -349,7 +353,7 @@ stored! {
 stored! {
     struct OpenIncident {
         "number" => number: u32,
-        "slot" => slot: Slot,
+        "slot" => replica_id: ReplicaId,
         "last_serial" => last_serial: u32,
     }
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::endpoints::Endpoints;
 use super::spec;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::service::{Service, State};
 use crate::model::time::Span;
 use crate::pods::{Demand, Pods};
 use crate::{Time, WorkContext};
 
-/// A slot that has had no allocation for this long did not merely wait for the scheduler's next pass.
+/// A replica that has had no allocation for this long did not merely wait for the scheduler's next pass.
 const UNPLACED_AFTER: Duration = Duration::from_secs(1);
 
 /// Counts a service's pods.
@@ -24,10 +24,10 @@ pub(super) struct Census<'a> {
 impl Census<'_> {
     /// Once an instance has been ready, only the routers judge it. A router has to be ready in its
     /// backend's eyes, or it gets no clients.
-    pub fn is_up(self, slot: Slot) -> bool {
-        self.pods.replicas()[slot].sound_pod().is_some_and(|pod| {
+    pub fn is_up(self, replica_id: ReplicaId) -> bool {
+        self.pods.replicas()[replica_id].sound_pod().is_some_and(|pod| {
             self.endpoints.get(pod.serial).is_up
-                && (pod.ready || !spec(self.pods).is_router(slot.task))
+                && (pod.ready || !spec(self.pods).is_router(replica_id.task))
         })
     }
 
@@ -36,7 +36,8 @@ impl Census<'_> {
     }
 
     pub fn up_count(self, task: u32) -> u32 {
-        (0..self.replicas(task)).filter(|&index| self.is_up(Slot { task, index })).count() as u32
+        (0..self.replicas(task)).filter(|&index| self.is_up(ReplicaId { task, index })).count()
+            as u32
     }
 
     pub fn placed_count(self, task: u32) -> u32 {
@@ -112,15 +113,15 @@ impl Availability {
         self.strength.get(task as usize).map_or(replicas, |&whole| whole.min(replicas))
     }
 
-    /// The gang is what it takes to answer at all. If a stage can do without its first slot, that
+    /// The gang is what it takes to answer at all. If a stage can do without its first replica, that
     /// is asked for like any other, so that it holds up no other stage and preempts no gang.
     pub fn demands(&self, census: Census<'_>) -> Vec<Demand> {
         let demand = |task| {
             let (least, replicas) = (self.least(census, task), census.replicas(task));
-            let first = &census.pods.replicas()[Slot { task, index: 0 }];
+            let first = &census.pods.replicas()[ReplicaId { task, index: 0 }];
             let can_wait = least == 1 && first.placement.is_none() && census.placed_count(task) > 0;
             let essential = if can_wait || census.pods.is_apart(task) { 0 } else { least };
-            Demand { essential, replicas, slots: replicas }
+            Demand { essential, replicas, pods_max: replicas }
         };
         census.tasks().map(demand).collect()
     }
@@ -205,7 +206,7 @@ impl Availability {
         }
         let is_unplaced = self.unplaced_deadline().is_some_and(|at| at <= cx.now);
         match (self.unplaced_task(census).filter(|_| is_unplaced), self.short_task(census)) {
-            (Some(task), _) => failed(format!("there is no room for its stage {}", name(task))),
+            (Some(task), _) => failed(format!("there is no capacity for its stage {}", name(task))),
             (_, Some(task)) if deadline <= cx.now => failed(format!(
                 "its stage {} has not come back within {}",
                 name(task),

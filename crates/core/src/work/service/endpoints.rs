@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::faults::Fault;
 use super::spec;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, PodStatus, Removal};
 use crate::model::service::{RouterStatus, Sighting};
 use crate::pods::Pods;
@@ -88,13 +88,15 @@ impl Endpoints {
     }
 
     /// When each pod that is starting has to be ready.
-    pub fn startup_deadlines(&self, pods: &Pods) -> impl Iterator<Item = (Slot, Time)> {
+    pub fn startup_deadlines(&self, pods: &Pods) -> impl Iterator<Item = (ReplicaId, Time)> {
         let timeout = spec(pods).startup_timeout;
-        pods.replicas().pods().filter(|(_, pod)| !pod.stopping).filter_map(move |(slot, pod)| {
-            let endpoint = self.get(pod.serial);
-            let since = endpoint.running_at.filter(|_| !endpoint.is_up)?;
-            Some((slot, since.max(self.loaded_at) + timeout))
-        })
+        pods.replicas().pods().filter(|(_, pod)| !pod.stopping).filter_map(
+            move |(replica_id, pod)| {
+                let endpoint = self.get(pod.serial);
+                let since = endpoint.running_at.filter(|_| !endpoint.is_up)?;
+                Some((replica_id, since.max(self.loaded_at) + timeout))
+            },
+        )
     }
 
     pub fn handle_loaded(&mut self, now: Time) {
@@ -118,9 +120,9 @@ impl Endpoints {
         has_died
     }
 
-    pub fn note_up(&mut self, cx: &mut WorkContext<'_>, slot: Slot, serial: u32) {
+    pub fn note_up(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId, serial: u32) {
         if !std::mem::replace(&mut self.all.entry(serial).or_default().is_up, true) {
-            self.proven.extend((!self.is_proven(slot.task)).then_some(slot.task));
+            self.proven.extend((!self.is_proven(replica_id.task)).then_some(replica_id.task));
             cx.save();
         }
     }
@@ -137,23 +139,24 @@ impl Endpoints {
 
     /// Deletes each stopping pod that no router has a use for any more, or that has had its time.
     pub fn delete_withdrawn(&mut self, cx: &mut WorkContext<'_>, pods: &Pods) {
-        let is_router = |slot: Slot| spec(pods).is_router(slot.task);
-        for (slot, pod) in pods.replicas().pods().filter(|(_, pod)| pod.stopping) {
+        let is_router = |replica_id: ReplicaId| spec(pods).is_router(replica_id.task);
+        for (replica_id, pod) in pods.replicas().pods().filter(|(_, pod)| pod.stopping) {
             let serial = pod.serial;
             let has_let_go = |router: u32| match self.routers.get(&router) {
                 _ if !self.get(router).is_up => true,
                 Some((status, _)) => status.instances.iter().all(|(other, _)| *other != serial),
                 None => false,
             };
-            let mut routers = pods.replicas().pods().filter(|(slot, _)| is_router(*slot));
-            let is_free = is_router(slot)
+            let mut routers =
+                pods.replicas().pods().filter(|(replica_id, _)| is_router(*replica_id));
+            let is_free = is_router(replica_id)
                 || !self.get(serial).is_up
                 || routers.all(|(_, router)| has_let_go(router.serial));
             let endpoint = self.all.entry(serial).or_default();
             let (patience, may_delete) = match &endpoint.fault {
                 Some(fault) if fault.awaits_end() => (EXIT_REPORT_TIMEOUT, false),
                 Some(fault) if fault.removal != Removal::Stop => (WITHDRAWAL_TIMEOUT, is_free),
-                _ => (pods.manifest().tasks[slot.task as usize].pod.grace, is_free),
+                _ => (pods.manifest().tasks[replica_id.task as usize].pod.grace, is_free),
             };
             let delete_at =
                 endpoint.delete_at.map_or(cx.now + patience, |at| at.min(cx.now + patience));

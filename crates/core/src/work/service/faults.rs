@@ -7,7 +7,7 @@ use crate::budget::Payer;
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::health::{Evidence, State, Subject};
 use crate::model::node::End;
-use crate::model::placement::{Placement, Slot};
+use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::{Cause, Departure, Eviction, PodPhase, PodStatus, Removal};
 use crate::model::record::{Class, Kind};
 use crate::model::resources::GPU;
@@ -20,7 +20,7 @@ use crate::{Signal, WorkContext};
 pub(super) struct Fault {
     pub finding: Finding,
     pub weight: Weight,
-    /// The hardware that has failed. The slot then moves.
+    /// The hardware that has failed. The replica then moves.
     pub subject: Option<Subject>,
     pub removal: Removal,
     pub payer: Payer,
@@ -69,21 +69,21 @@ impl Fault {
         self.weight == Weight::ClosedPort
     }
 
-    /// Whether the slot gives up its allocation.
+    /// Whether the replica gives up its allocation.
     pub fn moves(&self) -> bool {
         self.subject.is_some() || self.payer != Payer::Job
     }
 }
 
-fn has_gpus(pods: &Pods, slot: Slot) -> bool {
-    pods.manifest().tasks[slot.task as usize].pod.resources.get(GPU) > 0
+fn has_gpus(pods: &Pods, replica_id: ReplicaId) -> bool {
+    pods.manifest().tasks[replica_id.task as usize].pod.resources.get(GPU) > 0
 }
 
 /// The fault of an instance that a router has found in this state.
 pub(super) fn sighted(
     cx: &mut WorkContext<'_>,
     pods: &Pods,
-    slot: Slot,
+    replica_id: ReplicaId,
     sighting: Sighting,
 ) -> Fault {
     let (hang_timeout, lease) = (spec(pods).hang_timeout, spec(pods).lease);
@@ -96,7 +96,7 @@ pub(super) fn sighted(
         Sighting::Frozen => hung(format!("gave no sign of life for {}", Span(hang_timeout))),
         Sighting::Stuck => hung("takes connections, and answers no request".into()),
         Sighting::Unreachable => {
-            let node = pods.node_of(slot);
+            let node = pods.node_of(replica_id);
             let evidence = format!("{node} has been silent for {}", Span(lease));
             cx.ledger.record_fault(cx.now, Subject::node(&node), Evidence::Weak, &evidence, true);
             Fault::of_lost(&node, evidence, lease)
@@ -134,11 +134,11 @@ pub(super) fn late(timeout: Duration) -> Fault {
 pub(super) fn ended(
     cx: &mut WorkContext<'_>,
     pods: &Pods,
-    slot: Slot,
+    replica_id: ReplicaId,
     status: &PodStatus,
     has_worked: bool,
 ) -> Fault {
-    let (ago, node) = (cx.now - status.at, pods.node_of(slot));
+    let (ago, node) = (cx.now - status.at, pods.node_of(replica_id));
     let Some(failure) = status.failures.first() else {
         let (kind, class, evidence, blame) = match status.phase {
             PodPhase::Gone => (Kind::Signal, Class::Transient, "was stopped", Blame::Unknown),
@@ -146,13 +146,13 @@ pub(super) fn ended(
         };
         return Fault::of_process(Finding::new(kind, class, evidence.into(), ago), blame);
     };
-    let devices = pods.replicas()[slot].placement.iter().flat_map(|place| &place.devices);
+    let devices = pods.replicas()[replica_id].placement.iter().flat_map(|place| &place.devices);
     let devices: Vec<&String> = devices.collect();
     let is_own = |id: &String| devices.is_empty() || devices.contains(&id);
     if let Some(HardwareFault { device, evidence }) =
         failure.stderr.lines().rev().find_map(HardwareFault::parse)
         && failure.end == End::Code(EXIT_HARDWARE)
-        && has_gpus(pods, slot)
+        && has_gpus(pods, replica_id)
         && device.as_ref().is_none_or(is_own)
     {
         let subject = Subject { node, device };
@@ -161,7 +161,7 @@ pub(super) fn ended(
     }
     let mut finding = diagnose_pod(status, ago);
     if let Some(cause) = failure.stderr.lines().find_map(|line| line.strip_prefix("error: "))
-        && spec(pods).is_router(slot.task)
+        && spec(pods).is_router(replica_id.task)
     {
         let hint = failure.stderr.lines().find_map(|line| line.strip_prefix("hint: "));
         (finding.evidence, finding.hint) = (cause.to_owned(), hint.map(str::to_owned));
@@ -173,7 +173,7 @@ pub(super) fn ended(
     let points_away = matches!(finding.class, Class::Device | Class::Node) && !node.is_empty();
     if points_away {
         let subject = Subject::node(&node);
-        let reason = finding.reason_for_ledger(&pods.manifest().pod_name(slot));
+        let reason = finding.reason_for_ledger(&pods.manifest().pod_name(replica_id));
         cx.ledger.record_fault(cx.now, subject, Evidence::Hearsay, &reason, false);
     }
     let fault = Fault::of_process(finding, if killed { Blame::Unknown } else { Blame::Own });
@@ -196,12 +196,16 @@ pub(super) fn departed(node: &str, departure: &Departure, ago: Duration) -> Faul
     }
 }
 
-/// The fault of the slot's pod, if the ledger knows of one. The node's own comes first.
-pub(super) fn quarantined(cx: &WorkContext<'_>, pods: &Pods, slot: Slot) -> Option<Fault> {
-    let place: &Placement = pods.replicas()[slot].placement.as_ref()?;
+/// The fault of the replica's pod, if the ledger knows of one. The node's own comes first.
+pub(super) fn quarantined(
+    cx: &WorkContext<'_>,
+    pods: &Pods,
+    replica_id: ReplicaId,
+) -> Option<Fault> {
+    let place: &Placement = pods.replicas()[replica_id].placement.as_ref()?;
     let (subject, health) = cx.ledger.of_node(&place.node).find(|(subject, health)| {
         // A pod whose GPUs have no names finds their faults itself, but not their absence.
-        let may_have = has_gpus(pods, slot) && place.devices.is_empty() && health.is_absent();
+        let may_have = has_gpus(pods, replica_id) && place.devices.is_empty() && health.is_absent();
         health.state(cx.now) == State::Quarantined
             && subject.device.as_ref().is_none_or(|own| may_have || place.devices.contains(own))
     })?;

@@ -20,7 +20,7 @@ use self::availability::{Availability, Census};
 use self::endpoints::Endpoints;
 use self::outages::Outages;
 use crate::health::{State as Health, Subject};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::Removal;
 use crate::model::service::{Blame, Routes, Service, ServiceSummary, StageSummary, State};
 use crate::pods::{Demand, Pods};
@@ -31,8 +31,8 @@ pub(crate) struct Serving {
     availability: Availability,
     endpoints: Endpoints,
     outages: Outages,
-    /// The slots that back off before their next pod, each with when that ends.
-    back_offs: Vec<(Slot, Time)>,
+    /// The replicas that back off before their next pod, each with when that ends.
+    back_offs: Vec<(ReplicaId, Time)>,
     /// The serials of the latest instances to have died, each with who is to blame.
     fallen: VecDeque<(u32, Blame)>,
     /// The routes and the demands, as they were last given out.
@@ -62,12 +62,12 @@ impl Serving {
         self.availability.answers() && !self.endpoints.is_any_withdrawing()
     }
 
-    pub fn is_up(&self, pods: &Pods, slot: Slot) -> bool {
-        self.census(pods).is_up(slot)
+    pub fn is_up(&self, pods: &Pods, replica_id: ReplicaId) -> bool {
+        self.census(pods).is_up(replica_id)
     }
 
-    pub fn backs_off(&self, slot: Slot) -> bool {
-        self.back_offs.iter().any(|(other, _)| *other == slot)
+    pub fn backs_off(&self, replica_id: ReplicaId) -> bool {
+        self.back_offs.iter().any(|(other, _)| *other == replica_id)
     }
 
     pub fn removal(&self, serial: u32) -> Removal {
@@ -152,7 +152,7 @@ impl Serving {
         self.back_offs.retain(|&(_, at)| cx.now < at);
         self.fail_quarantined(cx, pods);
         self.fail_late(cx, pods);
-        let router = Slot { task: spec(pods).stages.len() as u32, index: 0 };
+        let router = ReplicaId { task: spec(pods).stages.len() as u32, index: 0 };
         if pods.is_apart(router.task) && (self.has_served() || pods.is_whole(&self.demands(pods))) {
             pods.place_apart(router);
         }
@@ -180,7 +180,7 @@ impl Serving {
         debug_assert!(state != State::Healthy || self.availability.answers());
         debug_assert!(state != State::Stopped || self.outages.is_empty());
         debug_assert!(
-            self.endpoints.serials().all(|serial| pods.replicas().slot_of(serial).is_some()),
+            self.endpoints.serials().all(|serial| pods.replicas().replica_id_of(serial).is_some()),
             "a pod that has ended is remembered"
         );
     }
@@ -191,7 +191,7 @@ stored! {
         "availability" => availability: Availability,
         "endpoints" => endpoints: Endpoints,
         "outages" => outages: Outages,
-        "back_offs" => back_offs: Vec<(Slot, Time)>,
+        "back_offs" => back_offs: Vec<(ReplicaId, Time)>,
         "fallen" => fallen: VecDeque<(u32, Blame)>,
     } except { routes, demands }
 }

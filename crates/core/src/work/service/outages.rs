@@ -9,7 +9,7 @@ use crate::budget::Payer;
 use crate::diagnosis::Finding;
 use crate::health::Subject;
 use crate::model::node::End;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::record::{Action, Class, Incident, Kind, RecoveryPhase};
 use crate::model::service::{Death, State};
 use crate::model::time::millis;
@@ -33,10 +33,10 @@ struct Outage {
     weight: Weight,
     /// The hardware that has failed.
     subject: Option<Subject>,
-    /// The slots that it has hit, the first one first.
-    slots: Vec<Slot>,
+    /// The replicas that it has hit, the first one first.
+    replica_ids: Vec<ReplicaId>,
     noticed_at: Time,
-    /// When the pod of its first slot had gone.
+    /// When the pod of its first replica had gone.
     stopped_at: Option<Time>,
 }
 
@@ -68,47 +68,49 @@ impl Outages {
         self.latest_fault_at.take()
     }
 
-    /// Records a fault of the slot's pod. `is_first` says that the pod had not been hit before.
+    /// Records a fault of the replica's pod. `is_first` says that the pod had not been hit before.
     pub fn note(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         fault: &Fault,
         is_first: bool,
     ) {
         let fresh = Incident {
             charged: fault.payer == Payer::Job,
-            ..pods.draft_incident(cx, slot, fault.finding.clone())
+            ..pods.draft_incident(cx, replica_id, fault.finding.clone())
         };
         let headline = fresh.headline();
         self.latest_fault_at = self.latest_fault_at.max(Some(fresh.at_ms));
         let of_cause = self.open.iter().position(|outage| outage.covers(cx, fault, &fresh));
-        let of_slot = self.open.iter().rposition(|outage| {
+        let of_replica_id = self.open.iter().rposition(|outage| {
             let is_late =
                 outage.weight < fault.weight && cx.now - outage.noticed_at > SAME_FAULT_WITHIN;
             let node = cx.journal.get(outage.incident).and_then(|incident| incident.node.as_ref());
             let is_elsewhere = fault.subject.is_some() && node != fresh.node.as_ref();
-            outage.slots.contains(&slot) && !is_late && !is_elsewhere
+            outage.replica_ids.contains(&replica_id) && !is_late && !is_elsewhere
         });
-        match (of_cause, of_slot) {
-            (Some(of_cause), of_slot) => {
+        match (of_cause, of_replica_id) {
+            (Some(of_cause), of_replica_id) => {
                 let outage = &mut self.open[of_cause];
                 let (number, weight) = (outage.incident, outage.weight);
-                if !outage.slots.contains(&slot) {
-                    outage.slots.push(slot);
+                if !outage.replica_ids.contains(&replica_id) {
+                    outage.replica_ids.push(replica_id);
                     cx.journal.update(number, |incident| incident.victims.extend(fresh.rank));
                 }
                 // Processes mostly end before their hardware is found faulty.
-                if let Some(of_slot) = of_slot.filter(|&at| self.open[at].weight < weight) {
-                    let part = self.open.remove(of_slot).incident;
+                if let Some(of_replica_id) =
+                    of_replica_id.filter(|&at| self.open[at].weight < weight)
+                {
+                    let part = self.open.remove(of_replica_id).incident;
                     refund(cx, part);
                     cx.journal.merge(part, number);
                 }
             }
             // This report says more about the cause.
-            (None, Some(of_slot)) if self.open[of_slot].weight < fault.weight => {
-                let outage = &mut self.open[of_slot];
+            (None, Some(of_replica_id)) if self.open[of_replica_id].weight < fault.weight => {
+                let outage = &mut self.open[of_replica_id];
                 (outage.weight, outage.subject) = (fault.weight, fault.subject.clone());
                 refund(cx, outage.incident);
                 charge(cx, &fresh);
@@ -128,7 +130,7 @@ impl Outages {
                     incident: cx.journal.open(fresh),
                     weight: fault.weight,
                     subject: fault.subject.clone(),
-                    slots: vec![slot],
+                    replica_ids: vec![replica_id],
                     noticed_at: cx.now,
                     stopped_at: None,
                 });
@@ -139,16 +141,18 @@ impl Outages {
         }
     }
 
-    /// The slot's faulty pod has gone.
-    pub fn note_stopped(&mut self, now: Time, slot: Slot) {
-        for outage in self.open.iter_mut().filter(|outage| outage.slots[0] == slot) {
+    /// The replica's faulty pod has gone.
+    pub fn note_stopped(&mut self, now: Time, replica_id: ReplicaId) {
+        for outage in self.open.iter_mut().filter(|outage| outage.replica_ids[0] == replica_id) {
             outage.stopped_at.get_or_insert(now);
         }
     }
 
-    /// The slot's fault ends the service.
-    pub fn fail(&mut self, cx: &mut WorkContext<'_>, slot: Slot) {
-        if let Some(position) = self.open.iter().position(|outage| outage.slots.contains(&slot)) {
+    /// The replica's fault ends the service.
+    pub fn fail(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) {
+        if let Some(position) =
+            self.open.iter().position(|outage| outage.replica_ids.contains(&replica_id))
+        {
             let number = self.open.remove(position).incident;
             cx.journal.update(number, |incident| incident.action = Action::Fail);
             cx.journal.close(number);
@@ -169,9 +173,10 @@ impl Outages {
             let Some(at_ms) = cx.journal.get(number).map(|incident| incident.at_ms) else {
                 return false;
             };
-            let is_back =
-                |slot: &Slot| slot.index >= census.replicas(slot.task) || census.is_up(*slot);
-            let is_over = outage.slots.iter().all(is_back);
+            let is_back = |replica_id: &ReplicaId| {
+                replica_id.index >= census.replicas(replica_id.task) || census.is_up(*replica_id)
+            };
+            let is_over = outage.replica_ids.iter().all(is_back);
             if let Some(since) = availability.down_since() {
                 cx.journal.begin_downtime(number, since.max(at_ms));
             }
@@ -222,7 +227,12 @@ fn refund(cx: &mut WorkContext<'_>, number: u32) {
 }
 
 /// The router's pod has started it again by itself.
-pub(super) fn record_router_death(cx: &mut WorkContext<'_>, pods: &Pods, slot: Slot, death: Death) {
+pub(super) fn record_router_death(
+    cx: &mut WorkContext<'_>,
+    pods: &Pods,
+    replica_id: ReplicaId,
+    death: Death,
+) {
     let (kind, evidence) = match death.end {
         _ if death.frozen => (Kind::Hang, "froze".to_owned()),
         End::Signal(signal) => (Kind::Signal, format!("killed by {signal}")),
@@ -232,7 +242,7 @@ pub(super) fn record_router_death(cx: &mut WorkContext<'_>, pods: &Pods, slot: S
     let incident = Incident {
         action: Action::Restart,
         exit_code: Some(death.end.code()),
-        ..pods.draft_incident(cx, slot, finding)
+        ..pods.draft_incident(cx, replica_id, finding)
     };
     cx.notice(incident.headline());
     let number = cx.journal.open(incident);
@@ -255,7 +265,7 @@ stored! {
         "incident" => incident: u32,
         "weight" => weight: Weight,
         "subject" => subject: Option<Subject>,
-        "slots" => slots: Vec<Slot>,
+        "slots" => replica_ids: Vec<ReplicaId>,
         "noticed_at" => noticed_at: Time,
         "stopped_at" => stopped_at: Option<Time>,
     }

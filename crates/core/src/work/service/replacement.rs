@@ -6,7 +6,7 @@ use super::faults::{self, Fault};
 use super::{Serving, outages, spec};
 use crate::budget::{Achievement, Remedy};
 use crate::model::node::End;
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Eviction, PodPhase, PodStatus, Removal};
 use crate::model::record::Kind;
 use crate::model::service::{Death, Sighting};
@@ -14,18 +14,18 @@ use crate::model::spec::Policy;
 use crate::pods::{Ending, LivePod, Pods, REFUSAL_PAUSE};
 use crate::{Effect, WorkContext};
 
-/// The pause between tries of a slot that has spent its retries, in a stage that is known to work.
+/// The pause between tries of a replica that has spent its retries, in a stage that is known to work.
 const RETRY_SPENT: Duration = Duration::from_secs(5);
 /// More than can fall while one request is within its deadline.
 const FALLEN_MAX: usize = 64;
 
 impl Serving {
-    /// The slot's pod, which was `before`, has a new status.
+    /// The replica's pod, which was `before`, has a new status.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         before: &LivePod,
         status: &PodStatus,
     ) {
@@ -34,35 +34,35 @@ impl Serving {
         let endpoint = self.endpoints.get(before.serial);
         let is_awaited = endpoint.fault.as_ref().is_some_and(Fault::awaits_end);
         let has_restarted = status.restarts > before.restarts;
-        let has_worked = self.endpoints.is_proven(slot.task);
+        let has_worked = self.endpoints.is_proven(replica_id.task);
         let is_over = status.phase.is_over();
         let fault = match &status.departure {
             Some(departure) if departure.cause == Cause::Lost || !endpoint.is_deleted => {
-                Some(faults::departed(&pods.node_of(slot), departure, cx.now - status.at))
+                Some(faults::departed(&pods.node_of(replica_id), departure, cx.now - status.at))
             }
             // Had the order reached it, it would be gone. So this is its own end, reported late.
             _ if endpoint.is_deleted && is_awaited && status.phase == PodPhase::Failed => {
                 Some(Fault {
                     removal: Removal::Stop,
-                    ..faults::ended(cx, pods, slot, status, has_worked)
+                    ..faults::ended(cx, pods, replica_id, status, has_worked)
                 })
             }
             _ if endpoint.is_deleted => None,
             _ if has_restarted && endpoint.is_up && !is_over => {
                 let end = status.failures.first().map_or(End::Code(0), |failure| failure.end);
                 let death = Death { at: status.at, end, frozen: false, down: Duration::ZERO };
-                return outages::record_router_death(cx, pods, slot, death);
+                return outages::record_router_death(cx, pods, replica_id, death);
             }
             _ if is_over || has_restarted => {
-                Some(faults::ended(cx, pods, slot, status, has_worked))
+                Some(faults::ended(cx, pods, replica_id, status, has_worked))
             }
             _ => None,
         };
         if let Some(fault) = fault {
-            self.fail_pod(cx, pods, slot, before, fault);
+            self.fail_pod(cx, pods, replica_id, before, fault);
         }
         if is_over {
-            self.replace(cx, pods, slot, before.serial);
+            self.replace(cx, pods, replica_id, before.serial);
         }
     }
 
@@ -70,12 +70,17 @@ impl Serving {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slots: &[Slot],
+        replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
-        for &slot in slots {
-            self.fail_slot(cx, pods, slot, faults::evicted(&pods.node_of(slot), cause));
-            pods.vacate(cx, slot);
+        for &replica_id in replica_ids {
+            self.fail_replica_id(
+                cx,
+                pods,
+                replica_id,
+                faults::evicted(&pods.node_of(replica_id), cause),
+            );
+            pods.vacate(cx, replica_id);
         }
     }
 
@@ -83,11 +88,11 @@ impl Serving {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         sighting: Sighting,
     ) {
-        let fault = faults::sighted(cx, pods, slot, sighting);
-        self.fail_slot(cx, pods, slot, fault);
+        let fault = faults::sighted(cx, pods, replica_id, sighting);
+        self.fail_replica_id(cx, pods, replica_id, fault);
     }
 
     /// Moves the routers whose nodes are down. No other router can tell whether these are alive.
@@ -97,43 +102,49 @@ impl Serving {
         pods: &mut Pods,
         is_down: impl Fn(&str) -> bool,
     ) {
-        let lost = pods.replicas().slots(|slot, replica| {
-            let is_on_node = spec(pods).is_router(slot.task) && !pods.is_apart(slot.task);
-            is_on_node && replica.pod.is_some() && is_down(&pods.node_of(slot))
+        let lost = pods.replicas().replica_ids(|replica_id, replica| {
+            let is_on_node =
+                spec(pods).is_router(replica_id.task) && !pods.is_apart(replica_id.task);
+            is_on_node && replica.pod.is_some() && is_down(&pods.node_of(replica_id))
         });
-        for slot in lost {
-            self.fail_slot(
+        for replica_id in lost {
+            self.fail_replica_id(
                 cx,
                 pods,
-                slot,
-                faults::evicted(&pods.node_of(slot), &Eviction::NodeGone),
+                replica_id,
+                faults::evicted(&pods.node_of(replica_id), &Eviction::NodeGone),
             );
         }
     }
 
     /// Moves the pods whose node or device the ledger has taken out of use.
     pub(super) fn fail_quarantined(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
-        let hit = pods
-            .replicas()
-            .pods()
-            .filter_map(|(slot, _)| Some((slot, faults::quarantined(cx, pods, slot)?)));
-        for (slot, fault) in Vec::from_iter(hit) {
-            self.fail_slot(cx, pods, slot, fault);
+        let hit = pods.replicas().pods().filter_map(|(replica_id, _)| {
+            Some((replica_id, faults::quarantined(cx, pods, replica_id)?))
+        });
+        for (replica_id, fault) in Vec::from_iter(hit) {
+            self.fail_replica_id(cx, pods, replica_id, fault);
         }
     }
 
     /// Replaces the pods that have not become ready in time.
     pub(super) fn fail_late(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let late = self.endpoints.startup_deadlines(pods).filter(|&(_, at)| at <= cx.now);
-        for (slot, _) in Vec::from_iter(late) {
-            self.fail_slot(cx, pods, slot, faults::late(spec(pods).startup_timeout));
+        for (replica_id, _) in Vec::from_iter(late) {
+            self.fail_replica_id(cx, pods, replica_id, faults::late(spec(pods).startup_timeout));
         }
     }
 
-    fn fail_slot(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot, fault: Fault) {
-        match pods.replicas()[slot].pod.clone() {
-            Some(pod) => self.fail_pod(cx, pods, slot, &pod, fault),
-            None => _ = pods.vacate(cx, slot),
+    fn fail_replica_id(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        replica_id: ReplicaId,
+        fault: Fault,
+    ) {
+        match pods.replicas()[replica_id].pod.clone() {
+            Some(pod) => self.fail_pod(cx, pods, replica_id, &pod, fault),
+            None => _ = pods.vacate(cx, replica_id),
         }
     }
 
@@ -142,7 +153,7 @@ impl Serving {
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
-        slot: Slot,
+        replica_id: ReplicaId,
         pod: &LivePod,
         fault: Fault,
     ) {
@@ -160,7 +171,7 @@ impl Serving {
         // A pod that was leaving anyway is no loss.
         let is_loss = !(pod.stopping && is_first);
         if is_loss && outweighs && !pods.is_ending() {
-            self.outages.note(cx, pods, slot, &fault, is_first);
+            self.outages.note(cx, pods, replica_id, &fault, is_first);
         }
         if fault.removal != Removal::Stop {
             self.fallen.retain(|(serial, _)| *serial != pod.serial);
@@ -170,23 +181,34 @@ impl Serving {
         if self.has_deleted(pod.serial) && fault.removal > removal {
             cx.emit(Effect::Delete { serial: pod.serial });
         }
-        _ = if fault.moves() { pods.vacate(cx, slot) } else { pods.stop(cx, slot) };
+        _ = if fault.moves() { pods.vacate(cx, replica_id) } else { pods.stop(cx, replica_id) };
         self.endpoints.set_fault(pod.serial, fault);
         cx.save();
     }
 
-    /// Plans the next pod of a slot whose last has ended.
-    fn replace(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, slot: Slot, serial: u32) {
+    /// Plans the next pod of a replica whose last has ended.
+    fn replace(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &mut Pods,
+        replica_id: ReplicaId,
+        serial: u32,
+    ) {
         let endpoint = self.endpoints.remove(serial);
         let Some(Fault { finding, payer, .. }) = endpoint.fault.filter(|_| !pods.is_ending())
         else {
             return;
         };
-        self.outages.note_stopped(cx.now, slot);
-        // A pod that has been ready has shown that its slot can start.
-        cx.budget.refill_pods(|other| other == slot && endpoint.is_up);
-        let remedy =
-            cx.budget.plan_pod(slot, &Policy::default(), &finding, &Achievement::default(), payer);
+        self.outages.note_stopped(cx.now, replica_id);
+        // A pod that has been ready has shown that its replica can start.
+        cx.budget.refill_pods(|other| other == replica_id && endpoint.is_up);
+        let remedy = cx.budget.plan_pod(
+            replica_id,
+            &Policy::default(),
+            &finding,
+            &Achievement::default(),
+            payer,
+        );
         let after = match remedy {
             Remedy::Restart { .. }
                 if finding.kind == Kind::Node && endpoint.running_at.is_none() =>
@@ -194,13 +216,13 @@ impl Serving {
                 REFUSAL_PAUSE
             }
             Remedy::Restart { after, .. } => after,
-            Remedy::Fail { .. } if self.endpoints.is_proven(slot.task) => {
-                pods.vacate(cx, slot);
+            Remedy::Fail { .. } if self.endpoints.is_proven(replica_id.task) => {
+                pods.vacate(cx, replica_id);
                 RETRY_SPENT
             }
             Remedy::Fail { reason } => {
-                let pod = pods.manifest().pod_name(slot);
-                self.outages.fail(cx, slot);
+                let pod = pods.manifest().pod_name(replica_id);
+                self.outages.fail(cx, replica_id);
                 pods.begin_ending(
                     cx,
                     Ending::failed(format!("{pod} has never been ready, and {reason}")),
@@ -208,6 +230,6 @@ impl Serving {
                 return;
             }
         };
-        self.back_offs.extend((!after.is_zero()).then_some((slot, cx.now + after)));
+        self.back_offs.extend((!after.is_zero()).then_some((replica_id, cx.now + after)));
     }
 }

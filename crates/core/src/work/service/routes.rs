@@ -1,7 +1,7 @@
 //! What the routers are told, and what they report.
 
 use super::{Serving, outages, spec};
-use crate::model::placement::Slot;
+use crate::model::placement::ReplicaId;
 use crate::model::service::{RouterStatus, Routes, Sighting, StageRoutes, State, Target, Traffic};
 use crate::pods::Pods;
 use crate::{Effect, WorkContext};
@@ -14,8 +14,8 @@ impl Serving {
     /// The traffic through each router, with the name of its pod.
     pub fn traffic(&self, pods: &Pods) -> Vec<(String, Traffic)> {
         let named = self.endpoints.routers().filter_map(|status| {
-            let slot = pods.replicas().slot_of(status.serial)?;
-            Some((pods.manifest().pod_name(slot), status.traffic.clone()))
+            let replica_id = pods.replicas().replica_id_of(status.serial)?;
+            Some((pods.manifest().pod_name(replica_id), status.traffic.clone()))
         });
         named.collect()
     }
@@ -27,29 +27,37 @@ impl Serving {
         pods: &mut Pods,
         status: RouterStatus,
     ) -> bool {
-        let is_router = |pods: &Pods, slot: &Slot| spec(pods).is_router(slot.task);
-        let Some(slot) =
-            pods.replicas().slot_of(status.serial).filter(|slot| is_router(pods, slot))
+        let is_router = |pods: &Pods, replica_id: &ReplicaId| spec(pods).is_router(replica_id.task);
+        let Some(replica_id) = pods
+            .replicas()
+            .replica_id_of(status.serial)
+            .filter(|replica_id| is_router(pods, replica_id))
         else {
             return false;
         };
-        self.endpoints.note_up(cx, slot, status.serial);
+        self.endpoints.note_up(cx, replica_id, status.serial);
         let (death, sightings) = (status.last_death, status.instances.clone());
         if self.endpoints.observe_router(cx.now, status)
             && let Some(death) = death
         {
-            outages::record_router_death(cx, pods, slot, death);
+            outages::record_router_death(cx, pods, replica_id, death);
         }
         for (serial, sighting) in sightings {
-            match (pods.replicas().slot_of(serial).filter(|slot| !is_router(pods, slot)), sighting)
-            {
+            match (
+                pods.replicas()
+                    .replica_id_of(serial)
+                    .filter(|replica_id| !is_router(pods, replica_id)),
+                sighting,
+            ) {
                 (None, _) | (_, Sighting::Starting | Sighting::Draining) => {}
-                (Some(slot), Sighting::Ready) => self.endpoints.note_up(cx, slot, serial),
+                (Some(replica_id), Sighting::Ready) => {
+                    self.endpoints.note_up(cx, replica_id, serial)
+                }
                 // It may be this router that is cut off.
                 (_, Sighting::Unreachable) if self.endpoints.is_seen_ready(cx.now, serial) => {}
                 // What becomes of a pod that has been deleted says nothing.
                 _ if self.has_deleted(serial) => {}
-                (Some(slot), _) => self.fail_sighted(cx, pods, slot, sighting),
+                (Some(replica_id), _) => self.fail_sighted(cx, pods, replica_id, sighting),
             }
         }
         true
@@ -62,12 +70,14 @@ impl Serving {
         }
         let census = self.census(pods);
         let stage = |task: u32| {
-            let sound =
-                pods.replicas().pods().filter(|(slot, pod)| slot.task == task && !pod.stopping);
-            let instances = sound.filter_map(|(slot, pod)| {
+            let sound = pods
+                .replicas()
+                .pods()
+                .filter(|(replica_id, pod)| replica_id.task == task && !pod.stopping);
+            let instances = sound.filter_map(|(replica_id, pod)| {
                 let endpoint = self.endpoints.get(pod.serial);
                 let address = endpoint.address.clone().filter(|_| pod.ready || endpoint.is_up)?;
-                let name = pods.manifest().pod_name(slot);
+                let name = pods.manifest().pod_name(replica_id);
                 Some(Target { serial: pod.serial, name, address, proven: endpoint.is_up })
             });
             StageRoutes {

@@ -11,7 +11,7 @@ use remuster_controller::server::cluster::News;
 use remuster_core::Job;
 use remuster_core::Time;
 use remuster_core::model::node::End;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{Cause, Departure, Failure, PodId, PodPhase, PodStatus, Removal};
 
@@ -19,8 +19,8 @@ pub use self::pass::Pass;
 use super::observe;
 use crate::api::Answer;
 use crate::backend::Site;
-use crate::blueprint::{Blueprint, SERIAL};
 use crate::outbox::{Turn, Waiting};
+use crate::pod_builder::{PodBuilder, SERIAL};
 use crate::world::Pod;
 
 /// What a call about a pod was for.
@@ -62,15 +62,15 @@ struct Order {
 #[derive(Default)]
 pub struct Pods {
     orders: BTreeMap<u32, Order>,
-    /// By task, how many slots belong to the gang.
+    /// By task, how many replicas belong to the gang.
     essential: Vec<u32>,
     queue: String,
-    /// The slots that get a pod while they wait, to show that they do. `None` until that is known.
-    waiting: Option<Vec<Slot>>,
+    /// The replicas that get a pod while they wait, to show that they do. `None` until that is known.
+    waiting: Option<Vec<ReplicaId>>,
     why: Option<Waiting>,
     /// By name. A mark never holds up anything else.
     turns: HashMap<String, Turn>,
-    marks: HashMap<String, Turn>,
+    tags: HashMap<String, Turn>,
     /// The job's, at the last pass.
     fingerprint: Option<String>,
     /// The fingerprint for which they have been made.
@@ -176,7 +176,7 @@ impl Pods {
     }
 
     /// Takes in what the job waits for, and returns that as it is to be shown. Pods that exist stay
-    /// while their slots wait for anything, but new ones are made only to ask for more nodes.
+    /// while their replicas wait for anything, but new ones are made only to ask for more nodes.
     pub fn wait(
         &mut self,
         now: Time,
@@ -184,10 +184,10 @@ impl Pods {
         wait: &Explanation,
         pods_max: usize,
     ) -> Option<Waiting> {
-        let reason = wait.room.as_deref().or(wait.reason.as_deref());
+        let reason = wait.free_capacity.as_deref().or(wait.reason.as_deref());
         let why =
             reason.map(|reason| Waiting::new(now, reason, &wait.cause).or_shown(self.why.take()));
-        let keeps = why.as_ref().is_some_and(|why| why.for_room) || self.waiting_count() > 0;
+        let keeps = why.as_ref().is_some_and(|why| why.for_capacity) || self.waiting_count() > 0;
         let count = if keeps { pods_max } else { 0 };
         (self.waiting, self.why) = (Some(job.asked().iter().copied().take(count).collect()), why);
         self.why.clone()
@@ -195,7 +195,7 @@ impl Pods {
 
     /// A pod of this name has changed.
     pub fn echo(&mut self, name: &str) {
-        [&mut self.turns, &mut self.marks]
+        [&mut self.turns, &mut self.tags]
             .into_iter()
             .flat_map(|all| all.get_mut(name))
             .for_each(Turn::echo);
@@ -205,7 +205,7 @@ impl Pods {
     pub fn observe(
         &mut self,
         site: &mut Site,
-        job: &Blueprint,
+        job: &PodBuilder,
         pod: &Arc<Pod>,
         gone: bool,
     ) -> bool {
@@ -228,7 +228,7 @@ impl Pods {
         }
         let mut status = observe::status(site.now, pod, site.nodes.is_ready(&pod.node));
         let mut stages = job.manifest.service.iter().flat_map(|service| &service.stages);
-        let port = stages.nth(order.given.slot.task as usize).map(|stage| stage.port);
+        let port = stages.nth(order.given.replica_id.task as usize).map(|stage| stage.port);
         let address = pod.state.pod_ip.parse::<IpAddr>().ok().zip(port);
         status.address = address.map(|address| SocketAddr::from(address).to_string());
         if !self.deleted
@@ -255,7 +255,7 @@ impl Pods {
         Subject { name, purpose }: Subject,
         answer: Answer<()>,
     ) {
-        let turns = if purpose == Purpose::Mark { &mut self.marks } else { &mut self.turns };
+        let turns = if purpose == Purpose::Mark { &mut self.tags } else { &mut self.turns };
         turns.entry(name).or_default().end(now, &answer);
         let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
         let Some(order) = self.orders.get_mut(&serial) else { return };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::News;
 use remuster_core::Time;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::{Cause, HURRY, PodPhase, Removal};
 use remuster_core::model::time::Span;
 use remuster_scheduler::Scheduler;
@@ -16,10 +16,10 @@ use serde_json::Value;
 use super::{Order, Pods, Purpose, Subject, observe};
 use crate::api::Kind;
 use crate::backend::Site;
-use crate::blueprint::{Blueprint, FINGERPRINT, KUBE_SCHEDULER, SERIAL};
 use crate::jobs::Reply;
 use crate::needs::Needs;
 use crate::outbox::{Call, Input, Outbox, Tone};
+use crate::pod_builder::{FINGERPRINT, KUBE_SCHEDULER, PodBuilder, SERIAL};
 use crate::world::Pod;
 
 /// Time to pull an image of some tens of gigabytes.
@@ -32,7 +32,7 @@ const KUBELET_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Pass<'a> {
     pub site: &'a mut Site,
     pub scheduler: &'a Scheduler,
-    pub blueprint: &'a Arc<Blueprint>,
+    pub pod_builder: &'a Arc<PodBuilder>,
     pub needs: &'a mut Vec<Needs>,
     /// The last of the job's writes that is.
     pub durable: u64,
@@ -55,27 +55,31 @@ impl Pass<'_> {
         !self.site.nodes.is_ready(node) && self.has_come(self.site.nodes.trusted_from())
     }
 
-    fn name(&self, slot: Slot) -> String {
-        self.blueprint.manifest.pod_name(slot)
+    fn name(&self, replica_id: ReplicaId) -> String {
+        self.pod_builder.manifest.pod_name(replica_id)
     }
 
-    fn holder(&self, slot: Slot) -> Option<Arc<Pod>> {
-        self.site.world.pods.named(&self.blueprint.meta.namespace, &self.name(slot)).cloned()
+    fn holder(&self, replica_id: ReplicaId) -> Option<Arc<Pod>> {
+        self.site
+            .world
+            .pods
+            .named(&self.pod_builder.meta.namespace, &self.name(replica_id))
+            .cloned()
     }
 
     /// Whether the pod was made for this job as it now is, and waits to be bound.
     fn is_blank(&self, pod: &Pod) -> bool {
         let notes = &pod.meta.annotations;
-        pod.meta.job() == Some(&self.blueprint.meta.uid)
+        pod.meta.job() == Some(&self.pod_builder.meta.uid)
             && !(pod.is_bound()
                 || pod.is_leaving()
                 || pod.has_ended()
                 || notes.contains_key(SERIAL))
-            && notes.get(FINGERPRINT) == Some(&self.blueprint.fingerprint())
+            && notes.get(FINGERPRINT) == Some(&self.pod_builder.fingerprint())
     }
 
     fn create(&self, outbox: &Outbox, pod: Value) -> Call {
-        let (api, path) = (outbox.api.clone(), Kind::POD.all_in(&self.blueprint.meta.namespace));
+        let (api, path) = (outbox.api.clone(), Kind::POD.all_in(&self.pod_builder.meta.namespace));
         Box::pin(async move { api.post(&path, &pod).await.map(drop) })
     }
 }
@@ -115,7 +119,7 @@ impl Pods {
 
         let now = pass.site.now;
         let mut due = self.companions_turn.free_at(now);
-        for turns in [&mut self.turns, &mut self.marks] {
+        for turns in [&mut self.turns, &mut self.tags] {
             turns.retain(|_, turn| !turn.is_spent(now));
             due = turns.values().filter_map(|turn| turn.free_at(now)).chain(due).min();
         }
@@ -124,8 +128,8 @@ impl Pods {
 
     fn is_essential(&self, order: &Order) -> bool {
         self.essential
-            .get(order.given.slot.task as usize)
-            .is_some_and(|&count| order.given.slot.index < count)
+            .get(order.given.replica_id.task as usize)
+            .is_some_and(|&count| order.given.replica_id.index < count)
     }
 
     /// `call` is made only if it is that pod's turn.
@@ -136,7 +140,7 @@ impl Pods {
         purpose: Purpose,
         call: impl FnOnce() -> Option<Call>,
     ) {
-        let turns = if purpose == Purpose::Mark { &mut self.marks } else { &mut self.turns };
+        let turns = if purpose == Purpose::Mark { &mut self.tags } else { &mut self.turns };
         let Some(call) =
             turns.get(name).is_none_or(|turn| turn.is_free(pass.site.now)).then(call).flatten()
         else {
@@ -144,15 +148,17 @@ impl Pods {
         };
         turns.entry(name.to_owned()).or_default().begin();
         let (uid, subject) =
-            (pass.blueprint.meta.uid.clone(), Subject { name: name.to_owned(), purpose });
+            (pass.pod_builder.meta.uid.clone(), Subject { name: name.to_owned(), purpose });
         pass.site.outbox.spawn(async move { Input::ForJob(uid, Reply::Pod(subject, call.await)) });
     }
 
     fn delete(&mut self, pass: &Pass<'_>, pod: &Pod, grace_s: Option<u32>) {
-        let saves =
-            !self.deleted && grace_s != Some(0) && pod.meta.job() == Some(&pass.blueprint.meta.uid);
+        let saves = !self.deleted
+            && grace_s != Some(0)
+            && pod.meta.job() == Some(&pass.pod_builder.meta.uid);
         self.call(pass, &pod.meta.name, Purpose::Delete, || {
-            let saved = saves.then(|| pass.site.logs.save(pod, &pass.blueprint.manifest.secrets()));
+            let saved =
+                saves.then(|| pass.site.logs.save(pod, &pass.pod_builder.manifest.secrets()));
             let delete = pass.site.outbox.delete((Kind::POD, &pod.meta), grace_s);
             Some(Box::pin(async move {
                 if let Some(saved) = saved {
@@ -165,7 +171,7 @@ impl Pods {
 
     /// A server that has just started writes them only once there is a reason to.
     fn make_companions(&mut self, pass: &mut Pass<'_>, needed: bool) {
-        let fingerprint = pass.blueprint.fingerprint();
+        let fingerprint = pass.pod_builder.fingerprint();
         let is_outdated = self.companions.as_ref().map(|made| *made != fingerprint);
         let scaled = self
             .fingerprint
@@ -174,10 +180,10 @@ impl Pods {
         let wanted = is_outdated.unwrap_or(needed || scaled || self.companions_problem.is_some());
         if wanted && self.companions_turn.is_free(pass.site.now) {
             self.companions_turn.begin();
-            let (api, blueprint) = (pass.site.outbox.api.clone(), pass.blueprint.clone());
+            let (api, pod_builder) = (pass.site.outbox.api.clone(), pass.pod_builder.clone());
             pass.site.outbox.spawn(async move {
-                let answer = blueprint.create_companions(&api).await;
-                Input::ForJob(blueprint.meta.uid.clone(), Reply::Companions(fingerprint, answer))
+                let answer = pod_builder.create_companions(&api).await;
+                Input::ForJob(pod_builder.meta.uid.clone(), Reply::Companions(fingerprint, answer))
             });
         }
     }
@@ -188,7 +194,7 @@ impl Pods {
             return;
         }
         let pod = order.pod.as_ref().and_then(|uid| pass.site.world.pods.get(uid)).cloned();
-        let timeout = pass.blueprint.manifest.scheduling.start_timeout.unwrap_or(START_TIMEOUT);
+        let timeout = pass.pod_builder.manifest.scheduling.start_timeout.unwrap_or(START_TIMEOUT);
         let (now, why) = (pass.site.now, order.status.waiting.clone());
         let why = why.unwrap_or("its Events may say why".into());
         let Some(pod) = pod.filter(|pod| pod.is_bound()) else {
@@ -222,9 +228,12 @@ impl Pods {
         let (how, write, since) = order.removal.unwrap_or((Removal::Stop, 0, Time(0)));
         let Some(pod) = pod else {
             // Only a call that is under way could still put it on a node.
-            if self.turns.get(&pass.name(order.given.slot)).is_none_or(|turn| !turn.is_in_flight())
+            if self
+                .turns
+                .get(&pass.name(order.given.replica_id))
+                .is_none_or(|turn| !turn.is_in_flight())
             {
-                order.report_gone(pass.site, &pass.blueprint.meta.uid);
+                order.report_gone(pass.site, &pass.pod_builder.meta.uid);
             }
             return;
         };
@@ -239,16 +248,16 @@ impl Pods {
             None if how == Removal::Hurry => self.delete(pass, &pod, Some(HURRY.as_secs() as u32)),
             None => self.delete(pass, &pod, None),
             // An agent is fenced by its job. Any other pod may still run, until its node is known dead.
-            Some(_) if !pass.blueprint.has_agents() && !pass.is_lost(&pod.node) => {}
+            Some(_) if !pass.pod_builder.has_agents() && !pass.is_lost(&pod.node) => {}
             Some(deadline) if pass.has_come(deadline + KUBELET_TIMEOUT) => {
-                if !pass.blueprint.has_agents() && !self.turns.contains_key(&pod.meta.name) {
+                if !pass.pod_builder.has_agents() && !self.turns.contains_key(&pod.meta.name) {
                     let text = format!(
                         "{} is given up with {}; if that node is only cut off, it still runs",
                         pod.meta.name, pod.node
                     );
                     pass.site.outbox.event(
                         pass.site.now,
-                        (pass.blueprint.meta.kind(), &pass.blueprint.meta),
+                        (pass.pod_builder.meta.kind(), &pass.pod_builder.meta),
                         Tone::Warning,
                         "Unfenced",
                         &text,
@@ -262,30 +271,35 @@ impl Pods {
 
     /// Sees to it that the order has a pod. Returns that if it is ready to be bound.
     fn provide(&mut self, pass: &mut Pass<'_>, order: &mut Order) -> Option<Arc<Pod>> {
-        let (slot, blueprint) = (order.given.slot, pass.blueprint);
+        let (replica_id, pod_builder) = (order.given.replica_id, pass.pod_builder);
         let queue = self.queue.clone();
-        let delegated = pass.site.world.unevaluated(&pass.needs[slot.task as usize]);
+        let delegated = pass.site.world.unevaluated(&pass.needs[replica_id.task as usize]);
         let (mut problem, mut blank) = (order.problem.clone(), None);
-        match pass.holder(slot) {
+        match pass.holder(replica_id) {
             _ if order.write > pass.durable => {}
             _ if self.companions.is_none() => problem.clone_from(&self.companions_problem),
             Some(pod) if pass.is_blank(&pod) && (delegated.is_none() || order.pod.is_some()) => {
                 blank = Some(pod)
             }
             Some(pod) => problem = self.make_way(pass, &pod),
-            None => {
-                self.call(pass, &pass.name(slot), Purpose::Create(Some(order.given.serial)), || {
+            None => self.call(
+                pass,
+                &pass.name(replica_id),
+                Purpose::Create(Some(order.given.serial)),
+                || {
                     let Some(why) = delegated else {
-                        return Some(pass.create(&pass.site.outbox, blueprint.pod(slot, &queue)));
+                        return Some(
+                            pass.create(&pass.site.outbox, pod_builder.pod(replica_id, &queue)),
+                        );
                     };
-                    if slot.index == 0 && problem.is_none() {
+                    if replica_id.index == 0 && problem.is_none() {
                         let text = format!(
                             "kube-scheduler places {} and its like, as {why}",
-                            pass.name(slot)
+                            pass.name(replica_id)
                         );
                         pass.site.outbox.event(
                             pass.site.now,
-                            (blueprint.meta.kind(), &blueprint.meta),
+                            (pod_builder.meta.kind(), &pod_builder.meta),
                             Tone::Normal,
                             "Delegated",
                             &text,
@@ -293,18 +307,18 @@ impl Pods {
                     }
                     Some(pass.create(
                         &pass.site.outbox,
-                        blueprint.delegated_pod(&order.given, &queue, pass.site.nodes.doubted()),
+                        pod_builder.delegated_pod(&order.given, &queue, pass.site.nodes.doubted()),
                     ))
-                })
-            }
+                },
+            ),
         }
-        order.report_problem(pass.site, &blueprint.meta.uid, problem);
+        order.report_problem(pass.site, &pod_builder.meta.uid, problem);
         blank
     }
 
     /// Removes what has a name that is needed, if that is safe. Otherwise it says what is in the way.
     fn make_way(&mut self, pass: &Pass<'_>, pod: &Pod) -> Option<String> {
-        let is_own = pod.meta.job() == Some(&pass.blueprint.meta.uid);
+        let is_own = pod.meta.job() == Some(&pass.pod_builder.meta.uid);
         if is_own && !pod.is_leaving() {
             self.delete(pass, pod, None);
         }
@@ -315,7 +329,7 @@ impl Pods {
     fn bind_all(&mut self, pass: &mut Pass<'_>, mut blanks: Vec<(&mut Order, Arc<Pod>)>) {
         let mut gang_fits = true;
         for (order, pod) in blanks.iter_mut().filter(|(order, _)| order.pod.is_none()) {
-            let known = &mut pass.needs[order.given.slot.task as usize];
+            let known = &mut pass.needs[order.given.replica_id.task as usize];
             let (node, shape) = (&order.given.placement.node, pass.site.world.shape(&pod.needs));
             // The namespace's defaults, or a webhook, have changed since the job was tried.
             let has_changed = Needs {
@@ -335,14 +349,14 @@ impl Pods {
                 if has_changed {
                     known.clone_from(&pod.needs);
                     pass.site.world.learn_terms(&pod.needs);
-                    pass.site.news.push(News::Reshaped(pass.blueprint.meta.uid.clone()));
+                    pass.site.news.push(News::Reshaped(pass.pod_builder.meta.uid.clone()));
                 }
                 order.give_up(
                     pass.site.now,
                     Cause::Refused,
                     format!("was not bound, as {objection}"),
                 );
-                order.report_gone(pass.site, &pass.blueprint.meta.uid);
+                order.report_gone(pass.site, &pass.pod_builder.meta.uid);
                 gang_fits &= !self.is_essential(order);
             }
         }
@@ -351,18 +365,20 @@ impl Pods {
         {
             self.call(pass, &pod.meta.name, Purpose::Bind(order.given.serial), || {
                 order.pod = Some(pod.meta.uid.clone());
-                let identity = pass.blueprint.identity(&order.given);
+                let identity = pass.pod_builder.identity(&order.given);
                 Some(pass.site.outbox.bind(&pod, &order.given.placement.node, identity))
             });
         }
     }
 
-    /// Gives each waiting slot a pod that says so, and removes the pods that nothing calls for.
+    /// Gives each waiting replica a pod that says so, and removes the pods that nothing calls for.
     fn show_waiting(&mut self, pass: &mut Pass<'_>, own: &[Arc<Pod>]) {
         let Some(waiting) = self.waiting.clone() else { return };
-        let ordered = self.orders.values().map(|order| order.given.slot);
-        let names: HashSet<String> =
-            ordered.chain(waiting.iter().copied()).map(|slot| pass.name(slot)).collect();
+        let ordered = self.orders.values().map(|order| order.given.replica_id);
+        let names: HashSet<String> = ordered
+            .chain(waiting.iter().copied())
+            .map(|replica_id| pass.name(replica_id))
+            .collect();
         let held: HashSet<&String> = self.orders.values().flat_map(|order| &order.pod).collect();
         let is_stray = |pod: &&Arc<Pod>| {
             let wanted = held.contains(&pod.meta.uid)
@@ -374,19 +390,19 @@ impl Pods {
         }
         let Some(why) = self.why.clone() else { return };
         let (site, queue) = (&*pass.site, self.queue.clone());
-        for slot in waiting {
-            match pass.holder(slot) {
+        for replica_id in waiting {
+            match pass.holder(replica_id) {
                 Some(pod) if pass.is_blank(&pod) => {
                     self.call(pass, &pod.meta.name, Purpose::Mark, || {
                         site.slow.mark_waiting(site.now, &pod, &why)
                     })
                 }
-                _ if !why.for_room => {}
+                _ if !why.for_capacity => {}
                 // How it ended has to be on record before it goes.
                 Some(pod) if pod.has_ended() && pass.is_recorded => drop(self.make_way(pass, &pod)),
                 Some(_) => {}
-                None => self.call(pass, &pass.name(slot), Purpose::Create(None), || {
-                    Some(pass.create(&site.slow, pass.blueprint.pod(slot, &queue)))
+                None => self.call(pass, &pass.name(replica_id), Purpose::Create(None), || {
+                    Some(pass.create(&site.slow, pass.pod_builder.pod(replica_id, &queue)))
                 }),
             }
         }

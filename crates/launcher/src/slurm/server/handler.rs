@@ -11,13 +11,13 @@ use remuster_controller::server::api::{
     Command, Explanation, NodeState, Queues, Refusal, Submitted,
 };
 use remuster_controller::server::{Handle, Mode, NewJobs, Request, Survey};
-use remuster_controller::{Lookout, wall_clock};
+use remuster_controller::{StorePoller, wall_clock};
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_core::model::spec::Owner;
 use remuster_core::{LaunchedJob, job};
-use remuster_store::{Bearer, Database, Home, Keeper, StoreError};
+use remuster_store::{Database, Home, Principal, Runner, StoreError};
 use tokio::sync::broadcast;
 
 use super::{Board, Dispatchers};
@@ -43,7 +43,7 @@ pub struct Handler {
     requests: tokio::sync::mpsc::Receiver<Request>,
     dispatchers: mpsc::Sender<Dispatcher>,
     board: Arc<Mutex<Board>>,
-    lookout: Lookout,
+    poller: StorePoller,
 }
 
 /// A job that has not been recorded yet.
@@ -68,8 +68,8 @@ impl Handler {
         let ((to_handler, requests), events) =
             (tokio::sync::mpsc::channel(QUEUED_MAX), broadcast::channel(QUEUED_MAX).0);
         let ((dispatchers, arrivals), board) = (mpsc::channel(), Arc::<Mutex<Board>>::default());
-        let (lookout, own, shown) =
-            (Lookout::new(events.clone(), mode.log), Database::open(home)?, board.clone());
+        let (poller, own, shown) =
+            (StorePoller::new(events.clone(), mode.log), Database::open(home)?, board.clone());
         std::thread::Builder::new().name("dispatch".into()).spawn(move || {
             let poller = Poller::default();
             Dispatchers { all: Vec::new(), database: own, poller, board: shown, mode }
@@ -82,12 +82,12 @@ impl Handler {
             requests,
             dispatchers,
             board,
-            lookout,
+            poller,
         };
         let jobs = dispatch::unconcluded(home, &handler.database)?.into_iter();
         for (job, _) in jobs.filter(|(_, state)| state.request.served) {
             let dispatcher = Dispatcher::await_claim(home, &job)?;
-            handler.lookout.take_up(job);
+            handler.poller.take_up(job);
             let _ = handler.dispatchers.send(dispatcher);
         }
         Ok((handler, Handle { requests: to_handler, events }))
@@ -100,7 +100,7 @@ impl Handler {
                 () = &mut stop => return,
                 Some(request) = self.requests.recv() => self.answer(request),
                 // It is tried again at the next look.
-                _ = looks.tick() => drop(self.lookout.look(&self.database, Database::dispatched)),
+                _ = looks.tick() => drop(self.poller.look(&self.database, Database::dispatched)),
             }
         }
     }
@@ -123,13 +123,13 @@ impl Handler {
             }
             Request::Survey(reply) => drop(reply.send(self.survey())),
             // The server takes neither a resource file nor the Recover protocol here.
-            Request::Restock(..) | Request::Manager(..) | Request::Public(..) => {}
+            Request::ReloadInventory(..) | Request::Manager(..) | Request::Public(..) => {}
             Request::Ping(reply) => drop(reply.send(Ok(self.board().store_error.clone()))),
         }
     }
 
-    fn submit(&mut self, new: NewJobs, who: &Bearer) -> Result<Submitted, Refusal> {
-        if self.lookout.live.len() + new.count() > LIVE_JOBS_MAX {
+    fn submit(&mut self, new: NewJobs, who: &Principal) -> Result<Submitted, Refusal> {
+        if self.poller.live.len() + new.count() > LIVE_JOBS_MAX {
             return Err(Refusal::full(LIVE_JOBS_MAX));
         }
         let (mut jobs, mut result) = (Vec::new(), Ok(()));
@@ -147,7 +147,7 @@ impl Handler {
         result
             .and_then(|()| self.begin(jobs))
             .inspect_err(|_| uids.iter().for_each(|uid| self.home.discard(uid)))?;
-        self.lookout.counts.submitted += uids.len() as u64;
+        self.poller.counts.submitted += uids.len() as u64;
         Ok(Submitted {
             jobs: uids.iter().filter_map(|uid| self.explain(uid)).collect(),
             warnings: new.warnings,
@@ -195,8 +195,8 @@ impl Handler {
             dispatchers.push(Dispatcher::open(&self.home, &job.summary(), lock).map_err(unstored)?);
             begun.push(job);
         }
-        self.database.reopen(&mut begun, Keeper::Server).map_err(unstored)?;
-        begun.iter().for_each(|job| self.lookout.follow(job.summary()));
+        self.database.reopen(&mut begun, Runner::Server).map_err(unstored)?;
+        begun.iter().for_each(|job| self.poller.follow(job.summary()));
         dispatchers.into_iter().for_each(|dispatcher| _ = self.dispatchers.send(dispatcher));
         Ok(())
     }
@@ -205,9 +205,9 @@ impl Handler {
         &mut self,
         uid: &str,
         command: &Command,
-        who: &Bearer,
+        who: &Principal,
     ) -> Result<Option<Explanation>, Refusal> {
-        let _ = self.lookout.look(&self.database, Database::dispatched);
+        let _ = self.poller.look(&self.database, Database::dispatched);
         let state =
             State::read(&self.home, uid).map_err(unstored)?.filter(|state| state.request.served);
         let Some((report, state)) = self.database.report(uid).map_err(unstored)?.zip(state) else {
@@ -264,8 +264,8 @@ impl Handler {
     }
 
     fn explain(&mut self, uid: &str) -> Option<Explanation> {
-        let _ = self.lookout.look(&self.database, Database::dispatched);
-        let idle = Explanation::of(&self.lookout.live.get(uid)?.0);
+        let _ = self.poller.look(&self.database, Database::dispatched);
+        let idle = Explanation::of(&self.poller.live.get(uid)?.0);
         let Some(cause) = self.board().waiting.get(uid).cloned() else { return Some(idle) };
         let remedy = Some("`squeue --start` tells when Slurm expects to run it".into());
         Some(Explanation { waiting: true, reason: Some("slurm".into()), cause, remedy, ..idle })
@@ -288,13 +288,13 @@ impl Handler {
 
     fn survey(&self) -> Result<Survey, Refusal> {
         let mut phases = BTreeMap::new();
-        self.lookout.phases().for_each(|phase| *phases.entry(phase.to_string()).or_default() += 1);
+        self.poller.phases().for_each(|phase| *phases.entry(phase.to_string()).or_default() += 1);
         Ok(Survey {
             services: Vec::new(),
             queues: Queues { queues: Vec::new(), problems: Vec::new() },
             nodes: NodeState::all(&self.ledger()?, wall_clock()),
             phases,
-            counts: self.lookout.counts.clone(),
+            counts: self.poller.counts.clone(),
             store_error: self.board().store_error.clone(),
         })
     }

@@ -99,10 +99,10 @@ fn a_removed_queue_drains() {
 fn a_bad_update_does_not_drop_the_rest() {
     let mut rig = Rig::new(Config::default(), &[1]);
     rig.submit([job("a1", 1, 1), job("a2", 1, 1)]);
-    let release = Update::Released("a1".into(), slots([1]));
+    let release = Update::Released("a1".into(), replica_ids([1]));
     let updates = [
-        Update::Ask("stranger".into(), slots([1])),
-        Update::Ask("a2".into(), slots([1, 1])),
+        Update::Ask("stranger".into(), replica_ids([1])),
+        Update::Ask("a2".into(), replica_ids([1, 1])),
         Update::Remove("stranger".into()),
         release.clone(),
         release,
@@ -114,12 +114,12 @@ fn a_bad_update_does_not_drop_the_rest() {
 fn adopted_work_keeps_its_gpus_and_counts_until_released() {
     let mut rig = Rig::new(Config::default(), &[]);
     let placement = Placement { node: "late".into(), devices: vec!["0".into()] };
-    let placed = vec![(Slot { task: 0, index: 0 }, placement)];
+    let placed = vec![(ReplicaId { task: 0, index: 0 }, placement)];
     assert_eq!(rig.submit([Application { placed, ..job("a1", 1, 1) }, job("a2", 1, 1)]), "");
     assert_eq!(rig.send([Update::Node(node("late", 2, "r"))]), "+a2");
     assert_eq!(rig.placed["a2"][0].1.devices, ["1"]);
     rig.scheduler.handle_updates(rig.now, [Update::NodeGone("late".into())]);
-    let release = Decision::Release("a1".into(), slots([1]), Cause::NodeGone);
+    let release = Decision::Release("a1".into(), replica_ids([1]), Cause::NodeGone);
     assert_eq!(rig.scheduler.poll_decision(), Some(release));
     assert_eq!(rig.scheduler.queues()[0].used.get(GPU), 2);
 }

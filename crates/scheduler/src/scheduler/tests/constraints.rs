@@ -1,24 +1,24 @@
 use super::*;
-use crate::constraints::{Company, NODE_NAME, Requirement, Taint, Toleration};
+use crate::constraints::{AntiAffinity, NODE_NAME, Requirement, Taint, Toleration};
 
-fn company(marks: &[&str], shuns: &[&str]) -> Company {
+fn anti_affinity(tags: &[&str], avoids: &[&str]) -> AntiAffinity {
     let set = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
-    Company { marks: set(marks), shuns: set(shuns) }
+    AntiAffinity { tags: set(tags), avoids: set(avoids) }
 }
 
-fn keeping(name: &str, pods: u32, company: Company) -> Application {
-    with(job(name, pods, 0), |job| job.shapes[0].constraints.company = company)
+fn keeping(name: &str, pods: u32, anti_affinity: AntiAffinity) -> Application {
+    with(job(name, pods, 0), |job| job.shapes[0].constraints.anti_affinity = anti_affinity)
 }
 
 #[test]
-fn pods_that_shun_a_mark_keep_off_its_nodes_and_it_off_theirs() {
-    let (marked, shunning) = (|| company(&["x"], &[]), || company(&[], &["x"]));
+fn anti_affinity_keeps_pods_apart_both_ways() {
+    let (marked, avoiding) = (|| anti_affinity(&["x"], &[]), || anti_affinity(&[], &["x"]));
     let cases = [
-        ("marks share", marked(), marked(), "+a1 +a2"),
-        ("those that shun share", shunning(), shunning(), "+a1 +a2"),
-        ("the mark came first", marked(), shunning(), "+a1"),
-        ("the mark came second", shunning(), marked(), "+a1"),
-        ("another mark", shunning(), company(&["y"], &[]), "+a1 +a2"),
+        ("tags share", marked(), marked(), "+a1 +a2"),
+        ("those that shun share", avoiding(), avoiding(), "+a1 +a2"),
+        ("the mark came first", marked(), avoiding(), "+a1"),
+        ("the mark came second", avoiding(), marked(), "+a1"),
+        ("another mark", avoiding(), anti_affinity(&["y"], &[]), "+a1 +a2"),
     ];
     for (name, first, second, placed) in cases {
         let mut rig = Rig::new(config(Vec::new()), &[1]);
@@ -34,18 +34,18 @@ fn pods_that_shun_a_mark_keep_off_its_nodes_and_it_off_theirs() {
 #[test]
 fn a_gang_with_a_host_port_takes_a_node_for_each_pod() {
     let mut rig = Rig::new(config(Vec::new()), &[1, 1, 1]);
-    let port = || company(&["80"], &["80"]);
+    let port = || anti_affinity(&["80"], &["80"]);
     assert_eq!(rig.submit([keeping("a1", 4, port()), keeping("a2", 3, port())]), "+a2");
     assert_eq!(rig.nodes_of("a2"), "n0 n1 n2");
     assert!(rig.why("a1").never && rig.why("a1").cause.contains("only 3, given host ports"));
 }
 
 #[test]
-fn a_running_pod_can_come_to_be_shunned() {
+fn a_running_pod_can_come_to_be_avoided() {
     let mut rig = Rig::new(config(Vec::new()), &[1]);
     rig.submit([job("a1", 1, 0)]);
-    rig.send([Update::Shapes("a1".into(), keeping("a1", 1, company(&["x"], &[])).shapes)]);
-    assert_eq!(rig.submit([keeping("a2", 1, company(&[], &["x"]))]), "");
+    rig.send([Update::Shapes("a1".into(), keeping("a1", 1, anti_affinity(&["x"], &[])).shapes)]);
+    assert_eq!(rig.submit([keeping("a2", 1, anti_affinity(&[], &["x"]))]), "");
     assert_eq!(rig.end("a1"), "+a2");
 }
 
@@ -75,7 +75,7 @@ fn taints_and_affinity_choose_the_node_or_say_why_none_will_do() {
 }
 
 #[test]
-fn what_others_run_takes_room_but_is_expected_to_end() {
+fn what_others_run_takes_capacity_but_is_expected_to_end() {
     let mut rig = Rig::new(config(Vec::new()), &[]);
     let bare = Node { capacity: [(CPU, 16_000), (GPU, 4)].into(), ..node("n0", 0, "r") };
     rig.send([Update::Node(Node { foreign: gpus(3), ..bare.clone() })]);
@@ -101,11 +101,11 @@ fn a_gang_reserves_the_node_that_can_drain() {
 }
 
 #[test]
-fn a_slot_that_runs_elsewhere_frees_its_node_and_fills_the_other() {
+fn a_replica_id_that_runs_elsewhere_frees_its_node_and_fills_the_other() {
     let mut rig = Rig::new(config(Vec::new()), &[1, 1]);
     rig.submit([job("a1", 1, 1)]);
     let elsewhere = Placement { node: "n1".into(), devices: Vec::new() };
-    rig.send([Update::Placed("a1".into(), Slot { task: 0, index: 0 }, elsewhere)]);
+    rig.send([Update::Placed("a1".into(), ReplicaId { task: 0, index: 0 }, elsewhere)]);
     assert_eq!(rig.submit([job("a2", 1, 1), job("a3", 1, 1)]), "+a2");
     assert_eq!(rig.nodes_of("a2"), "n0");
 }

@@ -42,18 +42,18 @@ fn packing_fills_a_node_but_spares_keep_away() {
     let packing = |c: &mut Config| c.partitions[0].node_sort.policy = NodePolicy::BinPacking;
     let mut rig = Rig::new(with(Config::default(), packing), &[4, 4]);
     rig.admit(with(job("a", 2, 1), |job| job.shapes[0].spares_from = 2));
-    assert_eq!(rig.send([Update::Ask("a".into(), slots([3]))]), "+a");
+    assert_eq!(rig.send([Update::Ask("a".into(), replica_ids([3]))]), "+a");
     assert_eq!(rig.nodes_of("a"), "n0 n0 n1");
 }
 
 #[test]
-fn slots_that_spread_share_a_node_only_when_each_has_one() {
+fn replica_ids_that_spread_share_a_node_only_when_each_has_one() {
     let packing = |c: &mut Config| c.partitions[0].node_sort.policy = NodePolicy::BinPacking;
     let mut rig = Rig::new(with(Config::default(), packing), &[4, 4, 4]);
     rig.admit(with(job("a", 2, 1), |job| {
         (job.shapes[0].spread, job.shapes[0].spares_from) = (true, 4)
     }));
-    rig.send([Update::Ask("a".into(), slots([4]))]);
+    rig.send([Update::Ask("a".into(), replica_ids([4]))]);
     assert_eq!(rig.nodes_of("a"), "n0 n1 n2 n0");
 }
 
@@ -74,7 +74,7 @@ fn a_gang_that_can_never_fit_says_why_and_blocks_nobody() {
         (job("a1", 1, 8), "a pod needs 8 GPUs, but the largest node has 4 GPUs"),
         (
             job("a1", 4, 3),
-            "it needs 4 pods with 3 GPUs and 1 CPU, but even the empty cluster has room for only 3",
+            "it needs 4 pods with 3 GPUs and 1 CPU, but even the empty cluster has capacity for only 3",
         ),
         (job("b1", 3, 1), "it needs 3 GPUs, but the max of queue `root.b` is 2 GPUs"),
         (

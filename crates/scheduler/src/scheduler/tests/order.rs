@@ -30,7 +30,7 @@ fn queues_share_in_proportion_to_their_guarantees() {
 }
 
 #[test]
-fn freed_room_goes_to_the_queue_that_uses_least() {
+fn freed_capacity_goes_to_the_queue_that_uses_least() {
     let mut rig = Rig::new(Config::default(), &[2]);
     rig.submit(["a1", "a2", "a3"].map(|name| job(name, 1, 1)));
     rig.submit([job("b1", 1, 1)]);
@@ -44,7 +44,7 @@ fn elastic_jobs_grow_by_age_or_evenly() {
         let mut rig = Rig::new(config(vec![queue]), &[6]);
         let asks = ["a1", "a2"].map(|name| {
             rig.admit(job(name, 1, 1));
-            Update::Ask(name.into(), slots([8]))
+            Update::Ask(name.into(), replica_ids([8]))
         });
         rig.send(asks);
         assert_eq!(["a1", "a2"].map(|name| rig.placed.get(name).map_or(0, Vec::len)), sizes);
@@ -56,8 +56,11 @@ fn a_recovering_job_goes_ahead_of_a_reservation() {
     let mut rig = Rig::new(Config::default(), &[1, 1]);
     rig.submit([job("a1", 2, 1)]);
     rig.submit([with(job("b1", 2, 1), |job| job.scheduling.priority = 9)]);
-    assert_eq!(rig.send([Update::Released("a1".into(), slots([1]))]), "");
-    let restart = [Update::Released("a1".into(), slots([2])), Update::Ask("a1".into(), slots([2]))];
+    assert_eq!(rig.send([Update::Released("a1".into(), replica_ids([1]))]), "");
+    let restart = [
+        Update::Released("a1".into(), replica_ids([2])),
+        Update::Ask("a1".into(), replica_ids([2])),
+    ];
     assert_eq!(rig.send(restart), "+a1");
 }
 

@@ -40,7 +40,7 @@ fn victims_are_chosen_by_the_rules() {
 fn an_elastic_job_shrinks_by_whole_runs_before_a_gang_is_taken() {
     let mut rig = Rig::new(queues(), &[8]);
     rig.admit(with(job("b1", 2, 1), |job| job.shapes[0].unit = 2));
-    rig.send([Update::Ask("b1".into(), slots([6]))]);
+    rig.send([Update::Ask("b1".into(), replica_ids([6]))]);
     rig.submit([job("b2", 2, 1)]);
     rig.submit([job("a1", 1, 1)]);
     assert_eq!(rig.sleep(30), "-b1[4, 5]");
@@ -56,19 +56,19 @@ fn victims_are_taken_from_one_node_when_a_pod_needs_it_whole() {
 }
 
 #[test]
-fn freed_room_is_held_for_the_asker_and_not_taken_back() {
+fn freed_capacity_is_held_for_the_asker_and_not_taken_back() {
     let mut rig = Rig::new(queues(), &[8]);
     rig.submit([job("b1", 4, 1), job("b2", 4, 1)]);
     rig.submit([job("a1", 4, 1)]);
     assert_eq!(rig.sleep(30), "-b2[0, 1, 2, 3]");
-    assert_eq!(rig.send([Update::Ask("b2".into(), slots([4]))]), "");
+    assert_eq!(rig.send([Update::Ask("b2".into(), replica_ids([4]))]), "");
     assert_eq!(
         [rig.why("a1").reason, rig.why("b2").reason],
         [Reason::Preempting, Reason::Releasing]
     );
-    assert_eq!(rig.send([Update::Released("b2".into(), slots([3]))]), "");
+    assert_eq!(rig.send([Update::Released("b2".into(), replica_ids([3]))]), "");
     assert_eq!(rig.submit([with(job("c1", 1, 1), |job| job.scheduling.priority = 9)]), "");
-    assert_eq!(rig.send([Update::Released("b2".into(), slots([4]))]), "+a1");
+    assert_eq!(rig.send([Update::Released("b2".into(), replica_ids([4]))]), "+a1");
     assert_eq!(rig.sleep(3600), "");
 }
 

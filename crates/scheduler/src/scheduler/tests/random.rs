@@ -59,23 +59,25 @@ struct World {
     nodes: BTreeMap<String, Node>,
     /// `placed` and `accepted_into` are kept up to date.
     jobs: BTreeMap<ApplicationId, Application>,
-    asks: BTreeMap<ApplicationId, Vec<Slot>>,
-    unconfirmed: Vec<(ApplicationId, Vec<Slot>, Cause)>,
+    asks: BTreeMap<ApplicationId, Vec<ReplicaId>>,
+    unconfirmed: Vec<(ApplicationId, Vec<ReplicaId>, Cause)>,
 }
 
 impl World {
     fn ask(&mut self, id: &ApplicationId) -> Update {
         let job = &self.jobs[id];
-        let mut wanted = slots(job.shapes.iter().map(|shape| shape.essential + shape.unit));
-        wanted.retain(|slot| job.placed.iter().all(|(own, _)| own != slot));
+        let mut wanted = replica_ids(job.shapes.iter().map(|shape| shape.essential + shape.unit));
+        wanted.retain(|replica_id| job.placed.iter().all(|(own, _)| own != replica_id));
         self.asks.insert(id.clone(), wanted.clone());
         Update::Ask(id.clone(), wanted)
     }
 
-    fn release(&mut self, id: ApplicationId, slots: Vec<Slot>) -> Vec<Update> {
-        let Some(job) = self.jobs.get_mut(&id) else { return vec![Update::Released(id, slots)] };
-        job.placed.retain(|(slot, _)| !slots.contains(slot));
-        let released = Update::Released(id.clone(), slots);
+    fn release(&mut self, id: ApplicationId, replica_ids: Vec<ReplicaId>) -> Vec<Update> {
+        let Some(job) = self.jobs.get_mut(&id) else {
+            return vec![Update::Released(id, replica_ids)];
+        };
+        job.placed.retain(|(replica_id, _)| !replica_ids.contains(replica_id));
+        let released = Update::Released(id.clone(), replica_ids);
         vec![released.clone(), released, self.ask(&id)]
     }
 
@@ -83,21 +85,23 @@ impl World {
         let assignments =
             self.jobs.values().flat_map(|job| job.placed.iter().map(move |p| (job, p)));
         let assignments = assignments.filter(|(job, (_, placement))| counts(job, placement));
-        assignments.map(|(job, (slot, _))| job.shapes[slot.task as usize].resources.get(name)).sum()
+        assignments
+            .map(|(job, (replica_id, _))| job.shapes[replica_id.task as usize].resources.get(name))
+            .sum()
     }
 
-    fn take(&mut self, id: ApplicationId, placed: Vec<(Slot, Placement)>, config: &Config) {
+    fn take(&mut self, id: ApplicationId, placed: Vec<(ReplicaId, Placement)>, config: &Config) {
         let preempted = |(victim, _, cause): &(_, _, _)| *victim == id && *cause != Cause::NodeGone;
         assert!(!self.unconfirmed.iter().any(preempted), "a victim is placed too soon");
         let (job, asks) = (self.jobs.get_mut(&id).unwrap(), self.asks.get_mut(&id).unwrap());
-        assert!(placed.iter().all(|(slot, _)| asks.contains(slot)), "not asked for");
-        asks.retain(|ask| placed.iter().all(|(slot, _)| slot != ask));
+        assert!(placed.iter().all(|(replica_id, _)| asks.contains(replica_id)), "not asked for");
+        asks.retain(|ask| placed.iter().all(|(replica_id, _)| replica_id != ask));
         assert!(asks.iter().all(|s| s.index >= job.shapes[s.task as usize].essential), "in part");
         let starts = job.placed.is_empty();
         job.placed.extend(placed.clone());
         let job = &self.jobs[&id];
-        for (slot, Placement { node, devices }) in &placed {
-            let (host, shape) = (&self.nodes[node], &job.shapes[slot.task as usize]);
+        for (replica_id, Placement { node, devices }) in &placed {
+            let (host, shape) = (&self.nodes[node], &job.shapes[replica_id.task as usize]);
             assert_ne!(host.standing, Standing::Draining);
             assert!(self.used(CPU, |_, p| p.node == *node) <= host.capacity.get(CPU));
             assert_eq!(devices.len() as u64, shape.resources.get(GPU));
@@ -167,14 +171,14 @@ fn live(seed: u64) {
             }
             (6..9, Some(id)) if world.unconfirmed.iter().all(|(victim, ..)| *victim != id) => {
                 let failed = world.jobs[&id].placed.iter().filter(|_| random.bool());
-                world.release(id.clone(), failed.map(|(slot, _)| *slot).collect())
+                world.release(id.clone(), failed.map(|(replica_id, _)| *replica_id).collect())
             }
             (9..17, Some(id)) => {
                 world.jobs.remove(&id);
                 vec![Update::Remove(id)]
             }
             (17..28, _) => match world.unconfirmed.pop() {
-                Some((id, slots, _)) => world.release(id, slots),
+                Some((id, replica_ids, _)) => world.release(id, replica_ids),
                 None => Vec::new(),
             },
             _ => {
@@ -191,7 +195,9 @@ fn live(seed: u64) {
         while let Some(decision) = scheduler.poll_decision() {
             match decision {
                 Decision::Allocate(id, placed) => world.take(id, placed, &config),
-                Decision::Release(id, slots, cause) => world.unconfirmed.push((id, slots, cause)),
+                Decision::Release(id, replica_ids, cause) => {
+                    world.unconfirmed.push((id, replica_ids, cause))
+                }
                 Decision::TimedOut(id, _) => assert!(world.jobs[&id].scheduling.hard),
                 Decision::Rejected(update, why) => panic!("{update:?}: {why}"),
             }

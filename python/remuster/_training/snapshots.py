@@ -25,38 +25,38 @@ UNDO_BYTES_MAX = 32 << 20
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-Bulk = dict[str, list[torch.Tensor]]
+Replicated = dict[str, list[torch.Tensor]]
 
 
 @dataclass
-class Mark:
+class Snapshot:
     record: Record
     slot: str
-    bulk: Bulk
+    replicated: Replicated
     copies: Copies | None = None
     frames: dict[str, Any] | None = None
-    # With no copies, what shows that the bulk has not changed since.
+    # With no copies, what shows that the replicated state has not changed since.
     witness: tuple[int, int] = (0, 0)
 
     def digest(self) -> int:
         return packing.digest(self.tensors() if self.copies is None else self.copies.tensors)
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensors in self.bulk.values() for tensor in tensors]
+        return [tensor for tensors in self.replicated.values() for tensor in tensors]
 
     def observe(self) -> tuple[int, int]:
         """Versions miss a change through `.data`. That is seldom made to one tensor alone."""
-        few = [own[i] for own in self.bulk.values() if own for i in (0, len(own) // 2, -1)]
+        few = [own[i] for own in self.replicated.values() if own for i in (0, len(own) // 2, -1)]
         return sum(tensor._version for tensor in self.tensors()), packing.digest(few)
 
 
-class Marks:
+class Snapshots:
     def __init__(self, registered: dict[str, parts.Part], undo: bool | None) -> None:
         self._parts = registered
         self._undo = undo
         # The last two, oldest first.
-        self.kept: list[Mark] = []
-        # No optimizer, and no peer's copy, has touched the bulk since the last mark.
+        self.kept: list[Snapshot] = []
+        # No optimizer, and no peer's copy, has touched the replicated state since the last snapshot.
         self.intact = False
         self._stepped: set[int] = set()
         self._optimized = False
@@ -152,12 +152,12 @@ class Marks:
         within: bool = False,
         ending: bool = False,
         cautions: Sequence[str] = (),
-    ) -> tuple[Record, Bulk]:
+    ) -> tuple[Record, Replicated]:
         """`ending` is for the end of a loop, which is not the same place as the start of the next."""
-        entries, bulk, groups = {}, {}, {}
+        entries, replicated, groups = {}, {}, {}
         for name, part in self._parts.items():
             try:
-                entries[name], bulk[name] = part.split()
+                entries[name], replicated[name] = part.split()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise TypeError(f"`{name}` holds what cannot be saved: {error}") from error
             if isinstance(part, parts.Optimizer):
@@ -173,35 +173,35 @@ class Marks:
             "optimized": self._optimized,
             "trail": self._trail,
         }
-        return Record.seal(step, world_size, within, body), bulk
+        return Record.pack(step, world_size, within, body), replicated
 
-    def bulk(self) -> Bulk:
+    def replicated(self) -> Replicated:
         return {name: part.split()[1] for name, part in self._parts.items()}
 
     def digest(self) -> int:
-        return packing.digest(tensor for tensors in self.bulk().values() for tensor in tensors)
+        return packing.digest(tensor for tensors in self.replicated().values() for tensor in tensors)
 
     def slot_for(self, step: int) -> str:
         """The keeper's slot that does not hold the boundary before this one."""
-        earlier = [mark.slot for mark in self.kept if mark.record.step < step]
+        earlier = [snapshot.slot for snapshot in self.kept if snapshot.record.step < step]
         return "1" if earlier[-1:] == ["0"] else "0"
 
-    def take(self, record: Record, bulk: Bulk) -> Mark:
-        self.kept = [mark for mark in self.kept if mark.record.step < record.step]
-        mark = Mark(record, self.slot_for(record.step), bulk)
+    def take(self, record: Record, replicated: Replicated) -> Snapshot:
+        self.kept = [snapshot for snapshot in self.kept if snapshot.record.step < record.step]
+        snapshot = Snapshot(record, self.slot_for(record.step), replicated)
         spare = self.kept.pop(0).copies if len(self.kept) == 2 else None
-        tensors = mark.tensors()
+        tensors = snapshot.tensors()
         if spare is not None and spare.refresh(tensors):
-            mark.copies = spare
+            snapshot.copies = spare
         elif self._wants_undo(tensors):
-            mark.copies = Copies(tensors)
-        if mark.copies is not None:
-            mark.frames = {name: part.frame() for name, part in self._parts.items()}
+            snapshot.copies = Copies(tensors)
+        if snapshot.copies is not None:
+            snapshot.frames = {name: part.frame() for name, part in self._parts.items()}
         else:
-            mark.witness = mark.observe()
-        self.kept.append(mark)
+            snapshot.witness = snapshot.observe()
+        self.kept.append(snapshot)
         self.intact = True
-        return mark
+        return snapshot
 
     def _wants_undo(self, tensors: list[torch.Tensor]) -> bool:
         if any(map(packing.is_sharded, tensors)):
@@ -210,30 +210,30 @@ class Marks:
             return self._undo
         return sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES_MAX
 
-    def held(self) -> dict[int, Mark]:
-        """The marks whose bulk this rank has, by step."""
-        held = {mark.record.step: mark for mark in self.kept if mark.copies is not None}
+    def held(self) -> dict[int, Snapshot]:
+        """The snapshots whose replicated state this rank has, by step."""
+        held = {snapshot.record.step: snapshot for snapshot in self.kept if snapshot.copies is not None}
         last = self.kept[-1] if self.kept and self.intact else None
         if last is not None and last.copies is None and last.witness == last.observe():
             held[last.record.step] = last
         return held
 
     def roll_back(self, step: int) -> Record:
-        mark = self.held()[step]
-        body = mark.record.open()
+        snapshot = self.held()[step]
+        body = snapshot.record.open()
         for name in self._parts.keys() - body["parts"].keys():
             del self._parts[name]
-        if mark.copies is not None:
-            mark.copies.put_back()
+        if snapshot.copies is not None:
+            snapshot.copies.put_back()
         for name, entry in body["parts"].items():
             part = self._parts[name]
             if isinstance(part, parts.Optimizer):
                 part.regroup(body["groups"][name], self._parts)
             part.undo(
-                entry, mark.bulk[name], part.frame() if mark.frames is None else mark.frames[name]
+                entry, snapshot.replicated[name], part.frame() if snapshot.frames is None else snapshot.frames[name]
             )
-        mark.witness = mark.observe()
-        return mark.record
+        snapshot.witness = snapshot.observe()
+        return snapshot.record
 
     def forget_gradients(self) -> None:
         self._stepped.clear()

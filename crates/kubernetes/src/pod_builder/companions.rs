@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::plugins::SSH_FILES;
-use super::{Blueprint, JOB_UID, items};
+use super::{JOB_UID, PodBuilder, items};
 use crate::api::{Answer, Api, Failure, Kind, Patch};
 use crate::objects::Object;
 
-impl Blueprint {
+impl PodBuilder {
     /// A Service's name is stricter than a job's.
     pub fn has_service(&self) -> bool {
         let name = &self.meta.name;
@@ -21,7 +21,7 @@ impl Blueprint {
         given.map_or_else(|| self.own_name(&format!("pvc{position}")), str::to_owned)
     }
 
-    /// These come before the job has room, since a bound volume may decide where that is.
+    /// These come before the job has capacity, since a bound volume may decide where that is.
     pub async fn create_claims(&self, api: &Api) -> Answer<()> {
         for (position, volume) in items(&self.spec["volumes"]).enumerate() {
             if volume["volumeClaim"].is_object() {

@@ -5,7 +5,7 @@
 
 mod binding;
 mod group;
-pub mod marks;
+pub mod labels;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use serde::Deserialize;
 
 use self::binding::Purpose;
 use self::group::Group;
-use self::marks::{Bond, PodGroup, Terms};
+use self::labels::{Bond, PodGroup, Terms};
 use crate::api::{Answer, Failure};
 use crate::backend::Site;
 use crate::needs::Needs;
@@ -41,7 +41,7 @@ pub enum Reply {
 }
 
 #[derive(Default)]
-pub struct Guests {
+pub struct ForeignPods {
     groups: HashMap<ApplicationId, Group>,
     /// By the pod's UID.
     group_of: HashMap<String, ApplicationId>,
@@ -54,8 +54,8 @@ pub struct Guests {
     reviewed_at: Time,
 }
 
-impl Guests {
-    /// Returns whether the scheduler holds the pod's room for a group.
+impl ForeignPods {
+    /// Returns whether the scheduler holds the pod's capacity for a group.
     pub fn handle_pod(&mut self, site: &Site, pod: &Arc<Pod>, gone: bool) -> bool {
         let uid = &pod.meta.uid;
         let id = match self.group_of.get(uid) {
@@ -205,7 +205,7 @@ fn terms(
     let lacks = |cause: String| Waiting::new(site.now, "group", &cause);
     // A pod that has ended may be left from an earlier run, with other terms.
     let rank = |pod: &&Arc<Pod>| {
-        (pod.is_over(), !marks::has_task_groups(pod), pod.meta.creation_timestamp)
+        (pod.is_over(), !labels::has_task_groups(pod), pod.meta.creation_timestamp)
     };
     let speaker = group.pods().min_by_key(rank).cloned();
     let Some(pod) = speaker else { return Ok(Terms::default()) };
@@ -220,7 +220,7 @@ fn terms(
         },
         Bond::Owner(owner)
             if group.owner.is_none()
-                && let Some(kind) = marks::owner_kind(owner) =>
+                && let Some(kind) = labels::owner_kind(owner) =>
         {
             if group.lookup.is_free(site.now) {
                 group.lookup.begin();
@@ -228,7 +228,7 @@ fn terms(
                     (site.bulk.api.clone(), kind.path(namespace, &owner.name), group.id.clone());
                 site.bulk.spawn(async move {
                     let owner = api.get::<Object>(&path).await;
-                    Input::ForGuests(Reply::Owner(
+                    Input::ForForeignPods(Reply::Owner(
                         id,
                         owner.map(|owner| owner.metadata.annotations),
                     ))
@@ -238,6 +238,6 @@ fn terms(
         }
         _ => None,
     };
-    marks::terms(&pod, group.owner.as_ref().unwrap_or(&Labels::new()), pod_group, classes)
+    labels::terms(&pod, group.owner.as_ref().unwrap_or(&Labels::new()), pod_group, classes)
         .map_err(lacks)
 }

@@ -51,7 +51,7 @@ pub enum Bond {
     None,
 }
 
-/// Room that is held for pods that need not exist yet.
+/// Capacity that is held for pods that need not exist yet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placeholders {
     pub name: String,

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use remuster_protocol::accept::{descriptor_limit, patiently};
 use remuster_protocol::secret::{Tls, is_mismatch};
-use remuster_protocol::transport::{DOOR_SUFFIX, HANDSHAKE_TIMEOUT, Io, is_own_user};
+use remuster_protocol::transport::{HANDSHAKE_TIMEOUT, Io, LISTENER_SUFFIX, is_own_user};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -24,44 +24,48 @@ const CONNECTIONS_MAX: usize = 20_000;
 const HANDSHAKES_MAX: usize = 512;
 
 #[derive(Default)]
-pub struct Doors {
+pub struct Listeners {
     pub local: Vec<std::os::unix::net::UnixListener>,
     pub remote: Option<(std::net::TcpListener, Tls)>,
-    /// With the name of this door.
-    pub gate: Option<(Gate, String, Tls)>,
+    /// With the name of this listener.
+    pub shared_port: Option<(SharedPort, String, Tls)>,
 }
 
-/// A port that many doors share, each with its own secret. A caller names one in its TLS greeting.
+/// A port that many listeners share, each with its own secret. A caller names one in its TLS greeting.
 #[derive(Clone, Default)]
-pub struct Gate(Arc<Mutex<HashMap<String, Door>>>);
+pub struct SharedPort(Arc<Mutex<HashMap<String, Listener>>>);
 
 #[derive(Clone)]
-struct Door {
+struct Listener {
     tls: Tls,
-    porter: Porter,
+    acceptor: Acceptor,
     events: mpsc::Sender<Event>,
 }
 
-impl Gate {
+impl SharedPort {
     /// It must be called in a runtime.
-    pub fn open(listener: std::net::TcpListener) -> io::Result<Gate> {
+    pub fn open(listener: std::net::TcpListener) -> io::Result<SharedPort> {
         listener.set_nonblocking(true)?;
-        let gate = Gate::default();
-        let own = gate.clone();
-        let find =
-            move |name: Option<&str>| own.doors().get(name?.strip_suffix(DOOR_SUFFIX)?).cloned();
+        let shared_port = SharedPort::default();
+        let own = shared_port.clone();
+        let find = move |name: Option<&str>| {
+            own.listeners().get(name?.strip_suffix(LISTENER_SUFFIX)?).cloned()
+        };
         tokio::spawn(accept_remote(TcpListener::from_std(listener)?, find));
-        Ok(gate)
+        Ok(shared_port)
     }
 
-    /// Waits until somebody has come in by a door that leads nowhere.
-    pub async fn await_caller(&self, door: &str, tls: Tls) -> io::Result<()> {
+    /// Waits until somebody has come in by a listener that leads nowhere.
+    pub async fn await_caller(&self, listener: &str, tls: Tls) -> io::Result<()> {
         let (events, _open) = mpsc::channel(1);
-        let doors = Doors { gate: Some((self.clone(), door.to_owned(), tls)), ..Doors::default() };
-        doors.open(&events)?.recv().await.transpose().map(drop)
+        let listeners = Listeners {
+            shared_port: Some((self.clone(), listener.to_owned(), tls)),
+            ..Listeners::default()
+        };
+        listeners.open(&events)?.recv().await.transpose().map(drop)
     }
 
-    fn doors(&self) -> MutexGuard<'_, HashMap<String, Door>> {
+    fn listeners(&self) -> MutexGuard<'_, HashMap<String, Listener>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -79,14 +83,14 @@ pub struct Connection {
 }
 
 #[derive(Clone)]
-struct Porter {
+struct Acceptor {
     admitted: mpsc::Sender<io::Result<Connection>>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-impl Porter {
+impl Acceptor {
     async fn admit(&self, io: impl Io, caller: Caller) {
-        if let Ok(permit) = self.room.clone().try_acquire_owned() {
+        if let Ok(permit) = self.permits.clone().try_acquire_owned() {
             let _ = self
                 .admitted
                 .send(Ok(Connection { io: Box::new(io), caller, _permit: permit }))
@@ -95,33 +99,35 @@ impl Porter {
     }
 }
 
-impl Doors {
+impl Listeners {
     pub(crate) fn open(
         self,
         events: &mpsc::Sender<Event>,
     ) -> io::Result<mpsc::Receiver<io::Result<Connection>>> {
         let (admitted, connections) = mpsc::channel(64);
-        let porter = Porter { admitted, room: Arc::new(Semaphore::new(CONNECTIONS_MAX)) };
+        let acceptor = Acceptor { admitted, permits: Arc::new(Semaphore::new(CONNECTIONS_MAX)) };
         for listener in self.local {
             listener.set_nonblocking(true)?;
-            let accepting = accept_local(UnixListener::from_std(listener)?, porter.clone());
+            let accepting = accept_local(UnixListener::from_std(listener)?, acceptor.clone());
             tokio::spawn(until_closed(events.clone(), accepting));
         }
-        if let Some((listener, tls)) = self.remote {
-            listener.set_nonblocking(true)?;
-            let door = Door { tls, porter: porter.clone(), events: events.clone() };
+        if let Some((socket, tls)) = self.remote {
+            socket.set_nonblocking(true)?;
+            let listener = Listener { tls, acceptor: acceptor.clone(), events: events.clone() };
             let accepting =
-                accept_remote(TcpListener::from_std(listener)?, move |_| Some(door.clone()));
+                accept_remote(TcpListener::from_std(socket)?, move |_| Some(listener.clone()));
             tokio::spawn(until_closed(events.clone(), accepting));
         }
-        if let Some((gate, name, tls)) = self.gate {
+        if let Some((shared_port, name, tls)) = self.shared_port {
             let events = events.clone();
-            gate.doors().insert(name.clone(), Door { tls, porter, events: events.clone() });
+            shared_port
+                .listeners()
+                .insert(name.clone(), Listener { tls, acceptor, events: events.clone() });
             tokio::spawn(async move {
                 events.closed().await;
-                let mut doors = gate.doors();
-                if doors.get(&name).is_some_and(|door| door.events.is_closed()) {
-                    doors.remove(&name);
+                let mut listeners = shared_port.listeners();
+                if listeners.get(&name).is_some_and(|listener| listener.events.is_closed()) {
+                    listeners.remove(&name);
                 }
             });
         }
@@ -136,18 +142,18 @@ async fn until_closed(events: mpsc::Sender<Event>, work: impl Future<Output = ()
     }
 }
 
-async fn accept_local(listener: UnixListener, porter: Porter) {
+async fn accept_local(listener: UnixListener, acceptor: Acceptor) {
     loop {
         let (stream, _) = patiently(|| listener.accept()).await;
         if is_own_user(&stream) {
-            porter.admit(stream, Caller::OwnUser).await;
+            acceptor.admit(stream, Caller::OwnUser).await;
         }
     }
 }
 
 async fn accept_remote(
     listener: TcpListener,
-    find: impl Fn(Option<&str>) -> Option<Door> + Clone + Send + 'static,
+    find: impl Fn(Option<&str>) -> Option<Listener> + Clone + Send + 'static,
 ) {
     let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
     // Strangers get at most half of the descriptors.
@@ -162,9 +168,9 @@ async fn accept_remote(
         let find = find.clone();
         let shake_hands = async move {
             let greeted = LazyConfigAcceptor::new(<_>::default(), stream).await.ok()?;
-            let Door { tls, porter, events } = find(greeted.client_hello().server_name())?;
+            let Listener { tls, acceptor, events } = find(greeted.client_hello().server_name())?;
             match greeted.into_stream(tls.acceptor.config().clone()).await {
-                Ok(stream) => porter.admit(stream, Caller::SecretHolder).await,
+                Ok(stream) => acceptor.admit(stream, Caller::SecretHolder).await,
                 Err(error) if is_mismatch(&error) => {
                     drop(events.try_send(Event::Refused(peer.ip().to_canonical())))
                 }

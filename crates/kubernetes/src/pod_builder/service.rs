@@ -1,19 +1,19 @@
 //! The pods of a model service, and the Service that leads to its routers.
 
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::service::{ROUTER, Service};
 use remuster_protocol::arguments::instance_arguments;
 use remuster_protocol::arguments::router_arguments;
 use serde_json::{Value, json};
 
 use super::agent::{DIRECTORY, make_sidecars};
-use super::{Blueprint, JOB_UID, prepend, push, variable};
+use super::{JOB_UID, PodBuilder, prepend, push, variable};
 
 /// Within a router's pod, where any user may listen on it.
 const ROUTER_PORT: u16 = 8080;
 const ROUTES: &str = "/routes";
 
-impl Blueprint {
+impl PodBuilder {
     pub(super) fn router_template(&self, service: &Service) -> Value {
         let service = Service { host: "0.0.0.0".into(), port: ROUTER_PORT, ..service.clone() };
         let (pod, file) =
@@ -34,13 +34,13 @@ impl Blueprint {
         }})
     }
 
-    pub(super) fn make_instance(&self, spec: &mut Value, slot: Slot, service: &Service) {
-        let Some(stage) = service.stages.get(slot.task as usize) else { return };
+    pub(super) fn make_instance(&self, spec: &mut Value, replica_id: ReplicaId, service: &Service) {
+        let Some(stage) = service.stages.get(replica_id.task as usize) else { return };
         let own = [("PORT", &*stage.port.to_string()), ("HOST", "0.0.0.0")].map(variable);
         for container in spec["containers"].as_array_mut().into_iter().flatten() {
             prepend(&mut container["env"], own.clone());
         }
-        if let Some(words) = instance_arguments(&self.manifest, slot.task) {
+        if let Some(words) = instance_arguments(&self.manifest, replica_id.task) {
             let words = [format!("{DIRECTORY}/remuster")].into_iter().chain(words);
             prepend(&mut spec["containers"][0]["command"], words.map(Value::from));
             let shared = self.supply_program(spec);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use remuster_core::Time;
-use remuster_core::model::manager::{Marks, Member, PodFault, Roster};
+use remuster_core::model::manager::{JobLabels, Member, PodFault, Roster};
 use remuster_core::model::manifest::Labels;
 use remuster_core::model::record::Strategy;
 use remuster_core::work::managed::Managed;
@@ -15,9 +15,9 @@ use serde_json::{Map, Value, json};
 use super::Reply;
 use crate::api::{Answer, Kind, Patch};
 use crate::backend::Site;
-use crate::blueprint::SERIAL;
 use crate::objects::Meta;
 use crate::outbox::{Call, Input, Turn};
+use crate::pod_builder::SERIAL;
 use crate::world::Pod;
 
 pub const POD_TYPE: &str = "podType";
@@ -32,7 +32,7 @@ const STATUS: &str = "ProcessRecoverStatus";
 /// What a job's objects are to show, and which of its pods are to go. Pods are named by their ids.
 #[derive(Default)]
 pub struct Wish {
-    marks: Marks,
+    labels: JobLabels,
     recovers: bool,
     switched: Option<String>,
     evicted: Vec<String>,
@@ -42,7 +42,7 @@ pub struct Wish {
 impl Wish {
     pub fn of(managed: &Managed, roster: &Roster) -> Wish {
         Wish {
-            marks: managed.marks(),
+            labels: managed.labels(),
             recovers: managed.terms().recovers,
             switched: managed.switched().map(|(id, _)| id.to_owned()),
             evicted: managed.evicted(roster).map(str::to_owned).collect(),
@@ -55,9 +55,9 @@ impl Wish {
 pub fn of_job(wish: &Wish, recovers: bool) -> Value {
     let mut metadata = json!({"labels": {}, "annotations": {}});
     if recovers {
-        metadata["labels"][ENABLE] = if wish.marks.paused { "pause" } else { "on" }.into();
+        metadata["labels"][ENABLE] = if wish.labels.paused { "pause" } else { "on" }.into();
     }
-    if let Some((strategy, succeeded)) = wish.marks.result {
+    if let Some((strategy, succeeded)) = wish.labels.result {
         let outcome = if succeeded { "success" } else { "failed" };
         metadata["annotations"][STATUS] = match strategy {
             Strategy::Exit => "exit-completed".into(),
@@ -72,7 +72,7 @@ fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
     let (mut labels, mut notes) = (json!({}), json!({}));
     let has = |key| meta.annotations.get(key).map(String::as_str);
     match wish
-        .marks
+        .labels
         .pod_faults
         .iter()
         .find(|(id, _)| *id == member.id)
@@ -157,18 +157,18 @@ impl Showing {
         let Some(call) = is_free.then(|| call(&self.wish)).flatten() else { return };
         self.turns.entry(uid.to_owned()).or_default().begin();
         let (job, uid) = (job.to_owned(), uid.to_owned());
-        site.outbox.spawn(async move { Input::ForManagers(job, Reply::Marked(uid, call.await)) });
+        site.outbox.spawn(async move { Input::ForManagers(job, Reply::Labelled(uid, call.await)) });
     }
 
     /// For one of remuster's own.
-    pub fn mark_job(&mut self, site: &Site, meta: &Meta) {
+    pub fn label_job(&mut self, site: &Site, meta: &Meta) {
         self.call(site, &meta.uid, &meta.uid, |wish| {
             patch(site, (meta.kind(), meta), &of_job(wish, wish.recovers))
         });
     }
 
     /// With the PodGroup of a job that somebody else owns, it also deletes the pods that are to go.
-    pub fn mark_pods(&mut self, site: &Site, job: &str, pods: &[Arc<Pod>], group: Option<&Meta>) {
+    pub fn label_pods(&mut self, site: &Site, job: &str, pods: &[Arc<Pod>], group: Option<&Meta>) {
         self.turns.retain(|_, turn| !turn.is_spent(site.now));
         for pod in pods {
             let id = if group.is_some() {

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use remuster_core::model::manifest::{Action, Event, Manifest, Rule, Trigger};
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::service::Service;
 use remuster_formats::quantity;
@@ -26,9 +26,9 @@ pub const SERIAL: &str = "remuster.dev/serial";
 pub const ATTEMPT: &str = "volcano.sh/job-version";
 /// On a pod without an agent: the rank under which its output is kept.
 pub const ORDINAL: &str = "remuster.dev/ordinal";
-/// On a pod that runs tasks in slots.
+/// On a pod that runs tasks in replicas.
 pub const TASKS: &str = "remuster.dev/tasks";
-/// Tells whether a pod that was made to wait for room is still the right one.
+/// Tells whether a pod that was made to wait for capacity is still the right one.
 pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
 pub const KUBE_SCHEDULER: &str = "default-scheduler";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -36,7 +36,7 @@ const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const LEASE_DEFAULT: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Blueprint {
+pub struct PodBuilder {
     pub meta: Meta,
     pub manifest: Manifest,
     /// As it was accepted. Its counts may be out of date, which the manifest's never are.
@@ -108,7 +108,7 @@ fn from_field(name: &str, path: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
 }
 
-impl Blueprint {
+impl PodBuilder {
     /// For what belongs to this job, and not to an earlier one of its name.
     fn own_name(&self, purpose: &str) -> String {
         format!("{}-{purpose}-{}", self.meta.name, short_hash(&self.meta.uid))
@@ -150,15 +150,15 @@ impl Blueprint {
     }
 
     /// A pod that waits to be bound.
-    pub fn pod(&self, slot: Slot, queue: &str) -> Value {
-        let (manifest, task) = (&self.manifest, &self.manifest.tasks[slot.task as usize]);
-        let mut template = self.template(slot.task as usize);
-        let mut metadata = self.metadata(manifest.pod_name(slot));
+    pub fn pod(&self, replica_id: ReplicaId, queue: &str) -> Value {
+        let (manifest, task) = (&self.manifest, &self.manifest.tasks[replica_id.task as usize]);
+        let mut template = self.template(replica_id.task as usize);
+        let mut metadata = self.metadata(manifest.pod_name(replica_id));
         // One that has taken another's place is told that it is that one.
-        let slot = manifest.identity(slot);
-        let index = slot.index.to_string();
+        let replica_id = manifest.identity(replica_id);
+        let index = replica_id.index.to_string();
         let partition =
-            task.partitions.as_ref().map(|all| (slot.index / all.size.max(1)).to_string());
+            task.partitions.as_ref().map(|all| (replica_id.index / all.size.max(1)).to_string());
         let both = [
             ("volcano.sh/job-name", Some(&manifest.name)),
             ("volcano.sh/job-namespace", Some(&manifest.namespace)),
@@ -178,22 +178,22 @@ impl Blueprint {
         annotations["volcano.sh/queue-name"] = queue.rsplit('.').next().into();
         annotations[FINGERPRINT] = self.fingerprint().into();
         if !self.has_agents() {
-            annotations[ORDINAL] = manifest.ordinal(slot).to_string().into();
+            annotations[ORDINAL] = manifest.ordinal(replica_id).to_string().into();
         }
         if manifest.managed.is_some() {
-            annotations[crate::managers::RANK] = manifest.pod_rank(slot).to_string().into();
+            annotations[crate::managers::RANK] = manifest.pod_rank(replica_id).to_string().into();
         }
         if manifest.batch.is_some() {
             annotations[TASKS] = "true".into();
         }
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"].take()});
-        self.furnish(&mut pod["spec"], slot);
-        self.apply_plugins(&mut pod, slot);
+        self.add_defaults(&mut pod["spec"], replica_id);
+        self.apply_plugins(&mut pod, replica_id);
         if let Some(recovery) = &manifest.recovery {
-            self.install_agent(&mut pod["spec"], slot, recovery);
+            self.install_agent(&mut pod["spec"], replica_id, recovery);
         }
         if let Some(service) = &manifest.service {
-            self.make_instance(&mut pod["spec"], slot, service);
+            self.make_instance(&mut pod["spec"], replica_id, service);
         }
         pod
     }
@@ -205,13 +205,13 @@ impl Blueprint {
         queue: &str,
         doubted: &BTreeSet<String>,
     ) -> Value {
-        let mut pod = self.pod(order.slot, queue);
+        let mut pod = self.pod(order.replica_id, queue);
         pod["spec"]["schedulerName"] = KUBE_SCHEDULER.into();
         for (key, value) in self.identity(order).as_object().into_iter().flatten() {
             pod["metadata"]["annotations"][key] = value.clone();
         }
         let field = |operator, node: &str| json!({"key": NODE_NAME, "operator": operator, "values": [node]});
-        let fields: Vec<Value> = match self.pinned_node(order.slot.task as usize) {
+        let fields: Vec<Value> = match self.pinned_node(order.replica_id.task as usize) {
             Some(node) => vec![field("In", node)],
             None => doubted.iter().map(|node| field("NotIn", node)).collect(),
         };
@@ -264,8 +264,8 @@ impl Blueprint {
     }
 
     /// Adds what every pod gets.
-    fn furnish(&self, spec: &mut Value, slot: Slot) {
-        let (manifest, task) = (&self.manifest, &self.manifest.tasks[slot.task as usize]);
+    fn add_defaults(&self, spec: &mut Value, replica_id: ReplicaId) {
+        let (manifest, task) = (&self.manifest, &self.manifest.tasks[replica_id.task as usize]);
         spec["schedulerName"] = self.settings.scheduler_names[0].clone().into();
         spec["restartPolicy"] = format!("{:?}", task.pod.restart).into();
         // The API server works these out from the class, and refuses a pod that has others.
@@ -274,7 +274,7 @@ impl Blueprint {
         }
         let mut defaults = vec![("priorityClassName", json!(manifest.scheduling.priority_class))];
         if self.has_service() && manifest.service.is_none() {
-            defaults.push(("hostname", manifest.pod_name(slot).into()));
+            defaults.push(("hostname", manifest.pod_name(replica_id).into()));
             defaults.push(("subdomain", manifest.name.clone().into()));
         }
         for (key, value) in defaults {
@@ -282,7 +282,7 @@ impl Blueprint {
                 spec[key] = value;
             }
         }
-        let (pod, index) = (manifest.pod_name(slot), slot.index.to_string());
+        let (pod, index) = (manifest.pod_name(replica_id), replica_id.index.to_string());
         let own = [
             ("REMUSTER_JOB", &*manifest.name),
             ("REMUSTER_TASK", &task.name),
@@ -297,7 +297,7 @@ impl Blueprint {
                 container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
             }
         }
-        if self.service_of_router(slot.task).is_some() {
+        if self.service_of_router(replica_id.task).is_some() {
             return;
         }
         // A container's own has 64 MiB, which DataLoader's workers and NCCL soon fill.

@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 use crate::server::Counts;
 use crate::server::api::Event;
 
-pub struct Lookout {
+pub struct StorePoller {
     events: broadcast::Sender<Arc<Event>>,
     log: fn(&str),
     /// The jobs that are not over, by UID, each with its incidents of which more may be learned.
@@ -19,9 +19,15 @@ pub struct Lookout {
     revision: Option<i64>,
 }
 
-impl Lookout {
-    pub fn new(events: broadcast::Sender<Arc<Event>>, log: fn(&str)) -> Lookout {
-        Lookout { events, log, live: BTreeMap::new(), counts: Counts::default(), revision: None }
+impl StorePoller {
+    pub fn new(events: broadcast::Sender<Arc<Event>>, log: fn(&str)) -> StorePoller {
+        StorePoller {
+            events,
+            log,
+            live: BTreeMap::new(),
+            counts: Counts::default(),
+            revision: None,
+        }
     }
 
     /// A job that is new.

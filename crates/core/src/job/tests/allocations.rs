@@ -26,11 +26,11 @@ fn the_gang_is_each_tasks_minimum_and_then_what_ranks_highest() {
 }
 
 #[test]
-fn no_pod_exists_before_the_gang_has_room_and_the_rest_follow_as_room_comes() {
+fn no_pod_exists_before_the_gang_has_capacity_and_the_rest_follow_as_capacity_comes() {
     let mut world =
         World::new(Manifest { min_available: Some(2), ..manifest([task("a", 4)], []) }, 1);
     assert_eq!((world.phase(), world.fresh()), (Phase::Pending, String::new()));
-    world.room = 2;
+    world.free_capacity = 2;
     world.allocate();
     world.settle();
     assert_eq!((world.phase(), &*world.fresh()), (Phase::Running, "a-0 a-1"));
@@ -39,10 +39,10 @@ fn no_pod_exists_before_the_gang_has_room_and_the_rest_follow_as_room_comes() {
 }
 
 #[test]
-fn a_restart_keeps_its_room_unless_it_has_only_part_or_a_bad_node() {
+fn a_restart_keeps_its_capacity_unless_it_has_only_part_or_a_bad_node() {
     let restarting = || manifest([task("a", 2)], [on(Event::PodFailed, Action::RestartJob)]);
     let mut world = World::running(restarting());
-    world.room = 0;
+    world.free_capacity = 0;
     world.exit("a-0", 1);
     world.settle();
     assert_eq!(world.phase(), Phase::Running);
@@ -52,7 +52,7 @@ fn a_restart_keeps_its_room_unless_it_has_only_part_or_a_bad_node() {
     assert_eq!((world.phase(), world.held.len(), world.asks.len()), (Phase::Pending, 0, 2));
 
     let mut world = World::running(restarting());
-    world.room = 0;
+    world.free_capacity = 0;
     world.ledger.quarantine(Time(0), Subject::node("n0"), "by hand");
     world.exit("a-0", 1);
     world.settle();
@@ -111,10 +111,10 @@ fn a_task_restarts_whole_or_not_at_all() {
     let policies = [on(Event::PodFailed, Action::RestartTask)];
     let mut world = World::running(manifest([task("a", 2), task("b", 1)], policies));
     world.exit("a-0", 0);
-    (world.room, world.created) = (2, Vec::new());
+    (world.free_capacity, world.created) = (2, Vec::new());
     world.exit("a-1", 1);
     assert_eq!(world.fresh(), "");
-    world.room = 3;
+    world.free_capacity = 3;
     world.allocate();
     assert_eq!(world.fresh(), "a-0 a-1");
 }

@@ -10,12 +10,12 @@ use crate::links::Links;
 use crate::service::Event;
 
 #[derive(Default)]
-pub struct Crew {
+pub struct AgentLinks {
     pub links: Links,
     refusal_shown: bool,
 }
 
-impl Crew {
+impl AgentLinks {
     pub fn handle(&mut self, gang: &mut Gang, cx: &mut WorkContext<'_>, event: Event) {
         match event {
             Event::Status { link, status, renewal, orders } => {

@@ -1,9 +1,9 @@
-//! Carries out the scheduler's decisions for a group of guests.
+//! Carries out the scheduler's decisions for a group of foreign pods.
 
 use std::time::Duration;
 
 use remuster_core::Time;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::time::Backoff;
 use remuster_scheduler::{Cause, Decision, Scheduler};
 use serde_json::json;
@@ -15,7 +15,7 @@ use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
 
 const REST: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
-/// Time for the pods that had the room of a gang's other half to be seen to go.
+/// Time for the pods that had the capacity of a gang's other half to be seen to go.
 const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// With the pauses between them, these take about a minute.
 const BIND_TRIES_MAX: u32 = 8;
@@ -32,7 +32,7 @@ impl Member {
     fn call(&mut self, site: &Site, purpose: Purpose, call: Call) {
         if purpose == Purpose::Mark { &mut self.mark } else { &mut self.turn }.begin();
         let uid = self.pod.meta.uid.clone();
-        site.bulk.spawn(async move { Input::ForGuests(Reply::Pod(uid, purpose, call.await)) });
+        site.bulk.spawn(async move { Input::ForForeignPods(Reply::Pod(uid, purpose, call.await)) });
     }
 
     fn event(&self, site: &Site, tone: Tone, reason: &str, text: &str) {
@@ -40,7 +40,7 @@ impl Member {
     }
 
     fn is_unbound(&self) -> bool {
-        self.slot.is_some() && self.fate.is_none() && !self.pod.is_bound()
+        self.replica_id.is_some() && self.fate.is_none() && !self.pod.is_bound()
     }
 
     fn is_doomed(&self) -> bool {
@@ -74,15 +74,18 @@ impl Group {
     /// Returns whether the group has to be planned again, as do the next three.
     pub fn obey(&mut self, now: Time, decision: Decision) -> bool {
         match decision {
-            Decision::Allocate(_, slots) => {
+            Decision::Allocate(_, replica_ids) => {
                 (self.batches, self.reserved, self.whole) = (self.batches + 1, true, true);
-                for (slot, placement) in slots {
-                    let member = self.asked.remove(&slot).flatten();
+                for (replica_id, placement) in replica_ids {
+                    let member = self.asked.remove(&replica_id).flatten();
                     let member = member.filter(|uid| {
-                        self.members.get_mut(uid).map(|own| own.slot = Some(slot)).is_some()
+                        self.members
+                            .get_mut(uid)
+                            .map(|own| own.replica_id = Some(replica_id))
+                            .is_some()
                     });
                     self.assignments.insert(
-                        slot,
+                        replica_id,
                         Assignment {
                             node: placement.node,
                             since: now,
@@ -93,13 +96,16 @@ impl Group {
                 }
                 return self.assignments.values().any(|assignment| assignment.member.is_none());
             }
-            Decision::Release(_, slots, Cause::Preempted { by }) => {
-                slots.into_iter().for_each(|slot| {
-                    self.evict(slot, Fate::Deleted("Preempted", format!("preempted for {by}")))
+            Decision::Release(_, replica_ids, Cause::Preempted { by }) => {
+                replica_ids.into_iter().for_each(|replica_id| {
+                    self.evict(
+                        replica_id,
+                        Fate::Deleted("Preempted", format!("preempted for {by}")),
+                    )
                 })
             }
-            Decision::Release(_, slots, Cause::NodeGone) => {
-                slots.into_iter().for_each(|slot| self.evict(slot, Fate::Lost))
+            Decision::Release(_, replica_ids, Cause::NodeGone) => {
+                replica_ids.into_iter().for_each(|replica_id| self.evict(replica_id, Fate::Lost))
             }
             Decision::TimedOut(_, why) => {
                 let waiting = self.members.values_mut().filter(|member| member.waits());
@@ -110,39 +116,41 @@ impl Group {
         true
     }
 
-    /// A pod that is not on its node yet only loses its room.
-    fn evict(&mut self, slot: Slot, fate: Fate) {
+    /// A pod that is not on its node yet only loses its capacity.
+    fn evict(&mut self, replica_id: ReplicaId, fate: Fate) {
         let Some(uid) =
-            self.assignments.get(&slot).and_then(|assignment| assignment.member.clone())
+            self.assignments.get(&replica_id).and_then(|assignment| assignment.member.clone())
         else {
-            return self.release(slot);
+            return self.release(replica_id);
         };
         let member =
             self.members.get_mut(&uid).filter(|member| member.sent || member.pod.is_bound());
         let stays =
             member.is_some_and(|member| matches!(member.fate.insert(fate), Fate::Deleted(..)));
         if !stays {
-            self.unseat(&uid);
+            self.unassign(&uid);
         }
     }
 
-    pub(super) fn is_essential(&self, slot: Slot) -> bool {
-        self.shapes.get(slot.task as usize).is_some_and(|shape| slot.index < shape.essential)
+    pub(super) fn is_essential(&self, replica_id: ReplicaId) -> bool {
+        self.shapes
+            .get(replica_id.task as usize)
+            .is_some_and(|shape| replica_id.index < shape.essential)
     }
 
-    /// The slot cannot have its room, so neither can the rest of a gang that got theirs with it.
-    pub(super) fn roll_back(&mut self, now: Time, slot: Slot, why: String) {
+    /// The replica cannot have its capacity, so neither can the rest of a gang that got theirs with it.
+    pub(super) fn roll_back(&mut self, now: Time, replica_id: ReplicaId, why: String) {
         let batch = self
             .assignments
-            .get(&slot)
+            .get(&replica_id)
             .map(|assignment| assignment.batch)
-            .filter(|_| self.is_essential(slot));
+            .filter(|_| self.is_essential(replica_id));
         let together = self
             .assignments
             .iter()
-            .filter(|(own, assignment)| Some(assignment.batch) == batch || **own == slot);
-        for slot in together.map(|(slot, _)| *slot).collect::<Vec<_>>() {
-            self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
+            .filter(|(own, assignment)| Some(assignment.batch) == batch || **own == replica_id);
+        for replica_id in together.map(|(replica_id, _)| *replica_id).collect::<Vec<_>>() {
+            self.evict(replica_id, Fate::Deleted("GangRolledBack", why.clone()));
         }
         let count = self
             .resting
@@ -162,8 +170,10 @@ impl Group {
         let Some(member) = self.members.get_mut(uid) else { return false };
         if purpose == Purpose::Mark { &mut member.mark } else { &mut member.turn }
             .end(site.now, &answer);
-        let Some(slot) = member.slot.filter(|_| purpose == Purpose::Bind) else { return false };
-        let node = self.assignments.get(&slot).map_or("", |assignment| &assignment.node);
+        let Some(replica_id) = member.replica_id.filter(|_| purpose == Purpose::Bind) else {
+            return false;
+        };
+        let node = self.assignments.get(&replica_id).map_or("", |assignment| &assignment.node);
         match answer {
             Ok(()) => member.event(site, Tone::Normal, "Scheduled", &format!("bound to {node}")),
             Err(failure) if failure.is_stale() || failure.code == Failure::BUSY => {}
@@ -175,7 +185,7 @@ impl Group {
                 // Without a clear answer it may have been bound after all, and goes with the others.
                 (member.sent, member.fate) = (failure.is_transient(), None);
                 member.turn.reset();
-                self.roll_back(site.now, slot, why);
+                self.roll_back(site.now, replica_id, why);
                 return true;
             }
         }
@@ -185,22 +195,28 @@ impl Group {
     pub fn act(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
         let fresh = self.members.values().filter(|member| member.is_unbound() && !member.sent);
         let objection = |member: &Member| {
-            let (slot, shape) = (member.slot?, site.world.shape(&member.pod.needs));
+            let (replica_id, shape) = (member.replica_id?, site.world.shape(&member.pod.needs));
             Some((
-                slot,
-                site.nodes.objection(&self.assignments.get(&slot)?.node, &shape, scheduler)?,
+                replica_id,
+                site.nodes.objection(
+                    &self.assignments.get(&replica_id)?.node,
+                    &shape,
+                    scheduler,
+                )?,
             ))
         };
-        let objections: Vec<(Slot, String)> = fresh.filter_map(objection).collect();
+        let objections: Vec<(ReplicaId, String)> = fresh.filter_map(objection).collect();
         let replan = !objections.is_empty();
-        objections.into_iter().for_each(|(slot, why)| self.roll_back(site.now, slot, why));
+        objections
+            .into_iter()
+            .for_each(|(replica_id, why)| self.roll_back(site.now, replica_id, why));
         for member in self.members.values_mut().filter(|member| member.turn.is_free(site.now)) {
             if member.is_doomed() {
                 member.meet_fate(site);
             } else if let Some(assignment) = member
-                .slot
+                .replica_id
                 .filter(|_| member.is_unbound())
-                .and_then(|slot| self.assignments.get(&slot))
+                .and_then(|replica_id| self.assignments.get(&replica_id))
             {
                 member.sent = true;
                 member.call(
@@ -221,10 +237,10 @@ impl Group {
             assignment.member.is_none() && now - assignment.since >= timeout
         });
         unused
-            .map(|(slot, _)| *slot)
+            .map(|(replica_id, _)| *replica_id)
             .collect::<Vec<_>>()
             .into_iter()
-            .for_each(|slot| self.release(slot));
+            .for_each(|replica_id| self.release(replica_id));
 
         let wait = scheduler
             .explain(now, &self.id)
@@ -261,13 +277,13 @@ impl Group {
         let bound_at = self
             .members
             .values()
-            .filter(|m| m.slot.is_some() && m.fate.is_none())
+            .filter(|m| m.replica_id.is_some() && m.fate.is_none())
             .filter_map(|m| m.pod.bound_at())
             .max();
         let mut left_out = self
             .asked
             .iter()
-            .filter(|(slot, _)| self.is_essential(**slot))
+            .filter(|(replica_id, _)| self.is_essential(**replica_id))
             .filter_map(|(_, uid)| self.members.get(uid.as_ref()?));
         // A pod that was made later replaces one of a gang that was whole, which is its owner's affair.
         let is_split = !self.whole
@@ -281,8 +297,8 @@ impl Group {
             return false;
         }
         let why = format!("only part of its gang was bound, and for the rest {}", wait.cause);
-        for slot in self.assignments.keys().copied().collect::<Vec<_>>() {
-            self.evict(slot, Fate::Deleted("GangRolledBack", why.clone()));
+        for replica_id in self.assignments.keys().copied().collect::<Vec<_>>() {
+            self.evict(replica_id, Fate::Deleted("GangRolledBack", why.clone()));
         }
         true
     }

@@ -1,17 +1,18 @@
-//! One group of guests as an application: its pods are slots, and those that are alike one task.
+//! One group of foreign pods as an application: its pods are replicas, and those that are alike one task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use remuster_core::Time;
 use remuster_core::model::manifest::{Labels, Scheduling};
-use remuster_core::model::placement::{Placement, Slot};
-use remuster_scheduler::constraints::Company;
+use remuster_core::model::placement::{Placement, ReplicaId};
+use remuster_scheduler::constraints::AntiAffinity;
 use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
 
-use super::marks::{self, Bond, TASK_GROUP_NAME, Terms};
+use super::labels::{self, Bond, TASK_GROUP_NAME, Terms};
 use crate::backend::Site;
 use crate::needs::Needs;
+use crate::objects::KubernetesPhase;
 use crate::outbox::{Turn, Waiting};
 use crate::world::Pod;
 
@@ -29,16 +30,16 @@ pub struct Group {
     /// The placeholders' come first, each with its name.
     tasks: Vec<(Option<String>, Needs)>,
     pub(super) shapes: Vec<Shape>,
-    pub(super) assignments: BTreeMap<Slot, Assignment>,
+    pub(super) assignments: BTreeMap<ReplicaId, Assignment>,
     /// Each with its member, unless it is a placeholder.
-    pub(super) asked: BTreeMap<Slot, Option<String>>,
+    pub(super) asked: BTreeMap<ReplicaId, Option<String>>,
     /// The scheduler has yet to hear of these.
-    pub(super) released: Vec<Slot>,
+    pub(super) released: Vec<ReplicaId>,
     /// What it was admitted with.
     pub(super) admitted: Option<Scheduling>,
     /// That was before its terms were known, only to count its pods.
     provisional: bool,
-    /// This server has seen all of its gang with room.
+    /// This server has seen all of its gang with capacity.
     pub(super) whole: bool,
     /// Its placeholders have had their turn.
     pub(super) reserved: bool,
@@ -48,7 +49,7 @@ pub struct Group {
     /// After a failed bind: until when it asks for nothing, how often that has been, and why.
     pub(super) resting: Option<(Time, u32, String)>,
     pub(super) batches: u64,
-    /// Since when part of the gang has been bound while the rest had no room.
+    /// Since when part of the gang has been bound while the rest had no capacity.
     pub(super) split_since: Option<Time>,
 }
 
@@ -56,7 +57,7 @@ pub struct Group {
 pub(super) struct Member {
     pub pod: Arc<Pod>,
     pub seen_at: Time,
-    pub slot: Option<Slot>,
+    pub replica_id: Option<ReplicaId>,
     /// A bind has gone out, and has not been refused.
     pub sent: bool,
     /// It has made a placeholder give way.
@@ -96,16 +97,16 @@ impl Member {
     pub fn waits(&self) -> bool {
         let gated = self.pod.needs.unevaluated.as_deref() == Some("scheduling gates");
         self.is_live()
-            && !(self.slot.is_some() || self.pod.is_bound() || self.pod.is_leaving() || gated)
+            && !(self.replica_id.is_some() || self.pod.is_bound() || self.pod.is_leaving() || gated)
             && self.fate.is_none()
     }
 }
 
-/// Whether room for `held` will do for a pod with these needs and this company.
-fn stands_for(held: &Shape, needs: &Needs, company: &Company) -> bool {
+/// Whether capacity for `held` will do for a pod with these needs and this company.
+fn stands_for(held: &Shape, needs: &Needs, anti_affinity: &AntiAffinity) -> bool {
     needs.resources.iter().all(|(name, amount)| amount <= held.resources.get(name))
-        && company.marks.is_subset(&held.constraints.company.marks)
-        && company.shuns.is_subset(&held.constraints.company.shuns)
+        && anti_affinity.tags.is_subset(&held.constraints.anti_affinity.tags)
+        && anti_affinity.avoids.is_subset(&held.constraints.anti_affinity.avoids)
 }
 
 impl Group {
@@ -142,22 +143,22 @@ impl Group {
         let before = std::mem::replace(&mut member.pod, pod.clone());
         member.turn.echo();
         member.mark.echo();
-        let (slot, sent) = (member.slot, member.sent);
-        let assignment = slot.and_then(|slot| self.assignments.get(&slot));
+        let (replica_id, sent) = (member.replica_id, member.sent);
+        let assignment = replica_id.and_then(|replica_id| self.assignments.get(&replica_id));
         let is_elsewhere =
             pod.is_bound() && assignment.is_none_or(|assignment| assignment.node != pod.node);
         if (gone || pod.is_over())
             && !pod.is_bound()
-            && let Some(slot) = slot.filter(|_| sent)
+            && let Some(replica_id) = replica_id.filter(|_| sent)
         {
             self.roll_back(
                 now,
-                slot,
+                replica_id,
                 format!("{} was deleted while it was being bound", pod.meta.name),
             );
         }
         if gone || pod.is_over() || is_elsewhere {
-            self.unseat(&pod.meta.uid);
+            self.unassign(&pod.meta.uid);
         }
         if gone {
             self.members.remove(&pod.meta.uid);
@@ -168,14 +169,14 @@ impl Group {
             || (before.is_over(), before.is_leaving()) != (pod.is_over(), pod.is_leaving())
     }
 
-    pub(super) fn unseat(&mut self, uid: &str) {
+    pub(super) fn unassign(&mut self, uid: &str) {
         let Some(member) = self.members.get_mut(uid) else { return };
         member.sent = false;
-        member.slot.take().into_iter().for_each(|slot| self.release(slot));
+        member.replica_id.take().into_iter().for_each(|replica_id| self.release(replica_id));
     }
 
-    pub(super) fn release(&mut self, slot: Slot) {
-        self.released.extend(self.assignments.remove(&slot).map(|_| slot));
+    pub(super) fn release(&mut self, replica_id: ReplicaId) {
+        self.released.extend(self.assignments.remove(&replica_id).map(|_| replica_id));
     }
 
     pub fn plan(
@@ -187,7 +188,7 @@ impl Group {
         let (now, id) = (site.now, self.id.clone());
         self.blocked = terms.as_ref().err().cloned();
         if self.provisional && terms.is_ok() {
-            self.members.values_mut().for_each(|member| member.slot = None);
+            self.members.values_mut().for_each(|member| member.replica_id = None);
             (self.assignments, self.admitted) = Default::default();
         }
         self.provisional = terms.is_err() && (self.provisional || self.admitted.is_none());
@@ -202,7 +203,7 @@ impl Group {
         if is_idle {
             (self.assignments, self.reserved, self.whole) = Default::default();
         }
-        // What holds no room can still change its queue, and begins with no tasks.
+        // What holds no capacity can still change its queue, and begins with no tasks.
         if self.assignments.is_empty()
             && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling))
         {
@@ -222,7 +223,7 @@ impl Group {
         terms.placeholders.iter().for_each(|own| site.world.learn_terms(&own.needs));
         let mut shapes: Vec<Shape> =
             self.tasks.iter().map(|(_, needs)| site.world.shape(needs)).collect();
-        self.unseat_changed(site, &shapes);
+        self.unassign_changed(site, &shapes);
         let placed = self.assign_bound(site, &mut shapes);
         self.reserved |= !self.assignments.is_empty();
         let asked = match self.blocked {
@@ -232,10 +233,10 @@ impl Group {
                     .iter_mut()
                     .zip(&terms.placeholders)
                     .for_each(|(shape, own)| shape.essential = own.count);
-                let slots = (0..).zip(&shapes).flat_map(|(task, own)| {
-                    (0..own.essential).map(move |index| Slot { task, index })
+                let replica_ids = (0..).zip(&shapes).flat_map(|(task, own)| {
+                    (0..own.essential).map(move |index| ReplicaId { task, index })
                 });
-                slots.map(|slot| (slot, None)).collect()
+                replica_ids.map(|replica_id| (replica_id, None)).collect()
             }
             None => self.ask(site, scheduler, &terms, &mut shapes),
         };
@@ -247,7 +248,9 @@ impl Group {
         let mut updates = vec![Update::Released(id.clone(), std::mem::take(&mut self.released))];
         updates.extend((shapes != self.shapes).then(|| Update::Shapes(id.clone(), shapes.clone())));
         updates.extend(
-            placed.into_iter().map(|(slot, place)| Update::Placed(id.clone(), slot, place)),
+            placed
+                .into_iter()
+                .map(|(replica_id, place)| Update::Placed(id.clone(), replica_id, place)),
         );
         updates.push(Update::Ask(id, asked.keys().copied().collect()));
         scheduler.handle_updates(now, updates);
@@ -259,7 +262,7 @@ impl Group {
         now: Time,
         scheduling: Scheduling,
         shapes: &[Shape],
-        placed: &[(Slot, Placement)],
+        placed: &[(ReplicaId, Placement)],
         scheduler: &mut Scheduler,
     ) -> bool {
         if self.blocked.is_some() && placed.is_empty() {
@@ -294,28 +297,30 @@ impl Group {
     }
 
     /// A bound pod may have been resized, or its labels may have come to matter.
-    fn unseat_changed(&mut self, site: &Site, shapes: &[Shape]) {
+    fn unassign_changed(&mut self, site: &Site, shapes: &[Shape]) {
         let has_changed = |(_, member): &(&String, &Member)| {
-            member.slot.filter(|_| member.pod.is_bound()).is_some_and(|Slot { task, .. }| {
-                let (needs, held) = (&member.pod.needs, &shapes[task as usize]);
-                let company = site.world.company(needs);
-                let is_own = self.tasks[task as usize].0.is_none();
-                !stands_for(held, needs, &company)
-                    || (is_own && company != held.constraints.company)
-            })
+            member.replica_id.filter(|_| member.pod.is_bound()).is_some_and(
+                |ReplicaId { task, .. }| {
+                    let (needs, held) = (&member.pod.needs, &shapes[task as usize]);
+                    let anti_affinity = site.world.anti_affinity(needs);
+                    let is_own = self.tasks[task as usize].0.is_none();
+                    !stands_for(held, needs, &anti_affinity)
+                        || (is_own && anti_affinity != held.constraints.anti_affinity)
+                },
+            )
         };
         let changed = self.members.iter().filter(has_changed).map(|(uid, _)| uid.clone());
-        changed.collect::<Vec<_>>().iter().for_each(|uid| self.unseat(uid));
+        changed.collect::<Vec<_>>().iter().for_each(|uid| self.unassign(uid));
     }
 
     /// The lowest that is free, in the task of the pods like this one. `next` is kept by task.
-    fn free_slot(
+    fn free_replica_id(
         &mut self,
         site: &Site,
         pod: &Pod,
         shapes: &mut Vec<Shape>,
         next: &mut BTreeMap<u32, u32>,
-    ) -> Slot {
+    ) -> ReplicaId {
         let shape = site.world.shape(&pod.needs);
         let is_alike = |&task: &usize| self.tasks[task].0.is_none() && shapes[task] == shape;
         let task = (0..shapes.len()).find(is_alike).unwrap_or_else(|| {
@@ -324,26 +329,32 @@ impl Group {
             shapes.len() - 1
         }) as u32;
         let next = next.entry(task).or_default();
-        let slot = (*next..)
-            .map(|index| Slot { task, index })
-            .find(|slot| !self.assignments.contains_key(slot));
-        let slot = slot.unwrap_or(Slot { task, index: u32::MAX });
-        *next = slot.index.saturating_add(1);
-        slot
+        let replica_id = (*next..)
+            .map(|index| ReplicaId { task, index })
+            .find(|replica_id| !self.assignments.contains_key(replica_id));
+        let replica_id = replica_id.unwrap_or(ReplicaId { task, index: u32::MAX });
+        *next = replica_id.index.saturating_add(1);
+        replica_id
     }
 
     /// Counts the pods that are on a node without having been put there by this process.
-    fn assign_bound(&mut self, site: &Site, shapes: &mut Vec<Shape>) -> Vec<(Slot, Placement)> {
-        let is_unknown =
-            |member: &&Member| member.is_live() && member.pod.is_bound() && member.slot.is_none();
+    fn assign_bound(
+        &mut self,
+        site: &Site,
+        shapes: &mut Vec<Shape>,
+    ) -> Vec<(ReplicaId, Placement)> {
+        let is_unknown = |member: &&Member| {
+            member.is_live() && member.pod.is_bound() && member.replica_id.is_none()
+        };
         let mut pods: Vec<Arc<Pod>> =
             self.members.values().filter(is_unknown).map(|m| m.pod.clone()).collect();
         pods.sort_by_key(|pod| pod.bound_at());
         let mut next = BTreeMap::new();
         let assignment = |pod: Arc<Pod>| {
-            let (slot, uid) = (self.free_slot(site, &pod, shapes, &mut next), &pod.meta.uid);
+            let (replica_id, uid) =
+                (self.free_replica_id(site, &pod, shapes, &mut next), &pod.meta.uid);
             self.assignments.insert(
-                slot,
+                replica_id,
                 Assignment {
                     node: pod.node.clone(),
                     since: site.now,
@@ -351,13 +362,13 @@ impl Group {
                     member: Some(uid.clone()),
                 },
             );
-            self.members.entry(uid.clone()).or_default().slot = Some(slot);
-            (slot, Placement { node: pod.node.clone(), devices: Vec::new() })
+            self.members.entry(uid.clone()).or_default().replica_id = Some(replica_id);
+            (replica_id, Placement { node: pod.node.clone(), devices: Vec::new() })
         };
         pods.into_iter().map(assignment).collect()
     }
 
-    /// Gives a pod the room of a placeholder of its group. One that it does not fit is given up.
+    /// Gives a pod the capacity of a placeholder of its group. One that it does not fit is given up.
     fn take_placeholder(
         &mut self,
         site: &Site,
@@ -368,37 +379,37 @@ impl Group {
         let name = pod.meta.annotations.get(TASK_GROUP_NAME)?;
         let task = self.tasks.iter().position(|(own, _)| own.as_ref() == Some(name))?;
         let own = site.world.shape(&pod.needs);
-        let fits = stands_for(&shapes[task], &pod.needs, &own.constraints.company);
+        let fits = stands_for(&shapes[task], &pod.needs, &own.constraints.anti_affinity);
         let vacant = || {
-            self.assignments.iter().filter(|(slot, assignment)| {
-                slot.task == task as u32 && assignment.member.is_none()
+            self.assignments.iter().filter(|(replica_id, assignment)| {
+                replica_id.task == task as u32 && assignment.member.is_none()
             })
         };
         let suits = |(_, assignment): &(_, &Assignment)| {
             site.nodes.objection(&assignment.node, &own, scheduler).is_none()
         };
-        let Some((&slot, _)) = vacant().filter(|_| fits).find(suits) else {
+        let Some((&replica_id, _)) = vacant().filter(|_| fits).find(suits) else {
             let member = self.members.get_mut(&pod.meta.uid)?;
             let spare = vacant()
                 .next()
-                .map(|(&slot, _)| slot)
+                .map(|(&replica_id, _)| replica_id)
                 .filter(|_| !std::mem::replace(&mut member.cancelled, true));
             self.release(spare?);
             return None;
         };
-        self.assignments.get_mut(&slot)?.member = Some(pod.meta.uid.clone());
-        self.members.get_mut(&pod.meta.uid)?.slot = Some(slot);
+        self.assignments.get_mut(&replica_id)?.member = Some(pod.meta.uid.clone());
+        self.members.get_mut(&pod.meta.uid)?.replica_id = Some(replica_id);
         Some(())
     }
 
-    /// Gives slots to the pods that wait, and says which slots are the gang.
+    /// Gives replicas to the pods that wait, and says which replicas are the gang.
     fn ask(
         &mut self,
         site: &Site,
         scheduler: &Scheduler,
         terms: &Terms,
         shapes: &mut Vec<Shape>,
-    ) -> BTreeMap<Slot, Option<String>> {
+    ) -> BTreeMap<ReplicaId, Option<String>> {
         let mut waiting = Vec::new();
         for member in self.members.values_mut().filter(|member| member.waits()) {
             member.unevaluated = site.world.unevaluated(&member.pod.needs);
@@ -409,16 +420,21 @@ impl Group {
         waiting.retain(|(_, pod)| self.take_placeholder(site, scheduler, pod, shapes).is_none());
 
         // The gang is those that have run or do, then each task's own minimum, then the oldest.
-        let done = self.members.values().filter(|member| member.pod.state.phase == "Succeeded");
+        let done = self
+            .members
+            .values()
+            .filter(|member| member.pod.state.phase == KubernetesPhase::Succeeded);
         let mut assigned: Vec<&Member> = self
             .members
             .values()
-            .filter(|m| m.slot.is_some() && m.fate.is_none() && !m.pod.is_leaving())
+            .filter(|m| m.replica_id.is_some() && m.fate.is_none() && !m.pod.is_leaving())
             .collect();
-        assigned.sort_by_key(|member| member.slot.map(|slot| (slot.index, slot.task)));
+        assigned.sort_by_key(|member| {
+            member.replica_id.map(|replica_id| (replica_id.index, replica_id.task))
+        });
         let mut lacking = terms.min_by_task.clone();
         let mut fills = |pod: &Pod| {
-            let count = marks::task_of(pod)
+            let count = labels::task_of(pod)
                 .and_then(|task| lacking.get_mut(task))
                 .filter(|count| **count > 0);
             count.map(|count| *count -= 1).is_some()
@@ -433,8 +449,11 @@ impl Group {
             if placeholders > 0 { present.min(placeholders as usize) } else { terms.min as usize };
         let unfilled: u32 = lacking.values().sum();
         let is_short = present < min || unfilled > 0;
-        let mut gang: BTreeSet<Slot> =
-            assigned.iter().take(min.saturating_sub(done)).flat_map(|member| member.slot).collect();
+        let mut gang: BTreeSet<ReplicaId> = assigned
+            .iter()
+            .take(min.saturating_sub(done))
+            .flat_map(|member| member.replica_id)
+            .collect();
         let wanted = min.saturating_sub(done + assigned.len()).max(first.len());
         first.extend(rest);
         if is_short && !first.is_empty() {
@@ -448,21 +467,23 @@ impl Group {
         self.whole |= wanted == 0 && !is_short;
         let (mut asked, mut next) = (BTreeMap::new(), BTreeMap::new());
         for (position, (_, pod)) in first.into_iter().enumerate() {
-            // To the scheduler a task's gang is its lowest slots, so the others must take no gap there.
+            // To the scheduler a task's gang is its lowest replicas, so the others must take no gap there.
             if position == wanted {
-                next.extend(gang.iter().map(|slot| (slot.task, slot.index + 1)));
+                next.extend(gang.iter().map(|replica_id| (replica_id.task, replica_id.index + 1)));
             }
-            let slot = self.free_slot(site, &pod, shapes, &mut next);
-            gang.extend((position < wanted).then_some(slot));
-            asked.insert(slot, Some(pod.meta.uid.clone()));
+            let replica_id = self.free_replica_id(site, &pod, shapes, &mut next);
+            gang.extend((position < wanted).then_some(replica_id));
+            asked.insert(replica_id, Some(pod.meta.uid.clone()));
         }
         gang.extend(
             self.assignments
                 .iter()
                 .filter(|(_, assignment)| assignment.member.is_none())
-                .map(|(slot, _)| *slot),
+                .map(|(replica_id, _)| *replica_id),
         );
-        gang.into_iter().for_each(|slot| shapes[slot.task as usize].essential = slot.index + 1);
+        gang.into_iter().for_each(|replica_id| {
+            shapes[replica_id.task as usize].essential = replica_id.index + 1
+        });
         asked
     }
 }

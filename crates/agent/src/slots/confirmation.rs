@@ -6,9 +6,9 @@ use std::io;
 use std::time::Instant;
 
 use remuster_core::model::batch::{Stub, Verdict};
-use remuster_store::log::Mark;
+use remuster_store::log::RunEnd;
 
-use super::{Desk, Shared};
+use super::{Shared, Tickets};
 use crate::signals::SWEEP_TIMEOUT;
 
 pub(super) const SIGNALLED: &str = "it ended as its job was signalled";
@@ -22,18 +22,19 @@ pub(super) struct Provisional {
 }
 
 impl Shared {
-    /// Waits until these can be sealed or must be taken back, and then hands in their stubs.
-    pub(super) fn seal(&self, successes: Vec<(Stub, Provisional)>) -> Option<()> {
+    /// Waits until these can be confirmed or must be taken back, and then hands in their stubs.
+    pub(super) fn confirm(&self, successes: Vec<(Stub, Provisional)>) -> Option<()> {
         let (since, attempt) = successes.iter().map(|(_, own)| (own.since, own.attempt)).max()?;
         let patience = SWEEP_TIMEOUT.saturating_sub(since.elapsed());
-        let is_calm = |desk: &mut Desk| desk.swept_at.is_none();
+        let is_calm = |tickets: &mut Tickets| tickets.swept_at.is_none();
         let swept_at =
-            self.dealt.wait_timeout_while(self.desk(), patience, is_calm).ok()?.0.swept_at;
+            self.dealt.wait_timeout_while(self.tickets(), patience, is_calm).ok()?.0.swept_at;
         let (doubted, sound): (Vec<_>, Vec<_>) = (successes.into_iter())
             .partition(|(_, own)| swept_at.is_some_and(|at| at < own.since + SWEEP_TIMEOUT));
-        // Without its seal a success still counts, only later.
-        let _ =
-            self.journal.seal(&sound.iter().map(|(_, own)| own.task).collect::<Vec<_>>(), attempt);
+        // Without its confirmation a success still counts, only later.
+        let _ = self
+            .journal
+            .confirm(&sound.iter().map(|(_, own)| own.task).collect::<Vec<_>>(), attempt);
         let verdict = match self.take_back(doubted.iter().map(|(_, own)| own)) {
             Ok(()) => Verdict::Stopped,
             Err(error) => self.unrecorded(&error),
@@ -41,9 +42,9 @@ impl Shared {
         let doubted =
             doubted.into_iter().map(|(stub, _)| Stub { verdict: verdict.clone(), ..stub });
         let stubs: Vec<Stub> = sound.into_iter().map(|(stub, _)| stub).chain(doubted).collect();
-        let mut desk = self.desk();
-        desk.unsealed -= stubs.len();
-        self.hand_in(&mut desk, stubs);
+        let mut tickets = self.tickets();
+        tickets.unconfirmed -= stubs.len();
+        self.hand_in(&mut tickets, stubs);
         Some(())
     }
 
@@ -53,7 +54,7 @@ impl Shared {
     ) -> io::Result<()> {
         let any = doubted.len() > 0;
         for Provisional { task, attempt, .. } in doubted {
-            self.journal.page(*task, *attempt)?.close(Mark::Stopped, SIGNALLED)?;
+            self.journal.page(*task, *attempt)?.close(RunEnd::Stopped, SIGNALLED)?;
         }
         if any { self.journal.sync() } else { Ok(()) }
     }

@@ -14,7 +14,7 @@ use super::{Backend, Engine};
 
 /// What a resource file has led to.
 #[derive(Debug, Default)]
-pub struct Restocked {
+pub struct InventoryChange {
     pub lost: Vec<Subject>,
     pub regained: Vec<Subject>,
     /// The name of each service that it has touched, with why that has failed, if it has.
@@ -24,30 +24,35 @@ pub struct Restocked {
 }
 
 /// The engine has the change, and this tells what comes of it.
-pub struct Awaited(pub(super) oneshot::Receiver<Result<Restocked, Refusal>>);
+pub struct Awaited(pub(super) oneshot::Receiver<Result<InventoryChange, Refusal>>);
 
 impl Awaited {
     /// Once the services that it has hit answer again, or have failed. `None` if the engine stops.
-    pub async fn outcome(self) -> Option<Restocked> {
+    pub async fn outcome(self) -> Option<InventoryChange> {
         self.0.await.ok()?.ok()
     }
 }
 
-pub(super) struct Restocking {
-    outcome: Restocked,
+pub(super) struct PendingReload {
+    outcome: InventoryChange,
     /// The UIDs of the services that are awaited.
     awaited: Vec<String>,
     /// Those that had failed before, and count only if it lets them start again.
     failed: Vec<String>,
-    reply: Reply<Restocked>,
+    reply: Reply<InventoryChange>,
 }
 
 impl<B: Backend> Engine<B> {
     /// What `earlier` has, and `listed` has not, is faulty. It is safe to repeat.
-    pub(super) fn restock(&mut self, earlier: &[Node], listed: &[Node], reply: Reply<Restocked>) {
+    pub(super) fn reload_inventory(
+        &mut self,
+        earlier: &[Node],
+        listed: &[Node],
+        reply: Reply<InventoryChange>,
+    ) {
         let now = self.clock.now();
         let (mut known, present) = (self.backend.identify(earlier), self.backend.identify(listed));
-        self.backend.restock(listed);
+        self.backend.reload_inventory(listed);
         // A cluster may have nodes that the file has never listed. One machine has no others.
         if self.backend.cluster().is_none() {
             for (_, place) in self.index.jobs().flat_map(|entry| entry.job.placements()) {
@@ -72,8 +77,8 @@ impl<B: Backend> Engine<B> {
         nodes.into_iter().for_each(|node| self.offer_node(node));
         self.review_services();
         let awaited = self.services_where(|job| job.is_hit_by(&lost));
-        let outcome = Restocked { lost, regained, ..Restocked::default() };
-        self.restockings.push(Restocking { outcome, awaited, failed, reply });
+        let outcome = InventoryChange { lost, regained, ..InventoryChange::default() };
+        self.pending_reloads.push(PendingReload { outcome, awaited, failed, reply });
     }
 
     fn services_where(&self, test: impl Fn(&Job) -> bool) -> Vec<String> {
@@ -82,8 +87,8 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Each service that is awaited answers again, or fails by its deadline at the latest.
-    pub(super) fn answer_restockings(&mut self) {
-        for mut own in std::mem::take(&mut self.restockings) {
+    pub(super) fn answer_reloads(&mut self) {
+        for mut own in std::mem::take(&mut self.pending_reloads) {
             let job = |uid: &str| self.index.get(uid).ok().map(|entry| &entry.job);
             for uid in std::mem::take(&mut own.failed) {
                 let Some(job) = job(&uid).filter(|_| !own.awaited.contains(&uid)) else { continue };
@@ -101,7 +106,7 @@ impl<B: Backend> Engine<B> {
                     Some((State::Stopped, _)) => job.reason().or(Some("it has stopped")),
                     _ if job.has_recovered() => None,
                     // It has never answered, so it has no deadline to go by.
-                    Some((State::Starting, _)) if !job.is_whole() => Some("it waits for room"),
+                    Some((State::Starting, _)) if !job.is_whole() => Some("it waits for capacity"),
                     _ => return true,
                 };
                 own.outcome.services.push((job.manifest().name.clone(), failure.map(Into::into)));
@@ -109,7 +114,7 @@ impl<B: Backend> Engine<B> {
             });
             match own.awaited.is_empty() {
                 true => drop(own.reply.send(Ok(own.outcome))),
-                false => self.restockings.push(own),
+                false => self.pending_reloads.push(own),
             }
         }
     }

@@ -1,11 +1,11 @@
 //! Puts the agent in a pod, whose image needs to know nothing of remuster.
 
 use remuster_core::model::manifest::Recovery;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_protocol::arguments::launcher_arguments;
 use serde_json::{Value, json};
 
-use super::{Blueprint, SERIAL, from_field, prepend, push, variable};
+use super::{PodBuilder, SERIAL, from_field, prepend, push, variable};
 
 pub const DIRECTORY: &str = "/.remuster";
 /// The agent enforces the grace period, and then needs a moment to say that it has left.
@@ -22,19 +22,24 @@ pub(super) fn make_sidecars(spec: &mut Value) {
     }
 }
 
-impl Blueprint {
-    pub(super) fn install_agent(&self, spec: &mut Value, slot: Slot, recovery: &Recovery) {
+impl PodBuilder {
+    pub(super) fn install_agent(
+        &self,
+        spec: &mut Value,
+        replica_id: ReplicaId,
+        recovery: &Recovery,
+    ) {
         let mut main = spec["containers"][0].clone();
         push(&mut main["volumeMounts"], self.supply_program(spec));
 
         if self.manifest.batch.is_some() {
             main["command"] =
-                json!(self.manifest.tasks[slot.task as usize].pod.containers[0].command);
+                json!(self.manifest.tasks[replica_id.task as usize].pod.containers[0].command);
         }
         // The kubelet fills in both references, once the pod has been bound.
         let launcher = format!("{}/pod-$(REMUSTER_SERIAL)", self.meta.uid);
         let mut words = vec![format!("{DIRECTORY}/remuster")];
-        words.extend(launcher_arguments(&self.manifest, slot, &launcher, "$(REMUSTER_NODE)"));
+        words.extend(launcher_arguments(&self.manifest, replica_id, &launcher, "$(REMUSTER_NODE)"));
         words.extend(
             self.settings.advertise.iter().map(|address| format!("--controller={address}")),
         );

@@ -1,22 +1,22 @@
 //! What Volcano's plugins add to a pod.
 
 use remuster_core::model::manifest::Ray;
-use remuster_core::model::placement::Slot;
+use remuster_core::model::placement::ReplicaId;
 use remuster_core::pods::plugins::{Network, Plugins};
 use serde_json::{Value, json};
 
-use super::{Blueprint, containers, items, mount, prepend, push, variable};
+use super::{PodBuilder, containers, items, mount, prepend, push, variable};
 
 pub(super) const SSH_FILES: [&str; 4] = ["id_rsa", "id_rsa.pub", "authorized_keys", "config"];
 
-impl Blueprint {
+impl PodBuilder {
     pub(super) fn plugins(&self) -> Plugins<'_> {
         Plugins { manifest: &self.manifest, network: Network::Cluster }
     }
 
-    pub(super) fn apply_plugins(&self, pod: &mut Value, slot: Slot) {
+    pub(super) fn apply_plugins(&self, pod: &mut Value, replica_id: ReplicaId) {
         let (plugins, task) =
-            (&self.manifest.plugins, &self.manifest.tasks[slot.task as usize].name);
+            (&self.manifest.plugins, &self.manifest.tasks[replica_id.task as usize].name);
         if let Some(hccl) = plugins.hcclrank.as_ref().filter(|_| self.manifest.managed.is_none()) {
             let masters = self.plugins().hosts(&hccl.master).len() as u32;
             let first = [(&hccl.master, 0), (&hccl.worker, masters)]
@@ -24,10 +24,10 @@ impl Blueprint {
                 .find(|(name, _)| *name == task);
             if let Some((_, first)) = first {
                 pod["metadata"]["annotations"]["hccl/rankIndex"] =
-                    (first + slot.index).to_string().into();
+                    (first + replica_id.index).to_string().into();
             }
         }
-        let (spec, mut variables) = (&mut pod["spec"], self.plugins().variables(slot));
+        let (spec, mut variables) = (&mut pod["spec"], self.plugins().variables(replica_id));
         let server = self.settings.recover.as_ref().and_then(|own| own.host.as_deref());
         variables.extend(self.plugins().manager_variables(&self.meta.uid, server));
         for container in containers(spec) {

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
 #[derive(Default)]
-pub struct Bell(RefCell<Listeners>);
+pub struct Notify(RefCell<Listeners>);
 
 #[derive(Default)]
 struct Listeners {
@@ -13,7 +13,7 @@ struct Listeners {
     vacant: Vec<usize>,
 }
 
-struct Assignment<'a>(&'a Bell, usize);
+struct Assignment<'a>(&'a Notify, usize);
 
 impl Drop for Assignment<'_> {
     fn drop(&mut self) {
@@ -23,7 +23,7 @@ impl Drop for Assignment<'_> {
     }
 }
 
-impl Bell {
+impl Notify {
     pub fn ring(&self) {
         self.0.borrow().wakers.iter().flatten().for_each(Waker::wake_by_ref);
     }
