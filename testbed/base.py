@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("REMUSTER_CACHE") or Path(sys.prefix).parent)
 # Only reached when something has failed, so it can be generous.
 TIMEOUT_S = 150
+# Whether a missing program may be installed on the machine, which only root can do.
+may_install = True
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ def until(condition: Callable[[], T | None], what: str = "a condition", every: f
 
 def program(name: str, *packages: str) -> str | None:
     """Finds a program, after installing these of Debian's packages if that is needed and allowed."""
-    if not shutil.which(name) and os.geteuid() == 0 and shutil.which("apt-get"):
+    if may_install and not shutil.which(name) and os.geteuid() == 0 and shutil.which("apt-get"):
         script = 'mkdir -p "$DIR/log" && source "$0" && packages "$@"'
         command = ["bash", "-ec", script, f"{ROOT}/testbed/common.sh", *(packages or [name])]
         env = {**os.environ, "DIR": str(CACHE / "packages")}

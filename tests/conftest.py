@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 
+import base
 import browser
 import pytest
 from receiver import Receiver
@@ -12,6 +13,50 @@ from rig import ROOT, Site, need, signal_all
 from server_rig import Server
 from training_rig import Trainer
 from xdist.scheduler import LoadScopeScheduling
+
+CLUSTER_SUITES = ["kubernetes", "slurm"]
+# Nearly every test of these starts PyTorch several times.
+LONG_SUITES = [
+    "test_checkpoint_failures.py",
+    "test_checkpoint_owners.py",
+    "test_checkpoint_timing.py",
+    "test_checkpoints.py",
+    "test_frameworks.py",
+    "test_hangs.py",
+    "test_install.py",
+    "test_ladder.py",
+    "test_ladder_nodes.py",
+    "test_lookahead.py",
+    "test_manual.py",
+    "test_nodes.py",
+    "test_rehearsal.py",
+    "test_restarts.py",
+    "test_server_ladder.py",
+    "test_warm.py",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all", action="store_true", help="also run the long suites and those on clusters"
+    )
+
+
+def pytest_configure(config):
+    base.may_install = config.getoption("--all")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A suite that is named on the command line never comes here."""
+    is_left_out = collection_path.name in CLUSTER_SUITES + LONG_SUITES
+    return True if is_left_out and not config.getoption("--all") else None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not (config.getoption("--all") or config.getoption("file_or_dir")):
+        terminalreporter.write_line(
+            "The long training suites, Kubernetes and Slurm were left out; --all runs them."
+        )
 
 
 class ByFileOrCluster(LoadScopeScheduling):

@@ -220,3 +220,22 @@ def test_a_home_that_hosts_share_does_without_wal(site, shared, journal):
     with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database:
         assert database.execute("PRAGMA journal_mode").fetchone() == (journal,)
     assert site.call("jobs").stdout.count("Completed") == 9
+
+
+def test_v_shows_why_a_job_was_restarted_and_is_silent_otherwise(site):
+    script = ["--no-python", "sh", "-c", "[ -e again ] || { touch again; kill -9 $$; }"]
+    quiet = site.call("run", *script).stderr
+    (site / "again").unlink()
+    lines = site.call("run", "-v", *script).stderr.splitlines()
+    decisions = ["opened an incident", "asked the budget", "closed an incident"]
+    assert [sum(decision in line for line in lines) for decision in decisions] == [1, 1, 1]
+    assert "INFO" not in quiet
+    assert not any("DEBUG" in line for line in lines)
+
+
+def test_the_log_variable_picks_crates_and_refuses_what_is_no_level(site):
+    run = ["run", "--no-python", "true"]
+    log = site.call(*run, env={"REMUSTER_LOG": "warn,remuster_core=debug"}).stderr
+    assert "DEBUG remuster_core::" in log
+    refused = site.call(*run, env={"REMUSTER_LOG": "loud"})
+    assert (refused.returncode, "no log level" in refused.stderr) == (2, True)

@@ -103,7 +103,11 @@ def test_a_gang_is_scaled_suspended_and_resumed(server):
     server.kill()
     server.again().call("resume", "a")
     server.release()
-    assert pick(server.wait("a"), "attempts", "retries_used") == (4, 0)
+    report = server.wait("a")
+    assert pick(report, "attempts", "retries_used") == (4, 0)
+    suspended, resumed = report["attempt_history"][2:]
+    assert all(incident["attempt"] < suspended["attempt"] for incident in report["incidents"])
+    assert report["goodput"]["paused_ms"] >= resumed["started_at_ms"] - suspended["ended_at_ms"] > 0
 
 
 def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(server, trainer):

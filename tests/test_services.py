@@ -141,6 +141,9 @@ def test_a_lost_node_is_one_incident_and_the_service_fails_only_without_room(ser
     report = service.reach("failed", faults=2)
     assert report["service"]["reason"].startswith("there is no capacity for its stage")
     assert (report["phase"], service.ask().error) == ("Running", (503, "unavailable"))
+    server.until(
+        lambda: site.report("s")["downtime_ms"] > report["downtime_ms"], "downtime to grow"
+    )
     for node in ("n0", "n1"):
         server.call("nodes", "release", node)
     service.reach("healthy", faults=2)

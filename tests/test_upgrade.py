@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from rig import STORED
+from rig import STORED, pick
 from service_rig import Client
 
 
@@ -19,7 +19,7 @@ def without_new_fields(now, then):
     return now
 
 
-@pytest.mark.parametrize("home", ["home-1", "tasks-1", "live-1"])
+@pytest.mark.parametrize("home", ["home-1", "tasks-1", "live-1", "running-1", "running-2"])
 def test_records_and_logs_read_as_they_did(site, home):
     site.restore(home)
     for command, text in json.loads((STORED / home / "answers.json").read_text()).items():
@@ -61,3 +61,14 @@ def test_a_batch_goes_on_with_the_tasks_that_had_not_succeeded(site):
     site.restore("tasks-1")
     site.finish_stored("failed", "exit 111")
     assert site.lines("ran") == ["2"]
+
+
+@pytest.mark.parametrize("home", ["running-1", "running-2"])
+def test_a_gang_keeps_its_history_and_finished_pods_do_not_run_again(server, home):
+    server.site.restore(home)
+    before = {name: server.site.report(name) for name in ("gang", "pods")}
+    server.start("--local-nodes", 2, "--node-resources", "cpu=4", env={"FINISH": "1"})
+    gang = server.wait("gang")
+    assert gang["incidents"][0] == before["gang"]["incidents"][0]
+    assert pick(gang, "attempts", "retries_used") == (3, 1)
+    assert server.wait("pods")["pods"][:2] == before["pods"]["pods"][:2]

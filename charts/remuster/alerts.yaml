@@ -16,7 +16,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: remuster cannot write its store
-          description: New jobs are refused, and history is not kept. Make room in its home.
+          description: New jobs are refused, and history is not kept. Free some disk space in its home.
       - alert: RemusterQueueFileBroken
         expr: remuster_queue_file_errors > 0
         for: 5m

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use remuster_core::Signal;
+use remuster_core::model::id::Uid;
 pub use remuster_core::model::launch::Selection;
 use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,7 @@ pub struct Config {
     pub claim: Option<u32>,
     pub controller: Controller,
     /// The job's UID, if this launcher began it. Others learn it with their first launch.
-    pub job: Option<String>,
+    pub job: Option<Uid>,
     /// Whether the job can have other nodes than this.
     pub has_peers: bool,
     /// Slurm may signal its ranks before it does the agent.
@@ -76,7 +77,7 @@ pub struct Remote {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tasks {
     /// The job's UID.
-    pub job: String,
+    pub job: Uid,
     pub list: OsString,
     pub keep_going: bool,
     pub temporary: Vec<Pattern>,

@@ -9,6 +9,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_agent::{process, signals};
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::node::End;
 use remuster_core::model::service::Service;
 use remuster_core::model::time::Span;
@@ -86,7 +88,7 @@ pub fn await_port(address: &str, timeout: Duration) -> Result<ExitCode> {
 #[derive(clap::Args)]
 pub struct RouterArgs {
     #[arg(long, value_parser = pod_id)]
-    pod: (String, u32),
+    pod: (Uid, PodSerial),
     #[arg(long)]
     routes: PathBuf,
     #[arg(long)]
@@ -95,9 +97,9 @@ pub struct RouterArgs {
     service: Service,
 }
 
-fn pod_id(text: &str) -> std::result::Result<(String, u32), &'static str> {
+fn pod_id(text: &str) -> std::result::Result<(Uid, PodSerial), &'static str> {
     let parts = text.split_once('/').and_then(|(job, serial)| Some((job, serial.parse().ok()?)));
-    parts.map(|(job, serial)| (job.to_owned(), serial)).ok_or("write UID/SERIAL")
+    parts.map(|(job, serial)| (job.into(), serial)).ok_or("write UID/SERIAL")
 }
 
 pub fn router(args: RouterArgs) -> Result<ExitCode> {

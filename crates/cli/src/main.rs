@@ -28,6 +28,7 @@ use std::process::ExitCode;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use remuster_core::model::id::Uid;
 use remuster_launcher::{Result, controller, home, router, slurm, thaw};
 use remuster_store::Home;
 
@@ -106,10 +107,10 @@ enum Command {
     Instance(internal::InstanceArgs),
     /// The script of a job's allocation, which has this number among them
     #[command(hide = true)]
-    Allocation { job: String, number: u32 },
+    Allocation { job: Uid, number: u32 },
     /// A job's part on one node of its allocation
     #[command(hide = true)]
-    Step { job: String },
+    Step { job: Uid },
     /// Copies this program, for an image that has no `cp`
     #[command(hide = true)]
     Install { path: std::path::PathBuf },
@@ -183,7 +184,7 @@ fn upgraded_home() -> Result<Home> {
 }
 
 /// Runs a process of the job with this UID, in its allocation.
-fn in_allocation(uid: &str, main: impl FnOnce(&Home) -> Result<u8>) -> Result<ExitCode> {
+fn in_allocation(uid: &Uid, main: impl FnOnce(&Home) -> Result<u8>) -> Result<ExitCode> {
     let home = home()?;
     upgrade::slurm_job(&home, uid);
     main(&home).map(ExitCode::from)

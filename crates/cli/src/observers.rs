@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use remuster_controller::StorePoller;
+use remuster_core::model::id::Uid;
 use remuster_store::{Database, Home};
 use remuster_web::webhook::{self, Address};
 use tokio::sync::{broadcast, oneshot};
@@ -59,7 +60,7 @@ fn warn(text: &str) {
 
 impl Args {
     /// The job is on record, and has not begun. It goes on whatever becomes of this.
-    pub fn watch(&self, home: &Home, uid: &str) -> Observers {
+    pub fn watch(&self, home: &Home, uid: &Uid) -> Observers {
         let dashboard =
             self.dashboard.and_then(|address| match LoneDashboard::open(address, home) {
                 Ok(dashboard) => {
@@ -111,14 +112,14 @@ struct Hook {
     announce: std::pin::Pin<Box<dyn Future<Output = ()> + Send>>,
     poller: StorePoller,
     database: Database,
-    uid: String,
+    uid: Uid,
 }
 
 impl Hook {
     fn open(
         address: Address,
         home: &Home,
-        uid: &str,
+        uid: &Uid,
     ) -> std::result::Result<Hook, remuster_store::StoreError> {
         let (sender, events) = broadcast::channel(EVENTS_MAX);
         let (mut poller, database) = (StorePoller::new(sender, |_| {}), Database::open(home)?);

@@ -6,6 +6,7 @@
 use std::ffi::OsString;
 
 use clap::Parser;
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_slurm::dispatch::{State, unconcluded_uids};
 use remuster_slurm::files::{CommandLine, Files};
@@ -25,7 +26,7 @@ pub fn dispatched_jobs(home: &Home) {
 }
 
 /// A job that cannot be migrated is left as it is, and whatever needs its spec says that it has none.
-pub fn slurm_job(home: &Home, uid: &str) {
+pub fn slurm_job(home: &Home, uid: &Uid) {
     let files = Files::of(home, uid);
     if !matches!(files.spec(), Ok(None)) {
         return;

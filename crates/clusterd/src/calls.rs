@@ -63,7 +63,7 @@ impl Calls {
     }
 
     async fn ask(&self, job: &str, ask: Ask) -> Result<ManagerAnswer, Status> {
-        let job = job[..job.floor_char_boundary(JOB_BYTES_MAX)].to_owned();
+        let job = job[..job.floor_char_boundary(JOB_BYTES_MAX)].into();
         self.handle.manager(ManagerCall { job, peer: self.peer(), ask }).await.ok_or_else(stopping)
     }
 

@@ -18,7 +18,7 @@ const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 type Signals = mpsc::Sender<Box<ProcessManageSignal>>;
 
 async fn tell(handle: &Handle, job: &str, ask: Ask) {
-    handle.manager(ManagerCall { job: job.to_owned(), peer: None, ask }).await;
+    handle.manager(ManagerCall { job: job.into(), peer: None, ask }).await;
 }
 
 pub async fn feed(

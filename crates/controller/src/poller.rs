@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Incident, Phase, Report, Summary};
 use remuster_store::{Database, Listed, StoreError};
 use tokio::sync::broadcast;
@@ -14,7 +15,7 @@ pub struct StorePoller {
     events: broadcast::Sender<Arc<Event>>,
     log: fn(&str),
     /// The jobs that are not over, by UID, each with its incidents of which more may be learned.
-    pub live: BTreeMap<String, (Summary, Vec<Incident>)>,
+    pub live: BTreeMap<Uid, (Summary, Vec<Incident>)>,
     pub counts: Counts,
     revision: Option<i64>,
 }
@@ -61,7 +62,7 @@ impl StorePoller {
             return Ok(());
         }
         let listed = list(database)?.into_iter().map(|job| (job.summary.uid.clone(), job.summary));
-        let now: BTreeMap<String, Summary> = listed.collect();
+        let now: BTreeMap<Uid, Summary> = listed.collect();
         let outline =
             |job: &Summary| (job.phase, job.incident_count, job.downtime_until_ms.is_some());
         let changed = self.live.iter().filter(|(uid, (job, known))| {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use remuster_core::health::Ledger;
+use remuster_core::model::id::Uid;
 use remuster_core::{Effect, LaunchedJob};
 use remuster_store::{Changes, Database, Recorded, StoreError};
 
@@ -16,7 +17,7 @@ const LEDGER_EVERY: Duration = Duration::from_millis(500);
 pub struct Recorder {
     database: Database,
     /// The jobs that have changed since they were last stored, by UID.
-    dirty: BTreeMap<String, Changes>,
+    dirty: BTreeMap<Uid, Changes>,
     error: Option<String>,
     /// When the ledger was last looked at, and the store's revision then.
     refreshed: Option<(Instant, Option<i64>)>,
@@ -28,7 +29,7 @@ impl Recorder {
     }
 
     /// Takes in a record, and gives back any other effect.
-    pub fn note(&mut self, uid: &str, effect: Effect) -> Option<Effect> {
+    pub fn note(&mut self, uid: &Uid, effect: Effect) -> Option<Effect> {
         if !effect.is_record() {
             return Some(effect);
         }
@@ -72,7 +73,7 @@ impl Recorder {
     /// Writes what is waiting. Returns news for the user when the store fails or recovers.
     pub fn flush<'a, J: Recorded + 'a>(
         &mut self,
-        find: impl Fn(&str) -> Option<&'a J>,
+        find: impl Fn(&Uid) -> Option<&'a J>,
         ledger: &mut Ledger,
     ) -> Option<String> {
         match self.save(find, ledger, self.patience()) {
@@ -105,7 +106,7 @@ impl Recorder {
 
     fn save<'a, J: Recorded + 'a>(
         &mut self,
-        find: impl Fn(&str) -> Option<&'a J>,
+        find: impl Fn(&Uid) -> Option<&'a J>,
         ledger: &mut Ledger,
         patience: Duration,
     ) -> Result<(), StoreError> {

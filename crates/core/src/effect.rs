@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::model::id::PodSerial;
 use crate::model::node::{NodeId, Order};
 use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::PodOrder;
@@ -30,7 +31,7 @@ pub enum Effect {
     Create(PodOrder),
     /// [`crate::Job::removal`] says how. The effect comes again if that changes.
     Delete {
-        serial: u32,
+        serial: PodSerial,
     },
     /// The replica's pod has turned up on another node.
     Moved(ReplicaId, Placement),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request};
+use remuster_core::model::id::Uid;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
@@ -131,7 +132,7 @@ impl Api {
     }
 
     /// The UID keeps a late call from hitting a namesake.
-    pub async fn delete(&self, path: &str, uid: &str, grace_s: Option<u32>) -> Answer {
+    pub async fn delete(&self, path: &str, uid: &Uid, grace_s: Option<u32>) -> Answer {
         let options = json!({
             "preconditions": {"uid": uid},
             "gracePeriodSeconds": grace_s,

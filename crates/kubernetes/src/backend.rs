@@ -13,6 +13,7 @@ use remuster_controller::{SharedPort, wall_clock};
 use remuster_core::Context;
 use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager;
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::pod::PodOrder;
@@ -373,9 +374,9 @@ impl Backend for Kubernetes {
     }
 
     /// Kubernetes removes what a job owns.
-    fn vacate(&mut self, _: &str) {}
+    fn vacate(&mut self, _: &Uid) {}
 
-    fn constrain(&self, uid: &str, shapes: &mut [Shape]) {
+    fn constrain(&self, uid: &Uid, shapes: &mut [Shape]) {
         self.jobs.constrain(&self.site.world, uid, shapes);
     }
 
@@ -430,11 +431,11 @@ impl Cluster for Kubernetes {
         self.foreign_pods.obey(now, decision);
     }
 
-    fn refuse(&mut self, uid: &str, cause: &str, hint: &str) {
+    fn refuse(&mut self, uid: &Uid, cause: &str, hint: &str) {
         self.jobs.refuse(&mut self.site, uid, cause, hint);
     }
 
-    fn note(&mut self, uid: &str, effect: &Effect) {
+    fn note(&mut self, uid: &Uid, effect: &Effect) {
         self.jobs.note(&self.site, uid, effect);
     }
 
@@ -444,7 +445,7 @@ impl Cluster for Kubernetes {
         self.managers.follow(job);
     }
 
-    fn writes(&self, uid: &str) -> Writes {
+    fn writes(&self, uid: &Uid) -> Writes {
         self.managers.writes(uid).unwrap_or_else(|| self.jobs.writes(&self.site, uid))
     }
 
@@ -463,7 +464,7 @@ impl Cluster for Kubernetes {
         }
     }
 
-    fn listener(&self, uid: &str) -> io::Result<(SharedPort, Tls)> {
+    fn listener(&self, uid: &Uid) -> io::Result<(SharedPort, Tls)> {
         Ok((self.shared_port.clone(), Tls::of_credential(&self.site.keys.credential(uid))?))
     }
 
@@ -471,7 +472,7 @@ impl Cluster for Kubernetes {
         self.site.is_cut_off()
     }
 
-    fn is_of_job(&self, job: &str, peer: IpAddr) -> bool {
+    fn is_of_job(&self, job: &Uid, peer: IpAddr) -> bool {
         self.managers.is_of_job(&self.site, job, peer)
     }
 
@@ -487,13 +488,13 @@ impl Cluster for Kubernetes {
     fn handle_manager(
         &mut self,
         cx: &mut Context<'_>,
-        job: &str,
+        job: &Uid,
         call: manager::Call,
     ) -> Option<Result<(), manager::Refusal>> {
         self.managers.handle_call(&self.site, cx, job, call)
     }
 
-    fn outbox(&self, job: &str) -> Option<&manager::Outbox> {
+    fn outbox(&self, job: &Uid) -> Option<&manager::Outbox> {
         self.managers.outbox(job)
     }
 

@@ -3,6 +3,7 @@
 //! A job's Secret is written once and never read back, so the operator needs no right to read any.
 
 use k8s_openapi::api::core::v1::Secret;
+use remuster_core::model::id::Uid;
 use remuster_formats::digest::{hex, sha256};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -66,12 +67,12 @@ impl Keys {
     }
 
     /// See [`remuster_core::job::Submission::key`].
-    pub fn record_key(&self, uid: &str) -> String {
+    pub fn record_key(&self, uid: &Uid) -> String {
         hex(self.derive("seal", uid).as_ref())
     }
 
     /// The private key and the public key of a job's pods, as OpenSSH writes them.
-    pub fn ssh(&self, uid: &str) -> (String, String) {
+    pub fn ssh(&self, uid: &Uid) -> (String, String) {
         let seed = self.derive("ssh", uid);
         let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).expect("a tag has 32 bytes");
         let encode = || -> ssh_key::Result<_> {

@@ -8,6 +8,7 @@ use remuster_controller::server::SERIAL_NUMBER;
 use remuster_controller::server::cluster::{News, Verdict};
 use remuster_core::Time;
 use remuster_core::health::{Health, Ledger, Origin, State, Subject};
+use remuster_core::model::id::Uid;
 use remuster_scheduler::{Node, Scheduler, Shape, Standing};
 use serde_json::{Value, json};
 
@@ -44,7 +45,7 @@ struct Machine {
     object: NodeObject,
     offer: Node,
     /// The pods on it for which the scheduler holds no capacity, by UID.
-    foreign: BTreeMap<String, Arc<Pod>>,
+    foreign: BTreeMap<Uid, Arc<Pod>>,
     doubt: Option<Doubt>,
     turn: Turn,
 }

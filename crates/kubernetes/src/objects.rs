@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::Labels;
 use remuster_scheduler::constraints::{Requirement, Taint, Toleration};
 use serde::{Deserialize, Deserializer};
@@ -31,7 +32,7 @@ objects! {
     pub struct Meta {
         pub name: String,
         pub namespace: String,
-        pub uid: String,
+        pub uid: Uid,
         pub resource_version: String,
         pub generation: u64,
         pub labels: Labels,
@@ -52,7 +53,7 @@ objects! {
         pub api_version: String,
         pub kind: String,
         pub name: String,
-        pub uid: String,
+        pub uid: Uid,
         pub controller: bool,
     }
 
@@ -278,9 +279,9 @@ impl Meta {
     }
 
     /// The UID of the remuster Job or ModelService that it belongs to.
-    pub fn job(&self) -> Option<&str> {
+    pub fn job(&self) -> Option<&Uid> {
         let is_job = |owner: &&Owner| owner.api_version == Kind::JOB.api_version;
-        self.controller().filter(is_job).map(|owner| &*owner.uid)
+        self.controller().filter(is_job).map(|owner| &owner.uid)
     }
 
     /// `now` for one that is new, since whole seconds are too coarse to order a queue by.

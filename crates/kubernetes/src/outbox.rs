@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::time::Backoff;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
@@ -39,10 +40,10 @@ pub enum Input {
     PodGroup(Change<Object>),
     Faults(Change<Object>),
     /// These answer calls, each with the UID or the name of what it was made for.
-    ForJob(String, jobs::Reply),
+    ForJob(Uid, jobs::Reply),
     ForForeignPods(foreign_pods::Reply),
-    ForManagers(String, crate::managers::Reply),
-    ForVolcano(String, Answer<()>),
+    ForManagers(Uid, crate::managers::Reply),
+    ForVolcano(Uid, Answer<()>),
     NodePatched(String, Answer<()>),
     /// When its kubelet last renewed its Lease, by the kubelet's own clock.
     Heartbeat(String, Option<String>),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::cluster::Registry;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use remuster_core::model::secrets::Secrets;
 use serde::Deserialize;
@@ -123,7 +124,7 @@ impl Front {
 
 #[tonic::async_trait]
 impl Registry for Front {
-    async fn submit(&self, mut objects: Vec<Value>) -> Result<Vec<String>, Refusal> {
+    async fn submit(&self, mut objects: Vec<Value>) -> Result<Vec<Uid>, Refusal> {
         for job in &mut objects {
             job["metadata"]["annotations"][SUBMISSION] = format!("{:x}", fastrand::u64(..)).into();
         }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use remuster_core::model::id::Uid;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -24,10 +25,10 @@ const CONTROLLED: &str = "remuster.dev/job";
 
 #[derive(Default)]
 pub struct Volcano {
-    jobs: HashMap<String, Source>,
+    jobs: HashMap<Uid, Source>,
     /// By the UID of the Volcano Job.
-    copies: HashMap<String, (Meta, Status)>,
-    dirty: BTreeSet<String>,
+    copies: HashMap<Uid, (Meta, Status)>,
+    dirty: BTreeSet<Uid>,
 }
 
 #[derive(Default)]
@@ -76,7 +77,7 @@ impl Volcano {
         self.dirty.extend(owner);
     }
 
-    pub fn handle_answer(&mut self, site: &Site, uid: String, answer: &Answer<()>) {
+    pub fn handle_answer(&mut self, site: &Site, uid: Uid, answer: &Answer<()>) {
         let Some(source) = self.jobs.get_mut(&uid) else { return };
         source.turn.end(site.now, answer);
         if let Err(failure) = answer

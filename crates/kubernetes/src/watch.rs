@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::watcher::{self, Event};
+use remuster_core::model::id::Uid;
 use remuster_core::model::time::Backoff;
 use serde::de::DeserializeOwned;
 
@@ -22,7 +23,7 @@ const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 pub enum Change<T> {
     Put(Box<T>),
     /// With its UID. Its last state has come before, unless the watch had expired.
-    Gone(String),
+    Gone(Uid),
 }
 
 pub struct Watch {
@@ -57,7 +58,7 @@ impl Watch {
         self,
         outbox: Outbox,
         put: Box<dyn Fn(serde_json::Value) -> serde_json::Result<Input> + Send>,
-        gone: Box<dyn Fn(String) -> Input + Send>,
+        gone: Box<dyn Fn(Uid) -> Input + Send>,
     ) -> Option<()> {
         let Watch { kind, only, label, optional } = self;
         let (group, version) = kind.api_version.rsplit_once('/').unwrap_or(("", kind.api_version));
@@ -107,7 +108,7 @@ impl Watch {
                     continue;
                 }
             };
-            let uid = object.metadata.uid.clone().unwrap_or_default();
+            let uid = Uid::from(object.metadata.uid.clone().unwrap_or_default());
             unseen.remove(&uid);
             object.metadata.managed_fields = None;
             object.data["metadata"] = serde_json::to_value(&object.metadata).ok()?;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_formats::mindcluster;
 use remuster_scheduler::Shape;
 use remuster_scheduler::constraints::{Affinity, AntiAffinity, Constraints, Requirement};
@@ -88,8 +89,8 @@ impl Pod {
 
 /// Objects by UID and by name. After an expired watch, one may come before its namesake has gone.
 pub struct Shelf<T> {
-    by_uid: HashMap<String, (String, T)>,
-    by_name: HashMap<String, String>,
+    by_uid: HashMap<Uid, (String, T)>,
+    by_name: HashMap<String, Uid>,
 }
 
 impl<T> Default for Shelf<T> {
@@ -99,7 +100,7 @@ impl<T> Default for Shelf<T> {
 }
 
 impl<T> Shelf<T> {
-    pub fn get(&self, uid: &str) -> Option<&T> {
+    pub fn get(&self, uid: &Uid) -> Option<&T> {
         self.by_uid.get(uid).map(|(_, object)| object)
     }
 
@@ -117,7 +118,7 @@ impl<T> Shelf<T> {
         self.by_uid.insert(meta.uid.clone(), (key, object));
     }
 
-    pub fn remove(&mut self, uid: &str) -> Option<T> {
+    pub fn remove(&mut self, uid: &Uid) -> Option<T> {
         let (key, object) = self.by_uid.remove(uid)?;
         if self.by_name.get(&key).is_some_and(|holder| holder == uid) {
             self.by_name.remove(&key);

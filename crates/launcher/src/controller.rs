@@ -10,6 +10,7 @@ use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
 use remuster_controller::{Controller, Interrupt, Listeners, Outcome};
 use remuster_core::Signal;
+use remuster_core::model::id::Uid;
 use remuster_protocol::secret::Tls;
 use remuster_store::{Database, Home};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ use crate::process::{inherited, runtime};
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ControllerConfig {
     pub home: OsString,
-    pub job: String,
+    pub job: Uid,
     pub log_bytes_max: u64,
     pub local_listeners: Vec<RawFd>,
     /// With the secret.

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use remuster_agent::redact::Redactor;
 use remuster_core::LaunchedJob;
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{LaunchSpec, Work};
 use remuster_core::model::record::Report;
 use remuster_core::model::spec::{JobSpec, Nodes, Policy};
@@ -18,7 +19,7 @@ use crate::tasks::{Settings, Source};
 /// Which job a command runs.
 #[derive(Default)]
 pub struct Identity {
-    pub uid: String,
+    pub uid: Uid,
     pub name: String,
     /// Its records, if it has run before.
     pub earlier: Option<Report>,
@@ -55,7 +56,7 @@ impl Identity {
 
     /// That of a new job, or of a pod's.
     pub fn new(spec: &LaunchSpec) -> Identity {
-        let uid = spec.pod.as_ref().map_or_else(fresh_id, |pod| pod.job.clone());
+        let uid = spec.pod.as_ref().map_or_else(|| fresh_id().into(), |pod| pod.job.clone());
         let name = spec.name.clone().unwrap_or_else(|| default_name(spec, &uid));
         Identity { uid, name, ..Identity::default() }
     }
@@ -118,7 +119,7 @@ impl Identity {
     }
 }
 
-fn default_name(spec: &LaunchSpec, uid: &str) -> String {
+fn default_name(spec: &LaunchSpec, uid: &Uid) -> String {
     let script = Path::new(&spec.command[0]);
     let stem = if script == "-" {
         Some("batch".as_ref())

@@ -4,6 +4,7 @@ use remuster_agent::signals::Signals;
 use remuster_controller::Outcome;
 use remuster_core::Signal;
 use remuster_core::model::allocation::Stranded;
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::record::{Phase, Summary};
 use remuster_slurm::files::Files;
@@ -69,8 +70,8 @@ impl Launch {
     }
 
     /// The job's UID, if this launcher runs its controller.
-    pub fn hosted_job(&self) -> Option<&str> {
-        self.plan.host.as_ref().map(|host| &*host.uid)
+    pub fn hosted_job(&self) -> Option<&Uid> {
+        self.plan.host.as_ref().map(|host| &host.uid)
     }
 
     /// Runs the job's processes until this launcher's part is over.

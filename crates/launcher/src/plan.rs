@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
 use remuster_agent::{descriptors, python};
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{self, LaunchSpec, RendezvousKind};
 use remuster_core::model::spec::{Allotment, Nodes};
 use remuster_core::{LaunchedJob, Signal};
@@ -43,7 +44,7 @@ pub struct Plan {
 }
 
 pub struct Host {
-    pub uid: String,
+    pub uid: Uid,
     pub listeners: Listeners,
     _alive: Liveness,
     /// Kept open so that SQLite does not sync and reopen its log before the controller has it.
@@ -143,7 +144,7 @@ impl Plan {
             && spec.rendezvous.kind != RendezvousKind::Dynamic
             && !spec.rendezvous.has_fixed_address();
         let run_id = if own_id || is_served {
-            uid.clone()
+            uid.to_string()
         } else {
             spec.rendezvous.id.clone().unwrap_or_else(|| "none".into())
         };
@@ -226,7 +227,7 @@ impl Work {
     fn of(
         spec: &LaunchSpec,
         home: &Home,
-        uid: &str,
+        uid: &Uid,
         scratch: &Path,
         is_allocated: bool,
     ) -> Result<Work> {

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixListener;
 use remuster_agent::c10d::{EVERYWHERE, Port};
 use remuster_agent::config::{Controller, Remote, Store};
 use remuster_core::model::address;
+use remuster_core::model::id::Uid;
 use remuster_core::model::spec::Nodes;
 use remuster_protocol::secret::SECRET_CHARS_MIN;
 use remuster_protocol::transport::{job_socket, listen_locally};
@@ -99,7 +100,7 @@ pub fn tuned(spec: &LaunchSpec, nodes: Nodes) -> Nodes {
 
 impl Listeners {
     /// For nodes that will be told the port.
-    pub fn on_any_port(uid: &str, secret: String) -> Result<(Listeners, u16)> {
+    pub fn on_any_port(uid: &Uid, secret: String) -> Result<(Listeners, u16)> {
         let listener = listen(None, 0)?;
         // Only `inject` needs it, and the controller of an earlier allocation may be frozen here.
         let local = listen_locally(&job_socket(uid)).into_iter().collect();
@@ -123,14 +124,14 @@ impl Endpoints {
         spec: &LaunchSpec,
         nodes: &mut Nodes,
         home: &Home,
-        uid: &str,
+        uid: &Uid,
     ) -> Result<Endpoints> {
         let own_socket = || listen_locally(&job_socket(uid));
         let own = Controller { socket: Some(job_socket(uid)), remote: None };
         if let Some((host, Some(port))) =
             spec.pod.as_ref().and_then(|pod| pod.server.as_deref()).and_then(address::split)
         {
-            let (host, secret, listener) = (host.to_owned(), secret(home)?, Some(uid.to_owned()));
+            let (host, secret, listener) = (host.to_owned(), secret(home)?, Some(uid.to_string()));
             return Endpoints::at(Remote { host, port, secret, listener }, None);
         } else if spec.pod.is_some() {
             return Ok(Endpoints {

@@ -14,6 +14,8 @@ use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_agent::{descriptors, process};
 use remuster_controller::wall_clock;
 use remuster_core::Signal;
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::node::End;
 use remuster_core::model::service::{Death, Service};
 use remuster_router::Config;
@@ -35,7 +37,7 @@ const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
 
 /// Holds the service's port for pod `serial` of the job with the UID `job`, until it is told to stop.
 pub fn keep(
-    (job, serial): (String, u32),
+    (job, serial): (Uid, PodSerial),
     service: Service,
     routes_file: PathBuf,
     controller: Option<&str>,

@@ -24,6 +24,7 @@ use remuster_agent::signals::{CHILD, Signals};
 use remuster_controller::server::{Backend, Node, PodReport};
 use remuster_core::Signal;
 use remuster_core::health::Subject;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, PodStatus, Removal};
 use remuster_core::model::submission::Submission;
@@ -64,7 +65,7 @@ pub struct Local {
     /// The pods that have not been forgotten, each with what tells it to stop while it lives.
     pods: BTreeMap<PodId, Option<watch::Sender<Removal>>>,
     /// The jobs with pods that could not be started yet, each with the cause.
-    deferred: BTreeMap<String, String>,
+    deferred: BTreeMap<Uid, String>,
     reports: Option<mpsc::Sender<PodReport>>,
 }
 
@@ -215,7 +216,7 @@ impl Backend for Local {
         }
     }
 
-    fn take_deferred(&mut self) -> BTreeMap<String, String> {
+    fn take_deferred(&mut self) -> BTreeMap<Uid, String> {
         std::mem::take(&mut self.deferred)
     }
 
@@ -235,7 +236,7 @@ impl Backend for Local {
         let _ = fs::remove_file(spec::routes_file(&self.record(id)));
     }
 
-    fn vacate(&mut self, uid: &str) {
+    fn vacate(&mut self, uid: &Uid) {
         self.ports.release(uid);
     }
 }
@@ -246,14 +247,14 @@ fn listed(directory: &Path) -> Vec<PodId> {
     let ids = files.filter_map(|file| {
         let name = file.file_name().into_string().ok()?;
         let (job, serial) = name.strip_suffix(".pod")?.split_once('-')?;
-        Some(PodId { job: job.to_owned(), serial: serial.parse().ok()? })
+        Some(PodId { job: job.into(), serial: serial.parse().ok()? })
     });
     ids.collect()
 }
 
 /// Tells a job's pods to stop, without their server.
-pub async fn stop_pods(directory: &Path, uid: &str) -> io::Result<()> {
-    for id in listed(directory).iter().filter(|id| id.job == uid) {
+pub async fn stop_pods(directory: &Path, uid: &Uid) -> io::Result<()> {
+    for id in listed(directory).iter().filter(|id| id.job == *uid) {
         if let Some(stream) = dial(id)? {
             supervisor::tell(stream, "stop").await;
         }

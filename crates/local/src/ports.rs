@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use remuster_agent::descriptors::is_exhaustion;
+use remuster_core::model::id::Uid;
 use remuster_core::model::submission::Submission;
 use remuster_core::pods::plugins::{Network, Plugins};
 use remuster_protocol::transport::listen_locally;
@@ -38,7 +39,7 @@ type Claim = (u16, Vec<u16>);
 /// Each claim is also a file, since the job's later pods may be started by another server.
 pub struct Ports {
     directory: PathBuf,
-    claims: BTreeMap<String, Claim>,
+    claims: BTreeMap<Uid, Claim>,
 }
 
 impl Ports {
@@ -48,7 +49,7 @@ impl Ports {
             let uid = file.file_name().to_str()?.strip_suffix(".ports")?.to_owned();
             Some((uid, serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?))
         });
-        Ports { claims: claims.collect(), directory }
+        Ports { claims: claims.map(|(uid, claim)| (Uid::from(uid), claim)).collect(), directory }
     }
 
     /// A job keeps the ports that it names if they are free.
@@ -69,13 +70,13 @@ impl Ports {
         Network::Shared { shift: self.claims.get(&job.uid).map_or(0, |(shift, _)| *shift) }
     }
 
-    pub fn release(&mut self, uid: &str) {
+    pub fn release(&mut self, uid: &Uid) {
         if self.claims.remove(uid).is_some() {
             let _ = fs::remove_file(self.file(uid));
         }
     }
 
-    fn file(&self, uid: &str) -> PathBuf {
+    fn file(&self, uid: &Uid) -> PathBuf {
         self.directory.join(format!("{uid}.ports"))
     }
 }

@@ -18,7 +18,14 @@ impl From<Work> for v1::Work {
             from: from.map(|node| node.0),
         };
         let tickets = tickets.into_iter().map(ticket).collect();
-        v1::Work { generation: generation.0, job, attempt, issued, tickets, pace: pace.into() }
+        v1::Work {
+            generation: generation.0,
+            job: job.into(),
+            attempt,
+            issued,
+            tickets,
+            pace: pace.into(),
+        }
     }
 }
 
@@ -37,7 +44,7 @@ impl From<v1::Work> for Work {
         };
         let v1::Work { generation, job, attempt, issued, tickets, .. } = wire;
         let tickets = tickets.into_iter().map(ticket).collect();
-        Work { generation: Generation(generation), job, attempt, issued, tickets, pace }
+        Work { generation: Generation(generation), job: job.into(), attempt, issued, tickets, pace }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::node::End;
 use remuster_core::model::service::{
     Blame, Death, RouterStatus, Routes, Sighting, StageRoutes, Target, Traffic,
@@ -39,7 +40,7 @@ impl From<RouterStatus> for v1::RouterStatus {
     fn from(status: RouterStatus) -> v1::RouterStatus {
         let Traffic { answered, refused, replayed, cut, waiting } = status.traffic;
         let instances = status.instances.into_iter().map(|(serial, sighting)| {
-            router_status::Instance { serial, sighting: to_wire(&SIGHTINGS, sighting) }
+            router_status::Instance { serial: serial.0, sighting: to_wire(&SIGHTINGS, sighting) }
         });
         let last_death = status.last_death.map(|Death { at, end, frozen, down }| {
             let signal = if let End::Signal(signal) = end { Some(signal.0) } else { None };
@@ -47,7 +48,7 @@ impl From<RouterStatus> for v1::RouterStatus {
         });
         let (serial, instances) = (status.serial, instances.collect());
         v1::RouterStatus {
-            serial,
+            serial: serial.0,
             instances,
             last_death,
             answered,
@@ -64,8 +65,10 @@ impl From<v1::RouterStatus> for RouterStatus {
         let v1::RouterStatus { serial, answered, refused, replayed, cut, waiting, .. } = status;
         let instances = status.instances.iter();
         RouterStatus {
-            serial,
-            instances: instances.map(|i| (i.serial, from_wire(&SIGHTINGS, i.sighting))).collect(),
+            serial: PodSerial(serial),
+            instances: instances
+                .map(|i| (PodSerial(i.serial), from_wire(&SIGHTINGS, i.sighting)))
+                .collect(),
             last_death: status.last_death.map(|death| Death {
                 at: Time(death.at),
                 end: death.signal.map_or(End::Code(death.code), |own| End::Signal(Signal(own))),
@@ -80,7 +83,7 @@ impl From<v1::RouterStatus> for RouterStatus {
 impl From<Routes> for v1::Routes {
     fn from(Routes { stages, failure, barred, fallen }: Routes) -> v1::Routes {
         let target = |Target { serial, name, address, proven }| routes::Target {
-            serial,
+            serial: serial.0,
             name,
             address,
             proven,
@@ -91,7 +94,8 @@ impl From<Routes> for v1::Routes {
             least,
             instances: instances.into_iter().map(target).collect(),
         };
-        let fall = |(serial, blame)| routes::Fallen { serial, blame: to_wire(&BLAMES, blame) };
+        let fall =
+            |(PodSerial(serial), blame)| routes::Fallen { serial, blame: to_wire(&BLAMES, blame) };
         let stages = stages.into_iter().map(stage).collect();
         v1::Routes { stages, failure, barred, fallen: fallen.into_iter().map(fall).collect() }
     }
@@ -100,7 +104,7 @@ impl From<Routes> for v1::Routes {
 impl From<v1::Routes> for Routes {
     fn from(v1::Routes { stages, failure, barred, fallen }: v1::Routes) -> Routes {
         let target = |routes::Target { serial, name, address, proven }| Target {
-            serial,
+            serial: PodSerial(serial),
             name,
             address,
             proven,
@@ -111,7 +115,8 @@ impl From<v1::Routes> for Routes {
             least,
             instances: instances.into_iter().map(target).collect(),
         };
-        let fall = |routes::Fallen { serial, blame }| (serial, from_wire(&BLAMES, blame));
+        let fall =
+            |routes::Fallen { serial, blame }| (PodSerial(serial), from_wire(&BLAMES, blame));
         let stages = stages.into_iter().map(stage).collect();
         Routes { stages, failure, barred, fallen: fallen.into_iter().map(fall).collect() }
     }
@@ -119,20 +124,24 @@ impl From<v1::Routes> for Routes {
 
 #[test]
 fn routes_and_statuses_survive_the_wire() {
-    let target =
-        Target { serial: 4, name: "a-b-0".into(), address: "[::1]:80".into(), proven: true };
+    let target = Target {
+        serial: PodSerial(4),
+        name: "a-b-0".into(),
+        address: "[::1]:80".into(),
+        proven: true,
+    };
     let routes = Routes {
         stages: vec![StageRoutes { replicas: 3, placed: 1, least: 2, instances: vec![target] }],
         failure: Some("no room".into()),
         barred: true,
-        fallen: (1..).zip(BLAMES.map(|(blame, _)| blame)).collect(),
+        fallen: (1..).map(PodSerial).zip(BLAMES.map(|(blame, _)| blame)).collect(),
     };
     assert_eq!(Routes::from(v1::Routes::from(routes.clone())), routes);
     for end in [End::Code(137), End::Signal(Signal::KILL)] {
         let down = Duration::from_millis(3);
         let status = RouterStatus {
-            serial: 9,
-            instances: (1..).zip(SIGHTINGS.map(|(sighting, _)| sighting)).collect(),
+            serial: PodSerial(9),
+            instances: (1..).map(PodSerial).zip(SIGHTINGS.map(|(sighting, _)| sighting)).collect(),
             last_death: Some(Death { at: Time(5), end, frozen: true, down }),
             traffic: Traffic { answered: 1, refused: 2, replayed: 3, cut: 4, waiting: 5 },
         };

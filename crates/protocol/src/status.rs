@@ -43,7 +43,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
-            job: node.job,
+            job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
             wanted: node.slots.wanted,
@@ -79,7 +79,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
-            job: node.job,
+            job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
             slots: Slots {

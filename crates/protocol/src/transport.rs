@@ -7,6 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use remuster_core::model::id::Uid;
 use remuster_core::model::time::Backoff;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -34,7 +35,7 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 /// The abstract socket of the controller of a job.
-pub fn job_socket(uid: &str) -> String {
+pub fn job_socket(uid: &Uid) -> String {
     format!("remuster/{uid}")
 }
 

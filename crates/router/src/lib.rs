@@ -27,6 +27,8 @@ mod watch;
 use std::io;
 use std::path::PathBuf;
 
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::service::{Death, Service};
 use remuster_protocol::accept::Bounded;
 use serde::{Deserialize, Serialize};
@@ -38,8 +40,8 @@ use self::pool::Pool;
 pub struct Config {
     pub service: Service,
     /// The service's UID, and the serial of this router's pod.
-    pub job: String,
-    pub serial: u32,
+    pub job: Uid,
+    pub serial: PodSerial,
     /// The controller's host and port, with the credential. Otherwise it is on this machine.
     pub remote: Option<(String, u16, String)>,
     pub routes_file: PathBuf,

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::Duration;
 
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::service::{Routes, Service, Sighting, Target, Traffic};
 use remuster_core::model::time::Span;
 use remuster_protocol::accept::exhaustion;
@@ -181,7 +182,7 @@ impl Pool {
         self.news.notify_one();
     }
 
-    pub fn sightings(&self) -> Vec<(u32, Sighting)> {
+    pub fn sightings(&self) -> Vec<(PodSerial, Sighting)> {
         let leaving = self.leaving.borrow();
         let mut all: Vec<_> =
             leaving.iter().map(|i| (i.target.serial, Sighting::Draining)).collect();

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::service::Blame;
 use tokio::time::Instant;
 
@@ -15,13 +16,13 @@ pub struct History {
     /// How long a fall that nothing explains keeps it from the last instance.
     pub hold: Duration,
     /// Serials of instances.
-    pub preferred: Option<u32>,
-    pub avoided: Option<u32>,
+    pub preferred: Option<PodSerial>,
+    pub avoided: Option<PodSerial>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Fall {
-    pub serial: u32,
+    pub serial: PodSerial,
     pub at: Instant,
     /// No other request there had been in a fall before.
     pub alone: bool,
@@ -41,7 +42,7 @@ pub enum Caution {
 
 impl History {
     /// `blame` gives what the controller has said of an instance's end.
-    pub fn caution(&self, now: Instant, blame: impl Fn(u32) -> Option<Blame>) -> Caution {
+    pub fn caution(&self, now: Instant, blame: impl Fn(PodSerial) -> Option<Blame>) -> Caution {
         let counted = || self.falls.iter().filter(|f| blame(f.serial) != Some(Blame::Outside));
         let Some(last) = counted().next_back() else { return Caution::None };
         match (counted().count(), blame(last.serial), now < last.at + self.hold) {
@@ -76,9 +77,10 @@ fn care_grows_with_each_fall_that_a_request_may_have_caused() {
         ("twice, and a node", &[unknown, outside, unknown], true, false, Isolate),
     ];
     for (name, blames, alone, is_late, expected) in cases {
-        let falls = (0..blames.len() as u32).map(|serial| Fall { serial, at: start, alone });
+        let falls =
+            (0..blames.len() as u32).map(PodSerial).map(|serial| Fall { serial, at: start, alone });
         let history = History { falls: falls.collect(), hold, ..History::default() };
         let now = if is_late { start + hold } else { start };
-        assert_eq!(history.caution(now, |serial| blames[serial as usize]), expected, "{name}");
+        assert_eq!(history.caution(now, |serial| blames[serial.0 as usize]), expected, "{name}");
     }
 }

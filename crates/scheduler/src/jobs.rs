@@ -4,6 +4,7 @@
 use remuster_core::Effect;
 use remuster_core::Job;
 use remuster_core::health::{Ledger, State, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::Eviction;
 use remuster_core::model::resources::{GPU, PODS};
 use remuster_core::{Context, Time};
@@ -76,7 +77,7 @@ impl Node {
 
 impl Update {
     /// What the scheduler must be told of a job's effect, if anything.
-    pub fn of(uid: &str, effect: &Effect, shapes: impl FnOnce() -> Vec<Shape>) -> Option<Update> {
+    pub fn of(uid: &Uid, effect: &Effect, shapes: impl FnOnce() -> Vec<Shape>) -> Option<Update> {
         Some(match effect {
             Effect::Ask(replica_ids) => Update::Ask(uid.into(), replica_ids.clone()),
             Effect::Released(replica_ids) => Update::Released(uid.into(), replica_ids.clone()),

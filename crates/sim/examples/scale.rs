@@ -22,7 +22,7 @@ impl Running {
         let policy = Policy { restarts_max: Some(u32::MAX), ..Policy::default() };
         let name = number.to_string();
         let spec = JobSpec {
-            uid: name.clone(),
+            uid: name.as_str().into(),
             name,
             command: Vec::new(),
             run_id: String::new(),

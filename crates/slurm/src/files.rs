@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use remuster_core::model::allocation::{AllocationEnding, Stop};
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::manifest::Manifest;
 use remuster_store::{ENVIRONMENT_SECRETS, Home, read_json, write_json, write_whole};
@@ -47,7 +48,7 @@ pub struct Rendezvous {
 }
 
 impl Files {
-    pub fn of(home: &Home, uid: &str) -> Files {
+    pub fn of(home: &Home, uid: &Uid) -> Files {
         Files(home.job(uid).join("slurm"))
     }
 

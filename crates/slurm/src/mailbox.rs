@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use remuster_agent::process;
+use remuster_core::model::id::Uid;
 use remuster_store::{Home, read_json, write_json};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,7 @@ pub struct Mailbox(PathBuf);
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Announcement {
     /// `None` if it could not begin one.
-    pub job: Option<String>,
+    pub job: Option<Uid>,
     pub exit_code: Option<u8>,
 }
 

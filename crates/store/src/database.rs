@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
 use remuster_core::model::secrets::Secrets;
@@ -324,7 +325,8 @@ impl Database {
             }
             let shown = serde_json::to_string(&summary)?;
             let state = secrets::conceal(&self.home, &summary.uid, job)?;
-            let values = params![summary.uid, summary.name, host_name(), shown, state, served];
+            let values =
+                params![summary.uid.as_str(), summary.name, host_name(), shown, state, served];
             self.connection.prepare_cached(statement)?.execute(values)?;
         }
         Ok(Ok(()))
@@ -343,7 +345,7 @@ impl Database {
             let state = secrets::conceal(&self.home, &summary.uid, job)?;
             transaction
                 .prepare_cached("UPDATE jobs SET summary = ?2, state = ?3 WHERE uid = ?1")?
-                .execute(params![summary.uid, shown, state])?;
+                .execute(params![summary.uid.as_str(), shown, state])?;
             write_changes(&transaction, &summary.uid, changes)?;
         }
         write_ledger(&transaction, ledger)?;
@@ -352,7 +354,7 @@ impl Database {
 
     /// Lists a job whose controller used another home, so that this node's logs can be read.
     pub fn adopt(&mut self, summary: &Summary) -> Result<()> {
-        let values = params![summary.uid, summary.name, serde_json::to_string(summary)?];
+        let values = params![summary.uid.as_str(), summary.name, serde_json::to_string(summary)?];
         self.connection.execute(
             "INSERT OR IGNORE INTO jobs (uid, name, host, summary) VALUES (?1, ?2, '', ?3)",
             values,
@@ -387,9 +389,10 @@ impl Database {
     }
 
     /// The state from which a controller resumes a job.
-    pub fn load(&self, uid: &str) -> Result<Option<LaunchedJob>> {
+    pub fn load(&self, uid: &Uid) -> Result<Option<LaunchedJob>> {
         let query = "SELECT state FROM jobs WHERE uid = ?1 AND state IS NOT NULL";
-        let state = self.connection.query_row(query, [uid], |row| row.get(0)).optional()?;
+        let state =
+            self.connection.query_row(query, [uid.as_str()], |row| row.get(0)).optional()?;
         state.map(|state| read_state(&self.home, uid, state)).transpose()
     }
 
@@ -405,7 +408,7 @@ impl Database {
         let query = "SELECT uid, state FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 1";
         let mut statement = self.connection.prepare(query)?;
         let jobs = statement.query_and_then([], |row| {
-            read_state(&self.home, &row.get::<_, String>(0)?, row.get(1)?)
+            read_state(&self.home, &row.get::<_, String>(0)?.into(), row.get(1)?)
         })?;
         let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
         jobs.sort_by_key(|job| job.submission().at);
@@ -413,7 +416,7 @@ impl Database {
     }
 
     /// Drops what only a controller needs of ended jobs. Each comes with when it expires.
-    pub fn retire(&mut self, jobs: &[(&str, Option<Time>)]) -> Result<()> {
+    pub fn retire(&mut self, jobs: &[(&Uid, Option<Time>)]) -> Result<()> {
         let transaction = self.begin()?;
         for (uid, expires_at) in jobs {
             // A log that a job resumes from is never pruned.
@@ -424,7 +427,7 @@ impl Database {
                 .prepare_cached(
                     "UPDATE jobs SET state = NULL, log_bytes = ?2, expires_at = ?3 WHERE uid = ?1",
                 )?
-                .execute(params![uid, log_bytes, expires_at.map(|at| signed(at.0))])?;
+                .execute(params![uid.as_str(), log_bytes, expires_at.map(|at| signed(at.0))])?;
         }
         transaction.commit()?;
         Ok(jobs.iter().try_for_each(|(uid, _)| secrets::forget(&self.home, uid))?)
@@ -440,11 +443,11 @@ impl Database {
         if self.connection.query_row(total, [], |row| row.get::<_, f64>(0))? <= bytes_max as f64 {
             return Ok(());
         }
-        for uid in self.texts(query, params![kept, signed(bytes_max)])? {
+        for uid in self.texts(query, params![kept, signed(bytes_max)])?.into_iter().map(Uid::from) {
             let logs = self.home.logs(&uid);
             if std::fs::remove_dir_all(&logs).is_ok() || !logs.exists() {
                 let statement = "UPDATE jobs SET log_bytes = 0, logs_pruned = 1 WHERE uid = ?1";
-                self.connection.execute(statement, [uid])?;
+                self.connection.execute(statement, [uid.as_str()])?;
             }
         }
         Ok(())
@@ -466,7 +469,7 @@ impl Database {
     }
 }
 
-fn read_state<J: Migrated>(home: &Home, uid: &str, state: String) -> Result<J> {
+fn read_state<J: Migrated>(home: &Home, uid: &Uid, state: String) -> Result<J> {
     let Versioned(job) = serde_json::from_str(&secrets::reveal(home, uid, state)?)?;
     Ok(job)
 }
@@ -477,27 +480,29 @@ fn signed(number: u64) -> i64 {
 
 pub(crate) fn write_changes(
     transaction: &Transaction<'_>,
-    uid: &str,
+    uid: &Uid,
     changes: &Changes,
 ) -> Result<()> {
     for (attempt, record) in &changes.attempts {
         transaction
             .prepare_cached("REPLACE INTO attempts VALUES (?1, ?2, ?3)")?
-            .execute(params![uid, attempt, serde_json::to_string(record)?])?;
+            .execute(params![uid.as_str(), attempt, serde_json::to_string(record)?])?;
     }
     for (number, record) in &changes.incidents {
         transaction
             .prepare_cached("REPLACE INTO incidents VALUES (?1, ?2, ?3)")?
-            .execute(params![uid, number, serde_json::to_string(record)?])?;
+            .execute(params![uid.as_str(), number, serde_json::to_string(record)?])?;
     }
     for (ReplicaId { task, index }, pod) in &changes.pods {
         match pod {
-            Some(pod) => transaction
-                .prepare_cached("REPLACE INTO pods VALUES (?1, ?2, ?3, ?4)")?
-                .execute(params![uid, task, index, serde_json::to_string(pod)?])?,
+            Some(pod) => {
+                transaction
+                    .prepare_cached("REPLACE INTO pods VALUES (?1, ?2, ?3, ?4)")?
+                    .execute(params![uid.as_str(), task, index, serde_json::to_string(pod)?])?
+            }
             None => transaction
                 .prepare_cached("DELETE FROM pods WHERE (job, task, replica) = (?1, ?2, ?3)")?
-                .execute(params![uid, task, index])?,
+                .execute(params![uid.as_str(), task, index])?,
         };
     }
     Ok(())

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use remuster_core::model::id::Uid;
 use rustix::fs::{FlockOperation, flock};
 
 /// File systems that several hosts can mount, by their `statfs` numbers: NFS, Lustre, GPFS, Ceph,
@@ -128,7 +129,7 @@ impl Home {
     }
 
     /// The same for a job, and the command that resumes or dispatches it.
-    pub fn claim(&self, uid: &str) -> io::Result<Option<File>> {
+    pub fn claim(&self, uid: &Uid) -> io::Result<Option<File>> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.job(uid))?;
         claim(&self.job(uid).join("claim"))
     }
@@ -146,7 +147,7 @@ impl Home {
     }
 
     /// Whether the job's controller uses this home.
-    pub fn hosts(&self, uid: &str) -> bool {
+    pub fn hosts(&self, uid: &Uid) -> bool {
         self.job(uid).join("alive").exists()
     }
 
@@ -154,16 +155,16 @@ impl Home {
         self.0.join("python")
     }
 
-    pub fn job(&self, uid: &str) -> PathBuf {
+    pub fn job(&self, uid: &Uid) -> PathBuf {
         // A UID may come from another machine.
         self.0.join("jobs").join(uid.replace(['/', '.'], "_"))
     }
 
-    pub fn logs(&self, uid: &str) -> PathBuf {
+    pub fn logs(&self, uid: &Uid) -> PathBuf {
         self.job(uid).join("logs")
     }
 
-    pub fn task_list(&self, uid: &str) -> PathBuf {
+    pub fn task_list(&self, uid: &Uid) -> PathBuf {
         self.job(uid).join("tasks")
     }
 
@@ -194,7 +195,7 @@ impl Home {
     }
 
     /// Marks a job as alive, for as long as the result is kept.
-    pub fn hold(&self, uid: &str) -> io::Result<Liveness> {
+    pub fn hold(&self, uid: &Uid) -> io::Result<Liveness> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.job(uid))?;
         let path = self.job(uid).join("alive");
         let lock =
@@ -205,7 +206,7 @@ impl Home {
     }
 
     /// Whether a job that began on `host` has certainly lost all its processes.
-    pub fn is_orphaned(&self, uid: &str, host: &str) -> bool {
+    pub fn is_orphaned(&self, uid: &Uid, host: &str) -> bool {
         let lock = || OpenOptions::new().write(true).open(self.job(uid).join("alive"));
         // Some mounts keep locks to the host that took them.
         (host == host_name() || !(host.is_empty() || self.is_shared()))
@@ -214,7 +215,7 @@ impl Home {
     }
 
     /// Removes a job's directory, with its logs.
-    pub fn discard(&self, uid: &str) {
+    pub fn discard(&self, uid: &Uid) {
         let _ = fs::remove_dir_all(self.job(uid));
     }
 }

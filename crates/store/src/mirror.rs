@@ -1,5 +1,6 @@
 //! The copy that a server keeps of the jobs of a cluster, which holds the original.
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use rusqlite::params;
 
@@ -14,16 +15,24 @@ impl Database {
         for (summary, changes) in jobs {
             // Nothing resumes from here, but a state is what shows that a job is not over.
             let state = (!summary.phase.is_final()).then_some("null");
-            let values =
-                params![summary.uid, summary.name, serde_json::to_string(&summary)?, state];
+            let values = params![
+                summary.uid.as_str(),
+                summary.name,
+                serde_json::to_string(&summary)?,
+                state
+            ];
             transaction.prepare_cached(statement)?.execute(values)?;
             write_changes(&transaction, &summary.uid, changes)?;
         }
         Ok(transaction.commit()?)
     }
 
-    pub fn mirrored(&self) -> Result<Vec<String>> {
-        self.texts("SELECT uid FROM jobs WHERE served = 2", [])
+    pub fn mirrored(&self) -> Result<Vec<Uid>> {
+        Ok(self
+            .texts("SELECT uid FROM jobs WHERE served = 2", [])?
+            .into_iter()
+            .map(Uid::from)
+            .collect())
     }
 
     /// Makes way for what the cluster knows of these nodes.

@@ -1,5 +1,6 @@
 //! Finds jobs and reads their records, whether or not they have a controller.
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Incident, Phase, PodSummary, Report, Summary};
 use rusqlite::Params;
 
@@ -66,15 +67,19 @@ impl Database {
     }
 
     /// A job and its records, as they all were at one moment.
-    pub fn report(&self, uid: &str) -> Result<Option<Report>> {
+    pub fn report(&self, uid: &Uid) -> Result<Option<Report>> {
         let snapshot = self.connection.unchecked_transaction()?;
-        let Some((listed, host)) = self.rows("WHERE uid = ?1", [uid])?.pop() else {
+        let Some((listed, host)) = self.rows("WHERE uid = ?1", [uid.as_str()])?.pop() else {
             return Ok(None);
         };
-        let attempt_history =
-            self.records("SELECT record FROM attempts WHERE job = ?1 ORDER BY attempt", [uid])?;
-        let mut incidents: Vec<Incident> =
-            self.records("SELECT record FROM incidents WHERE job = ?1 ORDER BY number", [uid])?;
+        let attempt_history = self.records(
+            "SELECT record FROM attempts WHERE job = ?1 ORDER BY attempt",
+            [uid.as_str()],
+        )?;
+        let mut incidents: Vec<Incident> = self.records(
+            "SELECT record FROM incidents WHERE job = ?1 ORDER BY number",
+            [uid.as_str()],
+        )?;
         drop(snapshot);
         incidents.retain(|incident| incident.part_of.is_none());
         let job = self.as_of_now(listed, &host)?.summary;
@@ -87,10 +92,13 @@ impl Database {
     }
 
     /// Whether nothing more will be written to a job's logs, unless it is resumed.
-    pub fn is_over(&self, uid: &str) -> Result<bool> {
+    pub fn is_over(&self, uid: &Uid) -> Result<bool> {
         let query = "SELECT host FROM jobs WHERE uid = ?1 AND state IS NOT NULL
                      AND NOT (served AND summary ->> 'phase' = 'Aborted')";
-        Ok(self.texts(query, [uid])?.pop().is_none_or(|host| self.home.is_orphaned(uid, &host)))
+        Ok(self
+            .texts(query, [uid.as_str()])?
+            .pop()
+            .is_none_or(|host| self.home.is_orphaned(uid, &host)))
     }
 
     pub(crate) fn listed(&self, clause: &str, values: impl Params) -> Result<Vec<Listed>> {
@@ -131,7 +139,7 @@ impl Database {
         }
         // It may have ended properly just after it was read.
         let again = self
-            .records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", [&summary.uid])?
+            .records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", [summary.uid.as_str()])?
             .pop();
         let lost = Summary { phase: Phase::Aborted, reason: Some(LOST.into()), ..job.summary };
         Ok(Listed { summary: again.filter(|again| again.phase.has_ended()).unwrap_or(lost), ..job })

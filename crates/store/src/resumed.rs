@@ -1,6 +1,7 @@
 //! Jobs that outlive a controller and its machine: those that are resumed, and those on Slurm.
 
 use remuster_core::LaunchedJob;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Phase, Summary};
 use rusqlite::params;
 
@@ -58,7 +59,7 @@ impl Database {
             let served = if runner == Runner::Server { 3 } else { 0 };
             transaction.execute(
                 statement,
-                params![summary.uid, summary.name, host, shown, state, served],
+                params![summary.uid.as_str(), summary.name, host, shown, state, served],
             )?;
             write_changes(&transaction, &summary.uid, &changes)?;
         }
@@ -68,18 +69,20 @@ impl Database {
     /// For a job that has no controller.
     pub fn amend(&self, summary: &Summary, changes: &Changes) -> Result<()> {
         let (transaction, shown) = (self.begin()?, serde_json::to_string(summary)?);
-        transaction
-            .execute("UPDATE jobs SET summary = ?2 WHERE uid = ?1", [&summary.uid, &shown])?;
+        transaction.execute(
+            "UPDATE jobs SET summary = ?2 WHERE uid = ?1",
+            [summary.uid.as_str(), &shown],
+        )?;
         write_changes(&transaction, &summary.uid, changes)?;
         Ok(transaction.commit()?)
     }
 
     /// Abandons the jobs that were killed whole, and so still have their secrets stored. `tidy` gets
     /// the UID of each first.
-    pub fn abandon_lost(&self, tidy: impl Fn(&str)) -> Result<()> {
+    pub fn abandon_lost(&self, tidy: impl Fn(&Uid)) -> Result<()> {
         let query =
             "SELECT uid FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 0";
-        for uid in self.texts(query, [])? {
+        for uid in self.texts(query, [])?.into_iter().map(Uid::from) {
             // It may be resumed at any moment until it is claimed.
             if self.is_over(&uid)?
                 && let Some(_claim) = self.home.claim(&uid)?
@@ -93,8 +96,8 @@ impl Database {
     }
 
     /// Records the end of a job whose processes have all gone, unless they have done so.
-    pub fn abandon(&self, uid: &str) -> Result<()> {
-        let job = self.listed("WHERE uid = ?1 AND state IS NOT NULL", [uid])?.pop();
+    pub fn abandon(&self, uid: &Uid) -> Result<()> {
+        let job = self.listed("WHERE uid = ?1 AND state IS NOT NULL", [uid.as_str()])?.pop();
         let Some(Listed { mut summary, .. }) = job else { return Ok(()) };
         if !summary.phase.has_ended() {
             (summary.phase, summary.reason) = (Phase::Aborted, Some(super::reading::LOST.into()));
@@ -105,7 +108,7 @@ impl Database {
         let statement = "UPDATE jobs SET summary = ?2, state = NULL WHERE uid = ?1";
         Ok(self
             .connection
-            .execute(statement, [uid, &serde_json::to_string(&summary)?])
+            .execute(statement, [uid.as_str(), &serde_json::to_string(&summary)?])
             .map(drop)?)
     }
 }

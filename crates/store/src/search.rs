@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Incident, Phase};
 use rusqlite::named_params;
 
@@ -30,7 +31,7 @@ pub struct Search<'a> {
 /// An incident, and whose it is.
 pub struct Sighted {
     pub name: String,
-    pub uid: String,
+    pub uid: Uid,
     pub incident: Incident,
 }
 
@@ -89,7 +90,7 @@ impl Database {
         let mut statement = self.connection.prepare_cached(query)?;
         let rows = statement.query_and_then((node, limit), |row| {
             let incident = serde_json::from_str(&row.get::<_, String>(2)?)?;
-            Ok(Sighted { name: row.get(0)?, uid: row.get(1)?, incident })
+            Ok(Sighted { name: row.get(0)?, uid: row.get::<_, String>(1)?.into(), incident })
         })?;
         rows.collect()
     }

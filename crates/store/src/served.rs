@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
@@ -36,11 +37,11 @@ impl Database {
     pub fn expire(&mut self, now: Time) -> Result<()> {
         let query = "SELECT uid FROM jobs WHERE expires_at <= ?1 LIMIT ?2";
         let expired = self.texts(query, params![now.0.cast_signed(), EXPIRED_MAX])?;
-        self.delete(&expired)
+        self.delete(&Vec::from_iter(expired.into_iter().map(Uid::from)))
     }
 
     /// Deletes jobs, with their records and logs.
-    pub fn delete(&mut self, uids: &[String]) -> Result<()> {
+    pub fn delete(&mut self, uids: &[Uid]) -> Result<()> {
         if uids.is_empty() {
             return Ok(());
         }
@@ -53,7 +54,7 @@ impl Database {
                 "DELETE FROM pods WHERE job = ?1",
                 "DELETE FROM jobs WHERE uid = ?1",
             ] {
-                transaction.prepare_cached(statement)?.execute([uid])?;
+                transaction.prepare_cached(statement)?.execute([uid.as_str()])?;
             }
         }
         Ok(transaction.commit()?)
@@ -64,7 +65,7 @@ impl Database {
     }
 
     /// Asks the server to cancel a job. It is a file, since a frozen server may hold the database.
-    pub fn leave_cancellation(&self, uid: &str, user: &str) -> io::Result<()> {
+    pub fn leave_cancellation(&self, uid: &Uid, user: &str) -> io::Result<()> {
         fs::create_dir_all(self.cancellations_directory())?;
         let mut file = fs::File::create(self.cancellations_directory().join(uid))?;
         // On a full disk, the file's name is enough.
@@ -73,16 +74,19 @@ impl Database {
     }
 
     /// The UID of each job, with who has cancelled it.
-    pub fn cancellations(&self) -> Vec<(String, String)> {
+    pub fn cancellations(&self) -> Vec<(Uid, String)> {
         let files = fs::read_dir(self.cancellations_directory()).into_iter().flatten().flatten();
         let read = |file: fs::DirEntry| {
             let user = fs::read_to_string(file.path()).ok().filter(|user| !user.is_empty());
-            Some((file.file_name().into_string().ok()?, user.unwrap_or("the home's user".into())))
+            Some((
+                file.file_name().into_string().ok()?.into(),
+                user.unwrap_or("the home's user".into()),
+            ))
         };
         files.filter_map(read).collect()
     }
 
-    pub fn drop_cancellation(&self, uid: &str) {
+    pub fn drop_cancellation(&self, uid: &Uid) {
         let _ = fs::remove_file(self.cancellations_directory().join(uid));
     }
 

@@ -20,12 +20,12 @@ from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.lookahead import Lookahead
-from remuster._training.snapshots import Snapshot
 from remuster._training.pitfalls import Pitfalls
 from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
 from remuster._training.restoring import Arrival
 from remuster._training.saving import Saver
+from remuster._training.snapshots import Snapshot
 from remuster._training.updates import ACCUMULATION_STEPS_MAX, Updates
 
 LIVE_STRATEGIES = ["retry", "hot-switch", "recover-in-place", "recover", "elastic-training"]
@@ -178,7 +178,11 @@ class Loop:
         if self._in_epochs or self.in_step:
             raise RuntimeError("state.epochs() cannot be used within another loop of the state")
         self._close_loop()
-        number, position, arrival = self.epoch_loops, self._snapshots.position, self.holdings.arrival
+        number, position, arrival = (
+            self.epoch_loops,
+            self._snapshots.position,
+            self.holdings.arrival,
+        )
         self.epoch_loops += 1
         if number == len(position.epochs):
             position.epochs.append(0)
@@ -366,7 +370,9 @@ class Loop:
         """The snapshot comes first, since anything that needs a peer may fail."""
         holdings, snapshot = self.holdings, None
         if self._keeper is not None and self._takes_snapshots():
-            record, replicated = self._snapshots.record(holdings.step, self._group.size, ending=ending)
+            record, replicated = self._snapshots.record(
+                holdings.step, self._group.size, ending=ending
+            )
             self._keeper.put(self._group.rank, self._snapshots.slot_for(record.step), record)
             snapshot = self._snapshots.take(record, replicated)
             if self._unwatched and snapshot.copies is None:
@@ -412,7 +418,9 @@ class Loop:
         if not is_held():
             return
         if orders.fallback_keeper is not None and self._keeper is not None:
-            with contextlib.closing(Keeper(orders.fallback_keeper, orders.signing_key())) as fallback_keeper:
+            with contextlib.closing(
+                Keeper(orders.fallback_keeper, orders.signing_key())
+            ) as fallback_keeper:
                 fallback_keeper.put(self._group.rank, "0", record, wait=True)
         if self._keeper is not None:
             self._keeper.flush()

@@ -104,7 +104,9 @@ def restore(
     return arrival
 
 
-def _from_peer(holdings: Holdings, group: Group, orders: Orders, collective: StoreCollective) -> Arrival:
+def _from_peer(
+    holdings: Holdings, group: Group, orders: Orders, collective: StoreCollective
+) -> Arrival:
     snapshots = holdings.snapshots
     own = [snapshot.record for snapshot in snapshots.kept]
     survivor = bool(own)

@@ -75,7 +75,9 @@ class Saver:
         has_saved = orders.checkpointed is not None
         try:
             files.claim(
-                Claimant(orders.job, run, orders.generation, list(dict.fromkeys(supervisors)), has_saved)
+                Claimant(
+                    orders.job, run, orders.generation, list(dict.fromkeys(supervisors)), has_saved
+                )
             )
         except RecoveryError as error:
             return error
@@ -194,7 +196,9 @@ class Saver:
         holdings, snapshots = self._holdings, self._holdings.snapshots
         found = records.collect(sources, orders.key)
         size = snapshots.kept[-1].record.world_size
-        found.setdefault(min(self._group.rank, size - 1), []).extend(m.record for m in snapshots.kept)
+        found.setdefault(min(self._group.rank, size - 1), []).extend(
+            m.record for m in snapshots.kept
+        )
         theirs = [[r for r in found.get(rank, []) if r.world_size == size] for rank in range(size)]
         step, steps_lost = agreement.choose_step(
             snapshots.held(), [records.boundaries(own) for own in theirs], holdings.step

@@ -145,7 +145,9 @@ class Session:
         # The usual keeper may be on the node that has failed, and a dump needs every record.
         with contextlib.closing(Keeper(orders.own_keeper, orders.signing_key())) as keeper:
             for snapshot in snapshots.kept:
-                keeper.put(group.rank, snapshot.slot, snapshot.record, wait=snapshot is snapshots.kept[-1])
+                keeper.put(
+                    group.rank, snapshot.slot, snapshot.record, wait=snapshot is snapshots.kept[-1]
+                )
         link.report(stage="parked", holds=max(snapshots.held(), default=None), **outcome)
         group.close()
         while True:

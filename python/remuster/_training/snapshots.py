@@ -179,7 +179,9 @@ class Snapshots:
         return {name: part.split()[1] for name, part in self._parts.items()}
 
     def digest(self) -> int:
-        return packing.digest(tensor for tensors in self.replicated().values() for tensor in tensors)
+        return packing.digest(
+            tensor for tensors in self.replicated().values() for tensor in tensors
+        )
 
     def slot_for(self, step: int) -> str:
         """The keeper's slot that does not hold the boundary before this one."""
@@ -212,7 +214,9 @@ class Snapshots:
 
     def held(self) -> dict[int, Snapshot]:
         """The snapshots whose replicated state this rank has, by step."""
-        held = {snapshot.record.step: snapshot for snapshot in self.kept if snapshot.copies is not None}
+        held = {
+            snapshot.record.step: snapshot for snapshot in self.kept if snapshot.copies is not None
+        }
         last = self.kept[-1] if self.kept and self.intact else None
         if last is not None and last.copies is None and last.witness == last.observe():
             held[last.record.step] = last
@@ -230,7 +234,9 @@ class Snapshots:
             if isinstance(part, parts.Optimizer):
                 part.regroup(body["groups"][name], self._parts)
             part.undo(
-                entry, snapshot.replicated[name], part.frame() if snapshot.frames is None else snapshot.frames[name]
+                entry,
+                snapshot.replicated[name],
+                part.frame() if snapshot.frames is None else snapshot.frames[name],
             )
         snapshot.witness = snapshot.observe()
         return snapshot.record

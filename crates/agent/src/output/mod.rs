@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use remuster_core::model::id::Uid;
 use remuster_store::log::{Record, Source, Writer};
 use remuster_store::{Home, wall_clock};
 
@@ -61,7 +62,7 @@ impl Output {
     }
 
     /// Begins to keep what is printed in the history of the job `uid`.
-    pub fn open_history(&self, uid: &str, node: &str) {
+    pub fn open_history(&self, uid: &Uid, node: &str) {
         if self.logs.history_bytes_max == 0 {
             return;
         }

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::printable;
 use remuster_store::log::{BEGIN, Found, Record, RunEnd, Runs, Source, Writer, confirmations};
 use remuster_store::{Home, wall_clock};
@@ -51,7 +52,7 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 impl Journal {
-    pub fn new(config: &Config, job: &str, name: &str) -> Journal {
+    pub fn new(config: &Config, job: &Uid, name: &str) -> Journal {
         let logs = Home::new(config.logs.home.clone().into()).logs(job);
         let name = format!("{name}.tasks.{}", config.incarnation);
         let writer = Mutex::new(Writer::for_tasks(&logs, &name));

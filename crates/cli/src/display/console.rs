@@ -12,6 +12,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use remuster_agent::signals;
 use remuster_core::Signal;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use remuster_slurm::dispatch::State;
 use remuster_store::log::{Entry, Found, Record, Run, RunEnd, Runs, Source};
@@ -53,7 +54,7 @@ impl Tally {
 }
 
 impl Console {
-    pub fn open(home: &Home, uid: &str) -> io::Result<Console> {
+    pub fn open(home: &Home, uid: &Uid) -> io::Result<Console> {
         let (numbers, mut runs) =
             (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
         let total = numbers.count().unwrap_or(0);
@@ -186,12 +187,12 @@ fn compare(mut copy: impl Read, runs: &mut Runs, run: &Run, number: u32) -> io::
     Ok(likeness)
 }
 
-fn summary(home: &Home, uid: &str) -> Option<Summary> {
+fn summary(home: &Home, uid: &Uid) -> Option<Summary> {
     Some(Database::open_existing(home).ok()??.report(uid).ok()??.job)
 }
 
 /// The controller counts what the nodes report, so it knows of results that the log has lost.
-fn check_none_is_missing(home: &Home, uid: &str, tally: &Tally) -> io::Result<()> {
+fn check_none_is_missing(home: &Home, uid: &Uid, tally: &Tally) -> io::Result<()> {
     let reported = summary(home, uid).and_then(|job| job.tasks).map_or(0, |tasks| tasks.succeeded);
     match u64::from(reported).saturating_sub(tally.ended - tally.failed) {
         0 => Ok(()),

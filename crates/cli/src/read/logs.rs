@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_controller::server::api::LogOptions;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use remuster_store::Listed;
 use remuster_store::log::{self, Collector, DAMAGED, Entry, Excerpt, Line, Record, Source, Wanted};
@@ -88,7 +89,7 @@ pub fn ending(which: &Which, records: Records, job: &Listed, lines_max: usize) -
 }
 
 /// Shows a job's output as it comes, each stream on its own, as if this process had written it.
-pub fn to_console(uid: &str) -> Result<()> {
+pub fn to_console(uid: &Uid) -> Result<()> {
     let options = LogOptions { follow: true, ..LogOptions::default() };
     let records = Records::home()?;
     read(&records, &records.report(uid)?.job, &options, |entry| match entry {

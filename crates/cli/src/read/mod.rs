@@ -8,6 +8,7 @@ pub mod report;
 pub mod wait;
 
 use remuster_controller::server::api::Page;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Database, Home, Listed};
 
@@ -54,7 +55,8 @@ impl Source {
         loop {
             let wanted =
                 limit.map_or(u32::MAX, |limit| limit - jobs.len() as u32).min(Page::LIMIT_MAX);
-            let page = Page { limit: Some(wanted), before: jobs.last().map(|job| job.uid.clone()) };
+            let page =
+                Page { limit: Some(wanted), before: jobs.last().map(|job| job.uid.to_string()) };
             let page: Vec<Summary> = client.get(&with_query("/v1/jobs", &page))?;
             let last = page.len() < Page::LIMIT_MAX as usize;
             jobs.extend(page);
@@ -72,7 +74,7 @@ impl Source {
         };
         match self {
             Source::Server(_) => Ok(Listed {
-                summary: self.report(name)?.job,
+                summary: self.report(&name.into())?.job,
                 logs_pruned: false,
                 served: true,
                 mirrored: false,
@@ -85,7 +87,7 @@ impl Source {
         }
     }
 
-    pub fn report(&self, uid: &str) -> Result<Report> {
+    pub fn report(&self, uid: &Uid) -> Result<Report> {
         match self {
             Source::Server(client) => client.get(&job_path(uid, "")),
             Source::Home(home, database) => {

@@ -81,7 +81,7 @@ fn run(spec: LaunchSpec, resource_file: Option<&Path>, view: &View<'_>, home: &H
             let mut job = None;
             let result = file::read_for_slurm(spec).and_then(|spec| {
                 let launch = host::prepare(&allocation, &spec, home, &caller)?;
-                job = launch.hosted_job().map(str::to_owned);
+                job = launch.hosted_job().cloned();
                 view.show(launch, &spec, home)
             });
             let code = result.as_ref().map_or_else(Error::exit_code, |code| *code);
@@ -97,7 +97,7 @@ impl View<'_> {
     /// Runs a launch, and shows its job.
     fn show(&self, launch: Launch, spec: &LaunchSpec, home: &Home) -> Result<u8> {
         self.notices.iter().for_each(|notice| say(&format!("remuster: {notice}")));
-        let uid = launch.hosted_job().map(str::to_owned);
+        let uid = launch.hosted_job().cloned();
         let _observers = uid.as_ref().map(|uid| self.observers.watch(home, uid));
         let console = uid
             .as_ref()

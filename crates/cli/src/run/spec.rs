@@ -46,7 +46,7 @@ impl Flags {
             backend: self.backend.map(Into::into),
             slurm: self.slurm.to_spec(),
             pod: self.pod.clone().map(|(job, launcher)| PodSpec {
-                job,
+                job: job.into(),
                 launcher,
                 server: self.controller.clone(),
             }),

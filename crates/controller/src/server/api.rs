@@ -2,6 +2,7 @@
 
 use remuster_core::Time;
 use remuster_core::health::{Ledger, Spell, State, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Incident, Phase, Summary};
 use remuster_core::model::resources::Resources;
 use remuster_core::model::service;
@@ -110,7 +111,7 @@ pub struct Submitted {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub name: String,
-    pub uid: String,
+    pub uid: Uid,
     pub phase: Phase,
     pub queue: Option<String>,
     pub waiting: bool,
@@ -284,17 +285,17 @@ impl NodeState {
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum Event {
     /// A job has been submitted, or has changed its phase.
-    Job { name: String, uid: String, phase: Phase, reason: Option<String> },
+    Job { name: String, uid: Uid, phase: Phase, reason: Option<String> },
     /// An incident has begun, or more is known of it.
-    Incident { name: String, uid: String, incident: Box<Incident> },
+    Incident { name: String, uid: Uid, incident: Box<Incident> },
     /// A model service has changed its state.
-    Service { name: String, uid: String, state: service::State, reason: Option<String> },
+    Service { name: String, uid: Uid, state: service::State, reason: Option<String> },
     /// The client was too slow for this many events.
     Missed { count: u64 },
 }
 
 impl Event {
-    pub fn incident(name: &str, uid: &str, incident: &Incident) -> Event {
+    pub fn incident(name: &str, uid: &Uid, incident: &Incident) -> Event {
         let incident = Box::new(incident.clone());
         Event::Incident { name: name.to_owned(), uid: uid.to_owned(), incident }
     }

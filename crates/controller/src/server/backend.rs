@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuster_core::Signal;
 use remuster_core::health::Subject;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, PodStatus, Removal};
 use remuster_core::model::submission::Submission;
@@ -60,7 +61,7 @@ pub trait Backend {
     fn create(&mut self, job: &Submission, order: &PodOrder);
 
     /// The UIDs of the jobs whose pods are to be created again, each with what was in the way.
-    fn take_deferred(&mut self) -> BTreeMap<String, String> {
+    fn take_deferred(&mut self) -> BTreeMap<Uid, String> {
         BTreeMap::new()
     }
 
@@ -71,10 +72,10 @@ pub trait Backend {
     fn forget(&mut self, pod: &PodId);
 
     /// The job has no pod left, and may never have another.
-    fn vacate(&mut self, uid: &str);
+    fn vacate(&mut self, uid: &Uid);
 
     /// Corrects what the job's tasks need, by what only the backend knows.
-    fn constrain(&self, _uid: &str, _shapes: &mut [Shape]) {}
+    fn constrain(&self, _uid: &Uid, _shapes: &mut [Shape]) {}
 
     fn cluster(&mut self) -> Option<&mut dyn Cluster> {
         None

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use remuster_core::Job;
 use remuster_core::health::reported::ReportedFault;
 use remuster_core::health::{Health, Ledger, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager;
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::record::{Incident, Summary};
@@ -42,29 +43,29 @@ pub trait Cluster {
     fn obey(&mut self, now: Time, decision: Decision);
 
     /// Answers a [`News::Job`] that no queue takes, or a [`News::Update`] that cannot be obeyed.
-    fn refuse(&mut self, uid: &str, cause: &str, hint: &str);
+    fn refuse(&mut self, uid: &Uid, cause: &str, hint: &str);
 
     /// An attempt, an incident or a notice.
-    fn note(&mut self, uid: &str, effect: &Effect);
+    fn note(&mut self, uid: &Uid, effect: &Effect);
 
     /// Begins to store the job if it has `changed`, and shows what it waits for. Pods that are
     /// ordered from now on wait for that write by themselves.
     fn record(&mut self, now: Time, job: &Job, wait: &Explanation, changed: bool);
 
-    fn writes(&self, uid: &str) -> Writes;
+    fn writes(&self, uid: &Uid) -> Writes;
 
     fn record_health(&mut self, now: Time, ledger: &Ledger, node: &str);
 
     fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler);
 
     /// Where the job's agents come in, and what they must prove.
-    fn listener(&self, uid: &str) -> io::Result<(SharedPort, Tls)>;
+    fn listener(&self, uid: &Uid) -> io::Result<(SharedPort, Tls)>;
 
     /// Whether the cluster has not answered for some seconds.
     fn is_cut_off(&self) -> bool;
 
     /// Whether one of the job's pods has this address.
-    fn is_of_job(&self, job: &str, peer: IpAddr) -> bool;
+    fn is_of_job(&self, job: &Uid, peer: IpAddr) -> bool;
 
     /// Whether a caller at this address may report faults of hardware.
     fn may_report(&self, peer: IpAddr) -> bool;
@@ -73,11 +74,11 @@ pub trait Cluster {
     fn handle_manager(
         &mut self,
         cx: &mut Context<'_>,
-        job: &str,
+        job: &Uid,
         call: manager::Call,
     ) -> Option<Result<(), manager::Refusal>>;
 
-    fn outbox(&self, job: &str) -> Option<&manager::Outbox>;
+    fn outbox(&self, job: &Uid) -> Option<&manager::Outbox>;
 
     /// With `all`, also those to which nothing is known to have happened.
     fn tend_managed(&mut self, cx: &mut Context<'_>, all: bool) -> Vec<News>;
@@ -96,12 +97,12 @@ pub enum News {
     /// A job that has not been taken, with the reason.
     Untaken(Box<Summary>),
     /// The job's counts or its priority have been edited.
-    Update(String, Box<Manifest>),
+    Update(Uid, Box<Manifest>),
     /// [`super::Backend::constrain`] has more to say of this job.
-    Reshaped(String),
+    Reshaped(Uid),
     /// [`Cluster::writes`] has advanced for this job.
-    Recorded(String),
-    JobGone(String),
+    Recorded(Uid),
+    JobGone(Uid),
     Pod(PodReport),
     /// It is new, has changed or has gone.
     Node(String),
@@ -113,9 +114,9 @@ pub enum News {
     Public(Claims),
     /// A job that somebody else owns, its incidents that have changed, and how many were known.
     Foreign(Box<Summary>, Vec<Incident>, u32),
-    ForeignGone(String),
+    ForeignGone(Uid),
     /// [`Cluster::outbox`] has changed.
-    Orders(String),
+    Orders(Uid),
 }
 
 /// What the cluster, or somebody who runs it, says of a node. The texts are evidence.
@@ -133,7 +134,7 @@ pub enum Verdict {
 #[tonic::async_trait]
 pub trait Registry: Send + Sync {
     /// Creates all or none, and gives their UIDs once the engine has taken them.
-    async fn submit(&self, objects: Vec<Value>) -> Result<Vec<String>, Refusal>;
+    async fn submit(&self, objects: Vec<Value>) -> Result<Vec<Uid>, Refusal>;
 
     async fn set_queues(&self, text: String) -> Result<(), Refusal>;
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Effect;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::{PodId, Removal};
 use remuster_scheduler::Update;
 
@@ -17,7 +18,7 @@ const TTL_MIN: Duration = Duration::from_secs(2);
 const SHED_EVERY: Duration = Duration::from_secs(10);
 
 impl<B: Backend> Engine<B> {
-    pub(super) fn collect(&mut self, uid: &str) {
+    pub(super) fn collect(&mut self, uid: &Uid) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         let (name, mut updates) = (entry.job.manifest().name.clone(), Vec::new());
         let mut changed = false;
@@ -80,7 +81,7 @@ impl<B: Backend> Engine<B> {
             self.schedule();
         }
         let index = &self.index;
-        let find = |uid: &str| index.get(uid).ok().map(|entry| &entry.job);
+        let find = |uid: &Uid| index.get(uid).ok().map(|entry| &entry.job);
         if self.recorder.flush(find, &mut self.ledger).is_some() {
             (self.mode.log)(&match self.recorder.error() {
                 Some(error) => format!(
@@ -184,7 +185,7 @@ impl<B: Backend> Engine<B> {
         if ended.is_empty() {
             return;
         }
-        let retired: Vec<_> = ended.iter().map(|(uid, expires_at)| (&**uid, *expires_at)).collect();
+        let retired: Vec<_> = ended.iter().map(|(uid, expires_at)| (uid, *expires_at)).collect();
         if self.recorder.database().retire(&retired).is_err() {
             return self.touched.extend(ended.into_iter().map(|(uid, _)| uid));
         }

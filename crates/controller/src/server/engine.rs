@@ -8,6 +8,7 @@ use remuster_core::Effect;
 use remuster_core::Job;
 use remuster_core::health::Ledger;
 use remuster_core::job::index::Index;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::{PodId, PodPhase, PodStatus, Removal};
 use remuster_core::model::record::Phase;
 use remuster_core::model::service::State;
@@ -76,11 +77,11 @@ pub struct Engine<B> {
     pub(super) index: Index<Box<Entry>>,
     pub(super) live: usize,
     /// The UIDs of the jobs that are model services.
-    pub(super) services: BTreeSet<String>,
+    pub(super) services: BTreeSet<Uid>,
     /// The changes to a resource file that await their answers.
     pub(super) pending_reloads: Vec<PendingReload>,
     /// By job, the subscriptions of managers, and how many there have been.
-    pub(super) managers: HashMap<String, Link>,
+    pub(super) managers: HashMap<Uid, Link>,
     pub(super) subscriptions: u64,
     pub(super) publics: Publics,
     pub(super) scheduler: Scheduler,
@@ -90,15 +91,15 @@ pub struct Engine<B> {
     pub(super) ledger: Ledger,
     pub(super) recorder: Recorder,
     pub(super) clock: Clock,
-    pub(super) timers: BTreeSet<(Time, String)>,
+    pub(super) timers: BTreeSet<(Time, Uid)>,
     /// These three wait for the store.
-    pub(super) actions: Vec<(String, Effect)>,
+    pub(super) actions: Vec<(Uid, Effect)>,
     pub(super) news: Vec<Event>,
     /// The jobs that have had any input.
-    pub(super) touched: BTreeSet<String>,
+    pub(super) touched: BTreeSet<Uid>,
     /// The jobs that a cluster is yet to be given, and what waits for each of its writes.
-    pub(super) unrecorded: BTreeSet<String>,
-    pub(super) held: BTreeMap<String, VecDeque<(u64, Held)>>,
+    pub(super) unrecorded: BTreeSet<Uid>,
+    pub(super) held: BTreeMap<Uid, VecDeque<(u64, Held)>>,
     pub(super) unconfirmed: Vec<Unconfirmed>,
     pub(super) explained_at: Time,
     /// The backend had pods that it could not start at the last tick.
@@ -182,7 +183,7 @@ impl<B: Backend> Engine<B> {
         let (at, phase) = (self.clock.now(), PodPhase::Gone);
         for job in &jobs {
             let ran = job.pod_orders().filter(|(_, ran)| *ran);
-            let ids = ran.map(|(order, _)| PodId { job: job.uid().into(), serial: order.serial });
+            let ids = ran.map(|(order, _)| PodId { job: job.uid().clone(), serial: order.serial });
             let gone = || PodStatus { sequence: u64::MAX, at, phase, ..PodStatus::default() };
             let lost = ids.filter(|id| !known.contains(id) && !self.backend.find_unlisted(id));
             pods.extend(lost.map(|id| (id, gone())));
@@ -197,7 +198,7 @@ impl<B: Backend> Engine<B> {
             for (_, place) in
                 job.placements().into_iter().filter(|(_, place)| !offered.contains(&place.node))
             {
-                if !self.backend.nodes_vary() && alive.iter().any(|pod| pod.job == job.uid()) {
+                if !self.backend.nodes_vary() && alive.iter().any(|pod| pod.job == *job.uid()) {
                     return Err(StartError::UnknownNode {
                         job: job.manifest().name.clone(),
                         node: place.node,
@@ -347,7 +348,7 @@ impl<B: Backend> Engine<B> {
 
     fn fire_timers(&mut self) {
         let later =
-            self.timers.split_off(&(self.clock.now() + Duration::from_millis(1), String::new()));
+            self.timers.split_off(&(self.clock.now() + Duration::from_millis(1), Uid::default()));
         for (_, uid) in std::mem::replace(&mut self.timers, later) {
             self.host(&uid);
             self.feed(&uid, |entry, cx| {
@@ -360,7 +361,7 @@ impl<B: Backend> Engine<B> {
     /// Gives a job some input, if the engine has that job, and takes in its effects.
     pub(super) fn feed<T>(
         &mut self,
-        uid: &str,
+        uid: &Uid,
         input: impl FnOnce(&mut Entry, &mut Context<'_>) -> T,
     ) -> Option<T> {
         let entry = self.index.get_mut(uid)?;

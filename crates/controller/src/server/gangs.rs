@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::node::Order;
 use remuster_protocol::Message;
 use remuster_protocol::transport::{job_socket, listen_locally};
@@ -14,7 +15,7 @@ use crate::agents::AgentLinks;
 use crate::{Listeners, service};
 
 /// With its job's UID.
-pub(super) type AgentEvent = (String, service::Event);
+pub(super) type AgentEvent = (Uid, service::Event);
 
 /// While this exists, the job's agents or routers can connect.
 pub(super) struct Hosted {
@@ -31,7 +32,7 @@ impl Drop for Hosted {
 
 impl<B: Backend> Engine<B> {
     /// Opens the job's socket, if it has agents. They keep trying, so a later call may do it.
-    pub(super) fn host(&mut self, uid: &str) {
+    pub(super) fn host(&mut self, uid: &Uid) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         let has_callers = entry.job.gang().is_some() || entry.job.routes().is_some();
         if entry.hosted.is_some() || !has_callers || !entry.job.has_pods() {
@@ -40,7 +41,7 @@ impl<B: Backend> Engine<B> {
         let listener = self.backend.cluster().map(|cluster| cluster.listener(uid));
         let open = || {
             let shared_port =
-                listener.transpose()?.map(|(shared_port, tls)| (shared_port, uid.to_owned(), tls));
+                listener.transpose()?.map(|(shared_port, tls)| (shared_port, uid.to_string(), tls));
             let local = vec![listen_locally(&job_socket(uid))?];
             service::serve(Listeners { local, shared_port, remote: None })
         };
@@ -64,7 +65,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    pub(super) fn handle_agent(&mut self, uid: &str, event: service::Event) {
+    pub(super) fn handle_agent(&mut self, uid: &Uid, event: service::Event) {
         let event = match event {
             service::Event::Router(status, link) => return self.handle_router(uid, status, link),
             service::Event::Inject(injection, reply) if self.services.contains(uid) => {
@@ -96,7 +97,7 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn pause_gangs(&mut self, span: Duration) {
         // A gang with pods always has a timer.
-        let timed: Vec<String> = self.timers.iter().map(|(_, uid)| uid.clone()).collect();
+        let timed: Vec<Uid> = self.timers.iter().map(|(_, uid)| uid.clone()).collect();
         for uid in timed {
             self.feed(&uid, |entry, cx| {
                 entry.job.handle_gang(cx, |gang, _| gang.handle_pause(span))

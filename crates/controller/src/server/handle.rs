@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::{Manifest, NAME_SUFFIX_CHARS};
 use remuster_core::model::record::Phase;
 use remuster_core::model::service::{ServiceSummary, Traffic};
@@ -28,9 +29,9 @@ pub type PublicReply = oneshot::Sender<Result<(), PublicRefusal>>;
 pub enum Request {
     Submit(NewJobs, Principal, Reply<Submitted>),
     /// These two answer `None` for a job that the engine does not have.
-    Command(String, Command, Principal, Reply<Option<Explanation>>),
-    Explain(String, Reply<Option<Explanation>>),
-    MayAdminister(String, Principal, Reply<bool>),
+    Command(Uid, Command, Principal, Reply<Option<Explanation>>),
+    Explain(Uid, Reply<Option<Explanation>>),
+    MayAdminister(Uid, Principal, Reply<bool>),
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
     /// A node or its device, with a reason. With none it is released.
     Quarantine(String, Option<String>, Option<String>, Reply<()>),
@@ -162,19 +163,19 @@ impl Handle {
 
     pub async fn command(
         &self,
-        uid: &str,
+        uid: &Uid,
         command: Command,
         who: Principal,
     ) -> Result<Option<Explanation>, Refusal> {
         self.ask(|reply| Request::Command(uid.to_owned(), command, who, reply)).await
     }
 
-    pub async fn explain(&self, uid: &str) -> Result<Option<Explanation>, Refusal> {
+    pub async fn explain(&self, uid: &Uid) -> Result<Option<Explanation>, Refusal> {
         self.ask(|reply| Request::Explain(uid.to_owned(), reply)).await
     }
 
     /// By the `adminacl` of its queue.
-    pub async fn may_administer(&self, uid: &str, who: Principal) -> Result<bool, Refusal> {
+    pub async fn may_administer(&self, uid: &Uid, who: Principal) -> Result<bool, Refusal> {
         self.ask(|reply| Request::MayAdminister(uid.to_owned(), who, reply)).await
     }
 

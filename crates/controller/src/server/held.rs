@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use remuster_core::Effect;
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::Outbox;
 use remuster_core::model::pod::launcher_id;
 use tokio::time::Instant;
@@ -20,7 +22,7 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The answer to a command, which promises that a later server will know of it.
 pub(super) struct Unconfirmed {
-    uid: String,
+    uid: Uid,
     write: u64,
     since: Instant,
     reply: Reply<Option<Explanation>>,
@@ -31,7 +33,7 @@ pub(super) enum Held {
     /// An order or a notice.
     ForAgents(Effect),
     /// Tells the agent in the pod with this serial to leave, in case its kubelet cannot.
-    Leave(u32),
+    Leave(PodSerial),
     /// Gives a service's routers its routes.
     Routes,
     /// For the manager's subscription with this id.
@@ -41,7 +43,7 @@ pub(super) enum Held {
 
 impl<B: Backend> Engine<B> {
     /// Carries `held` out once all that is known of the job so far has been recorded.
-    pub(super) fn after_record(&mut self, uid: &str, held: Held) {
+    pub(super) fn after_record(&mut self, uid: &Uid, held: Held) {
         let Some(writes) = self.backend.cluster().map(|cluster| cluster.writes(uid)) else {
             return self.carry_out(uid, held);
         };
@@ -49,7 +51,7 @@ impl<B: Backend> Engine<B> {
         self.release_held(uid);
     }
 
-    pub(super) fn release_held(&mut self, uid: &str) {
+    pub(super) fn release_held(&mut self, uid: &Uid) {
         let writes = self.backend.cluster().map(|cluster| cluster.writes(uid));
         let done = writes.filter(|writes| !writes.overdue).map_or(u64::MAX, |own| own.durable);
         let Some(mut queue) = self.held.remove(uid) else { return };
@@ -61,7 +63,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    pub(super) fn confirm_later(&mut self, uid: String, reply: Reply<Option<Explanation>>) {
+    pub(super) fn confirm_later(&mut self, uid: Uid, reply: Reply<Option<Explanation>>) {
         let write = self.backend.cluster().map_or(0, |cluster| cluster.writes(&uid).begun);
         self.unconfirmed.push(Unconfirmed { uid, write, since: Instant::now(), reply });
     }
@@ -81,7 +83,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    fn carry_out(&mut self, uid: &str, held: Held) {
+    fn carry_out(&mut self, uid: &Uid, held: Held) {
         let held = match held {
             Held::Answer(reply, answer) => return drop(reply.send(answer)),
             Held::Orders(id, outbox) => {

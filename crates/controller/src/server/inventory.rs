@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use remuster_core::Job;
 use remuster_core::health::Subject;
+use remuster_core::model::id::Uid;
 use remuster_core::model::service::State;
 use remuster_formats::resource_file::Node;
 use tokio::sync::oneshot;
@@ -36,9 +37,9 @@ impl Awaited {
 pub(super) struct PendingReload {
     outcome: InventoryChange,
     /// The UIDs of the services that are awaited.
-    awaited: Vec<String>,
+    awaited: Vec<Uid>,
     /// Those that had failed before, and count only if it lets them start again.
-    failed: Vec<String>,
+    failed: Vec<Uid>,
     reply: Reply<InventoryChange>,
 }
 
@@ -81,15 +82,15 @@ impl<B: Backend> Engine<B> {
         self.pending_reloads.push(PendingReload { outcome, awaited, failed, reply });
     }
 
-    fn services_where(&self, test: impl Fn(&Job) -> bool) -> Vec<String> {
-        let passes = |uid: &&String| self.index.get(uid).is_ok_and(|entry| test(&entry.job));
+    fn services_where(&self, test: impl Fn(&Job) -> bool) -> Vec<Uid> {
+        let passes = |uid: &&Uid| self.index.get(uid).is_ok_and(|entry| test(&entry.job));
         self.services.iter().filter(passes).cloned().collect()
     }
 
     /// Each service that is awaited answers again, or fails by its deadline at the latest.
     pub(super) fn answer_reloads(&mut self) {
         for mut own in std::mem::take(&mut self.pending_reloads) {
-            let job = |uid: &str| self.index.get(uid).ok().map(|entry| &entry.job);
+            let job = |uid: &Uid| self.index.get(uid).ok().map(|entry| &entry.job);
             for uid in std::mem::take(&mut own.failed) {
                 let Some(job) = job(&uid).filter(|_| !own.awaited.contains(&uid)) else { continue };
                 match job.service_state() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use remuster_core::Context;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::{Call, Outbox, Refusal, Report, Timing};
 use tokio::sync::{oneshot, watch};
 
@@ -12,7 +13,7 @@ use super::held::Held;
 use super::{Backend, Engine};
 
 pub struct ManagerCall {
-    pub job: String,
+    pub job: Uid,
     /// If it is to be held against the job's pods.
     pub peer: Option<IpAddr>,
     pub ask: Ask,
@@ -94,7 +95,7 @@ impl<B: Backend> Engine<B> {
         }))
     }
 
-    fn outbox(&mut self, job: &str) -> Option<&Outbox> {
+    fn outbox(&mut self, job: &Uid) -> Option<&Outbox> {
         match self.index.get(job) {
             Ok(entry) => Some(entry.job.managed()?.outbox()),
             Err(_) => self.backend.cluster()?.outbox(job),
@@ -102,7 +103,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Gives the job's manager its orders as they now are, once they are on record.
-    pub(super) fn send_orders(&mut self, job: &str) {
+    pub(super) fn send_orders(&mut self, job: &Uid) {
         let id = self.managers.get(job).map(|link| link.id);
         if let Some((id, outbox)) = id.zip(self.outbox(job).cloned()) {
             self.after_record(job, Held::Orders(id, outbox));

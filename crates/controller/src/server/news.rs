@@ -5,6 +5,7 @@ use std::time::Duration;
 use remuster_core::Job;
 use remuster_core::health::{Evidence, State, Subject};
 use remuster_core::job::Command;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::record::{Incident, Phase, Summary};
 use remuster_core::model::submission::Submission;
@@ -57,7 +58,7 @@ impl<B: Backend> Engine<B> {
             News::Reshaped(uid) => {
                 if let Some(entry) = self.index.get(&uid).ok().filter(|entry| entry.admitted) {
                     let shapes = scheduling::shapes(&self.backend, &entry.job);
-                    self.scheduler.handle_updates(now, [Update::Shapes(uid.into(), shapes)]);
+                    self.scheduler.handle_updates(now, [Update::Shapes((&uid).into(), shapes)]);
                 }
             }
             News::Recorded(uid) => self.release_held(&uid),
@@ -74,7 +75,7 @@ impl<B: Backend> Engine<B> {
             News::Queues(queues) => self.configure(queues),
             News::Classes(classes) => self.cluster_classes = classes,
             News::ReportedFaults(source, node, all) if self.backend.node(&node).is_some() => {
-                self.ail(vec![(source, node, all)])
+                self.take_reported_faults(vec![(source, node, all)])
             }
             News::ReportedFaults(..) => {}
             News::Public(claims) if claims.all.is_empty() => {}
@@ -132,7 +133,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    fn update(&mut self, uid: &str, mut wanted: Box<Manifest>) {
+    fn update(&mut self, uid: &Uid, mut wanted: Box<Manifest>) {
         apply_class(&self.cluster_classes, &mut wanted.scheduling);
         let Ok(entry) = self.index.get(uid) else { return };
         let reordered = entry.admitted && entry.job.manifest().scheduling != wanted.scheduling;

@@ -99,7 +99,7 @@ impl<B: Backend> Engine<B> {
                 .extend(devices.into_iter().filter(|_| !recovers).map(reported_fault));
         }
         let said = touched.iter().filter(|(_, all)| !all.is_empty());
-        self.ail(
+        self.take_reported_faults(
             said.map(|((node, source), all)| (source.clone(), node.clone(), all.clone())).collect(),
         );
         for key @ (node, source) in touched.keys() {
@@ -122,11 +122,11 @@ impl<B: Backend> Engine<B> {
         let over =
             self.publics.faults.extract_if(.., |_, (_, until)| until.is_some_and(|at| at <= now));
         let over = over.map(|((node, source), _)| (source, node, Vec::new())).collect();
-        self.ail(over);
+        self.take_reported_faults(over);
     }
 
     /// Each is a source, a node, and all that the one now says of the other.
-    pub(super) fn ail(&mut self, all: Vec<(String, String, Vec<ReportedFault>)>) {
+    pub(super) fn take_reported_faults(&mut self, all: Vec<(String, String, Vec<ReportedFault>)>) {
         let mut fresh: BTreeMap<String, Vec<(ReportedFault, String)>> = BTreeMap::new();
         for (source, node, reported_faults) in all {
             let news =

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use remuster_core::Job;
 use remuster_core::health::Subject;
 use remuster_core::job;
+use remuster_core::model::id::Uid;
 use remuster_formats::job::{INSTANCES_MAX, REPLICAS_MAX, pod_name_fits};
 use remuster_formats::{Problem, queues};
 use remuster_store::Principal;
@@ -16,11 +17,11 @@ use super::managers::{ManagerAnswer, ManagerReply};
 use super::{Backend, Engine, PublicRefusal};
 
 pub(super) enum Answer {
-    Submitted(Vec<String>, Vec<Problem>, Reply<Submitted>),
-    Commanded(String, Reply<Option<Explanation>>),
-    Explain(String, Reply<Option<Explanation>>),
+    Submitted(Vec<Uid>, Vec<Problem>, Reply<Submitted>),
+    Commanded(Uid, Reply<Option<Explanation>>),
+    Explain(Uid, Reply<Option<Explanation>>),
     Survey(Reply<Survey>),
-    Manager(String, ManagerReply, ManagerAnswer),
+    Manager(Uid, ManagerReply, ManagerAnswer),
     Public(PublicReply, Result<(), PublicRefusal>),
 }
 
@@ -115,7 +116,7 @@ impl<B: Backend> Engine<B> {
     /// Returns whether the engine has the job.
     pub(super) fn command(
         &mut self,
-        uid: &str,
+        uid: &Uid,
         command: Command,
         who: &Principal,
     ) -> Result<bool, Refusal> {
@@ -147,7 +148,7 @@ impl<B: Backend> Engine<B> {
         done.transpose().map(|done| done.is_some())
     }
 
-    pub(super) fn explain(&self, uid: &str) -> Option<Explanation> {
+    pub(super) fn explain(&self, uid: &Uid) -> Option<Explanation> {
         let job = &self.index.get(uid).ok()?.job;
         let word = |reason: remuster_scheduler::Reason| Some(reason.word());
         let idle = Explanation::of(&job.summary());

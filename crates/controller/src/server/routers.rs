@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use remuster_core::Signal;
 use remuster_core::health::{Evidence, Subject};
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::service::{RouterStatus, Routes};
 use remuster_protocol::v1::{self, injection::Fault};
 use tokio::sync::watch;
@@ -13,7 +15,7 @@ use crate::service::RoutesTo;
 
 /// The routers of one service that are connected, by their pods' serials.
 #[derive(Default)]
-pub(super) struct Routers(BTreeMap<u32, RoutesTo>);
+pub(super) struct Routers(BTreeMap<PodSerial, RoutesTo>);
 
 impl Routers {
     pub fn send(&mut self, routes: &Routes) {
@@ -25,7 +27,7 @@ impl Routers {
 impl<B: Backend> Engine<B> {
     pub(super) fn handle_router(
         &mut self,
-        uid: &str,
+        uid: &Uid,
         status: RouterStatus,
         link: Option<RoutesTo>,
     ) {
@@ -64,7 +66,7 @@ impl<B: Backend> Engine<B> {
     /// An error says why it cannot be done.
     pub(super) fn inject_in_service(
         &mut self,
-        uid: &str,
+        uid: &Uid,
         wanted: &v1::Injection,
     ) -> Result<(), String> {
         let job = &self.index.get(uid).map_err(|_| "it has ended")?.job;

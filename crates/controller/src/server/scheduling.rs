@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use remuster_core::Job;
+use remuster_core::model::id::Uid;
 use remuster_scheduler::{Application, Decision, Shape, Update};
 
 use super::api::Refusal;
@@ -20,7 +21,7 @@ pub(super) fn application(backend: &impl Backend, job: &Job) -> Application {
 
 impl<B: Backend> Engine<B> {
     /// For a job that a queue has accepted before, which is never refused.
-    pub(super) fn admit_again(&mut self, uid: &str) {
+    pub(super) fn admit_again(&mut self, uid: &Uid) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         entry.admitted = true;
         let queue = self.scheduler.admit(self.clock.now(), application(&self.backend, &entry.job));
@@ -34,7 +35,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// For a job that is resumed, and must pass the queues' present rules as a new one would.
-    pub(super) fn requeue(&mut self, uid: &str) -> Result<(), Refusal> {
+    pub(super) fn requeue(&mut self, uid: &Uid) -> Result<(), Refusal> {
         let Some(entry) = self.index.get_mut(uid) else { return Ok(()) };
         let now = self.clock.now();
         self.scheduler.handle_updates(now, [Update::Remove(uid.into())]);
@@ -95,7 +96,7 @@ impl<B: Backend> Engine<B> {
         if let Decision::Rejected(_, reason) = &decision {
             (self.mode.log)(&format!("the scheduler refused an update: {reason}"));
         }
-        let Some(uid) = decision.application().cloned() else { return };
+        let Some(uid) = decision.application().map(|id| Uid::from(&**id)) else { return };
         if self.index.get(&uid).is_ok() {
             self.feed(&uid, |entry, cx| decision.apply_to(&mut entry.job, cx));
         } else if let Some(cluster) = self.backend.cluster() {

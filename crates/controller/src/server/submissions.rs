@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use remuster_core::Job;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::{Manifest, Scheduling};
 use remuster_core::model::submission::Submission;
 use remuster_formats::Problem;
@@ -39,7 +40,7 @@ impl<B: Backend> Engine<B> {
     pub(super) fn submit(
         &mut self,
         sets: Vec<(NewJobs, Principal)>,
-    ) -> Vec<Result<Vec<String>, Refusal>> {
+    ) -> Vec<Result<Vec<Uid>, Refusal>> {
         if sets.is_empty() {
             return Vec::new();
         }
@@ -112,7 +113,7 @@ impl<B: Backend> Engine<B> {
     ) -> Result<Job, Refusal> {
         let now = self.clock.now();
         let mut job = Job::new(Submission {
-            uid: random_id(),
+            uid: random_id().into(),
             manifest,
             user: who.user.clone(),
             groups: who.groups.clone(),
@@ -144,7 +145,7 @@ impl<B: Backend> Engine<B> {
         self.scheduler.handle_updates(self.clock.now(), removals);
     }
 
-    pub(super) fn begin(&mut self, job: Job) -> String {
+    pub(super) fn begin(&mut self, job: Job) -> Uid {
         let uid = job.uid().to_owned();
         self.counts.submitted += 1;
         self.insert(job, None, 0);

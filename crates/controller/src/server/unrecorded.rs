@@ -2,6 +2,8 @@
 //! and jobs that were cancelled while no server answered.
 
 use remuster_core::Effect;
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::{PodPhase, PodStatus};
 use remuster_store::Principal;
 
@@ -10,7 +12,7 @@ use super::{Backend, Engine};
 
 impl<B: Backend> Engine<B> {
     /// Whether the job may yet ask for this pod, which an earlier server has made for it already.
-    pub(super) fn is_ahead(&self, uid: &str, serial: u32, status: &PodStatus) -> bool {
+    pub(super) fn is_ahead(&self, uid: &Uid, serial: PodSerial, status: &PodStatus) -> bool {
         status.name.is_some()
             && self.index.get(uid).is_ok_and(|entry| entry.job.has_yet_to_create(serial))
     }
@@ -18,7 +20,7 @@ impl<B: Backend> Engine<B> {
     /// Gives jobs the results of the pods that they ask for and that have run already. A job that
     /// is told the same things again makes the same pods again. Returns whether there were any.
     pub(super) fn catch_up(&mut self) -> bool {
-        let ended = |(uid, action): &(String, Effect)| {
+        let ended = |(uid, action): &(Uid, Effect)| {
             let Effect::Create(order) = action else { return None };
             let status = self.index.pod(uid, order.serial)?;
             let is_awaited = status.name.is_some()
@@ -31,7 +33,7 @@ impl<B: Backend> Engine<B> {
         !all.is_empty()
     }
 
-    pub(super) fn feed_pod(&mut self, uid: &str, serial: u32, status: &PodStatus) {
+    pub(super) fn feed_pod(&mut self, uid: &Uid, serial: PodSerial, status: &PodStatus) {
         self.feed(uid, |entry, cx| {
             let job = &mut entry.job;
             let is_other = |name: &String| {

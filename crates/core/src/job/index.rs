@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use crate::Time;
+use crate::model::id::PodSerial;
+use crate::model::id::Uid;
 use crate::model::pod::{PodId, PodStatus};
 
 /// How long what was removed stays known as such. No event is delayed for anything like this long.
@@ -22,14 +24,14 @@ pub enum Missing {
 struct Entry<J> {
     /// With its generation.
     job: Option<(u64, J)>,
-    pods: BTreeMap<u32, PodStatus>,
+    pods: BTreeMap<PodSerial, PodStatus>,
 }
 
 /// A job's UID, with the serial of a pod unless the job itself is meant.
-type Key = (String, Option<u32>);
+type Key = (Uid, Option<PodSerial>);
 
 pub struct Index<J> {
-    entries: BTreeMap<String, Entry<J>>,
+    entries: BTreeMap<Uid, Entry<J>>,
     removed: BTreeSet<Key>,
     expiries: VecDeque<(Time, Key)>,
 }
@@ -41,12 +43,12 @@ impl<J> Default for Index<J> {
 }
 
 impl<J> Index<J> {
-    pub fn get(&self, uid: &str) -> Result<&J, Missing> {
+    pub fn get(&self, uid: &Uid) -> Result<&J, Missing> {
         let entry = self.entries.get(uid).ok_or(Missing::Unknown)?;
         entry.job.as_ref().map(|(_, job)| job).ok_or(Missing::OnlyPods)
     }
 
-    pub fn get_mut(&mut self, uid: &str) -> Option<&mut J> {
+    pub fn get_mut(&mut self, uid: &Uid) -> Option<&mut J> {
         self.entries.get_mut(uid)?.job.as_mut().map(|(_, job)| job)
     }
 
@@ -54,18 +56,18 @@ impl<J> Index<J> {
         self.entries.values().filter_map(|entry| entry.job.as_ref()).map(|(_, job)| job)
     }
 
-    pub fn pod(&self, uid: &str, serial: u32) -> Option<&PodStatus> {
+    pub fn pod(&self, uid: &Uid, serial: PodSerial) -> Option<&PodStatus> {
         self.entries.get(uid)?.pods.get(&serial)
     }
 
     /// By serial.
-    pub fn pods(&self, uid: &str) -> impl Iterator<Item = (u32, &PodStatus)> {
+    pub fn pods(&self, uid: &Uid) -> impl Iterator<Item = (PodSerial, &PodStatus)> {
         let pods = self.entries.get(uid).into_iter().flat_map(|entry| &entry.pods);
         pods.map(|(&serial, status)| (serial, status))
     }
 
     /// Returns false for a job that was removed, or of which a later generation is known.
-    pub fn put_job(&mut self, uid: &str, generation: u64, job: J) -> bool {
+    pub fn put_job(&mut self, uid: &Uid, generation: u64, job: J) -> bool {
         if self.removed.contains(&(uid.to_owned(), None)) {
             return false;
         }
@@ -78,7 +80,7 @@ impl<J> Index<J> {
     }
 
     /// Its pods stay until they are removed too.
-    pub fn remove_job(&mut self, now: Time, uid: &str) -> Option<J> {
+    pub fn remove_job(&mut self, now: Time, uid: &Uid) -> Option<J> {
         let job = self.entries.get_mut(uid).and_then(|entry| entry.job.take());
         self.note_removal(now, (uid.to_owned(), None));
         job.map(|(_, job)| job)
@@ -115,7 +117,7 @@ impl<J> Index<J> {
         self.entries.is_empty() && self.removed.is_empty() && self.expiries.is_empty()
     }
 
-    fn entry(&mut self, uid: &str) -> &mut Entry<J> {
+    fn entry(&mut self, uid: &Uid) -> &mut Entry<J> {
         self.entries.entry(uid.to_owned()).or_insert(Entry { job: None, pods: BTreeMap::new() })
     }
 
@@ -141,31 +143,32 @@ mod tests {
     enum Event {
         Job { job: u8, generation: u64 },
         JobRemoved { job: u8 },
-        Pod { job: u8, serial: u32, sequence: u64 },
-        PodRemoved { job: u8, serial: u32 },
+        Pod { job: u8, serial: PodSerial, sequence: u64 },
+        PodRemoved { job: u8, serial: PodSerial },
     }
 
     const PHASES: [PodPhase; 4] =
         [PodPhase::Pending, PodPhase::Running, PodPhase::Running, PodPhase::Failed];
 
     fn events() -> impl Strategy<Value = Vec<Event>> {
-        let event =
-            (0..8, 0..3u8, 0..3u32, 0..4u64).prop_map(|(kind, job, serial, n)| match kind {
+        let event = (0..8, 0..3u8, (0..3u32).prop_map(PodSerial), 0..4u64).prop_map(
+            |(kind, job, serial, n)| match kind {
                 0 => Event::JobRemoved { job },
                 1 => Event::PodRemoved { job, serial },
                 2 | 3 => Event::Job { job, generation: n },
                 _ => Event::Pod { job, serial, sequence: n },
-            });
+            },
+        );
         prop::collection::vec(event, 0..40)
     }
 
     fn apply(index: &mut Index<u64>, event: Event) {
-        let id = |job: u8, serial| PodId { job: job.to_string(), serial };
+        let id = |job: u8, serial| PodId { job: job.to_string().into(), serial };
         match event {
             Event::Job { job, generation } => {
-                index.put_job(&job.to_string(), generation, generation);
+                index.put_job(&job.to_string().into(), generation, generation);
             }
-            Event::JobRemoved { job } => drop(index.remove_job(Time(0), &job.to_string())),
+            Event::JobRemoved { job } => drop(index.remove_job(Time(0), &job.to_string().into())),
             Event::Pod { job, serial, sequence } => {
                 let phase = PHASES[sequence as usize];
                 let status = PodStatus { sequence, phase, ..PodStatus::default() };
@@ -193,12 +196,12 @@ mod tests {
                 let latest = |serial| {
                     (0..4).rfind(|&sequence| events.contains(&Event::Pod { job, serial, sequence }))
                 };
-                let pods: Vec<(u32, u64)> = (0..3)
+                let pods: Vec<(PodSerial, u64)> = (0..3).map(PodSerial)
                     .filter(|&serial| !events.contains(&Event::PodRemoved { job, serial }))
                     .filter_map(|serial| Some((serial, latest(serial)?)))
                     .collect();
                 let missing = if pods.is_empty() { Missing::Unknown } else { Missing::OnlyPods };
-                let uid = job.to_string();
+                let uid = Uid::from(job.to_string());
                 prop_assert_eq!(index.get(&uid), generation.as_ref().ok_or(missing));
                 let held = index.pods(&uid).map(|(serial, status)| (serial, status.sequence));
                 prop_assert_eq!(held.collect::<Vec<_>>(), pods);
@@ -208,7 +211,7 @@ mod tests {
         #[test]
         fn nothing_is_left_once_all_is_removed(before in events(), late in events()) {
             let mut index = Index::default();
-            let pods = (0..9).map(|n| Event::PodRemoved { job: n / 3, serial: u32::from(n % 3) });
+            let pods = (0..9).map(|n| Event::PodRemoved { job: n / 3, serial: PodSerial((n % 3).into()) });
             let removals = (0..3).map(|job| Event::JobRemoved { job }).chain(pods);
             for event in before.into_iter().chain(removals).chain(late) {
                 apply(&mut index, event);

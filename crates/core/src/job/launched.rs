@@ -3,6 +3,7 @@
 use crate::budget::Budget;
 use crate::effect::Effects;
 use crate::journal::Journal;
+use crate::model::id::Uid;
 use crate::model::record::{Incident, Report, Summary};
 use crate::model::spec::{JobSpec, Owner};
 use crate::work::batch::Backlog;
@@ -61,7 +62,7 @@ impl LaunchedJob {
         LaunchedJob { gang: self.gang.with_backlog(backlog), ..self }
     }
 
-    pub fn uid(&self) -> &str {
+    pub fn uid(&self) -> &Uid {
         &self.gang.spec().uid
     }
 

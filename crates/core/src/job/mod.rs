@@ -31,6 +31,8 @@ use crate::effect::Effects;
 use crate::health::Subject;
 use crate::health::reported::ReportedFault;
 use crate::journal::Journal;
+use crate::model::id::PodSerial;
+use crate::model::id::Uid;
 use crate::model::manager::{self, Call, Roster};
 use crate::model::manifest::Manifest;
 use crate::model::placement::{Placement, ReplicaId};
@@ -134,7 +136,7 @@ impl Job {
         });
     }
 
-    pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: u32, status: &PodStatus) {
+    pub fn handle_pod(&mut self, cx: &mut Context<'_>, serial: PodSerial, status: &PodStatus) {
         let found = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
         let Some((replica_id, before)) = found.map(|(replica_id, pod)| (replica_id, pod.clone()))
         else {
@@ -249,7 +251,7 @@ impl Job {
         self.pods.manifest()
     }
 
-    pub fn uid(&self) -> &str {
+    pub fn uid(&self) -> &Uid {
         &self.submission().uid
     }
 
@@ -304,12 +306,12 @@ impl Job {
     }
 
     /// Whether the job is waiting to hear the end of the pod with this serial.
-    pub fn has_pod(&self, serial: u32) -> bool {
+    pub fn has_pod(&self, serial: PodSerial) -> bool {
         self.pods.replicas().replica_id_of(serial).is_some()
     }
 
     /// Whether the job may yet give a pod this serial.
-    pub fn has_yet_to_create(&self, serial: u32) -> bool {
+    pub fn has_yet_to_create(&self, serial: PodSerial) -> bool {
         serial > self.pods.last_serial() && !self.is_final()
     }
 
@@ -324,7 +326,7 @@ impl Job {
     }
 
     /// How the pod with this serial is to be deleted.
-    pub fn removal(&self, serial: u32) -> Removal {
+    pub fn removal(&self, serial: PodSerial) -> Removal {
         let pod = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
         match (&self.work, pod) {
             (Work::Service(serving), _) => serving.removal(serial),
@@ -401,7 +403,7 @@ struct StoredJob<P, J, B, W> {
 
 impl Serialize for Job {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let is_unbegun = self.gang().is_some() && self.pods.last_serial() == 0;
+        let is_unbegun = self.gang().is_some() && self.pods.last_serial() == PodSerial(0);
         let work = Some(&self.work).filter(|_| !is_unbegun);
         StoredJob { pods: &self.pods, journal: &self.journal, budget: &self.budget, work }
             .serialize(serializer)

@@ -8,6 +8,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::model::id::Uid;
 use crate::model::node::{End, Generation, NodeId};
 use crate::model::signature::Pattern;
 
@@ -62,7 +63,7 @@ pub struct Ticket {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Work {
     pub generation: Generation,
-    pub job: String,
+    pub job: Uid,
     pub attempt: u32,
     /// The serial of the job's next ticket.
     pub issued: u64,

@@ -11,6 +11,7 @@ use super::secrets::Secrets;
 use super::signal::Signal;
 use super::signature::Pattern;
 use super::spec::Policy;
+use crate::model::id::Uid;
 
 /// Paths are `OsString`s, which can be stored even when they are not UTF-8.
 #[derive(Clone, Debug, PartialEq)]
@@ -204,7 +205,7 @@ pub struct SlurmSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodSpec {
     /// The job's UID.
-    pub job: String,
+    pub job: Uid,
     pub launcher: String,
     /// The server's address, unless it is on this machine.
     pub server: Option<String>,

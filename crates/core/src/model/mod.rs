@@ -5,6 +5,7 @@
 pub mod address;
 pub mod allocation;
 pub mod batch;
+pub mod id;
 pub mod launch;
 pub mod manager;
 pub mod manifest;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Signal;
 use crate::model::batch::{Slots, Work};
+use crate::model::id::Uid;
 use crate::model::record::Checkpoint;
 use crate::model::training::{Briefing, Direction, Training, TrainingStage};
 
@@ -21,7 +22,7 @@ pub struct Generation(pub u32);
 pub struct NodeStatus {
     pub profile: Profile,
     /// The UID of the job whose ranks this agent has run; empty until it has.
-    pub job: String,
+    pub job: Uid,
     /// Grows each time that the node's agent is started again.
     pub incarnation: u64,
     /// Grows with each status of one incarnation.
@@ -297,7 +298,7 @@ pub struct Launch {
     /// The launches before this one, and the most that there will be as far as is known now.
     pub restarts: u32,
     pub restarts_max: u32,
-    pub job: String,
+    pub job: Uid,
     pub node_rank: u32,
     pub nodes: u32,
     pub first_rank: u32,
@@ -321,7 +322,7 @@ pub struct Launch {
 stored! {
     struct NodeStatus {
         "profile" => profile: Profile,
-        "job" => job: String,
+        "job" => job: Uid,
         "incarnation" => incarnation: u64,
         "sequence" => sequence: u64,
         "epoch" => generation: Generation,
@@ -456,7 +457,7 @@ stored! {
         "attempt" => attempt: u32,
         "restarts" => restarts: u32,
         "restarts_max" => restarts_max: u32,
-        "job" => job: String,
+        "job" => job: Uid,
         "node_rank" => node_rank: u32,
         "nodes" => nodes: u32,
         "first_rank" => first_rank: u32,

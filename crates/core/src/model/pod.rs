@@ -8,6 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
+use crate::model::id::PodSerial;
+use crate::model::id::Uid;
 use crate::model::node::End;
 use crate::model::placement::{Placement, ReplicaId};
 
@@ -15,14 +17,14 @@ use crate::model::placement::{Placement, ReplicaId};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PodId {
     /// The job's UID.
-    pub job: String,
-    pub serial: u32,
+    pub job: Uid,
+    pub serial: PodSerial,
 }
 
 /// The order to create a pod.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodOrder {
-    pub serial: u32,
+    pub serial: PodSerial,
     pub replica_id: ReplicaId,
     pub placement: Placement,
     pub attempt: u32,
@@ -36,7 +38,7 @@ pub enum Eviction {
 }
 
 /// The id of the launcher in the pod with this serial.
-pub fn launcher_id(serial: u32) -> String {
+pub fn launcher_id(serial: PodSerial) -> String {
     format!("pod-{serial}")
 }
 

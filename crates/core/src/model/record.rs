@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::batch::TaskCounts;
+use crate::model::id::Uid;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::PodPhase;
 use crate::model::service::ServiceSummary;
@@ -340,7 +341,7 @@ impl PodSummary {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
     pub name: String,
-    pub uid: String,
+    pub uid: Uid,
     pub phase: Phase,
     /// Why the job failed or was aborted.
     pub reason: Option<String>,

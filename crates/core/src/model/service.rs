@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
+use crate::model::id::PodSerial;
 use crate::model::node::End;
 
 /// The name of the last task, which no stage may have.
@@ -174,7 +175,7 @@ pub struct Routes {
     /// No request is to be answered, whatever instances there are.
     pub barred: bool,
     /// The instances that have lately failed, by serial. What they hold is taken from them.
-    pub fallen: Vec<(u32, Blame)>,
+    pub fallen: Vec<(PodSerial, Blame)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -190,7 +191,7 @@ pub struct StageRoutes {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
-    pub serial: u32,
+    pub serial: PodSerial,
     pub name: String,
     pub address: String,
     /// It has been ready, so it is not probed again.
@@ -216,9 +217,9 @@ pub enum Blame {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouterStatus {
     /// Of the router's own pod.
-    pub serial: u32,
+    pub serial: PodSerial,
     /// Those of its routes, and any other that still holds requests.
-    pub instances: Vec<(u32, Sighting)>,
+    pub instances: Vec<(PodSerial, Sighting)>,
     pub last_death: Option<Death>,
     pub traffic: Traffic,
 }
@@ -350,7 +351,7 @@ stored! {
         "stages" => stages: Vec<StageRoutes>,
         "failure" => failure: Option<String>,
         "barred" => barred: bool,
-        "fallen" => fallen: Vec<(u32, Blame)>,
+        "fallen" => fallen: Vec<(PodSerial, Blame)>,
     }
 }
 
@@ -365,7 +366,7 @@ stored! {
 
 stored! {
     struct Target {
-        "serial" => serial: u32,
+        "serial" => serial: PodSerial,
         "name" => name: String,
         "address" => address: String,
         "proven" => proven: bool,

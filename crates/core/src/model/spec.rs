@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use crate::model::id::Uid;
 use crate::model::record::Strategy;
 use crate::model::signature::Signature;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
-    pub uid: String,
+    pub uid: Uid,
     pub name: String,
     /// For display only: each agent knows its own command.
     pub command: Vec<String>,
@@ -144,7 +145,7 @@ impl Default for Policy {
 
 stored! {
     struct JobSpec {
-        "uid" => uid: String,
+        "uid" => uid: Uid,
         "name" => name: String,
         "command" => command: Vec<String>,
         "run_id" => run_id: String,

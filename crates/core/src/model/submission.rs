@@ -3,10 +3,11 @@
 use super::manifest::Manifest;
 use super::secrets::Secrets;
 use super::time::Time;
+use crate::model::id::Uid;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Submission {
-    pub uid: String,
+    pub uid: Uid,
     pub manifest: Manifest,
     pub user: String,
     pub groups: Vec<String>,
@@ -45,7 +46,7 @@ impl Submission {
 
 stored! {
     struct Submission {
-        "uid" => uid: String,
+        "uid" => uid: Uid,
         "manifest" => manifest: Manifest,
         "user" => user: String,
         "groups" => groups: Vec<String>,

@@ -113,22 +113,23 @@ pub struct Briefing {
     pub sources: Vec<Source>,
 }
 
+// A rank reports only the fields that it has come to.
 stored! {
     struct Training {
-        "stage" => stage: TrainingStage,
+        #[serde(default)] "stage" => stage: TrainingStage,
         "offers" => offers: Option<Vec<Strategy>>,
-        "heard" => heard: u64,
+        #[serde(default)] "heard" => heard: u64,
         "promise" => promise: Option<u64>,
         "holds" => holds: Option<u64>,
-        "failed" => failed: bool,
-        "notified" => notified: bool,
-        "dumped" => dumped: u64,
+        #[serde(default)] "failed" => failed: bool,
+        #[serde(default)] "notified" => notified: bool,
+        #[serde(default)] "dumped" => dumped: u64,
         "error" => error: Option<String>,
         "saved" => saved: Option<u64>,
         "steps_lost" => steps_lost: Option<u64>,
-        "inexact" => inexact: Vec<String>,
-        "milestones" => milestones: Vec<Duration>,
-        "problems" => problems: Vec<Problem>,
+        #[serde(default)] "inexact" => inexact: Vec<String>,
+        #[serde(default)] "milestones" => milestones: Vec<Duration>,
+        #[serde(default)] "problems" => problems: Vec<Problem>,
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{LivePod, PodEvent, Pods};
 use crate::budget::Payer;
 use crate::diagnosis::Finding;
+use crate::model::id::PodSerial;
 use crate::model::manifest::Event;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Departure, Eviction};
@@ -27,23 +28,23 @@ pub(crate) struct Losses {
 struct Loss {
     at: Time,
     /// Pods up to this serial existed then.
-    serials: u32,
+    serials: PodSerial,
 }
 
 impl Losses {
-    fn covers(&self, now: Time, serial: u32) -> bool {
+    fn covers(&self, now: Time, serial: PodSerial) -> bool {
         self.last.is_some_and(|loss| serial <= loss.serials && now - loss.at < AFTERMATH)
     }
 
     /// Whether the end of this pod is put down to the loss of another. A pod that was made after
     /// the loss never is, so a loop of faults still spends its budget.
-    pub fn is_aftermath(&self, now: Time, pods: &Pods, serial: u32) -> bool {
+    pub fn is_aftermath(&self, now: Time, pods: &Pods, serial: PodSerial) -> bool {
         self.covers(now, serial)
             || pods.replicas().pods().any(|(_, pod)| pod.leaving && !pod.stopping)
     }
 
     /// Takes note of a lost pod, and returns who pays. Of pods that go together, only the first does.
-    pub fn note(&mut self, now: Time, pods: &Pods, serial: u32, payer: Payer) -> Payer {
+    pub fn note(&mut self, now: Time, pods: &Pods, serial: PodSerial, payer: Payer) -> Payer {
         if self.covers(now, serial) {
             return Payer::Nobody;
         }
@@ -121,6 +122,6 @@ stored! {
 stored! {
     struct Loss {
         "at" => at: Time,
-        "serials" => serials: u32,
+        "serials" => serials: PodSerial,
     }
 }

@@ -23,6 +23,7 @@ pub(crate) use self::policies::{DueAction, PodEvent, Timers};
 pub(crate) use self::replicas::{LivePod, Outcome, Replica, Replicas};
 use crate::diagnosis::Finding;
 use crate::health::{Ledger, State, Subject};
+use crate::model::id::PodSerial;
 use crate::model::manifest::{Event, Manifest};
 use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::{PodOrder, PodStatus};
@@ -37,7 +38,7 @@ pub(crate) struct Pods {
     replicas: Replicas,
     timers: Timers,
     /// The serial of the last pod that was created.
-    last_serial: u32,
+    last_serial: PodSerial,
     /// Since when part of the gang has run while the rest had no allocation, and whether that has
     /// raised its event.
     split_since: Option<(Time, bool)>,
@@ -52,7 +53,7 @@ impl Pods {
             submission,
             lifecycle: Lifecycle::default(),
             timers: Timers::default(),
-            last_serial: 0,
+            last_serial: PodSerial(0),
             split_since: None,
             asked: Vec::new(),
         }
@@ -74,7 +75,7 @@ impl Pods {
         &self.replicas
     }
 
-    pub fn last_serial(&self) -> u32 {
+    pub fn last_serial(&self) -> PodSerial {
         self.last_serial
     }
 
@@ -221,15 +222,15 @@ impl Pods {
     /// Creates a pod in each replica. Returns their `PodPending` events.
     pub fn create(&mut self, cx: &mut WorkContext<'_>, replica_ids: &[ReplicaId]) -> Vec<PodEvent> {
         let attempt = cx.journal.attempts().saturating_sub(1);
-        let batch = self.last_serial + 1;
+        let batch = PodSerial(self.last_serial.0 + 1);
         let mut events = Vec::new();
         for &replica_id in replica_ids {
             let replica = self.replicas.entry(replica_id);
             let Some(placement) = replica.placement.clone() else { continue };
-            self.last_serial += 1;
+            self.last_serial.0 += 1;
             let serial = self.last_serial;
             replica.pod = Some(LivePod { serial, attempt, batch, ..LivePod::default() });
-            tracing::debug!(serial, ?replica_id, node = placement.node, "creating a pod");
+            tracing::debug!(%serial, ?replica_id, node = placement.node, "creating a pod");
             cx.save();
             cx.emit(Effect::Create(PodOrder { serial, replica_id, placement, attempt }));
             let finding =
@@ -282,7 +283,7 @@ impl Pods {
         let Some(pod) = pod.filter(|pod| !pod.stopping) else { return false };
         pod.stopping = true;
         let serial = pod.serial;
-        tracing::debug!(serial, ?replica_id, "stopping a pod");
+        tracing::debug!(%serial, ?replica_id, "stopping a pod");
         cx.save();
         // A service first takes the pod's routes away, and deletes it later.
         if self.manifest().service.is_none() {
@@ -307,7 +308,7 @@ impl Pods {
     }
 
     /// The agent of the replica's pod has been given up for lost. Returns the pod's serial.
-    pub fn fence(&mut self, replica_id: ReplicaId) -> Option<u32> {
+    pub fn fence(&mut self, replica_id: ReplicaId) -> Option<PodSerial> {
         let pod = self.replicas.get_mut(replica_id)?.pod.as_mut()?;
         pod.fenced = true;
         Some(pod.serial)
@@ -425,7 +426,7 @@ stored! {
         "lifecycle" => lifecycle: Lifecycle,
         "replicas" => replicas: Replicas,
         "timers" => timers: Timers,
-        "last_serial" => last_serial: u32,
+        "last_serial" => last_serial: PodSerial,
         "split_since" => split_since: Option<(Time, bool)>,
     } except { asked }
 }

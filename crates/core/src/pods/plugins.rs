@@ -1,5 +1,6 @@
 //! The variables that a job's plugins give a pod.
 
+use crate::model::id::Uid;
 use crate::model::manifest::{Manifest, Task, Tensorflow};
 use crate::model::placement::ReplicaId;
 
@@ -56,10 +57,10 @@ impl Plugins<'_> {
     }
 
     /// What a job that has a manager is told, where `server` speaks its protocol.
-    pub fn manager_variables(&self, uid: &str, server: Option<&str>) -> Vec<(String, String)> {
+    pub fn manager_variables(&self, uid: &Uid, server: Option<&str>) -> Vec<(String, String)> {
         let Some(terms) = &self.manifest.managed else { return Vec::new() };
         let all = [
-            ("MINDX_TASK_ID", Some(uid)),
+            ("MINDX_TASK_ID", Some(uid.as_str())),
             ("MINDX_SERVER_IP", server),
             ("PROCESS_RECOVER", terms.recovers.then_some("on")),
         ];

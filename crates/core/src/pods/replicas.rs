@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
 use super::index_set::IndexSet;
+use crate::model::id::PodSerial;
 use crate::model::placement::{Placement, ReplicaId};
 use crate::model::pod::PodPhase;
 
@@ -19,7 +20,7 @@ pub(crate) struct Replica {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct LivePod {
-    pub serial: u32,
+    pub serial: PodSerial,
     pub attempt: u32,
     pub phase: PodPhase,
     pub ready: bool,
@@ -30,7 +31,7 @@ pub(crate) struct LivePod {
     /// It is to run again even if it succeeds.
     pub void: bool,
     /// The serial of the first pod that was created together with it.
-    pub batch: u32,
+    pub batch: PodSerial,
     /// Its agent has been given up for lost.
     pub fenced: bool,
     /// The cluster is taking it away.
@@ -42,7 +43,7 @@ pub(crate) struct LivePod {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Outcome {
-    pub serial: u32,
+    pub serial: PodSerial,
     pub succeeded: bool,
     pub exit_code: Option<i32>,
     pub node: String,
@@ -52,7 +53,13 @@ pub(crate) struct Outcome {
 impl Outcome {
     /// A result of which nothing else is known.
     pub const fn bare(succeeded: bool) -> Outcome {
-        Outcome { serial: 0, succeeded, exit_code: None, node: String::new(), restarts: 0 }
+        Outcome {
+            serial: PodSerial(0),
+            succeeded,
+            exit_code: None,
+            node: String::new(),
+            restarts: 0,
+        }
     }
 }
 
@@ -181,7 +188,7 @@ impl Replicas {
         self.active().filter_map(|(replica_id, replica)| Some((replica_id, replica.pod.as_ref()?)))
     }
 
-    pub fn replica_id_of(&self, serial: u32) -> Option<ReplicaId> {
+    pub fn replica_id_of(&self, serial: PodSerial) -> Option<ReplicaId> {
         self.pods().find(|(_, pod)| pod.serial == serial).map(|(replica_id, _)| replica_id)
     }
 
@@ -243,7 +250,7 @@ stored! {
 
 stored! {
     struct LivePod {
-        "serial" => serial: u32,
+        "serial" => serial: PodSerial,
         "attempt" => attempt: u32,
         "phase" => phase: PodPhase,
         "ready" => ready: bool,
@@ -251,7 +258,7 @@ stored! {
         "pid" => pid: Option<u32>,
         "doomed" => stopping: bool,
         "void" => void: bool,
-        #[serde(default)] "batch" => batch: u32,
+        #[serde(default)] "batch" => batch: PodSerial,
         #[serde(default)] "fenced" => fenced: bool,
         #[serde(default)] "leaving" => leaving: bool,
         "waiting" => waiting: Option<String>,
@@ -262,7 +269,7 @@ stored! {
 
 stored! {
     struct Outcome {
-        "serial" => serial: u32,
+        "serial" => serial: PodSerial,
         "succeeded" => succeeded: bool,
         "exit_code" => exit_code: Option<i32>,
         "node" => node: String,

@@ -10,6 +10,7 @@ use super::gang::{Gang, StandDown};
 use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::health::reported::ReportedFault;
+use crate::model::id::PodSerial;
 use crate::model::manifest::Event;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{
@@ -48,7 +49,7 @@ impl GangPods {
             uid: submission.uid.clone(),
             name: manifest.name.clone(),
             command: Vec::new(),
-            run_id: submission.uid.clone(),
+            run_id: submission.uid.to_string(),
             key: submission.key.clone(),
             nodes: gang_nodes(manifest),
             ranks_per_node: 1,
@@ -275,7 +276,8 @@ impl GangPods {
         replica_id: ReplicaId,
         evidence: String,
     ) -> bool {
-        let serial = pods.replicas()[replica_id].pod.as_ref().map_or(0, |pod| pod.serial);
+        let serial =
+            pods.replicas()[replica_id].pod.as_ref().map_or(PodSerial(0), |pod| pod.serial);
         let has_stopped = pods.vacate(cx, replica_id);
         if has_stopped {
             let payer = self.losses.note(cx.now, pods, serial, Payer::Nodes);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::time::Backoff;
 use remuster_scheduler::{Cause, Decision, Scheduler};
@@ -163,7 +164,7 @@ impl Group {
     pub fn handle_answer(
         &mut self,
         site: &Site,
-        uid: &str,
+        uid: &Uid,
         purpose: Purpose,
         answer: Answer<()>,
     ) -> bool {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::{Labels, Scheduling};
 use remuster_core::model::placement::{Placement, ReplicaId};
 use remuster_scheduler::constraints::AntiAffinity;
@@ -26,13 +27,13 @@ pub struct Group {
     pub owner: Option<Labels>,
     pub lookup: Turn,
     submitted_at: Time,
-    pub(super) members: BTreeMap<String, Member>,
+    pub(super) members: BTreeMap<Uid, Member>,
     /// The placeholders' come first, each with its name.
     tasks: Vec<(Option<String>, Needs)>,
     pub(super) shapes: Vec<Shape>,
     pub(super) assignments: BTreeMap<ReplicaId, Assignment>,
     /// Each with its member, unless it is a placeholder.
-    pub(super) asked: BTreeMap<ReplicaId, Option<String>>,
+    pub(super) asked: BTreeMap<ReplicaId, Option<Uid>>,
     /// The scheduler has yet to hear of these.
     pub(super) released: Vec<ReplicaId>,
     /// What it was admitted with.
@@ -85,7 +86,7 @@ pub(super) struct Assignment {
     pub since: Time,
     /// Those of one allocation have the same.
     pub batch: u64,
-    pub member: Option<String>,
+    pub member: Option<Uid>,
 }
 
 impl Member {
@@ -169,7 +170,7 @@ impl Group {
             || (before.is_over(), before.is_leaving()) != (pod.is_over(), pod.is_leaving())
     }
 
-    pub(super) fn unassign(&mut self, uid: &str) {
+    pub(super) fn unassign(&mut self, uid: &Uid) {
         let Some(member) = self.members.get_mut(uid) else { return };
         member.sent = false;
         member.replica_id.take().into_iter().for_each(|replica_id| self.release(replica_id));
@@ -298,7 +299,7 @@ impl Group {
 
     /// A bound pod may have been resized, or its labels may have come to matter.
     fn unassign_changed(&mut self, site: &Site, shapes: &[Shape]) {
-        let has_changed = |(_, member): &(&String, &Member)| {
+        let has_changed = |(_, member): &(&Uid, &Member)| {
             member.replica_id.filter(|_| member.pod.is_bound()).is_some_and(
                 |ReplicaId { task, .. }| {
                     let (needs, held) = (&member.pod.needs, &shapes[task as usize]);
@@ -409,7 +410,7 @@ impl Group {
         scheduler: &Scheduler,
         terms: &Terms,
         shapes: &mut Vec<Shape>,
-    ) -> BTreeMap<ReplicaId, Option<String>> {
+    ) -> BTreeMap<ReplicaId, Option<Uid>> {
         let mut waiting = Vec::new();
         for member in self.members.values_mut().filter(|member| member.waits()) {
             member.unevaluated = site.world.unevaluated(&member.pod.needs);

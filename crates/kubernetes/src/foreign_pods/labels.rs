@@ -89,10 +89,10 @@ impl Bond {
     /// The group's id for the scheduler, and its name.
     pub fn names(&self, pod: &Meta) -> (String, String) {
         let (kind, key, name) = match self {
-            Bond::PodGroup(name) => ("group", name, name),
-            Bond::Application(name) => ("app", name, name),
-            Bond::Owner(owner) => ("owner", &owner.uid, &owner.name),
-            Bond::None => ("pod", &pod.uid, &pod.name),
+            Bond::PodGroup(name) => ("group", name.as_str(), name),
+            Bond::Application(name) => ("app", name.as_str(), name),
+            Bond::Owner(owner) => ("owner", owner.uid.as_str(), &owner.name),
+            Bond::None => ("pod", pod.uid.as_str(), &pod.name),
         };
         (format!("{kind}/{}/{key}", pod.namespace), name.clone())
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::Labels;
 use remuster_formats::queues::PriorityClass;
 use remuster_scheduler::{ApplicationId, Decision, Scheduler, Update};
@@ -35,7 +36,7 @@ const REVIEWS_MAX: usize = 500;
 
 pub enum Reply {
     /// With the pod's UID.
-    Pod(String, Purpose, Answer<()>),
+    Pod(Uid, Purpose, Answer<()>),
     /// With its annotations.
     Owner(ApplicationId, Answer<Labels>),
 }
@@ -44,7 +45,7 @@ pub enum Reply {
 pub struct ForeignPods {
     groups: HashMap<ApplicationId, Group>,
     /// By the pod's UID.
-    group_of: HashMap<String, ApplicationId>,
+    group_of: HashMap<Uid, ApplicationId>,
     pod_groups: Shelf<(ApplicationId, Result<PodGroup, String>)>,
     /// The groups whose asks may have changed, and those that may have calls to make.
     unplanned: BTreeSet<ApplicationId>,

@@ -21,6 +21,7 @@ use remuster_controller::server::PodReport;
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::{News, Restored, Writes};
 use remuster_core::Job;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, Removal};
 use remuster_core::{Effect, Time};
@@ -83,18 +84,18 @@ struct Taken {
 
 #[derive(Default)]
 pub struct Jobs {
-    all: HashMap<String, JobObject>,
+    all: HashMap<Uid, JobObject>,
     /// The UIDs of each job's pods. They may come before it.
-    pods: HashMap<String, BTreeSet<String>>,
+    pods: HashMap<Uid, BTreeSet<Uid>>,
     /// Each job's `namespace/name`, and its UID.
-    named: BTreeSet<(String, String)>,
+    named: BTreeSet<(String, Uid)>,
     /// Those with something to examine, and those with something to do.
-    fresh: BTreeSet<String>,
-    dirty: BTreeSet<String>,
-    due: BTreeMap<Time, Vec<String>>,
+    fresh: BTreeSet<Uid>,
+    dirty: BTreeSet<Uid>,
+    due: BTreeMap<Time, Vec<Uid>>,
     waiting_pods: usize,
     /// Until the engine has started, the statuses that the jobs were found with.
-    found: Option<Vec<(String, Value)>>,
+    found: Option<Vec<(Uid, Value)>>,
 }
 
 impl Jobs {
@@ -102,25 +103,25 @@ impl Jobs {
         Jobs { found: Some(Vec::new()), ..Jobs::default() }
     }
 
-    fn taken(&self, uid: &str) -> Option<&Taken> {
+    fn taken(&self, uid: &Uid) -> Option<&Taken> {
         self.all.get(uid)?.taken.as_ref()
     }
 
-    fn taken_mut(&mut self, uid: &str) -> Option<&mut Taken> {
+    fn taken_mut(&mut self, uid: &Uid) -> Option<&mut Taken> {
         self.dirty.insert(uid.to_owned());
         self.all.get_mut(uid)?.taken.as_mut()
     }
 
     /// The UIDs of the other objects that have this one's name.
-    fn namesakes(&self, uid: &str) -> Vec<String> {
+    fn namesakes(&self, uid: &Uid) -> Vec<Uid> {
         let Some(JobObject { meta, .. }) = self.all.get(uid) else { return Vec::new() };
         let name = format!("{}/{}", meta.namespace, meta.name);
-        let all = self.named.range((name.clone(), String::new())..);
+        let all = self.named.range((name.clone(), Uid::default())..);
         let others = all.take_while(|(own, _)| *own == name).filter(|(_, other)| other != uid);
         others.map(|(_, other)| other.clone()).collect()
     }
 
-    pub fn meta(&self, uid: &str) -> Option<&Meta> {
+    pub fn meta(&self, uid: &Uid) -> Option<&Meta> {
         self.all.get(uid).filter(|job| !job.deleted).map(|job| &job.meta)
     }
 
@@ -171,7 +172,7 @@ impl Jobs {
     }
 
     /// It stays until its pods have stopped, since their capacity is not free before.
-    fn lose(&mut self, site: &mut Site, uid: String) {
+    fn lose(&mut self, site: &mut Site, uid: Uid) {
         if let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) {
             job.deleted = true;
             job.writer.abandon();
@@ -250,7 +251,7 @@ impl Jobs {
         let name =
             format!("{}/{}", pod.meta.namespace, pod.meta.controller().map_or("", |job| &job.name));
         let namesakes =
-            self.named.range((name.clone(), String::new())..).take_while(|(own, _)| *own == name);
+            self.named.range((name.clone(), Uid::default())..).take_while(|(own, _)| *own == name);
         for (_, uid) in namesakes {
             let taken = self.all.get_mut(uid).and_then(|job| job.taken.as_mut());
             taken.into_iter().for_each(|taken| taken.pods.echo(&pod.meta.name));
@@ -275,7 +276,7 @@ impl Jobs {
         }
     }
 
-    pub fn handle_reply(&mut self, site: &mut Site, uid: String, reply: Reply) {
+    pub fn handle_reply(&mut self, site: &mut Site, uid: Uid, reply: Reply) {
         let Some(job) = self.all.get_mut(&uid) else { return };
         match (reply, &mut job.taken) {
             (Reply::Checked(generation, answer), _) => job.handle_checked(site, generation, answer),
@@ -320,7 +321,7 @@ impl Jobs {
         }
     }
 
-    pub fn constrain(&self, world: &World, uid: &str, shapes: &mut [Shape]) {
+    pub fn constrain(&self, world: &World, uid: &Uid, shapes: &mut [Shape]) {
         let Some(Taken { pod_builder, needs, .. }) = self.taken(uid) else { return };
         for (task, (shape, needs)) in shapes.iter_mut().zip(needs).enumerate() {
             let Shape { resources, node_selector, mut constraints, .. } = world.shape(needs);
@@ -334,7 +335,7 @@ impl Jobs {
         }
     }
 
-    pub fn refuse(&mut self, site: &mut Site, uid: &str, cause: &str, hint: &str) {
+    pub fn refuse(&mut self, site: &mut Site, uid: &Uid, cause: &str, hint: &str) {
         let Some(job) = self.all.get_mut(uid) else { return };
         let by_queue = job.taken.take_if(|taken| !taken.admitted).is_some();
         job.refuse(
@@ -345,7 +346,7 @@ impl Jobs {
         self.dirty.insert(uid.to_owned());
     }
 
-    pub fn note(&mut self, site: &Site, uid: &str, effect: &Effect) {
+    pub fn note(&mut self, site: &Site, uid: &Uid, effect: &Effect) {
         let Some(JobObject { meta, taken: Some(taken), deleted: false, .. }) =
             self.all.get_mut(uid)
         else {
@@ -420,12 +421,12 @@ impl Jobs {
         self.dirty.insert(lifecycle.uid().to_owned());
     }
 
-    pub fn writes(&self, site: &Site, uid: &str) -> Writes {
+    pub fn writes(&self, site: &Site, uid: &Uid) -> Writes {
         let gone = Writes { begun: 0, durable: u64::MAX, overdue: false };
         self.all.get(uid).map_or(gone, |job| job.writer.progress(site.is_cut_off()))
     }
 
-    pub fn create(&mut self, now: Time, uid: &str, order: &PodOrder) {
+    pub fn create(&mut self, now: Time, uid: &Uid, order: &PodOrder) {
         let write = self.all.get(uid).map_or(0, |job| job.writer.begun());
         self.taken_mut(uid)
             .into_iter()

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodPhase;
 use remuster_core::model::record::{Incident, Phase, Summary};
 use remuster_core::model::service::ServiceSummary;
@@ -315,7 +316,7 @@ impl Writer {
 }
 
 /// Returns the object's new version. Others may edit the job, but only a later leader its status.
-async fn write(api: &Api, path: &str, uid: &str, mut version: String, status: &Status) -> Answer {
+async fn write(api: &Api, path: &str, uid: &Uid, mut version: String, status: &Status) -> Answer {
     for _ in 0..CONFLICTS_MAX {
         let patch = json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
@@ -326,7 +327,7 @@ async fn write(api: &Api, path: &str, uid: &str, mut version: String, status: &S
             Err(failure) if failure.code == Failure::CONFLICT => api.get(path).await?,
             Err(failure) => return Err(failure),
         };
-        if found.metadata.uid != uid {
+        if found.metadata.uid != *uid {
             return Err(Failure::new(Failure::NOT_FOUND, "it has been replaced"));
         } else if found.status["term"].as_u64() > Some(status.term) {
             return Err(Failure::new(Failure::FORBIDDEN, "a later leader has it"));

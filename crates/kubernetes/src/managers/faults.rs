@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::News;
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_formats::mindcluster::public::Assertion;
 use remuster_formats::mindcluster::{nodes, public};
 
@@ -20,7 +21,7 @@ const ONCE_AGE_MAX: Duration = Duration::from_secs(60);
 
 /// By UID: a hash of what each last held and, if it is about one node, its source and that node.
 #[derive(Default)]
-pub struct FaultMaps(HashMap<String, (String, Option<(String, String)>)>);
+pub struct FaultMaps(HashMap<Uid, (String, Option<(String, String)>)>);
 
 impl FaultMaps {
     pub fn handle(&mut self, site: &mut Site, change: Change<Object>) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::diagnosis::{Finding, diagnose_pod};
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::{Call, Member, Refusal, Roster};
 use remuster_core::model::record::{Class, Incident, Kind, RankPlace, Summary};
 use remuster_core::work::managed::Managed;
@@ -42,7 +43,7 @@ pub struct Foreign {
 #[derive(Serialize, Deserialize)]
 struct Record {
     /// The PodGroup's UID. A copy of it, as from a backup, has another.
-    group: String,
+    group: Uid,
     job: Versioned<ForeignJob>,
     /// The latest incidents, by number.
     incidents: BTreeMap<u32, Incident>,
@@ -93,7 +94,7 @@ fn member(pod: &Pod, all: &[Arc<Pod>]) -> Option<Member> {
         pod.needs.resources.iter().any(|(name, _)| name.starts_with("huawei.com/"));
     Some(Member {
         pod: rank,
-        id: pod.meta.uid.clone(),
+        id: pod.meta.uid.to_string(),
         name: pod.meta.name.clone(),
         node: pod.node.clone(),
         running: pod.state.phase == KubernetesPhase::Running
@@ -181,7 +182,7 @@ impl Foreign {
         };
         let before = std::mem::replace(&mut self.members, present);
         for (member, _) in before.iter().filter(|(member, _)| member.running && !member.is_backup) {
-            let finding = match pods.iter().find(|pod| pod.meta.uid == member.id) {
+            let finding = match pods.iter().find(|pod| *pod.meta.uid == member.id) {
                 Some(pod) if pod.state.phase == KubernetesPhase::Failed && !pod.is_leaving() => {
                     diagnose_pod(&observe::status(cx.now, pod, true), Duration::ZERO)
                 }
@@ -221,7 +222,7 @@ impl Foreign {
         &mut self,
         site: &Site,
         cx: &mut Context<'_>,
-        (job, group): (&str, &Meta),
+        (job, group): (&Uid, &Meta),
         pods: &[Arc<Pod>],
         size: u32,
         news: &mut Vec<News>,
@@ -262,7 +263,7 @@ impl Foreign {
         Wish::of(self.managed(), &roster)
     }
 
-    fn summary(&self, job: &str, group: &Meta, roster: &Roster) -> Summary {
+    fn summary(&self, job: &Uid, group: &Meta, roster: &Roster) -> Summary {
         let name = group.controller().map_or(&group.name, |owner| &owner.name).clone();
         let holders = roster.members.iter().filter(|member| !member.is_backup);
         let place = |own: &Member| RankPlace {
@@ -287,12 +288,12 @@ impl Foreign {
     }
 
     /// Writes what has changed. Returns whether it may be acted on.
-    pub fn record(&mut self, site: &Site, job: &str, group: &Meta, wish: &Wish) -> bool {
+    pub fn record(&mut self, site: &Site, job: &Uid, group: &Meta, wish: &Wish) -> bool {
         let Writes { begun, durable, overdue } = self.writes();
         if begun > durable && self.writer.turn.is_free(site.now) {
             self.writer.turn.begin();
             let mut metadata = labels::of_job(wish, self.managed().terms().recovers);
-            metadata["uid"] = group.uid.clone().into();
+            metadata["uid"] = group.uid.as_str().into();
             metadata["annotations"][RECORD] = record::pack(&json!(self.record).to_string()).into();
             let (api, path, job) =
                 (site.records.clone(), group.path(api::Kind::POD_GROUP), job.to_owned());

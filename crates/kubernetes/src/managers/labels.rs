@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::{JobLabels, Member, PodFault, Roster};
 use remuster_core::model::manifest::Labels;
 use remuster_core::model::record::Strategy;
@@ -134,23 +135,23 @@ fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Cal
 pub struct Showing {
     pub wish: Wish,
     /// By the object's UID.
-    turns: HashMap<String, Turn>,
+    turns: HashMap<Uid, Turn>,
 }
 
 impl Showing {
-    pub fn echo(&mut self, uid: &str) {
+    pub fn echo(&mut self, uid: &Uid) {
         self.turns.get_mut(uid).into_iter().for_each(Turn::echo);
     }
 
-    pub fn handle_answer(&mut self, now: Time, uid: &str, answer: &Answer<()>) {
+    pub fn handle_answer(&mut self, now: Time, uid: &Uid, answer: &Answer<()>) {
         self.turns.get_mut(uid).into_iter().for_each(|turn| turn.end(now, answer));
     }
 
     fn call(
         &mut self,
         site: &Site,
-        job: &str,
-        uid: &str,
+        job: &Uid,
+        uid: &Uid,
         call: impl FnOnce(&Wish) -> Option<Call>,
     ) {
         let is_free = self.turns.get(uid).is_none_or(|turn| turn.is_free(site.now));
@@ -168,16 +169,16 @@ impl Showing {
     }
 
     /// With the PodGroup of a job that somebody else owns, it also deletes the pods that are to go.
-    pub fn label_pods(&mut self, site: &Site, job: &str, pods: &[Arc<Pod>], group: Option<&Meta>) {
+    pub fn label_pods(&mut self, site: &Site, job: &Uid, pods: &[Arc<Pod>], group: Option<&Meta>) {
         self.turns.retain(|_, turn| !turn.is_spent(site.now));
         for pod in pods {
             let id = if group.is_some() {
-                Some(&pod.meta.uid)
+                Some(pod.meta.uid.as_str())
             } else {
-                pod.meta.annotations.get(SERIAL)
+                pod.meta.annotations.get(SERIAL).map(String::as_str)
             };
             self.call(site, job, &pod.meta.uid, |wish| {
-                let member = wish.members.iter().find(|member| Some(&member.id) == id)?;
+                let member = wish.members.iter().find(|member| Some(member.id.as_str()) == id)?;
                 let wanted = of_pod(wish, member, &pod.meta, group.is_none());
                 patch(site, (Kind::POD, &pod.meta), &wanted).or_else(|| {
                     let policy = group

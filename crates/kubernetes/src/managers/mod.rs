@@ -12,6 +12,7 @@ use std::sync::Arc;
 use remuster_controller::server::cluster::{News, Writes};
 use remuster_core::Context;
 use remuster_core::Job;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::{Call, Outbox, Refusal};
 
 use self::foreign::Foreign;
@@ -29,26 +30,26 @@ pub enum Reply {
     /// With the number of the write.
     Recorded(u64, Answer<()>),
     /// With the object's UID.
-    Labelled(String, Answer<()>),
+    Labelled(Uid, Answer<()>),
 }
 
 /// All is by the UID of the job, which owns its PodGroup and its pods.
 #[derive(Default)]
 pub struct Managers {
     /// With their `minMember`.
-    groups: HashMap<String, (Meta, u32)>,
+    groups: HashMap<Uid, (Meta, u32)>,
     /// By the PodGroup's own UID.
-    owners: HashMap<String, String>,
-    pods: HashMap<String, BTreeSet<String>>,
-    foreign: HashMap<String, Foreign>,
-    showing: HashMap<String, Showing>,
+    owners: HashMap<Uid, Uid>,
+    pods: HashMap<Uid, BTreeSet<Uid>>,
+    foreign: HashMap<Uid, Foreign>,
+    showing: HashMap<Uid, Showing>,
     /// Those that have something to take in, and those that may have calls to make.
-    fresh: BTreeSet<String>,
-    dirty: BTreeSet<String>,
+    fresh: BTreeSet<Uid>,
+    dirty: BTreeSet<Uid>,
 }
 
 impl Managers {
-    fn pods_of(&self, site: &Site, job: &str) -> Vec<Arc<Pod>> {
+    fn pods_of(&self, site: &Site, job: &Uid) -> Vec<Arc<Pod>> {
         let own = self.pods.get(job).into_iter().flatten();
         own.filter_map(|uid| site.world.pods.get(uid).cloned()).collect()
     }
@@ -101,7 +102,7 @@ impl Managers {
             }
             Change::Gone(uid) => {
                 let is_current =
-                    |job: &String| self.groups.get(job).is_some_and(|(own, _)| own.uid == *uid);
+                    |job: &Uid| self.groups.get(job).is_some_and(|(own, _)| own.uid == *uid);
                 let Some(job) = self.owners.remove(uid).filter(is_current) else { return };
                 self.groups.remove(&job);
                 if self.foreign.remove(&job).is_some() {
@@ -112,7 +113,7 @@ impl Managers {
         }
     }
 
-    pub fn handle_reply(&mut self, site: &mut Site, job: String, reply: Reply) {
+    pub fn handle_reply(&mut self, site: &mut Site, job: Uid, reply: Reply) {
         match reply {
             Reply::Recorded(number, answer) => {
                 self.foreign
@@ -130,7 +131,7 @@ impl Managers {
         self.dirty.insert(job);
     }
 
-    pub fn is_of_job(&self, site: &Site, job: &str, peer: IpAddr) -> bool {
+    pub fn is_of_job(&self, site: &Site, job: &Uid, peer: IpAddr) -> bool {
         self.pods_of(site, job).iter().any(|pod| !pod.has_ended() && pod.has_address(peer))
     }
 
@@ -139,7 +140,7 @@ impl Managers {
         &mut self,
         site: &Site,
         cx: &mut Context<'_>,
-        job: &str,
+        job: &Uid,
         call: Call,
     ) -> Option<Result<(), Refusal>> {
         let (pods, (group, size)) = (self.pods_of(site, job), self.groups.get(job)?);
@@ -154,11 +155,11 @@ impl Managers {
         Some(foreign.handle_call(cx, &pods, *size, call))
     }
 
-    pub fn outbox(&self, job: &str) -> Option<&Outbox> {
+    pub fn outbox(&self, job: &Uid) -> Option<&Outbox> {
         Some(self.foreign.get(job)?.managed().outbox())
     }
 
-    pub fn writes(&self, job: &str) -> Option<Writes> {
+    pub fn writes(&self, job: &Uid) -> Option<Writes> {
         Some(self.foreign.get(job)?.writes())
     }
 
@@ -193,7 +194,7 @@ impl Managers {
     }
 
     /// Makes the calls that have become possible. `own` gives the object of one of remuster's jobs.
-    pub fn act<'a>(&mut self, site: &Site, own: impl Fn(&str) -> Option<&'a Meta>) {
+    pub fn act<'a>(&mut self, site: &Site, own: impl Fn(&Uid) -> Option<&'a Meta>) {
         for job in std::mem::take(&mut self.dirty) {
             let (pods, group) =
                 (self.pods_of(site, &job), self.groups.get(&job).map(|(meta, _)| meta));

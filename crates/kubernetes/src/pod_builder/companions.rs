@@ -112,7 +112,7 @@ impl PodBuilder {
             return Ok(());
         }
         match api.get::<Object>(&path).await.map(|found| found.metadata) {
-            Ok(found) if found.job().is_none_or(|job| job == self.meta.uid) => return Ok(()),
+            Ok(found) if found.job().is_none_or(|job| *job == self.meta.uid) => return Ok(()),
             // If this fails, it has just gone or the next call fails too.
             Ok(found) => drop(api.delete(&path, &found.uid, None).await),
             Err(failure) if failure.is_stale() => {}

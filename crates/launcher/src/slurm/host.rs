@@ -8,6 +8,7 @@ use remuster_agent::process;
 use remuster_agent::signals::Signals;
 use remuster_controller::Outcome;
 use remuster_core::model::allocation::{AllocationEnding, Stranded};
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::record::Phase;
 use remuster_core::model::spec::Allotment;
@@ -50,7 +51,7 @@ impl Caller {
 
     /// Tells the caller how the command has ended. `job` is the UID of the job that it began, if it did.
     /// Returns the code for this process.
-    pub fn finish(self, home: &Home, job: Option<String>, exit_code: u8) -> u8 {
+    pub fn finish(self, home: &Home, job: Option<Uid>, exit_code: u8) -> u8 {
         // Those who cannot hear it give up by themselves.
         let _ = self.tell(&Announcement { job, exit_code: Some(exit_code) });
         Mailbox::tidy(home);
@@ -113,7 +114,7 @@ fn is_wanted(state: &State, files: &Files, number: u32) -> bool {
 }
 
 /// Runs as the script of the allocation that a dispatcher has given this number. Returns its exit code.
-pub fn dispatched(home: &Home, uid: &str, number: u32) -> Result<u8> {
+pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
     let files = Files::of(home, uid);
     let state = State::read(home, uid)?.filter(|state| is_wanted(state, &files, number));
     let found = Allocation::find().zip(state).zip(files.spec()?);
@@ -177,7 +178,7 @@ fn is_cut_short(outcome: &Outcome) -> bool {
 }
 
 /// Shows the dispatcher that this script is alive, and ends it when it is no longer wanted.
-fn beat(home: &Home, uid: &str, number: u32) {
+fn beat(home: &Home, uid: &Uid, number: u32) {
     let (files, pid) = (Files::of(home, uid), std::process::id());
     for look in 0.. {
         match State::read(home, uid) {
@@ -216,7 +217,7 @@ fn plan(
     if spec.has_tasks() {
         wanted.max = count;
     }
-    let job = identity.job(spec, home, wanted, uid.clone(), request::stated_ranks(spec))?;
+    let job = identity.job(spec, home, wanted, uid.to_string(), request::stated_ranks(spec))?;
     let credential = files.issue_credential(&fresh_secret()).map_err(unusable)?;
     let (listeners, port) = Listeners::on_any_port(uid, credential)?;
     let rendezvous = Rendezvous {

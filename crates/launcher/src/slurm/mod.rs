@@ -7,6 +7,7 @@ pub mod relay;
 mod request;
 pub mod server;
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{Backend, LaunchSpec, SlurmSpec};
 use remuster_slurm::dispatch::State;
 use remuster_slurm::files::Files;
@@ -32,7 +33,7 @@ pub enum Place {
     /// In any other task of that `srun`.
     Task(Step, Mailbox),
     /// In the place of a pod of the job with this UID.
-    Pod(String),
+    Pod(Uid),
 }
 
 impl Place {
@@ -88,7 +89,7 @@ impl Place {
 
 /// Whether a job that seems to be alive has lost the allocation that it was in. With `force`, so
 /// has one whose machine cannot be asked.
-pub(crate) fn has_ended(home: &Home, uid: &str, force: bool) -> Result<bool> {
+pub(crate) fn has_ended(home: &Home, uid: &Uid, force: bool) -> Result<bool> {
     let unusable = |error| Error::home(home, error);
     if State::read(home, uid).map_err(unusable)?.is_some_and(|state| !state.dispatch.is_concluded())
     {

@@ -9,6 +9,8 @@ use remuster_agent::config::Remote;
 use remuster_agent::pod::Program;
 use remuster_agent::process;
 use remuster_core::Signal;
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::placement::{Placement, ReplicaId};
 use remuster_core::model::pod::PodOrder;
@@ -44,7 +46,7 @@ fn position(rendezvous: &Rendezvous) -> Option<usize> {
 }
 
 /// Where the job's controller is, and what the job runs. A job that is over may have no spec left.
-fn find_job(home: &Home, uid: &str) -> Result<(Rendezvous, Option<LaunchSpec>)> {
+fn find_job(home: &Home, uid: &Uid) -> Result<(Rendezvous, Option<LaunchSpec>)> {
     let (files, unusable) = (Files::of(home, uid), |error| Error::home(home, error));
     let cause = format!("{} does not find the job in {}", node_name(), home.path().display());
     let missing = || Error::input(cause, "set REMUSTER_HOME to a directory that all nodes share");
@@ -55,7 +57,7 @@ fn find_job(home: &Home, uid: &str) -> Result<(Rendezvous, Option<LaunchSpec>)> 
 }
 
 /// Runs as a step that the job's host has started. The host reports for all nodes.
-pub fn step(home: &Home, uid: &str) -> Result<()> {
+pub fn step(home: &Home, uid: &Uid) -> Result<()> {
     let (rendezvous, Some(spec)) = find_job(home, uid)? else { return Ok(()) };
     if let Some(position) = position(&rendezvous).filter(|_| !rendezvous.in_step) {
         // SAFETY: no thread has been started yet.
@@ -102,7 +104,7 @@ pub fn task(step: &Step, mailbox: &Mailbox, spec: &LaunchSpec, home: &Home) -> R
 }
 
 /// Whether this task's spec is that of the job. It has not read its job file, if it names one.
-fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &str, home: &Home) -> bool {
+fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &Uid, home: &Home) -> bool {
     if spec.is_job_file() {
         let has_same_name = spec.name.is_none() || spec.name == of_job.name;
         return has_same_name
@@ -122,7 +124,7 @@ fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &str, home: &Home)
 }
 
 /// Runs as what `join` has made of this process, for a job from a file. Returns its exit code.
-pub fn pod(uid: &str, spec: &LaunchSpec, home: &Home) -> Result<u8> {
+pub fn pod(uid: &Uid, spec: &LaunchSpec, home: &Home) -> Result<u8> {
     let (rendezvous, _) = find_job(home, uid)?;
     let code =
         or_excuse(serve(uid, &rendezvous, spec, home, spec.nodes.rank), uid, &rendezvous, home)?;
@@ -130,7 +132,7 @@ pub fn pod(uid: &str, spec: &LaunchSpec, home: &Home) -> Result<u8> {
 }
 
 /// Returns the exit code, unless this node has not heard how the job has ended.
-fn join(uid: &str, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> Result<Option<u8>> {
+fn join(uid: &Uid, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> Result<Option<u8>> {
     let is_first = Roll::of(&Files::of(home, uid), rendezvous).arrive(&node_name());
     match is_first.map_err(|error| Error::home(home, error))? {
         true => or_excuse(take_place(uid, rendezvous, spec, home), uid, rendezvous, home),
@@ -139,7 +141,7 @@ fn join(uid: &str, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> R
 }
 
 /// The controller is told, so that it neither waits for this node nor keeps the reason from the user.
-fn or_excuse<T>(result: Result<T>, uid: &str, rendezvous: &Rendezvous, home: &Home) -> Result<T> {
+fn or_excuse<T>(result: Result<T>, uid: &Uid, rendezvous: &Rendezvous, home: &Home) -> Result<T> {
     result.inspect_err(|error| {
         let why = match error {
             Error::Input { cause, hint } => format!("{cause} ({hint})"),
@@ -151,7 +153,7 @@ fn or_excuse<T>(result: Result<T>, uid: &str, rendezvous: &Rendezvous, home: &Ho
 }
 
 fn take_place(
-    uid: &str,
+    uid: &Uid,
     rendezvous: &Rendezvous,
     spec: &LaunchSpec,
     home: &Home,
@@ -193,7 +195,7 @@ fn replica_id_at(manifest: &Manifest, position: u32) -> ReplicaId {
 /// What the replica's pod would run on the local backend.
 pub(crate) fn program(
     manifest: &Manifest,
-    uid: &str,
+    uid: &Uid,
     directory: Option<&str>,
     replica_id: ReplicaId,
     node: &str,
@@ -201,14 +203,18 @@ pub(crate) fn program(
     let (uid, directory) = (uid.to_owned(), directory.map(str::to_owned));
     let job = Submission { uid, manifest: manifest.clone(), directory, ..Submission::default() };
     let placement = Placement { node: node.to_owned(), devices: Vec::new() };
-    let order =
-        PodOrder { serial: manifest.ordinal(replica_id), replica_id, placement, attempt: 0 };
+    let order = PodOrder {
+        serial: PodSerial(manifest.ordinal(replica_id)),
+        replica_id,
+        placement,
+        attempt: 0,
+    };
     let container = &manifest.tasks[replica_id.task as usize].pod.containers[0];
     remuster_local::program(&job, &order, container, Network::Shared { shift: 0 }, false)
 }
 
 fn serve(
-    uid: &str,
+    uid: &Uid,
     rendezvous: &Rendezvous,
     spec: &LaunchSpec,
     home: &Home,

@@ -73,7 +73,7 @@ pub fn prepare(
         spec,
         home,
         nodes,
-        identity.uid.clone(),
+        identity.uid.to_string(),
         slots.unwrap_or(stated_ranks(spec)),
     )?;
     Ok((job, request))

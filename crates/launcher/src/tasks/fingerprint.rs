@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use remuster_agent::redact::Redactor;
+use remuster_core::model::id::Uid;
 use remuster_core::model::secrets::replace_url_passwords;
 use remuster_formats::digest::{of_parts, stretched};
 use remuster_store::tasks::{self, Fingerprint};
@@ -39,7 +40,7 @@ pub const DIGEST_PREFIX: &str = "\n# ";
 
 /// All that is the same for the tasks of one list.
 pub struct Setting<'a> {
-    pub uid: &'a str,
+    pub uid: &'a Uid,
     pub directory: &'a Path,
     /// A job file's own, which every task depends on.
     pub variables: &'a [(String, String)],
@@ -78,7 +79,7 @@ impl Fingerprinter {
             [uid.as_bytes(), directory.as_os_str().as_encoded_bytes(), &own.unwrap_or_default()];
         let values: HashMap<_, _> = values.filter(|(name, _)| is_inherited(name)).collect();
         Fingerprinter {
-            salt: uid.into(),
+            salt: uid.as_bytes().into(),
             setting: of_parts(parts),
             redactor: Redactor::also(variables.iter().cloned()),
             has_functions: values.keys().any(|name| name.starts_with("BASH_FUNC_")),
@@ -211,7 +212,7 @@ mod tests {
 
     #[test]
     fn stored_digests_stay_as_they_are() {
-        let setting = Setting { uid: "uid", directory: "/".as_ref(), variables: &[] };
+        let setting = Setting { uid: &"uid".into(), directory: "/".as_ref(), variables: &[] };
         let mut fingerprinter =
             Fingerprinter::new(&setting, [("X".into(), "1".into())].into_iter());
         let Fingerprint { work, line } = fingerprinter.next(0, "run $X");

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use remuster_agent::config::{Tasks, visible_devices};
 use remuster_core::model::batch::{Batch, Group};
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::signature::Pattern;
@@ -42,11 +43,11 @@ pub struct Settings {
 }
 
 impl Settings {
-    fn path(home: &Home, uid: &str) -> PathBuf {
+    fn path(home: &Home, uid: &Uid) -> PathBuf {
         tasks::settings_path(&home.task_list(uid))
     }
 
-    pub fn read(home: &Home, uid: &str) -> Result<Settings> {
+    pub fn read(home: &Home, uid: &Uid) -> Result<Settings> {
         let read = read_json(&Settings::path(home, uid));
         let read = read.and_then(|found| found.ok_or(io::ErrorKind::NotFound.into()));
         read.map_err(|error| Error::home(home, error))
@@ -57,7 +58,7 @@ impl Settings {
         Settings { slots, keep_going, temporary, ..Settings::default() }
     }
 
-    fn fingerprinter(&self, uid: &str) -> Fingerprinter {
+    fn fingerprinter(&self, uid: &Uid) -> Fingerprinter {
         let setting = Setting {
             uid,
             directory: &Path::new(&self.origin).join(self.directory.clone().unwrap_or_default()),
@@ -68,16 +69,16 @@ impl Settings {
 
     /// Whether the variables that a live job's tasks name have the same values in this process as in
     /// the one that began the job.
-    pub fn have_same_values(home: &Home, uid: &str) -> Result<bool> {
+    pub fn have_same_values(home: &Home, uid: &Uid) -> Result<bool> {
         let (settings, list) = (Settings::read(home, uid)?, home.task_list(uid));
         let likeness = tasks::commands(&list)
             .and_then(|all| tasks::compare(&list, all.into_iter(), || settings.fingerprinter(uid)));
         Ok(likeness.map_err(|error| Error::home(home, error))? == Likeness::SameWork)
     }
 
-    pub fn for_agent(self, job: &str, list: &Path) -> Tasks {
+    pub fn for_agent(self, job: &Uid, list: &Path) -> Tasks {
         let Settings { keep_going, temporary, variables, directory, .. } = self;
-        Tasks { job: job.into(), list: list.into(), keep_going, temporary, variables, directory }
+        Tasks { job: job.clone(), list: list.into(), keep_going, temporary, variables, directory }
     }
 
     /// In a pod, whose command is the job's `batch` as JSON. Writes its tasks to `list`.
@@ -165,7 +166,7 @@ impl Source {
                 );
                 let mut program = slurm::node::program(
                     manifest,
-                    "",
+                    &"".into(),
                     spec.directory.to_str(),
                     ReplicaId { task: 0, index: 0 },
                     "",
@@ -226,7 +227,7 @@ impl Source {
         Ok(identity)
     }
 
-    pub fn store_as(self, home: &Home, uid: &str) -> Result<Replaced> {
+    pub fn store_as(self, home: &Home, uid: &Uid) -> Result<Replaced> {
         let fingerprinter = || self.settings.fingerprinter(uid);
         tasks::replace(&home.task_list(uid), &home.logs(uid), self.tasks(), fingerprinter)
             .and_then(|replaced| {
@@ -250,15 +251,15 @@ impl Source {
     }
 
     /// Whether the job has these lines, in whatever directory and with whatever variables.
-    pub fn is_that_of(&self, home: &Home, uid: &str) -> bool {
+    pub fn is_that_of(&self, home: &Home, uid: &Uid) -> bool {
         self.likeness(home, uid) >= Likeness::SameLines
     }
 
-    pub fn is_work_of(&self, home: &Home, uid: &str) -> bool {
+    pub fn is_work_of(&self, home: &Home, uid: &Uid) -> bool {
         self.likeness(home, uid) == Likeness::SameWork
     }
 
-    fn likeness(&self, home: &Home, uid: &str) -> Likeness {
+    fn likeness(&self, home: &Home, uid: &Uid) -> Likeness {
         tasks::compare(&home.task_list(uid), self.tasks(), || self.settings.fingerprinter(uid))
             .unwrap_or(Likeness::Other)
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use remuster_agent::{JOB_UID, process};
 use remuster_core::Signal;
+use remuster_core::model::id::Uid;
 use remuster_slurm::files::Files;
 use remuster_store::{Database, Home, Listed};
 
@@ -20,7 +21,7 @@ pub fn claim(spec: &LaunchSpec, home: &Home) -> Result<Identity> {
     let unusable = |error| Error::home(home, error);
     let database = Database::open(home).map_err(unusable)?;
     let force = spec.task_options().is_some_and(|options| options.force);
-    let lock = |uid: &str| home.claim(uid).map_err(|error| Error::home(home, error));
+    let lock = |uid: &Uid| home.claim(uid).map_err(|error| Error::home(home, error));
     let fresh = || {
         let identity = Identity::new(spec);
         Ok(Identity { claim: lock(&identity.uid)?, ..identity })

@@ -112,10 +112,11 @@ impl<'a> Replay<'a> {
     fn skip_calm(&mut self) -> bool {
         let is_training = self.place.is_training;
         while self.place.meter.now() < self.end {
-            if !is_training && self.pool.up() >= self.plan.needed() {
+            let change = self.next_change();
+            let is_due = change.is_some_and(|change| change.at == self.place.meter.now());
+            if !is_training && !is_due && self.pool.up() >= self.plan.needed() {
                 return true;
             }
-            let change = self.next_change();
             self.pass(change.map_or(self.end, |change| change.at), is_training);
             let Some(change) = change else { break };
             let is_short = self.pool.assigned() < self.plan.job_nodes;

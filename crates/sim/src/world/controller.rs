@@ -8,6 +8,7 @@ use remuster_core::Job;
 use remuster_core::health::Ledger;
 use remuster_core::job::Command;
 use remuster_core::job::index::Index;
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::manager::Outbox;
 use remuster_core::model::node::{NodeId, Order};
 use remuster_core::model::placement::ReplicaId;
@@ -113,7 +114,7 @@ pub struct Store {
 pub enum Action {
     Order(NodeId, Box<Order>),
     Create(PodOrder),
-    Delete(u32, Removal),
+    Delete(PodSerial, Removal),
     Routes(Routes),
     Outbox(Outbox),
 }
@@ -234,8 +235,8 @@ impl Controller {
         self.feed_submitted(now, job, |job, cx| job.handle_command(cx, command, "someone"));
     }
 
-    pub fn handle_pod(&mut self, now: Time, job: usize, serial: u32, status: &PodStatus) {
-        if self.pods.put_pod(&PodId { job: job.to_string(), serial }, status) {
+    pub fn handle_pod(&mut self, now: Time, job: usize, serial: PodSerial, status: &PodStatus) {
+        if self.pods.put_pod(&PodId { job: job.to_string().into(), serial }, status) {
             self.feed_submitted(now, job, |job, cx| job.handle_pod(cx, serial, status));
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use remuster_core::Time;
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::node::{NodeId, NodeStatus, Order};
 use remuster_core::model::pod::PodStatus;
 use remuster_core::model::service::RouterStatus;
@@ -63,7 +64,7 @@ pub enum Packet {
     Status { launcher: u32, link: u64, status: Box<NodeStatus>, sent_at: Time },
     AgentDied { node: NodeId, incarnation: u64 },
     Order { launcher: u32, link: u64, order: Box<Order> },
-    Pod { serial: u32, status: Box<PodStatus> },
+    Pod { serial: PodSerial, status: Box<PodStatus> },
     Router(RouterStatus),
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use remuster_core::Job;
 use remuster_core::Time;
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::node::{End, Profile};
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::launcher_id;
@@ -42,7 +43,7 @@ pub struct Pod {
 #[derive(Default)]
 pub struct Pods {
     /// By serial. Those that are over stay, so that one that is created twice is noticed.
-    pub all: BTreeMap<u32, Pod>,
+    pub all: BTreeMap<PodSerial, Pod>,
     /// Launchers that are told that the job is over exit 0.
     pub has_completed: bool,
 }
@@ -102,7 +103,7 @@ impl Pod {
         let serial = self.order.serial;
         if let Some((profile, node)) = self.profile.take().zip(self.node) {
             launchers.start(
-                serial,
+                serial.0,
                 node,
                 Profile { name: env.nodes[node].name.clone(), ..profile },
             );
@@ -112,7 +113,7 @@ impl Pod {
         self.change(env.now, |status| {
             status.phase = PodPhase::Running;
             status.ready = true;
-            status.pid = Some(serial);
+            status.pid = Some(serial.0);
             status.node = name;
             status.address = Some(format!("pod:{serial}"));
         });
@@ -147,7 +148,7 @@ impl Pods {
         let claim = manifest.role(replica_id.task) * CLAIMS_PER_ROLE + replica_id.index;
         let profile = manifest.recovery.as_ref().map(|_| Profile {
             launcher: launcher_id(order.serial),
-            run_id: job.uid().into(),
+            run_id: job.uid().to_string(),
             ranks: task.processes,
             claim: (replica_id.index < task.replicas).then_some(claim),
             devices: order.placement.devices.clone(),
@@ -170,7 +171,13 @@ impl Pods {
         Ok(())
     }
 
-    pub fn delete(&mut self, env: &mut Environment, job: usize, serial: u32, removal: Removal) {
+    pub fn delete(
+        &mut self,
+        env: &mut Environment,
+        job: usize,
+        serial: PodSerial,
+        removal: Removal,
+    ) {
         let now = env.now;
         let Some(pod) = self.all.get_mut(&serial) else {
             // A crash came before its creation.
@@ -202,7 +209,7 @@ impl Pods {
     }
 
     /// What a controller that starts finds out by listing the pods.
-    pub fn list(&self) -> impl Iterator<Item = (u32, &PodStatus)> {
+    pub fn list(&self) -> impl Iterator<Item = (PodSerial, &PodStatus)> {
         let known = self.all.iter().filter(|(_, pod)| pod.is_reported);
         known.map(|(&serial, pod)| (serial, &pod.status))
     }
@@ -247,20 +254,21 @@ impl Pods {
                 node.is_some_and(|node| node.missed_at <= now && (has_died || !node.is_listed));
             let is_stopped = pod.stop_at.is_some_and(|at| at <= now) && is_reachable;
             let is_due = pod.status.phase == PodPhase::Pending && pod.starts_at <= now;
-            let launcher = launchers.all.get(&serial).map(|own| (own.agent.exited, own.is_leaving));
+            let launcher =
+                launchers.all.get(&serial.0).map(|own| (own.agent.exited, own.is_leaving));
             match launcher {
                 _ if is_missed => pod.vanish(now, Some(Cause::Lost)),
                 _ if is_stopped && pod.kill_at.is_some_and(|at| at <= now) => pod.vanish(now, None),
                 Some((Some(_), true)) if is_stopped => pod.vanish(now, None),
                 Some((Some(_), true)) => pod.exit(now, 143),
                 Some((Some(false), false)) => pod.exit(now, i32::from(!self.has_completed)),
-                Some(_) if is_stopped => launchers.terminate(env, serial),
+                Some(_) if is_stopped => launchers.terminate(env, serial.0),
                 None if is_stopped && (!pod.is_alive || env.one_in(4)) => pod.vanish(now, None),
                 None if is_due && is_reachable => pod.start(env, launchers),
                 _ => {}
             }
             if !pod.is_alive {
-                launchers.all.remove(&serial);
+                launchers.all.remove(&serial.0);
             }
             if !pod.is_reported && (is_reachable || is_missed) {
                 pod.is_reported = true;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::model::id::PodSerial;
 use remuster_core::model::service::{RouterStatus, Routes, Service, Sighting};
 
 use super::environment::{Environment, Packet};
@@ -36,7 +37,7 @@ impl Routers {
         }
         self.report_at = env.now + Duration::from_secs(1);
         let targets = self.routes.stages.iter().flat_map(|stage| &stage.instances);
-        let sight = |serial: u32| Some((serial, self.sight(env.now, pods.all.get(&serial)?)));
+        let sight = |serial: PodSerial| Some((serial, self.sight(env.now, pods.all.get(&serial)?)));
         let instances: Vec<_> = targets.filter_map(|target| sight(target.serial)).collect();
         for router in pods.running().filter(|pod| self.service.is_router(pod.order.replica_id.task))
         {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::model::batch::{Batch, Group};
+use remuster_core::model::id::Uid;
 use remuster_core::model::manager::Terms;
 use remuster_core::model::manifest::{
     Action, DependsOn, Event, Manifest, Pod, Recovery, Rule, Scheduling, Task, Trigger,
@@ -59,7 +60,7 @@ pub enum Request {
 }
 
 impl Request {
-    pub fn draw(env: &mut Environment, kind: JobKind, uid: &str) -> Request {
+    pub fn draw(env: &mut Environment, kind: JobKind, uid: &Uid) -> Request {
         let manifest = match kind {
             JobKind::LaunchedGang | JobKind::LaunchedBatch => {
                 let batch = (kind == JobKind::LaunchedBatch).then(|| batch(env));
@@ -145,15 +146,15 @@ fn policy(env: &mut Environment) -> Policy {
     }
 }
 
-fn launched(env: &mut Environment, uid: &str) -> JobSpec {
+fn launched(env: &mut Environment, uid: &Uid) -> JobSpec {
     let count = env.nodes.len() as u32;
     let max = count.saturating_sub(env.rng.u32(0..=2)).max(1);
     let min = if env.rng.bool() { max } else { env.rng.u32(1..=max) };
     JobSpec {
-        uid: uid.into(),
-        name: uid.into(),
+        uid: uid.clone(),
+        name: uid.to_string(),
         command: Vec::new(),
-        run_id: uid.into(),
+        run_id: uid.to_string(),
         key: String::new(),
         nodes: Nodes {
             lease: LEASE,
@@ -245,12 +246,19 @@ fn plain_pods(env: &mut Environment) -> Manifest {
             ..task(&format!("t{position}"), env.rng.u32(1..=REPLICAS_MAX), gpus)
         }
     };
+    let tasks = (0..count).map(draw_task).collect();
+    // Most real jobs end their policies with one that restarts after whatever else has happened.
+    let last = Rule {
+        trigger: Trigger::Events(vec![Event::PodFailed, Event::PodEvicted]),
+        action: env.pick(&[Action::RestartJob, Action::RestartPod]),
+        timeout: None,
+    };
     Manifest {
-        tasks: (0..count).map(draw_task).collect(),
+        tasks,
         min_available: env.one_in(3).then_some(1),
         min_success: env.one_in(4).then_some(1),
-        runs_max: Some(env.rng.u32(1..=5)),
-        policies: rules(env),
+        runs_max: Some(env.rng.u32(1..=8)),
+        policies: rules(env).into_iter().chain(env.one_in(2).then_some(last)).collect(),
         ..Manifest::default()
     }
 }

@@ -46,7 +46,7 @@ pub struct Workload {
 
 impl Workload {
     pub fn draw(env: &mut Environment, id: usize, kind: JobKind) -> Workload {
-        let request = Request::draw(env, kind, &id.to_string());
+        let request = Request::draw(env, kind, &id.to_string().into());
         let work = match (&request, request.policy(), request.batch()) {
             (.., Some(batch)) => Work::Tasks(Tasks::new(env, &batch.levels())),
             (_, Some(policy), _) => {
@@ -102,7 +102,7 @@ impl Workload {
                 Machine::Launched(Box::new(gang))
             }
             Request::Submit(manifest) => Machine::Submitted(Box::new(Job::new(Submission {
-                uid: self.id.to_string(),
+                uid: self.id.to_string().into(),
                 manifest: *manifest,
                 user: "someone".into(),
                 at: now,

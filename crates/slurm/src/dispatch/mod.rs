@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use remuster_core::LaunchedJob;
 use remuster_core::job::dispatch::{Action, Aftermath, Dispatch, Ended, Reading, SubmitError};
 use remuster_core::model::allocation::{QueueEntry, SlurmState, Stop};
+use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::record::{Phase, Summary};
 use remuster_store::{Database, Home, StoreError, write_json, write_whole};
@@ -33,7 +34,7 @@ const CLAIM_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Dispatcher {
     home: Home,
-    uid: String,
+    uid: Uid,
     name: String,
     files: Files,
     state: State,
@@ -103,11 +104,11 @@ impl Dispatcher {
     }
 
     /// Whether the job has no dispatcher, though something may still hold its claim.
-    pub fn is_missing(home: &Home, uid: &str) -> bool {
+    pub fn is_missing(home: &Home, uid: &Uid) -> bool {
         matches!(Files::of(home, uid).presence(), Ok(Some(_)))
     }
 
-    pub fn uid(&self) -> &str {
+    pub fn uid(&self) -> &Uid {
         &self.uid
     }
 
@@ -266,7 +267,7 @@ impl Dispatcher {
             let kept = excluded.iter().take(quarantined).filter(|name| is_node(name)).count();
             excluded.retain(is_node);
             loop {
-                let (home, uid, name, lock) = (&self.home, &*self.uid, &*name, &self.lock);
+                let (home, uid, name, lock) = (&self.home, &self.uid, &*name, &self.lock);
                 let is_short = !self.state.dispatch.excluded().is_empty();
                 let submission =
                     Submission { home, uid, number, name, excluded: &excluded, is_short, lock };

@@ -7,6 +7,7 @@ use std::time::Duration;
 use remuster_core::diagnosis::Finding;
 use remuster_core::health::{Evidence, Ledger, State, Subject};
 use remuster_core::journal::Journal;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Action, Class, Incident, Phase, Report, Summary, printable};
 use remuster_store::log::{Record, Source, Writer};
 use remuster_store::wall_clock;
@@ -20,7 +21,7 @@ const LOG_BYTES_MAX: u64 = 16 << 20;
 const OUTPUT_LINES_SHOWN: usize = 3;
 
 pub struct Records {
-    uid: String,
+    uid: Uid,
     log: Writer,
     attempt: u32,
 }
@@ -94,7 +95,7 @@ fn amend(database: &Database, mut journal: Journal, summary: Summary) -> Result<
 }
 
 impl Records {
-    pub fn new(home: &Home, uid: &str) -> Records {
+    pub fn new(home: &Home, uid: &Uid) -> Records {
         let log = Writer::new(&home.logs(uid), "dispatcher", LOG_BYTES_MAX);
         Records { uid: uid.to_owned(), log, attempt: 0 }
     }

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use remuster_core::job::dispatch::Limits;
+use remuster_core::model::id::Uid;
 use remuster_store::{Home, Runner, write_whole};
 use serde::{Deserialize, Serialize};
 
@@ -121,7 +122,7 @@ pub fn time_limit(options: &[String]) -> Option<Duration> {
 
 pub(super) struct Submission<'a> {
     pub home: &'a Home,
-    pub uid: &'a str,
+    pub uid: &'a Uid,
     pub number: u32,
     /// What Slurm's job is found by.
     pub name: &'a str,

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use remuster_core::job::dispatch::Dispatch;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use remuster_store::{Database, Home, read_json, write_json};
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn read(home: &Home, uid: &str) -> io::Result<Option<State>> {
+    pub fn read(home: &Home, uid: &Uid) -> io::Result<Option<State>> {
         let mut state: Option<State> = read_json(&Files::of(home, uid).path("dispatch"))?;
         if let Some(State { request, .. }) = &mut state
             && let Some(command_line) = &request.command_line
@@ -34,7 +35,7 @@ impl State {
     }
 
     /// Deletes the spec of a suspended job that has been cancelled, and so has no dispatcher.
-    pub fn forget_spec(mut self, home: &Home, uid: &str) -> io::Result<()> {
+    pub fn forget_spec(mut self, home: &Home, uid: &Uid) -> io::Result<()> {
         let files = Files::of(home, uid);
         files.forget_spec()?;
         match self.request.command_line.take() {
@@ -49,9 +50,9 @@ pub(super) fn index_of(home: &Home) -> PathBuf {
     home.path().join("dispatched")
 }
 
-pub fn unconcluded_uids(home: &Home) -> impl Iterator<Item = String> {
+pub fn unconcluded_uids(home: &Home) -> impl Iterator<Item = Uid> {
     let entries = std::fs::read_dir(index_of(home)).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+    entries.map(|entry| entry.file_name().to_string_lossy().as_ref().into())
 }
 
 /// The jobs that still need a dispatcher, if only to tell of their end. The oldest come first.

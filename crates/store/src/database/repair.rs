@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use remuster_core::Job;
 use remuster_core::health::Health;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
 use rusqlite::types::Value::{self, Integer, Null, Text};
 use rusqlite::{Connection, ErrorCode, Params, params_from_iter};
@@ -223,7 +224,10 @@ fn rebuild(home: &Home, salvage: &Salvage, draft: &Path, original: PathBuf) -> R
     let (jobs, incidents, tokens) = (count("jobs")?, count("incidents")?, count("tokens")?);
     transaction.commit()?;
     for directory in &unrecorded {
-        secrets::forget(home, &directory.file_name().unwrap_or_default().to_string_lossy())?;
+        secrets::forget(
+            home,
+            &directory.file_name().unwrap_or_default().to_string_lossy().as_ref().into(),
+        )?;
     }
     Ok(Repair { original, jobs, incidents, tokens, failed, unrecorded })
 }
@@ -234,6 +238,7 @@ fn mend_job(home: &Home, row: &mut [Value]) -> Option<Option<String>> {
     let [Integer(_), Text(uid), _, _, Text(shown), state, Integer(served), ..] = row else {
         return None;
     };
+    let uid = &Uid::from(uid.as_str());
     let stored = serde_json::from_str::<Summary>(shown).ok();
     let (Text(json), SERVED_HERE) = (&*state, *served) else { return stored.map(|_| None) };
     if let Ok(job) = read_state::<Job>(home, uid, json.clone()) {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{fs, io};
 
+use remuster_core::model::id::Uid;
 use remuster_core::model::secrets::Secrets;
 
 use super::{Recorded, Result, StoreError};
@@ -27,16 +28,16 @@ pub static ENVIRONMENT_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
     secrets
 });
 
-fn file(home: &Home, uid: &str) -> PathBuf {
+fn file(home: &Home, uid: &Uid) -> PathBuf {
     home.job(uid).join("secrets")
 }
 
 /// Nobody who writes a job file knows its UID, so no other text looks like this.
-fn placeholder_start(uid: &str) -> String {
+fn placeholder_start(uid: &Uid) -> String {
     format!("<secret of {uid} ")
 }
 
-fn placeholder(uid: &str, number: usize) -> String {
+fn placeholder(uid: &Uid, number: usize) -> String {
     format!("{}{number}>", placeholder_start(uid))
 }
 
@@ -54,7 +55,7 @@ fn spellings(job: &impl Recorded) -> Vec<String> {
 }
 
 /// Stores the job's secrets, if it has any, so that [`reveal`] can put them back.
-pub fn keep(home: &Home, uid: &str, job: &impl Recorded) -> io::Result<()> {
+pub fn keep(home: &Home, uid: &Uid, job: &impl Recorded) -> io::Result<()> {
     let spellings = spellings(job);
     if spellings.is_empty() || file(home, uid).exists() {
         return Ok(());
@@ -62,7 +63,7 @@ pub fn keep(home: &Home, uid: &str, job: &impl Recorded) -> io::Result<()> {
     write_json(&file(home, uid), &spellings)
 }
 
-pub fn forget(home: &Home, uid: &str) -> io::Result<()> {
+pub fn forget(home: &Home, uid: &Uid) -> io::Result<()> {
     match fs::remove_file(file(home, uid)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
@@ -70,7 +71,7 @@ pub fn forget(home: &Home, uid: &str) -> io::Result<()> {
 }
 
 /// The job's state as JSON, with placeholders.
-pub fn conceal(home: &Home, uid: &str, job: &impl Recorded) -> Result<String> {
+pub fn conceal(home: &Home, uid: &Uid, job: &impl Recorded) -> Result<String> {
     let (mut state, mut spellings) = (serde_json::to_string(&Versioned(job))?, spellings(job));
     if !spellings.is_empty() {
         // The numbers are those of the file, which another version may have written.
@@ -83,7 +84,7 @@ pub fn conceal(home: &Home, uid: &str, job: &impl Recorded) -> Result<String> {
 }
 
 /// Undoes [`conceal`].
-pub fn reveal(home: &Home, uid: &str, mut state: String) -> Result<String> {
+pub fn reveal(home: &Home, uid: &Uid, mut state: String) -> Result<String> {
     let spellings: Vec<String> = match read_json(&file(home, uid)) {
         Err(error) if error.raw_os_error().is_some() => return Err(error.into()),
         read => read.ok().flatten().unwrap_or_default(),

@@ -102,7 +102,7 @@ async fn submit_to_cluster(
     for uid in registry.submit(new.objects).await? {
         jobs.push(match api.handle.explain(&uid).await? {
             Some(explanation) => explanation,
-            None => Explanation::of(&api.find(uid).await?.summary),
+            None => Explanation::of(&api.find(uid.into()).await?.summary),
         });
     }
     Ok(Submitted { jobs, warnings: new.warnings })
@@ -187,7 +187,7 @@ pub(super) async fn command(
         return api.show(explanation, &job, who).await;
     }
     // It has ended, perhaps by this command.
-    let job = api.find(job.uid.clone()).await.map_or(job, |found| found.summary);
+    let job = api.find(job.uid.to_string()).await.map_or(job, |found| found.summary);
     match job.phase {
         Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,
         Phase::Pending => {

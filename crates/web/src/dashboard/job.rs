@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodPhase;
 use remuster_core::model::record::{Attempt, Incident, PodSummary, Report, Summary};
 use remuster_core::model::time::Span;
@@ -42,7 +43,7 @@ impl Showing<'_> {
         matches!(self, Showing::Live { .. })
     }
 
-    pub fn incident_link(&self, uid: &str, number: u32) -> String {
+    pub fn incident_link(&self, uid: &Uid, number: u32) -> String {
         match self {
             Showing::Live { .. } => route(&parts::job_path(uid), &[("incident", number)]),
             Showing::All => format!("#incident-{number}"),

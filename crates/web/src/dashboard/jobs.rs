@@ -41,7 +41,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
         ..Search::default()
     })?;
     let from = |after| route("jobs", &Query { after, ..query.clone() });
-    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.clone())));
+    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.to_string())));
     let reports = jobs.iter().filter_map(|job| view.report(&job.summary.uid).transpose());
     let reports: Vec<Report> = reports.collect::<Result<_, _>>()?;
     let counts = view.database.count_phases()?;

@@ -27,6 +27,7 @@ use axum::{Extension, Router, middleware};
 pub use frame::ticket;
 use maud::Markup;
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Database, Home, Listed, Principal, Sighted};
 use tokio::sync::Semaphore;
@@ -140,7 +141,7 @@ impl View<'_> {
     }
 
     /// As much of it as the viewer may see. `None` if the job has been deleted.
-    fn report(&self, uid: &str) -> Result<Option<Report>, Refusal> {
+    fn report(&self, uid: &Uid) -> Result<Option<Report>, Refusal> {
         let Some(report) = self.database.report(uid)? else { return Ok(None) };
         let may_read = self.may_read_output(&report.job)?;
         Ok(Some(if may_read { report } else { report.without_output(self.now) }))

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Goodput;
 use remuster_core::model::record::{Phase, Summary};
 use remuster_core::model::service::State;
@@ -24,7 +25,7 @@ pub fn route(path: &str, query: &impl Serialize) -> String {
     format!("#/{path}{}{}", if pairs.is_empty() { "" } else { "?" }, pairs.join("&"))
 }
 
-pub fn job_path(uid: &str) -> String {
+pub fn job_path(uid: &Uid) -> String {
     let part = |part| utf8_percent_encode(part, NON_ALPHANUMERIC).to_string();
     format!("jobs/{}", uid.split('-').map(part).collect::<Vec<_>>().join("-"))
 }

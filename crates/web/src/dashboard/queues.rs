@@ -96,7 +96,7 @@ fn waiting(view: &View<'_>, query: &Query) -> Page {
         ..Search::default()
     })?;
     let from = |after| route("queues", &Query { queue: query.queue.clone(), after });
-    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.clone())));
+    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.to_string())));
     // One at a time, so that the engine can see to a fault between any two.
     let explain = |job: &Summary| match view.holdup(job)? {
         Some(holdup) => Ok(holdup),

@@ -27,7 +27,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
         ..Search::default()
     })?;
     let from = |after| route("services", &Query { after });
-    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.clone())));
+    let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.to_string())));
     let surveyed = view.survey()?.map(|survey| survey.services).unwrap_or_default();
     let traffic = |job: &Summary| {
         let own =

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::record::Goodput;
 use remuster_core::model::record::{Action, Incident, Phase, Report};
 use remuster_core::text::clipped;
@@ -37,7 +38,7 @@ pub struct Message {
     /// For people. Chat services show it, and ignore the rest.
     text: String,
     name: String,
-    pub uid: String,
+    pub uid: Uid,
     incident: Option<Incident>,
     phase: Option<Phase>,
     reason: Option<String>,
@@ -47,14 +48,14 @@ pub struct Message {
 }
 
 impl Message {
-    fn new(topic: Topic, name: &str, uid: &str, mark: u64, text: String) -> Message {
+    fn new(topic: Topic, name: &str, uid: &Uid, mark: u64, text: String) -> Message {
         let id = format!("{uid}/{}/{mark}", format!("{topic:?}").to_lowercase());
         let (incident, phase, reason, goodput, omitted) = Default::default();
         let (name, uid) = (name.to_owned(), uid.to_owned());
         Message { id, topic, text, name, uid, incident, phase, reason, goodput, omitted }
     }
 
-    fn of_incident(topic: Topic, name: &str, uid: &str, incident: Incident) -> Message {
+    fn of_incident(topic: Topic, name: &str, uid: &Uid, incident: Incident) -> Message {
         let node = incident.node.as_ref().filter(|node| !incident.evidence.contains(*node));
         let node = node.map(|node| format!(" (on {node})")).unwrap_or_default();
         let (number, cause, remedy) = (incident.number, incident.headline(), remedy(&incident));
@@ -102,9 +103,9 @@ struct Told {
 
 #[derive(Default)]
 pub struct Notifier {
-    jobs: BTreeMap<String, Told>,
+    jobs: BTreeMap<Uid, Told>,
     /// By UID and number: when it is due, and the job's name.
-    held: BTreeMap<(String, u32), (Time, String, Incident)>,
+    held: BTreeMap<(Uid, u32), (Time, String, Incident)>,
     ready: VecDeque<Message>,
     pub omitted: u64,
 }
@@ -129,9 +130,9 @@ impl Notifier {
         }
     }
 
-    fn note(&mut self, now: Time, name: &str, uid: &str, incident: &Incident) {
+    fn note(&mut self, now: Time, name: &str, uid: &Uid, incident: &Incident) {
         let (key, told) =
-            ((uid.to_owned(), incident.number), self.jobs.entry(uid.into()).or_default());
+            ((uid.to_owned(), incident.number), self.jobs.entry(uid.clone()).or_default());
         if incident.part_of.is_some() {
             self.held.remove(&key);
             told.open.remove(&incident.number);
@@ -160,7 +161,7 @@ impl Notifier {
         self.release_if(|_, due| due <= now);
     }
 
-    fn release_if(&mut self, is_due: impl Fn(&(String, u32), Time) -> bool) {
+    fn release_if(&mut self, is_due: impl Fn(&(Uid, u32), Time) -> bool) {
         let due = self.held.extract_if(.., |key, (at, ..)| is_due(key, *at));
         for ((uid, number), (_, name, incident)) in due {
             if let Some(told) = self.jobs.get_mut(&uid).filter(|_| incident.is_open()) {

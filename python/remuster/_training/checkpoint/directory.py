@@ -137,7 +137,7 @@ class Directory:
         return self._staging
 
     def _discard(self, path: Path) -> None:
-        """It goes by way of the staging directory, so that it goes whole, and only while the staging directory is there."""
+        """It is first moved into the staging directory, so it goes whole, and only while that exists."""
         moved = self._own_staging() / f"discarded-{path.name}"
         with contextlib.suppress(FileNotFoundError):
             path.rename(moved)

@@ -179,7 +179,9 @@ class Ownership:
         job_id, former = os.urandom(8).hex(), owner["former"] if owner else []
         if owner is not None and claimant.is_named_in(owner):
             if owner["run"] == claimant.run and owner["epoch"] > claimant.generation > 0:
-                raise RecoveryError(f"a later generation of this job is writing to {self._directory}")
+                raise RecoveryError(
+                    f"a later generation of this job is writing to {self._directory}"
+                )
             job_id = owner["id"]
         elif owner is not None:
             newest, own = self._newest(), next(filter(claimant.is_named_in, former), None)

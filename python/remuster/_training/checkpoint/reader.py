@@ -27,7 +27,9 @@ def newest(
             own = directory.faults(path) if collective.rank == 0 else []
         else:
             own = directory.faults(path, slice(collective.rank, None, collective.size))
-        found = collective.decide(own, lambda shares: [fault for share in shares for fault in share])
+        found = collective.decide(
+            own, lambda shares: [fault for share in shares for fault in share]
+        )
         if not found:
             return manifest
         if collective.rank == 0:

@@ -57,7 +57,7 @@ fn evictions_never_end_a_job_and_refusals_do_at_last() {
 #[test]
 fn a_pod_that_runs_on_another_node_moves_its_capacity() {
     let mut world = World::new(manifest([task("a", 1)], []), 1);
-    world.report(1, |status| status.node = Some("n7".into()));
+    world.report(PodSerial(1), |status| status.node = Some("n7".into()));
     world.reload();
     assert_eq!(world.job.placements()[0].1.node, "n7");
 }

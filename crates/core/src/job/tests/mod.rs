@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::{Command, Job};
 use crate::health::Ledger;
+use crate::model::id::PodSerial;
 use crate::model::manifest::{Action, Event, Manifest, Rule, Task, Trigger};
 use crate::model::node::End;
 use crate::model::placement::{Placement, ReplicaId};
@@ -62,7 +63,7 @@ struct World {
     nodes: BTreeMap<ReplicaId, String>,
     placed: u32,
     asks: Vec<ReplicaId>,
-    pods: BTreeMap<u32, Pod>,
+    pods: BTreeMap<PodSerial, Pod>,
     /// The name of each pod that was created, without the job's.
     created: Vec<String>,
     incidents: BTreeMap<u32, Incident>,
@@ -189,7 +190,7 @@ impl World {
         }
     }
 
-    fn report(&mut self, serial: u32, change: impl FnOnce(&mut PodStatus)) {
+    fn report(&mut self, serial: PodSerial, change: impl FnOnce(&mut PodStatus)) {
         let status = &mut self.pods.get_mut(&serial).unwrap().status;
         change(status);
         (status.sequence, status.at) = (status.sequence + 1, self.now);
@@ -200,13 +201,13 @@ impl World {
         self.feed(|job, cx| job.handle_pod(cx, serial, &status));
     }
 
-    fn serial(&self, name: &str) -> u32 {
+    fn serial(&self, name: &str) -> PodSerial {
         let named =
             |pod: &Pod| self.job.manifest().pod_name(pod.replica_id) == format!("job-{name}");
         *self.pods.iter().find(|(_, pod)| named(pod)).unwrap_or_else(|| panic!("no pod {name}")).0
     }
 
-    fn start(&mut self, serial: u32) {
+    fn start(&mut self, serial: PodSerial) {
         self.report(serial, |status| {
             (status.phase, status.ready) = (PodPhase::Running, true);
             status.address = Some(format!("127.0.0.1:{serial}"));
@@ -214,7 +215,7 @@ impl World {
     }
 
     /// With the exit code of each container.
-    fn end(&mut self, serial: u32, codes: &[i32]) {
+    fn end(&mut self, serial: PodSerial, codes: &[i32]) {
         let failure = |&code| Failure {
             end: End::Code(code),
             reason: None,
@@ -233,7 +234,7 @@ impl World {
         self.end(self.serial(name), &[code]);
     }
 
-    fn vanish(&mut self, serial: u32) {
+    fn vanish(&mut self, serial: PodSerial) {
         self.report(serial, |status| status.phase = PodPhase::Gone);
     }
 

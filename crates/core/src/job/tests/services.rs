@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::health::{Evidence, Subject};
+use crate::model::id::PodSerial;
 use crate::model::pod::{Cause, Departure, Removal};
 use crate::model::record::{self, Class, Kind};
 use crate::model::service::{RouterStatus, Service, Sighting, Stage, State};
@@ -29,13 +30,13 @@ impl World {
         self.job.service_state().unwrap().0
     }
 
-    fn routed(&self) -> Vec<u32> {
+    fn routed(&self) -> Vec<PodSerial> {
         let stages = self.job.routes().unwrap().stages.iter();
         stages.flat_map(|stage| &stage.instances).map(|target| target.serial).collect()
     }
 
     /// The router reports its routes as ready, but for `others`.
-    fn sight(&mut self, others: &[(u32, Sighting)]) {
+    fn sight(&mut self, others: &[(PodSerial, Sighting)]) {
         let is_router = |pod: &Pod| self.job.manifest().pod_name(pod.replica_id) == "job-router-0";
         let running = |pod: &Pod| pod.status.phase == PodPhase::Running;
         let Some((&serial, _)) = self.pods.iter().find(|(_, pod)| is_router(pod) && running(pod))
@@ -99,7 +100,7 @@ fn neither_a_silent_router_nor_a_dead_node_is_waited_for() {
 
 #[test]
 fn a_fault_is_one_incident_by_whichever_routes_and_in_whichever_order() {
-    type Route = fn(&mut World, u32, &str);
+    type Route = fn(&mut World, PodSerial, &str);
     let routes: [(Route, Kind); 6] = [
         (|world, serial, _| world.sight(&[(serial, Sighting::Closed)]), Kind::Exit),
         (|world, serial, _| world.sight(&[(serial, Sighting::Frozen)]), Kind::Hang),

@@ -16,6 +16,7 @@ use super::group::{Assignment, Blame, Member, WorkerGroup, selection};
 use crate::diagnosis::Finding;
 use crate::health::{Evidence, State, Subject};
 use crate::model::batch::{Failure, Pace, Slots, TaskCounts, Work};
+use crate::model::id::Uid;
 use crate::model::node::{End, NodeId, NodeStage, Order};
 use crate::model::record::{Action, Class, Incident, Kind};
 use crate::{Effect, Time, WorkContext};
@@ -49,7 +50,7 @@ struct Worker {
 
 /// The parts of its gang that a batch works with.
 pub(super) struct Nodes<'a> {
-    pub job: &'a str,
+    pub job: &'a Uid,
     pub group: &'a mut WorkerGroup,
     pub blame: &'a mut Blame,
 }
@@ -93,7 +94,7 @@ impl Batch {
     }
 
     /// The node's standing order.
-    pub fn order(&self, job: &str, group: &WorkerGroup, id: &NodeId) -> Option<Order> {
+    pub fn order(&self, job: &Uid, group: &WorkerGroup, id: &NodeId) -> Option<Order> {
         Some(Order::Work(Work {
             generation: group.generation,
             job: job.to_owned(),

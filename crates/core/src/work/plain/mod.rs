@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
+use crate::model::id::PodSerial;
 use crate::model::manifest::{Action, Event};
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Departure, Eviction, PodPhase, PodStatus};
@@ -31,7 +32,7 @@ struct OpenIncident {
     number: u32,
     replica_id: ReplicaId,
     /// The serial of the last pod that was created before it.
-    last_serial: u32,
+    last_serial: PodSerial,
 }
 
 /// Asks the budget for a restart of the pod in `replica_id` alone or, without one, of several pods.
@@ -354,6 +355,6 @@ stored! {
     struct OpenIncident {
         "number" => number: u32,
         "slot" => replica_id: ReplicaId,
-        "last_serial" => last_serial: u32,
+        "last_serial" => last_serial: PodSerial,
     }
 }

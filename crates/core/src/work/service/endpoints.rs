@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::faults::Fault;
 use super::spec;
+use crate::model::id::PodSerial;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, PodStatus, Removal};
 use crate::model::service::{RouterStatus, Sighting};
@@ -21,11 +22,11 @@ const REPORT_LIFE: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default)]
 pub(super) struct Endpoints {
     /// By serial, for each pod that is alive.
-    all: BTreeMap<u32, Endpoint>,
+    all: BTreeMap<PodSerial, Endpoint>,
     /// The tasks of which a pod has ever been ready.
     proven: Vec<u32>,
     /// The latest status of each router, and when that came.
-    routers: BTreeMap<u32, (RouterStatus, Time)>,
+    routers: BTreeMap<PodSerial, (RouterStatus, Time)>,
     /// When this controller took the service up. No pod is late for the time before that.
     loaded_at: Time,
 }
@@ -46,7 +47,7 @@ pub(super) struct Endpoint {
 
 impl Endpoints {
     /// A pod that has not been heard of has a blank one.
-    pub fn get(&self, serial: u32) -> &Endpoint {
+    pub fn get(&self, serial: PodSerial) -> &Endpoint {
         static BLANK: Endpoint = Endpoint {
             address: None,
             running_at: None,
@@ -59,7 +60,7 @@ impl Endpoints {
         self.all.get(&serial).unwrap_or(&BLANK)
     }
 
-    pub fn serials(&self) -> impl Iterator<Item = u32> {
+    pub fn serials(&self) -> impl Iterator<Item = PodSerial> {
         self.all.keys().chain(self.routers.keys()).copied()
     }
 
@@ -78,7 +79,7 @@ impl Endpoints {
     }
 
     /// Whether any router has lately found this instance ready.
-    pub fn is_seen_ready(&self, now: Time, serial: u32) -> bool {
+    pub fn is_seen_ready(&self, now: Time, serial: PodSerial) -> bool {
         let mut fresh = self.routers.values().filter(|(_, at)| now - *at < REPORT_LIFE);
         fresh.any(|(status, _)| status.instances.contains(&(serial, Sighting::Ready)))
     }
@@ -103,7 +104,7 @@ impl Endpoints {
         self.loaded_at = now;
     }
 
-    pub fn observe(&mut self, now: Time, serial: u32, status: &PodStatus) {
+    pub fn observe(&mut self, now: Time, serial: PodSerial, status: &PodStatus) {
         let endpoint = self.all.entry(serial).or_default();
         endpoint.address = status.address.clone().or(endpoint.address.take());
         if status.phase == PodPhase::Running {
@@ -120,19 +121,19 @@ impl Endpoints {
         has_died
     }
 
-    pub fn note_up(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId, serial: u32) {
+    pub fn note_up(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId, serial: PodSerial) {
         if !std::mem::replace(&mut self.all.entry(serial).or_default().is_up, true) {
             self.proven.extend((!self.is_proven(replica_id.task)).then_some(replica_id.task));
             cx.save();
         }
     }
 
-    pub fn set_fault(&mut self, serial: u32, fault: Fault) {
+    pub fn set_fault(&mut self, serial: PodSerial, fault: Fault) {
         self.all.entry(serial).or_default().fault = Some(fault);
     }
 
     /// The pod has ended.
-    pub fn remove(&mut self, serial: u32) -> Endpoint {
+    pub fn remove(&mut self, serial: PodSerial) -> Endpoint {
         self.routers.remove(&serial);
         self.all.remove(&serial).unwrap_or_default()
     }
@@ -142,7 +143,7 @@ impl Endpoints {
         let is_router = |replica_id: ReplicaId| spec(pods).is_router(replica_id.task);
         for (replica_id, pod) in pods.replicas().pods().filter(|(_, pod)| pod.stopping) {
             let serial = pod.serial;
-            let has_let_go = |router: u32| match self.routers.get(&router) {
+            let has_let_go = |router: PodSerial| match self.routers.get(&router) {
                 _ if !self.get(router).is_up => true,
                 Some((status, _)) => status.instances.iter().all(|(other, _)| *other != serial),
                 None => false,
@@ -172,7 +173,7 @@ impl Endpoints {
 
 stored! {
     struct Endpoints {
-        "duties" => all: BTreeMap<u32, Endpoint>,
+        "duties" => all: BTreeMap<PodSerial, Endpoint>,
         "proven" => proven: Vec<u32>,
     } except { routers, loaded_at }
 }

@@ -20,6 +20,7 @@ use self::availability::{Availability, Census};
 use self::endpoints::Endpoints;
 use self::outages::Outages;
 use crate::health::{State as Health, Subject};
+use crate::model::id::PodSerial;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::Removal;
 use crate::model::service::{Blame, Routes, Service, ServiceSummary, StageSummary, State};
@@ -34,7 +35,7 @@ pub(crate) struct Serving {
     /// The replicas that back off before their next pod, each with when that ends.
     back_offs: Vec<(ReplicaId, Time)>,
     /// The serials of the latest instances to have died, each with who is to blame.
-    fallen: VecDeque<(u32, Blame)>,
+    fallen: VecDeque<(PodSerial, Blame)>,
     /// The routes and the demands, as they were last given out.
     routes: Routes,
     demands: Vec<Demand>,
@@ -70,12 +71,12 @@ impl Serving {
         self.back_offs.iter().any(|(other, _)| *other == replica_id)
     }
 
-    pub fn removal(&self, serial: u32) -> Removal {
+    pub fn removal(&self, serial: PodSerial) -> Removal {
         self.endpoints.get(serial).fault.as_ref().map_or(Removal::Stop, |fault| fault.removal)
     }
 
     /// Whether the pod has been deleted. One that is stopping first waits to lose its routes.
-    pub fn has_deleted(&self, serial: u32) -> bool {
+    pub fn has_deleted(&self, serial: PodSerial) -> bool {
         self.endpoints.get(serial).is_deleted
     }
 
@@ -192,6 +193,6 @@ stored! {
         "endpoints" => endpoints: Endpoints,
         "outages" => outages: Outages,
         "back_offs" => back_offs: Vec<(ReplicaId, Time)>,
-        "fallen" => fallen: VecDeque<(u32, Blame)>,
+        "fallen" => fallen: VecDeque<(PodSerial, Blame)>,
     } except { routes, demands }
 }

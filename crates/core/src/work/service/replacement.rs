@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::faults::{self, Fault};
 use super::{Serving, outages, spec};
 use crate::budget::{Achievement, Remedy};
+use crate::model::id::PodSerial;
 use crate::model::node::End;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Eviction, PodPhase, PodStatus, Removal};
@@ -192,7 +193,7 @@ impl Serving {
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,
         replica_id: ReplicaId,
-        serial: u32,
+        serial: PodSerial,
     ) {
         let endpoint = self.endpoints.remove(serial);
         let Some(Fault { finding, payer, .. }) = endpoint.fault.filter(|_| !pods.is_ending())

@@ -10,6 +10,8 @@ use remuster_controller::server::api::Explanation;
 use remuster_controller::server::cluster::News;
 use remuster_core::Job;
 use remuster_core::Time;
+use remuster_core::model::id::PodSerial;
+use remuster_core::model::id::Uid;
 use remuster_core::model::node::End;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
@@ -33,8 +35,8 @@ pub struct Subject {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Purpose {
     /// With the serial, unless the pod is only to wait.
-    Create(Option<u32>),
-    Bind(u32),
+    Create(Option<PodSerial>),
+    Bind(PodSerial),
     Delete,
     Mark,
 }
@@ -48,7 +50,7 @@ struct Order {
     write: u64,
     removal: Option<(Removal, u64, Time)>,
     /// The pod's UID, from when it may be on a node.
-    pod: Option<String>,
+    pod: Option<Uid>,
     /// The last that was reported.
     status: PodStatus,
     /// What keeps the pod from being made.
@@ -61,7 +63,7 @@ struct Order {
 
 #[derive(Default)]
 pub struct Pods {
-    orders: BTreeMap<u32, Order>,
+    orders: BTreeMap<PodSerial, Order>,
     /// By task, how many replicas belong to the gang.
     essential: Vec<u32>,
     queue: String,
@@ -82,7 +84,7 @@ pub struct Pods {
 }
 
 impl Order {
-    fn report(&mut self, site: &mut Site, job: &str, mut status: PodStatus) {
+    fn report(&mut self, site: &mut Site, job: &Uid, mut status: PodStatus) {
         // A departure stands, even if a kubelet's clock then puts the pod's end before it.
         status.departure = status.departure.or(self.status.departure.clone());
         if status.phase.is_over()
@@ -100,7 +102,7 @@ impl Order {
     }
 
     /// Nothing is left of its pod, if it ever had one.
-    fn report_gone(&mut self, site: &mut Site, job: &str) {
+    fn report_gone(&mut self, site: &mut Site, job: &Uid) {
         let deleted = || Departure { cause: Cause::Evicted, evidence: "was deleted".into() };
         let departure = Some(self.status.departure.clone().unwrap_or_else(deleted));
         let status = PodStatus {
@@ -113,7 +115,7 @@ impl Order {
         self.report(site, job, status);
     }
 
-    fn report_problem(&mut self, site: &mut Site, job: &str, problem: Option<String>) {
+    fn report_problem(&mut self, site: &mut Site, job: &Uid, problem: Option<String>) {
         let mut status = PodStatus { at: site.now, ..PodStatus::default() };
         if self.invalid {
             let (reason, oom, stderr, stdout) = (problem, None, String::new(), String::new());
@@ -152,13 +154,13 @@ impl Pods {
         self.orders.entry(order.given.serial).or_insert(order);
     }
 
-    pub fn remove(&mut self, now: Time, serial: u32, how: Removal, write: u64) {
+    pub fn remove(&mut self, now: Time, serial: PodSerial, how: Removal, write: u64) {
         let order =
             self.orders.get_mut(&serial).filter(|o| o.removal.is_none_or(|(own, ..)| own < how));
         order.into_iter().for_each(|order| order.removal = Some((how, write, now)));
     }
 
-    pub fn forget(&mut self, serial: u32) {
+    pub fn forget(&mut self, serial: PodSerial) {
         self.orders.remove(&serial);
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use remuster_controller::server::cluster::News;
 use remuster_core::Time;
+use remuster_core::model::id::Uid;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::{Cause, HURRY, PodPhase, Removal};
 use remuster_core::model::time::Span;
@@ -379,7 +380,7 @@ impl Pods {
             .chain(waiting.iter().copied())
             .map(|replica_id| pass.name(replica_id))
             .collect();
-        let held: HashSet<&String> = self.orders.values().flat_map(|order| &order.pod).collect();
+        let held: HashSet<&Uid> = self.orders.values().flat_map(|order| &order.pod).collect();
         let is_stray = |pod: &&Arc<Pod>| {
             let wanted = held.contains(&pod.meta.uid)
                 || (pass.is_blank(pod) && names.contains(&pod.meta.name));

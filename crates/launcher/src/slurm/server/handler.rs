@@ -13,6 +13,7 @@ use remuster_controller::server::api::{
 use remuster_controller::server::{Handle, Mode, NewJobs, Request, Survey};
 use remuster_controller::{StorePoller, wall_clock};
 use remuster_core::health::{Ledger, Subject};
+use remuster_core::model::id::Uid;
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_core::model::spec::Owner;
@@ -143,7 +144,7 @@ impl Handler {
                 Err(refusal) => result = result.and(Err(refusal)),
             }
         }
-        let uids: Vec<String> = jobs.iter().map(|prepared| prepared.job.uid().to_owned()).collect();
+        let uids: Vec<Uid> = jobs.iter().map(|prepared| prepared.job.uid().to_owned()).collect();
         result
             .and_then(|()| self.begin(jobs))
             .inspect_err(|_| uids.iter().for_each(|uid| self.home.discard(uid)))?;
@@ -203,7 +204,7 @@ impl Handler {
 
     fn command(
         &mut self,
-        uid: &str,
+        uid: &Uid,
         command: &Command,
         who: &Principal,
     ) -> Result<Option<Explanation>, Refusal> {
@@ -263,7 +264,7 @@ impl Handler {
         }
     }
 
-    fn explain(&mut self, uid: &str) -> Option<Explanation> {
+    fn explain(&mut self, uid: &Uid) -> Option<Explanation> {
         let _ = self.poller.look(&self.database, Database::dispatched);
         let idle = Explanation::of(&self.poller.live.get(uid)?.0);
         let Some(cause) = self.board().waiting.get(uid).cloned() else { return Some(idle) };

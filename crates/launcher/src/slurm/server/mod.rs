@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use handler::Handler;
 use remuster_controller::server::Mode;
+use remuster_core::model::id::Uid;
 use remuster_store::wall_clock;
 use remuster_store::{Database, StoreError};
 
@@ -28,7 +29,7 @@ const EXPIRE_EVERY: Duration = Duration::from_secs(5);
 #[derive(Default)]
 struct Board {
     /// By UID.
-    waiting: BTreeMap<String, String>,
+    waiting: BTreeMap<Uid, String>,
     store_error: Option<String>,
 }
 

@@ -83,7 +83,7 @@ fn a_gang_that_can_never_fit_says_why_and_blocks_nobody() {
         ),
         (
             with(job("a1", 3, 4), |job| job.scheduling.topology = rack(true)),
-            "even the empty cluster has room for its 3 pods only if they need not be on nodes \
+            "even the empty cluster has capacity for its 3 pods only if they need not be on nodes \
              that share a value of `rack`",
         ),
     ];
