@@ -1,4 +1,4 @@
-//! The ranks of one generation on this node, from launch until the last process has gone or moved on.
+//! The ranks of one generation on this node, from launch until each has exited or joined the next generation.
 
 use std::fs;
 use std::io;
@@ -21,7 +21,7 @@ use crate::rank::Rank;
 use crate::warm::{Standby, Warm};
 use crate::{c10d, descriptors, environment, process, python};
 
-/// What lasts from one attempt to the next.
+/// The agent's resources that last from one attempt to the next.
 pub struct Facilities {
     pub config: Arc<Config>,
     pub output: Arc<Output>,
@@ -33,16 +33,16 @@ pub struct Facilities {
 }
 
 pub struct Attempt {
-    /// How the ranks that were missing have been started.
+    /// Whether the ranks that were not already running started warm or cold.
     pub start: Option<Start>,
     pub started_at: Duration,
-    /// In order.
+    /// The ranks, sorted by local rank.
     pub ranks: Vec<Rank>,
     _store: Option<c10d::Server>,
 }
 
 impl Attempt {
-    /// Begins with the ranks that are `parked`, if there are any.
+    /// Begins a generation with the `parked` ranks, which have survived from the previous one.
     pub fn new(
         facilities: &Facilities,
         launch: &Launch,
@@ -97,7 +97,7 @@ impl Attempt {
         main.into_iter().for_each(|pid| process::signal(pid, signal));
     }
 
-    /// Signals each rank's main process, unless it would die of that. Returns how many it has.
+    /// Signals the main process of each rank that handles the signal. Returns how many were signalled.
     pub fn forward(&self, signal: Signal) -> usize {
         let handler = |rank: &Rank| {
             let mut mains = rank.python_pid().into_iter().chain(rank.live_pid());

@@ -39,7 +39,7 @@ pub fn ended(end: End) -> String {
     }
 }
 
-/// The evidence, unless the probe has passed. One that has not ended comes with its timeout.
+/// Describes a probe's failure, or returns `None` if it passed. `end` is `Err(timeout)` if it timed out.
 pub fn failure(probe: &str, end: Result<End, Duration>, output: &[u8]) -> Option<String> {
     let how = match end {
         Ok(End::Code(0)) => return None,
@@ -79,7 +79,7 @@ impl Checks {
         })
     }
 
-    /// Those of all the probes, ended or not.
+    /// The session ids of all the probes, including those that have ended.
     pub fn sessions(&self) -> Vec<u32> {
         self.sessions.clone()
     }
@@ -90,7 +90,7 @@ impl Checks {
         }
     }
 
-    /// The failures, once every probe has ended or run out of time.
+    /// Returns the failures once every probe has ended or timed out.
     pub fn poll(&mut self, now: Now) -> Option<Vec<String>> {
         self.running
             .iter()

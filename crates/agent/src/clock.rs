@@ -1,11 +1,11 @@
-//! A clock that stands still while the job is suspended, so that such time is never a hang.
+//! The *awake* clock, which stands still while the job is suspended so that such time never counts as a hang.
 
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The agent reads its clock every tick. After a longer gap, it was stopped along with its ranks,
-/// as by `scontrol suspend`, or so starved that they were too.
+/// The agent reads its clock every tick. A longer gap means that it and its ranks were stopped, as by
+/// `scontrol suspend`, or starved of CPU.
 const GAP_MAX: Duration = Duration::from_millis(500);
 
 /// The system's monotonic clock, which Python's `time.monotonic` also reads.
@@ -20,7 +20,7 @@ pub struct Now {
 }
 
 impl Now {
-    /// The awake time of something stamped by the monotonic clock, which came after `floor`.
+    /// Converts a monotonic timestamp to awake time. The result is no earlier than `floor`.
     pub fn place(self, stamp: Duration, floor: Duration) -> Duration {
         self.awake.saturating_sub(self.monotonic.saturating_sub(stamp)).max(floor)
     }

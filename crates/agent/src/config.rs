@@ -10,35 +10,35 @@ pub use remuster_core::model::launch::Selection;
 use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
 
-/// Paths are `OsString`s, which survive JSON even when they are not UTF-8.
+/// An agent's configuration. Paths are `OsString`s, which survive JSON even when they are not UTF-8.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub node: String,
-    /// The same for all agents of one launcher.
+    /// The launcher's id, which all of its agents share.
     pub launcher: String,
     pub incarnation: u64,
-    /// The least and the most, if the user has said so on this node.
+    /// The job's minimum and maximum number of nodes, if the user gave them on this node.
     pub nodes: Option<(u32, u32)>,
     pub claim: Option<u32>,
     pub controller: Controller,
-    /// The job's UID, if this launcher began it. Others learn it with their first launch.
+    /// The job's UID, if this launcher created the job. Other agents learn it from their first launch order.
     pub job: Option<Uid>,
-    /// Whether the job can have other nodes than this.
+    /// Whether the job can have nodes other than this one.
     pub has_peers: bool,
-    /// Slurm may signal its ranks before it does the agent.
+    /// Whether the agent runs in a Slurm allocation, where its ranks may get a signal before it does.
     pub is_allocated: bool,
-    /// This is agent `.0` of the `.1` that share the machine and its GPUs.
+    /// This agent's index, and the number of agents that share the machine and its GPUs.
     pub share: (u32, u32),
     /// The address that the user chose for this node.
     pub address: Option<String>,
     pub join_timeout: Duration,
-    /// How long it goes on without a controller that it has had.
+    /// How long the agent keeps running after it has lost its controller.
     pub orphan_timeout: Duration,
     pub stop_on_lease_end: bool,
     pub probes: Vec<OsString>,
     pub probe_timeout: Duration,
     pub program: Program,
-    /// In a job of tasks, which has no program, the ranks are slots.
+    /// Set for a batch, which runs no `program`. `ranks` is then the number of slots.
     pub tasks: Option<Tasks>,
     pub ranks: u32,
     pub role: String,
@@ -52,9 +52,9 @@ pub struct Config {
     pub grace: Duration,
     pub kill_timeout: Duration,
     pub logs: Logs,
-    /// Holds the Python package.
+    /// The directory that holds the Python package.
     pub python_path: OsString,
-    /// Holds heartbeat and error files. Removed at the end.
+    /// The directory for heartbeat and error files. It is removed when the agent exits.
     pub scratch: OsString,
 }
 
@@ -70,7 +70,7 @@ pub struct Remote {
     pub host: String,
     pub port: u16,
     pub secret: String,
-    /// The job's UID, if the port is that of a server, and the secret the job's credential.
+    /// The job's UID, if the port belongs to a server. `secret` is then the job's credential.
     pub listener: Option<String>,
 }
 
@@ -90,33 +90,33 @@ pub struct Program {
     pub executable: OsString,
     /// The interpreter's arguments, up to and including the script.
     pub leading: Vec<OsString>,
-    /// The script's own, in which `${local_rank}` is expanded.
+    /// The script's arguments, in which `${local_rank}` is expanded.
     pub arguments: Vec<OsString>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Store {
-    /// Where it listens besides loopback, and the `MASTER_ADDR` of a job on one machine.
+    /// The host that the store listens on besides loopback. It is the `MASTER_ADDR` of a job on one machine.
     pub host: String,
-    /// `None` takes a free port for each attempt.
+    /// The store's port. With `None`, each attempt takes a free one.
     pub port: Option<u16>,
-    /// If not, the port is left free for rank 0.
+    /// Whether the agent serves the store. If not, the port is left free for rank 0.
     pub served: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Logs {
     pub home: OsString,
-    /// With 0, none is kept.
+    /// The size limit of the job's stored log. With 0, no log is stored.
     pub history_bytes_max: u64,
     /// This run's own directory under `--log-dir`.
     pub directory: Option<OsString>,
     pub redirects: Selection,
     pub tee: Selection,
-    /// The local ranks that reach the console, if not all do.
+    /// The local ranks whose output reaches the console, or `None` for all.
     pub console_ranks: Option<Vec<u32>>,
     pub prefix_template: Option<String>,
-    /// For that template.
+    /// The value of `${role_name}` in `prefix_template`.
     pub role: String,
     pub node: String,
     pub stdout_filters: Vec<String>,
@@ -128,9 +128,9 @@ pub struct Logs {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Notices {
     All,
-    /// Other nodes share the console, so only those that this one logs.
+    /// Only the messages that this node stores in the log, because other nodes share the console.
     Kept,
-    /// Somebody follows the log.
+    /// No messages, because another process follows the log and shows them.
     None,
 }
 
@@ -174,7 +174,7 @@ pub enum Control {
     Forward(Signal),
     Suspend,
     Resume,
-    /// The agent was silent until its lease ended, so the launcher has paused its ranks.
+    /// The agent was silent until its lease expired, so the launcher has paused its ranks.
     Lapse,
 }
 
@@ -185,7 +185,7 @@ pub struct FinalReport {
     pub output_error: Option<String>,
 }
 
-/// Why an agent leaves, unless it was only interrupted.
+/// Why an agent exits. An agent that was only interrupted has none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Farewell {
     /// How the job ended, as JSON.
@@ -195,12 +195,12 @@ pub enum Farewell {
         reason: String,
         rejoin: bool,
     },
-    /// The controller could not be reached for too long, as this says.
+    /// The controller was unreachable for too long. The text gives the details.
     Orphaned(String),
     SecretRefused,
 }
 
-/// The variable that limits which GPUs this process sees, and the GPUs that it lists.
+/// Returns the variable that limits which GPUs this process sees, and the GPUs that it lists.
 pub fn visible_devices() -> Option<(&'static str, Vec<String>)> {
     let listed = |name| Some((name, std::env::var(name).ok()?));
     let hip = listed("HIP_VISIBLE_DEVICES").filter(|(_, list)| !list.is_empty());

@@ -32,7 +32,7 @@ pub fn limit() -> u64 {
     getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
 }
 
-/// What an agent keeps open for itself, and for `ranks` ranks with their standbys and logs.
+/// How many descriptors an agent needs for itself, and for `ranks` ranks with their standbys and logs.
 pub fn needed_by_agent(ranks: u32) -> u64 {
     48 + 9 * u64::from(ranks)
 }

@@ -1,4 +1,4 @@
-//! What a rank finds in its environment and arguments: torchrun's contract, and two variables more.
+//! A rank's environment and arguments: everything that torchrun sets, plus two variables of remuster's.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -14,7 +14,7 @@ use crate::network;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
-/// Marks the processes of tasks, so that they can be found if their agent is killed.
+/// The variable that tags the processes of tasks, so that they can be found if their agent is killed.
 pub const JOB_UID: &str = "REMUSTER_JOB_UID";
 
 fn variable(name: &'static str, value: impl ToString) -> (&'static str, OsString) {
@@ -67,7 +67,7 @@ pub fn of_slot(
     variables.into_iter().map(|(name, value)| (name.into(), value)).chain(given).collect()
 }
 
-/// The variables that say where a rank stands in a generation.
+/// The variables that give a rank its number, its world size and its store in one generation.
 pub fn place(config: &Config, launch: &Launch, local_rank: u32) -> Variables {
     let rank = launch.first_rank + local_rank;
     let store_host = match (&*launch.store_host, &*config.store.host) {
@@ -110,7 +110,7 @@ pub fn own_names(config: &Config) -> Vec<&'static str> {
         .collect()
 }
 
-/// The variables that steer a rank to its hardware, where the inherited ones would not.
+/// The variables that select a rank's GPUs and network interface, where the inherited ones would be wrong.
 pub fn placement(
     config: &Config,
     launch: &Launch,

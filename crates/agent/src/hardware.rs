@@ -1,4 +1,4 @@
-//! The node's GPUs, and what the kernel and NVML say of them.
+//! The node's GPUs, and the faults that the kernel and NVML report for them.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -18,27 +18,29 @@ use crate::kernel::{self, KernelLog};
 /// A broken driver can hang NVML, so it has a thread of its own and a deadline.
 const NVML_START_TIMEOUT: Duration = Duration::from_secs(20);
 const NVML_EVERY: Duration = Duration::from_secs(2);
-/// A status carries this many. One failure makes a burst of lines, of which repeats are dropped.
+/// A status carries at most this many faults. One failure logs a burst of lines, whose repeats are dropped.
 const FAULTS_MAX: usize = 32;
 const KERNEL_LOG_VARIABLE: &str = "REMUSTER_KERNEL_LOG";
 
 pub struct Devices {
-    /// UUIDs where NVML gives them, since numbers differ between jobs that see different GPUs.
+    /// The devices' ids. They are UUIDs where NVML gives them, since indices differ between jobs that see
+    /// different GPUs.
     pub ids: Vec<String>,
-    /// If not, there is one for each rank, so that device faults can be rehearsed.
+    /// Whether these are real GPUs. If not, each rank has a pretend device, so that device faults can be
+    /// rehearsed.
     pub real: bool,
-    /// They are this agent's share of the machine's.
+    /// Whether the machine's GPUs are divided among several agents, and `ids` is this agent's share.
     pub partitioned: bool,
 }
 
 #[derive(Clone)]
 struct Gpu {
     uuid: String,
-    /// As the kernel writes it: `0000:05:00`.
+    /// The PCI address as the kernel writes it, such as `0000:05:00`.
     address: String,
 }
 
-/// With the GPU's UUID and the evidence.
+/// A symptom that NVML reports, the GPU's UUID, and the evidence.
 type Finding = (Symptom, String, String);
 
 pub struct Hardware {
@@ -71,7 +73,8 @@ impl Hardware {
         }
     }
 
-    /// The device is usually closed to users, but a file that the user has named should open.
+    /// Warns if a kernel log that the user has named cannot be read. `/dev/kmsg` is usually closed to users,
+    /// so it gets no warning.
     pub fn warning(&self) -> Option<String> {
         let path = std::env::var_os(KERNEL_LOG_VARIABLE).filter(|_| !self.kernel_log.is_open())?;
         Some(format!(
@@ -98,7 +101,7 @@ impl Hardware {
             }
         }
         while let Ok((symptom, uuid, evidence)) = self.from_nvml.try_recv() {
-            // The kernel's line for the same Xid says more, so it is the one to go by.
+            // The kernel's line for the same Xid has more detail, so it is preferred.
             if symptom == Symptom::Broken || !self.kernel_log.is_open() {
                 news |= self.report(symptom, Some(uuid), evidence);
             }
@@ -106,7 +109,7 @@ impl Hardware {
         news
     }
 
-    /// Returns whether this is a new fault.
+    /// Records a fault. Returns false if it only repeats the previous one.
     pub fn report(&mut self, symptom: Symptom, device: Option<String>, evidence: String) -> bool {
         let gist = |line: &str| (xid::number(line), xid::class(&[], line));
         let repeats =
@@ -165,7 +168,7 @@ fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
     Devices { ids, real: true, partitioned }
 }
 
-/// A container cannot read the kernel's log, but gets the driver's Xids this way.
+/// Subscribes to the driver's Xid events, which reach even a container that cannot read the kernel's log.
 fn xid_events<'a>(
     nvml: &'a Nvml,
     devices: impl Iterator<Item = &'a Device<'a>>,
@@ -177,7 +180,7 @@ fn xid_events<'a>(
     })
 }
 
-/// Lists the GPUs, then reports their Xids, and each once if it breaks.
+/// Lists the GPUs, then reports their Xids. A GPU that breaks is reported once.
 fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: Option<Sender<Finding>>) -> Option<()> {
     let nvml = Nvml::init().ok()?;
     let describe = |index| {

@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 pub use crate::clock::monotonic;
 use crate::process;
 
-/// The name that a launcher takes while Ctrl-Z has stopped it, which is no freeze.
+/// The process name that a launcher takes while Ctrl-Z has stopped it, so that it is not taken for frozen.
 pub const SUSPENDED: &CStr = c"remuster-tstp";
 pub const EVERY: Duration = Duration::from_secs(1);
-/// A launcher that has been found stopped at this many beats in a row is continued.
+/// A launcher that is found stopped at this many heartbeats in a row is sent SIGCONT.
 const STOPPED_BEATS_MAX: u32 = 20;
 
-/// A line from an agent or a controller to its launcher.
+/// A heartbeat from an agent or a controller to its launcher.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Beat {
-    /// When the agent's ranks may be replaced unless it is heard from, on the monotonic clock.
+    /// When the agent's lease expires and its ranks may be replaced, on the monotonic clock.
     pub lease_ends_at: Option<Duration>,
-    /// The controller's job is over.
+    /// Whether the controller's job has ended.
     pub job_ended: bool,
 }
 
@@ -49,14 +49,14 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
-    /// Sends `beat` if it is news or is due. It never waits for the launcher.
+    /// Sends `beat` if it has changed or is due. It never waits for the launcher.
     pub fn send(&mut self, launcher: impl AsFd, beat: Beat) {
         let is_due = monotonic() >= self.checked_at + EVERY;
         if is_due {
             self.checked_at = monotonic();
             self.check_launcher();
         }
-        // Beats would fill the socket of a launcher that is stopped, and leave no room for news.
+        // Heartbeats would fill a stopped launcher's socket, and leave no space for messages that matter.
         if self.stopped_beats == 0 && (is_due || beat != self.sent) {
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             let _ = rustix::net::send(launcher, &Line::<()>::Beat(beat).to_bytes(), flags);

@@ -1,5 +1,5 @@
-//! Runs the processes of one instance of a service. It is faulty if any of them is, or any of its
-//! devices, so this then kills the rest and ends as the culprit has.
+//! Runs the processes of one instance of a service. If a process or a device fails, the whole instance has
+//! failed: this kills the other processes, and exits as the first one did.
 
 use std::ffi::OsString;
 use std::io;
@@ -18,12 +18,12 @@ use crate::process;
 use crate::signals::{self, Signals};
 
 const HARDWARE_EVERY: Duration = Duration::from_millis(100);
-/// Once all have been asked to stop and one has, for the others.
+/// During a requested stop, how long the other processes get after the first has exited.
 const STRAGGLERS: Duration = Duration::from_secs(30);
-/// The driver's word on a GPU may follow the error that it has caused.
+/// The driver may report a GPU's fault this long after the process that hit it has exited.
 const DRIVER_DELAY: Duration = Duration::from_millis(100);
 
-/// Returns how this process is to end. What it has to say goes to standard error.
+/// Runs the instance, and returns how this process should exit. Messages go to standard error.
 pub async fn run(processes: u32, has_gpus: bool, words: &[OsString]) -> io::Result<End> {
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([signals::CHILD]))?;
     let mut hardware = has_gpus.then(Hardware::of_all_visible);
@@ -84,7 +84,7 @@ fn start(processes: u32, words: &[OsString]) -> io::Result<Vec<u32>> {
     (0..processes).map(start_rank).collect()
 }
 
-/// The first that concerns this instance. The kernel's log tells of all the machine's GPUs.
+/// Returns the first fault that concerns this instance. The kernel's log covers all the machine's GPUs.
 fn fault(hardware: &mut Option<Hardware>) -> Option<HardwareFault> {
     let hardware = hardware.as_mut()?;
     hardware.poll();

@@ -28,7 +28,7 @@ impl KernelLog {
         self.file.is_some()
     }
 
-    /// Starts on a file that has been rotated or cut short, or has only now appeared.
+    /// Reopens a file that has been rotated or truncated, or has only now appeared.
     fn follow(&mut self) -> Option<()> {
         let named = self.path.metadata().ok().filter(|named| named.is_file())?;
         let is_current = |mut file: &File| {

@@ -1,4 +1,4 @@
-//! The agent's connection to its controller, made again whenever it breaks.
+//! The agent's connection to its controller, which is redialed whenever it breaks.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use crate::config::Controller;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
-    /// It has reached a controller again, and waits for a fresh status.
+    /// The link has reached a controller again, and waits for a fresh status to send.
     Redialed,
     Connected {
         is_local: bool,
@@ -25,12 +25,12 @@ pub enum Event {
     /// The controller's machine has refused a connection that was begun at this monotonic time.
     Refused(Duration),
     Message(Message),
-    /// With what went wrong.
+    /// The connection has ended, for the reason given.
     Disconnected(String),
     SecretRefused,
 }
 
-/// The latest of each is sent, and sent again on each new connection.
+/// What the link sends to the controller. The latest value of each is sent again on every new connection.
 pub struct Outbox {
     pub status: watch::Receiver<v1::Report>,
     pub imports: watch::Receiver<Vec<u8>>,
@@ -103,7 +103,7 @@ impl Link {
 
     async fn converse(&mut self) -> io::Result<()> {
         let (stream, address, controller_address) = self.dial().await?;
-        // Times travel as ages, so an old status would make what it tells of seem recent.
+        // Times are sent as ages, so an old status would make its events seem recent.
         if std::mem::replace(&mut self.dialed, true) {
             self.outbox.status.mark_unchanged();
             self.events.send(Event::Redialed).await.map_err(broken)?;

@@ -11,15 +11,15 @@ use crate::process;
 /// A large process takes seconds to die. A kill longer ago than this explains nothing.
 const RELEVANT_FOR: Duration = Duration::from_secs(15);
 const KERNEL_LINES_MAX: usize = 64;
-/// The kernel's log speaks of pids in this namespace.
+/// The initial pid namespace, to which the pids in the kernel's log belong.
 const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
-/// The kernel's log names the process, but is often closed to users. A cgroup's counter is always
-/// open, but only says that some process in it was killed.
+/// Watches for OOM kills. The kernel's log names the process, but is often closed to users. A cgroup's
+/// counter is always readable, but only says that some process in the cgroup was killed.
 pub struct OomWatch {
     kernel_log: Option<KernelLog>,
     kills: VecDeque<(Instant, u32, String)>,
-    /// For each counter, its value and when it last rose.
+    /// For each counter file, its last value and the times of its recent increases.
     counters: BTreeMap<PathBuf, (u64, VecDeque<Instant>)>,
 }
 
@@ -71,7 +71,7 @@ impl OomWatch {
                 .remove(index)
                 .map(|(_, _, line)| format!("the kernel logged \"{line}\""));
         }
-        // Kills that the log puts down to other processes do not count.
+        // Kills that the log attributes to other processes do not count.
         rises.filter(|rises| rises.len() > self.kills.len())?.pop_back();
         Some(format!("killed as oom_kill rose in {}", counter?.display()))
     }

@@ -44,7 +44,7 @@ enum Field {
     SignalSteps,
 }
 
-/// Times are on the monotonic clock.
+/// A copy of the counters in a rank's [`Page`]. Times are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
 pub struct Words {
     /// The rank's Python process, which may be below a shell.
@@ -62,13 +62,13 @@ pub struct Words {
     /// The last SIGTERM or SIGINT that the script has handled, and when.
     pub handled: Option<(Signal, Duration)>,
     pub steps_at_signal: u64,
-    /// It is writing a checkpoint.
+    /// Whether the rank is writing a checkpoint.
     pub writing: bool,
     pub wrote_at: Duration,
     pub resumed: bool,
     pub saved_before_steps: bool,
     pub waiting_since: Option<Duration>,
-    /// Changes with [`Page::checkpoint`].
+    /// The time and completeness of the newest checkpoint. It changes whenever [`Page::checkpoint`] does.
     pub saved: (u64, bool),
 }
 
@@ -81,7 +81,7 @@ impl MemoryFile {
         Ok(MemoryFile(memfd_create(name, MemfdFlags::CLOEXEC)?.into()))
     }
 
-    /// Any process of this user can open this, so nothing needs to be inherited.
+    /// Returns a path that any process of this user can open, so that no descriptor has to be inherited.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
@@ -90,7 +90,7 @@ impl MemoryFile {
         std::fs::read(self.path()).unwrap_or_default()
     }
 
-    /// Each writer needs a descriptor of its own to append with.
+    /// Opens the file for appending. Each writer needs a descriptor of its own.
     pub fn appender(&self) -> io::Result<File> {
         File::options().append(true).open(self.path())
     }
@@ -104,7 +104,7 @@ impl MemoryFile {
 pub struct Page(MemoryFile);
 
 impl Page {
-    /// `agent` tells the training API where the agent listens.
+    /// Creates a page. `agent` is the id of the socket on which the agent listens for the training API.
     pub fn new(agent: u64) -> io::Result<Page> {
         let file = MemoryFile::new("remuster-rank")?;
         file.0.set_len(PAGE_BYTES as u64)?;
@@ -138,7 +138,7 @@ impl Page {
         let _ = self.set(Field::MustResume, 0);
     }
 
-    /// The newest that the rank has written, unless it is noting another just now.
+    /// The newest checkpoint that the rank has written. It is `None` while the rank is updating that record.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
         let bytes = self.read::<PAGE_BYTES>();
         let path = CStr::from_bytes_until_nul(&bytes[PATH_OFFSET..]).ok()?;

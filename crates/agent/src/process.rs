@@ -21,7 +21,7 @@ pub struct Stat {
     pub state: char,
     pub parent: u32,
     pub session: u32,
-    /// Hundredths of a second of CPU, with that of reaped children.
+    /// CPU time in hundredths of a second, including that of reaped children.
     pub cpu: u64,
 }
 
@@ -63,8 +63,8 @@ pub(crate) fn is_traced(pid: u32) -> bool {
         .is_some_and(|text| field(&text, "TracerPid:").is_some_and(|tracer| tracer != "0"))
 }
 
-/// A file of the memory cgroup of `pid` and of each above it, by its names in versions 1 and 2.
-/// Not all exist: in a container, the mount's root is the cgroup.
+/// The paths of a file in the memory cgroup of `pid` and in each ancestor, given its names in cgroup v1 and
+/// v2. Not all of them exist: in a container, the mount's root is the cgroup.
 pub fn memory_files(pid: u32, [old, new]: [&str; 2]) -> Vec<PathBuf> {
     let cgroups = read(pid, "cgroup").unwrap_or_default();
     let path_of = |controller: &str| {
@@ -140,7 +140,7 @@ pub fn trees(mut roots: Vec<u32>) -> Vec<u32> {
     roots
 }
 
-/// A process that has already gone needs no signal, so errors are of no interest.
+/// Sends a signal. Errors are ignored, since a process that has already gone needs none.
 pub fn signal(pid: u32, signal: Signal) {
     if let Ok(pid @ 1..) = i32::try_from(pid) {
         // SAFETY: `kill` touches no memory. The pid is positive, so it names a single process.
@@ -219,7 +219,7 @@ pub fn spawn(command: &mut Command, kept: &[BorrowedFd<'_>], tied: bool) -> io::
     Ok(detached(command, kept, tied).spawn()?.id())
 }
 
-/// The same, for a caller that waits for it by itself.
+/// Prepares a command as [`spawn`] does, for a caller that starts it and waits for it itself.
 pub fn detached<'a>(
     command: &'a mut Command,
     kept: &'a [BorrowedFd<'_>],

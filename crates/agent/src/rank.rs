@@ -25,7 +25,7 @@ const WORK_CPU_PERCENT_MIN: u128 = 5;
 const WORK_BYTES_PER_SECOND_MIN: u128 = 256 << 10;
 /// CPU time is counted in hundredths of a second, so a shorter survey shows nothing.
 const SURVEY_SPAN_MIN: Duration = Duration::from_millis(200);
-/// A checkpoint is often several files and a rename, so a save lasts this long past a write, or
+/// A checkpoint is often several files and a rename, so a save is taken to last this long after a write, or
 /// until the next step. `python/remuster/_saves.py` has the same rule.
 const SAVE_LINGER: Duration = Duration::from_millis(500);
 /// A script that stops within this many steps of a signal has obeyed it, however long they took.
@@ -33,15 +33,15 @@ const STEPS_TO_OBEY_MAX: u64 = 2;
 /// A shell that ends later than this after its Python has gone on to other work.
 const SHELL_EXIT_MAX: Duration = Duration::from_millis(500);
 
-/// All times are on the awake clock.
+/// One rank and what has been observed of it. All times are on the awake clock.
 pub struct Rank {
     pub rank: u32,
     pub local_rank: u32,
     pub pid: Option<u32>,
     pub line: Option<Line>,
-    /// It is being ended while others live on.
+    /// Whether the rank is being ended, even though others may live on.
     pub doomed: bool,
-    /// It has ended, and so has all that it left behind.
+    /// Whether the rank has ended, along with every process that it left behind.
     pub swept: bool,
     pub page: Page,
     pub heartbeat_file: PathBuf,
@@ -57,17 +57,19 @@ pub struct Rank {
     traceback: Stamp,
     work: Work,
     frozen_since: Option<Duration>,
-    /// A debugger or a reader has held it up since the last probe, and between that and the one before.
+    /// Whether a debugger or a slow reader has blocked the rank since the last probe. `was_held` says the
+    /// same of the interval before that.
     held: bool,
     was_held: bool,
     python_seen_at: Duration,
     checkpoint: Option<Checkpoint>,
-    /// A script that works on for longer than this after a signal does not end because of it.
+    /// The grace period. A script that keeps working longer than this after a signal did not exit because of
+    /// it.
     grace: Duration,
     /// The rank's processes and its cgroup's kill counter, at the last survey.
     family: Vec<u32>,
     oom_counter: Option<PathBuf>,
-    /// `ago` holds the time of the exit.
+    /// How the rank ended. Here `ago` holds the time of the exit, not its age.
     exit: Option<Exit>,
 }
 
@@ -150,8 +152,8 @@ impl Rank {
         self.pid.filter(|_| self.exit.is_none())
     }
 
-    /// The rank's Python process. Its pid is the rank's word, so it is believed only while it
-    /// names a process in the rank's session.
+    /// The rank's Python process. The rank reports this pid itself, so it is trusted only while it names a
+    /// process in the rank's session.
     pub fn python_pid(&self) -> Option<u32> {
         Some(self.words.pid).filter(|&python| self.is_alive(python))
     }
@@ -161,7 +163,7 @@ impl Rank {
         self.live_pid().is_some_and(|own| member == own || in_session(own))
     }
 
-    /// A parked rank goes on as `origin`, with no progress yet.
+    /// Moves a parked rank into a new generation as `origin`, and resets its progress.
     pub fn begin_generation(
         &mut self,
         output: &Arc<Output>,
@@ -190,7 +192,8 @@ impl Rank {
         self.line.iter_mut().for_each(|line| line.send(order));
     }
 
-    /// The training API catches SIGTERM, and must be told when that is meant to end the rank.
+    /// Marks the rank to be ended. The training API catches SIGTERM, so it must be told that the signal is
+    /// meant to end the rank.
     pub fn doom(&mut self, signal: Signal) {
         if !std::mem::replace(&mut self.doomed, true) {
             self.tell(&RankOrder::Stop { signal });
@@ -210,13 +213,13 @@ impl Rank {
         self.beat_at.is_some()
     }
 
-    /// What the controller must hear of at once, when it changes.
+    /// The facts whose change is reported to the controller at once.
     pub fn outline(&self) -> [bool; 5] {
         let Words { resumed, waiting_since, exiting, .. } = self.words;
         [self.has_beaten(), self.checkpoint.is_some(), resumed, waiting_since.is_some(), exiting]
     }
 
-    /// Whether a signal would now tear a checkpoint.
+    /// Whether a signal now would leave a checkpoint half written.
     pub fn is_saving(&self) -> bool {
         let words = self.page.words();
         let goes_on = words.raised.is_none() && !words.exiting && words.last_beat < words.wrote_at;
@@ -282,7 +285,7 @@ impl Rank {
         self.beat_at = self.beat_at.max(Some(at));
     }
 
-    /// Looks at all the rank's processes: who they are, and whether they are working.
+    /// Lists all the rank's processes, and checks whether they are using CPU or doing I/O.
     pub fn survey(&mut self, now: Now, oom: &mut OomWatch) {
         let Some(pid) = self.live_pid() else { return };
         let main = self.python_pid().unwrap_or(pid);
@@ -310,11 +313,11 @@ impl Rank {
         };
     }
 
-    /// Starts on the answer to a probe. Returns whether a stack can be expected.
+    /// Begins the rank's answer to a probe. Returns whether a stack can be expected.
     pub fn probe(&mut self, stack: bool) -> bool {
         let was_held_before = std::mem::replace(&mut self.was_held, std::mem::take(&mut self.held));
-        // The signal would cut a write short, and `python -u` then drops the rest. A rank that its
-        // reader has just let go is likely to be in one.
+        // The signal would cut a write short, and `python -u` then drops the rest. A rank that was blocked on
+        // its reader until just now is probably in a write.
         let may_be_writing = was_held_before || self.python_pid().is_some_and(process::is_writing);
         if self.exit.is_none() {
             self.page.clear_stack();
@@ -349,7 +352,7 @@ impl Rank {
         self.family.extend(self.pid.into_iter().chain([self.words.pid]));
         let oom = suspect.then(|| oom.explain(&self.family, self.oom_counter.as_deref())).flatten();
         self.words.exiting &= now.since(self.python_seen_at) <= SHELL_EXIT_MAX;
-        // From here on, it is noted only if it explains the exit.
+        // After the exit, a handled signal is kept only if it explains the exit.
         self.words.handled = self.words.handled.filter(|_| self.obeyed().is_some());
         self.exit = Some(Exit { end, ago: now.awake, asked, oom });
         self.frozen_since = None;
@@ -360,7 +363,7 @@ impl Rank {
             || self.line.as_ref().is_some_and(Line::has_failed)
     }
 
-    /// `redactor` is given when the rank's last output and stack are wanted.
+    /// The rank's status. It includes the last output and the stack only if `redactor` is given.
     pub fn status(&self, now: Now, suspended: bool, redactor: Option<&Redactor>) -> RankStatus {
         let ago = |at: Option<Duration>| at.map(|at| now.since(at));
         let waiting_for = self.words.waiting_since.map(|since| monotonic().saturating_sub(since));

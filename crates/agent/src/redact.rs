@@ -13,7 +13,7 @@ impl Redactor {
         Redactor::also([])
     }
 
-    /// For these variables, and for those of this process.
+    /// Redacts the secrets in `variables`, as well as those in this process's environment.
     pub fn also(variables: impl IntoIterator<Item = (String, String)>) -> Redactor {
         let own = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))

@@ -15,8 +15,8 @@ pub const CHILD: Signal = Signal(libc::SIGCHLD);
 /// Caught so that a write past `ulimit -f` fails like one to a full disk, instead of killing.
 pub const FILE_TOO_LARGE: Signal = Signal(libc::SIGXFSZ);
 
-/// A scheduler signals all the processes of a job, one by one. A rank or a task may end of that, and
-/// even with code 0, this long before its agent has the signal.
+/// A scheduler signals a job's processes one by one. So a rank or a task may exit, even with code 0, up to
+/// this long before its agent gets the same signal.
 pub(crate) const SWEEP_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Read before any signal is caught, since a handler hides that its signal was ignored.
@@ -26,12 +26,12 @@ static UNDER_NOHUP: LazyLock<bool> =
 pub struct Signals(StreamMap<i32, SignalStream>);
 
 impl Signals {
-    /// Under `nohup`, SIGHUP is left ignored, for this process and all that it starts.
+    /// Catches these signals. Under `nohup`, SIGHUP stays ignored, for this process and all that it starts.
     pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
         Signals::catch_despite_nohup(heeded(signals))
     }
 
-    /// For a process that must know of a hangup, but does not end of one.
+    /// Catches these signals even under `nohup`, for a process that must know of a hangup but survives it.
     pub fn catch_despite_nohup(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
         LazyLock::force(&UNDER_NOHUP);
         let streams = signals
@@ -52,7 +52,7 @@ fn heeded(signals: impl IntoIterator<Item = Signal>) -> impl Iterator<Item = Sig
     signals.into_iter().filter(|&own| own != Signal::HUP || !*UNDER_NOHUP)
 }
 
-/// Lets these end the process again, unless they were ignored all along.
+/// Restores the default action of these signals, unless they were ignored all along.
 pub fn restore(signals: impl IntoIterator<Item = Signal>) {
     for signal in heeded(signals).filter(|&own| !process::ignores(std::process::id(), own)) {
         // SAFETY: the default action runs no code of this process.

@@ -11,14 +11,14 @@ use crate::clock::Now;
 use crate::config::Config;
 use crate::process;
 
-/// A rank that has hung has shown that it does not respond, and its peers cannot save their work
-/// while they are blocked on it.
+/// The grace period of a hung rank. It has shown that it does not respond, and its peers cannot save their
+/// work while they are blocked on it.
 const HUNG_GRACE: Duration = Duration::from_millis(250);
 /// The name that PyTorch gives a DataLoader's workers. If one dies, its rank raises an error
 /// wherever it is, even in the middle of saving; so they are spared until their rank has gone.
 const LOADER_WORKER: &str = "pt_data_worker";
 
-/// How long a filter has to write the last of what it has read.
+/// How long a filter of a rank's output, such as `tee`, gets to write the last of what it has read.
 const FILTER_GRACE: Duration = Duration::from_millis(200);
 
 /// How long a [`Cleaner`] may outlive the processes that it cleans up after.
@@ -27,9 +27,10 @@ pub const CLEANER_GRACE: Duration = Duration::from_secs(3);
 /// A helper that removes a rank's shared memory when the rank has gone, and then exits by itself.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cleaner {
-    /// Python's, or joblib's. What it removes may have a name that the next attempt uses too.
+    /// Python's or joblib's tracker. What it removes may have a name that the next attempt uses too.
     ResourceTracker,
-    /// PyTorch's. It waits for 2 s first, and its names are unique, so no restart waits for it.
+    /// PyTorch's `torch_shm_manager`. It waits for 2 s first, and its names are unique, so no restart waits
+    /// for it.
     ShmManager,
 }
 
@@ -45,8 +46,8 @@ impl Cleaner {
     }
 }
 
-/// How much the process has yet to read, if its input is a pipe of its own. So it is for a filter of
-/// a rank's output, as in `exec > >(ts)`, which ends by itself once the rank has.
+/// How many bytes the process has yet to read, if its standard input is a pipe of its own. That identifies a
+/// filter of a rank's output, as in `exec > >(ts)`, which exits by itself once the rank has.
 fn unread_input(pid: u32) -> Option<u64> {
     let path = format!("/proc/{pid}/fd/0");
     let pipe =
@@ -87,7 +88,7 @@ pub struct Stopping {
 pub enum Remaining {
     Some,
     None,
-    /// These outlived SIGKILL.
+    /// These processes have outlived SIGKILL.
     Unreaped(Vec<u32>),
 }
 
@@ -124,12 +125,13 @@ impl Stopping {
         now.since(self.filtered_at) < FILTER_GRACE
     }
 
-    /// `roots` are the agent's children that belong to the attempt: ranks, and orphans of theirs.
+    /// Signals or kills whatever is due. `roots` are the agent's children that belong to the attempt: ranks,
+    /// and their orphans.
     pub fn advance(&mut self, roots: Vec<u32>, now: Now) -> Remaining {
         self.advance_sparing(roots, now, |_| false)
     }
 
-    /// The same, but a session that `is_saving` is not asked to stop until it is through.
+    /// Like [`Stopping::advance`], but a session that `is_saving` is not asked to stop until it has finished.
     pub fn advance_sparing(
         &mut self,
         roots: Vec<u32>,
@@ -137,7 +139,7 @@ impl Stopping {
         is_saving: impl Fn(u32) -> bool,
     ) -> Remaining {
         if roots.is_empty() {
-            // A halt may doom more ranks later, and each gets its whole time.
+            // A halt may doom more ranks later, and each must get a full grace period.
             self.kill_at += now.since(self.began_at);
             self.began_at = now.awake;
             return Remaining::None;

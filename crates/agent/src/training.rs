@@ -1,5 +1,5 @@
-//! The line to each rank that uses the training API: directions go out and reports come in, as
-//! lines of JSON. The other end is `python/remuster/_training/link.py`.
+//! The connection to each rank that uses the training API: directions go out and reports come in, as lines of
+//! JSON. The other end is `python/remuster/_training/link.py`.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -43,7 +43,7 @@ pub enum RankOrder<'a> {
     Halt,
     Dump {
         number: u64,
-        /// Given to a rank that is to write alone.
+        /// Set only for a rank that is to write the checkpoint alone.
         sources: Option<&'a [Source]>,
     },
     Release,
@@ -70,7 +70,7 @@ pub enum EventKind {
     Closed,
 }
 
-/// Returns the number by which ranks find the socket, and what they say on it.
+/// Listens for ranks. Returns the id by which they find the socket, and the events from it.
 pub fn listen() -> io::Result<(u64, mpsc::Receiver<Event>)> {
     let id = RandomState::new().hash_one(std::process::id());
     let address = SocketAddr::from_abstract_name(format!("remuster-ranks-{id:016x}"))?;
@@ -87,7 +87,7 @@ pub fn listen() -> io::Result<(u64, mpsc::Receiver<Event>)> {
     Ok((id, receiver))
 }
 
-/// Ends when the rank closes the socket, or when its [`Line`] is dropped.
+/// Serves one rank until it closes the socket, or its [`Line`] is dropped.
 async fn converse(stream: UnixStream, events: mpsc::Sender<Event>) -> Option<()> {
     let pid = stream.peer_cred().ok()?.pid()?.unsigned_abs();
     let tell = async |kind| events.send(Event { pid, kind }).await.ok();
@@ -96,7 +96,7 @@ async fn converse(stream: UnixStream, events: mpsc::Sender<Event>) -> Option<()>
     let (reader, mut writer) = stream.into_split();
     let write = async {
         while let Some(order) = pending.recv().await {
-            // What a rank said before it died must still be read.
+            // A failed write is ignored, since what a rank reported before it died must still be read.
             let _ = writer.write_all(&order).await;
         }
     };
@@ -114,10 +114,10 @@ async fn converse(stream: UnixStream, events: mpsc::Sender<Event>) -> Option<()>
     }
 }
 
-/// One rank's line, and the last that it has said. Times are on the awake clock.
+/// The connection to one rank, and its latest report. Times are on the awake clock.
 pub struct Line {
     orders: mpsc::Sender<Vec<u8>>,
-    /// The last that the rank was told to join.
+    /// The generation that the rank was last told to join.
     generation: Generation,
     training: Training,
 }

@@ -76,7 +76,7 @@ struct Server {
     requested: Option<Vec<OwnedFd>>,
 }
 
-/// What the server made of the journal when it had this length.
+/// The standbys that the server forked when the import journal had the length `journal`, or why it could not.
 struct Pool {
     journal: u64,
     standbys: Result<Vec<Standby>, String>,
@@ -109,7 +109,7 @@ impl Warm {
         })
     }
 
-    /// Where ranks note their imports; empty if nobody will read that.
+    /// The file in which ranks record their imports, or an empty string if every start is cold.
     pub fn journal_path(&self) -> String {
         if self.config.cold_reason.is_some() { String::new() } else { self.journal.path() }
     }
@@ -128,7 +128,7 @@ impl Warm {
         let own = self.journal.contents();
         let mut known: BTreeSet<&[u8]> = lines(&own).collect();
         let fresh: Vec<&[u8]> = lines(imports).filter(|line| known.insert(line)).collect();
-        // Without it the spare starts cold.
+        // If this write fails, the spare starts cold.
         let _ = self.journal.appender().and_then(|mut journal| journal.write_all(&fresh.concat()));
     }
 
@@ -138,7 +138,8 @@ impl Warm {
         })
     }
 
-    /// `count` standbys, or why the ranks must start cold; `None` if that is not known yet.
+    /// Takes `count` standbys, or says why the ranks must start cold. Returns `None` if that is not known
+    /// yet.
     pub fn take(&mut self, count: usize) -> Option<Result<Vec<Standby>, String>> {
         if let Some(reason) = self.hopeless() {
             return Some(Err(reason));
@@ -184,7 +185,7 @@ impl Warm {
         self.stock(self.config.ranks as usize);
     }
 
-    /// Asks for standbys, unless `count` are at hand that hold all that the ranks have imported.
+    /// Asks the server for standbys, unless `count` are ready that have imported all that the ranks have.
     fn stock(&mut self, count: usize) {
         self.pool.take_if(|pool| pool.journal != self.journal.length());
         let at_hand = self.pool.as_ref().map(|pool| pool.standbys.as_ref().map_or(count, Vec::len));
@@ -271,7 +272,7 @@ impl Warm {
         process::trees(children.filter(|&pid| self.owns(pid)).collect())
     }
 
-    /// The next standbys will come from a server that has imported everything anew.
+    /// Kills the server and its standbys, so that the next ones import everything anew.
     pub fn discard(&mut self) {
         self.processes().into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         (self.server, self.pool) = (None, None);

@@ -12,7 +12,8 @@ use remuster_web::dashboard::Dashboard;
 const DASHBOARD_PORT_DEFAULT: u16 = 7410;
 const TOKEN_CHARS_MIN: usize = 16;
 
-/// With no wish, the usual port of this machine, or else a free one.
+/// Binds the `wanted` address. By default it binds the `usual` port on loopback, or a free one if that is
+/// taken.
 pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
     let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, usual).into());
     let bound = match TcpListener::bind(address) {
@@ -26,14 +27,14 @@ pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
     })
 }
 
-/// A browser sends nothing that follows `#`, so no proxy logs the key.
+/// The link that opens the dashboard. A browser sends nothing that follows `#`, so no proxy logs the key.
 pub fn link(url: &str, token: &str) -> String {
     format!("{}/#key={}", url.trim_end_matches('/'), dashboard_key(token))
 }
 
-/// A dashboard with no server.
+/// A dashboard that runs without a server.
 pub struct LoneDashboard {
-    /// Its key is good for this process only, since a job's output is seldom kept secret.
+    /// The link's key is valid only while this process runs, since a job's output is seldom kept secret.
     pub link: String,
     keys: Keys,
     listener: TcpListener,
@@ -75,7 +76,7 @@ pub fn token_of(home: &Home) -> Result<String> {
     Ok(token)
 }
 
-/// The user who runs this process. `id` also knows those of LDAP and the like.
+/// The user who runs this process. It asks `id`, which also knows users from LDAP and the like.
 pub fn owner() -> Principal {
     let ask = |flag| {
         let output = Command::new("id").arg(flag).output().ok()?;

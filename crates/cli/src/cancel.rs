@@ -34,7 +34,7 @@ pub fn main(target: &Target) -> Result<ExitCode> {
             None => ask_server(),
         };
     }
-    // The request comes first, so that no server takes the end of the pods for a fault.
+    // The request is stored first, so that no server mistakes the end of the pods for a fault.
     database.leave_cancellation(&job.uid, &user).map_err(|error| Error::home(&home, error))?;
     remuster_launcher::process::runtime(c"remuster")?
         .block_on(remuster_local::stop_pods(&home.pods(), &job.uid))?;
@@ -44,7 +44,7 @@ pub fn main(target: &Target) -> Result<ExitCode> {
     show(target, &Explanation::of(&Summary { phase: Phase::Terminating, reason: None, ..job }))
 }
 
-/// A job that the home's server sees through, and that can still be cancelled.
+/// Finds a job that the home's server runs, and that can still be cancelled.
 fn live_job(home: &Home, name: &str) -> Result<Option<(Database, Summary)>> {
     let unusable = |error| Error::home(home, error);
     let Some(database) = Database::open_existing(home).map_err(unusable)? else { return Ok(None) };

@@ -42,7 +42,7 @@ struct Checked {
     valid: bool,
     jobs: Vec<Job>,
     queues: Option<Tree>,
-    /// Of a resource file.
+    /// The nodes, if the file is a resource file.
     nodes: Option<Vec<resource_file::Node>>,
     errors: Vec<Problem>,
     warnings: Vec<Problem>,
@@ -56,7 +56,7 @@ struct Job {
     pods: u32,
     min_available: u32,
     recovery: bool,
-    /// By the backend that was asked about.
+    /// Whether the backend that `--backend` names can run the job.
     runnable: bool,
     manifest: Manifest,
 }
@@ -97,7 +97,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes problems to standard error, each with its hint. `level` is `error` or `warning`.
+/// Checks one job file, queue file or resource file.
 fn check(target: Target, path: &Path) -> Checked {
     let file = remuster_formats::file_name(path);
     let bytes = remuster_formats::read(path).map_err(|problem| vec![problem]);

@@ -25,7 +25,7 @@ use remuster_launcher::{Error, Result};
 
 const TOKEN_VARIABLE: &str = "REMUSTER_TOKEN";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
-/// For a command that can do without the answer.
+/// The timeout for a command that can do without the server's answer.
 const ANSWER_TIMEOUT_SHORT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -50,7 +50,7 @@ enum Route {
 }
 
 pub struct Client {
-    /// For messages.
+    /// The server's URL, as messages show it.
     url: String,
     route: Route,
     token: String,
@@ -59,12 +59,12 @@ pub struct Client {
 }
 
 impl Server {
-    /// The server that the user has named.
+    /// Connects to the server that the user has named, if any.
     pub fn named(&self) -> Result<Option<Client>> {
         self.url.as_deref().filter(|url| !url.is_empty()).map(Client::new).transpose()
     }
 
-    /// That one, or else the home's if it is running.
+    /// Connects to the server that the user has named, or else to the home's if it is running.
     pub fn any(&self) -> Result<Option<Client>> {
         match self.named()? {
             Some(client) => Ok(Some(client)),
@@ -101,7 +101,7 @@ fn parse(text: &str) -> Option<Uri> {
         .then_some(url)
 }
 
-/// The home's token goes only to the home's server.
+/// Returns the home's token if `url` is the home's server. No other server may be sent it.
 fn home_token(url: &Uri) -> Option<String> {
     let home = remuster_launcher::home().ok()?;
     let own = parse(&home.server_url()?)?;
@@ -156,7 +156,8 @@ impl Client {
         Ok(Client { url, route, token, runtime, timeout: ANSWER_TIMEOUT })
     }
 
-    /// Gives up soon on a server that is frozen. The way through a cluster keeps its usual time.
+    /// Shortens the timeout, to give up soon on a frozen server. A route through Kubernetes keeps the usual
+    /// one.
     pub fn impatient(self) -> Client {
         match self.route {
             Route::Direct(_) => Client { timeout: ANSWER_TIMEOUT_SHORT, ..self },
@@ -171,7 +172,7 @@ impl Client {
         result.map_err(|error| self.unreachable(error))
     }
 
-    /// Fails unless the server answers, and takes the token.
+    /// Says that the server answers and accepts the token, or fails.
     pub fn describe(&self) -> Result<String> {
         self.get::<Value>("/v1/jobs?limit=1")?;
         Ok(format!("{} answers, and takes your token", self.url.trim_end_matches('/')))
@@ -208,7 +209,8 @@ impl Client {
         self.runtime.block_on(async { self.json(self.send(method, path, body).await?).await })
     }
 
-    /// Gives `take` the objects of an answer that has one on each line, as they come.
+    /// Reads an answer that has one JSON object on each line, and passes the objects to `take` as they
+    /// arrive.
     pub fn stream<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -244,7 +246,7 @@ impl Client {
         let url = match &self.route {
             Route::Direct(url) => url,
             Route::Cluster(proxy) => {
-                // The API server would turn the slash of NAMESPACE/NAME into one of the path.
+                // The API server would decode the slash in NAMESPACE/NAME into a path separator.
                 let (path, query) = path.split_at(path.find('?').unwrap_or(path.len()));
                 let path = proxy.prefix() + &path.replace("%2F", "%252F") + query;
                 let request = request.uri(path).header(TOKEN_HEADER, &self.token);
@@ -277,7 +279,7 @@ impl Client {
             return Ok(body);
         }
         let answer: Value = self.json(body).await.map_err(|_| self.foreign(head.status))?;
-        // That is the API server speaking for itself.
+        // A `Status` object comes from the Kubernetes API server, not from remuster's server.
         if let Some(message) = answer["message"].as_str().filter(|_| answer["kind"] == "Status") {
             let hint = "check the namespace, and that you may use the proxy of its Service";
             let refuse = || Error::input(format!("cannot reach {}: {message}", self.url), hint);

@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     if let Some(client) = args.listen.is_none().then(|| args.server.any()).transpose()?.flatten() {
-        // A link that cannot work is better refused here.
+        // Check the server and the token now, rather than print a link that cannot work.
         client.describe()?;
         let (url, tunnel) = client.for_browser();
         print_lines(&[link(&url, client.token())])?;

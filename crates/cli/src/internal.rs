@@ -38,12 +38,13 @@ pub fn agent(args: &Args) -> Result<ExitCode> {
     let launcher = inherited(args.launcher_fd)?.into();
     let runtime = runtime(c"remuster-agent")?;
     runtime.block_on(remuster_agent::run(launcher))?;
-    // A name lookup may still be waiting for a silent server.
+    // Don't wait for blocking tasks, since a DNS lookup may still be hanging.
     runtime.shutdown_background();
     Ok(ExitCode::SUCCESS)
 }
 
-/// Its descriptor is the socket that it listens on, and its configuration is its standard input.
+/// Runs a pod's supervisor. It listens on the inherited descriptor, and reads its configuration from standard
+/// input.
 pub fn pod(args: &Args) -> Result<ExitCode> {
     let listener = inherited(args.launcher_fd)?.into();
     let config = serde_json::from_reader(io::stdin().lock()).map_err(io::Error::from)?;
@@ -51,12 +52,13 @@ pub fn pod(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// It ends as its first process to end has, which is all that a backend tells of a pod.
+/// Runs a service instance, and exits the way its first process did, since a backend reports no more about a
+/// pod than that.
 pub fn instance(args: &InstanceArgs) -> Result<ExitCode> {
     let run = remuster_agent::instance::run(args.processes, args.gpus, &args.command);
     let end = runtime(c"remuster-inst")?.block_on(run)?;
     if let End::Signal(signal) = end {
-        // A core of this process would only mislead.
+        // A core dump of this process would only mislead.
         let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
         signals::restore([signal]);
         process::signal(std::process::id(), signal);
@@ -65,7 +67,7 @@ pub fn instance(args: &InstanceArgs) -> Result<ExitCode> {
 }
 
 pub fn install(path: &Path) -> Result<ExitCode> {
-    // A pod that is started again finds the copy of its first start, which may be running.
+    // A restarted pod finds the copy from its first start, which may be running.
     let copy = |draft: &Path| std::fs::copy("/proc/self/exe", draft);
     remuster_store::replace(path, &path.with_extension("new"), copy)?;
     Ok(ExitCode::SUCCESS)

@@ -8,7 +8,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
 const VARIABLE: &str = "REMUSTER_LOG";
-/// The name of each of remuster's crates begins so.
+/// The prefix of the names of remuster's crates.
 const OWN: &str = "remuster";
 
 /// Begins to log to standard error, if `-v` or the variable asks for that. It must be called before
@@ -33,7 +33,7 @@ pub fn start(verbosity: u8) -> Result<()> {
     Ok(())
 }
 
-/// Libraries never log, since their lines may hold tokens.
+/// Parses a log filter. It never enables libraries' logs, since those may hold tokens.
 fn filter(text: &str) -> Option<Targets> {
     text.split(',').try_fold(Targets::new(), |filter, directive| {
         let (target, level) = directive.trim().split_once('=').unwrap_or((OWN, directive.trim()));

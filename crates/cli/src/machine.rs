@@ -1,4 +1,4 @@
-//! This machine as the nodes of an engine, for `server` and for `run` with a job file.
+//! Presents this machine as the nodes of an engine, for `server` and for `run` with a job file.
 
 use remuster_controller::server::{Node, StartError};
 use remuster_core::model::resources::Resources;
@@ -28,7 +28,7 @@ pub fn present(
     Ok((layout.nodes(listed), Some(layout)))
 }
 
-/// The error of an engine that could not start.
+/// Explains why an engine could not start.
 pub fn unstarted(home: &Home, error: StartError) -> Error {
     match error {
         StartError::Store(error) => Error::home(home, error),

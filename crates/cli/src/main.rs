@@ -141,7 +141,8 @@ fn main() -> ExitCode {
         Command::Allocation { job, number } => {
             in_allocation(&job, |home| slurm::host::dispatched(home, &job, number))
         }
-        // Only srun itself exits with code 1.
+        // A step exits with 0 whatever the job's result, since code 1 is taken to mean that srun could not
+        // create it.
         Command::Step { job } => {
             in_allocation(&job, |home| slurm::node::step(home, &job).map(|()| 0))
         }
@@ -178,7 +179,7 @@ fn main() -> ExitCode {
     result.unwrap_or_else(display::report)
 }
 
-/// The home, for a command that may take up a job on Slurm.
+/// The home with its Slurm jobs migrated, for a command that may resume one of them.
 fn upgraded_home() -> Result<Home> {
     home().inspect(upgrade::dispatched_jobs)
 }
@@ -190,7 +191,8 @@ fn in_allocation(uid: &Uid, main: impl FnOnce(&Home) -> Result<u8>) -> Result<Ex
     main(&home).map(ExitCode::from)
 }
 
-/// The flags that the subcommand has on the command line. Names of their groups have capitals.
+/// The ids of the subcommand's flags that were given on the command line. Groups, whose ids are capitalised,
+/// are left out.
 fn given_flags(matches: &ArgMatches) -> Vec<String> {
     let Some((_, matches)) = matches.subcommand() else { return Vec::new() };
     let is_flag =

@@ -75,7 +75,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     {
         say(&format!("No job has used a node named `{node}` yet; none will now."));
     }
-    // A server would find a change in the database only later, and might place a job meanwhile.
+    // A running server makes the change itself. It would notice one in the database only later, and might
+    // place a job meanwhile.
     if args
         .server
         .any()
@@ -99,7 +100,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The ledger is the fresher source of health, and all there is if no server answers.
+/// The nodes' health from the ledger, which is the fresher source, with their usage from the server if one
+/// answers.
 fn with_use(ledger: &Ledger, server: &Server) -> Vec<NodeState> {
     let mut rows = NodeState::all(ledger, wall_clock());
     let offered = server

@@ -18,7 +18,7 @@ use remuster_launcher::{Error, Result, say};
 const HEADING: &str = "Watching";
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const EVENTS_MAX: usize = 1024;
-/// The command waits this long for the receiver to take the last messages.
+/// How long the command waits for the webhook to take the last messages.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args, Clone, Default)]
@@ -39,7 +39,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// It is not left to the parser of flags, whose error would repeat the secret.
+    /// Parses the webhook's URL. This is not left to clap, whose error would print the secret in it.
     pub fn address(&self) -> Result<Option<Address>> {
         let url = self.webhook.as_deref().filter(|url| !url.trim().is_empty());
         url.map(str::parse).transpose().map_err(|why| {
@@ -51,7 +51,7 @@ impl Webhook {
     }
 }
 
-/// Dropping it sends the last messages.
+/// The observers' thread. Dropping this sends the last messages.
 pub struct Observers(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 
 fn warn(text: &str) {
@@ -59,7 +59,7 @@ fn warn(text: &str) {
 }
 
 impl Args {
-    /// The job is on record, and has not begun. It goes on whatever becomes of this.
+    /// Starts the observers of a job that is recorded but has not begun. If they fail, the job goes on.
     pub fn watch(&self, home: &Home, uid: &Uid) -> Observers {
         let dashboard =
             self.dashboard.and_then(|address| match LoneDashboard::open(address, home) {
@@ -133,7 +133,7 @@ impl Hook {
         let (announcing, mut is_last) = (tokio::spawn(announce), false);
         while !is_last {
             is_last = tokio::time::timeout(LOOK_EVERY, &mut stopped).await.is_ok();
-            // It is tried again at the next look.
+            // A failed poll is retried on the next round.
             let _ = poller.look(&database, |database| Ok(Vec::from_iter(database.find(&uid)?)));
         }
         drop(poller);

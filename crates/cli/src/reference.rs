@@ -1,4 +1,4 @@
-//! What is made from the definitions of the commands: completions, and the reference page.
+//! Shell completions and the reference page, which are generated from the definitions of the commands.
 
 use std::io::{self, Write};
 use std::process::ExitCode;

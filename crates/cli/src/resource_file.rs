@@ -28,20 +28,21 @@ use remuster_launcher::{Error, Result};
 pub const VARIABLE: &str = "RESOURCE_CONFIG_PATH";
 const REQUEST: &str = "redeploy";
 const TAKEN: &str = ".redeploy.taken";
-/// Each with what it is called while it is being given.
+/// The name of each answer file, and its name while it is being written.
 const DONE: (&str, &str) = ("redeploy.done", ".redeploy.answer.done");
 const ERROR: (&str, &str) = ("redeploy.error", ".redeploy.answer.error");
-/// A copy of the file as it was last applied, which shows a later server what has gone since.
+/// A copy of the resource file as it was last applied, from which a later server sees what has been removed
+/// since.
 const APPLIED: &str = ".redeploy.applied";
-/// For what inotify does not see, such as another machine's writes to NFS.
+/// Polling catches what inotify does not see, such as another machine's writes to NFS.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// Of a marker's text, which is repeated in its answer.
+/// How much of a marker's text is repeated in its answer.
 const NAME_CHARS_MAX: usize = 200;
 
 pub struct ResourceFile {
     path: PathBuf,
     bytes: Vec<u8>,
-    /// As last applied.
+    /// The nodes that the file listed when it was last applied.
     pub nodes: Vec<Node>,
 }
 
@@ -52,7 +53,7 @@ fn read(path: &Path) -> std::result::Result<(Vec<u8>, Vec<Node>), Vec<Problem>> 
 }
 
 impl ResourceFile {
-    /// The flag comes before the variable.
+    /// Reads the resource file that the flag names, or else the one that the variable names.
     pub fn open(flag: Option<&Path>) -> Result<Option<ResourceFile>> {
         let variable = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
         let Some(path) = flag.map(PathBuf::from).or(variable.map(PathBuf::from)) else {
@@ -68,14 +69,14 @@ impl ResourceFile {
         self.path.with_file_name(name)
     }
 
-    /// Ends when the engine does.
+    /// Serves redeploy requests until the engine stops.
     pub async fn follow(mut self, handle: Handle, log: fn(&str)) {
         let notify = self.path.parent().and_then(|directory| notify(directory).ok());
         if let Ok(applied) = read(&self.beside(APPLIED)) {
             (self.bytes, self.nodes) = applied;
         }
-        // A request that waits will apply it, and tell of what that has led to. It is read again,
-        // since a server may have stood by for long.
+        // Apply the file now, unless a waiting request will do so and report the outcome. It is read again,
+        // since this server may have been a standby for a long time.
         let is_asked = self.beside(TAKEN).exists() || self.beside(REQUEST).exists();
         if !is_asked && let Ok((bytes, nodes)) = read(&self.path) {
             handle.reload_inventory(std::mem::replace(&mut self.nodes, nodes.clone()), nodes).await;
@@ -104,7 +105,7 @@ impl ResourceFile {
         });
     }
 
-    /// Takes one request as far as it goes, if there is one. Returns false if the engine has stopped.
+    /// Serves one request, if there is one. Returns false if the engine has stopped.
     async fn serve(&mut self, handle: &Handle, log: fn(&str)) -> io::Result<bool> {
         let taken = self.beside(TAKEN);
         if !taken.exists() {
@@ -112,7 +113,8 @@ impl ResourceFile {
             if !self.beside(REQUEST).exists() {
                 return Ok(true);
             }
-            // Before the marker goes, so that whoever sees it gone finds no answer but its own.
+            // Old answers are removed before the marker, so that a client that sees it gone finds only its
+            // own answer.
             [DONE, ERROR].iter().try_for_each(|(name, _)| remove(&self.beside(name)))?;
             fs::rename(self.beside(REQUEST), &taken)?;
         }
@@ -134,14 +136,14 @@ impl ResourceFile {
         lines.insert(0, format!("request: {}", describe_request(&taken)));
         [DONE, ERROR].iter().try_for_each(|(_, staged)| remove(&self.beside(staged)))?;
         let mut file = fs::File::create(self.beside(staged))?;
-        // With a full disk, an empty answer still says which it is.
+        // On a full disk, an empty file's name still tells success from failure.
         let _ = file.write_all((lines.join("\n") + "\n").as_bytes()).and_then(|()| file.sync_all());
         remove(&taken)?;
         self.remember();
         self.publish().map(|()| true)
     }
 
-    /// Gives the answer that is ready, if one is.
+    /// Renames a finished answer into place, if there is one.
     fn publish(&self) -> io::Result<()> {
         let mut ready =
             [DONE, ERROR].into_iter().filter(|(_, staged)| self.beside(staged).exists());
@@ -157,7 +159,7 @@ fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// The marker's first line, or else when it was made.
+/// Names a request by its marker's first line, or else by the marker's modification time.
 fn describe_request(marker: &Path) -> String {
     let found = fs::metadata(marker).ok();
     let text = found.as_ref().filter(|own| own.is_file()).map(|_| remuster_formats::read(marker));

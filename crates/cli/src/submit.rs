@@ -57,7 +57,7 @@ pub struct ScaleArgs {
     min_available: Option<u32>,
 }
 
-/// The bytes of a job file, and the options that go with them.
+/// Reads a job file. Returns its bytes, and the options to submit with them.
 pub fn read(
     file: &std::path::Path,
     directory: Option<PathBuf>,
@@ -95,7 +95,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// It does not wait for the job to get there.
+/// Sends a command for a job to the server. It does not wait for the command to take effect.
 pub fn command(verb: &str, target: &Target, body: Vec<u8>) -> Result<ExitCode> {
     let job: Explanation =
         target.server.connect()?.post(&job_path(&target.name, &format!("/{verb}")), body)?;

@@ -1,7 +1,7 @@
-//! Gives a spec to the jobs on Slurm for which an earlier remuster has stored a command line.
+//! Migrates Slurm jobs that are stored as a command line, by giving each a spec.
 //!
-//! This migration is here because only the command can read flags. It adds a file and changes none,
-//! since an allocation of that remuster may still be running.
+//! The migration is in this crate because only the CLI can parse flags. It adds a file and changes none,
+//! since an allocation that runs the older remuster may still be reading them.
 
 use std::ffi::OsString;
 
@@ -25,7 +25,8 @@ pub fn dispatched_jobs(home: &Home) {
     unconcluded_uids(home).for_each(|uid| slurm_job(home, &uid));
 }
 
-/// A job that cannot be migrated is left as it is, and whatever needs its spec says that it has none.
+/// Migrates one job. If that fails the job is left as it is, and whatever needs its spec reports that it has
+/// none.
 pub fn slurm_job(home: &Home, uid: &Uid) {
     let files = Files::of(home, uid);
     if !matches!(files.spec(), Ok(None)) {

@@ -18,16 +18,16 @@ use serde::de::DeserializeOwned;
 use crate::rendezvous::SECRET_VARIABLE;
 use crate::slurm::BACKEND_VARIABLE;
 
-/// `T` is its last word.
+/// A child process. `T` is the type of the final report that it sends before it exits.
 pub struct Child<T> {
     pub pid: u32,
-    /// Its latest.
+    /// The child's latest heartbeat.
     pub beat: Beat,
-    /// For how long it has said nothing while the launcher was awake.
+    /// How long the child has been silent, not counting time in which the launcher was suspended.
     pub silence: Duration,
     pub final_report: Option<T>,
     socket: UnixStream,
-    /// The start of a line.
+    /// The start of a line whose end has not arrived yet.
     unread: Vec<u8>,
     is_closed: bool,
 }
@@ -66,14 +66,14 @@ impl<T: DeserializeOwned> Child<T> {
         Ok(child)
     }
 
-    /// A child that cannot be written to has died, which its exit will show.
+    /// Sends a line of JSON. A write fails only if the child has died, which its exit will show.
     pub fn send(&self, message: &impl Serialize) {
         if let Ok(line) = serde_json::to_string(message) {
             let _ = (&self.socket).write_all(format!("{line}\n").as_bytes());
         }
     }
 
-    /// Tells it that no more is coming.
+    /// Tells the child that no more messages are coming.
     pub fn close(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
@@ -91,7 +91,7 @@ impl<T: DeserializeOwned> Child<T> {
         }
     }
 
-    /// Takes in what it has written, without waiting.
+    /// Reads what the child has written, without waiting.
     pub fn read(&mut self) {
         let mut buffer = [0; 4096];
         while !self.is_closed {

@@ -1,4 +1,4 @@
-//! The controller's process, which a launcher starts and starts again.
+//! The controller's process, which a launcher starts, and restarts if it dies.
 
 use std::ffi::OsString;
 use std::io;
@@ -28,7 +28,7 @@ pub(crate) struct ControllerConfig {
     pub job: Uid,
     pub log_bytes_max: u64,
     pub local_listeners: Vec<RawFd>,
-    /// With the secret.
+    /// The descriptor of the TCP listener, and the secret that agents must know.
     pub remote_listener: Option<(RawFd, String)>,
 }
 

@@ -15,7 +15,7 @@ pub enum Error {
         cause: String,
         hint: String,
     },
-    /// By a server, or for what is in a file.
+    /// A server has refused the request, or a file's contents are invalid.
     Refused(Box<Refusal>),
     Io(io::Error),
 }
@@ -52,12 +52,12 @@ impl Error {
     pub fn exit_code(&self) -> u8 {
         match self {
             Error::Input { .. } | Error::Refused(_) => 2,
-            // Whoever was reading, such as `head`, has had enough.
+            // A broken pipe only means that the reader, such as `head`, has had enough.
             Error::Io(error) => (error.kind() != io::ErrorKind::BrokenPipe).into(),
         }
     }
 
-    /// For a client of the server.
+    /// Converts the error into the form in which a server sends it to a client.
     pub fn into_refusal(self) -> Refusal {
         match self {
             Error::Input { cause, hint } => Refusal::new(Refusal::BAD_INPUT, cause, hint),

@@ -21,11 +21,11 @@ use crate::tasks::{Settings, Source};
 pub struct Identity {
     pub uid: Uid,
     pub name: String,
-    /// Its records, if it has run before.
+    /// The job's records, if it has run before.
     pub earlier: Option<Report>,
-    /// What has failed before this attempt is forgiven.
+    /// The attempt at which the job was last started or resumed. Failures before it do not count.
     pub since: u32,
-    /// Keeps others from resuming it.
+    /// A lock that keeps other commands from resuming the job.
     pub claim: Option<File>,
 }
 
@@ -38,8 +38,8 @@ pub fn fresh_secret() -> String {
     fresh_id() + &fresh_id()
 }
 
-/// Tidies up after jobs whose processes were all killed at once, and have left their secrets. No job
-/// depends on the tidying of others, so errors are of no interest.
+/// Cleans up after jobs whose processes were all killed at once, and removes the secrets that they left.
+/// Errors are ignored, since no job depends on this.
 pub fn sweep_lost_jobs(home: &Home, database: &Database) {
     let _ = database.abandon_lost(|uid| {
         let files = Files::of(home, uid);
@@ -49,12 +49,13 @@ pub fn sweep_lost_jobs(home: &Home, database: &Database) {
 }
 
 impl Identity {
-    /// A batch may be the job of an earlier one, and has its `tasks` stored. Any other job is new.
+    /// Finds the job to run. A batch may resume an earlier job, and its `tasks` are stored. Any other job is
+    /// new.
     pub fn find(spec: &LaunchSpec, home: &Home, tasks: Option<Source>) -> Result<Identity> {
         tasks.map_or_else(|| Ok(Identity::new(spec)), |tasks| tasks.store(spec, home))
     }
 
-    /// That of a new job, or of a pod's.
+    /// The identity of a new job or, in a pod, of the pod's job.
     pub fn new(spec: &LaunchSpec) -> Identity {
         let uid = spec.pod.as_ref().map_or_else(|| fresh_id().into(), |pod| pod.job.clone());
         let name = spec.name.clone().unwrap_or_else(|| default_name(spec, &uid));
@@ -109,7 +110,7 @@ impl Identity {
         Ok(job.with_backlog(backlog.map_err(|error| Error::home(home, error))?))
     }
 
-    /// For a job that could not begin.
+    /// Deletes the files of a new job that failed before it was recorded.
     pub fn discard_unless_recorded(&self, home: &Home) {
         let report = Database::open_existing(home)
             .and_then(|own| own.map(|own| own.report(&self.uid)).transpose());

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use crate::by_signal;
 use crate::process::runtime;
 
-/// A command that works has exited by then, and has tidied up.
+/// After a second Ctrl-C, a command that is not stuck has cleaned up and exited within this time.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The watch ends when this is dropped.

@@ -24,10 +24,10 @@ pub struct Launch {
     plan: Plan,
     signals: Signals,
     runtime: Runtime,
-    /// The job's nodes are those of a Slurm allocation.
+    /// Whether the job's nodes are those of a Slurm allocation.
     is_allocated: bool,
     is_in_pod: bool,
-    /// Holds a batch's claim.
+    /// Holds the lock that keeps other commands from resuming a batch.
     _identity: Identity,
 }
 
@@ -40,8 +40,8 @@ pub enum Ended {
 }
 
 impl Launch {
-    /// For a job whose controller is this launcher's, or one that the spec names. With `is_allocated`,
-    /// this machine is the only node of an allocation.
+    /// Prepares a job whose controller is this launcher's, or one that the spec names. With `is_allocated`,
+    /// this machine is the only node of a Slurm allocation.
     pub fn local(
         spec: &LaunchSpec,
         home: &Home,
@@ -78,7 +78,7 @@ impl Launch {
     pub fn supervise(self) -> Result<Ended> {
         let Launch { plan, signals, runtime, is_allocated, is_in_pod, _identity } = self;
         let ending = runtime.block_on(supervisor::supervise(&plan, signals));
-        // This also tells nodes that have come too late, before their steps are waited for.
+        // Revoking the credential also tells late nodes to leave, before their steps are waited for.
         if let Some(host) = plan.host.as_ref().filter(|_| plan.steps.is_some()) {
             let files = Files::of(&plan.home, &host.uid);
             files.revoke_credential();
@@ -98,7 +98,7 @@ impl Launch {
     }
 }
 
-/// From here on, the signals that a launcher has to answer wait for it instead of killing it.
+/// Catches the signals that a launcher must handle. From here on they are queued instead of killing it.
 pub(crate) fn catch_signals(spec: &LaunchSpec) -> Result<(Runtime, Signals)> {
     let runtime = process::runtime(c"remuster")?;
     let signals =
@@ -106,7 +106,7 @@ pub(crate) fn catch_signals(spec: &LaunchSpec) -> Result<(Runtime, Signals)> {
     Ok((runtime, signals))
 }
 
-/// In an allocation, it tells a dispatcher whether other nodes would help.
+/// The exit code for an outcome. In an allocation, it also tells a dispatcher whether other nodes would help.
 pub fn exit_code(outcome: &Outcome, is_allocated: bool) -> u8 {
     match outcome.stranded.filter(|_| is_allocated) {
         Some(Stranded::Unbegun) => EXIT_UNBEGUN,

@@ -22,9 +22,9 @@ use crate::program;
 use crate::rendezvous::{self, Endpoints, Listeners};
 use crate::tasks::Settings;
 
-/// Unwatched ranks could hold their GPUs for ever.
+/// How long an agent runs without a controller. Unwatched ranks could otherwise hold their GPUs for ever.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(600);
-/// In an allocation, a controller that is away for this long has been lost with its node.
+/// In an allocation, a controller that is unreachable for this long has been lost with its node.
 const ORPHAN_TIMEOUT_ALLOCATED: Duration = Duration::from_secs(60);
 
 pub struct Plan {
@@ -33,12 +33,12 @@ pub struct Plan {
     /// Present if this launcher runs the controller.
     pub host: Option<Host>,
     pub agents: Vec<Config>,
-    /// Those that start the launchers of an allocation's nodes.
+    /// The Slurm steps that start the launchers on an allocation's nodes.
     pub steps: Option<Steps>,
     pub roll: Option<Roll>,
     /// The signals that end the job.
     pub ending: Vec<Signal>,
-    /// One of them, which says that the allocation's time is nearly up.
+    /// The one of the `ending` signals that warns that the allocation's time is nearly up.
     pub warning: Option<Signal>,
     _scratch: Option<TempDir>,
 }
@@ -51,9 +51,9 @@ pub struct Host {
     _database: Database,
 }
 
-/// What this machine is to the job.
+/// This machine's role in the job.
 pub enum Part {
-    /// Whatever the spec says.
+    /// The role follows from the spec's flags.
     Stated,
     /// The only node of an allocation.
     Sole,
@@ -78,7 +78,7 @@ impl Host {
 }
 
 impl Plan {
-    /// One with nothing to start yet.
+    /// A plan with nothing to start yet.
     pub fn new(spec: &LaunchSpec, home: &Home, host: Option<Host>) -> Plan {
         Plan {
             home: home.clone(),
@@ -100,7 +100,7 @@ impl Plan {
             .is_some_and(|stop| stop.is_suspension())
     }
 
-    /// All bad input is caught here.
+    /// Builds the plan. All bad input is caught here.
     pub fn prepare(
         spec: &LaunchSpec,
         home: &Home,
@@ -148,7 +148,7 @@ impl Plan {
         } else {
             spec.rendezvous.id.clone().unwrap_or_else(|| "none".into())
         };
-        // PYTHONPATH has no way to hold a colon.
+        // `PYTHONPATH` cannot hold a path with a colon in it.
         let parent = if home.path().to_string_lossy().contains(':') {
             scratch.path().join("python")
         } else {
@@ -253,7 +253,7 @@ impl Work {
     }
 }
 
-/// The agents of a rehearsal. The first `active` ask for their node ranks, and the rest park.
+/// The agents for `--local-nodes`. The first `active` ask for their node ranks, and the rest are spares.
 fn local_agents(first: &Config, active: u32, count: u32, spec: &LaunchSpec) -> Result<Vec<Config>> {
     let agent = |index| {
         let node = format!("n{index}");

@@ -1,4 +1,4 @@
-//! What each of remuster's own processes begins with.
+//! Start-up code that remuster's own processes share.
 
 use std::ffi::CStr;
 use std::io;
@@ -6,7 +6,8 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-/// Names the process. Its events are few and never block, so one thread serves them all.
+/// Names the process, and builds a single-threaded runtime. Events are few and never block, so one thread is
+/// enough.
 pub fn runtime(process_name: &CStr) -> io::Result<tokio::runtime::Runtime> {
     rustix::thread::set_name(process_name)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()

@@ -14,7 +14,7 @@ use rustix::fs::{Access, access};
 use crate::error::{Error, Result};
 use remuster_core::model::launch::{LaunchSpec, RankCount, Work};
 
-/// The program, and why it cannot start warm, if it cannot.
+/// Returns the program to run, and the reason if it cannot start warm.
 pub fn resolve(spec: &LaunchSpec) -> Result<(Program, Option<String>)> {
     let (script, arguments) = (&spec.command[0], &spec.command[1..]);
     if spec.work == Work::Container {
@@ -52,7 +52,7 @@ pub fn resolve(spec: &LaunchSpec) -> Result<(Program, Option<String>)> {
     Ok((Program { executable: python.into(), leading, arguments }, cold_reason))
 }
 
-/// A container's command. It starts warm if it is Python with a script or a module.
+/// Resolves a container's command. It starts warm if it is Python with a script or a module.
 fn as_written(
     executable: &OsStr,
     words: &[OsString],
@@ -84,7 +84,7 @@ fn as_written(
             ));
         }
     };
-    // Such arguments are not templates.
+    // A container's arguments are not templates, so `$` is escaped.
     let escape = |word: &OsString| OsString::from(word.to_string_lossy().replace('$', "$$"));
     let arguments = own[script.len()..].iter().map(escape).collect();
     let leading = [&["-u".into()], script].concat();
@@ -92,7 +92,7 @@ fn as_written(
     Ok((Program { executable: path.into(), leading, arguments }, cold_reason))
 }
 
-/// On this machine. In an allocation, each of its GPUs has one by default.
+/// The number of ranks on this machine. In an allocation, the default is one for each GPU.
 pub fn ranks(spec: &LaunchSpec, is_allocated: bool) -> Result<u32> {
     let gpus = remuster_slurm::Allocation::gpus().filter(|_| is_allocated);
     spec.ranks.count.as_ref().map_or(Ok(gpus.unwrap_or(1)), rank_count)
@@ -153,8 +153,8 @@ pub fn on_path(name: &OsStr) -> Option<PathBuf> {
         .find(|path| is_executable(path))
 }
 
-/// torchrun uses the Python that it was installed with. remuster may have been installed with
-/// none, or in an environment of its own, so among the likely ones it prefers one that has torch.
+/// Finds the Python for the ranks. torchrun uses the one that it was installed with, but remuster may have
+/// been installed with none, or in an environment of its own. So it prefers a likely one that has torch.
 pub fn interpreter() -> Result<PathBuf> {
     if let Some(name) = variable("PYTHON_EXEC") {
         let cause = format!("PYTHON_EXEC is {}, which is not a program", name.display());

@@ -1,4 +1,4 @@
-//! Where a job's nodes meet, and which of them hosts the controller.
+//! Where a job's nodes find each other, and which of them hosts the controller.
 
 use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -21,7 +21,7 @@ use remuster_core::model::launch::{LaunchSpec, RendezvousKind};
 pub const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
 const STATIC_PORT_DEFAULT: u16 = 29500;
 const DYNAMIC_PORT_DEFAULT: u16 = 29400;
-/// Each is a process with a fork server of its own.
+/// Each local agent is a process with a fork server of its own, so their number is bounded.
 const LOCAL_AGENTS_MAX: u32 = 256;
 
 pub struct Endpoints {
@@ -31,20 +31,21 @@ pub struct Endpoints {
     pub listeners: Option<Listeners>,
 }
 
-/// The launcher holds these, so that agents can connect while a controller is being replaced.
+/// The controller's listeners. The launcher holds them, so that agents can connect while a controller is
+/// being replaced.
 pub struct Listeners {
     pub local: Vec<UnixListener>,
-    /// With the secret.
+    /// The TCP listener, and the secret that agents must know.
     pub remote: Option<(TcpListener, String)>,
 }
 
-/// Whether the spec names a place at which a second launcher could find this one.
+/// Whether the spec names an endpoint at which a second launcher could find this one.
 fn may_have_spares(spec: &LaunchSpec) -> bool {
     let is_dynamic = spec.rendezvous.kind == RendezvousKind::Dynamic;
     is_dynamic && spec.rendezvous.endpoint.is_some() && named(spec).is_ok_and(|(_, port)| port != 0)
 }
 
-/// An abstract socket that only the first launcher of a job on this machine can have.
+/// Binds an abstract socket as a lock, which only a job's first launcher on this machine gets.
 fn badge(spec: &LaunchSpec, port: u16) -> Option<UnixListener> {
     let mut hasher = DefaultHasher::new();
     spec.rendezvous.id.hash(&mut hasher);
@@ -59,7 +60,7 @@ fn own_address(host: &str, port: u16) -> Option<SocketAddr> {
 pub fn nodes(spec: &LaunchSpec) -> Result<Nodes> {
     let range = spec.nodes.range.map(|range| (range.min, range.max));
     let nodes = match (spec.nodes.local, spec.nodes.spares, range) {
-        // The server knows how many there are.
+        // The server knows how many nodes there are.
         _ if spec.pod.is_some() => Nodes::new(1, u32::MAX, None),
         (None, _, Some((_, 2..))) if spec.has_tasks() => {
             let hint = "add --backend slurm, or rehearse on this machine with --local-nodes";
@@ -87,7 +88,7 @@ pub fn nodes(spec: &LaunchSpec) -> Result<Nodes> {
     Ok(tuned(spec, nodes))
 }
 
-/// With the times that the spec gives.
+/// Applies the spec's timeouts to `nodes`. A batch needs only one node to start.
 pub fn tuned(spec: &LaunchSpec, nodes: Nodes) -> Nodes {
     Nodes {
         min: if spec.has_tasks() { 1 } else { nodes.min },
@@ -99,10 +100,11 @@ pub fn tuned(spec: &LaunchSpec, nodes: Nodes) -> Nodes {
 }
 
 impl Listeners {
-    /// For nodes that will be told the port.
+    /// Listens on a free port, for a job whose nodes will be told that port.
     pub fn on_any_port(uid: &Uid, secret: String) -> Result<(Listeners, u16)> {
         let listener = listen(None, 0)?;
-        // Only `inject` needs it, and the controller of an earlier allocation may be frozen here.
+        // The local socket is optional: only `inject` needs it, and a frozen controller of an earlier
+        // allocation may still hold it.
         let local = listen_locally(&job_socket(uid)).into_iter().collect();
         let port = listener.local_addr()?.port();
         Ok((Listeners { local, remote: Some((listener, secret)) }, port))
@@ -110,7 +112,7 @@ impl Listeners {
 }
 
 impl Endpoints {
-    /// With a controller that is known to be elsewhere, which may be this machine.
+    /// The endpoints for a controller that another launcher runs, possibly on this machine.
     pub fn at(remote: Remote, address: Option<&str>) -> Result<Endpoints> {
         let controller = Controller { socket: None, remote: Some(remote) };
         Ok(Endpoints {
@@ -159,8 +161,8 @@ impl Endpoints {
         // On one machine the user's own processes need no secret, unless the user has set one.
         let socket = (loopback && env::var_os(SECRET_VARIABLE).is_none())
             .then(|| format!("remuster/port/{port}"));
-        // A second launcher of a job of one node parks. As in torchrun, though, such jobs can
-        // share a port of this machine if their ids differ: the later one does without it.
+        // A second launcher of a one-node job becomes a spare. As in torchrun, though, such jobs can share a
+        // port of this machine if their ids differ: the later job then runs without it.
         let lone = nodes.max == 1 && own_address(&host, port).is_some();
         let badge = lone.then(|| badge(spec, port)).flatten();
         let claimed =
@@ -230,7 +232,8 @@ fn claim(spec: &LaunchSpec, host: &str, port: u16, loopback: bool) -> Result<Opt
     if told == Some(false) || (told.is_none() && host != host_name() && own().is_none()) {
         return Ok(None);
     }
-    // A name may mean another address to other nodes than it does here.
+    // Only a literal or loopback address is bound exactly, since a name may resolve differently on other
+    // nodes.
     let exact = if host == "localhost" {
         Some((Ipv4Addr::LOCALHOST, port).into())
     } else {
@@ -244,7 +247,7 @@ fn claim(spec: &LaunchSpec, host: &str, port: u16, loopback: bool) -> Result<Opt
     }
 }
 
-/// On all addresses, unless it has an `exact` one.
+/// Listens on the `exact` address if there is one, and otherwise on all addresses.
 fn listen(exact: Option<SocketAddr>, port: u16) -> io::Result<TcpListener> {
     let everywhere = || match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
         Err(error) if error.kind() != ErrorKind::AddrInUse => {

@@ -1,5 +1,5 @@
-//! The two processes of a service's router. The supervisor holds the port, and starts the one that
-//! routes again if that dies or freezes. So clients wait a moment, and none is turned away.
+//! The two processes of a service's router. The supervisor holds the port, and restarts the worker that
+//! routes if it dies or freezes. So clients wait a moment, and none is refused.
 
 use std::io;
 use std::net::{TcpListener, ToSocketAddrs};
@@ -25,13 +25,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::error::{Error, Result, say};
 use crate::process::{inherited, runtime};
 
-/// The worker is frozen if it misses this many beats, which fill the service's lease.
+/// The worker is frozen if it misses this many heartbeats, which together last the service's lease.
 const BEATS_PER_LEASE: u32 = 5;
 /// Keeps a worker that cannot start from taking a whole core.
 const LIFE_MIN: Duration = Duration::from_millis(100);
-/// For a router that is being replaced to let go of the port.
+/// How long to wait for a router that is being replaced to release the port.
 const BIND_PATIENCE: Duration = Duration::from_millis(300);
-/// A cluster sends connections to a pod for a moment after it has told that to stop.
+/// Kubernetes keeps sending connections to a pod for a moment after it has told the pod to stop.
 const LINGER: Duration = Duration::from_secs(2);
 const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
 
@@ -90,8 +90,8 @@ async fn listen(service: &Service) -> Result<TcpListener> {
     }
 }
 
-/// Runs one worker. Returns its end, whether it had frozen, and for how long. The listener is closed
-/// if the pod is to stop.
+/// Runs one worker. Returns how it ended, whether it had frozen, and for how long. The listener is closed if
+/// the pod is to stop.
 async fn see_through(
     config: &Config,
     listener: &mut Option<TcpListener>,
@@ -106,7 +106,7 @@ async fn see_through(
     drop(other);
     own.set_nonblocking(true)?;
     let mut worker = tokio::net::UnixStream::from_std(own)?;
-    // If it has died already, that shows next.
+    // If the worker has died already, the loop below reaps it.
     let _ = worker.write_all(line.as_bytes()).await;
     let (beat, mut missed) = (config.service.lease / BEATS_PER_LEASE, 0);
     loop {
@@ -151,7 +151,7 @@ pub fn route(supervisor_fd: RawFd) -> Result<ExitCode> {
         };
         remuster_router::run(config, inherited(port)?.into(), stop).await
     })?;
-    // A name lookup may still be waiting for a silent server.
+    // Don't wait for blocking tasks, since a DNS lookup may still be hanging.
     runtime.shutdown_background();
     Ok(ExitCode::SUCCESS)
 }

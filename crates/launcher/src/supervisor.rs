@@ -23,16 +23,16 @@ use crate::controller::ControllerConfig;
 use crate::error::say;
 use crate::plan::{Host, Plan};
 
-/// An agent that dies this often in a minute is not going to work.
+/// An agent that dies this many times in a minute is not restarted again.
 const AGENT_DEATHS_MAX: usize = 20;
-/// A controller that is killed this soon after it started is not replaced before then.
+/// The least time between two starts of the controller.
 const CONTROLLER_PAUSE: Duration = Duration::from_millis(200);
-/// One that fails by itself has said why, and is likely to fail again.
+/// The pause after a controller has exited by itself. It has said why, and is likely to fail again.
 const CONTROLLER_FAILURE_PAUSE: Duration = Duration::from_secs(5);
-/// A child that is silent for this long has frozen. Its disk or its driver may only be slow, and
-/// an agent's ranks die with it, so this is as long as still lets the job go on within a minute.
+/// A child that is silent for this long has frozen. Its disk or its driver may only be slow, and an agent's
+/// ranks die with it, so this is the longest wait that still lets the job go on within a minute.
 const FROZEN_AFTER: Duration = Duration::from_secs(45);
-/// The same for a controller that a signal has stopped, which must be replaced within the nodes'
+/// The shorter limit for a controller that a signal has stopped, which must be replaced within the nodes'
 /// leases, and for any child after a second Ctrl-C.
 const FROZEN_AFTER_SHORT: Duration = Duration::from_secs(5);
 /// A process in uninterruptible sleep outlives SIGKILL, but will run no more of its own code.
@@ -41,11 +41,11 @@ const UNREAPED_AFTER: Duration = Duration::from_secs(5);
 const DISMISSALS_MAX: u32 = 2;
 
 pub enum Ending {
-    /// With the signal that this launcher has had.
+    /// The job has ended. The signal is the one that interrupted this launcher, if any.
     Job(Box<Outcome>, Option<Signal>),
     /// The job goes on without this node, which was interrupted by the signal if there is one.
     Left {
-        /// It has left because it could not reach the controller.
+        /// Whether the node left because it could not reach the controller.
         is_orphaned: bool,
         reason: String,
         signal: Option<Signal>,
@@ -53,7 +53,7 @@ pub enum Ending {
     SecretRefused,
 }
 
-/// From here on, signals wait for [`supervise`] instead of killing this process.
+/// Catches the launcher's signals. From here on they wait for [`supervise`] instead of killing this process.
 pub fn catch_signals(ending: &[Signal]) -> io::Result<Signals> {
     let others = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT, CHILD, FILE_TOO_LARGE];
     Signals::catch(Signal::ENDING.iter().chain(&others).chain(ending).copied())
@@ -126,12 +126,12 @@ struct Supervisor<'a> {
     controller_at: Instant,
     agents: Vec<Agent>,
     interrupt: Option<Signal>,
-    /// The user has pressed Ctrl-C twice.
+    /// Whether the user has pressed Ctrl-C twice.
     is_hurried: bool,
-    /// From the last agent to exit.
+    /// The farewell of the last agent to exit.
     farewell: Option<Farewell>,
     output_error: Option<String>,
-    /// The controller has said that the job is over.
+    /// Whether the controller has said that the job is over.
     ended: bool,
     /// How many controllers have been told that no agent is left.
     dismissals: u32,
@@ -184,11 +184,11 @@ impl Supervisor<'_> {
     fn tell_agents(&self, control: Control) {
         self.children().for_each(|agent| agent.send(&control));
         match (&self.plan.steps, control) {
-            // Slurm would signal every process of the step.
+            // This goes through the controller, since Slurm would signal every process of the step.
             (Some(_), Control::Forward(signal)) => {
                 self.tell_controller(&Interrupt::Forward(signal))
             }
-            // That makes srun kill its tasks.
+            // SIGTERM makes srun kill its tasks.
             (Some(steps), Control::Kill) => steps.signal(Signal::TERM),
             _ => {}
         }
@@ -207,21 +207,22 @@ impl Supervisor<'_> {
                 rustix::thread::set_name(c"remuster")?;
                 self.tell_agents(Control::Resume);
             }
-            // Only a person repeats this. Schedulers repeat SIGTERM, and still mean the grace period.
+            // Only a person repeats SIGINT. Schedulers repeat SIGTERM, and still mean the grace period.
             Signal::INT if self.interrupt == Some(Signal::INT) => {
                 self.is_hurried = true;
                 self.tell_agents(Control::Kill);
             }
             _ if self.plan.ending.contains(&signal) => {
                 let first = *self.interrupt.get_or_insert(signal);
-                // To ranks, the warning of a time limit is a notice like any other.
+                // The ranks get the warning of a time limit as an ordinary SIGTERM.
                 let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
                 if self.plan.is_suspended() {
                     self.tell_controller(&Interrupt::Suspension);
                 }
                 self.tell_controller(&Interrupt::Signal(first));
                 self.tell_agents(Control::Interrupt(first));
-                // One that was only stopped can still give its ranks their grace period.
+                // A child that was only stopped can still give its ranks their grace period once it is
+                // continued.
                 let pids = self
                     .children()
                     .map(|agent| agent.pid)
@@ -273,7 +274,7 @@ impl Supervisor<'_> {
             };
             agent.silence += awake;
             agent.read();
-            // An agent sends no beats to a launcher that is stopped, so the last one is out of date.
+            // An agent sends no heartbeats to a stopped launcher, so the last one is out of date.
             if gap > awake {
                 agent.beat.lease_ends_at = None;
             }
@@ -366,7 +367,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Has the controller say how the job ended. Returns whether that is still to be waited for.
+    /// Asks the controller how the job ended. Returns whether its answer is still to come.
     fn dismiss_controller(&mut self) -> io::Result<bool> {
         if self.plan.host.is_none() || self.outcome.is_some() {
             return Ok(false);

@@ -1,7 +1,7 @@
-//! Lets a process that has no launcher to watch it come back by itself from SIGSTOP.
+//! Lets a process that no launcher watches recover by itself from SIGSTOP.
 //!
-//! A thread keeps putting off a timer in the kernel. Once the process is stopped, the timer runs out
-//! and sends it SIGCONT.
+//! A thread keeps postponing a kernel timer. Once the process is stopped, the timer runs out and sends it
+//! SIGCONT.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -9,20 +9,21 @@ use std::time::Duration;
 use remuster_agent::process;
 use remuster_core::Signal;
 
-/// Well within a user's patience with `cancel`.
+/// A stopped helper continues after this long, so that `cancel` does not keep a user waiting.
 const HELPER_PATIENCE: Duration = Duration::from_secs(10);
-/// Jobs run on without their server or dispatcher, so there is no hurry.
+/// A stopped command continues after this long. Jobs keep running without their server or dispatcher, so
+/// there is no hurry.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A `timer_t`, which is an opaque pointer.
 static TIMER: OnceLock<usize> = OnceLock::new();
 
-/// For a pod's supervisor, a router's supervisor and the parent of an instance's processes.
+/// Starts the timer in a pod's supervisor, a router's supervisor or the parent of an instance's processes.
 pub fn as_helper() {
     start(HELPER_PATIENCE);
 }
 
-/// For a command that may have a terminal, where Ctrl-Z still stops it until `fg` or `bg`.
+/// Starts the timer in a command that may have a terminal. Ctrl-Z still stops it until `fg` or `bg`.
 pub fn as_command() {
     extern "C" fn suspend(_: libc::c_int) {
         set_timer(Duration::ZERO);
@@ -37,7 +38,7 @@ pub fn as_command() {
     }
 }
 
-/// If the system has no timer or thread to spare, the process does without.
+/// Starts the timer and its thread. If the system has none to spare, the process does without.
 fn start(patience: Duration) {
     let mut timer = std::ptr::null_mut();
     // SAFETY: all zeroes are a valid `sigevent`, and both pointers outlive the call.
@@ -62,7 +63,7 @@ fn start(patience: Duration) {
     });
 }
 
-/// A `delay` of zero turns it off.
+/// Sets the timer. A `delay` of zero turns it off.
 fn set_timer(delay: Duration) {
     let Some(&timer) = TIMER.get() else { return };
     let delay = libc::timespec { tv_sec: delay.as_secs() as _, tv_nsec: 0 };

@@ -1,4 +1,4 @@
-//! What a container finds in its environment, besides the server's own.
+//! The variables that a container gets on top of the server's own environment.
 
 use remuster_core::model::manifest::{Container, Value};
 use remuster_core::model::pod::PodOrder;
@@ -7,10 +7,10 @@ use remuster_core::pods::plugins::Plugins;
 
 pub type Variables = Vec<(String, String)>;
 
-/// The environment of one process cannot hold more, and references could otherwise grow for ever.
+/// One variable cannot hold more than this, and references could otherwise expand without bound.
 const EXPANDED_BYTES_MAX: usize = 128 << 10;
 
-/// Of two with one name, the later counts.
+/// A container's variables. Of two with the same name, the later wins.
 pub fn variables(
     job: &Submission,
     order: &PodOrder,

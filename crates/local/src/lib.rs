@@ -40,21 +40,21 @@ pub use self::spec::program;
 use self::starter::Start;
 use self::supervisor::{Relay, dial, name, socket};
 
-/// Marks every process of a pod, so that they can be found if their supervisor is killed.
+/// The variable that tags every process of a pod, so that they can be found if their supervisor is killed.
 const MARK: &str = "REMUSTER_POD_ID";
 
 pub struct Settings {
     pub nodes: Vec<Node>,
-    /// If they are those of a resource file, what makes them anew.
+    /// Rebuilds the nodes when the resource file changes, if they come from one.
     pub layout: Option<Layout>,
     pub home: OsString,
     /// Holds a file for each pod. It must exist.
     pub directory: PathBuf,
-    /// For each pod.
+    /// The size limit of each pod's log.
     pub log_bytes_max: u64,
     /// Where jobs that have managers find the server, if it speaks their protocol.
     pub recover_host: Option<String>,
-    /// The pods die with this process.
+    /// Whether the pods die with this process.
     pub tied: bool,
 }
 
@@ -62,7 +62,7 @@ pub struct Local {
     settings: Settings,
     ports: Ports,
     starter: SyncSender<Start>,
-    /// The pods that have not been forgotten, each with what tells it to stop while it lives.
+    /// The pods that have not been forgotten. Each live one has a sender that tells it to stop.
     pods: BTreeMap<PodId, Option<watch::Sender<Removal>>>,
     /// The jobs with pods that could not be started yet, each with the cause.
     deferred: BTreeMap<Uid, String>,
@@ -70,7 +70,7 @@ pub struct Local {
 }
 
 impl Local {
-    /// It must be called in a runtime, where it reaps all children of this process from then on.
+    /// Must be called in a Tokio runtime, where it reaps all children of this process from then on.
     pub fn new(settings: Settings) -> io::Result<Local> {
         let mut exits = Signals::catch([CHILD])?;
         tokio::spawn(async move {
@@ -94,7 +94,8 @@ impl Local {
         self.settings.directory.join(format!("{}.pod", name(id)))
     }
 
-    /// Without `stream`, it finds out by itself whether the pod has a supervisor.
+    /// Starts relaying a pod's statuses. Without `stream`, the relay finds out whether the pod has a
+    /// supervisor.
     fn follow(&mut self, id: &PodId, stream: Option<UnixStream>) {
         let Some(reports) = self.reports.clone() else { return };
         let (stop, stopped) = watch::channel(Removal::Stop);
@@ -111,12 +112,12 @@ impl Local {
     /// Follows the pod, and starts it unless it has been started before.
     fn start(&mut self, id: &PodId, job: &Submission, order: &PodOrder) -> io::Result<()> {
         let stream = dial(id)?;
-        // It may also have come and gone since the files were listed.
+        // A record with no supervisor means that the pod has run and ended since the files were listed.
         if stream.is_some() || self.record(id).exists() {
             self.follow(id, stream);
             return Ok(());
         }
-        // It listens before it exists, so no server can miss it and start it a second time.
+        // The socket is bound before the supervisor starts, so no server can miss the pod and start it twice.
         let listener = listen_locally(&socket(id))?;
         // A descriptor gets the lowest number that is free. The last quarter are for the API, the
         // agents and the store, so that the pods that run can still be served and cancelled.
@@ -140,7 +141,7 @@ impl Local {
         self.starter.send(start).map_err(io::Error::other)
     }
 
-    /// Takes up a pod of an earlier server. Its record is its last status only if it has no supervisor.
+    /// Adopts a pod of an earlier server. Its record is its final status only if it has no supervisor.
     fn take_up(&mut self, id: &PodId) -> PodStatus {
         let (record, dialled) = (self.record(id), dial(id));
         if let Ok(None) = dialled
@@ -179,7 +180,7 @@ impl Backend for Local {
     }
 
     fn signal(&self, pid: u32, signal: Signal) {
-        // The children first, so that none is orphaned before it is found.
+        // Children are signalled first, so that none is orphaned before it is found.
         process::trees(vec![pid]).into_iter().rev().for_each(|pid| process::signal(pid, signal));
     }
 

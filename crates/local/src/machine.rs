@@ -7,36 +7,36 @@ use remuster_core::model::manifest::Labels;
 use remuster_core::model::resources::{CPU, GPU, MEMORY, PODS, Resources};
 use remuster_formats::resource_file;
 
-/// As in Kubernetes.
+/// The default limit of pods on a node, as in Kubernetes.
 const PODS_DEFAULT: u64 = 110;
-/// Far more than any machine has.
+/// The limit of pretend GPUs on a node, which is far more than any machine has.
 const GPUS_MAX: u64 = 1024;
 
 pub struct Machine {
     pub name: String,
-    /// Without its GPUs.
+    /// The machine's resources, apart from its GPUs.
     pub capacity: Resources,
     pub gpus: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
 pub struct NodeLabel {
-    /// All, if empty.
+    /// The nodes that get the label. An empty list means all.
     pub nodes: Vec<String>,
     pub key: String,
     pub value: String,
 }
 
 impl Machine {
-    /// What this process may use, within its affinity, its cgroup and `CUDA_VISIBLE_DEVICES`.
+    /// Detects what this process may use, within its CPU affinity, its cgroup and `CUDA_VISIBLE_DEVICES`.
     pub fn detect(name: String) -> Machine {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
         let capacity = Resources::from([(CPU, cores * 1000), (MEMORY, memory())]);
         Machine { name, capacity, gpus: remuster_agent::machine_gpus() }
     }
 
-    /// `count` nodes named from `n0`, or else one with the machine's name. They share the machine
-    /// evenly, but for what `each` sets. An error is a cause and its remedy.
+    /// Makes `count` nodes named from `n0`, or else one with the machine's name. They share the machine
+    /// evenly, except for the resources that `each` sets. An error is a cause and its remedy.
     pub fn nodes(
         &self,
         count: Option<u32>,
@@ -88,13 +88,13 @@ impl Machine {
             labels.iter().filter(|label| label.nodes.is_empty() || label.nodes.contains(&name));
         let mut labels = usual_labels(&name);
         labels.extend(own.map(|label| (label.key.clone(), label.value.clone())));
-        // On a machine with none, they are only numbers to rehearse with.
+        // On a machine with no GPUs, devices are only numbers for rehearsals.
         let device = |number: usize| self.gpus.get(number).cloned().unwrap_or(number.to_string());
         let devices = gpus.map(device).collect();
         Node { name, capacity: capacity.clone(), devices, labels, ..Node::default() }
     }
 
-    /// For the nodes of a resource file, which lists `count` at first.
+    /// Makes the layout for a resource file, which at first lists `count` nodes.
     pub fn into_layout(self, count: usize, each: &Resources, labels: Vec<NodeLabel>) -> Layout {
         let mut capacity = self.share(count.max(1), each);
         capacity.0.remove(GPU);
@@ -105,7 +105,7 @@ impl Machine {
 /// Presents the machine as the nodes that a resource file lists.
 pub struct Layout {
     machine: Machine,
-    /// Of each, however many come and go.
+    /// The capacity of each node, which stays the same as nodes come and go.
     capacity: Resources,
     labels: Vec<NodeLabel>,
 }

@@ -15,11 +15,12 @@ use remuster_core::pods::plugins::{Network, Plugins};
 use remuster_protocol::transport::listen_locally;
 
 const SHIFT_MAX: u16 = 4096;
-/// Below the ports that Linux gives to connections, one of which might come before the instance.
+/// These are below Linux's ephemeral ports, which an outgoing connection might take before the instance
+/// binds.
 const INSTANCE_PORTS: Range<u16> = 20_000..30_000;
 
-/// A free port for an instance, other than its service's. No server on this machine gives it out
-/// again while the socket is open. It is chosen at random, so that stale routes lead nowhere.
+/// Reserves a free port for an instance, other than its service's. No server on this machine gives it out
+/// again while the returned socket is open. It is chosen at random, so that stale routes lead nowhere.
 pub fn reserve(besides: u16) -> io::Result<(u16, UnixListener)> {
     let random = RandomState::new().hash_one(());
     let first = INSTANCE_PORTS.start + (random % INSTANCE_PORTS.len() as u64) as u16;
@@ -33,10 +34,11 @@ pub fn reserve(besides: u16) -> io::Result<(u16, UnixListener)> {
     found.unwrap_or_else(|| Err(io::Error::other("no port from 20000 to 29999 is free")))
 }
 
-/// How far a job's ports were moved, and where that put them.
+/// The offset by which a job's ports were shifted, and the resulting ports.
 type Claim = (u16, Vec<u16>);
 
-/// Each claim is also a file, since the job's later pods may be started by another server.
+/// The ports that jobs have claimed. Each claim is also a file, since another server may start the job's
+/// later pods.
 pub struct Ports {
     directory: PathBuf,
     claims: BTreeMap<Uid, Claim>,
@@ -52,7 +54,7 @@ impl Ports {
         Ports { claims: claims.map(|(uid, claim)| (Uid::from(uid), claim)).collect(), directory }
     }
 
-    /// A job keeps the ports that it names if they are free.
+    /// Chooses a job's ports. It keeps those that it names if they are free, and otherwise all are shifted.
     pub fn network(&mut self, job: &Submission) -> Network {
         let ports =
             |shift| Plugins { manifest: &job.manifest, network: Network::Shared { shift } }.ports();
@@ -63,7 +65,7 @@ impl Ports {
             };
             let shift = (0..SHIFT_MAX).find(|&shift| ports(shift).iter().all(is_free)).unwrap_or(0);
             let claim = (shift, ports(shift));
-            // Without the file, only a pod that starts after the server has restarted is affected.
+            // A failed write affects only pods that start after a restart of the server.
             let _ = serde_json::to_vec(&claim).map(|json| fs::write(self.file(&job.uid), json));
             self.claims.insert(job.uid.clone(), claim);
         }

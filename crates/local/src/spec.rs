@@ -26,7 +26,7 @@ pub fn routes_file(record: &Path) -> PathBuf {
     record.with_extension("routes")
 }
 
-/// `port` is for an instance of a service.
+/// Builds a pod's configuration. `port` is set for an instance of a service.
 pub fn config(
     settings: &Settings,
     record: PathBuf,
@@ -45,10 +45,11 @@ pub fn config(
     let managed = plugins.manager_variables(&job.uid, settings.recover_host.as_deref());
     let managed: Vec<_> =
         managed.into_iter().map(|(name, text)| (name, Value::Text(text))).collect();
-    // A pod that has taken another's place is told that it is that one.
+    // A pod that has taken another's place gets that one's identity.
     let role = PodOrder { replica_id: manifest.identity(order.replica_id), ..order.clone() };
     let program = |container: &Container| {
-        // First, so that other variables can refer to them, and last, since routes lead there.
+        // `PORT` comes first, so that other variables can refer to it, and again last, since routes lead
+        // there.
         let env =
             [&managed[..], &listens, &container.env, &listens[..listens.len().min(1)]].concat();
         program(job, &role, &Container { env, ..container.clone() }, network, has_gpus)
@@ -109,7 +110,7 @@ pub fn config(
     })
 }
 
-/// With `confined`, it sees only the GPUs of its placement, and so none of other pods.
+/// Builds a container's program. With `confined`, it sees only the GPUs of its own placement.
 pub fn program(
     job: &Submission,
     order: &PodOrder,
@@ -133,7 +134,8 @@ pub fn program(
     }
 }
 
-/// By itself each process would start a thread for every core of the machine.
+/// The default for `OMP_NUM_THREADS`. Without it, each process would start a thread for every core of the
+/// machine.
 fn threads(manifest: &Manifest, task: &Task) -> Option<u64> {
     let cores = task.pod.resources.get(CPU) / 1000;
     let shares = task.pod.resources.get(CPU) > 0 || manifest.replicas() > 1;

@@ -17,18 +17,19 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::MARK;
 
-/// The server's own, which no job may see.
+/// The server's own variables, which no job may see.
 const PRIVATE: [&str; 3] = ["REMUSTER_TOKEN", "REMUSTER_SECRET", "REMUSTER_WEBHOOK"];
-/// Each that waits holds descriptors, so this is also kept to a small share of their limit.
+/// The most starts that can be queued. Each holds descriptors, so the queue is also kept to a small share of
+/// their limit.
 const WAITING_MAX: u64 = 4096;
 
 pub struct Start {
     pub name: String,
-    /// Its configuration, from [`input`].
+    /// The supervisor's configuration, from [`input`].
     pub input: File,
-    /// Gets the reason, if it cannot be started.
+    /// The pod's status file, which gets the reason if the supervisor cannot be started.
     pub record: PathBuf,
-    /// These stay open in it.
+    /// `listener` and `lock` stay open in the supervisor.
     pub listener: OwnedFd,
     pub lock: Option<OwnedFd>,
 }
@@ -41,7 +42,7 @@ pub fn starter() -> io::Result<SyncSender<Start>> {
     std::thread::Builder::new().name("remuster-start".into()).spawn(move || {
         for start in starts {
             if let Err(error) = spawn(&start, &null) {
-                // It is read when the socket closes. Without it, the pod counts as gone.
+                // The record is read when the socket closes. If it cannot be written, the pod counts as gone.
                 let json = serde_json::to_vec(&failed(&error)).unwrap_or_default();
                 let _ = fs::write(&start.record, json);
             }
@@ -66,7 +67,8 @@ pub fn input(config: &[u8]) -> io::Result<File> {
 }
 
 fn spawn(start: &Start, null: &File) -> io::Result<()> {
-    // Before glibc 2.29 only a copy to another number outlives exec, so they take those just freed.
+    // Before glibc 2.29, only a descriptor that is copied to another number survives exec. So the listener
+    // and the lock take the numbers that were just freed.
     let (free, also_free) = (start.input.as_raw_fd(), null.as_raw_fd());
     let mut copies = vec![(free, 0), (also_free, 1), (also_free, 2)];
     copies.push((start.listener.as_raw_fd(), free));
@@ -82,7 +84,8 @@ fn spawn(start: &Start, null: &File) -> io::Result<()> {
     spawn_self(&arguments, &variables.collect::<Result<Vec<_>, _>>()?, &copies)
 }
 
-/// In a session of its own. `Command` would fork for that, which takes a large server 10 ms.
+/// Starts this program in a session of its own. `Command` would fork for that, which takes a large server 10
+/// ms.
 fn spawn_self(
     arguments: &[CString],
     variables: &[CString],

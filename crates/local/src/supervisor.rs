@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::MARK;
 
 const PROBE_EVERY: Duration = Duration::from_secs(10);
-/// Silence is counted in these, so that a server that was itself suspended blames nobody.
+/// Silence is counted in ticks, so that time in which the server was suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
 /// A supervisor may spend 30 s on processes that outlive SIGKILL.
 const SILENT_TICKS_MAX: u32 = 35;
@@ -33,7 +33,8 @@ pub fn socket(id: &PodId) -> String {
     format!("remuster/pod/{}", name(id))
 }
 
-/// `None` if the pod has no supervisor. It fails only for a lack of descriptors, which tells nothing.
+/// Connects to the pod's supervisor, or returns `None` if it has none. It fails only when descriptors have
+/// run out, which says nothing about the pod.
 pub fn dial(id: &PodId) -> io::Result<Option<UnixStream>> {
     match dial_local(&socket(id)) {
         Err(error) if is_exhaustion(&error) => Err(error),
@@ -42,11 +43,11 @@ pub fn dial(id: &PodId) -> io::Result<Option<UnixStream>> {
 }
 
 pub async fn tell(mut stream: UnixStream, word: &str) {
-    // If it has just ended, it needs no telling.
+    // A supervisor that has just exited needs no message.
     let _ = stream.write_all(format!("{word}\n").as_bytes()).await;
 }
 
-/// A file that a power cut has torn tells nothing. It fails as [`dial`] does.
+/// Reads a pod's record. A missing or torn file gives the default status. It fails only as [`dial`] does.
 pub fn read(record: &Path) -> io::Result<PodStatus> {
     match fs::read(record) {
         Err(error) if is_exhaustion(&error) => Err(error),
@@ -58,7 +59,8 @@ fn processes(id: &PodId) -> Vec<u32> {
     process::with_variable(&format!("{MARK}={}", name(id)))
 }
 
-/// How a pod that has no supervisor has ended. If that was killed, so is all that it has left.
+/// The final status of a pod that has no supervisor. If the supervisor was killed, this kills what it left
+/// behind.
 pub fn final_report(id: &PodId, record: &Path) -> io::Result<PodStatus> {
     let status = read(record)?;
     if status.phase.is_over() {
@@ -96,7 +98,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Reports each status of the pod, up to its last. Without `stream`, it dials by itself.
+    /// Reports each status of the pod, up to the final one. Without `stream`, it connects by itself.
     pub async fn run(mut self, stream: Option<UnixStream>) -> Option<()> {
         let stream = match stream {
             None => with_descriptors(|| dial(&self.id)).await,
@@ -118,7 +120,7 @@ impl Relay {
         self.reports.send((self.id, status)).await.ok()
     }
 
-    /// Returns `Some` if the supervisor has hung up before its last status.
+    /// Relays statuses and stop requests. Returns `Some` if the supervisor hangs up before its final status.
     async fn listen(&mut self, stream: UnixStream) -> Option<()> {
         let mut lines = BufReader::new(stream).lines();
         loop {
@@ -132,7 +134,7 @@ impl Relay {
                 told = self.stop.changed() => {
                     told.ok()?;
                     let word = if *self.stop.borrow() < Removal::Hurry { "stop" } else { HURRY_LINE };
-                    // If it has just ended, the next line says how.
+                    // If the supervisor has just exited, the next line says how.
                     let _ = lines.get_mut().write_all(format!("{word}\n").as_bytes()).await;
                 }
             }
@@ -140,7 +142,8 @@ impl Relay {
     }
 }
 
-/// Returns the supervisor's pid once it is frozen for good. One that works greets each connection.
+/// Returns the supervisor's pid once it is frozen for good. A working one sends a status on each new
+/// connection.
 async fn await_freeze(id: PodId, stop: watch::Receiver<Removal>) -> u32 {
     loop {
         sleep(PROBE_EVERY).await;

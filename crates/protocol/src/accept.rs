@@ -1,4 +1,4 @@
-//! Takes connections from a listener, whatever it is for.
+//! Accepts connections for any kind of listener.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -11,10 +11,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// After running out of descriptors. The caller waits in the backlog meanwhile.
+/// The pause after a failed accept, as when descriptors have run out. Clients wait in the backlog meanwhile.
 const PAUSE: Duration = Duration::from_millis(50);
 const WARN_EVERY: Duration = Duration::from_secs(60);
-/// A new connection has this long to send a request before it has to make way for another.
+/// A new connection has this long to send a request before it can be closed in favour of another.
 const TENURE_MIN: Duration = Duration::from_secs(1);
 
 pub fn descriptor_limit() -> u64 {
@@ -33,7 +33,7 @@ pub fn exhaustion(error: &io::Error) -> Option<String> {
     }
 }
 
-/// Outlasts errors, all of which pass, and warns of them. Safe to cancel.
+/// Accepts a connection, retrying after errors, which are all transient. It warns of them. Safe to cancel.
 pub async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
         match accept().await {
@@ -46,7 +46,7 @@ pub async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -
     }
 }
 
-/// One warning stands for all the listeners of this process.
+/// Warns of a failed accept, at most once a minute for all the listeners of this process.
 fn warn(error: &io::Error) {
     static WARNED_AT: Mutex<Option<Instant>> = Mutex::new(None);
     let mut warned_at = WARNED_AT.lock().unwrap_or_else(PoisonError::into_inner);
@@ -66,7 +66,8 @@ pub struct Bounded {
     has_waiter: watch::Sender<bool>,
 }
 
-/// A connection counts as open for as long as this is kept.
+/// A connection's permit from a [`Bounded`] listener. The connection counts as open for as long as this is
+/// kept.
 pub struct Assignment {
     _permit: Option<OwnedSemaphorePermit>,
     taken_at: Instant,
@@ -74,7 +75,7 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// Ready once another caller waits for an assignment. A connection that is idle should then close.
+    /// Completes once another client is waiting for a permit. An idle connection should then close.
     pub async fn wanted(&self) {
         let mut has_waiter = self.has_waiter.clone();
         while has_waiter.wait_for(|&waits| waits).await.is_ok() {
@@ -88,8 +89,8 @@ impl Assignment {
 }
 
 impl Bounded {
-    /// Connections get at most one in `share` of the process's descriptors, so that callers cannot
-    /// keep it from its own work. It must be called in a runtime.
+    /// Connections get at most 1/`share` of the process's descriptors, so that clients cannot starve its own
+    /// work. It must be called in a Tokio runtime.
     pub fn new(
         listener: std::net::TcpListener,
         connections_max: u32,
@@ -119,7 +120,7 @@ impl Bounded {
         (stream, peer, Assignment { _permit: permit, taken_at: Instant::now(), has_waiter })
     }
 
-    /// Stops listening at once. What it returns ends when the last connection has.
+    /// Stops listening at once. The returned future completes when the last connection has closed.
     pub fn close(self) -> impl Future<Output = ()> {
         let Bounded { room, connections_max, .. } = self;
         async move { drop(room.acquire_many(connections_max).await) }

@@ -22,7 +22,7 @@ pub fn launcher_arguments(
         format!("--role={}", task.name),
         format!("--shutdown-timeout={}ms", recovery.policy.grace.as_millis()),
     ];
-    // Otherwise a torchrun that is taken over may say how many.
+    // With one process the flag is left out, so that a torchrun that remuster replaces may set the count.
     arguments.extend((task.processes > 1).then(|| format!("--nproc-per-node={}", task.processes)));
     arguments.extend(manifest.batch.as_ref().map(|_| "--tasks".into()));
     let claim = manifest.role(slot.task) * CLAIMS_PER_ROLE + slot.index;
@@ -32,7 +32,8 @@ pub fn launcher_arguments(
     arguments
 }
 
-/// To go before the command of an instance, unless it is one process with no device to watch.
+/// The arguments that go before an instance's command, or `None` if it is one process with no device to
+/// watch.
 pub fn instance_arguments(manifest: &Manifest, task: u32) -> Option<Vec<String>> {
     let task = &manifest.tasks[task as usize];
     let has_gpus = task.pod.resources.get(GPU) > 0;
@@ -43,9 +44,10 @@ pub fn instance_arguments(manifest: &Manifest, task: u32) -> Option<Vec<String>>
     (has_command && (has_gpus || task.processes > 1)).then_some(words)
 }
 
-/// `pod` is the service's UID, a slash and the pod's serial. `service` is its settings as JSON.
+/// The arguments of a service's router. `pod` is the service's UID, a slash and the pod's serial. `service`
+/// is its settings as JSON.
 pub fn router_arguments(pod: &str, routes_file: &str, service: &str) -> Vec<String> {
-    // Kubernetes must not take any of it for a reference.
+    // Kubernetes must not expand any of it as a `$(NAME)` reference.
     let service = service.replace('$', "\\u0024");
     vec!["router".into(), format!("--pod={pod}"), format!("--routes={routes_file}"), service]
 }

@@ -18,7 +18,7 @@ pub mod v1 {
     tonic::include_proto!("remuster.agent.v1");
 }
 
-/// Room for a status in which a thousand ranks have each left a traceback.
+/// Large enough for a status in which a thousand ranks have each left a traceback.
 pub const MESSAGE_BYTES_MAX: usize = 64 << 20;
 
 fn port(number: u32) -> u16 {

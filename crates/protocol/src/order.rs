@@ -7,7 +7,7 @@ use remuster_core::model::time::millis;
 use crate::port;
 use crate::v1::{self, order::Kind};
 
-/// What a controller sends: the core's orders, and what the core has no part in.
+/// What a controller sends to an agent: the core's orders, and messages that do not come from the core.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "a message is sent as soon as it is made")]
 pub enum Message {
@@ -58,7 +58,7 @@ impl From<Message> for v1::Order {
 }
 
 impl v1::Order {
-    /// `None` for an order that only a later version knows.
+    /// Decodes the order. Returns `None` for one that only a later version knows.
     pub fn into_message(self) -> Option<Message> {
         Some(match self.kind? {
             Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),

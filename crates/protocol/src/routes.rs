@@ -31,7 +31,7 @@ fn to_wire<A: PartialEq, B: Copy + Into<i32>>(table: &[(A, B)], value: A) -> i32
     table.iter().find(|(own, _)| *own == value).map_or(0, |&(_, wire)| wire.into())
 }
 
-/// A value of a later version counts as the first.
+/// Decodes an enum. A value from a later version maps to the table's first entry.
 fn from_wire<A: Copy, B: Copy + Into<i32>>(table: &[(A, B)], number: i32) -> A {
     table.iter().find(|&&(_, wire)| wire.into() == number).unwrap_or(&table[0]).0
 }

@@ -21,9 +21,9 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// Whoever can connect sees the public key, and can test guesses against it at leisure.
+/// Anyone who can connect sees the public key and can test guesses offline, so a secret must be long.
 pub const SECRET_CHARS_MIN: usize = 16;
-/// Slows such guessing, at a cost of some 20 ms at start.
+/// Key stretching slows offline guessing, at a cost of some 20 ms at start.
 const STRETCH_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 /// What precedes the seed in the PKCS #8 form of an Ed25519 key (RFC 8410).
 const PKCS8_PREFIX: [u8; 16] =
@@ -40,7 +40,7 @@ impl Tls {
         Tls::derive(secret, STRETCH_ROUNDS).map_err(io::Error::other)
     }
 
-    /// For a secret that remuster has made, which no guess will find.
+    /// Skips the stretching, for a random secret that remuster has generated and that cannot be guessed.
     pub fn of_credential(credential: &str) -> io::Result<Tls> {
         Tls::derive(credential, NonZeroU32::MIN).map_err(io::Error::other)
     }
@@ -106,7 +106,7 @@ impl SameKey {
     }
 }
 
-/// The methods that rustls asks alike of a client's verifier and a server's.
+/// The methods that rustls requires of both a client's verifier and a server's.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(

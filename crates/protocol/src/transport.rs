@@ -17,7 +17,7 @@ use tonic::transport::{Channel, Endpoint};
 use crate::secret::Tls;
 use crate::v1::controller_client::ControllerClient;
 
-/// Trying again beats waiting out TCP's own back-off once a network has healed.
+/// Once a network has healed, a new connection attempt is quicker than waiting out TCP's own back-off.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A controller that a thousand nodes reach at once needs a while for their handshakes.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const REDIAL: Backoff =
     Backoff { first: Duration::from_millis(20), longest: Duration::from_millis(500) };
 
-/// Makes a listener's name, which may be all digits, one that TLS can carry.
+/// Turns a listener's name, which may be all digits, into a valid TLS server name.
 pub const LISTENER_SUFFIX: &str = ".remuster";
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -39,7 +39,7 @@ pub fn job_socket(uid: &Uid) -> String {
     format!("remuster/{uid}")
 }
 
-/// An abstract socket has no file permissions, so each side checks who the other is.
+/// Whether the peer runs as this user. An abstract socket has no file permissions, so each side checks.
 pub fn is_own_user(stream: &UnixStream) -> bool {
     stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw())
 }
@@ -59,8 +59,8 @@ pub fn dial_local(name: &str) -> io::Result<UnixStream> {
         .ok_or_else(|| io::ErrorKind::PermissionDenied.into())
 }
 
-/// Returns the stream, this end's address and the controller's. At a port that several share,
-/// `listener` says whose secret this is.
+/// Connects with TLS, and returns the stream, this end's address and the controller's. At a port that several
+/// jobs share, `listener` selects the job whose secret is used.
 pub async fn dial_remote(
     host: &str,
     port: u16,

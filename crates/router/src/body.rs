@@ -1,4 +1,4 @@
-//! Bodies that are held whole, within a budget, and the body of a reply.
+//! Bodies that are buffered in memory, within a budget, and the body of a reply.
 
 use std::cell::Cell;
 use std::io;
@@ -11,14 +11,14 @@ use hyper::body::{Body, Bytes, Frame, SizeHint};
 
 const PART_BYTES: usize = 64 << 10;
 
-/// The bytes that may still be held.
+/// How many more bytes may be buffered.
 #[derive(Clone)]
 pub struct Budget(Rc<Cell<u64>>);
 
 #[derive(Default)]
 pub struct Held {
     pub bytes: Bytes,
-    /// Some of it has been handed on.
+    /// Whether some of the body has been sent on.
     is_begun: bool,
     _loan: Option<Loan>,
 }
@@ -29,11 +29,12 @@ struct Loan(Budget, u64);
 pub enum Overflow {
     /// This body is over the limit.
     Limit,
-    /// All together are.
+    /// All bodies together are over the budget.
     Budget,
 }
 
-/// Gathers a body, and pays for it as it comes, so that a length that is only claimed costs nothing.
+/// Collects a body, and charges the budget as bytes arrive, so that a length that is only claimed costs
+/// nothing.
 pub struct Gatherer {
     first: Bytes,
     all: Vec<u8>,
@@ -105,7 +106,8 @@ impl Body for Reply {
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         match self.get_mut() {
             Reply::Whole(Held { bytes, is_begun, .. }) => {
-                // A part that the client is slow to take must not keep the whole past its loan.
+                // Parts are copied, so that one that a slow client holds cannot keep the whole body alive
+                // after its budget is returned.
                 let part = match bytes.len() {
                     0 => return Poll::Ready(None),
                     ..=PART_BYTES if !*is_begun => std::mem::take(bytes),

@@ -26,9 +26,9 @@ use crate::pool::Pool;
 use crate::relay;
 
 pub const CONNECTIONS_MAX: u32 = 16_384;
-/// Clients get one in this many descriptors. Each needs another to an instance, and sometimes two.
+/// Clients get one in this many descriptors. Each also needs one for an instance, and sometimes two.
 pub const DESCRIPTOR_SHARE: u32 = 3;
-/// For a request's head, and so between requests. Load balancers keep theirs for 60 s.
+/// The timeout for a request's head, and so between requests. Load balancers keep idle connections for 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// Bounds a request's head, and what a slow client leaves unread.
 const BUFFER_BYTES_MAX: usize = 128 << 10;
@@ -70,8 +70,8 @@ async fn converse(
     assignment: &Assignment,
 ) {
     let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
-    // To an HTTP/1.0 client, only a reset tells a reply that was cut from one that has ended. Set
-    // beforehand, it is also what the kernel sends if this process is killed.
+    // To an HTTP/1.0 client, only a reset tells a truncated reply from a complete one. It is set in advance,
+    // so that the kernel also sends it if this process is killed.
     let reset_on_close = |resets: bool| {
         if is_unframed.replace(resets) != resets {
             // SAFETY: `socket` owns this descriptor, and outlives every call.
@@ -112,7 +112,8 @@ async fn converse(
     }
 }
 
-/// Fails once its peer has taken nothing for too long, since that holds up an instance.
+/// A client's socket, whose writes fail once the client has read nothing for too long, since that holds up an
+/// instance.
 struct Patient {
     stream: TcpStream,
     patience: Duration,
@@ -163,8 +164,8 @@ impl AsyncWrite for Patient {
         true
     }
 
-    /// hyper calls this whenever it waits, so here a client that has hung up is noticed. Its own
-    /// way to do that takes a new buffer for every request.
+    /// hyper calls this whenever it waits, so this is where a client's hang-up is noticed. hyper's own check
+    /// allocates a new buffer for every request.
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(match self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])) {
             Poll::Ready(Ok(0)) => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -23,9 +23,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// A lost SYN is sent again after this long, and another instance may do better.
+/// The kernel resends a lost SYN after this long, by when another instance may do better.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// To copy this much costs less than the kernel's way through `writev`.
+/// Copying up to this many bytes costs less than a `writev` does.
 const JOINED_BYTES_MAX: usize = 512;
 
 pub struct Connection {
@@ -34,7 +34,7 @@ pub struct Connection {
 }
 
 struct Driver {
-    /// Until it has closed.
+    /// hyper's half of the connection, or `None` once it has closed.
     half: Option<http1::Connection<TokioIo<Socket>, Full<Bytes>>>,
     task: Rc<RefCell<Waker>>,
     flag: Arc<Flag>,
@@ -53,7 +53,7 @@ impl Wake for Flag {
     }
 }
 
-/// It says whether the request had been sent.
+/// The connection has closed. The flag says whether the request had been sent.
 pub struct Closed(pub bool);
 
 impl Connection {
@@ -88,7 +88,7 @@ impl Connection {
         response.map_err(|mut error| Closed(error.take_message().is_none()))
     }
 
-    /// `work` must wait for nothing but this connection.
+    /// Drives the connection until `work` is done. `work` must wait for nothing but this connection.
     pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

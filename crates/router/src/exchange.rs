@@ -17,11 +17,12 @@ use crate::connection::{Closed, Connection};
 use crate::pool::Lease;
 use crate::watch::{self, Answer};
 
-/// A dead process refuses a knock at once, so one that is slower than this is only busy.
+/// A dead process's port refuses a connection at once, so an instance that takes longer than this is only
+/// busy.
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A connection on which a reply is awaited. If that is given up, the instance is told by a hang-up.
-/// Many work on regardless, so it counts as loaded until it replies or hangs up too.
+/// A connection on which a reply is awaited. If the wait is abandoned, the router hangs up. Many servers work
+/// on regardless, so the request counts towards the instance's load until it replies or hangs up too.
 struct Awaited<'a>(Option<Connection>, &'a Lease);
 
 impl Drop for Awaited<'_> {
@@ -47,13 +48,14 @@ impl Drop for Awaited<'_> {
 /// Why there is no reply.
 #[derive(Debug, PartialEq)]
 pub enum Miss {
-    /// These four were not sent. The connection had been closed before.
+    /// The idle connection had already been closed. In this case and the next three, the request was not
+    /// sent.
     Stale,
     Refused,
     Unreached,
-    /// The router has no descriptor for a connection, and this says so.
+    /// The router has no descriptor for a connection. The text describes that.
     Exhausted(String),
-    /// The instance lives, and has closed the connection.
+    /// The instance is alive, and has closed the connection.
     Dropped,
     Fell,
     Overflow(Overflow),
@@ -61,16 +63,16 @@ pub enum Miss {
 
 pub enum Begun {
     Whole(Held),
-    /// With its first part.
+    /// A reply that is streamed, with its first frame.
     Streaming(Box<Source>, Frame<Bytes>),
 }
 
 /// The rest of a reply.
 pub struct Source {
-    /// Until the reply is whole.
+    /// The connection, or `None` once the reply is complete.
     connection: Option<Connection>,
     body: Incoming,
-    /// Only the end of the connection ends it, which a crash does too.
+    /// Whether only the connection's close ends the body, so that a crash looks like its end.
     is_unframed: bool,
 }
 
@@ -107,7 +109,8 @@ async fn explain_drop(lease: &Lease) -> Miss {
     Miss::Fell
 }
 
-/// A process that is exiting may keep its port for long, so silence is no answer here.
+/// Whether the instance is alive. An exiting process may keep its port for long, so this waits for a definite
+/// answer.
 pub async fn lives_on(lease: &Lease) -> bool {
     let answer = watch::knock(&lease.pool, lease.instance.address).await;
     if answer == Answer::Closed {
@@ -116,8 +119,9 @@ pub async fn lives_on(lease: &Lease) -> bool {
     answer == Answer::Alive
 }
 
-/// A reply is read whole if it `must` be, or says that it is small enough, since it can be replayed
-/// until then. Otherwise its head is still held back until its first part has come.
+/// Sends a request. The reply is buffered whole if `must_be_whole` is set or its stated length is small
+/// enough, since the request can be replayed until then. Otherwise its head is still held back until its
+/// first frame has come.
 pub async fn exchange(
     lease: &Lease,
     request: Request<Full<Bytes>>,

@@ -1,4 +1,4 @@
-//! What is changed in a message on its way.
+//! The changes that the router makes to requests and replies as it forwards them.
 
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
@@ -6,15 +6,16 @@ use hyper::http::uri::{PathAndQuery, Uri};
 use hyper::{Method, Version};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-/// On a request that an instance may have seen before: how often it has been sent until now.
+/// Set on a request that an instance may have seen before, to the number of times that it has been sent.
 pub const REPLAY: HeaderName = HeaderName::from_static("remuster-replay");
-/// On a reply, unless the service is healthy.
+/// Set on a reply unless the service is healthy.
 pub const STATE: HeaderName = HeaderName::from_static("remuster-state");
 
 /// These describe a body, so the next stage gets those of the reply.
 const OF_BODY: [HeaderName; 3] =
     [header::CONTENT_TYPE, header::CONTENT_ENCODING, header::CONTENT_LANGUAGE];
-/// With these, an earlier stage might give what the next cannot read: part of a body, or none.
+/// Only the last stage gets these, since they could make an earlier one return part of a body, none, or a
+/// compressed one.
 const FOR_LAST_STAGE: [HeaderName; 5] = [
     header::ACCEPT_ENCODING,
     header::RANGE,
@@ -39,9 +40,9 @@ fn is_of_hop(name: &HeaderName) -> bool {
     )
 }
 
-/// Removes what concerns only the connection that the message came by.
+/// Removes the hop-by-hop headers.
 pub fn strip_hop(headers: &mut HeaderMap) {
-    // To look at each of a few headers costs less than to look one up.
+    // Scanning a few headers costs less than looking each name up.
     let (mut first, mut others) = (None, Vec::new());
     for (name, value) in headers.iter().filter(|(name, _)| is_of_hop(name)) {
         if name == header::TRANSFER_ENCODING {
@@ -57,7 +58,7 @@ pub fn strip_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// Makes a client's request, whose body has been read, one for an instance.
+/// Turns a client's request, whose body has been read, into one for an instance.
 pub fn admit(request: &mut Parts, client: &HeaderValue, length: usize) {
     let headers = &mut request.headers;
     let has_body = length > 0 || matches!(request.method, Method::POST | Method::PUT);
@@ -75,14 +76,14 @@ pub fn admit(request: &mut Parts, client: &HeaderValue, length: usize) {
     request.version = Version::HTTP_11;
 }
 
-/// With the request's query, unless `path` has its own.
+/// Replaces the path of `uri`. The query is kept, unless `path` has its own.
 pub fn with_path(uri: &Uri, path: &str) -> Uri {
     let query = uri.query().filter(|_| !path.contains('?'));
     let text = query.map_or(path.to_owned(), |query| format!("{path}?{query}"));
     PathAndQuery::try_from(text).map_or_else(|_| uri.clone(), Uri::from)
 }
 
-/// Takes out what only the last stage is to see.
+/// Removes and returns the headers that only the last stage should see.
 pub fn withhold(headers: &mut HeaderMap) -> HeaderMap {
     let mut withheld = HeaderMap::new();
     for name in FOR_LAST_STAGE {
@@ -92,7 +93,7 @@ pub fn withhold(headers: &mut HeaderMap) -> HeaderMap {
     withheld
 }
 
-/// Makes a request the one that gives the next stage a reply's body.
+/// Turns the request into one that posts a reply's body to the next stage.
 pub fn carry_over(request: &mut Parts, reply: &HeaderMap, length: usize) {
     request.method = Method::POST;
     request.headers.insert(header::CONTENT_LENGTH, length.into());

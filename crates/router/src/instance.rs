@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use crate::connection::Connection;
 use crate::notify::Notify;
 
-/// Below any common server's keep-alive (gunicorn's is 2 s), so that none closes a connection just
-/// as it is used, which would look like a lost request.
+/// How long an idle connection is reused. It is below any common server's keep-alive (gunicorn's is 2 s), so
+/// that none closes a connection just as it is used, which would look like a lost request.
 const IDLE_MAX: Duration = Duration::from_secs(1);
 
 pub struct Instance {
@@ -19,28 +19,30 @@ pub struct Instance {
     pub address: SocketAddr,
     pub stage: usize,
     sighting: Cell<Sighting>,
-    /// It is no longer among the routes.
+    /// Whether the instance has been removed from the routes.
     pub withdrawn: Cell<bool>,
-    /// The controller has declared it faulty.
+    /// Whether the controller has declared the instance faulty.
     condemned: Cell<bool>,
-    /// While above 0, it is chosen last.
+    /// How many health checks suspect the instance. While any does, it is chosen last.
     pub doubts: Cell<u32>,
-    /// The requests that it holds, and those among them that have been in a fall.
+    /// The number of requests that the instance holds. `suspects` counts those that were on an instance when
+    /// it failed.
     pub load: Cell<u32>,
     pub suspects: Cell<u32>,
-    /// The streams that wait for their clients, which may keep a simple server from all else.
+    /// The number of streams that wait for a slow client, which may block a simple server entirely.
     pub blocked: Cell<u32>,
-    /// These three only grow: requests, suspects, and parts of replies.
+    /// `asked`, `suspected` and `signs` only grow. They count requests, suspect requests, and parts of
+    /// replies.
     pub asked: Cell<u64>,
     pub suspected: Cell<u64>,
     pub signs: Cell<u64>,
-    /// `signs`, when another instance last answered a request that this one held.
+    /// The value of `signs` when another instance last answered a request that this one held.
     pub overtaken: Cell<Option<u64>>,
-    /// Few requests outlast a tick, and only those need timers of their own.
+    /// Counts ticks. Few requests outlast one, and only those need timers of their own.
     pub ticks: Cell<u64>,
-    /// Rings for a change, and at each tick.
+    /// Wakes waiters on each change and at each tick.
     changed: Notify,
-    /// The latest last.
+    /// Idle connections, with the most recently used last.
     idle: RefCell<Vec<(Connection, Instant)>>,
 }
 
@@ -91,7 +93,8 @@ impl Instance {
         self.sighting() == Sighting::Ready
     }
 
-    /// Returns whether that is news. A port that has closed may next be anybody's, so that is final.
+    /// Records the instance's state, and returns whether it changed. `Closed` is final, since any process may
+    /// take the port next.
     pub fn sight(&self, sighting: Sighting) -> bool {
         let is_news = ![Sighting::Closed, sighting].contains(&self.sighting());
         if is_news {
@@ -107,7 +110,8 @@ impl Instance {
         self.changed.ring();
     }
 
-    /// Whether its requests are to be taken from it. With only its port closed, it may finish them.
+    /// Whether the instance has failed, so that its requests must go elsewhere. If only its port has closed,
+    /// it may finish them.
     pub fn has_fallen(&self) -> bool {
         use Sighting::*;
         self.condemned.get() || matches!(self.sighting(), Frozen | Stuck | Unreachable)

@@ -42,7 +42,8 @@ pub struct Config {
     /// The service's UID, and the serial of this router's pod.
     pub job: Uid,
     pub serial: PodSerial,
-    /// The controller's host and port, with the credential. Otherwise it is on this machine.
+    /// The controller's host and port, and the job's credential. With `None`, the controller is on this
+    /// machine.
     pub remote: Option<(String, u16, String)>,
     pub routes_file: PathBuf,
     pub last_death: Option<Death>,

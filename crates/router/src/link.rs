@@ -1,4 +1,4 @@
-//! The connection to the controller, and the file that stands in for it.
+//! The connection to the controller, and the file that keeps the routes while it is unreachable.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -55,7 +55,7 @@ pub async fn keep(pool: Rc<Pool>, config: Config) {
     tokio::join!(report, listen);
 }
 
-/// Routes that are out of date are worse than none.
+/// Stores the routes. If that fails the file is removed, since stale routes are worse than none.
 fn store(file: &Path, routes: &Routes) {
     let draft = file.with_extension("routes-draft");
     let json = serde_json::to_vec(&Kept { version: FILE_VERSION, routes: routes.clone() });

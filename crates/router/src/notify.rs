@@ -1,4 +1,4 @@
-//! Wakes the tasks of one thread. Every request listens to some, so this takes no lock.
+//! Wakes tasks of one thread. Every request waits on one of these, so it takes no lock.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -28,7 +28,8 @@ impl Notify {
         self.0.borrow().wakers.iter().flatten().for_each(Waker::wake_by_ref);
     }
 
-    /// Whoever makes `condition` true must ring. The future has to stay in one task.
+    /// Waits until `condition` holds. Whatever makes it true must call `ring`. The future must stay in one
+    /// task.
     pub async fn until(&self, condition: impl Fn() -> bool) {
         let mut assignment = None;
         poll_fn(|cx| {

@@ -19,24 +19,25 @@ use crate::refusal::Refusal;
 use crate::suspicion::{Caution, History};
 use crate::watch;
 
-/// For all bodies that are held, unless single ones may be so large that it takes more.
+/// The budget for all buffered bodies. It is raised if the service allows very large bodies.
 const BUDGET_BYTES: u64 = 1 << 30;
-/// How often a suspect that waits is looked at, since time alone may clear it.
+/// How often a waiting suspect request is reconsidered, since time alone may clear it.
 const SUSPECT_TICK: Duration = Duration::from_millis(50);
-/// Longer than any pause between two tries to connect.
+/// How long a lack of descriptors is remembered. It is longer than any pause between two tries to connect.
 const EXHAUSTED_FOR: Duration = Duration::from_millis(1500);
 
 pub struct Pool {
     pub service: Service,
     pub budget: Budget,
     pub traffic: RefCell<Traffic>,
-    /// Rings when the controller should hear of something.
+    /// Notified when there is something to report to the controller.
     pub news: Notify,
     routes: RefCell<Routes>,
     stages: Vec<Stage>,
-    /// Those that are withdrawn, and still hold requests.
+    /// Instances that have been withdrawn and still hold requests.
     leaving: RefCell<Vec<Rc<Instance>>>,
-    /// These two follow from how many instances are ready.
+    /// Whether a stage has fewer ready instances than its minimum. `is_degraded` compares with its replicas
+    /// instead.
     is_short: Cell<bool>,
     pub is_degraded: Cell<bool>,
     /// When the router last lacked a descriptor.
@@ -53,11 +54,12 @@ struct Stage {
 
 type Waiter = (History, oneshot::Sender<Result<Lease, Refusal>>);
 
-/// One request's place at an instance.
+/// One request's claim on an instance, which counts towards that instance's load.
 pub struct Lease {
     pub pool: Rc<Pool>,
     pub instance: Rc<Instance>,
-    /// If it is a suspect: what [`Instance::suspected`] stays at if no other comes, unless one is there.
+    /// Set for a suspect request. The inner value is [`Instance::suspected`] when it arrived, or `None` if
+    /// another suspect was already there.
     suspect: Option<Option<u64>>,
 }
 
@@ -134,7 +136,7 @@ impl Pool {
         self.review();
     }
 
-    /// Without the instances whose ports have closed.
+    /// The current routes, without the instances whose ports have closed.
     pub fn routes(&self) -> Routes {
         let mut routes = self.routes.borrow().clone();
         for (stage, own) in self.stages.iter().zip(&mut routes.stages) {
@@ -156,8 +158,8 @@ impl Pool {
         }
     }
 
-    /// Takes in an error of a connection. Returns its cause, if that is the router's own lack of
-    /// descriptors, and so says nothing of an instance or its node.
+    /// Records a connection error. Returns its cause if that is the router's own lack of descriptors, which
+    /// says nothing about an instance or its node.
     pub fn note_error(&self, error: &io::Error) -> Option<String> {
         let cause = format!("the router is {}", exhaustion(error)?);
         if !self.is_exhausted() {
@@ -192,7 +194,7 @@ impl Pool {
         all
     }
 
-    /// Grows when another instance of its stage gives a sign.
+    /// A count that grows whenever another instance of the same stage sends part of a reply.
     pub fn signs_of_peers(&self, instance: &Instance) -> u64 {
         let peers = self.stages[instance.stage].instances.borrow();
         peers.iter().filter(|own| !own.target.is(&instance.target)).map(|own| own.signs.get()).sum()
@@ -205,7 +207,7 @@ impl Pool {
         self.stages.iter().map(count).sum()
     }
 
-    /// Refuses a request that has no hope, before anything is spent on it.
+    /// Refuses a request at once if the service has failed.
     pub fn check(&self) -> Result<(), Refusal> {
         let routes = self.routes.borrow();
         match routes.failure.as_ref().filter(|_| routes.barred || self.is_short.get()) {
@@ -214,7 +216,7 @@ impl Pool {
         }
     }
 
-    /// `None` is that it has to wait.
+    /// Picks an instance of the stage at `position`. Returns `None` if the request has to wait.
     pub fn try_acquire(
         self: &Rc<Pool>,
         position: usize,
@@ -270,7 +272,7 @@ impl Pool {
         Lease { pool: self.clone(), instance: instance.clone(), suspect }
     }
 
-    /// Waits for at most the service's `wait`, and not past `deadline`.
+    /// Waits for an instance, for at most the service's `wait` and not past `deadline`.
     pub async fn wait(
         self: &Rc<Pool>,
         position: usize,
@@ -286,7 +288,7 @@ impl Pool {
             if is_full(&waiters) {
                 waiters.retain(|(_, reply)| !reply.is_closed());
             }
-            // One that was admitted before is older than all that wait, and is not turned away.
+            // A replayed request is older than all that wait, so it goes first and is never refused.
             if !history.falls.is_empty() {
                 waiters.push_front((history.clone(), reply));
             } else if is_full(&waiters) {
@@ -322,12 +324,12 @@ impl Pool {
         })
     }
 
-    /// Serves those who wait, in their order.
+    /// Gives instances to the waiting requests, in order.
     fn dispatch(self: &Rc<Pool>, position: usize) {
         let mut waiters = self.stages[position].waiters.borrow_mut();
         let mut next = 0;
         while let Some((history, reply)) = waiters.get(next) {
-            // A lease that nobody takes would be dropped here, within the borrow.
+            // Skip a waiter that has gone: its lease would be dropped here, while `waiters` is borrowed.
             let answer = match reply.is_closed() {
                 true => None,
                 false => match self.try_acquire(position, history).transpose() {

@@ -10,7 +10,7 @@ use crate::body::Reply;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     status: StatusCode,
-    /// One word, for programs.
+    /// A one-word error type, for programs to match on.
     kind: &'static str,
     message: String,
     retry_after_s: Option<u32>,
@@ -33,7 +33,7 @@ impl Refusal {
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
     }
 
-    /// It has reached an instance, so it may have had effects.
+    /// The error for a request that has reached an instance, and so may have had effects.
     pub fn lost(message: String) -> Refusal {
         Refusal::new(StatusCode::BAD_GATEWAY, "lost", message)
     }
@@ -56,7 +56,7 @@ impl Refusal {
         Refusal::new(StatusCode::GATEWAY_TIMEOUT, "deadline", message)
     }
 
-    /// In the shape of OpenAI's errors, which its clients raise, also from within a stream.
+    /// The error in OpenAI's format, which its clients raise as an exception, even from within a stream.
     pub fn json(&self) -> String {
         let (message, code) = (&self.message, self.status.as_u16());
         json!({"error": {"message": message, "type": self.kind, "code": code}}).to_string()

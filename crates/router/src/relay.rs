@@ -22,14 +22,16 @@ use crate::refusal::Refusal;
 use crate::suspicion::{Fall, History};
 use crate::{headers, stream};
 
-/// Time for the controller to say why an instance fell, and for a quick one to be back.
+/// The least time for which a request is treated as a suspect. It lets the controller say why the instance
+/// failed, and a quick instance come back.
 const HOLD_MIN: Duration = Duration::from_secs(2);
-/// Once to the same instance, which may only have closed an idle connection, and once to another.
+/// A dropped request is resent once to the same instance, which may only have closed an idle connection, and
+/// once to another.
 const DROPS_MAX: u32 = 3;
-/// After an error that the next try might meet at once.
+/// The pause after an error that the next try might hit again at once.
 const UNREACHED_PAUSE: Duration = Duration::from_millis(20);
-/// How much of a body that is refused is still read, for a client that cannot listen before it has
-/// sent it all.
+/// How long a refused request's body is still read, for a client that reads no reply until it has sent it
+/// all.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn handle(
@@ -134,7 +136,7 @@ struct Errand<'a> {
     pool: &'a Rc<Pool>,
     stage: usize,
     head: &'a request::Parts,
-    /// In place of the head's.
+    /// The URI that replaces the head's, if the stage has a path of its own.
     uri: Option<Uri>,
     body: &'a Bytes,
     is_last: bool,
@@ -142,7 +144,7 @@ struct Errand<'a> {
 }
 
 type Answer = (response::Parts, Begun, Lease);
-/// With another lease, if that is where the reply has come from.
+/// The result of a send. It has a second lease if a hedged request to another instance replied first.
 type Sent = Result<(response::Parts, Begun, Option<Lease>), Miss>;
 
 fn own((head, begun): (response::Parts, Begun)) -> (response::Parts, Begun, Option<Lease>) {
@@ -224,7 +226,7 @@ impl Errand<'_> {
         }
     }
 
-    /// Whether it may be sent again while the instance that has had it lives.
+    /// Whether the request may be sent again while the instance that has had it is alive.
     fn is_idempotent(&self) -> bool {
         self.pool.service.requests.idempotent || self.head.method.is_idempotent()
     }
@@ -290,7 +292,8 @@ impl Errand<'_> {
             result = first => Ok(result.map(own)),
             () = sleep_until(self.deadline) => Err(self.overdue()),
             Some((head, begun, other)) = self.hedge(lease, history, sent + 1) => {
-                // One request that is slow there proves nothing.
+                // The instance counts as stuck only when it is overtaken twice with no reply between. One
+                // slow request proves nothing.
                 if instance.overtaken.replace(Some(signs)) == Some(instance.signs.get()) {
                     self.pool.sight(instance, Sighting::Stuck);
                 }
@@ -299,15 +302,16 @@ impl Errand<'_> {
         }
     }
 
-    /// Asks a second instance too, if the first is alive and yet says nothing. It may only be slow,
-    /// so it keeps the request, and whichever replies first is taken.
+    /// Sends the request to a second instance too, if the first is alive but silent. The first may only be
+    /// slow, so it keeps the request, and the earlier reply is used.
     async fn hedge(&self, first: &Lease, history: &mut History, sent: u32) -> Option<Answer> {
         let (service, serial) = (&self.pool.service, first.instance.target.serial);
         (service.requests.replay && self.is_idempotent() && history.falls.is_empty())
             .then_some(())?;
         let elsewhere = History { avoided: Some(serial), ..History::default() };
         loop {
-            // One that is doubted is about to be found frozen, and then care is due.
+            // A suspected instance may soon be found frozen, and its requests must then be replayed with
+            // caution.
             if first.instance.doubts.get() == 0
                 && let Some(lease) = self.pool.try_acquire(self.stage, &elsewhere).ok()?
                 && lease.instance.target.serial != serial
@@ -325,7 +329,8 @@ impl Errand<'_> {
         }
     }
 
-    /// The longer that a request has been there, the less a wait for a new instance adds.
+    /// Records that the request's instance has failed. A request that has run for long is held back longer,
+    /// since a wait for a new instance adds relatively little to it.
     fn note_fall(&self, history: &mut History, lease: &Lease, sent_at: Instant) {
         let (serial, now) = (lease.instance.target.serial, Instant::now());
         let longest = (self.pool.service.requests.wait / 2).min((self.deadline - now) / 4);

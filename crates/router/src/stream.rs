@@ -1,4 +1,4 @@
-//! Passes on a reply as it comes. One that is cut never looks whole.
+//! Streams a reply to the client. A truncated reply never looks complete.
 
 use std::io;
 use std::mem::take;
@@ -21,10 +21,11 @@ struct Flow {
     source: Box<Source>,
     lease: Lease,
     takes_events: bool,
-    /// Of events, a line that has not ended. If it were cut, the error event would complete it.
+    /// The unfinished line of an event stream. It is held back, since after a cut the error event would
+    /// complete it.
     unended: Vec<u8>,
     first: Option<Frame<Bytes>>,
-    /// It counts among its instance's `blocked`.
+    /// Whether this stream is counted in its instance's `blocked`.
     is_blocked: bool,
 }
 

@@ -1,7 +1,7 @@
-//! Keeps a request that kills instances from killing them all.
+//! Keeps a request that crashes instances from crashing them all.
 //!
-//! Any request that an instance held when it fell may be the cause. Nearly all are innocent, so they
-//! are replayed, but with more care at each fall.
+//! Any request that an instance held when it failed (a *fall*) may be the cause, and is a *suspect*. Nearly
+//! all are innocent, so they are replayed, but with more caution after each fall.
 
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use tokio::time::Instant;
 #[derive(Clone, Default)]
 pub struct History {
     pub falls: Vec<Fall>,
-    /// How long a fall that nothing explains keeps it from the last instance.
+    /// How long an unexplained fall keeps the request away from the stage's last instance.
     pub hold: Duration,
-    /// Serials of instances.
+    /// The serials of the instance to try next and of the one to avoid.
     pub preferred: Option<PodSerial>,
     pub avoided: Option<PodSerial>,
 }
@@ -24,24 +24,25 @@ pub struct History {
 pub struct Fall {
     pub serial: PodSerial,
     pub at: Instant,
-    /// No other request there had been in a fall before.
+    /// Whether this request was the only suspect on that instance.
     pub alone: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Caution {
     None,
-    /// It does not go to the last instance, if the stage is to have others.
+    /// The request does not go to the last ready instance, if the stage is meant to have others.
     SpareTheLast,
-    /// Nor to one that has another suspect, so that one more fall convicts no other.
+    /// The request also avoids any instance with another suspect, so that a further fall points to it alone.
     Isolate,
-    /// The controller is about to say why the last instance fell.
+    /// The request waits for the controller to say why its last instance failed.
     Wait,
     Guilty,
 }
 
 impl History {
-    /// `blame` gives what the controller has said of an instance's end.
+    /// Decides how cautiously to replay the request. `blame` gives the controller's verdict on an instance's
+    /// failure.
     pub fn caution(&self, now: Instant, blame: impl Fn(PodSerial) -> Option<Blame>) -> Caution {
         let counted = || self.falls.iter().filter(|f| blame(f.serial) != Some(Blame::Outside));
         let Some(last) = counted().next_back() else { return Caution::None };
@@ -61,7 +62,8 @@ fn care_grows_with_each_fall_that_a_request_may_have_caused() {
     use {Blame::*, Caution::*};
     let (start, hold, unsaid) = (Instant::now(), Duration::from_secs(2), Option::None);
     let (own, unknown, outside) = (Some(Own), Some(Unknown), Some(Outside));
-    // Each with the blames, whether it was alone, whether the hold is over, and the answer.
+    // Each case has a name, the blames, whether the request was alone, whether the hold is over, and the
+    // answer.
     let cases = [
         ("nothing has fallen", &[][..], false, false, None),
         ("a node was lost", &[outside, outside, outside], true, false, None),

@@ -1,6 +1,6 @@
 //! Finds out whether an instance is ready, and whether it and its node are still alive.
 //!
-//! Waits are counted in ticks, so that a router that was itself suspended blames nobody.
+//! Waits are counted in ticks, so that time in which the router was suspended does not count.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -20,14 +20,16 @@ use crate::instance::{Counted, Instance};
 use crate::pool::Pool;
 
 const PROBE_FIRST: Duration = Duration::from_millis(5);
-/// A closed port costs nothing to try. A request is a line in the instance's log.
+/// Connecting to a closed port costs nothing, so it is tried more often than a request, which the instance
+/// logs.
 const CONNECT_EVERY: Duration = Duration::from_millis(25);
 const REQUEST_EVERY: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const TICK_MAX: Duration = Duration::from_millis(250);
-/// More than clients retry one request that is too slow.
+/// How many more requests a silent instance must get before it counts as stuck, when no peer is answering. It
+/// exceeds the times that clients retry one slow request.
 const FURTHER_REQUESTS_ALONE: u64 = 5;
-/// Nothing listens there, so a kernel that is alive refuses at once, however busy its instance is.
+/// Nothing listens on this port, so a live kernel refuses at once, however busy its instance is.
 const CLOSED_PORT: u16 = 1;
 
 #[derive(Debug, PartialEq)]
@@ -76,7 +78,7 @@ async fn await_ready(instance: &Instance, probe: Option<&str>) {
                 let request = Request::get(path).header(HOST, &instance.target.address);
                 let Ok(request) = request.body(Full::default()) else { return };
                 let reply = timeout(PROBE_TIMEOUT, connection.send(request)).await;
-                // As in Kubernetes.
+                // As in Kubernetes, any status from 200 to 399 passes.
                 if matches!(reply, Ok(Ok(own)) if (200..400).contains(&own.status().as_u16())) {
                     return;
                 }
@@ -88,8 +90,8 @@ async fn await_ready(instance: &Instance, probe: Option<&str>) {
     }
 }
 
-/// Connects, says nothing and hangs up. A server that runs then hangs up too, and logs nothing.
-/// The kernel accepts for one that is frozen, so then this does not return.
+/// Connects, sends nothing and hangs up. A running server then hangs up too, and logs nothing. For a frozen
+/// server the kernel accepts the connection, so this never returns.
 pub async fn knock(pool: &Pool, address: SocketAddr) -> Answer {
     let mut was_reset = false;
     loop {
@@ -116,14 +118,14 @@ pub async fn knock(pool: &Pool, address: SocketAddr) -> Answer {
     }
 }
 
-/// Knocks when an instance owes a reply and is silent. If it stays so, it is frozen.
+/// Calls [`knock`] when an instance owes a reply and is silent. If it stays silent, it is frozen.
 async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
     let (hang, tick) = (pool.service.hang_timeout, tick(pool));
     loop {
         let (signs, asked) = (instance.signs.get(), instance.asked.get());
         let is_silent = || instance.signs.get() == signs && instance.blocked.get() == 0;
         sleep(tick).await;
-        // It still owes what its clients have stopped waiting for.
+        // The instance also owes replies to requests whose clients have stopped waiting.
         let owes = instance.load.get() > 0 || instance.asked.get() != asked;
         if !(owes && is_silent()) {
             continue;
@@ -184,7 +186,8 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
     }
 }
 
-/// Where a firewall never lets the knock through, a lost node is found as a frozen instance is.
+/// Finds a lost node, by connecting to a closed port. Where a firewall always blocks that, the instance is
+/// found frozen instead.
 async fn watch_node(pool: &Rc<Pool>, instance: &Instance) {
     let (address, lease) =
         (SocketAddr::new(instance.address.ip(), CLOSED_PORT), pool.service.lease);

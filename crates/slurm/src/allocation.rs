@@ -6,26 +6,26 @@ use std::time::{Duration, Instant};
 
 use crate::commands::{self, Error, Queue};
 
-/// Those of the batch script, of `salloc`'s shell and of logins have the highest numbers.
+/// Step ids from here up belong to the batch script, `salloc`'s shell and logins.
 const STEP_ID_MAX: u32 = 0xffff_fff0;
 
-/// How long to wait for a slurmctld that is away, without which no step can be started either.
+/// How long to wait for an unreachable slurmctld, without which no step can be started either.
 const PATIENCE: Duration = Duration::from_secs(120);
 const ASK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Allocation {
     pub id: u64,
-    /// How often Slurm has requeued it.
+    /// How often Slurm has requeued the job.
     pub restarts: u32,
-    /// If this process is a task of the user's own `srun`.
+    /// The step, if this process is a task of the user's own `srun`.
     pub step: Option<Step>,
 }
 
 #[derive(Clone)]
 pub struct Step {
-    /// The same in all its tasks, and in no other step.
+    /// An id that all the step's tasks share, and no other step has.
     pub key: String,
-    /// Its node's place in the step, and the task's on that node.
+    /// This node's index in the step. `local_task` is the task's index on the node.
     pub node: u32,
     pub local_task: u32,
 }
@@ -34,14 +34,15 @@ pub struct Step {
 #[derive(Debug, Default, PartialEq)]
 pub struct Share {
     pub nodes: Vec<String>,
-    /// As `--gres` takes them.
+    /// The devices of each node, in the syntax of `--gres`.
     devices: String,
-    /// Its GPUs were asked for in all, and Slurm then gives a step no more than their mean for each node.
+    /// Whether the job asked for a total number of GPUs. Slurm then gives a step no more than their mean per
+    /// node.
     is_by_total: bool,
 }
 
 impl Share {
-    /// For a step on `count` of the nodes.
+    /// The srun options that give a step on `count` of these nodes their devices.
     pub(crate) fn options(&self, count: usize) -> Vec<String> {
         let in_all = |device: &str| {
             let (kind, each) =
@@ -82,7 +83,7 @@ impl Allocation {
         Some(Allocation { id, restarts, step })
     }
 
-    /// Whether this process is on its only node, and no other task of a step is.
+    /// Whether the allocation has only this node or, in a step, this process is the only task.
     pub fn is_only_here(&self) -> bool {
         let tasks =
             if self.step.is_some() { "SLURM_STEP_NUM_TASKS" } else { "SLURM_JOB_NUM_NODES" };
@@ -107,7 +108,8 @@ impl Allocation {
         variable("SLURM_CPUS_ON_NODE").filter(|&count| count > 0)
     }
 
-    /// With `afresh` it asks Slurm, since the variables also name nodes that have since been lost.
+    /// The allocation's nodes. With `afresh` it asks Slurm, since the variables also name nodes that have
+    /// since been lost.
     pub fn nodes(&self, afresh: bool) -> Result<Vec<String>, Error> {
         let asked = || Some(Queue::read().ok()?.get(self.id)?.nodes.clone());
         let list = match self.step {
@@ -117,8 +119,8 @@ impl Allocation {
         commands::host_names(&list.or(variable("SLURM_JOB_NODELIST")).unwrap_or_default())
     }
 
-    /// What it has on these nodes. A step that does not ask for that gets the devices of one task,
-    /// or none, or is refused for wanting those of all nodes.
+    /// Groups these nodes by the devices that the allocation has on them. A step that does not ask for them
+    /// gets the devices of one task, or none, or is refused for wanting those of all nodes.
     pub fn shares(&self, nodes: &[String]) -> Result<Vec<Share>, Error> {
         let (began, id) = (Instant::now(), self.id.to_string());
         let details = loop {

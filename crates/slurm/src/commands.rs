@@ -9,9 +9,10 @@ use std::time::Duration;
 use remuster_agent::process;
 use remuster_core::model::allocation::{Shortage, SlurmState};
 
-/// The commands give up by themselves long before this, unless they are stuck.
+/// Slurm's commands give up by themselves long before this, unless they are stuck.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
-/// What they print when slurmctld is slow, busy or away, or cannot tell who is asking just now.
+/// The messages of transient errors: slurmctld is slow, busy or down, or cannot authenticate the caller just
+/// now.
 const PASSING: [&str; 9] = [
     "Unable to contact slurm controller",
     "timed out",
@@ -27,7 +28,7 @@ const PASSING: [&str; 9] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct Error {
     pub text: String,
-    /// The same call may succeed later, and this one may have been carried out.
+    /// Whether the same call may succeed later. The failed call may also have taken effect.
     pub is_transient: bool,
 }
 
@@ -37,7 +38,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// Without the variables by which a user narrows what the command shows or does.
+/// Builds a Slurm command, without the variables by which a user narrows what it shows or does.
 pub(crate) fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
@@ -52,10 +53,10 @@ pub(crate) fn command(program: &str) -> Command {
     command
 }
 
-/// Returns its standard output.
+/// Runs a Slurm command, and returns its standard output.
 pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
     let program = command.get_program().display().to_string();
-    // Ctrl-C must not cut a submission short, and does not reach this.
+    // The command runs detached, so that Ctrl-C cannot cut a submission short.
     let (status, [stdout, stderr]) =
         process::output_within(command, TIMEOUT).map_err(|error| Error {
             is_transient: error.kind() != io::ErrorKind::NotFound,
@@ -71,12 +72,12 @@ pub(crate) fn is_transient(error: &str) -> bool {
     error.is_empty() || PASSING.iter().any(|known| error.contains(known))
 }
 
-/// Whether a job could be submitted now; or the first thing that is in the way, with its remedy.
+/// Checks that a job could be submitted now. An error is the first obstacle, with its remedy.
 pub fn checkup() -> Result<String, (String, &'static str)> {
     let ask = |program, words: &[&str], hint| {
         call(command(program).args(words)).map_err(|error| (error.text, hint))
     };
-    // This one does not wait for slurmctld, and tells of it on its standard output.
+    // `scontrol ping` comes first, since it does not wait for slurmctld. It reports on standard output.
     let hint = "check SLURM_CONF, and ask the cluster's admin whether slurmctld and munge run";
     if call(command("scontrol").arg("ping")).is_err() {
         return Err(("slurmctld does not answer `scontrol ping`".into(), hint));
@@ -96,7 +97,7 @@ pub(crate) fn host_names(list: &str) -> Result<Vec<String>, Error> {
     Ok(names.lines().map(str::to_owned).collect())
 }
 
-/// Each with its CPUs.
+/// The cluster's nodes, each with its number of CPUs.
 pub(crate) fn all_nodes() -> Result<BTreeMap<String, u32>, Error> {
     let text = call(command("sinfo").args(["--all", "--noheader", "--Node", "--format=%N %c"]))?;
     let node = |line: &str| {
@@ -126,15 +127,15 @@ pub(crate) struct Entry {
     pub state: SlurmState,
     pub batch_host: String,
     pub nodes: String,
-    /// It has been chosen for preemption, and may have a grace period.
+    /// Whether the job has been chosen for preemption. It may still have a grace period.
     pub preempted: bool,
-    /// Why it waits.
+    /// Why the job is pending.
     pub reason: String,
     pub name: String,
 }
 
 impl Entry {
-    /// Whether it waits for nodes that are out of service.
+    /// The shortage of nodes that the job is waiting on, if its reason names one.
     pub fn shortage(&self) -> Option<Shortage> {
         let reasons = [
             ("ReqNodeNotAvail", Shortage::OutOfService),

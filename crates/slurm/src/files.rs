@@ -24,7 +24,7 @@ pub struct CommandLine {
     /// The arguments of remuster, from its subcommand on.
     pub arguments: Vec<OsString>,
     pub directory: OsString,
-    /// The job of the file that they name.
+    /// The job from the file that the arguments name, if they name one.
     pub manifest: Option<Manifest>,
 }
 
@@ -36,14 +36,14 @@ pub struct Rendezvous {
     /// Present if an earlier remuster has written this.
     #[serde(rename = "invocation", default, skip_serializing)]
     pub command_line: Option<CommandLine>,
-    /// Nobody reads what its nodes print.
+    /// Whether a dispatcher obtained the allocation, so that no console shows what its nodes print.
     pub dispatched: bool,
-    /// Its nodes are the tasks of the user's own `srun`, which exit as the job does.
+    /// Whether the nodes are the tasks of the user's own `srun`, which exit with the job's code.
     pub in_step: bool,
     pub host: String,
     pub port: u16,
     pub nodes: Vec<String>,
-    /// Tells this rendezvous from others in the same allocation.
+    /// Distinguishes this rendezvous from others in the same allocation.
     pub nonce: String,
 }
 
@@ -56,7 +56,7 @@ impl Files {
         self.0.join(name)
     }
 
-    /// What the job runs. Whatever becomes of its job file, this stays as it was.
+    /// What the job runs. Later changes to its job file do not affect this.
     pub fn spec(&self) -> io::Result<Option<LaunchSpec>> {
         read_json(&self.path("spec"))
     }
@@ -81,7 +81,7 @@ impl Files {
         }
     }
 
-    /// Any process may ask. The job's dispatcher carries it out, and so does its allocation.
+    /// Asks for the job to be stopped. Any process may ask, and both the dispatcher and the allocation obey.
     pub fn ask_to_stop(&self, stop: &Stop) -> io::Result<()> {
         write_json(&self.path("stop"), stop)
     }
@@ -98,12 +98,13 @@ impl Files {
         write_json(&self.path("meeting"), rendezvous)
     }
 
-    /// For a job that goes on somewhere else.
+    /// Removes the rendezvous of a job that is resumed somewhere else.
     pub fn forget_rendezvous(&self) {
         let _ = fs::remove_file(self.path("meeting"));
     }
 
-    /// What the job's nodes prove to each other. It is `fresh` unless the job has one.
+    /// Returns the secret with which the job's nodes authenticate. If the job has none yet, `fresh` becomes
+    /// it.
     pub fn issue_credential(&self, fresh: &str) -> io::Result<String> {
         self.credential().or_else(|_| {
             write_whole(&self.path("credential"), |mut file| file.write_all(fresh.as_bytes()))?;
@@ -115,7 +116,7 @@ impl Files {
         fs::read_to_string(self.path("credential"))
     }
 
-    /// For a job that no node is to join any more.
+    /// Removes the credential, so that no further node can join the job.
     pub fn revoke_credential(&self) {
         let _ = fs::remove_file(self.path("credential"));
         // An earlier remuster's command line may hold secrets, and is not written back.
@@ -126,12 +127,13 @@ impl Files {
         }
     }
 
-    /// A lock that only a dispatcher has, and that dies with it.
+    /// Tries to take a lock that only a dispatcher holds, and that is released when it dies.
     pub(crate) fn presence(&self) -> io::Result<Option<File>> {
         remuster_store::claim(&self.path("dispatcher"))
     }
 
-    /// A job's allocations are numbered from 1. Only the first of Slurm's jobs to ask gets a number.
+    /// Claims allocation `number`, counted from 1. Only the first of Slurm's jobs to ask for a number gets
+    /// it.
     pub fn claim(&self, number: u32) -> io::Result<bool> {
         created(File::create_new(self.path(&format!("{number}.beat"))))
     }
@@ -144,7 +146,7 @@ impl Files {
             .write_all(&count.to_le_bytes())
     }
 
-    /// `None` until it has been claimed.
+    /// The allocation's latest heartbeat, or `None` until it has been claimed.
     pub(crate) fn last_beat(&self, number: u32) -> Option<u64> {
         let bytes = fs::read(self.path(&format!("{number}.beat"))).ok()?;
         Some(bytes.try_into().map_or(0, u64::from_le_bytes))

@@ -22,6 +22,6 @@ pub use commands::{Error, Queue, checkup};
 pub use roll::Roll;
 pub use steps::Steps;
 
-/// For outside dispatchers, as in Arvados: the job never began, or it ran out of nodes.
+/// Exit codes for outside dispatchers, as in Arvados: the job never began (75), or it ran out of nodes (93).
 pub const EXIT_UNBEGUN: u8 = 75;
 pub const EXIT_STRANDED: u8 = 93;

@@ -19,16 +19,17 @@ const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Mailbox(PathBuf);
 
-/// What the first task has to say.
+/// What a step's first task tells the others.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Announcement {
-    /// `None` if it could not begin one.
+    /// The job's UID, or `None` if the first task could not begin a job.
     pub job: Option<Uid>,
     pub exit_code: Option<u8>,
 }
 
 impl Mailbox {
-    /// A task may run remuster several times. Its first run meets the first of the others, and so on.
+    /// The mailbox for this run of remuster in the step. A task may run it several times, and its nth run
+    /// shares a mailbox with the nth runs of the other tasks.
     pub fn of_step(home: &Home, step: &Step) -> io::Result<Mailbox> {
         let directory = Mailbox::named(home, &step.key)?.0.with_file_name("");
         let mut turn = 0;
@@ -43,12 +44,12 @@ impl Mailbox {
         }
     }
 
-    /// It has the pid of the task that has come.
+    /// The file in which a task records its pid when it arrives.
     fn mark(&self, node: u32, local_task: u32) -> PathBuf {
         self.0.with_added_extension(format!("{node}.{local_task}"))
     }
 
-    /// Waits for the first task on this node to exit, or with `patience` to come at all.
+    /// Waits for the first task on this node to exit. If that has not arrived within `patience`, it gives up.
     pub fn outlast_first(&self, step: &Step, patience: Duration) {
         let began = Instant::now();
         loop {
@@ -71,7 +72,7 @@ impl Mailbox {
         write_json(&self.0, word)
     }
 
-    /// With `last`, it waits for the word that has the exit code.
+    /// Waits up to `patience` for an announcement. With `last`, it waits for the one that has the exit code.
     pub fn hear(&self, patience: Duration, last: bool) -> io::Result<Option<Announcement>> {
         let began = Instant::now();
         loop {
@@ -85,7 +86,7 @@ impl Mailbox {
         }
     }
 
-    /// Removes those of steps long gone.
+    /// Removes the mailboxes of old steps.
     pub fn tidy(home: &Home) {
         for entry in fs::read_dir(home.path().join("steps")).into_iter().flatten().flatten() {
             let age = entry

@@ -1,4 +1,4 @@
-//! Which nodes have come to a rendezvous, and why others cannot.
+//! Which nodes have arrived at a rendezvous, and why others cannot.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,10 +10,10 @@ use remuster_store::write_whole;
 
 use crate::files::{Files, Rendezvous, created};
 
-/// The pause between two looks is a quarter of the time since the rendezvous began, within these.
+/// The pause between two polls is a quarter of the time since the rendezvous began, within these bounds.
 const PAUSE_MIN: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
-/// By then every srun has either started its launchers or given up.
+/// How long absent nodes are polled for. By then every srun has either started its launchers or given up.
 const CALL_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl Roll {
         }
     }
 
-    /// Returns false if the node has been here before.
+    /// Records a node's arrival. Returns false if it had arrived before.
     pub fn arrive(&self, node: &str) -> io::Result<bool> {
         fs::create_dir_all(&self.arrivals)?;
         created(File::create_new(self.arrivals.join(file_name(node))))
@@ -56,7 +56,8 @@ impl Roll {
         self.excuses.join(file_name(node) + ".why")
     }
 
-    /// If this cannot be written, the job waits for the node until its timeout.
+    /// Records why a node cannot join. If this cannot be written, the job waits for the node until its
+    /// timeout.
     pub fn excuse(&self, node: &str, why: &str) {
         let _ = write_whole(&self.excuse_path(node), |mut file| file.write_all(why.as_bytes()));
     }

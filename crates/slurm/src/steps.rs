@@ -1,6 +1,6 @@
-//! Puts a launcher on each node of an allocation.
+//! Starts a launcher on each node of an allocation.
 //!
-//! Whether a node is there is for its agent's lease to show: srun can exit 0 when its node has died.
+//! Only its agent's lease shows whether a node is alive, since srun can exit 0 when its node has died.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -14,9 +14,11 @@ use remuster_core::Signal;
 
 use crate::{Roll, Share, commands};
 
-/// Each srun takes some megabytes, and the failure of one to start leaves the others alone.
+/// The nodes are split over about this many sruns. Each takes some megabytes, and one that fails to start
+/// leaves the others alone.
 const STEPS_MAX: usize = 32;
-/// They describe the tasks that the user had in mind, and here each node has one.
+/// Variables that are hidden from srun. They describe the tasks that the user had in mind, and here each node
+/// has one.
 const OF_TASKS: [&str; 11] = [
     "SLURM_NTASKS",
     "SLURM_NPROCS",
@@ -30,7 +32,8 @@ const OF_TASKS: [&str; 11] = [
     "SLURM_DISTRIBUTION",
     "SLURM_TRES_PER_TASK",
 ];
-/// srun must not see these either, but users' scripts read them. They pass it under other names.
+/// srun must not see these variables either, but users' scripts read them. So they are passed under other
+/// names.
 const OF_JOB: [&str; 7] = [
     "SLURM_JOB_NUM_NODES",
     "SLURM_NNODES",
@@ -40,14 +43,15 @@ const OF_JOB: [&str; 7] = [
     "SLURM_GPUS_PER_NODE",
     "SLURM_GPUS_PER_TASK",
 ];
-/// How srun exits when slurmctld has not let it create its step.
+/// srun's exit code when slurmctld has not let it create its step.
 const UNCREATED: i32 = 1;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const RETRY_FOR: Duration = Duration::from_secs(120);
-/// After the job's end, for the last output. The srun of a dead node would wait for minutes.
+/// How long sruns get after the job's end, for the last output. The srun of a dead node would wait for
+/// minutes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// They are ended when this is dropped.
+/// The running steps, which are ended when this is dropped.
 pub struct Steps(Arc<(Mutex<Running>, Condvar)>);
 
 #[derive(Default)]
@@ -61,7 +65,8 @@ fn lock(mutex: &Mutex<Running>) -> MutexGuard<'_, Running> {
 }
 
 impl Steps {
-    /// Given a program, it runs that once on each of `nodes`, with all that the allocation has there.
+    /// An srun that runs a program once on each of `nodes`, with all that the allocation has there. The
+    /// caller appends the program.
     pub fn srun(nodes: &[String], share: &Share) -> Command {
         let (mut srun, count) = (commands::command("srun"), nodes.len());
         srun.args([format!("--nodes={count}"), format!("--ntasks={count}")]);
@@ -92,7 +97,7 @@ impl Steps {
         }
     }
 
-    /// Each with its nodes.
+    /// The sruns that cover all of `shares`, each with its nodes.
     pub fn sruns(shares: &[Share]) -> impl Iterator<Item = (Command, Vec<String>)> {
         let size = shares.iter().map(|share| share.nodes.len()).sum::<usize>().div_ceil(STEPS_MAX);
         let parts = shares
@@ -106,7 +111,7 @@ impl Steps {
         })
     }
 
-    /// The nodes that a command has failed to reach are excused on the `roll`.
+    /// Starts the commands. Nodes that a command fails to reach are recorded as absent on the `roll`.
     pub fn start(
         commands: impl IntoIterator<Item = (Command, Vec<String>)>,
         roll: &Roll,
@@ -115,7 +120,8 @@ impl Steps {
         for (mut command, nodes) in commands {
             let (shared, roll) = (steps.0.clone(), roll.clone());
             let (report, started) = std::sync::mpsc::channel();
-            // The launcher reaps only what its own thread has started.
+            // Each srun has a thread that waits for it, since the launcher reaps only what its own thread has
+            // started.
             std::thread::Builder::new().name("srun".into()).spawn(move || {
                 process::detached(&mut command, &[], false);
                 let error = keep(&shared, command, |result| _ = report.send(result))?;
@@ -135,8 +141,8 @@ impl Steps {
     }
 }
 
-/// A launcher that finds one before it on its node exits, so it is safe to try again. Returns
-/// the errors of the last try.
+/// Runs an srun, and retries after transient errors. That is safe, since a second launcher on a node exits.
+/// Returns the errors of the last try.
 fn keep(
     shared: &(Mutex<Running>, Condvar),
     mut command: Command,
@@ -172,8 +178,7 @@ fn keep(
     None
 }
 
-/// Copies srun's standard error, but for a remark that no option turns off. Returns the errors with
-/// which that begins.
+/// Copies srun's standard error, except for a remark that no option turns off. Returns its first error lines.
 fn pass_on(mut stderr: ChildStderr) -> Option<String> {
     const REMARK: &[u8] = b"srun: cluster configuration lacks support for cpu binding\n";
     const START_BYTES: usize = 4096;

@@ -30,7 +30,7 @@ use crate::{Home, host_name, is_exhaustion, log};
 const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 /// Many launchers may start at once on one home, over a slow network.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
-/// For commands that only read to close the database. A job keeps it open to its end.
+/// How long to wait for read-only commands to close the database. A job keeps it open until it ends.
 const SHARE_TIMEOUT: Duration = Duration::from_secs(3);
 const HELD_RECORDS_MAX: usize = 1000;
 
@@ -80,7 +80,7 @@ impl From<serde_json::Error> for StoreError {
 }
 
 impl StoreError {
-    /// What a user can do about it, where the error alone decides that.
+    /// What a user can do about the error, if that does not depend on the context.
     pub fn remedy(&self) -> Option<&'static str> {
         match self {
             StoreError::Damaged(_) => Some(
@@ -102,10 +102,10 @@ pub(crate) type Result<T> = std::result::Result<T, StoreError>;
 pub trait Recorded: Serialize {
     fn summary(&self) -> Summary;
 
-    /// Those that its state has in it.
+    /// The secrets that the job's state contains.
     fn secrets(&self) -> Secrets;
 
-    /// Whether it is resumed from its state even when no server has it.
+    /// Whether the job is resumed from its stored state even when no server runs it.
     const IS_RESUMED: bool;
 }
 
@@ -151,13 +151,13 @@ impl Recorded for Job {
 pub struct Changes {
     pub attempts: BTreeMap<u32, Attempt>,
     pub incidents: BTreeMap<u32, Incident>,
-    /// The pods that have finished, in order. `None` says that the slot is to run again.
+    /// The pods that have finished, in order. `None` says that the replica is to run again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<(ReplicaId, Option<PodSummary>)>,
 }
 
 impl Changes {
-    /// Keeps the effect if it is a record. While the store is failing, the oldest give way.
+    /// Keeps the effect if it is a record. While the store is failing, the oldest records are dropped.
     pub fn take(&mut self, effect: Effect) {
         fn hold<T>(records: &mut BTreeMap<u32, T>, number: u32, record: T) {
             records.insert(number, record);
@@ -189,7 +189,8 @@ impl Database {
     /// Opens the database to write, creating and migrating it as needed.
     pub fn open(home: &Home) -> Result<Database> {
         home.create()?;
-        // Only if absent: closing a second descriptor would drop this process's locks on it.
+        // Create the file only if it is absent: closing a second descriptor would drop this process's locks
+        // on it.
         if !home.database().exists() {
             OpenOptions::new().append(true).create(true).mode(0o600).open(home.database())?;
         }
@@ -198,7 +199,7 @@ impl Database {
         Ok(database)
     }
 
-    /// Readies a home for other hosts. This one may export it, and see only a local disk.
+    /// Prepares a home for use by other hosts. This host may export it, and so see only a local disk.
     pub fn share(home: &Home) -> Result<()> {
         home.create()?;
         if home.is_shared() {
@@ -208,7 +209,7 @@ impl Database {
         match home.database().exists().then(|| Database::connect_with_journal(home, SHARE_TIMEOUT))
         {
             Some(Err(StoreError::Sqlite(error))) if is_busy(&error) => {
-                // The marker would lock out all who need the database, for as long as it has WAL.
+                // While the database still uses WAL, the marker would lock out every process that needs it.
                 home.unmark_shared();
                 Err(StoreError::Unshared)
             }
@@ -239,7 +240,8 @@ impl Database {
         Ok(Database { connection, home: home.clone(), shared: home.is_shared() })
     }
 
-    /// WAL needs memory that all users share, so it would corrupt a home that spans hosts.
+    /// Connects with the right journal mode. WAL needs shared memory, so it would corrupt a home that spans
+    /// hosts.
     fn connect_with_journal(home: &Home, patience: Duration) -> Result<Database> {
         let (journal, synchronous) =
             if home.is_shared() { ("delete", "full") } else { ("wal", "normal") };
@@ -286,7 +288,7 @@ impl Database {
         Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
     }
 
-    /// Adds each set of jobs whole, unless a live job has one of its names. What a server adds has
+    /// Adds each set of jobs atomically, unless a live job has one of its names. What a server adds has
     /// reached the disk when this returns.
     pub fn submit<J: Recorded>(&mut self, sets: &[&[J]], served: bool) -> Result<Vec<Result<()>>> {
         let sync = |level| match served && !self.shared {
@@ -352,7 +354,7 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// Lists a job whose controller used another home, so that this node's logs can be read.
+    /// Records a job whose controller used another home, so that this node's logs can be read.
     pub fn adopt(&mut self, summary: &Summary) -> Result<()> {
         let values = params![summary.uid.as_str(), summary.name, serde_json::to_string(summary)?];
         self.connection.execute(
@@ -383,7 +385,7 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// Changes whenever another process has written.
+    /// A number that changes whenever another process has written.
     pub fn revision(&self) -> Result<i64> {
         Ok(self.connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
     }
@@ -415,7 +417,8 @@ impl Database {
         Ok(jobs)
     }
 
-    /// Drops what only a controller needs of ended jobs. Each comes with when it expires.
+    /// Drops the stored state and the secrets of ended jobs. Each UID comes with the time at which the job
+    /// expires.
     pub fn retire(&mut self, jobs: &[(&Uid, Option<Time>)]) -> Result<()> {
         let transaction = self.begin()?;
         for (uid, expires_at) in jobs {
@@ -510,7 +513,7 @@ pub(crate) fn write_changes(
 
 fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {
     for (subject, health) in ledger.changes() {
-        // Merely meeting a node must not erase what another process has just learned of it.
+        // Seeing a node for the first time must not erase what another process has just learned of it.
         let verb = if health.is_first_sight() { "INSERT OR IGNORE" } else { "REPLACE" };
         let values = params![
             subject.node,

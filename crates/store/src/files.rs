@@ -26,7 +26,7 @@ pub fn replace<T>(
     write(draft).and_then(|_| fs::rename(draft, path)).inspect_err(|_| _ = fs::remove_file(draft))
 }
 
-/// The same durably, for a file that only its owner may read.
+/// Like [`replace`], but durable, and only the owner may read the file.
 pub fn write_whole(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let (parent, draft) = (path.parent().unwrap_or(path), path.with_added_extension("new"));
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
@@ -39,7 +39,7 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> 
     Ok(())
 }
 
-/// Some network file systems cannot, and need not.
+/// Syncs a directory. Errors are ignored, since some network file systems cannot do this and need not.
 pub(crate) fn sync_directory(path: &Path) {
     let _ = File::open(path).and_then(|directory| directory.sync_all());
 }
@@ -49,7 +49,7 @@ pub fn write_json(path: &Path, record: &impl Serialize) -> io::Result<()> {
     write_whole(path, |mut file| file.write_all(&json))
 }
 
-/// `None` if there is no such file.
+/// Reads a versioned record, or returns `None` if there is no such file.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     // NFS remembers that a name did not exist, until its directory is opened.
     drop(path.parent().map(fs::read_dir));

@@ -39,7 +39,7 @@ pub fn is_on_network(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)))
 }
 
-/// Locks a file for as long as the result is open. `None` if another has it.
+/// Locks a file for as long as the result is open. Returns `None` if another process has the lock.
 pub fn claim(path: &Path) -> io::Result<Option<File>> {
     let file =
         OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
@@ -89,17 +89,17 @@ impl Home {
         self.0.join("queues.yaml")
     }
 
-    /// Holds the status of each of the server's pods.
+    /// The directory that holds the status of each of the server's pods.
     pub fn pods(&self) -> PathBuf {
         self.0.join("pods")
     }
 
-    /// Holds the token of the user who runs the server.
+    /// The file that holds the token of the user who runs the server.
     pub fn token_path(&self) -> PathBuf {
         self.0.join("token")
     }
 
-    /// The file's contents, which are `fresh` if this call has made it.
+    /// Reads a secret from `path`. If the file does not exist, it is created with `fresh`.
     pub fn secret(&self, path: &Path, fresh: &str) -> io::Result<Vec<u8>> {
         if !path.exists() {
             // A link appears whole or not at all, even on NFS, and only the first one succeeds.
@@ -123,18 +123,19 @@ impl Home {
         self.0.join("secret")
     }
 
-    /// Takes the home for a server, for as long as the file is open. `None` if another has it.
+    /// Claims the home for a server, for as long as the file is open. Returns `None` if another server has
+    /// it.
     pub fn claim_for_server(&self) -> io::Result<Option<File>> {
         claim(&self.server())
     }
 
-    /// The same for a job, and the command that resumes or dispatches it.
+    /// Claims a job for the command that resumes or dispatches it. Returns `None` if another command has it.
     pub fn claim(&self, uid: &Uid) -> io::Result<Option<File>> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.job(uid))?;
         claim(&self.job(uid).join("claim"))
     }
 
-    /// What the server has written to that file, if one is running.
+    /// The URL that the server has written to its claim file, if a server is running.
     pub fn server_url(&self) -> Option<String> {
         let file = File::open(self.server()).ok()?;
         let claimed = flock(&file, FlockOperation::NonBlockingLockShared).is_err();
@@ -156,7 +157,7 @@ impl Home {
     }
 
     pub fn job(&self, uid: &Uid) -> PathBuf {
-        // A UID may come from another machine.
+        // A UID may come from another machine, so it must not be able to name another directory.
         self.0.join("jobs").join(uid.replace(['/', '.'], "_"))
     }
 
@@ -168,7 +169,7 @@ impl Home {
         self.job(uid).join("tasks")
     }
 
-    /// Logs can hold anything, so what is created here is private to the user.
+    /// Creates the home. Logs can hold anything, so it is private to the user.
     pub fn create(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
     }
@@ -185,7 +186,7 @@ impl Home {
 
     pub(crate) fn mark_shared(&self) {
         const TEXT: &str = "Several hosts use this home, so its database does without WAL.\n";
-        // A reader may lack the right to write, and has then nothing to protect.
+        // A reader may lack permission to write, but then it cannot corrupt the database either.
         let _ =
             File::create_new(self.0.join(SHARED)).map(|mut file| file.write_all(TEXT.as_bytes()));
     }
@@ -200,7 +201,8 @@ impl Home {
         let path = self.job(uid).join("alive");
         let lock =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
-        // Where locks are not supported, `is_orphaned` fails to lock as well and presumes life.
+        // Where locks are not supported, `is_orphaned` fails to lock as well and presumes that the job is
+        // alive.
         let _ = flock(&lock, FlockOperation::LockShared);
         Ok(Liveness { _lock: lock })
     }
@@ -208,7 +210,7 @@ impl Home {
     /// Whether a job that began on `host` has certainly lost all its processes.
     pub fn is_orphaned(&self, uid: &Uid, host: &str) -> bool {
         let lock = || OpenOptions::new().write(true).open(self.job(uid).join("alive"));
-        // Some mounts keep locks to the host that took them.
+        // On some mounts a lock is visible only to the host that took it.
         (host == host_name() || !(host.is_empty() || self.is_shared()))
             && lock()
                 .is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok())

@@ -13,7 +13,7 @@ impl Database {
                          ON CONFLICT (uid) DO UPDATE SET summary = ?3, state = ?4";
         let transaction = self.begin()?;
         for (summary, changes) in jobs {
-            // Nothing resumes from here, but a state is what shows that a job is not over.
+            // No job resumes from this copy, but a state that is not NULL marks a job as not over.
             let state = (!summary.phase.is_final()).then_some("null");
             let values = params![
                 summary.uid.as_str(),
@@ -35,7 +35,7 @@ impl Database {
             .collect())
     }
 
-    /// Makes way for what the cluster knows of these nodes.
+    /// Deletes the stored health of these nodes, so that the cluster's record can replace it.
     pub fn forget_health<'a>(&mut self, nodes: impl Iterator<Item = &'a str>) -> Result<()> {
         let transaction = self.begin()?;
         for node in nodes {

@@ -14,16 +14,16 @@ const FINISHED_PODS: &str =
 
 pub struct Listed {
     pub summary: Summary,
-    /// The job's logs were deleted to keep the home within its limit.
+    /// Whether the job's logs were deleted to keep the home within its limit.
     pub logs_pruned: bool,
-    /// It belongs to the home's server.
+    /// Whether the job belongs to the home's server.
     pub served: bool,
-    /// It runs on a cluster, and this is a copy.
+    /// Whether the job runs on Kubernetes, and this record is a copy.
     pub mirrored: bool,
 }
 
 impl Database {
-    /// The newest first, from the one before the job `before` if that is given.
+    /// Lists jobs, newest first. With `before`, it lists only those older than the job with that UID.
     pub fn jobs(&self, limit: Option<u32>, before: Option<&str>) -> Result<Vec<Listed>> {
         let clause =
             "WHERE id < coalesce((SELECT id FROM jobs WHERE uid = ?2), iif(?2 IS NULL, 1e18, 0))
@@ -31,8 +31,8 @@ impl Database {
         self.listed(clause, (limit, before))
     }
 
-    /// The job with this name, `namespace/name`, start of a UID or script's default name. Of
-    /// several, a live one comes first, and then the newest.
+    /// Finds a job by its name, `namespace/name`, a prefix of its UID, or its script's name if the job has
+    /// the default name. Of several matches, a live job comes first, and then the newest.
     pub fn find(&self, key: &str) -> Result<Option<Listed>> {
         let mut live = self.live_named(key)?;
         if live.len() > 1 {
@@ -56,7 +56,7 @@ impl Database {
         Ok(None)
     }
 
-    /// A job that is suspended counts, since it can be resumed.
+    /// The live jobs with this name. A suspended job counts, since it can be resumed.
     pub(crate) fn live_named(&self, name: &str) -> Result<Vec<Listed>> {
         let mut jobs =
             self.listed("INDEXED BY live_jobs WHERE name = ?1 AND state IS NOT NULL", [name])?;
@@ -108,7 +108,7 @@ impl Database {
             .collect()
     }
 
-    /// Each with its controller's host.
+    /// The jobs that match `clause`, each with its controller's host.
     fn rows(&self, clause: &str, values: impl Params) -> Result<Vec<(Listed, String)>> {
         let query = format!(
             "SELECT summary, logs_pruned, served, host, {FINISHED_PODS} FROM jobs {clause}"
@@ -129,15 +129,15 @@ impl Database {
         rows.collect()
     }
 
-    /// Brings a job up to the present. One that is down has been so since it was stored, and one whose
-    /// processes were all killed at once could not record its own end.
+    /// Updates a stored job to the present. If it is down, its downtime has grown since it was stored. If its
+    /// processes were all killed at once, it could not record its own end.
     fn as_of_now(&self, mut job: Listed, host: &str) -> Result<Listed> {
         let summary = &mut job.summary;
         if job.served || summary.phase.has_ended() || !self.home.is_orphaned(&summary.uid, host) {
             summary.count_downtime(crate::wall_clock());
             return Ok(job);
         }
-        // It may have ended properly just after it was read.
+        // The job may have ended properly just after it was read.
         let again = self
             .records::<Summary>("SELECT summary FROM jobs WHERE uid = ?1", [summary.uid.as_str()])?
             .pop();

@@ -8,10 +8,10 @@ use rusqlite::params;
 use crate::database::{Changes, Database, Result, secrets, write_changes};
 use crate::{Listed, StoreError, host_name, tasks};
 
-/// Who sees a job through.
+/// The kind of process that runs a job to its end.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Runner {
-    /// A foreground command on this host, with which it dies.
+    /// A foreground command on this host. The job dies with it.
     Command,
     Dispatcher,
     /// The dispatcher in the home's server.
@@ -26,12 +26,12 @@ impl Database {
         Ok(self.listed(newest, [name])?.pop())
     }
 
-    /// Those that a dispatcher sees through and that are not over, the oldest first.
+    /// The jobs on Slurm that a dispatcher runs and that are not over, oldest first.
     pub fn dispatched(&self) -> Result<Vec<Listed>> {
         self.listed("WHERE state IS NOT NULL AND host = '' AND served IN (0, 3) ORDER BY id", [])
     }
 
-    /// Adds jobs or brings them back to life, as the newest, all or none.
+    /// Adds jobs, or reopens ended ones, and makes them the newest. Either all are stored or none is.
     pub fn reopen<'a>(
         &mut self,
         jobs: impl IntoIterator<Item = &'a mut LaunchedJob>,
@@ -50,7 +50,7 @@ impl Database {
             let statement = "INSERT INTO jobs (uid, name, host, summary, state, served) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                 ON CONFLICT (uid) DO UPDATE SET host = ?3, summary = ?4, state = ?5, served = ?6,
                     log_bytes = 0, expires_at = NULL, id = (SELECT max(id) + 1 FROM jobs)";
-            // Its arguments may have changed.
+            // A resumed job's arguments, and so its secrets, may have changed.
             secrets::forget(&self.home, &summary.uid)?;
             secrets::keep(&self.home, &summary.uid, job)?;
             let shown = serde_json::to_string(&summary)?;
@@ -66,7 +66,7 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// For a job that has no controller.
+    /// Updates the summary and the records of a job that has no controller.
     pub fn amend(&self, summary: &Summary, changes: &Changes) -> Result<()> {
         let (transaction, shown) = (self.begin()?, serde_json::to_string(summary)?);
         transaction.execute(
@@ -77,13 +77,13 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// Abandons the jobs that were killed whole, and so still have their secrets stored. `tidy` gets
-    /// the UID of each first.
+    /// Records the end of jobs whose processes were all killed, and whose secrets are therefore still stored.
+    /// `tidy` gets the UID of each first.
     pub fn abandon_lost(&self, tidy: impl Fn(&Uid)) -> Result<()> {
         let query =
             "SELECT uid FROM jobs INDEXED BY live_jobs WHERE state IS NOT NULL AND served = 0";
         for uid in self.texts(query, [])?.into_iter().map(Uid::from) {
-            // It may be resumed at any moment until it is claimed.
+            // The job may be resumed at any moment until it is claimed, so it is checked again afterwards.
             if self.is_over(&uid)?
                 && let Some(_claim) = self.home.claim(&uid)?
                 && self.is_over(&uid)?
@@ -95,7 +95,7 @@ impl Database {
         Ok(())
     }
 
-    /// Records the end of a job whose processes have all gone, unless they have done so.
+    /// Records the end of a job whose processes have all gone, unless they recorded it themselves.
     pub fn abandon(&self, uid: &Uid) -> Result<()> {
         let job = self.listed("WHERE uid = ?1 AND state IS NOT NULL", [uid.as_str()])?.pop();
         let Some(Listed { mut summary, .. }) = job else { return Ok(()) };

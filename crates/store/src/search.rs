@@ -9,11 +9,11 @@ use rusqlite::named_params;
 use crate::Listed;
 use crate::database::{Database, Result};
 
-/// As [`Listed`] has it, given the jobs that are `:lost`.
+/// SQL for a job's phase as [`Listed`] reports it, given the UIDs of the `:lost` jobs.
 const PHASE: &str =
     "iif(uid IN (SELECT value FROM json_each(:lost)), 'Aborted', summary ->> 'phase')";
 
-/// What is left empty matches all.
+/// A filter for jobs. A field that is left empty matches all.
 #[derive(Default)]
 pub struct Search<'a> {
     /// A part of the name, namespace, user or queue, or the start of the UID.
@@ -23,12 +23,12 @@ pub struct Search<'a> {
     pub only_faulted: bool,
     pub only_services: bool,
     pub oldest_first: bool,
-    /// The UID of the last job of the page before.
+    /// The UID of the last job on the previous page.
     pub after: Option<&'a str>,
     pub limit: u32,
 }
 
-/// An incident, and whose it is.
+/// An incident, with the name and UID of its job.
 pub struct Sighted {
     pub name: String,
     pub uid: Uid,
@@ -63,7 +63,7 @@ impl Database {
         self.listed(&clause, values)
     }
 
-    /// By the name of each phase.
+    /// Counts the jobs in each phase, by the phase's name.
     pub fn count_phases(&self) -> Result<BTreeMap<String, u64>> {
         let query = format!("SELECT {PHASE}, count(*) FROM jobs GROUP BY 1");
         let mut statement = self.connection.prepare_cached(&query)?;
@@ -80,9 +80,9 @@ impl Database {
         Ok(serde_json::to_string(&lost.map(|job| &job.uid).collect::<Vec<_>>())?)
     }
 
-    /// The latest first.
+    /// The incidents that involve `node`, latest first.
     pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>> {
-        // To look for the text is far quicker than to parse each record.
+        // Searching the text first is far quicker than parsing every record.
         let query = "SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
                      WHERE instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
                        AND (record ->> 'node' = ?1 OR ?1 IN (SELECT value FROM json_each(record, '$.nodes')))

@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::database::{Database, Result};
 
-/// Whom a token stands for.
+/// The user that a token authenticates.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Principal {
     pub user: String,
     pub groups: Vec<String>,
-    /// May act on, and read the logs of, anybody's jobs.
+    /// Whether the user may act on any job, and read its logs.
     pub admin: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Token {
-    /// The start of its hash.
+    /// The first characters of the token's hash.
     pub id: String,
     #[serde(flatten)]
     pub principal: Principal,
@@ -64,7 +64,8 @@ impl Database {
         self.home.path().join("cancelled")
     }
 
-    /// Asks the server to cancel a job. It is a file, since a frozen server may hold the database.
+    /// Asks the server to cancel a job. The request is a file, since a frozen server may have the database
+    /// locked.
     pub fn leave_cancellation(&self, uid: &Uid, user: &str) -> io::Result<()> {
         fs::create_dir_all(self.cancellations_directory())?;
         let mut file = fs::File::create(self.cancellations_directory().join(uid))?;
@@ -73,7 +74,7 @@ impl Database {
         Ok(())
     }
 
-    /// The UID of each job, with who has cancelled it.
+    /// The pending cancellations: the UID of each job, and the user who cancelled it.
     pub fn cancellations(&self) -> Vec<(Uid, String)> {
         let files = fs::read_dir(self.cancellations_directory()).into_iter().flatten().flatten();
         let read = |file: fs::DirEntry| {
@@ -110,7 +111,7 @@ impl Database {
         self.records("SELECT record FROM tokens ORDER BY record ->> 'created_at_ms'", [])
     }
 
-    /// Returns whether there was one with this id.
+    /// Deletes the token with this id, and returns whether there was one.
     pub fn revoke_token(&mut self, id: &str) -> Result<bool> {
         Ok(self.connection.execute("DELETE FROM tokens WHERE record ->> 'id' = ?1", [id])? > 0)
     }

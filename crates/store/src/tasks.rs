@@ -45,7 +45,7 @@ fn parse(bytes: &[u8]) -> io::Result<Entry<'_>> {
     parts().ok_or_else(damaged)
 }
 
-/// Gives `take` each task of the job, with the place of its entry.
+/// Passes each task of the job to `take`, with the offset and length of its entry.
 fn each(list: &Path, mut take: impl FnMut(Entry, u64, usize) -> io::Result<()>) -> io::Result<()> {
     let (mut file, mut bytes) = (BufReader::new(File::open(list)?), vec![0; MAGIC.len()]);
     file.read_exact(&mut bytes).ok().filter(|()| bytes == MAGIC).ok_or_else(damaged)?;
@@ -98,12 +98,13 @@ pub fn commands(list: &Path) -> io::Result<Vec<(u32, String)>> {
     Ok(tasks)
 }
 
-/// Holds what all nodes need to know of the tasks, with their `variables`.
+/// The file with the settings that all nodes need for the tasks, including their `variables`.
 pub fn settings_path(list: &Path) -> PathBuf {
     list.with_extension("json")
 }
 
-/// A list that an earlier remuster has written has none, until its job is resumed.
+/// Whether the list has a versions file. One that an earlier remuster wrote has none until its job is
+/// resumed.
 pub fn has_versions(list: &Path) -> bool {
     versions::path(list).exists()
 }
@@ -135,8 +136,8 @@ fn agenda_path(list: &Path) -> PathBuf {
     list.with_extension("agenda")
 }
 
-/// Writes the agenda of the tasks that have not succeeded. Failures from the attempt `since` on
-/// still count, and earlier ones are forgiven.
+/// Writes the agenda of the tasks that have not succeeded. Only failures from the attempt `since` onwards
+/// count.
 pub fn plan(list: &Path, logs: &Path, since: u32, keep_going: bool) -> io::Result<Backlog> {
     const FAILED: u8 = u8::MAX - 1;
     const SUCCEEDED: u8 = u8::MAX;
@@ -206,7 +207,7 @@ impl Numbers {
         Some(self.0.as_ref()?.iter().filter(|&&number| number != u32::MAX).count())
     }
 
-    /// `None` for one that is no longer in the job.
+    /// The number of the task with this id, or `None` if it is no longer in the job.
     pub fn of(&self, id: u32) -> Option<u32> {
         let Some(numbers) = &self.0 else { return Some(id) };
         numbers.get(id as usize).copied().filter(|&number| number != u32::MAX)
@@ -237,7 +238,7 @@ impl Agenda {
         let mut bytes = vec![0; (place >> 64) as u32 as usize];
         self.list.read_exact_at(&mut bytes, place as u64)?;
         let Entry { id, command, .. } = parse(&bytes)?;
-        // A shell would run it, and succeed.
+        // A shell would run an empty command, and succeed.
         if command.is_empty() {
             return Err(io::Error::other("the job has ended, and its commands have been deleted"));
         }

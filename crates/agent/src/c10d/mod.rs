@@ -24,7 +24,7 @@ use self::table::Table;
 /// All ranks connect at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// As a host, all interfaces.
+/// The host name that stands for all interfaces.
 pub const EVERYWHERE: &str = "*";
 
 /// One port, bound on loopback and on the address that the user gave the ranks.
@@ -34,7 +34,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// Port 0 takes a free one.
+    /// Binds port `number`, or a free port if that is 0.
     pub fn bind(host: &str, number: u16) -> io::Result<Port> {
         let mut addresses: Vec<IpAddr> =
             vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
@@ -81,7 +81,7 @@ impl Port {
         self.listeners.iter().for_each(|listener| while listener.accept().is_ok() {});
     }
 
-    /// Stops listening, so that a rank can take the port.
+    /// Stops listening, so that a rank can bind the port.
     pub(crate) fn vacate(&mut self) {
         self.listeners.clear();
     }

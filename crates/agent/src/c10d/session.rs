@@ -37,7 +37,7 @@ const READY: u8 = 0;
 const NOT_READY: u8 = 1;
 const CANCELLED: u8 = 1;
 
-// No lower than the limits of PyTorch's own server.
+// These limits are no lower than those of PyTorch's own server.
 const STRING_BYTES_MAX: u64 = 64 << 20;
 const LIST_LENGTH_MAX: u64 = 1 << 20;
 /// A request may name one large value many times, and a reply is built in the agent's memory.
@@ -163,7 +163,8 @@ impl<S: AsyncRead + Unpin> Session<S> {
         })
     }
 
-    /// Replies when all keys are ready, or not at all if the client speaks first, to cancel.
+    /// Replies when all keys are ready. If the client sends a request first, which cancels the wait, there is
+    /// no reply.
     async fn wait(&mut self, keys: &[Bytes], count: Option<i64>) -> io::Result<Bytes> {
         for key in keys {
             let Some(woken) = self.table.lock().watch(key, count) else { continue };

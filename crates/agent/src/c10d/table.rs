@@ -24,7 +24,7 @@ pub struct Contents {
 }
 
 struct Waiter {
-    /// At a barrier, the count to wait for.
+    /// The count that the key must reach, if the client is waiting at a barrier.
     count: Option<i64>,
     wake: oneshot::Sender<()>,
 }
@@ -64,7 +64,7 @@ impl Contents {
         }
     }
 
-    /// `None` if the key holds something other than a number.
+    /// Returns the new sum, or `None` if the key holds something other than a number.
     pub fn add(&mut self, key: Bytes, amount: i64) -> Option<i64> {
         let sum = self.count(&key)?.wrapping_add(amount);
         self.set(key, sum.to_string().into_bytes());

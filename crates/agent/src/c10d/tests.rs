@@ -15,7 +15,7 @@ fn string(text: &str) -> Vec<u8> {
     [number(text.len()), text.into()].concat()
 }
 
-/// What the server says to a client that sends this and hangs up.
+/// Returns the server's replies to a client that sends `requests` and hangs up.
 async fn exchange(table: &Arc<Table>, requests: &[u8]) -> Vec<u8> {
     let ((mut client, server), mut replies) = (tokio::io::duplex(1 << 20), Vec::new());
     client.write_all(&[HELLO, requests].concat()).await.unwrap();

@@ -1,4 +1,4 @@
-//! The agent's last work: nothing of the job stays behind, and its output is written out.
+//! The agent's shutdown: it kills whatever is left of the job, and flushes the output.
 
 use std::fs;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::signals::Signals;
 use crate::stopping::{CLEANER_GRACE, Cleaner};
 use crate::{node::Commands, process};
 
-/// How long an agent that has been told to go waits for a reader that takes nothing.
+/// How long an interrupted agent waits for a reader that accepts no output.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Node {
@@ -35,10 +35,10 @@ impl Node {
         let (config, output) = (&self.facilities.config, &self.facilities.output);
         process::sweep(&self.unreaped, config.kill_timeout);
         let scratch = std::path::Path::new(&config.scratch);
-        // The last agent to go takes the launcher's directory with it, in case that was killed.
+        // The last agent to exit removes the launcher's directory, in case the launcher was killed.
         let _ = (fs::remove_dir_all(scratch), scratch.parent().map(fs::remove_dir));
 
-        // As any program does, it waits for its reader until it is interrupted.
+        // Like any program, the agent waits for its output's reader until it is interrupted.
         let mut is_interrupted = self.interrupt.is_some();
         while !is_interrupted {
             tokio::select! {

@@ -1,4 +1,4 @@
-//! What the agent does on word from its controller or its launcher, and on their silence.
+//! How the agent handles messages from its controller and its launcher, and the loss of either.
 
 use std::time::Duration;
 
@@ -14,15 +14,15 @@ use crate::clock::{Now, monotonic};
 use crate::config::{Control, Farewell};
 use crate::{link, process};
 
-/// A controller that is only being restarted is not worth a message.
+/// The controller's absence is announced only after this long, so that a quick restart prints nothing.
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
 /// A controller that has just come back is found within this time.
 const REDIAL_TIME: Duration = Duration::from_secs(1);
 
-/// How things stand with the controller.
+/// The state of the agent's contact with its controller.
 pub(super) struct Contact {
     pub ever: bool,
-    /// Since when on the awake clock, and why.
+    /// When contact was lost, on the awake clock, and why.
     lost: Option<(Duration, String)>,
     loss_shown: bool,
 }
@@ -36,7 +36,8 @@ impl Contact {
 impl Node {
     pub(super) fn handle_link(&mut self, event: link::Event) {
         let now = self.clock.now();
-        // A connection alone is no contact: a controller whose job is over accepts it, and hangs up.
+        // A connection alone does not count as contact: a controller whose job is over accepts it and hangs
+        // up.
         if matches!(event, link::Event::Message(_)) {
             self.contact = Contact { ever: true, lost: None, loss_shown: false };
         }
@@ -51,7 +52,8 @@ impl Node {
                 self.contact.lost =
                     Some((self.contact.lost.take().map_or(now.awake, |(at, _)| at), why))
             }
-            // Once ranks run, a stranger at the controller's address is no reason to kill them.
+            // Once the agent has joined, another program at the controller's address is no reason to kill
+            // ranks.
             link::Event::SecretRefused if self.contact.ever => {}
             link::Event::SecretRefused => self.leave(Farewell::SecretRefused, now),
             link::Event::Message(Message::Order(order)) => self.handle_order(order, now),
@@ -95,7 +97,8 @@ impl Node {
                 self.begin_probe(id, stacks, now)
             }
             Order::Stop { generation, signal, hung, check } if generation >= self.generation => {
-                // The launch of that generation may be late. It must not be obeyed now.
+                // The launch order of the stopped generation may still be pending, or arrive late. It must
+                // not run.
                 self.pending.take_if(|pending| pending.launch.generation <= generation);
                 if generation > self.generation {
                     let idle = !self.has_live_ranks() && matches!(self.activity, Activity::Idle);
@@ -165,7 +168,7 @@ impl Node {
     pub(super) fn handle_control(&mut self, control: Control) {
         let now = self.clock.now();
         match control {
-            // The controller goes with its launcher, and the job with it.
+            // If this launcher created the job, the controller exits with it, so the whole job ends.
             Control::Interrupt(signal) => {
                 self.interrupt(signal, self.facilities.config.job.is_some())
             }
@@ -210,7 +213,7 @@ impl Node {
 
     pub(super) fn check_contact(&mut self, now: Now) {
         let config = self.facilities.config.clone();
-        // Only a controller can have the ranks save, and one that is being restarted is back by then.
+        // Only a controller can make the ranks save. One that is merely restarting is back within this time.
         let alone = self.contact.lost.as_ref().is_some_and(|(at, _)| now.since(*at) > NOTICE_AFTER);
         if let (Some(at), Some((signal, _))) = (self.noticed_at, self.interrupt)
             && (now.since(at.awake) >= config.grace || (alone && now.since(at.awake) > REDIAL_TIME))

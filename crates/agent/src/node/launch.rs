@@ -11,7 +11,8 @@ use crate::attempt::Attempt;
 use crate::clock::Now;
 use crate::rank::Rank;
 
-/// A fork server that is still importing is ahead of any cold start, unless it is stuck.
+/// How long a launch waits for the fork server. One that is still importing beats a cold start, unless it is
+/// stuck.
 const WARM_TIMEOUT: Duration = Duration::from_secs(50);
 
 pub(super) struct Pending {
@@ -22,7 +23,7 @@ pub(super) struct Pending {
 impl Node {
     pub(super) fn advance_launch(&mut self, now: Now) -> io::Result<()> {
         if let Some(pending) = self.pending.take().filter(|_| self.farewell.is_none()) {
-            // A node that has been given notice still takes part for as long as it has ranks.
+            // A node that has had a termination notice still takes part for as long as it has ranks.
             let ready = match self.activity {
                 Activity::Idle => self.interrupt.is_none(),
                 Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
@@ -36,7 +37,7 @@ impl Node {
         self.fill(now)
     }
 
-    /// Those that have not parked yet could hold a launch up for ever.
+    /// Ends the standbys, since those that have not parked yet could delay a launch for ever. Returns false.
     fn abandon_standbys(&mut self, now: Now) -> bool {
         self.halt(|_| true, &[], now);
         false
@@ -90,7 +91,7 @@ impl Node {
         };
         let cold_reason = standbys.as_ref().err().cloned();
         attempt.fill(&mut self.facilities, &self.launch, standbys, now)?;
-        // The nodes of a job are alike, so one speaks for all.
+        // The nodes of a job are alike, so only the first explains how its ranks started.
         let expected = self.launch.restarts > 0 || !self.facilities.config.preload.is_empty();
         if self.launch.node_rank == 0 && expected && missing > 0 {
             self.explain(cold_reason.map_or(Start::Warm, |reason| Start::Cold { reason }));

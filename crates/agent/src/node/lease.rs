@@ -1,9 +1,9 @@
 //! Keeps this node's ranks from running beside their replacements.
 //!
-//! The controller replaces a node that it has not heard from for a lease. So the node pauses its
-//! ranks just before then, and continues them if the controller turns out to still want them.
-//! A controller that is down replaces nobody, and gives a whole lease when it is back. The node
-//! takes it to be down if its machine refuses the connection, and the next node says the same.
+//! The controller replaces a node that it has not heard from for the length of a lease. So the node pauses
+//! its ranks just before then, and resumes them if the controller turns out to still want them. A controller
+//! that is down replaces no node, and grants a full lease when it is back. The node considers it down if its
+//! machine refuses the connection, and the next node sees the same.
 
 use std::time::Duration;
 
@@ -17,21 +17,21 @@ use crate::config::Farewell;
 
 /// The ranks must have stopped by the time that the controller replaces them.
 const MARGIN: Duration = Duration::from_millis(300);
-/// Is in an agent's keeper while its controller refuses connections.
+/// This key is in an agent's keeper while its controller refuses connections.
 const CONTROLLER_DOWN: &[u8] = b"remuster/controller-down";
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Times are on the monotonic clock.
+/// This node's lease. Times are on the monotonic clock.
 pub(super) struct Lease {
-    /// The controller says so before anything else.
+    /// How long the lease lasts. The controller sends this before any other message.
     pub length: Duration,
-    /// No controller can have been without news of this node since before then.
+    /// The earliest time from which any controller can be counting this node's silence.
     renewed_at: Duration,
-    /// The controller is on this machine, so no network can come between them.
+    /// Whether the controller is on this machine, so that no partition can separate them.
     pub is_local: bool,
-    /// Since when the ranks have been paused for lack of a lease.
+    /// When the ranks were paused because the lease expired.
     pub lapsed_at: Option<Duration>,
-    /// Each yields the time of a refusal, if the next node has confirmed it.
+    /// Queries to the next node. Each yields the time of a refused connection, if that node has confirmed it.
     inquiries: JoinSet<Option<Duration>>,
 }
 
@@ -62,7 +62,8 @@ impl Node {
         applies.then(|| self.lease.ends_at() + MARGIN / 2)
     }
 
-    /// The controller has had the status that was sent at `sent_at`, and still counts on this node.
+    /// Renews the lease: the controller has received the status sent at `sent_at`, and still counts on this
+    /// node.
     pub(super) fn renew_lease(&mut self, sent_at: Duration) {
         self.lease.renewed_at = self.lease.renewed_at.max(sent_at);
         if monotonic() < self.lease.ends_at() && self.lease.lapsed_at.take().is_some() {
@@ -75,12 +76,12 @@ impl Node {
         self.keeper.table.lock().delete(CONTROLLER_DOWN);
     }
 
-    /// The controller's machine refused a connection that was begun at `at`.
+    /// Handles a connection, begun at `at`, that the controller's machine refused.
     pub(super) fn handle_refusal(&mut self, at: Duration) {
         self.keeper.table.lock().set(CONTROLLER_DOWN.into(), Vec::new());
         let next = self.launch.briefing.keeper.clone();
         self.lease.inquiries.spawn(async move {
-            // A firewall can refuse too, but then the next node is cut off, or has a controller.
+            // A firewall can refuse too, but then the next node is either unreachable or still connected.
             let asking =
                 tokio::time::timeout(INQUIRY_TIMEOUT, c10d::has_key(&next, CONTROLLER_DOWN));
             (next.port == 0 || matches!(asking.await, Ok(Ok(true)))).then_some(at)
@@ -90,7 +91,8 @@ impl Node {
     pub(super) fn check_lease(&mut self, now: Now) {
         let kills = self.facilities.config.stop_on_lease_end;
         while let Some(answer) = self.lease.inquiries.try_join_next() {
-            // After the lease's end, the node may have been replaced before the controller went down.
+            // A refusal after the lease expired proves nothing: the node may have been replaced before the
+            // controller went down.
             let lease = &mut self.lease;
             let in_time = answer.ok().flatten().filter(|&at| at < lease.ends_at() && !kills);
             lease.renewed_at = lease.renewed_at.max(in_time.unwrap_or_default());

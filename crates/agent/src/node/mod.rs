@@ -40,15 +40,16 @@ use crate::stopping::{Cleaner, Remaining, Stopping};
 use crate::warm::Warm;
 use crate::{descriptors, link, process, training};
 
-/// Exits wake the loop by themselves. Ticks only sample progress, which carries its own times.
+/// How often progress is sampled. It carries its own timestamps, and exits wake the loop at once.
 const TICK: Duration = Duration::from_millis(100);
 /// Forking standbys waits for the ranks' first step, or this long, so as not to slow a recovery.
 const REPLENISH_AFTER: Duration = Duration::from_millis(500);
-/// What has failed a probe may pass, and the job may be waiting for this node.
+/// How soon failed probes are run again. The fault may be transient, and the job may be waiting for this
+/// node.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
-/// How long an interrupted agent waits for the controller to take note.
+/// How long an interrupted agent waits for the controller to acknowledge that.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
-/// Ranks that have not begun to train when the stores have been full for this long never will.
+/// If the stores stay at their connection limit this long before any rank has trained, none ever will.
 const FULL_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Commands = Lines<BufReader<tokio::net::UnixStream>>;
@@ -57,7 +58,7 @@ type Commands = Lines<BufReader<tokio::net::UnixStream>>;
 pub async fn run(launcher: UnixStream) -> io::Result<()> {
     process::adopt_orphans()?;
     descriptors::raise_limit();
-    // A scheduler may signal every process of a job. The launcher passes on those that are meant.
+    // A scheduler may signal every process of a job. The launcher forwards the signals meant for the ranks.
     let others = [Signal::USR1, Signal::USR2, signals::FILE_TOO_LARGE];
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain(others))?;
     launcher.set_nonblocking(true)?;
@@ -119,12 +120,12 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
 enum Activity {
     Idle,
     Checking(Checks),
-    /// Waiting for standbys.
+    /// The launch is waiting for standbys.
     Launching {
         since: Duration,
     },
     Running,
-    /// Ending some ranks, and waiting for the others to park.
+    /// Some ranks are being ended, and the agent waits for the others to park.
     Halting(Stopping),
     Halted,
     Stopping {
@@ -139,11 +140,11 @@ struct Node {
     contact: Contact,
     lease: Lease,
     clock: Clock,
-    /// The user has suspended the job.
+    /// Whether the user has suspended the job.
     is_suspended: bool,
-    /// Since when the stores have taken no further connection.
+    /// When the stores reached their connection limit, if they are still at it.
     full_since: Option<Duration>,
-    /// Holds the store of the next attempt.
+    /// The port for the c10d store of the next attempt.
     port: Port,
     port_used: bool,
     beacon: Port,
@@ -151,23 +152,24 @@ struct Node {
     generation: Generation,
     /// The latest launch.
     launch: Launch,
-    /// A later one, which the node is not yet ready for.
+    /// A newer launch, which the node is not yet ready for.
     pending: Option<Pending>,
     directions: Directions,
     activity: Activity,
-    /// Kept after it has stopped, for the controller to read.
+    /// The current attempt. It is kept after it has stopped, so that the controller can read how it ended.
     attempt: Option<Attempt>,
     slots: Option<Slots>,
-    /// Ranks that have exited with code 0, which a signal to the whole job may yet explain.
+    /// The pids and exit times of ranks that exited with code 0, which a signal to the whole job may yet
+    /// explain.
     exited: Vec<(u32, Duration)>,
     unreaped: Vec<u32>,
-    /// The last run of the user's probes failed.
+    /// Whether the last run of the user's probes failed.
     unfit: bool,
-    /// The signal, and whether it is for the whole job.
+    /// The signal that interrupted the agent, and whether it ends the whole job.
     interrupt: Option<(Signal, bool)>,
-    /// It came from outside, and not through the launcher, so the ranks may have had it too.
+    /// Whether the signal came directly and not through the launcher, so that the ranks may have had it too.
     is_swept: bool,
-    /// When it came, if the ranks have been left running so that they can save.
+    /// When the signal came, if the ranks have been left running so that they can save.
     noticed_at: Option<Now>,
     farewell: Option<Farewell>,
     cold_reason_shown: Option<String>,
@@ -238,7 +240,7 @@ impl Node {
                 now.since(attempt.started_at) >= REPLENISH_AFTER
                     || attempt.ranks.iter().all(Rank::has_beaten)
             }
-            // A spare, or a node that waits for others.
+            // This node is a spare, or is waiting for others.
             (Activity::Idle, _) => now.since(self.idle_since) >= REPLENISH_AFTER,
             _ => false,
         };
@@ -263,7 +265,7 @@ impl Node {
             self.facilities.hardware.report(Symptom::OutOfDescriptors, None, evidence);
     }
 
-    /// Does all that has become possible, and reports any news.
+    /// Takes every step that has become possible, and sends a status if anything has changed.
     fn advance(&mut self) -> io::Result<()> {
         let now = self.clock.now();
         self.reap(now);
@@ -350,7 +352,8 @@ impl Node {
         }
     }
 
-    /// Ranks whose node has no lease may have been replaced, so they get no time to save.
+    /// Kills ranks that were paused when the lease expired. They may have been replaced, so they get no time
+    /// to save.
     fn kill_paused(&mut self, now: Now) {
         process::trees(self.roots())
             .into_iter()
@@ -384,11 +387,11 @@ impl Node {
         Ok(())
     }
 
-    /// A new port keeps out the ranks of a lost node. A job of one node has none, and can keep the
-    /// port that its user named, once the backlog is empty.
+    /// Moves the store to a new port, which keeps out the ranks of a lost node. A job of one node has no such
+    /// ranks, so it keeps a port that its user named and only empties the backlog.
     fn renew_port(&mut self) {
         let store = &self.facilities.config.store;
-        // The controller may already have told other nodes of one that has not been used.
+        // An unused port is kept, since the controller may already have given it to other nodes.
         if std::mem::take(&mut self.port_used) {
             match store.port.is_none().then(|| Port::bind(&store.host, 0)) {
                 Some(Ok(port)) => self.port = port,
@@ -406,7 +409,7 @@ impl Node {
         let Activity::Checking(checks) = &mut self.activity else { return Ok(()) };
         let sessions = checks.sessions();
         let Some(failures) = checks.poll(now).or(leaving.then(Vec::new)) else { return Ok(()) };
-        // A failure that lasts is one piece of evidence, however often it is seen.
+        // A lasting failure is reported once, however often the probes see it.
         let known = std::mem::replace(&mut self.unfit, !failures.is_empty());
         if known && !self.unfit && !leaving {
             let evidence = "the probes have passed again".into();

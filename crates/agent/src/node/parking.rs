@@ -1,4 +1,5 @@
-//! Ranks that use the training API: passes directions on, and keeps them through a recovery.
+//! Relays the controller's directions to ranks that use the training API, and keeps those ranks alive
+//! (*parked*) through a recovery.
 
 use remuster_core::Signal;
 use remuster_core::model::node::{Generation, Launch};
@@ -12,13 +13,13 @@ use crate::stopping::{Remaining, Stopping};
 use crate::training::{Event, EventKind, RankOrder};
 use crate::{environment, process};
 
-/// What is known of the present generation's directions.
+/// The state of the current generation's directions.
 #[derive(Default)]
 pub(super) struct Directions {
     pub number: u64,
-    /// The ranks are standbys, which have been told of no generation.
+    /// Whether the ranks are standbys, which have not been told to join a generation.
     pub preparing: bool,
-    /// The user's probes are due once the ranks have parked, or have been run since.
+    /// Whether the user's probes must run once the ranks have parked. `checked` says that they have.
     check: bool,
     pub checked: bool,
 }
@@ -120,7 +121,7 @@ impl Node {
                     Stopping::new(Signal::TERM, hung, self.facilities.config.patience(), now);
                 self.switch(Activity::Halting(stopping), now);
             }
-            // The doomed are seen to when the probes have ended.
+            // Doomed ranks are ended once the probes have finished.
             Activity::Checking(_) | Activity::Idle | Activity::Stopping { .. } => {}
         }
     }
@@ -128,7 +129,7 @@ impl Node {
     /// Ends the parked ranks that cannot be part of `launch`. Returns whether there are any.
     pub(super) fn make_way(&mut self, launch: &Launch, now: Now) -> bool {
         let follows = launch.briefing.live && launch.generation.0 == self.generation.0 + 1;
-        // A standby has read its rank, and unlike a survivor has no reason to expect another.
+        // A standby has already read its rank, and unlike a survivor does not expect that to change.
         let place = |launch: &Launch| (launch.first_rank, launch.world_size);
         let miscast = self.directions.preparing && place(launch) != place(&self.launch);
         let in_the_way = (!follows || miscast) && self.has_live_ranks();
@@ -145,7 +146,7 @@ impl Node {
         let preparing = self.directions.preparing;
         for rank in self.ranks_mut() {
             let stage = rank.line.as_ref().map(|line| line.stage());
-            // A standby may still be on its way to the training API.
+            // A standby may not have connected to the training API yet.
             let hopeless = stage.map_or(!preparing, |stage| stage == TrainingStage::Left);
             if hopeless || rank.is_frozen() {
                 rank.doom(Signal::TERM);
@@ -179,12 +180,12 @@ impl Node {
         Ok(())
     }
 
-    /// The doomed ranks, and what dead ones have left behind.
+    /// The processes of the doomed ranks, and those that dead ranks have left behind.
     fn doomed_roots(&self) -> Vec<u32> {
         let going = |rank: &&Rank| rank.doomed || rank.live_pid().is_none();
         let mut roots = self.roots();
         roots.retain(|pid| !self.unreaped.contains(pid));
-        // An orphan that has left its session could be a survivor's, for as long as there is one.
+        // While any rank survives, an orphan that has left its session could belong to it.
         if !self.ranks().all(|rank| going(&rank)) {
             let sessions: Vec<u32> =
                 self.ranks().filter(going).filter_map(|rank| rank.pid).collect();

@@ -1,4 +1,4 @@
-//! Looks at the ranks and the hardware, and tells the controller.
+//! Samples the ranks and the hardware, and reports the node's status to the controller.
 
 use std::time::Duration;
 
@@ -23,7 +23,8 @@ pub(super) struct Reporter {
     status: watch::Sender<v1::Report>,
     imports: watch::Sender<Vec<u8>>,
     sequence: u64,
-    /// On the monotonic clock, so that a node that wakes from a freeze reports at once.
+    /// When the ranks were last surveyed. It is on the monotonic clock, so that a node that wakes from a
+    /// freeze reports at once.
     surveyed_at: Duration,
     pending: Option<Probe>,
     answered: u64,
@@ -34,7 +35,7 @@ pub(super) struct Reporter {
 struct Probe {
     id: u64,
     began_at: Duration,
-    /// The ranks that were asked, each with the length of its stack at the last look.
+    /// The index of each rank that was asked, and the length of its stack when last checked.
     asked: Vec<(usize, u64)>,
 }
 
@@ -57,7 +58,7 @@ impl Reporter {
         Outbox { status: self.status.subscribe(), imports: self.imports.subscribe() }
     }
 
-    /// How soon to look again, if sooner than usual.
+    /// Returns how soon the next tick is due, if that is sooner than usual.
     pub fn hurry(&self) -> Option<Duration> {
         self.pending.as_ref().map(|_| STACK_TICK)
     }
@@ -139,7 +140,7 @@ impl Node {
         }
     }
 
-    /// Sends a status if there is news. An agent that is leaving has no more to say.
+    /// Sends a status if anything has changed, unless the agent is leaving.
     pub(super) fn publish(&mut self, now: Now) {
         if self.reporter.news && self.farewell.is_none() {
             self.sample(now);

@@ -1,4 +1,4 @@
-//! The agent's part in a job of tasks.
+//! The agent's part in a batch of tasks.
 
 use remuster_core::Signal;
 use remuster_core::model::batch::{self, Pace, Work};

@@ -47,7 +47,7 @@ pub fn console(channel: Channel, failure: Failure) -> io::Result<Console> {
                 ("standard error", write_all(io::stderr(), &bytes))
             }
         };
-        // A terminal that has hung up is no loss to anyone.
+        // Output to a terminal that has hung up does not count as lost.
         if let Err(error) = written
             && !is_terminal
         {
@@ -56,7 +56,7 @@ pub fn console(channel: Channel, failure: Failure) -> io::Result<Console> {
     })
 }
 
-/// Returns a warning for the first failure.
+/// Records a failure. Returns a warning to print if it is the first.
 fn fail(failure: &Failure, why: String) -> Option<Vec<u8>> {
     let line = notice_line(&format!("WARNING: {why}; the job goes on, but will not exit with 0"));
     failure.set(why).ok().map(|()| line)
@@ -106,7 +106,7 @@ pub fn files(console: Console, failure: Failure) -> io::Result<Arc<Sink<Redirect
 }
 
 pub enum Stored {
-    /// Where the history goes, once the job is known.
+    /// Sets where the job's log goes, once the job is known.
     Open(Writer),
     Record(Record),
 }

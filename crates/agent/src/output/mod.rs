@@ -46,7 +46,8 @@ impl Output {
             == rustix::fs::fstat(io::stderr()).map(identity);
         let failure = Failure::default();
         let stderr = destination::console(Channel::Stderr, failure.clone())?;
-        // One destination needs one queue, to keep its order. Two must not stall each other.
+        // If both streams go to one file, one queue keeps their order. Otherwise neither must stall the
+        // other.
         let stdout = if joined {
             stderr.clone()
         } else {
@@ -61,7 +62,7 @@ impl Output {
         Ok(Arc::new(Output { logs, stdout, stderr, history, files, failure, redactor }))
     }
 
-    /// Begins to keep what is printed in the history of the job `uid`.
+    /// Starts storing output in the log of the job `uid`.
     pub fn open_history(&self, uid: &Uid, node: &str) {
         if self.logs.history_bytes_max == 0 {
             return;
@@ -110,7 +111,7 @@ impl Output {
         }
     }
 
-    /// Why some output has not reached its pipe or file, once that is flushed.
+    /// Why some output has not reached its pipe or file. Call it after `flush`.
     pub fn error(&self) -> Option<String> {
         let is_unwritten = self.stdout.owes_bytes()
             || self.stderr.owes_bytes()

@@ -23,11 +23,11 @@ pub struct Route {
     source: Source,
     channel: Channel,
     shown: bool,
-    /// Goes before each line on the console, for a stream that is teed.
+    /// The prefix of each line on the console, for a stream that is teed.
     prefix: Option<Vec<u8>>,
     mid_line: bool,
     file: Option<Arc<Path>>,
-    /// Gets the teed lines that hold one of the filters.
+    /// The file for teed lines that contain one of the filters.
     filtered_file: Option<Arc<Path>>,
     filters: Vec<String>,
     redirected: bool,

@@ -8,16 +8,16 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 const QUEUED_BYTES_MAX: usize = 2 << 20;
-/// What an item costs beyond its bytes, so that tiny writes are bounded too.
+/// The overhead that is counted for each item, so that tiny writes are bounded too.
 const ITEM_BYTES: usize = 128;
-/// A destination that is merely slower than the ranks holds them back, and loses nothing. One
-/// that frees no half of the queue in this long has stalled.
+/// A destination that does not drain half of the queue in this long has stalled. One that is merely slow
+/// holds the ranks back, and loses nothing.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 /// What a sink does when its destination has stalled.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnStall {
-    /// For a terminal and the job's history, neither of which promises to keep everything.
+    /// Drop output. This suits a terminal and the job's log, neither of which promises to keep everything.
     Drop,
     Wait,
 }
@@ -31,7 +31,7 @@ pub struct Sink<T> {
 
 struct Queue<T> {
     items: VecDeque<(T, usize, u64)>,
-    /// Counts the item that is being written, too.
+    /// The bytes that are queued, including the item that is being written.
     bytes: usize,
     written: u64,
     dropping: bool,
@@ -39,7 +39,7 @@ struct Queue<T> {
 }
 
 impl<T: Send + 'static> Sink<T> {
-    /// `write` gets each item, and how many bytes were dropped just before it.
+    /// Starts the thread. `write` gets each item, and how many bytes were dropped just before it.
     pub fn spawn(
         name: &str,
         on_stall: OnStall,
@@ -81,7 +81,7 @@ impl<T: Send + 'static> Sink<T> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Never blocks. Callers that can wait call [`Sink::room`] first.
+    /// Queues an item without blocking. Callers that can wait call [`Sink::room`] first.
     pub fn push(&self, item: T, bytes: usize) {
         let mut queue = self.lock();
         if queue.dropping {
@@ -108,7 +108,7 @@ impl<T: Send + 'static> Sink<T> {
         }
     }
 
-    /// Whether it is keeping its writers waiting, for as long as that takes.
+    /// Whether the sink may be blocking its writers until its destination catches up.
     pub fn holds_back(&self) -> bool {
         self.on_stall == OnStall::Wait && self.lock().bytes > QUEUED_BYTES_MAX / 2
     }
@@ -118,7 +118,7 @@ impl<T: Send + 'static> Sink<T> {
         self.on_stall == OnStall::Wait && self.lock().bytes > 0
     }
 
-    /// Waits until it owes none.
+    /// Waits until all bytes that must not be dropped have been written.
     pub async fn written(&self) {
         loop {
             let drained = self.drained.notified();
@@ -129,8 +129,8 @@ impl<T: Send + 'static> Sink<T> {
         }
     }
 
-    /// Waits until all is written, or nothing has been for `patience`.
-    /// `last` follows a loss that has not been reported yet.
+    /// Waits until everything is written, or nothing has been for `patience`. If dropped bytes are still
+    /// unreported, `last` is queued to carry their count.
     pub async fn flush(&self, patience: Duration, last: Option<T>) {
         self.lock().dropping = false;
         if let Some(last) = last.filter(|_| self.lock().dropped_bytes > 0) {

@@ -64,13 +64,13 @@ impl Stream {
         Ok((Stream { reader, task }, theirs))
     }
 
-    /// What the rank writes from now on is that of `origin`.
+    /// Attributes the rank's further output to `origin`.
     pub fn reroute(&self, output: &Arc<Output>, origin: Origin, channel: Channel) {
         self.drain();
         self.reader.lock().route = Route::new(output, origin, channel);
     }
 
-    /// Takes in all that the rank has written so far.
+    /// Reads all that the rank has written so far.
     pub fn drain(&self) {
         (0..DRAIN_READS_MAX).take_while(|_| matches!(self.reader.read(), Ok(1..))).for_each(drop);
         self.reader.lock().emit_all();

@@ -1,4 +1,4 @@
-//! What diagnosis needs to know of a stream.
+//! The end of a stream, and the other facts about it that diagnosis needs.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
@@ -10,14 +10,14 @@ use crate::clock::monotonic;
 
 /// Holds a chained traceback through PyTorch and a framework, with a C++ backtrace after it.
 const TAIL_BYTES: usize = 32 << 10;
-/// A line that has come this many times, apart from its numbers, comes from a loop.
+/// A line that repeats this many times, ignoring its numbers, comes from a loop.
 const LOOP_REPEATS: usize = 3;
 const SHAPES_MAX: usize = 32;
 
 #[derive(Default)]
 pub struct Tail {
     bytes: VecDeque<u8>,
-    /// On the monotonic clock.
+    /// When the stream was last written to, on the monotonic clock.
     pub printed_at: Option<Duration>,
     pub traceback_at: Option<Duration>,
     pub loops: bool,
@@ -51,7 +51,7 @@ impl Tail {
         let shape = hasher.finish();
         self.shapes.push_front(shape);
         self.shapes.truncate(SHAPES_MAX);
-        // Rules and banners repeat too, but have no numbers.
+        // Separator lines and banners repeat too, but have no numbers.
         let counts = line.iter().any(u8::is_ascii_digit);
         self.loops |=
             counts && self.shapes.iter().filter(|&&other| other == shape).count() >= LOOP_REPEATS;

@@ -21,7 +21,7 @@ use crate::oom::OomWatch;
 use crate::output::{Channel, Origin, Output, Stream};
 use crate::process;
 
-/// The first restart does not wait, and each later one waits twice as long.
+/// The delay before a container's restart. The first restart has none, and after that it doubles.
 const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 /// A run this long starts the back-off afresh.
@@ -36,19 +36,19 @@ pub(super) struct Container {
     origin: Origin,
     state: State,
     runs: u32,
-    /// Its restarts since it last settled.
+    /// The number of restarts since the last run that lasted `SETTLED_AFTER`.
     unsettled: u32,
     last_pid: Option<u32>,
     failure: Option<(Instant, Failure)>,
-    /// What keeps it from starting, through no fault of its own.
+    /// What keeps the container from starting, if the supervisor lacks a resource.
     holdup: Option<String>,
 }
 
 enum State {
-    /// `None` is as soon as its turn comes.
+    /// The container starts at this time, or with `None` as soon as its turn comes.
     Waiting(Option<Instant>),
     Running(Run),
-    /// What its children go on writing is still read.
+    /// The container has ended. Its run is kept so that the output of its children is still read.
     Done(#[expect(dead_code, reason = "held, and never looked at")] Option<Run>),
 }
 
@@ -166,7 +166,7 @@ impl Container {
         Ok(Run { pid, began_at, streams: [stdout, stderr], oom_counter: oom.track(pid), prober })
     }
 
-    /// With the codes that a shell would give.
+    /// The failure of a container that could not start, with the exit code that a shell would give.
     fn unstartable(&self, error: &io::Error) -> Failure {
         let reason = match self.program.directory.as_ref().filter(|d| !Path::new(d).is_dir()) {
             Some(directory) => format!("could not start: there is no directory {directory}"),
@@ -187,7 +187,7 @@ impl Container {
         }
     }
 
-    /// `pid` may be any child. If the pod was `asked` to stop, how it ended says nothing.
+    /// Handles the exit of any child. If the pod was `asked` to stop, no exit counts as a failure.
     pub fn handle_exit(&mut self, pid: u32, end: End, asked: bool, oom: &mut OomWatch) {
         let State::Running(run) = &mut self.state else { return };
         if run.pid != pid {
@@ -232,7 +232,7 @@ impl Container {
         self.unsettled = self.unsettled.saturating_add(1);
     }
 
-    /// Takes in the last of its output.
+    /// Reads the last of the container's output, and marks it as done.
     pub fn close(&mut self) {
         self.state = State::Done(None);
     }

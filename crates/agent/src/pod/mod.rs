@@ -1,9 +1,9 @@
 //! Stands in for a kubelet: runs the containers of one pod as processes.
 //!
-//! It outlives the server that started it. It keeps its status in a file, and also sends it, as a
-//! line of JSON, to whoever is connected to its socket. Any line from there tells it to stop,
-//! and [`HURRY_LINE`] to be quick about it. If its result cannot be stored, as when the disk is
-//! full, it stays with that until it can be, or until [`FORGET_LINE`] says that a server has it.
+//! This process outlives the server that started it. It keeps the pod's status in a file, and also sends it,
+//! as a line of JSON, to every client of its socket. Any line from a client stops the pod, and [`HURRY_LINE`]
+//! stops it quickly. If the result cannot be stored, as on a full disk, the process stays until it can be, or
+//! until [`FORGET_LINE`] says that a server has stored it.
 
 mod container;
 mod probe;
@@ -45,7 +45,7 @@ pub const HURRY_LINE: &str = "hurry";
 pub const FORGET_LINE: &str = "forget";
 const STORE_EVERY: Duration = Duration::from_secs(1);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
-/// An agent keeps the grace period itself, and then needs a moment to flush its logs.
+/// Extra time for an agent, which enforces the grace period itself and then has to flush its logs.
 const AGENT_MARGIN: Duration = Duration::from_secs(10);
 const STOPPING_TICK: Duration = Duration::from_millis(50);
 const AWAIT_TICK: Duration = Duration::from_millis(100);
@@ -60,14 +60,14 @@ pub struct Config {
     pub init_containers: Vec<Program>,
     pub containers: Vec<Program>,
     pub lead: Lead,
-    /// Where it is to listen, if it is an instance of a service.
+    /// The address to listen on, if the pod is an instance of a service.
     pub address: Option<String>,
     pub restart: Restart,
     pub grace: Duration,
     pub deadline: Option<Duration>,
     /// A loopback port that must accept before the containers start, and how long to wait for it.
     pub awaited: Option<(u16, Duration)>,
-    /// The pod is killed when its first connection closes.
+    /// Whether the pod is killed when the first connection to its socket closes.
     pub tied: bool,
     /// The soft limit on open files that containers get, if the server has raised its own.
     pub descriptor_limit: Option<u64>,
@@ -76,11 +76,12 @@ pub struct Config {
     pub rank: u32,
 }
 
-/// What the first container is.
+/// What the pod's first main container runs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Lead {
     Plain,
-    /// The command of these two is arguments for remuster itself. An agent keeps its own logs.
+    /// For `Agent` and `Remuster`, the command is a list of arguments for remuster itself. An agent stores
+    /// its own logs.
     Agent,
     Remuster,
 }
@@ -212,11 +213,12 @@ struct Pod {
     oom: OomWatch,
     clock: Clock,
     began_at: Instant,
-    /// The init containers, and then the others.
+    /// The init containers, followed by the main ones.
     containers: Vec<Container>,
-    /// How the pod ends, once that is decided.
+    /// Once the pod is ending: its final phase, the graceful stop if there is one, and when to kill what is
+    /// left.
     ending: Option<(PodPhase, Option<Stopping>, Instant)>,
-    /// A failure of the pod as a whole.
+    /// A failure of the pod as a whole, such as a missed deadline.
     overdue: Option<Failure>,
     status: watch::Sender<PodStatus>,
 }
@@ -287,14 +289,14 @@ impl Pod {
         }
     }
 
-    /// Stops it on request. If it has finished already, it keeps its result.
+    /// Stops the pod on request. A pod that has already finished keeps its result.
     fn dismiss(&mut self) {
         self.reap();
         self.judge();
         self.stop(PodPhase::Gone, self.config.grace);
     }
 
-    /// Does what has become possible. Returns the last phase, once no process is left.
+    /// Takes every step that has become possible. Returns the final phase once no process is left.
     async fn advance(&mut self) -> Option<PodPhase> {
         self.reap();
         self.judge();
@@ -316,7 +318,8 @@ impl Pod {
         over.then_some(*phase)
     }
 
-    /// An instance of a service needs all of its containers.
+    /// Whether the pod is an instance of a service and a main container has ended. An instance needs them
+    /// all.
     fn has_lost_a_part(&self) -> bool {
         self.config.address.is_some() && self.main_containers().iter().any(Container::is_done)
     }
@@ -408,7 +411,7 @@ impl Pod {
         }
     }
 
-    /// Tells of the status, if it has changed.
+    /// Stores the status and sends it to clients, if it has changed.
     fn publish(&mut self, phase: PodPhase) -> io::Result<()> {
         let mut failures: Vec<_> = self.containers.iter().filter_map(Container::failure).collect();
         failures.sort_by_key(|(at, _)| *at);
@@ -442,7 +445,7 @@ impl Pod {
         if stored.is_ok() || !status.phase.is_over() {
             return stored;
         }
-        // Even on a full disk, the record's own block has room for a result.
+        // Even on a full disk, a result fits into the block that the record already has.
         let mut file = fs::File::options().write(true).open(record)?;
         file.write_all(&json)?;
         file.set_len(json.len() as u64)

@@ -13,11 +13,11 @@ use tokio::time::{Instant, timeout};
 
 use crate::process;
 
-/// The pod can do nothing else while it waits for an answer.
+/// Caps a network probe's timeout, since the pod can do nothing else while it waits for an answer.
 const NETWORK_TIMEOUT_MAX: Duration = Duration::from_secs(5);
 
 pub(super) struct Prober {
-    /// Until it has passed.
+    /// The probe, or `None` once it has passed.
     probe: Option<Probe>,
     /// When to try next, or to give up on the command that is running.
     at: Instant,

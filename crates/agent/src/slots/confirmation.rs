@@ -13,7 +13,7 @@ use crate::signals::SWEEP_TIMEOUT;
 
 pub(super) const SIGNALLED: &str = "it ended as its job was signalled";
 
-/// A success that is in the log.
+/// A success that is in the log, but is not confirmed yet.
 pub(super) struct Provisional {
     /// The task's id.
     pub task: u32,
@@ -22,7 +22,8 @@ pub(super) struct Provisional {
 }
 
 impl Shared {
-    /// Waits until these can be confirmed or must be taken back, and then hands in their stubs.
+    /// Waits until these successes can be confirmed or must be retracted, and then queues their stubs for the
+    /// controller.
     pub(super) fn confirm(&self, successes: Vec<(Stub, Provisional)>) -> Option<()> {
         let (since, attempt) = successes.iter().map(|(_, own)| (own.since, own.attempt)).max()?;
         let patience = SWEEP_TIMEOUT.saturating_sub(since.elapsed());
@@ -31,7 +32,7 @@ impl Shared {
             self.dealt.wait_timeout_while(self.tickets(), patience, is_calm).ok()?.0.swept_at;
         let (doubted, sound): (Vec<_>, Vec<_>) = (successes.into_iter())
             .partition(|(_, own)| swept_at.is_some_and(|at| at < own.since + SWEEP_TIMEOUT));
-        // Without its confirmation a success still counts, only later.
+        // If the confirmation cannot be written, a success still counts, only later.
         let _ = self
             .journal
             .confirm(&sound.iter().map(|(_, own)| own.task).collect::<Vec<_>>(), attempt);

@@ -18,23 +18,24 @@ use crate::output::Channel;
 const LINE_BYTES_MAX: usize = 1 << 20;
 
 pub struct Journal {
-    /// `None` in a container.
+    /// The directory of the job's logs, or `None` in a container.
     logs: Option<PathBuf>,
     writer: Mutex<Writer>,
-    /// The writer's, so that a sync holds up no slot.
+    /// A second handle on the writer's file, so that a sync blocks no slot.
     file: OnceLock<File>,
-    /// What has succeeded on the nodes that tasks have come from.
+    /// For each node from which tasks have moved here, a reader of its log and the tasks that succeeded
+    /// there.
     others: Mutex<BTreeMap<String, (Runs, HashSet<u32>)>>,
 }
 
-/// One run of one task.
+/// Writes the output and the result of one run of one task.
 pub struct Page<'a> {
     journal: &'a Journal,
     task: u32,
     attempt: u32,
     /// In a container, the unfinished line of each stream.
     lines: [Vec<u8>; 2],
-    /// How much output a reader of the log is to find.
+    /// How many bytes of output a reader of the log should find.
     output_bytes: u64,
 }
 
@@ -42,8 +43,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Without their ends. containerd drops a CR before a newline and other runtimes keep it, so only
-/// lines that have none are as long in a container's log as they were written.
+/// Splits `bytes` into lines without their endings. containerd drops a CR before a newline and other runtimes
+/// keep it, so only lines without one keep their length in a container's log.
 fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|&byte| byte == b'\n').map(|line| {
         let last = line.iter().rposition(|byte| !b"\r\n".contains(byte));
@@ -60,7 +61,7 @@ impl Journal {
         Journal { logs: (config.logs.history_bytes_max > 0).then_some(logs), writer, file, others }
     }
 
-    /// It fails before the task runs, if the log cannot be made.
+    /// Begins the record of a run. If the log cannot be created, this fails before the task runs.
     pub fn page(&self, task: u32, attempt: u32) -> io::Result<Page<'_>> {
         if self.logs.is_some() && self.file.get().is_none() {
             let file = lock(&self.writer).make_durable()?;
@@ -73,7 +74,8 @@ impl Journal {
         self.file.get().map_or(Ok(()), File::sync_data)
     }
 
-    /// In a container only the first process is signalled, so a success is final at once.
+    /// Whether successes need confirming. In a container only the first process is signalled, so they are
+    /// final at once.
     pub fn has_confirmations(&self) -> bool {
         self.logs.is_some()
     }
@@ -83,7 +85,7 @@ impl Journal {
         confirmations(tasks).try_for_each(|bytes| page.append(Source::Result { rank: 0 }, bytes))
     }
 
-    /// Tells the user something, beside the tasks' output.
+    /// Logs a message for the user, beside the tasks' output.
     pub fn notice(&self, attempt: u32, text: &str) -> io::Result<()> {
         let line = format!("remuster: {}\n", printable(text));
         match self.logs {
@@ -107,7 +109,8 @@ impl Journal {
 }
 
 impl Page<'_> {
-    /// From here on, the task may have overwritten what another version of it has made.
+    /// Logs that the run has begun. From here on, it may overwrite the files that another version of the task
+    /// made.
     pub fn begin(&self) -> io::Result<()> {
         match self.journal.logs {
             Some(_) => self.append(Source::Result { rank: self.task }, BEGIN.into()),
@@ -131,7 +134,7 @@ impl Page<'_> {
         self.print_output(&lines)
     }
 
-    /// `how` says in words how a run has ended that has not succeeded.
+    /// Logs the run's result. For a run that did not succeed, `how` describes how it ended.
     pub fn close(mut self, mark: RunEnd, how: &str) -> io::Result<()> {
         std::mem::take(&mut self.lines).iter().try_for_each(|line| self.print_output(line))?;
         let rest = if mark == RunEnd::Succeeded { &self.output_bytes.to_string() } else { how };

@@ -33,17 +33,17 @@ use crate::hardware::Devices;
 use crate::redact::Redactor;
 use crate::{descriptors, environment};
 
-/// The work that a node holds in hand, so that short tasks never wait for the controller.
+/// How much work a node keeps queued, so that short tasks never wait for the controller.
 const AHEAD: Duration = Duration::from_millis(250);
 /// A ticket that has waited this long is handed back, since another node may be idle.
 const WAIT_MAX: Duration = Duration::from_secs(1);
-/// While tasks are waiting, results gather for this long. It is what a power cut can cost.
+/// While tasks are queued, results are synced this often. A power cut can lose this much work.
 const SYNC_EVERY: Duration = Duration::from_millis(50);
-/// After a stop, for the last results to reach a disk that may never take them.
+/// How long a stop waits for the last results to reach a disk that may be hung.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// A slot's two pipes, and what it has open besides while it starts a task.
+/// A slot needs two pipes, and a few more descriptors while it starts a task.
 const DESCRIPTORS_PER_SLOT: u64 = 7;
-/// For the agent's own sockets and files.
+/// Descriptors that are kept for the agent's own sockets and files.
 const DESCRIPTORS_RESERVED: u64 = 32;
 
 pub struct Slots(Arc<Shared>);
@@ -59,7 +59,7 @@ struct Shared {
     orphans: Orphans,
     redactor: Redactor,
     tickets: Mutex<Tickets>,
-    /// For the slots, for the thread that syncs, and for the agent's loop.
+    /// `dealt` wakes the slots, `written` the thread that syncs, and `notify` the agent's loop.
     dealt: Condvar,
     written: Condvar,
     notify: Notify,
@@ -73,27 +73,27 @@ struct Ended {
 #[derive(Default)]
 struct Tickets {
     attempt: u32,
-    /// Each ticket that the controller may still list, with its task.
+    /// The task of each ticket that the controller may still list, by the ticket's serial.
     held: BTreeMap<u64, u32>,
-    /// Tickets below this have been seen.
+    /// All tickets with a serial below this have been seen.
     issued: u64,
     queue: VecDeque<(Ticket, Instant)>,
-    /// Tickets that have left the queue, and have no stub yet.
+    /// How many tickets have left the queue and have no stub (a result for the controller) yet.
     busy: usize,
     unsynced: Vec<Ended>,
-    /// Those of the busy ones that only wait for their confirmation.
+    /// How many of the busy tickets only wait for their success to be confirmed.
     unconfirmed: usize,
     stubs: Vec<Stub>,
-    /// Failures that may end the job. Nothing starts until the controller has heard of them.
+    /// Tickets whose failure may end the job. No task starts until the controller has acknowledged them.
     fatal: Vec<u64>,
     stopped_at: Option<Instant>,
     /// When a signal came that tasks may have had too.
     swept_at: Option<Instant>,
-    /// By Ctrl-Z.
+    /// Whether the job is paused, as by Ctrl-Z.
     paused: bool,
-    /// How long the last few tasks took.
+    /// A moving average of how long tasks take.
     mean: Option<Duration>,
-    /// What a probe has found after a task's failure.
+    /// The evidence of a probe that failed after a task's failure.
     unfit: Option<String>,
 }
 
@@ -106,7 +106,7 @@ impl Tickets {
         any
     }
 
-    /// A slot would be idle until the controller has heard.
+    /// Whether a slot would sit idle until the controller has the results.
     fn is_urgent(&self) -> bool {
         self.queue.is_empty() || !self.fatal.is_empty()
     }
@@ -177,7 +177,7 @@ impl Shared {
 }
 
 impl Slots {
-    /// `name` is this agent's own, in no other's log.
+    /// Starts the slots, if the job is a batch. `name` names this agent's log, and must be unique to it.
     pub fn start(config: &Arc<Config>, name: &str, devices: &Devices) -> io::Result<Option<Slots>> {
         let Some(tasks) = config.tasks.clone() else { return Ok(None) };
         let unseen = |error| {
@@ -227,7 +227,7 @@ impl Slots {
         Ok(Some(Slots(shared)))
     }
 
-    /// Ready when there is news for the controller. Safe to cancel.
+    /// Waits until there is something to report to the controller. Safe to cancel.
     pub async fn changed(slots: Option<&Slots>) {
         match slots {
             Some(slots) => slots.0.notify.notified().await,
@@ -235,7 +235,8 @@ impl Slots {
         }
     }
 
-    /// Unless the node is `able`, all that has not begun is handed back. Returns whether any was.
+    /// Applies the controller's order. Unless the node is `able` to work, all tickets that have not begun are
+    /// handed back. Returns whether there are new stubs to report.
     pub fn obey(&self, work: Work, able: bool) -> bool {
         let tickets = &mut *self.0.tickets();
         let listed: HashSet<u64> = work.tickets.iter().map(|ticket| ticket.serial).collect();
@@ -250,7 +251,8 @@ impl Slots {
             } else if serial >= tickets.issued {
                 tickets.queue.push_back((ticket, now));
             } else {
-                // The controller has lost a write. The next ticket will have the log looked at.
+                // The controller has lost a write and reused this serial. The task's next ticket will check
+                // the log.
                 tickets.stubs.push(Stub { serial, task, verdict: Verdict::Stopped });
             }
         }
@@ -271,7 +273,8 @@ impl Slots {
         self.0.tickets().stopped_at = None;
     }
 
-    /// Whatever ends from now on has been cut short, even if it exits with code 0.
+    /// Starts no more tasks. Any task that ends from now on counts as cut short, even if it exits with code
+    /// 0.
     pub fn stop(&self) {
         let mut tickets = self.0.tickets();
         tickets.stopped_at.get_or_insert_with(Instant::now);
@@ -280,19 +283,20 @@ impl Slots {
         self.0.dealt.notify_all();
     }
 
-    /// This agent has had a signal from outside, so what has just ended may have been cut short too.
+    /// Notes that this agent was signalled directly, so tasks that have just ended may have been cut short
+    /// too.
     pub fn doubt(&self) {
         self.0.tickets().swept_at.get_or_insert_with(Instant::now);
         self.0.dealt.notify_all();
     }
 
-    /// Whether every ticket has its stub, after a stop.
+    /// Whether every running ticket has its stub after a stop, or the wait for that has timed out.
     pub fn have_settled(&self) -> bool {
         let tickets = self.0.tickets();
         tickets.busy == 0 || tickets.stopped_at.is_some_and(|at| at.elapsed() > SETTLE_TIMEOUT)
     }
 
-    /// Returns whether there is news.
+    /// Hands back the queued tickets if they have waited too long. Returns whether it did.
     pub fn review(&self) -> bool {
         let mut tickets = self.0.tickets();
         let is_stuck = tickets.queue.front().is_some_and(|(_, since)| since.elapsed() > WAIT_MAX);

@@ -1,8 +1,8 @@
 //! Finds the processes that a task's shell has left behind.
 //!
-//! The agent is a subreaper, so each such process is, or descends from, a child of its main thread.
-//! A child belongs to the slot whose process group it is in, or else to the one that its environment
-//! names. If it has shed both, every task that began before it waits for it, though only for a while.
+//! The agent is a subreaper, so each such process is, or descends from, a child of its main thread. A child
+//! belongs to the slot whose process group it is in, or else to the slot that its environment names. If it
+//! has shed both, every task that began before it waits for it, up to a timeout.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc;
@@ -26,33 +26,33 @@ pub struct Orphans {
 pub struct Family<'a> {
     orphans: &'a Orphans,
     slot: u32,
-    /// In the ticks since boot by which `/proc` dates a process.
+    /// When the run began, in the ticks since boot by which `/proc` dates a process.
     began_at: u64,
 }
 
 pub struct Orphan {
     pub pid: u32,
     pub name: String,
-    /// It is known to be the task's, and so may be killed with it.
+    /// Whether the process is known to be the task's, and so may be killed with it.
     pub is_certain: bool,
 }
 
 impl Orphans {
-    /// To be called on the main thread.
+    /// Must be called on the main thread.
     pub fn new(slots: u32) -> Orphans {
         let groups = (0..slots).map(|_| AtomicU32::new(0)).collect();
         Orphans { main_thread: Handle::current(), groups }
     }
 
-    /// To be called before the slot starts its task.
+    /// Begins to track a run's processes. Call it before the slot starts its task.
     pub fn family(&self, slot: u32) -> Family<'_> {
         let now = clock_gettime(ClockId::Boottime);
         let began_at = (now.tv_sec * 100 + now.tv_nsec / 10_000_000).cast_unsigned();
         Family { orphans: self, slot, began_at }
     }
 
-    /// The main thread's children, or `None` if it has none, which is all that most tasks ask.
-    /// Not every kernel lists them, and to read all of `/proc` takes longer than a short task.
+    /// The main thread's children, or `None` if it has none. That common case is checked first, because not
+    /// every kernel lists children, and reading all of `/proc` takes longer than a short task.
     fn list(&self) -> io::Result<Option<Vec<u32>>> {
         if !self.on_main_thread(|| process::is_own_child(None))? {
             return Ok(None);
@@ -79,7 +79,8 @@ impl Family<'_> {
         self.orphans.groups[self.slot as usize].store(group, Ordering::Relaxed);
     }
 
-    /// `None` once all have ended. It is empty if that cannot be told yet.
+    /// The run's remaining processes, or `None` once all have ended. An empty list means that it is not known
+    /// yet.
     pub fn remaining(&self) -> Option<Vec<Orphan>> {
         let look = || {
             let Some(listed) = self.orphans.list()? else { return Ok(None) };
@@ -87,7 +88,7 @@ impl Family<'_> {
             for &pid in &listed {
                 own.extend(self.claim(pid)?);
             }
-            // One that has ended since it was listed may have left children of its own.
+            // A process that has ended since it was listed may have left children of its own.
             let is_over = own.is_empty()
                 && self.orphans.list()?.iter().flatten().all(|pid| listed.contains(pid));
             io::Result::Ok((!is_over).then_some(own))
@@ -95,7 +96,7 @@ impl Family<'_> {
         look().unwrap_or(Some(Vec::new()))
     }
 
-    /// `None` if the process has ended, or is another task's.
+    /// Returns the process as this run's orphan, or `None` if it has ended or is another task's.
     fn claim(&self, pid: u32) -> io::Result<Option<Orphan>> {
         let stat = fs::read(format!("/proc/{pid}/stat"))?;
         let stat = String::from_utf8_lossy(&stat);

@@ -1,4 +1,4 @@
-//! Sees one command through, on the calling thread.
+//! Runs one command to its end, on the calling thread.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,10 +14,10 @@ use rustix::process::{Pid, kill_process_group};
 
 use crate::output::Channel;
 
-/// The end of a command's output tells of its exit, unless it has left something that holds on to
-/// that. Then it is noticed this late.
+/// A command's exit is usually seen when its pipes close. If a leftover process holds them open, the exit is
+/// found by polling this often.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// As much as a pipe usually holds.
+/// The usual capacity of a pipe.
 const READ_BYTES: usize = 64 << 10;
 const PIPE_BYTES_MAX: usize = 1 << 20;
 
@@ -81,7 +81,8 @@ impl Running {
         Ok(())
     }
 
-    /// Reads what the pipes hold now. Another process may have been handed them, and write for ever.
+    /// Reads what the pipes hold now, and no more: another process may have inherited them and write for
+    /// ever.
     pub fn drain(mut self, take: &mut impl Take) -> io::Result<()> {
         for _ in 0..=PIPE_BYTES_MAX / READ_BYTES {
             if self.pipes.is_empty() || !self.read(Duration::ZERO, take)? {

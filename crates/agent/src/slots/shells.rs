@@ -20,16 +20,16 @@ const ESCAPES_TRIAL: &str = r#"[ "$(echo '\t')" != '\t' ]"#;
 
 pub struct Shells {
     bash: Option<PathBuf>,
-    /// The variables that commands have.
+    /// The names of the environment variables that commands get.
     names: HashSet<String>,
-    /// Whether `/bin/sh` is like BusyBox's.
+    /// Whether `/bin/sh` understands extensions such as `[[ ]]`, as BusyBox's does.
     is_sh_extended: OnceLock<bool>,
-    /// Whether its `echo` makes a tab of `\t`, as dash's does.
+    /// Whether the `echo` of `/bin/sh` expands `\t` to a tab, as dash's does.
     has_sh_escapes: OnceLock<bool>,
 }
 
 impl Shells {
-    /// For commands that have these `variables` besides this process's.
+    /// Finds the shells, for commands that get `variables` besides this process's environment.
     pub fn find(variables: &[(String, String)]) -> Shells {
         let path = env::var_os("PATH").unwrap_or_default();
         let directories = env::split_paths(&path).filter(|own| own.is_absolute());
@@ -43,7 +43,7 @@ impl Shells {
         }
     }
 
-    /// An error says why no shell here can run `text` as it is meant.
+    /// Builds the command that runs `text`. An error says why no shell on this node can run it as intended.
     pub fn command(&self, text: &OsStr) -> Result<Command, String> {
         let lossy = text.to_string_lossy();
         let Syntax { dialect, evidence, ends_in_background } =
@@ -52,9 +52,9 @@ impl Shells {
             (Dialect::Posix, _) | (Dialect::Unknown, None) => shell(SH.as_ref()),
             (_, Some(bash)) => {
                 let mut command = shell(bash);
-                // Under ssh it would read ~/.bashrc.
+                // Under ssh, bash would read ~/.bashrc.
                 command.arg("--norc");
-                // The line may well have been written for sh.
+                // The command may have been written for sh, so `echo` should behave as it does there.
                 if dialect == Dialect::Unknown && passes(&self.has_sh_escapes, ESCAPES_TRIAL) {
                     command.args(["-O", "xpg_echo"]);
                 }
@@ -69,7 +69,7 @@ impl Shells {
                 ));
             }
         };
-        // The shell gives the user's limit back, since a hook before `exec` takes a slow `fork`.
+        // The shell restores the user's descriptor limit, since a `pre_exec` hook would force a slow `fork`.
         let limit = descriptors::inherited_limit().map(|limit| format!("ulimit -Sn {limit}; "));
         let wait = if ends_in_background { "\nwait $!" } else { "" };
         let script = [limit.unwrap_or_default().as_ref(), text, wait.as_ref()].join(OsStr::new(""));
@@ -87,7 +87,7 @@ impl Shells {
     }
 }
 
-/// Whether `/bin/sh` succeeds at `trial`. It is asked again only if it could not be started.
+/// Whether `/bin/sh` succeeds at `trial`. The answer is cached, unless the shell could not be started.
 fn passes(known: &OnceLock<bool>, trial: &str) -> bool {
     known.get().copied().unwrap_or_else(|| {
         let status = Command::new(SH).args(["-c", trial]).stderr(Stdio::null()).status();

@@ -1,4 +1,4 @@
-//! One slot: it runs one task at a time, and says what its end means.
+//! One slot, which runs one task at a time and classifies how each ended.
 
 use std::cell::LazyCell;
 use std::ffi::{OsStr, OsString};
@@ -22,20 +22,20 @@ use crate::output::Channel;
 use crate::signals::SWEEP_TIMEOUT;
 use crate::{checks, descriptors, process};
 
-/// The end of each stream, in which patterns are looked for.
+/// How much of the end of each stream is searched for patterns.
 const TAIL_BYTES: usize = 64 << 10;
 const DETAIL_BYTES_MAX: usize = 2048;
 const COMMAND_CHARS_SHOWN: usize = 100;
 /// What a shell exits with for a command that it cannot find.
 const NOT_FOUND_EXIT: i32 = 127;
-/// What a failed task has left running gets this long, in which a `tee` can write its last lines.
+/// How long a failed task's leftover processes get, so that a `tee` can write its last lines.
 const FAILED_GRACE: Duration = Duration::from_secs(2);
 /// A task may have started a server that never ends, so a wait this long is explained.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
-/// For a process that may be another task's, and so may be holding up every slot.
+/// How long a task waits for a process that may be another task's, and so may be holding up every slot.
 const UNCERTAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_EVERY_MAX: Duration = Duration::from_millis(100);
-/// The machine's descriptors may have run out for only a moment.
+/// How long a start is retried when the machine is out of descriptors, which may last only a moment.
 const DESCRIPTORS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Slot {
@@ -44,7 +44,7 @@ pub(super) struct Slot {
     pub variables: Vec<(OsString, OsString)>,
 }
 
-/// Standard output, and then standard error.
+/// The end of a task's standard output, and that of its standard error.
 #[derive(Default)]
 struct Tails([Vec<u8>; 2]);
 
@@ -78,7 +78,7 @@ impl Slot {
         }
     }
 
-    /// An error says why this node has no shell for it.
+    /// Builds the command for `text`. An error says why this node has no shell for it.
     fn command(&self, text: &OsStr) -> Result<Command, String> {
         let mut command = self.shared.shells.command(text)?;
         command.envs(self.variables.iter().map(|(name, value)| (name, value)));
@@ -171,7 +171,7 @@ impl Slot {
         ))
     }
 
-    /// Waits until all of the task's processes have ended. Returns how its shell did.
+    /// Waits until all of the task's processes have ended. Returns how its shell ended.
     fn follow(
         &self,
         running: &mut Running,
@@ -215,8 +215,8 @@ impl Slot {
 
     fn was_stopped(&self, end: End, Tails([_, stderr]): &Tails) -> bool {
         let mut signals = Signal::ENDING.into_iter().chain([Signal::KILL]);
-        // So a shell says that one of its commands has had SIGKILL. If this agent is next, it could
-        // not take a success back.
+        // A shell prints "Killed" when one of its commands gets SIGKILL. If this agent were killed next, it
+        // could not retract a success.
         let signalled = signals.any(|signal| end.code() == End::Signal(signal).code())
             || memchr::memmem::find(
                 &stderr[stderr.len().saturating_sub(DETAIL_BYTES_MAX)..],
@@ -229,7 +229,7 @@ impl Slot {
         waited.is_ok_and(|(tickets, _)| tickets.stopped_at.is_some())
     }
 
-    /// Returns what is wrong with the node, which then starts no more tasks.
+    /// Runs the user's probes. If one fails, returns the evidence, and the node starts no more tasks.
     fn probe(&self) -> Option<String> {
         let (config, timeout) = (&self.shared.config, self.shared.config.probe_timeout);
         let evidence = config.probes.iter().find_map(|probe| {

@@ -75,7 +75,7 @@ impl Args {
         }
     }
 
-    /// Whether one of them has this name in the code.
+    /// Whether one of these flags has the clap id `name`.
     pub fn has(name: &str) -> bool {
         <Args as clap::Args>::augment_args(clap::Command::new(""))
             .get_arguments()

@@ -112,7 +112,7 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn signals(text: &str) -> Result<List<Signal>, String> {
-    // The rest cannot be caught, or remuster needs them for itself.
+    // Other signals cannot be caught, or remuster needs them for itself.
     const CAN_END: [&str; 8] =
         ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"];
     let check = |signal: Signal| match CAN_END.contains(&signal.to_string().as_str()) {
@@ -129,7 +129,7 @@ pub fn ranks(text: &str) -> Result<List<u32>, String> {
         .map_err(|_| "write ranks with commas, as in 0,1,2".into())
 }
 
-/// A doubled comma stands for a comma.
+/// Splits a list at commas. A doubled comma stands for a literal one.
 pub fn filters(text: &str) -> Result<List<String>, String> {
     Ok(text
         .replace(",,", "\0")

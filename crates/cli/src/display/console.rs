@@ -1,7 +1,7 @@
-//! Shows each task's output whole when it has ended, and a bar for their progress.
+//! Prints each task's output in one piece when the task has ended, and shows a progress bar.
 //!
-//! All of it comes from the job's log, so it works wherever the tasks run. A file or a pipe also
-//! gets what succeeded before the job was resumed, so that exit code 0 means that it has everything.
+//! Everything comes from the job's log, so it works wherever the tasks run. A file or a pipe also gets the
+//! output of tasks that succeeded before the job was resumed, so that exit code 0 means that it is complete.
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Read, Write};
@@ -40,7 +40,8 @@ struct Tally {
 }
 
 impl Tally {
-    /// Returns the task's number, if this is a result that it did not have.
+    /// Records a result. Returns the task's number, unless the result is not final or the task has succeeded
+    /// before.
     fn note(&mut self, id: u32, mark: RunEnd) -> Option<u32> {
         let number =
             self.numbers.of(id).filter(|_| matches!(mark, RunEnd::Succeeded | RunEnd::Failed))?;
@@ -59,7 +60,7 @@ impl Console {
             (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
         let total = numbers.count().unwrap_or(0);
         let mut tally = Tally { numbers, marks: vec![None; total], ended: 0, failed: 0 };
-        // A job on Slurm may have run on without a dispatcher, and can still take a success back.
+        // A job on Slurm may have kept running without a dispatcher, and can still retract a success.
         let has_begun =
             |state: State| summary(home, uid).is_none_or(|job| job.attempts > state.since);
         let is_live = State::read(home, uid)?
@@ -92,7 +93,7 @@ impl Console {
         Ok(Console { close, thread: std::thread::Builder::new().spawn(follow)? })
     }
 
-    /// Shows the rest, for however long its reader takes. So from here on, signals end this process.
+    /// Prints the remaining output, however long its reader takes. From here on, signals end this process.
     pub fn finish(self) -> io::Result<()> {
         signals::restore(Signal::ENDING);
         drop(self.close);
@@ -105,7 +106,7 @@ impl Console {
     }
 }
 
-/// Counts what has succeeded so far. Returns what is to be printed of that, by the tasks' numbers.
+/// Counts the tasks that have succeeded so far. Returns the runs to print, sorted by task number.
 fn earlier_results(
     runs: &mut Runs,
     tally: &mut Tally,
@@ -138,7 +139,8 @@ fn earlier_results(
     Ok(results)
 }
 
-/// Leaves out the tasks whose output is in the file already, and completes one that was cut short.
+/// Prints earlier results. It skips those that are in the output file already, and completes one that was cut
+/// short.
 fn show_earlier(
     runs: &mut Runs,
     mut earlier: Vec<(u32, Run)>,
@@ -160,11 +162,11 @@ fn show_earlier(
     Ok(())
 }
 
-/// What a file has of a task's standard output.
+/// How much of a task's standard output is in the output file.
 #[derive(Clone, Copy, PartialEq)]
 enum Likeness {
     Whole,
-    /// This many of its first bytes.
+    /// The file has only the first this many bytes.
     Start(usize),
     Other,
 }
@@ -191,7 +193,8 @@ fn summary(home: &Home, uid: &Uid) -> Option<Summary> {
     Some(Database::open_existing(home).ok()??.report(uid).ok()??.job)
 }
 
-/// The controller counts what the nodes report, so it knows of results that the log has lost.
+/// Fails if the log lacks results. The controller counts what the nodes report, so it knows how many there
+/// are.
 fn check_none_is_missing(home: &Home, uid: &Uid, tally: &Tally) -> io::Result<()> {
     let reported = summary(home, uid).and_then(|job| job.tasks).map_or(0, |tasks| tasks.succeeded);
     match u64::from(reported).saturating_sub(tally.ended - tally.failed) {
@@ -223,7 +226,8 @@ fn show(
     Ok(())
 }
 
-/// Standard output gets only that of the tasks that have succeeded, and nothing once some is lost.
+/// Prints tasks' output. Standard output gets only that of successful tasks, and nothing more after a write
+/// has failed.
 struct Printer<'a> {
     bar: &'a ProgressBar,
     output: Output,
@@ -234,7 +238,7 @@ struct Printer<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
     All,
-    /// Standard output, but for this many of its first bytes.
+    /// Only standard output, skipping this many bytes at its start.
     StdoutAfter(usize),
 }
 

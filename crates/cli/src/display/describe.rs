@@ -50,7 +50,7 @@ fn clip(line: &str) -> String {
     remuster_core::text::clipped(line, 400)
 }
 
-/// Lines up the columns of `rows`, and leaves out those that have only `-` under their heading.
+/// Aligns the columns of `rows`, and leaves out those that have only `-` under their heading.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)

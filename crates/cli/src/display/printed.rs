@@ -1,9 +1,9 @@
-//! Standard output, and which tasks' output is in it already, as with `>> out` or a loop that
-//! retries into `out`.
+//! Writes to standard output, and tracks which tasks' output is in it already, as with `>> out` or a loop
+//! that retries into `out`.
 //!
-//! A resumed job prints its earlier results only where they are missing. So for each file that it
-//! prints to, a job keeps an index of where each task's output went. The index is written before the
-//! output, and a task counts as printed only if the file still has its very bytes there.
+//! A resumed job prints its earlier results only where they are missing. So for each file that it prints to,
+//! a job keeps an index of where each task's output went. The index is written before the output, and a task
+//! counts as printed only if the file still has exactly its bytes there.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,18 +14,18 @@ use std::path::Path;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 
-/// Standard output itself is seldom open for reading.
+/// Standard output is seldom open for reading, so it is reopened by this path.
 const STDOUT: &str = "/proc/self/fd/1";
 const BUFFER_BYTES: usize = 64 << 10;
 const EXTENT_BYTES: usize = 17;
 
-/// A stretch of the file that is all one task's.
+/// A range of the file that holds output of a single task.
 #[derive(Clone, Copy)]
 struct Extent {
     offset: u64,
     length: u32,
     task: u32,
-    /// The task's output begins with it.
+    /// Whether the task's output begins with this extent.
     is_first: bool,
 }
 
@@ -52,12 +52,12 @@ impl Extent {
 struct Index {
     file: File,
     length: u64,
-    /// Standard output was opened with `>>`.
+    /// Whether standard output was opened with `>>`.
     appends: bool,
 }
 
 impl Index {
-    /// Where standard output will write.
+    /// The offset at which the next write to standard output will land.
     fn position(&self, mut stdout: &File) -> io::Result<u64> {
         if self.appends { Ok(stdout.metadata()?.len()) } else { stdout.stream_position() }
     }
@@ -70,24 +70,24 @@ impl Index {
 
 pub struct Output {
     stdout: File,
-    /// Only a file has one.
+    /// The index, if standard output is a regular file.
     index: Option<Index>,
     buffer: Vec<u8>,
-    /// Those of the buffer, by their offsets in it.
+    /// The extents of `buffer`, with offsets relative to its start.
     extents: Vec<Extent>,
 }
 
 /// What earlier commands have printed to the file.
 pub struct Printed {
     file: File,
-    /// Those of each task's latest printing.
+    /// The extents of each task, from the last time that it was printed.
     extents: HashMap<u32, Vec<Extent>>,
-    /// The task whose output the file ends in. A crash or a full disk may have cut that short.
+    /// The task whose output ends the file. A crash or a full disk may have cut that short.
     pub last_task: Option<u32>,
 }
 
 impl Output {
-    /// `job` is the job's directory.
+    /// Opens standard output and, if it is a file, its index in `job`, the job's directory.
     pub fn open(job: &Path) -> io::Result<(Output, Option<Printed>)> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let mut output = Output { stdout, index: None, buffer: Vec::new(), extents: Vec::new() };
@@ -101,7 +101,8 @@ impl Output {
         if !metadata.is_file() {
             return Ok(None);
         }
-        // The device of a shared file differs from host to host.
+        // The index is named by the inode alone, since a shared file's device number differs from host to
+        // host.
         let path = job.join(format!("printed.{}", metadata.ino()));
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
@@ -109,7 +110,7 @@ impl Output {
         let (mut index, mut bytes) = (Index { file, length: 0, appends }, Vec::new());
         index.file.read_to_end(&mut bytes)?;
         let (end, mut extents) = (index.position(&self.stdout)?, HashMap::<_, Vec<_>>::new());
-        // The rest was never written, or the file has been cut since.
+        // Extents beyond the end of the file were never written, or the file has been truncated since.
         let stored = bytes.as_chunks().0.iter().map(Extent::decode);
         let mut last_task = None;
         for mut extent in stored.take_while(|extent| extent.offset < end) {
@@ -128,7 +129,7 @@ impl Output {
         Ok(Some(Printed { file: File::open(STDOUT)?, extents, last_task }))
     }
 
-    /// Returns whether it is time to flush.
+    /// Buffers output of `task`. Returns whether it is time to flush.
     pub fn add(&mut self, task: u32, is_first: bool, bytes: &[u8]) -> bool {
         let (offset, length) = (self.buffer.len() as u64, bytes.len() as u32);
         match self.extents.last_mut().filter(|_| !is_first) {
@@ -165,7 +166,7 @@ impl Output {
 }
 
 impl Printed {
-    /// What the file now has where the task's output was put. `None` if it never was.
+    /// Reads what the file now holds where the task's output was written. Returns `None` if it never was.
     pub fn of_task(&mut self, task: u32) -> Option<impl Read> {
         let extents = self.extents.remove(&task)?.into_iter();
         Some(Stretches { file: &self.file, extents, offset: 0, end: 0 })

@@ -1,4 +1,4 @@
-//! The last thing on the screen: how the job ended, and why.
+//! The summary that a command prints last: how the job ended, and why.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -9,13 +9,13 @@ use remuster_core::model::record::{Phase, Report};
 use crate::display::describe;
 use remuster_launcher::say;
 
-/// The end of a traceback says the most. `remuster report` has all of it.
+/// Only the end of a traceback is shown, as it says the most. `remuster report` has all of it.
 const DETAIL_LINES_MAX: usize = 16;
 const INCIDENTS_SHOWN: usize = 5;
 /// A pipe that nobody reads must not keep a finished job, and its allocation, alive.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// For a job whose controller is not this command's.
+/// Builds an outcome from a stored report, for a job whose controller this command did not run.
 pub fn of_report(mut report: Report, store_error: Option<String>) -> Outcome {
     let recent_incidents =
         report.incidents.split_off(report.incidents.len().saturating_sub(INCIDENTS_SHOWN));

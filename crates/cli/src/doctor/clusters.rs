@@ -23,7 +23,7 @@ pub(super) fn kubernetes() -> Vec<Check> {
             let found = runtime.block_on(remuster_kubernetes::checkup());
             found.map_err(|(cause, hint): Trouble| Error::input(cause, hint))
         });
-    // One that is named has been asked already.
+    // A server that `REMUSTER_SERVER` names has a check of its own.
     let asks = found.is_ok() && env::var_os("REMUSTER_SERVER").is_none();
     let operator = asks.then(|| Client::new("kubernetes")?.describe());
     let operator = operator.map(|outcome| Check::of("operator", outcome).softened());

@@ -1,4 +1,4 @@
-//! The home, and what it holds against this machine's nodes.
+//! Checks the home, and the quarantines that its ledger holds.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use remuster_store::{Database, Home, StoreError, wall_clock};
 use super::Check;
 use remuster_launcher::{Error, Result};
 
-/// What one job's logs may take by default.
+/// Enough free space for one job's logs at the default limit.
 const FREE_BYTES_MIN: u64 = 256 << 20;
 
 pub(super) fn checks() -> Vec<Check> {
@@ -60,12 +60,12 @@ pub(super) fn free_bytes(path: &Path) -> Option<u64> {
     rustix::fs::statvfs(path).ok().map(|fs| fs.f_bavail.saturating_mul(fs.f_frsize))
 }
 
-/// The home, or where it would be made.
+/// The home's directory, or its nearest ancestor that exists.
 pub(super) fn nearest(home: &Home) -> &Path {
     home.path().ancestors().find(|path| path.exists()).unwrap_or(home.path())
 }
 
-/// Tries what a job would do there.
+/// Checks that the home can be written, locked and read, as a job would need. Returns its ledger.
 fn ledger(home: &Home) -> Result<Ledger> {
     let refuse = |error| Error::home(home, error);
     let file = tempfile::NamedTempFile::new_in(nearest(home))

@@ -1,4 +1,4 @@
-//! `remuster doctor`: looks at the set-up, and changes nothing unless it is told to repair.
+//! `remuster doctor`: checks the set-up, and changes nothing unless it is told to repair.
 
 mod clusters;
 mod home;
@@ -37,7 +37,7 @@ enum Status {
     Error,
 }
 
-/// As `--json` prints it. Fields may be added, but never renamed or removed.
+/// The result of one check, as `--json` prints it. Fields may be added, but never renamed or removed.
 #[derive(Serialize)]
 struct Check {
     name: &'static str,
@@ -70,7 +70,7 @@ impl Check {
         }
     }
 
-    /// For what the user may not need.
+    /// Turns an error into a warning, for something that the user may not need.
     fn softened(self) -> Check {
         let status = if self.status == Status::Error { Status::Warning } else { self.status };
         Check { status, ..self }
@@ -113,7 +113,7 @@ fn check_all(args: &Args) -> Vec<Check> {
             Check::of("server", client.and_then(|client| client.impatient().describe()))
         }
     };
-    // Each may wait for seconds, on an import or on a network.
+    // The checks run in parallel, since each may wait for seconds on an import or on the network.
     let parts: [&(dyn Fn() -> Vec<Check> + Sync); 5] = [
         &machine,
         &home::checks,

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::Check;
 use remuster_launcher::program;
 
-/// As in pyproject.toml.
+/// The oldest supported Python, as in pyproject.toml.
 const VERSION_MIN: [u32; 3] = [3, 9, 0];
 /// Importing torch from a cold network file system can take a minute.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -19,7 +19,7 @@ const PROBE: &str = include_str!("../../../../python/remuster/_doctor.py");
 /// Docker's default is 64 MiB, which a DataLoader's workers soon fill.
 const SHARED_MEMORY_MIN: u64 = 256 << 20;
 
-/// As far as the probe has come.
+/// What the probe found out before it ended or failed.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Findings {

@@ -52,7 +52,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         attempt: None,
         open_line: None,
     };
-    // Only at the end is it known which results come before which.
+    // The order of the results is known only once the job has ended.
     while args.results
         && args.follow
         && !records.find(Some(&job.summary.uid))?.summary.phase.has_ended()
@@ -72,7 +72,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(if is_short { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// Only the server can fetch what the pods of a cluster have printed.
+/// Prefers the server for a job on a cluster, since only the server can fetch what its pods have printed.
 fn freshest(which: &Which, records: Records, job: &Listed) -> Result<Records> {
     let client = job.mirrored.then(|| which.server.any()).transpose()?.flatten();
     Ok(client.map_or(records, |client| Records::Server(Box::new(client))))
@@ -88,7 +88,7 @@ pub fn ending(which: &Which, records: Records, job: &Listed, lines_max: usize) -
     Ok(collector.finish())
 }
 
-/// Shows a job's output as it comes, each stream on its own, as if this process had written it.
+/// Follows a job's log, and writes each stream to the same stream of this process.
 pub fn to_console(uid: &Uid) -> Result<()> {
     let options = LogOptions { follow: true, ..LogOptions::default() };
     let records = Records::home()?;
@@ -101,7 +101,7 @@ pub fn to_console(uid: &Uid) -> Result<()> {
     })
 }
 
-/// `take` gets `None` whenever it has caught up.
+/// Passes the log's entries to `take`, and `None` whenever it has caught up.
 fn read(
     records: &Records,
     job: &Summary,
@@ -171,7 +171,7 @@ struct Printer<'a, W> {
     is_partial: bool,
     is_damaged: bool,
     attempt: Option<u32>,
-    /// Whose line is unfinished.
+    /// The source whose last line is unfinished.
     open_line: Option<Source>,
 }
 
@@ -199,7 +199,7 @@ impl<W: Write> Printer<'_, W> {
             return Line::all(entry).into_iter().try_for_each(json);
         }
         let is_partial = matches!(entry, Entry::Partial(_));
-        // Tasks come in their own order, whichever attempt has run them.
+        // Tasks are shown in list order, whichever attempt ran them, so they get no separators.
         if self
             .attempt
             .replace(record.attempt)
@@ -226,7 +226,7 @@ impl<W: Write> Printer<'_, W> {
         Ok(())
     }
 
-    /// Marks a place in the history, on standard error if standard output must stay exact.
+    /// Prints a separator line, on standard error if standard output must stay exact.
     fn mark(&mut self, text: &str) -> io::Result<()> {
         if self.args.json || self.args.results || self.args.rank.is_some() {
             self.out.flush()?;

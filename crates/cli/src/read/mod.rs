@@ -25,7 +25,7 @@ pub struct Which {
 }
 
 pub enum Source {
-    /// It has no database if it has had no job.
+    /// The home and its database, which is `None` until the home has had a job.
     Home(Home, Option<Database>),
     Server(Box<Client>),
 }
@@ -41,7 +41,7 @@ impl Source {
         Ok(Source::Home(home, database))
     }
 
-    /// The newest first.
+    /// Lists the jobs, newest first.
     pub fn jobs(&self, limit: Option<u32>) -> Result<Vec<Summary>> {
         let client = match self {
             Source::Server(client) => client,
@@ -66,7 +66,7 @@ impl Source {
         }
     }
 
-    /// The job with this name, or else the newest.
+    /// Finds the job with this name, or the newest job if no name is given.
     pub fn find(&self, name: Option<&str>) -> Result<Listed> {
         let Some(name) = name else {
             let newest = self.jobs(Some(1))?.pop().ok_or_else(|| self.lacks(None))?;

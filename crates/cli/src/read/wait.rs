@@ -14,10 +14,10 @@ use crate::client::{Server, job_path};
 use crate::display::{describe, print_json};
 use remuster_launcher::{Error, Result, say};
 
-/// Looking again needs no connection that lasts, so it goes on through a restart of the server.
+/// Polling needs no lasting connection, so the wait survives a restart of the server.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const ASK_EVERY: Duration = Duration::from_millis(500);
-/// As `timeout` exits.
+/// The exit code for a timeout, which is that of the `timeout` command.
 const TIMED_OUT: u8 = 124;
 
 #[derive(clap::Args)]

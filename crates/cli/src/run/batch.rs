@@ -1,4 +1,4 @@
-//! `remuster batch`: keeps a job's tasks in the home, and then runs them as `remuster run` does ranks.
+//! `remuster batch`: stores a job's tasks in the home, and then runs them as `remuster run` does ranks.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -70,7 +70,7 @@ struct Options {
 }
 
 impl Args {
-    /// What `batch` has no flag for is as in `run`.
+    /// Builds the launcher's spec. Settings that `batch` has no flag for get the defaults of `run`.
     pub fn to_spec(&self) -> Result<LaunchSpec> {
         let Options { slots, keep_going, temporary, fresh, force } = self.options.clone();
         let flags = Flags {

@@ -26,7 +26,7 @@ use crate::read::{Source, explain, logs};
 use crate::resource_file::ResourceFile;
 use crate::{access, observers, submit};
 
-/// The flags that mean something here, besides those for Slurm. The file says all the rest.
+/// The flags that apply to a job file, besides those for Slurm. The file sets everything else.
 const FLAGS: [&str; 10] = [
     "name",
     "node_name",
@@ -42,7 +42,8 @@ const FLAGS: [&str; 10] = [
 
 const HINT: &str = "put it in the job file; only --name, --local-nodes, --resource-file, --dashboard, --webhook, the log limits and Slurm's flags go before one";
 
-/// `given` are the flags on the command line, by their names in [`super::Flags`].
+/// Refuses flags that do not apply to a job file. `given` are those on the command line, by their names in
+/// [`super::Flags`].
 pub fn check_flags(given: &[String]) -> Result<()> {
     let applies = |flag: &str| FLAGS.contains(&flag) || slurm::Args::has(flag);
     given.iter().find(|flag| !applies(flag)).map_or(Ok(()), |flag| {
@@ -85,7 +86,7 @@ pub fn adopt(spec: LaunchSpec, mut jobs: NewJobs) -> Result<LaunchSpec> {
     Ok(spec.with_manifest(manifest))
 }
 
-/// The spec with the job of its file, if it names one.
+/// Adds the job from the spec's job file to the spec, if it names one.
 pub fn read_for_slurm(spec: LaunchSpec) -> Result<LaunchSpec> {
     match spec.is_job_file().then(|| read(&spec, Target::Slurm)).transpose()? {
         Some(jobs) => adopt(spec, jobs),
@@ -104,7 +105,7 @@ pub fn run(
     // Nothing else runs here, so only GPUs have to be counted.
     let ample = Resources::from([CPU, MEMORY, PODS].map(|name| (name, 1 << 50)));
     let machine = Machine::detect(spec.nodes.name.clone().unwrap_or_else(host_name));
-    // Programs that use the Graph Engine themselves have the variable too.
+    // Programs that use the Graph Engine themselves set the variable too, so it counts only for a service.
     let is_wanted = resource_file.is_some() || jobs.manifests[0].service.is_some();
     let file = is_wanted.then(|| ResourceFile::open(resource_file));
     let file = file.transpose()?.flatten();
@@ -175,7 +176,7 @@ async fn see_through(
                 (Signal::INT, Some(Signal::INT)) => return Ok(by_signal(interrupt)),
                 (signal, _) => {
                     interrupt.get_or_insert(signal);
-                    // It may have ended by itself.
+                    // The job may have ended already.
                     let _ = handle.command(&uid, Command::Cancel, who.clone()).await;
                 }
             },

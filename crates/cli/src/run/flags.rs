@@ -234,7 +234,7 @@ pub struct Idle {
 }
 
 impl Flags {
-    /// With nothing but `command`, whatever torchrun's variables say.
+    /// The default flags for `command`, ignoring torchrun's `PET_*` variables.
     pub fn plain(command: OsString) -> Flags {
         let is_torchruns = |arg: &clap::Arg| {
             arg.get_env().is_some_and(|name| name.as_encoded_bytes().starts_with(b"PET_"))

@@ -28,11 +28,11 @@ use crate::read::logs;
 /// What a command shows of its job, besides the job's own output.
 struct View<'a> {
     observers: &'a observers::Args,
-    /// Which of the given flags do nothing.
+    /// Messages about given flags that have no effect.
     notices: Vec<String>,
 }
 
-/// `given` are the flags on the command line, by their names in [`Flags`].
+/// Runs the command. `given` are the flags on the command line, by their names in [`Flags`].
 pub fn main(flags: &Flags, given: &[String], home: &Home) -> Result<ExitCode> {
     let spec = if flags.pod.is_some() { takeover::spec(flags, given)? } else { flags.to_spec()? };
     if spec.is_job_file() {
@@ -104,7 +104,7 @@ impl View<'_> {
             .filter(|_| spec.has_tasks())
             .map(|uid| Console::open(home, uid))
             .transpose()?;
-        // The ranks of a job file write to its log alone.
+        // The ranks of a job file write only to the log, so the console follows that.
         let logged = uid.filter(|_| spec.manifest.is_some() && !spec.has_tasks());
         let log = logged.map(|uid| std::thread::spawn(move || logs::to_console(&uid)));
         let ended = launch.supervise()?;
@@ -159,7 +159,7 @@ impl View<'_> {
     }
 }
 
-/// Whoever reads the output must not take a part of it for the whole.
+/// Makes the exit code a failure if not all output was printed, so that no reader takes a part for the whole.
 fn unless_unshown<T>(code: u8, shown: std::io::Result<T>) -> u8 {
     let Err(error) = shown else { return code };
     say(&format!("error: {error}"));

@@ -76,7 +76,7 @@ pub fn spec(pod: &Flags, given: &[String]) -> Result<LaunchSpec> {
     Ok(spec)
 }
 
-/// The Python that this torchrun would have used, if its first line names one.
+/// The Python that this torchrun would have used, if its `#!` line names one.
 fn interpreter_of(torchrun: &OsString) -> Option<PathBuf> {
     let first = BufReader::new(std::fs::File::open(program::on_path(torchrun)?).ok()?)
         .lines()
@@ -95,12 +95,13 @@ fn through_shell(shell: &OsString, flag: &OsString, script: &str, words: usize) 
     own[0] = std::env::current_exe()?.into();
     let own: Vec<String> =
         own.iter().map(|word| shell_word(&word.to_string_lossy()).to_string()).collect();
-    // What fails before that is the job's fault, which code 2 says.
+    // A failure before torchrun is the job's own fault, which exit code 2 signals.
     let script = format!("trap 'exit 2' EXIT\n{before}exec {} {last}", own.join(" "));
     Err(Command::new(shell).arg(flag).arg(script).exec().into())
 }
 
-/// Whatever followed torchrun would be cut short, since a job ends with its ranks.
+/// Splits a script before its torchrun, if that is its last command. Anything after it would be cut short,
+/// since a job ends with its ranks.
 fn split(script: &str) -> Option<(&str, &str)> {
     let (before, last) = script.split_at(script.find("torchrun ")?);
     let before = before.trim_end_matches(' ');

@@ -52,7 +52,7 @@ fn node_label(text: &str) -> std::result::Result<NodeLabel, String> {
     Ok(NodeLabel { nodes, key: key.to_owned(), value: value.to_owned() })
 }
 
-/// Bad input is refused before `common` claims the home.
+/// Runs the server. Bad input is refused before `common` claims the home.
 pub(super) fn main(
     args: Args,
     file: Option<ResourceFile>,

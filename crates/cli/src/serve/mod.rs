@@ -31,7 +31,8 @@ use remuster_launcher::process::runtime;
 use remuster_launcher::{Error, Result, say};
 
 const PORT_DEFAULT: u16 = 7411;
-/// A server that was just killed, or a command that looks for one, holds the home only briefly.
+/// How long to wait for the home's lock. A server that was just killed, or a command that looks for one,
+/// holds it only briefly.
 const CLAIM_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -77,7 +78,7 @@ struct Common {
     log_bytes_max: u64,
 }
 
-/// How a server is found, asked and heard from.
+/// The server's interface to clients: its claim on the home, its API listener, its token and its webhook.
 struct Front {
     home: Home,
     claim: File,
@@ -138,8 +139,9 @@ async fn follow(file: Option<ResourceFile>, handle: Handle) {
 }
 
 impl Front {
-    /// Parsing and reading have a thread of their own, so that they never delay a recovery.
-    /// `beside` runs there too. `news` is given the URL. The home is held while the result lives.
+    /// Serves the API on a thread of its own, so that requests never delay a recovery. `beside` runs there
+    /// too, and `news` makes the start-up message from the URL. The home stays claimed while the returned
+    /// file is open.
     fn serve(
         self,
         api: Api,
@@ -156,9 +158,9 @@ impl Front {
                 api.serve(listener).await
             })
         });
-        // With a full disk, only the commands that are given --server can find it.
+        // If the disk is full, only commands that are given --server can find this server.
         let _ = claim.write_all(format!("{url}\n").as_bytes());
-        // More people can read a pod's log than its Secret.
+        // In a pod the link's key is not logged, since more people can read a pod's log than its Secret.
         let link = match std::env::var_os(kubernetes::POD_VARIABLE) {
             Some(_) => {
                 "`remuster dashboard --server kubernetes` prints a link to the dashboard".into()
@@ -170,7 +172,7 @@ impl Front {
     }
 }
 
-/// Ready once a signal has asked the server to stop.
+/// Returns a future that completes when a signal asks the server to stop.
 fn stopping() -> io::Result<impl Future<Output = ()>> {
     let mut signals = Signals::catch(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
     Ok(async move {

@@ -22,7 +22,7 @@ type Contents = std::result::Result<Vec<u8>, Problem>;
 
 pub struct QueueFile {
     path: PathBuf,
-    /// As they were when they were last acted on.
+    /// The file's contents when they were last acted on.
     contents: Contents,
 }
 
@@ -61,7 +61,7 @@ impl QueueFile {
             };
             let Ok(now) = tokio::task::spawn_blocking(read).await else { return };
             let Some(now) = now else { continue };
-            // A file that is being written may be valid, and yet lack half of its queues.
+            // Wait until two reads agree: a half-written file may be valid and yet lack some queues.
             if std::mem::replace(&mut last, now) != last || last == self.contents {
                 continue;
             }

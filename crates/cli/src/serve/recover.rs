@@ -60,7 +60,7 @@ fn fault_code(text: &str) -> std::result::Result<(String, Level), String> {
     Ok((code.to_owned(), Level::named(level).ok_or_else(levels)?))
 }
 
-/// A port that is held, and not yet served.
+/// The Recover protocol's port, bound but not yet served, and its settings.
 pub struct Recover {
     listener: TcpListener,
     pub settings: Settings,
@@ -88,7 +88,7 @@ impl Args {
             settle: self.recover_settle.unwrap_or(usual.settle),
             report: self.recover_timeout.unwrap_or(usual.report),
         };
-        // That client looks at least once a second.
+        // MindCluster's client polls at least once a second.
         let read_time = self.recover_read_time.unwrap_or(Duration::from_millis(1200));
         let settings =
             Settings { timing, read_time, rules, checks_peers: !self.recover_from_anywhere, tls };
@@ -101,14 +101,14 @@ impl Args {
 }
 
 impl Recover {
-    /// For pods on this machine.
+    /// The host at which pods on this machine reach the Recover port.
     pub fn local_host(&self) -> String {
         let own =
             self.listener.local_addr().ok().map(|own| own.ip()).filter(|ip| !ip.is_unspecified());
         self.host.clone().or(own.map(|ip| ip.to_string())).unwrap_or("127.0.0.1".into())
     }
 
-    /// It has a thread of its own, so that thousands of clients delay no other recovery.
+    /// Serves the protocol on a thread of its own, so that thousands of clients delay no other recovery.
     pub fn serve(self, handle: Handle) -> std::io::Result<()> {
         log(&format!("speaking Recover on {}", self.listener.local_addr()?));
         let serving = remuster_clusterd::serve(self.listener, handle, self.settings);

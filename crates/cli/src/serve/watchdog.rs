@@ -1,5 +1,5 @@
-//! Watches the engine from the API's thread, in case it is stuck. A server can end at any moment
-//! and lose nothing, so the remedy is to end it, or to run its program again.
+//! Watches the engine from the API's thread, in case it gets stuck. A server can exit at any moment and lose
+//! nothing, so the remedy is to exit or to re-execute the server.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -13,11 +13,11 @@ use remuster_core::Signal;
 use tokio::time::{sleep, timeout};
 
 const ASK_EVERY: Duration = Duration::from_secs(2);
-/// Silence is counted in these, so that a process that was suspended does not take that for it.
+/// Silence is counted in ticks, so that time in which this process was suspended does not count.
 const TICK: Duration = Duration::from_secs(1);
 /// An engine may wait 20 s for a database that another host has locked.
 const SILENT_TICKS_MAX: u32 = 45;
-/// Time enough to give up a cluster's lease.
+/// How long a stopping engine gets, which is enough to give up a Kubernetes Lease.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn watch(engine: Handle) -> io::Result<()> {
@@ -52,7 +52,7 @@ async fn await_silence(engine: &Handle) {
     }
 }
 
-/// The engine may be stuck in a write to the same stream.
+/// Logs a message with a timeout, since the engine may be stuck in a write to the same stream.
 async fn announce(text: &'static str) {
     let _ = timeout(TICK, tokio::task::spawn_blocking(|| super::log(text))).await;
 }

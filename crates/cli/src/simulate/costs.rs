@@ -1,4 +1,4 @@
-//! What each part of a recovery takes: as given, as in a past run, or by default.
+//! How long each part of a recovery takes: as given, as measured in a past run, or by default.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::client::Server;
 use crate::read::Source;
 use remuster_launcher::{Result, say};
 
-/// Fewer restarts say too little of where in its interval a fault tends to come.
+/// Fewer restarts than this are too few to estimate the checkpoint interval from the work that was lost.
 const RESTARTS_MIN: usize = 3;
 
 #[derive(clap::Args)]
@@ -98,14 +98,14 @@ impl Flags {
     }
 }
 
-/// A median, since one wait for a node would swamp a mean.
+/// Costs are medians, since one long wait for a node would swamp a mean.
 fn median(values: impl Iterator<Item = u64>) -> Option<u64> {
     let mut values: Vec<u64> = values.collect();
     values.sort_unstable();
     values.get(values.len().checked_sub(1)? / 2).copied()
 }
 
-/// Those that ended in a step, and were not cut short by the next fault.
+/// The incidents whose recovery reached a training step, and was not cut short by the next fault.
 fn recoveries(past: &Report) -> impl Iterator<Item = &Incident> {
     let is_whole = |own: &&Incident| own.phases_ms.contains_key(&RecoveryPhase::Start);
     past.incidents.iter().filter(|own| own.downtime_ms.is_some()).filter(is_whole)
@@ -115,7 +115,7 @@ fn phase(past: &Report, phase: RecoveryPhase) -> Option<u64> {
     median(recoveries(past).filter_map(|own| own.phases_ms.get(&phase).copied()))
 }
 
-/// The death of a mere process is known at once, which says nothing of a node's.
+/// The time to detect a lost node. A process's death is known at once, so other faults are left out.
 fn detect(past: &Report) -> Option<u64> {
     let losses = recoveries(past).filter(|own| own.kind == Kind::Node);
     median(losses.map(|own| own.phases_ms.get(&RecoveryPhase::Detect).copied().unwrap_or(0)))
@@ -131,7 +131,8 @@ fn start(past: &Report) -> Option<u64> {
     Some(millis(first.stepping_at_ms? - first.started_at_ms))
 }
 
-/// A fault comes half-way through an interval, on average.
+/// Estimates the checkpoint interval as twice the mean lost work, since on average a fault comes half-way
+/// through.
 fn interval(past: &Report) -> Option<u64> {
     let went_back = |own: &&Incident| own.action == Action::Restart && own.steps_lost > Some(0);
     let count = Some(recoveries(past).filter(went_back).count()).filter(|&n| n >= RESTARTS_MIN)?;

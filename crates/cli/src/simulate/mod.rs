@@ -97,7 +97,7 @@ struct Forecast {
     costs: costs::Table,
     assumptions: Vec<String>,
     results: Vec<Outcome>,
-    /// These two are by goodput and by efficiency.
+    /// `best` has the highest goodput, and `thriftiest` the highest efficiency.
     best: Option<Outcome>,
     thriftiest: Option<Outcome>,
 }

@@ -7,13 +7,14 @@ use remuster_sim::replay::{Outcome, STRATEGIES};
 use super::Forecast;
 use super::show::{choice, heading, percent};
 
-/// Okabe and Ito's, which colour-blind readers can tell apart. Lines that coincide differ in dashes.
+/// Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes distinguish lines that
+/// coincide.
 const PENS: [(&str, &str); 4] =
     [("#d55e00", "none"), ("#e69f00", "9 4"), ("#0072b2", "3 4"), ("#009e73", "none")];
 const WIDTH: f64 = 330.0;
 const HEIGHT: f64 = 250.0;
 
-/// The whole range on the left, and the top of it on the right, where the choice is made.
+/// Draws two panels: the whole range of goodput, and the top of it, where the choice is made.
 pub fn svg(forecast: &Forecast) -> String {
     let results = &forecast.results;
     let goodputs = || results.iter().map(|own| own.shares.goodput);

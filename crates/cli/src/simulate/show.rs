@@ -45,7 +45,7 @@ pub fn heading(forecast: &Forecast) -> String {
     format!("{faults} on {nodes} in {}; a job of {job_nodes}; seed {seed}", span(duration_ms))
 }
 
-/// From 0 to 100%, in eighths of a cell.
+/// Draws a share from 0 to 1 as a bar, in eighths of a cell.
 fn bar(share: f64) -> String {
     let eighths = (share * (BAR_CELLS * 8) as f64) as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]

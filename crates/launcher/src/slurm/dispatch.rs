@@ -18,14 +18,15 @@ use crate::tasks::{Settings, Source};
 use crate::{Identity, Launch, program};
 
 const STEP_EVERY: Duration = Duration::from_millis(100);
-/// The end of a login sends SIGTERM and then SIGHUP, and is no wish to end the job.
+/// The end of a login session sends SIGTERM and then SIGHUP within this time, which must not end the job.
 const HANGUP_WITHIN: Duration = Duration::from_millis(200);
 
-/// The job that a command with `--backend slurm` comes to next.
+/// What a command with `--backend slurm` does next.
 pub enum Next {
-    /// A job to follow. If it is an earlier job with other tasks, the command's own come after it.
+    /// Follow this job. `is_last` is false for an earlier job with other tasks, after which the command's own
+    /// run.
     Follow { job: Box<Followed>, is_last: bool },
-    /// A batch with nothing left to run. It takes no allocation to record that.
+    /// Finish locally a batch that has nothing left to run, and so needs no allocation.
     Local(Box<Launch>),
     /// The user has given up waiting for an earlier job to stop.
     Interrupted(Signal),
@@ -40,12 +41,13 @@ pub struct Followed {
     home_log_bytes_max: u64,
 }
 
-/// Finds the jobs of one command, which may have been given before and have lost its dispatcher.
+/// Finds the jobs of one command line. The same command may have been run before, and have left a job with no
+/// dispatcher.
 pub struct Command<'a> {
     spec: &'a LaunchSpec,
     home: &'a Home,
     tasks: Option<Source>,
-    /// The jobs on Slurm that have not been concluded, and that have not been looked at yet.
+    /// The jobs on Slurm that are not concluded, and have not been examined yet.
     earlier: std::vec::IntoIter<(Summary, State)>,
 }
 
@@ -80,7 +82,7 @@ impl<'a> Command<'a> {
         Launch::local(&spec, self.home, identity, false).map(|launch| Next::Local(Box::new(launch)))
     }
 
-    /// `None` if the earlier job is not this command's, or is now out of its way.
+    /// Takes over an earlier job. Returns `None` if it is not this command's, or has now been stopped.
     fn take_up(&self, job: Summary) -> Result<Option<Next>> {
         let Command { spec, home, .. } = *self;
         let files = Files::of(home, &job.uid);
@@ -102,7 +104,7 @@ impl<'a> Command<'a> {
             let error = || still_running(&job, stored.as_ref().filter(|_| is_free));
             return spec.name.as_ref().map_or(Ok(None), |_| Err(error()));
         }
-        // Its next allocation would get this environment, and record other work as its tasks.
+        // The job's next allocation would get this environment, and record different work as its tasks.
         if !is_same && !Settings::have_same_values(home, &job.uid)? {
             return Err(Error::input(
                 format!(
@@ -154,7 +156,7 @@ impl<'a> Command<'a> {
 }
 
 impl Followed {
-    /// Obtains allocations until the job is concluded, or until a second Ctrl-C, which it returns.
+    /// Obtains allocations until the job is concluded. A second Ctrl-C ends that early, and is returned.
     pub fn drive(&mut self) -> Result<Option<Signal>> {
         drive(&mut self.dispatcher, &mut self.database, &self.home)
     }
@@ -175,7 +177,7 @@ impl Followed {
     }
 }
 
-/// `spec` is the job's, if it has no dispatcher.
+/// The error for a name that a live job holds. `spec` is that job's, if it has no dispatcher.
 fn still_running(job: &Summary, spec: Option<&LaunchSpec>) -> Error {
     let hint = spec.map_or("`remuster logs --follow` shows it".into(), |spec| {
         let word = |word: &OsString| wording::shell_word(&word.to_string_lossy());
@@ -201,7 +203,7 @@ fn stop_by(signal: Signal) -> Stop {
     Stop { phase: Phase::Aborted, reason: format!("stopped by {signal}"), signal: Some(signal) }
 }
 
-/// Until the job is concluded, or a second Ctrl-C, which it returns.
+/// Steps the dispatcher until the job is concluded. A second Ctrl-C ends that early, and is returned.
 fn drive(
     dispatcher: &mut Dispatcher,
     database: &mut Database,
@@ -210,7 +212,8 @@ fn drive(
     crate::process::runtime(c"remuster")?.block_on(async {
         let mut signals =
             Signals::catch_despite_nohup(Signal::ENDING.into_iter().chain([FILE_TOO_LARGE]))?;
-        // A step may wait minutes for Slurm. The allocation reads the request by itself.
+        // A dispatcher's step may block for minutes on Slurm, so the watch writes the stop request, which the
+        // allocation reads by itself.
         let files = Files::of(home, dispatcher.uid());
         let watched = files.clone();
         let _watch = crate::interrupts::watch(move || {
@@ -255,7 +258,7 @@ fn drive(
     })
 }
 
-/// Ends a job on Slurm that no server has, and releases its allocation. `None` if it is no such job.
+/// Cancels a job on Slurm that no server runs, and releases its allocation. Returns `None` for any other job.
 pub fn cancel(home: &Home, name: &str, user: &str, has_server: bool) -> Result<Option<Summary>> {
     let unusable = |error| Error::home(home, error);
     let Some(mut database) = Database::open_existing(home).map_err(unusable)? else {

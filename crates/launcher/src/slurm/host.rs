@@ -27,12 +27,12 @@ use crate::plan::{Host, Plan};
 use crate::rendezvous::Listeners;
 use crate::{program, supervisor, tasks};
 
-/// It beats at every fourth look.
+/// How often the dispatcher's state is read. The heartbeat advances on every fourth read.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// For a server to put its other jobs on hold, before this one's nodes are free.
+/// How long a server gets to put its other jobs on hold before this job's nodes become free.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Who has started a host in the user's own allocation, and waits to hear of its job.
+/// Who started the hosting launcher in the user's own allocation, and waits for the job's result.
 pub enum Caller {
     User,
     /// The same command in the shell of `salloc`.
@@ -52,10 +52,10 @@ impl Caller {
     /// Tells the caller how the command has ended. `job` is the UID of the job that it began, if it did.
     /// Returns the code for this process.
     pub fn finish(self, home: &Home, job: Option<Uid>, exit_code: u8) -> u8 {
-        // Those who cannot hear it give up by themselves.
+        // A caller that misses this announcement times out by itself.
         let _ = self.tell(&Announcement { job, exit_code: Some(exit_code) });
         Mailbox::tidy(home);
-        // A relay has the code now, and srun would call it an error.
+        // The relay has the exit code now, and srun would report a nonzero one as an error.
         if matches!(self, Caller::Relay(_)) { 0 } else { exit_code }
     }
 }
@@ -90,7 +90,7 @@ pub fn prepare(
     })
 }
 
-/// One task on each node starts all its ranks, and so must see all its GPUs.
+/// Checks that this task sees all of the node's GPUs, since one task on each node starts all its ranks.
 fn check_binding(allocation: &Allocation) -> Result<()> {
     let seen = visible_devices().filter(|_| allocation.step.is_some());
     match seen.map(|(_, devices)| devices.len()).zip(Allocation::gpus()) {
@@ -145,7 +145,7 @@ pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
         let ended = supervisor::supervise(&plan, signals).await;
         let goes_on =
             matches!(&ended, Ok(supervisor::Ending::Job(outcome, _)) if is_cut_short(outcome));
-        // This also tells nodes that have come too late, before their steps are waited for.
+        // Revoking the credential also tells late nodes to leave, before their steps are waited for.
         if !goes_on {
             files.revoke_credential();
         }
@@ -156,7 +156,7 @@ pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
         say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
         let mut released = Signals::catch([Signal::TERM])?;
         if !goes_on {
-            // The dispatcher deletes the spec, but may not be back for days.
+            // Blank the spec's secrets now: the dispatcher deletes it, but may not be back for days.
             files.blank_spec();
         }
         let ending = AllocationEnding {
@@ -182,7 +182,7 @@ fn beat(home: &Home, uid: &Uid, number: u32) {
     let (files, pid) = (Files::of(home, uid), std::process::id());
     for look in 0.. {
         match State::read(home, uid) {
-            // Its node has been frozen or cut off, and the job has another controller by now.
+            // This node was frozen or cut off, and the job has another controller by now.
             Ok(Some(state)) if state.dispatch.number() != number => process::children(pid)
                 .into_iter()
                 .chain([pid])
@@ -192,7 +192,7 @@ fn beat(home: &Home, uid: &Uid, number: u32) {
             }
             _ => {}
         }
-        // The dispatcher takes a file system that is down for a node that is.
+        // If the file system is down, the dispatcher treats the missing heartbeats as a lost node.
         let _ = files.beat(number, look / 4);
         std::thread::sleep(LOOK_EVERY);
     }
@@ -234,7 +234,7 @@ fn plan(
     files.set_rendezvous(&rendezvous).map_err(unusable)?;
     let program = own_program()?;
     let mut commands = match allocation.step {
-        // The step has a task on each of the others already.
+        // The user's step already has a task on each of the other nodes.
         Some(_) => vec![(Command::new(&program), Vec::new())],
         None => Steps::sruns(&allocation.shares(&rendezvous.nodes)?).collect(),
     };

@@ -1,4 +1,4 @@
-//! `run` and `batch` on Slurm: where a launcher is, and so what its part is.
+//! `run` and `batch` on Slurm: where a launcher is running, which decides its role.
 
 pub mod dispatch;
 pub mod host;
@@ -24,20 +24,20 @@ pub enum Place {
     Here,
     /// In an allocation that has no other node, where nothing needs to be spread.
     OnlyNode,
-    /// The launcher is to obtain allocations.
+    /// The launcher is the job's dispatcher, which obtains allocations for it.
     Dispatcher,
-    /// In the shell of `salloc`, which is on none of its nodes.
+    /// In the shell of `salloc`, which runs on none of the allocation's nodes.
     Beside(Allocation),
     /// In a batch script, in a shell on a node, or in the first task of the user's own `srun`.
     Host(Allocation, host::Caller),
-    /// In any other task of that `srun`.
+    /// In a task of the user's own `srun` other than the first.
     Task(Step, Mailbox),
     /// In the place of a pod of the job with this UID.
     Pod(Uid),
 }
 
 impl Place {
-    /// It must be called before any thread is started.
+    /// Finds where this launcher is running. It must be called before any thread is started.
     pub fn find(spec: &LaunchSpec, home: &Home) -> Result<Place> {
         let unusable = |error| Error::home(home, error);
         let is_wanted = spec.backend == Some(Backend::Slurm);
@@ -87,8 +87,8 @@ impl Place {
     }
 }
 
-/// Whether a job that seems to be alive has lost the allocation that it was in. With `force`, so
-/// has one whose machine cannot be asked.
+/// Whether a job that seems to be alive has lost its allocation. With `force`, a job whose machine cannot be
+/// asked counts as ended too.
 pub(crate) fn has_ended(home: &Home, uid: &Uid, force: bool) -> Result<bool> {
     let unusable = |error| Error::home(home, error);
     if State::read(home, uid).map_err(unusable)?.is_some_and(|state| !state.dispatch.is_concluded())

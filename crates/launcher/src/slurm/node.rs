@@ -32,7 +32,7 @@ use crate::rendezvous::Endpoints;
 use crate::supervisor::{self, Ending};
 use crate::{Identity, launch, tasks};
 
-/// The host says it once its own steps have ended.
+/// How long to wait for the job's exit code, which the host announces once its own steps have ended.
 const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
@@ -94,7 +94,8 @@ pub fn task(step: &Step, mailbox: &Mailbox, spec: &LaunchSpec, home: &Home) -> R
             hint,
         ));
     } else if step.local_task > 0 {
-        // What its script does next may need the job's results. Signals are for the first to answer.
+        // This task waits, since the rest of its script may need the job's results. It leaves signals to the
+        // node's first task.
         let _caught = launch::catch_signals(spec)?;
         mailbox.outlast_first(step, patience);
         return Ok(announced_code().unwrap_or(0));
@@ -103,7 +104,7 @@ pub fn task(step: &Step, mailbox: &Mailbox, spec: &LaunchSpec, home: &Home) -> R
     Ok(join(&uid, &rendezvous, spec, home)?.or_else(announced_code).unwrap_or(0))
 }
 
-/// Whether this task's spec is that of the job. It has not read its job file, if it names one.
+/// Whether this task's spec matches the job's. If it names a job file, that has not been read.
 fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &Uid, home: &Home) -> bool {
     if spec.is_job_file() {
         let has_same_name = spec.name.is_none() || spec.name == of_job.name;
@@ -111,7 +112,7 @@ fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &Uid, home: &Home)
             && (&spec.command, &spec.directory) == (&of_job.command, &of_job.directory);
     }
     let mut comparable = spec.clone();
-    // These may differ between nodes, by their environments.
+    // These settings may differ between nodes, since they can come from the environment.
     comparable.nodes.name.clone_from(&of_job.nodes.name);
     comparable.rendezvous.local_addr.clone_from(&of_job.rendezvous.local_addr);
     if !spec.has_tasks() {
@@ -123,7 +124,7 @@ fn asks_the_same(spec: &LaunchSpec, of_job: &LaunchSpec, uid: &Uid, home: &Home)
         && tasks.is_none_or(|tasks| tasks.is_that_of(home, uid))
 }
 
-/// Runs as what `join` has made of this process, for a job from a file. Returns its exit code.
+/// Runs the launcher that `join` executes for a job from a file. Returns its exit code.
 pub fn pod(uid: &Uid, spec: &LaunchSpec, home: &Home) -> Result<u8> {
     let (rendezvous, _) = find_job(home, uid)?;
     let code =
@@ -131,7 +132,8 @@ pub fn pod(uid: &Uid, spec: &LaunchSpec, home: &Home) -> Result<u8> {
     Ok(code.filter(|_| rendezvous.in_step).unwrap_or(0))
 }
 
-/// Returns the exit code, unless this node has not heard how the job has ended.
+/// Joins the job as one of its nodes. Returns the exit code, unless this node has not heard how the job
+/// ended.
 fn join(uid: &Uid, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> Result<Option<u8>> {
     let is_first = Roll::of(&Files::of(home, uid), rendezvous).arrive(&node_name());
     match is_first.map_err(|error| Error::home(home, error))? {
@@ -140,7 +142,7 @@ fn join(uid: &Uid, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> R
     }
 }
 
-/// The controller is told, so that it neither waits for this node nor keeps the reason from the user.
+/// Reports an error to the controller, so that it stops waiting for this node and shows the user why.
 fn or_excuse<T>(result: Result<T>, uid: &Uid, rendezvous: &Rendezvous, home: &Home) -> Result<T> {
     result.inspect_err(|error| {
         let why = match error {
@@ -180,7 +182,8 @@ fn take_place(
     Err(Error::input(cause, "name a directory that all nodes have"))
 }
 
-/// The nodes take the replicas in order. Those after the last are its task's spares.
+/// The replica that the node at `position` runs. Nodes take replicas in order, and any left over are spares
+/// of the last task.
 fn replica_id_at(manifest: &Manifest, position: u32) -> ReplicaId {
     let mut replica_id = ReplicaId { task: 0, index: position };
     while let [own, _, ..] = &manifest.tasks[replica_id.task as usize..]
@@ -221,7 +224,7 @@ fn serve(
     claim: Option<u32>,
 ) -> Result<Option<u8>> {
     let secret = match Files::of(home, uid).credential() {
-        // The job has ended before this node has come.
+        // The job ended before this node arrived.
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         secret => secret.map_err(|error| Error::home(home, error))?,
     };
@@ -242,7 +245,8 @@ fn serve(
         Ending::Left { signal: Some(_), .. } => Ok(None),
         Ending::Left { reason, is_orphaned, .. } => {
             say(&format!("remuster: {}: {reason}", node_name()));
-            // Under `srun` the worst code counts, and a job that has done without this node has not failed.
+            // Under `srun` the worst exit code counts, and a job that went on without this node has not
+            // failed.
             Ok(Some(if is_orphaned { EXIT_STRANDED } else { 0 }))
         }
         Ending::SecretRefused => {
@@ -251,7 +255,8 @@ fn serve(
     }
 }
 
-/// A short job can end before this node has reached its controller.
+/// Ends this process if the job's credential is revoked. A short job can end before this node has reached its
+/// controller.
 async fn leave_if_late(files: Files) {
     let began = Instant::now();
     while began.elapsed() < JOIN_TIMEOUT {

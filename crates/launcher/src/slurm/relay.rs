@@ -20,7 +20,7 @@ use remuster_core::model::launch::LaunchSpec;
 
 const VARIABLE: &str = "REMUSTER_RELAY";
 
-/// Under which the command that has sent this one waits to hear of it.
+/// The key of the mailbox at which the relaying command waits, if one has started this process.
 pub(super) fn key() -> Option<String> {
     std::env::var(VARIABLE).ok()
 }
@@ -33,7 +33,8 @@ pub fn main(allocation: &Allocation, spec: &LaunchSpec, home: &Home) -> Result<u
     let mailbox = Mailbox::named(home, &key).map_err(|error| Error::home(home, error))?;
     let mut srun = Steps::srun(first, &allocation.shares(first)?.pop().unwrap_or_default());
     let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
-    // srun takes all of its input, even from a loop that calls this command.
+    // srun consumes all of its input, even that of a loop around this command, so it gets input only for a
+    // list of tasks.
     if let Some(list) = spec.task_options().and(spec.command.first()) {
         let is_descriptor = ["/dev/stdin", "/dev/fd", "/proc/self"]
             .iter()
@@ -56,7 +57,7 @@ pub fn main(allocation: &Allocation, spec: &LaunchSpec, home: &Home) -> Result<u
                     return Result::Ok(interrupt);
                 }
                 CHILD => {}
-                // It is the only one that srun passes on, and does not answer with SIGKILL.
+                // SIGINT is the only signal that srun passes on instead of killing its tasks.
                 signal if interrupt.replace(signal).is_none() || signal == Signal::INT => {
                     process::signal(pid, Signal::INT)
                 }

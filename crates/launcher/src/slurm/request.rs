@@ -16,17 +16,17 @@ use crate::error::{Error, Result};
 use crate::tasks::Settings;
 use crate::{Identity, rendezvous};
 
-/// The nodes of an allocation are up, so only a slow file system keeps them.
+/// The nodes of an allocation are already up, so only a slow file system delays them.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
-/// Besides the grace period, for the job's records.
+/// The time-limit warning comes this long before the grace period, so that the job's records can be written.
 const WARNING_MARGIN: Duration = Duration::from_secs(30);
-/// A script's sign of life takes a few seconds to show through NFS.
+/// The batch script's heartbeat takes a few seconds to show through NFS.
 const SILENCE_MARGIN: Duration = Duration::from_secs(10);
 const ALLOCATIONS_DEFAULT: u32 = 100;
-/// What follows is the name of an option of sbatch.
+/// The prefix of annotations that set an sbatch option, whose name follows it.
 const ANNOTATION: &str = "slurm.remuster.dev/";
 
-/// The job's nodes. Unless it says how many, these and its spares make `available` in all.
+/// The job's nodes. Unless the spec gives a count, it uses all `available` nodes but its spares.
 pub fn nodes(spec: &LaunchSpec, available: u32) -> Nodes {
     let nodes = match (spec.nodes.range, &spec.manifest) {
         (Some(range), _) => Nodes::new(range.min, range.max, None),
@@ -39,14 +39,14 @@ pub fn nodes(spec: &LaunchSpec, available: u32) -> Nodes {
     rendezvous::tuned(spec, Nodes { join_timeout: JOIN_TIMEOUT, ..nodes })
 }
 
-/// A job that has no allocation yet, with what it is to ask for.
+/// Builds a job that has no allocation yet, and its request to Slurm.
 pub fn prepare(
     spec: &LaunchSpec,
     home: &Home,
     identity: &Identity,
 ) -> Result<(LaunchedJob, Request)> {
     let (mut nodes, spares) = (self::nodes(spec, 1), spec.nodes.spares);
-    // No node of one role can stand in for another.
+    // A job with roles needs all its nodes, since a node of one role cannot replace one of another.
     let least = if nodes.roles.is_empty() { nodes.min } else { nodes.max };
     let first = match spec.has_tasks() {
         true => spec.nodes.range.map_or(nodes.max, |range| range.min),
@@ -94,7 +94,7 @@ fn warning(spec: &LaunchSpec, limit: Duration) -> Result<Duration> {
     }
 }
 
-/// On each node, as far as that can be known without one.
+/// The number of ranks on each node, as far as it is known before the job has a node.
 pub fn stated_ranks(spec: &LaunchSpec) -> u32 {
     match (&spec.manifest, &spec.ranks.count) {
         (Some(manifest), _) => manifest.tasks[0].processes,
@@ -103,7 +103,8 @@ pub fn stated_ranks(spec: &LaunchSpec) -> u32 {
     }
 }
 
-/// Of two with one name the later counts: the flags, then the file's resources, then its annotations.
+/// The sbatch options from the flags, the file's resources and its annotations, in that order. A later option
+/// overrides an earlier one.
 fn options(mut options: Vec<String>, manifest: Option<&Manifest>) -> Result<Vec<String>> {
     let Some(manifest) = manifest else { return Ok(options) };
     let mut most = Resources::default();

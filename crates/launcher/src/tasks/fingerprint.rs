@@ -1,9 +1,9 @@
-//! What makes a task the work that it is: its line, its directory, and the values of the variables
-//! that it names.
+//! A task's fingerprint, which covers its command line, its directory, and the values of the variables that
+//! it names.
 //!
-//! Only digests of these are stored, salted with the job's UID. A variable's value goes through a
-//! slow hash first, since it may be a short password. To change how they are made would run the
-//! tasks of every stored job again.
+//! Only digests of these are stored, salted with the job's UID. A variable's value goes through a slow hash
+//! first, since it may be a short password. Changing how digests are made would run the tasks of every stored
+//! job again.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
@@ -16,7 +16,7 @@ use remuster_formats::digest::{of_parts, stretched};
 use remuster_store::tasks::{self, Fingerprint};
 
 const NUMBER: &str = "REMUSTER_TASK_NUMBER";
-/// These say where or when a task runs, and so differ each time that a job is resumed.
+/// Variables that say where or when a task runs, and so differ each time that a job is resumed.
 const PLACEMENT: [&str; 14] = [
     "_",
     "PWD",
@@ -33,16 +33,16 @@ const PLACEMENT: [&str; 14] = [
     NUMBER,
     "REMUSTER_TASK_TRY",
 ];
-/// How those of Slurm's variables begin that say what is to be done. The rest describe an allocation.
+/// Prefixes of the Slurm variables that define the work. Slurm's other variables describe an allocation.
 const SLURM_WORK: [&str; 3] = ["SLURM_ARRAY_TASK_", "SLURM_JOB_NAME", "SLURM_SUBMIT_DIR"];
-/// In a job file's task, what follows this stands for the file's `env` and the lower levels.
+/// In the command of a job file's task, this precedes a digest of the file's `env` and of the lower levels.
 pub const DIGEST_PREFIX: &str = "\n# ";
 
-/// All that is the same for the tasks of one list.
+/// What all the tasks of one list have in common.
 pub struct Setting<'a> {
     pub uid: &'a Uid,
     pub directory: &'a Path,
-    /// A job file's own, which every task depends on.
+    /// The variables that a job file sets, on which every task depends.
     pub variables: &'a [(String, String)],
 }
 
@@ -51,13 +51,13 @@ pub struct Fingerprinter {
     setting: [u8; 32],
     redactor: Redactor,
     values: HashMap<String, OsString>,
-    /// Some of those are functions that bash has exported.
+    /// Whether `values` holds any functions that bash has exported.
     has_functions: bool,
-    /// Of each variable that has been named so far.
+    /// The digest of each variable that a task has named so far.
     digests: BTreeMap<String, [u8; 32]>,
     number: u32,
     level: u32,
-    /// The variables that this level's tasks have named, and those that lower levels have.
+    /// The variables that this level's tasks have named. `of_lower_levels` has those of the levels before.
     of_level: BTreeSet<String>,
     of_lower_levels: BTreeSet<String>,
 }
@@ -132,8 +132,8 @@ impl tasks::Fingerprinter for Fingerprinter {
         }
         let number = if command.contains(NUMBER) { self.number } else { 0 }.to_le_bytes();
         self.number += 1;
-        // A list may hold too many passwords for the slow hash. Two bytes tell that one has changed,
-        // and are too few to confirm a guess.
+        // A list may hold too many passwords for the slow hash. A two-byte digest shows that one has changed,
+        // and is too short to confirm a guess.
         let bare = without_passwords(command);
         let hint = bare.as_ref().map(|_| of_parts::<2>([&self.salt, command.as_bytes()]));
         let (bare, hint) = (bare.as_deref().unwrap_or(command), hint.unwrap_or_default());
@@ -171,7 +171,7 @@ fn names(command: &str) -> impl Iterator<Item = &str> {
     words.filter(is_read).map(|(_, word, _)| word).chain(command.contains('~').then_some("HOME"))
 }
 
-/// `None` if no URL in it has one.
+/// The command without the passwords in its URLs, or `None` if it has none.
 fn without_passwords(command: &str) -> Option<String> {
     String::from_utf8(replace_url_passwords(command.as_bytes(), "")?).ok()
 }

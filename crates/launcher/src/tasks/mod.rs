@@ -35,10 +35,10 @@ pub struct Settings {
     pub slots: String,
     pub keep_going: bool,
     temporary: Vec<Pattern>,
-    /// These are emptied when the job ends.
+    /// The job file's variables, which are emptied when the job ends.
     variables: Vec<(String, String)>,
     directory: Option<OsString>,
-    /// Where the command was typed.
+    /// The directory in which the command was run.
     origin: OsString,
 }
 
@@ -81,7 +81,7 @@ impl Settings {
         Tasks { job: job.clone(), list: list.into(), keep_going, temporary, variables, directory }
     }
 
-    /// In a pod, whose command is the job's `batch` as JSON. Writes its tasks to `list`.
+    /// Reads the settings in a pod, whose command is the job's `batch` as JSON. Writes its tasks to `list`.
     pub fn of_pod(json: &OsString, list: &Path) -> io::Result<Settings> {
         let batch: Batch = serde_json::from_slice(json.as_encoded_bytes())?;
         tasks::create(list, indexed(&batch, ""))?;
@@ -89,7 +89,7 @@ impl Settings {
         Ok(Settings::of(&batch))
     }
 
-    /// For one of the `nodes` that share this machine.
+    /// The number of slots for each of the `nodes` that share this machine.
     pub fn slot_count(&self, nodes: u32) -> Result<u32> {
         let count = match (self.slots.parse(), &*self.slots) {
             (Ok(count), _) => count,
@@ -115,8 +115,9 @@ impl Settings {
     }
 }
 
-/// Each with its level. A task is known by its command, so that holds its index, and a digest of
-/// `setting` and of the lower levels: if one of these changes, it has to run again.
+/// The level and command of each task of `batch`. A task is identified by its command, so the command
+/// includes the task's index, and a digest of `setting` and of the lower levels. If any of these changes, the
+/// task runs again.
 fn indexed<'a>(batch: &'a Batch, setting: &str) -> impl Iterator<Item = (u32, String)> + use<'a> {
     let (mut so_far, mut levels) = (setting.to_owned(), Vec::new());
     for groups in batch.groups.chunk_by(|one, other| one.level == other.level) {
@@ -146,12 +147,12 @@ pub struct Source {
 
 enum List {
     Lines(Commands),
-    /// With their variables and directory, as the file has them.
+    /// A job file's batch, and its variables and working directory as JSON.
     Groups(Batch, String),
 }
 
 impl Source {
-    /// `None` unless the spec is that of a job of tasks.
+    /// Reads the spec's tasks. Returns `None` unless the job is a batch.
     pub fn read(spec: &LaunchSpec) -> Result<Option<Source>> {
         let Some(options) = spec.task_options().cloned() else { return Ok(None) };
         let (list, mut settings) = match &spec.manifest {
@@ -196,7 +197,7 @@ impl Source {
         Ok(Some(Source { list, settings }))
     }
 
-    /// Finds the job that these tasks belong to, and makes them its list.
+    /// Finds the job that these tasks belong to, and stores them as its list.
     pub fn store(self, spec: &LaunchSpec, home: &Home) -> Result<Identity> {
         let identity = resume::claim(spec, home)?;
         let origin = Settings::read(home, &identity.uid).ok().map(|before| before.origin);
@@ -236,7 +237,7 @@ impl Source {
             .map_err(|error| Error::home(home, error))
     }
 
-    /// Each with its level.
+    /// The level and command of each task.
     fn tasks(&self) -> Box<dyn Iterator<Item = (u32, Cow<'_, str>)> + '_> {
         match &self.list {
             List::Lines(commands) => Box::new(commands.iter().map(|command| (0, command.into()))),

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::slurm;
 use remuster_core::model::launch::LaunchSpec;
 
-/// The controller of a command that has just been killed is still recording that.
+/// How long to wait for the controller of a command that was just killed to record the job's end.
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 

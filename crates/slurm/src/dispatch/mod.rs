@@ -41,10 +41,10 @@ pub struct Dispatcher {
     /// The dispatch as it was last stored.
     stored: Dispatch,
     records: Records,
-    /// The job's claim.
+    /// The job's claim, a lock that keeps other dispatchers away.
     lock: File,
     _presence: Option<File>,
-    /// The last list of the allocation's nodes, and whether its batch host was among them.
+    /// The allocation's last node list, and whether its batch host was in it.
     nodes: (String, bool),
     /// What the job waits for.
     waiting: Option<String>,
@@ -70,7 +70,7 @@ impl Dispatcher {
         Ok(write_whole(&index_of(home).join(job.uid()), |_| Ok(()))?)
     }
 
-    /// `lock` is the job's claim.
+    /// Opens a stored job's dispatcher. `lock` is the job's claim, from [`Home::claim`].
     pub fn open(home: &Home, job: &Summary, lock: File) -> Result<Dispatcher> {
         let Summary { uid, name, .. } = job;
         let mut state = State::read(home, uid)?.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
@@ -91,7 +91,8 @@ impl Dispatcher {
         })
     }
 
-    /// For a job whose dispatcher is known to be dead. Its last sbatch may live on, with the claim.
+    /// Takes over a job whose dispatcher is known to be dead. It waits for the claim, which that one's last
+    /// sbatch may still hold.
     pub fn await_claim(home: &Home, job: &Summary) -> Result<Dispatcher> {
         let began = Instant::now();
         loop {
@@ -120,7 +121,7 @@ impl Dispatcher {
         self.waiting.as_deref()
     }
 
-    /// Does what has become possible. Call it several times a second, until the job is concluded.
+    /// Takes every step that has become possible. Call it several times a second, until the job is concluded.
     /// With `must_yield`, it lets other jobs go first.
     pub fn step(
         &mut self,
@@ -222,7 +223,7 @@ impl Dispatcher {
         )
     }
 
-    /// Those of Slurm's jobs that may be the current allocation.
+    /// The entries in Slurm's queue that may be the current allocation.
     fn entries(&mut self, queue: &Queue, files: &Reading) -> Vec<QueueEntry> {
         let (name, id) = (self.slurm_name(), self.dispatch().id());
         let candidates = queue.0.iter().filter(|entry| entry.name == name || Some(entry.id) == id);
@@ -261,7 +262,7 @@ impl Dispatcher {
         let (name, number) = (self.slurm_name(), self.dispatch().number());
         let answer = known.and_then(|known| {
             let known = known.unwrap_or_default();
-            // Tasks can have more slots than any node has CPUs.
+            // A batch can have more slots than any node has CPUs. The request for CPUs is then dropped.
             self.state.request.cpus.take_if(|cpus| known.values().all(|count| count < cpus));
             let is_node = |name: &String| known.contains_key(name);
             let kept = excluded.iter().take(quarantined).filter(|name| is_node(name)).count();
@@ -272,11 +273,13 @@ impl Dispatcher {
                 let submission =
                     Submission { home, uid, number, name, excluded: &excluded, is_short, lock };
                 match self.state.request.submit(submission) {
-                    // Nodes that have failed are better than none, and those that failed first go first.
+                    // Nodes that have failed are better than none. The earliest failures are allowed back
+                    // first.
                     Err(error) if !error.is_transient && excluded.len() > kept => {
                         excluded.drain(kept..kept + (excluded.len() - kept).div_ceil(2));
                     }
-                    // Or than those of its partition have.
+                    // The partition's nodes may have fewer CPUs than were asked for, so try without that
+                    // request.
                     Err(error) if !error.is_transient && self.state.request.cpus.is_some() => {
                         self.state.request.cpus = None
                     }
@@ -292,7 +295,7 @@ impl Dispatcher {
                     "asked Slurm for allocation {id}{without}{}",
                     excluded.join(", ")
                 ));
-                // This works only if the site allows it, and only among this user's jobs.
+                // `scontrol top` works only if the site allows it, and only among this user's jobs.
                 drop(is_retry.then(|| scontrol(&["top", &id.to_string()])));
             }
             Err(error) if !(error.is_transient || is_retry) => {
@@ -306,7 +309,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Keeps the allocation off quarantined nodes only.
+    /// Narrows a pending allocation's exclusions to the quarantined nodes.
     fn widen(&mut self, database: &Database, id: u64) -> Result<()> {
         let (mut nodes, quarantined) = records::unfit(database, &[])?;
         let known = commands::all_nodes().unwrap_or_default();
@@ -322,7 +325,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// `None` if the job has recorded its own end.
+    /// What an ended allocation has left behind, or `None` if the job has recorded its own end.
     fn aftermath(&self, database: &Database, ended: &Ended) -> Result<Option<Aftermath>> {
         let report = database.report(&self.uid)?.filter(|report| !report.job.phase.has_ended());
         let Some(report) = report else { return Ok(None) };
@@ -357,7 +360,8 @@ impl Dispatcher {
         self.records.conclude(database, how, request.ttl.filter(|_| request.served))?;
         let is_suspended =
             database.find(&self.uid)?.is_some_and(|job| job.summary.phase == Phase::Aborted);
-        // A server resumes a suspended job from its spec. No other needs it, and it may hold secrets.
+        // A server resumes a suspended job from its spec. No other job needs its spec, which may hold
+        // secrets.
         if !(request.served && is_suspended) {
             self.files.forget_spec()?;
             request.command_line = None;

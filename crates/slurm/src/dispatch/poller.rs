@@ -9,7 +9,7 @@ use remuster_store::wall_clock;
 
 use crate::commands::{Error, Queue};
 
-/// The pause between two looks is a quarter of the time since anything happened, within these.
+/// The pause between two reads is a quarter of the time since anything happened, within these bounds.
 const PAUSE_MIN: Duration = Duration::from_secs(1);
 const PAUSE_MAX: Duration = Duration::from_secs(30);
 
@@ -19,7 +19,7 @@ pub(super) fn now() -> Time {
     START.0 + START.1.elapsed()
 }
 
-/// One look at the queue serves all of a process's jobs.
+/// Caches Slurm's queue, so that one read serves all of a process's jobs.
 pub struct Poller {
     last: Option<(Time, Result<Rc<Queue>, Error>)>,
     calm_since: Time,
@@ -32,12 +32,12 @@ impl Default for Poller {
 }
 
 impl Poller {
-    /// Something has happened, and more is likely to.
+    /// Polls more often again, because something has happened and more is likely to.
     pub(super) fn hurry(&mut self) {
         self.calm_since = now();
     }
 
-    /// The queue, if it has been looked at after `time`.
+    /// The queue, if it has been read after `time`. This reads it again when that is due.
     pub(super) fn since(&mut self, time: Time) -> Option<Result<Rc<Queue>, Error>> {
         let now = now();
         let pause = ((now - self.calm_since) / 4).clamp(PAUSE_MIN, PAUSE_MAX);

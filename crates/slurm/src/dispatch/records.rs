@@ -16,7 +16,7 @@ use remuster_store::{Changes, Database, Home};
 use super::Result;
 use remuster_core::model::allocation::{Cause, Stop};
 
-/// A dispatcher says a few lines for each allocation.
+/// The size limit of a dispatcher's log, which gets only a few lines for each allocation.
 const LOG_BYTES_MAX: u64 = 16 << 20;
 const OUTPUT_LINES_SHOWN: usize = 3;
 
@@ -56,7 +56,7 @@ pub fn culprits(report: &Report, seen: u32) -> impl Iterator<Item = String> {
     report.incidents.iter().filter(is_nodes).flat_map(|incident| incident.nodes.iter().cloned())
 }
 
-/// The nodes of which the ledger knows something bad. It does not hold them all, if they are many.
+/// The nodes that the ledger does not list as healthy, whether or not it has put them on hold.
 pub fn unhealthy(database: &Database) -> Result<BTreeSet<String>> {
     let (mut ledger, now) = (Ledger::default(), wall_clock());
     database.load_ledger(&mut ledger)?;
@@ -64,7 +64,7 @@ pub fn unhealthy(database: &Database) -> Result<BTreeSet<String>> {
     Ok(doubted.map(|(subject, _)| subject.node.clone()).collect())
 }
 
-/// The nodes to keep the job off, and how many of the first of them are quarantined.
+/// The nodes to exclude, quarantined ones first, and the number of those.
 pub fn unfit(database: &Database, failed: &[String]) -> Result<(Vec<String>, usize)> {
     let (mut ledger, now) = (Ledger::default(), wall_clock());
     database.load_ledger(&mut ledger)?;
@@ -152,7 +152,7 @@ impl Records {
         Ok(())
     }
 
-    /// Unless the job has recorded its own end, it ends as `how` says.
+    /// Records the job's end as `how` says, unless the job has recorded its own.
     pub fn conclude(
         &mut self,
         database: &mut Database,

@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use crate::commands::{self, Error};
 use crate::files::{CommandLine, Files};
 
-/// All that varies reaches it as arguments.
+/// The batch script. Everything that varies is passed as an argument.
 const SCRIPT: &str =
     "#!/bin/sh\nexport REMUSTER_HOME=\"$1\"\noutput=$2\nshift 2\nexec \"$@\" >>\"$output\" 2>&1\n";
-/// With these, sbatch would not start one job on this cluster and say which.
+/// Options that are refused, since with them sbatch would not submit one job to this cluster and print its
+/// id.
 const REFUSED: [&str; 15] = [
     "--help",
     "-h",
@@ -34,7 +35,7 @@ const REFUSED: [&str; 15] = [
     "--hold",
     "-H",
 ];
-/// Those that remuster sets itself, and what the user has in their place.
+/// Options that remuster sets itself, each with a hint at what to use instead.
 const OWN: [(&[&str], &str); 5] = [
     (&["--nodes", "-N"], "say how many nodes with --nnodes"),
     (&["--job-name", "-J"], "name the job with --name"),
@@ -48,16 +49,18 @@ const OWN: [(&[&str], &str); 5] = [
         "remuster has the job save and submits it again; see --warn-before",
     ),
 ];
-/// How those begin by which a user says how much of a node the job is to have.
+/// Prefixes of the options by which a user says how much of a node the job gets.
 const CPU_OPTIONS: [&str; 8] =
     ["--cpus-per", "--mincpus", "--ntasks", "--exclusive", "--oversubscribe", "-c", "-n", "-s"];
-/// These say where Slurm is and who is asking. The others describe an allocation that this is in.
+/// The `SLURM_` variables that sbatch keeps, which say where Slurm is and who is asking. The others describe
+/// an enclosing allocation.
 const KEPT: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"];
 
-/// This is stored: fields may be added, with a default, but never renamed or removed.
+/// What a job asks of Slurm. This is stored: fields may be added, with a default, but never renamed or
+/// removed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
-    /// Where the job runs.
+    /// The job's working directory.
     #[serde(default)]
     pub directory: OsString,
     /// How long a server keeps the job after its end.
@@ -66,24 +69,25 @@ pub struct Request {
     /// Present for a job that an earlier remuster began, whose allocation may still be reading it.
     #[serde(rename = "invocation", default, skip_serializing_if = "Option::is_none")]
     pub command_line: Option<CommandLine>,
-    /// The least and the most.
+    /// The minimum and maximum number of nodes.
     pub nodes: (u32, u32),
-    /// As few as will do, once some have failed.
+    /// The minimum number of nodes once some have failed.
     pub nodes_least: u32,
-    /// What the job would like on each node. Without that or an option for it, it takes whole nodes.
+    /// The CPUs to ask for on each node. Without this or an option for CPUs or GPUs, the job takes whole
+    /// nodes.
     pub cpus: Option<u32>,
-    /// For sbatch, each one word.
+    /// The user's sbatch options, each as one argument.
     pub options: Vec<String>,
     /// How long before its time limit the job is to stop.
     pub warning: Duration,
-    /// A script that shows no sign of life for this long is lost.
+    /// How long the batch script may go without a heartbeat before it counts as lost.
     pub silence: Duration,
     pub allocations_max: u32,
-    /// The job belongs to the home's server.
+    /// Whether the job belongs to the home's server.
     pub served: bool,
 }
 
-/// For one of the user's options. An error is the remedy.
+/// Checks one of the user's sbatch options. An error is the remedy.
 pub fn option(word: &str) -> Result<String, String> {
     let name = if word.starts_with("--") { word.split('=').next() } else { word.get(..2) };
     let name = name.filter(|name| name.starts_with('-') && name.len() > 1 && *name != "--");
@@ -124,12 +128,13 @@ pub(super) struct Submission<'a> {
     pub home: &'a Home,
     pub uid: &'a Uid,
     pub number: u32,
-    /// What Slurm's job is found by.
+    /// The job's name in Slurm, by which it is found in the queue.
     pub name: &'a str,
     pub excluded: &'a [String],
-    /// Nodes have failed the job.
+    /// Whether nodes have failed the job, so that it accepts `nodes_least`.
     pub is_short: bool,
-    /// sbatch keeps it, so that no later dispatcher can look for the job before it is there.
+    /// The job's claim. sbatch inherits it, so that no later dispatcher looks for the job before it is in the
+    /// queue.
     pub lock: &'a File,
 }
 
@@ -142,7 +147,8 @@ impl Request {
         if self.served { Runner::Server } else { Runner::Dispatcher }
     }
 
-    /// With the user's own, which a later list would replace.
+    /// The list for `--exclude`. It includes the user's own exclusions, which a later list would otherwise
+    /// replace.
     pub(super) fn exclusions(&self, nodes: &[String]) -> String {
         let own = self
             .options
@@ -201,7 +207,7 @@ impl Request {
     }
 }
 
-/// This one, or what has replaced it in an upgrade.
+/// The path of this program, which after an upgrade holds its replacement.
 pub fn program() -> std::io::Result<std::path::PathBuf> {
     let path = std::env::current_exe()?;
     Ok(path

@@ -1,4 +1,4 @@
-//! What a dispatcher stores, so that the next can go on where it has died.
+//! What a dispatcher stores, so that the next one can go on if it dies.
 
 use std::io;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Request, Result};
 use crate::files::Files;
 
-/// This is stored: fields may be added, with a default, but never renamed or removed.
+/// A dispatcher's state. This is stored: fields may be added, with a default, but never renamed or removed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     pub request: Request,
@@ -45,7 +45,7 @@ impl State {
     }
 }
 
-/// Holds an empty file for each job that is not concluded.
+/// The directory that holds an empty file for each job that is not concluded.
 pub(super) fn index_of(home: &Home) -> PathBuf {
     home.path().join("dispatched")
 }
@@ -55,7 +55,7 @@ pub fn unconcluded_uids(home: &Home) -> impl Iterator<Item = Uid> {
     entries.map(|entry| entry.file_name().to_string_lossy().as_ref().into())
 }
 
-/// The jobs that still need a dispatcher, if only to tell of their end. The oldest come first.
+/// The jobs that still need a dispatcher, if only to report their end. The oldest come first.
 pub fn unconcluded(home: &Home, database: &Database) -> Result<Vec<(Summary, State)>> {
     let mut jobs = Vec::new();
     for uid in unconcluded_uids(home) {

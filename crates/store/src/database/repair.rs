@@ -17,15 +17,15 @@ use serde::de::DeserializeOwned;
 use super::{Database, MIGRATIONS, Result, StoreError, read_state, secrets};
 use crate::{Home, Token, wall_clock};
 
-/// In the column `served`, a job that the home's own engine sees through.
+/// The value of the column `served` for a job that the home's own engine runs.
 const SERVED_HERE: i64 = 1;
-/// SQLite's other files have the database's name and one of these.
+/// The suffixes of the files that SQLite keeps beside the database.
 const SUFFIXES: [&str; 3] = ["-wal", "-shm", "-journal"];
-/// A damaged tree may have a cycle, so a scan ends at as many rows as the files have room for.
+/// A damaged tree may have a cycle, so a scan stops at as many rows as could fit in the files.
 const ROW_BYTES_MIN: u64 = 8;
 
 pub struct Repair {
-    /// The damaged file, as it was.
+    /// The path at which the damaged file is kept.
     pub original: PathBuf,
     pub jobs: u64,
     pub incidents: u64,
@@ -109,7 +109,8 @@ impl Database {
     }
 }
 
-/// Whoever has the old file open would go on writing to it. Returns the server's claim and the file.
+/// Fails if another process has the old file open, since it would go on writing to it. Returns the server's
+/// claim and the file.
 fn lock_out_others(home: &Home) -> Result<(File, File)> {
     let server = home.claim_for_server()?.ok_or(StoreError::InUse)?;
     let file = OpenOptions::new().read(true).write(true).open(home.database())?;
@@ -139,14 +140,14 @@ struct Salvage {
 }
 
 impl Salvage {
-    /// It reads a copy, since SQLite may write even to a file that is only read.
+    /// Opens a copy of the database, since SQLite may write even to a file that is only read.
     fn open(file: &mut File, path: &Path, copy: &Path) -> Result<Salvage> {
         let mut bytes = io::copy(file, &mut create_private(copy)?)?;
         for suffix in ["-wal", "-journal"].into_iter().filter(|own| beside(path, own).exists()) {
             bytes += fs::copy(beside(path, suffix), beside(copy, suffix))?;
         }
         let connection = Connection::open(copy)?;
-        // With this, SQLite also reads a file that has lost its end. It fails if nothing can be read.
+        // With this pragma, SQLite also reads a truncated file. Setting it fails if nothing can be read.
         let _ = connection.pragma_update(None, "writable_schema", true);
         Ok(Salvage { connection, rows_max: (bytes / ROW_BYTES_MIN) as usize })
     }
@@ -170,7 +171,8 @@ impl Salvage {
     }
 }
 
-/// Skips a row that is there already, or that damage has made unfit for its table.
+/// Inserts a row, and returns whether it did. It skips a duplicate, or a row that damage has made unfit for
+/// its table.
 fn insert(connection: &Connection, table: &str, row: &[Value]) -> Result<bool> {
     let marks = vec!["?"; row.len()].join(", ");
     let statement = format!("INSERT OR IGNORE INTO {table} VALUES ({marks})");
@@ -232,8 +234,8 @@ fn rebuild(home: &Home, salvage: &Salvage, draft: &Path, original: PathBuf) -> R
     Ok(Repair { original, jobs, incidents, tokens, failed, unrecorded })
 }
 
-/// Readies a row of `jobs` to be inserted, unless it is beyond use. Returns the job's name if it
-/// had not ended and cannot go on.
+/// Prepares a row of `jobs` for insertion, or returns `None` if it is unusable. The inner value is the job's
+/// name if it had not ended and cannot go on.
 fn mend_job(home: &Home, row: &mut [Value]) -> Option<Option<String>> {
     let [Integer(_), Text(uid), _, _, Text(shown), state, Integer(served), ..] = row else {
         return None;

@@ -16,7 +16,8 @@ use super::{Recorded, Result, StoreError};
 use crate::state::Versioned;
 use crate::{Home, read_json, write_json};
 
-/// Jobs inherit them, and a shell may have written one into a job file or an argument.
+/// The secrets in this process's environment. Jobs inherit them, and a shell may have expanded one into a job
+/// file or an argument.
 pub static ENVIRONMENT_SECRETS: LazyLock<Secrets> = LazyLock::new(|| {
     let mut secrets = Secrets::default();
     for (name, value) in std::env::vars_os() {
@@ -32,7 +33,8 @@ fn file(home: &Home, uid: &Uid) -> PathBuf {
     home.job(uid).join("secrets")
 }
 
-/// Nobody who writes a job file knows its UID, so no other text looks like this.
+/// The start of a placeholder. A job file's author cannot know the job's UID, so no other text looks like
+/// this.
 fn placeholder_start(uid: &Uid) -> String {
     format!("<secret of {uid} ")
 }

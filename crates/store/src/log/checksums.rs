@@ -6,7 +6,7 @@
 
 use super::HEADER_BYTES;
 
-/// The version of the format that has them.
+/// The version of the log format that has checksums.
 pub const VERSION: u8 = 3;
 pub const BYTES: usize = 8;
 
@@ -17,7 +17,8 @@ fn of_header(framed: &[u8], offset: u64) -> [u8; 4] {
     hasher.finalize().to_le_bytes()
 }
 
-/// `framed` is room for the checksums, and then a record that is to be written at `offset`.
+/// Writes the checksums into the first bytes of `framed`, whose rest is a record that is to be written at
+/// `offset`.
 pub fn fill_in(framed: &mut [u8], offset: u64) {
     let second = crc32fast::hash(&framed[BYTES + HEADER_BYTES..]);
     framed[4..BYTES].copy_from_slice(&second.to_le_bytes());
@@ -25,7 +26,7 @@ pub fn fill_in(framed: &mut [u8], offset: u64) {
     framed[..4].copy_from_slice(&first);
 }
 
-/// `head` is the checksums and the header that were found at `offset`.
+/// Checks `head`, which is the checksums and the header that were found at `offset`.
 pub fn header_is_intact(head: &[u8], offset: u64) -> bool {
     head[..4] == of_header(head, offset)
 }

@@ -16,17 +16,18 @@ use crate::Home;
 use crate::tasks::Numbers;
 
 const LINE_CHARS_MAX: usize = 2000;
-/// Of a line that is not yet whole. A progress bar may go on for gigabytes.
+/// How much of an unfinished line is kept. A progress bar may go on for gigabytes.
 const OPEN_BYTES_MAX: usize = 16 << 10;
 const SEARCHED_BYTES_MAX: u64 = 256 << 20;
-/// A file's date may come from another clock than its records'.
+/// The allowance for clock skew, since a file's modification time may come from another clock than its
+/// records' times.
 const SKEW: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Wanted {
     pub rank: Option<u32>,
     pub attempt: Option<u32>,
-    /// In any case of its letters.
+    /// The text that a line must contain, ignoring case.
     pub text: String,
     pub lines_max: usize,
 }
@@ -37,7 +38,7 @@ pub struct Shown {
     pub time: Time,
     pub attempt: u32,
     pub source: Source,
-    /// It is from a run of a task that has not succeeded.
+    /// Whether the line is from a run of a task that has not succeeded.
     pub partial: bool,
     pub text: String,
 }
@@ -45,13 +46,13 @@ pub struct Shown {
 #[derive(Debug, Default)]
 pub struct Excerpt {
     pub lines: Vec<Shown>,
-    /// They are the first that match, as in a job of tasks, and not the last.
+    /// Whether these are the first lines that match, as for a batch, and not the last.
     pub is_head: bool,
-    /// Further lines match, or may.
+    /// Whether further lines match, or might.
     pub has_more: bool,
-    /// The search gave up before it had enough lines, or had seen them all.
+    /// Whether the search stopped before it had enough lines or had seen them all.
     pub gave_up: bool,
-    /// Output has been dropped to keep the log within its limit.
+    /// Whether output has been dropped to keep the log within its limit.
     pub has_gap: bool,
 }
 
@@ -68,7 +69,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// For entries that come in the order in which they are to be shown.
+    /// A collector for entries that arrive in the order in which they are to be shown.
     pub fn new(wanted: Wanted) -> Collector {
         let wanted = Wanted { text: wanted.text.to_lowercase(), ..wanted };
         let (is_by_time, kept, open, segment, count, excerpt) = Default::default();
@@ -82,7 +83,7 @@ impl Collector {
             Entry::Record(record) => (record, false),
             Entry::Partial(record) => (record, true),
         };
-        // A task's last line need not end, and must not be left for after all others.
+        // A task's last line may lack its newline, and must not be held back until after all other tasks.
         let key = (record.source, record.attempt, partial);
         if matches!(record.source, Source::Result { .. }) || self.excerpt.is_head {
             let is_over =
@@ -142,7 +143,7 @@ impl Collector {
             self.excerpt.has_gap |= numbers.windows(2).any(|pair| pair[0] + 1 < pair[1]);
             for number in numbers {
                 let path = segment_path(&node, number);
-                // Its writer may have just dropped it.
+                // The segment's writer may have just deleted it.
                 let Ok(file) = path.metadata() else { continue };
                 let age = file.modified()?.duration_since(std::time::UNIX_EPOCH);
                 segments.push((Time(0) + age.unwrap_or_default(), number, file.len(), path));

@@ -24,10 +24,10 @@ pub struct Line {
     pub rank: Option<u32>,
     pub stream: Stream,
     pub text: String,
-    /// Its exact bytes, if they are not UTF-8.
+    /// The line's exact bytes, if they are not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base64: Option<String>,
-    /// It is from a run of a task that has not succeeded.
+    /// Whether the line is from a run of a task that has not succeeded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub partial: bool,
 }
@@ -99,9 +99,9 @@ impl Entry {
     }
 }
 
-/// Gives `take` each entry, and `None` whenever it has caught up. It waits for further ones for as
-/// long as `more` says that there may be some. Tasks come in their order, as far as they have
-/// ended by each look. Unless all have succeeded, a last partial entry from remuster says so.
+/// Passes each entry of a job's log to `take`, and `None` whenever it has caught up. It waits for further
+/// entries for as long as `more` returns true. In a batch, each poll gives the tasks that have ended since
+/// the last, in order. Unless all tasks have succeeded, a final partial entry from remuster says so.
 pub fn follow(
     home: &Home,
     job: &Summary,
@@ -114,7 +114,7 @@ pub fn follow(
     let numbers = job.tasks.map(|_| Numbers::read(&home.task_list(&job.uid)));
     let numbers = numbers.transpose().map_err(unreadable)?;
     loop {
-        // Asked before reading, so that the job's last words are not missed.
+        // Ask before reading, so that the job's last output is not missed.
         let more = more()?;
         if let Some(numbers) = &numbers {
             runs.in_order(numbers, !more, |entry| take(Some(&entry)))?;

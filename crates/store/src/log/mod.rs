@@ -86,12 +86,12 @@ impl Record {
         out.extend(part);
     }
 
-    /// The record that `header` describes, with its bytes zeroed.
+    /// The record that `header` describes, with a zeroed buffer for its bytes.
     fn decode(header: &[u8; HEADER_BYTES]) -> Option<Record> {
         Record::heading(header).map(|(record, length)| Record { bytes: vec![0; length], ..record })
     }
 
-    /// The same with no bytes, and how many it has.
+    /// The record that `header` describes, without its bytes, and their length.
     fn heading(header: &[u8; HEADER_BYTES]) -> Option<(Record, usize)> {
         let (length, rest) = header.split_first_chunk()?;
         let (time, rest) = rest.split_first_chunk()?;
@@ -132,7 +132,7 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The same for a reader that must not miss any.
+/// Lists a directory like [`entries`], but reports errors, for a reader that must not miss a file.
 fn listing(directory: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(directory) {
         Err(error)

@@ -10,7 +10,7 @@ use super::{
 #[derive(Debug, PartialEq)]
 pub enum Entry {
     Record(Record),
-    /// From a run of a task that has not succeeded.
+    /// A record from a run of a task that has not succeeded.
     Partial(Record),
     /// Output was dropped here to keep the log within its limit.
     Gap,
@@ -96,12 +96,12 @@ pub(super) struct Segment {
     file: BufReader<File>,
     /// The end of the last whole record.
     offset: u64,
-    /// How many bytes come before each header.
+    /// How many bytes of checksums come before each header.
     checksum_bytes: usize,
 }
 
 impl Segment {
-    /// `None` if its writer has dropped it.
+    /// Opens a segment, or returns `None` if its writer has deleted it.
     pub fn open(path: &Path, number: u64) -> io::Result<Option<Segment>> {
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -112,7 +112,7 @@ impl Segment {
         }
     }
 
-    /// `None` if no further record is whole yet.
+    /// The next record, or `None` if no further one is complete yet.
     pub fn next(&mut self) -> io::Result<Option<Record>> {
         let is_end =
             |kind| matches!(kind, ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle);

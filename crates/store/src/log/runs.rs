@@ -1,10 +1,10 @@
-//! The log of a job of tasks, by runs: what one task printed on one node, and how it then ended.
+//! Reads a batch's log as *runs*. A run is what one task printed on one node, and how it then ended.
 //!
-//! This is also the record of what has finished. A result follows its output in the same file, and
-//! a success says how many bytes that was. It counts only if they are all there, and intact.
+//! The log is also the record of what has finished. A result follows its output in the same file, and a
+//! success states how many bytes that output had. It counts only if they are all there, and intact.
 //!
-//! A success is provisional until its writer has confirmed it, or has died. Until then the writer can
-//! take it back with a second result.
+//! A success is provisional until its writer has confirmed it, or has died. Until then the writer can retract
+//! it with a second result.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
@@ -19,17 +19,17 @@ use super::{Entry, RECORD_BYTES_MAX, Record, Source};
 use super::{directory_name, listing, numbered, segment_path};
 use crate::tasks::Numbers;
 
-/// The first byte of a result. The rest says how the task ended, in words, or for a success how
-/// many bytes it printed.
+/// How a run ended, stored as the first byte of its result. The rest of the result describes a failure, or
+/// for a success gives the number of bytes printed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub enum RunEnd {
     Succeeded = b'=',
     Failed = b'!',
-    /// It has failed, and has a try left.
+    /// The task has failed, and has a try left.
     Deferred = b'~',
     Stopped = b'-',
-    /// It has succeeded, but its output is not as it was written. Only a reader gives this mark.
+    /// The task has succeeded, but its stored output is damaged. Only a reader produces this value.
     Damaged = b'?',
 }
 
@@ -42,7 +42,7 @@ pub const BEGIN: &[u8] = b">";
 /// The first byte of a confirmation, which has the shape of a result. The rest is the tasks' ids.
 const CONFIRM: u8 = b'#';
 
-/// The bytes of the records that confirmation the successes of these tasks.
+/// The bytes of the records that confirm the successes of these tasks.
 pub fn confirmations(tasks: &[u32]) -> impl Iterator<Item = Vec<u8>> {
     let ids = |tasks: &[u32]| tasks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>();
     tasks.chunks(RECORD_BYTES_MAX / 8).map(move |tasks| [vec![CONFIRM], ids(tasks)].concat())
@@ -53,14 +53,14 @@ pub struct Run {
     /// The task's id.
     pub task: u32,
     pub attempt: u32,
-    /// `None` if it still runs, or was lost with its node.
+    /// How the run ended, or `None` if it is still running or was lost with its node.
     pub mark: Option<RunEnd>,
-    /// Each of its records, by segment and offset.
+    /// The segment and offset of each of the run's records.
     places: Vec<(u32, u64)>,
     /// When its last record was written.
     time: Time,
     output_bytes: u64,
-    /// It is a provisional success, and the record that took it back may have been lost.
+    /// Whether the run is a provisional success followed by damage, which may have destroyed its retraction.
     precedes_damage: bool,
 }
 
@@ -85,18 +85,18 @@ pub enum Found {
     Run(Run),
 }
 
-/// Reads what has been added since it last looked, and holds no output in memory.
+/// Scans a batch's log incrementally, and holds no output in memory.
 pub struct Runs {
     logs: PathBuf,
     prefix: String,
     segments: Vec<Segment>,
     known: BTreeMap<PathBuf, u32>,
-    /// By the writer's first segment, and the task.
+    /// The runs that have no result yet, keyed by their writer's first segment and their task.
     open: HashMap<(u32, u32), Run>,
     unconfirmed: BTreeMap<(u32, u32), Run>,
     /// The segment that output was last read from.
     reading: Option<(u32, File)>,
-    /// By number, whether `in_order` has passed on a task's success.
+    /// For each task number, whether `in_order` has passed on a success.
     whole: Vec<bool>,
     /// The number of the only task that `in_order` is to pass on.
     pub only: Option<u32>,
@@ -118,7 +118,7 @@ impl Runs {
         }
     }
 
-    /// Only those of the writers whose names begin so.
+    /// Reads only the logs of the writers whose names begin with `node`.
     pub fn of_node(logs: &Path, node: &str) -> Runs {
         Runs { prefix: directory_name(node), ..Runs::new(logs) }
     }
@@ -136,8 +136,8 @@ impl Runs {
         Ok(begun)
     }
 
-    /// Gives `take` the notices and the ended runs that are new. If the writers are `gone`, so that
-    /// no confirmation is to be waited for, their provisional successes count.
+    /// Passes new notices and newly ended runs to `take`. If the writers are `gone`, no confirmation can
+    /// come, so their provisional successes count.
     pub fn scan(
         &mut self,
         gone: bool,
@@ -151,7 +151,7 @@ impl Runs {
         })
     }
 
-    /// The same without reading any output, so a success may yet prove to be damaged.
+    /// Like [`Runs::scan`], but reads no output, so a success may yet prove to be damaged.
     fn scan_unverified(
         &mut self,
         gone: bool,
@@ -229,7 +229,7 @@ impl Runs {
             run.places.push((segment, offset));
             return Some(Found::Run(run));
         }
-        // Version 2 does not state it.
+        // Version 2 of the format does not state the output's length.
         let stated = str::from_utf8(&record.bytes[1..]).ok().and_then(|n| n.trim().parse().ok());
         if stated.is_some_and(|stated: u64| stated != run.output_bytes) {
             return Some(Found::Run(Run { mark: Some(RunEnd::Damaged), ..run }));
@@ -252,8 +252,8 @@ impl Runs {
         Ok(())
     }
 
-    /// Gives `take` the run as the task with this number. Unless it has succeeded, all of it is
-    /// partial, and a last line says why. Of a damaged one there is only that line.
+    /// Passes a run's records to `take`, labelled as task `number`. Unless the run succeeded they are all
+    /// partial, and a last line says why. A damaged run gives only that line.
     pub fn replay(
         &mut self,
         run: &Run,
@@ -291,10 +291,10 @@ impl Runs {
         Ok(())
     }
 
-    /// `None` if the record is damaged.
+    /// Reads one record, or returns `None` if it is damaged.
     fn read(&mut self, (number, offset): (u32, u64)) -> io::Result<Option<Record>> {
         let segment = &self.segments[number as usize];
-        // A file that was opened before it grew may not show that, on NFS.
+        // On NFS, a file that was opened before it grew may still show its old length.
         let is_current = |(open, file): &(u32, File)| {
             *open == number && file.metadata().is_ok_and(|own| own.len() >= segment.end)
         };
@@ -316,9 +316,9 @@ impl Runs {
         self.whole.iter().filter(|&&whole| whole).count()
     }
 
-    /// Gives `take` the notices, and then all runs so far in the order of their tasks. Of a task's
-    /// successes, only one is given, and a damaged one only if there is no other. With `unended`,
-    /// runs without a result count.
+    /// Passes the notices to `take`, and then all runs so far in the order of their tasks. Only one success
+    /// of each task is passed, and a damaged one only if there is no other. With `unended`, runs without a
+    /// result are included.
     pub fn in_order(
         &mut self,
         numbers: &Numbers,
@@ -348,7 +348,7 @@ impl Runs {
             .try_for_each(|own| self.replay_task(own, &mut take))
     }
 
-    /// `runs` are those of one task, each with its number.
+    /// Replays the `runs` of one task, each of which is paired with that task's number.
     fn replay_task(
         &mut self,
         runs: &mut [(u32, Run)],

@@ -18,11 +18,11 @@ pub struct Segment {
 }
 
 pub struct Scanned {
-    /// Without its bytes, if it is a task's output.
+    /// The record. If it is a task's output, its bytes have not been read.
     pub record: Record,
     pub offset: u64,
     pub length: usize,
-    /// Bytes before it were passed over, since they are no record.
+    /// Whether damaged bytes were skipped just before this record.
     pub follows_damage: bool,
 }
 
@@ -41,7 +41,7 @@ impl Segment {
         if self.has_checksums { HEAD_BYTES_MAX } else { HEADER_BYTES }
     }
 
-    /// The record that `head` describes, with no bytes, and how many it has.
+    /// The record that `head` describes, without its bytes, and their length.
     fn heading(&self, head: &[u8], offset: u64) -> Option<(Record, usize)> {
         Record::heading(head.last_chunk()?)
             .filter(|_| !self.has_checksums || checksums::header_is_intact(head, offset))
@@ -51,7 +51,7 @@ impl Segment {
         !self.has_checksums || checksums::bytes_are_intact(head, &record.bytes)
     }
 
-    /// `None` if the record is damaged.
+    /// Reads the record at `offset`, or returns `None` if it is damaged.
     pub fn read(&self, file: &File, offset: u64) -> io::Result<Option<Record>> {
         let head = &mut [0; HEAD_BYTES_MAX][..self.head_bytes()];
         file.read_exact_at(head, offset)?;
@@ -65,7 +65,7 @@ impl Segment {
 impl Scanner {
     /// Goes on where the last scan of `segment` ended. `None` if there is nothing to read yet.
     pub fn open(mut segment: Segment) -> io::Result<Option<Scanner>> {
-        // On NFS, only to open a file is sure to show its present length.
+        // On NFS, only opening a file is sure to show its current length.
         let mut file = match File::open(&segment.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => BufReader::new(file?),
@@ -82,8 +82,8 @@ impl Scanner {
         Ok(Some(Scanner { segment, file, length }))
     }
 
-    /// `None` at the end, after which the scanner is of no more use. Bytes that are no record are
-    /// passed over only with `skips_damage`, because on NFS a live writer's may be yet to come.
+    /// The next record, or `None` at the end, after which the scanner must not be used. Invalid bytes are
+    /// skipped only with `skips_damage`, because on NFS a live writer's bytes may not have arrived yet.
     pub fn next(&mut self, skips_damage: bool) -> io::Result<Option<Scanned>> {
         let head = &mut [0; HEAD_BYTES_MAX][..self.segment.head_bytes()];
         for offset in self.segment.end..self.length.saturating_sub(head.len() as u64) {

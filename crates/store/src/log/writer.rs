@@ -9,7 +9,7 @@ use super::{
 };
 use crate::files::sync_directory;
 
-/// Dropping one segment gives up a sixteenth of the history.
+/// A log has at most this many segments, so dropping one gives up a sixteenth of the history.
 const SEGMENTS_MAX: usize = 16;
 
 /// Writes one node's log. At its limit it keeps the first segment, which shows how the job was
@@ -30,24 +30,25 @@ impl Writer {
         Writer { directory, magic: MAGIC, segment_bytes_max, open: None, buffer: Vec::new() }
     }
 
-    /// It has no limit, since what tasks print is their result.
+    /// A writer for a batch's log. It has no size limit, since what tasks print is their result.
     pub fn for_tasks(logs: &Path, name: &str) -> Writer {
         Writer { magic: MAGIC_OF_TASKS, ..Writer::new(logs, name, u64::MAX) }
     }
 
-    /// Returns the open segment. Once that has been synced, what is in it survives a power cut.
+    /// Syncs the log's directories, and returns the open segment. Once that is synced, its contents survive a
+    /// power cut.
     pub fn make_durable(&mut self) -> io::Result<File> {
         let open = match self.open.take() {
             Some(open) => open,
             None => (self.next_segment()?, MAGIC.len() as u64),
         };
-        // The node's, that of the logs, the job's, and that of all jobs.
+        // Sync four directories: the node's, `logs`, the job's and `jobs`.
         self.directory.ancestors().take(4).for_each(sync_directory);
         self.open.insert(open).0.try_clone()
     }
 
-    /// Goes on in the last segment, if that has this format. It is for a log that is written a
-    /// little at a time.
+    /// Continues the last segment if it has this writer's format. This suits a log that is written a little
+    /// at a time.
     pub fn resume(mut self) -> Writer {
         let last =
             segments(&self.directory).pop().map(|number| segment_path(&self.directory, number));
@@ -59,7 +60,7 @@ impl Writer {
         self
     }
 
-    /// After an error the log is still whole, and a later call may succeed.
+    /// Appends a record. After an error the log is still intact, and a later call may succeed.
     pub fn append(&mut self, record: &Record) -> io::Result<()> {
         let part_bytes = RECORD_BYTES_MAX.min(self.segment_bytes_max as usize / 4).max(1);
         let is_checked = self.magic == MAGIC_OF_TASKS;

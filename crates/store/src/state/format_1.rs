@@ -40,7 +40,7 @@ fn entry(incident: &Value, down_since: Option<u64>, down_ms: u64, phase: Value) 
     json!({"incident": incident, "is_open": true, "down_since": down_since, "down_ms": down_ms, "phase": phase})
 }
 
-/// The same for one whose downtime is the sum of its phases, the current one of which is `phase`.
+/// An open entry for an incident whose downtime is the sum of its phases. `phase` is the current one.
 fn phased_entry(incident: &Value, phase: Value) -> Value {
     let counted_ms = number(&incident["downtime_ms"]);
     let phases_ms =
@@ -50,7 +50,7 @@ fn phased_entry(incident: &Value, phase: Value) -> Value {
     entry(incident, down_since, counted_ms, phase)
 }
 
-/// `records` has the fields that the histories of gangs and of pods had in common.
+/// Builds a journal. `records` has the fields that the histories of gangs and of pods had in common.
 fn journal(created_at: &Value, records: &Value, entries: Vec<Value>) -> Value {
     let by_number =
         entries.into_iter().map(|entry| (entry["incident"]["number"].to_string(), entry));
@@ -174,7 +174,7 @@ fn job_of_pods(old: &Value) -> Value {
     } else if old["submission"]["manifest"]["recovery"].is_null() {
         json!({"plain": plain})
     } else {
-        // A gang that has had no pod yet follows from the spec.
+        // A gang that has had no pod yet is rebuilt from the spec.
         Value::Null
     };
 
@@ -229,7 +229,7 @@ fn recovery(old: &Value, entries: &mut Vec<Value>) -> Value {
     with(old, json!({"round": with(round, json!({"incident": round["incident"]["number"]}))}))
 }
 
-/// `old` is the whole record on a PodGroup, which had the job's fields among its own.
+/// Migrates a foreign job. `old` is the whole record on a PodGroup, which had the job's fields among its own.
 pub fn foreign_job(old: &Value) -> Value {
     let mut entries = Vec::new();
     let managed = recovery(&old["managed"], &mut entries);

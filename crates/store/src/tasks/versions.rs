@@ -1,11 +1,11 @@
 //! Which of a resumed job's tasks are the same work as before, and so keep their ids and results.
 //!
-//! A task that is taken out of the job is remembered until another version of it begins, since that
-//! may overwrite what it made. A task with the same line is another version. So may be any with a
-//! line that the job has not had, because an edit cannot be told from a removal and an addition.
+//! A task that is removed from the job is remembered until another version of it begins, since that may
+//! overwrite what it made. A task with the same line is another version. So is any task with a line that the
+//! job has not had before, because an edit cannot be told from a removal and an addition.
 //!
-//! The file is [`MAGIC`], a [`Version`] for each task in the job's order, one for each that has
-//! been taken out, the next id, and a CRC-32 of all that. Numbers are little-endian `u32`s.
+//! The file is [`MAGIC`], a [`Version`] for each task in the job's order, one for each that has been removed,
+//! the next id, and a CRC-32 of all that. Numbers are little-endian `u32`s.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -22,16 +22,16 @@ mod tests;
 const MAGIC: &[u8] = b"remuster-task-versions 1\n";
 const VERSION_BYTES: usize = 33;
 
-/// Digests, from which nothing of a task can be read.
+/// Digests that identify a task, and reveal nothing of its command.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Fingerprint {
-    /// Of all that makes the task the work that it is.
+    /// The digest of everything that defines the task's work.
     pub work: [u8; 16],
-    /// Of its line alone.
+    /// The digest of the task's command line alone.
     pub line: [u8; 8],
 }
 
-/// It is shown the tasks of one list, in their order.
+/// Computes fingerprints. It must be given the tasks of one list, in their order.
 pub trait Fingerprinter {
     fn next(&mut self, level: u32, command: &str) -> Fingerprint;
 }
@@ -40,9 +40,9 @@ pub trait Fingerprinter {
 struct Version {
     id: u32,
     fingerprint: Fingerprint,
-    /// The job's next id when this task was taken out, if it has been.
+    /// The job's next id when this task was removed, or `None` if it is still in the job.
     left_at: Option<u32>,
-    /// When it was added, the job had no task with its line.
+    /// Whether no earlier task with this line had begun when this one was added.
     is_new_line: bool,
 }
 
@@ -104,8 +104,8 @@ impl Versions {
         Ok(Stored::Intact(Versions { all, next_id: u32::from_le_bytes(*next_id) }))
     }
 
-    /// For a list from before there were versions, which tells only the commands. Its tasks are
-    /// taken to have run in the present directory and with the present variables.
+    /// Derives versions from a list that has none, and so gives only the commands. Its tasks are taken to
+    /// have run in the current directory and with the current variables.
     fn of_list(list: &Path, mut fingerprinter: impl Fingerprinter) -> io::Result<Versions> {
         let mut versions = Versions::default();
         let Some(bytes) = read_if_there(list)? else { return Ok(versions) };
@@ -124,7 +124,7 @@ impl Versions {
         Ok(versions)
     }
 
-    /// Forgets the tasks that have been taken out, and of which another version has begun since.
+    /// Forgets the removed tasks of which another version has begun since.
     fn forget_replaced(&mut self, begun: &HashSet<u32>) {
         if self.all.iter().all(|own| own.left_at.is_none()) {
             return;
@@ -145,14 +145,14 @@ impl Versions {
 /// What [`replace`] has found.
 #[derive(Debug, Default, PartialEq)]
 pub struct Replaced {
-    /// How many tasks have a line that has run before, but as other work.
+    /// How many tasks have a line that has run before, but with another directory, variables or lower levels.
     pub changed: u32,
-    /// It could not be read which tasks the job had, so none counts as done.
+    /// Whether the record of the job's tasks was unreadable, so that none counts as done.
     pub was_damaged: bool,
 }
 
-/// Makes these the job's tasks, each with its level. Of tasks that are the same work, the first gets
-/// the id of the first that the job had.
+/// Makes these the job's tasks, each with its level. Tasks that are the same work as earlier ones take their
+/// ids, in order.
 pub fn replace<C: AsRef<str>, F: Fingerprinter>(
     list: &Path,
     logs: &Path,
@@ -180,10 +180,11 @@ pub fn replace<C: AsRef<str>, F: Fingerprinter>(
     let mut lines: Vec<[u8; 8]> = begun_ones.map(|own| own.fingerprint.line).collect();
     lines.sort_unstable();
     known.sort_by_key(|own| own.fingerprint.work);
-    // At the first of those that are the same work, how many of them have been taken.
+    // For each run of equal work in `known`, the entry at its start counts how many of its ids have been
+    // reused.
     let mut taken = vec![0u32; known.len()];
     let (mut fingerprinter, mut next_id) = (fingerprinter(), first_new_id);
-    // The versions are committed first. They alone say what a later call finds.
+    // The versions are committed before the list, since a later call relies on them alone.
     write_list(list, |entries| {
         write_whole(&path(list), |file| {
             let (mut out, mut checksum) = (BufWriter::new(file), crc32fast::Hasher::new());
@@ -240,7 +241,7 @@ pub enum Likeness {
     SameWork,
 }
 
-/// How like the job's tasks these are.
+/// Compares these tasks with the job's stored ones.
 pub fn compare<C: AsRef<str>, F: Fingerprinter>(
     list: &Path,
     tasks: impl Iterator<Item = (u32, C)>,

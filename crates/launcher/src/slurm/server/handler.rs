@@ -31,7 +31,7 @@ use remuster_core::model::launch::LaunchSpec;
 use remuster_slurm::dispatch::{self, Dispatcher, Poller, State};
 use remuster_slurm::files::Files;
 
-/// Each is a job in Slurm's queue, and a few files that are read several times a second.
+/// Each live job is in Slurm's queue, and has a few files that are read several times a second.
 const LIVE_JOBS_MAX: usize = 1000;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const QUEUED_MAX: usize = 1024;
@@ -39,7 +39,7 @@ const QUEUED_MAX: usize = 1024;
 pub struct Handler {
     home: Home,
     database: Database,
-    /// The spec that each job has, but for its file and its directory.
+    /// The spec that all jobs share, apart from their manifest and directory.
     template: LaunchSpec,
     requests: tokio::sync::mpsc::Receiver<Request>,
     dispatchers: mpsc::Sender<Dispatcher>,
@@ -59,7 +59,7 @@ fn unstored(error: impl Into<StoreError>) -> Refusal {
 }
 
 impl Handler {
-    /// Takes up the jobs of an earlier server.
+    /// Opens the handler, and takes over the jobs of an earlier server.
     pub fn open(
         mode: Mode,
         home: &Home,
@@ -100,7 +100,7 @@ impl Handler {
             tokio::select! {
                 () = &mut stop => return,
                 Some(request) = self.requests.recv() => self.answer(request),
-                // It is tried again at the next look.
+                // A failed poll is retried on the next tick.
                 _ = looks.tick() => drop(self.poller.look(&self.database, Database::dispatched)),
             }
         }
@@ -155,8 +155,8 @@ impl Handler {
         })
     }
 
-    /// The job runs as if `remuster run --backend slurm` had been given its file. `earlier` has its
-    /// records if it is being resumed.
+    /// Prepares a job as `remuster run --backend slurm` would from its file. `earlier` holds its records if
+    /// it is being resumed.
     fn prepare(
         &self,
         manifest: Manifest,

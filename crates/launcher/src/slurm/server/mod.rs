@@ -25,10 +25,10 @@ use remuster_slurm::dispatch::{Dispatcher, Poller};
 const STEP_EVERY: Duration = Duration::from_millis(200);
 const EXPIRE_EVERY: Duration = Duration::from_secs(5);
 
-/// What the dispatchers show the handler.
+/// The dispatchers' state that the handler reads.
 #[derive(Default)]
 struct Board {
-    /// By UID.
+    /// Why each waiting job is waiting.
     waiting: BTreeMap<Uid, String>,
     store_error: Option<String>,
 }
@@ -42,7 +42,7 @@ struct Dispatchers {
 }
 
 impl Dispatchers {
-    /// Until the handler has gone.
+    /// Steps the dispatchers until the handler is dropped.
     fn run(mut self, arrivals: &mpsc::Receiver<Dispatcher>) {
         let mut expired_at = Instant::now();
         loop {
@@ -69,12 +69,13 @@ impl Dispatchers {
         }
     }
 
-    /// One job's error holds up no other.
+    /// Steps each dispatcher once. One job's error holds up no other.
     fn step(&mut self) -> Result<(), StoreError> {
         let (owed, others): (Vec<_>, Vec<_>) =
             self.all.iter_mut().partition(|job| job.dispatch().is_owed());
         let (yields, mut result) = (!owed.is_empty(), Ok(()));
-        // The others are out of the way before a failed allocation is released.
+        // The other jobs go on hold before a failed allocation is released, so that they do not take its
+        // nodes.
         let turns = others
             .into_iter()
             .map(|own| (own, yields))

@@ -26,7 +26,8 @@ impl Job {
         self.0.path().join("tasks")
     }
 
-    /// Returns those that were left to run. One with `?` does not begin, and one with `!` does not end.
+    /// Runs the tasks in `words`, and returns those that were left to run. One with `?` does not begin, and
+    /// one with `!` does not end.
     fn run(&self, words: &str) -> String {
         let (list, logs) = (self.list(), self.0.path().join("logs"));
         let words: Vec<&str> = words.split_whitespace().collect();
