@@ -27,7 +27,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'remuster' has no attribute {name!r}")
-        # A fork server may have loaded the API, with a torch that the script has yet to take.
+        # The fork server may have preloaded the API, while torch is still hidden from the script.
         __import__("torch")
         from remuster import _rank
         from remuster._training import api

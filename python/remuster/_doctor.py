@@ -1,6 +1,6 @@
-"""What `remuster doctor` runs. It prints its findings as it goes, since any step may crash.
+"""The checks that `remuster doctor` runs. Findings are printed as they come, since any step may crash.
 
-Its syntax must suit a Python that is too old, so that this can be told.
+This file must parse on a Python that is too old, so that the doctor can report that.
 """
 
 from __future__ import annotations

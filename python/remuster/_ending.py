@@ -46,7 +46,7 @@ class Ending:
         error = getattr(sys, "last_value", None)
         if error is not None:
             _rank.report_error(error)
-        # The last to be registered runs first, so before a library's handler can crash.
+        # Handlers run in reverse order, so this one runs before a library's handler can crash.
         atexit.register(self._note_finish)
 
     def _note_finish(self) -> None:
@@ -66,7 +66,7 @@ class Ending:
                 self.note_signal(_signal.SIGINT)
 
     def _watch_exit(self) -> None:
-        """Python shows nobody the status of a `SystemExit`, so this watches what raises one."""
+        """Wrap `sys.exit` and `quit`, since Python gives no hook the status of a `SystemExit`."""
         plain_quit = _sitebuiltins.Quitter.__call__
 
         def exit(status: object = None, /) -> NoReturn:
@@ -82,7 +82,7 @@ class Ending:
         sys.exit = exit
 
     def _watch_group_signals(self) -> None:
-        """A script that signals its whole process group is ending its helpers. It is not preempted."""
+        """Wrap `os.kill` and `os.killpg`, so that a script's signal to its own group is not seen as preemption."""
         plain_kill, plain_killpg = os.kill, os.killpg
 
         def note(group: int, number: int) -> None:
@@ -103,7 +103,7 @@ class Ending:
             setattr(os, function.__name__, function)
 
     def _watch_handlers(self) -> None:
-        """The `signal` module calls these two, so the script sees only its own handlers."""
+        """Wrap the functions behind the `signal` module, so that the script sees only its own handlers."""
         set_handler, get_handler = _signal.signal, _signal.getsignal
 
         def plain(handler: Any) -> Any:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
     from remuster._warm.shelf import Shelf
 
-# These stand among the environment's variables, none of which can have such a name. Thread pools
-# read the CPUs that the process may use, and flag parsers read the script's arguments.
+# These conditions are stored among the environment variables, under names that no variable can have. Thread
+# pools read the CPU affinity, and flag parsers read the script's arguments.
 CPUS = "=the CPU affinity"
 ARGUMENTS = "=sys.argv"
 # Loggers keep the streams that they find, which the script may have replaced.
@@ -41,7 +41,7 @@ def is_installed(path: str | None) -> bool:
 def resolve(
     name: str, path: Sequence[str] | None = None, without: object = None
 ) -> ModuleSpec | None:
-    """The spec that importing `name` would use without warm starts, and `without` that finder."""
+    """The spec that importing `name` would use, ignoring the warm-start finders and the finder `without`."""
     for finder in sys.meta_path:
         skipped = finder is without or getattr(finder, "is_remuster", False)
         if not skipped and hasattr(finder, "find_spec"):
@@ -53,7 +53,7 @@ def resolve(
 
 def after_load(spec: ModuleSpec | None, then: Callable[[ModuleType], None]) -> ModuleSpec | None:
     """Have `then` called with the module of `spec`, once that has run and before anyone uses it."""
-    # A loader with a name belongs to a single module.
+    # Only a loader that has a name belongs to a single module, and so is safe to patch.
     if spec is not None and spec.loader is not None and hasattr(spec.loader, "name"):
         loader, load = spec.loader, spec.loader.exec_module
 
@@ -90,13 +90,13 @@ class Journal:
         return cls(path) if path else None
 
     def append(self, *entry: object) -> None:
-        # It is opened anew each time, because scripts are free to close descriptors.
+        # The file is reopened each time, because a script may close any descriptor.
         try:
             with open(self.path, "ab", buffering=0) as file:
                 if file.tell() < self.BYTES_MAX:
                     file.write(ascii(entry).encode() + b"\n")
         except OSError:
-            pass  # The next restart is slower, and no less correct.
+            pass  # The next restart is only slower.
 
 
 class ImportWatch:
@@ -110,7 +110,7 @@ class ImportWatch:
         self._journal = journal
         self._shelf = shelf
         self._on_import = on_import
-        # The fork server starts as the rank did, but for arguments that hold `${local_rank}`.
+        # The fork server starts under the rank's conditions, except that `${local_rank}` may change arguments.
         self._at_start = {**conditions(), ARGUMENTS: ""}
         self._outermost = ""
         self._pid = os.getpid()

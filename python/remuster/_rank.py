@@ -21,19 +21,19 @@ if TYPE_CHECKING:
 
     from remuster._warm.shelf import Shelf
 
-# The words of the page that is shared with the agent, whose `page.rs` reads them.
+# The indices of the 64-bit fields in the page shared with the agent. Its `page.rs` must match.
 PID, USES_TORCH, EXITING, STEPS, RESUMED_FROM, FIRST_BEAT_NS, LAST_BEAT_NS = range(7)
 OWN_NS, OWN_TIME_WANTED, RAISED_NS, AGENT = range(7, 11)
 FINAL, SIGNAL, SIGNAL_NS, WRITING, WROTE_NS = range(11, 16)
 MUST_RESUME, RESUMED, WAITING_NS, SAVED_NS, FIRST_SAVED_NS, SAVED_WHOLE = range(16, 22)
 SAVED_BEFORE_STEPS, SIGNAL_STEPS = range(22, 24)
-# After them comes the path of the newest checkpoint.
+# The path of the newest checkpoint follows those fields.
 PATH_OFFSET = 192
 PAGE_BYTES = PATH_OFFSET + 4096
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
 
-# Set in a process that has attached.
+# These are set by `attach`.
 page: memoryview | None = None
 journal: Journal | None = None
 _page_path = ""
@@ -47,7 +47,7 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
     except OSError:
-        return  # Another user or a container: the rank is judged by its output.
+        return  # This is another user or a container, so the agent goes by the rank's output.
     page, _page_path = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q"), page_path
     page[PID], page[RAISED_NS], page[FINAL], page[WRITING] = os.getpid(), 0, 0, 0
     if _script_mentions_torch():
@@ -75,7 +75,7 @@ def writing() -> AbstractContextManager[None]:
 
 
 def report_error(error: BaseException, final: bool = False) -> None:
-    """Leave the traceback for the agent, in place of a stack. No restart mends a `final` error."""
+    """Write the traceback to the page's file for the agent. A `final` error is one that no restart can fix."""
     if page is None or page[PID] != os.getpid():
         return
     page[FINAL] |= final
@@ -104,7 +104,7 @@ def _describe(error: BaseException | None) -> str:
 
 
 def _script_mentions_torch() -> bool:
-    """What such a script prints before it imports torch is start-up, not progress."""
+    """Whether the script imports torch. If so, what it prints before that import is not progress."""
     try:
         if not os.path.isfile(sys.argv[0]):
             return False
@@ -116,9 +116,9 @@ def _script_mentions_torch() -> bool:
 
 
 class StepCounter:
-    """Beats on every optimizer's step, and counts the steps of the first."""
+    """Records a heartbeat at every optimizer's step, and counts the steps of the first optimizer."""
 
-    # The training API is counting, so that only a rank's own time is left to take.
+    # True while the training API counts the steps. This class then only times the rank's own work.
     muted = False
 
     def __init__(self, page: memoryview, on_step: Callable[[Any], None]) -> None:
@@ -149,7 +149,7 @@ class StepCounter:
                 self._time_own_work(optimizer)
         counted = self._counted == id(optimizer)
         if counted:
-            # The agent clears the page for a new epoch, and a recovery is not the rank's work.
+            # The agent clears the page for a new generation, so a recovery is not counted as the rank's work.
             if page[FIRST_BEAT_NS]:
                 page[OWN_NS] += max(self._gradients_ready_ns - self._step_ended_ns, 0)
             self._step_ended_ns = now
@@ -163,7 +163,7 @@ class StepCounter:
             self._on_step(optimizer)
 
     def _time_own_work(self, optimizer: Any) -> None:
-        """The first parameter gets its gradient last. From then on, DDP only waits for peers."""
+        """Note when the first parameter gets its gradient. It is the last to, and then DDP only waits for peers."""
 
         def note_ready(_parameter: object) -> None:
             self._gradients_ready_ns = time.monotonic_ns()
@@ -174,16 +174,16 @@ class StepCounter:
             )
             first.register_post_accumulate_grad_hook(untraced(note_ready))
         except Exception:
-            return  # No rank of this job will be called slow.
+            return  # Without this timing, no rank is reported as a straggler.
 
 
 def untraced(hook: Callable[..., None]) -> Any:
-    """Compiled code must call this hook, not trace it."""
+    """Keep `torch.compile` from tracing `hook`."""
     return getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)(hook)
 
 
 def steps_before(optimizer: Any) -> int:
-    """Adam and its kin count their steps, which tells where a restored run has resumed."""
+    """The steps made before this one, from the count that Adam and similar optimizers keep, or else 0."""
     try:
         return min(max(int(next(iter(optimizer.state.values()))["step"]) - 1, 0), 1 << 53)
     except Exception:

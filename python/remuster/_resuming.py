@@ -18,11 +18,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Parts of the keys of a checkpoint, as opposed to those of samples or predictions.
+# Substrings of the keys that a checkpoint has, and that saved samples or predictions do not.
 STATE_WORDS = ("weights", "state_dict", "param_groups", "model", "optim")
 COUNTERS = ("step", "global_step", "iteration", "epoch")
 TEMPORARY_WORDS = ("tmp", "temp", "partial", "incomplete")
-# Bounds the look into what is saved, and the search for a file that was renamed.
+# These bound the inspection of a saved object, and the search for a renamed file.
 ITEMS_MAX = 256
 DEPTH_MAX = 4
 # The files of one checkpoint are written within this time of each other.
@@ -37,14 +37,14 @@ class Guard:
         self._optimizer: Any = None
         # The last checkpoint that was written since the last step.
         self._written: tuple[str, os.stat_result | None] | None = None
-        # The last that was followed by a step, and was still there then.
+        # The last checkpoint that still existed at the step after it, and so is complete.
         self._whole: tuple[str, os.stat_result | None] | None = None
         # Where state was last saved before the first step.
         self._saved_before_steps = ""
         self._read_late = False
-        # It has loaded another job's optimizer, whose count of steps shows nothing about this job.
+        # The script has loaded another job's optimizer, whose step count says nothing about this job.
         self._has_other_optimizer = False
-        # The last file that it has opened to read, while it has yet to resume.
+        # The last file that the script has opened for reading before it has resumed.
         self._opened = ""
         self._is_watching = True
         # The newest checkpoint of earlier attempts.
@@ -75,7 +75,7 @@ class Guard:
             # The steps before the read only made the optimizer allocate its state.
             page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
             self._read_late = False
-        # State that is ahead of this attempt has been restored, in whatever way.
+        # An optimizer that has more steps than this attempt has made must have been restored somehow.
         is_telling = not (_rank.StepCounter.muted or self._has_other_optimizer)
         if self._earlier and self._is_pending() and is_telling:
             page[_rank.RESUMED] = _rank.steps_before(optimizer) >= page[_rank.STEPS]
@@ -107,7 +107,7 @@ class Guard:
         self._page[_rank.RESUMED] = 1
 
     def _is_of_this_job(self, path: str | None) -> bool:
-        """In doubt it is, but pretrained weights and datasets are not."""
+        """Whether this job wrote `path`. Pretrained weights and datasets do not count; doubtful cases do."""
         stat = _stat(path) if path else None
         if path is None or stat is None or f"{path}/".startswith(f"{self._earlier}/"):
             return True
@@ -134,7 +134,7 @@ class Guard:
     def after_write(self, path: str) -> None:
         stat = _stat(path)
         self._written = (path, stat)
-        # No script would resume from a draft that it had not yet renamed.
+        # No script would resume from a temporary file that it had not yet renamed.
         last_names = "/".join(path.lower().split("/")[-2:]).removeprefix("tmp/")
         if not any(word in last_names for word in TEMPORARY_WORDS):
             self._publish(path, stat, whole=False)
@@ -189,9 +189,9 @@ class Guard:
     def _may_prepare_to_resume(self, event: str, path: str) -> bool:
         """Whether a script that has not stepped may need this before it can load."""
         if event in ("open", "os.rename"):
-            # It fetches its checkpoint from elsewhere, unless it has saved over it.
+            # The script may be downloading its checkpoint, unless it has already saved state of its own.
             return not self._saved_before_steps
-        # It clears a torn checkpoint away: one file, or a directory named for its step.
+        # The script may be deleting a torn checkpoint: one file, or a directory named for its step.
         directory = os.path.dirname(self._earlier)
         is_numbered = any(map(str.isdigit, os.path.basename(directory)))
         torn = directory if is_numbered else self._earlier
@@ -218,7 +218,7 @@ class Guard:
             self._await_verdict()
 
     def _await_verdict(self) -> None:
-        """The agent either clears `MUST_RESUME`, or ends this process."""
+        """Wait until the agent either clears `MUST_RESUME` or ends this process."""
         while self._is_pending():
             self._page[_rank.WAITING_NS] = self._page[_rank.WAITING_NS] or time.monotonic_ns()
             time.sleep(0.005)
@@ -237,7 +237,7 @@ def _alike(one: str, other: str) -> bool:
 
 
 def _in_alike_directories(one: str, other: str) -> bool:
-    """As the files of `checkpoint-100` and `checkpoint-200` are."""
+    """Whether the files are in sibling directories such as `checkpoint-100` and `checkpoint-200`."""
     one, other = os.path.dirname(one), os.path.dirname(other)
     return one != other and os.path.dirname(one) == os.path.dirname(other) and _alike(one, other)
 

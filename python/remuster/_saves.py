@@ -29,10 +29,10 @@ LINGER_NS = 500_000_000
 # A script that saves again and again, with no step between, puts off a SIGTERM for this long.
 LINGER_MAX_NS = 30_000_000_000
 
-# More files than this in a row, of which none is training state, are results and no checkpoint.
+# A longer run of files, of which none is training state, is taken to be results rather than a checkpoint.
 SERIES_MAX = 16
 
-# Set in a process that has attached. The fork server only wraps.
+# This is set in a rank. In the fork server it is None, and the wrappers do nothing.
 guard: Guard | None = None
 
 
@@ -44,7 +44,7 @@ class Series:
         self._length = 0
 
     def is_long(self) -> bool:
-        """Call this once as a save begins."""
+        """Count one more save, and return whether the series is too long to be a checkpoint."""
         has_stepped = _rank.page is not None and _rank.page[_rank.LAST_BEAT_NS] > self.ended_ns
         has_paused = time.monotonic_ns() > self.ended_ns + LINGER_NS
         self._length = 1 if has_stepped or has_paused else self._length + 1
@@ -55,9 +55,9 @@ _series = Series()
 
 
 class Writing:
-    """Puts off a SIGTERM that would kill the process until the file is whole.
+    """Defers a SIGTERM that would kill the process until the file is complete.
 
-    For what may be a checkpoint it also tells the agent to hold back the signal that a handler would get.
+    If the file may be a checkpoint, the agent is also told to delay its signal, which a handler would catch.
     """
 
     _lock = threading.RLock()
@@ -102,7 +102,7 @@ def _forget_lock() -> None:
 
 
 def _would_die_of_term() -> bool:
-    """Only the main thread can set a handler, and only the kernel knows of native ones."""
+    """Whether SIGTERM has no handler and this thread can set one. Only the kernel knows of native handlers."""
     if threading.current_thread() is not threading.main_thread():
         return False
     try:
@@ -147,7 +147,7 @@ def _path(place: Any) -> str | None:
 
 
 def _writer(index: int, *names: str) -> Wrap:
-    """For a function whose argument at `index`, or of one of these names, is where it writes."""
+    """Make a wrapper for a function whose destination is its argument at `index`, or one of `names`."""
 
     def wrap(save: Any) -> Any:
         @functools.wraps(save)
@@ -170,7 +170,7 @@ def _writer(index: int, *names: str) -> Wrap:
 
 
 def _collective_writer(save: Any) -> Any:
-    """For `torch.distributed.checkpoint`, which writes nothing but training state."""
+    """Wrap a save function of `torch.distributed.checkpoint`, which writes only training state."""
 
     @functools.wraps(save)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -237,7 +237,7 @@ def _copier(copy: Any) -> Any:
 
 
 def _opener(native: Any) -> Any:
-    """`safe_open` is a native class, which annotations use and nothing can inherit from."""
+    """Wrap `safe_open`. It is a native class that cannot be subclassed, and annotations need it to stay a class."""
     open_and_note = _reader(0, "filename")(native)
 
     class Alias(type):
@@ -273,7 +273,7 @@ def _wrap(module: ModuleType) -> None:
     for dotted, wrap in WRAPPED[module.__name__].items():
         *owners, name = dotted.split(".")
         owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)  # type: ignore[arg-type,return-value]
-        # Other versions of the library lack some.
+        # Some versions of a library lack some of these functions.
         if hasattr(owner, name):
             setattr(owner, name, wrap(getattr(owner, name)))
 

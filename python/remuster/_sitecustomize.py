@@ -24,7 +24,7 @@ try:
         else:
             os.environ.pop("PYTHONPATH", None)
 
-    # This module has hidden any other of its name, which must still run.
+    # This module shadows any other `sitecustomize`, which must still run.
     _own = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -44,7 +44,7 @@ try:
     elif _role[0] == "rank":
         _rank.attach(page_path=_role[1], journal_path=_role[2])
 finally:
-    # The interpreter would shrug off an error here and run the script in the fork server.
+    # The interpreter would ignore an error here, and run the script in the fork server.
     if _serving:
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -1,8 +1,8 @@
-//! Plays many jobs' managers, which answer at once, for `scripts/bench recover`.
+//! Simulates many jobs' managers, which answer at once, for `scripts/bench recover`.
 //!
-//! Its arguments are the server's address and the jobs' ids. Each has a connection of its own. For
-//! each line `COUNT TYPE` that it reads, the first COUNT report a fault of that type together. It
-//! then prints how many seconds each round has taken, from that report to the end of the stream.
+//! Its arguments are the server's address and the jobs' ids. Each manager has a connection of its own. For each
+//! line `COUNT TYPE` that it reads, the first COUNT managers report a fault of that type together. It then
+//! prints how many seconds each round has taken, from that report to the end of the stream.
 
 use std::time::Instant;
 
@@ -25,7 +25,7 @@ fn accepted(reply: tonic::Response<wire::Status>) -> Result<(), Error> {
 }
 
 impl Manager {
-    /// In the Go client's role, whose signals are paced.
+    /// Registers and subscribes in the role of the Go client, whose signals the server paces.
     async fn join(mut client: RecoverClient<Channel>, job: String) -> Result<Manager, Error> {
         let info = ClientInfo { job_id: job.clone(), role: "taskd".into() };
         accepted(client.init(info.clone()).await?)?;

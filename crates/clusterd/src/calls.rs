@@ -1,4 +1,4 @@
-//! The calls of both services.
+//! Handles the calls of the Recover and PubFault services.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ const JOB_BYTES_MAX: usize = 128;
 /// The role of the Python client, which handles each signal in turn, and so loses none.
 const PATIENT_ROLE: &str = "master agent";
 
-/// Those of one connection.
+/// The handler of one connection's calls.
 #[derive(Clone)]
 pub struct Calls {
     pub handle: Handle,
@@ -40,7 +40,7 @@ fn answer(code: i32, info: impl Into<String>) -> Answer {
     Ok(Response::new(wire::Status { code, info: info.into() }))
 }
 
-/// Clients try again after such an error, where they would take a code for the last word.
+/// The error for a server that is stopping. Clients retry a gRPC error, but take a status code as final.
 fn stopping() -> Status {
     Status::unavailable("the server is stopping")
 }
@@ -75,7 +75,7 @@ impl Calls {
     async fn report(&self, job: &str, report: Result<Report, String>) -> Answer {
         match report {
             Ok(report) => self.call(job, Ask::Report(report)).await,
-            // That the job is not registered comes first, since a client mends that.
+            // If the job is not registered, that is reported instead, since a client can fix it.
             Err(why) => match self.ask(job, Ask::Report(Report::Faults(Vec::new()))).await? {
                 Ok(_) => answer(BAD_PARAMETER, why),
                 Err(refusal) => {
@@ -105,7 +105,7 @@ impl Recover for Calls {
     ) -> Result<Response<Self::SubscribeProcessManageSignalStream>, Status> {
         let (wire::ClientInfo { job_id, role }, calls) = (request.into_inner(), self.clone());
         let ((to, signals), (tell, told)) = (mpsc::channel(1), tokio::sync::oneshot::channel());
-        // In a task of its own, it is unsubscribed even if the client has left by the answer.
+        // A task of its own makes sure to unsubscribe, even if the client leaves before the answer comes.
         tokio::spawn(async move {
             let answer = calls.ask(&job_id, Ask::Subscribe(calls.settings.timing)).await;
             match answer.and_then(|own| own.map_err(|refusal| Status::unknown(in_words(refusal).1)))

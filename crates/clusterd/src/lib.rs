@@ -26,10 +26,10 @@ pub mod wire {
 
 pub struct Settings {
     pub timing: Timing,
-    /// For a client that keeps only its latest signal to have read that.
+    /// The time that a client which keeps only its latest signal gets to read each one.
     pub read_time: Duration,
     pub rules: Rules,
-    /// Whether a cluster holds callers' addresses against its pods.
+    /// Whether callers' addresses are checked against the cluster's pods.
     pub checks_peers: bool,
     pub tls: Option<Tls>,
 }

@@ -27,7 +27,7 @@ use crate::wire::pub_fault_server::PubFaultServer;
 use crate::wire::recover_server::RecoverServer;
 
 const CONNECTIONS_MAX: u32 = 50_000;
-/// From one address, other than this machine's, where all of a local server's jobs are.
+/// The most connections from one address. Loopback is exempt, since all of a local server's jobs use it.
 const CONNECTIONS_EACH_MAX: usize = 512;
 const STREAMS_MAX: u32 = 64;
 const MESSAGE_BYTES_MAX: usize = 4 << 20;
@@ -37,7 +37,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Tls(TlsAcceptor);
 
 impl Tls {
-    /// From `tls.crt`, `tls.key` and `ca.crt`, as a Secret of Kubernetes has them.
+    /// Reads `tls.crt`, `tls.key` and `ca.crt`, as a mounted Kubernetes Secret has them.
     pub fn read(directory: &Path) -> Result<Tls, String> {
         let bad = |name: &str, error: &dyn std::fmt::Display| {
             format!("{}: {error}", directory.join(name).display())
@@ -107,7 +107,7 @@ async fn converse(stream: TcpStream, calls: Calls) -> io::Result<()> {
     let io = timeout(HANDSHAKE_TIMEOUT, greet).await??;
     let recover = RecoverServer::new(calls.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
     let public = PubFaultServer::new(calls).max_decoding_message_size(MESSAGE_BYTES_MAX);
-    // Each answers a path that it does not know with UNIMPLEMENTED.
+    // Each service answers a path that it does not know with UNIMPLEMENTED.
     let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
         let (recover, public) = (recover.clone(), public.clone());
         async move {

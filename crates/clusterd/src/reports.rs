@@ -1,4 +1,4 @@
-//! From what clients send to the core's reports. An error says which field is wrong.
+//! Translates clients' requests into the core's reports. An error says which field is wrong.
 
 use remuster_core::model::manager::{FaultType, ManagerStrategy, Outcome, Report};
 use remuster_core::model::record::Strategy;
@@ -40,7 +40,7 @@ pub fn stopped(request: &wire::StopCompleteRequest) -> Result<Report, String> {
     Ok(Report::Stopped { ready: code(&request.status)? != NOT_READY })
 }
 
-/// A client may know strategies that remuster does not.
+/// Reads the strategies that a client offers, and ignores those that remuster does not know.
 pub fn offer(request: &wire::RecoverStrategyRequest) -> Result<Report, String> {
     let strategies = |name: &String| match &**name {
         "retry" => &[Strategy::Retry][..],

@@ -1,4 +1,4 @@
-//! From the core's orders to what clients are sent.
+//! Translates the core's orders into the signals that clients are sent.
 
 use remuster_core::model::manager::{FaultType, ManagerSignal, ManagerStrategy, Order, Tag};
 use remuster_formats::digest::sha256;
@@ -25,7 +25,7 @@ pub fn name(strategy: ManagerStrategy) -> &'static str {
     }
 }
 
-/// It is the same from any server, so that a client can tell a signal that it has had.
+/// A signal's id. Every server gives it the same one, so that a client can recognise a repeated signal.
 fn uuid(job: &str, Tag { at, number }: Tag) -> String {
     format!("{:x}-{:.32}", u128::from(at.0) * 1_000_000, sha256(&format!("{job}/{number}")))
 }
@@ -35,7 +35,7 @@ pub fn keep_alive(job: &str, tag: Option<Tag>) -> ProcessManageSignal {
     ProcessManageSignal { uuid, job_id, signal_type: "keep-alive".into(), ..<_>::default() }
 }
 
-/// `None` ends the stream.
+/// The signal for an order, or `None` if the order ends the stream.
 pub fn signal(job: &str, order: &Order) -> Option<ProcessManageSignal> {
     let has = |kind| order.ranks.iter().any(|&(_, own)| own == kind);
     let (kind, actions): (_, &[&str]) = match order.signal {

@@ -14,7 +14,7 @@ use crate::wire::ProcessManageSignal;
 
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(5);
 
-/// In boxes, since a channel makes room for 32 at once.
+/// Signals are boxed, since a channel allocates space for 32 at once.
 type Signals = mpsc::Sender<Box<ProcessManageSignal>>;
 
 async fn tell(handle: &Handle, job: &str, ask: Ask) {
@@ -60,7 +60,7 @@ async fn send_all(
             }
             continue;
         };
-        // One that has been replaced must not take orders from its successor.
+        // A subscription that has been replaced must not take its successor's orders.
         outbox.has_changed().ok()?;
         last = order.number;
         sent.fetch_max(last, Ordering::Relaxed);

@@ -1,7 +1,7 @@
-//! Plays many agents with no ranks against a real controller, each on a TLS connection of its own.
+//! Simulates many agents with no ranks against a real controller, each on a TLS connection of its own.
 //!
-//! `benchmarks/fleet.py` runs it as `fleet PORT AGENTS FAULTS`. For each fault it prints the seconds
-//! from reporting a killed rank until the last agent has its order to launch again.
+//! `benchmarks/fleet.py` runs it as `fleet PORT AGENTS FAULTS`. For each fault it prints the seconds from
+//! reporting a killed rank until the last agent has its order to launch again.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -65,7 +65,7 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// Obeys at once, and reports each second as a real agent does.
+/// A fake agent, which obeys orders at once and reports every second as a real one does.
 async fn agent(
     stream: Box<dyn transport::Io>,
     status: watch::Sender<NodeStatus>,

@@ -20,7 +20,7 @@ impl AgentLinks {
         match event {
             Event::Status { link, status, renewal, orders } => {
                 let (node, first) = (status.profile.id(), orders.is_some());
-                // With its orders dropped, it is cut off and tries again.
+                // If the gang is over for this agent, dropping `orders` disconnects it, and it tries again.
                 if let Some(orders) = orders.filter(|_| !gang.is_over_for(&status)) {
                     self.links.attach(link, &status, orders);
                     self.links.send(&node, Message::Lease(gang.spec().nodes.lease));

@@ -4,7 +4,7 @@ use remuster_core::Time;
 pub use remuster_store::wall_clock;
 use tokio::time::Instant;
 
-/// It runs on from its start by the monotonic clock, so that setting the date fires no timer.
+/// Wall time at the start, advanced by the monotonic clock, so that setting the date fires no timer.
 pub(crate) struct Clock(Instant, Time);
 
 impl Clock {

@@ -105,7 +105,7 @@ impl Driver {
         self.job.handle_gang(&mut cx, |gang, cx| input(&mut self.agent_links, gang, cx));
     }
 
-    /// Records first, then acts.
+    /// Stores the job's records, and then delivers its orders.
     fn apply_effects(&mut self) {
         let mut actions = Vec::new();
         while let Some(effect) = self.job.poll_effect() {

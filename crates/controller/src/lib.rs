@@ -1,7 +1,7 @@
 //! Drives the core: statuses and timers go in, records and orders come out.
 //!
-//! A [`Controller`] does so for the one gang of `remuster run`, and a [`server::Engine`] for any
-//! number of submitted jobs.
+//! A [`Controller`] does so for the one gang of `remuster run`, and a [`server::Engine`] for any number of
+//! submitted jobs.
 
 mod agents;
 mod clock;
@@ -29,17 +29,17 @@ use tokio::sync::{mpsc, oneshot};
 
 /// An event loop wakes at least this often, so that waking much later shows that it was suspended.
 const TICK: Duration = Duration::from_millis(500);
-/// Events that are waiting share one write to the store.
+/// The most events that one turn handles. They share one write to the store.
 const BATCH_MAX: usize = 1024;
 
 /// What a controller hears from its launcher.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Interrupt {
-    /// It aborts the job.
+    /// A signal that aborts the job.
     Signal(Signal),
-    /// The signal that follows is a suspension, and no fault.
+    /// The signal that follows suspends the job, and is not a fault.
     Suspension,
-    /// For the ranks of all nodes.
+    /// A signal to forward to the ranks of all nodes.
     Forward(Signal),
     Absent {
         node: String,
@@ -85,12 +85,12 @@ pub struct Controller {
     pub job: LaunchedJob,
     pub database: Database,
     pub listeners: Listeners,
-    /// The most that the logs of all ended jobs may take.
+    /// The disk space that the logs of all ended jobs may take.
     pub log_bytes_max: u64,
 }
 
 impl Controller {
-    /// Serves the job's agents, and fires `ended` once the job has.
+    /// Serves the job's agents, and fires `ended` once the job has ended.
     ///
     /// Closing `interrupts` aborts the job, and makes this return once the agents have left.
     pub async fn run(

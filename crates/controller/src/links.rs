@@ -58,7 +58,7 @@ impl Links {
         }
     }
 
-    /// Has a launcher's agents save and leave, as SIGTERM to it would.
+    /// Tells a launcher's agents to save and leave, as if the launcher had been sent SIGTERM.
     pub fn give_notice(&mut self, launcher: &str) {
         let own = self.links.iter().filter(|(_, link)| link.profile.launcher == launcher);
         let notice =
@@ -93,7 +93,7 @@ impl Links {
             self.links.values().partition(|link| link.has_run);
         for link in veterans.into_iter().chain(others) {
             let keep = told.is_empty();
-            // A notice is not worth the room that an order needs.
+            // A notice is dropped rather than take the space in the channel that an order may need.
             if link.orders.capacity() > link.orders.max_capacity() / 2
                 && told.insert(&link.profile.launcher)
             {

@@ -1,4 +1,4 @@
-//! Accepts connections, and lets in only the job's own user and those who know the secret.
+//! Accepts connections, and admits only the job's own user and callers that know the secret.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -19,19 +19,19 @@ use tonic::transport::server::Connected;
 use crate::service::Event;
 
 const CONNECTIONS_MAX: usize = 20_000;
-/// Beyond this many unproven connections the oldest is dropped, so that holding connections open
-/// cannot keep real nodes out.
+/// Beyond this many unfinished handshakes the oldest is dropped, so that idle connections cannot keep real
+/// nodes out.
 const HANDSHAKES_MAX: usize = 512;
 
 #[derive(Default)]
 pub struct Listeners {
     pub local: Vec<std::os::unix::net::UnixListener>,
     pub remote: Option<(std::net::TcpListener, Tls)>,
-    /// With the name of this listener.
+    /// A port shared with other jobs, and the name of this listener on it.
     pub shared_port: Option<(SharedPort, String, Tls)>,
 }
 
-/// A port that many listeners share, each with its own secret. A caller names one in its TLS greeting.
+/// A port that many listeners share, each with its own secret. A caller picks one by its TLS server name.
 #[derive(Clone, Default)]
 pub struct SharedPort(Arc<Mutex<HashMap<String, Listener>>>);
 
@@ -43,7 +43,7 @@ struct Listener {
 }
 
 impl SharedPort {
-    /// It must be called in a runtime.
+    /// Starts to accept connections. This must be called in a Tokio runtime.
     pub fn open(listener: std::net::TcpListener) -> io::Result<SharedPort> {
         listener.set_nonblocking(true)?;
         let shared_port = SharedPort::default();
@@ -55,7 +55,7 @@ impl SharedPort {
         Ok(shared_port)
     }
 
-    /// Waits until somebody has come in by a listener that leads nowhere.
+    /// Opens a listener that serves nothing, and waits until a caller has authenticated on it.
     pub async fn await_caller(&self, listener: &str, tls: Tls) -> io::Result<()> {
         let (events, _open) = mpsc::channel(1);
         let listeners = Listeners {
@@ -156,7 +156,7 @@ async fn accept_remote(
     find: impl Fn(Option<&str>) -> Option<Listener> + Clone + Send + 'static,
 ) {
     let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
-    // Strangers get at most half of the descriptors.
+    // Unauthenticated connections get at most half of the file descriptors.
     let handshakes_max = (descriptor_limit() / 2).min(HANDSHAKES_MAX as u64) as usize;
     loop {
         let (stream, peer) = patiently(|| listener.accept()).await;

@@ -1,4 +1,4 @@
-//! Events and counts of jobs whose controllers are other processes, from looking at the database.
+//! Polls the database for the events and counts of jobs whose controllers are other processes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::server::api::Event;
 pub struct StorePoller {
     events: broadcast::Sender<Arc<Event>>,
     log: fn(&str),
-    /// The jobs that are not over, by UID, each with its incidents of which more may be learned.
+    /// The jobs that have not ended, by UID, each with those of its incidents that may still change.
     pub live: BTreeMap<Uid, (Summary, Vec<Incident>)>,
     pub counts: Counts,
     revision: Option<i64>,
@@ -31,13 +31,13 @@ impl StorePoller {
         }
     }
 
-    /// A job that is new.
+    /// Announces a new job, and follows it.
     pub fn follow(&mut self, job: Summary) {
         self.announce(&job);
         self.take_up(job);
     }
 
-    /// A job of which only what happens from now on is news.
+    /// Follows a job without announcing its current phase.
     pub fn take_up(&mut self, job: Summary) {
         self.live.extend((!job.phase.has_ended()).then(|| (job.uid.clone(), (job, Vec::new()))));
     }
@@ -51,7 +51,7 @@ impl StorePoller {
         let _ = self.events.send(Arc::new(Event::Job { name, uid, phase, reason }));
     }
 
-    /// `list` gives the jobs that are followed, and may leave out those that are over.
+    /// Publishes what has changed since the last call. `list` gives the followed jobs, and may omit ended ones.
     pub fn look(
         &mut self,
         database: &Database,

@@ -8,9 +8,10 @@ use remuster_core::model::id::Uid;
 use remuster_core::{Effect, LaunchedJob};
 use remuster_store::{Changes, Database, Recorded, StoreError};
 
-/// Another job's stuck writer may delay a recovery by this much, once.
+/// How long a write waits for the database's lock. Another job's stuck writer delays a recovery this much,
+/// once.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Nothing waits for the last write, and nothing comes after to repair it.
+/// The last write may wait longer, since it delays nothing and no later write can make up for it.
 const PATIENCE_AT_END: Duration = Duration::from_secs(5);
 const LEDGER_EVERY: Duration = Duration::from_millis(500);
 
@@ -28,7 +29,7 @@ impl Recorder {
         Recorder { database, dirty: BTreeMap::new(), error: None, refreshed: None }
     }
 
-    /// Takes in a record, and gives back any other effect.
+    /// Queues `effect` for the store if it is a record, and otherwise returns it.
     pub fn note(&mut self, uid: &Uid, effect: Effect) -> Option<Effect> {
         if !effect.is_record() {
             return Some(effect);
@@ -42,7 +43,7 @@ impl Recorder {
         self.error.as_deref()
     }
 
-    /// For a write that is not a job's record.
+    /// The database, for a write that is not a job's record.
     pub fn database(&mut self) -> &mut Database {
         let _ = self.database.set_patience(self.patience());
         &mut self.database
@@ -52,7 +53,7 @@ impl Recorder {
         if self.error.is_some() { Duration::ZERO } else { PATIENCE }
     }
 
-    /// Takes in what other jobs and people have learned about nodes.
+    /// Reloads what other jobs and operators have recorded about the health of nodes.
     pub fn refresh(&mut self, ledger: &mut Ledger) {
         if self.refreshed.is_some_and(|(at, _)| at.elapsed() < LEDGER_EVERY) {
             return;
@@ -84,7 +85,7 @@ impl Recorder {
         }
     }
 
-    /// Writes the last of an ended job. Returns why that failed, if it did.
+    /// Writes the final records of an ended job. Returns why that failed, if it did.
     pub fn close(
         mut self,
         job: &LaunchedJob,

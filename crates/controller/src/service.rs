@@ -21,9 +21,9 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::listeners::{Caller, Listeners};
 
 const EVENTS_MAX: usize = 1024;
-/// An agent this far behind is cut off. It gets its standing order when it connects again.
+/// An agent that is this many orders behind is disconnected. It gets its current order when it reconnects.
 const ORDERS_MAX: usize = 256;
-/// Only frees the connections of nodes that are long gone; leases do the detecting.
+/// Keep-alives only free the connections of nodes that are long gone. Leases detect the failures.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 const BEACON_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -44,7 +44,7 @@ pub enum Event {
         orders: Option<Orders>,
     },
     Imports(Vec<u8>),
-    /// The link comes with the first status of a connection.
+    /// A router's status. The channel for its routes comes with the first status of a connection.
     Router(RouterStatus, Option<RoutesTo>),
     Detached {
         node: NodeId,
@@ -58,7 +58,7 @@ pub enum Event {
     Inject(v1::Injection, oneshot::Sender<Result<(), String>>),
 }
 
-/// The listeners close when the receiver is dropped.
+/// Serves the listeners, and returns their events. The listeners close when the receiver is dropped.
 pub fn serve(listeners: Listeners) -> io::Result<mpsc::Receiver<Event>> {
     let (events, receiver) = mpsc::channel(EVENTS_MAX);
     let incoming = ReceiverStream::new(listeners.open(&events)?);
@@ -150,8 +150,8 @@ async fn relay(
     Some(())
 }
 
-/// A closed connection proves nothing. A machine that answers, and has closed the agent's beacon,
-/// does. A dying agent may still be connected to, and then closes or resets the connection.
+/// Whether an agent is known to be dead. A closed connection does not prove that, but a refused connection to
+/// its beacon port does. A dying agent may still accept a connection, and then closes or resets it.
 async fn is_dead(profile: &Profile) -> bool {
     let host = if profile.address.is_empty() { "127.0.0.1" } else { &profile.address };
     let knock = async || TcpStream::connect((host, profile.beacon_port)).await?.read_u8().await;

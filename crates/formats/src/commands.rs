@@ -6,13 +6,13 @@ use remuster_core::model::batch::{COMMAND_BYTES_MAX, TASKS_MAX};
 
 use crate::{Problem, input};
 
-/// Ten million short lines, or a million long ones.
+/// This is enough for ten million short lines, or a million long ones.
 pub const BYTES_MAX: usize = 256 << 20;
 
 pub struct Commands(String);
 
 impl Commands {
-    /// `-` is standard input.
+    /// Reads a file, or standard input for `-`.
     pub fn read(path: &Path) -> Result<Commands, Problem> {
         Commands::parse(&input::file_name(path), input::read_up_to(path, BYTES_MAX)?)
     }
@@ -64,7 +64,7 @@ fn objection(line: &str) -> Option<(&'static str, &'static str)> {
     }
 }
 
-/// Without the blanks around it, but for one that a backslash makes part of a word.
+/// Trims a line's blanks, but keeps trailing ones if a backslash makes the first part of a word.
 fn trimmed(line: &str) -> &str {
     let line = line.trim_start().trim_end_matches('\r');
     Some(line.trim_end_matches([' ', '\t'])).filter(|bare| !bare.ends_with('\\')).unwrap_or(line)

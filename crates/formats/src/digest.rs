@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use ring::digest::{Context, SHA256, digest};
 use ring::pbkdf2;
 
-/// Some tens of milliseconds. Stored digests depend on it.
+/// This many rounds take some tens of milliseconds. Changing it would invalidate stored digests.
 const STRETCH_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -16,7 +16,7 @@ pub fn sha256(text: &str) -> String {
     hex(digest(&SHA256, text.as_bytes()).as_ref())
 }
 
-/// The start of a SHA-256 that no other sequence of parts has.
+/// The first `N` bytes of a SHA-256 over length-prefixed parts, so that their boundaries count too.
 pub fn of_parts<'a, const N: usize>(parts: impl IntoIterator<Item = &'a [u8]>) -> [u8; N] {
     let mut context = Context::new(&SHA256);
     for part in parts {
@@ -27,7 +27,7 @@ pub fn of_parts<'a, const N: usize>(parts: impl IntoIterator<Item = &'a [u8]>) -
     std::array::from_fn(|at| digest.as_ref()[at])
 }
 
-/// A digest that is slow to make, and so slow to guess the `secret` from.
+/// A digest that is slow to compute, so that guessing the `secret` from it is slow too.
 pub fn stretched(salt: &[u8], secret: &[u8]) -> [u8; 32] {
     let mut key = [0; 32];
     pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, STRETCH_ROUNDS, salt, secret, &mut key);

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::Problem;
 
-/// Far more than anyone writes by hand, and small enough to parse at once.
+/// This is far more than anyone writes by hand, and small enough to parse at once.
 pub const FILE_BYTES_MAX: usize = 1 << 20;
 
 /// Reads a file, or standard input for `-`.
@@ -21,7 +21,7 @@ pub(crate) fn read_up_to(path: &Path, bytes_max: usize) -> Result<Vec<u8>, Probl
     }
 }
 
-/// What problems call the input that [`read`] reads.
+/// The name that error messages give to the input that [`read`] reads.
 pub fn file_name(path: impl AsRef<Path>) -> String {
     match path.as_ref() {
         path if path == Path::new("-") => "<stdin>".into(),
@@ -62,10 +62,10 @@ pub fn decode(file: &str, bytes: &[u8]) -> Result<String, Problem> {
     check_size(file, bytes, FILE_BYTES_MAX).and_then(|()| text(file, bytes))
 }
 
-/// The text is UTF-8, unless a byte order mark says that it is UTF-16. Every line of it ends in LF.
+/// Decodes UTF-8, or UTF-16 after a byte order mark, and turns all line endings into LF.
 pub(crate) fn text(file: &str, bytes: &[u8]) -> Result<String, Problem> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    // Files that were joined keep their marks.
+    // Files that were concatenated keep their byte order marks.
     let text = text.replace("\r\n", "\n").replace("\n\u{feff}", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
     // A parser may take NUL for the end, and silently lose the rest.

@@ -46,7 +46,7 @@ pub fn is_priority_class(object: Field) -> bool {
     kind(object) == Some(PRIORITY_CLASS)
 }
 
-/// Warns of an object that is not read. A slip for one of the kinds that are read is an error.
+/// Warns of an object that is not read. A misspelling of one of `kinds` is an error instead.
 pub fn skip(object: Field, kinds: &[&str], hint: &str) {
     if let Some(kind) = kind(object).filter(|kind| !kinds.contains(kind))
         && closest(kind, kinds.iter().copied()).is_some()

@@ -11,7 +11,7 @@ use crate::wording::one_line;
 pub struct Problem {
     pub file: String,
     pub line: Option<u64>,
-    /// A path such as `spec.tasks[0].replicas`. Empty if no one field is at fault.
+    /// A path such as `spec.tasks[0].replicas`. It is empty if no single field is at fault.
     pub field: String,
     pub cause: String,
     pub hint: String,
@@ -24,7 +24,7 @@ impl Problem {
     }
 }
 
-/// All but the hint, as in `job.yaml:12: spec.tasks[0].replicas: cause`.
+/// Shows all but the hint, as in `job.yaml:12: spec.tasks[0].replicas: cause`.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.file)?;

@@ -7,7 +7,7 @@ use remuster_core::model::resources::{CPU, GPU, MEMORY, PODS, Resources};
 use crate::wording::{closest, quoted};
 
 pub(crate) const STORAGE: &str = "ephemeral-storage";
-/// As in Kubernetes and YuniKorn.
+/// The largest amount is the same as in Kubernetes and YuniKorn.
 const AMOUNT_MAX: u128 = i64::MAX as u128;
 
 /// Splits `1.5h30m` into `(1.5, "h"), (30, "m")`.
@@ -82,7 +82,7 @@ pub fn resources(text: &str) -> Result<Resources, String> {
         let refuse = |hint: String| format!("in {}: {hint}", quoted(term));
         let (name, number) =
             term.split_once('=').ok_or_else(|| refuse("write NAME=AMOUNT, as in cpu=4".into()))?;
-        // A node has room for a number of pods, though no pod asks for any.
+        // A node has capacity for a number of pods, though no pod asks for that resource.
         let name =
             if name.trim() == PODS { PODS } else { resource_name(name.trim()).map_err(refuse)? };
         let amount = amount(name, number.trim()).map_err(refuse)?;
@@ -97,7 +97,7 @@ pub fn resources(text: &str) -> Result<Resources, String> {
     }
 }
 
-/// As in Kubernetes, all but a few names need a domain, which is what catches `cpus`.
+/// Checks a resource's name. As in Kubernetes, all but a few names need a domain, which catches `cpus`.
 pub fn resource_name(name: &str) -> Result<&str, String> {
     let is_plain = |part: &str| {
         (1..=253).contains(&part.len())

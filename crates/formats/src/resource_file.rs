@@ -1,7 +1,7 @@
 //! The resource file of Huawei's CANN Graph Engine: the nodes and devices that are fit for use.
 //!
-//! It has no field for health. What is faulty is left out, so a slip that hides a node would look
-//! like a fault. Hence all that the format requires is required here, even where it is not used.
+//! The format has no field for health. What is faulty is left out, so a typo that hides a node would look like
+//! a fault. Hence all that the format requires is required here, even where it is not used.
 
 use std::collections::BTreeSet;
 
@@ -11,16 +11,16 @@ use crate::Problem;
 use crate::wording::quoted;
 use crate::yaml::{Field, Report};
 
-/// As many as a server on one machine may present.
+/// This is as many nodes as a server on one machine may present.
 const NODES_MAX: usize = 10_000;
 const DEVICES_MAX: usize = 1024;
 const PROTOCOLS: [&str; 2] = ["RDMA", "TCP"];
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Node {
-    /// Its `ipaddr`, which tells it from others even when ids are renumbered.
+    /// The node's `ipaddr`, which identifies it even when ids are renumbered.
     pub address: String,
-    /// Their `device_id`s.
+    /// The `device_id` of each of the node's devices.
     pub devices: Vec<u32>,
 }
 
@@ -57,7 +57,7 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Node>, Vec<Problem>> {
     report.finish(nodes).map(|(nodes, _)| nodes)
 }
 
-/// Refuses anything else, and takes any keys.
+/// Requires `field` to be a mapping, with any keys.
 fn mapping(field: Field) -> Field {
     drop(field.entries());
     field

@@ -1,8 +1,8 @@
 //! Pieces of messages: users' text made safe to show, and what they probably meant.
 
-/// Enough to recognise a value, and to show whole any name that is nearly valid.
+/// This is enough to recognise a value, and to show in full any name that is nearly valid.
 const SHOWN_CHARS_MAX: usize = 80;
-/// More than any mapping of remuster's own has keys.
+/// A hint lists at most this many choices, which is more than the keys of any of remuster's own mappings.
 const CHOICES_MAX: usize = 20;
 /// Bounds a sentence that was made elsewhere, and may quote anything.
 const SENTENCE_CHARS_MAX: usize = 1000;
@@ -35,7 +35,7 @@ pub fn quoted(text: &str) -> String {
     format!("`{}`", shown(text))
 }
 
-/// The known word that this one is a slip for, if any.
+/// The known word of which `word` is probably a misspelling, if there is one.
 pub fn closest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     if word.len() > SHOWN_CHARS_MAX {
         return None;

@@ -12,18 +12,18 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-/// The API server's own fairness rules do the rest, by answering 429.
+/// The most calls at once on one lane. Beyond that, the API server's own fairness rules answer with 429.
 pub const IN_FLIGHT_MAX: usize = 32;
-/// Above the 10 s that an admission webhook gets by default.
+/// This is longer than the 10 s that an admission webhook gets by default.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-/// After these the caller decides, by what is true by then, whether it still wants the call.
+/// After this many tries, the caller decides from the current state whether it still wants the call.
 const TRIES_MAX: u32 = 4;
 const RETRY_FIRST: Duration = Duration::from_millis(50);
 const RETRY_AFTER_MAX_S: u32 = 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
-    /// 0 if there was no answer.
+    /// The HTTP status, or 0 if there was no answer.
     pub code: u16,
     pub message: String,
     retry_after: Duration,
@@ -41,12 +41,12 @@ impl Failure {
         Failure { code, message: message.to_string(), retry_after: Duration::ZERO }
     }
 
-    /// It says nothing against the request itself.
+    /// Whether the same request may succeed if it is tried again.
     pub fn is_transient(&self) -> bool {
         matches!(self.code, 0 | 401 | 408 | Failure::BUSY | 500..)
     }
 
-    /// The object has changed, come or gone, which a watch is about to show.
+    /// Whether the object has been changed, created or deleted meanwhile, which a watch is about to show.
     pub fn is_stale(&self) -> bool {
         matches!(self.code, Failure::NOT_FOUND | Failure::CONFLICT)
     }
@@ -71,7 +71,7 @@ impl From<kube::Error> for Failure {
     }
 }
 
-/// The innermost says most, as in "Connection refused".
+/// The message of the innermost cause, which says most, as in "Connection refused".
 pub fn causes(error: &dyn std::error::Error) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
@@ -86,13 +86,13 @@ pub enum Patch {
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
-    /// Until when this process is known to lead. Without it, calls are not held back.
+    /// The time until which this process is known to be the leader. If it is `None`, calls are not held back.
     lead: Option<watch::Receiver<Instant>>,
     room: Arc<Semaphore>,
 }
 
 impl Api {
-    /// From the kubeconfig, or else from the pod's service account.
+    /// Connects with the kubeconfig, or else with the pod's service account.
     pub async fn connect() -> Result<Api, String> {
         let mut config = kube::Config::infer().await.map_err(|error| error.to_string())?;
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(3)));
@@ -100,12 +100,12 @@ impl Api {
         Ok(Api { client, lead: None, room: Arc::new(Semaphore::new(IN_FLIGHT_MAX)) })
     }
 
-    /// Its calls wait whenever the lead is in doubt.
+    /// A client whose calls wait whenever this process may have lost the leadership.
     pub fn while_leading(&self, lead: watch::Receiver<Instant>) -> Api {
         Api { lead: Some(lead), ..self.lane(IN_FLIGHT_MAX) }
     }
 
-    /// Makes this many calls at once, none of which waits behind those of `self`.
+    /// A client with its own limit of `width` concurrent calls, which never wait behind those of `self`.
     pub fn lane(&self, width: usize) -> Api {
         Api { room: Arc::new(Semaphore::new(width)), ..self.clone() }
     }
@@ -131,7 +131,7 @@ impl Api {
         self.call(Method::PATCH, path, media, Some(body)).await
     }
 
-    /// The UID keeps a late call from hitting a namesake.
+    /// Deletes an object. The UID keeps a late call from deleting a newer object of the same name.
     pub async fn delete(&self, path: &str, uid: &Uid, grace_s: Option<u32>) -> Answer {
         let options = json!({
             "preconditions": {"uid": uid},
@@ -203,7 +203,7 @@ impl Kind {
         Kind { api_version, plural }
     }
 
-    /// Its `kind`, for those that own others or get Events.
+    /// The value of the `kind` field. It is right only for the kinds that own objects or get Events.
     pub fn noun(self) -> &'static str {
         match self {
             Kind::POD => "Pod",
@@ -215,7 +215,7 @@ impl Kind {
         }
     }
 
-    /// The namespace is empty for a kind that has none.
+    /// The path of the collection. An empty namespace means all namespaces, or a kind that has none.
     pub fn all_in(self, namespace: &str) -> String {
         let root = if self.api_version.contains('/') { "apis" } else { "api" };
         let scope = if namespace.is_empty() { "" } else { "/namespaces/" };

@@ -45,7 +45,7 @@ use crate::watch::{Change, Watch};
 use crate::world::{Pod, Shelf, World};
 use crate::{QUEUES_KEY, Settings, lease};
 
-/// A turn of the engine takes in no more, so that a relist holds up no recovery.
+/// The most inputs that one turn of the engine takes, so that a relist delays no recovery.
 const INPUTS_PER_TURN: usize = 1024;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SLOW_LANE: usize = 8;
@@ -61,8 +61,8 @@ pub struct Site {
     pub nodes: Nodes,
     pub logs: Logs,
     pub news: Vec<News>,
-    /// Four lanes, none of which can hold up one before it: for records, for jobs' pods, for what
-    /// comes in bulk, and for what only shows that something waits.
+    /// The four lanes of API calls, most urgent first: records, jobs' pods, high-volume calls, and calls that
+    /// only show why something waits. Each has its own limit, so none holds up another.
     pub records: Api,
     pub outbox: Outbox,
     pub bulk: Outbox,
@@ -70,7 +70,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// It is not ready, and not merely late after an absence of the API server.
+    /// Whether the node is not ready, and is not merely late to report after an outage of the API server.
     pub fn is_down(&self, node: &str) -> bool {
         !self.nodes.is_ready(node) && self.nodes.trusted_from() <= self.now
     }
@@ -96,9 +96,9 @@ pub struct Kubernetes {
     fault_maps: FaultMaps,
     class_objects: Shelf<(String, PriorityClass)>,
     classes: BTreeMap<String, PriorityClass>,
-    /// The text of the queues that was last read.
+    /// The text of the queue file that was last read.
     queues: Option<String>,
-    /// They have changed, and what they refused is yet to be offered again.
+    /// The queues have changed, so the jobs that they refused are to be offered again.
     requeue: bool,
     swept_at: Time,
     reports: Option<mpsc::Sender<PodReport>>,
@@ -111,7 +111,7 @@ pub struct Leadership {
 }
 
 impl Kubernetes {
-    /// Returns once it has seen all that the cluster holds. An error names what it may not read.
+    /// Starts the watches, and returns once all have listed their objects. An error names the kind that failed.
     pub(crate) async fn start(
         settings: Arc<Settings>,
         keys: Keys,
@@ -197,7 +197,7 @@ impl Kubernetes {
         Ok(cluster)
     }
 
-    /// Those to start the engine with. Queues that cannot be read take nothing, until they are mended.
+    /// The queues to start the engine with. If the file is invalid, they accept nothing until it is fixed.
     pub fn first_queues(&mut self) -> Queues {
         let told = self
             .site
@@ -298,7 +298,7 @@ impl Kubernetes {
         self.site.news.push(News::Classes(self.classes.clone()));
     }
 
-    /// A ConfigMap that is deleted, or has errors, leaves the queues before it in force.
+    /// Applies the queues' ConfigMap. If it is deleted or has errors, the previous queues stay in force.
     fn handle_queues(&mut self, change: Change<Object>) {
         let Change::Put(map) = change else { return };
         let (site, text) = (&mut self.site, map.data.get(QUEUES_KEY).cloned().unwrap_or_default());
@@ -356,7 +356,8 @@ impl Backend for Kubernetes {
     }
 
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport> {
-        // Pods are reported with the other news, but the engine takes a closed channel for a message.
+        // Pods are reported with the other news. The sender is kept since a closed channel would wake the
+        // engine.
         self.reports = Some(reports);
         self.jobs.adopt(&mut self.site)
     }
@@ -373,7 +374,7 @@ impl Backend for Kubernetes {
         self.jobs.forget(pod);
     }
 
-    /// Kubernetes removes what a job owns.
+    /// There is nothing to do, since Kubernetes garbage-collects what a job owns.
     fn vacate(&mut self, _: &Uid) {}
 
     fn constrain(&self, uid: &Uid, shapes: &mut [Shape]) {
@@ -476,7 +477,8 @@ impl Cluster for Kubernetes {
         self.managers.is_of_job(&self.site, job, peer)
     }
 
-    /// A pod on its node's network cannot be told from that node.
+    /// Refuses pods of untrusted namespaces. A pod on the host's network cannot be told from its node, so it
+    /// passes.
     fn may_report(&self, peer: IpAddr) -> bool {
         let Site { settings, world, .. } = &self.site;
         let mut pods = world.pods.values().filter(|pod| !pod.host_network && !pod.has_ended());

@@ -8,7 +8,7 @@ use crate::{Trouble, connect, trouble};
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 
-/// What was found, or the first thing that is in the way.
+/// Returns what was found, or the first problem.
 pub async fn checkup() -> Result<String, Trouble> {
     let api = connect().await?;
     let version: Value =

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::api::Kind;
 use crate::jobs::status::Status;
 
-/// A name, a type, a path, and whether only `-o wide` shows it.
+/// A printer column: its name, its type, its JSON path, and whether only `-o wide` shows it.
 type Column = (&'static str, &'static str, &'static str, bool);
 
 const PHASE: Column = ("Phase", "string", ".status.phase", false);
@@ -68,7 +68,7 @@ fn definition(kind: Kind, short: [&str; 2], about: &str, spec: Value, columns: &
     })
 }
 
-/// The API server would fill defaults in, and knows no unsigned formats.
+/// Strips defaults, which the API server would fill in, and formats, since it knows no unsigned ones.
 fn simplify(schema: &mut Value) {
     let Some(all) = schema.as_object_mut() else { return };
     all.retain(|key, _| !matches!(&**key, "default" | "format" | "title"));

@@ -17,7 +17,7 @@ use crate::api::{Answer, Api, Failure, Kind, parse};
 #[derive(Clone)]
 pub struct Keys {
     master: hmac::Key,
-    /// Of the API.
+    /// The bearer token of the server's API.
     pub token: String,
 }
 
@@ -35,7 +35,7 @@ pub fn entry(secret: &Secret, key: &str) -> Answer<String> {
 }
 
 impl Keys {
-    /// The first server makes the Secret.
+    /// Reads the Secret, or creates it if this is the first server.
     pub async fn load(api: &Api, namespace: &str, name: &str) -> Answer<Keys> {
         let fresh = || {
             let mut bytes = [0; 32];
@@ -61,7 +61,7 @@ impl Keys {
         hmac::sign(&self.master, format!("{purpose}/{subject}").as_bytes())
     }
 
-    /// What opens the listener of this name: for a job's agents, its UID.
+    /// The secret of the listener with this name. The listener for a job's agents is named by the job's UID.
     pub fn credential(&self, listener: &str) -> String {
         hex(self.derive("credential", listener).as_ref())
     }

@@ -18,14 +18,14 @@ const MARGIN: Duration = Duration::from_secs(3);
 /// A call that hangs must not use up the whole lease.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// Where the holder's agents come in.
+/// The annotation with the address to which agents connect to reach the holder.
 const ADDRESS: &str = "remuster.dev/address";
 
 pub struct Lease {
     pub api: Api,
     pub namespace: String,
     pub name: String,
-    /// Only one process at a time has this, so one that starts again need not wait for itself.
+    /// Only one process at a time has this identity, so one that restarts need not wait for its own Lease.
     pub identity: String,
     pub address: String,
     pub log: fn(&str),
@@ -34,12 +34,12 @@ pub struct Lease {
 pub struct Won {
     lease: LeaseObject,
     pub until: watch::Sender<Instant>,
-    /// The address of a leader that did not give up by itself.
+    /// The address of the previous leader, if it did not release the Lease by itself.
     pub deposed: Option<String>,
 }
 
 impl Won {
-    /// Grows with each change of leader.
+    /// A number that grows with each change of leader.
     pub fn term(&self) -> u64 {
         term(&self.lease)
     }
@@ -63,7 +63,7 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Answer<T> {
 }
 
 impl Lease {
-    /// Fails only if the API server refuses for good.
+    /// Waits until this process holds the Lease. It fails only if the API server refuses for good.
     pub async fn acquire(&self) -> Answer<Won> {
         let (mut seen, mut shown): (Option<(String, Instant)>, _) = (None, String::new());
         loop {
@@ -90,7 +90,7 @@ impl Lease {
         }
     }
 
-    /// The Lease and whom it was taken from, or else who holds it.
+    /// Returns the Lease and the deposed leader's address, or else the identity of the current holder.
     async fn try_acquire(
         &self,
         seen: &mut Option<(String, Instant)>,
@@ -124,7 +124,7 @@ impl Lease {
         Ok(Ok((self.write(&lease, claim(term)).await?, deposed)))
     }
 
-    /// Returns the new leader, once there is one. While the API server is away, nobody can lead.
+    /// Renews the Lease until another holds it, and returns that holder. With no API server, nobody can lead.
     pub async fn keep(&self, won: &mut Won) -> String {
         let mut failing = false;
         loop {
@@ -139,7 +139,7 @@ impl Lease {
                         (self.log)("the Lease is being renewed again");
                     }
                 }
-                // An earlier try may have succeeded unheard.
+                // An earlier renewal may have succeeded though its answer was lost.
                 Err(failure) if failure.is_stale() => {
                     match in_time(self.api.get(&self.path())).await {
                         Ok(lease) if holder(&lease) == self.identity => won.lease = lease,
@@ -156,7 +156,7 @@ impl Lease {
         }
     }
 
-    /// Lets another lead at once.
+    /// Releases the Lease, so that another server can lead at once.
     pub async fn release(&self, won: Won) {
         drop(won.until);
         let release = json!([

@@ -51,20 +51,20 @@ use self::lease::{Lease, Won};
 use self::logs::Logs;
 use self::objects::{Object, objects};
 
-/// Of the Lease, the Secret and the Service, since a cluster has one remuster.
+/// The name of the Lease, the Secret and the Service. It is fixed, since a cluster has one remuster.
 const NAME: &str = "remuster";
 const QUEUES_KEY: &str = "queues.yaml";
 /// The Service selects the pod that has this label.
 const LEADER: &str = "remuster.dev/leader";
-/// The listener by which a new leader tells the old one. No job has such a UID.
+/// The name of the listener on which a new leader tells the old one to stop. No job has such a UID.
 const SUCCESSION: &str = "succession";
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub struct RecoverSettings {
-    /// Where jobs find it.
+    /// The host at which jobs reach the Recover service.
     pub host: Option<String>,
     pub rules: remuster_formats::mindcluster::public::Rules,
-    /// Those that may tell of faults, besides the server's own.
+    /// The namespaces that may report faults, besides the server's own.
     pub namespaces: Vec<String>,
 }
 
@@ -75,21 +75,21 @@ impl RecoverSettings {
 }
 
 pub struct Settings {
-    /// Where the Lease, the Secret and the queues are.
+    /// The namespace of the Lease, the Secret and the queues.
     pub namespace: String,
-    /// The first is what remuster's own pods name.
+    /// The `schedulerName`s that remuster serves. Its own pods use the first.
     pub scheduler_names: Vec<String>,
     /// Whether to run Volcano's Jobs.
     pub volcano: bool,
-    /// Jobs with agents need both: an image that has `remuster`, and where agents reach this server.
+    /// An image that has `remuster`. Jobs with agents need it and `advertise`, where agents reach this server.
     pub agent_image: Option<String>,
     pub advertise: Option<String>,
-    /// This process's pod and its address there, if it is in one.
+    /// The name and IP address of this process's pod, if it is in one.
     pub pod: Option<(String, String)>,
-    /// If the server speaks MindCluster's Recover protocol.
+    /// This is set if the server speaks MindCluster's Recover protocol.
     pub recover: Option<RecoverSettings>,
     pub home: Home,
-    /// For each container.
+    /// The disk space that each container's log may take.
     pub log_bytes_max: u64,
     pub log: fn(&str),
 }
@@ -106,11 +106,11 @@ pub type Trouble = (String, String);
 pub struct Leader {
     pub backend: Kubernetes,
     pub registry: Arc<dyn Registry>,
-    /// Of the API.
+    /// The bearer token of the server's API.
     pub token: String,
-    /// Fires with the reason once another leads. Close it to give up the lead.
+    /// Fires with the reason once another server leads. Close it to give up the leadership.
     pub deposed: oneshot::Receiver<String>,
-    /// Ends when the Lease has been given up.
+    /// The task that renews the Lease. It ends when the Lease has been given up.
     pub keeping: tokio::task::JoinHandle<()>,
 }
 
@@ -128,7 +128,7 @@ async fn connect() -> Result<Api, Trouble> {
     Api::connect().await.map_err(|why| (format!("cannot find a cluster: {why}"), hint.into()))
 }
 
-/// Waits until this process leads, and has read the cluster. Agents come in by `listener`.
+/// Waits until this process is the leader and has read the cluster. Agents connect to `listener`.
 pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<Leader, Trouble> {
     let (settings, api) = (Arc::new(settings), connect().await?);
     let port = listener.as_ref().and_then(|own| own.local_addr().ok()).map_or(0, |own| own.port());
@@ -203,11 +203,11 @@ async fn keep(
     drop((won, depose.send(why)));
 }
 
-/// A leader that is only cut off from the API server would go on serving its agents.
+/// Tells the previous leader to stop. If it is only cut off from the API server, it still serves its agents.
 async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
     let (host, port) = remuster_core::model::address::split(predecessor.as_ref()?)?;
     let connection = dial_remote(host, port?, Some(SUCCESSION), &tls).await.ok()?;
-    // The other side ends its handshake after this one.
+    // The other side finishes its handshake after this side, so the connection stays open for a moment.
     tokio::time::sleep(RETRY_EVERY).await;
     drop(connection);
     Some(())
@@ -219,7 +219,7 @@ objects! {
     }
 }
 
-/// Moves the label to this pod, so that the Service leads here.
+/// Moves the leader's label to this pod, so that the Service routes here.
 async fn take_service(api: Api, settings: Arc<Settings>) {
     let own = settings.pod.as_ref().map(|(pod, _)| pod);
     let pods = Kind::POD.all_in(&settings.namespace);

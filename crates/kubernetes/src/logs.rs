@@ -26,11 +26,11 @@ use crate::pod_builder::{ATTEMPT, ORDINAL, SERIAL, TASKS};
 use crate::world::Pod;
 
 const STREAMS_MAX: usize = 64;
-/// All that a pod's log may add to a recovery.
+/// The longest that saving a pod's log may delay a recovery.
 const SAVE_PATIENCE: Duration = Duration::from_millis(500);
-/// A dead node answers nothing.
+/// Opening a log needs a timeout, since a dead node never answers.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
-/// For a pod that is stopping, which may be silent while it saves.
+/// How long the log of a stopping pod is followed. The pod may be silent while it saves a checkpoint.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
@@ -45,13 +45,14 @@ pub struct Logs {
 
 /// One container's log, and how far it has been copied.
 struct Copy {
-    /// Of the API.
+    /// The log's path on the API server.
     path: String,
     job_logs: PathBuf,
     name: String,
     has_restarted: bool,
     has_tasks: bool,
-    /// `None` in a pod with an agent, whose lines say that for themselves.
+    /// The rank that prints the log. It is `None` in a pod with an agent, which prefixes each line with its
+    /// rank.
     rank: Option<u32>,
     attempt: u32,
     secrets: Secrets,
@@ -101,7 +102,7 @@ impl Logs {
         .await;
     }
 
-    /// Follows the pod to its end. The call returns once it is safe to delete the pod.
+    /// Copies the pod's logs until it ends. The returned call finishes once it is safe to delete the pod.
     pub fn save(&self, pod: &Pod, secrets: &Secrets) -> Call<()> {
         let (own, copies, follow) = (self.clone(), self.copies(pod, secrets), !pod.has_ended());
         Box::pin(async move {
@@ -117,7 +118,7 @@ impl Logs {
         })
     }
 
-    /// `opened` is dropped once the kubelet has the log open for this.
+    /// Copies one container's log. When following, `opened` is dropped once the kubelet has opened the log.
     async fn copy(self, mut copy: Copy, follow: bool, opened: mpsc::Sender<()>) -> Option<()> {
         let directory = copy.job_logs.join(&copy.name);
         let reader = {
@@ -127,7 +128,7 @@ impl Logs {
             readers.insert(directory.clone(), Arc::downgrade(&reader));
             reader
         };
-        // One that takes longer is following the log, and so has it all.
+        // A reader that holds the lock for longer is following the log, and so copies all of it.
         let _reading = timeout(SAVE_PATIENCE, reader.lock()).await.ok()?;
         let _room = self.room.acquire().await;
         let writer = match copy.has_tasks {
@@ -216,7 +217,7 @@ impl Copy {
             (None, None) => (Source::Remuster, text),
         };
         let at = Time(time.as_millisecond().try_into().ok()?);
-        // A task's output is the job's result.
+        // A batch task's output is the job's result, so it is not redacted.
         let is_result = self.has_tasks && source.rank().is_some();
         let bytes = if is_result { text.to_vec() } else { self.secrets.blank_bytes(text) };
         Some((time, Record { time: at, attempt: self.attempt, source, bytes }))

@@ -22,32 +22,32 @@ pub struct Needs {
     pub node_selector: Labels,
     pub affinity: Option<Affinity>,
     pub tolerations: Vec<Toleration>,
-    /// As in `TCP/8080`. One that is bound to a single address counts as bound to all.
+    /// The pod's host ports, as in `TCP/8080`. A port on a single address counts as bound on all.
     pub host_ports: BTreeSet<String>,
-    /// Its anti-affinity.
+    /// The terms of the pod's required anti-affinity.
     pub avoids: Vec<Term>,
     pub claims: Vec<String>,
     /// The first constraint that remuster's scheduler does not evaluate.
     pub unevaluated: Option<String>,
 }
 
-/// Some pods, from which another keeps away.
+/// An anti-affinity term, which selects the pods that a pod must keep away from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Term {
-    /// All, if it is empty.
+    /// The namespaces of those pods. An empty set means all.
     namespaces: BTreeSet<String>,
     selector: Vec<Requirement>,
-    /// The label whose value it will not share, unless that is the host's name.
+    /// The term's topology key, unless that is the host's name.
     pub wider: Option<String>,
 }
 
 impl Term {
-    /// With no selector, it matches no pod.
+    /// Returns `None` for a term with no selector, which matches no pod.
     fn of(term: &PodTerm, namespace: &str) -> Option<Term> {
         let LabelSelector { match_labels, match_expressions } = term.label_selector.clone()?;
         let equal = |(key, value)| Requirement { key, operator: "In".into(), values: vec![value] };
         let namespaces = match (&term.namespace_selector, &term.namespaces[..]) {
-            // The labels of namespaces are not watched, and to keep away from more is safe.
+            // The labels of namespaces are not watched, and it is safe to avoid pods in all of them.
             (Some(_), _) => BTreeSet::new(),
             (None, []) => [namespace.to_owned()].into(),
             (None, listed) => listed.iter().cloned().collect(),
@@ -108,14 +108,14 @@ fn unevaluated(spec: &PodSpec) -> Option<&'static str> {
 }
 
 pub fn amounts(given: &Amounts) -> Resources {
-    // The API server has checked them, so one that cannot be read is too large for any node.
+    // The API server has validated the amounts, so one that cannot be read is too large for any node.
     let read = |(name, text): (&String, &String)| {
         (name.clone(), quantity::amount(name, text).unwrap_or(i64::MAX as u64))
     };
     Resources(given.iter().map(read).filter(|(_, amount)| *amount > 0).collect())
 }
 
-/// Init containers run one at a time, beside only the sidecars that started before them.
+/// The pod's effective requests. Init containers run one at a time, beside the sidecars that started before.
 fn requests(spec: &PodSpec) -> Resources {
     let asked = |given: &Requests| {
         let both = given.limits.iter().chain(&given.requests);

@@ -1,4 +1,4 @@
-//! The cluster's nodes: what they offer, and their health in both directions.
+//! The cluster's nodes: what they offer, and their health, which is both read from and written to Kubernetes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::watch::Change;
 use crate::world::{Pod, World};
 
 const TAINT: &str = "remuster.dev/quarantined";
-/// The ledger's entries for the node, by device. The node's own has an empty name.
+/// The annotation with the node's ledger entries, by device. The entry of the node itself has an empty key.
 const HEALTH: &str = "remuster.dev/health";
 /// Kubernetes' own ways to say that a node takes no work.
 const DRAINING_TAINTS: [&str; 3] = [
@@ -28,10 +28,10 @@ const DRAINING_TAINTS: [&str; 3] = [
     "node.kubernetes.io/not-ready",
     "node.kubernetes.io/unreachable",
 ];
-/// From node-problem-detector and its kin. The first are bad if true, the others if false.
+/// Node conditions from node-problem-detector and the like. `FAULTS` are bad if true, and `VITALS` if false.
 const FAULTS: [&str; 3] = ["KernelDeadlock", "ReadonlyFilesystem", "CorruptDockerOverlay2"];
 const VITALS: [&str; 3] = ["AcceleratedHardwareReady", "KernelReady", "StorageReady"];
-/// By then Kubernetes has its own verdict on a node that has fallen silent.
+/// Within this time Kubernetes reaches its own verdict on a node that has fallen silent.
 const DOUBT_MAX: Duration = Duration::from_secs(60);
 /// When the API server is back, nodes count as not ready until their kubelets have tried it again,
 /// and those pause for up to a minute between tries.
@@ -44,13 +44,13 @@ type Entries = BTreeMap<String, Health>;
 struct Machine {
     object: NodeObject,
     offer: Node,
-    /// The pods on it for which the scheduler holds no capacity, by UID.
+    /// The pods on the node for which the scheduler holds no capacity, by UID.
     foreign: BTreeMap<Uid, Arc<Pod>>,
     doubt: Option<Doubt>,
     turn: Turn,
 }
 
-/// An agent has been lost there, and the kubelet has not been heard since.
+/// Suspicion of a node on which an agent has been lost, until its kubelet is heard again.
 struct Doubt {
     until: Time,
     knock_at: Time,
@@ -59,11 +59,11 @@ struct Doubt {
 
 #[derive(Default)]
 pub struct Nodes {
-    /// One that does not exist has no name of its own, and is kept only for its pods.
+    /// The nodes by name. One that does not exist has an empty `offer.name`, and is kept only for its pods.
     machines: BTreeMap<String, Machine>,
     changed: BTreeSet<String>,
     doubted: BTreeSet<String>,
-    /// Before this, a node that is not ready may well be sound.
+    /// Until this time a node that is not ready may be healthy, since the API server has been unreachable.
     trusted_from: Time,
 }
 
@@ -72,7 +72,8 @@ fn entries(node: &NodeObject) -> Entries {
     stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }
 
-/// A bad device leaves the node's CPUs of use, and the device plugin may know of it too.
+/// The taint that a node should have. That for a bad device is soft: the node's CPUs are still usable, and the
+/// device plugin may know of the fault too.
 fn taint_for(now: Time, entries: &Entries) -> Option<Value> {
     let (device, _) = entries.iter().find(|(_, health)| health.state(now) == State::Quarantined)?;
     Some(match device.is_empty() {
@@ -95,7 +96,7 @@ fn faults(node: &NodeObject) -> BTreeSet<String> {
 /// What the change from `before` says of a node. Somebody may also have set or lifted the taint.
 fn verdicts(now: Time, before: &NodeObject, node: &NodeObject, trusted: bool) -> Vec<Verdict> {
     let (stored, own) = (entries(node), faults(node));
-    // A condition may have passed while no server ran.
+    // A condition may have cleared while no server ran.
     let told = match stored.get("").and_then(Health::origin) {
         Some(Origin::Condition(condition)) if before.metadata.uid.is_empty() => Some(condition),
         _ => None,
@@ -146,12 +147,12 @@ impl Nodes {
         self.trusted_from
     }
 
-    /// The API server cannot be reached.
+    /// Notes that the API server cannot be reached.
     pub fn handle_cut_off(&mut self, now: Time) {
         self.trusted_from = now + KUBELETS_RETURN;
     }
 
-    /// What has come to be against a node since the scheduler chose it.
+    /// Why a pod can no longer go to the node that the scheduler chose for it, if it cannot.
     pub fn objection(&self, name: &str, shape: &Shape, scheduler: &Scheduler) -> Option<String> {
         let objection = match self.offer(name) {
             None => "has gone",
@@ -183,7 +184,7 @@ impl Nodes {
         self.machines.iter().flat_map(of).collect()
     }
 
-    /// Returns the node's name, if it has become ready or has ceased to be.
+    /// Takes in a change to a node. Returns the node's name if its readiness has changed.
     pub fn handle(
         &mut self,
         now: Time,
@@ -209,7 +210,7 @@ impl Nodes {
         (before.is_ready() != machine.object.is_ready()).then_some(name)
     }
 
-    /// Says whether a pod takes capacity that the scheduler does not know of.
+    /// Records whether a pod takes capacity on its node that the scheduler has not allocated.
     pub fn count(&mut self, pod: &Arc<Pod>, is_foreign: bool) {
         let changed = if is_foreign && pod.is_bound() && !pod.is_over() {
             let foreign = &mut self.machines.entry(pod.node.clone()).or_default().foreign;
@@ -229,7 +230,7 @@ impl Nodes {
         self.changed.extend(hit.map(|(name, _)| name.clone()));
     }
 
-    /// Kubernetes takes most of a minute to notice a dead node, and it must get no pod meanwhile.
+    /// Keeps new pods off a node that may be dead, since Kubernetes takes most of a minute to notice that.
     pub fn doubt(&mut self, now: Time, name: &str) {
         if let Some(machine) = self.machines.get_mut(name).filter(|m| m.doubt.is_none()) {
             machine.doubt = Some(Doubt { until: now + DOUBT_MAX, knock_at: now, heartbeat: None });
@@ -283,7 +284,7 @@ impl Nodes {
         }
     }
 
-    /// Keeps the ledger's entries on the node, and the taint with them in one write.
+    /// Stores the node's ledger entries in its annotation, and sets its taint in the same write.
     pub fn record_health(&mut self, now: Time, ledger: &Ledger, name: &str, outbox: &Outbox) {
         let Some(machine) = self.machines.get_mut(name).filter(|m| m.turn.is_free(now)) else {
             return;
@@ -345,7 +346,7 @@ impl Machine {
             taints: self.object.taints().filter(|taint| !told(&taint.key)).collect(),
             ..Node::default()
         };
-        // Public faults may name a node by it, and MindCluster keeps it in an annotation.
+        // Public faults may name a node by its serial number, which MindCluster keeps in an annotation.
         if let Some(serial) = metadata.annotations.get(SERIAL_NUMBER) {
             node.labels.insert(SERIAL_NUMBER.into(), serial.clone());
         }
@@ -353,7 +354,7 @@ impl Machine {
             let anti_affinity = world.anti_affinity(&pod.needs);
             node.foreign_anti_affinity.tags.extend(anti_affinity.tags);
             node.foreign_anti_affinity.avoids.extend(anti_affinity.avoids);
-            // No job should wait for these to end.
+            // These pods never end, so they reduce the node's capacity and no job waits for them.
             if pod
                 .meta
                 .controller()

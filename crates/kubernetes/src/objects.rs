@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::api::Kind;
 
-/// Each is read with camel-case keys, and with defaults for those that are missing.
+/// Declares structs that are read with camel-case keys, and with defaults for missing keys.
 macro_rules! objects {
     ($($item:item)*) => {$(
         #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
@@ -40,11 +40,11 @@ objects! {
         pub owner_references: Vec<Owner>,
         #[serde(deserialize_with = "time")]
         pub creation_timestamp: Option<Time>,
-        /// When its grace period ends.
+        /// When the grace period of the object's deletion ends.
         #[serde(deserialize_with = "time")]
         pub deletion_timestamp: Option<Time>,
         pub deletion_grace_period_seconds: Option<u64>,
-        /// It is that of a ModelService, which in all else is handled as a Job is.
+        /// The object is a ModelService, which is otherwise handled like a Job.
         #[serde(skip)]
         pub is_service: bool,
     }
@@ -57,7 +57,7 @@ objects! {
         pub controller: bool,
     }
 
-    /// Of any kind, with the parts that are not fixed left as JSON.
+    /// An object of any kind, whose spec and status are left as JSON.
     pub struct Object {
         pub metadata: Meta,
         pub spec: Value,
@@ -201,7 +201,7 @@ objects! {
         pub terminated: Option<Stopped>,
     }
 
-    /// Of a container that has ended or, with only the texts, of one that has not begun.
+    /// The state of a terminated container. That of a waiting one has only the reason and the message.
     pub struct Stopped {
         pub exit_code: i32,
         pub reason: String,
@@ -218,7 +218,7 @@ objects! {
 
     pub struct NodeSpec {
         pub unschedulable: bool,
-        /// As they came, since they are written back.
+        /// The taints stay JSON, since they are written back.
         pub taints: Vec<Value>,
     }
 
@@ -259,7 +259,7 @@ pub fn parse_time(text: &str) -> Option<Time> {
     Some(Time(text.parse::<Timestamp>().ok()?.as_millisecond().try_into().ok()?))
 }
 
-/// In whole seconds, as the API server keeps most times.
+/// Formats a time in whole seconds, as the API server keeps most times.
 pub fn timestamp(time: Time) -> String {
     Timestamp::from_second((time.0 / 1000) as i64).unwrap_or_default().to_string()
 }
@@ -273,18 +273,18 @@ impl Meta {
         self.owner_references.iter().find(|owner| owner.controller)
     }
 
-    /// For one of remuster's own objects.
+    /// The kind of one of remuster's own objects.
     pub fn kind(&self) -> Kind {
         if self.is_service { Kind::MODEL_SERVICE } else { Kind::JOB }
     }
 
-    /// The UID of the remuster Job or ModelService that it belongs to.
+    /// The UID of the remuster Job or ModelService that owns this object.
     pub fn job(&self) -> Option<&Uid> {
         let is_job = |owner: &&Owner| owner.api_version == Kind::JOB.api_version;
         self.controller().filter(is_job).map(|owner| &owner.uid)
     }
 
-    /// `now` for one that is new, since whole seconds are too coarse to order a queue by.
+    /// The creation time, or `now` for a new object, since whole seconds are too coarse to order a queue by.
     pub fn submitted_at(&self, now: Time) -> Time {
         self.creation_timestamp
             .filter(|&at| now - at > std::time::Duration::from_secs(2))
@@ -295,7 +295,7 @@ impl Meta {
         kind.path(&self.namespace, &self.name)
     }
 
-    /// For the `ownerReferences` of what belongs to this job.
+    /// The `ownerReferences` for an object that this one owns.
     pub fn as_owner(&self, kind: Kind) -> Value {
         let Meta { name, uid, .. } = self;
         json!([{"apiVersion": kind.api_version, "kind": kind.noun(), "name": name, "uid": uid, "controller": true}])

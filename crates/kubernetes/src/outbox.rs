@@ -1,4 +1,4 @@
-//! The way from the engine's thread, which never waits, to the cluster and back.
+//! Carries API calls from the engine's thread, which never waits, to the cluster, and their answers back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +17,9 @@ use crate::world::Pod;
 use crate::{foreign_pods, jobs};
 
 const INPUTS_MAX: usize = 4096;
-/// Beyond these, Events are dropped.
+/// Events are dropped while this many are queued.
 const EVENTS_MAX: usize = 8192;
-/// The API server takes no more.
+/// The API server accepts no longer message in an Event.
 const EVENT_BYTES_MAX: usize = 1024;
 /// A watch shows the effect of a call within milliseconds, unless it is broken.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,13 +39,13 @@ pub enum Input {
     VolcanoJob(Change<Object>),
     PodGroup(Change<Object>),
     Faults(Change<Object>),
-    /// These answer calls, each with the UID or the name of what it was made for.
+    /// This and the variants below answer calls. Each has the UID or the name of what the call was made for.
     ForJob(Uid, jobs::Reply),
     ForForeignPods(foreign_pods::Reply),
     ForManagers(Uid, crate::managers::Reply),
     ForVolcano(Uid, Answer<()>),
     NodePatched(String, Answer<()>),
-    /// When its kubelet last renewed its Lease, by the kubelet's own clock.
+    /// When this node's kubelet last renewed its Lease, by the kubelet's own clock.
     Heartbeat(String, Option<String>),
 }
 
@@ -64,7 +64,7 @@ impl Outbox {
         let (inputs, receiver) = mpsc::channel(INPUTS_MAX);
         let (events, mut queued) = mpsc::channel::<(String, Value)>(EVENTS_MAX);
         let own = api.lane(1);
-        // One at a time, so that they keep their order and hold up no other call.
+        // Events are posted one at a time, so that they keep their order and hold up no other call.
         runtime.spawn(async move {
             while let Some((path, event)) = queued.recv().await {
                 let _ = own.post(&path, &event).await;
@@ -78,14 +78,14 @@ impl Outbox {
         Outbox { api: self.api.lane(width), ..self.clone() }
     }
 
-    /// `None` if the engine has stopped.
+    /// Sends the engine an input. Returns `None` if the engine has stopped.
     pub async fn send(&self, input: Input) -> Option<()> {
         self.inputs.send(input).await.ok()?;
         self.notify.notify_one();
         Some(())
     }
 
-    /// What `call` gives comes back as an input.
+    /// Runs `call` in the background, and sends its result to the engine as an input.
     pub fn spawn(&self, call: impl Future<Output = Input> + Send + 'static) {
         let (own, call) = (self.clone(), Box::pin(call) as Call<Input>);
         self.runtime.spawn(async move { own.send(call.await).await });
@@ -117,7 +117,7 @@ impl Outbox {
         let _ = self.events.try_send((Kind::EVENT.all_in(place), event));
     }
 
-    /// Both go in one write, so a pod has the annotations exactly if it is bound.
+    /// Binds and annotates a pod in one write, so it has the annotations exactly if it is bound.
     pub fn bind(&self, pod: &Pod, node: &str, annotations: Value) -> Call {
         let (api, Meta { name, uid, .. }) = (self.api.clone(), &pod.meta);
         let path = pod.meta.path(Kind::POD) + "/binding";
@@ -134,7 +134,7 @@ impl Outbox {
         Box::pin(async move { api.delete(&path, &uid, grace_s).await.map(drop) })
     }
 
-    /// It fails if the pod has changed, and so cannot undo a bind.
+    /// Patches a pod's status. The call fails if the pod has changed, and so cannot undo a bind.
     pub fn set_status(&self, pod: &Pod, status: Value) -> Call {
         let (api, path) = (self.api.clone(), pod.meta.path(Kind::POD) + "/status");
         let patch =
@@ -171,13 +171,13 @@ pub enum Tone {
 pub struct Waiting {
     pub reason: String,
     pub cause: String,
-    /// More nodes would help, which autoscalers are to see.
+    /// More nodes would help, so the pods are shown as `Unschedulable` for autoscalers to see.
     pub for_capacity: bool,
     since: Time,
 }
 
 impl Waiting {
-    /// The numbers in a cause change with every pod of the cluster, and each change is a write.
+    /// A cause whose numbers alone have changed is rewritten at most this often, since each change is a write.
     const REWORD_AFTER: Duration = Duration::from_secs(30);
 
     pub fn new(now: Time, reason: &str, cause: &str) -> Waiting {
@@ -197,7 +197,7 @@ impl Waiting {
         Waiting { reason: reason.into(), cause: cause.into(), for_capacity, since: now }
     }
 
-    /// This, or the one that is `shown` if that will do.
+    /// Returns `shown` if it says the same or is recent and differs only in its numbers, and otherwise `self`.
     pub fn or_shown(self, shown: Option<Waiting>) -> Waiting {
         let will_do = |shown: &Waiting| {
             let words = |why: &Waiting| why.cause.replace(char::is_numeric, "");
@@ -227,22 +227,22 @@ impl Turn {
         self.in_flight
     }
 
-    /// In a row.
+    /// The number of consecutive failures.
     pub fn failures(&self) -> u32 {
         self.failures
     }
 
-    /// When it is free, unless that takes an answer.
+    /// When the pause ends, or `None` if there is no pause or a call is in flight.
     pub fn free_at(&self, now: Time) -> Option<Time> {
         Some(self.until).filter(|&until| !self.in_flight && until > now)
     }
 
-    /// Nothing is lost by forgetting it, not even a run of failures that is still going on.
+    /// Whether this can be dropped without losing anything, such as a run of failures that is still going on.
     pub fn is_spent(&self, now: Time) -> bool {
         self.is_free(if self.failures > 0 { now - RETRY.longest } else { now })
     }
 
-    /// What was asked has changed, so there is no reason to pause.
+    /// Ends the pause, since what is being asked has changed.
     pub fn reset(&mut self) {
         (self.until, self.failures) = (Time(0), 0);
     }
@@ -251,7 +251,7 @@ impl Turn {
         (self.in_flight, self.echoed) = (true, false);
     }
 
-    /// The object has changed.
+    /// Notes that a watch has shown a change to the object.
     pub fn echo(&mut self) {
         self.echoed = true;
         if self.failures == 0 {

@@ -12,12 +12,12 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// It must be called in the runtime that is to send its requests.
+    /// Connects to the cluster. This must be called in the runtime that is to send the requests.
     pub async fn open(namespace: &str) -> Result<Proxy, Trouble> {
         Ok(Proxy { api: crate::connect().await?, namespace: namespace.to_owned() })
     }
 
-    /// The server's own, for whoever may read its Secret.
+    /// Reads the server's own token, which takes the right to read its Secret.
     pub async fn token(&self) -> Result<String, Trouble> {
         let secret = self.api.get(&Kind::SECRET.path(&self.namespace, NAME)).await;
         secret.and_then(|secret| keys::entry(&secret, "token")).map_err(|failure| {
@@ -34,7 +34,7 @@ impl Proxy {
         })
     }
 
-    /// What the server's paths have to be put after.
+    /// The prefix that routes one of the server's paths through the API server's proxy.
     pub fn prefix(&self) -> String {
         Kind::SERVICE.path(&self.namespace, &format!("{NAME}:api/proxy"))
     }

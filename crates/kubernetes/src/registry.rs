@@ -20,9 +20,9 @@ use crate::pod_builder::JOB_UID;
 use crate::world::Pod;
 use crate::{QUEUES_KEY, Settings, jobs};
 
-/// Well within the minute for which the command waits.
+/// This is well within the minute for which a client waits for a command.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// Tells a job that was created by a call whose answer was lost from another of its name.
+/// An annotation with a nonce. It tells a job whose creation went unanswered from another of the same name.
 const SUBMISSION: &str = "remuster.dev/submission";
 const LOOK_FIRST: Duration = Duration::from_millis(20);
 const LOOK_MAX: Duration = Duration::from_millis(500);
@@ -55,7 +55,7 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal>
 }
 
 impl Front {
-    /// As on one machine, a job that is over gives up its name.
+    /// Creates a job's object. As on one machine, it replaces an ended job of the same name.
     async fn create(&self, job: &Value, options: &str) -> Answer<Meta> {
         let [namespace, name] =
             ["namespace", "name"].map(|key| job["metadata"][key].as_str().unwrap_or_default());
@@ -92,7 +92,8 @@ impl Front {
         }
     }
 
-    /// Those of the pods' job. Once it has ended, only its object has them.
+    /// The secrets to redact from these pods' logs. They come from the job's object, since the job may have
+    /// ended.
     async fn secrets(&self, pods: &[Pod]) -> Option<Secrets> {
         let pod = &pods.iter().find(|pod| pod.meta.job().is_some())?.meta;
         let owner = pod.controller()?;

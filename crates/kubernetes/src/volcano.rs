@@ -18,15 +18,15 @@ use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Call, Input, Turn};
 use crate::watch::Change;
 
-/// On the remuster Job: stands for the state of the Volcano Job that it was copied from.
+/// An annotation of the remuster Job, with a hash of the Volcano Job's generation, labels and annotations.
 const SOURCE: &str = "remuster.dev/source";
-/// Among the Volcano Job's `controlledResources`, once it has had a remuster Job.
+/// The key that a Volcano Job has in its `controlledResources` once it has had a remuster Job.
 const CONTROLLED: &str = "remuster.dev/job";
 
 #[derive(Default)]
 pub struct Volcano {
     jobs: HashMap<Uid, Source>,
-    /// By the UID of the Volcano Job.
+    /// The remuster Jobs, by the UID of the Volcano Job that each was copied from.
     copies: HashMap<Uid, (Meta, Status)>,
     dirty: BTreeSet<Uid>,
 }
@@ -126,7 +126,7 @@ fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option
             _ if was_copied => {
                 show(site, job, ("Terminated", "its remuster Job was deleted"), json!({}))
             }
-            // Volcano has begun the others, and their pods are its own.
+            // Volcano has already started a job in any other phase, and keeps its pods.
             "Pending" => match translate() {
                 Ok(object) => Some(Box::pin(create(api, meta.clone(), object))),
                 Err(why) => show(site, job, (phase, &why), json!({})),
@@ -172,7 +172,7 @@ async fn create(api: Api, source: Meta, copy: Value) -> Answer<()> {
     }
 }
 
-/// `None` if the job says all that already.
+/// A call that writes the Volcano Job's status, or `None` if that is up to date.
 fn show(
     site: &Site,
     job: &Object,

@@ -17,20 +17,21 @@ use crate::outbox::{Input, Outbox};
 const WATCH_TIMEOUT_S: u32 = 60;
 const RETRY: Backoff =
     Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(2) };
-/// For a kind that the cluster does not have, but may get.
+/// The pause before asking again for a kind that the cluster does not have, but may get.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 
 pub enum Change<T> {
     Put(Box<T>),
-    /// With its UID. Its last state has come before, unless the watch had expired.
+    /// The object with this UID was deleted. A `Put` with its last state came first, unless the watch had
+    /// expired.
     Gone(Uid),
 }
 
 pub struct Watch {
     pub kind: Kind,
-    /// Only the object with this namespace and name.
+    /// Limits the watch to the object with this namespace and name.
     pub only: Option<(String, String)>,
-    /// Only those with this label.
+    /// Limits the watch to the objects with this label.
     pub label: Option<&'static str>,
     /// The cluster need not have the kind.
     pub optional: bool,
@@ -41,7 +42,7 @@ impl Watch {
         Watch { kind, only: None, label: None, optional: false }
     }
 
-    /// Sends [`Input::Listed`] once, after the objects that exist at the start.
+    /// Starts the watch. It sends [`Input::Listed`] once, after the objects that exist at the start.
     pub fn start<T: DeserializeOwned + 'static>(
         self,
         outbox: &Outbox,

@@ -16,19 +16,19 @@ use crate::needs::{Needs, Term};
 use crate::objects::{KubernetesPhase, Meta, NodeAffinity, Object, PodObject, PodState, condition};
 use crate::watch::Change;
 
-/// Older volumes tell their place by these, with `__` between several values.
+/// Older volumes give their location in these labels, with `__` between several values.
 const ZONE_LABELS: [&str; 2] = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
 
 #[derive(Debug, Default)]
 pub struct Pod {
     pub meta: Meta,
-    /// Empty until it is bound.
+    /// The node's name, which is empty until the pod is bound.
     pub node: String,
     pub scheduler: String,
     pub priority_class: String,
     pub may_preempt: bool,
     pub host_network: bool,
-    /// How long its manager waits for the server, if it says so.
+    /// How long the pod's manager waits for the server, if the pod's variables say so.
     pub manager_patience: Option<String>,
     pub needs: Needs,
     pub state: PodState,
@@ -57,7 +57,7 @@ impl Pod {
         matches!(self.state.phase, KubernetesPhase::Succeeded | KubernetesPhase::Failed)
     }
 
-    /// One that is deleted with no grace stays only for its finalizers.
+    /// Whether the pod has ended, or was force-deleted and stays only for its finalizers.
     pub fn is_over(&self) -> bool {
         self.has_ended() || self.meta.deletion_grace_period_seconds == Some(0)
     }
@@ -70,7 +70,7 @@ impl Pod {
         self.state.pod_ips.iter().any(|own| own.ip.parse() == Ok(address))
     }
 
-    /// The NPUs that Huawei's device plugin has given it.
+    /// The NPUs that Huawei's device plugin has given the pod.
     pub fn devices(&self) -> Vec<String> {
         let list = self.meta.annotations.get("huawei.com/AscendReal");
         list.map(|list| mindcluster::devices(list)).unwrap_or_default()
@@ -87,7 +87,7 @@ impl Pod {
     }
 }
 
-/// Objects by UID and by name. After an expired watch, one may come before its namesake has gone.
+/// Objects by UID and by name. After an expired watch, one may appear before an older one of its name has gone.
 pub struct Shelf<T> {
     by_uid: HashMap<Uid, (String, T)>,
     by_name: HashMap<String, Uid>,
@@ -130,12 +130,12 @@ impl<T> Shelf<T> {
 #[derive(Default)]
 pub struct World {
     pub pods: Shelf<Arc<Pod>>,
-    /// Each with its volume, or with what is against it.
+    /// For each claim, the name of its volume, or why it cannot be used.
     claims: Shelf<Result<String, &'static str>>,
     volumes: Shelf<Vec<Affinity>>,
-    /// The anti-affinities that any pod or job has, each with its mark.
+    /// The anti-affinity terms that any pod or job has, each with the tag that stands for it in the scheduler.
     terms: BTreeMap<Term, String>,
-    /// Those that have come or gone, and whether volumes have changed.
+    /// The terms that have come or gone, and whether volumes have changed.
     pub stale: Stale,
 }
 
@@ -162,7 +162,8 @@ fn mark(term: &Term) -> String {
     format!("{:x}", hasher.finish())
 }
 
-/// One that is wider than a host stops all that it matches, so it counts only once its pod is bound.
+/// A pod's terms that apply now. A term wider than a host blocks every pod that it matches, so it applies only
+/// once its own pod is bound.
 fn in_force(needs: &Needs, is_bound: bool) -> impl Iterator<Item = &Term> {
     needs.avoids.iter().filter(move |term| is_bound || term.wider.is_none())
 }
@@ -199,7 +200,7 @@ impl World {
         self.volumes.put(&volume.metadata, affinities.collect());
     }
 
-    /// For a pod that is yet to be placed.
+    /// Registers the anti-affinity terms of a pod that is yet to be placed.
     pub fn learn_terms(&mut self, needs: &Needs) {
         self.learn(in_force(needs, false));
     }
@@ -218,7 +219,7 @@ impl World {
         }
     }
 
-    /// Drops those that no live pod has, and none of `others`.
+    /// Drops the terms that belong neither to a live pod nor to `others`.
     pub fn forget_terms<'a>(&mut self, others: impl Iterator<Item = &'a Needs>) {
         let mut unused: BTreeSet<Term> = self.terms.keys().cloned().collect();
         let live = self.pods.values().filter(|pod| !pod.is_over());
@@ -245,7 +246,8 @@ impl World {
         self.volumes.named("", volume.as_ref().map_err(|why| *why)?).ok_or("has no volume")
     }
 
-    /// With all that is evaluated, and no replicas.
+    /// The scheduler's shape for a pod with these needs. It has every evaluated constraint, but no replica
+    /// counts.
     pub fn shape(&self, needs: &Needs) -> Shape {
         let volumes = needs.claims.iter().filter_map(|claim| self.volume_of(needs, claim).ok());
         let constraints = Constraints {

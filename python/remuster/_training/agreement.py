@@ -9,14 +9,14 @@ from remuster._training.errors import Diverged, RecoveryError
 
 
 class Offer(NamedTuple):
-    # The digest of the replicated state at each step that the rank holds.
+    # The digest of the replicated state at each step that the rank can restore.
     holds: dict[int, int]
-    # The boundaries of which it has its own record, or that of the rank whose place it takes.
+    # The steps for which the rank has a record: its own, or that of the rank that it replaces.
     records: set[int]
-    # If it is a survivor, the size of its last group and the steps that it has finished.
+    # For a survivor, the size of its last group and the number of steps that it has finished.
     world_size: int | None
     finished: int | None
-    # The trail in each of those records.
+    # The running checksum of the weights in each of those records, by step.
     trails: dict[int, int]
 
 
@@ -32,10 +32,10 @@ class Plan(NamedTuple):
 def choose_step(
     held: Collection[int], records: Sequence[set[int]], finished: int
 ) -> tuple[int, int]:
-    """The step to resume at, and how many committed steps that loses.
+    """Return the step to resume at, and how many committed steps that loses.
 
-    The latest that is exact for the most ranks is best. Ranks are at most one boundary apart, so
-    that is never further back than the last committed one, if anyone still holds that.
+    The choice is the latest step among those for which the most ranks have a record. Ranks are at most one
+    boundary apart, so it is never before the last committed step, if any rank still holds that.
     """
     step = max(held, key=lambda step: (sum(step in own for own in records), step))
     reached = [finished in own for own in records if own]

@@ -1,7 +1,7 @@
-"""A loop that the script has left by `break` or `return`, whose steps a checkpoint is to keep.
+"""Captures the state of a loop that the script has left by `break` or `return`, for a last checkpoint.
 
-Nothing can be written at that moment, because an exception on one rank looks the same from within
-the loop. So what is cheap to note is noted then, and the rest is taken when the function returns.
+Nothing can be written at that moment, because an exception on one rank looks the same from within the loop. So
+what is cheap to note is noted then, and the rest is taken when the function returns.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ class Departure:
         self._holdings = holdings
         self._total = total
         self._step = holdings.step
-        # Then the step counts, or a job that resumes would apply its update twice.
+        # If an optimizer has stepped, the step counts. A job that resumes would otherwise apply its update
+        # twice.
         self.stepped = stepped
         self._is_within_step = True
         self._sample = weights.sample(self._tensors())
@@ -57,7 +58,7 @@ class Departure:
         self._modes = {name: module.modes() for name, module in self._modules()}
 
     def end_epoch(self) -> None:
-        """The script has only ended an epoch this way, and a job that resumes begins the next."""
+        """Note that leaving the loop only ended an epoch, so a job that resumes begins the next one."""
         self._note_place()
         self._is_within_step = False
 
@@ -71,7 +72,7 @@ class Departure:
                 yield from part.split()[1]
 
     def is_intact(self) -> bool:
-        """A script may go on to load its best weights, or to convert them."""
+        """Whether the weights are unchanged. After its loop a script may load its best weights, or convert them."""
         return not weights.differ(self._sample, weights.sample(self._tensors()))
 
     def step(self, updated_unseen: bool) -> int:

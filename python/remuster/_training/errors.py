@@ -10,7 +10,7 @@ class RecoveryError(RuntimeError):
     """The state cannot be restored, and going on would be wrong."""
 
     __module__ = "remuster"
-    # No restart can mend it.
+    # A final error is one that no restart can fix.
     is_final = False
 
 
@@ -21,7 +21,7 @@ def final(text: str) -> RecoveryError:
 
 
 class NotFinite(RecoveryError):
-    """A checkpoint was set aside, so as not to displace one from which training can go on."""
+    """The weights are not finite, so the checkpoint was set aside rather than displace a good one."""
 
 
 class Withheld(RecoveryError):
@@ -29,7 +29,7 @@ class Withheld(RecoveryError):
 
 
 class Diverged(RecoveryError):
-    """No one rank can speak for the others, so only a checkpoint will do."""
+    """The ranks' states differ, so no rank can restore another, and only a checkpoint will do."""
 
     @classmethod
     def at(cls, step: int) -> "Diverged":
@@ -42,7 +42,7 @@ class Diverged(RecoveryError):
 class TransientError(RuntimeError):
     """Raise this in a step to have all ranks redo it."""
 
-    # The signature table knows it by this name.
+    # The table of error signatures matches it as `remuster.TransientError`.
     __module__ = "remuster"
 
 

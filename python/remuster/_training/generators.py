@@ -16,8 +16,10 @@ from remuster._training import packing
 
 
 class _Cache:
-    """Few scripts draw from these generators in a step, and a look at their memory shows that in a
-    small part of the time that reading their state takes."""
+    """Caches a generator's pickled state until the generator's memory changes.
+
+    Few scripts draw from these generators in a step, and comparing memory is much faster than reading the state.
+    """
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read

@@ -50,7 +50,7 @@ class Group:
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.asynchronous = is_asynchronous(backend)
         self.severed = self._closed = False
-        # Things with a `abort` and a `close`, or with only the second, that last for the generation.
+        # Resources that last for the generation. Each has a `close` method, and may have an `abort` method.
         self.belongings: list[Any] = []
         self._orders = orders
         self._backend = backend or ("nccl" if self.asynchronous else "gloo")
@@ -65,7 +65,7 @@ class Group:
         self._new_group = c10d._new_process_group_helper
 
     def form(self, breakable: bool) -> None:
-        """With `breakable`, `abort` works from here on."""
+        """Form the process group. With `breakable`, `abort` works from here on."""
         if self.asynchronous and breakable:
             os.environ.update(NCCL_SETTINGS)
         if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
@@ -101,7 +101,7 @@ class Group:
         )
 
     def _abandonably(self, build: Callable[[], None]) -> None:
-        """gloo waits for a dead peer to connect on a condition that nothing can signal."""
+        """Run `build` on a thread that can be abandoned, since gloo's wait for a dead peer cannot be interrupted."""
         outcome: list[BaseException | None] = []
 
         def run() -> None:
@@ -116,7 +116,7 @@ class Group:
         thread.start()
         self._building.wait()
         if not outcome:
-            # Should it ever come back to Python, it must not make its group the default one.
+            # If the thread ever returns to Python, it must not make its group the default one.
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
             )
@@ -128,7 +128,7 @@ class Group:
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
     def _handshake(self) -> str:
-        """torchrun keeps its store over a restart, so the ranks need keys that are new."""
+        """Agree on a new key prefix, since torchrun keeps its store across a restart."""
         own = os.urandom(8).hex()
         with contextlib.closing(
             Client(self._endpoint(), b"", f"handshake/{self._prefix}")
@@ -146,13 +146,13 @@ class Group:
         return own
 
     def collective(self) -> StoreCollective:
-        """All ranks must ask for their councils in the same order."""
+        """Open a new store collective. All ranks must open theirs in the same order."""
         if self.size == 1:
             return StoreCollective(None, 0, 1)
         return StoreCollective(self.adopt(self.connector()()), self.rank, self.size)
 
     def connector(self) -> Callable[[], Client]:
-        """Opens connections that share their keys. It takes its turn among the councils."""
+        """Return a factory of store clients that share a new key prefix. All ranks must call this in one order."""
         name = f"{self._prefix}/{next(self._collectives)}"
         return functools.partial(Client, self._endpoint(), self._orders.signing_key(), name)
 
@@ -169,13 +169,13 @@ class Group:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """torch does not tell which sockets are a group's, but they are the ones that appear."""
+        """Take the sockets that open within the block as the group's, since torch does not say which they are."""
         before = self._sockets_before = set(_open_sockets())
         try:
             yield
         finally:
             with self._lock:
-                # A thread that was abandoned comes here late, and would take the next group's.
+                # An abandoned thread gets here late, and would take the next group's sockets.
                 if not self._closed:
                     self._sockets |= _open_sockets().keys() - before
                     self._sockets_before = None
@@ -196,7 +196,7 @@ class Group:
             for belonging in self.belongings:
                 getattr(belonging, "abort", lambda: None)()
             if self.asynchronous and dist.is_initialized():
-                # The sockets are not what NCCL waits on.
+                # NCCL does not wait on those sockets, so it needs an abort of its own.
                 c10d._abort_process_group()
 
     def check(self) -> None:
@@ -234,7 +234,7 @@ def _catch_up() -> None:
     torch.cuda.current_stream().synchronize()
     for group in list(c10d._world.pg_map):
         if "nccl" in str(dist.get_backend(group)):
-            # The watchdog aborts by itself, on a timeout or a network error. torch says so from 2.7.
+            # The watchdog aborts by itself on a timeout or a network error. `get_error` exists from torch 2.7.
             backend = group._get_backend(torch.device("cuda"))
             error = backend.get_error() if hasattr(backend, "get_error") else None
             if error is not None and error.name != "SUCCESS":
@@ -242,7 +242,7 @@ def _catch_up() -> None:
 
 
 def _open_sockets() -> dict[int, int]:
-    """Descriptors by inode, which unlike a descriptor is not soon used again."""
+    """This process's socket descriptors by inode. Unlike a descriptor, an inode is not soon reused."""
     found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         try:

@@ -17,18 +17,20 @@ class Holdings:
         self.snapshots = Snapshots(self.parts, undo)
         self.may_be_replicated = replicated
         self.step = 0
-        # It has been restored, or found to have nothing to restore from.
+        # The state has been restored, or there was nothing to restore it from.
         self.begun = False
         # One of `layouts`, once that is known.
         self.layout: str | None = None
-        # Until the script has come back to where the state was left, which may be in a later call.
+        # The restored state, until the script is back at the loop where it was saved. That may take several
+        # calls.
         self.arrival: Arrival | None = None
-        # The calls that have returned, and the `epochs` loops that they began.
+        # The number of calls of the training function that have returned, and of `epochs` loops that they
+        # began.
         self.calls = self.epoch_loops = 0
         self.warned_of_late_collective = False
 
     def register(self, new: dict[str, parts.Part]) -> bool:
-        """Returns whether this has restored any of them."""
+        """Add objects to the state, and return whether any of them was restored."""
         known = self.parts
         new = {n: p for n, p in new.items() if n not in known or known[n].target is not p.target}
         if self.arrival is None or not new:

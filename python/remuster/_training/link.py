@@ -1,4 +1,4 @@
-"""A rank's line to its agent: orders come in on a thread, and reports go out, as lines of JSON."""
+"""A rank's connection to its agent. Orders come in on a thread and reports go out, as lines of JSON."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Orders:
     own_keeper: dict[str, Any] = field(default_factory=dict)
     sources: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
-    # They are not the agent's, but made for a call that it has no part in.
+    # These orders are made up for a call of the training function in which the agent has no part.
     later: bool = False
 
     halted: bool = False
@@ -95,9 +95,9 @@ class Link:
             self._connection.sendall(json.dumps(self._report).encode() + b"\n")
 
     def report_problem(self, kind: str, evidence: str) -> None:
-        """Have an incident recorded that needs no recovery."""
+        """Have the controller record an incident that needs no recovery."""
         evidence = " ".join(evidence.split())[:EVIDENCE_CHARACTERS_MAX]
-        # A path may hold bytes that are no text, which the agent would not read.
+        # A path may hold bytes that are not UTF-8, which the agent would reject.
         evidence = evidence.encode(errors="replace").decode()
         with self._changed:
             earlier = self._report.get("problems", [])
@@ -178,7 +178,8 @@ class Link:
             self.on_halt()
         elif name == "pause":
             if order["at"] is None or not orders.pausing:
-                # The main thread counts a step and then looks at these, so they come first.
+                # The main thread counts a step and then reads these fields, so they are set before the step is
+                # read.
                 orders.promise, orders.pause_at, orders.pausing = 0, None, True
                 orders.promise = self._position() + 1
                 self.report(heard=order["number"], promise=orders.promise)
@@ -193,11 +194,12 @@ class Link:
             self._stop(order["signal"])
 
     def _stop(self, number: int) -> None:
-        # SIGUSR1 ends a job on Slurm that is out of time, and then asks for no more checkpoints.
+        # Slurm ends a job that is out of time with SIGUSR1, which must then kill rather than ask for a
+        # checkpoint.
         own = {signal.SIGTERM: self._note_term, signal.SIGUSR1: on_demand.handle}
         if number in own and signal.getsignal(number) == own[signal.Signals(number)]:
             self.before_dying()
-            # Python lets only the main thread do this, and that may be stuck in a collective.
+            # Python lets only the main thread reset a handler, and that thread may be stuck in a collective.
             ctypes.CDLL(None).signal(number, ctypes.c_void_p(0))
             os.kill(os.getpid(), number)
         with self._changed:

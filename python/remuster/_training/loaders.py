@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-# Watching ends after these, so later steps pay nothing for it.
+# Watching ends after this many steps, so later steps pay nothing for it.
 STEPS = 3
 
 
 class LoaderWatch:
-    """An iterator that serves one step only, as an evaluation's does, has no position to lose."""
+    """Watches for an iterator that is used in several steps. An evaluation's is not, and has no position to lose."""
 
     def __init__(self, registered: Callable[[], Iterable[object]]) -> None:
         self._registered = registered
@@ -43,7 +43,7 @@ class LoaderWatch:
         self.found |= not is_restored
 
     def end_step(self) -> bool:
-        """Returns whether there is no more to see."""
+        """Count a step, and return whether the watch is over."""
         self._steps += 1
         return self.found or self._steps == STEPS
 

@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from remuster._training.pitfalls import Pitfalls
     from remuster._training.sampler import Sampler
 
-# Each costs the record a copy of the generators. Further batches come back without theirs.
+# Each listed batch adds a copy of the generators to the record. Further batches are replayed without theirs.
 LISTED_MAX = 8
 
 # A batch's position, the samples in all ranks' batches together, and the generators.
 Take = tuple[int, int, dict[str, Any]]
-# Without gradients and with them: how many batches are taken outside steps, and the last so many.
+# For each gradient mode (off, on): the number of batches taken outside steps, and that many of the latest.
 Ahead = tuple[tuple[int, tuple[Take, ...]], ...]
 
 
@@ -44,9 +44,9 @@ class Trace:
         self.in_steps = [0, 0]
         # How many batches the step before had taken with gradients, and the total by then.
         self.last_step: tuple[int, int] | None = None
-        # How much longer the batches that came back are than they were, at another world size.
+        # How many more samples the replayed batches hold than they did, after a change of world size.
         self.growth = 0
-        # The number of loops begun and the gradient mode, when the last batch came back.
+        # The number of loops begun and the gradient mode when the last batch was replayed.
         self.replayed_at: tuple[int, bool] | None = None
 
     def ahead(self) -> Ahead:
@@ -70,7 +70,7 @@ class Lookahead:
         self._torch_generator = b""
 
     def trace(self, sampler: Sampler) -> Trace | None:
-        """None if the sampler is not part of the state."""
+        """Return the sampler's trace, or None if the sampler is not part of the state."""
         if id(sampler) not in self._traces:
             if not any(sampler is found for found in self._holdings.snapshots.targets()):
                 return None
@@ -78,7 +78,7 @@ class Lookahead:
         return self._traces[id(sampler)]
 
     def ahead(self, sampler: Sampler) -> Ahead | None:
-        """None while what was restored still holds."""
+        """The batches that the script holds from `sampler`, or None while the restored list is still valid."""
         if self._holdings.arrival is not None:
             return None
         trace = self._traces.get(id(sampler))
@@ -130,7 +130,7 @@ class Lookahead:
 
     def _capture(self) -> dict[str, Any]:
         states = generators.capture()
-        # A pickle holds one object only once.
+        # Equal states share one object, which a pickle then stores only once.
         if states["torch"] != self._torch_generator:
             self._torch_generator = states["torch"]
         own = {name: packing.to_bytes(part.state_dict()) for name, part in self._own_generators()}
@@ -149,12 +149,12 @@ class Lookahead:
         return {key: list(trace.lead) for key, trace in self._traces.items()}
 
     def end_epoch(self, leads: dict[int, list[int]]) -> None:
-        """The script will not take a finished epoch's batches again."""
+        """Reset the counts to `leads`, since the script will not take a finished epoch's batches again."""
         for key, trace in self._traces.items():
             trace.lead = list(leads.get(key, (0, 0)))
 
     def begin_loop(self) -> None:
-        # A job that has resumed has passed this test, and must not fail it by chance.
+        # A job that has resumed has already passed this check, and must not fail it by chance.
         self._priming = Priming() if self._holdings.step == 0 else None
 
     def end_step(self, is_last: bool) -> None:

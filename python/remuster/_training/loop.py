@@ -52,7 +52,7 @@ class Loop:
         self._keeper: Keeper | None = None
         self.pitfalls = Pitfalls(holdings, group.rank, group.size, train)
         self.lookahead = Lookahead(holdings, self.pitfalls)
-        # With no use for a boundary, there is no need to know whether a step has ended at one.
+        # With neither live recovery nor checkpoints, it does not matter whether a step has updated the weights.
         self._updates = Updates(holdings.parts) if breakable or saver.enabled else None
         self._departure: Departure | None = None
         # No checkpoint is due for the steps up to this one.
@@ -99,7 +99,7 @@ class Loop:
                 warn(f"not exact: {note}")
 
     def end(self) -> None:
-        # There may have been no step left to make.
+        # This counts as progress, since there may have been no step left to make.
         progress.show_work()
         self.pitfalls.check_loop_was_used()
         # The script may still hold the iterator of a loop that it has left.
@@ -112,7 +112,7 @@ class Loop:
     def _depart(self) -> None:
         total = self._open if self.in_step and self._departure is None else None
         if total is not None and self._saver.enabled and not self._group.severed:
-            # If the loop is being left on an error of the device, that is the one to show.
+            # If the loop is being left on a device error, a second error here must not hide it.
             with contextlib.suppress(RuntimeError):
                 self._departure = Departure(self.holdings, total, self._snapshots.has_stepped())
 
@@ -129,7 +129,10 @@ class Loop:
             self._saver.save_after_loop(departure.record(step, self._group.size), is_intact)
 
     def _check_arrived(self) -> None:
-        """What runs between loops runs again on the way back, and may have decided to stop."""
+        """Complain if the function returned before it got back to the loop at which the state was saved.
+
+        The code between loops runs again on the way there, and may have decided to stop.
+        """
         arrival = self.holdings.arrival
         if arrival is None or not arrival.passed_a_loop:
             return
@@ -148,7 +151,7 @@ class Loop:
     def close(self) -> None:
         self._hook.remove()
         self.pitfalls.close()
-        # Their hooks refer to this loop, and a cycle would keep their process group alive.
+        # The wrappers' hooks refer to this loop, and the cycle would keep their process group alive.
         self._wrappers.clear()
         self._unwatched.clear()
         progress.hand_back()
@@ -159,7 +162,7 @@ class Loop:
             self._hold(self.holdings.arrival)
 
     def _hold(self, arrival: Arrival) -> None:
-        """Mark the restored state, unless this rank does not have all of it yet."""
+        """Take a snapshot of the restored state, unless this rank does not have all of it yet."""
         if self._breakable and self._is_replicated() and not arrival.waiting:
             self._snapshots.take(arrival.record, self._snapshots.replicated())
 
@@ -205,7 +208,7 @@ class Loop:
             self._in_epochs = False
 
     def _forget_loops(self, position: Position, kept: int) -> None:
-        """The script will not come past the loops of a finished epoch again."""
+        """Forget the loops of a finished epoch, which the script will not reach again."""
         self._open = None
         del position.left_early[kept:]
 
@@ -269,8 +272,8 @@ class Loop:
         self._updated |= not snapshots.has_optimizer()
 
     def _look_for_update(self, updates: Updates, is_last: bool) -> None:
-        """No optimizer was seen to step. Looking waits for the device, so it is done only at need."""
-        # All ranks look in these cases, so only in these can a collective follow from it.
+        """Check the weights after a step in which no optimizer ran. This waits for the device, so it is rare."""
+        # All ranks check in these cases, so only then may the result lead to a collective.
         in_unison = self._takes_snapshots() or (
             not self._verified and updates.streak <= ACCUMULATION_STEPS_MAX
         )
@@ -283,7 +286,7 @@ class Loop:
         self._snapshots.is_settled = updated or updates.is_idle()
 
     def _pass_over(self, arrival: Arrival, total: int) -> None:
-        """A loop that had ended before the state was left."""
+        """Skip a loop that had ended before the state was saved."""
         if total in arrival.skips:
             arrival.skips.remove(total)
         elif total == self.holdings.step and arrival.record.open()["ending"]:
@@ -338,7 +341,7 @@ class Loop:
             self._unwatched.pop().register_forward_hook(hook)
 
     def _after_forward(self, wrapper: DistributedDataParallel) -> None:
-        """With no undo, a peer may finish this step without this rank, and be unable to go back."""
+        """Save a record in mid-step. Without undo, a peer may finish this step and be unable to go back."""
         syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
         if self._keeper is not None and self.in_step and syncs and self._is_replicated():
             record, _ = self._snapshots.record(self.holdings.step, self._group.size, within=True)
@@ -367,7 +370,7 @@ class Loop:
         return self._snapshots.record(self.holdings.step, self._group.size, **options)[0]
 
     def _snapshot(self, ending: bool) -> Snapshot | None:
-        """The snapshot comes first, since anything that needs a peer may fail."""
+        """Take the snapshot of this boundary, before anything that needs a peer and so may fail."""
         holdings, snapshot = self.holdings, None
         if self._keeper is not None and self._takes_snapshots():
             record, replicated = self._snapshots.record(
@@ -434,7 +437,7 @@ class Loop:
 
 
 class _Unhooking:
-    """A wrapper that was left in the middle of a step would take part in the next one's."""
+    """Removes a DDP wrapper's hooks when the group closes, or they would fire in the next wrapper's steps."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper

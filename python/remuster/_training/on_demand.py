@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from remuster._training.group import Group
     from remuster._training.store import Client
 
-# A rank's answer when it has left the training function, and so the verdict.
+# A rank gives this answer once it has left the training function, and it then becomes the verdict.
 GONE = -1
 STORE_TIMEOUT_S = 5
 
 
 def catch() -> None:
-    """Unless the script has its own use for the signal."""
+    """Handle SIGUSR1, unless the script has its own use for the signal."""
     main = threading.current_thread() is threading.main_thread()
     if main and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
         signal.signal(signal.SIGUSR1, handle)
@@ -45,9 +45,12 @@ def handle(_number: int, _frame: object) -> None:
 
 
 class Request:
-    """One for each entry of the training function. All ranks must make theirs at the same point."""
+    """Agrees on the step of a checkpoint that SIGUSR1 has asked for.
 
-    # The signal has come and no checkpoint since, in this generation or an earlier one.
+    Each entry of the training function has one. All ranks must create theirs at the same point.
+    """
+
+    # The signal has come, in this generation or an earlier one, and no checkpoint has been written since.
     is_wanted = False
     current: Request | None = None
 
@@ -80,7 +83,7 @@ class Request:
         return promise is not None and step >= promise
 
     def is_due(self, step: int) -> bool:
-        """Call this at each boundary where a checkpoint can be made. It may wait for the verdict."""
+        """Whether to write a checkpoint at this boundary. This may wait for the ranks to agree."""
         if not self.may_be_due(step):
             return False
         with self._changed:
@@ -125,10 +128,11 @@ class Request:
                 self._changed.notify_all()
 
     def _agree(self, client: Client, number: int) -> bool:
-        """One round, in which rank 0's answer is the verdict. Returns whether there can be more."""
+        """Run one round, in which rank 0's answer is the verdict. Return whether more rounds can follow."""
         rank, size = self._group.rank, self._group.size
         client.get(f"{number}/asked")
-        # The main thread counts a step and then looks at the promise, so that comes first.
+        # The main thread counts a step and then reads the promise, so the promise is set before the step is
+        # read.
         self._promise = 0
         with self._changed:
             answer = self._promise = self._position() + 1

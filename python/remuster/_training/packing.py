@@ -25,7 +25,7 @@ def is_small(tensor: torch.Tensor) -> bool:
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
-    """NumPy could do this, but may not be installed and lacks some of torch's types."""
+    """Copy a tensor's bytes. This avoids NumPy, which may not be installed and lacks some of torch's types."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
         tensor = tensor.detach().cpu().contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
@@ -34,7 +34,7 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 def from_bytes(
     data: bytes, dtype: str, shape: Sequence[int], device: str, strides: Sequence[int] = ()
 ) -> torch.Tensor:
-    """`device` is only a type, since the GPU's index is the reader's own."""
+    """Rebuild a tensor. `device` is only a device type, so the reader uses its own GPU."""
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
     if strides and tuple(strides) != tensor.stride():
@@ -47,7 +47,7 @@ def empty(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int])
 
 
 def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str, tuple[int, ...]]:
-    """The arguments of `empty`. A fused optimizer takes its state to have its weights' strides."""
+    """Return the arguments of `empty`. Strides matter: a fused optimizer assumes that its state has its weights'."""
     dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
     dtype = str(tensor.dtype).rpartition(".")[2]
     return dtype, tuple(tensor.shape), tensor.device.type, dense.stride()
@@ -109,7 +109,7 @@ def glance(tensor: torch.Tensor, checksum: int) -> int:
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> int:
-    """Tells replicas from shards, whatever the tensors' order. It would miss a flipped bit."""
+    """A sampled checksum that ignores the tensors' order. It tells replicas from shards, but misses a flipped bit."""
     total = 0
     for tensor in tensors:
         if not is_sharded(tensor) and tensor.layout == torch.strided:

@@ -1,4 +1,4 @@
-"""`ddp`."""
+"""`remuster.ddp`, a `DistributedDataParallel` that gives the same sums after a recovery."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
 
 
 class _Steady(DistributedDataParallel):
-    """Rearranges its buckets at once, last parameter first, as gradients usually come."""
+    """A wrapper that fixes its buckets when it is built, last parameter first, as gradients usually arrive."""
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, **options)

@@ -22,7 +22,7 @@ class Part:
 
     @property
     def restorable_twice(self) -> bool:
-        """A data loader that is being iterated would lose track of its iterator."""
+        """Whether the object may be restored again. A data loader in use would lose track of its iterator."""
         return getattr(self.target, "restorable_twice", not isinstance(self.target, Iterable))
 
     def state_dict(self) -> Any:
@@ -47,11 +47,11 @@ class Part:
         self.load_state_dict(packing.loads(entry, replicated))
 
     def survey(self) -> None:
-        """Look again at what is too slow to find at each step."""
+        """Refresh cached facts about the object that are too slow to find at each step."""
 
 
 class Dictionary(Part):
-    """What it holds when it is registered is filled in place, since the script may refer to that."""
+    """A registered dict. What it holds at registration is restored in place, since the script may refer to that."""
 
     restorable_twice = True
 
@@ -87,7 +87,7 @@ class Dictionary(Part):
 
 
 def _fillable(value: Any, seen: set[int]) -> Iterator[Any]:
-    """A view is left out, because filling it would change what it is a view of."""
+    """Yield the dicts, lists and tensors in `value`. Views are left out: filling one would change its base."""
     if isinstance(value, (dict, list)) or (isinstance(value, torch.Tensor) and value._base is None):
         yield value
     if isinstance(value, (dict, list)) and id(value) not in seen:
@@ -150,7 +150,7 @@ class Module(Part):
         return entry, replicated
 
     def modes(self) -> dict[str, bytes]:
-        """A fault may come in the middle of an evaluation, or with some layers frozen."""
+        """The `training` and `requires_grad` flags. A fault may come during an evaluation, or with layers frozen."""
         return {
             "training": bytes(module.training for module in self._modules),
             "requires_grad": bytes([weight.requires_grad for weight in self.weights]),
@@ -178,7 +178,7 @@ class Module(Part):
 
 
 def _join(buffers: dict[tuple[str, str], torch.Tensor]) -> Any:
-    """One copy from the GPU for all, where each buffer would otherwise need its own."""
+    """Pack the buffers together, so that they take one copy from the GPU rather than one each."""
     flat = torch._C._nn.flatten_dense_tensors(list(buffers.values()))
     shapes = {key: buffer.shape for key, buffer in buffers.items()}
     return shapes, (packing.to_bytes(flat), *packing.describe(flat))
@@ -266,7 +266,7 @@ def is_zero_redundancy(target: object) -> bool:
 
 
 class ZeroRedundancy(Optimizer):
-    """Each rank has the state of some parameters only, in an inner optimizer."""
+    """A `ZeroRedundancyOptimizer`. Each rank has the state of only some parameters, in an inner optimizer."""
 
     def state_dict(self) -> Any:
         return self.target.optim.state_dict()

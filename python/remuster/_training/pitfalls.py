@@ -63,7 +63,9 @@ class Pitfalls:
             )
 
     def check_registered(self, wrapper: DistributedDataParallel) -> None:
-        """A new rank 0 would otherwise give its peers the weights that it has just made up."""
+        """Require the wrapper's weights to be registered, or a new rank 0 would broadcast freshly initialised
+        ones.
+        """
         lacking = {p.data_ptr() for p in wrapper.module.parameters() if p.requires_grad}
         hidden = False
         for part in self._holdings.parts.values():
@@ -87,7 +89,7 @@ class Pitfalls:
         )
 
     def note_update_outside_step(self, optimizer: Any) -> None:
-        """A function that never uses `state.steps` would train with no protection at all."""
+        """Raise if the function trains without `state.steps`, which would leave it unprotected."""
         if self.loop_began or self._updates_before_loop > WARM_UP_UPDATES_MAX:
             return
         # This is how `torch.distributed.checkpoint` has an optimizer allocate its state.
@@ -107,7 +109,9 @@ class Pitfalls:
             raise self._loop_missing()
 
     def _mentions_steps(self) -> bool:
-        """Then its loop is still to come, after a phase that it has chosen not to protect."""
+        """Whether the function's source calls `steps`. If so, its loop may follow a phase that is left
+        unprotected.
+        """
         try:
             return ".steps(" in inspect.getsource(self._train)
         except (OSError, TypeError):

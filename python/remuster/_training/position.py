@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Position:
-    """It travels in each record."""
+    """The script's position, which is stored in each record."""
 
     # How many calls of a recoverable function have returned.
     calls: int = 0

@@ -31,7 +31,7 @@ class Line(NamedTuple):
         return bool(self.code.co_flags & inspect.CO_GENERATOR) or self.code.co_name == "__next__"
 
     def tests_for_none(self) -> bool:
-        """As in `if batch is None:`, which holds again whenever the function is entered."""
+        """Whether the line is under a test such as `if batch is None:`, which is true again on each entry."""
         lines = (linecache.getline(self.code.co_filename, self.number - back) for back in (0, 1))
         return any(re.search(r"\bif \w+ is (not )?None\b", line) for line in lines)
 
@@ -56,7 +56,7 @@ class Priming:
         self._steps[-1][source].append(tuple(site))
 
     def end_step(self, is_last: bool) -> bool:
-        """Returns whether there is no more to see."""
+        """Count a step, and return whether enough steps have been seen."""
         if is_last or len(self._steps) == STEPS:
             return True
         self._steps.append(collections.defaultdict(list))
@@ -90,7 +90,7 @@ def _caller(site: Site) -> Site:
 
 
 def _frames() -> list[FrameType]:
-    """The script's, from the innermost outwards."""
+    """The stack frames outside remuster, from the innermost outwards."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

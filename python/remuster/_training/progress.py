@@ -14,7 +14,7 @@ def take_over(step: int) -> None:
 
 
 def take_over_checkpoints() -> None:
-    """The state resumes by itself, so the script's own saves say nothing of whether it will."""
+    """Turn off the checkpoint guard. A `State` resumes by itself, whatever the script saves on its own."""
     if _saves.guard is not None:
         _saves.guard.stand_down()
 
@@ -30,7 +30,7 @@ def count_step() -> None:
 
 
 def show_work() -> None:
-    """The first of these ends a downtime."""
+    """Record finished work. The first call ends an incident's downtime."""
     page = _rank.page
     if page is not None:
         now = time.monotonic_ns()
@@ -39,6 +39,6 @@ def show_work() -> None:
 
 
 def beat() -> None:
-    """A sign of life that is not yet finished work."""
+    """Record a heartbeat, unless it would be the first, which would end the downtime too early."""
     if _rank.page is not None and _rank.page[_rank.FIRST_BEAT_NS]:
         show_work()

@@ -1,6 +1,6 @@
 """A rank's record, and the keepers that hold it outside the rank's process.
 
-Each agent runs a keeper. Where there are several nodes, ranks use that of the next one.
+Each agent runs a keeper. In a job with several nodes, ranks use the keeper of the next node.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from remuster._training import packing
 from remuster._training.store import Client
 
-# Two boundaries, since ranks can be one apart, and one moment within the step after them.
+# A keeper holds two boundaries, since ranks can be one apart, and one record from within the next step.
 SLOTS = ("0", "1", "within")
 # A keeper that takes this long is on a node that is about to be given up.
 KEEPER_TIMEOUT_S = 5
@@ -23,7 +23,7 @@ _HEAD = struct.Struct("<QI?")
 class Record(NamedTuple):
     step: int
     world_size: int
-    # If so, it was taken after the forward pass of `step`, and not at the boundary before it.
+    # True if the record was taken after the forward pass of `step`, rather than at the boundary before it.
     within: bool
     body: bytes
 
@@ -49,15 +49,15 @@ def _always(_tensor: object) -> bool:
 
 
 def signing_key_of(key: str, generation: int) -> bytes:
-    """Each generation has its own, so that a record from a future that was undone is not believed."""
+    """Derive a key for each generation, so that a record of a step that was later undone is not accepted."""
     return f"{key}/{generation}".encode()
 
 
 class Keeper:
-    """Trouble with a keeper never stops training: a recovery reports the record that it lacks."""
+    """A client of a keeper. Its errors never stop training; a recovery reports any record that it lacks."""
 
     def __init__(self, endpoint: dict[str, Any], signing_key: bytes, local: bool = False) -> None:
-        """A `local` keeper dies with this machine's kernel, so it need not be woken at each step."""
+        """A `local` keeper is on this machine and is lost with it anyway, so writes to it may be delayed."""
         self._local = local
         self._client: Client | None = None
         with contextlib.suppress(OSError):
@@ -128,7 +128,7 @@ def trails(records: Iterable[Record]) -> dict[int, int]:
 def nearest(records: Iterable[Record], step: int) -> Record | None:
     """The record of the boundary before `step`, or else the last one before that."""
     earlier = [record for record in records if (record.step, record.within) <= (step, False)]
-    # Of two alike, the later in the list is the newer.
+    # Of two records for the same point, the later in the list is the newer.
     return max(reversed(earlier), key=lambda record: (record.step, record.within), default=None)
 
 

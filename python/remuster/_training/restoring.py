@@ -20,15 +20,15 @@ from remuster._training.transfer import Channel
 @dataclass
 class Arrival:
     record: Record
-    # "a peer", or the checkpoint's path.
+    # Either "a peer" or the checkpoint's path.
     origin: str
     # The state dicts of objects that the training function has yet to register.
     waiting: dict[str, Any] = field(default_factory=dict)
-    # Or the checkpoint from which they will load their shards.
+    # For a sharded state, the checkpoint from which those objects will load their shards.
     shards: Path | None = None
     steps_lost: int | None = None
     inexact: list[str] = field(default_factory=list)
-    # Of the replicated state as it was restored, which the script must not change on its way to the loop.
+    # The digest of the replicated state as it was restored. The script must not change it before its loop.
     digest: int = 0
     # The loops that were broken out of, and that the script has yet to pass over again.
     skips: list[int] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Arrival:
         return list(self.record.open()["parts"])
 
     def load(self, new: dict[str, parts.Part], holdings: Holdings) -> None:
-        """Restore objects, which may take the place of older ones. With shards, a collective."""
+        """Restore objects, which may replace older ones of the same name. With shards, this is a collective."""
         missing = [name for name in new if name not in self.names()]
         if missing:
             raise RecoveryError(
@@ -81,7 +81,7 @@ class Arrival:
 def restore(
     holdings: Holdings, group: Group, orders: Orders, files: directory.Directory | None
 ) -> Arrival | None:
-    """None if the state stays as it is. All ranks call this."""
+    """Restore the state, or return None if it stays as it is. All ranks call this."""
     if holdings.begun and not orders.live:
         return None
     collective = group.collective()

@@ -1,4 +1,4 @@
-"""`Sampler`."""
+"""`remuster.Sampler`, a data sampler whose position survives a recovery."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ class Sampler:
         self._seed = seed
         self._orders: dict[int, torch.Tensor] = {}
         self._first_used_at: int | None = None
-        # It has given a batch where no recovery can give one again.
+        # A batch was taken at a point where no recovery can replay it.
         self._is_used_too_early = False
         self._is_restored = False
-        # The batches that the script held when the state that was last loaded was left.
+        # The batches that the script had fetched ahead when the loaded state was saved.
         self._ahead: Ahead = ()
         self.position = 0
 

@@ -62,7 +62,7 @@ class Saver:
                     self._outcomes.stop_training(group, error)
 
         if orders.live:
-            # Survivors have the state, and do not wait for a disk.
+            # Survivors already have the state, so they do not wait for the disk.
             self._writer.submit(claim_beside_training)
             return
         self.wait()
@@ -127,12 +127,12 @@ class Saver:
         self._counted_from = step
 
     def save_at_end(self, record: Record) -> None:
-        """All ranks call this at the end of a loop, and training waits."""
+        """Write the checkpoint at the end of a loop, and wait for it. All ranks call this."""
         futures.wait([self._submit(record, background=False, is_retried=True)])
         self._outcomes.check()
 
     def save_after_loop(self, record: Record, is_intact: bool) -> None:
-        """The same, for a loop that the script has left early."""
+        """Like `save_at_end`, but for a loop that the script has left early."""
         # A script that leaves its loop on a signal has not finished, and is to go on from there.
         is_resumable = on_demand.script_handles_notice()
         options = {"is_retried": True, "is_after_loop": True, "is_resumable": is_resumable}
@@ -160,7 +160,7 @@ class Saver:
             group.check()
             if layout == layouts.SHARDED and self._side_group is None:
                 self._side_group = layouts.new_side_group()
-            # Only while training stands still is writing a sign of life.
+            # Writing counts as a heartbeat only while training waits for it.
             on_progress = (lambda: None) if background else progress.beat
             draft = Draft(
                 record.step, layout, state, fault, on_progress, self._side_group, **options
@@ -234,7 +234,7 @@ class Saver:
         self._outcomes.check_last()
 
     def end_call(self) -> None:
-        """The training function has returned on all ranks that wait for each other."""
+        """Finish up, once the training function has returned on all the ranks that wait for each other."""
         if self.enabled:
             self._writer.files.ownership.ends_with_process = True
             self._writer.submit(self._collective.close).result()

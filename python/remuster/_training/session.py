@@ -32,13 +32,13 @@ class Settings(NamedTuple):
 
 
 class Process:
-    """What there is only one of."""
+    """The state that exists once in each process."""
 
     calls = 0
     orders = Orders()
-    # Later calls take no orders from it, but still report to it.
+    # Later calls of a training function take no orders from the link, but still report to it.
     link: Link | None = None
-    # Left for the rest of the script, when the training function has returned.
+    # The group stays open for the rest of the script after the training function has returned.
     group: Group | None = None
     loop: Loop | None = None
 
@@ -59,7 +59,7 @@ class Session:
         self._holdings = holdings
         self._saver = saver
         self._settings = settings
-        # A process that replaces another starts at the top, so only the first call can take it in.
+        # A replacement rank runs the script from the top, so only the first call can recover in process.
         self._link = Link.open(lambda: holdings.step) if Process.calls == 0 else None
         wanted = settings.in_process
         self._breakable = self._link is not None and (
@@ -115,7 +115,7 @@ class Session:
             finally:
                 Process.loop = None
         if link is not None and link.offers_to_park:
-            # Until every rank is through, any of them may be needed to restore another.
+            # Until every rank has finished, any of them may be needed to restore another.
             link.report(stage="done")
             link.wait(lambda: orders.released or orders.halted)
             group.check()
@@ -140,7 +140,7 @@ class Session:
     def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:
         group, snapshots, Process.group = Process.group, self._holdings.snapshots, None
         assert group is not None
-        # Peers that wait for this rank learn at once that they wait in vain.
+        # Peers that are waiting for this rank fail at once, instead of timing out.
         group.abort()
         # The usual keeper may be on the node that has failed, and a dump needs every record.
         with contextlib.closing(Keeper(orders.own_keeper, orders.signing_key())) as keeper:
@@ -173,6 +173,6 @@ def _explain(error: Exception) -> dict[str, object]:
 
 
 def _close_at_exit(pid: int) -> None:
-    """gloo's threads would otherwise be torn down while they run, which can abort the process."""
+    """Destroy the group at exit. gloo's threads would be torn down while they run, which can abort the process."""
     if os.getpid() == pid and Process.group is not None and dist.is_initialized():
         dist.destroy_process_group()

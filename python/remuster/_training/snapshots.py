@@ -35,7 +35,7 @@ class Snapshot:
     replicated: Replicated
     copies: Copies | None = None
     frames: dict[str, Any] | None = None
-    # With no copies, what shows that the replicated state has not changed since.
+    # Without copies, this fingerprint shows whether the replicated state has changed since the snapshot.
     witness: tuple[int, int] = (0, 0)
 
     def digest(self) -> int:
@@ -45,7 +45,7 @@ class Snapshot:
         return [tensor for tensors in self.replicated.values() for tensor in tensors]
 
     def observe(self) -> tuple[int, int]:
-        """Versions miss a change through `.data`. That is seldom made to one tensor alone."""
+        """Fingerprint the replicated state. Versions miss a change through `.data`, so a few tensors are sampled."""
         few = [own[i] for own in self.replicated.values() if own for i in (0, len(own) // 2, -1)]
         return sum(tensor._version for tensor in self.tensors()), packing.digest(few)
 
@@ -54,7 +54,7 @@ class Snapshots:
     def __init__(self, registered: dict[str, parts.Part], undo: bool | None) -> None:
         self._parts = registered
         self._undo = undo
-        # The last two, oldest first.
+        # The last two snapshots, oldest first.
         self.kept: list[Snapshot] = []
         # No optimizer, and no peer's copy, has touched the replicated state since the last snapshot.
         self.intact = False
@@ -66,23 +66,23 @@ class Snapshots:
         self.is_settled = True
         # The record that was taken after the last forward pass, if there is no undo.
         self.within: Record | None = None
-        # The rest travels in each record. These say why a recovery would not be exact.
+        # The fields from here on are stored in each record. Cautions say why a recovery would not be exact.
         self._cautions: list[str] = []
-        # These say so of the present boundary only.
+        # Doubts are cautions that apply only to the current boundary.
         self.doubts: list[str] = []
         self.finiteness = weights.Finiteness(registered)
         self.position = Position()
-        # Sums up one weight after each step, in turn. It shows that a dead rank had differed.
+        # A running checksum that takes in one weight after each step. It reveals that a dead rank had diverged.
         self._trail = 0
 
     def caution(self, note: str) -> bool:
-        """Returns whether it is new."""
+        """Add a caution, and return whether it is new."""
         new = note not in self._cautions
         self._cautions += [note] * new
         return new
 
     def resume(self, record: Record) -> list[str]:
-        """Returns the record's cautions, which the script will earn again if they still hold."""
+        """Take up a restored record, and return its cautions. Those that still apply will be raised again."""
         body = record.open()
         self.position, self._cautions = Position(**body["position"]), []
         self._optimized, self._trail, self.within = body["optimized"], body["trail"], None
@@ -115,13 +115,13 @@ class Snapshots:
         return self._optimized or bool(self._optimizers())
 
     def leave_boundary(self) -> None:
-        """With no optimizer to watch, nothing shows when the script updates its weights."""
+        """Begin a step. With no optimizer to watch, the weights must be assumed to change from here on."""
         self.intact &= self.has_optimizer()
         scalers = [p.target for p in self._parts.values() if isinstance(p.target, GradScaler)]
         self._scales = [(scaler, scaler.get_scale()) for scaler in scalers]
 
     def settle(self) -> None:
-        """Call this at the end of each step."""
+        """Update `is_settled` at the end of a step."""
         self.is_settled = self._is_settled()
 
     def _is_settled(self) -> bool:
@@ -153,7 +153,7 @@ class Snapshots:
         ending: bool = False,
         cautions: Sequence[str] = (),
     ) -> tuple[Record, Replicated]:
-        """`ending` is for the end of a loop, which is not the same place as the start of the next."""
+        """Build this rank's record. `ending` marks the end of a loop, as opposed to the start of the next one."""
         entries, replicated, groups = {}, {}, {}
         for name, part in self._parts.items():
             try:

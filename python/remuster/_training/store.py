@@ -26,7 +26,7 @@ def _string(data: bytes) -> bytes:
 
 
 class Client:
-    """Values are sealed with the job's `key`: anyone can reach a store, and they are pickles."""
+    """A store client that signs values with `key`, since they are pickles and anyone can reach the store."""
 
     def __init__(self, endpoint: Sequence[Any], key: bytes, prefix: str = "") -> None:
         host, port = endpoint
@@ -52,8 +52,10 @@ class Client:
         self._socket.close()
 
     def set(self, name: str, value: bytes, lazily: bool = False) -> None:
-        """Does not wait for the server. With `lazily`, the kernel may hold the value for 200 ms, or
-        until this process dies."""
+        """Set a value without waiting for the server.
+
+        With `lazily`, the kernel may hold the value back for 200 ms, or until this process dies.
+        """
         head = bytes([SET]) + self._name(name) + struct.pack("Q", SIGNATURE_BYTES + len(value))
         self._socket.sendall(
             b"".join((head, self._signature_of(value), value)), socket.MSG_MORE * lazily
@@ -119,7 +121,7 @@ class StoreCollective:
             self._client.close()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value at rank 0. The others get nothing, and do not wait."""
+        """Return every rank's value on rank 0. The other ranks get an empty list, and do not wait."""
         self._round += 1
         if self._client is None or self.size == 1:
             return [value]
@@ -156,7 +158,7 @@ class StoreCollective:
             return verdict
         verdict = judge(values)
         self._client.set(name, pickle.dumps(verdict))
-        # All have read the last one, or they would not have sent this round's values.
+        # Every rank has read the last verdict, or it would not have sent this round's value.
         if self._verdict is not None:
             self._client.delete(self._verdict)
         self._verdict = name

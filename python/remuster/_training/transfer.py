@@ -14,14 +14,14 @@ import torch.distributed as dist
 from remuster._training import packing
 from remuster._training.group import Group
 
-# Below this size, a message of its own costs more than a place in the pickle.
+# Up to this size, a tensor is cheaper to send inside the pickle than as a message of its own.
 INLINE_BYTES_MAX = 4 << 10
 HUGE_PAGE_BYTES = 2 << 20
 MADV_POPULATE_WRITE = 23
 
 
 class Channel:
-    """All ranks must make the same calls, unless `involves` says that they have no part."""
+    """Sends a value from one rank to others. Every rank for which `involves` is True must take part."""
 
     def __init__(self, group: Group, source: int, receivers: Sequence[int]) -> None:
         self._group = group
@@ -44,7 +44,7 @@ class Channel:
         self._finish()
 
     def receive(self, own: Any) -> Any:
-        """What was sent. A tensor at the same place in `own` is filled, and not made anew."""
+        """Return what was sent. A tensor at the same place in `own` is filled rather than allocated anew."""
         length = self._move(torch.zeros(1, dtype=torch.int64, device="cpu"))
         self._finish()
         head = self._move(torch.empty(int(length), dtype=torch.uint8, device="cpu"))
@@ -60,7 +60,7 @@ class Channel:
         return packing.loads(skeleton, tensors)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Only begins to, since waiting for each tensor would leave the line idle between them."""
+        """Start to transfer a tensor. Waiting for each one would leave the network idle between them."""
         staged = tensor.to(self._device).contiguous()
         data = staged.view(-1).view(torch.uint8)
         if self._receiver is None:
@@ -69,7 +69,7 @@ class Channel:
             self._under_way.append(dist.isend(data, self._receiver))
         else:
             self._under_way.append(dist.irecv(data, self._source))
-        # There is never more than one extra copy.
+        # Waiting here keeps the number of staging copies to one.
         if staged is not tensor:
             self._finish()
             if self._group.rank != self._source:

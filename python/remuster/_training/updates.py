@@ -13,7 +13,7 @@ import torch
 
 from remuster._training import packing, parts, weights
 
-# Few scripts accumulate for longer, and one that does has gradients to show for it.
+# Few scripts accumulate gradients for more steps than this, and one that does is recognised by its `grad`s.
 ACCUMULATION_STEPS_MAX = 64
 
 
@@ -22,7 +22,7 @@ class Updates:
         self._parts = registered
         # The steps since an optimizer's `step` was called.
         self.streak = 0
-        # The longest streak that proved to be accumulation. Shorter ones cost nothing.
+        # The longest streak that proved to be gradient accumulation. Shorter streaks are not sampled.
         self._accumulation = 0
         self._watched: list[torch.Tensor] = []
         self._optimizer_state: dict[torch.Tensor, Any] = {}
@@ -56,7 +56,7 @@ class Updates:
         self.streak, self._before, self._after = 0, None, None
 
     def last_step_updated(self) -> bool:
-        """This waits for the device, if the step is in doubt."""
+        """Whether the last step changed the weights. This waits for the device if the step was sampled."""
         before, after = self._before, self._after
         return before is not None and after is not None and weights.differ(before, after)
 

@@ -13,7 +13,7 @@ from remuster._training import packing, parts
 
 
 def named(registered: dict[str, parts.Part]) -> dict[str, torch.Tensor]:
-    """All that is trained, once each. Buffers are left out: masks and bounds are often infinite."""
+    """Every trained tensor, once, by name. Buffers are left out, since masks and bounds are often infinite."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     # A module has better names for its weights than an optimizer has.
     for name in sorted(registered, key=lambda n: (not isinstance(registered[n], parts.Module), n)):
@@ -51,7 +51,7 @@ def _local(tensor: Any) -> torch.Tensor | None:
 
 
 def sample(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Some values of each. They stay on their device, so this does not wait for it."""
+    """Sample some values of each tensor. They stay on their device, so this does not wait for it."""
     samples = []
     for values in map(_local, tensors):
         if values is not None and type(values) is torch.Tensor and 0 not in values.stride():
@@ -69,7 +69,7 @@ def differ(before: list[torch.Tensor], after: list[torch.Tensor]) -> bool:
 
 
 def not_finite(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-    """Gives "NaN" or "infinite" by name. It copies no weight, and waits once for each device."""
+    """Map the name of each non-finite tensor to "NaN" or "infinite". This waits once for each device."""
     bounds: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():
         values = _local(tensor)
@@ -103,12 +103,12 @@ class Finiteness:
 
     def __init__(self, registered: dict[str, parts.Part]) -> None:
         self._parts = registered
-        # The names of the latter, from when a loop first begins. They travel in each record.
+        # The weights that were not finite when the first loop began. The names are stored in each record.
         self.accepted: list[str] | None = None
         self._accepts_nan = True
 
     def start_over(self, is_vetted: bool) -> None:
-        """The weights come from a checkpoint. Unless it `is_vetted`, it may hold ruined ones."""
+        """Start again with weights from a checkpoint, which may hold ruined ones unless it `is_vetted`."""
         self.accepted, self._accepts_nan = None, is_vetted
 
     def begin_loop(self) -> None:

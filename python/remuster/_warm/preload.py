@@ -28,9 +28,9 @@ STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__))
 
 
 def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], None]) -> None:
-    """Import `module` onto the shelf, or call `give_up`, which leaves this process unfit.
+    """Import `module` onto the shelf, or call `give_up`, after which this process must not be used.
 
-    `seen` is told each other library that `module` has finished importing.
+    `seen` is called with each other library that `module` has finished importing.
     """
 
     def refuse(reason: str) -> NoReturn:
@@ -132,7 +132,9 @@ def _own_file(files: dict[str, str]) -> str | None:
 
 
 def _native_rank(extensions: dict[str, str]) -> str | None:
-    """Native code reads the environment unseen, so naming a rank variable is suspicion enough."""
+    """Say why an extension may depend on its rank. Its reads cannot be watched, so a rank variable's name is
+    enough.
+    """
     for name, file in extensions.items():
         if name.partition(".")[0] not in VETTED:
             with (

@@ -105,7 +105,8 @@ class Library:
                 if kind == "import":
                     self._follow(module, changed)
                 elif kind == "api" and "torch" in self.shelf.packages:
-                    # It needs no checks: it takes nothing in, and what it imports came before it.
+                    # The training API needs no checks: it reads no conditions, and its dependencies are already
+                    # loaded.
                     with self.shelf.lent(), contextlib.suppress(Exception):
                         __import__(module)
 
@@ -147,7 +148,7 @@ class Library:
             reason, inner = self._try(module, wanted)
             if reason is not None:
                 self._refuse(module, reason)
-                # What it had imported by then may be fit to preload, and is often the slow part.
+                # The libraries that it had imported by then may be fit to preload, and are often the slow part.
                 for name in inner:
                     self._follow(name, changed)
 

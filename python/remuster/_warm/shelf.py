@@ -27,20 +27,20 @@ class Batch:
     module: str
     conditions: dict[str, str]
     reads: set[str] = field(default_factory=set)
-    # It loaded native code or listed the environment, so it may have read any variable.
+    # The import loaded native code or listed the environment, so it may have read any variable.
     opaque: bool = False
     native: bool = False
     writes: dict[str, str | None] = field(default_factory=dict)
     output: dict[int, bytes] = field(default_factory=dict)
-    # Its warnings and exit handlers, held back until the script imports it.
+    # The import's warnings and exit handlers, which are held back until the script imports the module.
     deferred: list[Callable[[], object]] = field(default_factory=list)
-    # The top-level packages that it loaded or used.
+    # The top-level packages that the import loaded or used.
     packages: set[str] = field(default_factory=set)
 
 
 @dataclass
 class Package:
-    # The batch that first loaded it, then those that loaded more of it.
+    # The batch that first loaded the package, then those that loaded more of it.
     batches: list[Batch]
     origin: str | None
     modules: dict[str, ModuleType] = field(default_factory=dict)
@@ -54,7 +54,8 @@ class Shelf:
         self.refused: dict[str, str] = {}
         self.taken: set[str] = set()
         self.on_taken: Callable[[], None] = lambda: None
-        # Set in a rank. Told a module that cannot be used, why, and whether it can be loaded again.
+        # In a rank, this is called with a module that cannot be used, the reason, and whether it can be
+        # reloaded.
         self.on_stale: Callable[[str, str, bool], None] | None = None
         self._replayed: set[Batch] = set()
 
@@ -78,7 +79,7 @@ class Shelf:
                 del sys.modules[name]
 
     def put(self, batch: Batch, new_modules: Iterable[str]) -> None:
-        """Shelve what `batch` has loaded, and what it took down in order to load."""
+        """Shelve what `batch` has loaded, along with the shelved packages that it used."""
         batch.packages = set(self.taken)
         for name in new_modules:
             top = name.partition(".")[0]
@@ -139,7 +140,9 @@ class Shelf:
         return found
 
     def _drop(self, name: str) -> bool:
-        """Forget a package and all that need it. Native code cannot be loaded a second time."""
+        """Forget a package and all that need it. Return False if one is in use or has native code, which loads
+        once.
+        """
         stale = {top for top in self.packages if name in self._with_needs(top)}
         native = any(batch.native for top in stale for batch in self.packages[top].batches)
         if native or stale & self.taken:
@@ -182,7 +185,7 @@ def set_variable(key: str, value: str | None) -> None:
 
 
 class _Loader:
-    """The import system returns whatever a loader leaves in `sys.modules`."""
+    """A loader that swaps in a shelved module. The import system returns whatever is left in `sys.modules`."""
 
     def __init__(self, load: Callable[[], None]) -> None:
         self._load = load

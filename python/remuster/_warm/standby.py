@@ -1,4 +1,4 @@
-"""Turns a process forked from the fork server into a rank that cannot tell."""
+"""Turns a process forked from the fork server into a rank that looks as if it had been started cold."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from remuster._warm.shelf import Shelf
 
 PR_SET_PDEATHSIG = 1
 LAUNCH_BYTES_MAX = 1 << 18
-# The agent pads the fork server's environment with this, as room for a rank's own variables.
+# The agent pads the fork server's environment with this variable, to leave space for a rank's own variables.
 ROOM = "REMUSTER_SHIM_ROOM"
 
 
@@ -52,7 +52,7 @@ class Process:
         )
 
     def become_rank(self, arguments: list[bytes], variables: dict[bytes, bytes]) -> None:
-        """`arguments` are the script's own, which may differ between ranks."""
+        """Take on a rank's variables and script arguments, which may differ between ranks."""
         keep = self._leading_count
         self._arguments[keep:] = arguments
         sys.argv[1:] = map(os.fsdecode, arguments)
@@ -112,7 +112,7 @@ def wait_for_launch(fd: int, shelf: Shelf, journal: Journal, process: Process) -
             raise ImportError(
                 f"remuster preloaded `{module}`, but {reason}; the next attempt will not"
             )
-        # Once it has torch, it may have met its peers, and cannot start again without them.
+        # A rank that has imported torch may have joined its peers, and cannot start again without them.
         alone = "torch" not in shelf.taken
         what = "starting this rank again, cold" if alone else "this warm start is void"
         with contextlib.suppress(OSError):

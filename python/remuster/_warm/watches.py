@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 from remuster._imports import ARGUMENTS, STREAMS, is_installed
 from remuster._warm.shelf import Batch, Shelf
 
-# What these draw from the pid or from entropy as they load is unused, or is reset in each rank.
+# What these packages draw from the pid or from entropy as they load is unused, or is reset in each rank.
 VETTED = frozenset({"torch", "torchgen", "numpy", "sympy", "mpmath", "triton", "networkx"})
-# These ask for the pid or for entropy in order to notice forks, or use it once.
+# These modules ask for the pid or for entropy in order to notice forks, or use it only once.
 FORK_AWARE = frozenset({"tempfile", "logging", "multiprocessing", "subprocess"})
-# This draws only an id for its download requests, which ranks may as well share.
+# This module draws only an id for its download requests, which ranks may as well share.
 HARMLESS_MODULES = frozenset({"transformers.utils.hub"})
 OUTPUT_BYTES_MAX = 1 << 16
 
@@ -43,7 +43,9 @@ def everything(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """`around` gets the original, then its arguments. A wrapper that a library keeps goes quiet."""
+    """Route calls through `around(original, ...)`. After the block, a wrapper that a library kept just passes
+    them on.
+    """
     original = getattr(owner, name)
     active = True
 
@@ -79,7 +81,7 @@ def _culprit(excused: frozenset[str] = frozenset()) -> str | None:
 @contextlib.contextmanager
 def _environment(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
     class Listed(str):
-        """A rank variable's value, met in going through them all. Most libraries pass it by."""
+        """A rank variable's value, as seen when the environment is listed. Only using it refuses the import."""
 
         name: str
 
@@ -235,9 +237,9 @@ def _output(batch: Batch) -> Iterator[None]:
 
 
 class Settings:
-    """Process-wide state that the script may set too, so that it matters who comes first."""
+    """Process-wide settings that the script may change too, so that the order of the changes matters."""
 
-    # The modules that hold some. Each is noted as it was when it had just been loaded.
+    # The modules that hold such settings. Each one's settings are noted just after it has loaded.
     OWNERS = ("torch", "numpy.random", "logging", "multiprocessing")
 
     def __init__(self, shelf: Shelf) -> None:
@@ -294,7 +296,7 @@ class Settings:
 
 
 def _call(owner: object, name: str) -> object:
-    """Which of torch's getters exist, or work, depends on its version and on earlier settings."""
+    """Call one of torch's getters, or return None. Which ones work depends on its version and earlier settings."""
     try:
         return getattr(owner, name)()
     except (AttributeError, RuntimeError):

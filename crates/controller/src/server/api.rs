@@ -58,7 +58,7 @@ impl Refusal {
         Refusal::new(Refusal::FORBIDDEN, format!("{name} belongs to {owner}"), hint)
     }
 
-    /// Of a submission.
+    /// The refusal of a submission that could not be stored.
     pub fn unstored(error: &StoreError) -> Refusal {
         match error {
             StoreError::NameTaken(name) => Refusal::new(
@@ -91,13 +91,13 @@ impl Refusal {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SubmitOptions {
-    /// What errors call the file.
+    /// The file's name, for error messages.
     pub file: Option<String>,
-    /// Where the job's containers run, on the server's machine. By default, where the server does.
+    /// The working directory of the job's containers, on the server's machine. By default it is the server's.
     pub directory: Option<String>,
-    /// In place of the file's.
+    /// Overrides the queue in the file.
     pub queue: Option<String>,
-    /// In place of the file's, which must hold one job.
+    /// Overrides the name in the file, which must hold only one job.
     pub name: Option<String>,
 }
 
@@ -115,20 +115,20 @@ pub struct Explanation {
     pub phase: Phase,
     pub queue: Option<String>,
     pub waiting: bool,
-    /// It cannot run on these nodes and queues, however long it waits.
+    /// The job cannot run on these nodes and queues, however long it waits.
     pub never: bool,
-    /// One word for what it waits for, such as `no-free_capacity`. More may be added.
+    /// A code for what the job waits for, such as `no-room`. More codes may be added.
     pub reason: Option<String>,
     pub cause: String,
     pub remedy: Option<String>,
-    /// With `partly-placed`, the word for what its other pods wait for.
+    /// If the reason is `partly-placed`, the code for what the job's other pods wait for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "room")]
     pub free_capacity: Option<String>,
 }
 
 impl Explanation {
-    /// Of a job that waits for nothing.
+    /// The explanation of a job that waits for nothing.
     pub fn of(job: &Summary) -> Explanation {
         let reason = job.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let cause = match job.phase {
@@ -152,7 +152,7 @@ impl Explanation {
         }
     }
 
-    /// The cause of a job that has been stopped ends with its reason, which may quote it.
+    /// Removes any of the job's output that the cause quotes. A stopped job's cause ends with its reason.
     pub fn without_output(self) -> Explanation {
         let has_reason = self.phase != Phase::Pending
             && self.reason.as_deref().is_none_or(|word| word == "suspended");
@@ -168,10 +168,10 @@ impl Explanation {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Scale {
-    /// Needed if the job has several.
+    /// The task to scale, which is needed if the job has several.
     pub task: Option<String>,
     pub replicas: Option<u32>,
-    /// The whole job's.
+    /// The `minAvailable` of the whole job.
     pub min_available: Option<u32>,
 }
 
@@ -186,9 +186,9 @@ pub enum Command {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Page {
-    /// By default 1,000, and at most 10,000.
+    /// The most jobs to list: 1,000 by default, and at most 10,000.
     pub limit: Option<u32>,
-    /// The UID of the last job of the page before.
+    /// The UID of the last job on the previous page.
     pub before: Option<String>,
 }
 
@@ -201,7 +201,7 @@ impl Page {
 #[serde(deny_unknown_fields)]
 pub struct LogOptions {
     pub rank: Option<u32>,
-    /// The first is 0.
+    /// The attempt to show, counted from 0.
     pub attempt: Option<u32>,
     /// Keep sending until the job ends.
     #[serde(default)]
@@ -212,14 +212,14 @@ pub struct LogOptions {
 pub struct Queues {
     /// Each parent is followed by its children.
     pub queues: Vec<QueueView>,
-    /// What is wrong with the queue file, while the one before it stays in force.
+    /// What is wrong with the queue file. The last valid file stays in force meanwhile.
     pub problems: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct QuarantineOptions {
-    /// Only this device of the node.
+    /// Limits the request to this device of the node.
     pub device: Option<String>,
     pub reason: Option<String>,
 }
@@ -241,7 +241,7 @@ pub struct NodeState {
     /// This and `used` are known if a server offers the node.
     pub capacity: Option<Resources>,
     pub used: Option<Resources>,
-    /// Its latest states, the oldest first and the present one last.
+    /// The latest states of the node or device, oldest first, ending with the current one.
     #[serde(default)]
     pub history: Vec<Spell>,
 }
@@ -253,7 +253,7 @@ impl NodeState {
         all
     }
 
-    /// With the devices that are back in use.
+    /// Like `all`, but also lists the devices that are back in use.
     pub fn with_mended(ledger: &Ledger, now: Time) -> Vec<NodeState> {
         let states = ledger.entries().map(|(subject, health)| NodeState {
             name: subject.node.clone(),
@@ -270,7 +270,7 @@ impl NodeState {
         states.collect()
     }
 
-    /// Gives a ledger's `rows` the amounts that a server knows.
+    /// Fills in the `capacity` and `used` of a ledger's `rows` from the nodes that a server offers.
     pub fn add_use(rows: &mut [NodeState], offered: impl IntoIterator<Item = NodeState>) {
         for node in offered {
             let place = |row: &NodeState| (&row.name, &row.device).cmp(&(&node.name, &node.device));
@@ -300,7 +300,7 @@ impl Event {
         Event::Incident { name: name.to_owned(), uid: uid.to_owned(), incident }
     }
 
-    /// For a server's listeners, who hear of everybody's jobs.
+    /// Removes quoted output, since a server's subscribers get the events of everybody's jobs.
     pub fn without_output(&self) -> Event {
         match self.clone() {
             Event::Job { name, uid, phase, reason } => {

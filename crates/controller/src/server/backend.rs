@@ -1,4 +1,4 @@
-//! What runs pods.
+//! The interface to whatever runs pods: local processes or Kubernetes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,9 +16,9 @@ use super::Cluster;
 
 pub type PodReport = (PodId, PodStatus);
 
-/// No method may wait for a pod, and each is safe to repeat.
+/// Runs pods for the engine. No method may wait for a pod, and each is safe to repeat.
 pub trait Backend {
-    /// What they offer, as if all were healthy.
+    /// The nodes and what they offer, as if all were healthy.
     fn nodes(&self) -> impl Iterator<Item = &Node>;
 
     fn node(&self, name: &str) -> Option<&Node> {
@@ -29,13 +29,13 @@ pub trait Backend {
         self.node(node).is_none()
     }
 
-    /// Whether a node may go while its pods run. If not, a flag has been changed by mistake.
+    /// Whether a node may disappear while its pods run. If not, a missing node means a mistaken flag.
     fn nodes_vary(&self) -> bool;
 
     /// The nodes and devices of a resource file, as the ledger names them.
     fn identify(&self, listed: &[resource_file::Node]) -> BTreeSet<Subject>;
 
-    /// For a backend whose nodes are those of the resource file.
+    /// Replaces the nodes of a backend that takes them from the resource file.
     fn reload_inventory(&mut self, _listed: &[resource_file::Node]) {}
 
     /// What the ledger calls the node's device that a monitor knows by this number.
@@ -46,10 +46,10 @@ pub trait Backend {
         if is_named { Some(name) } else { devices.get(number as usize).cloned() }
     }
 
-    /// To the processes of the container that has reported this pid.
+    /// Sends a signal to the processes of the container that has reported this pid.
     fn signal(&self, _pid: u32, _signal: Signal) {}
 
-    /// Called once, before all else. Returns the pods that exist, and sends later news to `reports`.
+    /// Returns the pods that exist, and sends later changes to `reports`. It is called once, at the start.
     fn adopt(&mut self, reports: mpsc::Sender<PodReport>) -> Vec<PodReport>;
 
     /// Whether a pod that `adopt` has not returned exists all the same, and will be reported.
@@ -57,21 +57,21 @@ pub trait Backend {
         false
     }
 
-    /// A pod that cannot be made is reported as failed, unless it is only deferred.
+    /// Creates a pod. One that cannot be created is reported as failed, unless it is only deferred.
     fn create(&mut self, job: &Submission, order: &PodOrder);
 
-    /// The UIDs of the jobs whose pods are to be created again, each with what was in the way.
+    /// The UIDs of the jobs whose pods were deferred and are to be created again, each with the cause.
     fn take_deferred(&mut self) -> BTreeMap<Uid, String> {
         BTreeMap::new()
     }
 
-    /// Asks it to stop. It is reported as over once nothing of it runs.
+    /// Asks the pod to stop. It is reported as over once none of its processes runs.
     fn delete(&mut self, pod: &PodId, how: Removal);
 
-    /// Its end has been stored.
+    /// Drops what is kept of a pod whose end has been stored.
     fn forget(&mut self, pod: &PodId);
 
-    /// The job has no pod left, and may never have another.
+    /// Releases what is held for a job that has no pod left, and may never have another.
     fn vacate(&mut self, uid: &Uid);
 
     /// Corrects what the job's tasks need, by what only the backend knows.

@@ -1,4 +1,4 @@
-//! What a backend adds if it is a cluster, which holds the jobs itself and has other tenants.
+//! The extra interface of a backend that is a cluster, which stores the jobs itself and has other tenants.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -30,22 +30,22 @@ use crate::SharedPort;
 /// In each turn the engine calls [`poll_news`](Cluster::poll_news), schedules, records the jobs
 /// that have changed, acts, and calls [`finish_turn`](Cluster::finish_turn). Nothing here waits.
 pub trait Cluster {
-    /// Called once, before [`super::Backend::adopt`].
+    /// Reads back what the cluster has stored. It is called once, before [`super::Backend::adopt`].
     fn restore(&mut self, now: Time) -> Restored;
 
-    /// Rings when there may be news.
+    /// Is notified when there may be news.
     fn notify(&self) -> Arc<Notify>;
 
-    /// It tells `scheduler` of the pods that belong to no job.
+    /// Returns what has changed, and tells `scheduler` of the foreign pods, which belong to no remuster job.
     fn poll_news(&mut self, now: Time, scheduler: &mut Scheduler) -> Vec<News>;
 
-    /// About such pods.
+    /// Carries out the scheduler's decision about foreign pods.
     fn obey(&mut self, now: Time, decision: Decision);
 
     /// Answers a [`News::Job`] that no queue takes, or a [`News::Update`] that cannot be obeyed.
     fn refuse(&mut self, uid: &Uid, cause: &str, hint: &str);
 
-    /// An attempt, an incident or a notice.
+    /// Takes note of a job's attempt, incident or notice.
     fn note(&mut self, uid: &Uid, effect: &Effect);
 
     /// Begins to store the job if it has `changed`, and shows what it waits for. Pods that are
@@ -58,7 +58,7 @@ pub trait Cluster {
 
     fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler);
 
-    /// Where the job's agents come in, and what they must prove.
+    /// The port to which the job's agents connect, and the TLS secret that they must have.
     fn listener(&self, uid: &Uid) -> io::Result<(SharedPort, Tls)>;
 
     /// Whether the cluster has not answered for some seconds.
@@ -70,7 +70,7 @@ pub trait Cluster {
     /// Whether a caller at this address may report faults of hardware.
     fn may_report(&self, peer: IpAddr) -> bool;
 
-    /// These three are for the jobs that others own, and that have managers. `None` is no such job.
+    /// Handles a call from the manager of a foreign job. Returns `None` if there is no such job.
     fn handle_manager(
         &mut self,
         cx: &mut Context<'_>,
@@ -80,73 +80,73 @@ pub trait Cluster {
 
     fn outbox(&self, job: &Uid) -> Option<&manager::Outbox>;
 
-    /// With `all`, also those to which nothing is known to have happened.
+    /// Advances the recoveries of foreign jobs. With `all`, it also visits those that have had no input.
     fn tend_managed(&mut self, cx: &mut Context<'_>, all: bool) -> Vec<News>;
 }
 
 #[derive(Default)]
 pub struct Restored {
     pub live: Vec<Job>,
-    /// Of all jobs, the oldest first.
+    /// The history of all jobs, oldest first.
     pub history: Vec<(Summary, Changes)>,
     pub health: Vec<(Subject, Health)>,
 }
 
 pub enum News {
     Job(Box<Submission>),
-    /// A job that has not been taken, with the reason.
+    /// A job that has not been accepted. The summary has the reason.
     Untaken(Box<Summary>),
     /// The job's counts or its priority have been edited.
     Update(Uid, Box<Manifest>),
-    /// [`super::Backend::constrain`] has more to say of this job.
+    /// What [`super::Backend::constrain`] says of this job has changed.
     Reshaped(Uid),
     /// [`Cluster::writes`] has advanced for this job.
     Recorded(Uid),
     JobGone(Uid),
     Pod(PodReport),
-    /// It is new, has changed or has gone.
+    /// This node is new, has changed or has gone.
     Node(String),
     Health(String, Verdict),
     Queues(Result<Box<Queues>, Vec<Problem>>),
     Classes(BTreeMap<String, PriorityClass>),
-    /// A source, a node, and all that the one says of the other.
+    /// A source, a node, and all the faults that the source reports on that node.
     ReportedFaults(String, String, Vec<ReportedFault>),
     Public(Claims),
-    /// A job that somebody else owns, its incidents that have changed, and how many were known.
+    /// A foreign job, those of its incidents that have changed, and how many incidents were known before.
     Foreign(Box<Summary>, Vec<Incident>, u32),
     ForeignGone(Uid),
-    /// [`Cluster::outbox`] has changed.
+    /// [`Cluster::outbox`] has changed for this job.
     Orders(Uid),
 }
 
-/// What the cluster, or somebody who runs it, says of a node. The texts are evidence.
+/// What the cluster or an operator says of a node's health. The texts are evidence.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Doubted(String),
     Broken(String),
-    /// What it was found `Broken` for is over.
+    /// The condition for which the node was `Broken` has cleared.
     Mended(String),
     Quarantined(String),
     Released,
 }
 
-/// What the API leaves to the cluster. It is used from another thread than the engine's.
+/// The API's operations that go straight to the cluster. They run outside the engine's thread.
 #[tonic::async_trait]
 pub trait Registry: Send + Sync {
-    /// Creates all or none, and gives their UIDs once the engine has taken them.
+    /// Creates all of the jobs or none, and returns their UIDs once the engine has accepted them.
     async fn submit(&self, objects: Vec<Value>) -> Result<Vec<Uid>, Refusal>;
 
     async fn set_queues(&self, text: String) -> Result<(), Refusal>;
 
-    /// Adds to the job's log in the home what its pods have printed since.
+    /// Appends the new output of the job's pods to its log in the home.
     async fn gather_logs(&self, job: &Summary);
 }
 
-/// Those of one job's record, numbered from 1.
+/// The progress of the writes of one job's record, which are numbered from 1.
 #[derive(Clone, Copy)]
 pub struct Writes {
     pub begun: u64,
     pub durable: u64,
-    /// Ranks have waited long enough for the rest.
+    /// The unfinished writes have taken so long that orders no longer wait for them.
     pub overdue: bool,
 }

@@ -14,7 +14,7 @@ use super::{Backend, Engine, scheduling};
 
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 const TTL_MIN: Duration = Duration::from_secs(2);
-/// Pruning looks at every job that has logs.
+/// Logs are pruned at most this often, since pruning looks at every job that has logs.
 const SHED_EVERY: Duration = Duration::from_secs(10);
 
 impl<B: Backend> Engine<B> {
@@ -70,7 +70,7 @@ impl<B: Backend> Engine<B> {
         self.touched.insert(uid.to_owned());
     }
 
-    /// Ends a turn.
+    /// Ends a turn: schedules, stores the records, carries out the orders, and publishes the events.
     pub(super) fn settle(&mut self) {
         if self.ledger.changes().next().is_some() {
             self.review_nodes();
@@ -106,7 +106,7 @@ impl<B: Backend> Engine<B> {
                     reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
                 (self.mode.log)(&format!("{name}: {phase}{reason}"));
             }
-            // It fails only if nobody is listening.
+            // Sending fails only if there is no subscriber.
             let _ = self.events.send(Arc::new(event));
         }
     }

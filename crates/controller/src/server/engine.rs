@@ -32,17 +32,17 @@ use crate::clock::Clock;
 use crate::recorder::Recorder;
 use crate::{BATCH_MAX, TICK};
 
-/// A client that is this many events behind is told that it has missed some.
+/// The size of the event buffer. A client that falls further behind is told that it has missed events.
 const EVENTS_MAX: usize = 4096;
-/// Agents find a cluster's new leader only once their nodes route to it.
+/// The extra time that agents get to reach a new leader, since their nodes must first route to it.
 const FIRST_CONTACT: Duration = Duration::from_secs(20);
-/// Each agent reports every second.
+/// Agents report every second, so this much silence means that none is being heard.
 const AGENTS_QUIET: Duration = Duration::from_secs(2);
 
 pub struct Mode {
-    /// It is the home's server, and not a foreground command with jobs of its own.
+    /// The engine is the home's server, rather than a foreground command with jobs of its own.
     pub serves_home: bool,
-    /// The most that the logs of all ended jobs may take.
+    /// The disk space that the logs of all ended jobs may take.
     pub log_bytes_max: u64,
     /// Gets a line for each thing that an operator would want to see.
     pub log: fn(&str),
@@ -60,14 +60,14 @@ pub enum StartError {
 
 pub(super) struct Entry {
     pub job: Job,
-    /// The scheduler has it. A job that is suspended or has ended does not count in its queue.
+    /// The scheduler has the job. A job that is suspended or has ended does not count in its queue.
     pub admitted: bool,
     pub wake_at: Option<Time>,
     pub phase_shown: Option<Phase>,
     pub state_shown: Option<State>,
     pub incidents_shown: u32,
     pub hosted: Option<Hosted>,
-    /// Its object is gone from the cluster, so no record of it is to stay.
+    /// The job's object has been deleted from the cluster, so its records are to be deleted too.
     pub deleted: bool,
 }
 
@@ -80,7 +80,7 @@ pub struct Engine<B> {
     pub(super) services: BTreeSet<Uid>,
     /// The changes to a resource file that await their answers.
     pub(super) pending_reloads: Vec<PendingReload>,
-    /// By job, the subscriptions of managers, and how many there have been.
+    /// The current subscription of each job's manager.
     pub(super) managers: HashMap<Uid, Link>,
     pub(super) subscriptions: u64,
     pub(super) publics: Publics,
@@ -92,12 +92,12 @@ pub struct Engine<B> {
     pub(super) recorder: Recorder,
     pub(super) clock: Clock,
     pub(super) timers: BTreeSet<(Time, Uid)>,
-    /// These three wait for the store.
+    /// `actions`, `news` and `touched` collect during a turn, and are handled after the write to the store.
     pub(super) actions: Vec<(Uid, Effect)>,
     pub(super) news: Vec<Event>,
-    /// The jobs that have had any input.
+    /// The jobs that have had any input in this turn.
     pub(super) touched: BTreeSet<Uid>,
-    /// The jobs that a cluster is yet to be given, and what waits for each of its writes.
+    /// The jobs that have changed since they were last recorded in the cluster.
     pub(super) unrecorded: BTreeSet<Uid>,
     pub(super) held: BTreeMap<Uid, VecDeque<(u64, Held)>>,
     pub(super) unconfirmed: Vec<Unconfirmed>,
@@ -106,7 +106,7 @@ pub struct Engine<B> {
     pub(super) is_deferring: bool,
     agents_heard_at: Instant,
     pub(super) counts: Counts,
-    /// When to prune logs and empty the cache, if a job has ended since that was last done.
+    /// When to prune logs, if a job has ended since that was last done.
     pub(super) shed_at: Option<Time>,
     pub(super) events: broadcast::Sender<Arc<Event>>,
     pub(super) from_agents: mpsc::Sender<AgentEvent>,
@@ -120,7 +120,7 @@ struct Inputs {
 }
 
 impl<B: Backend> Engine<B> {
-    /// Takes up the jobs and pods that an earlier server has left. It must be called in a runtime.
+    /// Takes up the jobs and pods that an earlier server has left. This must be called in a Tokio runtime.
     pub fn start(
         mode: Mode,
         database: Database,
@@ -178,7 +178,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn take_up(&mut self, jobs: Vec<Job>, mut pods: Vec<PodReport>) -> Result<(), StartError> {
-        // One that has run and has left no trace must not be run again as if it were the same.
+        // A pod that has run and left no trace is reported as gone, so that it is not silently run again.
         let known: BTreeSet<PodId> = pods.iter().map(|(id, _)| id.clone()).collect();
         let (at, phase) = (self.clock.now(), PodPhase::Gone);
         for job in &jobs {
@@ -216,7 +216,7 @@ impl<B: Backend> Engine<B> {
             self.feed(&uid, |entry, cx| entry.job.handle_loaded(cx));
         }
         self.take_cancellations();
-        // In the order in which it happened, what came first is the cause and decides the remedy.
+        // The reports are replayed in time order, since the first failure is the cause and decides the remedy.
         pods.sort_by_key(|(_, status)| status.at);
         pods.into_iter().for_each(|(id, status)| self.handle_pod(&id, &status));
         self.scheduler.handle_updates(self.clock.now(), gone.into_iter().map(Update::NodeGone));
@@ -307,9 +307,9 @@ impl<B: Backend> Engine<B> {
         self.review_nodes();
         self.expire_publics();
         self.tend_cluster(true);
-        // The listener of a service's last run may have been in the way.
+        // The previous run of a service may have still held the socket, so this tries again.
         self.services.clone().iter().for_each(|uid| self.host(uid));
-        // If neither the cluster nor any agent is heard, it is this process that has been lost.
+        // If neither the cluster nor any agent can be heard, it is this process that has been cut off.
         if self.backend.cluster().is_some_and(|cluster| cluster.is_cut_off())
             && self.agents_heard_at.elapsed() > AGENTS_QUIET
         {

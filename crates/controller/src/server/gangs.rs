@@ -1,4 +1,4 @@
-//! Serves the agents of the jobs that use the recovery ladder, and opens the listeners of routers.
+//! Serves the agents of the jobs that have them, and opens the listeners for those agents and for routers.
 
 use std::io;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::{Backend, Engine};
 use crate::agents::AgentLinks;
 use crate::{Listeners, service};
 
-/// With its job's UID.
+/// An event from an agent or a router, with its job's UID.
 pub(super) type AgentEvent = (Uid, service::Event);
 
 /// While this exists, the job's agents or routers can connect.
@@ -31,7 +31,7 @@ impl Drop for Hosted {
 }
 
 impl<B: Backend> Engine<B> {
-    /// Opens the job's socket, if it has agents. They keep trying, so a later call may do it.
+    /// Opens the job's listeners, if it has agents or routers. They keep retrying, so a later call may do it.
     pub(super) fn host(&mut self, uid: &Uid) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         let has_callers = entry.job.gang().is_some() || entry.job.routes().is_some();
@@ -56,7 +56,7 @@ impl<B: Backend> Engine<B> {
                 let (agent_links, routers) = Default::default();
                 entry.hosted = Some(Hosted { agent_links, routers, relay: relay.abort_handle() });
             }
-            // The socket of its last run is still closing.
+            // The socket of the job's previous run is still closing.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             Err(error) => (self.mode.log)(&format!(
                 "{}: cannot listen for its agents: {error}",
@@ -77,7 +77,7 @@ impl<B: Backend> Engine<B> {
             let Some(hosted) = &mut entry.hosted else { return };
             if let service::Event::Status { status, orders, .. } = &event {
                 match entry.job.node_of_launcher(&status.profile.launcher) {
-                    // Its pod has been given up, though nothing may have stopped it.
+                    // The agent's pod has been given up, though it may still be running.
                     None => {
                         let reason = "this pod is no longer part of the job".into();
                         let order = Message::Order(Order::Dismiss { reason, rejoin: false });
@@ -86,7 +86,8 @@ impl<B: Backend> Engine<B> {
                             None => hosted.agent_links.links.send(&status.profile.id(), order),
                         };
                     }
-                    // No agent speaks for another node. One that is merely early tries again.
+                    // An agent may not report for another node. One that has merely connected early tries
+                    // again.
                     Some(node) if node != status.profile.name => return,
                     Some(_) => {}
                 }

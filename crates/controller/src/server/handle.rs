@@ -1,4 +1,4 @@
-//! The way into an engine from other threads.
+//! The handle through which other threads send requests to an engine.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -28,17 +28,17 @@ pub type PublicReply = oneshot::Sender<Result<(), PublicRefusal>>;
 
 pub enum Request {
     Submit(NewJobs, Principal, Reply<Submitted>),
-    /// These two answer `None` for a job that the engine does not have.
+    /// `Command` and `Explain` answer `None` for a job that the engine does not have.
     Command(Uid, Command, Principal, Reply<Option<Explanation>>),
     Explain(Uid, Reply<Option<Explanation>>),
     MayAdminister(Uid, Principal, Reply<bool>),
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
-    /// A node or its device, with a reason. With none it is released.
+    /// A node, optionally one of its devices, and a reason. With no reason, the quarantine is lifted.
     Quarantine(String, Option<String>, Option<String>, Reply<()>),
     /// What a resource file has listed, and what it lists now.
     ReloadInventory(Vec<resource_file::Node>, Vec<resource_file::Node>, Reply<InventoryChange>),
     Manager(ManagerCall, ManagerReply),
-    /// With the sender's address, if that is to be checked.
+    /// Public faults, with the sender's address if that is to be checked.
     Public(Claims, Option<IpAddr>, PublicReply),
     Survey(Reply<Survey>),
     /// Answers with why the store cannot be written, if it cannot.
@@ -48,7 +48,7 @@ pub enum Request {
 /// The state of the whole server.
 pub struct Survey {
     pub queues: Queues,
-    /// With the devices that are out of use.
+    /// The nodes, and the devices that are out of use.
     pub nodes: Vec<NodeState>,
     pub phases: BTreeMap<String, u64>,
     pub services: Vec<ServiceSurvey>,
@@ -60,11 +60,11 @@ pub struct ServiceSurvey {
     pub namespace: String,
     pub name: String,
     pub summary: ServiceSummary,
-    /// By the name of each router's pod.
+    /// The traffic of each router, by the name of its pod.
     pub traffic: Vec<(String, Traffic)>,
 }
 
-/// Since the server started.
+/// Totals since the server started.
 #[derive(Clone, Default)]
 pub struct Counts {
     pub submitted: u64,
@@ -79,10 +79,10 @@ impl Counts {
     }
 }
 
-/// The jobs of one file, which are taken all or not at all.
+/// The jobs of one file, which are accepted all together or not at all.
 pub struct NewJobs {
     pub manifests: Vec<Manifest>,
-    /// The same, for a cluster.
+    /// The same jobs as Kubernetes objects, if the target is a cluster.
     pub objects: Vec<serde_json::Value>,
     pub directory: Option<String>,
     pub(super) file: String,
@@ -156,7 +156,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// They are on disk when this returns.
+    /// Submits the jobs. They are on disk when this returns.
     pub async fn submit(&self, jobs: NewJobs, who: Principal) -> Result<Submitted, Refusal> {
         self.ask(|reply| Request::Submit(jobs, who, reply)).await
     }
@@ -174,12 +174,12 @@ impl Handle {
         self.ask(|reply| Request::Explain(uid.to_owned(), reply)).await
     }
 
-    /// By the `adminacl` of its queue.
+    /// Whether the `adminacl` of the job's queue includes `who`.
     pub async fn may_administer(&self, uid: &Uid, who: Principal) -> Result<bool, Refusal> {
         self.ask(|reply| Request::MayAdminister(uid.to_owned(), who, reply)).await
     }
 
-    /// A file with problems leaves the one before it in force.
+    /// Applies a queue file. A file with problems leaves the previous one in force.
     pub async fn configure(&self, queues: Result<queues::Queues, Vec<Problem>>) {
         let _ = self.requests.send(Request::Configure(queues.map(Box::new))).await;
     }
@@ -203,7 +203,8 @@ impl Handle {
         Awaited(answer)
     }
 
-    /// What it has led to is on record when this returns. `None` if the engine has stopped.
+    /// Handles a manager's call, whose effects are stored before this returns. Gives `None` if the engine has
+    /// stopped.
     pub async fn manager(&self, call: ManagerCall) -> Option<ManagerAnswer> {
         let (reply, answer) = oneshot::channel();
         self.requests.send(Request::Manager(call, reply)).await.ok()?;
@@ -246,11 +247,11 @@ impl Handle {
     }
 }
 
-/// Those of one server never repeat, as random ones would among ten thousand jobs.
+/// A suffix for `generateName`. One server's suffixes do not repeat, as random ones would among 10,000 jobs.
 fn name_suffix() -> String {
-    // Without vowels it spells nothing.
+    // With no vowels, a suffix cannot spell a word.
     const LETTERS: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
-    /// It has no factor in common with their number, and is large so that neighbours look unlike.
+    /// The stride is coprime to the number of suffixes, and large so that consecutive ones look different.
     const STRIDE: u64 = 8_868_113;
     static NEXT: LazyLock<AtomicU64> =
         LazyLock::new(|| AtomicU64::new(uuid::Uuid::new_v4().as_fields().0.into()));

@@ -1,4 +1,5 @@
-//! Record, then act: on a cluster a record takes a while, and one job must not wait for another's.
+//! Holds a job's actions back until its record is stored. On a cluster that takes a while, and one job must not
+//! wait for another's write.
 
 use std::time::Duration;
 
@@ -17,10 +18,10 @@ use super::managers::{ManagerAnswer, ManagerReply};
 use super::{Backend, Engine};
 use crate::Outcome;
 
-/// Well within the minute for which a command waits.
+/// This is well within the minute for which a client waits for a command.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The answer to a command, which promises that a later server will know of it.
+/// A command whose answer waits until its effect is stored, so that a later server will know of it.
 pub(super) struct Unconfirmed {
     uid: Uid,
     write: u64,
@@ -36,7 +37,7 @@ pub(super) enum Held {
     Leave(PodSerial),
     /// Gives a service's routers its routes.
     Routes,
-    /// For the manager's subscription with this id.
+    /// Orders for the manager's subscription with this id.
     Orders(u64, Outbox),
     Answer(ManagerReply, ManagerAnswer),
 }

@@ -18,17 +18,17 @@ use super::{Backend, Engine};
 pub struct InventoryChange {
     pub lost: Vec<Subject>,
     pub regained: Vec<Subject>,
-    /// The name of each service that it has touched, with why that has failed, if it has.
+    /// The name of each affected service, with the reason if it has failed.
     pub services: Vec<(String, Option<String>)>,
-    /// The names of those that had failed before, and that it has not helped.
+    /// The names of the services that had failed before the change, and still have.
     pub still_failed: Vec<String>,
 }
 
-/// The engine has the change, and this tells what comes of it.
+/// The pending outcome of a change to the resource file.
 pub struct Awaited(pub(super) oneshot::Receiver<Result<InventoryChange, Refusal>>);
 
 impl Awaited {
-    /// Once the services that it has hit answer again, or have failed. `None` if the engine stops.
+    /// Waits until the affected services answer again or have failed. Returns `None` if the engine stops.
     pub async fn outcome(self) -> Option<InventoryChange> {
         self.0.await.ok()?.ok()
     }
@@ -38,13 +38,13 @@ pub(super) struct PendingReload {
     outcome: InventoryChange,
     /// The UIDs of the services that are awaited.
     awaited: Vec<Uid>,
-    /// Those that had failed before, and count only if it lets them start again.
+    /// The services that had already failed. They are awaited only if the change lets them start again.
     failed: Vec<Uid>,
     reply: Reply<InventoryChange>,
 }
 
 impl<B: Backend> Engine<B> {
-    /// What `earlier` has, and `listed` has not, is faulty. It is safe to repeat.
+    /// Marks as faulty the nodes and devices that are in `earlier` but not in `listed`. It is safe to repeat.
     pub(super) fn reload_inventory(
         &mut self,
         earlier: &[Node],
@@ -54,7 +54,7 @@ impl<B: Backend> Engine<B> {
         let now = self.clock.now();
         let (mut known, present) = (self.backend.identify(earlier), self.backend.identify(listed));
         self.backend.reload_inventory(listed);
-        // A cluster may have nodes that the file has never listed. One machine has no others.
+        // A cluster may have nodes that the file has never listed. The local backend has only the listed ones.
         if self.backend.cluster().is_none() {
             for (_, place) in self.index.jobs().flat_map(|entry| entry.job.placements()) {
                 let devices = place.devices.into_iter().map(Some).chain([None]);
@@ -63,7 +63,7 @@ impl<B: Backend> Engine<B> {
         }
         let absent = self.ledger.entries().filter(|(_, health)| health.is_absent());
         let absent: BTreeSet<Subject> = absent.map(|(subject, _)| subject.clone()).collect();
-        // A node that is missing stands for its devices.
+        // The devices of a missing node are not listed separately.
         let is_first =
             |own: &&Subject| own.device.is_none() || present.contains(&Subject::node(&own.node));
         let lost = known.difference(&present).filter(is_first);
@@ -87,7 +87,7 @@ impl<B: Backend> Engine<B> {
         self.services.iter().filter(passes).cloned().collect()
     }
 
-    /// Each service that is awaited answers again, or fails by its deadline at the latest.
+    /// Answers each reload whose services have all recovered or failed. Their deadlines bound the wait.
     pub(super) fn answer_reloads(&mut self) {
         for mut own in std::mem::take(&mut self.pending_reloads) {
             let job = |uid: &Uid| self.index.get(uid).ok().map(|entry| &entry.job);
@@ -106,7 +106,7 @@ impl<B: Backend> Engine<B> {
                     Some((State::Failed, reason)) => reason,
                     Some((State::Stopped, _)) => job.reason().or(Some("it has stopped")),
                     _ if job.has_recovered() => None,
-                    // It has never answered, so it has no deadline to go by.
+                    // The service has never answered, so it has no deadline to wait for.
                     Some((State::Starting, _)) if !job.is_whole() => Some("it waits for capacity"),
                     _ => return true,
                 };

@@ -1,4 +1,4 @@
-//! Serves the managers of jobs that have their own, whether the jobs are remuster's or a cluster's.
+//! Serves the managers of MindCluster jobs, whether the jobs are remuster's or another operator's.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::{Backend, Engine};
 
 pub struct ManagerCall {
     pub job: Uid,
-    /// If it is to be held against the job's pods.
+    /// The caller's address, if it is to be checked against the job's pods.
     pub peer: Option<IpAddr>,
     pub ask: Ask,
 }
@@ -24,7 +24,7 @@ pub enum Ask {
     Register,
     Subscribe(Timing),
     Report(Report),
-    /// These two name their subscription, which another may have replaced.
+    /// `Read` and `Unsubscribe` start with their subscription's id, since a later one may have replaced it.
     Read(u64, u64),
     Unsubscribe(u64),
 }
@@ -34,9 +34,9 @@ pub type ManagerReply = oneshot::Sender<ManagerAnswer>;
 
 pub struct Subscription {
     pub id: u64,
-    /// It closes when the job is gone, or has a later subscription.
+    /// The channel closes when the job is gone, or has a later subscription.
     pub outbox: watch::Receiver<Outbox>,
-    /// The number of the last order that may have reached the manager. Its holder raises that.
+    /// The number of the last order that may have reached the manager. The subscription's holder raises it.
     pub sent: Arc<AtomicU64>,
 }
 
@@ -49,7 +49,7 @@ pub(super) struct Link {
 impl<B: Backend> Engine<B> {
     pub(super) fn handle_manager(&mut self, call: ManagerCall) -> ManagerAnswer {
         let ManagerCall { job, peer, ask } = call;
-        // A stranger learns no more than it would of a job that does not exist.
+        // A caller from outside the job gets the same answer as for a job that does not exist.
         let unknown = match ask {
             Ask::Init => Refusal::Unknown,
             Ask::Register => Refusal::Uninitialised,
@@ -63,7 +63,7 @@ impl<B: Backend> Engine<B> {
             Ask::Init => Call::Init,
             Ask::Register => Call::Register,
             Ask::Subscribe(timing) => Call::Subscribe(timing),
-            // With no subscription, it may answer what an earlier server has sent.
+            // With no subscription, the report may answer an order that an earlier server sent.
             Ask::Report(report) => {
                 Call::Report(report, link.map_or(u64::MAX, |own| own.sent.load(Ordering::Relaxed)))
             }
@@ -102,7 +102,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// Gives the job's manager its orders as they now are, once they are on record.
+    /// Sends the job's manager its current orders, once they have been stored.
     pub(super) fn send_orders(&mut self, job: &Uid) {
         let id = self.managers.get(job).map(|link| link.id);
         if let Some((id, outbox)) = id.zip(self.outbox(job).cloned()) {
@@ -110,7 +110,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// Lets the recoveries of a cluster's own jobs go on.
+    /// Advances the recoveries of the cluster's foreign jobs.
     pub(super) fn tend_cluster(&mut self, all: bool) {
         let cx = &mut Context { now: self.clock.now(), ledger: &mut self.ledger };
         let news = self.backend.cluster().map(|cluster| cluster.tend_managed(cx, all));

@@ -1,10 +1,10 @@
-//! Sees submitted jobs through, on a backend.
+//! Runs submitted jobs to their end, on a backend.
 //!
 //! ```text
 //! HTTP API --> Handle --> Engine <--> Scheduler
-//!                           |-- Lifecycle of each job --> store, then Backend
-//!                           |-- Crew of each gang <-----> agents
-//!                           `-- routes of each service <--> routers
+//!                           |-- each Job --> store, then Backend
+//!                           |-- each job's Gang <--> agents
+//!                           `-- each service's routes <--> routers
 //! ```
 
 pub mod api;

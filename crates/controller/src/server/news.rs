@@ -17,7 +17,7 @@ use super::cluster::{News, Verdict};
 use super::submissions::apply_class;
 use super::{Backend, Engine, PublicRefusal, scheduling};
 
-/// What others hold changes what a job waits for, with no event of its own.
+/// Waiting jobs are explained again this often, since what they wait for changes with no event of their own.
 const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
 
 impl<B: Backend> Engine<B> {
@@ -46,7 +46,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// The home is only a copy here, so a write to it that fails holds nothing up.
+    /// Handles one item of news. The home only mirrors the cluster, so a failed write to it is ignored.
     pub(super) fn handle_news(&mut self, news: News) {
         let now = self.clock.now();
         match news {
@@ -155,7 +155,7 @@ impl<B: Backend> Engine<B> {
         let (now, subject) = (self.clock.now(), Subject::node(node));
         match verdict {
             Verdict::Doubted(why) => {
-                // Its agents may have told of the same fault already.
+                // The node's agents may have reported the same fault already.
                 if self.ledger.get(&subject).is_none_or(|h| h.state(now) == State::Healthy) {
                     self.ledger.record_fault(now, subject, Evidence::Weak, &why, true);
                 }

@@ -11,12 +11,12 @@ use remuster_formats::mindcluster::public::{Assertion, Claims, NodeKey};
 
 use super::{Backend, Engine};
 
-/// A fault lives this long, even if it is withdrawn at once.
+/// A fault lasts at least this long, even if it is withdrawn at once.
 const LIFE_MIN: Duration = Duration::from_secs(5);
-/// Each sender may send this many at once, and then one a second.
+/// Each sender may send this many requests at once, and then one a second.
 const BURST: u32 = 100;
 const PUBLIC_FAULTS_MAX: usize = 50_000;
-/// A label of nodes.
+/// The node label that holds the serial number by which a monitor may name a node.
 pub const SERIAL_NUMBER: &str = "product-serial-number";
 
 #[derive(Debug, PartialEq)]
@@ -27,16 +27,16 @@ pub enum PublicRefusal {
 
 #[derive(Default)]
 pub(super) struct Publics {
-    /// By node and source: when each began, and when it ends if that is known.
+    /// When each fault began, and when it ends if that is known, by node and source.
     faults: BTreeMap<(String, String), (Time, Option<Time>)>,
     /// For each sender, when it will have its whole burst again.
     rested_at: BTreeMap<String, Time>,
-    /// What the ledger had out of use when jobs were last told.
+    /// The nodes and devices that were quarantined when jobs were last told.
     out: BTreeSet<Subject>,
 }
 
 impl<B: Backend> Engine<B> {
-    /// Of a call, whose sender is limited.
+    /// Takes the public faults of a gRPC call, after checking the sender's address and rate limit.
     pub(super) fn take_public(
         &mut self,
         claims: Claims,
@@ -125,7 +125,7 @@ impl<B: Backend> Engine<B> {
         self.take_reported_faults(over);
     }
 
-    /// Each is a source, a node, and all that the one now says of the other.
+    /// Takes in reports, each of which is a source, a node, and all the faults that the source now sees there.
     pub(super) fn take_reported_faults(&mut self, all: Vec<(String, String, Vec<ReportedFault>)>) {
         let mut fresh: BTreeMap<String, Vec<(ReportedFault, String)>> = BTreeMap::new();
         for (source, node, reported_faults) in all {
@@ -138,7 +138,7 @@ impl<B: Backend> Engine<B> {
                 (reported_fault, why)
             }));
         }
-        // The scheduler must know before any job asks it for other capacity.
+        // The scheduler must know of the faults before any job asks it for a replacement.
         fresh.keys().for_each(|node| self.offer_node(node));
         self.tell_jobs(&fresh);
     }
@@ -155,7 +155,7 @@ impl<B: Backend> Engine<B> {
         self.tell_jobs(&nodes);
     }
 
-    /// A gang hears only of the reported faults that are given, each with its evidence.
+    /// Tells the jobs on these nodes of faults. A gang hears only of those given here, each with its evidence.
     fn tell_jobs(&mut self, nodes: &BTreeMap<String, Vec<(ReportedFault, String)>>) {
         if nodes.is_empty() {
             return;

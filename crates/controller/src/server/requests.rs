@@ -113,7 +113,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// Returns whether the engine has the job.
+    /// Carries out a user's command. Returns whether the engine has the job.
     pub(super) fn command(
         &mut self,
         uid: &Uid,
@@ -122,7 +122,8 @@ impl<B: Backend> Engine<B> {
     ) -> Result<bool, Refusal> {
         let suspended = self.index.get(uid).is_ok_and(|entry| !entry.admitted);
         if suspended {
-            // Its queue says who may resume it. If it stays as it is, it leaves again at once.
+            // The job's queue says who may resume it. If it stays suspended, it leaves the scheduler again at
+            // once.
             self.admit_again(uid);
         }
         let allowed = who.admin || self.scheduler.may_administer(&who.user, &who.groups, uid);

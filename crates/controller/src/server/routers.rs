@@ -1,4 +1,4 @@
-//! Serves the routers of model services, and rehearses their faults.
+//! Serves the routers of model services, and injects faults into those services.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ impl<B: Backend> Engine<B> {
     ) {
         self.feed(uid, |entry, cx| {
             let serial = status.serial;
-            // With its link dropped, one that the service does not know is cut off.
+            // If the service does not know this router, dropping its link disconnects it.
             if entry.job.handle_router(cx, status)
                 && let (Some(link), Some(hosted), Some(routes)) =
                     (link, &mut entry.hosted, entry.job.routes())
@@ -63,7 +63,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// An error says why it cannot be done.
+    /// Injects a fault into a model service, or says why that cannot be done.
     pub(super) fn inject_in_service(
         &mut self,
         uid: &Uid,

@@ -1,4 +1,4 @@
-//! Between the jobs, the health ledger and the scheduler.
+//! Connects the jobs and the health ledger to the scheduler.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ pub(super) fn application(backend: &impl Backend, job: &Job) -> Application {
 }
 
 impl<B: Backend> Engine<B> {
-    /// For a job that a queue has accepted before, which is never refused.
+    /// Gives the scheduler a job that a queue has accepted before. Such a job is never refused.
     pub(super) fn admit_again(&mut self, uid: &Uid) {
         let Some(entry) = self.index.get_mut(uid) else { return };
         entry.admitted = true;
@@ -34,7 +34,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// For a job that is resumed, and must pass the queues' present rules as a new one would.
+    /// Admits a resumed job again. It must pass the queues' current rules, as a new job would.
     pub(super) fn requeue(&mut self, uid: &Uid) -> Result<(), Refusal> {
         let Some(entry) = self.index.get_mut(uid) else { return Ok(()) };
         let now = self.clock.now();
@@ -58,7 +58,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// Offers again the nodes of which the ledger has anything to say.
+    /// Updates the scheduler's view of each node that has a history in the ledger.
     pub(super) fn review_nodes(&mut self) {
         let known = self.ledger.entries().filter(|(_, health)| !health.is_first_sight());
         let names: BTreeSet<String> = known.map(|(subject, _)| subject.node.clone()).collect();
@@ -67,7 +67,7 @@ impl<B: Backend> Engine<B> {
         self.review_managed();
     }
 
-    /// Tells the scheduler of a node, as far as the ledger trusts it.
+    /// Tells the scheduler of a node, with the health that the ledger gives it.
     pub(super) fn offer_node(&mut self, name: &str) {
         let now = self.clock.now();
         let Some(node) = self.backend.node(name).cloned() else {

@@ -1,4 +1,4 @@
-//! Takes in new jobs. All that have come together share one write to the disk.
+//! Takes in new jobs. Those that arrive in the same turn share one write to the disk.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-/// Returns whether the job names one of these classes.
+/// Applies the job's priority class. Returns whether that is one of `classes`.
 pub(super) fn apply_class(
     classes: &BTreeMap<String, PriorityClass>,
     scheduling: &mut Scheduling,
@@ -36,7 +36,7 @@ pub(super) fn apply_class(
 }
 
 impl<B: Backend> Engine<B> {
-    /// Gives the UIDs of each set, or why none of it was taken.
+    /// Returns the UIDs of each set's jobs, or why the whole set was refused.
     pub(super) fn submit(
         &mut self,
         sets: Vec<(NewJobs, Principal)>,

@@ -1,4 +1,4 @@
-//! What has happened without a record: pods that were made while the store could not be written,
+//! Catches up on what happened without a record: pods that were created while the store could not be written,
 //! and jobs that were cancelled while no server answered.
 
 use remuster_core::Effect;
@@ -17,8 +17,8 @@ impl<B: Backend> Engine<B> {
             && self.index.get(uid).is_ok_and(|entry| entry.job.has_yet_to_create(serial))
     }
 
-    /// Gives jobs the results of the pods that they ask for and that have run already. A job that
-    /// is told the same things again makes the same pods again. Returns whether there were any.
+    /// Gives jobs the results of pods that they ask for and that have already run. This works because a job
+    /// that is given the same inputs again orders the same pods. Returns whether there were any.
     pub(super) fn catch_up(&mut self) -> bool {
         let ended = |(uid, action): &(Uid, Effect)| {
             let Effect::Create(order) = action else { return None };
@@ -56,7 +56,7 @@ impl<B: Backend> Engine<B> {
         }
         for (uid, user) in self.recorder.database().cancellations() {
             let who = Principal { user, groups: Vec::new(), admin: true };
-            // The request stays until the job's end is on record, and the engine has let go of it.
+            // The request is kept until the job's end is stored and the engine has dropped the job.
             if let Ok(false) = self.command(&uid, Command::Cancel, &who) {
                 self.recorder.database().drop_cancellation(&uid);
             }

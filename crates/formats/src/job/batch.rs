@@ -11,10 +11,10 @@ use super::{PROCESSES_MAX, Target, shape};
 use crate::commands;
 use crate::yaml::{Field, whole};
 
-/// They reach a pod as one argument, with room for each task's index before its command.
+/// A batch's tasks reach a pod as one argument. Linux allows 128 KiB, and this leaves space for a task's index.
 const JSON_BYTES_MAX: usize = 120 << 10;
 
-/// For a number of slots. An error is the remedy.
+/// Parses a number of slots. The error is a hint.
 pub fn slots(text: &str) -> Result<String, String> {
     match text.trim() {
         kind @ ("cpu" | "gpu") => Ok(kind.into()),
@@ -24,13 +24,13 @@ pub fn slots(text: &str) -> Result<String, String> {
     }
 }
 
-/// For a text that marks a failure as temporary.
+/// Parses a regular expression for output that marks a failure as temporary.
 pub fn temporary(text: &str) -> Result<Pattern, String> {
     let pattern = Pattern::Regex(text.trim_end_matches(['\r', '\n']).to_owned());
     pattern.check().map(|()| pattern)
 }
 
-/// The pods of a job that does not describe any.
+/// The task for a batch job that does not describe its pods.
 pub(super) fn default_task(job: &mut Context) -> Task {
     let (cause, hint) = ("on Kubernetes its pods need an image", "add `tasks: [{image: ...}]`");
     job.notes.cannot_run(Target::Kubernetes, job.spec.get("tasks"), cause, hint);
@@ -92,7 +92,7 @@ fn group(field: Field) -> Option<Group> {
     Some(Group { command, count, level: field.get("level").count().unwrap_or(0) })
 }
 
-/// For the shell, after a blank. As in a pod's command, `$(NAME)` is a variable if there is one.
+/// Quotes a word for the shell, after a space. As in a pod's command, `$(NAME)` expands if the variable is set.
 fn quoted(word: &str) -> String {
     let (mut text, word) = (" '".to_owned(), word.replace('\'', r"'\''"));
     let is_name = |name: &str| {

@@ -27,7 +27,7 @@ const PROBE: Keys = Keys {
 const TCP: Keys = Keys { honoured: "port", ignored: "host" };
 const HTTP: Keys = Keys { honoured: "port path scheme", ignored: "host httpHeaders" };
 
-/// With labels and annotations, all that Kubernetes lets a variable take from its pod.
+/// Apart from labels and annotations, these are all the pod fields that Kubernetes lets a variable take.
 const FIELD_PATHS: [&str; 9] = [
     "metadata.name",
     "metadata.namespace",
@@ -154,7 +154,7 @@ fn pod_field(reference: Field, metadata: Field) -> Option<Value> {
         Some((group, rest.strip_prefix("['")?.strip_suffix("']")?))
     });
     match entry {
-        // A manifest does not keep its templates' metadata, so this is the place to look it up.
+        // A manifest does not keep its templates' metadata, so the value is looked up now.
         Some((group, key)) => {
             if let Some(text) = metadata.get(group).find(key).and_then(Field::peek) {
                 field.spend_on_copy(text)?;
@@ -207,7 +207,7 @@ fn probe<'a>(container: Field<'a>, notes: &mut Notes<'a>) -> Option<Probe> {
     Some(Probe { check, initial_delay, period, timeout })
 }
 
-/// A number, or the name of one of the container's `ports`.
+/// A probe's port, given as a number or as the name of one of the container's `ports`.
 fn port(handler: Field, container: Field) -> Option<u16> {
     let field = handler.get("port").required("give a port's number or its name");
     let name = field.text()?;

@@ -59,7 +59,7 @@ fn of(field: Field, kind: Kind) -> Value {
 
 fn mapping(field: Field, keys: &[Key]) -> Map<String, Value> {
     let entry = |key: &Key| {
-        // A plugin with no flags is still there.
+        // A plugin with no flags is null, but must still be exported.
         let is_list = matches!(key.kind, Kind::Either([Kind::List(_), ..]));
         let value = field.find(key.name).filter(|value| value.is_given() || is_list)?;
         Some((key.name.to_owned(), of(value, key.kind)))
@@ -67,7 +67,7 @@ fn mapping(field: Field, keys: &[Key]) -> Map<String, Value> {
     keys.iter().filter_map(entry).collect()
 }
 
-/// By the rules of YAML 1.1, which kubectl follows.
+/// Converts a part that Kubernetes defines, typing its scalars by the rules of YAML 1.1 as kubectl does.
 fn foreign(field: Field, is_text: bool) -> Value {
     match field.peek() {
         Some(text) if is_text || !field.is_bare() => text.into(),

@@ -32,17 +32,17 @@ use crate::wording::{closest, quoted};
 use crate::yaml::{Field, Report};
 use crate::{Problem, objects};
 
-/// Pods in one job, spares included.
+/// The most pods in one job, spares included.
 pub const REPLICAS_MAX: u32 = 100_000;
-/// Far more roles than any job has, and few enough that each pod can be told about all of them.
+/// This is far more roles than any job has, and few enough that each pod can be told about all of them.
 pub const TASKS_MAX: usize = 1000;
-/// Far above any machine's devices, and low enough to catch a slip before it fills the machine.
+/// This is far above any machine's devices, and low enough to catch a typo before it fills the machine.
 pub const PROCESSES_MAX: u32 = 1024;
 
 pub const REMUSTER: &str = "remuster.dev/v1alpha1";
 pub const MODEL_SERVICE: &str = "ModelService";
 const VOLCANO: &str = "batch.volcano.sh/v1alpha1";
-/// On a remuster Job that stands for a Volcano Job, and keeps the defaults of one.
+/// The annotation of a remuster Job that stands for a Volcano Job, and so keeps Volcano's defaults.
 const DIALECT: &str = "remuster.dev/dialect";
 
 /// The backend that a file is read for.
@@ -51,13 +51,13 @@ pub enum Target {
     #[default]
     Local,
     Kubernetes,
-    /// It lacks all that the local backend does, and more.
+    /// Slurm has all the limits of the local backend, and some more.
     Slurm,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Jobs {
-    /// At least one, in the file's order.
+    /// The file's jobs, in order. There is at least one.
     pub jobs: Vec<Parsed>,
     pub warnings: Vec<Problem>,
 }
@@ -65,9 +65,9 @@ pub struct Jobs {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed {
     pub manifest: Manifest,
-    /// Why the target could not run it.
+    /// Why the target cannot run the job, if it cannot.
     pub unrunnable: Vec<Problem>,
-    /// For Kubernetes, the job as an object for its API server. Otherwise null.
+    /// For Kubernetes, the job as an object for its API server. For other targets it is null.
     pub object: serde_json::Value,
 }
 
@@ -77,7 +77,7 @@ enum Dialect {
     Volcano,
 }
 
-/// Reads every job of a file. `file` is only what problems call it.
+/// Reads every job of a file. `file` is only the name used in error messages.
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Jobs, Vec<Problem>> {
     parse_for(Target::Local, file, bytes)
 }
@@ -132,7 +132,7 @@ fn is_service(object: Field) -> bool {
         && object.get("apiVersion").peek().map(str::trim) == Some(REMUSTER)
 }
 
-/// Tells a job from an object of another kind, and both from a job whose heading has a slip.
+/// The dialect of a job, or `None` after reporting another kind of object or a typo in the heading.
 fn dialect(object: Field) -> Option<Dialect> {
     let heading = format!("start a job with `apiVersion: {REMUSTER}` and `kind: Job`");
     if !object.is_map() {

@@ -4,15 +4,15 @@ use super::Target;
 use crate::Problem;
 use crate::yaml::Field;
 
-/// The first few make the point.
+/// Only the first few reasons why a job cannot run are kept.
 const UNRUNNABLE_MAX: usize = 10;
 
 #[derive(Default)]
 pub struct Notes<'a> {
     pub target: Target,
-    /// Its pods need no command.
+    /// The job has a `batch`, so its pods need no command.
     pub has_batch: bool,
-    /// The first place of each name.
+    /// Each ignored field's name, with the first place where it appears.
     ignored: Vec<(&'a str, Field<'a>)>,
     host_files: Option<Field<'a>>,
     unrunnable: Vec<Problem>,

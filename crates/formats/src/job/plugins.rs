@@ -116,7 +116,7 @@ impl<'a> Flags<'a> {
         })
     }
 
-    /// For the plugins whose flags Volcano is still adding to.
+    /// Like `read`, but only warns of unknown flags, for the plugins to which Volcano is still adding some.
     fn loosely(field: Field<'a>, known: &[&str]) -> Flags<'a> {
         Flags::read_with(field, known, |item, name| {
             item.warn(
@@ -128,7 +128,7 @@ impl<'a> Flags<'a> {
 
     fn read_with(field: Field<'a>, known: &[&str], unknown: impl Fn(Field, &str)) -> Flags<'a> {
         let mut given = Vec::new();
-        // `ssh: {}` is a common way to write that there are none.
+        // `ssh: {}` is a common way to write that there are no flags.
         let items = if field.is_empty() { Vec::new() } else { field.one_or_more() };
         let mut items = items.into_iter();
         while let Some(item) = items.next() {

@@ -51,7 +51,7 @@ impl Keys {
         self.honoured.split_ascii_whitespace().chain(self.ignored.split_ascii_whitespace())
     }
 
-    /// Notes a real key that is not honoured, and refuses one that is not real.
+    /// Notes a valid key that is not honoured, and refuses an unknown one.
     pub fn sort<'a>(&self, key: &'a str, field: Field<'a>, notes: &mut Notes<'a>) {
         if self.honoured.split_ascii_whitespace().any(|known| known == key) {
             return;
@@ -125,7 +125,8 @@ fn from_template<'a>(template: Field<'a>, notes: &mut Notes<'a>) -> Pod {
     pod
 }
 
-/// Init containers run one at a time, beside only the sidecars that started before them.
+/// Reads a pod's containers and totals their requests. Init containers run one at a time, beside only the
+/// sidecars that started before them.
 fn containers<'a>(spec: Field<'a>, metadata: Field<'a>, pod: &mut Pod, notes: &mut Notes<'a>) {
     let mut names = BTreeSet::new();
     let mut read = |field: Field<'a>, notes: &mut Notes<'a>| {

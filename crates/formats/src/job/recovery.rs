@@ -1,4 +1,4 @@
-//! Whether the ladder recovers a job, and how.
+//! Whether a job's ranks are recovered by agents, and with what settings.
 
 use remuster_core::model::manifest::{Manifest, Recovery, Restart};
 use remuster_core::model::record::Strategy;
@@ -54,7 +54,7 @@ pub fn read(job: &Context, manifest: &Manifest) -> Option<Recovery> {
     Some(recovery)
 }
 
-/// The first thing that the job uses, and that the ranks of a gang cannot.
+/// The first feature that the job uses and that only plain pods have, as opposed to the ranks of a gang.
 fn only_plain_pods_have(job: &Context, manifest: &Manifest) -> Option<&'static str> {
     let sets_hosts =
         manifest.plugins.svc.is_some() || job.spec.get("plugins").find("hcclrank").is_some();

@@ -10,14 +10,14 @@ use crate::objects::{self, ALLOW_PREEMPTION};
 use crate::wording::quoted;
 use crate::yaml::{Field, whole};
 
-/// Here and in `STYLES`, each with whether it is hard.
+/// In `MODES` and `STYLES`, each name comes with whether it is hard.
 pub const MODES: [(&str, bool); 2] = [("hard", true), ("soft", false)];
 pub const STYLES: [(&str, bool); 2] = [("Hard", true), ("Soft", false)];
 
 const LABELS: &str = "labels";
 const ANNOTATIONS: &str = "annotations";
 
-/// In order of precedence.
+/// The places that may name the queue, in order of precedence.
 const QUEUE: [(&str, &str); 4] = [
     (LABELS, "yunikorn.apache.org/queue"),
     (ANNOTATIONS, "yunikorn.apache.org/queue"),
@@ -40,7 +40,7 @@ impl<'a> Metadata<'a> {
         Metadata([job.metadata].into_iter().chain(templates).collect())
     }
 
-    /// From each that has any of these keys, the first.
+    /// The first of these keys that is set, from each of the metadata that has one.
     fn all(&self, keys: &[(&str, &str)]) -> Vec<Field<'a>> {
         let first = |metadata: &Field<'a>| {
             let found = keys.iter().filter_map(|(group, key)| metadata.find(group)?.find(key));
@@ -85,7 +85,7 @@ pub fn read<'a>(job: &mut Context<'a>, all_metadata: &Metadata<'a>) -> Schedulin
     scheduling.may_preempt = (own_policy.or(pods().filter_map(objects::may_preempt).min()))
         .unwrap_or(scheduling.may_preempt && pod_classes().all(|class| class.may_preempt));
 
-    // Backwards, so that the job's own has the last word.
+    // This goes backwards, so that the job's own annotation overrides its templates'.
     for field in all_metadata.all(&GANG).into_iter().rev() {
         gang_parameters(field, &mut scheduling);
     }

@@ -6,8 +6,8 @@ use super::service;
 use super::service_shape::{SERVICE, SERVICE_SPEC};
 use super::shape::{JOB, Key, Kind, SPEC};
 
-/// It gives each value's usual form. The reader also takes nulls and numbers in quotes, and checks
-/// what a schema cannot, such as how fields bear on each other.
+/// The JSON Schema of a Job, which gives each value's usual form. The reader also takes nulls and numbers in
+/// quotes, and checks what a schema cannot, such as how fields depend on each other.
 pub fn schema() -> Value {
     titled(JOB, "remuster Job")
 }
@@ -23,7 +23,7 @@ fn titled(keys: &[Key], title: &str) -> Value {
     schema
 }
 
-/// Of the `spec`, in the structural form that a CustomResourceDefinition needs.
+/// The schema of a Job's `spec`, in the structural form that a CustomResourceDefinition needs.
 pub fn cluster_schema() -> Value {
     let mut schema = structural(Kind::Object(SPEC));
     let tasks = &mut schema["properties"]["tasks"];
@@ -41,7 +41,7 @@ pub fn cluster_service_schema() -> Value {
     schema
 }
 
-/// Such a schema cannot offer a choice of types, so the operator checks those fields.
+/// A structural schema cannot offer a choice of types, so it leaves such fields for the operator to check.
 fn structural(kind: Kind) -> Value {
     const KEEP: &str = "x-kubernetes-preserve-unknown-fields";
     match kind {

@@ -19,9 +19,9 @@ use crate::quantity;
 use crate::wording::quoted;
 use crate::yaml::{Field, whole};
 
-/// Each adds a hop to every request.
+/// Stages are limited, since each adds a hop to every request.
 pub const STAGES_MAX: usize = 64;
-/// A router weighs all of a stage's instances for each request.
+/// Instances are limited, since a router weighs all of a stage's instances for each request.
 pub const INSTANCES_MAX: u32 = 1024;
 const ROUTERS_MAX: u32 = 64;
 /// A body is held in memory, so that it can be replayed.
@@ -200,7 +200,7 @@ fn stage<'a>(job: &mut Context<'a>, field: Field<'a>) -> (Task, Stage) {
     (task, stage)
 }
 
-/// The backend gives them their command.
+/// The task of a service's routers. The backend gives them their command.
 fn routers(job: &mut Context, service: &Service) -> Task {
     let replicas = job.spec.get("routers").within(1..=ROUTERS_MAX).unwrap_or(2);
     let containers = vec![Container { name: "main".into(), ..Container::default() }];

@@ -7,7 +7,7 @@ use crate::yaml::Field;
 pub enum Kind {
     Text,
     Flag,
-    /// A whole number of at least this.
+    /// A whole number that is at least this large.
     From(i32),
     Duration,
     Choice(fn() -> Vec<&'static str>),
@@ -28,7 +28,7 @@ pub struct Key {
     pub kind: Kind,
     pub about: &'static str,
     pub required: bool,
-    /// A Volcano Job has no such key.
+    /// Only a remuster Job has this key, and a Volcano Job does not.
     pub own: bool,
 }
 
@@ -48,7 +48,7 @@ pub fn check<'a>(field: Field<'a>, keys: &[Key], dialect: Dialect) -> Field<'a> 
     field
 }
 
-/// The same, for a mapping that is alike in both kinds of job.
+/// Like `check`, for a mapping that is the same in both kinds of job.
 pub fn only<'a>(field: Field<'a>, keys: &[Key]) -> Field<'a> {
     check(field, keys, Dialect::Remuster)
 }

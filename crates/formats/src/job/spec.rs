@@ -14,7 +14,7 @@ use crate::objects::PriorityClasses;
 use crate::wording::quoted;
 use crate::yaml::Field;
 
-/// A whole copy of the object, which `kubectl apply` leaves in it.
+/// The annotation in which `kubectl apply` leaves a whole copy of the object.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// What the readers of a job's parts share.
@@ -140,7 +140,7 @@ fn check_sizes(job: &Context, manifest: &Manifest, min_available: Field) {
     }
 }
 
-/// With a stand-in for what is added to a prefix.
+/// The job's name, padded to the length that it will have if `generateName` adds a suffix.
 pub fn longest_name(manifest: &Manifest) -> String {
     manifest.name.clone() + &"x".repeat(if manifest.generate_name { NAME_SUFFIX_CHARS } else { 0 })
 }

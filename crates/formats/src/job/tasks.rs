@@ -12,9 +12,9 @@ use super::{
 use crate::wording::{quoted, shown};
 use crate::yaml::Field;
 
-/// Each with whether one task is enough.
+/// The values of `iteration`, each with whether one ready task is enough.
 pub const ITERATIONS: [(&str, bool); 2] = [("all", false), ("any", true)];
-/// Each with whether it asks for anything.
+/// The values of `topologyPolicy`, each with whether it asks for any alignment.
 pub const NUMA_POLICIES: [(&str, bool); 4] =
     [("none", false), ("best-effort", true), ("restricted", true), ("single-numa-node", true)];
 
@@ -147,7 +147,7 @@ fn depends_on(field: Field, positions: &BTreeMap<String, usize>) -> Option<Depen
     (!tasks.is_empty()).then(|| DependsOn { tasks: tasks.into_iter().collect(), any })
 }
 
-/// Tasks of which each waits for the next, and the last for the first.
+/// Finds a cycle of tasks, in which each waits for the next and the last waits for the first.
 fn cycle(tasks: &[Task]) -> Option<Vec<usize>> {
     let edges = |task: usize| tasks[task].depends_on.as_ref().map_or(&[][..], |on| &on.tasks);
     let (mut entered, mut left) = (vec![false; tasks.len()], vec![false; tasks.len()]);

@@ -14,12 +14,12 @@ use remuster_core::model::spec::OnSick;
 
 pub const ENABLE: &str = "process-recover-enable";
 pub const STRATEGIES: &str = "recover-strategy";
-/// In the master pod: how long its manager waits for remuster, in seconds.
+/// The variable of the master pod that says how many seconds its manager waits for remuster.
 pub const WAIT_VARIABLE: &str = "MINDIO_WAIT_MINDX_TIME";
 
 const REPLACEMENT_SECONDS_MAX: u64 = 270;
 
-/// `None` is a name that means nothing here.
+/// Splits a list of strategies. A name that remuster does not know comes with `None`.
 pub fn strategies(list: &str) -> impl Iterator<Item = (&str, Option<Strategy>)> {
     let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
     names.map(|name| (name, Strategy::named(name).filter(|&own| own != Strategy::HotSwitch)))
@@ -44,7 +44,7 @@ pub fn terms(labels: &Labels, annotations: &Labels, wait: Option<&str>) -> Optio
     strategies.sort_unstable();
     strategies.dedup();
     let replacement = seconds(note("wait-reschedule-timeout"), 30..=REPLACEMENT_SECONDS_MAX);
-    // The manager's own patience must outlast this.
+    // remuster must shrink the job before the manager's own wait runs out.
     let shrink = wait.and_then(|text| seconds(text, 10..=3600)).map_or(20, |seconds| seconds - 10);
     (recovers || on_sick == OnSick::HotSwitch).then(|| Terms {
         recovers,

@@ -14,13 +14,14 @@ pub const LABEL: &str = "mx-consumer-cim=true";
 
 type Reader = fn(&str, Time) -> Result<Vec<ReportedFault>, String>;
 
-/// Each kind's prefix of names, its key, what the ledger calls it, and its reader.
+/// For each kind of ConfigMap: its name's prefix, its data key, its source's name in the ledger, and its
+/// reader.
 pub const KINDS: [(&str, &str, &str, Reader); 2] = [
     ("mindx-dl-deviceinfo-", "DeviceInfoCfg", "its device plugin", device_info),
     ("mindx-dl-nodeinfo-", "NodeInfo", "NodeD", node_info),
 ];
 
-/// Of a code or a list of codes, which goes into reasons.
+/// A fault code, or a list of codes, is clipped to this length, since it is shown in reasons.
 const CODE_CHARS_MAX: usize = 128;
 
 #[derive(Deserialize)]
@@ -98,7 +99,7 @@ fn device_info(text: &str, now: Time) -> Result<Vec<ReportedFault>, String> {
             }
         }
     }
-    // A device that is unhealthy for no reason that is known here is not to be used either.
+    // A device that is listed as unhealthy with no known fault is taken out of use too.
     let unhealthy = lists.iter().filter(|(key, _)| key.ends_with("-Unhealthy"));
     for id in unhealthy.flat_map(|(_, list)| devices(list)) {
         if all.iter().all(|own| own.device.as_ref() != Some(&id)) {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 pub const LABEL: &str = "mc-consumer-publicfault=true";
 pub const KEY: &str = "PublicFault";
 
-/// The start of 2025, in milliseconds. An earlier time is one in seconds.
+/// The start of 2025, in milliseconds. An earlier time was probably given in seconds.
 const TIME_MIN: i64 = 1_735_689_600_000;
 
 /// Who may send faults, and the level of each code.
@@ -64,7 +64,7 @@ pub struct Influence {
 pub enum Assertion {
     Occur,
     Recover,
-    /// It clears itself.
+    /// The fault clears itself.
     Once,
 }
 
@@ -76,7 +76,7 @@ pub struct Claim {
     pub level: Level,
     pub code: String,
     pub node: NodeKey,
-    /// `None` is the whole node.
+    /// The affected devices, or `None` for the whole node.
     pub devices: Option<Vec<u32>>,
 }
 
@@ -89,7 +89,7 @@ pub enum NodeKey {
 #[derive(Debug, PartialEq)]
 pub struct Claims {
     pub sender: String,
-    /// At least one.
+    /// The valid faults, of which there is at least one.
     pub all: Vec<Claim>,
 }
 
@@ -103,7 +103,7 @@ fn is_id(text: &str) -> bool {
 }
 
 impl Request {
-    /// Faults that are invalid are skipped. An error is why the first was, if none is left.
+    /// Validates the request, and skips invalid faults. If none is left, the error is that of the first.
     pub fn check(self, rules: &Rules) -> Result<Claims, String> {
         ensure(is_id(&self.id), "id must be 8 to 128 letters, digits, -, _ or .")?;
         ensure(self.timestamp >= TIME_MIN, "timestamp must be in milliseconds, from 2025 on")?;

@@ -24,14 +24,14 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// They take nothing new.
+    /// Queues that accept no new jobs.
     pub fn closed() -> Queues {
         let text = "partitions: [{name: default, queues: [{name: root}]}]";
         parse("", text.as_bytes()).expect("this tree is valid")
     }
 }
 
-/// Reads the one tree of queues that a file must hold. `file` is only what problems call it.
+/// Reads the one tree of queues that a file must hold. `file` is only the name used in error messages.
 pub fn parse(file: &str, bytes: &[u8]) -> Result<Queues, Vec<Problem>> {
     let report = Report::new(file);
     let (config, priority_classes) = objects::read(&report, bytes, |objects| {
@@ -76,7 +76,7 @@ fn only_tree(objects: &[Field]) -> Option<Config> {
                 tree.error("this is a second tree of queues", "merge it into the first");
             }
             Some(tree) => {
-                // Other keys may stand beside the wrapper, as in Helm's values, but not this one.
+                // Other keys may stand beside the wrapper, as in Helm's values, but `partitions` may not.
                 if object.find(WRAPPER).is_some() {
                     object.get(PARTITIONS).excludes(tree, WRAPPER);
                 }

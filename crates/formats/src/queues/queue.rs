@@ -124,7 +124,8 @@ fn properties(field: Field) -> Properties {
     }
 }
 
-/// The name that jobs and nodes use. Any name is allowed, so a slip can only be warned of.
+/// Maps a resource's name to the one that jobs and nodes use. Any name is allowed, so a typo only gets a
+/// warning.
 pub fn resource_name<'k>(key: &'k str, field: Field) -> &'k str {
     match key {
         "vcore" => CPU,
@@ -155,7 +156,7 @@ fn resources(mapping: Field) -> Resources {
     resources
 }
 
-/// A Kubernetes quantity, but only a whole one, and with `m` only for cores.
+/// Parses a Kubernetes quantity, which here must be whole and may use `m` only for cores.
 fn amount(name: &str, text: &str) -> Result<u64, String> {
     let is_cpu = name == CPU;
     let text = text.replace(' ', "");

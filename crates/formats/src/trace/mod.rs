@@ -22,7 +22,7 @@ use crate::{Problem, input};
 const BYTES_MAX: usize = 64 << 20;
 const SPAN_MAX: Duration = Duration::from_secs(20 * 366 * 86_400);
 
-/// `-` is standard input. A fault in a file with no column for ends is repaired after `repair`.
+/// Reads a trace, from standard input for `-`. If it gives no ends, each fault is repaired after `repair`.
 pub fn read(path: &Path, repair: Duration) -> Result<Trace, Problem> {
     parse(&input::file_name(path), &input::read_up_to(path, BYTES_MAX)?, repair)
 }
@@ -53,7 +53,7 @@ pub fn parse(file: &str, bytes: &[u8], repair: Duration) -> Result<Trace, Proble
             (Some(_), None) => kind(given(Column::Event)?)
                 .map_err(|cause| refuse(Column::Event, cause, "write fault_start or fault_end"))?,
             (_, None) => Event::Whole(Some(at.saturating_add(repair))),
-            // Slurm says so of a node that is still down.
+            // Slurm writes `Unknown` as the end for a node that is still down.
             (_, Some("" | "Unknown")) => Event::Whole(None),
             (_, Some(_)) => Event::Whole(Some(time(Column::End)?)),
         };
@@ -71,7 +71,7 @@ pub fn parse(file: &str, bytes: &[u8], repair: Duration) -> Result<Trace, Proble
 enum Event {
     Start,
     End,
-    /// A fault with its end.
+    /// A whole fault with its end, which is `None` if it was never repaired.
     Whole(Option<Duration>),
 }
 
@@ -118,7 +118,7 @@ fn assemble(
             }
             Event::End => match open.pop_front() {
                 Some(index) => faults[index].repaired_at = Some(at),
-                // It was down when the records began.
+                // An end with no start means that the node was down when the trace began.
                 None => faults.push(Fault { node, at: Duration::ZERO, repaired_at: Some(at) }),
             },
         }

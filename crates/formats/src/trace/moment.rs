@@ -10,14 +10,14 @@ use jiff::tz::TimeZone;
 use crate::quantity;
 
 const HINT: &str = "write days, such as 3.5; a time with a unit, such as 90s; or 2024-03-30 14:05";
-/// No count of days is this large, and Unix time has been since 1973.
+/// A number this large is Unix time, which passed it in 1973, rather than a count of days.
 const UNIX_MIN: f64 = 1e8;
 
 /// Reads the times of one file, which must all be dates or all be numbers.
 pub(super) struct Moments {
-    /// In dates whose year comes last. `None` if no date of the file shows it.
+    /// Whether the day comes first in dates whose year is last. It is `None` if no date in the file shows that.
     day_first: Option<bool>,
-    /// Some number can only be read so.
+    /// The file has a number whose comma can only be a decimal separator.
     has_decimal_commas: bool,
     are_dates: Option<bool>,
 }
@@ -40,7 +40,7 @@ impl Moments {
         self.are_dates == Some(true)
     }
 
-    /// The error is a hint.
+    /// Parses one time. The error is a hint.
     pub fn read(&mut self, cell: &str) -> Result<Duration, &'static str> {
         if may_be_grouped(cell) && !self.has_decimal_commas {
             return Err(
@@ -98,7 +98,7 @@ fn number(cell: &str) -> Option<f64> {
     cell.replace(',', ".").parse().ok()
 }
 
-/// As in `1,200`.
+/// Whether the comma may be a thousands separator, as in `1,200`.
 fn may_be_grouped(cell: &str) -> bool {
     let fits =
         |(head, tail): (&str, &str)| head.len() <= 3 && !head.starts_with('0') && tail.len() == 3;
@@ -109,7 +109,7 @@ fn in_full(year: i16) -> i16 {
     if year < 100 { year + 2000 } else { year }
 }
 
-/// The date, and the time of day.
+/// Parses a date with a month's name. Returns it, and the text of the time of day.
 fn with_month_name(cell: &str) -> Option<(Date, &str)> {
     let forms = ["%d %B %Y", "%d %b %Y", "%d-%b-%Y", "%B %d, %Y", "%b %d, %Y"];
     let (parts, length) =
@@ -118,7 +118,7 @@ fn with_month_name(cell: &str) -> Option<(Date, &str)> {
     Some((date, cell[length..].trim_start_matches(',')))
 }
 
-/// A date's three numbers, what parts them, and the time of day.
+/// Splits a cell into the date's three numbers, their separator, and the time of day.
 fn split(cell: &str) -> Option<([i16; 3], char, &str)> {
     let (date, clock) = cell.split_once([' ', 'T']).unwrap_or((cell, ""));
     let mark = date.chars().find(|c| "-/.".contains(*c))?;

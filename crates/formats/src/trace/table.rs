@@ -20,7 +20,8 @@ pub(super) enum Column {
 impl Column {
     const ALL: [Column; 4] = [Column::Node, Column::Start, Column::End, Column::Event];
 
-    /// In the form that [`simplified`] gives. Where a file has several, the first counts.
+    /// The column's headings, as [`simplified`] gives them. If a file has several, the earliest in this list
+    /// counts.
     pub fn names(self) -> &'static [&'static str] {
         match self {
             Column::Node => &["node", "nodeid", "nodename", "host", "hostname", "server"],
@@ -45,13 +46,13 @@ pub(super) struct Row {
 }
 
 impl Row {
-    /// `None` if there is no such column.
+    /// The row's cell in `column`, or `None` if the file has no such column.
     pub fn get(&self, column: Column) -> Option<&str> {
         self.cells[column as usize].as_deref().map(str::trim)
     }
 }
 
-/// `Node ID` and `node_id` are one name.
+/// Normalises a heading, so that `Node ID` and `node_id` are the same.
 pub(super) fn simplified(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
@@ -64,7 +65,7 @@ pub(super) fn rows(file: &str, bytes: &[u8]) -> Result<Vec<Row>, Problem> {
     if text.trim_start().starts_with(['[', '{']) { json(file, &text) } else { csv(file, &text) }
 }
 
-/// Counts lines as far as each of a rising series of offsets.
+/// Returns a function from a byte offset to its line number. The offsets must not decrease.
 fn line_counter(text: &str) -> impl FnMut(usize) -> u64 {
     let (mut line, mut counted) = (1, 0);
     move |offset| {
@@ -105,7 +106,7 @@ fn csv(file: &str, text: &str) -> Result<Vec<Row>, Problem> {
     let records = |delimiter| {
         let mut builder = csv::ReaderBuilder::new();
         builder.delimiter(delimiter).has_headers(false).flexible(true).comment(Some(b'#'));
-        // Text in memory, with rows of any length, has no way to fail.
+        // Reading cannot fail, since the text is in memory and rows may have any length.
         builder.from_reader(text.as_bytes()).into_records().flatten().filter(is_filled)
     };
     // A title, or Excel's `sep=;`, may come before the headings.
@@ -126,7 +127,7 @@ fn csv(file: &str, text: &str) -> Result<Vec<Row>, Problem> {
         let line = line_at(text.len() - text[from..].trim_start_matches(['\r', '\n']).len());
         let refuse =
             |cause, hint| Problem { line: Some(line), ..Problem::of_file(file, cause, hint) };
-        // Either would shift or swallow cells without a sign.
+        // Extra cells or an unclosed quote would silently shift or swallow other cells.
         if cells.iter().skip(headings.len()).any(|cell| !cell.trim().is_empty()) {
             let hint = "put quotes around a cell that holds a comma";
             return Err(refuse("this row has more cells than there are headings", hint));
@@ -148,7 +149,7 @@ fn csv(file: &str, text: &str) -> Result<Vec<Row>, Problem> {
     records.filter(|cells| !is_heading(cells) && !is_total(cells)).map(row).collect()
 }
 
-/// The reader takes all that follows such a quote for one cell.
+/// Whether the row has an unclosed quote, after which the CSV reader takes the rest of the file for one cell.
 fn has_open_quote(text: &str, from: usize, cells: &csv::StringRecord) -> bool {
     let last = cells.iter().next_back().unwrap_or_default().replace('"', "\"\"");
     last.contains('\n') && text[from..].ends_with(&last)

@@ -12,7 +12,7 @@ use crate::wording::{closest, quoted, suggest};
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     pub report: &'a Report,
-    /// The field's own, or that of its nearest ancestor that exists.
+    /// The field's own node, or that of its nearest ancestor that exists.
     node: &'a Node,
     place: Place,
     line: u32,
@@ -104,7 +104,7 @@ impl<'a> Field<'a> {
         entries.map(move |entry| (&*entry.key, self.child(entry)))
     }
 
-    /// Like [`Field::entries`], it ends early once no more errors would be shown.
+    /// The items of a list. Like [`Field::entries`], it ends early once no more errors would be shown.
     pub fn items(self) -> impl Iterator<Item = Field<'a>> {
         self.expect(self.is_list(), "a list", "start each item with `- `, or write [one, two]");
         let indexes = (0..self.item_count()).take_while(move |_| !self.report.is_full());
@@ -148,7 +148,7 @@ impl<'a> Field<'a> {
         self.error(format!("unknown {what} {}", quoted(word)), hint);
     }
 
-    /// Refuses its absence, unless another error is the reason for that.
+    /// Reports an error if the field is absent, unless an earlier error explains that.
     pub fn required(self, hint: &str) -> Field<'a> {
         let explained = match (self.missing, &self.node.value) {
             (None, _) | (_, Value::Null) => false,
@@ -165,7 +165,7 @@ impl<'a> Field<'a> {
         self
     }
 
-    /// Refuses an empty value too.
+    /// Like `required`, but also refuses an empty value.
     pub fn required_filled(self, hint: &str) -> Field<'a> {
         if self.is_given() && self.is_empty() {
             self.error("it is empty", hint);
@@ -173,7 +173,7 @@ impl<'a> Field<'a> {
         self.required(hint)
     }
 
-    /// Counts a copy of text from elsewhere in the file, which could blow up as aliases can.
+    /// Charges a copy of text from elsewhere in the file to the limit on aliases, since copies can blow up too.
     pub fn spend_on_copy(self, text: &str) -> Option<()> {
         let allowed = self.report.spend_on_alias(text.len());
         if !allowed {
@@ -228,7 +228,7 @@ impl<'a> Field<'a> {
         self.report.warn(self.problem(cause, hint));
     }
 
-    /// Refuses the two together.
+    /// Reports an error if both fields are given.
     pub fn excludes(self, other: Field<'_>, other_name: &str) {
         if self.is_given() && other.is_given() {
             self.error(format!("it cannot stand beside `{other_name}`"), "keep one of the two");

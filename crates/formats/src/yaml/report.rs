@@ -7,7 +7,7 @@ use super::tree::{self, Lines, Node};
 use crate::wording::shown;
 use crate::{FILE_BYTES_MAX, Problem, input};
 
-/// Of errors, and of warnings. More would scroll the first ones away.
+/// The most errors, and the most warnings, that are kept. More would scroll the first ones away.
 const PROBLEMS_MAX: usize = 30;
 /// Hints take time to find, so a file that repeats an error endlessly is cut short too.
 const REPEATS_MAX: usize = 10 * PROBLEMS_MAX;
@@ -70,7 +70,7 @@ impl Report {
         self.error(Problem::of_file(&self.file, cause, hint));
     }
 
-    /// Grows with each error, so that a check can be left out if what it relies on was bad.
+    /// The number of errors so far. Comparing it lets a check be skipped if what it relies on was bad.
     pub fn errors_seen(&self) -> usize {
         self.errors.borrow().seen
     }

@@ -14,7 +14,7 @@ use crate::wording::quoted;
 const COUNT_MAX: u32 = i32::MAX as u32;
 
 impl<'a> Field<'a> {
-    /// The text, if it is any, with no complaint if it is not.
+    /// The field's text, or `None` with no error if it is not text.
     pub fn peek(self) -> Option<&'a str> {
         if let Value::Text { text, .. } = self.value() { Some(text) } else { None }
     }
@@ -29,12 +29,12 @@ impl<'a> Field<'a> {
         Some(text)
     }
 
-    /// Go programs write `""` for what is not set.
+    /// The field's text unless it is empty, since Go programs write `""` for what is not set.
     pub fn filled(self) -> Option<&'a str> {
         self.text().filter(|text| !text.is_empty())
     }
 
-    /// The function's error is the hint.
+    /// Parses the field's text with `read`, whose error becomes the hint.
     pub fn parse<T>(self, what: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text = self.text()?;
         let refuse = |hint| self.error(format!("{} is not {what}", quoted(text)), hint);
@@ -109,7 +109,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// With the spellings of YAML 1.1, which Kubernetes reads.
+/// Parses a boolean in the spellings of YAML 1.1, which Kubernetes reads.
 pub fn boolean(text: &str) -> Option<bool> {
     match &*text.trim().to_ascii_lowercase() {
         "true" | "yes" | "on" => Some(true),
@@ -118,7 +118,7 @@ pub fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// Also reads `2.0` and `1e3`, as programs that know only floats write them.
+/// Parses a whole number in `range`. It also takes `2.0` and `1e3`, from programs that know only floats.
 pub fn whole<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: TryFrom<i64> + PartialOrd + Display,

@@ -11,7 +11,7 @@ use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError, StrInput};
 use super::Report;
 use crate::wording::{quoted, shown};
 
-/// Twice what a deep tree of queues or `managedFields` needs, and light on the stack.
+/// This is twice the depth that a deep tree of queues or `managedFields` needs, and is light on the stack.
 const DEPTH_MAX: usize = 100;
 /// What a node counts for beside its text, so that copies of empty ones are not free.
 const NODE_BYTES: usize = 8;
@@ -22,11 +22,12 @@ pub struct Node {
     pub value: Value,
 }
 
-/// Shared, so that an alias costs nothing until it is read.
+/// A node's value. Its contents are shared, so that an alias costs nothing until it is read.
 #[derive(Clone, Debug)]
 pub enum Value {
     Null,
-    /// `literal` if its lines are the file's lines, as after `|`, and `bare` if it has no quotes.
+    /// A scalar. It is `literal` if its lines are the file's lines, as after `|`, and `bare` if it has no
+    /// quotes.
     Text {
         text: Rc<str>,
         literal: bool,
@@ -47,7 +48,7 @@ pub struct Entry {
 #[derive(Clone, Copy)]
 pub enum Lines {
     After(u32),
-    /// It was a string with escapes, or folded.
+    /// The text came from an escaped or folded string, so all its lines count as this one.
     AllAt(u32),
 }
 
@@ -80,7 +81,7 @@ pub fn parse(text: &str, lines: Lines, report: &Report) -> Option<Vec<Node>> {
         false => build(text),
     };
     let refuse = |mut refusal: Refusal| {
-        // It looks like a space, so no other hint would lead to it.
+        // A no-break space looks like a plain one, so no other hint would lead to it.
         if let Some(before) = text.lines().position(is_oddly_spaced) {
             refusal = Refusal {
                 line: lines.in_file(before + 1),
@@ -109,11 +110,11 @@ struct Builder<'a> {
     /// The keys and positions that lead to the node being built.
     path: Vec<Result<Rc<str>, usize>>,
     bytes: usize,
-    /// The greatest depth so far within that node.
+    /// The greatest depth so far within the node being built.
     deepest: usize,
 }
 
-/// A node, and its measures were its own aliases written out.
+/// An anchored node, with the size and height that it would have if its own aliases were expanded.
 struct Anchor {
     node: Node,
     bytes: usize,

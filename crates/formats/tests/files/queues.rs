@@ -26,7 +26,7 @@ fn partition(fields: &str, queue: &str) -> String {
     format!("partitions: [{{queues: [{{name: a, {queue}}}], {fields}}}]")
 }
 
-/// Each with the number of lines that come before the tree.
+/// The tree in each kind of wrapper, with the number of lines that come before it.
 fn wrapped(bare: &str) -> [(String, u64); 5] {
     let indented: String = bare.lines().map(|line| format!("    {line}\n")).collect();
     let map = format!("apiVersion: v1\nkind: ConfigMap\ndata:\n  queues.yaml: |-\n{indented}");

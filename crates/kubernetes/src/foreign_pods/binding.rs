@@ -16,9 +16,9 @@ use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
 
 const REST: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
-/// Time for the pods that had the capacity of a gang's other half to be seen to go.
+/// How long a half-bound gang waits before it is rolled back. Pods that held its capacity may be about to go.
 const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// With the pauses between them, these take about a minute.
+/// With the pauses between them, this many tries take about a minute.
 const BIND_TRIES_MAX: u32 = 8;
 const MARK_AFTER: Duration = Duration::from_millis(500);
 
@@ -72,7 +72,8 @@ impl Member {
 }
 
 impl Group {
-    /// Returns whether the group has to be planned again, as do the next three.
+    /// Applies a decision. Like `handle_answer`, `act` and `review`, it returns whether to plan the group
+    /// again.
     pub fn obey(&mut self, now: Time, decision: Decision) -> bool {
         match decision {
             Decision::Allocate(_, replica_ids) => {
@@ -117,7 +118,7 @@ impl Group {
         true
     }
 
-    /// A pod that is not on its node yet only loses its capacity.
+    /// Evicts a replica. A pod that is not on its node yet only loses its assignment.
     fn evict(&mut self, replica_id: ReplicaId, fate: Fate) {
         let Some(uid) =
             self.assignments.get(&replica_id).and_then(|assignment| assignment.member.clone())
@@ -139,7 +140,7 @@ impl Group {
             .is_some_and(|shape| replica_id.index < shape.essential)
     }
 
-    /// The replica cannot have its capacity, so neither can the rest of a gang that got theirs with it.
+    /// Gives up a replica's assignment and, if it is part of the gang, those that were allocated with it.
     pub(super) fn roll_back(&mut self, now: Time, replica_id: ReplicaId, why: String) {
         let batch = self
             .assignments
@@ -183,7 +184,8 @@ impl Group {
                 let why =
                     format!("{} could not be bound to {node}: {failure}", member.pod.meta.name);
                 member.event(site, Tone::Warning, "FailedBinding", &why);
-                // Without a clear answer it may have been bound after all, and goes with the others.
+                // Without a clear answer the pod may have been bound after all, so it is deleted with the
+                // others.
                 (member.sent, member.fate) = (failure.is_transient(), None);
                 member.turn.reset();
                 self.roll_back(site.now, replica_id, why);
@@ -230,7 +232,7 @@ impl Group {
         replan
     }
 
-    /// Sees to what only time calls for.
+    /// Does the periodic work: expires unused placeholders, repairs a split gang, and says why pods wait.
     pub fn review(&mut self, site: &Site, scheduler: &Scheduler) -> bool {
         let now = site.now;
         let timeout = self.admitted.as_ref().map(|own| own.reservation_timeout).unwrap_or_default();
@@ -273,7 +275,7 @@ impl Group {
         mended || retries || !self.released.is_empty()
     }
 
-    /// A server that died while it bound a gang has left half of it. The rest has had its chance.
+    /// Rolls back a gang that a dying server left half bound, if the rest gets no capacity in time.
     fn mend_split(&mut self, now: Time, wait: Option<&Waiting>) -> bool {
         let bound_at = self
             .members
@@ -286,7 +288,7 @@ impl Group {
             .iter()
             .filter(|(replica_id, _)| self.is_essential(**replica_id))
             .filter_map(|(_, uid)| self.members.get(uid.as_ref()?));
-        // A pod that was made later replaces one of a gang that was whole, which is its owner's affair.
+        // A pod created later is a replacement in a gang that was whole, which is left to its owner.
         let is_split = !self.whole
             && bound_at.is_some()
             && left_out.any(|member| member.pod.meta.creation_timestamp <= bound_at);

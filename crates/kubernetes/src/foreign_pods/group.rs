@@ -1,4 +1,5 @@
-//! One group of foreign pods as an application: its pods are replicas, and those that are alike one task.
+//! Presents a group of foreign pods to the scheduler as one application. Each pod is a replica, and pods with
+//! the same needs form a task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,26 +29,26 @@ pub struct Group {
     pub lookup: Turn,
     submitted_at: Time,
     pub(super) members: BTreeMap<Uid, Member>,
-    /// The placeholders' come first, each with its name.
+    /// The needs of each task. The placeholders' tasks come first, and only they have names.
     tasks: Vec<(Option<String>, Needs)>,
     pub(super) shapes: Vec<Shape>,
     pub(super) assignments: BTreeMap<ReplicaId, Assignment>,
-    /// Each with its member, unless it is a placeholder.
+    /// The replicas that have been asked for, each with its pod's UID unless it is a placeholder.
     pub(super) asked: BTreeMap<ReplicaId, Option<Uid>>,
-    /// The scheduler has yet to hear of these.
+    /// The released replicas that the scheduler has yet to hear of.
     pub(super) released: Vec<ReplicaId>,
-    /// What it was admitted with.
+    /// The scheduling terms with which the group was admitted.
     pub(super) admitted: Option<Scheduling>,
-    /// That was before its terms were known, only to count its pods.
+    /// The group was admitted before its terms were known, only so that its bound pods are counted.
     provisional: bool,
-    /// This server has seen all of its gang with capacity.
+    /// This server has seen the whole gang hold capacity.
     pub(super) whole: bool,
-    /// Its placeholders have had their turn.
+    /// The group has held capacity, so its placeholders are not asked for again.
     pub(super) reserved: bool,
-    /// Why it asks for nothing, and why it waits.
+    /// Why the group asks for nothing, if it does not. `shown` is the reason that its waiting pods show.
     pub(super) blocked: Option<Waiting>,
     pub(super) shown: Option<Waiting>,
-    /// After a failed bind: until when it asks for nothing, how often that has been, and why.
+    /// The back-off after a failed bind: when it ends, how many came before it, and the cause.
     pub(super) resting: Option<(Time, u32, String)>,
     pub(super) batches: u64,
     /// Since when part of the gang has been bound while the rest had no capacity.
@@ -61,12 +62,12 @@ pub(super) struct Member {
     pub replica_id: Option<ReplicaId>,
     /// A bind has gone out, and has not been refused.
     pub sent: bool,
-    /// It has made a placeholder give way.
+    /// The pod has already caused a placeholder that it did not fit to be released.
     pub cancelled: bool,
-    /// An Event has said that it waits.
+    /// An Event has said that the pod waits.
     pub told: bool,
     pub fate: Option<Fate>,
-    /// Why it cannot be placed here.
+    /// Why remuster's scheduler cannot place the pod.
     pub unevaluated: Option<String>,
     pub turn: Turn,
     pub mark: Turn,
@@ -74,17 +75,17 @@ pub(super) struct Member {
 
 #[derive(Clone, Debug)]
 pub(super) enum Fate {
-    /// With the reason of its Event, and why.
+    /// The pod is to be deleted, with this reason and this message in its Event.
     Deleted(&'static str, String),
     Failed(String),
-    /// Its node has gone, and Kubernetes will remove it.
+    /// The pod's node has gone, and Kubernetes will remove the pod.
     Lost,
 }
 
 pub(super) struct Assignment {
     pub node: String,
     pub since: Time,
-    /// Those of one allocation have the same.
+    /// Assignments that were allocated together have the same number.
     pub batch: u64,
     pub member: Option<Uid>,
 }
@@ -94,7 +95,7 @@ impl Member {
         !self.pod.is_over() && !matches!(self.fate, Some(Fate::Lost))
     }
 
-    /// Whether it is to be placed, and has not been.
+    /// Whether the pod is to be placed, and has not been.
     pub fn waits(&self) -> bool {
         let gated = self.pod.needs.unevaluated.as_deref() == Some("scheduling gates");
         self.is_live()
@@ -103,7 +104,7 @@ impl Member {
     }
 }
 
-/// Whether capacity for `held` will do for a pod with these needs and this company.
+/// Whether capacity for `held` will do for a pod with these needs and this anti-affinity.
 fn stands_for(held: &Shape, needs: &Needs, anti_affinity: &AntiAffinity) -> bool {
     needs.resources.iter().all(|(name, amount)| amount <= held.resources.get(name))
         && anti_affinity.tags.is_subset(&held.constraints.anti_affinity.tags)
@@ -121,13 +122,13 @@ impl Group {
         self.members.values().map(|member| &member.pod)
     }
 
-    /// Its placeholders' too.
+    /// The needs of the group's pods and of its placeholders.
     pub fn needs(&self) -> impl Iterator<Item = &Needs> {
         let placeholders = self.tasks.iter().filter(|(name, _)| name.is_some());
         self.pods().map(|pod| &pod.needs).chain(placeholders.map(|(_, needs)| needs))
     }
 
-    /// Returns whether any pod had been lost with the node.
+    /// Takes back the pods that were counted as lost with `node`. Returns whether there were any.
     pub fn find_again(&mut self, node: &str) -> bool {
         let there = self.members.values_mut().filter(|member| member.pod.node == node);
         there.filter_map(|own| own.fate.take_if(|fate| matches!(fate, Fate::Lost))).count() > 0
@@ -137,7 +138,7 @@ impl Group {
         self.members.is_empty()
     }
 
-    /// Returns whether the group has to be planned again.
+    /// Takes in a change to one of the group's pods. Returns whether the group has to be planned again.
     pub fn observe(&mut self, now: Time, pod: &Arc<Pod>, gone: bool) -> bool {
         let fresh = || Member { seen_at: now, ..Member::default() };
         let member = self.members.entry(pod.meta.uid.clone()).or_insert_with(fresh);
@@ -204,7 +205,7 @@ impl Group {
         if is_idle {
             (self.assignments, self.reserved, self.whole) = Default::default();
         }
-        // What holds no capacity can still change its queue, and begins with no tasks.
+        // A group that holds no capacity can still change its queue, so it is removed and admitted afresh.
         if self.assignments.is_empty()
             && (is_idle || self.admitted.as_ref() != Some(&terms.scheduling))
         {
@@ -297,7 +298,7 @@ impl Group {
         self.admitted.is_some()
     }
 
-    /// A bound pod may have been resized, or its labels may have come to matter.
+    /// Unassigns the bound pods that have been resized, or whose anti-affinity has changed.
     fn unassign_changed(&mut self, site: &Site, shapes: &[Shape]) {
         let has_changed = |(_, member): &(&Uid, &Member)| {
             member.replica_id.filter(|_| member.pod.is_bound()).is_some_and(
@@ -314,7 +315,8 @@ impl Group {
         changed.collect::<Vec<_>>().iter().for_each(|uid| self.unassign(uid));
     }
 
-    /// The lowest that is free, in the task of the pods like this one. `next` is kept by task.
+    /// The lowest free replica in the task of the pods like this one. `next` holds where each task's search
+    /// resumes.
     fn free_replica_id(
         &mut self,
         site: &Site,
@@ -369,7 +371,7 @@ impl Group {
         pods.into_iter().map(assignment).collect()
     }
 
-    /// Gives a pod the capacity of a placeholder of its group. One that it does not fit is given up.
+    /// Gives a pod the capacity of one of its group's placeholders. If it fits none, one is released for it.
     fn take_placeholder(
         &mut self,
         site: &Site,
@@ -403,7 +405,7 @@ impl Group {
         Some(())
     }
 
-    /// Gives replicas to the pods that wait, and says which replicas are the gang.
+    /// Gives replica ids to the waiting pods, and sets in `shapes` which replicas form the gang.
     fn ask(
         &mut self,
         site: &Site,
@@ -420,7 +422,8 @@ impl Group {
         waiting.sort_by(|(a, one), (b, other)| (a, &one.meta.name).cmp(&(b, &other.meta.name)));
         waiting.retain(|(_, pod)| self.take_placeholder(site, scheduler, pod, shapes).is_none());
 
-        // The gang is those that have run or do, then each task's own minimum, then the oldest.
+        // The gang is filled first by pods that have run or are placed, then by each task's minimum, then by
+        // age.
         let done = self
             .members
             .values()
@@ -468,7 +471,7 @@ impl Group {
         self.whole |= wanted == 0 && !is_short;
         let (mut asked, mut next) = (BTreeMap::new(), BTreeMap::new());
         for (position, (_, pod)) in first.into_iter().enumerate() {
-            // To the scheduler a task's gang is its lowest replicas, so the others must take no gap there.
+            // The scheduler takes a task's lowest replicas as its gang, so other pods must not fill gaps there.
             if position == wanted {
                 next.extend(gang.iter().map(|replica_id| (replica_id.task, replica_id.index + 1)));
             }

@@ -18,7 +18,7 @@ const QUEUE_NAME: &str = "scheduling.volcano.sh/queue-name";
 const TASK_GROUPS: &str = "yunikorn.apache.org/task-groups";
 pub const TASK_GROUP_NAME: &str = "yunikorn.apache.org/task-group-name";
 pub const ALLOW_PREEMPTION: &str = "yunikorn.apache.org/allow-preemption";
-/// As many as one job may have.
+/// A gang may have as many members as one job may have replicas.
 const MEMBERS_MAX: u32 = remuster_formats::job::REPLICAS_MAX;
 
 objects! {
@@ -41,7 +41,7 @@ objects! {
     }
 }
 
-/// What holds some pods together.
+/// What makes pods belong to the same group.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Bond {
     PodGroup(String),
@@ -68,7 +68,7 @@ pub struct Terms {
     pub placeholders: Vec<Placeholders>,
 }
 
-/// The first that is there of a label, an annotation and some older labels.
+/// The first non-empty value among the label `key`, the annotation `key` and the `older` labels.
 fn first<'a>(meta: &'a Meta, key: &str, older: &[&str]) -> Option<&'a String> {
     let own = [meta.labels.get(key), meta.annotations.get(key)].into_iter();
     own.chain(older.iter().map(|key| meta.labels.get(*key))).flatten().find(|text| !text.is_empty())
@@ -98,7 +98,7 @@ impl Bond {
     }
 }
 
-/// The owners whose annotations can be read.
+/// The owner's kind, if it is one whose annotations remuster can read.
 pub fn owner_kind(owner: &Owner) -> Option<Kind> {
     match (&*owner.api_version, &*owner.kind) {
         ("apps/v1", "ReplicaSet") => Some(Kind::new("apps/v1", "replicasets")),
@@ -116,7 +116,7 @@ pub fn task_of(pod: &Pod) -> Option<&String> {
     first(&pod.meta, "volcano.sh/task-spec", &[])
 }
 
-/// `pod` speaks for its group, and `owner` has its owner's annotations. An error is a sentence.
+/// Reads a group's terms from one of its pods, its owner's annotations and its PodGroup. An error is for users.
 pub fn terms(
     pod: &Pod,
     owner: &Labels,

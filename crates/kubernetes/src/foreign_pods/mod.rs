@@ -29,28 +29,28 @@ use crate::outbox::{Input, Waiting};
 use crate::watch::Change;
 use crate::world::{Pod, Shelf, Stale};
 
-/// Pods that are placed sooner than this are never marked as waiting, which saves a write each.
+/// How often waiting groups are reviewed. A pod that is placed before that saves a status write.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
-/// To say why a group waits takes a look at every node, so beyond these many it is done less often.
+/// Explaining a wait looks at every node, so beyond this many waiting groups they are reviewed less often.
 const REVIEWS_MAX: usize = 500;
 
 pub enum Reply {
-    /// With the pod's UID.
+    /// The answer to a call about the pod with this UID.
     Pod(Uid, Purpose, Answer<()>),
-    /// With its annotations.
+    /// The annotations of the group's owner.
     Owner(ApplicationId, Answer<Labels>),
 }
 
 #[derive(Default)]
 pub struct ForeignPods {
     groups: HashMap<ApplicationId, Group>,
-    /// By the pod's UID.
+    /// Each pod's group, by the pod's UID.
     group_of: HashMap<Uid, ApplicationId>,
     pod_groups: Shelf<(ApplicationId, Result<PodGroup, String>)>,
-    /// The groups whose asks may have changed, and those that may have calls to make.
+    /// The groups whose requests may have changed. Those in `active` may have API calls to make.
     unplanned: BTreeSet<ApplicationId>,
     active: BTreeSet<ApplicationId>,
-    /// Those that have anything left to wait for.
+    /// The groups that still wait for something.
     unsettled: BTreeSet<ApplicationId>,
     reviewed_at: Time,
 }
@@ -97,7 +97,7 @@ impl ForeignPods {
         self.unplanned.extend(id);
     }
 
-    /// The queues have changed, so one may now take what none would.
+    /// Plans the waiting groups again, since the new queues may accept one that was refused.
     pub fn handle_queues(&mut self) {
         self.unplanned.extend(self.unsettled.iter().cloned());
     }
@@ -204,7 +204,7 @@ fn terms(
     classes: &BTreeMap<String, PriorityClass>,
 ) -> Result<Terms, Waiting> {
     let lacks = |cause: String| Waiting::new(site.now, "group", &cause);
-    // A pod that has ended may be left from an earlier run, with other terms.
+    // One pod gives the group's terms. Live pods come first, since an ended one may be from an earlier run.
     let rank = |pod: &&Arc<Pod>| {
         (pod.is_over(), !labels::has_task_groups(pod), pod.meta.creation_timestamp)
     };

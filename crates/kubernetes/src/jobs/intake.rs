@@ -31,13 +31,13 @@ const UNREADABLE: &str = "RecordUnreadable";
 #[derive(Default)]
 pub struct Intake {
     submitted_at: Time,
-    /// The generation that was last read.
+    /// The `metadata.generation` that was last read.
     examined: u64,
-    /// What it says of the job's size, until the engine has heard of that.
+    /// The replica counts in the object's spec, as last read.
     counts: Option<Counts>,
-    /// Those that this server has written to it since, which are no edits.
+    /// The counts that this server has written to the spec since then. They are not a user's edits.
     written: Vec<Counts>,
-    /// While its pods are being tried.
+    /// The job's pod builder, while its pods are being checked by a dry run.
     draft: Option<std::sync::Arc<PodBuilder>>,
     check: Turn,
     refusal: Option<&'static str>,
@@ -46,7 +46,7 @@ pub struct Intake {
 /// Each task's replicas and minimum, and the job's minimum.
 type Counts = (Vec<(u32, Option<u32>)>, Option<u32>);
 
-/// As a spec would have to give them, in which no minimum is above its replicas.
+/// The job's counts as a spec must give them, with no minimum above its replicas.
 fn counts(job: &Manifest) -> Counts {
     let tasks = job
         .tasks
@@ -74,7 +74,7 @@ fn in_words(problem: &Problem) -> String {
     format!("{}: {}; {}", problem.field, problem.cause, problem.hint)
 }
 
-/// With its warnings. An error is a sentence.
+/// Parses an object's spec, and returns the job and its warnings. An error is a sentence for the user.
 pub fn parse(
     kind: Kind,
     meta: &Meta,
@@ -103,11 +103,11 @@ async fn try_pods(api: &Api, pod_builder: &PodBuilder) -> Answer<Vec<Needs>> {
         let (replica_id, name) =
             (ReplicaId { task, index: 0 }, format!("trial-{}", short_hash(&pod_builder.meta.uid)));
         let mut pod = pod_builder.pod(replica_id, "");
-        // An earlier job of this name may still have a pod of that one.
+        // An earlier job of the same name may still have a pod with the real name.
         pod["metadata"]["name"] = name.clone().into();
         let pod = match api.post(&path, &pod).await {
             Ok(answer) => answer,
-            // A quota is waited for in the job's turn, and each pod is looked at before it is bound.
+            // A full quota is no reason to refuse the job, and each pod is checked again before it is bound.
             Err(failure) if failure.message.contains("exceeded quota") => {
                 without_nulls(pod).to_string()
             }
@@ -123,7 +123,7 @@ async fn try_pods(api: &Api, pod_builder: &PodBuilder) -> Answer<Vec<Needs>> {
     Ok(needs)
 }
 
-/// As the API server would give it back, which also writes each quantity as text.
+/// The object as the API server would return it: with no nulls, and with each quantity as a string.
 fn without_nulls(value: Value) -> Value {
     let entry = |(key, value): (String, Value)| match value {
         Value::Null => None,
@@ -146,7 +146,7 @@ impl Intake {
         Intake { submitted_at: meta.submitted_at(now), ..Intake::default() }
     }
 
-    /// For a job that an earlier server has taken.
+    /// Restores this state from the status of a job that an earlier server has accepted.
     pub fn resume(&mut self, status: &Value) {
         self.examined = status["observedGeneration"].as_u64().unwrap_or(0);
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
@@ -157,7 +157,7 @@ impl Intake {
         self.examined = 0;
     }
 
-    /// Returns whether it was its name that had kept the job from being taken.
+    /// Has the job read again if it was refused because its name was taken. Returns whether it was.
     pub fn retry_name(&mut self) -> bool {
         self.refusal.filter(|&reason| reason == NAME_TAKEN).map(|_| self.reread()).is_some()
     }
@@ -166,7 +166,7 @@ impl Intake {
         self.refusal != Some(UNREADABLE)
     }
 
-    /// Returns whether it was a queue that had refused the job.
+    /// Has the job read again if a queue refused it. Returns whether one did.
     pub fn reconsider(&mut self) -> bool {
         self.refusal.filter(|&reason| reason == NO_QUEUE).map(|_| self.reread()).is_some()
     }
@@ -181,7 +181,8 @@ impl Intake {
 }
 
 impl JobObject {
-    /// `has_rival` says that an object of the other kind has its name, and is alive.
+    /// Reads the spec if it has changed. `has_rival` says that a live object of the other kind has the same
+    /// name.
     pub(super) fn examine(&mut self, site: &mut Site, has_rival: bool) {
         if self.deleted || self.has_ended {
             return;
@@ -311,7 +312,7 @@ impl JobObject {
         self.accept(site.now);
     }
 
-    /// After `remuster scale`, the spec has to follow.
+    /// The call, if one is needed, that writes the job's counts back to its spec after `remuster scale`.
     pub(super) fn write_counts(&mut self, site: &Site) -> Option<Call> {
         let settled = self.intake.refusal.is_none() && self.intake.examined == self.meta.generation;
         let own = counts(
@@ -379,7 +380,8 @@ impl JobObject {
         })));
     }
 
-    /// To start it again would repeat its work, and to write its status would lose its record.
+    /// Leaves alone a job whose record cannot be read. Starting it again would repeat its work, and writing its
+    /// status would destroy the record.
     pub(super) fn give_up(&mut self, site: &mut Site, why: &str) {
         let why =
             format!("its record cannot be read, as {why}, so it and its pods are left as they are");

@@ -45,25 +45,25 @@ use crate::pod_builder::PodBuilder;
 use crate::watch::Change;
 use crate::world::{Pod, Stale, World};
 
-/// Enough to make any autoscaler grow, and few enough that a long queue does not swamp etcd.
+/// The most pods created only to show a wait. It is enough for any autoscaler, and does not swamp etcd.
 const WAITING_PODS_MAX: usize = 2000;
 
 pub enum Reply {
     Checked(u64, Answer<Vec<Needs>>),
     Written(u64, Answer),
-    /// With the fingerprint that they are for.
+    /// The companion objects have been written for this fingerprint.
     Companions(String, Answer<()>),
     Pod(pods::Subject, Answer<()>),
-    /// Its spec was changed, or it was deleted.
+    /// The answer to a call that edited or deleted the job's object, or deleted its leftover pods.
     Edited(Answer<()>),
 }
 
 struct JobObject {
     meta: Meta,
-    /// As the object has it now.
+    /// The spec as the object has it now.
     spec: Value,
     intake: Intake,
-    /// From when it is offered to the engine until it has ended.
+    /// This is set from when the job is offered to the engine until it has ended.
     taken: Option<Taken>,
     writer: Writer,
     has_ended: bool,
@@ -74,22 +74,22 @@ struct JobObject {
 
 struct Taken {
     pod_builder: Arc<PodBuilder>,
-    /// By task.
+    /// The needs of each task's pods.
     needs: Vec<Needs>,
     history: Changes,
     pods: Pods,
-    /// Whether a queue has accepted it.
+    /// Whether a queue has accepted the job.
     admitted: bool,
 }
 
 #[derive(Default)]
 pub struct Jobs {
     all: HashMap<Uid, JobObject>,
-    /// The UIDs of each job's pods. They may come before it.
+    /// The UIDs of each job's pods, which a watch may show before the job itself.
     pods: HashMap<Uid, BTreeSet<Uid>>,
     /// Each job's `namespace/name`, and its UID.
     named: BTreeSet<(String, Uid)>,
-    /// Those with something to examine, and those with something to do.
+    /// The jobs that are to be examined. Those in `dirty` may have API calls to make.
     fresh: BTreeSet<Uid>,
     dirty: BTreeSet<Uid>,
     due: BTreeMap<Time, Vec<Uid>>,
@@ -142,7 +142,7 @@ impl Jobs {
         match self.all.get_mut(&uid) {
             Some(job) => {
                 job.edit.echo();
-                // These count too, and to change them makes no new generation.
+                // Labels and annotations affect the job too, but changing them does not raise the generation.
                 let marks = (&meta.labels, &meta.annotations);
                 if job.taken.is_none() && marks != (&job.meta.labels, &job.meta.annotations) {
                     job.intake.reread();
@@ -171,7 +171,7 @@ impl Jobs {
         self.fresh.insert(uid);
     }
 
-    /// It stays until its pods have stopped, since their capacity is not free before.
+    /// Notes that a job was deleted. Its entry stays until its pods have stopped, since they hold capacity.
     fn lose(&mut self, site: &mut Site, uid: Uid) {
         if let Some(job) = self.all.get_mut(&uid).filter(|job| !job.deleted) {
             job.deleted = true;
@@ -225,7 +225,7 @@ impl Jobs {
         restored
     }
 
-    /// The pods that the restored jobs have.
+    /// Returns a report for each pod that the restored jobs have.
     pub fn adopt(&mut self, site: &mut Site) -> Vec<PodReport> {
         let pods: Vec<Arc<Pod>> = site.world.pods.values().cloned().collect();
         for pod in pods.iter().filter(|pod| pod.meta.job().is_some()) {
@@ -247,7 +247,7 @@ impl Jobs {
         } else if own.remove(&pod.meta.uid) && own.is_empty() {
             self.pods.remove(uid);
         }
-        // A later job of the same name may be waiting for this pod's.
+        // A later job of the same name may be waiting for this pod's name to be free.
         let name =
             format!("{}/{}", pod.meta.namespace, pod.meta.controller().map_or("", |job| &job.name));
         let namesakes =
@@ -370,7 +370,7 @@ impl Jobs {
                 let text = reworded.unwrap_or_else(|| remuster_core::privacy::without_quotes(text));
                 site.outbox.event(site.now, (meta.kind(), meta), Tone::Normal, "Recovery", &text)
             }
-            // A later report may tell of a better cause.
+            // A known incident gets another Event if a later report has changed its evidence.
             Effect::Incident(incident)
                 if taken.history.incidents.keys().all(|&seen| seen < incident.number)
                     || (taken.history.incidents.get(&incident.number))
@@ -495,13 +495,14 @@ impl Jobs {
 }
 
 impl JobObject {
-    /// Deletes it when its time is up, and keeps its counts true. Returns when to look again.
+    /// Deletes the object once its TTL is over, and keeps its spec's counts current. Returns when to look
+    /// again.
     fn edit_object(&mut self, site: &Site, pods: &[Arc<Pod>]) -> Option<Time> {
         let (now, uid) = (site.now, self.meta.uid.clone());
         if self.deleted || !self.edit.is_free(now) || !self.writer.is_idle() {
             return self.edit.free_at(now);
         }
-        // These were still being created when it ended, or its server died before it deleted them.
+        // These pods were still being created when the job ended, or its server died before it deleted them.
         let is_done = self.has_ended && self.taken.is_none() && self.intake.is_readable();
         let left = pods.iter().filter(|pod| is_done && !(pod.is_over() || pod.is_leaving()));
         let left: Vec<_> = left.map(|pod| site.bulk.delete((Kind::POD, &pod.meta), None)).collect();

@@ -12,7 +12,7 @@ use crate::world::Pod;
 
 /// Why a container waits when nothing is wrong.
 const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
-/// A kubelet's times have whole seconds and another clock, so they count only for what is older.
+/// A kubelet's times have whole seconds and another clock, so they are used only if older than this.
 const RECENT: Duration = Duration::from_secs(3);
 
 fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
@@ -23,7 +23,7 @@ fn ends(pod: &Pod) -> impl Iterator<Item = &Stopped> {
     containers(pod).filter_map(|container| container.state.terminated.as_ref())
 }
 
-/// Without a sequence.
+/// The pod's status as the engine sees it. The caller sets `sequence`.
 pub fn status(now: Time, pod: &Pod, node_is_ready: bool) -> PodStatus {
     let departure = departure(pod, node_is_ready);
     let phase = match pod.state.phase {
@@ -50,7 +50,7 @@ pub fn status(now: Time, pod: &Pod, node_is_ready: bool) -> PodStatus {
     }
 }
 
-/// An init container that is at work may take as long as it likes.
+/// Whether a container runs and none is stuck. An init container that runs may take as long as it likes.
 pub fn is_working(pod: &Pod) -> bool {
     let mut waits = containers(pod).filter_map(|container| container.state.waiting.as_ref());
     containers(pod).any(|container| container.state.running.is_some())
@@ -113,7 +113,7 @@ fn failures(pod: &Pod) -> Vec<Failure> {
         let ends = all.iter().filter_map(|own| Some((own.name.clone(), last(own)?)));
         ends.filter(|(_, end)| end.exit_code != 0).collect()
     };
-    // Sidecars are killed when the others end, so init containers count only until those begin.
+    // Sidecars are killed when the main containers end, so init containers count only until those have started.
     let mut mains = pod.state.container_statuses.iter();
     let begun = mains.any(|own| own.state.waiting.is_none() || own.restart_count > 0);
     let mut ends = failed(if begun {

@@ -19,10 +19,10 @@ use crate::needs::Needs;
 
 /// A record begins with its version and a colon. Then comes JSON, through zlib and base64.
 const VERSION: u32 = 2;
-/// Stands for the job's key, which must not be where all who can read the job would see it.
+/// This replaces the job's key in a record, which anyone who can read the job can see.
 const SEAL: &str = "<the job's key>";
 const UNPACKED_BYTES_MAX: usize = 256 << 20;
-/// The latest attempts and incidents that outlive the server's disk. An object holds 1.5 MiB.
+/// How many attempts, and how many incidents, a record keeps. A Kubernetes object holds at most 1.5 MiB.
 const HISTORY_MAX: usize = 50;
 const FINISHED_PODS_MAX: usize = 500;
 const DETAIL_BYTES_MAX: usize = 4096;
@@ -35,7 +35,7 @@ pub struct Record<'a> {
     pub summary: Summary,
     pub history: Cow<'a, Changes>,
     pub expires_at: Option<Time>,
-    /// Until the job is over.
+    /// What is needed to resume the job, until it is over.
     pub live: Option<Live<'a>>,
 }
 
@@ -43,7 +43,7 @@ pub struct Record<'a> {
 pub struct Live<'a> {
     #[serde(rename = "lifecycle")]
     pub job: Versioned<Cow<'a, Job>>,
-    /// As it was accepted, whatever has been edited since.
+    /// The spec as it was accepted, whatever has been edited since.
     pub spec: Cow<'a, Value>,
     pub needs: Cow<'a, [Needs]>,
 }
@@ -68,7 +68,7 @@ impl<'a> Record<'a> {
         serde_json::to_string(self).unwrap_or_default().replace(key, SEAL)
     }
 
-    /// Also gives the JSON, as [`Record::to_json`] made it.
+    /// Decodes a record. It also returns the JSON, as [`Record::to_json`] made it.
     pub fn unpack(packed: &str, key: &str) -> Result<(String, Record<'a>), String> {
         let json = unpack(packed)?;
         let record = serde_json::from_str(&json.replace(SEAL, key));

@@ -86,7 +86,7 @@ impl Status {
     }
 }
 
-/// `no-free_capacity` becomes `NoCapacity`.
+/// Turns a reason's code into a condition's reason, so that `no-room` becomes `NoRoom`.
 fn camel_case(word: &str) -> String {
     let capital = |part: &str| part.get(..1).map(|first| first.to_uppercase() + &part[1..]);
     word.split('-').filter_map(capital).collect()
@@ -94,16 +94,16 @@ fn camel_case(word: &str) -> String {
 
 /// Writes the latest of a job's statuses, one at a time. They are numbered from 1.
 pub struct Writer {
-    /// Without its term and its record.
+    /// The latest status, without its term and its record.
     status: Status,
     record: Arc<str>,
-    /// The object's, as far as this knows.
+    /// The object's last known `resourceVersion`.
     version: String,
-    /// Of the spec that is being examined.
+    /// The generation of the spec that is being examined.
     generation: u64,
     begun: u64,
     durable: u64,
-    /// Since when a status has waited, and whether that is too long.
+    /// Since when a status has waited to be written, and whether that is longer than `PATIENCE`.
     waited: Option<(Time, bool)>,
     turn: Turn,
     failing: bool,
@@ -152,7 +152,7 @@ impl Writer {
         Writes { begun: self.begun, durable: self.durable, overdue }
     }
 
-    /// Returns whether it has just done so.
+    /// Marks the pending write as overdue after `PATIENCE`. Returns whether it has just become so.
     pub fn lose_patience(&mut self, now: Time) -> bool {
         let waited = self.waited.as_mut().filter(|(since, long)| !long && *since + PATIENCE <= now);
         waited.map(|(_, long)| *long = true).is_some()
@@ -170,7 +170,7 @@ impl Writer {
         }
     }
 
-    /// Returns whether that has changed anything.
+    /// Edits the status, and returns whether that has changed anything.
     fn edit(&mut self, now: Time, edit: impl FnOnce(&mut Status)) -> bool {
         let before = self.status.clone();
         edit(&mut self.status);
@@ -184,7 +184,7 @@ impl Writer {
         }
     }
 
-    /// It goes out with the next write, which says what has become of that generation.
+    /// Notes the spec's generation. It is written along with the verdict on whether that spec is accepted.
     pub fn observe(&mut self, generation: u64) {
         self.generation = generation;
     }
@@ -315,7 +315,7 @@ impl Writer {
     }
 }
 
-/// Returns the object's new version. Others may edit the job, but only a later leader its status.
+/// Writes the status, and returns the object's new version. A conflict is retried unless a later leader wrote.
 async fn write(api: &Api, path: &str, uid: &Uid, mut version: String, status: &Status) -> Answer {
     for _ in 0..CONFLICTS_MAX {
         let patch = json!([

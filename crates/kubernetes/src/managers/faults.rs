@@ -16,10 +16,10 @@ use crate::objects::Object;
 use crate::outbox::Tone;
 use crate::watch::Change;
 
-/// A fault that clears itself is not taken again from a ConfigMap that a new server finds.
+/// A new server ignores a one-off fault in a ConfigMap that is older than this.
 const ONCE_AGE_MAX: Duration = Duration::from_secs(60);
 
-/// By UID: a hash of what each last held and, if it is about one node, its source and that node.
+/// For each ConfigMap's UID, a hash of its last data and, if it is about one node, its source and that node.
 #[derive(Default)]
 pub struct FaultMaps(HashMap<Uid, (String, Option<(String, String)>)>);
 

@@ -1,4 +1,4 @@
-//! A job that somebody else owns. What its recovery depends on is kept on its PodGroup.
+//! A job that another operator owns. The state that its recovery needs is stored on its PodGroup.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ use crate::world::Pod;
 
 pub const PODS_MAX: u32 = remuster_formats::job::REPLICAS_MAX;
 const RECORD: &str = "remuster.dev/record";
-/// All of an object's annotations must fit in 256 KiB.
+/// Only this many incidents are stored, since all of an object's annotations must fit in 256 KiB.
 const INCIDENTS_KEPT: usize = 20;
 
 pub struct Foreign {
@@ -107,7 +107,7 @@ fn member(pod: &Pod, all: &[Arc<Pod>]) -> Option<Member> {
 }
 
 impl Foreign {
-    /// `None` if its labels ask for nothing.
+    /// Returns `None` if the PodGroup's labels ask for no recovery.
     pub fn new(now: Time, group: &Meta, pods: &[Arc<Pod>]) -> Option<Foreign> {
         let master = pods.iter().find(|pod| pod_rank(pod) == Some(0));
         let wait = master.and_then(|pod| pod.manager_patience.as_deref());
@@ -229,7 +229,7 @@ impl Foreign {
     ) -> Wish {
         let roster = self.survey(cx, pods, size);
         self.feed(cx, |managed, cx| managed.advance(cx, &roster));
-        // Until it has registered, there is nothing that it could not say again.
+        // Nothing is stored until the manager has registered, since it can repeat all that comes before.
         let is_kept = self.managed().is_registered() || group.annotations.contains_key(RECORD);
         let mut changed: Vec<Incident> = Vec::new();
         changed.extend(self.record.incidents.values().filter(|_| self.shown.is_none()).cloned());
@@ -287,7 +287,7 @@ impl Foreign {
         Writes { begun, durable, overdue: turn.failures() > 0 }
     }
 
-    /// Writes what has changed. Returns whether it may be acted on.
+    /// Stores what has changed. Returns whether to act on it, which is so once the write is durable or overdue.
     pub fn record(&mut self, site: &Site, job: &Uid, group: &Meta, wish: &Wish) -> bool {
         let Writes { begun, durable, overdue } = self.writes();
         if begun > durable && self.writer.turn.is_free(site.now) {

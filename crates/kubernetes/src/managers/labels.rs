@@ -30,7 +30,7 @@ const FOR_VOLCANO: &str = "needVolcanoOpe";
 const FAULT_TYPE: &str = "fault-type";
 const STATUS: &str = "ProcessRecoverStatus";
 
-/// What a job's objects are to show, and which of its pods are to go. Pods are named by their ids.
+/// The desired labels of a job's objects, and the pods that are to be deleted. Pods are named by their ids.
 #[derive(Default)]
 pub struct Wish {
     labels: JobLabels,
@@ -90,7 +90,7 @@ fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
     let other = wish.members.iter().find(|own| own.pod == member.pod && own.id != member.id);
     match &wish.switched {
         Some(id) if *id == member.id => {
-            // The job's operator takes this away when it has made the backup.
+            // The job's operator removes this annotation when it has created the backup pod.
             if has(IN_FLOW).is_none() && !is_own {
                 notes[FOR_OPERATOR] = "create".into();
             }
@@ -114,7 +114,7 @@ fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
     json!({"labels": labels, "annotations": notes})
 }
 
-/// A patch of what `meta` does not have yet, if there is any such.
+/// A call that patches in the labels and annotations that `meta` lacks, if it lacks any.
 fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Call> {
     let lacking = |group: &str, present: &Labels| -> Map<String, Value> {
         let all = wanted[group].as_object().into_iter().flatten();
@@ -134,7 +134,7 @@ fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Cal
 #[derive(Default)]
 pub struct Showing {
     pub wish: Wish,
-    /// By the object's UID.
+    /// The calls under way, by the object's UID.
     turns: HashMap<Uid, Turn>,
 }
 
@@ -161,14 +161,14 @@ impl Showing {
         site.outbox.spawn(async move { Input::ForManagers(job, Reply::Labelled(uid, call.await)) });
     }
 
-    /// For one of remuster's own.
+    /// Labels the object of one of remuster's own jobs.
     pub fn label_job(&mut self, site: &Site, meta: &Meta) {
         self.call(site, &meta.uid, &meta.uid, |wish| {
             patch(site, (meta.kind(), meta), &of_job(wish, wish.recovers))
         });
     }
 
-    /// With the PodGroup of a job that somebody else owns, it also deletes the pods that are to go.
+    /// Labels a job's pods. For a foreign job, which has a `group`, it also deletes the evicted pods.
     pub fn label_pods(&mut self, site: &Site, job: &Uid, pods: &[Arc<Pod>], group: Option<&Meta>) {
         self.turns.retain(|_, turn| !turn.is_spent(site.now));
         for pod in pods {

@@ -1,5 +1,5 @@
-//! Jobs whose ranks have a manager of their own: those that others own, which are found through
-//! their PodGroups and recovered here, and remuster's, for which only the marks are written here.
+//! Jobs whose ranks have a MindCluster manager. Foreign jobs are found through their PodGroups and recovered
+//! here. For remuster's own jobs, only the labels and annotations are written here.
 
 pub mod faults;
 mod foreign;
@@ -27,23 +27,23 @@ pub const RANK: &str = "hccl/rankIndex";
 const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
 
 pub enum Reply {
-    /// With the number of the write.
+    /// The answer to the write of the record with this number.
     Recorded(u64, Answer<()>),
-    /// With the object's UID.
+    /// The answer to a call about the object with this UID.
     Labelled(Uid, Answer<()>),
 }
 
-/// All is by the UID of the job, which owns its PodGroup and its pods.
+/// The managed jobs. Unless noted, each map is keyed by the UID of the job, which owns the PodGroup and pods.
 #[derive(Default)]
 pub struct Managers {
-    /// With their `minMember`.
+    /// Each job's PodGroup, with its `minMember`.
     groups: HashMap<Uid, (Meta, u32)>,
-    /// By the PodGroup's own UID.
+    /// The UID of the job, by the UID of its PodGroup.
     owners: HashMap<Uid, Uid>,
     pods: HashMap<Uid, BTreeSet<Uid>>,
     foreign: HashMap<Uid, Foreign>,
     showing: HashMap<Uid, Showing>,
-    /// Those that have something to take in, and those that may have calls to make.
+    /// The jobs that have new input. Those in `dirty` may have API calls to make.
     fresh: BTreeSet<Uid>,
     dirty: BTreeSet<Uid>,
 }
@@ -72,7 +72,7 @@ impl Managers {
         }
     }
 
-    /// For one of remuster's own.
+    /// Notes a change to the object of one of remuster's own jobs.
     pub fn handle_job(&mut self, change: &Change<Object>) {
         if let Change::Put(job) = change
             && let Some(showing) = self.showing.get_mut(&job.metadata.uid)
@@ -135,7 +135,7 @@ impl Managers {
         self.pods_of(site, job).iter().any(|pod| !pod.has_ended() && pod.has_address(peer))
     }
 
-    /// `None` if there is no such job.
+    /// Handles a call from a foreign job's manager. Returns `None` if there is no such job.
     pub fn handle_call(
         &mut self,
         site: &Site,
@@ -163,7 +163,7 @@ impl Managers {
         Some(self.foreign.get(job)?.writes())
     }
 
-    /// With `all`, also those to which nothing is known to have happened.
+    /// Advances the recoveries of the jobs that have new input, or with `all` of every job.
     pub fn tend(&mut self, site: &Site, cx: &mut Context<'_>, all: bool) -> Vec<News> {
         let mut news = Vec::new();
         if all {
@@ -182,7 +182,7 @@ impl Managers {
         news
     }
 
-    /// For one of remuster's own.
+    /// Updates the desired labels of one of remuster's own jobs.
     pub fn follow(&mut self, job: &Job) {
         let Some(managed) = job.managed() else { return };
         if job.is_final() {

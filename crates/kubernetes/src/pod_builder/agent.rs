@@ -10,10 +10,10 @@ use super::{PodBuilder, SERIAL, from_field, prepend, push, variable};
 pub const DIRECTORY: &str = "/.remuster";
 /// The agent enforces the grace period, and then needs a moment to say that it has left.
 const FAREWELL_S: u64 = 5;
-/// `nonroot` in distroless images.
+/// The uid of `nonroot` in distroless images.
 const USER: u64 = 65_532;
 
-/// Of all containers but the first, so that they end with it.
+/// Turns all containers but the first into sidecars, so that they end when the first does.
 pub(super) fn make_sidecars(spec: &mut Value) {
     let others = spec["containers"].as_array_mut().map(|all| all.split_off(all.len().min(1)));
     for mut other in others.into_iter().flatten() {
@@ -62,7 +62,7 @@ impl PodBuilder {
         }
     }
 
-    /// What a pod needs to call the server.
+    /// The variables that a pod needs to connect to the server.
     pub(super) fn link_variables(&self) -> [Value; 2] {
         let credential =
             json!({"secretKeyRef": {"name": self.own_name("agent"), "key": "credential"}});
@@ -72,7 +72,7 @@ impl PodBuilder {
         ]
     }
 
-    /// Has `remuster` copied into the pod first of all. Returns the mount that leads to it.
+    /// Adds a first init container that copies `remuster` into the pod. Returns the mount of that copy.
     pub(super) fn supply_program(&self, spec: &mut Value) -> Value {
         let shared = json!({"name": "remuster", "mountPath": DIRECTORY});
         push(&mut spec["volumes"], json!({"name": "remuster", "emptyDir": {}}));
@@ -85,7 +85,7 @@ impl PodBuilder {
 
     /// A container that runs `remuster`, and that the strictest Pod Security level admits.
     pub(super) fn helper(&self, name: &str, arguments: &[String], spec: &Value) -> Value {
-        // With the same amounts, it changes neither what the pod needs nor its class of service.
+        // With the first container's amounts, this one changes neither the pod's requests nor its QoS class.
         let like_first = |kind: &str| {
             let own = &spec["containers"][0]["resources"][kind];
             let amounts = ["cpu", "memory"].map(|name| (name, own[name].clone()));

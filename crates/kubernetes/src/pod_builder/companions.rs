@@ -8,7 +8,7 @@ use crate::api::{Answer, Api, Failure, Kind, Patch};
 use crate::objects::Object;
 
 impl PodBuilder {
-    /// A Service's name is stricter than a job's.
+    /// Whether the job's name is also valid for a Service, whose rules are stricter.
     pub fn has_service(&self) -> bool {
         let name = &self.meta.name;
         name.starts_with(char::is_alphabetic) && !name.contains('.')
@@ -21,7 +21,8 @@ impl PodBuilder {
         given.map_or_else(|| self.own_name(&format!("pvc{position}")), str::to_owned)
     }
 
-    /// These come before the job has capacity, since a bound volume may decide where that is.
+    /// Creates the volume claims. That comes before placement, since a bound volume may limit the choice of
+    /// nodes.
     pub async fn create_claims(&self, api: &Api) -> Answer<()> {
         for (position, volume) in items(&self.spec["volumes"]).enumerate() {
             if volume["volumeClaim"].is_object() {
@@ -32,7 +33,7 @@ impl PodBuilder {
         Ok(())
     }
 
-    /// Makes all else that the pods need, and brings the hosts up to date.
+    /// Creates the other objects that the pods need, and brings the list of hosts up to date.
     pub async fn create_companions(&self, api: &Api) -> Answer<()> {
         let (plugins, uid) = (&self.manifest.plugins, &self.meta.uid);
         let own_pods = json!({JOB_UID: uid});
@@ -105,7 +106,7 @@ impl PodBuilder {
         files.collect()
     }
 
-    /// Its name is fixed, so an earlier job of this name may still have it. The user's own stays.
+    /// Creates a Service. One of that name is replaced if an earlier job owns it, and kept if it is the user's.
     async fn create_service(&self, api: &Api, name: String, spec: Value) -> Answer<()> {
         let (path, body) = (Kind::SERVICE.path(&self.meta.namespace, &name), json!({"spec": spec}));
         if self.create(api, Kind::SERVICE, name.clone(), body.clone()).await? {
@@ -113,7 +114,7 @@ impl PodBuilder {
         }
         match api.get::<Object>(&path).await.map(|found| found.metadata) {
             Ok(found) if found.job().is_none_or(|job| *job == self.meta.uid) => return Ok(()),
-            // If this fails, it has just gone or the next call fails too.
+            // If this fails, either the Service has just gone or the next call fails too.
             Ok(found) => drop(api.delete(&path, &found.uid, None).await),
             Err(failure) if failure.is_stale() => {}
             Err(failure) => return Err(failure),
@@ -123,7 +124,7 @@ impl PodBuilder {
             .ok_or(Failure::new(0, format!("an earlier Service {name} has yet to go")))
     }
 
-    /// Returns false if it exists already.
+    /// Creates an object that the job owns. Returns false if it exists already.
     async fn create(&self, api: &Api, kind: Kind, name: String, mut object: Value) -> Answer<bool> {
         object["metadata"] = self.metadata(name);
         match api.post(&kind.all_in(&self.meta.namespace), &object).await {

@@ -21,31 +21,31 @@ use crate::keys::{Keys, short_hash};
 use crate::objects::Meta;
 
 pub const JOB_UID: &str = "remuster.dev/job-uid";
-/// These two are set when the pod is bound.
+/// `SERIAL` and `ATTEMPT` are annotations that are set when the pod is bound.
 pub const SERIAL: &str = "remuster.dev/serial";
 pub const ATTEMPT: &str = "volcano.sh/job-version";
-/// On a pod without an agent: the rank under which its output is kept.
+/// The annotation that gives a pod without an agent the rank under which its output is kept.
 pub const ORDINAL: &str = "remuster.dev/ordinal";
-/// On a pod that runs tasks in replicas.
+/// The annotation of a pod that runs a batch's tasks in slots.
 pub const TASKS: &str = "remuster.dev/tasks";
-/// Tells whether a pod that was made to wait for capacity is still the right one.
+/// The annotation that tells whether a pod that was created to wait for capacity still matches its job.
 pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
 pub const KUBE_SCHEDULER: &str = "default-scheduler";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
-/// Ten reports in a row must be lost, and a parked spare still takes over long before Kubernetes acts.
+/// An agent's lease ends only after ten lost reports, yet a spare takes over long before Kubernetes acts.
 const LEASE_DEFAULT: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct PodBuilder {
     pub meta: Meta,
     pub manifest: Manifest,
-    /// As it was accepted. Its counts may be out of date, which the manifest's never are.
+    /// The spec as it was accepted. Its counts may be out of date, unlike the manifest's.
     pub spec: Arc<Value>,
     pub settings: Arc<Settings>,
     pub keys: Keys,
 }
 
-/// Fits a job to the cluster, and returns what its owner should be told of that.
+/// Adapts a job to the cluster. Returns a warning for its owner if the job has to run without agents.
 pub fn adapt(manifest: &mut Manifest) -> Option<String> {
     let recovery = manifest.recovery.as_mut()?;
     recovery.lease.get_or_insert(LEASE_DEFAULT);
@@ -76,7 +76,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// Init containers too.
+/// All of a pod's containers, including its init containers.
 fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
     let lists = spec.as_object_mut().into_iter().flatten();
     let lists = lists.filter(|(key, _)| matches!(key.as_str(), "containers" | "initContainers"));
@@ -109,7 +109,7 @@ fn from_field(name: &str, path: &str) -> Value {
 }
 
 impl PodBuilder {
-    /// For what belongs to this job, and not to an earlier one of its name.
+    /// A name for an object of this job, which differs from that of any earlier job with the same name.
     fn own_name(&self, purpose: &str) -> String {
         format!("{}-{purpose}-{}", self.meta.name, short_hash(&self.meta.uid))
     }
@@ -129,12 +129,12 @@ impl PodBuilder {
         self.has_agents() || self.manifest.service.is_some()
     }
 
-    /// The key of the spec under which its tasks stand.
+    /// The key of the spec under which the tasks are listed.
     pub fn tasks_key(&self) -> &'static str {
         if self.manifest.service.is_some() { "stages" } else { "tasks" }
     }
 
-    /// Changes with whatever scaling or a hot switch can change in a pod.
+    /// A hash that changes with whatever scaling or a hot switch can change in a pod.
     pub fn fingerprint(&self) -> String {
         let counts: Vec<u32> = self.manifest.tasks.iter().map(|task| task.replicas).collect();
         match &self.manifest.stand_ins[..] {
@@ -143,7 +143,7 @@ impl PodBuilder {
         }
     }
 
-    /// What makes a pod the one of this order.
+    /// The annotations that tie a pod to this order.
     pub fn identity(&self, order: &PodOrder) -> Value {
         let attempt = order.attempt.to_string();
         json!({SERIAL: order.serial.to_string(), ATTEMPT: attempt, "volcano.sh/job-retry-count": attempt})
@@ -154,7 +154,7 @@ impl PodBuilder {
         let (manifest, task) = (&self.manifest, &self.manifest.tasks[replica_id.task as usize]);
         let mut template = self.template(replica_id.task as usize);
         let mut metadata = self.metadata(manifest.pod_name(replica_id));
-        // One that has taken another's place is told that it is that one.
+        // A replica that has replaced another in a hot switch takes on that one's identity.
         let replica_id = manifest.identity(replica_id);
         let index = replica_id.index.to_string();
         let partition =
@@ -198,7 +198,7 @@ impl PodBuilder {
         pod
     }
 
-    /// The same for kube-scheduler, which knows neither of a pinned node nor of `doubted` ones.
+    /// A pod for kube-scheduler to place. Node affinity keeps it on its pinned node, or off the `doubted` ones.
     pub fn delegated_pod(
         &self,
         order: &PodOrder,
@@ -268,7 +268,8 @@ impl PodBuilder {
         let (manifest, task) = (&self.manifest, &self.manifest.tasks[replica_id.task as usize]);
         spec["schedulerName"] = self.settings.scheduler_names[0].clone().into();
         spec["restartPolicy"] = format!("{:?}", task.pod.restart).into();
-        // The API server works these out from the class, and refuses a pod that has others.
+        // The scheduler picks the node. The API server derives the other two from the class, and refuses a
+        // mismatch.
         for key in ["nodeName", "priority", "preemptionPolicy"] {
             spec.as_object_mut().map(|spec| spec.remove(key));
         }
@@ -300,7 +301,7 @@ impl PodBuilder {
         if self.service_of_router(replica_id.task).is_some() {
             return;
         }
-        // A container's own has 64 MiB, which DataLoader's workers and NCCL soon fill.
+        // A container's own /dev/shm has 64 MiB, which DataLoader's workers and NCCL soon fill.
         if spec["hostIPC"] != true {
             let memory = json!({"name": "remuster-shm", "emptyDir": {"medium": "Memory"}});
             mount(spec, memory, &[json!({"mountPath": "/dev/shm"})]);
@@ -313,7 +314,7 @@ impl PodBuilder {
     }
 }
 
-/// The short form's amounts are requests. Kubernetes wants a limit too for all but a few.
+/// A container's `resources`. The short form gives requests, and devices and huge pages need limits too.
 fn resources(given: &Value) -> Value {
     let renamed = |amounts: &Value, keep: fn(&str) -> bool| -> Value {
         let all = amounts.as_object().into_iter().flatten();

@@ -42,8 +42,8 @@ impl PodBuilder {
             mount(spec, hosts, &[json!({"mountPath": "/etc/volcano"})]);
         }
         if let Some(ssh) = &plugins.ssh {
-            // sshd refuses keys in a directory that all can write to, as a volume's own is. ssh
-            // refuses a key that others can read only if it is that user's own.
+            // The files are mounted one by one, since sshd refuses keys in a world-writable directory such as a
+            // volume's. ssh refuses a key that others can read only if its own user owns the key.
             let user = [&spec["containers"][0], &*spec]
                 .map(|own| own["securityContext"]["runAsUser"].as_u64());
             let mode = if user[0].or(user[1]).unwrap_or(0) == 0 { 0o600 } else { 0o644 };
@@ -69,7 +69,7 @@ impl PodBuilder {
         }
     }
 
-    /// A container that has a command of its own keeps it.
+    /// Sets the command that starts Ray. A container that has a command of its own keeps it.
     fn start_ray(&self, spec: &mut Value, task: &str, ray: &Ray) {
         let Ray { head, worker, port, dashboard_port, client_port } = ray;
         let (name, flags) = match self.plugins().hosts(&head.0).first() {

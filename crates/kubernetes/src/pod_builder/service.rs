@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::agent::{DIRECTORY, make_sidecars};
 use super::{JOB_UID, PodBuilder, prepend, push, variable};
 
-/// Within a router's pod, where any user may listen on it.
+/// The port inside a router's pod. It is unprivileged, so any user may listen on it.
 const ROUTER_PORT: u16 = 8080;
 const ROUTES: &str = "/routes";
 

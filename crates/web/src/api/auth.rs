@@ -1,4 +1,4 @@
-//! Lets in only requests that carry a token, or for the dashboard a token's key.
+//! Admits only requests that carry a token or, for the dashboard, a token's dashboard key.
 
 use crate::api::Refused;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,16 +15,16 @@ use remuster_store::{Database, Principal};
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::Refusal;
 
-/// For the way through the API server of Kubernetes, which keeps `Authorization` for itself.
+/// This header carries the token through the Kubernetes API server's proxy, which consumes `Authorization`.
 pub const TOKEN_HEADER: &str = "x-remuster-token";
 
-/// Tokens are random, so a plain hash is enough. Comparing hashes also leaks nothing by its time.
+/// Tokens are random, so a plain hash is enough. Comparing hashes also leaks nothing through timing.
 pub fn token_hash(token: &str) -> String {
     sha256(token)
 }
 
-/// It shows its bearer the dashboard and opens nothing else, so it can be in a link, a log or a
-/// browser, where a token that runs commands must not be.
+/// A key that opens only the dashboard. It can be in a link, a log or a browser, where a token that runs
+/// commands must not be.
 pub fn dashboard_key(token: &str) -> String {
     key_of_hash(&token_hash(token))
 }
@@ -33,12 +33,12 @@ fn key_of_hash(hash: &str) -> String {
     sha256(&format!("dashboard:{hash}"))[..32].to_owned()
 }
 
-/// Who may come in.
+/// The tokens that the server accepts.
 pub struct Keys {
-    /// Of the owner's own tokens.
+    /// The hashes of the owner's own tokens.
     hashes: Vec<String>,
     owner: Principal,
-    /// It has the others' tokens, and no long read holds it up.
+    /// A connection of its own for looking up other users' tokens, so that no long read holds that up.
     database: Option<Mutex<Database>>,
 }
 
@@ -60,7 +60,7 @@ impl Keys {
         Ok(token.map(|token| token.principal))
     }
 
-    /// The hash of the token that has a key with this hash.
+    /// Given the hash of a dashboard key, returns the hash of the token that it derives from.
     fn behind_key(&self, hash: &str) -> Result<Option<String>, Refusal> {
         let database =
             self.database.as_ref().map(|own| own.lock().unwrap_or_else(PoisonError::into_inner));
@@ -96,7 +96,7 @@ async fn admit(
     Ok(next.run(request).await)
 }
 
-/// Leaves the token's `Principal` among the request's extensions.
+/// Requires a token, and leaves its `Principal` among the request's extensions.
 pub(super) async fn require_token(
     State(keys): State<Arc<Keys>>,
     request: Request,
@@ -105,7 +105,7 @@ pub(super) async fn require_token(
     admit(&keys, &presented_hash(&request)?, request, next).await
 }
 
-/// The same, for a token or its key.
+/// Like `require_token`, but also accepts a token's dashboard key.
 pub(crate) async fn require_key(
     State(keys): State<Arc<Keys>>,
     mut request: Request,
@@ -121,7 +121,7 @@ pub(crate) async fn key_of_token(Extension(Key(key)): Extension<Key>) -> String 
     key
 }
 
-/// What a job prints may hold anything, so it is for those who could also stop the job.
+/// Whether `who` may read a job's output. That may hold anything, so it takes the right to stop the job.
 pub(crate) async fn may_read_output(
     server: Option<&Handle>,
     job: &Summary,

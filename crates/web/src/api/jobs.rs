@@ -186,7 +186,7 @@ pub(super) async fn command(
     if let Some(explanation) = api.handle.command(&job.uid, command, who.clone()).await? {
         return api.show(explanation, &job, who).await;
     }
-    // It has ended, perhaps by this command.
+    // The job has ended, perhaps because of this command.
     let job = api.find(job.uid.to_string()).await.map_or(job, |found| found.summary);
     match job.phase {
         Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,

@@ -136,7 +136,7 @@ fn of_services(services: &[ServiceSurvey]) -> [Samples; 4] {
     [states, instances, waiting, requests]
 }
 
-/// A series that begins at its first event would hide that event from `increase()`.
+/// Adds a zero for each key, since a series that begins at its first event would hide that from `increase()`.
 fn with_zeros(
     counts: &BTreeMap<String, u64>,
     keys: impl IntoIterator<Item = impl ToString>,
@@ -164,7 +164,7 @@ fn resources(owner: (&'static str, &str), kind: &str, amounts: &Resources) -> Sa
     amounts.iter().map(sample).collect()
 }
 
-/// The library writes values as they are.
+/// Escapes label values, which the library would write as they are.
 fn escaped(labels: Labels) -> Labels {
     let escape =
         |value: String| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");

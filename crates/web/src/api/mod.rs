@@ -38,21 +38,21 @@ use remuster_controller::server::cluster::Registry;
 const CONNECTIONS_MAX: u32 = 4096;
 /// Connections take one in this many of the process's descriptors, which leaves the rest to jobs.
 const DESCRIPTOR_SHARE: u32 = 8;
-/// For a request's head, and again for its body. It also ends idle connections.
+/// The timeout for a request's head, and again for its body. It also ends idle connections.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// Each takes a thread.
+/// Log streams are limited, since each takes a thread.
 const LOG_STREAMS_MAX: usize = 128;
 
 pub struct Api {
     handle: Handle,
-    /// What job files are read for.
+    /// The backend that job files are parsed for.
     pub target: Target,
     registry: Option<Arc<dyn Registry>>,
     home: Home,
     keys: Arc<Keys>,
     records: Mutex<Database>,
     log_streams: Arc<Semaphore>,
-    /// Large files take turns, which bounds the memory of their trees.
+    /// Large files are parsed one at a time, which bounds the memory that their trees take.
     parsing: tokio::sync::Mutex<()>,
 }
 
@@ -78,7 +78,7 @@ impl Api {
         })
     }
 
-    /// Posts the events from now on. Its receiver hears of everybody's jobs, and so gets no output.
+    /// Posts events to a webhook from now on. The receiver hears of everybody's jobs, so it gets no job output.
     pub fn announce(&self, address: Address, log: fn(&str)) -> impl Future<Output = ()> + use<> {
         webhook::announce_without_output(address, self.handle.subscribe(), self.home.clone(), log)
     }
@@ -130,7 +130,7 @@ impl Api {
     }
 }
 
-/// Answers for a server that is alive, and waits for another to give up the lead.
+/// Answers requests for a server that is alive, but is waiting to become the leader.
 pub async fn stand_by(listener: std::net::TcpListener) -> io::Result<()> {
     let cause = "this server is not the leader";
     let router = Router::new()
@@ -139,7 +139,7 @@ pub async fn stand_by(listener: std::net::TcpListener) -> io::Result<()> {
         .fallback(async move || {
             Refused(Refusal::new(Refusal::UNAVAILABLE, cause, "ask again, or ask the leader"))
         });
-    // A connection that lasted would get these answers even once this server leads.
+    // Keep-alive is off, or a connection would still get these answers once this server leads.
     serve(router, listener, false).await
 }
 
@@ -164,7 +164,8 @@ pub(crate) async fn serve(
             tokio::select! {
                 biased;
                 result = &mut connection => result,
-                // This closes it only once it has no request.
+                // Another client is waiting to connect. This connection closes once it has no request in
+                // progress.
                 () = assignment.wanted() => {
                     connection.as_mut().graceful_shutdown();
                     connection.await
@@ -198,7 +199,7 @@ async fn nodes(State(api): Shared) -> Result<Json<Vec<NodeState>>, Refused> {
     Ok(Json(api.handle.survey().await?.nodes))
 }
 
-/// A query, whose errors read like all others.
+/// Extracts a request's query, and reports its errors in the API's usual form.
 pub(crate) struct Options<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Options<T> {

@@ -19,7 +19,7 @@ struct Paths {
 }
 
 impl Paths {
-    /// Returns the operation, to which more can be added.
+    /// Adds a route, and returns its operation so that more can be added to it.
     fn add<Answer: JsonSchema>(
         &mut self,
         route: &str,

@@ -1,4 +1,4 @@
-//! The routes whose answers go on: events and logs.
+//! The routes that stream their answers: events and logs.
 
 use crate::api::Refused;
 use std::convert::Infallible;
@@ -22,7 +22,7 @@ use tokio_stream::wrappers::{BroadcastStream, ReceiverStream};
 use super::{Options, Shared, may_read_output};
 use remuster_controller::server::api::{Event, LogOptions, Refusal};
 
-/// It takes a request for each pod.
+/// A followed job's logs are gathered at most this often, since that takes a request for each pod.
 const GATHER_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) async fn events(State(api): Shared) -> impl IntoResponse {

@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
-// A page that is slow to make is asked for less often, so it takes at most a tenth of a core.
+// A page that is slow to render is requested less often, so it takes at most a tenth of a core.
 const REST_FACTOR = 10;
 const TIMEOUT_MS = 60000;
 const TYPING_MS = 200;
@@ -17,7 +17,7 @@ const stored = (() => {
     return {};
   }
 })();
-// Servers behind one proxy share their storage.
+// Servers behind one proxy share the browser's storage, so the name includes the path.
 const KEY = `remuster key ${location.pathname}`;
 
 let paused = false;
@@ -64,7 +64,7 @@ function patch(old, fresh) {
       kept.nodeValue = node.nodeValue;
       continue;
     }
-    // Whether evidence is unfolded is the reader's choice.
+    // The `open` attribute is left alone, since the reader chooses whether evidence is unfolded.
     for (const name of new Set([...kept.getAttributeNames(), ...node.getAttributeNames()])) {
       const value = node.getAttribute(name);
       if (name === "open" || value === kept.getAttribute(name)) continue;

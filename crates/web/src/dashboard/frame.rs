@@ -32,7 +32,7 @@ fn head(title: &str) -> Markup {
     }
 }
 
-/// Its addresses are relative, so that it also works behind a proxy's prefix.
+/// The dashboard's frame. Its URLs are relative, so that it also works behind a proxy's prefix.
 pub fn frame() -> Markup {
     html! {
         (DOCTYPE)

@@ -17,15 +17,15 @@ use super::{Page, View, incident, timeline};
 use remuster_controller::server::api::{Explanation, Refusal};
 
 const INCIDENTS_PER_PAGE: usize = 20;
-/// A file that is to be attached somewhere.
+/// The most incidents in a standalone report, which must stay small enough to attach to a ticket.
 const INCIDENTS_IN_FILE_MAX: usize = 500;
 const ROWS_MAX: usize = 100;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Query {
-    /// Only this one, with the timeline drawn around it.
+    /// Shows only this incident, with the timeline zoomed in on it.
     pub incident: Option<u32>,
-    /// The number of the last incident of the page before.
+    /// The number of the last incident on the previous page.
     pub after: Option<u32>,
 }
 
@@ -34,7 +34,7 @@ pub enum Showing<'a> {
         query: &'a Query,
         holdup: Option<Explanation>,
     },
-    /// In a file, which can link to nothing but itself.
+    /// Everything is shown in one file, which can link only to itself.
     All,
 }
 
@@ -62,7 +62,7 @@ pub fn page(view: &View<'_>, key: &str, query: &Query) -> Page {
     Ok(body(&report, &Showing::Live { query, holdup }, view.now))
 }
 
-/// With links to the job's pages, of which `current` is shown.
+/// A job's heading. If `current` names one of the job's pages, it has tabs for all of them.
 pub fn heading(job: &Summary, current: Option<&str>) -> Markup {
     let path = parts::job_path(&job.uid);
     html! {
@@ -212,7 +212,7 @@ fn facts(job: &Summary, showing: &Showing<'_>) -> Markup {
     }
 }
 
-/// Of very many, those in trouble come first.
+/// The table of a job's pods. If not all fit, those in trouble come first.
 pub fn pods(job: &Summary, showing: &Showing<'_>) -> Markup {
     let mut pods: Vec<&PodSummary> = job.pods.iter().collect();
     if pods.len() > ROWS_MAX {

@@ -37,7 +37,7 @@ use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_controller::server::cluster::Registry;
 use remuster_controller::server::{Handle, Survey};
 
-/// Each takes a thread, and the jobs come first.
+/// Few pages are rendered at once, since each takes a thread and the jobs come first.
 const RENDERS_MAX: usize = 2;
 const HEADERS: [(HeaderName, &str); 4] = [
     (
@@ -75,7 +75,7 @@ impl Dashboard {
         Dashboard { home, server, registry, renders: Arc::new(Semaphore::new(RENDERS_MAX)) }
     }
 
-    /// With no API beside it.
+    /// Serves the dashboard alone, without the API.
     pub async fn serve(self, keys: Keys, listener: std::net::TcpListener) -> io::Result<()> {
         api::serve(self.router(Arc::new(keys)), listener, true).await
     }
@@ -140,14 +140,14 @@ impl View<'_> {
         self.database.find(key)?.ok_or_else(|| Refusal::unknown_job(key))
     }
 
-    /// As much of it as the viewer may see. `None` if the job has been deleted.
+    /// As much of a job's report as the viewer may see, or `None` if the job has been deleted.
     fn report(&self, uid: &Uid) -> Result<Option<Report>, Refusal> {
         let Some(report) = self.database.report(uid)? else { return Ok(None) };
         let may_read = self.may_read_output(&report.job)?;
         Ok(Some(if may_read { report } else { report.without_output(self.now) }))
     }
 
-    /// The same, for the latest incidents on a node.
+    /// The latest incidents on a node, without any output that the viewer may not see.
     fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>, Refusal> {
         let show = |sighted: Sighted| match self.database.find(&sighted.uid)? {
             Some(job) if self.may_read_output(&job.summary)? => Ok(sighted),

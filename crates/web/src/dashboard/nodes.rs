@@ -17,7 +17,7 @@ use super::parts::{self, PAGE_ROWS, route};
 use super::{Page, View};
 use remuster_controller::server::api::NodeState;
 
-/// More are drawn as small squares.
+/// With more nodes than this, they are drawn as small squares without labels.
 const LABELLED_MAX: usize = 64;
 const INCIDENTS_MAX: u32 = 20;
 
@@ -115,7 +115,7 @@ fn pill(state: State) -> Markup {
     parts::pill(tone, state)
 }
 
-/// Its states from `from` until `now`.
+/// A bar that shows the states of a node or device from `from` until `now`.
 fn strip(history: &[Spell], from: Time, now: Time) -> Markup {
     let ends = history.iter().skip(1).map(|spell| spell.since_ms).chain([now]);
     let whole = millis(now - from);
@@ -129,7 +129,7 @@ fn strip(history: &[Spell], from: Time, now: Time) -> Markup {
     parts::stack(spells.iter().map(|(class, ms)| (&**class, *ms)), whole)
 }
 
-/// Whatever has ever been in doubt, the worst first.
+/// The table of the nodes and devices that have ever been unhealthy, worst first.
 fn troubled(machines: &[&Machine<'_>], now: Time) -> Markup {
     let was_doubted =
         |entry: &&NodeState| entry.history.iter().any(|own| own.state != State::Healthy);

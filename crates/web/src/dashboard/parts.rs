@@ -38,7 +38,7 @@ pub fn node_link(node: &str) -> Markup {
     html! { a href=(route("nodes", &[("node", node)])) { (node) } }
 }
 
-/// The script rewrites it for the reader's time zone.
+/// A timestamp, which the page's script rewrites for the reader's time zone.
 pub fn moment(time: Time) -> Markup {
     stamp(time, "%Y-%m-%d %H:%M:%S UTC", None)
 }
@@ -57,7 +57,7 @@ pub fn pill(tone: &str, text: impl Display) -> Markup {
     html! { span class={ "pill " (tone) } { (text.to_string()) } }
 }
 
-/// A service's state says more than its phase.
+/// The badge for a job. A service shows its state, which says more than its phase.
 pub fn standing(job: &Summary) -> Markup {
     match job.service.as_ref().map(|service| service.state) {
         Some(state @ State::Healthy) => pill("good", state),
@@ -77,12 +77,12 @@ fn tone(phase: Phase) -> &'static str {
     }
 }
 
-/// Of `whole`, from 0 to 100.
+/// `part` as a percentage of `whole`, capped at 100.
 pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.2}%", (part as f64 * 100.0 / whole.max(1) as f64).min(100.0))
 }
 
-/// Parts side by side, each with its class. Whoever draws one also gives its numbers in words.
+/// A stacked bar, with a CSS class for each part. Screen readers skip it, so callers also give the numbers.
 pub fn stack<'a>(parts: impl IntoIterator<Item = (&'a str, u64)>, whole: u64) -> Markup {
     let placed = parts.into_iter().filter(|(_, size)| *size > 0).scan(0, |end, (class, size)| {
         Some((class, std::mem::replace(end, size.saturating_add(*end)), size))
@@ -133,7 +133,7 @@ pub fn table(headings: &[&str], rows: Markup) -> Markup {
     }
 }
 
-/// Links to the first page and to the next, where there are such.
+/// Links to the first page and to the next, for those that are given.
 pub fn pager(first: Option<String>, next: Option<String>) -> Markup {
     html! {
         nav.pager aria-label="Pages" {
@@ -143,7 +143,7 @@ pub fn pager(first: Option<String>, next: Option<String>) -> Markup {
     }
 }
 
-/// Cuts rows that were asked for with one too many, and gives the last if more follow.
+/// Trims rows that were fetched with one extra to a page. Returns the page's last row if more follow.
 pub fn cut<T>(rows: &mut Vec<T>) -> Option<&T> {
     let has_more = rows.len() > PAGE_ROWS as usize;
     rows.truncate(PAGE_ROWS as usize);

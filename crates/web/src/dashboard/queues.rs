@@ -14,7 +14,7 @@ use super::{Page, View};
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::api::{QueueView, Queues};
 
-/// Placement rules can make a queue for each user.
+/// The most queues to show. Placement rules can create one for each user.
 const QUEUES_MAX: usize = 200;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -97,7 +97,7 @@ fn waiting(view: &View<'_>, query: &Query) -> Page {
     })?;
     let from = |after| route("queues", &Query { queue: query.queue.clone(), after });
     let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.to_string())));
-    // One at a time, so that the engine can see to a fault between any two.
+    // Jobs are explained one at a time, so that the engine can handle a fault between any two.
     let explain = |job: &Summary| match view.holdup(job)? {
         Some(holdup) => Ok(holdup),
         None => view.show(Explanation::of(job), job),

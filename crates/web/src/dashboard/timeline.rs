@@ -14,11 +14,11 @@ use remuster_core::wording::{counted, incident_line};
 use super::job::Showing;
 use super::parts;
 
-/// Of a larger job, only the latest culprits have a lane of their own.
+/// In a job with more ranks than this, only the latest culprits have a lane of their own.
 const LANES_MAX: usize = 32;
 /// A lane is drawn in this many columns, which bounds its size however long the job is.
 const COLUMNS: u64 = 1000;
-/// Two marks closer than this many columns would hide each other.
+/// Two incident markers closer than this many columns would hide each other.
 const MARK_COLUMNS: u64 = 8;
 const TICKS: u64 = 4;
 
@@ -30,7 +30,7 @@ struct Window {
 
 struct Lane {
     label: String,
-    /// `None` stands for all that have no lane of their own.
+    /// `None` stands for all the ranks that have no lane of their own.
     rank: Option<u32>,
 }
 
@@ -45,7 +45,7 @@ impl Window {
     }
 }
 
-/// `chosen` is the position of an incident to draw it around.
+/// Draws the timeline. `chosen` is the index of an incident to zoom in on.
 pub fn section(report: &Report, chosen: Option<usize>, showing: &Showing<'_>, now: Time) -> Markup {
     let Some(course) = Course::of(report, now) else { return html! {} };
     let mut window = Window { from: course.from, to: course.to };
@@ -171,7 +171,7 @@ fn marks<'a>(
     }
     html! {
         @for (incident, count) in places.into_values() {
-            // Keys reach the same incidents in the list below.
+            // The Tab key skips the markers, since it reaches the same incidents in the list below.
             a href=(showing.incident_link(&report.job.uid, incident.number)) tabindex="-1" {
                 circle.mark cx=(parts::percent(window.column(incident.at_ms), COLUMNS)) cy="50%" r="6" {
                     title { (incident_line(incident)) @if count > 1 { " (and " (count - 1) " just before)" } }

@@ -16,12 +16,12 @@ use self::post::Poster;
 use remuster_controller::server::api::Event;
 use remuster_controller::wall_clock;
 
-/// While the receiver is slow or down. Later messages are dropped, and counted.
+/// The most messages that wait while the receiver is slow or down. Later ones are dropped, and counted.
 const QUEUED_MAX: usize = 4096;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
-/// For the receiver that a job's own user has named, which is told each incident's evidence.
-/// Returns once `events` has closed and all is sent.
+/// Posts events with each incident's evidence, for a receiver that the job's own user has named. Returns once
+/// `events` has closed and everything is sent.
 pub async fn announce(
     address: Address,
     events: broadcast::Receiver<Arc<Event>>,

@@ -1,4 +1,4 @@
-//! Decides what is worth a message. It reads no clock.
+//! Decides which events become webhook messages. It reads no clock.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -13,9 +13,9 @@ use serde::Serialize;
 
 use remuster_controller::server::api::Event;
 
-/// Most recoveries are over by then, and take one message instead of two.
+/// An incident is held back this long. Most recoveries are over by then, and take one message instead of two.
 const HOLD: Duration = Duration::from_secs(2);
-/// A job whose every task fails must not drown the others.
+/// The most incidents announced for a job in `BURST_SPAN`, so that one job cannot drown the others.
 const BURST_MAX: u32 = 20;
 const BURST_SPAN: Duration = Duration::from_secs(60);
 const TEXT_CHARS_MAX: usize = 1000;
@@ -31,11 +31,11 @@ enum Topic {
 /// Fields may be added, but never renamed or removed.
 #[derive(Debug, Serialize)]
 pub struct Message {
-    /// The same if it comes twice.
+    /// A message that is delivered twice has the same id both times.
     id: String,
     #[serde(rename = "type")]
     topic: Topic,
-    /// For people. Chat services show it, and ignore the rest.
+    /// A summary for people. Chat services show it, and ignore the other fields.
     text: String,
     name: String,
     pub uid: Uid,
@@ -71,7 +71,7 @@ impl Message {
         self.topic == Topic::Ended
     }
 
-    /// Unless the job has been resumed since.
+    /// Adds the ended job's totals and goodput, unless the job has been resumed since.
     pub fn add_totals(&mut self, Report { job, goodput, .. }: &Report) {
         if Some(job.phase) == self.phase {
             let share = goodput.map(|goodput| format!("; goodput {goodput}")).unwrap_or_default();
@@ -92,11 +92,11 @@ impl Message {
     }
 }
 
-/// Of a job that has had an incident, until it ends.
+/// What has been announced of a job, from its first incident until it ends.
 #[derive(Default)]
 struct Told {
     highest: u32,
-    /// Those that were announced before their recovery was over.
+    /// The incidents that were announced before their recovery was over.
     open: BTreeSet<u32>,
     burst: (Time, u32),
 }
@@ -104,7 +104,7 @@ struct Told {
 #[derive(Default)]
 pub struct Notifier {
     jobs: BTreeMap<Uid, Told>,
-    /// By UID and number: when it is due, and the job's name.
+    /// The incidents being held back, by job and number, each with when it is due and its job's name.
     held: BTreeMap<(Uid, u32), (Time, String, Incident)>,
     ready: VecDeque<Message>,
     pub omitted: u64,
@@ -198,7 +198,7 @@ mod tests {
         Event::Job { name: "j".into(), uid: "u".into(), phase: Phase::Failed, reason: None }
     }
 
-    /// Events come with their second.
+    /// The topics and omitted counts of the messages for these events, each given with its time in seconds.
     fn told(events: Vec<(u64, Event)>) -> Vec<(Topic, u64)> {
         let (mut notifier, mut messages) = (Notifier::default(), Vec::new());
         for (second, event) in events.into_iter().chain([(9999, Event::Missed { count: 0 })]) {

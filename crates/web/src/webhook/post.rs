@@ -1,4 +1,4 @@
-//! Sends one message, as often as it takes and is sensible.
+//! Posts one message to the webhook, with retries.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -20,10 +20,10 @@ use rustls_platform_verifier::BuilderVerifierExt;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Backoff =
     Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
-/// They outlast a receiver's restart of half a minute.
+/// This many tries outlast a receiver's restart of half a minute.
 const TRIES_MAX: u32 = 7;
 
-/// Its path is often the only secret, so no more than its host is ever shown.
+/// A webhook's URL. Its path is often the only secret, so only its host is ever shown.
 #[derive(Clone)]
 pub struct Address {
     uri: Uri,
@@ -56,7 +56,7 @@ pub struct Poster {
     address: Address,
     client: Result<Client<HttpsConnector<HttpConnector>, Full<Bytes>>, rustls::Error>,
     log: fn(&str),
-    /// A receiver that is down is complained of once, and each message then has one try.
+    /// The receiver is down. That has been logged once, and each message now gets only one try.
     is_failing: bool,
 }
 
@@ -86,7 +86,7 @@ impl Poster {
         Poster { address, client, log, is_failing: false }
     }
 
-    /// Returns whether the receiver has taken it.
+    /// Posts a message, and returns whether the receiver has accepted it.
     pub async fn deliver(&mut self, body: &[u8]) -> bool {
         let (host, mut failures) = (self.address.uri.host().unwrap_or_default().to_owned(), 0);
         let tries_max = if self.is_failing { 1 } else { TRIES_MAX };

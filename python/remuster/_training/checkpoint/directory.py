@@ -2,12 +2,12 @@
 
     step-000000100/manifest.json   format, step, layout, and each file's size and CRC-32
                    ...             the files of the layout
-    nonfinite-000000200/           the same, for the last whose weights were not finite
-    .writing-GENERATION-TOKEN/          where one generation's checkpoints are put together
+    nonfinite-000000200/           the same, for the last checkpoint whose weights were not finite
+    .writing-GENERATION-TOKEN/     where one generation's checkpoints are put together
     .owner-N                       the job that the directory belongs to
 
-A new generation takes every other writer's directory away. A process that was left behind then has
-nothing to rename, which fences it with no lock and no window.
+A new generation deletes every other writer's staging directory. A process that was left behind then has
+nothing to rename, which fences it without a lock or a race.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Manifest(NamedTuple):
     world_size: int
     layout: str
     files: Files
-    # The id of a job that wrote this after it had left its loop, and so is not to resume from it.
+    # The id of the job that wrote this after leaving its loop early. That job must not resume from it.
     left_by: str | None = None
 
 
@@ -96,7 +96,7 @@ class Directory:
                 self._discard(old)
 
     def set_aside(self, manifest: Manifest) -> Path:
-        """Commit a checkpoint under a name that no job resumes from, in place of the last such."""
+        """Commit a non-finite checkpoint under a name that no job resumes from, replacing any earlier one."""
         earlier = [p for p in self.path.iterdir() if re.fullmatch(r"nonfinite-\d{9,}", p.name)]
         final = self.path / f"nonfinite-{manifest.step:09d}"
         self._move_in(manifest, final)
@@ -122,12 +122,15 @@ class Directory:
         return not faults(self._step_path(step))
 
     def is_resumable(self, path: Path) -> bool:
-        """A job that has stopped early must stop there again, which takes the steps before."""
+        """Whether this job may resume from `path`.
+
+        A job that has stopped early must redo the steps before the stop, so that it stops there again.
+        """
         manifest = read_manifest(path)
         return manifest is None or manifest.left_by != self.ownership.job_id
 
     def steps(self) -> list[Path]:
-        """The newest first."""
+        """The checkpoints' directories, newest first."""
         found = (p for p in self.path.glob("step-*") if re.fullmatch(r"step-\d{9,}", p.name))
         return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
 
@@ -137,7 +140,7 @@ class Directory:
         return self._staging
 
     def _discard(self, path: Path) -> None:
-        """It is first moved into the staging directory, so it goes whole, and only while that exists."""
+        """Delete `path` by way of the staging directory, which makes it atomic and fences out old writers."""
         moved = self._own_staging() / f"discarded-{path.name}"
         with contextlib.suppress(FileNotFoundError):
             path.rename(moved)
@@ -145,7 +148,7 @@ class Directory:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None if it is missing or torn."""
+    """Return the checkpoint's manifest, or None if it is missing or torn."""
     try:
         fields = json.loads((path / MANIFEST).read_bytes())
         if fields["format"] > FORMAT:
@@ -226,12 +229,12 @@ class _Tally:
         return len(view)
 
     def flush(self) -> None:
-        """`write` does that, once."""
+        """Do nothing. The module's `write` flushes the file once, at the end."""
 
 
 def _sync(directory: Path) -> None:
     fd = os.open(directory, os.O_RDONLY)
-    # Some network file systems cannot.
+    # Some network file systems cannot sync a directory.
     with contextlib.suppress(OSError):
         os.fsync(fd)
     os.close(fd)

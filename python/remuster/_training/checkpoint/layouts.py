@@ -1,4 +1,4 @@
-"""The three ways in which a state lies across the ranks, and so in a checkpoint's files."""
+"""The three ways in which a state is distributed over the ranks, and so over a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from remuster._training import packing, parts
 from remuster._training.checkpoint import directory
 from remuster._training.errors import RecoveryError
 
-# Every rank has all of it. One writes `state.pt`.
+# Every rank has the whole state. One rank writes `state.pt`.
 REPLICATED = "replicated"
-# Its tensors know their shards. `torch.distributed.checkpoint` writes them, for any world size.
+# The tensors are sharded. `torch.distributed.checkpoint` writes them, and any world size can load them.
 SHARDED = "sharded"
 # The ranks differ in ways that only the script knows. Each writes `rank-N.pt`.
 PER_RANK = "per-rank"
@@ -58,7 +58,7 @@ def state_dicts(registered: dict[str, parts.Part], layout: str) -> dict[str, Any
 
 
 def staged(state: Any) -> Any:
-    """A copy in the CPU's memory, which training can go on beside."""
+    """Copy `state` to CPU memory, so that training can go on while it is written."""
     skeleton, tensors = packing.dumps(state, lambda _tensor: False)
     return packing.loads(skeleton, [tensor.detach().to("cpu", copy=True) for tensor in tensors])
 
@@ -90,7 +90,7 @@ def write(
 
 
 def read(path: Path, layout: str, rank: int) -> dict[str, Any]:
-    """The tensors stay on disk until they are used."""
+    """Load a checkpoint's state dicts. The tensors stay on disk until they are used."""
     state: dict[str, Any] = torch.load(
         path / _file(layout, rank), map_location="cpu", mmap=True, weights_only=False
     )
@@ -99,11 +99,11 @@ def read(path: Path, layout: str, rank: int) -> dict[str, Any]:
 
 
 def load_sharded(path: Path, names: list[str], registered: dict[str, parts.Part]) -> None:
-    """A collective, which fills the shards that each rank has now."""
+    """Fill the shards that each rank has now from a checkpoint. This is a collective."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict as helpers
 
-    # The record has all there is to an object without replicated state.
+    # An object with no replicated state is restored wholly from the record.
     wanted = [
         n for n in names if type(registered[n]) is parts.Optimizer or registered[n].split()[1]
     ]
@@ -123,7 +123,7 @@ def load_sharded(path: Path, names: list[str], registered: dict[str, parts.Part]
 
 
 def new_side_group() -> Any:
-    """A background write must not mix its collectives with those of training."""
+    """Make a process group for background writes, whose collectives must not mix with those of training."""
     return dist.new_group(backend="gloo")
 
 

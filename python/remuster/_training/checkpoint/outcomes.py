@@ -22,7 +22,7 @@ FAILURES_REPORTED = 8
 
 
 class Outcomes:
-    """The writer's thread notes them, and the training loop checks them."""
+    """The results of checkpoint writes. The writer's thread records them, and the training loop checks them."""
 
     def __init__(self) -> None:
         self._link: Link | None = None
@@ -42,7 +42,7 @@ class Outcomes:
 
     @contextlib.contextmanager
     def of(self, group: Group, step: int, is_attempt: bool) -> Iterator[None]:
-        """Notes how the block ends. It is no attempt if the checkpoint is being skipped."""
+        """Record how the block ends. `is_attempt` is False if the checkpoint is being skipped."""
         try:
             yield
         except Exception as error:

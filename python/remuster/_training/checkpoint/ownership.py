@@ -30,7 +30,7 @@ from remuster._training.checkpoint import processes
 from remuster._training.errors import RecoveryError, final
 
 FORMAT = 1
-# It covers a restart of the owner's ranks, and is the longest that a job waits for a dead one.
+# The lease outlasts a restart of the owner's ranks. It is also the longest wait for a dead owner.
 LEASE_S = 30
 RENEW_EVERY_S = 1
 POLL_S = 0.1
@@ -39,9 +39,9 @@ PROCESSES_MAX = 64
 
 
 class Claimant(NamedTuple):
-    # Empty for a job that remuster did not start.
+    # The job's UID, which is empty for a job that remuster did not start.
     uid: str
-    # Epochs count from 1 again in each allocation, so only those of one run can be compared.
+    # Generations count from 1 again in each allocation, so only those of one run can be compared.
     run: str
     generation: int
     # An agent serves one job, so two claimants that share one of these are the same job.
@@ -64,9 +64,9 @@ class Ownership:
         self._has_claimed = False
         self._renewing = threading.Lock()
         self._thread: threading.Thread | None = None
-        # The same through all the restarts of a job.
+        # The id stays the same through all the restarts of a job.
         self.job_id = ""
-        # Otherwise the job may be about to restart when this process exits.
+        # While this is False, the job may restart after this process exits, so the lease is left to run.
         self.ends_with_process = False
 
     def claim(self, claimant: Claimant) -> None:
@@ -107,7 +107,7 @@ class Ownership:
         return self._directory / f".owner-{number}"
 
     def _numbers(self) -> list[int]:
-        """The highest first."""
+        """The numbers of the `.owner-N` files, highest first."""
         found = (re.fullmatch(r"\.owner-([1-9]\d*)", p.name) for p in self._directory.glob(".o*"))
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
@@ -147,7 +147,7 @@ class Ownership:
     def _holds_lease(
         self, file: Path, owner: dict[str, Any] | None, first_seen: dict[Path, tuple[float, float]]
     ) -> bool | None:
-        """None until the lease has been seen to be renewed, or has run out."""
+        """Whether the owner renews its lease. The answer is None until a renewal is seen or the lease runs out."""
         try:
             # NFS answers a mere stat from its cache.
             with open(file, "rb") as opened:
@@ -170,12 +170,12 @@ class Ownership:
         return None if time.monotonic() < deadline else False
 
     def _now(self) -> float:
-        """By the file system's clock, which is the one that the owner's touches go by."""
+        """The time by the file system's clock, which also stamps the owner's renewals."""
         with tempfile.TemporaryFile(dir=self._directory) as probe:
             return os.fstat(probe.fileno()).st_mtime
 
     def _succeed(self, owner: dict[str, Any] | None, claimant: Claimant) -> dict[str, Any]:
-        """What the next file is to say."""
+        """Return the contents of the next owner file."""
         job_id, former = os.urandom(8).hex(), owner["former"] if owner else []
         if owner is not None and claimant.is_named_in(owner):
             if owner["run"] == claimant.run and owner["epoch"] > claimant.generation > 0:
@@ -216,7 +216,7 @@ class Ownership:
                     os.utime(self._file)
 
     def _end_lease(self, pid: int) -> None:
-        """Spares the next job, if it is on another machine, the wait."""
+        """Expire the lease at exit, so that a next job on another machine need not wait."""
         if os.getpid() == pid and self.ends_with_process:
             with self._renewing, contextlib.suppress(OSError):
                 file, self._file = self._file, None
@@ -244,7 +244,7 @@ def _create(file: Path, entry: dict[str, Any]) -> bool:
 
 
 def _read(file: Path) -> dict[str, Any] | None:
-    """None if it has gone, is still being written, or is torn."""
+    """Return an owner file's contents, or None if it is gone, is still being written, or is torn."""
     try:
         entry: dict[str, Any] = json.loads(file.read_bytes())
         version = int(entry["format"])

@@ -8,12 +8,12 @@ from pathlib import Path
 
 
 def name(pid: int) -> str:
-    """The start time tells a process from a later one with its pid."""
+    """Name a process. The name includes its start time, since pids are reused."""
     return f"{_place()}/{pid}/{_start(pid)}"
 
 
 def supervisor(agent: int | None) -> int:
-    """The process that lasts while this rank is restarted: its agent, torchrun, or none but itself."""
+    """The pid that outlasts a restart of this rank: its agent's or torchrun's, or else the rank's own."""
     if agent:
         return agent
     try:
@@ -26,7 +26,7 @@ def supervisor(agent: int | None) -> int:
 
 
 def is_running(process: str) -> bool | None:
-    """None if that cannot be seen from here."""
+    """Whether the named process runs, or None if that cannot be seen from here."""
     place, pid, start = process.split("/")
     if place != _place() or start == "None":
         return None
@@ -51,7 +51,7 @@ def _start(pid: int) -> str | None:
 
 
 def _place() -> str:
-    """It is the same for processes that see the same pids."""
+    """An id of this boot, host and pid namespace, which is the same for processes that see the same pids."""
     try:
         if os.readlink("/proc/self") == str(os.getpid()):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -13,7 +13,7 @@ from remuster._training.store import StoreCollective
 def newest(
     files: directory.Directory, collective: StoreCollective, expected: int | None
 ) -> directory.Manifest | None:
-    """All ranks call this. None means that training is to begin.
+    """Return the newest whole checkpoint, or None if training starts from scratch. All ranks call this.
 
     `expected` is the step of a checkpoint that this job is known to have written.
     """
@@ -22,7 +22,7 @@ def newest(
         lambda _: [(p, directory.read_manifest(p)) for p in files.steps() if files.is_resumable(p)],
     )
     for path, manifest in candidates:
-        # Only rank 0 reads a replicated one, so it need not be on shared storage.
+        # Only rank 0 reads a replicated checkpoint, so it need not be on shared storage.
         if manifest is None or manifest.layout == layouts.REPLICATED:
             own = directory.faults(path) if collective.rank == 0 else []
         else:

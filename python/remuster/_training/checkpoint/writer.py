@@ -21,7 +21,7 @@ from remuster._training.errors import Diverged, NotFinite, RecoveryError, Withhe
 from remuster._training.records import Record
 from remuster._training.store import StoreCollective
 
-# A network file system may be away for a moment, and no later checkpoint makes up for the last.
+# The last checkpoint is retried after these pauses, since a network file system may be briefly away.
 RETRY_PAUSES_S = (0.5, 2)
 
 
@@ -31,13 +31,13 @@ class Draft:
 
     step: int
     layout: str
-    # None on a rank that writes no file, and on rank 0 if it skips this checkpoint.
+    # This is None on a rank that writes no file, and on rank 0 if it skips this checkpoint.
     state: dict[str, Any] | None
     # Which of this rank's weights is not finite.
     fault: str | None = None
     on_progress: Callable[[], None] = lambda: None
     side_group: Any = None
-    # It is written after the script has left its loop, and unless it `is_resumable`, for other jobs.
+    # The script has left its loop early. Unless the checkpoint `is_resumable`, only other jobs may load it.
     is_after_loop: bool = False
     is_resumable: bool = True
     is_retried: bool = False
@@ -55,7 +55,7 @@ class Writer:
     def __init__(self, files: directory.Directory) -> None:
         self.files = files
         self.on_saved: Callable[[int], None] = lambda _step: None
-        # Held while files are being written that need nothing more from any peer.
+        # This lock is held while files are written that need nothing more from any peer.
         self.finishing = threading.Lock()
         self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -107,7 +107,7 @@ class Writer:
                     shutil.rmtree(path, ignore_errors=True)
 
     def _write_together(self, draft: Draft, share: Share, collective: StoreCollective) -> None:
-        """A rank that fails says so, since its peers would otherwise wait for it."""
+        """Have each rank write its own files. A rank that fails says so, or its peers would wait for it."""
         shares: list[Share] = []
 
         def begin(brought: list[Share]) -> Path | None:
@@ -137,7 +137,7 @@ class Writer:
             yield
 
     def _begin(self, draft: Draft) -> Path | None:
-        """None if the checkpoint is there already."""
+        """Return the directory to write in, or None if the checkpoint exists already."""
         if draft.is_after_loop and self.files.has_whole(draft.step):
             return None
         return self.files.begin(draft.step)

@@ -25,7 +25,7 @@ use crate::outbox::{Turn, Waiting};
 use crate::pod_builder::{PodBuilder, SERIAL};
 use crate::world::Pod;
 
-/// What a call about a pod was for.
+/// The pod that a call was about, and the call's purpose.
 #[derive(Clone, Debug)]
 pub struct Subject {
     name: String,
@@ -34,7 +34,7 @@ pub struct Subject {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Purpose {
-    /// With the serial, unless the pod is only to wait.
+    /// Creates the pod with this serial, or with `None` a pod that only shows a wait.
     Create(Option<PodSerial>),
     Bind(PodSerial),
     Delete,
@@ -44,20 +44,20 @@ enum Purpose {
 struct Order {
     given: PodOrder,
     given_at: Time,
-    /// An init container ran at the last pass.
+    /// An init container was running at the last pass.
     working: bool,
-    /// The write that must be durable first. So it is for the removal, which comes with its time.
+    /// The status write that must be durable before the pod is created. `removal` has its own, and its time.
     write: u64,
     removal: Option<(Removal, u64, Time)>,
-    /// The pod's UID, from when it may be on a node.
+    /// The pod's UID, from the moment that it may be on a node.
     pod: Option<Uid>,
-    /// The last that was reported.
+    /// The status that was last reported to the engine.
     status: PodStatus,
-    /// What keeps the pod from being made.
+    /// What keeps the pod from being created.
     problem: Option<String>,
-    /// The API server will never take it.
+    /// The API server has rejected the pod as invalid.
     invalid: bool,
-    /// Why it is being given up here.
+    /// Why the backend itself has given the pod up.
     verdict: Option<Departure>,
 }
 
@@ -70,16 +70,16 @@ pub struct Pods {
     /// The replicas that get a pod while they wait, to show that they do. `None` until that is known.
     waiting: Option<Vec<ReplicaId>>,
     why: Option<Waiting>,
-    /// By name. A mark never holds up anything else.
+    /// The calls under way, by pod name. Those that show a wait are in `tags`, so that they delay no other.
     turns: HashMap<String, Turn>,
     tags: HashMap<String, Turn>,
-    /// The job's, at the last pass.
+    /// The job's fingerprint at the last pass.
     fingerprint: Option<String>,
-    /// The fingerprint for which they have been made.
+    /// The fingerprint for which the companion objects have been created.
     companions: Option<String>,
     companions_turn: Turn,
     companions_problem: Option<String>,
-    /// Its object is gone, and so are its logs.
+    /// The job's object has been deleted, so its logs are no longer saved.
     pub deleted: bool,
 }
 
@@ -101,7 +101,7 @@ impl Order {
         }
     }
 
-    /// Nothing is left of its pod, if it ever had one.
+    /// Reports that nothing is left of the order's pod, if it ever had one.
     fn report_gone(&mut self, site: &mut Site, job: &Uid) {
         let deleted = || Departure { cause: Cause::Evicted, evidence: "was deleted".into() };
         let departure = Some(self.status.departure.clone().unwrap_or_else(deleted));
@@ -195,7 +195,7 @@ impl Pods {
         self.why.clone()
     }
 
-    /// A pod of this name has changed.
+    /// Notes that a watch has shown a change to the pod of this name.
     pub fn echo(&mut self, name: &str) {
         [&mut self.turns, &mut self.tags]
             .into_iter()
@@ -203,7 +203,7 @@ impl Pods {
             .for_each(Turn::echo);
     }
 
-    /// Returns whether it is the live pod of an order.
+    /// Takes in a change to a pod. Returns whether it is the live pod of an order.
     pub fn observe(
         &mut self,
         site: &mut Site,

@@ -23,11 +23,11 @@ use crate::outbox::{Call, Input, Outbox, Tone};
 use crate::pod_builder::{FINGERPRINT, KUBE_SCHEDULER, PodBuilder, SERIAL};
 use crate::world::Pod;
 
-/// Time to pull an image of some tens of gigabytes.
+/// A pod gets this long to start, which is enough to pull an image of some tens of gigabytes.
 const START_TIMEOUT: Duration = Duration::from_secs(900);
-/// For an agent whose job is over to exit, and for its kubelet to say so.
+/// How long an agent whose job is over gets to exit, and its kubelet to report that.
 const AWAIT_TIMEOUT: Duration = Duration::from_secs(15);
-/// A kubelet that is alive has ended a pod by this long after its grace period.
+/// A live kubelet has ended a pod within this time after its grace period.
 const KUBELET_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Pass<'a> {
@@ -35,9 +35,9 @@ pub struct Pass<'a> {
     pub scheduler: &'a Scheduler,
     pub pod_builder: &'a Arc<PodBuilder>,
     pub needs: &'a mut Vec<Needs>,
-    /// The last of the job's writes that is.
+    /// The number of the job's last durable status write.
     pub durable: u64,
-    /// That is all of them.
+    /// All of the job's status writes are durable.
     pub is_recorded: bool,
     /// When another pass is needed, even if nothing happens.
     pub due: Option<Time>,
@@ -86,7 +86,7 @@ impl Pass<'_> {
 }
 
 impl Pods {
-    /// `own` are all the pods that the job owns. Returns when to call this again.
+    /// Makes one pass over `own`, which are all the pods that the job owns. Returns when to make the next.
     pub fn reconcile(&mut self, mut pass: Pass<'_>, own: &[Arc<Pod>]) -> Option<Time> {
         let mut orders = std::mem::take(&mut self.orders);
         let mut live: Vec<&mut Order> =
@@ -133,7 +133,7 @@ impl Pods {
             .is_some_and(|&count| order.given.replica_id.index < count)
     }
 
-    /// `call` is made only if it is that pod's turn.
+    /// Makes `call`, unless an earlier call about that pod is still pending or backing off.
     fn call(
         &mut self,
         pass: &Pass<'_>,
@@ -170,7 +170,7 @@ impl Pods {
         });
     }
 
-    /// A server that has just started writes them only once there is a reason to.
+    /// Writes the job's companion objects. A server that has just started does so only once they are needed.
     fn make_companions(&mut self, pass: &mut Pass<'_>, needed: bool) {
         let fingerprint = pass.pod_builder.fingerprint();
         let is_outdated = self.companions.as_ref().map(|made| *made != fingerprint);
@@ -224,11 +224,11 @@ impl Pods {
         }
     }
 
-    /// For a pod that is to be removed, or that somebody else has deleted.
+    /// Handles a pod that is to be removed, or that somebody else has deleted.
     fn see_off(&mut self, pass: &mut Pass<'_>, order: &mut Order, pod: Option<Arc<Pod>>) {
         let (how, write, since) = order.removal.unwrap_or((Removal::Stop, 0, Time(0)));
         let Some(pod) = pod else {
-            // Only a call that is under way could still put it on a node.
+            // Only a call that is under way could still put the pod on a node.
             if self
                 .turns
                 .get(&pass.name(order.given.replica_id))
@@ -248,7 +248,7 @@ impl Pods {
             None if awaited && !pass.has_come(since + AWAIT_TIMEOUT) => {}
             None if how == Removal::Hurry => self.delete(pass, &pod, Some(HURRY.as_secs() as u32)),
             None => self.delete(pass, &pod, None),
-            // An agent is fenced by its job. Any other pod may still run, until its node is known dead.
+            // A job fences its agents. Any other pod may still be running until its node is known to be dead.
             Some(_) if !pass.pod_builder.has_agents() && !pass.is_lost(&pod.node) => {}
             Some(deadline) if pass.has_come(deadline + KUBELET_TIMEOUT) => {
                 if !pass.pod_builder.has_agents() && !self.turns.contains_key(&pod.meta.name) {
@@ -270,7 +270,7 @@ impl Pods {
         }
     }
 
-    /// Sees to it that the order has a pod. Returns that if it is ready to be bound.
+    /// Makes sure that the order has a pod, and returns the pod if it is ready to be bound.
     fn provide(&mut self, pass: &mut Pass<'_>, order: &mut Order) -> Option<Arc<Pod>> {
         let (replica_id, pod_builder) = (order.given.replica_id, pass.pod_builder);
         let queue = self.queue.clone();
@@ -317,7 +317,7 @@ impl Pods {
         blank
     }
 
-    /// Removes what has a name that is needed, if that is safe. Otherwise it says what is in the way.
+    /// Deletes the job's own pod that holds a needed name. If the pod is another's, this returns that problem.
     fn make_way(&mut self, pass: &Pass<'_>, pod: &Pod) -> Option<String> {
         let is_own = pod.meta.job() == Some(&pass.pod_builder.meta.uid);
         if is_own && !pod.is_leaving() {
@@ -332,7 +332,7 @@ impl Pods {
         for (order, pod) in blanks.iter_mut().filter(|(order, _)| order.pod.is_none()) {
             let known = &mut pass.needs[order.given.replica_id.task as usize];
             let (node, shape) = (&order.given.placement.node, pass.site.world.shape(&pod.needs));
-            // The namespace's defaults, or a webhook, have changed since the job was tried.
+            // The namespace's defaults, or a webhook, may have changed since the job's dry run.
             let has_changed = Needs {
                 labels: known.labels.clone(),
                 priority: known.priority,
@@ -372,7 +372,7 @@ impl Pods {
         }
     }
 
-    /// Gives each waiting replica a pod that says so, and removes the pods that nothing calls for.
+    /// Gives each waiting replica a pod that shows why it waits, and deletes the pods that are not wanted.
     fn show_waiting(&mut self, pass: &mut Pass<'_>, own: &[Arc<Pod>]) {
         let Some(waiting) = self.waiting.clone() else { return };
         let ordered = self.orders.values().map(|order| order.given.replica_id);
@@ -399,7 +399,7 @@ impl Pods {
                     })
                 }
                 _ if !why.for_capacity => {}
-                // How it ended has to be on record before it goes.
+                // How the pod ended must be recorded before it is deleted.
                 Some(pod) if pod.has_ended() && pass.is_recorded => drop(self.make_way(pass, &pod)),
                 Some(_) => {}
                 None => self.call(pass, &pass.name(replica_id), Purpose::Create(None), || {
