@@ -46,7 +46,7 @@ impl WorkContext<'_> {
         }
     }
 
-    /// Records and announces a fault that holds the job up for no time, whatever its remedy.
+    /// Records and announces a fault that causes no downtime, whatever its remedy.
     pub(crate) fn record_incident(
         &mut self,
         finding: Finding,
@@ -61,7 +61,7 @@ impl WorkContext<'_> {
         self.journal.record(Incident { action, charged, downtime_ms, ..incident });
     }
 
-    /// Tells the user.
+    /// Shows the user a message.
     pub(crate) fn notice(&mut self, text: String) {
         self.emit(Effect::Notice(text));
     }

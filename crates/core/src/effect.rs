@@ -17,7 +17,7 @@ pub enum Effect {
     Attempt(Attempt),
     /// A new incident, or a later version of the one with the same number.
     Incident(Incident),
-    /// A pod has a result. From now on the job's summary leaves it out, and this record stands in.
+    /// A pod has a result. From now on the job's summary omits the pod, and this record replaces it.
     PodFinished(PodSummary),
     /// The replica is to run again, so the record of its finished pod no longer holds.
     PodReset(ReplicaId),
@@ -29,7 +29,7 @@ pub enum Effect {
         order: Order,
     },
     Create(PodOrder),
-    /// [`crate::Job::removal`] says how. The effect comes again if that changes.
+    /// Delete the pod as [`crate::Job::removal`] says. The effect is repeated if that changes.
     Delete {
         serial: PodSerial,
     },

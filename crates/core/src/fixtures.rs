@@ -47,7 +47,7 @@ impl RankStatus {
         self
     }
 
-    /// It last made a step, printed and worked this many seconds ago.
+    /// Makes the rank's last step and last work `ago_s` seconds old.
     pub fn stepped(mut self, steps: u64, ago_s: u64) -> RankStatus {
         let ago = secs(ago_s);
         self.progress.steps = steps;

@@ -26,7 +26,7 @@ pub fn without_quotes(text: &str) -> String {
     }
 }
 
-/// How a fault showed itself, in no words of the job's.
+/// Describes a fault without quoting any output of the job.
 fn symptom(kind: Kind, exit_code: Option<i32>) -> String {
     match (kind, exit_code) {
         (Kind::Exit, Some(code @ 129..=159)) => {
@@ -48,8 +48,8 @@ fn symptom(kind: Kind, exit_code: Option<i32>) -> String {
 }
 
 impl Finding {
-    /// The reason that the ledger gives for this fault of `job`. Everybody can read the ledger, so
-    /// it has only the words that the built-in signature table has too.
+    /// The reason that the ledger gives for this fault of `job`. Everybody can read the ledger, so the reason
+    /// quotes only text that is also in the built-in signature table.
     pub fn reason_for_ledger(&self, job: &str) -> String {
         let known = signatures::built_in_text(&self.evidence).map(str::to_owned);
         format!("{job}: {}", known.unwrap_or_else(|| symptom(self.kind, self.exit_code)))
@@ -58,7 +58,7 @@ impl Finding {
 
 impl Incident {
     pub fn without_output(self) -> Incident {
-        // Evidence that is a line of output comes with the lines around it, or is a task's.
+        // In these cases, the evidence may quote the job's output or a task's command.
         let is_quoted = self.detail.is_some()
             || self.task.is_some()
             || (self.kind == Kind::Exit && self.exit_code.is_some())
@@ -92,7 +92,8 @@ impl Summary {
 }
 
 impl Report {
-    /// Its advice is worked out again, since that quotes hints and reasons.
+    /// Removes the job's output from the report. The advice is computed again, since it quotes hints and
+    /// reasons.
     pub fn without_output(self, now: Time) -> Report {
         let attempts = self.attempt_history.into_iter().map(|attempt| Attempt {
             cold_reason: attempt.cold_reason.map(|_| WITHHELD.into()),
@@ -115,7 +116,7 @@ fn no_field_of_an_incident_keeps_a_quote() {
 
     use crate::model::record::{Class, Strategy};
 
-    // Each with its evidence, whether it has a detail, and what is shown.
+    // Each case has a kind, the evidence, whether there is a detail, and what is shown.
     let cases = [
         (Kind::Exit, "QUOTE: x", true, "exited with code 139 (SIGSEGV)"),
         (Kind::Exit, "QUOTE", false, "exited with code 139 (SIGSEGV)"),

@@ -1,8 +1,8 @@
-//! Finds what a command has of bash's own.
+//! Finds out whether a shell command needs bash.
 //!
-//! bash takes 1.6 times as long as dash to run a short task, so a command that needs nothing of it
-//! goes to `/bin/sh`. But dash misreads much of bash without an error: to it, `cmd &> log` starts
-//! `cmd` in the background and makes an empty file.
+//! bash takes 1.6 times as long as dash to run a short task, so a command that does not need bash goes to
+//! `/bin/sh`. But dash misreads much of bash's syntax without an error: to it, `cmd &> log` starts `cmd` in
+//! the background and makes an empty file.
 
 #[cfg(test)]
 mod tests;
@@ -49,9 +49,9 @@ const LEADING_WORDS: [&str; 10] =
 pub enum Dialect {
     #[default]
     Posix,
-    /// It may be either, as with a file that it sources, so bash is to run it if there is one.
+    /// The command may need bash, as when it sources a file, so bash is to run it if bash is installed.
     Unknown,
-    /// BusyBox's shell has this too, and dash does not.
+    /// The command uses syntax that bash and BusyBox's shell have, but dash does not.
     Extended,
     Bash,
 }
@@ -64,7 +64,7 @@ pub struct Syntax<'a> {
     pub ends_in_background: bool,
 }
 
-/// `is_set` tells whether the command's environment has a variable.
+/// Works out a command's dialect. `is_set` tells whether the command's environment has a variable.
 pub fn analyse<'a>(command: &'a str, is_set: &dyn Fn(&str) -> bool) -> Syntax<'a> {
     let mut scanner =
         Scanner { whole: command, rest: command, depth: 0, is_set, found: Syntax::default() };
@@ -123,7 +123,8 @@ impl<'a> Scanner<'a, '_> {
         chars.next().inspect(|_| self.rest = chars.as_str())
     }
 
-    /// Returns what comes before `end`, and goes on after it. A backslash hides it if that `escapes`.
+    /// Consumes the input through `end`, and returns what came before it. With `escapes`, a backslash escapes
+    /// the next character.
     fn until(&mut self, end: char, escapes: bool) -> &'a str {
         let start = self.rest;
         while let Some(c) = self.next() {
@@ -157,7 +158,7 @@ impl<'a> Scanner<'a, '_> {
         self.rest = after;
     }
 
-    /// At the start of a substitution. bash gives the file's text for `$(<file)`, and dash nothing.
+    /// Checks for `$(<file)` at the start of a substitution. bash gives the file's text, and dash nothing.
     fn note_file_substitution(&mut self) {
         self.rest = self.rest.trim_start();
         let target = self.rest.strip_prefix("0<").or(self.rest.strip_prefix('<'));
@@ -170,7 +171,7 @@ impl<'a> Scanner<'a, '_> {
         }
     }
 
-    /// To the end, or to a `)` if they are `enclosed`. Returns whether the last token was `&`.
+    /// Scans commands to the end, or to a `)` if they are `enclosed`. Returns whether the last token was `&`.
     fn commands(&mut self, enclosed: bool) -> bool {
         let (mut words, mut documents, mut in_background) = (Vec::new(), Vec::new(), false);
         loop {
@@ -242,7 +243,7 @@ impl<'a> Scanner<'a, '_> {
         is_descriptor
     }
 
-    /// Returns the delimiter, if it is that of a here-document.
+    /// Scans a redirection. Returns the delimiter if it starts a here-document.
     fn redirection(&mut self) -> Option<&'a str> {
         let operators = ["<<<", "<<-", "<<", "<&", "<>", "<", ">>", ">&", ">|", ">"];
         let operator = operators.into_iter().find(|operator| self.eat(operator))?;
@@ -430,7 +431,7 @@ impl<'a> Scanner<'a, '_> {
             "set" if has_option_besides("-aCefnuvx") => Unknown,
             "ulimit" if has_option_besides("HSacdflmnstv") => Unknown,
             "exec" | "export" | "local" | "type" | "wait" if first.starts_with('-') => Unknown,
-            // With any other option it is the program, for which bash's word would be taken.
+            // With any other option, this means the `time` program, which bash would mistake for its keyword.
             "time" if first == "-p" || !first.starts_with('-') => Unknown,
             "kill" if has(&|word| word.trim_start_matches('-').starts_with("SIG")) => Unknown,
             "trap" => {
@@ -445,7 +446,7 @@ impl<'a> Scanner<'a, '_> {
             "case" if self.depth > 0 => Unknown,
             "." | "eval" => Unknown,
             _ if BASH_COMMANDS.contains(&name) => Bash,
-            // So bash exports a function, such as `module`.
+            // This is how bash exports a function, such as `module`.
             _ if (self.is_set)(&format!("BASH_FUNC_{name}%%")) => Unknown,
             _ => Posix,
         }

@@ -1,6 +1,6 @@
-//! Fits text for people: its length, its case and its order.
+//! Helpers that clip, capitalise and sort text for display.
 
-/// Its first `chars_max` characters, and an ellipsis if it has more.
+/// The first `chars_max` characters of `text`, with an ellipsis if it has more.
 pub fn clipped(text: &str, chars_max: usize) -> String {
     match text.char_indices().nth(chars_max) {
         Some((end, _)) => format!("{}…", &text[..end]),
@@ -8,12 +8,12 @@ pub fn clipped(text: &str, chars_max: usize) -> String {
     }
 }
 
-/// The whole characters within its last `bytes_max` bytes.
+/// The whole characters within the last `bytes_max` bytes of `text`.
 pub fn end(text: &str, bytes_max: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(bytes_max))..]
 }
 
-/// A phrase with a capital and a full stop.
+/// Gives a phrase a capital and a full stop.
 pub fn sentence(phrase: &str) -> String {
     let mut letters = phrase.trim_end_matches('.').chars();
     let first: String = letters.next().into_iter().flat_map(char::to_uppercase).collect();

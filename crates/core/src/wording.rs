@@ -24,7 +24,7 @@ pub fn shell_word(word: &str) -> String {
     if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// With its namespace, unless that is the default.
+/// The job's name, with its namespace unless that is the default.
 pub fn full_name(job: &Summary) -> String {
     match job.namespace() {
         "default" => job.name.clone(),

@@ -1,8 +1,8 @@
 //! How fast the scheduler alone places gangs: `cargo run --release --example placements [PODS...]`.
 //!
-//! Every job is submitted at the start, and then the scheduler runs once a simulated second. Jobs
-//! end 1 to 20 seconds after they start, which makes capacity for those that wait. The clock runs from
-//! the first submission until the last job has been placed and removed.
+//! Every job is submitted at the start, and then the scheduler runs once a simulated second. Jobs end 1 to 20
+//! seconds after they start, which frees capacity for those that wait. The clock runs from the first
+//! submission until the last job has been placed and removed.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -17,7 +17,7 @@ const NODES: usize = 5000;
 const TEAMS: usize = 10;
 const QUEUES_PER_TEAM: usize = 10;
 const GANG_SIZES: [u32; 10] = [1, 1, 1, 2, 2, 4, 8, 8, 16, 64];
-/// Cores, GiB and GPUs.
+/// The shapes of pods, each as cores, GiB of memory and GPUs.
 const PODS: [(u64, u64, u64); 5] = [(1, 2, 0), (2, 8, 0), (4, 16, 0), (4, 32, 1), (8, 64, 2)];
 
 fn resources((cores, gib, gpus): (u64, u64, u64)) -> Resources {
@@ -107,7 +107,7 @@ fn run(pods: usize) -> f64 {
         scheduler.schedule(Time(second * 1000));
         rounds += 1;
         while let Some(decision) = scheduler.poll_decision() {
-            // A victim would end by itself within seconds, so releases are left to that.
+            // A preempted job would end by itself within seconds, so releases are ignored.
             if let Decision::Allocate(id, replica_ids) = decision {
                 placed += replica_ids.len();
                 ends.entry(second + random.u64(1..=20)).or_default().push(Update::Remove(id));

@@ -30,12 +30,12 @@ pub struct Account {
     /// The part of `used` that has been preempted and not yet released.
     pub leaving: Amounts,
     pub pending: Amounts,
-    /// The applications that have capacity.
+    /// The applications that hold allocations.
     pub running: BTreeSet<AppKey>,
-    /// The number that ask and have none.
+    /// How many applications ask for capacity and hold none.
     pub waiting: usize,
     pub members: usize,
-    /// Those that have reserved their need here.
+    /// The applications that have reserved quota in this account.
     pub holders: Vec<AppKey>,
 }
 
@@ -44,7 +44,7 @@ impl Account {
         !self.max.is_empty() || self.applications_max.is_some()
     }
 
-    /// A resource of which `need` on top of `used` would pass the max, and that max.
+    /// Returns a resource whose max would be exceeded by `need` on top of `used`, and that max.
     pub fn excess(&self, used: &Amounts, need: &Amounts) -> Option<(&str, i128)> {
         self.max.iter().map(|(name, max)| (name, i128::from(max))).find(|&(name, max)| {
             let need = need.get(name);
@@ -52,7 +52,7 @@ impl Account {
         })
     }
 
-    /// Whether no application can start while `promised` more are to.
+    /// Whether no further application can start, given that `promised` others are about to.
     pub fn is_full(&self, promised: usize) -> bool {
         self.applications_max.is_some_and(|max| (self.running.len() + promised) as u64 >= max)
     }

@@ -7,7 +7,7 @@ use crate::Application;
 use crate::config::{self, PlacementRule, RuleKind, Sieve, is_queue_name};
 use crate::queues::{QueueId, RECOVERY, ROOT, Tree};
 
-/// A request decides how deep queues are created, and every placement walks that depth.
+/// The most levels of a queue that a rule creates. A request chooses the path, and every placement walks it.
 const CREATED_LEVELS_MAX: usize = 16;
 const NAMESPACE: &str = "namespace";
 
@@ -15,7 +15,7 @@ const NAMESPACE: &str = "namespace";
 pub struct Refusal {
     pub cause: String,
     pub hint: String,
-    /// An ACL stands in the way.
+    /// Whether an ACL is the reason for the refusal.
     pub forbidden: bool,
 }
 
@@ -42,8 +42,9 @@ pub(crate) struct Rule {
     sieve: Sieve,
 }
 
-/// What `tag` rules go by. A tenant writes the labels, so none may pass for a fact about the
-/// namespace: that is `namespace` in any case, and YuniKorn's `namespace.parentqueue` and the like.
+/// Builds the tags that `tag` rules match. Tenants write the labels, so labels that could pass for facts
+/// about the namespace are dropped: `namespace` in any letter case, and keys such as YuniKorn's
+/// `namespace.parentqueue`.
 pub fn tags(mut labels: BTreeMap<String, String>, namespace: &str) -> BTreeMap<String, String> {
     labels.retain(|key, _| {
         !key.split('.').next().is_some_and(|own| own.eq_ignore_ascii_case(NAMESPACE))
@@ -52,7 +53,7 @@ pub fn tags(mut labels: BTreeMap<String, String>, namespace: &str) -> BTreeMap<S
     labels
 }
 
-/// The names below `root`, and whether the text began with it.
+/// Splits a queue's path into the names below `root`, and says whether the path began with `root`.
 fn split(path: &str) -> (Vec<String>, bool) {
     let mut names: Vec<String> = path.split('.').map(str::to_lowercase).collect();
     let rooted = names[0] == config::ROOT;
@@ -103,7 +104,7 @@ impl Rule {
             return Some(names);
         }
         let prefix = parent.path(tree, app)?;
-        // A label cannot lead out of the parent that the rule gives it.
+        // A label cannot name a queue outside the parent that the rule gives.
         let names = if rooted { names.strip_prefix(&prefix[..])?.to_vec() } else { names };
         (parent.create || tree.descend(&prefix).1.is_empty()).then(|| [prefix, names].concat())
     }
@@ -141,7 +142,7 @@ fn check(tree: &Tree, app: &Application, names: &[String], create: bool) -> Resu
     Err(Refusal::new(cause, OTHER))
 }
 
-/// Whether `fixed` rules give this queue to some users, of whom the application's is not one.
+/// Whether `fixed` rules give this queue only to users other than the application's.
 fn is_given_to_others(tree: &Tree, rules: &[Rule], app: &Application, path: &[String]) -> bool {
     let gives = |rule: &&Rule| {
         rule.kind == RuleKind::Fixed
@@ -170,7 +171,7 @@ pub(crate) fn place(
         (!is_taken).then_some((path, rule.create))
     });
     let found = ruled.chain([(vec!["default".into()], false)]).find(|(names, create)| {
-        // The first rule that applied says best what the user was after.
+        // The refusal of the first rule that applied is kept, since it is closest to what the user intended.
         check(tree, app, names, *create).map_err(|why| refusal.get_or_insert(why)).is_ok()
     });
     let names = match (found, refusal) {

@@ -10,15 +10,15 @@ use crate::constraints::AntiAffinity;
 /// GPUs come first, so that the derived order puts what is hardest to place last.
 const COMMON: [&str; 3] = [GPU, CPU, MEMORY];
 
-/// Signed, since a node can be overcommitted. No sum of 64-bit inputs that fits in memory can
-/// reach 128 bits, so whatever is added can be taken away again exactly.
+/// Amounts of resources. They are signed, since a node can be overcommitted. No sum of 64-bit inputs that
+/// fits in memory can reach 128 bits, so whatever is added can be subtracted again exactly.
 ///
-/// A [`AntiAffinity`] is counted here too, as `+NAME` for a mark and `-NAME` for shunning it, so that
-/// reservations and preemption see it. No node offers these, so their use shows as a debt.
+/// An [`AntiAffinity`] is counted here too, as `+NAME` for having a tag and `-NAME` for avoiding it, so that
+/// reservations and preemption see it. No node offers these, so their use shows as a negative free amount.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Amounts {
     common: [i128; 3],
-    /// Sorted, and without zeros. Mostly empty, which makes a clone free of allocation.
+    /// The other resources, sorted and without zeros. This is usually empty, so a clone allocates nothing.
     others: Vec<(Arc<str>, i128)>,
 }
 
@@ -34,7 +34,7 @@ fn clash(one: &str, other: &str) -> bool {
     is_anti_affinity(one) && is_anti_affinity(other) && one != other && one[1..] == other[1..]
 }
 
-/// An amount for a sentence.
+/// An amount that can be displayed in a sentence.
 pub fn amount(name: &str, amount: i128) -> Amount<'_> {
     Amount(name, clamp(amount))
 }
@@ -63,7 +63,7 @@ impl Amounts {
         self
     }
 
-    /// With this company in place of its own.
+    /// Returns these amounts with their anti-affinity replaced by `anti_affinity`.
     pub fn has_anti_affinity(mut self, anti_affinity: &AntiAffinity) -> Amounts {
         self.others.retain(|(name, _)| !is_anti_affinity(name));
         for (sign, names) in [('+', &anti_affinity.tags), ('-', &anti_affinity.avoids)] {
@@ -80,18 +80,19 @@ impl Amounts {
             .filter(|(n, _)| !is_anti_affinity(n))
     }
 
-    /// The resources above zero.
+    /// The resources whose amounts are above zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
         let all = COMMON.into_iter().zip(self.common).chain(self.other_resources());
         all.filter(|(_, amount)| *amount > 0)
     }
 
-    /// The common amounts alone, for indexes.
+    /// The amounts of GPUs, CPU and memory alone, which is what the node indexes use.
     pub fn outline(&self) -> [u64; 3] {
         self.common.map(clamp)
     }
 
-    /// A debt in a resource that `need` does not use is no obstacle.
+    /// Whether `need` fits in these amounts. A negative amount of a resource that it does not use is no
+    /// obstacle.
     pub fn covers(&self, need: &Amounts) -> bool {
         self.common.iter().zip(&need.common).all(|(have, need)| *need <= 0 || have >= need)
             && need.others.iter().all(|(name, need)| match is_anti_affinity(name) {
@@ -100,7 +101,7 @@ impl Amounts {
             })
     }
 
-    /// How many of `need` fit.
+    /// How many times `need` fits in these amounts.
     pub fn count(&self, need: &Amounts) -> usize {
         let counts = need.iter().map(|(name, need)| clamp(self.get(name)) / clamp(need));
         let count = counts.min().and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX);
@@ -139,7 +140,7 @@ impl Amounts {
         rest
     }
 
-    /// Only the resources that `other` has some of.
+    /// Keeps only the resources of which `other` has some.
     pub fn limited_to(mut self, other: &Amounts) -> Amounts {
         self.common =
             std::array::from_fn(|at| if other.common[at] > 0 { self.common[at] } else { 0 });

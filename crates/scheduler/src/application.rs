@@ -25,7 +25,7 @@ pub struct App {
     pub user: String,
     pub groups: Vec<String>,
     pub submitted_at: Time,
-    /// Counts admissions, to order those of one millisecond.
+    /// The number of the application's admission, which orders those submitted in the same millisecond.
     pub serial: u64,
     pub scheduling: Scheduling,
     pub queue: QueueId,
@@ -36,28 +36,31 @@ pub struct App {
     /// The number of assignments that have been preempted and not yet released.
     pub evicted: usize,
     pub has_started: bool,
-    /// When it last went from no capacity to some.
+    /// When the application last went from having no allocation to having one.
     pub running_since: Time,
     pub requests: Vec<Request>,
-    /// What its accounts know of its asks: their sum, and whether it counts as waiting.
+    /// What the application's accounts have recorded of its asks: their sum, and whether it counts as
+    /// waiting.
     pub declared: (Amounts, bool),
     pub wait: Patience,
-    /// Its entry among the timers.
+    /// The time of the application's entry among the scheduler's timers.
     pub wake_at: Option<Time>,
 }
 
-/// The course of one wait, which ends when a gang is placed or nothing is asked.
+/// The state of one wait, which ends when the gang is placed or nothing is asked for any more.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Patience {
     pub asked_at: Option<Time>,
     pub reserved_at: Option<Time>,
     pub resting_until: Option<Time>,
-    /// Work from before this has outlasted a whole reservation, and is best not waited for.
+    /// Applications that started before this have outlasted a whole reservation, so the next one avoids their
+    /// nodes.
     pub outlasted_from: Option<Time>,
-    /// The scheduler's count of rounds with a placement, when this came first in its queue.
+    /// The scheduler's count of rounds with a placement, as it was when the application came first in its
+    /// queue.
     pub first_since: Option<u64>,
     pub preempt_at: Option<Time>,
-    /// The scheduler's count of changes, when it last looked for victims in vain.
+    /// The scheduler's count of changes, as it was when a search for victims last failed.
     pub preempt_failed: Option<u64>,
 }
 
@@ -78,7 +81,7 @@ pub struct Assignment {
     pub node: NodeId,
     /// Positions in the node's table of GPUs.
     pub devices: Vec<usize>,
-    /// As when it was placed, whatever has become of its shape.
+    /// The pod as it was when it was placed, even if the task's shape has changed since.
     pub pod: Arc<Pod>,
     pub state: AssignmentState,
 }
@@ -101,7 +104,8 @@ impl From<Shape> for Task {
 }
 
 impl Task {
-    /// The indexes of the run that `index` is in. Spares never share one with others.
+    /// The indexes of the run of `unit` replicas that `index` is in. Spares never share a run with other
+    /// replicas.
     pub fn run(&self, index: u32) -> RangeInclusive<u32> {
         let first = index - index % self.unit;
         let last = first.saturating_add(self.unit - 1);
@@ -126,13 +130,14 @@ impl App {
         sum
     }
 
-    /// When it should end, by its own estimate, if it has capacity from `now` on.
+    /// When the application should end by its own estimate. If it is not running, it is taken to start `now`.
     pub fn end(&self, now: Time) -> Option<Time> {
         let start = if self.assignments.is_empty() { now } else { self.running_since };
         Some(start + self.scheduling.running_estimate?)
     }
 
-    /// The gang if any of it is asked for, or else the next run of each task, with that task.
+    /// The sets of replicas to place next: the gang if any of it is asked for, or else the next run of each
+    /// task, with that task.
     pub fn wishes(&self) -> Vec<(Option<u32>, Vec<ReplicaId>)> {
         let tasks = || (0u32..).zip(&self.tasks);
         let replica_ids = |task| move |&index| ReplicaId { task, index };

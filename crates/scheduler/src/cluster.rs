@@ -1,4 +1,4 @@
-//! The nodes, what is taken on each, and the indexes that find one with capacity.
+//! The nodes, what is used on each, and the indexes that find one with free capacity.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -22,19 +22,20 @@ pub type Capacities = BTreeMap<NodeId, Amounts>;
 #[derive(Debug)]
 pub struct Host {
     pub name: String,
-    /// A node that has gone, or has not been reported yet, is kept only for its residents.
+    /// Whether the node exists. One that has gone, or has not been reported yet, is kept only for its
+    /// residents.
     pub present: bool,
     pub standing: Standing,
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// With GPUs.
+    /// The node's capacity, including its GPUs.
     pub capacity: Amounts,
-    /// The part of `used` that is no resident's.
+    /// The part of `used` that foreign pods take.
     pub foreign: Amounts,
     pub used: Amounts,
     /// What is neither used nor reserved. Negative where a reservation waits for work to end.
     pub free: Amounts,
-    /// Sorted.
+    /// The replicas that are placed on the node, sorted.
     pub residents: VecDeque<(AppKey, ReplicaId)>,
     devices: Vec<Device>,
     rank: Option<Rank>,
@@ -43,9 +44,11 @@ pub struct Host {
 #[derive(Debug)]
 struct Device {
     name: String,
-    /// One that has been withdrawn keeps its position while it is in use.
+    /// Whether the node still offers the GPU. One that has been withdrawn keeps its position while it is in
+    /// use.
     listed: bool,
-    /// Only a restart can bring this above 1.
+    /// How many replicas hold the GPU. Only placements that the driver reports, as after a restart, can bring
+    /// this above 1.
     assignments: i64,
 }
 
@@ -54,7 +57,7 @@ impl Host {
         pod.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
     }
 
-    /// Whether the pod may be here, if there is capacity.
+    /// Whether the pod's selector, affinities and tolerations allow this node.
     pub fn matches(&self, pod: &Pod) -> bool {
         self.is_selected_by(pod)
             && pod.constraints.allows(&self.name, &self.labels)
@@ -77,7 +80,7 @@ impl Host {
         devices.iter().map(|&at| self.devices[at].name.clone()).collect()
     }
 
-    /// The position of a GPU, which is entered as withdrawn if it is not known.
+    /// Returns the position of a GPU. An unknown one is added as withdrawn.
     pub fn device(&mut self, name: String) -> usize {
         self.devices.iter().position(|device| device.name == name).unwrap_or_else(|| {
             self.devices.push(Device { name, listed: false, assignments: 0 });
@@ -117,13 +120,13 @@ pub struct Cluster {
     pub hosts: Slab<Host>,
     pub by_name: BTreeMap<String, NodeId>,
     pub by_label: LabelIndex,
-    /// The nodes that take work, by what is free.
+    /// The nodes that accept work, indexed by their free capacity.
     pub by_free: Ranking,
-    /// All that are present, by capacity.
+    /// All nodes that are present, indexed by their total capacity.
     pub by_capacity: Ranking,
-    /// This and the next two are sums over the nodes that take work.
+    /// The total capacity. Like `idle` and `free`, it is a sum over the nodes that accept work.
     pub capacity: Amounts,
-    /// Unused, whether or not it is reserved.
+    /// The unused capacity, whether or not it is reserved.
     pub idle: Amounts,
     pub free: Amounts,
     pub doubted: usize,
@@ -142,7 +145,7 @@ impl Cluster {
         self.hosts.keys().into_iter().for_each(|id| self.change(id, |_| ()));
     }
 
-    /// How little the policy likes a node that has `free_capacity` left.
+    /// The node sort policy's score for a node that has `free_capacity` left. Lower is better.
     pub fn score(&self, host: &Host, free_capacity: &Amounts) -> i64 {
         let (mut sum, mut weights) = (0.0, 0.0);
         for (name, weight) in &self.weights {
@@ -159,7 +162,7 @@ impl Cluster {
         }
     }
 
-    /// Finds a node, or makes a note of one that is not present.
+    /// Returns the id of a node. An unknown one is added as not present.
     pub fn id(&mut self, name: &str) -> NodeId {
         if let Some(&id) = self.by_name.get(name) {
             return id;
@@ -268,7 +271,7 @@ impl Cluster {
         }
     }
 
-    /// Keeps the ranking and the sums in step with a change.
+    /// Changes a node, and updates the ranking and the sums to match.
     fn change(&mut self, id: NodeId, change: impl FnOnce(&mut Host)) {
         let host = &mut self.hosts[id];
         if let Some(rank) = host.rank.take() {

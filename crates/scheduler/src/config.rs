@@ -28,11 +28,11 @@ pub struct Config {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Partition {
     pub name: String,
-    /// After [`Config::new`], `root` alone.
+    /// The top-level queues. After [`Config::new`], this holds only `root`.
     pub queues: Vec<Queue>,
-    /// None at all means `provided`.
+    /// The placement rules. An empty list means the `provided` rule alone.
     pub placement_rules: Vec<PlacementRule>,
-    /// These apply to `root`, after its own.
+    /// Limits that apply to `root`, after its own.
     pub limits: Vec<Limit>,
     pub node_sort: NodeSort,
     pub preemption: Preemption,
@@ -41,7 +41,7 @@ pub struct Partition {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeSort {
     pub policy: NodePolicy,
-    /// None at all means 1 each for CPU and memory.
+    /// The weight of each resource. An empty map means 1 each for CPU and memory.
     pub weights: BTreeMap<String, f64>,
 }
 
@@ -57,7 +57,7 @@ pub enum NodePolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Preemption {
     pub enabled: bool,
-    /// Whether a queue whose `max` has been lowered is made to fit it.
+    /// Whether a queue whose `max` has been lowered is preempted until it fits.
     pub quota_enabled: bool,
 }
 
@@ -68,9 +68,9 @@ pub struct Queue {
     pub parent: bool,
     pub queues: Vec<Queue>,
     pub guaranteed: Resources,
-    /// A resource that is absent is unlimited, and one at 0 is forbidden.
+    /// The most that the queue may use. A resource that is absent is unlimited, and one at 0 is forbidden.
     pub max: Resources,
-    /// Of running applications. As in YuniKorn, 0 is the same as `None`.
+    /// The most applications that may run at once. As in YuniKorn, 0 is the same as `None`.
     pub applications_max: Option<u64>,
     pub properties: Properties,
     pub submit_acl: Acl,
@@ -79,7 +79,7 @@ pub struct Queue {
     pub child_template: Option<ChildTemplate>,
 }
 
-/// For the leaves that placement rules create below a queue.
+/// The settings of the leaf queues that placement rules create below a queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChildTemplate {
     pub guaranteed: Resources,
@@ -121,9 +121,9 @@ pub enum SortPolicy {
 pub enum PreemptionPolicy {
     #[default]
     Default,
-    /// Applications inside take no victims outside.
+    /// Applications in this queue or below it preempt none outside it.
     Fence,
-    /// Gives no victims, and nor do the queues below.
+    /// Applications in this queue or below it are never preempted.
     Disabled,
 }
 
@@ -135,7 +135,7 @@ pub struct Limit {
     pub users: Vec<String>,
     pub groups: Vec<String>,
     pub resources_max: Resources,
-    /// 0 is the same as `None`.
+    /// The most applications that may run at once. 0 is the same as `None`.
     pub applications_max: Option<u64>,
 }
 

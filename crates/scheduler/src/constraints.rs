@@ -10,17 +10,17 @@ pub const NODE_NAME: &str = "metadata.name";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Constraints {
-    /// All must hold.
+    /// The node affinities, all of which must hold.
     pub affinities: Vec<Affinity>,
     pub tolerations: Vec<Toleration>,
     pub anti_affinity: AntiAffinity,
 }
 
-/// Holds if one of its terms does, which holds if all its requirements do.
+/// A node affinity. It holds if any of its terms does, and a term holds if all its requirements do.
 pub type Affinity = Vec<Vec<Requirement>>;
 
-/// No pod that has a mark shares a node with one that avoids it. A host port is a mark that its
-/// pod also avoids.
+/// A pod that has a tag never shares a node with a pod that avoids that tag. A host port is a tag that its
+/// own pod also avoids.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct AntiAffinity {
     pub tags: BTreeSet<String>,
@@ -98,7 +98,7 @@ impl Constraints {
         self.affinities.iter().all(|terms| terms.iter().any(term_holds))
     }
 
-    /// The first that keeps the pod off.
+    /// The first of `taints` that keeps the pod off the node.
     pub fn barred_by<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         let mut hard = taints.iter().filter(|taint| taint.effect != "PreferNoSchedule");
         hard.find(|taint| !self.tolerations.iter().any(|own| own.tolerates(taint)))

@@ -21,14 +21,14 @@ pub type ApplicationId = Arc<str>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub name: String,
-    /// Without the GPUs that `devices` lists.
+    /// The node's capacity, without the GPUs that `devices` lists.
     pub capacity: Resources,
-    /// The GPUs that may be given out. One that is in use may be left out, and is not given again.
+    /// The GPUs that may be allocated. One that is in use may be left out, and is then not allocated again.
     pub devices: Vec<String>,
     pub labels: Labels,
     pub standing: Standing,
     pub taints: Vec<Taint>,
-    /// What runs there that is no application's.
+    /// The resources used by foreign pods, which belong to no application.
     pub foreign: Resources,
     pub foreign_anti_affinity: AntiAffinity,
 }
@@ -59,21 +59,22 @@ pub enum Standing {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Application {
     pub id: ApplicationId,
-    /// For sentences.
+    /// The name to use in messages.
     pub name: String,
     pub user: String,
     pub groups: Vec<String>,
-    /// For the `tag` placement rule, as [`crate::tags`] makes them.
+    /// The tags for the `tag` placement rule, as built by [`crate::tags`].
     pub tags: BTreeMap<String, String>,
     pub submitted_at: Time,
     pub scheduling: Scheduling,
-    /// By [`ReplicaId::task`].
+    /// The shape of each task, indexed by [`ReplicaId::task`].
     pub shapes: Vec<Shape>,
-    /// The queue that had accepted it before a restart. It stays there if that is still a leaf.
+    /// The queue that had accepted the application before a restart. It stays there if that is still a leaf.
     pub accepted_into: Option<String>,
-    /// What it had before a restart. This is counted whether or not it fits.
+    /// The application's allocations from before a restart. They are counted whether or not they fit.
     pub placed: Vec<(ReplicaId, Placement)>,
-    /// When it first got capacity, if it ever has. Such an application goes ahead of new ones.
+    /// When the application first got an allocation, if it ever has. If so, it goes ahead of new
+    /// applications.
     pub started_at: Option<Time>,
 }
 
@@ -89,11 +90,11 @@ pub struct Shape {
     pub essential: u32,
     /// The replicas from this index up are spares, which avoid the application's other nodes.
     pub spares_from: u32,
-    /// Its replicas avoid each other's nodes, as far as capacity allows.
+    /// Whether the task's replicas avoid each other's nodes, as far as capacity allows.
     pub spread: bool,
-    /// Replicas beyond the gang come and go in runs of this many. At least 1.
+    /// Replicas beyond the gang are placed and preempted in runs of this many. It is at least 1.
     pub unit: u32,
-    /// For each run of `unit` replicas.
+    /// The topology that each run of `unit` replicas asks for.
     pub topology: Option<Topology>,
     /// Orders the replicas beyond the gang, within the application.
     pub priority: i32,
@@ -103,36 +104,37 @@ pub struct Shape {
 pub enum Update {
     /// A new node, or a change to one.
     Node(Node),
-    /// Its allocations get a [`Decision::Release`].
+    /// The node has gone. Its allocations each get a [`Decision::Release`].
     NodeGone(String),
     /// The application has been scaled, or its constraints have changed.
     Shapes(ApplicationId, Vec<Shape>),
-    /// All the replicas that it wants and does not have. This replaces its earlier asks.
+    /// All the replicas for which the application wants an allocation and has none. This replaces its earlier
+    /// asks.
     Ask(ApplicationId, Vec<ReplicaId>),
     /// The replica runs there, whatever had been decided, and whether or not it fits.
     Placed(ApplicationId, ReplicaId, Placement),
     /// Nothing runs in these replicas any more: the driver has stopped them, could not bind them, or
     /// confirms a [`Decision::Release`].
     Released(ApplicationId, Vec<ReplicaId>),
-    /// Frees all that it has, and forgets it.
+    /// Frees all the application's allocations, and forgets it.
     Remove(ApplicationId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
-    /// A gang always comes in one decision.
+    /// Grants allocations. A whole gang always comes in one decision.
     Allocate(ApplicationId, Vec<(ReplicaId, Placement)>),
     /// The driver is to stop what runs there, and then confirm with [`Update::Released`].
     Release(ApplicationId, Vec<ReplicaId>, Cause),
     /// A hard gang's reservation has timed out, for the reason given. Its asks are dropped.
     TimedOut(ApplicationId, String),
-    /// One update could not be taken, for the reason given. The others of its batch were.
+    /// An update was rejected, for the reason given. The other updates of its batch were applied.
     Rejected(Update, String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// For the application of this name, or for the lowered max of the queue with this path.
+    /// `by` names the application that needs the capacity, or the queue whose max has been lowered.
     Preempted {
         by: String,
     },

@@ -12,7 +12,7 @@ use remuster_core::{Context, Time};
 use crate::{Application, ApplicationId, Cause, Decision, Node, Shape, Standing, Update};
 
 impl Shape {
-    /// One for each of the job's tasks.
+    /// Returns the shape of each of the job's tasks.
     pub fn of_tasks(job: &Job) -> Vec<Shape> {
         let shapes = job.manifest().tasks.iter().zip(job.demands()).map(|(task, demand)| {
             let mut resources = task.pod.resources.clone();
@@ -91,7 +91,7 @@ impl Update {
 }
 
 impl Decision {
-    /// The application that is to carry it out. A rejection is for the driver.
+    /// The application that is to carry out the decision. A rejection has none, since it is for the driver.
     pub fn application(&self) -> Option<&ApplicationId> {
         match self {
             Decision::Allocate(id, _) | Decision::Release(id, ..) | Decision::TimedOut(id, _) => {

@@ -13,7 +13,8 @@ pub struct LabelIndex(BTreeMap<String, Values>);
 #[derive(Debug, Default)]
 struct Values {
     nodes: BTreeMap<Arc<str>, BTreeSet<NodeId>>,
-    /// Dense and shared, so that sorting nodes into domains stays in the CPU's cache.
+    /// The label's value on each node. This is dense and shares its strings, so that grouping nodes into
+    /// domains stays in the CPU's cache.
     by_node: Vec<Option<Arc<str>>>,
 }
 
@@ -46,7 +47,7 @@ impl LabelIndex {
         self.0.get(key).and_then(|values| values.nodes.get(value)).unwrap_or(&NONE)
     }
 
-    /// The value of a label on each node, as far as any has it.
+    /// The value of a label on each node, by node id. The slice may end before the last node.
     pub fn values(&self, key: &str) -> &[Option<Arc<str>>] {
         self.0.get(key).map_or(&[], |values| &values.by_node)
     }

@@ -1,5 +1,5 @@
-//! Requests that would meet the same fate stand in one line, and only its head is tried. The cost
-//! of a pass thus grows with the kinds of request, and not with their number.
+//! Groups waiting requests into lines. Requests that would have the same outcome share a line, and only its
+//! head is tried. The cost of a pass thus grows with the kinds of request, and not with their number.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -23,7 +23,7 @@ pub struct Request {
     pub turn: Turn,
     pub line: LineId,
     pub need: Arc<Need>,
-    /// In the order of the need's pods.
+    /// The replicas, in the order of the need's pods.
     pub replica_ids: Vec<ReplicaId>,
 }
 
@@ -36,19 +36,19 @@ pub struct Turn {
     pub submitted: (Time, u64),
     pub spare: bool,
     pub task_priority: Reverse<i32>,
-    /// `None` is the gang.
+    /// The task whose run is requested, or `None` for the gang.
     pub task: Option<u32>,
     pub app: AppKey,
 }
 
 impl Turn {
-    /// The part that also orders its queue among others.
+    /// The part of the turn that also orders its queue among the other queues.
     pub fn level(&self) -> (bool, i32) {
         (self.recovering.0, self.priority.0)
     }
 }
 
-/// All that decides whether a request can be placed, but for its turn.
+/// Everything that decides whether a request can be placed, except for its turn.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kind {
     pub queue: QueueId,
@@ -57,7 +57,7 @@ pub struct Kind {
     pub gang: bool,
     pub may_preempt: bool,
     pub estimate: Option<Duration>,
-    /// The application, if it has capacity, since what it has bears on what more it can get.
+    /// The application, if it holds allocations, since those affect what more it can get.
     pub owner: Option<AppKey>,
 }
 
@@ -65,7 +65,8 @@ pub struct Kind {
 pub struct Line {
     pub kind: Kind,
     pub turns: BTreeSet<Turn>,
-    /// Whether it could ever be placed, as of this version of the nodes and queues.
+    /// Whether the line's requests could ever be placed, with the version of nodes and queues that this holds
+    /// for.
     pub possible: Option<(u64, bool)>,
 }
 
@@ -73,7 +74,7 @@ pub struct Line {
 pub struct Lines {
     pub lines: Slab<Line>,
     by_kind: HashMap<Kind, LineId>,
-    /// Those whose head is worth a try though no capacity has been freed.
+    /// The lines whose head is worth trying even though no capacity has been freed.
     pub fresh: BTreeSet<(QueueId, LineId)>,
 }
 

@@ -1,4 +1,4 @@
-//! What must be placed at once, said without naming whose it is.
+//! The pods that must be placed at once, described without naming their application.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::constraints::Constraints;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Need {
-    /// The hardest to place first.
+    /// The groups of identical pods, the hardest to place first.
     pub pieces: Vec<Piece>,
     pub domain: Option<Domain>,
     pub total: Amounts,
@@ -24,7 +24,7 @@ pub struct Piece {
     pub count: usize,
     pub domain: Option<Domain>,
     pub spare: bool,
-    /// If each would rather have a node to itself, those that it would rather not be on.
+    /// Present if each pod prefers a node to itself. It lists further nodes that the pods should avoid.
     pub avoid: Option<BTreeSet<NodeId>>,
 }
 
@@ -40,7 +40,7 @@ pub struct Pod {
 pub struct Domain {
     pub label: String,
     pub hard: bool,
-    /// Settled by the pods that already run.
+    /// The label's value, if pods that already run have fixed it.
     pub value: Option<String>,
 }
 

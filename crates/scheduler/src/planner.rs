@@ -18,32 +18,32 @@ pub enum Base {
     Capacity,
 }
 
-/// Which of the nodes with capacity is taken first.
+/// How the planner chooses among the nodes that have enough capacity.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Aim {
-    /// As the node sort policy says.
+    /// Follow the node sort policy.
     Policy,
-    /// The one with the least left over.
+    /// Choose the node with the least capacity left over.
     Tight,
-    /// The one on which the least has to end first.
+    /// Choose the node on which the least work has to end first.
     Soonest,
 }
 
-/// `None` is the whole cluster.
+/// The nodes that may be used. `None` means the whole cluster.
 type Scope<'a> = Option<&'a BTreeSet<NodeId>>;
 
 pub struct Planner<'a> {
     cluster: &'a Cluster,
     need: &'a Need,
     base: Base,
-    /// Stands in for the base on these nodes.
+    /// The capacities that override `base` on some nodes.
     given: &'a Capacities,
     aim: Aim,
     worst: Standing,
     /// What is left on the nodes that have been tried.
     left: Capacities,
     taken: Vec<(NodeId, &'a Amounts)>,
-    /// A whole piece has found capacity since the wishes last changed.
+    /// Whether a whole piece has been placed since a topology or health preference was last relaxed.
     progressed: bool,
 }
 
@@ -59,12 +59,12 @@ impl<'a> Planner<'a> {
         Planner { cluster, need, base, given, aim, worst, left, taken, progressed: false }
     }
 
-    /// Counts draining nodes too.
+    /// Lets the planner use draining nodes too.
     pub fn anywhere(self) -> Planner<'a> {
         Planner { worst: Standing::Draining, ..self }
     }
 
-    /// Gives up wishes one at a time: the aim, then soft topologies, then healthy nodes.
+    /// Finds a plan, giving up preferences one at a time: the aim, then soft topologies, then healthy nodes.
     pub fn plan(mut self, aim: Aim) -> Option<Plan> {
         let (need, worst) = (self.need, self.worst);
         let mixed = need.pieces.len() > 1;
@@ -85,7 +85,7 @@ impl<'a> Planner<'a> {
                         hopeful = true;
                     }
                     if !self.progressed {
-                        // The first piece did not fit by itself, which no packing mends.
+                        // The first piece did not fit by itself, so no other packing can help.
                         break;
                     }
                 }
@@ -94,7 +94,7 @@ impl<'a> Planner<'a> {
         None
     }
 
-    /// How many pods of `piece` would fit if nothing else were asked, and wherever they lay.
+    /// How many pods of `piece` would fit, ignoring the other pieces and all topologies.
     pub fn count(&self, piece: &'a Piece) -> usize {
         let mut candidates = Candidates::new(self, piece, None);
         let mut count = 0usize;
@@ -113,7 +113,7 @@ impl<'a> Planner<'a> {
         self.within(binding(&self.need.domain), first, None, &mut |planner, scope| {
             let greedy = pieces.iter().all(|piece| {
                 let fill = &mut |planner: &mut Self, scope: Scope<'_>| planner.fill(piece, scope);
-                // A run that cannot have its wish does not cost the others theirs.
+                // If one run's soft topology cannot be met, the other runs still keep theirs.
                 planner.within(piece.domain.as_ref(), piece, scope, fill)
                     || (piece.domain.as_ref().is_some_and(|domain| !domain.hard)
                         && !soft
@@ -150,8 +150,8 @@ impl<'a> Planner<'a> {
         let (mut soonest, mut tally) = (None, BTreeMap::new());
         while let Some(node) = candidates.next(self) {
             let Some(Some(value)) = values.get(node) else { continue };
-            // The best node's domain mostly has capacity. On a busy cluster it is cheaper to count the
-            // few nodes with capacity than to try every other domain.
+            // The best node's domain usually has enough capacity. If not, on a busy cluster it is cheaper to
+            // count the few nodes with free capacity than to try every other domain.
             let pods: &mut usize = tally.entry(value.as_ptr()).or_default();
             *pods = pods.saturating_add(self.free_capacity(node).count(&lead.pod.amounts));
             let promising = seen.is_empty() || *pods >= lead.count;
@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// How much has to end before `capacities` are free, in shares of a node.
+/// How much running work has to end before `capacities` are free, measured in shares of a node.
 pub fn shortfall(cluster: &Cluster, capacities: &Capacities) -> i64 {
     let lacks = capacities.iter().map(|(&node, wanted)| {
         let host = &cluster.hosts[node];

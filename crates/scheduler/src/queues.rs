@@ -16,32 +16,32 @@ use crate::slab::Slab;
 pub type QueueId = usize;
 
 pub const ROOT: QueueId = 0;
-/// Takes work from before a restart that no queue would.
+/// The queue for applications from before a restart that no other queue accepts.
 pub const RECOVERY: &str = "@recovery@";
-/// As in YuniKorn.
+/// This is YuniKorn's default.
 const PREEMPTION_DELAY_DEFAULT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    /// In lower case.
+    /// The queue's full path, in lower case.
     pub path: String,
     pub parent: Option<QueueId>,
     pub depth: usize,
     pub children: BTreeMap<String, QueueId>,
     pub leaf: bool,
-    /// Made by a placement rule, and gone once it is empty.
+    /// Whether a placement rule created the queue. If so, it is removed once it is empty.
     pub created: bool,
-    /// No longer in the file, and gone once it is empty.
+    /// Whether the queue is no longer in the file. If so, it is removed once it is empty.
     pub draining: bool,
     pub account: AccountId,
     pub guaranteed: Resources,
-    /// With what it inherits.
+    /// The queue's properties, including those that it inherits.
     pub properties: Properties,
     pub submit_acl: Acl,
     pub admin_acl: Acl,
     limits: Vec<Limit>,
     limit_accounts: BTreeMap<Subject, AccountId>,
-    /// Its own, or the nearest above.
+    /// The queue's own child template, or else that of its nearest ancestor.
     template: ChildTemplate,
 }
 
@@ -58,7 +58,7 @@ impl Queue {
         self.properties.preemption_delay.unwrap_or(PREEMPTION_DELAY_DEFAULT)
     }
 
-    /// What a priority inside this queue looks like from outside.
+    /// Converts a priority inside this queue to its parent's scale, by the queue's fence and offset.
     pub fn lift(&self, priority: i64) -> i64 {
         let inner = if self.properties.priority_fence { 0 } else { priority };
         inner.saturating_add(self.properties.priority_offset.into())
@@ -100,7 +100,7 @@ impl Tree {
         ids.map(|id| (id, &self.queues[id]))
     }
 
-    /// The same, stopping short of `top`.
+    /// A queue and its ancestors up to, but not including, `top`.
     pub fn below(&self, id: QueueId, top: QueueId) -> impl Iterator<Item = &Queue> {
         self.lineage(id).take_while(move |(id, _)| *id != top).map(|(_, queue)| queue)
     }
@@ -113,12 +113,13 @@ impl Tree {
         a
     }
 
-    /// What a priority in queue `id` looks like in its ancestor `top`.
+    /// Converts a priority in queue `id` to the scale of its ancestor `top`.
     pub fn priority_in(&self, id: QueueId, priority: i32, top: QueueId) -> i64 {
         self.below(id, top).fold(priority.into(), |priority, queue| queue.lift(priority))
     }
 
-    /// Use relative to the guarantee, or else to the nearest max, or else to the cluster.
+    /// The queue's dominant share: its use relative to its guarantee, or else the nearest max, or else the
+    /// cluster.
     pub fn share(&self, id: QueueId, cluster: &Amounts) -> i64 {
         let queue = &self.queues[id];
         let shares = self.accounts[queue.account].used.iter().map(|(name, used)| {
@@ -184,7 +185,8 @@ impl Tree {
         unlisted.into_iter().for_each(|child| self.derive(child));
     }
 
-    /// Settles a queue that the file does not list. One that it used to list keeps its settings.
+    /// Derives the settings of a queue that the file does not list. One that it used to list keeps its
+    /// settings.
     fn derive(&mut self, id: QueueId) {
         let queue = &self.queues[id];
         let above = &self.queues[queue.parent.unwrap_or(ROOT)];

@@ -1,12 +1,13 @@
-//! Nodes in the order of preference, such that those without capacity are skipped in bulk.
+//! Nodes in order of preference, in blocks, so that those without enough capacity are skipped in bulk.
 
 use crate::Standing;
 use crate::cluster::NodeId;
 
-/// Near the square root of a large cluster, which balances blocks to skip against entries to move.
+/// This is near the square root of a large cluster's size, which balances blocks to skip against entries to
+/// move.
 const BLOCK_MAX: usize = 48;
 
-/// Lower is better.
+/// A node's position in a ranking. Lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub standing: Standing,
@@ -23,7 +24,7 @@ pub struct Ranking {
 
 #[derive(Debug)]
 struct Block {
-    /// Above every entry of the block before, and not above any of this one.
+    /// A rank above every entry of the previous block, and not above any entry of this one.
     floor: Rank,
     /// The most that any entry has of each resource.
     most: Outline,

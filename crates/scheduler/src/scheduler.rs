@@ -51,19 +51,19 @@ pub struct Scheduler {
     reservations: BTreeMap<AppKey, Reservation>,
     /// The one application that reserves capacity on nodes without having preempted for it.
     first_in_line: Option<AppKey>,
-    /// Those that have preempted, and wait for the capacity.
+    /// The applications that have preempted others, and wait for the capacity.
     claimants: BTreeSet<AppKey>,
-    /// Those that have been preempted, and have not yet released the capacity.
+    /// The applications that have been preempted, and have not yet released their capacity.
     evicting: BTreeSet<AppKey>,
     timers: BTreeSet<(Time, AppKey)>,
-    /// When each queue that is above its max is made to fit, by path.
+    /// When each queue that is above its max will be preempted to fit, by path.
     quota_deadlines: BTreeMap<String, Time>,
     decisions: VecDeque<Decision>,
     /// Capacity or quota has been freed since the last pass.
     freed: bool,
     /// A reservation has shrunk since the last pass.
     loosened: bool,
-    /// When to go on with a `schedule` that ran out of rounds.
+    /// When to continue a `schedule` that ran out of passes.
     resume_at: Option<Time>,
     counts: Counts,
 }
@@ -73,7 +73,7 @@ struct Counts {
     admissions: u64,
     /// Changes to nodes and queues.
     layout: u64,
-    /// Those, and changes to what runs.
+    /// Changes to nodes, queues and allocations.
     changes: u64,
     /// Calls of `schedule` that placed something.
     placing: u64,
@@ -105,7 +105,7 @@ impl Scheduler {
         scheduler
     }
 
-    /// Puts another file in force. Every application stays in its queue, and keeps what it has.
+    /// Applies a new queue file. Every application stays in its queue, and keeps its allocations.
     pub fn handle_config(&mut self, now: Time, config: Config) {
         let blank = Partition::default();
         let partition = config.partition().unwrap_or(&blank);
@@ -128,8 +128,8 @@ impl Scheduler {
         self.layout_changed();
     }
 
-    /// Finds an application its queue, and returns the path. For an ID that is known, it changes
-    /// nothing. One that was accepted or placed before a restart is never refused.
+    /// Places an application in a queue, and returns the queue's path. Admitting a known id changes nothing.
+    /// An application that was accepted or placed before a restart is never refused.
     pub fn admit(&mut self, now: Time, application: Application) -> Result<String, Refusal> {
         if let Some(&key) = self.by_id.get(&application.id) {
             return Ok(self.tree.queues[self.apps[key].queue].path.clone());

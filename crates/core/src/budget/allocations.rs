@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use crate::model::allocation::Cause;
 
-/// Further allocations for a job whose nodes fail, as in Arvados.
+/// How many more allocations a job gets after node failures in a row, as in Arvados.
 const RETRIES_MAX: u32 = 3;
-/// A job that has never begun costs little, but something other than chance keeps it from that.
+/// An allocation in which the job never starts costs little, but this many in a row are not chance.
 const UNBEGUN_MAX: u32 = 10;
 const FRUITLESS_MAX: u32 = 3;
 const PAUSE_FIRST: Duration = Duration::from_secs(1);
@@ -21,13 +21,13 @@ pub struct AllocationBudget {
 }
 
 impl AllocationBudget {
-    /// Whether the last allocation has let the job down.
+    /// Whether the job's latest allocation failed, or ended before the job could start.
     pub fn has_lost_last(&self) -> bool {
         self.failed + self.unbegun > 0
     }
 
-    /// How long to pause before the next allocation, or why there is none. `fruitless` says that
-    /// the job is known to have got no further.
+    /// Returns the pause before the next allocation, or the reason why the job gets no more. `fruitless`
+    /// means that the job is known to have made no progress in this one.
     pub fn spend(&mut self, cause: Cause, fruitless: bool) -> Result<Duration, String> {
         match cause {
             Cause::Unbegun => self.unbegun += 1,

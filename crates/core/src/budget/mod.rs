@@ -26,9 +26,9 @@ const COLD_ERRORS_MAX: usize = 16;
 pub struct Achievement {
     /// How long it made progress or, for a job that reports none, how long it ran.
     pub span: Duration,
-    /// Some rank reported progress.
+    /// Whether any rank reported progress.
     pub beat: bool,
-    /// Some rank wrote output.
+    /// Whether any rank wrote output.
     pub printed: bool,
     pub steps: u64,
     pub resumed_from: u64,
@@ -56,9 +56,9 @@ pub enum Remedy {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Budget {
-    /// For restarts of the whole job, or of several of its pods.
+    /// The retries for restarts of the whole job, or of several of its pods.
     job: Retries,
-    /// For the replicas whose pods have been restarted on their own.
+    /// The retries of each replica whose pod has been restarted on its own.
     pods: Vec<(ReplicaId, Retries)>,
     /// How many restarts of single pods have been charged to the job.
     pod_retries_used: u32,
@@ -69,12 +69,12 @@ pub struct Budget {
     retried: Option<u64>,
     /// The fingerprints of the latest errors that no warm start can explain.
     cold_errors: VecDeque<String>,
-    /// A cold start has been granted since the budget last refilled.
+    /// Whether a cold start has been granted since the budget last refilled.
     tried_cold: bool,
 }
 
 impl Budget {
-    /// For a job that has used some of its retries in earlier allocations.
+    /// Creates the budget of a job that has used some of its retries in earlier allocations.
     pub fn continuing(used: u32, left: u32) -> Budget {
         Budget { job: Retries::continuing(used, left), ..Budget::default() }
     }
@@ -153,7 +153,7 @@ impl Budget {
         self.pods.retain(|(replica_id, _)| !test(*replica_id));
     }
 
-    /// Pays for a new pod in place of one of a gang's, which was lost by no fault of the job.
+    /// Pays for replacing a gang's pod that was lost through no fault of the job.
     pub fn replace_pod(&mut self, policy: &Policy, has_lasted: bool) -> Remedy {
         self.replacements = if has_lasted { 1 } else { self.replacements + 1 };
         if self.replacements > node_restarts_max(policy) {
@@ -190,7 +190,7 @@ impl Budget {
         granted
     }
 
-    /// Whether the `retry` strategy fits the fault that was last planned for. Each step gets one.
+    /// Whether the `retry` strategy fits the latest fault. Each training step is retried at most once.
     pub fn may_retry(&self, finding: &Finding) -> bool {
         finding.is_transient() && self.retried != self.job.last_position()
     }

@@ -20,13 +20,13 @@ const SETTLED_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Retries {
-    /// Charged restarts in all.
+    /// The total number of restarts charged to the job.
     used: u32,
-    /// Charged restarts since the last refill.
+    /// The number of restarts charged since the last refill.
     spent: u32,
-    /// Restarts for faults of nodes since the last refill.
+    /// The number of restarts for node faults since the last refill.
     node_restarts: u32,
-    /// Faults in a row with no progress between them.
+    /// The number of faults in a row with no progress between them.
     crashes: u32,
     previous: Option<PastFault>,
 }
@@ -34,7 +34,7 @@ pub(super) struct Retries {
 #[derive(Clone, Debug, PartialEq)]
 struct PastFault {
     fingerprint: String,
-    /// The step at which it came.
+    /// The training step at which the fault happened.
     position: u64,
 }
 
@@ -71,7 +71,7 @@ impl Retries {
         self.previous.as_ref().map(|previous| previous.position)
     }
 
-    /// The previous fault, if it was the same error of the user's.
+    /// Returns the previous fault if it was the same user error as `finding`.
     fn repeat_of(&self, finding: &Finding) -> Option<&PastFault> {
         let is_same = |previous: &&PastFault| previous.fingerprint == finding.fingerprint();
         self.previous.as_ref().filter(|_| finding.class == Class::User).filter(is_same)
@@ -81,7 +81,8 @@ impl Retries {
         self.repeat_of(finding).is_some_and(|previous| previous.position == achieved.position())
     }
 
-    /// A bug that strikes at the same step each time must not earn retries by getting there.
+    /// Whether the attempt made enough progress to refill the retries. A bug that strikes at the same step
+    /// each time must not earn retries by reaching that step.
     pub fn is_refilled_by(
         &self,
         policy: &Policy,
@@ -105,7 +106,7 @@ impl Retries {
             (self.spent, self.node_restarts) = (0, 0);
         }
         let is_repeat = self.repeat_of(finding).is_some();
-        // Only an optimizer's own count can show that steps were a mere replay.
+        // Only the optimizer's own step count can show that the attempt merely repeated earlier steps.
         let is_replay = achieved.resumed_from > 0 && self.is_at_same_step(finding, achieved);
         let current =
             PastFault { fingerprint: finding.fingerprint(), position: achieved.position() };

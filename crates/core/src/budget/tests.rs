@@ -127,7 +127,7 @@ fn the_cheapest_strategy_that_is_configured_offered_and_fit_is_taken() {
     let all = &Strategy::ALL[..];
     type Row<'a> =
         (&'a [Strategy], &'a [Strategy], &'a [Strategy], &'a [Strategy], Option<Strategy>);
-    // Configured, offered, tried, fit, and the choice.
+    // Each row has the strategies that are configured, offered, tried and fitting, and then the choice.
     let cases: [Row<'_>; 8] = [
         (all, all, &[], &[Retry, RecoverInPlace, Dump], Some(Retry)),
         (&[Recover, Dump], all, &[], &[RecoverInPlace, Dump], Some(Dump)),

@@ -17,7 +17,7 @@ const EVIDENCE_CHARS_MAX: usize = 300;
 /// A traceback this long before an exit was of an error that the program handled.
 const SHUTDOWN_MAX: Duration = Duration::from_secs(30);
 
-/// How the lines begin that name these exceptions.
+/// The exceptions that have an [`ErrorKind`], each by the start of the line that names it.
 const EXCEPTIONS: [(&str, ErrorKind); 6] = [
     ("KeyboardInterrupt", ErrorKind::Interrupt),
     ("bdb.BdbQuit", ErrorKind::Interrupt),
@@ -79,7 +79,7 @@ fn by_status_and_output(rank: &RankStatus, exit: &Exit, signatures: &[Signature]
     let finding = match exit.end {
         End::Signal(signal) => {
             let finding = bare(Kind::Signal, Class::Transient, format!("killed by {signal}"));
-            // What the rank had printed says nothing about these.
+            // The rank's output cannot explain a signal that came from outside.
             if signal.is_from_outside() {
                 return finding;
             }
@@ -128,7 +128,7 @@ pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Find
     };
     for (depth, message) in messages.iter().enumerate() {
         match signatures::find(signatures, message) {
-            // It lost its peers only while handling an error of its own.
+            // The rank lost its peers only while handling its own error, so that error is the cause.
             Some(found) if found.class == Class::Victim && depth > 0 => {
                 let root = messages[0].lines().next().unwrap_or(headline);
                 return Some(Finding { evidence: clip(root), error: error_kind(root), ..finding });

@@ -62,7 +62,7 @@ pub(super) fn stuck(rank: &RankStatus, evidence: String) -> Finding {
 /// A rank that went quiet this much earlier than every other did not stop along with them.
 const EARLIER_BY: Duration = Duration::from_millis(250);
 
-/// Narrows `ranks` down by one test after another. Returns nobody if no test tells them apart.
+/// Returns the most suspicious of `ranks`, by one test after another, or `None` if all look alike.
 pub(super) fn odd_one_out<'a>(ranks: &[&'a RankStatus]) -> Option<&'a RankStatus> {
     let mut crowd: BTreeMap<Option<&str>, u64> = BTreeMap::new();
     for rank in ranks {

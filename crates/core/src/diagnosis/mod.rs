@@ -22,7 +22,7 @@ use crate::model::record::{Action, Class, Incident, Kind};
 use crate::model::signature::Signature;
 use crate::{Signal, Time};
 
-/// Why a job that a person has stopped, other than through its launcher, is not restarted.
+/// The reason given for not restarting a job whose ranks a user has stopped directly.
 pub const ENDED_ON_PURPOSE: &str = "it was ended on purpose, so it is not restarted";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,7 +33,7 @@ pub struct Finding {
     pub evidence: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
-    /// The evidence names an error, so that a repeat can be recognised. An exit code does not.
+    /// Whether the evidence names an error, so that a repeat can be recognised. An exit code names none.
     pub specific: bool,
     pub ago: Duration,
     pub victims: Vec<u32>,
@@ -51,9 +51,9 @@ pub enum ErrorKind {
     Interrupt,
     /// A module, or a name in one, is missing.
     Import,
-    /// An allocation has failed.
+    /// A memory allocation has failed.
     Memory,
-    /// The training API has refused to go on with its state.
+    /// The training API has found its state invalid, and has refused to continue.
     Recovery,
 }
 
@@ -92,7 +92,7 @@ impl Finding {
         }
     }
 
-    /// With nothing yet decided about it.
+    /// Converts the finding to an incident that has no remedy yet.
     pub fn into_incident(
         self,
         number: u32,
@@ -158,9 +158,9 @@ impl Finding {
 #[derive(Debug, PartialEq)]
 pub struct Diagnosis {
     pub finding: Finding,
-    /// If not, a better explanation may be about to arrive.
+    /// Whether the finding is final. If it is not, a better explanation may be about to arrive.
     pub certain: bool,
-    /// That would be a signal to the whole job, which has only reached this rank first.
+    /// Whether the cause may be a signal to the whole job that has merely reached this rank first.
     pub maybe_interrupted: bool,
 }
 
@@ -212,7 +212,7 @@ pub fn diagnose_pod(status: &PodStatus, ago: Duration) -> Finding {
     Finding { rank: None, exit_code: Some(exit.end.code()), ..finding }
 }
 
-/// Every failed rank only lost a peer, so the cause is among the ranks that have not failed.
+/// Looks for the cause among the ranks that have not failed, when every failed rank has only lost a peer.
 fn behind_victim(victim: Finding, ranks: &[RankStatus], signatures: &[Signature]) -> Finding {
     if let Some(finding) = raised_first(ranks, signatures).or_else(|| left_early(ranks)) {
         return finding;
@@ -231,7 +231,7 @@ fn behind_victim(victim: Finding, ranks: &[RankStatus], signatures: &[Signature]
     }
 }
 
-/// A rank that has raised an error of its own, but has not yet managed to exit.
+/// Explains the first rank that has raised an error of its own but has not yet exited.
 fn raised_first(ranks: &[RankStatus], signatures: &[Signature]) -> Option<Finding> {
     ranks
         .iter()

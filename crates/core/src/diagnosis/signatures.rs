@@ -39,7 +39,7 @@ pub fn overridden(overrides: &[Signature], line: &str) -> Option<Class> {
     overrides.iter().find(|row| !row.pattern.matching(&[line]).is_empty()).map(|row| row.class)
 }
 
-/// What a warm rank prints when only a new attempt can give it the start that it needs.
+/// What a warm-started rank prints when it cannot continue, and needs a new attempt.
 pub const WARM_START_VOID: &str = "this warm start is void";
 
 /// PyTorch appends these lines to every CUDA error, whatever the cause.

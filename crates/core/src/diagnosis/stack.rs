@@ -5,7 +5,7 @@ fn frames(stack: &str) -> impl DoubleEndedIterator<Item = &str> {
     lines.filter(|line| line.starts_with("  File \""))
 }
 
-/// Once a script has died of an exception, its rank reports that in place of a stack.
+/// Whether `stack` is the traceback of an uncaught exception, which a rank reports in place of its stack.
 pub fn is_uncaught(stack: &str) -> bool {
     stack.starts_with(super::traceback::HEADER)
 }

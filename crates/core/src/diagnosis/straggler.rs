@@ -12,13 +12,13 @@ const WINDOW_STEPS_MIN: u64 = 10;
 /// One slow window is a checkpoint or an evaluation.
 const WINDOWS: u32 = 3;
 const SLOWER_PERCENT: u32 = 150;
-/// Differences below this come from the scheduler.
+/// Smaller differences than this are noise from the OS scheduler.
 const SLOWER_BY_MIN: Duration = Duration::from_millis(20);
 
 #[derive(Debug, PartialEq)]
 pub struct Straggler {
     pub rank: u32,
-    /// Own time for each step.
+    /// The rank's own time for each step, without its waits for peers.
     pub own: Duration,
     pub typical: Duration,
 }
@@ -32,13 +32,14 @@ pub struct Stragglers {
 }
 
 impl Stragglers {
-    /// A rank that is as slow on another node is slow by its own work, so it is not named again.
+    /// Starts measuring afresh. With `keep_named`, known stragglers are not reported again, since a rank that
+    /// is still slow on another node is slow because of its own work.
     pub fn restart(&mut self, keep_named: bool) {
         let named = if keep_named { std::mem::take(&mut self.named) } else { BTreeSet::new() };
         *self = Stragglers { named, ..Stragglers::default() };
     }
 
-    /// Closes the window if every rank has made enough steps. Names each rank once.
+    /// Closes the window if every rank has made enough steps, and returns the stragglers not reported before.
     pub fn observe(&mut self, ranks: &[&RankStatus]) -> Vec<Straggler> {
         let pace = |rank: &&RankStatus| {
             let (steps, own) = self.marks.get(&rank.rank).copied().unwrap_or_default();

@@ -133,7 +133,7 @@ fn only_the_output_that_belongs_to_the_failure_is_evidence() {
             "KeyError: 1",
         ),
         (rank(0).raised("> File \"t.py\", line 9, in f\n    f()\n\nKeyError: 1", 0).exited(1, 0), "KeyError: 1"),
-        // It logged an error that it had handled, and failed for another reason later.
+        // The rank logged an error that it had handled, and failed for another reason later.
         (rank(0).raised("KeyError: 1", 600_000).exited(3, 0), "exited with code 3"),
     ];
     for (rank, evidence) in cases {

@@ -8,9 +8,9 @@ const CHAINED: [&str; 2] = [
     "The above exception was the direct cause of the following exception:",
 ];
 
-/// Lines kept of one message. NCCL and CUDA errors run to several.
+/// The most lines that are kept of one message. NCCL and CUDA errors run to several.
 const MESSAGE_LINES_MAX: usize = 12;
-/// With more lines than this after it, the program handled the exception and went on.
+/// If more lines than this follow a traceback, the program handled the exception and continued.
 const TRAILING_LINES_MAX: usize = 100;
 
 pub(super) struct Traceback {

@@ -16,7 +16,8 @@ pub fn number(line: &str) -> Option<u32> {
     parse(line)?.1.split(',').next()?.trim().parse().ok()
 }
 
-/// A site's rows come first. Only `Device` and `Node` take hardware out of use.
+/// Classifies a kernel log line. The site's own signatures take precedence. Only `Device` and `Node` take
+/// hardware out of use.
 pub fn class(overrides: &[Signature], line: &str) -> Class {
     if let Some(class) = signatures::overridden(overrides, line) {
         return class;

@@ -19,15 +19,15 @@ use crate::health::reported::{Kept, ReportedFault};
 
 /// Each hold is four times the last: 1, 4 and 16 minutes.
 const HOLD_FIRST: Duration = Duration::from_secs(60);
-/// A node that has used up these is not going to get better by itself.
+/// A node that has been held this often will not get better by itself, so it is quarantined.
 const HOLDS_MAX: u32 = 3;
 /// If more than one node in this many looks bad, the cause is more likely the job or the network.
 const BREAKER_SHARE: usize = 3;
-/// An entry is kept whole in an annotation of its node, which bounds its past.
+/// An entry is stored whole in an annotation of its node, so its history must stay short.
 const PAST_MAX: usize = 12;
 const PAST_REASON_BYTES_MAX: usize = 200;
 
-/// How many of `nodes` evidence may put out of use.
+/// The most nodes, out of `nodes`, that recorded faults may take out of use.
 pub fn out_max(nodes: usize) -> usize {
     (nodes / BREAKER_SHARE).max(1)
 }
@@ -37,7 +37,7 @@ pub fn out_max(nodes: usize) -> usize {
 pub enum State {
     #[default]
     Healthy,
-    /// Back in use; one more fault holds it again.
+    /// Back in use after a hold or a release. One more fault holds it again.
     Probation,
     /// In use, but chosen after healthy nodes.
     Suspect,
@@ -61,15 +61,15 @@ impl fmt::Display for State {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Evidence {
-    /// It may be chance, such as one lost connection.
+    /// The fault may be chance, such as one lost connection.
     Weak,
-    /// It works, but badly.
+    /// The node works, but badly.
     Sick,
-    /// What ran there points at it. That can hold a node, but never quarantine it.
+    /// Only the failures of work that ran there point at the node. This can hold it, but never quarantine it.
     Hearsay,
-    /// It points at this node, such as a failed probe.
+    /// The fault points at this node, as a failed probe does.
     Strong,
-    /// The hardware has said so.
+    /// The hardware itself has reported the fault.
     Proof,
 }
 
@@ -103,21 +103,21 @@ impl fmt::Display for Subject {
     }
 }
 
-/// This is stored: fields may be added, with a default, but never renamed or removed.
+/// The ledger's entry for one node or device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     state: State,
     pub reason: Option<String>,
-    /// Read it through [`Health::origin`].
+    /// What caused this state. Read it through [`Health::origin`], which also handles older entries.
     origin: Option<Origin>,
     pub since_ms: Time,
     pub until_ms: Option<Time>,
     pub holds: u32,
     pub sick: bool,
-    /// A person has quarantined it.
+    /// Whether a user or the resource file quarantined it, rather than a fault.
     by_hand: bool,
     pub(crate) kept: Option<Box<Kept>>,
-    /// The latest states before this one, the oldest first.
+    /// The most recent earlier states, oldest first.
     past: Vec<Spell>,
 }
 
@@ -134,7 +134,7 @@ impl Health {
         self.origin() == Some(Origin::Absence)
     }
 
-    /// Whether a person has quarantined it, so that it may well work.
+    /// Whether a user has quarantined it, in which case the hardware may well work.
     pub fn is_by_hand(&self) -> bool {
         self.by_hand && !self.is_absent()
     }
@@ -154,7 +154,7 @@ impl Health {
         }
     }
 
-    /// The oldest first, and its state at `now` last.
+    /// Returns its states, oldest first and ending with the state at `now`.
     pub fn history(&self, now: Time) -> Vec<Spell> {
         let set = Spell { state: self.state, since_ms: self.since_ms, reason: self.reason.clone() };
         let lapsed = self.until_ms.filter(|_| self.state(now) != self.state).map(|since_ms| {
@@ -163,13 +163,14 @@ impl Health {
         self.past.iter().cloned().chain([set]).chain(lapsed).collect()
     }
 
-    /// One that comes with a past of its own, as from a cluster, keeps that.
+    /// Inherits the history of the entry that this one replaces, unless it already has its own, as an entry
+    /// read from a cluster does.
     fn succeed(&mut self, before: &Health) {
         if !self.past.is_empty() || before.since_ms > self.since_ms {
             return;
         }
         self.past = before.history(self.since_ms);
-        // A fault that is merely repeated would push all else out.
+        // A fault that is merely repeated must not push the rest of the history out.
         self.past.pop_if(|last| (last.state, &last.reason) == (self.state, &self.reason));
         self.past.drain(..self.past.len().saturating_sub(PAST_MAX));
         for reason in self.past.iter_mut().filter_map(|spell| spell.reason.as_mut()) {
@@ -181,12 +182,13 @@ impl Health {
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
     entries: BTreeMap<Subject, Health>,
-    /// These three keep the breaker's cost independent of the cluster's size.
+    /// `nodes`, `quarantined` and `held` keep the circuit breaker's cost independent of the cluster's size.
     nodes: usize,
     quarantined: usize,
     held: BTreeSet<(Time, String)>,
     changed: BTreeSet<Subject>,
-    /// By node and source. Only those that an entry keeps are stored.
+    /// The faults that monitors report, by node and source. Only those copied to an entry's `kept` are
+    /// stored.
     pub(crate) reported_faults: BTreeMap<String, BTreeMap<String, Vec<ReportedFault>>>,
 }
 
@@ -232,7 +234,7 @@ impl Ledger {
         }
     }
 
-    /// Returns whether this has put a node out of use, which it does not if told to be `lenient`.
+    /// Records a fault, and returns whether it has taken a node out of use. With `lenient`, it never does.
     pub fn record_fault(
         &mut self,
         now: Time,
@@ -244,7 +246,8 @@ impl Ledger {
         self.record(now, subject, evidence, reason, Origin::Fault(reason.to_owned()), lenient)
     }
 
-    /// The cluster has found this condition on the node. Returns whether that has put it out of use.
+    /// Records a bad condition that the cluster has found on a node. Returns whether that takes it out of
+    /// use.
     pub fn record_condition(&mut self, now: Time, subject: Subject, condition: &str) -> bool {
         self.record(
             now,
@@ -311,7 +314,7 @@ impl Ledger {
         HOLD_FIRST * 4u32.pow(self.get(subject).map_or(0, |own| own.holds).min(HOLDS_MAX - 1))
     }
 
-    /// The node has done lasting work since `began_at`.
+    /// Records that the node has worked well since `began_at`, which clears earlier suspicion.
     pub fn record_success(&mut self, now: Time, node: &str, began_at: Time) {
         let subject = Subject::node(node);
         let doubted = |health: &&Health| {
@@ -333,7 +336,7 @@ impl Ledger {
         }
     }
 
-    /// The fault that was recorded against the node for `reason` has turned out to be the job's own.
+    /// Retracts the fault recorded against the node for `reason`, which has turned out to be the job's own.
     pub fn retract(&mut self, now: Time, node: &str, reason: &str) {
         let subject = Subject::node(node);
         if let Some(health) = self
@@ -353,7 +356,7 @@ impl Ledger {
         }
     }
 
-    /// A person's decision, which the breaker does not question.
+    /// Quarantines a node or a device at a user's request. The circuit breaker does not apply.
     pub fn quarantine(&mut self, now: Time, subject: Subject, reason: &str) {
         self.take_out(now, subject, reason, Origin::Person);
     }
@@ -370,7 +373,7 @@ impl Ledger {
         self.change(subject, health);
     }
 
-    /// A resource file has ceased to list it.
+    /// Takes out of use a node or a device that the resource file no longer lists.
     pub fn mark_absent(&mut self, now: Time, subject: Subject) {
         self.take_out(now, subject, "no longer in the resource file", Origin::Absence);
     }
@@ -389,7 +392,7 @@ impl Ledger {
         );
     }
 
-    /// Releases a node and its devices, or only `device`. Returns whether any such is known.
+    /// Releases a node and its devices, or only `device`. Returns whether the ledger knows any of them.
     pub fn release_all(&mut self, now: Time, node: &str, device: Option<&str>) -> bool {
         let named =
             self.of_node(node).filter(|(s, _)| device.is_none() || s.device.as_deref() == device);

@@ -8,15 +8,15 @@ pub enum Origin {
     Monitor(String),
     /// The cluster has found this condition on the node.
     Condition(String),
-    /// A person has quarantined it.
+    /// A user has quarantined it.
     Person,
-    /// The resource file has ceased to list it.
+    /// The resource file no longer lists it.
     Absence,
     Release,
 }
 
 impl Origin {
-    /// Entries of format 1 had only their reason to tell their origin by.
+    /// Infers the origin from the reason, for entries of format 1, which did not store it.
     pub(super) fn of_format_1(reason: &str) -> Origin {
         let reason = reason.trim_end_matches(" (kept in use, as too many nodes are out already)");
         let monitor =

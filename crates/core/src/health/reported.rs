@@ -1,6 +1,6 @@
 //! Faults that monitors outside remuster report, on MindCluster's scale of levels.
 //!
-//! Each lasts until its source withdraws it. Meanwhile the ledger has it, so it protects every job.
+//! A fault lasts until its source withdraws it. It is kept in the ledger, so it protects every job.
 
 use super::Origin;
 use std::fmt;
@@ -8,17 +8,17 @@ use std::fmt;
 use crate::Time;
 use crate::health::{Evidence, Ledger, Subject};
 
-/// The mildest first.
+/// The severity of a reported fault, mildest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     NotHandle,
     SubHealth,
-    /// These two ask only that the work be started again.
+    /// This level and the next ask only for the work to be restarted.
     RestartRequest,
     RestartBusiness,
     FreeRestartNpu,
     RestartNpu,
-    /// What runs there may go on.
+    /// The work that already runs on the hardware may continue.
     PreSeparate,
     Separate,
     ManuallySeparate,
@@ -41,17 +41,17 @@ impl Level {
         Level::NAMES.iter().find(|(own, _)| *own == name).map(|&(_, level)| level)
     }
 
-    /// Whether the work that runs there cannot go on as it is.
+    /// Whether the work that runs on the hardware has to stop.
     pub fn stops_work(self) -> bool {
         !matches!(self, Level::NotHandle | Level::SubHealth | Level::PreSeparate)
     }
 
-    /// Whether the hardware is sound, once the work has been started again.
+    /// Whether the fault is transient, so that the hardware is sound once the work has been restarted.
     pub fn passes(self) -> bool {
         matches!(self, Level::RestartRequest | Level::RestartBusiness)
     }
 
-    /// What it says of the hardware.
+    /// The evidence against the hardware that this level amounts to, if any.
     pub fn evidence(self) -> Option<Evidence> {
         match self {
             Level::SubHealth | Level::PreSeparate => Some(Evidence::Sick),
@@ -69,15 +69,14 @@ impl fmt::Display for Level {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReportedFault {
-    /// `None` is the whole node.
+    /// The faulty device, or `None` for the whole node.
     pub device: Option<String>,
     pub level: Level,
     pub code: String,
     pub since: Time,
 }
 
-/// One whose source will not say it again, as it is kept with the entry that it has led to.
-/// This is stored: fields may be added, with a default, but never renamed or removed.
+/// A reported fault that its source will not send again. It is stored in the ledger entry that it caused.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kept {
     pub source: String,
@@ -91,7 +90,7 @@ impl ReportedFault {
         format!("{}{code} (reported by {source})", self.level)
     }
 
-    /// What the ledger is to doubt, and how much. Only a node can be sick.
+    /// The node or device to record this fault against, and the evidence. Only a node can be sick.
     fn charge(&self, node: &str) -> Option<(Subject, Evidence)> {
         let evidence = self.level.evidence()?;
         let device = self.device.clone().filter(|_| evidence == Evidence::Proof);
@@ -100,7 +99,7 @@ impl ReportedFault {
 }
 
 impl Ledger {
-    /// With their sources.
+    /// The faults that are reported for `node`, each with its source.
     pub fn reported_faults(&self, node: &str) -> impl Iterator<Item = (&String, &ReportedFault)> {
         let sources = self.reported_faults.get(node).into_iter().flatten();
         sources.flat_map(|(source, all)| {
@@ -108,7 +107,7 @@ impl Ledger {
         })
     }
 
-    /// Has what `source` says of `node` stored, with when it ends.
+    /// Stores the faults that `source` reports for `node` in their ledger entries, to expire at `until`.
     pub fn keep_reported_faults(&mut self, source: &str, node: &str, until: Option<Time>) {
         let own = self.reported_faults(node).filter(|(from, _)| *from == source);
         let entries = own.filter_map(|(_, reported_fault)| {
@@ -126,7 +125,7 @@ impl Ledger {
             .for_each(|(subject, health)| self.change(subject, health));
     }
 
-    /// Takes up again those that an earlier server has kept, and returns them with their nodes.
+    /// Restores the reported faults that an earlier server stored, and returns them with their nodes.
     pub fn restore_reported_faults(&mut self) -> Vec<(String, Kept)> {
         let kept =
             self.entries().filter_map(|(at, own)| Some((at.node.clone(), *own.kept.clone()?)));
@@ -142,7 +141,7 @@ impl Ledger {
         kept
     }
 
-    /// Replaces what `source` says of `node`. Returns those that it had not said before.
+    /// Replaces the faults that `source` reports for `node`, and returns the new ones.
     pub fn set_reported_faults(
         &mut self,
         now: Time,
@@ -174,7 +173,7 @@ impl Ledger {
         });
         let withdrawn: Vec<Subject> = withdrawn.map(|(subject, _)| subject.clone()).collect();
         withdrawn.iter().for_each(|subject| self.release(now, subject.clone()));
-        // What another source says of the same hardware then takes its place.
+        // When one source withdraws a fault, another source's fault of the same hardware takes its place.
         let due = self.reported_faults(node).filter_map(|(from, reported_fault)| {
             let (subject, evidence) = reported_fault.charge(node)?;
             let is_due =

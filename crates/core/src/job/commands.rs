@@ -12,7 +12,7 @@ pub enum Command {
     Cancel,
     Suspend,
     Resume,
-    /// The task is named by its position. What is `None` stays.
+    /// Changes the counts of the task at position `task`. A count that is `None` is left unchanged.
     Scale {
         task: usize,
         replicas: Option<u32>,
@@ -40,9 +40,9 @@ pub enum Transition {
 }
 
 impl Command {
-    /// What `user`'s command does to whether a job runs. `ending` is the phase in which the job has
-    /// ended or is about to, and `phase` is the one that it is in. A command that has already had its
-    /// effect does nothing, and is not refused.
+    /// Returns how `user`'s command changes whether the job runs. `ending` is the phase in which the job has
+    /// ended or is about to, and `phase` is its current one. A command that has already had its effect does
+    /// nothing, and is not refused.
     pub fn transition(
         &self,
         name: &str,
@@ -93,7 +93,7 @@ impl Job {
     }
 }
 
-/// Pods run again at no cost to the budget. A plain one that has succeeded keeps its result.
+/// Runs the pods again at no cost to the budget. A plain pod that has succeeded keeps its result.
 fn resume(work: &mut Work, cx: &mut WorkContext<'_>, pods: &mut Pods) {
     pods.resume(cx);
     cx.journal.resume();
@@ -146,7 +146,7 @@ fn scale(
     let was_unfinished = pods.replicas().count_of(position, Replica::has_succeeded) < before;
     pods.submission_mut().manifest = scaled(pods, position, replicas, min_available)?;
 
-    // A spare that has been given ranks goes too, and comes back parked.
+    // Spares are stopped too, since one may be running ranks. They come back as idle spares.
     let surplus = pods.replicas().used_replica_ids(|replica_id: ReplicaId, _| {
         replica_id.task as usize == position && replica_id.index >= replicas && replicas < before
     });

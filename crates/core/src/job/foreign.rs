@@ -8,7 +8,8 @@ use crate::model::record::{Phase, Summary};
 use crate::work::managed::Managed;
 use crate::{Context, Effect, Time, WorkContext};
 
-/// Feed it through [`ForeignJob::handle_managed`], and then drain [`ForeignJob::poll_effect`].
+/// A job that another operator owns. Feed it through [`ForeignJob::handle_managed`], and then drain
+/// [`ForeignJob::poll_effect`].
 #[derive(Clone, Debug)]
 pub struct ForeignJob {
     journal: Journal,
@@ -39,12 +40,12 @@ impl ForeignJob {
         self.journal.summarize(Summary { phase, ..Summary::default() })
     }
 
-    /// Call this first on a job that has been read back.
+    /// Call this first on a job that has been read back from the store.
     pub fn handle_loaded(&mut self, now: Time) {
         self.managed.handle_loaded(now);
     }
 
-    /// Lets `input` feed the recovery.
+    /// Calls `input` with the job's recovery state machine and its context.
     pub fn handle_managed<T>(
         &mut self,
         cx: &mut Context<'_>,

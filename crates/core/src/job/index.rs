@@ -1,7 +1,7 @@
-//! The jobs that a controller knows, and the last word of each of their pods.
+//! The jobs that a controller knows, and the latest status of each of their pods.
 //!
-//! Events about jobs and pods may come in any order, late or twice. Whatever the order, the index
-//! ends up the same. Entries go by UID, so a job never inherits the pods of an earlier namesake.
+//! Events about jobs and pods may come in any order, late or twice. Whatever the order, the index ends up the
+//! same. Entries are keyed by UID, so a job never inherits the pods of an earlier job of the same name.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::model::id::PodSerial;
 use crate::model::id::Uid;
 use crate::model::pod::{PodId, PodStatus};
 
-/// How long what was removed stays known as such. No event is delayed for anything like this long.
+/// How long a removal is remembered, so that late events are ignored. No event is delayed nearly this long.
 pub const REMEMBER_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Debug, PartialEq)]
@@ -22,7 +22,7 @@ pub enum Missing {
 }
 
 struct Entry<J> {
-    /// With its generation.
+    /// The job, with the generation of its object.
     job: Option<(u64, J)>,
     pods: BTreeMap<PodSerial, PodStatus>,
 }
@@ -60,13 +60,13 @@ impl<J> Index<J> {
         self.entries.get(uid)?.pods.get(&serial)
     }
 
-    /// By serial.
+    /// The job's pods, ordered by serial.
     pub fn pods(&self, uid: &Uid) -> impl Iterator<Item = (PodSerial, &PodStatus)> {
         let pods = self.entries.get(uid).into_iter().flat_map(|entry| &entry.pods);
         pods.map(|(&serial, status)| (serial, status))
     }
 
-    /// Returns false for a job that was removed, or of which a later generation is known.
+    /// Adds or updates a job. Returns false if it was removed, or if this or a later generation is known.
     pub fn put_job(&mut self, uid: &Uid, generation: u64, job: J) -> bool {
         if self.removed.contains(&(uid.to_owned(), None)) {
             return false;
@@ -79,14 +79,14 @@ impl<J> Index<J> {
         fresh
     }
 
-    /// Its pods stay until they are removed too.
+    /// Removes a job. Its pods stay until they are removed too.
     pub fn remove_job(&mut self, now: Time, uid: &Uid) -> Option<J> {
         let job = self.entries.get_mut(uid).and_then(|entry| entry.job.take());
         self.note_removal(now, (uid.to_owned(), None));
         job.map(|(_, job)| job)
     }
 
-    /// Returns whether this is news.
+    /// Stores a pod's status. Returns false if the status is out of date or the pod was removed.
     pub fn put_pod(&mut self, id: &PodId, status: &PodStatus) -> bool {
         if self.removed.contains(&(id.job.clone(), Some(id.serial))) {
             return false;

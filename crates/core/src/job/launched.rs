@@ -10,8 +10,8 @@ use crate::work::batch::Backlog;
 use crate::work::gang::Gang;
 use crate::{Context, Effect, Time, WorkContext};
 
-/// Feed it through [`LaunchedJob::handle_gang`], and then drain [`LaunchedJob::poll_effect`]. Store
-/// the records, the ledger's changes and the job itself before sending any order.
+/// A launched job. Feed it through [`LaunchedJob::handle_gang`], and then drain [`LaunchedJob::poll_effect`].
+/// Store the records, the ledger's changes and the job itself before sending any order.
 #[derive(Clone, Debug)]
 pub struct LaunchedJob {
     journal: Journal,
@@ -83,7 +83,7 @@ impl LaunchedJob {
         self.journal.recent()
     }
 
-    /// Lets `input` feed the gang.
+    /// Calls `input` with the gang and its context.
     pub fn handle_gang<T>(
         &mut self,
         cx: &mut Context<'_>,

@@ -55,7 +55,7 @@ use crate::{Context, Effect, Time, WorkContext};
 /// acting on the rest. Call [`Job::handle_timeout`] at [`Job::poll_timeout`].
 #[derive(Clone, Debug)]
 pub struct Job {
-    /// Its spec, its phase, and what each of its replicas holds.
+    /// The job's spec, its phase, and what each of its replicas holds.
     pods: Pods,
     journal: Journal,
     budget: Budget,
@@ -96,7 +96,7 @@ impl Job {
         self.pods.submission_mut().inherit_secrets(secrets);
     }
 
-    /// Gives again the orders that may have been lost. Each is safe to repeat.
+    /// Repeats the orders that a restart may have lost. Each is safe to repeat.
     pub fn handle_loaded(&mut self, cx: &mut Context<'_>) {
         for (replica_id, pod) in self.pods.replicas().pods() {
             let (serial, attempt) = (pod.serial, pod.attempt);
@@ -128,7 +128,7 @@ impl Job {
         self.handle(cx, |work, cx, pods| work.handle_evicted(cx, pods, replica_ids, cause));
     }
 
-    /// The scheduler has given up on the job.
+    /// Fails a job that the scheduler has given up on placing.
     pub fn handle_unplaceable(&mut self, cx: &mut Context<'_>, reason: String) {
         self.handle(cx, |work, cx, pods| {
             pods.forget_asks();
@@ -142,7 +142,7 @@ impl Job {
         else {
             return;
         };
-        // This comes before evidence is clipped, which could leave half of a secret.
+        // Secrets are blanked before evidence is clipped, since clipping could leave half of one.
         let mut status = status.clone();
         self.submission().blank(status.failures.iter_mut().flat_map(|failure| {
             failure.reason.iter_mut().chain([&mut failure.stderr, &mut failure.stdout])
@@ -150,7 +150,7 @@ impl Job {
         self.handle(cx, |work, cx, pods| work.handle_pod(cx, pods, replica_id, &before, &status));
     }
 
-    /// Lets `input` feed the gang, if the job has one.
+    /// Calls `input` with the gang and its context, if the job has a gang.
     pub fn handle_gang(
         &mut self,
         cx: &mut Context<'_>,
@@ -165,7 +165,7 @@ impl Job {
         }
     }
 
-    /// Returns false if the job is no service, or has no such router.
+    /// Takes in a router's status. Returns false if the job is not a service, or has no such router.
     pub fn handle_router(&mut self, cx: &mut Context<'_>, status: RouterStatus) -> bool {
         self.handle(cx, |work, cx, pods| match work {
             Work::Service(serving) => serving.handle_router(cx, pods, status),
@@ -200,7 +200,7 @@ impl Job {
         });
     }
 
-    /// The ledger has changed, or what is known of the nodes that are down.
+    /// Call this when the ledger or the set of nodes that are down has changed.
     pub fn handle_health(&mut self, cx: &mut Context<'_>, is_down: impl Fn(&str) -> bool) {
         self.handle(cx, |work, cx, pods| {
             if let Work::Service(serving) = work {
@@ -380,19 +380,19 @@ impl Job {
         self.serving().map(|serving| serving.traffic(&self.pods)).unwrap_or_default()
     }
 
-    /// Whether the job is a service that answers, and no pod that was hit still has routes.
+    /// Whether the job is a service that answers requests, and routes none to a faulty pod.
     pub fn has_recovered(&self) -> bool {
         self.serving().is_some_and(Serving::has_recovered)
     }
 
-    /// Whether the job is a service with an open incident that is put down to one of these.
+    /// Whether the job is a service with an open incident that is attributed to one of `subjects`.
     pub fn is_hit_by(&self, subjects: &[Subject]) -> bool {
         self.serving().is_some_and(|serving| serving.is_hit_by(&self.pods, subjects))
     }
 }
 
-/// As which a [`Job`] is stored. The gang of one that has never had a pod follows from its spec, so
-/// the many jobs that wait in a queue are stored without it.
+/// The stored form of a [`Job`]. The gang of a job that has never had a pod can be rebuilt from its spec, so
+/// the many jobs that wait in a queue are stored without one.
 #[derive(Serialize, Deserialize)]
 struct StoredJob<P, J, B, W> {
     pods: P,

@@ -10,14 +10,14 @@ use crate::pods::{LivePod, Replica};
 
 /// Why a job's pods do not run.
 pub struct Holdup {
-    /// One word, for programs.
+    /// A one-word reason, for programs to read.
     pub reason: &'static str,
     pub cause: String,
     pub remedy: String,
 }
 
 impl Job {
-    /// It lists only the pods that have not been given out as [`crate::Effect::PodFinished`].
+    /// The job's summary. It omits the pods that have been recorded through [`crate::Effect::PodFinished`].
     pub fn summary(&self) -> Summary {
         let (submission, manifest) = (self.submission(), self.manifest());
         let world_size =
@@ -54,7 +54,8 @@ impl Job {
         })
     }
 
-    /// The summary of the job's gang by itself, which ends before its pods have. Its agents are told this.
+    /// The summary of the job's gang alone, which is what its agents are sent. A gang ends before its pods
+    /// do.
     pub fn gang_summary(&self) -> Option<Summary> {
         let Summary { retries_used, retries_left, .. } = self.summary();
         Some(self.journal.summarize(Summary {
@@ -74,7 +75,7 @@ impl Job {
         self.pods.replicas().count(|replica| replica.phase() == Some(phase))
     }
 
-    /// Each pod counts as one rank.
+    /// Lists where the pods run, counting each pod as one rank.
     fn pod_places(&self) -> Vec<RankPlace> {
         let place = |(replica_id, pod): (ReplicaId, &LivePod)| RankPlace {
             rank: self.manifest().ordinal(replica_id),

@@ -14,7 +14,7 @@ use crate::{Time, WorkContext};
 #[derive(Clone, Debug)]
 pub(super) enum Work {
     Plain(PlainPods),
-    /// Its pods are the nodes of a gang, which runs ranks or the tasks of a batch.
+    /// The job's pods are the nodes of a gang, which runs ranks or the tasks of a batch.
     Gang(Box<GangPods>),
     Service(Box<Serving>),
     Managed(Box<ManagedPods>),
@@ -31,7 +31,7 @@ impl Work {
         }
     }
 
-    /// The part that follows Volcano's rules, if its pods are plain ones.
+    /// The state machine that applies Volcano's rules, if the job's pods are plain ones.
     fn plain(&mut self) -> Option<&mut PlainPods> {
         match self {
             Work::Plain(plain) => Some(plain),
@@ -73,7 +73,7 @@ impl Work {
         }
     }
 
-    /// The replica's pod, which was `before`, has a new status.
+    /// Takes in a new status of the replica's pod. `before` is the pod's previous state.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -87,7 +87,7 @@ impl Work {
             plain.note_progress(cx, replica_id, before, status);
         }
         match self {
-            // A service also goes by the pod's address.
+            // A service needs every status, since it also tracks the pod's address.
             Work::Service(serving) => serving.handle_pod(cx, pods, replica_id, before, status),
             _ if !has_changed => {}
             Work::Plain(plain) => plain.handle_pod(cx, pods, replica_id, before, status),
@@ -111,7 +111,7 @@ impl Work {
         }
     }
 
-    /// Holds an event against the job's policies. A service has none.
+    /// Matches an event against the job's policies. A service has none.
     pub fn handle_event(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, event: PodEvent) {
         if let Work::Gang(gang) = self {
             gang.handle_event(cx, pods, event);
@@ -129,7 +129,7 @@ impl Work {
         }
     }
 
-    /// The job has been scaled, and has lost the replicas `removed`. That may complete the task `shrunk`.
+    /// Takes in a scaling that has removed the replicas `removed`, which may complete the task `shrunk`.
     pub fn handle_scaled(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -175,7 +175,7 @@ impl Work {
         self.finish(cx, pods);
         pods.release(cx, &self.demands(pods));
         match self {
-            // A restart of a gang undoes its pods' results, so it keeps them at hand.
+            // A restart of a gang undoes its pods' results, so they are not archived.
             Work::Gang(_) => {}
             Work::Service(serving) => serving.review(cx, pods),
             Work::Plain(_) | Work::Managed(_) => pods.archive_finished(cx),

@@ -1,4 +1,4 @@
-//! What a job's records suggest changing. Each rule speaks only of what has cost the job time.
+//! Advice that follows from a job's records. Each rule reports only what has cost the job time.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,14 +11,14 @@ use crate::wording::{counted, shell_word, span};
 const NEGLIGIBLE: u64 = 100;
 /// Two faults on one node are too often chance.
 const REPEATS_MIN: usize = 3;
-/// A parked spare takes over in less.
+/// A spare that is already running takes over in less time than this.
 const SPARE_WAIT_MS: u64 = 5000;
 
 fn advice(topic: &str, finding: String, change: &str, cost_ms: Option<u64>) -> Option<Advice> {
     Some(Advice { topic: topic.into(), finding, change: change.into(), cost_ms })
 }
 
-/// Why the job failed comes first, and then the greatest cost.
+/// Returns the advice for a job: why it failed first, and then by decreasing cost.
 pub(crate) fn of(report: &Report) -> Vec<Advice> {
     let rules = [redone, started_over, cold_starts, hangs, spares, repeating_node, preemptions];
     let wall_ms = report.goodput.map_or(0, |goodput| goodput.wall_ms);
@@ -36,7 +36,7 @@ fn time_in(incident: &Incident, phase: RecoveryPhase) -> u64 {
     incident.phases_ms.get(&phase).copied().unwrap_or(0)
 }
 
-/// Only a gang's incidents have phases, and only a gang has the settings that rules name.
+/// The incidents of a gang. Only these have phases, and only a gang has the settings that the rules name.
 fn of_gang(report: &Report) -> impl Iterator<Item = &Incident> {
     report.incidents.iter().filter(|own| !own.phases_ms.is_empty() && report.job.tasks.is_none())
 }
@@ -71,7 +71,7 @@ fn redone(report: &Report) -> Option<Advice> {
 
 fn started_over(report: &Report) -> Option<Advice> {
     let attempts = report.attempt_history.iter().filter(|own| own.resumed == Some(false));
-    // The incident of an attempt that was stopped for this says it all.
+    // An attempt that was stopped for starting over already has an incident that says so.
     let stopped = report.incidents.iter().filter(|own| own.kind == Kind::Checkpoint);
     let stopped = stopped.filter(|own| own.action == Action::Fail).count();
     let count = Some(attempts.count().saturating_sub(stopped) as u64).filter(|&count| count > 0)?;

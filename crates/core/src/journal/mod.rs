@@ -1,8 +1,8 @@
-//! The one keeper of a job's records: its attempts, its incidents and its downtime.
+//! A job's records: its attempts, its incidents and its downtime.
 //!
-//! Each kind of work tells the [`Journal`] when a fault began and when it was over. The journal
-//! numbers the incidents, runs their clocks, and gives out each change as a record to store. It
-//! holds only what may still change. [`report`] works out goodput and advice from the stored rest.
+//! Each kind of work tells the [`Journal`] when a fault began and when it was over. The journal numbers the
+//! incidents, times them, and emits each change as a record to store. It holds only what may still change.
+//! [`report`] works out goodput and advice from the stored records.
 
 pub mod advice;
 pub mod goodput;
@@ -47,7 +47,7 @@ struct Entry {
     is_open: bool,
     /// Since when the incident has held the job up, while it does.
     down_since: Option<Time>,
-    /// For how long it held the job up before that.
+    /// The incident's downtime before `down_since`.
     down_ms: u64,
     /// The phase that its recovery is in, and since when.
     phase: Option<(RecoveryPhase, Time)>,
@@ -134,7 +134,7 @@ impl Journal {
         }
     }
 
-    /// For changes that are too frequent to store. They are stored with the next update.
+    /// The latest attempt, for changes that are too frequent to store. They are stored with the next update.
     pub fn attempt_mut(&mut self) -> Option<&mut Attempt> {
         self.attempt.as_mut()
     }
@@ -162,7 +162,7 @@ impl Journal {
         self.ended_at = Some(now);
     }
 
-    /// A job that had ended goes on, as when it is resumed.
+    /// Reopens the journal of a job that had ended and is resumed.
     pub fn resume(&mut self) {
         self.ended_at = None;
     }
@@ -170,12 +170,12 @@ impl Journal {
 
 /// Incidents, which are known by their numbers.
 impl Journal {
-    /// The next incident, with nothing decided about it yet. It counts once it is opened.
+    /// Drafts the next incident, with no remedy yet. It counts only once it is opened.
     pub fn draft(&self, now: Time, finding: Finding, node: Option<String>) -> Incident {
         finding.into_incident(self.last_number + 1, self.attempts().saturating_sub(1), now, node)
     }
 
-    /// Records an incident that may still change, and returns its number. It may be a recent one.
+    /// Records an incident that may still change, and returns its number. This can also reopen a recent one.
     pub fn open(&mut self, incident: Incident) -> u32 {
         let number = incident.number;
         tracing::info!(
@@ -218,7 +218,7 @@ impl Journal {
         self.entries.values().skip(older).map(|entry| &entry.incident)
     }
 
-    /// Changes an incident, and has it stored if it now differs. Returns whether it does.
+    /// Changes an incident, and has it stored if it now differs. Returns whether it changed.
     pub fn update(&mut self, number: u32, change: impl FnOnce(&mut Incident)) -> bool {
         let Some(Entry { incident, .. }) = self.entries.get_mut(&number) else { return false };
         let before = incident.clone();
@@ -230,7 +230,7 @@ impl Journal {
         has_changed
     }
 
-    /// An incident has turned out to be part of the one numbered `whole`.
+    /// Merges an incident into the one numbered `whole`, of which it has turned out to be a part.
     pub fn merge(&mut self, number: u32, whole: u32) {
         self.update(number, |incident| (incident.part_of, incident.charged) = (Some(whole), false));
         self.merged_count += 1;
@@ -284,7 +284,7 @@ impl Journal {
         self.entries.get(&number)?.phase.map(|(phase, _)| phase)
     }
 
-    /// The fault has turned out to begin at `at`, which may be earlier than was thought.
+    /// Moves the start of an incident back to `at`, if that is earlier.
     pub fn backdate(&mut self, number: u32, at: Time) {
         let Some(entry) = self.entries.get_mut(&number).filter(|entry| at < entry.incident.at_ms)
         else {
@@ -297,7 +297,7 @@ impl Journal {
         self.publish(number);
     }
 
-    /// The job has gone on working until now, so the incident has had no downtime so far.
+    /// Discards an incident's downtime so far, because the job has kept working until now.
     pub fn discard_downtime(&mut self, number: u32) {
         if let Some(entry) = self.entries.get_mut(&number) {
             entry.incident.phases_ms.clear();
@@ -320,7 +320,7 @@ impl Journal {
         }
     }
 
-    /// The job has its next allocation, which ends the downtime since the end of the last.
+    /// Ends the downtime between two allocations, now that the job has the next one.
     pub fn end_wait_for_allocation(&mut self, now: Time) {
         let is_waiting = |incident: &&Incident| incident.allocation.is_some() && incident.is_open();
         let number = self.recent().rfind(is_waiting).map(|incident| incident.number);
@@ -342,7 +342,7 @@ impl Journal {
         }
     }
 
-    /// A service has been unable to answer since this time.
+    /// Notes that a service has been unable to answer since `since`.
     pub fn begin_unavailability(&mut self, since: Time) {
         self.unavailable_since.get_or_insert(since);
     }
@@ -354,7 +354,7 @@ impl Journal {
         }
     }
 
-    /// If the job is down, when the part of its downtime began that has not been counted yet.
+    /// If the job is down, returns the start of the downtime that has not been counted yet.
     fn down_since(&self) -> Option<Time> {
         let clocks = self.entries.values().filter_map(|entry| entry.down_since);
         Some(clocks.chain(self.unavailable_since).min()?.max(self.counted_until))

@@ -1,4 +1,4 @@
-//! A host and a port as one word, in which an IPv6 address has brackets.
+//! Joins and splits `host:port` addresses, in which an IPv6 host has brackets.
 
 use std::net::Ipv6Addr;
 
@@ -10,7 +10,7 @@ pub fn join(host: &str, port: u16) -> String {
 pub fn split(text: &str) -> Option<(&str, Option<u16>)> {
     let (text, is_ipv6) = (text.trim(), |text: &str| text.parse::<Ipv6Addr>().is_ok());
     match text.rsplit_once(':') {
-        // What comes before the last colon of `fe80::1` is no host.
+        // The last colon of `fe80::1` is part of the address, and does not introduce a port.
         Some((host, _)) if is_ipv6(text) && !is_ipv6(host) => Some((text, None)),
         Some((host, port)) if !port.ends_with(']') => Some((host, Some(port.parse().ok()?))),
         _ => Some((text, None)),
@@ -23,7 +23,8 @@ fn unbracketed(host: &str) -> Option<&str> {
     host.strip_prefix('[')?.strip_suffix(']')
 }
 
-/// As in a list of hosts, such as Slurm's `n[1-4]`, which a script may pass for its first.
+/// Whether no host name can contain `letter`. This catches a host list, such as Slurm's `n[1-4]`, that a
+/// script has passed in place of one host.
 fn is_stray(letter: char) -> bool {
     letter.is_whitespace() || letter.is_control() || "[],".contains(letter)
 }

@@ -7,18 +7,18 @@ use super::signal::Signal;
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueEntry {
     pub id: u64,
-    /// It has the name of the job's current allocation.
+    /// Whether the entry has the name of the job's current allocation.
     pub is_named: bool,
     pub state: SlurmState,
     /// Why it waits, in Slurm's words, if Slurm says.
     pub reason: Option<String>,
     /// Present if it waits for nodes that are out of service.
     pub shortage: Option<Shortage>,
-    /// It has been chosen for preemption, and may have a grace period.
+    /// Whether Slurm has chosen it for preemption. It may still be in a grace period.
     pub preempted: bool,
     /// The node that runs its script.
     pub batch_host: String,
-    /// That node is still among its nodes.
+    /// Whether `batch_host` is still among its nodes.
     pub has_host: bool,
 }
 
@@ -63,7 +63,7 @@ pub struct AllocationEnding {
     pub is_final: bool,
     pub stranded: Option<Stranded>,
     pub signal: Option<Signal>,
-    /// It stopped because its time was nearly up.
+    /// Whether the job stopped because the allocation's time limit was near.
     pub warned: bool,
 }
 
@@ -97,7 +97,7 @@ pub enum Cause {
 pub struct Stop {
     pub phase: Phase,
     pub reason: String,
-    /// The signal that its dispatcher or its script was sent, if that is the cause.
+    /// The signal that the job's dispatcher or script received, if that is the cause.
     pub signal: Option<Signal>,
 }
 

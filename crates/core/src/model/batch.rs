@@ -1,9 +1,9 @@
 //! Tasks that need no gang: each runs by itself, in a slot of whichever node has one free.
 //!
-//! The core knows tasks only by their numbers, and agents know their commands. A node holds a
-//! *ticket* for each task that it is to run. Its standing order lists its tickets, and its status
-//! what has become of them, until an order no longer lists them. A task gets a new ticket only when
-//! the last one has come back or its node is lost, so it never runs on two nodes of the job.
+//! The core knows tasks only by their numbers, and agents know their commands. A node holds a *ticket* for
+//! each task that it is to run. Each order to the node lists its tickets, and its status reports their
+//! results until an order no longer lists them. A task gets a new ticket only when the last one has come back
+//! or its node is lost, so it never runs on two nodes of the job.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,29 +12,29 @@ use crate::model::id::Uid;
 use crate::model::node::{End, Generation, NodeId};
 use crate::model::signature::Pattern;
 
-/// As in Arvados.
+/// The exit code by which a task asks to be tried again, as in Arvados.
 pub const TEMPORARY_EXIT: i32 = 111;
-/// Of a task whose failures are temporary, the first included.
+/// The most tries, the first included, of a task whose failures are temporary.
 pub const TRIES_MAX: u32 = 3;
 pub const TASKS_MAX: u32 = 10_000_000;
-/// Linux takes no longer argument.
+/// The longest single argument that Linux accepts.
 pub const COMMAND_BYTES_MAX: usize = (128 << 10) - 1;
 
 /// What a job file says of its tasks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
-    /// In the order of their levels.
+    /// The groups, in the order of their levels.
     pub groups: Vec<Group>,
-    /// On each node: a number, `cpu` or `gpu`.
+    /// How many tasks each node runs at once: a number, `cpu` or `gpu`.
     pub slots: String,
     pub keep_going: bool,
     pub temporary: Vec<Pattern>,
 }
 
-/// Tasks with one command, which tells them apart by their indexes.
+/// Tasks that share one command, and differ only in their indexes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
-    /// For `sh -c`.
+    /// The command, which is run by `sh -c`.
     pub command: String,
     pub count: u32,
     pub level: u32,
@@ -52,11 +52,11 @@ impl Batch {
 pub struct Ticket {
     /// Grows with each ticket of the job.
     pub serial: u64,
-    /// Counted over the tasks that were left to run when the job was last started.
+    /// The task's number among those that were left to run when the job was last started.
     pub task: u32,
-    /// Those that it has used.
+    /// How many tries the task has used.
     pub tries: u32,
-    /// It was on this node when that was lost, whose log may show that it had succeeded.
+    /// The node that held the task when it was lost or stopped. Its log may show that the task succeeded.
     pub from: Option<NodeId>,
 }
 
@@ -76,16 +76,16 @@ pub enum Pace {
     Go,
     /// Let the running tasks end, and hand back the others.
     Drain,
-    /// Stop the running ones too.
+    /// Stop the running tasks, and hand back all of them.
     Halt,
 }
 
-/// A node's part of its status.
+/// The part of a node's status that is about its tasks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Slots {
-    /// How many tickets it would like to hold. With short tasks that is more than it has slots.
+    /// How many tickets the node would like to hold. With short tasks, that is more than it has slots.
     pub wanted: u32,
-    /// How many it holds besides, whose tasks have ended and will soon have stubs.
+    /// How many more tickets it holds for tasks that have ended, and whose results are not reported yet.
     pub unconfirmed: u32,
     pub stubs: Vec<Stub>,
 }
@@ -100,27 +100,27 @@ pub struct Stub {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// That is on disk.
+    /// The task has succeeded, and the node has recorded that on disk.
     Succeeded,
-    /// It has not begun.
+    /// The task has not started.
     Returned,
-    /// It was cut short, or has failed on a node that then failed its probes.
+    /// The task was stopped, or has failed on a node that then failed its probes.
     Stopped,
     Failed(Box<Failure>),
-    /// The node could not start it or could not record it, by no fault of either. This says why,
-    /// and fails the job.
+    /// The node could not start the task or record its result, through no fault of either. This fails the
+    /// job, and the text says why.
     Unrecorded(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
-    /// Its place among all the job's tasks.
+    /// The task's number among all the job's tasks.
     pub number: u32,
     pub end: End,
     pub temporary: bool,
-    /// Its command, and how it ended.
+    /// The task's command, and how it ended.
     pub evidence: String,
-    /// The end of its standard error.
+    /// The end of the task's standard error.
     pub detail: String,
 }
 
@@ -128,9 +128,9 @@ pub struct Failure {
 pub struct TaskCounts {
     pub total: u32,
     pub succeeded: u32,
-    /// For good.
+    /// The tasks that have failed, and will not be tried again.
     pub failed: u32,
-    /// Not all have succeeded, so their output is only a part of the job's.
+    /// Whether some tasks have not succeeded, so that the job's output is incomplete.
     pub partial: bool,
 }
 

@@ -13,16 +13,16 @@ use super::signature::Pattern;
 use super::spec::Policy;
 use crate::model::id::Uid;
 
-/// Paths are `OsString`s, which can be stored even when they are not UTF-8.
+/// A launcher's whole spec. Paths are `OsString`s, which can be stored even when they are not UTF-8.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LaunchSpec {
     pub name: Option<String>,
     pub work: Work,
     /// The script and its arguments, or the path of a file, as `work` says.
     pub command: Vec<OsString>,
-    /// Where the job is to run.
+    /// The job's working directory.
     pub directory: OsString,
-    /// The job of the file that `command` names, once that has been read.
+    /// The manifest of the job file that `command` names, once it has been read.
     pub manifest: Option<Manifest>,
     /// Run all tasks, even those that an earlier job of this name has finished.
     pub fresh: bool,
@@ -31,7 +31,7 @@ pub struct LaunchSpec {
     pub rendezvous: RendezvousSpec,
     pub recovery: RecoverySpec,
     pub output: OutputSpec,
-    /// `None` is this machine, or the allocation that the launcher is in.
+    /// Where the job runs. `None` means this machine, or the allocation that the launcher is in.
     pub backend: Option<Backend>,
     pub slurm: SlurmSpec,
     /// Present if the launcher is in a pod of a submitted job.
@@ -67,7 +67,7 @@ pub struct TaskOptions {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RankSpec {
-    /// How many each node runs. `None` is one, or one for each GPU of an allocation.
+    /// How many ranks each node runs. `None` means one, or one for each GPU of an allocation.
     pub count: Option<RankCount>,
     pub role: String,
     /// Each rank sees only its own GPU.
@@ -76,7 +76,7 @@ pub struct RankSpec {
     pub warm: bool,
     /// Modules to import once for all ranks.
     pub preload: Vec<String>,
-    /// The Python of the torchrun that the launcher has taken the place of.
+    /// The Python interpreter of the torchrun that the launcher replaces.
     pub interpreter: Option<OsString>,
 }
 
@@ -88,17 +88,17 @@ pub enum RankCount {
     Devices(String),
 }
 
-/// What is `None` has a default, which depends on where the job runs.
+/// The job's nodes. A field that is `None` gets a default, which depends on where the job runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeSpec {
     pub range: Option<NodeRange>,
-    /// How many more are parked.
+    /// How many extra nodes wait as spares.
     pub spares: u32,
-    /// This machine stands for so many nodes.
+    /// How many nodes to emulate on this machine.
     pub local: Option<u32>,
     /// The name of this node.
     pub name: Option<String>,
-    /// The place of this node among the others.
+    /// This node's rank among the nodes.
     pub rank: Option<u32>,
     pub lease: Option<Duration>,
     pub join_timeout: Option<Duration>,
@@ -132,19 +132,19 @@ pub struct RendezvousSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RendezvousKind {
-    /// On a free port of this machine.
+    /// The controller listens on a free port of this machine.
     Standalone,
     /// Node 0 hosts the controller.
     Static,
-    /// The node at the endpoint does.
+    /// The node at the endpoint hosts the controller.
     Dynamic,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecoverySpec {
-    /// Without the signatures of `signature_file` and of the home.
+    /// The policy, without the signatures from `signature_file` and from the home directory.
     pub policy: Policy,
-    /// The user has given the grace period, so a job file does not change it.
+    /// Whether the user has given the grace period, in which case a job file does not change it.
     pub has_stated_grace: bool,
     pub signature_file: Option<OsString>,
     /// How long a killed process has to disappear.
@@ -166,7 +166,7 @@ pub struct OutputSpec {
     pub stderr_filters: Vec<String>,
     /// The most output that is kept of this job on each machine.
     pub log_bytes_max: u64,
-    /// The most that is kept of all ended jobs.
+    /// The most output that is kept of all ended jobs together.
     pub home_log_bytes_max: u64,
 }
 
@@ -195,7 +195,7 @@ pub enum Backend {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmSpec {
-    /// Options for sbatch, each as one word.
+    /// Options for sbatch, one argument each.
     pub options: Vec<String>,
     /// How long before its time limit the job stops.
     pub warn_before: Option<Duration>,
@@ -244,7 +244,7 @@ impl LaunchSpec {
             || self.nodes.rank.or(self.nodes.local).is_some()
     }
 
-    /// Takes in the job of its file. What the user has said besides the file stands.
+    /// Applies the manifest of a job file. Settings that the user has given outside the file take precedence.
     pub fn with_manifest(mut self, manifest: Manifest) -> LaunchSpec {
         if let Some(recovery) = &manifest.recovery {
             let stated = self.recovery.has_stated_grace.then_some(self.recovery.policy.grace);
@@ -260,8 +260,8 @@ impl LaunchSpec {
         LaunchSpec { name: Some(manifest.name.clone()), manifest: Some(manifest), ..self }
     }
 
-    /// A copy that can be kept and compared, but not run. It lacks the secrets that its own words
-    /// show, and those of `environment`.
+    /// Returns a copy that can be stored and compared, but not run. The secrets in its own arguments and
+    /// those of `environment` are blanked.
     pub fn without_secrets(&self, environment: &Secrets) -> LaunchSpec {
         let blank = |words: &[String]| {
             let mut secrets = environment.within(words);
@@ -289,7 +289,7 @@ impl LaunchSpec {
         spec
     }
 
-    /// Whether this was stored for `typed`. Once its job has ended, it has no secrets left.
+    /// Whether this stored spec matches `typed`. The stored spec of an ended job has its secrets blanked.
     pub fn is_of(&self, typed: &LaunchSpec, environment: &Secrets) -> bool {
         self == typed || *self == typed.without_secrets(environment)
     }

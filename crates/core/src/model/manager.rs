@@ -1,7 +1,6 @@
-//! What a job's manager and remuster say to each other, apart from how that is spelt on the wire.
+//! The messages between a job's manager and remuster, independent of their wire format.
 //!
-//! A *pod rank* is a pod's place in its job, and 0 is the master. Those that are stored may gain
-//! fields, with a default, but none is ever renamed or removed.
+//! A *pod rank* is a pod's position in its job, and 0 is the master.
 
 use std::time::Duration;
 
@@ -9,28 +8,28 @@ use crate::Time;
 use crate::model::record::Strategy;
 use crate::model::spec::OnSick;
 
-/// What a job asks for.
+/// The recovery settings that a job with a manager asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Terms {
-    /// If not, it takes part only to be switched.
+    /// Whether the job wants recovery from faults. If not, it takes part only in hot switches.
     pub recovers: bool,
     pub strategies: Vec<Strategy>,
     pub on_sick: OnSick,
-    /// Its framework can be switched.
+    /// Whether the job's framework supports hot switches.
     pub can_switch: bool,
-    /// Its owner wants faulty pods deleted, and makes new ones.
+    /// Whether the job's owner wants faulty pods deleted, and creates new ones.
     pub reschedules: bool,
     pub replacement_timeout: Duration,
-    /// How long a replacement may keep the job from shrinking.
+    /// How long the job waits for a replacement pod before it shrinks.
     pub shrink_after: Duration,
 }
 
-/// What a server allows.
+/// The waiting times that a server sets.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timing {
-    /// For hardware to let go of what a fault has left, before the job goes on.
+    /// How long hardware gets to clean up after a fault, before the job continues.
     pub settle: Duration,
-    /// For each report.
+    /// How long the manager has for each report.
     pub report: Duration,
 }
 
@@ -42,7 +41,7 @@ impl Default for Timing {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FaultType {
-    /// With these two, the step may be retried.
+    /// After a `Memory` or a `Network` fault, the step may be retried.
     Memory,
     Network,
     Normal,
@@ -56,7 +55,7 @@ pub enum Call {
     Unsubscribe,
     /// The manager has had time to read the order with this number.
     Read(u64),
-    /// With the number of the last order that may have reached the manager.
+    /// A report, with the number of the last order that may have reached the manager.
     Report(Report, u64),
 }
 
@@ -67,7 +66,7 @@ pub enum Report {
         ready: bool,
     },
     Offer(Vec<Strategy>),
-    /// The way is `None` if it has not been named.
+    /// The outcome of a strategy. `strategy` is `None` if the manager has not named it.
     Status {
         strategy: Option<ManagerStrategy>,
         outcome: Outcome,
@@ -79,9 +78,9 @@ pub enum Outcome {
     Succeeded,
     /// To shrink, these ranks have to go too.
     Isolate(Vec<u32>),
-    /// A retry has failed, and has left the ranks fit for another way.
+    /// A retry has failed, but has left the ranks fit for another strategy.
     Recoverable,
-    /// With the manager's code. `broken` rules out a dump too.
+    /// The strategy has failed with the manager's `code`. `broken` also rules out a dump.
     Failed {
         code: i32,
         broken: bool,
@@ -90,9 +89,9 @@ pub enum Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
-    /// No such job is known, or the caller is not of it.
+    /// No such job is known, or the caller does not belong to it.
     Unknown,
-    /// The job has asked neither for recovery nor to be switched.
+    /// The job has asked for neither recovery nor hot switches.
     Off,
     Uninitialised,
     Unregistered,
@@ -103,7 +102,7 @@ pub enum Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ManagerStrategy {
     Retry,
-    /// It is reported as `Recover`.
+    /// The manager reports this strategy as `Recover`.
     InPlace,
     Recover,
     Shrink,
@@ -132,13 +131,13 @@ pub enum ManagerSignal {
     Stop,
     /// The processes of these pods are to exit, ahead of the round.
     PreExit,
-    /// These are all the faulty ranks.
+    /// The order lists all the faulty ranks.
     Faults,
-    /// With whether the pods that it names are to exit.
+    /// Use this strategy. The flag says whether the pods that the order names are to exit.
     Use(ManagerStrategy, bool),
     Save,
     Isolate,
-    /// With whether the pods that it names are to exit, and have not been told so.
+    /// Exit. The flag says whether the pods that the order names have yet to be told to exit.
     Exit(bool),
     Kill,
     BeginSwitch,
@@ -149,14 +148,14 @@ pub enum ManagerSignal {
 }
 
 impl ManagerSignal {
-    /// Whether a report follows, which shows that it has been read.
+    /// Whether the manager answers this signal with a report, which shows that it has read it.
     pub fn is_answered(self) -> bool {
         use ManagerSignal::*;
         matches!(self, Stop | Faults | Use(..) | Save | BackupRuns)
     }
 }
 
-/// The orders of one round share it.
+/// Identifies a round. All the orders of one round have the same tag.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tag {
     pub at: Time,
@@ -172,7 +171,7 @@ pub struct Order {
     pub pods: Vec<u32>,
 }
 
-/// All that a manager has yet to hear or to answer. A new subscription gets all of it again.
+/// The orders that a manager has yet to read or to answer. A new subscription gets them all again.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outbox {
     pub orders: Vec<Order>,
@@ -185,27 +184,27 @@ pub struct Outbox {
 /// A job's pods, as they are now.
 #[derive(Clone, Debug, Default)]
 pub struct Roster {
-    /// By pod rank, how many ranks each holds.
+    /// How many ranks each pod holds, by pod rank.
     pub widths: Vec<u32>,
-    /// Those that have not ended.
+    /// The pods that have not ended.
     pub members: Vec<Member>,
-    /// How many others have done their work, and are not to run again.
+    /// How many pods have finished their work, and are not to run again.
     pub done: u32,
-    /// remuster makes the pods, and so can start them all again.
+    /// Whether remuster creates the pods, and so can restart them all.
     pub is_own: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Member {
     pub pod: u32,
-    /// No other pod ever has it.
+    /// An id that no other pod ever has.
     pub id: String,
     pub name: String,
     pub node: String,
-    /// In the order of its ranks. `None` is that any of its node's may be among them.
+    /// The pod's devices, in the order of its ranks. `None` means that it may use any device of its node.
     pub devices: Option<Vec<String>>,
     pub running: bool,
-    /// It is to take the place of another that still exists.
+    /// Whether the pod is to replace another that still exists.
     pub is_backup: bool,
 }
 
@@ -238,13 +237,13 @@ impl Roster {
     }
 }
 
-/// What a cluster's objects are to show.
+/// The labels that the job's objects in the cluster should have.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobLabels {
     pub paused: bool,
-    /// How the last strategy has ended.
+    /// The last strategy, and whether it succeeded.
     pub result: Option<(Strategy, bool)>,
-    /// By the pod's id.
+    /// The fault of each faulty pod, by the pod's id.
     pub pod_faults: Vec<(String, PodFault)>,
 }
 
@@ -252,7 +251,7 @@ pub struct JobLabels {
 pub enum PodFault {
     Software,
     Retryable,
-    /// It is to be deleted.
+    /// The pod's node is sick, so the pod is to be deleted.
     Sick,
 }
 

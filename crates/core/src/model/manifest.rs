@@ -1,6 +1,4 @@
 //! A submitted job, whichever kind of file it came from: job > task > replica > process.
-//!
-//! These types are stored. Fields may be added, with a default, but never renamed or removed.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -15,7 +13,7 @@ pub const RUNS_DEFAULT: u32 = 3;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// Whoever makes one has checked it, and has filled in the defaults.
+/// A job's definition. The code that builds one has already validated it and filled in the defaults.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifest {
     pub name: String,
@@ -25,25 +23,25 @@ pub struct Manifest {
     pub labels: Labels,
     pub annotations: Labels,
     pub tasks: Vec<Task>,
-    /// The pods that must run together. `None` is the sum of the tasks' minimums. Like theirs, it is
-    /// kept as it is while the job is scaled below it.
+    /// How many pods must run together. `None` means the sum of the tasks' minimums. Like those, it stays
+    /// unchanged while the job is scaled below it.
     pub min_available: Option<u32>,
     pub min_success: Option<u32>,
-    /// `maxRetry`, which counts runs. `None` is [`RUNS_DEFAULT`], or the ladder's own budget.
+    /// `maxRetry`, which counts runs. `None` means [`RUNS_DEFAULT`], or the default budget of a gang.
     pub runs_max: Option<u32>,
     pub ttl: Option<Duration>,
     pub policies: Vec<Rule>,
     pub plugins: Plugins,
     pub scheduling: Scheduling,
-    /// Present if the job's processes are the ranks of one gang, which the ladder recovers.
+    /// Present if the job's processes are the ranks of one gang, which remuster recovers from faults.
     pub recovery: Option<Recovery>,
-    /// Its pods then run these, and their command is this as JSON.
+    /// Present if the job's pods run a batch of tasks. Their command is then this batch as JSON.
     pub batch: Option<crate::model::batch::Batch>,
-    /// Present if it is a model service, whose tasks are its stages and then its routers.
+    /// Present if the job is a model service, whose tasks are its stages and then its routers.
     pub service: Option<crate::model::service::Service>,
-    /// Present if its ranks have a manager of their own. Its pods are then plain ones.
+    /// Present if the job's ranks have a manager of their own. Its pods are then plain ones.
     pub managed: Option<crate::model::manager::Terms>,
-    /// After a hot switch, the replicas that act as another replica of their task, or as none.
+    /// After a hot switch, each replica that acts as another index of its task, or is vacant (`None`).
     pub stand_ins: Vec<(ReplicaId, Option<u32>)>,
 }
 
@@ -53,16 +51,16 @@ pub const NAME_SUFFIX_CHARS: usize = 5;
 pub struct Task {
     pub name: String,
     pub replicas: u32,
-    /// `None` is `replicas`, also when those are scaled.
+    /// How many of the task's pods must run. `None` means `replicas`, even after scaling.
     pub min_available: Option<u32>,
-    /// Ranks in each replica. More than 1 only with [`Manifest::recovery`].
+    /// The number of ranks in each replica. It exceeds 1 only with [`Manifest::recovery`].
     pub processes: u32,
-    /// The restarts of one pod's containers at which the task has failed. `None` is never.
+    /// How many restarts of one pod's containers fail the task. `None` means no limit.
     pub restarts_max: Option<u32>,
     pub policies: Vec<Rule>,
     pub depends_on: Option<DependsOn>,
     pub partitions: Option<Partitions>,
-    /// Tasks of a higher one get capacity first, when the job has capacity for only some of its pods.
+    /// When the job has capacity for only some of its pods, tasks of a higher priority get it first.
     pub priority: i32,
     pub pod: Pod,
 }
@@ -71,11 +69,11 @@ pub struct Task {
 pub struct DependsOn {
     /// Positions in [`Manifest::tasks`].
     pub tasks: Vec<usize>,
-    /// One of them is enough.
+    /// Whether one of the tasks is enough.
     pub any: bool,
 }
 
-/// Replicas in runs of `size`, which are placed, and can be restarted, together.
+/// Groups of `size` consecutive replicas, which are placed together and can be restarted together.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partitions {
     pub size: u32,
@@ -84,7 +82,7 @@ pub struct Partitions {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
-    /// Run one after another, before the others.
+    /// These run one after another, before the other containers start.
     pub init_containers: Vec<Container>,
     pub containers: Vec<Container>,
     pub restart: Restart,
@@ -119,7 +117,7 @@ pub struct Container {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
-    /// In which `$(NAME)` stands for an earlier variable.
+    /// A literal value, in which `$(NAME)` stands for an earlier variable.
     Text(String),
     /// The `fieldPath` of a `fieldRef`, such as `metadata.name`.
     Field(String),
@@ -165,7 +163,7 @@ pub enum Event {
     TaskFailed,
     /// Part of the gang runs, and the rest cannot be placed.
     Unknown,
-    /// Accepted, and never raised.
+    /// Policies may name this event, but it is never raised.
     JobUpdated,
 }
 
@@ -181,7 +179,7 @@ pub enum Action {
     ResumeJob,
 }
 
-/// Those that another implies are filled in.
+/// The job's plugins, including those that another plugin implies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plugins {
     pub env: bool,
@@ -198,7 +196,7 @@ pub struct Plugins {
 pub struct Ssh {
     pub directory: String,
     pub port: u16,
-    /// The private and the public one, if the job brings its own.
+    /// The private and the public key, if the job brings its own.
     pub keys: Option<(String, String)>,
 }
 
@@ -209,7 +207,7 @@ pub struct Svc {
     pub disable_network_policy: bool,
 }
 
-/// Here and below, the strings are names of tasks, which the job need not have.
+/// In this plugin and those below, the strings are names of tasks, which the job need not have.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pytorch {
     pub master: String,
@@ -221,7 +219,7 @@ pub struct Pytorch {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ray {
-    /// Each with the name of its container.
+    /// `head` and `worker` each hold the name of a task and the name of its container.
     pub head: (String, String),
     pub worker: (String, String),
     pub port: u16,
@@ -257,13 +255,13 @@ pub struct Scheduling {
     /// A class that the job's own file did not define, and that the server may know.
     pub priority_class: Option<String>,
     pub may_preempt: bool,
-    /// If not, it is the last to be chosen as a victim.
+    /// If false, the job is the last to be chosen for preemption.
     pub preemptable: bool,
     pub running_estimate: Option<Duration>,
     pub topology: Option<Topology>,
     /// How long the gang may keep capacity reserved without being placed.
     pub reservation_timeout: Duration,
-    /// At that timeout the job fails. Otherwise it gives up the capacity and waits on.
+    /// Whether the job fails at `reservation_timeout`. If not, it gives up the reservation and keeps waiting.
     pub hard: bool,
     /// How long a pod on a cluster may take to start, if not the default.
     pub start_timeout: Option<Duration>,
@@ -279,7 +277,7 @@ impl Default for Scheduling {
             preemptable: true,
             running_estimate: None,
             topology: None,
-            // As YuniKorn's placeholders.
+            // This is the timeout of YuniKorn's placeholders.
             reservation_timeout: Duration::from_secs(900),
             hard: false,
             start_timeout: None,
@@ -291,13 +289,13 @@ impl Default for Scheduling {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     pub label: String,
-    /// If not, it is only a preference.
+    /// Whether this is a requirement rather than a preference.
     pub hard: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recovery {
-    /// Further replicas of the job's one task, which park until an assignment is free.
+    /// How many extra replicas of the job's one task wait as spares until they are assigned ranks.
     pub spares: u32,
     pub policy: Policy,
     pub warm: bool,
@@ -317,7 +315,7 @@ impl Manifest {
         self.min_available.unwrap_or_else(sum).min(self.replicas())
     }
 
-    /// The first that it has, with its secrets blanked, to show.
+    /// The job's first command, with its secrets blanked, for display.
     pub fn command(&self) -> Vec<String> {
         let first = self.tasks.first().and_then(|task| task.pod.containers.first());
         let words: Vec<String> = match &self.batch {
@@ -327,7 +325,7 @@ impl Manifest {
         self.secrets().blank_command(&words)
     }
 
-    /// The policy that its budget goes by. Without `recovery`, only `maxRetry` counts.
+    /// The policy that the job's budget follows. Without `recovery`, only `maxRetry` counts.
     pub fn retry_policy(&self) -> Cow<'_, Policy> {
         let restarts_max = Some(self.runs_max.unwrap_or(RUNS_DEFAULT).saturating_sub(1));
         match &self.recovery {
@@ -350,25 +348,25 @@ impl Manifest {
         }
     }
 
-    /// The replica that a pod in `replica_id` is told that it is.
+    /// The identity that the pod in `replica_id` is given, which differs from it after a hot switch.
     pub fn identity(&self, replica_id: ReplicaId) -> ReplicaId {
         let other =
             self.stand_ins.iter().find(|(own, _)| *own == replica_id).and_then(|&(_, index)| index);
         ReplicaId { index: other.unwrap_or(replica_id.index), ..replica_id }
     }
 
-    /// Whether it is to have no pod, since another replica acts for it.
+    /// Whether the replica is to have no pod, since another replica acts for it.
     pub fn is_vacant(&self, replica_id: ReplicaId) -> bool {
         self.stand_ins.contains(&(replica_id, None))
     }
 
-    /// `None` leaves it vacant.
+    /// Makes the replica act as the one at `index` of its task. `None` leaves it vacant.
     pub fn assign(&mut self, replica_id: ReplicaId, index: Option<u32>) {
         self.stand_ins.retain(|(own, _)| *own != replica_id);
         self.stand_ins.push((replica_id, index));
     }
 
-    /// Its place among the pods, which begin with PyTorch's master.
+    /// The replica's position among the job's pods, which begin with PyTorch's master.
     pub fn pod_rank(&self, replica_id: ReplicaId) -> u32 {
         let before = (0..)
             .zip(&self.tasks)

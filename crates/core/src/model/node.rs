@@ -1,8 +1,8 @@
 //! What agents and the core tell each other.
 //!
-//! An agent always sends its whole state, and every order names the generation that it is for. A lost,
-//! late or repeated message therefore needs no special handling on either side. Times travel as
-//! ages, so that the clocks of different machines never meet.
+//! An agent always sends its whole state, and every order names the generation that it is for. A lost, late
+//! or repeated message therefore needs no special handling on either side. Times are sent as ages, so that
+//! the clocks of different machines are never compared.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::model::id::Uid;
 use crate::model::record::Checkpoint;
 use crate::model::training::{Briefing, Direction, Training, TrainingStage};
 
-/// One formation of the gang, counted from 1. An agent that has run nothing is at 0.
+/// Numbers the assignments of ranks to nodes, from 1. An agent that has run nothing is at 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Generation(pub u32);
 
@@ -33,7 +33,7 @@ pub struct NodeStatus {
     pub store_port: u16,
     /// The signal by which the user or a scheduler ended the job on this node.
     pub interrupt: Option<Signal>,
-    /// The interrupt is meant for the whole job. If not, this node is only leaving it.
+    /// Whether the interrupt is meant for the whole job. If not, only this node is leaving it.
     pub aborts: bool,
     /// The last probe that this status answers.
     pub probe: u64,
@@ -67,7 +67,7 @@ pub struct Profile {
     pub address: String,
     /// Where this node reached the controller; empty if on the same machine.
     pub controller_address: String,
-    /// A port that is open for exactly as long as the agent lives. Its keeper is there.
+    /// A port that is open for exactly as long as the agent lives. The agent's keeper listens on it.
     pub beacon_port: u16,
     /// The GPUs that the job may use here.
     pub devices: Vec<String>,
@@ -93,14 +93,14 @@ pub struct NodeFault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Symptom {
-    /// The kernel or the driver has said so; `evidence` is its line, which the core classes.
+    /// The kernel or the driver has logged a fault. `evidence` is that line, which the core classifies.
     KernelLine,
     /// The hardware is known to be broken.
     Broken,
     ProbeFailed,
-    /// After having failed.
+    /// The probes have passed after an earlier failure.
     ProbesPassed,
-    /// It works, but badly.
+    /// The node works, but badly.
     Sick,
     /// The agent may open no more files. That is a setting, and no fault of the machine.
     OutOfDescriptors,
@@ -115,7 +115,7 @@ pub enum NodeStage {
     Stopping,
     /// The user's probes are running.
     Checking,
-    /// Some ranks are on their way to being parked, and the rest to their end.
+    /// Some ranks are parking, and the rest are being stopped.
     Halting,
     /// All ranks that are left are parked.
     Halted,
@@ -139,9 +139,9 @@ pub struct RankStatus {
     /// The script has ended with no error, and the interpreter is shutting down or was when it died.
     pub exiting: bool,
     pub exit: Option<Exit>,
-    /// SIGTERM or SIGINT, if the script handled that and then ended.
+    /// The signal, SIGTERM or SIGINT, that the script handled before it ended, if any.
     pub obeyed: Option<Signal>,
-    /// No restart can mend the error that it has raised.
+    /// Whether the rank has raised an error that no restart can fix.
     pub error_is_final: bool,
     pub saves: Saves,
     /// When the rank last printed a traceback, unless it has made progress since.
@@ -159,11 +159,11 @@ pub struct RankStatus {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Saves {
     pub newest: Option<Checkpoint>,
-    /// It has read one that an earlier attempt left.
+    /// Whether the rank has read a checkpoint that an earlier attempt left.
     pub resumed: bool,
-    /// How long it has waited to write or delete one, for lack of having read one.
+    /// How long the rank has been blocked from writing or deleting a checkpoint because it has read none.
     pub waiting_for: Option<Duration>,
-    /// It has saved its state before its first step, as a search for a learning rate does.
+    /// Whether the rank saved its state before its first step, as a learning rate search does.
     pub saved_before_steps: bool,
     pub died_writing: bool,
 }
@@ -207,7 +207,7 @@ impl RankStatus {
     }
 }
 
-/// A rank's signs of life. A beat is an optimizer step or a touch of the heartbeat file.
+/// A rank's signs of life. A beat, or heartbeat, is an optimizer step or a touch of the heartbeat file.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
     /// Optimizer steps in this generation, or those of the training API's loop.
@@ -219,7 +219,7 @@ pub struct Progress {
     /// The longest time between two beats.
     pub gap_max: Duration,
     pub output_ago: Option<Duration>,
-    /// The rank has printed the same line several times but for its numbers, as a loop does.
+    /// Whether the rank has printed several lines that differ only in their numbers, as a loop does.
     pub output_loops: bool,
     /// Time since the rank's processes last used the CPU or moved data.
     pub work_ago: Duration,
@@ -234,7 +234,7 @@ pub struct Exit {
     pub ago: Duration,
     /// The rank ended after it was told to stop.
     pub asked: bool,
-    /// What shows that the kernel killed it for memory.
+    /// The evidence that the kernel's OOM killer ended the rank, if it did.
     pub oom: Option<String>,
 }
 
@@ -245,7 +245,7 @@ pub enum End {
 }
 
 impl End {
-    /// As a shell would report it.
+    /// The exit code as a shell would report it.
     pub fn code(self) -> i32 {
         match self {
             End::Code(code) => code,
@@ -259,9 +259,9 @@ pub enum Order {
     Launch(Launch),
     /// Start ranks that park before they train, as standbys for the next generation.
     Prepare(Launch),
-    /// In a job of tasks, this takes the place of a launch.
+    /// Run the tasks of a batch. For a batch, this order replaces `Launch`.
     Work(Work),
-    /// For ranks that use the training API. `number` grows within a generation.
+    /// A direction for the ranks that use the training API. `number` grows within a generation.
     Direct {
         generation: Generation,
         number: u64,
@@ -295,7 +295,7 @@ pub struct Launch {
     pub generation: Generation,
     /// Counted from 0. An attempt lasts for as long as any rank lives on.
     pub attempt: u32,
-    /// The launches before this one, and the most that there will be as far as is known now.
+    /// How many launches came before this one. `restarts_max` is the most there can be, as far as is known.
     pub restarts: u32,
     pub restarts_max: u32,
     pub job: Uid,
@@ -303,17 +303,17 @@ pub struct Launch {
     pub nodes: u32,
     pub first_rank: u32,
     pub world_size: u32,
-    /// Empty if all nodes are on one machine, as is `address`.
+    /// The host of the ranks' store. Like `address`, it is empty if all nodes are on one machine.
     pub store_host: String,
     pub store_port: u16,
-    /// This node's own.
+    /// This node's own address.
     pub address: String,
     pub bad_devices: Vec<String>,
     pub briefing: Briefing,
-    /// Words to add to the script's arguments.
+    /// Arguments to add to the script's own.
     pub arguments: Vec<String>,
-    /// What earlier attempts have left. No rank may replace or delete it until one has read it, or
-    /// the ranks are directed to proceed.
+    /// The checkpoint that earlier attempts have left. No rank may replace or delete it until one has read
+    /// it, or the ranks are directed to proceed.
     pub checkpoint: Option<Checkpoint>,
     /// The ranks must start cold, and what the fork server has imported is not to be trusted.
     pub cold: bool,

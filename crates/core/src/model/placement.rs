@@ -11,7 +11,7 @@ pub struct ReplicaId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: String,
-    /// The GPUs that it has to itself.
+    /// The GPUs that the replica has to itself.
     pub devices: Vec<String>,
 }
 

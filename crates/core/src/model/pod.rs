@@ -49,18 +49,18 @@ pub enum PodPhase {
     Running,
     Succeeded,
     Failed,
-    /// It was stopped, or it vanished, before it had a result.
+    /// The pod was stopped, or vanished, before it had a result.
     Gone,
 }
 
 impl PodPhase {
-    /// No process of the pod is left.
+    /// Whether no process of the pod is left.
     pub fn is_over(self) -> bool {
         !matches!(self, PodPhase::Pending | PodPhase::Running)
     }
 }
 
-/// Pods outlive an upgrade, so fields may be added, with a default, but never renamed or removed.
+/// The whole state of one pod, as its backend reports it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodStatus {
     /// Grows with each status of one pod.
@@ -68,23 +68,23 @@ pub struct PodStatus {
     pub at: Time,
     pub phase: PodPhase,
     pub ready: bool,
-    /// Of all its containers.
+    /// The total restarts of the pod's containers.
     pub restarts: u32,
-    /// Of its first container.
+    /// The pid of the pod's first container.
     pub pid: Option<u32>,
-    /// The containers whose last run has failed, the first to do so first.
+    /// The containers whose last run has failed, in the order of their failures.
     pub failures: Vec<Failure>,
-    /// Where it is, if that is not for the backend alone to say.
+    /// The node that the pod is on, if a cluster may have bound it to another than was ordered.
     pub node: Option<String>,
-    /// What keeps it from starting.
+    /// What keeps the pod from starting.
     pub waiting: Option<String>,
-    /// Why it is gone or, while it still runs, why it has to go.
+    /// Why the pod is gone or, while it still runs, why it has to go.
     pub departure: Option<Departure>,
     /// Where an instance of a service is to listen, with the port.
     pub address: Option<String>,
-    /// The devices that a cluster has given it, in order, if it says so.
+    /// The devices that a cluster has given the pod, in order, if the cluster reports them.
     pub devices: Vec<String>,
-    /// Its name, by which a server knows a pod whose creation was never recorded.
+    /// The pod's name, by which a server recognises a pod whose creation was never recorded.
     pub name: Option<String>,
 }
 
@@ -96,18 +96,18 @@ pub struct Departure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// Somebody has meant it to go, as in a drain.
+    /// The pod was removed on purpose, as in a drain.
     Evicted,
-    /// Its node has failed it.
+    /// The pod's node has failed.
     Lost,
-    /// It could not be put on its node.
+    /// The pod could not be put on its node.
     Refused,
-    /// It was on its node, and did not start in time.
+    /// The pod was on its node, but did not start in time.
     Stuck,
 }
 
 impl Cause {
-    /// Whether the pod never ran. It was then not evicted, so a job's policies have nothing to say.
+    /// Whether the pod never ran. That is not an eviction, so the job's policies do not apply.
     pub fn is_before_start(self) -> bool {
         matches!(self, Cause::Refused | Cause::Stuck)
     }
@@ -118,21 +118,21 @@ pub const HURRY: Duration = Duration::from_secs(1);
 /// How a pod is to be ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Removal {
-    /// It has been told that its job is over, and is about to exit.
+    /// The pod has been told that its job is over, and is about to exit by itself.
     Await,
     Stop,
-    /// It is faulty and has nothing to finish, so it gets [`HURRY`] in place of its grace period.
+    /// The pod is faulty and has nothing to finish, so it gets [`HURRY`] in place of its grace period.
     Hurry,
-    /// Its agent has been given up for lost, so nothing is gained by waiting for its node.
+    /// The pod's agent has been given up for lost, so nothing is gained by waiting for its node.
     Fence,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     pub end: End,
-    /// Why it could not start, or was killed.
+    /// Why the container could not start, or was killed.
     pub reason: Option<String>,
-    /// What shows that the kernel killed it for memory.
+    /// The evidence that the kernel's OOM killer ended the container, if it did.
     pub oom: Option<String>,
     /// The end of each stream.
     pub stderr: String,
@@ -140,7 +140,7 @@ pub struct Failure {
 }
 
 impl PodStatus {
-    /// Whether this tells of a later time than `known`. An end is final.
+    /// Whether this status is later than `known`. Nothing supersedes the status of a pod that has ended.
     pub fn supersedes(&self, known: &PodStatus) -> bool {
         !known.phase.is_over() && self.sequence > known.sequence
     }

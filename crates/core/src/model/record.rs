@@ -86,7 +86,7 @@ pub enum Class {
     /// A consequence of some earlier fault.
     Victim,
     Planned,
-    /// Harmless by itself, and never taken for a cause.
+    /// The fault is harmless by itself, and is never taken for the cause of another.
     Watch,
 }
 
@@ -101,11 +101,11 @@ pub enum Action {
     /// A service gets new instances for those that it has lost.
     Redeploy,
     Fail,
-    /// None was called for, or the job was interrupted first.
+    /// No action was needed, or the job was interrupted first.
     None,
 }
 
-/// The ways to recover a gang, cheapest first.
+/// The strategies for recovering a gang, cheapest first.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
@@ -201,15 +201,15 @@ pub struct Incident {
     pub kind: Kind,
     pub class: Class,
     pub rank: Option<u32>,
-    /// In a job of plain pods, where `rank` is the pod's number among those of all tasks.
+    /// The culprit's pod, in a job of plain pods. `rank` is then the pod's number among those of all tasks.
     pub pod: Option<String>,
-    /// In a job of tasks, the culprit's number.
+    /// The number of the task that failed, in a batch.
     pub task: Option<u32>,
     pub node: Option<String>,
     /// All the nodes that failed together, of which `node` is the first.
     pub nodes: Vec<String>,
     pub evidence: String,
-    /// The culprit's, if it has exited. A signal counts as 128 and its number.
+    /// The culprit's exit code, if it has exited. A signal counts as 128 plus its number.
     pub exit_code: Option<i32>,
     /// The culprit's traceback, stack or last output.
     pub detail: Option<String>,
@@ -217,7 +217,7 @@ pub struct Incident {
     pub victims: Vec<u32>,
     pub action: Action,
     pub strategy: Option<Strategy>,
-    /// The strategies that failed before that.
+    /// The strategies that were tried and failed before `strategy`.
     pub tried: Vec<Try>,
     pub charged: bool,
     pub downtime_ms: Option<u64>,
@@ -225,7 +225,7 @@ pub struct Incident {
     pub steps_lost: Option<u64>,
     /// How the state may now differ from that of a run with no fault.
     pub inexact: Vec<String>,
-    /// The incident that this has turned out to belong to. Reports then leave it out.
+    /// The number of the incident that this one has turned out to be part of. Reports then omit this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part_of: Option<u32>,
     /// If the incident is the end of one of the job's allocations on Slurm, the number of that
@@ -278,10 +278,10 @@ pub struct Attempt {
     /// Present if a suspension has ended the attempt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suspension: Option<Suspension>,
-    /// The newest that the script has been seen to write, in this attempt or an earlier one.
+    /// The newest checkpoint that the script has been seen to write, in this attempt or an earlier one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<Checkpoint>,
-    /// Whether it read a checkpoint before it began to train, if earlier attempts had left one.
+    /// Whether the script read a checkpoint before it began to train, if earlier attempts had left one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed: Option<bool>,
 }
@@ -289,7 +289,7 @@ pub struct Attempt {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Suspension {
     pub at_ms: Time,
-    /// Known only if the training API has saved the job's state.
+    /// The steps that the suspension lost. This is known only if the training API saved the job's state.
     pub steps_lost: Option<u64>,
 }
 
@@ -298,9 +298,9 @@ pub struct Suspension {
 pub struct Checkpoint {
     pub path: String,
     pub written_at_ns: u64,
-    /// When the job wrote its first. Older files are not its checkpoints.
+    /// When the job wrote its first checkpoint. Older files are not its checkpoints.
     pub first_written_at_ns: u64,
-    /// Training went on after it, so no file of it is missing.
+    /// Whether training continued after the checkpoint, which shows that none of its files is missing.
     pub whole: bool,
 }
 
@@ -321,12 +321,12 @@ pub struct PodSummary {
     pub index: u32,
     pub phase: PodPhase,
     pub node: String,
-    /// The GPUs that it holds.
+    /// The GPUs that the pod holds.
     pub devices: Vec<String>,
     pub ready: bool,
-    /// Of its containers.
+    /// The total restarts of the pod's containers.
     pub restarts: u32,
-    /// Of its first container.
+    /// The pid of the pod's first container.
     pub pid: Option<u32>,
     pub exit_code: Option<i32>,
 }
@@ -361,18 +361,18 @@ pub struct Summary {
     pub downtime_until_ms: Option<Time>,
     /// The processes of the latest attempt.
     pub ranks: Vec<RankPlace>,
-    /// The nodes that are parked.
+    /// The nodes that wait as spares.
     pub spares: Vec<String>,
     pub unreaped_pids: Vec<u32>,
-    /// This and the rest belong to a job that came from a file.
+    /// The job's namespace. This field and those after it describe a job that came from a file.
     pub namespace: Option<String>,
     pub queue: Option<String>,
     pub user: Option<String>,
-    /// Those that are alive or have a result.
+    /// The pods that are alive or have a result.
     pub pods: Vec<PodSummary>,
-    /// In a job of tasks, whose `world_size` counts its slots.
+    /// The counts of tasks, if the job is a batch. `world_size` then counts its slots.
     pub tasks: Option<TaskCounts>,
-    /// In a model service.
+    /// The state of the service, if the job is a model service.
     pub service: Option<ServiceSummary>,
 }
 
@@ -397,7 +397,7 @@ pub struct Report {
     pub job: Summary,
     pub attempt_history: Vec<Attempt>,
     pub incidents: Vec<Incident>,
-    /// This and `advice` are worked out from the rest whenever it is read.
+    /// The job's goodput. Like `advice`, it is computed from the other fields whenever the report is read.
     #[serde(default)]
     pub goodput: Option<Goodput>,
     /// What to change, the most rewarding first.
@@ -405,31 +405,31 @@ pub struct Report {
     pub advice: Vec<Advice>,
 }
 
-/// The five parts add up to `wall_ms`.
+/// Where a job's wall time has gone. The five parts add up to `wall_ms`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Goodput {
-    /// Of the wall time, the share that went to work that was kept; from 0 to 1.
+    /// The share of the wall time that went to work that was kept, from 0 to 1.
     pub share: f64,
-    /// Some work was lost, or may have been, and it is not known how much.
+    /// Whether `share` is only an upper bound, because an unknown amount of work may have been lost.
     pub at_most: bool,
-    /// From the start of the first attempt. The wait for capacity before that is left out.
+    /// The time since the first attempt started. It excludes the wait for capacity before that.
     pub wall_ms: u64,
     pub kept_ms: u64,
     pub start_ms: u64,
     pub down_ms: u64,
-    /// The steps that were lost, at the job's mean time for a step.
+    /// The time that the lost steps took, at the job's mean time for a step.
     pub redone_ms: u64,
     pub paused_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Advice {
-    /// One word for programs, such as `spares`. More may be added.
+    /// A one-word topic for programs to read, such as `spares`. More topics may be added.
     pub topic: String,
     /// What the records show, as a sentence.
     pub finding: String,
     pub change: String,
-    /// What that has cost, if it is known.
+    /// The time that the finding has cost the job, if it is known.
     pub cost_ms: Option<u64>,
 }
 

@@ -6,9 +6,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Counted in thousandths of a core.
+/// The name of the CPU resource, which is counted in thousandths of a core.
 pub const CPU: &str = "cpu";
-/// Counted in bytes.
+/// The name of the memory resource, which is counted in bytes.
 pub const MEMORY: &str = "memory";
 /// The one resource that is given out as particular devices.
 pub const GPU: &str = "nvidia.com/gpu";
@@ -16,7 +16,7 @@ pub const GPU: &str = "nvidia.com/gpu";
 /// Each pod takes one, which bounds how many a node runs even if they ask for nothing else.
 pub const PODS: &str = "pods";
 
-/// Far more than one pod can have, which keeps a count of ranks within bounds.
+/// This is far more accelerators than one pod can have, and keeps a count of ranks within bounds.
 const ACCELERATORS_MAX: u64 = 1024;
 
 /// Amounts by their Kubernetes names.
@@ -34,7 +34,7 @@ impl Resources {
         self.0.iter().map(|(name, &amount)| (&**name, amount))
     }
 
-    /// GPUs, and Huawei's NPUs.
+    /// The number of GPUs and Huawei NPUs.
     pub fn accelerators(&self) -> u32 {
         let is_one = |name: &str| {
             name == GPU || name.starts_with("huawei.com/Ascend") || name == "huawei.com/npu"
@@ -66,7 +66,7 @@ impl<const N: usize> From<[(&str, u64); N]> for Resources {
     }
 }
 
-/// As in `cpu=1.5,memory=8Gi`, which `--node-resources` reads back.
+/// Formats the amounts as in `cpu=1.5,memory=8Gi`, which `--node-resources` reads back.
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let terms = self.iter().map(|(name, amount)| format!("{name}={}", number(name, amount)));
@@ -78,7 +78,7 @@ impl fmt::Display for Resources {
 pub struct Amount<'a>(pub &'a str, pub u64);
 
 impl Amount<'_> {
-    /// Without the name.
+    /// The amount without the resource's name.
     pub fn number(&self) -> String {
         number(self.0, self.1)
     }

@@ -14,7 +14,7 @@ const BYTES_MIN: usize = 8;
 const VARIABLE_WORDS: [&str; 8] =
     ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "KEY", "CREDENTIALS", "AUTH"];
 const VARIABLE_ENDINGS: [&str; 2] = ["_PASS", "_PWD"];
-/// No user's name is this long, and no token that stands in its place is shorter.
+/// No user name is this long, and no token that takes a user name's place in a URL is shorter.
 const URL_TOKEN_BYTES_MIN: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,7 +32,7 @@ impl Secrets {
             // Output is handled a line at a time.
             value.lines().for_each(|line| self.add(line));
         }
-        // It may hold flags, a URL or a connection string.
+        // The value may hold flags, a URL or a connection string.
         self.add_command(&[value]);
     }
 
@@ -47,7 +47,7 @@ impl Secrets {
         url_passwords(text.as_bytes()).for_each(|range| self.add(&text[range]));
     }
 
-    /// The longest stay first, so that one within another leaves no part of that.
+    /// Adds a secret. The longest are kept first, so that one that contains another is blanked whole.
     pub fn add(&mut self, secret: &str) {
         let is_new = !self.0.iter().any(|known| known == secret);
         if secret.len() >= BYTES_MIN && secret != BLANK && is_new {
@@ -56,13 +56,13 @@ impl Secrets {
         }
     }
 
-    /// Those that are part of any of these words.
+    /// The secrets that occur in any of `words`.
     pub fn within(&self, words: &[String]) -> Secrets {
         let is_used = |secret: &&String| words.iter().any(|word| word.contains(*secret));
         Secrets(self.0.iter().filter(is_used).cloned().collect())
     }
 
-    /// The longest first.
+    /// The secrets, longest first.
     pub fn values(&self) -> &[String] {
         &self.0
     }
@@ -73,19 +73,19 @@ impl Secrets {
         blanked.map_or(text, |bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// The same for output, which need not be text.
+    /// Blanks the secrets in output that need not be valid UTF-8.
     pub fn blank_bytes(&self, bytes: &[u8]) -> Vec<u8> {
         let blank = |own: Utf8Chunk| [self.blank(own.valid()).as_bytes(), own.invalid()].concat();
         bytes.utf8_chunks().map(blank).collect::<Vec<_>>().concat()
     }
 
-    /// Also blanks the value of each secret flag, however short it is.
+    /// Blanks the known secrets in a command, and the value of each secret flag, however short it is.
     pub fn blank_words(&self, command: &[impl AsRef<str>]) -> Vec<String> {
         let mut words: Vec<String> = command.iter().map(|word| self.blank(word.as_ref())).collect();
         let place = |own: flags::Piece| (own.word, own.start, own.start + own.text.len());
         let mut places: Vec<_> = flags::values(&words).into_iter().map(place).collect();
         places.sort_unstable();
-        // One may lie within another.
+        // One value may lie within another, so overlapping ranges are merged.
         places.dedup_by(|next, kept| {
             let overlaps = next.0 == kept.0 && next.1 < kept.2;
             kept.2 = if overlaps { kept.2.max(next.2) } else { kept.2 };
@@ -101,7 +101,7 @@ impl Secrets {
         self.blank_words(&[script]).concat()
     }
 
-    /// Also blanks the secrets that the command itself gives away.
+    /// Blanks the known secrets in a command, and those that the command itself reveals.
     pub fn blank_command(mut self, command: &[String]) -> Vec<String> {
         self.add_command(command);
         self.blank_words(command)
@@ -114,7 +114,7 @@ fn is_secret_variable(name: &str) -> bool {
         || VARIABLE_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
-/// Where each password is in the URLs of `text`. A long user name with none is a token.
+/// Where each password is in the URLs of `text`. A long user name with no password counts as a token.
 fn url_passwords(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let colons = (0..text.len()).filter(|&at| text[at] == b':' && text[at..].starts_with(b"://"));
     colons.filter_map(|colon| {
@@ -133,7 +133,7 @@ fn url_passwords(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
         };
         let end = match authority.iter().rposition(|&byte| byte == b'@') {
             Some(end) => end,
-            // What is no port is a password with a slash in it.
+            // If what follows the colon is not a port, it is a password that contains a slash.
             None if colon.is_some_and(|colon| !has_port(colon)) => {
                 rest.iter().position(|&byte| byte == b'@')?
             }
@@ -146,7 +146,7 @@ fn url_passwords(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// `None` if it has none.
+/// Replaces the passwords in the URLs of `text`. Returns `None` if there are none.
 pub fn replace_url_passwords(text: &[u8], with: &str) -> Option<Vec<u8>> {
     let (mut kept, mut copied) = (Vec::new(), 0);
     for range in url_passwords(text) {
@@ -162,7 +162,7 @@ impl Manifest {
         pods.flat_map(|pod| pod.init_containers.iter().chain(&pod.containers))
     }
 
-    /// Those in its containers' commands, its probes and its restart arguments.
+    /// The secrets in the job's container commands, probes and restart arguments.
     fn command_secrets(&self) -> Secrets {
         let mut secrets = Secrets::default();
         for container in self.containers() {
@@ -181,14 +181,15 @@ impl Manifest {
         secrets
     }
 
-    /// A variable whose lines a pod's supervisor and agent blank, for its name. They find the secrets
-    /// of `env` and of a batch's tasks by themselves, and no pod is to get another's `env`.
+    /// A variable that lists the secrets of the job's commands. Its name makes a pod's supervisor and agent
+    /// blank each of its lines. It omits the secrets of `env` and of a batch's tasks: they find those by
+    /// themselves, and no pod may get another's `env`.
     pub fn secret_variable(&self) -> Option<(&'static str, String)> {
         let lines = self.command_secrets().values().join("\n");
         (!lines.is_empty()).then_some(("REMUSTER_COMMAND_SECRET", lines))
     }
 
-    /// Those in the `env` and the commands of all its containers, tasks and probes.
+    /// The secrets in the `env` and the commands of all the job's containers, tasks and probes.
     pub fn secrets(&self) -> Secrets {
         let mut secrets = self.command_secrets();
         for (name, value) in self.containers().flat_map(|container| &container.env) {
@@ -213,7 +214,7 @@ impl Manifest {
         secrets
     }
 
-    /// A copy that can be kept and compared, but not run.
+    /// Returns a copy with its secrets blanked, which can be stored and compared, but not run.
     pub fn without_secrets(&self) -> Manifest {
         let secrets = self.secrets();
         let blank = |text: &mut String| *text = secrets.blank(text);

@@ -16,24 +16,24 @@ use crate::model::node::End;
 /// The name of the last task, which no stage may have.
 pub const ROUTER: &str = "router";
 
-/// This is stored: fields may be added, with a default, but never renamed or removed.
+/// The settings of a model service.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub host: String,
     pub port: u16,
     pub stages: Vec<Stage>,
     pub requests: Requests,
-    /// Whether it answers while instances are missing.
+    /// Whether the service answers while instances are missing.
     pub degrade: bool,
     /// An instance that has requests, and gives no sign for this long, is frozen.
     pub hang_timeout: Duration,
     /// A node that is silent for this long is lost.
     pub lease: Duration,
-    /// It has failed once it could not answer for this long.
+    /// The service counts as failed once it has been unable to answer for this long.
     pub redeploy_timeout: Duration,
     pub startup_timeout: Duration,
     pub head: Option<Head>,
-    /// Its one router runs beside the controller, and on no node.
+    /// Whether the service's one router runs beside the controller rather than on a node.
     pub router_is_apart: bool,
 }
 
@@ -44,7 +44,7 @@ pub struct Stage {
     pub port: u16,
     /// A path that must answer before an instance gets requests.
     pub probe: Option<String>,
-    /// In place of the request's own.
+    /// The path to send requests to, in place of their own.
     pub path: Option<String>,
     /// The most requests that one instance gets at once, from each router.
     pub concurrency: Option<u32>,
@@ -52,19 +52,19 @@ pub struct Stage {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Requests {
-    /// For a reply to begin, and then for each further part of it.
+    /// How long to wait for a reply to begin, and then for each further part of it.
     pub deadline: Duration,
-    /// For an instance, at each stage.
+    /// How long a request waits for an instance at each stage.
     pub wait: Duration,
     pub body_bytes_max: u64,
-    /// Requests that wait for one stage.
+    /// The most requests that may wait for one stage.
     pub queue_max: u32,
     pub replay: bool,
     /// Every request is safe to run twice, whatever its method.
     pub idempotent: bool,
 }
 
-/// A node that the service cannot do without. Without the device, it cannot run degraded.
+/// A node that the service cannot do without. If `device` fails, the service cannot run degraded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Head {
     pub node: String,
@@ -87,10 +87,10 @@ impl Default for Service {
                 idempotent: false,
             },
             degrade: true,
-            // The other half is left for another instance to answer in.
+            // This leaves half of the deadline for another instance to answer in.
             hang_timeout: deadline / 2,
             lease: Duration::from_secs(5),
-            // Time to load some hundreds of gigabytes of weights.
+            // This is time enough to load some hundreds of gigabytes of weights.
             redeploy_timeout: Duration::from_secs(600),
             startup_timeout: Duration::from_secs(1800),
             head: None,
@@ -116,13 +116,13 @@ pub enum State {
     #[default]
     Starting,
     Healthy,
-    /// It answers, with instances missing.
+    /// The service answers, but some instances are missing.
     Degraded,
-    /// It cannot answer until new instances are ready, and requests wait.
+    /// The service cannot answer until new instances are ready, and requests wait.
     Redeploying,
-    /// It cannot answer, and nothing is about to change that. It still comes back if it can.
+    /// The service cannot answer, and no remedy is under way. It still recovers if that becomes possible.
     Failed,
-    /// It has been suspended, or has ended.
+    /// The service has been suspended, or has ended.
     Stopped,
 }
 
@@ -142,14 +142,14 @@ impl fmt::Display for State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceSummary {
     pub state: State,
-    /// Why it has failed.
+    /// Why the service has failed.
     pub reason: Option<String>,
     pub listen: String,
     pub stages: Vec<StageSummary>,
 }
 
 impl ServiceSummary {
-    /// As in `embed 1/2, rank 2/2`.
+    /// Formats each stage's ready instances as in `embed 1/2, rank 2/2`.
     pub fn ready(&self) -> String {
         let stages = self.stages.iter();
         let stages =
@@ -166,15 +166,16 @@ pub struct StageSummary {
     pub ready: u32,
 }
 
-/// Where a router may send requests. It keeps these in a file, which a later version must read.
+/// Where a router may send requests. Routers keep the routes in a file, which later versions must be able to
+/// read.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routes {
     pub stages: Vec<StageRoutes>,
-    /// Why requests that find no instance are not to wait for one.
+    /// Why the service has failed, if it has. Requests that find no instance then do not wait for one.
     pub failure: Option<String>,
     /// No request is to be answered, whatever instances there are.
     pub barred: bool,
-    /// The instances that have lately failed, by serial. What they hold is taken from them.
+    /// The instances that have recently failed, by serial. Routers take their requests away from them.
     pub fallen: Vec<(PodSerial, Blame)>,
 }
 
@@ -183,9 +184,9 @@ pub struct StageRoutes {
     pub replicas: u32,
     /// The replicas that have capacity, and so are ready or about to be.
     pub placed: u32,
-    /// With fewer ready, the service does not answer.
+    /// The fewest ready instances with which the service answers.
     pub least: u32,
-    /// One that is left out, and has not fallen, finishes what it holds.
+    /// The instances that get requests. One that is neither here nor in `fallen` finishes those that it has.
     pub instances: Vec<Target>,
 }
 
@@ -194,7 +195,7 @@ pub struct Target {
     pub serial: PodSerial,
     pub name: String,
     pub address: String,
-    /// It has been ready, so it is not probed again.
+    /// Whether the instance has been ready before, in which case it is not probed again.
     pub proven: bool,
 }
 
@@ -207,30 +208,30 @@ impl Target {
 /// Whether a request may have caused an instance's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blame {
-    /// No: its device or its node has failed, or it was preempted.
+    /// No request caused it: the instance's device or node has failed, or it was preempted.
     Outside,
     Unknown,
-    /// It has crashed.
+    /// The instance has crashed, so one of its requests may be the cause.
     Own,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouterStatus {
-    /// Of the router's own pod.
+    /// The serial of the router's own pod.
     pub serial: PodSerial,
-    /// Those of its routes, and any other that still holds requests.
+    /// The instances in the router's routes, and any others that still hold requests.
     pub instances: Vec<(PodSerial, Sighting)>,
     pub last_death: Option<Death>,
     pub traffic: Traffic,
 }
 
-/// The end of the process that routed before this one.
+/// How the router's previous process ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Death {
-    /// By the router's clock, so it only tells one from another.
+    /// When the process ended, by the router's clock. This serves only to tell one death from another.
     pub at: Time,
     pub end: End,
-    /// It was killed because it had frozen.
+    /// Whether the process was killed because it had frozen.
     pub frozen: bool,
     pub down: Duration,
 }
@@ -251,25 +252,25 @@ pub enum Sighting {
     Unreachable,
 }
 
-/// Since the router's process started.
+/// A router's counts of requests since its process started.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
     /// Replies that came from the last stage, or from one that has turned the request down.
     pub answered: u64,
-    /// Replies of the router's own, in place of those.
+    /// Error replies that the router made itself, because it got none from a stage.
     pub refused: u64,
     pub replayed: u64,
     pub cut: u64,
     pub waiting: u64,
 }
 
-/// How an instance exits whose hardware has failed. Its last line is then a [`HardwareFault`].
+/// The exit code of an instance whose hardware has failed. Its last line of output is a [`HardwareFault`].
 pub const EXIT_HARDWARE: i32 = 86;
 
-/// A line of output, since that is all that a kubelet passes on.
+/// A fault of an instance's hardware. It is sent as a line of output, since that is all a kubelet passes on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HardwareFault {
-    /// `None` is the whole node.
+    /// The faulty device, or `None` for the whole node.
     pub device: Option<String>,
     pub evidence: String,
 }

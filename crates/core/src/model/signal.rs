@@ -32,12 +32,12 @@ impl Signal {
     /// The signals by which people and schedulers end a job.
     pub const ENDING: [Signal; 4] = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
 
-    /// Whether this says nothing about the process that it has killed.
+    /// Whether this signal is sent from outside, and so says nothing about the process that it has killed.
     pub fn is_from_outside(self) -> bool {
         self == Signal::KILL || Signal::ENDING.contains(&self)
     }
 
-    /// Whether a job that is ended by this may save first. A person at a terminal is in a hurry.
+    /// Whether a job that this signal ends may save a checkpoint first. A user at a terminal is in a hurry.
     pub fn is_notice(self) -> bool {
         ![Signal::INT, Signal::QUIT, Signal::KILL].contains(&self)
     }

@@ -10,14 +10,14 @@ use crate::model::signature::Signature;
 pub struct JobSpec {
     pub uid: Uid,
     pub name: String,
-    /// For display only: each agent knows its own command.
+    /// The job's command, for display only. Each agent knows its own command.
     pub command: Vec<String>,
-    /// Agents must give the same, which keeps out those of another job at the same address.
+    /// The id that agents must present, which keeps out the agents of another job at the same address.
     pub run_id: String,
-    /// Seals what the training API puts in stores that others can reach.
+    /// The key that authenticates what the training API puts in stores that others can reach.
     pub key: String,
     pub nodes: Nodes,
-    /// On the first node. Others may differ.
+    /// The number of ranks on the first node. Other nodes may have a different number.
     pub ranks_per_node: u32,
     pub policy: Policy,
 }
@@ -34,8 +34,8 @@ pub struct Nodes {
     pub join_timeout: Duration,
     /// How long to wait for more nodes before starting, or growing, with fewer than `max`.
     pub last_call: Duration,
-    /// If nodes run different commands, the least number of each role. Ranks then go in the order
-    /// of the nodes' claims, each of which is its role times [`CLAIMS_PER_ROLE`] and its index.
+    /// If nodes run different commands, the fewest nodes that each role needs. Ranks are then assigned in the
+    /// order of the nodes' claims. A claim is the node's role times [`CLAIMS_PER_ROLE`], plus its index.
     pub roles: Vec<u32>,
     pub allotment: Option<Allotment>,
 }
@@ -44,7 +44,7 @@ pub struct Nodes {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Allotment {
     pub count: u32,
-    /// When it ends too soon, a dispatcher decides whether the job gets another.
+    /// Whether a dispatcher decides if the job gets another allocation when this one ends too soon.
     pub dispatched: bool,
 }
 
@@ -55,7 +55,7 @@ pub struct Owner {
     pub user: Option<String>,
 }
 
-/// More than a task has replicas.
+/// This is more than the replicas of any task, so the claims of two roles never overlap.
 pub const CLAIMS_PER_ROLE: u32 = 1 << 20;
 
 impl Nodes {
@@ -64,18 +64,18 @@ impl Nodes {
             min,
             max,
             local,
-            // Rides out a switch's failover. A lone node has no replacement to hurry to.
+            // This outlasts a network switch's failover. A lone node has no replacement, so it gets longer.
             lease: Duration::from_secs(if local == Some(1) { 600 } else { 15 }),
-            // As in torchrun.
+            // This is torchrun's default.
             join_timeout: Duration::from_secs(600),
-            // A node that misses it costs only a warm restart.
+            // A node that joins later than this costs only a warm restart.
             last_call: Duration::from_secs(5),
             roles: Vec::new(),
             allotment: None,
         }
     }
 
-    /// How many there are, if no other can come.
+    /// How many nodes there are, if no others can join.
     pub fn expected(&self) -> Option<u32> {
         self.local.or(self.allotment.map(|allotment| allotment.count))
     }
@@ -96,14 +96,14 @@ pub struct Policy {
     pub restarts_max: Option<u32>,
     /// How long an attempt must make progress to refill the default budget.
     pub refill_after: Duration,
-    /// `None` learns the deadline from the job's pace.
+    /// How long the job may make no progress. With `None`, the deadline is learned from the job's pace.
     pub hang_timeout: Option<Duration>,
     /// A hard deadline for an attempt's first sign of progress.
     pub startup_timeout: Option<Duration>,
     pub hang_detection: bool,
-    /// Rows that are tried before the built-in ones.
+    /// The user's signatures, which are tried before the built-in ones.
     pub signatures: Vec<Signature>,
-    /// `exit` is allowed whether or not it is among them.
+    /// The strategies that the job may use. `exit` is allowed whether or not it is listed.
     pub strategies: Vec<Strategy>,
     pub on_sick: OnSick,
     /// The deadline of each step of a strategy.
@@ -126,7 +126,7 @@ impl Default for Policy {
     fn default() -> Policy {
         Policy {
             restarts_max: None,
-            // Long enough that a crash loop cannot earn its own retries.
+            // This is long enough that a crash loop cannot earn its own retries.
             refill_after: Duration::from_secs(600),
             hang_timeout: None,
             startup_timeout: None,
@@ -134,9 +134,9 @@ impl Default for Policy {
             signatures: Vec::new(),
             strategies: Strategy::ALL.into(),
             on_sick: OnSick::HotSwitch,
-            // Time for a cold start, or to copy a terabyte at 30 Gbit/s.
+            // This is time enough for a cold start, or to copy a terabyte at 30 Gbit/s.
             recovery_timeout: Duration::from_secs(300),
-            // As in torchrun.
+            // This is torchrun's default.
             grace: Duration::from_secs(30),
             restart_args: Vec::new(),
         }

@@ -47,7 +47,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// The pause after this many failures in a row, which is none after none.
+    /// The pause after this many failures in a row. It is zero if there have been none.
     pub fn after(self, failures: u32) -> Duration {
         let Some(doublings) = failures.checked_sub(1) else { return Duration::ZERO };
         self.first.saturating_mul(2u32.saturating_pow(doublings)).min(self.longest)

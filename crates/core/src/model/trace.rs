@@ -8,18 +8,18 @@ pub const NODES_MAX: u32 = 65_536;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
-    /// Nodes are numbered from 0 up to this.
+    /// The number of nodes, which are numbered from 0.
     pub nodes: u32,
     pub span: Duration,
-    /// Those of one node may overlap.
+    /// The faults. Those of one node may overlap.
     pub faults: Vec<Fault>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fault {
     pub node: u32,
-    /// Counted from the start of the trace, as is `repaired_at`.
+    /// When the fault begins. Like `repaired_at`, it is counted from the start of the trace.
     pub at: Duration,
-    /// `None` if it outlasts the trace.
+    /// When the node is repaired, or `None` if the fault outlasts the trace.
     pub repaired_at: Option<Duration>,
 }

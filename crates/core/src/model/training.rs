@@ -9,38 +9,39 @@ use std::time::Duration;
 use crate::model::node::Generation;
 use crate::model::record::{Kind, Strategy};
 
-/// A rank's account of itself in the present generation.
+/// The training state that a rank reports in the current generation.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Training {
     pub stage: TrainingStage,
-    /// `None` until the rank knows what its state allows.
+    /// The strategies that the rank can take part in, or `None` until it knows what its state allows.
     pub offers: Option<Vec<Strategy>>,
-    /// The number of the last direction that it has read.
+    /// The number of the last direction that the rank has read.
     pub heard: u64,
-    /// It will not pass this boundary before it is told where all are to pause.
+    /// The step boundary that the rank will not pass until it is told where all ranks are to pause.
     pub promise: Option<u64>,
-    /// While it is paused or parked, the latest step whose state it has.
+    /// While the rank is paused or parked, the latest step whose state it has.
     pub holds: Option<u64>,
-    /// It parked on an exception, and not on an order.
+    /// Whether the rank parked because of an exception rather than an order.
     pub failed: bool,
-    /// It has been sent SIGTERM.
+    /// Whether the rank has been sent SIGTERM.
     pub notified: bool,
-    /// The number of the last direction to dump that it is through with.
+    /// The number of the last direction to dump that the rank has carried out.
     pub dumped: u64,
-    /// Why that dump, or the restoring of its state, did not work.
+    /// Why the rank's last dump, or the restoring of its state, failed.
     pub error: Option<String>,
-    /// The step of the last checkpoint that it has committed.
+    /// The step of the last checkpoint that the rank has committed.
     pub saved: Option<u64>,
     pub steps_lost: Option<u64>,
-    /// How its state may differ from that of a run with no fault.
+    /// How the rank's state may differ from that of a run with no fault.
     pub inexact: Vec<String>,
-    /// Time since it began to form the group, began to restore, and had its state, as far as it got.
+    /// The time since each milestone that the rank has reached: it began to form the process group, began to
+    /// restore, and had its state.
     pub milestones: Vec<Duration>,
-    /// The latest, oldest first.
+    /// The rank's most recent problems, oldest first.
     pub problems: Vec<Problem>,
 }
 
-/// Something that training goes on through, and that is recorded as an incident.
+/// A problem that does not stop training, but is recorded as an incident.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     /// Counted from 1 within the rank's process.
@@ -57,9 +58,9 @@ pub enum TrainingStage {
     Training,
     Paused,
     Parked,
-    /// Its training function has returned. It waits for its peers', which may yet need its state.
+    /// The rank's training function has returned. It waits for its peers, which may yet need its state.
     Done,
-    /// It will not train again in this generation.
+    /// The rank will not train again in this generation.
     Left,
 }
 
@@ -71,20 +72,20 @@ impl Training {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Direction {
-    /// Promise a boundary and, given `at`, pause at the first from there. Records also go to
+    /// Promise a step boundary and, given `at`, pause at the first boundary from there on. Records also go to
     /// `fallback_keeper`, since their usual keeper may be about to leave.
     Pause { at: Option<u64>, fallback_keeper: Option<Endpoint> },
     /// Forget a pause, and let ranks that have read no checkpoint write one.
     Proceed,
-    /// End the `doomed` ranks and park the rest. `hung` and `check` are as in a stop.
+    /// End the `doomed` ranks and park the rest. `hung` and `check` mean the same as in a stop order.
     Halt { doomed: Vec<u32>, hung: Vec<u32>, check: bool },
     /// Write a checkpoint: all paused ranks together, or `writer` alone with the records in `sources`.
     Dump { writer: Option<u32>, sources: Vec<Source> },
-    /// Every rank is done.
+    /// Every rank has finished training, so all may leave the training API.
     Release,
 }
 
-/// An agent's keeper, which holds what is peculiar to each rank outside the rank's process.
+/// The address of an agent's keeper, which holds each rank's own state outside the rank's process.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     /// Empty if all nodes are on one machine.
@@ -103,17 +104,17 @@ pub struct Source {
 /// The part of a launch that only the training API reads.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Briefing {
-    /// Parked ranks stay on, and the state comes from one of them.
+    /// Whether parked ranks live on into this generation, and the state comes from one of them.
     pub live: bool,
     pub key: String,
     /// The highest step of which the job has written a checkpoint.
     pub checkpointed: Option<u64>,
     pub keeper: Endpoint,
-    /// For this node's ranks.
+    /// Where the records of this node's ranks are.
     pub sources: Vec<Source>,
 }
 
-// A rank reports only the fields that it has come to.
+// A rank reports only the fields that it has set so far, so all have defaults.
 stored! {
     struct Training {
         #[serde(default)] "stage" => stage: TrainingStage,

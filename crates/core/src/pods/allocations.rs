@@ -10,7 +10,7 @@ use crate::model::placement::{Placement, ReplicaId};
 use crate::model::record::{Class, Kind};
 use crate::{Effect, Time, WorkContext};
 
-/// More than one pass of the scheduler can use for one job. The rest is asked for as these run.
+/// This is more than one scheduler pass can place for one job. The rest are asked for as these run.
 const EXTRA_ASKS_MAX: usize = 4096;
 /// A gang that stays split for this long did not merely wait for the scheduler's next pass.
 const SPLIT_AFTER: Duration = Duration::from_secs(1);
@@ -47,18 +47,18 @@ impl Pods {
         cx.save();
     }
 
-    /// Gives a replica that [is apart](Pods::is_apart) its place, which is on no node.
+    /// Gives a replica that [is apart](Pods::is_apart) a placement, which names no node.
     pub fn place_apart(&mut self, replica_id: ReplicaId) {
         let nowhere = || Placement { node: String::new(), devices: Vec::new() };
         self.replicas.entry(replica_id).placement.get_or_insert_with(nowhere);
     }
 
-    /// The scheduler has given up on the job, and has dropped its asks.
+    /// Forgets the job's asks, which the scheduler has dropped on giving up on the job.
     pub fn forget_asks(&mut self) {
         self.asked.clear();
     }
 
-    /// Gives back the allocations that no pod is in, and that none is about to be.
+    /// Gives back the allocations that have no pod, and are not about to get one.
     pub fn release(&mut self, cx: &mut WorkContext<'_>, demands: &[Demand]) {
         // Two jobs that each sat on part of a gang could wait for each other for ever.
         let all = self.is_ending() || !(self.has_pods() || self.is_whole(demands));
@@ -115,7 +115,7 @@ impl Pods {
         self.split_since.filter(|(_, raised)| !raised).map(|(since, _)| since + SPLIT_AFTER)
     }
 
-    /// The event of a gang that has been split for too long, once.
+    /// Returns the event for a gang that has been split for too long, once for each split.
     pub(super) fn take_split(&mut self, now: Time) -> Option<PodEvent> {
         self.split_deadline().filter(|&at| at <= now)?;
         self.split_since = Some((now, true));

@@ -8,15 +8,15 @@ use crate::model::spec::Nodes;
 /// How many replicas one task has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Demand {
-    /// The first of them, which belong to the gang.
+    /// How many of the task's first replicas belong to the gang.
     pub essential: u32,
     pub replicas: u32,
-    /// With the spares.
+    /// The most pods that the task can have, including spares.
     pub pods_max: u32,
 }
 
-/// The gang is the job's `minAvailable` pods: first each task's own minimum, then whichever rank
-/// highest. A task comes after those that it depends on, which would otherwise never start it.
+/// Works out each task's demand. The gang is the job's `minAvailable` pods: first each task's own minimum,
+/// and then more by priority. A task comes after those that it depends on, or it could never start.
 pub(crate) fn demands(manifest: &Manifest) -> Vec<Demand> {
     let tasks = &manifest.tasks;
     let spares = manifest.recovery.as_ref().map_or(0, |recovery| recovery.spares);
@@ -31,7 +31,7 @@ pub(crate) fn demands(manifest: &Manifest) -> Vec<Demand> {
 
     let mut left = manifest.min_available();
     if manifest.recovery.is_some() {
-        // Such a job ends with its ranks, so whatever it cannot do without must be among them.
+        // A job with a gang ends when its ranks do, so every pod that it needs must be in the gang.
         for (task, demand) in tasks.iter().zip(&mut demands) {
             demand.essential = task.min_available.unwrap_or(1).min(task.replicas);
         }
@@ -71,14 +71,14 @@ fn start_order(manifest: &Manifest) -> Vec<usize> {
     order
 }
 
-/// The pods of a job that uses the ladder, as its gang sees them.
+/// The node requirements of the gang that runs in a job's pods.
 pub fn gang_nodes(manifest: &Manifest) -> Nodes {
     let demands = demands(manifest);
     let mut roles = vec![0; demands.len()];
     (0..).zip(&demands).for_each(|(task, d)| roles[manifest.role(task) as usize] = d.essential);
     let (min, max) = (roles.iter().sum::<u32>().max(1), manifest.replicas().max(1));
     roles.truncate(if roles.len() > 1 { roles.len() } else { 0 });
-    // The wait for nodes is the scheduler's to bound.
+    // The scheduler, and not the gang, limits the wait for nodes.
     let nodes = Nodes { join_timeout: Duration::MAX, roles, ..Nodes::new(min, max, None) };
     let lease = manifest.recovery.as_ref().and_then(|recovery| recovery.lease);
     Nodes { lease: lease.unwrap_or(nodes.lease), ..nodes }

@@ -81,7 +81,7 @@ impl Lifecycle {
         self.phase = Phase::Pending;
     }
 
-    /// Returns false if the job has another ending already. Only a suspension gives way.
+    /// Begins to end the job. Returns false if it already has an ending other than a suspension.
     pub(super) fn begin_ending(&mut self, ending: Ending) -> bool {
         if self.ending.as_ref().is_some_and(|known| known.phase != Phase::Aborted) {
             return false;
@@ -92,7 +92,7 @@ impl Lifecycle {
         true
     }
 
-    /// The last pod has gone. Returns the phase in which the job has ended, if that is news.
+    /// Enters the final phase, once the last pod has gone. Returns that phase unless it was entered before.
     pub(super) fn finish(&mut self) -> Option<Phase> {
         let phase = self.ending.as_ref()?.phase;
         (std::mem::replace(&mut self.phase, phase) != phase).then_some(phase)

@@ -12,9 +12,9 @@ use crate::model::pod::{Cause, Departure, Eviction};
 use crate::model::record::{Class, Kind};
 use crate::{Time, WorkContext};
 
-/// Whatever has refused a pod is given time to change its mind, or to show in the next placement.
+/// The pause after a pod is refused, in which the cause may pass or become visible to the scheduler.
 pub(crate) const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
-/// Time for a loss to reach the other pods, and for their kubelets to tell of it.
+/// How long the loss of a pod may take to make other pods fail, and their kubelets to report that.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
 /// Makes pods that are lost together cost one restart.
@@ -27,7 +27,7 @@ pub(crate) struct Losses {
 #[derive(Clone, Copy, Debug)]
 struct Loss {
     at: Time,
-    /// Pods up to this serial existed then.
+    /// The serial of the last pod that had been created at the time of the loss.
     serials: PodSerial,
 }
 
@@ -36,8 +36,8 @@ impl Losses {
         self.last.is_some_and(|loss| serial <= loss.serials && now - loss.at < AFTERMATH)
     }
 
-    /// Whether the end of this pod is put down to the loss of another. A pod that was made after
-    /// the loss never is, so a loop of faults still spends its budget.
+    /// Whether the end of this pod is attributed to the loss of another. That never holds for a pod created
+    /// after the loss, so a loop of faults still spends the budget.
     pub fn is_aftermath(&self, now: Time, pods: &Pods, serial: PodSerial) -> bool {
         self.covers(now, serial)
             || pods.replicas().pods().any(|(_, pod)| pod.leaving && !pod.stopping)
@@ -54,7 +54,7 @@ impl Losses {
 }
 
 impl PodEvent {
-    /// The replica's pod has gone, and the cluster says why.
+    /// The event for a pod that has gone for a reason that the cluster gives.
     pub fn departure(replica_id: ReplicaId, departure: &Departure, ago: Duration) -> PodEvent {
         let (kind, class, payer) = match departure.cause {
             Cause::Evicted => (Kind::Preempted, Class::Planned, Payer::Nobody),
@@ -66,7 +66,7 @@ impl PodEvent {
         PodEvent { payer, ..PodEvent::new(Event::PodEvicted, replica_id, finding) }
     }
 
-    /// The scheduler has taken back the replica's allocation on `node`.
+    /// The event for a replica whose allocation on `node` the scheduler has taken back.
     pub fn revocation(replica_id: ReplicaId, node: &str, cause: &Eviction) -> PodEvent {
         let (kind, class, evidence, payer) = match cause {
             Eviction::Preempted { by } => {
@@ -97,7 +97,8 @@ impl Pods {
         Some(event)
     }
 
-    /// If `pod` of the gang has been refused, the pods that were created with it, which are rolled back.
+    /// If `pod` belongs to the gang and was refused, returns the replicas whose pods were created with it,
+    /// which are rolled back.
     pub fn rolled_back_with(
         &self,
         replica_id: ReplicaId,

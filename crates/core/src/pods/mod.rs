@@ -1,8 +1,8 @@
 //! The pods of a submitted job, whatever kind of work they do.
 //!
-//! A *replica* is one replica of one task. The scheduler gives it an allocation, and a backend then runs
-//! a pod in it. [`Pods`] keeps track of that, and of the job's phase. What the end of a pod means is
-//! for the job's work to say.
+//! A *replica* is one place in a task. The scheduler gives it an allocation, and a backend then runs a pod in
+//! it. [`Pods`] keeps track of that, and of the job's phase. The job's work decides what the end of a pod
+//! means.
 
 mod allocations;
 mod demand;
@@ -45,7 +45,7 @@ pub(crate) struct Pods {
     asked: Vec<ReplicaId>,
 }
 
-/// What there is to read.
+/// Construction and queries.
 impl Pods {
     pub fn new(submission: Submission) -> Pods {
         Pods {
@@ -121,7 +121,7 @@ impl Pods {
         })
     }
 
-    /// Whether they would be, if each task had as many pods up as `count` says.
+    /// Whether the task's dependencies would be met if each task had as many pods up as `count` says.
     pub fn meets_dependencies(&self, task: usize, count: impl Fn(usize) -> u32) -> bool {
         let tasks = &self.manifest().tasks;
         let is_met = |&needed: &usize| count(needed) >= tasks[needed].min_available();
@@ -133,7 +133,7 @@ impl Pods {
         }
     }
 
-    /// The event of the replica's task having completed, if `needed` of its replicas have succeeded.
+    /// Returns the `TaskCompleted` event of the replica's task, if `needed` of its replicas have succeeded.
     pub fn task_completion(&self, replica_id: ReplicaId, needed: u32) -> Option<PodEvent> {
         let succeeded = self.replicas.count_of(replica_id.task as usize, Replica::has_succeeded);
         let evidence =
@@ -277,7 +277,7 @@ impl Pods {
         true
     }
 
-    /// Tells the replica's pod to stop, if it has one. Returns whether that is news to it.
+    /// Tells the replica's pod to stop. Returns false if it has no pod, or the pod was stopping already.
     pub fn stop(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) -> bool {
         let pod = self.replicas.get_mut(replica_id).and_then(|replica| replica.pod.as_mut());
         let Some(pod) = pod.filter(|pod| !pod.stopping) else { return false };
@@ -307,7 +307,8 @@ impl Pods {
         self.stop(cx, replica_id)
     }
 
-    /// The agent of the replica's pod has been given up for lost. Returns the pod's serial.
+    /// Marks the replica's pod as fenced, since its agent has been given up for lost. Returns the pod's
+    /// serial.
     pub fn fence(&mut self, replica_id: ReplicaId) -> Option<PodSerial> {
         let pod = self.replicas.get_mut(replica_id)?.pod.as_mut()?;
         pod.fenced = true;
@@ -371,7 +372,7 @@ impl Pods {
         cx.save();
     }
 
-    /// Ends a restart, unless a new pod would then run beside an old one. Returns whether it has.
+    /// Ends a restart once the back-off is over and the old pods have gone. Returns whether it has ended.
     pub fn end_restart(&mut self, cx: &mut WorkContext<'_>) -> bool {
         let must_wait = self.lifecycle.restart_at().is_some()
             || self.replicas.pods().any(|(_, pod)| pod.stopping);

@@ -9,7 +9,7 @@ use crate::model::placement::ReplicaId;
 pub enum Network {
     /// Each has an address, and a name under the job's headless service.
     Cluster,
-    /// All share the loopback address. Each has a port of its own, and all are moved up by `shift`.
+    /// All pods share the loopback address. Each has a port of its own, and all ports are offset by `shift`.
     Shared { shift: u16 },
 }
 
@@ -56,7 +56,8 @@ impl Plugins<'_> {
         variables
     }
 
-    /// What a job that has a manager is told, where `server` speaks its protocol.
+    /// The variables for a job that has a manager. `server` is the address that serves the manager's
+    /// protocol.
     pub fn manager_variables(&self, uid: &Uid, server: Option<&str>) -> Vec<(String, String)> {
         let Some(terms) = &self.manifest.managed else { return Vec::new() };
         let all = [
@@ -114,7 +115,7 @@ impl Plugins<'_> {
         }
     }
 
-    /// Names of tasks and hosts are DNS labels, so nothing here needs escaping.
+    /// Builds `TF_CONFIG`. Names of tasks and hosts are DNS labels, so nothing here needs escaping.
     fn tf_config(&self, plugin: &Tensorflow, own: &Task, index: u32) -> String {
         let roles = [
             ("ps", &plugin.ps),

@@ -31,7 +31,7 @@ pub(crate) struct DueAction {
     pub action: Action,
     pub payer: Payer,
     pub finding: Finding,
-    /// The number of its incident, if the event was one in itself.
+    /// The number of the event's incident, if one was opened for it.
     pub incident: Option<u32>,
 }
 
@@ -53,7 +53,7 @@ impl PodEvent {
         }
     }
 
-    /// The replica's pod has gone, and not by remuster's doing.
+    /// The event for a pod that has gone although remuster did not stop it.
     pub fn eviction(replica_id: ReplicaId, ago: Duration) -> PodEvent {
         let finding = Finding::new(Kind::Node, Class::Transient, "was evicted".into(), ago);
         PodEvent { payer: Payer::Nodes, ..PodEvent::new(Event::PodEvicted, replica_id, finding) }
@@ -67,7 +67,7 @@ impl PodEvent {
         first.filter(|rule| rule.action != Action::ResumeJob)
     }
 
-    /// The same, if it ends the job.
+    /// The first policy that matches, if its action ends the job.
     pub fn ending_rule<'a>(&self, manifest: &'a Manifest) -> Option<&'a Rule> {
         self.rule(manifest).filter(|rule| final_phase(rule.action).is_some())
     }
@@ -80,7 +80,8 @@ impl PodEvent {
         }
     }
 
-    /// A timeout counts from when the event happened, which may be before it was reported.
+    /// Schedules `action`. A timeout counts from when the event happened, which may be before it was
+    /// reported.
     pub fn due(
         &self,
         now: Time,
@@ -129,7 +130,7 @@ impl Timers {
         self.delayed.iter().any(|action| action.replica_id == replica_id)
     }
 
-    /// This takes the place of any that waits for the same event of the same replica.
+    /// Adds an action, replacing any that waits for the same event of the same replica.
     pub fn add(&mut self, action: DueAction) {
         self.cancel(|other| (other.replica_id, other.event) == (action.replica_id, action.event));
         self.delayed.push(action);
@@ -147,7 +148,7 @@ impl Timers {
         self.delayed.extract_if(.., |action| test(action)).count() > 0
     }
 
-    /// The replica's pod has entered `phase`, which may be what an action was waiting to see.
+    /// Cancels the delayed actions that are no longer needed now that the replica's pod has entered `phase`.
     pub fn cancel_for(&mut self, replica_id: ReplicaId, phase: PodPhase) {
         let has_run = !matches!(phase, PodPhase::Pending | PodPhase::Gone);
         self.cancel(|action| match action.event {

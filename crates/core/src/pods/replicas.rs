@@ -26,17 +26,17 @@ pub(crate) struct LivePod {
     pub ready: bool,
     pub restarts: u32,
     pub pid: Option<u32>,
-    /// The job has told it to stop, so its end raises no event.
+    /// Whether the job has told the pod to stop, in which case its end raises no event.
     pub stopping: bool,
-    /// It is to run again even if it succeeds.
+    /// Whether the replica is to run again even if this pod succeeds.
     pub void: bool,
-    /// The serial of the first pod that was created together with it.
+    /// The serial of the first of the pods that were created together with this one.
     pub batch: PodSerial,
-    /// Its agent has been given up for lost.
+    /// Whether the pod's agent has been given up for lost.
     pub fenced: bool,
-    /// The cluster is taking it away.
+    /// Whether the cluster is taking the pod away.
     pub leaving: bool,
-    /// What keeps it from starting.
+    /// What keeps the pod from starting.
     pub waiting: Option<String>,
     pub devices: Vec<String>,
 }
@@ -92,8 +92,8 @@ impl Replica {
     }
 }
 
-/// A replica that has never held anything takes no space, and one that has finished takes next to none.
-/// So the cost of a job's events follows the pods that are alive, however many it has in all.
+/// The replicas of all the job's tasks. One that has never held anything takes no space, and one that has
+/// finished takes next to none. So the cost of a job's events depends only on the pods that are alive.
 #[derive(Clone, Debug)]
 pub(crate) struct Replicas {
     tasks: Vec<TaskReplicas>,
@@ -102,7 +102,7 @@ pub(crate) struct Replicas {
 #[derive(Clone, Debug, Default)]
 struct TaskReplicas {
     active: BTreeMap<u32, Replica>,
-    /// The replicas of which only the result is left, and those of them that have failed.
+    /// The replicas of which only the result is left. `failed` has those of them that have failed.
     finished: IndexSet,
     failed: IndexSet,
 }
@@ -112,13 +112,13 @@ impl Replicas {
         Replicas { tasks: vec![TaskReplicas::default(); tasks] }
     }
 
-    /// The replica must not be among the finished.
+    /// Returns the replica, and makes it active if it was not. It must not have finished.
     pub(super) fn entry(&mut self, replica_id: ReplicaId) -> &mut Replica {
         debug_assert!(!self.is_finished(replica_id));
         self.tasks[replica_id.task as usize].active.entry(replica_id.index).or_default()
     }
 
-    /// The replica's replica, if it is active.
+    /// Returns the replica, if it is active.
     pub(super) fn get_mut(&mut self, replica_id: ReplicaId) -> Option<&mut Replica> {
         self.tasks[replica_id.task as usize].active.get_mut(&replica_id.index)
     }
@@ -201,7 +201,7 @@ impl Replicas {
             + u32::from(test(&FAILED)) * failed_count
     }
 
-    /// The same for all tasks.
+    /// How many replicas of all tasks pass `test`.
     pub fn count(&self, test: impl Fn(&Replica) -> bool) -> u32 {
         (0..self.tasks.len()).map(|task| self.count_of(task, &test)).sum()
     }

@@ -1,7 +1,7 @@
 //! A gang or a batch whose nodes are the pods of a submitted job.
 //!
-//! Each pod holds an agent, and outlives its ranks. A policy that ends the job comes before the
-//! recovery ladder, and the ladder stands in for the policies that restart.
+//! Each pod holds an agent, and outlives its ranks. A policy that ends the job takes precedence over the
+//! gang's recovery, and that recovery replaces the policies that restart.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ const BAD_INPUT: i32 = 2;
 #[derive(Clone, Debug)]
 pub(crate) struct GangPods {
     gang: Gang,
-    /// The number of the last incident that has been held against the policies.
+    /// The number of the last incident that has been matched against the policies.
     incidents_seen: u32,
     losses: Losses,
 }
@@ -73,7 +73,7 @@ impl GangPods {
     pub fn phase(&self, pods: &Pods) -> Phase {
         match (pods.lifecycle().phase(), self.gang.phase()) {
             (Phase::Pending | Phase::Running, Phase::Pending) => Phase::Pending,
-            // A gang that is about to fail calls that aborting, which here means a suspension.
+            // A gang that is about to fail reports `Aborting`, which for a submitted job means a suspension.
             (Phase::Pending | Phase::Running, Phase::Aborting) if pods.has_pods() => {
                 Phase::Terminating
             }
@@ -108,7 +108,7 @@ impl GangPods {
         }
     }
 
-    /// The job's last pod has gone.
+    /// Call this when the job's last pod has gone.
     pub fn handle_ended(&mut self, cx: &mut WorkContext<'_>, phase: Phase) {
         if phase.is_final() { self.gang.handle_abandoned(cx) } else { self.gang.handle_paused(cx) }
     }
@@ -191,7 +191,7 @@ impl GangPods {
         if pods.is_ending() {
             return;
         }
-        // The ranks are back from a fault, which for them is what a pod running again is.
+        // The ranks have recovered, which cancels delayed actions just as a pod that runs again does.
         if self.gang.is_up() && pods.timers_mut().cancel(|due| due.event == Event::PodFailed) {
             cx.save();
         }
@@ -212,7 +212,8 @@ impl GangPods {
         }
     }
 
-    /// Ranks start only when all the pods that were made for them are there, so each gets its own.
+    /// Lets the ranks start only when all the pods that were created for them have joined, so that each pod
+    /// gets its own ranks.
     pub fn steer_gang(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, demands: &[Demand]) {
         let joined = self.gang.launchers();
         let have_joined: Vec<bool> = (pods.replicas().pods())
@@ -234,7 +235,7 @@ impl GangPods {
         }
     }
 
-    /// To the policies, the fault of a rank is a failure of its pod.
+    /// Raises `PodFailed` for each new fault of a rank, since that is how the policies see it.
     fn raise_incidents(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let seen = std::mem::replace(&mut self.incidents_seen, cx.journal.last_number());
         let event_of = |incident: &Incident| {
@@ -255,12 +256,12 @@ impl GangPods {
         }
     }
 
-    /// Gives up the pods whose agents have let their leases end.
+    /// Fences the pods whose agents' leases have expired.
     fn fence_silent(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         for launcher in self.gang.take_silent_launchers() {
             let Some(replica_id) = replica_id_of_launcher(pods, &launcher) else { continue };
             let Some(serial) = pods.fence(replica_id) else { continue };
-            // A pod that was stopping already is now to be deleted in another way.
+            // A pod that was already stopping is deleted again, this time without a wait.
             if !self.move_pod(cx, pods, replica_id, "its agent fell silent".into()) {
                 cx.save();
                 cx.emit(Effect::Delete { serial });
@@ -286,7 +287,8 @@ impl GangPods {
         has_stopped
     }
 
-    /// A replica has succeeded for as long as all its ranks have, which a restart undoes.
+    /// Updates the replicas' results. A replica has succeeded while all its ranks have, which a restart
+    /// undoes.
     fn count_successes(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let finished = self.gang.finished_launchers();
         let is_finished = |serial| finished.contains(&launcher_id(serial));
@@ -325,7 +327,7 @@ impl GangPods {
         }
     }
 
-    /// The replica's pod, which was `before`, has changed. The fate of its ranks is the gang's to tell.
+    /// Takes in a change of the replica's pod, which was `before`. The gang reports on the pod's ranks.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -337,8 +339,8 @@ impl GangPods {
         if !status.phase.is_over() {
             return;
         }
-        // A launcher exits 0 only when it is told that the job has completed. So an earlier server
-        // has seen that, and could not record it.
+        // A launcher exits 0 only when it is told that the job has completed. So if the job is not ending, an
+        // earlier server saw it complete but could not record that.
         let has_succeeded = status.phase == PodPhase::Succeeded;
         if has_succeeded && !before.stopping && !pods.is_ending() {
             self.begin_ending(cx, pods, Ending::COMPLETED);
@@ -407,7 +409,7 @@ impl GangPods {
         }
     }
 
-    /// The ladder cannot mend this, so without a policy the job fails.
+    /// Handles a pod failure that no strategy can recover from. Unless a policy matches, the job fails.
     fn fail_pod(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, event: PodEvent) {
         let has_policy = event.rule(pods.manifest()).is_some();
         self.handle_event(cx, pods, event.clone());
@@ -416,7 +418,7 @@ impl GangPods {
         }
         let PodEvent { replica_id, finding, .. } = event;
         let policy = &self.gang.spec().policy;
-        // Such a pod backs off as ranks that crash do.
+        // The pod backs off in the same way as ranks that crash.
         let plan = || cx.budget.plan(policy, &finding, &Achievement::default(), Payer::Job);
         if let Some(remedy @ Remedy::Restart { after, .. }) = has_policy.then(plan) {
             record_pod_fault(cx, pods, replica_id, finding, &remedy);
@@ -427,7 +429,7 @@ impl GangPods {
         }
     }
 
-    /// The replica is to get a new pod, wherever there is capacity, if the budget allows.
+    /// Asks the budget for a new pod for the replica, and fails the job if that is refused.
     fn replace(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -453,7 +455,7 @@ impl GangPods {
     }
 }
 
-/// Records a fault of a pod that the gang has not seen for what it is, with its remedy.
+/// Records a pod's fault that the gang has not diagnosed itself, with its remedy.
 fn record_pod_fault(
     cx: &mut WorkContext<'_>,
     pods: &Pods,

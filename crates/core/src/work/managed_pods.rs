@@ -1,7 +1,7 @@
 //! The pods of a submitted job whose ranks have a manager of their own.
 //!
-//! They are plain pods. While a manager is registered, its recovery stands in for the policies that
-//! restart, and a policy that ends the job still comes first.
+//! They are plain pods. While a manager is registered, its recovery replaces the policies that restart. A
+//! policy that ends the job still takes precedence.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub(crate) struct ManagedPods {
 #[derive(Clone, Copy, Debug)]
 struct Switch {
     backup: ReplicaId,
-    /// The replica of the pod that the backup relieves.
+    /// The replica whose pod the backup replaces.
     relieved: ReplicaId,
 }
 
@@ -100,15 +100,15 @@ impl ManagedPods {
         }
     }
 
-    /// A backup counts as one until the pod that it relieves has gone.
+    /// Whether the replica holds a backup. A pod counts as one until the pod that it replaces has gone.
     fn is_backup(&self, pods: &Pods, replica_id: ReplicaId) -> bool {
         self.switch.is_some_and(|switch| {
             switch.backup == replica_id && !pods.manifest().is_vacant(switch.relieved)
         })
     }
 
-    /// Whether the loss of a pod is for its manager to recover from. A task that has ended whole
-    /// was a helper, and one that has begun to end shows that training is over.
+    /// Whether the manager is to recover from the loss of a pod. It is not once a task has partly ended,
+    /// which shows that training is over. A task that has ended entirely is taken for a helper.
     fn has_manager(&self, pods: &Pods) -> bool {
         let is_ending = |(position, task): (usize, &Task)| {
             let ended = pods.replicas().count_of(position, |replica| replica.outcome.is_some());
@@ -136,7 +136,7 @@ impl ManagedPods {
         self.managed.handle_call(cx, &self.roster(pods), call)
     }
 
-    /// The replica's pod, which was `before`, has changed.
+    /// Takes in a change of the replica's pod, which was `before`.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -203,8 +203,8 @@ impl ManagedPods {
         true
     }
 
-    /// Whether the success of this pod ends training. A pod of a task that has shrunk is no helper,
-    /// and to wait for the master would let a missing pod start in its allocation.
+    /// Whether the success of this pod ends training. That holds for the master, and for any pod of a task
+    /// that has shrunk, where waiting for the master would let a missing pod start in the freed allocation.
     fn ends_training(&self, pods: &Pods, replica_id: ReplicaId) -> bool {
         pods.manifest().pod_rank(replica_id) == 0
             || self.missing_replica_ids(pods).iter().any(|missing| missing.task == replica_id.task)
@@ -218,7 +218,7 @@ impl ManagedPods {
         })
     }
 
-    /// Training has come to its end, so the pods that it has done without have nothing left to do.
+    /// Counts the missing pods as succeeded, since training has ended without them.
     fn conclude(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         if !self.managed.is_registered() {
             return;
@@ -249,7 +249,7 @@ impl ManagedPods {
         replica_ids: &[ReplicaId],
         cause: &Eviction,
     ) {
-        // If no pod is left, no manager is either.
+        // If no pod is left, the manager is gone too.
         if pods
             .replicas()
             .pods()
@@ -315,8 +315,8 @@ impl ManagedPods {
         }
     }
 
-    /// Each task has one replica more than replicas. The one that is vacant takes the backup, which
-    /// then stays there and acts as the replica that it has relieved.
+    /// Creates or removes the backup pod of a hot switch. Each task has one extra, vacant replica. The backup
+    /// runs in that replica and stays there, acting as the replica that it has replaced.
     fn provide_backup(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         match (self.switch, self.managed.switched()) {
             (None, Some((id, _))) => {
@@ -340,7 +340,7 @@ impl ManagedPods {
             (Some(Switch { backup, relieved }), Some((_, true)))
                 if self.is_backup(pods, backup) =>
             {
-                // Its pod keeps its rank until it has gone, which the next step waits for.
+                // The old pod keeps its rank until it has gone, which the next step waits for.
                 pods.vacate(cx, relieved);
                 if pods.replicas()[relieved].pod.is_some() {
                     return;

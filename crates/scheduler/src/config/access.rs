@@ -6,7 +6,7 @@ use regex_lite::Regex;
 
 use super::{Problem, WILDCARD};
 
-/// The default admits nobody.
+/// An access control list. The default admits nobody.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Acl {
     pub everyone: bool,
@@ -55,14 +55,14 @@ impl FromStr for Acl {
 /// Whom a placement rule is for. With both lists empty it covers everyone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
-    /// The rule is for all but those covered.
+    /// Whether the rule applies to everyone except those listed.
     pub deny: bool,
-    /// A list of one may be a regular expression.
+    /// The users. A list with one entry may be a regular expression.
     pub users: Vec<String>,
     pub groups: Vec<String>,
 }
 
-/// The regular expression that a list is, if it is one. A dot alone is part of a name.
+/// Compiles a list that consists of one regular expression. A dot alone does not make a name one.
 pub(super) fn pattern(list: &[String]) -> Option<Result<Regex, regex_lite::Error>> {
     match list {
         [only] if only == WILDCARD => Some(Regex::new("")),

@@ -11,8 +11,8 @@ const NAME_CHARS_MAX: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
-    /// From `partitions` down, in the file's own keys. It ends above the name of any resource,
-    /// which the file may spell differently, and its last key may be one that the file lacks.
+    /// The path to the problem from `partitions` down, in the file's own keys. It stops before the name of
+    /// any resource, which the file may spell differently, and its last key may be one that the file lacks.
     pub path: Vec<Step>,
     pub cause: String,
     pub remedy: String,
@@ -25,7 +25,7 @@ pub enum Step {
 }
 
 impl Problem {
-    /// As in `partitions[0].queues[1].name`.
+    /// Formats the path as in `partitions[0].queues[1].name`.
     pub fn field(&self) -> String {
         let steps = self.path.iter().map(|step| match step {
             Step::Key(key) => format!(".{key}"),
@@ -300,7 +300,7 @@ impl Checker {
     }
 }
 
-/// The sum of the children's guarantees. A child that sets none passes on those below it.
+/// The sum of the children's guarantees. Where a child sets none, those of its own children count.
 fn promised_below(queue: &Queue) -> Resources {
     let mut sum = Resources::default();
     for child in &queue.queues {

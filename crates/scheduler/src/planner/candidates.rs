@@ -49,7 +49,7 @@ impl<'a> Candidates<'a> {
         let ranked = ranking.covering(pod.amounts.outline());
         all.ranking = Some(Box::new(ranked.take_while(move |rank| rank.standing <= worst)));
         if planner.aim != Aim::Policy {
-            // The ranking is in the policy's order, and of no use for another.
+            // The ranking is in the policy's order, so for another aim every node is scored again.
             while let Some(rank) = all.pull(planner) {
                 all.offer(planner, rank.node);
             }

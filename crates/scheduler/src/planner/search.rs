@@ -18,7 +18,7 @@ struct Search<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// Starts over, and places every piece.
+    /// Discards the placements so far, and searches for a placement of every piece.
     pub(super) fn search(&mut self, scope: Scope<'_>, soft: bool) -> bool {
         if self.need.pods().nth(PODS_MAX).is_some() {
             return false;
@@ -33,7 +33,8 @@ impl<'a> Planner<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// The pods of a piece are alike, so each need only look `from` the node of the last.
+    /// Places the next pod. The pods of a piece are identical, so the search starts `from` the previous one's
+    /// node.
     fn descend(&mut self, planner: &mut Planner<'a>, at: usize, done: usize, from: usize) -> bool {
         let Some(&(piece, _)) = self.pieces.get(at) else { return true };
         if done == piece.count {

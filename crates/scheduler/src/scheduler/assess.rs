@@ -13,7 +13,7 @@ use crate::lines::Request;
 use crate::need::{Need, Plan};
 use crate::planner::{Aim, Base, Planner};
 
-/// The first thing in a request's way.
+/// The first thing that keeps a request from being placed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Obstacle {
     Quota(AccountId),
@@ -21,7 +21,8 @@ pub enum Obstacle {
     Capacity,
 }
 
-/// Needs that have not fitted in the free capacity, which within a pass only shrinks.
+/// The needs that did not fit in the free capacity. That only shrinks within a pass, so they are not tried
+/// again.
 pub type Misfits = HashSet<Arc<Need>>;
 
 impl Scheduler {
@@ -73,7 +74,7 @@ impl Scheduler {
         plan.or_else(reserved).ok_or(Obstacle::Capacity)
     }
 
-    /// The capacity on reserved nodes, if only the reservations that `bind` counted.
+    /// The free capacity on reserved nodes, if only the reservations that pass `binds` were kept.
     pub(super) fn free_but_for(&self, binds: impl Fn(AppKey) -> bool) -> Capacities {
         let mut given = Capacities::new();
         for (_, held) in self.node_holders().filter(|(holder, _)| !binds(*holder)) {
@@ -85,7 +86,7 @@ impl Scheduler {
         given
     }
 
-    /// The capacity on the nodes of `staying`, if all else ended.
+    /// The free capacity on the nodes of the `staying` applications, if all others ended.
     pub(super) fn empty_but_for<'a>(&self, staying: impl Iterator<Item = &'a App>) -> Capacities {
         let mut given = Capacities::new();
         let assignments = staying.flat_map(|app| app.assignments.values());
@@ -98,7 +99,7 @@ impl Scheduler {
         given
     }
 
-    /// An account whose max the application would pass all by itself.
+    /// Returns an account whose max the application would exceed all by itself.
     pub(super) fn too_small(&self, app: &App, need: &Need) -> Option<AccountId> {
         let mut own = app.used.clone();
         let leaving =

@@ -18,7 +18,8 @@ use crate::planner::{Aim, Base, Planner};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wait {
     pub reason: Reason,
-    /// It cannot fit even on an empty cluster, or within its queue's max or its user's limit.
+    /// Whether the application cannot fit even on an empty cluster, or within its queue's max or its user's
+    /// limit.
     pub never: bool,
     /// This and `remedy` are sentences in the style of an error, with no capital or full stop.
     pub cause: String,
@@ -30,7 +31,7 @@ pub struct Wait {
 pub enum Reason {
     NoNodes,
     NodeSelector,
-    /// Of the pod, or of its volumes.
+    /// No node meets the node affinity of the pod, or of its volumes.
     NodeAffinity,
     Taints,
     NodeTooSmall,
@@ -38,23 +39,23 @@ pub enum Reason {
     Topology,
     NodesDraining,
     QueueMax,
-    /// Of a user or a group.
+    /// The limit of a user or a group has been reached.
     Limit,
     MaxApplications,
     #[serde(rename = "no-room")]
     NoCapacity,
-    /// What it could use is reserved for another.
+    /// The capacity or quota that it could use is reserved for another application.
     Reserved,
-    /// Its victims are stopping.
+    /// The applications that it has preempted are still stopping.
     Preempting,
-    /// Its own pods are stopping.
+    /// Its own earlier pods are still stopping.
     Releasing,
-    /// Nothing is in its way, and the next `schedule` will try it.
+    /// Nothing blocks it, and the next `schedule` will try it.
     Ready,
 }
 
 impl Reason {
-    /// As in JSON: `no-free_capacity`.
+    /// The reason's code for JSON output, such as `queue-max`.
     pub fn word(self) -> String {
         let name = format!("{self:?}");
         let letters = name.char_indices().flat_map(|(at, letter)| {
@@ -76,7 +77,7 @@ fn plural(count: usize, noun: &str) -> String {
 }
 
 fn list(amounts: &Amounts) -> String {
-    // That a pod takes a pod's place goes without saying.
+    // Every pod takes one of its node's `pods`, which is not worth showing.
     let own = amounts.iter().filter(|&term| term != (PODS, 1));
     let terms: Vec<String> = own.map(|(name, n)| amount(name, n).to_string()).collect();
     if terms.is_empty() { "no resources".into() } else { terms.join(" and ") }
@@ -88,7 +89,7 @@ fn selector(pod: &Pod) -> String {
 }
 
 impl Scheduler {
-    /// `None` if the application is unknown, or asks for nothing.
+    /// Explains why an application waits. Returns `None` if it is unknown, or asks for nothing.
     pub fn explain(&self, now: Time, id: &str) -> Option<Wait> {
         self.wait(now, *self.by_id.get(id)?)
     }
@@ -140,7 +141,8 @@ impl Scheduler {
         Some(wait)
     }
 
-    /// The account in words, the reason that it gives, and the setting that caps its resources.
+    /// Returns the account's name for messages, the reason to report, and the setting that caps its
+    /// resources.
     fn describe(&self, id: AccountId) -> (String, Reason, &'static str) {
         let account = &self.tree.accounts[id];
         let queue = format!("queue `{}`", self.tree.queues[account.queue].path);
@@ -278,7 +280,7 @@ fn why_none_matches<'a>(pod: &Pod, hosts: impl Iterator<Item = &'a Host>) -> Wai
     }
 }
 
-/// Why the planner finds no plan, with a reason if that is a topology.
+/// Explains why the planner finds no plan. The reason is given only if it is a topology.
 fn misfit<'a>(need: &'a Need, planner: &Planner<'a>, there_is: &str) -> (Option<Reason>, String) {
     let counts = need.pieces.iter().map(|piece| (piece, planner.count(piece)));
     if let Some((piece, count)) = counts.into_iter().find(|(piece, count)| *count < piece.count) {

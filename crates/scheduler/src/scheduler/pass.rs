@@ -13,14 +13,14 @@ use crate::need::Plan;
 use crate::queues::{QueueId, ROOT};
 use crate::{Decision, Placement};
 
-/// A reservation that changes hands calls for another pass. More than a few in a row are rare,
-/// and the driver has other things to do.
+/// The most passes in one `schedule`. A reservation that moves to another application calls for another pass.
+/// More than a few in a row are rare, and the driver has other things to do.
 const PASSES_MAX: usize = 8;
 
 /// What one call of `schedule` has done so far.
 #[derive(Default)]
 pub struct Round {
-    /// Where each application's allocation is among the decisions, so that it gets only one.
+    /// The position of each application's `Allocate` among the decisions, so that it gets only one.
     allocations: BTreeMap<AppKey, usize>,
     pub vain_searches: usize,
 }
@@ -29,17 +29,18 @@ pub struct Round {
 struct Pass {
     agendas: BTreeMap<QueueId, Agenda>,
     misfits: Misfits,
-    /// Every line is looked at, and not only the fresh ones.
+    /// Whether the pass looks at every line, and not only at the fresh ones.
     full: bool,
     any_blocked: bool,
 }
 
-/// Who is still to be tried in a queue. Only a leaf that has become a parent has both kinds.
+/// The requests and child queues that are still to be tried in a queue. Only a leaf that has become a parent
+/// has both.
 #[derive(Default)]
 struct Agenda {
     turns: BinaryHeap<Reverse<(Turn, LineId)>>,
     children: BinaryHeap<Reverse<Bid>>,
-    /// A blocked request has had its chance to reserve, which those behind it need not.
+    /// Whether a blocked request has had its chance to reserve, so that those behind it need none.
     led: bool,
 }
 
@@ -47,7 +48,7 @@ struct Agenda {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Bid {
     recovering: Reverse<bool>,
-    /// Zero if the parent ignores priorities.
+    /// The queue's priority, or zero if its parent ignores priorities.
     rank: Reverse<i64>,
     share: i64,
     pending: Reverse<i64>,
@@ -84,7 +85,8 @@ impl Scheduler {
             let (holder, any_blocked) = (self.first_in_line, pass.any_blocked);
             self.visit(now, ROOT, &mut pass, round);
             if holder.is_some() && self.first_in_line.is_none() && any_blocked {
-                // Those that were blocked earlier come first for the capacity, and to reserve.
+                // Start another pass, so that requests blocked earlier get the first chance at the capacity
+                // and the reservation.
                 self.loosened = true;
                 return;
             }
@@ -113,7 +115,8 @@ impl Scheduler {
         }
     }
 
-    /// Those that have preempted are on their way, and keep nobody behind them from doing so.
+    /// The first request of a line. Applications that have already preempted are skipped, so that those
+    /// behind them can preempt too.
     fn head(&self, id: LineId) -> Option<(QueueId, (Turn, LineId))> {
         let line = &self.lines.lines[id];
         let turn = line.turns.iter().find(|turn| !self.claimants.contains(&turn.app))?;
@@ -164,7 +167,7 @@ impl Scheduler {
             if self.claimants.contains(&turn.app)
                 && self.foremost(turn.app).is_some_and(|claimed| claimed.turn != turn)
             {
-                // To place another of its tasks would end the claim.
+                // Placing another of the application's tasks would end its claim on the preempted capacity.
                 return;
             }
             let verdict = self.assess(now, &requests[at], &mut pass.misfits);
@@ -173,7 +176,8 @@ impl Scheduler {
                 Ok(plan) => {
                     let loosened = self.loosened;
                     self.allocate(now, turn.app, at, &plan, round);
-                    // Only those that have been tried need to hear of a reservation's end.
+                    // The end of a reservation needs another pass only if some request was blocked or
+                    // skipped.
                     self.loosened &= loosened || pass.any_blocked || !pass.full;
                 }
                 Err(obstacle) => {
@@ -191,7 +195,7 @@ impl Scheduler {
         }
     }
 
-    /// Spares most of a full cluster's lines a closer look.
+    /// A cheap test that the line cannot be placed, which rules out most lines of a full cluster.
     fn is_futile(&self, key: AppKey, id: LineId) -> bool {
         self.lines.lines.get(id).is_some_and(|line| {
             line.possible == Some((self.counts.layout, true))
@@ -201,7 +205,8 @@ impl Scheduler {
         })
     }
 
-    /// Returns whether the request is one that the rest of its queue should wait behind.
+    /// Preempts or reserves for a blocked request. Returns whether the rest of its queue should wait behind
+    /// it.
     fn on_blocked(
         &mut self,
         now: Time,
@@ -215,7 +220,7 @@ impl Scheduler {
         if self.reservations.get(&key).is_some_and(|held| held.task != request.turn.task) {
             return false;
         }
-        // What already runs can do without growing.
+        // An application that already runs can do without growing.
         let vital = request.turn.task.is_none() || app.assignments.is_empty();
         let may_preempt = self.may_preempt(request.line);
         if !(vital || may_preempt || self.claimants.contains(&key)) {
@@ -230,7 +235,7 @@ impl Scheduler {
         }
         if self.claimants.contains(&key) {
             if self.evicting.is_empty() {
-                // Its victims have gone, and something else has come between.
+                // Its victims have gone, but something else now blocks it.
                 self.give_up(key);
             }
             return false;

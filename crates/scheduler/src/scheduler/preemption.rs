@@ -19,16 +19,16 @@ use crate::need::Plan;
 use crate::planner::{Aim, Base, Planner};
 use crate::queues::{Queue, QueueId, ROOT};
 
-/// As in YuniKorn.
+/// The time between two searches for victims for one application, as in YuniKorn.
 const ATTEMPT_INTERVAL: Duration = Duration::from_secs(15);
-/// A search can visit every running pod. Past this many vain ones, the rest are put off.
+/// A search can visit every running pod. After this many fail in one `schedule`, the rest are put off.
 const VAIN_SEARCHES_MAX: usize = 8;
 const PUT_OFF: Duration = Duration::from_secs(1);
 /// With up to this many victims, it is cheap to plan anew for each.
 const FEW: usize = 32;
 
 impl Scheduler {
-    /// What those that have preempted are about to take of an account.
+    /// How much of an account the applications that have preempted are about to take.
     fn claimed(&self, id: AccountId) -> Amounts {
         let mut sum = Amounts::default();
         let holders = self.tree.accounts[id].holders.iter();
@@ -48,7 +48,8 @@ impl Scheduler {
         Some(drawn.all(|(name, amount)| used.get(name) + claimed.get(name) < amount.into()))
     }
 
-    /// Whether the side of the tree from `leaf` up to `top` is owed capacity by the other sides.
+    /// Whether the queues from `leaf` up to `top` are below their guarantees, and so may preempt elsewhere
+    /// under `top`.
     fn has_claim(&self, leaf: QueueId, top: QueueId, need: &Amounts) -> bool {
         let mut owed = self.tree.below(leaf, top).filter_map(|queue| self.is_owed(queue, need));
         owed.next() == Some(true) && owed.all(|owed| owed)
@@ -101,7 +102,7 @@ impl Scheduler {
         self.hold_accounts(key, accounts);
         self.hold_nodes(key, plan);
         self.arm(now, key);
-        // With no victim, only another's reservation was in the way, and it can start at once.
+        // With no victim, only another application's reservation blocked it, so it can start at once.
         self.loosened |= victims.is_empty();
         self.evict(now, victims, &name);
         true
@@ -111,7 +112,7 @@ impl Scheduler {
         !(victims.is_empty() && self.evicting.is_empty() && self.reservations.is_empty())
     }
 
-    /// The applications that fences, policies, priorities and guarantees leave open to a request.
+    /// The applications that a request may preempt, given fences, policies, priorities and guarantees.
     fn within_reach(&self, request: &Request) -> Vec<AppKey> {
         let (asker, tree) = (&self.apps[request.turn.app], &self.tree);
         let policy = |queue: &Queue| queue.properties.preemption_policy;
@@ -137,8 +138,9 @@ impl Scheduler {
         keys
     }
 
-    /// Whether the queues of a victim, up to `top`, keep their guarantees when they lose `loss` on
-    /// top of the trial's. A guarantee that a queue does not fill counts only for what is `scarce`.
+    /// Whether a victim's queues, up to `top`, keep their guarantees if they lose `loss` as well as the
+    /// trial's victims. A guarantee that a queue does not fill counts only for the resources that are
+    /// `scarce`.
     fn keeps_guarantees(
         &self,
         trial: &Trial<'_>,
@@ -154,16 +156,16 @@ impl Scheduler {
                 drawn.filter(|&(name, n)| n > 0 && victim.total.get(name) > 0)
             };
             let counts = |&(name, n): &(&str, i128)| before.get(name) >= n || scarce.get(name) > 0;
-            // Unless one is kept, the victim could come straight back for the capacity.
+            // Unless some guarantee stays met, the victim could at once preempt to get the capacity back.
             (drawn().next().is_none() || drawn().any(|guarantee| counts(&guarantee)))
                 && drawn().filter(counts).all(|(name, n)| after.get(name) >= n)
         })
     }
 
-    /// Adds victims in order until the request fits, and then lets off those that it can.
+    /// Adds victims in order until the request fits, and then drops those that are not needed.
     ///
-    /// A `wary` search stops taking from a queue at its guarantee, and so may spend the surplus on
-    /// the wrong nodes. The other kind looks at guarantees only once it knows whom it needs.
+    /// A `wary` search stops taking from a queue at its guarantee, and so may spend the queue's surplus on
+    /// the wrong nodes. Otherwise, guarantees are checked only once the needed victims are known.
     fn search(
         &self,
         request: &Request,
@@ -235,7 +237,7 @@ impl Scheduler {
         Amounts::from(&over)
     }
 
-    /// Starts the clock of a queue that is above its max, if it is to be made to fit.
+    /// Sets the deadline for preempting a queue that is above its max, if quota preemption applies to it.
     pub(super) fn watch_quota(&mut self, now: Time, id: QueueId) {
         let queue = &self.tree.queues[id];
         let used = &self.tree.accounts[queue.account].used;
@@ -268,7 +270,7 @@ impl Scheduler {
         let running = self.tree.accounts[account].running.iter().copied();
         let victims = self.victims(running.filter(open).collect());
         let over = |trial: &Trial<'_>| self.overdraft(account, &trial.used(account));
-        // The guarantees below give way only if the max cannot be met otherwise.
+        // The guarantees of the queues below are broken only if the max cannot be met otherwise.
         let trials = [id, ROOT].map(|top| {
             let mut trial = Trial::new(self, <_>::default());
             for victim in &victims {

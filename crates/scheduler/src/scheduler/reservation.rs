@@ -15,9 +15,8 @@ use crate::lines::Request;
 use crate::need::{Need, Plan};
 use crate::planner::{Aim, Base, Planner, shortfall};
 
-/// A gang that is first in its queue while others are served this many times reserves ahead of
-/// them, whatever its queue's share. Fewer would blur fair shares, and more would feel like
-/// starving.
+/// A gang that stays first in its queue while others are placed this many times reserves ahead of them,
+/// whatever its queue's share. A lower count would distort fair shares, and a higher one would starve gangs.
 const PASSED_OVER_MAX: u64 = 16;
 
 #[derive(Debug)]
@@ -25,12 +24,12 @@ pub struct Reservation {
     pub task: Option<u32>,
     pub need: Arc<Need>,
     pub accounts: Vec<AccountId>,
-    /// Empty unless it holds nodes.
+    /// The reserved nodes. This is empty if only quota is reserved.
     pub plan: Plan,
     pub capacities: Capacities,
-    /// It has seen capacity freed that was too little for it.
+    /// Whether capacity has been freed since the reservation was made, without ending it.
     firm: bool,
-    /// The earliest that estimates say it can start, worked out when first needed in a pass.
+    /// The earliest start that running estimates allow. It is computed when first needed in a pass.
     pub start: OnceLock<Time>,
 }
 
@@ -48,7 +47,7 @@ impl Reservation {
     }
 }
 
-/// When the work that is `ending` has given back enough of `used` to be `enough`.
+/// The first time at which `used`, less the work in `ending` that has ended by then, passes `enough`.
 fn first_time(
     mut used: Amounts,
     mut ending: Vec<(Time, Amounts)>,
@@ -98,7 +97,8 @@ impl Scheduler {
             || self.apps[key].end(now).is_some_and(in_time))
     }
 
-    /// Recovery first, and then priorities as they look where the two queues meet.
+    /// Compares a request with a reservation's holder: a recovering gang wins, and then the higher priority
+    /// at the queues' common ancestor.
     fn precedence(&self, request: &Request, holder: AppKey) -> Ordering {
         let (own, other) = (&self.apps[request.turn.app], &self.apps[holder]);
         let recovering = other.requests.first().is_some_and(|r| r.turn.recovering.0);
@@ -126,7 +126,8 @@ impl Scheduler {
         self.precedence(request, holder).then(since(holder).cmp(&since(request.turn.app))).is_gt()
     }
 
-    /// Work without an estimate might end at once, so a job that ends by this time delays nothing.
+    /// The earliest time at which the reserved gang could start. Work without an estimate is taken to end at
+    /// once, so a job that ends by this time cannot delay the gang.
     fn earliest_start(&self, key: AppKey) -> Time {
         let held = &self.reservations[&key];
         let end = |key: AppKey| self.apps[key].end(Time::default()).unwrap_or_default();
@@ -163,7 +164,7 @@ impl Scheduler {
     /// Nothing beyond the obstacle is kept idle for a gang that could not use it.
     pub(super) fn reserve(&mut self, now: Time, key: AppKey, at: usize, obstacle: Obstacle) {
         let (app, request) = (&self.apps[key], &self.apps[key].requests[at]);
-        // Any job's end makes way for one more, whatever its size.
+        // The end of any job lets one more start, whatever its size, so nothing needs reserving.
         let needless =
             matches!(obstacle, Obstacle::Applications(_)) && self.overdue_since(key).is_none();
         if needless || app.wait.resting_until.is_some() {
@@ -195,7 +196,7 @@ impl Scheduler {
         self.hold_accounts(key, accounts);
         match (nodes, self.first_in_line == Some(key)) {
             (true, false) => {
-                // The nodes may put off its start, so that a job that was refused now backfills.
+                // Reserving nodes may put off the gang's start, so a job that was refused may now backfill.
                 self.loosened |= !self.reservations[&key].accounts.is_empty() && earlier;
                 self.first_in_line = Some(key);
                 self.choose_nodes(key);
@@ -212,7 +213,7 @@ impl Scheduler {
         }
     }
 
-    /// Called when capacity has been freed, before anyone is tried.
+    /// Reviews the reservations after capacity has been freed, before any request is tried.
     pub(super) fn review_reservations(&mut self, now: Time) {
         let new = self.reservations.iter().filter(|(_, held)| !held.firm).map(|(&key, _)| key);
         for key in new.filter(|key| !self.claimants.contains(key)).collect::<Vec<_>>() {
@@ -220,7 +221,8 @@ impl Scheduler {
             let request = self.apps[key].requests.iter().find(|r| r.turn.task == task);
             let fits = request.is_some_and(|r| self.assess(now, r, &mut Misfits::new()).is_ok());
             if fits && self.overdue_since(key).is_none() {
-                // It had no capacity to save up, so the order as it now stands decides.
+                // The gang fits without having had to accumulate capacity, so the current order of the queues
+                // decides.
                 self.give_up(key);
             } else if let Some(held) = self.reservations.get_mut(&key) {
                 held.firm = true;
@@ -238,7 +240,8 @@ impl Scheduler {
         let plan = |given: &Capacities| {
             Planner::new(&self.cluster, need, Base::Capacity, given).plan(Aim::Soonest)
         };
-        // No reservation makes another scheduler's pods end, or keeps more of them from coming.
+        // Foreign pods are planned around, since no reservation makes them end or keeps more of them from
+        // coming.
         let beside_foreign = |mut given: Capacities| {
             let hosts = self.cluster.hosts.iter();
             for (node, host) in hosts.filter(|(_, host)| host.foreign != Amounts::default()) {

@@ -44,7 +44,7 @@ fn shape(pods: u32, each: u64) -> Shape {
     }
 }
 
-/// The part of `name` before any digit is its queue.
+/// Builds an application, whose queue is the part of `name` before any digit.
 fn job(name: &str, pods: u32, each: u64) -> Application {
     let queue = name.split(|c: char| c.is_ascii_digit()).next().map(str::to_owned);
     Application {

@@ -9,11 +9,12 @@ use super::Scheduler;
 use crate::Decision;
 use crate::application::{App, AppKey};
 
-/// A rest is as long as the timeout, within these bounds: long enough for another gang to take the
-/// reservation, and short enough not to double a long wait.
+/// After its reservation times out, a gang may not reserve for as long again, within these bounds. That is
+/// long enough for another gang to take the reservation, and short enough not to double a long wait.
 const REST_MIN: Duration = Duration::from_secs(1);
 const REST_MAX: Duration = Duration::from_secs(300);
-/// Victims save before they stop. To give up on them sooner would have stopped them for nothing.
+/// The shortest wait for preempted capacity. Victims save before they stop, and giving up sooner would have
+/// stopped them for nothing.
 const CLAIM_TIMEOUT_MIN: Duration = Duration::from_secs(900);
 
 fn is_hard_gang(app: &App) -> bool {
@@ -26,7 +27,7 @@ fn hopeless_at(app: &App) -> Option<Time> {
 }
 
 impl Scheduler {
-    /// When [`schedule`](Self::schedule) next has something to do though nothing is reported.
+    /// When [`schedule`](Self::schedule) next has something to do, even if no update comes.
     pub fn poll_timeout(&self) -> Option<Time> {
         let first = self.timers.first().map(|(time, _)| *time);
         self.quota_deadlines.values().copied().chain(first).chain(self.resume_at).min()
@@ -80,7 +81,7 @@ impl Scheduler {
             return;
         }
         if fits {
-            // Capacity that comes at the last moment is in time.
+            // Capacity that is freed at the very deadline still counts.
             self.apps[key].wait.reserved_at = None;
             self.loosened = true;
         } else if is_hard_gang(&self.apps[key]) {
@@ -97,7 +98,7 @@ impl Scheduler {
         }
     }
 
-    /// For an application whose request cannot fit at all.
+    /// Times out a hard gang that cannot fit at all, once its deadline has passed.
     pub(super) fn expire_if_hopeless(&mut self, now: Time, key: AppKey) {
         if hopeless_at(&self.apps[key]).is_some_and(|deadline| deadline <= now) {
             self.time_out(now, key);

@@ -11,8 +11,8 @@ use crate::need::Pod;
 use crate::{Cause, Decision, Node, Placement, ReplicaId, Shape, Update};
 
 impl Scheduler {
-    /// An update that cannot be taken comes back as [`Decision::Rejected`]. To release or remove
-    /// what is not there is no error, since such reports are often late.
+    /// Applies updates. One that is invalid comes back as [`Decision::Rejected`]. Releasing or removing
+    /// something unknown is not an error, since such reports are often late.
     pub fn handle_updates(&mut self, now: Time, updates: impl IntoIterator<Item = Update>) {
         for update in updates {
             match self.objection(&update) {
@@ -88,7 +88,7 @@ impl Scheduler {
             self.give_up_on(id);
         }
         if relabelled {
-            // The labels of their nodes say where the rest of them must go.
+            // The labels of an application's nodes decide which topology domain its other pods must go to.
             let keys: BTreeSet<AppKey> = residents.into_iter().map(|(key, _)| key).collect();
             keys.into_iter().for_each(|key| self.refresh(now, key));
         }
@@ -127,7 +127,7 @@ impl Scheduler {
         let tasks = &mut self.apps[key].tasks;
         let earlier = std::mem::replace(tasks, shapes.into_iter().map(Task::from).collect());
         tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
-        // A pod that runs can come to be avoided.
+        // The anti-affinity of a running pod can change, so its assignment is counted again.
         let app = &self.apps[key];
         let changed = app.assignments.iter().filter_map(|(&replica_id, assignment)| {
             let constraints = app.tasks.get(replica_id.task as usize)?.pod.constraints.clone();
@@ -191,7 +191,7 @@ impl Scheduler {
         let asked_gang = asks_gang(&app.tasks);
         app.tasks.iter_mut().for_each(|task| task.asks.clear());
         for replica_id in replica_ids {
-            // An ask can cross the allocation that answers it.
+            // An ask may have been sent before the allocation that answers it arrived.
             if app
                 .assignments
                 .get(&replica_id)

@@ -13,10 +13,10 @@ use crate::cluster::Capacities;
 use crate::queues::{QueueId, ROOT};
 use crate::{Cause, Decision, ReplicaId};
 
-/// A run of replicas beyond a gang, or the gang.
+/// What is preempted as a unit: a run of replicas beyond the gang, or the gang.
 pub struct Victim {
     pub app: AppKey,
-    /// `None` is the gang, which goes only with all else that the application has.
+    /// The run's task, or `None` for the gang, which is preempted only after all the application's runs.
     task: Option<u32>,
     pub replica_ids: Vec<ReplicaId>,
     pub total: Amounts,
@@ -26,11 +26,11 @@ pub struct Victim {
 pub struct Trial<'a> {
     scheduler: &'a Scheduler,
     pub capacities: Capacities,
-    /// What the chosen and the leaving have on all nodes.
+    /// The total resources of the chosen victims and of those that are already leaving.
     pub total: Amounts,
     relief: BTreeMap<AccountId, Amounts>,
     pub chosen: Vec<&'a Victim>,
-    /// The tasks of which a run has been passed over, so that those below it must stay.
+    /// The tasks of which a run has been skipped. Their runs at lower indexes must then stay too.
     spared: BTreeSet<(AppKey, Option<u32>)>,
 }
 
@@ -64,7 +64,7 @@ impl<'a> Trial<'a> {
         true
     }
 
-    /// Lets off every victim without which there is still `enough`, the last chosen first.
+    /// Drops every victim without which there is still `enough`, the last chosen first.
     pub fn trim(&mut self, mut enough: impl FnMut(&Trial<'a>, &Victim) -> bool) {
         let mut kept = BTreeSet::new();
         for victim in std::mem::take(&mut self.chosen).into_iter().rev() {
@@ -121,8 +121,8 @@ impl Scheduler {
         running.filter(move |&key| self.apps[key].queue == queue)
     }
 
-    /// Those that have opted out come last. Otherwise runs go before gangs, then the lowest
-    /// priority first, and then the newest.
+    /// Lists the possible victims in order. Applications that have opted out of preemption come last.
+    /// Otherwise runs go before gangs, then the lowest priority first, and then the newest.
     pub(super) fn victims(&self, mut keys: Vec<AppKey>) -> Vec<Victim> {
         keys.sort_by_cached_key(|&key| {
             let app = &self.apps[key];

@@ -8,7 +8,7 @@ use super::Scheduler;
 use crate::Standing;
 use crate::config::SortPolicy;
 
-/// The amounts and counts of a parent include all below it.
+/// A queue and its use. The amounts and counts of a parent include all queues below it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct QueueView {
     pub path: String,
@@ -18,14 +18,14 @@ pub struct QueueView {
     pub max: Resources,
     pub used: Resources,
     pub pending: Resources,
-    /// Applications that have capacity.
+    /// The number of applications that hold allocations.
     pub running: usize,
-    /// Applications that ask for capacity and have none.
+    /// The number of applications that ask for capacity and hold none.
     pub waiting: usize,
     pub sort_policy: SortPolicy,
 }
 
-/// Both amounts include the GPUs that the node lists.
+/// A node and its use. Both amounts include the GPUs that the node lists.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub name: String,
@@ -35,7 +35,7 @@ pub struct NodeView {
 }
 
 impl Scheduler {
-    /// Each parent is followed by its children, by name.
+    /// Lists the queues. Each parent is followed by its children, sorted by name.
     pub fn queues(&self) -> Vec<QueueView> {
         let views = self.tree.queues.iter().map(|(_, queue)| {
             let account = &self.tree.accounts[queue.account];
@@ -57,7 +57,7 @@ impl Scheduler {
         views
     }
 
-    /// By name.
+    /// Lists the nodes, sorted by name.
     pub fn nodes(&self) -> Vec<NodeView> {
         let hosts = self.cluster.by_name.values().map(|&id| &self.cluster.hosts[id]);
         let views = hosts.filter(|host| host.present).map(|host| NodeView {

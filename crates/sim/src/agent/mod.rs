@@ -22,15 +22,15 @@ const PEER_LOST: &str = "Connection closed by peer";
 
 pub struct Agent {
     status: NodeStatus,
-    /// What its ranks come to offer. With nothing, they do not use the training API.
+    /// The strategies that its ranks offer. If there are none, they do not use the training API.
     offers: Vec<Strategy>,
     pub trainer: Trainer,
     pub slots: Slots,
     pub launch: Launch,
-    /// A launch that it is not ready for, and whether that is of standbys.
+    /// A launch that the agent is not ready for, and whether it is for standbys.
     pending: Option<(Launch, bool)>,
     preparing: bool,
-    /// When it stops ranks that have been left running to save.
+    /// When the agent stops the ranks that it has left running so that they can save.
     grace_ends_at: Option<Time>,
     started_at: Time,
     stepped_at: Option<(Time, Time)>,
@@ -39,10 +39,10 @@ pub struct Agent {
     /// How long standbys take to get ready.
     pub prepares_in: Duration,
     pub hung: bool,
-    /// Its lease has ended, so its ranks are stopped.
+    /// Whether the agent's lease has expired, so that its ranks are paused.
     pub paused: bool,
     pub news: bool,
-    /// It has exited, and this says whether its launcher starts another.
+    /// Present once the agent has exited, and true if its launcher starts another.
     pub exited: Option<bool>,
 }
 
@@ -88,7 +88,8 @@ impl Agent {
         self.live_generation().is_some() || (self.exited.is_none() && self.slots.is_busy())
     }
 
-    /// The same as [`Agent::live_generation`], but for ranks that are paused, parked or standbys, which write nothing.
+    /// Like [`Agent::live_generation`], but ignoring ranks that are paused, parked or standbys, which write
+    /// nothing.
     pub fn working_generation(&self) -> Option<Generation> {
         let works = |rank: &RankStatus| rank.exit.is_none() && !is_parked(rank);
         self.live_generation()
@@ -238,14 +239,14 @@ impl Agent {
         ended > 0
     }
 
-    /// Its first live rank is sent SIGTERM, and exits with code 0.
+    /// Sends SIGTERM to the first live rank, which exits with code 0.
     pub fn obey_sigterm(&mut self, now: Time) -> bool {
         let rank = self.status.ranks.iter_mut().find(|rank| rank.exit.is_none());
         rank.into_iter().for_each(|rank| rank.obeyed = Some(Signal::TERM));
         self.end_ranks(now, 1, End::Code(0), "")
     }
 
-    /// Its first live rank crashes while Python shuts down.
+    /// Makes the first live rank crash while Python shuts down.
     pub fn crash_after_script(&mut self, now: Time) {
         let rank = self.status.ranks.iter_mut().find(|rank| rank.exit.is_none());
         rank.into_iter().for_each(|rank| rank.exiting = true);

@@ -6,7 +6,7 @@ use remuster_core::model::record::Checkpoint;
 use super::Agent;
 
 impl Agent {
-    /// Its first rank reads for all, if there is something to read.
+    /// Has the first rank read the checkpoint for all, if there is one.
     pub fn load(&mut self) {
         if let Some(rank) =
             self.status.ranks.first_mut().filter(|_| self.launch.checkpoint.is_some())
@@ -15,12 +15,12 @@ impl Agent {
         }
     }
 
-    /// Its first rank writes a checkpoint. Returns false if that has to wait.
+    /// Has the first rank write a checkpoint. Returns false if it has to wait.
     pub fn save(&mut self, now: Time) -> bool {
         let Some(rank) = self.status.ranks.first_mut() else { return false };
         self.news = true;
         if self.launch.checkpoint.is_some() && !rank.saves.resumed && self.status.directed == 0 {
-            // This holds the time since when, until a status is made.
+            // `waiting_for` holds the start of the wait until a status is made.
             rank.saves.waiting_for.get_or_insert(now - Time(0));
             rank.held = true;
             return false;

@@ -79,7 +79,7 @@ impl Agent {
         Some(ticket)
     }
 
-    /// Ends the task that has run longest, as `verdict` says of its number.
+    /// Ends the task that has run longest, with the result that `verdict` gives for its number.
     pub fn end_task(&mut self, verdict: impl FnOnce(u32) -> Verdict) {
         if !self.slots.running.is_empty() {
             let ticket = self.slots.running.remove(0);

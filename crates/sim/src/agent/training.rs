@@ -14,7 +14,7 @@ use super::{Agent, PEER_LOST};
 pub struct Trainer {
     /// The steps that they have finished.
     pub position: u64,
-    /// The promise and, once it is known, the boundary.
+    /// The step boundary that the ranks have promised and, once it is known, the one at which all pause.
     pause: Option<(u64, Option<u64>)>,
     doomed: Vec<u32>,
     /// The number of a direction to dump, and the rank that is to write alone.
@@ -143,7 +143,7 @@ impl Agent {
         }
     }
 
-    /// Pauses at the present boundary, or goes on from it. Returns whether the ranks wait.
+    /// Pauses at the current step boundary, or continues from it. Returns whether the ranks wait.
     pub fn heed(&mut self, total: u64) -> bool {
         let position = self.trainer.position;
         let held = self

@@ -15,7 +15,8 @@ pub(super) struct Change {
     pub is_repair: bool,
 }
 
-/// In order of time. Each node's go down and up by turns, since faults that overlap are joined.
+/// The trace's changes in order of time. Overlapping faults are joined, so each node goes down and up by
+/// turns.
 pub(super) fn of(trace: &Trace) -> Vec<Change> {
     let mut faults = trace.faults.clone();
     faults.sort_by_key(|fault| (fault.node, fault.at));
@@ -44,8 +45,8 @@ pub(super) fn peak(changes: &[Change]) -> u32 {
     downs.max().unwrap_or(0)
 }
 
-/// Places a trace's nodes at random in a cluster of `nodes`, whose others never fail. A job holds
-/// the cluster's first nodes, which must not be the trace's first to fail.
+/// Places a trace's nodes at random in a cluster of `nodes`, whose other nodes never fail. A job holds the
+/// cluster's first nodes, which would otherwise be the first to fail in the trace.
 pub fn scatter(mut trace: Trace, nodes: u32, seed: u64) -> Trace {
     let mut places: Vec<u32> = (0..nodes.max(trace.nodes)).collect();
     Rng::with_seed(seed).shuffle(&mut places);
@@ -53,7 +54,7 @@ pub fn scatter(mut trace: Trace, nodes: u32, seed: u64) -> Trace {
     Trace { nodes: places.len() as u32, ..trace }
 }
 
-/// Each node works and is repaired by turns, for times that are exponential with these means.
+/// Draws a trace in which each node works and is repaired by turns, for exponential times with these means.
 pub fn draw(nodes: u32, span: Duration, (works, repair): (Duration, Duration), seed: u64) -> Trace {
     let (mut seeds, mut faults) = (Rng::with_seed(seed), Vec::new());
     for node in 0..nodes {

@@ -1,4 +1,4 @@
-//! What becomes of a job's time.
+//! Accounts for how a job's time is spent.
 
 use remuster_core::Time;
 use remuster_core::model::time::millis;
@@ -30,11 +30,11 @@ pub struct Shares {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Tallies {
-    /// Those that hit a node with ranks.
+    /// The faults that hit a node with ranks.
     pub faults: u32,
     /// Launches of all ranks, after the first.
     pub restarts: u32,
-    /// Launches that survivors lived through.
+    /// Launches in which the surviving ranks stayed alive.
     pub resumes: u32,
     pub dumps: u32,
 }
@@ -44,9 +44,9 @@ pub(super) struct Meter {
     now: Time,
     job_nodes: u32,
     interval_ms: u64,
-    /// The interval and the checkpoint that ends it.
+    /// The length of one checkpoint interval plus the checkpoint that ends it.
     cycle_ms: u64,
-    /// How far the present cycle has come.
+    /// How much of the current cycle has passed.
     along_ms: u64,
     /// The work since the last checkpoint. This and `spent` are in milliseconds of the whole job.
     unsaved: f64,
@@ -118,7 +118,7 @@ impl Meter {
         let Shares { goodput, checkpoints, redone, down, waiting, shrunk } = self.spent;
         let parts = [goodput, checkpoints, redone, down, waiting, shrunk];
         let wall = parts.iter().sum::<f64>().max(1.0);
-        // Six places are more than the model can vouch for, and hide the order of additions.
+        // Six decimal places exceed the model's accuracy, and hide differences from the order of additions.
         let [goodput, checkpoints, redone, down, waiting, shrunk] =
             parts.map(|part| (part / wall * 1e6).round() / 1e6);
         Shares { goodput, checkpoints, redone, down, waiting, shrunk }

@@ -1,13 +1,13 @@
-//! Replays a trace of node faults through the real core, and meters what becomes of the time.
+//! Replays a trace of node faults through the real core, and measures how the job's time is spent.
 //!
-//! The core decides what to do about each fault. This module supplies the rest: which machines
-//! are up (`pool`), agents that take the given time over each order (`scene`), and the work done
-//! in between (`meter`).
+//! The core decides what to do about each fault. This module supplies the rest: which machines are up
+//! (`pool`), agents that take the given time over each order (`scene`), and the work done in between
+//! (`meter`).
 //!
-//! The core's cost for a fault grows with its gang, and a year has thousands of faults. Since the
-//! nodes that a fault leaves alone are all alike, the core is shown a few of them, and only from
-//! one calm moment to the next. If those prove too few, that episode is run again with twice as
-//! many. A test shows that this gives what one core does that sees every node all the time.
+//! The core's cost for a fault grows with its gang, and a year has thousands of faults. Since the nodes that
+//! a fault leaves alone are all alike, the core is shown only a few of them, and runs only for an *episode*:
+//! from a change until the job is steady again. If those nodes prove too few, the episode is run again with
+//! twice as many. A test shows that this gives the same result as a core that sees every node all the time.
 
 mod changes;
 mod meter;
@@ -31,38 +31,38 @@ use self::pool::{Pool, Role};
 use self::scene::{Scene, TooNarrow};
 pub use self::study::{Outcome, STRATEGIES, Study};
 
-/// Leaves a scene time to form its gang before the trace begins.
+/// When the trace begins, which leaves the gang time to form beforehand.
 const ORIGIN: Time = Time(60_000);
-/// One node to fail, and one to stand for the rest.
+/// The fewest nodes that the core is shown: one to fail, and one to stand for the rest.
 const VIEW_MIN: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Costs {
-    /// From the job's launch to its first step.
+    /// The time from the job's launch to its first step.
     pub start: Duration,
-    /// From a node's death until that is known.
+    /// The time from a node's death until the core learns of it.
     pub detect: Duration,
-    /// For the other ranks to stop or park.
+    /// The time that the other ranks take to stop or park.
     pub stop: Duration,
-    /// For the survivors to write a checkpoint.
+    /// The time that the survivors take to write a checkpoint.
     pub save: Duration,
-    /// From a launch of all ranks to the first step after their checkpoint.
+    /// The time from a launch of all ranks to the first step after their checkpoint.
     pub restart: Duration,
-    /// The same where survivors hand over their state.
+    /// The time from a launch to the first step, when survivors hand over their state.
     pub resume: Duration,
     /// How long the job trains between two checkpoints.
     pub checkpoint_interval: Duration,
-    /// How long each of those holds training up.
+    /// How long each periodic checkpoint holds training up.
     pub checkpoint_cost: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     pub job_nodes: u32,
-    /// The fewest that `elastic-training` goes on with.
+    /// The fewest nodes with which `elastic-training` continues.
     pub min_nodes: u32,
     pub spares: u32,
-    /// The cheapest that the job may use, and one of [`STRATEGIES`].
+    /// The cheapest strategy that the job may use. It is one of [`STRATEGIES`].
     pub strategy: Strategy,
     pub costs: Costs,
 }
@@ -80,7 +80,7 @@ struct Replay<'a> {
     place: Place<'a>,
 }
 
-/// With the pool, all that there is to a replay while it is calm.
+/// The state of a replay between episodes, apart from the pool.
 #[derive(Clone, Copy)]
 struct Place<'a> {
     ahead: &'a [Change],
@@ -107,8 +107,7 @@ impl<'a> Replay<'a> {
         Replay { plan, end: ORIGIN + span, pool: Pool::new(plan.job_nodes + plan.spares), place }
     }
 
-    /// Goes past the changes that the core would do nothing about. Returns whether one is left
-    /// that it would.
+    /// Skips the changes that the core would not act on. Returns whether an episode is needed next.
     fn skip_calm(&mut self) -> bool {
         let is_training = self.place.is_training;
         while self.place.meter.now() < self.end {
@@ -129,7 +128,7 @@ impl<'a> Replay<'a> {
         false
     }
 
-    /// Runs the core until all is calm again. With no `view` it sees every node, to the end.
+    /// Runs the core until the job is steady again. With no `view`, it sees every node and runs to the end.
     fn episode(&mut self, view: Option<u32>) -> Result<(), TooNarrow> {
         let Place { meter, is_training, .. } = &mut self.place;
         let mut scene = Scene::open(self.plan, &mut self.pool, meter, *is_training, view);

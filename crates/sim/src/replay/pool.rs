@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
     Assigned,
-    /// Spares are assigned in the order of their turns, as the core assignments them.
+    /// Spares get ranks in the order of their turns, which is the order in which the core chooses them.
     Spare {
         turn: u32,
     },
@@ -45,7 +45,7 @@ impl Pool {
         self.spares.range(turn..).next().map(|(&turn, &node)| (turn, node))
     }
 
-    /// Assignments spares until `count` machines are assigned, or none is left.
+    /// Assigns spares until `count` machines are assigned, or no spare is left.
     pub fn assign(&mut self, count: u32) {
         while let Some((_, node)) = self.spare_from(0).filter(|_| self.assigned < count) {
             self.set(node, Role::Assigned);

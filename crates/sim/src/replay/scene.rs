@@ -16,7 +16,8 @@ use super::meter::Meter;
 use super::pool::{Pool, Role};
 use crate::agent::Agent;
 
-/// For the deadlines that the model rules out: agents never fall silent, and the job never gives up.
+/// The length of the deadlines that the model rules out: agents never fall silent, and the job never gives
+/// up.
 const NEVER: Duration = Duration::from_secs(1 << 40);
 
 /// A fault would leave no node in view to stand for the hidden ones.
@@ -24,14 +25,14 @@ pub(super) struct TooNarrow;
 
 struct Node {
     agent: Agent,
-    /// `None` for one that was assigned when the scene opened, and may be any such machine.
+    /// The node's machine. `None` if it was assigned when the scene opened, and may be any assigned machine.
     machine: Option<u32>,
     is_assigned: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ranks {
-    /// Its ranks will have their state at this time.
+    /// The ranks will have their state at this time.
     Forming(Time),
     Training,
     Pausing,
@@ -43,28 +44,29 @@ pub(super) struct Scene<'a> {
     plan: &'a Plan,
     job: LaunchedJob,
     ledger: Ledger,
-    /// Those that are up.
+    /// The nodes that are up.
     nodes: BTreeMap<NodeId, Node>,
-    /// Those that are down, each with when the core learns it, the earliest first.
+    /// The nodes that are down, earliest first, each with when the core learns of it and whether it had
+    /// ranks.
     dead: VecDeque<(Time, NodeId, bool)>,
     /// The node of each machine that has joined as a spare.
     machines: BTreeMap<u32, NodeId>,
     /// The nodes that stand for any assigned machine, the oldest first.
     unnamed: Vec<NodeId>,
-    /// The assigned machines that the core is not shown.
+    /// How many assigned machines the core is not shown.
     hidden: u32,
     is_folded: bool,
     named: u32,
-    /// Spares with earlier turns are in view.
+    /// The core has been shown the spares whose turns are earlier than this.
     turn: u32,
     generation: Generation,
     ranks: Ranks,
-    /// The core looks for capacity to grow only in its reviews.
+    /// Whether a periodic review is needed, since only a review makes the core grow the gang.
     wants_review: bool,
 }
 
 impl<'a> Scene<'a> {
-    /// The job is either training, or about to be launched.
+    /// Starts a scene for a job that is either training, or about to be launched.
     pub fn open(
         plan: &'a Plan,
         pool: &mut Pool,
@@ -98,7 +100,7 @@ impl<'a> Scene<'a> {
         scene.connect(before, joining);
         scene.control(now, Gang::handle_timeout);
         if is_training {
-            // This launch is only how the core gets to where the job already is.
+            // This launch only brings the core to the state that the job is already in, so it is not metered.
             scene.exchange(pool, &mut meter.clone());
             scene.ranks = Ranks::Forming(now);
         }
@@ -116,7 +118,7 @@ impl<'a> Scene<'a> {
             || self.nodes.values().any(|own| own.agent.live_generation().is_some())
     }
 
-    /// Whether the job trains or has stopped, and will until a machine changes.
+    /// Whether the job is training or has stopped, and will stay so until a machine changes.
     pub fn is_calm(&self) -> bool {
         self.poll_timeout().is_none() && (self.is_training() || !self.has_launched())
     }
@@ -138,7 +140,7 @@ impl<'a> Scene<'a> {
         agents.chain(gang).chain(core).chain(self.dead.front().map(|&(at, ..)| at)).min()
     }
 
-    /// A machine that has this role goes down.
+    /// Takes down a machine that has this role.
     pub fn strike(&mut self, now: Time, machine: u32, role: Role) -> Result<(), TooNarrow> {
         let victim = match self.machines.remove(&machine) {
             None if role == Role::Assigned => {
@@ -190,7 +192,7 @@ impl<'a> Scene<'a> {
         self.exchange(pool, meter);
     }
 
-    /// Returns the first status of its agent.
+    /// Adds a node, and returns the first status of its agent.
     fn add_node(&mut self, now: Time, machine: Option<u32>) -> NodeStatus {
         // A machine comes back from repair with a clean record, and so under a new name.
         let profile =
@@ -296,7 +298,7 @@ impl<'a> Scene<'a> {
         self.ranks = Ranks::Forming(meter.now() + takes);
     }
 
-    /// The ranks' part.
+    /// Plays the ranks: they restore, step, pause or dump, as their state calls for.
     fn work(&mut self, meter: &mut Meter) {
         let (now, is_whole) = (meter.now(), self.is_whole());
         let may_grow = self.nodes.values().any(|node| !node.is_assigned);

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::changes::{self, Change};
 use super::{Costs, Plan, Shares, Tallies, replay};
 
-/// Those that can meet the loss of a node, the one that asks least of a script first.
+/// The strategies that can handle the loss of a node, the one that asks least of a script first.
 pub const STRATEGIES: [Strategy; 4] =
     [Strategy::Exit, Strategy::Dump, Strategy::Recover, Strategy::ElasticTraining];
 
@@ -20,7 +20,7 @@ pub const STRATEGIES: [Strategy; 4] =
 const NEGLIGIBLE: f64 = 0.001;
 
 pub struct Study {
-    /// The job holds the first nodes of the trace.
+    /// The trace's changes. The job holds the first nodes of the trace.
     changes: Vec<Change>,
     nodes: u32,
     span: Duration,
@@ -53,7 +53,7 @@ impl Study {
         changes::peak(&self.changes)
     }
 
-    /// Counts from none up to as many as the cluster has, or as could be of use.
+    /// Counts of spares, from none up to as many as the cluster has or as could be of use.
     pub fn spares_worth_trying(&self) -> Vec<u32> {
         let most = self.peak().min(self.nodes - self.job_nodes);
         let mut counts = [0, 1, 2, 4, 6, 8].map(|eighths| (most * eighths).div_ceil(8)).to_vec();
@@ -68,14 +68,14 @@ impl Study {
         (faults > 0).then(|| self.span.div_f64(faults as f64 * share))
     }
 
-    /// Young's first-order optimum, for a job that goes back to its checkpoint after each fault.
+    /// Young's first-order optimum for the checkpoint interval of a job that rolls back after each fault.
     pub fn young_interval(&self) -> Option<Duration> {
         let (cost, mean) = (self.costs.checkpoint_cost, self.fault_interval()?);
         let seconds = (2.0 * cost.as_secs_f64() * mean.as_secs_f64()).sqrt();
         Some(Duration::from_secs_f64(seconds)).filter(|interval| !interval.is_zero())
     }
 
-    /// One outcome for each strategy with each count, in that order.
+    /// Returns one outcome for each strategy with each count of spares, in that order.
     pub fn compare(&self, strategies: &[Strategy], spares: &[u32]) -> Vec<Outcome> {
         let next = AtomicUsize::new(0);
         let take = || {
@@ -113,8 +113,8 @@ impl Study {
 }
 
 impl Outcome {
-    /// Of those that `measure` as good as any, the one with the fewest spares, and then the one
-    /// that asks least of the script.
+    /// Among the outcomes that are about the best by `measure`, returns the one with the fewest spares, and
+    /// then the one that asks least of the script.
     pub fn best(outcomes: &[Outcome], measure: fn(&Outcome) -> f64) -> Option<&Outcome> {
         let top = outcomes.iter().map(measure).fold(0.0, f64::max);
         let good = outcomes.iter().filter(|outcome| measure(outcome) >= top - NEGLIGIBLE);

@@ -21,7 +21,7 @@ const COSTS: Costs = Costs {
     checkpoint_cost: s(0),
 };
 
-/// In seconds of 10,000: kept, redone, down, waiting and shrunk.
+/// Replays 10,000 s, and returns the seconds that were kept, redone, down, waiting and shrunk.
 fn seconds(strategy: Strategy, spares: u32, faults: &[(u32, u64, u64)]) -> [u64; 5] {
     let fault = |&(node, at, end)| Fault { node, at: s(at), repaired_at: Some(s(end)) };
     let trace = Trace { nodes: 20, span: s(10_000), faults: faults.iter().map(fault).collect() };
@@ -45,9 +45,9 @@ fn each_fault_costs_what_can_be_worked_out_by_hand() {
         ("three at once are one recovery", Recover, 3, three, [9880, 0, 120, 0, 0]),
         ("no spare", Exit, 0, one, [8550, 300, 150, 1000, 0]),
         ("no spare, so it saves", Recover, 0, one, [8850, 0, 150, 1000, 0]),
-        // It trains on nine from 1420, and the tenth is ready at 2408.
+        // The job trains on nine nodes from 1420 s, and the tenth is ready at 2408 s.
         ("shrinks and grows", ElasticTraining, 0, one, [9771, 0, 130, 0, 99]),
-        // It starts again as soon as it has eight, and then grows.
+        // The job starts again as soon as it has eight nodes, and then grows.
         ("too few to shrink to", ElasticTraining, 0, three, [8838, 0, 160, 1000, 2]),
         ("the spare too", Recover, 1, &[(3, 1400, 9000), (10, 1415, 1415)], [9865, 0, 135, 0, 0]),
         (

@@ -13,7 +13,7 @@ pub enum Arrival {
 }
 
 impl World {
-    /// Returns whether this is the first status on its connection, or `None` if it is turned away.
+    /// Returns whether this is the first status on its connection, or `None` if it is rejected.
     pub(super) fn attach(
         &mut self,
         job: usize,

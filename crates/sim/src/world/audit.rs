@@ -1,4 +1,4 @@
-//! What must hold whatever happens.
+//! The invariants that must hold whatever happens.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -56,7 +56,7 @@ impl Audit {
             !launch.briefing.live || strategies.copied().any(Strategy::is_live),
             "ranks were kept alive by a strategy that is not configured"
         );
-        // The stores of the ranks' records come and go.
+        // The keepers' addresses change between repeats of an order, so they are left out of the comparison.
         let briefing = Briefing { live: launch.briefing.live, ..Briefing::default() };
         let order = (node.clone(), Launch { briefing, ..launch.clone() });
         let first = self.launches.entry((generation, launch.node_rank)).or_insert(order.clone());

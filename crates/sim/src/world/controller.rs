@@ -1,5 +1,5 @@
-//! The real state machines and scheduler, with a store that a crash can leave behind them. This
-//! does for them what the server's engine does.
+//! The real state machines and scheduler, with a store that a crash can leave out of date. This module drives
+//! them as the server's engine does.
 
 use std::collections::BTreeMap;
 
@@ -105,12 +105,12 @@ pub struct Records {
 
 #[derive(Default)]
 pub struct Store {
-    /// A job's UID is its key here, as text.
+    /// The jobs' records. A job's UID is its key here, written as text.
     pub jobs: BTreeMap<usize, Records>,
     pub ledger: Ledger,
 }
 
-/// What leaves the controller, once the store has what led to it.
+/// An effect that leaves the controller, once the state that led to it has been stored.
 pub enum Action {
     Order(NodeId, Box<Order>),
     Create(PodOrder),
@@ -122,7 +122,7 @@ pub enum Action {
 struct Entry {
     machine: Machine,
     phase: Option<Phase>,
-    /// The scheduler has it, which is not so while it is suspended.
+    /// Whether the scheduler has admitted the job. It has not while the job is suspended.
     is_admitted: bool,
 }
 
@@ -151,7 +151,7 @@ impl Controller {
             controller.ledger.load(subject.clone(), health.clone());
         }
         for (&job, records) in &store.jobs {
-            // Through JSON, as in the real store, so that whatever is not stored is really lost.
+            // The job goes through JSON, as in the real store, so that whatever is not stored is really lost.
             let json = serde_json::to_string(&records.machine).expect("a job can be stored");
             let machine = serde_json::from_str(&json).expect("a stored job can be read");
             controller.insert(env.now, job, machine);
@@ -295,7 +295,7 @@ impl Controller {
         }
     }
 
-    /// Writes what has changed in one transaction, and returns the jobs that had.
+    /// Writes all changes in one transaction, and returns the jobs that had changed.
     pub fn store(&mut self, store: &mut Store) -> Vec<usize> {
         if self.ledger.changes().next().is_some() {
             self.ledger.mark_stored();

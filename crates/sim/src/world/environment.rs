@@ -1,4 +1,4 @@
-//! What all parts of the world share: the clock, chance, the machines and the network.
+//! What all parts of the world share: the clock, the random generator, the machines and the network.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -49,13 +49,13 @@ const FAULT_KINDS: usize = Fault::Cancel as usize + 1;
 pub struct Node {
     pub name: String,
     pub devices: Vec<String>,
-    /// It has no power until then.
+    /// The node has no power until this time.
     pub down_until: Time,
-    /// The network does not reach it until then.
+    /// The network does not reach the node until this time.
     pub cut_until: Time,
-    /// When the cluster learns of its last power cut.
+    /// When the cluster learns of the node's last power cut.
     pub missed_at: Time,
-    /// The cluster offers it to the scheduler.
+    /// Whether the cluster offers the node to the scheduler.
     pub is_listed: bool,
 }
 
@@ -93,7 +93,7 @@ impl Environment {
             is_listed: true,
         });
         let nodes = nodes.collect();
-        // With most kinds of fault left out of a run, those that are in can meet in rare ways.
+        // Each run leaves out most kinds of fault, so that the remaining ones can combine in rare ways.
         let mut rates = std::array::from_fn(|_| if rng.u8(..3) > 0 { 0 } else { rng.u32(0..200) });
         rates[Fault::Cancel as usize] /= 10;
         // These have far fewer occasions than the faults that can happen at each tick.
@@ -141,7 +141,7 @@ impl Environment {
         self.nodes[node].down_until.max(self.nodes[node].cut_until) <= self.now
     }
 
-    /// Packets overtake each other, and some come twice.
+    /// Sends a packet. Packets may overtake each other, and some arrive twice.
     pub fn send(&mut self, job: usize, packet: Packet) {
         if self.happens(Fault::PacketRepeat) {
             self.enqueue(job, packet.clone());

@@ -1,4 +1,4 @@
-//! What befalls the cluster and the controller, and what users and administrators do.
+//! Faults of the cluster and the controller, and the commands of users and administrators.
 
 use std::time::Duration;
 
@@ -13,19 +13,19 @@ use super::environment::{FAULTS_UNTIL, Fault};
 use super::scenario::{REPLICAS_MAX, Request};
 use super::{Input, World};
 
-/// By then a service that still lacks capacity is in a deadlock with the jobs that wait for its own.
+/// A service that still lacks capacity by this time is deadlocked with jobs that wait for its capacity.
 const SERVICES_YIELD_AT: Time = Time(FAULTS_UNTIL.0 + 120_000);
 
 impl World {
     pub(super) fn inject_cluster_faults(&mut self) -> Result<(), String> {
         let node = self.env.rng.usize(..self.env.nodes.len());
         if self.env.happens(Fault::PowerCut) {
-            // It takes several nodes at once.
+            // A power cut takes several nodes at once.
             (node % 2..self.env.nodes.len()).step_by(2).for_each(|node| self.cut_power(node));
         }
         if self.env.happens(Fault::Partition) {
             self.env.nodes[node].cut_until = self.env.within(12_000);
-            // Ranks that stall over a cut which then heals cannot be told from a hang.
+            // Ranks that stall during a network partition that then heals cannot be told from a hang.
             self.workloads.iter_mut().for_each(|workload| workload.launchers.chargeable += 1);
         }
         if self.env.happens(Fault::ControllerFreeze) && self.frozen.is_none() {
@@ -72,7 +72,7 @@ impl World {
             let is_listed = !(node.missed_at..node.down_until).contains(&now);
             has_changed |= std::mem::replace(&mut node.is_listed, is_listed) != is_listed;
         }
-        // The ledger's holds also run out with no event.
+        // The ledger's holds expire with no event, so the nodes are also reviewed periodically.
         if has_changed || now.0.is_multiple_of(5000) {
             self.turn(Input::Health, |controller, env| controller.review_nodes(env))?;
         }
@@ -119,7 +119,7 @@ impl World {
             env.pick(&[Command::Suspend, Command::Resume, Command::Resume])
         } else if env.happens(Fault::Scale) {
             let replicas = env.rng.u32(0..=REPLICAS_MAX);
-            // A cluster has checked an edited manifest as it does a new one.
+            // An update is assumed to have been validated like a new manifest, so it never has zero replicas.
             if env.rng.bool() || replicas == 0 {
                 Command::Scale { task: 0, replicas: Some(replicas), min_available: None }
             } else {

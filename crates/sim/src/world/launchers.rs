@@ -14,11 +14,11 @@ use crate::agent::Agent;
 pub struct Launcher {
     pub agent: Agent,
     pub node: usize,
-    /// It has been sent SIGTERM, so it starts no other agent.
+    /// Whether the launcher has been sent SIGTERM, after which it starts no other agent.
     pub is_leaving: bool,
     /// The number of its connection, while it has one.
     link: Option<u64>,
-    /// The controller has had the first status on that connection.
+    /// Whether the controller has received the first status on the current connection.
     is_attached: bool,
     reported_at: Time,
     renewed_at: Time,
@@ -28,12 +28,12 @@ pub struct Launcher {
 
 pub struct Launchers {
     job: usize,
-    /// By the serial of their pods or, if they are started by hand, by node.
+    /// The launchers, by the serial of their pods or, if they are started by hand, by node.
     pub all: BTreeMap<u32, Launcher>,
     pub are_in_pods: bool,
-    /// What the ranks come to offer. With nothing, they do not use the training API.
+    /// The strategies that the ranks offer. If there are none, they do not use the training API.
     pub offers: Vec<Strategy>,
-    /// At the end of its lease, an agent kills its ranks rather than pause them.
+    /// Whether an agent kills its ranks, rather than pausing them, when its lease expires.
     kills_at_lease_end: bool,
     /// How many faults there have been that the job may be charged for.
     pub chargeable: u32,
@@ -41,7 +41,8 @@ pub struct Launchers {
 
 impl Launchers {
     pub fn new(env: &mut Environment, job: usize, are_in_pods: bool, trains: bool) -> Launchers {
-        // An unmodified script, a sharded state, a replicated one with no checkpoints, or with them.
+        // The cases are an unmodified script, sharded state, replicated state without checkpoints, and with
+        // them.
         let offers = match env.rng.u8(..8) {
             _ if !trains => Vec::new(),
             0..3 => Vec::new(),
@@ -83,7 +84,7 @@ impl Launchers {
         launcher.restart_at = (!self.are_in_pods).then(|| over_at + Duration::from_secs(10));
     }
 
-    /// Nobody can confirm these deaths.
+    /// Kills the launchers on `node`. The controller is not told.
     pub fn cut_power(&mut self, env: &Environment, node: usize) {
         self.all.retain(|_, launcher| !(self.are_in_pods && launcher.node == node));
         for launcher in self.all.values_mut().filter(|launcher| launcher.node == node) {
@@ -198,7 +199,8 @@ impl Launchers {
 }
 
 impl Launcher {
-    /// Returns 1 if this pauses its ranks, since peers that stall over that look like a hang.
+    /// Checks the agent's lease. Returns 1 if this pauses its ranks, since their stalled peers look like a
+    /// hang that the job may be charged for.
     fn check_lease(&mut self, now: Time, kills: bool) -> u32 {
         let has_ended = self.agent.is_busy() && now + 2 * TICK >= self.renewed_at + LEASE;
         if has_ended && kills {
@@ -215,7 +217,7 @@ impl Launcher {
         };
         self.reported_at = env.now;
         let status = Box::new(self.agent.status(env.now));
-        // A packet that is lost takes its connection with it.
+        // A lost packet also breaks its connection.
         if env.happens(Fault::PacketLoss) {
             self.link = None;
         } else {

@@ -1,4 +1,4 @@
-//! The manager of a job that has its own, and the operator of one whose pods are not remuster's.
+//! Models a job's own manager, and the other operator that owns a foreign job's pods.
 
 use std::time::Duration;
 
@@ -13,14 +13,14 @@ use remuster_core::{Time, WorkContext};
 use super::environment::{Environment, Fault};
 
 pub struct Manager {
-    /// The id of the pod that it runs in.
+    /// The id of the pod that the manager runs in.
     master: Option<String>,
     is_subscribed: bool,
     outbox: Outbox,
     /// The number of the last order that it has dealt with.
     heard: u64,
     timing: Timing,
-    /// It has been told to end the job, so its pod is to exit.
+    /// Whether the manager has been told to kill the job, so that its pod is to exit.
     pub is_killed: bool,
     /// When training is done, unless a recovery is under way.
     pub done_at: Time,
@@ -48,7 +48,8 @@ impl Manager {
         self.is_subscribed = false;
     }
 
-    /// `master` is the id of the master's pod, if that runs and can reach the controller.
+    /// Returns the manager's next calls. `master` is the master pod's id, if it runs and can reach the
+    /// controller.
     pub fn poll_calls(
         &mut self,
         env: &mut Environment,
@@ -118,7 +119,7 @@ fn wrong_answer(env: &mut Environment, ranks: u32) -> Option<Report> {
     env.pick(&answers)
 }
 
-/// Keeps a job's pods in being, as Volcano or the Ascend operator would.
+/// Recreates a job's missing pods, as Volcano or the Ascend operator would.
 pub struct Operator {
     pub roster: Roster,
     /// The pod ranks that have no pod, each with when it gets another.

@@ -51,7 +51,7 @@ pub use self::slurm::{SlurmTally, simulate_slurm};
 pub use self::tally::{Input, JobTally, Tally};
 use self::workload::{Work, Workload};
 
-/// Beyond every deadline that jobs may have to wait out once faults have stopped.
+/// Every job must have ended by this time, which is beyond every deadline that it may have to wait out.
 const ENDED_BY: Time = Time(1_800_000);
 
 /// Runs one seed. The error names the rule that was broken.
@@ -68,10 +68,10 @@ struct World {
     queues: Config,
     workloads: Vec<Workload>,
     store: Store,
-    /// `None` while it is down.
+    /// The controller, or `None` while it is down.
     controller: Option<Controller>,
     restart_at: Time,
-    /// While the controller's process is stopped, packets wait.
+    /// The period for which the controller's process is stopped. Packets wait meanwhile.
     frozen: Option<Range<Time>>,
     /// The events of one launched job that its controller has not yet taken in.
     arrivals: Option<(usize, Vec<Arrival>)>,
@@ -199,7 +199,7 @@ impl World {
             })?;
         }
         let is_due = |machine: &Machine| machine.poll_timeout().is_some_and(|at| at <= now);
-        // What one timeout does may be due at once, but not without end.
+        // One timeout may make another due at once, but not endlessly.
         for _ in 0..10 {
             if self.frozen.is_some() || !self.machine(job).is_some_and(is_due) {
                 return self.check_stored(job);
@@ -213,7 +213,8 @@ impl World {
     }
 
     fn check_stored(&self, job: usize) -> Result<(), String> {
-        // Summaries are costly, and a change that was not saved stays so for a while.
+        // This is checked only every 2 s, since summaries are costly and an unsaved change stays so for a
+        // while.
         match self.machine(job).filter(|_| self.env.now.0.is_multiple_of(2000)) {
             Some(live) => audit::check_stored(live, &self.store.jobs[&job]),
             None => Ok(()),

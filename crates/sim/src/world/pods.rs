@@ -23,13 +23,13 @@ const AWAIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Pod {
     pub order: PodOrder,
-    /// `None` for a router that runs beside the controller.
+    /// The pod's node, or `None` for a router that runs beside the controller.
     pub node: Option<usize>,
     pub status: PodStatus,
-    /// Its processes exist, which after a fence they may although it is reported as gone.
+    /// Whether the pod's processes exist. After a fence, they may even though the pod is reported as gone.
     pub is_alive: bool,
     pub frozen_since: Option<Time>,
-    /// When it was created, and then when it started.
+    /// When the pod was created or, once it has started, when it started.
     pub since: Time,
     /// When it is sent SIGTERM, once it has been deleted or evicted.
     pub stop_at: Option<Time>,
@@ -42,9 +42,9 @@ pub struct Pod {
 
 #[derive(Default)]
 pub struct Pods {
-    /// By serial. Those that are over stay, so that one that is created twice is noticed.
+    /// The pods, by serial. Those that have ended stay, so that one that is created twice is noticed.
     pub all: BTreeMap<PodSerial, Pod>,
-    /// Launchers that are told that the job is over exit 0.
+    /// Whether the job has completed, in which case launchers that are told to finish exit 0.
     pub has_completed: bool,
 }
 
@@ -129,7 +129,7 @@ fn departure(cause: Cause) -> Departure {
 }
 
 impl Pods {
-    /// `job` is the stored one.
+    /// Creates a pod. `job` is the job as it was last stored.
     pub fn create(
         &mut self,
         env: &mut Environment,
@@ -180,7 +180,7 @@ impl Pods {
     ) {
         let now = env.now;
         let Some(pod) = self.all.get_mut(&serial) else {
-            // A crash came before its creation.
+            // The controller crashed before the pod was created.
             let gone = PodStatus { at: now, phase: PodPhase::Gone, ..PodStatus::default() };
             return env.send(job, Packet::Pod { serial, status: Box::new(gone) });
         };

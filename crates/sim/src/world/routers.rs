@@ -13,7 +13,7 @@ pub struct Routers {
     service: Service,
     routes: Routes,
     report_at: Time,
-    /// By node, since when it has been out of reach.
+    /// For each node, since when it has been unreachable.
     silent_since: Vec<Option<Time>>,
 }
 

@@ -23,7 +23,7 @@ pub const REPLICAS_MAX: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum JobKind {
-    /// Its launchers are started by hand, as by `remuster run`.
+    /// A gang whose launchers are started by hand, as by `remuster run`.
     LaunchedGang,
     LaunchedBatch,
     SubmittedGang,
@@ -31,7 +31,7 @@ pub enum JobKind {
     PlainPods,
     Service,
     Managed,
-    /// It has a manager, and another operator owns its pods.
+    /// A job that has a manager, and whose pods another operator owns.
     ForeignManaged,
 }
 
@@ -172,7 +172,8 @@ fn task(name: &str, replicas: u32, gpus: u32) -> Task {
     Task { name: name.into(), replicas, processes: 1, restarts_max: Some(3), pod, ..<_>::default() }
 }
 
-/// Every job fits the cluster by itself, whose nodes have two GPUs at least, however it is scaled.
+/// Draws a gang of one task. At any scale, it fits the cluster by itself, since every node has two GPUs or
+/// more.
 fn one_task_gang(env: &mut Environment) -> Manifest {
     let processes = if env.nodes.len() >= REPLICAS_MAX as usize { env.rng.u32(1..=2) } else { 1 };
     let replicas = env.rng.u32(1..=REPLICAS_MAX);
@@ -229,7 +230,7 @@ fn rules(env: &mut Environment) -> Vec<Rule> {
     (0..count).map(rule).collect()
 }
 
-/// How many tasks of one GPU a pod fit the cluster, at their greatest size.
+/// How many tasks with one GPU for each pod fit in the cluster, at their largest scale.
 fn gpu_tasks_max(env: &Environment) -> usize {
     2 * env.nodes.len() / REPLICAS_MAX as usize
 }

@@ -1,7 +1,7 @@
 //! A job on Slurm: the real [`Dispatch`] against a modelled slurmctld and modelled batch scripts.
 //!
-//! What runs inside an allocation is a launched job, which the rest of this module simulates. Here
-//! a script only beats, works and ends. The dispatcher may be killed before any of its actions.
+//! What runs inside an allocation is a launched job, which the rest of this module simulates. Here a script
+//! only writes heartbeats, works and ends. The dispatcher may be killed before any of its actions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -54,11 +54,11 @@ struct SlurmJob {
     id: u64,
     /// The number of the allocation, which is in its name.
     number: u32,
-    /// slurmctld has taken in the request by then.
+    /// When slurmctld takes in the request.
     listed_at: Time,
     state: SlurmState,
     is_held: bool,
-    /// Its script has claimed the number, and runs the job.
+    /// Whether the batch script has claimed the allocation's number, and runs the job.
     is_working: bool,
     ended_at: Option<Time>,
 }
@@ -83,7 +83,7 @@ struct SlurmWorld {
     rates: [u32; Fault::Yield as usize + 1],
     limits: Limits,
     home: Home,
-    /// `None` while no dispatcher runs.
+    /// The dispatcher's state, or `None` while no dispatcher runs.
     dispatch: Option<Dispatch>,
     queue: Vec<SlurmJob>,
     slurm_down_until: Time,
@@ -192,7 +192,7 @@ impl SlurmWorld {
             if !is_wanted() || self.home.beats.contains_key(&number) {
                 self.end(at, SlurmState::Exited, None);
             } else if self.rng.u8(..8) > 0 {
-                // It waits in the queue.
+                // The allocation keeps waiting in the queue.
             } else if self.happens(Fault::BootFail) {
                 self.end(at, SlurmState::BootFail, None);
             } else {
@@ -201,7 +201,7 @@ impl SlurmWorld {
                 self.home.announced = Some(id);
             }
         } else if !is_working {
-            // It has ended, or its host is lost and Slurm keeps it running.
+            // The allocation has ended, or its host is lost and Slurm keeps it running.
         } else if !is_wanted() {
             self.end(at, SlurmState::Exited, ending(|_| {}));
         } else if self.happens(Fault::HostLoss) {
@@ -224,7 +224,7 @@ impl SlurmWorld {
         }
     }
 
-    /// Only a script that is at work can write an ending.
+    /// Ends an allocation. `ending` is written only if its script was working.
     fn end(&mut self, at: usize, state: SlurmState, ending: Option<AllocationEnding>) {
         let job = &mut self.queue[at];
         self.home
@@ -262,7 +262,7 @@ impl SlurmWorld {
     fn step_dispatcher(&mut self) -> Result<(), String> {
         let (now, limits) = (self.now, self.limits);
         let Some(mut dispatch) = self.dispatch.take() else {
-            // The next dispatcher waits for the claim, which the last one's sbatch holds.
+            // The next dispatcher waits for the lock on the job, which the last one's sbatch still holds.
             if self.rng.u8(..10) == 0 && self.queue.iter().all(|job| job.listed_at <= now) {
                 self.dispatch.insert(self.stored()).handle_loaded(now);
             }
@@ -292,7 +292,7 @@ impl SlurmWorld {
         Ok(())
     }
 
-    /// Returns the dispatch if it is to go on with its step.
+    /// Carries out the pending actions. Returns the dispatch unless it has crashed or a write has failed.
     fn act(&mut self, mut dispatch: Dispatch) -> Result<Option<Dispatch>, String> {
         while let Some(action) = dispatch.poll_action() {
             let writes =

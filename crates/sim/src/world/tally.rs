@@ -1,4 +1,5 @@
-//! What has happened in a run. Tests use it to show that the faults bite and that jobs survive them.
+//! What has happened in a run. Tests use it to show that the faults have an effect and that jobs survive
+//! them.
 
 use std::collections::BTreeSet;
 
@@ -17,11 +18,11 @@ pub struct Tally {
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobTally {
     pub kind: JobKind,
-    /// `None` if another operator owns it.
+    /// The job's phase, or `None` if another operator owns it.
     pub phase: Option<Phase>,
     pub incidents: Vec<Kind>,
     pub strategies: Vec<Strategy>,
-    /// How many strategies failed, and gave way to the next.
+    /// How many strategies failed, so that the next was tried.
     pub fallbacks: usize,
 }
 
@@ -38,8 +39,8 @@ impl JobTally {
     }
 }
 
-/// The ways in which a state machine hears from the world. A submitted job passes some of them on
-/// to its gang, which is how a gang gets the inputs that are not listed here.
+/// The kinds of input that a state machine gets. A submitted job passes some of them on to its gang, which is
+/// how a gang gets the inputs that are not listed here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     Loaded,

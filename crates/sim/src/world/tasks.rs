@@ -11,12 +11,12 @@ use super::launchers::Launchers;
 struct Task {
     /// How often it has yet to fail with a temporary error before it succeeds.
     failures_left: u32,
-    /// It fails every time, with an error that is not temporary.
+    /// Whether the task fails every time, with an error that is not temporary.
     is_broken: bool,
     /// The number of the first task of its level.
     level_start: usize,
     has_succeeded: bool,
-    /// The controller has told a node that it has recorded this success.
+    /// Whether the controller has told a node that it has recorded the task's success.
     is_acknowledged: bool,
 }
 

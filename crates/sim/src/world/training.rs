@@ -15,20 +15,20 @@ const CHECKPOINT_EVERY: u64 = 20;
 
 #[derive(Default)]
 pub struct Training {
-    /// A script without the training API reads its checkpoint when it is restarted.
+    /// Whether a script without the training API reads its checkpoint when it is restarted.
     pub resumes: bool,
     /// The user has asked for restarts, so a script that does not resume may start over.
     pub may_start_over: bool,
     /// Some generation has done all the work.
     pub has_finished: bool,
-    /// The steps of a script without the training API, which is taken to save each.
+    /// The steps that a script without the training API has made. The model never loses any of them.
     steps: u64,
     checkpoint: u64,
     /// The steps that the latest gang to train has finished.
     committed: u64,
-    /// That gang's generation. An earlier one that was cut off may work on, but commits nothing.
+    /// The latest generation to train. An earlier one that was cut off may keep working, but commits nothing.
     latest: Generation,
-    /// The last generation whose copy from a peer has been decided on, and whether it never ends.
+    /// The last generation that has copied state from a peer, and whether that copy stalls for ever.
     copy: (Generation, bool),
 }
 

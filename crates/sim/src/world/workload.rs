@@ -1,4 +1,4 @@
-//! All that there is of one job outside the controller: its pods, launchers and work.
+//! The part of one job that is outside the controller: its pods, launchers and work.
 
 use remuster_core::Job;
 use remuster_core::model::node::{Order, Profile};
@@ -40,7 +40,7 @@ pub struct Workload {
     pub audit: Audit,
     /// A node of its allocation whose launcher never starts.
     pub absent: Option<usize>,
-    /// Its user has dealt with it since faults have stopped.
+    /// Whether the job's user has restored its scale and resumed it since the faults stopped.
     pub is_restored: bool,
 }
 
@@ -148,7 +148,8 @@ impl Workload {
         Ok(())
     }
 
-    /// With `at_once`, the controller is about to crash, and so leaves nothing in the network.
+    /// Carries out an action. With `at_once`, the controller is about to crash, so an order skips the
+    /// network.
     pub fn obey(
         &mut self,
         env: &mut Environment,

@@ -8,15 +8,16 @@ use crate::model::spec::Policy;
 
 /// NCCL gives up on a collective after ten minutes, so no job counts on longer idleness.
 const IDLE_MIN: Duration = Duration::from_secs(600);
-/// A stopped process cannot be doing slow work, but a person may mean to continue it.
+/// The shortest default deadline for a rank that a signal has stopped. Such a rank cannot be doing slow work,
+/// but a user may intend to continue it.
 const FROZEN_MIN: Duration = Duration::from_secs(60);
 /// Learned deadlines are this many times the longest pause that the job has recovered from.
 const GAP_FACTOR: u32 = 10;
-/// Output may come from a background thread of a hung rank, so in a job that beats, it postpones
-/// the verdict to at most this many deadlines.
+/// A hung rank's background thread may still print. So in a job that sends heartbeats, output postpones the
+/// verdict by at most this many deadlines.
 const OUTPUT_FACTOR: u32 = 10;
 
-/// What a job has shown of its pace, over all attempts.
+/// The pace of a job's progress, as observed over all its attempts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pace {
     pub beats: bool,
@@ -47,9 +48,9 @@ pub struct Stall {
 pub enum Verdict {
     /// Nothing can be overdue for this long.
     Wait(Duration),
-    /// A person has the job in hand.
+    /// A rank is in a debugger, is suspended or is blocked on its output, so no deadline applies.
     Held,
-    /// Overdue, unless the ranks' stacks show an excuse.
+    /// The job is overdue, and the ranks' stacks are needed to confirm the stall.
     NeedStacks,
     Stalled(Stall),
 }
@@ -58,7 +59,7 @@ pub struct Watch<'a> {
     pub policy: &'a Policy,
     pub pace: &'a Pace,
     pub ranks: &'a [RankStatus],
-    /// Time since the attempt started or was last held. Nothing has been quiet for longer.
+    /// The time since the attempt started or was last held, which caps every measured silence.
     pub age: Duration,
     pub with_stacks: bool,
 }
@@ -98,7 +99,7 @@ impl Watch<'_> {
         self.ranks.iter().filter(|r| r.exit.is_none())
     }
 
-    /// Time since any rank showed the sign that `ago` picks.
+    /// The time since any rank last showed the sign of life that `ago` selects.
     fn since(&self, ago: impl Fn(&Progress) -> Option<Duration>) -> Option<Duration> {
         self.ranks.iter().filter_map(|r| ago(&r.progress)).min().map(|ago| ago.min(self.age))
     }
@@ -107,7 +108,7 @@ impl Watch<'_> {
         Stall { quiet, ranks: self.live().map(|r| r.rank).collect(), starting: !self.under_way() }
     }
 
-    /// Whether this attempt has shown progress. Start-up messages of a PyTorch script are not that.
+    /// Whether this attempt has shown progress. A PyTorch script's start-up messages do not count.
     fn under_way(&self) -> bool {
         self.ranks.iter().map(|r| &r.progress).any(|p| {
             let output_counts = !self.pace.beats && (p.output_loops || !p.uses_torch);
@@ -126,20 +127,20 @@ impl Watch<'_> {
         Some((self.stall_of_all(self.age), deadline))
     }
 
-    /// The user's deadline, for a job that is under way.
+    /// Applies the user's hang timeout to a job that is under way.
     fn explicit(&self) -> Option<(Stall, Duration)> {
         let deadline = self.policy.hang_timeout.filter(|_| self.under_way())?;
         let stretched = deadline.saturating_mul(OUTPUT_FACTOR);
         let output_ago = self.since(|p| p.output_ago).unwrap_or(self.age);
         let Some(beat_ago) = self.since(|p| p.beat_ago) else {
-            // What looked like a loop may have been a progress bar of start-up, which is busy.
+            // Output that looked like a training loop may have been a progress bar of a busy start-up.
             let work_ago = self.since(|p| p.uses_torch.then_some(p.work_ago));
             let busy = work_ago.is_some_and(|ago| ago < deadline / 2);
             return Some((self.stall_of_all(output_ago), if busy { stretched } else { deadline }));
         };
         let clocks = self.live().filter(|r| !r.is_resting()).filter_map(|r| {
             let quiet = r.progress.beat_ago?.min(self.age);
-            // While its peers beat, their output says nothing for a rank.
+            // While a rank's peers still send heartbeats, their output is no sign that this rank is alive.
             let alone = quiet >= beat_ago + deadline / 2;
             let output_ago =
                 if alone { r.progress.output_ago.unwrap_or(quiet) } else { output_ago };
@@ -156,7 +157,7 @@ impl Watch<'_> {
         Some((Stall { quiet, ranks, starting: false }, allowed))
     }
 
-    /// The patient default: no sign of life at all, from a job that is expected to give some.
+    /// Applies the default rule: a job that is expected to show signs of life has shown none for a long time.
     fn idle(&self) -> Option<(Stall, Duration)> {
         let deserted = self.ranks.iter().any(|r| r.finished() && r.progress.uses_torch);
         if !(self.pace.beats || deserted || self.policy.hang_timeout.is_some()) {
@@ -178,7 +179,7 @@ impl Watch<'_> {
             && late().all(|r| {
                 r.is_resting() || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack))
             });
-        // They wait for ranks that are still stepping.
+        // The late ranks are only waiting for ranks that are still stepping.
         let patient = late().count() < self.live().count()
             && late().all(|r| stack::waits_for_peers(&r.stack));
         (finishing || patient) && !late().any(|r| stack::is_uncaught(&r.stack))

@@ -1,8 +1,9 @@
-//! Tells why an allocation has ended, from what Slurm and the job's script each say.
+//! Works out why an allocation has ended, from what Slurm and the job's batch script report.
 
 use crate::model::allocation::{AllocationEnding, Cause, SlurmState, Stranded};
 
-/// `state` is Slurm's, if it still knows the allocation. One that is `lost` has fallen silent.
+/// `state` is the allocation's state, if Slurm still knows it. `lost` means that its script has fallen
+/// silent.
 pub(super) fn cause(
     ending: Option<&AllocationEnding>,
     state: Option<SlurmState>,

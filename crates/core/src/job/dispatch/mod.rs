@@ -16,27 +16,27 @@ use crate::diagnosis::Finding;
 use crate::model::allocation::{AllocationEnding, Cause, QueueEntry, SlurmState, Stop};
 use crate::model::record::{Class, Kind, Phase};
 
-/// After sbatch has not answered, the time in which slurmctld may yet get round to its request.
+/// How long slurmctld may still carry out a request after sbatch has failed to answer.
 const DOUBT_PAUSE: Duration = Duration::from_secs(10);
 const YIELDING: &str = "it waits behind a job whose allocation has failed";
 
-/// What a job allows its dispatcher.
+/// The limits within which a job's dispatcher works.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// A script that shows no sign of life for this long is lost.
     pub silence: Duration,
     pub allocations_max: u32,
-    /// The job belongs to a server, whose other jobs give way to it after a failure.
+    /// Whether the job belongs to a server, whose other jobs let it go first after a failure.
     pub served: bool,
 }
 
-/// What the job's files say now.
+/// The current contents of the job's files.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
     pub stop: Option<Stop>,
     /// The ending that the script of the current allocation has written.
     pub ending: Option<AllocationEnding>,
-    /// That script's heartbeat, once it has claimed the allocation's number.
+    /// The heartbeat of the current allocation's script, once that has claimed the allocation's number.
     pub beat: Option<u64>,
 }
 
@@ -51,11 +51,11 @@ pub enum Action {
     Cancel(u64),
     /// Put the allocation on hold or release it, and answer with [`Dispatch::handle_held`].
     SetHeld { id: u64, held: bool },
-    /// Let it have the nodes that have failed the job, and answer with [`Dispatch::handle_widened`].
+    /// Stop excluding the nodes that have failed the job, and answer with [`Dispatch::handle_widened`].
     Widen(u64),
-    /// Slurm is likely to have news soon.
+    /// Poll Slurm sooner than usual, since it is likely to have news.
     Hurry,
-    /// What the job waits for, if anything.
+    /// Show the user what the job is waiting for, or that it no longer waits.
     Wait(Option<String>),
     /// Read the job's records, and answer with [`Dispatch::handle_aftermath`].
     Examine(Ended),
@@ -70,7 +70,7 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ended {
     pub cause: Cause,
-    /// The node of its script, if the loss of that has ended it.
+    /// The node that ran the batch script, if its loss ended the allocation.
     lost_host: Option<String>,
     stop: Option<Stop>,
     ending: Option<AllocationEnding>,
@@ -90,10 +90,10 @@ pub struct Aftermath {
     pub incident: u32,
 }
 
-/// sbatch has given no job.
+/// sbatch has returned no job id.
 pub struct SubmitError {
     pub text: String,
-    /// The same call may succeed later, and this one may have been carried out.
+    /// Whether the same call may succeed later. If so, this one may also have been carried out.
     pub is_transient: bool,
 }
 
@@ -108,32 +108,33 @@ pub struct Dispatch {
     number: u32,
     /// The number of the last allocation before the job was last started or resumed.
     before: u32,
-    /// The current allocation may have been asked for.
+    /// Whether sbatch may have been called for the current allocation.
     asked: bool,
-    /// Slurm's id for it, once that is known.
+    /// Slurm's job id for the current allocation, once it is known.
     id: Option<u64>,
-    /// It is not asked for before then.
+    /// The current allocation is not requested before this time.
     not_before: Time,
-    /// It has been given up, for its silence.
+    /// Whether the current allocation has been given up because its script fell silent.
     lost: bool,
-    /// It may be on hold in Slurm's queue, for the sake of another job's.
+    /// Whether the current allocation may be on hold in Slurm's queue, to let another job go first.
     yields: bool,
-    /// How many incidents the job had before it.
+    /// How many incidents the job had before the current allocation.
     incidents: u32,
-    /// How many of the job's tasks had succeeded before it.
+    /// How many of the job's tasks had succeeded before the current allocation.
     succeeded: u32,
     budget: AllocationBudget,
     /// The nodes that have failed this job, the latest last.
     excluded: Vec<String>,
     concluded: bool,
     watch: Watch,
-    /// Only a look at the queue after this can show that the allocation is not in it.
+    /// Only a listing of the queue made after this time can show that the allocation is not in it.
     asked_at: Time,
     actions: VecDeque<Action>,
 }
 
 impl Dispatch {
-    /// For a job that has had `before` allocations, and so many incidents and finished tasks.
+    /// Creates the state of a job that has had `before` allocations, and these counts of incidents and
+    /// succeeded tasks.
     pub fn new(before: u32, incidents: u32, succeeded: u32) -> Dispatch {
         Dispatch { number: before + 1, before, incidents, succeeded, ..Dispatch::default() }
     }
@@ -191,8 +192,8 @@ impl Dispatch {
             Dispatch { watch, asked_at: self.asked_at, actions: VecDeque::new(), ..stored.clone() };
     }
 
-    /// With `must_yield`, the job lets others go first. If Slurm's queue is needed next, this returns
-    /// the time after which it has to have been read.
+    /// Takes in the job's files. With `must_yield`, the job lets others go first. If Slurm's queue is needed
+    /// next, this returns the time after which the queue must have been read.
     pub fn handle_files(
         &mut self,
         now: Time,
@@ -206,7 +207,7 @@ impl Dispatch {
             self.ask(now, files, must_yield);
             return None;
         } else if files.ending.as_ref().is_some_and(|ending| ending.is_final) {
-            // Its script has exited or is about to, unless a dead node holds it up.
+            // The script has exited or is about to, unless a dead node holds it up.
             self.actions
                 .extend(self.id.map(Action::Cancel).into_iter().chain([Action::Conclude(None)]));
             return None;
@@ -216,11 +217,11 @@ impl Dispatch {
         }
         let held = must_yield && !self.watch.has_begun();
         if let Some(id) = self.id.filter(|_| self.yields != held) {
-            // However this process ends, the next one will not leave the allocation on hold.
+            // This is stored first so that, if this process dies, the next one still releases the hold.
             self.yields = true;
             self.actions.extend([Action::Save, Action::SetHeld { id, held }]);
         }
-        // A server's other jobs get one turn to give way, before this one's nodes are free.
+        // A server's other jobs get one turn to go on hold before this job's nodes are freed.
         let is_stranded = files.ending.as_ref().is_some_and(|ending| ending.stranded.is_some());
         let must_wait = limits.served && is_stranded && self.watch.await_release();
         (!must_wait).then_some(self.asked_at)
@@ -269,15 +270,15 @@ impl Dispatch {
         self.actions.extend([Action::Save, Action::Wait(None)]);
     }
 
-    /// slurmctld has not answered.
+    /// Notes that slurmctld has not answered.
     pub fn handle_unreachable(&mut self, now: Time, error: &str) {
         self.watch.excuse(now);
         self.actions.push_back(Action::Wait(Some(format!("waiting for Slurm: {error}"))));
     }
 
-    /// `queue` has at least the entries with the allocation's name or id. `announced` is the id of the
-    /// last allocation whose script has told its nodes where to meet. `files` must have been read after
-    /// the queue, since a script writes its ending just before it exits.
+    /// Takes in Slurm's queue, which must include the entries with the allocation's name or id. `announced`
+    /// is the id of the last allocation whose script has published its rendezvous address. `files` must have
+    /// been read after the queue, since a script writes its ending just before it exits.
     pub fn handle_queue(
         &mut self,
         now: Time,
@@ -297,7 +298,7 @@ impl Dispatch {
         }
     }
 
-    /// The current allocation. Any other of its name has come from a request that was thought lost.
+    /// Finds the current allocation, and cancels pending duplicates from requests that were thought lost.
     fn find<'a>(
         &mut self,
         now: Time,
@@ -362,7 +363,7 @@ impl Dispatch {
         }
     }
 
-    /// The allocation has ended. It has no `entry` if Slurm has forgotten it.
+    /// Works out why the allocation has ended. `entry` is `None` if Slurm has forgotten it.
     fn examine(&mut self, files: &Reading, entry: Option<&QueueEntry>) {
         let is_unsaid = entry.is_some_and(|entry| entry.state.is_live());
         // The dispatcher's own scancel says nothing about the cause.

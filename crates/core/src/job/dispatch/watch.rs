@@ -6,15 +6,15 @@ use std::time::Duration;
 use crate::Time;
 use crate::model::allocation::{QueueEntry, Shortage, SlurmState};
 
-/// For a prolog, and for nodes that have to boot.
+/// How long a script has to start, which allows for a prolog and for nodes that have to boot.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
-/// A script beats every second.
+/// A script writes a heartbeat every second, so this much silence is unusual.
 const QUIET_AFTER: Duration = Duration::from_secs(5);
-/// For a script that has written its ending to exit.
+/// How long a script has to exit after it has written its ending.
 const LINGER_MAX: Duration = Duration::from_secs(15);
-/// Slurm kills what is left of a job after half a minute, but never hears so from a dead node.
+/// Slurm kills what is left of a job after half a minute, but a dead node never confirms that.
 const COMPLETING_MAX: Duration = Duration::from_secs(45);
-/// After waiting this long for nodes that are out of service, a job takes back those that failed it.
+/// After waiting this long for nodes that are out of service, a job stops excluding those that failed it.
 const PICKY_FOR: Duration = Duration::from_secs(60);
 const CANCEL_EVERY: Duration = Duration::from_secs(30);
 
@@ -22,20 +22,20 @@ const CANCEL_EVERY: Duration = Duration::from_secs(30);
 pub(super) struct Watch {
     /// The script's last heartbeat, and when it was first seen.
     beat: Option<(u64, Time)>,
-    /// When the script was last heard from, or last could not have been.
+    /// When the script was last heard from, or when its silence was last excused.
     heard_at: Time,
     is_quiet: bool,
-    /// When its ending was first seen.
+    /// When the script's ending was first seen.
     ended_at: Option<Time>,
     is_stop_asked: bool,
     completing_since: Option<Time>,
-    /// Since when it has waited for nodes that are out of service.
+    /// Since when the allocation has waited for nodes that are out of service.
     starved_since: Option<Time>,
     /// When scancel was last called for each of Slurm's jobs.
     cancelled: BTreeMap<u64, Time>,
-    /// Its script keeps its nodes from other jobs until it is cancelled.
+    /// Whether the script keeps its nodes from other jobs until the allocation is cancelled.
     awaits_release: bool,
-    /// The dispatcher has cancelled it because the job was through with it.
+    /// Whether the dispatcher has cancelled the allocation because the job had finished with it.
     is_released: bool,
 }
 
@@ -79,7 +79,7 @@ impl Watch {
         }
     }
 
-    /// The script's silence up to now means nothing.
+    /// Discounts the script's silence up to `now`.
     pub fn excuse(&mut self, now: Time) {
         self.heard_at = now;
     }
@@ -106,14 +106,15 @@ impl Watch {
         self.starved_since.is_some_and(|since| is_hopeless || now - since > PICKY_FOR)
     }
 
-    /// Under `--no-kill`, an allocation whose batch host has died is running until its time is up.
+    /// Whether the script is lost. Slurm cannot be relied on to say so: under `--no-kill`, an allocation
+    /// whose batch host has died stays running until its time limit.
     pub fn is_lost(&self, now: Time, entry: &QueueEntry, silence: Duration) -> bool {
         let patience = if self.has_begun() { silence } else { START_TIMEOUT };
         // On some sites the script runs on a front end, which is never among the nodes.
         (self.is_quiet && !entry.has_host) || now - self.heard_at > patience
     }
 
-    /// Whether Slurm has been ending it for so long that a node must be dead.
+    /// Whether the allocation has been completing for so long that a node must be dead.
     pub fn is_stuck_completing(&self, now: Time) -> bool {
         self.completing_since.is_some_and(|since| now - since > COMPLETING_MAX)
     }
@@ -122,7 +123,7 @@ impl Watch {
         self.awaits_release
     }
 
-    /// Returns whether that is news.
+    /// Notes that the script waits to be cancelled. Returns whether that was not known before.
     pub fn await_release(&mut self) -> bool {
         !std::mem::replace(&mut self.awaits_release, true)
     }

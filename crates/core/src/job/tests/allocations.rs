@@ -91,7 +91,7 @@ fn scaling_adds_and_removes_the_last_pods_and_nothing_at_all_is_still_running() 
     }
     assert!(world.command(scale(3, Some(4))).unwrap_err().contains("minAvailable is 4"));
     assert_eq!((world.pods.len(), world.incidents.len()), (2, 0));
-    // Its minimum has come back with its replicas.
+    // The task's minimum applies again, now that it has its replicas back.
     world.exit("a-0", 0);
     world.exit("a-1", 1);
     assert_eq!(world.phase(), Phase::Failed);

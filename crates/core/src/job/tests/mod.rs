@@ -56,15 +56,15 @@ struct World {
     job: Job,
     now: Time,
     ledger: Ledger,
-    /// How many replicas the cluster has for the job.
+    /// How many of the job's replicas the cluster has capacity for.
     free_capacity: usize,
     held: BTreeSet<ReplicaId>,
-    /// Where each replica was last put. Each of a service's gets a new node.
+    /// Where each replica was last placed. Each replica of a service gets a new node.
     nodes: BTreeMap<ReplicaId, String>,
     placed: u32,
     asks: Vec<ReplicaId>,
     pods: BTreeMap<PodSerial, Pod>,
-    /// The name of each pod that was created, without the job's.
+    /// The name of each pod that was created, without the job's name.
     created: Vec<String>,
     incidents: BTreeMap<u32, Incident>,
     finished: BTreeMap<ReplicaId, PodSummary>,
@@ -214,7 +214,7 @@ impl World {
         });
     }
 
-    /// With the exit code of each container.
+    /// Ends a pod, with one exit code for each container.
     fn end(&mut self, serial: PodSerial, codes: &[i32]) {
         let failure = |&code| Failure {
             end: End::Code(code),
@@ -258,7 +258,7 @@ impl World {
         self.now = until;
     }
 
-    /// Doomed pods go, back-offs pass, and new pods start.
+    /// Runs until deleted pods have gone, back-offs have passed and new pods have started.
     fn settle(&mut self) {
         loop {
             let due = self

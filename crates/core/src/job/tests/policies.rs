@@ -22,7 +22,7 @@ fn a_failure_takes_the_first_policy_that_matches_of_its_task_and_then_of_its_job
         (vec![], vec![on_code(7, TerminateJob), on(PodFailed, RestartJob)], Phase::Terminated, ""),
         (vec![], vec![on(PodFailed, CompleteJob), on_code(7, AbortJob)], Phase::Completed, ""),
         (vec![], vec![on_code(8, AbortJob), on(PodFailed, RestartJob)], Phase::Running, all),
-        // It is the second container's.
+        // Exit code 9 is that of the second container.
         (vec![], vec![on_code(9, TerminateJob)], Phase::Terminated, ""),
         (vec![], vec![on(PodFailed, ResumeJob), on_code(7, AbortJob)], Phase::Running, ""),
     ];
@@ -43,7 +43,7 @@ fn three_is_three_runs_and_each_fault_costs_one_restart() {
         assert_eq!((world.fresh(), world.job.summary().attempts), ("a-0 a-1".into(), run));
         world.exit("a-0", 1);
         assert_eq!((world.fresh(), world.phase().has_ended()), (String::new(), false));
-        // Its peer fails on seeing that, before it has been stopped.
+        // The failed pod's peer fails too, before it has been stopped.
         world.exit("a-1", 1);
         world.settle();
     }

@@ -1,4 +1,4 @@
-//! Model services, on nodes of one device each, behind a router that finds all that runs ready.
+//! Model services on nodes of one device each, behind a router that reports every running instance as ready.
 
 use super::*;
 use crate::health::{Evidence, Subject};
@@ -35,7 +35,7 @@ impl World {
         stages.flat_map(|stage| &stage.instances).map(|target| target.serial).collect()
     }
 
-    /// The router reports its routes as ready, but for `others`.
+    /// Has the router report each routed instance as ready, except for those in `others`.
     fn sight(&mut self, others: &[(PodSerial, Sighting)]) {
         let is_router = |pod: &Pod| self.job.manifest().pod_name(pod.replica_id) == "job-router-0";
         let running = |pod: &Pod| pod.status.phase == PodPhase::Running;
@@ -124,7 +124,7 @@ fn a_fault_is_one_incident_by_whichever_routes_and_in_whichever_order() {
             let [(kind, _)] = world.faults()[..] else {
                 panic!("{one}, {other}: {:?}", world.faults())
             };
-            // A router's word on a pod that has ended is out of date.
+            // A router's report on a pod that has ended is out of date.
             let kinds =
                 if (one, other) == (2, 5) { [*first_kind; 2] } else { [*first_kind, *second_kind] };
             let heaviest = [Kind::Node, Kind::Device].into_iter().find(|own| kinds.contains(own));

@@ -19,7 +19,7 @@ const RECORD_DELAY: Duration = Duration::from_secs(10);
 /// A job has stalled if it has made no step for this many of its mean steps.
 const STALL_STEPS: u32 = 3;
 
-/// Where two apply at once, the earlier one here counts.
+/// What a stretch of time was spent on. Where two kinds apply at once, the one listed first counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Spent {
     /// From a fault to the end of its recovery, or since the last step of a job that has stalled.
@@ -49,7 +49,7 @@ pub struct Stretch {
 pub struct Course {
     pub from: Time,
     pub to: Time,
-    /// In order, with no gap.
+    /// The stretches, in order and with no gaps.
     pub stretches: Vec<Stretch>,
     /// For each of the report's incidents, the time for which it held work up.
     pub outages: Vec<Option<(Time, Time)>>,
@@ -58,12 +58,13 @@ pub struct Course {
 }
 
 impl Course {
-    /// `None` if the job has not begun.
+    /// Works out the course of the whole job. Returns `None` if the job has not begun.
     pub fn of(report: &Report, now: Time) -> Option<Course> {
         Course::of_part(report, None, now)
     }
 
-    /// A pod's fault holds up only those that it hits, and a job that has shrunk lacks some ranks.
+    /// Works out the course of one rank. It can differ from the job's, since a pod's fault holds up only the
+    /// pods that it hits, and a job that has shrunk lacks some ranks.
     pub fn of_rank(report: &Report, rank: u32, now: Time) -> Option<Course> {
         Course::of_part(report, Some(rank), now)
     }
@@ -122,10 +123,11 @@ impl Course {
         stretches.map(|stretch| millis(stretch.to - stretch.from)).sum()
     }
 
-    /// `None` for a service, whose measure is its downtime, and where the records do not tell.
+    /// Sums up the course. Returns `None` for a service, which is measured by its downtime, and where the
+    /// records are not enough.
     pub fn goodput(&self, report: &Report) -> Option<Goodput> {
         let Report { job, attempt_history: attempts, incidents, .. } = report;
-        // A job that has just got stuck must not look better for it, so that time is left out.
+        // The time since the last recorded step is left out, so that a fresh stall does not raise goodput.
         let unconfirmed_ms = millis(self.unconfirmed).min(self.total(Spent::Working));
         let wall_ms = millis(self.to - self.from) - unconfirmed_ms;
         let steps: u64 = attempts.iter().filter_map(|attempt| attempt.steps).sum();
@@ -185,7 +187,7 @@ fn outage(report: &Report, position: usize, end: Time) -> Option<(Time, Time)> {
         _ if incident.class == Class::Watch || incident.task.is_some() => return None,
         Action::Degrade => return None,
         Action::None if is_alone || report.job.tasks.is_some() => return None,
-        // It is still going on, unless its record was left open.
+        // The recovery is still under way, unless a later incident shows that the record was left open.
         Action::Restart | Action::Resume | Action::Redeploy => {
             let next = report.incidents.get(position + 1).map(|next| next.at_ms);
             next.filter(|_| !is_alone || position + 2 < report.incidents.len())
@@ -195,7 +197,7 @@ fn outage(report: &Report, position: usize, end: Time) -> Option<(Time, Time)> {
     Some((from, to.unwrap_or(end))).filter(|(from, to)| from < to)
 }
 
-/// Gives each moment to the first kind that claims it.
+/// Cuts the time into stretches. Where claims overlap, the kind that comes first in [`Spent`] wins.
 fn settle(from: Time, to: Time, claims: &[(Time, Time, Spent)]) -> Vec<Stretch> {
     let claims = claims.iter().filter(|(start, end, _)| start < end);
     let edges = claims.flat_map(|&(start, end, spent)| [(start, spent, 1), (end, spent, -1)]);
@@ -223,7 +225,7 @@ impl Goodput {
         [("starting", start_ms), ("down", down_ms), ("redone", redone_ms), ("paused", paused_ms)]
     }
 
-    /// As in `91.2% of 10 min 00 s (starting 41.0 s, down 12.1 s)`.
+    /// Formats the goodput as in `91.2% of 10 min 00 s (starting 41.0 s, down 12.1 s)`.
     pub fn sentence(&self) -> String {
         let losses = self.losses().into_iter().filter(|&(_, ms)| ms > 0);
         let losses: Vec<_> = losses.map(|(name, ms)| format!("{name} {}", span(ms))).collect();
@@ -233,7 +235,7 @@ impl Goodput {
     }
 }
 
-/// Rounded down, so that 100% means no loss at all.
+/// The percentage is rounded down, so that 100% means no loss at all.
 impl fmt::Display for Goodput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let tenths = u128::from(self.kept_ms) * 1000 / u128::from(self.wall_ms.max(1));

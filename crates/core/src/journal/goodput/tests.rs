@@ -8,7 +8,7 @@ fn with(mut base: Value, fields: Value) -> Value {
     base
 }
 
-/// Times are in seconds here.
+/// Builds an attempt's record from times in seconds.
 fn attempt(number: u32, [start, stepping, end]: [u64; 3], steps: u64) -> Value {
     let known = |value: u64, unit: u64| (value > 0).then_some(value * unit);
     json!({
@@ -27,7 +27,7 @@ fn fault(attempt: u32, at: u64, down: Option<u64>, fields: Value) -> Value {
     with(base, fields)
 }
 
-/// As it is read after 100 s.
+/// Builds the report as it would be read after 100 s.
 fn report(job: Value, attempts: Vec<Value>, incidents: Vec<Value>) -> Report {
     let ranks = (0..4).map(|rank| json!({"rank": rank, "node": format!("n{rank}")}));
     let base = json!({

@@ -1,7 +1,7 @@
 //! Finds the values of `--token VALUE`, `--token=VALUE`, `TOKEN=VALUE` and `token: VALUE` in a
 //! command, also within a word that is a shell's script.
 
-/// How the names of flags end. A bare `KEY` is missing, since `--text-key` names a column.
+/// The endings of the names of secret flags. A bare `KEY` is left out, since `--text-key` names a column.
 const FLAG_ENDINGS: [&str; 11] = [
     "TOKEN",
     "SECRET",
@@ -19,11 +19,11 @@ const FLAG_ENDINGS: [&str; 11] = [
 /// A word of a command, or a part of one.
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
-    /// Which of the command's words it is in, and where in that it starts.
+    /// The index of the command's word that holds the piece. `start` is its offset within that word.
     pub word: usize,
     pub start: usize,
     pub text: &'a str,
-    /// It is in a script, and has no single quotes around it.
+    /// Whether a shell expands the piece: it is in a script, and has no single quotes around it.
     is_expanded: bool,
 }
 
@@ -53,14 +53,14 @@ fn scan<'a>(pieces: Vec<Piece<'a>>, found: &mut Vec<Piece<'a>>) {
         if awaits_value && !is_flag(text) {
             found.push(piece);
         }
-        // curl's `-u bob:password`, but not docker's `-u 1000:1000`.
+        // This matches curl's `-u bob:password`, but not docker's `-u 1000:1000`.
         if let ("-u" | "--user", Some((_, password))) = (before, text.split_once(':'))
             && password.parse::<u32>().is_err()
         {
             found.push(piece.part(text.len() - password.len(), password.len()));
         }
         let (name, value) = text.split_once('=').unwrap_or((text, ""));
-        // With a blank, `TOKEN=a b` is a script.
+        // A word with whitespace, such as `TOKEN=a b`, is a script, and is scanned below.
         if is_secret(name) && (text.starts_with('-') || !text.contains(char::is_whitespace)) {
             let value = piece.part(text.len() - value.len(), value.len());
             found.extend((!value.text.starts_with(['"', '\''])).then_some(value));
@@ -68,7 +68,7 @@ fn scan<'a>(pieces: Vec<Piece<'a>>, found: &mut Vec<Piece<'a>>) {
         if text.contains(is_break) {
             scan(piece.split(), found);
         }
-        // A header's name, or a key in JSON.
+        // A word that ends in a colon is a header's name, or a key in JSON.
         let key = text.strip_suffix(':').map(|key| if key.is_empty() { before } else { key });
         awaits_value = text == "Bearer"
             || key.is_some_and(is_secret)
@@ -89,7 +89,7 @@ fn is_secret(name: &str) -> bool {
         && !name.contains(is_break)
 }
 
-/// A key in URL-safe base64 may also start with a dash.
+/// Whether `text` is a flag rather than a key in URL-safe base64, which may also start with a dash.
 fn is_flag(text: &str) -> bool {
     let is_name = |name: &str| name.len() <= 2 || !name.contains(|c: char| c.is_ascii_uppercase());
     text.starts_with("--") || text.strip_prefix('-').is_some_and(is_name)
@@ -120,8 +120,8 @@ impl<'a> Piece<'a> {
             || is_token(('[', ']')))
     }
 
-    /// Its words as a script. What is in quotes is one by itself, and an empty one stands where no
-    /// value can follow.
+    /// Splits the piece into words as a shell would. Quoted text is one word, and an empty piece is put
+    /// wherever no value can follow.
     fn split(self) -> Vec<Piece<'a>> {
         let (mut pieces, mut at) = (Vec::new(), 0);
         while let Some(first) = self.text[at..].chars().next() {

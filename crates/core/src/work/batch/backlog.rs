@@ -7,18 +7,18 @@ use crate::Time;
 use crate::model::batch::{Batch, Failure, Stub, TRIES_MAX, TaskCounts, Ticket, Verdict};
 use crate::model::node::NodeId;
 
-/// Before a task's second try. It waits four times as long before its third.
+/// The pause before a task's second try. The pause before its third is four times as long.
 const PAUSE_FIRST: Duration = Duration::from_millis(500);
 /// With this many tasks waiting to be tried again, a node whose last task failed gets no new one.
 const RETRIES_MAX: usize = 256;
 /// A task that has been cut short on this many failing nodes may well be what makes them fail.
 const MOVES_MAX: u32 = 8;
-/// Bounds an order, and what is stored.
+/// The most tickets that one node holds, which bounds the size of an order and of the stored state.
 const TICKETS_MAX: usize = 4096;
 
 #[derive(Clone, Debug, Default)]
 pub struct Backlog {
-    /// The number of the first task after each level that is not through.
+    /// For each unfinished level, the number of the first task after it.
     levels: VecDeque<u32>,
     /// The first task that has never had a ticket.
     next: u32,
@@ -44,7 +44,7 @@ struct Open {
 struct Past {
     tries: u32,
     moves: u32,
-    /// Each with the time.
+    /// The nodes on which the task has failed, each with the time.
     failed_on: Vec<(NodeId, Time)>,
     not_before: Time,
     from: Option<NodeId>,
@@ -54,17 +54,18 @@ struct Past {
 struct Hand {
     tickets: BTreeMap<u64, Open>,
     succeeded_at: Time,
-    /// Its last task failed.
+    /// Whether the node's last task failed.
     losing: bool,
     /// Tasks that have failed here since its last success, and have then succeeded elsewhere.
     disproved: u32,
 }
 
-/// What a stub has shown.
+/// What a ticket's result has changed.
 #[derive(Debug, PartialEq)]
 pub enum Settled {
     Nothing,
-    /// With the nodes on which it had failed, each with how many tasks have now done so.
+    /// The task has succeeded. This lists the nodes on which it had failed, each with its count of tasks that
+    /// failed there and then succeeded elsewhere.
     Succeeded(Vec<(NodeId, u32)>),
     Failed {
         failure: Box<Failure>,
@@ -132,7 +133,7 @@ impl Backlog {
         self.levels.front().is_some_and(|&end| self.next < end)
     }
 
-    /// When the next task that pauses may be tried again.
+    /// When the next task that is backing off may be tried again.
     pub fn due_at(&self, now: Time) -> Option<Time> {
         let pasts = self.again.iter().flat_map(|open| &open.past);
         pasts.map(|past| past.not_before).filter(|&at| at > now).min()
@@ -177,7 +178,7 @@ impl Backlog {
         self.issued > issued
     }
 
-    /// With `excused`, a failure is the node's.
+    /// Takes in the result of a ticket. With `excused`, a failure is blamed on the node and uses no try.
     pub fn settle(&mut self, now: Time, node: &NodeId, stub: Stub, excused: bool) -> Settled {
         let Some(hand) = self.hands.get_mut(node) else { return Settled::Nothing };
         let is_held = hand.tickets.get(&stub.serial).is_some_and(|open| open.task == stub.task);
@@ -250,7 +251,7 @@ impl Backlog {
         }
     }
 
-    /// The node is to blame for what has failed there, so those tries do not count.
+    /// Refunds the tries that failed on `node`, since the node was to blame.
     pub fn refund(&mut self, node: &NodeId) {
         self.hands.get_mut(node).into_iter().for_each(|hand| hand.disproved = 0);
         let held = self.hands.values_mut().flat_map(|hand| hand.tickets.values_mut());
@@ -259,8 +260,8 @@ impl Backlog {
         }
     }
 
-    /// Opens the next level if this one is through. Once nothing runs and nothing is to, it gives
-    /// `Ok`, or why the job has failed.
+    /// Opens the next level if this one has finished. Once no task runs or is left to run, returns `Ok`, or
+    /// why the job has failed.
     pub fn advance(&mut self) -> Option<Result<(), String>> {
         debug_assert!(self.is_consistent(), "a task is held twice, or counted twice: {self:?}");
         let is_busy = self.failure.is_none() && (self.has_fresh() || !self.again.is_empty());

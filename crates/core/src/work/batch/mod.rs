@@ -1,7 +1,7 @@
-//! A job of tasks. Its nodes need not start together, and the loss of one stops no other.
+//! A batch of tasks. Its nodes need not start together, and the loss of one stops no other.
 //!
-//! A [`crate::work::gang::Gang`] sees to the nodes, their leases and the job's end. The batch deals
-//! the tasks of its [`Backlog`] to them, and takes in the results.
+//! A [`crate::work::gang::Gang`] manages the nodes, their leases and the job's end. The batch hands out the
+//! tasks of its [`Backlog`] to the nodes, and takes in the results.
 
 mod backlog;
 #[cfg(test)]
@@ -21,7 +21,7 @@ use crate::model::node::{End, NodeId, NodeStage, Order};
 use crate::model::record::{Action, Class, Incident, Kind};
 use crate::{Effect, Time, WorkContext};
 
-/// The failures of further tasks are only counted, and kept in the log.
+/// Beyond this many incidents, the failures of tasks are only counted and logged.
 const INCIDENTS_MAX: u32 = 1000;
 /// A node is held once this many more tasks than it has slots have failed only there.
 const DISPROVED_EXTRA: u32 = 2;
@@ -31,7 +31,7 @@ const DISPROVED_MAX: u32 = 16;
 pub(super) struct Batch {
     backlog: Backlog,
     workers: BTreeMap<NodeId, Worker>,
-    /// Tasks are being dealt. They are not before the first node is ready, nor while the job stops.
+    /// Whether tasks are being handed out, which is from when the first node is ready until the job stops.
     is_dealing: bool,
 }
 
@@ -40,11 +40,11 @@ pub(super) struct Batch {
 struct Worker {
     /// How many tickets the node would like to hold.
     wanted: u32,
-    /// How many it holds besides, whose tasks have ended and whose results are not durable yet.
+    /// How many more tickets it holds for tasks that have ended, and whose results are not durable yet.
     unconfirmed: u32,
-    /// What it has been told to do with its tickets.
+    /// What the node has been told to do with its tickets.
     pace: Option<Pace>,
-    /// Until then, failures of tasks are put down to the node.
+    /// Until this time, failures of tasks on the node are blamed on the node.
     held_until: Time,
 }
 
@@ -55,7 +55,7 @@ pub(super) struct Nodes<'a> {
     pub blame: &'a mut Blame,
 }
 
-/// Whether the node is through with its probes, and nothing speaks against it.
+/// Whether the node has finished its probes, and nothing rules out its use.
 pub(super) fn is_usable(member: &Member, cx: &WorkContext<'_>) -> bool {
     member.status.stage != NodeStage::Checking && selection::objection(member, cx).is_none()
 }
@@ -78,7 +78,7 @@ impl Batch {
         self.backlog.due_at(now)
     }
 
-    /// Begins to deal, in a new generation.
+    /// Starts handing out tasks in a new generation.
     pub fn start(&mut self) {
         self.workers.values_mut().for_each(|worker| worker.pace = None);
         self.is_dealing = true;
@@ -88,12 +88,12 @@ impl Batch {
         self.is_dealing = false;
     }
 
-    /// All nodes have stopped. A ticket may have been on its way when they were told to.
+    /// Takes back all tickets once all nodes have stopped. A ticket may have crossed the order to stop.
     pub fn handle_stopped(&mut self, group: &WorkerGroup) {
         group.members.keys().for_each(|id| self.backlog.recall(id, 0));
     }
 
-    /// The node's standing order.
+    /// The node's current order, which lists all its tickets.
     pub fn order(&self, job: &Uid, group: &WorkerGroup, id: &NodeId) -> Option<Order> {
         Some(Order::Work(Work {
             generation: group.generation,
@@ -146,7 +146,7 @@ impl Batch {
         }
     }
 
-    /// The node is no longer among the members. Unless it was `lost`, it has left in good order.
+    /// Takes back the tickets of a node that has left the group. Unless it was `lost`, it left cleanly.
     pub fn handle_departure(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -184,7 +184,7 @@ impl Batch {
         }
     }
 
-    /// With `repeat`, the node gets its order even if that has not changed.
+    /// Gives the node the tickets that it wants. With `repeat`, its order is sent even if it has not changed.
     fn deal(&mut self, cx: &mut WorkContext<'_>, nodes: &mut Nodes<'_>, id: &NodeId, repeat: bool) {
         let members = &nodes.group.members;
         let Some(member) = members.get(id).filter(|_| self.is_dealing) else { return };
@@ -252,7 +252,7 @@ impl Batch {
         });
     }
 
-    /// `count` tasks have failed on the node and then succeeded elsewhere, while none succeeded there.
+    /// Blames the node if enough tasks, `count`, have failed on it in a row and then succeeded elsewhere.
     fn suspect(
         &mut self,
         cx: &mut WorkContext<'_>,

@@ -20,7 +20,7 @@ struct Rig {
     /// By task, how often it ends with each exit code before it succeeds.
     failures: Vec<(u32, i32)>,
     failed: BTreeMap<u32, u32>,
-    /// Those whose success the controller has been told of.
+    /// The tasks whose success the controller has been told of.
     succeeded: BTreeSet<u32>,
 }
 

@@ -7,7 +7,7 @@ use crate::model::record::Checkpoint;
 use crate::work::group::WorkerGroup;
 use crate::{Time, WorkContext};
 
-/// Progress alone is stored this often, which keeps a shared database quiet.
+/// How often progress is stored when nothing else changes, which limits the load on a shared database.
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
@@ -74,7 +74,8 @@ impl AttemptTracker {
         known.first_written_at_ns = first_written_at_ns;
     }
 
-    /// A rank has died within a save. If that was the job's first, the script rightly starts over.
+    /// Notes that a rank died while saving. If that was the job's first checkpoint, the script may start
+    /// over.
     pub fn note_torn_save(&self, cx: &mut WorkContext<'_>) {
         if let Some(attempt) = cx.journal.attempt_mut().filter(|_| !self.has_whole_checkpoint) {
             attempt.checkpoint.take_if(|checkpoint| !checkpoint.whole);

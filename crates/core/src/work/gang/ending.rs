@@ -18,7 +18,7 @@ pub(super) enum Ending {
     Completed,
     Failed {
         reason: String,
-        /// For lack of nodes, so other nodes might see it through.
+        /// Whether the job failed for lack of nodes, so that it might succeed on others.
         stranded: bool,
     },
     Aborted {

@@ -1,4 +1,4 @@
-//! From a finding to an incident and a remedy.
+//! Turns a gang's faults into incidents and remedies.
 
 use std::time::Duration;
 
@@ -72,7 +72,8 @@ impl Gang {
         Some(self.group.holder_of(finding.rank?)?.name().to_owned())
     }
 
-    /// Every node would run out alike, so none is blamed and no restart is tried.
+    /// Fails the job because an agent ran out of file descriptors. Every node would run out alike, so none is
+    /// blamed and no restart is tried.
     pub(super) fn fail_for_descriptors(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -117,7 +118,7 @@ impl Gang {
         self.recover(cx, finding, node, payer);
     }
 
-    /// `member` can no longer run its ranks.
+    /// Handles a fault after which `member` can no longer run its ranks.
     pub(super) fn node_fault(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -131,7 +132,7 @@ impl Gang {
             _ => false,
         };
         if self.batch.is_some() {
-            // Its tasks come back by their tickets, and hold up no others.
+            // The node's tasks are handed out again, and no other task is held up.
             return match member.assignment.is_some() && self.stage == Stage::Working {
                 true => {
                     cx.record_incident(finding, member.name().to_owned(), Action::Restart, false)
@@ -152,7 +153,7 @@ impl Gang {
                 self.outage.add_node(cx, name);
                 return cx.save();
             }
-            // What the hardware shows outranks what the ranks said of it.
+            // A fault of the hardware is a better explanation than the errors of the ranks.
             Some(open)
                 if open.nodes.contains(&name)
                     || open.rank.is_none()
@@ -264,7 +265,7 @@ impl Gang {
             .map(|(_, rank, _)| rank.rank)
     }
 
-    /// SIGTERM to a rank that can save is a notice of preemption, whether or not its launcher gets one.
+    /// Treats SIGTERM to a rank that can save as a notice of preemption, whether or not its launcher got one.
     pub(super) fn heed_notices(&mut self, cx: &mut WorkContext<'_>) {
         let heeded = self.round.as_ref().is_some_and(|round| round.on_notice);
         if let Some(rank) = self.notified_rank().filter(|_| !heeded && !self.group.released) {

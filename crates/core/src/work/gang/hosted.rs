@@ -1,4 +1,4 @@
-//! What a gang offers the submitted job whose pods are its nodes.
+//! The calls by which a submitted job controls the gang that runs in its pods.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,9 +16,9 @@ use crate::{Signal, WorkContext};
 pub(crate) enum StandDown {
     /// The scheduler has taken its nodes, which is an incident with this evidence.
     Preempted(String),
-    /// Somebody wants it paused, which is no incident. The text says who or what.
+    /// The job is suspended, which is not an incident. The text says by whom or why.
     Suspended(String),
-    /// A policy has aborted the job for the fault that is being dealt with, so that gets no restart.
+    /// A policy has aborted the job because of the current fault, so that fault gets no restart.
     Aborted,
 }
 
@@ -87,13 +87,13 @@ impl Gang {
         self.outage.close(cx, cx.now);
     }
 
-    /// A fault of a pod fails the job. The restart of an earlier fault stays charged, since it is why
-    /// no retry is left.
+    /// Closes the outage because a pod's fault fails the job. The restart for an earlier fault stays charged,
+    /// since it is why no retry is left.
     pub(crate) fn handle_out_of_retries(&mut self, cx: &mut WorkContext<'_>) {
         self.outage.close(cx, cx.now);
     }
 
-    /// All the nodes that are coming have come.
+    /// Lets the gang start, now that all the nodes that are expected have joined.
     pub(crate) fn handle_gathered(&mut self, cx: &mut WorkContext<'_>) {
         if std::mem::take(&mut self.held) {
             cx.save();
@@ -111,17 +111,17 @@ impl Gang {
         }
     }
 
-    /// Whether its ranks run, and are back from the last fault.
+    /// Whether the gang's ranks run, and have recovered from the last fault.
     pub fn is_up(&self) -> bool {
         matches!(self.stage, Stage::Running | Stage::Working) && !self.outage.is_down()
     }
 
-    /// Those that have ranks in this generation.
+    /// The launchers that have ranks in this generation.
     pub(crate) fn assigned_launchers(&self) -> BTreeSet<String> {
         self.group.assigned().map(|(_, member)| member.status.profile.launcher.clone()).collect()
     }
 
-    /// No process of this launcher is left.
+    /// Takes in that no process of this launcher is left.
     pub(crate) fn handle_launcher_gone(&mut self, cx: &mut WorkContext<'_>, launcher: &str) {
         let mut members = self.group.members.iter();
         let found = members.find(|(_, member)| member.status.profile.launcher == launcher);
@@ -162,7 +162,7 @@ impl Gang {
         there.map(|(id, _)| id.clone()).collect()
     }
 
-    /// Those that have just been given up for lost by their leases.
+    /// Takes the launchers whose leases have just expired.
     pub(crate) fn take_silent_launchers(&mut self) -> Vec<String> {
         std::mem::take(&mut self.silent)
     }
@@ -171,14 +171,14 @@ impl Gang {
         self.group.holder_of(rank).map(|member| &*member.status.profile.launcher)
     }
 
-    /// Those that have joined, and are through with their probes.
+    /// The launchers that have joined, and have finished their probes.
     pub(crate) fn launchers(&self) -> BTreeSet<String> {
         let members = self.group.members.values();
         let ready = members.filter(|m| m.whole && m.status.stage != NodeStage::Checking);
         ready.map(|member| member.status.profile.launcher.clone()).collect()
     }
 
-    /// Those whose ranks have all exited with code 0, in a generation that has had no fault.
+    /// The launchers whose ranks have all finished, in a generation that has had no fault.
     pub(crate) fn finished_launchers(&self) -> BTreeSet<String> {
         let sound = self.outage.pending().is_none();
         let finished =
@@ -186,7 +186,7 @@ impl Gang {
         finished.map(|member| member.status.profile.launcher.clone()).collect()
     }
 
-    /// Lets go of those that run no ranks and will get none. Returns each with the reason.
+    /// Removes the launchers that run no ranks and are unfit to get any. Returns each with the reason.
     pub(crate) fn drop_unfit_launchers(&mut self, cx: &WorkContext<'_>) -> Vec<(String, String)> {
         let idle = self.group.members.iter().filter(|(id, member)| self.is_idle(id, member));
         let unfit: Vec<_> =

@@ -1,4 +1,4 @@
-//! Remembers where the ranks' records are. Each node's go to the next node, so as to outlive it.
+//! Remembers which keepers hold the ranks' records. Each node's records go to the next node, to outlive it.
 
 use std::ops::Range;
 
@@ -7,7 +7,8 @@ use crate::model::training::{Endpoint, Source};
 use crate::work::group::WorkerGroup;
 use crate::work::group::selection;
 
-/// Recoveries that are cut short this often in a row have long since copied the oldest records.
+/// How many generations are remembered. After this many interrupted recoveries in a row, the oldest records
+/// have long since been copied.
 const ROSTERS_MAX: usize = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -19,7 +20,7 @@ pub(super) struct Keepers {
 #[derive(Clone, Debug)]
 struct Roster {
     generation: Generation,
-    /// By node rank.
+    /// Each node with its ranks, by node rank.
     assignments: Vec<(NodeId, Range<u32>)>,
     fallback_keeper: Option<NodeId>,
 }
@@ -38,7 +39,7 @@ impl Keepers {
         });
     }
 
-    /// Every rank has put a record in this generation.
+    /// Forgets the earlier generations, now that every rank has put a record in this one.
     pub fn settle(&mut self) {
         self.keep_last(1);
     }

@@ -67,7 +67,7 @@ impl Gang {
         if known.is_none() && self.group.members.len() >= MEMBERS_MAX {
             return dismiss(cx, id, "the job has too many nodes".into(), false);
         }
-        // This was on its way when the node was let go.
+        // This status was already on its way when the node was dismissed.
         if let Some(signal) = status.interrupt.filter(|_| known.is_none() && !status.aborts)
             && (status.stage, &status.job) == (NodeStage::Idle, &self.spec.uid)
         {
@@ -118,11 +118,11 @@ impl Gang {
         let expected = matches!(self.stage, Stage::Running | Stage::Settling);
         let active = match status.stage {
             NodeStage::Running | NodeStage::Stopping => true,
-            // What the parked ranks of a lost node hold is out of date.
+            // The state that the parked ranks of a lost node hold is out of date.
             NodeStage::Halting | NodeStage::Halted => member.is_none(),
             NodeStage::Idle | NodeStage::Checking => false,
         };
-        // A node that is leaving stops by itself. One that was given up first must not be renewed.
+        // A node that is leaving stops by itself. One that was already given up must not get a new lease.
         let is_leaving = status.interrupt.is_some() && (member.is_some() || status.aborts);
         !is_leaving && if current { expected && status.stage != NodeStage::Running } else { active }
     }
@@ -149,7 +149,7 @@ impl Gang {
             return;
         }
         if self.spec.nodes.several() && !self.round.as_ref().is_some_and(Round::aborts) {
-            // A job of tasks can do without it, and so need not give it the benefit of the doubt.
+            // A batch can do without the node, and so need not give it the benefit of the doubt.
             let evidence = if self.batch.is_some() { Evidence::Strong } else { Evidence::Weak };
             self.blame.record_fault(
                 cx,
@@ -185,12 +185,12 @@ impl Gang {
                 Duration::ZERO,
             ),
         };
-        // With no gang to stop, nothing else keeps its next status from being a second report.
+        // If no gang stops, the fault is reported only once the node is idle, or each status would repeat it.
         let stops_gang = self.batch.is_none() && member.assignment.is_some();
         if stops_gang || member.status.stage == NodeStage::Idle {
             self.node_fault(cx, &member, finding);
         }
-        // Until then its ranks may be saving, and nothing must start in their place.
+        // Until the node is idle, its ranks may be saving, and nothing must start in their place.
         if member.status.stage == NodeStage::Idle {
             self.group.remove(id);
             self.with_batch(|batch, nodes| batch.handle_departure(cx, nodes, &member, false));
@@ -199,7 +199,7 @@ impl Gang {
         }
     }
 
-    /// Takes in what the node has found wrong with itself, and what its ranks have trained on through.
+    /// Takes in the faults that the node reports of itself, and the problems that its ranks report.
     fn take_faults(&mut self, cx: &mut WorkContext<'_>, id: &NodeId) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         for finding in member.take_problems() {
@@ -251,7 +251,7 @@ impl Gang {
         }
     }
 
-    /// The member, or the device that `fault` names, is not to run ranks any more.
+    /// Takes the member, or the device that `fault` names, out of use.
     pub(super) fn disable(&mut self, cx: &mut WorkContext<'_>, id: &NodeId, fault: NodeFault) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         let (finding, hits_ranks) = member.disable(fault);
@@ -277,7 +277,7 @@ impl Gang {
     }
 }
 
-/// Sends a node away. Returns false, since that allows no next step.
+/// Dismisses a node. Returns false, since that allows the gang no next step.
 fn dismiss(cx: &mut WorkContext<'_>, node: NodeId, reason: String, rejoin: bool) -> bool {
     tracing::debug!(?node, reason, rejoin, "dismissed a node");
     cx.emit(Effect::Order { node, order: Order::Dismiss { reason, rejoin } });

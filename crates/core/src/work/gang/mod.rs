@@ -66,7 +66,7 @@ enum Stage {
     Working,
     /// A rank has failed, but perhaps only as a victim.
     Settling,
-    /// Ranks that use the training API are parked, or about to be. The round says what for.
+    /// The ranks that use the training API are parked, or about to be. The round says why.
     Halting,
     Stopping {
         signal: Signal,
@@ -90,7 +90,7 @@ pub struct Gang {
     /// When the current stage times out.
     deadline: Option<Time>,
     review_at: Time,
-    /// When to start, or to grow, with the nodes that are there; or to try a task again.
+    /// When to start or grow with the nodes that have joined. In a batch, when to try a task again.
     last_call_at: Option<Time>,
     group: WorkerGroup,
     /// The recovery that is under way, if the ranks take part in it.
@@ -107,7 +107,7 @@ pub struct Gang {
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
     wants_cold_start: bool,
-    /// No rank is to start, and nodes that go were meant to.
+    /// Whether no rank may start. While that is so, nodes that leave are not faults.
     held: bool,
     /// There are changes that no order waits for, and that the next review stores.
     unsaved: bool,
@@ -115,7 +115,7 @@ pub struct Gang {
     shortage_shown: bool,
     /// The launchers whose leases the last review has ended.
     silent: Vec<String>,
-    /// Present within [`Gang::handle_together`], and true once an event may allow a next step.
+    /// Present during [`Gang::handle_together`], and true once an event may allow a next step.
     deferred_news: Option<bool>,
 }
 
@@ -162,15 +162,15 @@ impl Gang {
         Some(at).filter(|_| !self.phase().has_ended())
     }
 
-    /// The same without the periodic review, which a simulator skips while nothing changes.
+    /// The next timeout other than the periodic review, which a simulator skips while nothing changes.
     pub fn poll_deadline(&self) -> Option<Time> {
         let round = self.round.as_ref().map(|round| round.deadline);
         let timers = [self.deadline, round, self.last_call_at];
         timers.into_iter().flatten().min().filter(|_| !self.phase().has_ended())
     }
 
-    /// An agent has connected, with this status. It may have missed orders, so it gets the
-    /// standing one again.
+    /// Takes in the first status of an agent's connection. The agent may have missed orders, so it gets the
+    /// current ones again.
     pub fn handle_connected(&mut self, cx: &mut WorkContext<'_>, status: NodeStatus) {
         if self.is_over_for(&status) {
             return;
@@ -187,7 +187,7 @@ impl Gang {
 
     pub fn handle_status(&mut self, cx: &mut WorkContext<'_>, status: NodeStatus) {
         if self.phase().has_ended() {
-            // It may be a node that was given up for lost, and so was not told.
+            // The node may have been given up for lost, and so not told that the job has ended.
             if !self.has_node(&status.profile.id()) && !self.is_over_for(&status) {
                 cx.emit(Effect::Order { node: status.profile.id(), order: Order::Finish });
             }
@@ -238,7 +238,7 @@ impl Gang {
         self.advance(cx);
     }
 
-    /// The driver was not running for `span`, which must not count against anyone.
+    /// Extends the deadlines and leases by `span`, during which the driver was not running.
     pub fn handle_pause(&mut self, span: Duration) {
         self.deadline = self.deadline.map(|deadline| deadline + span);
         self.round.iter_mut().for_each(|round| round.deadline = round.deadline + span);
@@ -264,7 +264,7 @@ impl Gang {
     /// A node that the job expects has not been able to start its agent.
     pub fn handle_absent(&mut self, cx: &mut WorkContext<'_>, node: String, why: String) {
         if !self.group.members.values().any(|member| member.name() == node) {
-            // Nodes often fail alike.
+            // Nodes often fail for the same reason, which is shown only once.
             if !self.absent.values().any(|other| *other == why) {
                 cx.notice(format!("{node} cannot join: {why}"));
             }
@@ -281,9 +281,8 @@ impl Gang {
         }
     }
 
-    /// Takes the steps that the nodes' statuses now allow.
-    /// Takes in events that have arrived together, and then decides once. A decision looks at every
-    /// node, so one for each event would make an outage cost the square of its size.
+    /// Takes in events that have arrived together, and then decides once. A decision looks at every node, so
+    /// one for each event would make an outage cost the square of its size.
     pub fn handle_together(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -389,7 +388,7 @@ impl Gang {
         Some(action(self.batch.as_mut()?, &mut nodes))
     }
 
-    /// Ends the job once its tasks are through.
+    /// Advances the batch, and ends the job once its tasks have finished.
     fn work(&mut self, cx: &mut WorkContext<'_>) {
         let result = self.with_batch(|batch, nodes| batch.advance(cx, nodes)).flatten();
         self.last_call_at = self.batch.as_ref().and_then(|batch| batch.poll_timeout(cx.now));
@@ -460,7 +459,7 @@ impl Gang {
         }
     }
 
-    /// Whether the present attempt has made progress for long enough to earn retries back.
+    /// Whether the current attempt has made progress for long enough to earn retries back.
     pub fn has_lasted(&self) -> bool {
         self.group.achievement(self.watcher.pace()).span >= self.spec.policy.refill_after
     }

@@ -17,7 +17,7 @@ const RESTART: Next = Next::Restart { after: Duration::ZERO };
 #[derive(Clone, Debug)]
 pub(super) struct Move {
     pub chosen: Vec<NodeId>,
-    /// The newcomers, whose ranks run the script as far as its training function beforehand.
+    /// The launch order of each new node, whose standbys run the script up to its training function.
     pub standbys: BTreeMap<NodeId, Launch>,
     sick: Option<NodeId>,
 }
@@ -71,7 +71,7 @@ impl Gang {
         if self.round.is_none() && self.group.trainings().next().is_none() {
             return self.regroup(cx, notice);
         }
-        // Such ranks will be able to pause, so a later look can do this with no loss of work.
+        // These ranks will soon be able to pause, so a later review can grow with no loss of work.
         if !self.is_calm() || !self.group.all_training(|t| t.offers.is_some()) {
             return;
         }
@@ -129,7 +129,7 @@ impl Gang {
         }
     }
 
-    /// Training goes on as it was.
+    /// Cancels the planned change of nodes. Training continues as it was.
     pub(super) fn call_off(&mut self, cx: &mut WorkContext<'_>, why: &str) {
         let Some(Round { aim: Aim::Move(planned), .. }) = self.round.take() else { return };
         let what = if planned.sick.is_some() { "the switch" } else { "growing" };
@@ -137,7 +137,7 @@ impl Gang {
         cx.notice(format!("{what} is called off: {why}"));
     }
 
-    /// The ranks have paused, so a switch that is planned is now going to cost time.
+    /// Opens the outage of a planned hot switch, which starts to cost time now that the ranks have paused.
     pub(super) fn record_move(&mut self, cx: &mut WorkContext<'_>) {
         if let Some(Round { aim: Aim::Move(planned), .. }) = &self.round
             && let Some(sick) =

@@ -155,8 +155,8 @@ impl Options<'_> {
         })
     }
 
-    /// A rank that is a step ahead may lack the step that its peers have records of, so the one
-    /// furthest behind is best.
+    /// Chooses the rank that writes the checkpoint. The one furthest behind is best, since a rank that is a
+    /// step ahead may lack the step that its peers have records of.
     fn writer(&self, round: &Round) -> Option<u32> {
         let trusted =
             self.group.survivors().filter(|(member, rank, _)| member.is_sound_for(rank.rank));

@@ -27,7 +27,7 @@ impl Gang {
         self.remind(cx, |_, _| true);
     }
 
-    /// Sends their standing orders to the members that pass `test`.
+    /// Sends the members that pass `test` their current orders.
     pub(super) fn remind(
         &self,
         cx: &mut WorkContext<'_>,
@@ -43,7 +43,7 @@ impl Gang {
         }
     }
 
-    /// Sends the node its standing orders.
+    /// Sends the node the orders that the gang's current state calls for.
     pub(super) fn send_orders(&self, cx: &mut WorkContext<'_>, id: &NodeId) {
         let generation = self.group.generation;
         let orders = match (&self.stage, self.group.members.get(id)) {
@@ -83,7 +83,7 @@ impl Gang {
         if let Some(launch) = self.round.as_ref().and_then(|round| round.standby(id)) {
             return (status.generation < launch.generation).then(|| Order::Prepare(launch.clone()));
         }
-        // Standbys that are not needed after all.
+        // Standbys that turn out not to be needed are stopped.
         matches!(status.stage, NodeStage::Halting | NodeStage::Halted).then(|| Order::Direct {
             generation: status.generation,
             number: status.directed + 1,

@@ -9,13 +9,13 @@ use crate::model::training::Training;
 use crate::work::group::WorkerGroup;
 use crate::{Time, WorkContext};
 
-/// Enough to show the kinds of loss, in a job of any size.
+/// The most notes on inexact state that an incident keeps. It is enough to show the kinds of loss.
 const INEXACT_MAX: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct OutageTracker {
     current: Option<Outage>,
-    /// The next incident is a better explanation of the current one, and takes its place.
+    /// Whether the next incident is a better explanation of the current one, and is to replace it.
     is_retracted: bool,
 }
 
@@ -83,7 +83,7 @@ impl OutageTracker {
         headline
     }
 
-    /// Something is now done about a sick node, which the job had run on with.
+    /// Opens an outage to deal with a sick node, on which the job had kept running.
     pub fn open_for_sick(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -144,7 +144,7 @@ impl OutageTracker {
             .for_each(|outage| cx.journal.enter_phase(outage.incident, phase, cx.now));
     }
 
-    /// The ranks have paused in good order, so they were at work until now.
+    /// Restarts the downtime clock when the ranks have paused cleanly, since they were working until now.
     pub fn begin_downtime(&self, cx: &mut WorkContext<'_>) {
         if let Some(number) = self.pending() {
             cx.journal.discard_downtime(number);
@@ -174,7 +174,7 @@ impl OutageTracker {
         });
     }
 
-    /// All ranks are to stop, so a strategy that was to keep some alive has come to nothing.
+    /// Abandons a strategy that was to keep ranks alive, because all ranks are to stop.
     pub fn call_off_resume(&mut self, cx: &mut WorkContext<'_>, restarts: bool) {
         let Some(outage) = &mut self.current else { return };
         if cx.journal.get(outage.incident).is_some_and(|incident| incident.action == Action::Resume)
@@ -192,7 +192,7 @@ impl OutageTracker {
         });
     }
 
-    /// The ranks have written a checkpoint of `step`, and had made `steps_lost` more.
+    /// Notes that the ranks have written a checkpoint of `step`, and had made `steps_lost` steps beyond it.
     pub fn note_dump(&mut self, cx: &mut WorkContext<'_>, step: u64, steps_lost: u64) {
         if let Some(Outage { baseline, .. }) = &mut self.current {
             (baseline.position, baseline.is_fixed) = (step + steps_lost, true);
@@ -200,14 +200,14 @@ impl OutageTracker {
         self.update(cx, |incident| incident.steps_lost = Some(steps_lost));
     }
 
-    /// Another node has failed together with those of the pending incident.
+    /// Adds to the pending incident a node that has failed together with its others.
     pub fn add_node(&self, cx: &mut WorkContext<'_>, node: String) {
         if self.pending_incident(cx).is_some_and(|incident| !incident.nodes.contains(&node)) {
             self.update(cx, |incident| incident.nodes.push(node));
         }
     }
 
-    /// Makes way for a better explanation of the pending incident, and refunds its retry.
+    /// Lets a better explanation replace the pending incident, and refunds its retry.
     pub fn retract(&mut self, cx: &mut WorkContext<'_>) {
         self.is_retracted = true;
         self.refund(cx);
@@ -221,7 +221,8 @@ impl OutageTracker {
         }
     }
 
-    /// The job has ended. A restart that had not begun is called off, and its retry refunded.
+    /// Closes the outage when the job ends. A restart that had not begun is cancelled, and its retry
+    /// refunded.
     pub fn end(&mut self, cx: &mut WorkContext<'_>, has_failed: bool) {
         let Some(number) = self.pending() else { return self.close(cx, cx.now) };
         self.refund(cx);
@@ -248,8 +249,8 @@ impl OutageTracker {
 }
 
 impl Outage {
-    /// Returns when the job was back, once it is. That is when the ranks report progress again or, if
-    /// they never did, when they run.
+    /// Returns the time at which the job recovered, once it has. That is when the ranks report progress again
+    /// or, if they never reported any, when they start.
     fn observe(&mut self, cx: &mut WorkContext<'_>, group: &WorkerGroup) -> Option<Time> {
         if !self.relaunched {
             // What other nodes had last said at the time of the fault was up to a second old.
@@ -297,7 +298,7 @@ impl Outage {
         let position = self.baseline.position;
         let resumed_from =
             group.statuses().map(|rank| rank.progress.resumed_from).max().unwrap_or(0);
-        // Without the training API, a count of 0 may only mean that the optimizer is not restored.
+        // Without the training API, a step count of 0 may only mean that the optimizer was not restored.
         let is_known =
             group.trainings().any(Training::has_state) || (resumed_from > 0 && position > 0);
         let counted = is_known.then(|| position.saturating_sub(resumed_from));

@@ -62,7 +62,7 @@ impl Gang {
                 self.strand(cx);
             }
         } else if !(called
-            // The first nodes of an allocation get the ranks, unless they are late.
+            // An allocation's first launch waits for all its nodes, so that the first of them get the ranks.
             || (count == nodes.max && !(first && nodes.allotment.is_some()))
             || all_here
             || (!first && self.stage == Stage::Rendezvous))
@@ -114,7 +114,7 @@ impl Gang {
         count.into_iter().chain(reasons).collect::<Vec<_>>().join("; ")
     }
 
-    /// With `live`, the ranks that are parked on the chosen nodes stay on.
+    /// Begins the next generation on `chosen`. With `live`, the ranks that are parked there stay alive.
     pub(super) fn launch(&mut self, cx: &mut WorkContext<'_>, chosen: &[NodeId], live: bool) {
         let before = self.group.formation.nodes;
         self.observe(cx);

@@ -59,7 +59,7 @@ impl Gang {
     }
 }
 
-/// Whether ranks that have read no checkpoint have gone too far to be about to.
+/// Whether ranks that have read no checkpoint have come too far to be about to read one.
 fn starts_over(group: &WorkerGroup) -> bool {
     let ranks = || group.statuses();
     let is_waiting = |rank: &RankStatus| rank.saves.waiting_for.is_some();
@@ -69,7 +69,7 @@ fn starts_over(group: &WorkerGroup) -> bool {
         progress.steps > WARM_UP_STEPS_MAX
             || (progress.steps > 2 && span.is_some_and(|(first, last)| first >= last + WARM_UP_MAX))
     };
-    // Such a script may make any number of trial steps, and only then load its checkpoint.
+    // A script that saves before its first step may make any number of trial steps before it loads.
     let may_go_back = ranks().any(|rank| rank.saves.saved_before_steps);
     let all_begun = ranks().all(|rank| has_begun(rank) || rank.finished());
     group.all_started()
@@ -79,7 +79,7 @@ fn starts_over(group: &WorkerGroup) -> bool {
             || ranks().any(|rank| rank.saves.waiting_for >= Some(PEERS_TIMEOUT)))
 }
 
-/// Adds a hint to an error of the script that may come of being told to resume from nothing.
+/// Adds a hint to a script's error that may come from being told to resume when there is no checkpoint.
 pub(super) fn hint_at_restart_args(
     cx: &WorkContext<'_>,
     policy: &Policy,

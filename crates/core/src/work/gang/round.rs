@@ -23,7 +23,7 @@ use crate::model::training::{Training, TrainingStage};
 use crate::work::group::selection;
 use crate::{Signal, Time};
 
-/// Leaves a rank time to finish a file that it is writing.
+/// The shortest wait for a rank that is late to park, which lets it finish a file that it is writing.
 const LAGGARD_TIMEOUT_MIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub(super) struct Round {
     pub aim: Aim,
     /// What follows if the gang has to stop.
     pub then: Next,
-    /// Somebody has been told to leave, so time is short and errors prove nothing.
+    /// Whether a rank or the job has been told to stop, so that time is short and errors prove nothing.
     pub on_notice: bool,
     pub check: bool,
     pub step: Step,
@@ -42,7 +42,7 @@ pub(super) struct Round {
     pub culprits: BTreeSet<u32>,
     pub doomed: BTreeSet<u32>,
     pub hung: BTreeSet<u32>,
-    /// Nodes have been waited for in vain.
+    /// Whether the round has already waited for more nodes in vain.
     pub awaited: bool,
 }
 
@@ -110,7 +110,7 @@ impl Round {
 }
 
 impl Gang {
-    /// Takes the place of any round that is under way.
+    /// Begins a round, replacing any that is under way.
     pub(super) fn begin_round(&mut self, cx: &mut WorkContext<'_>, mut round: Round) {
         let before = self.round.take().filter(|before| before.step != Step::Resuming);
         // A rank that has hung will reach no step boundary.
@@ -210,7 +210,7 @@ impl Gang {
             }
             Step::Preparing => self.follow_standbys(cx),
             Step::Pausing { .. } | Step::Dumping { writer: None } if broken => {
-                // Otherwise it is a fault like any other, which begins a round of its own.
+                // In other cases, this is an ordinary fault, which begins a round of its own.
                 if round.on_notice || matches!(round.then, Next::End(_)) {
                     self.halt(cx)
                 }
@@ -254,8 +254,9 @@ impl Gang {
         }
     }
 
-    /// Once a survivor has parked with the state, it is cheaper to replace another than to wait long
-    /// for it. gloo can miss that a connection has closed, and would then wait for half an hour.
+    /// Shortens the wait for ranks that have not parked. Once one survivor has parked with the state, it is
+    /// cheaper to replace the others. gloo can miss that a connection has closed, and would then wait for
+    /// half an hour.
     fn hurry_laggards(&mut self, cx: &WorkContext<'_>) {
         let parked = |t: &Training| t.stage == TrainingStage::Parked && t.holds.is_some();
         let step =
@@ -314,7 +315,7 @@ impl Gang {
         self.end_round(cx);
     }
 
-    /// The present strategy has failed.
+    /// Records that the current strategy has failed, and falls back to the next.
     fn fail_strategy(&mut self, cx: &mut WorkContext<'_>, why: &str) {
         let Some(round) = &mut self.round else { return };
         let Some(strategy) = round.strategy.take() else { return self.give_up(cx) };
@@ -327,7 +328,7 @@ impl Gang {
         if strategy == Strategy::Dump { self.give_up(cx) } else { self.halt(cx) }
     }
 
-    /// The `exit` strategy, unless the job is ending anyway.
+    /// Stops all ranks. That is the `exit` strategy, unless the job is ending anyway.
     pub(super) fn give_up(&mut self, cx: &mut WorkContext<'_>) {
         let restarts = self.round.as_ref().is_some_and(|r| matches!(r.then, Next::Restart { .. }));
         self.outage.set_strategy(cx, restarts.then_some(Strategy::Exit));

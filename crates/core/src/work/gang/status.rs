@@ -1,4 +1,4 @@
-//! What a gang tells of itself.
+//! Queries about a gang's state.
 
 use super::round::Round;
 use super::{Ending, Gang, Next, Stage};
@@ -38,7 +38,7 @@ impl Gang {
         &self.spec
     }
 
-    /// Why it has failed or was aborted.
+    /// Why the gang has failed or was aborted.
     pub(crate) fn reason(&self) -> Option<String> {
         match &self.stage {
             Stage::Ended(Ending::Failed { reason, .. }) => Some(reason.clone()),
@@ -47,7 +47,7 @@ impl Gang {
         }
     }
 
-    /// All of a job's summary but the figures of its journal and its budget.
+    /// The job's summary, without the figures that come from its journal and its budget.
     pub(crate) fn summary(&self) -> Summary {
         let planned = self.spec.nodes.max.saturating_mul(self.spec.ranks_per_node);
         let world_size = self.group.formation.world_size;
@@ -77,7 +77,7 @@ impl Gang {
         matches!(self.stage, Stage::Ended(Ending::Failed { stranded: true, .. })).then_some(how)
     }
 
-    /// Whether its end here is not that of the job, until its dispatcher says so.
+    /// Whether the gang was cut short, and its dispatcher has yet to decide if that ends the job.
     pub fn awaits_dispatcher(&self) -> bool {
         let cut_short = self.phase() == Phase::Aborted || self.stranded().is_some();
         cut_short && self.spec.nodes.is_dispatched()

@@ -1,4 +1,4 @@
-//! Sets a strategy going, once the ranks have come to rest.
+//! Chooses and starts a strategy, once the ranks have paused or parked.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use crate::model::node::NodeId;
 use crate::model::record::{RecoveryPhase, Strategy};
 
 impl Gang {
-    /// The ranks have all paused, or all that are left have parked.
+    /// Call this when all ranks have paused, or all that are left have parked.
     pub(super) fn choose_strategy(&mut self, cx: &mut WorkContext<'_>) {
         let Some(round) = &self.round else { return };
         let paused = self.stage != Stage::Halting;

@@ -25,7 +25,7 @@ pub(super) enum Outcome {
 pub(super) struct Watcher {
     pace: Pace,
     probes: u64,
-    /// A probe is out, and this says whether it asked for stacks.
+    /// Present while a probe is unanswered, and true if it asked for stacks.
     asking: Option<bool>,
     held: bool,
     released_at: Option<Time>,

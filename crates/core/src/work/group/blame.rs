@@ -1,4 +1,5 @@
-//! What a job tells the ledger. It tells an error that stays with a node from one that follows the job.
+//! Decides which of a job's faults the ledger records against nodes. It distinguishes an error that stays
+//! with a node from one that follows the job.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use crate::health::{self, Evidence, Subject};
 use crate::model::record::Class;
 use crate::{Time, WorkContext};
 
-/// A job that has met more different errors than this starts its notes afresh.
+/// A job that has had this many different errors forgets them all, which bounds its state.
 const ERRORS_MAX: usize = 64;
 /// Nodes that fail within this time of each other may well have one cause.
 const BURST: Duration = Duration::from_secs(600);
@@ -18,7 +19,7 @@ const BURST: Duration = Duration::from_secs(600);
 pub struct Blame {
     /// Where each error has appeared, by its fingerprint.
     trails: BTreeMap<String, Trail>,
-    /// When this job's evidence has lately put a node out of use.
+    /// The recent times at which this job's faults have taken a node out of use.
     condemned_at: Vec<Time>,
 }
 
@@ -30,7 +31,7 @@ enum Trail {
         /// The job has done lasting work since, so it does not carry this error with it.
         outlived: bool,
     },
-    /// It has appeared on different nodes.
+    /// The error has appeared on different nodes, so it is the job's own.
     Job,
 }
 
@@ -90,7 +91,7 @@ impl Blame {
         let trail =
             Trail::OneNode { node: node.to_owned(), reason: reason.clone(), outlived: false };
         self.trails.insert(key, trail);
-        // A rank's own words can hold a node, but are never proof against it.
+        // A rank's error text can put a node on hold, but never counts as proof against it.
         if hardware || repeat {
             let evidence = if hardware { Evidence::Strong } else { Evidence::Weak };
             self.record_fault(cx, group, Subject::node(node), evidence, &reason);

@@ -1,4 +1,4 @@
-//! One node of a gang, and the latest that it has reported.
+//! One node of a gang, and its latest status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -26,10 +26,10 @@ pub struct Member {
     pub joined_at: Time,
     /// The number of the last fault that has been dealt with.
     faults_seen: u64,
-    /// What this job knows against the node, whatever the ledger's breaker has allowed.
+    /// The fault that makes the node unfit for this job, even if the ledger's circuit breaker has spared it.
     pub unfit: Option<NodeFault>,
     pub bad_devices: BTreeSet<String>,
-    /// It has been found sick, and nothing has been done about that yet.
+    /// Whether the node has been found sick, and nothing has been done about that yet.
     pub sick: bool,
     /// The number of the last problem that has been recorded, by the pid of its rank.
     problems_seen: BTreeMap<u32, u64>,
@@ -57,7 +57,7 @@ impl Member {
         &self.status.profile.name
     }
 
-    /// Empty if it has no assignment.
+    /// The node's ranks. The range is empty if the node has no assignment.
     pub fn ranks(&self) -> Range<u32> {
         self.assignment
             .as_ref()
@@ -68,7 +68,7 @@ impl Member {
         self.ranks().contains(&rank)
     }
 
-    /// Each rank of this generation with its device: they take the first good ones, one each.
+    /// Each rank of this generation with its device. Ranks take the first good devices, one each.
     fn devices(&self) -> impl Iterator<Item = (u32, &String)> {
         let bad = |device| {
             self.assignment.iter().any(|assignment| assignment.bad_devices.contains(device))
@@ -96,7 +96,7 @@ impl Member {
         self.status.ranks.len() == self.status.profile.ranks as usize
     }
 
-    /// The problems that its ranks have trained on through, and that have not been taken before.
+    /// Takes the new problems that the node's ranks have reported without stopping.
     pub fn take_problems(&mut self) -> Vec<Finding> {
         let seen = std::mem::take(&mut self.problems_seen);
         let mut findings = Vec::new();
@@ -116,7 +116,7 @@ impl Member {
         findings
     }
 
-    /// The faults that the node has reported of itself, and that have not been taken before.
+    /// Takes the new faults that the node has reported of itself.
     pub fn take_faults(&mut self) -> Vec<NodeFault> {
         let is_new = |fault: &&NodeFault| fault.number > self.faults_seen;
         let faults: Vec<NodeFault> = self.status.faults.iter().filter(is_new).cloned().collect();
@@ -134,14 +134,14 @@ impl Member {
             return (Finding::new(Kind::Device, Class::Device, evidence, Duration::ZERO), is_used);
         }
         let evidence = format!("{} failed: {}", self.name(), fault.evidence);
-        // A probe that passes later must not lift what the hardware has said.
+        // A probe that passes later must not clear a fault that the hardware has reported.
         if self.unfit.as_ref().is_none_or(|unfit| unfit.symptom == Symptom::ProbeFailed) {
             self.unfit = Some(fault);
         }
         (Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO), true)
     }
 
-    /// Stores a later status, and says whether it tells more than that time has passed.
+    /// Stores a later status. Returns whether anything has changed that the gang may need to act on.
     pub fn update(&mut self, now: Time, status: NodeStatus) -> bool {
         let outline = |s: &NodeStatus| {
             let count = |test: fn(&&RankStatus) -> bool| s.ranks.iter().filter(test).count();
@@ -163,7 +163,7 @@ impl Member {
                 ranks,
             )
         };
-        // Ages grow by themselves, and a checkpoint calls for nothing.
+        // Milestone ages change by themselves, and a new checkpoint needs no action.
         let account = |rank: &RankStatus| {
             let training = rank.training.clone()?;
             Some((

@@ -29,15 +29,15 @@ pub struct WorkerGroup {
     pub earlier: u32,
     /// How many directions the ranks have had in this generation.
     pub directions: u64,
-    /// They have all been done with training, and have been let go.
+    /// Whether all ranks have finished training, and have been told that they may exit.
     pub released: bool,
     pub members: BTreeMap<NodeId, Member>,
-    /// Assigned nodes that have gone in this generation. Their last word tells what they had achieved.
+    /// The assigned nodes that have left in this generation. Their last statuses show what they achieved.
     pub departed: Vec<Member>,
     pub formation: Formation,
 }
 
-/// What all nodes of a generation are told alike.
+/// The launch parameters that all nodes of a generation share.
 #[derive(Clone, Debug, Default)]
 pub struct Formation {
     /// The attempt that the generation belongs to.
@@ -73,7 +73,7 @@ impl WorkerGroup {
         self.members.values_mut().for_each(|member| member.assignment = None);
     }
 
-    /// Forgets what is held against the nodes and devices that a person has released.
+    /// Forgets the faults of the nodes and devices that a user has released.
     pub fn clear_released(&mut self, ledger: &Ledger) {
         let is_released = |node: &str, device: Option<&String>| {
             let subject = Subject { node: node.to_owned(), device: device.cloned() };
@@ -119,7 +119,8 @@ impl WorkerGroup {
         let mut ranks = Vec::new();
         for member in self.current() {
             ranks.extend(member.status.ranks.iter().cloned().map(|mut rank| {
-                // Without its output, a failure cannot be told from a victim's.
+                // Without a failed rank's output, it is not known whether it is the cause or a victim, so it
+                // is hidden.
                 if !member.whole && rank.failure().is_some() {
                     rank.exit.iter_mut().for_each(|exit| exit.asked = true);
                     rank.training.iter_mut().for_each(|training| training.failed = false);
@@ -180,7 +181,7 @@ impl WorkerGroup {
         })
     }
 
-    /// The last word of each rank that has entered the training API, dead or alive.
+    /// The last reported state of each rank that has entered the training API, dead or alive.
     pub fn trainings(&self) -> impl Iterator<Item = &Training> {
         self.statuses().filter_map(|rank| rank.training.as_ref())
     }
@@ -214,16 +215,17 @@ impl WorkerGroup {
         busy.map(|(_, rank, _)| rank.rank).collect()
     }
 
-    /// Whether some rank waits for the others to be done with training, and all are.
+    /// Whether all ranks have finished training, and at least one is waiting to be released.
     pub fn all_done(&self) -> bool {
         let done = |t: &Training| t.stage == TrainingStage::Done;
-        // One that has merely left may be dying: its line closes before its exit is seen.
+        // A rank that has merely left may be dying, since its connection closes before its exit is seen.
         let through = |r: &RankStatus| r.finished() || alive_in_training(r).is_some_and(done);
         self.all_assigned(|member| member.is_full() && member.status.ranks.iter().all(through))
             && self.trainings().any(done)
     }
 
-    /// The steps that every rank of the training API has finished. A lost node's word is old.
+    /// The steps that every rank of the training API has finished. Lost nodes are left out, as their statuses
+    /// are stale.
     pub fn committed(&self) -> Option<u64> {
         let position = |rank: &RankStatus| {
             let Progress { resumed_from, steps, .. } = rank.progress;
@@ -255,7 +257,7 @@ impl WorkerGroup {
         self.statuses().filter(|rank| rank.progress.beat_ago.is_some()).count() as u32
     }
 
-    /// When each rank that has beaten in this generation first did.
+    /// When each rank first reported progress in this generation, for those that have.
     pub fn first_beats(&self) -> impl Iterator<Item = Time> {
         self.current().flat_map(|member| {
             let ranks = member.status.ranks.iter();

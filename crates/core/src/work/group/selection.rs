@@ -6,14 +6,14 @@ use crate::health::{State, Subject};
 use crate::model::node::{NodeId, NodeStage};
 use crate::model::spec::{CLAIMS_PER_ROLE, Nodes};
 
-/// How gladly a node is used, best first.
+/// How much a node is preferred for the next generation, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Preference {
-    /// It has an assignment, and no reason to give it up.
+    /// The node has an assignment, and no reason to give it up.
     Incumbent,
     Fresh,
     Doubted,
-    /// Only to reach the minimum.
+    /// The node is used only to reach the minimum.
     LastResort,
 }
 
@@ -105,7 +105,7 @@ fn best(ranked: Vec<(Preference, &NodeId)>, min: u32, max: u32) -> Vec<NodeId> {
     ranked.into_iter().take(count).map(|(_, id)| id.clone()).collect()
 }
 
-/// No nodes at all, unless these fill every role.
+/// Returns `chosen` if it fills every role, and no nodes otherwise.
 fn if_complete(group: &WorkerGroup, nodes: &Nodes, mut chosen: Vec<NodeId>) -> Vec<NodeId> {
     let mut lacking = nodes.roles.clone();
     for claim in chosen.iter().filter_map(|id| group.members[id].status.profile.claim) {
@@ -117,7 +117,7 @@ fn if_complete(group: &WorkerGroup, nodes: &Nodes, mut chosen: Vec<NodeId>) -> V
     chosen
 }
 
-/// The nodes that would be assigned now, which may be fewer than the minimum.
+/// The nodes that would get ranks now, which may be fewer than the minimum.
 pub fn choose(group: &WorkerGroup, nodes: &Nodes, cx: &WorkContext<'_>) -> Vec<NodeId> {
     // No node of one role can stand in for another.
     let min = if nodes.roles.is_empty() { nodes.min } else { nodes.max };
@@ -128,8 +128,8 @@ pub fn choose(group: &WorkerGroup, nodes: &Nodes, cx: &WorkContext<'_>) -> Vec<N
     )
 }
 
-/// The same for a gang whose ranks live on, without the assigned nodes that are `out`. It does not
-/// grow, and sick nodes stay, since both can be seen to later with no hurry.
+/// Chooses the nodes for a gang whose ranks live on, without the assigned nodes that are `out`. The gang does
+/// not grow, and sick nodes stay, since both can be dealt with later.
 pub fn choose_again(
     group: &WorkerGroup,
     nodes: &Nodes,

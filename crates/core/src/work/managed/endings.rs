@@ -8,13 +8,13 @@ use crate::WorkContext;
 use crate::diagnosis::Finding;
 use crate::model::record::{Action, RecoveryPhase, Strategy};
 
-/// For a last order to wait its turn and be read.
+/// How long the manager has to read its last order.
 const READING_TIMEOUT: Duration = Duration::from_secs(5);
-/// For somebody else's job to run again, before its master is told to end it.
+/// How long another operator's job has to run again, before its manager is told to kill it.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(135);
 
 impl Managed {
-    /// The `exit` strategy. `why` says how the one before has failed, if it has.
+    /// Applies the `exit` strategy. `why` says how the previous strategy failed, if one did.
     pub(super) fn give_up(&mut self, cx: &mut WorkContext<'_>, why: Option<String>) {
         let exits = !self.round().staying.is_empty();
         self.turn_to_exit(cx, why);
@@ -29,7 +29,7 @@ impl Managed {
         self.order(cx, ManagerSignal::Close, Vec::new(), Vec::new());
     }
 
-    /// There is nobody left to tell.
+    /// Gives up the round without any order, since the manager is gone.
     pub(super) fn abandon(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: &str) {
         if self.round().strategy != Some(ManagerStrategy::Exit) {
             self.turn_to_exit(cx, Some(why.into()));
@@ -82,16 +82,16 @@ impl Managed {
                 let evidence = incident.evidence.clone();
                 (Finding::new(incident.kind, incident.class, evidence, Duration::ZERO), payer)
             });
-            // Whatever manager comes next is that of the new pods.
+            // The next manager to connect will be that of the new pods.
             self.master = None;
             self.outbox.orders.retain(|order| order.signal == ManagerSignal::Close);
         }
         ids.into_iter().for_each(|id| self.evict(id, false));
-        // How long its own pods wait for capacity is the scheduler's matter.
+        // remuster's own pods get no deadline, since the scheduler limits their wait for capacity.
         self.step(cx, Step::Restarting, (!roster.is_own).then_some(RESTART_TIMEOUT));
     }
 
-    /// The restart has used one of the job's retries.
+    /// Notes that the restart has used one of the job's retries.
     pub fn handle_charged(&mut self, cx: &mut WorkContext<'_>) {
         if let Some(round) = &self.round {
             cx.journal.update(round.incident, |incident| incident.charged = true);
@@ -144,7 +144,8 @@ impl Managed {
         cx.save();
     }
 
-    /// The job is over, or is to start afresh, with a manager that has yet to introduce itself.
+    /// Resets the recovery because the job is over, or is to start afresh with a manager that has not
+    /// registered.
     pub fn handle_ended(&mut self, cx: &mut WorkContext<'_>, failed: bool) {
         if self.round.as_ref().is_some_and(|round| round.step != Step::Shrunk) {
             self.settle_incident(cx, if failed { Action::Fail } else { Action::None });

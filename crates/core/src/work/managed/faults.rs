@@ -21,7 +21,7 @@ const RETRYABLE: [(&str, FaultType); 2] =
 pub(super) struct Fault {
     pub rank: u32,
     pub pod: u32,
-    /// Of the pod that it has hit.
+    /// The id of the pod that the fault has hit.
     pub id: String,
     pub node: String,
     pub kind: FaultType,
@@ -30,7 +30,8 @@ pub(super) struct Fault {
     pub finding: Finding,
 }
 
-/// Of two that tell of one fault, the later here says more of its cause.
+/// Who reported a fault. When two sources report the same fault, the one listed later says more about its
+/// cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Source {
     Manager,
@@ -57,7 +58,7 @@ impl Fault {
     }
 }
 
-/// What the ledger has against the ranks of the pods that hold them.
+/// The hardware faults that the ledger has for the job's pods, one for each rank that is hit.
 pub(super) fn hardware_faults(cx: &WorkContext<'_>, roster: &Roster) -> Vec<Fault> {
     let mut faults = Vec::new();
     for member in roster.members.iter().filter(|member| !member.is_backup) {
@@ -99,7 +100,7 @@ pub(super) fn hardware_faults(cx: &WorkContext<'_>, roster: &Roster) -> Vec<Faul
 }
 
 impl Managed {
-    /// Returns false if it is one that is being dealt with.
+    /// Queues a fault for the next round. Returns false if it is already being dealt with.
     fn cache(&mut self, cx: &mut WorkContext<'_>, fault: Fault) -> bool {
         let is_known = |own: &Fault| {
             (own.rank, &own.id) == (fault.rank, &fault.id)
@@ -137,7 +138,8 @@ impl Managed {
             };
             let evidence = format!("its manager has reported {evidence}");
             let finding = Finding::new(what, class, evidence, Duration::ZERO);
-            // If its pod is known to have failed, this is about that one and not its replacement.
+            // If the rank's pod is known to have failed, the report is about that pod and not its
+            // replacement.
             let known = self.faults.iter().find(|own| own.pod == pod && own.source == Source::Pod);
             let member = match known {
                 Some(own) => Member { pod, id: own.id.clone(), ..Member::default() },
@@ -145,7 +147,7 @@ impl Managed {
             };
             let fault =
                 Fault { kind, ..Fault::of(&member, rank, Source::Manager, cx.now, finding) };
-            // Hardware may have told of it first, which by itself begins no round.
+            // A monitor may have reported the fault first, which by itself begins no round at once.
             if self.cache(cx, fault) || self.faults.iter().any(|own| own.rank == rank) {
                 self.begin_at = Some(cx.now);
             }
@@ -153,8 +155,8 @@ impl Managed {
         Ok(())
     }
 
-    /// `member` has ended or is being taken away, and not by this job's doing. Of a pod that is
-    /// somebody else's that may be meant, so its round waits for the manager's word.
+    /// Takes in a pod that has ended or is being taken away, though not by this job. Another operator may
+    /// have removed its pod on purpose, so the round then waits for the manager's report.
     pub fn handle_lost(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -196,7 +198,7 @@ impl Managed {
         if fresh.into_iter().filter(|fault| self.cache(cx, fault.clone())).count() == 0 {
             return;
         }
-        // The ranks may not have noticed. Their exit makes the manager report, and that begins it.
+        // The ranks may not have noticed. Their exit makes the manager report, which begins the round.
         let waits = !(retries || is_only_sick);
         let at = if waits { cx.now + self.timing.report } else { cx.now };
         self.begin_at = Some(self.begin_at.map_or(at, |own| own.min(at)));

@@ -35,7 +35,7 @@ use crate::{Effect, Time, WorkContext};
 /// A manager that lives subscribes again within a second, or within ten of finding a new server.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_CONTACT: Duration = Duration::from_secs(30);
-/// For a manager that stays away.
+/// The most orders that are kept for a manager that stays away.
 const ORDERS_MAX: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
@@ -51,26 +51,27 @@ pub struct Managed {
     terms: Terms,
     timing: Timing,
     standing: Standing,
-    /// The id of the master pod when the manager was last heard from, which is where that runs.
+    /// The id of the master pod when the manager was last heard from. The manager runs in that pod.
     master: Option<String>,
     outbox: Outbox,
-    /// Those that no round has dealt with yet.
+    /// The faults that no round has dealt with yet.
     faults: Vec<Fault>,
-    /// When pods that hardware has hit are told to exit, and when a round begins unasked.
+    /// When the pods that a hardware fault has hit are told to exit. `begin_at` is when the next round
+    /// begins.
     pre_exit_at: Option<Time>,
     begin_at: Option<Time>,
-    /// The ranks that hardware was last seen to hit, and how.
+    /// The hardware faults that were last seen, each with its rank.
     seen: BTreeSet<(u32, FaultType, Source)>,
     round: Option<Round>,
-    /// The ids of the pods that are to go, each with whether it is for being sick.
+    /// The ids of the pods that are to be deleted, each with a flag that is true if the pod is sick.
     evicted: Vec<(String, bool)>,
-    /// The pod ranks that have been switched away from a node, with that.
+    /// The pod ranks that have been hot-switched, each with the node that it left.
     switched: Vec<(u32, String)>,
     switching_is_off: bool,
     result: Option<(Strategy, bool)>,
-    /// Unless a manager is subscribed, until when one that lives may take to come back.
+    /// While no manager is subscribed, the time by which a live one should have subscribed again.
     awaited_until: Option<Time>,
-    /// All of the job's own pods are to run again, for this fault.
+    /// The fault for which all of the job's own pods are to run again, and who pays.
     restart: Option<(Finding, Payer)>,
 }
 
@@ -108,7 +109,7 @@ impl Managed {
         self.standing == Standing::Registered
     }
 
-    /// Within a round, whether training stands still.
+    /// Whether training is stopped, or `None` if no round is under way.
     pub fn is_recovering(&self) -> Option<bool> {
         self.round.as_ref().map(|round| !matches!(round.step, Step::Shrunk | Step::Preparing))
     }
@@ -133,7 +134,7 @@ impl Managed {
         self.evicted.iter().filter(move |(_, sick)| replaces || *sick).map(|(id, _)| &**id)
     }
 
-    /// The fault for which all of the job's own pods are to run again, and who pays, once. If that
+    /// Takes the fault for which all of the job's own pods are to run again, and who pays. If the restart
     /// uses a retry, answer with [`Managed::handle_charged`].
     pub(crate) fn take_restart(&mut self) -> Option<(Finding, Payer)> {
         self.restart.take()
@@ -146,7 +147,7 @@ impl Managed {
         times.chain([self.pre_exit_at, self.begin_at]).flatten().filter(|&at| at > now).min()
     }
 
-    /// For one that has been read back.
+    /// Call this first after the state has been read back from the store.
     pub fn handle_loaded(&mut self, now: Time) {
         self.awaited_until = Some(now + FIRST_CONTACT);
     }
@@ -253,11 +254,11 @@ impl Managed {
         send_outbox(cx);
     }
 
-    /// A manager has been heard from, so it runs in the present master.
+    /// Notes that a manager has been heard from, which means that it runs in the current master pod.
     fn meet(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
         let master = roster.holder(0).map(|member| &member.id);
         let Some(master) = master.filter(|&id| self.master.as_ref() != Some(id)) else { return };
-        // What was meant for the manager of an earlier master would end this one.
+        // Orders that were meant for an earlier master's manager would stop this one.
         if self.master.is_some() {
             if self.round.is_some() {
                 self.abandon(cx, roster, "its manager has gone with its master pod");
@@ -269,7 +270,7 @@ impl Managed {
         cx.save();
     }
 
-    /// With the round's tag, unless it is ahead of that.
+    /// Queues an order for the manager. It has the round's tag, unless it comes before the round.
     fn order(
         &mut self,
         cx: &mut WorkContext<'_>,

@@ -1,4 +1,4 @@
-//! One round, as far as the manager's offer, and its record.
+//! One round of recovery up to the manager's offer of strategies, and the round's incident.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,28 +14,29 @@ use crate::model::record::{Action, Incident, RecoveryPhase, Strategy, Try};
 use crate::model::time::Span;
 use crate::{Time, WorkContext};
 
-/// A device's fault that has not passed by then is not going to.
+/// A device's fault that has not cleared within this time is not going to.
 const CLEARING_TIMEOUT: Duration = Duration::from_secs(15);
 const PASSING_AGE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Stopping,
-    /// For faults of devices to pass, so that their pods can stay.
+    /// Waiting for faults of devices to clear, so that their pods can stay.
     Clearing,
     Settling,
     Offering,
-    /// The network settles before a collective is retried.
+    /// Waiting for the network to settle before a collective is retried.
     Resting,
-    /// For a new pod, which would spare the job from shrinking.
+    /// Waiting for a new pod, which would spare the job from shrinking.
     Awaiting,
     Using,
     /// Training goes on, with pods missing.
     Shrunk,
-    /// For the manager to read its last order.
+    /// Waiting for the manager to read its last order.
     Exiting,
     Restarting,
-    /// These three are of a hot switch: for the backup, the ranks, and the old pod.
+    /// The last three steps belong to a hot switch. They wait for the backup pod to run, for the ranks to
+    /// pause, and for the old pod to go.
     Preparing,
     Pausing,
     Leaving,
@@ -44,24 +45,24 @@ pub(super) enum Step {
 #[derive(Clone, Debug)]
 pub(super) struct Round {
     pub step: Step,
-    /// How many it has taken.
+    /// How many steps the round has taken.
     pub steps: u64,
     pub deadline: Option<Time>,
-    /// Once they have been announced.
+    /// The faults that the round deals with.
     pub faults: Vec<Fault>,
     pub ranks: Vec<(u32, FaultType)>,
     /// By pod rank, the id that each faulty pod had.
     pub pods: BTreeMap<u32, String>,
-    /// Those of them that may recover in place, and those that have been told to exit.
+    /// The faulty pods that may recover in place. `leaving` has those that have been told to exit.
     pub staying: BTreeSet<u32>,
     pub leaving: BTreeSet<u32>,
-    /// Those whose new pod has been lost too. Only the manager knows whether that had joined.
+    /// The pod ranks whose new pod has been lost too. Only the manager knows whether that pod had joined.
     pub relapsed: BTreeSet<u32>,
     pub replaced_by: Option<Time>,
     pub offered: Vec<Strategy>,
     pub tried: Vec<Strategy>,
     pub strategy: Option<ManagerStrategy>,
-    /// Whether a new pod has come in time to spare it from shrinking, once that is known.
+    /// Whether a new pod has come in time to spare the job from shrinking, once that is known.
     pub was_replaced: Option<bool>,
     pub has_isolated: bool,
     /// The subscription has been ended.
@@ -131,9 +132,9 @@ impl Round {
         self.cause = (cause.source, cause.payer());
     }
 
-    /// Returns whether it deals with `fault` already, which may then tell more of its cause.
+    /// Returns whether the round already deals with `fault`. If so, `fault` may become its recorded cause.
     pub fn absorb(&mut self, cx: &mut WorkContext<'_>, fault: &Fault) -> bool {
-        // A rank that is being retried may yet die, and that is another matter.
+        // A rank that is being retried may yet die, which is a new fault.
         let is_announced =
             |&(rank, kind): &(u32, FaultType)| rank == fault.rank && kind >= fault.kind;
         let (is_old, leaves) =
@@ -142,7 +143,8 @@ impl Round {
             self.relapsed.insert(fault.pod);
         }
         let covers = match fault.source {
-            // Whatever this round does, a new pod stays on its hardware.
+            // A replacement pod stays on its hardware whatever this round does, so the fault needs its own
+            // round.
             Source::Hardware(level) if !level.passes() && !is_old && self.step != Step::Exiting => {
                 false
             }
@@ -159,7 +161,7 @@ impl Round {
         covers
     }
 
-    /// Training stands still, and the recovery goes on to `phase`.
+    /// Moves the incident on to `phase`, which counts as downtime.
     pub fn enter(&self, cx: &mut WorkContext<'_>, phase: RecoveryPhase) {
         cx.journal.enter_phase(self.incident, phase, cx.now);
     }
@@ -175,7 +177,7 @@ impl Round {
         cx.journal.update(self.incident, |incident| incident.tried.push(Try { strategy, error }));
     }
 
-    /// Every rank of a pod that does not stay counts as faulty.
+    /// Lists the faulty ranks, counting every rank of a pod that does not stay.
     pub fn widen(&mut self, roster: &Roster) {
         let own = self.faults.iter().filter(|fault| self.staying.contains(&fault.pod));
         let whole = self.pods.keys().filter(|pod| !self.staying.contains(pod));
@@ -198,7 +200,7 @@ impl Round {
     }
 }
 
-/// One for each rank, of the worst type that it has.
+/// Each faulty rank once, with its worst type of fault.
 fn ranks_of(faults: &[Fault]) -> Vec<(u32, FaultType)> {
     let worst: BTreeSet<_> = faults.iter().map(|fault| (fault.rank, fault.kind)).collect();
     Vec::from_iter(BTreeMap::from_iter(worst))
@@ -264,7 +266,7 @@ impl Managed {
         }
     }
 
-    /// Makes the faults that have come so far this round's.
+    /// Moves the queued faults into the current round.
     pub(super) fn gather_faults(&mut self, cx: &mut WorkContext<'_>) {
         (self.begin_at, self.pre_exit_at) = (None, None);
         for fault in std::mem::take(&mut self.faults) {
@@ -277,7 +279,8 @@ impl Managed {
         }
     }
 
-    /// A report that does not answer the last order is early, late or repeated, and is dropped.
+    /// Takes in the manager's answer. A report that does not answer the last order is early, late or
+    /// repeated, and is dropped.
     pub(super) fn take_answer(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -324,7 +327,7 @@ impl Managed {
             Report::Offer(offered) if step == Step::Pausing => {
                 self.take_switch_offer(cx, roster, &offered)
             }
-            // No retry can succeed now.
+            // A fault that cannot be retried has come in meanwhile, so no retry can succeed.
             Report::Offer(_)
                 if self.round().is_retryable()
                     && self.faults.iter().any(|own| own.kind == FaultType::Normal) =>
@@ -344,7 +347,7 @@ impl Managed {
         Ok(())
     }
 
-    /// The ranks have stopped, or a retry has failed.
+    /// Decides between a retry and a recovery, once the ranks have stopped or a retry has failed.
     pub(super) fn weigh_faults(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
         self.gather_faults(cx);
         let retries = self.terms.strategies.contains(&Strategy::Retry);

@@ -1,4 +1,4 @@
-//! From the manager's offer to a strategy, and from its outcome to the next.
+//! Chooses a strategy from the manager's offer, and the next one if that fails.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::model::record::{Action, RecoveryPhase, Strategy};
 use crate::model::time::Span;
 use crate::work::ladder::Ladder;
 
-/// Of the settling time, what a network needs.
+/// The longest part of the settling time that is spent waiting for the network before a retry.
 const REST_MAX: Duration = Duration::from_secs(3);
 
 impl Round {

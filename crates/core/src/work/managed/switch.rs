@@ -12,7 +12,7 @@ use crate::model::record::{Action, RecoveryPhase, Strategy};
 use crate::model::time::Span;
 
 const BACKUP_TIMEOUT: Duration = Duration::from_secs(60);
-/// With more than these, it is not the pods that are sick.
+/// If more pods than this are sick, the cause is probably elsewhere, so none is switched.
 const SICK_PODS_MAX: usize = 10;
 
 impl Managed {
@@ -28,7 +28,7 @@ impl Managed {
         roster: &Roster,
         mut sick: Vec<Fault>,
     ) {
-        // The manager runs in the master.
+        // The master pod is never switched, since the manager runs in it.
         sick.retain(|fault| fault.pod != 0);
         if self.round.is_some() || !self.faults.is_empty() || self.switching_is_off {
             return;
@@ -111,7 +111,7 @@ impl Managed {
         self.step(cx, Step::Leaving, Some(self.timing.report));
     }
 
-    /// Training has not been touched, and goes on.
+    /// Cancels the switch. Training has not been interrupted, and continues.
     pub(super) fn call_off(&mut self, cx: &mut WorkContext<'_>, why: &str, for_good: bool) {
         self.switching_is_off |= for_good;
         self.switched.pop();
@@ -120,7 +120,7 @@ impl Managed {
         self.finish(cx, Action::None);
     }
 
-    /// The ranks have stopped and cannot go on, so the job is ended by way of its master.
+    /// Restarts the job by deleting its master pod, since the ranks have stopped and cannot continue.
     pub(super) fn fail_switch(&mut self, cx: &mut WorkContext<'_>, roster: &Roster, why: String) {
         self.switching_is_off = true;
         self.turn_to_exit(cx, Some(why));

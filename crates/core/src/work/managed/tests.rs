@@ -1,4 +1,4 @@
-//! Rounds of a job of two ranks a pod, whose pods somebody else replaces.
+//! Rounds of a job with two ranks in each pod, whose pods another operator replaces.
 
 use std::time::Duration;
 
@@ -117,7 +117,7 @@ impl World {
         self.wait(0)
     }
 
-    /// As far as the choice.
+    /// Runs a round up to the choice of a strategy.
     fn open(&mut self, faults: &[(u32, FaultType)], offered: &[Strategy]) -> Vec<Order> {
         self.report(Report::Faults(faults.into()));
         self.report(Report::Stopped { ready: true });
@@ -166,7 +166,7 @@ fn a_strategy_that_fails_gives_way_to_a_later_one() {
         (&ALL, Memory, Outcome::Recoverable, ManagerSignal::Faults),
         (&[Retry, Recover, Dump], Memory, failed(406), uses(ManagerStrategy::Dump)),
         (&[Retry, Recover, Dump], Memory, failed(499), ManagerSignal::Exit(false)),
-        // Not plain recover.
+        // The fallback is a dump, and not plain `recover`.
         (&ALL, Normal, failed(499), ManagerSignal::Use(ManagerStrategy::Dump, true)),
         (&[Recover, ElasticTraining, Dump], Normal, failed(499), uses(ManagerStrategy::Dump)),
         (&[Recover], Normal, failed(499), ManagerSignal::Exit(false)),
@@ -186,7 +186,7 @@ fn a_job_shrinks_only_if_no_new_pod_comes_in_time() {
     assert_eq!((world.open(&[(2, Normal)], &ALL), world.wait(19)), (vec![], vec![]));
     assert_eq!(signals(world.wait(1)), [uses(ManagerStrategy::Shrink)]);
     assert_eq!(world.status(Outcome::Succeeded), []);
-    // It has no state to spare now.
+    // A job that has shrunk has no spare copy of its state.
     assert_eq!(signals(world.open(&[(4, Normal)], &ALL)), [uses(ManagerStrategy::Dump)]);
 
     let mut world = World::with(&[ElasticTraining, Dump]);

@@ -16,7 +16,7 @@ use crate::model::record::{self, Phase};
 use crate::pods::{DueAction, Ending, LivePod, Losses, Outcome, PodEvent, Pods, REFUSAL_PAUSE};
 use crate::{Time, WorkContext};
 
-/// An incident further back than this stays as it was last stored.
+/// The most incidents that stay open. Older ones are closed as they were last stored.
 const OPEN_MAX: usize = 32;
 
 #[derive(Clone, Debug, Default)]
@@ -26,12 +26,12 @@ pub(crate) struct PlainPods {
     losses: Losses,
 }
 
-/// An incident is over when a later pod has run in its replica.
+/// An incident that stays open until a later pod has run in its replica.
 #[derive(Clone, Copy, Debug)]
 struct OpenIncident {
     number: u32,
     replica_id: ReplicaId,
-    /// The serial of the last pod that was created before it.
+    /// The serial of the last pod that was created before the incident.
     last_serial: PodSerial,
 }
 
@@ -53,7 +53,7 @@ pub(super) fn plan(
 }
 
 impl PlainPods {
-    /// Ends the downtime of the pods that the one that was `before` replaces, once it has run.
+    /// Closes the replica's earlier incidents, and ends their downtime, once its new pod has run.
     pub fn note_progress(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -74,7 +74,7 @@ impl PlainPods {
         self.open.retain(|open| !is_over(open));
     }
 
-    /// The replica's pod, which was `before`, has changed.
+    /// Takes in a change of the replica's pod, which was `before`.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -299,8 +299,8 @@ impl PlainPods {
         self.open.retain(|open| !replica_ids.contains(&open.replica_id));
     }
 
-    /// Closes the open incidents. A job that has failed with no policy to say so has its first fault
-    /// to blame.
+    /// Closes the open incidents. If the job has failed and no incident is marked as fatal, the first one
+    /// that had no remedy is.
     pub fn handle_ended(&mut self, cx: &mut WorkContext<'_>, phase: Phase) {
         use record::Action::{Fail, None, Restart};
         let is_fatal =
@@ -328,7 +328,7 @@ impl PlainPods {
     }
 }
 
-/// The incident's pod is to run again, and the job is down from its fault until then.
+/// Marks the incident's pod as restarting. The job counts as down from the fault until the pod runs again.
 fn restart_incident(cx: &mut WorkContext<'_>, number: u32) {
     let mut since = Time::default();
     cx.journal.update(number, |incident| {

@@ -22,8 +22,8 @@ pub(super) struct Census<'a> {
 }
 
 impl Census<'_> {
-    /// Once an instance has been ready, only the routers judge it. A router has to be ready in its
-    /// backend's eyes, or it gets no clients.
+    /// Whether the replica's pod is up. Once an instance has been ready, only the routers judge it. A router
+    /// must also be ready according to its backend, or it gets no clients.
     pub fn is_up(self, replica_id: ReplicaId) -> bool {
         self.pods.replicas()[replica_id].sound_pod().is_some_and(|pod| {
             self.endpoints.get(pod.serial).is_up
@@ -62,9 +62,9 @@ pub(super) struct Availability {
     has_served: bool,
     /// Since when the service has been unable to answer.
     short_since: Option<Time>,
-    /// Since when it has had too few allocations to answer.
+    /// Since when the service has had too few allocations to answer.
     unplaced_since: Option<Time>,
-    /// When it last got the allocations that it lacked, which gives it its whole deadline again.
+    /// When the service last got the allocations that it lacked, which restarts its redeploy timeout.
     placed_at: Time,
     head_is_down: bool,
     head_device_is_bad: bool,
@@ -102,7 +102,7 @@ impl Availability {
         self.strength.clear();
     }
 
-    /// With fewer of the task's pods than this, the service does not answer.
+    /// The fewest ready pods of the task with which the service answers.
     pub fn least(&self, census: Census<'_>, task: u32) -> u32 {
         let spec = spec(census.pods);
         if spec.is_router(task) || (spec.degrade && !self.head_device_is_bad) {
@@ -113,8 +113,9 @@ impl Availability {
         self.strength.get(task as usize).map_or(replicas, |&whole| whole.min(replicas))
     }
 
-    /// The gang is what it takes to answer at all. If a stage can do without its first replica, that
-    /// is asked for like any other, so that it holds up no other stage and preempts no gang.
+    /// Each task's demand. The gang is the pods that the service needs to answer at all. If a stage can do
+    /// without its first replica, that one is asked for outside the gang, so that it holds up no other stage
+    /// and preempts no gang.
     pub fn demands(&self, census: Census<'_>) -> Vec<Demand> {
         let demand = |task| {
             let (least, replicas) = (self.least(census, task), census.replicas(task));

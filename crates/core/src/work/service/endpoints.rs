@@ -12,22 +12,23 @@ use crate::model::service::{RouterStatus, Sighting};
 use crate::pods::Pods;
 use crate::{Effect, Time, WorkContext};
 
-/// How long routers have to let go of an instance that is faulty, which takes them no time.
+/// How long routers have to stop using a faulty instance. They normally do so at once.
 const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
-/// A closed port mostly means an exit, which says more, and which a kubelet takes seconds to report.
+/// How long to wait for an exit status after a port has closed. The status says more about the cause, but a
+/// kubelet takes seconds to report it.
 const EXIT_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A router reports every second, so an older report is out of date.
 const REPORT_LIFE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Endpoints {
-    /// By serial, for each pod that is alive.
+    /// The endpoint of each pod that is alive, by serial.
     all: BTreeMap<PodSerial, Endpoint>,
     /// The tasks of which a pod has ever been ready.
     proven: Vec<u32>,
     /// The latest status of each router, and when that came.
     routers: BTreeMap<PodSerial, (RouterStatus, Time)>,
-    /// When this controller took the service up. No pod is late for the time before that.
+    /// When this controller loaded the service. Earlier time does not count towards a pod's startup timeout.
     loaded_at: Time,
 }
 
@@ -35,10 +36,10 @@ pub(super) struct Endpoints {
 pub(super) struct Endpoint {
     pub address: Option<String>,
     pub running_at: Option<Time>,
-    /// A router has found it ready or, if it is a router, it has reported.
+    /// Whether a router has found the pod ready or, if the pod is a router, whether it has reported.
     pub is_up: bool,
     pub fault: Option<Fault>,
-    /// When it is deleted, whatever the routers say.
+    /// When the pod is deleted, even if routers still use it.
     delete_at: Option<Time>,
     pub is_deleted: bool,
     /// When the router in this pod last died.
@@ -46,7 +47,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoints {
-    /// A pod that has not been heard of has a blank one.
+    /// The pod's endpoint, which is blank if the pod has not reported yet.
     pub fn get(&self, serial: PodSerial) -> &Endpoint {
         static BLANK: Endpoint = Endpoint {
             address: None,
@@ -112,7 +113,7 @@ impl Endpoints {
         }
     }
 
-    /// Takes in a router's status. Returns whether it tells of a death of the router that is new.
+    /// Takes in a router's status. Returns whether it reports a death of the router that was not known.
     pub fn observe_router(&mut self, now: Time, status: RouterStatus) -> bool {
         let known = &mut self.all.entry(status.serial).or_default().last_death;
         let has_died =
@@ -132,13 +133,13 @@ impl Endpoints {
         self.all.entry(serial).or_default().fault = Some(fault);
     }
 
-    /// The pod has ended.
+    /// Removes and returns the endpoint of a pod that has ended.
     pub fn remove(&mut self, serial: PodSerial) -> Endpoint {
         self.routers.remove(&serial);
         self.all.remove(&serial).unwrap_or_default()
     }
 
-    /// Deletes each stopping pod that no router has a use for any more, or that has had its time.
+    /// Deletes each stopping pod that no router uses any more, or whose deadline has passed.
     pub fn delete_withdrawn(&mut self, cx: &mut WorkContext<'_>, pods: &Pods) {
         let is_router = |replica_id: ReplicaId| spec(pods).is_router(replica_id.task);
         for (replica_id, pod) in pods.replicas().pods().filter(|(_, pod)| pod.stopping) {

@@ -28,7 +28,7 @@ pub(super) struct Fault {
     pub blame: Blame,
 }
 
-/// Of two reports of one fault, the heavier says more about its cause.
+/// How much a report says about a fault's cause. Of two reports of one fault, the heavier counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Weight {
     ClosedPort,
@@ -52,12 +52,12 @@ impl Fault {
         Fault { weight, subject: Some(subject), payer: Payer::Nodes, ..fault }
     }
 
-    /// Nothing is gained by waiting for what runs there.
+    /// The fault of a pod whose node is lost. The pod is fenced, since nothing is gained by waiting for it.
     pub fn of_lost(node: &str, evidence: String, ago: Duration) -> Fault {
         Fault { removal: Removal::Fence, ..Fault::of_hardware(Subject::node(node), evidence, ago) }
     }
 
-    /// The pod still works, so it finishes its requests.
+    /// A planned removal. The pod still works, so it finishes its requests.
     fn planned(evidence: String) -> Fault {
         let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
         let fault = Fault::of_process(finding, Blame::Outside);
@@ -104,7 +104,7 @@ pub(super) fn sighted(
         _ => {
             let finding =
                 Finding::new(Kind::Exit, Class::User, "closed its port".into(), Duration::ZERO);
-            // It may be finishing its requests, as servers do on SIGTERM.
+            // The instance may be finishing its requests, as servers do on SIGTERM.
             Fault {
                 weight: Weight::ClosedPort,
                 removal: Removal::Stop,
@@ -169,7 +169,7 @@ pub(super) fn ended(
     }
     let from_outside = |signal| signal == Signal::KILL || Signal::ENDING.contains(&signal);
     let killed = failure.oom.is_none() && from_outside(Signal(failure.end.code() - 128));
-    // An error that names the hardware is only what a process says, so it has no subject.
+    // An error that names the hardware is only a process's claim, so the fault gets no `subject`.
     let points_away = matches!(finding.class, Class::Device | Class::Node) && !node.is_empty();
     if points_away {
         let subject = Subject::node(&node);
@@ -196,7 +196,7 @@ pub(super) fn departed(node: &str, departure: &Departure, ago: Duration) -> Faul
     }
 }
 
-/// The fault of the replica's pod, if the ledger knows of one. The node's own comes first.
+/// The fault of the replica's pod, if its node or one of its devices is quarantined. The node comes first.
 pub(super) fn quarantined(
     cx: &WorkContext<'_>,
     pods: &Pods,
@@ -204,7 +204,8 @@ pub(super) fn quarantined(
 ) -> Option<Fault> {
     let place: &Placement = pods.replicas()[replica_id].placement.as_ref()?;
     let (subject, health) = cx.ledger.of_node(&place.node).find(|(subject, health)| {
-        // A pod whose GPUs have no names finds their faults itself, but not their absence.
+        // A pod whose GPUs have no names detects their faults itself, but not their removal from the resource
+        // file.
         let may_have = has_gpus(pods, replica_id) && place.devices.is_empty() && health.is_absent();
         health.state(cx.now) == State::Quarantined
             && subject.device.as_ref().is_none_or(|own| may_have || place.devices.contains(own))

@@ -34,7 +34,7 @@ pub(crate) struct Serving {
     outages: Outages,
     /// The replicas that back off before their next pod, each with when that ends.
     back_offs: Vec<(ReplicaId, Time)>,
-    /// The serials of the latest instances to have died, each with who is to blame.
+    /// The serials of the instances that have died most recently, each with what is to blame.
     fallen: VecDeque<(PodSerial, Blame)>,
     /// The routes and the demands, as they were last given out.
     routes: Routes,
@@ -58,7 +58,7 @@ impl Serving {
         self.availability.has_served()
     }
 
-    /// Whether it answers, and no pod that was hit still has routes.
+    /// Whether the service answers requests, and routes none to a faulty pod.
     pub fn has_recovered(&self) -> bool {
         self.availability.answers() && !self.endpoints.is_any_withdrawing()
     }
@@ -80,7 +80,7 @@ impl Serving {
         self.endpoints.get(serial).is_deleted
     }
 
-    /// Whether an incident that is still open is put down to one of these.
+    /// Whether an open incident is attributed to one of `subjects`, or the service's head is among them.
     pub fn is_hit_by(&self, pods: &Pods, subjects: &[Subject]) -> bool {
         let head = spec(pods).head.iter().flat_map(|head| {
             [None, head.device.clone()].map(|device| Subject { node: head.node.clone(), device })
@@ -122,13 +122,13 @@ impl Serving {
         self.endpoints.handle_loaded(now);
     }
 
-    /// The service starts as if for the first time.
+    /// Resets a resumed service, so that it starts as if for the first time.
     pub fn handle_resumed(&mut self) {
         self.availability.reset();
         self.back_offs.clear();
     }
 
-    /// The ledger has changed, or what is known of the nodes that are down.
+    /// Call this when the ledger or the set of nodes that are down has changed.
     pub fn handle_health(
         &mut self,
         cx: &mut WorkContext<'_>,

@@ -16,7 +16,7 @@ use crate::model::time::millis;
 use crate::pods::Pods;
 use crate::{Time, WorkContext};
 
-/// A process that has failed this long before its hardware was found faulty has failed by itself.
+/// A process that failed more than this long before its hardware was found faulty had a separate fault.
 const SAME_FAULT_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default)]
@@ -33,7 +33,7 @@ struct Outage {
     weight: Weight,
     /// The hardware that has failed.
     subject: Option<Subject>,
-    /// The replicas that it has hit, the first one first.
+    /// The replicas that the fault has hit, in the order in which they were hit.
     replica_ids: Vec<ReplicaId>,
     noticed_at: Time,
     /// When the pod of its first replica had gone.
@@ -41,7 +41,7 @@ struct Outage {
 }
 
 impl Outage {
-    /// Whether `fault`, which would otherwise open the incident `fresh`, is this one.
+    /// Whether `fault`, which would otherwise open the incident `fresh`, belongs to this outage.
     fn covers(&self, cx: &WorkContext<'_>, fault: &Fault, fresh: &Incident) -> bool {
         match &self.subject {
             Some(subject) if subject.device.is_none() => fresh.node.as_ref() == Some(&subject.node),
@@ -141,14 +141,14 @@ impl Outages {
         }
     }
 
-    /// The replica's faulty pod has gone.
+    /// Notes that the replica's faulty pod has gone.
     pub fn note_stopped(&mut self, now: Time, replica_id: ReplicaId) {
         for outage in self.open.iter_mut().filter(|outage| outage.replica_ids[0] == replica_id) {
             outage.stopped_at.get_or_insert(now);
         }
     }
 
-    /// The replica's fault ends the service.
+    /// Closes the replica's incident as the one that has failed the service.
     pub fn fail(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId) {
         if let Some(position) =
             self.open.iter().position(|outage| outage.replica_ids.contains(&replica_id))
@@ -159,8 +159,8 @@ impl Outages {
         }
     }
 
-    /// Keeps each incident's remedy true, and closes those that are over. An incident's downtime is
-    /// the part of it in which the service could not answer.
+    /// Updates each incident's remedy, and closes those that are over. An incident's downtime is the part of
+    /// it in which the service could not answer.
     pub fn review(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -226,7 +226,7 @@ fn refund(cx: &mut WorkContext<'_>, number: u32) {
     }
 }
 
-/// The router's pod has started it again by itself.
+/// Records the death of a router that its own pod has already restarted.
 pub(super) fn record_router_death(
     cx: &mut WorkContext<'_>,
     pods: &Pods,

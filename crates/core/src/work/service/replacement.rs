@@ -17,11 +17,11 @@ use crate::{Effect, WorkContext};
 
 /// The pause between tries of a replica that has spent its retries, in a stage that is known to work.
 const RETRY_SPENT: Duration = Duration::from_secs(5);
-/// More than can fall while one request is within its deadline.
+/// This is more instances than can fail within one request's deadline.
 const FALLEN_MAX: usize = 64;
 
 impl Serving {
-    /// The replica's pod, which was `before`, has a new status.
+    /// Takes in a new status of the replica's pod. `before` is the pod's previous state.
     pub fn handle_pod(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -41,7 +41,8 @@ impl Serving {
             Some(departure) if departure.cause == Cause::Lost || !endpoint.is_deleted => {
                 Some(faults::departed(&pods.node_of(replica_id), departure, cx.now - status.at))
             }
-            // Had the order reached it, it would be gone. So this is its own end, reported late.
+            // A pod that the deletion had reached would be `Gone`. So this one failed by itself, and was
+            // reported late.
             _ if endpoint.is_deleted && is_awaited && status.phase == PodPhase::Failed => {
                 Some(Fault {
                     removal: Removal::Stop,
@@ -149,7 +150,8 @@ impl Serving {
         }
     }
 
-    /// The pod may have ended already, or have been hit before.
+    /// Records a fault of a pod, and takes the pod out of use. It may have ended already, or have had a fault
+    /// before.
     fn fail_pod(
         &mut self,
         cx: &mut WorkContext<'_>,

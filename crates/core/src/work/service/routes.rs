@@ -20,7 +20,7 @@ impl Serving {
         named.collect()
     }
 
-    /// Returns false if the service has no such router.
+    /// Takes in a router's status. Returns false if the service has no such router.
     pub fn handle_router(
         &mut self,
         cx: &mut WorkContext<'_>,
@@ -53,9 +53,9 @@ impl Serving {
                 (Some(replica_id), Sighting::Ready) => {
                     self.endpoints.note_up(cx, replica_id, serial)
                 }
-                // It may be this router that is cut off.
+                // Another router sees the instance, so it may be this router that is cut off.
                 (_, Sighting::Unreachable) if self.endpoints.is_seen_ready(cx.now, serial) => {}
-                // What becomes of a pod that has been deleted says nothing.
+                // Whatever happens to a pod that has been deleted is not a fault.
                 _ if self.has_deleted(serial) => {}
                 (Some(replica_id), _) => self.fail_sighted(cx, pods, replica_id, sighting),
             }

@@ -118,7 +118,7 @@ fn a_reservation_ends_at_its_timeout() {
         let gang = with(job("a2", 4, 1), |job| job.scheduling.hard = hard);
         rig.submit([job("a1", 1, 1), gang, job("a3", 1, 1)]);
         assert_eq!([rig.sleep(899), rig.sleep(1), rig.sleep(300)], ["", at_timeout, ""]);
-        // After its rest, the soft gang reserves again.
+        // After the pause that follows its timeout, the soft gang reserves again.
         assert_eq!(rig.submit([job("a4", 1, 1)]), if hard { "+a4" } else { "" });
     }
 }

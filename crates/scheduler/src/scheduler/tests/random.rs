@@ -57,7 +57,7 @@ fn random_job(random: &mut Rng, serial: usize) -> Application {
 #[derive(Default)]
 struct World {
     nodes: BTreeMap<String, Node>,
-    /// `placed` and `accepted_into` are kept up to date.
+    /// The applications, with `placed` and `accepted_into` kept up to date.
     jobs: BTreeMap<ApplicationId, Application>,
     asks: BTreeMap<ApplicationId, Vec<ReplicaId>>,
     unconfirmed: Vec<(ApplicationId, Vec<ReplicaId>, Cause)>,
@@ -239,7 +239,7 @@ fn for_seeds(seeds: impl Iterator<Item = u64>, run: fn(u64)) {
 
 #[test]
 fn nothing_is_exceeded_split_overlooked_or_leaked() {
-    // The last three reach a claim for one of several tasks, and a reserved start that moves.
+    // The last three seeds cover preemption for one of several tasks, and a reserved start that moves.
     for_seeds((0..40).chain([89, 197, 243]), live);
 }
 
