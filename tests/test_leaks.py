@@ -175,3 +175,14 @@ def test_no_label_leads_out_of_the_parent_that_a_rule_gives(server):
         job = volcano(name, metadata={"namespace": "small", "labels": {"team": team}})
         server.submit(job, code=code)
     assert [job["queue"] for job in server.read("jobs")] == ["root.small.x"] * 2
+
+
+def test_a_secret_among_a_scripts_arguments_is_neither_stored_nor_logged(site):
+    script = 'echo "error: bad arguments: $*" >&2; exit 1'
+    command = ["--no-python", "sh", "-c", script, "sh", "--api-key", KEY]
+    result = site.call("run", "-vv", "--max-restarts", 0, *command)
+    assert site.report()["command"][-2:] == ["--api-key", "[redacted]"]
+    assert "--api-key [redacted]" in site.call("logs").stdout
+    assert holders(site) == set()
+    # Only the script's own line has it.
+    assert result.stderr.count(KEY) == 1

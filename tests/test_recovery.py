@@ -266,3 +266,14 @@ def test_the_death_of_the_agent_costs_the_job_no_retry(site):
     job.wait()
     assert pick(site.incident(), "kind", "charged") == ("node", False)
     assert not site.processes()
+
+
+def test_the_goodput_of_a_job_that_has_stopped_beating_falls(site):
+    beat = 'touch "$REMUSTER_HEARTBEAT_FILE"; sleep 0.2; touch "$REMUSTER_HEARTBEAT_FILE"'
+    job = site.start("--no-python", "sh", "-c", f"{beat}; touch stuck; exec sleep 600")
+    job.marked("stuck")
+    job.until(lambda: (site.report()["goodput"] or {}).get("down_ms"), "the stall to count")
+    before = site.report()["goodput"]
+    job.until(lambda: site.report()["goodput"]["wall_ms"] > before["wall_ms"])
+    after = site.report()["goodput"]
+    assert (after["kept_ms"], after["share"] < before["share"]) == (before["kept_ms"], True)

@@ -1,6 +1,8 @@
 """A home of each released format opens whole, and commands say of it what they said then."""
 
+import contextlib
 import json
+import sqlite3
 
 import pytest
 from rig import STORED, pick
@@ -72,3 +74,17 @@ def test_a_gang_keeps_its_history_and_finished_pods_do_not_run_again(server, hom
     assert gang["incidents"][0] == before["gang"]["incidents"][0]
     assert pick(gang, "attempts", "retries_used") == (3, 1)
     assert server.wait("pods")["pods"][:2] == before["pods"]["pods"][:2]
+
+
+def test_the_earlier_version_can_open_the_home_until_its_last_job_has_ended(site):
+    def version():
+        with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    site.restore("running-1")
+    with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database, database:
+        database.execute("UPDATE jobs SET served = 0 WHERE name = 'gang'")
+    assert (len(site.report("pods")["pods"]), version()) == (3, 1)
+    with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database, database:
+        database.execute("UPDATE jobs SET state = NULL WHERE name = 'gang'")
+    assert (len(site.report("pods")["pods"]), version()) == (3, 2)

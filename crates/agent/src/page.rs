@@ -46,7 +46,7 @@ enum Field {
 
 /// A copy of the counters in a rank's [`Page`]. Times are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
-pub struct Words {
+pub struct Counters {
     /// The rank's Python process, which may be below a shell.
     pub pid: u32,
     pub uses_torch: bool,
@@ -171,13 +171,13 @@ impl Page {
         self.0.path()
     }
 
-    pub fn words(&self) -> Words {
+    pub fn words(&self) -> Counters {
         let bytes = self.read::<PATH_OFFSET>();
         let number = |field| value(&bytes, field);
         let flag = |field| number(field) != 0;
         let time = |field| Duration::from_nanos(number(field));
         let (pid, signal) = (number(Field::Pid), Signal(number(Field::Signal) as i32));
-        Words {
+        Counters {
             pid: pid as u32,
             uses_torch: flag(Field::UsesTorch),
             exiting: pid != 0 && number(Field::Exiting) == pid && !flag(Field::Raised),

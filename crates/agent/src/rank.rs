@@ -15,7 +15,7 @@ use remuster_core::model::training::TrainingStage;
 use crate::clock::{Now, monotonic};
 use crate::oom::OomWatch;
 use crate::output::{Channel, Origin, Output, Stream};
-use crate::page::{Page, STACK_SIGNAL, Words};
+use crate::page::{Counters, Page, STACK_SIGNAL};
 use crate::process;
 use crate::redact::Redactor;
 use crate::training::{Line, RankOrder};
@@ -47,7 +47,7 @@ pub struct Rank {
     pub heartbeat_file: PathBuf,
     stdout: Stream,
     stderr: Stream,
-    words: Words,
+    words: Counters,
     heartbeat: Option<SystemTime>,
     sampled_at: Duration,
     first_beat_at: Option<Duration>,
@@ -121,7 +121,7 @@ impl Rank {
             heartbeat_file,
             stdout,
             stderr,
-            words: Words::default(),
+            words: Counters::default(),
             heartbeat: Some(SystemTime::UNIX_EPOCH),
             sampled_at: now.awake,
             first_beat_at: None,
@@ -215,7 +215,7 @@ impl Rank {
 
     /// The facts whose change is reported to the controller at once.
     pub fn outline(&self) -> [bool; 5] {
-        let Words { resumed, waiting_since, exiting, .. } = self.words;
+        let Counters { resumed, waiting_since, exiting, .. } = self.words;
         [self.has_beaten(), self.checkpoint.is_some(), resumed, waiting_since.is_some(), exiting]
     }
 

@@ -1,12 +1,18 @@
-//! Keeps the environment's secrets out of what is stored.
+//! Keeps the secrets of the environment and of a script's arguments out of what is stored.
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use remuster_core::model::secrets::{BLANK, Secrets, replace_url_passwords};
 
 pub struct Redactor(Option<AhoCorasick>);
+
+fn environment() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+}
 
 impl Redactor {
     pub fn from_environment() -> Redactor {
@@ -15,14 +21,16 @@ impl Redactor {
 
     /// Redacts the secrets in `variables`, as well as those in this process's environment.
     pub fn also(variables: impl IntoIterator<Item = (String, String)>) -> Redactor {
-        let own = std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        });
-        Redactor::new(own.chain(variables))
+        Redactor::new(Secrets::default(), environment().chain(variables))
     }
 
-    fn new(variables: impl Iterator<Item = (String, String)>) -> Redactor {
-        let mut found = Secrets::default();
+    /// Redacts the secrets that a command's flags hold, as well as those in this process's environment.
+    pub fn of_command<'a>(words: impl IntoIterator<Item = &'a OsString>) -> Redactor {
+        let words: Vec<_> = words.into_iter().map(|word| word.to_string_lossy()).collect();
+        Redactor::new(Secrets::of_command(&words), environment())
+    }
+
+    fn new(mut found: Secrets, variables: impl Iterator<Item = (String, String)>) -> Redactor {
         for (name, value) in variables {
             let mut own = Secrets::default();
             own.add_variable(&name, &value);
@@ -72,14 +80,16 @@ fn secrets_go_and_ordinary_values_stay() {
         ("KEY_FILE", "/proc/self/stat", "/proc/self/stat"),
     ];
     for (name, value, stored) in cases {
-        let redactor = Redactor::new([(name.to_owned(), value.to_owned())].into_iter());
+        let redactor =
+            Redactor::new(Secrets::default(), [(name.to_owned(), value.to_owned())].into_iter());
         assert_eq!(redactor.text(value.as_bytes()), stored, "{name}");
     }
 }
 
 #[test]
 fn fuzz_lines_never_keep_a_secret() {
-    let redactor = Redactor::new([("HF_TOKEN".into(), "hf_abcdefgh".into())].into_iter());
+    let redactor =
+        Redactor::new(Secrets::default(), [("HF_TOKEN".into(), "hf_abcdefgh".into())].into_iter());
     let samples = ["token hf_abcdefgh, and again hf_abcdefgh", "at a://b:c@d/e and 'f://g:h@i'"];
     remuster_fuzz::bytes(10_000, &samples, |line| {
         let stored = redactor.apply(line);

@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use remuster_core::Signal;
 use remuster_core::model::node::Generation;
 use remuster_core::model::training::{Briefing, Endpoint, Source, Training, TrainingStage};
-use remuster_protocol::accept::patiently;
+use remuster_protocol::accept::accept_with_retry;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -80,7 +80,7 @@ pub fn listen() -> io::Result<(u64, mpsc::Receiver<Event>)> {
     let (events, receiver) = mpsc::channel(64);
     tokio::spawn(async move {
         loop {
-            let (stream, _) = patiently(|| listener.accept()).await;
+            let (stream, _) = accept_with_retry(|| listener.accept()).await;
             tokio::spawn(converse(stream, events.clone()));
         }
     });

@@ -105,5 +105,10 @@ fn pod_id(text: &str) -> std::result::Result<(Uid, PodSerial), &'static str> {
 }
 
 pub fn router(args: RouterArgs) -> Result<ExitCode> {
-    remuster_launcher::router::keep(args.pod, args.service, args.routes, args.controller.as_deref())
+    remuster_launcher::router::supervise(
+        args.pod,
+        args.service,
+        args.routes,
+        args.controller.as_deref(),
+    )
 }

@@ -22,7 +22,6 @@ mod serve;
 mod simulate;
 mod submit;
 mod token;
-mod upgrade;
 
 use std::process::ExitCode;
 
@@ -135,9 +134,9 @@ fn main() -> ExitCode {
     }
     let result = match command {
         Command::Run(flags) => {
-            upgraded_home().and_then(|home| run::main(&flags, &given_flags(&matches), &home))
+            home().and_then(|home| run::main(&flags, &given_flags(&matches), &home))
         }
-        Command::Batch(args) => upgraded_home().and_then(|home| run::batch(&args, &home)),
+        Command::Batch(args) => home().and_then(|home| run::batch(&args, &home)),
         Command::Allocation { job, number } => {
             in_allocation(&job, |home| slurm::host::dispatched(home, &job, number))
         }
@@ -179,15 +178,10 @@ fn main() -> ExitCode {
     result.unwrap_or_else(display::report)
 }
 
-/// The home with its Slurm jobs migrated, for a command that may resume one of them.
-fn upgraded_home() -> Result<Home> {
-    home().inspect(upgrade::dispatched_jobs)
-}
-
 /// Runs a process of the job with this UID, in its allocation.
 fn in_allocation(uid: &Uid, main: impl FnOnce(&Home) -> Result<u8>) -> Result<ExitCode> {
     let home = home()?;
-    upgrade::slurm_job(&home, uid);
+    run::upgrade::own_job(&home, uid)?;
     main(&home).map(ExitCode::from)
 }
 

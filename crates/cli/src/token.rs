@@ -59,7 +59,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             database.add_token(&hash, &token).map_err(failed)?;
             print_lines(&[secret])?;
             say(
-                "Its bearer sets REMUSTER_TOKEN to this, and can then run any command as the server's user.",
+                "Its holder sets REMUSTER_TOKEN to this, and can then run any command as the server's user.",
             );
         }
         Some(Action::List { json: true }) => print_json(&database.tokens().map_err(failed)?)?,

@@ -76,7 +76,7 @@ pub async fn serve(
         (Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?, Arc::new(settings));
     let shares: Arc<Mutex<HashMap<IpAddr, usize>>> = Arc::default();
     loop {
-        let (stream, peer, assignment) = listener.next().await;
+        let (stream, peer, permit) = listener.next().await;
         let (peer, shares) = (peer.ip().to_canonical(), shares.clone());
         let calls = Calls { handle: handle.clone(), settings: settings.clone(), peer };
         let count = move |change: isize| {
@@ -90,7 +90,7 @@ pub async fn serve(
                 let _ = converse(stream, calls).await;
             }
             count(-1);
-            drop(assignment);
+            drop(permit);
         });
     }
 }

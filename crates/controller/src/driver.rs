@@ -67,7 +67,7 @@ impl Driver {
             };
             self.recorder.refresh(&mut self.ledger);
             if wake_at.elapsed() > TICK {
-                self.feed(|_, gang, _| gang.handle_pause(wake_at.elapsed()));
+                self.feed(|_, gang, _| gang.handle_driver_stall(wake_at.elapsed()));
             }
             self.feed(|agent_links, gang, cx| match interrupt {
                 Some(Interrupt::Forward(signal)) => agent_links.links.forward(signal),
@@ -86,7 +86,7 @@ impl Driver {
             self.apply_effects();
             // A store that blocks must not cost the nodes their leases.
             if stored_from.elapsed() > TICK {
-                self.feed(|_, gang, _| gang.handle_pause(stored_from.elapsed()));
+                self.feed(|_, gang, _| gang.handle_driver_stall(stored_from.elapsed()));
             }
             if dismissed && self.ended.is_none() {
                 leave_at.get_or_insert(Instant::now() + LINGER);

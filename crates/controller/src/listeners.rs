@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
-use remuster_protocol::accept::{descriptor_limit, patiently};
+use remuster_protocol::accept::{accept_with_retry, descriptor_limit};
 use remuster_protocol::secret::{Tls, is_mismatch};
 use remuster_protocol::transport::{HANDSHAKE_TIMEOUT, Io, LISTENER_SUFFIX, is_own_user};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -144,7 +144,7 @@ async fn until_closed(events: mpsc::Sender<Event>, work: impl Future<Output = ()
 
 async fn accept_local(listener: UnixListener, acceptor: Acceptor) {
     loop {
-        let (stream, _) = patiently(|| listener.accept()).await;
+        let (stream, _) = accept_with_retry(|| listener.accept()).await;
         if is_own_user(&stream) {
             acceptor.admit(stream, Caller::OwnUser).await;
         }
@@ -159,7 +159,7 @@ async fn accept_remote(
     // Unauthenticated connections get at most half of the file descriptors.
     let handshakes_max = (descriptor_limit() / 2).min(HANDSHAKES_MAX as u64) as usize;
     loop {
-        let (stream, peer) = patiently(|| listener.accept()).await;
+        let (stream, peer) = accept_with_retry(|| listener.accept()).await;
         handshakes.retain(|handshake| !handshake.is_finished());
         handshakes
             .drain(..(handshakes.len() + 1).saturating_sub(handshakes_max))

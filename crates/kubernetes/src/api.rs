@@ -88,7 +88,7 @@ pub struct Api {
     pub client: kube::Client,
     /// The time until which this process is known to be the leader. If it is `None`, calls are not held back.
     lead: Option<watch::Receiver<Instant>>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Api {
@@ -97,7 +97,7 @@ impl Api {
         let mut config = kube::Config::infer().await.map_err(|error| error.to_string())?;
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(3)));
         let client = kube::Client::try_from(config).map_err(|error| causes(&error))?;
-        Ok(Api { client, lead: None, room: Arc::new(Semaphore::new(IN_FLIGHT_MAX)) })
+        Ok(Api { client, lead: None, permits: Arc::new(Semaphore::new(IN_FLIGHT_MAX)) })
     }
 
     /// A client whose calls wait whenever this process may have lost the leadership.
@@ -107,7 +107,7 @@ impl Api {
 
     /// A client with its own limit of `width` concurrent calls, which never wait behind those of `self`.
     pub fn lane(&self, width: usize) -> Api {
-        Api { room: Arc::new(Semaphore::new(width)), ..self.clone() }
+        Api { permits: Arc::new(Semaphore::new(width)), ..self.clone() }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
@@ -159,7 +159,7 @@ impl Api {
     }
 
     async fn once(&self, request: Request<Vec<u8>>) -> Answer {
-        let _turn = self.room.acquire().await;
+        let _turn = self.permits.acquire().await;
         if let Some(mut lead) = self.lead.clone()
             && lead.wait_for(|until| Instant::now() < *until).await.is_err()
         {

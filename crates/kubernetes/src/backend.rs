@@ -65,7 +65,7 @@ pub struct Site {
     /// only show why something waits. Each has its own limit, so none holds up another.
     pub records: Api,
     pub outbox: Outbox,
-    pub bulk: Outbox,
+    pub background: Outbox,
     pub slow: Outbox,
 }
 
@@ -148,7 +148,7 @@ impl Kubernetes {
                 .start(&outbox, Input::Faults)
         }));
         let (world, nodes, news) = Default::default();
-        let (records, bulk, slow) =
+        let (records, background, slow) =
             (api.lane(IN_FLIGHT_MAX), outbox.lane(IN_FLIGHT_MAX), outbox.lane(SLOW_LANE));
         let site = Site {
             now: wall_clock(),
@@ -162,7 +162,7 @@ impl Kubernetes {
             news,
             records,
             outbox,
-            bulk,
+            background,
             slow,
         };
         let (foreign_pods, volcano, class_objects, classes, queues, requeue, swept_at, reports) =

@@ -164,7 +164,7 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
         };
         let tls = Tls::of_credential(&keys.credential(SUCCESSION)).map_err(unusable)?;
         let _ = tell_key.send(tls.clone());
-        tokio::spawn(succeed(predecessor, tls));
+        tokio::spawn(depose_predecessor(predecessor, tls));
         let (logs, token) = (
             Logs::new(api.clone(), settings.home.clone(), settings.log_bytes_max),
             keys.token.clone(),
@@ -204,7 +204,7 @@ async fn keep(
 }
 
 /// Tells the previous leader to stop. If it is only cut off from the API server, it still serves its agents.
-async fn succeed(predecessor: Option<String>, tls: Tls) -> Option<()> {
+async fn depose_predecessor(predecessor: Option<String>, tls: Tls) -> Option<()> {
     let (host, port) = remuster_core::model::address::split(predecessor.as_ref()?)?;
     let connection = dial_remote(host, port?, Some(SUCCESSION), &tls).await.ok()?;
     // The other side finishes its handshake after this side, so the connection stays open for a moment.

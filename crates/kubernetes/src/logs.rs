@@ -38,7 +38,7 @@ pub struct Logs {
     api: Api,
     home: Home,
     bytes_max: u64,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// Each container's log has one reader at a time.
     readers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
 }
@@ -64,7 +64,7 @@ impl Logs {
             api,
             home,
             bytes_max,
-            room: Arc::new(Semaphore::new(STREAMS_MAX)),
+            permits: Arc::new(Semaphore::new(STREAMS_MAX)),
             readers: <_>::default(),
         }
     }
@@ -130,7 +130,7 @@ impl Logs {
         };
         // A reader that holds the lock for longer is following the log, and so copies all of it.
         let _reading = timeout(SAVE_PATIENCE, reader.lock()).await.ok()?;
-        let _room = self.room.acquire().await;
+        let _permit = self.permits.acquire().await;
         let writer = match copy.has_tasks {
             true => Writer::for_tasks(&copy.job_logs, &copy.name),
             false => Writer::new(&copy.job_logs, &copy.name, self.bytes_max),

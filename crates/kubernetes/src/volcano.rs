@@ -100,7 +100,7 @@ impl Volcano {
             if let Some(call) = told.or_else(|| next_call(site, job, copy)) {
                 turn.begin();
                 let uid = uid.clone();
-                site.bulk.spawn(async move { Input::ForVolcano(uid, call.await) });
+                site.background.spawn(async move { Input::ForVolcano(uid, call.await) });
             }
             false
         });
@@ -108,7 +108,7 @@ impl Volcano {
 }
 
 fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option<Call> {
-    let (meta, api) = (&job.metadata, site.bulk.api.clone());
+    let (meta, api) = (&job.metadata, site.background.api.clone());
     let source = short_hash(&json!([meta.generation, meta.labels, meta.annotations]).to_string());
     let phase = job.status["state"]["phase"].as_str().unwrap_or("Pending");
     let translate = || {
@@ -138,10 +138,10 @@ fn next_call(site: &Site, job: &Object, copy: Option<&(Meta, Status)>) -> Option
     if own.annotations.get(SOURCE) != Some(&source) {
         match translate() {
             Ok(object) => {
-                let (path, marks) = (own.path(Kind::JOB), &object["metadata"]);
+                let (path, labels_and_annotations) = (own.path(Kind::JOB), &object["metadata"]);
                 let patch = json!([
                     {"op": "add", "path": "/metadata/labels", "value": meta.labels},
-                    {"op": "add", "path": "/metadata/annotations", "value": marks["annotations"]},
+                    {"op": "add", "path": "/metadata/annotations", "value": labels_and_annotations["annotations"]},
                     {"op": "add", "path": "/spec", "value": object["spec"]},
                 ]);
                 return Some(Box::pin(async move {
@@ -199,6 +199,7 @@ fn show(
     }
     let patch =
         json!({"metadata": {"resourceVersion": job.metadata.resource_version}, "status": status});
-    let (api, path) = (site.bulk.api.clone(), job.metadata.path(Kind::VOLCANO_JOB) + "/status");
+    let (api, path) =
+        (site.background.api.clone(), job.metadata.path(Kind::VOLCANO_JOB) + "/status");
     Some(Box::pin(async move { api.patch(&path, Patch::Merge, &patch).await.map(drop) }))
 }

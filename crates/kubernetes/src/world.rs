@@ -156,7 +156,7 @@ impl Stale {
     }
 }
 
-fn mark(term: &Term) -> String {
+fn tag(term: &Term) -> String {
     let mut hasher = DefaultHasher::new();
     term.hash(&mut hasher);
     format!("{:x}", hasher.finish())
@@ -213,7 +213,7 @@ impl World {
     fn learn<'a>(&mut self, terms: impl Iterator<Item = &'a Term>) {
         for term in terms {
             if !self.terms.contains_key(term) {
-                self.terms.insert(term.clone(), mark(term));
+                self.terms.insert(term.clone(), tag(term));
                 self.stale.terms.push(term.clone());
             }
         }
@@ -232,11 +232,11 @@ impl World {
 
     pub fn anti_affinity(&self, needs: &Needs) -> AntiAffinity {
         let by_host = self.terms.iter().filter(|(term, _)| term.wider.is_none());
-        let marks = by_host.filter(|(term, _)| term.matches(needs)).map(|(_, mark)| mark.clone());
-        let avoids = needs.avoids.iter().filter(|term| term.wider.is_none()).map(mark);
+        let tags = by_host.filter(|(term, _)| term.matches(needs)).map(|(_, tag)| tag.clone());
+        let avoids = needs.avoids.iter().filter(|term| term.wider.is_none()).map(tag);
         let ports = || needs.host_ports.iter().cloned();
         AntiAffinity {
-            tags: marks.chain(ports()).collect(),
+            tags: tags.chain(ports()).collect(),
             avoids: avoids.chain(ports()).collect(),
         }
     }

@@ -8,6 +8,7 @@ use remuster_core::LaunchedJob;
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{LaunchSpec, Work};
 use remuster_core::model::record::Report;
+use remuster_core::model::secrets::Secrets;
 use remuster_core::model::spec::{JobSpec, Nodes, Policy};
 use remuster_formats::signatures;
 use remuster_slurm::files::Files;
@@ -82,6 +83,7 @@ impl Identity {
         let words = stated.unwrap_or_else(|| {
             spec.command.iter().map(|word| word.to_string_lossy().into()).collect()
         });
+        let words = Secrets::default().blank_command(&words);
         let command = words.iter().map(|word| redactor.text(word.as_bytes())).collect();
         let policy = policy(spec, home)?;
         let job_spec = JobSpec {

@@ -12,7 +12,7 @@ use remuster_core::model::launch::{self, LaunchSpec, RendezvousKind};
 use remuster_core::model::spec::{Allotment, Nodes};
 use remuster_core::{LaunchedJob, Signal};
 use remuster_slurm::files::Files;
-use remuster_slurm::{Roll, Steps};
+use remuster_slurm::{Attendance, Steps};
 use remuster_store::{Database, Home, Liveness, Runner, host_name};
 use tempfile::TempDir;
 
@@ -35,7 +35,7 @@ pub struct Plan {
     pub agents: Vec<Config>,
     /// The Slurm steps that start the launchers on an allocation's nodes.
     pub steps: Option<Steps>,
-    pub roll: Option<Roll>,
+    pub roll: Option<Attendance>,
     /// The signals that end the job.
     pub ending: Vec<Signal>,
     /// The one of the `ending` signals that warns that the allocation's time is nearly up.

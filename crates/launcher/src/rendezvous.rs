@@ -46,7 +46,7 @@ fn may_have_spares(spec: &LaunchSpec) -> bool {
 }
 
 /// Binds an abstract socket as a lock, which only a job's first launcher on this machine gets.
-fn badge(spec: &LaunchSpec, port: u16) -> Option<UnixListener> {
+fn first_launcher_lock(spec: &LaunchSpec, port: u16) -> Option<UnixListener> {
     let mut hasher = DefaultHasher::new();
     spec.rendezvous.id.hash(&mut hasher);
     listen_locally(&format!("remuster/port/{port}/{:016x}", hasher.finish())).ok()
@@ -164,20 +164,26 @@ impl Endpoints {
         // A second launcher of a one-node job becomes a spare. As in torchrun, though, such jobs can share a
         // port of this machine if their ids differ: the later job then runs without it.
         let lone = nodes.max == 1 && own_address(&host, port).is_some();
-        let badge = lone.then(|| badge(spec, port)).flatten();
-        let claimed =
-            if lone && badge.is_none() { None } else { claim(spec, &host, port, loopback)? };
+        let first_launcher_lock = lone.then(|| first_launcher_lock(spec, port)).flatten();
+        let claimed = if lone && first_launcher_lock.is_none() {
+            None
+        } else {
+            claim(spec, &host, port, loopback)?
+        };
         Ok(match claimed {
-            None if badge.is_some() => {
+            None if first_launcher_lock.is_some() => {
                 nodes.local = Some(1);
                 Endpoints::arrange(spec, nodes, home, uid)?
             }
             Some(listener) => {
-                let local =
-                    [Some(own_socket()), socket.as_deref().map(listen_locally), badge.map(Ok)]
-                        .into_iter()
-                        .flatten()
-                        .collect::<io::Result<_>>()?;
+                let local = [
+                    Some(own_socket()),
+                    socket.as_deref().map(listen_locally),
+                    first_launcher_lock.map(Ok),
+                ]
+                .into_iter()
+                .flatten()
+                .collect::<io::Result<_>>()?;
                 Endpoints {
                     controller: own,
                     store,

@@ -36,7 +36,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
 
 /// Holds the service's port for pod `serial` of the job with the UID `job`, until it is told to stop.
-pub fn keep(
+pub fn supervise(
     (job, serial): (Uid, PodSerial),
     service: Service,
     routes_file: PathBuf,
@@ -53,7 +53,7 @@ pub fn keep(
         let mut listener = Some(listen(&config.service).await?);
         while listener.is_some() {
             let began = Instant::now();
-            let (end, frozen, down) = see_through(&config, &mut listener, &mut signals).await?;
+            let (end, frozen, down) = run_worker(&config, &mut listener, &mut signals).await?;
             if listener.is_some() {
                 say(&format!("remuster: the router has ended with code {}", end.code()));
                 config.last_death = Some(Death { at: wall_clock(), end, frozen, down });
@@ -92,7 +92,7 @@ async fn listen(service: &Service) -> Result<TcpListener> {
 
 /// Runs one worker. Returns how it ended, whether it had frozen, and for how long. The listener is closed if
 /// the pod is to stop.
-async fn see_through(
+async fn run_worker(
     config: &Config,
     listener: &mut Option<TcpListener>,
     signals: &mut Signals,

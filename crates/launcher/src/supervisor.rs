@@ -15,7 +15,7 @@ use remuster_controller::{Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::model::node::End;
 use remuster_core::model::time::Span;
-use remuster_slurm::Roll;
+use remuster_slurm::Attendance;
 use tokio::time::{Instant, sleep_until};
 
 use crate::child::Child;
@@ -95,7 +95,7 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
         };
         tokio::select! {
             signal = signals.next() => supervisor.handle_signal(signal)?,
-            (node, why) = Roll::next_absent(roll.as_mut()), if supervisor.controller.is_some() => supervisor.tell_controller(&Interrupt::Absent { node, why }),
+            (node, why) = Attendance::next_absent(roll.as_mut()), if supervisor.controller.is_some() => supervisor.tell_controller(&Interrupt::Absent { node, why }),
             Some(()) = spoken => {}
             () = sleep_until(supervisor.next_watch()) => {}
             () = sleep_until(supervisor.controller_at), if plan.host.is_some() && supervisor.controller.is_none() => supervisor.start_controller()?,

@@ -41,7 +41,7 @@ use self::starter::Start;
 use self::supervisor::{Relay, dial, name, socket};
 
 /// The variable that tags every process of a pod, so that they can be found if their supervisor is killed.
-const MARK: &str = "REMUSTER_POD_ID";
+const POD_ID_VARIABLE: &str = "REMUSTER_POD_ID";
 
 pub struct Settings {
     pub nodes: Vec<Node>,

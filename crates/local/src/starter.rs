@@ -15,7 +15,7 @@ use remuster_core::model::pod::{Failure, PodPhase, PodStatus};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
-use crate::MARK;
+use crate::POD_ID_VARIABLE;
 
 /// The server's own variables, which no job may see.
 const PRIVATE: [&str; 3] = ["REMUSTER_TOKEN", "REMUSTER_SECRET", "REMUSTER_WEBHOOK"];
@@ -74,10 +74,11 @@ fn spawn(start: &Start, null: &File) -> io::Result<()> {
     copies.push((start.listener.as_raw_fd(), free));
     copies.extend(start.lock.iter().map(|lock| (lock.as_raw_fd(), also_free)));
     let arguments = ["remuster", "pod", "--launcher-fd", &free.to_string()].map(CString::new);
-    let is_passed =
-        |name: &std::ffi::OsString| name != MARK && PRIVATE.iter().all(|own| name != own);
+    let is_passed = |name: &std::ffi::OsString| {
+        name != POD_ID_VARIABLE && PRIVATE.iter().all(|own| name != own)
+    };
     let variables = std::env::vars_os().filter(|(name, _)| is_passed(name));
-    let variables = variables.chain([(MARK.into(), start.name.clone().into())]);
+    let variables = variables.chain([(POD_ID_VARIABLE.into(), start.name.clone().into())]);
     let variables = variables
         .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
     let arguments: Vec<CString> = arguments.into_iter().collect::<Result<_, _>>()?;

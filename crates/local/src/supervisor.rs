@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::MARK;
+use crate::POD_ID_VARIABLE;
 
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 /// Silence is counted in ticks, so that time in which the server was suspended does not count.
@@ -56,7 +56,7 @@ pub fn read(record: &Path) -> io::Result<PodStatus> {
 }
 
 fn processes(id: &PodId) -> Vec<u32> {
-    process::with_variable(&format!("{MARK}={}", name(id)))
+    process::with_variable(&format!("{POD_ID_VARIABLE}={}", name(id)))
 }
 
 /// The final status of a pod that has no supervisor. If the supervisor was killed, this kills what it left

@@ -34,7 +34,7 @@ pub fn exhaustion(error: &io::Error) -> Option<String> {
 }
 
 /// Accepts a connection, retrying after errors, which are all transient. It warns of them. Safe to cancel.
-pub async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+pub async fn accept_with_retry<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
         match accept().await {
             Ok(connection) => return connection,
@@ -61,20 +61,20 @@ fn warn(error: &io::Error) {
 /// A listener with a limit to its open connections. Further callers wait in the kernel's backlog.
 pub struct Bounded {
     listener: TcpListener,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     connections_max: u32,
     has_waiter: watch::Sender<bool>,
 }
 
 /// A connection's permit from a [`Bounded`] listener. The connection counts as open for as long as this is
 /// kept.
-pub struct Assignment {
+pub struct Permit {
     _permit: Option<OwnedSemaphorePermit>,
     taken_at: Instant,
     has_waiter: watch::Receiver<bool>,
 }
 
-impl Assignment {
+impl Permit {
     /// Completes once another client is waiting for a permit. An idle connection should then close.
     pub async fn wanted(&self) {
         let mut has_waiter = self.has_waiter.clone();
@@ -101,28 +101,28 @@ impl Bounded {
         let connections_max = affordable.clamp(1, connections_max.into()) as u32;
         Ok(Bounded {
             listener: TcpListener::from_std(listener)?,
-            room: Arc::new(Semaphore::new(connections_max as usize)),
+            permits: Arc::new(Semaphore::new(connections_max as usize)),
             connections_max,
             has_waiter: watch::Sender::new(false),
         })
     }
 
-    pub async fn next(&self) -> (TcpStream, SocketAddr, Assignment) {
-        let (stream, peer) = patiently(|| self.listener.accept()).await;
+    pub async fn next(&self) -> (TcpStream, SocketAddr, Permit) {
+        let (stream, peer) = accept_with_retry(|| self.listener.accept()).await;
         let _ = stream.set_nodelay(true);
-        let mut permit = self.room.clone().try_acquire_owned().ok();
+        let mut permit = self.permits.clone().try_acquire_owned().ok();
         if permit.is_none() {
             self.has_waiter.send_replace(true);
-            permit = self.room.clone().acquire_owned().await.ok();
+            permit = self.permits.clone().acquire_owned().await.ok();
             self.has_waiter.send_replace(false);
         }
         let has_waiter = self.has_waiter.subscribe();
-        (stream, peer, Assignment { _permit: permit, taken_at: Instant::now(), has_waiter })
+        (stream, peer, Permit { _permit: permit, taken_at: Instant::now(), has_waiter })
     }
 
     /// Stops listening at once. The returned future completes when the last connection has closed.
     pub fn close(self) -> impl Future<Output = ()> {
-        let Bounded { room, connections_max, .. } = self;
-        async move { drop(room.acquire_many(connections_max).await) }
+        let Bounded { permits, connections_max, .. } = self;
+        async move { drop(permits.acquire_many(connections_max).await) }
     }
 }

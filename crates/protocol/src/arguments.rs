@@ -9,12 +9,12 @@ use remuster_core::model::spec::CLAIMS_PER_ROLE;
 /// job's UID, a slash and the launcher's id.
 pub fn launcher_arguments(
     manifest: &Manifest,
-    slot: ReplicaId,
+    replica_id: ReplicaId,
     pod: &str,
     node: &str,
 ) -> Vec<String> {
     let (task, recovery) =
-        (&manifest.tasks[slot.task as usize], manifest.recovery.clone().unwrap_or_default());
+        (&manifest.tasks[replica_id.task as usize], manifest.recovery.clone().unwrap_or_default());
     let mut arguments = vec![
         "run".to_owned(),
         format!("--pod={pod}"),
@@ -25,8 +25,8 @@ pub fn launcher_arguments(
     // With one process the flag is left out, so that a torchrun that remuster replaces may set the count.
     arguments.extend((task.processes > 1).then(|| format!("--nproc-per-node={}", task.processes)));
     arguments.extend(manifest.batch.as_ref().map(|_| "--tasks".into()));
-    let claim = manifest.role(slot.task) * CLAIMS_PER_ROLE + slot.index;
-    arguments.extend((slot.index < task.replicas).then(|| format!("--node-rank={claim}")));
+    let claim = manifest.role(replica_id.task) * CLAIMS_PER_ROLE + replica_id.index;
+    arguments.extend((replica_id.index < task.replicas).then(|| format!("--node-rank={claim}")));
     arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
     arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
     arguments

@@ -14,7 +14,7 @@ use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use remuster_protocol::accept::{Assignment, Bounded};
+use remuster_protocol::accept::{Bounded, Permit};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -43,11 +43,11 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
     let stopping = Rc::new(Stopping::default());
     let accept = async {
         loop {
-            let (stream, peer, assignment) = listener.next().await;
+            let (stream, peer, permit) = listener.next().await;
             let (pool, stopping) = (pool.clone(), stopping.clone());
             let client = HeaderValue::try_from(peer.ip().to_canonical().to_string());
             tokio::task::spawn_local(async move {
-                converse(&pool, stream, &client.ok()?, &stopping, &assignment).await;
+                converse(&pool, stream, &client.ok()?, &stopping, &permit).await;
                 Some(())
             });
         }
@@ -67,7 +67,7 @@ async fn converse(
     stream: TcpStream,
     client: &HeaderValue,
     stopping: &Stopping,
-    assignment: &Assignment,
+    permit: &Permit,
 ) {
     let (fd, is_unframed) = (stream.as_raw_fd(), Cell::new(false));
     // To an HTTP/1.0 client, only a reset tells a truncated reply from a complete one. It is set in advance,
@@ -79,7 +79,8 @@ async fn converse(
             let _ = set_socket_linger(fd, resets.then_some(Duration::ZERO));
         }
     };
-    let mut socket = Patient { stream, patience: pool.service.requests.deadline, stalled: None };
+    let mut socket =
+        WriteTimeout { stream, patience: pool.service.requests.deadline, stalled: None };
     let service = service_fn(|request| {
         reset_on_close(request.version() == Version::HTTP_10);
         async { Ok::<_, Infallible>(relay::handle(pool, client, request).await) }
@@ -97,7 +98,7 @@ async fn converse(
             biased;
             result = &mut connection => Some(result),
             () = stopping.notify.until(|| stopping.has_begun.get()) => None,
-            () = assignment.wanted() => None,
+            () = permit.wanted() => None,
         };
         match ended {
             Some(result) => result,
@@ -114,13 +115,13 @@ async fn converse(
 
 /// A client's socket, whose writes fail once the client has read nothing for too long, since that holds up an
 /// instance.
-struct Patient {
+struct WriteTimeout {
     stream: TcpStream,
     patience: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl Patient {
+impl WriteTimeout {
     fn watch<T>(&mut self, cx: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if poll.is_ready() {
             self.stalled = None;
@@ -131,7 +132,7 @@ impl Patient {
     }
 }
 
-impl AsyncRead for Patient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -141,7 +142,7 @@ impl AsyncRead for Patient {
     }
 }
 
-impl AsyncWrite for Patient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

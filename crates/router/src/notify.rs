@@ -13,9 +13,9 @@ struct Listeners {
     vacant: Vec<usize>,
 }
 
-struct Assignment<'a>(&'a Notify, usize);
+struct Registration<'a>(&'a Notify, usize);
 
-impl Drop for Assignment<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
         let mut listeners = self.0.0.borrow_mut();
         listeners.wakers[self.1] = None;
@@ -31,17 +31,17 @@ impl Notify {
     /// Waits until `condition` holds. Whatever makes it true must call `ring`. The future must stay in one
     /// task.
     pub async fn until(&self, condition: impl Fn() -> bool) {
-        let mut assignment = None;
+        let mut registration = None;
         poll_fn(|cx| {
             if condition() {
                 return Poll::Ready(());
             }
-            assignment.get_or_insert_with(|| {
+            registration.get_or_insert_with(|| {
                 let Listeners { wakers, vacant } = &mut *self.0.borrow_mut();
                 let position = vacant.pop().unwrap_or(wakers.len());
                 wakers.resize(wakers.len().max(position + 1), None);
                 wakers[position] = Some(cx.waker().clone());
-                Assignment(self, position)
+                Registration(self, position)
             });
             Poll::Pending
         })

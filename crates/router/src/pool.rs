@@ -256,8 +256,8 @@ impl Pool {
         });
         let best = able.min_by_key(|instance| {
             let own = Some(instance.target.serial);
-            let shunned = (own != history.preferred, own == history.avoided);
-            (shunned, instance.doubts.get() > 0, instance.load.get())
+            let avoided = (own != history.preferred, own == history.avoided);
+            (avoided, instance.doubts.get() > 0, instance.load.get())
         });
         Ok(best.map(|instance| self.lease(instance, !history.falls.is_empty())))
     }

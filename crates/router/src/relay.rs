@@ -87,7 +87,8 @@ async fn relay(
         let is_last = stage + 1 == stages.len();
         head.headers.extend(withheld.take_if(|_| is_last).unwrap_or_default());
         let uri = stages[stage].path.as_ref().map(|path| headers::with_path(&head.uri, path));
-        let errand = Errand { pool, stage, head: &head, uri, body: &body.bytes, is_last, deadline };
+        let errand =
+            StageRequest { pool, stage, head: &head, uri, body: &body.bytes, is_last, deadline };
         let (mut reply, begun, lease) = errand.run(now).await?;
         headers::strip_hop(&mut reply.headers);
         reply.version = Version::HTTP_11;
@@ -132,7 +133,7 @@ fn out_of_memory() -> Refusal {
 }
 
 /// One request at one stage.
-struct Errand<'a> {
+struct StageRequest<'a> {
     pool: &'a Rc<Pool>,
     stage: usize,
     head: &'a request::Parts,
@@ -151,7 +152,7 @@ fn own((head, begun): (response::Parts, Begun)) -> (response::Parts, Begun, Opti
     (head, begun, None)
 }
 
-impl Errand<'_> {
+impl StageRequest<'_> {
     fn request(&self, sent: u32) -> Request<Full<Bytes>> {
         let mut request = Request::new(Full::new(self.body.clone()));
         *request.method_mut() = self.head.method.clone();

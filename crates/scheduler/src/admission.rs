@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::Application;
-use crate::config::{self, PlacementRule, RuleKind, Sieve, is_queue_name};
+use crate::config::{self, CompiledFilter, PlacementRule, RuleKind, is_queue_name};
 use crate::queues::{QueueId, RECOVERY, ROOT, Tree};
 
 /// The most levels of a queue that a rule creates. A request chooses the path, and every placement walks it.
@@ -39,7 +39,7 @@ pub(crate) struct Rule {
     create: bool,
     value: String,
     parent: Option<Box<Rule>>,
-    sieve: Sieve,
+    sieve: CompiledFilter,
 }
 
 /// Builds the tags that `tag` rules match. Tenants write the labels, so labels that could pass for facts
@@ -69,7 +69,7 @@ impl Rule {
 
     fn new(rule: &PlacementRule) -> Rule {
         let parent = rule.parent.as_deref().map(|parent| Box::new(Rule::new(parent)));
-        let (value, sieve) = (rule.value.clone(), Sieve::new(&rule.filter));
+        let (value, sieve) = (rule.value.clone(), CompiledFilter::new(&rule.filter));
         Rule { kind: rule.kind, create: rule.create, value, parent, sieve }
     }
 

@@ -64,7 +64,7 @@ impl Amounts {
     }
 
     /// Returns these amounts with their anti-affinity replaced by `anti_affinity`.
-    pub fn has_anti_affinity(mut self, anti_affinity: &AntiAffinity) -> Amounts {
+    pub fn with_anti_affinity(mut self, anti_affinity: &AntiAffinity) -> Amounts {
         self.others.retain(|(name, _)| !is_anti_affinity(name));
         for (sign, names) in [('+', &anti_affinity.tags), ('-', &anti_affinity.avoids)] {
             self.others.extend(names.iter().map(|name| (format!("{sign}{name}").into(), 1)));

@@ -42,14 +42,14 @@ pub struct App {
     /// What the application's accounts have recorded of its asks: their sum, and whether it counts as
     /// waiting.
     pub declared: (Amounts, bool),
-    pub wait: Patience,
+    pub wait: WaitState,
     /// The time of the application's entry among the scheduler's timers.
     pub wake_at: Option<Time>,
 }
 
 /// The state of one wait, which ends when the gang is placed or nothing is asked for any more.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct WaitState {
     pub asked_at: Option<Time>,
     pub reserved_at: Option<Time>,
     pub resting_until: Option<Time>,
@@ -96,7 +96,8 @@ pub enum AssignmentState {
 impl From<Shape> for Task {
     fn from(shape: Shape) -> Task {
         let Shape { constraints, essential, spares_from, unit, topology, priority, .. } = shape;
-        let amounts = Amounts::from(&shape.resources).has_anti_affinity(&constraints.anti_affinity);
+        let amounts =
+            Amounts::from(&shape.resources).with_anti_affinity(&constraints.anti_affinity);
         let pod = Arc::new(Pod { amounts, selector: shape.node_selector, constraints });
         let (unit, asks) = (unit.max(1), BTreeSet::new());
         Task { pod, essential, spares_from, spread: shape.spread, unit, topology, priority, asks }
@@ -138,24 +139,24 @@ impl App {
 
     /// The sets of replicas to place next: the gang if any of it is asked for, or else the next run of each
     /// task, with that task.
-    pub fn wishes(&self) -> Vec<(Option<u32>, Vec<ReplicaId>)> {
+    pub fn next_requests(&self) -> Vec<(Option<u32>, Vec<ReplicaId>)> {
         let tasks = || (0u32..).zip(&self.tasks);
         let replica_ids = |task| move |&index| ReplicaId { task, index };
         let gang =
             tasks().flat_map(|(at, task)| task.asks.range(..task.essential).map(replica_ids(at)));
-        let mut wishes = vec![(None, gang.collect::<Vec<ReplicaId>>())];
-        if wishes[0].1.is_empty() {
+        let mut next_requests = vec![(None, gang.collect::<Vec<ReplicaId>>())];
+        if next_requests[0].1.is_empty() {
             let runs = tasks().filter_map(|(at, task)| {
                 let run = task.asks.range(task.run(*task.asks.first()?));
                 Some((Some(at), run.map(replica_ids(at)).collect()))
             });
-            wishes = runs.collect();
+            next_requests = runs.collect();
         }
         let vacant = |replica_ids: &[ReplicaId]| {
             replica_ids.iter().all(|replica_id| !self.assignments.contains_key(replica_id))
         };
-        wishes.retain(|(_, replica_ids)| self.evicted == 0 && vacant(replica_ids));
-        wishes
+        next_requests.retain(|(_, replica_ids)| self.evicted == 0 && vacant(replica_ids));
+        next_requests
     }
 
     /// What `replica_ids` need, and the same replicas in the order of its pods.

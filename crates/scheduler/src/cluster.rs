@@ -112,7 +112,7 @@ fn capacity(node: &Node) -> Amounts {
 }
 
 fn foreign(node: &Node) -> Amounts {
-    Amounts::from(&node.foreign).has_anti_affinity(&node.foreign_anti_affinity)
+    Amounts::from(&node.foreign).with_anti_affinity(&node.foreign_anti_affinity)
 }
 
 #[derive(Debug, Default)]

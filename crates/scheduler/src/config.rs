@@ -11,7 +11,7 @@ use std::time::Duration;
 use remuster_core::model::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use access::Sieve;
+pub(crate) use access::CompiledFilter;
 pub use access::{Acl, Filter};
 pub(crate) use check::is_queue_name;
 pub use check::{Problem, Step};

@@ -68,11 +68,11 @@ impl<'a> Planner<'a> {
     pub fn plan(mut self, aim: Aim) -> Option<Plan> {
         let (need, worst) = (self.need, self.worst);
         let mixed = need.pieces.len() > 1;
-        let picky = self.cluster.doubted > 0 && worst == Standing::Doubted;
-        let wishes = usize::from(need.domains().any(|domain| !domain.hard));
+        let prefers_healthy = self.cluster.doubted > 0 && worst == Standing::Doubted;
+        let next_requests = usize::from(need.domains().any(|domain| !domain.hard));
         let mut hopeful = false;
-        for standing in [Standing::Healthy, worst].into_iter().skip(usize::from(!picky)) {
-            for soft in [true, false].into_iter().skip(1 - wishes) {
+        for standing in [Standing::Healthy, worst].into_iter().skip(usize::from(!prefers_healthy)) {
+            for soft in [true, false].into_iter().skip(1 - next_requests) {
                 self.progressed = false;
                 for aim in [aim, Aim::Tight].into_iter().take(1 + usize::from(mixed)) {
                     (self.worst, self.aim) = (standing, aim);
@@ -179,7 +179,7 @@ impl<'a> Planner<'a> {
     fn fill(&mut self, piece: &'a Piece, scope: Scope<'_>) -> bool {
         let goal = self.taken.len() + piece.count;
         let rivals_from = if piece.spare { 0 } else { self.taken.len() };
-        for shy in [true, false].into_iter().skip(usize::from(piece.avoid.is_none())) {
+        for spreads in [true, false].into_iter().skip(usize::from(piece.avoid.is_none())) {
             let mut candidates = Candidates::new(self, piece, scope);
             while self.taken.len() < goal
                 && let Some(node) = candidates.next(self)
@@ -188,7 +188,7 @@ impl<'a> Planner<'a> {
                     piece.avoid.as_ref().is_some_and(|avoid| avoid.contains(&node))
                         || self.taken[rivals_from..].iter().any(|(n, _)| *n == node)
                 };
-                if !(shy && own(node)) {
+                if !(spreads && own(node)) {
                     self.take(node, &piece.pod.amounts);
                     if self.taken.len() < goal {
                         candidates.offer(self, node);

@@ -171,7 +171,9 @@ impl Scheduler {
     }
 
     pub fn poll_decision(&mut self) -> Option<Decision> {
-        self.decisions.pop_front()
+        self.decisions
+            .pop_front()
+            .inspect(|decision| tracing::info!(?decision, "the scheduler has decided"))
     }
 
     /// Whether the `adminacl` of the application's queue, or of an ancestor, lists the user.

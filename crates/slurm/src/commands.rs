@@ -13,7 +13,7 @@ use remuster_core::model::allocation::{Shortage, SlurmState};
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
 /// The messages of transient errors: slurmctld is slow, busy or down, or cannot authenticate the caller just
 /// now.
-const PASSING: [&str; 9] = [
+const TRANSIENT_ERRORS: [&str; 9] = [
     "Unable to contact slurm controller",
     "timed out",
     "Zero Bytes were transmitted",
@@ -69,7 +69,7 @@ pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
 }
 
 pub(crate) fn is_transient(error: &str) -> bool {
-    error.is_empty() || PASSING.iter().any(|known| error.contains(known))
+    error.is_empty() || TRANSIENT_ERRORS.iter().any(|known| error.contains(known))
 }
 
 /// Checks that a job could be submitted now. An error is the first obstacle, with its remedy.

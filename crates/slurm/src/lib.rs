@@ -19,7 +19,7 @@ mod steps;
 
 pub use allocation::{Allocation, Share, Step};
 pub use commands::{Error, Queue, checkup};
-pub use roll::Roll;
+pub use roll::Attendance;
 pub use steps::Steps;
 
 /// Exit codes for outside dispatchers, as in Arvados: the job never began (75), or it ran out of nodes (93).

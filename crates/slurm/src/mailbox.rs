@@ -35,8 +35,8 @@ impl Mailbox {
         let mut turn = 0;
         loop {
             let own = Mailbox(directory.join(turn.to_string()));
-            let mark = File::create_new(own.mark(step.node, step.local_task));
-            let signed = mark.and_then(|mut file| writeln!(file, "{}", std::process::id()));
+            let pid_file = File::create_new(own.pid_file(step.node, step.local_task));
+            let signed = pid_file.and_then(|mut file| writeln!(file, "{}", std::process::id()));
             if created(signed)? {
                 return Ok(own);
             }
@@ -45,7 +45,7 @@ impl Mailbox {
     }
 
     /// The file in which a task records its pid when it arrives.
-    fn mark(&self, node: u32, local_task: u32) -> PathBuf {
+    fn pid_file(&self, node: u32, local_task: u32) -> PathBuf {
         self.0.with_added_extension(format!("{node}.{local_task}"))
     }
 
@@ -53,7 +53,7 @@ impl Mailbox {
     pub fn outlast_first(&self, step: &Step, patience: Duration) {
         let began = Instant::now();
         loop {
-            let text = fs::read_to_string(self.mark(step.node, 0)).unwrap_or_default();
+            let text = fs::read_to_string(self.pid_file(step.node, 0)).unwrap_or_default();
             let lives = |pid| process::stat(pid).is_some_and(|stat| stat.state != 'Z');
             if !text.trim().parse().map_or(began.elapsed() < patience, lives) {
                 return;
@@ -68,19 +68,21 @@ impl Mailbox {
         Ok(Mailbox(directory.join("0")))
     }
 
-    pub fn say(&self, word: &Announcement) -> io::Result<()> {
-        write_json(&self.0, word)
+    pub fn say(&self, announcement: &Announcement) -> io::Result<()> {
+        write_json(&self.0, announcement)
     }
 
     /// Waits up to `patience` for an announcement. With `last`, it waits for the one that has the exit code.
     pub fn hear(&self, patience: Duration, last: bool) -> io::Result<Option<Announcement>> {
         let began = Instant::now();
         loop {
-            let word: Option<Announcement> = read_json(&self.0)?;
-            if word.as_ref().is_some_and(|word| !last || word.exit_code.is_some())
+            let announcement: Option<Announcement> = read_json(&self.0)?;
+            if announcement
+                .as_ref()
+                .is_some_and(|announcement| !last || announcement.exit_code.is_some())
                 || began.elapsed() >= patience
             {
-                return Ok(word);
+                return Ok(announcement);
             }
             std::thread::sleep(LOOK_MAX.min(began.elapsed() / 4));
         }

@@ -17,7 +17,7 @@ const PAUSE_MAX: Duration = Duration::from_secs(5);
 const CALL_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
-pub struct Roll {
+pub struct Attendance {
     arrivals: PathBuf,
     excuses: PathBuf,
     heard: BTreeSet<String>,
@@ -29,11 +29,11 @@ fn file_name(node: &str) -> String {
     node.replace('/', "_")
 }
 
-impl Roll {
-    pub fn of(files: &Files, rendezvous: &Rendezvous) -> Roll {
+impl Attendance {
+    pub fn of(files: &Files, rendezvous: &Rendezvous) -> Attendance {
         let directory = |kind| files.path(&format!("{}.{kind}", rendezvous.nonce));
         let (heard, began) = (BTreeSet::new(), Instant::now());
-        Roll {
+        Attendance {
             arrivals: directory("nodes"),
             excuses: directory("absent"),
             heard,
@@ -67,7 +67,7 @@ impl Roll {
     }
 
     /// The next node that will never join, and why. Safe to cancel.
-    pub async fn next_absent(roll: Option<&mut Roll>) -> (String, String) {
+    pub async fn next_absent(roll: Option<&mut Attendance>) -> (String, String) {
         let Some(roll) = roll else { return std::future::pending().await };
         while roll.began.elapsed() < CALL_FOR {
             tokio::time::sleep_until(roll.look_at.into()).await;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use remuster_agent::process;
 use remuster_core::Signal;
 
-use crate::{Roll, Share, commands};
+use crate::{Attendance, Share, commands};
 
 /// The nodes are split over about this many sruns. Each takes some megabytes, and one that fails to start
 /// leaves the others alone.
@@ -114,7 +114,7 @@ impl Steps {
     /// Starts the commands. Nodes that a command fails to reach are recorded as absent on the `roll`.
     pub fn start(
         commands: impl IntoIterator<Item = (Command, Vec<String>)>,
-        roll: &Roll,
+        roll: &Attendance,
     ) -> io::Result<Steps> {
         let steps = Steps(Arc::default());
         for (mut command, nodes) in commands {

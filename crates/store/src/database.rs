@@ -169,7 +169,7 @@ impl Changes {
             Effect::Attempt(attempt) => hold(&mut self.attempts, attempt.attempt, attempt),
             Effect::Incident(incident) => hold(&mut self.incidents, incident.number, incident),
             Effect::PodFinished(pod) => self.pods.push((pod.replica_id(), Some(pod))),
-            Effect::PodReset(slot) => self.pods.push((slot, None)),
+            Effect::PodReset(replica_id) => self.pods.push((replica_id, None)),
             _ => {}
         }
     }
@@ -267,16 +267,33 @@ impl Database {
     }
 
     fn migrate(&mut self) -> Result<()> {
-        if version(&self.connection)? < MIGRATIONS.len() {
-            let transaction =
-                self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            for migration in &MIGRATIONS[version(&transaction)?..] {
-                transaction.execute_batch(migration)?;
-            }
+        if version(&self.connection)? == MIGRATIONS.len()
+            || (applied(&self.connection)? == MIGRATIONS.len() && self.has_earlier_users()?)
+        {
+            return Ok(());
+        }
+        let transaction = self.begin()?;
+        let before = applied(&transaction)?;
+        MIGRATIONS[before..].iter().try_for_each(|step| transaction.execute_batch(step))?;
+        let is_done = before == 0 || !self.has_earlier_users()?;
+        if is_done {
             transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
-            transaction.commit()?;
+        }
+        transaction.commit()?;
+        if is_done && before > 0 {
+            // Format 1 left secrets in the file's free space. A full disk must not keep the home shut.
+            let _ = self.connection.execute_batch("VACUUM");
         }
         Ok(())
+    }
+
+    /// Whether a server or a job of format 1 may still be running. Format 2 only adds to the tables, so
+    /// those can go on for as long as the database keeps their version number.
+    fn has_earlier_users(&self) -> Result<bool> {
+        let query = "SELECT uid FROM jobs WHERE served IN (0, 3) AND state IS NOT NULL
+                     AND CASE WHEN json_valid(state) THEN state ->> 'format' IS NULL END";
+        let jobs = self.texts(query, [])?;
+        Ok(!jobs.is_empty() || self.home.server_url().is_some())
     }
 
     /// Sets how long a write waits for another writer.
@@ -525,6 +542,14 @@ fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {
             .execute(values)?;
     }
     Ok(())
+}
+
+/// How many migrations have been applied. That is more than the version while an earlier remuster runs.
+fn applied(connection: &Connection) -> Result<usize> {
+    match version(connection)? {
+        1 if connection.table_exists(None, "pods")? => Ok(2),
+        version => Ok(version),
+    }
 }
 
 fn version(connection: &Connection) -> Result<usize> {

@@ -17,7 +17,7 @@ pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name, is_on_network};
 pub use reading::Listed;
 pub use resumed::Runner;
-pub use search::{Search, Sighted};
+pub use search::{JobIncident, Search};
 pub use served::{Principal, Token};
 
 /// Whether this process, or the whole machine, has run out of file descriptors.

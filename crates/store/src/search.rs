@@ -29,7 +29,7 @@ pub struct Search<'a> {
 }
 
 /// An incident, with the name and UID of its job.
-pub struct Sighted {
+pub struct JobIncident {
     pub name: String,
     pub uid: Uid,
     pub incident: Incident,
@@ -81,7 +81,7 @@ impl Database {
     }
 
     /// The incidents that involve `node`, latest first.
-    pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>> {
+    pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<JobIncident>> {
         // Searching the text first is far quicker than parsing every record.
         let query = "SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
                      WHERE instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
@@ -90,7 +90,7 @@ impl Database {
         let mut statement = self.connection.prepare_cached(query)?;
         let rows = statement.query_and_then((node, limit), |row| {
             let incident = serde_json::from_str(&row.get::<_, String>(2)?)?;
-            Ok(Sighted { name: row.get(0)?, uid: row.get::<_, String>(1)?.into(), incident })
+            Ok(JobIncident { name: row.get(0)?, uid: row.get::<_, String>(1)?.into(), incident })
         })?;
         rows.collect()
     }

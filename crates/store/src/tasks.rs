@@ -150,7 +150,7 @@ pub fn plan(list: &Path, logs: &Path, since: u32, keep_going: bool) -> io::Resul
         if let Found::Run(run) = found
             && let Some(used) = tries.get_mut(run.task as usize)
         {
-            *used = (*used).max(match run.mark {
+            *used = (*used).max(match run.run_end {
                 Some(RunEnd::Succeeded) => SUCCEEDED,
                 Some(RunEnd::Failed) if run.attempt >= since => FAILED,
                 Some(RunEnd::Deferred) if run.attempt >= since => used.saturating_add(1).min(2),

@@ -49,9 +49,9 @@ class Group:
         self.rank = int(os.environ.get("RANK", "0"))
         self.size = int(os.environ.get("WORLD_SIZE", "1"))
         self.asynchronous = is_asynchronous(backend)
-        self.severed = self._closed = False
+        self.aborted = self._closed = False
         # Resources that last for the generation. Each has a `close` method, and may have an `abort` method.
-        self.belongings: list[Any] = []
+        self.resources: list[Any] = []
         self._orders = orders
         self._backend = backend or ("nccl" if self.asynchronous else "gloo")
         self._timeout = timeout
@@ -64,14 +64,14 @@ class Group:
         self._excepthook = sys.excepthook
         self._new_group = c10d._new_process_group_helper
 
-    def form(self, breakable: bool) -> None:
-        """Form the process group. With `breakable`, `abort` works from here on."""
-        if self.asynchronous and breakable:
+    def form(self, abortable: bool) -> None:
+        """Form the process group. With `abortable`, `abort` works from here on."""
+        if self.asynchronous and abortable:
             os.environ.update(NCCL_SETTINGS)
         if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         c10d._new_process_group_helper = self._new_watched_group
-        if breakable and not self.asynchronous:
+        if abortable and not self.asynchronous:
             self._abandonably(self._initialise)
         else:
             self._initialise()
@@ -156,12 +156,12 @@ class Group:
         name = f"{self._prefix}/{next(self._collectives)}"
         return functools.partial(Client, self._endpoint(), self._orders.signing_key(), name)
 
-    def adopt(self, belonging: Any) -> Any:
+    def adopt(self, resource: Any) -> Any:
         with self._lock:
-            self.belongings.append(belonging)
-            if self.severed:
+            self.resources.append(resource)
+            if self.aborted:
                 self.abort()
-        return belonging
+        return resource
 
     def _new_watched_group(self, *arguments: Any, **options: Any) -> Any:
         with self._watching():
@@ -179,7 +179,7 @@ class Group:
                 if not self._closed:
                     self._sockets |= _open_sockets().keys() - before
                     self._sockets_before = None
-                    if self.severed:
+                    if self.aborted:
                         self.abort()
 
     def abort(self) -> None:
@@ -187,14 +187,14 @@ class Group:
         with self._lock:
             if self._closed:
                 return
-            self.severed = True
+            self.aborted = True
             self._building.set()
             before = self._sockets_before
             for inode, fd in _open_sockets().items():
                 if inode in self._sockets or (before is not None and inode not in before):
                     _shut_down(inode, fd)
-            for belonging in self.belongings:
-                getattr(belonging, "abort", lambda: None)()
+            for resource in self.resources:
+                getattr(resource, "abort", lambda: None)()
             if self.asynchronous and dist.is_initialized():
                 # NCCL does not wait on those sockets, so it needs an abort of its own.
                 c10d._abort_process_group()
@@ -202,20 +202,20 @@ class Group:
     def check(self) -> None:
         """Raise unless all collectives so far have really run.
 
-        An aborted one that was only queued leaves garbage behind and raises nothing. `severed` is
+        An aborted one that was only queued leaves garbage behind and raises nothing. `aborted` is
         set before any abort, so if it is clear once the device has caught up, there was none.
         """
-        if self.asynchronous and not self.severed:
+        if self.asynchronous and not self.aborted:
             _catch_up()
-        if self.severed or self._orders.halted:
+        if self.aborted or self._orders.halted:
             raise Interrupted
 
     def close(self) -> None:
         self.abort()
         with self._lock:
-            belongings, self.belongings, self._closed = self.belongings, [], True
-        while belongings:
-            belongings.pop().close()
+            resources, self.resources, self._closed = self.resources, [], True
+        while resources:
+            resources.pop().close()
         if dist.is_initialized():
             groups = weakref.WeakSet(c10d._world.pg_map)
             dist.destroy_process_group()

@@ -39,7 +39,7 @@ class Loop:
         group: Group,
         orders: Orders,
         link: Link | None,
-        breakable: bool,
+        abortable: bool,
         train: Callable[..., object],
     ) -> None:
         self.holdings = holdings
@@ -48,12 +48,12 @@ class Loop:
         self._group = group
         self._orders = orders
         self._link = link
-        self._breakable = breakable
+        self._abortable = abortable
         self._keeper: Keeper | None = None
         self.pitfalls = Pitfalls(holdings, group.rank, group.size, train)
         self.lookahead = Lookahead(holdings, self.pitfalls)
         # With neither live recovery nor checkpoints, it does not matter whether a step has updated the weights.
-        self._updates = Updates(holdings.parts) if breakable or saver.enabled else None
+        self._updates = Updates(holdings.parts) if abortable or saver.enabled else None
         self._departure: Departure | None = None
         # No checkpoint is due for the steps up to this one.
         self._first_step = 0 if orders.live else holdings.step
@@ -73,7 +73,7 @@ class Loop:
         link = self._link
         progress.take_over(self.holdings.step)
         self._saver.begin_training()
-        if self._breakable:
+        if self._abortable:
             orders = self._orders
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
             self._keeper = self._group.adopt(Keeper(orders.keeper, orders.signing_key(), local))
@@ -111,7 +111,7 @@ class Loop:
 
     def _depart(self) -> None:
         total = self._open if self.in_step and self._departure is None else None
-        if total is not None and self._saver.enabled and not self._group.severed:
+        if total is not None and self._saver.enabled and not self._group.aborted:
             # If the loop is being left on a device error, a second error here must not hide it.
             with contextlib.suppress(RuntimeError):
                 self._departure = Departure(self.holdings, total, self._snapshots.has_stepped())
@@ -163,7 +163,7 @@ class Loop:
 
     def _hold(self, arrival: Arrival) -> None:
         """Take a snapshot of the restored state, unless this rank does not have all of it yet."""
-        if self._breakable and self._is_replicated() and not arrival.waiting:
+        if self._abortable and self._is_replicated() and not arrival.waiting:
             self._snapshots.take(arrival.record, self._snapshots.replicated())
 
     def is_restored(self, module: object) -> bool:
@@ -267,7 +267,7 @@ class Loop:
             self._look_for_update(updates, is_last=holdings.step == total)
         self.pitfalls.end_step()
         self.lookahead.end_step(is_last=holdings.step == total)
-        if self._breakable and self._is_replicated():
+        if self._abortable and self._is_replicated():
             snapshots.extend_trail(holdings.step)
         self._updated |= not snapshots.has_optimizer()
 
@@ -280,7 +280,7 @@ class Loop:
         if not (in_unison or is_last or self._orders.pausing or self._saver.may_be_due()):
             return
         updated = updates.last_step_updated()
-        if updated and self._breakable:
+        if updated and self._abortable:
             self._group.check()
         self._updated |= updated and in_unison
         self._snapshots.is_settled = updated or updates.is_idle()
@@ -329,7 +329,7 @@ class Loop:
     def _before_update(self, optimizer: Any) -> None:
         if not self.in_step:
             return self.pitfalls.note_update_outside_step(optimizer)
-        if self._breakable:
+        if self._abortable:
             self._group.check()
         progress.beat()
         self._updated = True
@@ -385,7 +385,7 @@ class Loop:
         return snapshot
 
     def _takes_snapshots(self) -> bool:
-        return self._breakable and self.holdings.layout in (None, layouts.REPLICATED)
+        return self._abortable and self.holdings.layout in (None, layouts.REPLICATED)
 
     def _is_replicated(self) -> bool:
         return self.holdings.layout == layouts.REPLICATED
@@ -408,7 +408,7 @@ class Loop:
 
     def _offer(self) -> None:
         if self._link is not None and self.holdings.layout is not None:
-            live = LIVE_STRATEGIES if self._breakable and self._is_replicated() else []
+            live = LIVE_STRATEGIES if self._abortable and self._is_replicated() else []
             self._link.offer(live + ["dump"] * self._saver.enabled)
 
     def _pause(self, link: Link, record: Record) -> None:

@@ -105,7 +105,7 @@ class Request:
         if self._client is not None:
             self._client.abort()
         # A peer that is one step behind would otherwise wait for this rank's answer.
-        if group.size > 1 and not group.severed:
+        if group.size > 1 and not group.aborted:
             self._post(f"{self._answered}/{group.rank}", GONE)
 
     def _post(self, key: str, value: int) -> None:

@@ -228,7 +228,7 @@ class Saver:
     def check_last(self) -> None:
         """Raise unless the last checkpoint was written."""
         self.wait()
-        if self.enabled and self._group.severed:
+        if self.enabled and self._group.aborted:
             # The write may have been cut short, and the ranks will recover and write it again.
             self._group.check()
         self._outcomes.check_last()

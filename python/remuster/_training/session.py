@@ -62,7 +62,7 @@ class Session:
         # A replacement rank runs the script from the top, so only the first call can recover in process.
         self._link = Link.open(lambda: holdings.step) if Process.calls == 0 else None
         wanted = settings.in_process
-        self._breakable = self._link is not None and (
+        self._abortable = self._link is not None and (
             not is_asynchronous(settings.backend) if wanted is None else wanted
         )
         if Process.calls == 0:
@@ -85,7 +85,7 @@ class Session:
                 except Exception as error:
                     # Leaving withdraws this rank's offers, so that no peer's state is trusted.
                     unsound = isinstance(error, RecoveryError) and link.stage != "restoring"
-                    parks = self._breakable and (orders.live or link.offers_to_park)
+                    parks = self._abortable and (orders.live or link.offers_to_park)
                     if unsound or isinstance(error, Diverged) or _is_final(error) or not parks:
                         raise
                     outcome = {} if orders.halted else _explain(error)
@@ -105,7 +105,7 @@ class Session:
             link.report(stage="restoring")
         self._saver.begin_generation(group, orders, Process.link)
         arrival = restoring.restore(self._holdings, group, orders, self._saver.directory)
-        loop = Loop(self._holdings, self._saver, group, orders, link, self._breakable, train.func)
+        loop = Loop(self._holdings, self._saver, group, orders, link, self._abortable, train.func)
         with contextlib.closing(loop):
             Process.loop = loop
             try:
@@ -134,7 +134,7 @@ class Session:
         if self._link is not None:
             self._link.on_halt = group.abort
         group.check()
-        group.form(self._breakable)
+        group.form(self._abortable)
         return group
 
     def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:

@@ -19,7 +19,7 @@ from remuster._warm.shelf import Shelf
 PR_SET_PDEATHSIG = 1
 LAUNCH_BYTES_MAX = 1 << 18
 # The agent pads the fork server's environment with this variable, to leave space for a rank's own variables.
-ROOM = "REMUSTER_SHIM_ROOM"
+PADDING = "REMUSTER_SHIM_ROOM"
 
 
 class Process:
@@ -38,7 +38,7 @@ class Process:
             entry.split(b"=", 1) for entry in block.split(b"\0") if b"=" in entry[1:]
         )
         self._arguments_area = (arguments_start, arguments_end - arguments_start)
-        room = f"{ROOM}={os.environ.pop(ROOM)}".encode()
+        room = f"{PADDING}={os.environ.pop(PADDING)}".encode()
         self._room_area = (environment_start + block.index(room), len(room) + 1)
 
     def retitle(self, title: str) -> None:

@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 
-use remuster_protocol::accept::patiently;
+use remuster_protocol::accept::accept_with_retry;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -137,7 +137,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 async fn accept(listener: tokio::net::TcpListener, table: Arc<Table>) {
     let mut sessions = JoinSet::new();
     loop {
-        let (stream, _) = patiently(|| listener.accept()).await;
+        let (stream, _) = accept_with_retry(|| listener.accept()).await;
         let (permit, table) = (CONNECTIONS.acquire().await, table.clone());
         let _ = stream.set_nodelay(true);
         while sessions.try_join_next().is_some() {}

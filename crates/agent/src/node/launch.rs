@@ -29,7 +29,7 @@ impl Node {
                 Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
                     self.abandon_standbys(now)
                 }
-                Activity::Halted => !self.make_way(&pending.launch, now),
+                Activity::Halted => !self.end_incompatible_ranks(&pending.launch, now),
                 _ => false,
             };
             if ready { self.begin(pending, now)? } else { self.pending = Some(pending) }

@@ -88,7 +88,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
                 }
             },
             signal = signals.next() => if Signal::ENDING.contains(&signal) {
-                node.is_swept = true;
+                node.was_signalled_directly = true;
                 node.slots.iter().for_each(Slots::doubt);
                 node.interrupt(signal, !config.has_peers);
             },
@@ -147,7 +147,7 @@ struct Node {
     /// The port for the c10d store of the next attempt.
     port: Port,
     port_used: bool,
-    beacon: Port,
+    keeper_port: Port,
     keeper: c10d::Server,
     generation: Generation,
     /// The latest launch.
@@ -168,7 +168,7 @@ struct Node {
     /// The signal that interrupted the agent, and whether it ends the whole job.
     interrupt: Option<(Signal, bool)>,
     /// Whether the signal came directly and not through the launcher, so that the ranks may have had it too.
-    is_swept: bool,
+    was_signalled_directly: bool,
     /// When the signal came, if the ranks have been left running so that they can save.
     noticed_at: Option<Now>,
     farewell: Option<Farewell>,
@@ -180,15 +180,20 @@ impl Node {
     fn new(config: Arc<Config>, socket_id: u64) -> io::Result<Node> {
         let hardware = Hardware::new(&config);
         let (mut clock, lease) = (Clock::new(), Lease::new(config.orphan_timeout));
-        let beacon = Port::bind(&config.store.host, 0)?;
+        let keeper_port = Port::bind(&config.store.host, 0)?;
         let mut node = Node {
             port: Port::bind(&config.store.host, config.store.port.unwrap_or(0))?,
             port_used: false,
-            keeper: beacon.serve()?,
-            beacon,
+            keeper: keeper_port.serve()?,
+            keeper_port,
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
-                output: Output::new(config.logs.clone(), Redactor::from_environment())?,
+                output: Output::new(
+                    config.logs.clone(),
+                    Redactor::of_command(
+                        config.program.leading.iter().chain(&config.program.arguments),
+                    ),
+                )?,
                 warm: Warm::new(config.clone())?,
                 oom: OomWatch::new(),
                 hardware,
@@ -212,7 +217,7 @@ impl Node {
             unreaped: Vec::new(),
             unfit: false,
             interrupt: None,
-            is_swept: false,
+            was_signalled_directly: false,
             farewell: None,
             cold_reason_shown: None,
             idle_since: Duration::ZERO,
@@ -290,7 +295,8 @@ impl Node {
         let asked = !matches!(self.activity, Activity::Running | Activity::Launching { .. });
         let is_allocated = self.facilities.config.is_allocated;
         // A rank that handles a signal to the whole job may well exit with code 0.
-        let is_doubted = asked || self.is_swept || (is_allocated && self.interrupt.is_some());
+        let is_doubted =
+            asked || self.was_signalled_directly || (is_allocated && self.interrupt.is_some());
         while let Some((pid, end)) = process::reap() {
             match end == End::Code(0) && self.ranks().any(|rank| rank.live_pid() == Some(pid)) {
                 true => self.exited.push((pid, now.awake)),

@@ -69,7 +69,7 @@ impl Node {
             generation: self.generation,
             job: &self.launch.job,
             briefing: &self.launch.briefing,
-            own_keeper: Endpoint { host: String::new(), port: self.beacon.number() },
+            own_keeper: Endpoint { host: String::new(), port: self.keeper_port.number() },
             variables: variables.collect(),
         });
     }
@@ -127,7 +127,7 @@ impl Node {
     }
 
     /// Ends the parked ranks that cannot be part of `launch`. Returns whether there are any.
-    pub(super) fn make_way(&mut self, launch: &Launch, now: Now) -> bool {
+    pub(super) fn end_incompatible_ranks(&mut self, launch: &Launch, now: Now) -> bool {
         let follows = launch.briefing.live && launch.generation.0 == self.generation.0 + 1;
         // A standby has already read its rank, and unlike a survivor does not expect that to change.
         let place = |launch: &Launch| (launch.first_rank, launch.world_size);

@@ -167,7 +167,7 @@ impl Node {
             // Each connection fills in what is left empty here.
             address: config.address.clone().unwrap_or_default(),
             controller_address: String::new(),
-            beacon_port: self.beacon.number(),
+            beacon_port: self.keeper_port.number(),
             devices: self.facilities.hardware.devices.ids.clone(),
         }
     }

@@ -121,12 +121,12 @@ impl Output {
     }
 
     /// Waits until each destination of this channel can take more.
-    async fn room(&self, channel: Channel) {
-        self.history.room().await;
+    async fn wait_for_space(&self, channel: Channel) {
+        self.history.wait_for_space().await;
         if let Some(files) = &self.files {
-            files.room().await;
+            files.wait_for_space().await;
         }
-        self.console(channel).room().await;
+        self.console(channel).wait_for_space().await;
     }
 
     fn holds_back(&self, channel: Channel) -> bool {

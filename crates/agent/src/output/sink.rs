@@ -81,7 +81,7 @@ impl<T: Send + 'static> Sink<T> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues an item without blocking. Callers that can wait call [`Sink::room`] first.
+    /// Queues an item without blocking. Callers that can wait call [`Sink::wait_for_space`] first.
     pub fn push(&self, item: T, bytes: usize) {
         let mut queue = self.lock();
         if queue.dropping {
@@ -94,7 +94,7 @@ impl<T: Send + 'static> Sink<T> {
         self.filled.notify_one();
     }
 
-    pub async fn room(&self) {
+    pub async fn wait_for_space(&self) {
         let drained = self.drained.notified();
         let full = |queue: &Queue<T>| queue.bytes > QUEUED_BYTES_MAX && !queue.dropping;
         if !full(&self.lock()) {

@@ -114,7 +114,7 @@ impl Reader {
 
     async fn pump(self: Arc<Reader>, output: Arc<Output>, channel: Channel) {
         loop {
-            output.room(channel).await;
+            output.wait_for_space(channel).await;
             let since = self.lock().partial_since;
             tokio::select! {
                 biased;

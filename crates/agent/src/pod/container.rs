@@ -148,7 +148,7 @@ impl Container {
             }
         }
         if let State::Running(run) = &mut self.state {
-            run.prober.advance(|messages| command(&self.program, messages)).await;
+            run.prober.advance(|words| command(&self.program, words)).await;
         }
     }
 
@@ -156,8 +156,8 @@ impl Container {
         let (stdout, to_stdout) = Stream::open(&self.output, self.origin, Channel::Stdout)?;
         let (stderr, to_stderr) = Stream::open(&self.output, self.origin, Channel::Stderr)?;
         let own = self.is_remuster.then(|| "/proc/self/exe".to_owned());
-        let messages: Vec<String> = own.into_iter().chain(self.program.command.clone()).collect();
-        let mut command = command(&self.program, &messages);
+        let words: Vec<String> = own.into_iter().chain(self.program.command.clone()).collect();
+        let mut command = command(&self.program, &words);
         if self.is_remuster {
             command.arg0("remuster");
         }
@@ -172,7 +172,7 @@ impl Container {
             Some(directory) => format!("could not start: there is no directory {directory}"),
             None => format!(
                 "could not start `{}`: {error}",
-                self.program.command.first().map_or("", |message| message)
+                self.program.command.first().map_or("", |word| word)
             ),
         };
         let reason = self.output.redactor.text(reason.as_bytes());
@@ -238,9 +238,9 @@ impl Container {
     }
 }
 
-fn command(program: &Program, messages: &[String]) -> Command {
-    let mut command = Command::new(messages.first().map_or("", |message| message));
-    command.args(messages.iter().skip(1)).envs(program.env.iter().cloned()).stdin(Stdio::null());
+fn command(program: &Program, words: &[String]) -> Command {
+    let mut command = Command::new(words.first().map_or("", |word| word));
+    command.args(words.iter().skip(1)).envs(program.env.iter().cloned()).stdin(Stdio::null());
     if let Some(directory) = &program.directory {
         command.current_dir(directory);
     }

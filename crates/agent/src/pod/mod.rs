@@ -21,7 +21,7 @@ use remuster_core::model::manifest::{Probe, Restart};
 use remuster_core::model::node::End;
 use remuster_core::model::pod::{Failure, HURRY, PodId, PodPhase, PodStatus};
 use remuster_core::model::time::Span;
-use remuster_protocol::accept::patiently;
+use remuster_protocol::accept::accept_with_retry;
 use remuster_protocol::transport::is_own_user;
 use remuster_store::{replace, wall_clock};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -162,7 +162,7 @@ async fn accept(
 ) {
     let mut has_had_caller = false;
     loop {
-        let (stream, _) = patiently(|| listener.accept()).await;
+        let (stream, _) = accept_with_retry(|| listener.accept()).await;
         if is_own_user(&stream) {
             let (status, messages) = (status.clone(), messages.clone());
             let is_first = !std::mem::replace(&mut has_had_caller, true);

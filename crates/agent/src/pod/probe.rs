@@ -63,8 +63,8 @@ impl Prober {
             Check::Http { port, path } => {
                 timeout(patience, is_ok(*port, path)).await == Ok(Some(true))
             }
-            Check::Exec(messages) => {
-                let mut command = command(messages);
+            Check::Exec(words) => {
+                let mut command = command(words);
                 command.stdout(Stdio::null()).stderr(Stdio::null());
                 self.running = process::spawn(&mut command, &[], true).ok();
                 if self.running.is_some() {

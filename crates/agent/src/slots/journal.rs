@@ -100,7 +100,7 @@ impl Journal {
         let (runs, succeeded) = others.entry(node.to_owned()).or_insert_with(fresh);
         runs.scan(true, |_, found| {
             if let Found::Run(run) = found {
-                succeeded.extend((run.mark == Some(RunEnd::Succeeded)).then_some(run.task));
+                succeeded.extend((run.run_end == Some(RunEnd::Succeeded)).then_some(run.task));
             }
             Ok(())
         })?;
@@ -135,10 +135,10 @@ impl Page<'_> {
     }
 
     /// Logs the run's result. For a run that did not succeed, `how` describes how it ended.
-    pub fn close(mut self, mark: RunEnd, how: &str) -> io::Result<()> {
+    pub fn close(mut self, run_end: RunEnd, how: &str) -> io::Result<()> {
         std::mem::take(&mut self.lines).iter().try_for_each(|line| self.print_output(line))?;
-        let rest = if mark == RunEnd::Succeeded { &self.output_bytes.to_string() } else { how };
-        let result = [&[mark as u8], rest.as_bytes()].concat();
+        let rest = if run_end == RunEnd::Succeeded { &self.output_bytes.to_string() } else { how };
+        let result = [&[run_end as u8], rest.as_bytes()].concat();
         match self.journal.logs {
             Some(_) => self.append(Source::Result { rank: self.task }, result),
             None => self.print(", result", &result),

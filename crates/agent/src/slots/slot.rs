@@ -69,10 +69,10 @@ impl Slot {
         loop {
             let ((ticket, attempt), began) = (self.shared.take_ticket()?, Instant::now());
             let ran = self.run(&ticket, attempt);
-            let (verdict, mark, provisional) =
+            let (verdict, run_end, provisional) =
                 ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), RunEnd::Stopped, None));
             let fatal = matches!(verdict, Verdict::Unrecorded(_))
-                || (mark == RunEnd::Failed && !self.shared.tasks.keep_going);
+                || (run_end == RunEnd::Failed && !self.shared.tasks.keep_going);
             let stub = Stub { serial: ticket.serial, task: ticket.task, verdict };
             self.shared.finish(Ended { stub, provisional }, fatal, began.elapsed());
         }
@@ -147,7 +147,7 @@ impl Slot {
             Err(why) => (End::Code(NOT_FOUND_EXIT), Some(why)),
         };
         let unstarted = unstarted.map(|why| format!("could not start: {}", self.redacted(&why)));
-        let (verdict, mark, how) = if self.was_stopped(end, &tails) {
+        let (verdict, run_end, how) = if self.was_stopped(end, &tails) {
             let how = if end == End::Code(0) { SIGNALLED } else { "it was stopped" };
             (Verdict::Stopped, RunEnd::Stopped, how.into())
         } else if end == End::Code(0) {
@@ -159,15 +159,15 @@ impl Slot {
             let how = unstarted.unwrap_or_else(|| checks::ended(end));
             let failure = self.failure(&task, (end, &how), &tails);
             let again = failure.temporary && ticket.tries + 1 < TRIES_MAX;
-            let mark = if again { RunEnd::Deferred } else { RunEnd::Failed };
-            (Verdict::Failed(Box::new(failure)), mark, format!("it {how}"))
+            let run_end = if again { RunEnd::Deferred } else { RunEnd::Failed };
+            (Verdict::Failed(Box::new(failure)), run_end, format!("it {how}"))
         };
-        page.close(mark, &how)?;
+        page.close(run_end, &how)?;
         let provisional = Provisional { task: task.id, attempt, since: Instant::now() };
         Ok((
             verdict,
-            mark,
-            (mark == RunEnd::Succeeded && journal.has_confirmations()).then_some(provisional),
+            run_end,
+            (run_end == RunEnd::Succeeded && journal.has_confirmations()).then_some(provisional),
         ))
     }
 

@@ -34,7 +34,7 @@ pub struct Console {
 struct Tally {
     numbers: Numbers,
     /// Each task's result, by its number.
-    marks: Vec<Option<RunEnd>>,
+    run_ends: Vec<Option<RunEnd>>,
     ended: u64,
     failed: u64,
 }
@@ -42,14 +42,19 @@ struct Tally {
 impl Tally {
     /// Records a result. Returns the task's number, unless the result is not final or the task has succeeded
     /// before.
-    fn note(&mut self, id: u32, mark: RunEnd) -> Option<u32> {
-        let number =
-            self.numbers.of(id).filter(|_| matches!(mark, RunEnd::Succeeded | RunEnd::Failed))?;
-        let known =
-            self.marks.get_mut(number as usize).filter(|own| **own != Some(RunEnd::Succeeded))?;
-        let before = known.replace(mark);
+    fn note(&mut self, id: u32, run_end: RunEnd) -> Option<u32> {
+        let number = self
+            .numbers
+            .of(id)
+            .filter(|_| matches!(run_end, RunEnd::Succeeded | RunEnd::Failed))?;
+        let known = self
+            .run_ends
+            .get_mut(number as usize)
+            .filter(|own| **own != Some(RunEnd::Succeeded))?;
+        let before = known.replace(run_end);
         self.ended += u64::from(before.is_none());
-        self.failed = self.failed + u64::from(mark == RunEnd::Failed) - u64::from(before.is_some());
+        self.failed =
+            self.failed + u64::from(run_end == RunEnd::Failed) - u64::from(before.is_some());
         Some(number)
     }
 }
@@ -59,7 +64,7 @@ impl Console {
         let (numbers, mut runs) =
             (Numbers::read(&home.task_list(uid))?, Runs::new(&home.logs(uid)));
         let total = numbers.count().unwrap_or(0);
-        let mut tally = Tally { numbers, marks: vec![None; total], ended: 0, failed: 0 };
+        let mut tally = Tally { numbers, run_ends: vec![None; total], ended: 0, failed: 0 };
         // A job on Slurm may have kept running without a dispatcher, and can still retract a success.
         let has_begun =
             |state: State| summary(home, uid).is_none_or(|job| job.attempts > state.since);
@@ -116,9 +121,10 @@ fn earlier_results(
         (!io::stdout().is_terminal(), Vec::new(), BTreeSet::new());
     runs.scan(!is_live, |_, found| {
         let Found::Run(run) = found else { return Ok(()) };
-        match run.mark {
-            Some(mark @ RunEnd::Succeeded) => {
-                let number = tally.note(run.task, mark).filter(|_| is_wanted && run.has_output());
+        match run.run_end {
+            Some(run_end @ RunEnd::Succeeded) => {
+                let number =
+                    tally.note(run.task, run_end).filter(|_| is_wanted && run.has_output());
                 results.extend(number.zip(Some(run)));
             }
             Some(RunEnd::Damaged) => damaged.extend(tally.numbers.of(run.task)),
@@ -127,10 +133,13 @@ fn earlier_results(
         Ok(())
     })?;
     if tally.ended > 0 {
-        let Tally { ended, marks, .. } = &tally;
-        say(&format!("remuster: resuming; {ended} of {} tasks have succeeded before", marks.len()));
+        let Tally { ended, run_ends, .. } = &tally;
+        say(&format!(
+            "remuster: resuming; {ended} of {} tasks have succeeded before",
+            run_ends.len()
+        ));
     }
-    damaged.retain(|&number| tally.marks.get(number as usize) == Some(&None));
+    damaged.retain(|&number| tally.run_ends.get(number as usize) == Some(&None));
     if !damaged.is_empty() {
         let tasks = counted(damaged.len() as u32, "task");
         say(&format!("remuster: running {tasks} again, whose stored output is damaged"));
@@ -217,7 +226,7 @@ fn show(
             printer.print_stderr(&record.bytes);
             Ok(())
         }
-        Found::Run(run) => match run.mark.and_then(|mark| tally.note(run.task, mark)) {
+        Found::Run(run) => match run.run_end.and_then(|run_end| tally.note(run.task, run_end)) {
             Some(number) if run.has_output() => printer.print(runs, &run, number, Part::All),
             _ => Ok(()),
         },

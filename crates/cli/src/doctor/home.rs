@@ -15,7 +15,7 @@ const FREE_BYTES_MIN: u64 = 256 << 20;
 pub(super) fn checks() -> Vec<Check> {
     let looked = remuster_launcher::home().and_then(|home| Ok((ledger(&home)?, home)));
     match looked {
-        Ok((ledger, home)) => [room(&home)].into_iter().chain(quarantines(&ledger)).collect(),
+        Ok((ledger, home)) => [free_space(&home)].into_iter().chain(quarantines(&ledger)).collect(),
         Err(error) => vec![Check::of("home", Err(error))],
     }
 }
@@ -84,7 +84,7 @@ fn ledger(home: &Home) -> Result<Ledger> {
     Ok(ledger)
 }
 
-fn room(home: &Home) -> Check {
+fn free_space(home: &Home) -> Check {
     let (path, free) = (home.path().display(), free_bytes(nearest(home)).unwrap_or(0));
     if free < FREE_BYTES_MIN {
         let hint = "make room, lower --home-log-limit, or set REMUSTER_HOME elsewhere";

@@ -192,7 +192,9 @@ impl<W: Write> Printer<'_, W> {
             }
             Entry::Record(_) | Entry::Partial(_) if self.args.results => return Ok(()),
             Entry::Record(record) | Entry::Partial(record) => record,
-            Entry::Gap => return self.mark("output was dropped here to stay within --log-limit"),
+            Entry::Gap => {
+                return self.separator("output was dropped here to stay within --log-limit");
+            }
         };
         if self.args.json {
             let json = |line| writeln!(self.out, "{}", serde_json::to_string(&line)?);
@@ -205,7 +207,7 @@ impl<W: Write> Printer<'_, W> {
             .replace(record.attempt)
             .is_some_and(|before| before != record.attempt && !self.has_tasks)
         {
-            self.mark(&format!("attempt {}", record.attempt))?;
+            self.separator(&format!("attempt {}", record.attempt))?;
         }
         if self.args.rank.is_some() && is_partial {
             self.out.flush()?;
@@ -227,7 +229,7 @@ impl<W: Write> Printer<'_, W> {
     }
 
     /// Prints a separator line, on standard error if standard output must stay exact.
-    fn mark(&mut self, text: &str) -> io::Result<()> {
+    fn separator(&mut self, text: &str) -> io::Result<()> {
         if self.args.json || self.args.results || self.args.rank.is_some() {
             self.out.flush()?;
             say(&format!("--- {text} ---"));

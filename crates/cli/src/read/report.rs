@@ -59,7 +59,7 @@ fn write_page(
         None
     });
     let report = if args.no_output { report.without_output(wall_clock()) } else { report };
-    let page = dashboard::ticket(&report, output.as_ref(), wall_clock());
+    let page = dashboard::standalone_report(&report, output.as_ref(), wall_clock());
     let named = PathBuf::from(format!("{}.html", report.job.name));
     // Markup is of no use on a terminal.
     let Some(file) = file.or(io::stdout().is_terminal().then_some(&named)) else {

@@ -40,7 +40,7 @@ const FLAGS: [&str; 10] = [
     "webhook",
 ];
 
-const HINT: &str = "put it in the job file; only --name, --local-nodes, --resource-file, --dashboard, --webhook, the log limits and Slurm's flags go before one";
+const HINT: &str = "put it in the job file; only -v, --name, --local-nodes, --resource-file, --dashboard, --webhook, the log limits and Slurm's flags go before one";
 
 /// Refuses flags that do not apply to a job file. `given` are those on the command line, by their names in
 /// [`super::Flags`].
@@ -165,7 +165,7 @@ async fn see_through(
             "`--local-nodes N` presents this machine as several nodes",
         ));
     }
-    let _onlookers = observers.watch(home, &uid);
+    let _observers = observers.watch(home, &uid);
     let console = std::thread::spawn(move || logs::to_console(&job.uid));
     let mut interrupt = None;
     loop {

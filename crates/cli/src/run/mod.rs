@@ -5,6 +5,7 @@ mod file;
 mod flags;
 mod spec;
 mod takeover;
+pub mod upgrade;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -74,9 +75,11 @@ fn run(spec: LaunchSpec, resource_file: Option<&Path>, view: &View<'_>, home: &H
         }
         Place::Dispatcher => {
             thaw::as_command();
-            view.dispatch(&file::read_for_slurm(spec)?, home)
+            let spec = file::read_for_slurm(spec)?;
+            upgrade::jobs_of(home, &spec)?;
+            view.dispatch(&spec, home)
         }
-        Place::Beside(allocation) => relay::main(&allocation, &spec, home),
+        Place::SallocShell(allocation) => relay::main(&allocation, &spec, home),
         Place::Host(allocation, caller) => {
             let mut job = None;
             let result = file::read_for_slurm(spec).and_then(|spec| {

@@ -218,7 +218,7 @@ fn listen(wanted: Option<SocketAddr>) -> Result<TcpListener> {
     rustix::net::listen(&listener, i32::MAX).map_err(io::Error::from)?;
     if !listener.local_addr()?.ip().is_loopback() {
         log(
-            "WARNING: the API is not encrypted, and a token lets its bearer run commands here; keep it to a network that you trust",
+            "WARNING: the API is not encrypted, and a token lets its holder run commands here; keep it to a network that you trust",
         );
     }
     Ok(listener)

@@ -1,7 +1,7 @@
 //! What the API takes and gives. Fields may be added, but never renamed or removed.
 
 use remuster_core::Time;
-use remuster_core::health::{Ledger, Spell, State, Subject};
+use remuster_core::health::{Ledger, PastState, State, Subject};
 use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Incident, Phase, Summary};
 use remuster_core::model::resources::Resources;
@@ -243,7 +243,7 @@ pub struct NodeState {
     pub used: Option<Resources>,
     /// The latest states of the node or device, oldest first, ending with the current one.
     #[serde(default)]
-    pub history: Vec<Spell>,
+    pub history: Vec<PastState>,
 }
 
 impl NodeState {

@@ -15,7 +15,7 @@ use super::{Backend, Engine, scheduling};
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 const TTL_MIN: Duration = Duration::from_secs(2);
 /// Logs are pruned at most this often, since pruning looks at every job that has logs.
-const SHED_EVERY: Duration = Duration::from_secs(10);
+const PRUNE_EVERY: Duration = Duration::from_secs(10);
 
 impl<B: Backend> Engine<B> {
     pub(super) fn collect(&mut self, uid: &Uid) {
@@ -197,6 +197,6 @@ impl<B: Backend> Engine<B> {
                 let _ = self.recorder.database().delete(&[uid]);
             }
         }
-        self.shed_at.get_or_insert(now + SHED_EVERY);
+        self.prune_at.get_or_insert(now + PRUNE_EVERY);
     }
 }

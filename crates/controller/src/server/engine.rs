@@ -26,7 +26,7 @@ use super::handle::{Counts, Request};
 use super::held::{Held, Unconfirmed};
 use super::inventory::PendingReload;
 use super::managers::Link;
-use super::reported_faults::Publics;
+use super::reported_faults::PublicFaults;
 use super::{Backend, Handle, PodReport};
 use crate::clock::Clock;
 use crate::recorder::Recorder;
@@ -83,7 +83,7 @@ pub struct Engine<B> {
     /// The current subscription of each job's manager.
     pub(super) managers: HashMap<Uid, Link>,
     pub(super) subscriptions: u64,
-    pub(super) publics: Publics,
+    pub(super) public_faults: PublicFaults,
     pub(super) scheduler: Scheduler,
     pub(super) classes: BTreeMap<String, PriorityClass>,
     pub(super) cluster_classes: BTreeMap<String, PriorityClass>,
@@ -107,7 +107,7 @@ pub struct Engine<B> {
     agents_heard_at: Instant,
     pub(super) counts: Counts,
     /// When to prune logs, if a job has ended since that was last done.
-    pub(super) shed_at: Option<Time>,
+    pub(super) prune_at: Option<Time>,
     pub(super) events: broadcast::Sender<Arc<Event>>,
     pub(super) from_agents: mpsc::Sender<AgentEvent>,
     inputs: Option<Inputs>,
@@ -140,7 +140,7 @@ impl<B: Backend> Engine<B> {
             pending_reloads: Vec::new(),
             managers: HashMap::new(),
             subscriptions: 0,
-            publics: Publics::default(),
+            public_faults: PublicFaults::default(),
             scheduler: Scheduler::new(queues.config),
             classes: queues.priority_classes,
             cluster_classes: BTreeMap::new(),
@@ -159,7 +159,7 @@ impl<B: Backend> Engine<B> {
             is_deferring: false,
             agents_heard_at: Instant::now(),
             counts: Counts::default(),
-            shed_at: None,
+            prune_at: None,
             events: handle.events.clone(),
             from_agents,
             inputs: Some(Inputs { requests, reports, agents }),
@@ -296,7 +296,7 @@ impl<B: Backend> Engine<B> {
             // Pods and agents are served by tasks on this thread.
             tokio::task::yield_now().await;
         }
-        self.shed();
+        self.prune_logs_now();
     }
 
     fn tick(&mut self) {
@@ -320,13 +320,13 @@ impl<B: Backend> Engine<B> {
             // What is not deleted now is deleted at a later tick.
             let _ = self.recorder.database().expire(now);
         }
-        if self.shed_at.is_some_and(|at| at <= now) {
-            self.shed();
+        if self.prune_at.is_some_and(|at| at <= now) {
+            self.prune_logs_now();
         }
     }
 
-    fn shed(&mut self) {
-        if self.shed_at.take().is_some() {
+    fn prune_logs_now(&mut self) {
+        if self.prune_at.take().is_some() {
             let _ = self.recorder.database().prune_logs("", self.mode.log_bytes_max);
         }
     }

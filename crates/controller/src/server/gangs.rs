@@ -101,7 +101,7 @@ impl<B: Backend> Engine<B> {
         let timed: Vec<Uid> = self.timers.iter().map(|(_, uid)| uid.clone()).collect();
         for uid in timed {
             self.feed(&uid, |entry, cx| {
-                entry.job.handle_gang(cx, |gang, _| gang.handle_pause(span))
+                entry.job.handle_gang(cx, |gang, _| gang.handle_driver_stall(span))
             });
         }
     }

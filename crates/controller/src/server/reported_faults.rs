@@ -26,7 +26,7 @@ pub enum PublicRefusal {
 }
 
 #[derive(Default)]
-pub(super) struct Publics {
+pub(super) struct PublicFaults {
     /// When each fault began, and when it ends if that is known, by node and source.
     faults: BTreeMap<(String, String), (Time, Option<Time>)>,
     /// For each sender, when it will have its whole burst again.
@@ -48,7 +48,7 @@ impl<B: Backend> Engine<B> {
             let why = "pods may report faults only from the namespaces of --fault-namespace";
             return Err(PublicRefusal::Invalid(why.into()));
         }
-        let rested_at = self.publics.rested_at.entry(sender.clone()).or_default();
+        let rested_at = self.public_faults.rested_at.entry(sender.clone()).or_default();
         if *rested_at - now > Duration::from_secs(u64::from(BURST) - 1) {
             return Err(PublicRefusal::TooMany(format!("{sender} may send one request a second")));
         }
@@ -80,7 +80,8 @@ impl<B: Backend> Engine<B> {
                 continue;
             }
             let key = (node, format!("{sender} as {}", claim.fault_id));
-            let (faults, ends) = (&mut self.publics.faults, claim.assertion != Assertion::Occur);
+            let (faults, ends) =
+                (&mut self.public_faults.faults, claim.assertion != Assertion::Occur);
             if faults.len() >= PUBLIC_FAULTS_MAX && !faults.contains_key(&key) && !ends {
                 taken = Err(PublicRefusal::TooMany(format!("{PUBLIC_FAULTS_MAX} faults are open")));
                 break;
@@ -103,7 +104,7 @@ impl<B: Backend> Engine<B> {
             said.map(|((node, source), all)| (source.clone(), node.clone(), all.clone())).collect(),
         );
         for key @ (node, source) in touched.keys() {
-            self.ledger.keep_reported_faults(source, node, self.publics.faults[key].1);
+            self.ledger.keep_reported_faults(source, node, self.public_faults.faults[key].1);
             self.offer_node(node);
         }
         self.expire_publics();
@@ -113,14 +114,16 @@ impl<B: Backend> Engine<B> {
     pub(super) fn restore_publics(&mut self) {
         for (node, Kept { source, reported_fault, until }) in self.ledger.restore_reported_faults()
         {
-            self.publics.faults.insert((node, source), (reported_fault.since, until));
+            self.public_faults.faults.insert((node, source), (reported_fault.since, until));
         }
     }
 
     pub(super) fn expire_publics(&mut self) {
         let now = self.clock.now();
-        let over =
-            self.publics.faults.extract_if(.., |_, (_, until)| until.is_some_and(|at| at <= now));
+        let over = self
+            .public_faults
+            .faults
+            .extract_if(.., |_, (_, until)| until.is_some_and(|at| at <= now));
         let over = over.map(|((node, source), _)| (source, node, Vec::new())).collect();
         self.take_reported_faults(over);
     }
@@ -149,9 +152,9 @@ impl<B: Backend> Engine<B> {
         let out =
             self.ledger.entries().filter(|(_, health)| health.state(now) == State::Quarantined);
         let out: BTreeSet<Subject> = out.map(|(subject, _)| subject.clone()).collect();
-        let changed = out.symmetric_difference(&self.publics.out);
+        let changed = out.symmetric_difference(&self.public_faults.out);
         let nodes = changed.map(|subject| (subject.node.clone(), Vec::new())).collect();
-        self.publics.out = out;
+        self.public_faults.out = out;
         self.tell_jobs(&nodes);
     }
 

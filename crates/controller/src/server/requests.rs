@@ -151,7 +151,7 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn explain(&self, uid: &Uid) -> Option<Explanation> {
         let job = &self.index.get(uid).ok()?.job;
-        let word = |reason: remuster_scheduler::Reason| Some(reason.word());
+        let word = |reason: remuster_scheduler::Reason| Some(reason.code().into());
         let idle = Explanation::of(&job.summary());
         let waiting = |reason: Option<String>, cause, remedy| Explanation {
             waiting: true,

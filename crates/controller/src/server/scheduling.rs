@@ -73,7 +73,7 @@ impl<B: Backend> Engine<B> {
         let Some(node) = self.backend.node(name).cloned() else {
             return self.scheduler.handle_updates(now, [Update::NodeGone(name.to_owned())]);
         };
-        self.ledger.meet(now, name);
+        self.ledger.register(now, name);
         let node = node.with_health(now, &self.ledger);
         self.scheduler.handle_updates(now, [Update::Node(node)]);
         self.backend.cluster().into_iter().for_each(|c| c.record_health(now, &self.ledger, name));

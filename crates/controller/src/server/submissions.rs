@@ -44,10 +44,10 @@ impl<B: Backend> Engine<B> {
         if sets.is_empty() {
             return Vec::new();
         }
-        let mut capacity_for = LIVE_JOBS_MAX.saturating_sub(self.live);
+        let mut jobs_left = LIVE_JOBS_MAX.saturating_sub(self.live);
         let admit = |(jobs, who): (NewJobs, Principal)| {
             let full = || Refusal::full(LIVE_JOBS_MAX);
-            capacity_for = capacity_for.checked_sub(jobs.count()).ok_or_else(full)?;
+            jobs_left = jobs_left.checked_sub(jobs.count()).ok_or_else(full)?;
             self.admit_all(jobs, &who)
         };
         let admitted: Vec<Result<Vec<Job>, Refusal>> = sets.into_iter().map(admit).collect();

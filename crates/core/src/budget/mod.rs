@@ -101,7 +101,7 @@ impl Budget {
         let remedy = self.job.plan(policy, finding, achieved, payer);
         tracing::info!(
             ?payer,
-            ?achieved,
+            steps = achieved.steps,
             ?remedy,
             left = self.job.left(policy),
             "asked the budget"

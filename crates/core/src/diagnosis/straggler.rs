@@ -26,7 +26,7 @@ pub struct Straggler {
 #[derive(Clone, Debug, Default)]
 pub struct Stragglers {
     /// Each rank's steps and own time when the window opened.
-    marks: BTreeMap<u32, (u64, Duration)>,
+    window_start: BTreeMap<u32, (u64, Duration)>,
     slow_windows: BTreeMap<u32, u32>,
     named: BTreeSet<u32>,
 }
@@ -42,7 +42,7 @@ impl Stragglers {
     /// Closes the window if every rank has made enough steps, and returns the stragglers not reported before.
     pub fn observe(&mut self, ranks: &[&RankStatus]) -> Vec<Straggler> {
         let pace = |rank: &&RankStatus| {
-            let (steps, own) = self.marks.get(&rank.rank).copied().unwrap_or_default();
+            let (steps, own) = self.window_start.get(&rank.rank).copied().unwrap_or_default();
             let steps = rank
                 .progress
                 .steps
@@ -55,7 +55,7 @@ impl Stragglers {
         else {
             return Vec::new();
         };
-        self.marks = ranks
+        self.window_start = ranks
             .iter()
             .map(|rank| (rank.rank, (rank.progress.steps, rank.progress.own_time)))
             .collect();
@@ -81,7 +81,7 @@ impl Stragglers {
 stored! {
     struct Stragglers {
         "named" => named: BTreeSet<u32>,
-    } except { marks, slow_windows }
+    } except { window_start, slow_windows }
 }
 
 #[test]

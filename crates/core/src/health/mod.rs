@@ -66,7 +66,7 @@ pub enum Evidence {
     /// The node works, but badly.
     Sick,
     /// Only the failures of work that ran there point at the node. This can hold it, but never quarantine it.
-    Hearsay,
+    Indirect,
     /// The fault points at this node, as a failed probe does.
     Strong,
     /// The hardware itself has reported the fault.
@@ -75,7 +75,7 @@ pub enum Evidence {
 
 /// A state that a node or a device has been put in.
 #[derive(Clone, Debug, PartialEq, schemars::JsonSchema)]
-pub struct Spell {
+pub struct PastState {
     pub state: State,
     pub since_ms: Time,
     pub reason: Option<String>,
@@ -118,7 +118,7 @@ pub struct Health {
     by_hand: bool,
     pub(crate) kept: Option<Box<Kept>>,
     /// The most recent earlier states, oldest first.
-    past: Vec<Spell>,
+    past: Vec<PastState>,
 }
 
 impl Health {
@@ -155,17 +155,21 @@ impl Health {
     }
 
     /// Returns its states, oldest first and ending with the state at `now`.
-    pub fn history(&self, now: Time) -> Vec<Spell> {
-        let set = Spell { state: self.state, since_ms: self.since_ms, reason: self.reason.clone() };
-        let lapsed = self.until_ms.filter(|_| self.state(now) != self.state).map(|since_ms| {
-            Spell { state: State::Probation, since_ms, reason: Some("its hold has run out".into()) }
-        });
+    pub fn history(&self, now: Time) -> Vec<PastState> {
+        let set =
+            PastState { state: self.state, since_ms: self.since_ms, reason: self.reason.clone() };
+        let lapsed =
+            self.until_ms.filter(|_| self.state(now) != self.state).map(|since_ms| PastState {
+                state: State::Probation,
+                since_ms,
+                reason: Some("its hold has run out".into()),
+            });
         self.past.iter().cloned().chain([set]).chain(lapsed).collect()
     }
 
     /// Inherits the history of the entry that this one replaces, unless it already has its own, as an entry
     /// read from a cluster does.
-    fn succeed(&mut self, before: &Health) {
+    fn inherit_history(&mut self, before: &Health) {
         if !self.past.is_empty() || before.since_ms > self.since_ms {
             return;
         }
@@ -228,7 +232,7 @@ impl Ledger {
         from.take_while(move |(subject, _)| subject.node == node)
     }
 
-    pub fn meet(&mut self, now: Time, node: &str) {
+    pub fn register(&mut self, now: Time, node: &str) {
         if self.get(&Subject::node(node)).is_none() {
             self.change(Subject::node(node), Health { since_ms: now, ..Health::default() });
         }
@@ -283,7 +287,7 @@ impl Ledger {
             (Evidence::Proof, _) => State::Quarantined,
             (_, State::Held) => return false,
             (Evidence::Sick, _) | (Evidence::Weak, State::Healthy) => State::Suspect,
-            _ if before.holds >= HOLDS_MAX && evidence != Evidence::Hearsay => State::Quarantined,
+            _ if before.holds >= HOLDS_MAX && evidence != Evidence::Indirect => State::Quarantined,
             _ => State::Held,
         };
         let mut health = Health {
@@ -306,6 +310,8 @@ impl Ledger {
             health.until_ms = Some(now + self.next_hold(&subject));
             health.holds = HOLDS_MAX.min(health.holds + 1);
         }
+        let (node, device) = (&subject.node, &subject.device);
+        tracing::info!(node, device, ?evidence, state = %health.state, spared, "recorded a fault of a node");
         self.change(subject, health);
         condemns && !spared
     }
@@ -411,7 +417,7 @@ impl Ledger {
     }
 
     pub fn change(&mut self, subject: Subject, mut health: Health) {
-        self.get(&subject).into_iter().for_each(|before| health.succeed(before));
+        self.get(&subject).into_iter().for_each(|before| health.inherit_history(before));
         self.changed.insert(subject.clone());
         self.put(subject, health);
     }
@@ -443,7 +449,7 @@ stored! {
 }
 
 stored! {
-    struct Spell {
+    struct PastState {
         "state" => state: State,
         "since_ms" => since_ms: Time,
         "reason" => reason: Option<String>,
@@ -471,7 +477,7 @@ stored! {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         "kept" => kept: Option<Box<Kept>>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        "past" => past: Vec<Spell>,
+        "past" => past: Vec<PastState>,
     }
 }
 
@@ -483,7 +489,7 @@ mod tests {
 
     fn cluster(nodes: u32) -> Ledger {
         let mut ledger = Ledger::default();
-        (0..nodes).for_each(|number| ledger.meet(Time(0), &format!("n{number}")));
+        (0..nodes).for_each(|number| ledger.register(Time(0), &format!("n{number}")));
         ledger
     }
 
@@ -530,7 +536,7 @@ mod tests {
             ledger.record_fault(
                 Time(minute * MINUTE),
                 Subject::node("n0"),
-                Evidence::Hearsay,
+                Evidence::Indirect,
                 "",
                 false,
             );

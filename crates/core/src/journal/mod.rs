@@ -178,13 +178,15 @@ impl Journal {
     /// Records an incident that may still change, and returns its number. This can also reopen a recent one.
     pub fn open(&mut self, incident: Incident) -> u32 {
         let number = incident.number;
+        // The evidence is left out, since a job's secrets are blanked from it only later.
         tracing::info!(
             number,
             kind = %incident.kind,
             class = %incident.class,
             rank = incident.rank,
+            task = incident.task,
+            pod = incident.pod,
             node = incident.node,
-            evidence = ?incident.evidence,
             "opened an incident"
         );
         self.insert(incident);
@@ -243,7 +245,7 @@ impl Journal {
         let Some(entry) = self.entries.get_mut(&number) else { return };
         (entry.is_open, entry.down_since, entry.phase) = (false, None, None);
         let Incident { action, strategy, charged, downtime_ms, .. } = entry.incident;
-        tracing::info!(number, %action, ?strategy, charged, downtime_ms, "closed an incident");
+        tracing::info!(number, %action, strategy = strategy.map(tracing::field::display), charged, downtime_ms, "closed an incident");
         let oldest_recent = self.entries.keys().nth_back(RECENT_MAX - 1).copied().unwrap_or(0);
         self.entries.retain(|&number, entry| entry.is_open || number >= oldest_recent);
     }

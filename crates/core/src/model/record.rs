@@ -36,7 +36,7 @@ impl Phase {
     }
 
     /// The phase of a job that is to end in this one, while its processes stop.
-    pub fn on_the_way(self) -> Phase {
+    pub fn while_stopping(self) -> Phase {
         match self {
             Phase::Completed => Phase::Completing,
             Phase::Aborted => Phase::Aborting,

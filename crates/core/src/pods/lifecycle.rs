@@ -86,7 +86,7 @@ impl Lifecycle {
         if self.ending.as_ref().is_some_and(|known| known.phase != Phase::Aborted) {
             return false;
         }
-        self.phase = ending.phase.on_the_way();
+        self.phase = ending.phase.while_stopping();
         self.ending = Some(ending);
         self.restart_at = None;
         true

@@ -391,7 +391,7 @@ impl Pods {
         if !self.lifecycle.begin_ending(ending) {
             return false;
         }
-        tracing::info!(%phase, "the job is ending");
+        tracing::info!(until = %phase, "stopping all pods");
         if phase == Phase::Aborted {
             cx.journal.suspend(cx.now);
         }

@@ -10,7 +10,7 @@ use remuster_scheduler::{Cause, Decision, Scheduler};
 use serde_json::json;
 
 use super::Reply;
-use super::group::{Assignment, Fate, Group, Member};
+use super::group::{Assignment, Group, Member, PendingRemoval};
 use crate::api::{Answer, Failure, Kind};
 use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
@@ -20,20 +20,21 @@ const REST: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration
 const SPLIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// With the pauses between them, this many tries take about a minute.
 const BIND_TRIES_MAX: u32 = 8;
-const MARK_AFTER: Duration = Duration::from_millis(500);
+const SHOW_WAIT_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Bind,
     End,
-    Mark,
+    ShowWait,
 }
 
 impl Member {
     fn call(&mut self, site: &Site, purpose: Purpose, call: Call) {
-        if purpose == Purpose::Mark { &mut self.mark } else { &mut self.turn }.begin();
+        if purpose == Purpose::ShowWait { &mut self.status_turn } else { &mut self.turn }.begin();
         let uid = self.pod.meta.uid.clone();
-        site.bulk.spawn(async move { Input::ForForeignPods(Reply::Pod(uid, purpose, call.await)) });
+        site.background
+            .spawn(async move { Input::ForForeignPods(Reply::Pod(uid, purpose, call.await)) });
     }
 
     fn event(&self, site: &Site, tone: Tone, reason: &str, text: &str) {
@@ -41,31 +42,32 @@ impl Member {
     }
 
     fn is_unbound(&self) -> bool {
-        self.replica_id.is_some() && self.fate.is_none() && !self.pod.is_bound()
+        self.replica_id.is_some() && self.pending_removal.is_none() && !self.pod.is_bound()
     }
 
-    fn is_doomed(&self) -> bool {
-        self.fate.is_some() && self.is_live() && !self.pod.is_leaving()
+    fn awaits_removal(&self) -> bool {
+        self.pending_removal.is_some() && self.is_live() && !self.pod.is_leaving()
     }
 
-    fn meet_fate(&mut self, site: &Site) {
-        let call = match &self.fate {
-            Some(Fate::Deleted(reason, why)) => {
+    fn carry_out_removal(&mut self, site: &Site) {
+        let call = match &self.pending_removal {
+            Some(PendingRemoval::Deleted(reason, why)) => {
                 self.event(site, Tone::Warning, reason, why);
                 // With this, a Job's failure policy can tell that the pod is not to blame.
                 let conditions = json!([{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": why}]);
-                let mark = site.bulk.set_status(&self.pod, json!({"conditions": conditions}));
-                let delete = site.bulk.delete((Kind::POD, &self.pod.meta), None);
+                let status_turn =
+                    site.background.set_status(&self.pod, json!({"conditions": conditions}));
+                let delete = site.background.delete((Kind::POD, &self.pod.meta), None);
                 Box::pin(async move {
-                    let _ = mark.await;
+                    let _ = status_turn.await;
                     delete.await
                 })
             }
-            Some(Fate::Failed(why)) => {
+            Some(PendingRemoval::Failed(why)) => {
                 let status = json!({"phase": "Failed", "reason": "ResourceReservationTimeout", "message": why});
-                site.bulk.set_status(&self.pod, status)
+                site.background.set_status(&self.pod, status)
             }
-            Some(Fate::Lost) | None => return,
+            Some(PendingRemoval::Lost) | None => return,
         };
         self.call(site, Purpose::End, call);
     }
@@ -102,16 +104,18 @@ impl Group {
                 replica_ids.into_iter().for_each(|replica_id| {
                     self.evict(
                         replica_id,
-                        Fate::Deleted("Preempted", format!("preempted for {by}")),
+                        PendingRemoval::Deleted("Preempted", format!("preempted for {by}")),
                     )
                 })
             }
-            Decision::Release(_, replica_ids, Cause::NodeGone) => {
-                replica_ids.into_iter().for_each(|replica_id| self.evict(replica_id, Fate::Lost))
-            }
+            Decision::Release(_, replica_ids, Cause::NodeGone) => replica_ids
+                .into_iter()
+                .for_each(|replica_id| self.evict(replica_id, PendingRemoval::Lost)),
             Decision::TimedOut(_, why) => {
                 let waiting = self.members.values_mut().filter(|member| member.waits());
-                waiting.for_each(|member| member.fate = Some(Fate::Failed(why.clone())));
+                waiting.for_each(|member| {
+                    member.pending_removal = Some(PendingRemoval::Failed(why.clone()))
+                });
             }
             Decision::Rejected(..) => {}
         }
@@ -119,7 +123,7 @@ impl Group {
     }
 
     /// Evicts a replica. A pod that is not on its node yet only loses its assignment.
-    fn evict(&mut self, replica_id: ReplicaId, fate: Fate) {
+    fn evict(&mut self, replica_id: ReplicaId, pending_removal: PendingRemoval) {
         let Some(uid) =
             self.assignments.get(&replica_id).and_then(|assignment| assignment.member.clone())
         else {
@@ -127,8 +131,9 @@ impl Group {
         };
         let member =
             self.members.get_mut(&uid).filter(|member| member.sent || member.pod.is_bound());
-        let stays =
-            member.is_some_and(|member| matches!(member.fate.insert(fate), Fate::Deleted(..)));
+        let stays = member.is_some_and(|member| {
+            matches!(member.pending_removal.insert(pending_removal), PendingRemoval::Deleted(..))
+        });
         if !stays {
             self.unassign(&uid);
         }
@@ -152,7 +157,7 @@ impl Group {
             .iter()
             .filter(|(own, assignment)| Some(assignment.batch) == batch || **own == replica_id);
         for replica_id in together.map(|(replica_id, _)| *replica_id).collect::<Vec<_>>() {
-            self.evict(replica_id, Fate::Deleted("GangRolledBack", why.clone()));
+            self.evict(replica_id, PendingRemoval::Deleted("GangRolledBack", why.clone()));
         }
         let count = self
             .resting
@@ -170,7 +175,7 @@ impl Group {
         answer: Answer<()>,
     ) -> bool {
         let Some(member) = self.members.get_mut(uid) else { return false };
-        if purpose == Purpose::Mark { &mut member.mark } else { &mut member.turn }
+        if purpose == Purpose::ShowWait { &mut member.status_turn } else { &mut member.turn }
             .end(site.now, &answer);
         let Some(replica_id) = member.replica_id.filter(|_| purpose == Purpose::Bind) else {
             return false;
@@ -186,7 +191,7 @@ impl Group {
                 member.event(site, Tone::Warning, "FailedBinding", &why);
                 // Without a clear answer the pod may have been bound after all, so it is deleted with the
                 // others.
-                (member.sent, member.fate) = (failure.is_transient(), None);
+                (member.sent, member.pending_removal) = (failure.is_transient(), None);
                 member.turn.reset();
                 self.roll_back(site.now, replica_id, why);
                 return true;
@@ -214,8 +219,8 @@ impl Group {
             .into_iter()
             .for_each(|(replica_id, why)| self.roll_back(site.now, replica_id, why));
         for member in self.members.values_mut().filter(|member| member.turn.is_free(site.now)) {
-            if member.is_doomed() {
-                member.meet_fate(site);
+            if member.awaits_removal() {
+                member.carry_out_removal(site);
             } else if let Some(assignment) = member
                 .replica_id
                 .filter(|_| member.is_unbound())
@@ -225,7 +230,7 @@ impl Group {
                 member.call(
                     site,
                     Purpose::Bind,
-                    site.bulk.bind(&member.pod, &assignment.node, json!({})),
+                    site.background.bind(&member.pod, &assignment.node, json!({})),
                 );
             }
         }
@@ -247,11 +252,13 @@ impl Group {
 
         let wait = scheduler
             .explain(now, &self.id)
-            .map(|wait| Waiting::new(now, &wait.reason.word(), &wait.cause));
+            .map(|wait| Waiting::new(now, wait.reason.code(), &wait.cause));
         let mended = self.mend_split(now, wait.as_ref());
         self.shown = self.blocked.clone().or(wait).map(|why| why.or_shown(self.shown.take()));
         let unmarked = |member: &&mut Member| {
-            member.waits() && member.mark.is_free(now) && now - member.seen_at >= MARK_AFTER
+            member.waits()
+                && member.status_turn.is_free(now)
+                && now - member.seen_at >= SHOW_WAIT_AFTER
         };
         for member in self.members.values_mut().filter(unmarked) {
             let own = member.unevaluated.as_ref().map(|why| {
@@ -266,7 +273,7 @@ impl Group {
                 if !std::mem::replace(&mut member.told, true) {
                     member.event(site, Tone::Warning, "FailedScheduling", &why.cause);
                 }
-                member.call(site, Purpose::Mark, call);
+                member.call(site, Purpose::ShowWait, call);
             }
         }
         let retries = self.blocked.as_ref().is_some_and(|why| {
@@ -280,7 +287,7 @@ impl Group {
         let bound_at = self
             .members
             .values()
-            .filter(|m| m.replica_id.is_some() && m.fate.is_none())
+            .filter(|m| m.replica_id.is_some() && m.pending_removal.is_none())
             .filter_map(|m| m.pod.bound_at())
             .max();
         let mut left_out = self
@@ -301,7 +308,7 @@ impl Group {
         }
         let why = format!("only part of its gang was bound, and for the rest {}", wait.cause);
         for replica_id in self.assignments.keys().copied().collect::<Vec<_>>() {
-            self.evict(replica_id, Fate::Deleted("GangRolledBack", why.clone()));
+            self.evict(replica_id, PendingRemoval::Deleted("GangRolledBack", why.clone()));
         }
         true
     }
@@ -311,6 +318,6 @@ impl Group {
             && !self
                 .members
                 .values()
-                .any(|member| member.waits() || member.is_unbound() || member.is_doomed())
+                .any(|member| member.waits() || member.is_unbound() || member.awaits_removal())
     }
 }

@@ -11,7 +11,7 @@ use remuster_core::model::placement::{Placement, ReplicaId};
 use remuster_scheduler::constraints::AntiAffinity;
 use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
 
-use super::labels::{self, Bond, TASK_GROUP_NAME, Terms};
+use super::labels::{self, Grouping, TASK_GROUP_NAME, Terms};
 use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::KubernetesPhase;
@@ -23,7 +23,7 @@ pub struct Group {
     pub id: ApplicationId,
     name: String,
     namespace: String,
-    pub bond: Bond,
+    pub grouping: Grouping,
     /// The owner's annotations, once they have been read.
     pub owner: Option<Labels>,
     pub lookup: Turn,
@@ -66,15 +66,15 @@ pub(super) struct Member {
     pub cancelled: bool,
     /// An Event has said that the pod waits.
     pub told: bool,
-    pub fate: Option<Fate>,
+    pub pending_removal: Option<PendingRemoval>,
     /// Why remuster's scheduler cannot place the pod.
     pub unevaluated: Option<String>,
     pub turn: Turn,
-    pub mark: Turn,
+    pub status_turn: Turn,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Fate {
+pub(super) enum PendingRemoval {
     /// The pod is to be deleted, with this reason and this message in its Event.
     Deleted(&'static str, String),
     Failed(String),
@@ -92,7 +92,7 @@ pub(super) struct Assignment {
 
 impl Member {
     pub fn is_live(&self) -> bool {
-        !self.pod.is_over() && !matches!(self.fate, Some(Fate::Lost))
+        !self.pod.is_over() && !matches!(self.pending_removal, Some(PendingRemoval::Lost))
     }
 
     /// Whether the pod is to be placed, and has not been.
@@ -100,7 +100,7 @@ impl Member {
         let gated = self.pod.needs.unevaluated.as_deref() == Some("scheduling gates");
         self.is_live()
             && !(self.replica_id.is_some() || self.pod.is_bound() || self.pod.is_leaving() || gated)
-            && self.fate.is_none()
+            && self.pending_removal.is_none()
     }
 }
 
@@ -112,10 +112,16 @@ fn stands_for(held: &Shape, needs: &Needs, anti_affinity: &AntiAffinity) -> bool
 }
 
 impl Group {
-    pub fn new(now: Time, id: ApplicationId, name: String, bond: Bond, first: &Pod) -> Group {
+    pub fn new(
+        now: Time,
+        id: ApplicationId,
+        name: String,
+        grouping: Grouping,
+        first: &Pod,
+    ) -> Group {
         let (namespace, submitted_at) =
             (first.meta.namespace.clone(), first.meta.submitted_at(now));
-        Group { id, name, namespace, bond, submitted_at, ..Group::default() }
+        Group { id, name, namespace, grouping, submitted_at, ..Group::default() }
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
@@ -131,7 +137,13 @@ impl Group {
     /// Takes back the pods that were counted as lost with `node`. Returns whether there were any.
     pub fn find_again(&mut self, node: &str) -> bool {
         let there = self.members.values_mut().filter(|member| member.pod.node == node);
-        there.filter_map(|own| own.fate.take_if(|fate| matches!(fate, Fate::Lost))).count() > 0
+        there
+            .filter_map(|own| {
+                own.pending_removal
+                    .take_if(|pending_removal| matches!(pending_removal, PendingRemoval::Lost))
+            })
+            .count()
+            > 0
     }
 
     pub fn is_empty(&self) -> bool {
@@ -144,7 +156,7 @@ impl Group {
         let member = self.members.entry(pod.meta.uid.clone()).or_insert_with(fresh);
         let before = std::mem::replace(&mut member.pod, pod.clone());
         member.turn.echo();
-        member.mark.echo();
+        member.status_turn.echo();
         let (replica_id, sent) = (member.replica_id, member.sent);
         let assignment = replica_id.and_then(|replica_id| self.assignments.get(&replica_id));
         let is_elsewhere =
@@ -431,7 +443,9 @@ impl Group {
         let mut assigned: Vec<&Member> = self
             .members
             .values()
-            .filter(|m| m.replica_id.is_some() && m.fate.is_none() && !m.pod.is_leaving())
+            .filter(|m| {
+                m.replica_id.is_some() && m.pending_removal.is_none() && !m.pod.is_leaving()
+            })
             .collect();
         assigned.sort_by_key(|member| {
             member.replica_id.map(|replica_id| (replica_id.index, replica_id.task))

@@ -43,7 +43,7 @@ objects! {
 
 /// What makes pods belong to the same group.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Bond {
+pub enum Grouping {
     PodGroup(String),
     Application(String),
     Owner(Owner),
@@ -74,25 +74,25 @@ fn first<'a>(meta: &'a Meta, key: &str, older: &[&str]) -> Option<&'a String> {
     own.chain(older.iter().map(|key| meta.labels.get(*key))).flatten().find(|text| !text.is_empty())
 }
 
-impl Bond {
-    pub fn of(meta: &Meta) -> Bond {
+impl Grouping {
+    pub fn of(meta: &Meta) -> Grouping {
         let application =
             first(meta, "yunikorn.apache.org/app-id", &["applicationId", "spark-app-selector"]);
         match (meta.annotations.get(GROUP_NAME), application, meta.controller()) {
-            (Some(name), ..) if !name.is_empty() => Bond::PodGroup(name.clone()),
-            (_, Some(name), _) => Bond::Application(name.clone()),
-            (.., Some(owner)) => Bond::Owner(owner.clone()),
-            _ => Bond::None,
+            (Some(name), ..) if !name.is_empty() => Grouping::PodGroup(name.clone()),
+            (_, Some(name), _) => Grouping::Application(name.clone()),
+            (.., Some(owner)) => Grouping::Owner(owner.clone()),
+            _ => Grouping::None,
         }
     }
 
     /// The group's id for the scheduler, and its name.
     pub fn names(&self, pod: &Meta) -> (String, String) {
         let (kind, key, name) = match self {
-            Bond::PodGroup(name) => ("group", name.as_str(), name),
-            Bond::Application(name) => ("app", name.as_str(), name),
-            Bond::Owner(owner) => ("owner", owner.uid.as_str(), &owner.name),
-            Bond::None => ("pod", pod.uid.as_str(), &pod.name),
+            Grouping::PodGroup(name) => ("group", name.as_str(), name),
+            Grouping::Application(name) => ("app", name.as_str(), name),
+            Grouping::Owner(owner) => ("owner", owner.uid.as_str(), &owner.name),
+            Grouping::None => ("pod", pod.uid.as_str(), &pod.name),
         };
         (format!("{kind}/{}/{key}", pod.namespace), name.clone())
     }

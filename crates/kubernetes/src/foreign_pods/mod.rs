@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 use self::binding::Purpose;
 use self::group::Group;
-use self::labels::{Bond, PodGroup, Terms};
+use self::labels::{Grouping, PodGroup, Terms};
 use crate::api::{Answer, Failure};
 use crate::backend::Site;
 use crate::needs::Needs;
@@ -65,12 +65,12 @@ impl ForeignPods {
                 return false;
             }
             None => {
-                let bond = Bond::of(&pod.meta);
-                let (id, name) = bond.names(&pod.meta);
+                let grouping = Grouping::of(&pod.meta);
+                let (id, name) = grouping.names(&pod.meta);
                 let id: ApplicationId = id.into();
                 self.groups
                     .entry(id.clone())
-                    .or_insert_with(|| Group::new(site.now, id.clone(), name, bond, pod));
+                    .or_insert_with(|| Group::new(site.now, id.clone(), name, grouping, pod));
                 self.group_of.entry(uid.clone()).or_insert(id).clone()
             }
         };
@@ -88,7 +88,7 @@ impl ForeignPods {
             Change::Gone(uid) => self.pod_groups.remove(&uid).map(|(id, _)| id),
             Change::Put(object) => {
                 let meta = &object.metadata;
-                let id: ApplicationId = Bond::PodGroup(meta.name.clone()).names(meta).0.into();
+                let id: ApplicationId = Grouping::PodGroup(meta.name.clone()).names(meta).0.into();
                 let spec = PodGroup::deserialize(&object.spec).map_err(|error| error.to_string());
                 self.pod_groups.put(meta, (id.clone(), spec));
                 Some(id)
@@ -211,23 +211,26 @@ fn terms(
     let speaker = group.pods().min_by_key(rank).cloned();
     let Some(pod) = speaker else { return Ok(Terms::default()) };
     let namespace = &pod.meta.namespace;
-    let pod_group = match &group.bond {
-        Bond::PodGroup(name) => match pod_groups.named(namespace, name) {
+    let pod_group = match &group.grouping {
+        Grouping::PodGroup(name) => match pod_groups.named(namespace, name) {
             Some((_, spec)) => Some(
                 spec.as_ref()
                     .map_err(|why| lacks(format!("its PodGroup cannot be read: {why}")))?,
             ),
             None => return Err(lacks(format!("its PodGroup {name} does not exist"))),
         },
-        Bond::Owner(owner)
+        Grouping::Owner(owner)
             if group.owner.is_none()
                 && let Some(kind) = labels::owner_kind(owner) =>
         {
             if group.lookup.is_free(site.now) {
                 group.lookup.begin();
-                let (api, path, id) =
-                    (site.bulk.api.clone(), kind.path(namespace, &owner.name), group.id.clone());
-                site.bulk.spawn(async move {
+                let (api, path, id) = (
+                    site.background.api.clone(),
+                    kind.path(namespace, &owner.name),
+                    group.id.clone(),
+                );
+                site.background.spawn(async move {
                     let owner = api.get::<Object>(&path).await;
                     Input::ForForeignPods(Reply::Owner(
                         id,

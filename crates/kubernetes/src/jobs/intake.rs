@@ -203,8 +203,8 @@ impl JobObject {
         let intake = &mut self.intake;
         if let Some(draft) = intake.draft.clone().filter(|_| intake.check.is_free(site.now)) {
             intake.check.begin();
-            let api = site.bulk.api.clone();
-            site.bulk.spawn(async move {
+            let api = site.background.api.clone();
+            site.background.spawn(async move {
                 let answer = try_pods(&api, &draft).await;
                 Input::ForJob(draft.meta.uid.clone(), Reply::Checked(generation, answer))
             });

@@ -143,8 +143,10 @@ impl Jobs {
             Some(job) => {
                 job.edit.echo();
                 // Labels and annotations affect the job too, but changing them does not raise the generation.
-                let marks = (&meta.labels, &meta.annotations);
-                if job.taken.is_none() && marks != (&job.meta.labels, &job.meta.annotations) {
+                let labels_and_annotations = (&meta.labels, &meta.annotations);
+                if job.taken.is_none()
+                    && labels_and_annotations != (&job.meta.labels, &job.meta.annotations)
+                {
                     job.intake.reread();
                 }
                 (job.meta, job.spec) = (meta, spec);
@@ -505,7 +507,8 @@ impl JobObject {
         // These pods were still being created when the job ended, or its server died before it deleted them.
         let is_done = self.has_ended && self.taken.is_none() && self.intake.is_readable();
         let left = pods.iter().filter(|pod| is_done && !(pod.is_over() || pod.is_leaving()));
-        let left: Vec<_> = left.map(|pod| site.bulk.delete((Kind::POD, &pod.meta), None)).collect();
+        let left: Vec<_> =
+            left.map(|pod| site.background.delete((Kind::POD, &pod.meta), None)).collect();
         let call = match (self.expires_at, self.meta.controller()) {
             _ if !left.is_empty() => Box::pin(async { join_all(left).await.into_iter().collect() }),
             (Some(at), _) if now < at => return Some(at),

@@ -20,7 +20,7 @@ use crate::needs::Needs;
 /// A record begins with its version and a colon. Then comes JSON, through zlib and base64.
 const VERSION: u32 = 2;
 /// This replaces the job's key in a record, which anyone who can read the job can see.
-const SEAL: &str = "<the job's key>";
+const KEY_PLACEHOLDER: &str = "<the job's key>";
 const UNPACKED_BYTES_MAX: usize = 256 << 20;
 /// How many attempts, and how many incidents, a record keeps. A Kubernetes object holds at most 1.5 MiB.
 const HISTORY_MAX: usize = 50;
@@ -65,13 +65,13 @@ impl<'a> Record<'a> {
     }
 
     pub fn to_json(&self, key: &str) -> String {
-        serde_json::to_string(self).unwrap_or_default().replace(key, SEAL)
+        serde_json::to_string(self).unwrap_or_default().replace(key, KEY_PLACEHOLDER)
     }
 
     /// Decodes a record. It also returns the JSON, as [`Record::to_json`] made it.
     pub fn unpack(packed: &str, key: &str) -> Result<(String, Record<'a>), String> {
         let json = unpack(packed)?;
-        let record = serde_json::from_str(&json.replace(SEAL, key));
+        let record = serde_json::from_str(&json.replace(KEY_PLACEHOLDER, key));
         Ok((json, record.map_err(|error| format!("it is damaged ({error})"))?))
     }
 }

@@ -16,7 +16,7 @@ use remuster_store::state::Versioned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::labels::{self, Wish};
+use super::labels::{self, DesiredLabels};
 use super::{RANK, Reply};
 use crate::api::{self, Answer, Patch};
 use crate::backend::Site;
@@ -226,7 +226,7 @@ impl Foreign {
         pods: &[Arc<Pod>],
         size: u32,
         news: &mut Vec<News>,
-    ) -> Wish {
+    ) -> DesiredLabels {
         let roster = self.survey(cx, pods, size);
         self.feed(cx, |managed, cx| managed.advance(cx, &roster));
         // Nothing is stored until the manager has registered, since it can repeat all that comes before.
@@ -260,7 +260,7 @@ impl Foreign {
                 self.shown.replace(summary.clone()).map_or(u32::MAX, |own| own.incident_count);
             news.push(News::Foreign(Box::new(summary), changed, known));
         }
-        Wish::of(self.managed(), &roster)
+        DesiredLabels::of(self.managed(), &roster)
     }
 
     fn summary(&self, job: &Uid, group: &Meta, roster: &Roster) -> Summary {
@@ -288,11 +288,17 @@ impl Foreign {
     }
 
     /// Stores what has changed. Returns whether to act on it, which is so once the write is durable or overdue.
-    pub fn record(&mut self, site: &Site, job: &Uid, group: &Meta, wish: &Wish) -> bool {
+    pub fn record(
+        &mut self,
+        site: &Site,
+        job: &Uid,
+        group: &Meta,
+        desired: &DesiredLabels,
+    ) -> bool {
         let Writes { begun, durable, overdue } = self.writes();
         if begun > durable && self.writer.turn.is_free(site.now) {
             self.writer.turn.begin();
-            let mut metadata = labels::of_job(wish, self.managed().terms().recovers);
+            let mut metadata = labels::of_job(desired, self.managed().terms().recovers);
             metadata["uid"] = group.uid.as_str().into();
             metadata["annotations"][RECORD] = record::pack(&json!(self.record).to_string()).into();
             let (api, path, job) =

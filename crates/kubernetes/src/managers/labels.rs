@@ -32,7 +32,7 @@ const STATUS: &str = "ProcessRecoverStatus";
 
 /// The desired labels of a job's objects, and the pods that are to be deleted. Pods are named by their ids.
 #[derive(Default)]
-pub struct Wish {
+pub struct DesiredLabels {
     labels: JobLabels,
     recovers: bool,
     switched: Option<String>,
@@ -40,9 +40,9 @@ pub struct Wish {
     members: Vec<Member>,
 }
 
-impl Wish {
-    pub fn of(managed: &Managed, roster: &Roster) -> Wish {
-        Wish {
+impl DesiredLabels {
+    pub fn of(managed: &Managed, roster: &Roster) -> DesiredLabels {
+        DesiredLabels {
             labels: managed.labels(),
             recovers: managed.terms().recovers,
             switched: managed.switched().map(|(id, _)| id.to_owned()),
@@ -53,12 +53,12 @@ impl Wish {
 }
 
 /// The `metadata` of a patch to a job or its PodGroup.
-pub fn of_job(wish: &Wish, recovers: bool) -> Value {
+pub fn of_job(desired: &DesiredLabels, recovers: bool) -> Value {
     let mut metadata = json!({"labels": {}, "annotations": {}});
     if recovers {
-        metadata["labels"][ENABLE] = if wish.labels.paused { "pause" } else { "on" }.into();
+        metadata["labels"][ENABLE] = if desired.labels.paused { "pause" } else { "on" }.into();
     }
-    if let Some((strategy, succeeded)) = wish.labels.result {
+    if let Some((strategy, succeeded)) = desired.labels.result {
         let outcome = if succeeded { "success" } else { "failed" };
         metadata["annotations"][STATUS] = match strategy {
             Strategy::Exit => "exit-completed".into(),
@@ -69,10 +69,10 @@ pub fn of_job(wish: &Wish, recovers: bool) -> Value {
     metadata
 }
 
-fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
+fn of_pod(desired: &DesiredLabels, member: &Member, meta: &Meta, is_own: bool) -> Value {
     let (mut labels, mut notes) = (json!({}), json!({}));
     let has = |key| meta.annotations.get(key).map(String::as_str);
-    match wish
+    match desired
         .labels
         .pod_faults
         .iter()
@@ -87,8 +87,8 @@ fn of_pod(wish: &Wish, member: &Member, meta: &Meta, is_own: bool) -> Value {
         Some(PodFault::Retryable) => labels[FAULT_TYPE] = "retry-fault".into(),
         None => {}
     }
-    let other = wish.members.iter().find(|own| own.pod == member.pod && own.id != member.id);
-    match &wish.switched {
+    let other = desired.members.iter().find(|own| own.pod == member.pod && own.id != member.id);
+    match &desired.switched {
         Some(id) if *id == member.id => {
             // The job's operator removes this annotation when it has created the backup pod.
             if has(IN_FLOW).is_none() && !is_own {
@@ -132,13 +132,13 @@ fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Cal
 }
 
 #[derive(Default)]
-pub struct Showing {
-    pub wish: Wish,
+pub struct Labeller {
+    pub desired: DesiredLabels,
     /// The calls under way, by the object's UID.
     turns: HashMap<Uid, Turn>,
 }
 
-impl Showing {
+impl Labeller {
     pub fn echo(&mut self, uid: &Uid) {
         self.turns.get_mut(uid).into_iter().for_each(Turn::echo);
     }
@@ -152,10 +152,10 @@ impl Showing {
         site: &Site,
         job: &Uid,
         uid: &Uid,
-        call: impl FnOnce(&Wish) -> Option<Call>,
+        call: impl FnOnce(&DesiredLabels) -> Option<Call>,
     ) {
         let is_free = self.turns.get(uid).is_none_or(|turn| turn.is_free(site.now));
-        let Some(call) = is_free.then(|| call(&self.wish)).flatten() else { return };
+        let Some(call) = is_free.then(|| call(&self.desired)).flatten() else { return };
         self.turns.entry(uid.to_owned()).or_default().begin();
         let (job, uid) = (job.to_owned(), uid.to_owned());
         site.outbox.spawn(async move { Input::ForManagers(job, Reply::Labelled(uid, call.await)) });
@@ -163,8 +163,8 @@ impl Showing {
 
     /// Labels the object of one of remuster's own jobs.
     pub fn label_job(&mut self, site: &Site, meta: &Meta) {
-        self.call(site, &meta.uid, &meta.uid, |wish| {
-            patch(site, (meta.kind(), meta), &of_job(wish, wish.recovers))
+        self.call(site, &meta.uid, &meta.uid, |desired| {
+            patch(site, (meta.kind(), meta), &of_job(desired, desired.recovers))
         });
     }
 
@@ -177,12 +177,13 @@ impl Showing {
             } else {
                 pod.meta.annotations.get(SERIAL).map(String::as_str)
             };
-            self.call(site, job, &pod.meta.uid, |wish| {
-                let member = wish.members.iter().find(|member| Some(member.id.as_str()) == id)?;
-                let wanted = of_pod(wish, member, &pod.meta, group.is_none());
+            self.call(site, job, &pod.meta.uid, |desired| {
+                let member =
+                    desired.members.iter().find(|member| Some(member.id.as_str()) == id)?;
+                let wanted = of_pod(desired, member, &pod.meta, group.is_none());
                 patch(site, (Kind::POD, &pod.meta), &wanted).or_else(|| {
                     let policy = group
-                        .filter(|_| wish.evicted.contains(&member.id))?
+                        .filter(|_| desired.evicted.contains(&member.id))?
                         .labels
                         .get("fault-scheduling");
                     let forced =

@@ -16,7 +16,7 @@ use remuster_core::model::id::Uid;
 use remuster_core::model::manager::{Call, Outbox, Refusal};
 
 use self::foreign::Foreign;
-use self::labels::{Showing, Wish};
+use self::labels::{DesiredLabels, Labeller};
 use crate::api::Answer;
 use crate::backend::Site;
 use crate::objects::{Meta, Object};
@@ -42,7 +42,7 @@ pub struct Managers {
     owners: HashMap<Uid, Uid>,
     pods: HashMap<Uid, BTreeSet<Uid>>,
     foreign: HashMap<Uid, Foreign>,
-    showing: HashMap<Uid, Showing>,
+    labellers: HashMap<Uid, Labeller>,
     /// The jobs that have new input. Those in `dirty` may have API calls to make.
     fresh: BTreeSet<Uid>,
     dirty: BTreeSet<Uid>,
@@ -66,8 +66,8 @@ impl Managers {
         } else if own.remove(&pod.meta.uid) && own.is_empty() {
             self.pods.remove(job);
         }
-        if let Some(showing) = self.showing.get_mut(job) {
-            showing.echo(&pod.meta.uid);
+        if let Some(labellers) = self.labellers.get_mut(job) {
+            labellers.echo(&pod.meta.uid);
             self.fresh.insert(job.clone());
         }
     }
@@ -75,9 +75,9 @@ impl Managers {
     /// Notes a change to the object of one of remuster's own jobs.
     pub fn handle_job(&mut self, change: &Change<Object>) {
         if let Change::Put(job) = change
-            && let Some(showing) = self.showing.get_mut(&job.metadata.uid)
+            && let Some(labellers) = self.labellers.get_mut(&job.metadata.uid)
         {
-            showing.echo(&job.metadata.uid);
+            labellers.echo(&job.metadata.uid);
             self.dirty.insert(job.metadata.uid.clone());
         }
     }
@@ -106,7 +106,7 @@ impl Managers {
                 let Some(job) = self.owners.remove(uid).filter(is_current) else { return };
                 self.groups.remove(&job);
                 if self.foreign.remove(&job).is_some() {
-                    self.showing.remove(&job);
+                    self.labellers.remove(&job);
                     site.news.push(News::ForeignGone(job));
                 }
             }
@@ -123,7 +123,7 @@ impl Managers {
                 site.news.push(News::Recorded(job.clone()));
             }
             Reply::Labelled(uid, answer) => self
-                .showing
+                .labellers
                 .get_mut(&job)
                 .into_iter()
                 .for_each(|own| own.handle_answer(site.now, &uid, &answer)),
@@ -167,15 +167,15 @@ impl Managers {
     pub fn tend(&mut self, site: &Site, cx: &mut Context<'_>, all: bool) -> Vec<News> {
         let mut news = Vec::new();
         if all {
-            self.fresh.extend(self.showing.keys().cloned());
+            self.fresh.extend(self.labellers.keys().cloned());
         }
         for job in std::mem::take(&mut self.fresh) {
             let pods = self.pods_of(site, &job);
             if let Some((foreign, (group, size))) =
                 self.foreign.get_mut(&job).zip(self.groups.get(&job))
             {
-                let wish = foreign.tend(site, cx, (&job, group), &pods, *size, &mut news);
-                self.showing.entry(job.clone()).or_default().wish = wish;
+                let desired = foreign.tend(site, cx, (&job, group), &pods, *size, &mut news);
+                self.labellers.entry(job.clone()).or_default().desired = desired;
             }
             self.dirty.insert(job);
         }
@@ -186,10 +186,10 @@ impl Managers {
     pub fn follow(&mut self, job: &Job) {
         let Some(managed) = job.managed() else { return };
         if job.is_final() {
-            return drop(self.showing.remove(job.uid()));
+            return drop(self.labellers.remove(job.uid()));
         }
-        self.showing.entry(job.uid().to_owned()).or_default().wish =
-            Wish::of(managed, &job.roster());
+        self.labellers.entry(job.uid().to_owned()).or_default().desired =
+            DesiredLabels::of(managed, &job.roster());
         self.dirty.insert(job.uid().to_owned());
     }
 
@@ -198,19 +198,19 @@ impl Managers {
         for job in std::mem::take(&mut self.dirty) {
             let (pods, group) =
                 (self.pods_of(site, &job), self.groups.get(&job).map(|(meta, _)| meta));
-            let Some(showing) = self.showing.get_mut(&job) else { continue };
+            let Some(labellers) = self.labellers.get_mut(&job) else { continue };
             match (self.foreign.get_mut(&job), group, own(&job)) {
                 // No pod is touched for a reason that a later server would not know.
                 (Some(foreign), Some(group), _) => {
-                    if foreign.record(site, &job, group, &showing.wish) {
-                        showing.label_pods(site, &job, &pods, Some(group));
+                    if foreign.record(site, &job, group, &labellers.desired) {
+                        labellers.label_pods(site, &job, &pods, Some(group));
                     }
                 }
                 (_, _, Some(meta)) => {
-                    showing.label_job(site, meta);
-                    showing.label_pods(site, &job, &pods, None);
+                    labellers.label_job(site, meta);
+                    labellers.label_pods(site, &job, &pods, None);
                 }
-                _ => drop(self.showing.remove(&job)),
+                _ => drop(self.labellers.remove(&job)),
             }
         }
     }

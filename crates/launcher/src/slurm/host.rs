@@ -16,7 +16,7 @@ use remuster_core::{Signal, wording};
 use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Files, Rendezvous};
 use remuster_slurm::mailbox::{Announcement, Mailbox};
-use remuster_slurm::{Allocation, EXIT_UNBEGUN, Roll, Steps};
+use remuster_slurm::{Allocation, Attendance, EXIT_UNBEGUN, Steps};
 use remuster_store::{Database, Home, Runner, host_name};
 
 use super::request;
@@ -117,12 +117,13 @@ fn is_wanted(state: &State, files: &Files, number: u32) -> bool {
 pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
     let files = Files::of(home, uid);
     let state = State::read(home, uid)?.filter(|state| is_wanted(state, &files, number));
-    let found = Allocation::find().zip(state).zip(files.spec()?);
-    let Some(((allocation, state), spec)) = found.filter(|_| files.claim(number).unwrap_or(true))
-    else {
+    let found = Allocation::find().zip(state);
+    let Some((allocation, state)) = found.filter(|_| files.claim(number).unwrap_or(true)) else {
         say("remuster: the job no longer wants this allocation");
         return Ok(0);
     };
+    let missing = || Error::input("the job's spec is missing from the home", "start the job again");
+    let spec = files.spec()?.ok_or_else(missing)?;
     let (runtime, signals) = launch::catch_signals(&spec)?;
     let (beating_home, beating_uid) = (home.clone(), uid.to_owned());
     std::thread::Builder::new().spawn(move || beat(&beating_home, &beating_uid, number))?;
@@ -243,6 +244,7 @@ fn plan(
         command.env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
     }
     let mut plan = Plan::new(spec, home, Some(Host::record(job, runner, listeners, home)?));
-    plan.steps = Some(Steps::start(commands, plan.roll.insert(Roll::of(&files, &rendezvous)))?);
+    plan.steps =
+        Some(Steps::start(commands, plan.roll.insert(Attendance::of(&files, &rendezvous)))?);
     Ok(plan)
 }

@@ -27,7 +27,7 @@ pub enum Place {
     /// The launcher is the job's dispatcher, which obtains allocations for it.
     Dispatcher,
     /// In the shell of `salloc`, which runs on none of the allocation's nodes.
-    Beside(Allocation),
+    SallocShell(Allocation),
     /// In a batch script, in a shell on a node, or in the first task of the user's own `srun`.
     Host(Allocation, host::Caller),
     /// In a task of the user's own `srun` other than the first.
@@ -81,7 +81,7 @@ impl Place {
                     _ => Place::Task(step, mailbox),
                 }
             }
-            None if Allocation::node_name().is_none() => Place::Beside(allocation),
+            None if Allocation::node_name().is_none() => Place::SallocShell(allocation),
             None => Place::Host(allocation, host::Caller::User),
         })
     }

@@ -20,7 +20,7 @@ use remuster_protocol::arguments::launcher_arguments;
 use remuster_slurm::dispatch::program as own_program;
 use remuster_slurm::files::{Files, Rendezvous};
 use remuster_slurm::mailbox::{Announcement, Mailbox};
-use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Roll, Step, Steps};
+use remuster_slurm::{Allocation, Attendance, EXIT_STRANDED, EXIT_UNBEGUN, Step, Steps};
 use remuster_store::{ENVIRONMENT_SECRETS, Home, host_name};
 
 use remuster_core::model::launch::LaunchSpec;
@@ -135,7 +135,7 @@ pub fn pod(uid: &Uid, spec: &LaunchSpec, home: &Home) -> Result<u8> {
 /// Joins the job as one of its nodes. Returns the exit code, unless this node has not heard how the job
 /// ended.
 fn join(uid: &Uid, rendezvous: &Rendezvous, spec: &LaunchSpec, home: &Home) -> Result<Option<u8>> {
-    let is_first = Roll::of(&Files::of(home, uid), rendezvous).arrive(&node_name());
+    let is_first = Attendance::of(&Files::of(home, uid), rendezvous).arrive(&node_name());
     match is_first.map_err(|error| Error::home(home, error))? {
         true => or_excuse(take_place(uid, rendezvous, spec, home), uid, rendezvous, home),
         false => Ok(None),
@@ -150,7 +150,7 @@ fn or_excuse<T>(result: Result<T>, uid: &Uid, rendezvous: &Rendezvous, home: &Ho
             Error::Refused(refusal) => refusal.error.clone(),
             Error::Io(error) => error.to_string(),
         };
-        Roll::of(&Files::of(home, uid), rendezvous).excuse(&node_name(), &why)
+        Attendance::of(&Files::of(home, uid), rendezvous).excuse(&node_name(), &why)
     })
 }
 

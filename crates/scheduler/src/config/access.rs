@@ -73,17 +73,17 @@ pub(super) fn pattern(list: &[String]) -> Option<Result<Regex, regex_lite::Error
 
 /// A [`Filter`] with its expressions compiled.
 #[derive(Debug)]
-pub(crate) struct Sieve {
+pub(crate) struct CompiledFilter {
     filter: Filter,
     users: Option<Regex>,
     groups: Option<Regex>,
 }
 
-impl Sieve {
-    pub(crate) fn new(filter: &Filter) -> Sieve {
+impl CompiledFilter {
+    pub(crate) fn new(filter: &Filter) -> CompiledFilter {
         let compiled = |list| pattern(list).and_then(Result::ok);
         let (users, groups) = (compiled(&filter.users), compiled(&filter.groups));
-        Sieve { filter: filter.clone(), users, groups }
+        CompiledFilter { filter: filter.clone(), users, groups }
     }
 
     pub(crate) fn passes(&self, user: &str, groups: &[String]) -> bool {

@@ -106,6 +106,6 @@ fn acls_and_filters_cover_users_and_groups() {
     ];
     for (deny, users, listed, passes) in filters {
         let filter = Filter { deny, users: names(users), groups: names(listed) };
-        assert_eq!(Sieve::new(&filter).passes("ann", &groups), passes, "{filter:?}");
+        assert_eq!(CompiledFilter::new(&filter).passes("ann", &groups), passes, "{filter:?}");
     }
 }

@@ -56,15 +56,25 @@ pub enum Reason {
 
 impl Reason {
     /// The reason's code for JSON output, such as `queue-max`.
-    pub fn word(self) -> String {
-        let name = format!("{self:?}");
-        let letters = name.char_indices().flat_map(|(at, letter)| {
-            (at > 0 && letter.is_uppercase())
-                .then_some('-')
-                .into_iter()
-                .chain(letter.to_lowercase())
-        });
-        letters.collect()
+    pub fn code(self) -> &'static str {
+        match self {
+            Reason::NoNodes => "no-nodes",
+            Reason::NodeSelector => "node-selector",
+            Reason::NodeAffinity => "node-affinity",
+            Reason::Taints => "taints",
+            Reason::NodeTooSmall => "node-too-small",
+            Reason::ClusterTooSmall => "cluster-too-small",
+            Reason::Topology => "topology",
+            Reason::NodesDraining => "nodes-draining",
+            Reason::QueueMax => "queue-max",
+            Reason::Limit => "limit",
+            Reason::MaxApplications => "max-applications",
+            Reason::NoCapacity => "no-room",
+            Reason::Reserved => "reserved",
+            Reason::Preempting => "preempting",
+            Reason::Releasing => "releasing",
+            Reason::Ready => "ready",
+        }
     }
 }
 
@@ -221,14 +231,14 @@ impl Scheduler {
             let remedy = "return them to service (see `remuster nodes`), or add nodes";
             return wait(Reason::NodesDraining, cause, remedy);
         }
-        let unassigned = need.pieces.iter().find(|piece| planner().count(piece) == 0);
+        let unplaceable = need.pieces.iter().find(|piece| planner().count(piece) == 0);
         let (reason, cause) = misfit(need, &planner(), "even the empty cluster has capacity");
         let remedy = match reason {
             Some(_) => "ask for fewer pods, make the topology soft, or add nodes with that label",
             None => "ask for fewer or smaller pods, or add nodes",
         };
         let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
-        never(unassigned.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+        never(unplaceable.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
     }
 
     fn why_no_node(&self, pod: &Pod) -> Option<Wait> {

@@ -8,7 +8,7 @@ use remuster_core::Time;
 use super::Scheduler;
 use crate::ReplicaId;
 use crate::amounts::Amounts;
-use crate::application::{AppKey, Assignment, AssignmentState, Patience};
+use crate::application::{AppKey, Assignment, AssignmentState, WaitState};
 use crate::config::SortPolicy;
 use crate::lines::{Kind, Request, Turn};
 
@@ -105,8 +105,9 @@ impl Scheduler {
         for request in std::mem::take(&mut self.apps[key].requests) {
             self.lines.leave(request.line, &request.turn);
         }
-        let wishes = self.apps[key].wishes().into_iter();
-        let mut requests: Vec<_> = wishes.map(|(task, s)| self.enqueue(key, task, &s)).collect();
+        let next_requests = self.apps[key].next_requests().into_iter();
+        let mut requests: Vec<_> =
+            next_requests.map(|(task, s)| self.enqueue(key, task, &s)).collect();
         requests.sort_by_key(|request| request.turn);
         let outdated = self.reservations.get(&key).is_some_and(|held| {
             !requests.iter().any(|r| r.turn.task == held.task && r.need == held.need)
@@ -116,7 +117,7 @@ impl Scheduler {
         }
         let app = &mut self.apps[key];
         if requests.is_empty() {
-            app.wait = Patience::default();
+            app.wait = WaitState::default();
         } else {
             app.wait.asked_at.get_or_insert(now);
         }

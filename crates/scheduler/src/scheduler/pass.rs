@@ -7,7 +7,7 @@ use remuster_core::Time;
 
 use super::Scheduler;
 use super::assess::{Misfits, Obstacle};
-use crate::application::{AppKey, Assignment, AssignmentState, Patience};
+use crate::application::{AppKey, Assignment, AssignmentState, WaitState};
 use crate::lines::{LineId, Turn};
 use crate::need::Plan;
 use crate::queues::{QueueId, ROOT};
@@ -261,7 +261,7 @@ impl Scheduler {
         let request = &app.requests[at];
         let (need, replica_ids) = (request.need.clone(), request.replica_ids.clone());
         let asked_at = app.wait.asked_at.filter(|_| request.turn.task.is_some());
-        (app.wait, app.has_started) = (Patience { asked_at, ..Patience::default() }, true);
+        (app.wait, app.has_started) = (WaitState { asked_at, ..WaitState::default() }, true);
         if app.assignments.is_empty() {
             app.running_since = now;
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use remuster_core::Time;
 
 use super::Scheduler;
-use crate::application::{AppKey, Assignment, AssignmentState, Patience, Task};
+use crate::application::{AppKey, Assignment, AssignmentState, Task, WaitState};
 use crate::cluster::NodeId;
 use crate::need::Pod;
 use crate::{Cause, Decision, Node, Placement, ReplicaId, Shape, Update};
@@ -139,7 +139,7 @@ impl Scheduler {
                         .pod
                         .amounts
                         .clone()
-                        .has_anti_affinity(&constraints.anti_affinity);
+                        .with_anti_affinity(&constraints.anti_affinity);
                     let pod =
                         Pod { amounts, selector: assignment.pod.selector.clone(), constraints };
                     (
@@ -201,7 +201,7 @@ impl Scheduler {
             }
         }
         if asks_gang(&app.tasks) != asked_gang {
-            app.wait = Patience::default();
+            app.wait = WaitState::default();
         }
     }
 

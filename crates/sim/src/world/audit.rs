@@ -89,7 +89,7 @@ impl Audit {
             .unwrap_or_default();
         require!(
             places.windows(2).all(|pair| pair[0].pid == pair[1].pid && pair[0].rank < pair[1].rank),
-            "two epochs are accepted: {places:?}"
+            "two generations are accepted: {places:?}"
         );
         Ok(())
     }

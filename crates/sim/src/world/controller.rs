@@ -244,7 +244,7 @@ impl Controller {
     /// Tells the scheduler and the jobs what the cluster and the ledger now say of each node.
     pub fn review_nodes(&mut self, env: &Environment) {
         for node in &env.nodes {
-            self.ledger.meet(env.now, &node.name);
+            self.ledger.register(env.now, &node.name);
             let offer = Node {
                 name: node.name.clone(),
                 capacity: [(PODS, 100)].into(),

@@ -137,7 +137,7 @@ impl World {
         if let Some(frozen) = self.frozen.take_if(|frozen| frozen.end <= self.env.now) {
             let span = self.env.now - frozen.start;
             for job in 0..self.workloads.len() {
-                self.feed_gang(Input::Pause, job, |gang, _| gang.handle_pause(span))?;
+                self.feed_gang(Input::Pause, job, |gang, _| gang.handle_driver_stall(span))?;
             }
         }
         while self.frozen.is_none()

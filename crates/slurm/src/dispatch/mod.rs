@@ -24,7 +24,7 @@ use self::records::Records;
 use self::request::Submission;
 use self::state::index_of;
 pub use self::state::{State, unconcluded, unconcluded_uids};
-use crate::Roll;
+use crate::Attendance;
 use crate::commands::{self, Entry, Queue};
 use crate::files::Files;
 
@@ -336,7 +336,7 @@ impl Dispatcher {
             self.files.rendezvous()?.filter(|found| Some(found.allocation) == id)
         {
             let (roll, unhealthy) =
-                (Roll::of(&self.files, &rendezvous), records::unhealthy(database)?);
+                (Attendance::of(&self.files, &rendezvous), records::unhealthy(database)?);
             doubted = rendezvous.nodes;
             doubted.retain(|node| unhealthy.contains(node) || !roll.has_joined(node));
         }

@@ -40,7 +40,7 @@ pub fn evidence(id: &str, cause: Cause, job: &Summary, output: &Path) -> String 
                 String::from_utf8_lossy(&std::fs::read(output).unwrap_or_default()).into_owned();
             let lines: Vec<&str> = output.lines().filter(|line| !line.is_empty()).collect();
             match &lines[lines.len().saturating_sub(OUTPUT_LINES_SHOWN)..] {
-                [] => "ended with no word; its nodes must have this program and this home".into(),
+                [] => "ended with no output; its nodes must have this program and this home".into(),
                 last => format!("could not run the job: {}", last.join("; ")),
             }
         }

@@ -54,7 +54,7 @@ pub struct Run {
     pub task: u32,
     pub attempt: u32,
     /// How the run ended, or `None` if it is still running or was lost with its node.
-    pub mark: Option<RunEnd>,
+    pub run_end: Option<RunEnd>,
     /// The segment and offset of each of the run's records.
     places: Vec<(u32, u64)>,
     /// When its last record was written.
@@ -66,9 +66,9 @@ pub struct Run {
 
 impl Run {
     fn new(task: u32, record: &Record) -> Run {
-        let (mark, places, output_bytes, precedes_damage) = Default::default();
+        let (run_end, places, output_bytes, precedes_damage) = Default::default();
         let Record { attempt, time, .. } = *record;
-        Run { task, attempt, mark, places, time, output_bytes, precedes_damage }
+        Run { task, attempt, run_end, places, time, output_bytes, precedes_damage }
     }
 
     pub fn has_output(&self) -> bool {
@@ -76,7 +76,7 @@ impl Run {
     }
 
     fn has_succeeded(&self) -> bool {
-        self.mark == Some(RunEnd::Succeeded)
+        self.run_end == Some(RunEnd::Succeeded)
     }
 }
 
@@ -173,8 +173,8 @@ impl Runs {
         }
         let left = if gone { std::mem::take(&mut self.unconfirmed) } else { BTreeMap::new() };
         left.into_values().try_for_each(|run| {
-            let mark = if run.precedes_damage { Some(RunEnd::Damaged) } else { run.mark };
-            take(self, Found::Run(Run { mark, ..run }))
+            let run_end = if run.precedes_damage { Some(RunEnd::Damaged) } else { run.run_end };
+            take(self, Found::Run(Run { run_end, ..run }))
         })
     }
 
@@ -222,9 +222,9 @@ impl Runs {
         }
         let run = self.open.remove(&key).or_else(|| self.unconfirmed.remove(&key));
         let mut run = run.unwrap_or_else(|| Run::new(task, &record));
-        let marks = [RunEnd::Succeeded, RunEnd::Failed, RunEnd::Deferred];
-        let mark = marks.into_iter().find(|&mark| record.bytes[0] == mark as u8);
-        run.mark = mark.or(Some(RunEnd::Stopped));
+        let run_ends = [RunEnd::Succeeded, RunEnd::Failed, RunEnd::Deferred];
+        let run_end = run_ends.into_iter().find(|&run_end| record.bytes[0] == run_end as u8);
+        run.run_end = run_end.or(Some(RunEnd::Stopped));
         if !run.has_succeeded() {
             run.places.push((segment, offset));
             return Some(Found::Run(run));
@@ -232,7 +232,7 @@ impl Runs {
         // Version 2 of the format does not state the output's length.
         let stated = str::from_utf8(&record.bytes[1..]).ok().and_then(|n| n.trim().parse().ok());
         if stated.is_some_and(|stated: u64| stated != run.output_bytes) {
-            return Some(Found::Run(Run { mark: Some(RunEnd::Damaged), ..run }));
+            return Some(Found::Run(Run { run_end: Some(RunEnd::Damaged), ..run }));
         }
         self.unconfirmed.insert(key, run);
         None
@@ -245,7 +245,7 @@ impl Runs {
         }
         for &place in &run.places {
             if self.segments[place.0 as usize].has_checksums && self.read(place)?.is_none() {
-                run.mark = Some(RunEnd::Damaged);
+                run.run_end = Some(RunEnd::Damaged);
                 break;
             }
         }
@@ -266,7 +266,7 @@ impl Runs {
             let source = Source::Result { rank: number };
             Entry::Partial(Record { time, attempt: run.attempt, source, bytes: text.into() })
         };
-        if run.mark == Some(RunEnd::Damaged) {
+        if run.run_end == Some(RunEnd::Damaged) {
             return take(verdict(run.time, DAMAGED));
         }
         for &place in &run.places {
@@ -285,7 +285,7 @@ impl Runs {
                 _ => verdict(record.time, &String::from_utf8_lossy(&record.bytes[1..])),
             })?;
         }
-        if run.mark.is_none() && run.has_output() {
+        if run.run_end.is_none() && run.has_output() {
             take(verdict(run.time, "it has no result"))?;
         }
         Ok(())
@@ -362,7 +362,7 @@ impl Runs {
         let mut damaged = None;
         for (_, run) in runs {
             self.verify(run)?;
-            match run.mark {
+            match run.run_end {
                 Some(RunEnd::Damaged) => damaged = Some(run),
                 Some(RunEnd::Succeeded) if std::mem::replace(self.is_whole(number), true) => {}
                 _ => self.replay(run, number, &mut take)?,

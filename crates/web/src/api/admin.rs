@@ -40,7 +40,7 @@ pub(super) async fn set_queues(
     Ok(Json(api.handle.survey().await?.queues))
 }
 
-pub(super) async fn judge_node(
+pub(super) async fn set_node_health(
     State(api): Shared,
     Extension(who): Extension<Principal>,
     Path((node, verb)): Path<(String, String)>,

@@ -103,7 +103,7 @@ impl Api {
             .route("/v1/jobs/{job}/{command}", post(jobs::command))
             .route("/v1/queues", get(queues).put(admin::set_queues))
             .route("/v1/nodes", get(nodes))
-            .route("/v1/nodes/{node}/{command}", post(admin::judge_node))
+            .route("/v1/nodes/{node}/{command}", post(admin::set_node_health))
             .route("/v1/events", get(streams::events))
             .route("/metrics", get(metrics::render))
             .route("/openapi.json", get(async || Json(openapi::document())))
@@ -150,7 +150,7 @@ pub(crate) async fn serve(
 ) -> io::Result<()> {
     let listener = Bounded::new(listener, CONNECTIONS_MAX, DESCRIPTOR_SHARE)?;
     loop {
-        let (stream, _, assignment) = listener.next().await;
+        let (stream, _, permit) = listener.next().await;
         let service = TowerToHyperService::new(router.clone());
         let mut builder = http1::Builder::new();
         builder
@@ -166,7 +166,7 @@ pub(crate) async fn serve(
                 result = &mut connection => result,
                 // Another client is waiting to connect. This connection closes once it has no request in
                 // progress.
-                () = assignment.wanted() => {
+                () = permit.wanted() => {
                     connection.as_mut().graceful_shutdown();
                     connection.await
                 }

@@ -75,7 +75,7 @@ pub fn frame() -> Markup {
 }
 
 /// One job's page as a file, with no script. `output` is the end of its log, if that may be shown.
-pub fn ticket(report: &Report, output: Option<&Excerpt>, now: Time) -> String {
+pub fn standalone_report(report: &Report, output: Option<&Excerpt>, now: Time) -> String {
     let policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
     let page = html! {
         (DOCTYPE)

@@ -24,12 +24,12 @@ use axum::http::header::{self, HeaderName};
 use axum::response::{Html, Response};
 use axum::routing::get;
 use axum::{Extension, Router, middleware};
-pub use frame::ticket;
+pub use frame::standalone_report;
 use maud::Markup;
 use remuster_core::Time;
 use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Report, Summary};
-use remuster_store::{Database, Home, Listed, Principal, Sighted};
+use remuster_store::{Database, Home, JobIncident, Listed, Principal};
 use tokio::sync::Semaphore;
 
 use crate::api::{self, Keys, Options, may_read_output};
@@ -148,10 +148,10 @@ impl View<'_> {
     }
 
     /// The latest incidents on a node, without any output that the viewer may not see.
-    fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<Sighted>, Refusal> {
-        let show = |sighted: Sighted| match self.database.find(&sighted.uid)? {
+    fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<JobIncident>, Refusal> {
+        let show = |sighted: JobIncident| match self.database.find(&sighted.uid)? {
             Some(job) if self.may_read_output(&job.summary)? => Ok(sighted),
-            _ => Ok(Sighted { incident: sighted.incident.without_output(), ..sighted }),
+            _ => Ok(JobIncident { incident: sighted.incident.without_output(), ..sighted }),
         };
         self.database.incidents_on(node, limit)?.into_iter().map(show).collect()
     }

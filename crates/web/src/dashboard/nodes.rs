@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 use remuster_core::Time;
-use remuster_core::health::{Ledger, Spell, State};
+use remuster_core::health::{Ledger, PastState, State};
 use remuster_core::model::resources::{Amount, PODS};
 use remuster_core::model::time::{Span, millis};
 use remuster_core::text::{clipped, natural};
 use remuster_core::wording::{counted, remedy};
-use remuster_store::Sighted;
+use remuster_store::JobIncident;
 use serde::Deserialize;
 
 use super::parts::{self, PAGE_ROWS, route};
@@ -116,7 +116,7 @@ fn pill(state: State) -> Markup {
 }
 
 /// A bar that shows the states of a node or device from `from` until `now`.
-fn strip(history: &[Spell], from: Time, now: Time) -> Markup {
+fn strip(history: &[PastState], from: Time, now: Time) -> Markup {
     let ends = history.iter().skip(1).map(|spell| spell.since_ms).chain([now]);
     let whole = millis(now - from);
     let spells = history
@@ -158,7 +158,7 @@ fn troubled(machines: &[&Machine<'_>], now: Time) -> Markup {
     } }
 }
 
-fn detail(machine: &Machine<'_>, incidents: &[Sighted], now: Time) -> Markup {
+fn detail(machine: &Machine<'_>, incidents: &[JobIncident], now: Time) -> Markup {
     let mut spells: Vec<_> = (machine.entries.iter())
         .flat_map(|entry| entry.history.iter().map(|spell| (entry.device.as_deref(), spell)))
         .collect();
@@ -173,7 +173,7 @@ fn detail(machine: &Machine<'_>, incidents: &[Sighted], now: Time) -> Markup {
         } }
     };
     let faults = html! {
-        @for Sighted { name, uid, incident } in incidents { tr {
+        @for JobIncident { name, uid, incident } in incidents { tr {
             td { (parts::moment(incident.at_ms)) }
             td { a href=(route(&parts::job_path(uid), &[("incident", incident.number)])) { (name) } }
             td.wide { (clipped(&incident.headline(), 200)) }

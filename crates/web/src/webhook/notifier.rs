@@ -48,8 +48,8 @@ pub struct Message {
 }
 
 impl Message {
-    fn new(topic: Topic, name: &str, uid: &Uid, mark: u64, text: String) -> Message {
-        let id = format!("{uid}/{}/{mark}", format!("{topic:?}").to_lowercase());
+    fn new(topic: Topic, name: &str, uid: &Uid, serial: u64, text: String) -> Message {
+        let id = format!("{uid}/{}/{serial}", format!("{topic:?}").to_lowercase());
         let (incident, phase, reason, goodput, omitted) = Default::default();
         let (name, uid) = (name.to_owned(), uid.to_owned());
         Message { id, topic, text, name, uid, incident, phase, reason, goodput, omitted }

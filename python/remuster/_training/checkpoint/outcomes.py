@@ -37,7 +37,7 @@ class Outcomes:
         self._link, self._fatal, self._failure = link, None, None
 
     def stop_training(self, group: Group, error: BaseException) -> None:
-        if not group.severed:
+        if not group.aborted:
             self._fatal = error
 
     @contextlib.contextmanager
@@ -65,9 +65,9 @@ class Outcomes:
                 warn(f"{text}; call state.save() in the step before the one that breaks")
         elif is_peer_lost(error):
             # The peer's fault is the incident, and a restart writes the checkpoint again.
-            if not group.severed:
+            if not group.aborted:
                 self._failure = RecoveryError(text)
-        elif not group.severed:
+        elif not group.aborted:
             self._failure = final(
                 f"the last checkpoint, of step {step}, was not written: {error}; mend "
                 "checkpoint_dir and run the job again, which resumes from the one before"
@@ -80,7 +80,7 @@ class Outcomes:
 
     def _report(self, group: Group, kind: str, text: str) -> None:
         # Once the group has broken, whichever rank writes does so alone.
-        if group.rank > 0 and not group.severed:
+        if group.rank > 0 and not group.aborted:
             return
         if self._link is not None:
             self._link.report_problem(kind, text)

@@ -325,7 +325,7 @@ impl Dispatch {
     fn follow(&mut self, now: Time, limits: Limits, files: &Reading, entry: &QueueEntry) {
         let id = entry.id;
         self.watch.observe_entry(now, entry);
-        if self.watch.gives_in(now, entry) && !self.excluded.is_empty() {
+        if self.watch.should_drop_exclusions(now, entry) && !self.excluded.is_empty() {
             self.actions.push_back(Action::Widen(id));
         }
         let in_queue = |reason| format!("allocation {id} waits in Slurm's queue ({reason})");

@@ -15,7 +15,7 @@ const LINGER_MAX: Duration = Duration::from_secs(15);
 /// Slurm kills what is left of a job after half a minute, but a dead node never confirms that.
 const COMPLETING_MAX: Duration = Duration::from_secs(45);
 /// After waiting this long for nodes that are out of service, a job stops excluding those that failed it.
-const PICKY_FOR: Duration = Duration::from_secs(60);
+const EXCLUDE_FOR: Duration = Duration::from_secs(60);
 const CANCEL_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default)]
@@ -101,9 +101,9 @@ impl Watch {
     }
 
     /// Whether the job should make do with the nodes that have failed it.
-    pub fn gives_in(&self, now: Time, entry: &QueueEntry) -> bool {
+    pub fn should_drop_exclusions(&self, now: Time, entry: &QueueEntry) -> bool {
         let is_hopeless = entry.shortage == Some(Shortage::TooFewNodes);
-        self.starved_since.is_some_and(|since| is_hopeless || now - since > PICKY_FOR)
+        self.starved_since.is_some_and(|since| is_hopeless || now - since > EXCLUDE_FOR)
     }
 
     /// Whether the script is lost. Slurm cannot be relied on to say so: under `--no-kill`, an allocation

@@ -270,7 +270,7 @@ impl Batch {
         let subject = Subject::node(&name);
         worker.held_until = cx.now + cx.ledger.next_hold(&subject);
         let evidence = format!("{count} tasks in a row failed on {name}, and then ran elsewhere");
-        nodes.blame.record_fault(cx, nodes.group, subject, Evidence::Hearsay, &evidence);
+        nodes.blame.record_fault(cx, nodes.group, subject, Evidence::Indirect, &evidence);
         self.backlog.refund(id);
         let finding = Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO);
         cx.record_incident(finding, name, Action::Restart, false);

@@ -9,6 +9,8 @@ use crate::{Time, WorkContext};
 
 /// How often progress is stored when nothing else changes, which limits the load on a shared database.
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
+/// A beat's time is worked out from its age in each status, so the same beat seems to move a little.
+const BEAT_JITTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct AttemptTracker {
@@ -89,8 +91,12 @@ impl AttemptTracker {
         let before = attempt.clone();
         let steps = group.statuses().map(|rank| rank.progress.steps).max().unwrap_or(0);
         attempt.steps = Some(self.steps_before + steps).filter(|&steps| steps > 0);
-        if attempt.steps != before.steps {
-            attempt.stepped_at_ms = group.last_beat().or(attempt.stepped_at_ms);
+        // A touch of the heartbeat file is progress too, although it counts no step.
+        let last_beat = group.last_beat();
+        let has_beaten = last_beat > before.stepped_at_ms.map(|at| at + BEAT_JITTER);
+        let has_progressed = has_beaten || attempt.steps != before.steps;
+        if has_progressed {
+            attempt.stepped_at_ms = last_beat.or(attempt.stepped_at_ms);
         }
         if attempt.stepping_at_ms.is_none() {
             attempt.stepping_at_ms = group.first_beats().max();
@@ -102,8 +108,9 @@ impl AttemptTracker {
             });
             attempt.warm = group.current().next().map(|_| attempt.cold_reason.is_none());
         }
-        let is_due = attempt.steps != before.steps
-            && (before.steps.is_none() || cx.now - self.refreshed_at >= REFRESH_EVERY);
+        let is_due = has_progressed
+            && (before.steps.is_none() && attempt.steps.is_some()
+                || cx.now - self.refreshed_at >= REFRESH_EVERY);
         let has_started = attempt.warm != before.warm;
         if is_due || has_started || attempt.stepping_at_ms != before.stepping_at_ms {
             self.refreshed_at = cx.now;

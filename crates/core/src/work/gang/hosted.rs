@@ -132,7 +132,7 @@ impl Gang {
 
     /// The cluster has found fault with this machine, which still works.
     pub fn handle_sick(&mut self, cx: &mut WorkContext<'_>, node: &str, evidence: &str) {
-        self.assigned_on(node).iter().for_each(|id| self.sicken(cx, id, evidence));
+        self.assigned_on(node).iter().for_each(|id| self.mark_sick(cx, id, evidence));
     }
 
     /// A monitor has found that this machine, or this device of it, is broken.

@@ -76,7 +76,7 @@ impl Gang {
         let news = match self.group.members.get_mut(&id) {
             Some(member) => member.update(cx.now, status),
             None => {
-                cx.ledger.meet(cx.now, &status.profile.name);
+                cx.ledger.register(cx.now, &status.profile.name);
                 let nodes = &self.spec.nodes;
                 if nodes.local.is_none() && self.group.members.len() >= nodes.max as usize {
                     let name = &status.profile.name;
@@ -246,7 +246,7 @@ impl Gang {
         };
         self.blame.record_fault(cx, &self.group, subject, evidence, &reason);
         match evidence {
-            Evidence::Sick => self.sicken(cx, id, &fault.evidence),
+            Evidence::Sick => self.mark_sick(cx, id, &fault.evidence),
             _ => self.disable(cx, id, NodeFault { device, ..fault }),
         }
     }
@@ -259,7 +259,7 @@ impl Gang {
         if hits_ranks { self.node_fault(cx, &member, finding) } else { cx.notice(finding.evidence) }
     }
 
-    pub(super) fn sicken(&mut self, cx: &mut WorkContext<'_>, id: &NodeId, evidence: &str) {
+    pub(super) fn mark_sick(&mut self, cx: &mut WorkContext<'_>, id: &NodeId, evidence: &str) {
         let Some(member) = self.group.members.get_mut(id) else { return };
         member.sick = true;
         let name = member.name().to_owned();

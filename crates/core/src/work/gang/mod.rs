@@ -77,6 +77,22 @@ enum Stage {
     Ended(Ending),
 }
 
+impl Stage {
+    /// Names the stage for the log. Its fields may quote a job's secrets.
+    fn name(&self) -> &'static str {
+        match self {
+            Stage::Rendezvous => "rendezvous",
+            Stage::Running => "running",
+            Stage::Working => "working",
+            Stage::Settling => "settling",
+            Stage::Halting => "halting",
+            Stage::Stopping { .. } => "stopping",
+            Stage::BackingOff => "backing off",
+            Stage::Ended(_) => "ended",
+        }
+    }
+}
+
 /// The state machine of a gang.
 ///
 /// A driver reaches it through the job that it belongs to, and feeds it with the `handle_*` methods.
@@ -239,7 +255,7 @@ impl Gang {
     }
 
     /// Extends the deadlines and leases by `span`, during which the driver was not running.
-    pub fn handle_pause(&mut self, span: Duration) {
+    pub fn handle_driver_stall(&mut self, span: Duration) {
         self.deadline = self.deadline.map(|deadline| deadline + span);
         self.round.iter_mut().for_each(|round| round.deadline = round.deadline + span);
         self.group.members.values_mut().for_each(|member| member.heard_at = member.heard_at + span);

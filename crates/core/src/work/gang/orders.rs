@@ -11,7 +11,11 @@ use crate::{Effect, WorkContext};
 
 impl Gang {
     pub(super) fn enter(&mut self, cx: &mut WorkContext<'_>, stage: Stage) {
-        tracing::debug!(generation = self.group.generation.0, ?stage, "entered a stage");
+        tracing::debug!(
+            generation = self.group.generation.0,
+            stage = stage.name(),
+            "entered a stage"
+        );
         self.stage = stage;
         self.order_all(cx);
     }

@@ -104,7 +104,11 @@ impl Managed {
     ) {
         let Some((id, pod)) = self.round().switched.clone() else { return };
         if offered.iter().all(|&offer| offer == Strategy::Exit) {
-            return self.fail_switch(cx, roster, "its manager has offered no way".into());
+            return self.fail_switch(
+                cx,
+                roster,
+                "its manager has offered no strategy for that".into(),
+            );
         }
         self.round().leaving.insert(pod);
         self.evict(id, true);

@@ -174,7 +174,7 @@ pub(super) fn ended(
     if points_away {
         let subject = Subject::node(&node);
         let reason = finding.reason_for_ledger(&pods.manifest().pod_name(replica_id));
-        cx.ledger.record_fault(cx.now, subject, Evidence::Hearsay, &reason, false);
+        cx.ledger.record_fault(cx.now, subject, Evidence::Indirect, &reason, false);
     }
     let fault = Fault::of_process(finding, if killed { Blame::Unknown } else { Blame::Own });
     Fault { payer: if points_away && has_worked { Payer::Nodes } else { Payer::Job }, ..fault }

@@ -84,15 +84,15 @@ impl Outages {
         let headline = fresh.headline();
         self.latest_fault_at = self.latest_fault_at.max(Some(fresh.at_ms));
         let of_cause = self.open.iter().position(|outage| outage.covers(cx, fault, &fresh));
-        let of_replica_id = self.open.iter().rposition(|outage| {
+        let of_replica = self.open.iter().rposition(|outage| {
             let is_late =
                 outage.weight < fault.weight && cx.now - outage.noticed_at > SAME_FAULT_WITHIN;
             let node = cx.journal.get(outage.incident).and_then(|incident| incident.node.as_ref());
             let is_elsewhere = fault.subject.is_some() && node != fresh.node.as_ref();
             outage.replica_ids.contains(&replica_id) && !is_late && !is_elsewhere
         });
-        match (of_cause, of_replica_id) {
-            (Some(of_cause), of_replica_id) => {
+        match (of_cause, of_replica) {
+            (Some(of_cause), of_replica) => {
                 let outage = &mut self.open[of_cause];
                 let (number, weight) = (outage.incident, outage.weight);
                 if !outage.replica_ids.contains(&replica_id) {
@@ -100,17 +100,15 @@ impl Outages {
                     cx.journal.update(number, |incident| incident.victims.extend(fresh.rank));
                 }
                 // Processes mostly end before their hardware is found faulty.
-                if let Some(of_replica_id) =
-                    of_replica_id.filter(|&at| self.open[at].weight < weight)
-                {
-                    let part = self.open.remove(of_replica_id).incident;
+                if let Some(of_replica) = of_replica.filter(|&at| self.open[at].weight < weight) {
+                    let part = self.open.remove(of_replica).incident;
                     refund(cx, part);
                     cx.journal.merge(part, number);
                 }
             }
             // This report says more about the cause.
-            (None, Some(of_replica_id)) if self.open[of_replica_id].weight < fault.weight => {
-                let outage = &mut self.open[of_replica_id];
+            (None, Some(of_replica)) if self.open[of_replica].weight < fault.weight => {
+                let outage = &mut self.open[of_replica];
                 (outage.weight, outage.subject) = (fault.weight, fault.subject.clone());
                 refund(cx, outage.incident);
                 charge(cx, &fresh);

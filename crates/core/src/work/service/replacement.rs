@@ -76,7 +76,7 @@ impl Serving {
         cause: &Eviction,
     ) {
         for &replica_id in replica_ids {
-            self.fail_replica_id(
+            self.fail_replica(
                 cx,
                 pods,
                 replica_id,
@@ -94,7 +94,7 @@ impl Serving {
         sighting: Sighting,
     ) {
         let fault = faults::sighted(cx, pods, replica_id, sighting);
-        self.fail_replica_id(cx, pods, replica_id, fault);
+        self.fail_replica(cx, pods, replica_id, fault);
     }
 
     /// Moves the routers whose nodes are down. No other router can tell whether these are alive.
@@ -110,7 +110,7 @@ impl Serving {
             is_on_node && replica.pod.is_some() && is_down(&pods.node_of(replica_id))
         });
         for replica_id in lost {
-            self.fail_replica_id(
+            self.fail_replica(
                 cx,
                 pods,
                 replica_id,
@@ -125,7 +125,7 @@ impl Serving {
             Some((replica_id, faults::quarantined(cx, pods, replica_id)?))
         });
         for (replica_id, fault) in Vec::from_iter(hit) {
-            self.fail_replica_id(cx, pods, replica_id, fault);
+            self.fail_replica(cx, pods, replica_id, fault);
         }
     }
 
@@ -133,11 +133,11 @@ impl Serving {
     pub(super) fn fail_late(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
         let late = self.endpoints.startup_deadlines(pods).filter(|&(_, at)| at <= cx.now);
         for (replica_id, _) in Vec::from_iter(late) {
-            self.fail_replica_id(cx, pods, replica_id, faults::late(spec(pods).startup_timeout));
+            self.fail_replica(cx, pods, replica_id, faults::late(spec(pods).startup_timeout));
         }
     }
 
-    fn fail_replica_id(
+    fn fail_replica(
         &mut self,
         cx: &mut WorkContext<'_>,
         pods: &mut Pods,

@@ -38,7 +38,7 @@ enum Purpose {
     Create(Option<PodSerial>),
     Bind(PodSerial),
     Delete,
-    Mark,
+    ShowWait,
 }
 
 struct Order {
@@ -70,9 +70,9 @@ pub struct Pods {
     /// The replicas that get a pod while they wait, to show that they do. `None` until that is known.
     waiting: Option<Vec<ReplicaId>>,
     why: Option<Waiting>,
-    /// The calls under way, by pod name. Those that show a wait are in `tags`, so that they delay no other.
+    /// The calls under way, by pod name. Those that show a wait are in `status_turns`, so that they delay no other.
     turns: HashMap<String, Turn>,
-    tags: HashMap<String, Turn>,
+    status_turns: HashMap<String, Turn>,
     /// The job's fingerprint at the last pass.
     fingerprint: Option<String>,
     /// The fingerprint for which the companion objects have been created.
@@ -197,7 +197,7 @@ impl Pods {
 
     /// Notes that a watch has shown a change to the pod of this name.
     pub fn echo(&mut self, name: &str) {
-        [&mut self.turns, &mut self.tags]
+        [&mut self.turns, &mut self.status_turns]
             .into_iter()
             .flat_map(|all| all.get_mut(name))
             .for_each(Turn::echo);
@@ -257,7 +257,8 @@ impl Pods {
         Subject { name, purpose }: Subject,
         answer: Answer<()>,
     ) {
-        let turns = if purpose == Purpose::Mark { &mut self.tags } else { &mut self.turns };
+        let turns =
+            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.turns };
         turns.entry(name).or_default().end(now, &answer);
         let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
         let Some(order) = self.orders.get_mut(&serial) else { return };

@@ -100,7 +100,7 @@ impl Pods {
             self.watch_start(&mut pass, order);
             let pod = order.pod.as_ref().and_then(|uid| pass.site.world.pods.get(uid)).cloned();
             if order.removal.is_some() || pod.as_ref().is_some_and(|pod| pod.is_leaving()) {
-                self.see_off(&mut pass, order, pod);
+                self.remove_pod(&mut pass, order, pod);
             } else if pod.is_none_or(|pod| !pod.is_bound() && pod.scheduler != KUBE_SCHEDULER) {
                 let is_essential = self.is_essential(order);
                 match (is_essential || gang_exists)
@@ -120,7 +120,7 @@ impl Pods {
 
         let now = pass.site.now;
         let mut due = self.companions_turn.free_at(now);
-        for turns in [&mut self.turns, &mut self.tags] {
+        for turns in [&mut self.turns, &mut self.status_turns] {
             turns.retain(|_, turn| !turn.is_spent(now));
             due = turns.values().filter_map(|turn| turn.free_at(now)).chain(due).min();
         }
@@ -141,7 +141,8 @@ impl Pods {
         purpose: Purpose,
         call: impl FnOnce() -> Option<Call>,
     ) {
-        let turns = if purpose == Purpose::Mark { &mut self.tags } else { &mut self.turns };
+        let turns =
+            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.turns };
         let Some(call) =
             turns.get(name).is_none_or(|turn| turn.is_free(pass.site.now)).then(call).flatten()
         else {
@@ -225,7 +226,7 @@ impl Pods {
     }
 
     /// Handles a pod that is to be removed, or that somebody else has deleted.
-    fn see_off(&mut self, pass: &mut Pass<'_>, order: &mut Order, pod: Option<Arc<Pod>>) {
+    fn remove_pod(&mut self, pass: &mut Pass<'_>, order: &mut Order, pod: Option<Arc<Pod>>) {
         let (how, write, since) = order.removal.unwrap_or((Removal::Stop, 0, Time(0)));
         let Some(pod) = pod else {
             // Only a call that is under way could still put the pod on a node.
@@ -282,7 +283,7 @@ impl Pods {
             Some(pod) if pass.is_blank(&pod) && (delegated.is_none() || order.pod.is_some()) => {
                 blank = Some(pod)
             }
-            Some(pod) => problem = self.make_way(pass, &pod),
+            Some(pod) => problem = self.free_name(pass, &pod),
             None => self.call(
                 pass,
                 &pass.name(replica_id),
@@ -318,7 +319,7 @@ impl Pods {
     }
 
     /// Deletes the job's own pod that holds a needed name. If the pod is another's, this returns that problem.
-    fn make_way(&mut self, pass: &Pass<'_>, pod: &Pod) -> Option<String> {
+    fn free_name(&mut self, pass: &Pass<'_>, pod: &Pod) -> Option<String> {
         let is_own = pod.meta.job() == Some(&pass.pod_builder.meta.uid);
         if is_own && !pod.is_leaving() {
             self.delete(pass, pod, None);
@@ -394,13 +395,15 @@ impl Pods {
         for replica_id in waiting {
             match pass.holder(replica_id) {
                 Some(pod) if pass.is_blank(&pod) => {
-                    self.call(pass, &pod.meta.name, Purpose::Mark, || {
+                    self.call(pass, &pod.meta.name, Purpose::ShowWait, || {
                         site.slow.mark_waiting(site.now, &pod, &why)
                     })
                 }
                 _ if !why.for_capacity => {}
                 // How the pod ended must be recorded before it is deleted.
-                Some(pod) if pod.has_ended() && pass.is_recorded => drop(self.make_way(pass, &pod)),
+                Some(pod) if pod.has_ended() && pass.is_recorded => {
+                    drop(self.free_name(pass, &pod))
+                }
                 Some(_) => {}
                 None => self.call(pass, &pass.name(replica_id), Purpose::Create(None), || {
                     Some(pass.create(&site.slow, pass.pod_builder.pod(replica_id, &queue)))

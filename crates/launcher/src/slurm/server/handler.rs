@@ -234,7 +234,7 @@ impl Handler {
         let has_ended = job.phase.has_ended();
         let ending = if has_ended { Some(job.phase) } else { files.stop().map(|stop| stop.phase) };
         let shown = |ending: Option<Phase>| {
-            let phase = ending.filter(|_| !has_ended).map_or(job.phase, Phase::on_the_way);
+            let phase = ending.filter(|_| !has_ended).map_or(job.phase, Phase::while_stopping);
             Summary { phase, ..job.clone() }
         };
         match command.transition(&job.name, shown(ending).phase, ending, &who.user)? {
