@@ -133,7 +133,7 @@ def test_a_credential_opens_only_its_own_job(space):
         "kubectl", "exec", "-n", space.name, "j-a-0", "--", "/.remuster/remuster", "run", *words
     )
     assert "another secret" in result.stderr
-    record = zlib.decompress(b64decode(space.status("j")["record"].removeprefix("1:")))
+    record = zlib.decompress(b64decode(space.status("j")["record"].removeprefix("2:")))
     assert json.loads(record)["live"]["lifecycle"]["submission"]["key"] == "<the job's key>"
 
 
