@@ -22,10 +22,16 @@ install_tools() {
     [ -x "$venv/bin/pip" ] || python3 -m venv --clear "$venv"
     "$venv/bin/pip" install --quiet uv
     # uv is several times faster, but does not read pip's settings for mirrors and certificates.
-    "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" \
+    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" \
         --requirement "$root/scripts/requirements.txt" ||
         "$venv/bin/pip" install --quiet --requirement "$root/scripts/requirements.txt"
     cp "$root/scripts/requirements.txt" "$venv/requirements.txt"
+}
+
+# For processes that cannot write to the environment, and for timings that must not include this.
+compile_bytecode() {
+    # Some of the packages' files are for later versions of Python.
+    "$venv/bin/python" -m compileall -qq -j0 "$venv/lib" || true
 }
 
 mkdir -p "$cache"
@@ -33,6 +39,8 @@ install_tools 9>"$cache/lock" &
 installing=$!
 
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+# An incremental build is slower the first time. Set this to 1 while you work on the code.
+export CARGO_INCREMENTAL=${CARGO_INCREMENTAL:-0}
 export VIRTUAL_ENV=$venv
 export PATH=$CARGO_TARGET_DIR/${build:?}:$venv/bin:$PATH
 cd "$root" || exit
