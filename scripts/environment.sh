@@ -25,6 +25,8 @@ install_tools() {
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" \
         --requirement "$root/scripts/requirements.txt" ||
         "$venv/bin/pip" install --quiet --requirement "$root/scripts/requirements.txt"
+    # This compiles the modules that every rank imports, which each would otherwise do by itself.
+    PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -c 'import torch._dynamo, torch.distributed.checkpoint'
     cp "$root/scripts/requirements.txt" "$venv/requirements.txt"
 }
 

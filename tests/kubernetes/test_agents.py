@@ -134,7 +134,8 @@ def test_a_credential_opens_only_its_own_job(space):
     )
     assert "another secret" in result.stderr
     record = zlib.decompress(b64decode(space.status("j")["record"].removeprefix("2:")))
-    assert json.loads(record)["live"]["lifecycle"]["submission"]["key"] == "<the job's key>"
+    job = json.loads(record)["live"]["lifecycle"]["job"]
+    assert job["pods"]["submission"]["key"] == "<the job's key>"
 
 
 def test_a_drain_saves_moves_and_charges_nothing(space):
