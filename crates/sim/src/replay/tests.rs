@@ -47,8 +47,16 @@ fn each_fault_costs_what_can_be_worked_out_by_hand() {
         ("no spare, so it saves", Recover, 0, one, [8850, 0, 150, 1000, 0]),
         // The job trains on nine nodes from 1420 s, and the tenth is ready at 2408 s.
         ("shrinks and grows", ElasticTraining, 0, one, [9771, 0, 130, 0, 99]),
-        // The job starts again as soon as it has eight nodes, and then grows.
-        ("too few to shrink to", ElasticTraining, 0, three, [8838, 0, 160, 1000, 2]),
+        // All three come back at once, so the job starts again at its full size.
+        ("too few to shrink to", ElasticTraining, 0, three, [8850, 0, 150, 1000, 0]),
+        // The job trains on eight nodes from 2450 s, and the other two are ready at 3408 s.
+        (
+            "one comes back first",
+            ElasticTraining,
+            0,
+            &[(1, 1400, 2400), (2, 1400, 3400), (3, 1400, 3400)],
+            [8648, 0, 160, 1000, 192],
+        ),
         ("the spare too", Recover, 1, &[(3, 1400, 9000), (10, 1415, 1415)], [9865, 0, 135, 0, 0]),
         (
             "faults that overlap",
