@@ -269,9 +269,11 @@ def test_the_death_of_the_agent_costs_the_job_no_retry(site):
 
 
 def test_the_goodput_of_a_job_that_has_stopped_beating_falls(site):
-    beat = 'touch "$REMUSTER_HEARTBEAT_FILE"; sleep 0.2; touch "$REMUSTER_HEARTBEAT_FILE"'
-    job = site.start("--no-python", "sh", "-c", f"{beat}; touch stuck; exec sleep 600")
-    job.marked("stuck")
+    beat = 'until [ -e stuck ]; do touch "$REMUSTER_HEARTBEAT_FILE" begun; sleep 0.1; done'
+    job = site.start("--no-python", "sh", "-c", f"{beat}; exec sleep 600")
+    job.marked("begun")
+    job.until(lambda: (site.report()["goodput"] or {}).get("kept_ms", 0) > 1000, "work to count")
+    (site / "stuck").touch()
     job.until(lambda: (site.report()["goodput"] or {}).get("down_ms"), "the stall to count")
     before = site.report()["goodput"]
     job.until(lambda: site.report()["goodput"]["wall_ms"] > before["wall_ms"])
