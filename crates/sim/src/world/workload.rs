@@ -55,7 +55,7 @@ impl Workload {
             (Request::Submit(manifest), ..) => match (&manifest.service, &manifest.managed) {
                 (Some(service), _) => Work::Service(Routers::new(service.clone())),
                 (_, Some(_)) => Work::Managed(Manager::new(env), None),
-                _ => Work::PlainPods(env.rng.u32(10..100)),
+                _ => Work::PlainPods(env.rng.u32(10..300)),
             },
             _ => Work::Managed(Manager::new(env), Some(Operator::new(env))),
         };
