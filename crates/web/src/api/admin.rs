@@ -35,7 +35,7 @@ pub(super) async fn set_queues(
     let parsed = queues::parse(&file, &bytes).map_err(Refusal::of_file)?;
     let text =
         remuster_formats::decode(&file, &bytes).map_err(|bad| Refusal::of_file(vec![bad]))?;
-    registry.set_queues(text.into()).await?;
+    registry.set_queues(text).await?;
     api.handle.configure(Ok(parsed)).await;
     Ok(Json(api.handle.survey().await?.queues))
 }
