@@ -65,9 +65,8 @@ fn section(command: &Command, depth: usize, lines: &mut Vec<String>) {
     let about = cell(command.get_about());
     lines.push(format!("\n{hashes} {name}\n\n{about}.\n\n```text\n{}\n```", usage.join("\n")));
     let is_shown = |arg: &&Arg| {
-        !arg.is_hide_set()
-            && !["help", "verbose"].contains(&arg.get_id().as_str())
-            && !(arg.is_global_set() && depth > 2)
+        let is_everywhere = ["help", "verbose"].contains(&arg.get_id().as_str());
+        !(arg.is_hide_set() || is_everywhere || (arg.is_global_set() && depth > 2))
     };
     let mut heading = None;
     for arg in command.get_arguments().filter(is_shown) {

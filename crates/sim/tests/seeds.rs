@@ -15,18 +15,27 @@ fn the_rules_hold_under_random_faults() {
     assert_eq!(inputs.len(), Input::COUNT, "{inputs:?}");
     let crashed = || runs.iter().filter(|run| run.controller_crashes > 0).flat_map(|run| &run.jobs);
     let survived = |job: &&JobTally| job.phase != Some(Phase::Failed) && job.incidents.len() > 1;
-    for kind in JobKind::ALL {
-        assert!(crashed().filter(survived).filter(|job| job.kind == kind).count() > 3, "{kind:?}");
-    }
     let jobs = || runs.iter().flat_map(|run| &run.jobs);
     let completed = || jobs().filter(|job| job.phase == Some(Phase::Completed));
-    assert!(jobs().filter(|job| job.phase == Some(Phase::Failed)).count() > 100);
-    assert!(jobs().filter(|job| job.incidents.contains(&Kind::Checkpoint)).count() > 5);
-    assert!(completed().filter(|job| job.fallbacks > 0).count() > 5);
+    let mut counts = vec![
+        ("failures".into(), jobs().filter(|job| job.phase == Some(Phase::Failed)).count(), 100),
+        (
+            "checkpoints".into(),
+            jobs().filter(|job| job.incidents.contains(&Kind::Checkpoint)).count(),
+            5,
+        ),
+        ("fallbacks".into(), completed().filter(|job| job.fallbacks > 0).count(), 5),
+    ];
+    for kind in JobKind::ALL {
+        let survivors = crashed().filter(survived).filter(|job| job.kind == kind);
+        counts.push((format!("{kind:?}"), survivors.count(), 3));
+    }
     for strategy in Strategy::ALL {
         let uses = completed().filter(|job| job.strategies.contains(&strategy));
-        assert!(uses.count() > 5, "{strategy}");
+        counts.push((strategy.to_string(), uses.count(), 5));
     }
+    println!("{counts:?}");
+    assert!(counts.iter().all(|(_, count, floor)| count > floor));
 }
 
 #[test]

@@ -115,7 +115,7 @@ impl Launchers {
         }
         if env.happens(Fault::Hardware) {
             use Symptom::*;
-            let symptom = env.pick(&[Sick, Sick, Broken, ProbeFailed]);
+            let symptom = env.pick(&[Sick, Sick, Sick, Sick, Broken, ProbeFailed]);
             let device = agent.profile().devices.first().filter(|_| env.rng.bool()).cloned();
             agent.break_down(symptom, device);
         }
