@@ -5,6 +5,7 @@ use crate::diagnosis::Finding;
 use crate::effect::Effects;
 use crate::health::Ledger;
 use crate::journal::Journal;
+use crate::model::node::NodeId;
 use crate::model::record::{Action, Incident};
 use crate::{Effect, Time};
 
@@ -35,6 +36,11 @@ impl Context<'_> {
 }
 
 impl WorkContext<'_> {
+    /// Drops the orders for a node that the driver has not yet taken.
+    pub(crate) fn withdraw_orders(&mut self, id: &NodeId) {
+        self.effects.retain(|effect| !matches!(effect, Effect::Order { node, .. } if node == id));
+    }
+
     pub(crate) fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
     }

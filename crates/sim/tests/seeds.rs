@@ -56,3 +56,8 @@ fn a_job_on_slurm_runs_in_one_allocation_at_a_time_and_ends() {
         assert!(troubled.clone().any(|run| run.phase == Some(phase)), "{phase}");
     }
 }
+
+#[test]
+fn a_new_agent_gets_no_order_that_was_meant_for_the_one_that_died() {
+    simulate(5719).unwrap();
+}

@@ -142,6 +142,8 @@ impl Gang {
 
     pub(super) fn lose(&mut self, cx: &mut WorkContext<'_>, id: &NodeId, how: &str, ago: Duration) {
         let Some(member) = self.group.remove(id) else { return };
+        // The node's next agent may have connected already, and must not get this one's tickets or ranks.
+        cx.withdraw_orders(id);
         cx.save();
         let is_planned = self.held || member.status.interrupt.is_some();
         self.with_batch(|batch, nodes| batch.handle_departure(cx, nodes, &member, !is_planned));
