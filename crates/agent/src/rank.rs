@@ -40,7 +40,7 @@ pub struct Rank {
     pub pid: Option<u32>,
     pub line: Option<Line>,
     /// Whether the rank is being ended, even though others may live on.
-    pub doomed: bool,
+    pub is_stopping: bool,
     /// Whether the rank has ended, along with every process that it left behind.
     pub swept: bool,
     pub page: Page,
@@ -115,7 +115,7 @@ impl Rank {
             local_rank: origin.local_rank,
             pid: None,
             line: None,
-            doomed: false,
+            is_stopping: false,
             swept: false,
             page,
             heartbeat_file,
@@ -194,15 +194,15 @@ impl Rank {
 
     /// Marks the rank to be ended. The training API catches SIGTERM, so it must be told that the signal is
     /// meant to end the rank.
-    pub fn doom(&mut self, signal: Signal) {
-        if !std::mem::replace(&mut self.doomed, true) {
+    pub fn mark_to_stop(&mut self, signal: Signal) {
+        if !std::mem::replace(&mut self.is_stopping, true) {
             self.tell(&RankOrder::Stop { signal });
         }
     }
 
     pub fn is_parked(&self) -> bool {
         let parked = self.line.as_ref().is_some_and(|line| line.stage() == TrainingStage::Parked);
-        parked && !self.doomed && self.exit.is_none()
+        parked && !self.is_stopping && self.exit.is_none()
     }
 
     pub fn is_frozen(&self) -> bool {

@@ -139,7 +139,7 @@ impl Stopping {
         is_saving: impl Fn(u32) -> bool,
     ) -> Remaining {
         if roots.is_empty() {
-            // A halt may doom more ranks later, and each must get a full grace period.
+            // A halt may stop more ranks later, and each must get a full grace period.
             self.kill_at += now.since(self.began_at);
             self.began_at = now.awake;
             return Remaining::None;

@@ -59,13 +59,15 @@ impl AgentLinks {
         let mut json = None;
         for action in actions {
             match action {
-                Effect::Order { node, order: Order::Finish } => {
+                Effect::Order { node, incarnation, .. }
+                    if !self.links.leads_to(&node, incarnation) => {}
+                Effect::Order { node, order: Order::Finish, .. } => {
                     let json = json.get_or_insert_with(|| {
                         serde_json::to_string(&outcome()).unwrap_or_default()
                     });
                     self.links.send(&node, Message::Outcome(json.clone()));
                 }
-                Effect::Order { node, order } => self.links.send(&node, Message::Order(order)),
+                Effect::Order { node, order, .. } => self.links.send(&node, Message::Order(order)),
                 Effect::Notice(text) => self.links.announce(&text),
                 _ => {}
             }

@@ -13,6 +13,7 @@ struct Link {
     id: LinkId,
     orders: Orders,
     profile: Profile,
+    incarnation: u64,
     /// An agent that has run ranks has learned their imports by itself.
     has_run: bool,
 }
@@ -29,7 +30,13 @@ impl Links {
     }
 
     pub fn attach(&mut self, id: LinkId, status: &NodeStatus, orders: Orders) {
-        let link = Link { id, orders, profile: status.profile.clone(), has_run: false };
+        let link = Link {
+            id,
+            orders,
+            profile: status.profile.clone(),
+            incarnation: status.incarnation,
+            has_run: false,
+        };
         self.links.insert(status.profile.id(), link);
         if status.job.is_empty() && !self.imports.is_empty() {
             self.send(&status.profile.id(), Message::Preload(self.imports.clone()));
@@ -40,6 +47,11 @@ impl Links {
     pub fn observe(&mut self, id: LinkId, status: &NodeStatus) -> bool {
         let link = self.links.get_mut(&status.profile.id()).filter(|link| link.id == id);
         link.map(|link| link.has_run = !status.job.is_empty()).is_some()
+    }
+
+    /// Whether the agent that is connected for `node` is this incarnation.
+    pub fn leads_to(&self, node: &NodeId, incarnation: u64) -> bool {
+        self.links.get(node).is_some_and(|link| link.incarnation == incarnation)
     }
 
     pub fn detach(&mut self, node: &NodeId, id: LinkId) {

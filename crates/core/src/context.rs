@@ -5,7 +5,7 @@ use crate::diagnosis::Finding;
 use crate::effect::Effects;
 use crate::health::Ledger;
 use crate::journal::Journal;
-use crate::model::node::NodeId;
+use crate::model::node::{NodeStatus, Order};
 use crate::model::record::{Action, Incident};
 use crate::{Effect, Time};
 
@@ -36,9 +36,10 @@ impl Context<'_> {
 }
 
 impl WorkContext<'_> {
-    /// Drops the orders for a node that the driver has not yet taken.
-    pub(crate) fn withdraw_orders(&mut self, id: &NodeId) {
-        self.effects.retain(|effect| !matches!(effect, Effect::Order { node, .. } if node == id));
+    /// Gives an order to the agent that has sent `status`.
+    pub(crate) fn order(&mut self, status: &NodeStatus, order: Order) {
+        let (node, incarnation) = (status.profile.id(), status.incarnation);
+        self.emit(Effect::Order { node, incarnation, order });
     }
 
     pub(crate) fn emit(&mut self, effect: Effect) {

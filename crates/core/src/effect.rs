@@ -23,9 +23,11 @@ pub enum Effect {
     PodReset(ReplicaId),
     /// A line for the user.
     Notice(String),
-    /// An order for the agent of a node.
+    /// An order for one incarnation of a node's agent. A driver drops it if another has connected since,
+    /// which must not get its predecessor's ranks or tickets.
     Order {
         node: NodeId,
+        incarnation: u64,
         order: Order,
     },
     Create(PodOrder),

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::api::{Answer, Kind, Patch};
 use crate::needs::amounts;
 use crate::objects::{Condition, NodeObject, Object};
-use crate::outbox::{Input, Outbox, Tone, Turn};
+use crate::outbox::{Input, Outbox, Throttle, Tone};
 use crate::watch::Change;
 use crate::world::{Pod, World};
 
@@ -47,7 +47,7 @@ struct Machine {
     /// The pods on the node for which the scheduler holds no capacity, by UID.
     foreign: BTreeMap<Uid, Arc<Pod>>,
     doubt: Option<Doubt>,
-    turn: Turn,
+    throttle: Throttle,
 }
 
 /// Suspicion of a node on which an agent has been lost, until its kubelet is heard again.
@@ -200,7 +200,7 @@ impl Nodes {
         };
         let machine = self.machines.entry(name.clone()).or_default();
         let before = std::mem::replace(&mut machine.object, node);
-        machine.turn.echo();
+        machine.throttle.echo();
         if !machine.object.metadata.uid.is_empty() {
             let verdicts =
                 verdicts(now, &before, &machine.object, now >= self.trusted_from).into_iter();
@@ -252,7 +252,10 @@ impl Nodes {
     }
 
     pub fn handle_patched(&mut self, now: Time, name: &str, answer: &Answer<()>) {
-        self.machines.get_mut(name).into_iter().for_each(|machine| machine.turn.end(now, answer));
+        self.machines
+            .get_mut(name)
+            .into_iter()
+            .for_each(|machine| machine.throttle.end(now, answer));
     }
 
     pub fn poll_news(&mut self, now: Time, world: &World, outbox: &Outbox, news: &mut Vec<News>) {
@@ -286,7 +289,7 @@ impl Nodes {
 
     /// Stores the node's ledger entries in its annotation, and sets its taint in the same write.
     pub fn record_health(&mut self, now: Time, ledger: &Ledger, name: &str, outbox: &Outbox) {
-        let Some(machine) = self.machines.get_mut(name).filter(|m| m.turn.is_free(now)) else {
+        let Some(machine) = self.machines.get_mut(name).filter(|m| m.throttle.is_free(now)) else {
             return;
         };
         let known = ledger.of_node(name).filter(|(_, health)| !health.is_first_sight());
@@ -313,7 +316,7 @@ impl Nodes {
             },
             "spec": {"taints": others.chain(taint).collect::<Value>()},
         });
-        machine.turn.begin();
+        machine.throttle.begin();
         let (own, meta) = (outbox.clone(), node.metadata.clone());
         outbox.spawn(async move {
             let answer = own.api.patch(&meta.path(Kind::NODE), Patch::Merge, &patch).await;

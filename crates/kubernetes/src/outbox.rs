@@ -211,14 +211,14 @@ impl Waiting {
 /// Lets one call at a time be made about an object, and the next only once a watch has shown its
 /// effect or, after a failure, a growing pause has passed. Every call is safe to repeat.
 #[derive(Clone, Debug, Default)]
-pub struct Turn {
+pub struct Throttle {
     in_flight: bool,
     echoed: bool,
     until: Time,
     failures: u32,
 }
 
-impl Turn {
+impl Throttle {
     pub fn is_free(&self, now: Time) -> bool {
         !self.in_flight && self.until <= now
     }

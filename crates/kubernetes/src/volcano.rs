@@ -15,7 +15,7 @@ use crate::jobs::parse;
 use crate::jobs::status::Status;
 use crate::keys::short_hash;
 use crate::objects::{Meta, Object, timestamp};
-use crate::outbox::{Call, Input, Turn};
+use crate::outbox::{Call, Input, Throttle};
 use crate::watch::Change;
 
 /// An annotation of the remuster Job, with a hash of the Volcano Job's generation, labels and annotations.
@@ -34,7 +34,7 @@ pub struct Volcano {
 #[derive(Default)]
 struct Source {
     job: Object,
-    turn: Turn,
+    throttle: Throttle,
     /// Why the API server last refused a call.
     refusal: Option<String>,
 }
@@ -47,7 +47,7 @@ impl Volcano {
                 self.dirty.insert(job.metadata.uid.clone());
                 let known = self.jobs.entry(job.metadata.uid.clone()).or_default();
                 known.job = *job;
-                known.turn.echo();
+                known.throttle.echo();
             }
         }
     }
@@ -72,14 +72,14 @@ impl Volcano {
             }
         };
         if let Some(source) = owner.as_ref().and_then(|uid| self.jobs.get_mut(uid)) {
-            source.turn.echo();
+            source.throttle.echo();
         }
         self.dirty.extend(owner);
     }
 
     pub fn handle_answer(&mut self, site: &Site, uid: Uid, answer: &Answer<()>) {
         let Some(source) = self.jobs.get_mut(&uid) else { return };
-        source.turn.end(site.now, answer);
+        source.throttle.end(site.now, answer);
         if let Err(failure) = answer
             && !(failure.is_transient() || failure.is_stale())
         {
@@ -90,15 +90,17 @@ impl Volcano {
 
     pub fn act(&mut self, site: &Site) {
         self.dirty.retain(|uid| {
-            let Some(Source { job, turn, refusal }) = self.jobs.get_mut(uid) else { return false };
-            if !turn.is_free(site.now) {
-                return !turn.is_in_flight();
+            let Some(Source { job, throttle, refusal }) = self.jobs.get_mut(uid) else {
+                return false;
+            };
+            if !throttle.is_free(site.now) {
+                return !throttle.is_in_flight();
             }
             let copy = self.copies.get(uid);
             let told = refusal.take().filter(|_| copy.is_none());
             let told = told.and_then(|why| show(site, job, ("Pending", &why), json!({})));
             if let Some(call) = told.or_else(|| next_call(site, job, copy)) {
-                turn.begin();
+                throttle.begin();
                 let uid = uid.clone();
                 site.background.spawn(async move { Input::ForVolcano(uid, call.await) });
             }

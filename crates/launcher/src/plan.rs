@@ -9,7 +9,7 @@ use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devi
 use remuster_agent::{descriptors, python};
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{self, LaunchSpec, RendezvousKind};
-use remuster_core::model::spec::{Allotment, Nodes};
+use remuster_core::model::spec::{AllocatedNodes, Nodes};
 use remuster_core::{LaunchedJob, Signal};
 use remuster_slurm::files::Files;
 use remuster_slurm::{Attendance, Steps};
@@ -114,8 +114,8 @@ impl Plan {
             }
             _ => rendezvous::nodes(spec)?,
         };
-        nodes.allotment =
-            matches!(part, Part::Sole).then_some(Allotment { count: 1, dispatched: false });
+        nodes.allocated =
+            matches!(part, Part::Sole).then_some(AllocatedNodes { count: 1, dispatched: false });
         home.create().map_err(|error| Error::home(home, error))?;
         let scratch = scratch(home)?;
         let Work { program, cold_reason, tasks, ranks, virtual_local_rank } =

@@ -1,8 +1,8 @@
 use remuster_core::Signal;
-use remuster_core::model::batch::{Failure, Pace, Stub, Ticket, Verdict, Work};
+use remuster_core::model::batch::{Failure, Pace, Ticket, TicketResult, Verdict, Work};
 use remuster_core::model::node::{End, Generation, NodeId};
 
-use crate::v1::{self, stub, work};
+use crate::v1::{self, ticket_result, work};
 
 impl From<Work> for v1::Work {
     fn from(Work { generation, job, attempt, issued, tickets, pace }: Work) -> v1::Work {
@@ -48,31 +48,37 @@ impl From<v1::Work> for Work {
     }
 }
 
-impl From<Stub> for v1::Stub {
-    fn from(Stub { serial, task, verdict }: Stub) -> v1::Stub {
+impl From<TicketResult> for v1::TicketResult {
+    fn from(TicketResult { serial, task, verdict }: TicketResult) -> v1::TicketResult {
         let verdict = match verdict {
-            Verdict::Succeeded => stub::Verdict::Succeeded(v1::Empty {}),
-            Verdict::Returned => stub::Verdict::Returned(v1::Empty {}),
-            Verdict::Stopped => stub::Verdict::Stopped(v1::Empty {}),
-            Verdict::Unrecorded(why) => stub::Verdict::Unrecorded(why),
+            Verdict::Succeeded => ticket_result::Verdict::Succeeded(v1::Empty {}),
+            Verdict::Returned => ticket_result::Verdict::Returned(v1::Empty {}),
+            Verdict::Stopped => ticket_result::Verdict::Stopped(v1::Empty {}),
+            Verdict::Unrecorded(why) => ticket_result::Verdict::Unrecorded(why),
             Verdict::Failed(failure) => {
                 let Failure { number, end, temporary, evidence, detail } = *failure;
                 let end = if let End::Signal(signal) = end { -signal.0 } else { end.code() };
-                stub::Verdict::Failed(stub::Failure { number, end, temporary, evidence, detail })
+                ticket_result::Verdict::Failed(ticket_result::Failure {
+                    number,
+                    end,
+                    temporary,
+                    evidence,
+                    detail,
+                })
             }
         };
-        v1::Stub { serial, task, verdict: Some(verdict) }
+        v1::TicketResult { serial, task, verdict: Some(verdict) }
     }
 }
 
-impl From<v1::Stub> for Stub {
-    fn from(v1::Stub { serial, task, verdict }: v1::Stub) -> Stub {
+impl From<v1::TicketResult> for TicketResult {
+    fn from(v1::TicketResult { serial, task, verdict }: v1::TicketResult) -> TicketResult {
         let verdict = match verdict {
-            Some(stub::Verdict::Succeeded(_)) => Verdict::Succeeded,
-            Some(stub::Verdict::Returned(_)) => Verdict::Returned,
-            Some(stub::Verdict::Stopped(_)) | None => Verdict::Stopped,
-            Some(stub::Verdict::Unrecorded(why)) => Verdict::Unrecorded(why),
-            Some(stub::Verdict::Failed(stub::Failure {
+            Some(ticket_result::Verdict::Succeeded(_)) => Verdict::Succeeded,
+            Some(ticket_result::Verdict::Returned(_)) => Verdict::Returned,
+            Some(ticket_result::Verdict::Stopped(_)) | None => Verdict::Stopped,
+            Some(ticket_result::Verdict::Unrecorded(why)) => Verdict::Unrecorded(why),
+            Some(ticket_result::Verdict::Failed(ticket_result::Failure {
                 number,
                 end,
                 temporary,
@@ -87,7 +93,7 @@ impl From<v1::Stub> for Stub {
                 Verdict::Failed(Box::new(Failure { number, end, temporary, evidence, detail }))
             }
         };
-        Stub { serial, task, verdict }
+        TicketResult { serial, task, verdict }
     }
 }
 
@@ -106,7 +112,7 @@ fn tickets_and_stubs_survive_the_wire() {
     let ends = [End::Code(137), End::Signal(Signal::KILL)].map(failed);
     let others = [Verdict::Succeeded, Verdict::Returned, Verdict::Stopped];
     for verdict in ends.into_iter().chain(others).chain([Verdict::Unrecorded("why".into())]) {
-        let stub = Stub { serial: 8, task: 9, verdict };
-        assert_eq!(Stub::from(v1::Stub::from(stub.clone())), stub);
+        let result = TicketResult { serial: 8, task: 9, verdict };
+        assert_eq!(TicketResult::from(v1::TicketResult::from(result.clone())), result);
     }
 }

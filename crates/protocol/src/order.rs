@@ -180,7 +180,7 @@ fn orders_survive_the_wire() {
         Order::Prepare(launch),
         direct(Direction::Pause { at: Some(17), fallback_keeper: Some(keeper) }),
         direct(Direction::Proceed),
-        direct(Direction::Halt { doomed: vec![18], hung: vec![19], check: true }),
+        direct(Direction::Halt { to_kill: vec![18], hung: vec![19], check: true }),
         direct(Direction::Dump { writer: Some(20), sources }),
         direct(Direction::Release),
         Order::Probe { generation, id: 9, stacks: true },

@@ -81,7 +81,7 @@ impl From<v1::RouterStatus> for RouterStatus {
 }
 
 impl From<Routes> for v1::Routes {
-    fn from(Routes { stages, failure, barred, fallen }: Routes) -> v1::Routes {
+    fn from(Routes { stages, failure, barred, failed }: Routes) -> v1::Routes {
         let target = |Target { serial, name, address, proven }| routes::Target {
             serial: serial.0,
             name,
@@ -95,14 +95,14 @@ impl From<Routes> for v1::Routes {
             instances: instances.into_iter().map(target).collect(),
         };
         let fall =
-            |(PodSerial(serial), blame)| routes::Fallen { serial, blame: to_wire(&BLAMES, blame) };
+            |(PodSerial(serial), blame)| routes::Failed { serial, blame: to_wire(&BLAMES, blame) };
         let stages = stages.into_iter().map(stage).collect();
-        v1::Routes { stages, failure, barred, fallen: fallen.into_iter().map(fall).collect() }
+        v1::Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect() }
     }
 }
 
 impl From<v1::Routes> for Routes {
-    fn from(v1::Routes { stages, failure, barred, fallen }: v1::Routes) -> Routes {
+    fn from(v1::Routes { stages, failure, barred, failed }: v1::Routes) -> Routes {
         let target = |routes::Target { serial, name, address, proven }| Target {
             serial: PodSerial(serial),
             name,
@@ -116,9 +116,9 @@ impl From<v1::Routes> for Routes {
             instances: instances.into_iter().map(target).collect(),
         };
         let fall =
-            |routes::Fallen { serial, blame }| (PodSerial(serial), from_wire(&BLAMES, blame));
+            |routes::Failed { serial, blame }| (PodSerial(serial), from_wire(&BLAMES, blame));
         let stages = stages.into_iter().map(stage).collect();
-        Routes { stages, failure, barred, fallen: fallen.into_iter().map(fall).collect() }
+        Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect() }
     }
 }
 
@@ -134,7 +134,7 @@ fn routes_and_statuses_survive_the_wire() {
         stages: vec![StageRoutes { replicas: 3, placed: 1, least: 2, instances: vec![target] }],
         failure: Some("no room".into()),
         barred: true,
-        fallen: (1..).map(PodSerial).zip(BLAMES.map(|(blame, _)| blame)).collect(),
+        failed: (1..).map(PodSerial).zip(BLAMES.map(|(blame, _)| blame)).collect(),
     };
     assert_eq!(Routes::from(v1::Routes::from(routes.clone())), routes);
     for end in [End::Code(137), End::Signal(Signal::KILL)] {

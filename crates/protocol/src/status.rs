@@ -48,7 +48,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             faults: node.faults.into_iter().map(Into::into).collect(),
             wanted: node.slots.wanted,
             unconfirmed: node.slots.unconfirmed,
-            stubs: node.slots.stubs.into_iter().map(Into::into).collect(),
+            results: node.slots.results.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -85,7 +85,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             slots: Slots {
                 wanted: node.wanted,
                 unconfirmed: node.unconfirmed,
-                stubs: node.stubs.into_iter().map(Into::into).collect(),
+                results: node.results.into_iter().map(Into::into).collect(),
             },
         }
     }
@@ -266,7 +266,7 @@ impl From<v1::Checkpoint> for Checkpoint {
 #[test]
 fn a_status_survives_the_wire() {
     use remuster_core::model::batch::Verdict::*;
-    use remuster_core::model::batch::{Failure, Stub};
+    use remuster_core::model::batch::{Failure, TicketResult};
     use remuster_core::model::record::{Kind, Strategy};
     use remuster_core::model::training::{Problem, Training, TrainingStage};
 
@@ -366,7 +366,7 @@ fn a_status_survives_the_wire() {
         slots: Slots {
             wanted: 35,
             unconfirmed: 38,
-            stubs: verdicts.map(|verdict| Stub { serial: 36, task: 37, verdict }).into(),
+            results: verdicts.map(|verdict| TicketResult { serial: 36, task: 37, verdict }).into(),
         },
     };
     assert_eq!(NodeStatus::from(v1::NodeStatus::from(status.clone())), status);

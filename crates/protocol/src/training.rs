@@ -96,8 +96,8 @@ impl From<Direction> for direct::Direction {
                 Self::Pause(direct::Pause { at, fallback_keeper: fallback_keeper.map(Into::into) })
             }
             Direction::Proceed => Self::Proceed(v1::Empty {}),
-            Direction::Halt { doomed, hung, check } => {
-                Self::Halt(direct::Halt { doomed, hung, check })
+            Direction::Halt { to_kill, hung, check } => {
+                Self::Halt(direct::Halt { to_kill, hung, check })
             }
             Direction::Dump { writer, sources } => {
                 Self::Dump(direct::Dump { writer, sources: all(sources) })
@@ -114,8 +114,8 @@ impl From<direct::Direction> for Direction {
                 Self::Pause { at, fallback_keeper: fallback_keeper.map(Into::into) }
             }
             direct::Direction::Proceed(_) => Self::Proceed,
-            direct::Direction::Halt(direct::Halt { doomed, hung, check }) => {
-                Self::Halt { doomed, hung, check }
+            direct::Direction::Halt(direct::Halt { to_kill, hung, check }) => {
+                Self::Halt { to_kill, hung, check }
             }
             direct::Direction::Dump(direct::Dump { writer, sources }) => {
                 Self::Dump { writer, sources: all(sources) }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::body::{Held, Overflow};
 use crate::connection::{Closed, Connection};
-use crate::pool::Lease;
+use crate::pool::Claim;
 use crate::watch::{self, Answer};
 
 /// A dead process's port refuses a connection at once, so an instance that takes longer than this is only
@@ -23,23 +23,23 @@ const KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A connection on which a reply is awaited. If the wait is abandoned, the router hangs up. Many servers work
 /// on regardless, so the request counts towards the instance's load until it replies or hangs up too.
-struct Awaited<'a>(Option<Connection>, &'a Lease);
+struct Awaited<'a>(Option<Connection>, &'a Claim);
 
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
-        let Lease { pool, instance, .. } = self.1;
+        let Claim { pool, instance, .. } = self.1;
         let is_in_use = instance.is_ready() && !instance.withdrawn.get();
         let stream = self.0.take().filter(|_| is_in_use).and_then(Connection::into_stream);
         let Some(mut stream) = stream else { return };
-        let lease = pool.lease(instance, false);
+        let claim = pool.claim(instance, false);
         tokio::task::spawn_local(async move {
             let reply = async {
                 stream.shutdown().await?;
-                stream.read_u8().await.map(|_| lease.instance.note_sign())
+                stream.read_u8().await.map(|_| claim.instance.note_sign())
             };
             tokio::select! {
-                _ = timeout(lease.pool.service.hang_timeout, reply) => {}
-                () = lease.instance.fall() => {}
+                _ = timeout(claim.pool.service.hang_timeout, reply) => {}
+                () = claim.instance.failure() => {}
             }
         });
     }
@@ -77,7 +77,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub async fn next(&mut self, lease: &Lease) -> Result<Option<Frame<Bytes>>, Miss> {
+    pub async fn next(&mut self, claim: &Claim) -> Result<Option<Frame<Bytes>>, Miss> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
         let frame = match self.body.is_end_stream() {
             true => None,
@@ -85,36 +85,36 @@ impl Source {
         };
         match frame {
             Some(Ok(frame)) => {
-                lease.instance.note_sign();
+                claim.instance.note_sign();
                 Ok(Some(frame))
             }
-            Some(Err(_)) => Err(Box::pin(explain_drop(lease)).await),
-            None if self.is_unframed && !Box::pin(lives_on(lease)).await => Err(Miss::Fell),
+            Some(Err(_)) => Err(Box::pin(explain_drop(claim)).await),
+            None if self.is_unframed && !Box::pin(lives_on(claim)).await => Err(Miss::Fell),
             None => {
                 let reusable = self.connection.take().filter(Connection::is_open);
-                reusable.into_iter().for_each(|connection| lease.instance.put_idle(connection));
+                reusable.into_iter().for_each(|connection| claim.instance.put_idle(connection));
                 Ok(None)
             }
         }
     }
 }
 
-async fn explain_drop(lease: &Lease) -> Miss {
-    if timeout(KNOCK_TIMEOUT, watch::knock(&lease.pool, lease.instance.address)).await
+async fn explain_drop(claim: &Claim) -> Miss {
+    if timeout(KNOCK_TIMEOUT, watch::knock(&claim.pool, claim.instance.address)).await
         != Ok(Answer::Closed)
     {
         return Miss::Dropped;
     }
-    lease.pool.sight(&lease.instance, Sighting::Closed);
+    claim.pool.sight(&claim.instance, Sighting::Closed);
     Miss::Fell
 }
 
 /// Whether the instance is alive. An exiting process may keep its port for long, so this waits for a definite
 /// answer.
-pub async fn lives_on(lease: &Lease) -> bool {
-    let answer = watch::knock(&lease.pool, lease.instance.address).await;
+pub async fn lives_on(claim: &Claim) -> bool {
+    let answer = watch::knock(&claim.pool, claim.instance.address).await;
     if answer == Answer::Closed {
-        lease.pool.sight(&lease.instance, Sighting::Closed);
+        claim.pool.sight(&claim.instance, Sighting::Closed);
     }
     answer == Answer::Alive
 }
@@ -123,26 +123,26 @@ pub async fn lives_on(lease: &Lease) -> bool {
 /// enough, since the request can be replayed until then. Otherwise its head is still held back until its
 /// first frame has come.
 pub async fn exchange(
-    lease: &Lease,
+    claim: &Claim,
     request: Request<Full<Bytes>>,
     now: Instant,
     must_be_whole: bool,
 ) -> Result<(Parts, Begun), Miss> {
-    let (pool, instance) = (&lease.pool, &lease.instance);
+    let (pool, instance) = (&claim.pool, &claim.instance);
     let mut sent = false;
     instance.asked.update(|asked| asked + 1);
     let work = async {
         let connection = match instance.take_idle(now) {
             Some(connection) => connection,
-            None => Box::pin(connect(lease)).await?,
+            None => Box::pin(connect(claim)).await?,
         };
         sent = true;
-        let mut awaited = Awaited(None, lease);
+        let mut awaited = Awaited(None, claim);
         let response = awaited.0.insert(connection).send(request).await;
         let connection = awaited.0.take();
         let (head, body) = match response {
             Ok(response) => response.into_parts(),
-            Err(Closed(true)) => return Err(Box::pin(explain_drop(lease)).await),
+            Err(Closed(true)) => return Err(Box::pin(explain_drop(claim)).await),
             Err(Closed(false)) => return Err(Miss::Stale),
         };
         instance.note_sign();
@@ -151,33 +151,33 @@ pub async fn exchange(
         let mut source = Source { connection, body, is_unframed };
         let is_small = length.is_some_and(|length| length <= limit && pool.budget.has(length));
         if !(is_small || (must_be_whole && head.status.is_success())) {
-            return Ok(match source.next(lease).await? {
+            return Ok(match source.next(claim).await? {
                 Some(first) => (head, Begun::Streaming(Box::new(source), first)),
                 None => (head, Begun::Whole(Held::default())),
             });
         }
         let mut whole = pool.budget.gather(limit);
-        while let Some(frame) = source.next(lease).await? {
+        while let Some(frame) = source.next(claim).await? {
             whole.push(frame.into_data().unwrap_or_default()).map_err(Miss::Overflow)?;
         }
         Ok((head, Begun::Whole(whole.finish())))
     };
     tokio::select! {
         biased;
-        () = instance.fall() => Err(if sent { Miss::Fell } else { Miss::Unreached }),
+        () = instance.failure() => Err(if sent { Miss::Fell } else { Miss::Unreached }),
         result = work => result,
     }
 }
 
-async fn connect(lease: &Lease) -> Result<Connection, Miss> {
-    Connection::open(lease.instance.address).await.map_err(|error| match error.kind() {
+async fn connect(claim: &Claim) -> Result<Connection, Miss> {
+    Connection::open(claim.instance.address).await.map_err(|error| match error.kind() {
         ErrorKind::ConnectionRefused => {
-            lease.pool.sight(&lease.instance, Sighting::Closed);
+            claim.pool.sight(&claim.instance, Sighting::Closed);
             Miss::Refused
         }
-        _ => match lease.pool.note_error(&error) {
+        _ => match claim.pool.note_error(&error) {
             Some(cause) => {
-                lease.instance.asked.update(|asked| asked - 1);
+                claim.instance.asked.update(|asked| asked - 1);
                 Miss::Exhausted(cause)
             }
             None => Miss::Unreached,

@@ -112,13 +112,13 @@ impl Instance {
 
     /// Whether the instance has failed, so that its requests must go elsewhere. If only its port has closed,
     /// it may finish them.
-    pub fn has_fallen(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         use Sighting::*;
         self.condemned.get() || matches!(self.sighting(), Frozen | Stuck | Unreachable)
     }
 
-    pub async fn fall(&self) {
-        self.changed.until(|| self.has_fallen()).await
+    pub async fn failure(&self) {
+        self.changed.until(|| self.has_failed()).await
     }
 
     pub fn is_finished(&self) -> bool {

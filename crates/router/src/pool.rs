@@ -52,10 +52,10 @@ struct Stage {
     waiters: RefCell<VecDeque<Waiter>>,
 }
 
-type Waiter = (History, oneshot::Sender<Result<Lease, Refusal>>);
+type Waiter = (History, oneshot::Sender<Result<Claim, Refusal>>);
 
 /// One request's claim on an instance, which counts towards that instance's load.
-pub struct Lease {
+pub struct Claim {
     pub pool: Rc<Pool>,
     pub instance: Rc<Instance>,
     /// Set for a suspect request. The inner value is [`Instance::suspected`] when it arrived, or `None` if
@@ -63,13 +63,13 @@ pub struct Lease {
     suspect: Option<Option<u64>>,
 }
 
-impl Lease {
+impl Claim {
     pub fn is_only_suspect(&self) -> bool {
         self.suspect == Some(Some(self.instance.suspected.get()))
     }
 }
 
-impl Drop for Lease {
+impl Drop for Claim {
     fn drop(&mut self) {
         let instance = &self.instance;
         instance.load.update(|load| load - 1);
@@ -126,7 +126,7 @@ impl Pool {
         }
         for instance in &leaving {
             instance.withdrawn.set(true);
-            if routes.fallen.iter().any(|(serial, _)| *serial == instance.target.serial) {
+            if routes.failed.iter().any(|(serial, _)| *serial == instance.target.serial) {
                 instance.condemn();
             }
         }
@@ -221,11 +221,11 @@ impl Pool {
         self: &Rc<Pool>,
         position: usize,
         history: &History,
-    ) -> Result<Option<Lease>, Refusal> {
+    ) -> Result<Option<Claim>, Refusal> {
         self.check()?;
         let (stage, spec) = (&self.stages[position], &self.service.stages[position]);
         let routes = self.routes.borrow();
-        let blame = |serial| routes.fallen.iter().find(|own| own.0 == serial).map(|own| own.1);
+        let blame = |serial| routes.failed.iter().find(|own| own.0 == serial).map(|own| own.1);
         let caution = match history.falls.is_empty() {
             true => Caution::None,
             false => history.caution(Instant::now(), blame),
@@ -259,17 +259,17 @@ impl Pool {
             let avoided = (own != history.preferred, own == history.avoided);
             (avoided, instance.doubts.get() > 0, instance.load.get())
         });
-        Ok(best.map(|instance| self.lease(instance, !history.falls.is_empty())))
+        Ok(best.map(|instance| self.claim(instance, !history.falls.is_empty())))
     }
 
-    pub fn lease(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Lease {
+    pub fn claim(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Claim {
         instance.load.update(|load| load + 1);
         let suspect = is_suspect.then(|| {
             instance.suspected.update(|count| count + 1);
             let others = instance.suspects.replace(instance.suspects.get() + 1);
             (others == 0).then_some(instance.suspected.get())
         });
-        Lease { pool: self.clone(), instance: instance.clone(), suspect }
+        Claim { pool: self.clone(), instance: instance.clone(), suspect }
     }
 
     /// Waits for an instance, for at most the service's `wait` and not past `deadline`.
@@ -278,7 +278,7 @@ impl Pool {
         position: usize,
         history: &History,
         deadline: Instant,
-    ) -> Result<Lease, Refusal> {
+    ) -> Result<Claim, Refusal> {
         let (stage, name) = (&self.stages[position], &self.service.stages[position].name);
         let (requests, began) = (&self.service.requests, Instant::now());
         let (reply, mut answer) = oneshot::channel();
@@ -329,7 +329,7 @@ impl Pool {
         let mut waiters = self.stages[position].waiters.borrow_mut();
         let mut next = 0;
         while let Some((history, reply)) = waiters.get(next) {
-            // Skip a waiter that has gone: its lease would be dropped here, while `waiters` is borrowed.
+            // Skip a waiter that has gone: its claim would be dropped here, while `waiters` is borrowed.
             let answer = match reply.is_closed() {
                 true => None,
                 false => match self.try_acquire(position, history).transpose() {

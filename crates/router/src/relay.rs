@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::body::{Held, Overflow, Reply};
 use crate::exchange::{Begun, Miss, exchange, lives_on};
-use crate::pool::{Lease, Pool};
+use crate::pool::{Claim, Pool};
 use crate::refusal::Refusal;
 use crate::suspicion::{Fall, History};
 use crate::{headers, stream};
@@ -89,7 +89,7 @@ async fn relay(
         let uri = stages[stage].path.as_ref().map(|path| headers::with_path(&head.uri, path));
         let errand =
             StageRequest { pool, stage, head: &head, uri, body: &body.bytes, is_last, deadline };
-        let (mut reply, begun, lease) = errand.run(now).await?;
+        let (mut reply, begun, claim) = errand.run(now).await?;
         headers::strip_hop(&mut reply.headers);
         reply.version = Version::HTTP_11;
         let reply_body = match begun {
@@ -99,7 +99,7 @@ async fn relay(
                 continue;
             }
             Begun::Whole(whole) => Reply::Whole(whole),
-            Begun::Streaming(source, first) => stream::reply(&reply.headers, first, source, lease),
+            Begun::Streaming(source, first) => stream::reply(&reply.headers, first, source, claim),
         };
         return Ok(Response::from_parts(reply, reply_body));
     }
@@ -144,11 +144,11 @@ struct StageRequest<'a> {
     deadline: Instant,
 }
 
-type Answer = (response::Parts, Begun, Lease);
-/// The result of a send. It has a second lease if a hedged request to another instance replied first.
-type Sent = Result<(response::Parts, Begun, Option<Lease>), Miss>;
+type Answer = (response::Parts, Begun, Claim);
+/// The result of a send. It has a second claim if a hedged request to another instance replied first.
+type Sent = Result<(response::Parts, Begun, Option<Claim>), Miss>;
 
-fn own((head, begun): (response::Parts, Begun)) -> (response::Parts, Begun, Option<Lease>) {
+fn own((head, begun): (response::Parts, Begun)) -> (response::Parts, Begun, Option<Claim>) {
     (head, begun, None)
 }
 
@@ -169,22 +169,22 @@ impl StageRequest<'_> {
         let (mut history, mut sent, mut drops) = (History::default(), 0, 0);
         let mut exhausted_since = None;
         loop {
-            let lease = match pool.try_acquire(self.stage, &history)? {
-                Some(lease) => lease,
+            let claim = match pool.try_acquire(self.stage, &history)? {
+                Some(claim) => claim,
                 None => {
-                    let lease = Box::pin(pool.wait(self.stage, &history, self.deadline)).await?;
+                    let claim = Box::pin(pool.wait(self.stage, &history, self.deadline)).await?;
                     now = Instant::now();
-                    lease
+                    claim
                 }
             };
-            let miss = match self.send(&lease, &mut history, sent, now).await? {
-                Ok((head, begun, other)) => return Ok((head, begun, other.unwrap_or(lease))),
+            let miss = match self.send(&claim, &mut history, sent, now).await? {
+                Ok((head, begun, other)) => return Ok((head, begun, other.unwrap_or(claim))),
                 Err(Miss::Dropped) if service.requests.replay && !self.is_idempotent() => {
-                    Box::pin(self.await_fall(&lease)).await?
+                    Box::pin(self.await_fall(&claim)).await?
                 }
                 Err(miss) => miss,
             };
-            let (serial, name) = (lease.instance.target.serial, &lease.instance.target.name);
+            let (serial, name) = (claim.instance.target.serial, &claim.instance.target.name);
             let had_dropped = history.preferred.take() == Some(serial);
             let sent_at = std::mem::replace(&mut now, Instant::now());
             match &miss {
@@ -204,7 +204,7 @@ impl StageRequest<'_> {
                 Miss::Dropped => (drops, history.avoided) = (drops + 1, Some(serial)),
                 Miss::Stale => history.preferred = had_dropped.then_some(serial),
                 Miss::Refused if !had_dropped => {}
-                Miss::Fell | Miss::Refused => self.note_fall(&mut history, &lease, sent_at),
+                Miss::Fell | Miss::Refused => self.note_fall(&mut history, &claim, sent_at),
                 Miss::Exhausted(cause) => {
                     let until = *exhausted_since.get_or_insert(now) + service.requests.wait;
                     if until.min(self.deadline) <= now {
@@ -234,14 +234,14 @@ impl StageRequest<'_> {
 
     /// After a hang-up on a request that may have had effects, finds out whether the instance lives.
     /// If it does, the request is refused.
-    async fn await_fall(&self, lease: &Lease) -> Result<Miss, Refusal> {
+    async fn await_fall(&self, claim: &Claim) -> Result<Miss, Refusal> {
         let lives = tokio::select! {
             biased;
-            () = lease.instance.fall() => false,
-            lives = lives_on(lease) => lives,
+            () = claim.instance.failure() => false,
+            lives = lives_on(claim) => lives,
             () = sleep_until(self.deadline) => true,
         };
-        let (name, method) = (&lease.instance.target.name, &self.head.method);
+        let (name, method) = (&claim.instance.target.name, &self.head.method);
         let cause = format!(
             "{name} hung up without a whole reply; it lives, so this {method} is not sent again"
         );
@@ -256,13 +256,13 @@ impl StageRequest<'_> {
 
     async fn send(
         &self,
-        lease: &Lease,
+        claim: &Claim,
         history: &mut History,
         sent: u32,
         now: Instant,
     ) -> Result<Sent, Refusal> {
-        let instance = &lease.instance;
-        let mut first = pin!(exchange(lease, self.request(sent), now, !self.is_last));
+        let instance = &claim.instance;
+        let mut first = pin!(exchange(claim, self.request(sent), now, !self.is_last));
         let ticks = instance.ticks.get();
         let prompt = poll_fn(|cx| match first.as_mut().poll(cx) {
             Poll::Pending if instance.ticks.get() != ticks => Poll::Ready(None),
@@ -270,19 +270,19 @@ impl StageRequest<'_> {
         });
         match prompt.await {
             Some(result) => Ok(result.map(own)),
-            None => Box::pin(self.await_late(first, lease, history, sent, now)).await,
+            None => Box::pin(self.await_late(first, claim, history, sent, now)).await,
         }
     }
 
     async fn await_late(
         &self,
         mut first: impl Future<Output = Result<(response::Parts, Begun), Miss>> + Unpin,
-        lease: &Lease,
+        claim: &Claim,
         history: &mut History,
         sent: u32,
         now: Instant,
     ) -> Result<Sent, Refusal> {
-        let (service, instance) = (&self.pool.service, &lease.instance);
+        let (service, instance) = (&self.pool.service, &claim.instance);
         let silent_at = self.deadline.min(now + service.hang_timeout);
         if let Ok(result) = timeout_at(silent_at, &mut first).await {
             return Ok(result.map(own));
@@ -292,7 +292,7 @@ impl StageRequest<'_> {
             biased;
             result = first => Ok(result.map(own)),
             () = sleep_until(self.deadline) => Err(self.overdue()),
-            Some((head, begun, other)) = self.hedge(lease, history, sent + 1) => {
+            Some((head, begun, other)) = self.hedge(claim, history, sent + 1) => {
                 // The instance counts as stuck only when it is overtaken twice with no reply between. One
                 // slow request proves nothing.
                 if instance.overtaken.replace(Some(signs)) == Some(instance.signs.get()) {
@@ -305,7 +305,7 @@ impl StageRequest<'_> {
 
     /// Sends the request to a second instance too, if the first is alive but silent. The first may only be
     /// slow, so it keeps the request, and the earlier reply is used.
-    async fn hedge(&self, first: &Lease, history: &mut History, sent: u32) -> Option<Answer> {
+    async fn hedge(&self, first: &Claim, history: &mut History, sent: u32) -> Option<Answer> {
         let (service, serial) = (&self.pool.service, first.instance.target.serial);
         (service.requests.replay && self.is_idempotent() && history.falls.is_empty())
             .then_some(())?;
@@ -314,14 +314,14 @@ impl StageRequest<'_> {
             // A suspected instance may soon be found frozen, and its requests must then be replayed with
             // caution.
             if first.instance.doubts.get() == 0
-                && let Some(lease) = self.pool.try_acquire(self.stage, &elsewhere).ok()?
-                && lease.instance.target.serial != serial
+                && let Some(claim) = self.pool.try_acquire(self.stage, &elsewhere).ok()?
+                && claim.instance.target.serial != serial
             {
                 self.pool.traffic.borrow_mut().replayed += u64::from(sent == 1);
                 let now = Instant::now();
-                match exchange(&lease, self.request(sent), now, !self.is_last).await {
-                    Ok((head, begun)) => return Some((head, begun, lease)),
-                    Err(Miss::Fell) => self.note_fall(history, &lease, now),
+                match exchange(&claim, self.request(sent), now, !self.is_last).await {
+                    Ok((head, begun)) => return Some((head, begun, claim)),
+                    Err(Miss::Fell) => self.note_fall(history, &claim, now),
                     Err(_) => {}
                 }
                 return None;
@@ -332,10 +332,10 @@ impl StageRequest<'_> {
 
     /// Records that the request's instance has failed. A request that has run for long is held back longer,
     /// since a wait for a new instance adds relatively little to it.
-    fn note_fall(&self, history: &mut History, lease: &Lease, sent_at: Instant) {
-        let (serial, now) = (lease.instance.target.serial, Instant::now());
+    fn note_fall(&self, history: &mut History, claim: &Claim, sent_at: Instant) {
+        let (serial, now) = (claim.instance.target.serial, Instant::now());
         let longest = (self.pool.service.requests.wait / 2).min((self.deadline - now) / 4);
         history.hold = HOLD_MIN.max(now - sent_at).min(longest);
-        history.falls.push(Fall { serial, at: now, alone: lease.is_only_suspect() });
+        history.falls.push(Fall { serial, at: now, alone: claim.is_only_suspect() });
     }
 }

@@ -12,14 +12,14 @@ use remuster_core::model::time::Span;
 
 use crate::body::Reply;
 use crate::exchange::Source;
-use crate::pool::Lease;
+use crate::pool::Claim;
 use crate::refusal::Refusal;
 
 const LINE_BYTES_MAX: usize = 64 << 10;
 
 struct Flow {
     source: Box<Source>,
-    lease: Lease,
+    claim: Claim,
     takes_events: bool,
     /// The unfinished line of an event stream. It is held back, since after a cut the error event would
     /// complete it.
@@ -38,7 +38,7 @@ enum Step {
 impl Flow {
     fn block(&mut self, is_blocked: bool) {
         let was = std::mem::replace(&mut self.is_blocked, is_blocked);
-        self.lease.instance.blocked.update(|count| count + u32::from(is_blocked) - u32::from(was));
+        self.claim.instance.blocked.update(|count| count + u32::from(is_blocked) - u32::from(was));
     }
 
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
@@ -69,13 +69,13 @@ impl Flow {
 
     async fn read(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
         self.block(false);
-        let Flow { source, lease, .. } = self;
-        let (name, deadline) = (&lease.instance.target.name, lease.pool.service.requests.deadline);
+        let Flow { source, claim, .. } = self;
+        let (name, deadline) = (&claim.instance.target.name, claim.pool.service.requests.deadline);
         let lost = || Refusal::lost(format!("the reply is cut short, as {name} has failed"));
         let frame = tokio::select! {
             biased;
-            () = lease.instance.fall() => Err(lost()),
-            frame = source.next(lease) => frame.map_err(|_| lost()),
+            () = claim.instance.failure() => Err(lost()),
+            frame = source.next(claim) => frame.map_err(|_| lost()),
             () = tokio::time::sleep(deadline) => Err(Refusal::overdue(format!(
                 "the reply is cut short, as {name} has added nothing for {}", Span(deadline)
             ))),
@@ -91,19 +91,19 @@ impl Drop for Flow {
     }
 }
 
-pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, lease: Lease) -> Reply {
+pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, claim: Claim) -> Reply {
     let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
     let takes_events = head.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
         && !(head.contains_key(CONTENT_ENCODING) || head.contains_key(CONTENT_LENGTH));
     let (unended, first) = (Vec::new(), Some(first));
-    let flow = Flow { source, lease, takes_events, unended, first, is_blocked: false };
+    let flow = Flow { source, claim, takes_events, unended, first, is_blocked: false };
     let rest = unfold(Step::Flowing(flow), |step| async move {
         if let Step::Flowing(mut flow) = step {
             let why = match flow.next().await {
                 Ok(frame) => return Some((Ok(frame?), Step::Flowing(flow))),
                 Err(why) => why,
             };
-            flow.lease.pool.traffic.borrow_mut().cut += 1;
+            flow.claim.pool.traffic.borrow_mut().cut += 1;
             if flow.takes_events {
                 // The blank line ends whatever event was under way.
                 let event = format!("\n\nevent: error\ndata: {}\n\n", why.json());

@@ -1,8 +1,8 @@
 //! The scheduler's state, and the calls that drive it.
 
+mod accounting;
 mod assess;
 mod explain;
-mod ledger;
 mod pass;
 mod preemption;
 mod reservation;

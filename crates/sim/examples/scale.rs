@@ -51,7 +51,7 @@ impl Running {
     fn obey(&mut self, cx: &mut Context<'_>) -> usize {
         let mut launched = 0;
         while let Some(effect) = self.job.poll_effect() {
-            let Effect::Order { node, order } = effect else { continue };
+            let Effect::Order { node, order, .. } = effect else { continue };
             let Some(status) = self.nodes.iter_mut().find(|status| status.profile.id() == node)
             else {
                 continue;

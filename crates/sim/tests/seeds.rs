@@ -58,6 +58,8 @@ fn a_job_on_slurm_runs_in_one_allocation_at_a_time_and_ends() {
 }
 
 #[test]
-fn a_new_agent_gets_no_order_that_was_meant_for_the_one_that_died() {
-    simulate(5719).unwrap();
+fn seeds_that_have_shown_rare_faults_pass() {
+    for seed in [5471, 5701, 5719, 7398, 7791, 10355] {
+        simulate(seed).unwrap();
+    }
 }

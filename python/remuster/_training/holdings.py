@@ -8,7 +8,7 @@ from remuster._training import parts
 from remuster._training.snapshots import Snapshots
 
 if TYPE_CHECKING:
-    from remuster._training.restoring import Arrival
+    from remuster._training.restoring import Restored
 
 
 class Holdings:
@@ -23,7 +23,7 @@ class Holdings:
         self.layout: str | None = None
         # The restored state, until the script is back at the loop where it was saved. That may take several
         # calls.
-        self.arrival: Arrival | None = None
+        self.restored: Restored | None = None
         # The number of calls of the training function that have returned, and of `epochs` loops that they
         # began.
         self.calls = self.epoch_loops = 0
@@ -33,8 +33,8 @@ class Holdings:
         """Add objects to the state, and return whether any of them was restored."""
         known = self.parts
         new = {n: p for n, p in new.items() if n not in known or known[n].target is not p.target}
-        if self.arrival is None or not new:
+        if self.restored is None or not new:
             known.update(new)
             return False
-        self.arrival.load(new, self)
+        self.restored.load(new, self)
         return True

@@ -79,7 +79,7 @@ class Lookahead:
 
     def ahead(self, sampler: Sampler) -> Ahead | None:
         """The batches that the script holds from `sampler`, or None while the restored list is still valid."""
-        if self._holdings.arrival is not None:
+        if self._holdings.restored is not None:
             return None
         trace = self._traces.get(id(sampler))
         return trace.ahead() if trace else ()
@@ -101,7 +101,7 @@ class Lookahead:
                 self._priming.note_take((id(trace), mode))
         else:
             trace.lead[mode] += 1
-            if self._holdings.arrival is not None and restored:
+            if self._holdings.restored is not None and restored:
                 self._replay(trace, mode, *restored[mode], whole)
         if any(trace.lead):
             trace.recent[mode].append((trace.sampler.position, whole, self._capture()))

@@ -23,7 +23,7 @@ from remuster._training.lookahead import Lookahead
 from remuster._training.pitfalls import Pitfalls
 from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
-from remuster._training.restoring import Arrival
+from remuster._training.restoring import Restored
 from remuster._training.saving import Saver
 from remuster._training.snapshots import Snapshot
 from remuster._training.updates import ACCUMULATION_STEPS_MAX, Updates
@@ -69,7 +69,7 @@ class Loop:
             _rank.untraced(lambda optimizer, _args, _kwargs: self._before_update(optimizer))
         )
 
-    def begin(self, arrival: Arrival | None) -> None:
+    def begin(self, restored: Restored | None) -> None:
         link = self._link
         progress.take_over(self.holdings.step)
         self._saver.begin_training()
@@ -77,25 +77,25 @@ class Loop:
             orders = self._orders
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
             self._keeper = self._group.adopt(Keeper(orders.keeper, orders.signing_key(), local))
-        if arrival is not None:
+        if restored is not None:
             self._snapshots.kept.clear()
-            self._hold(arrival)
+            self._hold(restored)
             if self._keeper is not None:
-                self._keeper.put(self._group.rank, "0", arrival.record, wait=True)
-        if self.holdings.arrival is not None:
-            self.holdings.arrival.rewind(self.holdings)
+                self._keeper.put(self._group.rank, "0", restored.record, wait=True)
+        if self.holdings.restored is not None:
+            self.holdings.restored.rewind(self.holdings)
         if link is not None:
-            lost, inexact = (arrival.steps_lost, arrival.inexact) if arrival else (None, [])
+            lost, inexact = (restored.steps_lost, restored.inexact) if restored else (None, [])
             self._offer()
             link.report(stage="training", steps_lost=lost, inexact=inexact)
-        if arrival is not None and not self._orders.live and self._group.rank == 0:
+        if restored is not None and not self._orders.live and self._group.rank == 0:
             sys.stderr.write(
-                f"remuster: resuming at step {arrival.record.step}, from {arrival.origin}\n"
+                f"remuster: resuming at step {restored.record.step}, from {restored.origin}\n"
             )
-        elif arrival is None and self._orders.generation > 1 and link and self._group.rank == 0:
+        elif restored is None and self._orders.generation > 1 and link and self._group.rank == 0:
             warn("there is no checkpoint, so training begins again at step 0")
-        if arrival is not None and link is None:
-            for note in arrival.inexact:
+        if restored is not None and link is None:
+            for note in restored.inexact:
                 warn(f"not exact: {note}")
 
     def end(self) -> None:
@@ -133,13 +133,13 @@ class Loop:
 
         The code between loops runs again on the way there, and may have decided to stop.
         """
-        arrival = self.holdings.arrival
-        if arrival is None or not arrival.passed_a_loop:
+        restored = self.holdings.restored
+        if restored is None or not restored.passed_a_loop:
             return
-        if arrival.record.open()["position"]["calls"] <= self.holdings.calls:
+        if restored.record.open()["position"]["calls"] <= self.holdings.calls:
             text = (
                 f"the training function returned without reaching the loop of step "
-                f"{arrival.record.step}, at which the state from {arrival.origin} was left; if it "
+                f"{restored.record.step}, at which the state from {restored.origin} was left; if it "
                 "stops early between loops, count those with state.epochs"
             )
             # A new job may well have been given fewer steps.
@@ -158,19 +158,19 @@ class Loop:
         self._saver.end_training()
 
     def register(self, new: dict[str, parts.Part]) -> None:
-        if self.holdings.register(new) and self.holdings.arrival is not None:
-            self._hold(self.holdings.arrival)
+        if self.holdings.register(new) and self.holdings.restored is not None:
+            self._hold(self.holdings.restored)
 
-    def _hold(self, arrival: Arrival) -> None:
+    def _hold(self, restored: Restored) -> None:
         """Take a snapshot of the restored state, unless this rank does not have all of it yet."""
-        if self._abortable and self._is_replicated() and not arrival.waiting:
-            self._snapshots.take(arrival.record, self._snapshots.replicated())
+        if self._abortable and self._is_replicated() and not restored.waiting:
+            self._snapshots.take(restored.record, self._snapshots.replicated())
 
     def is_restored(self, module: object) -> bool:
         """Whether all ranks already have the same weights in `module`."""
         module = getattr(module, "_orig_mod", module)
         registered = any(part.target is module for part in self.holdings.parts.values())
-        return registered and (self.holdings.arrival is not None or self._verified)
+        return registered and (self.holdings.restored is not None or self._verified)
 
     def adopt(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.append(wrapper)
@@ -181,15 +181,15 @@ class Loop:
         if self._in_epochs or self.in_step:
             raise RuntimeError("state.epochs() cannot be used within another loop of the state")
         self._close_loop()
-        number, position, arrival = (
+        number, position, restored = (
             self.epoch_loops,
             self._snapshots.position,
-            self.holdings.arrival,
+            self.holdings.restored,
         )
         self.epoch_loops += 1
         if number == len(position.epochs):
             position.epochs.append(0)
-        earlier = len(position.left_early) - (len(arrival.skips) if arrival else 0)
+        earlier = len(position.left_early) - (len(restored.skips) if restored else 0)
         self._in_epochs, leads = True, self.lookahead.leads()
         try:
             while position.epochs[number] < total:
@@ -221,17 +221,17 @@ class Loop:
         return Steps(self._count(total), self._depart)
 
     def _count(self, total: int) -> Generator[int, None, None]:
-        holdings, snapshots, arrival = self.holdings, self._snapshots, self.holdings.arrival
+        holdings, snapshots, restored = self.holdings, self._snapshots, self.holdings.restored
         self.pitfalls.loop_began = True
         self.lookahead.count_loop()
         self._close_loop()
-        if arrival is not None and (total in arrival.skips or total <= holdings.step):
-            return self._pass_over(arrival, total)
+        if restored is not None and (total in restored.skips or total <= holdings.step):
+            return self._pass_over(restored, total)
         if total <= holdings.step:
             return
         self._survey()
-        if arrival is not None:
-            self._resume(arrival)
+        if restored is not None:
+            self._resume(restored)
         snapshots.position.calls = holdings.calls
         self._saver.begin_loop()
         self.pitfalls.begin_loop()
@@ -285,35 +285,35 @@ class Loop:
         self._updated |= updated and in_unison
         self._snapshots.is_settled = updated or updates.is_idle()
 
-    def _pass_over(self, arrival: Arrival, total: int) -> None:
+    def _pass_over(self, restored: Restored, total: int) -> None:
         """Skip a loop that had ended before the state was saved."""
-        if total in arrival.skips:
-            arrival.skips.remove(total)
-        elif total == self.holdings.step and arrival.record.open()["ending"]:
-            self._resume(arrival)
+        if total in restored.skips:
+            restored.skips.remove(total)
+        elif total == self.holdings.step and restored.record.open()["ending"]:
+            self._resume(restored)
             # The fault may have come before this loop's checkpoint was whole.
             orders = self._orders
             if self._saver.enabled and orders.live and (orders.checkpointed or 0) < total:
-                self._saver.save_at_end(arrival.record)
+                self._saver.save_at_end(restored.record)
             return
-        arrival.passed_a_loop = True
-        arrival.rewind(self.holdings)
+        restored.passed_a_loop = True
+        restored.rewind(self.holdings)
 
-    def _resume(self, arrival: Arrival) -> None:
-        self.holdings.arrival, step = None, self.holdings.step
-        unclaimed = [name for name in arrival.names() if name not in self.holdings.parts]
+    def _resume(self, restored: Restored) -> None:
+        self.holdings.restored, step = None, self.holdings.step
+        unclaimed = [name for name in restored.names() if name not in self.holdings.parts]
         if unclaimed:
-            text = f"the state from {arrival.origin} has `{unclaimed[0]}`, which is not registered"
+            text = f"the state from {restored.origin} has `{unclaimed[0]}`, which is not registered"
             if self._orders.live:
                 raise RecoveryError(f"{text}; register every object before the loop begins")
             if self._group.rank == 0:
                 warn(text)
-        if self._snapshots.digest() != arrival.digest:
+        if self._snapshots.digest() != restored.digest:
             raise RecoveryError(
                 f"the training function changed weights that had been restored to step {step}, "
                 "before its loop; do that outside the function, or only if state.step == 0"
             )
-        arrival.rewind(self.holdings)
+        restored.rewind(self.holdings)
         self.lookahead.arrive()
 
     def _survey(self) -> None:

@@ -18,7 +18,7 @@ from remuster._training.transfer import Channel
 
 
 @dataclass
-class Arrival:
+class Restored:
     record: Record
     # Either "a peer" or the checkpoint's path.
     origin: str
@@ -80,7 +80,7 @@ class Arrival:
 
 def restore(
     holdings: Holdings, group: Group, orders: Orders, files: directory.Directory | None
-) -> Arrival | None:
+) -> Restored | None:
     """Restore the state, or return None if it stays as it is. All ranks call this."""
     if holdings.begun and not orders.live:
         return None
@@ -88,25 +88,25 @@ def restore(
     for part in holdings.parts.values():
         part.survey()
     if orders.live:
-        arrival: Arrival | None = _from_peer(holdings, group, orders, collective)
+        restored: Restored | None = _from_peer(holdings, group, orders, collective)
     else:
         manifest = files and reader.newest(files, collective, orders.checkpointed)
-        arrival = _from_checkpoint(holdings, group, manifest, collective) if manifest else None
+        restored = _from_checkpoint(holdings, group, manifest, collective) if manifest else None
     holdings.begun = True
-    if arrival is not None:
-        holdings.step = arrival.record.step
+    if restored is not None:
+        holdings.step = restored.record.step
         holdings.snapshots.forget_gradients()
-        arrival.inexact += holdings.snapshots.resume(arrival.record)
+        restored.inexact += holdings.snapshots.resume(restored.record)
         if not orders.live:
-            holdings.snapshots.finiteness.start_over("nonfinite" in arrival.record.open())
-        arrival.skips = list(holdings.snapshots.position.left_early)
-    holdings.arrival = arrival
-    return arrival
+            holdings.snapshots.finiteness.start_over("nonfinite" in restored.record.open())
+        restored.skips = list(holdings.snapshots.position.left_early)
+    holdings.restored = restored
+    return restored
 
 
 def _from_peer(
     holdings: Holdings, group: Group, orders: Orders, collective: StoreCollective
-) -> Arrival:
+) -> Restored:
     snapshots = holdings.snapshots
     own = [snapshot.record for snapshot in snapshots.kept]
     survivor = bool(own)
@@ -137,21 +137,21 @@ def _from_peer(
     assert peers is not None
 
     record = records.nearest(own, plan.step)
-    arrival = _arrive(group, plan.step, record, peers, plan.world_size_before, "a peer")
-    arrival.waiting, arrival.steps_lost = waiting, plan.steps_lost
-    arrival.load(dict(holdings.parts), holdings)
+    restored = _restored(group, plan.step, record, peers, plan.world_size_before, "a peer")
+    restored.waiting, restored.steps_lost = waiting, plan.steps_lost
+    restored.load(dict(holdings.parts), holdings)
     holdings.layout = layouts.REPLICATED
-    if not arrival.waiting and arrival.digest != plan.digest:
+    if not restored.waiting and restored.digest != plan.digest:
         raise RecoveryError(
             f"rank {group.rank} differs from rank {plan.source} in a large tensor that is not in "
             "any state_dict, such as a buffer that is not persistent"
         )
-    return arrival
+    return restored
 
 
 def _from_checkpoint(
     holdings: Holdings, group: Group, manifest: directory.Manifest, collective: StoreCollective
-) -> Arrival:
+) -> Restored:
     path, layout = manifest.path, manifest.layout
     if layout == layouts.PER_RANK and manifest.world_size != group.size:
         raise RecoveryError(
@@ -159,30 +159,30 @@ def _from_checkpoint(
             f"be loaded by {group.size}"
         )
     own, peers = collective.deal(lambda: reader.records(manifest, group.size))
-    arrival = _arrive(group, manifest.step, own, peers, manifest.world_size, str(path))
+    restored = _restored(group, manifest.step, own, peers, manifest.world_size, str(path))
     if layout == layouts.SHARDED:
-        arrival.shards = path
+        restored.shards = path
     elif layout == layouts.PER_RANK or group.rank == 0:
-        arrival.waiting = layouts.read(path, layout, group.rank)
+        restored.waiting = layouts.read(path, layout, group.rank)
     if layout == layouts.REPLICATED and group.size > 1:
         channel = Channel(group, 0, range(1, group.size))
         if group.rank == 0:
-            channel.send((arrival.waiting, None))
+            channel.send((restored.waiting, None))
         else:
-            arrival.waiting, _ = channel.receive(_at_hand(holdings))
-    arrival.load(dict(holdings.parts), holdings)
+            restored.waiting, _ = channel.receive(_at_hand(holdings))
+    restored.load(dict(holdings.parts), holdings)
     # What one rank wrote alone says nothing of what several will do.
     holdings.layout = layout if manifest.world_size > 1 or layout != layouts.REPLICATED else None
-    return arrival
+    return restored
 
 
 def _at_hand(holdings: Holdings) -> Any:
     return layouts.state_dicts(holdings.parts, layouts.REPLICATED), None
 
 
-def _arrive(
+def _restored(
     group: Group, step: int, own: Record | None, peers: Record, size_before: int, origin: str
-) -> Arrival:
+) -> Restored:
     """Make up for what `own` lacks with a peer's record of the boundary."""
     if own is not None and own.step == step and not own.within:
         body = own.open()
@@ -197,12 +197,12 @@ def _arrive(
             for name, entry in older["parts"].items():
                 if isinstance(entry, dict) and name in body["parts"]:
                     body["parts"][name]["buffers"] = entry["buffers"]
-    arrival = Arrival(Record.pack(step, group.size, False, body), origin)
+    restored = Restored(Record.pack(step, group.size, False, body), origin)
     if size_before != group.size:
         note: str | None = (
             f"the job went from {size_before} to {group.size} ranks, which changes its batches and sums"
         )
     else:
         note = records.shortfall(group.rank, own, step)
-    arrival.inexact += [note] if note else []
-    return arrival
+    restored.inexact += [note] if note else []
+    return restored

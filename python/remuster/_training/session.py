@@ -104,12 +104,12 @@ class Session:
         if link is not None:
             link.report(stage="restoring")
         self._saver.begin_generation(group, orders, Process.link)
-        arrival = restoring.restore(self._holdings, group, orders, self._saver.directory)
+        restored = restoring.restore(self._holdings, group, orders, self._saver.directory)
         loop = Loop(self._holdings, self._saver, group, orders, link, self._abortable, train.func)
         with contextlib.closing(loop):
             Process.loop = loop
             try:
-                loop.begin(arrival)
+                loop.begin(restored)
                 result = train()
                 loop.end()
             finally:

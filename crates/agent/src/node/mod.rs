@@ -347,7 +347,7 @@ impl Node {
             _ => {
                 self.reap(now);
                 self.slots.iter().for_each(Slots::stop);
-                self.ranks_mut().for_each(|rank| rank.doom(signal));
+                self.ranks_mut().for_each(|rank| rank.mark_to_stop(signal));
                 // Time spent on saving is part of the grace period.
                 let since = self.noticed_at.unwrap_or(now);
                 let patience = self.facilities.config.patience();

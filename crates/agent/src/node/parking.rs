@@ -86,9 +86,9 @@ impl Node {
         }
         (self.directions.number, self.reporter.news) = (number, true);
         let (order, only) = match &direction {
-            Direction::Halt { doomed, hung, check } => {
+            Direction::Halt { to_kill, hung, check } => {
                 self.directions.check |= check;
-                self.halt(|rank| doomed.contains(&rank.rank), hung, now);
+                self.halt(|rank| to_kill.contains(&rank.rank), hung, now);
                 (RankOrder::Halt, None)
             }
             Direction::Pause { at, fallback_keeper } => {
@@ -109,10 +109,12 @@ impl Node {
         addressed.for_each(|rank| rank.tell(&order));
     }
 
-    /// Ends the ranks that are `doomed`, and waits for the others to park.
-    pub(super) fn halt(&mut self, doomed: impl Fn(&Rank) -> bool, hung: &[u32], now: Now) {
+    /// Ends the ranks that are `to_kill`, and waits for the others to park.
+    pub(super) fn halt(&mut self, to_kill: impl Fn(&Rank) -> bool, hung: &[u32], now: Now) {
         self.reap(now);
-        self.ranks_mut().filter(|rank| doomed(rank)).for_each(|rank| rank.doom(Signal::TERM));
+        self.ranks_mut()
+            .filter(|rank| to_kill(rank))
+            .for_each(|rank| rank.mark_to_stop(Signal::TERM));
         let hung = self.sessions(hung);
         match &mut self.activity {
             Activity::Halting(stopping) => stopping.hurry(hung),
@@ -121,7 +123,7 @@ impl Node {
                     Stopping::new(Signal::TERM, hung, self.facilities.config.patience(), now);
                 self.switch(Activity::Halting(stopping), now);
             }
-            // Doomed ranks are ended once the probes have finished.
+            // The marked ranks are ended once the probes have finished.
             Activity::Checking(_) | Activity::Idle | Activity::Stopping { .. } => {}
         }
     }
@@ -149,7 +151,7 @@ impl Node {
             // A standby may not have connected to the training API yet.
             let hopeless = stage.map_or(!preparing, |stage| stage == TrainingStage::Left);
             if hopeless || rank.is_frozen() {
-                rank.doom(Signal::TERM);
+                rank.mark_to_stop(Signal::TERM);
             }
         }
         let parked = self.ranks().all(|rank| rank.live_pid().is_none() || rank.is_parked());
@@ -159,7 +161,7 @@ impl Node {
             }
             self.halt(|_| false, &[], now);
         }
-        let roots = self.doomed_roots();
+        let roots = self.stopping_roots();
         let Activity::Halting(stopping) = &mut self.activity else { return Ok(()) };
         let is_saving = |session| self.attempt.iter().any(|attempt| attempt.is_saving(session));
         match stopping.advance_sparing(roots, now, is_saving) {
@@ -180,9 +182,9 @@ impl Node {
         Ok(())
     }
 
-    /// The processes of the doomed ranks, and those that dead ranks have left behind.
-    fn doomed_roots(&self) -> Vec<u32> {
-        let going = |rank: &&Rank| rank.doomed || rank.live_pid().is_none();
+    /// The processes of the ranks that are being stopped, and those that dead ranks have left behind.
+    fn stopping_roots(&self) -> Vec<u32> {
+        let going = |rank: &&Rank| rank.is_stopping || rank.live_pid().is_none();
         let mut roots = self.roots();
         roots.retain(|pid| !self.unreaped.contains(pid));
         // While any rank survives, an orphan that has left its session could belong to it.

@@ -5,7 +5,7 @@
 use std::io;
 use std::time::Instant;
 
-use remuster_core::model::batch::{Stub, Verdict};
+use remuster_core::model::batch::{TicketResult, Verdict};
 use remuster_store::log::RunEnd;
 
 use super::{Shared, Tickets};
@@ -22,14 +22,14 @@ pub(super) struct Provisional {
 }
 
 impl Shared {
-    /// Waits until these successes can be confirmed or must be retracted, and then queues their stubs for the
+    /// Waits until these successes can be confirmed or must be retracted, and then queues their results for the
     /// controller.
-    pub(super) fn confirm(&self, successes: Vec<(Stub, Provisional)>) -> Option<()> {
+    pub(super) fn confirm(&self, successes: Vec<(TicketResult, Provisional)>) -> Option<()> {
         let (since, attempt) = successes.iter().map(|(_, own)| (own.since, own.attempt)).max()?;
         let patience = SWEEP_TIMEOUT.saturating_sub(since.elapsed());
         let is_calm = |tickets: &mut Tickets| tickets.swept_at.is_none();
         let swept_at =
-            self.dealt.wait_timeout_while(self.tickets(), patience, is_calm).ok()?.0.swept_at;
+            self.issued.wait_timeout_while(self.tickets(), patience, is_calm).ok()?.0.swept_at;
         let (doubted, sound): (Vec<_>, Vec<_>) = (successes.into_iter())
             .partition(|(_, own)| swept_at.is_some_and(|at| at < own.since + SWEEP_TIMEOUT));
         // If the confirmation cannot be written, a success still counts, only later.
@@ -40,12 +40,14 @@ impl Shared {
             Ok(()) => Verdict::Stopped,
             Err(error) => self.unrecorded(&error),
         };
-        let doubted =
-            doubted.into_iter().map(|(stub, _)| Stub { verdict: verdict.clone(), ..stub });
-        let stubs: Vec<Stub> = sound.into_iter().map(|(stub, _)| stub).chain(doubted).collect();
+        let doubted = doubted
+            .into_iter()
+            .map(|(result, _)| TicketResult { verdict: verdict.clone(), ..result });
+        let results: Vec<TicketResult> =
+            sound.into_iter().map(|(result, _)| result).chain(doubted).collect();
         let mut tickets = self.tickets();
-        tickets.unconfirmed -= stubs.len();
-        self.hand_in(&mut tickets, stubs);
+        tickets.unconfirmed -= results.len();
+        self.hand_in(&mut tickets, results);
         Some(())
     }
 

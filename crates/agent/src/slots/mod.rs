@@ -1,7 +1,7 @@
 //! Runs the tasks for which this node holds tickets.
 //!
 //! ```text
-//! order --> queue --> a thread for each slot --> log --> sync --> confirmation --> stubs --> status
+//! order --> queue --> a thread for each slot --> log --> sync --> confirmation --> results --> status
 //! ```
 //!
 //! A slot writes a task's result before it takes the next, so no kill can lose more than the tasks
@@ -19,7 +19,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use remuster_core::model::batch::{Pace, Slots as Status, Stub, Ticket, Verdict, Work};
+use remuster_core::model::batch::{Pace, Slots as Status, Ticket, TicketResult, Verdict, Work};
 use remuster_store::tasks::Agenda;
 use tokio::sync::Notify;
 
@@ -59,14 +59,14 @@ struct Shared {
     orphans: Orphans,
     redactor: Redactor,
     tickets: Mutex<Tickets>,
-    /// `dealt` wakes the slots, `written` the thread that syncs, and `notify` the agent's loop.
-    dealt: Condvar,
+    /// `issued` wakes the slots, `written` the thread that syncs, and `notify` the agent's loop.
+    issued: Condvar,
     written: Condvar,
     notify: Notify,
 }
 
 struct Ended {
-    stub: Stub,
+    result: TicketResult,
     provisional: Option<Provisional>,
 }
 
@@ -78,12 +78,12 @@ struct Tickets {
     /// All tickets with a serial below this have been seen.
     issued: u64,
     queue: VecDeque<(Ticket, Instant)>,
-    /// How many tickets have left the queue and have no stub (a result for the controller) yet.
+    /// How many tickets have left the queue and have no result (a result for the controller) yet.
     busy: usize,
     unsynced: Vec<Ended>,
     /// How many of the busy tickets only wait for their success to be confirmed.
     unconfirmed: usize,
-    stubs: Vec<Stub>,
+    results: Vec<TicketResult>,
     /// Tickets whose failure may end the job. No task starts until the controller has acknowledged them.
     fatal: Vec<u64>,
     stopped_at: Option<Instant>,
@@ -99,10 +99,13 @@ struct Tickets {
 
 impl Tickets {
     fn hand_back(&mut self) -> bool {
-        let stub =
-            |(Ticket { serial, task, .. }, _)| Stub { serial, task, verdict: Verdict::Returned };
+        let result = |(Ticket { serial, task, .. }, _)| TicketResult {
+            serial,
+            task,
+            verdict: Verdict::Returned,
+        };
         let any = !self.queue.is_empty();
-        self.stubs.extend(self.queue.drain(..).map(stub));
+        self.results.extend(self.queue.drain(..).map(result));
         any
     }
 
@@ -121,14 +124,14 @@ impl Shared {
         let is_idle = |tickets: &mut Tickets| {
             tickets.queue.is_empty() || !tickets.fatal.is_empty() || tickets.paused
         };
-        let mut tickets = self.dealt.wait_while(self.tickets(), is_idle).ok()?;
+        let mut tickets = self.issued.wait_while(self.tickets(), is_idle).ok()?;
         tickets.busy += 1;
         Some((tickets.queue.pop_front()?.0, tickets.attempt))
     }
 
     fn finish(&self, ended: Ended, fatal: bool, took: Duration) {
         let mut tickets = self.tickets();
-        tickets.fatal.extend(fatal.then_some(ended.stub.serial));
+        tickets.fatal.extend(fatal.then_some(ended.result.serial));
         tickets.mean = Some(tickets.mean.map_or(took, |mean| (mean * 7 + took) / 8));
         tickets.unsynced.push(ended);
         if tickets.unsynced.len() == 1 || tickets.is_urgent() {
@@ -136,7 +139,7 @@ impl Shared {
         }
     }
 
-    fn sync(&self, confirmer: mpsc::Sender<Vec<(Stub, Provisional)>>) -> Option<()> {
+    fn sync(&self, confirmer: mpsc::Sender<Vec<(TicketResult, Provisional)>>) -> Option<()> {
         loop {
             let tickets = self
                 .written
@@ -144,24 +147,27 @@ impl Shared {
                 .ok()?;
             let waited = self.written.wait_timeout_while(tickets, SYNC_EVERY, |d| !d.is_urgent());
             let all = std::mem::take(&mut waited.ok()?.0.unsynced);
-            let (synced, mut stubs, mut successes) = (self.journal.sync(), Vec::new(), Vec::new());
-            for Ended { stub, provisional } in all {
+            let (synced, mut results, mut successes) =
+                (self.journal.sync(), Vec::new(), Vec::new());
+            for Ended { result, provisional } in all {
                 match (&synced, provisional) {
-                    (Err(error), _) => stubs.push(Stub { verdict: self.unrecorded(error), ..stub }),
-                    (_, Some(provisional)) => successes.push((stub, provisional)),
-                    _ => stubs.push(stub),
+                    (Err(error), _) => {
+                        results.push(TicketResult { verdict: self.unrecorded(error), ..result })
+                    }
+                    (_, Some(provisional)) => successes.push((result, provisional)),
+                    _ => results.push(result),
                 }
             }
             let mut tickets = self.tickets();
             tickets.unconfirmed += successes.len();
-            self.hand_in(&mut tickets, stubs);
+            self.hand_in(&mut tickets, results);
             confirmer.send(successes).ok()?;
         }
     }
 
-    fn hand_in(&self, tickets: &mut Tickets, stubs: Vec<Stub>) {
-        tickets.busy -= stubs.len();
-        tickets.stubs.extend(stubs);
+    fn hand_in(&self, tickets: &mut Tickets, results: Vec<TicketResult>) {
+        tickets.busy -= results.len();
+        tickets.results.extend(results);
         self.notify.notify_one();
     }
 
@@ -210,7 +216,7 @@ impl Slots {
             redactor: Redactor::also(tasks.variables.iter().cloned()),
             tasks,
             tickets: Mutex::default(),
-            dealt: Condvar::new(),
+            issued: Condvar::new(),
             written: Condvar::new(),
             notify: Notify::new(),
         });
@@ -236,15 +242,15 @@ impl Slots {
     }
 
     /// Applies the controller's order. Unless the node is `able` to work, all tickets that have not begun are
-    /// handed back. Returns whether there are new stubs to report.
+    /// handed back. Returns whether there are new results to report.
     pub fn obey(&self, work: Work, able: bool) -> bool {
         let tickets = &mut *self.0.tickets();
         let listed: HashSet<u64> = work.tickets.iter().map(|ticket| ticket.serial).collect();
         let is_open = |serial: &u64| *serial >= work.issued || listed.contains(serial);
-        tickets.stubs.retain(|stub| is_open(&stub.serial));
+        tickets.results.retain(|result| is_open(&result.serial));
         tickets.held.retain(|serial, _| is_open(serial));
         tickets.fatal.retain(is_open);
-        let (now, count) = (Instant::now(), tickets.stubs.len());
+        let (now, count) = (Instant::now(), tickets.results.len());
         for ticket in work.tickets {
             let Ticket { serial, task, .. } = ticket;
             if tickets.held.insert(serial, task) == Some(task) {
@@ -253,20 +259,20 @@ impl Slots {
             } else {
                 // The controller has lost a write and reused this serial. The task's next ticket will check
                 // the log.
-                tickets.stubs.push(Stub { serial, task, verdict: Verdict::Stopped });
+                tickets.results.push(TicketResult { serial, task, verdict: Verdict::Stopped });
             }
         }
         (tickets.issued, tickets.attempt) = (tickets.issued.max(work.issued), work.attempt);
         if !able || work.pace != Pace::Go || tickets.stopped_at.is_some() {
             tickets.hand_back();
         }
-        self.0.dealt.notify_all();
-        tickets.stubs.len() > count
+        self.0.issued.notify_all();
+        tickets.results.len() > count
     }
 
     pub fn pause(&self, paused: bool) {
         self.0.tickets().paused = paused;
-        self.0.dealt.notify_all();
+        self.0.issued.notify_all();
     }
 
     pub fn open(&self) {
@@ -280,17 +286,17 @@ impl Slots {
         tickets.stopped_at.get_or_insert_with(Instant::now);
         tickets.hand_back();
         self.0.written.notify_one();
-        self.0.dealt.notify_all();
+        self.0.issued.notify_all();
     }
 
     /// Notes that this agent was signalled directly, so tasks that have just ended may have been cut short
     /// too.
     pub fn doubt(&self) {
         self.0.tickets().swept_at.get_or_insert_with(Instant::now);
-        self.0.dealt.notify_all();
+        self.0.issued.notify_all();
     }
 
-    /// Whether every running ticket has its stub after a stop, or the wait for that has timed out.
+    /// Whether every running ticket has its result after a stop, or the wait for that has timed out.
     pub fn have_settled(&self) -> bool {
         let tickets = self.0.tickets();
         tickets.busy == 0 || tickets.stopped_at.is_some_and(|at| at.elapsed() > SETTLE_TIMEOUT)
@@ -312,6 +318,6 @@ impl Slots {
         let (tickets, slots) = (self.0.tickets(), self.0.count);
         let ahead = tickets.mean.map_or(0, |mean| AHEAD.div_duration_f32(mean) as u32);
         let wanted = if able { slots.saturating_mul(ahead.saturating_add(1)) } else { 0 };
-        Status { wanted, unconfirmed: tickets.unconfirmed as u32, stubs: tickets.stubs.clone() }
+        Status { wanted, unconfirmed: tickets.unconfirmed as u32, results: tickets.results.clone() }
     }
 }

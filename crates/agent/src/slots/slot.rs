@@ -7,7 +7,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use remuster_core::model::batch::{Failure, Stub, TEMPORARY_EXIT, TRIES_MAX, Ticket, Verdict};
+use remuster_core::model::batch::{
+    Failure, TEMPORARY_EXIT, TRIES_MAX, Ticket, TicketResult, Verdict,
+};
 use remuster_core::model::node::End;
 use remuster_core::model::secrets::Secrets;
 use remuster_core::{Signal, text};
@@ -73,8 +75,8 @@ impl Slot {
                 ran.unwrap_or_else(|e| (self.shared.unrecorded(&e), RunEnd::Stopped, None));
             let fatal = matches!(verdict, Verdict::Unrecorded(_))
                 || (run_end == RunEnd::Failed && !self.shared.tasks.keep_going);
-            let stub = Stub { serial: ticket.serial, task: ticket.task, verdict };
-            self.shared.finish(Ended { stub, provisional }, fatal, began.elapsed());
+            let result = TicketResult { serial: ticket.serial, task: ticket.task, verdict };
+            self.shared.finish(Ended { result, provisional }, fatal, began.elapsed());
         }
     }
 
@@ -225,7 +227,8 @@ impl Slot {
             .is_some();
         let patience = if signalled { SWEEP_TIMEOUT } else { Duration::ZERO };
         let runs_on = |tickets: &mut Tickets| tickets.stopped_at.is_none() && signalled;
-        let waited = self.shared.dealt.wait_timeout_while(self.shared.tickets(), patience, runs_on);
+        let waited =
+            self.shared.issued.wait_timeout_while(self.shared.tickets(), patience, runs_on);
         waited.is_ok_and(|(tickets, _)| tickets.stopped_at.is_some())
     }
 

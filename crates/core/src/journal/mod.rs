@@ -65,7 +65,7 @@ impl Entry {
 /// Attempts, and the job as a whole.
 impl Journal {
     pub fn new(now: Time) -> Journal {
-        Journal { created_at: now, ..Journal::default() }
+        Journal { created_at: now, counted_until: now, ..Journal::default() }
     }
 
     /// Takes up the stored records of a job that has no controller, and ends its last attempt.
@@ -102,6 +102,10 @@ impl Journal {
             downtime_until_ms: self.down_since(),
             ..summary
         }
+    }
+
+    pub fn created_at(&self) -> Time {
+        self.created_at
     }
 
     pub fn attempts(&self) -> u32 {

@@ -87,12 +87,12 @@ pub struct Slots {
     pub wanted: u32,
     /// How many more tickets it holds for tasks that have ended, and whose results are not reported yet.
     pub unconfirmed: u32,
-    pub stubs: Vec<Stub>,
+    pub results: Vec<TicketResult>,
 }
 
 /// What has become of a ticket.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stub {
+pub struct TicketResult {
     pub serial: u64,
     pub task: u32,
     pub verdict: Verdict,

@@ -176,7 +176,7 @@ pub struct Routes {
     /// No request is to be answered, whatever instances there are.
     pub barred: bool,
     /// The instances that have recently failed, by serial. Routers take their requests away from them.
-    pub fallen: Vec<(PodSerial, Blame)>,
+    pub failed: Vec<(PodSerial, Blame)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -186,7 +186,7 @@ pub struct StageRoutes {
     pub placed: u32,
     /// The fewest ready instances with which the service answers.
     pub least: u32,
-    /// The instances that get requests. One that is neither here nor in `fallen` finishes those that it has.
+    /// The instances that get requests. One that is neither here nor in `failed` finishes those that it has.
     pub instances: Vec<Target>,
 }
 
@@ -352,7 +352,7 @@ stored! {
         "stages" => stages: Vec<StageRoutes>,
         "failure" => failure: Option<String>,
         "barred" => barred: bool,
-        "fallen" => fallen: Vec<(PodSerial, Blame)>,
+        "fallen" => failed: Vec<(PodSerial, Blame)>,
     }
 }
 

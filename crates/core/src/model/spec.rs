@@ -37,12 +37,12 @@ pub struct Nodes {
     /// If nodes run different commands, the fewest nodes that each role needs. Ranks are then assigned in the
     /// order of the nodes' claims. A claim is the node's role times [`CLAIMS_PER_ROLE`], plus its index.
     pub roles: Vec<u32>,
-    pub allotment: Option<Allotment>,
+    pub allocated: Option<AllocatedNodes>,
 }
 
 /// The nodes of an allocation, beyond which none will come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Allotment {
+pub struct AllocatedNodes {
     pub count: u32,
     /// Whether a dispatcher decides if the job gets another allocation when this one ends too soon.
     pub dispatched: bool,
@@ -71,17 +71,17 @@ impl Nodes {
             // A node that joins later than this costs only a warm restart.
             last_call: Duration::from_secs(5),
             roles: Vec::new(),
-            allotment: None,
+            allocated: None,
         }
     }
 
     /// How many nodes there are, if no others can join.
     pub fn expected(&self) -> Option<u32> {
-        self.local.or(self.allotment.map(|allotment| allotment.count))
+        self.local.or(self.allocated.map(|allocated| allocated.count))
     }
 
     pub fn is_dispatched(&self) -> bool {
-        self.allotment.is_some_and(|allotment| allotment.dispatched)
+        self.allocated.is_some_and(|allocated| allocated.dispatched)
     }
 
     /// Whether the job can ever have another node than its first.
@@ -165,12 +165,12 @@ stored! {
         "join_timeout" => join_timeout: Duration,
         "last_call" => last_call: Duration,
         "roles" => roles: Vec<u32>,
-        "allotment" => allotment: Option<Allotment>,
+        "allotment" => allocated: Option<AllocatedNodes>,
     }
 }
 
 stored! {
-    struct Allotment {
+    struct AllocatedNodes {
         "count" => count: u32,
         "dispatched" => dispatched: bool,
     }

@@ -77,8 +77,8 @@ pub enum Direction {
     Pause { at: Option<u64>, fallback_keeper: Option<Endpoint> },
     /// Forget a pause, and let ranks that have read no checkpoint write one.
     Proceed,
-    /// End the `doomed` ranks and park the rest. `hung` and `check` mean the same as in a stop order.
-    Halt { doomed: Vec<u32>, hung: Vec<u32>, check: bool },
+    /// End the `to_kill` ranks and park the rest. `hung` and `check` mean the same as in a stop order.
+    Halt { to_kill: Vec<u32>, hung: Vec<u32>, check: bool },
     /// Write a checkpoint: all paused ranks together, or `writer` alone with the records in `sources`.
     Dump { writer: Option<u32>, sources: Vec<Source> },
     /// Every rank has finished training, so all may leave the training API.

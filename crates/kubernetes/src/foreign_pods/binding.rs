@@ -31,7 +31,8 @@ pub enum Purpose {
 
 impl Member {
     fn call(&mut self, site: &Site, purpose: Purpose, call: Call) {
-        if purpose == Purpose::ShowWait { &mut self.status_turn } else { &mut self.turn }.begin();
+        if purpose == Purpose::ShowWait { &mut self.status_turn } else { &mut self.throttle }
+            .begin();
         let uid = self.pod.meta.uid.clone();
         site.background
             .spawn(async move { Input::ForForeignPods(Reply::Pod(uid, purpose, call.await)) });
@@ -175,7 +176,7 @@ impl Group {
         answer: Answer<()>,
     ) -> bool {
         let Some(member) = self.members.get_mut(uid) else { return false };
-        if purpose == Purpose::ShowWait { &mut member.status_turn } else { &mut member.turn }
+        if purpose == Purpose::ShowWait { &mut member.status_turn } else { &mut member.throttle }
             .end(site.now, &answer);
         let Some(replica_id) = member.replica_id.filter(|_| purpose == Purpose::Bind) else {
             return false;
@@ -184,7 +185,8 @@ impl Group {
         match answer {
             Ok(()) => member.event(site, Tone::Normal, "Scheduled", &format!("bound to {node}")),
             Err(failure) if failure.is_stale() || failure.code == Failure::BUSY => {}
-            Err(failure) if failure.is_transient() && member.turn.failures() < BIND_TRIES_MAX => {}
+            Err(failure)
+                if failure.is_transient() && member.throttle.failures() < BIND_TRIES_MAX => {}
             Err(failure) => {
                 let why =
                     format!("{} could not be bound to {node}: {failure}", member.pod.meta.name);
@@ -192,7 +194,7 @@ impl Group {
                 // Without a clear answer the pod may have been bound after all, so it is deleted with the
                 // others.
                 (member.sent, member.pending_removal) = (failure.is_transient(), None);
-                member.turn.reset();
+                member.throttle.reset();
                 self.roll_back(site.now, replica_id, why);
                 return true;
             }
@@ -218,7 +220,7 @@ impl Group {
         objections
             .into_iter()
             .for_each(|(replica_id, why)| self.roll_back(site.now, replica_id, why));
-        for member in self.members.values_mut().filter(|member| member.turn.is_free(site.now)) {
+        for member in self.members.values_mut().filter(|member| member.throttle.is_free(site.now)) {
             if member.awaits_removal() {
                 member.carry_out_removal(site);
             } else if let Some(assignment) = member

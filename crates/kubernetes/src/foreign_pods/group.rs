@@ -15,7 +15,7 @@ use super::labels::{self, Grouping, TASK_GROUP_NAME, Terms};
 use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::KubernetesPhase;
-use crate::outbox::{Turn, Waiting};
+use crate::outbox::{Throttle, Waiting};
 use crate::world::Pod;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Group {
     pub grouping: Grouping,
     /// The owner's annotations, once they have been read.
     pub owner: Option<Labels>,
-    pub lookup: Turn,
+    pub lookup: Throttle,
     submitted_at: Time,
     pub(super) members: BTreeMap<Uid, Member>,
     /// The needs of each task. The placeholders' tasks come first, and only they have names.
@@ -69,8 +69,8 @@ pub(super) struct Member {
     pub pending_removal: Option<PendingRemoval>,
     /// Why remuster's scheduler cannot place the pod.
     pub unevaluated: Option<String>,
-    pub turn: Turn,
-    pub status_turn: Turn,
+    pub throttle: Throttle,
+    pub status_turn: Throttle,
 }
 
 #[derive(Clone, Debug)]
@@ -155,7 +155,7 @@ impl Group {
         let fresh = || Member { seen_at: now, ..Member::default() };
         let member = self.members.entry(pod.meta.uid.clone()).or_insert_with(fresh);
         let before = std::mem::replace(&mut member.pod, pod.clone());
-        member.turn.echo();
+        member.throttle.echo();
         member.status_turn.echo();
         let (replica_id, sent) = (member.replica_id, member.sent);
         let assignment = replica_id.and_then(|replica_id| self.assignments.get(&replica_id));

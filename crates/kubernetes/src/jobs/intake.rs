@@ -17,7 +17,7 @@ use crate::backend::Site;
 use crate::keys::short_hash;
 use crate::needs::Needs;
 use crate::objects::{Meta, PodObject};
-use crate::outbox::{Call, Input, Tone, Turn};
+use crate::outbox::{Call, Input, Throttle, Tone};
 use crate::pod_builder::{self, PodBuilder};
 
 /// The reasons for which `Accepted` is false.
@@ -39,7 +39,7 @@ pub struct Intake {
     written: Vec<Counts>,
     /// The job's pod builder, while its pods are being checked by a dry run.
     draft: Option<std::sync::Arc<PodBuilder>>,
-    check: Turn,
+    check: Throttle,
     refusal: Option<&'static str>,
 }
 

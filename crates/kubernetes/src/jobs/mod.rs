@@ -40,7 +40,7 @@ use crate::api::{Answer, Kind};
 use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::{Meta, Object};
-use crate::outbox::{Input, Tone, Turn};
+use crate::outbox::{Input, Throttle, Tone};
 use crate::pod_builder::PodBuilder;
 use crate::watch::Change;
 use crate::world::{Pod, Stale, World};
@@ -68,7 +68,7 @@ struct JobObject {
     writer: Writer,
     has_ended: bool,
     expires_at: Option<Time>,
-    edit: Turn,
+    edit: Throttle,
     deleted: bool,
 }
 

@@ -17,7 +17,7 @@ use super::{Reply, record};
 use crate::api::{self, Answer, Api, Failure, Patch};
 use crate::backend::Site;
 use crate::objects::{Meta, Object, timestamp};
-use crate::outbox::{Input, Tone, Turn, Waiting};
+use crate::outbox::{Input, Throttle, Tone, Waiting};
 
 /// Ranks wait this long for their job's record, and are then recovered without it.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -28,17 +28,17 @@ pub const ACCEPTED: &str = "Accepted";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
-    /// As in `remuster jobs`.
+    /// The job's phase, as `remuster jobs` shows it.
     pub phase: String,
-    /// Of a ModelService, with the instances that are ready, as in `embed 1/2, rank 2/2`.
+    /// The state of a ModelService. `ready` then counts its instances, as in `embed 1/2, rank 2/2`.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub state: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub ready: String,
-    /// Why it waits, or has ended.
+    /// Why the job waits, or why it has ended.
     pub message: String,
     pub queue: String,
-    /// Pods in each phase.
+    /// How many pods are pending. The next fields count the other phases.
     pub pending: u32,
     pub running: u32,
     pub succeeded: u32,
@@ -49,12 +49,12 @@ pub struct Status {
     pub incidents: u32,
     pub last_incident: String,
     pub downtime_ms: u64,
-    /// Accepted, Scheduled, Running, Completed and Failed.
+    /// The conditions are Accepted, Scheduled, Running, Completed and Failed.
     pub conditions: Vec<Condition>,
     pub observed_generation: u64,
-    /// Of the leader that wrote this. An earlier one leaves it alone.
+    /// The term of the leader that wrote this status. A leader of an earlier term leaves it alone.
     pub term: u64,
-    /// What a server resumes from. Only remuster reads it.
+    /// The state from which a new server resumes the job. Only remuster reads it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub record: String,
 }
@@ -105,7 +105,7 @@ pub struct Writer {
     durable: u64,
     /// Since when a status has waited to be written, and whether that is longer than `PATIENCE`.
     waited: Option<(Time, bool)>,
-    turn: Turn,
+    throttle: Throttle,
     failing: bool,
 }
 
@@ -113,7 +113,7 @@ impl Writer {
     pub fn new(meta: &Meta, found: &Value) -> Writer {
         let status = Status::deserialize(found).unwrap_or_default();
         let status = Status { term: 0, record: String::new(), ..status };
-        let (record, begun, durable, waited, turn, failing) = Default::default();
+        let (record, begun, durable, waited, throttle, failing) = Default::default();
         Writer {
             generation: status.observed_generation,
             status,
@@ -122,7 +122,7 @@ impl Writer {
             begun,
             durable,
             waited,
-            turn,
+            throttle,
             failing,
         }
     }
@@ -160,7 +160,7 @@ impl Writer {
 
     pub fn due_at(&self, now: Time) -> Option<Time> {
         let patience = self.waited.filter(|(_, long)| !long).map(|(since, _)| since + PATIENCE);
-        patience.into_iter().chain(self.turn.free_at(now)).min()
+        patience.into_iter().chain(self.throttle.free_at(now)).min()
     }
 
     fn touch(&mut self, now: Time) {
@@ -272,10 +272,10 @@ impl Writer {
     }
 
     pub fn write(&mut self, site: &Site, meta: &Meta) {
-        if self.is_idle() || !self.turn.is_free(site.now) {
+        if self.is_idle() || !self.throttle.is_free(site.now) {
             return;
         }
-        self.turn.begin();
+        self.throttle.begin();
         let (api, number, record) = (site.records.clone(), self.begun, self.record.clone());
         let mut status = Status { term: site.term, ..self.status.clone() };
         let (path, uid, version) = (meta.path(meta.kind()), meta.uid.clone(), self.version.clone());
@@ -287,8 +287,8 @@ impl Writer {
     }
 
     pub fn handle_written(&mut self, site: &mut Site, meta: &Meta, number: u64, answer: Answer) {
-        self.turn.echo();
-        self.turn.end(site.now, &answer);
+        self.throttle.echo();
+        self.throttle.end(site.now, &answer);
         match answer {
             Ok(version) => {
                 (self.version, self.durable, self.failing) =

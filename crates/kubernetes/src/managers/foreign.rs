@@ -23,7 +23,7 @@ use crate::backend::Site;
 use crate::jobs::{observe, record};
 use crate::objects::KubernetesPhase;
 use crate::objects::Meta;
-use crate::outbox::{Input, Tone, Turn};
+use crate::outbox::{Input, Throttle, Tone};
 use crate::world::Pod;
 
 pub const PODS_MAX: u32 = remuster_formats::job::REPLICAS_MAX;
@@ -70,7 +70,7 @@ impl Record {
 struct Writer {
     begun: u64,
     durable: u64,
-    turn: Turn,
+    throttle: Throttle,
 }
 
 fn pod_rank(pod: &Pod) -> Option<u32> {
@@ -283,8 +283,8 @@ impl Foreign {
     }
 
     pub fn writes(&self) -> Writes {
-        let Writer { begun, durable, ref turn } = self.writer;
-        Writes { begun, durable, overdue: turn.failures() > 0 }
+        let Writer { begun, durable, ref throttle } = self.writer;
+        Writes { begun, durable, overdue: throttle.failures() > 0 }
     }
 
     /// Stores what has changed. Returns whether to act on it, which is so once the write is durable or overdue.
@@ -296,8 +296,8 @@ impl Foreign {
         desired: &DesiredLabels,
     ) -> bool {
         let Writes { begun, durable, overdue } = self.writes();
-        if begun > durable && self.writer.turn.is_free(site.now) {
-            self.writer.turn.begin();
+        if begun > durable && self.writer.throttle.is_free(site.now) {
+            self.writer.throttle.begin();
             let mut metadata = labels::of_job(desired, self.managed().terms().recovers);
             metadata["uid"] = group.uid.as_str().into();
             metadata["annotations"][RECORD] = record::pack(&json!(self.record).to_string()).into();
@@ -312,10 +312,10 @@ impl Foreign {
     }
 
     pub fn handle_recorded(&mut self, site: &Site, number: u64, answer: &Answer<()>) {
-        self.writer.turn.echo();
-        self.writer.turn.end(site.now, answer);
+        self.writer.throttle.echo();
+        self.writer.throttle.end(site.now, answer);
         match answer {
-            Err(failure) if self.writer.turn.failures() == 1 => (site.outbox.log)(&format!(
+            Err(failure) if self.writer.throttle.failures() == 1 => (site.outbox.log)(&format!(
                 "WARNING: a PodGroup's record cannot be written ({failure}); its recovery goes on"
             )),
             Err(failure) if !failure.is_stale() => {}

@@ -17,7 +17,7 @@ use super::Reply;
 use crate::api::{Answer, Kind, Patch};
 use crate::backend::Site;
 use crate::objects::Meta;
-use crate::outbox::{Call, Input, Turn};
+use crate::outbox::{Call, Input, Throttle};
 use crate::pod_builder::SERIAL;
 use crate::world::Pod;
 
@@ -135,16 +135,16 @@ fn patch(site: &Site, (kind, meta): (Kind, &Meta), wanted: &Value) -> Option<Cal
 pub struct Labeller {
     pub desired: DesiredLabels,
     /// The calls under way, by the object's UID.
-    turns: HashMap<Uid, Turn>,
+    throttles: HashMap<Uid, Throttle>,
 }
 
 impl Labeller {
     pub fn echo(&mut self, uid: &Uid) {
-        self.turns.get_mut(uid).into_iter().for_each(Turn::echo);
+        self.throttles.get_mut(uid).into_iter().for_each(Throttle::echo);
     }
 
     pub fn handle_answer(&mut self, now: Time, uid: &Uid, answer: &Answer<()>) {
-        self.turns.get_mut(uid).into_iter().for_each(|turn| turn.end(now, answer));
+        self.throttles.get_mut(uid).into_iter().for_each(|throttle| throttle.end(now, answer));
     }
 
     fn call(
@@ -154,9 +154,9 @@ impl Labeller {
         uid: &Uid,
         call: impl FnOnce(&DesiredLabels) -> Option<Call>,
     ) {
-        let is_free = self.turns.get(uid).is_none_or(|turn| turn.is_free(site.now));
+        let is_free = self.throttles.get(uid).is_none_or(|throttle| throttle.is_free(site.now));
         let Some(call) = is_free.then(|| call(&self.desired)).flatten() else { return };
-        self.turns.entry(uid.to_owned()).or_default().begin();
+        self.throttles.entry(uid.to_owned()).or_default().begin();
         let (job, uid) = (job.to_owned(), uid.to_owned());
         site.outbox.spawn(async move { Input::ForManagers(job, Reply::Labelled(uid, call.await)) });
     }
@@ -170,7 +170,7 @@ impl Labeller {
 
     /// Labels a job's pods. For a foreign job, which has a `group`, it also deletes the evicted pods.
     pub fn label_pods(&mut self, site: &Site, job: &Uid, pods: &[Arc<Pod>], group: Option<&Meta>) {
-        self.turns.retain(|_, turn| !turn.is_spent(site.now));
+        self.throttles.retain(|_, throttle| !throttle.is_spent(site.now));
         for pod in pods {
             let id = if group.is_some() {
                 Some(pod.meta.uid.as_str())

@@ -11,7 +11,7 @@ use remuster_core::model::allocation::{AllocationEnding, Stranded};
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::record::Phase;
-use remuster_core::model::spec::Allotment;
+use remuster_core::model::spec::AllocatedNodes;
 use remuster_core::{Signal, wording};
 use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Files, Rendezvous};
@@ -214,7 +214,7 @@ fn plan(
     let count = nodes.len() as u32;
     let dispatched = runner != Runner::Command;
     let mut wanted = request::nodes(spec, count);
-    wanted.allotment = Some(Allotment { count, dispatched });
+    wanted.allocated = Some(AllocatedNodes { count, dispatched });
     if spec.has_tasks() {
         wanted.max = count;
     }

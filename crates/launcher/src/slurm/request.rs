@@ -6,7 +6,7 @@ use remuster_core::LaunchedJob;
 use remuster_core::model::launch::{LaunchSpec, RankCount};
 use remuster_core::model::manifest::Manifest;
 use remuster_core::model::resources::{CPU, GPU, MEMORY, Resources};
-use remuster_core::model::spec::{Allotment, Nodes};
+use remuster_core::model::spec::{AllocatedNodes, Nodes};
 use remuster_core::model::time::Span;
 use remuster_core::pods::gang_nodes;
 use remuster_slurm::dispatch::{Request, option, time_limit};
@@ -68,7 +68,7 @@ pub fn prepare(
         allocations_max: spec.slurm.allocations_max.unwrap_or(ALLOCATIONS_DEFAULT),
         served: false,
     };
-    nodes.allotment = Some(Allotment { count: 0, dispatched: true });
+    nodes.allocated = Some(AllocatedNodes { count: 0, dispatched: true });
     let job = identity.job(
         spec,
         home,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use remuster_core::model::batch::{self, Pace, Stub, Ticket, Verdict, Work};
+use remuster_core::model::batch::{self, Pace, Ticket, TicketResult, Verdict, Work};
 use remuster_core::model::node::NodeStage;
 
 use super::Agent;
@@ -13,7 +13,7 @@ pub struct Slots {
     seen: u64,
     queued: VecDeque<Ticket>,
     pub running: Vec<Ticket>,
-    stubs: Vec<Stub>,
+    results: Vec<TicketResult>,
     /// The tasks whose success the controller has acknowledged.
     pub acknowledged: Vec<u32>,
 }
@@ -24,11 +24,11 @@ impl Slots {
     }
 
     pub(super) fn status(&self, slots: u32) -> batch::Slots {
-        batch::Slots { wanted: slots + 1, unconfirmed: 0, stubs: self.stubs.clone() }
+        batch::Slots { wanted: slots + 1, unconfirmed: 0, results: self.results.clone() }
     }
 
     fn close(&mut self, ticket: Ticket, verdict: Verdict) {
-        self.stubs.push(Stub { serial: ticket.serial, task: ticket.task, verdict });
+        self.results.push(TicketResult { serial: ticket.serial, task: ticket.task, verdict });
     }
 }
 
@@ -45,12 +45,13 @@ impl Agent {
             return;
         }
         let slots = &mut self.slots;
-        let is_settled = |stub: &mut Stub| {
-            stub.serial < work.issued && work.tickets.iter().all(|held| held.serial != stub.serial)
+        let is_settled = |result: &mut TicketResult| {
+            result.serial < work.issued
+                && work.tickets.iter().all(|held| held.serial != result.serial)
         };
-        let settled = slots.stubs.extract_if(.., is_settled);
-        let succeeded = settled.filter(|stub| stub.verdict == Verdict::Succeeded);
-        slots.acknowledged.extend(succeeded.map(|stub| stub.task));
+        let settled = slots.results.extract_if(.., is_settled);
+        let succeeded = settled.filter(|result| result.verdict == Verdict::Succeeded);
+        slots.acknowledged.extend(succeeded.map(|result| result.task));
         slots.queued.extend(work.tickets.into_iter().filter(|ticket| ticket.serial >= slots.seen));
         slots.seen = slots.seen.max(work.issued);
         if work.pace != Pace::Go {

@@ -16,7 +16,7 @@ pub struct Trainer {
     pub position: u64,
     /// The step boundary that the ranks have promised and, once it is known, the one at which all pause.
     pause: Option<(u64, Option<u64>)>,
-    doomed: Vec<u32>,
+    to_kill: Vec<u32>,
     /// The number of a direction to dump, and the rank that is to write alone.
     dump: Option<(u64, Option<u32>)>,
     released: bool,
@@ -66,14 +66,14 @@ impl Agent {
                 self.trainer.pause = None;
                 self.release_writer();
             }
-            Direction::Halt { doomed, .. } => self.halt(doomed, over_at),
+            Direction::Halt { to_kill, .. } => self.halt(to_kill, over_at),
             Direction::Dump { writer, .. } => self.trainer.dump = Some((number, writer)),
             Direction::Release => (self.trainer.released, self.trainer.pause) = (true, None),
         }
     }
 
-    pub(super) fn halt(&mut self, doomed: Vec<u32>, over_at: Time) {
-        self.trainer.doomed.extend(doomed);
+    pub(super) fn halt(&mut self, to_kill: Vec<u32>, over_at: Time) {
+        self.trainer.to_kill.extend(to_kill);
         if matches!(self.status.stage, NodeStage::Running | NodeStage::Halted) {
             (self.status.stage, self.stopped_at) = (NodeStage::Halting, over_at);
         }
@@ -83,7 +83,7 @@ impl Agent {
         let (hung, position) = (std::mem::take(&mut self.hung), self.trainer.position);
         for rank in self.status.ranks.iter_mut().filter(|rank| rank.exit.is_none()) {
             match &mut rank.training {
-                Some(training) if !hung && !self.trainer.doomed.contains(&rank.rank) => {
+                Some(training) if !hung && !self.trainer.to_kill.contains(&rank.rank) => {
                     training.stage = TrainingStage::Parked;
                     training.holds = training.offers.as_ref().map(|_| position);
                 }

@@ -227,7 +227,7 @@ impl<'a> Scene<'a> {
         let (now, mut has_news) = (meter.now(), true);
         while std::mem::take(&mut has_news) {
             while let Some(effect) = self.job.poll_effect() {
-                if let Effect::Order { node, order } = effect {
+                if let Effect::Order { node, order, .. } = effect {
                     self.deliver(&node, order, pool, meter);
                 }
             }

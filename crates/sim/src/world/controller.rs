@@ -112,7 +112,7 @@ pub struct Store {
 
 /// An effect that leaves the controller, once the state that led to it has been stored.
 pub enum Action {
-    Order(NodeId, Box<Order>),
+    Order(NodeId, u64, Box<Order>),
     Create(PodOrder),
     Delete(PodSerial, Removal),
     Routes(Routes),
@@ -326,7 +326,9 @@ impl Controller {
         let actions = self.effects.drain(..).filter_map(|(job, effect)| {
             let machine = &self.jobs[&job].machine;
             let action = match effect {
-                Effect::Order { node, order } => Action::Order(node, Box::new(order)),
+                Effect::Order { node, incarnation, order } => {
+                    Action::Order(node, incarnation, Box::new(order))
+                }
                 Effect::Create(order) if machine.submitted()?.has_pod(order.serial) => {
                     Action::Create(order)
                 }

@@ -175,8 +175,17 @@ impl Launchers {
     }
 
     /// With `at_once`, the order arrives even though the controller is about to crash.
-    pub fn send_order(&mut self, env: &mut Environment, to: &NodeId, order: Order, at_once: bool) {
-        let found = self.all.iter_mut().find(|(_, own)| own.agent.profile().id() == *to);
+    pub fn send_order(
+        &mut self,
+        env: &mut Environment,
+        to: &NodeId,
+        incarnation: u64,
+        order: Order,
+        at_once: bool,
+    ) {
+        let is_addressee =
+            |agent: &Agent| agent.profile().id() == *to && agent.incarnation() == incarnation;
+        let found = self.all.iter_mut().find(|(_, own)| is_addressee(&own.agent));
         let Some((&key, launcher)) = found else { return };
         match launcher.link.filter(|_| launcher.is_attached) {
             Some(link) if at_once => self.take_order(env, key, link, order),

@@ -11,7 +11,7 @@ use remuster_core::model::manifest::{
 use remuster_core::model::record::Strategy;
 use remuster_core::model::resources::GPU;
 use remuster_core::model::service::{ROUTER, Service, Stage};
-use remuster_core::model::spec::{Allotment, JobSpec, Nodes, OnSick, Policy};
+use remuster_core::model::spec::{AllocatedNodes, JobSpec, Nodes, OnSick, Policy};
 use remuster_scheduler::config::{Acl, Config, Partition, Queue};
 
 use super::environment::Environment;
@@ -159,7 +159,7 @@ fn launched(env: &mut Environment, uid: &Uid) -> JobSpec {
         nodes: Nodes {
             lease: LEASE,
             join_timeout: Duration::from_secs(60),
-            allotment: env.one_in(5).then_some(Allotment { count, dispatched: false }),
+            allocated: env.one_in(5).then_some(AllocatedNodes { count, dispatched: false }),
             ..Nodes::new(min, max, None)
         },
         ranks_per_node: env.rng.u32(1..=2),

@@ -64,7 +64,7 @@ impl Workload {
             Launchers::new(env, id, !matches!(request, Request::Launch(..)), trains);
         let mut absent = None;
         if let Request::Launch(spec, _) = &request {
-            let may_be_absent = spec.nodes.allotment.is_some() && env.rng.bool();
+            let may_be_absent = spec.nodes.allocated.is_some() && env.rng.bool();
             absent = may_be_absent.then(|| env.rng.usize(..env.nodes.len()));
             for node in (0..env.nodes.len()).filter(|&node| Some(node) != absent) {
                 let profile = Profile {
@@ -158,7 +158,7 @@ impl Workload {
         at_once: bool,
     ) -> Result<(), String> {
         match (action, &mut self.work) {
-            (Action::Order(node, order), _) => {
+            (Action::Order(node, incarnation, order), _) => {
                 match &*order {
                     Order::Launch(launch) => {
                         self.audit.check_launch(&node, launch, &self.request, stored)?;
@@ -170,7 +170,7 @@ impl Workload {
                     }
                     _ => {}
                 }
-                self.launchers.send_order(env, &node, *order, at_once);
+                self.launchers.send_order(env, &node, incarnation, *order, at_once);
             }
             (Action::Create(order), _) => {
                 let job = stored.machine.submitted().ok_or("only a submitted job has pods")?;

@@ -222,7 +222,7 @@ fn a_pod_that_the_cluster_evicts_loses_its_routes_at_once_and_keeps_its_requests
     let serial = world.serial("a-1");
     let departure = Departure { cause: Cause::Evicted, evidence: "was evicted".into() };
     world.report(serial, |status| status.departure = Some(departure));
-    assert!(!world.routed().contains(&serial) && world.job.routes().unwrap().fallen.is_empty());
+    assert!(!world.routed().contains(&serial) && world.job.routes().unwrap().failed.is_empty());
     world.recover();
     assert_eq!(world.incidents[&1].class, Class::Planned);
     assert_eq!(world.job.summary().retries_used, 0);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::Time;
-use crate::model::batch::{Batch, Failure, Stub, TRIES_MAX, TaskCounts, Ticket, Verdict};
+use crate::model::batch::{Batch, Failure, TRIES_MAX, TaskCounts, Ticket, TicketResult, Verdict};
 use crate::model::node::NodeId;
 
 /// The pause before a task's second try. The pause before its third is four times as long.
@@ -28,7 +28,7 @@ pub struct Backlog {
     /// The tries that tasks from `next` on have used in an earlier allocation.
     tried: BTreeMap<u32, u32>,
     again: VecDeque<Open>,
-    hands: BTreeMap<NodeId, Hand>,
+    by_node: BTreeMap<NodeId, NodeTickets>,
     /// Why no more tasks are to start.
     failure: Option<String>,
 }
@@ -51,7 +51,7 @@ struct Past {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Hand {
+struct NodeTickets {
     tickets: BTreeMap<u64, Open>,
     succeeded_at: Time,
     /// Whether the node's last task failed.
@@ -113,7 +113,7 @@ impl Backlog {
     }
 
     pub fn holds(&self, node: &NodeId) -> usize {
-        self.hands.get(node).map_or(0, |hand| hand.tickets.len())
+        self.by_node.get(node).map_or(0, |hand| hand.tickets.len())
     }
 
     pub fn tickets(&self, node: &NodeId) -> Vec<Ticket> {
@@ -121,7 +121,7 @@ impl Backlog {
             let (tries, from) = open.past.as_ref().map_or((0, None), |p| (p.tries, p.from.clone()));
             Ticket { serial, task: open.task, tries, from }
         };
-        self.hands.get(node).into_iter().flat_map(|hand| &hand.tickets).map(ticket).collect()
+        self.by_node.get(node).into_iter().flat_map(|hand| &hand.tickets).map(ticket).collect()
     }
 
     /// Whether some task could be given to a node at once.
@@ -141,14 +141,14 @@ impl Backlog {
 
     /// Gives a node tickets until it holds `wanted`, and returns whether it got any. `has_other`
     /// tells whether the job has a sound node besides those on which a task has failed.
-    pub fn deal(
+    pub fn issue_tickets(
         &mut self,
         now: Time,
         node: &NodeId,
         wanted: u32,
         has_other: impl Fn(&[(NodeId, Time)]) -> bool,
     ) -> bool {
-        let hand = self.hands.entry(node.clone()).or_default();
+        let hand = self.by_node.entry(node.clone()).or_default();
         let (issued, wanted) = (self.issued, TICKETS_MAX.min(wanted as usize));
         let suits = |open: &Open| {
             let failed_on = open.past.as_ref().map_or(&[][..], |past| &past.failed_on);
@@ -179,18 +179,25 @@ impl Backlog {
     }
 
     /// Takes in the result of a ticket. With `excused`, a failure is blamed on the node and uses no try.
-    pub fn settle(&mut self, now: Time, node: &NodeId, stub: Stub, excused: bool) -> Settled {
-        let Some(hand) = self.hands.get_mut(node) else { return Settled::Nothing };
-        let is_held = hand.tickets.get(&stub.serial).is_some_and(|open| open.task == stub.task);
-        let Some(mut open) = is_held.then(|| hand.tickets.remove(&stub.serial)).flatten() else {
+    pub fn settle(
+        &mut self,
+        now: Time,
+        node: &NodeId,
+        result: TicketResult,
+        excused: bool,
+    ) -> Settled {
+        let Some(hand) = self.by_node.get_mut(node) else { return Settled::Nothing };
+        let is_held = hand.tickets.get(&result.serial).is_some_and(|open| open.task == result.task);
+        let Some(mut open) = is_held.then(|| hand.tickets.remove(&result.serial)).flatten() else {
             return Settled::Nothing;
         };
-        match stub.verdict {
+        match result.verdict {
             Verdict::Succeeded => {
                 (hand.succeeded_at, hand.losing, hand.disproved) = (now, false, 0);
                 self.counts.succeeded += 1;
                 let disprove = |(other, at): (NodeId, Time)| {
-                    let hand = self.hands.get_mut(&other).filter(|hand| hand.succeeded_at < at)?;
+                    let hand =
+                        self.by_node.get_mut(&other).filter(|hand| hand.succeeded_at < at)?;
                     hand.disproved += 1;
                     Some((other, hand.disproved))
                 };
@@ -245,7 +252,7 @@ impl Backlog {
     /// Takes back the tickets of a node that will not report on them. Its `slots` oldest were
     /// running.
     pub fn recall(&mut self, node: &NodeId, slots: u32) {
-        let tickets = self.hands.remove(node).unwrap_or_default().tickets;
+        let tickets = self.by_node.remove(node).unwrap_or_default().tickets;
         for (position, open) in tickets.into_values().enumerate().rev() {
             self.put_back(open, node, position < slots as usize);
         }
@@ -253,8 +260,8 @@ impl Backlog {
 
     /// Refunds the tries that failed on `node`, since the node was to blame.
     pub fn refund(&mut self, node: &NodeId) {
-        self.hands.get_mut(node).into_iter().for_each(|hand| hand.disproved = 0);
-        let held = self.hands.values_mut().flat_map(|hand| hand.tickets.values_mut());
+        self.by_node.get_mut(node).into_iter().for_each(|hand| hand.disproved = 0);
+        let held = self.by_node.values_mut().flat_map(|hand| hand.tickets.values_mut());
         for past in held.chain(&mut self.again).flat_map(|open| &mut open.past) {
             past.tries -= past.failed_on.extract_if(.., |(other, _)| other == node).count() as u32;
         }
@@ -265,7 +272,7 @@ impl Backlog {
     pub fn advance(&mut self) -> Option<Result<(), String>> {
         debug_assert!(self.is_consistent(), "a task is held twice, or counted twice: {self:?}");
         let is_busy = self.failure.is_none() && (self.has_fresh() || !self.again.is_empty());
-        if is_busy || self.hands.values().any(|hand| !hand.tickets.is_empty()) {
+        if is_busy || self.by_node.values().any(|hand| !hand.tickets.is_empty()) {
             return None;
         }
         let TaskCounts { total, succeeded, failed, .. } = self.counts;
@@ -282,7 +289,7 @@ impl Backlog {
     }
 
     fn is_consistent(&self) -> bool {
-        let held = self.hands.values().flat_map(|hand| hand.tickets.values());
+        let held = self.by_node.values().flat_map(|hand| hand.tickets.values());
         let mut open: Vec<u32> = held.chain(&self.again).map(|open| open.task).collect();
         open.sort_unstable();
         let TaskCounts { total, succeeded, failed, .. } = self.counts;
@@ -307,7 +314,7 @@ stored! {
         "keep_going" => keep_going: bool,
         "tried" => tried: BTreeMap<u32, u32>,
         "again" => again: VecDeque<Open>,
-        "hands" => hands: BTreeMap<NodeId, Hand>,
+        "hands" => by_node: BTreeMap<NodeId, NodeTickets>,
         "failure" => failure: Option<String>,
     }
 }
@@ -331,7 +338,7 @@ stored! {
 }
 
 stored! {
-    struct Hand {
+    struct NodeTickets {
         "tickets" => tickets: BTreeMap<u64, Open>,
         "succeeded_at" => succeeded_at: Time,
         "losing" => losing: bool,

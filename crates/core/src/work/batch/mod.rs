@@ -19,7 +19,7 @@ use crate::model::batch::{Failure, Pace, Slots, TaskCounts, Work};
 use crate::model::id::Uid;
 use crate::model::node::{End, NodeId, NodeStage, Order};
 use crate::model::record::{Action, Class, Incident, Kind};
-use crate::{Effect, Time, WorkContext};
+use crate::{Time, WorkContext};
 
 /// Beyond this many incidents, the failures of tasks are only counted and logged.
 const INCIDENTS_MAX: u32 = 1000;
@@ -118,12 +118,12 @@ impl Batch {
         (worker.wanted, worker.unconfirmed) = (slots.wanted, slots.unconfirmed);
         let is_excused = member.unfit.is_some() || worker.held_until > cx.now;
         let name = member.name().to_owned();
-        let has_results = !slots.stubs.is_empty();
+        let has_results = !slots.results.is_empty();
 
         let backlog = &mut self.backlog;
         let (had_supply, was_failing) = (backlog.has_supply(cx.now), backlog.is_failing());
-        let settle = |stub| backlog.settle(cx.now, id, stub, is_excused);
-        let results: Vec<Settled> = slots.stubs.into_iter().map(settle).collect();
+        let settle = |result| backlog.settle(cx.now, id, result, is_excused);
+        let results: Vec<Settled> = slots.results.into_iter().map(settle).collect();
         let concerns_all =
             backlog.is_failing() != was_failing || (backlog.has_supply(cx.now) && !had_supply);
         for result in results {
@@ -140,9 +140,9 @@ impl Batch {
         if has_results {
             cx.save();
         }
-        self.deal(cx, nodes, id, has_results);
+        self.issue_tickets(cx, nodes, id, has_results);
         if concerns_all {
-            self.deal_to_all(cx, nodes);
+            self.issue_tickets_to_all(cx, nodes);
         }
     }
 
@@ -160,7 +160,7 @@ impl Batch {
             if lost { profile.ranks.saturating_add(worker.unconfirmed) } else { 0 };
         self.backlog.recall(&profile.id(), may_have_begun);
         nodes.group.departed.clear();
-        self.deal_to_all(cx, nodes);
+        self.issue_tickets_to_all(cx, nodes);
     }
 
     /// Goes on to the next level of tasks, if it is time. Returns the result once there is one.
@@ -172,20 +172,26 @@ impl Batch {
         let had_fresh = self.backlog.has_fresh();
         let result = self.backlog.advance();
         if result.is_none() && self.backlog.has_fresh() && !had_fresh {
-            self.deal_to_all(cx, nodes);
+            self.issue_tickets_to_all(cx, nodes);
         }
         result
     }
 
-    pub fn deal_to_all(&mut self, cx: &mut WorkContext<'_>, nodes: &mut Nodes<'_>) {
+    pub fn issue_tickets_to_all(&mut self, cx: &mut WorkContext<'_>, nodes: &mut Nodes<'_>) {
         self.workers.retain(|id, _| nodes.group.members.contains_key(id));
         for id in Vec::from_iter(nodes.group.members.keys().cloned()) {
-            self.deal(cx, nodes, &id, false);
+            self.issue_tickets(cx, nodes, &id, false);
         }
     }
 
     /// Gives the node the tickets that it wants. With `repeat`, its order is sent even if it has not changed.
-    fn deal(&mut self, cx: &mut WorkContext<'_>, nodes: &mut Nodes<'_>, id: &NodeId, repeat: bool) {
+    fn issue_tickets(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        nodes: &mut Nodes<'_>,
+        id: &NodeId,
+        repeat: bool,
+    ) {
         let members = &nodes.group.members;
         let Some(member) = members.get(id).filter(|_| self.is_dealing) else { return };
         let is_sound = |(id, member): (&NodeId, &Member)| {
@@ -208,7 +214,7 @@ impl Batch {
         let worker = self.workers.get(id).copied().unwrap_or_default();
         let wanted =
             if pace == Pace::Go { worker.wanted.saturating_add(worker.unconfirmed) } else { 0 };
-        let has_dealt = self.backlog.deal(cx.now, id, wanted, has_untried_node);
+        let has_issued = self.backlog.issue_tickets(cx.now, id, wanted, has_untried_node);
         self.workers.insert(id.clone(), Worker { pace: Some(pace), ..worker });
 
         let WorkerGroup { members, formation, .. } = &mut *nodes.group;
@@ -220,11 +226,11 @@ impl Batch {
             formation.world_size += member.status.profile.ranks;
             cx.journal.update_attempt(|attempt| attempt.world_size = formation.world_size);
         }
-        if (worker.pace != Some(pace) || has_dealt || repeat)
+        if (worker.pace != Some(pace) || has_issued || repeat)
             && let Some(order) = self.order(nodes.job, nodes.group, id)
         {
             cx.save();
-            cx.emit(Effect::Order { node: id.clone(), order });
+            cx.order(&nodes.group.members[id].status, order);
         }
     }
 
@@ -274,7 +280,7 @@ impl Batch {
         self.backlog.refund(id);
         let finding = Finding::new(Kind::Node, Class::Node, evidence, Duration::ZERO);
         cx.record_incident(finding, name, Action::Restart, false);
-        self.deal(cx, nodes, id, false);
+        self.issue_tickets(cx, nodes, id, false);
     }
 }
 

@@ -72,7 +72,7 @@ impl Rig {
                     true => failure(task, code),
                     false => Verdict::Succeeded,
                 };
-                self.agents[node].status.slots.stubs.push(Stub { serial, task, verdict });
+                self.agents[node].status.slots.results.push(TicketResult { serial, task, verdict });
             }
             Event::Report(node) => self.report(node),
             Event::Kill(node) => {
@@ -97,15 +97,15 @@ impl Rig {
     fn report(&mut self, node: usize) {
         let agent = &mut self.agents[node];
         agent.status.sequence += 1;
-        for stub in &agent.status.slots.stubs {
-            match stub.verdict {
-                Verdict::Succeeded => _ = self.succeeded.insert(stub.task),
-                Verdict::Failed(_) => *self.failed.entry(stub.task).or_default() += 1,
+        for result in &agent.status.slots.results {
+            match result.verdict {
+                Verdict::Succeeded => _ = self.succeeded.insert(result.task),
+                Verdict::Failed(_) => *self.failed.entry(result.task).or_default() += 1,
                 _ => {}
             }
         }
         let status = agent.status.clone();
-        agent.status.slots.stubs.clear();
+        agent.status.slots.results.clear();
         self.send(status);
     }
 
@@ -119,7 +119,7 @@ impl Rig {
 
     fn obey(&mut self) {
         while let Some(effect) = self.job.poll_effect() {
-            let Effect::Order { node, order } = effect else { continue };
+            let Effect::Order { node, order, .. } = effect else { continue };
             let at =
                 self.agents.iter().position(|agent| agent.status.profile.id() == node).unwrap();
             match order {
@@ -203,12 +203,12 @@ fn a_node_on_which_alone_tasks_fail_is_held() {
     let mut rig = Rig::new(30, Vec::new());
     for _ in 0..20 {
         let Agent { queue, status, .. } = &mut rig.agents[2];
-        let fail = |Ticket { serial, task, .. }| Stub {
+        let fail = |Ticket { serial, task, .. }| TicketResult {
             serial,
             task,
             verdict: failure(task, TEMPORARY_EXIT),
         };
-        status.slots.stubs.extend(queue.drain(..).map(fail));
+        status.slots.results.extend(queue.drain(..).map(fail));
         [Event::Report(2), Event::Wait, Event::Finish(0), Event::Report(0)]
             .into_iter()
             .for_each(|event| rig.apply(event));

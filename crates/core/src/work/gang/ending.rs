@@ -40,7 +40,12 @@ impl Gang {
     pub(super) fn interrupt(&mut self, cx: &mut WorkContext<'_>, signal: Signal) {
         let aborted = Next::End(Ending::Aborted { signal });
         match &self.stage {
-            Stage::Stopping { then: Next::End(_), .. } | Stage::Ended(_) => {}
+            Stage::Ended(_) => {}
+            // The gang is ending anyway. A node's fault must no longer turn that into a restart.
+            Stage::Stopping { then: Next::End(_), .. } => {
+                self.held = true;
+                cx.save();
+            }
             Stage::Running if self.group.all_finished() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
@@ -59,6 +64,7 @@ impl Gang {
         hung: Vec<u32>,
         then: Next,
     ) {
+        self.check_next(&then);
         self.observe(cx);
         // The wait is bounded by each agent's own deadlines, and by its lease.
         (self.deadline, self.last_call_at, self.round) = (None, None, None);
@@ -68,6 +74,15 @@ impl Gang {
         }
         self.outage.enter_phase(cx, RecoveryPhase::Stop);
         self.enter(cx, Stage::Stopping { signal, hung, then });
+    }
+
+    /// Checks that a gang which the user has ended is not given a restart.
+    pub(super) fn check_next(&self, then: &Next) {
+        let is_aborting = matches!(self.next(), Some(Next::End(Ending::Aborted { .. })));
+        debug_assert!(
+            !is_aborting || matches!(then, Next::End(_)),
+            "an aborted gang is to restart"
+        );
     }
 
     pub(super) fn stopped(&mut self, cx: &mut WorkContext<'_>, next: Next) {

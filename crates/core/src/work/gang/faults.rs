@@ -63,7 +63,7 @@ impl Gang {
             code == Some(End::Signal(Signal::TERM).code()) && !rank.was_preempted()
         };
         self.spec.policy.restarts_max.is_none()
-            && self.spec.nodes.allotment.is_none()
+            && self.spec.nodes.allocated.is_none()
             && self.group.all_started()
             && ranks.iter().all(terminated)
     }
@@ -98,6 +98,13 @@ impl Gang {
     }
 
     pub(super) fn rank_fault(&mut self, cx: &mut WorkContext<'_>, finding: Finding) {
+        // A job that the user has ended gets no remedy. The other ranks may still be able to save.
+        if let Some(round) = self.round.as_mut().filter(|round| round.aborts()) {
+            let hung = finding.rank.filter(|_| finding.kind == Kind::Hang);
+            round.hung.extend(hung);
+            round.to_kill.extend(hung);
+            return self.halt(cx);
+        }
         let node = self.node_of_culprit(&finding);
         let may_blame = self.spec.nodes.several() && finding.no_restart.is_none();
         let blamed = node.as_ref().is_some_and(|node| {
@@ -249,7 +256,7 @@ impl Gang {
                 .culprits
                 .extend(ranks.filter(|rank| finding.victims.binary_search(rank).is_err()));
             round.hung.extend((finding.kind == Kind::Hang).then_some(culprit));
-            round.doomed.clone_from(&round.hung);
+            round.to_kill.clone_from(&round.hung);
         }
         // Ranks that have started over have nothing to save, and must not try.
         if finding.kind == Kind::Checkpoint {

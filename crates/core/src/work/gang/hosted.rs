@@ -174,7 +174,7 @@ impl Gang {
     /// The launchers that have joined, and have finished their probes.
     pub(crate) fn launchers(&self) -> BTreeSet<String> {
         let members = self.group.members.values();
-        let ready = members.filter(|m| m.whole && m.status.stage != NodeStage::Checking);
+        let ready = members.filter(|m| m.has_reported && m.status.stage != NodeStage::Checking);
         ready.map(|member| member.status.profile.launcher.clone()).collect()
     }
 

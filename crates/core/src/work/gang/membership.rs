@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::round::Round;
 use super::{Gang, Next, Stage, resuming};
 use crate::Signal;
+use crate::WorkContext;
 use crate::diagnosis::Finding;
 use crate::diagnosis::xid;
 use crate::health::{Evidence, Subject};
@@ -12,7 +13,6 @@ use crate::model::node::{Generation, NodeFault, NodeId, NodeStage, NodeStatus, O
 use crate::model::record::{Action, Class, Kind};
 use crate::model::time::Span;
 use crate::work::group::Member;
-use crate::{Effect, WorkContext};
 
 /// Bounds a job's memory, whatever connects to it.
 const MEMBERS_MAX: usize = 65_536;
@@ -30,7 +30,7 @@ impl Gang {
                 "the job at this address has --rdzv-id `{}`, not `{}`",
                 self.spec.run_id, status.profile.run_id
             );
-            return dismiss(cx, id, reason, false);
+            return dismiss(cx, &status, reason, false);
         }
         let nodes = &self.spec.nodes;
         if let Some(range) = status.profile.nodes.filter(|&range| range != (nodes.min, nodes.max)) {
@@ -38,10 +38,10 @@ impl Gang {
                 |(min, max)| if min == max { format!("{min}") } else { format!("{min}:{max}") };
             let (own, other) = (flag((nodes.min, nodes.max)), flag(range));
             let reason = format!("the job at this address has --nnodes {own}, not {other}");
-            return dismiss(cx, id, reason, false);
+            return dismiss(cx, &status, reason, false);
         }
         if !status.job.is_empty() && status.job != self.spec.uid {
-            return dismiss(cx, id, "the controller has begun a new job".into(), true);
+            return dismiss(cx, &status, "the controller has begun a new job".into(), true);
         }
         if known.is_some_and(|(incarnation, _)| status.incarnation > incarnation) {
             self.lose(cx, &id, "its agent died", Duration::ZERO);
@@ -60,18 +60,18 @@ impl Gang {
             } else {
                 "this node was given up for lost"
             };
-            dismiss(cx, id, reason.into(), !replaced && status.interrupt.is_none());
+            dismiss(cx, &status, reason.into(), !replaced && status.interrupt.is_none());
             return true;
         }
 
         if known.is_none() && self.group.members.len() >= MEMBERS_MAX {
-            return dismiss(cx, id, "the job has too many nodes".into(), false);
+            return dismiss(cx, &status, "the job has too many nodes".into(), false);
         }
         // This status was already on its way when the node was dismissed.
         if let Some(signal) = status.interrupt.filter(|_| known.is_none() && !status.aborts)
             && (status.stage, &status.job) == (NodeStage::Idle, &self.spec.uid)
         {
-            return let_go(cx, id, signal);
+            return let_go(cx, &status, signal);
         }
         let news = match self.group.members.get_mut(&id) {
             Some(member) => member.update(cx.now, status),
@@ -94,7 +94,7 @@ impl Gang {
         self.watcher.observe(ranks);
         let is_current = self.group.members[&id].status.generation == self.group.generation;
         self.attempt.observe_saves(cx, ranks, is_current);
-        let has_stubs = !slots.stubs.is_empty();
+        let has_results = !slots.results.is_empty();
         if news {
             self.take_faults(cx, &id);
         }
@@ -102,7 +102,7 @@ impl Gang {
         if news {
             self.take_interrupt(cx, &id);
         }
-        news || has_stubs || resuming::awaited_checkpoint(cx, &self.group).is_some()
+        news || has_results || resuming::awaited_checkpoint(cx, &self.group).is_some()
     }
 
     /// Whether a node has ranks that belong to no assignment, or has dropped those that do.
@@ -142,8 +142,6 @@ impl Gang {
 
     pub(super) fn lose(&mut self, cx: &mut WorkContext<'_>, id: &NodeId, how: &str, ago: Duration) {
         let Some(member) = self.group.remove(id) else { return };
-        // The node's next agent may have connected already, and must not get this one's tickets or ranks.
-        cx.withdraw_orders(id);
         cx.save();
         let is_planned = self.held || member.status.interrupt.is_some();
         self.with_batch(|batch, nodes| batch.handle_departure(cx, nodes, &member, !is_planned));
@@ -197,7 +195,7 @@ impl Gang {
             self.group.remove(id);
             self.with_batch(|batch, nodes| batch.handle_departure(cx, nodes, &member, false));
             cx.save();
-            let_go(cx, id.clone(), signal);
+            let_go(cx, &member.status, signal);
         }
     }
 
@@ -280,12 +278,12 @@ impl Gang {
 }
 
 /// Dismisses a node. Returns false, since that allows the gang no next step.
-fn dismiss(cx: &mut WorkContext<'_>, node: NodeId, reason: String, rejoin: bool) -> bool {
-    tracing::debug!(?node, reason, rejoin, "dismissed a node");
-    cx.emit(Effect::Order { node, order: Order::Dismiss { reason, rejoin } });
+fn dismiss(cx: &mut WorkContext<'_>, status: &NodeStatus, reason: String, rejoin: bool) -> bool {
+    tracing::debug!(node = ?status.profile.id(), reason, rejoin, "dismissed a node");
+    cx.order(status, Order::Dismiss { reason, rejoin });
     false
 }
 
-fn let_go(cx: &mut WorkContext<'_>, id: NodeId, signal: Signal) -> bool {
-    dismiss(cx, id, format!("this node left the job on {signal}"), false)
+fn let_go(cx: &mut WorkContext<'_>, status: &NodeStatus, signal: Signal) -> bool {
+    dismiss(cx, status, format!("this node left the job on {signal}"), false)
 }

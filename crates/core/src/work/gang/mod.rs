@@ -191,13 +191,12 @@ impl Gang {
         if self.is_over_for(&status) {
             return;
         }
-        let node = status.profile.id();
+        let (node, incarnation) = (status.profile.id(), status.incarnation);
         let queued = cx.effects.len();
         self.handle_status(cx, status);
-        let is_for_node =
-            |effect: &Effect| matches!(effect, Effect::Order { node: to, .. } if *to == node);
+        let is_for_node = |effect: &Effect| matches!(effect, Effect::Order { node: to, incarnation: of, .. } if (to, *of) == (&node, incarnation));
         if !cx.effects.iter().skip(queued).any(is_for_node) {
-            self.send_orders(cx, &node);
+            self.send_orders(cx, &node, incarnation);
         }
     }
 
@@ -205,7 +204,7 @@ impl Gang {
         if self.phase().has_ended() {
             // The node may have been given up for lost, and so not told that the job has ended.
             if !self.has_node(&status.profile.id()) && !self.is_over_for(&status) {
-                cx.emit(Effect::Order { node: status.profile.id(), order: Order::Finish });
+                cx.order(&status, Order::Finish);
             }
         } else if self.admit(cx, status) {
             self.advance(cx);
@@ -231,7 +230,7 @@ impl Gang {
         }
         if self.last_call_at.take_if(|at| *at <= cx.now).is_some() {
             self.rendezvous(cx, true);
-            self.with_batch(|batch, nodes| batch.deal_to_all(cx, nodes));
+            self.with_batch(|batch, nodes| batch.issue_tickets_to_all(cx, nodes));
         }
         if self.round.as_ref().is_some_and(|round| round.deadline <= cx.now) {
             self.round_timed_out(cx);
@@ -373,7 +372,7 @@ impl Gang {
         }
         if self.group.any_failed() {
             // After a reload, the first node to connect need not be the first that had a fault.
-            if self.group.assigned().all(|(_, member)| member.whole) {
+            if self.group.assigned().all(|(_, member)| member.has_reported) {
                 self.diagnose(cx);
             }
         } else if self.group.all_finished() {
@@ -443,7 +442,7 @@ impl Gang {
             let (status, assigned) = (&member.status, member.assignment.is_some());
             !assigned || status.generation < group.generation || status.directed < group.directions
         });
-        self.with_batch(|batch, nodes| batch.deal_to_all(cx, nodes));
+        self.with_batch(|batch, nodes| batch.issue_tickets_to_all(cx, nodes));
         match self.stage {
             Stage::Running if self.spec.nodes.several() => {
                 self.find_stragglers(cx);

@@ -38,19 +38,20 @@ impl Gang {
         test: impl Fn(&WorkerGroup, &Member) -> bool,
     ) {
         let members = self.group.members.iter().filter(|(_, member)| test(&self.group, member));
-        members.for_each(|(id, _)| self.send_orders(cx, id));
+        members.for_each(|(id, member)| self.send_orders(cx, id, member.status.incarnation));
     }
 
     pub(super) fn order_assigned(&self, cx: &mut WorkContext<'_>, order: &Order) {
-        for (id, _) in self.group.assigned() {
-            cx.emit(Effect::Order { node: id.clone(), order: order.clone() });
+        for (_, member) in self.group.assigned() {
+            cx.order(&member.status, order.clone());
         }
     }
 
-    /// Sends the node the orders that the gang's current state calls for.
-    pub(super) fn send_orders(&self, cx: &mut WorkContext<'_>, id: &NodeId) {
+    /// Sends a node's agent, which need not be a member, the orders that the gang's current state calls for.
+    pub(super) fn send_orders(&self, cx: &mut WorkContext<'_>, id: &NodeId, incarnation: u64) {
         let generation = self.group.generation;
-        let orders = match (&self.stage, self.group.members.get(id)) {
+        let member = self.group.members.get(id).filter(|m| m.status.incarnation == incarnation);
+        let orders = match (&self.stage, member) {
             (Stage::Ended(_), _) => vec![Order::Finish],
             (_, None) => Vec::new(),
             (Stage::Working, Some(_)) => {
@@ -79,7 +80,9 @@ impl Gang {
             }],
             _ => Vec::new(),
         };
-        orders.into_iter().for_each(|order| cx.emit(Effect::Order { node: id.clone(), order }));
+        orders
+            .into_iter()
+            .for_each(|order| cx.emit(Effect::Order { node: id.clone(), incarnation, order }));
     }
 
     fn spare_order(&self, id: &NodeId, member: &Member) -> Option<Order> {
@@ -92,7 +95,7 @@ impl Gang {
             generation: status.generation,
             number: status.directed + 1,
             direction: Direction::Halt {
-                doomed: status.ranks.iter().map(|rank| rank.rank).collect(),
+                to_kill: status.ranks.iter().map(|rank| rank.rank).collect(),
                 hung: Vec::new(),
                 check: false,
             },
@@ -143,7 +146,7 @@ impl Gang {
                 Direction::Pause { at, fallback_keeper: self.keepers.fallback_keeper(&self.group) }
             }
             Step::Halting | Step::Awaiting => Direction::Halt {
-                doomed: round.doomed.range(member.ranks()).copied().collect(),
+                to_kill: round.to_kill.range(member.ranks()).copied().collect(),
                 hung: round.hung.range(member.ranks()).copied().collect(),
                 check: round.check,
             },

@@ -42,7 +42,8 @@ impl Gang {
             }
             _ => return,
         };
-        let settled = |member: &Member| member.whole && member.status.stage == NodeStage::Idle;
+        let settled =
+            |member: &Member| member.has_reported && member.status.stage == NodeStage::Idle;
         let present = self.group.members.len() as u32;
         let accounted = present + self.absent.len() as u32;
         let all_here = nodes.expected().is_some_and(|count| accounted >= count)
@@ -51,7 +52,7 @@ impl Gang {
             return self.last_call_at = None;
         }
         // After a reload, a node that had an assignment keeps it until its lease ends.
-        if self.group.assigned().any(|(_, member)| !member.whole) {
+        if self.group.assigned().any(|(_, member)| !member.has_reported) {
             return;
         }
         let chosen = if has_tasks { Vec::new() } else { selection::choose(&self.group, nodes, cx) };
@@ -63,7 +64,7 @@ impl Gang {
             }
         } else if !(called
             // An allocation's first launch waits for all its nodes, so that the first of them get the ranks.
-            || (count == nodes.max && !(first && nodes.allotment.is_some()))
+            || (count == nodes.max && !(first && nodes.allocated.is_some()))
             || all_here
             || (!first && self.stage == Stage::Rendezvous))
         {
@@ -77,7 +78,12 @@ impl Gang {
 
     /// Begins a batch with the first node that can work. Returns whether there is one.
     fn begin_work(&mut self, cx: &mut WorkContext<'_>) -> bool {
-        if !self.group.members.values().any(|member| member.whole && batch::is_usable(member, cx)) {
+        if !self
+            .group
+            .members
+            .values()
+            .any(|member| member.has_reported && batch::is_usable(member, cx))
+        {
             return false;
         }
         self.group.begin_generation();
@@ -87,7 +93,7 @@ impl Gang {
         cx.save();
         self.with_batch(|batch, nodes| {
             batch.start();
-            batch.deal_to_all(cx, nodes);
+            batch.issue_tickets_to_all(cx, nodes);
         });
         true
     }

@@ -40,7 +40,7 @@ pub(super) struct Round {
     pub tried: Vec<Strategy>,
     /// The ranks that raised the error, which only a retry keeps.
     pub culprits: BTreeSet<u32>,
-    pub doomed: BTreeSet<u32>,
+    pub to_kill: BTreeSet<u32>,
     pub hung: BTreeSet<u32>,
     /// Whether the round has already waited for more nodes in vain.
     pub awaited: bool,
@@ -82,7 +82,7 @@ impl Round {
             strategy: None,
             tried: Vec::new(),
             culprits: BTreeSet::new(),
-            doomed: BTreeSet::new(),
+            to_kill: BTreeSet::new(),
             hung: BTreeSet::new(),
             awaited: false,
         }
@@ -112,6 +112,7 @@ impl Round {
 impl Gang {
     /// Begins a round, replacing any that is under way.
     pub(super) fn begin_round(&mut self, cx: &mut WorkContext<'_>, mut round: Round) {
+        self.check_next(&round.then);
         let before = self.round.take().filter(|before| before.step != Step::Resuming);
         // A rank that has hung will reach no step boundary.
         let orderly = (round.on_notice || matches!(round.aim, Aim::Save)) && round.hung.is_empty();
@@ -121,7 +122,7 @@ impl Gang {
             round.on_notice |= before.on_notice;
             round.tried = before.tried;
             round.culprits.extend(before.culprits);
-            round.doomed.extend(before.doomed);
+            round.to_kill.extend(before.to_kill);
             round.hung.extend(before.hung);
             going_on = Some(before.step).filter(|step| match step {
                 Step::Dumping { writer: Some(_) } => true,
@@ -281,7 +282,7 @@ impl Gang {
             Step::Preparing | Step::Pausing { .. } => self.halt(cx),
             // From here the wait is bounded by each agent's own deadlines, and by its lease.
             Step::Halting => {
-                round.doomed.extend(&unparked);
+                round.to_kill.extend(&unparked);
                 round.hung.extend(unparked);
                 self.halt(cx);
             }
@@ -356,7 +357,7 @@ stored! {
         "strategy" => strategy: Option<Strategy>,
         "tried" => tried: Vec<Strategy>,
         "culprits" => culprits: BTreeSet<u32>,
-        "doomed" => doomed: BTreeSet<u32>,
+        "doomed" => to_kill: BTreeSet<u32>,
         "hung" => hung: BTreeSet<u32>,
         "awaited" => awaited: bool,
     }

@@ -51,13 +51,13 @@ impl Gang {
         let Some(round) = &self.round else { return };
         let staying: BTreeSet<u32> = self.options().staying(cx, round, strategy, chosen).collect();
         let living = self.group.survivors().map(|(_, rank, _)| rank.rank);
-        let doomed: Vec<u32> = living.filter(|rank| !staying.contains(rank)).collect();
+        let to_kill: Vec<u32> = living.filter(|rank| !staying.contains(rank)).collect();
         let Some(round) = &mut self.round else { return };
-        if self.stage != Stage::Halting || !doomed.is_empty() {
-            round.doomed.extend(doomed);
+        if self.stage != Stage::Halting || !to_kill.is_empty() {
+            round.to_kill.extend(to_kill);
             return self.halt(cx);
         }
-        (round.doomed, round.hung, round.check) = (BTreeSet::new(), BTreeSet::new(), false);
+        (round.to_kill, round.hung, round.check) = (BTreeSet::new(), BTreeSet::new(), false);
         if strategy == Strategy::Retry {
             cx.budget.note_retry();
         } else {

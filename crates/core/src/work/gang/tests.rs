@@ -100,7 +100,7 @@ impl Rig {
                 self.status.directed = number;
                 Some(match direction {
                     Direction::Pause { at, .. } => format!("pause {at:?}"),
-                    Direction::Halt { doomed, .. } => format!("halt {doomed:?}"),
+                    Direction::Halt { to_kill, .. } => format!("halt {to_kill:?}"),
                     Direction::Dump { writer, .. } => format!("dump {writer:?}"),
                     other => format!("{other:?}").to_lowercase(),
                 })

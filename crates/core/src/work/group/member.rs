@@ -34,7 +34,7 @@ pub struct Member {
     /// The number of the last problem that has been recorded, by the pid of its rank.
     problems_seen: BTreeMap<u32, u64>,
     /// False after a reload, which drops the ranks' output, until the node reports again.
-    pub whole: bool,
+    pub has_reported: bool,
 }
 
 impl Member {
@@ -49,7 +49,7 @@ impl Member {
             bad_devices: BTreeSet::new(),
             sick: false,
             problems_seen: BTreeMap::new(),
-            whole: true,
+            has_reported: true,
         }
     }
 
@@ -171,10 +171,10 @@ impl Member {
                 Training { milestones: Vec::new(), saved: None, ..training },
             ))
         };
-        let news = !self.whole
+        let news = !self.has_reported
             || outline(&status) != outline(&self.status)
             || status.ranks.iter().map(account).ne(self.status.ranks.iter().map(account));
-        (self.status, self.heard_at, self.whole) = (status, now, true);
+        (self.status, self.heard_at, self.has_reported) = (status, now, true);
         news
     }
 }
@@ -202,5 +202,5 @@ stored! {
         "bad_devices" => bad_devices: BTreeSet<String>,
         "sick" => sick: bool,
         #[serde(default)] "problems_seen" => problems_seen: BTreeMap<u32, u64>,
-    } except { whole }
+    } except { has_reported }
 }

@@ -121,7 +121,7 @@ impl WorkerGroup {
             ranks.extend(member.status.ranks.iter().cloned().map(|mut rank| {
                 // Without a failed rank's output, it is not known whether it is the cause or a victim, so it
                 // is hidden.
-                if !member.whole && rank.failure().is_some() {
+                if !member.has_reported && rank.failure().is_some() {
                     rank.exit.iter_mut().for_each(|exit| exit.asked = true);
                     rank.training.iter_mut().for_each(|training| training.failed = false);
                 }
@@ -143,7 +143,7 @@ impl WorkerGroup {
 
     pub fn any_failed(&self) -> bool {
         self.current()
-            .filter(|m| m.whole)
+            .filter(|m| m.has_reported)
             .flat_map(|m| &m.status.ranks)
             .any(|rank| rank.failure().is_some())
     }
@@ -175,9 +175,9 @@ impl WorkerGroup {
     }
 
     pub fn all_halted(&self) -> bool {
-        self.all_assigned(|Member { whole, status, .. }| {
+        self.all_assigned(|Member { has_reported, status, .. }| {
             let parked = status.stage == NodeStage::Halted && status.directed == self.directions;
-            *whole && (parked || status.stage == NodeStage::Idle)
+            *has_reported && (parked || status.stage == NodeStage::Idle)
         })
     }
 
@@ -237,7 +237,7 @@ impl WorkerGroup {
     }
 
     pub fn all_answered(&self, probe: u64) -> bool {
-        self.all_assigned(|member| member.whole && member.status.probe >= probe)
+        self.all_assigned(|member| member.has_reported && member.status.probe >= probe)
     }
 
     /// How long the ranks have been running, on the node that started them last.

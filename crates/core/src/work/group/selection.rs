@@ -86,7 +86,7 @@ fn ranked<'a>(
 ) -> Vec<(Preference, &'a NodeId)> {
     let usable = group.members.iter().filter(|(_, member)| {
         let busy = member.assignment.is_none() && member.status.stage == NodeStage::Checking;
-        member.whole && !busy && objection(member, cx).is_none()
+        member.has_reported && !busy && objection(member, cx).is_none()
     });
     let mut ranked: Vec<_> = usable
         .filter_map(|(id, m)| {

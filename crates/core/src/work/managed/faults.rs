@@ -86,13 +86,15 @@ pub(super) fn hardware_faults(cx: &WorkContext<'_>, roster: &Roster) -> Vec<Faul
                 Some(_) => (Kind::Device, Class::Device),
                 None => (Kind::Node, Class::Node),
             };
+            // The hardware may have failed before the job existed.
+            let at = at.max(cx.journal.created_at()).min(cx.now);
             let subject = Subject { node: member.node.clone(), device: device.cloned() };
             let evidence = format!("{subject}: {why}");
             let finding = Finding::new(kind, class, evidence, Duration::ZERO);
             let retryable = RETRYABLE.iter().find(|(own, _)| level.passes() && code.contains(own));
             faults.extend(ranks.into_iter().map(|rank| Fault {
                 kind: retryable.map_or(FaultType::Normal, |&(_, kind)| kind),
-                ..Fault::of(member, rank, Source::Hardware(level), at.min(cx.now), finding.clone())
+                ..Fault::of(member, rank, Source::Hardware(level), at, finding.clone())
             }));
         }
     }

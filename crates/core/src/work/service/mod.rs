@@ -35,7 +35,7 @@ pub(crate) struct Serving {
     /// The replicas that back off before their next pod, each with when that ends.
     back_offs: Vec<(ReplicaId, Time)>,
     /// The serials of the instances that have died most recently, each with what is to blame.
-    fallen: VecDeque<(PodSerial, Blame)>,
+    failed: VecDeque<(PodSerial, Blame)>,
     /// The routes and the demands, as they were last given out.
     routes: Routes,
     demands: Vec<Demand>,
@@ -193,6 +193,6 @@ stored! {
         "endpoints" => endpoints: Endpoints,
         "outages" => outages: Outages,
         "back_offs" => back_offs: Vec<(ReplicaId, Time)>,
-        "fallen" => fallen: VecDeque<(PodSerial, Blame)>,
+        "fallen" => failed: VecDeque<(PodSerial, Blame)>,
     } except { routes, demands }
 }

@@ -18,7 +18,7 @@ use crate::{Effect, WorkContext};
 /// The pause between tries of a replica that has spent its retries, in a stage that is known to work.
 const RETRY_SPENT: Duration = Duration::from_secs(5);
 /// This is more instances than can fail within one request's deadline.
-const FALLEN_MAX: usize = 64;
+const FAILED_MAX: usize = 64;
 
 impl Serving {
     /// Takes in a new status of the replica's pod. `before` is the pod's previous state.
@@ -177,9 +177,9 @@ impl Serving {
             self.outages.note(cx, pods, replica_id, &fault, is_first);
         }
         if fault.removal != Removal::Stop {
-            self.fallen.retain(|(serial, _)| *serial != pod.serial);
-            self.fallen.push_back((pod.serial, fault.blame));
-            self.fallen.drain(..self.fallen.len().saturating_sub(FALLEN_MAX));
+            self.failed.retain(|(serial, _)| *serial != pod.serial);
+            self.failed.push_back((pod.serial, fault.blame));
+            self.failed.drain(..self.failed.len().saturating_sub(FAILED_MAX));
         }
         if self.has_deleted(pod.serial) && fault.removal > removal {
             cx.emit(Effect::Delete { serial: pod.serial });

@@ -92,7 +92,7 @@ impl Serving {
             stages: (0..spec(pods).stages.len() as u32).map(stage).collect(),
             failure: reason.filter(|_| state == State::Failed).map(str::to_owned),
             barred: self.availability.head_is_down(),
-            fallen: self.fallen.iter().copied().collect(),
+            failed: self.failed.iter().copied().collect(),
         };
         if routes != self.routes {
             self.routes = routes;

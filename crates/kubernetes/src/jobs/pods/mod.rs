@@ -21,7 +21,7 @@ pub use self::pass::Pass;
 use super::observe;
 use crate::api::Answer;
 use crate::backend::Site;
-use crate::outbox::{Turn, Waiting};
+use crate::outbox::{Throttle, Waiting};
 use crate::pod_builder::{PodBuilder, SERIAL};
 use crate::world::Pod;
 
@@ -71,13 +71,13 @@ pub struct Pods {
     waiting: Option<Vec<ReplicaId>>,
     why: Option<Waiting>,
     /// The calls under way, by pod name. Those that show a wait are in `status_turns`, so that they delay no other.
-    turns: HashMap<String, Turn>,
-    status_turns: HashMap<String, Turn>,
+    throttles: HashMap<String, Throttle>,
+    status_turns: HashMap<String, Throttle>,
     /// The job's fingerprint at the last pass.
     fingerprint: Option<String>,
     /// The fingerprint for which the companion objects have been created.
     companions: Option<String>,
-    companions_turn: Turn,
+    companions_turn: Throttle,
     companions_problem: Option<String>,
     /// The job's object has been deleted, so its logs are no longer saved.
     pub deleted: bool,
@@ -197,10 +197,10 @@ impl Pods {
 
     /// Notes that a watch has shown a change to the pod of this name.
     pub fn echo(&mut self, name: &str) {
-        [&mut self.turns, &mut self.status_turns]
+        [&mut self.throttles, &mut self.status_turns]
             .into_iter()
             .flat_map(|all| all.get_mut(name))
-            .for_each(Turn::echo);
+            .for_each(Throttle::echo);
     }
 
     /// Takes in a change to a pod. Returns whether it is the live pod of an order.
@@ -257,9 +257,9 @@ impl Pods {
         Subject { name, purpose }: Subject,
         answer: Answer<()>,
     ) {
-        let turns =
-            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.turns };
-        turns.entry(name).or_default().end(now, &answer);
+        let throttles =
+            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.throttles };
+        throttles.entry(name).or_default().end(now, &answer);
         let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
         let Some(order) = self.orders.get_mut(&serial) else { return };
         match (purpose, answer.err().filter(|failure| !failure.is_stale())) {

@@ -120,9 +120,9 @@ impl Pods {
 
         let now = pass.site.now;
         let mut due = self.companions_turn.free_at(now);
-        for turns in [&mut self.turns, &mut self.status_turns] {
-            turns.retain(|_, turn| !turn.is_spent(now));
-            due = turns.values().filter_map(|turn| turn.free_at(now)).chain(due).min();
+        for throttles in [&mut self.throttles, &mut self.status_turns] {
+            throttles.retain(|_, throttle| !throttle.is_spent(now));
+            due = throttles.values().filter_map(|throttle| throttle.free_at(now)).chain(due).min();
         }
         due.into_iter().chain(pass.due).min()
     }
@@ -141,14 +141,17 @@ impl Pods {
         purpose: Purpose,
         call: impl FnOnce() -> Option<Call>,
     ) {
-        let turns =
-            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.turns };
-        let Some(call) =
-            turns.get(name).is_none_or(|turn| turn.is_free(pass.site.now)).then(call).flatten()
+        let throttles =
+            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.throttles };
+        let Some(call) = throttles
+            .get(name)
+            .is_none_or(|throttle| throttle.is_free(pass.site.now))
+            .then(call)
+            .flatten()
         else {
             return;
         };
-        turns.entry(name.to_owned()).or_default().begin();
+        throttles.entry(name.to_owned()).or_default().begin();
         let (uid, subject) =
             (pass.pod_builder.meta.uid.clone(), Subject { name: name.to_owned(), purpose });
         pass.site.outbox.spawn(async move { Input::ForJob(uid, Reply::Pod(subject, call.await)) });
@@ -231,9 +234,9 @@ impl Pods {
         let Some(pod) = pod else {
             // Only a call that is under way could still put the pod on a node.
             if self
-                .turns
+                .throttles
                 .get(&pass.name(order.given.replica_id))
-                .is_none_or(|turn| !turn.is_in_flight())
+                .is_none_or(|throttle| !throttle.is_in_flight())
             {
                 order.report_gone(pass.site, &pass.pod_builder.meta.uid);
             }
@@ -252,7 +255,7 @@ impl Pods {
             // A job fences its agents. Any other pod may still be running until its node is known to be dead.
             Some(_) if !pass.pod_builder.has_agents() && !pass.is_lost(&pod.node) => {}
             Some(deadline) if pass.has_come(deadline + KUBELET_TIMEOUT) => {
-                if !pass.pod_builder.has_agents() && !self.turns.contains_key(&pod.meta.name) {
+                if !pass.pod_builder.has_agents() && !self.throttles.contains_key(&pod.meta.name) {
                     let text = format!(
                         "{} is given up with {}; if that node is only cut off, it still runs",
                         pod.meta.name, pod.node
