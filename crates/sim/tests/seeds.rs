@@ -62,4 +62,7 @@ fn seeds_that_have_shown_rare_faults_pass() {
     for seed in [5471, 5701, 5719, 7398, 7791, 10355] {
         simulate(seed).unwrap();
     }
+    for seed in [29_053, 30_427, 34_662] {
+        simulate_slurm(seed).unwrap();
+    }
 }

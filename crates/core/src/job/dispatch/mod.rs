@@ -228,7 +228,11 @@ impl Dispatch {
     }
 
     fn ask(&mut self, now: Time, files: &Reading, must_yield: bool) {
-        if files.stop.is_some() {
+        if files.beat.is_some() {
+            // A request that was thought lost has arrived after all, and its allocation must be followed.
+            (self.asked, self.asked_at) = (true, now);
+            self.actions.push_back(Action::Save);
+        } else if files.stop.is_some() {
             self.actions.push_back(Action::Conclude(files.stop.clone()));
         } else if must_yield {
             self.actions.push_back(Action::Wait(Some(YIELDING.into())));
