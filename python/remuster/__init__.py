@@ -20,7 +20,19 @@ if TYPE_CHECKING:
         recoverable,
     )
 
-__all__ = ["RecoveryError", "Sampler", "State", "TransientError", "ddp", "recoverable"]
+__all__ = ["RecoveryError", "Sampler", "State", "TransientError", "attach", "ddp", "recoverable"]
+
+
+def attach() -> None:
+    """Have Hugging Face's `Trainer` and Lightning's go on exactly from their newest whole checkpoint after a restart.
+
+    This is for other launchers, such as torchrun. Under `remuster run` they are attached to anyway.
+    """
+    from remuster import _frameworks, _rank, _saves
+
+    _frameworks.is_explicit = _rank.page is None
+    _saves.install()
+
 
 if not TYPE_CHECKING:
 
@@ -32,7 +44,7 @@ if not TYPE_CHECKING:
         from remuster import _rank
         from remuster._training import api
 
-        globals().update((public, getattr(api, public)) for public in __all__)
+        globals().update((public, getattr(api, public)) for public in api.__all__)
         if _rank.journal is not None:
             _rank.journal.append("api", api.__name__, None)
         # A process that `multiprocessing` spawns imports the script again, with this path.

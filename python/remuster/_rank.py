@@ -177,9 +177,11 @@ class StepCounter:
             return  # Without this timing, no rank is reported as a straggler.
 
 
-def untraced(hook: Callable[..., None]) -> Any:
+def untraced(hook: Callable[..., Any]) -> Any:
     """Keep `torch.compile` from tracing `hook`."""
-    return getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)(hook)
+    disable = getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)
+    # torch keeps a note on the function, which a bound method cannot hold.
+    return disable(lambda *args: hook(*args))
 
 
 def steps_before(optimizer: Any) -> int:

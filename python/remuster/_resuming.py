@@ -59,6 +59,10 @@ class Guard:
     def stand_down(self) -> None:
         self._is_watching, self._page[_rank.RESUMED] = False, 1
 
+    def note_resumed(self) -> None:
+        """remuster has restored the script's state by itself."""
+        self._page[_rank.RESUMED] = 1
+
     def after_step(self, optimizer: Any) -> None:
         page = self._page
         if self._optimizer is None:
@@ -84,7 +88,7 @@ class Guard:
         if not self._earlier or self._page[_rank.RESUMED]:
             return
         if self._is_of_this_job(path):
-            self._note_resumed()
+            self._note_read()
         else:
             self._has_other_optimizer |= _holds_optimizer(content, DEPTH_MAX)
 
@@ -100,9 +104,9 @@ class Guard:
             is_beside = os.path.dirname(self._opened) == os.path.dirname(self._earlier)
             slack_ns = SAME_SAVE_NS if is_beside else 0
             if stat.st_mtime_ns + slack_ns >= self._page[_rank.FIRST_SAVED_NS]:
-                self._note_resumed()
+                self._note_read()
 
-    def _note_resumed(self) -> None:
+    def _note_read(self) -> None:
         self._read_late = self._optimizer is not None and not _rank.StepCounter.muted
         self._page[_rank.RESUMED] = 1
 

@@ -1,4 +1,7 @@
-"""Sees a script's checkpoints being written and read, by wrapping the functions that do that."""
+"""Sees a script's checkpoints being written and read, by wrapping the functions that do that.
+
+The same table has the frameworks' methods that train.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import sys
 import threading
 import time
 
-from remuster import _rank
+from remuster import _frameworks, _rank
 from remuster._imports import after_load, resolve
 
 TYPE_CHECKING = False
@@ -264,6 +267,9 @@ WRAPPED: dict[str, dict[str, Wrap]] = {
     "torch.distributed.checkpoint.state_dict_loader": dict.fromkeys(
         ["load", "load_state_dict"], _COLLECTIVE_READER
     ),
+    "transformers.trainer": {"Trainer.train": _frameworks.adapted("trainer")},
+    "lightning.pytorch.trainer.trainer": {"Trainer.fit": _frameworks.adapted("lightning")},
+    "pytorch_lightning.trainer.trainer": {"Trainer.fit": _frameworks.adapted("lightning")},
     "lightning.fabric.plugins.io.torch_io": _LIGHTNING,
     "lightning_fabric.plugins.io.torch_io": _LIGHTNING,
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! launcher --control--> agent <--gRPC--> controller
-//!                         |-- c10d store, keeper
+//!                         |-- c10d store, keeper, snapshots
 //!                         |-- fork server --> standbys
 //!                         `-- ranks, or slots with tasks --> console, logs
 //! ```
@@ -33,6 +33,7 @@ mod rank;
 pub mod redact;
 pub mod signals;
 mod slots;
+mod snapshots;
 mod stopping;
 mod training;
 mod warm;

@@ -86,6 +86,10 @@ impl MemoryFile {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
+    pub fn as_file(&self) -> &File {
+        &self.0
+    }
+
     pub fn contents(&self) -> Vec<u8> {
         std::fs::read(self.path()).unwrap_or_default()
     }

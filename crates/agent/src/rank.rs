@@ -358,6 +358,10 @@ impl Rank {
         self.frozen_since = None;
     }
 
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit.oom.is_some())
+    }
+
     pub fn has_failed(&self) -> bool {
         self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end != End::Code(0))
             || self.line.as_ref().is_some_and(Line::has_failed)

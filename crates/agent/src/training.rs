@@ -175,8 +175,9 @@ impl Line {
         self.training.failed
     }
 
-    pub fn has_offers(&self) -> bool {
-        self.training.offers.as_ref().is_some_and(|offers| !offers.is_empty())
+    pub fn can_save(&self) -> bool {
+        self.training.takes_snapshots
+            || self.training.offers.as_ref().is_some_and(|offers| !offers.is_empty())
     }
 
     pub fn status(&self, now: Now) -> Training {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::record::{Action, Class, Incident, Strategy, Summary};
+use crate::model::record::{Action, Class, Incident, Origin, Strategy, Summary};
 use crate::model::service::State;
 use crate::model::time::Span;
 
@@ -68,17 +68,27 @@ pub fn job_line(job: &Summary) -> String {
     line
 }
 
+/// The words that name a snapshot as the source of a restart. Other sources follow from the strategy.
+pub fn source(origin: Option<Origin>) -> &'static str {
+    match origin {
+        Some(Origin::Memory) => " from a snapshot",
+        Some(Origin::Replica) => " from a snapshot's replica",
+        _ => "",
+    }
+}
+
 pub fn remedy(incident: &Incident) -> String {
     let saved = incident.strategy == Some(Strategy::Dump);
     let dump = if saved { "saved a checkpoint (dump), then " } else { "" };
     let by = incident.strategy.map(|strategy| format!(" by {strategy}")).unwrap_or_default();
+    let from = source(incident.restored_from);
     let mut text = match (incident.action, incident.downtime_ms) {
         (Action::Restart, _) if incident.task.is_some() => "tried again".into(),
         (Action::Restart, None) if incident.allocation.is_some() => "asked for another".into(),
         (Action::Restart, Some(0)) if incident.rank.is_none() && incident.phases_ms.is_empty() => {
             "its tasks were moved".into()
         }
-        (Action::Restart, Some(ms)) => format!("{dump}restarted, {} down", span(ms)),
+        (Action::Restart, Some(ms)) => format!("{dump}restarted{from}, {} down", span(ms)),
         (Action::Restart, None) if saved => "saving a checkpoint (dump), then restarting".into(),
         (Action::Restart, None) => "restarting".into(),
         (Action::Resume, Some(ms)) => format!("resumed{by}, {} down", span(ms)),

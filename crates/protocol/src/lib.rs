@@ -6,6 +6,7 @@ mod batch;
 mod order;
 mod routes;
 pub mod secret;
+mod snapshot;
 mod status;
 mod training;
 pub mod transport;

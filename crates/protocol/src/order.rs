@@ -143,6 +143,7 @@ impl From<v1::Launch> for Launch {
 
 #[test]
 fn orders_survive_the_wire() {
+    use remuster_core::model::snapshot::{Instructions, PartSource, Schedule, SnapshotId};
     use remuster_core::model::training::{Briefing, Direction, Endpoint, Source};
 
     let generation = Generation(7);
@@ -173,6 +174,15 @@ fn orders_survive_the_wire() {
             checkpointed: Some(16),
             keeper: keeper.clone(),
             sources: sources.clone(),
+            snapshots: Instructions {
+                schedule: Schedule::Every(17),
+                coordinator: Some(keeper.clone()),
+                replica_holder: None,
+                kept: vec![SnapshotId { call: 18, step: 19, ..SnapshotId::default() }],
+                restores: true,
+                source: Some(PartSource { holder: keeper.clone(), ranks: 20..21 }),
+                only_saves: true,
+            },
         },
     };
     let orders = [

@@ -43,6 +43,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
+            snapshots: crate::training::all(node.snapshots),
             job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
@@ -79,6 +80,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
+            snapshots: crate::training::all(node.snapshots),
             job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
@@ -105,6 +107,7 @@ impl From<Profile> for v1::Profile {
             address: profile.address,
             controller_address: profile.controller_address,
             beacon_port: profile.beacon_port.into(),
+            snapshot_port: profile.snapshot_port.into(),
             devices: profile.devices,
         }
     }
@@ -122,6 +125,7 @@ impl From<v1::Profile> for Profile {
             address: wire.address,
             controller_address: wire.controller_address,
             beacon_port: port(wire.beacon_port),
+            snapshot_port: port(wire.snapshot_port),
             devices: wire.devices,
         }
     }
@@ -271,6 +275,9 @@ fn a_status_survives_the_wire() {
     use remuster_core::model::training::{Problem, Training, TrainingStage};
 
     let training = Training {
+        restored_from: Some(remuster_core::model::record::Origin::Replica),
+        takes_snapshots: true,
+        has_returned: true,
         stage: TrainingStage::Paused,
         offers: Some(vec![Strategy::RecoverInPlace, Strategy::Dump]),
         heard: 25,
@@ -341,6 +348,7 @@ fn a_status_survives_the_wire() {
             address: "a".into(),
             controller_address: "c".into(),
             beacon_port: 23,
+            snapshot_port: 24,
             devices: vec!["d".into()],
         },
         job: "uid".into(),
@@ -363,6 +371,13 @@ fn a_status_survives_the_wire() {
         start: Some(Start::Cold { reason: "why".into() }),
         ranks: vec![rank(End::Code(3)), rank(End::Signal(Signal::KILL))],
         unreaped: vec![19],
+        snapshots: vec![remuster_core::model::snapshot::Part {
+            ranks: 2..4,
+            world_size: 6,
+            replicated: Some(7),
+            can_be_saved: true,
+            ..Default::default()
+        }],
         slots: Slots {
             wanted: 35,
             unconfirmed: 38,

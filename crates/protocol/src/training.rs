@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use remuster_core::model::node::Generation;
-use remuster_core::model::record::{Kind, Strategy};
+use remuster_core::model::record::{Kind, Origin, Strategy};
 use remuster_core::model::time::millis;
 use remuster_core::model::training::{
     Briefing, Direction, Endpoint, Problem, Source, Training, TrainingStage,
@@ -37,6 +37,9 @@ impl From<Training> for v1::Training {
             error: training.error,
             saved: training.saved,
             steps_lost: training.steps_lost,
+            restored_from: training.restored_from.map(|origin| origin.to_string()),
+            takes_snapshots: training.takes_snapshots,
+            has_returned: training.has_returned,
             inexact: training.inexact,
             milestones: training.milestones.into_iter().map(millis).collect(),
             problems: all(training.problems),
@@ -69,6 +72,11 @@ impl From<v1::Training> for Training {
             error: wire.error,
             saved: wire.saved,
             steps_lost: wire.steps_lost,
+            restored_from: Origin::ALL
+                .into_iter()
+                .find(|origin| wire.restored_from == Some(origin.to_string())),
+            takes_snapshots: wire.takes_snapshots,
+            has_returned: wire.has_returned,
             inexact: wire.inexact,
             milestones: wire.milestones.into_iter().map(Duration::from_millis).collect(),
             problems: all(wire.problems),
@@ -126,15 +134,33 @@ impl From<direct::Direction> for Direction {
 }
 
 impl From<Briefing> for v1::Briefing {
-    fn from(Briefing { live, key, checkpointed, keeper, sources }: Briefing) -> v1::Briefing {
-        v1::Briefing { live, key, checkpointed, keeper: Some(keeper.into()), sources: all(sources) }
+    fn from(
+        Briefing { live, key, checkpointed, keeper, sources, snapshots }: Briefing,
+    ) -> v1::Briefing {
+        v1::Briefing {
+            live,
+            key,
+            checkpointed,
+            keeper: Some(keeper.into()),
+            sources: all(sources),
+            snapshots: Some(snapshots.into()),
+        }
     }
 }
 
 impl From<v1::Briefing> for Briefing {
-    fn from(v1::Briefing { live, key, checkpointed, keeper, sources }: v1::Briefing) -> Briefing {
+    fn from(
+        v1::Briefing { live, key, checkpointed, keeper, sources, snapshots }: v1::Briefing,
+    ) -> Briefing {
         let keeper = keeper.unwrap_or_default().into();
-        Briefing { live, key, checkpointed, keeper, sources: all(sources) }
+        Briefing {
+            live,
+            key,
+            checkpointed,
+            keeper,
+            sources: all(sources),
+            snapshots: snapshots.unwrap_or_default().into(),
+        }
     }
 }
 
@@ -173,6 +199,6 @@ impl From<v1::Endpoint> for Endpoint {
     }
 }
 
-fn all<From: Into<To>, To>(items: Vec<From>) -> Vec<To> {
+pub(crate) fn all<From: Into<To>, To>(items: Vec<From>) -> Vec<To> {
     items.into_iter().map(Into::into).collect()
 }

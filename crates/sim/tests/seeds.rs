@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use remuster_core::model::record::{Kind, Phase, Strategy};
+use remuster_core::model::record::{Kind, Origin, Phase, Strategy};
 use remuster_sim::{Input, JobKind, JobTally, Tally, simulate, simulate_slurm};
 
 #[test]
@@ -33,6 +33,13 @@ fn the_rules_hold_under_random_faults() {
     for strategy in Strategy::ALL {
         let uses = completed().filter(|job| job.strategies.contains(&strategy));
         counts.push((strategy.to_string(), uses.count(), 5));
+    }
+    for origin in Origin::ALL {
+        counts.push((
+            origin.to_string(),
+            jobs().filter(|job| job.origins.contains(&origin)).count(),
+            5,
+        ));
     }
     println!("{counts:?}");
     assert!(counts.iter().all(|(_, count, floor)| count > floor));

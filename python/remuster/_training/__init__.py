@@ -13,7 +13,7 @@
           |  |- agreement     chooses that boundary
           |  `- transfer      copies state from one rank to others
           |- loop         what happens at each step boundary
-          |  |- snapshots     the boundaries that this rank can go back to
+          |  |- boundaries     the boundaries that this rank can go back to
           |  |- updates       whether a step that called no optimizer has changed the weights
           |  |- lookahead     the batches that the script has fetched ahead; `priming` finds misuse
           |  |- departure     the state of a loop that the script has left early

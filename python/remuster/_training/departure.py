@@ -53,7 +53,7 @@ class Departure:
         self._note_place()
 
     def _note_place(self) -> None:
-        self._position = copy.deepcopy(self._holdings.snapshots.position)
+        self._position = copy.deepcopy(self._holdings.boundaries.position)
         self._generators = generators.capture()
         self._modes = {name: module.modes() for name, module in self._modules()}
 
@@ -84,7 +84,7 @@ class Departure:
             "first or the last thing in the step, and no registered object changed afterwards"
         )
         ending = step == self._total
-        body = self._holdings.snapshots.record(step, world_size, False, ending, [note])[0].open()
+        body = self._holdings.boundaries.record(step, world_size, False, ending, [note])[0].open()
         body.update(generators=self._generators, position=vars(self._position))
         for name, modes in self._modes.items():
             body["parts"][name].update(modes)

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
+from remuster import _torch
 from remuster._training.errors import Interrupted
 from remuster._training.link import Orders
 from remuster._training.store import Client, StoreCollective
@@ -62,7 +62,7 @@ class Group:
         self._sockets_before: set[int] | None = None
         self._building = threading.Event()
         self._excepthook = sys.excepthook
-        self._new_group = c10d._new_process_group_helper
+        self._stop_watching: Callable[[], None] = lambda: None
 
     def form(self, abortable: bool) -> None:
         """Form the process group. With `abortable`, `abort` works from here on."""
@@ -70,7 +70,7 @@ class Group:
             os.environ.update(NCCL_SETTINGS)
         if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-        c10d._new_process_group_helper = self._new_watched_group
+        self._stop_watching = _torch.wrap_group_creation(self._watching)
         if abortable and not self.asynchronous:
             self._abandonably(self._initialise)
         else:
@@ -163,10 +163,6 @@ class Group:
                 self.abort()
         return resource
 
-    def _new_watched_group(self, *arguments: Any, **options: Any) -> Any:
-        with self._watching():
-            return self._new_group(*arguments, **options)
-
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         """Take the sockets that open within the block as the group's, since torch does not say which they are."""
@@ -197,7 +193,7 @@ class Group:
                 getattr(resource, "abort", lambda: None)()
             if self.asynchronous and dist.is_initialized():
                 # NCCL does not wait on those sockets, so it needs an abort of its own.
-                c10d._abort_process_group()
+                _torch.abort_process_groups()
 
     def check(self) -> None:
         """Raise unless all collectives so far have really run.
@@ -217,14 +213,14 @@ class Group:
         while resources:
             resources.pop().close()
         if dist.is_initialized():
-            groups = weakref.WeakSet(c10d._world.pg_map)
+            groups = weakref.WeakSet(_torch.process_groups())
             dist.destroy_process_group()
             # A DataLoader's worker would crash if it were the one to collect a group.
             if groups:
                 gc.collect()
         # A group that failed to form has used up a name, and its peers' may not have.
-        c10d._world.group_count = 0
-        c10d._new_process_group_helper = self._new_group
+        _torch.reset_group_names()
+        self._stop_watching()
         sys.excepthook = self._excepthook
 
 
@@ -232,13 +228,10 @@ def _catch_up() -> None:
     if not (torch.cuda.is_available() and dist.is_initialized()):
         return
     torch.cuda.current_stream().synchronize()
-    for group in list(c10d._world.pg_map):
-        if "nccl" in str(dist.get_backend(group)):
-            # The watchdog aborts by itself on a timeout or a network error. `get_error` exists from torch 2.7.
-            backend = group._get_backend(torch.device("cuda"))
-            error = backend.get_error() if hasattr(backend, "get_error") else None
-            if error is not None and error.name != "SUCCESS":
-                raise dist.DistBackendError(f"NCCL has aborted a collective: {error.name}")
+    # The watchdog aborts by itself on a timeout or a network error.
+    error = _torch.nccl_error()
+    if error is not None:
+        raise dist.DistBackendError(f"NCCL has aborted a collective: {error}")
 
 
 def _open_sockets() -> dict[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from remuster._training import parts
-from remuster._training.snapshots import Snapshots
+from remuster._training.boundaries import Boundaries
 
 if TYPE_CHECKING:
     from remuster._training.restoring import Restored
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Holdings:
     def __init__(self, replicated: bool, undo: bool | None) -> None:
         self.parts: dict[str, parts.Part] = {}
-        self.snapshots = Snapshots(self.parts, undo)
+        self.boundaries = Boundaries(self.parts, undo)
         self.may_be_replicated = replicated
         self.step = 0
         # The state has been restored, or there was nothing to restore it from.

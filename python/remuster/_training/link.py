@@ -38,6 +38,7 @@ class Orders:
     keeper: dict[str, Any] = field(default_factory=dict)
     own_keeper: dict[str, Any] = field(default_factory=dict)
     sources: list[dict[str, Any]] = field(default_factory=list)
+    snapshots: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     # These orders are made up for a call of the training function in which the agent has no part.
     later: bool = False
@@ -54,6 +55,11 @@ class Orders:
 
     def signing_key(self) -> bytes:
         return signing_key_of(self.key, self.generation)
+
+    def holds(self, step: int) -> bool:
+        """Whether the rank is to wait at this boundary."""
+        here = self.pausing and step >= max(self.promise, self.pause_at or 0)
+        return (here or bool(self.snapshots.get("only_saves"))) and not self.halted
 
     def for_later_call(self) -> Orders:
         return replace(self, later=True, live=False, checkpointed=None, variables={})
@@ -126,10 +132,31 @@ class Link:
         if self._report.get("offers") != strategies:
             self.report(offers=strategies)
 
-    def leave(self) -> None:
+    def pause(
+        self, orders: Orders, step: int, secure: Callable[[], bool], dump: Callable[[], None]
+    ) -> None:
+        """Wait at a boundary for as long as the orders say. `secure` takes a snapshot of it, and says if it could."""
+        only_saves = orders.snapshots["only_saves"]
+        self.wait(lambda: only_saves or orders.pause_at is not None or not orders.holds(step))
+        if not orders.holds(step):
+            return
+        self.report(stage="paused", holds=step, takes_snapshots=not only_saves and secure())
+        while orders.holds(step):
+            self.wait(lambda: orders.dump or not orders.holds(step))
+            if orders.dump and not orders.halted:
+                dump()
+        if not orders.halted:
+            self.report(stage="training", holds=None)
+
+    def is_handler(self, handler: object) -> bool:
+        return handler == self._note_term
+
+    def leave(self, has_returned: bool) -> None:
         self._release_term()
         self.before_dying = self.on_halt = lambda: None
-        self.report(stage="left", offers=[], holds=None)
+        self.report(
+            stage="left", offers=[], holds=None, takes_snapshots=False, has_returned=has_returned
+        )
 
     def wait(self, condition: Callable[[], object]) -> None:
         with self._changed:

@@ -72,7 +72,7 @@ class Lookahead:
     def trace(self, sampler: Sampler) -> Trace | None:
         """Return the sampler's trace, or None if the sampler is not part of the state."""
         if id(sampler) not in self._traces:
-            if not any(sampler is found for found in self._holdings.snapshots.targets()):
+            if not any(sampler is found for found in self._holdings.boundaries.targets()):
                 return None
             self._traces[id(sampler)] = Trace(sampler)
         return self._traces[id(sampler)]
@@ -163,7 +163,7 @@ class Lookahead:
         if self._priming is not None and self._priming.end_step(is_last):
             priming, self._priming = self._priming, None
             priming.judge(self._pitfalls)
-        doubts = self._holdings.snapshots.doubts = []
+        doubts = self._holdings.boundaries.doubts = []
         for trace in self._traces.values():
             if trace.lead[False] and not trace.in_steps[False]:
                 doubts.append(

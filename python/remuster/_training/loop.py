@@ -11,8 +11,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from remuster import _rank
+from remuster import _rank, _torch
+from remuster._snapshots import contents
+from remuster._snapshots.agent import Agent
+from remuster._snapshots.layout import Capture
+from remuster._snapshots.taker import Taker
 from remuster._training import parts, progress
+from remuster._training.boundaries import Boundary
 from remuster._training.checkpoint import layouts
 from remuster._training.departure import Departure, Steps
 from remuster._training.errors import Diverged, RecoveryError, warn
@@ -25,7 +30,6 @@ from remuster._training.position import Position
 from remuster._training.records import Keeper, Record
 from remuster._training.restoring import Restored
 from remuster._training.saving import Saver
-from remuster._training.snapshots import Snapshot
 from remuster._training.updates import ACCUMULATION_STEPS_MAX, Updates
 
 LIVE_STRATEGIES = ["retry", "hot-switch", "recover-in-place", "recover", "elastic-training"]
@@ -43,13 +47,14 @@ class Loop:
         train: Callable[..., object],
     ) -> None:
         self.holdings = holdings
-        self._snapshots = holdings.snapshots
+        self._boundaries = holdings.boundaries
         self._saver = saver
         self._group = group
         self._orders = orders
         self._link = link
         self._abortable = abortable
         self._keeper: Keeper | None = None
+        self._taker: Taker | None = None
         self.pitfalls = Pitfalls(holdings, group.rank, group.size, train)
         self.lookahead = Lookahead(holdings, self.pitfalls)
         # With neither live recovery nor checkpoints, it does not matter whether a step has updated the weights.
@@ -69,8 +74,12 @@ class Loop:
             _rank.untraced(lambda optimizer, _args, _kwargs: self._before_update(optimizer))
         )
 
-    def begin(self, restored: Restored | None) -> None:
+    def begin(self, restored: Restored | None, agent: Agent | None) -> None:
         link = self._link
+        if agent is not None:
+            self._taker = Taker(
+                agent, self._orders.snapshots["schedule"], lambda: not self._group.aborted
+            )
         progress.take_over(self.holdings.step)
         self._saver.begin_training()
         if self._abortable:
@@ -78,7 +87,7 @@ class Loop:
             local = orders.variables["GROUP_WORLD_SIZE"] == "1"
             self._keeper = self._group.adopt(Keeper(orders.keeper, orders.signing_key(), local))
         if restored is not None:
-            self._snapshots.kept.clear()
+            self._boundaries.kept.clear()
             self._hold(restored)
             if self._keeper is not None:
                 self._keeper.put(self._group.rank, "0", restored.record, wait=True)
@@ -87,10 +96,16 @@ class Loop:
         if link is not None:
             lost, inexact = (restored.steps_lost, restored.inexact) if restored else (None, [])
             self._offer()
-            link.report(stage="training", steps_lost=lost, inexact=inexact)
+            link.report(
+                stage="training",
+                steps_lost=lost,
+                inexact=inexact,
+                takes_snapshots=agent is not None,
+                restored_from=restored and restored.source.origin,
+            )
         if restored is not None and not self._orders.live and self._group.rank == 0:
             sys.stderr.write(
-                f"remuster: resuming at step {restored.record.step}, from {restored.origin}\n"
+                f"remuster: resuming at step {restored.record.step}, from {restored.source.name}\n"
             )
         elif restored is None and self._orders.generation > 1 and link and self._group.rank == 0:
             warn("there is no checkpoint, so training begins again at step 0")
@@ -114,7 +129,7 @@ class Loop:
         if total is not None and self._saver.enabled and not self._group.aborted:
             # If the loop is being left on a device error, a second error here must not hide it.
             with contextlib.suppress(RuntimeError):
-                self._departure = Departure(self.holdings, total, self._snapshots.has_stepped())
+                self._departure = Departure(self.holdings, total, self._boundaries.has_stepped())
 
     def _save_after_loop(self) -> None:
         departure, updates = self._departure, self._updates
@@ -139,7 +154,7 @@ class Loop:
         if restored.record.open()["position"]["calls"] <= self.holdings.calls:
             text = (
                 f"the training function returned without reaching the loop of step "
-                f"{restored.record.step}, at which the state from {restored.origin} was left; if it "
+                f"{restored.record.step}, at which the state from {restored.source.name} was left; if it "
                 "stops early between loops, count those with state.epochs"
             )
             # A new job may well have been given fewer steps.
@@ -150,6 +165,8 @@ class Loop:
 
     def close(self) -> None:
         self._hook.remove()
+        if self._taker is not None:
+            self._taker.close()
         self.pitfalls.close()
         # The wrappers' hooks refer to this loop, and the cycle would keep their process group alive.
         self._wrappers.clear()
@@ -162,13 +179,13 @@ class Loop:
             self._hold(self.holdings.restored)
 
     def _hold(self, restored: Restored) -> None:
-        """Take a snapshot of the restored state, unless this rank does not have all of it yet."""
-        if self._abortable and self._is_replicated() and not restored.waiting:
-            self._snapshots.take(restored.record, self._snapshots.replicated())
+        """Keep the restored boundary, unless this rank does not have all of it yet."""
+        if self._abortable and self._is_replicated() and restored.source.is_drained():
+            self._boundaries.take(restored.record, self._boundaries.replicated())
 
     def is_restored(self, module: object) -> bool:
         """Whether all ranks already have the same weights in `module`."""
-        module = getattr(module, "_orig_mod", module)
+        module = _torch.uncompiled(module)
         registered = any(part.target is module for part in self.holdings.parts.values())
         return registered and (self.holdings.restored is not None or self._verified)
 
@@ -183,7 +200,7 @@ class Loop:
         self._close_loop()
         number, position, restored = (
             self.epoch_loops,
-            self._snapshots.position,
+            self._boundaries.position,
             self.holdings.restored,
         )
         self.epoch_loops += 1
@@ -214,14 +231,14 @@ class Loop:
 
     def _close_loop(self) -> None:
         if self._open is not None:
-            self._snapshots.position.left_early.append(self._open)
+            self._boundaries.position.left_early.append(self._open)
             self._open = None
 
     def steps(self, total: int) -> Iterator[int]:
         return Steps(self._count(total), self._depart)
 
     def _count(self, total: int) -> Generator[int, None, None]:
-        holdings, snapshots, restored = self.holdings, self._snapshots, self.holdings.restored
+        holdings, boundaries, restored = self.holdings, self._boundaries, self.holdings.restored
         self.pitfalls.loop_began = True
         self.lookahead.count_loop()
         self._close_loop()
@@ -232,7 +249,7 @@ class Loop:
         self._survey()
         if restored is not None:
             self._resume(restored)
-        snapshots.position.calls = holdings.calls
+        boundaries.position.calls = holdings.calls
         self._saver.begin_loop()
         self.pitfalls.begin_loop()
         self.lookahead.begin_loop()
@@ -240,11 +257,11 @@ class Loop:
             self._updates.begin_loop()
         try:
             while holdings.step < total:
-                if snapshots.is_settled:
+                if boundaries.is_settled:
                     self._pass_boundary()
                 if self._orders.halted:
                     self._group.check()
-                snapshots.leave_boundary()
+                boundaries.leave_boundary()
                 self._open, self.in_step, self._departure = total, True, None
                 yield holdings.step
                 self._open, self.in_step = None, False
@@ -257,24 +274,24 @@ class Loop:
         self._end_loop()
 
     def _end_step(self, total: int) -> None:
-        holdings, snapshots, updates = self.holdings, self._snapshots, self._updates
+        holdings, boundaries, updates = self.holdings, self._boundaries, self._updates
         holdings.step += 1
         progress.count_step()
         if updates is not None:
-            updates.end_step(snapshots.has_stepped())
-        snapshots.settle()
-        if updates is not None and not snapshots.is_settled and updates.streak:
+            updates.end_step(boundaries.has_stepped())
+        boundaries.settle()
+        if updates is not None and not boundaries.is_settled and updates.streak:
             self._look_for_update(updates, is_last=holdings.step == total)
         self.pitfalls.end_step()
         self.lookahead.end_step(is_last=holdings.step == total)
         if self._abortable and self._is_replicated():
-            snapshots.extend_trail(holdings.step)
-        self._updated |= not snapshots.has_optimizer()
+            boundaries.extend_trail(holdings.step)
+        self._updated |= not boundaries.has_optimizer()
 
     def _look_for_update(self, updates: Updates, is_last: bool) -> None:
         """Check the weights after a step in which no optimizer ran. This waits for the device, so it is rare."""
         # All ranks check in these cases, so only then may the result lead to a collective.
-        in_unison = self._takes_snapshots() or (
+        in_unison = self._keeps_boundaries() or (
             not self._verified and updates.streak <= ACCUMULATION_STEPS_MAX
         )
         if not (in_unison or is_last or self._orders.pausing or self._saver.may_be_due()):
@@ -283,7 +300,7 @@ class Loop:
         if updated and self._abortable:
             self._group.check()
         self._updated |= updated and in_unison
-        self._snapshots.is_settled = updated or updates.is_idle()
+        self._boundaries.is_settled = updated or updates.is_idle()
 
     def _pass_over(self, restored: Restored, total: int) -> None:
         """Skip a loop that had ended before the state was saved."""
@@ -303,17 +320,18 @@ class Loop:
         self.holdings.restored, step = None, self.holdings.step
         unclaimed = [name for name in restored.names() if name not in self.holdings.parts]
         if unclaimed:
-            text = f"the state from {restored.origin} has `{unclaimed[0]}`, which is not registered"
+            text = f"the state from {restored.source.name} has `{unclaimed[0]}`, which is not registered"
             if self._orders.live:
                 raise RecoveryError(f"{text}; register every object before the loop begins")
             if self._group.rank == 0:
                 warn(text)
-        if self._snapshots.digest() != restored.digest:
+        if self._boundaries.digest() != restored.digest:
             raise RecoveryError(
                 f"the training function changed weights that had been restored to step {step}, "
                 "before its loop; do that outside the function, or only if state.step == 0"
             )
         restored.rewind(self.holdings)
+        restored.source.close()
         self.lookahead.arrive()
 
     def _survey(self) -> None:
@@ -333,7 +351,7 @@ class Loop:
             self._group.check()
         progress.beat()
         self._updated = True
-        self.pitfalls.note_update(optimizer, self._snapshots.note_update(optimizer))
+        self.pitfalls.note_update(optimizer, self._boundaries.note_update(optimizer))
 
     def _watch_forward(self) -> None:
         hook = _rank.untraced(lambda wrapper, _inputs, _output: self._after_forward(wrapper))
@@ -344,47 +362,50 @@ class Loop:
         """Save a record in mid-step. Without undo, a peer may finish this step and be unable to go back."""
         syncs = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
         if self._keeper is not None and self.in_step and syncs and self._is_replicated():
-            record, _ = self._snapshots.record(self.holdings.step, self._group.size, within=True)
-            self._snapshots.within = record
+            record, _ = self._boundaries.record(self.holdings.step, self._group.size, within=True)
+            self._boundaries.within = record
             self._keeper.put(self._group.rank, "within", record)
 
     def _pass_boundary(self) -> None:
-        snapshot = self._snapshot(ending=False)
-        self._saver.save_if_due(lambda: self._record(snapshot, ending=False))
-        if self._link is not None and self._orders.pausing:
-            self._pause(self._link, self._record(snapshot, ending=False))
+        boundary = self._keep_boundary(ending=False)
+        self._saver.save_if_due(lambda: self._record(boundary, ending=False))
+        step = self.holdings.step
+        if self._link is not None and self._orders.holds(step):
+            self._pause(self._link, self._record(boundary, ending=False))
+        if self._taker is not None:
+            self._taker.pass_boundary(0, step, lambda: self._capture(boundary))
 
     def _end_loop(self) -> None:
-        self._departure, settled = None, self._snapshots.is_settled
-        snapshot = self._snapshot(ending=True) if settled else None
+        self._departure, settled = None, self._boundaries.is_settled
+        boundary = self._keep_boundary(ending=True) if settled else None
         if self._saver.enabled:
             loose = "gradients that had been accumulated at the end of the loop were not saved"
-            record = self._record(snapshot, ending=True, cautions=[] if settled else [loose])
+            record = self._record(boundary, ending=True, cautions=[] if settled else [loose])
             self._saver.save_at_end(record)
 
-    def _record(self, snapshot: Snapshot | None, **options: Any) -> Record:
+    def _record(self, boundary: Boundary | None, **options: Any) -> Record:
         if self.holdings.layout is None:
             self._verify()
-        if snapshot is not None:
-            return snapshot.record
-        return self._snapshots.record(self.holdings.step, self._group.size, **options)[0]
+        if boundary is not None:
+            return boundary.record
+        return self._boundaries.record(self.holdings.step, self._group.size, **options)[0]
 
-    def _snapshot(self, ending: bool) -> Snapshot | None:
-        """Take the snapshot of this boundary, before anything that needs a peer and so may fail."""
-        holdings, snapshot = self.holdings, None
-        if self._keeper is not None and self._takes_snapshots():
-            record, replicated = self._snapshots.record(
+    def _keep_boundary(self, ending: bool) -> Boundary | None:
+        """Keep this boundary for a recovery in process, before anything that needs a peer and so may fail."""
+        holdings, boundary = self.holdings, None
+        if self._keeper is not None and self._keeps_boundaries():
+            record, replicated = self._boundaries.record(
                 holdings.step, self._group.size, ending=ending
             )
-            self._keeper.put(self._group.rank, self._snapshots.slot_for(record.step), record)
-            snapshot = self._snapshots.take(record, replicated)
-            if self._unwatched and snapshot.copies is None:
+            self._keeper.put(self._group.rank, self._boundaries.slot_for(record.step), record)
+            boundary = self._boundaries.take(record, replicated)
+            if self._unwatched and boundary.copies is None:
                 self._watch_forward()
         if self._updated and not self._verified:
             self._verify()
-        return snapshot
+        return boundary
 
-    def _takes_snapshots(self) -> bool:
+    def _keeps_boundaries(self) -> bool:
         return self._abortable and self.holdings.layout in (None, layouts.REPLICATED)
 
     def _is_replicated(self) -> bool:
@@ -396,14 +417,14 @@ class Loop:
         layout = layouts.declared(holdings.parts, group.size)
         if layout == layouts.REPLICATED:
             alike = holdings.may_be_replicated and group.collective().decide(
-                self._snapshots.digest(), lambda digests: len(set(digests)) == 1
+                self._boundaries.digest(), lambda digests: len(set(digests)) == 1
             )
             if not alike and self._is_replicated() and holdings.may_be_replicated:
                 raise Diverged.at(holdings.step)
             layout = layout if alike else layouts.PER_RANK
         holdings.layout, self._verified = layout, self._updated
         if layout != layouts.REPLICATED:
-            self._snapshots.kept.clear()
+            self._boundaries.kept.clear()
         self._offer()
 
     def _offer(self) -> None:
@@ -414,26 +435,32 @@ class Loop:
     def _pause(self, link: Link, record: Record) -> None:
         orders, step = self._orders, self.holdings.step
 
-        def is_held() -> bool:
-            here = orders.pause_at is None or step >= orders.pause_at
-            return orders.pausing and step >= orders.promise and here and not orders.halted
+        def secure() -> bool:
+            if orders.fallback_keeper is not None and self._keeper is not None:
+                with contextlib.closing(
+                    Keeper(orders.fallback_keeper, orders.signing_key())
+                ) as keeper:
+                    keeper.put(self._group.rank, "0", record, wait=True)
+            if self._keeper is not None:
+                self._keeper.flush()
+            return self._taker is not None and self._taker.secure(
+                0, step, lambda: self._capture(None)
+            )
 
-        if not is_held():
-            return
-        if orders.fallback_keeper is not None and self._keeper is not None:
-            with contextlib.closing(
-                Keeper(orders.fallback_keeper, orders.signing_key())
-            ) as fallback_keeper:
-                fallback_keeper.put(self._group.rank, "0", record, wait=True)
-        if self._keeper is not None:
-            self._keeper.flush()
-        link.report(stage="paused", holds=step)
-        while is_held():
-            link.wait(lambda: orders.dump or not is_held())
-            if orders.dump and not orders.halted:
-                self._saver.dump(orders, link, record)
-        if not orders.halted:
-            link.report(stage="training", holds=None)
+        link.pause(orders, step, secure, lambda: self._saver.dump(orders, link, record))
+
+    def _capture(self, boundary: Boundary | None) -> Capture:
+        holdings = self.holdings
+        record, large = (
+            self._boundaries.record(holdings.step, self._group.size)
+            if boundary is None
+            else (boundary.record, boundary.replicated)
+        )
+        header = {"layout": holdings.layout, "record": record.encode()}
+        capture = Capture(header, self._saver.enabled, self._is_replicated())
+        for name, part in holdings.parts.items():
+            contents.add(capture, name, part, large[name], self._is_replicated())
+        return capture
 
 
 class _Unhooking:
@@ -443,4 +470,4 @@ class _Unhooking:
         self._wrapper = wrapper
 
     def close(self) -> None:
-        self._wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+        _torch.remove_hooks(self._wrapper)

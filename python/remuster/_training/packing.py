@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import io
+import mmap
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 # A tensor up to this size goes into a rank's record at each step.
 SMALL_BYTES_MAX = 64 << 10
 SAMPLES = 64
+HUGE_PAGE_BYTES = 2 << 20
+MADV_POPULATE_WRITE = 23
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -46,6 +49,18 @@ def empty(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int])
     return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
 
 
+def allocate(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int]) -> torch.Tensor:
+    """Like `empty`, for a tensor that is about to be filled."""
+    tensor = empty(dtype, shape, device, strides)
+    if tensor.is_cpu and tensor.nbytes >= HUGE_PAGE_BYTES:
+        # Faulting fresh memory in, 4 KiB at a time, takes as long as the copy itself.
+        start = -tensor.data_ptr() % mmap.PAGESIZE
+        area = ctypes.c_void_p(tensor.data_ptr() + start), ctypes.c_size_t(tensor.nbytes - start)
+        for advice in (mmap.MADV_HUGEPAGE, MADV_POPULATE_WRITE):
+            ctypes.CDLL(None).madvise(*area, advice)
+    return tensor
+
+
 def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str, tuple[int, ...]]:
     """Return the arguments of `empty`. Strides matter: a fused optimizer assumes that its state has its weights'."""
     dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
@@ -56,6 +71,10 @@ def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], str, tuple[int
 def apart(index: int) -> torch.Tensor:
     """Stands in a pickle for a tensor that was left out. `loads` never calls it."""
     raise NotImplementedError
+
+
+class Tensors(Protocol):
+    def __getitem__(self, index: int, /) -> torch.Tensor: ...
 
 
 class _Pickler(pickle.Pickler):
@@ -74,7 +93,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    left_out: Sequence[torch.Tensor]
+    left_out: Tensors
 
     def find_class(self, module: str, name: str) -> Any:
         # Checkpoints hold these two names, which must be found even if this file moves.
@@ -95,7 +114,7 @@ def dumps(
     return file.getvalue(), pickler.left_out
 
 
-def loads(data: bytes, left_out: Sequence[torch.Tensor] = ()) -> Any:
+def loads(data: bytes, left_out: Tensors = ()) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.left_out = left_out
     return unpickler.load()

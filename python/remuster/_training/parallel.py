@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from remuster import _torch
 from remuster._training import session
 
 
@@ -29,23 +30,8 @@ def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
         options.setdefault("device_ids", [device.index])
     if loop.is_restored(model):
         options.setdefault("init_sync", False)
-    # These wrappers keep their first buckets anyway.
-    steady = options.get("find_unused_parameters") and not options.get("static_graph")
-    wrapper = (DistributedDataParallel if steady else _Steady)(model, **options)
+    # Gradients usually come for the last parameter first.
+    with _torch.fixed_buckets(lambda count: range(count)[::-1]):
+        wrapper = DistributedDataParallel(model, **options)
     loop.adopt(wrapper)
     return wrapper
-
-
-class _Steady(DistributedDataParallel):
-    """A wrapper that fixes its buckets when it is built, last parameter first, as gradients usually arrive."""
-
-    def __init__(self, model: nn.Module, **options: Any) -> None:
-        super().__init__(model, **options)
-        self.reducer._push_all_rebuilt_params()
-        self.reducer._rebuild_buckets()
-        self._has_rebuilt_buckets = True
-
-    def _ddp_init_helper(self, parameters: Any, sparse: Any, names: Any, *rest: Any) -> None:
-        last = len(parameters) - 1
-        names = {last - index: name for index, name in names.items()}
-        super()._ddp_init_helper(parameters[::-1], sparse[::-1], names, *rest)  # type: ignore[no-untyped-call]

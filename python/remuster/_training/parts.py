@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from remuster import _torch
 from remuster._training import packing
 
 
@@ -88,7 +89,9 @@ class Dictionary(Part):
 
 def _fillable(value: Any, seen: set[int]) -> Iterator[Any]:
     """Yield the dicts, lists and tensors in `value`. Views are left out: filling one would change its base."""
-    if isinstance(value, (dict, list)) or (isinstance(value, torch.Tensor) and value._base is None):
+    if isinstance(value, (dict, list)) or (
+        isinstance(value, torch.Tensor) and not _torch.is_view(value)
+    ):
         yield value
     if isinstance(value, (dict, list)) and id(value) not in seen:
         seen.add(id(value))
@@ -126,7 +129,9 @@ class Module(Part):
     def survey(self) -> None:
         self._modules = list(self.target.modules())
         self.weights = list(self.target.parameters())
-        self._with_buffers = [(n, m) for n, m in self.target.named_modules() if m._buffers]
+        self._with_buffers = [
+            (n, m) for n, m in self.target.named_modules() if _torch.buffers_of(m)
+        ]
         self._with_extra = [
             m for m in self._modules if type(m).get_extra_state is not nn.Module.get_extra_state
         ]
@@ -135,7 +140,7 @@ class Module(Part):
         replicated: list[torch.Tensor] = list(self.weights)
         kinds: dict[object, dict[tuple[str, str], torch.Tensor]] = {}
         for path, module in self._with_buffers:
-            for name, buffer in module._buffers.items():
+            for name, buffer in _torch.buffers_of(module).items():
                 if buffer is None:
                     continue
                 if packing.is_small(buffer):
@@ -169,27 +174,27 @@ class Module(Part):
             module.set_extra_state(extra)
 
     def frame(self) -> Any:
-        return [dict(module._buffers) for _, module in self._with_buffers]
+        return [dict(_torch.buffers_of(module)) for _, module in self._with_buffers]
 
     def undo(self, entry: Any, replicated: list[torch.Tensor], frame: Any) -> None:
         for (_, module), buffers in zip(self._with_buffers, frame):
-            module._buffers.update(buffers)
+            _torch.buffers_of(module).update(buffers)
         self.load_entry(entry)
 
 
 def _join(buffers: dict[tuple[str, str], torch.Tensor]) -> Any:
     """Pack the buffers together, so that they take one copy from the GPU rather than one each."""
-    flat = torch._C._nn.flatten_dense_tensors(list(buffers.values()))
+    flat = _torch.flatten(list(buffers.values()))
     shapes = {key: buffer.shape for key, buffer in buffers.items()}
     return shapes, (packing.to_bytes(flat), *packing.describe(flat))
 
 
 def _set_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
-    buffer = module._buffers.get(name)
+    buffer = _torch.buffers_of(module).get(name)
     if buffer is not None and buffer.shape == value.shape:
         buffer.detach().copy_(value)
     else:
-        module._buffers[name] = value.clone()
+        _torch.buffers_of(module)[name] = value.clone()
 
 
 # For each group of an optimizer, the registered module of each parameter and its position there.
@@ -279,7 +284,7 @@ def wrap(name: str, target: Any) -> Part:
     if isinstance(target, DistributedDataParallel):
         return Module(target.module)
     if isinstance(target, nn.Module):
-        return Module(getattr(target, "_orig_mod", target))
+        return Module(_torch.uncompiled(target))
     if isinstance(target, torch.optim.Optimizer):
         return ZeroRedundancy(target) if is_zero_redundancy(target) else Optimizer(target)
     if isinstance(target, torch.Generator):

@@ -35,7 +35,7 @@ class Pitfalls:
 
     def begin_loop(self) -> None:
         self.close()
-        self._loaders = LoaderWatch(self._holdings.snapshots.targets)
+        self._loaders = LoaderWatch(self._holdings.boundaries.targets)
 
     def close(self) -> None:
         if self._loaders is not None:
@@ -43,7 +43,7 @@ class Pitfalls:
             self._loaders = None
 
     def caution(self, note: str, remedy: str) -> None:
-        if self._holdings.snapshots.caution(note) and self._speaks:
+        if self._holdings.boundaries.caution(note) and self._speaks:
             warn(f"{note}, so a recovery would not be exact; {remedy}")
 
     def plain_wrappers(self, depth: int) -> list[DistributedDataParallel]:
@@ -57,7 +57,7 @@ class Pitfalls:
 
     def note_plain(self, wrapper: DistributedDataParallel) -> None:
         if self._world_size > 2 and not wrapper.find_unused_parameters:
-            self._holdings.snapshots.caution(
+            self._holdings.boundaries.caution(
                 "a new DistributedDataParallel sums gradients in another order at first; wrap "
                 "the model with remuster.ddp"
             )
@@ -127,7 +127,7 @@ class Pitfalls:
     def note_update(self, optimizer: object, registered: bool) -> None:
         if not registered:
             self._strangers[id(optimizer)] = optimizer
-        kept = self._holdings.snapshots.kept
+        kept = self._holdings.boundaries.kept
         if kept and kept[-1].copies is None and not self._holdings.warned_of_late_collective:
             self._collectives_at_update = _collectives()
 

@@ -7,10 +7,12 @@ import time
 from remuster import _rank, _saves
 
 
-def take_over(step: int) -> None:
+def take_over(step: int, keeps_count: bool = False) -> None:
+    """With `keeps_count`, the steps of an earlier loop stay among those that this attempt has made."""
     _rank.StepCounter.muted = True
     if _rank.page is not None:
-        _rank.page[_rank.STEPS], _rank.page[_rank.RESUMED_FROM] = 0, step
+        made = min(_rank.page[_rank.STEPS], step) if keeps_count else 0
+        _rank.page[_rank.STEPS], _rank.page[_rank.RESUMED_FROM] = made, step - made
 
 
 def take_over_checkpoints() -> None:
@@ -23,9 +25,9 @@ def hand_back() -> None:
     _rank.StepCounter.muted = False
 
 
-def count_step() -> None:
+def count_step(count: int = 1) -> None:
     if _rank.page is not None:
-        _rank.page[_rank.STEPS] += 1
+        _rank.page[_rank.STEPS] += count
     show_work()
 
 

@@ -101,7 +101,7 @@ class Saver:
         if self._counted_from is None:
             self._counted_from = self._holdings.step
         if self.enabled:
-            self._holdings.snapshots.finiteness.begin_loop()
+            self._holdings.boundaries.finiteness.begin_loop()
 
     def may_be_due(self) -> bool:
         request = self._request
@@ -156,7 +156,7 @@ class Saver:
             group.check()
             state = layouts.state_dicts(holdings.parts, layout) if is_intact else None
             state = layouts.staged(state) if background else state
-            fault = holdings.snapshots.finiteness.fault() if is_intact else None
+            fault = holdings.boundaries.finiteness.fault() if is_intact else None
             group.check()
             if layout == layouts.SHARDED and self._side_group is None:
                 self._side_group = layouts.new_side_group()
@@ -165,7 +165,7 @@ class Saver:
             draft = Draft(
                 record.step, layout, state, fault, on_progress, self._side_group, **options
             )
-        share = Share(record, 0 if together else holdings.snapshots.digest(), is_intact)
+        share = Share(record, 0 if together else holdings.boundaries.digest(), is_intact)
 
         def write() -> None:
             with self._outcomes.of(group, record.step, is_attempt=not skip):
@@ -193,22 +193,22 @@ class Saver:
         link.report(dumped=order["number"], **{"error": None, **outcome})
 
     def _dump_alone(self, orders: Orders, sources: list[Any]) -> int:
-        holdings, snapshots = self._holdings, self._holdings.snapshots
+        holdings, boundaries = self._holdings, self._holdings.boundaries
         found = records.collect(sources, orders.key)
-        size = snapshots.kept[-1].record.world_size
+        size = boundaries.kept[-1].record.world_size
         found.setdefault(min(self._group.rank, size - 1), []).extend(
-            m.record for m in snapshots.kept
+            m.record for m in boundaries.kept
         )
         theirs = [[r for r in found.get(rank, []) if r.world_size == size] for rank in range(size)]
         step, steps_lost = agreement.choose_step(
-            snapshots.held(), [records.boundaries(own) for own in theirs], holdings.step
+            boundaries.held(), [records.boundaries(own) for own in theirs], holdings.step
         )
         if len({records.trails(own).get(step) for own in theirs} - {None}) > 1:
             raise Diverged.at(step)
-        snapshots.roll_back(step)
+        boundaries.roll_back(step)
         state = layouts.state_dicts(holdings.parts, layouts.REPLICATED)
         chosen = [records.nearest(own, step) for own in theirs]
-        fault = snapshots.finiteness.fault()
+        fault = boundaries.finiteness.fault()
         draft = Draft(step, layouts.REPLICATED, state, fault, progress.beat)
 
         def write() -> None:

@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from remuster import _rank
+from remuster import _rank, _torch
+from remuster._snapshots import agent
 from remuster._training import restoring
-from remuster._training.errors import Diverged, Interrupted, RecoveryError, is_peer_lost
+from remuster._training.errors import Diverged, Interrupted, RecoveryError, final, is_peer_lost
 from remuster._training.group import Group, is_asynchronous
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
@@ -38,6 +39,7 @@ class Process:
     orders = Orders()
     # Later calls of a training function take no orders from the link, but still report to it.
     link: Link | None = None
+    holdings: Holdings | None = None
     # The group stays open for the rest of the script after the training function has returned.
     group: Group | None = None
     loop: Loop | None = None
@@ -49,6 +51,10 @@ def current_loop() -> Loop | None:
 
 class Session:
     def __init__(self, holdings: Holdings, saver: Saver, settings: Settings) -> None:
+        if _torch.missing():
+            raise final(
+                f"the training API cannot be used, since {_torch.missing()}; install a later torch"
+            )
         if Process.loop is not None:
             raise RuntimeError("one recoverable function cannot call another")
         if dist.is_initialized() and Process.group is None:
@@ -66,7 +72,7 @@ class Session:
             not is_asynchronous(settings.backend) if wanted is None else wanted
         )
         if Process.calls == 0:
-            Process.link = self._link
+            Process.link, Process.holdings = self._link, holdings
             atexit.register(_close_at_exit, os.getpid())
         Process.calls += 1
 
@@ -97,19 +103,27 @@ class Session:
         finally:
             self._saver.finish()
             if link is not None:
-                link.leave()
+                link.leave(has_returned=self._holdings.calls > 0)
 
     def _run_generation(self, orders: Orders, train: functools.partial[Result]) -> Result:
         link, group = self._link, self._form(orders)
         if link is not None:
             link.report(stage="restoring")
+
+        def connect() -> agent.Agent | None:
+            # Only the first state is restored from a snapshot, so only it is worth one.
+            connection = (
+                agent.connect() if Process.link and self._holdings is Process.holdings else None
+            )
+            return agent.Agent(connection, orders.generation, group.rank) if connection else None
+
         self._saver.begin_generation(group, orders, Process.link)
-        restored = restoring.restore(self._holdings, group, orders, self._saver.directory)
+        restored = restoring.restore(self._holdings, group, orders, self._saver.directory, connect)
         loop = Loop(self._holdings, self._saver, group, orders, link, self._abortable, train.func)
         with contextlib.closing(loop):
             Process.loop = loop
             try:
-                loop.begin(restored)
+                loop.begin(restored, connect())
                 result = train()
                 loop.end()
             finally:
@@ -138,17 +152,17 @@ class Session:
         return group
 
     def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:
-        group, snapshots, Process.group = Process.group, self._holdings.snapshots, None
+        group, boundaries, Process.group = Process.group, self._holdings.boundaries, None
         assert group is not None
         # Peers that are waiting for this rank fail at once, instead of timing out.
         group.abort()
         # The usual keeper may be on the node that has failed, and a dump needs every record.
         with contextlib.closing(Keeper(orders.own_keeper, orders.signing_key())) as keeper:
-            for snapshot in snapshots.kept:
+            for boundary in boundaries.kept:
                 keeper.put(
-                    group.rank, snapshot.slot, snapshot.record, wait=snapshot is snapshots.kept[-1]
+                    group.rank, boundary.slot, boundary.record, wait=boundary is boundaries.kept[-1]
                 )
-        link.report(stage="parked", holds=max(snapshots.held(), default=None), **outcome)
+        link.report(stage="parked", holds=max(boundaries.held(), default=None), **outcome)
         group.close()
         while True:
             link.wait(lambda: link.orders is not orders or orders.dump)

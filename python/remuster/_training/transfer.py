@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +14,6 @@ from remuster._training.group import Group
 
 # Up to this size, a tensor is cheaper to send inside the pickle than as a message of its own.
 INLINE_BYTES_MAX = 4 << 10
-HUGE_PAGE_BYTES = 2 << 20
-MADV_POPULATE_WRITE = 23
 
 
 class Channel:
@@ -54,7 +50,7 @@ class Channel:
         for place, description in wanted:
             tensor = at_hand.get(place)
             if tensor is None or packing.describe(tensor)[:2] != description[:2]:
-                tensor = _new(*description)
+                tensor = packing.allocate(*description)
             tensors.append(self._move(tensor.detach()))
         self._finish()
         return packing.loads(skeleton, tensors)
@@ -81,17 +77,6 @@ class Channel:
         for work in under_way:
             work.wait()
         self._group.check()
-
-
-def _new(dtype: str, shape: Sequence[int], device: str, strides: Sequence[int]) -> torch.Tensor:
-    tensor = packing.empty(dtype, shape, device, strides)
-    if tensor.is_cpu and tensor.nbytes >= HUGE_PAGE_BYTES:
-        # Faulting fresh memory in, 4 KiB at a time, takes as long as the copy itself.
-        start = -tensor.data_ptr() % mmap.PAGESIZE
-        area = ctypes.c_void_p(tensor.data_ptr() + start), ctypes.c_size_t(tensor.nbytes - start)
-        for advice in (mmap.MADV_HUGEPAGE, MADV_POPULATE_WRITE):
-            ctypes.CDLL(None).madvise(*area, advice)
-    return tensor
 
 
 def _is_inline(tensor: torch.Tensor) -> bool:

@@ -76,6 +76,11 @@ impl Port {
         self.number
     }
 
+    /// The listeners, for a server of another protocol.
+    pub(crate) fn listeners(&self) -> io::Result<Vec<TcpListener>> {
+        self.listeners.iter().map(TcpListener::try_clone).collect()
+    }
+
     /// Empties the backlog of a port that is never served.
     pub(crate) fn turn_away(&self) {
         self.listeners.iter().for_each(|listener| while listener.accept().is_ok() {});

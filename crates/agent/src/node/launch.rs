@@ -54,6 +54,9 @@ impl Node {
         if !(preparing || self.facilities.config.store.served) {
             self.port.vacate();
         }
+        if !preparing {
+            self.snapshots.begin(&launch, self.facilities.config.ranks)?;
+        }
         let store = (launch.node_rank == 0 && !preparing).then(|| self.port.serve()).transpose()?;
         self.attempt = Some(Attempt::new(&self.facilities, &launch, parked, store, now)?);
         (self.generation, self.launch) = (launch.generation, launch);

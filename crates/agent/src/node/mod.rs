@@ -36,6 +36,7 @@ use crate::rank::Rank;
 use crate::redact::Redactor;
 use crate::signals::{self, SWEEP_TIMEOUT, Signals};
 use crate::slots::Slots;
+use crate::snapshots::Snapshots;
 use crate::stopping::{Cleaner, Remaining, Stopping};
 use crate::warm::Warm;
 use crate::{descriptors, link, process, training};
@@ -149,6 +150,7 @@ struct Node {
     port_used: bool,
     keeper_port: Port,
     keeper: c10d::Server,
+    snapshots: Snapshots,
     generation: Generation,
     /// The latest launch.
     launch: Launch,
@@ -186,6 +188,7 @@ impl Node {
             port_used: false,
             keeper: keeper_port.serve()?,
             keeper_port,
+            snapshots: Snapshots::new(&config, socket_id)?,
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
                 output: Output::new(
@@ -287,6 +290,12 @@ impl Node {
                 launched => launched?,
             }
         }
+        if !matches!(self.activity, Activity::Running | Activity::Launching { .. }) {
+            self.snapshots.freeze();
+        }
+        for notice in self.snapshots.take_notices() {
+            self.notice(&format!("WARNING: {} {notice}", self.facilities.config.node));
+        }
         self.publish(now);
         Ok(())
     }
@@ -313,6 +322,9 @@ impl Node {
         if let Some(rank) = self.attempt.as_mut().and_then(|attempt| attempt.rank_with_pid(pid)) {
             rank.ended(end, asked, now, &mut self.facilities.oom);
             self.reporter.news |= !asked;
+            if rank.ran_out_of_memory() {
+                self.snapshots.handle_oom();
+            }
         } else if let Activity::Checking(checks) = &mut self.activity {
             checks.handle_exit(pid, end);
         }

@@ -198,7 +198,7 @@ impl Node {
 
     /// Whether an interrupt should wait for the controller, which may have the ranks save first.
     pub(super) fn may_save(&self, signal: Signal) -> bool {
-        let offers = |rank: &Rank| rank.line.as_ref().is_some_and(|line| line.has_offers());
+        let offers = |rank: &Rank| rank.line.as_ref().is_some_and(|line| line.can_save());
         signal.is_notice()
             && !self.is_stopping()
             && self.ranks().any(|rank| rank.live_pid().is_some() && offers(rank))

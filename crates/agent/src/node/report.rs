@@ -168,6 +168,7 @@ impl Node {
             address: config.address.clone().unwrap_or_default(),
             controller_address: String::new(),
             beacon_port: self.keeper_port.number(),
+            snapshot_port: self.snapshots.port(),
             devices: self.facilities.hardware.devices.ids.clone(),
         }
     }
@@ -203,6 +204,7 @@ impl Node {
             unreaped: self.unreaped.clone(),
             faults: self.facilities.hardware.faults(),
             slots: self.slots_status(),
+            snapshots: self.snapshots.parts(),
         }
     }
 }

@@ -9,6 +9,7 @@ use clap::{Args, FromArgMatches};
 use remuster_core::Signal;
 use remuster_core::model::launch::{NodeRange, RankCount, Selection};
 use remuster_core::model::record::Strategy;
+use remuster_core::model::snapshot::Schedule;
 use remuster_core::model::spec::OnSick;
 use remuster_formats::quantity::{duration, lease, positive_duration};
 
@@ -103,6 +104,9 @@ pub struct Flags {
     /// Words to add to the script's arguments in every attempt but the first, such as '--resume last.pt'
     #[arg(long, alias = "restart_args", value_name = "WORDS", allow_hyphen_values = true, value_parser = values::words, help_heading = RECOVERY)]
     pub restart_args: Option<List<String>>,
+    /// How often training state is kept in memory: auto, off, or every N steps [default: auto]
+    #[arg(long, value_name = "WHEN", help_heading = RECOVERY)]
+    pub snapshots: Option<Schedule>,
     /// Progress for this long refills the default budget [default: 10m]
     #[arg(long, alias = "refill_after", value_name = "DURATION", value_parser = positive_duration, help_heading = RECOVERY)]
     pub refill_after: Option<Duration>,

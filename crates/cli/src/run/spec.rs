@@ -151,6 +151,7 @@ impl Flags {
             grace: self.grace()?.unwrap_or(default.grace),
             restarts_max: self.max_restarts,
             restart_args: self.restart_args.as_deref().unwrap_or_default().to_vec(),
+            snapshots: self.snapshots.unwrap_or_default(),
             refill_after: self.refill_after.unwrap_or(default.refill_after),
             hang_timeout: match self.hang_timeout {
                 Some(Deadline::After(timeout)) => Some(timeout),

@@ -13,7 +13,6 @@ use std::time::Duration;
 
 pub use self::retries::RETRIES_DEFAULT;
 use self::retries::{Retries, node_restarts_max};
-use crate::Signal;
 use crate::diagnosis::{ErrorKind, Finding};
 use crate::model::placement::ReplicaId;
 use crate::model::record::Kind;
@@ -175,12 +174,7 @@ impl Budget {
         finding: &Finding,
         achieved: &Achievement,
     ) -> bool {
-        let signal = finding.exit_code.map(|code| Signal(code - 128));
-        let is_own = match finding.kind {
-            Kind::Exit | Kind::Signal | Kind::Hang => signal.is_none_or(|s| !s.is_from_outside()),
-            _ => false,
-        };
-        let granted = is_own
+        let granted = (finding.is_crash() || finding.kind == Kind::Hang && !finding.was_killed())
             && may_come_of_warm_start(finding, achieved)
             && finding.no_restart.is_none()
             && policy.restarts_max != Some(0)

@@ -58,6 +58,16 @@ pub enum ErrorKind {
 }
 
 impl Finding {
+    /// Whether a rank has raised an error or crashed by itself.
+    pub(crate) fn is_crash(&self) -> bool {
+        matches!(self.kind, Kind::Exit | Kind::Signal) && !self.was_killed()
+    }
+
+    /// Whether a signal from outside has ended the culprit.
+    pub(crate) fn was_killed(&self) -> bool {
+        self.exit_code.is_some_and(|code| crate::Signal(code - 128).is_from_outside())
+    }
+
     pub fn new(kind: Kind, class: Class, evidence: String, ago: Duration) -> Finding {
         Finding {
             kind,
@@ -136,6 +146,7 @@ impl Finding {
             downtime_ms: None,
             phases_ms: Default::default(),
             steps_lost: None,
+            restored_from: None,
             inexact: Vec::new(),
             part_of: None,
             allocation: None,

@@ -18,6 +18,7 @@ pub mod secrets;
 pub mod service;
 pub mod signal;
 pub mod signature;
+pub mod snapshot;
 pub mod spec;
 pub mod submission;
 pub mod time;

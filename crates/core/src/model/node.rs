@@ -12,6 +12,7 @@ use crate::Signal;
 use crate::model::batch::{Slots, Work};
 use crate::model::id::Uid;
 use crate::model::record::Checkpoint;
+use crate::model::snapshot::Part;
 use crate::model::training::{Briefing, Direction, Training, TrainingStage};
 
 /// Numbers the assignments of ranks to nodes, from 1. An agent that has run nothing is at 0.
@@ -48,6 +49,8 @@ pub struct NodeStatus {
     /// The latest faults of the node itself, oldest first.
     pub faults: Vec<NodeFault>,
     pub slots: Slots,
+    /// The parts of snapshots that the agent holds whole. It drops none while no rank runs.
+    pub snapshots: Vec<Part>,
 }
 
 /// What stays the same about a node while its agent lives.
@@ -69,6 +72,8 @@ pub struct Profile {
     pub controller_address: String,
     /// A port that is open for exactly as long as the agent lives. The agent's keeper listens on it.
     pub beacon_port: u16,
+    /// Where other agents exchange snapshots with this one, or 0 if they cannot.
+    pub snapshot_port: u16,
     /// The GPUs that the job may use here.
     pub devices: Vec<String>,
 }
@@ -337,7 +342,7 @@ stored! {
         "ranks" => ranks: Vec<RankStatus>,
         "unreaped" => unreaped: Vec<u32>,
         "faults" => faults: Vec<NodeFault>,
-    } except { slots }
+    } except { slots, snapshots }
 }
 
 stored! {
@@ -351,6 +356,7 @@ stored! {
         "address" => address: String,
         "controller_address" => controller_address: String,
         "beacon_port" => beacon_port: u16,
+        #[serde(default)] "snapshot_port" => snapshot_port: u16,
         "devices" => devices: Vec<String>,
     }
 }

@@ -105,6 +105,26 @@ pub enum Action {
     None,
 }
 
+/// The sources of a rank's state after a fault, the nearest first.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// A rank that has survived.
+    Peer,
+    /// A snapshot on the rank's own node.
+    Memory,
+    /// A snapshot's replica on another node.
+    Replica,
+    Checkpoint,
+}
+
+impl Origin {
+    pub const ALL: [Origin; 4] =
+        [Origin::Peer, Origin::Memory, Origin::Replica, Origin::Checkpoint];
+}
+
 /// The strategies for recovering a gang, cheapest first.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -186,7 +206,7 @@ macro_rules! display_as {
         }
     )+};
 }
-display_as!(to_lowercase: Kind, Class, Action, RecoveryPhase);
+display_as!(to_lowercase: Kind, Class, Action, RecoveryPhase, Origin);
 display_as!(to_string: Phase);
 
 /// One fault, its first cause, the remedy and the cost.
@@ -223,6 +243,9 @@ pub struct Incident {
     pub downtime_ms: Option<u64>,
     pub phases_ms: BTreeMap<RecoveryPhase, u64>,
     pub steps_lost: Option<u64>,
+    /// Where the ranks got their state from. If they differ, this is the farthest source.
+    #[serde(default)]
+    pub restored_from: Option<Origin>,
     /// How the state may now differ from that of a run with no fault.
     pub inexact: Vec<String>,
     /// The number of the incident that this one has turned out to be part of. Reports then omit this one.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::model::id::Uid;
 use crate::model::record::Strategy;
 use crate::model::signature::Signature;
+use crate::model::snapshot::Schedule;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
@@ -112,6 +113,7 @@ pub struct Policy {
     pub grace: Duration,
     /// Added to the script's arguments in every attempt but the first.
     pub restart_args: Vec<String>,
+    pub snapshots: Schedule,
 }
 
 /// What a job that can pause does about a node that works, but badly.
@@ -139,6 +141,7 @@ impl Default for Policy {
             // This is torchrun's default.
             grace: Duration::from_secs(30),
             restart_args: Vec::new(),
+            snapshots: Schedule::Auto,
         }
     }
 }
@@ -196,6 +199,7 @@ stored! {
         "recovery_timeout" => recovery_timeout: Duration,
         "grace" => grace: Duration,
         #[serde(default)] "restart_args" => restart_args: Vec<String>,
+        #[serde(default)] "snapshots" => snapshots: Schedule,
     }
 }
 

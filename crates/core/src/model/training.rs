@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::model::node::Generation;
-use crate::model::record::{Kind, Strategy};
+use crate::model::record::{Kind, Origin, Strategy};
+use crate::model::snapshot::Instructions;
 
 /// The training state that a rank reports in the current generation.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,6 +33,11 @@ pub struct Training {
     /// The step of the last checkpoint that the rank has committed.
     pub saved: Option<u64>,
     pub steps_lost: Option<u64>,
+    pub restored_from: Option<Origin>,
+    /// Whether the rank takes a snapshot when it pauses.
+    pub takes_snapshots: bool,
+    /// Whether the script's latest call to train has returned.
+    pub has_returned: bool,
     /// How the rank's state may differ from that of a run with no fault.
     pub inexact: Vec<String>,
     /// The time since each milestone that the rank has reached: it began to form the process group, began to
@@ -77,7 +83,7 @@ pub enum Direction {
     Pause { at: Option<u64>, fallback_keeper: Option<Endpoint> },
     /// Forget a pause, and let ranks that have read no checkpoint write one.
     Proceed,
-    /// End the `to_kill` ranks and park the rest. `hung` and `check` mean the same as in a stop order.
+    /// End the ranks in `to_kill` and park the rest. `hung` and `check` mean the same as in a stop order.
     Halt { to_kill: Vec<u32>, hung: Vec<u32>, check: bool },
     /// Write a checkpoint: all paused ranks together, or `writer` alone with the records in `sources`.
     Dump { writer: Option<u32>, sources: Vec<Source> },
@@ -85,7 +91,7 @@ pub enum Direction {
     Release,
 }
 
-/// The address of an agent's keeper, which holds each rank's own state outside the rank's process.
+/// The address of a port of an agent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     /// Empty if all nodes are on one machine.
@@ -112,6 +118,7 @@ pub struct Briefing {
     pub keeper: Endpoint,
     /// Where the records of this node's ranks are.
     pub sources: Vec<Source>,
+    pub snapshots: Instructions,
 }
 
 // A rank reports only the fields that it has set so far, so all have defaults.
@@ -128,6 +135,9 @@ stored! {
         "error" => error: Option<String>,
         "saved" => saved: Option<u64>,
         "steps_lost" => steps_lost: Option<u64>,
+        "restored_from" => restored_from: Option<Origin>,
+        #[serde(default)] "takes_snapshots" => takes_snapshots: bool,
+        #[serde(default)] "has_returned" => has_returned: bool,
         #[serde(default)] "inexact" => inexact: Vec<String>,
         #[serde(default)] "milestones" => milestones: Vec<Duration>,
         #[serde(default)] "problems" => problems: Vec<Problem>,
@@ -176,5 +186,6 @@ stored! {
         "checkpointed" => checkpointed: Option<u64>,
         "keeper" => keeper: Endpoint,
         "sources" => sources: Vec<Source>,
+        #[serde(default)] "snapshots" => snapshots: Instructions,
     }
 }

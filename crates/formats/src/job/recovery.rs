@@ -157,6 +157,7 @@ fn settings(field: Field) -> Recovery {
                 .unwrap_or(default.recovery_timeout),
             grace: default.grace,
             restart_args: restart_args(field.get("restartArgs")),
+            snapshots: field.get("snapshots").parse("a schedule", str::parse).unwrap_or_default(),
         },
     }
 }

@@ -234,6 +234,11 @@ pub const RECOVERY: &[Key] = &[
     key("spares", From(0), "Further replicas of the last task, which park. Default: 0."),
     key("maxRestarts", From(0), "An exact budget. Default: 3, refilled by progress."),
     key("restartArgs", TEXTS, "Added to the command's arguments in every attempt but the first."),
+    key(
+        "snapshots",
+        Scalar,
+        "How often state is kept in memory: auto, off, or every N steps. Default: auto.",
+    ),
     key("refillAfter", Duration, "Progress for this long refills that default. Default: 10m."),
     key("hangTimeout", Scalar, "No progress for this long is a hang; or off. Default: learned."),
     key("startupTimeout", Duration, "No first progress for this long is a hang."),

@@ -1,6 +1,7 @@
 //! An agent and its ranks, reduced to what the controller can see of them.
 
 mod saves;
+mod snapshots;
 mod tasks;
 mod training;
 
@@ -11,6 +12,7 @@ use remuster_core::model::node::{
     Symptom,
 };
 use remuster_core::model::record::Strategy;
+use remuster_core::model::snapshot::Part;
 use remuster_core::model::training::{Training, TrainingStage};
 use remuster_core::{Signal, Time};
 
@@ -27,6 +29,8 @@ pub struct Agent {
     pub trainer: Trainer,
     pub slots: Slots,
     pub launch: Launch,
+    /// The parts of snapshots that it held when that launch came.
+    pub parts_before: Vec<Part>,
     /// A launch that the agent is not ready for, and whether it is for standbys.
     pending: Option<(Launch, bool)>,
     preparing: bool,
@@ -55,6 +59,7 @@ impl Agent {
             trainer: Trainer::default(),
             slots: Slots::default(),
             launch: Launch::default(),
+            parts_before: Vec::new(),
             pending: None,
             preparing: false,
             grace_ends_at: None,
@@ -174,6 +179,10 @@ impl Agent {
             }
         };
         self.status.ranks = (0..self.status.profile.ranks).map(rank).collect();
+        if !preparing {
+            self.parts_before.clone_from(&self.status.snapshots);
+            self.status.snapshots.retain(|part| launch.briefing.snapshots.kept.contains(&part.id));
+        }
         (self.status.generation, self.status.job) = (launch.generation, launch.job.clone());
         (self.status.stage, self.status.directed) = (NodeStage::Running, 0);
         (self.launch, self.started_at, self.stepped_at, self.hung) = (launch, now, None, false);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::model::node::{End, Exit, NodeStage, RankStatus};
-use remuster_core::model::record::Strategy;
+use remuster_core::model::record::{Origin, Strategy};
 use remuster_core::model::training::{Direction, Training, TrainingStage};
 use remuster_core::{Signal, Time};
 
@@ -33,7 +33,7 @@ pub(super) fn is_parked(rank: &RankStatus) -> bool {
 }
 
 impl Agent {
-    fn trainings(&mut self) -> impl Iterator<Item = &mut Training> {
+    pub(super) fn trainings(&mut self) -> impl Iterator<Item = &mut Training> {
         self.news = true;
         let live = self.status.ranks.iter_mut().filter(|rank| rank.exit.is_none());
         live.filter_map(|rank| rank.training.as_mut())
@@ -126,7 +126,7 @@ impl Agent {
         }
     }
 
-    pub fn restore(&mut self, step: Option<u64>) {
+    pub fn restore(&mut self, step: Option<u64>, origin: Origin) {
         let (offers, live) = (self.offers.clone(), self.launch.briefing.live);
         let Some(step) = step else {
             let error = Some("no surviving rank holds the state".to_owned());
@@ -138,6 +138,7 @@ impl Agent {
         self.status.ranks.iter_mut().for_each(|rank| rank.progress.resumed_from = step);
         for training in self.trainings() {
             (training.stage, training.offers) = (TrainingStage::Training, Some(offers.clone()));
+            training.restored_from = Some(origin);
             (training.milestones, training.steps_lost) =
                 (vec![Duration::ZERO; 3], live.then_some(0));
         }
@@ -146,10 +147,11 @@ impl Agent {
     /// Pauses at the current step boundary, or continues from it. Returns whether the ranks wait.
     pub fn heed(&mut self, total: u64) -> bool {
         let position = self.trainer.position;
-        let held = self
-            .trainer
-            .pause
-            .is_some_and(|(promise, at)| position >= promise.max(at.unwrap_or(0)));
+        let held = self.launch.briefing.snapshots.only_saves
+            || self
+                .trainer
+                .pause
+                .is_some_and(|(promise, at)| position >= promise.max(at.unwrap_or(0)));
         let stage = match (position >= total, held) {
             (true, _) => TrainingStage::Done,
             (_, true) => TrainingStage::Paused,

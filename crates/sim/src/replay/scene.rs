@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use remuster_core::health::Ledger;
 use remuster_core::model::node::{Generation, Launch, NodeId, NodeStatus, Order, Profile};
+use remuster_core::model::record::Origin;
 use remuster_core::model::record::Strategy;
 use remuster_core::model::spec::{JobSpec, Nodes, Policy};
 use remuster_core::model::training::{Direction, TrainingStage};
@@ -308,7 +309,7 @@ impl<'a> Scene<'a> {
             Ranks::Forming(at) if at <= now && !is_whole => self.ranks = Ranks::Still,
             Ranks::Forming(at) if at <= now => {
                 for agent in agents {
-                    agent.restore(Some(0));
+                    agent.restore(Some(0), Origin::Checkpoint);
                     agent.step(now);
                 }
                 (self.ranks, self.wants_review) = (Ranks::Training, may_grow);

@@ -45,7 +45,11 @@ impl Audit {
         );
         if let Request::Launch(spec, _) = request {
             let range = spec.nodes.min..=spec.nodes.max;
-            require!(range.contains(&launch.nodes), "a gang of {} nodes", launch.nodes);
+            require!(
+                range.contains(&launch.nodes) || launch.briefing.snapshots.only_saves,
+                "a gang of {} nodes",
+                launch.nodes
+            );
         }
         require!(
             stored.attempts.last_key_value().map(|(&number, _)| number) == Some(launch.attempt),

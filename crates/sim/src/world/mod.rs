@@ -30,6 +30,7 @@ mod pods;
 mod routers;
 mod scenario;
 mod slurm;
+mod snapshots;
 mod tally;
 mod tasks;
 mod training;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use remuster_core::model::record::{Kind, Phase, Strategy};
+use remuster_core::model::record::{Kind, Origin, Phase, Strategy};
 
 use super::JobKind;
 use super::controller::Records;
@@ -24,6 +24,7 @@ pub struct JobTally {
     pub strategies: Vec<Strategy>,
     /// How many strategies failed, so that the next was tried.
     pub fallbacks: usize,
+    pub origins: Vec<Origin>,
 }
 
 impl JobTally {
@@ -34,6 +35,7 @@ impl JobTally {
             phase: records.machine.phase(),
             incidents: incidents().map(|incident| incident.kind).collect(),
             strategies: incidents().filter_map(|incident| incident.strategy).collect(),
+            origins: incidents().filter_map(|incident| incident.restored_from).collect(),
             fallbacks: incidents().map(|incident| incident.tried.len()).sum(),
         }
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use remuster_core::model::node::{End, Generation};
-use remuster_core::model::record::Strategy;
+use remuster_core::model::record::{Origin, Strategy};
 use remuster_core::model::training::TrainingStage;
 
 use super::environment::{Environment, Fault};
 use super::launchers::Launchers;
+use super::snapshots::Snapshots;
 use crate::agent::Agent;
 
 const STEPS: u64 = 160;
@@ -30,28 +31,32 @@ pub struct Training {
     latest: Generation,
     /// The last generation that has copied state from a peer, and whether that copy stalls for ever.
     copy: (Generation, bool),
+    /// Present if a script with the training API takes snapshots.
+    snapshots: Option<Snapshots>,
 }
 
 /// The launchers that take part in one generation.
-struct Members<'a> {
-    launchers: &'a mut Launchers,
-    keys: Vec<u32>,
-    generation: Generation,
+pub struct Members<'a> {
+    pub launchers: &'a mut Launchers,
+    pub keys: Vec<u32>,
+    pub generation: Generation,
 }
 
 impl Members<'_> {
-    fn first(&mut self) -> &mut Agent {
+    pub fn first(&mut self) -> &mut Agent {
         self.launchers.agent(self.keys[0])
     }
 
-    fn each<T>(&mut self, mut act: impl FnMut(&mut Agent) -> T) -> Vec<T> {
+    pub fn each<T>(&mut self, mut act: impl FnMut(&mut Agent) -> T) -> Vec<T> {
         self.keys.iter().map(|&key| act(self.launchers.agent(key))).collect()
     }
 }
 
 impl Training {
     pub fn new(resumes: bool, may_start_over: bool) -> Training {
-        Training { resumes, may_start_over, ..Training::default() }
+        // These two say nothing else about a script with the training API, so they also choose its snapshots.
+        let snapshots = resumes.then(|| Snapshots::new(may_start_over));
+        Training { resumes, may_start_over, snapshots, ..Training::default() }
     }
 
     /// A gang makes a step if all its nodes can. If one has gone, the others' ranks may fail.
@@ -140,6 +145,7 @@ impl Training {
             return Ok(());
         }
         self.committed = members.first().trainer.position;
+        self.snapshots.iter_mut().for_each(|snapshots| snapshots.take(&mut members));
         if self.committed.is_multiple_of(CHECKPOINT_EVERY)
             && members.launchers.offers.contains(&Strategy::Dump)
         {
@@ -151,7 +157,7 @@ impl Training {
     fn restore(&mut self, env: &mut Environment, mut members: Members<'_>) -> Result<(), String> {
         let generation = members.generation;
         let is_superseded = generation < self.latest;
-        let mut step = Some(self.checkpoint);
+        let (mut step, mut origin) = (Some(self.checkpoint), Origin::Checkpoint);
         if members.first().launch.briefing.live {
             if self.copy.0 != generation {
                 self.copy = (generation, env.happens(Fault::StalledCopy));
@@ -166,13 +172,19 @@ impl Training {
                 "{generation:?} would resume from {brought:?}, but {} steps were committed",
                 self.committed
             );
-            step = brought.first().copied();
+            (step, origin) = (brought.first().copied(), Origin::Peer);
+        }
+        if let Some(snapshots) = self.snapshots.as_mut().filter(|_| !is_superseded) {
+            if let Some(restored) = snapshots.restore(&mut members)? {
+                (step, origin) = (Some(restored.0), restored.1);
+            }
+            members.each(Agent::set_takes_snapshots);
         }
         if let Some(step) = step.filter(|_| !is_superseded) {
             self.latest = generation;
             self.committed = step;
         }
-        members.each(|agent| agent.restore(step));
+        members.each(|agent| agent.restore(step, origin));
         Ok(())
     }
 }

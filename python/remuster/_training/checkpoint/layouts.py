@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from remuster import _torch
 from remuster._training import packing, parts
 from remuster._training.checkpoint import directory
 from remuster._training.errors import RecoveryError
@@ -28,18 +29,14 @@ def declared(registered: dict[str, parts.Part], world_size: int) -> str:
     tensors = [tensor for part in registered.values() for tensor in part.split()[1]]
     meshes = [tensor.device_mesh for tensor in tensors if hasattr(tensor, "device_mesh")]
     # The stages of a pipeline give the same names to different tensors.
-    staged = any(_root(mesh).size() < world_size or _is_stage(mesh) for mesh in meshes)
+    staged = any(_torch.root_mesh(mesh).size() < world_size or _is_stage(mesh) for mesh in meshes)
     if staged or any(isinstance(part, parts.ZeroRedundancy) for part in registered.values()):
         return PER_RANK
     return SHARDED if any(map(_is_sharded, registered.values())) else REPLICATED
 
 
-def _root(mesh: Any) -> Any:
-    return getattr(mesh, "_root_mesh", None) or mesh
-
-
 def _is_stage(mesh: Any) -> bool:
-    return "pp" in (_root(mesh).mesh_dim_names or ())
+    return "pp" in (_torch.root_mesh(mesh).mesh_dim_names or ())
 
 
 def _is_sharded(part: parts.Part) -> bool:

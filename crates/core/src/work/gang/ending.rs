@@ -46,6 +46,12 @@ impl Gang {
                 self.held = true;
                 cx.save();
             }
+            // The job has failed already. A notice leaves time for its last save.
+            Stage::Running if self.snapshots.only_saves() => {
+                if !signal.is_notice() {
+                    self.give_up(cx);
+                }
+            }
             Stage::Running if self.group.all_finished() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
@@ -96,12 +102,12 @@ impl Gang {
                 self.deadline = Some(cx.now + after);
                 self.enter(cx, Stage::BackingOff);
             }
-            Next::End(ending) => self.end(cx, ending),
+            Next::End(ending) => self.save_and_end(cx, ending),
         }
     }
 
     pub(super) fn strand(&mut self, cx: &mut WorkContext<'_>) {
-        self.end(cx, Ending::stranded(self.shortage(cx)));
+        self.save_and_end(cx, Ending::stranded(self.shortage(cx)));
     }
 
     pub(super) fn end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {

@@ -133,7 +133,7 @@ impl Gang {
         finding: Finding,
     ) {
         let failing = match self.next() {
-            _ if self.held || self.phase().has_ended() => return,
+            _ if self.held || self.phase().has_ended() || self.snapshots.only_saves() => return,
             Some(Next::End(Ending::Failed { .. })) => true,
             Some(Next::End(_)) => return,
             _ => false,
@@ -221,6 +221,26 @@ impl Gang {
         payer: Payer,
     ) -> Remedy {
         let (policy, achieved) = (&self.spec.policy, self.group.achievement(self.watcher.pace()));
+        let was_training =
+            self.group.trainings().any(|t| t.milestones.len() > 1 && !t.has_returned);
+        let has_checkpoint = self.attempt.saved_step().is_some();
+        let goes_back = finding.is_crash()
+            && finding.no_restart.is_none()
+            && was_training
+            && cx.budget.retries_left(policy) > 0
+            && self.snapshots.go_back(
+                &self.group,
+                achieved.resumed_from + achieved.steps,
+                has_checkpoint,
+            );
+        if goes_back {
+            cx.notice(
+                "the restored snapshot may be the cause, so the next attempt goes back further"
+                    .into(),
+            );
+        }
+        // An error that comes again proves nothing while an earlier state has yet to be tried.
+        let finding = &Finding { specific: finding.specific && !goes_back, ..finding.clone() };
         let remedy = cx.budget.plan(policy, finding, &achieved, payer);
         match (cx.journal.attempt().and_then(|attempt| attempt.warm), &remedy) {
             (Some(false), _) => cx.budget.note_cold(finding),

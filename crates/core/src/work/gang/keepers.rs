@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::snapshots::Ring;
 use crate::model::node::{Generation, NodeId};
 use crate::model::training::{Endpoint, Source};
 use crate::work::group::WorkerGroup;
@@ -60,6 +61,14 @@ impl Keepers {
 
     pub fn keeper_of(&self, group: &WorkerGroup, node_rank: u32) -> Option<Endpoint> {
         endpoint(group, self.rosters.last()?.next(node_rank as usize))
+    }
+
+    pub fn ring(&self, node_rank: u32) -> Ring<'_> {
+        let roster = self.rosters.last();
+        Ring {
+            first: roster.and_then(|roster| roster.assignments.first()).map(|(node, _)| node),
+            next: roster.map(|roster| roster.next(node_rank as usize)),
+        }
     }
 
     /// The keepers that are still there and may have records of `ranks`.

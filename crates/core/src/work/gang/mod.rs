@@ -17,6 +17,7 @@ mod ending;
 mod faults;
 mod hosted;
 mod keepers;
+mod last_save;
 mod membership;
 mod moves;
 mod options;
@@ -25,6 +26,7 @@ mod outage;
 mod rendezvous;
 mod resuming;
 mod round;
+mod snapshots;
 mod status;
 mod strategy;
 mod watcher;
@@ -41,6 +43,7 @@ pub(crate) use self::hosted::StandDown;
 use self::keepers::Keepers;
 use self::outage::OutageTracker;
 use self::round::Round;
+use self::snapshots::Snapshots;
 use self::watcher::{Outcome, Watcher};
 use super::batch::{self, Backlog, Batch};
 use super::group::{Blame, WorkerGroup};
@@ -116,6 +119,7 @@ pub struct Gang {
     attempt: AttemptTracker,
     outage: OutageTracker,
     keepers: Keepers,
+    snapshots: Snapshots,
     watcher: Watcher,
     stragglers: Stragglers,
     blame: Blame,
@@ -150,6 +154,7 @@ impl Gang {
             attempt: AttemptTracker::default(),
             outage: OutageTracker::default(),
             keepers: Keepers::default(),
+            snapshots: Snapshots::default(),
             watcher: Watcher::default(),
             stragglers: Stragglers::default(),
             blame: Blame::default(),
@@ -318,6 +323,7 @@ impl Gang {
             let before = std::mem::discriminant(&self.stage);
             match &self.stage {
                 Stage::Rendezvous => self.rendezvous(cx, false),
+                Stage::Running if self.snapshots.only_saves() => self.follow_last_save(cx),
                 Stage::Running | Stage::Settling => self.watch(cx),
                 Stage::Working => self.work(cx),
                 Stage::Halting => self.follow_round(cx),
@@ -389,6 +395,9 @@ impl Gang {
     }
 
     fn observe(&mut self, cx: &mut WorkContext<'_>) {
+        if self.snapshots.only_saves() {
+            return;
+        }
         self.attempt.observe(cx, &self.group);
         self.outage.observe(cx, &self.group);
     }
@@ -444,7 +453,7 @@ impl Gang {
         });
         self.with_batch(|batch, nodes| batch.issue_tickets_to_all(cx, nodes));
         match self.stage {
-            Stage::Running if self.spec.nodes.several() => {
+            Stage::Running if self.spec.nodes.several() && !self.snapshots.only_saves() => {
                 self.find_stragglers(cx);
                 self.tend_sick(cx);
                 if self.has_lasted() {
@@ -526,6 +535,7 @@ stored! {
         "attempt" => attempt: AttemptTracker,
         "outage" => outage: OutageTracker,
         "keepers" => keepers: Keepers,
+        #[serde(default)] "snapshots" => snapshots: Snapshots,
         "watcher" => watcher: Watcher,
         "stragglers" => stragglers: Stragglers,
         "blame" => blame: Blame,

@@ -51,17 +51,20 @@ impl Gang {
         let others = self.group.assigned().map(|(id, _)| id.clone()).filter(|id| *id != sick);
         let mut chosen: Vec<NodeId> = others.collect();
         let live = on_sick == OnSick::HotSwitch && self.options().allow(Strategy::HotSwitch);
+        let snapshot_suffices =
+            on_sick == OnSick::HotSwitch && spare.is_some() && self.group.takes_snapshots();
         if let Some(spare) = spare.clone().filter(|_| live && !chosen.is_empty()) {
             chosen.push(spare);
             self.prepare(cx, chosen, Some(sick));
-        } else if self.options().allow(Strategy::Dump)
-            && (spare.is_some() || on_sick == OnSick::SaveAndExit)
+        } else if snapshot_suffices
+            || (self.options().allow(Strategy::Dump)
+                && (spare.is_some() || on_sick == OnSick::SaveAndExit))
         {
             let reason =
                 format!("{} is sick, and there is no spare", self.group.members[&sick].name());
             let then = if spare.is_some() { RESTART } else { Next::End(Ending::stranded(reason)) };
             self.take_up(cx, &sick, if spare.is_some() { Action::Restart } else { Action::Fail });
-            self.begin_round(cx, Round::new(Aim::Save, then));
+            self.begin_round(cx, Round { snapshot_suffices, ..Round::new(Aim::Save, then) });
         }
     }
 

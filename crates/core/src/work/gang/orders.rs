@@ -132,6 +132,12 @@ impl Gang {
                 checkpointed: self.attempt.saved_step(),
                 keeper: self.keepers.keeper_of(group, assignment.node_rank).unwrap_or_default(),
                 sources: sources.unwrap_or_default(),
+                snapshots: self.snapshots.instructions(
+                    group,
+                    self.spec.policy.snapshots,
+                    &member.status.profile.id(),
+                    self.keepers.ring(assignment.node_rank),
+                ),
             },
         }
     }
@@ -141,7 +147,7 @@ impl Gang {
             return if self.group.released { Direction::Release } else { Direction::Proceed };
         };
         match round.step {
-            Step::Preparing | Step::Resuming => Direction::Proceed,
+            Step::Preparing | Step::Resuming | Step::Reloading => Direction::Proceed,
             Step::Pausing { at } => {
                 Direction::Pause { at, fallback_keeper: self.keepers.fallback_keeper(&self.group) }
             }

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use crate::diagnosis::Finding;
-use crate::model::record::{Action, Class, Incident, Kind, RecoveryPhase, Strategy, Try};
+use crate::model::node::RankStatus;
+use crate::model::record::{Action, Class, Incident, Kind, Origin, RecoveryPhase, Strategy, Try};
 use crate::model::time::Span;
 use crate::model::training::Training;
 use crate::work::group::WorkerGroup;
-use crate::{Time, WorkContext};
+use crate::{Time, WorkContext, wording};
 
 /// The most notes on inexact state that an incident keeps. It is enough to show the kinds of loss.
 const INEXACT_MAX: usize = 8;
@@ -303,7 +304,12 @@ impl Outage {
             group.trainings().any(Training::has_state) || (resumed_from > 0 && position > 0);
         let counted = is_known.then(|| position.saturating_sub(resumed_from));
         let reported = group.trainings().filter_map(|training| training.steps_lost).max();
+        let origin = |rank: &RankStatus| match &rank.training {
+            Some(training) => training.restored_from,
+            None => (rank.saves.resumed || resumed_from > 0).then_some(Origin::Checkpoint),
+        };
         cx.journal.update(self.incident, |incident| {
+            incident.restored_from = group.statuses().filter_map(origin).max();
             // Survivors do not know how far a dead rank got, and the agent of a lost one cannot say.
             incident.steps_lost = reported.into_iter().chain(counted).min();
             for note in group.trainings().flat_map(|training| &training.inexact) {
@@ -323,7 +329,11 @@ fn announcement(incident: &Incident) -> Vec<String> {
         return Vec::new();
     };
     let down = Span(Duration::from_millis(ms));
-    let line = format!("training again after {down}, by {strategy} (steps lost: {lost})");
+    let how = match wording::source(incident.restored_from) {
+        "" => format!(" by {strategy}"),
+        source => source.into(),
+    };
+    let line = format!("training again after {down},{how} (steps lost: {lost})");
     let notes = incident.inexact.iter().map(|note| format!("not exact: {note}"));
     [line].into_iter().chain(notes).collect()
 }

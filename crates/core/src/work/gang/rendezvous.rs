@@ -120,10 +120,14 @@ impl Gang {
         count.into_iter().chain(reasons).collect::<Vec<_>>().join("; ")
     }
 
-    /// Begins the next generation on `chosen`. With `live`, the ranks that are parked there stay alive.
-    pub(super) fn launch(&mut self, cx: &mut WorkContext<'_>, chosen: &[NodeId], live: bool) {
-        let before = self.group.formation.nodes;
-        self.observe(cx);
+    /// Assigns the next generation's ranks, and decides where they get their state.
+    pub(super) fn assign(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        chosen: &[NodeId],
+        live: bool,
+        only_saves: bool,
+    ) {
         if self.group.statuses().any(|rank| rank.saves.died_writing) {
             self.attempt.note_torn_save(cx);
         }
@@ -134,6 +138,16 @@ impl Gang {
             cx.journal.attempt().filter(|_| !live).and_then(|last| last.checkpoint.clone());
         self.group.formation.cold = !live && std::mem::take(&mut self.wants_cold_start);
         self.keepers.begin_generation(&self.group, live);
+        if let Some(notice) = self.snapshots.begin_generation(&self.group, only_saves) {
+            cx.notice(notice);
+        }
+    }
+
+    /// Begins the next generation on `chosen`. With `live`, the ranks that are parked there stay alive.
+    pub(super) fn launch(&mut self, cx: &mut WorkContext<'_>, chosen: &[NodeId], live: bool) {
+        let before = self.group.formation.nodes;
+        self.observe(cx);
+        self.assign(cx, chosen, live, false);
         if self.group.formation.nodes < before {
             cx.notice(format!("shrinking from {before} to {} nodes", chosen.len()));
         }

@@ -44,6 +44,8 @@ pub(super) struct Round {
     pub hung: BTreeSet<u32>,
     /// Whether the round has already waited for more nodes in vain.
     pub awaited: bool,
+    /// Whether a snapshot will do in place of a checkpoint, since the same ranks start again at once.
+    pub snapshot_suffices: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -68,6 +70,8 @@ pub(super) enum Step {
     },
     /// The next generation has begun, and not every rank has its state yet.
     Resuming,
+    /// The ranks of a job that has failed are restoring its snapshot, in order to save it.
+    Reloading,
 }
 
 impl Round {
@@ -85,6 +89,7 @@ impl Round {
             to_kill: BTreeSet::new(),
             hung: BTreeSet::new(),
             awaited: false,
+            snapshot_suffices: false,
         }
     }
 
@@ -150,7 +155,7 @@ impl Gang {
             .any(|offer| self.spec.policy.strategies.contains(offer));
         let in_step =
             |t: &Training| matches!(t.stage, TrainingStage::Training | TrainingStage::Paused);
-        useful && self.group.all_training(in_step)
+        (useful || self.group.takes_snapshots()) && self.group.all_training(in_step)
     }
 
     pub(super) fn pause(&mut self, cx: &mut WorkContext<'_>) {
@@ -230,7 +235,7 @@ impl Gang {
             }
             Step::Halting | Step::Awaiting if group.all_halted() => self.choose_strategy(cx),
             Step::Halting => self.hurry_laggards(cx),
-            Step::Awaiting => {}
+            Step::Awaiting | Step::Reloading => {}
             Step::Dumping { writer: None } if group.all_training(|t| t.dumped == number) => {
                 self.dumped(cx)
             }
@@ -291,6 +296,7 @@ impl Gang {
                 self.halt(cx);
             }
             Step::Dumping { .. } | Step::Resuming => self.fail_strategy(cx, &late),
+            Step::Reloading => self.abandon_last_save(cx, &late),
         }
     }
 
@@ -360,6 +366,7 @@ stored! {
         "doomed" => to_kill: BTreeSet<u32>,
         "hung" => hung: BTreeSet<u32>,
         "awaited" => awaited: bool,
+        #[serde(default)] "snapshot_suffices" => snapshot_suffices: bool,
     }
 }
 
@@ -379,5 +386,6 @@ stored! {
         "Awaiting" => Awaiting,
         "Dumping" => Dumping { "writer" => writer: Option<u32> },
         "Resuming" => Resuming,
+        "Reloading" => Reloading,
     }
 }

@@ -14,6 +14,9 @@ impl Gang {
     pub(super) fn choose_strategy(&mut self, cx: &mut WorkContext<'_>) {
         let Some(round) = &self.round else { return };
         let paused = self.stage != Stage::Halting;
+        if paused && round.snapshot_suffices && self.group.takes_snapshots() {
+            return self.give_up(cx);
+        }
         let choice = self.options().choose(cx, round);
         let resumes = matches!(choice, Some((_, Means::Nodes(_))));
         if paused && !resumes && matches!(round.aim, Aim::Move(_)) {

@@ -201,6 +201,10 @@ impl WorkerGroup {
             })
     }
 
+    pub fn takes_snapshots(&self) -> bool {
+        self.all_training(|training| training.takes_snapshots)
+    }
+
     pub fn survivors(&self) -> impl Iterator<Item = (&Member, &RankStatus, &Training)> {
         let current =
             self.assigned().map(|(_, m)| m).filter(|m| m.status.generation == self.generation);

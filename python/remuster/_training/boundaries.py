@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from remuster import _torch
 from remuster._training import generators, packing, parts, weights
 from remuster._training.position import Position
 from remuster._training.records import Record
@@ -29,13 +30,13 @@ Replicated = dict[str, list[torch.Tensor]]
 
 
 @dataclass
-class Snapshot:
+class Boundary:
     record: Record
     slot: str
     replicated: Replicated
     copies: Copies | None = None
     frames: dict[str, Any] | None = None
-    # Without copies, this fingerprint shows whether the replicated state has changed since the snapshot.
+    # Without copies, this fingerprint shows whether the replicated state has changed since the boundary.
     witness: tuple[int, int] = (0, 0)
 
     def digest(self) -> int:
@@ -47,16 +48,16 @@ class Snapshot:
     def observe(self) -> tuple[int, int]:
         """Fingerprint the replicated state. Versions miss a change through `.data`, so a few tensors are sampled."""
         few = [own[i] for own in self.replicated.values() if own for i in (0, len(own) // 2, -1)]
-        return sum(tensor._version for tensor in self.tensors()), packing.digest(few)
+        return sum(map(_torch.version_of, self.tensors())), packing.digest(few)
 
 
-class Snapshots:
+class Boundaries:
     def __init__(self, registered: dict[str, parts.Part], undo: bool | None) -> None:
         self._parts = registered
         self._undo = undo
-        # The last two snapshots, oldest first.
-        self.kept: list[Snapshot] = []
-        # No optimizer, and no peer's copy, has touched the replicated state since the last snapshot.
+        # The last two boundaries, oldest first.
+        self.kept: list[Boundary] = []
+        # No optimizer, and no peer's copy, has touched the replicated state since the last boundary.
         self.intact = False
         self._stepped: set[int] = set()
         self._optimized = False
@@ -136,7 +137,7 @@ class Snapshots:
         waiting = False
         for name, part in optimizers.items():
             gradients = [p.grad for p in part.parameters() if p.grad is not None]
-            now = [(gradient.data_ptr(), gradient._version) for gradient in gradients]
+            now = [(gradient.data_ptr(), _torch.version_of(gradient)) for gradient in gradients]
             if id(part.target) in stepped or not now:
                 self._gradients[name] = now
             waiting |= self._gradients.get(name) != now
@@ -185,25 +186,25 @@ class Snapshots:
 
     def slot_for(self, step: int) -> str:
         """The keeper's slot that does not hold the boundary before this one."""
-        earlier = [snapshot.slot for snapshot in self.kept if snapshot.record.step < step]
+        earlier = [boundary.slot for boundary in self.kept if boundary.record.step < step]
         return "1" if earlier[-1:] == ["0"] else "0"
 
-    def take(self, record: Record, replicated: Replicated) -> Snapshot:
-        self.kept = [snapshot for snapshot in self.kept if snapshot.record.step < record.step]
-        snapshot = Snapshot(record, self.slot_for(record.step), replicated)
+    def take(self, record: Record, replicated: Replicated) -> Boundary:
+        self.kept = [boundary for boundary in self.kept if boundary.record.step < record.step]
+        boundary = Boundary(record, self.slot_for(record.step), replicated)
         spare = self.kept.pop(0).copies if len(self.kept) == 2 else None
-        tensors = snapshot.tensors()
+        tensors = boundary.tensors()
         if spare is not None and spare.refresh(tensors):
-            snapshot.copies = spare
+            boundary.copies = spare
         elif self._wants_undo(tensors):
-            snapshot.copies = Copies(tensors)
-        if snapshot.copies is not None:
-            snapshot.frames = {name: part.frame() for name, part in self._parts.items()}
+            boundary.copies = Copies(tensors)
+        if boundary.copies is not None:
+            boundary.frames = {name: part.frame() for name, part in self._parts.items()}
         else:
-            snapshot.witness = snapshot.observe()
-        self.kept.append(snapshot)
+            boundary.witness = boundary.observe()
+        self.kept.append(boundary)
         self.intact = True
-        return snapshot
+        return boundary
 
     def _wants_undo(self, tensors: list[torch.Tensor]) -> bool:
         if any(map(packing.is_sharded, tensors)):
@@ -212,10 +213,10 @@ class Snapshots:
             return self._undo
         return sum(tensor.nbytes for tensor in tensors) <= UNDO_BYTES_MAX
 
-    def held(self) -> dict[int, Snapshot]:
-        """The snapshots whose replicated state this rank has, by step."""
+    def held(self) -> dict[int, Boundary]:
+        """The boundaries whose replicated state this rank has, by step."""
         held = {
-            snapshot.record.step: snapshot for snapshot in self.kept if snapshot.copies is not None
+            boundary.record.step: boundary for boundary in self.kept if boundary.copies is not None
         }
         last = self.kept[-1] if self.kept and self.intact else None
         if last is not None and last.copies is None and last.witness == last.observe():
@@ -223,23 +224,23 @@ class Snapshots:
         return held
 
     def roll_back(self, step: int) -> Record:
-        snapshot = self.held()[step]
-        body = snapshot.record.open()
+        boundary = self.held()[step]
+        body = boundary.record.open()
         for name in self._parts.keys() - body["parts"].keys():
             del self._parts[name]
-        if snapshot.copies is not None:
-            snapshot.copies.put_back()
+        if boundary.copies is not None:
+            boundary.copies.put_back()
         for name, entry in body["parts"].items():
             part = self._parts[name]
             if isinstance(part, parts.Optimizer):
                 part.regroup(body["groups"][name], self._parts)
             part.undo(
                 entry,
-                snapshot.replicated[name],
-                part.frame() if snapshot.frames is None else snapshot.frames[name],
+                boundary.replicated[name],
+                part.frame() if boundary.frames is None else boundary.frames[name],
             )
-        snapshot.witness = snapshot.observe()
-        return snapshot.record
+        boundary.witness = boundary.observe()
+        return boundary.record
 
     def forget_gradients(self) -> None:
         self._stepped.clear()
@@ -272,17 +273,11 @@ class Copies:
             return False
         self._originals = tensors
         if self._targets is None:
-            _copy(tensors, self.tensors)
+            _torch.copy_all(self.tensors, tensors)
         else:
             for target, (source, length) in zip(self._targets, self._kinds):
                 ctypes.memmove(target, source, length)
         return True
 
     def put_back(self) -> None:
-        _copy(self.tensors, self._originals)
-
-
-def _copy(tensors: list[torch.Tensor], into: list[torch.Tensor]) -> None:
-    if tensors:
-        with torch.no_grad():
-            torch._foreach_copy_(into, tensors)
+        _torch.copy_all(self._originals, self.tensors)

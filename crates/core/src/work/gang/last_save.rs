@@ -1,0 +1,59 @@
+//! Gets a failed job's newest snapshot onto the disk.
+//!
+//! Only the script can write a checkpoint that it will find again. So its ranks are started once more, restore
+//! the snapshot, and pause. From there on this is an ordinary dump. It is no attempt, and changes no verdict.
+
+use super::round::{Aim, Round, Step};
+use super::{Ending, Gang, Next, Stage};
+use crate::WorkContext;
+use crate::model::record::Strategy;
+use crate::model::spec::Nodes;
+use crate::model::training::TrainingStage;
+use crate::work::group::selection;
+
+impl Gang {
+    /// Ends the job, after a last save if that is both needed and possible.
+    pub(super) fn save_and_end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
+        // State that is replicated can be saved by however many nodes are left.
+        let nodes = Nodes { min: 1, ..self.spec.nodes.clone() };
+        let chosen = selection::choose(&self.group, &nodes, cx);
+        let size: u32 = chosen.iter().map(|id| self.group.members[id].status.profile.ranks).sum();
+        let is_wanted = matches!(ending, Ending::Failed { .. })
+            && !(self.held || self.snapshots.only_saves())
+            && self.spec.policy.strategies.contains(&Strategy::Dump)
+            && !self.group.trainings().any(|training| training.has_returned);
+        let newest = self.snapshots.whole(&self.group).into_iter().next().filter(|whole| {
+            let is_on_disk = whole.id.call == 0 && self.attempt.saved_step() >= Some(whole.id.step);
+            let fits = whole.world_size() == size || (whole.is_replicated() && size > 0);
+            is_wanted && whole.can_be_saved() && fits && !is_on_disk
+        });
+        let Some(step) = newest.map(|whole| whole.id.step) else { return self.end(cx, ending) };
+        cx.notice(format!(
+            "starting the ranks once more, only to save the snapshot of step {step}"
+        ));
+        self.assign(cx, &chosen, false, true);
+        self.round = Some(Round::new(Aim::Save, Next::End(ending)));
+        self.set_step(cx, Step::Reloading);
+        (self.deadline, self.last_call_at) = (None, None);
+        self.enter(cx, Stage::Running);
+    }
+
+    /// Takes the step that the statuses allow. Any fault ends the save, and is no incident.
+    pub(super) fn follow_last_save(&mut self, cx: &mut WorkContext<'_>) {
+        let has_ended =
+            self.group.statuses().any(|rank| rank.exit.is_some() || rank.failure().is_some());
+        let is_reloading = self.round.as_ref().is_some_and(|round| round.step == Step::Reloading);
+        if has_ended || !self.group.departed.is_empty() {
+            self.abandon_last_save(cx, "a rank has ended");
+        } else if !is_reloading {
+            self.follow_round(cx);
+        } else if self.group.all_training(|training| training.stage == TrainingStage::Paused) {
+            self.choose_strategy(cx);
+        }
+    }
+
+    pub(super) fn abandon_last_save(&mut self, cx: &mut WorkContext<'_>, why: &str) {
+        cx.notice(format!("the snapshot could not be saved: {why}"));
+        self.give_up(cx);
+    }
+}

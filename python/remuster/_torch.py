@@ -1,0 +1,173 @@
+"""Every use of a name that PyTorch does not promise to keep.
+
+`missing` says which of them this version lacks. `remuster doctor` shows that, and the training API and the
+frameworks check it before they rely on any.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+OLDEST = (2, 7)
+_NEEDED = [
+    "Tensor._version",
+    "Tensor._base",
+    "_foreach_copy_",
+    "_C._nn.flatten_dense_tensors",
+    "distributed.distributed_c10d._abort_process_group",
+    "distributed.distributed_c10d._new_process_group_helper",
+    "distributed.distributed_c10d._world.pg_map",
+    "distributed.distributed_c10d._world.group_count",
+    "distributed.ProcessGroup._get_backend",
+    "distributed.Reducer._push_all_rebuilt_params",
+    "distributed.Reducer._rebuild_buckets",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper",
+    "nn.parallel.DistributedDataParallel._remove_autograd_hooks",
+]
+
+
+@functools.cache
+def missing() -> str | None:
+    """Why this version of torch will not do, if it will not."""
+    version = str(torch.__version__)
+    if tuple(int(number) for number in version.split(".")[:2]) < OLDEST:
+        return f"torch {version} is older than {OLDEST[0]}.{OLDEST[1]}"
+    for name in _NEEDED:
+        try:
+            functools.reduce(getattr, name.split("."), torch)
+        except AttributeError:
+            return f"torch {version} has no `torch.{name}`"
+    return None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that rises with each change in place, except those through `.data` or by custom kernels."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a `DTensor`, or the tensor itself. `to_local` is many times slower."""
+    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def root_mesh(mesh: Any) -> Any:
+    return getattr(mesh, "_root_mesh", None) or mesh
+
+
+def copy_all(
+    targets: list[torch.Tensor], sources: list[torch.Tensor], non_blocking: bool = False
+) -> None:
+    """Copy in one call, which gives up the interpreter's lock once rather than for each tensor."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+
+
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own table of buffers, which may be changed."""
+    return module._buffers
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def live_iterator(loader: DataLoader[Any]) -> object:
+    """The iterator that a loader with persistent workers keeps between epochs, or None."""
+    return loader._iterator
+
+
+def drop_iterator(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def process_groups() -> list[Any]:
+    return list(c10d._world.pg_map)
+
+
+def reset_group_names() -> None:
+    c10d._world.group_count = 0
+
+
+def abort_process_groups() -> None:
+    c10d._abort_process_group()
+
+
+def wrap_group_creation(
+    around: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Callable[[], None]:
+    """Have every process group be created within `around()`. Returns a function that undoes this."""
+    create = c10d._new_process_group_helper
+
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        with around():
+            return create(*arguments, **options)
+
+    c10d._new_process_group_helper = wrapper
+    return lambda: setattr(c10d, "_new_process_group_helper", create)
+
+
+def nccl_error() -> str | None:
+    """The name of the error for which NCCL's watchdog has aborted a collective, if it has."""
+    if not (dist.is_initialized() and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
+        return None
+    for group in process_groups():
+        if "nccl" in str(dist.get_backend(group)):
+            get_error = getattr(group._get_backend(torch.device("cuda")), "get_error", None)
+            name = get_error().name if get_error is not None else "SUCCESS"
+            if name != "SUCCESS":
+                return str(name)
+    return None
+
+
+def remove_hooks(wrapper: DistributedDataParallel) -> None:
+    wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def fixed_buckets(order: Callable[[int], Sequence[int]]) -> Iterator[None]:
+    """Make DDP wrappers that are built in the block fix their buckets at once.
+
+    A wrapper otherwise rearranges them after its first step, in the order in which the gradients came, which
+    changes the order of its sums. `order` is given the number of the module's parameters, and returns their
+    indices as the gradients come. It must be the same on all ranks.
+    """
+    initialise = DistributedDataParallel._ddp_init_helper
+
+    def in_order(wrapper: Any, parameters: Any, sparse: Any, names: Any, *rest: Any) -> None:
+        own, reduced = list(wrapper.module.parameters()), {id(p): i for i, p in enumerate(parameters)}
+        indices = [reduced[id(own[i])] for i in order(len(own)) if i < len(own) and id(own[i]) in reduced]
+        # These wrappers keep their first buckets anyway.
+        is_steady = wrapper.find_unused_parameters and not rest[0]
+        if is_steady or sorted(indices) != list(range(len(parameters))):
+            return initialise(wrapper, parameters, sparse, names, *rest)  # type: ignore[no-any-return,no-untyped-call]
+        names = {new: names[old] for new, old in enumerate(indices) if old in names}
+        initialise(
+            wrapper, [parameters[i] for i in indices], [sparse[i] for i in indices], names, *rest
+        )  # type: ignore[no-untyped-call]
+        wrapper.reducer._push_all_rebuilt_params()
+        wrapper.reducer._rebuild_buckets()
+
+    DistributedDataParallel._ddp_init_helper = in_order  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        DistributedDataParallel._ddp_init_helper = initialise  # type: ignore[method-assign]
