@@ -19,13 +19,22 @@ CPUS = "=the CPU affinity"
 ARGUMENTS = "=sys.argv"
 # Loggers keep the streams that they find, which the script may have replaced.
 STREAMS = "=sys.stdout or sys.stderr"
+# Libraries give their loggers a handler unless the script has given one to the root.
+LOGGING = "=the root logger"
 
 
 def conditions() -> dict[str, str]:
     """What a library may take in from its surroundings while it is imported."""
     cpus = sorted(os.sched_getaffinity(0))
     replaced = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
-    return {**os.environ, CPUS: repr(cpus), ARGUMENTS: repr(sys.argv[1:]), STREAMS: repr(replaced)}
+    root = getattr(sys.modules.get("logging"), "root", None)
+    return {
+        **os.environ,
+        CPUS: repr(cpus),
+        ARGUMENTS: repr(sys.argv[1:]),
+        STREAMS: repr(replaced),
+        LOGGING: repr(bool(root and root.handlers)),
+    }
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
@@ -76,11 +85,17 @@ def is_import(depth: int) -> bool:
 class Journal:
     """A file in memory through which all ranks tell the fork server what they import.
 
-    Each line is a Python literal: `("import", module, changed conditions)`,
-    `("refuse", module, reason)`, or `("api", module, None)` for remuster's own training API.
+    Each line is a Python literal:
+
+    - `("source", key, (rank, local rank, changed conditions))`;
+    - `("import", module, (importer, key of its source))`;
+    - `("api", module, None)` for remuster's own training API;
+    - `("refuse", module, reason)` for what the fork server cannot hold;
+    - `("spoiled", module, reason)` for what a standby has tried in vain;
+    - `("stale", module, reason)` for what a rank has found to be preloaded wrongly.
     """
 
-    BYTES_MAX = 1 << 20
+    BYTES_MAX = 2 << 20
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -89,18 +104,37 @@ class Journal:
     def open(cls, path: str) -> Journal | None:
         return cls(path) if path else None
 
-    def append(self, *entry: object) -> None:
+    def append(self, *entry: object, is_optional: bool = False) -> bool:
+        """Add a line if it fits, and return whether it did. Optional lines leave half of the space to others."""
         # The file is reopened each time, because a script may close any descriptor.
         try:
             with open(self.path, "ab", buffering=0) as file:
-                if file.tell() < self.BYTES_MAX:
-                    file.write(ascii(entry).encode() + b"\n")
+                fits = file.tell() < self.BYTES_MAX // (2 if is_optional else 1)
+                return fits and file.write(ascii(entry).encode() + b"\n") > 0
         except OSError:
-            pass  # The next restart is only slower.
+            return False  # The next restart is only slower.
+
+
+def _importer() -> str:
+    """The installed module whose top level is running, or an empty string if that is the user's own code."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and name != "__main__":
+            if is_installed(frame.f_code.co_filename):
+                return str(name)
+            if name in sys.modules and frame.f_code.co_filename[:1] != "<":
+                break
+        frame = frame.f_back
+    return ""
 
 
 class ImportWatch:
-    """A finder that journals a rank's outermost library imports, and serves the preloaded ones."""
+    """A finder that serves a rank's preloaded libraries, and journals the ones that it imports afresh.
+
+    One library's imports of another are journalled too. If the first cannot be preloaded, the second still
+    can, under the conditions that it really met.
+    """
 
     is_remuster = True
 
@@ -112,7 +146,8 @@ class ImportWatch:
         self._on_import = on_import
         # The fork server starts under the rank's conditions, except that `${local_rank}` may change arguments.
         self._at_start = {**conditions(), ARGUMENTS: ""}
-        self._outermost = ""
+        self._installed: set[str] = set()
+        self._sources: set[str] = set()
         self._pid = os.getpid()
         if shelf is not None:
             shelf.on_taken = on_import
@@ -121,18 +156,31 @@ class ImportWatch:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         self._on_import()
-        if self._shelf is not None and name in self._shelf and is_import(0):
-            spec = self._shelf.take(name)
+        if not is_import(0):
+            return None
+        shelf = self._shelf
+        if shelf is not None and name in shelf:
+            spec = shelf.take(name)
             if spec is not None:
                 return spec
-        importing = getattr(sys.modules.get(self._outermost), "__spec__", None)
-        if self._journal is None or getattr(importing, "_initializing", False):
+        if self._journal is None or os.getpid() != self._pid:
             return None
-        if not is_import(0) or os.getpid() != self._pid:
-            return None
-        spec = resolve(name, path)
-        if spec is not None and is_installed(spec.origin):
-            self._outermost = name
-            if self._shelf is None or name not in self._shelf.refused:
-                self._journal.append("import", name, changes(self._at_start, conditions()))
+        package, importer = name.partition(".")[0], _importer()
+        spec = None
+        if package != importer.partition(".")[0]:
+            spec = resolve(name, path)
+            if spec is not None and is_installed(spec.origin):
+                self._installed.add(package)
+                if shelf is None or name not in shelf.requested:
+                    self._record(self._journal, name, importer)
+        if shelf is not None and package in self._installed:
+            shelf.on_afresh(name, not importer)
         return spec
+
+    def _record(self, journal: Journal, module: str, importer: str) -> None:
+        changed = dict(sorted(changes(self._at_start, conditions()).items()))
+        source = (self._at_start.get("RANK"), self._at_start.get("LOCAL_RANK"), changed)
+        key = f"{hash(repr(source)):x}"
+        if key in self._sources or journal.append("source", key, source):
+            self._sources.add(key)
+            journal.append("import", module, (importer, key), is_optional=bool(importer))

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::model::node::{End, Launch, RankStatus, Start};
+use remuster_core::model::record::FORKED_RANK;
 
 use crate::clock::Now;
 use crate::config::Config;
@@ -76,11 +77,23 @@ impl Attempt {
         for local_rank in 0..facilities.config.ranks {
             let index = local_rank as usize;
             if self.ranks.get(index).is_none_or(|rank| rank.local_rank != local_rank) {
-                let rank = start_rank(facilities, launch, local_rank, standbys.next(), now)?;
+                let (rank, is_forked) =
+                    start_rank(facilities, launch, local_rank, standbys.next(), now)?;
+                if !is_forked {
+                    self.demote("could not be launched");
+                }
                 self.ranks.insert(index, rank);
             }
         }
         Ok(())
+    }
+
+    /// Stops calling the start warm because of what one forked rank did. Returns the reason, the first time.
+    pub fn demote(&mut self, what: &str) -> Option<String> {
+        let start = self.start.as_mut().filter(|start| **start == Start::Warm)?;
+        let reason = format!("{FORKED_RANK} {what}");
+        *start = Start::Cold { reason: reason.clone() };
+        Some(reason)
     }
 
     pub fn rank_with_pid(&mut self, pid: u32) -> Option<&mut Rank> {
@@ -130,13 +143,14 @@ fn origin(launch: &Launch, local_rank: u32) -> Origin {
     Origin { attempt: launch.attempt, rank: launch.first_rank + local_rank, local_rank }
 }
 
+/// Returns the rank, and whether `standby` has become it.
 fn start_rank(
     facilities: &mut Facilities,
     launch: &Launch,
     local_rank: u32,
     standby: Option<Standby>,
     now: Now,
-) -> io::Result<Rank> {
+) -> io::Result<(Rank, bool)> {
     let Facilities { config, output, warm, oom, hardware, socket_id } = facilities;
     let scratch = Path::new(&config.scratch);
     let (page, heartbeat_file) = (Page::new(*socket_id)?, format!("heartbeat-{local_rank}"));
@@ -174,8 +188,9 @@ fn start_rank(
         command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
         process::spawn(&mut command, &[], true)
     };
-    let warm_pid = standby
-        .and_then(|standby| standby.launch(&rank.page.path(), &own, &arguments, &outputs).ok());
+    let warm_pid = standby.and_then(|standby| {
+        standby.launch(&rank.page.path(), &warm.remarks.path(), &own, &arguments, &outputs).ok()
+    });
     match warm_pid.map_or_else(|| cold(&outputs), Ok) {
         Ok(pid) => rank.started(pid, oom),
         Err(error) if descriptors::is_exhaustion(&error) => return Err(error),
@@ -185,5 +200,5 @@ fn start_rank(
             rank.ended(End::Code(127), false, now, oom);
         }
     }
-    Ok(rank)
+    Ok((rank, warm_pid.is_some()))
 }

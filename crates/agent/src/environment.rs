@@ -21,6 +21,10 @@ fn variable(name: &'static str, value: impl ToString) -> (&'static str, OsString
     (name, value.to_string().into())
 }
 
+pub fn value_of<'a>(variables: &'a Variables, name: &str) -> Option<&'a OsString> {
+    variables.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+}
+
 /// The variables that are the same for every rank in every attempt.
 pub fn common(config: &Config) -> Variables {
     let mut variables = vec![
@@ -89,7 +93,7 @@ pub fn place(config: &Config, launch: &Launch, local_rank: u32) -> Variables {
     ]
 }
 
-/// The variables that can differ between ranks or attempts. No preloaded library may read them.
+/// The variables that can differ between ranks or attempts. No library in the fork server may read them.
 pub fn own(
     config: &Config,
     launch: &Launch,
@@ -100,6 +104,25 @@ pub fn own(
     let mut variables = place(config, launch, local_rank);
     variables.push(("TORCHELASTIC_ERROR_FILE", error_file.into()));
     variables.push(("REMUSTER_HEARTBEAT_FILE", heartbeat_file.into()));
+    variables
+}
+
+/// The variables that a rank will probably have in the next attempt, if `launch` began this one. A node that
+/// has no place in the job has no `launch`, and knows only its local ranks and their devices.
+pub fn expected(
+    config: &Config,
+    launch: Option<&Launch>,
+    local_rank: u32,
+    devices: &Devices,
+) -> Variables {
+    let unplaced = Launch::default();
+    let mut variables = place(config, launch.unwrap_or(&unplaced), local_rank);
+    variables.retain(|&(name, _)| match name {
+        "LOCAL_RANK" => true,
+        "MASTER_PORT" | "TORCHELASTIC_RESTART_COUNT" => false,
+        _ => launch.is_some(),
+    });
+    variables.extend(placement(config, launch.unwrap_or(&unplaced), local_rank, devices));
     variables
 }
 

@@ -13,6 +13,7 @@ mod attempt;
 pub mod c10d;
 mod checks;
 mod clock;
+mod compile_cache;
 pub mod config;
 pub mod descriptors;
 mod environment;

@@ -1,18 +1,19 @@
-"""Imports one library in the fork server, and checks that ranks can share the result."""
+"""Imports one library ahead of the script, and checks that a rank can use the result."""
 
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from remuster._imports import (
     CPUS,
+    LOGGING,
     after_load,
     changes,
     conditions,
@@ -20,37 +21,32 @@ from remuster._imports import (
     is_installed,
     resolve,
 )
-from remuster._warm import watches
-from remuster._warm.shelf import Batch, Shelf
+from remuster._warm import gpu, watches
+from remuster._warm.shelf import Batch, Shelf, has_text
 from remuster._warm.watches import VETTED, Refuse, Settings
 
 STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__))
 
 
-def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], None]) -> None:
-    """Import `module` onto the shelf, or call `give_up`, after which this process must not be used.
-
-    `seen` is called with each other library that `module` has finished importing.
-    """
-
-    def refuse(reason: str) -> NoReturn:
-        finder.report()
-        give_up(reason)
-
+def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
+    """Import `module` onto the shelf, or call `refuse`, after which this process must not be used."""
     batch = Batch(module, conditions())
     before = set(sys.modules)
-    descriptors = _descriptors()
+    resources = _Resources()
     settings = Settings(shelf)
-    finder = _Finder(shelf, settings, refuse, seen)
+    identity = watches.Identity(shelf, refuse)
+    finder = _Finder(shelf, settings, refuse, identity.check)
     sys.meta_path.insert(0, finder)
     try:
-        with watches.everything(batch, shelf, refuse):
+        with watches.everything(batch, shelf, identity, refuse):
             __import__(module)
     except BaseException as error:
         refuse(f"importing it apart from the script raised {type(error).__name__}")
     sys.meta_path.remove(finder)
-    finder.report()
+    identity.check()
     batch.writes = changes(batch.conditions, conditions())
+    # `Settings` judges a change to the root logger.
+    batch.writes.pop(LOGGING, None)
     if CPUS in batch.writes:
         refuse("it changes the CPU affinity when it is imported")
 
@@ -63,10 +59,12 @@ def preload(module: str, shelf: Shelf, give_up: Refuse, seen: Callable[[str], No
         for name, file in files.items()
         if file.endswith(tuple(EXTENSION_SUFFIXES)) and is_installed(file)
     }
-    batch.native = bool(extensions)
-    batch.opaque |= batch.native
+    batch.native = sorted(_mapped() - resources.mapped) if extensions else []
     reason = (
-        _own_file(files) or _native_rank(extensions) or _leftover(descriptors) or settings.changed()
+        _own_file(files)
+        or _native_rank(extensions, batch, shelf)
+        or resources.leftover(batch, shelf)
+        or settings.changed()
     )
     if reason is not None:
         refuse(reason)
@@ -80,35 +78,29 @@ class _Finder:
     is_remuster = True
 
     def __init__(
-        self, shelf: Shelf, settings: Settings, refuse: Refuse, seen: Callable[[str], None]
+        self, shelf: Shelf, settings: Settings, refuse: Refuse, check: Callable[[], None]
     ) -> None:
         self._settings = settings
         self._shelf = shelf
         self._refuse = refuse
-        self._seen = seen
-        self._loading: list[str] = []
+        self._check = check
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        self.report()
+        self._check()
         if name in self._shelf.refused and is_import(0):
-            self._refuse(f"it imports `{name}`")
+            self._refuse(_through(name, self._shelf.refused[name]))
         if name in self._shelf and is_import(0):
             return self._shelf.take(name)
-        if "." not in name or name == "torch._dynamo":
-            self._loading.append(name)
         if name not in Settings.OWNERS or not is_import(0):
             return None
         return after_load(resolve(name, path), lambda module: self._settings.note(name, module))
 
-    def report(self) -> None:
-        for name in reversed(self._loading.copy()):
-            module = sys.modules.get(name)
-            if not getattr(_attribute(module, "__spec__"), "_initializing", False):
-                self._loading.remove(name)
-                if is_installed(_file(module)):
-                    self._seen(name)
+
+def _through(module: str, reason: str) -> str:
+    """The reason to refuse an importer of `module`. It names the first cause, however long the chain."""
+    return f"`{module}`{reason[2:]}" if reason.startswith("it ") else reason
 
 
 def _attribute(module: object, name: str) -> Any:
@@ -131,22 +123,26 @@ def _own_file(files: dict[str, str]) -> str | None:
     return None
 
 
-def _native_rank(extensions: dict[str, str]) -> str | None:
-    """Say why an extension may depend on its rank. Its reads cannot be watched, so a rank variable's name is
-    enough.
+def _native_rank(extensions: dict[str, str], batch: Batch, shelf: Shelf) -> str | None:
+    """Say why an extension may depend on what is not known. Its reads cannot be watched, so a rank variable's
+    name is enough.
     """
+    texts = {"RANK": b"\0RANK\0", "LOCAL_RANK": b"LOCAL_RANK\0", "MASTER_PORT": b"MASTER_PORT\0"}
     for name, file in extensions.items():
         if name.partition(".")[0] not in VETTED:
-            with (
-                open(file, "rb") as stream,
-                mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as code,
-            ):
-                if any(
-                    code.find(text) >= 0
-                    for text in (b"\0RANK\0", b"LOCAL_RANK\0", b"MASTER_PORT\0")
-                ):
-                    return f"the native code of `{name}` may read its rank when it is loaded"
+            named = {variable for variable, text in texts.items() if has_text(file, [text])}
+            if named & shelf.unknown_variables:
+                return f"the native code of `{name}` may read its rank when it is loaded"
+            if named:
+                batch.reads |= shelf.rank_variables - shelf.unknown_variables
     return None
+
+
+def _mapped() -> set[str]:
+    """The files whose code this process has loaded."""
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [line for line in maps if b" r-xp " in line and b" /" in line]
+    return {os.fsdecode(line[line.index(b" /") + 1 : -1]) for line in lines}
 
 
 def _descriptors() -> set[tuple[str, str]]:
@@ -157,32 +153,58 @@ def _descriptors() -> set[tuple[str, str]]:
     return found
 
 
-def _leftover(descriptors: set[tuple[str, str]]) -> str | None:
-    """Name what the import has left running or open that a fork would break or share."""
-    opened = {target for _, target in _descriptors() - descriptors} - {"/dev/urandom", "/dev/null"}
-    cuda = sys.modules.get("torch.cuda")
-    devices = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
-    if any(target.startswith(devices) for target in opened) or (cuda and cuda.is_initialized()):
-        return "it initialises the GPU when it is imported"
-    if opened:
-        return f"it keeps {min(opened)} open"
-    if _has_threads():
-        # BLAS stops its threads for a fork, and starts them again when it needs them.
-        child = os.fork()
-        if child == 0:
-            os._exit(0)
-        os.waitpid(child, 0)
-        if _has_threads():
+class _Resources:
+    """What the process had loaded, open and running before an import."""
+
+    def __init__(self) -> None:
+        self.mapped = _mapped()
+        self._descriptors = _descriptors()
+        self._threads = _threads()
+        self._python_threads = threading.active_count()
+        self._had_driver = gpu.contexts() is not None
+
+    def leftover(self, batch: Batch, shelf: Shelf) -> str | None:
+        """Name what the import has left that a fork would break or share, or that would disturb the live rank."""
+        opened = {target for _, target in _descriptors() - self._descriptors}
+        opened -= {"/dev/urandom", "/dev/null"}
+        contexts = gpu.contexts()
+        is_foreign = any(target.startswith(gpu.OTHER_DEVICES) for target in opened) or (
+            contexts is None and gpu.is_used_by_torch()
+        )
+        uses_driver = (contexts is not None and not self._had_driver) or any(
+            target.startswith(gpu.NVIDIA_DEVICES) for target in opened
+        )
+        if is_foreign or (uses_driver and shelf.is_shared):
+            return "it initialises the GPU when it is imported"
+        if contexts:
+            return "it takes GPU memory when it is imported"
+        if uses_driver or contexts is not None:
+            batch.reads.update(gpu.READ_BY_DRIVER)
+        if uses_driver:
+            opened = {target for target in opened if not target.startswith(gpu.DRIVER_FILES)}
+        if opened:
+            return f"it keeps {min(opened)} open"
+        if threading.active_count() > self._python_threads or not (uses_driver or self._is_alone()):
             return "it starts a thread when it is imported"
-    return None
+        return None
+
+    def _is_alone(self) -> bool:
+        if _threads() - self._threads:
+            # BLAS stops its threads for a fork, and starts them again when it needs them.
+            child = os.fork()
+            if child == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+        return not _threads() - self._threads
 
 
-def _has_threads() -> bool:
+def _threads() -> set[str]:
+    found = set()
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat") as file:
             name, _, rest = file.read().rpartition(")")
             exiting = int(rest.split()[6]) & 0x4
             # jemalloc does without its background thread after a fork.
-            if int(thread) != os.getpid() and not exiting and "jemalloc" not in name:
-                return True
-    return False
+            if not exiting and "jemalloc" not in name:
+                found.add(thread)
+    return found

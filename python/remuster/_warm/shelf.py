@@ -7,6 +7,7 @@ library was preloaded under the same conditions.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,10 @@ from remuster._imports import CPUS, changes, conditions, resolve
 
 # Native code reads these when it first uses a device or a peer, not when it is loaded.
 READ_LATE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_", "GLOO_", "MASTER_ADDR")
+# Searching more native code than this for a name would take longer than a warm restart.
+SEARCHED_BYTES_MAX = 256 << 20
+# The C library reads these on behalf of any native code.
+READ_BY_LIBC = ("LANG", "LC_", "LD_", "TZ", "MALLOC_", "GLIBC_")
 
 
 @dataclass(eq=False)
@@ -27,15 +32,49 @@ class Batch:
     module: str
     conditions: dict[str, str]
     reads: set[str] = field(default_factory=set)
-    # The import loaded native code or listed the environment, so it may have read any variable.
+    # The import listed the environment, so it may have read any variable.
     opaque: bool = False
-    native: bool = False
+    # The shared libraries that it loaded, if any of them is an installed extension.
+    native: list[str] = field(default_factory=list)
     writes: dict[str, str | None] = field(default_factory=dict)
     output: dict[int, bytes] = field(default_factory=dict)
     # The import's warnings and exit handlers, which are held back until the script imports the module.
     deferred: list[Callable[[], object]] = field(default_factory=list)
     # The top-level packages that the import loaded or used.
     packages: set[str] = field(default_factory=set)
+
+    def may_have_read(self, key: str) -> bool:
+        if key in self.reads or (key == CPUS and self.native):
+            return True
+        if key.startswith((*READ_LATE, "=")):
+            return False
+        return self.opaque or (bool(self.native) and _may_name(self.native, key))
+
+
+def _may_name(files: list[str], variable: str) -> bool:
+    """Whether native code, whose reads cannot be watched, holds the variable's name or a prefix to build it."""
+    name = os.fsencode(variable)
+    prefixes = [name[: index + 1] for index, byte in enumerate(name) if byte == ord("_")]
+    texts = [name, *(prefix + end for prefix in prefixes for end in (b"\0", b"%", b"{"))]
+    try:
+        is_large = sum(map(os.path.getsize, files)) > SEARCHED_BYTES_MAX
+        return (
+            variable.startswith(READ_BY_LIBC) or is_large or any(has_text(f, texts) for f in files)
+        )
+    except (OSError, ValueError):
+        return True
+
+
+def has_text(file: str, texts: Iterable[bytes]) -> bool:
+    with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as code:
+        return any(code.find(text) >= 0 for text in texts)
+
+
+def reason_for(module: str, refused: dict[str, str]) -> str | None:
+    """Why `module`, or a package that holds it, is refused."""
+    while module and module not in refused:
+        module = module.rpartition(".")[0]
+    return refused.get(module)
 
 
 @dataclass
@@ -49,6 +88,10 @@ class Package:
 class Shelf:
     def __init__(self, rank_variables: Iterable[str]) -> None:
         self.rank_variables = frozenset(rank_variables)
+        # The fork server's shelf is shared by all ranks. That of a standby is not, once it has imports of its
+        # own, and some of the rank's variables are then known.
+        self.is_shared = True
+        self.unknown_variables = self.rank_variables
         self.packages: dict[str, Package] = {}
         self.batches: dict[str, Batch] = {}
         self.refused: dict[str, str] = {}
@@ -57,6 +100,10 @@ class Shelf:
         # In a rank, this is called with a module that cannot be used, the reason, and whether it can be
         # reloaded.
         self.on_stale: Callable[[str, str, bool], None] | None = None
+        # In a rank, this is called with each installed module that is imported afresh, and whether the script
+        # asked for it. The journal already names the modules in `requested`.
+        self.on_afresh: Callable[[str, bool], None] = lambda _module, _is_outermost: None
+        self.requested: set[str] = set()
         self._replayed: set[Batch] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -65,6 +112,11 @@ class Shelf:
     def holds(self, module: str) -> bool:
         package = self.packages.get(module.partition(".")[0])
         return package is not None and module in package.modules
+
+    def lacks(self, module: str, importer: str, refused: dict[str, str]) -> bool:
+        """Whether a rank's import is still to be repeated. A held importer has loaded all that it needs."""
+        is_loaded = module in self.batches or self.holds(module) or module in sys.modules
+        return not (is_loaded or self.holds(importer) or reason_for(module, refused))
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
@@ -104,8 +156,7 @@ class Shelf:
         for key, value in sorted(changes(batch.conditions, now).items()):
             if key in self.rank_variables or (key, value) in written:
                 continue
-            unseen = batch.opaque and not key.startswith((*READ_LATE, "="))
-            if key in batch.reads or unseen or (key == CPUS and batch.native):
+            if batch.may_have_read(key):
                 return key.lstrip("=")
         return None
 
@@ -153,7 +204,8 @@ class Shelf:
 
     def _take_down(self, name: str) -> None:
         del sys.modules[name]
-        for top in self._with_needs(name) - self.taken:
+        tops = self._with_needs(name) - self.taken
+        for top in tops:
             self.taken.add(top)
             for module_name, module in self.packages[top].modules.items():
                 sys.modules.setdefault(module_name, module)
@@ -162,14 +214,21 @@ class Shelf:
                 if batch not in self._replayed and batch.module.partition(".")[0] in self.taken:
                     self._replayed.add(batch)
                     _replay(batch)
+        elif name in tops:
+            # The library that is being preloaded goes on with the variables that this one has set.
+            _replay_writes(self.packages[name].batches[0])
         self.on_taken()
+
+
+def _replay_writes(batch: Batch) -> None:
+    for key, value in batch.writes.items():
+        if os.environ.get(key) == batch.conditions.get(key):
+            set_variable(key, value)
 
 
 def _replay(batch: Batch) -> None:
     """Do in the rank what the import did to its surroundings."""
-    for key, value in batch.writes.items():
-        if os.environ.get(key) == batch.conditions.get(key):
-            set_variable(key, value)
+    _replay_writes(batch)
     for fd, text in batch.output.items():
         with contextlib.suppress(OSError):
             os.write(fd, text)

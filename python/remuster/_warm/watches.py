@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
 import functools
+import io
 import os
 import random
 import signal
@@ -31,14 +33,26 @@ Refuse = Callable[[str], NoReturn]
 
 
 @contextlib.contextmanager
-def everything(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
+def everything(batch: Batch, shelf: Shelf, identity: Identity, refuse: Refuse) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_output(batch))
         stack.enter_context(_deferrals(batch))
         stack.enter_context(_environment(batch, shelf, refuse))
         stack.enter_context(_arguments(batch, refuse))
-        stack.enter_context(_identity(refuse))
+        stack.enter_context(identity.watching())
+        if not shelf.is_shared:
+            stack.enter_context(_overwrites(refuse))
         yield
+
+
+class _Plain(functools.partial):  # type: ignore[type-arg]
+    """A callable that has the name of `original`, and is never bound."""
+
+    def __new__(cls, function: Callable[..., Any], original: Callable[..., Any]) -> Any:
+        return functools.update_wrapper(super().__new__(cls, function), original, updated=())
+
+    def __get__(self, _instance: object, _owner: object = None) -> _Plain:
+        return self
 
 
 @contextlib.contextmanager
@@ -52,17 +66,23 @@ def _patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[N
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    # A built-in function does not become a method when a library puts it in a class.
+    stand_in = wrapper if isinstance(owner, type) else _Plain(wrapper, original)
+    setattr(owner, name, stand_in)
     try:
         yield
     finally:
         active = False
-        if getattr(owner, name) is wrapper:
+        if getattr(owner, name) is stand_in:
             setattr(owner, name, original)
 
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _position(frame: FrameType) -> tuple[object, int]:
+    return frame.f_code, frame.f_lasti
 
 
 def _culprit(excused: frozenset[str] = frozenset()) -> str | None:
@@ -95,12 +115,15 @@ def _environment(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
     for method in [f"__{use}__" for use in uses.split()] + methods:
         setattr(Listed, method, lambda value, *_args, **_kwargs: refuse_for(value.name))
     listed: list[weakref.ref[Listed]] = []
+    walked_at: tuple[object, int] | None = None
 
     def read(original: Callable[..., Any], environ: object, key: Any) -> Any:
         name = os.fsdecode(key) if isinstance(key, bytes) else key
-        listing = sys._getframe(2).f_code.co_name in ("__iter__", "copy")
-        if name not in shelf.rank_variables:
-            batch.reads.update(() if listing else (name,))
+        caller = sys._getframe(2)
+        # `dict(os.environ)` lists the names and reads each one, all in one instruction.
+        listing = caller.f_code.co_name in ("__iter__", "copy") or _position(caller) == walked_at
+        if name not in shelf.unknown_variables:
+            batch.reads.update(() if listing and name not in shelf.rank_variables else (name,))
             return original(environ, key)
         if not listing or isinstance(key, bytes):
             refuse_for(name)
@@ -110,6 +133,10 @@ def _environment(batch: Batch, shelf: Shelf, refuse: Refuse) -> Iterator[None]:
         return value
 
     def walk(original: Callable[..., Any], environ: object) -> Any:
+        nonlocal walked_at
+        caller = sys._getframe(2)
+        if caller.f_code.co_name == "__iter__" and caller.f_back is not None:
+            walked_at = _position(caller.f_back)
         batch.opaque = True
         return original(environ)
 
@@ -145,47 +172,84 @@ def _arguments(batch: Batch, refuse: Refuse) -> Iterator[None]:
     sys.argv = arguments
 
 
-@contextlib.contextmanager
-def _identity(refuse: Refuse) -> Iterator[None]:
-    """Refuse a library that takes something which each process should have its own of."""
-    takers: dict[str | None, str] = {}
-    handle_forks: set[str | None] = set()
+class Identity:
+    """Refuses a library that takes something which each process should have its own of."""
 
-    def taking(what: str, excused: frozenset[str] = FORK_AWARE) -> Callable[..., Any]:
+    def __init__(self, shelf: Shelf, refuse: Refuse) -> None:
+        self._is_shared = shelf.is_shared
+        self._refuse = refuse
+        self._pid_takers: set[str] = set()
+        self._fork_handlers: set[str] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # Most standbys never run, so they would leave temporary files behind.
+        patches: list[tuple[object, str, Callable[..., Any]]] = [
+            (tempfile, "mkdtemp", self._taking("a temporary directory", frozenset())),
+            (tempfile, "mkstemp", self._taking("a temporary file", frozenset())),
+        ]
+        if self._is_shared:
+            patches += [
+                (os, "getpid", self._getpid),
+                (os, "urandom", self._taking("random numbers")),
+                (random, "_urandom", self._taking("random numbers")),
+                (random.Random, "seed", self._seed),
+                (os, "register_at_fork", self._at_fork),
+            ]
+        with contextlib.ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(_patched(*patch))
+            yield
+
+    def check(self) -> None:
+        """Refuse a package that has taken the pid, and has finished loading without a handler for forks."""
+        for package in sorted(self._pid_takers - self._fork_handlers):
+            spec = getattr(sys.modules.get(package), "__spec__", None)
+            if not getattr(spec, "_initializing", False):
+                self._refuse_for(package, "the process id")
+
+    def _refuse_for(self, package: str | None, what: str) -> None:
+        if package is not None and package not in VETTED:
+            self._refuse(f"`{package}` takes {what} when it is imported")
+
+    def _taking(self, what: str, excused: frozenset[str] = FORK_AWARE) -> Callable[..., Any]:
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            takers.setdefault(_culprit(excused), what)
+            self._refuse_for(_culprit(excused), what)
             return original(*args, **kwargs)
 
         return around
 
-    def seed(
-        original: Callable[..., Any], generator: object, a: object = None, **kwargs: Any
+    def _getpid(self, original: Callable[[], int]) -> int:
+        package = _culprit(FORK_AWARE)
+        if package is not None and package not in VETTED:
+            self._pid_takers.add(package)
+        return original()
+
+    def _seed(
+        self, original: Callable[..., Any], generator: object, a: object = None, **kwargs: Any
     ) -> Any:
         if a is None:
-            takers.setdefault(_culprit(FORK_AWARE), "random numbers")
+            self._refuse_for(_culprit(FORK_AWARE), "random numbers")
         return original(generator, a, **kwargs)
 
-    def at_fork(original: Callable[..., Any], **hooks: Any) -> Any:
-        handle_forks.add(_package(sys._getframe(2)))
+    def _at_fork(self, original: Callable[..., Any], **hooks: Any) -> Any:
+        self._fork_handlers.add(_package(sys._getframe(2)))
         return original(**hooks)
 
-    patches: list[tuple[object, str, Callable[..., Any]]] = [
-        (os, "getpid", taking("the process id")),
-        (os, "urandom", taking("random numbers")),
-        (random, "_urandom", taking("random numbers")),
-        (random.Random, "seed", seed),
-        (tempfile, "mkdtemp", taking("a temporary directory", frozenset())),
-        (tempfile, "mkstemp", taking("a temporary file", frozenset())),
-        (os, "register_at_fork", at_fork),
-    ]
-    with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(_patched(*patch))
+
+@contextlib.contextmanager
+def _overwrites(refuse: Refuse) -> Iterator[None]:
+    """Refuse a library before it empties a file. The live rank, whose variables a standby has, may be using it."""
+
+    def guard(
+        original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> Any:
+        if "w" in mode and not isinstance(file, int) and os.path.isfile(file):
+            refuse(f"it overwrites {os.fsdecode(file)} when it is imported")
+        return original(file, mode, *args, **kwargs)
+
+    with _patched(builtins, "open", guard), _patched(io, "open", guard):
         yield
-    for package, what in takers.items():
-        minds_forks = what == "the process id" and package in handle_forks
-        if package is not None and package not in VETTED and not minds_forks:
-            refuse(f"`{package}` takes {what} when it is imported")
 
 
 @contextlib.contextmanager

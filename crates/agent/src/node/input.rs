@@ -59,6 +59,7 @@ impl Node {
             link::Event::Message(Message::Order(order)) => self.handle_order(order, now),
             link::Event::Message(Message::Outcome(json)) => {
                 self.farewell = Some(Farewell::Outcome(json));
+                self.compile_cache.iter().for_each(|cache| cache.finish());
                 self.handle_control(Control::Resume);
                 self.stop(Signal::TERM, &[], false, now);
             }

@@ -3,13 +3,15 @@
 use std::io;
 use std::time::Duration;
 
-use remuster_core::model::node::{Launch, Start};
+use remuster_core::model::node::Launch;
 
 use super::parking::Directions;
 use super::{Activity, Node};
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, Facilities};
 use crate::clock::Now;
+use crate::compile_cache::CompileCache;
 use crate::rank::Rank;
+use crate::warm::{Assignment, Remark};
 
 /// How long a launch waits for the fork server. One that is still importing beats a cold start, unless it is
 /// stuck.
@@ -47,6 +49,11 @@ impl Node {
         if self.launch.job.is_empty() && self.facilities.config.job.is_none() {
             self.facilities.output.open_history(&launch.job, &self.profile().id().0);
         }
+        if self.launch.job.is_empty() {
+            self.compile_cache = CompileCache::start(&self.facilities.config, &launch.job);
+        }
+        let is_first = launch.node_rank == 0 && !preparing;
+        self.compile_cache.iter().for_each(|cache| cache.set_publishing(is_first));
         let mut parked = self.attempt.take().map(|attempt| attempt.ranks).unwrap_or_default();
         parked.retain(Rank::is_parked);
         let count = parked.len();
@@ -54,7 +61,7 @@ impl Node {
         if !(preparing || self.facilities.config.store.served) {
             self.port.vacate();
         }
-        let store = (launch.node_rank == 0 && !preparing).then(|| self.port.serve()).transpose()?;
+        let store = is_first.then(|| self.port.serve()).transpose()?;
         self.attempt = Some(Attempt::new(&self.facilities, &launch, parked, store, now)?);
         (self.generation, self.launch) = (launch.generation, launch);
         self.directions = Directions::new(preparing);
@@ -83,18 +90,26 @@ impl Node {
         {
             Err("it is the first attempt".into())
         } else {
-            match self.facilities.warm.take(missing) {
+            let devices = &self.facilities.hardware.devices;
+            let ranks: Vec<Assignment> = (0..config.ranks)
+                .filter(|&local_rank| attempt.ranks.iter().all(|own| own.local_rank != local_rank))
+                .map(|local_rank| {
+                    Assignment::expected(config, Some(&self.launch), local_rank, devices)
+                })
+                .collect();
+            match self.facilities.warm.take(&ranks) {
                 Some(standbys) => standbys,
                 None if overdue => Err("the fork server is not ready".into()),
                 None => return Ok(()),
             }
         };
         let cold_reason = standbys.as_ref().err().cloned();
+        self.facilities.warm.remarks.clear();
         attempt.fill(&mut self.facilities, &self.launch, standbys, now)?;
         // The nodes of a job are alike, so only the first explains how its ranks started.
         let expected = self.launch.restarts > 0 || !self.facilities.config.preload.is_empty();
-        if self.launch.node_rank == 0 && expected && missing > 0 {
-            self.explain(cold_reason.map_or(Start::Warm, |reason| Start::Cold { reason }));
+        if let Some(reason) = cold_reason.filter(|_| self.launch.node_rank == 0 && expected) {
+            self.explain_cold("starting cold", reason);
         }
         self.switch(Activity::Running, now);
         if self.directions.preparing {
@@ -103,16 +118,35 @@ impl Node {
         Ok(())
     }
 
-    fn explain(&mut self, start: Start) {
-        match start {
-            Start::Warm => {
-                self.facilities.warm.fresh_notes().iter().for_each(|note| self.notice(note))
+    /// Readies standbys for the next attempt, in which this node will probably keep its place.
+    pub(super) fn replenish(&mut self) {
+        let Facilities { config, warm, hardware, .. } = &mut self.facilities;
+        let launch = Some(&self.launch).filter(|launch| !launch.job.is_empty());
+        warm.replenish(|local_rank| {
+            Assignment::expected(config, launch, local_rank, &hardware.devices)
+        });
+    }
+
+    /// Takes in what the forked ranks have said about their start.
+    pub(super) fn hear_remarks(&mut self) {
+        for remark in self.facilities.warm.remarks.poll() {
+            match remark {
+                Remark::Note(note) if self.launch.node_rank == 0 => self.notice(&note),
+                Remark::Note(_) => {}
+                Remark::Cold(what) => {
+                    if let Some(reason) = self.attempt.as_mut().and_then(|own| own.demote(&what)) {
+                        self.reporter.news = true;
+                        self.explain_cold("this start is not warm", reason);
+                    }
+                }
             }
-            Start::Cold { reason } if self.cold_reason_shown.as_ref() != Some(&reason) => {
-                self.notice(&format!("starting cold: {reason}"));
-                self.cold_reason_shown = Some(reason);
-            }
-            Start::Cold { .. } => {}
+        }
+    }
+
+    fn explain_cold(&mut self, headline: &str, reason: String) {
+        if self.cold_reason_shown.as_ref() != Some(&reason) {
+            self.notice(&format!("{headline}: {reason}"));
+            self.cold_reason_shown = Some(reason);
         }
     }
 }

@@ -27,6 +27,7 @@ use crate::attempt::{Attempt, Facilities};
 use crate::c10d::{self, Port};
 use crate::checks::Checks;
 use crate::clock::{Clock, Now};
+use crate::compile_cache::CompileCache;
 use crate::config::{Config, Control, Farewell};
 use crate::hardware::Hardware;
 use crate::heartbeat::{Beat, Heartbeat, Line};
@@ -173,6 +174,7 @@ struct Node {
     noticed_at: Option<Now>,
     farewell: Option<Farewell>,
     cold_reason_shown: Option<String>,
+    compile_cache: Option<CompileCache>,
     idle_since: Duration,
 }
 
@@ -220,6 +222,7 @@ impl Node {
             was_signalled_directly: false,
             farewell: None,
             cold_reason_shown: None,
+            compile_cache: None,
             idle_since: Duration::ZERO,
         };
         let (Facilities { config, output, hardware, .. }, id) =
@@ -250,7 +253,7 @@ impl Node {
             _ => false,
         };
         if calm {
-            self.facilities.warm.replenish();
+            self.replenish();
         }
     }
 

@@ -95,6 +95,7 @@ impl Node {
 
     pub(super) fn sample(&mut self, now: Now) {
         self.reporter.news |= self.facilities.hardware.poll();
+        self.hear_remarks();
         for rank in self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks) {
             let before = rank.outline();
             rank.sample(now);

@@ -222,7 +222,7 @@ impl Gang {
     ) -> Remedy {
         let (policy, achieved) = (&self.spec.policy, self.group.achievement(self.watcher.pace()));
         let remedy = cx.budget.plan(policy, finding, &achieved, payer);
-        match (cx.journal.attempt().and_then(|attempt| attempt.warm), &remedy) {
+        match (cx.journal.attempt().and_then(|attempt| attempt.was_forked()), &remedy) {
             (Some(false), _) => cx.budget.note_cold(finding),
             // A job that resumes at the step that failed meets the same error before any step.
             (Some(true), _) if !may_come_of_warm_start(finding, &achieved) => {
