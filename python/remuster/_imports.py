@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
     from remuster._warm.shelf import Shelf
 
@@ -21,12 +22,15 @@ ARGUMENTS = "=sys.argv"
 STREAMS = "=sys.stdout or sys.stderr"
 # Libraries give their loggers a handler unless the script has given one to the root.
 LOGGING = "=the root logger"
+# A library's draw from `random` changes what the script draws only if the script has seeded it.
+SEEDED = "=the seed of `random`"
 
 
 def conditions() -> dict[str, str]:
     """What a library may take in from its surroundings while it is imported."""
     cpus = sorted(os.sched_getaffinity(0))
     replaced = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+    generator = getattr(sys.modules.get("random"), "_inst", None)
     root = getattr(sys.modules.get("logging"), "root", None)
     return {
         **os.environ,
@@ -34,7 +38,17 @@ def conditions() -> dict[str, str]:
         ARGUMENTS: repr(sys.argv[1:]),
         STREAMS: repr(replaced),
         LOGGING: repr(bool(root and root.handlers)),
+        SEEDED: repr("gauss_next" in getattr(generator, "__dict__", ())),
     }
+
+
+def mark_seeded(random: Any, is_seeded: bool) -> None:
+    """Set what `conditions` says of the global generator. Seeding it writes this attribute, so no hook is needed."""
+    random.Random.gauss_next = None
+    if is_seeded:
+        random._inst.gauss_next = None
+    else:
+        vars(random._inst).pop("gauss_next", None)
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
@@ -144,6 +158,8 @@ class ImportWatch:
         self._journal = journal
         self._shelf = shelf
         self._on_import = on_import
+        if "random" in sys.modules:
+            mark_seeded(sys.modules["random"], False)
         # The fork server starts under the rank's conditions, except that `${local_rank}` may change arguments.
         self._at_start = {**conditions(), ARGUMENTS: ""}
         self._installed: set[str] = set()
@@ -165,6 +181,8 @@ class ImportWatch:
                 return spec
         if self._journal is None or os.getpid() != self._pid:
             return None
+        if name == "random":
+            return after_load(resolve(name), lambda random: mark_seeded(random, False))
         package, importer = name.partition(".")[0], _importer()
         spec = None
         if package != importer.partition(".")[0]:

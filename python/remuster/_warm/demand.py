@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 from typing import Any
 
-from remuster._imports import Journal, conditions
+from remuster._imports import SEEDED, Journal, conditions
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Demand:
         self.journal = journal
         self.offset = 0
         # The conditions that the ranks' own are relative to.
-        self.base = conditions()
+        self.base = {**conditions(), SEEDED: "False"}
         self.requests: list[Request] = []
         # The reasons why the fork server cannot hold a module, and why no standby can.
         self.unshared: dict[str, str] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 from remuster._imports import (
     CPUS,
     LOGGING,
+    SEEDED,
     after_load,
     changes,
     conditions,
@@ -33,6 +35,7 @@ def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
     batch = Batch(module, conditions())
     before = set(sys.modules)
     resources = _Resources()
+    generator = random.getstate()
     settings = Settings(shelf)
     identity = watches.Identity(shelf, refuse)
     finder = _Finder(shelf, settings, refuse, identity.check)
@@ -47,6 +50,11 @@ def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
     batch.writes = changes(batch.conditions, conditions())
     # `Settings` judges a change to the root logger.
     batch.writes.pop(LOGGING, None)
+    has_seeded = batch.writes.pop(SEEDED, None) is not None
+    if random.getstate() != generator:
+        if shelf.is_shared or has_seeded or batch.conditions[SEEDED] == "True":
+            refuse("it uses the global random generator when it is imported")
+        batch.reads.add(SEEDED)
     if CPUS in batch.writes:
         refuse("it changes the CPU affinity when it is imported")
 

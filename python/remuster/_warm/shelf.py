@@ -105,6 +105,7 @@ class Shelf:
         self.on_afresh: Callable[[str, bool], None] = lambda _module, _is_outermost: None
         self.requested: set[str] = set()
         self._replayed: set[Batch] = set()
+        self._doubted: dict[Batch, str] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.packages and name not in self.taken
@@ -160,24 +161,36 @@ class Shelf:
                 return key.lstrip("=")
         return None
 
+    def doubt(self, batch: Batch, key: str) -> None:
+        """Note that the script has given `key` another value than `batch` has read."""
+        self._doubted[batch] = key
+        if batch in self._replayed and self.on_stale is not None:
+            self.on_stale(batch.module, _changed(key), False)
+
     def take(self, name: str) -> ModuleSpec | None:
         """A spec that yields the shelved package, or None if it must be imported afresh."""
-        package = self.packages[name]
-        if self.on_stale is not None:
-            reason = self._staleness(name, package)
-            if reason is not None:
-                self.on_stale(package.batches[0].module, reason, self._drop(name))
-                return None
+        if self.on_stale is not None and (stale := self._staleness(name)) is not None:
+            self.on_stale(*stale, self._drop(name))
+            return None
         return ModuleSpec(name, _Loader(lambda: self._take_down(name)))  # type: ignore[arg-type]
 
-    def _staleness(self, name: str, package: Package) -> str | None:
-        for top in self._with_needs(name) - self.taken:
+    def _staleness(self, name: str) -> tuple[str, str] | None:
+        """A module that stands in the way of taking the package `name`, and why."""
+        first = self.packages[name].batches[0]
+        tops = self._with_needs(name) - self.taken
+        for top in tops:
             spec = resolve(top)
             moved = spec is not None and spec.origin != self.packages[top].origin
             if moved or top in sys.modules:
-                return f"the script finds another copy of `{top}`"
-        conflict = self.conflict(package.batches[0], conditions())
-        return conflict and f"the script changes {conflict} before importing it"
+                return first.module, f"the script finds another copy of `{top}`"
+        conflict = self.conflict(first, conditions())
+        if conflict is not None:
+            return first.module, _changed(conflict)
+        for batch, key in self._doubted.items():
+            is_needed = batch.module.partition(".")[0] in tops
+            if is_needed and os.environ.get(key) != batch.conditions.get(key):
+                return batch.module, _changed(key)
+        return None
 
     def _with_needs(self, name: str) -> set[str]:
         found, queue = set(), [name]
@@ -218,6 +231,10 @@ class Shelf:
             # The library that is being preloaded goes on with the variables that this one has set.
             _replay_writes(self.packages[name].batches[0])
         self.on_taken()
+
+
+def _changed(key: str) -> str:
+    return f"the script changes {key} before importing it"
 
 
 def _replay_writes(batch: Batch) -> None:

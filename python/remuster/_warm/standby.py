@@ -13,6 +13,7 @@ import socket
 import sys
 
 from remuster import _rank
+from remuster._warm import late
 from remuster._warm.demand import Demand
 from remuster._warm.own import OwnImports
 from remuster._warm.process import Process
@@ -89,6 +90,7 @@ def wait_for_launch(fd: int, shelf: Shelf, demand: Demand, process: Process) -> 
     shelf.on_stale = on_stale
     shelf.on_afresh = remarks.note_import
     shelf.requested = {request.module for request in demand.requests}
+    late.watch_writes(shelf, demand)
     # Native libraries complain of leaks unless their objects are collected at exit.
     atexit.register(gc.unfreeze)
     _rank.attach(os.fsdecode(page_path), journal.path, shelf)

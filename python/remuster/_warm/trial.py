@@ -5,13 +5,23 @@ from __future__ import annotations
 import ast
 import gc
 import os
+import random
 import select
 import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from remuster._imports import ARGUMENTS, CPUS, LOGGING, STREAMS, changes, conditions
+from remuster._imports import (
+    ARGUMENTS,
+    CPUS,
+    LOGGING,
+    SEEDED,
+    STREAMS,
+    changes,
+    conditions,
+    mark_seeded,
+)
 from remuster._warm.preload import preload
 from remuster._warm.shelf import Shelf, set_variable
 from remuster._warm.watches import Refuse
@@ -85,5 +95,7 @@ def _enter(wanted: dict[str, str]) -> None:
         elif key == LOGGING:
             logging = __import__("logging")
             logging.root.handlers[:] = [logging.NullHandler()] if value == "True" else []
+        elif key == SEEDED:
+            mark_seeded(random, value == "True")
         elif key != STREAMS:
             set_variable(key, value)

@@ -352,7 +352,6 @@ class Settings:
         if name == "multiprocessing":
             return {"fixes the start method": module.get_start_method(allow_none=True)}
         return {
-            "uses the global random generator": random.getstate(),
             "changes the working directory": os.getcwd(),
             "replaces a standard stream": (sys.stdout, sys.stderr),
             "handles signals": [signal.getsignal(number) for number in range(1, 32)],
