@@ -3,12 +3,15 @@
 Most tests install small libraries of their own, which count how often they are really imported.
 """
 
+import gzip
 import json
 import os
 import signal
+import subprocess
 
 import pytest
-from rig import signal_all
+from rig import free_port, parent, signal_all
+from warm_rig import HOLD, await_prepared
 
 COUNTED = "with open('imports', 'a') as file: file.write(__name__ + ' ')\n"
 # Ends the first attempt once all ranks are ready.
@@ -161,7 +164,9 @@ def test_the_users_own_files_are_read_afresh(site):
         ),
     ],
 )
-def test_a_library_that_cannot_be_shared_is_imported_afresh(site, library, reason):
+def test_a_library_that_cannot_be_shared_is_imported_afresh_after_an_early_fault(
+    site, library, reason
+):
     site.install("harmless", COUNTED)
     site.install("library", "import harmless\n" + library)
     site.write("settings.py", "import __main__; VALUE = getattr(__main__, 'RANK', 0)")
@@ -174,10 +179,10 @@ def test_a_library_that_cannot_be_shared_is_imported_afresh(site, library, reaso
     assert reason in job.stderr
 
 
-def test_a_library_that_looks_through_the_environment_as_tqdm_does_is_preloaded(site):
+@pytest.mark.parametrize("listing", ["os.environ.items()", "dict(os.environ).items()"])
+def test_a_library_that_only_looks_through_the_environment_is_preloaded(site, listing):
     site.install(
-        "library",
-        COUNTED + "import os; OWN = {k: v for k, v in os.environ.items() if k[:2] == 'L_'}",
+        "library", COUNTED + f"import os; OWN = {{k: v for k, v in {listing} if k[:2] == 'L_'}}"
     )
     site.run(site.script("import library\n", RESTART))
     assert (site.starts(), imports(site)) == (["cold", "warm"], 2)
@@ -225,19 +230,26 @@ def test_a_library_that_uses_torchs_global_state_is_imported_afresh(site):
 
 
 def test_a_rank_that_has_met_its_peers_does_not_start_again_alone(site):
+    site.install("native", "import os, markupsafe._speedups; os.getenv('RESUMING')")
     site.script(
         """
         import torch.distributed as dist
         dist.init_process_group("gloo")
         if ATTEMPT and RANK == 0:
             os.environ["RESUMING"] = "1"
-        import markupsafe._speedups
+        import native
         dist.barrier()
     """,
         RESTART,
     )
     site.run("--nproc-per-node", 2, "--max-restarts", 1, "train.py")
     assert [incident["charged"] for incident in site.report()["incidents"]] == [True, False]
+
+
+def test_native_code_that_does_not_name_a_variable_stays_warm_when_it_changes(site):
+    site.script("os.environ['QZ_SEED'] = str(ATTEMPT)\nimport markupsafe._speedups\n", RESTART)
+    assert "preloaded" not in site.run("train.py").stderr
+    assert site.starts() == ["cold", "warm"]
 
 
 def test_what_an_unfit_library_imports_is_still_preloaded(site):
@@ -276,6 +288,7 @@ def test_native_code_loaded_under_other_conditions_makes_the_rank_start_again_co
     job = site.run("train.py")
     assert job.stdout.split() == ["1", "2"]
     assert "cold: `torch` was preloaded, but the script changes OMP_NUM_THREADS" in job.stderr
+    assert site.starts() == ["cold", "cold"]
 
 
 def test_a_copy_that_the_script_puts_first_wins_over_the_preloaded_one(site):
@@ -320,3 +333,199 @@ def test_with_preload_the_first_start_is_warm_and_imports_once(site):
     assert "`absent` is imported afresh" in site.run("--preload", "absent", "train.py").stderr
     assert site.starts() == ["cold"]
     assert "not a module's name" in site.run("--preload", "a'b", "train.py", code=2).stderr
+
+
+def restart_once_prepared(site, *flags, ranks=2):
+    """Runs a script that ends with `HOLD`, and kills rank 0 once each rank has a standby of its own."""
+    job = site.start("--nproc-per-node", ranks, "--max-restarts", 1, *flags, "train.py")
+    pids = job.ready(ranks)
+    await_prepared(job, ranks)
+    (site / "imports").write_text("")
+    os.kill(pids[0], signal.SIGKILL)
+    job.ready(ranks, attempt=1)
+    imported = (site / "imports").read_text().split()
+    return job.finish(), imported
+
+
+def install_big(site, first_line):
+    """Installs `big`, which has too many modules to be imported in a warm start."""
+    site.install("big/__init__", first_line + "".join(f"\nimport big.m{n}" for n in range(60)))
+    for number in range(60):
+        site.install(f"big/m{number}")
+
+
+def test_a_standby_imports_as_its_own_rank_what_ranks_cannot_share(site):
+    site.install("harmless", COUNTED)
+    site.install("library/__init__", COUNTED)
+    site.install(
+        "library/lazy",
+        COUNTED + "import harmless, logging, os, random, uuid\n"
+        "OWN = os.environ['RANK'], os.environ['SHARD'], os.getpid(), logging.root.hasHandlers()\n"
+        "DRAWS = uuid.uuid4(), random.random()",
+    )
+    site.script(
+        """
+        import library, logging
+        os.environ["SHARD"] = f"s{RANK}"
+        logging.basicConfig()
+        from library import lazy
+        assert lazy.OWN == (str(RANK), f"s{RANK}", os.getpid(), True)
+        print(ATTEMPT, *lazy.DRAWS)
+        """,
+        HOLD,
+    )
+    job, imported = restart_once_prepared(site)
+    assert (site.starts(), imported) == (["cold", "warm"], [])
+    assert len({draw for line in lines(job, 1) for draw in line.split()}) == 4
+    assert "afresh" not in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [
+        ("VALUE = os.environ['TORCHELASTIC_RESTART_COUNT']", "it reads TORCHELASTIC_RESTART_COUNT"),
+        ("import random; VALUE = random.random()", "it uses the global random generator"),
+        ("open('log' + os.environ['RANK'], 'w').close()", "it overwrites log0"),
+    ],
+)
+def test_a_start_that_imports_a_big_library_afresh_is_not_called_warm(site, library, reason):
+    site.install("fit", COUNTED + "import os; os.environ['RANK']")
+    install_big(site, f"import fit, os\n{library}")
+    site.script(
+        "import random; random.seed(0)\nimport big\nATTEMPT or mark('log0', 'live')\n", HOLD
+    )
+    job = site.start("train.py")
+    (pid,) = job.ready()
+    await_prepared(job, 1)
+    assert (site / "log0").read_text() == "live"
+    (site / "imports").write_text("")
+    os.kill(pid, signal.SIGKILL)
+    job.ready(attempt=1)
+    assert imports(site, "fit") == 0
+    job.finish()
+    why = f"a forked rank imported `big` afresh: {reason}"
+    assert f"this start is not warm: {why}" in job.stderr
+    assert site.starts() == ["cold", "cold"]
+    assert why in site.report()["attempt_history"][1]["cold_reason"]
+
+
+def test_a_forked_attempt_that_was_not_warm_still_earns_a_cold_one(site):
+    install_big(site, "import os; os.environ['MASTER_PORT']")
+    site.install("library")
+    site.script("import library, big\n", RESTART, "assert ATTEMPT == 2")
+    assert "trying once more, cold" in site.run("--max-restarts", 1, "train.py").stderr
+
+
+def test_a_rank_that_moves_never_keeps_the_imports_of_its_old_place(site):
+    site.install("local", COUNTED + "import os; os.environ['LOCAL_RANK']")
+    site.install(
+        "library", "import local, os; PLACE = os.environ['RANK'], os.environ['WORLD_SIZE']"
+    )
+    site.script("import library; print(ATTEMPT, RANK, *library.PLACE)\n", HOLD)
+    job = site.start("--local-nodes", 2, "--nnodes", "1:2", "train.py")
+    pids = job.ready(2)
+    await_prepared(job, 2)
+    os.kill(parent(pids[0]), signal.SIGKILL)
+    job.ready(attempt=1)
+    job.finish()
+    world = site.report()["attempt_history"][1]["world_size"]
+    assert lines(job, 1) == [f"{rank} {rank} {world}" for rank in range(world)]
+
+
+def test_a_spare_imports_ahead_all_that_does_not_depend_on_its_place(site):
+    site.install("local", COUNTED + "import os; os.environ['LOCAL_RANK']")
+    site.install("library", COUNTED + "import local, os; RANK = os.environ['RANK']")
+    site.script("import library; print(ATTEMPT, RANK, library.RANK)\n", HOLD)
+    job = site.start("--local-nodes", 2, "--spares", 1, "train.py")
+    pids = job.ready(2)
+    await_prepared(job, 3)
+    (site / "imports").write_text("")
+    os.kill(parent(pids[1]), signal.SIGKILL)
+    job.ready(2, attempt=1)
+    assert (site / "imports").read_text() == "library "
+    assert lines(job.finish(), 1) == ["0 0", "1 1"]
+
+
+def test_a_failing_ranks_last_import_does_not_cost_the_prepared_standbys(site):
+    site.install("library", COUNTED + "import os; os.environ['RANK']")
+    site.install("reporter")
+    site.script("import library; ready(); wait_for('fail'); import reporter; ATTEMPT or die()")
+    job = site.start("train.py")
+    await_prepared(job, 1)
+    (site / "fail").touch()
+    job.wait()
+    assert (site.starts(), imports(site)) == (["cold", "warm"], 3)
+
+
+def test_a_new_value_for_a_part_that_loads_late_is_never_stale(site):
+    site.install("library/__init__")
+    site.install("library/lazy", "import os; HOME = os.environ['LIBRARY_HOME']")
+    site.script("""
+        import library
+        os.environ["LIBRARY_HOME"] = f"home{ATTEMPT}"
+        from library import lazy
+        print(lazy.HOME)
+        ATTEMPT < 2 and die()
+    """)
+    assert site.run("train.py").stdout.split() == ["home0", "home1", "home2"]
+
+
+# Stands in for the CUDA driver, which opens a pipe and starts a thread when it is initialised.
+DRIVER = """
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+static int owner, has_context, device;
+static void *idle(void *unused) { for (;;) pause(); }
+int cuInit(void) {
+    int ends[2];
+    pthread_t thread;
+    owner = getpid();
+    device = atoi(getenv("CUDA_VISIBLE_DEVICES"));
+    return pipe(ends) || pthread_create(&thread, 0, idle, 0);
+}
+int cuDeviceGetCount(int *count) { *count = 1; return owner ? 0 : 3; }
+int cuDevicePrimaryCtxRetain(void) { has_context = 1; return 0; }
+int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *active) { *active = has_context; return 0; }
+int usable_device(void) { return owner == getpid() ? device : -1; }
+"""
+
+
+@pytest.mark.parametrize("takes_memory", [False, True])
+def test_a_standby_may_initialise_the_gpu_driver_but_not_take_memory(site, takes_memory):
+    source = site / site.write("driver.c", DRIVER)
+    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["cc", *flags, "-o", site / "libcuda.so.1", source], check=True)
+    site.install(
+        "library",
+        COUNTED + "import ctypes; DRIVER = ctypes.CDLL('./libcuda.so.1'); DRIVER.cuInit()\n"
+        f"{takes_memory} and DRIVER.cuDevicePrimaryCtxRetain()",
+    )
+    site.install("harmless")
+    site.script(
+        "os.environ['CUDA_VISIBLE_DEVICES'] = str(RANK + 4)\n"
+        "import harmless, library; print(ATTEMPT, RANK, library.DRIVER.usable_device())\n",
+        HOLD,
+    )
+    job, imported = restart_once_prepared(site)
+    assert lines(job, 1) == ["0 4", "1 5"]
+    assert imported == ["library"] * 2 * takes_memory
+    assert ("it takes GPU memory" in job.stderr) == takes_memory
+
+
+def test_a_rank_that_fails_on_being_stopped_keeps_its_files_and_exit_handlers(site):
+    site.script("""
+        import atexit, gzip
+        if (ATTEMPT, RANK) == (0, 1):
+            plain, packed = open("plain", "w"), gzip.open("packed", "wt")
+            atexit.register(lambda: [file.write("last") for file in (plain, packed)])
+            signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+            ready()
+            time.sleep(600)
+        wait_for("ready-0-1")
+        ATTEMPT or die()
+    """)
+    site.run("--nproc-per-node", 2, "train.py")
+    assert (
+        (site / "plain").read_bytes() == gzip.decompress((site / "packed").read_bytes()) == b"last"
+    )

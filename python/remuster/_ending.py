@@ -52,6 +52,11 @@ class Ending:
     def _note_finish(self) -> None:
         if self._is_own() and not self._exits_with_error:
             self._page[_rank.EXITING] = os.getpid()
+        has_failed = isinstance(getattr(sys, "last_value", None), Exception)
+        if has_failed and self._is_own() and self._page[_rank.SIGNAL] == _signal.SIGTERM:
+            from remuster import _quick_exit
+
+            _quick_exit.leave()
 
     def note_signal(self, number: int) -> None:
         is_from_outside = time.monotonic_ns() >= self._own_signal_until_ns
