@@ -33,6 +33,7 @@ LONG_SUITES = [
     "test_restarts.py",
     "test_server_ladder.py",
     "test_warm.py",
+    "test_warm_frameworks.py",
 ]
 
 

@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 import pytest
-from rig import free_port, parent, signal_all
+from rig import parent, signal_all
 from warm_rig import HOLD, await_prepared
 
 COUNTED = "with open('imports', 'a') as file: file.write(__name__ + ' ')\n"

@@ -15,7 +15,6 @@ import os
 import sys
 from typing import Any
 
-
 _is_leaving = False
 
 
@@ -25,6 +24,8 @@ def leave() -> None:
     if _is_leaving:
         return  # The calling handler is among those that run here.
     _is_leaving = True
+    # What a warm rank shares with the fork server holds no open file, and is slow to go through.
+    atexit.unregister(gc.unfreeze)
     atexit._run_exitfuncs()
     files: list[Any] = [item for item in gc.get_objects() if issubclass(type(item), _io._IOBase)]
     # A warm rank's standard streams are frozen, and so hidden from the collector.
