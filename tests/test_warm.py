@@ -300,6 +300,14 @@ def test_a_copy_that_the_script_puts_first_wins_over_the_preloaded_one(site):
     assert site.run("train.py").stdout.split() == ["installed", "vendored"]
 
 
+def test_setuptools_which_torch_compile_imports_stays_warm(site):
+    site.script("import setuptools, distutils; print(distutils.__file__)\n", RESTART)
+    job = site.run("train.py")
+    cold, warm = job.stdout.split()
+    assert (warm, site.starts()) == (cold, ["cold", "warm"])
+    assert "another copy" not in job.stderr
+
+
 def test_a_killed_fork_server_is_replaced(site):
     site.install("library")
     job = site.start(site.script("import library; ready(); ATTEMPT or time.sleep(600)"))

@@ -12,10 +12,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from remuster._imports import CPUS, changes, conditions, resolve
+from remuster._imports import CPUS, changes, conditions
 
 # Native code reads these when it first uses a device or a peer, not when it is loaded.
 READ_LATE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_", "GLOO_", "MASTER_ADDR")
@@ -137,8 +137,7 @@ class Shelf:
         for name in new_modules:
             top = name.partition(".")[0]
             if top not in self.packages:
-                spec = getattr(sys.modules[top], "__spec__", None)
-                self.packages[top] = Package([batch], spec and spec.origin)
+                self.packages[top] = Package([batch], _origin(top))
             self.packages[top].modules[name] = sys.modules[name]
             batch.packages.add(top)
         entry = self.packages.get(batch.module.partition(".")[0])
@@ -179,9 +178,7 @@ class Shelf:
         first = self.packages[name].batches[0]
         tops = self._with_needs(name) - self.taken
         for top in tops:
-            spec = resolve(top)
-            moved = spec is not None and spec.origin != self.packages[top].origin
-            if moved or top in sys.modules:
+            if _origin(top) not in (None, self.packages[top].origin) or top in sys.modules:
                 return first.module, f"the script finds another copy of `{top}`"
         conflict = self.conflict(first, conditions())
         if conflict is not None:
@@ -231,6 +228,12 @@ class Shelf:
             # The library that is being preloaded goes on with the variables that this one has set.
             _replay_writes(self.packages[name].batches[0])
         self.on_taken()
+
+
+def _origin(package: str) -> str | None:
+    """The file that `sys.path` offers. Other finders are not asked, since setuptools' imports as it looks."""
+    spec = PathFinder.find_spec(package)
+    return spec and spec.origin
 
 
 def _changed(key: str) -> str:
