@@ -110,6 +110,7 @@ class Adapter:
             (trainer.strategy, "setup", self._set_up_strategy),
             (trainer, "save_checkpoint", self._save_checkpoint),
             (loop, "run", self._run_loop),
+            (loop, "on_run_start", self._start_loop),
             (loop, "on_run_end", self._end_loop),
             (loop.epoch_loop, "advance", self._advance),
             (loop.epoch_loop._results, "update_metrics", self._update_metrics),
@@ -187,6 +188,10 @@ class Adapter:
         if Process.link is not None and Process.link.is_handler(before):
             signal.signal(signal.SIGTERM, before)
 
+    def _start_loop(self, original: Any) -> None:
+        original()
+        self._run.survey()
+
     def _advance(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._run.restore()
         step = self._trainer.global_step
@@ -194,6 +199,7 @@ class Adapter:
             self._step = step
             self._run.pass_boundary(step)
         original(*args, **kwargs)
+        self._run.count(self._trainer.global_step)
 
     def _end_loop(self, original: Any) -> None:
         self._run.restore()

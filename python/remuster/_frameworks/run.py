@@ -32,7 +32,7 @@ class Adapter(Protocol):
     loaders: Loaders
 
     def survey(self) -> tuple[State, Any]:
-        """The state, and the model as it is wrapped for training. This is called at the first boundary."""
+        """The state, and the model as it is wrapped for training."""
 
     def position(self) -> dict[str, Any]:
         """The framework's own counters and histories."""
@@ -193,20 +193,27 @@ class Run:
         order = self.resumption and self.resumption.order
         return _torch.fixed_buckets(lambda _count: order) if order else contextlib.nullcontext()
 
+    def survey(self) -> State:
+        """Call this once the framework has begun to train, before the hooks of its first epoch."""
+        chosen = self.resumption
+        try:
+            if self._state is None:
+                self._state, wrapper = self._adapter.survey()
+                self._order = GradientOrder(wrapper, chosen.order if chosen else None)
+        except Exception as error:
+            if chosen is not None and chosen.record is not None:
+                raise
+            self._state, self._has_snapshots = State(), False
+            self._detach(error)
+        return self._state
+
     def restore(self) -> None:
         """Call this at the first boundary, before `pass_boundary`. Later calls do nothing."""
-        if self._state is not None:
+        if self._step is not None:
             return
         chosen, link = self.resumption, Process.link
-        try:
-            self._state, wrapper = self._adapter.survey()
-            self._order = GradientOrder(wrapper, chosen.order if chosen else None)
-        except Exception as error:
-            if chosen is None or chosen.record is None:
-                self._state, self._has_snapshots = State(), False
-                return self._detach(error)
-            raise
-        inexact = [] if chosen is None else self._apply(chosen, self._state)
+        state = self.survey()
+        inexact = [] if chosen is None else self._apply(chosen, state)
         connection = agent.connect() if self._has_snapshots and Process.snapshot is None else None
         if connection is not None:
             orders = Process.orders
@@ -250,7 +257,8 @@ class Run:
 
     def pass_boundary(self, step: int, is_last: bool = False) -> None:
         """Call this before each step, and with `is_last` once no step is left. All ranks do so alike."""
-        self._count(step)
+        self.count(step)
+        Process.steps = Process.steps_before + step
         self._order.settle()
         self._complete_entries(step, is_last)
         if is_last:
@@ -262,13 +270,13 @@ class Run:
         if self._taker is not None:
             self._taker.pass_boundary(self._call.ordinal, step, self._capture)
 
-    def _count(self, step: int) -> None:
-        before, Process.steps = Process.steps, Process.steps_before + step
+    def count(self, step: int) -> None:
+        """Tell the agent of a finished step, which may be long before the next boundary."""
         if self._step is None:
-            progress.take_over(Process.steps, keeps_count=Process.has_counted)
+            progress.take_over(Process.steps_before + step, keeps_count=Process.has_counted)
             Process.has_counted = True
         elif step > self._step:
-            progress.count_step(Process.steps - before)
+            progress.count_step(step - self._step)
         self._step = step
 
     def _record(self, is_last: bool = False) -> tuple[bytes, dict[str, Any]]:

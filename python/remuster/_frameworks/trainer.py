@@ -31,6 +31,7 @@ METHODS = {
     "_run_epoch": ["epoch", "resume_from_checkpoint", "steps_trained_in_current_epoch"],
     "_finalize_training": ["start_time"],
     "_load_rng_state": [],
+    "_maybe_log_save_evaluate": [],
     "_save_checkpoint": ["model", "trial"],
     "get_batch_samples": ["epoch_iterator"],
     "get_resumed_dataloader": ["dataloader"],
@@ -129,6 +130,7 @@ class Adapter:
                 stack.enter_context(_overridden(trainer.args, eval_on_start=False))
             for name in METHODS:
                 stack.enter_context(patched(trainer, name, getattr(self, "_" + name.lstrip("_"))))
+            stack.enter_context(patched(trainer.callback_handler, "on_train_begin", self._on_train_begin))
             yield
 
     def _if_present(self, asked: Any) -> Any:
@@ -166,6 +168,15 @@ class Adapter:
     def _prepare_for_training(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with self._run.building():
             return original(*args, **kwargs)
+
+    def _on_train_begin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        control = original(*args, **kwargs)
+        self._run.survey()
+        return control
+
+    def _maybe_log_save_evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._run.count(self._trainer.state.global_step)
+        return original(*args, **kwargs)
 
     def _run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, args, kwargs)
