@@ -3,10 +3,12 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import base
 import browser
 import pytest
+from framework_rig import Script
 from receiver import Receiver
 from recover_rig import Recovering
 from rig import ROOT, Site, need, signal_all
@@ -26,12 +28,15 @@ LONG_SUITES = [
     "test_install.py",
     "test_ladder.py",
     "test_ladder_nodes.py",
+    "test_lightning.py",
     "test_lookahead.py",
     "test_manual.py",
     "test_nodes.py",
     "test_rehearsal.py",
     "test_restarts.py",
     "test_server_ladder.py",
+    "test_snapshots.py",
+    "test_trainer.py",
     "test_warm.py",
     "test_warm_frameworks.py",
 ]
@@ -85,6 +90,12 @@ def site(tmp_path):
 @pytest.fixture
 def preloading(site):
     site.preloads = True
+
+
+@pytest.fixture
+def without_snapshots(site):
+    """For tests of what a restart does that has only checkpoints to go on from."""
+    site.flags = ("--snapshots", "off")
 
 
 @pytest.fixture
@@ -145,6 +156,44 @@ def undisturbed(tmp_path_factory):
         return trainer
 
     return lambda ranks, **options: results(ranks, json.dumps(options))
+
+
+@pytest.fixture(scope="session")
+def unprotected(tmp_path_factory):
+    """The results of a script in `frameworks` with no fault and no snapshots, made once for each set of options."""
+
+    @functools.cache
+    def results(name, ranks, options):
+        script = Script(Site(tmp_path_factory.mktemp("unprotected")), name)
+        script.run("--nproc-per-node", ranks, snapshots="off", **json.loads(options))
+        return script.results()
+
+    return lambda name, ranks, **options: results(name, ranks, json.dumps(options))
+
+
+@pytest.fixture
+def memory_cgroup():
+    """Makes a memory cgroup with a given limit below this process's own."""
+    groups = dict(
+        line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
+    )
+    if "memory" in groups:
+        parent, limit = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.limit_in_bytes"
+    else:
+        parent, limit = Path("/sys/fs/cgroup" + groups[""]), "memory.max"
+    group = parent / f"remuster-test-{os.getpid()}"
+
+    def make(size):
+        try:
+            group.mkdir(exist_ok=True)
+            (group / limit).write_text(str(size))
+        except OSError as error:
+            pytest.skip(f"cannot make a memory cgroup: {error}")
+        return group
+
+    yield make
+    if group.exists():
+        group.rmdir()
 
 
 @pytest.fixture

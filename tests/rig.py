@@ -146,6 +146,8 @@ class Site:
         self.home = path / "home"
         self.jobs = []
         self.preloads = False
+        # Added to each `remuster run`.
+        self.flags = ()
         kept = {
             k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REMUSTER_", "PYTHON"))
         }
@@ -194,6 +196,7 @@ class Site:
         return tracer
 
     def start(self, *arguments, env=None, prefix=(), verb="run", **options):
+        arguments = (*self.flags, *arguments) if verb == "run" else arguments
         self.jobs.append(
             Job(self, [*prefix, REMUSTER, verb, *map(str, arguments)], env or {}, options)
         )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from training_rig import COUNTING, install, saved_weights
 
-pytestmark = pytest.mark.usefixtures("preloading")
+pytestmark = pytest.mark.usefixtures("preloading", "without_snapshots")
 
 TWO = ("--nproc-per-node", 2)
 ALONE = {"RANK": "0", "TORCHELASTIC_RESTART_COUNT": "0"}

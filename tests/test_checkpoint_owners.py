@@ -10,7 +10,7 @@ import pytest
 from rig import Job, signal_all, state, until
 from training_rig import COUNTING, install, saved_weights
 
-pytestmark = pytest.mark.usefixtures("preloading")
+pytestmark = pytest.mark.usefixtures("preloading", "without_snapshots")
 
 # The job `NAME` stops at step `HOLD` until `NAME-on` exists, and then dies once if `DIES` is set. Its
 # restart stops before the training function until `NAME-back` exists.

@@ -7,7 +7,7 @@ import pytest
 from rig import Job
 from training_rig import COUNTING, SAVING, install, saved_weights
 
-pytestmark = pytest.mark.usefixtures("preloading")
+pytestmark = pytest.mark.usefixtures("preloading", "without_snapshots")
 
 TWO = ("--nproc-per-node", 2)
 THREE = ("--nproc-per-node", 3)

@@ -9,7 +9,7 @@ import torch
 from rig import PRELOAD, ROOT, STORED
 from training_rig import DIE, SAVING, install
 
-pytestmark = pytest.mark.usefixtures("preloading")
+pytestmark = pytest.mark.usefixtures("preloading", "without_snapshots")
 
 THREE = ("--nproc-per-node", 3)
 ALONE = """\

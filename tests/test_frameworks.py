@@ -1,4 +1,4 @@
-"""Scripts in a framework's loop, with no edit for remuster."""
+"""Scripts in a framework's loop, to which remuster is not attached."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import signal
 import pytest
 from rig import pick
 
-pytestmark = pytest.mark.usefixtures("preloading")
+pytestmark = pytest.mark.usefixtures("preloading", "without_snapshots")
 
 # At step 25 of 40 it does what its first argument says, once. It resumes if it is given a second.
 TRAINER = """

@@ -134,7 +134,9 @@ def test_the_strategies_can_be_limited(trainer, strategies, lost):
         [0, 0, 15, "top", f"dist.barrier(){written}{DIE}"],
         [None, 0, 15, "top", "dist.barrier()"],
     ]
-    trainer.start(*THREE, "--strategies", strategies, faults=faults, state=SAVING).wait()
+    trainer.start(
+        *THREE, "--strategies", strategies, "--snapshots", "off", faults=faults, state=SAVING
+    ).wait()
     assert trainer.is_exact()
     assert trainer.incidents("action", "strategy", "steps_lost") == [("restart", strategies, lost)]
     assert trainer.repeats() == lost

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from rig import DDP, ROOT, SEIZE, TRACEABLE, has_learned, pick, state
@@ -158,25 +157,8 @@ def test_a_site_can_override_the_signature_table(site, encoding):
 
 
 @pytest.fixture
-def small_cgroup():
-    """A memory cgroup of 100 MB below this process's own."""
-    groups = dict(
-        line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
-    )
-    if "memory" in groups:
-        parent, limit = Path("/sys/fs/cgroup/memory" + groups["memory"]), "memory.limit_in_bytes"
-    else:
-        parent, limit = Path("/sys/fs/cgroup" + groups[""]), "memory.max"
-    group = parent / f"remuster-test-{os.getpid()}"
-    try:
-        group.mkdir()
-        (group / limit).write_text("100M")
-        yield group
-    except OSError as error:
-        pytest.skip(f"cannot make a memory cgroup: {error}")
-    finally:
-        if group.exists():
-            group.rmdir()
+def small_cgroup(memory_cgroup):
+    return memory_cgroup("100M")
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def attach() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "dcp":
+            return __import__("importlib").import_module("remuster.dcp")
         if name not in __all__:
             raise AttributeError(f"module 'remuster' has no attribute {name!r}")
         # The fork server may have preloaded the API, while torch is still hidden from the script.

@@ -1,21 +1,22 @@
-"""Every use of a name that PyTorch does not promise to keep.
+"""Every use of a name that PyTorch does not promise to keep, but for those of `_rank` and `_warm`, which must not
+import torch and do without any that are missing.
 
-`missing` says which of them this version lacks. `remuster doctor` shows that, and the training API and the
-frameworks check it before they rely on any.
+`missing` says which of them this version lacks. The training API and the frameworks ask it before they
+rely on any.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 OLDEST = (2, 7)
 _NEEDED = [
@@ -30,6 +31,10 @@ _NEEDED = [
     "distributed.ProcessGroup._get_backend",
     "distributed.Reducer._push_all_rebuilt_params",
     "distributed.Reducer._rebuild_buckets",
+    "distributed.Reducer.prepare_for_backward",
+    "distributed.Reducer.prepare_for_forward",
+    "distributed.ProcessGroup._get_sequence_number_for_group",
+    "utils.data.dataloader._BaseDataLoaderIter",
     "nn.parallel.DistributedDataParallel._ddp_init_helper",
     "nn.parallel.DistributedDataParallel._remove_autograd_hooks",
 ]
@@ -142,32 +147,36 @@ def remove_hooks(wrapper: DistributedDataParallel) -> None:
     wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
 
 
-@contextlib.contextmanager
-def fixed_buckets(order: Callable[[int], Sequence[int]]) -> Iterator[None]:
-    """Make DDP wrappers that are built in the block fix their buckets at once.
+def expect_backward(wrapper: DistributedDataParallel) -> None:
+    """Have the wrapper reduce the gradients that come next, as it does after a forward pass."""
+    wrapper.reducer.prepare_for_forward()
+    wrapper.reducer.prepare_for_backward([])
 
-    A wrapper otherwise rearranges them after its first step, in the order in which the gradients came, which
-    changes the order of its sums. `order` is given the number of the module's parameters, and returns their
-    indices as the gradients come. It must be the same on all ranks.
-    """
-    initialise = DistributedDataParallel._ddp_init_helper
 
-    def in_order(wrapper: Any, parameters: Any, sparse: Any, names: Any, *rest: Any) -> None:
-        own, reduced = list(wrapper.module.parameters()), {id(p): i for i, p in enumerate(parameters)}
-        indices = [reduced[id(own[i])] for i in order(len(own)) if i < len(own) and id(own[i]) in reduced]
-        # These wrappers keep their first buckets anyway.
-        is_steady = wrapper.find_unused_parameters and not rest[0]
-        if is_steady or sorted(indices) != list(range(len(parameters))):
-            return initialise(wrapper, parameters, sparse, names, *rest)  # type: ignore[no-any-return,no-untyped-call]
-        names = {new: names[old] for new, old in enumerate(indices) if old in names}
-        initialise(
-            wrapper, [parameters[i] for i in indices], [sparse[i] for i in indices], names, *rest
-        )  # type: ignore[no-untyped-call]
-        wrapper.reducer._push_all_rebuilt_params()
-        wrapper.reducer._rebuild_buckets()
+class SteadyDataParallel(DistributedDataParallel):
+    """A wrapper that fixes its buckets when it is built, last parameter first, as gradients usually arrive."""
 
-    DistributedDataParallel._ddp_init_helper = in_order  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        DistributedDataParallel._ddp_init_helper = initialise  # type: ignore[method-assign]
+    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.reducer._push_all_rebuilt_params()
+        self.reducer._rebuild_buckets()
+        self._has_rebuilt_buckets = True
+
+    def _ddp_init_helper(self, parameters: Any, sparse: Any, names: Any, *rest: Any) -> None:
+        last = len(parameters) - 1
+        names = {last - index: name for index, name in names.items()}
+        super()._ddp_init_helper(parameters[::-1], sparse[::-1], names, *rest)  # type: ignore[no-untyped-call]
+
+
+def count_collectives() -> int:
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group())
+
+
+def loader_iterator_class() -> Any:
+    return dataloader._BaseDataLoaderIter
+
+
+def sources_of(iterator: Any) -> tuple[Any, Any]:
+    """The dataset of a loader's iterator, and the sampler of its batches."""
+    return iterator._dataset, getattr(iterator, "_index_sampler", None)

@@ -14,7 +14,12 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Embedding(VOCABULARY, 8), nn.Flatten(), nn.Linear(8 * LENGTH, 32), nn.BatchNorm1d(32), nn.Dropout(0.2), nn.Linear(32, VOCABULARY)
+            nn.Embedding(VOCABULARY, 8),
+            nn.Flatten(),
+            nn.Linear(8 * LENGTH, 32),
+            nn.BatchNorm1d(32),
+            nn.Dropout(0.2),
+            nn.Linear(32, VOCABULARY),
         )
         self.samples = 0
 
@@ -55,14 +60,21 @@ class Watcher(lightning.Callback):
         happen("save", trainer.global_step)
 
     def on_train_epoch_end(self, trainer, _model):
-        self.losses.append([trainer.callback_metrics[name].item() for name in ("loss_epoch", "validation")])
+        self.losses.append(
+            [float(trainer.callback_metrics.get(name, 0)) for name in ("loss_epoch", "validation")]
+        )
 
 
 lightning.seed_everything(0)
 model, watcher = Model(), Watcher()
 saver = ModelCheckpoint(every_n_train_steps=10, save_last=True, dirpath=OPTIONS.get("directory"))
 trainer = lightning.Trainer(
-    **{"max_steps": 30, "accumulate_grad_batches": 2, "val_check_interval": 14, **OPTIONS.get("arguments", {})},
+    **{
+        "max_steps": 30,
+        "accumulate_grad_batches": 2,
+        "val_check_interval": 14,
+        **OPTIONS.get("arguments", {}),
+    },
     accelerator="cpu",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),

@@ -1,7 +1,14 @@
 """Hugging Face's Trainer with dropout, shuffling, accumulation, a scheduler, evaluation and a stateful callback."""
 
 from common import LENGTH, OPTIONS, VOCABULARY, Tokens, digest, finish_step, happen, report
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 
 class Watcher(TrainerCallback):
@@ -32,12 +39,22 @@ class Interruptible(Trainer):
 
 def train(stage):
     set_seed(stage)
-    config = GPT2Config(vocab_size=VOCABULARY, n_positions=LENGTH, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(
+        vocab_size=VOCABULARY,
+        n_positions=LENGTH,
+        n_embd=16,
+        n_layer=2,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
     model = GPT2LMHeadModel(config)
     if OPTIONS.get("lora"):
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True)
+        )
     defaults = {
         "output_dir": "out",
         "max_steps": 30,
@@ -51,10 +68,17 @@ def train(stage):
         "save_steps": 10,
         "save_total_limit": 2,
     }
-    arguments = TrainingArguments(**{**defaults, **OPTIONS.get("arguments", {})}, use_cpu=True, report_to=[], disable_tqdm=True)
+    arguments = TrainingArguments(
+        **{**defaults, **OPTIONS.get("arguments", {})},
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
     watcher = Watcher(stage)
     data = Tokens(OPTIONS.get("samples", 140), stage, OPTIONS.get("noise", False))
-    trainer = Interruptible(model, arguments, train_dataset=data, eval_dataset=Tokens(12, 9), callbacks=[watcher])
+    trainer = Interruptible(
+        model, arguments, train_dataset=data, eval_dataset=Tokens(12, 9), callbacks=[watcher]
+    )
     output = trainer.train(resume_from_checkpoint=OPTIONS.get("resume"))
     losses = [line.get("loss", line.get("eval_loss")) for line in trainer.state.log_history]
     return [digest(model), output.training_loss, losses, watcher.steps, watcher.epochs]

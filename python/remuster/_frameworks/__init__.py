@@ -5,9 +5,7 @@
        |- resumption     chooses what a later attempt goes on from
        |  |- identity    tells one call to train from another
        |  `- index       the checkpoints that this job has written, and what they lack
-       |- state          the objects that make up the state; `attributes` finds the plain ones
-       |- loaders        the position in the data
-       `- buckets        the order in which DDP sums gradients
+       `- state          the objects that make up the state; `attributes` finds the plain ones
 
 An adapter lets the framework start as usual, in the right epoch. At its first boundary, all state is replaced.
 This file is loaded before every script, so it imports next to nothing.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from remuster._frameworks.loaders import digest
 from remuster._imports import is_installed
+from remuster._training.loaders import digest
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 

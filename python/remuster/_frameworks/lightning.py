@@ -20,10 +20,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from remuster import _torch
-from remuster._frameworks import identity, loaders, resumption
+from remuster._frameworks import identity, resumption
 from remuster._frameworks.index import Entry
 from remuster._frameworks.run import Process, Run, bind, may_attach, patched
 from remuster._frameworks.state import State
+from remuster._training import loaders
 
 # The trainer's attributes that are overridden or used.
 NEEDED = [
@@ -107,7 +108,6 @@ class Adapter:
                 "_restore_modules_and_callbacks",
                 self._restore_modules,
             ),
-            (trainer.strategy, "setup", self._set_up_strategy),
             (trainer, "save_checkpoint", self._save_checkpoint),
             (loop, "run", self._run_loop),
             (loop, "on_run_start", self._start_loop),
@@ -115,20 +115,13 @@ class Adapter:
             (loop.epoch_loop, "advance", self._advance),
             (loop.epoch_loop._results, "update_metrics", self._update_metrics),
         ]
-        self._has_chosen, sanity_steps = False, trainer.num_sanity_val_steps
+        sanity_steps = trainer.num_sanity_val_steps
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._run.attached())
             stack.callback(setattr, trainer, "num_sanity_val_steps", sanity_steps)
             for hook in hooks:
                 stack.enter_context(patched(*hook))
             yield
-
-    def _choose(self) -> resumption.Resumption | None:
-        if not self._has_chosen:
-            self._has_chosen = True
-            if self._run.choose() is not None:
-                self._trainer.num_sanity_val_steps = 0
-        return self._run.resumption
 
     def _position_sought(self) -> dict[str, Any] | None:
         chosen = self._run.resumption
@@ -140,10 +133,11 @@ class Adapter:
     # The methods from here to `survey` stand in for Lightning's own, which each is given.
 
     def _restore_modules(self, original: Any, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        chosen = self._choose()
+        chosen = self._run.choose()
         if chosen is None:
             is_torn = path is not None and os.path.abspath(path) in self._run.torn
             return original(None if is_torn else path, *args, **kwargs)  # type: ignore[no-any-return]
+        self._trainer.num_sanity_val_steps = 0
         # This job has written the file, so it may be trusted with whatever the script's hooks have put there.
         options = (
             {"weights_only": False}
@@ -151,11 +145,6 @@ class Adapter:
             else {}
         )
         original(chosen.path, **options)
-
-    def _set_up_strategy(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        self._choose()
-        with self._run.building():
-            original(*args, **kwargs)
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = bind(original, args, kwargs).arguments

@@ -25,8 +25,6 @@ class Resumption:
     record: dict[str, Any] | None
     snapshot: Snapshot | None = None
     path: str | None = None
-    # The order of the first rank's gradients, which all must use.
-    order: list[int] | None = None
     inexact: list[str] = field(default_factory=list)
 
     def origin(self) -> str:
@@ -62,10 +60,10 @@ def choose(
     # Opening a checkpoint takes time, and one that is older than the snapshot and was finished cannot matter.
     step = -1 if snapshot is None else snapshot.step
     offer = _offer(snapshot, [e for e in entries if e.step > step or e.record is None], inspect)
-    offers, orders = zip(*gather((offer, record and record["order"])))
+    offers = gather(offer)
     has_snapshot = {other.snapshot_step for other in offers} == {step}
     if not has_snapshot and any(other.snapshot_step is not None for other in offers):
-        offers = tuple(gather(_offer(None, entries, inspect)))
+        offers = gather(_offer(None, entries, inspect))
 
     def findings(place: tuple[int, str]) -> list[tuple[str, bool]]:
         return [other.checkpoints.get(place, (UNSEEN, False)) for other in offers]
@@ -80,14 +78,13 @@ def choose(
     whole = [place for place in places if all(found == WHOLE for found, _ in findings(place))]
     exact = [place for place in whole if all(has_record for _, has_record in findings(place))]
     if has_snapshot and snapshot is not None and not (exact and exact[-1][0] > step):
-        return Resumption(step, snapshot.world_size, record, snapshot, order=orders[0]), torn
+        return Resumption(step, snapshot.world_size, record, snapshot), torn
     if not whole:
         return None, torn
     entry = by_place[(exact or whole)[-1]]
     is_exact = bool(exact) and entry.world_size == len(offers)
     record = packing.loads(entry.record) if is_exact and entry.record else None
     resumption = Resumption(entry.step, entry.world_size, record, path=entry.path)
-    resumption.order = gather(record and record["order"])[0]
     if not exact:
         resumption.inexact.append(
             f"only what the framework itself keeps in {entry.path} is restored"

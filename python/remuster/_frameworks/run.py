@@ -10,11 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from remuster import _rank, _saves, _torch
+from remuster import _rank, _torch
 from remuster._frameworks import identity, resumption
-from remuster._frameworks.buckets import GradientOrder
 from remuster._frameworks.index import Entry, Index
-from remuster._frameworks.loaders import Loaders
 from remuster._frameworks.resumption import Resumption
 from remuster._frameworks.state import State
 from remuster._snapshots import agent
@@ -22,8 +20,10 @@ from remuster._snapshots.layout import Capture
 from remuster._snapshots.reading import Snapshot, Unavailable
 from remuster._snapshots.taker import Taker
 from remuster._training import generators, packing, progress, weights
+from remuster._training.buckets import GradientOrder
 from remuster._training.errors import RecoveryError, warn
 from remuster._training.link import Link, Orders
+from remuster._training.loaders import Loaders
 
 
 class Adapter(Protocol):
@@ -109,7 +109,7 @@ class Run:
         self._index: Index | None = None
         self._taker: Taker | None = None
         self._state: State | None = None
-        self._order = GradientOrder(None, None)
+        self._order = GradientOrder(None)
         self._step: int | None = None
         # The checkpoints that have been written since the last boundary.
         self._written: list[Entry] = []
@@ -163,8 +163,8 @@ class Run:
             snapshot.release()
         # A call that runs again on the way to a later one has not started the job over.
         is_on_its_way = Process.snapshot is not None or len(everything) > len(entries)
-        if _saves.guard is not None and (chosen is not None or is_on_its_way or self.torn):
-            _saves.guard.note_resumed()
+        if chosen is not None or is_on_its_way or self.torn:
+            progress.note_resumed()
         self.resumption = chosen
         return chosen
 
@@ -188,18 +188,13 @@ class Run:
                 )
         return snapshot if is_own else None
 
-    def building(self) -> contextlib.AbstractContextManager[None]:
-        """The block in which the framework wraps its model."""
-        order = self.resumption and self.resumption.order
-        return _torch.fixed_buckets(lambda _count: order) if order else contextlib.nullcontext()
-
     def survey(self) -> State:
         """Call this once the framework has begun to train, before the hooks of its first epoch."""
         chosen = self.resumption
         try:
             if self._state is None:
                 self._state, wrapper = self._adapter.survey()
-                self._order = GradientOrder(wrapper, chosen.order if chosen else None)
+                self._order = GradientOrder(wrapper)
         except Exception as error:
             if chosen is not None and chosen.record is not None:
                 raise
@@ -239,6 +234,7 @@ class Run:
         if record is None:
             return inexact
         try:
+            inexact += self._order.restore(record["order"])
             inexact += state.restore(record["state"], snapshot)
             inexact += self._adapter.seek(record["position"], record["loaders"], chosen.world_size)
         except (ValueError, KeyError, IndexError) as error:

@@ -19,15 +19,15 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from remuster import _torch
-from remuster._frameworks import identity, loaders, resumption
+from remuster._frameworks import identity, resumption
 from remuster._frameworks.index import Entry
 from remuster._frameworks.run import Run, bind, may_attach, patched
 from remuster._frameworks.state import State
+from remuster._training import loaders
 
 # The methods that are overridden or called, with the parameters that are relied on.
 METHODS = {
     "_init_training_state": ["max_steps", "num_update_steps_per_epoch", "num_train_epochs"],
-    "_prepare_for_training": [],
     "_run_epoch": ["epoch", "resume_from_checkpoint", "steps_trained_in_current_epoch"],
     "_finalize_training": ["start_time"],
     "_load_rng_state": [],
@@ -130,7 +130,9 @@ class Adapter:
                 stack.enter_context(_overridden(trainer.args, eval_on_start=False))
             for name in METHODS:
                 stack.enter_context(patched(trainer, name, getattr(self, "_" + name.lstrip("_"))))
-            stack.enter_context(patched(trainer.callback_handler, "on_train_begin", self._on_train_begin))
+            stack.enter_context(
+                patched(trainer.callback_handler, "on_train_begin", self._on_train_begin)
+            )
             yield
 
     def _if_present(self, asked: Any) -> Any:
@@ -164,10 +166,6 @@ class Adapter:
             self._epoch, steps = divmod(chosen.step, given["num_update_steps_per_epoch"])
             self._taken = steps * trainer.args.gradient_accumulation_steps
         return self._epoch, self._taken
-
-    def _prepare_for_training(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._run.building():
-            return original(*args, **kwargs)
 
     def _on_train_begin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)

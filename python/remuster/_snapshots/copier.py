@@ -23,17 +23,13 @@ class Copier:
     """What the thread keeps from one snapshot to the next."""
 
     def __init__(self, agent: Agent) -> None:
-        # How many snapshots have been copied, and whether the agent has refused the memory for one.
-        self.count, self.is_refused = 0, False
+        # The agent has refused the memory for a snapshot.
+        self.is_refused = False
         self._agent = agent
         self._layout: Layout | None = None
         self._description = b""
         self._mappings: dict[int, Mapping] = {}
         self._stream: Any = None
-
-    def is_time_to_probe(self) -> bool:
-        """Whether the count is 0 or a power of two. A probe reads every tensor, so they become ever rarer."""
-        return self.count & (self.count - 1) == 0
 
     @contextlib.contextmanager
     def on(self, device: torch.device | None, event: Any) -> Iterator[None]:
@@ -76,7 +72,6 @@ class Copier:
         layout = self._layout
         assert layout is not None
         mapping.write(layout, capture, self._description)
-        self.count += 1
         piece: dict[str, Any] = {
             "length": layout.size + len(self._description),
             "can_be_saved": capture.can_be_saved,

@@ -58,11 +58,12 @@ class Taker:
         self._is_auto = schedule == "auto"
         self._every: int = 1 if self._is_auto else schedule["every"]
         self._pacing, self._affordable = pacing.Pacing(), 1
-        self._boundaries = 0
-        self._has_updated = self._changes_early = False
+        self._boundaries, self._step = 0, -1
+        self._has_updated = self._may_overlap = self._changes_early = False
         # The tensors at a boundary and their digest, to see whether they change before the update.
         self._probe: tuple[list[torch.Tensor], int] | None = None
         self._task: Task | None = None
+        self._begun = 0
         self._last_id: dict[str, int] | None = None
         self._taken_at = time.perf_counter()
         self._is_busy = self._has_abandoned = False
@@ -72,31 +73,46 @@ class Taker:
         self._thread: threading.Thread | None = None
         self._hook = register_optimizer_step_pre_hook(_rank.untraced(self._before_step))
 
-    def pass_boundary(
+    def pass_boundary(self, call: int, step: int, capture: Callable[[], Capture]) -> None:
+        """Call this at each boundary. The first gets no snapshot, since its state is not new."""
+        self.note_boundary(step)
+        if self._boundaries > 1 and step % self._every == 0:
+            self.take(call, step, capture)
+
+    def note_boundary(self, step: int) -> None:
+        if step != self._step and not self.is_off:
+            self._probe = None
+            self.finish()
+            self._pacing.note_boundary(step)
+            self._step, self._boundaries = step, self._boundaries + 1
+            # A step that calls no optimizer gives no sign before it changes the weights.
+            self._may_overlap, self._has_updated = self._has_updated, False
+
+    def interval(self) -> int:
+        """The number of steps between two snapshots that this rank asks for."""
+        return self._affordable if self._is_auto else self._every
+
+    def add_stall(self, seconds: float) -> None:
+        self._pacing.add_stall(seconds)
+
+    def take(
         self, call: int, step: int, capture: Callable[[], Capture], is_due: bool = False
     ) -> None:
-        """Call this at each boundary. The first gets no snapshot unless it `is_due`, since its state is not new."""
-        if self.is_off:
-            return
-        self._probe = None
-        self.finish()
-        self._pacing.note_boundary(step)
-        count, self._boundaries = self._boundaries, self._boundaries + 1
-        # A step that calls no optimizer gives no sign before it changes the weights.
-        overlaps = self._has_updated and not self._changes_early and count > 1
-        self._has_updated = False
+        """Begin a snapshot of the present boundary. One that `is_due` waits for the last to be out of the way."""
         wanted = {"generation": self._agent.generation, "call": call, "step": step}
-        if wanted == self._last_id or not (is_due or (count > 0 and step % self._every == 0)):
+        if self.is_off or wanted == self._last_id:
             return
+        overlaps = self._may_overlap and not self._changes_early
         began = time.perf_counter()
         # A thread that has finished its copy is about to be free. One that waits for a buffer may be long.
         if not self._is_idle(0 if self._has_abandoned and not is_due else self._patience()):
             return
         try:
             task = self._begin(wanted, capture())
-            if not self._changes_early and self._copier.is_time_to_probe():
+            # A probe reads every tensor, so they become ever rarer. No copy overlaps before the first.
+            if not self._changes_early and self._begun & (self._begun - 1) == 0:
                 self._probe = (task.capture.tensors, packing.digest(task.capture.tensors))
-                overlaps &= self._copier.count > 0
+                overlaps &= self._begun > 1
         except Exception as error:
             return self._give_up(error)
         self._pacing.add_stall(time.perf_counter() - began)
@@ -107,7 +123,8 @@ class Taker:
         """Make sure of a snapshot of the present boundary, with its replica. Returns whether there is one."""
         wanted = {"generation": self._agent.generation, "call": call, "step": step}
         was_auto, self._is_auto = self._is_auto, False
-        self.pass_boundary(call, step, capture, is_due=True)
+        self.note_boundary(step)
+        self.take(call, step, capture, is_due=True)
         self.finish()
         self._is_auto, answer = was_auto, {}
         if not self.is_off and self._is_idle(PATIENCE_MAX_S):
@@ -156,7 +173,7 @@ class Taker:
         device = next((tensor.device for tensor in capture.tensors if tensor.is_cuda), None)
         event = device and torch.cuda.current_stream(device).record_event()
         task = self._task = Task(snapshot_id, capture, capture.versions(), event)
-        self._last_id = snapshot_id
+        self._last_id, self._begun = snapshot_id, self._begun + 1
         self._submit(lambda: self._take(task, device))
         return task
 

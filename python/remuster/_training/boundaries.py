@@ -18,6 +18,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from remuster import _torch
 from remuster._training import generators, packing, parts, weights
+from remuster._training.buckets import GradientOrder
 from remuster._training.position import Position
 from remuster._training.records import Record
 
@@ -75,6 +76,8 @@ class Boundaries:
         self.position = Position()
         # A running checksum that takes in one weight after each step. It reveals that a dead rank had diverged.
         self._trail = 0
+        # The order of the gradients of each DDP wrapper that the script has built once and for all, by its id.
+        self.orders: dict[int, GradientOrder] = {}
 
     def caution(self, note: str) -> bool:
         """Add a caution, and return whether it is new."""
@@ -173,6 +176,7 @@ class Boundaries:
             "position": vars(self.position),
             "optimized": self._optimized,
             "trail": self._trail,
+            "orders": [own.order for own in self.orders.values()],
         }
         return Record.pack(step, world_size, within, body), replicated
 

@@ -64,6 +64,25 @@ class Group:
         self._excepthook = sys.excepthook
         self._stop_watching: Callable[[], None] = lambda: None
 
+    @classmethod
+    def of_script(cls, orders: Orders) -> Group:
+        """The group that the script has formed by itself. It is never aborted."""
+        backend = (
+            str(dist.get_backend())
+            if dist.is_initialized() and torch.cuda.is_available()
+            else "gloo"
+        )
+        group = cls(orders, backend, None)
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        if size != group.size:
+            raise RuntimeError(
+                f"{group.size} ranks were launched, but the process group has {size}; call "
+                "init_process_group before the state's loop"
+            )
+        if size > 1 and not orders.generation:
+            group._prefix = group._handshake()
+        return group
+
     def form(self, abortable: bool) -> None:
         """Form the process group. With `abortable`, `abort` works from here on."""
         if self.asynchronous and abortable:

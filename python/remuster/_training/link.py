@@ -116,6 +116,10 @@ class Link:
         return str(self._report["stage"])
 
     @property
+    def inexact(self) -> list[str]:
+        return list(self._report.get("inexact", ()))
+
+    @property
     def offers_to_park(self) -> bool:
         return "retry" in self._report.get("offers", ())
 

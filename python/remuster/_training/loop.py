@@ -18,6 +18,7 @@ from remuster._snapshots.layout import Capture
 from remuster._snapshots.taker import Taker
 from remuster._training import parts, progress
 from remuster._training.boundaries import Boundary
+from remuster._training.buckets import GradientOrder
 from remuster._training.checkpoint import layouts
 from remuster._training.departure import Departure, Steps
 from remuster._training.errors import Diverged, RecoveryError, warn
@@ -44,7 +45,7 @@ class Loop:
         orders: Orders,
         link: Link | None,
         abortable: bool,
-        train: Callable[..., object],
+        train: Callable[..., object] | None,
     ) -> None:
         self.holdings = holdings
         self._boundaries = holdings.boundaries
@@ -55,6 +56,10 @@ class Loop:
         self._abortable = abortable
         self._keeper: Keeper | None = None
         self._taker: Taker | None = None
+        # Without a function, the script keeps its own DDP wrapper, which is not built again.
+        self._is_light = train is None
+        # The script has left the loop by `break` or by an exception, and nothing will tell which.
+        self.is_abandoned = False
         self.pitfalls = Pitfalls(holdings, group.rank, group.size, train)
         self.lookahead = Lookahead(holdings, self.pitfalls)
         # With neither live recovery nor checkpoints, it does not matter whether a step has updated the weights.
@@ -64,6 +69,8 @@ class Loop:
         self._first_step = 0 if orders.live else holdings.step
         self.epoch_loops = holdings.epoch_loops
         self._in_epochs = False
+        # The epoch that is under way, within `epochs`.
+        self.epoch: int | None = None
         # The `total` of a loop whose step has not been finished.
         self._open: int | None = None
         self.in_step = False
@@ -80,7 +87,9 @@ class Loop:
             self._taker = Taker(
                 agent, self._orders.snapshots["schedule"], lambda: not self._group.aborted
             )
-        progress.take_over(self.holdings.step)
+        progress.take_over(
+            self.holdings.step, keeps_count=self._is_light and self.holdings.calls > 0
+        )
         self._saver.begin_training()
         if self._abortable:
             orders = self._orders
@@ -114,6 +123,9 @@ class Loop:
                 warn(f"not exact: {note}")
 
     def end(self) -> None:
+        if self.is_abandoned:
+            self._close_loop()
+            return self._saver.wait()
         # This counts as progress, since there may have been no step left to make.
         progress.show_work()
         self.pitfalls.check_loop_was_used()
@@ -183,6 +195,13 @@ class Loop:
         if self._abortable and self._is_replicated() and restored.source.is_drained():
             self._boundaries.take(restored.record, self._boundaries.replicated())
 
+    def note_inexact(self, notes: list[str]) -> None:
+        """Add to what the recovery that has just ended could not put back."""
+        if notes and self._link is not None:
+            self._link.report(inexact=[*self._link.inexact, *notes])
+        for note in notes if self._link is None else ():
+            warn(f"not exact: {note}")
+
     def is_restored(self, module: object) -> bool:
         """Whether all ranks already have the same weights in `module`."""
         module = _torch.uncompiled(module)
@@ -192,7 +211,8 @@ class Loop:
     def adopt(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.append(wrapper)
         self._unwatched.append(wrapper)
-        self._group.adopt(_Unhooking(wrapper))
+        if not self._is_light:
+            self._group.adopt(_Unhooking(wrapper))
 
     def epochs(self, total: int) -> Iterator[int]:
         if self._in_epochs or self.in_step:
@@ -210,7 +230,8 @@ class Loop:
         self._in_epochs, leads = True, self.lookahead.leads()
         try:
             while position.epochs[number] < total:
-                yield position.epochs[number]
+                self.epoch = position.epochs[number]
+                yield self.epoch
                 position.epochs[number] += 1
                 self._forget_loops(position, earlier)
                 self.lookahead.end_epoch(leads)
@@ -222,7 +243,7 @@ class Loop:
             self._forget_loops(position, earlier)
             raise
         finally:
-            self._in_epochs = False
+            self._in_epochs, self.epoch = False, None
 
     def _forget_loops(self, position: Position, kept: int) -> None:
         """Forget the loops of a finished epoch, which the script will not reach again."""
@@ -277,6 +298,8 @@ class Loop:
         holdings, boundaries, updates = self.holdings, self._boundaries, self._updates
         holdings.step += 1
         progress.count_step()
+        for order in boundaries.orders.values():
+            order.settle()
         if updates is not None:
             updates.end_step(boundaries.has_stepped())
         boundaries.settle()
@@ -330,6 +353,11 @@ class Loop:
                 f"the training function changed weights that had been restored to step {step}, "
                 "before its loop; do that outside the function, or only if state.step == 0"
             )
+        for own, order in zip(
+            self._boundaries.orders.values(), restored.record.open().get("orders", ())
+        ):
+            for note in own.restore(order):
+                self.pitfalls.caution(note, "leave that option out")
         restored.rewind(self.holdings)
         restored.source.close()
         self.lookahead.arrive()
@@ -337,10 +365,15 @@ class Loop:
     def _survey(self) -> None:
         for part in self.holdings.parts.values():
             part.survey()
-        for wrapper in self.pitfalls.plain_wrappers(depth=2):
-            if wrapper not in self._wrappers:
+        modules = [part for part in self.holdings.parts.values() if isinstance(part, parts.Module)]
+        registered = [module.wrapper() for module in modules if self._is_light]
+        for wrapper in [*registered, *self.pitfalls.plain_wrappers(depth=2)]:
+            if wrapper is not None and wrapper not in self._wrappers:
                 self.adopt(wrapper)
-                self.pitfalls.note_plain(wrapper)
+                if not self._is_light:
+                    self.pitfalls.note_plain(wrapper)
+                elif id(wrapper) not in self._boundaries.orders:
+                    self._boundaries.orders[id(wrapper)] = GradientOrder(wrapper)
         for wrapper in self._wrappers:
             self.pitfalls.check_registered(wrapper)
 
@@ -459,7 +492,12 @@ class Loop:
         header = {"layout": holdings.layout, "record": record.encode()}
         capture = Capture(header, self._saver.enabled, self._is_replicated())
         for name, part in holdings.parts.items():
-            contents.add(capture, name, part, large[name], self._is_replicated())
+            # A large batch or buffer of each rank's own does not keep DDP's weights from being alike.
+            is_reduced = bool(self._wrappers) and isinstance(part, (parts.Module, parts.Optimizer))
+            is_shared = self._is_replicated() or (
+                is_reduced and holdings.layout == layouts.PER_RANK
+            )
+            contents.add(capture, name, part, large[name], is_shared)
         return capture
 
 

@@ -30,8 +30,8 @@ def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
         options.setdefault("device_ids", [device.index])
     if loop.is_restored(model):
         options.setdefault("init_sync", False)
-    # Gradients usually come for the last parameter first.
-    with _torch.fixed_buckets(lambda count: range(count)[::-1]):
-        wrapper = DistributedDataParallel(model, **options)
+    # These wrappers keep their first buckets anyway.
+    steady = options.get("find_unused_parameters") and not options.get("static_graph")
+    wrapper = (DistributedDataParallel if steady else _torch.SteadyDataParallel)(model, **options)
     loop.adopt(wrapper)
     return wrapper

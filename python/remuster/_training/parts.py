@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -122,8 +123,10 @@ class Generator(Part):
 class Module(Part):
     restorable_twice = True
 
-    def __init__(self, target: nn.Module) -> None:
+    def __init__(self, target: nn.Module, wrapper: DistributedDataParallel | None = None) -> None:
         super().__init__(target)
+        # The wrapper through which the module was registered. It must not keep its process group alive.
+        self.wrapper = weakref.ref(wrapper) if wrapper is not None else lambda: None
         self.survey()
 
     def survey(self) -> None:
@@ -282,7 +285,7 @@ class ZeroRedundancy(Optimizer):
 
 def wrap(name: str, target: Any) -> Part:
     if isinstance(target, DistributedDataParallel):
-        return Module(target.module)
+        return Module(target.module, target)
     if isinstance(target, nn.Module):
         return Module(_torch.uncompiled(target))
     if isinstance(target, torch.optim.Optimizer):

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from remuster import _torch
 from remuster._training import packing, parts, weights
 from remuster._training.errors import RecoveryError, final, warn
 from remuster._training.holdings import Holdings
-from remuster._training.loaders import LoaderWatch
+from remuster._training.loader_watch import LoaderWatch
 
 # Capturing a CUDA graph under DDP takes 11 updates before the loop.
 WARM_UP_UPDATES_MAX = 16
@@ -21,7 +21,7 @@ WARM_UP_UPDATES_MAX = 16
 
 class Pitfalls:
     def __init__(
-        self, holdings: Holdings, rank: int, world_size: int, train: Callable[..., object]
+        self, holdings: Holdings, rank: int, world_size: int, train: Callable[..., object] | None
     ) -> None:
         self._train = train
         self._updates_before_loop = 0
@@ -113,7 +113,9 @@ class Pitfalls:
         unprotected.
         """
         try:
-            return ".steps(" in inspect.getsource(self._train)
+            return self._train is None or any(
+                call in inspect.getsource(self._train) for call in (".steps(", ".batches(")
+            )
         except (OSError, TypeError):
             return False
 
@@ -129,7 +131,7 @@ class Pitfalls:
             self._strangers[id(optimizer)] = optimizer
         kept = self._holdings.boundaries.kept
         if kept and kept[-1].copies is None and not self._holdings.warned_of_late_collective:
-            self._collectives_at_update = _collectives()
+            self._collectives_at_update = _torch.count_collectives()
 
     def end_step(self) -> None:
         if self._loaders is not None and self._loaders.end_step():
@@ -147,14 +149,9 @@ class Pitfalls:
                     f"the optimizer {name} is not part of the remuster.State", "register it"
                 )
         before, self._collectives_at_update = self._collectives_at_update, None
-        if before is not None and before != _collectives() and self._speaks:
+        if before is not None and before != _torch.count_collectives() and self._speaks:
             self._holdings.warned_of_late_collective = True
             warn(
                 "a collective comes after the optimizer's step, so a fault just then would go back "
                 "to a checkpoint; move it before that step, or pass undo=True to remuster.State"
             )
-
-
-def _collectives() -> int:
-    group: Any = dist.group.WORLD
-    return int(group._get_sequence_number_for_group())

@@ -7,9 +7,14 @@ import time
 from remuster import _rank, _saves
 
 
+def mute() -> None:
+    """Stop counting an optimizer's steps. Loading a sharded state makes one, which is no progress."""
+    _rank.StepCounter.muted = True
+
+
 def take_over(step: int, keeps_count: bool = False) -> None:
     """With `keeps_count`, the steps of an earlier loop stay among those that this attempt has made."""
-    _rank.StepCounter.muted = True
+    mute()
     if _rank.page is not None:
         made = min(_rank.page[_rank.STEPS], step) if keeps_count else 0
         _rank.page[_rank.STEPS], _rank.page[_rank.RESUMED_FROM] = made, step - made
@@ -19,6 +24,12 @@ def take_over_checkpoints() -> None:
     """Turn off the checkpoint guard. A `State` resumes by itself, whatever the script saves on its own."""
     if _saves.guard is not None:
         _saves.guard.stand_down()
+
+
+def note_resumed() -> None:
+    """Tell the checkpoint guard that the script has not started over."""
+    if _saves.guard is not None:
+        _saves.guard.note_resumed()
 
 
 def hand_back() -> None:

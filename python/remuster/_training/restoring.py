@@ -8,7 +8,7 @@ from typing import Any
 
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.reading import Snapshot, Unavailable
-from remuster._training import agreement, generators, parts, records, sources
+from remuster._training import agreement, generators, parts, progress, records, sources
 from remuster._training.checkpoint import directory, layouts, reader
 from remuster._training.errors import RecoveryError, warn
 from remuster._training.group import Group
@@ -170,6 +170,7 @@ def _from_snapshot(
         if snapshot is not None:
             snapshot.release()
         return None
+    progress.note_resumed()
     record, layout = Record.decode(snapshot.header["record"]), snapshot.header["layout"]
     own = record if snapshot.is_own else None
     restored = _restored(

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import traceback
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from remuster import _rank, _torch
 from remuster._snapshots import agent
-from remuster._training import restoring
+from remuster._training import progress, restoring
 from remuster._training.errors import Diverged, Interrupted, RecoveryError, final, is_peer_lost
 from remuster._training.group import Group, is_asynchronous
 from remuster._training.holdings import Holdings
@@ -30,6 +31,8 @@ class Settings(NamedTuple):
     backend: str | None
     timeout: timedelta | None
     in_process: bool | None
+    # The script has formed the process group itself, and has no function that could be entered again.
+    is_light: bool = False
 
 
 class Process:
@@ -57,7 +60,7 @@ class Session:
             )
         if Process.loop is not None:
             raise RuntimeError("one recoverable function cannot call another")
-        if dist.is_initialized() and Process.group is None:
+        if dist.is_initialized() and Process.group is None and not settings.is_light:
             raise RuntimeError(
                 "@remuster.recoverable forms the process group, and forms it again after a fault; "
                 "remove the call to init_process_group"
@@ -67,6 +70,8 @@ class Session:
         self._settings = settings
         # A replacement rank runs the script from the top, so only the first call can recover in process.
         self._link = Link.open(lambda: holdings.step) if Process.calls == 0 else None
+        if settings.is_light and holdings is Process.holdings:
+            self._link = Process.link
         wanted = settings.in_process
         self._abortable = self._link is not None and (
             not is_asynchronous(settings.backend) if wanted is None else wanted
@@ -105,7 +110,33 @@ class Session:
             if link is not None:
                 link.leave(has_returned=self._holdings.calls > 0)
 
+    @contextlib.contextmanager
+    def light(self) -> Iterator[Loop]:
+        """The block of one loop of a script that has no recoverable function."""
+        link, has_returned = self._link, False
+        if link is not None:
+            link.before_dying = self._saver.finish_files
+            Process.orders = link.join(after=0)
+        orders = Process.orders if link is not None else Process.orders.for_later_call()
+        try:
+            with self._entered(orders, None) as loop:
+                yield loop
+            has_returned = not loop.is_abandoned
+        except RecoveryError as error:
+            if error.is_final:
+                _rank.report_error(error, final=True)
+            raise
+        finally:
+            self._saver.finish()
+            if link is not None:
+                link.leave(has_returned)
+
     def _run_generation(self, orders: Orders, train: functools.partial[Result]) -> Result:
+        with self._entered(orders, train.func):
+            return train()
+
+    @contextlib.contextmanager
+    def _entered(self, orders: Orders, train: Callable[..., object] | None) -> Iterator[Loop]:
         link, group = self._link, self._form(orders)
         if link is not None:
             link.report(stage="restoring")
@@ -117,14 +148,15 @@ class Session:
             )
             return agent.Agent(connection, orders.generation, group.rank) if connection else None
 
+        progress.mute()
         self._saver.begin_generation(group, orders, Process.link)
         restored = restoring.restore(self._holdings, group, orders, self._saver.directory, connect)
-        loop = Loop(self._holdings, self._saver, group, orders, link, self._abortable, train.func)
+        loop = Loop(self._holdings, self._saver, group, orders, link, self._abortable, train)
         with contextlib.closing(loop):
             Process.loop = loop
             try:
                 loop.begin(restored, connect())
-                result = train()
+                yield loop
                 loop.end()
             finally:
                 Process.loop = None
@@ -136,10 +168,12 @@ class Session:
         self._saver.end_call()
         self._holdings.calls += 1
         self._holdings.epoch_loops = loop.epoch_loops
-        return result
 
     def _form(self, orders: Orders) -> Group:
-        if Process.group is not None and dist.is_initialized():
+        if Process.group is not None and (dist.is_initialized() or self._settings.is_light):
+            return Process.group
+        if self._settings.is_light:
+            Process.group = Group.of_script(orders)
             return Process.group
         if Process.group is not None:
             Process.group.close()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sized
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from remuster._training import on_demand, parts, session
+from remuster._training import on_demand, parts, progress, session
+from remuster._training.batches import Batches
 from remuster._training.holdings import Holdings
 from remuster._training.loop import Loop
 from remuster._training.saving import Saver
@@ -66,6 +69,9 @@ class State:
         directory = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().absolute()
         self._holdings = Holdings(replicated, undo)
         self._saver = Saver(self._holdings, directory, checkpoint_every, keep)
+        self._batches = Batches()
+        # Between `begin` and `end`, what ends the loop, and its steps.
+        self._open: tuple[contextlib.ExitStack, Iterator[int]] | None = None
         self.register(**objects)
         if directory is not None:
             on_demand.catch()
@@ -80,35 +86,96 @@ class State:
         if "step" in objects:
             raise ValueError("`step` is the name of the state's own count; choose another")
         wrapped = {name: parts.wrap(name, target) for name, target in objects.items()}
-        loop = session.current_loop()
-        if loop is not None and loop.holdings is self._holdings:
+        loop = self._current_loop()
+        if loop is not None:
             loop.register(wrapped)
         else:
             self._holdings.register(wrapped)
 
-    def steps(self, total: int) -> Iterator[int]:
-        """Count from `step` up to `total`. A step is finished when the next is asked for."""
-        return self._loop("steps").steps(_total("steps", total))
+    def steps(self, total: int, start: int = 0) -> Iterator[int]:
+        """Count from `step` up to `total`. A step is finished when the next is asked for.
+
+        `start` is the first step if there is nothing to restore, for a script that has loaded a checkpoint of its own.
+        """
+        total, start = _total("steps", total), _total("steps", start)
+        return self._in_loop(lambda loop: self._from(start, loop).steps(total))
 
     def epochs(self, total: int) -> Iterator[int]:
-        """Count up to `total` around loops of `steps`, and resume in the epoch that was under way."""
-        return self._loop("epochs").epochs(_total("epochs", total))
+        """Count up to `total` around loops of `steps` or `batches`, and resume in the epoch that was under way."""
+        total = _total("epochs", total)
+        return self._in_loop(lambda loop: loop.epochs(total))
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Make one pass over `loader`, with a step for each batch, and resume at the batch where it was."""
+        if not isinstance(loader, Sized):
+            raise TypeError(
+                "batches() takes a loader that has a length; for a stream, loop over state.steps"
+            )
+
+        def iterate(loop: Loop) -> Iterator[Any]:
+            self.register(**{"the batches": self._batches})
+            return self._batches.iterate(loop, loader)
+
+        return self._in_loop(iterate)
+
+    def begin(self, start: int = 0) -> int:
+        """Restore the state, and return the first step to make. With `end_step` and `end`, this is `steps` for a
+        loop that belongs to a framework."""
+        if self._open is not None:
+            raise RuntimeError("state.begin() has been called already; call state.end() first")
+        with contextlib.ExitStack() as stack:
+            loop = self._current_loop() or stack.enter_context(self._light_session())
+            steps = self._from(_total("steps", start), loop).steps(sys.maxsize)
+            step = next(steps)
+            self._open = (stack.pop_all(), steps)
+        return step
+
+    def end_step(self) -> int:
+        """Finish the present step, and return the next."""
+        if self._open is None:
+            raise RuntimeError("call state.begin() before state.end_step()")
+        return next(self._open[1])
+
+    def end(self) -> None:
+        """Call this after the last `end_step`. It writes the last checkpoint."""
+        opened, self._open = self._open, None
+        if opened is not None:
+            opened[0].close()
 
     def save(self) -> None:
         """Write a checkpoint when the present step is finished. All ranks must call this."""
         if not self._saver.enabled:
             raise ValueError("this State has nowhere to save; give it a checkpoint_dir")
-        self._loop("save")
+        if self._current_loop() is None:
+            raise RuntimeError(
+                "state.save() must be called within the state's loop or its recoverable function"
+            )
         self._saver.requested = True
 
-    def _loop(self, method: str) -> Loop:
+    def _current_loop(self) -> Loop | None:
         loop = session.current_loop()
-        if loop is None or loop.holdings is not self._holdings:
-            raise RuntimeError(
-                f"state.{method}() must be called within a function that is decorated with "
-                "@remuster.recoverable(state)"
-            )
+        return loop if loop is not None and loop.holdings is self._holdings else None
+
+    def _from(self, start: int, loop: Loop) -> Loop:
+        if self._holdings.restored is None and self._holdings.step < start:
+            self._holdings.step = start
+            progress.take_over(start)
         return loop
+
+    def _in_loop(self, iterate: Callable[[Loop], Iterator[Any]]) -> Iterator[Any]:
+        loop = self._current_loop()
+        return self._in_light_session(iterate) if loop is None else iterate(loop)
+
+    def _in_light_session(self, iterate: Callable[[Loop], Iterator[Any]]) -> Iterator[Any]:
+        with self._light_session() as loop:
+            try:
+                yield from iterate(loop)
+            except GeneratorExit:
+                loop.is_abandoned = True
+
+    def _light_session(self) -> contextlib.AbstractContextManager[Loop]:
+        settings = session.Settings(None, None, in_process=False, is_light=True)
+        return session.Session(self._holdings, self._saver, settings).light()
 
 
 def recoverable(

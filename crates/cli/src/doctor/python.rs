@@ -13,6 +13,8 @@ use remuster_launcher::program;
 
 /// The oldest supported Python, as in pyproject.toml.
 const VERSION_MIN: [u32; 3] = [3, 9, 0];
+/// As in `python/remuster/_torch.py`.
+const TORCH_MIN: [u32; 2] = [2, 7];
 /// Importing torch from a cold network file system can take a minute.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 const PROBE: &str = include_str!("../../../../python/remuster/_doctor.py");
@@ -73,6 +75,10 @@ fn version(python: &Path, found: &Findings) -> Check {
     }
 }
 
+fn is_too_old(torch: &str) -> bool {
+    torch.split('.').map_while(|number| number.parse::<u32>().ok()).lt(TORCH_MIN)
+}
+
 fn torch(python: &Path, found: &Findings) -> Check {
     let error = found.error.as_deref().unwrap_or_default();
     let install = format!("{} -m pip install torch", shell_word(&python.to_string_lossy()));
@@ -94,6 +100,14 @@ fn torch(python: &Path, found: &Findings) -> Check {
             "torch",
             format!("{version} cannot form a process group: {error}"),
             "set GLOO_SOCKET_IFNAME to an interface that `ip address` lists, or unset it",
+        ),
+        Some(version) if is_too_old(version) => Check::warning(
+            "torch",
+            format!(
+                "{version} is older than {}.{}, so it gets restarts, but no snapshots and no training API",
+                TORCH_MIN[0], TORCH_MIN[1]
+            ),
+            format!("run `{install} --upgrade`"),
         ),
         Some(version) => {
             Check::ok("torch", format!("{version}, with {}", found.backends.join(" and ")))

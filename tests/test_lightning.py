@@ -1,0 +1,47 @@
+"""Lightning with no edit for remuster."""
+
+import signal
+
+import pytest
+from framework_rig import Script, kills
+
+# Its worker draws random numbers, so only loading the epoch again puts it back.
+NOISY = {"noise": True, "loader": {"num_workers": 1}}
+RANKS = ("--nproc-per-node", 2)
+
+
+@pytest.fixture
+def lightning(site):
+    return Script(site, "lightning")
+
+
+def test_it_ends_with_the_same_bits_and_metrics_after_kills_and_a_notice(lightning, unprotected):
+    faults = kills(("end", 5), ("save", 10), ("evaluation", 14), ("update", 19))
+    lightning.run(*RANKS, "--max-restarts", 9, faults=[*faults, ["end", 24, 1, "SIGTERM"]], **NOISY)
+    assert lightning.results() == unprotected("lightning", 2, **NOISY)
+    assert lightning.site.incidents("restored_from", "inexact") == [("memory", [])] * 5
+    assert lightning.redone_max() <= 2
+    assert not (lightning.site / "_remuster").exists()
+
+
+def test_without_its_snapshot_it_goes_on_exactly_from_its_checkpoint(lightning, unprotected):
+    job = lightning.start("--local-nodes", 2, faults=[["end", 24, 0, "wait"]], **NOISY)
+    lightning.pause_at(0)
+    lightning.lose_agents()
+    job.wait()
+    assert lightning.results() == unprotected("lightning", 2, **NOISY)
+    assert (lightning.origins()[-1], lightning.first_steps()[-1]) == ("checkpoint", 21)
+
+
+def test_on_sigterm_it_saves_what_its_own_resumption_finds(lightning):
+    options = {"directory": "saved", "resume": "last", "pause": 0.1}
+    job = lightning.start(*RANKS, arguments={"max_steps": 900}, **options)
+    job.until(lightning.lines)
+    job.process.send_signal(signal.SIGTERM)
+    job.wait(143)
+    last = lightning.lines()[-1]["step"]
+    assert f"saved a checkpoint at step {last}" in job.stderr
+    (lightning.site / "steps.log").unlink()
+    lightning.run(*RANKS, arguments={"max_steps": last + 2}, **options)
+    assert lightning.lines()[-1]["step"] == last + 2
+    assert min(line["step"] for line in lightning.lines()) >= last

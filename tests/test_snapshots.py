@@ -1,0 +1,190 @@
+"""Snapshots of a hand-written loop: every layout, lost nodes, memory, damage and the last save."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from framework_rig import Script, kills
+from rig import until
+
+SHARDED = {"layouts": ["fsdp"]}
+SAVING = {"state": {"checkpoint_dir": "ckpt", "checkpoint_every": 10}}
+WAIT = [["end", 15, 0, "wait"]]
+
+
+@pytest.fixture
+def loop(site):
+    return Script(site, "loop")
+
+
+def buffers(agent):
+    """The paths of the agent's buffers."""
+    paths = Path(f"/proc/{agent}/fd").iterdir()
+    return [path for path in paths if path.exists() and "remuster-snapshot" in os.readlink(path)]
+
+
+def held(agent):
+    return sum(path.stat().st_blocks * 512 for path in buffers(agent))
+
+
+def test_every_layout_goes_on_from_memory_and_from_a_replica_with_the_same_bits(loop, unprotected):
+    options = {"layouts": ["ddp", "fsdp", "hsdp", "tensor", "zero", "own"], "steps": 20}
+    faults = [*kills(("update", 5), ("end", 9)), *WAIT]
+    job = loop.start(
+        "--local-nodes", 2, "--spares", 1, "--nproc-per-node", 2, faults=faults, **options
+    )
+    loop.pause_at(2)
+    loop.site.inject("node-loss", "--node", "n0")
+    job.wait()
+    assert loop.results() == unprotected("loop", 4, **options)
+    assert (loop.origins(), loop.site.incidents("inexact")) == (
+        ["memory", "memory", "replica"],
+        [[]] * 3,
+    )
+    assert loop.redone_max() <= 2
+
+
+def test_a_node_and_its_replica_lost_together_fall_to_the_disk(loop, unprotected):
+    job = loop.start("--local-nodes", 3, faults=WAIT, **SHARDED, **SAVING)
+    loop.pause_at(0)
+    until((loop.site / "ckpt/step-000000010").exists)
+    loop.lose_agents(1, 2)
+    assert (
+        "no snapshot has every rank's part, so training goes back to the disk" in job.wait().stderr
+    )
+    assert (loop.origins()[-1], loop.first_steps()[-1]) == ("checkpoint", 11)
+    assert loop.results() == unprotected("loop", 3, **SHARDED)
+
+
+@pytest.mark.parametrize(
+    ("layout", "origin", "notice"),
+    [
+        ("ddp", "memory", "is replicated, so it serves 2 as well"),
+        ("fsdp", "checkpoint", "does not fit these 2"),
+    ],
+)
+def test_a_job_that_shrinks_says_whether_its_snapshot_serves(loop, layout, origin, notice):
+    job = loop.start("--local-nodes", 3, "--nnodes", "2:3", faults=WAIT, layouts=[layout], **SAVING)
+    loop.pause_at(0)
+    until((loop.site / "ckpt/step-000000010").exists)
+    loop.site.inject("node-loss", "--node", "n2")
+    assert notice in job.wait().stderr
+    assert loop.origins() == [origin]
+    assert "from 3 to 2 ranks" in loop.site.incident()["inexact"][0]
+
+
+def test_a_sick_node_and_a_preempted_one_are_left_with_no_step_lost_and_no_disk(loop, unprotected):
+    job = loop.start(
+        "--local-nodes", 3, "--spares", 2, pause=0.05, steps=100, snapshots=1000, **SHARDED
+    )
+    for attempt, (fault, node) in enumerate([("sick", "n1"), ("preempt", "n0")]):
+        job.until(lambda attempt=attempt: any(line["attempt"] == attempt for line in loop.lines()))
+        loop.site.inject(fault, "--node", node)
+    job.wait()
+    assert (loop.origins(), loop.redone_max()) == (["replica"] * 2, 0)
+    assert loop.results() == unprotected("loop", 3, steps=100, **SHARDED)
+
+
+def test_a_damaged_snapshot_is_not_restored(loop, unprotected):
+    job = loop.start("--nproc-per-node", 3, faults=WAIT, **SHARDED, **SAVING)
+    loop.pause_at(0)
+    until((loop.site / "ckpt/step-000000010").exists)
+    for path in buffers(loop.agent()):
+        with path.open("r+b") as file:
+            file.write(b"\xff" * 4)
+    loop.site.inject("kill", "--rank", 1)
+    assert "cannot restore its snapshot: it does not match its checksum" in job.wait().stderr
+    assert (loop.origins(), loop.results()) == (["checkpoint"], unprotected("loop", 3, **SHARDED))
+
+
+def test_a_restored_state_that_fails_again_at_once_is_given_up_for_ever_earlier_ones(loop):
+    job = loop.run(faults=[["update", 16, 0, "raise"]] * 3, **SAVING)
+    steps = [line.split()[4] for line in job.stderr.splitlines() if "resuming at step" in line]
+    assert steps == ["15,", "14,", "10,"]
+
+
+def test_kills_while_a_snapshot_is_restored_do_not_go_back_further(loop):
+    loop.run(faults=[["update", 16, 0, "SIGKILL"]] * 3, **SAVING)
+    assert loop.first_steps() == [1, 16]
+
+
+@pytest.mark.parametrize(
+    "options", [{"decays": True}, {"calls": True}, {"dcp": True, **SHARDED}], ids=str
+)
+def test_other_loops_end_with_the_same_bits(loop, unprotected, options):
+    loop.run(
+        "--nproc-per-node", 2, faults=kills(("end", 3), ("update", 12), ("end", 21)), **options
+    )
+    assert (loop.origins(), loop.results()) == (["memory"] * 3, unprotected("loop", 2, **options))
+    assert loop.redone_max() <= 2
+
+
+def test_accelerate_goes_on_within_an_epoch_and_between_two(site, unprotected):
+    script = Script(site, "accelerate")
+    script.run("--nproc-per-node", 3, faults=kills(("end", 9), ("end", 13), ("end", 32)))
+    assert (script.results(), site.incidents("inexact")) == (unprotected("accelerate", 3), [[]] * 3)
+    assert script.first_steps() == [1, 9, 13, 31]
+
+
+def test_a_job_whose_budget_is_spent_saves_its_snapshot_for_the_next(loop, unprotected):
+    flags = ("--nproc-per-node", 3, "--max-restarts", 0)
+    job = loop.run(*flags, faults=kills(("update", 16)), code=1, **SHARDED, **SAVING)
+    assert "saved a checkpoint at step 15" in job.stderr
+    assert (len(loop.site.report()["attempt_history"]), loop.lines()[-1]["step"]) == (1, 15)
+    assert "resuming at step 15" in loop.run(*flags, **SHARDED, **SAVING).stderr
+    assert loop.results() == unprotected("loop", 3, **SHARDED)
+
+
+def test_a_node_keeps_replicated_state_twice_and_its_neighbours_twice_whatever_its_ranks(loop):
+    width = 1000
+    state = 3 * 2 * width * (width + 1) * 4
+    job = loop.start("--local-nodes", 2, "--nproc-per-node", 2, faults=WAIT, width=width, steps=16)
+    loop.pause_at(0)
+    agent = loop.agent()
+    until(lambda: held(agent) >= 4 * state)
+    assert held(agent) < 4.2 * state
+
+    # A stranger at any of the agent's ports gets none of it, and disturbs nothing.
+    for line in loop.site.call("-Hltnp", program="ss").stdout.splitlines():
+        if f"pid={agent}," in line and "127.0.0.1:" in line:
+            with socket.create_connection(
+                ("127.0.0.1", int(line.split()[3].rpartition(":")[2]))
+            ) as stranger:
+                stranger.sendall(
+                    b'{"Fetch": {"id": {"generation": 1, "call": 0, "step": 14}, "ranks": {"start": 0, "end": 2}}}\n'
+                )
+                stranger.shutdown(socket.SHUT_WR)
+                assert len(stranger.makefile("rb").read()) < 100
+    loop.go(0)
+    job.wait()
+    assert (loop.site.report()["incidents"], loop.site.processes()) == ([], [])
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["from the start", "later"])
+def test_snapshots_give_way_when_memory_is_short(memory_cgroup, loop, is_late):
+    # The state is 150 MB, so two snapshots take 300 MB, and ask for as much again to stay free.
+    group = memory_cgroup("8G")
+    enter = ("sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh")
+    step = 4 if is_late else 1
+    job = loop.start(faults=[["end", step, 0, "wait"]], width=2500, steps=6, prefix=enter)
+    loop.pause_at(0)
+    agent = loop.agent()
+    until(lambda: not is_late or held(agent) > 300e6)
+    stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    in_use = sum(int(stat.get(name, 0)) for name in ("rss", "anon", "shmem"))
+    memory_cgroup(in_use + (150 if is_late else 250) * 1_000_000)
+    until(lambda: not is_late or "takes no snapshots" in job.stderr)
+    assert held(agent) == 0
+    loop.go(0)
+    assert "takes no snapshots, since" in job.wait().stderr
+    assert loop.site.report()["incidents"] == []
+
+
+def test_auto_takes_one_at_every_slow_step_and_off_takes_none(loop):
+    loop.run(faults=kills(("update", 4)), pause=1, steps=4, snapshots="auto")
+    assert loop.first_steps() == [1, 4]
+    for name in ("fault-0", "steps.log"):
+        (loop.site / name).unlink()
+    loop.run(faults=kills(("update", 4)), steps=4, snapshots="off")
+    assert (loop.first_steps(), loop.origins()) == ([1, 1], [None])
