@@ -301,11 +301,32 @@ def test_a_copy_that_the_script_puts_first_wins_over_the_preloaded_one(site):
 
 
 def test_setuptools_which_torch_compile_imports_stays_warm(site):
-    site.script("import setuptools, distutils; print(distutils.__file__)\n", RESTART)
-    job = site.run("train.py")
+    site.install("library", "import os; os.environ['RANK']")
+    site.script("import setuptools, distutils, library; print(distutils.__file__)\n", HOLD)
+    job, _ = restart_once_prepared(site, ranks=1)
     cold, warm = job.stdout.split()
     assert (warm, site.starts()) == (cold, ["cold", "warm"])
     assert "another copy" not in job.stderr
+
+
+@pytest.mark.parametrize("first", ["json", "multiprocessing"])
+def test_pickles_which_key_torch_compiles_cache_are_the_same(site, first):
+    # Like torch's memory formats, this is pickled by way of the first module that imports its package.
+    site.install(
+        "library/__init__",
+        """
+        import library.early, multiprocessing, library.late
+        class Format:
+            __module__ = None
+            def __reduce__(self): return "library.FORMAT"
+        FORMAT = Format()
+        """,
+    )
+    site.install("library/early", "import library")
+    site.install("library/late", "import library")
+    site.script(f"import {first}, library, pickle; print(pickle.dumps(library.FORMAT))\n", RESTART)
+    cold, warm = site.run("train.py").stdout.splitlines()
+    assert (warm, site.starts()) == (cold, ["cold", "warm"])
 
 
 def test_a_killed_fork_server_is_replaced(site):

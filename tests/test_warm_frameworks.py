@@ -10,13 +10,15 @@ from warm_rig import HOLD, await_prepared
 
 # Lists the installed modules that this process has run since it reached the script.
 START = """
-import json, random
+import json, pickle, random
 loaded = []
 sys.addaudithook(
     lambda event, args: event == "exec" and loaded.append(getattr(args[0], "co_filename", ""))
 )
 os.environ["HF_HOME"] = os.path.abspath("hf")
 def at_first_step(**seen):
+    # The keys of torch.compile's cache depend on this, and it on the order of `sys.modules`.
+    seen["result"].append(repr(pickle.dumps(torch.contiguous_format)))
     afresh = [file for file in loaded if "/site-packages/" in file]
     mark(f"seen-{ATTEMPT}-{RANK}", json.dumps({"afresh": afresh, "draw": DRAW, **seen}))
     ready()

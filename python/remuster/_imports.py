@@ -24,6 +24,8 @@ STREAMS = "=sys.stdout or sys.stderr"
 LOGGING = "=the root logger"
 # A library's draw from `random` changes what the script draws only if the script has seeded it.
 SEEDED = "=the seed of `random`"
+# `multiprocessing` adds this alias of the script, whose place in `sys.modules` shows in pickles.
+MAIN_ALIAS = "=__mp_main__"
 
 
 def conditions() -> dict[str, str]:
@@ -38,6 +40,7 @@ def conditions() -> dict[str, str]:
         ARGUMENTS: repr(sys.argv[1:]),
         STREAMS: repr(replaced),
         LOGGING: repr(bool(root and root.handlers)),
+        MAIN_ALIAS: repr("__mp_main__" in sys.modules),
         SEEDED: repr("gauss_next" in getattr(generator, "__dict__", ())),
     }
 

@@ -15,6 +15,7 @@ from typing import Any
 from remuster._imports import (
     CPUS,
     LOGGING,
+    MAIN_ALIAS,
     SEEDED,
     after_load,
     changes,
@@ -50,6 +51,7 @@ def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
     batch.writes = changes(batch.conditions, conditions())
     # `Settings` judges a change to the root logger.
     batch.writes.pop(LOGGING, None)
+    batch.writes.pop(MAIN_ALIAS, None)
     has_seeded = batch.writes.pop(SEEDED, None) is not None
     if random.getstate() != generator:
         if shelf.is_shared or has_seeded or batch.conditions[SEEDED] == "True":
@@ -59,7 +61,9 @@ def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
         refuse("it changes the CPU affinity when it is imported")
 
     loaded = {
-        name: sys.modules[name] for name in sys.modules.keys() - before if not shelf.holds(name)
+        name: module
+        for name, module in sys.modules.items()
+        if name not in before and not shelf.holds(name)
     }
     files = {name: file for name, module in loaded.items() if (file := _file(module))}
     extensions = {
@@ -79,7 +83,10 @@ def preload(module: str, shelf: Shelf, refuse: Refuse) -> None:
     tops = {name.partition(".")[0] for name, file in files.items() if is_installed(file)}
     # A package that was loaded before remuster, by a .pth file, cannot be hidden from the script.
     tops = {top for top in tops | shelf.taken if top not in before and top in sys.modules}
-    shelf.put(batch, [name for name in loaded if name.partition(".")[0] in tops])
+    shelved = [name for name in loaded if name.partition(".")[0] in tops]
+    batch.fileless = loaded.keys() - files.keys() - set(shelved)
+    shelf.note_order(loaded)
+    shelf.put(batch, shelved)
 
 
 class _Finder:

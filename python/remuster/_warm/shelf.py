@@ -42,6 +42,8 @@ class Batch:
     deferred: list[Callable[[], object]] = field(default_factory=list)
     # The top-level packages that the import loaded or used.
     packages: set[str] = field(default_factory=set)
+    # The modules that it made and that stay in `sys.modules`, such as `__mp_main__`.
+    fileless: set[str] = field(default_factory=set)
 
     def may_have_read(self, key: str) -> bool:
         if key in self.reads or (key == CPUS and self.native):
@@ -105,6 +107,7 @@ class Shelf:
         self.on_afresh: Callable[[str, bool], None] = lambda _module, _is_outermost: None
         self.requested: set[str] = set()
         self._replayed: set[Batch] = set()
+        self._order: dict[str, int] = {}
         self._doubted: dict[Batch, str] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -130,6 +133,10 @@ class Shelf:
         finally:
             for name in absent:
                 del sys.modules[name]
+
+    def note_order(self, modules: Iterable[str]) -> None:
+        for name in modules:
+            self._order.setdefault(name, len(self._order))
 
     def put(self, batch: Batch, new_modules: Iterable[str]) -> None:
         """Shelve what `batch` has loaded, along with the shelved packages that it used."""
@@ -215,10 +222,13 @@ class Shelf:
     def _take_down(self, name: str) -> None:
         del sys.modules[name]
         tops = self._with_needs(name) - self.taken
-        for top in tops:
-            self.taken.add(top)
-            for module_name, module in self.packages[top].modules.items():
-                sys.modules.setdefault(module_name, module)
+        self.taken |= tops
+        modules = {n: m for top in tops for n, m in self.packages[top].modules.items()}
+        # `pickle` names the first module that has an object, and `torch.compile` hashes pickles for its cache.
+        made = {n for top in tops for batch in self.packages[top].batches for n in batch.fileless}
+        modules |= {n: sys.modules.pop(n) for n in made if n in sys.modules}
+        for module_name in sorted(modules, key=self._order.__getitem__):
+            sys.modules.setdefault(module_name, modules[module_name])
         if self.on_stale is not None:
             for batch in self.batches.values():
                 if batch not in self._replayed and batch.module.partition(".")[0] in self.taken:
@@ -233,7 +243,7 @@ class Shelf:
 def _origin(package: str) -> str | None:
     """The file that `sys.path` offers. Other finders are not asked, since setuptools' imports as it looks."""
     spec = PathFinder.find_spec(package)
-    return spec and spec.origin
+    return spec.origin if spec else None
 
 
 def _changed(key: str) -> str:

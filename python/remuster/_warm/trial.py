@@ -16,6 +16,7 @@ from remuster._imports import (
     ARGUMENTS,
     CPUS,
     LOGGING,
+    MAIN_ALIAS,
     SEEDED,
     STREAMS,
     changes,
@@ -97,5 +98,7 @@ def _enter(wanted: dict[str, str]) -> None:
             logging.root.handlers[:] = [logging.NullHandler()] if value == "True" else []
         elif key == SEEDED:
             mark_seeded(random, value == "True")
-        elif key != STREAMS:
+        elif key == MAIN_ALIAS and value == "True":
+            __import__("multiprocessing")
+        elif key not in (STREAMS, MAIN_ALIAS):
             set_variable(key, value)
