@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::model::node::{End, Launch, RankStatus, Start};
-use remuster_core::model::record::FORKED_RANK;
 
 use crate::clock::Now;
 use crate::config::Config;
@@ -91,8 +90,8 @@ impl Attempt {
     /// Stops calling the start warm because of what one forked rank did. Returns the reason, the first time.
     pub fn demote(&mut self, what: &str) -> Option<String> {
         let start = self.start.as_mut().filter(|start| **start == Start::Warm)?;
-        let reason = format!("{FORKED_RANK} {what}");
-        *start = Start::Cold { reason: reason.clone() };
+        let reason = format!("a forked rank {what}");
+        *start = Start::Slow { reason: reason.clone() };
         Some(reason)
     }
 

@@ -40,6 +40,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             start: node.start.map(|start| match start {
                 Start::Warm => node_status::Start::Warm(v1::Empty {}),
                 Start::Cold { reason } => node_status::Start::ColdReason(reason),
+                Start::Slow { reason } => node_status::Start::SlowReason(reason),
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
@@ -77,6 +78,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             start: node.start.map(|start| match start {
                 node_status::Start::Warm(_) => Start::Warm,
                 node_status::Start::ColdReason(reason) => Start::Cold { reason },
+                node_status::Start::SlowReason(reason) => Start::Slow { reason },
             }),
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,

@@ -129,7 +129,13 @@ pub enum NodeStage {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Start {
     Warm,
-    Cold { reason: String },
+    Cold {
+        reason: String,
+    },
+    /// The ranks came from the fork server, but one was then as slow as a cold start.
+    Slow {
+        reason: String,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -396,6 +402,7 @@ stored! {
     enum Start {
         "Warm" => Warm,
         "Cold" => Cold { "reason" => reason: String },
+        "Slow" => Slow { "reason" => reason: String },
     }
 }
 

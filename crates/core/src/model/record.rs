@@ -282,17 +282,6 @@ impl Incident {
     }
 }
 
-/// How the `cold_reason` of an attempt begins if its ranks were forked, and one was then as slow as a cold start.
-pub const FORKED_RANK: &str = "a forked rank";
-
-impl Attempt {
-    /// Whether its ranks came from a fork server, if they have started. Such a start need not be warm.
-    pub fn was_forked(&self) -> Option<bool> {
-        let is_demoted = self.cold_reason.as_ref().is_some_and(|why| why.starts_with(FORKED_RANK));
-        self.warm.map(|warm| warm || is_demoted)
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attempt {
     pub attempt: u32,

@@ -209,7 +209,11 @@ fn check_journal(now: Time, summary: &Summary, stored: &Records) -> Result<(), S
 
 fn check_remedy(incident: &Incident, policy: &Policy) -> Result<(), String> {
     let tried = incident.tried.iter().map(|tried| tried.strategy);
-    let used: Vec<Strategy> = tried.chain(incident.strategy).collect();
+    let mut used: Vec<Strategy> = tried.chain(incident.strategy).collect();
+    // A failed job's last save is a dump that may come after any rung.
+    if incident.action == Action::Fail && used.len() > 1 && used.last() == Some(&Strategy::Dump) {
+        used.pop();
+    }
     let is_allowed = |used: &Strategy| *used == Strategy::Exit || policy.strategies.contains(used);
     require!(
         used.iter().all(is_allowed) && used.is_sorted_by(|a, b| a < b),

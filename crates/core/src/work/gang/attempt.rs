@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::model::node::{RankStatus, Start};
 use crate::model::record::Checkpoint;
-use crate::work::group::WorkerGroup;
+use crate::work::group::{Member, WorkerGroup};
 use crate::{Time, WorkContext};
 
 /// How often progress is stored when nothing else changes, which limits the load on a shared database.
@@ -84,6 +84,12 @@ impl AttemptTracker {
         }
     }
 
+    /// Whether the attempt's ranks came from a fork server, if they have started. Such a start need not be warm.
+    pub fn was_forked(cx: &WorkContext<'_>, group: &WorkerGroup) -> Option<bool> {
+        let is_slow = |member: &Member| matches!(member.status.start, Some(Start::Slow { .. }));
+        Some(cx.journal.attempt()?.warm? || group.current().any(is_slow))
+    }
+
     /// Takes in the ranks' steps, and whether they have started warm.
     pub fn observe(&mut self, cx: &mut WorkContext<'_>, group: &WorkerGroup) {
         let is_running = cx.journal.has_running_attempt() && group.all_started();
@@ -103,7 +109,7 @@ impl AttemptTracker {
         }
         if !group.formation.live {
             attempt.cold_reason = group.current().find_map(|member| match &member.status.start {
-                Some(Start::Cold { reason }) => Some(reason.clone()),
+                Some(Start::Cold { reason } | Start::Slow { reason }) => Some(reason.clone()),
                 _ => None,
             });
             attempt.warm = group.current().next().map(|_| attempt.cold_reason.is_none());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::attempt::AttemptTracker;
 use super::round::{Aim, Round};
 use super::{Ending, Gang, Next, Stage, resuming};
 use crate::Signal;
@@ -242,7 +243,7 @@ impl Gang {
         // An error that comes again proves nothing while an earlier state has yet to be tried.
         let finding = &Finding { specific: finding.specific && !goes_back, ..finding.clone() };
         let remedy = cx.budget.plan(policy, finding, &achieved, payer);
-        match (cx.journal.attempt().and_then(|attempt| attempt.was_forked()), &remedy) {
+        match (AttemptTracker::was_forked(cx, &self.group), &remedy) {
             (Some(false), _) => cx.budget.note_cold(finding),
             // A job that resumes at the step that failed meets the same error before any step.
             (Some(true), _) if !may_come_of_warm_start(finding, &achieved) => {
