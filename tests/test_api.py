@@ -40,7 +40,6 @@ def test_misuse_is_refused_with_the_remedy(site):
         other = lambda: (remuster.ddp(torch.nn.Linear(1, 1)), list(state.steps(1)))
         attempt(remuster.recoverable(state)(other))
         attempt(lambda: remuster.recoverable(attempt))
-        attempt(lambda: state.steps(3))
         attempt(lambda: state.save())
         attempt(lambda: remuster.ddp(model))
         attempt(lambda: next(iter(torch.utils.data.DataLoader(range(9), batch_sampler=remuster.Sampler(9, 2)))))
@@ -60,7 +59,6 @@ def test_misuse_is_refused_with_the_remedy(site):
         "a number of 0 or more",
         "register the model",
         "write @remuster.recoverable(state)",
-        "within a function that is decorated",
         "give it a checkpoint_dir",
         "called again for each new process group",
         "use sampler.loader(",

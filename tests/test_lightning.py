@@ -45,3 +45,48 @@ def test_on_sigterm_it_saves_what_its_own_resumption_finds(lightning):
     lightning.run(*RANKS, arguments={"max_steps": last + 2}, **options)
     assert lightning.lines()[-1]["step"] == last + 2
     assert min(line["step"] for line in lightning.lines()) >= last
+
+
+FOLDS = """
+import os, signal, lightning, torch
+from torch.utils.data import DataLoader
+
+class Model(lightning.LightningModule):
+    def __init__(self, fold):
+        super().__init__()
+        self.fold, self.layer = fold, torch.nn.Linear(2, 1)
+        self.sums = torch.zeros(100_000)
+
+    def training_step(self, batch, _):
+        if (self.fold, self.global_step) == (1, 1) and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if (self.fold, self.global_step) == (2, 6) and not os.path.exists("killed again"):
+            open("killed again", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.sums += self.fold + 1
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+class Trainer(lightning.Trainer):
+    def save_checkpoint(self, *args, **kwargs):
+        super().save_checkpoint(*args, **kwargs)
+
+for fold in range(3):
+    if not os.path.exists(f"done-{fold}"):
+        model = Model(fold)
+        trainer = Trainer(max_epochs=1, devices=1, logger=False, enable_progress_bar=False)
+        trainer.fit(model, DataLoader(torch.ones(8, 2)))
+        print("fold", fold, "has", int(model.sums[-1]))
+        open(f"done-{fold}", "w").close()
+"""
+
+
+def test_a_script_that_skips_its_finished_folds_gives_each_its_own_state(lightning):
+    site = lightning.site
+    job = site.run("--snapshots", 1, site.script(FOLDS))
+    for fold in range(3):
+        assert f"fold {fold} has {8 * (fold + 1)}\n" in job.stdout
+    assert site.incidents("restored_from")[-1] == "memory"

@@ -14,6 +14,7 @@ EXPECTED = {
     "batch": [],
     "dashboard": ["#key="],
     "first-job": ["rank 1: killed by SIGKILL", "goodput:", "measured"],
+    "frameworks": ["train_loss", "`max_steps=60` reached"],
     "health": ["quarantined"],
     "mindcluster": [],
     "nodes": ["by recover (steps lost: 0)"],

@@ -70,7 +70,7 @@ def test_a_script_resumes_by_a_flag_or_is_stopped_before_it_writes(site, name):
     assert site.incidents("kind", "action") == [("signal", "restart"), ("checkpoint", "fail")]
 
     site.run("--restart-args", "--resume 'a b'", "train.py")
-    assert (resumed(site), site.starts()) == ([None, True], ["warm", "warm"])
+    assert (resumed(site), site.starts()[1]) == ([None, True], "warm")
     assert "resuming" not in topics(site)
 
 

@@ -170,7 +170,7 @@ class SteadyDataParallel(DistributedDataParallel):
 
 def count_collectives() -> int:
     group: Any = dist.group.WORLD
-    return int(group._get_sequence_number_for_group())
+    return int(group._get_sequence_number_for_group()) if group is not None else 0
 
 
 def loader_iterator_class() -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from remuster import _torch
 from remuster._training import packing
 
 # An attribute that is larger than this when training begins is taken to be data.
@@ -60,6 +62,13 @@ def _dumps(value: object, bytes_max: int) -> bytes:
     return file.getvalue()
 
 
+def _stamp(value: object) -> tuple[int, int]:
+    """Changes if the value is replaced, and with most changes in place."""
+    if isinstance(value, torch.Tensor):
+        return id(value), _torch.version_of(value)
+    return id(value), len(value) if isinstance(value, (list, dict, set, deque)) else 0
+
+
 class Attributes:
     """The attributes of one object that are plain data, and that have changed since training began.
 
@@ -70,20 +79,24 @@ class Attributes:
     def __init__(self, target: object, always: Collection[str] = ()) -> None:
         self._target = target
         self._initial: dict[str, bytes] = {}
-        # By name, the ids of the values that are not worth another look.
-        self._ignored: dict[str, int] = {}
+        # By name, the stamps of the values that are not worth another look until they change.
+        self._ignored: dict[str, tuple[int, int]] = {}
         self.too_large: set[str] = set()
         for name, value in self._items():
             try:
                 self._initial[name] = b"" if name in always else _dumps(value, INITIAL_BYTES_MAX)
             except (_NotPlain, _TooLarge):
-                self._ignored[name] = id(value)
+                self._ignored[name] = _stamp(value)
 
     def _items(self) -> list[tuple[str, Any]]:
         own = _MODULES_OWN if isinstance(self._target, torch.nn.Module) else ()
         items = getattr(self._target, "__dict__", {}).items()
         return [
-            (n, value) for n, value in items if n not in own and self._ignored.get(n) != id(value)
+            (name, value)
+            for name, value in items
+            if name not in own
+            and name not in self.too_large
+            and self._ignored.get(name) != _stamp(value)
         ]
 
     def capture(self) -> dict[str, bytes]:
@@ -92,7 +105,7 @@ class Attributes:
             try:
                 data = _dumps(value, BYTES_MAX)
             except (_NotPlain, _TooLarge) as error:
-                self._ignored[name] = id(value)
+                self._ignored[name] = _stamp(value)
                 self.too_large |= {name} if isinstance(error, _TooLarge) else set()
                 continue
             if data != self._initial.get(name):

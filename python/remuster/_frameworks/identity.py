@@ -5,7 +5,9 @@ Counting the calls is not enough, since a restarted script may skip those that i
 
 from __future__ import annotations
 
+import dis
 import hashlib
+import itertools
 import os
 import sys
 from types import FrameType
@@ -47,17 +49,36 @@ def _hash(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _call_site() -> list[tuple[str, str]]:
-    """The script's own functions on the stack. Lines would differ if it calls in one place to start and in another
-    to resume."""
-    site = []
+def _call_site() -> list[object]:
+    """The script's own functions on the stack, with the turn that each of their loops is at."""
+    site: list[object] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         path = frame.f_code.co_filename
         if not (is_installed(path) or path.startswith((_PACKAGE, "<", sys.base_prefix + "/lib/"))):
-            site.append((os.path.basename(path), frame.f_code.co_name))
+            # The innermost line is left out, since a script may train in one place and resume in another.
+            line = frame.f_lineno if site else None
+            site.append((os.path.basename(path), frame.f_code.co_name, line, _loop_values(frame)))
         frame = frame.f_back
     return site
+
+
+def _loop_values(frame: FrameType) -> list[object]:
+    """The plain variables of the `for` loops that the frame is in, such as the number of a fold."""
+    names: list[str] = []
+    code = list(dis.get_instructions(frame.f_code))
+    for at, head in enumerate(code):
+        if head.opname == "FOR_ITER" and head.offset <= frame.f_lasti < head.argval:
+            target = itertools.takewhile(
+                lambda each: each.opname.startswith(("STORE_", "UNPACK_", "EXTENDED_")),
+                code[at + 1 :],
+            )
+            for each in target:
+                # Newer Pythons merge a store with the next instruction, and give both names.
+                name = each.argval[0] if isinstance(each.argval, tuple) else each.argval
+                names += [name] if isinstance(name, str) else []
+    values = (frame.f_locals.get(name) for name in names)
+    return [value for value in values if isinstance(value, (int, float, str))]
 
 
 def of_model(model: torch.nn.Module) -> object:

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from remuster import _torch
 from remuster._frameworks import identity, resumption
 from remuster._frameworks.index import Entry
-from remuster._frameworks.run import Process, Run, bind, may_attach, patched
+from remuster._frameworks.run import Process, Run, adapter_for, bind, patched
 from remuster._frameworks.state import State
 from remuster._training import loaders
 
@@ -47,10 +47,8 @@ def attached(
     fit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[inspect.BoundArguments]:
     call = bind(fit, args, kwargs)
-    if not may_attach("Lightning", lambda: _objection(call.args[0], fit)):
-        yield call
-        return
-    with Adapter(call).attached():
+    adapter = adapter_for("Lightning", lambda: _objection(call.args[0], fit), lambda: Adapter(call))
+    with adapter.attached() if adapter else contextlib.nullcontext():
         yield call
 
 
@@ -87,6 +85,9 @@ class Adapter:
             [getattr(trainer, name) for name in SETTINGS],
             trainer.max_epochs,
             trainer.global_step,
+            sorted(
+                (str(key), value) for key, value in model.hparams.items() if type(value) is float
+            ),
         )
         work = settings, identity.of_model(model), identity.of_dataset(data)
         root = str(trainer.default_root_dir)
@@ -96,6 +97,7 @@ class Adapter:
         root_or_none = None if "://" in root else os.path.abspath(root)
         self._run = Run(self, root_or_none, identity.of_next_call(place, work), self._owns_state)
         self._step: int | None = None
+        self._saved_to = ""
         # What has been logged for this epoch before the restart, until the module logs the same name again.
         self._logged: dict[str, dict[str, torch.Tensor]] = {}
 
@@ -147,7 +149,7 @@ class Adapter:
         original(chosen.path, **options)
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        given = bind(original, args, kwargs).arguments
+        given = dict(zip(("filepath", "weights_only"), args), **kwargs)
         path = str(given["filepath"])
         is_resumable = not given.get("weights_only") and "://" not in path
         with (
@@ -299,12 +301,13 @@ class Adapter:
                 if isinstance(batch, Iterator):
                     next(batch)
 
-    def save(self) -> None:
-        """Write the file that `ckpt_path="last"` finds, without replacing one of another run."""
+    def save(self, has_failed: bool) -> None:
+        """Write the file that `ckpt_path="last"` finds. It replaces none of another run, nor a link's target, and
+        the state of a job that has failed replaces none at all."""
         trainer = self._trainer
         saver = trainer.checkpoint_callback
         path = getattr(saver, "last_model_path", "")
-        if not path:
+        if not path or has_failed or os.path.islink(path):
             directory = getattr(saver, "dirpath", None) or os.path.join(
                 trainer.default_root_dir, "checkpoints"
             )
@@ -312,12 +315,9 @@ class Adapter:
             names = itertools.chain(
                 [f"{stem}.ckpt"], (f"{stem}-v{n}.ckpt" for n in itertools.count(1))
             )
-            path = trainer.strategy.broadcast(
-                next(name for name in names if not os.path.lexists(name))
-            )
-        if trainer.is_global_zero and os.path.islink(path):
-            os.remove(path)
-        trainer.save_checkpoint(path)
+            path = self._saved_to or next(name for name in names if not os.path.lexists(name))
+            self._saved_to = path
+        trainer.save_checkpoint(trainer.strategy.broadcast(path))
 
     def inspect(self, entry: Entry) -> str:
         if os.path.isdir(entry.path):
@@ -326,7 +326,9 @@ class Adapter:
         if not os.path.isfile(entry.path):
             return resumption.UNSEEN
         if not zipfile.is_zipfile(entry.path):
-            return resumption.TORN
+            # A plugin may write another format than `torch.save`, of which nothing can be said.
+            with open(entry.path, "rb") as file:
+                return resumption.TORN if b"PK".startswith(file.read(2)) else resumption.UNSEEN
         step = torch.load(entry.path, map_location="cpu", mmap=True, weights_only=False).get(
             "global_step"
         )

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from remuster import _rank, _torch
 from remuster._frameworks import identity, resumption
@@ -40,11 +40,14 @@ class Adapter(Protocol):
     def seek(self, position: dict[str, Any], loaders: dict[str, Any], world_size: int) -> list[str]:
         """Take up what `position` gave with `world_size` ranks, and the loaders. Returns what is not exact."""
 
-    def save(self) -> None:
+    def save(self, has_failed: bool) -> None:
         """Write a checkpoint where the script would look for one. All ranks call this."""
 
     def inspect(self, entry: Entry) -> str:
         """What this rank finds of a checkpoint: one of the findings in `resumption`."""
+
+
+A = TypeVar("A", bound=Adapter)
 
 
 class Process:
@@ -65,28 +68,45 @@ def bind(train: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.B
     return inspect.signature(train).bind(*args, **kwargs)
 
 
-def may_attach(framework: str, objection: Callable[[], str | None]) -> bool:
-    """Whether to attach to a call. `objection` gives the reason not to, or "" for one that needs no notice."""
+def adapter_for(
+    framework: str, objection: Callable[[], str | None], make: Callable[[], A]
+) -> A | None:
+    """The adapter for a call, if it may have one. `objection` gives the reason not to, or "" for one that needs
+    no notice."""
     session = sys.modules.get("remuster._training.session")
     if Process.is_running or (session is not None and session.current_loop() is not None):
-        return False
+        return None
     # A child of the rank's process has a part of its own.
     if _rank.page is not None and _rank.page[_rank.PID] != os.getpid():
-        return False
+        return None
     try:
         why = _torch.missing() or objection()
+        if why is None:
+            return make()
     except Exception as error:
-        why = f"this version is not known ({type(error).__name__}: {error})"
+        why = f"its trainer, model or data could not be read ({type(error).__name__}: {error})"
     if why and os.environ.get("RANK", "0") == "0":
         warn(f"{framework} runs without snapshots, since {why}")
-    return why is None
+    return None
+
+
+class _Routed:
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._place, self._around, self._original = (owner, name), around, getattr(owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A script that pickles or copies the owner gets one with its own method."""
+        return getattr, self._place
 
 
 @contextlib.contextmanager
 def patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Route calls of a method of one object through `around(original, ...)`."""
-    original, own = getattr(owner, name), vars(owner).get(name)
-    vars(owner)[name] = lambda *args, **kwargs: around(original, *args, **kwargs)
+    own = vars(owner).get(name)
+    vars(owner)[name] = _Routed(owner, name, around)
     try:
         yield
     finally:
@@ -289,7 +309,11 @@ class Run:
 
     def _capture(self) -> Capture:
         assert self._state is not None
+        collectives = _torch.count_collectives()
         record, large = self._record()
+        # A rank that is busy skips a snapshot, and its peers would then wait for it in that collective.
+        if _torch.count_collectives() != collectives:
+            raise RecoveryError("a `state_dict` of the script's runs a collective")
         header = {"call": tuple(self._call), "root": self._root, "record": record}
         capture = Capture(header, can_be_saved=self._index is not None)
         self._state.add_to(capture, large)
@@ -330,20 +354,25 @@ class Run:
         if order is None or link is None or self._state is None or self._index is None:
             return
         error = None
+        only_saves = orders.snapshots["only_saves"]
         try:
+            if only_saves and (self.resumption is None or self.resumption.snapshot is None):
+                raise RecoveryError(
+                    "the script has begun another call to train than the snapshot's"
+                )
             own = [e for e in self._index.entries() if (e.call, e.step) == (self._call.key(), step)]
             is_saved = any(e.record and self._adapter.inspect(e) == resumption.WHOLE for e in own)
             ruined = [
                 name
                 for name, what in weights.not_finite(self._state.weights()).items()
-                if what == "NaN"
+                if what == "NaN" or only_saves
             ]
             findings = resumption.gather((is_saved, ruined[:1]))
             if names := [name for _, names in findings for name in names]:
-                raise RecoveryError(f"`{names[0]}` is NaN at step {step}")
+                raise RecoveryError(f"`{names[0]}` is not finite at step {step}")
             if not all(is_saved for is_saved, _ in findings):
                 with _rank.writing():
-                    self._adapter.save()
+                    self._adapter.save(has_failed=only_saves)
                     self._complete_entries(step)
             link.report(saved=step, steps_lost=0)
         except Exception as failure:

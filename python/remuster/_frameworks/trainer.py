@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from remuster import _torch
 from remuster._frameworks import identity, resumption
 from remuster._frameworks.index import Entry
-from remuster._frameworks.run import Run, bind, may_attach, patched
+from remuster._frameworks.run import Run, adapter_for, bind, patched
 from remuster._frameworks.state import State
 from remuster._training import loaders
 
@@ -61,10 +61,8 @@ def attached(
     train: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[inspect.BoundArguments]:
     call = bind(train, args, kwargs)
-    if not may_attach("Trainer", lambda: _objection(call)):
-        yield call
-        return
-    with Adapter(call.args[0]).attached(call):
+    adapter = adapter_for("Trainer", lambda: _objection(call), lambda: Adapter(call.args[0]))
+    with adapter.attached(call) if adapter else contextlib.nullcontext():
         yield call
 
 
@@ -147,6 +145,13 @@ class Adapter:
         loader = getattr(self._trainer.callback_handler, "train_dataloader", None)
         return [] if loader is None else [getattr(loader, "base_dataloader", loader)]
 
+    def _bind(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> inspect.BoundArguments:
+        """Name a call's arguments as `Trainer` does. A subclass may take them all as `*args`."""
+        method = getattr(sys.modules["transformers.trainer"].Trainer, name)
+        return bind(method.__get__(self._trainer), args, kwargs)
+
     # The methods from here to `survey` stand in for the trainer's own, which each is given.
 
     def _init_training_state(self, original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -154,7 +159,7 @@ class Adapter:
         chosen, trainer = self._run.resumption, self._trainer
         if chosen is None:
             return start
-        given = bind(original, args, kwargs).arguments
+        given = self._bind("_init_training_state", args, kwargs).arguments
         trainer.state.global_step = chosen.step
         position = chosen.record and chosen.record["position"]
         if chosen.step >= given["max_steps"] or (position and position["is_last"]):
@@ -177,7 +182,7 @@ class Adapter:
         return original(*args, **kwargs)
 
     def _run_epoch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, args, kwargs)
+        call = self._bind("_run_epoch", args, kwargs)
         given = call.arguments
         if self._is_seeking:
             # The trainer heeds its position in the epoch only if it resumes from something.
@@ -217,7 +222,7 @@ class Adapter:
         self._iterator = None
         self._run.restore()
         self._run.pass_boundary(self._trainer.state.global_step, is_last=True)
-        call = bind(original, args, kwargs)
+        call = self._bind("_finalize_training", args, kwargs)
         # The trainer's figures of speed count the earlier attempts' steps, and so need their time.
         call.arguments["start_time"] -= self._earlier_s
         return original(*call.args, **call.kwargs)
@@ -284,7 +289,7 @@ class Adapter:
         has_begun = self._iterator is not None and self._taken > 0
         return self.loaders.restore(captured, self._taken, advance if has_begun else None)
 
-    def save(self) -> None:
+    def save(self, has_failed: bool) -> None:
         trainer = self._trainer
         # This checkpoint is in addition to the script's own, so it displaces none and is not uploaded.
         with _overridden(

@@ -132,7 +132,9 @@ class Mapping:
     def write(self, layout: Layout, capture: Capture, description: bytes) -> None:
         """On a GPU, the copy is only queued on the current stream."""
         sources = [capture.tensors[index] for index in layout.written]
-        _torch.copy_all(self._targets, sources, non_blocking=self._is_pinned)
+        # Only the first device's stream is waited for.
+        has_one_device = len({source.device for source in sources if source.is_cuda}) == 1
+        _torch.copy_all(self._targets, sources, non_blocking=self._is_pinned and has_one_device)
         self._map[layout.size : layout.size + len(description)] = description
 
     def close(self) -> None:

@@ -72,6 +72,9 @@ class Taker:
         self._copier = Copier(agent)
         self._thread: threading.Thread | None = None
         self._hook = register_optimizer_step_pre_hook(_rank.untraced(self._before_step))
+        self._graph: Any = torch.cuda.CUDAGraph
+        self._capture_begin = self._graph.capture_begin
+        self._graph.capture_begin = lambda *args, **kwargs: self._begin_graph(*args, **kwargs)
 
     def pass_boundary(self, call: int, step: int, capture: Callable[[], Capture]) -> None:
         """Call this at each boundary. The first gets no snapshot, since its state is not new."""
@@ -150,6 +153,7 @@ class Taker:
 
     def close(self) -> None:
         self._hook.remove()
+        self._graph.capture_begin = self._capture_begin
         self.is_off = True
         with self._changed:
             task, self._task = self._task, None
@@ -158,6 +162,16 @@ class Taker:
             self._changed.wait_for(lambda: task is None or task.stage != COPYING)
         self._queue.put(None)
         self._agent.close()
+        if self._thread is not None:
+            # A thread that is still within torch when the interpreter ends aborts the process.
+            self._thread.join(PATIENCE_MAX_S)
+
+    def _begin_graph(self, *args: Any, **kwargs: Any) -> None:
+        """While a CUDA graph is being captured, no thread may wait for the device or pin memory."""
+        self._probe = None
+        self.finish()
+        self._is_idle(PATIENCE_MAX_S)
+        self._capture_begin(*args, **kwargs)
 
     def _patience(self) -> float:
         saved_up = pacing.BUDGET * (time.perf_counter() - self._taken_at)

@@ -283,7 +283,10 @@ def digest(value: Any, checksum: int = 0) -> int:
 
 
 def _name(loader: DataLoader[Any]) -> str:
-    size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+    size = None
+    # A stream has no length, and may say so by raising anything.
+    with contextlib.suppress(Exception):
+        size = len(loader.dataset)  # type: ignore[arg-type]
     return f"{type(loader.dataset).__name__} of {size}"
 
 
