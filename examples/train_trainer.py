@@ -23,5 +23,5 @@ arguments = TrainingArguments(
     use_cpu=not torch.cuda.is_available(),
     disable_tqdm=True,
 )
-model = GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+model = GPT2LMHeadModel(config)
 Trainer(model, arguments, collate, train_dataset=Text()).train()

@@ -13,7 +13,7 @@ from typing import TypeVar
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("REMUSTER_CACHE") or Path(sys.prefix).parent)
 # Only reached when something has failed, so it can be generous.
-TIMEOUT_S = 150
+TIMEOUT_S = 300
 # Whether a missing program may be installed on the machine, which only root can do.
 may_install = True
 

@@ -288,6 +288,7 @@ def test_a_global_batch_is_the_same_samples_at_any_size(site):
     )
 
 
+@pytest.mark.usefixtures("without_snapshots")
 def test_a_job_that_has_not_opted_in_recovers_from_checkpoints(trainer):
     options = {"recoverable": {"in_process": False}, "state": {"checkpoint_dir": "ckpt"}}
     trainer.start(

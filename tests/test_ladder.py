@@ -94,6 +94,7 @@ def test_faults_during_a_recovery_are_recovered_too(trainer):
     ],
     ids=["accumulation-and-workers", "built-inside", "nested-loops"],
 )
+@pytest.mark.usefixtures("without_snapshots")
 def test_other_shapes_of_loop_are_exact_from_a_peer_and_from_a_checkpoint(trainer, options):
     faults = [
         [1, 0, 4, "backward", DIE],
@@ -194,6 +195,7 @@ def test_sigterm_to_one_rank_saves_and_restarts_for_nothing(trainer):
     assert (trainer.is_exact(), trainer.repeats()) == (True, 0)
 
 
+@pytest.mark.usefixtures("without_snapshots")
 def test_a_copy_that_is_too_slow_gives_way_to_a_checkpoint(trainer):
     faults = [[2, 0, 7, "top", DIE], [2, 1, None, "load", "time.sleep(600)"]]
     flags = ("--recovery-timeout", 8, "--hang-timeout", 2)
@@ -209,6 +211,7 @@ def test_a_copy_that_is_too_slow_gives_way_to_a_checkpoint(trainer):
 
 
 @pytest.mark.parametrize("state", [{**SAVING, "checkpoint_every": 1}, {}], ids=["saved", "unsaved"])
+@pytest.mark.usefixtures("without_snapshots")
 def test_when_the_only_peer_dies_during_the_copy_no_weights_are_made_up(trainer, state):
     faults = [[1, 0, 15, "top", DIE], [0, 1, None, "send", DIE]]
     job = trainer.start("--nproc-per-node", 2, faults=faults, state=state, reseed=len(state)).wait()

@@ -116,6 +116,7 @@ def used(site):
 
 
 @pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
+@pytest.mark.usefixtures("without_snapshots")
 def test_batches_that_were_fetched_ahead_come_back_from_a_peer_and_a_checkpoint(site, body):
     assert "WARNING" not in run(site, body, []).stderr
     expected = used(site)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -72,7 +72,7 @@ class Taker:
         self._copier = Copier(agent)
         self._thread: threading.Thread | None = None
         self._hook = register_optimizer_step_pre_hook(_rank.untraced(self._before_step))
-        self._graph: Any = torch.cuda.CUDAGraph
+        self._graph = cast(Any, torch.cuda.CUDAGraph)
         self._capture_begin = self._graph.capture_begin
         self._graph.capture_begin = lambda *args, **kwargs: self._begin_graph(*args, **kwargs)
 
