@@ -353,6 +353,7 @@ impl SlurmWorld {
                     how.is_some() || self.home.phase.is_some(),
                     "it is concluded with no result"
                 );
+                self.home.stop = self.home.stop.take().or(how.clone());
                 self.home.phase = self.home.phase.or(how.map(|how| how.phase));
                 dispatch.handle_concluded();
             }

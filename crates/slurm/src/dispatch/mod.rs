@@ -355,6 +355,10 @@ impl Dispatcher {
     }
 
     fn conclude(&mut self, database: &mut Database, how: Option<Stop>) -> Result<()> {
+        // A request that was thought lost may yet start an allocation, which must find the job unwanted.
+        if let Some(stop) = how.as_ref().filter(|_| self.files.stop().is_none()) {
+            self.files.ask_to_stop(stop)?;
+        }
         let request = &mut self.state.request;
         self.files.revoke_credential();
         self.records.conclude(database, how, request.ttl.filter(|_| request.served))?;
