@@ -69,6 +69,7 @@ def test_torchrun_is_taken_over_and_a_killed_rank_comes_back_in_its_pod(space):
     until((space.site / "ready-0-3").exists)
     pods = space.uids()
     (space.site / "die-0-3").touch()
+    until(lambda: space.report("j")["downtime_ms"])
     until((space.site / "ready-1-3").exists)
     until(lambda: len(space.report("j")["attempt_history"]) == 2)
     until(lambda: space.report("j")["attempt_history"][1]["warm"] is not None)
