@@ -112,6 +112,7 @@ def test_a_recovery_that_would_be_wrong_is_loud(site, objects, before_loop, comp
     assert complaint in job.stderr
 
 
+@pytest.mark.usefixtures("without_snapshots")
 def test_a_dead_rank_that_had_come_to_differ_is_not_given_its_peers_state(site):
     script = """
         ema = torch.nn.Linear(2, 1)

@@ -91,6 +91,12 @@ def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
+def copy_of_scale(scaler: Any) -> torch.Tensor | float:
+    """A `GradScaler`'s scale. Unlike `get_scale`, this does not wait for the GPU."""
+    scale: torch.Tensor | None = getattr(scaler, "_scale", None)
+    return float(scaler.get_scale()) if scale is None else scale.clone()
+
+
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 

@@ -101,14 +101,17 @@ def test_host_ports_and_anti_affinity_keep_pods_apart_both_ways(space):
     space.guest("port", scheduler="default-scheduler", container=port, **on("node1"))
     space.guest("shy", scheduler="default-scheduler", affinity=apart("loud"), **on("node2"))
     until(lambda: len(space.nodes()) == 2)
-    space.apply(space.job("j", space.task(replicas=2, container=port)))
+    # This verdict also shows that the operator has seen where the first two are.
     space.guest("loud", labels={"app": "loud"}, **on("node2"))
     space.why_waiting("loud", "anti-affinity")
+    space.apply(space.job("j", space.task(replicas=2, container=port)))
     assert {space.node_of("j-a-0"), space.node_of("j-a-1")} == {"node2", "node3"}
-    for number in range(4):
-        space.guest(f"lone-{number}", labels={"app": "lone"}, affinity=apart("lone"))
-    space.why_waiting("lone-3")
-    assert {space.node_of(f"lone-{number}") for number in range(3)} == {"node1", "node2", "node3"}
+    lone = {f"lone-{number}" for number in range(4)}
+    for name in lone:
+        space.guest(name, labels={"app": "lone"}, affinity=apart("lone"))
+    (left_over,) = until(lambda: len(waiting := lone - space.nodes().keys()) <= 1 and [*waiting])
+    space.why_waiting(left_over)
+    assert {space.node_of(name) for name in lone - {left_over}} == {"node1", "node2", "node3"}
 
 
 def test_a_bound_volume_decides_the_node(space):

@@ -117,8 +117,12 @@ impl Stopping {
     }
 
     fn is_filtering(&mut self, pid: u32, now: Now) -> bool {
-        let is_rank = process::stat(pid).is_some_and(|stat| stat.session == pid);
-        let Some(unread) = unread_input(pid).filter(|_| !is_rank) else { return false };
+        let Some(stat) = process::stat(pid).filter(|stat| stat.session != pid) else {
+            return false;
+        };
+        // A process that has only just been forked may have yet to make the pipe its input.
+        let is_starting = stat.state == 'R' && stat.cpu == 0;
+        let Some(unread) = unread_input(pid) else { return is_starting };
         if unread > 0 {
             self.filtered_at = now.awake;
         }

@@ -2,9 +2,11 @@
 
     taker        when a snapshot is taken, and how its copy overlaps the next step
     |- pacing    how often `auto` can afford one
-    `- copier    copies a state into a buffer
+    |- copier    copies a state into a buffer
+    `- samples   a few values of each tensor, by which a copy is checked
+    staging      the copy of a state from which a checkpoint is written
     layout       a state at a boundary, and where its tensors go
-    reading      the snapshot that a restarted rank is to restore
+    reading      opens a snapshot that the agent holds
     contents     what of the registered objects goes into a snapshot, and how it is put back
     agent        the connection to the agent
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,10 +14,7 @@ import torch
 from remuster import _torch
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.layout import Capture, Layout, view
-from remuster._training import packing
-
-# At each snapshot this many shared tensors are compared between the ranks, and others at the next.
-SPOT_CHECKS = 4
+from remuster._snapshots.samples import Samples, lines_of
 
 
 class Copier:
@@ -33,7 +31,7 @@ class Copier:
 
     @contextlib.contextmanager
     def on(self, device: torch.device | None, event: Any) -> Iterator[None]:
-        """Work on a stream of this thread's own, behind `event`, and wait for that work at the end."""
+        """Work on a stream of this thread's own, behind `event`."""
         if device is None:
             yield
             return
@@ -42,7 +40,6 @@ class Copier:
         self._stream.wait_event(event)
         with torch.cuda.stream(self._stream):
             yield
-        self._stream.synchronize()
 
     def prepare(self, answer: dict[str, Any], capture: Capture) -> Mapping | None:
         """Do all that does not read the tensors' values, so that a step need not wait for it."""
@@ -65,37 +62,29 @@ class Copier:
         self._mappings[serial].prepare(layout)
         return self._mappings[serial]
 
-    def copy(
-        self, mapping: Mapping, answer: dict[str, Any], capture: Capture, step: int
-    ) -> dict[str, Any]:
-        """Write the piece, and return what the agent is to be told of it."""
+    def copy(self, mapping: Mapping, capture: Capture, samples: Samples) -> dict[str, Any] | None:
+        """Write the piece, and return what the agent is to be told of it, or None if the state changed meanwhile."""
         layout = self._layout
         assert layout is not None
         mapping.write(layout, capture, self._description)
+        if self._stream is not None:
+            self._stream.synchronize()
+        expected = samples.by_tensor()
+        if mapping.samples() != [expected[index] for index in layout.written]:
+            return None
         piece: dict[str, Any] = {
             "length": layout.size + len(self._description),
             "can_be_saved": capture.can_be_saved,
         }
-        if answer["shares"] and capture.shared:
-            digest = spot_check(capture, step)
-            piece["replicated"] = (
-                (layout.structure << 32 ^ digest) if capture.is_replicated else None
-            )
-            if answer["checked"] != layout.structure:
-                digest = packing.digest(capture.tensors[index] for index in capture.shared)
+        if layout.shares:
+            digest = zlib.crc32(b"".join(expected[index] for index in capture.shared))
+            piece["replicated"] = layout.structure << 32 ^ digest if capture.is_replicated else None
             piece["sharing"] = {"structure": layout.structure, "digest": digest}
         return piece
 
     def close(self) -> None:
         while self._mappings:
             self._mappings.popitem()[1].close()
-
-
-def spot_check(capture: Capture, step: int) -> int:
-    """A digest of a few of the shared tensors, which shows in time if the ranks drift apart."""
-    shared = capture.shared
-    stride = max(len(shared) // SPOT_CHECKS, 1)
-    return packing.digest(capture.tensors[index] for index in shared[step % stride :: stride])
 
 
 class Mapping:
@@ -112,6 +101,7 @@ class Mapping:
         self._memory = torch.frombuffer(self._map, dtype=torch.uint8)
         self._layout: Layout | None = None
         self._targets: list[torch.Tensor] = []
+        self._lines: list[torch.Tensor] = []
         # A GPU copies to pinned memory by itself, at the full speed of the bus.
         self._is_pinned = is_pinned and self._pin()
 
@@ -128,13 +118,17 @@ class Mapping:
         if layout is not self._layout:
             self._layout = layout
             self._targets = [view(self._memory, layout.places[index]) for index in layout.written]
+            self._lines = lines_of(self._targets)
+
+    def samples(self) -> list[bytes]:
+        return Samples(self._lines).by_tensor()
 
     def write(self, layout: Layout, capture: Capture, description: bytes) -> None:
         """On a GPU, the copy is only queued on the current stream."""
         sources = [capture.tensors[index] for index in layout.written]
         # Only the first device's stream is waited for.
-        has_one_device = len({source.device for source in sources if source.is_cuda}) == 1
-        _torch.copy_all(self._targets, sources, non_blocking=self._is_pinned and has_one_device)
+        is_queued = self._is_pinned and layout.gpus == 1
+        _torch.copy_all(self._targets, sources, non_blocking=is_queued)
         self._map[layout.size : layout.size + len(description)] = description
 
     def close(self) -> None:

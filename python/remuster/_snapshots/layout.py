@@ -45,6 +45,9 @@ class Capture:
         self.originals += tensors
         # An alias keeps the present values if the script assigns to `.data`.
         self.tensors += [_torch.local(tensor).detach() for tensor in tensors]
+        for tensor in self.tensors[first:]:
+            if packing.is_wrapper(tensor) or tensor.is_meta:
+                raise Unsupported(f"it holds a {type(tensor).__name__} on {tensor.device}")
         self.shared += range(first, len(self.tensors)) if is_shared else ()
 
     def versions(self) -> list[int]:
@@ -69,13 +72,8 @@ class Layout:
     def __init__(self, capture: Capture, shares: bool, local_rank: int, local_size: int) -> None:
         self.key = Layout.key_of(capture, shares)
         tensors, shared = capture.tensors, capture.shared if shares else []
-        for tensor in tensors:
-            if (
-                hasattr(tensor, "__tensor_flatten__")
-                or packing.is_sharded(tensor)
-                or tensor.is_meta
-            ):
-                raise Unsupported(f"it holds a {type(tensor).__name__} on {tensor.device}")
+        self.shares = bool(shared)
+        self.gpus = len({tensor.device for tensor in tensors if tensor.is_cuda})
         self.structure = zlib.crc32(repr([self.key[0][index] for index in capture.shared]).encode())
         spots: dict[int, tuple[int | None, int]] = {}
         ends = [(0, rank) for rank in range(local_size)]

@@ -1,4 +1,4 @@
-"""Opens the snapshot that a restarted rank is to restore. The agent has fetched and verified it."""
+"""Opens a snapshot that the agent holds."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ class Unavailable(Exception):
 
 
 class Snapshot:
-    def __init__(self, agent: Agent, rank: int) -> None:
-        answer = agent.ask("restore")
+    def __init__(self, agent: Agent, rank: int, borrow: dict[str, Any] | None = None) -> None:
+        """Open the one that a restarted rank is to restore, which has been verified, or else `borrow` one."""
+        self._is_borrowed = borrow is not None
+        answer = agent.ask("restore") if borrow is None else agent.ask("borrow", **borrow)
         if "error" in answer:
             agent.close()
             raise Unavailable(answer["error"])
@@ -35,7 +37,7 @@ class Snapshot:
         # After the job has grown or its nodes have changed, a rank may have to do with a peer's piece.
         self.is_own = rank in ranks
         self._index = (rank - ranks.start) % len(ranks)
-        self._maps = [_map(path, length) for path, length in answer["pieces"]]
+        self._maps = [_map(path, length, borrow is None) for path, length in answer["pieces"]]
         own = self._maps[self._index]
         (length,) = FOOTER.unpack(own[-FOOTER.size :])
         self.header, self._sections, places = pickle.loads(
@@ -53,6 +55,10 @@ class Snapshot:
     def views(self, name: str) -> Any:
         """A section with read-only views in place of its tensors, or of their shards."""
         return self._load(name, self._view)
+
+    def tensor(self, index: int) -> torch.Tensor:
+        """A read-only view of the capture's tensor with this index."""
+        return self._view(self._places[index])
 
     def load(self, name: str, neighbours: Iterable[Any] = ()) -> Any:
         """A section with tensors of its own. Sharded ones use the meshes of the tensors in `neighbours`."""
@@ -83,7 +89,8 @@ class Snapshot:
         """Let the agent overwrite the snapshot in time. No view of it may be used after this."""
         if self._maps:
             self._maps, self._memories = [], []
-            self._agent.ask("loaded")
+            if not self._is_borrowed:
+                self._agent.ask("loaded")
             self._agent.close()
 
 
@@ -95,7 +102,7 @@ class _Lazy:
         return self._build(index)
 
 
-def _map(path: str, length: int) -> mmap.mmap:
+def _map(path: str, length: int, is_eager: bool) -> mmap.mmap:
     with open(path, "rb") as file:
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if is_eager else 0)
         return mmap.mmap(file.fileno(), length, flags, mmap.PROT_READ)

@@ -1,8 +1,8 @@
 """Takes snapshots at step boundaries, and copies each while the next step runs.
 
 Weights and optimizer state do not change between a boundary and the optimizer's next update. So a thread copies
-them meanwhile, and the update waits for it. A script that does change them earlier is found out, and then waits
-at the boundary.
+them meanwhile, and the update waits for it. If a script does change them earlier, the copy differs from samples
+that were taken at the boundary. It is then dropped, and from there on the script waits at the boundary.
 """
 
 from __future__ import annotations
@@ -23,13 +23,15 @@ from remuster._snapshots import pacing
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.copier import Copier
 from remuster._snapshots.layout import Capture
-from remuster._training import packing
+from remuster._snapshots.samples import Samples, lines_of
 from remuster._training.errors import warn
 
 # With `auto`, a step waits at least this long for a buffer, which covers a busy machine's scheduling.
 PATIENCE_MIN_S = 0.05
 # How long it waits if the user has chosen the interval, or the ranks are about to stop.
 PATIENCE_MAX_S = 10
+# On a GPU, one capture in this many waits for the device first, so that its own time can be measured.
+TIMED_EVERY = 16
 WAITING, COPYING, COPIED, ABANDONED = "waiting", "copying", "copied", "abandoned"
 
 
@@ -38,6 +40,7 @@ class Task:
     id: dict[str, int]
     capture: Capture
     versions: list[int]
+    samples: Samples
     # On a GPU, the point in the rank's stream at which the step had ended.
     event: Any
     stage: str = WAITING
@@ -60,8 +63,9 @@ class Taker:
         self._pacing, self._affordable = pacing.Pacing(), 1
         self._boundaries, self._step = 0, -1
         self._has_updated = self._may_overlap = self._changes_early = False
-        # The tensors at a boundary and their digest, to see whether they change before the update.
-        self._probe: tuple[list[torch.Tensor], int] | None = None
+        # How long the training thread takes to begin a snapshot, and the stream on which it last did.
+        self._capture_s = 0.0
+        self._stream: Any = None
         self._task: Task | None = None
         self._begun = 0
         self._last_id: dict[str, int] | None = None
@@ -84,7 +88,6 @@ class Taker:
 
     def note_boundary(self, step: int) -> None:
         if step != self._step and not self.is_off:
-            self._probe = None
             self.finish()
             self._pacing.note_boundary(step)
             self._step, self._boundaries = step, self._boundaries + 1
@@ -100,31 +103,43 @@ class Taker:
 
     def take(
         self, call: int, step: int, capture: Callable[[], Capture], is_due: bool = False
-    ) -> None:
+    ) -> Task | None:
         """Begin a snapshot of the present boundary. One that `is_due` waits for the last to be out of the way."""
-        wanted = {"generation": self._agent.generation, "call": call, "step": step}
+        wanted = self._id(call, step)
         if self.is_off or wanted == self._last_id:
-            return
-        overlaps = self._may_overlap and not self._changes_early
+            return None
         began = time.perf_counter()
         # A thread that has finished its copy is about to be free. One that waits for a buffer may be long.
         if not self._is_idle(0 if self._has_abandoned and not is_due else self._patience()):
-            return
+            return None
+        self._add_wait(began)
+        # Reading a small tensor waits for the GPU. That costs nothing, since the GPU works meanwhile.
+        if self._stream is not None and self._begun % TIMED_EVERY == 1:
+            self._stream.synchronize()
+        is_timed, began = self._is_device_idle(), time.perf_counter()
         try:
             task = self._begin(wanted, capture())
-            # A probe reads every tensor, so they become ever rarer. No copy overlaps before the first.
-            if not self._changes_early and self._begun & (self._begun - 1) == 0:
-                self._probe = (task.capture.tensors, packing.digest(task.capture.tensors))
-                overlaps &= self._begun > 1
         except Exception as error:
-            return self._give_up(error)
-        self._pacing.add_stall(time.perf_counter() - began)
-        if not overlaps:
+            self._give_up(error)
+            return None
+        self._capture_s = time.perf_counter() - began if is_timed else self._capture_s
+        self._pacing.add_stall(self._capture_s)
+        if self._changes_early or not self._may_overlap:
             self.finish()
+        return task
+
+    def take_now(
+        self, call: int, step: int, capture: Callable[[], Capture]
+    ) -> tuple[dict[str, int], Capture] | None:
+        """Write this rank's piece of the present boundary before returning. Returns None if that was not possible."""
+        self.note_boundary(step)
+        task = self.take(call, step, capture, is_due=True)
+        self.finish()
+        return None if task is None or task.cpu_s is None else (task.id, task.capture)
 
     def secure(self, call: int, step: int, capture: Callable[[], Capture]) -> bool:
         """Make sure of a snapshot of the present boundary, with its replica. Returns whether there is one."""
-        wanted = {"generation": self._agent.generation, "call": call, "step": step}
+        wanted = self._id(call, step)
         was_auto, self._is_auto = self._is_auto, False
         self.note_boundary(step)
         self.take(call, step, capture, is_due=True)
@@ -146,7 +161,7 @@ class Taker:
                 task.stage = ABANDONED
             self._has_abandoned = task.stage == ABANDONED
             self._changed.wait_for(lambda: task.stage != COPYING)
-        self._pacing.add_stall(time.perf_counter() - began)
+        self._add_wait(began)
         if task.cpu_s is not None:
             self._pacing.end_snapshot(task.cpu_s)
             self._affordable, self._taken_at = self._pacing.every(), time.perf_counter()
@@ -168,10 +183,20 @@ class Taker:
 
     def _begin_graph(self, *args: Any, **kwargs: Any) -> None:
         """While a CUDA graph is being captured, no thread may wait for the device or pin memory."""
-        self._probe = None
         self.finish()
         self._is_idle(PATIENCE_MAX_S)
         self._capture_begin(*args, **kwargs)
+
+    def _id(self, call: int, step: int) -> dict[str, int]:
+        return {"generation": self._agent.generation, "call": call, "step": step}
+
+    def _add_wait(self, began: float) -> None:
+        """A wait has cost nothing if the GPU still has work queued after it."""
+        if self._is_device_idle():
+            self._pacing.add_stall(time.perf_counter() - began)
+
+    def _is_device_idle(self) -> bool:
+        return self._stream is None or bool(self._stream.query())
 
     def _patience(self) -> float:
         saved_up = pacing.BUDGET * (time.perf_counter() - self._taken_at)
@@ -184,9 +209,11 @@ class Taker:
             return self._changed.wait_for(lambda: not self._is_busy, timeout)
 
     def _begin(self, snapshot_id: dict[str, int], capture: Capture) -> Task:
+        samples = Samples(lines_of(capture.tensors))
         device = next((tensor.device for tensor in capture.tensors if tensor.is_cuda), None)
-        event = device and torch.cuda.current_stream(device).record_event()
-        task = self._task = Task(snapshot_id, capture, capture.versions(), event)
+        self._stream = device and torch.cuda.current_stream(device)
+        event = self._stream and self._stream.record_event()
+        task = self._task = Task(snapshot_id, capture, capture.versions(), samples, event)
         self._last_id, self._begun = snapshot_id, self._begun + 1
         self._submit(lambda: self._take(task, device))
         return task
@@ -211,8 +238,6 @@ class Taker:
     def _before_update(self) -> None:
         self._has_updated = True
         self.finish()
-        probe, self._probe = self._probe, None
-        self._changes_early |= probe is not None and packing.digest(probe[0]) != probe[1]
 
     def _give_up(self, error: Exception) -> None:
         self.is_off = True
@@ -257,13 +282,10 @@ class Taker:
                 with self._changed:
                     is_wanted = task.stage == WAITING and mapping is not None
                     task.stage = COPYING if is_wanted else task.stage
-                piece = (
-                    self._copier.copy(mapping, answer, task.capture, task.id["step"])
-                    if mapping and is_wanted
-                    else None
-                )
-            if piece is not None and task.capture.versions() != task.versions:
-                piece, self._changes_early = None, True
+                if mapping is not None and is_wanted:
+                    piece = self._copier.copy(mapping, task.capture, task.samples)
+                    if piece is None or task.capture.versions() != task.versions:
+                        piece, self._changes_early = None, True
             # An aborted collective leaves garbage and raises nothing. The device has caught up by now.
             if piece is not None and self._is_sound() and _torch.nccl_error() is None:
                 self._agent.ask("commit", id=task.id, piece={**piece, "every": self._affordable})

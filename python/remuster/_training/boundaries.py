@@ -63,7 +63,7 @@ class Boundaries:
         self._stepped: set[int] = set()
         self._optimized = False
         self._gradients: dict[str, object] = {}
-        self._scales: list[tuple[GradScaler, float]] = []
+        self._scales: list[tuple[GradScaler, torch.Tensor | float]] = []
         # The last step left no gradients for a later one to use.
         self.is_settled = True
         # The record that was taken after the last forward pass, if there is no undo.
@@ -122,7 +122,7 @@ class Boundaries:
         """Begin a step. With no optimizer to watch, the weights must be assumed to change from here on."""
         self.intact &= self.has_optimizer()
         scalers = [p.target for p in self._parts.values() if isinstance(p.target, GradScaler)]
-        self._scales = [(scaler, scaler.get_scale()) for scaler in scalers]
+        self._scales = [(scaler, _torch.copy_of_scale(scaler)) for scaler in scalers]
 
     def settle(self) -> None:
         """Update `is_settled` at the end of a step."""
@@ -133,7 +133,7 @@ class Boundaries:
         optimizers = self._optimizers()
         if not stepped:
             # A scaler that skips an update lowers its scale.
-            skipped = any(scaler.get_scale() < before for scaler, before in self._scales)
+            skipped = any(scaler.get_scale() < float(before) for scaler, before in self._scales)
             return skipped or not (self._optimized or optimizers)
         if len(optimizers) < 2:
             return True

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -22,13 +22,16 @@ import torch
 import torch.distributed as dist
 
 from remuster import _torch
-from remuster._training.errors import Interrupted
+from remuster._training.errors import Interrupted, final
 from remuster._training.link import Orders
 from remuster._training.store import Client, StoreCollective
 
-# NCCL's watchdog is to abort a failed communicator, and leave the process alive.
+# Only remuster is to abort a communicator, and the process is to stay alive. NCCL allows another thread to abort
+# one only if it is nonblocking, and may not get back the resources of NVLS.
 NCCL_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+    "NCCL_NVLS_ENABLE": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
@@ -44,6 +47,19 @@ def is_asynchronous(backend: str | None) -> bool:
     return any(name.rpartition(":")[2] != "gloo" for name in backend.lower().split(","))
 
 
+def choose_gpu(local_rank: int, count: int, current: int, in_use: set[int]) -> int:
+    """The index of this rank's GPU, among the `count` that it sees. Its weights are on those `in_use`."""
+    own = local_rank % count
+    if in_use == {0} and own != 0 and current == 0:
+        raise final(
+            f"local rank {local_rank} has its weights on the first GPU, as its peers do; call "
+            'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before building the model'
+        )
+    if in_use:
+        return current if current in in_use else min(in_use)
+    return current or own
+
+
 class Group:
     def __init__(self, orders: Orders, backend: str | None, timeout: timedelta | None) -> None:
         self.rank = int(os.environ.get("RANK", "0"))
@@ -55,11 +71,12 @@ class Group:
         self._orders = orders
         self._backend = backend or ("nccl" if self.asynchronous else "gloo")
         self._timeout = timeout
+        self._device: torch.device | None = None
         self._prefix = f"{orders.generation}.{next(_FORMATIONS) if orders.later else 0}"
         self._collectives = itertools.count()
         self._lock = threading.RLock()
         self._sockets: set[int] = set()
-        self._sockets_before: set[int] | None = None
+        self._find_new: Callable[[], set[int]] = set
         self._building = threading.Event()
         self._excepthook = sys.excepthook
         self._stop_watching: Callable[[], None] = lambda: None
@@ -83,12 +100,17 @@ class Group:
             group._prefix = group._handshake()
         return group
 
-    def form(self, abortable: bool) -> None:
-        """Form the process group. With `abortable`, `abort` works from here on."""
+    def form(self, abortable: bool, weights: Iterable[torch.Tensor]) -> None:
+        """Form the process group, on the GPU of the `weights` if they have one. With `abortable`, `abort` works
+        from here on."""
         if self.asynchronous and abortable:
             os.environ.update(NCCL_SETTINGS)
-        if self.asynchronous and torch.cuda.is_available() and torch.cuda.current_device() == 0:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        if self.asynchronous and torch.cuda.is_available():
+            in_use = {weight.device.index for weight in weights if weight.is_cuda}
+            local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+            index = choose_gpu(local_rank, count, torch.cuda.current_device(), in_use)
+            torch.cuda.set_device(index)
+            self._device = torch.device("cuda", index) if len(in_use) < 2 else None
         self._stop_watching = _torch.wrap_group_creation(self._watching)
         if abortable and not self.asynchronous:
             self._abandonably(self._initialise)
@@ -98,6 +120,8 @@ class Group:
 
     def _initialise(self) -> None:
         options: dict[str, Any] = {"timeout": self._timeout} if self._timeout else {}
+        if self._device is not None and "nccl" in self._backend:
+            options["device_id"] = self._device
         store: dist.Store = dist.HashStore()
         if "MASTER_PORT" in os.environ and self.size > 1:
             served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -143,6 +167,14 @@ class Group:
         if outcome[0] is not None:
             raise outcome.pop() or Interrupted
 
+    def _is_own(self, connection: socket.socket) -> bool:
+        """Whether this is a connection to the store, or one of gloo's. NCCL's must be left to its own abort."""
+        if connection.getpeername()[1:2] == (int(os.environ.get("MASTER_PORT", "0")),):
+            return True
+        # gloo has the kernel time out its connections, which Python and event loops never do.
+        timeout = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
+        return any(timeout) and not self.asynchronous
+
     def _endpoint(self) -> tuple[str, int]:
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
@@ -184,16 +216,23 @@ class Group:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """Take the sockets that open within the block as the group's, since torch does not say which they are."""
-        before = self._sockets_before = set(_open_sockets())
+        """Find the group's sockets among those that open within the block, since torch does not say which they
+        are. Another thread may open some meanwhile."""
+        before = set(_open_sockets())
+
+        def find() -> set[int]:
+            new = ((inode, fd) for inode, fd in _open_sockets().items() if inode not in before)
+            return {inode for inode, fd in new if _with_socket(inode, fd, self._is_own)}
+
+        self._find_new = find
         try:
             yield
         finally:
             with self._lock:
                 # An abandoned thread gets here late, and would take the next group's sockets.
                 if not self._closed:
-                    self._sockets |= _open_sockets().keys() - before
-                    self._sockets_before = None
+                    self._sockets |= find()
+                    self._find_new = set
                     if self.aborted:
                         self.abort()
 
@@ -204,14 +243,13 @@ class Group:
                 return
             self.aborted = True
             self._building.set()
-            before = self._sockets_before
+            own = self._sockets | self._find_new()
             for inode, fd in _open_sockets().items():
-                if inode in self._sockets or (before is not None and inode not in before):
-                    _shut_down(inode, fd)
+                if inode in own:
+                    _with_socket(inode, fd, lambda found: found.shutdown(socket.SHUT_RDWR))
             for resource in self.resources:
                 getattr(resource, "abort", lambda: None)()
             if self.asynchronous and dist.is_initialized():
-                # NCCL does not wait on those sockets, so it needs an abort of its own.
                 _torch.abort_process_groups()
 
     def check(self) -> None:
@@ -247,7 +285,7 @@ def _catch_up() -> None:
     if not (torch.cuda.is_available() and dist.is_initialized()):
         return
     torch.cuda.current_stream().synchronize()
-    # The watchdog aborts by itself on a timeout or a network error.
+    # The watchdog may have given up on a collective, after a timeout or a network error.
     error = _torch.nccl_error()
     if error is not None:
         raise dist.DistBackendError(f"NCCL has aborted a collective: {error}")
@@ -266,9 +304,9 @@ def _open_sockets() -> dict[int, int]:
     return found
 
 
-def _shut_down(inode: int, fd: int) -> None:
+def _with_socket(inode: int, fd: int, use: Callable[[socket.socket], Any]) -> Any:
+    """Returns None if the socket has been closed, or if using it fails."""
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as duplicate:
-        # gloo's thread would spin, or die, on a listener that has been shut down.
-        listening = duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        if os.fstat(duplicate.fileno()).st_ino == inode and not listening:
-            duplicate.shutdown(socket.SHUT_RDWR)
+        if os.fstat(duplicate.fileno()).st_ino == inode:
+            return use(duplicate)
+    return None

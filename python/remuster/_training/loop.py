@@ -15,6 +15,7 @@ from remuster import _rank, _torch
 from remuster._snapshots import contents
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.layout import Capture
+from remuster._snapshots.staging import Loan
 from remuster._snapshots.taker import Taker
 from remuster._training import parts, progress
 from remuster._training.boundaries import Boundary
@@ -81,8 +82,8 @@ class Loop:
             _rank.untraced(lambda optimizer, _args, _kwargs: self._before_update(optimizer))
         )
 
-    def begin(self, restored: Restored | None, agent: Agent | None) -> None:
-        link = self._link
+    def begin(self, restored: Restored | None, connect: Callable[[], Agent | None]) -> None:
+        link, agent, self._connect = self._link, connect(), connect
         if agent is not None:
             self._taker = Taker(
                 agent, self._orders.snapshots["schedule"], lambda: not self._group.aborted
@@ -401,7 +402,10 @@ class Loop:
 
     def _pass_boundary(self) -> None:
         boundary = self._keep_boundary(ending=False)
-        self._saver.save_if_due(lambda: self._record(boundary, ending=False))
+        self._saver.save_if_due(
+            lambda: self._record(boundary, ending=False),
+            lambda borrows: self._snapshot_for_checkpoint(boundary, borrows),
+        )
         step = self.holdings.step
         if self._link is not None and self._orders.holds(step):
             self._pause(self._link, self._record(boundary, ending=False))
@@ -481,6 +485,13 @@ class Loop:
             )
 
         link.pause(orders, step, secure, lambda: self._saver.dump(orders, link, record))
+
+    def _snapshot_for_checkpoint(self, boundary: Boundary | None, borrows: bool) -> Loan | None:
+        if self._taker is None:
+            return None
+        taken = self._taker.take_now(0, self.holdings.step, lambda: self._capture(boundary))
+        agent = self._connect() if taken and borrows else None
+        return Loan.of(agent, self._group.rank, *taken) if agent and taken else None
 
     def _capture(self, boundary: Boundary | None) -> Capture:
         holdings = self.holdings

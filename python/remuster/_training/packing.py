@@ -23,6 +23,12 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in ("DTensor", "ShardedTensor", "FlatParameter")
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are in other tensors, so that its own memory must not be read."""
+    kind = type(tensor)
+    return kind is not torch.Tensor and (hasattr(kind, "__tensor_flatten__") or is_sharded(tensor))
+
+
 def is_small(tensor: torch.Tensor) -> bool:
     return tensor.numel() * tensor.element_size() <= SMALL_BYTES_MAX and not is_sharded(tensor)
 
@@ -87,6 +93,8 @@ class _Pickler(pickle.Pickler):
         if value.layout != torch.strided or value.is_quantized:
             return NotImplemented
         if self.inline(value):
+            if is_wrapper(value) or value.is_meta:
+                return NotImplemented
             return from_bytes, (to_bytes(value), *describe(value))
         self.left_out.append(value)
         return apart, (len(self.left_out) - 1,)

@@ -198,7 +198,13 @@ def _from_checkpoint(
         if group.rank == 0:
             channel.send((waiting, None))
         else:
-            waiting, _ = channel.receive(_at_hand(holdings))
+            # The first rank has the file mapped. The others must not each build a copy in the host's memory.
+            on_gpu = [
+                (name, "cuda")
+                for name, part in holdings.parts.items()
+                if isinstance(part, parts.Optimizer) and all(p.is_cuda for p in part.parameters())
+            ]
+            waiting, _ = channel.receive(_at_hand(holdings), on_gpu)
     source = (
         sources.Shards(path)
         if layout == layouts.SHARDED

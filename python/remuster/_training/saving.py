@@ -11,6 +11,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from remuster._snapshots.staging import Loan, Staged
 from remuster._training import agreement, on_demand, progress, records
 from remuster._training.checkpoint import layouts, processes
 from remuster._training.checkpoint.directory import Directory
@@ -22,6 +23,9 @@ from remuster._training.group import Group
 from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.records import Record
+
+# Takes a snapshot of the present boundary, and borrows it if it is told to.
+TakeSnapshot = Callable[[bool], "Loan | None"]
 
 
 class Saver:
@@ -112,7 +116,7 @@ class Saver:
         passed = every is not None and before is not None and step // every > before // every
         return passed or self.requested
 
-    def save_if_due(self, record: Callable[[], Record]) -> None:
+    def save_if_due(self, record: Callable[[], Record], snapshot: TakeSnapshot) -> None:
         """All ranks call this at each boundary. A failure to write does not stop training."""
         self._outcomes.check()
         if self._request is None:
@@ -120,7 +124,7 @@ class Saver:
         step, is_signalled = self._holdings.step, self._request.is_due(self._holdings.step)
         self.requested |= is_signalled
         if self._is_asked():
-            saved = self._submit(record(), background=True)
+            saved = self._submit(record(), snapshot)
             if is_signalled and self._group.rank == 0:
                 text = f"remuster: wrote the checkpoint of step {step}, on SIGUSR1\n"
                 saved.add_done_callback(lambda done: done.exception() or sys.stderr.write(text))
@@ -128,7 +132,7 @@ class Saver:
 
     def save_at_end(self, record: Record) -> None:
         """Write the checkpoint at the end of a loop, and wait for it. All ranks call this."""
-        futures.wait([self._submit(record, background=False, is_retried=True)])
+        futures.wait([self._submit(record, is_retried=True)])
         self._outcomes.check()
 
     def save_after_loop(self, record: Record, is_intact: bool) -> None:
@@ -136,13 +140,19 @@ class Saver:
         # A script that leaves its loop on a signal has not finished, and is to go on from there.
         is_resumable = on_demand.script_handles_notice()
         options = {"is_retried": True, "is_after_loop": True, "is_resumable": is_resumable}
-        futures.wait([self._submit(record, False, is_intact, **options)])
+        futures.wait([self._submit(record, None, is_intact, **options)])
         self._outcomes.check()
 
     def _submit(
-        self, record: Record, background: bool, is_intact: bool = True, **options: bool
+        self,
+        record: Record,
+        snapshot: TakeSnapshot | None = None,
+        is_intact: bool = True,
+        **options: bool,
     ) -> futures.Future[None]:
+        """With `snapshot`, training goes on while the checkpoint is written."""
         holdings, group, collective = self._holdings, self._group, self._collective
+        background, staged = snapshot is not None, None
         layout = holdings.layout or layouts.REPLICATED
         busy = self._last is not None and not self._last.done()
         together = layout != layouts.REPLICATED
@@ -155,20 +165,27 @@ class Saver:
             # An aborted collective leaves garbage, and gathering a state may take collectives too.
             group.check()
             state = layouts.state_dicts(holdings.parts, layout) if is_intact else None
-            state = layouts.staged(state) if background else state
             fault = holdings.boundaries.finiteness.fault() if is_intact else None
-            group.check()
             if layout == layouts.SHARDED and self._side_group is None:
                 self._side_group = layouts.new_side_group()
+            if snapshot is not None:
+                staged = Staged(state, snapshot(True))
+                state = staged.state
+            group.check()
             # Writing counts as a heartbeat only while training waits for it.
             on_progress = (lambda: None) if background else progress.beat
             draft = Draft(
                 record.step, layout, state, fault, on_progress, self._side_group, **options
             )
+        elif snapshot is not None:
+            # The first rank needs this one's share of the snapshot.
+            snapshot(False)
         share = Share(record, 0 if together else holdings.boundaries.digest(), is_intact)
 
         def write() -> None:
             with self._outcomes.of(group, record.step, is_attempt=not skip):
+                if staged is not None:
+                    staged.fill()
                 self._writer.write(draft, share, collective)
 
         self._last = self._writer.submit(write)
@@ -184,7 +201,7 @@ class Saver:
             if record is None:
                 outcome["steps_lost"] = self._dump_alone(orders, order["sources"])
             else:
-                self._submit(record, background=False).result()
+                self._submit(record).result()
                 outcome["steps_lost"] = 0
         except Exception as error:
             if record is not None and orders.halted:

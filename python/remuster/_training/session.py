@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from remuster import _rank, _torch
 from remuster._snapshots import agent
-from remuster._training import progress, restoring
+from remuster._training import progress, restoring, weights
 from remuster._training.errors import Diverged, Interrupted, RecoveryError, final, is_peer_lost
 from remuster._training.group import Group, is_asynchronous
 from remuster._training.holdings import Holdings
@@ -83,10 +83,9 @@ class Session:
 
     def run(self, train: functools.partial[Result]) -> Result:
         link = self._link
-        try:
+        with self._reporting(lambda: self._holdings.calls > 0):
             if link is None:
                 return self._run_generation(Process.orders.for_later_call(), train)
-            link.before_dying = self._saver.finish_files
             while True:
                 orders = Process.orders = link.join(after=Process.orders.generation)
                 try:
@@ -101,35 +100,34 @@ class Session:
                         raise
                     outcome = {} if orders.halted else _explain(error)
                 self._park(link, orders, outcome)
-        except RecoveryError as error:
-            if error.is_final:
-                _rank.report_error(error, final=True)
-            raise
-        finally:
-            self._saver.finish()
-            if link is not None:
-                link.leave(has_returned=self._holdings.calls > 0)
 
     @contextlib.contextmanager
     def light(self) -> Iterator[Loop]:
         """The block of one loop of a script that has no recoverable function."""
         link, has_returned = self._link, False
-        if link is not None:
-            link.before_dying = self._saver.finish_files
-            Process.orders = link.join(after=0)
-        orders = Process.orders if link is not None else Process.orders.for_later_call()
-        try:
+        with self._reporting(lambda: has_returned):
+            if link is not None:
+                Process.orders = link.join(after=0)
+            orders = Process.orders if link is not None else Process.orders.for_later_call()
             with self._entered(orders, None) as loop:
                 yield loop
             has_returned = not loop.is_abandoned
+
+    @contextlib.contextmanager
+    def _reporting(self, has_returned: Callable[[], bool]) -> Iterator[None]:
+        """However the block ends, finish the files and tell the agent."""
+        if self._link is not None:
+            self._link.before_dying = self._saver.finish_files
+        try:
+            yield
         except RecoveryError as error:
             if error.is_final:
                 _rank.report_error(error, final=True)
             raise
         finally:
             self._saver.finish()
-            if link is not None:
-                link.leave(has_returned)
+            if self._link is not None:
+                self._link.leave(has_returned())
 
     def _run_generation(self, orders: Orders, train: functools.partial[Result]) -> Result:
         with self._entered(orders, train.func):
@@ -155,7 +153,7 @@ class Session:
         with contextlib.closing(loop):
             Process.loop = loop
             try:
-                loop.begin(restored, connect())
+                loop.begin(restored, connect)
                 yield loop
                 loop.end()
             finally:
@@ -182,7 +180,7 @@ class Session:
         if self._link is not None:
             self._link.on_halt = group.abort
         group.check()
-        group.form(self._abortable)
+        group.form(self._abortable, weights.named(self._holdings.parts).values())
         return group
 
     def _park(self, link: Link, orders: Orders, outcome: dict[str, object]) -> None:

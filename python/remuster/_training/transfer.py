@@ -39,18 +39,24 @@ class Channel:
             self._move(tensor.detach())
         self._finish()
 
-    def receive(self, own: Any) -> Any:
-        """Return what was sent. A tensor at the same place in `own` is filled rather than allocated anew."""
+    def receive(self, own: Any, devices: Sequence[tuple[str, str]] = ()) -> Any:
+        """Return what was sent. A tensor at the same place in `own` is filled rather than allocated anew.
+
+        Others are put on the sender's type of device, unless `devices` gives one for their object's name.
+        """
         length = self._move(torch.zeros(1, dtype=torch.int64, device="cpu"))
         self._finish()
         head = self._move(torch.empty(int(length), dtype=torch.uint8, device="cpu"))
         self._finish()
         skeleton, wanted = pickle.loads(packing.to_bytes(head))
         at_hand, tensors = _places(own), []
-        for place, description in wanted:
+        for place, (dtype, shape, device, strides) in wanted:
             tensor = at_hand.get(place)
-            if tensor is None or packing.describe(tensor)[:2] != description[:2]:
-                tensor = packing.allocate(*description)
+            if tensor is None or packing.describe(tensor)[:2] != (dtype, shape):
+                homes = (
+                    kind for name, kind in devices if (place or "").startswith(f"/0/{name!r}/")
+                )
+                tensor = packing.allocate(dtype, shape, next(homes, device), strides)
             tensors.append(self._move(tensor.detach()))
         self._finish()
         return packing.loads(skeleton, tensors)

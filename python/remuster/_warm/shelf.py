@@ -229,6 +229,9 @@ class Shelf:
         modules |= {n: sys.modules.pop(n) for n in made if n in sys.modules}
         for module_name in sorted(modules, key=self._order.__getitem__):
             sys.modules.setdefault(module_name, modules[module_name])
+        # remuster's own modules are never shelved, and those that use torch come after it in a cold start.
+        for own in [n for n in sys.modules if n.startswith("remuster.") and "torch" in tops]:
+            sys.modules[own] = sys.modules.pop(own)
         if self.on_stale is not None:
             for batch in self.batches.values():
                 if batch not in self._replayed and batch.module.partition(".")[0] in self.taken:

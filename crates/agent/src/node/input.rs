@@ -159,9 +159,10 @@ impl Node {
         let (first, aborted) = self.interrupt.unwrap_or((signal, false));
         (self.interrupt, self.idle_since, self.reporter.news) =
             (Some((first, aborted || aborts)), now.awake, true);
-        if self.may_save(signal) && self.lease.lapsed_at.is_none() {
+        if signal.is_notice() {
             self.noticed_at.get_or_insert(now);
-        } else {
+        }
+        if !self.may_save(signal) || self.lease.lapsed_at.is_some() {
             self.stop(signal, &[], false, now);
         }
     }

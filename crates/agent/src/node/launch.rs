@@ -25,9 +25,12 @@ pub(super) struct Pending {
 impl Node {
     pub(super) fn advance_launch(&mut self, now: Now) -> io::Result<()> {
         if let Some(pending) = self.pending.take().filter(|_| self.farewell.is_none()) {
-            // A node that has had a termination notice still takes part for as long as it has ranks.
+            // A node that has had a termination notice starts ranks only to save a snapshot, but takes part for
+            // as long as it has any.
             let ready = match self.activity {
-                Activity::Idle => self.interrupt.is_none(),
+                Activity::Idle => {
+                    self.interrupt.is_none() || pending.launch.briefing.snapshots.only_saves
+                }
                 Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
                     self.abandon_standbys(now)
                 }

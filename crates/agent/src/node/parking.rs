@@ -199,8 +199,8 @@ impl Node {
     /// Whether an interrupt should wait for the controller, which may have the ranks save first.
     pub(super) fn may_save(&self, signal: Signal) -> bool {
         let offers = |rank: &Rank| rank.line.as_ref().is_some_and(|line| line.can_save());
-        signal.is_notice()
-            && !self.is_stopping()
-            && self.ranks().any(|rank| rank.live_pid().is_some() && offers(rank))
+        let can_save = self.launch.briefing.snapshots.only_saves
+            || self.ranks().any(|rank| rank.live_pid().is_some() && offers(rank));
+        signal.is_notice() && !self.is_stopping() && can_save
     }
 }

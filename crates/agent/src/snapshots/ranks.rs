@@ -4,19 +4,22 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use remuster_core::model::node::Generation;
+use remuster_core::model::record::Origin;
 use remuster_core::model::snapshot::SnapshotId;
 use remuster_protocol::accept::accept_with_retry;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use super::Shared;
 use super::buffer::Buffer;
 use super::peers::{receive_line, send_line};
-use super::store::{Commit, Grant, Store};
+use super::store::{Commit, Entry, Grant, Store};
 
 /// A rank's first line.
 #[derive(Deserialize)]
@@ -32,6 +35,12 @@ enum Request {
     Restore {},
     /// The rank has no more use for that part.
     Loaded {},
+    /// Asks for this node's part of a snapshot, which stays as it is until the connection closes.
+    Borrow {
+        id: SnapshotId,
+        /// How long the other ranks get to write their pieces.
+        patience_ms: u64,
+    },
     /// Asks for a buffer.
     Begin {
         id: SnapshotId,
@@ -79,7 +88,7 @@ async fn converse(stream: UnixStream, shared: Arc<Shared>) -> io::Result<()> {
         Some((own.ranks.clone().position(|other| other == rank)?, own.ranks.len()))
     });
     let Some((local, local_size)) = local else { return Ok(()) };
-    let mut rank = Rank { shared, generation, local, local_size, buffer: None };
+    let mut rank = Rank { shared, generation, local, local_size, buffer: None, loan: None };
     loop {
         let request = receive_line(&mut stream).await?;
         let Some(answer) = rank.answer(request).await else { return Ok(()) };
@@ -94,6 +103,16 @@ struct Rank {
     local_size: usize,
     /// The buffer that the rank is writing to.
     buffer: Option<Arc<Buffer>>,
+    /// Holding the entry keeps its memory, even if the node gives up its snapshots.
+    loan: Option<Entry>,
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        if let Some(entry) = &self.loan {
+            self.shared.change(|store| store.end_loan(entry.part.id));
+        }
+    }
 }
 
 /// Each of these returns `None` once the rank's generation is over.
@@ -112,6 +131,9 @@ impl Rank {
     async fn answer(&mut self, request: Request) -> Option<Value> {
         match request {
             Request::Restore {} => return self.restore().await,
+            Request::Borrow { id, patience_ms } => {
+                return self.borrow(id, Duration::from_millis(patience_ms)).await;
+            }
             Request::Begin { id } => return self.begin(id).await,
             Request::Reserve { bytes } => return self.reserve(bytes).await,
             Request::Settle { id } => {
@@ -138,17 +160,22 @@ impl Rank {
     async fn restore(&self) -> Option<Value> {
         Some(match self.until(|store| store.restore.clone()).await? {
             Err(error) => json!({ "error": error }),
-            Ok((entry, origin)) => {
-                let pieces =
-                    entry.pieces.iter().map(|piece| json!([piece.buffer.path(), piece.length]));
-                json!({ "part": entry.part, "origin": origin, "pieces": pieces.collect::<Vec<_>>() })
-            }
+            Ok((entry, origin)) => describe(&entry, origin),
+        })
+    }
+
+    async fn borrow(&mut self, id: SnapshotId, patience: Duration) -> Option<Value> {
+        let _ = timeout(patience, self.until(|store| store.outcome(id).map(|_| ()))).await;
+        self.loan = self.change(|store| store.lend(id))?;
+        Some(match &self.loan {
+            Some(entry) => describe(entry, Origin::Memory),
+            None => json!({ "error": "not every rank has written its piece" }),
         })
     }
 
     async fn begin(&mut self, id: SnapshotId) -> Option<Value> {
         let local = self.local;
-        let (grant, every, checked, shares) = loop {
+        let (grant, every, shares) = loop {
             self.until(|store| store.may_begin(local, id).then_some(())).await?;
             // The agent's loop may have changed the store in between.
             let begun = self.change(|store| {
@@ -157,7 +184,7 @@ impl Rank {
                     store.shrink(&format!("no buffer can be made: {error}"));
                     Grant::Skip
                 });
-                Some((grant, store.every(), store.checked, !store.ranks_differ))
+                Some((grant, store.every(), !store.ranks_differ))
             });
             if let Some(begun) = begun? {
                 break begun;
@@ -170,7 +197,7 @@ impl Rank {
                 let buffer = self.buffer.insert(buffer);
                 let (path, serial, capacity) = (buffer.path(), buffer.serial, buffer.capacity());
                 let buffer = json!({ "path": path, "serial": serial, "capacity": capacity });
-                json!({ "every": every, "buffer": buffer, "checked": checked, "shares": shares, "place": [local, self.local_size] })
+                json!({ "every": every, "buffer": buffer, "shares": shares, "place": [local, self.local_size] })
             }
         })
     }
@@ -187,4 +214,9 @@ impl Rank {
         self.buffer = None;
         Some(json!({ "is_off": true }))
     }
+}
+
+fn describe(entry: &Entry, origin: Origin) -> Value {
+    let pieces = entry.pieces.iter().map(|piece| json!([piece.buffer.path(), piece.length]));
+    json!({ "part": entry.part, "origin": origin, "pieces": pieces.collect::<Vec<_>>() })
 }

@@ -69,7 +69,7 @@ struct Draft {
     stage: Stage,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Stage {
     Writing,
     Replicating,
@@ -101,8 +101,8 @@ pub struct Store {
     pub restore: Option<Result<(Entry, Origin), String>>,
     /// How many ranks have finished with it.
     loaded: usize,
-    /// The structure of the shared tensors that the local ranks have been found to have alike, in full.
-    pub checked: Option<u64>,
+    /// The snapshots from which ranks are copying a checkpoint. A rank may outlive its generation.
+    loans: Vec<SnapshotId>,
     /// The local ranks have turned out to differ, so each writes all of its state.
     pub ranks_differ: bool,
     refuses_replicas: bool,
@@ -121,6 +121,7 @@ impl Store {
             entries,
             safe: kept.first().copied(),
             assignment: Some(assignment),
+            loans: std::mem::take(&mut self.loans),
             ranks_differ: self.ranks_differ,
             oom_kills: self.oom_kills,
             notices: std::mem::take(&mut self.notices),
@@ -189,18 +190,16 @@ impl Store {
     }
 
     /// Whether a rank that has come to snapshot `id` can be answered. It cannot while the last one that it
-    /// wrote may yet become the safe one.
+    /// wrote may yet become the safe one, or while the buffers that it would get are lent.
     pub fn may_begin(&self, local: usize, id: SnapshotId) -> bool {
         let Some(draft) = self.draft.as_ref().filter(|draft| draft.id < id) else { return true };
-        self.is_off()
-            || match draft.stage {
-                Stage::Writing => {
-                    draft.commits[local].is_none() || self.verdict.has_decided(draft.id)
-                }
-                Stage::Replicating => false,
-                Stage::Whole => self.verdict.has_decided(draft.id),
-                Stage::Void => true,
-            }
+        let is_decided = match draft.stage {
+            Stage::Writing => draft.commits[local].is_none() || self.verdict.has_decided(draft.id),
+            Stage::Replicating => false,
+            Stage::Whole => self.verdict.has_decided(draft.id),
+            Stage::Void => true,
+        };
+        self.is_off() || (is_decided && self.loans.iter().all(|&lent| Some(lent) == self.safe))
     }
 
     /// Call this once [`Store::may_begin`].
@@ -219,14 +218,15 @@ impl Store {
         Ok(self.writing(id).map_or(Grant::Skip, |draft| Grant::Write(draft.buffers[local].clone())))
     }
 
-    /// Takes the buffers of a part of these ranks other than `safe`, or makes new ones.
+    /// Takes the buffers of a part of these ranks that is neither `safe` nor lent, or makes new ones.
     fn recycle(
         &mut self,
         ranks: &Range<u32>,
         safe: Option<SnapshotId>,
     ) -> io::Result<Vec<Arc<Buffer>>> {
-        let is_spent =
-            |entry: &mut Entry| entry.part.ranks == *ranks && Some(entry.part.id) != safe;
+        let is_spent = |Entry { part, .. }: &mut Entry| {
+            part.ranks == *ranks && Some(part.id) != safe && !self.loans.contains(&part.id)
+        };
         match self.entries.extract_if(.., is_spent).last() {
             Some(entry) => Ok(entry.pieces.into_iter().map(|piece| piece.buffer).collect()),
             None => ranks.clone().map(|_| Buffer::new().map(Arc::new)).collect(),
@@ -264,7 +264,28 @@ impl Store {
         let replicated = commit.replicated.filter(|_| is_alike);
         let part = Part { id, ranks, world_size, replicated, can_be_saved: commit.can_be_saved };
         self.entries.push(Entry { part, pieces, is_replica: false });
-        self.checked = commit.sharing.map(|sharing| sharing.structure);
+    }
+
+    /// The part that this node's ranks have written of snapshot `id`, or `Some(None)` if there never will be
+    /// one. It is `None` until that is known.
+    pub fn outcome(&self, id: SnapshotId) -> Option<Option<&Entry>> {
+        let entry = self.find(id, &self.assignment.as_ref()?.ranks);
+        let is_open = |draft: &Draft| (draft.id, draft.stage) <= (id, Stage::Writing);
+        (entry.is_some() || self.is_off() || !self.draft.as_ref().is_none_or(is_open))
+            .then_some(entry)
+    }
+
+    /// Keeps the part from being overwritten until [`Store::end_loan`].
+    pub fn lend(&mut self, id: SnapshotId) -> Option<Entry> {
+        let entry = self.outcome(id)??.clone();
+        self.loans.push(id);
+        Some(entry)
+    }
+
+    pub fn end_loan(&mut self, id: SnapshotId) {
+        if let Some(index) = self.loans.iter().position(|&other| other == id) {
+            self.loans.swap_remove(index);
+        }
     }
 
     /// The part that is being restored keeps its memory until the last rank has finished with it.

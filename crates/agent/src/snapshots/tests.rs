@@ -148,6 +148,27 @@ fn ranks_that_differ_in_what_they_were_to_share_make_no_snapshot() {
 }
 
 #[test]
+fn a_part_that_is_lent_is_not_overwritten() {
+    let mut store = store(0, 1);
+    let take = |store: &mut Store, step| {
+        for local in 0..2 {
+            assert!(store.outcome(id(step)).is_none() && store.may_begin(local, id(step)));
+            store.begin(local, id(step)).unwrap();
+            store.commit(local, id(step), Commit::default());
+        }
+        store.set_replicated(id(step));
+        store.count(GENERATION, 0, store.vote().unwrap());
+    };
+    take(&mut store, 1);
+    assert!(store.lend(id(1)).is_some());
+    take(&mut store, 2);
+    assert!(!store.may_begin(0, id(3)));
+    store.end_loan(id(1));
+    take(&mut store, 3);
+    assert!(matches!(store.outcome(id(1)), Some(None)));
+}
+
+#[test]
 fn a_cgroups_cached_files_count_as_free_and_its_shared_memory_does_not() {
     let v1 = (
         "memory.limit_in_bytes",

@@ -153,7 +153,9 @@ impl Agent {
             && launch.generation.0 == self.status.generation.0 + 1
             && (!self.preparing || place(&launch) == place(&self.launch));
         match self.status.stage {
-            NodeStage::Idle if self.status.interrupt.is_none() => {
+            NodeStage::Idle
+                if self.status.interrupt.is_none() || launch.briefing.snapshots.only_saves =>
+            {
                 self.begin(now, launch, preparing)
             }
             NodeStage::Halted if fits => self.begin(now, launch, preparing),

@@ -54,12 +54,6 @@ def state_dicts(registered: dict[str, parts.Part], layout: str) -> dict[str, Any
     return {name: _sharded_state(part, registered) for name, part in registered.items()}
 
 
-def staged(state: Any) -> Any:
-    """Copy `state` to CPU memory, so that training can go on while it is written."""
-    skeleton, tensors = packing.dumps(state, lambda _tensor: False)
-    return packing.loads(skeleton, [tensor.detach().to("cpu", copy=True) for tensor in tensors])
-
-
 def write(
     path: Path,
     layout: str,

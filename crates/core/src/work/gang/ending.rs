@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::round::Round;
 use super::{Gang, Stage};
 use crate::Signal;
 use crate::WorkContext;
@@ -41,12 +42,13 @@ impl Gang {
         let aborted = Next::End(Ending::Aborted { signal });
         match &self.stage {
             Stage::Ended(_) => {}
+            Stage::Stopping { .. } if signal.is_notice() && self.snapshots.awaits_save() => {}
             // The gang is ending anyway. A node's fault must no longer turn that into a restart.
             Stage::Stopping { then: Next::End(_), .. } => {
                 self.held = true;
                 cx.save();
             }
-            // The job has failed already. A notice leaves time for its last save.
+            // The job is ending already. A notice leaves time for its last save.
             Stage::Running if self.snapshots.only_saves() => {
                 if !signal.is_notice() {
                     self.give_up(cx);
@@ -55,11 +57,15 @@ impl Gang {
             Stage::Running if self.group.all_finished() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
-            _ => {
-                if !(signal.is_notice() && self.save_before(cx, signal)) {
+            _ if signal.is_notice() => {
+                if !self.round.as_ref().is_some_and(Round::aborts) {
+                    self.snapshots.handle_notice(&self.group);
+                }
+                if !self.save_before(cx, signal) {
                     self.stop(cx, signal, Vec::new(), aborted)
                 }
             }
+            _ => self.stop(cx, signal, Vec::new(), aborted),
         }
     }
 

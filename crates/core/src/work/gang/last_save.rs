@@ -1,4 +1,4 @@
-//! Gets a failed job's newest snapshot onto the disk.
+//! Gets the newest snapshot onto the disk when a job fails, or is told to end while its ranks cannot save.
 //!
 //! Only the script can write a checkpoint that it will find again. So its ranks are started once more, restore
 //! the snapshot, and pause. From there on this is an ordinary dump. It is no attempt, and changes no verdict.
@@ -16,13 +16,17 @@ impl Gang {
     pub(super) fn save_and_end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
         // State that is replicated can be saved by however many nodes are left.
         let nodes = Nodes { min: 1, ..self.spec.nodes.clone() };
-        let chosen = selection::choose(&self.group, &nodes, cx);
-        let size: u32 = chosen.iter().map(|id| self.group.members[id].status.profile.ranks).sum();
-        let is_wanted = matches!(ending, Ending::Failed { .. })
+        let is_on_notice = matches!(ending, Ending::Aborted { signal } if signal.is_notice())
+            && self.snapshots.awaits_save();
+        let staying = is_on_notice.then(|| self.group.ignoring_notices());
+        let group = staying.as_ref().unwrap_or(&self.group);
+        let chosen = selection::choose(group, &nodes, cx);
+        let size: u32 = chosen.iter().map(|id| group.members[id].status.profile.ranks).sum();
+        let is_wanted = (is_on_notice || matches!(ending, Ending::Failed { .. }))
             && !(self.held || self.snapshots.only_saves())
             && self.spec.policy.strategies.contains(&Strategy::Dump)
-            && !self.group.trainings().any(|training| training.has_returned);
-        let newest = self.snapshots.whole(&self.group).into_iter().next().filter(|whole| {
+            && !group.trainings().any(|training| training.has_returned);
+        let newest = self.snapshots.whole(group).into_iter().next().filter(|whole| {
             let is_on_disk = whole.id.call == 0 && self.attempt.saved_step() >= Some(whole.id.step);
             let fits = whole.world_size() == size || (whole.is_replicated() && size > 0);
             is_wanted && whole.can_be_saved() && fits && !is_on_disk
@@ -32,7 +36,8 @@ impl Gang {
             "starting the ranks once more, only to save the snapshot of step {step}"
         ));
         self.assign(cx, &chosen, false, true);
-        self.round = Some(Round::new(Aim::Save, Next::End(ending)));
+        self.round =
+            Some(Round { on_notice: is_on_notice, ..Round::new(Aim::Save, Next::End(ending)) });
         self.set_step(cx, Step::Reloading);
         (self.deadline, self.last_call_at) = (None, None);
         self.enter(cx, Stage::Running);

@@ -170,6 +170,10 @@ impl Gang {
         if member.status.aborts {
             return self.interrupt(cx, signal);
         }
+        // The node may be needed to save the snapshot, and is let go when the job has ended.
+        if signal.is_notice() && (self.snapshots.awaits_save() || self.snapshots.only_saves()) {
+            return;
+        }
         let member = member.clone();
         let finding = match signal {
             Signal::KILL => Finding::new(

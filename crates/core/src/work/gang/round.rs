@@ -70,7 +70,7 @@ pub(super) enum Step {
     },
     /// The next generation has begun, and not every rank has its state yet.
     Resuming,
-    /// The ranks of a job that has failed are restoring its snapshot, in order to save it.
+    /// The ranks of a job that is ending are restoring its snapshot, in order to save it.
     Reloading,
 }
 
@@ -192,6 +192,7 @@ impl Gang {
         let limit = match step {
             // The rest of the grace period is for the checkpoint.
             Step::Pausing { .. } if on_notice => Some(policy.grace / 2),
+            Step::Reloading if on_notice => Some(policy.grace),
             Step::Halting if on_notice => Some(policy.grace / 10),
             Step::Halting => policy.hang_timeout,
             // State that cannot be saved is worth as long a wait as the job would make anyway.

@@ -22,6 +22,8 @@ pub(super) struct Snapshots {
     /// The step at which the job keeps failing, while it tries ever earlier states.
     failing_at: Option<u64>,
     only_saves: bool,
+    /// The job has been told to end, and its ranks have had no chance to write a checkpoint since.
+    awaits_save: bool,
 }
 
 /// A snapshot of which every rank's part is held somewhere.
@@ -84,6 +86,21 @@ impl Snapshots {
         self.only_saves
     }
 
+    pub fn awaits_save(&self) -> bool {
+        self.awaits_save
+    }
+
+    /// Takes in that the job is to end within its grace period.
+    pub fn handle_notice(&mut self, group: &WorkerGroup) {
+        let mut parts = group.members.values().flat_map(|member| &member.status.snapshots);
+        self.awaits_save = parts.any(|part| part.can_be_saved);
+    }
+
+    /// Takes in that the ranks have been ordered to write a checkpoint.
+    pub fn handle_dump(&mut self) {
+        self.awaits_save = false;
+    }
+
     /// The snapshots that can be restored, the newest first.
     pub fn whole<'a>(&self, group: &'a WorkerGroup) -> Vec<Whole<'a>> {
         let mut found: BTreeMap<SnapshotId, Whole<'a>> = BTreeMap::new();
@@ -103,6 +120,8 @@ impl Snapshots {
     /// Decides what the generation that has just been assigned restores. Returns a notice if there are
     /// snapshots and none of them serves.
     pub fn begin_generation(&mut self, group: &WorkerGroup, only_saves: bool) -> Option<String> {
+        let staying = (only_saves && self.awaits_save).then(|| group.ignoring_notices());
+        let group = staying.as_ref().unwrap_or(group);
         let all = self.whole(group);
         let serves = |whole: &&Whole<'_>| whole.is_replicated() || whole.matches(group);
         let usable: Vec<&Whole<'_>> = all.iter().filter(serves).take(KEPT_MAX).collect();
@@ -197,5 +216,6 @@ stored! {
         "fetches" => fetches: BTreeMap<NodeId, (NodeId, Range<u32>)>,
         "failing_at" => failing_at: Option<u64>,
         "only_saves" => only_saves: bool,
+        "awaits_save" => awaits_save: bool,
     }
 }

@@ -36,6 +36,7 @@ impl Gang {
             Some((strategy, Means::Nodes(chosen))) => self.resume(cx, strategy, &chosen),
             Some((strategy, Means::Writer(writer))) => {
                 self.adopt(cx, strategy);
+                self.snapshots.handle_dump();
                 self.outage.enter_phase(cx, RecoveryPhase::Save);
                 self.take_step(cx, Step::Dumping { writer });
             }

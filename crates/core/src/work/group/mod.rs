@@ -201,6 +201,15 @@ impl WorkerGroup {
             })
     }
 
+    /// The group as if no node had had a notice of termination. Such nodes stay for their grace period.
+    pub fn ignoring_notices(&self) -> WorkerGroup {
+        let mut group = self.clone();
+        for member in group.members.values_mut() {
+            member.status.interrupt.take_if(|signal| signal.is_notice());
+        }
+        group
+    }
+
     pub fn takes_snapshots(&self) -> bool {
         self.all_training(|training| training.takes_snapshots)
     }
