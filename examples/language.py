@@ -41,7 +41,7 @@ class Model(nn.Module):
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
         """The loss of predicting each character from those before it."""
         hidden = self.symbols(samples[:, :-1]) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, samples.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).transpose(1, 2), samples[:, 1:])

@@ -32,6 +32,7 @@ LONG_SUITES = [
     "test_lookahead.py",
     "test_manual.py",
     "test_nodes.py",
+    "test_oldest_torch.py",
     "test_rehearsal.py",
     "test_restarts.py",
     "test_server_ladder.py",

@@ -312,3 +312,42 @@ def test_a_job_that_has_not_opted_in_recovers_from_checkpoints(trainer):
 )
 def test_bad_strategies_are_refused(site, flags, remedy):
     assert remedy in site.run(*flags, "--no-python", "true", code=2).stderr
+
+
+def test_a_recovery_leaves_a_connection_alone_that_opened_while_the_group_formed(site):
+    script = """
+        import socket
+        from torch.distributed import distributed_c10d
+        create, pairs = distributed_c10d._new_process_group_helper, []
+        def create_beside_a_logger(*arguments, **options):
+            with socket.create_server(("127.0.0.1", 0)) as server:
+                pairs.append((socket.create_connection(server.getsockname(), 5), server.accept()[0]))
+            return create(*arguments, **options)
+        distributed_c10d._new_process_group_helper = create_beside_a_logger
+        state = remuster.State(model=model, optimizer=optimizer)
+        @remuster.recoverable(state, backend="gloo")
+        def train():
+            ddp = remuster.ddp(model)
+            for number in state.steps(9):
+                (RANK, ATTEMPT, number) == (1, 0, 5) and die()
+                step(ddp)
+        train()
+        pairs[0][0].sendall(b"open")
+        assert pairs[0][1].recv(4) == b"open"
+    """
+    site.run("--nproc-per-node", 2, site.script(SET_UP, script))
+    assert site.incidents("strategy") == ["recover-in-place"]
+
+
+def test_a_rank_uses_the_gpu_of_its_weights_or_else_that_of_its_local_rank(site):
+    script = """
+        from remuster._training.group import choose_gpu
+        # The local rank, the number of GPUs that it sees, the current one, and those of its weights.
+        assert choose_gpu(3, 8, 0, set()) == 3
+        assert choose_gpu(3, 1, 0, set()) == choose_gpu(3, 1, 0, {0}) == 0
+        assert choose_gpu(3, 8, 5, set()) == choose_gpu(3, 8, 0, {5}) == 5
+        assert choose_gpu(1, 8, 3, {2, 3}) == 3
+        choose_gpu(3, 8, 0, {0})
+    """
+    job = site.run("--max-restarts", 0, site.script(SET_UP, script), code=1)
+    assert "local rank 3 has its weights on the first GPU" in job.stderr

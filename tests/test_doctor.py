@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import sys
+import textwrap
 
 import pytest
 from rig import REMUSTER, free_port, need
@@ -75,6 +76,19 @@ def test_python_and_torch_that_do_not_work_are_told_apart(site, quick):
 def test_gpus_are_compared_with_what_torch_sees(site, gpus, cuda, count, expected):
     site.install("torch", FAKE_TORCH.format(cuda=cuda, count=count))
     assert doctor(site)["gpus"].startswith(expected)
+
+
+def test_a_torch_that_is_too_old_for_snapshots_gets_a_warning(site):
+    working = """
+    distributed.is_available = distributed.is_backend_available = lambda *_: True
+    for name in ("init_process_group", "HashStore", "all_reduce", "destroy_process_group"):
+        setattr(distributed, name, lambda *_, **__: None)
+    ones = lambda _: None
+    """
+    fake = FAKE_TORCH.format(cuda=None, count=0).replace("9.9", "2.6.0+cpu")
+    site.install("torch", fake + textwrap.dedent(working))
+    finding = doctor(site)["torch"]
+    assert (finding.startswith("warning"), "2.7" in finding, "--upgrade" in finding) == (True,) * 3
 
 
 def test_the_home_and_its_server_are_looked_at(site, server, quick):

@@ -1,12 +1,14 @@
 """Snapshots of a hand-written loop: every layout, lost nodes, memory, damage and the last save."""
 
 import os
+import signal
 import socket
 from pathlib import Path
 
 import pytest
 from framework_rig import Script, kills
 from rig import until
+from training_rig import COUNTING, saved_weights
 
 SHARDED = {"layouts": ["fsdp"]}
 SAVING = {"state": {"checkpoint_dir": "ckpt", "checkpoint_every": 10}}
@@ -99,13 +101,13 @@ def test_a_damaged_snapshot_is_not_restored(loop, unprotected):
 
 
 def test_a_restored_state_that_fails_again_at_once_is_given_up_for_ever_earlier_ones(loop):
-    job = loop.run(faults=[["update", 16, 0, "raise"]] * 3, **SAVING)
+    job = loop.run(faults=[["end", 16, 0, "raise"]] * 3, **SAVING)
     steps = [line.split()[4] for line in job.stderr.splitlines() if "resuming at step" in line]
     assert steps == ["15,", "14,", "10,"]
 
 
 def test_kills_while_a_snapshot_is_restored_do_not_go_back_further(loop):
-    loop.run(faults=[["update", 16, 0, "SIGKILL"]] * 3, **SAVING)
+    loop.run(faults=[["end", 16, 0, "SIGKILL"]] * 3, **SAVING)
     assert loop.first_steps() == [1, 16]
 
 
@@ -122,18 +124,105 @@ def test_other_loops_end_with_the_same_bits(loop, unprotected, options):
 
 def test_accelerate_goes_on_within_an_epoch_and_between_two(site, unprotected):
     script = Script(site, "accelerate")
-    script.run("--nproc-per-node", 3, faults=kills(("end", 9), ("end", 13), ("end", 32)))
+    script.run("--nproc-per-node", 3, faults=kills(("end", 10), ("end", 14), ("end", 32)))
     assert (script.results(), site.incidents("inexact")) == (unprotected("accelerate", 3), [[]] * 3)
     assert script.first_steps() == [1, 9, 13, 31]
 
 
 def test_a_job_whose_budget_is_spent_saves_its_snapshot_for_the_next(loop, unprotected):
     flags = ("--nproc-per-node", 3, "--max-restarts", 0)
-    job = loop.run(*flags, faults=kills(("update", 16)), code=1, **SHARDED, **SAVING)
+    job = loop.run(*flags, faults=kills(("end", 16)), code=1, **SHARDED, **SAVING)
     assert "saved a checkpoint at step 15" in job.stderr
-    assert (len(loop.site.report()["attempt_history"]), loop.lines()[-1]["step"]) == (1, 15)
+    assert (len(loop.site.report()["attempt_history"]), loop.lines()[-1]["step"]) == (1, 16)
     assert "resuming at step 15" in loop.run(*flags, **SHARDED, **SAVING).stderr
     assert loop.results() == unprotected("loop", 3, **SHARDED)
+
+
+def test_a_job_that_is_told_to_end_while_it_restarts_saves_its_snapshot(site, preloading):
+    script = """
+        dist.init_process_group("gloo")
+        if ATTEMPT == 1 and not os.path.exists(f"ready-1-{RANK}"):
+            ready()
+            time.sleep(999)
+        for number in saving(every=100).steps(99):
+            step()
+            dist.barrier()
+            (number, RANK) == (7, 1) and die()
+    """
+    job = site.start("--local-nodes", 2, "--snapshots", 1, site.script(COUNTING, script))
+    job.ready(2, attempt=1)
+    job.process.send_signal(signal.SIGTERM)
+    assert "saved a checkpoint at step 7" in job.wait(143).stderr
+    assert (saved_weights(site), site.report()["attempts"]) == ({7: 7}, 2)
+
+
+MANY_WEIGHTS = """
+import threading, torch, torch.distributed as dist, remuster
+dist.init_process_group("gloo")
+model = torch.nn.ParameterList(torch.zeros(5, 3).t() for _ in range(64))
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+state = remuster.State(model=model, optimizer=optimizer, checkpoint_dir="ckpt", checkpoint_every=int(sys.argv[1]))
+def update():
+    (-sum(weight.sum() for weight in model)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    dist.barrier()
+"""
+
+
+def test_a_change_that_torch_does_not_count_enters_no_earlier_snapshot(site, preloading):
+    script = """
+        copy, changed = torch._foreach_copy_, threading.Event()
+        def late(*arguments, **options):
+            (ATTEMPT, state.step) == (0, 7) and changed.wait()
+            copy(*arguments, **options)
+        torch._foreach_copy_ = late
+        for number in state.steps(9):
+            if number == 7:
+                model[41].data.add_(100)
+                changed.set()
+            update()
+            (ATTEMPT, number) == (0, 7) and die()
+        print(model[41].mean().item())
+    """
+    job = site.run("--snapshots", 1, site.script(MANY_WEIGHTS, script), 100)
+    assert (job.stdout, site.incident()["restored_from"]) == ("109.0\n", "memory")
+
+
+def test_a_weight_that_comes_to_differ_between_ranks_is_never_taken_from_a_peer(site, preloading):
+    script = """
+        for number in state.steps(9):
+            ATTEMPT and mark(f"restored-{RANK}", (number, model[41].mean().item()))
+            ATTEMPT and (dist.barrier(), os._exit(0))
+            update()
+            if (RANK, number) == (0, 5):
+                model[41].data.add_(100)
+            (RANK, number) == (1, 8) and die()
+    """
+    site.run("--nproc-per-node", 2, "--snapshots", 1, site.script(MANY_WEIGHTS, script), 100)
+    restored = [(site / f"restored-{rank}").read_text() for rank in range(2)]
+    assert restored == ["(8, 108.0)", "(8, 8.0)"]
+
+
+def test_a_checkpoint_is_made_from_the_snapshot_while_training_goes_on(site, preloading):
+    import torch
+
+    script = """
+        from remuster._snapshots.reading import Snapshot
+        read = Snapshot.tensor
+        def late(snapshot, index):
+            wait_for("stepped")
+            mark(f"read-{index}")
+            return read(snapshot, index)
+        Snapshot.tensor = late
+        for number in state.steps(7):
+            update()
+            number == 5 and mark("stepped")
+    """
+    site.run("--nproc-per-node", 2, "--snapshots", 1, site.script(MANY_WEIGHTS, script), 4)
+    saved = torch.load(site / "ckpt/step-000000004/state.pt")["model"].values()
+    assert [(weight.stride(), weight.unique().tolist()) for weight in saved] == [((1, 3), [4])] * 64
+    assert len(list(site.path.glob("read-*"))) == 64
 
 
 def test_a_node_keeps_replicated_state_twice_and_its_neighbours_twice_whatever_its_ranks(loop):
@@ -182,9 +271,9 @@ def test_snapshots_give_way_when_memory_is_short(memory_cgroup, loop, is_late):
 
 
 def test_auto_takes_one_at_every_slow_step_and_off_takes_none(loop):
-    loop.run(faults=kills(("update", 4)), pause=1, steps=4, snapshots="auto")
+    loop.run(faults=kills(("end", 4)), pause=1, steps=4, snapshots="auto")
     assert loop.first_steps() == [1, 4]
     for name in ("fault-0", "steps.log"):
         (loop.site / name).unlink()
-    loop.run(faults=kills(("update", 4)), steps=4, snapshots="off")
+    loop.run(faults=kills(("end", 4)), steps=4, snapshots="off")
     assert (loop.first_steps(), loop.origins()) == ([1, 1], [None])

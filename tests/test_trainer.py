@@ -60,7 +60,7 @@ def test_workers_that_cannot_be_put_back_are_said_to_be_inexact(script):
 
 
 def test_a_job_whose_budget_is_spent_leaves_a_checkpoint_that_the_script_resumes_from(script):
-    job = script.run("--max-restarts", 0, faults=kills(("update", 16)), code=1)
+    job = script.run("--max-restarts", 0, faults=kills(("end", 16)), code=1)
     assert "saved a checkpoint at step 15" in job.stderr
     (script.site / "steps.log").unlink()
     script.run(resume=True)

@@ -8,6 +8,7 @@ from base64 import b64decode
 
 from base import until
 from browser import link_in, page_of
+from framework_rig import Script, kills
 from manual import follow
 from rig import DDP, GATE, PRELOAD, ROOT, free_port
 from space import SLOT
@@ -158,6 +159,20 @@ def test_a_drain_saves_moves_and_charges_nothing(space):
     assert space.incidents("j", "kind", "charged", "steps_lost") == [("preempted", False, 0)]
     assert trainer.repeats() == 0
     assert space.report("j")["retries_used"] == 0
+
+
+def test_sharded_state_comes_from_memory_after_a_kill_and_from_a_replica_in_a_new_pod(
+    space, unprotected
+):
+    loop, options = Script(space.site, "loop"), {"layouts": ["fsdp"]}
+    faults = [*kills(("update", 5)), ["end", 15, 1, "wait"]]
+    command = ["python", str(loop.path), json.dumps({**options, "faults": faults})]
+    space.apply(space.job("j", space.task("a", 2, command, SLOT, WARM), recovery={"snapshots": 1}))
+    until((space.site / "fault-1").exists)
+    space.kubectl("delete", "pod", "j-a-1", "--grace-period=1")
+    space.reach("j", "Completed")
+    assert space.incidents("j", "restored_from") == ["memory", "replica"]
+    assert (loop.results(), loop.redone_max() <= 2) == (unprotected("loop", 2, **options), True)
 
 
 def test_a_spare_takes_over_from_a_dead_node_before_kubernetes_notices(space):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from browser import link_in, page_of
+from framework_rig import Script
 from manual import follow
 from rig import GATE, PLACED, command_line, counting, until
 from server_rig import batch, own, volcano
@@ -212,6 +213,24 @@ def test_training_is_saved_at_preemption_and_at_the_time_limit_and_ends_exact(tr
         0,
     )
     assert (set(trainer.site.health().values()), slurm.jobs()) == ({"healthy"}, [])
+
+
+def test_an_unchanged_trainer_goes_on_in_the_next_allocation_with_no_step_lost(
+    site, slurm, unprotected
+):
+    script = Script(site, "trainer")
+    job = script.start(
+        *SLURM, *ONE_RANK, "--partition", "low", faults=[["end", 3, 0, "wait"]], noise=True
+    )
+    script.pause_at(0)
+    slurm.call(
+        "sbatch", "-N4", "--exclusive", "--partition=high", "--output=/dev/null", "--wrap=true"
+    )
+    job.until(lambda: site.report()["incidents"])
+    script.go(0)
+    job.wait()
+    assert (len(script.first_steps()), script.redone_max()) == (2, 0)
+    assert script.results() == unprotected("trainer", 1, noise=True)
 
 
 @pytest.mark.parametrize("moment", ["before sbatch answers", "while it runs", "after its end"])

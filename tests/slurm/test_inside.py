@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+from framework_rig import Script
 from rig import GATE, PLACED, SWEPT, counting, parent, pick, state, until
 from server_rig import own
 from training_rig import DIE
@@ -169,6 +170,17 @@ def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node
     os.kill(relay, signal.SIGINT)
     job.wait(130)
     assert trainer.is_exact_so_far(**long)
+
+
+def test_sharded_state_comes_from_its_replica_after_the_loss_of_a_node(site, slurm, unprotected):
+    loop, options = Script(site, "loop"), {"layouts": ["fsdp"]}
+    flags, faults = ["--nnodes", 2, "--lease", 5], [["end", 15, 0, "wait"]]
+    job = loop.start(*flags, prefix=[*SALLOC, "-N3"], faults=faults, **options)
+    loop.pause_at(0)
+    slurm.kill("node2", noticed=True)
+    job.wait()
+    assert (loop.origins(), loop.redone_max() <= 2) == (["replica"], True)
+    assert loop.results() == unprotected("loop", 2, **options)
 
 
 def test_exit_codes_tell_an_outside_dispatcher_what_other_nodes_would_do(site, slurm):

@@ -9,12 +9,15 @@ from collections import deque
 
 # The share of the step time that snapshots may cost.
 BUDGET = 0.03
+# Ranks that can restore each other need a snapshot only if all of them are lost, and pay for that already.
+BUDGET_BESIDE_PEERS = 0.003
 # Medians of this many samples ignore an evaluation, a checkpoint or a hiccup.
 SAMPLES = 15
 
 
 class Pacing:
     def __init__(self) -> None:
+        self.budget = BUDGET
         self._step_times: deque[float] = deque(maxlen=SAMPLES)
         self._loads: deque[float] = deque(maxlen=SAMPLES)
         self._costs: deque[float] = deque(maxlen=SAMPLES)
@@ -51,7 +54,7 @@ class Pacing:
         if not (self._costs and self._step_times):
             return self._every
         cost = _median(self._costs) if len(self._costs) > 4 else min(self._costs)
-        needed = cost / (BUDGET * _median(self._step_times))
+        needed = cost / (self.budget * _median(self._step_times))
         # Each change may waste a snapshot, since the ranks do not hear of it at the same step.
         if needed > self._every or needed < 0.75 * self._every:
             self._every = max(math.ceil(needed * (1.1 if needed > 4 else 1)), 1)

@@ -67,6 +67,8 @@ class Taker:
         self._capture_s = 0.0
         self._stream: Any = None
         self._task: Task | None = None
+        # The first snapshot, until the update after it.
+        self._first: Task | None = None
         self._begun = 0
         self._last_id: dict[str, int] | None = None
         self._taken_at = time.perf_counter()
@@ -88,6 +90,7 @@ class Taker:
 
     def note_boundary(self, step: int) -> None:
         if step != self._step and not self.is_off:
+            self._first = None
             self.finish()
             self._pacing.note_boundary(step)
             self._step, self._boundaries = step, self._boundaries + 1
@@ -97,6 +100,10 @@ class Taker:
     def interval(self) -> int:
         """The number of steps between two snapshots that this rank asks for."""
         return self._affordable if self._is_auto else self._every
+
+    def note_peers(self, can_restore: bool) -> None:
+        """Say whether a peer's live state can restore this rank."""
+        self._pacing.budget = pacing.BUDGET_BESIDE_PEERS if can_restore else pacing.BUDGET
 
     def add_stall(self, seconds: float) -> None:
         self._pacing.add_stall(seconds)
@@ -124,7 +131,9 @@ class Taker:
             return None
         self._capture_s = time.perf_counter() - began if is_timed else self._capture_s
         self._pacing.add_stall(self._capture_s)
-        if self._changes_early or not self._may_overlap:
+        # A script that always changes its weights early is found out at once, and so loses no snapshot.
+        self._first = task if self._begun == 1 else None
+        if self._changes_early or self._first or not self._may_overlap:
             self.finish()
         return task
 
@@ -183,6 +192,7 @@ class Taker:
 
     def _begin_graph(self, *args: Any, **kwargs: Any) -> None:
         """While a CUDA graph is being captured, no thread may wait for the device or pin memory."""
+        self._first = None
         self.finish()
         self._is_idle(PATIENCE_MAX_S)
         self._capture_begin(*args, **kwargs)
@@ -199,7 +209,7 @@ class Taker:
         return self._stream is None or bool(self._stream.query())
 
     def _patience(self) -> float:
-        saved_up = pacing.BUDGET * (time.perf_counter() - self._taken_at)
+        saved_up = self._pacing.budget * (time.perf_counter() - self._taken_at)
         return (
             min(max(saved_up, PATIENCE_MIN_S), PATIENCE_MAX_S) if self._is_auto else PATIENCE_MAX_S
         )
@@ -238,6 +248,10 @@ class Taker:
     def _before_update(self) -> None:
         self._has_updated = True
         self.finish()
+        first, self._first = self._first, None
+        if first is not None:
+            now = Samples(lines_of(first.capture.tensors))
+            self._changes_early |= now.by_tensor() != first.samples.by_tensor()
 
     def _give_up(self, error: Exception) -> None:
         self.is_off = True

@@ -410,6 +410,7 @@ class Loop:
         if self._link is not None and self._orders.holds(step):
             self._pause(self._link, self._record(boundary, ending=False))
         if self._taker is not None:
+            self._taker.note_peers(boundary is not None and self._group.size > 1)
             self._taker.pass_boundary(0, step, lambda: self._capture(boundary))
 
     def _end_loop(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
+import ctypes
 import functools
 import io
 import os
@@ -28,6 +29,7 @@ FORK_AWARE = frozenset({"tempfile", "logging", "multiprocessing", "subprocess"})
 # This module draws only an id for its download requests, which ranks may as well share.
 HARMLESS_MODULES = frozenset({"transformers.utils.hub"})
 OUTPUT_BYTES_MAX = 1 << 16
+MFD_CLOEXEC = 1
 
 Refuse = Callable[[str], NoReturn]
 
@@ -285,7 +287,9 @@ def _output(batch: Batch) -> Iterator[None]:
         return [sys.getrefcount(stream) for stream in (sys.__stdout__, sys.__stderr__)]
 
     before = holders()
-    files = {fd: (os.dup(fd), os.memfd_create("output")) for fd in (1, 2)}
+    # conda-forge's builds of Python have no `os.memfd_create`.
+    create = ctypes.CDLL(None).memfd_create
+    files = {fd: (os.dup(fd), create(b"output", MFD_CLOEXEC)) for fd in (1, 2)}
     for fd, (_, capture) in files.items():
         os.dup2(capture, fd)
     try:
