@@ -66,19 +66,19 @@ def pace(run: Run) -> tuple[float, list[float]]:
     return (made[-1][0]["at"] - made[0][0]["at"]) / STEPS, stalls
 
 
-def restores(run: Run, loses_node: bool) -> tuple[list[float], list[int]]:
-    """For each fault, the time from the script's first line to its loop, and the steps that were redone."""
-    seconds, redone = [], []
+def restores(run: Run, loses_node: bool) -> list[tuple[float, float, int]]:
+    """For each fault, how long the script waited for its state, the time from its first line until then, and the
+    steps that were redone. The agent fetches and verifies while the script starts."""
+    faults = []
     for attempt in range(ROUNDS):
         last = steps(run, 8 if attempt else WARM_UP + STEPS + 2, attempt)[-1][1]
         os.kill(parent(last["pid"]) if loses_node else last["pid"], signal.SIGKILL)
         first = steps(run, 1, attempt + 1)[0][1]
-        seconds.append(first["since_start"])
-        redone.append(last["step"] - first["step"] + 1)
+        faults.append((first["stall"], first["since_start"], last["step"] - first["step"] + 1))
     origins = {incident["restored_from"] for incident in run.report()["incidents"][: ROUNDS - 1]}
     if origins != {"replica" if loses_node else "memory"}:
         raise RuntimeError(f"the state came from {origins}:\n{run.output()}")
-    return seconds, redone
+    return faults
 
 
 def held(run: Run) -> int:
@@ -139,13 +139,16 @@ def main() -> None:
         with running(harness.remuster(), "snapshots", nodes) as run:
             step, stalls = pace(run)
             copies = held(run) / (RANK_BYTES * RANKS / nodes)
-            seconds, redone = restores(run, loses_node=nodes > 1)
+            waits, wholes, redone = map(list, zip(*restores(run, loses_node=nodes > 1)))
         print(f"{nodes} nodes: a step takes {step:.3f} s, or {step / plain:.3f} times as long")
         ratios = ", ".join(f"{max(stalls) / stall:.3f} of {way}'s" for way, stall in peers.items())
         print(f"  stall {harness.spread(stalls)}; the longest is {ratios}")
         print(f"  a node holds {copies:.2f} times its own state")
-        print(f"  restoring takes {harness.spread(seconds)}, and redoes {redone} steps")
-        print(f"  {peer} takes {harness.spread(bare)}; ratio {median(seconds) / median(bare):.2f}")
+        print(f"  {peer} takes {harness.spread(bare)}; steps redone: {redone}")
+        for what, seconds in (("restoring", waits), ("the script's start with it", wholes)):
+            print(
+                f"  {what}: {harness.spread(seconds)}, ratio {median(seconds) / median(bare):.2f}"
+            )
 
 
 if __name__ == "__main__":

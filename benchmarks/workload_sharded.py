@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 import remuster
 
 LAYERS, WIDTH = 80, 1020
-PAUSE_S = 0.8
+PAUSE_S = 0.92
 # The peer saves seldom enough for each write to be over before the next.
 SAVE_EVERY = 5
 

@@ -25,6 +25,8 @@ class Pacing:
         self._share_of_cores = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) / len(
             os.sched_getaffinity(0)
         )
+        # The agent's checksum takes about as long as the copy, and a replica over TLS four times as long.
+        self._work_factor = 2 if os.environ.get("GROUP_WORLD_SIZE", "1") == "1" else 6
         self._cost = 0.0
         self._snapshots = 0
         self._every = 1
@@ -41,9 +43,9 @@ class Pacing:
 
     def end_snapshot(self, background_cpu_s: float) -> None:
         """Close the account of a snapshot, which includes any before it that were given up."""
-        # Work in the background is free while cores are idle. The agent does about as much again.
+        # Work in the background is free while cores are idle.
         contention = min(max(2 * _median(self._loads) - 1, 0), 1)
-        cost, self._cost = self._cost + 2 * contention * background_cpu_s, 0.0
+        cost, self._cost = self._cost + contention * self._work_factor * background_cpu_s, 0.0
         self._snapshots += 1
         # The first two snapshots each set up a buffer, and the first does not overlap its step.
         if self._snapshots > 2:
