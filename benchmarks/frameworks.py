@@ -169,7 +169,7 @@ def main() -> None:
     for name in [name for name in names if name != "fsdp" and "restarts" in parts]:
         ours = restarts(harness.remuster(), name, RESTARTS)
         theirs = restarts(harness.TORCHRUN_COLD, name, RESTARTS)
-        print(f"{name}: remuster {harness.spread(ours)}, torchrun {harness.spread(theirs)}")
+        print(f"{name}: remuster {harness.spread(ours)}, torchrun, cold {harness.spread(theirs)}")
         print(f"  remuster's median / torchrun's fastest: {median(ours) / min(theirs):.3f}")
     are_exact = [faults(name) for name in names if "faults" in parts]
     sys.exit(not all(are_exact))

@@ -73,9 +73,9 @@ def restores(run: Run, loses_node: bool) -> list[tuple[float, float, int]]:
     for attempt in range(ROUNDS):
         last = steps(run, 8 if attempt else WARM_UP + STEPS + 2, attempt)[-1][1]
         os.kill(parent(last["pid"]) if loses_node else last["pid"], signal.SIGKILL)
-        first = steps(run, 1, attempt + 1)[0][1]
+        first = steps(run, 2, attempt + 1)[0][1]
         faults.append((first["stall"], first["since_start"], last["step"] - first["step"] + 1))
-    origins = {incident["restored_from"] for incident in run.report()["incidents"][: ROUNDS - 1]}
+    origins = {incident["restored_from"] for incident in run.report()["incidents"]}
     if origins != {"replica" if loses_node else "memory"}:
         raise RuntimeError(f"the state came from {origins}:\n{run.output()}")
     return faults
@@ -139,7 +139,7 @@ def main() -> None:
         with running(harness.remuster(), "snapshots", nodes) as run:
             step, stalls = pace(run)
             copies = held(run) / (RANK_BYTES * RANKS / nodes)
-            waits, wholes, redone = map(list, zip(*restores(run, loses_node=nodes > 1)))
+            waits, wholes, redone = map(list, zip(*restores(run, nodes > 1), strict=True))
         print(f"{nodes} nodes: a step takes {step:.3f} s, or {step / plain:.3f} times as long")
         ratios = ", ".join(f"{max(stalls) / stall:.3f} of {way}'s" for way, stall in peers.items())
         print(f"  stall {harness.spread(stalls)}; the longest is {ratios}")

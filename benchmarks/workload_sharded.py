@@ -57,7 +57,8 @@ def saving_steps() -> Iterator[int]:
 if way == "snapshots":
     steps = remuster.State(model=model, optimizer=optimizer).steps(10**6)
 else:
-    side_group, steps = dist.new_group(backend="gloo"), saving_steps()
+    side_group: Any = dist.new_group(backend="gloo")
+    steps = saving_steps()
 asked_at = time.monotonic()
 for step in steps:
     began_at = time.monotonic()

@@ -91,6 +91,8 @@ def site(tmp_path):
 @pytest.fixture
 def preloading(site):
     site.preloads = True
+    # A lone rank would otherwise have a thread for each core, and they spin while other tests have the cores.
+    site.env["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture

@@ -26,6 +26,8 @@ class Script:
         self.site = site
         self.path = ROOT / f"tests/frameworks/with_{name}.py"
         site.env["REMUSTER_PRELOAD"] = f"torch,torch._dynamo,{PRELOADS[name]}"
+        # The number of threads changes the last bits of a result.
+        site.env["OMP_NUM_THREADS"] = "1"
 
     def start(self, *flags, snapshots=1, prefix=(), **options):
         words = ["--snapshots", snapshots, *flags, self.path, json.dumps(options)]

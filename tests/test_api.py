@@ -347,7 +347,6 @@ def test_a_rank_uses_the_gpu_of_its_weights_or_else_that_of_its_local_rank(site)
         assert choose_gpu(3, 1, 0, set()) == choose_gpu(3, 1, 0, {0}) == 0
         assert choose_gpu(3, 8, 5, set()) == choose_gpu(3, 8, 0, {5}) == 5
         assert choose_gpu(1, 8, 3, {2, 3}) == 3
-        choose_gpu(3, 8, 0, {0})
+        print(choose_gpu(1, 2, 0, {0}))
     """
-    job = site.run("--max-restarts", 0, site.script(SET_UP, script), code=1)
-    assert "local rank 3 has its weights on the first GPU" in job.stderr
+    assert site.run("--max-restarts", 0, site.script(SET_UP, script)).stdout == "0\n"

@@ -108,7 +108,7 @@ def test_a_restored_state_that_fails_again_at_once_is_given_up_for_ever_earlier_
 
 def test_kills_while_a_snapshot_is_restored_do_not_go_back_further(loop):
     loop.run(faults=[["end", 16, 0, "SIGKILL"]] * 3, **SAVING)
-    assert loop.first_steps() == [1, 16]
+    assert loop.first_steps() == [1, 16, 16, 16]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +142,8 @@ def test_a_job_that_is_told_to_end_while_it_restarts_saves_its_snapshot(site, pr
     script = """
         dist.init_process_group("gloo")
         if ATTEMPT == 1 and not os.path.exists(f"ready-1-{RANK}"):
+            # The other node must wait for this one.
+            RANK and signal.signal(signal.SIGTERM, lambda *_: (time.sleep(6), os._exit(1)))
             ready()
             time.sleep(999)
         for number in saving(every=100).steps(99):
@@ -149,7 +151,8 @@ def test_a_job_that_is_told_to_end_while_it_restarts_saves_its_snapshot(site, pr
             dist.barrier()
             (number, RANK) == (7, 1) and die()
     """
-    job = site.start("--local-nodes", 2, "--snapshots", 1, site.script(COUNTING, script))
+    flags = ("--local-nodes", 2, "--snapshots", 1, "--shutdown-timeout", 200)
+    job = site.start(*flags, site.script(COUNTING, script))
     job.ready(2, attempt=1)
     job.process.send_signal(signal.SIGTERM)
     assert "saved a checkpoint at step 7" in job.wait(143).stderr
@@ -159,7 +162,7 @@ def test_a_job_that_is_told_to_end_while_it_restarts_saves_its_snapshot(site, pr
 MANY_WEIGHTS = """
 import threading, torch, torch.distributed as dist, remuster
 dist.init_process_group("gloo")
-model = torch.nn.ParameterList(torch.zeros(5, 3).t() for _ in range(64))
+model = torch.nn.ParameterList(torch.zeros(3, 50) if n % 2 else torch.zeros(50, 3).t() for n in range(64))
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 state = remuster.State(model=model, optimizer=optimizer, checkpoint_dir="ckpt", checkpoint_every=int(sys.argv[1]))
 def update():
@@ -196,7 +199,7 @@ def test_a_weight_that_comes_to_differ_between_ranks_is_never_taken_from_a_peer(
             ATTEMPT and (dist.barrier(), os._exit(0))
             update()
             if (RANK, number) == (0, 5):
-                model[41].data.add_(100)
+                model[41].data[-1].add_(300)
             (RANK, number) == (1, 8) and die()
     """
     site.run("--nproc-per-node", 2, "--snapshots", 1, site.script(MANY_WEIGHTS, script), 100)
@@ -221,7 +224,8 @@ def test_a_checkpoint_is_made_from_the_snapshot_while_training_goes_on(site, pre
     """
     site.run("--nproc-per-node", 2, "--snapshots", 1, site.script(MANY_WEIGHTS, script), 4)
     saved = torch.load(site / "ckpt/step-000000004/state.pt")["model"].values()
-    assert [(weight.stride(), weight.unique().tolist()) for weight in saved] == [((1, 3), [4])] * 64
+    found = [(weight.stride(), weight.unique().tolist()) for weight in saved]
+    assert found == [((1, 3), [4]), ((50, 1), [4])] * 32
     assert len(list(site.path.glob("read-*"))) == 64
 
 

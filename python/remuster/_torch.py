@@ -137,7 +137,7 @@ def wrap_group_creation(
 
 
 def nccl_error() -> str | None:
-    """The name of the error for which NCCL's watchdog has aborted a collective, if it has."""
+    """The name of the error for which NCCL's watchdog has given up on a collective, if it has."""
     if not (dist.is_initialized() and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
         return None
     for group in process_groups():

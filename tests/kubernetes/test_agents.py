@@ -171,7 +171,7 @@ def test_sharded_state_comes_from_memory_after_a_kill_and_from_a_replica_in_a_ne
     until((space.site / "fault-1").exists)
     space.kubectl("delete", "pod", "j-a-1", "--grace-period=1")
     space.reach("j", "Completed")
-    assert space.incidents("j", "restored_from") == ["memory", "replica"]
+    assert space.incidents("j", "restored_from") == [("memory",), ("replica",)]
     assert (loop.results(), loop.redone_max() <= 2) == (unprotected("loop", 2, **options), True)
 
 

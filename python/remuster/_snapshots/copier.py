@@ -14,7 +14,7 @@ import torch
 from remuster import _torch
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.layout import Capture, Layout, view
-from remuster._snapshots.samples import Samples, lines_of
+from remuster._snapshots.samples import Samples, sample_views
 
 
 class Copier:
@@ -59,7 +59,7 @@ class Copier:
             for old in {serial, *list(self._mappings)[:-1]} & self._mappings.keys():
                 self._mappings.pop(old).close()
             self._mappings[serial] = Mapping(buffer["path"], capacity, self._stream is not None)
-        self._mappings[serial].prepare(layout)
+        self._mappings[serial].prepare(layout, capture)
         return self._mappings[serial]
 
     def copy(self, mapping: Mapping, capture: Capture, samples: Samples) -> dict[str, Any] | None:
@@ -101,7 +101,7 @@ class Mapping:
         self._memory = torch.frombuffer(self._map, dtype=torch.uint8)
         self._layout: Layout | None = None
         self._targets: list[torch.Tensor] = []
-        self._lines: list[torch.Tensor] = []
+        self._sample_views: list[torch.Tensor] = []
         # A GPU copies to pinned memory by itself, at the full speed of the bus.
         self._is_pinned = is_pinned and self._pin()
 
@@ -114,14 +114,15 @@ class Mapping:
             torch.ones(1, device="cuda")
         return False
 
-    def prepare(self, layout: Layout) -> None:
+    def prepare(self, layout: Layout, capture: Capture) -> None:
         if layout is not self._layout:
             self._layout = layout
             self._targets = [view(self._memory, layout.places[index]) for index in layout.written]
-            self._lines = lines_of(self._targets)
+            originals = [capture.tensors[index] for index in layout.written]
+            self._sample_views = sample_views(self._targets, originals)
 
     def samples(self) -> list[bytes]:
-        return Samples(self._lines).by_tensor()
+        return Samples(self._sample_views).by_tensor()
 
     def write(self, layout: Layout, capture: Capture, description: bytes) -> None:
         """On a GPU, the copy is only queued on the current stream."""

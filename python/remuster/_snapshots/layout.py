@@ -96,7 +96,8 @@ class Layout:
 
     @staticmethod
     def key_of(capture: Capture, shares: bool) -> tuple[list[Any], list[int], bool]:
-        return [(tensor.shape, tensor.dtype) for tensor in capture.tensors], capture.shared, shares
+        kinds = [(tensor.shape, tensor.dtype, tensor.is_contiguous()) for tensor in capture.tensors]
+        return kinds, capture.shared, shares
 
     def describe(self, capture: Capture) -> bytes:
         """What follows the tensors in the piece."""

@@ -9,17 +9,17 @@ import torch
 
 from remuster._training import packing
 
-VALUES_MAX = 16
+VALUES_MAX = 32
 
 
 class Samples:
-    def __init__(self, lines: list[torch.Tensor]) -> None:
-        """Read the values of what `lines_of` gave. On a GPU, that is only queued on the current stream."""
-        self._sizes = [line.nbytes for line in lines]
+    def __init__(self, views: list[torch.Tensor]) -> None:
+        """Read the values of what `sample_views` gave. On a GPU, that is only queued on the current stream."""
+        self._sizes = [view.nbytes for view in views]
         self._groups: dict[Any, list[int]] = {}
-        for index, line in enumerate(lines):
-            self._groups.setdefault((line.dtype, line.device), []).append(index)
-        self._values = [torch.cat([lines[i] for i in group]) for group in self._groups.values()]
+        for index, view in enumerate(views):
+            self._groups.setdefault((view.dtype, view.device), []).append(index)
+        self._values = [torch.cat([views[i] for i in group]) for group in self._groups.values()]
 
     def by_tensor(self) -> list[bytes]:
         found = [b""] * len(self._sizes)
@@ -31,13 +31,27 @@ class Samples:
         return found
 
 
-def lines_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For each tensor, a view of some values on its diagonal. They are the same ones whatever its strides."""
-    return [tensor.as_strided(*_diagonal(tensor.shape, tensor.stride())) for tensor in tensors]
+def sample_views(
+    tensors: list[torch.Tensor], originals: list[torch.Tensor] | None = None
+) -> list[torch.Tensor]:
+    """For each tensor, a view of some of its values. Copies get the same ones as their `originals`."""
+    return [
+        tensor.as_strided(*_spread(tensor.shape, tensor.stride(), original.is_contiguous()))
+        for tensor, original in zip(tensors, originals or tensors)
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
-def _diagonal(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
-    count = min(max(shape, default=1), shape.numel(), VALUES_MAX)
-    steps = [max(size - 1, 0) // max(count - 1, 1) for size in shape]
+def _spread(
+    shape: torch.Size, strides: tuple[int, ...], is_flat: bool
+) -> tuple[tuple[int], tuple[int]]:
+    """The size and the stride of a view."""
+    count = min(shape.numel(), VALUES_MAX)
+    if is_flat:
+        widest = max((shape.numel() - 1) // max(count - 1, 1), 1)
+        # An odd stride does not stay in one column of a large tensor.
+        return (count,), (widest if widest < VALUES_MAX else (widest - 1) | 1,)
+    # Of other layouts, only a diagonal can be viewed alike in the tensor and in a contiguous copy.
+    count = min(count, max(shape))
+    steps = [(size - 1) // max(count - 1, 1) for size in shape]
     return (count,), (sum(step * stride for step, stride in zip(steps, strides)),)

@@ -43,7 +43,7 @@ class Staged:
     def __init__(self, state: Any, loan: Loan | None) -> None:
         """What the snapshot lacks is copied at once. The rest of `self.state` is valid after `fill`."""
         self._snapshot = loan and loan.snapshot
-        indices = {_key(t): index for index, t in enumerate(loan.capture.tensors if loan else ())}
+        indices = _indices(loan.capture) if loan else {}
         self._unfilled: list[tuple[torch.Tensor, int]] = []
         skeleton, tensors = packing.dumps(state, lambda _tensor: False)
         copies = []
@@ -65,6 +65,12 @@ class Staged:
                     target.copy_(self._snapshot.tensor(index))
             finally:
                 self._snapshot.release()
+
+
+def _indices(capture: Capture) -> dict[tuple[Any, ...], int]:
+    """Where ranks write files of their own, each must hold its own values, and so none that a peer has written."""
+    foreign = set() if capture.is_replicated else set(capture.shared)
+    return {_key(own): index for index, own in enumerate(capture.tensors) if index not in foreign}
 
 
 def _key(tensor: torch.Tensor) -> tuple[Any, ...]:

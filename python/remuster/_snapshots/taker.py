@@ -23,7 +23,7 @@ from remuster._snapshots import pacing
 from remuster._snapshots.agent import Agent
 from remuster._snapshots.copier import Copier
 from remuster._snapshots.layout import Capture
-from remuster._snapshots.samples import Samples, lines_of
+from remuster._snapshots.samples import Samples, sample_views
 from remuster._training.errors import warn
 
 # With `auto`, a step waits at least this long for a buffer, which covers a busy machine's scheduling.
@@ -143,7 +143,7 @@ class Taker:
         """Write this rank's piece of the present boundary before returning. Returns None if that was not possible."""
         self.note_boundary(step)
         task = self.take(call, step, capture, is_due=True)
-        self.finish()
+        self.finish(is_typical=False)
         return None if task is None or task.cpu_s is None else (task.id, task.capture)
 
     def secure(self, call: int, step: int, capture: Callable[[], Capture]) -> bool:
@@ -159,8 +159,11 @@ class Taker:
             self._is_idle(PATIENCE_MAX_S)
         return bool(answer.get("is_safe"))
 
-    def finish(self) -> None:
-        """Return once the state may change. A copy that could not begin in time is given up."""
+    def finish(self, is_typical: bool = True) -> None:
+        """Return once the state may change. A copy that could not begin in time is given up.
+
+        Only a wait that `is_typical` counts towards the cost of a snapshot.
+        """
         task, self._task = self._task, None
         if task is None:
             return
@@ -170,7 +173,8 @@ class Taker:
                 task.stage = ABANDONED
             self._has_abandoned = task.stage == ABANDONED
             self._changed.wait_for(lambda: task.stage != COPYING)
-        self._add_wait(began)
+        if is_typical:
+            self._add_wait(began)
         if task.cpu_s is not None:
             self._pacing.end_snapshot(task.cpu_s)
             self._affordable, self._taken_at = self._pacing.every(), time.perf_counter()
@@ -219,7 +223,7 @@ class Taker:
             return self._changed.wait_for(lambda: not self._is_busy, timeout)
 
     def _begin(self, snapshot_id: dict[str, int], capture: Capture) -> Task:
-        samples = Samples(lines_of(capture.tensors))
+        samples = Samples(sample_views(capture.tensors))
         device = next((tensor.device for tensor in capture.tensors if tensor.is_cuda), None)
         self._stream = device and torch.cuda.current_stream(device)
         event = self._stream and self._stream.record_event()
@@ -250,7 +254,7 @@ class Taker:
         self.finish()
         first, self._first = self._first, None
         if first is not None:
-            now = Samples(lines_of(first.capture.tensors))
+            now = Samples(sample_views(first.capture.tensors))
             self._changes_early |= now.by_tensor() != first.samples.by_tensor()
 
     def _give_up(self, error: Exception) -> None:

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from remuster import _torch
-from remuster._training.errors import Interrupted, final
+from remuster._training.errors import Interrupted, warn
 from remuster._training.link import Orders
 from remuster._training.store import Client, StoreCollective
 
@@ -49,15 +49,9 @@ def is_asynchronous(backend: str | None) -> bool:
 
 def choose_gpu(local_rank: int, count: int, current: int, in_use: set[int]) -> int:
     """The index of this rank's GPU, among the `count` that it sees. Its weights are on those `in_use`."""
-    own = local_rank % count
-    if in_use == {0} and own != 0 and current == 0:
-        raise final(
-            f"local rank {local_rank} has its weights on the first GPU, as its peers do; call "
-            'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before building the model'
-        )
     if in_use:
         return current if current in in_use else min(in_use)
-    return current or own
+    return current or local_rank % count
 
 
 class Group:
@@ -110,7 +104,13 @@ class Group:
             local_rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
             index = choose_gpu(local_rank, count, torch.cuda.current_device(), in_use)
             torch.cuda.set_device(index)
-            self._device = torch.device("cuda", index) if len(in_use) < 2 else None
+            # Without `device_id`, NCCL goes by the local rank. With it, every `new_group` needs all ranks.
+            self._device = torch.device("cuda", index) if index != local_rank % count else None
+            if self._device is not None and index == 0:
+                warn(
+                    f"local rank {local_rank} has its weights on its first GPU; if its peers see the same "
+                    "GPUs, call torch.cuda.set_device(LOCAL_RANK) before building the model"
+                )
         self._stop_watching = _torch.wrap_group_creation(self._watching)
         if abortable and not self.asynchronous:
             self._abandonably(self._initialise)
@@ -171,9 +171,8 @@ class Group:
         """Whether this is a connection to the store, or one of gloo's. NCCL's must be left to its own abort."""
         if connection.getpeername()[1:2] == (int(os.environ.get("MASTER_PORT", "0")),):
             return True
-        # gloo has the kernel time out its connections, which Python and event loops never do.
-        timeout = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
-        return any(timeout) and not self.asynchronous
+        # gloo has the kernel time out its connections, which NCCL, Python and event loops do not.
+        return any(connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
 
     def _endpoint(self) -> tuple[str, int]:
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from remuster._snapshots.staging import Loan, Staged
 from remuster._training import agreement, on_demand, progress, records
@@ -24,8 +24,10 @@ from remuster._training.holdings import Holdings
 from remuster._training.link import Link, Orders
 from remuster._training.records import Record
 
-# Takes a snapshot of the present boundary, and borrows it if it is told to.
-TakeSnapshot = Callable[[bool], "Loan | None"]
+
+class TakeSnapshot(Protocol):
+    def __call__(self, borrows: bool) -> Loan | None:
+        """Take a snapshot of the present boundary, and return it if this rank `borrows` it."""
 
 
 class Saver:
@@ -166,12 +168,12 @@ class Saver:
             group.check()
             state = layouts.state_dicts(holdings.parts, layout) if is_intact else None
             fault = holdings.boundaries.finiteness.fault() if is_intact else None
+            group.check()
             if layout == layouts.SHARDED and self._side_group is None:
                 self._side_group = layouts.new_side_group()
             if snapshot is not None:
-                staged = Staged(state, snapshot(True))
+                staged = Staged(state, snapshot(borrows=True))
                 state = staged.state
-            group.check()
             # Writing counts as a heartbeat only while training waits for it.
             on_progress = (lambda: None) if background else progress.beat
             draft = Draft(
@@ -179,7 +181,7 @@ class Saver:
             )
         elif snapshot is not None:
             # The first rank needs this one's share of the snapshot.
-            snapshot(False)
+            snapshot(borrows=False)
         share = Share(record, 0 if together else holdings.boundaries.digest(), is_intact)
 
         def write() -> None:

@@ -23,7 +23,7 @@ const REDIAL_TIME: Duration = Duration::from_secs(1);
 pub(super) struct Contact {
     pub ever: bool,
     /// When contact was lost, on the awake clock, and why.
-    lost: Option<(Duration, String)>,
+    pub lost: Option<(Duration, String)>,
     loss_shown: bool,
 }
 

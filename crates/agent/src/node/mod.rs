@@ -172,7 +172,7 @@ struct Node {
     interrupt: Option<(Signal, bool)>,
     /// Whether the signal came directly and not through the launcher, so that the ranks may have had it too.
     was_signalled_directly: bool,
-    /// When the signal came, if the ranks have been left running so that they can save.
+    /// When the first notice of termination came. The grace period runs from then.
     noticed_at: Option<Now>,
     farewell: Option<Farewell>,
     cold_reason_shown: Option<String>,
@@ -475,8 +475,14 @@ impl Node {
     }
 
     fn is_done(&mut self) -> bool {
+        let now = self.clock.now();
+        // Other nodes may take longer to stop, and the job may then need this one to save its snapshot.
+        let may_be_needed = self.contact.lost.is_none()
+            && self.noticed_at.is_some_and(|at| now.since(at.awake) < self.facilities.config.grace)
+            && self.snapshots.parts().iter().any(|part| part.can_be_saved);
         let given_up = self.interrupt.is_some()
-            && (!self.contact.ever || self.clock.now().since(self.idle_since) > FAREWELL_TIMEOUT);
+            && !may_be_needed
+            && (!self.contact.ever || now.since(self.idle_since) > FAREWELL_TIMEOUT);
         matches!(self.activity, Activity::Idle) && (self.farewell.is_some() || given_up)
     }
 }

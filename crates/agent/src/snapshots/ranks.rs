@@ -165,7 +165,7 @@ impl Rank {
     }
 
     async fn borrow(&mut self, id: SnapshotId, patience: Duration) -> Option<Value> {
-        let _ = timeout(patience, self.until(|store| store.outcome(id).map(|_| ()))).await;
+        let _ = timeout(patience, self.until(|store| (!store.is_awaited(id)).then_some(()))).await;
         self.loan = self.change(|store| store.lend(id))?;
         Some(match &self.loan {
             Some(entry) => describe(entry, Origin::Memory),

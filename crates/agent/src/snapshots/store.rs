@@ -266,18 +266,15 @@ impl Store {
         self.entries.push(Entry { part, pieces, is_replica: false });
     }
 
-    /// The part that this node's ranks have written of snapshot `id`, or `Some(None)` if there never will be
-    /// one. It is `None` until that is known.
-    pub fn outcome(&self, id: SnapshotId) -> Option<Option<&Entry>> {
-        let entry = self.find(id, &self.assignment.as_ref()?.ranks);
+    /// Whether this node's ranks may yet write their part of snapshot `id`.
+    pub fn is_awaited(&self, id: SnapshotId) -> bool {
         let is_open = |draft: &Draft| (draft.id, draft.stage) <= (id, Stage::Writing);
-        (entry.is_some() || self.is_off() || !self.draft.as_ref().is_none_or(is_open))
-            .then_some(entry)
+        !self.is_off() && self.draft.as_ref().is_none_or(is_open)
     }
 
-    /// Keeps the part from being overwritten until [`Store::end_loan`].
+    /// Keeps this node's part from being overwritten until [`Store::end_loan`].
     pub fn lend(&mut self, id: SnapshotId) -> Option<Entry> {
-        let entry = self.outcome(id)??.clone();
+        let entry = self.find(id, &self.assignment.as_ref()?.ranks)?.clone();
         self.loans.push(id);
         Some(entry)
     }

@@ -152,7 +152,7 @@ fn a_part_that_is_lent_is_not_overwritten() {
     let mut store = store(0, 1);
     let take = |store: &mut Store, step| {
         for local in 0..2 {
-            assert!(store.outcome(id(step)).is_none() && store.may_begin(local, id(step)));
+            assert!(store.is_awaited(id(step)) && store.may_begin(local, id(step)));
             store.begin(local, id(step)).unwrap();
             store.commit(local, id(step), Commit::default());
         }
@@ -165,7 +165,16 @@ fn a_part_that_is_lent_is_not_overwritten() {
     assert!(!store.may_begin(0, id(3)));
     store.end_loan(id(1));
     take(&mut store, 3);
-    assert!(matches!(store.outcome(id(1)), Some(None)));
+    assert!(store.lend(id(1)).is_none());
+
+    // A loan outlasts its generation, and there the first snapshot does not wait for it.
+    let lent = store.lend(id(2)).unwrap();
+    let mut assignment = store.assignment().unwrap().clone();
+    (assignment.generation, assignment.instructions.kept) = (Generation(2), vec![id(3), id(2)]);
+    store.begin_generation(assignment);
+    let next = SnapshotId { generation: Generation(2), ..id(4) };
+    let Ok(Grant::Write(buffer)) = store.begin(0, next) else { panic!("no buffer was granted") };
+    assert_ne!(buffer.serial, lent.pieces[0].buffer.serial);
 }
 
 #[test]

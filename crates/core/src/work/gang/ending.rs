@@ -42,7 +42,7 @@ impl Gang {
         let aborted = Next::End(Ending::Aborted { signal });
         match &self.stage {
             Stage::Ended(_) => {}
-            Stage::Stopping { .. } if signal.is_notice() && self.snapshots.awaits_save() => {}
+            Stage::Stopping { .. } if signal.is_notice() && self.snapshots.save_by().is_some() => {}
             // The gang is ending anyway. A node's fault must no longer turn that into a restart.
             Stage::Stopping { then: Next::End(_), .. } => {
                 self.held = true;
@@ -59,7 +59,7 @@ impl Gang {
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
             _ if signal.is_notice() => {
                 if !self.round.as_ref().is_some_and(Round::aborts) {
-                    self.snapshots.handle_notice(&self.group);
+                    self.snapshots.handle_notice(&self.group, cx.now + self.spec.policy.grace);
                 }
                 if !self.save_before(cx, signal) {
                     self.stop(cx, signal, Vec::new(), aborted)

@@ -17,7 +17,7 @@ impl Gang {
         // State that is replicated can be saved by however many nodes are left.
         let nodes = Nodes { min: 1, ..self.spec.nodes.clone() };
         let is_on_notice = matches!(ending, Ending::Aborted { signal } if signal.is_notice())
-            && self.snapshots.awaits_save();
+            && self.snapshots.save_by().is_some_and(|deadline| cx.now < deadline);
         let staying = is_on_notice.then(|| self.group.ignoring_notices());
         let group = staying.as_ref().unwrap_or(&self.group);
         let chosen = selection::choose(group, &nodes, cx);
@@ -36,8 +36,7 @@ impl Gang {
             "starting the ranks once more, only to save the snapshot of step {step}"
         ));
         self.assign(cx, &chosen, false, true);
-        self.round =
-            Some(Round { on_notice: is_on_notice, ..Round::new(Aim::Save, Next::End(ending)) });
+        self.round = Some(Round::new(Aim::Save, Next::End(ending)));
         self.set_step(cx, Step::Reloading);
         (self.deadline, self.last_call_at) = (None, None);
         self.enter(cx, Stage::Running);

@@ -171,7 +171,7 @@ impl Gang {
             return self.interrupt(cx, signal);
         }
         // The node may be needed to save the snapshot, and is let go when the job has ended.
-        if signal.is_notice() && (self.snapshots.awaits_save() || self.snapshots.only_saves()) {
+        if signal.is_notice() && self.snapshots.save_by().is_some() {
             return;
         }
         let member = member.clone();

@@ -180,9 +180,10 @@ impl Gang {
     }
 
     pub(super) fn set_step(&mut self, cx: &WorkContext<'_>, step: Step) {
-        let patience = self.patience(step);
+        let deadline = cx.now + self.patience(step);
+        let save_by = self.snapshots.save_by().filter(|_| self.snapshots.only_saves());
         if let Some(round) = &mut self.round {
-            (round.step, round.deadline) = (step, cx.now + patience);
+            (round.step, round.deadline) = (step, deadline.min(save_by.unwrap_or(deadline)));
         }
     }
 
@@ -192,7 +193,6 @@ impl Gang {
         let limit = match step {
             // The rest of the grace period is for the checkpoint.
             Step::Pausing { .. } if on_notice => Some(policy.grace / 2),
-            Step::Reloading if on_notice => Some(policy.grace),
             Step::Halting if on_notice => Some(policy.grace / 10),
             Step::Halting => policy.hang_timeout,
             // State that cannot be saved is worth as long a wait as the job would make anyway.
@@ -280,7 +280,10 @@ impl Gang {
 
     pub(super) fn round_timed_out(&mut self, cx: &mut WorkContext<'_>) {
         let Some(step) = self.round.as_ref().map(|round| round.step) else { return };
-        let late = format!("it took more than {}", Span(self.patience(step)));
+        let late = match self.snapshots.save_by().filter(|_| self.snapshots.only_saves()) {
+            Some(_) => "the grace period is over".to_owned(),
+            None => format!("it took more than {}", Span(self.patience(step))),
+        };
         let unparked = self.group.unparked();
         let Some(round) = &mut self.round else { return };
         match step {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::Time;
 use crate::model::node::{Generation, NodeId};
 use crate::model::snapshot::{Instructions, Part, PartSource, Schedule, SnapshotId};
 use crate::model::training::Endpoint;
@@ -22,8 +23,9 @@ pub(super) struct Snapshots {
     /// The step at which the job keeps failing, while it tries ever earlier states.
     failing_at: Option<u64>,
     only_saves: bool,
-    /// The job has been told to end, and its ranks have had no chance to write a checkpoint since.
-    awaits_save: bool,
+    /// The end of the grace period, if the job has been told to end and its ranks have had no chance to write a
+    /// checkpoint since.
+    save_by: Option<Time>,
 }
 
 /// A snapshot of which every rank's part is held somewhere.
@@ -86,19 +88,19 @@ impl Snapshots {
         self.only_saves
     }
 
-    pub fn awaits_save(&self) -> bool {
-        self.awaits_save
+    pub fn save_by(&self) -> Option<Time> {
+        self.save_by
     }
 
-    /// Takes in that the job is to end within its grace period.
-    pub fn handle_notice(&mut self, group: &WorkerGroup) {
+    /// Takes in that the job is to end by `deadline`.
+    pub fn handle_notice(&mut self, group: &WorkerGroup, deadline: Time) {
         let mut parts = group.members.values().flat_map(|member| &member.status.snapshots);
-        self.awaits_save = parts.any(|part| part.can_be_saved);
+        self.save_by = parts.any(|part| part.can_be_saved).then_some(deadline);
     }
 
     /// Takes in that the ranks have been ordered to write a checkpoint.
     pub fn handle_dump(&mut self) {
-        self.awaits_save = false;
+        self.save_by.take_if(|_| !self.only_saves);
     }
 
     /// The snapshots that can be restored, the newest first.
@@ -120,7 +122,7 @@ impl Snapshots {
     /// Decides what the generation that has just been assigned restores. Returns a notice if there are
     /// snapshots and none of them serves.
     pub fn begin_generation(&mut self, group: &WorkerGroup, only_saves: bool) -> Option<String> {
-        let staying = (only_saves && self.awaits_save).then(|| group.ignoring_notices());
+        let staying = (only_saves && self.save_by.is_some()).then(|| group.ignoring_notices());
         let group = staying.as_ref().unwrap_or(group);
         let all = self.whole(group);
         let serves = |whole: &&Whole<'_>| whole.is_replicated() || whole.matches(group);
@@ -216,6 +218,6 @@ stored! {
         "fetches" => fetches: BTreeMap<NodeId, (NodeId, Range<u32>)>,
         "failing_at" => failing_at: Option<u64>,
         "only_saves" => only_saves: bool,
-        "awaits_save" => awaits_save: bool,
+        "save_by" => save_by: Option<Time>,
     }
 }
