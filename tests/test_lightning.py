@@ -33,6 +33,11 @@ def test_without_its_snapshot_it_goes_on_exactly_from_its_checkpoint(lightning, 
     assert (lightning.origins()[-1], lightning.first_steps()[-1]) == ("checkpoint", 21)
 
 
+def test_a_snapshot_that_keeps_failing_is_given_up_for_the_checkpoint(lightning):
+    lightning.run(faults=[["end", 24, 0, "raise"]] * 3)
+    assert (lightning.origins()[-1], lightning.first_steps()[-1]) == ("checkpoint", 21)
+
+
 def test_on_sigterm_it_saves_what_its_own_resumption_finds(lightning):
     options = {"directory": "saved", "resume": "last", "pause": 0.1}
     job = lightning.start(*RANKS, arguments={"max_steps": 900}, **options)
@@ -90,3 +95,52 @@ def test_a_script_that_skips_its_finished_folds_gives_each_its_own_state(lightni
     for fold in range(3):
         assert f"fold {fold} has {8 * (fold + 1)}\n" in job.stdout
     assert site.incidents("restored_from")[-1] == "memory"
+
+
+RESHAPING = """
+import lightning, torch
+from lightning.pytorch import callbacks
+
+def once(name):
+    if not os.path.exists(name):
+        mark(name)
+        die()
+
+class Model(lightning.LightningModule):
+    def __init__(self, faults):
+        super().__init__()
+        self.backbone, self.head, self.faults = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1), faults
+
+    def training_step(self, batch):
+        return self.head(self.backbone(batch)).square().mean()
+
+    def on_train_batch_end(self, *_):
+        self.global_step in self.faults and once(f"{self.faults}-{self.global_step}")
+
+    def on_train_end(self):
+        self.faults and once(f"{self.faults}-end")
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], 0.03)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)]
+
+def train(faults):
+    lightning.seed_everything(0)
+    if sys.argv[1] == "averaging":
+        callback = callbacks.StochasticWeightAveraging(0.01, 3, annealing_epochs=2, device=None)
+    else:
+        callback = callbacks.BackboneFinetuning(2, should_align=False)
+    model = Model(faults)
+    trainer = lightning.Trainer(max_epochs=7, callbacks=[callback], enable_progress_bar=False)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(8, 2), 2, shuffle=True))
+    return [weight.tolist() for weight in model.parameters()]
+
+assert train((10, 13, 18)) == train(())
+"""
+
+
+@pytest.mark.parametrize("callback", ["averaging", "finetuning"])
+def test_callbacks_that_change_the_optimization_end_with_the_same_bits(lightning, callback):
+    site = lightning.site
+    site.run("--snapshots", 1, "--max-restarts", 4, site.script(RESHAPING), callback)
+    assert site.incidents("kind", "inexact") == [("signal", [])] * 4

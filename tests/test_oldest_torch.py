@@ -38,9 +38,6 @@ def test_the_api_recovers_in_place_and_snapshots_restore_sharded_state(site):
     loop, options = Script(site, "loop"), {"layouts": ["ddp", "fsdp"], "steps": 20}
     loop.run("--nproc-per-node", 2, snapshots="off", **options)
     expected = loop.results()
-    loop.run("--nproc-per-node", 2, faults=kills(("update", 12)), **options)
-    assert (loop.results(), loop.origins(), site.starts()) == (
-        expected,
-        ["memory"],
-        ["cold", "warm"],
-    )
+    job = loop.run("--nproc-per-node", 2, faults=kills(("update", 12)), **options)
+    assert (loop.results(), loop.origins()) == (expected, ["memory"])
+    assert "`torch` cannot be preloaded" not in job.stderr

@@ -53,6 +53,19 @@ def test_each_stage_of_peft_gets_its_own_state_with_workers_that_persist(script,
     assert min(line["step"] for line in script.lines() if line["attempt"] == 3) >= 113
 
 
+def test_an_average_that_a_callback_begins_late_is_restored_and_a_finished_call_is_not_redone(
+    script, unprotected
+):
+    script.run(
+        faults=[["end", 14, 0, "SIGKILL"], ["return", 0, 0, "SIGKILL"]], average=True, snapshots=4
+    )
+    assert (script.results(), script.first_steps()) == (
+        unprotected("trainer", 1, average=True),
+        [1, 13],
+    )
+    assert script.site.incidents("inexact") == [[]] * 2
+
+
 def test_workers_that_cannot_be_put_back_are_said_to_be_inexact(script):
     script.run(faults=kills(("end", 16)), noise=True, samples=48, arguments=WORKERS)
     (note,) = script.site.incident()["inexact"]
@@ -60,8 +73,9 @@ def test_workers_that_cannot_be_put_back_are_said_to_be_inexact(script):
 
 
 def test_a_job_whose_budget_is_spent_leaves_a_checkpoint_that_the_script_resumes_from(script):
-    job = script.run("--max-restarts", 0, faults=kills(("end", 16)), code=1)
+    job = script.run("--max-restarts", 0, faults=kills(("end", 18)), code=1, snapshots=5)
     assert "saved a checkpoint at step 15" in job.stderr
+    assert script.site.incident()["steps_lost"] == 2
     (script.site / "steps.log").unlink()
     script.run(resume=True)
     assert script.first_steps() == [16]

@@ -1,5 +1,7 @@
 """Hugging Face's Trainer with dropout, shuffling, accumulation, a scheduler, evaluation and a stateful callback."""
 
+import copy
+
 from common import LENGTH, OPTIONS, VOCABULARY, Tokens, digest, finish_step, happen, report
 from transformers import (
     GPT2Config,
@@ -14,7 +16,7 @@ from transformers import (
 class Watcher(TrainerCallback):
     def __init__(self, stage):
         self.stage = stage
-        self.steps, self.epochs = 0, []
+        self.steps, self.epochs, self.average = 0, [], None
 
     def on_epoch_begin(self, args, state, control, **_):
         self.epochs.append(state.global_step)
@@ -22,8 +24,12 @@ class Watcher(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, **_):
         happen("update", 100 * self.stage + state.global_step + 1)
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, model, **_):
         self.steps += 1
+        if OPTIONS.get("average"):
+            self.average = self.average or copy.deepcopy(model)
+            for own, weight in zip(self.average.parameters(), model.parameters(), strict=True):
+                own.data.lerp_(weight.data, 0.1)
         finish_step(100 * self.stage + state.global_step)
         happen("end", 100 * self.stage + state.global_step)
 
@@ -81,7 +87,9 @@ def train(stage):
     )
     output = trainer.train(resume_from_checkpoint=OPTIONS.get("resume"))
     losses = [line.get("loss", line.get("eval_loss")) for line in trainer.state.log_history]
-    return [digest(model), output.training_loss, losses, watcher.steps, watcher.epochs]
+    happen("return", 100 * stage)
+    digests = [digest(each) for each in (model, watcher.average) if each]
+    return [digests, output.training_loss, losses, watcher.steps, watcher.epochs]
 
 
 if OPTIONS.get("attach"):

@@ -23,7 +23,7 @@ from remuster import _torch
 from remuster._frameworks import identity, resumption
 from remuster._frameworks.index import Entry
 from remuster._frameworks.run import Process, Run, adapter_for, bind, patched
-from remuster._frameworks.state import State
+from remuster._frameworks.state import State, load_early
 from remuster._training import loaders
 
 # The trainer's attributes that are overridden or used.
@@ -147,6 +147,11 @@ class Adapter:
             else {}
         )
         original(chosen.path, **options)
+        if chosen.snapshot is not None and chosen.record is not None:
+            # As with a checkpoint, callbacks count on having their state before their first hooks.
+            self._load_directories(chosen.record["position"])
+            for name, callback in self._callbacks().items():
+                load_early(chosen.record["state"], chosen.snapshot, name, callback)
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(("filepath", "weights_only"), args), **kwargs)
@@ -166,8 +171,11 @@ class Adapter:
             return original()  # type: ignore[no-any-return]
         self._load_progress(position)
         if position["is_last"]:
-            self._run.restore()
-            return self._run.pass_boundary(self._trainer.global_step, is_last=True)
+            # No step is left, but the hooks at the end of training may yet change the weights.
+            loop.setup_data()
+            loop.reset()
+            loop.on_run_start()
+            return loop.on_run_end()  # type: ignore[no-any-return]
         # The loop is to begin the epoch as usual, with its hooks, and counts it again when it does.
         for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
             tracker.ready = tracker.started = tracker.processed
@@ -210,8 +218,7 @@ class Adapter:
                 isinstance(wrapper, DistributedDataParallel) and not wrapper.parameters_to_ignore
             )
             state.add_model(model, trainer.optimizers, is_ddp or self._run.world_size == 1)
-            for number, config in enumerate(trainer.lr_scheduler_configs):
-                state.add(f"scheduler {number}", config.scheduler)
+            state.follow(self._optimization)
             state.add("the precision plugin", trainer.precision_plugin)
         for name, module in model.named_modules():
             # A metric of torchmetrics keeps its running sums in attributes.
@@ -220,8 +227,7 @@ class Adapter:
         state.add_members("the module", model)
         if trainer.datamodule is not None:
             state.add("the data module", trainer.datamodule)
-        for number, callback in enumerate(trainer.callbacks):
-            name = f"{type(callback).__name__} {number}"
+        for name, callback in self._callbacks().items():
             state.add(name, callback)
             # Progress bars, timers and loggers belong to this process.
             if (
@@ -230,6 +236,16 @@ class Adapter:
             ):
                 state.add_members(name, callback)
         return state, wrapper
+
+    def _optimization(self) -> dict[str, Any]:
+        optimizers, configs = self._trainer.optimizers, self._trainer.lr_scheduler_configs
+        return {
+            **{f"optimizer {number}": own for number, own in enumerate(optimizers)},
+            **{f"scheduler {number}": own.scheduler for number, own in enumerate(configs)},
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        return {f"{type(own).__name__} {n}": own for n, own in enumerate(self._trainer.callbacks)}
 
     def position(self) -> dict[str, Any]:
         trainer, loop = self._trainer, self._loop
@@ -259,7 +275,10 @@ class Adapter:
         # Lightning would guess at which hook the state was saved, and make up for it.
         for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
             each.on_iteration_done()
-        # A logger gives each start a new directory, and the saver would then forget its best checkpoints.
+        self._load_directories(position)
+
+    def _load_directories(self, position: dict[str, Any]) -> None:
+        """A logger gives each start a new directory, and the saver would then forget its best checkpoints."""
         for saver, directory in zip(self._trainer.checkpoint_callbacks, position["directories"]):
             if directory is not None:
                 saver.dirpath = directory
@@ -332,5 +351,6 @@ class Adapter:
         step = torch.load(entry.path, map_location="cpu", mmap=True, weights_only=False).get(
             "global_step"
         )
-        is_new = os.stat(entry.path).st_mtime_ns >= entry.began_ns
+        # Another rank may begin its save after the first has written the file.
+        is_new = self._run.rank > 0 or os.stat(entry.path).st_mtime_ns >= entry.began_ns
         return resumption.WHOLE if step == entry.step and is_new else resumption.UNSEEN

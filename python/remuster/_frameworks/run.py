@@ -61,6 +61,8 @@ class Process:
     # The steps of the calls that have returned, and those up to the present boundary.
     steps_before = steps = 0
     has_counted = False
+    # Whether the latest call has returned.
+    has_returned = False
     indexes: tuple[Index, ...] = ()
 
 
@@ -159,6 +161,7 @@ class Run:
             self._close(has_returned)
 
     def _close(self, has_returned: bool) -> None:
+        Process.has_returned = has_returned
         self._order.close()
         progress.hand_back()
         if self._taker is not None:
@@ -255,7 +258,7 @@ class Run:
             return inexact
         try:
             inexact += self._order.restore(record["order"])
-            inexact += state.restore(record["state"], snapshot)
+            inexact += state.restore(record["state"], snapshot, record["position"]["is_last"])
             inexact += self._adapter.seek(record["position"], record["loaders"], chosen.world_size)
         except (ValueError, KeyError, IndexError) as error:
             text = (
@@ -278,6 +281,9 @@ class Run:
         self._order.settle()
         self._complete_entries(step, is_last)
         if is_last:
+            # A fault in what the script does after training must not send it back into training.
+            if self._taker is not None and not _is_signalled():
+                self._taker.take_now(self._call.ordinal, step, lambda: self._capture(is_last=True))
             return
         if Process.link is not None and Process.orders.holds(Process.steps):
             Process.link.pause(
@@ -307,10 +313,10 @@ class Run:
         }
         return packing.dumps(record, lambda _tensor: True)[0], large
 
-    def _capture(self) -> Capture:
+    def _capture(self, is_last: bool = False) -> Capture:
         assert self._state is not None
         collectives = _torch.count_collectives()
-        record, large = self._record()
+        record, large = self._record(is_last)
         # A rank that is busy skips a snapshot, and its peers would then wait for it in that collective.
         if _torch.count_collectives() != collectives:
             raise RecoveryError("a `state_dict` of the script's runs a collective")
@@ -338,8 +344,7 @@ class Run:
 
     def _complete_entries(self, step: int, is_last: bool = False) -> None:
         written, self._written = [entry for entry in self._written if entry.step == step], []
-        # A script that has stopped because of a signal has not finished.
-        is_interrupted = is_last and _rank.page is not None and bool(_rank.page[_rank.SIGNAL])
+        is_interrupted = is_last and _is_signalled()
         if written and self._index is not None and self._state is not None and not is_interrupted:
             try:
                 record = self._record(is_last)[0]
@@ -386,6 +391,11 @@ class Run:
         warn(f"rank {self.rank} cannot keep its training state: {type(error).__name__}: {error}")
 
 
+def _is_signalled() -> bool:
+    """A script that has stopped because of a signal has not finished."""
+    return _rank.page is not None and bool(_rank.page[_rank.SIGNAL])
+
+
 def _join(rank: int) -> None:
     atexit.register(_remove_indexes, os.getpid())
     connection = agent.connect()
@@ -404,12 +414,10 @@ def _join(rank: int) -> None:
 
 
 def _remove_indexes(pid: int) -> None:
+    """Forget the job's checkpoints, unless a later attempt may need them."""
     page, link = _rank.page, Process.link
-    is_clean = (
-        not hasattr(sys, "last_value")
-        if page is None
-        else page[_rank.EXITING] and not page[_rank.SIGNAL]
-    )
-    if os.getpid() == pid and is_clean and not (link is not None and link.stopped):
+    has_failed = hasattr(sys, "last_value") or not Process.has_returned
+    is_clean = page is None or (page[_rank.EXITING] and not _is_signalled())
+    if os.getpid() == pid and is_clean and not (has_failed or (link is not None and link.stopped)):
         for index in Process.indexes:
             index.remove()

@@ -252,7 +252,7 @@ class Adapter:
                 is_ddp or self._run.world_size == 1,
                 hasattr(model, "peft_config"),
             )
-            state.add("the scheduler", trainer.lr_scheduler)
+            state.follow(lambda: {"the scheduler": trainer.lr_scheduler})
             state.add("the scaler", trainer.accelerator.scaler)
             state.add_attributes("the model", model)
         state.add_attributes("the trainer", trainer, COUNTERS)
@@ -310,7 +310,11 @@ class Adapter:
             return resumption.TORN if entry.record is None else resumption.UNSEEN
         try:
             with open(os.path.join(entry.path, "trainer_state.json"), "rb") as file:
-                is_new = os.fstat(file.fileno()).st_mtime_ns >= entry.began_ns
+                # Another rank may begin its save after the writer has finished.
+                is_new = (
+                    not arguments.should_save
+                    or os.fstat(file.fileno()).st_mtime_ns >= entry.began_ns
+                )
                 if is_new and json.load(file)["global_step"] == entry.step:
                     return resumption.WHOLE
         except (OSError, ValueError):

@@ -210,8 +210,11 @@ fn check_journal(now: Time, summary: &Summary, stored: &Records) -> Result<(), S
 fn check_remedy(incident: &Incident, policy: &Policy) -> Result<(), String> {
     let tried = incident.tried.iter().map(|tried| tried.strategy);
     let mut used: Vec<Strategy> = tried.chain(incident.strategy).collect();
-    // A failed job's last save is a dump that may come after any rung.
-    if incident.action == Action::Fail && used.len() > 1 && used.last() == Some(&Strategy::Dump) {
+    // The last save of a job that has failed or was ended is a dump that may come after any rung.
+    if matches!(incident.action, Action::Fail | Action::None)
+        && used.len() > 1
+        && used.last() == Some(&Strategy::Dump)
+    {
         used.pop();
     }
     let is_allowed = |used: &Strategy| *used == Strategy::Exit || policy.strategies.contains(used);

@@ -193,6 +193,11 @@ impl OutageTracker {
         });
     }
 
+    /// How many steps after `step` the job had made before its fault.
+    pub fn steps_beyond(&self, step: u64) -> u64 {
+        self.current.map_or(0, |outage| outage.baseline.position.saturating_sub(step))
+    }
+
     /// Notes that the ranks have written a checkpoint of `step`, and had made `steps_lost` steps beyond it.
     pub fn note_dump(&mut self, cx: &mut WorkContext<'_>, step: u64, steps_lost: u64) {
         if let Some(Outage { baseline, .. }) = &mut self.current {

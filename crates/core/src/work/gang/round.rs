@@ -317,7 +317,11 @@ impl Gang {
         let number = self.group.directions;
         let writers = || self.group.trainings().filter(|t| t.dumped == number);
         let step = writers().filter_map(|t| t.saved).max().unwrap_or(0);
-        let steps_lost = writers().filter_map(|t| t.steps_lost).max().unwrap_or(0);
+        let steps_lost = match writers().filter_map(|t| t.holds).max() {
+            // Ranks that were started only to save do not know how far the last ones had come.
+            Some(held) if self.snapshots.only_saves() => self.outage.steps_beyond(held),
+            _ => writers().filter_map(|t| t.steps_lost).max().unwrap_or(0),
+        };
         self.outage.note_dump(cx, step, steps_lost);
         if let Some(Attempt { suspension: Some(suspension), .. }) = cx.journal.attempt_mut() {
             suspension.steps_lost = Some(steps_lost);
