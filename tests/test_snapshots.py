@@ -82,6 +82,7 @@ def test_a_sick_node_and_a_preempted_one_are_left_with_no_step_lost_and_no_disk(
     )
     for attempt, (fault, node) in enumerate([("sick", "n1"), ("preempt", "n0")]):
         job.until(lambda attempt=attempt: any(line["attempt"] == attempt for line in loop.lines()))
+        job.until(lambda: None not in loop.origins())
         loop.site.inject(fault, "--node", node)
     job.wait()
     assert (loop.origins(), loop.redone_max()) == (["replica"] * 2, 0)
@@ -145,7 +146,7 @@ def test_a_job_that_is_told_to_end_while_it_restarts_saves_its_snapshot(site, pr
             # The other node must wait for this one.
             RANK and signal.signal(signal.SIGTERM, lambda *_: (time.sleep(6), os._exit(1)))
             ready()
-            time.sleep(999)
+            wait_for("the signal")
         for number in saving(every=100).steps(99):
             step()
             dist.barrier()

@@ -42,7 +42,8 @@ def saved_weights(site, kind="step"):
 class Trainer:
     def __init__(self, site, undisturbed):
         self.site = site
-        site.env.update(PRELOAD)
+        # The number of threads changes the last bits of a result.
+        site.env.update(PRELOAD, OMP_NUM_THREADS="1")
         self._undisturbed = undisturbed
 
     def start(self, *flags, prefix=(), **options):
