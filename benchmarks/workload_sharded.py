@@ -19,8 +19,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-import remuster
-
 LAYERS, WIDTH = 80, 1020
 PAUSE_S = 0.92
 # The peer saves seldom enough for each write to be over before the next.
@@ -55,6 +53,8 @@ def saving_steps() -> Iterator[int]:
 
 
 if way == "snapshots":
+    import remuster
+
     steps = remuster.State(model=model, optimizer=optimizer).steps(10**6)
 else:
     side_group: Any = dist.new_group(backend="gloo")
