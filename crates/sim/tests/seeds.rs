@@ -66,7 +66,10 @@ fn a_job_on_slurm_runs_in_one_allocation_at_a_time_and_ends() {
 
 #[test]
 fn seeds_that_have_shown_rare_faults_pass() {
-    for seed in [5471, 5701, 5719, 7398, 7791, 10355, 28881, 42304] {
+    for seed in [
+        5471, 5701, 5719, 7398, 7791, 10355, 11293, 16809, 28881, 42304, 53466, 55152, 64843,
+        75204, 82468, 94863,
+    ] {
         simulate(seed).unwrap();
     }
     for seed in [29_053, 30_427, 34_662] {

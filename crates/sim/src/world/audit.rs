@@ -124,7 +124,7 @@ impl Workload {
         require!(earlier.is_none_or(|phase| phase == summary.phase), "{earlier:?} was not final");
         self.audit.final_phase = Some(summary.phase).filter(|phase| phase.is_final());
         if let Some(policy) = self.request.policy() {
-            incidents().try_for_each(|incident| check_remedy(incident, policy))?;
+            incidents().try_for_each(|incident| check_remedy(incident, policy, summary.phase))?;
             require!(
                 charged <= self.launchers.chargeable,
                 "the job paid for a node's fault: {:?}",
@@ -207,7 +207,7 @@ fn check_journal(now: Time, summary: &Summary, stored: &Records) -> Result<(), S
     Ok(())
 }
 
-fn check_remedy(incident: &Incident, policy: &Policy) -> Result<(), String> {
+fn check_remedy(incident: &Incident, policy: &Policy, phase: Phase) -> Result<(), String> {
     let tried = incident.tried.iter().map(|tried| tried.strategy);
     let mut used: Vec<Strategy> = tried.chain(incident.strategy).collect();
     // The last save of a job that has failed or was ended is a dump that may come after any rung.
