@@ -48,8 +48,8 @@ def start(site):
     def start(launcher, name, hold=-1, prefix=(), **env):
         if prefix and subprocess.run([*prefix, "true"], check=False).returncode:
             pytest.skip("pid namespaces need root")
-        named = ("--name", name) * (launcher == "remuster")
-        command = [*prefix, *LAUNCHERS[launcher], *named, "train.py", name, str(hold)]
+        flags = ("--name", name, *site.flags) * (launcher == "remuster")
+        command = [*prefix, *LAUNCHERS[launcher], *flags, "train.py", name, str(hold)]
         site.jobs.append(Job(site, command, {**ALONE, **env}, {}))
         if hold >= 0:
             site.jobs[-1].marked(f"{name}-held")

@@ -138,13 +138,19 @@ def test_a_job_whose_stop_was_not_waited_for_can_be_resumed(site):
 
 def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slurm):
     count_submissions(site)
-    job = site.batch(counting(300, 0.05), *SLURM, "--nnodes", 3, "-j2", "--lease", 2)
+    # Each 75 tasks wait for the test, so that the job is neither ahead of its nodes nor of its faults.
+    tasks = [f"{task}; {GATE.replace('go', f'go{n // 75}')}" for n, task in enumerate(counting(300))]
+    job = site.batch(tasks, *SLURM, "--nnodes", 3, "-j2", "--lease", 2)
     secret = job.until(
         lambda: [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")]
     )
-    for reached, node in [(20, "node3"), (100, "node2"), (170, "node1")]:
-        job.until(lambda reached=reached: len(site.lines("ran")) >= reached)
+    job.until(lambda: len({line.split()[1] for line in site.lines("ran")}) == 3)
+    for stage, node in enumerate(["node3", "node2", "node1"]):
+        job.until(lambda stage=stage: len(site.incidents("node")) == stage)
+        (site / f"go{stage}").touch()
+        job.until(lambda stage=stage: len(site.lines("ran")) >= 75 * stage + 30)
         slurm.kill(node, noticed=node != "node1")
+    (site / "go3").touch()
     job.until(lambda: site.lines("ran")[-1].endswith("node4"))
     assert [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")] == secret
     assert sorted(map(int, job.wait().stdout.split())) == list(range(300))
