@@ -12,7 +12,7 @@ FAULTS = 15
 
 def main() -> None:
     harness.allow_descriptors()
-    fleet = ["--quiet", "--release", "--package", "remuster-controller", "--example", "fleet"]
+    fleet = ["--quiet", "--release", "--example", "fleet"]
     subprocess.run(["cargo", "build", *fleet], check=True)
     port = harness.free_port()
     with tempfile.TemporaryDirectory() as home:

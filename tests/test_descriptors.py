@@ -1,8 +1,10 @@
-"""The limit on open files, in `remuster run`."""
+"""The limit on open files, in `remuster run` and in a server."""
 
+import contextlib
 import resource
+import socket
 
-from rig import pick
+from rig import free_port, pick
 
 # Prints its soft limit, and holds 100 connections to the store until all ranks do.
 CLIENTS = """
@@ -46,3 +48,12 @@ def test_the_hard_limit_is_named_and_no_node_is_blamed(site):
 def test_more_ranks_than_the_hard_limit_allows_are_refused(site):
     job = site.run("--nproc-per-node", 64, site.script(""), preexec_fn=limited(128, 128), code=2)
     assert "their hard limit is 128" in job.stderr
+
+
+def test_managers_that_wait_for_a_descriptor_are_warned_of(server):
+    port = free_port()
+    server.start("--recover-listen", f"127.0.0.1:{port}", preexec_fn=limited(256, 256))
+    with contextlib.ExitStack() as stack:
+        for _ in range(129):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(b"PRI")
+        server.job.until(lambda: f"port {port} has all the 128 that" in server.job.stderr)

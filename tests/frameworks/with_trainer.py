@@ -2,6 +2,8 @@
 
 import copy
 
+import torch
+from accelerate import DistributedType, PartialState
 from common import LENGTH, OPTIONS, VOCABULARY, Tokens, digest, finish_step, happen, report
 from transformers import (
     GPT2Config,
@@ -76,7 +78,7 @@ def train(stage):
     }
     arguments = TrainingArguments(
         **{**defaults, **OPTIONS.get("arguments", {})},
-        use_cpu=True,
+        use_cpu=not OPTIONS.get("as_on_gpus"),
         report_to=[],
         disable_tqdm=True,
     )
@@ -92,6 +94,10 @@ def train(stage):
     return [digests, output.training_loss, losses, watcher.steps, watcher.epochs]
 
 
+if OPTIONS.get("as_on_gpus"):
+    # Accelerate offers FSDP and DeepSpeed only on GPUs, although both can run on CPUs.
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
 if OPTIONS.get("attach"):
     import remuster
 

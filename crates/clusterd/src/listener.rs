@@ -64,8 +64,8 @@ impl Tls {
     }
 }
 
-/// Managers take one in this many of the server's descriptors, which leaves the rest to jobs.
-const DESCRIPTOR_SHARE: u32 = 4;
+/// Managers take at most one in this many of the server's descriptors, which leaves the rest to jobs.
+const DESCRIPTOR_SHARE: u32 = 2;
 
 pub async fn serve(
     listener: std::net::TcpListener,

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 /// The pause after a failed accept, as when descriptors have run out. Clients wait in the backlog meanwhile.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -40,19 +40,18 @@ pub async fn accept_with_retry<T, F: Future<Output = io::Result<T>>>(accept: imp
             Ok(connection) => return connection,
             // The caller has hung up already.
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-            Err(error) => warn(&error),
+            Err(error) => warn(&exhaustion(&error).unwrap_or_else(|| error.to_string())),
         }
         sleep(PAUSE).await;
     }
 }
 
-/// Warns of a failed accept, at most once a minute for all the listeners of this process.
-fn warn(error: &io::Error) {
+/// Says why callers wait, at most once a minute for all the listeners of this process.
+fn warn(cause: &str) {
     static WARNED_AT: Mutex<Option<Instant>> = Mutex::new(None);
     let mut warned_at = WARNED_AT.lock().unwrap_or_else(PoisonError::into_inner);
     if warned_at.is_none_or(|at| at.elapsed() > WARN_EVERY) {
         *warned_at = Some(Instant::now());
-        let cause = exhaustion(error).unwrap_or_else(|| error.to_string());
         let line = format!("remuster: WARNING: connections wait to be accepted: {cause}\n");
         let _ = io::stderr().write_all(line.as_bytes());
     }
@@ -113,11 +112,26 @@ impl Bounded {
         let mut permit = self.permits.clone().try_acquire_owned().ok();
         if permit.is_none() {
             self.has_waiter.send_replace(true);
-            permit = self.permits.clone().acquire_owned().await.ok();
+            permit = self.wait_for_permit().await;
             self.has_waiter.send_replace(false);
         }
         let has_waiter = self.has_waiter.subscribe();
         (stream, peer, Permit { _permit: permit, taken_at: Instant::now(), has_waiter })
+    }
+
+    async fn wait_for_permit(&self) -> Option<OwnedSemaphorePermit> {
+        loop {
+            // Idle connections make way within their tenure, so a longer wait means that none is idle.
+            match timeout(TENURE_MIN * 2, self.permits.clone().acquire_owned()).await {
+                Ok(permit) => return permit.ok(),
+                Err(_) => warn(&format!(
+                    "port {} has all the {} that it may have while `ulimit -Hn` is {}",
+                    self.listener.local_addr().map_or(0, |address| address.port()),
+                    self.connections_max,
+                    descriptor_limit()
+                )),
+            }
+        }
     }
 
     /// Stops listening at once. The returned future completes when the last connection has closed.

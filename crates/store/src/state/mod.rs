@@ -12,6 +12,7 @@ use remuster_core::{ForeignJob, Job, LaunchedJob};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 const FORMAT: u64 = 2;
 
@@ -61,12 +62,25 @@ impl<T: Serialize> Serialize for Versioned<T> {
 
 impl<'de, T: Migrated> Deserialize<'de> for Versioned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut stored = Value::deserialize(deserializer)?;
-        let state = match stored["format"].as_u64() {
-            None => T::from_format_1(stored),
-            Some(FORMAT) => stored["job"].take(),
-            Some(later) => return Err(Error::custom(format!("its format is version {later}"))),
+        #[derive(Deserialize)]
+        struct Envelope<'a> {
+            format: Option<u64>,
+            #[serde(borrow)]
+            job: Option<&'a RawValue>,
+        }
+        // A server that starts reads every live job, and going through `Value` would double that time.
+        let stored = Box::<RawValue>::deserialize(deserializer)?;
+        let read = || match serde_json::from_str(stored.get())? {
+            Envelope { format: Some(FORMAT), job } => {
+                serde_json::from_str(job.unwrap_or(RawValue::NULL).get())
+            }
+            Envelope { format: None, .. } => {
+                serde_json::from_value(T::from_format_1(serde_json::from_str(stored.get())?))
+            }
+            Envelope { format: Some(later), .. } => {
+                Err(Error::custom(format!("its format is version {later}")))
+            }
         };
-        serde_json::from_value(state).map(Versioned).map_err(Error::custom)
+        read().map(Versioned).map_err(Error::custom)
     }
 }
