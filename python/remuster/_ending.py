@@ -22,13 +22,26 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+    from remuster._inspection import Inspector
+
 # A signal that a process sends to itself is handled well within this time.
 OWN_SIGNAL_NS = 1_000_000_000
+# A script that goes on for this long after it has printed a traceback has dealt with that error.
+HANDLED_AFTER_NS = 2_000_000_000
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that has ended the script. Debuggers and test runners leave others in the same place."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    outermost = error and error.__traceback__
+    return None if outermost and outermost.tb_frame.f_back is not None else error
 
 
 class Ending:
-    def __init__(self, page: memoryview) -> None:
+    def __init__(self, page: memoryview, inspector: Inspector) -> None:
         self._page = page
+        self._inspector = inspector
+        self._exits_in_handler = False
         self._exits_with_error = False
         self._own_signal_until_ns = 0
 
@@ -43,17 +56,25 @@ class Ending:
         return self._page[_rank.PID] == os.getpid()
 
     def _after_script(self) -> None:
-        error = getattr(sys, "last_value", None)
+        error = _uncaught()
         if error is not None:
             _rank.report_error(error)
+        if self._is_own() and error is not None:
+            self._page[_rank.ENDED_NS] = time.monotonic_ns()
+        elif self._is_own() and not self._exits_in_handler:
+            self._page[_rank.HANDLED_UNTIL_NS] = max(time.monotonic_ns() - HANDLED_AFTER_NS, 0)
         # Handlers run in reverse order, so this one runs before a library's handler can crash.
         atexit.register(self._note_finish)
 
     def _note_finish(self) -> None:
-        if self._is_own() and not self._exits_with_error:
+        if not self._is_own():
+            return
+        if not self._exits_with_error:
             self._page[_rank.EXITING] = os.getpid()
-        has_failed = isinstance(getattr(sys, "last_value", None), Exception)
-        if has_failed and self._is_own() and self._page[_rank.SIGNAL] == _signal.SIGTERM:
+        self._page[_rank.IN_EXIT_HANDLERS] = 1
+        error, was_stopped = _uncaught(), self._page[_rank.SIGNAL] == _signal.SIGTERM
+        self._inspector.close(bool(error or self._exits_with_error) and not was_stopped)
+        if isinstance(error, Exception) and was_stopped:
             from remuster import _quick_exit
 
             _quick_exit.leave()
@@ -67,6 +88,7 @@ class Ending:
     def _note_exit(self, status: object) -> None:
         if threading.current_thread() is threading.main_thread():
             self._exits_with_error = status not in (None, 0)
+            self._exits_in_handler = sys.exc_info()[1] is not None
             if isinstance(sys.exc_info()[1], KeyboardInterrupt):
                 self.note_signal(_signal.SIGINT)
 

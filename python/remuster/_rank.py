@@ -27,9 +27,13 @@ OWN_NS, OWN_TIME_WANTED, RAISED_NS, AGENT = range(7, 11)
 FINAL, SIGNAL, SIGNAL_NS, WRITING, WROTE_NS = range(11, 16)
 MUST_RESUME, RESUMED, WAITING_NS, SAVED_NS, FIRST_SAVED_NS, SAVED_WHOLE = range(16, 22)
 SAVED_BEFORE_STEPS, SIGNAL_STEPS = range(22, 24)
-# The path of the newest checkpoint follows those fields.
-PATH_OFFSET = 192
-PAGE_BYTES = PATH_OFFSET + 4096
+ENDED_NS, IN_EXIT_HANDLERS, HANDLED_UNTIL_NS = range(24, 27)
+INSPECTOR, ASKED, ANSWERED, REPORT_BYTES, PEERS_AWAITED_NS = range(27, 32)
+# The path of the newest checkpoint follows those fields, and then the inspector's report.
+PATH_OFFSET = 256
+REPORT_OFFSET = PATH_OFFSET + 4096
+REPORT_BYTES_MAX = 256 << 10
+PAGE_BYTES = REPORT_OFFSET + REPORT_BYTES_MAX
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
 
@@ -42,7 +46,7 @@ _page_path = ""
 def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> None:
     """Start reporting to the agent. Stacks are appended to the page's file."""
     global page, journal, _page_path
-    from remuster import _ending, _resuming, _saves
+    from remuster import _ending, _inspection, _resuming, _saves, _steps
 
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
@@ -50,18 +54,21 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
         return  # This is another user or a container, so the agent goes by the rank's output.
     page, _page_path = memoryview(mmap.mmap(fd, PAGE_BYTES)).cast("Q"), page_path
     page[PID], page[RAISED_NS], page[FINAL], page[WRITING] = os.getpid(), 0, 0, 0
+    page[ENDED_NS] = page[IN_EXIT_HANDLERS] = page[INSPECTOR] = page[PEERS_AWAITED_NS] = 0
+    page[ASKED] = page[ANSWERED] = 0
     if _script_mentions_torch():
         page[USES_TORCH] = 1
 
-    # Other threads' stacks cannot be read safely while they run.
+    # A signal handler cannot safely read the stacks of other threads, which matters little in a crash.
     faulthandler.register(STACK_SIGNAL, fd, all_threads=False)
     if not faulthandler.is_enabled():
-        faulthandler.enable(fd, all_threads=False)
+        faulthandler.enable(fd, all_threads=True)
 
-    _ending.Ending(page).install()
+    inspector = _inspection.Inspector(page)
+    _ending.Ending(page, inspector).install()
     _saves.install()
     _saves.guard = guard = _resuming.Guard(page)
-    counter = StepCounter(page, guard.after_step)
+    counter = _steps.StepCounter(page, inspector, guard.after_step)
     counter.install()
     journal = Journal.open(journal_path)
     sys.meta_path.insert(0, ImportWatch(journal, shelf, counter.install))
@@ -84,23 +91,31 @@ def report_error(error: BaseException, final: bool = False) -> None:
     try:
         with open(_page_path, "r+b") as file:
             file.seek(PAGE_BYTES)
-            file.write(_describe(error).encode(errors="replace"))
+            file.write(describe_error(error).encode())
             file.truncate()
     except Exception:
         return
     page[RAISED_NS] = time.monotonic_ns()
 
 
-def _describe(error: BaseException | None) -> str:
+def describe_error(error: BaseException | None) -> str:
     import traceback
 
     chain: list[str] = []
     while error is not None and len(chain) < 4:
         frames = "".join(traceback.format_tb(error.__traceback__, limit=-25))[-6000:]
-        message = "".join(traceback.format_exception_only(type(error), error))[:2000]
+        message = "".join(traceback.format_exception_only(type(error), error))
+        # A DataLoader's message ends with its worker's own error.
+        message = message if len(message) < 3000 else f"{message[:1500]}…{message[-1500:]}"
         chain.insert(0, f"Traceback (most recent call last):\n{frames}{message}")
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return "\nDuring handling of the above exception, another exception occurred:\n\n".join(chain)
+    between = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    return readable(between.join(chain))
+
+
+def readable(text: str) -> str:
+    """Replace what a path or a message holds that is not Unicode, which the agent would reject."""
+    return text.encode(errors="replace").decode()
 
 
 def _script_mentions_torch() -> bool:
@@ -115,78 +130,8 @@ def _script_mentions_torch() -> bool:
     return b"import torch" in source or b"from torch" in source
 
 
-class StepCounter:
-    """Records a heartbeat at every optimizer's step, and counts the steps of the first optimizer."""
-
-    # True while the training API counts the steps. This class then only times the rank's own work.
-    muted = False
-
-    def __init__(self, page: memoryview, on_step: Callable[[Any], None]) -> None:
-        self._page = page
-        self._on_step = on_step
-        self._installed = False
-        self._counted: int | None = None
-        self._step_ended_ns = self._gradients_ready_ns = 0
-
-    def install(self) -> None:
-        """Hook into torch, if it has been imported far enough."""
-        if self._installed or "torch" not in sys.modules:
-            return
-        self._page[USES_TORCH] = 1
-        optimizers = sys.modules.get("torch.optim.optimizer")
-        register = getattr(optimizers, "register_optimizer_step_post_hook", None)
-        if register is not None:
-            self._installed = True
-            register(untraced(lambda optimizer, _args, _kwargs: self._after_step(optimizer)))
-
-    def _after_step(self, optimizer: Any) -> None:
-        page = self._page
-        now = time.monotonic_ns()
-        if self._counted is None:
-            self._counted = id(optimizer)
-            page[PID] = os.getpid()
-            if page[OWN_TIME_WANTED]:
-                self._time_own_work(optimizer)
-        counted = self._counted == id(optimizer)
-        if counted:
-            # The agent clears the page for a new generation, so a recovery is not counted as the rank's work.
-            if page[FIRST_BEAT_NS]:
-                page[OWN_NS] += max(self._gradients_ready_ns - self._step_ended_ns, 0)
-            self._step_ended_ns = now
-        if not self.muted:
-            if not page[FIRST_BEAT_NS]:
-                page[RESUMED_FROM] = steps_before(optimizer)
-                page[FIRST_BEAT_NS] = now
-            page[STEPS] += counted
-            page[LAST_BEAT_NS] = now
-        if counted:
-            self._on_step(optimizer)
-
-    def _time_own_work(self, optimizer: Any) -> None:
-        """Note when the first parameter gets its gradient. It is the last to, and then DDP only waits for peers."""
-
-        def note_ready(_parameter: object) -> None:
-            self._gradients_ready_ns = time.monotonic_ns()
-
-        try:
-            first = next(
-                p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
-            )
-            first.register_post_accumulate_grad_hook(untraced(note_ready))
-        except Exception:
-            return  # Without this timing, no rank is reported as a straggler.
-
-
 def untraced(hook: Callable[..., Any]) -> Any:
     """Keep `torch.compile` from tracing `hook`."""
     disable = getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)
     # torch keeps a note on the function, which a bound method cannot hold.
     return disable(lambda *args: hook(*args))
-
-
-def steps_before(optimizer: Any) -> int:
-    """The steps made before this one, from the count that Adam and similar optimizers keep, or else 0."""
-    try:
-        return min(max(int(next(iter(optimizer.state.values()))["step"]) - 1, 0), 1 << 53)
-    except Exception:
-        return 0

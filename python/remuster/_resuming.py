@@ -12,7 +12,7 @@ import sys
 import time
 from itertools import islice
 
-from remuster import _rank
+from remuster import _rank, _steps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 class Guard:
     def __init__(self, page: memoryview) -> None:
         self._page = page
-        self._text = page.cast("B")[_rank.PATH_OFFSET :]
+        self._text = page.cast("B")[_rank.PATH_OFFSET : _rank.REPORT_OFFSET]
         self._optimizer: Any = None
         # The last checkpoint that was written since the last step.
         self._written: tuple[str, os.stat_result | None] | None = None
@@ -77,12 +77,12 @@ class Guard:
                 self._publish(*self._whole, whole=True)
         if self._read_late:
             # The steps before the read only made the optimizer allocate its state.
-            page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _rank.steps_before(optimizer)
+            page[_rank.STEPS], page[_rank.RESUMED_FROM] = 1, _steps.steps_before(optimizer)
             self._read_late = False
         # An optimizer that has more steps than this attempt has made must have been restored somehow.
-        is_telling = not (_rank.StepCounter.muted or self._has_other_optimizer)
+        is_telling = not (_steps.StepCounter.muted or self._has_other_optimizer)
         if self._earlier and self._is_pending() and is_telling:
-            page[_rank.RESUMED] = _rank.steps_before(optimizer) >= page[_rank.STEPS]
+            page[_rank.RESUMED] = _steps.steps_before(optimizer) >= page[_rank.STEPS]
 
     def after_read(self, path: str | None, content: object) -> None:
         if not self._earlier or self._page[_rank.RESUMED]:
@@ -107,7 +107,7 @@ class Guard:
                 self._note_read()
 
     def _note_read(self) -> None:
-        self._read_late = self._optimizer is not None and not _rank.StepCounter.muted
+        self._read_late = self._optimizer is not None and not _steps.StepCounter.muted
         self._page[_rank.RESUMED] = 1
 
     def _is_of_this_job(self, path: str | None) -> bool:

@@ -1,5 +1,5 @@
-"""Every use of a name that PyTorch does not promise to keep, but for those of `_rank` and `_warm`, which must not
-import torch and do without any that are missing.
+"""Every use of a name that PyTorch does not promise to keep, but for those of `_rank`, `_steps`, `_inspection`
+and `_warm`, which must not import torch and do without any that are missing.
 
 `missing` says which of them this version lacks. The training API and the frameworks ask it before they
 rely on any.

@@ -9,7 +9,7 @@ use remuster_core::model::node::Launch;
 
 use crate::c10d::EVERYWHERE;
 use crate::config::{Config, Tasks, visible_devices};
-use crate::hardware::Devices;
+use crate::hardware::{Devices, visible_as};
 use crate::network;
 
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -148,18 +148,21 @@ pub fn placement(
         .map(String::as_str)
         .collect();
     let narrowed = devices.real && (devices.partitioned || !launch.bad_devices.is_empty());
-    let visible = match config.virtual_local_rank {
-        true if narrowed => good.get(local_rank as usize).map(|&id| id.to_owned()),
-        true => visible_devices()
-            .and_then(|(_, listed)| listed.get(local_rank as usize).cloned())
-            .or(Some(local_rank.to_string())),
-        false => narrowed.then(|| good.join(",")),
-    };
-    if let Some(visible) = visible {
-        variables.push(variable("CUDA_VISIBLE_DEVICES", &visible));
-        if let Some((name @ "HIP_VISIBLE_DEVICES", _)) = visible_devices() {
-            variables.push(variable(name, &visible));
+    let local_rank = local_rank as usize;
+    variables.extend(match config.virtual_local_rank {
+        true if narrowed => good.get(local_rank).map(|&id| visible_as(&[id])).unwrap_or_default(),
+        true => {
+            let inherited =
+                visible_devices().and_then(|(_, listed)| listed.get(local_rank).cloned());
+            vec![variable("CUDA_VISIBLE_DEVICES", inherited.unwrap_or(local_rank.to_string()))]
         }
+        false if narrowed => visible_as(&good),
+        false => Vec::new(),
+    });
+    if let (Some((name @ "HIP_VISIBLE_DEVICES", _)), Some((_, visible))) =
+        (visible_devices(), variables.first())
+    {
+        variables.push((name, visible.clone()));
     }
     // By itself gloo uses the address of the host's name, which is often a loopback one.
     let interface =

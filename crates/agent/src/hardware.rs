@@ -1,23 +1,17 @@
 //! The node's GPUs, and the faults that the kernel and NVML report for them.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::sync::mpsc::{self, Receiver};
 
-use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
-use nvml_wrapper::enums::event::XidError;
-use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, EventSet, Nvml};
 use remuster_core::diagnosis::xid;
 use remuster_core::model::node::{NodeFault, Symptom};
 
 use crate::config::{Config, visible_devices};
+use crate::environment::Variables;
 use crate::kernel::{self, KernelLog};
+use crate::nvml::{Finding, Gpu, list_gpus};
 
-/// A broken driver can hang NVML, so it has a thread of its own and a deadline.
-const NVML_START_TIMEOUT: Duration = Duration::from_secs(20);
-const NVML_EVERY: Duration = Duration::from_secs(2);
 /// A status carries at most this many faults. One failure logs a burst of lines, whose repeats are dropped.
 const FAULTS_MAX: usize = 32;
 const KERNEL_LOG_VARIABLE: &str = "REMUSTER_KERNEL_LOG";
@@ -32,16 +26,6 @@ pub struct Devices {
     /// Whether the machine's GPUs are divided among several agents, and `ids` is this agent's share.
     pub partitioned: bool,
 }
-
-#[derive(Clone)]
-struct Gpu {
-    uuid: String,
-    /// The PCI address as the kernel writes it, such as `0000:05:00`.
-    address: String,
-}
-
-/// A symptom that NVML reports, the GPU's UUID, and the evidence.
-type Finding = (Symptom, String, String);
 
 pub struct Hardware {
     pub devices: Devices,
@@ -92,21 +76,32 @@ impl Hardware {
         let mut news = false;
         for line in self.kernel_log.fresh_lines() {
             if let Some((address, _)) = xid::parse(&line) {
-                let gpu = self
-                    .gpus
-                    .iter()
-                    .find(|gpu| address.to_ascii_lowercase().starts_with(&gpu.address));
+                let address = address.to_ascii_lowercase();
+                let gpu = self.gpus.iter().find(|gpu| address.starts_with(&gpu.address));
                 news |=
-                    self.report(Symptom::KernelLine, gpu.map(|gpu| gpu.uuid.clone()), line.clone());
+                    self.report_of_gpu(Symptom::KernelLine, gpu.map(|gpu| gpu.uuid.clone()), &line);
             }
         }
         while let Ok((symptom, uuid, evidence)) = self.from_nvml.try_recv() {
             // The kernel's line for the same Xid has more detail, so it is preferred.
             if symptom == Symptom::Broken || !self.kernel_log.is_open() {
-                news |= self.report(symptom, Some(uuid), evidence);
+                news |= self.report_of_gpu(symptom, uuid, &evidence);
             }
         }
         news
+    }
+
+    /// Records a fault of a GPU, and of each of its MIG slices that this agent has.
+    fn report_of_gpu(&mut self, symptom: Symptom, uuid: Option<String>, evidence: &str) -> bool {
+        let gpu = self.gpus.iter().find(|gpu| Some(&gpu.uuid) == uuid.as_ref());
+        let slices =
+            gpu.iter().flat_map(|gpu| &gpu.slices).filter(|slice| self.devices.ids.contains(slice));
+        let devices: Vec<Option<String>> = slices.cloned().map(Some).chain([uuid]).collect();
+        devices
+            .into_iter()
+            .filter(|device| self.report(symptom, device.clone(), evidence.into()))
+            .count()
+            > 0
     }
 
     /// Records a fault. Returns false if it only repeats the previous one.
@@ -129,10 +124,31 @@ pub fn machine_gpus() -> Vec<String> {
     usable(&list_gpus(None))
 }
 
-fn list_gpus(reporting: Option<Sender<Finding>>) -> Vec<Gpu> {
-    let (listing, listed) = mpsc::channel();
-    std::thread::spawn(move || watch_nvml(&listing, reporting));
-    listed.recv_timeout(NVML_START_TIMEOUT).unwrap_or_default()
+/// The variables that make a process see only the GPUs with these ids.
+///
+/// vLLM and DeepSpeed take the entries of `CUDA_VISIBLE_DEVICES` for numbers, so each is given as this process
+/// has inherited it, or else by its number.
+pub fn visible_as(ids: &[&str]) -> Variables {
+    static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| list_gpus(None));
+    // CUDA may leave out a GPU that is lost, and then numbers the others differently.
+    let has_numbers = GPUS.iter().all(|gpu| !gpu.is_lost);
+    let inherited = visible_devices().map(|(_, listed)| listed);
+    let known = usable(&GPUS);
+    let entry = |id: &&str| match (
+        known.iter().position(|own| own == id).filter(|_| has_numbers),
+        &inherited,
+    ) {
+        (Some(index), Some(listed)) => listed[index].clone(),
+        (Some(index), None) => index.to_string(),
+        (None, _) => (*id).to_owned(),
+    };
+    let entries: Vec<String> = ids.iter().map(entry).collect();
+    let mut variables = vec![("CUDA_VISIBLE_DEVICES", entries.join(",").into())];
+    if inherited.is_none() && !GPUS.is_empty() {
+        // NVML numbers them in this order, and CUDA by default puts the fastest first.
+        variables.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+    }
+    variables
 }
 
 fn usable(gpus: &[Gpu]) -> Vec<String> {
@@ -166,66 +182,4 @@ fn devices(config: &Config, gpus: &[Gpu]) -> Devices {
         ids = ids[index * each..][..each].to_vec();
     }
     Devices { ids, real: true, partitioned }
-}
-
-/// Subscribes to the driver's Xid events, which reach even a container that cannot read the kernel's log.
-fn xid_events<'a>(
-    nvml: &'a Nvml,
-    devices: impl Iterator<Item = &'a Device<'a>>,
-) -> Option<EventSet<'a>> {
-    const XID: EventTypes = EventTypes::CRITICAL_XID_ERROR;
-    let mut able = devices.filter(|d| d.supported_event_types().is_ok_and(|all| all.contains(XID)));
-    able.try_fold(nvml.create_event_set().ok()?, |set, device| {
-        device.register_events(XID, set).ok()
-    })
-}
-
-/// Lists the GPUs, then reports their Xids. A GPU that breaks is reported once.
-fn watch_nvml(listing: &Sender<Vec<Gpu>>, reporting: Option<Sender<Finding>>) -> Option<()> {
-    let nvml = Nvml::init().ok()?;
-    let describe = |index| {
-        let device = nvml.device_by_index(index).ok()?;
-        let pci = device.pci_info().ok()?;
-        let gpu = Gpu {
-            uuid: device.uuid().ok()?,
-            address: format!("{:04x}:{:02x}:{:02x}", pci.domain, pci.bus, pci.device),
-        };
-        Some((gpu, device))
-    };
-    let found: Vec<_> = (0..nvml.device_count().ok()?).filter_map(describe).collect();
-    let errors = |device: &Device<'_>| {
-        device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)
-    };
-    let mut watched: Vec<_> =
-        found.iter().map(|(gpu, device)| (gpu, device, errors(device).unwrap_or(0))).collect();
-    listing.send(found.iter().map(|(gpu, _)| gpu.clone()).collect()).ok()?;
-    let reporting = reporting?;
-    let events = xid_events(&nvml, found.iter().map(|(_, device)| device));
-    while !watched.is_empty() {
-        match events.as_ref().map(|events| events.wait(NVML_EVERY.as_millis() as u32)) {
-            Some(Ok(event)) => {
-                let uuid = event.device.uuid().unwrap_or_default();
-                let gpu = found.iter().map(|(gpu, _)| gpu).find(|gpu| gpu.uuid == uuid);
-                if let (Some(gpu), Some(XidError::Value(number))) = (gpu, event.event_data) {
-                    let line = format!("NVML: Xid (PCI:{}): {number}", gpu.address);
-                    reporting.send((Symptom::KernelLine, uuid, line)).ok()?;
-                }
-            }
-            Some(Err(NvmlError::Timeout)) => {}
-            _ => std::thread::sleep(NVML_EVERY),
-        }
-        watched.retain(|(gpu, device, at_start)| {
-            let evidence = match errors(device) {
-                Ok(count) if count > *at_start => {
-                    format!("NVML counts {count} uncorrected memory errors")
-                }
-                Err(NvmlError::GpuLost) => "NVML reports that it has fallen off the bus".to_owned(),
-                Err(NvmlError::ResetRequired) => "NVML reports that it needs a reset".to_owned(),
-                _ => return true,
-            };
-            let _ = reporting.send((Symptom::Broken, gpu.uuid.clone(), evidence));
-            false
-        });
-    }
-    Some(())
 }

@@ -12,8 +12,12 @@ use remuster_core::model::record::Checkpoint;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 // These match `python/remuster/_rank.py`.
-const PATH_OFFSET: usize = 192;
-const PAGE_BYTES: usize = PATH_OFFSET + 4096;
+const PATH_OFFSET: usize = 256;
+const REPORT_OFFSET: usize = PATH_OFFSET + 4096;
+const REPORT_BYTES_MAX: usize = 256 << 10;
+const PAGE_BYTES: usize = REPORT_OFFSET + REPORT_BYTES_MAX;
+/// The value of `Answered` for the report that a rank leaves when it exits with an error.
+const LAST_REPORT: u64 = u64::MAX;
 pub const STACK_SIGNAL: Signal = Signal(57);
 
 #[derive(Clone, Copy)]
@@ -42,6 +46,14 @@ enum Field {
     SavedWhole,
     SavedBeforeSteps,
     SignalSteps,
+    Ended,
+    InExitHandlers,
+    HandledUntil,
+    Inspector,
+    Asked,
+    Answered,
+    ReportBytes,
+    PeersAwaited,
 }
 
 /// A copy of the counters in a rank's [`Page`]. Times are on the monotonic clock.
@@ -70,9 +82,19 @@ pub struct Counters {
     pub waiting_since: Option<Duration>,
     /// The time and completeness of the newest checkpoint. It changes whenever [`Page::checkpoint`] does.
     pub saved: (u64, bool),
+    /// When an exception that nothing caught ended the script.
+    pub ended: Option<Duration>,
+    pub in_exit_handlers: bool,
+    /// The script went on to its end after every traceback that it printed before this time.
+    pub handled_until: Duration,
+    /// The thread that answers [`Page::ask`], or 0.
+    pub inspector: u32,
+    /// Since when the rank has stood still with a collective outstanding.
+    pub awaits_peers_since: Option<Duration>,
 }
 
-const STACK_BYTES_MAX: u64 = 32 << 10;
+/// A crash lists every thread, and the main one last.
+const STACK_BYTES_MAX: u64 = 256 << 10;
 
 pub struct MemoryFile(File);
 
@@ -104,7 +126,8 @@ impl MemoryFile {
     }
 }
 
-/// A few counters that a rank's Python writes, followed by its latest stack.
+/// A few counters that a rank's Python writes, then its inspector's report, and then the stacks that signals have
+/// had written.
 pub struct Page(MemoryFile);
 
 impl Page {
@@ -130,8 +153,8 @@ impl Page {
 
     /// Tells a rank that is about to start what it has to resume from.
     pub fn expect_resumption(&self, checkpoint: &Checkpoint) -> io::Result<()> {
-        let path =
-            &checkpoint.path.as_bytes()[..checkpoint.path.len().min(PAGE_BYTES - PATH_OFFSET - 1)];
+        let path = &checkpoint.path.as_bytes()
+            [..checkpoint.path.len().min(REPORT_OFFSET - PATH_OFFSET - 1)];
         self.0.0.write_all_at(path, PATH_OFFSET as u64)?;
         self.set(Field::FirstSavedAt, checkpoint.first_written_at_ns)?;
         self.set(Field::SavedWhole, checkpoint.whole.into())?;
@@ -144,7 +167,7 @@ impl Page {
 
     /// The newest checkpoint that the rank has written. It is `None` while the rank is updating that record.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
-        let bytes = self.read::<PAGE_BYTES>();
+        let bytes = self.read::<REPORT_OFFSET>();
         let path = CStr::from_bytes_until_nul(&bytes[PATH_OFFSET..]).ok()?;
         Some(Checkpoint {
             path: path.to_string_lossy().into_owned(),
@@ -165,6 +188,7 @@ impl Page {
             Field::OwnTime,
             Field::Raised,
             Field::Signal,
+            Field::PeersAwaited,
         ];
         cleared.into_iter().try_for_each(|field| self.set(field, 0))?;
         self.clear_stack();
@@ -200,12 +224,37 @@ impl Page {
             saved_before_steps: flag(Field::SavedBeforeSteps),
             waiting_since: flag(Field::WaitingSince).then(|| time(Field::WaitingSince)),
             saved: (number(Field::SavedAt), flag(Field::SavedWhole)),
+            ended: flag(Field::Ended).then(|| time(Field::Ended)),
+            in_exit_handlers: flag(Field::InExitHandlers),
+            handled_until: time(Field::HandledUntil),
+            inspector: number(Field::Inspector) as u32,
+            awaits_peers_since: flag(Field::PeersAwaited).then(|| time(Field::PeersAwaited)),
         }
     }
 
     /// Timing a rank's own work puts a hook on one of its parameters, so it is done only on request.
     pub fn ask_for_own_time(&self) -> io::Result<()> {
         self.set(Field::OwnTimeWanted, 1)
+    }
+
+    /// Asks the inspector for a report, which it writes once it is woken.
+    pub fn ask(&self) {
+        let _ = self.set(Field::Asked, value(&self.read::<PATH_OFFSET>(), Field::Asked) + 1);
+    }
+
+    /// The answer to the last question, or the report that the rank has left at its exit.
+    pub fn answer(&self) -> Option<Vec<u8>> {
+        let fields = self.read::<PATH_OFFSET>();
+        let answered = value(&fields, Field::Answered);
+        if answered == 0 || ![LAST_REPORT, value(&fields, Field::Asked)].contains(&answered) {
+            return None;
+        }
+        let mut bytes = vec![0; REPORT_BYTES_MAX.min(value(&fields, Field::ReportBytes) as usize)];
+        self.0.0.read_exact_at(&mut bytes, REPORT_OFFSET as u64).ok().map(|()| bytes)
+    }
+
+    pub fn has_last_report(&self) -> bool {
+        value(&self.read::<PATH_OFFSET>(), Field::Answered) == LAST_REPORT
     }
 
     pub fn clear_stack(&self) {

@@ -157,9 +157,9 @@ pub fn signal_descendants(parent: u32, number: Signal) {
     }
 }
 
-pub(crate) fn signal_main_thread(pid: u32, signal: Signal) {
+pub(crate) fn signal_thread(pid: u32, thread: u32, signal: Signal) {
     // SAFETY: `tgkill` touches no memory.
-    unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, signal.0) };
+    unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, signal.0) };
 }
 
 /// Collects one child that has ended, without waiting. Those that other threads have started are

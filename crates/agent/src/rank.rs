@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use remuster_core::Signal;
+use remuster_core::diagnosis::stack;
 use remuster_core::model::node::{End, Exit, Progress, RankStatus, Saves};
 use remuster_core::model::record::Checkpoint;
 use remuster_core::model::training::TrainingStage;
 
 use crate::clock::{Now, monotonic};
+use crate::inspection::{Findings, Inquiry};
 use crate::oom::OomWatch;
 use crate::output::{Channel, Origin, Output, Stream};
-use crate::page::{Counters, Page, STACK_SIGNAL};
+use crate::page::{Counters, Page};
 use crate::process;
 use crate::redact::Redactor;
 use crate::training::{Line, RankOrder};
@@ -32,6 +34,12 @@ const SAVE_LINGER: Duration = Duration::from_millis(500);
 const STEPS_TO_OBEY_MAX: u64 = 2;
 /// A shell that ends later than this after its Python has gone on to other work.
 const SHELL_EXIT_MAX: Duration = Duration::from_millis(500);
+/// A rank that is still there this long after an exception ended its script has failed. Python needs about a
+/// second to shut down. A shell around it gets longer, since it may be waiting to deal with the error itself.
+const LINGER_MIN: Duration = Duration::from_secs(3);
+const LINGER_IN_SHELL_MIN: Duration = Duration::from_secs(30);
+/// The rate of steps is taken over at least this long, and at most twice that.
+const RATE_SPAN: Duration = Duration::from_secs(5);
 
 /// One rank and what has been observed of it. All times are on the awake clock.
 pub struct Rank {
@@ -53,6 +61,11 @@ pub struct Rank {
     first_beat_at: Option<Duration>,
     beat_at: Option<Duration>,
     gap_max: Duration,
+    /// The count of steps and the time of the last, at the starts of the two latest spans for the rate.
+    rate_marks: [(u64, Duration); 2],
+    inquiry: Option<Inquiry>,
+    findings: Findings,
+    lingers: bool,
     printed: Stamp,
     traceback: Stamp,
     work: Work,
@@ -127,6 +140,10 @@ impl Rank {
             first_beat_at: None,
             beat_at: None,
             gap_max: Duration::ZERO,
+            rate_marks: Default::default(),
+            inquiry: None,
+            findings: Findings::default(),
+            lingers: false,
             printed: Stamp::default(),
             traceback: Stamp::default(),
             work: Work { at: now.awake, surveyed_at: now.awake, cpu: 0, bytes: 0 },
@@ -179,7 +196,8 @@ impl Rank {
         self.page.begin_generation()?;
         self.words = self.page.words();
         (self.first_beat_at, self.beat_at, self.work.at) = (None, None, now.awake);
-        self.traceback = Stamp::default();
+        (self.traceback, self.rate_marks) = Default::default();
+        (self.inquiry, self.findings) = Default::default();
         Ok(())
     }
 
@@ -214,17 +232,27 @@ impl Rank {
     }
 
     /// The facts whose change is reported to the controller at once.
-    pub fn outline(&self) -> [bool; 5] {
+    pub fn outline(&self) -> [bool; 6] {
         let Counters { resumed, waiting_since, exiting, .. } = self.words;
-        [self.has_beaten(), self.checkpoint.is_some(), resumed, waiting_since.is_some(), exiting]
+        [
+            self.has_beaten(),
+            self.checkpoint.is_some(),
+            resumed,
+            waiting_since.is_some(),
+            exiting,
+            self.lingers,
+        ]
     }
 
-    /// Whether a signal now would leave a checkpoint half written.
+    /// Whether a signal now would leave a checkpoint half written, or cut short what a failed script does on its
+    /// way out, such as uploading its logs.
     pub fn is_saving(&self) -> bool {
         let words = self.page.words();
         let goes_on = words.raised.is_none() && !words.exiting && words.last_beat < words.wrote_at;
         let lingers = goes_on && monotonic() < words.wrote_at + SAVE_LINGER;
-        (words.writing || lingers) && self.is_alive(words.pid)
+        let has_worked = self.sampled_at.saturating_sub(self.work.at) < LINGER_MIN;
+        let cleans_up = self.lingers && (words.in_exit_handlers || has_worked);
+        (words.writing || lingers || cleans_up) && self.is_alive(words.pid)
     }
 
     /// The signal that the script handled, if that is why it has ended.
@@ -246,6 +274,7 @@ impl Rank {
         if self.words.last_beat != before.last_beat {
             self.first_beat_at.get_or_insert(now.place(self.words.first_beat, floor));
             self.beat(now.place(self.words.last_beat, floor));
+            self.mark_rate();
         }
         if self.words.saved != before.saved {
             self.checkpoint = self.page.checkpoint().or(self.checkpoint.take());
@@ -260,13 +289,19 @@ impl Rank {
             self.stdout.tail(|tail| tail.printed_at).max(self.stderr.tail(|tail| tail.printed_at));
         self.printed.update(printed_at, now, floor);
         self.traceback.update(
-            self.words.raised.or(self.stderr.tail(|tail| tail.traceback_at)),
+            self.words.raised.or(self
+                .stderr
+                .tail(|tail| tail.traceback_at)
+                .filter(|&at| at > self.words.handled_until)),
             now,
             floor,
         );
 
         let python = self.python_pid();
         self.python_seen_at = python.map_or(self.python_seen_at, |_| now.awake);
+        let patience = if python == self.pid { LINGER_MIN } else { LINGER_IN_SHELL_MIN };
+        let has_ended = self.words.ended.is_some_and(|at| monotonic() >= at + patience);
+        self.lingers = has_ended && python.is_some() && (self.lingers || !self.is_stopping);
         let python = python.filter(|&python| Some(python) != self.pid);
         let states: Vec<char> = self
             .pid
@@ -278,6 +313,21 @@ impl Rank {
         self.held |=
             states.contains(&'t') || self.stdout.is_held_back() || self.stderr.is_held_back();
         self.frozen_since = states.contains(&'T').then(|| self.frozen_since.unwrap_or(now.awake));
+    }
+
+    fn mark_rate(&mut self) {
+        let (mark, [_, (steps, at)]) = ((self.words.steps, self.words.last_beat), self.rate_marks);
+        if steps == 0 || mark.0 < steps {
+            self.rate_marks = [mark; 2];
+        } else if mark.0 > steps && mark.1 >= at + RATE_SPAN {
+            self.rate_marks = [(steps, at), mark];
+        }
+    }
+
+    fn step_time(&self) -> Option<Duration> {
+        let (steps, at) = self.rate_marks[0];
+        let count = u32::try_from(self.words.steps.checked_sub(steps)?).ok()?;
+        self.words.last_beat.saturating_sub(at).checked_div(count)
     }
 
     fn beat(&mut self, at: Duration) {
@@ -313,35 +363,59 @@ impl Rank {
         };
     }
 
-    /// Begins the rank's answer to a probe. Returns whether a stack can be expected.
-    pub fn probe(&mut self, stack: bool) -> bool {
+    /// Begins the rank's answer to a probe.
+    pub fn probe(&mut self, stacks: bool, workers: bool, now: Now) {
         let was_held_before = std::mem::replace(&mut self.was_held, std::mem::take(&mut self.held));
+        if self.exit.is_some() {
+            return;
+        }
+        self.page.clear_stack();
+        (self.inquiry, self.findings) = Default::default();
+        // Any signal would trip a debugger.
+        let is_free =
+            |&pid: &u32| stacks && self.frozen_since.is_none() && !process::is_traced(pid);
+        let Some(python) = self.python_pid().filter(is_free) else { return };
+        let mut signalled = if workers { process::trees(vec![python]) } else { vec![python] };
         // The signal would cut a write short, and `python -u` then drops the rest. A rank that was blocked on
         // its reader until just now is probably in a write.
-        let may_be_writing = was_held_before || self.python_pid().is_some_and(process::is_writing);
-        if self.exit.is_none() {
-            self.page.clear_stack();
+        signalled.retain(|&pid| {
+            !(self.was_held
+                || was_held_before
+                || process::is_writing(pid)
+                || process::is_traced(pid))
+        });
+        self.inquiry = Some(Inquiry::begin(&self.page, python, signalled, now));
+    }
+
+    /// Returns whether the rank's answer to the probe is whole.
+    pub fn advance_probe(&mut self, now: Now) -> bool {
+        let page = &self.page;
+        if let Some(inquiry) = self.inquiry.take_if(|inquiry| inquiry.advance(page, now)) {
+            self.findings = inquiry.findings;
         }
-        // The signal would kill a process that does not expect it, and trip a debugger.
-        let willing = |&pid: &u32| {
-            stack
-                && !(self.was_held || may_be_writing)
-                && self.words.raised.is_none()
-                && process::catches(pid, STACK_SIGNAL)
+        self.inquiry.is_none()
+    }
+
+    /// The stack and the inspection to report. What a rank has left at its end goes before what it said earlier.
+    fn findings(&self) -> Findings {
+        let last = self.page.has_last_report().then(|| Findings::of_page(&self.page)).flatten();
+        let Findings { stack, inspection } = self.findings.clone();
+        let written = self.page.stack();
+        let stack = match self.words.raised {
+            Some(_) => written,
+            None if written.contains("Fatal Python error") => stack::of_crash(&written),
+            // Only the stack of a crash says anything about an exit.
+            None if self.exit.is_some() => String::new(),
+            None => stack,
         };
-        let Some(pid) = self.python_pid().filter(willing) else { return false };
-        process::signal_main_thread(pid, STACK_SIGNAL);
-        self.frozen_since.is_none()
+        Findings { stack, inspection: last.map_or(inspection, |last| last.inspection) }
     }
 
     pub fn ended(&mut self, end: End, asked: bool, now: Now, oom: &mut OomWatch) {
         self.stdout.drain();
         self.stderr.drain();
         self.sample(now);
-        // Only the stack of a crash says anything about an exit.
-        if !self.page.stack().contains("Fatal Python error") {
-            self.page.clear_stack();
-        }
+        (self.inquiry, self.lingers) = (None, self.lingers && asked);
         let killed = [End::Signal(Signal::KILL), End::Code(128 + Signal::KILL.0)].contains(&end);
         let lost_worker = || {
             self.stderr.tail(|tail| {
@@ -365,6 +439,7 @@ impl Rank {
     pub fn has_failed(&self) -> bool {
         self.exit.as_ref().is_some_and(|exit| !exit.asked && exit.end != End::Code(0))
             || self.line.as_ref().is_some_and(Line::has_failed)
+            || self.lingers
     }
 
     /// The rank's status. It includes the last output and the stack only if `redactor` is given.
@@ -377,6 +452,12 @@ impl Rank {
                 .map(|redactor| stream.tail(|tail| redactor.text(tail.bytes())))
                 .unwrap_or_default()
         };
+        let findings =
+            redactor.map(|redactor| self.findings().redacted(redactor)).unwrap_or_default();
+        let awaits_peers_since = self
+            .words
+            .awaits_peers_since
+            .filter(|&since| !has_exited && since > self.words.last_beat);
         RankStatus {
             rank: self.rank,
             pid: self.pid,
@@ -392,6 +473,8 @@ impl Rank {
                 work_ago: now.since(self.work.at),
                 uses_torch: self.words.uses_torch,
                 own_time: self.words.own_time,
+                step_time: self.step_time(),
+                awaits_peers_for: awaits_peers_since.map(|since| monotonic().saturating_sub(since)),
             },
             frozen_for: ago(self.frozen_since),
             held: suspended || self.held || self.was_held || waiting_for.is_some(),
@@ -401,6 +484,7 @@ impl Rank {
                 _ => self.obeyed().filter(|_| self.words.exiting),
             },
             error_is_final: self.words.error_is_final,
+            lingers: self.lingers,
             saves: Saves {
                 newest: self.checkpoint.clone(),
                 resumed: self.words.resumed,
@@ -413,9 +497,8 @@ impl Rank {
             training: self.line.as_ref().map(|line| line.status(now)),
             stderr: text(&self.stderr),
             stdout: text(&self.stdout),
-            stack: redactor
-                .map(|redactor| redactor.text(self.page.stack().as_bytes()))
-                .unwrap_or_default(),
+            stack: findings.stack,
+            inspection: findings.inspection.map(Box::new),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use remuster_controller::questions::{Answer, Question, ask_in_home};
 use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_core::model::record::{Phase, Summary};
 use remuster_slurm::dispatch::State;
@@ -20,6 +21,9 @@ pub fn main(target: &Target) -> Result<ExitCode> {
     let has_server = home.server_url().is_some();
     if let Some(job) = slurm::dispatch::cancel(&home, &target.name, &user, has_server)? {
         return show(target, &Explanation::of(&job));
+    }
+    if let Some(job) = job_of_command(&home, &target.name)? {
+        return cancel_in_foreground(&home, target, job, user);
     }
     let Some((database, job)) = live_job(&home, &target.name)? else { return ask_server() };
     if let Some(client) = target.server.any()? {
@@ -42,6 +46,31 @@ pub fn main(target: &Target) -> Result<ExitCode> {
         "No server answers, so the job's pods have been told to stop. The server records that when it is back.",
     );
     show(target, &Explanation::of(&Summary { phase: Phase::Terminating, reason: None, ..job }))
+}
+
+/// Finds a job that belongs to a `remuster run` or a `remuster batch`.
+fn job_of_command(home: &Home, name: &str) -> Result<Option<Summary>> {
+    let found =
+        Database::open_existing(home).and_then(|own| own.map_or(Ok(None), |own| own.find(name)));
+    let job = found.map_err(|error| Error::home(home, error))?;
+    Ok(job.filter(|job| !job.served && !job.mirrored).map(|job| job.summary))
+}
+
+fn cancel_in_foreground(
+    home: &Home,
+    target: &Target,
+    job: Summary,
+    user: String,
+) -> Result<ExitCode> {
+    if job.phase.has_ended() {
+        let cause = format!("`{}` is {} already", job.name, job.phase);
+        return Err(Error::input(cause, "`remuster jobs` lists the others"));
+    }
+    let phase = match ask_in_home(home, &job, &Question::Cancel { user }).map_err(Error::from)? {
+        Answer::Status(status) => status.phase,
+        _ => job.phase,
+    };
+    show(target, &Explanation::of(&Summary { phase, reason: None, ..job }))
 }
 
 /// Finds a job that the home's server runs, and that can still be cancelled.

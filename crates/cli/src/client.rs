@@ -165,6 +165,11 @@ impl Client {
         }
     }
 
+    /// Lengthens the timeout, for work as long as writing a checkpoint.
+    pub fn patient(self) -> Client {
+        Client { timeout: Duration::from_secs(3600), ..self }
+    }
+
     async fn in_time<T>(&self, work: impl Future<Output = io::Result<T>>) -> Result<T> {
         let late =
             |_| Err(io::Error::other(format!("it has been silent for {}", Span(self.timeout))));

@@ -27,6 +27,7 @@ use std::process::ExitCode;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use remuster_controller::questions::Question;
 use remuster_core::model::id::Uid;
 use remuster_launcher::{Result, controller, home, router, slurm, thaw};
 use remuster_store::Home;
@@ -72,6 +73,12 @@ enum Command {
     Jobs(read::jobs::Args),
     /// Show a job's faults, their causes and their cost
     Report(read::report::Args),
+    /// Show each rank of a running job: its step, its rate, its state and its node
+    Status(read::live::StatusArgs),
+    /// Show where the threads and workers of a running job's ranks are
+    Stacks(read::live::Args),
+    /// Have a running job write a checkpoint, and wait for that
+    Checkpoint(read::live::Args),
     /// Print what a job's ranks or tasks wrote, over all attempts
     Logs(read::logs::Args),
     /// Show the health of nodes, or quarantine or release one
@@ -157,6 +164,9 @@ fn main() -> ExitCode {
         Command::Token(args) => token::main(args),
         Command::Jobs(args) => read::jobs::main(&args),
         Command::Report(args) => read::report::main(&args),
+        Command::Status(args) => read::live::status(&args),
+        Command::Stacks(args) => read::live::main(&args, &Question::Stacks),
+        Command::Checkpoint(args) => read::live::main(&args, &Question::Checkpoint),
         Command::Logs(args) => read::logs::main(&args),
         Command::Nodes(args) => nodes::main(args),
         Command::Dashboard(args) => dashboard::main(&args),

@@ -7,11 +7,13 @@ use remuster_protocol::Message;
 
 use crate::Outcome;
 use crate::links::Links;
+use crate::questions::OpenQuestions;
 use crate::service::Event;
 
 #[derive(Default)]
 pub struct AgentLinks {
     pub links: Links,
+    pub questions: OpenQuestions,
     refusal_shown: bool,
 }
 

@@ -5,11 +5,13 @@ use std::time::Duration;
 use remuster_core::health::Ledger;
 use remuster_core::work::gang::Gang;
 use remuster_core::{Context, LaunchedJob, Signal, WorkContext};
+use remuster_store::Inbox;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use crate::agents::AgentLinks;
 use crate::clock::Clock;
+use crate::questions::Asker;
 use crate::recorder::Recorder;
 use crate::service::Event;
 use crate::{BATCH_MAX, Interrupt, Outcome, TICK};
@@ -24,11 +26,17 @@ pub struct Driver {
     agent_links: AgentLinks,
     ended: Option<oneshot::Sender<()>>,
     clock: Clock,
+    inbox: Inbox,
+    inbox_read_at: Instant,
 }
 
 impl Driver {
-    pub fn new(job: LaunchedJob, recorder: Recorder, ended: oneshot::Sender<()>) -> Driver {
+    pub fn new(job: LaunchedJob, mut recorder: Recorder, ended: oneshot::Sender<()>) -> Driver {
+        let inbox = Inbox::of(recorder.database().home(), job.uid());
+        inbox.clear();
         let mut driver = Driver {
+            inbox,
+            inbox_read_at: Instant::now(),
             job,
             ledger: Ledger::default(),
             recorder,
@@ -82,6 +90,7 @@ impl Driver {
                 })
             });
             self.feed(|_, gang, cx| gang.handle_timeout(cx));
+            self.answer_questions();
             let stored_from = Instant::now();
             self.apply_effects();
             // A store that blocks must not cost the nodes their leases.
@@ -98,6 +107,18 @@ impl Driver {
             store_error: self.recorder.close(&self.job, &mut self.ledger, log_bytes_max),
             ..Outcome::of_launched(&self.job)
         }
+    }
+
+    fn answer_questions(&mut self) {
+        if self.inbox_read_at.elapsed() >= TICK / 2 {
+            self.inbox_read_at = Instant::now();
+            for (question, address) in self.inbox.take() {
+                self.feed(|links, gang, cx| {
+                    links.questions.take(gang, cx, question, Asker::Inbox(address))
+                });
+            }
+        }
+        self.agent_links.questions.answer(self.job.gang(), self.clock.now());
     }
 
     fn feed(&mut self, input: impl FnOnce(&mut AgentLinks, &mut Gang, &mut WorkContext<'_>)) {

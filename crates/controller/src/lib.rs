@@ -9,6 +9,7 @@ mod driver;
 mod links;
 mod listeners;
 mod poller;
+pub mod questions;
 mod recorder;
 pub mod server;
 mod service;

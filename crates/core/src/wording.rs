@@ -82,13 +82,16 @@ pub fn remedy(incident: &Incident) -> String {
     let dump = if saved { "saved a checkpoint (dump), then " } else { "" };
     let by = incident.strategy.map(|strategy| format!(" by {strategy}")).unwrap_or_default();
     let from = source(incident.restored_from);
+    let at_least = if incident.downtime_at_least { "at least " } else { "" };
     let mut text = match (incident.action, incident.downtime_ms) {
         (Action::Restart, _) if incident.task.is_some() => "tried again".into(),
         (Action::Restart, None) if incident.allocation.is_some() => "asked for another".into(),
         (Action::Restart, Some(0)) if incident.rank.is_none() && incident.phases_ms.is_empty() => {
             "its tasks were moved".into()
         }
-        (Action::Restart, Some(ms)) => format!("{dump}restarted{from}, {} down", span(ms)),
+        (Action::Restart, Some(ms)) => {
+            format!("{dump}restarted{from}, {at_least}{} down", span(ms))
+        }
         (Action::Restart, None) if saved => "saving a checkpoint (dump), then restarting".into(),
         (Action::Restart, None) => "restarting".into(),
         (Action::Resume, Some(ms)) => format!("resumed{by}, {} down", span(ms)),
@@ -114,6 +117,12 @@ pub fn remedy(incident: &Incident) -> String {
 pub fn incident_line(incident: &Incident) -> String {
     let inexact = if incident.inexact.is_empty() { "" } else { ", not exact" };
     format!("{}. {}; {}{inexact}", incident.number, incident.headline(), remedy(incident))
+}
+
+/// Writes sorted ranks as `rank 2` or `ranks 0, 3-9`. A long list is cut short.
+pub fn ranks(numbers: &[u32]) -> String {
+    let noun = if numbers.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", crate::text::clipped(&ranges(numbers), 80))
 }
 
 /// Writes sorted numbers as `0, 1, 3-9`.

@@ -122,7 +122,14 @@ pub fn program(
     let threads = threads(manifest, &manifest.tasks[order.replica_id.task as usize]);
     let mut env = Vec::from_iter(threads.map(|count| (THREADS.into(), count.to_string())));
     env.extend(environment::variables(job, order, container, &Plugins { manifest, network }));
-    env.extend(confined.then(|| ("CUDA_VISIBLE_DEVICES".into(), devices.join(","))));
+    let visible = confined
+        .then(|| remuster_agent::visible_as(&Vec::from_iter(devices.iter().map(String::as_str))));
+    env.extend(
+        visible
+            .into_iter()
+            .flatten()
+            .map(|(name, text)| (name.into(), text.to_string_lossy().into())),
+    );
     env.extend(manifest.secret_variable().map(|(name, lines)| (name.into(), lines)));
     let directories = job.directory.iter().chain(&container.working_dir);
     let directory = directories.map(PathBuf::from).reduce(|outer, inner| outer.join(inner));

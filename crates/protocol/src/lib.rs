@@ -4,6 +4,7 @@ pub mod accept;
 pub mod arguments;
 mod batch;
 mod order;
+mod pair_test;
 mod routes;
 pub mod secret;
 mod snapshot;

@@ -28,6 +28,7 @@ impl From<Message> for v1::Order {
             Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
             Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
             Message::Order(Order::Work(work)) => Kind::Work(work.into()),
+            Message::Order(Order::Test(test)) => Kind::Test(test.into()),
             Message::Order(Order::Direct { generation, number, direction }) => {
                 Kind::Direct(v1::Direct {
                     generation: generation.0,
@@ -35,8 +36,8 @@ impl From<Message> for v1::Order {
                     direction: Some(direction.into()),
                 })
             }
-            Message::Order(Order::Probe { generation, id, stacks }) => {
-                Kind::Probe(v1::Probe { generation: generation.0, id, stacks })
+            Message::Order(Order::Probe { generation, id, stacks, workers }) => {
+                Kind::Probe(v1::Probe { generation: generation.0, id, stacks, workers })
             }
             Message::Order(Order::Stop { generation, signal, hung, check }) => {
                 Kind::Stop(v1::Stop { generation: generation.0, signal: signal.0, hung, check })
@@ -64,12 +65,18 @@ impl v1::Order {
             Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),
             Kind::Prepare(launch) => Message::Order(Order::Prepare(launch.into())),
             Kind::Work(work) => Message::Order(Order::Work(work.into())),
+            Kind::Test(test) => Message::Order(Order::Test(test.into())),
             Kind::Direct(v1::Direct { generation, number, direction }) => {
                 let (generation, direction) = (Generation(generation), direction?.into());
                 Message::Order(Order::Direct { generation, number, direction })
             }
-            Kind::Probe(v1::Probe { generation, id, stacks }) => {
-                Message::Order(Order::Probe { generation: Generation(generation), id, stacks })
+            Kind::Probe(v1::Probe { generation, id, stacks, workers }) => {
+                Message::Order(Order::Probe {
+                    generation: Generation(generation),
+                    id,
+                    stacks,
+                    workers,
+                })
             }
             Kind::Stop(v1::Stop { generation, signal, hung, check }) => {
                 Message::Order(Order::Stop {
@@ -143,6 +150,7 @@ impl From<v1::Launch> for Launch {
 
 #[test]
 fn orders_survive_the_wire() {
+    use remuster_core::model::pair_test::PairTest;
     use remuster_core::model::snapshot::{Instructions, PartSource, Schedule, SnapshotId};
     use remuster_core::model::training::{Briefing, Direction, Endpoint, Source};
 
@@ -193,7 +201,8 @@ fn orders_survive_the_wire() {
         direct(Direction::Halt { to_kill: vec![18], hung: vec![19], check: true }),
         direct(Direction::Dump { writer: Some(20), sources }),
         direct(Direction::Release),
-        Order::Probe { generation, id: 9, stacks: true },
+        Order::Probe { generation, id: 9, stacks: true, workers: true },
+        Order::Test(PairTest { id: 22, first_rank: 23, world_size: 24, ..PairTest::default() }),
         Order::Stop { generation, signal: Signal::INT, hung: vec![2], check: true },
         Order::Dismiss { reason: "why".into(), rejoin: true },
     ];

@@ -45,6 +45,7 @@ impl From<NodeStatus> for v1::NodeStatus {
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
             snapshots: crate::training::all(node.snapshots),
+            tested: node.tested.map(Into::into),
             job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
@@ -83,6 +84,7 @@ impl From<v1::NodeStatus> for NodeStatus {
             ranks: node.ranks.into_iter().map(Into::into).collect(),
             unreaped: node.unreaped,
             snapshots: crate::training::all(node.snapshots),
+            tested: node.tested.map(Into::into),
             job: node.job.into(),
             aborts: node.aborts,
             faults: node.faults.into_iter().map(Into::into).collect(),
@@ -182,6 +184,8 @@ impl From<RankStatus> for v1::RankStatus {
                 output_loops: progress.output_loops,
                 work_ago: millis(progress.work_ago),
                 own_time: millis(progress.own_time),
+                step_time_us: progress.step_time.map(|time| time.as_micros() as u64),
+                awaits_peers_for: progress.awaits_peers_for.map(millis),
                 uses_torch: progress.uses_torch,
             }),
             frozen_for: rank.frozen_for.map(millis),
@@ -196,6 +200,11 @@ impl From<RankStatus> for v1::RankStatus {
             }),
             obeyed: rank.obeyed.map(|signal| signal.0),
             error_is_final: rank.error_is_final,
+            lingers: rank.lingers,
+            inspection: rank
+                .inspection
+                .and_then(|own| serde_json::to_vec(&own).ok())
+                .unwrap_or_default(),
             checkpoint: rank.saves.newest.map(Into::into),
             resumed: rank.saves.resumed,
             waiting_for: rank.saves.waiting_for.map(millis),
@@ -226,6 +235,8 @@ impl From<v1::RankStatus> for RankStatus {
                 output_loops: progress.output_loops,
                 work_ago: span(progress.work_ago),
                 own_time: span(progress.own_time),
+                step_time: progress.step_time_us.map(Duration::from_micros),
+                awaits_peers_for: progress.awaits_peers_for.map(span),
                 uses_torch: progress.uses_torch,
             },
             frozen_for: rank.frozen_for.map(span),
@@ -239,6 +250,10 @@ impl From<v1::RankStatus> for RankStatus {
             }),
             obeyed: rank.obeyed.map(Signal),
             error_is_final: rank.error_is_final,
+            lingers: rank.lingers,
+            inspection: (!rank.inspection.is_empty())
+                .then(|| serde_json::from_slice(&rank.inspection).ok())
+                .flatten(),
             saves: Saves {
                 newest: rank.checkpoint.map(Into::into),
                 resumed: rank.resumed,
@@ -273,6 +288,7 @@ impl From<v1::Checkpoint> for Checkpoint {
 fn a_status_survives_the_wire() {
     use remuster_core::model::batch::Verdict::*;
     use remuster_core::model::batch::{Failure, TicketResult};
+    use remuster_core::model::pair_test::{PairOutcome, PairResult};
     use remuster_core::model::record::{Kind, Strategy};
     use remuster_core::model::training::{Problem, Training, TrainingStage};
 
@@ -305,6 +321,8 @@ fn a_status_survives_the_wire() {
         output_loops: true,
         work_ago: span(7),
         own_time: span(20),
+        step_time: Some(span(44)),
+        awaits_peers_for: Some(span(45)),
         uses_torch: false,
     };
     let rank = |end| RankStatus {
@@ -317,6 +335,8 @@ fn a_status_survives_the_wire() {
         exit: Some(Exit { end, ago: span(11), asked: true, oom: Some("oom".into()) }),
         obeyed: Some(Signal::TERM),
         error_is_final: true,
+        lingers: true,
+        inspection: Some(Box::default()),
         saves: Saves {
             saved_before_steps: true,
             died_writing: true,
@@ -373,6 +393,7 @@ fn a_status_survives_the_wire() {
         start: Some(Start::Cold { reason: "why".into() }),
         ranks: vec![rank(End::Code(3)), rank(End::Signal(Signal::KILL))],
         unreaped: vec![19],
+        tested: Some(PairResult { id: 46, outcome: PairOutcome::Passed(span(47)) }),
         snapshots: vec![remuster_core::model::snapshot::Part {
             ranks: 2..4,
             world_size: 6,

@@ -473,6 +473,10 @@ impl Database {
         Ok(())
     }
 
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
     pub(crate) fn texts(&self, query: &str, values: impl Params) -> Result<Vec<String>> {
         let mut statement = self.connection.prepare_cached(query)?;
         Ok(statement.query_map(values, |row| row.get(0))?.collect::<rusqlite::Result<_>>()?)

@@ -3,6 +3,7 @@
 mod database;
 mod files;
 mod home;
+mod inbox;
 pub mod log;
 mod mirror;
 mod reading;
@@ -15,6 +16,7 @@ pub mod tasks;
 pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError};
 pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name, is_on_network};
+pub use inbox::{Inbox, ReturnAddress};
 pub use reading::Listed;
 pub use resumed::Runner;
 pub use search::{JobIncident, Search};

@@ -43,6 +43,9 @@ _FORMATIONS = itertools.count(1)
 def is_asynchronous(backend: str | None) -> bool:
     """Whether collectives return before they have run, as all but gloo's do."""
     if backend is None:
+        # A node whose driver is broken must fail with its error, and not wait in gloo for peers that use NCCL.
+        if not torch.cuda.is_available() and torch.cuda.device_count() > 0:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
         return torch.cuda.is_available()
     return any(name.rpartition(":")[2] != "gloo" for name in backend.lower().split(","))
 

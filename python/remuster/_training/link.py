@@ -103,8 +103,7 @@ class Link:
     def report_problem(self, kind: str, evidence: str) -> None:
         """Have the controller record an incident that needs no recovery."""
         evidence = " ".join(evidence.split())[:EVIDENCE_CHARACTERS_MAX]
-        # A path may hold bytes that are not UTF-8, which the agent would reject.
-        evidence = evidence.encode(errors="replace").decode()
+        evidence = _rank.readable(evidence)
         with self._changed:
             earlier = self._report.get("problems", [])
             number = earlier[-1]["number"] + 1 if earlier else 1
@@ -150,7 +149,7 @@ class Link:
             if orders.dump and not orders.halted:
                 dump()
         if not orders.halted:
-            self.report(stage="training", holds=None)
+            self.report(stage="training", holds=None, error=None)
 
     def is_handler(self, handler: object) -> bool:
         return handler == self._note_term

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 
-from remuster import _rank, _saves
+from remuster import _rank, _saves, _steps
 
 
 def mute() -> None:
     """Stop counting an optimizer's steps. Loading a sharded state makes one, which is no progress."""
-    _rank.StepCounter.muted = True
+    _steps.StepCounter.muted = True
 
 
 def take_over(step: int, keeps_count: bool = False) -> None:
@@ -33,7 +33,7 @@ def note_resumed() -> None:
 
 
 def hand_back() -> None:
-    _rank.StepCounter.muted = False
+    _steps.StepCounter.muted = False
 
 
 def count_step(count: int = 1) -> None:

@@ -17,6 +17,8 @@ VALIDATE, SET, GET, CHECK, WAIT, DELETE, PING = 0, 1, 3, 5, 6, 8, 13
 MAGIC = 0x3C85F7CE
 CONNECT_TIMEOUT_S = 5
 SIGNATURE_BYTES = 32
+# This many requests fit the sockets' buffers, so that they can be sent before any answer is read.
+PIPELINED_MAX = 128
 
 Result = TypeVar("Result")
 
@@ -70,7 +72,22 @@ class Client:
 
     def get(self, name: str) -> bytes:
         self._ask(struct.pack("=BQ", WAIT, 1) + self._name(name), 1)
-        value = self._read(name)
+        return self._own(name, self._read(name))
+
+    def take_all(self, names: list[str]) -> list[bytes]:
+        """Wait for the values, and delete them. Many share a round trip."""
+        values = []
+        for start in range(0, len(names), PIPELINED_MAX):
+            some = names[start : start + PIPELINED_MAX]
+            keys = [self._name(name) for name in some]
+            self._ask(struct.pack("=BQ", WAIT, len(keys)) + b"".join(keys), 1)
+            self._socket.sendall(b"".join(bytes([GET]) + key + bytes([DELETE]) + key for key in keys))
+            for name in some:
+                values.append(self._own(name, self._receive_value()))
+                self._receive(8)
+        return values
+
+    def _own(self, name: str, value: bytes | None) -> bytes:
         if value is None:
             raise ConnectionError(f"`{name}` in the store was not written by a rank of this job")
         return value
@@ -79,7 +96,11 @@ class Client:
         self._ask(bytes([DELETE]) + self._name(name), 8)
 
     def _read(self, name: str) -> bytes | None:
-        (length,) = struct.unpack("Q", self._ask(bytes([GET]) + self._name(name), 8))
+        self._socket.sendall(bytes([GET]) + self._name(name))
+        return self._receive_value()
+
+    def _receive_value(self) -> bytes | None:
+        (length,) = struct.unpack("Q", self._receive(8))
         data = self._receive(length)
         signature, value = data[:SIGNATURE_BYTES], data[SIGNATURE_BYTES:]
         return value if hmac.compare_digest(signature, self._signature_of(value)) else None
@@ -128,18 +149,14 @@ class StoreCollective:
         if self.rank > 0:
             self._client.set(f"{self._round}/{self.rank}", pickle.dumps(value))
             return []
-        values = [value]
-        for rank in range(1, self.size):
-            values.append(pickle.loads(self._client.get(f"{self._round}/{rank}")))
-            self._client.delete(f"{self._round}/{rank}")
-        return values
+        names = [f"{self._round}/{rank}" for rank in range(1, self.size)]
+        return [value, *map(pickle.loads, self._client.take_all(names))]
 
     def deal(self, make: Callable[[], list[Result]]) -> Result:
         """Each rank gets its own of the values that rank 0 makes."""
         self._round += 1
         if self._client is not None and self.rank > 0:
-            own: Result = pickle.loads(self._client.get(f"{self._round}/{self.rank}"))
-            self._client.delete(f"{self._round}/{self.rank}")
+            own: Result = pickle.loads(*self._client.take_all([f"{self._round}/{self.rank}"]))
             return own
         values = make()
         if self._client is not None:

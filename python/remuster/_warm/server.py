@@ -11,7 +11,8 @@ import os
 import select
 import socket
 
-from remuster import _saves
+# What is unused here is loaded so that no rank has to.
+from remuster import _ending, _inspection, _saves, _steps  # noqa: F401
 from remuster._imports import Journal
 from remuster._warm import standby
 from remuster._warm.demand import Demand

@@ -1,6 +1,6 @@
 //! The store's keys and queues, and who is waiting for them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::oneshot;
@@ -20,14 +20,12 @@ impl Table {
 pub struct Contents {
     values: HashMap<Bytes, Bytes>,
     queues: HashMap<Bytes, VecDeque<Bytes>>,
-    waiters: HashMap<Bytes, Vec<Waiter>>,
+    waiters: HashMap<Bytes, Waiters>,
 }
 
-struct Waiter {
-    /// The count that the key must reach, if the client is waiting at a barrier.
-    count: Option<i64>,
-    wake: oneshot::Sender<()>,
-}
+/// The clients that wait for a key, by the count that it must reach if they are at a barrier. An arrival there
+/// then costs the same however many wait.
+type Waiters = BTreeMap<Option<i64>, VecDeque<oneshot::Sender<()>>>;
 
 impl Contents {
     pub fn get(&self, key: &[u8]) -> Option<&Bytes> {
@@ -103,7 +101,7 @@ impl Contents {
             return None;
         }
         let (wake, woken) = oneshot::channel();
-        self.waiters.entry(key.to_vec()).or_default().push(Waiter { count, wake });
+        self.waiters.entry(key.to_vec()).or_default().entry(count).or_default().push_back(wake);
         Some(woken)
     }
 
@@ -114,18 +112,26 @@ impl Contents {
 
     /// Forgets the waiters that have given up on `key`.
     pub fn prune(&mut self, key: &[u8]) {
+        if let Some(waiters) = self.waiters.get_mut(key) {
+            waiters.values_mut().for_each(|alike| alike.retain(|wake| !wake.is_closed()));
+            waiters.retain(|_, alike| !alike.is_empty());
+        }
         self.wake(key, 0);
     }
 
-    fn wake(&mut self, key: &[u8], most: usize) {
-        let Some((key, mut waiters)) = self.waiters.remove_entry(key) else { return };
-        let count = self.count(&key);
-        waiters.retain(|waiter| !waiter.wake.is_closed());
-        for waiter in waiters.extract_if(.., |waiter| waiter.count <= count).take(most) {
-            let _ = waiter.wake.send(());
+    fn wake(&mut self, key: &[u8], mut most: usize) {
+        let count = self.count(key);
+        let Some(waiters) = self.waiters.get_mut(key) else { return };
+        while let Some(mut due) =
+            waiters.first_entry().filter(|due| most > 0 && *due.key() <= count)
+        {
+            most -= due.get_mut().pop_front().map_or(0, |wake| wake.send(()).is_ok().into());
+            if due.get().is_empty() {
+                due.remove();
+            }
         }
-        if !waiters.is_empty() {
-            self.waiters.insert(key, waiters);
+        if waiters.is_empty() {
+            self.waiters.remove(key);
         }
     }
 }

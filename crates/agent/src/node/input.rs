@@ -94,9 +94,10 @@ impl Node {
             Order::Direct { generation, number, direction } => {
                 self.direct(generation, number, direction, now)
             }
-            Order::Probe { generation, id, stacks } if generation == self.generation => {
-                self.begin_probe(id, stacks, now)
+            Order::Probe { generation, id, stacks, workers } if generation == self.generation => {
+                self.begin_probe(id, stacks, workers, now)
             }
+            Order::Test(test) => self.begin_test(&test, now),
             Order::Stop { generation, signal, hung, check } if generation >= self.generation => {
                 // The launch order of the stopped generation may still be pending, or arrive late. It must
                 // not run.

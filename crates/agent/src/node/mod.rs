@@ -6,6 +6,7 @@ mod launch;
 mod lease;
 mod parking;
 mod report;
+mod testing;
 mod working;
 
 use std::io;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::model::node::{End, Generation, Launch, Symptom};
+use remuster_core::model::pair_test::PairResult;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::time::{Instant, sleep_until};
 
@@ -33,6 +35,7 @@ use crate::hardware::Hardware;
 use crate::heartbeat::{Beat, Heartbeat, Line};
 use crate::oom::OomWatch;
 use crate::output::Output;
+use crate::pair_test::RunningTest;
 use crate::rank::Rank;
 use crate::redact::Redactor;
 use crate::signals::{self, SWEEP_TIMEOUT, Signals};
@@ -122,6 +125,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
 enum Activity {
     Idle,
     Checking(Checks),
+    Testing(RunningTest),
     /// The launch is waiting for standbys.
     Launching {
         since: Duration,
@@ -168,6 +172,7 @@ struct Node {
     unreaped: Vec<u32>,
     /// Whether the last run of the user's probes failed.
     unfit: bool,
+    tested: Option<PairResult>,
     /// The signal that interrupted the agent, and whether it ends the whole job.
     interrupt: Option<(Signal, bool)>,
     /// Whether the signal came directly and not through the launcher, so that the ranks may have had it too.
@@ -221,6 +226,7 @@ impl Node {
             exited: Vec::new(),
             unreaped: Vec::new(),
             unfit: false,
+            tested: None,
             interrupt: None,
             was_signalled_directly: false,
             farewell: None,
@@ -285,6 +291,7 @@ impl Node {
             self.advance_stop(now)?;
             self.advance_halt(now)?;
             self.advance_checks(now)?;
+            self.advance_test(now);
             match self.advance_launch(now) {
                 Err(error) if descriptors::is_exhaustion(&error) => {
                     self.report_exhaustion(&format!("cannot start its ranks: {error}"));
@@ -330,6 +337,8 @@ impl Node {
             }
         } else if let Activity::Checking(checks) = &mut self.activity {
             checks.handle_exit(pid, end);
+        } else if let Activity::Testing(test) = &mut self.activity {
+            test.handle_exit(pid, end);
         }
         self.facilities.warm.handle_exit(pid);
     }

@@ -124,7 +124,10 @@ impl Node {
                 self.switch(Activity::Halting(stopping), now);
             }
             // The marked ranks are ended once the probes have finished.
-            Activity::Checking(_) | Activity::Idle | Activity::Stopping { .. } => {}
+            Activity::Checking(_)
+            | Activity::Testing(_)
+            | Activity::Idle
+            | Activity::Stopping { .. } => {}
         }
     }
 

@@ -12,9 +12,8 @@ use crate::clock::{Now, monotonic};
 use crate::link::Outbox;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
-/// Stacks are written piecemeal, so they are taken as whole once they stop growing for this long.
+/// How often the ranks' answers to a probe are looked for.
 const STACK_TICK: Duration = Duration::from_millis(10);
-const STACK_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub(super) struct Reporter {
     pub news: bool,
@@ -26,17 +25,10 @@ pub(super) struct Reporter {
     /// When the ranks were last surveyed. It is on the monotonic clock, so that a node that wakes from a
     /// freeze reports at once.
     surveyed_at: Duration,
-    pending: Option<Probe>,
+    /// The id of a probe that is waiting for stacks.
+    pending: Option<u64>,
     answered: u64,
     answered_with_stacks: bool,
-}
-
-/// A probe that is waiting for stacks.
-struct Probe {
-    id: u64,
-    began_at: Duration,
-    /// The index of each rank that was asked, and the length of its stack when last checked.
-    asked: Vec<(usize, u64)>,
 }
 
 impl Reporter {
@@ -60,7 +52,7 @@ impl Reporter {
 
     /// Returns how soon the next tick is due, if that is sooner than usual.
     pub fn hurry(&self) -> Option<Duration> {
-        self.pending.as_ref().map(|_| STACK_TICK)
+        self.pending.map(|_| STACK_TICK)
     }
 
     pub fn forget_probe(&mut self) {
@@ -111,32 +103,28 @@ impl Node {
         }
     }
 
-    pub(super) fn begin_probe(&mut self, id: u64, stacks: bool, now: Now) {
+    pub(super) fn begin_probe(&mut self, id: u64, stacks: bool, workers: bool, now: Now) {
+        // The controller repeats a probe while any node has yet to answer.
+        if self.reporter.pending == Some(id) {
+            return;
+        }
         self.sample(now);
         self.survey(now);
         let stacks = stacks && !self.clock.suspended;
-        let ranks =
-            self.attempt.iter_mut().flat_map(|attempt| attempt.ranks.iter_mut().enumerate());
-        let asked: Vec<(usize, u64)> =
-            ranks.filter_map(|(index, rank)| rank.probe(stacks).then_some((index, 0))).collect();
-        if asked.is_empty() {
-            self.reporter.answer(id, stacks);
+        self.ranks_mut().for_each(|rank| rank.probe(stacks, workers, now));
+        if stacks {
+            self.reporter.pending = Some(id);
+            self.collect_stacks(now);
         } else {
-            self.reporter.pending = Some(Probe { id, began_at: now.awake, asked });
+            self.reporter.answer(id, false);
         }
     }
 
     fn collect_stacks(&mut self, now: Now) {
-        let (Some(probe), Some(attempt)) = (&mut self.reporter.pending, &self.attempt) else {
-            return;
-        };
-        let mut whole = true;
-        for (index, seen) in &mut probe.asked {
-            let length = attempt.ranks[*index].page.stack_length();
-            whole &= std::mem::replace(seen, length) == length && length > 0;
-        }
-        if whole || now.since(probe.began_at) > STACK_TIMEOUT {
-            let id = probe.id;
+        let Some(id) = self.reporter.pending else { return };
+        if self.ranks_mut().map(|rank| rank.advance_probe(now)).filter(|is_whole| !is_whole).count()
+            == 0
+        {
             self.reporter.answer(id, true);
         }
     }
@@ -187,6 +175,7 @@ impl Node {
             generation: self.generation,
             stage: match self.activity {
                 Activity::Idle => NodeStage::Idle,
+                Activity::Testing(_) => NodeStage::Checking,
                 Activity::Checking(_) if !self.has_live_ranks() => NodeStage::Checking,
                 Activity::Launching { .. } if self.directions.preparing => NodeStage::Halting,
                 Activity::Checking(_) | Activity::Halting(_) => NodeStage::Halting,
@@ -206,6 +195,7 @@ impl Node {
             faults: self.facilities.hardware.faults(),
             slots: self.slots_status(),
             snapshots: self.snapshots.parts(),
+            tested: self.tested.clone(),
         }
     }
 }

@@ -53,14 +53,16 @@ fn render(outcome: &Outcome) -> String {
     if omitted > 0 {
         lines.push(format!("  ({omitted} earlier not shown)"));
     }
-    lines
-        .extend(survived.iter().map(|incident| format!("  {}", describe::incident_line(incident))));
-    if let Some(incident) = fatal {
-        lines.extend(
-            describe::incident(incident, DETAIL_LINES_MAX)
-                .into_iter()
-                .map(|line| format!("  {line}")),
-        );
+    let root = fatal.map(|fatal| fatal.root(recent_incidents).number);
+    for incident in survived.iter().chain(fatal) {
+        let own = match root == Some(incident.number) || fatal == Some(incident) {
+            true => describe::incident(incident, DETAIL_LINES_MAX),
+            false => vec![describe::incident_line(incident)],
+        };
+        lines.extend(own.into_iter().map(|line| format!("  {line}")));
+    }
+    if let Some(root) = root.filter(|&root| fatal.is_some_and(|fatal| fatal.number != root)) {
+        lines.push(format!("  It made no progress after incident {root}, so mend that first."));
     }
     if !summary.unreaped_pids.is_empty() {
         lines.push(format!(

@@ -2,6 +2,7 @@
 
 pub mod explain;
 pub mod jobs;
+pub mod live;
 pub mod logs;
 pub mod queues;
 pub mod report;

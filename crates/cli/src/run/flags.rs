@@ -85,6 +85,9 @@ pub struct Flags {
     /// A shell command that must succeed on a node before the job and after each fault; repeatable
     #[arg(long, value_name = "COMMAND", help_heading = NODES)]
     pub probe: Vec<OsString>,
+    /// Test the nodes in pairs before the first start, and hold one that fails or is slow
+    #[arg(long, alias = "test_nodes", help_heading = NODES)]
+    pub test_nodes: bool,
     /// How long probes may take
     #[arg(long, alias = "probe_timeout", value_name = "DURATION", default_value = "60s", value_parser = positive_duration, help_heading = NODES)]
     pub probe_timeout: Duration,
@@ -283,6 +286,16 @@ impl Flags {
             ),
             (idle.logs_specs.is_some(), "--logs-specs", "plug-ins for torchrun are not loaded"),
             (idle.numa_binding.is_some(), "--numa-binding", "remuster does not bind ranks to CPUs"),
+            (
+                std::env::var_os("TORCHELASTIC_HEALTH_CHECK_PORT").is_some(),
+                "TORCHELASTIC_HEALTH_CHECK_PORT",
+                "use `remuster status` in a probe",
+            ),
+            (
+                std::env::var_os("TORCHELASTIC_ENABLE_FILE_TIMER").is_some(),
+                "TORCHELASTIC_ENABLE_FILE_TIMER",
+                "use --hang-timeout, and touch REMUSTER_HEARTBEAT_FILE",
+            ),
             (self.run_path, "--run-path", "the script is run like any other"),
             (
                 self.master_port.is_some() && (self.standalone || self.rdzv_backend != "static"),

@@ -160,6 +160,7 @@ impl Flags {
             startup_timeout: self.startup_timeout,
             hang_detection: self.hang_timeout != Some(Deadline::Off),
             signatures: Vec::new(),
+            tests_nodes: self.test_nodes,
         })
     }
 

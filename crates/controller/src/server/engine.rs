@@ -319,6 +319,8 @@ impl<B: Backend> Engine<B> {
         if self.mode.serves_home {
             // What is not deleted now is deleted at a later tick.
             let _ = self.recorder.database().expire(now);
+        } else {
+            self.read_inboxes();
         }
         if self.prune_at.is_some_and(|at| at <= now) {
             self.prune_logs_now();

@@ -7,11 +7,14 @@ use remuster_core::model::id::Uid;
 use remuster_core::model::node::Order;
 use remuster_protocol::Message;
 use remuster_protocol::transport::{job_socket, listen_locally};
+use remuster_store::{Inbox, Principal};
 use tokio::task::AbortHandle;
 
+use super::api::Command;
 use super::routers::Routers;
 use super::{Backend, Engine};
 use crate::agents::AgentLinks;
+use crate::questions::{Asker, Question, answer_of_idle};
 use crate::{Listeners, service};
 
 /// An event from an agent or a router, with its job's UID.
@@ -92,8 +95,43 @@ impl<B: Backend> Engine<B> {
                     Some(_) => {}
                 }
             }
-            entry.job.handle_gang(cx, |gang, cx| hosted.agent_links.handle(gang, cx, event));
+            entry.job.handle_gang(cx, |gang, cx| {
+                hosted.agent_links.handle(gang, cx, event);
+                hosted.agent_links.questions.answer(gang, cx.now);
+            });
         });
+    }
+
+    pub(super) fn ask_gang(&mut self, uid: &Uid, question: Question, asker: Asker) {
+        self.feed(uid, |entry, cx| match &mut entry.hosted {
+            Some(hosted) if entry.job.gang().is_some() => {
+                let questions = &mut hosted.agent_links.questions;
+                entry.job.handle_gang(cx, |gang, cx| questions.take(gang, cx, question, asker));
+            }
+            _ => asker.tell(answer_of_idle(&entry.job.summary(), &question)),
+        });
+    }
+
+    /// Takes the questions to the jobs of a foreground command, which has no API.
+    pub(super) fn read_inboxes(&mut self) {
+        let uids: Vec<Uid> = self.index.jobs().map(|entry| entry.job.uid().clone()).collect();
+        for uid in uids {
+            for (question, address) in Inbox::of(self.recorder.database().home(), &uid).take() {
+                let asker = Asker::Inbox(address);
+                let Question::Cancel { user } = question else {
+                    self.ask_gang(&uid, question, asker);
+                    continue;
+                };
+                match self.command(
+                    &uid,
+                    Command::Cancel,
+                    &Principal { user, groups: Vec::new(), admin: true },
+                ) {
+                    Ok(_) => self.ask_gang(&uid, Question::Status, asker),
+                    Err(refusal) => asker.tell(Err(refusal)),
+                }
+            }
+        }
     }
 
     pub(super) fn pause_gangs(&mut self, span: Duration) {

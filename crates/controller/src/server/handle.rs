@@ -21,6 +21,7 @@ use super::api::{
 };
 use super::inventory::{Awaited, InventoryChange};
 use super::managers::{ManagerAnswer, ManagerCall, ManagerReply};
+use crate::questions::{Answer, Question};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -31,6 +32,8 @@ pub enum Request {
     /// `Command` and `Explain` answer `None` for a job that the engine does not have.
     Command(Uid, Command, Principal, Reply<Option<Explanation>>),
     Explain(Uid, Reply<Option<Explanation>>),
+    /// This too answers `None` for a job whose controller is not the engine.
+    Question(Uid, Question, Reply<Option<Answer>>),
     MayAdminister(Uid, Principal, Reply<bool>),
     Configure(Result<Box<queues::Queues>, Vec<Problem>>),
     /// A node, optionally one of its devices, and a reason. With no reason, the quarantine is lifted.
@@ -172,6 +175,10 @@ impl Handle {
 
     pub async fn explain(&self, uid: &Uid) -> Result<Option<Explanation>, Refusal> {
         self.ask(|reply| Request::Explain(uid.to_owned(), reply)).await
+    }
+
+    pub async fn question(&self, uid: &Uid, question: Question) -> Result<Option<Answer>, Refusal> {
+        self.ask(|reply| Request::Question(uid.to_owned(), question, reply)).await
     }
 
     /// Whether the `adminacl` of the job's queue includes `who`.

@@ -13,7 +13,7 @@ pub mod cluster;
 mod effects;
 mod engine;
 mod gangs;
-mod handle;
+pub(crate) mod handle;
 mod held;
 mod inventory;
 pub mod managers;

@@ -15,6 +15,7 @@ use super::handle::{PublicReply, Reply, Request, ServiceSurvey, Survey};
 use super::held::Held;
 use super::managers::{ManagerAnswer, ManagerReply};
 use super::{Backend, Engine, PublicRefusal};
+use crate::questions::Asker;
 
 pub(super) enum Answer {
     Submitted(Vec<Uid>, Vec<Problem>, Reply<Submitted>),
@@ -43,6 +44,12 @@ impl<B: Backend> Engine<B> {
                     }
                 }
                 Request::Explain(uid, reply) => answers.push(Answer::Explain(uid, reply)),
+                Request::Question(uid, _, reply) if self.index.get(&uid).is_err() => {
+                    drop(reply.send(Ok(None)))
+                }
+                Request::Question(uid, question, reply) => {
+                    self.ask_gang(&uid, question, Asker::Server(reply))
+                }
                 Request::MayAdminister(uid, who, reply) => drop(
                     reply.send(Ok(self.scheduler.may_administer(&who.user, &who.groups, &uid))),
                 ),

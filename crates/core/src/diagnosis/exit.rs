@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::traceback::{self, Traceback};
-use super::{ENDED_ON_PURPOSE, ErrorKind, Finding, stack};
+use super::{ENDED_ON_PURPOSE, ErrorKind, Finding, numerics, stack};
 use crate::Signal;
 use crate::diagnosis::signatures::{self, Match, WARM_START_VOID};
 use crate::model::node::{End, Exit, RankStatus};
@@ -26,8 +26,14 @@ const EXCEPTIONS: [(&str, ErrorKind); 6] = [
     ("AttributeError", ErrorKind::Import),
     ("remuster.RecoveryError", ErrorKind::Recovery),
 ];
-/// How PyTorch and Python say that an allocation failed.
-const MEMORY_ERRORS: [&str; 3] = ["out of memory", "can't allocate memory", "MemoryError"];
+/// The other errors that have an [`ErrorKind`], each by a part of its message.
+const MESSAGES: [(ErrorKind, &[&str]); 5] = [
+    (ErrorKind::GpuMemory, &["CUDA out of memory", "CUDA error: out of memory"]),
+    (ErrorKind::Memory, &["out of memory", "can't allocate memory", "MemoryError"]),
+    (ErrorKind::Mismatch, signatures::MISMATCHES),
+    (ErrorKind::Service, signatures::SERVICE_ERRORS),
+    (ErrorKind::MissingDevice, &["invalid device ordinal"]),
+];
 
 pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) -> Finding {
     let finding = by_status_and_output(rank, exit, signatures);
@@ -95,7 +101,7 @@ fn by_status_and_output(rank: &RankStatus, exit: &Exit, signatures: &[Signature]
     // A program may print an error and then exit by itself, but it does not crash by itself.
     let fatal = |raised: &Finding| match exit.end {
         _ if stack::is_uncaught(&rank.stack) => true,
-        End::Code(code @ ..=128) => code == 1 || raised.ago <= exit.ago + SHUTDOWN_MAX,
+        End::Code(..=128) => raised.ago <= exit.ago + SHUTDOWN_MAX,
         _ => false,
     };
     let void = rank.stderr.lines().last().is_some_and(|line| line.contains(WARM_START_VOID));
@@ -103,22 +109,39 @@ fn by_status_and_output(rank: &RankStatus, exit: &Exit, signatures: &[Signature]
         return Finding { ago: raised.ago.max(exit.ago), ..raised };
     }
     let (stderr, stdout) = (recent(&rank.stderr), recent(&rank.stdout));
+    let is_recent = rank.traceback_ago.is_some_and(|ago| ago <= exit.ago + SHUTDOWN_MAX);
+    let unhandled =
+        if is_recent { stderr.clone() } else { recent(&traceback::after_last(&rank.stderr)) };
     let found =
-        signatures::find(signatures, &stderr).or_else(|| signatures::find(signatures, &stdout));
+        signatures::find(signatures, &unhandled).or_else(|| signatures::find(signatures, &stdout));
     let output = Some(if stderr.is_empty() { &stdout } else { &stderr }).filter(|s| !s.is_empty());
     let finding = Finding { detail: stack::display(&rank.stack).or(output.cloned()), ..finding };
     match found {
         Some(found) => classed(finding, found),
-        None => finding,
+        None => {
+            let last_words = [&unhandled, &stdout].map(|text| text.lines().last().unwrap_or(""));
+            let is_of_numerics =
+                finding.kind == Kind::Exit && last_words.into_iter().any(numerics::is_mentioned);
+            Finding { error: is_of_numerics.then_some(ErrorKind::Numerics), ..finding }
+        }
     }
 }
 
 /// The exception that ended a rank's script, or else the one that its standard error ends with.
 pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Finding> {
-    let ago = rank.traceback_ago?;
-    let Traceback { text, messages } =
-        traceback::last(if stack::is_uncaught(&rank.stack) { &rank.stack } else { &rank.stderr })?;
-    let headline = messages.last()?.lines().next()?;
+    let text = if stack::is_uncaught(&rank.stack) { &rank.stack } else { &rank.stderr };
+    from_traceback(rank, text, rank.traceback_ago?, signatures)
+}
+
+/// Explains a rank by the last traceback in `text`.
+pub(super) fn from_traceback(
+    rank: &RankStatus,
+    text: &str,
+    ago: Duration,
+    signatures: &[Signature],
+) -> Option<Finding> {
+    let Traceback { text, messages } = traceback::last(text)?;
+    let headline = traceback::headline(messages.last()?);
     let finding = Finding {
         rank: Some(rank.rank),
         detail: Some(text),
@@ -130,7 +153,7 @@ pub(super) fn raised(rank: &RankStatus, signatures: &[Signature]) -> Option<Find
         match signatures::find(signatures, message) {
             // The rank lost its peers only while handling its own error, so that error is the cause.
             Some(found) if found.class == Class::Victim && depth > 0 => {
-                let root = messages[0].lines().next().unwrap_or(headline);
+                let root = traceback::headline(&messages[0]);
                 return Some(Finding { evidence: clip(root), error: error_kind(root), ..finding });
             }
             Some(found) => return Some(classed(finding, found)),
@@ -162,11 +185,12 @@ fn classed(finding: Finding, found: Match<'_>) -> Finding {
 
 fn error_kind(line: &str) -> Option<ErrorKind> {
     let named = EXCEPTIONS.iter().find(|(name, _)| line.trim_start().starts_with(name));
-    let is_of_memory = MEMORY_ERRORS.iter().any(|text| line.contains(text));
-    named.map(|&(_, kind)| kind).or(is_of_memory.then_some(ErrorKind::Memory))
+    let said = MESSAGES.iter().find(|(_, texts)| texts.iter().any(|text| line.contains(text)));
+    let kind = named.map(|&(_, kind)| kind).or(said.map(|&(kind, _)| kind));
+    kind.or(numerics::is_mentioned(line).then_some(ErrorKind::Numerics))
 }
 
-fn recent(output: &str) -> String {
+pub(super) fn recent(output: &str) -> String {
     let mut lines: Vec<&str> = traceback::lines(output)
         .rev()
         .filter(|line| {

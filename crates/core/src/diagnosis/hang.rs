@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Finding, left_early, raised_first, stack};
+use super::collectives::{self, Blockage};
+use super::{Finding, blockage, exit, left_early, raised_first, signatures, stack};
 use crate::diagnosis::watchdog::Stall;
 use crate::model::node::RankStatus;
 use crate::model::record::{Class, Kind};
 use crate::model::signature::Signature;
 use crate::model::time::Span;
+
+const LOCK_HINT: &str =
+    "it waits for a lock file, which a process that was killed may have left; remove that file";
 
 pub fn diagnose_hang(ranks: &[RankStatus], stall: &Stall, signatures: &[Signature]) -> Finding {
     let quiet = Span(stall.quiet);
@@ -18,43 +22,108 @@ pub fn diagnose_hang(ranks: &[RankStatus], stall: &Stall, signatures: &[Signatur
         format!("no progress for {quiet}")
     };
     let live: Vec<&RankStatus> = ranks.iter().filter(|r| r.exit.is_none()).collect();
-    let suspects: Vec<&RankStatus> =
-        live.iter().copied().filter(|r| stall.ranks.contains(&r.rank)).collect();
-    let waiting = suspects.iter().all(|r| stack::waits_for_peers(&r.stack));
+    let is_late = |rank: &&RankStatus| stall.ranks.binary_search(&rank.rank).is_ok();
+    let suspects: Vec<&RankStatus> = live.iter().copied().filter(is_late).collect();
+    let waiting =
+        suspects.iter().all(|r| stack::waits_for_peers(&r.stack) || collectives::is_blocked(r));
+    let blockage = collectives::analyse(ranks, &[]);
+    let unnamed = |evidence| Finding {
+        detail: suspects.iter().find_map(|r| stack::display(&r.stack)),
+        hint: suspects.iter().any(|r| stack::waits_for_lock(&r.stack)).then(|| LOCK_HINT.into()),
+        ..Finding::new(Kind::Hang, Class::Transient, evidence, stall.quiet)
+    };
 
     let finding = if let Some(frozen) = live.iter().find(|r| r.frozen_for.is_some()) {
         stuck(frozen, format!("frozen by a stop signal; {evidence}"))
-    } else if let Some(raised) = raised_first(ranks, signatures).filter(|f| f.ago <= stall.quiet) {
+    } else if let Some(raised) = raised_first(ranks, signatures)
+        .filter(|f| f.ago <= stall.quiet && is_suspect(f, ranks, &blockage))
+    {
         Finding {
             kind: Kind::Hang,
             evidence: format!("did not exit after {}", raised.evidence),
             ..raised
         }
+    } else if let Some(unwinding) = unwinding(ranks, signatures, &blockage) {
+        unwinding
     } else if let Some(left) = left_early(ranks).filter(|_| waiting) {
         Finding { kind: Kind::Hang, ..left }
+    } else if let Some(Blockage::Conflict(conflict)) = &blockage {
+        blockage::conflict(conflict, Kind::Hang, stall.quiet)
+    } else if let Some(rank) = only_laggard(ranks, &blockage) {
+        stuck(rank, evidence)
+    } else if let Some(blockage) = &blockage {
+        unnamed(format!("{evidence}: {}", blockage::describe(blockage, ranks)))
     } else if let [only] = suspects[..] {
         stuck(only, evidence)
     } else if let Some(rank) = odd_one_out(&suspects) {
         stuck(rank, evidence)
     } else {
-        Finding {
-            detail: suspects.iter().find_map(|r| stack::display(&r.stack)),
-            ..Finding::new(
-                Kind::Hang,
-                Class::Transient,
-                format!("{evidence} on any rank"),
-                stall.quiet,
-            )
-        }
+        unnamed(format!("{evidence} on any rank"))
     };
     Finding { ago: stall.quiet, ..finding }.with_victims(ranks, &[])
 }
 
+pub(super) fn only_laggard<'a>(
+    all: &'a [RankStatus],
+    blockage: &Option<Blockage<'_>>,
+) -> Option<&'a RankStatus> {
+    let Some(Blockage::Laggards { ranks, .. }) = blockage else { return None };
+    all.iter().find(|rank| ranks[..] == [rank.rank])
+}
+
+/// Whether the collectives leave room for a rank's error to be the cause. One that only waits has handled it.
+pub(super) fn is_suspect(
+    error: &Finding,
+    all: &[RankStatus],
+    blockage: &Option<Blockage<'_>>,
+) -> bool {
+    let has_ended = all.iter().any(|r| Some(r.rank) == error.rank && stack::is_uncaught(&r.stack));
+    let has_it = |ranks: &[u32]| ranks.iter().any(|&rank| Some(rank) == error.rank);
+    has_ended
+        || match blockage {
+            Some(Blockage::Laggards { ranks, .. }) => has_it(ranks),
+            Some(Blockage::Conflict(own)) if own.has_culprit => has_it(&own.sides[0].ranks),
+            Some(Blockage::Transfer(_)) => false,
+            _ => true,
+        }
+}
+
+/// Explains a rank whose exception is stuck on its way out, as in a `finally` that calls a barrier.
+pub(super) fn unwinding(
+    ranks: &[RankStatus],
+    signatures: &[Signature],
+    blockage: &Option<Blockage<'_>>,
+) -> Option<Finding> {
+    let is_conflict = matches!(blockage, Some(Blockage::Conflict(_)));
+    let explain = |rank: &RankStatus| {
+        let ago = rank.progress.beat_ago.unwrap_or_default();
+        let error =
+            exit::from_traceback(rank, &rank.inspection.as_ref()?.handling, ago, signatures)?;
+        let detail = [error.detail.clone(), stack::display(&rank.stack)];
+        (error.class != Class::Victim && (is_conflict || is_suspect(&error, ranks, blockage))).then(
+            || Finding {
+                kind: Kind::Hang,
+                evidence: format!("is stuck while it handles {}", error.evidence),
+                detail: Some(detail.into_iter().flatten().collect::<Vec<_>>().join("\n")),
+                ..error
+            },
+        )
+    };
+    // If every rank handles an error, that is how the script is written.
+    let found: Vec<Finding> =
+        ranks.iter().filter(|r| r.exit.is_none()).filter_map(explain).collect();
+    (found.len() < ranks.len().max(2)).then(|| found.into_iter().next())?
+}
+
 pub(super) fn stuck(rank: &RankStatus, evidence: String) -> Finding {
     let ago = rank.progress.beat_ago.unwrap_or_default();
+    // A loader whose worker cannot hand a batch over waits for ever, and only the worker's output says why.
+    let said = signatures::find(&[], &exit::recent(&rank.stderr)).and_then(|found| found.hint);
+    let said = said.filter(|_| rank.traceback_ago.is_some());
     Finding {
         rank: Some(rank.rank),
         detail: stack::display(&rank.stack),
+        hint: stack::waits_for_lock(&rank.stack).then(|| LOCK_HINT.into()).or(said),
         ..Finding::new(Kind::Hang, Class::Transient, evidence, ago)
     }
 }
@@ -62,7 +131,8 @@ pub(super) fn stuck(rank: &RankStatus, evidence: String) -> Finding {
 /// A rank that went quiet this much earlier than every other did not stop along with them.
 const EARLIER_BY: Duration = Duration::from_millis(250);
 
-/// Returns the most suspicious of `ranks`, by one test after another, or `None` if all look alike.
+/// Returns the most suspicious of `ranks` by their stacks and steps, unless another looks the same. This is for
+/// ranks whose collectives are not recorded.
 pub(super) fn odd_one_out<'a>(ranks: &[&'a RankStatus]) -> Option<&'a RankStatus> {
     let mut crowd: BTreeMap<Option<&str>, u64> = BTreeMap::new();
     for rank in ranks {
@@ -82,5 +152,6 @@ pub(super) fn odd_one_out<'a>(ranks: &[&'a RankStatus]) -> Option<&'a RankStatus
         )
     };
     let likeliest = ranks.iter().copied().min_by_key(|r| suspicion(r))?;
-    ranks.iter().any(|r| suspicion(r) != suspicion(likeliest)).then_some(likeliest)
+    let alike = ranks.iter().filter(|r| suspicion(r) == suspicion(likeliest)).count();
+    (alike == 1 && ranks.len() > 1).then_some(likeliest)
 }

@@ -1,7 +1,11 @@
 //! Tells the first cause of a fault from its victims.
 
+pub mod blockage;
+pub mod collectives;
 mod exit;
 mod hang;
+mod numerics;
+pub mod pairs;
 pub mod signatures;
 pub mod stack;
 pub mod straggler;
@@ -16,6 +20,7 @@ use std::time::Duration;
 
 pub use hang::diagnose_hang;
 
+use self::collectives::Blockage;
 use crate::model::node::{Exit, RankStatus};
 use crate::model::pod::PodStatus;
 use crate::model::record::{Action, Class, Incident, Kind};
@@ -24,6 +29,9 @@ use crate::{Signal, Time};
 
 /// The reason given for not restarting a job whose ranks a user has stopped directly.
 pub const ENDED_ON_PURPOSE: &str = "it was ended on purpose, so it is not restarted";
+
+const TIMEOUT_HINT: &str =
+    "if that work is meant, give init_process_group a longer `timeout` (Trainer: ddp_timeout)";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
@@ -53,8 +61,17 @@ pub enum ErrorKind {
     Import,
     /// A memory allocation has failed.
     Memory,
+    GpuMemory,
     /// The training API has found its state invalid, and has refused to continue.
     Recovery,
+    /// The ranks' collectives do not match.
+    Mismatch,
+    /// The script has found values that are not finite.
+    Numerics,
+    /// A service outside the job cannot be reached.
+    Service,
+    /// A rank has asked for a GPU that its node does not have.
+    MissingDevice,
 }
 
 impl Finding {
@@ -96,8 +113,10 @@ impl Finding {
         match (self.kind, self.class) {
             (Kind::Exit, Class::Transient) => true,
             // Fragmentation alone can make an allocation fail.
-            (Kind::Exit, Class::User) => self.error == Some(ErrorKind::Memory),
-            (Kind::Hang, _) => self.rank.is_none(),
+            (Kind::Exit, Class::User) => {
+                matches!(self.error, Some(ErrorKind::Memory | ErrorKind::GpuMemory))
+            }
+            (Kind::Hang, Class::Transient) => self.rank.is_none(),
             _ => false,
         }
     }
@@ -144,21 +163,26 @@ impl Finding {
             tried: Vec::new(),
             charged: false,
             downtime_ms: None,
+            downtime_at_least: false,
             phases_ms: Default::default(),
             steps_lost: None,
             restored_from: None,
             inexact: Vec::new(),
+            follows: None,
+            outstayed: Vec::new(),
             part_of: None,
             allocation: None,
         }
     }
 
-    /// Counts as victims all ranks but the culprit, those that had finished, and `accomplices`.
+    /// Counts as victims all ranks but the culprit, those that had finished, and the sorted `accomplices`.
     pub fn with_victims(mut self, ranks: &[RankStatus], accomplices: &[u32]) -> Finding {
         self.victims = ranks
             .iter()
             .filter(|r| {
-                Some(r.rank) != self.rank && !r.finished() && !accomplices.contains(&r.rank)
+                Some(r.rank) != self.rank
+                    && !r.finished()
+                    && accomplices.binary_search(&r.rank).is_err()
             })
             .map(|r| r.rank)
             .collect();
@@ -171,6 +195,8 @@ pub struct Diagnosis {
     pub finding: Finding,
     /// Whether the finding is final. If it is not, a better explanation may be about to arrive.
     pub certain: bool,
+    /// Whether the finding is final once the other ranks have been inspected.
+    pub needs_inspection: bool,
     /// Whether the cause may be a signal to the whole job that has merely reached this rank first.
     pub maybe_interrupted: bool,
 }
@@ -179,25 +205,51 @@ pub struct Diagnosis {
 pub fn diagnose_exits(ranks: &[RankStatus], signatures: &[Signature]) -> Option<Diagnosis> {
     let explain = |rank: &RankStatus| {
         let exit = rank.failure()?;
-        let exit_code = rank.exit.as_ref().map(|exit| exit.end.code());
+        let exit_code = (rank.exit.is_some() || rank.lingers).then(|| exit.end.code());
         Some(Finding { exit_code, ..exit::explain(rank, &exit, signatures) })
     };
     let mut failures: Vec<Finding> = ranks.iter().filter_map(explain).collect();
     failures.sort_by_key(|f| (f.class == Class::Victim, std::cmp::Reverse(f.ago)));
     let first = failures.first()?.clone();
-    if first.class == Class::Victim {
-        let finding = behind_victim(first, ranks, signatures).with_victims(ranks, &[]);
-        return Some(Diagnosis { finding, certain: false, maybe_interrupted: false });
+    let ranks_of = |test: &dyn Fn(&Finding) -> bool| {
+        let mut found: Vec<u32> =
+            failures.iter().filter(|f| test(f)).filter_map(|f| f.rank).collect();
+        found.sort_unstable();
+        found
+    };
+    let uncertain = |finding: Finding, needs_inspection| {
+        let finding = finding.with_victims(ranks, &[]);
+        Some(Diagnosis { finding, certain: false, needs_inspection, maybe_interrupted: false })
+    };
+    let victims = ranks_of(&|f| f.class == Class::Victim || f.error == Some(ErrorKind::Mismatch));
+    match first.error {
+        _ if first.class == Class::Victim => {
+            return uncertain(behind_victim(first, ranks, &victims, signatures), false);
+        }
+        Some(ErrorKind::Mismatch) => {
+            return uncertain(behind_mismatch(first, ranks, &victims, signatures), true);
+        }
+        Some(ErrorKind::Numerics) if ranks.len() > 1 && first.no_restart.is_none() => {
+            return uncertain(numerics::trace(first, ranks), true);
+        }
+        _ => {}
     }
-    let alike: Vec<u32> =
-        failures.iter().filter(|f| f.evidence == first.evidence).filter_map(|f| f.rank).collect();
+    let fingerprint = first.fingerprint();
+    let alike = ranks_of(&|f| {
+        f.evidence == first.evidence || (f.specific && f.fingerprint() == fingerprint)
+    });
     // Slurm and `pkill` signal the ranks and the launcher one after another.
     let maybe_interrupted = ranks.iter().filter(|r| Some(r.rank) == first.rank).any(|r| {
         let ended_by = |exit: Exit| Signal::ENDING.contains(&Signal(exit.end.code() - 128));
         r.obeyed.is_some() || r.failure().is_some_and(ended_by)
     });
     let finding = first.with_victims(ranks, &alike);
-    Some(Diagnosis { finding, certain: !maybe_interrupted, maybe_interrupted })
+    Some(Diagnosis {
+        finding,
+        certain: !maybe_interrupted,
+        needs_inspection: false,
+        maybe_interrupted,
+    })
 }
 
 /// Explains the first rank to have crashed after its script had finished, if any has.
@@ -224,21 +276,93 @@ pub fn diagnose_pod(status: &PodStatus, ago: Duration) -> Finding {
 }
 
 /// Looks for the cause among the ranks that have not failed, when every failed rank has only lost a peer.
-fn behind_victim(victim: Finding, ranks: &[RankStatus], signatures: &[Signature]) -> Finding {
-    if let Some(finding) = raised_first(ranks, signatures).or_else(|| left_early(ranks)) {
+fn behind_victim(
+    victim: Finding,
+    ranks: &[RankStatus],
+    victims: &[u32],
+    signatures: &[Signature],
+) -> Finding {
+    // Ranks that have raised such an error and not yet exited are victims too.
+    let is_victim = |rank: &&RankStatus| {
+        victims.binary_search(&rank.rank).is_ok()
+            || exit::raised(rank, signatures).is_some_and(|error| error.class == Class::Victim)
+    };
+    let victims: Vec<u32> = ranks.iter().filter(is_victim).map(|rank| rank.rank).collect();
+    let blockage = collectives::analyse(ranks, &victims);
+    let own_error =
+        raised_first(ranks, signatures).filter(|error| hang::is_suspect(error, ranks, &blockage));
+    let unwinding = || hang::unwinding(ranks, signatures, &blockage);
+    if let Some(finding) = own_error.or_else(unwinding).or_else(|| left_early(ranks)) {
         return finding;
     }
-    let silent: Vec<&RankStatus> =
-        ranks.iter().filter(|r| r.exit.is_none() && r.traceback_ago.is_none()).collect();
-    let culprit = match silent[..] {
-        [only] => Some(only),
-        _ => hang::odd_one_out(&silent),
+    let is_silent = |r: &&RankStatus| r.exit.is_none() && victims.binary_search(&r.rank).is_err();
+    let silent: Vec<&RankStatus> = ranks.iter().filter(is_silent).collect();
+    let culprit = match (&blockage, &silent[..]) {
+        (Some(Blockage::Conflict(conflict)), _) => {
+            return blockage::conflict(conflict, Kind::Exit, victim.ago);
+        }
+        (Some(_), _) => hang::only_laggard(ranks, &blockage).filter(|rank| rank.exit.is_none()),
+        (None, [only]) => Some(*only),
+        (None, _) => hang::odd_one_out(&silent),
     };
+    let has_timed_out = ["imed out", "timeout"].iter().any(|text| victim.evidence.contains(text));
     match culprit {
+        Some(rank) if has_timed_out && blockage::is_working(rank) => Finding {
+            kind: Kind::Exit,
+            class: Class::User,
+            hint: Some(TIMEOUT_HINT.into()),
+            specific: true,
+            ago: victim.ago,
+            ..hang::stuck(
+                rank,
+                format!(
+                    "was still working when its peers' collective timed out: {}",
+                    victim.evidence
+                ),
+            )
+        },
         Some(rank) => {
             hang::stuck(rank, format!("silent while its peers failed with: {}", victim.evidence))
         }
-        None => Finding { class: Class::Transient, rank: None, ..victim },
+        None => {
+            let evidence = format!("nothing shows which rank is the cause: {}", victim.evidence);
+            Finding { class: Class::Transient, rank: None, evidence, ..victim }
+        }
+    }
+}
+
+/// Looks for the rank whose call differed. gloo aborts the rank that receives more than it expects, which need
+/// not be that one.
+fn behind_mismatch(
+    crash: Finding,
+    ranks: &[RankStatus],
+    victims: &[u32],
+    signatures: &[Signature],
+) -> Finding {
+    let blockage = collectives::analyse(ranks, victims);
+    if let Some(finding) = hang::unwinding(ranks, signatures, &blockage) {
+        return finding;
+    }
+    match blockage {
+        Some(Blockage::Conflict(mut conflict)) => {
+            // The rank that crashed left no record, but is known to have expected less than it got.
+            if let [one, other] = &conflict.sides[..]
+                && !conflict.has_culprit
+                && one.ranks.len() + other.ranks.len() < ranks.len()
+                && one.call.bytes != other.call.bytes
+            {
+                conflict.sides.sort_by_key(|side| std::cmp::Reverse(side.call.bytes));
+                conflict.has_culprit = true;
+            }
+            blockage::conflict(&conflict, Kind::Exit, crash.ago)
+        }
+        // All the others agree, so the rank that crashed and left no record is the one that differs.
+        Some(Blockage::Transfer(others))
+            if others.ranks.len() + 1 == ranks.len() && others.ranks.len() > 1 =>
+        {
+            blockage::odd_crash(crash, ranks, &others)
+        }
+        _ => Finding { rank: None, ..crash },
     }
 }
 
@@ -292,5 +416,10 @@ stored! {
         "Import" => Import,
         "Memory" => Memory,
         "Recovery" => Recovery,
+        "GpuMemory" => GpuMemory,
+        "Mismatch" => Mismatch,
+        "Numerics" => Numerics,
+        "Service" => Service,
+        "MissingDevice" => MissingDevice,
     }
 }

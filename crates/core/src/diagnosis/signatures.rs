@@ -45,6 +45,26 @@ pub const WARM_START_VOID: &str = "this warm start is void";
 /// PyTorch appends these lines to every CUDA error, whatever the cause.
 const ADVICE: [&str; 2] = ["CUDA_LAUNCH_BLOCKING", "TORCH_USE_CUDA_DSA"];
 
+/// How gloo, and PyTorch in its debug mode, say that the ranks' collectives differ.
+pub(super) const MISMATCHES: &[&str] = &[
+    "op.preamble.length <= op.nbytes",
+    "Received data size doesn't match expected size",
+    "Detected mismatch between collectives",
+];
+
+/// Errors in reaching something outside the job, which any node would meet.
+pub(super) const SERVICE_ERRORS: &[&str] = &[
+    "Temporary failure in name resolution",
+    "Unable to contact slurm controller",
+    "Max retries exceeded with url",
+    "ConnectionError",
+    "ConnectionResetError",
+    "ConnectionRefusedError",
+    "ConnectTimeout",
+    "ReadTimeout",
+    "TimeoutError",
+];
+
 struct Row {
     class: Class,
     texts: &'static [&'static str],
@@ -71,6 +91,13 @@ const BUILT_IN: &[Row] = &[
             "system not yet initialized",
             "unsupported display driver",
             "no CUDA-capable device",
+            "No CUDA GPUs are available",
+            "CUDA unknown error",
+            "CUDA driver initialization failed",
+            "Found no NVIDIA driver",
+            "requires at least one CUDA device",
+            "no GPUs found",
+            "hardware stack error",
             "Unable to determine the device handle for GPU",
         ],
         Some("check the driver and the GPUs with `nvidia-smi`"),
@@ -98,9 +125,29 @@ const BUILT_IN: &[Row] = &[
     ),
     row(
         User,
-        &["Error while creating shared memory segment", "insufficient shared memory"],
-        Some("make /dev/shm larger"),
+        &[
+            "Error while creating shared memory segment",
+            "insufficient shared memory",
+            "out of shared memory",
+            "unable to allocate shared memory",
+            "unable to write to file </torch_",
+            "unable to resize file </torch_",
+        ],
+        Some("make /dev/shm larger, or give the DataLoader fewer workers or smaller batches"),
     ),
+    row(
+        User,
+        &["No space left on device", "Disk quota exceeded"],
+        Some("free space on the disk that it writes to, or keep fewer checkpoints"),
+    ),
+    row(
+        User,
+        &["PytorchStreamWriter failed writing", "unexpected pos"],
+        Some(
+            "torch.save fails like this when the disk is full; look at its free space and your quota",
+        ),
+    ),
+    row(User, MISMATCHES, Some(super::blockage::CONFLICT_HINT)),
     row(
         User,
         &[
@@ -135,9 +182,14 @@ const BUILT_IN: &[Row] = &[
     ),
     row(
         Transient,
-        &["EADDRINUSE", "Address already in use"],
+        &[
+            "EADDRINUSE",
+            "Address already in use",
+            "address already in use",
+            "Failed to add port to server",
+        ],
         Some(
-            "if the program itself listens on MASTER_PORT, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
+            "another process has the port; the agent holds MASTER_PORT unless TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 is set",
         ),
     ),
     row(
@@ -167,20 +219,28 @@ const BUILT_IN: &[Row] = &[
             "unhandled system error",
             "unhandled cuda error",
             "Socket timed out on send/recv",
-            "Unable to contact slurm controller",
             "is killed by signal",
             "Stale file handle",
             "Input/output error",
-            "Temporary failure in name resolution",
-            "ConnectionError",
-            "ConnectionResetError",
-            "ConnectionRefusedError",
             "DistNetworkError",
-            "NCCL has aborted a collective",
-            "TimeoutError",
         ],
         None,
     ),
+    // These come with any failure of NCCL, so its more exact messages go first.
+    row(
+        Victim,
+        &[
+            "] Operation timed out after",
+            "NCCL operation timed out",
+            "Aborting process on rank",
+            "we are taking the entire process down",
+            "NCCL operation failed",
+            "communicator was aborted",
+            "NCCL has aborted a collective",
+        ],
+        None,
+    ),
+    row(Transient, SERVICE_ERRORS, None),
 ];
 
 #[cfg(test)]
@@ -206,6 +266,13 @@ mod tests {
             ("*** STEP 7.0 ON a CANCELLED AT 10:00 DUE TO PREEMPTION ***", Some(Planned)),
             ("Compile with `TORCH_USE_CUDA_DSA` if device-side assert triggered", None),
             ("ValueError: bad batch", None),
+            ("[TC][rank=1] Operation timed out after 600000 ms", Some(Victim)),
+            ("curl: (28) Operation timed out after 30000 milliseconds", None),
+            ("DistBackendError: NCCL communicator was aborted on rank 3", Some(Victim)),
+            ("DistBackendError: NCCL has aborted a collective: TIMEOUT", Some(Victim)),
+            ("NCCL operation failed: unhandled system error", Some(Transient)),
+            ("RuntimeError: No CUDA GPUs are available", Some(Node)),
+            ("RuntimeError: CUDA unknown error - this may be due to", Some(Node)),
             ("RuntimeError: Timed out waiting for the dataset lock", None),
             ("Timed out waiting 1800000ms for recv operation to complete", Some(Victim)),
         ];

@@ -54,18 +54,46 @@ pub(super) fn last(stderr: &str) -> Option<Traceback> {
     let mut end = 0;
     for &header in &headers {
         let first = (header + 1..lines.len()).find(|&i| names_exception(lines[i]))?;
-        let length = lines[first..]
+        // The worker's traceback may be long, and may have empty lines. Its own error comes last.
+        let mut last = first;
+        while is_from_worker(lines[last]) {
+            let Some(next) = (last + 1..lines.len()).find(|&i| names_exception(lines[i])) else {
+                break;
+            };
+            last = next;
+        }
+        let length = lines[last..]
             .iter()
             .take(MESSAGE_LINES_MAX)
             .take_while(|line| !line.is_empty() && !starts_other_report(line))
             .count()
             .max(1);
-        end = first + length;
-        messages.push(lines[first..end].join("\n"));
+        end = last + length;
+        messages.push(lines[last..end].join("\n"));
     }
     let start = *headers.first()?;
     let text = [&[HEADER], &lines[start + 1..end]].concat().join("\n");
     (lines.len() - end <= TRAILING_LINES_MAX).then_some(Traceback { text, messages })
+}
+
+/// What follows the last traceback, or all of `stderr` if it has none.
+pub(super) fn after_last(stderr: &str) -> String {
+    let lines: Vec<&str> = lines(stderr).collect();
+    let Some(header) = lines.iter().rposition(|line| line.ends_with(HEADER)) else {
+        return stderr.to_owned();
+    };
+    let rest = lines[header + 1..].iter().skip_while(|line| !names_exception(line)).skip(1);
+    rest.copied().collect::<Vec<_>>().join("\n")
+}
+
+pub(super) fn headline(message: &str) -> &str {
+    message.lines().next().unwrap_or_default()
+}
+
+/// Whether the line is how PyTorch passes on an error of a loader's worker or thread.
+fn is_from_worker(line: &str) -> bool {
+    line.contains(": Caught ")
+        && (line.contains(" in DataLoader worker") || line.contains(" in pin memory thread"))
 }
 
 fn names_exception(line: &str) -> bool {

@@ -37,7 +37,7 @@ pub fn class(overrides: &[Signature], line: &str) -> Class {
             Class::Device
         }
         74 | 144..=150 if fatal => Class::Device,
-        54 | 79 => Class::Node,
+        54 | 79 | 151 => Class::Node,
         // The line names the old recovery action, then the new one.
         154 => match lower.rsplit(" to ").next() {
             Some(action) if action.contains("reboot") => Class::Node,

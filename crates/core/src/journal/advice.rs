@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::model::record::{Action, Advice, Class, Incident, Kind, Phase, RecoveryPhase, Report};
+use crate::model::record::{
+    Action, Advice, Class, Incident, Kind, Phase, RecoveryPhase, Report, Setting,
+};
 use crate::text::sentence;
-use crate::wording::{counted, shell_word, span};
+use crate::wording::{counted, ranks, shell_word, span};
 
 /// A loss below one part in this many of the wall time is not worth a change.
 const NEGLIGIBLE: u64 = 100;
@@ -20,7 +22,8 @@ fn advice(topic: &str, finding: String, change: &str, cost_ms: Option<u64>) -> O
 
 /// Returns the advice for a job: why it failed first, and then by decreasing cost.
 pub(crate) fn of(report: &Report) -> Vec<Advice> {
-    let rules = [redone, started_over, cold_starts, hangs, spares, repeating_node, preemptions];
+    let rules =
+        [redone, started_over, cold_starts, hangs, slow_stops, spares, repeating_node, preemptions];
     let wall_ms = report.goodput.map_or(0, |goodput| goodput.wall_ms);
     let mut all: Vec<_> = rules.into_iter().filter_map(|rule| rule(report)).collect();
     all.retain(|advice| advice.cost_ms.is_none_or(|ms| ms > wall_ms / NEGLIGIBLE));
@@ -43,7 +46,8 @@ fn of_gang(report: &Report) -> impl Iterator<Item = &Incident> {
 
 fn failure(Report { job, incidents, .. }: &Report) -> Option<Advice> {
     let fatal = incidents.iter().rfind(|incident| incident.action == Action::Fail);
-    let fatal = fatal.filter(|_| job.phase == Phase::Failed)?;
+    let last = fatal.filter(|_| job.phase == Phase::Failed)?;
+    let fatal = last.root(incidents);
     let is_alike = |other: &&Incident| other.evidence == fatal.evidence;
     let change = match (&fatal.hint, fatal.class) {
         (Some(hint), _) => sentence(hint),
@@ -54,7 +58,15 @@ fn failure(Report { job, incidents, .. }: &Report) -> Option<Advice> {
         }
         _ => "If that can be chance, allow more restarts.".into(),
     };
-    advice("failure", format!("Incident {} failed the job.", fatal.number), &change, None)
+    let finding = match fatal.number == last.number {
+        true => format!("Incident {} failed the job.", last.number),
+        false => format!("Incident {} began the faults that failed the job.", fatal.number),
+    };
+    advice("failure", finding, &change, None)
+}
+
+fn has_setting(report: &Report, setting: Setting) -> bool {
+    report.attempt_history.last().is_some_and(|attempt| attempt.settings.contains(&setting))
 }
 
 fn redone(report: &Report) -> Option<Advice> {
@@ -76,7 +88,14 @@ fn started_over(report: &Report) -> Option<Advice> {
     let stopped = stopped.filter(|own| own.action == Action::Fail).count();
     let count = Some(attempts.count().saturating_sub(stopped) as u64).filter(|&count| count > 0)?;
     let finding = format!("After {}, the script read no checkpoint.", counted(count, "restart"));
-    let change = "Have it load its newest, or give the flag for that in --restart-args (recovery.restartArgs).";
+    let change = match has_setting(report, Setting::RestartArgs) {
+        true => {
+            "See why the arguments in --restart-args (recovery.restartArgs) do not make it load its newest."
+        }
+        false => {
+            "Have it load its newest, or give the flag for that in --restart-args (recovery.restartArgs)."
+        }
+    };
     advice("resuming", finding, change, None)
 }
 
@@ -93,11 +112,27 @@ fn cold_starts(report: &Report) -> Option<Advice> {
 }
 
 fn hangs(report: &Report) -> Option<Advice> {
-    let hangs: Vec<_> = of_gang(report).filter(|incident| incident.kind == Kind::Hang).collect();
+    // A hang that is the program's fault is to be mended, and not to be noticed sooner.
+    let is_hang = |own: &&Incident| own.kind == Kind::Hang && own.class == Class::Transient;
+    let hangs: Vec<_> = of_gang(report).filter(is_hang).collect();
     let ms = hangs.iter().map(|incident| time_in(incident, RecoveryPhase::Detect)).sum();
     let finding = format!("Noticing {} took {}.", counted(hangs.len() as u64, "hang"), span(ms));
     let change = "Set --hang-timeout (recovery.hangTimeout) a little above the longest pause of a healthy run.";
     advice("hang-timeout", finding, change, Some(ms))
+        .filter(|_| !has_setting(report, Setting::HangTimeout))
+}
+
+fn slow_stops(report: &Report) -> Option<Advice> {
+    let stops = || of_gang(report).filter(|incident| !incident.outstayed.is_empty());
+    let ms = stops().map(|incident| time_in(incident, RecoveryPhase::Stop)).sum();
+    let finding = format!(
+        "Stopping took {}, because {} did not exit on SIGTERM and had to be killed.",
+        span(ms),
+        ranks(&stops().last()?.outstayed)
+    );
+    let change =
+        "Have the script's handler exit, and run no collective in it; or lower --shutdown-timeout.";
+    advice("grace", finding, change, Some(ms))
 }
 
 fn spares(report: &Report) -> Option<Advice> {

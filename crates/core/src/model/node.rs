@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::Signal;
 use crate::model::batch::{Slots, Work};
 use crate::model::id::Uid;
+use crate::model::inspection::Inspection;
+use crate::model::pair_test::{PairResult, PairTest};
 use crate::model::record::Checkpoint;
 use crate::model::snapshot::Part;
 use crate::model::training::{Briefing, Direction, Training, TrainingStage};
@@ -51,6 +53,8 @@ pub struct NodeStatus {
     pub slots: Slots,
     /// The parts of snapshots that the agent holds whole. It drops none while no rank runs.
     pub snapshots: Vec<Part>,
+    /// The result of the node's latest test with a partner.
+    pub tested: Option<PairResult>,
 }
 
 /// What stays the same about a node while its agent lives.
@@ -154,6 +158,8 @@ pub struct RankStatus {
     pub obeyed: Option<Signal>,
     /// Whether the rank has raised an error that no restart can fix.
     pub error_is_final: bool,
+    /// An exception has ended the script a while ago, and the process has not exited.
+    pub lingers: bool,
     pub saves: Saves,
     /// When the rank last printed a traceback, unless it has made progress since.
     pub traceback_ago: Option<Duration>,
@@ -164,6 +170,8 @@ pub struct RankStatus {
     pub stdout: String,
     /// The main thread's Python stack, innermost frame first.
     pub stack: String,
+    /// Sent along with the stack, by a PyTorch rank that has answered or has exited with an error.
+    pub inspection: Option<Box<Inspection>>,
 }
 
 /// What a rank without the training API has done with checkpoints in this generation.
@@ -180,12 +188,13 @@ pub struct Saves {
 }
 
 impl RankStatus {
-    /// The exit, if the rank failed without having been asked to stop. One that has parked on an
-    /// exception would have exited with code 1.
+    /// The exit, if the rank failed without having been asked to stop. One that lingers or has parked
+    /// after an exception would have exited with code 1.
     pub fn failure(&self) -> Option<Exit> {
         let exit = self.exit.clone().filter(|exit| !exit.asked && !self.finished());
         exit.or_else(|| {
-            let ago = self.training.as_ref()?.failed.then_some(self.traceback_ago?)?;
+            let has_raised = self.lingers || self.training.as_ref().is_some_and(|t| t.failed);
+            let ago = self.traceback_ago.filter(|_| has_raised)?;
             Some(Exit { end: End::Code(1), ago, asked: false, oom: None })
         })
     }
@@ -237,6 +246,10 @@ pub struct Progress {
     pub uses_torch: bool,
     /// The time of all steps so far that was the rank's own work, and not waiting for peers.
     pub own_time: Duration,
+    /// The mean time of the latest steps.
+    pub step_time: Option<Duration>,
+    /// How long the rank has stood still with a collective outstanding.
+    pub awaits_peers_for: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -278,12 +291,15 @@ pub enum Order {
         number: u64,
         direction: Direction,
     },
-    /// Send a status at once; with `stacks`, collect each rank's stack first.
+    /// Send a status at once. With `stacks`, inspect each rank first, and with `workers` its forked processes.
     Probe {
         generation: Generation,
         id: u64,
         stacks: bool,
+        workers: bool,
     },
+    /// Run a test with another node, while no ranks run.
+    Test(PairTest),
     /// End every process of `generation`. The `hung` ranks do not get the full grace period. With
     /// `check`, run the user's probes afterwards.
     Stop {
@@ -348,7 +364,7 @@ stored! {
         "ranks" => ranks: Vec<RankStatus>,
         "unreaped" => unreaped: Vec<u32>,
         "faults" => faults: Vec<NodeFault>,
-    } except { slots, snapshots }
+    } except { slots, snapshots, tested }
 }
 
 stored! {
@@ -417,10 +433,11 @@ stored! {
         "exit" => exit: Option<Exit>,
         "obeyed" => obeyed: Option<Signal>,
         #[serde(default)] "error_is_final" => error_is_final: bool,
+        #[serde(default)] "lingers" => lingers: bool,
         #[serde(default)] "saves" => saves: Saves,
         "traceback_ago" => traceback_ago: Option<Duration>,
         "training" => training: Option<Training>,
-    } except { stderr, stdout, stack }
+    } except { stderr, stdout, stack, inspection }
 }
 
 stored! {
@@ -445,7 +462,7 @@ stored! {
         "work_ago" => work_ago: Duration,
         "uses_torch" => uses_torch: bool,
         "own_time" => own_time: Duration,
-    }
+    } except { step_time, awaits_peers_for }
 }
 
 stored! {

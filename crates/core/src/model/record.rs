@@ -64,7 +64,7 @@ pub enum Kind {
     Preempted,
     /// A checkpoint could not be written, or a restarted script did not read one.
     Checkpoint,
-    /// The weights are not finite.
+    /// The weights, the gradients or the loss are not finite.
     Numerics,
 }
 
@@ -241,6 +241,9 @@ pub struct Incident {
     pub tried: Vec<Try>,
     pub charged: bool,
     pub downtime_ms: Option<u64>,
+    /// Whether `downtime_ms` is only a lower bound. It ends at the ranks' start if their steps cannot be seen.
+    #[serde(default)]
+    pub downtime_at_least: bool,
     pub phases_ms: BTreeMap<RecoveryPhase, u64>,
     pub steps_lost: Option<u64>,
     /// Where the ranks got their state from. If they differ, this is the farthest source.
@@ -248,6 +251,12 @@ pub struct Incident {
     pub restored_from: Option<Origin>,
     /// How the state may now differ from that of a run with no fault.
     pub inexact: Vec<String>,
+    /// The first of the incidents that have led to this one with no progress between them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<u32>,
+    /// The ranks that used up their grace period, and had to be killed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outstayed: Vec<u32>,
     /// The number of the incident that this one has turned out to be part of. Reports then omit this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part_of: Option<u32>,
@@ -262,6 +271,17 @@ impl Incident {
     pub fn is_open(&self) -> bool {
         let recovers = matches!(self.action, Action::Restart | Action::Resume | Action::Redeploy);
         recovers && self.downtime_ms.is_none() && self.task.is_none()
+    }
+
+    /// The incident that best explains this one: the first of its chain that names a fault of the job or a
+    /// remedy, among `all`. What followed may only have come of that.
+    pub fn root<'a>(&'a self, all: &'a [Incident]) -> &'a Incident {
+        let is_in_chain = |other: &&Incident| {
+            self.follows.is_some() && other.follows.or(Some(other.number)) == self.follows
+        };
+        let explains = |other: &&Incident| other.class == Class::User || other.hint.is_some();
+        let root = all.iter().filter(is_in_chain).find(explains);
+        root.filter(|root| root.evidence != self.evidence).unwrap_or(self)
     }
 
     /// The cause as a phrase, such as `rank 2: killed by SIGKILL`.
@@ -307,6 +327,16 @@ pub struct Attempt {
     /// Whether the script read a checkpoint before it began to train, if earlier attempts had left one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed: Option<bool>,
+    /// The settings that it had, of those which advice could otherwise suggest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Setting {
+    HangTimeout,
+    RestartArgs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

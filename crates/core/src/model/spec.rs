@@ -114,6 +114,8 @@ pub struct Policy {
     /// Added to the script's arguments in every attempt but the first.
     pub restart_args: Vec<String>,
     pub snapshots: Schedule,
+    /// Whether to test the nodes in pairs before the first start.
+    pub tests_nodes: bool,
 }
 
 /// What a job that can pause does about a node that works, but badly.
@@ -142,6 +144,7 @@ impl Default for Policy {
             grace: Duration::from_secs(30),
             restart_args: Vec::new(),
             snapshots: Schedule::Auto,
+            tests_nodes: false,
         }
     }
 }
@@ -200,6 +203,7 @@ stored! {
         "grace" => grace: Duration,
         #[serde(default)] "restart_args" => restart_args: Vec<String>,
         #[serde(default)] "snapshots" => snapshots: Schedule,
+        #[serde(default)] "tests_nodes" => tests_nodes: bool,
     }
 }
 

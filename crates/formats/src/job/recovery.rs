@@ -156,6 +156,7 @@ fn settings(field: Field) -> Recovery {
                 .positive_duration()
                 .unwrap_or(default.recovery_timeout),
             grace: default.grace,
+            tests_nodes: field.get("testNodes").flag().unwrap_or(false),
             restart_args: restart_args(field.get("restartArgs")),
             snapshots: field.get("snapshots").parse("a schedule", str::parse).unwrap_or_default(),
         },

@@ -242,6 +242,7 @@ pub const RECOVERY: &[Key] = &[
     key("refillAfter", Duration, "Progress for this long refills that default. Default: 10m."),
     key("hangTimeout", Scalar, "No progress for this long is a hang; or off. Default: learned."),
     key("startupTimeout", Duration, "No first progress for this long is a hang."),
+    key("testNodes", Flag, "Test the nodes in pairs before the first start. Default: false."),
     key("timeout", Duration, "The deadline of each step of a strategy. Default: 5m."),
     key("strategies", Either(&[List(&STRATEGY), STRATEGY]), "Those allowed. Default: all."),
     key("onSick", choice!(super::recovery::ON_SICK), "What to do about a sick or slow node."),

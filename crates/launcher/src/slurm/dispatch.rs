@@ -269,9 +269,9 @@ pub fn cancel(home: &Home, name: &str, user: &str, has_server: bool) -> Result<O
     else {
         return Ok(None);
     };
-    let (served, job) = (job.served || job.mirrored, job.summary);
+    let job = job.summary;
     if State::read(home, &job.uid)?.is_none_or(|state| state.dispatch.is_concluded()) {
-        return if served { Ok(None) } else { Err(not_to_cancel(home, &job)) };
+        return Ok(None);
     }
     let reason = format!("cancelled by {user}");
     Files::of(home, &job.uid).ask_to_stop(&Stop {
@@ -285,21 +285,4 @@ pub fn cancel(home: &Home, name: &str, user: &str, has_server: bool) -> Result<O
     say(&format!("Waiting for Slurm to release {}.", wording::shell_word(&job.name)));
     drive(&mut Dispatcher::await_claim(home, &job).map_err(unusable)?, &mut database, home)?;
     Ok(database.report(&job.uid).map_err(unusable)?.map(|report| report.job))
-}
-
-fn not_to_cancel(home: &Home, job: &Summary) -> Error {
-    let Summary { name, phase, uid, .. } = job;
-    if job.ended_at_ms.is_some() {
-        return Error::input(
-            format!("`{name}` is {phase} already"),
-            "`remuster jobs` lists the others",
-        );
-    }
-    let hint = match Files::of(home, uid).rendezvous() {
-        Ok(Some(rendezvous)) => {
-            format!("end its allocation with `scancel {}`", rendezvous.allocation)
-        }
-        _ => "press Ctrl-C there, or send it SIGTERM".into(),
-    };
-    Error::input(format!("`{name}` belongs to the command that runs it"), hint)
 }

@@ -11,6 +11,7 @@ use remuster_core::model::node::{
     End, Exit, Generation, Launch, NodeFault, NodeStage, NodeStatus, Order, Profile, RankStatus,
     Symptom,
 };
+use remuster_core::model::pair_test::{PairOutcome, PairResult};
 use remuster_core::model::record::Strategy;
 use remuster_core::model::snapshot::Part;
 use remuster_core::model::training::{Training, TrainingStage};
@@ -136,6 +137,14 @@ impl Agent {
                 }
                 self.status.generation = generation;
                 self.stop(now + stop_takes)
+            }
+            Order::Test(test) if idle => {
+                // A node's name decides whether it passes, so that some seeds hold one.
+                let outcome = match self.status.profile.name.ends_with('2') {
+                    true => PairOutcome::NodeFailed("its product is wrong".into()),
+                    false => PairOutcome::Passed(Duration::from_secs(1)),
+                };
+                self.status.tested = Some(PairResult { id: test.id, outcome });
             }
             Order::Work(work) => return self.take_work(work),
             Order::Dismiss { rejoin, .. } => self.exited = Some(rejoin),

@@ -181,7 +181,12 @@ pub(super) async fn command(
     let Listed { summary: job, served, .. } = api.find(key).await?;
     if !served && !job.phase.has_ended() {
         let cause = format!("{} belongs to a `remuster run`, and not to the server", job.name);
-        return Err(Refusal::new(Refusal::CONFLICT, cause, "send that command a signal").into());
+        return Err(Refusal::new(
+            Refusal::CONFLICT,
+            cause,
+            "run `remuster cancel` in its home, with no --server",
+        )
+        .into());
     }
     if let Some(explanation) = api.handle.command(&job.uid, command, who.clone()).await? {
         return api.show(explanation, &job, who).await;

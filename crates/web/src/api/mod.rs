@@ -3,6 +3,7 @@
 mod admin;
 mod auth;
 mod jobs;
+pub(crate) mod live;
 mod metrics;
 mod openapi;
 mod streams;
@@ -31,6 +32,7 @@ use tokio::sync::Semaphore;
 
 use crate::dashboard::Dashboard;
 use crate::webhook::{self, Address};
+use remuster_controller::questions::Question;
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::{NodeState, Queues, Refusal};
 use remuster_controller::server::cluster::Registry;
@@ -100,6 +102,18 @@ impl Api {
             .route("/v1/jobs/{job}", get(jobs::report))
             .route("/v1/jobs/{job}/explain", get(jobs::explain))
             .route("/v1/jobs/{job}/logs", get(streams::logs))
+            .route(
+                "/v1/jobs/{job}/status",
+                get(|api, who, key| live::route(api, who, key, Question::Status)),
+            )
+            .route(
+                "/v1/jobs/{job}/stacks",
+                get(|api, who, key| live::route(api, who, key, Question::Stacks)),
+            )
+            .route(
+                "/v1/jobs/{job}/checkpoint",
+                post(|api, who, key| live::route(api, who, key, Question::Checkpoint)),
+            )
             .route("/v1/jobs/{job}/{command}", post(jobs::command))
             .route("/v1/queues", get(queues).put(admin::set_queues))
             .route("/v1/nodes", get(nodes))

@@ -1,5 +1,7 @@
 //! The API's description of itself. Its schemas come from the types that the routes use.
 
+use remuster_controller::questions::Saved;
+use remuster_core::model::live::{Stacks, Status};
 use remuster_core::model::record::{Report, Summary};
 use remuster_store::log::Line;
 use schemars::generate::SchemaSettings;
@@ -86,6 +88,14 @@ pub(super) fn document() -> Value {
         JSON,
     );
     api.add::<Explanation>("get /v1/jobs/{job}/explain", "explain", "Why a job waits", JSON);
+    api.add::<Status>("get /v1/jobs/{job}/status", "status", "A running job, rank by rank", JSON);
+    api.add::<Vec<Stacks>>("get /v1/jobs/{job}/stacks", "stacks", "Where its ranks are", JSON);
+    api.add::<Saved>(
+        "post /v1/jobs/{job}/checkpoint",
+        "checkpoint",
+        "Have it write a checkpoint, and wait for that",
+        JSON,
+    );
     let logs = "What a job has printed, as an object on each line";
     add_query::<LogOptions>(api.add::<Line>(
         "get /v1/jobs/{job}/logs",

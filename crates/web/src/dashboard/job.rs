@@ -65,13 +65,20 @@ pub fn page(view: &View<'_>, key: &str, query: &Query) -> Page {
 /// A job's heading. If `current` names one of the job's pages, it has tabs for all of them.
 pub fn heading(job: &Summary, current: Option<&str>) -> Markup {
     let path = parts::job_path(&job.uid);
+    let has_ranks = !job.phase.has_ended()
+        && !job.ranks.is_empty()
+        && job.tasks.is_none()
+        && job.service.is_none();
+    let live = [("Ranks", "/ranks"), ("Stacks", "/stacks")];
+    let live = live.into_iter().filter(|(label, _)| has_ranks || current == Some(label));
+    let tabs: Vec<_> = [("Overview", ""), ("Logs", "/logs")].into_iter().chain(live).collect();
     html! {
         .title {
             h1 { (full_name(job)) }
             (parts::standing(job))
             @if let Some(current) = current {
                 nav.tabs aria-label="This job" {
-                    @for (label, rest) in [("Overview", ""), ("Logs", "/logs")] {
+                    @for (label, rest) in tabs {
                         a href={ "#/" (path) (rest) } aria-current=[(label == current).then_some("true")] { (label) }
                     }
                 }

@@ -8,6 +8,7 @@ mod frame;
 mod incident;
 mod job;
 mod jobs;
+mod live;
 mod logs;
 mod nodes;
 mod parts;
@@ -93,6 +94,8 @@ impl Dashboard {
             .route("/dashboard/jobs", page!(jobs::page))
             .route("/dashboard/jobs/{job}", page!(job::page, job))
             .route("/dashboard/jobs/{job}/logs", page!(logs::page, job))
+            .route("/dashboard/jobs/{job}/ranks", page!(live::ranks_page, job))
+            .route("/dashboard/jobs/{job}/stacks", page!(live::stacks_page, job))
             .route("/dashboard/nodes", page!(nodes::page))
             .route("/dashboard/queues", page!(queues::page))
             .route("/dashboard/services", page!(services::page))

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use crate::diagnosis::stack;
+use crate::diagnosis::collectives::{self, Blockage};
+use crate::diagnosis::{blockage, stack};
 use crate::model::node::{Progress, RankStatus};
 use crate::model::spec::Policy;
+use crate::model::time::Span;
 
 /// NCCL gives up on a collective after ten minutes, so no job counts on longer idleness.
 const IDLE_MIN: Duration = Duration::from_secs(600);
@@ -16,16 +18,31 @@ const GAP_FACTOR: u32 = 10;
 /// A hung rank's background thread may still print. So in a job that sends heartbeats, output postpones the
 /// verdict by at most this many deadlines.
 const OUTPUT_FACTOR: u32 = 10;
+/// A restart that is idle before its first step may be so for this long, or for this many times the longest
+/// start that the job has had.
+const RESTART_IDLE_MIN: Duration = Duration::from_secs(120);
+const START_FACTOR: u32 = 5;
+/// A rank that has waited for its peers for this long has the collectives looked at, and the user told.
+const LOOK_AFTER: Duration = Duration::from_secs(20);
+/// Ranks that wait for each other are in a deadlock once all of them have stood still for this long.
+const DEADLOCK_AFTER: Duration = Duration::from_secs(30);
+/// A job that is idle for this long, and has no collective outstanding, tells the user.
+const IDLE_NOTICE_AFTER: Duration = Duration::from_secs(60);
 
 /// The pace of a job's progress, as observed over all its attempts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pace {
     pub beats: bool,
     gap_max: Duration,
+    /// The longest time from a start to the first beat.
+    start_max: Option<Duration>,
 }
 
 impl Pace {
-    pub fn observe(&mut self, progress: &Progress) {
+    /// `age` is the time since the rank started.
+    pub fn observe(&mut self, progress: &Progress, age: Duration) {
+        self.start_max =
+            self.start_max.max(progress.first_beat_ago.map(|ago| age.saturating_sub(ago)));
         self.beats |= progress.beat_ago.is_some();
         self.gap_max = self.gap_max.max(progress.gap_max);
     }
@@ -62,6 +79,7 @@ pub struct Watch<'a> {
     /// The time since the attempt started or was last held, which caps every measured silence.
     pub age: Duration,
     pub with_stacks: bool,
+    pub is_restart: bool,
 }
 
 /// The shortest time in which a job can become overdue.
@@ -70,13 +88,25 @@ pub fn deadline_min(policy: &Policy, pace: &Pace) -> Duration {
     policy.startup_timeout.map_or(hang, |startup| startup.min(hang))
 }
 
+/// The lengths of a rank's wait for its peers at which the collectives are to be looked at.
+pub fn look_after(policy: &Policy) -> [Duration; 2] {
+    /// A rank needs this long to notice that it stands still.
+    const NOTICED_AFTER: Duration = Duration::from_secs(5);
+    let early = policy.hang_timeout.map_or(LOOK_AFTER, |timeout| timeout / 2);
+    [early.clamp(NOTICED_AFTER, LOOK_AFTER), DEADLOCK_AFTER]
+}
+
 impl Watch<'_> {
     pub fn judge(&self) -> Verdict {
         if self.live().any(|r| r.held || stack::in_debugger(&r.stack)) {
             return Verdict::Held;
         }
+        if let Some(stall) = self.deadlock() {
+            return Verdict::Stalled(stall);
+        }
         let mut wait = deadline_min(self.policy, self.pace);
-        let firm = [self.frozen(), self.starting(), self.idle()].map(|rule| (rule, false));
+        let firm = [self.frozen(), self.starting(), self.idle(), self.locked_out()]
+            .map(|rule| (rule, false));
         for (rule, excusable) in firm.into_iter().chain([(self.explicit(), true)]) {
             let Some((stall, deadline)) = rule else { continue };
             if stall.quiet < deadline {
@@ -86,13 +116,65 @@ impl Watch<'_> {
             } else if !self.with_stacks {
                 return Verdict::NeedStacks;
             } else if excusable && self.excused(&stall) {
-                // Look less and less often: each look interrupts the ranks with a signal.
+                // Look less and less often, since a look may have to interrupt a rank with a signal.
                 wait = stall.quiet.min(IDLE_MIN);
             } else {
                 return Verdict::Stalled(stall);
             }
         }
         Verdict::Wait(wait)
+    }
+
+    /// What to tell the user of a job that has stalled, if it has, and for how long it has.
+    pub fn notice(&self) -> Option<(Duration, String)> {
+        let waited = self.live().filter_map(|r| self.awaits_peers_for(r)).max();
+        if let Some(waited) = waited.filter(|&waited| waited >= look_after(self.policy)[0]) {
+            let blockage = collectives::analyse(self.ranks, &[])?;
+            return Some((
+                waited,
+                format!("for {}, {}", Span(waited), blockage::describe(&blockage, self.ranks)),
+            ));
+        }
+        let quiet = self.idle()?.0.quiet;
+        let text = format!(
+            "for {}, no rank has worked; `remuster stacks` shows where they are",
+            Span(quiet)
+        );
+        (quiet >= IDLE_NOTICE_AFTER).then_some((quiet, text))
+    }
+
+    fn awaits_peers_for(&self, rank: &RankStatus) -> Option<Duration> {
+        Some(rank.progress.awaits_peers_for?.min(self.age))
+    }
+
+    /// A stall that the collectives prove to be for ever.
+    fn deadlock(&self) -> Option<Stall> {
+        let quiet = self.live().filter_map(|r| self.awaits_peers_for(r)).max()?;
+        let blockage = (self.with_stacks && quiet >= LOOK_AFTER)
+            .then(|| collectives::analyse(self.ranks, &[]))??;
+        let has_waited = |number: &u32| {
+            let rank = self.ranks.binary_search_by_key(number, |rank| rank.rank).ok();
+            rank.and_then(|at| self.awaits_peers_for(&self.ranks[at])) >= Some(DEADLOCK_AFTER)
+        };
+        let is_proven = match &blockage {
+            Blockage::Conflict(own) => {
+                !own.is_cycle || own.sides.iter().flat_map(|side| &side.ranks).all(has_waited)
+            }
+            // A rank that has finished will make no further call.
+            Blockage::Laggards { ranks, waiters, .. } => {
+                let is_gone = |r: &RankStatus| {
+                    r.is_past_script() && r.exit.is_some() && ranks.binary_search(&r.rank).is_ok()
+                };
+                let is_blocked = |r: &RankStatus| collectives::is_blocked(r) && has_waited(&r.rank);
+                self.ranks.iter().any(is_gone)
+                    && self
+                        .live()
+                        .filter(|r| waiters.binary_search(&r.rank).is_ok())
+                        .all(is_blocked)
+            }
+            Blockage::Transfer(_) => false,
+        };
+        is_proven.then(|| self.stall_of_all(quiet))
     }
 
     fn live(&self) -> impl Iterator<Item = &RankStatus> {
@@ -166,22 +248,44 @@ impl Watch<'_> {
         if self.policy.startup_timeout.is_some() && !self.under_way() {
             return None;
         }
-        let quiet = self
-            .since(|p| [p.beat_ago, p.output_ago, Some(p.work_ago)].into_iter().flatten().min())?;
-        let floor = IDLE_MIN.max(self.policy.hang_timeout.unwrap_or_default());
-        Some((self.stall_of_all(quiet), self.pace.deadline(floor)))
+        let usual = self.pace.deadline(IDLE_MIN);
+        let of_restart = self.pace.start_max.filter(|_| self.is_restart && !self.under_way());
+        let of_restart = of_restart.map(|start| RESTART_IDLE_MIN.max(start * START_FACTOR));
+        let deadline =
+            of_restart.unwrap_or(usual).max(self.policy.hang_timeout.unwrap_or_default());
+        Some((self.stall_of_all(self.idle_for()?), deadline))
+    }
+
+    /// The time since any rank showed a sign of life. Spinning in a wait for peers, as NCCL's ranks do, is none.
+    fn idle_for(&self) -> Option<Duration> {
+        let quiet = |rank: &RankStatus| {
+            let Progress { beat_ago, output_ago, work_ago, awaits_peers_for, .. } = rank.progress;
+            let spun_for =
+                awaits_peers_for.filter(|_| !self.with_stacks || collectives::is_blocked(rank));
+            [beat_ago, output_ago, spun_for.max(Some(work_ago))].into_iter().flatten().min()
+        };
+        Some(self.ranks.iter().filter_map(quiet).min()?.min(self.age))
+    }
+
+    /// Applies the rule for a restart of a job that has never beaten. That may be a server with nothing to do, so
+    /// only a wait for a lock file counts.
+    fn locked_out(&self) -> Option<(Stall, Duration)> {
+        let may_be = |r: &RankStatus| {
+            r.progress.uses_torch && (!self.with_stacks || stack::waits_for_lock(&r.stack))
+        };
+        let applies = self.is_restart && !self.pace.beats && self.policy.startup_timeout.is_none();
+        (applies && self.live().any(may_be))
+            .then_some((self.stall_of_all(self.idle_for()?), IDLE_MIN))
     }
 
     fn excused(&self, stall: &Stall) -> bool {
-        let late = || self.live().filter(|r| stall.ranks.contains(&r.rank));
+        let late = || self.live().filter(|r| stall.ranks.binary_search(&r.rank).is_ok());
+        let waits = |r: &RankStatus| stack::waits_for_peers(&r.stack) || collectives::is_blocked(r);
         // Some ranks are done, and the rest are saving or evaluating with no need of them.
         let finishing = self.ranks.iter().any(|r| r.finished() || r.is_resting())
-            && late().all(|r| {
-                r.is_resting() || (!r.stack.is_empty() && !stack::waits_for_peers(&r.stack))
-            });
+            && late().all(|r| r.is_resting() || (!r.stack.is_empty() && !waits(r)));
         // The late ranks are only waiting for ranks that are still stepping.
-        let patient = late().count() < self.live().count()
-            && late().all(|r| stack::waits_for_peers(&r.stack));
+        let patient = late().count() < self.live().count() && late().all(waits);
         (finishing || patient) && !late().any(|r| stack::is_uncaught(&r.stack))
     }
 }
@@ -193,5 +297,6 @@ stored! {
     struct Pace {
         "beats" => beats: bool,
         "gap_max" => gap_max: Duration,
+        "start_max" => start_max: Option<Duration>,
     }
 }

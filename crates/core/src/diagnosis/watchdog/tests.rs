@@ -5,8 +5,9 @@ const HOUR: u64 = 3600;
 
 fn verdict(policy: &Policy, ranks: &[RankStatus], with_stacks: bool) -> Verdict {
     let mut pace = Pace::default();
-    ranks.iter().for_each(|rank| pace.observe(&rank.progress));
-    Watch { policy, pace: &pace, ranks, age: secs(100 * HOUR), with_stacks }.judge()
+    ranks.iter().for_each(|rank| pace.observe(&rank.progress, secs(0)));
+    Watch { policy, pace: &pace, ranks, age: secs(100 * HOUR), with_stacks, is_restart: false }
+        .judge()
 }
 
 fn check(policy: &Policy, cases: Vec<(&str, Vec<RankStatus>, bool)>) {

@@ -99,6 +99,7 @@ impl Gang {
 
     pub(super) fn stopped(&mut self, cx: &mut WorkContext<'_>, next: Next) {
         self.observe(cx);
+        self.outage.note_outstayed(cx, &self.group, self.spec.policy.grace);
         cx.journal.end_attempt(cx.now);
         self.batch.iter_mut().for_each(|batch| batch.handle_stopped(&self.group));
         self.outage.enter_phase(cx, RecoveryPhase::Start);

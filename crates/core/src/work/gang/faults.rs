@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use super::attempt::AttemptTracker;
 use super::round::{Aim, Round};
+use super::watcher::Depth;
 use super::{Ending, Gang, Next, Stage, resuming};
 use crate::Signal;
 use crate::WorkContext;
 use crate::budget::{Payer, Remedy, may_come_of_warm_start};
-use crate::diagnosis::{ENDED_ON_PURPOSE, Finding, diagnose_exits};
+use crate::diagnosis::{ENDED_ON_PURPOSE, ErrorKind, Finding, diagnose_exits};
 use crate::health::{Evidence, Subject};
-use crate::model::node::{End, Order, RankStatus};
+use crate::model::node::{End, RankStatus};
 use crate::model::record::{Action, Class, Incident, Kind, Strategy};
 use crate::model::time::Span;
 use crate::work::group::Member;
@@ -21,6 +22,9 @@ use crate::work::group::selection;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// An interrupt that reached a rank first reaches the launcher within milliseconds.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(100);
+/// The driver may need most of a minute to free the GPU memory of a rank that was killed. The default budget's
+/// retries span that.
+const GPU_MEMORY_PAUSE: Duration = Duration::from_secs(20);
 const FINISHED: &str = "its script had finished, so it is not run again";
 
 impl Gang {
@@ -29,13 +33,19 @@ impl Gang {
         let Some(diagnosis) = diagnose_exits(&ranks, &self.spec.policy.signatures) else { return };
         let signalled = diagnosis.maybe_interrupted;
         let nothing_to_learn = !signalled
-            && ranks.iter().all(|r| r.exit.is_some() || r.failure().is_some())
+            && ranks.iter().all(|r| {
+                r.exit.is_some() || (r.failure().is_some() && !diagnosis.needs_inspection)
+            })
             && self.group.all_started();
         // A node that does not answer may be the cause, which only its lease will show.
         let waited = self.stage == Stage::Settling
-            && self.deadline.is_none()
+            && (self.deadline.is_none() || diagnosis.needs_inspection)
             && (signalled || self.group.all_answered(self.watcher.last_probe()));
-        if diagnosis.certain || nothing_to_learn || waited {
+        // A job that cannot use any node's GPUs fails at its start on all of them, one after another.
+        let may_be_everywhere = diagnosis.finding.class == Class::Node
+            && self.group.formation.nodes > 1
+            && self.group.beating() == 0;
+        if (diagnosis.certain && !may_be_everywhere) || nothing_to_learn || waited {
             let mut finding = diagnosis.finding;
             if self.is_killed_by_hand(&ranks) {
                 finding.no_restart = Some(ENDED_ON_PURPOSE.into());
@@ -49,10 +59,7 @@ impl Gang {
                 Some(cx.now + if signalled { INTERRUPT_TIMEOUT } else { SETTLE_TIMEOUT });
             cx.save();
             let id = self.watcher.next_probe();
-            self.order_assigned(
-                cx,
-                &Order::Probe { generation: self.group.generation, id, stacks: !signalled },
-            );
+            self.send_probe(cx, id, if signalled { Depth::Status } else { Depth::Stacks });
         }
     }
 
@@ -106,8 +113,18 @@ impl Gang {
             round.to_kill.extend(hung);
             return self.halt(cx);
         }
+        let finding = self.with_missing_device(finding);
         let node = self.node_of_culprit(&finding);
-        let may_blame = self.spec.nodes.several() && finding.no_restart.is_none();
+        let may_blame = self.spec.nodes.several()
+            && finding.no_restart.is_none()
+            && finding.error != Some(ErrorKind::Service)
+            && !self.is_on_every_node(&finding);
+        if finding.rank.is_none()
+            && finding.class == Class::Transient
+            && self.group.formation.nodes > 1
+        {
+            self.node_tests.note_unexplained_fault();
+        }
         let blamed = node.as_ref().is_some_and(|node| {
             may_blame && self.blame.assign(cx, &self.group, &self.spec.name, &finding, node)
         });
@@ -124,6 +141,57 @@ impl Gang {
             Payer::Job
         };
         self.recover(cx, finding, node, payer);
+    }
+
+    /// Whether ranks on all of several nodes have failed with the same error.
+    fn is_on_every_node(&self, finding: &Finding) -> bool {
+        let has_it = |rank: &RankStatus| {
+            rank.failure().is_some() && finding.victims.binary_search(&rank.rank).is_err()
+        };
+        self.group.formation.nodes > 1
+            && self.group.current().all(|member| member.status.ranks.iter().any(has_it))
+    }
+
+    /// Makes it the node's fault that a rank has found no GPU, if the node has fewer than another.
+    fn with_missing_device(&self, finding: Finding) -> Finding {
+        let count = |member: &Member| member.status.profile.devices.len();
+        let most = self.group.members.values().map(count).max().unwrap_or(0);
+        let holder = finding.rank.and_then(|rank| self.group.holder_of(rank));
+        let is_short =
+            |member: &&Member| count(member) < most.min(member.status.profile.ranks as usize);
+        match holder.filter(is_short).filter(|_| finding.error == Some(ErrorKind::MissingDevice)) {
+            Some(member) => Finding {
+                kind: Kind::Node,
+                class: Class::Node,
+                hint: Some(format!(
+                    "{} has {} GPUs where another node has {most}; look at `nvidia-smi` there",
+                    member.name(),
+                    count(member)
+                )),
+                ..finding
+            },
+            None => finding,
+        }
+    }
+
+    /// Whether a restart has run out of GPU memory where an earlier attempt trained.
+    fn may_be_short_of_freed_memory(&self, finding: &Finding) -> bool {
+        finding.error == Some(ErrorKind::GpuMemory)
+            && self.watcher.pace().beats
+            && self.group.beating() == 0
+    }
+
+    /// The first incident of the chain that a fault now would continue: the job has made no progress since.
+    fn chain_start(&self, cx: &WorkContext<'_>) -> Option<u32> {
+        /// A job whose steps cannot be seen is taken to have made progress after this long.
+        const START_MAX: Duration = Duration::from_secs(60);
+        let achieved = self.group.achievement(self.watcher.pace());
+        let previous = cx
+            .journal
+            .recent()
+            .rfind(|own| own.class != Class::Watch && Some(own.number) != self.outage.pending())?;
+        (!achieved.beat && achieved.span < START_MAX)
+            .then_some(previous.follows.unwrap_or(previous.number))
     }
 
     /// Handles a fault after which `member` can no longer run its ranks.
@@ -188,18 +256,29 @@ impl Gang {
             finding.no_restart.get_or_insert_with(|| FINISHED.into());
         }
         resuming::hint_at_restart_args(cx, &self.spec.policy, &self.group, &mut finding);
+        let awaits_memory = self.may_be_short_of_freed_memory(&finding);
+        if awaits_memory {
+            let hint = "the driver may not yet have freed the last attempt's memory; if this repeats, load the checkpoint with map_location=\"cpu\"";
+            (finding.hint, finding.specific) = (Some(hint.into()), false);
+        }
         let remedy = self.choose_remedy(cx, &finding, payer);
         let (then, action, charged) = match remedy {
             Remedy::Restart { after, charged } => {
+                let after = if awaits_memory { after.max(GPU_MEMORY_PAUSE) } else { after };
                 (Next::Restart { after }, Action::Restart, charged)
             }
             Remedy::Fail { reason } => (Next::End(Ending::failed(reason)), Action::Fail, false),
         };
         let mut round = self.round_for(cx, &finding, then.clone());
-        if self.wants_cold_start {
+        if self.wants_cold_start || self.node_tests.is_wanted() {
             round.aim = Aim::Save;
         }
-        let incident = Incident { action, charged, ..cx.journal.draft(cx.now, finding, node) };
+        let incident = Incident {
+            action,
+            charged,
+            follows: self.chain_start(cx),
+            ..cx.journal.draft(cx.now, finding, node)
+        };
         let headline = self.outage.open(cx, &self.group, incident);
         self.begin_round(cx, round);
         let left = format!("(retries left: {})", cx.budget.retries_left(&self.spec.policy));

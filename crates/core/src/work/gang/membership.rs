@@ -91,7 +91,7 @@ impl Gang {
         };
         self.watcher.catch_up(self.group.members[&id].status.probe);
         let ranks = &self.group.members[&id].status.ranks;
-        self.watcher.observe(ranks);
+        self.watcher.observe(&self.group.members[&id].status);
         let is_current = self.group.members[&id].status.generation == self.group.generation;
         self.attempt.observe_saves(cx, ranks, is_current);
         let has_results = !slots.results.is_empty();

@@ -18,8 +18,10 @@ mod faults;
 mod hosted;
 mod keepers;
 mod last_save;
+mod live;
 mod membership;
 mod moves;
+mod node_tests;
 mod options;
 mod orders;
 mod outage;
@@ -41,10 +43,11 @@ use self::attempt::AttemptTracker;
 use self::ending::{Ending, Next};
 pub(crate) use self::hosted::StandDown;
 use self::keepers::Keepers;
+use self::node_tests::NodeTests;
 use self::outage::OutageTracker;
 use self::round::Round;
 use self::snapshots::Snapshots;
-use self::watcher::{Outcome, Watcher};
+use self::watcher::{Depth, Outcome, Watcher};
 use super::batch::{self, Backlog, Batch};
 use super::group::{Blame, WorkerGroup};
 use crate::budget::Payer;
@@ -123,6 +126,9 @@ pub struct Gang {
     watcher: Watcher,
     stragglers: Stragglers,
     blame: Blame,
+    node_tests: NodeTests,
+    /// The step of the checkpoint that a user has asked for, or why there is none.
+    checkpoint_outcome: Option<Result<u64, String>>,
     /// The nodes of its allocation that are known never to join, each with the reason.
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
@@ -158,6 +164,8 @@ impl Gang {
             watcher: Watcher::default(),
             stragglers: Stragglers::default(),
             blame: Blame::default(),
+            node_tests: NodeTests::default(),
+            checkpoint_outcome: None,
             absent: BTreeMap::new(),
             wants_cold_start: false,
             held: false,
@@ -242,6 +250,7 @@ impl Gang {
         }
         if self.deadline.take_if(|at| *at <= cx.now).is_some() {
             match self.stage {
+                Stage::Rendezvous if self.node_tests.is_running() => self.end_node_tests(cx),
                 Stage::Rendezvous => self.strand(cx),
                 Stage::Working => {
                     let ending = Ending::stranded(self.shortage(cx));
@@ -279,6 +288,12 @@ impl Gang {
     pub fn handle_interrupt(&mut self, cx: &mut WorkContext<'_>, signal: Signal) {
         self.interrupt(cx, signal);
         self.advance(cx);
+    }
+
+    /// A user has cancelled a job that another command runs.
+    pub fn handle_cancel(&mut self, cx: &mut WorkContext<'_>, user: &str) {
+        cx.notice(format!("cancelled by {user}"));
+        self.handle_interrupt(cx, Signal::TERM);
     }
 
     /// A node that the job expects has not been able to start its agent.
@@ -452,6 +467,10 @@ impl Gang {
             !assigned || status.generation < group.generation || status.directed < group.directions
         });
         self.with_batch(|batch, nodes| batch.issue_tickets_to_all(cx, nodes));
+        if self.stage == Stage::Running && !self.snapshots.only_saves() {
+            let outcome = self.watcher.review(cx.now, &self.spec.policy, &self.group);
+            self.apply(cx, outcome);
+        }
         match self.stage {
             Stage::Running if self.spec.nodes.several() && !self.snapshots.only_saves() => {
                 self.find_stragglers(cx);
@@ -461,15 +480,10 @@ impl Gang {
                 }
                 self.rendezvous(cx, false);
             }
-            Stage::Settling if !self.group.all_answered(self.watcher.last_probe()) => self
-                .order_assigned(
-                    cx,
-                    &Order::Probe {
-                        generation: self.group.generation,
-                        id: self.watcher.last_probe(),
-                        stacks: true,
-                    },
-                ),
+            Stage::Settling if !self.group.all_answered(self.watcher.last_probe()) => {
+                self.send_probe(cx, self.watcher.last_probe(), Depth::Stacks)
+            }
+            Stage::Rendezvous if self.node_tests.is_running() => self.remind(cx, |_, _| true),
             Stage::Rendezvous
                 if self.last_call_at.is_none()
                     && !self.held
@@ -491,13 +505,17 @@ impl Gang {
     fn apply(&mut self, cx: &mut WorkContext<'_>, outcome: Outcome) {
         match outcome {
             Outcome::Unchanged => {}
-            Outcome::Sleep { until } => self.deadline = Some(until),
-            Outcome::Probe { id, stacks, until } => {
+            Outcome::Sleep { until, notice, has_stacks } => {
+                self.deadline = until;
+                notice.into_iter().for_each(|text| cx.notice(text));
+                if has_stacks {
+                    let id = self.watcher.next_probe();
+                    self.send_probe(cx, id, Depth::Status);
+                }
+            }
+            Outcome::Probe { id, depth, until } => {
                 self.deadline = Some(until);
-                self.order_assigned(
-                    cx,
-                    &Order::Probe { generation: self.group.generation, id, stacks },
-                );
+                self.send_probe(cx, id, depth);
             }
             Outcome::Stalled(stall) => {
                 let finding =
@@ -542,5 +560,5 @@ stored! {
         #[serde(default)] "absent" => absent: BTreeMap<String, String>,
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
         "held" => held: bool,
-    } except { deferred_news, unsaved, shortage_shown, silent }
+    } except { deferred_news, unsaved, shortage_shown, silent, node_tests, checkpoint_outcome }
 }

@@ -1,6 +1,7 @@
 //! What each node should be doing, as a function of the job's state. Any of it can be sent again.
 
 use super::round::Step;
+use super::watcher::Depth;
 use super::{Gang, Stage};
 use crate::model::node::{Launch, NodeId, NodeStage, Order};
 use crate::model::training::{Briefing, Direction};
@@ -41,7 +42,9 @@ impl Gang {
         members.for_each(|(id, member)| self.send_orders(cx, id, member.status.incarnation));
     }
 
-    pub(super) fn order_assigned(&self, cx: &mut WorkContext<'_>, order: &Order) {
+    pub(super) fn send_probe(&self, cx: &mut WorkContext<'_>, id: u64, depth: Depth) {
+        let (stacks, workers) = (depth >= Depth::Stacks, depth == Depth::Workers);
+        let order = Order::Probe { generation: self.group.generation, id, stacks, workers };
         for (_, member) in self.group.assigned() {
             cx.order(&member.status, order.clone());
         }
@@ -54,6 +57,9 @@ impl Gang {
         let orders = match (&self.stage, member) {
             (Stage::Ended(_), _) => vec![Order::Finish],
             (_, None) => Vec::new(),
+            (Stage::Rendezvous, Some(member)) if self.node_tests.is_running() => {
+                Vec::from_iter(self.node_tests.order(id, member))
+            }
             (Stage::Working, Some(_)) => {
                 let order = |batch: &Batch| batch.order(&self.spec.uid, &self.group, id);
                 Vec::from_iter(self.batch.as_deref().and_then(order))

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use crate::diagnosis::Finding;
-use crate::model::node::RankStatus;
+use crate::model::node::{End, RankStatus};
 use crate::model::record::{Action, Class, Incident, Kind, Origin, RecoveryPhase, Strategy, Try};
 use crate::model::time::Span;
 use crate::model::training::Training;
 use crate::work::group::WorkerGroup;
-use crate::{Time, WorkContext, wording};
+use crate::{Signal, Time, WorkContext, wording};
 
 /// The most notes on inexact state that an incident keeps. It is enough to show the kinds of loss.
 const INEXACT_MAX: usize = 8;
@@ -159,6 +159,9 @@ impl OutageTracker {
         let number = outage.incident;
         let Some(back_at) = outage.observe(cx, group) else { return };
         cx.journal.end_downtime(number, back_at);
+        if outage.baseline.beating == 0 {
+            cx.journal.update(number, |incident| incident.downtime_at_least = true);
+        }
         let incident = cx.journal.get(number).filter(|_| group.trainings().next().is_some());
         incident.map(announcement).into_iter().flatten().for_each(|line| cx.notice(line));
         self.close(cx, back_at);
@@ -204,6 +207,28 @@ impl OutageTracker {
             (baseline.position, baseline.is_fixed) = (step + steps_lost, true);
         }
         self.update(cx, |incident| incident.steps_lost = Some(steps_lost));
+    }
+
+    /// Notes the ranks that have used up their grace period, now that all have stopped.
+    pub fn note_outstayed(&self, cx: &mut WorkContext<'_>, group: &WorkerGroup, grace: Duration) {
+        let Some(incident) = self.pending_incident(cx).filter(|own| cx.now - own.at_ms >= grace)
+        else {
+            return;
+        };
+        let was_killed = |rank: &&RankStatus| {
+            let is_hung = incident.kind == Kind::Hang && incident.rank == Some(rank.rank);
+            !is_hung
+                && rank
+                    .exit
+                    .as_ref()
+                    .is_some_and(|exit| exit.asked && exit.end == End::Signal(Signal::KILL))
+        };
+        let mut ranks: Vec<u32> =
+            group.statuses().filter(was_killed).map(|rank| rank.rank).collect();
+        ranks.sort_unstable();
+        if !ranks.is_empty() {
+            self.update(cx, |incident| incident.outstayed = ranks);
+        }
     }
 
     /// Adds to the pending incident a node that has failed together with its others.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Gang, Stage};
 use crate::WorkContext;
 use crate::model::node::{NodeId, NodeStage};
+use crate::model::record::Setting;
 use crate::work::batch;
 use crate::work::group::Member;
 use crate::work::group::selection;
@@ -23,11 +24,15 @@ impl Gang {
     pub(super) fn begin_rendezvous(&mut self, cx: &mut WorkContext<'_>) {
         self.deadline = Some(cx.now + self.rendezvous_timeout());
         (self.stage, self.last_call_at, self.shortage_shown) = (Stage::Rendezvous, None, false);
+        self.node_tests.abandon();
         cx.save();
     }
 
     /// Starts the gang, or makes a running one larger, if the nodes allow it.
     pub(super) fn rendezvous(&mut self, cx: &mut WorkContext<'_>, called: bool) {
+        if self.stage == Stage::Rendezvous && self.node_tests.is_running() {
+            return self.follow_node_tests(cx);
+        }
         let has_tasks = self.batch.is_some();
         if has_tasks && self.stage == Stage::Rendezvous && !self.held && self.begin_work(cx) {
             return;
@@ -71,7 +76,7 @@ impl Gang {
             self.last_call_at.get_or_insert(cx.now + nodes.last_call);
         } else if self.stage == Stage::Running {
             self.grow(cx, count);
-        } else {
+        } else if !self.begin_node_tests(cx) {
             self.launch(cx, &chosen, false);
         }
     }
@@ -152,6 +157,13 @@ impl Gang {
             cx.notice(format!("shrinking from {before} to {} nodes", chosen.len()));
         }
         self.attempt.begin_generation(cx, &mut self.group);
+        let policy = &self.spec.policy;
+        let settings = [
+            policy.hang_timeout.map(|_| Setting::HangTimeout),
+            policy.restart_args.first().map(|_| Setting::RestartArgs),
+        ];
+        cx.journal
+            .update_attempt(|attempt| attempt.settings = settings.into_iter().flatten().collect());
         self.outage.begin_generation(cx);
         self.stragglers.restart(live);
         self.last_call_at = None;

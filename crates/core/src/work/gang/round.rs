@@ -50,9 +50,13 @@ pub(super) struct Round {
 
 #[derive(Clone, Debug)]
 pub(super) enum Aim {
-    Recover { retry: bool },
+    Recover {
+        retry: bool,
+    },
     Save,
     Move(Move),
+    /// A user has asked for a checkpoint, after which training goes on.
+    Checkpoint,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -208,6 +212,9 @@ impl Gang {
     /// Takes the step that the statuses allow.
     pub(super) fn follow_round(&mut self, cx: &mut WorkContext<'_>) {
         let Some(round) = &self.round else { return };
+        if matches!(round.aim, Aim::Checkpoint) {
+            return self.follow_checkpoint(cx, round.step);
+        }
         let (number, group) = (self.group.directions, &self.group);
         let broken = !group.all_training(|t| !t.failed && t.stage != TrainingStage::Left);
         let done = group.trainings().any(|t| t.stage == TrainingStage::Done);
@@ -223,14 +230,8 @@ impl Gang {
                 }
             }
             Step::Pausing { .. } if done => self.halt(cx),
-            Step::Pausing { at: None } => {
-                if group.all_training(|t| t.heard == number && t.promise.is_some()) {
-                    let at = group.trainings().filter_map(|t| t.promise).max();
-                    self.take_step(cx, Step::Pausing { at });
-                }
-            }
             Step::Pausing { at } => {
-                if group.all_training(|t| t.stage == TrainingStage::Paused && t.holds >= at) {
+                if self.has_paused(cx, at) {
                     self.paused(cx);
                 }
             }
@@ -261,6 +262,19 @@ impl Gang {
         }
     }
 
+    /// Names the step to pause at once every rank has made its promise. Returns whether all have paused `at` it.
+    pub(super) fn has_paused(&mut self, cx: &mut WorkContext<'_>, at: Option<u64>) -> bool {
+        let (number, group) = (self.group.directions, &self.group);
+        if at.is_some() {
+            return group.all_training(|t| t.stage == TrainingStage::Paused && t.holds >= at);
+        }
+        if group.all_training(|t| t.heard == number && t.promise.is_some()) {
+            let at = group.trainings().filter_map(|t| t.promise).max();
+            self.take_step(cx, Step::Pausing { at });
+        }
+        false
+    }
+
     /// Shortens the wait for ranks that have not parked. Once one survivor has parked with the state, it is
     /// cheaper to replace the others. gloo can miss that a connection has closed, and would then wait for
     /// half an hour.
@@ -287,6 +301,7 @@ impl Gang {
         let unparked = self.group.unparked();
         let Some(round) = &mut self.round else { return };
         match step {
+            _ if matches!(round.aim, Aim::Checkpoint) => self.end_checkpoint(cx, Err(late)),
             Step::Preparing | Step::Pausing { .. } if round.is_move() => self.call_off(cx, &late),
             Step::Preparing | Step::Pausing { .. } => self.halt(cx),
             // From here the wait is bounded by each agent's own deadlines, and by its lease.
@@ -383,6 +398,7 @@ stored! {
         "Mend" => Recover { "retry" => retry: bool },
         "Save" => Save,
         "Move" => Move(Move),
+        "Checkpoint" => Checkpoint,
     }
 }
 

@@ -148,6 +148,7 @@ impl Member {
             let ranks = (
                 s.ranks.len(),
                 count(|r| r.exit.is_some()),
+                count(|r| r.lingers),
                 count(|r| r.progress.beat_ago.is_some()),
                 count(|r| r.saves.newest.is_some()),
                 count(|r| r.saves.resumed),
@@ -156,7 +157,7 @@ impl Member {
             (
                 s.generation,
                 s.stage,
-                (s.probe, s.directed),
+                (s.probe, s.directed, s.tested.as_ref().map(|tested| tested.id)),
                 s.interrupt,
                 s.aborts,
                 s.faults.last().map(|f| f.number),

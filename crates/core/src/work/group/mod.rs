@@ -124,6 +124,7 @@ impl WorkerGroup {
                 if !member.has_reported && rank.failure().is_some() {
                     rank.exit.iter_mut().for_each(|exit| exit.asked = true);
                     rank.training.iter_mut().for_each(|training| training.failed = false);
+                    rank.lingers = false;
                 }
                 let exit_ago = rank.exit.as_mut().map(|exit| &mut exit.ago);
                 for ago in [exit_ago, rank.traceback_ago.as_mut()].into_iter().flatten() {

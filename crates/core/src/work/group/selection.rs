@@ -17,7 +17,7 @@ enum Preference {
     LastResort,
 }
 
-fn bad_devices(member: &Member, cx: &WorkContext<'_>) -> Vec<String> {
+pub fn bad_devices(member: &Member, cx: &WorkContext<'_>) -> Vec<String> {
     let bad = |device: &&String| {
         member.bad_devices.contains(*device)
             || cx.ledger.bad_devices(member.name()).any(|bad| bad == *device)

@@ -117,6 +117,7 @@ impl Handler {
                 drop(reply.send(self.command(&uid, &command, &who)))
             }
             Request::Explain(uid, reply) => drop(reply.send(Ok(self.explain(&uid)))),
+            Request::Question(_, _, reply) => drop(reply.send(Ok(None))),
             Request::MayAdminister(_, _, reply) => drop(reply.send(Ok(false))),
             Request::Configure(_) => {}
             Request::Quarantine(node, device, reason, reply) => {
