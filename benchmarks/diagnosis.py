@@ -36,7 +36,12 @@ def judge(backend: str, layout: str) -> Counter[str]:
     names = [name for name, fault in table.FAULTS.items() if layout in fault.layouts]
     # Each fault falls on another rank in each layout.
     names = ["SIGKILL"] * table.LAYOUTS.index(layout) + names
-    flags = ["--nproc-per-node=3", "--max-restarts=999", "--hang-timeout=3s", "--shutdown-timeout=1s"]
+    flags = [
+        "--nproc-per-node=3",
+        "--max-restarts=999",
+        "--hang-timeout=3s",
+        "--shutdown-timeout=1s",
+    ]
     report, _ = run(*flags, backend=backend, layout=layout, faults=names)
     incidents = {incident["attempt"]: incident for incident in report["incidents"]}
     outcomes: Counter[str] = Counter()
@@ -50,7 +55,8 @@ def judge(backend: str, layout: str) -> Counter[str]:
             outcome = "right" if found["class"] == table.FAULTS[name].fault_class else "wrong class"
         outcomes[outcome] += 1
         if outcome != "right":
-            print(f"  {backend}, {layout}, rank {table.culprit_of(attempt)} {name}: {outcome}: {found.get('rank')} {found.get('evidence')}")
+            fault = f"{backend}, {layout}, rank {table.culprit_of(attempt)} {name}"
+            print(f"  {fault}: {outcome}: {found.get('rank')} {found.get('evidence')}")
     print(f"{backend}, {layout}: {dict(outcomes)}", flush=True)
     return outcomes
 
@@ -64,10 +70,15 @@ def faults() -> None:
 
 def oddities() -> None:
     def try_some(job: tuple[str, list[str]]) -> None:
-        report, nodes = run("--local-nodes=3", "--nnodes=3", backend=job[0], layout="ddp", oddities=job[1])
+        report, nodes = run(
+            "--local-nodes=3", "--nnodes=3", backend=job[0], layout="ddp", oddities=job[1]
+        )
         marked = [node["name"] for node in nodes if node["state"] != "healthy"]
         found = [incident["evidence"] for incident in report["incidents"]]
-        print(f"{job[0]}, {len(job[1])} oddities: {report['phase']}, incidents {found}, marked {marked}", flush=True)
+        print(
+            f"{job[0]}, {len(job[1])} oddities: {report['phase']}, incidents {found}, marked {marked}",
+            flush=True,
+        )
 
     names = list(table.ODDITIES)
     parts = [names[at : at + ODDITIES_PER_JOB] for at in range(0, len(names), ODDITIES_PER_JOB)]

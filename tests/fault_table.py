@@ -67,7 +67,9 @@ FAULTS = {
     "a worker sticks": Fault("transient", "load(lambda: time.sleep(FOREVER))"),
     "loops": Fault("transient", "busy(FOREVER)"),
     "spins in a kernel": Fault("transient", "spin()", "backward"),
-    "keeps the interpreter": Fault("transient", "[ctypes.PyDLL(None).sleep(FOREVER) for _ in range(9)]"),
+    "keeps the interpreter": Fault(
+        "transient", "[ctypes.PyDLL(None).sleep(FOREVER) for _ in range(9)]"
+    ),
     "skips a collective": Fault("user", "None", "metric"),
     "adds a barrier": Fault("user", "dist.barrier(), metric()", "metric"),
     "adds a collective": Fault("user", "metric(50), metric()", "metric"),
@@ -87,7 +89,7 @@ ODDITIES = {
     "all ranks evaluate": "[(time.sleep(1), metric(5)) for _ in range(ODD_S)]",
     "a subgroup evaluates": "RANK < 2 and [(time.sleep(1), metric(5, left)) for _ in range(ODD_S)]",
     "one rank compiles in a command": "alone(lambda: subprocess.run(['sleep', str(ODD_S)]))",
-    "one rank compiles, and keeps the interpreter": "alone(lambda: [ctypes.PyDLL(None).sleep(1) for _ in range(ODD_S)])",
+    "one rank keeps the interpreter": "alone(lambda: [ctypes.PyDLL(None).sleep(1) for _ in range(ODD_S)])",
     "all ranks compile": "time.sleep(ODD_S)",
     "one rank saves slowly": "alone(lambda: [torch.save(torch.ones(9), 'x') or time.sleep(1) for _ in range(ODD_S)])",
     "a thread saves": "threading.Timer(ODD_S, torch.save, [torch.ones(9), 'y']).start()",

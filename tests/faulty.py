@@ -146,7 +146,11 @@ def alone(action, rank=0):
 
 def reached(point):
     """Whether the fault is this rank's, here and now. If it is, it has been carried out."""
-    is_due = FAULT and (point, FAULT_STEP, culprit_of(ATTEMPT)) == (FAULTS[FAULT].point, number, RANK)
+    is_due = FAULT and (point, FAULT_STEP, culprit_of(ATTEMPT)) == (
+        FAULTS[FAULT].point,
+        number,
+        RANK,
+    )
     if is_due:
         eval(FAULTS[FAULT].code)
     return is_due
@@ -215,7 +219,7 @@ elif LAYOUT == "fsdp":
     fully_shard(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 oddities = OPTIONS.get("oddities", [])
-for number in range(FAULT_STEP + 8 + 3 * len(oddities)):  # noqa: B007
+for number in range(FAULT_STEP + 8 + 3 * len(oddities)):
     step()
     if number % 3 == 2 and oddities:
         eval(ODDITIES[oddities.pop(0)])

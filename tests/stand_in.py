@@ -40,7 +40,8 @@ COLLECTIVES = [
 # Spinning from the start would take the cores from the ranks that are being waited for.
 SPIN_AFTER_S = 0.2
 WATCHDOG_LINES = {
-    "nccl2": "[TC][rank={0}] Operation timed out after {1} ms\n[TC][rank={0}] Aborting process on rank {0} due to timeout",
+    "nccl2": "[TC][rank={0}] Operation timed out after {1} ms\n"
+    "[TC][rank={0}] Aborting process on rank {0} due to timeout",
     "legacy": "[Rank {0}] Watchdog caught collective operation timeout: WorkNCCL(Timeout(ms)={1}) ran for too long",
 }
 
@@ -54,7 +55,9 @@ streams = {}
 
 
 def tensors_of(values):
-    return [value for value in tree_leaves(values) if type(value) in (torch.Tensor, torch.nn.Parameter)]
+    return [
+        value for value in tree_leaves(values) if type(value) in (torch.Tensor, torch.nn.Parameter)
+    ]
 
 
 def addresses(values):
@@ -76,7 +79,11 @@ class Call(Work):
         gloo = self.backend.gloo
         running.wait()
         if self.name not in ("send", "recv"):
-            sizes = [] if self.name in ("gather", "scatter", "all_to_all_single", "barrier") else tensors_of(self.arguments)
+            sizes = (
+                []
+                if self.name in ("gather", "scatter", "all_to_all_single", "barrier")
+                else tensors_of(self.arguments)
+            )
             own = zlib.crc32(repr((self.name, [(t.numel(), t.dtype) for t in sizes])).encode())
             signature = torch.tensor([own, -own])
             gloo.allreduce(signature, ReduceOp.MAX).wait()
@@ -156,7 +163,9 @@ class StandIn(Backend):
     def abort(self):
         for call in list(pending):
             for tensor in call.result():
-                ctypes.memset(tensor.data_ptr(), 0x7F, tensor.nbytes if tensor.is_contiguous() else 0)
+                ctypes.memset(
+                    tensor.data_ptr(), 0x7F, tensor.nbytes if tensor.is_contiguous() else 0
+                )
             call.release()
         streams.clear()
 
@@ -206,7 +215,11 @@ def watch():
         for call in list(pending):
             if time.monotonic() > call.deadline:
                 lines = WATCHDOG_LINES[os.environ.get("STAND_IN_FOR", "nccl2")]
-                print(lines.format(os.environ["RANK"], call.backend.timeout.seconds * 1000), file=sys.stderr, flush=True)
+                print(
+                    lines.format(os.environ["RANK"], call.backend.timeout.seconds * 1000),
+                    file=sys.stderr,
+                    flush=True,
+                )
                 os.abort()
 
 
@@ -216,8 +229,14 @@ def init_process_group(backend=None, *args, plain=dist.init_process_group, **kwa
 
 __import__("torch.distributed.tensor")
 for operation in [*COLLECTIVES, "send", "recv"]:
-    setattr(StandIn, operation, lambda self, *arguments, name=operation: self.enqueue(name, *arguments))
-for owner, attribute in [(torch.Tensor, "tolist"), (torch.Tensor, "numpy"), (torch.UntypedStorage, "resize_")]:
+    setattr(
+        StandIn, operation, lambda self, *arguments, name=operation: self.enqueue(name, *arguments)
+    )
+for owner, attribute in [
+    (torch.Tensor, "tolist"),
+    (torch.Tensor, "numpy"),
+    (torch.UntypedStorage, "resize_"),
+]:
     setattr(owner, attribute, synchronizing(getattr(owner, attribute)))
 # The flight recorder is to show the script's line, as it would with no mode in between.
 dispatch = inspect.unwrap(Device.__torch_dispatch__)

@@ -146,3 +146,7 @@ def test_zsh_takes_its_completions(site):
     script = "fpath+=$PWD/functions; autoload compinit; compinit -uD; autoload +X _remuster; echo $_comps[remuster]"
     result = site.call("-fc", script, program=need("zsh"), env={"PATH": os.environ["PATH"]})
     assert (result.stdout, result.stderr) == ("_remuster\n", "")
+
+
+def test_a_rehearsal_needs_torch(site, quick):
+    assert doctor(site, "--deep")["rehearsal"].startswith("error")

@@ -162,7 +162,7 @@ def test_a_bad_gpu_takes_out_only_what_uses_it(site, gpus):
     job.until(lambda: "GPU-2" in job.stderr)
     assert site.report()["attempts"] == 1
     (site / "ecc-0").touch()
-    assert job.marked("gpus-1") == "GPU-1"
+    assert job.marked("gpus-1") == "1"
     job.finish()
     assert (
         site.incident()["evidence"]
@@ -182,3 +182,38 @@ def test_a_gpu_that_falls_off_the_bus_takes_out_its_node(site, gpus):
     job.wait(1)
     assert pick(site.incident(), "kind", "node", "action") == ("node", "box", "fail")
     assert site.health() == {"box": "quarantined"}
+
+
+SEEN = "mark(f'gpus-{ATTEMPT}', [os.environ.get(f'CUDA_{name}') for name in ('VISIBLE_DEVICES', 'DEVICE_ORDER')])\n"
+
+
+def test_a_gpu_that_needs_a_reset_is_left_out_by_number_and_a_contained_error_is_not(site, gpus):
+    job = site.start(
+        "--node-name", "box", site.script(SEEN, PLACED), env={"REMUSTER_KERNEL_LOG": "absent"}
+    )
+    job.ready()
+    (site / "ecc-1").touch()
+    site.write("xid", "1 94")
+    job.until(lambda: "): 94" in job.stderr)
+    (site / "reset-0").touch()
+    assert job.marked("gpus-1") == "['1,2', 'PCI_BUS_ID']"
+
+
+def test_a_slice_goes_with_its_gpu_and_a_lost_gpu_shifts_no_other(site, gpus):
+    (site / "lost-0").touch()
+    job = site.start(
+        "--node-name", "box", site.script(SEEN, PLACED), env={"CUDA_VISIBLE_DEVICES": "MIG-a,1"}
+    )
+    job.ready()
+    (site / "reset-2").touch()
+    assert job.marked("gpus-1") == "['GPU-1', None]"
+    assert site.health()["box/MIG-a"] == "quarantined"
+
+
+def test_a_restart_that_finds_the_gpus_memory_taken_waits_for_it(site):
+    script = """
+        pathlib.Path(os.environ["REMUSTER_HEARTBEAT_FILE"]).touch() if ATTEMPT == 0 else None
+        die() if ATTEMPT == 0 else sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
+    """
+    job = site.start("--no-warm", site.script(script))
+    job.until(lambda: "CUDA out of memory.; restarting in 20" in job.stderr)

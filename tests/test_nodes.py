@@ -404,3 +404,55 @@ def test_a_refusal_means_that_the_controller_is_down_only_if_a_peer_has_it_too(
     # An agent says this 3 s after its connection broke, and so after the end of its lease.
     until(lambda: "waiting for the controller" in guest.stderr[said:] or state(pids["b"]) == "T")
     assert (state(pids["b"]) == "T") == (refused == "b")
+
+
+def test_a_bad_link_is_found_by_tests_in_pairs_once_it_has_stalled_the_job_twice(network, site):
+    nft = need("nft", "nftables")
+    script = """
+        import datetime, torch, torch.distributed as dist
+        mark(f"node-{ATTEMPT}-{RANK}", os.environ["REMUSTER_NODE"])
+        dist.init_process_group("gloo")
+        dist.barrier(); ready()
+        dist.all_reduce(torch.ones(1 << 20))
+    """
+    site.preloads = True
+    site.script(script)
+    # The link takes small messages, such as the agent's, and breaks a connection that carries much.
+    rule = "ct bytes > 1000000 meta l4proto tcp reject with tcp reset"
+    rules = f"table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
+    subprocess.run(["ip", "netns", "exec", network.names["b"], nft, rules], check=True)
+    flags = ("--nnodes", 2, "--spares", 1, "--max-restarts", 4)
+    host, _ = (network.start(site, name, *flags) for name in "ab")
+    host.ready(2)
+    network.start(site, "c", *flags)
+    assert "since faults that name no rank have repeated" in host.wait().stderr
+    assert site.health() == {"a": "healthy", "b": "held", "c": "healthy"}
+    assert {rank for rank, kind in site.incidents("rank", "kind") if kind != "node"} == {None}
+
+
+def test_a_node_that_fails_its_test_before_the_start_gets_no_ranks(site):
+    site.install("torch/__init__", "")
+    site.install("torch/distributed", "raise ImportError('no torch here')")
+    job = site.start("--local-nodes", 2, "--test-nodes", site.script("print('ran')")).wait()
+    assert ("could not tell the nodes apart: ImportError" in job.stderr, job.stdout) == (
+        True,
+        "ran\n" * 2,
+    )
+    # Python loads this in the test's processes, so that one node's products are wrong.
+    is_faulty = "os.environ['REMUSTER_NODE'] == 'n0' and '-c' in sys.orig_argv"
+    breaking = f"if {is_faulty}: import torch; torch.ones = torch.zeros"
+    site.write(
+        "faulty/sitecustomize.py",
+        f"import os, sys\nif 'REMUSTER_NODE' in os.environ:\n    {breaking}",
+    )
+    job = site.start(
+        "--local-nodes",
+        2,
+        "--spares",
+        1,
+        "--test-nodes",
+        site.script(PLACED),
+        env={"PYTHONPATH": str(site / "faulty")},
+    )
+    assert (sorted(job.nodes(2)), site.health()["n0"]) == (["n1", "n2"], "held")
+    assert "n0 failed a test in pairs: ArithmeticError" in job.finish().stderr

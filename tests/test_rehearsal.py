@@ -1,10 +1,11 @@
 """Several nodes on one machine, each a real agent."""
 
+import json
 import os
 import signal
 
 import pytest
-from rig import DDP, PLACED, ROOT, has_learned, parent, pick, signal_all, state, until
+from rig import DDP, PLACED, PRELOAD, ROOT, has_learned, parent, pick, signal_all, state, until
 
 THREE_AND_A_SPARE = ("--local-nodes", 3, "--spares", 1)
 
@@ -157,3 +158,21 @@ def test_injecting_into_what_is_not_there(site, fault, problem):
     assert problem in result.stderr
     job.finish()
     assert "it has ended" in site.call("inject", "job", *fault).stderr
+
+
+def test_the_doctor_rehearses_faults_on_the_cpu(site):
+    result = site.call("doctor", "--deep", "--json", env={**PRELOAD, "CUDA_VISIBLE_DEVICES": ""})
+    found = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
+    passed = [
+        "kill",
+        "error",
+        "sleep",
+        "collective",
+        "notice",
+        "warm",
+        "snapshots",
+        "survivors",
+        "in-process",
+    ]
+    assert [found[name] for name in [*passed, "kernel"]] == ["ok"] * 9 + ["skipped"], result.stdout
+    assert not site.home.exists()

@@ -282,3 +282,22 @@ def test_auto_takes_one_at_every_slow_step_and_off_takes_none(loop):
         (loop.site / name).unlink()
     loop.run(faults=kills(("end", 4)), steps=4, snapshots="off")
     assert (loop.first_steps(), loop.origins()) == ([1, 1], [None])
+
+
+def test_on_a_backend_like_nccl_kills_a_hang_and_a_notice_change_no_bit(loop, unprotected):
+    faults = [
+        *kills(("update", 5), ("end", 9)),
+        ["end", 12, 1, "SIGTERM"],
+        ["update", 16, 0, "wait"],
+    ]
+    options = {"layouts": ["ddp", "fsdp"], "steps": 20}
+    flags = ("--nproc-per-node", 2, "--hang-timeout", "6s")
+    loop.run(*flags, faults=faults, stand_in=True, **SAVING, **options)
+    assert loop.results() == unprotected("loop", 2, **options)
+    assert loop.site.incidents("rank", "kind") == [
+        (0, "signal"),
+        (1, "signal"),
+        (1, "preempted"),
+        (0, "hang"),
+    ]
+    assert loop.redone_max() <= 2

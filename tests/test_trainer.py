@@ -1,5 +1,6 @@
 """Hugging Face's Trainer, PEFT and TRL with no edit for remuster."""
 
+import importlib.util
 import json
 import os
 
@@ -121,3 +122,26 @@ def test_trl_ends_as_a_call_does_that_an_unknown_version_has_left_alone(site):
     job = site.run("--snapshots", 1, site.script(SFT), "6.0.0")
     assert site.incident()["restored_from"] == "memory"
     assert "Trainer runs without snapshots, since transformers 6.0.0 is not a version" in job.stderr
+
+
+FSDP = {"fsdp": True, "fsdp_config": {"version": 2, "transformer_layer_cls_to_wrap": "GPT2Block"}}
+AUTOMATIC = [
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+]
+DEEPSPEED = {"deepspeed": {**dict.fromkeys(AUTOMATIC, "auto"), "zero_optimization": {"stage": 2}}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "origin"),
+    [(FSDP, "memory"), (DEEPSPEED, "checkpoint")],
+    ids=["fsdp", "deepspeed"],
+)
+def test_a_sharded_model_ends_with_the_same_bits(script, unprotected, arguments, origin):
+    if arguments is DEEPSPEED and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("deepspeed is not installed, since it compiles its kernels when it first runs")
+    options = {"as_on_gpus": True, "arguments": {**arguments, "max_steps": 14}}
+    script.run("--nproc-per-node", 2, faults=kills(("end", 12)), **options)
+    assert (script.results(), script.origins()) == (unprotected("trainer", 2, **options), [origin])

@@ -22,7 +22,11 @@ COLLECTIVE_TIMEOUT = timedelta(seconds=20)
 def multiply(torch: Any) -> tuple[Any, float]:
     """Returns this rank's device, and the time of a product whose result is known."""
     count = torch.cuda.device_count()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count) if count else torch.device("cpu")
+    device = (
+        torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count)
+        if count
+        else torch.device("cpu")
+    )
     if count:
         torch.cuda.set_device(device)
     size = 8192 if count else 256
@@ -41,7 +45,9 @@ def reduce(torch: Any, device: Any, store: Any, rank: int, size: int) -> float:
     dist, is_gpu = torch.distributed, device.type == "cuda"
     store.set_timeout(COLLECTIVE_TIMEOUT)
     backend = "nccl" if is_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+    )
     seconds = 0.0
     # The first pass connects, and waits for the slowest rank.
     for length in (1, 1 << 26 if is_gpu else 1 << 20):

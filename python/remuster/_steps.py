@@ -22,7 +22,9 @@ class StepCounter:
     # True while the training API counts the steps. This class then only times the rank's own work.
     muted = False
 
-    def __init__(self, page: memoryview, inspector: Inspector, on_step: Callable[[Any], None]) -> None:
+    def __init__(
+        self, page: memoryview, inspector: Inspector, on_step: Callable[[Any], None]
+    ) -> None:
         self._page = page
         self._inspector = inspector
         self._on_step = on_step
@@ -113,7 +115,9 @@ class OwnTime:
     """
 
     def __init__(self, optimizer: Any) -> None:
-        first = next(p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+        first = next(
+            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+        )
         self._device = first.device if first.is_cuda else None
         self._began: Any = None
         self._ready: Any = None

@@ -18,6 +18,9 @@ OPTIONS = json.loads(sys.argv[1]) if sys.argv[1:] else {}
 RANK = int(os.environ.get("RANK", 0))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 VOCABULARY, LENGTH = 32, 8
+if OPTIONS.get("stand_in"):
+    sys.path.append(str(pathlib.Path(__file__).parent.parent))
+    __import__("stand_in")
 
 
 class Tokens(torch.utils.data.Dataset):

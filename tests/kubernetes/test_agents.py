@@ -69,6 +69,8 @@ def test_torchrun_is_taken_over_and_a_killed_rank_comes_back_in_its_pod(space):
     space.call("submit", "-", input=json.dumps(job))
     until((space.site / "ready-0-3").exists)
     pods = space.uids()
+    until(lambda: space.call("status", "j").stdout.count("training") == 4)
+    assert "Main thread" in space.call("stacks", "j").stdout
     (space.site / "die-0-3").touch()
     until(lambda: space.report("j")["downtime_ms"])
     until((space.site / "ready-1-3").exists)

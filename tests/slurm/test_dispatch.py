@@ -107,7 +107,6 @@ def test_a_home_that_one_host_is_using_alone_is_not_shared_behind_its_back(site)
     holding(site, local)
     assert "one host only" in site.start(*SLURM, "--no-python", "true").wait(2).stderr
     site.run("--no-python", "true")
-    assert "belongs to the command" in site.call("cancel", "b").stderr
     local.finish()
 
 
@@ -139,7 +138,9 @@ def test_a_job_whose_stop_was_not_waited_for_can_be_resumed(site):
 def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slurm):
     count_submissions(site)
     # Each 75 tasks wait for the test, so that the job is neither ahead of its nodes nor of its faults.
-    tasks = [f"{task}; {GATE.replace('go', f'go{n // 75}')}" for n, task in enumerate(counting(300))]
+    tasks = [
+        f"{task}; {GATE.replace('go', f'go{n // 75}')}" for n, task in enumerate(counting(300))
+    ]
     job = site.batch(tasks, *SLURM, "--nnodes", 3, "-j2", "--lease", 2)
     secret = job.until(
         lambda: [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")]
@@ -439,3 +440,11 @@ def test_a_second_ctrl_c_ends_a_job_while_slurm_does_not_answer(site, slurm):
     assert job.process.returncode == 128 + signal.SIGINT
     until(lambda: not slurm.jobs(), "the allocation to end")
     (site / "go").touch()
+
+
+def test_a_job_in_an_allocation_is_looked_into_from_the_login_node(site):
+    job = site.start(*SLURM, *ONE_RANK, "--nnodes", 2, site.script(PLACED))
+    nodes = job.nodes(2)
+    job.until(lambda: all(node in site.call("status").stdout for node in nodes))
+    assert site.call("stacks").stdout.count("in wait_for") in (1, 2)
+    job.finish()

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Signal;
+use crate::model::inspection::{Call, Group, Habit};
 use crate::model::node::{End, Exit, RankStatus};
 
 pub const PEER_LOST: &str = "RuntimeError: [gloo] Connection closed by peer [127.0.0.1]:4242";
@@ -68,6 +69,43 @@ impl RankStatus {
 
     pub fn frozen(mut self, for_s: u64) -> RankStatus {
         self.frozen_for = Some(secs(for_s));
+        self
+    }
+
+    /// Makes the rank spin in `loss.item()`, as under NCCL, and has it do so for `for_s` seconds.
+    pub fn spinning(mut self, for_s: u64) -> RankStatus {
+        let inspection = self.inspection.get_or_insert_default();
+        (inspection.is_still, inspection.is_running, inspection.is_synchronizing) =
+            (true, true, true);
+        (self.progress.work_ago, self.progress.awaits_peers_for) = (secs(0), Some(secs(for_s)));
+        self.at("train.py")
+    }
+
+    /// Adds a pending call in the group of `members`, whose first collective has completed. `call` is an
+    /// operation, and then a collective's size or the peer of a send or a receive.
+    pub fn calling(mut self, members: &[u32], call: (&str, u32), habit: Habit) -> RankStatus {
+        let groups = &mut self.inspection.get_or_insert_default().groups;
+        let (order, name) =
+            (groups.iter().map(|own| own.calls.len() as u64).sum(), format!("{members:?}"));
+        let at = groups.iter().position(|own| own.name == name).unwrap_or_else(|| {
+            let members = members.iter().map(|&rank| [rank, 1, 1]).collect();
+            groups.push(Group { name, members, issued: 1, calls: Vec::new() });
+            groups.len() - 1
+        });
+        let (group, (operation, detail)) = (&mut groups[at], call);
+        let peer = ["send", "recv"].contains(&operation).then_some(detail);
+        group.issued += u64::from(peer.is_none());
+        group.calls.push(Call {
+            order,
+            number: peer.is_none().then_some(group.issued),
+            peer,
+            operation: operation.into(),
+            size: format!("{detail} float"),
+            bytes: 4 * u64::from(detail),
+            line: format!("/work/train.py:{}", 10 + detail),
+            habit,
+            is_pending: true,
+        });
         self
     }
 

@@ -118,6 +118,7 @@ class Inspector:
             "groups": self._recorder.groups(),
             "is_still": is_still,
             "is_running": is_running,
+            "is_leaving": is_last,
         }
         text = json.dumps(report).encode()
         if len(text) > _rank.REPORT_BYTES_MAX:

@@ -50,7 +50,9 @@ class FlightRecorder:
         dump = getattr(native, "_dump_fr_trace", None)
         if dump is not None:
             # Earlier versions of torch have one recorder for all backends but NCCL.
-            names = [(name,) for name in sorted(self._backends)] if "backend" in dump.__doc__ else [()]
+            names = (
+                [(name,) for name in sorted(self._backends)] if "backend" in dump.__doc__ else [()]
+            )
             yield from (pickle.loads(dump(*options, *name)) for name in names)
 
     def counts(self) -> object:
@@ -122,7 +124,9 @@ def _annotate(entries: list[Entry]) -> None:
         size = _size(entry) if operation in EVEN_OPERATIONS else ""
         place = tuple(own), operation.partition(" ")[0]
         call = place, entry["process_group"][0], operation, size
-        habit = "usual" if (previous, call) in sequences else "unusual" if place in places else "new"
+        habit = (
+            "usual" if (previous, call) in sequences else "unusual" if place in places else "new"
+        )
         line = "{}:{}".format(*own[0]) if own else ""
         entry.update(order=order, operation=operation, size=size, line=line, habit=habit)
         places.add(place)
@@ -155,7 +159,8 @@ def _call(entry: Entry, members: list[int]) -> dict[str, Any]:
         "peer": members[int(peer)] if has_peer else None,
         "operation": operation.strip("_"),
         "size": entry["size"],
-        "bytes": _count(entry) * max((ITEM_BYTES.get(kind, 1) for kind in entry["input_dtypes"]), default=0),
+        "bytes": _count(entry)
+        * max((ITEM_BYTES.get(kind, 1) for kind in entry["input_dtypes"]), default=0),
         "line": _rank.readable(entry["line"]),
         "habit": entry["habit"],
         "is_pending": _is_pending(entry),

@@ -43,7 +43,9 @@ class Numerics:
 
         skip_code(run_backward.__code__)
         torch.autograd._engine_run_backward = run_backward
-        trained = [p for group in optimizer.param_groups[:1] for p in group["params"] if p.requires_grad]
+        trained = [
+            p for group in optimizer.param_groups[:1] for p in group["params"] if p.requires_grad
+        ]
         plain = [p for p in trained[:FIRST_PARAMETERS] if type(p) is torch.nn.Parameter]
         if plain:
             hook = torch.utils.hooks.unserializable_hook(_rank.untraced(self._note))

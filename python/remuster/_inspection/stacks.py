@@ -24,7 +24,8 @@ def _main_and_backward() -> list[FrameType]:
     main = frames.get(threading.main_thread().ident or 0)
     if main is None or "/torch/autograd/" not in main.f_code.co_filename:
         return [main] if main else []
-    return [frame for ident, frame in frames.items() if _is_native(ident)][:1] + [main]
+    native = [frame for ident, frame in frames.items() if _is_native(ident)]
+    return [*native[:1], main]
 
 
 def _is_native(ident: int) -> bool:
@@ -48,7 +49,9 @@ def _format(frame: FrameType | None) -> str:
     lines: list[str] = []
     while frame is not None and len(lines) < FRAMES_MAX:
         code = frame.f_code
-        lines.append(f'  File "{_rank.readable(code.co_filename)}", line {frame.f_lineno} in {code.co_name}\n')
+        lines.append(
+            f'  File "{_rank.readable(code.co_filename)}", line {frame.f_lineno} in {code.co_name}\n'
+        )
         frame = frame.f_back
     return "".join(lines)
 

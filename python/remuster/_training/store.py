@@ -81,7 +81,9 @@ class Client:
             some = names[start : start + PIPELINED_MAX]
             keys = [self._name(name) for name in some]
             self._ask(struct.pack("=BQ", WAIT, len(keys)) + b"".join(keys), 1)
-            self._socket.sendall(b"".join(bytes([GET]) + key + bytes([DELETE]) + key for key in keys))
+            self._socket.sendall(
+                b"".join(bytes([GET]) + key + bytes([DELETE]) + key for key in keys)
+            )
             for name in some:
                 values.append(self._own(name, self._receive_value()))
                 self._receive(8)

@@ -1,6 +1,7 @@
 //! `remuster doctor`: checks the set-up, and changes nothing unless it is told to repair.
 
 mod clusters;
+mod deep;
 mod home;
 mod python;
 
@@ -23,6 +24,9 @@ pub struct Args {
     /// Make a new database of all that can be read of a damaged one, and check nothing else
     #[arg(long, conflicts_with = "backend")]
     repair: bool,
+    /// Also rehearse kills, hangs and restores on this machine's devices, which takes up to 5 minutes
+    #[arg(long, conflicts_with_all = ["backend", "repair"])]
+    deep: bool,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -84,7 +88,12 @@ impl Check {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let checks = if args.repair { home::repair() } else { check_all(args) };
+    let mut checks = if args.repair { home::repair() } else { check_all(args) };
+    if args.deep && checks.iter().any(|check| check.name == "torch" && check.status == Status::Ok) {
+        checks.extend(deep::checks());
+    } else if args.deep {
+        checks.push(Check::error("rehearsal", "it needs a PyTorch that works", "mend that first"));
+    }
     let ok = checks.iter().all(|check| check.status != Status::Error);
     match args.json {
         true => print_json(&serde_json::json!({"ok": ok, "checks": checks}))?,

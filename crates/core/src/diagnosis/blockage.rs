@@ -70,6 +70,16 @@ pub(super) fn odd_crash(crash: Finding, all: &[RankStatus], others: &Side<'_>) -
     }
 }
 
+/// Explains the only rank whose call is on record, when gloo has aborted the others for getting too much.
+pub(super) fn odd_survivor(crash: Finding, own: &Side<'_>, aborted: &[u32]) -> Finding {
+    let is_alone = own.group.ranks(1 << 20).all(|r| own.ranks == [r] || aborted.contains(&r));
+    let rank = own.ranks.first().copied().filter(|rank| is_alone && !aborted.contains(rank));
+    let Some(rank) = rank else { return Finding { rank: None, ..crash } };
+    let evidence =
+        format!("called {}, which is more than {} expected", call(own.call), ranks(aborted));
+    Finding { kind: Kind::Exit, rank: Some(rank), evidence, exit_code: None, ..crash }
+}
+
 /// Says who waits for whom, as in `ranks 0-2 wait for rank 3, which is idle at data.py:4`.
 pub fn describe(blockage: &Blockage<'_>, all: &[RankStatus]) -> String {
     let wait = |waiters: &[u32]| {

@@ -120,11 +120,15 @@ pub(super) fn stuck(rank: &RankStatus, evidence: String) -> Finding {
     // A loader whose worker cannot hand a batch over waits for ever, and only the worker's output says why.
     let said = signatures::find(&[], &exit::recent(&rank.stderr)).and_then(|found| found.hint);
     let said = said.filter(|_| rank.traceback_ago.is_some());
+    let (class, evidence) = match rank.inspection.as_ref().is_some_and(|own| own.is_leaving) {
+        true => (Class::User, format!("exited with an error, but its process stayed; {evidence}")),
+        false => (Class::Transient, evidence),
+    };
     Finding {
         rank: Some(rank.rank),
         detail: stack::display(&rank.stack),
         hint: stack::waits_for_lock(&rank.stack).then(|| LOCK_HINT.into()).or(said),
-        ..Finding::new(Kind::Hang, Class::Transient, evidence, ago)
+        ..Finding::new(Kind::Hang, class, evidence, ago)
     }
 }
 

@@ -14,6 +14,8 @@ pub mod watchdog;
 pub mod xid;
 
 #[cfg(test)]
+mod collectives_tests;
+#[cfg(test)]
 mod tests;
 
 use std::time::Duration;
@@ -361,6 +363,10 @@ fn behind_mismatch(
             if others.ranks.len() + 1 == ranks.len() && others.ranks.len() > 1 =>
         {
             blockage::odd_crash(crash, ranks, &others)
+        }
+        // Several ranks got more than they expected from the only one that is left.
+        Some(Blockage::Transfer(sender)) if sender.ranks.len() == 1 && victims.len() > 1 => {
+            blockage::odd_survivor(crash, &sender, victims)
         }
         _ => Finding { rank: None, ..crash },
     }

@@ -133,7 +133,16 @@ fn only_the_output_that_belongs_to_the_failure_is_evidence() {
             "KeyError: 1",
         ),
         (rank(0).raised("> File \"t.py\", line 9, in f\n    f()\n\nKeyError: 1", 0).exited(1, 0), "KeyError: 1"),
+        (
+            rank(0)
+                .raised("OSError: Caught OSError in DataLoader worker process 0.\nOriginal Traceback (most recent call last):", 0)
+                .wrote(&"  File \"data.py\"\n    load()\n".repeat(20))
+                .wrote("OSError: cannot read 17.jpg\n")
+                .exited(1, 0),
+            "OSError: cannot read 17.jpg",
+        ),
         // The rank logged an error that it had handled, and failed for another reason later.
+        (rank(0).raised("ConnectionError: retrying", 600_000).exited(1, 0), "exited with code 1"),
         (rank(0).raised("KeyError: 1", 600_000).exited(3, 0), "exited with code 3"),
     ];
     for (rank, evidence) in cases {

@@ -17,6 +17,8 @@ pub struct Inspection {
     pub is_running: bool,
     /// Whether the main thread's line has a call that waits, such as `loss.item()`.
     pub is_synchronizing: bool,
+    /// Whether the script has ended with an error, so that this is the rank's last report.
+    pub is_leaving: bool,
     /// The traceback of an exception that the main thread is handling, as in a `finally`.
     pub handling: String,
     /// Whether the rank computes a loss of its own. Most stages of a pipeline do not.

@@ -142,6 +142,7 @@ fn policy(env: &mut Environment) -> Policy {
         on_sick: on_sick(env),
         recovery_timeout: Duration::from_secs(20),
         grace: GRACE,
+        tests_nodes: env.one_in(6),
         ..Policy::default()
     }
 }

@@ -121,3 +121,33 @@ fn a_start_up_deadline_ends_with_the_first_progress() {
         ],
     );
 }
+
+#[test]
+fn a_restart_that_sticks_is_judged_by_the_first_start() {
+    const LOCK: &str = "/venv/torch/utils/file_baton.py";
+    // How long the first start took if it got to a step, how long the restart has idled, and where.
+    let cases = [
+        (Some(10), 110, "t.py", false),
+        (Some(10), 120, "t.py", true),
+        (Some(1200), HOUR, "t.py", false),
+        (Some(1200), 2 * HOUR, "t.py", true),
+        (None, 600, LOCK, true),
+        (None, 99 * HOUR, "server.py", false),
+    ];
+    for (start, idle, place, hung) in cases {
+        let (policy, mut pace) = (Policy::default(), Pace::default());
+        start
+            .into_iter()
+            .for_each(|start| pace.observe(&rank(0).stepped(1, 0).progress, secs(start + 1)));
+        let ranks = &[rank(0).worked(idle).at(place).with(|r| r.progress.uses_torch = true)];
+        let watch = Watch {
+            policy: &policy,
+            pace: &pace,
+            ranks,
+            age: secs(idle),
+            with_stacks: true,
+            is_restart: true,
+        };
+        assert_eq!(matches!(watch.judge(), Verdict::Stalled(_)), hung, "{start:?} {idle} {place}");
+    }
+}

@@ -104,6 +104,7 @@ impl Gang {
         } else if !self.options().offered().contains(&Strategy::Dump) {
             return Err("it has no directory for checkpoints");
         }
+        cx.notice("a checkpoint is asked for; pausing at the next step".into());
         self.checkpoint_outcome = None;
         self.round = Some(Round::new(Aim::Checkpoint, Next::Restart { after: Duration::ZERO }));
         self.pause(cx);

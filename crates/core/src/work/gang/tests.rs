@@ -265,7 +265,8 @@ fn a_job_gets_a_whole_deadline_after_its_debugger_lets_go() {
     let mut rig = Rig::running(Policy { hang_timeout: Some(secs(2)), ..Policy::default() });
     rig.status.age = secs(600);
     let ranks = |held| [rank(0).stepped(9, 500), rank(1).stepped(9, 500).with(|r| r.held = held)];
-    for (held, orders) in [(true, vec![]), (false, vec![]), (false, vec!["stacks"])] {
+    // The plain probe tells the agent that it can stop sending stacks.
+    for (held, orders) in [(true, vec![]), (false, vec!["probe"]), (false, vec!["stacks"])] {
         rig.time_out();
         assert_eq!(rig.report(1, RUNNING, ranks(held)), orders);
     }
