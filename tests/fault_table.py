@@ -100,6 +100,7 @@ ODDITIES = {
     "one rank logs an error": "alone(lambda: within_handler(__import__('traceback').print_exc) or time.sleep(ODD_S))",
     "a receive is posted before a sleep": "prefetching(lambda: time.sleep(ODD_S))",
     "a receive is posted before work": "prefetching(lambda: busy(ODD_S))",
+    "a receive is posted before one long call": "prefetching(lambda: multiply(ODD_S))",
     "a collective is overlapped": "overlapped(lambda: time.sleep(ODD_S))",
     "uneven inputs": "uneven_inputs()",
     "an uneven exchange": "uneven_exchange()",

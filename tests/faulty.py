@@ -45,6 +45,13 @@ def busy(seconds):
         torch.ones(32, 32) @ torch.ones(32, 32)
 
 
+def multiply(seconds):
+    """Works in a loop in which a look from another thread always finds the same instruction."""
+    end, ones = time.monotonic() + seconds, torch.ones(400, 400)
+    while time.monotonic() < end:
+        ones @ ones
+
+
 def load(action):
     class Samples(torch.utils.data.Dataset):
         def __len__(self):

@@ -30,6 +30,7 @@ COLLECTIVES = [
     "reduce",
     "allgather",
     "all_gather_single",
+    "all_gather_single_coalesced",
     "reduce_scatter",
     "reduce_scatter_single",
     "all_to_all_single",

@@ -210,7 +210,7 @@ def test_a_step_that_is_replayed_from_a_graph_is_progress(site):
         training, evaluation = (torch._C._CUDAGraph.__new__(Graph) for _ in range(2))
         for graph in (training, evaluation):
             graph.__dict__.update(_keep_graph=False, _tracker=None)
-        torch.cuda.is_current_stream_capturing = lambda: True
+        torch.cuda.is_current_stream_capturing, torch.cuda.current_device = lambda: True, lambda: 0
         training.capture_begin(); optimizer.step(); evaluation.capture_begin()
         for _ in range(7):
             training.replay(); evaluation.replay()
@@ -229,3 +229,28 @@ def test_the_inspector_is_none_of_the_scripts_threads_and_takes_none_of_its_sign
     job = site.start("--max-restarts", 0, site.script(script), env={"OPENBLAS_NUM_THREADS": "1"})
     os.kill(job.ready()[0], signal.SIGUSR2)
     assert job.wait().stdout == "SIGUSR2 1\n"
+
+
+def test_a_compiled_backward_pass_keeps_its_whole_graph(site):
+    script = """
+        import torch
+        from torch._dynamo import compiled_autograd
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            loss = model(torch.ones(2, 4)).sum()
+            with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+                loss.backward()
+            optimizer.step()
+    """
+    site.run("--local-nodes", 2, "--max-restarts", 0, site.script(script))
+    assert site.report()["attempt_history"][0]["steps"] == 3
+
+
+def test_an_error_just_after_a_heartbeat_is_the_cause(site):
+    script = """
+        os.utime(os.environ["REMUSTER_HEARTBEAT_FILE"])
+        raise KeyError("label")
+    """
+    site.run("--max-restarts", 0, site.script(script), code=1)
+    assert site.incident()["evidence"] == "KeyError: 'label'"

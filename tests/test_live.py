@@ -58,7 +58,8 @@ def test_a_stalled_job_shows_who_waits_and_where_and_is_not_disturbed(site, tab)
     assert "in upload" in waiting["stack"].partition("uploader:")[2]
     assert "in __getitem__" in loading["stack"].partition("Process pt_data_worker:")[2]
     assert "== ranks 0, 2 ==" in site.call("stacks", "j").stdout
-    assert "not in a loop of Trainer" in site.call("checkpoint").stderr
+    refused = site.call("checkpoint")
+    assert (refused.returncode, "not in a loop of Trainer" in refused.stderr) == (1, True)
 
     dashboard = site.start("--listen", f"127.0.0.1:{free_port()}", verb="dashboard")
     tab.open(dashboard.until(lambda: link_in(dashboard.stderr + dashboard.stdout)))

@@ -160,20 +160,22 @@ def test_output_that_cannot_be_written_fails_the_command_after_training(site):
 
 
 def test_a_full_disk_stops_neither_training_nor_recovery(site):
-    site.script("ready(); wait_for(f'go-{ATTEMPT}'); print('x' * 9999); ATTEMPT or die()")
-    job = site.start("train.py", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    site.script("ready(); wait_for(f'go-{ATTEMPT}'); print('x' * 400_000); ATTEMPT or die()")
+    padding = ["y" * 100_000] * 4
+    job = site.start("train.py", *padding, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     job.ready()
-    # With this limit, writes to the log and the database fail as they do on a full disk.
+    # With this limit, writes to the log and the padded database fail as they do on a full disk. A rank's page,
+    # which is in memory, still fits.
     own = site.processes("remuster ")
     for pid in own:
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (8000, resource.RLIM_INFINITY))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (300_000, resource.RLIM_INFINITY))
     (site / "go-0").touch()
     job.ready(attempt=1)
     for pid in site.processes():
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     (site / "go-1").touch()
     stdout, stderr = job.process.communicate()
-    assert (job.process.returncode, stdout.count(b"x")) == (0, 2 * 9999)
+    assert (job.process.returncode, stdout.count(b"x")) == (0, 2 * 400_000)
     assert b"WARNING: the job's history cannot be recorded" in stderr
     assert b"WARNING: logs cannot be written" in stderr
     assert site.incident()["evidence"] == "killed by SIGKILL"

@@ -76,11 +76,13 @@ def main() -> None:
     except ImportError as error:
         return finish(UNABLE, headline(error))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    own_error = ""
+    own_error, own_code = "", NODE_FAILED
     try:
         device, seconds = multiply(torch)
     except Exception as error:
         own_error = headline(error)
+        # The driver may not yet have freed the memory of ranks that were killed.
+        own_code = UNABLE if "out of memory" in own_error else NODE_FAILED
     try:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store: Any = torch.distributed.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT)
@@ -89,10 +91,10 @@ def main() -> None:
         keys = [f"product/{other}" for other in range(size)]
         store.wait(keys, ARRIVAL_TIMEOUT)
         if any(store.get(key) for key in keys):
-            return finish(NODE_FAILED if own_error else PARTNER_FAILED, own_error)
+            return finish(own_code if own_error else PARTNER_FAILED, own_error)
         finish(0, seconds + reduce(torch, device, store, rank, size))
     except Exception as error:
-        finish(NODE_FAILED if own_error else PAIR_FAILED, own_error or headline(error))
+        finish(own_code if own_error else PAIR_FAILED, own_error or headline(error))
 
 
 if __name__ == "__main__":

@@ -130,6 +130,12 @@ def _script_mentions_torch() -> bool:
     return b"import torch" in source or b"from torch" in source
 
 
+def eager_only(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Leave a gradient's `hook` out of a compiled backward pass, whose graph it would break."""
+    plain, is_compiling = untraced(hook), sys.modules["torch"].compiler.is_compiling
+    return lambda value: None if is_compiling() else plain(value)
+
+
 def untraced(hook: Callable[..., Any]) -> Any:
     """Keep `torch.compile` from tracing `hook`."""
     disable = getattr(sys.modules["torch"], "_disable_dynamo", lambda plain: plain)

@@ -123,7 +123,7 @@ class OwnTime:
         self._ready: Any = None
         # The spans that the GPU has yet to reach the end of.
         self._spans: list[tuple[Any, Any]] = []
-        first.register_post_accumulate_grad_hook(_rank.untraced(self._note_ready))
+        first.register_post_accumulate_grad_hook(_rank.eager_only(self._note_ready))
 
     def _now(self) -> Any:
         cuda = sys.modules["torch"].cuda

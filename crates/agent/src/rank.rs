@@ -282,8 +282,11 @@ impl Rank {
         let heartbeat =
             fs::metadata(&self.heartbeat_file).and_then(|metadata| metadata.modified()).ok();
         if heartbeat.is_some() && std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
-            self.first_beat_at.get_or_insert(now.awake);
-            self.beat(now.awake);
+            // The file's own time shows whether a traceback came before this beat or after it.
+            let age = heartbeat.and_then(|at| at.elapsed().ok()).unwrap_or_default();
+            let at = now.awake.saturating_sub(age).max(floor);
+            self.first_beat_at.get_or_insert(at);
+            self.beat(at);
         }
         let printed_at =
             self.stdout.tail(|tail| tail.printed_at).max(self.stderr.tail(|tail| tail.printed_at));
@@ -452,6 +455,8 @@ impl Rank {
                 .map(|redactor| stream.tail(|tail| redactor.text(tail.bytes())))
                 .unwrap_or_default()
         };
+        // An error that has ended the script is not outlived, though a thread may beat on.
+        let is_open = |&at: &Duration| self.words.ended.is_some() || Some(at) >= self.beat_at;
         let findings =
             redactor.map(|redactor| self.findings().redacted(redactor)).unwrap_or_default();
         let awaits_peers_since = self
@@ -493,7 +498,7 @@ impl Rank {
                 died_writing: has_exited && self.words.writing,
             },
             exit: self.exit.as_ref().map(|exit| Exit { ago: now.since(exit.ago), ..exit.clone() }),
-            traceback_ago: ago(self.traceback.at.filter(|&at| Some(at) >= self.beat_at)),
+            traceback_ago: ago(self.traceback.at.filter(is_open)),
             training: self.line.as_ref().map(|line| line.status(now)),
             stderr: text(&self.stderr),
             stdout: text(&self.stdout),

@@ -5,7 +5,7 @@ use remuster_sim::{Input, JobKind, JobTally, Tally, simulate, simulate_slurm};
 
 #[test]
 fn the_rules_hold_under_random_faults() {
-    let results: Vec<_> = (0..1000).map(simulate).collect();
+    let results: Vec<_> = (0..2000).map(simulate).collect();
     let broken: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
     assert!(broken.is_empty(), "{broken:#?}");
     let runs: Vec<Tally> = results.into_iter().flatten().collect();

@@ -44,6 +44,7 @@ class Inspector:
         self._recorder = FlightRecorder()
         self._pid = 0
         self._beat_ns = 0
+        self._main: stacks.Position | None = None
         self._position: object = None
         self._still_since_ns = 0
 
@@ -51,7 +52,7 @@ class Inspector:
         """Start the thread, unless this process has it or is only a helper of the rank."""
         if self._pid == os.getpid() or self._page[_rank.PID] != os.getpid():
             return
-        self._pid, self._lock = os.getpid(), allocate_lock()
+        self._pid, self._lock, self._main = os.getpid(), allocate_lock(), None
         # The thread inherits this mask, so that the script's signals still interrupt the script.
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
@@ -98,7 +99,8 @@ class Inspector:
         page[_rank.PEERS_AWAITED_NS] = self._still_since_ns if is_waiting else 0
 
     def _is_still(self) -> bool:
-        before, self._position = self._position, (stacks.position(), self._recorder.counts())
+        self._main = self._main or stacks.Position()
+        before, self._position = self._position, (self._main.read(), self._recorder.counts())
         if before != self._position:
             self._still_since_ns = monotonic_ns()
         return before == self._position

@@ -48,16 +48,16 @@ class Numerics:
         ]
         plain = [p for p in trained[:FIRST_PARAMETERS] if type(p) is torch.nn.Parameter]
         if plain:
-            hook = torch.utils.hooks.unserializable_hook(_rank.untraced(self._note))
+            hook = torch.utils.hooks.unserializable_hook(_rank.eager_only(self._note))
             min(plain, key=torch.numel).register_hook(hook)
 
     def _note_loss(self, roots: Any) -> None:
         loss = getattr(roots[0], "_local_tensor", roots[0]) if len(roots) == 1 else None
         if type(loss) is sys.modules["torch"].Tensor and loss.numel() == 1:  # type: ignore[union-attr]
             self._sees_loss = True
-            self._note(loss)
+            self._note(loss, is_needed=True)
 
-    def _note(self, tensor: Any) -> None:
+    def _note(self, tensor: Any, is_needed: bool = False) -> None:
         torch = sys.modules["torch"]
         if self._is_broken or type(tensor) is not torch.Tensor or tensor.is_sparse:
             return
@@ -66,7 +66,8 @@ class Numerics:
         try:
             self._add(torch, tensor.detach().sum(dtype=torch.float32))
         except Exception:
-            self._is_broken = True  # No rank is named, then.
+            # No rank is named without its loss. A gradient may merely be a batched one.
+            self._is_broken = is_needed
 
     def _add(self, torch: Any, value: Any) -> None:
         step = self._page[_rank.RESUMED_FROM] + self._page[_rank.STEPS]

@@ -35,9 +35,31 @@ def _is_native(ident: int) -> bool:
     return is_unknown and ident != threading.get_ident()
 
 
-def position() -> object:
-    """A value that changes when the main thread moves on."""
-    return [(id(frame), frame.f_lasti) for frame in _main_and_backward()]
+class Position:
+    """Tells whether the main thread has moved on.
+
+    Its frames alone cannot: another thread gets to look mostly while the main one is in a loop's longest native
+    call. So Python is asked to raise a semaphore when the main thread next runs an instruction.
+    """
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self._api, self._libc = ctypes.pythonapi, ctypes.PyDLL(None)
+        self._semaphore = (ctypes.c_uint64 * 8)()
+        # The call may still be pending while the interpreter is taken apart.
+        self._api.Py_IncRef(ctypes.py_object(self._semaphore))
+        self._libc.sem_init(self._semaphore, 0, 0)
+        self._moves = 0
+        self._is_pending = False
+
+    def read(self) -> object:
+        """A value that changes when the main thread moves on."""
+        if not self._is_pending or self._libc.sem_trywait(self._semaphore) == 0:
+            self._moves += 1
+            add = self._api["Py_AddPendingCall"]
+            self._is_pending = add(self._libc.sem_post, self._semaphore) == 0
+        return self._moves, [(id(frame), frame.f_lasti) for frame in _main_and_backward()]
 
 
 def is_main_running() -> bool:

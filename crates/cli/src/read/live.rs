@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use remuster_controller::questions::{Answer, Question, ask_in_home};
+use remuster_controller::server::api::Refusal;
 use remuster_core::model::live::{LiveRank, Status};
 use remuster_core::wording::{ranks, span};
 use remuster_launcher::{Error, Result, say};
@@ -51,7 +52,18 @@ pub fn status(StatusArgs { args, watch }: &StatusArgs) -> Result<ExitCode> {
 
 pub fn main(args: &Args, question: &Question) -> Result<ExitCode> {
     let (source, job) = args.which.find()?;
-    show(&ask(&args.which, &source, &job.summary.uid, question)?, args.json)?;
+    let is_save = *question == Question::Checkpoint;
+    if is_save && io::stderr().is_terminal() && !job.summary.phase.has_ended() {
+        say("Waiting for the ranks to reach their next step, and to save it.");
+    }
+    match ask(&args.which, &source, &job.summary.uid, question) {
+        // The request was sound, and the job could not carry it out.
+        Err(Error::Refused(refusal)) if is_save && refusal.status == Refusal::CONFLICT => {
+            say(&format!("error: {}\n\nhint: {}", refusal.error, refusal.hint));
+            return Ok(ExitCode::FAILURE);
+        }
+        answer => show(&answer?, args.json)?,
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -14,6 +14,9 @@ use crate::wording::ranks;
 const SIDES_MAX: usize = 8;
 pub(super) const CONFLICT_HINT: &str = "have all ranks of a group make the same collectives, in the same order and with the same sizes";
 
+const PEERS_HINT: &str =
+    "have one rank of each pair send while the other receives, or use batch_isend_irecv";
+
 /// Such as `all_reduce of 8 float at train.py:12`.
 fn call(call: &Call) -> String {
     let size = if call.size.is_empty() { String::new() } else { format!(" of {}", call.size) };
@@ -50,7 +53,14 @@ pub(super) fn conflict(conflict: &Conflict<'_>, kind: Kind, ago: Duration) -> Fi
     Finding {
         rank: sides[0].ranks.first().copied().filter(|_| *has_culprit),
         detail: Some(sides.iter().take(SIDES_MAX).map(line).collect::<Vec<_>>().join("\n")),
-        hint: Some(CONFLICT_HINT.into()),
+        hint: Some(
+            if sides.iter().all(|own| own.call.peer.is_some()) {
+                PEERS_HINT
+            } else {
+                CONFLICT_HINT
+            }
+            .into(),
+        ),
         specific: true,
         error: Some(ErrorKind::Mismatch),
         ..Finding::new(kind, Class::User, evidence, ago)

@@ -77,8 +77,9 @@ pub(super) fn is_suspect(
     all: &[RankStatus],
     blockage: &Option<Blockage<'_>>,
 ) -> bool {
-    let has_ended = all.iter().any(|r| Some(r.rank) == error.rank && stack::is_uncaught(&r.stack));
-    let has_it = |ranks: &[u32]| ranks.iter().any(|&rank| Some(rank) == error.rank);
+    let own = all.binary_search_by_key(&error.rank, |rank| Some(rank.rank));
+    let has_ended = own.is_ok_and(|at| stack::is_uncaught(&all[at].stack));
+    let has_it = |ranks: &[u32]| error.rank.is_some_and(|rank| ranks.binary_search(&rank).is_ok());
     has_ended
         || match blockage {
             Some(Blockage::Laggards { ranks, .. }) => has_it(ranks),

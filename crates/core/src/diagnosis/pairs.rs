@@ -61,6 +61,11 @@ impl Pairs {
     pub fn bad(&self) -> Vec<(usize, String)> {
         let good = self.good();
         let (mut bad, mut troubled) = (Vec::new(), BTreeSet::new());
+        let mut outcomes = self.results.iter().flat_map(|(_, outcomes)| outcomes);
+        // An error that every node has is the job's, as when its build of PyTorch does not fit the GPUs.
+        if outcomes.all(|outcome| matches!(outcome, PairOutcome::NodeFailed(_))) {
+            return bad;
+        }
         for (pair, outcomes) in &self.results {
             bad.extend(pair.iter().zip(outcomes).filter_map(|(&node, outcome)| match outcome {
                 PairOutcome::NodeFailed(why) => Some((node, why.clone())),
@@ -86,8 +91,10 @@ impl Pairs {
     pub fn obstacle(&self) -> Option<&str> {
         let mut outcomes = self.results.iter().flat_map(|(_, outcomes)| outcomes);
         let why = outcomes.find_map(|outcome| match outcome {
-            PairOutcome::Void(why) | PairOutcome::PairFailed(why) => Some(&**why),
-            _ => None,
+            PairOutcome::Void(why)
+            | PairOutcome::PairFailed(why)
+            | PairOutcome::NodeFailed(why) => Some(&**why),
+            PairOutcome::Passed(_) => None,
         });
         why.filter(|_| self.good().is_empty())
     }

@@ -142,7 +142,7 @@ const BUILT_IN: &[Row] = &[
     ),
     row(
         User,
-        &["PytorchStreamWriter failed writing", "unexpected pos"],
+        &["PytorchStreamWriter failed writing", "unexpected pos "],
         Some(
             "torch.save fails like this when the disk is full; look at its free space and your quota",
         ),

@@ -39,6 +39,7 @@ pub enum Fault {
     ContainerRestart,
     ManagerReport,
     ManagerError,
+    Question,
     Suspend,
     Scale,
     Cancel,

@@ -106,7 +106,22 @@ impl World {
         Ok(done.is_some())
     }
 
+    /// A user looks inside a job or has it save, neither of which may harm it.
+    fn ask(&mut self, job: usize) -> Result<(), String> {
+        match self.env.rng.bool() {
+            true => self.feed_gang(Input::StacksWanted, job, |gang, cx| {
+                gang.handle_stacks_wanted(cx);
+            }),
+            false => self.feed_gang(Input::CheckpointWanted, job, |gang, cx| {
+                gang.handle_checkpoint_wanted(cx).ok();
+            }),
+        }
+    }
+
     pub(super) fn give_commands(&mut self, job: usize) -> Result<(), String> {
+        if self.env.happens(Fault::Question) {
+            self.ask(job)?;
+        }
         let env = &mut self.env;
         let manifest = match &self.workloads[job].request {
             Request::Submit(manifest) => manifest,

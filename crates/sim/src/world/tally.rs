@@ -54,6 +54,8 @@ pub enum Input {
     Absent,
     Interrupt,
     Abandoned,
+    StacksWanted,
+    CheckpointWanted,
     Allocated,
     Preempted,
     NodeGone,

@@ -131,6 +131,8 @@ async function refresh() {
     if (own.signal.aborted) return;
     say("No answer: this may be out of date", true);
   }
+  // Reading stacks costs every rank some time, so only a person asks for that.
+  if (address.endsWith("/stacks") && shown === address) return say("Reload to look again");
   const again = () => {
     // An update would take away text that is being copied.
     if (paused || document.hidden || String(getSelection())) timer = setTimeout(again, REFRESH_MS / 4);

@@ -47,6 +47,11 @@ impl Pace {
         self.gap_max = self.gap_max.max(progress.gap_max);
     }
 
+    /// Gives the next restart the usual patience after one was found stuck, since loading a checkpoint may be that slow.
+    pub fn observe_stuck_start(&mut self) {
+        self.start_max = self.start_max.map(|start| start.max(IDLE_MIN / START_FACTOR));
+    }
+
     fn deadline(&self, floor: Duration) -> Duration {
         floor.max(self.gap_max.saturating_mul(GAP_FACTOR))
     }

@@ -270,7 +270,10 @@ impl Gang {
             Remedy::Fail { reason } => (Next::End(Ending::failed(reason)), Action::Fail, false),
         };
         let mut round = self.round_for(cx, &finding, then.clone());
-        if self.wants_cold_start || self.node_tests.is_wanted() {
+        // The tests need the ranks gone, which is not worth the loss of their state.
+        let can_stop =
+            self.options().allow(Strategy::Dump) || !self.snapshots.whole(&self.group).is_empty();
+        if self.wants_cold_start || (self.node_tests.is_wanted() && can_stop) {
             round.aim = Aim::Save;
         }
         let incident = Incident {

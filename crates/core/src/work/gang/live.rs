@@ -56,8 +56,11 @@ impl Gang {
     pub fn handle_stacks_wanted(&mut self, cx: &mut WorkContext<'_>) -> Option<u64> {
         self.group.statuses().find(|rank| rank.exit.is_none())?;
         if self.stage == Stage::Running && !self.snapshots.only_saves() {
-            let outcome = self.watcher.probe(cx.now, Depth::Workers);
-            self.apply(cx, outcome);
+            // Askers share a probe, so that they cannot keep putting off the verdict on a hang.
+            if !self.watcher.is_asking(Depth::Workers) {
+                let outcome = self.watcher.probe(cx.now, Depth::Workers);
+                self.apply(cx, outcome);
+            }
         } else {
             let id = self.watcher.next_probe();
             self.send_probe(cx, id, Depth::Workers);
@@ -100,7 +103,9 @@ impl Gang {
             _ => return Err("it is not training now"),
         }
         if !is_training || self.batch.is_some() {
-            return Err("its ranks are not in a loop of Trainer, Lightning or remuster.State");
+            return Err(
+                "its ranks are not in a loop of Trainer, Lightning or remuster.State, or not yet",
+            );
         } else if !self.options().offered().contains(&Strategy::Dump) {
             return Err("it has no directory for checkpoints");
         }
@@ -197,7 +202,7 @@ fn threads(rank: &RankStatus) -> String {
     parts.extend((!handling.is_empty()).then(|| format!("It is handling:\n{handling}")));
     // Names differ in their numbers alone, as `Thread-3` does from `Thread-4`.
     let mut alike = BTreeMap::<(String, String), u32>::new();
-    for thread in &inspection.threads {
+    for thread in inspection.threads.iter().filter(|own| !own.name.starts_with("remuster")) {
         let name =
             thread.name.replace(|letter: char| letter.is_ascii_digit(), "").replace("- ", " ");
         *alike

@@ -76,6 +76,10 @@ impl Watcher {
         self.probes
     }
 
+    pub fn is_asking(&self, depth: Depth) -> bool {
+        self.asking.is_some() && self.depth >= depth
+    }
+
     pub fn next_probe(&mut self) -> u64 {
         self.probes += 1;
         self.probes
@@ -144,7 +148,12 @@ impl Watcher {
                 Outcome::Sleep { until, notice: None, has_stacks: false }
             }
             Verdict::NeedStacks => self.probe(now, Depth::Stacks),
-            Verdict::Stalled(stall) => Outcome::Stalled(stall),
+            Verdict::Stalled(stall) => {
+                if stall.starting {
+                    self.pace.observe_stuck_start();
+                }
+                Outcome::Stalled(stall)
+            }
         }
     }
 
