@@ -47,14 +47,14 @@ def test_each_fault_is_put_down_to_its_rank(site, backend, layout, faults):
 
 
 def test_with_no_flag_a_deadlock_ends_and_a_long_wait_is_only_announced(site):
-    """Here the script's sleep is the behaviour under test: it must outlast the proof of a deadlock."""
+    """Here the length of the script's work is the behaviour under test: it must outlast the proof of a deadlock."""
     healthy = start_faulty(
         site,
         "--name",
         "healthy",
         backend="gloo",
         layout="ddp",
-        oddities=["a receive is posted before a sleep"],
+        oddities=["a receive is posted before one long call"],
         odd_s=40,
     )
     job = start_faulty(
@@ -64,7 +64,7 @@ def test_with_no_flag_a_deadlock_ends_and_a_long_wait_is_only_announced(site):
     (incident,) = site.report("stuck")["incidents"]
     assert pick(incident, "rank", "kind", "class") == (0, "hang", "user")
     assert incident["evidence"].count("all_reduce of 3 float at faulty.py:") == 2
-    assert "for rank 0, which is idle at" in healthy.wait().stderr
+    assert "for rank 0, which is " in healthy.wait().stderr
     assert site.report("healthy")["incidents"] == []
 
 

@@ -14,16 +14,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
+import remuster
+
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WAY, *FAULTS = sys.argv[1:]
 STEPS, STEPS_APART, WIDTH, CULPRIT = 40, 4, 256, 1
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-
-import remuster  # noqa: E402
-
 GPUS = torch.cuda.device_count()
 DEVICE = torch.device("cuda", RANK % GPUS) if GPUS else torch.device("cpu")
 BACKEND = "nccl" if GPUS else "gloo"

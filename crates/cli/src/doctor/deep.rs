@@ -82,6 +82,8 @@ impl Rehearsal {
         command
             .current_dir(directory.path())
             .env("REMUSTER_HOME", home.path())
+            // cuBLAS gives the same bits in each run only with a fixed workspace.
+            .env("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             .stdin(Stdio::null());
         let patience = self.deadline.saturating_duration_since(Instant::now());
         let (_, [stdout, stderr]) = process::output_within(&mut command, patience)?;

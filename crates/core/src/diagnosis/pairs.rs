@@ -126,6 +126,16 @@ impl Pairs {
     }
 }
 
+#[test]
+fn a_node_fails_alone_only_if_another_does_not() {
+    let failed = || PairOutcome::NodeFailed("no kernel image".into());
+    let mut pairs = Pairs::default();
+    pairs.record([0, 1], [failed(), failed()]);
+    assert_eq!((pairs.bad().len(), pairs.obstacle()), (0, Some("no kernel image")));
+    pairs.record([1, 2], [failed(), PairOutcome::Void("its partner has failed".into())]);
+    assert_eq!(Vec::from_iter(pairs.bad().into_iter().map(|(node, _)| node)), [0, 1]);
+}
+
 #[cfg(test)]
 proptest::proptest! {
     #[test]

@@ -149,5 +149,10 @@ fn a_restart_that_sticks_is_judged_by_the_first_start() {
             is_restart: true,
         };
         assert_eq!(matches!(watch.judge(), Verdict::Stalled(_)), hung, "{start:?} {idle} {place}");
+
+        let mut warned = pace.clone();
+        warned.observe_stuck_start();
+        let is_hung = matches!(Watch { pace: &warned, ..watch }.judge(), Verdict::Stalled(_));
+        assert_eq!(is_hung, hung && idle >= 600, "the next restart, {start:?} {idle} {place}");
     }
 }
