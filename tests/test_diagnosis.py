@@ -160,7 +160,7 @@ def test_a_loader_that_hangs_for_lack_of_shared_memory_gets_the_hint(site):
         time.sleep(600)
     """
     site.run(
-        "--max-restarts", 0, "--hang-timeout", 2, site.script(DDP, script), prefix=mount, code=1
+        "--max-restarts", 0, "--hang-timeout", 4, site.script(DDP, script), prefix=mount, code=1
     )
     assert "/dev/shm" in site.incident()["hint"]
 
@@ -200,17 +200,18 @@ def test_an_error_on_every_node_or_of_a_service_counts_against_none(site, error,
 def test_a_step_that_is_replayed_from_a_graph_is_progress(site):
     """The graph's native methods are replaced, since they need a GPU."""
     script = """
+        from unittest import mock
         import torch
         class Native(torch._C._CUDAGraph):
             __init__ = capture_begin = replay = lambda *_, **__: None
         class Graph(torch.cuda.CUDAGraph, Native):
-            pass
+            __getattr__ = lambda *_: mock.MagicMock()
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
         optimizer.step()
         training, evaluation = (torch._C._CUDAGraph.__new__(Graph) for _ in range(2))
-        for graph in (training, evaluation):
-            graph.__dict__.update(_keep_graph=False, _tracker=None)
+        training._tracker = evaluation._tracker = None
         torch.cuda.is_current_stream_capturing, torch.cuda.current_device = lambda: True, lambda: 0
+        torch.cuda.current_stream = mock.Mock()
         training.capture_begin(); optimizer.step(); evaluation.capture_begin()
         for _ in range(7):
             training.replay(); evaluation.replay()

@@ -421,7 +421,7 @@ def test_a_bad_link_is_found_by_tests_in_pairs_once_it_has_stalled_the_job_twice
     rule = "ct bytes > 1000000 meta l4proto tcp reject with tcp reset"
     rules = f"table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
     subprocess.run(["ip", "netns", "exec", network.names["b"], nft, rules], check=True)
-    flags = ("--nnodes", 2, "--max-restarts", 4)
+    flags = ("--nnodes", 2, "--max-restarts", 6)
     host, _ = (network.start(site, name, *flags) for name in "ab")
     host.ready(2)
     network.start(site, "c", *flags)

@@ -157,7 +157,7 @@ def test_every_route_is_described_answers_as_described_and_needs_a_token(server)
             ((media, content),) = operation["responses"][described]["content"].items()
             answer = json.loads(answer.splitlines()[0]) if "ndjson" in media else answer
             jsonschema.validate(answer, {**content["schema"], "components": api["components"]})
-    assert len(routes) == 19
+    assert len(routes) == 22
 
 
 def test_events_and_metrics_tell_of_a_job(server):

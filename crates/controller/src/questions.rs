@@ -53,7 +53,8 @@ impl Asker {
     pub(crate) fn tell(self, answer: Result<Answer, Refusal>) {
         match self {
             Asker::Server(reply) => drop(reply.send(answer.map(Some))),
-            Asker::Inbox(address) => address.send(&answer),
+            // A refusal's JSON has no status, since HTTP carries that apart.
+            Asker::Inbox(address) => address.send(&answer.map_err(|own| (own.status, own))),
         }
     }
 }
@@ -153,7 +154,8 @@ pub fn ask_in_home(home: &Home, job: &Summary, question: &Question) -> Result<An
         Refusal::new(Refusal::UNAVAILABLE, format!("{} cannot be asked: {why}", job.name), hint)
     };
     match Inbox::of(home, &job.uid).ask(&id, question, TAKEN_WITHIN, is_pointless) {
-        Ok(Some(answer)) => answer,
+        Ok(Some(Ok(answer))) => Ok(answer),
+        Ok(Some(Err((status, refusal)))) => Err(Refusal { status, ..refusal }),
         Ok(None) => match ended(home, &job.uid) {
             Some(job) => answer_of_idle(&job, question),
             None => Err(unavailable(

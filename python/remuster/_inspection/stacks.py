@@ -89,7 +89,8 @@ def describe(outlived_error: int) -> dict[str, Any]:
         for ident, frame in sys._current_frames().items()
         if ident not in (main, threading.get_ident()) and frame not in own
     ]
-    error = getattr(sys, "_current_exceptions", dict)().get(main)
+    handled: Any = getattr(sys, "_current_exceptions", dict)()
+    error = handled.get(main)
     # Before Python 3.12 this is a tuple.
     error = error[1] if isinstance(error, tuple) else error
     is_new = isinstance(error, Exception) and id(error) != outlived_error

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::collectives::{self, Blockage};
-use super::{Finding, blockage, exit, left_early, raised_first, signatures, stack};
+use super::{Finding, blockage, exit, left_early, raised_first, signatures, stack, traceback};
 use crate::diagnosis::watchdog::Stall;
 use crate::model::node::RankStatus;
 use crate::model::record::{Class, Kind};
@@ -120,7 +120,8 @@ pub(super) fn stuck(rank: &RankStatus, evidence: String) -> Finding {
     let ago = rank.progress.beat_ago.unwrap_or_default();
     // A loader whose worker cannot hand a batch over waits for ever, and only the worker's output says why.
     let said = signatures::find(&[], &exit::recent(&rank.stderr)).and_then(|found| found.hint);
-    let said = said.filter(|_| rank.traceback_ago.is_some());
+    // A worker fetches ahead, so its traceback may be older than the rank's last step.
+    let said = said.filter(|_| rank.stderr.contains(traceback::HEADER));
     let (class, evidence) = match rank.inspection.as_ref().is_some_and(|own| own.is_leaving) {
         true => (Class::User, format!("exited with an error, but its process stayed; {evidence}")),
         false => (Class::Transient, evidence),
