@@ -27,12 +27,15 @@ def step_seconds(launcher: Launcher) -> float:
 
 
 HOOK = """
-import time, torch
+import os, time, torch
+# A rank that has peers also notes whether its loss and a gradient are finite.
+os.environ["WORLD_SIZE"] = "2"
 weight = torch.nn.Parameter(torch.ones(1))
 optimizer = torch.optim.SGD([weight], lr=0.1)
 def batch():
     began = time.perf_counter()
     for _ in range(2000):
+        weight.sum().backward()
         optimizer.step()
     return (time.perf_counter() - began) / 2000
 print(min(batch() for _ in range(20)))
@@ -40,7 +43,7 @@ print(min(batch() for _ in range(20)))
 
 
 def hook_seconds() -> float:
-    """What remuster's hook adds to an optimizer step that has nothing else to do."""
+    """What remuster's hooks add to a backward pass and an optimizer step that have nothing else to do."""
     with tempfile.TemporaryDirectory() as home:
         Path(home, "hook.py").write_text(HOOK)
         env = {**os.environ, "REMUSTER_HOME": home}

@@ -198,20 +198,18 @@ def test_an_error_on_every_node_or_of_a_service_counts_against_none(site, error,
 
 
 def test_a_step_that_is_replayed_from_a_graph_is_progress(site):
-    """The graph's native methods are replaced, since they need a GPU."""
+    """The bodies of torch's own methods are replaced, since they need a GPU. remuster's wrappers stay."""
     script = """
-        from unittest import mock
         import torch
-        class Native(torch._C._CUDAGraph):
-            __init__ = capture_begin = replay = lambda *_, **__: None
-        class Graph(torch.cuda.CUDAGraph, Native):
-            __getattr__ = lambda *_: mock.MagicMock()
+        class Graph:
+            capture_begin, replay = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
+            def nothing(self, *_, **__):
+                return __class__
+            capture_begin.__wrapped__.__code__ = replay.__wrapped__.__code__ = nothing.__code__
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
         optimizer.step()
-        training, evaluation = (torch._C._CUDAGraph.__new__(Graph) for _ in range(2))
-        training._tracker = evaluation._tracker = None
-        torch.cuda.is_current_stream_capturing, torch.cuda.current_device = lambda: True, lambda: 0
-        torch.cuda.current_stream = mock.Mock()
+        training, evaluation = Graph(), Graph()
+        torch.cuda.is_current_stream_capturing = lambda: True
         training.capture_begin(); optimizer.step(); evaluation.capture_begin()
         for _ in range(7):
             training.replay(); evaluation.replay()
