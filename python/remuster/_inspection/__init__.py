@@ -66,10 +66,11 @@ class Inspector:
     def close(self, has_failed: bool) -> None:
         """Keep the thread out of PyTorch, which the interpreter is about to take apart."""
         if self._pid == os.getpid() and self._lock.acquire(timeout=1):
-            self._page[_rank.INSPECTOR] = self._page[_rank.PEERS_AWAITED_NS] = 0
             self._pid = -1
             if has_failed:
                 self._attempt(self._report, LAST_REPORT)
+            # The agent waits for an answer only while there is an inspector.
+            self._page[_rank.INSPECTOR] = self._page[_rank.PEERS_AWAITED_NS] = 0
 
     def _serve(self) -> None:
         self._page[_rank.INSPECTOR] = get_native_id()
