@@ -22,10 +22,16 @@ pub fn main(target: &Target) -> Result<ExitCode> {
     if let Some(job) = slurm::dispatch::cancel(&home, &target.name, &user, has_server)? {
         return show(target, &Explanation::of(&job));
     }
-    if let Some(job) = job_of_command(&home, &target.name)? {
-        return cancel_in_foreground(&home, target, job, user);
-    }
-    let Some((database, job)) = live_job(&home, &target.name)? else { return ask_server() };
+    let unusable = |error| Error::home(&home, error);
+    let Some(database) = Database::open_existing(&home).map_err(unusable)? else {
+        return ask_server();
+    };
+    let job = match database.find(&target.name).map_err(unusable)?.filter(|job| !job.mirrored) {
+        // It belongs to a `remuster run` or a `remuster batch`.
+        Some(job) if !job.served => return cancel_in_foreground(&home, target, job.summary, user),
+        Some(job) if !job.summary.phase.is_final() => job.summary,
+        _ => return ask_server(),
+    };
     if let Some(client) = target.server.any()? {
         match client.impatient().post(&job_path(&job.uid, "/cancel"), Vec::new()) {
             Err(Error::Refused(refusal)) if refusal.status == Refusal::UNAVAILABLE => {}
@@ -48,14 +54,6 @@ pub fn main(target: &Target) -> Result<ExitCode> {
     show(target, &Explanation::of(&Summary { phase: Phase::Terminating, reason: None, ..job }))
 }
 
-/// Finds a job that belongs to a `remuster run` or a `remuster batch`.
-fn job_of_command(home: &Home, name: &str) -> Result<Option<Summary>> {
-    let found =
-        Database::open_existing(home).and_then(|own| own.map_or(Ok(None), |own| own.find(name)));
-    let job = found.map_err(|error| Error::home(home, error))?;
-    Ok(job.filter(|job| !job.served && !job.mirrored).map(|job| job.summary))
-}
-
 fn cancel_in_foreground(
     home: &Home,
     target: &Target,
@@ -71,13 +69,4 @@ fn cancel_in_foreground(
         _ => job.phase,
     };
     show(target, &Explanation::of(&Summary { phase, reason: None, ..job }))
-}
-
-/// Finds a job that the home's server runs, and that can still be cancelled.
-fn live_job(home: &Home, name: &str) -> Result<Option<(Database, Summary)>> {
-    let unusable = |error| Error::home(home, error);
-    let Some(database) = Database::open_existing(home).map_err(unusable)? else { return Ok(None) };
-    let job = database.find(name).map_err(unusable)?;
-    let job = job.filter(|job| job.served && !job.mirrored && !job.summary.phase.is_final());
-    Ok(job.map(|job| (database, job.summary)))
 }
