@@ -430,7 +430,7 @@ impl Database {
             read_state(&self.home, &row.get::<_, String>(0)?.into(), row.get(1)?)
         })?;
         let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
-        jobs.sort_by_key(|job| job.submission().at);
+        jobs.sort_by_cached_key(|job| job.submission().at);
         Ok(jobs)
     }
 

@@ -87,6 +87,9 @@ pub fn conceal(home: &Home, uid: &Uid, job: &impl Recorded) -> Result<String> {
 
 /// Undoes [`conceal`].
 pub fn reveal(home: &Home, uid: &Uid, mut state: String) -> Result<String> {
+    if !state.contains(&placeholder_start(uid)) {
+        return Ok(state);
+    }
     let spellings: Vec<String> = match read_json(&file(home, uid)) {
         Err(error) if error.raw_os_error().is_some() => return Err(error.into()),
         read => read.ok().flatten().unwrap_or_default(),

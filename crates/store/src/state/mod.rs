@@ -7,12 +7,13 @@
 mod format_1;
 
 use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
 
 use remuster_core::{ForeignJob, Job, LaunchedJob};
-use serde::de::{DeserializeOwned, Error};
+use serde::de::{DeserializeOwned, Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 const FORMAT: u64 = 2;
 
@@ -62,25 +63,37 @@ impl<T: Serialize> Serialize for Versioned<T> {
 
 impl<'de, T: Migrated> Deserialize<'de> for Versioned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Envelope<'a> {
-            format: Option<u64>,
-            #[serde(borrow)]
-            job: Option<&'a RawValue>,
+        deserializer.deserialize_map(EnvelopeVisitor(PhantomData)).map(Versioned)
+    }
+}
+
+struct EnvelopeVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Migrated> Visitor<'de> for EnvelopeVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a job's state")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<T, A::Error> {
+        let (mut job, mut rest) = (None, serde_json::Map::new());
+        while let Some(key) = map.next_key::<String>()? {
+            // A server that starts reads every live job, and going through `Value` would double that time.
+            if key == "job" && rest.get("format").is_some_and(|format| format == FORMAT) {
+                job = Some(map.next_value()?);
+            } else {
+                rest.insert(key, map.next_value()?);
+            }
         }
-        // A server that starts reads every live job, and going through `Value` would double that time.
-        let stored = Box::<RawValue>::deserialize(deserializer)?;
-        let read = || match serde_json::from_str(stored.get())? {
-            Envelope { format: Some(FORMAT), job } => {
-                serde_json::from_str(job.unwrap_or(RawValue::NULL).get())
-            }
-            Envelope { format: None, .. } => {
-                serde_json::from_value(T::from_format_1(serde_json::from_str(stored.get())?))
-            }
-            Envelope { format: Some(later), .. } => {
-                Err(Error::custom(format!("its format is version {later}")))
+        let state = match (job, rest.remove("format")) {
+            (Some(job), _) => return Ok(job),
+            (_, None) => T::from_format_1(rest.into()),
+            (_, Some(format)) if format == FORMAT => rest.remove("job").unwrap_or_default(),
+            (_, Some(later)) => {
+                return Err(Error::custom(format!("its format is version {later}")));
             }
         };
-        read().map(Versioned).map_err(Error::custom)
+        serde_json::from_value(state).map_err(Error::custom)
     }
 }
