@@ -20,7 +20,7 @@ REMUSTER = shutil.which("remuster")
 ROOT = Path(__file__).resolve().parent.parent
 STORED = ROOT / "tests/fixtures"
 # Only reached when a test fails, so it can be generous.
-TIMEOUT_S = 300
+TIMEOUT_S = int(os.environ.get("REMUSTER_TEST_TIMEOUT_S", "300"))
 # Below the ports that the kernel hands out, which any connection may take before the test binds one.
 # Each worker has a band of its own, with gaps for jobs that also use the next few.
 FIRST_PORT = 12_000 + 1_000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)

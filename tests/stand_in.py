@@ -136,7 +136,7 @@ def drain(calls):
 class StandIn(Backend):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
-        self.timeout, self.count = timeout, 0
+        self.timeout, self.count, self.aborted = timeout, 0, False
         self.gloo = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
 
     def getBackendName(self):
@@ -158,10 +158,14 @@ class StandIn(Backend):
         call = Call(self, name, [copy_of(each) for each in arguments])
         self.count += 1
         pending.append(call)
+        if self.aborted:
+            call.release()
+            raise dist.DistBackendError("NCCL communicator was aborted")
         streams[key].put(call)
         return call
 
     def abort(self):
+        self.aborted = True
         for call in list(pending):
             for tensor in call.result():
                 ctypes.memset(

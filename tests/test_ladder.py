@@ -44,6 +44,18 @@ def test_a_passing_error_is_retried_once_and_then_its_rank_is_replaced(trainer):
     assert "ZeroDivisionError" in trainer.incidents("detail")[-1]
 
 
+@pytest.mark.parametrize("in_process", [True, False])
+def test_no_garbage_from_an_asynchronous_collective_is_ever_trained_on(trainer, in_process):
+    """On the stand-in for NCCL, a survivor spins until it is aborted, and its buffers then hold garbage."""
+    faults = [[1, 0, 4, "forward", DIE], [2, 1, 8, "forward", TRANSIENT], [0, 2, 12, "update", DIE]]
+    options = {"stand_in": True, "steps": 16}
+    trainer.start(*THREE, faults=faults, recoverable={"in_process": in_process}, **options).wait()
+    assert trainer.is_exact(**options)
+    assert trainer.incidents("rank") == [1, 2, 0]
+    live = ["recover-in-place", "retry", "recover-in-place"]
+    assert (trainer.incidents("strategy") == live) == in_process
+
+
 def test_a_collective_that_times_out_is_retried(trainer):
     slow = "import datetime; dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))"
     faults = [[0, 0, 5, "top", slow], [1, 0, 5, "forward", "time.sleep(1)"]]

@@ -23,6 +23,14 @@ import remuster
 OPTIONS = json.loads(sys.argv[1]) if sys.argv[1:] else {}
 STEPS = OPTIONS.get("steps", 30)
 SAMPLES = 101
+BACKEND = "gloo"
+if OPTIONS.get("stand_in"):
+    import stand_in
+
+    from remuster._training import group
+
+    # In place of synchronizing with the GPU.
+    BACKEND, group._catch_up = stand_in.NAME, stand_in.catch_up
 
 
 def strike(step, place):
@@ -100,7 +108,7 @@ def all_see(name):
     return bool(seen)
 
 
-@remuster.recoverable(state, backend="gloo", **OPTIONS.get("recoverable", {}))
+@remuster.recoverable(state, backend=BACKEND, **OPTIONS.get("recoverable", {}))
 def train():
     model, optimizer, scheduler = outside or build()
     state.register(model=model, optimizer=optimizer, scheduler=scheduler)

@@ -97,6 +97,11 @@ def copy_of_scale(scaler: Any) -> torch.Tensor | float:
     return float(scaler.get_scale()) if scale is None else scale.clone()
 
 
+def forget_unscaling(scaler: Any) -> None:
+    """Make a `GradScaler` that was interrupted before its `update` unscale the next gradients too."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 

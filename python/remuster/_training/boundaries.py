@@ -252,6 +252,8 @@ class Boundaries:
         for part in self._parts.values():
             if isinstance(part, (parts.Module, parts.Optimizer)):
                 part.target.zero_grad(set_to_none=True)
+            elif isinstance(part.target, GradScaler):
+                _torch.forget_unscaling(part.target)
 
 
 class Copies:

@@ -29,7 +29,7 @@ class GradientOrder:
         self._matters = is_ddp and not (wrapper.find_unused_parameters and not wrapper.static_graph)
         for index, parameter in enumerate(wrapper.module.parameters() if self._matters else ()):
             if parameter.requires_grad:
-                hook = _rank.untraced(functools.partial(self._note, index))
+                hook = _rank.eager_only(functools.partial(self._note, index))
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
 
     def _note(self, index: int, _parameter: object) -> None:

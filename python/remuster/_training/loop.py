@@ -296,6 +296,9 @@ class Loop:
         self._end_loop()
 
     def _end_step(self, total: int) -> None:
+        # An aborted collective's garbage can make a GradScaler skip the optimizer, and so the check before it.
+        if self._group.asynchronous and self._group.aborted:
+            self._group.check()
         holdings, boundaries, updates = self.holdings, self._boundaries, self._updates
         holdings.step += 1
         progress.count_step()

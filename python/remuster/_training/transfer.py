@@ -22,7 +22,8 @@ class Channel:
     def __init__(self, group: Group, source: int, receivers: Sequence[int]) -> None:
         self._group = group
         self._source = source
-        self._device = torch.device("cuda" if group.asynchronous else "cpu")
+        on_gpu = group.asynchronous and torch.cuda.is_available()
+        self._device = torch.device("cuda" if on_gpu else "cpu")
         # One copy is cheaper than a broadcast, but NCCL would first have to connect the pair.
         direct = len(receivers) == 1 and not group.asynchronous
         self._receiver = receivers[0] if direct else None
