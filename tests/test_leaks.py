@@ -186,3 +186,10 @@ def test_a_secret_among_a_scripts_arguments_is_neither_stored_nor_logged(site):
     assert holders(site) == set()
     # Only the script's own line has it.
     assert result.stderr.count(KEY) == 1
+
+
+def test_no_part_of_a_secret_shows_where_a_long_error_is_cut(site):
+    script = "raise ValueError((os.environ['HF_TOKEN'] + ' ') * 2000 + 'is wrong')"
+    site.run("--max-restarts", 0, site.script(script), code=1, env={"HF_TOKEN": "QZ" * 23})
+    incident = json.dumps(site.incident())
+    assert ("is wrong" in incident, "QZ" in incident, "ZQ" in incident) == (True, False, False)

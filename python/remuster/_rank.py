@@ -36,6 +36,8 @@ REPORT_BYTES_MAX = 256 << 10
 PAGE_BYTES = REPORT_OFFSET + REPORT_BYTES_MAX
 # A real-time signal that no common library claims.
 STACK_SIGNAL = 57
+# Marks where a text is shortened, so that the agent can drop what is left of a secret there.
+CUT = "\0"
 
 # These are set by `attach`.
 page: memoryview | None = None
@@ -103,10 +105,11 @@ def describe_error(error: BaseException | None) -> str:
 
     chain: list[str] = []
     while error is not None and len(chain) < 4:
-        frames = "".join(traceback.format_tb(error.__traceback__, limit=-25))[-6000:]
-        message = "".join(traceback.format_exception_only(type(error), error))
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-25))
+        frames = frames if len(frames) < 6000 else f"  {CUT}{frames[-6000:]}"
+        message = "".join(traceback.format_exception_only(type(error), error)).replace(CUT, "")
         # A DataLoader's message ends with its worker's own error.
-        message = message if len(message) < 3000 else f"{message[:1500]}…{message[-1500:]}"
+        message = message if len(message) < 4000 else f"{message[:2000]}{CUT}{message[-2000:]}"
         chain.insert(0, f"Traceback (most recent call last):\n{frames}{message}")
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     between = "\nDuring handling of the above exception, another exception occurred:\n\n"

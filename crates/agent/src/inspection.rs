@@ -41,9 +41,12 @@ impl Findings {
         let inspection = self.inspection.iter_mut().flat_map(|own| {
             let threads =
                 own.threads.iter_mut().flat_map(|thread| [&mut thread.name, &mut thread.stack]);
-            threads.chain([&mut own.handling])
+            let calls = own.groups.iter_mut().flat_map(|group| &mut group.calls);
+            threads.chain(calls.map(|call| &mut call.line)).chain([&mut own.handling])
         });
-        inspection.chain([&mut self.stack]).for_each(|text| *text = redactor.text(text.as_bytes()));
+        for text in inspection.chain([&mut self.stack]) {
+            *text = redactor.shortened(text.as_bytes());
+        }
         self
     }
 }

@@ -7,6 +7,11 @@ use std::path::Path;
 use aho_corasick::{AhoCorasick, MatchKind};
 use remuster_core::model::secrets::{BLANK, Secrets, replace_url_passwords};
 
+/// Marks where a text has been shortened. `python/remuster/_rank.py` writes it too.
+pub const CUT: char = '\0';
+/// This much goes on each side of a cut even if no known secret is as long, for the password of a URL.
+const CUT_MARGIN_MIN: usize = 128;
+
 pub struct Redactor(Option<AhoCorasick>);
 
 fn environment() -> impl Iterator<Item = (String, String)> {
@@ -60,6 +65,21 @@ impl Redactor {
     pub fn text(&self, bytes: &[u8]) -> String {
         String::from_utf8_lossy(&self.apply(bytes)).into_owned()
     }
+
+    /// Redacts a text that may have a [`CUT`]. The part of a secret that a cut has left cannot be recognised, so
+    /// all that could be one is dropped.
+    pub fn shortened(&self, bytes: &[u8]) -> String {
+        let longest = self.0.as_ref().map_or(0, AhoCorasick::max_pattern_len);
+        let margin = longest.max(CUT_MARGIN_MIN);
+        let text = self.text(bytes);
+        let mut parts: Vec<&str> = text.split(CUT).collect();
+        for after in 1..parts.len() {
+            let (head, tail) = (parts[after - 1], parts[after]);
+            parts[after - 1] = &head[..head.floor_char_boundary(head.len().saturating_sub(margin))];
+            parts[after] = &tail[tail.ceil_char_boundary(margin)..];
+        }
+        parts.join("…")
+    }
 }
 
 #[test]
@@ -96,4 +116,16 @@ fn fuzz_lines_never_keep_a_secret() {
         assert_eq!(memchr::memmem::find(&stored, b"hf_abcdefgh"), None);
         assert!(*stored == *line || memchr::memmem::find(&stored, b"[redacted]").is_some());
     });
+}
+
+#[test]
+fn no_part_of_a_secret_outlasts_a_cut() {
+    let variables = [("PGPASSWORD".into(), "QQQQ QQQQ".repeat(20))];
+    let redactor = Redactor::new(Secrets::default(), variables.clone().into_iter());
+    let filler = "é".repeat(200);
+    let whole = format!("<{filler} {} a://b:QQQQ@c {filler}>", variables[0].1);
+    for at in 401..whole.len() - 401 {
+        let shown = redactor.shortened(format!("{}{CUT}{}", &whole[..at], &whole[at..]).as_bytes());
+        assert!(!shown.contains('Q') && shown.starts_with('<') && shown.ends_with('>'), "{shown}");
+    }
 }

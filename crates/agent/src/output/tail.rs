@@ -7,6 +7,7 @@ use std::time::Duration;
 use remuster_core::diagnosis::traceback;
 
 use crate::clock::monotonic;
+use crate::redact::{CUT, Redactor};
 
 /// Holds a chained traceback through PyTorch and a framework, with a C++ backtrace after it.
 const TAIL_BYTES: usize = 32 << 10;
@@ -59,5 +60,14 @@ impl Tail {
 
     pub fn bytes(&mut self) -> &[u8] {
         self.bytes.make_contiguous()
+    }
+
+    pub fn redacted(&mut self, redactor: &Redactor) -> String {
+        let mut bytes = self.bytes().to_vec();
+        bytes.retain(|&byte| byte != CUT as u8);
+        if self.bytes.len() == TAIL_BYTES {
+            bytes.insert(0, CUT as u8);
+        }
+        redactor.shortened(&bytes)
     }
 }

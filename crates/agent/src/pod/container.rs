@@ -195,7 +195,7 @@ impl Container {
         }
         let [stdout, stderr] = run.streams.each_ref().map(|stream| {
             stream.drain();
-            stream.tail(|tail| self.output.redactor.text(tail.bytes()))
+            stream.tail(|tail| tail.redacted(&self.output.redactor))
         });
         let killed = end.code() == End::Signal(Signal::KILL).code();
         let oom = killed.then(|| oom.explain(&[pid], run.oom_counter.as_deref())).flatten();
