@@ -120,6 +120,17 @@ def test_a_server_answers_for_its_jobs_and_only_to_those_who_may_ask(site, serve
     assert (codes, site.report("j")["incidents"]) == ([0, 2, 2], [])
 
 
+def test_a_cancelled_job_saves_and_has_had_no_fault(site):
+    assert "no job named `j`" in site.call("cancel", "j").stderr
+    job = site.start("--name", "j", site.script(COUNTING, STEPPING))
+    job.until(lambda: "training" in site.call("status", "j").stdout)
+    assert site.call("cancel", "j").returncode == 0
+    job.wait(143)
+    report = site.report()
+    assert (report["reason"][:12], report["incidents"]) == ("cancelled by", [])
+    assert len(saved_weights(site)) == 1
+
+
 def test_a_batch_and_a_job_file_are_cancelled_from_another_terminal(site):
     site.write("job.yaml", json.dumps(own("j", task())))
     for name, job, code in [

@@ -23,10 +23,19 @@ pub fn main(target: &Target) -> Result<ExitCode> {
         return show(target, &Explanation::of(&job));
     }
     let unusable = |error| Error::home(&home, error);
-    let Some(database) = Database::open_existing(&home).map_err(unusable)? else {
-        return ask_server();
+    let unknown = || match target.server.any()? {
+        Some(_) => ask_server(),
+        None => Err(Error::input(
+            format!("there is no job named `{}` in {}", target.name, home.path().display()),
+            "`remuster jobs` lists the jobs, and --server names a server",
+        )),
     };
-    let job = match database.find(&target.name).map_err(unusable)?.filter(|job| !job.mirrored) {
+    let Some(database) = Database::open_existing(&home).map_err(unusable)? else {
+        return unknown();
+    };
+    let job = match database.find(&target.name).map_err(unusable)? {
+        None => return unknown(),
+        Some(job) if job.mirrored => return ask_server(),
         // It belongs to a `remuster run` or a `remuster batch`.
         Some(job) if !job.served => return cancel_in_foreground(&home, target, job.summary, user),
         Some(job) if !job.summary.phase.is_final() => job.summary,

@@ -355,7 +355,10 @@ impl<B: Backend> Engine<B> {
             self.host(&uid);
             self.feed(&uid, |entry, cx| {
                 entry.wake_at = None;
-                entry.job.handle_timeout(cx)
+                entry.job.handle_timeout(cx);
+                if let (Some(hosted), Some(gang)) = (&mut entry.hosted, entry.job.gang()) {
+                    hosted.agent_links.questions.answer(gang, cx.now);
+                }
             });
         }
     }

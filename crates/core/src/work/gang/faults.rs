@@ -396,7 +396,7 @@ impl Gang {
         }
         let is_suspension =
             cx.journal.attempt().is_some_and(|attempt| attempt.suspension.is_some());
-        if self.outage.pending().is_none() && !is_suspension {
+        if self.outage.pending().is_none() && !is_suspension && self.cancelled_by.is_none() {
             let evidence = format!("the job was sent {signal}");
             let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
             let incident = cx.journal.draft(cx.now, finding, None);

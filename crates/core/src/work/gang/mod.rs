@@ -129,6 +129,7 @@ pub struct Gang {
     node_tests: NodeTests,
     /// The step of the checkpoint that a user has asked for, or why there is none.
     checkpoint_outcome: Option<Result<u64, String>>,
+    cancelled_by: Option<String>,
     /// The nodes of its allocation that are known never to join, each with the reason.
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
@@ -166,6 +167,7 @@ impl Gang {
             blame: Blame::default(),
             node_tests: NodeTests::default(),
             checkpoint_outcome: None,
+            cancelled_by: None,
             absent: BTreeMap::new(),
             wants_cold_start: false,
             held: false,
@@ -292,7 +294,10 @@ impl Gang {
 
     /// A user has cancelled a job that another command runs.
     pub fn handle_cancel(&mut self, cx: &mut WorkContext<'_>, user: &str) {
-        cx.notice(format!("cancelled by {user}"));
+        if !matches!(self.stage, Stage::Ended(_)) && !matches!(self.next(), Some(Next::End(_))) {
+            cx.notice(format!("cancelled by {user}"));
+            self.cancelled_by = Some(user.to_owned());
+        }
         self.handle_interrupt(cx, Signal::TERM);
     }
 
@@ -559,6 +564,7 @@ stored! {
         "blame" => blame: Blame,
         #[serde(default)] "absent" => absent: BTreeMap<String, String>,
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
+        "cancelled_by" => cancelled_by: Option<String>,
         "held" => held: bool,
     } except { deferred_news, unsaved, shortage_shown, silent, node_tests, checkpoint_outcome }
 }

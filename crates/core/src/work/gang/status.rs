@@ -42,7 +42,10 @@ impl Gang {
     pub(crate) fn reason(&self) -> Option<String> {
         match &self.stage {
             Stage::Ended(Ending::Failed { reason, .. }) => Some(reason.clone()),
-            Stage::Ended(Ending::Aborted { signal }) => Some(format!("stopped by {signal}")),
+            Stage::Ended(Ending::Aborted { signal }) => Some(match &self.cancelled_by {
+                Some(user) => format!("cancelled by {user}"),
+                None => format!("stopped by {signal}"),
+            }),
             _ => None,
         }
     }
