@@ -154,6 +154,23 @@ def test_a_flag_that_cannot_matter_gets_a_notice(site):
     assert "--start-method has no effect" in job.stderr
 
 
+def test_numa_binding_gives_warm_and_cold_ranks_cores_of_their_own(site, gpus):
+    """The stand-in's GPUs are all on the first NUMA node."""
+    script = site.script("""
+        mark(f"cpus-{ATTEMPT}-{RANK}", repr(sorted(os.sched_getaffinity(0))))
+        wait_for(f"cpus-{ATTEMPT}-{1 - RANK}")
+        ATTEMPT or die()
+    """)
+    flags = ("--nproc-per-node", 2, "--numa-binding", "exclusive", script)
+    job = site.run(*flags, env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    cold, warm = (
+        [eval((site / f"cpus-{n}-{rank}").read_text()) for rank in (0, 1)] for n in (0, 1)
+    )
+    assert cold == warm
+    assert "no core near its GPU" in job.stderr or not set(cold[0]) & set(cold[1])
+    assert "leaves rank 1 unbound" in site.run(*flags, env={"CUDA_VISIBLE_DEVICES": "0"}).stderr
+
+
 def test_a_rank_reads_the_launchers_input(site):
     assert site.call("run", "--no-python", "cat", input="typed\n").stdout == "typed\n"
 

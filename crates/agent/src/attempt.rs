@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::model::node::{End, Launch, RankStatus, Start};
+use rustix::thread::sched_setaffinity;
 
 use crate::clock::Now;
 use crate::config::Config;
@@ -19,7 +21,7 @@ use crate::output::{Origin, Output};
 use crate::page::Page;
 use crate::rank::Rank;
 use crate::warm::{Standby, Warm};
-use crate::{c10d, descriptors, environment, process, python};
+use crate::{c10d, descriptors, environment, numa, process, python};
 
 /// The agent's resources that last from one attempt to the next.
 pub struct Facilities {
@@ -176,6 +178,19 @@ fn start_rank(
     let mut arguments = environment::arguments(config, local_rank);
     arguments.extend(launch.arguments.iter().map(Into::into));
 
+    let addresses = hardware.addresses(&launch.bad_devices);
+    let cpus = config.numa_binding.and_then(|binding| {
+        let chosen = numa::cpus_for(binding, &addresses, local_rank as usize);
+        let warn = |why: &String| {
+            let text = format!(
+                "remuster: WARNING: --numa-binding leaves rank {} unbound, since {why}\n",
+                rank.rank
+            );
+            let _ = rustix::io::write(&outputs[1], text.as_bytes());
+        };
+        chosen.inspect_err(warn).ok()
+    });
+
     let cold = |outputs: &[OwnedFd; 2]| {
         let role = format!("rank:{}:{}", rank.page.path(), warm.journal_path());
         let mut command = Command::new(&config.program.executable);
@@ -185,9 +200,14 @@ fn start_rank(
             .envs(own.clone())
             .envs(python::shim(&config.python_path, role));
         command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
+        if let Some(cpus) = cpus {
+            // SAFETY: this makes only a system call, which is safe between fork and exec.
+            unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &cpus)?)) };
+        }
         process::spawn(&mut command, &[], true)
     };
     let warm_pid = standby.and_then(|standby| {
+        cpus.iter().for_each(|cpus| numa::bind(standby.pid, cpus));
         standby.launch(&rank.page.path(), &warm.remarks.path(), &own, &arguments, &outputs).ok()
     });
     match warm_pid.map_or_else(|| cold(&outputs), Ok) {

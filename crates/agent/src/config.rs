@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use remuster_core::Signal;
 use remuster_core::model::id::Uid;
+use remuster_core::model::launch::NumaBinding;
 pub use remuster_core::model::launch::Selection;
 use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,7 @@ pub struct Config {
     pub role: String,
     pub run_id: String,
     pub virtual_local_rank: bool,
+    pub numa_binding: Option<NumaBinding>,
     pub store: Store,
     /// Why every start is cold, if that is known in advance.
     pub cold_reason: Option<String>,

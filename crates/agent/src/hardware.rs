@@ -67,6 +67,14 @@ impl Hardware {
         ))
     }
 
+    /// The PCI addresses of the devices that are not `bad`, in the order in which ranks take them.
+    pub fn addresses(&self, bad: &[String]) -> Vec<&str> {
+        let gpu_of =
+            |id: &String| self.gpus.iter().find(|gpu| gpu.uuid == *id || gpu.slices.contains(id));
+        let good = self.devices.ids.iter().filter(|id| !bad.contains(id));
+        good.map_while(gpu_of).map(|gpu| &*gpu.address).collect()
+    }
+
     pub fn faults(&self) -> Vec<NodeFault> {
         self.faults.iter().cloned().collect()
     }

@@ -25,6 +25,7 @@ mod kernel;
 mod link;
 mod network;
 mod node;
+mod numa;
 mod nvml;
 mod oom;
 mod output;

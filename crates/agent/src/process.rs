@@ -107,6 +107,10 @@ fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+pub(crate) fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    numbered(&format!("/proc/{pid}/task"))
+}
+
 pub fn children(pid: u32) -> Vec<u32> {
     static LISTED: LazyLock<bool> =
         LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
@@ -115,8 +119,7 @@ pub fn children(pid: u32) -> Vec<u32> {
             .filter(|&other| stat(other).is_some_and(|stat| stat.parent == pid))
             .collect();
     }
-    let lists = numbered(&format!("/proc/{pid}/task"))
-        .filter_map(|thread| read(pid, &format!("task/{thread}/children")));
+    let lists = threads(pid).filter_map(|thread| read(pid, &format!("task/{thread}/children")));
     lists
         .flat_map(|list| {
             list.split_whitespace().filter_map(|child| child.parse().ok()).collect::<Vec<_>>()

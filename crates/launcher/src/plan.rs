@@ -193,6 +193,7 @@ impl Plan {
             ranks,
             role: spec.ranks.role.clone(),
             virtual_local_rank,
+            numa_binding: spec.ranks.numa_binding,
             store,
             cold_reason,
             preload: spec.ranks.preload.clone(),

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use remuster_core::Signal;
-use remuster_core::model::launch::{NodeRange, RankCount, Selection};
+use remuster_core::model::launch::{NodeRange, NumaBinding, RankCount, Selection};
 use remuster_core::model::record::Strategy;
 use remuster_core::model::spec::OnSick;
 use remuster_formats::job::PROCESSES_MAX;
@@ -89,6 +89,16 @@ pub fn on_sick(text: &str) -> Result<OnSick, String> {
         "ignore" => Ok(OnSick::Ignore),
         "save-and-exit" => Ok(OnSick::SaveAndExit),
         _ => Err("write hot-switch, ignore or save-and-exit".into()),
+    }
+}
+
+pub fn numa_binding(text: &str) -> Result<NumaBinding, String> {
+    match text {
+        "node" => Ok(NumaBinding::Node),
+        "socket" => Ok(NumaBinding::Socket),
+        "exclusive" => Ok(NumaBinding::Exclusive),
+        "core-complex" => Ok(NumaBinding::CoreComplex),
+        _ => Err("write node, socket, exclusive or core-complex".into()),
     }
 }
 

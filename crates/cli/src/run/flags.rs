@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::FalseyValueParser;
 use clap::{Args, FromArgMatches};
 use remuster_core::Signal;
-use remuster_core::model::launch::{NodeRange, RankCount, Selection};
+use remuster_core::model::launch::{NodeRange, NumaBinding, RankCount, Selection};
 use remuster_core::model::record::Strategy;
 use remuster_core::model::snapshot::Schedule;
 use remuster_core::model::spec::OnSick;
@@ -60,6 +60,9 @@ pub struct Flags {
     /// Show each rank only its own GPU, and give it LOCAL_RANK=0
     #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", hide_env = true, value_parser = FalseyValueParser::new(), help_heading = SHAPE)]
     pub virtual_local_rank: bool,
+    /// Bind each rank to CPUs near its GPU: node, socket, exclusive or core-complex
+    #[arg(long, alias = "numa_binding", value_name = "MODE", value_parser = values::numa_binding, help_heading = SHAPE)]
+    pub numa_binding: Option<NumaBinding>,
 
     /// This machine's name [default: its host name]
     #[arg(long, alias = "node_name", env = "REMUSTER_NODE_NAME", value_name = "NAME", value_parser = values::name, help_heading = NODES)]
@@ -236,8 +239,6 @@ pub struct Idle {
     event_log_handler: Option<String>,
     #[arg(long, alias = "logs_specs", hide = true)]
     logs_specs: Option<String>,
-    #[arg(long, alias = "numa_binding", hide = true, value_parser = ["node", "socket", "exclusive", "core-complex"])]
-    numa_binding: Option<String>,
 }
 
 impl Flags {
@@ -285,7 +286,6 @@ impl Flags {
                 "`remuster report` shows the events",
             ),
             (idle.logs_specs.is_some(), "--logs-specs", "plug-ins for torchrun are not loaded"),
-            (idle.numa_binding.is_some(), "--numa-binding", "remuster does not bind ranks to CPUs"),
             (
                 std::env::var_os("TORCHELASTIC_HEALTH_CHECK_PORT").is_some(),
                 "TORCHELASTIC_HEALTH_CHECK_PORT",

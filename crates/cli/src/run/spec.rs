@@ -29,6 +29,7 @@ impl Flags {
                 count: self.nproc_per_node.clone(),
                 role: self.role.clone(),
                 virtual_local_rank: self.virtual_local_rank,
+                numa_binding: self.numa_binding,
                 warm: !self.no_warm,
                 preload: self.preload.to_vec(),
                 interpreter: None,

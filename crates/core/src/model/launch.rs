@@ -72,12 +72,24 @@ pub struct RankSpec {
     pub role: String,
     /// Each rank sees only its own GPU.
     pub virtual_local_rank: bool,
+    pub numa_binding: Option<NumaBinding>,
     /// Restarts may be forked from a process that has imported the script's libraries.
     pub warm: bool,
     /// Modules to import once for all ranks.
     pub preload: Vec<String>,
     /// The Python interpreter of the torchrun that the launcher replaces.
     pub interpreter: Option<OsString>,
+}
+
+/// Which of the CPUs near its GPU a rank may use. The names are torchrun's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NumaBinding {
+    Node,
+    Socket,
+    /// An equal share of the NUMA node's cores.
+    Exclusive,
+    /// The cores that share one outermost cache.
+    CoreComplex,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -338,9 +350,19 @@ stored! {
         "count" => count: Option<RankCount>,
         "role" => role: String,
         "virtual_local_rank" => virtual_local_rank: bool,
+        "numa_binding" => numa_binding: Option<NumaBinding>,
         "warm" => warm: bool,
         "preload" => preload: Vec<String>,
         "interpreter" => interpreter: Option<OsString>,
+    }
+}
+
+stored! {
+    enum NumaBinding {
+        "Node" => Node,
+        "Socket" => Socket,
+        "Exclusive" => Exclusive,
+        "CoreComplex" => CoreComplex,
     }
 }
 
