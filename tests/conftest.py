@@ -9,6 +9,7 @@ import base
 import browser
 import pytest
 from framework_rig import Script
+from network import Network
 from receiver import Receiver
 from recover_rig import Recovering
 from rig import ROOT, Site, need, signal_all
@@ -39,6 +40,7 @@ LONG_SUITES = [
     "test_restarts.py",
     "test_server_ladder.py",
     "test_snapshots.py",
+    "test_takeover.py",
     "test_trainer.py",
     "test_warm.py",
     "test_warm_frameworks.py",
@@ -101,6 +103,19 @@ def preloading(site):
 def without_snapshots(site):
     """For tests of what a restart does that has only checkpoints to go on from."""
     site.flags = ("--snapshots", "off")
+
+
+@pytest.fixture
+def network():
+    network = Network("abcd")
+    try:
+        network.build()
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make network namespaces: {error}")
+    else:
+        yield network
+    finally:
+        network.remove()
 
 
 @pytest.fixture

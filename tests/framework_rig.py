@@ -29,9 +29,9 @@ class Script:
         # The number of threads changes the last bits of a result.
         site.env["OMP_NUM_THREADS"] = "1"
 
-    def start(self, *flags, snapshots=1, prefix=(), **options):
+    def start(self, *flags, snapshots=1, prefix=(), env=None, **options):
         words = ["--snapshots", snapshots, *flags, self.path, json.dumps(options)]
-        self.job = self.site.start(*words, prefix=prefix)
+        self.job = self.site.start(*words, prefix=prefix, env=env)
         return self.job
 
     def run(self, *flags, code=0, **options):

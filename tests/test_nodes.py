@@ -269,55 +269,18 @@ def test_strangers_are_kept_out_and_told_why(site):
     guest.wait()
 
 
-class Network:
-    """Hosts in network namespaces of their own, each with a decoy interface and one on a switch."""
-
-    def __init__(self, hosts):
-        self.names = {host: f"remuster-{os.getpid()}-{host}" for host in ("switch", *hosts)}
-
-    def ip(self, host, command):
-        subprocess.run(["ip", "-n", self.names[host], *command.split()], check=True)
-
-    def build(self):
-        for name in self.names.values():
-            subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
-        self.ip("switch", "link add name bridge0 up type bridge")
-        for number, host in enumerate(list(self.names)[1:], start=1):
-            self.ip(host, "link set lo up")
-            self.ip(host, "link add name decoy up type veth peer name decoy-end")
-            self.ip(host, "address add 10.99.0.1/24 dev decoy")
-            self.ip(
-                host,
-                f"link add name fabric up type veth peer name port-{host} netns {self.names['switch']}",
-            )
-            self.ip(host, f"address add 10.77.0.{number}/24 dev fabric")
-            self.plug(host)
-
-    def plug(self, host):
-        self.ip("switch", f"link set port-{host} master bridge0 up")
-
-    def unplug(self, host):
-        self.ip("switch", f"link set port-{host} nomaster")
-
-    def start(self, site, host, *flags):
-        meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1", "--node-name", host)
-        return site.start(
-            *meeting, *flags, "train.py", prefix=["ip", "netns", "exec", self.names[host]]
-        )
+def start_on(network, site, host, *flags, **options):
+    return site.start(
+        *network.flags(host), *flags, "train.py", prefix=network.prefix(host), **options
+    )
 
 
-@pytest.fixture
-def network():
-    network = Network("abc")
-    try:
-        network.build()
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"cannot make network namespaces: {error}")
-    else:
-        yield network
-    finally:
-        for name in network.names.values():
-            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True, check=False)
+def start_apart(network, site, host, *flags):
+    """Only the first host has the site's home, so no other can take over its controller."""
+    home = site.home if host == "a" else site / f"home-{host}"
+    return start_on(
+        network, site, host, *flags, env={"REMUSTER_HOME": str(home), "REMUSTER_SECRET": SECRET}
+    )
 
 
 def test_a_node_that_is_cut_off_is_replaced_and_fenced_when_it_returns(network, site):
@@ -328,10 +291,10 @@ def test_a_node_that_is_cut_off_is_replaced_and_fenced_when_it_returns(network, 
         "while not ATTEMPT: step()\nwait_for('go')",
     )
     flags = ("--nnodes", 2, "--lease", "4s", "--max-restarts", 0)
-    cut, host = network.start(site, "b", *flags), network.start(site, "a", *flags)
+    cut, host = start_on(network, site, "b", *flags), start_on(network, site, "a", *flags)
     before = host.nodes(2)
     old_rank = host.ready(2)[before.index("b")]
-    spare = network.start(site, "c", *flags)
+    spare = start_on(network, site, "c", *flags)
     host.until(lambda: site.report()["spares"] == ["c"])
 
     site.write("old-stat", f"/proc/{old_rank}/stat")
@@ -360,7 +323,7 @@ def test_a_node_can_be_told_to_stop_its_ranks_before_they_are_replaced(network, 
         "--rdzv-conf",
         "last_call_timeout=60",
     )
-    cut, host = network.start(site, "b", *flags), network.start(site, "a", *flags)
+    cut, host = start_on(network, site, "b", *flags), start_on(network, site, "a", *flags)
     host.ready(2)
     network.unplug("b")
     assert host.nodes(1, attempt=1) == ["a"]
@@ -373,7 +336,9 @@ def test_a_node_can_be_told_to_stop_its_ranks_before_they_are_replaced(network, 
 
 def test_a_node_pauses_its_ranks_until_its_controller_answers_again(network, site):
     site.script(PLACED)
-    host, guest = (network.start(site, name, "--nnodes", 2, "--lease", "3s") for name in "ab")
+    host, guest = (
+        start_apart(network, site, name, "--nnodes", 2, "--lease", "3s") for name in "ab"
+    )
     pid = dict(zip(host.nodes(2), host.ready(2), strict=True))["b"]
     frozen = [host.process.pid, *site.processes("remuster controller")]
     signal_all(frozen, signal.SIGSTOP)
@@ -392,7 +357,7 @@ def test_a_refusal_means_that_the_controller_is_down_only_if_a_peer_has_it_too(
     site.script(PLACED)
     # The controller's own node is only a spare, so its peers have nobody else to ask.
     flags = ("--nnodes", 2, "--lease", "3s", "--probe", "test $REMUSTER_NODE != a")
-    host, guest, _ = (network.start(site, name, *flags) for name in "abc")
+    host, guest, _ = (start_apart(network, site, name, *flags) for name in "abc")
     pids = dict(zip(host.nodes(2), host.ready(2), strict=True))
     said = len(guest.stderr)
     if refused == "bc":
@@ -422,9 +387,9 @@ def test_a_bad_link_is_found_by_tests_in_pairs_once_it_has_stalled_the_job_twice
     rules = f"table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
     subprocess.run(["ip", "netns", "exec", network.names["b"], nft, rules], check=True)
     flags = ("--nnodes", 2, "--max-restarts", 6)
-    host, _ = (network.start(site, name, *flags) for name in "ab")
+    host, _ = (start_on(network, site, name, *flags) for name in "ab")
     host.ready(2)
-    network.start(site, "c", *flags)
+    start_on(network, site, "c", *flags)
     assert "since faults that name no rank have repeated" in host.wait().stderr
     assert site.health() == {"a": "healthy", "b": "held", "c": "healthy"}
     assert {rank for rank, kind in site.incidents("rank", "kind") if kind != "node"} == {None}

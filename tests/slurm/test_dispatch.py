@@ -54,8 +54,9 @@ def test_options_names_and_paths_reach_slurm_as_text(site, slurm):
         odd,
     )
     job.ready()
-    (entry,) = slurm.jobs("%P|%a|%l|%k|%j")
-    assert entry.startswith(f"low|lab|1-02:00:00|{odd}|{odd}.")
+    (entry,) = slurm.jobs("%C|%P|%a|%l|%k|%j")
+    # A node has four CPUs and two GPUs.
+    assert entry.startswith(f"2|low|lab|1-02:00:00|{odd}|{odd}.")
     (path,) = site.home.glob("jobs/*/slurm/credential")
     secret = path.read_text()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 from framework_rig import Script
@@ -192,13 +193,71 @@ def test_exit_codes_tell_an_outside_dispatcher_what_other_nodes_would_do(site, s
     assert pick(site.report()["tasks"], "failed", "partial") == (0, True)
 
 
-def test_the_loss_of_the_controllers_node_is_no_success_and_the_job_resumes(site, slurm):
+def test_a_batch_outlives_the_controllers_node_under_salloc(site, slurm):
     commands = [*counting(20), f"echo held >> ran; {GATE}"]
-    job = site.batch(commands, "-j1", prefix=[*SALLOC, "-N2"])
+    job = site.batch(commands, "-j1", "--lease", 3, prefix=[*SALLOC, "-N2"])
     job.until(lambda: "held" in site.lines("ran") and site.report()["tasks"]["succeeded"] == 20)
     slurm.kill("node1", noticed=True)
-    job.wait(93)
-    until(lambda: not slurm.jobs())
+    job.until(lambda: site.incidents("node") == ["node1"])
+    job.finish()
+    assert (site.report()["tasks"]["succeeded"], len(site.lines("ran")) <= 22) == (21, True)
+
+
+USUAL = ["--rdzv_backend", "c10d", "--rdzv_endpoint", "node1:29500", "--rdzv_id", 7]
+
+
+@pytest.mark.parametrize("way", ["script", "usual", "dispatcher"])
+def test_the_job_keeps_its_allocation_when_the_scripts_node_dies_and_then_ends_it(site, slurm, way):
+    flags = ["--nnodes", 2, "--nproc-per-node", 1, "--lease", 4, site.script(PLACED)]
+    if way == "dispatcher":
+        job = site.start("--backend", "slurm", "--spares", 1, *flags)
+    else:
+        prefix = [*sbatch(site, "-N3"), *(SRUN if way == "usual" else [])]
+        job = site.start(*(USUAL if way == "usual" else []), *flags, prefix=prefix)
+
+    def nodes(attempt):
+        until(lambda: all((site / f"ready-{attempt}-{rank}").exists() for rank in (0, 1)))
+        return [(site / f"node-{attempt}-{rank}").read_text() for rank in (0, 1)]
+
+    assert nodes(0) == ["node1", "node2"]
+    before = slurm.jobs()
+    slurm.kill("node1", noticed=way == "usual")
+    assert (nodes(1), slurm.jobs()) == (["node3", "node2"], before)
     (site / "go").touch()
-    site.batch(commands, prefix=sbatch(site, "-N2")).wait()
-    assert (code(site), len(site.lines("ran"))) == (0, 22)
+    job.wait()
+    until(lambda: not slurm.jobs(), "the allocation to end")
+    assert (site.report()["phase"], site.incidents("node")) == ("Completed", ["node1"])
+
+
+def test_the_usual_script_ends_at_once_when_it_lacks_a_node_and_needs_no_command_of_slurms(
+    site, slurm
+):
+    bare = ["env", f"PATH={os.path.dirname(sys.executable)}"]
+    flags = ["--nnodes", 3, "--lease", 2, site.script(PLACED)]
+    job = site.start(*USUAL, *flags, prefix=[*SRUN, "-N3", *bare])
+    assert job.nodes(3) == ["node1", "node2", "node3"]
+    slurm.kill("node3", noticed=True)
+    job.wait(93)
+    assert (
+        site.start(site.script(WHERE), prefix=[*SRUN, "-N2", *bare]).wait().stdout.count("node")
+        == 2
+    )
+
+
+def test_all_nodes_are_in_one_step_which_takes_the_users_options(site):
+    show = "echo $SLURM_STEP_ID $SLURM_JOB_NAME $WORD"
+    flags = ["--srun=--export=ALL,WORD=hello", "--no-python", "sh", "-c", show]
+    lines = site.start(*flags, prefix=[*SALLOC, "-N3"]).wait().stdout.splitlines()
+    assert (len(lines), len(set(lines)), lines[0].endswith("hello")) == (3, 1, True)
+
+
+def test_a_node_that_is_dead_before_the_start_holds_up_no_other(site, slurm):
+    script = f'touch begun; {GATE}; exec "$@"'
+    flags = ["--nnodes", 2, site.script(WHERE)]
+    job = site.start(*flags, prefix=[*SALLOC, "-N3", "sh", "-c", script, "sh"])
+    job.marked("begun")
+    slurm.kill("node2")
+    assert sorted(line.split()[2] for line in job.finish().stdout.splitlines()) == [
+        "node1",
+        "node3",
+    ]

@@ -61,13 +61,13 @@ pub struct Config {
 }
 
 /// Where the controller is. The abstract socket is tried first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Controller {
     pub socket: Option<String>,
     pub remote: Option<Remote>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Remote {
     pub host: String,
     pub port: u16,
@@ -166,7 +166,7 @@ impl Logs {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Control {
     /// End this launcher's part of the job with this signal and the grace period.
     Interrupt(Signal),
@@ -178,6 +178,8 @@ pub enum Control {
     Resume,
     /// The agent was silent until its lease expired, so the launcher has paused its ranks.
     Lapse,
+    /// The controller is now this one.
+    Redirect(Controller),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use remuster_core::Signal;
+use remuster_core::model::id::Uid;
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
@@ -18,12 +19,30 @@ pub const EVERY: Duration = Duration::from_secs(1);
 const STOPPED_BEATS_MAX: u32 = 20;
 
 /// A heartbeat from an agent or a controller to its launcher.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Beat {
     /// When the agent's lease expires and its ranks may be replaced, on the monotonic clock.
     pub lease_ends_at: Option<Duration>,
     /// Whether the controller's job has ended.
     pub job_ended: bool,
+    /// Present once the agent has heard a controller that other nodes may take over.
+    pub contact: Option<Contact>,
+}
+
+/// What an agent knows of its controller.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contact {
+    pub job: Uid,
+    /// When the agent last heard it, on the monotonic clock.
+    pub heard_at: Duration,
+    pub lease: Duration,
+    /// Whether the agent reaches it without the network.
+    pub is_local: bool,
+    /// This node's address on the way to it. It is empty if that is a loopback one.
+    pub address: String,
+    /// These two are those of [`remuster_protocol::v1::Succession`].
+    pub deputy: String,
+    pub needs_witness: bool,
 }
 
 /// What an agent or a controller writes to its launcher, one line of JSON each.
@@ -59,7 +78,7 @@ impl Heartbeat {
         // Heartbeats would fill a stopped launcher's socket, and leave no space for messages that matter.
         if self.stopped_beats == 0 && (is_due || beat != self.sent) {
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            let _ = rustix::net::send(launcher, &Line::<()>::Beat(beat).to_bytes(), flags);
+            let _ = rustix::net::send(launcher, &Line::<()>::Beat(beat.clone()).to_bytes(), flags);
             self.sent = beat;
         }
     }

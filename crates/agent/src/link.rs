@@ -17,10 +17,12 @@ use crate::config::Controller;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum Event {
-    /// The link has reached a controller again, and waits for a fresh status to send.
-    Redialed,
+    /// The link has reached a controller, and waits for a fresh status to send.
+    Dialed,
     Connected {
         is_local: bool,
+        /// This node's address on the connection, unless that is a loopback one.
+        address: String,
     },
     /// The controller's machine has refused a connection that was begun at this monotonic time.
     Refused(Duration),
@@ -36,29 +38,16 @@ pub struct Outbox {
     pub imports: watch::Receiver<Vec<u8>>,
 }
 
+/// Keeps a connection to the controller for as long as the result is kept.
 pub fn connect(controller: Controller, outbox: Outbox) -> mpsc::Receiver<Event> {
     let (events, receiver) = mpsc::channel(16);
-    let mut link =
-        Link { controller, tls: None, outbox, events, failures: 0, dialed: false, is_local: false };
+    let is_wanted = events.clone();
+    let link = Link { controller, tls: None, outbox, events, failures: 0, is_local: false };
     tokio::spawn(async move {
-        loop {
-            let began_at = monotonic();
-            let ended = link.converse().await;
-            if ended.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-                let _ = link.events.send(Event::Refused(began_at)).await;
-            }
-            let event = match ended {
-                Err(error) if is_mismatch(&error) => Event::SecretRefused,
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                    Event::Disconnected("another program is using that port".into())
-                }
-                Err(error) => Event::Disconnected(error.to_string()),
-                Ok(()) => Event::Disconnected("it closed the connection".into()),
-            };
-            if link.events.send(event).await.is_err() {
-                return;
-            }
-            tokio::time::sleep(REDIAL.fail(&mut link.failures)).await;
+        tokio::select! {
+            biased;
+            () = is_wanted.closed() => {}
+            () = link.keep_up() => {}
         }
     });
     receiver
@@ -70,11 +59,30 @@ struct Link {
     outbox: Outbox,
     events: mpsc::Sender<Event>,
     failures: u32,
-    dialed: bool,
     is_local: bool,
 }
 
 impl Link {
+    async fn keep_up(mut self) {
+        loop {
+            let began_at = monotonic();
+            let ended = self.converse().await;
+            if ended.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                let _ = self.events.send(Event::Refused(began_at)).await;
+            }
+            let event = match ended {
+                Err(error) if is_mismatch(&error) => Event::SecretRefused,
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    Event::Disconnected("another program is using that port".into())
+                }
+                Err(error) => Event::Disconnected(error.to_string()),
+                Ok(()) => Event::Disconnected("it closed the connection".into()),
+            };
+            let _ = self.events.send(event).await;
+            tokio::time::sleep(REDIAL.fail(&mut self.failures)).await;
+        }
+    }
+
     /// Returns the stream, this node's address and the controller's. Of a machine's interfaces,
     /// the one that leads to the controller is the one that other nodes can most likely reach.
     async fn dial(&mut self) -> io::Result<(Box<dyn Io>, String, String)> {
@@ -104,11 +112,10 @@ impl Link {
     async fn converse(&mut self) -> io::Result<()> {
         let (stream, address, controller_address) = self.dial().await?;
         // Times are sent as ages, so an old status would make its events seem recent.
-        if std::mem::replace(&mut self.dialed, true) {
-            self.outbox.status.mark_unchanged();
-            self.events.send(Event::Redialed).await.map_err(broken)?;
-            let _ = tokio::time::timeout(REDIAL.longest, self.outbox.status.changed()).await;
-        }
+        self.outbox.status.mark_unchanged();
+        self.events.send(Event::Dialed).await.map_err(broken)?;
+        let _ = tokio::time::timeout(REDIAL.longest, self.outbox.status.changed()).await;
+        let connected = Event::Connected { is_local: self.is_local, address: address.clone() };
         let statuses = WatchStream::new(self.outbox.status.clone()).map(move |mut report| {
             if let Some(Kind::Status(v1::NodeStatus { profile: Some(profile), .. })) =
                 &mut report.kind
@@ -128,7 +135,7 @@ impl Link {
         let mut orders =
             transport::client(stream).await?.attach(reports).await.map_err(broken)?.into_inner();
         self.failures = 0;
-        self.events.send(Event::Connected { is_local: self.is_local }).await.map_err(broken)?;
+        self.events.send(connected).await.map_err(broken)?;
         while let Some(order) = orders.message().await.map_err(broken)? {
             if let Some(message) = order.into_message() {
                 self.events.send(Event::Message(message)).await.map_err(broken)?;

@@ -1,6 +1,9 @@
 //! Stands between one gang and its agents: their events go in, and its orders come out.
 
+use std::time::Instant;
+
 use remuster_core::model::node::Order;
+use remuster_core::model::time::millis;
 use remuster_core::work::gang::Gang;
 use remuster_core::{Effect, WorkContext};
 use remuster_protocol::Message;
@@ -14,6 +17,8 @@ use crate::service::Event;
 pub struct AgentLinks {
     pub links: Links,
     pub questions: OpenQuestions,
+    /// A lease is renewed only from this time, if another node may take over the controller.
+    pub renews_from: Option<Instant>,
     refusal_shown: bool,
 }
 
@@ -36,7 +41,8 @@ impl AgentLinks {
                     gang.handle_status(cx, *status)
                 }
                 if let Some(stamp) = renewal.filter(|_| gang.has_node(&node)) {
-                    self.links.send(&node, Message::Renewal(stamp));
+                    let lag = self.renews_from.map_or(0, |at| millis(at.elapsed()));
+                    self.links.send(&node, Message::Renewal(stamp.saturating_sub(lag)));
                 }
             }
             Event::Imports(imports) => self.links.share_imports(imports),

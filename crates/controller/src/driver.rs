@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use remuster_core::health::Ledger;
+use remuster_core::job::succession;
 use remuster_core::work::gang::Gang;
 use remuster_core::{Context, LaunchedJob, Signal, WorkContext};
 use remuster_store::Inbox;
@@ -14,7 +15,7 @@ use crate::clock::Clock;
 use crate::questions::Asker;
 use crate::recorder::Recorder;
 use crate::service::Event;
-use crate::{BATCH_MAX, Interrupt, Outcome, TICK};
+use crate::{BATCH_MAX, Interrupt, Outcome, TICK, Tenure};
 
 /// How long the agents of an ended job have to flush their logs and leave.
 const LINGER: Duration = Duration::from_secs(10);
@@ -28,10 +29,16 @@ pub struct Driver {
     clock: Clock,
     inbox: Inbox,
     inbox_read_at: Instant,
+    tenure: Option<Tenure>,
 }
 
 impl Driver {
-    pub fn new(job: LaunchedJob, mut recorder: Recorder, ended: oneshot::Sender<()>) -> Driver {
+    pub fn new(
+        job: LaunchedJob,
+        mut recorder: Recorder,
+        tenure: Option<Tenure>,
+        ended: oneshot::Sender<()>,
+    ) -> Driver {
         let inbox = Inbox::of(recorder.database().home(), job.uid());
         inbox.clear();
         let mut driver = Driver {
@@ -43,8 +50,13 @@ impl Driver {
             agent_links: AgentLinks::default(),
             ended: Some(ended),
             clock: Clock::start(),
+            tenure: None,
         };
         driver.feed(|_, gang, cx| gang.handle_reloaded(cx.now));
+        if let Some((node, silent_for)) = tenure.as_ref().and_then(Tenure::predecessor) {
+            driver.feed(|_, gang, cx| gang.handle_takeover(cx, node, silent_for));
+        }
+        driver.tenure = tenure;
         driver
     }
 
@@ -53,10 +65,10 @@ impl Driver {
         mut events: mpsc::Receiver<Event>,
         mut interrupts: mpsc::Receiver<Interrupt>,
         log_bytes_max: u64,
-    ) -> Outcome {
+    ) -> Option<Outcome> {
         let (mut dismissed, mut leave_at) = (false, None);
         let mut batch = Vec::new();
-        self.apply_effects();
+        self.apply_effects().await?;
         while !(dismissed
             && (self.agent_links.links.is_empty()
                 || leave_at.is_some_and(|at| at <= Instant::now())))
@@ -73,6 +85,7 @@ impl Driver {
                 _ = events.recv_many(&mut batch, BATCH_MAX) => None,
                 () = sleep_until(wake_at) => None,
             };
+            self.keep_term().await?;
             self.recorder.refresh(&mut self.ledger);
             if wake_at.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(wake_at.elapsed()));
@@ -89,10 +102,13 @@ impl Driver {
                     batch.drain(..).for_each(|event| agent_links.handle(gang, cx, event))
                 })
             });
+            if self.is_isolated() {
+                return None;
+            }
             self.feed(|_, gang, cx| gang.handle_timeout(cx));
             self.answer_questions();
             let stored_from = Instant::now();
-            self.apply_effects();
+            self.apply_effects().await?;
             // A store that blocks must not cost the nodes their leases.
             if stored_from.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(stored_from.elapsed()));
@@ -102,10 +118,30 @@ impl Driver {
             }
         }
         self.feed(|_, gang, cx| gang.handle_abandoned(cx));
-        self.apply_effects();
-        Outcome {
+        self.apply_effects().await?;
+        Some(Outcome {
             store_error: self.recorder.close(&self.job, &mut self.ledger, log_bytes_max),
             ..Outcome::of_launched(&self.job)
+        })
+    }
+
+    /// Waits until this controller is sure of its term. Returns `None` if another node has taken over.
+    async fn keep_term(&mut self) -> Option<()> {
+        let Some(tenure) = &self.tenure else { return Some(()) };
+        tenure.confirm().await.then_some(())?;
+        self.agent_links.renews_from = Some(tenure.beat_at());
+        self.agent_links.links.offer_succession(self.job.gang());
+        Some(())
+    }
+
+    /// Whether most nodes are alive, and cannot reach this controller.
+    fn is_isolated(&self) -> bool {
+        let (gang, complaints) =
+            (self.job.gang(), self.tenure.as_ref().map_or(0, Tenure::complaints));
+        complaints > 0 && !gang.phase().has_ended() && {
+            let span = succession::isolation_min(gang.spec().nodes.lease);
+            let (nodes, unheard) = gang.count_unheard(self.clock.now(), span);
+            succession::must_yield(nodes, unheard, complaints)
         }
     }
 
@@ -127,17 +163,18 @@ impl Driver {
     }
 
     /// Stores the job's records, and then delivers its orders.
-    fn apply_effects(&mut self) {
+    async fn apply_effects(&mut self) -> Option<()> {
         let mut actions = Vec::new();
         while let Some(effect) = self.job.poll_effect() {
             actions.extend(self.recorder.note(self.job.uid(), effect));
         }
-        if let Some(news) = self.recorder.flush(|_| Some(&self.job), &mut self.ledger) {
-            self.agent_links.links.announce(&news);
-        }
+        let news = self.recorder.flush(|_| Some(&self.job), &mut self.ledger);
+        self.keep_term().await?;
+        news.iter().for_each(|news| self.agent_links.links.announce(news));
         self.agent_links.deliver(actions, || Outcome::of_launched(&self.job));
         if let Some(ended) = self.ended.take_if(|_| self.job.gang().phase().has_ended()) {
             let _ = ended.send(());
         }
+        Some(())
     }
 }

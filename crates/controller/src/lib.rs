@@ -13,6 +13,7 @@ pub mod questions;
 mod recorder;
 pub mod server;
 mod service;
+mod tenure;
 
 use std::io;
 use std::time::Duration;
@@ -26,6 +27,7 @@ use remuster_core::work::gang::Gang;
 use remuster_core::{LaunchedJob, Signal};
 use remuster_store::Database;
 use serde::{Deserialize, Serialize};
+pub use tenure::{Predecessor, Tenure, Term};
 use tokio::sync::{mpsc, oneshot};
 
 /// An event loop wakes at least this often, so that waking much later shows that it was suspended.
@@ -86,6 +88,8 @@ pub struct Controller {
     pub job: LaunchedJob,
     pub database: Database,
     pub listeners: Listeners,
+    /// Present if other nodes may take over.
+    pub tenure: Option<Tenure>,
     /// The disk space that the logs of all ended jobs may take.
     pub log_bytes_max: u64,
 }
@@ -93,14 +97,20 @@ pub struct Controller {
 impl Controller {
     /// Serves the job's agents, and fires `ended` once the job has ended.
     ///
-    /// Closing `interrupts` aborts the job, and makes this return once the agents have left.
+    /// Closing `interrupts` aborts the job, and makes this return once the agents have left. It returns
+    /// `None` if this node is no longer to run the controller.
     pub async fn run(
         self,
         interrupts: mpsc::Receiver<Interrupt>,
         ended: oneshot::Sender<()>,
-    ) -> io::Result<Outcome> {
+    ) -> io::Result<Option<Outcome>> {
         let events = service::serve(self.listeners)?;
-        let driver = driver::Driver::new(self.job, recorder::Recorder::new(self.database), ended);
+        let driver = driver::Driver::new(
+            self.job,
+            recorder::Recorder::new(self.database),
+            self.tenure,
+            ended,
+        );
         Ok(driver.run(events, interrupts, self.log_bytes_max).await)
     }
 }

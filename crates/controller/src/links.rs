@@ -22,6 +22,9 @@ struct Link {
 pub struct Links {
     links: BTreeMap<NodeId, Link>,
     imports: Vec<u8>,
+    succession: Option<v1::Succession>,
+    /// The node at which the others gather if they lose this controller and share no home.
+    deputy: Option<(NodeId, String)>,
 }
 
 impl Links {
@@ -38,6 +41,9 @@ impl Links {
             has_run: false,
         };
         self.links.insert(status.profile.id(), link);
+        if let Some(succession) = self.succession.clone() {
+            self.send(&status.profile.id(), Message::Succession(succession));
+        }
         if status.job.is_empty() && !self.imports.is_empty() {
             self.send(&status.profile.id(), Message::Preload(self.imports.clone()));
         }
@@ -81,8 +87,33 @@ impl Links {
     }
 
     pub fn forward(&mut self, signal: Signal) {
+        self.send_to_all(&Message::Forward(signal));
+    }
+
+    fn send_to_all(&mut self, message: &Message) {
         for node in self.links.keys().cloned().collect::<Vec<_>>() {
-            self.send(&node, Message::Forward(signal));
+            self.send(&node, message.clone());
+        }
+    }
+
+    /// Tells the agents what they need to know if they lose this controller, when that has changed.
+    pub fn offer_succession(&mut self, gang: &Gang) {
+        let is_fit = |profile: &&Profile| {
+            profile.address != profile.controller_address
+                && !profile.controller_address.is_empty()
+                && gang.has_node(&profile.id())
+        };
+        self.deputy = self.deputy.take().filter(|(node, _)| gang.has_node(node)).or_else(|| {
+            let profile = self.links.values().map(|link| &link.profile).find(is_fit)?;
+            Some((profile.id(), profile.address.clone()))
+        });
+        let succession = v1::Succession {
+            job: gang.spec().uid.to_string(),
+            deputy: self.deputy.as_ref().map(|(_, address)| address.clone()).unwrap_or_default(),
+            needs_witness: gang.node_count() > 2 || gang.spec().nodes.min < 2,
+        };
+        if self.succession.replace(succession.clone()).as_ref() != Some(&succession) {
+            self.send_to_all(&Message::Succession(succession));
         }
     }
 

@@ -8,11 +8,12 @@ use std::os::unix::net::UnixStream;
 use remuster_agent::descriptors;
 use remuster_agent::heartbeat::{self, Beat, Heartbeat, Line};
 use remuster_agent::signals::{FILE_TOO_LARGE, Signals};
-use remuster_controller::{Controller, Interrupt, Listeners, Outcome};
+use remuster_controller::{Controller, Interrupt, Listeners, Outcome, Tenure, Term};
 use remuster_core::Signal;
 use remuster_core::model::id::Uid;
 use remuster_protocol::secret::Tls;
-use remuster_store::{Database, Home};
+use remuster_store::terms::{Holder, Terms};
+use remuster_store::{Database, Home, StoreError};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
@@ -21,11 +22,12 @@ use crate::error::{Error, Result};
 use crate::process::{inherited, runtime};
 
 /// The first line that the launcher sends. After it, each line is an [`Interrupt`]. The controller answers with heartbeats,
-/// and with the outcome once the launcher has closed its side.
+/// and with the outcome once the launcher has closed its side. An outcome of `None` says that it has lost its term.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ControllerConfig {
     pub home: OsString,
     pub job: Uid,
+    pub term: Option<Term>,
     pub log_bytes_max: u64,
     pub local_listeners: Vec<RawFd>,
     /// The descriptor of the TCP listener, and the secret that agents must know.
@@ -59,7 +61,7 @@ pub fn main(launcher_fd: RawFd) -> Result<()> {
             let (mut heartbeat, mut beat, mut ended) =
                 (Heartbeat::default(), Beat::default(), ended);
             loop {
-                heartbeat.send(writer.as_ref(), beat);
+                heartbeat.send(writer.as_ref(), beat.clone());
                 tokio::select! {
                     _ = &mut ended, if !beat.job_ended => beat.job_ended = true,
                     () = tokio::time::sleep(heartbeat::EVERY) => {}
@@ -80,12 +82,27 @@ async fn control(
     config: ControllerConfig,
     interrupts: mpsc::Receiver<Interrupt>,
     end: oneshot::Sender<()>,
-) -> Result<Outcome> {
+) -> Result<Option<Outcome>> {
     let home = Home::new(config.home.into());
     let _alive = home.hold(&config.job);
-    let database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
-    let job = database.load(&config.job).map_err(|error| Error::home(&home, error))?;
-    let job = job.ok_or_else(|| io::Error::other("the job is not in the store"))?;
+    let begin = |term| Tenure::begin(Terms::of(&home, &config.job), term);
+    let tenure = config.term.clone().map(begin).transpose()?;
+    if let Some(tenure) = &tenure {
+        tenure.await_predecessor().await;
+    }
+    let mut database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
+    match config.term.as_ref().map(|term| database.enter_term(&config.job, term.number)) {
+        Some(Err(StoreError::Deposed)) => return Ok(None),
+        entered => entered.transpose().map_err(|error| Error::home(&home, error))?,
+    };
+    let job = match database.load(&config.job).map_err(|error| Error::home(&home, error))? {
+        Some(job) => job,
+        // The job has ended, and its controller's node was lost before it could say so.
+        None if config.term.is_some() => {
+            return Ok(Terms::of(&home, &config.job).begin(&Holder::Closed(None)).map(|_| None)?);
+        }
+        None => return Err(io::Error::other("the job is not in the store").into()),
+    };
     let remote =
         |(fd, secret): (RawFd, String)| io::Result::Ok((inherited(fd)?.into(), Tls::new(&secret)?));
     let listeners = Listeners {
@@ -97,7 +114,7 @@ async fn control(
         remote: config.remote_listener.map(remote).transpose()?,
         shared_port: None,
     };
-    Ok(Controller { job, database, listeners, log_bytes_max: config.log_bytes_max }
+    Ok(Controller { job, database, listeners, tenure, log_bytes_max: config.log_bytes_max }
         .run(interrupts, end)
         .await?)
 }

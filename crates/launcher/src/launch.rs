@@ -8,7 +8,7 @@ use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
 use remuster_core::model::record::{Phase, Summary};
 use remuster_slurm::files::Files;
-use remuster_slurm::{EXIT_STRANDED, EXIT_UNBEGUN};
+use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Step};
 use remuster_store::{Database, Home, StoreError};
 use tokio::runtime::Runtime;
 
@@ -54,6 +54,19 @@ impl Launch {
         })
     }
 
+    /// Prepares a job whose flags name its nodes, as torchrun's do, and whose nodes are the tasks of this step.
+    pub fn in_step(
+        spec: &LaunchSpec,
+        home: &Home,
+        identity: Identity,
+        step: &Step,
+    ) -> Result<Launch> {
+        let part = Part::InStep { count: step.nodes, position: step.node };
+        Launch::prepare(spec, home, identity, true, |identity| {
+            Plan::prepare(spec, home, identity, part)
+        })
+    }
+
     pub(crate) fn prepare(
         spec: &LaunchSpec,
         home: &Home,
@@ -71,7 +84,7 @@ impl Launch {
 
     /// The job's UID, if this launcher runs its controller.
     pub fn hosted_job(&self) -> Option<&Uid> {
-        self.plan.host.as_ref().map(|host| &host.uid)
+        self.plan.host.as_ref().map(|host| &host.hosting.uid)
     }
 
     /// Runs the job's processes until this launcher's part is over.
@@ -80,15 +93,22 @@ impl Launch {
         let ending = runtime.block_on(supervisor::supervise(&plan, signals));
         // Revoking the credential also tells late nodes to leave, before their steps are waited for.
         if let Some(host) = plan.host.as_ref().filter(|_| plan.steps.is_some()) {
-            let files = Files::of(&plan.home, &host.uid);
+            let files = Files::of(&plan.home, &host.hosting.uid);
             files.revoke_credential();
             files.blank_spec();
         }
         match ending? {
-            Ending::Job(outcome, _) => {
+            Ending::Job { outcome, took_over, .. } => {
+                if took_over && is_allocated {
+                    Allocation::end_if_script_is_lost();
+                }
                 // The job's result stands even if its logs here cannot be listed.
                 let _ = (!is_in_pod).then(|| list_own_logs(&plan, &outcome.summary));
                 Ok(Ended::Job { code: exit_code(&outcome, is_allocated), outcome })
+            }
+            // Under `srun` the worst exit code counts, and a job that goes on without this node has not failed.
+            Ending::Left { reason, signal: None, is_orphaned } if is_allocated => {
+                Ok(Ended::Left { reason, code: if is_orphaned { EXIT_STRANDED } else { 0 } })
             }
             Ending::Left { reason, signal, .. } => {
                 Ok(Ended::Left { reason, code: by_signal(signal) })

@@ -2,17 +2,19 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
 use remuster_agent::{descriptors, python};
+use remuster_controller::Term;
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::{self, LaunchSpec, RendezvousKind};
-use remuster_core::model::spec::{AllocatedNodes, Nodes};
+use remuster_core::model::spec::{AllocatedNodes, JobSpec, Nodes};
 use remuster_core::{LaunchedJob, Signal};
 use remuster_slurm::files::Files;
 use remuster_slurm::{Attendance, Steps};
+use remuster_store::terms::{Holder, Terms};
 use remuster_store::{Database, Home, Liveness, Runner, host_name};
 use tempfile::TempDir;
 
@@ -20,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::identity::{self, Identity};
 use crate::program;
 use crate::rendezvous::{self, Endpoints, Listeners};
+use crate::succession::{self, Hosting, Origin};
 use crate::tasks::Settings;
 
 /// How long an agent runs without a controller. Unwatched ranks could otherwise hold their GPUs for ever.
@@ -33,6 +36,12 @@ pub struct Plan {
     /// Present if this launcher runs the controller.
     pub host: Option<Host>,
     pub agents: Vec<Config>,
+    /// Present if the controller may move to another node.
+    pub origin: Option<Origin>,
+    /// The job as this node's flags describe it, if its nodes may have homes of their own.
+    pub rescue: Option<JobSpec>,
+    /// Called when this launcher takes over the controller.
+    pub on_takeover: Option<Box<dyn Fn()>>,
     /// The Slurm steps that start the launchers on an allocation's nodes.
     pub steps: Option<Steps>,
     pub roll: Option<Attendance>,
@@ -44,8 +53,7 @@ pub struct Plan {
 }
 
 pub struct Host {
-    pub uid: Uid,
-    pub listeners: Listeners,
+    pub hosting: Hosting,
     _alive: Liveness,
     /// Kept open so that SQLite does not sync and reopen its log before the controller has it.
     _database: Database,
@@ -57,23 +65,36 @@ pub enum Part {
     Stated,
     /// The only node of an allocation.
     Sole,
+    /// The role follows from the flags, in a step of `srun` with one task on each of `count` nodes.
+    InStep { count: u32, position: u32 },
     /// A node of an allocation, whose controller another launcher runs.
     Peer { endpoints: Box<Endpoints>, claim: Option<u32>, is_watched: bool },
 }
 
 impl Host {
+    /// Records a job. With the name of this `node`, other nodes may take over its controller.
     pub fn record(
         mut job: LaunchedJob,
         runner: Runner,
         listeners: Listeners,
+        node: Option<&str>,
         home: &Home,
     ) -> Result<Host> {
         let uid = job.uid().to_owned();
         let mut database = Database::open(home).map_err(|error| Error::home(home, error))?;
         let alive = home.hold(&uid).map_err(|error| Error::home(home, error))?;
+        let begin =
+            |node: &str| Terms::of(home, &uid).begin(&Holder::First { node: node.to_owned() });
+        let number = node.map(begin).transpose().map_err(|error| Error::home(home, error))?;
+        let term = number.map(|number| Term {
+            number,
+            lease: job.gang().spec().nodes.lease,
+            predecessor: None,
+        });
         database.reopen([&mut job], runner).map_err(|error| Error::home(home, error))?;
         crate::sweep_lost_jobs(home, &database);
-        Ok(Host { uid, listeners, _alive: alive, _database: database })
+        let hosting = Hosting { uid, listeners: listeners.into(), term, since: Instant::now() };
+        Ok(Host { hosting, _alive: alive, _database: database })
     }
 }
 
@@ -85,6 +106,9 @@ impl Plan {
             home_log_bytes_max: spec.output.home_log_bytes_max,
             host,
             agents: Vec::new(),
+            origin: None,
+            rescue: None,
+            on_takeover: None,
             steps: None,
             roll: None,
             ending: Signal::ENDING.iter().chain(&spec.recovery.ending_signals).copied().collect(),
@@ -96,7 +120,7 @@ impl Plan {
     /// Whether somebody has asked for the job that this launcher hosts on Slurm to be suspended.
     pub fn is_suspended(&self) -> bool {
         let host = self.host.as_ref().filter(|_| self.warning.is_some());
-        host.and_then(|host| Files::of(&self.home, &host.uid).stop())
+        host.and_then(|host| Files::of(&self.home, &host.hosting.uid).stop())
             .is_some_and(|stop| stop.is_suspension())
     }
 
@@ -114,12 +138,16 @@ impl Plan {
             }
             _ => rendezvous::nodes(spec)?,
         };
-        nodes.allocated =
-            matches!(part, Part::Sole).then_some(AllocatedNodes { count: 1, dispatched: false });
+        let (count, position) = match part {
+            Part::Sole => (Some(1), None),
+            Part::InStep { count, position } => (Some(count), Some(position)),
+            _ => (None, None),
+        };
+        nodes.allocated = count.map(|count| AllocatedNodes { count, dispatched: false });
         home.create().map_err(|error| Error::home(home, error))?;
         let scratch = scratch(home)?;
         let Work { program, cold_reason, tasks, ranks, virtual_local_rank } =
-            Work::of(spec, home, uid, scratch.path(), is_allocated)?;
+            Work::of(spec, home, uid, scratch.path(), is_allocated && position.is_none())?;
         check_devices(virtual_local_rank, ranks)?;
         // A batch makes do with fewer slots.
         if tasks.is_none() {
@@ -135,10 +163,15 @@ impl Plan {
             .nodes
             .rank
             .filter(|_| spec.rendezvous.kind == RendezvousKind::Static || spec.pod.is_some());
-        let (Endpoints { controller, store, listeners }, claim, is_watched) = match part {
-            Part::Peer { endpoints, claim, is_watched } => (*endpoints, claim, Some(is_watched)),
-            _ => (Endpoints::arrange(spec, &mut nodes, home, uid)?, stated, None),
+        let (endpoints, claim, is_watched) = match part {
+            Part::Peer { endpoints, claim, is_watched } => (
+                Endpoints { remote: endpoints.controller.remote.clone(), ..*endpoints },
+                claim,
+                Some(is_watched),
+            ),
+            _ => (Endpoints::arrange(spec, &mut nodes, home, uid)?, stated.or(position), None),
         };
+        let Endpoints { controller, store, listeners, remote, pointer } = endpoints;
         let is_served = spec.pod.is_some() || is_watched.is_some();
         let own_id = nodes.local.is_some()
             && spec.rendezvous.kind != RendezvousKind::Dynamic
@@ -179,7 +212,7 @@ impl Plan {
             share: (0, 1),
             address: spec.rendezvous.local_addr.clone(),
             join_timeout: nodes.join_timeout,
-            orphan_timeout: if is_watched.is_some() {
+            orphan_timeout: if is_watched.is_some() || position.is_some() {
                 ORPHAN_TIMEOUT_ALLOCATED
             } else {
                 ORPHAN_TIMEOUT
@@ -203,15 +236,29 @@ impl Plan {
             python_path: python_path.into(),
             scratch: scratch.path().join("agent").into(),
         };
+        let origin = remote.map(|remote| Origin {
+            node: agent.node.clone(),
+            launcher: agent.launcher.clone(),
+            controller: agent.controller.clone(),
+            job: pointer.is_none().then(|| uid.clone()),
+            remote,
+            pointer: pointer.clone(),
+        });
         let agents = match spec.nodes.local {
             Some(active) => local_agents(&agent, active, active + spec.nodes.spares, spec)?,
             None => vec![agent],
         };
-        let host = listeners.map(|listeners| {
-            let job = identity.job(spec, home, nodes, run_id, ranks)?;
-            Host::record(job, Runner::Command, listeners, home)
-        });
-        Ok(Plan { agents, _scratch: Some(scratch), ..Plan::new(spec, home, host.transpose()?) })
+        let job = || identity.job(spec, home, nodes, run_id, ranks);
+        let (mut host, mut rescue) = (None, None);
+        if let Some(listeners) = listeners {
+            let node = origin.as_ref().map(|origin| &*origin.node);
+            host = Some(Host::record(job()?, Runner::Command, listeners, node, home)?);
+            let point = |pointer| succession::write_pointer(pointer, uid);
+            pointer.as_deref().map(point).transpose().map_err(|error| Error::home(home, error))?;
+        } else if pointer.is_some() {
+            rescue = Some(job()?.gang().spec().clone());
+        }
+        Ok(Plan { agents, origin, rescue, _scratch: Some(scratch), ..Plan::new(spec, home, host) })
     }
 }
 

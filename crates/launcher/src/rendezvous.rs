@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 
 use remuster_agent::c10d::{EVERYWHERE, Port};
 use remuster_agent::config::{Controller, Remote, Store};
@@ -16,6 +17,7 @@ use remuster_protocol::transport::{job_socket, listen_locally};
 use remuster_store::{Home, host_name};
 
 use crate::error::{Error, Result};
+use crate::succession;
 use remuster_core::model::launch::{LaunchSpec, RendezvousKind};
 
 pub const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
@@ -29,6 +31,10 @@ pub struct Endpoints {
     pub store: Store,
     /// Present on the node that hosts the controller.
     pub listeners: Option<Listeners>,
+    /// Where other machines reach the controller, if one of them may take it over.
+    pub remote: Option<Remote>,
+    /// The file that names the job at that address, unless the job is known otherwise.
+    pub pointer: Option<PathBuf>,
 }
 
 /// The controller's listeners. The launcher holds them, so that agents can connect while a controller is
@@ -50,6 +56,10 @@ fn first_launcher_lock(spec: &LaunchSpec, port: u16) -> Option<UnixListener> {
     let mut hasher = DefaultHasher::new();
     spec.rendezvous.id.hash(&mut hasher);
     listen_locally(&format!("remuster/port/{port}/{:016x}", hasher.finish())).ok()
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 fn own_address(host: &str, port: u16) -> Option<SocketAddr> {
@@ -101,8 +111,12 @@ pub fn tuned(spec: &LaunchSpec, nodes: Nodes) -> Nodes {
 
 impl Listeners {
     /// Listens on a free port, for a job whose nodes will be told that port.
-    pub fn on_any_port(uid: &Uid, secret: String) -> Result<(Listeners, u16)> {
-        let listener = listen(None, 0)?;
+    pub fn on_any_port(
+        uid: &Uid,
+        secret: String,
+        is_loopback: bool,
+    ) -> io::Result<(Listeners, u16)> {
+        let listener = listen(is_loopback.then(|| (Ipv4Addr::LOCALHOST, 0).into()), 0)?;
         // The local socket is optional: only `inject` needs it, and a frozen controller of an earlier
         // allocation may still hold it.
         let local = listen_locally(&job_socket(uid)).into_iter().collect();
@@ -115,11 +129,12 @@ impl Endpoints {
     /// The endpoints for a controller that another launcher runs, possibly on this machine.
     pub fn at(remote: Remote, address: Option<&str>) -> Result<Endpoints> {
         let controller = Controller { socket: None, remote: Some(remote) };
-        Ok(Endpoints {
-            controller,
-            store: store(address.unwrap_or(EVERYWHERE), None)?,
-            listeners: None,
-        })
+        Ok(Endpoints::fixed(controller, store(address.unwrap_or(EVERYWHERE), None)?, None))
+    }
+
+    /// The endpoints for a controller that never moves.
+    fn fixed(controller: Controller, store: Store, listeners: Option<Listeners>) -> Endpoints {
+        Endpoints { controller, store, listeners, remote: None, pointer: None }
     }
 
     pub fn arrange(
@@ -136,19 +151,15 @@ impl Endpoints {
             let (host, secret, listener) = (host.to_owned(), secret(home)?, Some(uid.to_string()));
             return Endpoints::at(Remote { host, port, secret, listener }, None);
         } else if spec.pod.is_some() {
-            return Ok(Endpoints {
-                controller: own,
-                store: store("localhost", None)?,
-                listeners: None,
-            });
+            return Ok(Endpoints::fixed(own, store("localhost", None)?, None));
         }
         if nodes.local.is_some() {
             let listeners = Some(Listeners { local: vec![own_socket()?], remote: None });
-            return Ok(Endpoints { controller: own, store: local_store(spec, nodes)?, listeners });
+            return Ok(Endpoints::fixed(own, local_store(spec, nodes)?, listeners));
         }
 
         let (host, port) = endpoint(spec)?;
-        let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let loopback = is_loopback(&host);
         let store = store(
             spec.rendezvous.local_addr.as_deref().unwrap_or(if loopback {
                 "localhost"
@@ -170,35 +181,28 @@ impl Endpoints {
         } else {
             claim(spec, &host, port, loopback)?
         };
-        Ok(match claimed {
-            None if first_launcher_lock.is_some() => {
-                nodes.local = Some(1);
-                Endpoints::arrange(spec, nodes, home, uid)?
-            }
+        if claimed.is_none() && first_launcher_lock.is_some() {
+            nodes.local = Some(1);
+            return Endpoints::arrange(spec, nodes, home, uid);
+        }
+        let id = spec.rendezvous.id.as_deref().unwrap_or_default();
+        let pointer = home.rendezvous(&address::join(&host, port), id);
+        let remote = Remote { host, port, secret: secret.clone(), listener: None };
+        let claimed =
+            claimed.filter(|_| !succession::goes_on_elsewhere(home, &pointer, nodes.lease));
+        let (controller, listeners) = match claimed {
             Some(listener) => {
                 let local = [
                     Some(own_socket()),
                     socket.as_deref().map(listen_locally),
                     first_launcher_lock.map(Ok),
-                ]
-                .into_iter()
-                .flatten()
-                .collect::<io::Result<_>>()?;
-                Endpoints {
-                    controller: own,
-                    store,
-                    listeners: Some(Listeners { local, remote: Some((listener, secret)) }),
-                }
+                ];
+                let local = local.into_iter().flatten().collect::<io::Result<_>>()?;
+                (own, Some(Listeners { local, remote: Some((listener, secret)) }))
             }
-            None => Endpoints {
-                controller: Controller {
-                    socket,
-                    remote: Some(Remote { host, port, secret, listener: None }),
-                },
-                store,
-                listeners: None,
-            },
-        })
+            None => (Controller { socket, remote: Some(remote.clone()) }, None),
+        };
+        Ok(Endpoints { controller, store, listeners, remote: Some(remote), pointer: Some(pointer) })
     }
 }
 
@@ -254,7 +258,7 @@ fn claim(spec: &LaunchSpec, host: &str, port: u16, loopback: bool) -> Result<Opt
 }
 
 /// Listens on the `exact` address if there is one, and otherwise on all addresses.
-fn listen(exact: Option<SocketAddr>, port: u16) -> io::Result<TcpListener> {
+pub fn listen(exact: Option<SocketAddr>, port: u16) -> io::Result<TcpListener> {
     let everywhere = || match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
         Err(error) if error.kind() != ErrorKind::AddrInUse => {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))

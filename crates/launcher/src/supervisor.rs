@@ -21,7 +21,9 @@ use tokio::time::{Instant, sleep_until};
 use crate::child::Child;
 use crate::controller::ControllerConfig;
 use crate::error::say;
-use crate::plan::{Host, Plan};
+use crate::plan::Plan;
+use crate::rescue::Rescue;
+use crate::succession::{self, Hosting, Move, Succession};
 
 /// An agent that dies this many times in a minute is not restarted again.
 const AGENT_DEATHS_MAX: usize = 20;
@@ -41,8 +43,14 @@ const UNREAPED_AFTER: Duration = Duration::from_secs(5);
 const DISMISSALS_MAX: u32 = 2;
 
 pub enum Ending {
-    /// The job has ended. The signal is the one that interrupted this launcher, if any.
-    Job(Box<Outcome>, Option<Signal>),
+    /// The job has ended.
+    Job {
+        outcome: Box<Outcome>,
+        /// The signal that interrupted this launcher, if any.
+        signal: Option<Signal>,
+        /// Whether this launcher ran the controller in place of the one that began the job.
+        took_over: bool,
+    },
     /// The job goes on without this node, which was interrupted by the signal if there is one.
     Left {
         /// Whether the node left because it could not reach the controller.
@@ -65,6 +73,12 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
         plan,
         // A shell that has replaced itself with this process may have left children to it.
         foreign: process::children(std::process::id()),
+        hosting: plan.host.as_ref().map(|host| host.hosting.clone()),
+        took_over: false,
+        succession: plan.origin.as_ref().map(|origin| {
+            let rescue = plan.rescue.as_ref().map(|spec| Rescue::new(&plan.home, origin, spec));
+            Succession::new(&plan.home, origin, rescue)
+        }),
         controller: None,
         controller_at: Instant::now(),
         agents: plan
@@ -86,7 +100,9 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
     let mut roll = plan.roll.clone();
     loop {
         supervisor.watch()?;
+        supervisor.follow_controller()?;
         if !supervisor.has_work() && !supervisor.dismiss_controller()? {
+            supervisor.await_successor(&mut signals).await;
             return supervisor.finish();
         }
         let spoken = async {
@@ -98,7 +114,7 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
             (node, why) = Attendance::next_absent(roll.as_mut()), if supervisor.controller.is_some() => supervisor.tell_controller(&Interrupt::Absent { node, why }),
             Some(()) = spoken => {}
             () = sleep_until(supervisor.next_watch()) => {}
-            () = sleep_until(supervisor.controller_at), if plan.host.is_some() && supervisor.controller.is_none() => supervisor.start_controller()?,
+            () = sleep_until(supervisor.controller_at), if supervisor.hosting.is_some() && supervisor.controller.is_none() => supervisor.start_controller()?,
         }
     }
 }
@@ -121,7 +137,11 @@ impl Agent {
 struct Supervisor<'a> {
     plan: &'a Plan,
     foreign: Vec<u32>,
-    controller: Option<Child<Box<Outcome>>>,
+    /// Present while this launcher is to run the controller.
+    hosting: Option<Hosting>,
+    took_over: bool,
+    succession: Option<Succession<'a>>,
+    controller: Option<Child<Option<Box<Outcome>>>>,
     /// The earliest time to start another controller.
     controller_at: Instant,
     agents: Vec<Agent>,
@@ -142,7 +162,7 @@ struct Supervisor<'a> {
 impl Supervisor<'_> {
     fn has_work(&self) -> bool {
         // With a controller that cannot start, an interrupt is the only way out.
-        let hosting = self.plan.host.is_some()
+        let hosting = self.hosting.is_some()
             && !self.ended
             && self.dismissals == 0
             && (self.controller.is_some() || self.interrupt.is_none());
@@ -154,11 +174,12 @@ impl Supervisor<'_> {
     }
 
     fn start_controller(&mut self) -> io::Result<()> {
-        let Some(Host { uid, listeners, .. }) = &self.plan.host else { return Ok(()) };
+        let Some(hosting @ Hosting { uid, listeners, .. }) = &self.hosting else { return Ok(()) };
         self.controller_at = Instant::now() + CONTROLLER_PAUSE;
         let config = ControllerConfig {
             home: self.plan.home.path().into(),
             job: uid.clone(),
+            term: hosting.term_now(),
             log_bytes_max: self.plan.home_log_bytes_max,
             local_listeners: listeners.local.iter().map(AsRawFd::as_raw_fd).collect(),
             remote_listener: listeners
@@ -177,15 +198,49 @@ impl Supervisor<'_> {
         Ok(())
     }
 
+    /// Sends the agent to the controller's new node, which may be this one.
+    fn follow_controller(&mut self) -> io::Result<()> {
+        let succession = self.succession.as_mut().filter(|_| self.hosting.is_none());
+        let (Some(succession), [Agent { config, child: Some(agent), .. }]) =
+            (succession, &mut self.agents[..])
+        else {
+            return Ok(());
+        };
+        let Some(Move { controller, hosting }) =
+            succession.look(agent.beat.contact.as_ref(), self.interrupt.is_some())
+        else {
+            return Ok(());
+        };
+        agent.send(&Control::Redirect(controller.clone()));
+        (config.controller, config.job) = (controller, None);
+        if hosting.is_some() {
+            (self.hosting, self.took_over) = (hosting, true);
+            self.plan.on_takeover.iter().for_each(|call| call());
+            self.start_controller()?;
+        }
+        Ok(())
+    }
+
+    /// A launcher that has lost its term and has no agent waits for the job, since Slurm's steps end with it.
+    async fn await_successor(&mut self, signals: &mut Signals) {
+        let host =
+            self.plan.host.as_ref().filter(|_| self.hosting.is_none() && self.agents.is_empty());
+        if let Some(Hosting { uid, term: Some(term), .. }) = host.map(|host| &host.hosting) {
+            self.outcome = succession::await_end(&self.plan.home, uid, term.lease, signals)
+                .await
+                .map(Box::new);
+        }
+    }
+
     fn tell_controller(&self, interrupt: &Interrupt) {
         self.controller.iter().for_each(|controller| controller.send(interrupt));
     }
 
     fn tell_agents(&self, control: Control) {
         self.children().for_each(|agent| agent.send(&control));
-        match (&self.plan.steps, control) {
+        match (&self.plan.steps, &control) {
             // This goes through the controller, since Slurm would signal every process of the step.
-            (Some(_), Control::Forward(signal)) => {
+            (Some(_), &Control::Forward(signal)) => {
                 self.tell_controller(&Interrupt::Forward(signal))
             }
             // SIGTERM makes srun kill its tasks.
@@ -237,15 +292,25 @@ impl Supervisor<'_> {
     fn read_controller(&mut self) {
         let Some(controller) = &mut self.controller else { return };
         controller.read();
-        self.outcome = self.outcome.take().or(controller.final_report.take());
         self.ended |= controller.beat.job_ended;
+        match controller.final_report.take() {
+            Some(None) => {
+                say("remuster: this node no longer runs the job's controller");
+                (self.hosting, self.controller, self.took_over) = (None, None, false);
+                self.succession.iter_mut().for_each(Succession::handle_deposed);
+            }
+            outcome => self.outcome = self.outcome.take().or(outcome.flatten()),
+        }
     }
 
     fn next_watch(&self) -> Instant {
         let leases = self.children().filter_map(|agent| agent.beat.lease_ends_at);
         let wait =
             leases.map(|at| at.saturating_sub(monotonic())).fold(heartbeat::EVERY, Duration::min);
-        Instant::now() + wait
+        let is_following = self.hosting.is_none() && self.children().next().is_some();
+        let look_at =
+            self.succession.as_ref().filter(|_| is_following).map(|own| own.look_at().into());
+        look_at.into_iter().fold(Instant::now() + wait, Instant::min)
     }
 
     /// Reads the children' heartbeats, and kills those that have frozen.
@@ -345,7 +410,7 @@ impl Supervisor<'_> {
                     say(&format!("remuster: {node}: {reason}; joining again"))
                 }
                 Some(Farewell::Dismissed { reason, .. } | Farewell::Orphaned(reason))
-                    if self.plan.host.is_some() && self.interrupt.is_none() =>
+                    if self.hosting.is_some() && self.interrupt.is_none() =>
                 {
                     say(&format!("remuster: {node}: {reason}"));
                     return Ok(());
@@ -369,7 +434,7 @@ impl Supervisor<'_> {
 
     /// Asks the controller how the job ended. Returns whether its answer is still to come.
     fn dismiss_controller(&mut self) -> io::Result<bool> {
-        if self.plan.host.is_none() || self.outcome.is_some() {
+        if self.hosting.is_none() || self.outcome.is_some() {
             return Ok(false);
         }
         if self.controller.is_none() || self.dismissals == 0 {
@@ -387,13 +452,16 @@ impl Supervisor<'_> {
 
     fn finish(self) -> io::Result<Ending> {
         self.controller.iter().for_each(|controller| process::kill_and_reap(controller.pid));
-        let ending = |outcome: Box<Outcome>| {
-            Ending::Job(
-                Box::new(Outcome { output_error: self.output_error, ..*outcome }),
-                self.interrupt,
-            )
+        if let (Some(hosting), Some(outcome)) = (&self.hosting, &self.outcome) {
+            hosting.close(&self.plan.home, outcome);
+            self.plan.origin.iter().for_each(|origin| origin.forget(&hosting.uid));
+        }
+        let ending = |outcome: Box<Outcome>| Ending::Job {
+            outcome: Box::new(Outcome { output_error: self.output_error, ..*outcome }),
+            signal: self.interrupt,
+            took_over: self.took_over,
         };
-        if self.plan.host.is_some() {
+        if self.hosting.is_some() || self.agents.is_empty() {
             let silent = || io::Error::other("the controller did not say how the job ended");
             return self.outcome.map(ending).ok_or_else(silent);
         }

@@ -20,6 +20,7 @@ pub enum Message {
     Renewal(u64),
     Lease(Duration),
     Forward(Signal),
+    Succession(v1::Succession),
 }
 
 impl From<Message> for v1::Order {
@@ -52,6 +53,7 @@ impl From<Message> for v1::Order {
             Message::Preload(imports) => Kind::Preload(imports),
             Message::Renewal(stamp) => Kind::Renewal(stamp),
             Message::Forward(signal) => Kind::Forward(signal.0),
+            Message::Succession(succession) => Kind::Succession(succession),
             Message::Lease(lease) => Kind::Lease(millis(lease)),
         };
         v1::Order { kind: Some(kind) }
@@ -95,6 +97,7 @@ impl v1::Order {
             Kind::Preload(imports) => Message::Preload(imports),
             Kind::Renewal(stamp) => Message::Renewal(stamp),
             Kind::Forward(signal) => Message::Forward(Signal(signal)),
+            Kind::Succession(succession) => Message::Succession(succession),
             Kind::Lease(ms) => Message::Lease(Duration::from_millis(ms)),
         })
     }

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 use std::env;
 use std::time::{Duration, Instant};
 
+use remuster_agent::process;
+use rustix::thread::{CpuSet, sched_setaffinity};
+
 use crate::commands::{self, Error, Queue};
+use crate::host_list;
 
 /// Step ids from here up belong to the batch script, `salloc`'s shell and logins.
 const STEP_ID_MAX: u32 = 0xffff_fff0;
@@ -12,6 +16,8 @@ const STEP_ID_MAX: u32 = 0xffff_fff0;
 /// How long to wait for an unreachable slurmctld, without which no step can be started either.
 const PATIENCE: Duration = Duration::from_secs(120);
 const ASK_EVERY: Duration = Duration::from_secs(2);
+/// A node on which no step starts within this time is taken to be dead.
+const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Allocation {
     pub id: u64,
@@ -28,6 +34,8 @@ pub struct Step {
     /// This node's index in the step. `local_task` is the task's index on the node.
     pub node: u32,
     pub local_task: u32,
+    pub nodes: u32,
+    pub tasks: u32,
 }
 
 /// Nodes on each of which an allocation has the same devices.
@@ -66,7 +74,56 @@ fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     env::var(name).ok()?.parse().ok()
 }
 
+impl Step {
+    /// Gives this task the CPUs of all the step's tasks on its node, since it starts the ranks for them all.
+    pub fn take_all_cpus(&self) {
+        let masks = env::var("SLURM_CPU_BIND_LIST").ok().filter(|_| self.tasks > self.nodes);
+        let is_mask =
+            env::var("SLURM_CPU_BIND_TYPE").is_ok_and(|kind| kind.starts_with("mask_cpu"));
+        if let Some(masks) = masks.filter(|_| is_mask) {
+            let mut set = CpuSet::new();
+            cpus_in(&masks).filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+            // If none of them may be used, the task keeps its own.
+            let _ = sched_setaffinity(None, &set);
+        }
+    }
+}
+
+/// The CPUs in a list of masks such as `0x03,0x0C`.
+fn cpus_in(masks: &str) -> impl Iterator<Item = usize> {
+    masks.split(',').flat_map(|mask| {
+        let digits = mask.chars().rev().map_while(|digit| digit.to_digit(16)).enumerate();
+        digits.flat_map(|(place, digit)| {
+            (0..4).filter(move |bit| digit >> bit & 1 == 1).map(move |bit| 4 * place + bit)
+        })
+    })
+}
+
 impl Allocation {
+    /// Cancels the allocation that this process is in, if its batch script has died with its node. Under
+    /// `--no-kill`, Slurm would leave it running to its time limit.
+    pub fn end_if_script_is_lost() {
+        let is_batch = env::var_os("ENVIRONMENT").is_some_and(|kind| kind == "BATCH");
+        let Some(own) = Allocation::find().filter(|_| is_batch) else { return };
+        let Some(entry) = Queue::read().ok().and_then(|queue| queue.get(own.id).cloned()) else {
+            return;
+        };
+        let is_removed =
+            host_list::expand(&entry.nodes).is_ok_and(|all| !all.contains(&entry.batch_host));
+        // Slurm takes minutes to notice that a node has died.
+        let is_silent = || {
+            let mut srun =
+                crate::Steps::srun(std::slice::from_ref(&entry.batch_host), &Share::default(), &[]);
+            srun.args(["--cpu-bind=none", "true"]);
+            process::output_within(&mut srun, STEP_TIMEOUT).is_ok_and(|(status, [_, errors])| {
+                status.code().is_none() || errors.contains("launch failed")
+            })
+        };
+        if is_removed || is_silent() {
+            let _ = commands::call(commands::command("scancel").arg(own.id.to_string()));
+        }
+    }
+
     pub fn find() -> Option<Allocation> {
         let id =
             variable("SLURM_JOB_ID").filter(|_| env::var_os("SLURM_JOB_NODELIST").is_some())?;
@@ -78,6 +135,8 @@ impl Allocation {
                 key: format!("{id}.{restarts}.{step}"),
                 node: variable("SLURM_NODEID")?,
                 local_task: variable("SLURM_LOCALID")?,
+                nodes: variable("SLURM_STEP_NUM_NODES").unwrap_or(1),
+                tasks: variable("SLURM_STEP_NUM_TASKS").unwrap_or(1),
             })
         });
         Some(Allocation { id, restarts, step })
@@ -116,7 +175,7 @@ impl Allocation {
             Some(_) => variable("SLURM_STEP_NODELIST"),
             None => afresh.then(asked).flatten().filter(|list| !list.is_empty()),
         };
-        commands::host_names(&list.or(variable("SLURM_JOB_NODELIST")).unwrap_or_default())
+        host_list::expand(&list.or(variable("SLURM_JOB_NODELIST")).unwrap_or_default())
     }
 
     /// Groups these nodes by the devices that the allocation has on them. A step that does not ask for them
@@ -133,6 +192,10 @@ impl Allocation {
                 Err(error) if error.is_transient && began.elapsed() < PATIENCE => {
                     std::thread::sleep(ASK_EVERY)
                 }
+                Err(error) if !error.is_transient => {
+                    let hint = "where Slurm's commands are missing, as in a container, start remuster with srun";
+                    return Err(Error { text: format!("{error}; {hint}"), ..error });
+                }
                 details => break details?,
             }
         };
@@ -142,7 +205,7 @@ impl Allocation {
         }
         for (devices, lists) in lists.iter().filter(|(devices, _)| !devices.is_empty()) {
             held.extend(
-                commands::host_names(&lists.join(","))?.into_iter().map(|node| (node, devices)),
+                host_list::expand(&lists.join(","))?.into_iter().map(|node| (node, devices)),
             );
         }
         let share = |nodes: &[String]| Share {
@@ -200,4 +263,9 @@ fn fuzz_host_lists_and_devices_are_handed_on_as_written() {
         let options = Share { devices, is_by_total: true, ..Share::default() }.options(1000);
         assert!(options.iter().all(|own| own.starts_with("--gpus=") || own.starts_with("--gres=")));
     });
+}
+
+#[test]
+fn masks_are_read_from_their_lowest_bit() {
+    assert_eq!(Vec::from_iter(cpus_in("0x0003,0x0100000000000000000C")), [0, 1, 2, 3, 72]);
 }

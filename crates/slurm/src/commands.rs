@@ -91,10 +91,19 @@ pub fn checkup() -> Result<String, (String, &'static str)> {
     Ok(format!("{}, with {nodes}, would accept a job", version.trim()))
 }
 
-/// The names in a list such as `node[1-3,7]`. This asks no daemon.
-pub(crate) fn host_names(list: &str) -> Result<Vec<String>, Error> {
-    let names = call(command("scontrol").args(["show", "hostnames", list]))?;
-    Ok(names.lines().map(str::to_owned).collect())
+/// How many CPUs every node with GPUs has for each of them.
+pub(crate) fn cpus_per_gpu() -> Result<Option<u32>, Error> {
+    let text = call(command("sinfo").args(["--all", "--noheader", "--exact", "--format=%c %G"]))?;
+    Ok(text.lines().filter_map(share_of_cpus).min())
+}
+
+fn share_of_cpus(line: &str) -> Option<u32> {
+    let (cpus, devices) = line.split_once(' ')?;
+    let count = |device: &str| {
+        device.strip_prefix("gpu:")?.split('(').next()?.rsplit(':').next()?.parse::<u32>().ok()
+    };
+    let gpus = devices.trim().split(',').filter_map(count).fold(0, u32::saturating_add);
+    cpus.parse::<u32>().ok()?.checked_div(gpus).map(|share| share.max(1))
 }
 
 /// The cluster's nodes, each with its number of CPUs.
@@ -158,10 +167,11 @@ fn state(name: &str) -> SlurmState {
         "COMPLETING" => SlurmState::Completing,
         "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => SlurmState::Exited,
         "BOOT_FAIL" => SlurmState::BootFail,
-        "CANCELLED" | "DEADLINE" | "REVOKED" => SlurmState::Cancelled,
+        "CANCELLED" | "DEADLINE" => SlurmState::Cancelled,
         "NODE_FAIL" => SlurmState::NodeFail,
         "PREEMPTED" => SlurmState::Preempted,
         "TIMEOUT" => SlurmState::Timeout,
+        // This includes REVOKED, which says that another cluster of a federation has started the job.
         _ => SlurmState::Transitional,
     }
 }
@@ -175,9 +185,16 @@ impl Queue {
         const FIELDS: &str =
             "--Format=JobID:|,State:|,BatchHost:|,NodeList:|,PreemptTime:|,Reason:|,Name:|";
         let user = format!("--user={}", rustix::process::getuid().as_raw());
-        let text =
-            call(command("squeue").args(["--all", "--noheader", "--states=all", &user, FIELDS]))?;
-        Ok(Queue(text.lines().filter_map(entry).collect()))
+        let flags = ["--all", "--federation", "--noheader", "--states=all", &user, FIELDS];
+        Ok(Queue::of(&call(command("squeue").args(flags))?))
+    }
+
+    fn of(text: &str) -> Queue {
+        let mut entries: Vec<Entry> = text.lines().filter_map(entry).collect();
+        // In a federation a job has an entry for each cluster, and the one that has run it counts.
+        entries.sort_by_key(|entry| (entry.id, entry.state == SlurmState::Transitional));
+        entries.dedup_by_key(|entry| entry.id);
+        Queue(entries)
     }
 
     pub(crate) fn get(&self, id: u64) -> Option<&Entry> {
@@ -210,4 +227,23 @@ fn fuzz_a_name_cannot_shift_the_fields_of_the_queue() {
         let own = entry(&format!("7|RUNNING|n1|n[1-2,7]|N/A|None|{text}|")).unwrap();
         assert_eq!((own.id, &*own.nodes, &*own.name), (7, "n[1-2,7]", text.trim()));
     });
+}
+
+#[test]
+fn a_job_that_a_sibling_cluster_runs_is_not_cancelled() {
+    let revoked = "7|REVOKED|n/a||N/A|None|j|\n";
+    assert!(Queue::of(revoked).is_live(7));
+    let both = Queue::of(&format!("{revoked}7|RUNNING|b1|b1|N/A|None|j|"));
+    assert_eq!(Vec::from_iter(both.0.iter().map(|own| own.state)), [SlurmState::Running]);
+}
+
+#[test]
+fn a_gpu_gets_its_share_of_its_nodes_cpus() {
+    let cases = [
+        ("96 gpu:8", Some(12)),
+        ("64 gpu:a100:2(S:0,1),nic:4,gpu:v100:2(S:1)", Some(16)),
+        ("2 gpu:4", Some(1)),
+        ("64 (null)", None),
+    ];
+    cases.into_iter().for_each(|(line, share)| assert_eq!(share_of_cpus(line), share, "{line}"));
 }

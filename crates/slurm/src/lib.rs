@@ -13,6 +13,7 @@ mod allocation;
 mod commands;
 pub mod dispatch;
 pub mod files;
+mod host_list;
 pub mod mailbox;
 mod roll;
 mod steps;

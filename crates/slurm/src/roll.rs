@@ -48,6 +48,11 @@ impl Attendance {
         created(File::create_new(self.arrivals.join(file_name(node))))
     }
 
+    /// Lets a node arrive again, since its launcher has been killed.
+    pub(crate) fn forget(&self, node: &str) {
+        let _ = fs::remove_file(self.arrivals.join(file_name(node)));
+    }
+
     pub(crate) fn has_arrived(&self, node: &str) -> bool {
         self.arrivals.join(file_name(node)).exists()
     }

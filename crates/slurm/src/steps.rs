@@ -14,8 +14,8 @@ use remuster_core::Signal;
 
 use crate::{Attendance, Share, commands};
 
-/// The nodes are split over about this many sruns. Each takes some megabytes, and one that fails to start
-/// leaves the others alone.
+/// If a step on all nodes cannot be launched, they are split over about this many, so that one bad node holds up
+/// few others. Each srun takes some megabytes.
 const STEPS_MAX: usize = 32;
 /// Variables that are hidden from srun. They describe the tasks that the user had in mind, and here each node
 /// has one.
@@ -66,15 +66,15 @@ fn lock(mutex: &Mutex<Running>) -> MutexGuard<'_, Running> {
 
 impl Steps {
     /// An srun that runs a program once on each of `nodes`, with all that the allocation has there. The
-    /// caller appends the program.
-    pub fn srun(nodes: &[String], share: &Share) -> Command {
+    /// caller appends the program. `options` are the user's.
+    pub fn srun(nodes: &[String], share: &Share, options: &[String]) -> Command {
         let (mut srun, count) = (commands::command("srun"), nodes.len());
         srun.args([format!("--nodes={count}"), format!("--ntasks={count}")]);
         srun.args(["--ntasks-per-node=1", &format!("--nodelist={}", nodes.join(","))]);
         srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole"]);
         srun.args(["--mpi=none", "--export=ALL", "--job-name=remuster"]);
         srun.args(["--quiet", "--disable-status"]);
-        srun.args(share.options(count));
+        srun.args(share.options(count)).args(options);
         OF_TASKS.iter().chain(&OF_JOB).for_each(|name| _ = srun.env_remove(name));
         let carried = |name: &str| Some((format!("REMUSTER_{name}"), env::var_os(name)?));
         srun.envs(OF_JOB.into_iter().filter_map(carried));
@@ -97,47 +97,77 @@ impl Steps {
         }
     }
 
-    /// The sruns that cover all of `shares`, each with its nodes.
-    pub fn sruns(shares: &[Share]) -> impl Iterator<Item = (Command, Vec<String>)> {
-        let size = shares.iter().map(|share| share.nodes.len()).sum::<usize>().div_ceil(STEPS_MAX);
-        let parts = shares
-            .iter()
-            .flat_map(move |share| share.nodes.chunks(size).map(move |nodes| (nodes, share)));
-        parts.map(|(nodes, share)| {
-            let mut srun = Steps::srun(nodes, share);
-            // A site's default could bind the one task, and so all its ranks, to one core.
-            srun.args(["--cpu-bind=none", "--input=none"]).stderr(Stdio::piped());
-            (srun, nodes.to_vec())
-        })
-    }
-
-    /// Starts the commands. Nodes that a command fails to reach are recorded as absent on the `roll`.
-    pub fn start(
-        commands: impl IntoIterator<Item = (Command, Vec<String>)>,
+    /// Starts `program` once on each node of `shares`. Nodes that it fails to reach are recorded as absent on the
+    /// `roll`.
+    ///
+    /// A share gets one step, since on a fabric such as Slingshot only the tasks of one step can reach each other.
+    pub fn on_nodes(
+        shares: &[Share],
+        options: &[String],
+        program: &Command,
         roll: &Attendance,
     ) -> io::Result<Steps> {
+        let size = shares.iter().map(|share| share.nodes.len()).sum::<usize>().div_ceil(STEPS_MAX);
         let steps = Steps(Arc::default());
-        for (mut command, nodes) in commands {
-            let (shared, roll) = (steps.0.clone(), roll.clone());
-            let (report, started) = std::sync::mpsc::channel();
-            // Each srun has a thread that waits for it, since the launcher reaps only what its own thread has
-            // started.
-            std::thread::Builder::new().name("srun".into()).spawn(move || {
-                process::detached(&mut command, &[], false);
-                let error = keep(&shared, command, |result| _ = report.send(result))?;
-                nodes
-                    .iter()
-                    .filter(|node| !roll.has_arrived(node))
-                    .for_each(|node| roll.excuse(node, &error));
-                Some(())
-            })?;
-            started.recv().map_err(io::Error::other)??;
+        for share in shares {
+            let plan = |nodes: &[String]| {
+                let mut command = Steps::srun(nodes, share, options);
+                // A site's default could bind the one task, and so all its ranks, to one core.
+                command.args(["--cpu-bind=none", "--input=none"]).stderr(Stdio::piped());
+                command.arg(program.get_program()).args(program.get_args());
+                command.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+                Planned { command, nodes: nodes.to_vec(), fallback: Vec::new() }
+            };
+            let fallback =
+                share.nodes.chunks(size).filter(|_| share.nodes.len() > 1).map(plan).collect();
+            Planned { fallback, ..plan(&share.nodes) }.start(&steps.0, roll)?;
         }
+        Ok(steps)
+    }
+
+    /// Starts `program` on this node alone, as part of a step that the user has started.
+    pub fn here(program: Command, roll: &Attendance) -> io::Result<Steps> {
+        let steps = Steps(Arc::default());
+        Planned { command: program, nodes: Vec::new(), fallback: Vec::new() }
+            .start(&steps.0, roll)?;
         Ok(steps)
     }
 
     pub fn signal(&self, signal: Signal) {
         lock(&self.0.0).pids.iter().for_each(|&pid| process::signal(pid, signal));
+    }
+}
+
+struct Planned {
+    command: Command,
+    nodes: Vec<String>,
+    /// Smaller steps on the same nodes. Slurm kills a whole step if it cannot launch it on one node.
+    fallback: Vec<Planned>,
+}
+
+impl Planned {
+    fn start(
+        mut self,
+        shared: &Arc<(Mutex<Running>, Condvar)>,
+        roll: &Attendance,
+    ) -> io::Result<()> {
+        let (shared, roll) = (shared.clone(), roll.clone());
+        let (report, started) = std::sync::mpsc::channel();
+        // Each srun has a thread that waits for it, since the launcher reaps only what its own thread has started.
+        std::thread::Builder::new().name("srun".into()).spawn(move || {
+            process::detached(&mut self.command, &[], false);
+            let error = keep(&shared, self.command, |result| _ = report.send(result))?;
+            let absent: Vec<&String> =
+                self.nodes.iter().filter(|node| !roll.has_arrived(node)).collect();
+            if absent.is_empty() || self.fallback.is_empty() {
+                absent.into_iter().for_each(|node| roll.excuse(node, &error));
+                return None;
+            }
+            self.nodes.iter().for_each(|node| roll.forget(node));
+            self.fallback.into_iter().try_for_each(|step| step.start(&shared, &roll)).ok()
+        })?;
+        // A step that is started after the job's end reports nothing.
+        started.recv().unwrap_or(Ok(()))
     }
 }
 

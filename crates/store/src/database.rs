@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::secrets::ENVIRONMENT_SECRETS;
 use crate::state::{Migrated, Versioned};
+use crate::terms::Terms;
 use crate::{Home, host_name, is_exhaustion, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
@@ -52,6 +53,8 @@ pub enum StoreError {
     Ambiguous(String),
     #[error("a job or a server is using it in a way that is safe for one host only")]
     Unshared,
+    #[error("another node has taken over the job's controller")]
+    Deposed,
 }
 
 impl From<rusqlite::Error> for StoreError {
@@ -179,6 +182,8 @@ pub struct Database {
     pub(crate) connection: Connection,
     pub(crate) home: Home,
     shared: bool,
+    /// The term without which this process may not write.
+    term: Option<(Terms, u32)>,
 }
 
 fn is_busy(error: &rusqlite::Error) -> bool {
@@ -237,7 +242,7 @@ impl Database {
         // Earlier versions kept job files' secrets here, which must not stay in free space.
         connection.pragma_update(None, "secure_delete", true)?;
         version(&connection)?;
-        Ok(Database { connection, home: home.clone(), shared: home.is_shared() })
+        Ok(Database { connection, home: home.clone(), shared: home.is_shared(), term: None })
     }
 
     /// Connects with the right journal mode. WAL needs shared memory, so it would corrupt a home that spans
@@ -302,7 +307,22 @@ impl Database {
     }
 
     pub(crate) fn begin(&self) -> Result<Transaction<'_>> {
-        Ok(Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?)
+        let transaction =
+            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?;
+        match &self.term {
+            Some((terms, own)) if terms.list()?.term > *own => Err(StoreError::Deposed),
+            _ => Ok(transaction),
+        }
+    }
+
+    /// Makes this host the job's, and refuses every write once there is a later term. The term is checked under
+    /// the write lock, so that whatever an earlier holder may still write is there when this returns.
+    pub fn enter_term(&mut self, uid: &Uid, term: u32) -> Result<()> {
+        self.term = Some((Terms::of(&self.home, uid), term));
+        let transaction = self.begin()?;
+        let statement = "UPDATE jobs SET host = ?2 WHERE uid = ?1 AND host NOT IN ('', ?2)";
+        transaction.execute(statement, [uid.as_str(), &host_name()])?;
+        Ok(transaction.commit()?)
     }
 
     /// Adds each set of jobs atomically, unless a live job has one of its names. What a server adds has

@@ -152,6 +152,12 @@ impl Home {
         self.job(uid).join("alive").exists()
     }
 
+    /// The file that names the job whose nodes meet at this endpoint under this id.
+    pub fn rendezvous(&self, endpoint: &str, id: &str) -> PathBuf {
+        let name = crc32fast::hash(format!("{endpoint} {id}").as_bytes());
+        self.0.join("rendezvous").join(format!("{name:08x}"))
+    }
+
     pub fn python(&self) -> PathBuf {
         self.0.join("python")
     }

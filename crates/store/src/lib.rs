@@ -12,6 +12,7 @@ mod search;
 mod served;
 pub mod state;
 pub mod tasks;
+pub mod terms;
 
 pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError};
 pub use files::{read_json, replace, write_json, write_whole};

@@ -11,8 +11,8 @@ use remuster_protocol::v1::injection::Fault;
 
 use super::{Activity, Node, Pending};
 use crate::clock::{Now, monotonic};
-use crate::config::{Control, Farewell};
-use crate::{link, process};
+use crate::config::{Config, Control, Controller, Farewell};
+use crate::{heartbeat, link, process};
 
 /// The controller's absence is announced only after this long, so that a quick restart prints nothing.
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
@@ -25,11 +25,31 @@ pub(super) struct Contact {
     /// When contact was lost, on the awake clock, and why.
     pub lost: Option<(Duration, String)>,
     loss_shown: bool,
+    pub controller: Controller,
+    /// Whether the launcher that runs the controller is this agent's.
+    is_hosted_here: bool,
+    /// What the launcher needs to know to take over the controller.
+    pub known: heartbeat::Contact,
 }
 
 impl Contact {
-    pub fn new() -> Contact {
-        Contact { ever: false, lost: Some((Duration::ZERO, "no answer".into())), loss_shown: false }
+    pub fn new(config: &Config) -> Contact {
+        Contact {
+            ever: false,
+            lost: Some((Duration::ZERO, "no answer".into())),
+            loss_shown: false,
+            controller: config.controller.clone(),
+            is_hosted_here: config.job.is_some(),
+            known: heartbeat::Contact::default(),
+        }
+    }
+
+    pub fn for_launcher(&self) -> Option<heartbeat::Contact> {
+        Some(self.known.clone()).filter(|known| !known.job.is_empty())
+    }
+
+    fn lose(&mut self, why: String, now: Now) {
+        self.lost = Some((self.lost.take().map_or(now.awake, |(at, _)| at), why))
     }
 }
 
@@ -39,19 +59,20 @@ impl Node {
         // A connection alone does not count as contact: a controller whose job is over accepts it and hangs
         // up.
         if matches!(event, link::Event::Message(_)) {
-            self.contact = Contact { ever: true, lost: None, loss_shown: false };
+            let contact = &mut self.contact;
+            (contact.ever, contact.lost, contact.loss_shown) = (true, None, false);
+            contact.known.heard_at = monotonic();
         }
         match event {
-            link::Event::Redialed => self.reporter.news = true,
-            link::Event::Connected { is_local } => {
+            link::Event::Dialed => self.reporter.news = true,
+            link::Event::Connected { is_local, address } => {
+                let address = self.facilities.config.address.clone().unwrap_or(address);
+                (self.contact.known.is_local, self.contact.known.address) = (is_local, address);
                 self.lease.is_local = is_local;
                 self.handle_controller_up();
             }
             link::Event::Refused(at) => self.handle_refusal(at),
-            link::Event::Disconnected(why) => {
-                self.contact.lost =
-                    Some((self.contact.lost.take().map_or(now.awake, |(at, _)| at), why))
-            }
+            link::Event::Disconnected(why) => self.contact.lose(why, now),
             // Once the agent has joined, another program at the controller's address is no reason to kill
             // ranks.
             link::Event::SecretRefused if self.contact.ever => {}
@@ -70,7 +91,14 @@ impl Node {
             link::Event::Message(Message::Preload(imports)) => {
                 self.facilities.warm.preload(&imports)
             }
-            link::Event::Message(Message::Lease(lease)) => self.lease.length = lease,
+            link::Event::Message(Message::Lease(lease)) => {
+                (self.lease.length, self.contact.known.lease) = (lease, lease)
+            }
+            link::Event::Message(Message::Succession(succession)) => {
+                let known = &mut self.contact.known;
+                (known.job, known.deputy, known.needs_witness) =
+                    (succession.job.into(), succession.deputy, succession.needs_witness);
+            }
             link::Event::Message(Message::Forward(signal)) => {
                 self.handle_control(Control::Forward(signal))
             }
@@ -172,8 +200,11 @@ impl Node {
         let now = self.clock.now();
         match control {
             // If this launcher created the job, the controller exits with it, so the whole job ends.
-            Control::Interrupt(signal) => {
-                self.interrupt(signal, self.facilities.config.job.is_some())
+            Control::Interrupt(signal) => self.interrupt(signal, self.contact.is_hosted_here),
+            Control::Redirect(controller) => {
+                (self.contact.controller, self.contact.is_hosted_here) = (controller, false);
+                self.contact.lose("it has moved".into(), now);
+                self.lease.is_local = false;
             }
             Control::Kill => {
                 if let Activity::Stopping { stopping, .. } = &mut self.activity {
@@ -224,7 +255,8 @@ impl Node {
             self.stop(signal, &[], false, now);
         }
         let Some((since, why)) = &self.contact.lost else { return };
-        let place = config
+        let place = self
+            .contact
             .controller
             .remote
             .as_ref()

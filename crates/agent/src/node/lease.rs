@@ -97,7 +97,9 @@ impl Node {
             let in_time = answer.ok().flatten().filter(|&at| at < lease.ends_at() && !kills);
             lease.renewed_at = lease.renewed_at.max(in_time.unwrap_or_default());
         }
-        if self.lease.is_local && !kills && self.lease.lapsed_at.is_none() {
+        // A node on another machine could take over the controller, and replace this one.
+        let may_be_deposed = !self.contact.known.job.is_empty() && !self.launch.address.is_empty();
+        if self.lease.is_local && !may_be_deposed && !kills && self.lease.lapsed_at.is_none() {
             self.lease.renewed_at = self.reporter.sent_at;
         } else if monotonic() >= self.lease.ends_at() {
             self.lapse(now);

@@ -85,7 +85,13 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
         tokio::select! {
             biased;
             command = commands.next_line(), if launcher_lives => match command {
-                Ok(Some(line)) => node.handle_control(serde_json::from_str(&line)?),
+                Ok(Some(line)) => {
+                    let control = serde_json::from_str(&line)?;
+                    if let Control::Redirect(controller) = &control {
+                        link = link::connect(controller.clone(), node.reporter.outbox());
+                    }
+                    node.handle_control(control);
+                }
                 _ => {
                     launcher_lives = false;
                     node.handle_control(Control::Interrupt(Signal::KILL));
@@ -109,7 +115,11 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
         }
         node.advance()?;
         if launcher_lives {
-            let beat = Beat { lease_ends_at: node.lease_ends_at(), job_ended: false };
+            let beat = Beat {
+                lease_ends_at: node.lease_ends_at(),
+                job_ended: false,
+                contact: node.contact.for_launcher(),
+            };
             heartbeat.send(commands.get_ref().get_ref(), beat);
         }
         if let Some(soon) = node.reporter.hurry() {
@@ -196,6 +206,7 @@ impl Node {
             keeper: keeper_port.serve()?,
             keeper_port,
             snapshots: Snapshots::new(&config, socket_id)?,
+            contact: Contact::new(&config),
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
                 output: Output::new(
@@ -211,7 +222,6 @@ impl Node {
                 config,
             },
             reporter: Reporter::new(),
-            contact: Contact::new(),
             lease,
             is_suspended: false,
             full_since: None,

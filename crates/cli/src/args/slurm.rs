@@ -44,12 +44,20 @@ pub struct Args {
     /// Any other option of sbatch, as in --sbatch=--mem=8G; repeatable
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true, value_parser = option, help_heading = HEADING)]
     sbatch: Vec<String>,
+    /// An option for the srun that starts the nodes, also in your own allocation, as in --srun=--container-image=a.sqsh; repeatable
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true, value_parser = step_option, help_heading = HEADING)]
+    srun: Vec<String>,
     /// How long before the time limit the job saves and stops [default: 30s more than its grace, and at most a quarter of --time]
     #[arg(long, value_name = "DURATION", value_parser = positive_duration, help_heading = HEADING)]
     warn_before: Option<Duration>,
     /// The most allocations that a job may have, for whatever reason [default: 100]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = HEADING)]
     allocations: Option<u32>,
+}
+
+fn step_option(word: &str) -> Result<String, &'static str> {
+    let hint = "write one option as one word, as in --srun=--container-image=a.sqsh";
+    (word.starts_with('-') && word.len() > 1 && word != "--").then(|| word.to_owned()).ok_or(hint)
 }
 
 impl Args {
@@ -70,6 +78,7 @@ impl Args {
             .filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
         SlurmSpec {
             options: named.chain(self.sbatch.iter().cloned()).collect(),
+            step_options: self.srun.clone(),
             warn_before: self.warn_before,
             allocations_max: self.allocations,
         }

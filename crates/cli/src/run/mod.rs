@@ -73,6 +73,9 @@ fn run(spec: LaunchSpec, resource_file: Option<&Path>, view: &View<'_>, home: &H
             let launch = Launch::local(&spec, home, identity, matches!(place, Place::OnlyNode))?;
             view.show(launch, &spec, home)
         }
+        Place::NamedStep(step) => {
+            view.show(Launch::in_step(&spec, home, Identity::new(&spec), &step)?, &spec, home)
+        }
         Place::Dispatcher => {
             thaw::as_command();
             let spec = file::read_for_slurm(spec)?;

@@ -53,6 +53,13 @@ impl LaunchedJob {
         }
     }
 
+    /// A job that saves the snapshot of one whose controller is lost, and then fails for `reason`. The survivors
+    /// have the spec's `join_timeout` in which to join it.
+    pub fn rescuing(spec: JobSpec, now: Time, reason: String) -> LaunchedJob {
+        let gang = Gang::new(spec.clone(), now, 1).rescuing(reason);
+        LaunchedJob { gang, ..LaunchedJob::new(spec, now) }
+    }
+
     pub fn with_owner(self, owner: Owner) -> LaunchedJob {
         LaunchedJob { gang: self.gang.with_owner(owner), ..self }
     }

@@ -13,6 +13,7 @@ pub mod dispatch;
 mod foreign;
 pub mod index;
 mod launched;
+pub mod succession;
 mod summary;
 mod work;
 

@@ -18,8 +18,6 @@ pub struct QueueEntry {
     pub preempted: bool,
     /// The node that runs its script.
     pub batch_host: String,
-    /// Whether `batch_host` is still among its nodes.
-    pub has_host: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -209,6 +209,8 @@ pub enum Backend {
 pub struct SlurmSpec {
     /// Options for sbatch, one argument each.
     pub options: Vec<String>,
+    /// Options for the srun that starts the job's nodes.
+    pub step_options: Vec<String>,
     /// How long before its time limit the job stops.
     pub warn_before: Option<Duration>,
     pub allocations_max: Option<u32>,
@@ -297,6 +299,7 @@ impl LaunchSpec {
         spec.nodes.probes = blank_os(&self.nodes.probes);
         spec.recovery.policy.restart_args = blank(&self.recovery.policy.restart_args);
         spec.slurm.options = blank(&self.slurm.options);
+        spec.slurm.step_options = blank(&self.slurm.step_options);
         spec.manifest = self.manifest.as_ref().map(Manifest::without_secrets);
         spec
     }
@@ -458,6 +461,7 @@ stored! {
 stored! {
     struct SlurmSpec {
         "options" => options: Vec<String>,
+        #[serde(default)] "step_options" => step_options: Vec<String>,
         "warn_before" => warn_before: Option<Duration>,
         "allocations_max" => allocations_max: Option<u32>,
     }

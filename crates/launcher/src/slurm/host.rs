@@ -125,8 +125,7 @@ pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
     let missing = || Error::input("the job's spec is missing from the home", "start the job again");
     let spec = files.spec()?.ok_or_else(missing)?;
     let (runtime, signals) = launch::catch_signals(&spec)?;
-    let (beating_home, beating_uid) = (home.clone(), uid.to_owned());
-    std::thread::Builder::new().spawn(move || beat(&beating_home, &beating_uid, number))?;
+    start_beating(home, uid, number)?;
     let nodes = allocation.nodes(false)?;
     if nodes.len() < state.request.nodes_least as usize {
         let ending =
@@ -145,33 +144,49 @@ pub fn dispatched(home: &Home, uid: &Uid, number: u32) -> Result<u8> {
         plan.ending.extend(plan.warning);
         let ended = supervisor::supervise(&plan, signals).await;
         let goes_on =
-            matches!(&ended, Ok(supervisor::Ending::Job(outcome, _)) if is_cut_short(outcome));
+            matches!(&ended, Ok(supervisor::Ending::Job { outcome, .. }) if is_cut_short(outcome));
         // Revoking the credential also tells late nodes to leave, before their steps are waited for.
         if !goes_on {
             files.revoke_credential();
         }
         drop(plan);
-        let supervisor::Ending::Job(outcome, signal) = ended? else {
+        let supervisor::Ending::Job { outcome, signal, .. } = ended? else {
             return Err(std::io::Error::other("the job has had no controller").into());
         };
         say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
         let mut released = Signals::catch([Signal::TERM])?;
-        if !goes_on {
-            // Blank the spec's secrets now: the dispatcher deletes it, but may not be back for days.
-            files.blank_spec();
-        }
-        let ending = AllocationEnding {
-            is_final: !goes_on,
-            stranded: outcome.stranded,
-            signal: outcome.summary.signal,
-            warned: signal == Some(Signal::USR1),
-        };
-        files.set_ending(number, &ending)?;
+        record_ending(&files, number, &outcome, signal)?;
         if state.request.served && outcome.stranded.is_some() && signal.is_none() {
             let _ = tokio::time::timeout(RELEASE_TIMEOUT, released.next()).await;
         }
         Ok(launch::exit_code(&outcome, true))
     })
+}
+
+/// Tells the dispatcher how the job has ended in the allocation with this number.
+pub(super) fn record_ending(
+    files: &Files,
+    number: u32,
+    outcome: &Outcome,
+    signal: Option<Signal>,
+) -> std::io::Result<()> {
+    if !is_cut_short(outcome) {
+        files.revoke_credential();
+        // Blank the spec's secrets now: the dispatcher deletes it, but may not be back for days.
+        files.blank_spec();
+    }
+    let ending = AllocationEnding {
+        is_final: !is_cut_short(outcome),
+        stranded: outcome.stranded,
+        signal: outcome.summary.signal,
+        warned: signal == Some(Signal::USR1),
+    };
+    files.set_ending(number, &ending)
+}
+
+pub(super) fn start_beating(home: &Home, uid: &Uid, number: u32) -> std::io::Result<()> {
+    let (home, uid) = (home.clone(), uid.to_owned());
+    std::thread::Builder::new().spawn(move || beat(&home, &uid, number)).map(drop)
 }
 
 fn is_cut_short(outcome: &Outcome) -> bool {
@@ -220,7 +235,7 @@ fn plan(
     }
     let job = identity.job(spec, home, wanted, uid.to_string(), request::stated_ranks(spec))?;
     let credential = files.issue_credential(&fresh_secret()).map_err(unusable)?;
-    let (listeners, port) = Listeners::on_any_port(uid, credential)?;
+    let (listeners, port) = Listeners::on_any_port(uid, credential, false)?;
     let rendezvous = Rendezvous {
         allocation: allocation.id,
         restarts: allocation.restarts,
@@ -233,18 +248,18 @@ fn plan(
         nonce: fresh_id()[..8].to_owned(),
     };
     files.set_rendezvous(&rendezvous).map_err(unusable)?;
-    let program = own_program()?;
-    let mut commands = match allocation.step {
-        // The user's step already has a task on each of the other nodes.
-        Some(_) => vec![(Command::new(&program), Vec::new())],
-        None => Steps::sruns(&allocation.shares(&rendezvous.nodes)?).collect(),
-    };
-    for (command, _) in &mut commands {
-        command.args(allocation.step.is_none().then_some(&program)).args(["step", uid]);
-        command.env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
-    }
-    let mut plan = Plan::new(spec, home, Some(Host::record(job, runner, listeners, home)?));
-    plan.steps =
-        Some(Steps::start(commands, plan.roll.insert(Attendance::of(&files, &rendezvous)))?);
+    let mut program = Command::new(own_program()?);
+    program.args(["step", uid]).env("REMUSTER_HOME", home.path()).stdin(Stdio::null());
+    // The user's step already has a task on each of the other nodes.
+    let shares =
+        allocation.step.is_none().then(|| allocation.shares(&rendezvous.nodes)).transpose()?;
+    let node = Allocation::node_name().unwrap_or_else(host_name);
+    let mut plan =
+        Plan::new(spec, home, Some(Host::record(job, runner, listeners, Some(&node), home)?));
+    let roll = plan.roll.insert(Attendance::of(&files, &rendezvous));
+    plan.steps = Some(match shares {
+        Some(shares) => Steps::on_nodes(&shares, &spec.slurm.step_options, &program, roll)?,
+        None => Steps::here(program, roll)?,
+    });
     Ok(plan)
 }

@@ -8,7 +8,7 @@ mod request;
 pub mod server;
 
 use remuster_core::model::id::Uid;
-use remuster_core::model::launch::{Backend, LaunchSpec, SlurmSpec};
+use remuster_core::model::launch::{Backend, LaunchSpec, NodeRange, SlurmSpec};
 use remuster_slurm::dispatch::State;
 use remuster_slurm::files::Files;
 use remuster_slurm::mailbox::Mailbox;
@@ -32,6 +32,8 @@ pub enum Place {
     Host(Allocation, host::Caller),
     /// In a task of the user's own `srun` other than the first.
     Task(Step, Mailbox),
+    /// In a task of `srun` on each of the job's nodes, whose flags say where they meet, as torchrun's do.
+    NamedStep(Step),
     /// In the place of a pod of the job with this UID.
     Pod(Uid),
 }
@@ -41,7 +43,8 @@ impl Place {
     pub fn find(spec: &LaunchSpec, home: &Home) -> Result<Place> {
         let unusable = |error| Error::home(home, error);
         let is_wanted = spec.backend == Some(Backend::Slurm);
-        let has_options = spec.slurm != SlurmSpec::default();
+        let has_options =
+            SlurmSpec { step_options: Vec::new(), ..spec.slurm.clone() } != SlurmSpec::default();
         let allocation = Allocation::find();
         if let Some(pod) = &spec.pod {
             let is_ours = allocation.is_some()
@@ -56,6 +59,11 @@ impl Place {
             let hint =
                 "leave out --local-nodes, --standalone, --node-rank and the flags with addresses";
             return Err(Error::input("with --backend slurm, Slurm says where the nodes are", hint));
+        }
+        let step =
+            allocation.as_ref().and_then(|own| own.step.clone()).filter(|_| spec.backend.is_none());
+        if let Some(step) = step.filter(|step| spec.names_its_nodes() && is_whole_job(step, spec)) {
+            return Ok(Place::NamedStep(step));
         }
         let is_local = spec.backend == Some(Backend::Local) || spec.names_its_nodes();
         let Some(allocation) = allocation.filter(|_| !is_local && !has_options) else {
@@ -73,9 +81,12 @@ impl Place {
         let wants_one =
             spec.nodes.spares == 0 && spec.nodes.range.is_none_or(|range| range.max == 1);
         Ok(match allocation.step.clone() {
-            _ if allocation.is_only_here() && wants_one => Place::OnlyNode,
+            _ if allocation.is_only_here() && wants_one && spec.slurm.step_options.is_empty() => {
+                Place::OnlyNode
+            }
             Some(step) => {
                 let mailbox = Mailbox::of_step(home, &step).map_err(unusable)?;
+                step.take_all_cpus();
                 match (step.node, step.local_task) {
                     (0, 0) => Place::Host(allocation, host::Caller::Step(mailbox)),
                     _ => Place::Task(step, mailbox),
@@ -85,6 +96,12 @@ impl Place {
             None => Place::Host(allocation, host::Caller::User),
         })
     }
+}
+
+/// Whether the step has one task on each node, and all the nodes that the job can have.
+fn is_whole_job(step: &Step, spec: &LaunchSpec) -> bool {
+    let fits = |range: NodeRange| (2..=step.nodes).contains(&range.max);
+    step.tasks == step.nodes && spec.nodes.local.is_none() && spec.nodes.range.is_some_and(fits)
 }
 
 /// Whether a job that seems to be alive has lost its allocation. With `force`, a job whose machine cannot be

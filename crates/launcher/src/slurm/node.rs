@@ -16,8 +16,9 @@ use remuster_core::model::placement::{Placement, ReplicaId};
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::submission::Submission;
 use remuster_core::pods::plugins::Network;
+use remuster_core::wording;
 use remuster_protocol::arguments::launcher_arguments;
-use remuster_slurm::dispatch::program as own_program;
+use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Files, Rendezvous};
 use remuster_slurm::mailbox::{Announcement, Mailbox};
 use remuster_slurm::{Allocation, Attendance, EXIT_STRANDED, EXIT_UNBEGUN, Step, Steps};
@@ -25,6 +26,7 @@ use remuster_store::{ENVIRONMENT_SECRETS, Home, host_name};
 
 use remuster_core::model::launch::LaunchSpec;
 
+use super::host;
 use super::request::JOIN_TIMEOUT;
 use crate::error::{Error, Result, say};
 use crate::plan::{Part, Plan};
@@ -235,13 +237,33 @@ fn serve(
     let identity = Identity { uid: uid.to_owned(), ..Identity::default() };
     let (runtime, signals) = launch::catch_signals(spec)?;
     runtime.spawn(leave_if_late(Files::of(home, uid)));
+    // A node that takes over the controller also takes over from the allocation's script.
+    let state = rendezvous.dispatched.then(|| State::read(home, uid)).transpose()?.flatten();
+    let number = state.map(|state| state.dispatch.number());
+    let (own_home, own_uid) = (home.clone(), uid.to_owned());
+    let on_takeover = move || {
+        number.into_iter().for_each(|number| _ = host::start_beating(&own_home, &own_uid, number))
+    };
     let ending = runtime.block_on(async {
-        Result::Ok(
-            supervisor::supervise(&Plan::prepare(spec, home, &identity, part)?, signals).await?,
-        )
+        let mut plan = Plan::prepare(spec, home, &identity, part)?;
+        plan.on_takeover = Some(Box::new(on_takeover));
+        Result::Ok(supervisor::supervise(&plan, signals).await?)
     })?;
     match ending {
-        Ending::Job(outcome, _) => Ok(Some(launch::exit_code(&outcome, true))),
+        Ending::Job { outcome, signal, took_over } => {
+            let files = Files::of(home, uid);
+            match number {
+                _ if !took_over => {}
+                Some(number) => host::record_ending(&files, number, &outcome, signal)?,
+                None => {
+                    files.revoke_credential();
+                    files.blank_spec();
+                    say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
+                    Allocation::end_if_script_is_lost();
+                }
+            }
+            Ok(Some(launch::exit_code(&outcome, true)))
+        }
         Ending::Left { signal: Some(_), .. } => Ok(None),
         Ending::Left { reason, is_orphaned, .. } => {
             say(&format!("remuster: {}: {reason}", node_name()));

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use remuster_agent::process;
 use remuster_agent::signals::{CHILD, Signals};
-use remuster_core::Signal;
+use remuster_core::{Signal, wording};
 use remuster_slurm::dispatch::program;
 use remuster_slurm::mailbox::{Announcement, Mailbox};
 use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Steps};
 use remuster_store::{Database, Home};
 
-use crate::by_signal;
+use super::request;
 use crate::error::{Error, Result, say};
+use crate::{by_signal, exit_code, succession};
 use remuster_core::model::launch::LaunchSpec;
 
 const VARIABLE: &str = "REMUSTER_RELAY";
@@ -31,7 +32,7 @@ pub fn main(allocation: &Allocation, spec: &LaunchSpec, home: &Home) -> Result<u
     let (key, first) = (crate::identity::fresh_id(), &nodes[..nodes.len().min(1)]);
     Database::share(home).map_err(|error| Error::home(home, error))?;
     let mailbox = Mailbox::named(home, &key).map_err(|error| Error::home(home, error))?;
-    let mut srun = Steps::srun(first, &allocation.shares(first)?.pop().unwrap_or_default());
+    let mut srun = Steps::srun(first, &allocation.shares(first)?.pop().unwrap_or_default(), &[]);
     let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
     // srun consumes all of its input, even that of a loop around this command, so it gets input only for a
     // list of tasks.
@@ -47,9 +48,11 @@ pub fn main(allocation: &Allocation, spec: &LaunchSpec, home: &Home) -> Result<u
         }
     }
     srun.arg(program()?).args(words).env(VARIABLE, key).env("REMUSTER_HOME", home.path());
-    let interrupt = crate::process::runtime(c"remuster")?.block_on(async {
-        let (mut signals, mut interrupt) =
-            (Signals::catch(Signal::ENDING.into_iter().chain([CHILD]))?, None);
+    let runtime = crate::process::runtime(c"remuster")?;
+    let mut signals =
+        runtime.block_on(async { Signals::catch(Signal::ENDING.into_iter().chain([CHILD])) })?;
+    let interrupt = runtime.block_on(async {
+        let mut interrupt = None;
         let pid = process::spawn(&mut srun, &[], false)?;
         loop {
             match signals.next().await {
@@ -70,6 +73,15 @@ pub fn main(allocation: &Allocation, spec: &LaunchSpec, home: &Home) -> Result<u
         Some(Announcement { exit_code: Some(code), .. }) => code,
         _ if interrupt.is_some() => by_signal(interrupt),
         word => {
+            // Another node may have taken over, and the allocation ends with this command.
+            let (job, lease) =
+                (word.as_ref().and_then(|word| word.job.as_ref()), request::nodes(spec, 1).lease);
+            if let Some(outcome) = job.and_then(|job| {
+                runtime.block_on(succession::await_end(home, job, lease, &mut signals))
+            }) {
+                say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
+                return Ok(exit_code(&outcome, true));
+            }
             say(&format!(
                 "remuster: {}, which ran the job's controller, has given no result",
                 first.concat()

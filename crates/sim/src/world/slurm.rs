@@ -254,7 +254,6 @@ impl SlurmWorld {
             shortage: None,
             preempted: false,
             batch_host: format!("n{}", job.id),
-            has_host: true,
         };
         self.queue.iter().filter(is_listed).map(entry).collect()
     }

@@ -44,8 +44,6 @@ pub struct Dispatcher {
     /// The job's claim, a lock that keeps other dispatchers away.
     lock: File,
     _presence: Option<File>,
-    /// The allocation's last node list, and whether its batch host was in it.
-    nodes: (String, bool),
     /// What the job waits for.
     waiting: Option<String>,
     /// Why sbatch has refused the job's first allocation.
@@ -85,7 +83,6 @@ impl Dispatcher {
             state,
             lock,
             _presence: Files::of(home, uid).presence()?,
-            nodes: (String::new(), true),
             waiting: None,
             refusal: None,
         })
@@ -240,19 +237,9 @@ impl Dispatcher {
                 shortage: entry.shortage(),
                 preempted: entry.preempted,
                 batch_host: entry.batch_host.clone(),
-                has_host: entry.state != SlurmState::Running || self.has_host(entry),
             }
         };
         candidates.map(describe).collect()
-    }
-
-    fn has_host(&mut self, entry: &Entry) -> bool {
-        if self.nodes.0 != entry.nodes {
-            let names = commands::host_names(&entry.nodes).ok();
-            self.nodes =
-                (entry.nodes.clone(), names.is_none_or(|names| names.contains(&entry.batch_host)));
-        }
-        self.nodes.1
     }
 
     fn submit(&mut self, database: &Database) -> Result<()> {

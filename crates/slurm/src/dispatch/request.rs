@@ -157,16 +157,21 @@ impl Request {
         own.chain(nodes.iter().map(String::as_str)).collect::<Vec<_>>().join(",")
     }
 
-    fn size(&self) -> Vec<String> {
+    fn size(&self) -> Result<Vec<String>, Error> {
         let has = |starts: &[&str]| {
             self.options.iter().any(|own| starts.iter().any(|start| own.starts_with(start)))
         };
-        match self.cpus {
+        Ok(match self.cpus {
             _ if has(&CPU_OPTIONS) => Vec::new(),
             Some(cpus) => vec!["--ntasks-per-node=1".into(), format!("--cpus-per-task={cpus}")],
-            None if has(&["--gpus", "--gres", "-G"]) => Vec::new(),
+            None if has(&["--gpus", "--gres", "-G"]) => {
+                // By default all of a node's ranks would share one CPU.
+                Vec::from_iter(
+                    commands::cpus_per_gpu()?.map(|cpus| format!("--cpus-per-gpu={cpus}")),
+                )
+            }
             None => vec!["--exclusive".into()],
-        }
+        })
     }
 
     /// Returns Slurm's id for the job.
@@ -188,7 +193,7 @@ impl Request {
         }
         let (excluded, least) =
             (self.exclusions(excluded), if is_short { self.nodes_least } else { self.nodes.0 });
-        sbatch.arg("--export=ALL").args(self.size()).args(&self.options);
+        sbatch.arg("--export=ALL").args(self.size()?).args(&self.options);
         sbatch.args((!excluded.is_empty()).then(|| format!("--exclude={excluded}")));
         sbatch.args([format!("--nodes={least}-{}", self.nodes.1), format!("--job-name={name}")]);
         sbatch.arg(format!("--signal=B:USR1@{}", self.warning.as_secs().clamp(1, u16::MAX.into())));

@@ -341,7 +341,7 @@ impl Dispatch {
             _ => Some(Action::Wait(None)),
         });
         let is_at_work = entry.state == SlurmState::Running && files.ending.is_none();
-        if is_at_work && !self.lost && self.watch.is_lost(now, entry, limits.silence) {
+        if is_at_work && !self.lost && self.watch.is_lost(now, limits.silence) {
             tracing::info!(
                 id,
                 host = entry.batch_host,

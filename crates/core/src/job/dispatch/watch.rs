@@ -106,12 +106,10 @@ impl Watch {
         self.starved_since.is_some_and(|since| is_hopeless || now - since > EXCLUDE_FOR)
     }
 
-    /// Whether the script is lost. Slurm cannot be relied on to say so: under `--no-kill`, an allocation
-    /// whose batch host has died stays running until its time limit.
-    pub fn is_lost(&self, now: Time, entry: &QueueEntry, silence: Duration) -> bool {
-        let patience = if self.has_begun() { silence } else { START_TIMEOUT };
-        // On some sites the script runs on a front end, which is never among the nodes.
-        (self.is_quiet && !entry.has_host) || now - self.heard_at > patience
+    /// Whether the script is lost, and no other node has taken its place. Slurm cannot be relied on to say so:
+    /// under `--no-kill`, an allocation whose batch host has died stays running until its time limit.
+    pub fn is_lost(&self, now: Time, silence: Duration) -> bool {
+        now - self.heard_at > if self.has_begun() { silence } else { START_TIMEOUT }
     }
 
     /// Whether the allocation has been completing for so long that a node must be dead.

@@ -114,7 +114,8 @@ impl Gang {
     }
 
     pub(super) fn strand(&mut self, cx: &mut WorkContext<'_>) {
-        self.save_and_end(cx, Ending::stranded(self.shortage(cx)));
+        let reason = self.rescue.clone().unwrap_or_else(|| self.shortage(cx));
+        self.save_and_end(cx, Ending::stranded(reason));
     }
 
     pub(super) fn end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {

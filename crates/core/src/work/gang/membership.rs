@@ -46,12 +46,14 @@ impl Gang {
         if known.is_some_and(|(incarnation, _)| status.incarnation > incarnation) {
             self.lose(cx, &id, "its agent died", Duration::ZERO);
         }
-        if status.generation > self.group.generation {
+        if self.is_gathering_survivors() {
+            self.adopt_generation(&status);
+        } else if status.generation > self.group.generation {
             // The job was reloaded from a store that had missed writes. Who runs what is unknown.
             self.group.generation = status.generation;
             self.regroup(cx, "the controller has lost track of the ranks; restarting".into());
         }
-        if self.is_stray(&id, &status) {
+        if !self.is_gathering_survivors() && self.is_stray(&id, &status) {
             self.lose(cx, &id, "it ran ranks that it should not have", Duration::ZERO);
             let replaced = matches!(self.stage, Stage::Running)
                 && self.group.formation.nodes == self.spec.nodes.max;

@@ -31,6 +31,7 @@ mod round;
 mod snapshots;
 mod status;
 mod strategy;
+mod takeover;
 mod watcher;
 
 #[cfg(test)]
@@ -130,6 +131,8 @@ pub struct Gang {
     /// The step of the checkpoint that a user has asked for, or why there is none.
     checkpoint_outcome: Option<Result<u64, String>>,
     cancelled_by: Option<String>,
+    /// Why the job fails, if this gang exists only to save the snapshot of one that has lost its controller.
+    rescue: Option<String>,
     /// The nodes of its allocation that are known never to join, each with the reason.
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
@@ -168,6 +171,7 @@ impl Gang {
             node_tests: NodeTests::default(),
             checkpoint_outcome: None,
             cancelled_by: None,
+            rescue: None,
             absent: BTreeMap::new(),
             wants_cold_start: false,
             held: false,
@@ -492,6 +496,7 @@ impl Gang {
             Stage::Rendezvous
                 if self.last_call_at.is_none()
                     && !self.held
+                    && self.rescue.is_none()
                     // Notices reach users through agents, so until one has joined it would be lost.
                     && !self.group.members.is_empty()
                     && !std::mem::replace(&mut self.shortage_shown, true) =>
@@ -565,6 +570,7 @@ stored! {
         #[serde(default)] "absent" => absent: BTreeMap<String, String>,
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
         "cancelled_by" => cancelled_by: Option<String>,
+        "rescue" => rescue: Option<String>,
         "held" => held: bool,
     } except { deferred_news, unsaved, shortage_shown, silent, node_tests, checkpoint_outcome }
 }

@@ -2,7 +2,7 @@
 
 use super::round::Step;
 use super::watcher::Depth;
-use super::{Gang, Stage};
+use super::{Gang, Stage, takeover};
 use crate::model::node::{Launch, NodeId, NodeStage, Order};
 use crate::model::training::{Briefing, Direction};
 use crate::work::batch::Batch;
@@ -57,6 +57,9 @@ impl Gang {
         let orders = match (&self.stage, member) {
             (Stage::Ended(_), _) => vec![Order::Finish],
             (_, None) => Vec::new(),
+            (_, Some(member)) if self.is_gathering_survivors() => {
+                vec![takeover::stop_order(member)]
+            }
             (Stage::Rendezvous, Some(member)) if self.node_tests.is_running() => {
                 Vec::from_iter(self.node_tests.order(id, member))
             }

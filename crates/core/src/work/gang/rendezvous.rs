@@ -39,7 +39,7 @@ impl Gang {
         }
         let (nodes, first) = (&self.spec.nodes, self.group.launches == 0);
         let wanted = match self.stage {
-            _ if self.held => return,
+            _ if self.held || self.rescue.is_some() => return,
             Stage::Rendezvous => nodes.min,
             // Once a rank has finished, a restart would only repeat work.
             Stage::Running if self.group.statuses().all(|r| r.exit.is_none() && !r.exiting) => {
