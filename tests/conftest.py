@@ -44,6 +44,7 @@ LONG_SUITES = [
     "test_trainer.py",
     "test_warm.py",
     "test_warm_frameworks.py",
+    "test_wrappers.py",
 ]
 
 

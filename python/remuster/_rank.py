@@ -48,7 +48,7 @@ _page_path = ""
 def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> None:
     """Start reporting to the agent. Stacks are appended to the page's file."""
     global page, journal, _page_path
-    from remuster import _ending, _inspection, _resuming, _saves, _steps
+    from remuster import _ending, _inspection, _launchers, _resuming, _saves, _steps
 
     try:
         fd = os.open(page_path, os.O_RDWR | os.O_APPEND)
@@ -73,6 +73,7 @@ def attach(page_path: str, journal_path: str, shelf: Shelf | None = None) -> Non
     counter = _steps.StepCounter(page, inspector, guard.after_step)
     counter.install()
     journal = Journal.open(journal_path)
+    _launchers.LauncherWatch(page[AGENT]).install()
     sys.meta_path.insert(0, ImportWatch(journal, shelf, counter.install))
 
 

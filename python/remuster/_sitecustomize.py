@@ -43,6 +43,10 @@ try:
         _serving = False
     elif _role[0] == "rank":
         _rank.attach(page_path=_role[1], journal_path=_role[2])
+    elif _role[0] == "launcher":
+        from remuster._launchers import LauncherWatch
+
+        LauncherWatch(int(_role[1])).install()
 finally:
     # The interpreter would ignore an error here, and run the script in the fork server.
     if _serving:

@@ -11,9 +11,9 @@ import pytest
 from browser import link_in, page_of
 from framework_rig import Script
 from manual import follow
-from rig import GATE, PLACED, command_line, counting, until
+from rig import GATE, PLACED, command_line, counting, pick, until
 from server_rig import batch, own, volcano
-from training_rig import SAVING
+from training_rig import COUNTING, SAVING
 
 SLURM = ["--backend", "slurm"]
 ONE_RANK = ["--nproc-per-node", 1]
@@ -449,3 +449,17 @@ def test_a_job_in_an_allocation_is_looked_into_from_the_login_node(site):
     job.until(lambda: all(node in site.call("status").stdout for node in nodes))
     assert site.call("stacks").stdout.count("in wait_for") in (1, 2)
     job.finish()
+
+
+def test_a_job_leaves_a_bad_gpu_for_a_new_allocation_and_pays_nothing(site, preloading):
+    training = """
+        dist.init_process_group("gloo")
+        wrapper = torch.nn.parallel.DistributedDataParallel(model)
+        for number in saving(None).steps(30):
+            if os.environ["REMUSTER_NODE"] == "node2" and number == 20:
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+            step(wrapper); time.sleep(0.02)
+    """
+    site.run(*SLURM, *ONE_RANK, "--nnodes", 2, site.script(COUNTING, training))
+    assert pick(site.incident(), "class", "node", "charged") == ("device", "node2", False)
+    assert (site.report()["retries_used"], site.incident()["steps_lost"] <= 2) == (0, True)

@@ -21,7 +21,7 @@ use crate::output::{Origin, Output};
 use crate::page::Page;
 use crate::rank::Rank;
 use crate::warm::{Standby, Warm};
-use crate::{c10d, descriptors, environment, numa, process, python};
+use crate::{c10d, descriptors, environment, numa, process, python, wrapper};
 
 /// The agent's resources that last from one attempt to the next.
 pub struct Facilities {
@@ -40,7 +40,7 @@ pub struct Attempt {
     pub started_at: Duration,
     /// The ranks, sorted by local rank.
     pub ranks: Vec<Rank>,
-    _store: Option<c10d::Server>,
+    store: Option<c10d::Server>,
 }
 
 impl Attempt {
@@ -55,7 +55,7 @@ impl Attempt {
         for rank in &mut parked {
             rank.begin_generation(&facilities.output, origin(launch, rank.local_rank), now)?;
         }
-        Ok(Attempt { start: None, started_at: now.awake, ranks: parked, _store: store })
+        Ok(Attempt { start: None, started_at: now.awake, ranks: parked, store })
     }
 
     /// Starts the ranks that are missing. An error means that the agent lacks what it needs to watch
@@ -95,6 +95,10 @@ impl Attempt {
         let reason = format!("a forked rank {what}");
         *start = Start::Slow { reason: reason.clone() };
         Some(reason)
+    }
+
+    pub fn close_store(&mut self) {
+        self.store = None;
     }
 
     pub fn rank_with_pid(&mut self, pid: u32) -> Option<&mut Rank> {
@@ -199,6 +203,7 @@ fn start_rank(
             .envs(environment::common(config))
             .envs(own.clone())
             .envs(python::shim(&config.python_path, role));
+        command.envs(wrapper::path_with_shim(config, *socket_id).map(|path| ("PATH", path)));
         command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
         if let Some(cpus) = cpus {
             // SAFETY: this makes only a system call, which is safe between fork and exec.

@@ -8,6 +8,7 @@ use remuster_core::Signal;
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::NumaBinding;
 pub use remuster_core::model::launch::Selection;
+use remuster_core::model::node::{NodeId, Wrapper};
 use remuster_core::model::signature::Pattern;
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +43,12 @@ pub struct Config {
     /// Set for a batch, which runs no `program`. `ranks` is then the number of slots.
     pub tasks: Option<Tasks>,
     pub ranks: u32,
+    /// Present if this agent is in the place of a torchrun that another agent's rank has started.
+    pub nested: Option<Wrapper>,
+    /// Whether the program is a container's command that remuster cannot see into, such as a shell script.
+    pub is_opaque: bool,
+    /// Whether restarts may be forked.
+    pub allows_warm: bool,
     pub role: String,
     pub run_id: String,
     pub virtual_local_rank: bool,
@@ -58,6 +65,13 @@ pub struct Config {
     pub python_path: OsString,
     /// The directory for heartbeat and error files. It is removed when the agent exits.
     pub scratch: OsString,
+}
+
+impl Config {
+    /// The name of this agent's part of the job's log. Two agents of one node must not write to the same.
+    pub(crate) fn log_name(&self, node: &NodeId) -> String {
+        if self.nested.is_some() { format!("{}.torchrun", node.0) } else { node.0.clone() }
+    }
 }
 
 /// Where the controller is. The abstract socket is tried first.
@@ -94,6 +108,14 @@ pub struct Program {
     pub leading: Vec<OsString>,
     /// The script's arguments, in which `${local_rank}` is expanded.
     pub arguments: Vec<OsString>,
+}
+
+impl Program {
+    pub fn is_python_script(&self) -> bool {
+        let name = std::path::Path::new(&self.executable).file_name().unwrap_or_default();
+        name.as_encoded_bytes().starts_with(b"python")
+            && self.leading.first().is_some_and(|flag| flag == "-u")
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -137,6 +159,11 @@ pub enum Notices {
 }
 
 impl Logs {
+    /// The logs of an agent in torchrun's place. Its console is the wrapper's, and so must get all output.
+    pub(crate) fn for_torchrun(&self) -> Logs {
+        Logs { console_ranks: None, redirects: Selection::All(0), ..self.clone() }
+    }
+
     /// Output goes to the container's log, with a prefix that the server reads back.
     pub fn console_only() -> Logs {
         Logs {
@@ -185,6 +212,7 @@ pub enum Control {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FinalReport {
     pub farewell: Option<Farewell>,
+    pub has_run_ranks: bool,
     /// Why some of the ranks' output has not reached the pipe or file that it was meant for.
     pub output_error: Option<String>,
 }
@@ -202,6 +230,8 @@ pub enum Farewell {
     /// The controller was unreachable for too long. The text gives the details.
     Orphaned(String),
     SecretRefused,
+    /// The agent was in torchrun's place, and its ranks have finished.
+    Returned,
 }
 
 /// Returns the variable that limits which GPUs this process sees, and the GPUs that it lists.

@@ -42,6 +42,7 @@ mod snapshots;
 mod stopping;
 mod training;
 mod warm;
+mod wrapper;
 
 pub use environment::JOB_UID;
 pub use hardware::{machine_gpus, visible_as};

@@ -165,6 +165,16 @@ impl Rank {
         self.oom_counter = oom.track(pid);
     }
 
+    /// While an agent in torchrun's place writes to the rank's streams, it stores and labels what it writes.
+    pub fn pass_output_through(&self, passes: bool) {
+        [&self.stdout, &self.stderr].into_iter().for_each(|stream| stream.pass_through(passes));
+    }
+
+    /// The rank's processes at the last survey.
+    pub fn family(&self) -> &[u32] {
+        &self.family
+    }
+
     pub fn live_pid(&self) -> Option<u32> {
         self.pid.filter(|_| self.exit.is_none())
     }

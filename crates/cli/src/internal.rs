@@ -37,10 +37,10 @@ pub struct InstanceArgs {
 pub fn agent(args: &Args) -> Result<ExitCode> {
     let launcher = inherited(args.launcher_fd)?.into();
     let runtime = runtime(c"remuster-agent")?;
-    runtime.block_on(remuster_agent::run(launcher))?;
+    let code = runtime.block_on(remuster_agent::run(launcher))?;
     // Don't wait for blocking tasks, since a DNS lookup may still be hanging.
     runtime.shutdown_background();
-    Ok(ExitCode::SUCCESS)
+    Ok(code.into())
 }
 
 /// Runs a pod's supervisor. It listens on the inherited descriptor, and reads its configuration from standard

@@ -40,7 +40,7 @@ pub enum Effect {
     /// All the replicas for which the job wants an allocation.
     Ask(Vec<ReplicaId>),
     Released(Vec<ReplicaId>),
-    /// [`crate::Job::demands`] has changed.
+    /// [`crate::Job::demands`] or [`crate::Job::avoided_nodes`] has changed.
     Scaled,
     /// [`crate::Job::routes`] has changed.
     Routes,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use remuster_agent::config::{Config, Logs, Notices, Program, Tasks, visible_devices};
+use remuster_agent::config::{Config, Logs, Notices, Program, Store, Tasks, visible_devices};
 use remuster_agent::{descriptors, python};
 use remuster_controller::Term;
 use remuster_core::model::id::Uid;
@@ -199,7 +199,13 @@ impl Plan {
             Some(_) => (logs.console_ranks, logs.notices) = (Some(Vec::new()), Notices::None),
             None => {}
         }
+        // Whatever such a command starts may want `MASTER_PORT` for itself, as mpirun's ranks or JAX's do.
+        let is_opaque = spec.work == launch::Work::Container && !program.is_python_script();
+        let store = Store { served: store.served && !is_opaque, ..store };
         let agent = Config {
+            nested: None,
+            is_opaque,
+            allows_warm: spec.ranks.warm,
             logs,
             node,
             launcher,

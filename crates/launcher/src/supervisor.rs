@@ -14,7 +14,7 @@ use remuster_agent::signals::{CHILD, FILE_TOO_LARGE, Signals};
 use remuster_controller::{Interrupt, Outcome};
 use remuster_core::Signal;
 use remuster_core::model::node::End;
-use remuster_core::model::time::Span;
+use remuster_core::model::time::{Span, millis};
 use remuster_slurm::Attendance;
 use tokio::time::{Instant, sleep_until};
 
@@ -127,7 +127,11 @@ struct Agent {
 
 impl Agent {
     fn start(&mut self, interrupt: Option<Signal>) -> io::Result<()> {
-        self.config.incarnation += 1;
+        // An agent takes further numbers from the clock when it hands its node over, which a successor must pass.
+        self.config.incarnation = match self.config.incarnation {
+            0 => 1,
+            last => millis(monotonic()).max(last) + 1,
+        };
         let child = self.child.insert(Child::start("agent", &self.config, &[])?);
         interrupt.into_iter().for_each(|signal| child.send(&Control::Interrupt(signal)));
         Ok(())
@@ -394,7 +398,7 @@ impl Supervisor<'_> {
             child.read();
             child.final_report
         });
-        let FinalReport { farewell, output_error } = final_report.unwrap_or_default();
+        let FinalReport { farewell, output_error, .. } = final_report.unwrap_or_default();
         (self.farewell, self.output_error) = (farewell, self.output_error.take().or(output_error));
         let spared: Vec<u32> = self
             .children()
@@ -474,7 +478,7 @@ impl Supervisor<'_> {
             Some(Farewell::Orphaned(reason)) => {
                 Ending::Left { reason, signal: self.interrupt, is_orphaned: true }
             }
-            None => Ending::Left {
+            None | Some(Farewell::Returned) => Ending::Left {
                 reason: "this node has left the job".into(),
                 signal: self.interrupt,
                 is_orphaned: false,

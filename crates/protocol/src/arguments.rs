@@ -25,8 +25,9 @@ pub fn launcher_arguments(
     // With one process the flag is left out, so that a torchrun that remuster replaces may set the count.
     arguments.extend((task.processes > 1).then(|| format!("--nproc-per-node={}", task.processes)));
     arguments.extend(manifest.batch.as_ref().map(|_| "--tasks".into()));
-    let claim = manifest.role(replica_id.task) * CLAIMS_PER_ROLE + replica_id.index;
-    arguments.extend((replica_id.index < task.replicas).then(|| format!("--node-rank={claim}")));
+    let index = manifest.identity(replica_id).index;
+    let claim = manifest.role(replica_id.task) * CLAIMS_PER_ROLE + index;
+    arguments.extend((index < task.replicas).then(|| format!("--node-rank={claim}")));
     arguments.extend((!recovery.warm).then(|| "--no-warm".into()));
     arguments.extend(recovery.probes.iter().map(|probe| format!("--probe={probe}")));
     arguments

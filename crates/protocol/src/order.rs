@@ -28,6 +28,8 @@ impl From<Message> for v1::Order {
         let kind = match message {
             Message::Order(Order::Launch(launch)) => Kind::Launch(launch.into()),
             Message::Order(Order::Prepare(launch)) => Kind::Prepare(launch.into()),
+            Message::Order(Order::Wrap(launch)) => Kind::Wrap(launch.into()),
+            Message::Order(Order::Return) => Kind::ReturnToWrapper(v1::Empty {}),
             Message::Order(Order::Work(work)) => Kind::Work(work.into()),
             Message::Order(Order::Test(test)) => Kind::Test(test.into()),
             Message::Order(Order::Direct { generation, number, direction }) => {
@@ -66,6 +68,8 @@ impl v1::Order {
         Some(match self.kind? {
             Kind::Launch(launch) => Message::Order(Order::Launch(launch.into())),
             Kind::Prepare(launch) => Message::Order(Order::Prepare(launch.into())),
+            Kind::Wrap(launch) => Message::Order(Order::Wrap(launch.into())),
+            Kind::ReturnToWrapper(_) => Message::Order(Order::Return),
             Kind::Work(work) => Message::Order(Order::Work(work.into())),
             Kind::Test(test) => Message::Order(Order::Test(test.into())),
             Kind::Direct(v1::Direct { generation, number, direction }) => {

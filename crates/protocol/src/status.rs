@@ -4,7 +4,7 @@ use remuster_core::Signal;
 use remuster_core::model::batch::Slots;
 use remuster_core::model::node::{
     End, Exit, Generation, NodeFault, NodeStage, NodeStatus, Profile, Progress, RankStatus, Saves,
-    Start, Symptom,
+    Start, Symptom, Wrapper,
 };
 use remuster_core::model::record::Checkpoint;
 use remuster_core::model::time::millis;
@@ -101,6 +101,8 @@ impl From<Profile> for v1::Profile {
     fn from(profile: Profile) -> v1::Profile {
         let (nodes_min, nodes_max) = profile.nodes.unwrap_or_default();
         v1::Profile {
+            wrapper_origin: profile.wrapper.map_or(0, |wrapper| wrapper.origin),
+            torchrun: profile.torchrun(),
             name: profile.name,
             launcher: profile.launcher,
             run_id: profile.run_id,
@@ -120,6 +122,8 @@ impl From<Profile> for v1::Profile {
 impl From<v1::Profile> for Profile {
     fn from(wire: v1::Profile) -> Profile {
         Profile {
+            wrapper: (wire.wrapper_origin > 0)
+                .then_some(Wrapper { origin: wire.wrapper_origin, torchrun: wire.torchrun }),
             name: wire.name,
             launcher: wire.launcher,
             run_id: wire.run_id,
@@ -360,7 +364,7 @@ fn a_status_survives_the_wire() {
     let verdicts =
         [Succeeded, Returned, Stopped, Failed(Box::new(failure)), Unrecorded("why".into())];
     let status = NodeStatus {
-        profile: Profile {
+        profile: Profile { wrapper: Default::default(),
             name: "n0".into(),
             launcher: "l".into(),
             run_id: "r".into(),

@@ -98,7 +98,13 @@ impl From<Shape> for Task {
         let Shape { constraints, essential, spares_from, unit, topology, priority, .. } = shape;
         let amounts =
             Amounts::from(&shape.resources).with_anti_affinity(&constraints.anti_affinity);
-        let pod = Arc::new(Pod { amounts, selector: shape.node_selector, constraints });
+        let pod = Arc::new(Pod {
+            amounts,
+            selector: shape.node_selector,
+            constraints,
+            avoided: shape.avoided,
+            spares_of: None,
+        });
         let (unit, asks) = (unit.max(1), BTreeSet::new());
         Task { pod, essential, spares_from, spread: shape.spread, unit, topology, priority, asks }
     }

@@ -11,6 +11,7 @@ use crate::config::{NodePolicy, NodeSort};
 use crate::constraints::Taint;
 use crate::labels::LabelIndex;
 use crate::need::Pod;
+use crate::queues::QueueId;
 use crate::ranking::{Rank, Ranking};
 use crate::slab::Slab;
 use crate::{Node, ReplicaId, Standing};
@@ -28,6 +29,8 @@ pub struct Host {
     pub standing: Standing,
     pub labels: Labels,
     pub taints: Vec<Taint>,
+    /// The queue for whose recoveries the node is kept idle.
+    pub spare_of: Option<QueueId>,
     /// The node's capacity, including its GPUs.
     pub capacity: Amounts,
     /// The part of `used` that foreign pods take.
@@ -57,8 +60,15 @@ impl Host {
         pod.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
     }
 
-    /// Whether the pod's selector, affinities and tolerations allow this node.
+    /// Whether the pod may go to this node now.
     pub fn matches(&self, pod: &Pod) -> bool {
+        self.suits(pod)
+            && !pod.avoided.contains(&self.name)
+            && self.spare_of.is_none_or(|queue| pod.spares_of == Some(queue))
+    }
+
+    /// Whether the pod's selector, affinities and tolerations allow this node.
+    pub fn suits(&self, pod: &Pod) -> bool {
         self.is_selected_by(pod)
             && pod.constraints.allows(&self.name, &self.labels)
             && pod.constraints.barred_by(&self.taints).is_none()
@@ -173,6 +183,7 @@ impl Cluster {
             standing: Standing::Draining,
             labels: Labels::new(),
             taints: Vec::new(),
+            spare_of: None,
             capacity: Amounts::default(),
             foreign: Amounts::default(),
             used: Amounts::default(),

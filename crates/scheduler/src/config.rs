@@ -105,6 +105,8 @@ pub struct Properties {
     pub preemption_delay: Option<Duration>,
     /// `quota.preemption.delay`, where zero is off.
     pub quota_preemption_delay: Option<Duration>,
+    /// `spare.nodes`, which is not inherited.
+    pub spare_nodes: u32,
 }
 
 #[derive(

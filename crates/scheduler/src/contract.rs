@@ -3,7 +3,7 @@
 //! The driver sends [`Update`]s and later drains [`Decision`]s. Capacity is counted as taken from the
 //! moment that it is allocated, and as free only once the driver has released it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use remuster_core::Time;
@@ -84,6 +84,8 @@ pub struct Shape {
     pub resources: Resources,
     pub node_selector: Labels,
     pub constraints: Constraints,
+    /// The nodes whose hardware has lately failed the application.
+    pub avoided: BTreeSet<String>,
     /// The replicas below this index belong to the gang. Those of them that are asked for, over all
     /// shapes, are placed at once or not at all, and are preempted only all together. The others
     /// are placed afterwards as capacity allows, and preempted from the highest index down.

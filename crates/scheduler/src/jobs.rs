@@ -21,6 +21,7 @@ impl Shape {
             Shape {
                 resources,
                 node_selector: task.pod.node_selector.clone(),
+                avoided: job.avoided_nodes().cloned().collect(),
                 essential: demand.essential,
                 spares_from: demand.replicas,
                 spread: job.manifest().service.is_some(),

@@ -8,6 +8,7 @@ use remuster_core::model::manifest::Labels;
 use crate::amounts::Amounts;
 use crate::cluster::{Capacities, NodeId};
 use crate::constraints::Constraints;
+use crate::queues::QueueId;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Need {
@@ -28,11 +29,14 @@ pub struct Piece {
     pub avoid: Option<BTreeSet<NodeId>>,
 }
 
-#[derive(Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pod {
     pub amounts: Amounts,
     pub selector: Labels,
     pub constraints: Constraints,
+    pub avoided: BTreeSet<String>,
+    /// The queue whose spare nodes the pod may use, since it is part of a gang that has run before.
+    pub spares_of: Option<QueueId>,
 }
 
 /// Nodes that share the value of a label.

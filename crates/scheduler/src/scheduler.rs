@@ -6,6 +6,7 @@ mod explain;
 mod pass;
 mod preemption;
 mod reservation;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -65,6 +66,7 @@ pub struct Scheduler {
     loosened: bool,
     /// When to continue a `schedule` that ran out of passes.
     resume_at: Option<Time>,
+    spares: spares::Spares,
     counts: Counts,
 }
 
@@ -99,6 +101,7 @@ impl Scheduler {
             freed: false,
             loosened: false,
             resume_at: None,
+            spares: spares::Spares::default(),
             counts: Counts::default(),
         };
         scheduler.handle_config(Time::default(), config);
@@ -115,6 +118,7 @@ impl Scheduler {
             (Rule::all(&partition.placement_rules), partition.preemption);
         self.cluster.sort_by(&partition.node_sort);
         self.tree.configure(partition);
+        self.configure_spares();
         for &key in &keys {
             self.open_accounts(key);
             self.refresh(now, key);

@@ -12,7 +12,7 @@ import select
 import socket
 
 # What is unused here is loaded so that no rank has to.
-from remuster import _ending, _inspection, _saves, _steps  # noqa: F401
+from remuster import _ending, _inspection, _launchers, _saves, _steps  # noqa: F401
 from remuster._imports import Journal
 from remuster._warm import standby
 from remuster._warm.demand import Demand

@@ -53,6 +53,8 @@ impl Node {
         }
         let patience = if is_interrupted { FLUSH_PATIENCE } else { 5 * FLUSH_PATIENCE };
         output.flush(self.launch.attempt, patience).await;
-        FinalReport { output_error: output.error(), farewell: self.farewell }
+        let (output_error, has_run_ranks) =
+            (output.error().or(self.nesting.output_error), !self.launch.job.is_empty());
+        FinalReport { output_error, farewell: self.farewell, has_run_ranks }
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Contact {
     loss_shown: bool,
     pub controller: Controller,
     /// Whether the launcher that runs the controller is this agent's.
-    is_hosted_here: bool,
+    pub is_hosted_here: bool,
     /// What the launcher needs to know to take over the controller.
     pub known: heartbeat::Contact,
 }
@@ -46,6 +46,11 @@ impl Contact {
 
     pub fn for_launcher(&self) -> Option<heartbeat::Contact> {
         Some(self.known.clone()).filter(|known| !known.job.is_empty())
+    }
+
+    pub fn redirect(&mut self, controller: Controller, now: Now) {
+        (self.controller, self.is_hosted_here) = (controller, false);
+        self.lose("it has moved".into(), now);
     }
 
     fn lose(&mut self, why: String, now: Now) {
@@ -117,6 +122,11 @@ impl Node {
             }
             Order::Prepare(launch) if launch.generation > latest && !self.has_live_ranks() => {
                 self.pending = Some(Pending { launch, preparing: true })
+            }
+            Order::Wrap(launch) => self.wrap(launch),
+            Order::Return if self.facilities.config.nested.is_some() => {
+                self.farewell = Some(Farewell::Returned);
+                self.compile_cache.iter().for_each(|cache| cache.finish());
             }
             Order::Work(work) => self.work(work, now),
             Order::Direct { generation, number, direction } => {
@@ -202,8 +212,7 @@ impl Node {
             // If this launcher created the job, the controller exits with it, so the whole job ends.
             Control::Interrupt(signal) => self.interrupt(signal, self.contact.is_hosted_here),
             Control::Redirect(controller) => {
-                (self.contact.controller, self.contact.is_hosted_here) = (controller, false);
-                self.contact.lose("it has moved".into(), now);
+                self.contact.redirect(controller, now);
                 self.lease.is_local = false;
             }
             Control::Kill => {

@@ -34,6 +34,7 @@ impl Node {
                 Activity::Halting(_) | Activity::Launching { .. } if self.directions.preparing => {
                     self.abandon_standbys(now)
                 }
+                Activity::Running => self.nesting.has_returned,
                 Activity::Halted => !self.end_incompatible_ranks(&pending.launch, now),
                 _ => false,
             };
@@ -50,7 +51,9 @@ impl Node {
 
     fn begin(&mut self, Pending { launch, preparing }: Pending, now: Now) -> io::Result<()> {
         if self.launch.job.is_empty() && self.facilities.config.job.is_none() {
-            self.facilities.output.open_history(&launch.job, &self.profile().id().0);
+            self.facilities
+                .output
+                .open_history(&launch.job, &self.facilities.config.log_name(&self.profile().id()));
         }
         if self.launch.job.is_empty() {
             self.compile_cache = CompileCache::start(&self.facilities.config, &launch.job);
@@ -58,7 +61,10 @@ impl Node {
         let is_first = launch.node_rank == 0 && !preparing;
         self.compile_cache.iter().for_each(|cache| cache.set_publishing(is_first));
         let mut parked = self.attempt.take().map(|attempt| attempt.ranks).unwrap_or_default();
-        parked.retain(Rank::is_parked);
+        if !std::mem::take(&mut self.nesting.has_returned) {
+            parked.retain(Rank::is_parked);
+            self.nesting.calls = 0;
+        }
         let count = parked.len();
         self.port_used |= !preparing;
         if !(preparing || self.facilities.config.store.served) {

@@ -41,6 +41,11 @@ impl Lease {
         Lease { length, renewed_at: monotonic(), is_local: false, lapsed_at: None, inquiries }
     }
 
+    /// Takes over the lease that another agent of this node has had until now.
+    pub fn restart(&mut self) {
+        self.renewed_at = monotonic();
+    }
+
     fn ends_at(&self) -> Duration {
         (self.renewed_at + self.length).saturating_sub(MARGIN)
     }

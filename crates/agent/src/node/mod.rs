@@ -4,6 +4,7 @@ mod closing;
 mod input;
 mod launch;
 mod lease;
+mod nesting;
 mod parking;
 mod report;
 mod testing;
@@ -23,6 +24,7 @@ use tokio::time::{Instant, sleep_until};
 use self::input::Contact;
 use self::launch::Pending;
 use self::lease::Lease;
+use self::nesting::Nesting;
 use self::parking::Directions;
 use self::report::Reporter;
 use crate::attempt::{Attempt, Facilities};
@@ -43,7 +45,7 @@ use crate::slots::Slots;
 use crate::snapshots::Snapshots;
 use crate::stopping::{Cleaner, Remaining, Stopping};
 use crate::warm::Warm;
-use crate::{descriptors, link, process, training};
+use crate::{descriptors, link, process, training, wrapper};
 
 /// How often progress is sampled. It carries its own timestamps, and exits wake the loop at once.
 const TICK: Duration = Duration::from_millis(100);
@@ -59,8 +61,9 @@ const FULL_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Commands = Lines<BufReader<tokio::net::UnixStream>>;
 
-/// Runs the agent, on the configuration and the commands that come from `launcher`.
-pub async fn run(launcher: UnixStream) -> io::Result<()> {
+/// Runs the agent, on the configuration and the commands that come from `launcher`. Returns its exit code, which in
+/// torchrun's place is torchrun's.
+pub async fn run(launcher: UnixStream) -> io::Result<u8> {
     process::adopt_orphans()?;
     descriptors::raise_limit();
     // A scheduler may signal every process of a job. The launcher forwards the signals meant for the ranks.
@@ -74,6 +77,7 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
     // Slots wait for their own tasks, and thousands of those may end in a second.
     let mut exits = Signals::catch(config.tasks.is_none().then_some(signals::CHILD))?;
     let (socket_id, mut ranks) = training::listen()?;
+    let mut calls = wrapper::listen(socket_id)?;
     let spare = descriptors::limit().saturating_sub(descriptors::needed_by_agent(config.ranks));
     c10d::allow_connections(spare);
     let mut node = Node::new(config.clone(), socket_id)?;
@@ -106,6 +110,19 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
             _ = exits.next() => {}
             Some(event) = link.recv() => node.handle_link(event),
             Some(event) = ranks.recv() => node.handle_rank(event),
+            Some(call) = calls.recv() => if let Some((call, nested)) = node.take_call(call) {
+                link.close();
+                // A second torchrun beside the first is left to itself.
+                let refuse = async { while calls.recv().await.is_some() {} };
+                tokio::select! {
+                    ended = node.stand_in_for_launcher(call, nested, &mut commands, &mut heartbeat) => ended?,
+                    () = refuse => {}
+                }
+                while link.try_recv().is_ok() {}
+                if node.farewell.is_none() {
+                    link = link::connect(node.contact.controller.clone(), node.reporter.outbox());
+                }
+            },
             () = node.facilities.warm.changed() => {}
             () = sleep_until(tick_at) => {
                 node.tick();
@@ -127,9 +144,11 @@ pub async fn run(launcher: UnixStream) -> io::Result<()> {
         }
     }
     let final_report = node.close(&mut commands, &mut signals, &mut heartbeat).await;
+    let has_returned = matches!(final_report.farewell, Some(Farewell::Returned))
+        && final_report.output_error.is_none();
     // The launcher may have gone.
     let _ = commands.get_mut().write_all(&Line::Last(final_report).to_bytes()).await;
-    Ok(())
+    Ok((config.nested.is_some() && !has_returned).into())
 }
 
 enum Activity {
@@ -166,6 +185,9 @@ struct Node {
     keeper_port: Port,
     keeper: c10d::Server,
     snapshots: Snapshots,
+    /// It grows when the node is handed over to an agent in torchrun's place, and when it is taken back.
+    incarnation: u64,
+    nesting: Nesting,
     generation: Generation,
     /// The latest launch.
     launch: Launch,
@@ -207,6 +229,8 @@ impl Node {
             keeper_port,
             snapshots: Snapshots::new(&config, socket_id)?,
             contact: Contact::new(&config),
+            incarnation: config.incarnation,
+            nesting: Nesting::default(),
             activity: Activity::Checking(Checks::start(&config, clock.now())?),
             facilities: Facilities {
                 output: Output::new(
@@ -247,7 +271,7 @@ impl Node {
         let (Facilities { config, output, hardware, .. }, id) =
             (&node.facilities, node.profile().id());
         if let Some(uid) = config.job.as_ref().or(config.tasks.as_ref().map(|tasks| &tasks.job)) {
-            output.open_history(uid, &id.0);
+            output.open_history(uid, &config.log_name(&id));
         }
         node.slots = Slots::start(config, &id.0, &hardware.devices)?;
         if let Some(warning) = hardware.warning() {
@@ -298,6 +322,7 @@ impl Node {
         self.reap(now);
         if !self.clock.suspended {
             self.advance_slots(now);
+            self.advance_nesting(now);
             self.advance_stop(now)?;
             self.advance_halt(now)?;
             self.advance_checks(now)?;
@@ -374,6 +399,7 @@ impl Node {
             return self.kill_paused(now);
         }
         let has_ranks = self.has_live_ranks();
+        self.nesting.has_returned = false;
         match &mut self.activity {
             Activity::Stopping { check: wanted, .. } => *wanted |= check,
             Activity::Idle => {}

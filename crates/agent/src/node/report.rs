@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use super::{Activity, Node};
 use crate::clock::{Now, monotonic};
 use crate::link::Outbox;
+use crate::wrapper;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// How often the ranks' answers to a probe are looked for.
@@ -101,6 +102,15 @@ impl Node {
         for rank in self.attempt.iter_mut().flat_map(|attempt| &mut attempt.ranks) {
             rank.survey(now, &mut self.facilities.oom);
         }
+        let is_due = !self.nesting.warning_shown && self.launch.node_rank == 0;
+        let warning = self
+            .ranks()
+            .take(is_due.into())
+            .find_map(|rank| wrapper::foreign_launcher(rank.family()));
+        if let Some(warning) = warning {
+            self.nesting.warning_shown = true;
+            self.notice(&warning);
+        }
     }
 
     pub(super) fn begin_probe(&mut self, id: u64, stacks: bool, workers: bool, now: Now) {
@@ -159,6 +169,7 @@ impl Node {
             beacon_port: self.keeper_port.number(),
             snapshot_port: self.snapshots.port(),
             devices: self.facilities.hardware.devices.ids.clone(),
+            wrapper: self.wrapper(),
         }
     }
 
@@ -170,7 +181,7 @@ impl Node {
         NodeStatus {
             profile: self.profile(),
             job: self.launch.job.clone(),
-            incarnation: self.facilities.config.incarnation,
+            incarnation: self.incarnation,
             sequence: self.reporter.sequence,
             generation: self.generation,
             stage: match self.activity {

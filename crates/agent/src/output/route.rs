@@ -31,6 +31,8 @@ pub struct Route {
     filtered_file: Option<Arc<Path>>,
     filters: Vec<String>,
     redirected: bool,
+    /// Whether the stream goes only to the console, and as it is.
+    pub passes_through: bool,
 }
 
 impl Route {
@@ -69,6 +71,7 @@ impl Route {
             filtered_file: path(!filters.is_empty(), format!("filtered_{name}")),
             filters: filters.clone(),
             redirected,
+            passes_through: false,
         };
         // The files exist even if nothing is printed.
         route.write(route.file.as_ref(), Vec::new());
@@ -86,15 +89,17 @@ impl Route {
     }
 
     pub fn deliver(&mut self, bytes: &[u8]) {
-        self.output.record(self.attempt, self.source, bytes);
-        if self.file.is_some() {
+        if !self.passes_through {
+            self.output.record(self.attempt, self.source, bytes);
+        }
+        if self.file.is_some() && !self.passes_through {
             self.write(self.file.as_ref(), bytes.to_vec());
         }
         if !self.shown {
             return;
         }
         let mut shown = Vec::with_capacity(bytes.len());
-        match &self.prefix {
+        match self.prefix.as_ref().filter(|_| !self.passes_through) {
             None => shown.extend(bytes),
             Some(prefix) => {
                 for line in bytes.split_inclusive(|&byte| byte == b'\n') {

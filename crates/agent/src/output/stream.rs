@@ -70,6 +70,11 @@ impl Stream {
         self.reader.lock().route = Route::new(output, origin, channel);
     }
 
+    pub fn pass_through(&self, passes: bool) {
+        self.drain();
+        self.reader.lock().route.passes_through = passes;
+    }
+
     /// Reads all that the rank has written so far.
     pub fn drain(&self) {
         (0..DRAIN_READS_MAX).take_while(|_| matches!(self.reader.read(), Ok(1..))).for_each(drop);

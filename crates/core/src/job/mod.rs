@@ -213,7 +213,7 @@ impl Job {
     pub fn handle_timeout(&mut self, cx: &mut Context<'_>) {
         self.handle(cx, |work, cx, pods| {
             if let Work::Gang(gang) = work {
-                gang.gang_mut().handle_timeout(cx);
+                gang.handle_timeout(cx);
             }
             if let Some(split) = pods.handle_timeout(cx.now) {
                 work.handle_event(cx, pods, split);
@@ -278,6 +278,11 @@ impl Job {
     /// How many replicas each task has.
     pub fn demands(&self) -> Vec<Demand> {
         self.work.demands(&self.pods)
+    }
+
+    /// The nodes on which the job is to get no allocation for now.
+    pub fn avoided_nodes(&self) -> impl Iterator<Item = &String> {
+        self.gang().into_iter().flat_map(|gang| gang.avoided().keys())
     }
 
     /// Whether every replica of the gang has an allocation or a result.

@@ -5,7 +5,7 @@ use crate::model::pod::{Eviction, PodStatus};
 use crate::model::record::Phase;
 use crate::model::submission::Submission;
 use crate::pods::{self, Demand, DueAction, Ending, LivePod, PodEvent, Pods, Replica};
-use crate::work::gang_pods::GangPods;
+use crate::work::gang_pods::{self, GangPods};
 use crate::work::managed_pods::ManagedPods;
 use crate::work::plain::PlainPods;
 use crate::work::service::Serving;
@@ -51,6 +51,7 @@ impl Work {
     pub fn demands(&self, pods: &Pods) -> Vec<Demand> {
         match self {
             Work::Service(serving) => serving.demands(pods),
+            Work::Gang(_) => gang_pods::demands(pods.manifest()),
             _ => pods::demands(pods.manifest()),
         }
     }
@@ -58,7 +59,7 @@ impl Work {
     pub fn poll_timeout(&self, pods: &Pods) -> Option<Time> {
         match self {
             Work::Plain(_) => None,
-            Work::Gang(gang) => gang.gang().poll_timeout().filter(|_| pods.has_pods()),
+            Work::Gang(gang) => gang.poll_timeout(pods),
             Work::Service(serving) => serving.poll_timeout(pods),
             Work::Managed(managed) => managed.poll_timeout(),
         }
@@ -167,7 +168,7 @@ impl Work {
             self.judge(cx, pods);
         }
         match self {
-            Work::Gang(gang) => gang.steer_gang(cx, pods, &pods::demands(pods.manifest())),
+            Work::Gang(gang) => gang.steer_gang(cx, pods),
             // A manager has to hear at once of an end that has just been decided.
             Work::Managed(managed) if pods.is_ending() => managed.steer(cx, pods),
             _ => {}

@@ -80,12 +80,28 @@ pub struct Profile {
     pub snapshot_port: u16,
     /// The GPUs that the job may use here.
     pub devices: Vec<String>,
+    /// Present if the node's command may turn out to be a script around torchrun.
+    pub wrapper: Option<Wrapper>,
+}
+
+/// A command that may start torchrun. While it does, another agent speaks for the node in torchrun's place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Wrapper {
+    /// The incarnation that the wrapper's own agent began with. The agents that it hands over to keep this.
+    pub origin: u64,
+    /// Which of the wrapper's calls of torchrun this agent replaces, counted from 1. It is 0 for the wrapper's own.
+    pub torchrun: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub String);
 
 impl Profile {
+    /// The call of torchrun that this agent replaces, or 0.
+    pub fn torchrun(&self) -> u32 {
+        self.wrapper.map_or(0, |wrapper| wrapper.torchrun)
+    }
+
     pub fn id(&self) -> NodeId {
         NodeId(format!("{}.{}", self.name, self.launcher))
     }
@@ -283,6 +299,10 @@ pub enum Order {
     Launch(Launch),
     /// Start ranks that park before they train, as standbys for the next generation.
     Prepare(Launch),
+    /// Start the node's wrapper, with no place in the job, so that it gets to its torchrun.
+    Wrap(Launch),
+    /// The ranks of this call of torchrun have finished, so let the wrapper go on.
+    Return,
     /// Run the tasks of a batch. For a batch, this order replaces `Launch`.
     Work(Work),
     /// A direction for the ranks that use the training API. `number` grows within a generation.
@@ -380,6 +400,14 @@ stored! {
         "beacon_port" => beacon_port: u16,
         #[serde(default)] "snapshot_port" => snapshot_port: u16,
         "devices" => devices: Vec<String>,
+        "wrapper" => wrapper: Option<Wrapper>,
+    }
+}
+
+stored! {
+    struct Wrapper {
+        "origin" => origin: u64,
+        "torchrun" => torchrun: u32,
     }
 }
 

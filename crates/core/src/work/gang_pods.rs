@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::batch::Backlog;
 use super::gang::{Gang, StandDown};
+use super::stand_in::StandIn;
 use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::health::reported::ReportedFault;
 use crate::model::id::PodSerial;
-use crate::model::manifest::Event;
+use crate::model::manifest::{Event, Manifest};
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{
     Cause, Departure, Eviction, Failure, PodPhase, PodStatus, Removal, launcher_id,
@@ -22,7 +23,7 @@ use crate::model::submission::Submission;
 use crate::pods::{
     Demand, DueAction, Ending, LivePod, Losses, Outcome, PodEvent, Pods, REFUSAL_PAUSE, gang_nodes,
 };
-use crate::{Effect, Signal, WorkContext};
+use crate::{Effect, Signal, Time, WorkContext};
 
 /// How a launcher exits when it finds that the ranks' command cannot run.
 const BAD_INPUT: i32 = 2;
@@ -33,6 +34,19 @@ pub(crate) struct GangPods {
     /// The number of the last incident that has been matched against the policies.
     incidents_seen: u32,
     losses: Losses,
+    stand_in: StandIn,
+    /// When the nodes that the gang avoids were last looked at.
+    reviewed_at: Time,
+}
+
+/// A pod that stands in for a gang's only one is as essential as that.
+pub(crate) fn demands(manifest: &Manifest) -> Vec<Demand> {
+    let mut demands = crate::pods::demands(manifest);
+    for (replica_id, _) in &manifest.stand_ins {
+        let demand = &mut demands[replica_id.task as usize];
+        (demand.essential, demand.replicas) = (demand.pods_max, demand.pods_max);
+    }
+    demands
 }
 
 pub(crate) fn replica_id_of_launcher(pods: &Pods, launcher: &str) -> Option<ReplicaId> {
@@ -58,7 +72,28 @@ impl GangPods {
         let owner = Owner { user: Some(submission.user.clone()), ..Owner::default() };
         let gang = Gang::new(spec, submission.at, 0).with_owner(owner).held();
         let gang = manifest.batch.iter().map(Backlog::of).fold(gang, Gang::with_backlog);
-        GangPods { gang, incidents_seen: 0, losses: Losses::default() }
+        GangPods {
+            gang,
+            incidents_seen: 0,
+            losses: Losses::default(),
+            stand_in: StandIn::default(),
+            reviewed_at: Time::default(),
+        }
+    }
+
+    pub fn poll_timeout(&self, pods: &Pods) -> Option<Time> {
+        // A job that waits for another node may have no pod, and must still see the release of the one that it has left.
+        let is_waiting = !self.gang.avoided().is_empty() && !pods.is_ending();
+        match pods.has_pods() {
+            true => self.gang.poll_timeout(),
+            false => is_waiting.then(|| self.reviewed_at + Duration::from_secs(1)),
+        }
+    }
+
+    pub fn handle_timeout(&mut self, cx: &mut WorkContext<'_>) {
+        self.reviewed_at = cx.now;
+        self.gang.review_avoidance(cx);
+        self.gang.handle_timeout(cx);
     }
 
     pub fn gang(&self) -> &Gang {
@@ -117,7 +152,10 @@ impl GangPods {
         self.gang.handle_stand_down(cx, StandDown::Suspended(reason));
     }
 
-    pub fn handle_scaled(&mut self, cx: &mut WorkContext<'_>, pods: &Pods) {
+    pub fn handle_scaled(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
+        if pods.manifest().replicas() != 1 {
+            pods.submission_mut().manifest.stand_ins.clear();
+        }
         if pods.manifest().replicas() == 0 {
             self.handle_suspended(cx, "scaled to no replicas".into());
         }
@@ -203,7 +241,8 @@ impl GangPods {
                 self.begin_ending(cx, pods, ending)
             }
             _ => {
-                for (launcher, objection) in self.gang.drop_unfit_launchers(cx) {
+                let kept = self.stand_in.review(cx, pods, &self.gang);
+                for (launcher, objection) in self.gang.drop_unfit_launchers(cx, kept.as_deref()) {
                     if let Some(replica_id) = replica_id_of_launcher(pods, &launcher) {
                         self.move_pod(cx, pods, replica_id, objection);
                     }
@@ -214,10 +253,13 @@ impl GangPods {
 
     /// Lets the ranks start only when all the pods that were created for them have joined, so that each pod
     /// gets its own ranks.
-    pub fn steer_gang(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, demands: &[Demand]) {
-        let joined = self.gang.launchers();
+    pub fn steer_gang(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods) {
+        let (joined, manifest) = (self.gang.launchers(), pods.manifest());
         let have_joined: Vec<bool> = (pods.replicas().pods())
-            .filter(|(replica_id, _)| replica_id.index < demands[replica_id.task as usize].replicas)
+            .filter(|&(replica_id, _)| {
+                manifest.identity(replica_id).index
+                    < manifest.tasks[replica_id.task as usize].replicas
+            })
             .map(|(_, pod)| !pod.stopping && joined.contains(&launcher_id(pod.serial)))
             .collect();
         let has_tasks = pods.manifest().batch.is_some();
@@ -476,5 +518,6 @@ stored! {
         "gang" => gang: Gang,
         "incidents_seen" => incidents_seen: u32,
         "losses" => losses: Losses,
-    }
+        #[serde(default)] "stand_in" => stand_in: StandIn,
+    } except { reviewed_at }
 }

@@ -20,3 +20,4 @@ pub mod managed;
 pub(crate) mod managed_pods;
 pub(crate) mod plain;
 pub(crate) mod service;
+mod stand_in;

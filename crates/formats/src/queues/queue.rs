@@ -21,7 +21,7 @@ const KEYS: [&str; 10] = [
     "limits",
     "childtemplate",
 ];
-const PROPERTIES: [&str; 7] = [
+const PROPERTIES: [&str; 8] = [
     "application.sort.policy",
     "application.sort.priority",
     "priority.offset",
@@ -29,6 +29,7 @@ const PROPERTIES: [&str; 7] = [
     "preemption.policy",
     "preemption.delay",
     "quota.preemption.delay",
+    "spare.nodes",
 ];
 const SORT_POLICIES: [(&str, SortPolicy); 3] =
     [("fifo", SortPolicy::Fifo), ("fair", SortPolicy::Fair), ("stateaware", SortPolicy::Fifo)];
@@ -107,7 +108,7 @@ fn properties(field: Field) -> Properties {
             property.warn(cause, format!("did you mean `{meant}`?"));
         }
     }
-    let [sort, by_priority, offset, priority, preemption, delay, quota_delay] =
+    let [sort, by_priority, offset, priority, preemption, delay, quota_delay, spares] =
         PROPERTIES.map(|key| field.get(key));
     let fence = priority.choice_in_any_case("policy", &[("default", false), ("fence", true)]);
     Properties {
@@ -121,6 +122,7 @@ fn properties(field: Field) -> Properties {
             .unwrap_or_default(),
         preemption_delay: delay.duration(),
         quota_preemption_delay: quota_delay.duration(),
+        spare_nodes: spares.count().unwrap_or(0),
     }
 }
 

@@ -130,7 +130,10 @@ impl Scheduler {
     fn enqueue(&mut self, key: AppKey, task: Option<u32>, replica_ids: &[ReplicaId]) -> Request {
         let app = &self.apps[key];
         let queue = &self.tree.queues[app.queue];
-        let (need, replica_ids) = app.need(replica_ids, &self.cluster);
+        let (mut need, replica_ids) = app.need(replica_ids, &self.cluster);
+        if task.is_none() && app.has_started {
+            self.admit_to_spares(app.queue, &mut need);
+        }
         let spare = need.pieces.iter().all(|piece| piece.spare);
         let turn = Turn {
             recovering: Reverse(task.is_none() && app.has_started),

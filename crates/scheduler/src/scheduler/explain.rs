@@ -224,6 +224,9 @@ impl Scheduler {
             let remedy = format!("ask for at most {max}, use another queue, or raise the {cap}");
             return never(wait(reason, cause, remedy));
         }
+        if let Some(wait) = self.why_kept_off(need) {
+            return wait;
+        }
         let given: Capacities = self.empty_but_for([app].into_iter());
         let planner = || Planner::new(&self.cluster, need, Base::Capacity, &given).anywhere();
         if planner().plan(Aim::Policy).is_some() {
@@ -239,6 +242,41 @@ impl Scheduler {
         };
         let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
         never(unplaceable.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+    }
+
+    /// Names a node that the pods could use, if they were not kept off it for now.
+    fn why_kept_off(&self, need: &Need) -> Option<Wait> {
+        let is_kept_off = |host: &&Host| {
+            let fits = |pod: &Pod| host.suits(pod) && host.capacity.covers(&pod.amounts);
+            host.present
+                && need.pieces.iter().any(|piece| fits(&piece.pod) && !host.matches(&piece.pod))
+        };
+        let host = self.cluster.hosts.iter().map(|(_, host)| host).find(is_kept_off)?;
+        let name = &host.name;
+        Some(
+            match host
+                .spare_of
+                .filter(|_| need.pieces.iter().all(|piece| !piece.pod.avoided.contains(name)))
+            {
+                Some(queue) => wait(
+                    Reason::Reserved,
+                    format!(
+                        "it does not fit without {name}, which is a spare of queue `{}`",
+                        self.tree.queues[queue].path
+                    ),
+                    "wait for that queue's jobs to end, or lower its `spare.nodes`",
+                ),
+                None => wait(
+                    Reason::NodesDraining,
+                    format!(
+                        "the hardware of {name} has failed it, and it does not fit on the other nodes"
+                    ),
+                    format!(
+                        "add a node, or run `remuster nodes release {name}`; it goes back there when that node's hold ends"
+                    ),
+                ),
+            },
+        )
     }
 
     fn why_no_node(&self, pod: &Pod) -> Option<Wait> {

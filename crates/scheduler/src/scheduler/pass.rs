@@ -63,9 +63,11 @@ impl Scheduler {
         self.handle_timeouts(now);
         let mut round = Round::default();
         let busy = |this: &Self| this.freed || this.loosened || !this.lines.fresh.is_empty();
+        self.review_spares();
         for _ in 0..PASSES_MAX {
             if busy(self) {
                 self.pass(now, &mut round);
+                self.review_spares();
             }
         }
         self.check_invariants();

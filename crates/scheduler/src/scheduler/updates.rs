@@ -140,8 +140,7 @@ impl Scheduler {
                         .amounts
                         .clone()
                         .with_anti_affinity(&constraints.anti_affinity);
-                    let pod =
-                        Pod { amounts, selector: assignment.pod.selector.clone(), constraints };
+                    let pod = Pod { amounts, constraints, ..Pod::clone(&assignment.pod) };
                     (
                         replica_id,
                         Assignment {

@@ -34,13 +34,22 @@ impl AttemptTracker {
         self.saved_step
     }
 
-    /// A generation whose ranks live on stays within the attempt. Any other begins a new one.
+    pub fn forget_saves(&mut self) {
+        (self.saved_step, self.has_whole_checkpoint) = (None, false);
+    }
+
+    /// A generation stays within the attempt if its ranks live on, or if it only passes between wrappers and their
+    /// torchrun. Any other begins a new one.
     pub fn begin_generation(&mut self, cx: &mut WorkContext<'_>, group: &mut WorkerGroup) {
         let world_size = group.formation.world_size;
-        if group.formation.live {
-            cx.journal.update_attempt(|attempt| attempt.world_size = world_size);
-        } else {
+        let is_handover = !group.formation.live
+            && group.torchrun_since.is_some()
+            && cx.journal.has_running_attempt();
+        group.handovers += u32::from(is_handover);
+        if !(group.formation.live || is_handover) {
             cx.journal.begin_attempt(cx.now, world_size);
+        } else if !group.formation.follows_torchrun {
+            cx.journal.update_attempt(|attempt| attempt.world_size = world_size);
         }
         group.formation.attempt = cx.journal.attempts() - 1;
         self.steps_before = cx.journal.attempt().and_then(|attempt| attempt.steps).unwrap_or(0);
@@ -107,7 +116,7 @@ impl AttemptTracker {
         if attempt.stepping_at_ms.is_none() {
             attempt.stepping_at_ms = group.first_beats().max();
         }
-        if !group.formation.live {
+        if !(group.formation.live || group.formation.follows_torchrun) {
             attempt.cold_reason = group.current().find_map(|member| match &member.status.start {
                 Some(Start::Cold { reason } | Start::Slow { reason }) => Some(reason.clone()),
                 _ => None,

@@ -10,7 +10,11 @@ use crate::model::record::RecoveryPhase;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Next {
-    Restart { after: Duration },
+    Restart {
+        after: Duration,
+    },
+    /// The ranks of a torchrun have finished, and the wrappers around it go on.
+    Return,
     End(Ending),
 }
 
@@ -54,7 +58,7 @@ impl Gang {
                     self.give_up(cx);
                 }
             }
-            Stage::Running if self.group.all_finished() => {}
+            Stage::Running if self.group.all_finished() && !self.runs_torchrun() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
             _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
             _ if signal.is_notice() => {
@@ -81,7 +85,7 @@ impl Gang {
         // The wait is bounded by each agent's own deadlines, and by its lease.
         (self.deadline, self.last_call_at, self.round) = (None, None, None);
         self.batch.iter_mut().for_each(|batch| batch.stop());
-        if then != Next::End(Ending::Completed) {
+        if !matches!(then, Next::Return | Next::End(Ending::Completed)) {
             self.outage.call_off_resume(cx, matches!(then, Next::Restart { .. }));
         }
         self.outage.enter_phase(cx, RecoveryPhase::Stop);
@@ -99,11 +103,18 @@ impl Gang {
 
     pub(super) fn stopped(&mut self, cx: &mut WorkContext<'_>, next: Next) {
         self.observe(cx);
+        if next == Next::Return {
+            return self.return_to_wrappers(cx);
+        } else if !self.group.wrappers(cx.now).is_in_torchrun() {
+            // The wrappers have been stopped, and start from their top.
+            self.group.torchruns_done = 0;
+        }
         self.outage.note_outstayed(cx, &self.group, self.spec.policy.grace);
         cx.journal.end_attempt(cx.now);
         self.batch.iter_mut().for_each(|batch| batch.handle_stopped(&self.group));
         self.outage.enter_phase(cx, RecoveryPhase::Start);
         match next {
+            Next::Return => {}
             Next::Restart { after } if after.is_zero() => self.begin_rendezvous(cx),
             Next::Restart { after } => {
                 self.deadline = Some(cx.now + after);
@@ -131,6 +142,7 @@ impl Gang {
 stored! {
     enum Next {
         "Restart" => Restart { "after" => after: Duration },
+        "Return" => Return,
         "End" => End(Ending),
     }
 }

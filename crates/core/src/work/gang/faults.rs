@@ -128,6 +128,14 @@ impl Gang {
         let blamed = node.as_ref().is_some_and(|node| {
             may_blame && self.blame.assign(cx, &self.group, &self.spec.name, &finding, node)
         });
+        let is_hardware = matches!(finding.class, Class::Device | Class::Node) && may_blame;
+        let is_marked = |node: &&String| self.blame.stays_on(&finding, node);
+        let is_left = node
+            .as_ref()
+            .filter(|_| is_hardware)
+            .filter(is_marked)
+            .cloned()
+            .is_some_and(|node| self.avoid(cx, &node));
         // What a rank prints must not buy restarts that the user has ruled out.
         let planned = finding.class == Class::Planned && self.spec.policy.restarts_max != Some(0);
         let movable = |node: &String| {
@@ -135,7 +143,7 @@ impl Gang {
                 .iter()
                 .all(|id| self.group.members[id].name() != node)
         };
-        let payer = if planned || (blamed && node.as_ref().is_some_and(movable)) {
+        let payer = if planned || (blamed && (is_left || node.as_ref().is_some_and(movable))) {
             Payer::Nodes
         } else {
             Payer::Job
@@ -291,8 +299,10 @@ impl Gang {
                 "trying once more, cold, in case the warm start is the cause".into()
             }
             _ if self.round.is_some() => format!("recovering {left}"),
-            Next::Restart { after } if after.is_zero() => format!("restarting {left}"),
-            Next::Restart { after } => format!("restarting in {} {left}", Span(after)),
+            Next::Restart { after } if !after.is_zero() => {
+                format!("restarting in {} {left}", Span(after))
+            }
+            _ => format!("restarting {left}"),
         };
         cx.notice(format!("{headline}; {plan}"));
     }

@@ -181,14 +181,27 @@ impl Gang {
     /// The launchers whose ranks have all finished, in a generation that has had no fault.
     pub(crate) fn finished_launchers(&self) -> BTreeSet<String> {
         let sound = self.outage.pending().is_none();
-        let finished =
-            self.group.current().filter(|member| sound && self.group.has_finished(member));
+        let finished = self.group.current().filter(|member| {
+            sound && self.group.has_finished(member) && member.status.profile.torchrun() == 0
+        });
         finished.map(|member| member.status.profile.launcher.clone()).collect()
     }
 
-    /// Removes the launchers that run no ranks and are unfit to get any. Returns each with the reason.
-    pub(crate) fn drop_unfit_launchers(&mut self, cx: &WorkContext<'_>) -> Vec<(String, String)> {
-        let idle = self.group.members.iter().filter(|(id, member)| self.is_idle(id, member));
+    /// Whether a node other than an unfit one could run the ranks, or does.
+    pub(crate) fn has_spare(&self, cx: &WorkContext<'_>) -> bool {
+        !selection::choose(&self.group, &self.spec.nodes, cx).is_empty()
+    }
+
+    /// Removes the launchers that run no ranks and are unfit to get any, except the one that is `kept`. Returns each
+    /// with the reason.
+    pub(crate) fn drop_unfit_launchers(
+        &mut self,
+        cx: &WorkContext<'_>,
+        kept: Option<&str>,
+    ) -> Vec<(String, String)> {
+        let idle = self.group.members.iter().filter(|(id, member)| {
+            self.is_idle(id, member) && kept != Some(&member.status.profile.launcher)
+        });
         let unfit: Vec<_> =
             idle.filter_map(|(id, m)| Some((id.clone(), selection::objection(m, cx)?))).collect();
         let drop =

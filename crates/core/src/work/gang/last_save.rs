@@ -14,6 +14,8 @@ use crate::work::group::selection;
 impl Gang {
     /// Ends the job, after a last save if that is both needed and possible.
     pub(super) fn save_and_end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
+        // A node that is merely avoided may still save its part, and can do no more harm.
+        self.group.members.values_mut().for_each(|member| member.is_avoided = false);
         // State that is replicated can be saved by however many nodes are left.
         let nodes = Nodes { min: 1, ..self.spec.nodes.clone() };
         let is_on_notice = matches!(ending, Ending::Aborted { signal } if signal.is_notice())

@@ -43,7 +43,9 @@ impl Gang {
         if !status.job.is_empty() && status.job != self.spec.uid {
             return dismiss(cx, &status, "the controller has begun a new job".into(), true);
         }
-        if known.is_some_and(|(incarnation, _)| status.incarnation > incarnation) {
+        if self.group.members.get(&id).is_some_and(|member| member.is_handed_to(&status)) {
+            self.hand_over(cx, &id, status.clone());
+        } else if known.is_some_and(|(incarnation, _)| status.incarnation > incarnation) {
             self.lose(cx, &id, "its agent died", Duration::ZERO);
         }
         if self.is_gathering_survivors() {
@@ -114,6 +116,16 @@ impl Gang {
             return member.is_none()
                 && status.interrupt.is_none()
                 && status.generation > Generation(0);
+        }
+        // Wrappers run with no assignment, and through the generations of their torchrun.
+        let is_wrapping = status.profile.torchrun() == 0 && self.group.torchrun_since.is_some();
+        let has_ranks_now =
+            self.stage == Stage::Running && member.is_some_and(|m| m.assignment.is_some());
+        if is_wrapping
+            && member.is_some()
+            && !(has_ranks_now && status.generation == self.group.generation)
+        {
+            return false;
         }
         let current = member.is_some_and(|m| m.assignment.is_some())
             && status.generation == self.group.generation;

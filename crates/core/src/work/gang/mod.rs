@@ -13,6 +13,7 @@
 //! [`Gang`] moves between these stages. Its parts keep their own state, and know nothing of them.
 
 mod attempt;
+mod avoidance;
 mod ending;
 mod faults;
 mod hosted;
@@ -33,6 +34,7 @@ mod status;
 mod strategy;
 mod takeover;
 mod watcher;
+mod wrapped;
 
 #[cfg(test)]
 mod tests;
@@ -50,7 +52,7 @@ use self::round::Round;
 use self::snapshots::Snapshots;
 use self::watcher::{Depth, Outcome, Watcher};
 use super::batch::{self, Backlog, Batch};
-use super::group::{Blame, WorkerGroup};
+use super::group::{Blame, Member, WorkerGroup};
 use crate::budget::Payer;
 use crate::diagnosis::straggler::Stragglers;
 use crate::diagnosis::{diagnose_hang, diagnose_late_crash};
@@ -131,6 +133,7 @@ pub struct Gang {
     /// The step of the checkpoint that a user has asked for, or why there is none.
     checkpoint_outcome: Option<Result<u64, String>>,
     cancelled_by: Option<String>,
+    avoided: BTreeMap<String, Time>,
     /// Why the job fails, if this gang exists only to save the snapshot of one that has lost its controller.
     rescue: Option<String>,
     /// The nodes of its allocation that are known never to join, each with the reason.
@@ -171,6 +174,7 @@ impl Gang {
             node_tests: NodeTests::default(),
             checkpoint_outcome: None,
             cancelled_by: None,
+            avoided: BTreeMap::new(),
             rescue: None,
             absent: BTreeMap::new(),
             wants_cold_start: false,
@@ -215,7 +219,7 @@ impl Gang {
         self.handle_status(cx, status);
         let is_for_node = |effect: &Effect| matches!(effect, Effect::Order { node: to, incarnation: of, .. } if (to, *of) == (&node, incarnation));
         if !cx.effects.iter().skip(queued).any(is_for_node) {
-            self.send_orders(cx, &node, incarnation);
+            self.send_orders(cx, &self.group.wrappers(cx.now), &node, incarnation);
         }
     }
 
@@ -232,9 +236,11 @@ impl Gang {
 
     /// This incarnation of a node's agent is known to be dead, and its ranks with it.
     pub fn handle_dead(&mut self, cx: &mut WorkContext<'_>, node: &NodeId, incarnation: u64) {
-        if !self.phase().has_ended()
-            && self.group.members.get(node).is_some_and(|m| m.status.incarnation == incarnation)
-        {
+        // An agent in torchrun's place exits when it is told to return.
+        let has_returned =
+            |m: &Member| (1..=self.group.torchruns_done).contains(&m.status.profile.torchrun());
+        let is_lost = |m: &Member| m.status.incarnation == incarnation && !has_returned(m);
+        if !self.phase().has_ended() && self.group.members.get(node).is_some_and(is_lost) {
             self.lose(cx, node, "its agent died", Duration::ZERO);
             self.advance(cx);
         }
@@ -257,6 +263,9 @@ impl Gang {
         if self.deadline.take_if(|at| *at <= cx.now).is_some() {
             match self.stage {
                 Stage::Rendezvous if self.node_tests.is_running() => self.end_node_tests(cx),
+                Stage::Rendezvous if self.expects_wrappers(cx) => {
+                    self.deadline = Some(cx.now + self.rendezvous_timeout())
+                }
                 Stage::Rendezvous => self.strand(cx),
                 Stage::Working => {
                     let ending = Ending::stranded(self.shortage(cx));
@@ -376,7 +385,9 @@ impl Gang {
             },
             "{stage:?} does not fit the backlog, the round or the deadline"
         );
-        debug_assert!(self.batch.is_some() || self.group.has_disjoint_ranks());
+        // A node that is handed over keeps its assignment until the next generation, though its ranks have changed.
+        let is_handing_over = self.group.torchrun_since.is_some() && *stage != Stage::Running;
+        debug_assert!(self.batch.is_some() || is_handing_over || self.group.has_disjoint_ranks());
         debug_assert!(
             self.spec
                 .policy
@@ -411,7 +422,9 @@ impl Gang {
                 return self.recover(cx, finding, node, Payer::Job);
             }
             self.record_success(cx, self.has_lasted());
-            self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::Completed));
+            let then =
+                if self.runs_torchrun() { Next::Return } else { Next::End(Ending::Completed) };
+            self.stop(cx, Signal::TERM, Vec::new(), then);
         } else if self.stage == Stage::Running {
             let outcome = self.watcher.handle_answers(cx.now, &self.spec.policy, &self.group);
             self.apply(cx, outcome);
@@ -463,6 +476,7 @@ impl Gang {
     fn review(&mut self, cx: &mut WorkContext<'_>) {
         self.expire_leases(cx);
         self.group.clear_released(cx.ledger);
+        self.review_avoidance(cx);
         let expiry =
             self.group.members.values().map(|member| member.heard_at + self.spec.nodes.lease).min();
         self.review_at =
@@ -471,9 +485,13 @@ impl Gang {
             cx.save();
         }
         // An agent ignores a direction that comes before it is ready for it.
+        let is_gathering = self.stage == Stage::Rendezvous && self.group.torchrun_since.is_some();
         self.remind(cx, |group, member| {
             let (status, assigned) = (&member.status, member.assignment.is_some());
-            !assigned || status.generation < group.generation || status.directed < group.directions
+            !assigned
+                || status.generation < group.generation
+                || status.directed < group.directions
+                || is_gathering
         });
         self.with_batch(|batch, nodes| batch.issue_tickets_to_all(cx, nodes));
         if self.stage == Stage::Running && !self.snapshots.only_saves() {
@@ -493,6 +511,7 @@ impl Gang {
                 self.send_probe(cx, self.watcher.last_probe(), Depth::Stacks)
             }
             Stage::Rendezvous if self.node_tests.is_running() => self.remind(cx, |_, _| true),
+            Stage::Rendezvous if self.expects_wrappers(cx) => {}
             Stage::Rendezvous
                 if self.last_call_at.is_none()
                     && !self.held
@@ -571,6 +590,7 @@ stored! {
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
         "cancelled_by" => cancelled_by: Option<String>,
         "rescue" => rescue: Option<String>,
+        #[serde(default)] "avoided" => avoided: BTreeMap<String, Time>,
         "held" => held: bool,
     } except { deferred_news, unsaved, shortage_shown, silent, node_tests, checkpoint_outcome }
 }

@@ -7,6 +7,7 @@ use crate::model::node::{Launch, NodeId, NodeStage, Order};
 use crate::model::training::{Briefing, Direction};
 use crate::work::batch::Batch;
 use crate::work::group::selection;
+use crate::work::group::wrappers::Progress;
 use crate::work::group::{Member, WorkerGroup};
 use crate::{Effect, WorkContext};
 
@@ -38,8 +39,11 @@ impl Gang {
         cx: &mut WorkContext<'_>,
         test: impl Fn(&WorkerGroup, &Member) -> bool,
     ) {
+        let wrappers = self.group.wrappers(cx.now);
         let members = self.group.members.iter().filter(|(_, member)| test(&self.group, member));
-        members.for_each(|(id, member)| self.send_orders(cx, id, member.status.incarnation));
+        members.for_each(|(id, member)| {
+            self.send_orders(cx, &wrappers, id, member.status.incarnation)
+        });
     }
 
     pub(super) fn send_probe(&self, cx: &mut WorkContext<'_>, id: u64, depth: Depth) {
@@ -51,7 +55,13 @@ impl Gang {
     }
 
     /// Sends a node's agent, which need not be a member, the orders that the gang's current state calls for.
-    pub(super) fn send_orders(&self, cx: &mut WorkContext<'_>, id: &NodeId, incarnation: u64) {
+    pub(super) fn send_orders(
+        &self,
+        cx: &mut WorkContext<'_>,
+        wrappers: &Progress,
+        id: &NodeId,
+        incarnation: u64,
+    ) {
         let generation = self.group.generation;
         let member = self.group.members.get(id).filter(|m| m.status.incarnation == incarnation);
         let orders = match (&self.stage, member) {
@@ -59,6 +69,12 @@ impl Gang {
             (_, None) => Vec::new(),
             (_, Some(member)) if self.is_gathering_survivors() => {
                 vec![takeover::stop_order(member)]
+            }
+            (stage, Some(member))
+                if wrappers.pending(member).is_some()
+                    && (member.assignment.is_none() || *stage == Stage::Rendezvous) =>
+            {
+                Vec::from_iter(self.wrapper_order(wrappers, member))
             }
             (Stage::Rendezvous, Some(member)) if self.node_tests.is_running() => {
                 Vec::from_iter(self.node_tests.order(id, member))
@@ -114,7 +130,7 @@ impl Gang {
     pub(super) fn launch_order(&self, group: &WorkerGroup, member: &Member) -> Launch {
         let (formation, assignment) =
             (&group.formation, member.assignment.clone().unwrap_or_default());
-        let restarts = group.earlier + group.launches - 1;
+        let restarts = group.earlier + group.launches - group.handovers - 1;
         let sources = formation.live.then(|| self.keepers.sources(group, member.ranks()));
         let attempt = formation.attempt;
         let arguments = if attempt > 0 { &self.spec.policy.restart_args[..] } else { &[] };

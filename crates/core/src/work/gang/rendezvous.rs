@@ -37,6 +37,9 @@ impl Gang {
         if has_tasks && self.stage == Stage::Rendezvous && !self.held && self.begin_work(cx) {
             return;
         }
+        if self.stage == Stage::Rendezvous && !self.held && self.awaits_wrappers(cx) {
+            return;
+        }
         let (nodes, first) = (&self.spec.nodes, self.group.launches == 0);
         let wanted = match self.stage {
             _ if self.held || self.rescue.is_some() => return,
@@ -60,11 +63,20 @@ impl Gang {
         if self.group.assigned().any(|(_, member)| !member.has_reported) {
             return;
         }
+        // An agent that has just taken torchrun's place keeps the node's assignment while it runs the probes.
+        let is_new = |member: &Member| {
+            member.status.profile.torchrun() > 0 && member.status.stage == NodeStage::Checking
+        };
+        if self.group.torchrun_since.is_some()
+            && self.group.assigned().any(|(_, member)| is_new(member))
+        {
+            return;
+        }
         let chosen = if has_tasks { Vec::new() } else { selection::choose(&self.group, nodes, cx) };
         let count = chosen.len() as u32;
         if count < wanted {
             self.last_call_at = None;
-            if all_here && self.stage == Stage::Rendezvous {
+            if all_here && self.stage == Stage::Rendezvous && !self.expects_wrappers(cx) {
                 self.strand(cx);
             }
         } else if !(called
@@ -138,6 +150,8 @@ impl Gang {
         }
         selection::assign(&mut self.group, &self.spec.nodes, chosen, cx);
         self.group.formation.live = live;
+        self.group.formation.follows_torchrun =
+            self.group.torchruns_done > 0 && !self.runs_torchrun();
         self.group.formation.retries_left = cx.budget.retries_left(&self.spec.policy);
         self.group.formation.checkpoint =
             cx.journal.attempt().filter(|_| !live).and_then(|last| last.checkpoint.clone());

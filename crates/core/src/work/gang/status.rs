@@ -16,7 +16,14 @@ impl Gang {
             (_, Some(Next::End(Ending::Completed))) => Phase::Completing,
             (_, Some(Next::End(_))) => Phase::Aborting,
             (Stage::Rendezvous, _) if !self.has_begun() => Phase::Pending,
-            (Stage::Running | Stage::Settling | Stage::Working, _) => Phase::Running,
+            (Stage::Running | Stage::Settling | Stage::Working, _) | (_, Some(Next::Return)) => {
+                Phase::Running
+            }
+            (Stage::Rendezvous, _)
+                if self.group.torchrun_since.is_some() && !self.outage.is_down() && !self.held =>
+            {
+                Phase::Running
+            }
             _ => Phase::Restarting,
         }
     }

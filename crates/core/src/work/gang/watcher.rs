@@ -72,6 +72,11 @@ impl Watcher {
         policy.hang_detection.then(|| now + watchdog::deadline_min(policy, &self.pace))
     }
 
+    /// Other programs are about to run, whose pace has yet to be learned.
+    pub fn forget_pace(&mut self) {
+        self.pace = Pace::default();
+    }
+
     pub fn last_probe(&self) -> u64 {
         self.probes
     }

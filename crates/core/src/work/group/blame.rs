@@ -99,6 +99,11 @@ impl Blame {
         hardware && !repeat
     }
 
+    /// Whether this error has come on `node` alone, as far as is known.
+    pub fn stays_on(&self, finding: &Finding, node: &str) -> bool {
+        matches!(self.trails.get(&finding.fingerprint()), Some(Trail::OneNode { node: only, .. }) if only == node)
+    }
+
     /// Tells the ledger that the assigned nodes have worked since `began_at`. Only `lasting` work can
     /// show that one is no longer slow.
     pub fn record_success(

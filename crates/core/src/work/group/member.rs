@@ -35,11 +35,19 @@ pub struct Member {
     problems_seen: BTreeMap<u32, u64>,
     /// False after a reload, which drops the ranks' output, until the node reports again.
     pub has_reported: bool,
+    pub has_had_torchrun: bool,
+    /// Whether the node's hardware has failed the job, which is to go elsewhere.
+    pub is_avoided: bool,
+    /// The pid of the last wrapper that has ended before its torchrun, and has been dealt with.
+    pub failed_wrapper: Option<u32>,
 }
 
 impl Member {
     pub fn new(now: Time, status: NodeStatus) -> Member {
         Member {
+            has_had_torchrun: status.profile.torchrun() > 0,
+            failed_wrapper: None,
+            is_avoided: false,
             status,
             assignment: None,
             heard_at: now,
@@ -51,6 +59,25 @@ impl Member {
             problems_seen: BTreeMap::new(),
             has_reported: true,
         }
+    }
+
+    /// Whether `status` is from an agent to which this node's wrapper has handed over, or back.
+    pub fn is_handed_to(&self, status: &NodeStatus) -> bool {
+        let origin = |status: &NodeStatus| status.profile.wrapper.map(|wrapper| wrapper.origin);
+        status.incarnation > self.status.incarnation
+            && origin(status).is_some()
+            && origin(status) == origin(&self.status)
+    }
+
+    pub fn hand_over(&mut self, now: Time, status: NodeStatus) {
+        self.has_had_torchrun |= status.profile.torchrun() > 0;
+        // The wrapper's own agent lists again what it has reported before.
+        self.faults_seen = status
+            .faults
+            .last()
+            .filter(|_| status.profile.torchrun() == 0)
+            .map_or(0, |last| last.number);
+        (self.status, self.heard_at, self.has_reported) = (status, now, false);
     }
 
     pub fn name(&self) -> &str {
@@ -203,5 +230,8 @@ stored! {
         "bad_devices" => bad_devices: BTreeSet<String>,
         "sick" => sick: bool,
         #[serde(default)] "problems_seen" => problems_seen: BTreeMap<u32, u64>,
+        #[serde(default)] "has_had_torchrun" => has_had_torchrun: bool,
+        #[serde(default)] "is_avoided" => is_avoided: bool,
+        "failed_wrapper" => failed_wrapper: Option<u32>,
     } except { has_reported }
 }

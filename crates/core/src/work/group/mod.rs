@@ -3,6 +3,7 @@
 mod blame;
 mod member;
 pub mod selection;
+pub mod wrappers;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -35,6 +36,11 @@ pub struct WorkerGroup {
     /// The assigned nodes that have left in this generation. Their last statuses show what they achieved.
     pub departed: Vec<Member>,
     pub formation: Formation,
+    /// How many calls of torchrun the nodes' wrappers have finished, and when the first node made the current one.
+    pub torchruns_done: u32,
+    pub torchrun_since: Option<(Time, Generation)>,
+    /// How many of the `launches` only passed between wrappers and their torchruns, and so were no restarts.
+    pub handovers: u32,
 }
 
 /// The launch parameters that all nodes of a generation share.
@@ -50,6 +56,8 @@ pub struct Formation {
     pub home_address: String,
     /// Ranks of the last generation live on in this one.
     pub live: bool,
+    /// The generation's ranks are the wrappers, which go on after their torchrun.
+    pub follows_torchrun: bool,
     pub retries_left: u32,
     /// What the ranks are to resume from.
     pub checkpoint: Option<Checkpoint>,
@@ -333,6 +341,9 @@ stored! {
         "members" => members: BTreeMap<NodeId, Member>,
         "departed" => departed: Vec<Member>,
         "formation" => formation: Formation,
+        #[serde(default)] "torchruns_done" => torchruns_done: u32,
+        "torchrun_since" => torchrun_since: Option<(Time, Generation)>,
+        #[serde(default)] "handovers" => handovers: u32,
     }
 }
 
@@ -345,6 +356,7 @@ stored! {
         "store_port" => store_port: u16,
         "home_address" => home_address: String,
         "live" => live: bool,
+        #[serde(default)] "follows_torchrun" => follows_torchrun: bool,
         "retries_left" => retries_left: u32,
         "checkpoint" => checkpoint: Option<Checkpoint>,
         #[serde(default)] "cold" => cold: bool,

@@ -48,6 +48,8 @@ pub fn objection(member: &Member, cx: &WorkContext<'_>) -> Option<String> {
         Some(format!("on {name}, pid {} outlived SIGKILL", pids.join(", ")))
     } else if let Some(fault) = &member.unfit {
         Some(format!("{name} is unfit: {}", fault.evidence))
+    } else if member.is_avoided {
+        Some(format!("{name} has had a fault of its hardware; see `remuster nodes`"))
     } else if let Some(health) = health {
         Some(format!(
             "{name} is quarantined ({}); see `remuster nodes`",
@@ -84,8 +86,11 @@ fn ranked<'a>(
     cx: &WorkContext<'_>,
     judge: impl Fn(&Member, Preference) -> Option<Preference>,
 ) -> Vec<(Preference, &'a NodeId)> {
+    let wrappers = group.wrappers(cx.now);
     let usable = group.members.iter().filter(|(_, member)| {
-        let busy = member.assignment.is_none() && member.status.stage == NodeStage::Checking;
+        let is_checking = member.status.stage == NodeStage::Checking;
+        let busy =
+            (member.assignment.is_none() && is_checking) || wrappers.pending(member).is_some();
         member.has_reported && !busy && objection(member, cx).is_none()
     });
     let mut ranked: Vec<_> = usable
