@@ -34,6 +34,7 @@ LONG_SUITES = [
     "test_live.py",
     "test_lookahead.py",
     "test_manual.py",
+    "test_moving.py",
     "test_nodes.py",
     "test_oldest_torch.py",
     "test_rehearsal.py",

@@ -31,6 +31,13 @@ monitoring:
   # Those by which your Prometheus selects the two.
   labels: {}
 
+# The groups whose members may sign in with their kubeconfig. What they can then see and do is up to
+# their own roles. It lets them reach the server's API, and create CertificateSigningRequests.
+signIn: [system:authenticated]
+
+# How many ended jobs keep their reports, and failed ones the end of their output, once they are deleted.
+keepReports: 1000
+
 # The logs of pods that have gone are kept in the leader's home, within these limits.
 logLimit: 16MiB
 homeLogLimit: 1GiB

@@ -53,9 +53,16 @@ def documents(*objects):
     return "\n---\n".join(map(json.dumps, objects))
 
 
+def group_status(anything):
+    counts = {name: {"type": "integer"} for name in ("running", "succeeded", "failed")}
+    return {**counts, "phase": {"type": "string"}, "conditions": {"type": "array", "items": anything}}
+
+
+POD_GROUPS = crd("scheduling.volcano.sh", "PodGroup", "podgroups", "v1beta1", group_status)
+POD_GROUPS["spec"]["versions"][0]["subresources"] = {}
 VOLCANO_CRDS = documents(
     crd("batch.volcano.sh", "Job", "jobs", "v1alpha1", job_status),
-    crd("scheduling.volcano.sh", "PodGroup", "podgroups", "v1beta1", lambda _: {}),
+    POD_GROUPS,
 )
 
 

@@ -12,7 +12,7 @@ from framework_rig import Script, kills
 from manual import follow
 from rig import DDP, GATE, PRELOAD, ROOT, free_port
 from space import SLOT
-from training_rig import SAVING, TRAINEE, Trainer
+from training_rig import COUNTING, SAVING, TRAINEE, Trainer
 
 WARM = {"env": [{"name": name, "value": text} for name, text in PRELOAD.items()]}
 # Beats until it is told to go, or to die.
@@ -333,3 +333,22 @@ def test_the_chart_renders_its_alerts_and_its_webhook(cluster):
     [rules] = [own for own in result.stdout.split("---\n") if "kind: PrometheusRule" in own]
     rules = textwrap.dedent(rules.partition("spec:\n")[2])
     assert rules.strip() == (chart / "alerts.yaml").read_text().strip()
+
+
+def test_a_job_leaves_a_bad_gpu_for_a_free_node_with_its_snapshot(space):
+    training = """
+        dist.init_process_group("gloo")
+        wrapper = torch.nn.parallel.DistributedDataParallel(model)
+        for number in saving(None).steps(30):
+            if RANK == 1 and number == 20 and not ATTEMPT:
+                mark("bad", os.environ["REMUSTER_NODE"])
+            if os.path.exists("bad") and open("bad").read() == os.environ["REMUSTER_NODE"]:
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+            step(wrapper); time.sleep(0.02)
+    """
+    space.site.script(COUNTING, training)
+    space.release_nodes("node1", "node2", "node3")
+    task = space.task("a", 2, ["python", "train.py"], SLOT, WARM)
+    space.apply(space.job("j", task, recovery={"snapshots": 1}))
+    space.reach("j", "Completed", retriesUsed=0)
+    assert space.incidents("j", "class", "restored_from") == [("device", "replica")]

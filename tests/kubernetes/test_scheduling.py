@@ -289,7 +289,7 @@ def test_no_pod_of_a_gang_starts_while_a_quota_refuses_another(space):
     space.kubectl("create", "quota", "few", "--hard=pods=2")
     until(lambda: space.get("few", "resourcequotas").get("status"))
     space.apply(space.job("j", space.task(replicas=3)))
-    space.says("j", "exceeded quota")
+    space.says("j", "the ResourceQuota")
     assert space.nodes() == {}
     space.kubectl("delete", "quota", "few")
     space.reach("j", "Running", running=3)

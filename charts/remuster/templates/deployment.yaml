@@ -28,18 +28,22 @@ spec:
                   matchLabels: {app.kubernetes.io/name: remuster}
       securityContext:
         runAsNonRoot: true
+        {{- /* OpenShift chooses the user, and refuses any other. */}}
+        {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
           image: {{ required "set `image` to one that is built from the Dockerfile" .Values.image | quote }}
           command: [remuster, server, --backend=kubernetes]
           args:
-            - --listen=0.0.0.0:7411
+            - "--listen=[::]:7411"
             - --namespace={{ .Release.Namespace }}
             - --advertise=remuster.{{ .Release.Namespace }}.svc:7412
             - {{ printf "--agent-image=%s" .Values.image | quote }}
+            - --keep-reports={{ int .Values.keepReports }}
             - --log-limit={{ .Values.logLimit }}
             - --home-log-limit={{ .Values.homeLogLimit }}
             {{- range .Values.schedulerNames }}
@@ -49,7 +53,7 @@ spec:
             - --volcano
             {{- end }}
             {{- if .Values.recover.enabled }}
-            - --recover-listen=0.0.0.0:8899
+            - "--recover-listen=[::]:8899"
             {{- if .Values.recover.tlsSecret }}
             - --recover-tls=/tls
             {{- end }}

@@ -23,16 +23,20 @@ rules:
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumes, namespaces, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
-  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch, patch]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups/status], verbs: [patch]}
   # For the gang size that a pod's owner is annotated with.
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
+  # Who a caller is, and what that caller may do.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [get, delete]}
   {{- if .Values.recover.enabled }}
   # The marks of a recovery, and the ConfigMaps of faults.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
-  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [patch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.volcano }}
@@ -49,7 +53,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [remuster], verbs: [get, patch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [remuster], verbs: [get]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [remuster-queues], verbs: [list, watch]}
+  # The queues, and the reports of ended jobs.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, delete]}
   # For the leader's label.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
 ---

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
 
 use remuster_launcher::{Error, Result, fresh_secret, say};
+use remuster_protocol::accept::listen;
 use remuster_store::{Home, Principal};
 use remuster_web::api::{Keys, dashboard_key};
 use remuster_web::dashboard::Dashboard;
@@ -16,7 +17,7 @@ const TOKEN_CHARS_MIN: usize = 16;
 /// taken.
 pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
     let address = wanted.unwrap_or((Ipv4Addr::LOCALHOST, usual).into());
-    let bound = match TcpListener::bind(address) {
+    let bound = match listen(address) {
         Err(error) if wanted.is_none() && error.kind() == ErrorKind::AddrInUse => {
             TcpListener::bind((address.ip(), 0))
         }
@@ -28,8 +29,8 @@ pub fn bind(wanted: Option<SocketAddr>, usual: u16) -> Result<TcpListener> {
 }
 
 /// The link that opens the dashboard. A browser sends nothing that follows `#`, so no proxy logs the key.
-pub fn link(url: &str, token: &str) -> String {
-    format!("{}/#key={}", url.trim_end_matches('/'), dashboard_key(token))
+pub fn link(url: &str, key: &str) -> String {
+    format!("{}/#key={key}", url.trim_end_matches('/'))
 }
 
 /// A dashboard that runs without a server.
@@ -55,7 +56,12 @@ impl LoneDashboard {
             false => format!("http://{address}"),
         };
         let keys = Keys::new(&[&fresh, &token_of(home)?], owner(), None);
-        Ok(LoneDashboard { link: link(&url, &fresh), keys, listener, home: home.clone() })
+        Ok(LoneDashboard {
+            link: link(&url, &dashboard_key(&fresh)),
+            keys,
+            listener,
+            home: home.clone(),
+        })
     }
 
     pub async fn serve(self) -> io::Result<()> {

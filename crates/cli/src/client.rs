@@ -1,5 +1,6 @@
 //! Talks to a server.
 
+use std::cell::RefCell;
 use std::time::Duration;
 use std::{env, fs, io};
 
@@ -53,7 +54,10 @@ pub struct Client {
     /// The server's URL, as messages show it.
     url: String,
     route: Route,
-    token: String,
+    /// Through Kubernetes, it is empty until the user has signed in.
+    token: RefCell<String>,
+    /// The user is known by the kubeconfig, and signs in whenever there is no valid token.
+    signs_in: bool,
     runtime: Runtime,
     timeout: Duration,
 }
@@ -136,16 +140,17 @@ impl Client {
                 let open = async {
                     let proxy = Proxy::open(&escaped(namespace.trim_end_matches('/'))).await?;
                     let token = match token {
-                        Some(token) => token,
+                        Some(token) => Some(token),
                         None => proxy.token().await?,
                     };
-                    Ok((Route::Cluster(proxy), format!("kubernetes://{namespace}"), Some(token)))
+                    Ok((Route::Cluster(proxy), format!("kubernetes://{namespace}"), token))
                 };
                 runtime
                     .block_on(open)
                     .map_err(|(cause, hint): Trouble| Error::input(cause, hint))?
             }
         };
+        let signs_in = in_cluster.is_some() && token.is_none();
         let token = token.unwrap_or_default().trim().to_owned();
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::input(
@@ -153,7 +158,7 @@ impl Client {
                 "copy it again from `remuster token`",
             ));
         }
-        Ok(Client { url, route, token, runtime, timeout: ANSWER_TIMEOUT })
+        Ok(Client { url, route, token: token.into(), signs_in, runtime, timeout: ANSWER_TIMEOUT })
     }
 
     /// Shortens the timeout, to give up soon on a frozen server. A route through Kubernetes keeps the usual
@@ -183,18 +188,21 @@ impl Client {
         Ok(format!("{} answers, and takes your token", self.url.trim_end_matches('/')))
     }
 
-    pub fn token(&self) -> &str {
-        &self.token
+    pub fn dashboard_key(&self) -> Result<String> {
+        self.runtime.block_on(async {
+            let body = self.send(Method::GET, "/dashboard/key", Vec::new()).await?;
+            Ok(String::from_utf8_lossy(&self.in_time(body.collect()).await?.to_bytes()).into())
+        })
     }
 
     /// Where a browser finds the server, and the command that must run for that.
-    pub fn for_browser(&self) -> (String, Option<String>) {
-        let Some(namespace) = self.url.strip_prefix("kubernetes://") else {
-            return (self.url.clone(), None);
-        };
-        let namespace = remuster_core::wording::shell_word(namespace.trim_end_matches('/'));
-        let tunnel = format!("kubectl --namespace {namespace} port-forward service/remuster 7411");
-        ("http://127.0.0.1:7411".into(), Some(tunnel))
+    pub fn for_browser(&self) -> (String, Option<&'static str>) {
+        match &self.route {
+            Route::Direct(_) => (self.url.clone(), None),
+            Route::Cluster(proxy) => {
+                (format!("http://127.0.0.1:8001{}", proxy.prefix()), Some("kubectl proxy"))
+            }
+        }
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -247,14 +255,14 @@ impl Client {
         path: &str,
         body: Vec<u8>,
     ) -> io::Result<Response<Body>> {
-        let mut request = Request::builder().method(method);
+        let (mut request, token) = (Request::builder().method(method), self.token.borrow().clone());
         let url = match &self.route {
             Route::Direct(url) => url,
             Route::Cluster(proxy) => {
                 // The API server would decode the slash in NAMESPACE/NAME into a path separator.
                 let (path, query) = path.split_at(path.find('?').unwrap_or(path.len()));
                 let path = proxy.prefix() + &path.replace("%2F", "%252F") + query;
-                let request = request.uri(path).header(TOKEN_HEADER, &self.token);
+                let request = request.uri(path).header(TOKEN_HEADER, token);
                 let answer = proxy.send(request.body(body).map_err(io::Error::other)?).await;
                 return Ok(answer
                     .map_err(io::Error::other)?
@@ -270,8 +278,8 @@ impl Client {
         request = request
             .uri(format!("{}{path}", url.path().trim_end_matches('/')))
             .header(HOST, url.authority().map_or("", |authority| authority.as_str()));
-        if !self.token.is_empty() {
-            request = request.header(AUTHORIZATION, format!("Bearer {}", self.token));
+        if !token.is_empty() {
+            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
         let request = request.body(Full::new(Bytes::from(body))).map_err(io::Error::other)?;
         let answer = sender.send_request(request).await.map_err(io::Error::other)?;
@@ -279,6 +287,25 @@ impl Client {
     }
 
     async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body> {
+        let (Route::Cluster(proxy), true) = (&self.route, self.signs_in) else {
+            return self.send_once(method, path, body).await;
+        };
+        if !self.token.borrow().is_empty() {
+            match self.send_once(method.clone(), path, body.clone()).await {
+                Err(Error::Refused(refusal)) if refusal.status == Refusal::NO_TOKEN => {}
+                answer => return answer,
+            }
+        }
+        let secret = remuster_launcher::fresh_secret();
+        proxy.vouch_for(&secret).await.map_err(|(cause, hint)| Error::input(cause, hint))?;
+        self.token.replace(secret);
+        let token =
+            self.json(self.send_once(Method::POST, "/v1/sign-in", Vec::new()).await?).await?;
+        self.token.replace(token);
+        self.send_once(method, path, body).await
+    }
+
+    async fn send_once(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body> {
         let (head, body) = self.in_time(self.exchange(method, path, body)).await?.into_parts();
         if head.status.is_success() {
             return Ok(body);

@@ -22,10 +22,8 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     if let Some(client) = args.listen.is_none().then(|| args.server.any()).transpose()?.flatten() {
-        // Check the server and the token now, rather than print a link that cannot work.
-        client.describe()?;
         let (url, tunnel) = client.for_browser();
-        print_lines(&[link(&url, client.token())])?;
+        print_lines(&[link(&url, &client.dashboard_key()?)])?;
         tunnel.inspect(|command| say(&format!("It works while this runs: {command}")));
         return Ok(ExitCode::SUCCESS);
     }

@@ -56,6 +56,11 @@ impl Failure {
     }
 }
 
+/// Whether this is how the API server refuses an object for which a ResourceQuota leaves too little.
+pub fn is_over_quota(message: &str) -> bool {
+    message.contains("exceeded quota")
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
@@ -183,19 +188,24 @@ pub struct Kind {
 }
 
 impl Kind {
+    pub const BATCH_JOB: Kind = Kind::new("batch/v1", "jobs");
     pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
     pub const CONFIG_MAP: Kind = Kind::new("v1", "configmaps");
     pub const EVENT: Kind = Kind::new("v1", "events");
     pub const MODEL_SERVICE: Kind = Kind::new(remuster_formats::job::REMUSTER, "modelservices");
     pub const JOB: Kind = Kind::new(remuster_formats::job::REMUSTER, "jobs");
     pub const LEASE: Kind = Kind::new("coordination.k8s.io/v1", "leases");
+    pub const NAMESPACE: Kind = Kind::new("v1", "namespaces");
     pub const NETWORK_POLICY: Kind = Kind::new("networking.k8s.io/v1", "networkpolicies");
     pub const NODE: Kind = Kind::new("v1", "nodes");
     pub const POD: Kind = Kind::new("v1", "pods");
     pub const POD_GROUP: Kind = Kind::new("scheduling.volcano.sh/v1beta1", "podgroups");
     pub const PRIORITY_CLASS: Kind = Kind::new("scheduling.k8s.io/v1", "priorityclasses");
+    pub const QUOTA: Kind = Kind::new("v1", "resourcequotas");
     pub const SECRET: Kind = Kind::new("v1", "secrets");
     pub const SERVICE: Kind = Kind::new("v1", "services");
+    pub const SIGNING_REQUEST: Kind =
+        Kind::new("certificates.k8s.io/v1", "certificatesigningrequests");
     pub const VOLCANO_JOB: Kind = Kind::new("batch.volcano.sh/v1alpha1", "jobs");
     pub const VOLUME: Kind = Kind::new("v1", "persistentvolumes");
 

@@ -1,5 +1,6 @@
 //! The engine's view of the cluster. All of it runs on the engine's thread.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
@@ -23,12 +24,13 @@ use remuster_core::{Effect, Time};
 use remuster_formats::queues::{self, PriorityClass, Queues};
 use remuster_formats::{mindcluster, resource_file};
 use remuster_protocol::secret::Tls;
-use remuster_scheduler::{Decision, Node, Scheduler, Shape};
+use remuster_scheduler::{Decision, Node, Scheduler, Shape, Update};
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::Instant;
 
 use crate::api::{Answer, Api, IN_FLIGHT_MAX, Kind};
+use crate::archive::{self, Archive};
 use crate::foreign_pods::ForeignPods;
 use crate::foreign_pods::labels::ALLOW_PREEMPTION;
 use crate::jobs::Jobs;
@@ -37,18 +39,21 @@ use crate::logs::Logs;
 use crate::managers::Managers;
 use crate::managers::faults::FaultMaps;
 use crate::nodes::Nodes;
+use crate::npus::Npus;
 use crate::objects::{self, Meta, Object, PodObject};
-use crate::outbox::{Input, Outbox, Tone};
+use crate::outbox::{Call, Input, Outbox, Tone};
 use crate::pod_builder::PodBuilder;
+use crate::registry::Front;
 use crate::volcano::Volcano;
 use crate::watch::{Change, Watch};
 use crate::world::{Pod, Shelf, World};
-use crate::{QUEUES_KEY, Settings, lease};
+use crate::{QUEUES_KEY, Settings, lease, namespaces};
 
 /// The most inputs that one turn of the engine takes, so that a relist delays no recovery.
 const INPUTS_PER_TURN: usize = 1024;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SLOW_LANE: usize = 8;
+const RECOVERY: &str = "remuster.dev/recovery";
 
 /// What the parts of the backend share.
 pub struct Site {
@@ -59,6 +64,8 @@ pub struct Site {
     pub lead: watch::Receiver<Instant>,
     pub world: World,
     pub nodes: Nodes,
+    pub npus: RefCell<Npus>,
+    pub archive: Archive,
     pub logs: Logs,
     pub news: Vec<News>,
     /// The four lanes of API calls, most urgent first: records, jobs' pods, high-volume calls, and calls that
@@ -81,7 +88,32 @@ impl Site {
 
     pub fn pod_builder(&self, meta: &Meta, manifest: Manifest, spec: Value) -> Arc<PodBuilder> {
         let (settings, keys) = (self.settings.clone(), self.keys.clone());
-        Arc::new(PodBuilder { meta: meta.clone(), manifest, spec: spec.into(), settings, keys })
+        let namespace = self.world.namespaces.named("", &meta.namespace);
+        let gets_user = namespace.is_some_and(namespaces::assigns_users);
+        Arc::new(PodBuilder {
+            meta: meta.clone(),
+            manifest,
+            spec: spec.into(),
+            settings,
+            keys,
+            gets_user,
+            avoided: Vec::new(),
+        })
+    }
+
+    /// Binds a pod with these annotations, and with those that its node's device plugin needs.
+    pub fn bind(&self, lane: &Outbox, pod: &Pod, node: &str, mut annotations: Value) -> Call {
+        for (key, value) in self.npus.borrow_mut().choose(self.now, pod, node) {
+            annotations[key] = value.into();
+        }
+        lane.bind(pod, node, annotations)
+    }
+
+    /// Counts a pod in its node and its quotas, as far as the scheduler does not.
+    pub fn count(&mut self, pod: &Arc<Pod>, is_held: bool, gone: bool) {
+        self.nodes.count(pod, !is_held && !gone);
+        let is_charged = pod.meta.job().is_some() && (is_held || !pod.is_bound());
+        self.world.quotas.count(pod, !is_charged && !gone);
     }
 }
 
@@ -100,6 +132,10 @@ pub struct Kubernetes {
     queues: Option<String>,
     /// The queues have changed, so the jobs that they refused are to be offered again.
     requeue: bool,
+    /// What the scheduler has yet to hear of namespaces.
+    namespace_updates: Vec<Update>,
+    /// The batch Jobs that have been told that their annotation has no effect.
+    warned: BTreeSet<Uid>,
     swept_at: Time,
     reports: Option<mpsc::Sender<PodReport>>,
 }
@@ -116,13 +152,16 @@ impl Kubernetes {
         settings: Arc<Settings>,
         keys: Keys,
         leadership: Leadership,
-        logs: Logs,
+        front: Arc<Front>,
         shared_port: SharedPort,
     ) -> Result<Kubernetes, (Kind, crate::api::Failure)> {
         let Leadership { api, term, lead } = leadership;
         let (outbox, inputs) =
             Outbox::new(api.clone(), tokio::runtime::Handle::current(), settings.log);
-        let only = Some((settings.namespace.clone(), settings.queues_name()));
+        let own_maps = || Watch {
+            namespace: Some(settings.namespace.clone()),
+            ..Watch::all(Kind::CONFIG_MAP)
+        };
         let watches = [
             Watch::all(Kind::POD).start(&outbox, Input::Pod),
             Watch::all(Kind::NODE).start(&outbox, Input::Node),
@@ -133,7 +172,12 @@ impl Kubernetes {
             // Helm does not add a CRD on an upgrade.
             Watch { optional: true, ..Watch::all(Kind::MODEL_SERVICE) }
                 .start(&outbox, Input::Service),
-            Watch { only, ..Watch::all(Kind::CONFIG_MAP) }.start(&outbox, Input::Queues),
+            Watch { name: Some(settings.queues_name()), ..own_maps() }
+                .start(&outbox, Input::Queues),
+            Watch { label: Some(archive::LABEL), ..own_maps() }.start(&outbox, Input::Archive),
+            Watch::all(Kind::NAMESPACE).start(&outbox, Input::Namespace),
+            Watch::all(Kind::QUOTA).start(&outbox, Input::Quota),
+            Watch::all(Kind::BATCH_JOB).start(&outbox, Input::BatchJob),
             Watch { optional: true, ..Watch::all(Kind::POD_GROUP) }.start(&outbox, Input::PodGroup),
         ];
         let of_volcano = || {
@@ -158,7 +202,9 @@ impl Kubernetes {
             lead,
             world,
             nodes,
-            logs,
+            npus: RefCell::default(),
+            logs: front.logs.clone(),
+            archive: Archive::new(front),
             news,
             records,
             outbox,
@@ -180,6 +226,8 @@ impl Kubernetes {
             classes,
             queues,
             requeue,
+            namespace_updates: Vec::new(),
+            warned: BTreeSet::new(),
             swept_at,
             reports,
         };
@@ -226,6 +274,16 @@ impl Kubernetes {
             Input::Claim(change) => site.world.handle_claim(change),
             Input::Volume(change) => site.world.handle_volume(change),
             Input::Class(change) => self.handle_class(change),
+            Input::Namespace(change) => self.handle_namespace(change),
+            Input::Quota(change) => {
+                site.world.stale.quotas.extend(site.world.quotas.handle(change))
+            }
+            Input::Archive(change) => {
+                let dropped =
+                    site.archive.handle(change).filter(|job| self.jobs.meta(job).is_none());
+                site.news.extend(dropped.map(News::Forgotten));
+            }
+            Input::BatchJob(change) => self.handle_batch_job(change),
             Input::Queues(change) => self.handle_queues(change),
             Input::Job(change) => {
                 self.volcano.handle_copy(&change);
@@ -274,7 +332,62 @@ impl Kubernetes {
             Some(_) => self.jobs.handle_pod(site, &pod, gone),
             None => self.foreign_pods.handle_pod(site, &pod, gone),
         };
-        site.nodes.count(&pod, !held && !gone);
+        site.npus.get_mut().handle_pod(&pod, gone);
+        site.count(&pod, held, gone);
+    }
+
+    fn handle_namespace(&mut self, change: Change<Object>) {
+        let site = &mut self.site;
+        let meta = match change {
+            Change::Put(namespace) => namespace.metadata,
+            Change::Gone(uid) => {
+                let Some(gone) = site.world.namespaces.remove(&uid) else { return };
+                site.archive.drop_namespace(&site.slow, &gone.name);
+                return self.namespace_updates.push(Update::Namespace(gone.name, None));
+            }
+        };
+        if site
+            .world
+            .namespaces
+            .get(&meta.uid)
+            .is_none_or(|known| known.annotations != meta.annotations)
+        {
+            let (settings, problems) = namespaces::settings(&meta);
+            for problem in problems {
+                (site.outbox.log)(&format!("WARNING: in the namespace {}, {problem}", meta.name));
+            }
+            self.namespace_updates.push(Update::Namespace(meta.name.clone(), Some(settings)));
+            site.world.namespaces.put(&meta.clone(), meta);
+            self.requeue = true;
+        }
+    }
+
+    /// remuster does not change pods that others own, so the annotation must not seem to protect them.
+    fn handle_batch_job(&mut self, change: Change<Object>) {
+        let job = match change {
+            Change::Put(job) => job,
+            Change::Gone(uid) => {
+                self.warned.remove(&uid);
+                return;
+            }
+        };
+        let asks = job.metadata.annotations.contains_key(RECOVERY)
+            || !job.spec["template"]["metadata"]["annotations"][RECOVERY].is_null();
+        if asks
+            && job.status["completionTime"].is_null()
+            && self.warned.insert(job.metadata.uid.clone())
+        {
+            let text = format!(
+                "{RECOVERY} has no effect on a batch Job; write `remuster run` in place of torchrun, or submit a remuster Job"
+            );
+            self.site.outbox.event(
+                self.site.now,
+                (Kind::BATCH_JOB, &job.metadata),
+                Tone::Warning,
+                "NoRecovery",
+                &text,
+            );
+        }
     }
 
     fn handle_class(&mut self, change: Change<objects::PriorityClass>) {
@@ -411,6 +524,8 @@ impl Cluster for Kubernetes {
             self.handle(input);
         }
         let site = &mut self.site;
+        let quotas = site.world.quotas.poll_updates();
+        scheduler.handle_updates(now, self.namespace_updates.drain(..).chain(quotas));
         self.jobs.poll_news(site);
         if now - self.swept_at >= SWEEP_EVERY {
             self.swept_at = now;
@@ -457,6 +572,7 @@ impl Cluster for Kubernetes {
     fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler) {
         self.site.now = now;
         self.jobs.act(&mut self.site, scheduler);
+        self.site.archive.prune(&self.site.slow);
         self.volcano.act(&self.site);
         self.managers.act(&self.site, |uid| self.jobs.meta(uid));
         let unplanned = self.foreign_pods.act(&self.site, scheduler);

@@ -66,6 +66,11 @@ impl Keys {
         hex(self.derive("credential", listener).as_ref())
     }
 
+    /// The signature of a token's claims.
+    pub fn signature(&self, claims: &str) -> String {
+        hex(self.derive("token", claims).as_ref())
+    }
+
     /// See [`remuster_core::job::Submission::key`].
     pub fn record_key(&self, uid: &Uid) -> String {
         hex(self.derive("seal", uid).as_ref())

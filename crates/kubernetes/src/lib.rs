@@ -10,21 +10,26 @@
 //! the engine's thread, and never waits.
 
 mod api;
+mod archive;
 mod backend;
 mod checkup;
 pub mod crd;
 mod foreign_pods;
+mod identity;
 mod jobs;
 mod keys;
 mod lease;
 mod logs;
 mod managers;
+mod namespaces;
 mod needs;
 mod nodes;
+mod npus;
 mod objects;
 mod outbox;
 mod pod_builder;
 pub mod proxy;
+mod quotas;
 mod registry;
 mod volcano;
 mod watch;
@@ -91,6 +96,8 @@ pub struct Settings {
     pub home: Home,
     /// The disk space that each container's log may take.
     pub log_bytes_max: u64,
+    /// How many ended jobs keep their reports once their objects are deleted.
+    pub archived_max: usize,
     pub log: fn(&str),
 }
 
@@ -133,7 +140,7 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
     let (settings, api) = (Arc::new(settings), connect().await?);
     let port = listener.as_ref().and_then(|own| own.local_addr().ok()).map_or(0, |own| own.port());
     let (identity, address) = match &settings.pod {
-        Some((pod, ip)) => (pod.clone(), format!("{ip}:{port}")),
+        Some((pod, ip)) => (pod.clone(), remuster_core::model::address::join(ip, port)),
         None => {
             let home = keys::short_hash(&settings.home.path().to_string_lossy());
             (
@@ -169,11 +176,16 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
             Logs::new(api.clone(), settings.home.clone(), settings.log_bytes_max),
             keys.token.clone(),
         );
-        let front =
-            registry::Front { api: api.lane(8), logs: logs.clone(), settings: settings.clone() };
+        let front = Arc::new(registry::Front {
+            api: api.lane(8),
+            logs,
+            identities: identity::Identities::new(api.lane(16), keys.clone(), &settings),
+            since: remuster_controller::wall_clock(),
+            settings: settings.clone(),
+        });
         let leadership = Leadership { api: api.clone(), term, lead };
         let backend =
-            Kubernetes::start(settings.clone(), keys, leadership, logs, shared_port).await;
+            Kubernetes::start(settings.clone(), keys, leadership, front.clone(), shared_port).await;
         let backend = backend.map_err(|(kind, failure)| {
             trouble(&format!("{} of {}", kind.plural, kind.api_version), &failure)
         })?;
@@ -184,7 +196,7 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
         started = start => started?,
         why = &mut deposed => return Err((why.unwrap_or_default(), "start this server again".into())),
     };
-    Ok(Leader { backend, registry: Arc::new(front), token, deposed, keeping })
+    Ok(Leader { backend, registry: front, token, deposed, keeping })
 }
 
 async fn keep(

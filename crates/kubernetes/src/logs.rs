@@ -13,18 +13,23 @@ use futures_util::future::join_all;
 use hyper::Request;
 use jiff::Timestamp;
 use remuster_core::Time;
+use remuster_core::model::record::Summary;
 use remuster_core::model::secrets::Secrets;
 use remuster_store::Home;
-use remuster_store::log::{Record, Source, Writer};
+use remuster_store::log::{self, Record, Source, Wanted, Writer};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
 use crate::api::{Api, Failure, Kind};
+use crate::jobs::record;
 use crate::objects::ContainerStatus;
 use crate::outbox::Call;
 use crate::pod_builder::{ATTEMPT, ORDINAL, SERIAL, TASKS};
 use crate::world::Pod;
 
+/// The directory of a job's log that says what is missing from it.
+const NOTE: &str = "archive";
+const ARCHIVED_LINES_MAX: usize = 300;
 const STREAMS_MAX: usize = 64;
 /// The longest that saving a pod's log may delay a recovery.
 const SAVE_PATIENCE: Duration = Duration::from_millis(500);
@@ -42,6 +47,9 @@ pub struct Logs {
     /// Each container's log has one reader at a time.
     readers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
 }
+
+/// A line's time, attempt, rank and text. This is stored.
+type ArchivedLine = (Time, u32, Option<u32>, String);
 
 /// One container's log, and how far it has been copied.
 struct Copy {
@@ -100,6 +108,43 @@ impl Logs {
                 .map(|copy| self.clone().copy(copy, false, opened.clone())),
         )
         .await;
+    }
+
+    pub fn has_any(&self, job: &Summary) -> bool {
+        self.home.logs(&job.uid).exists()
+    }
+
+    pub fn has_note(&self, job: &Summary) -> bool {
+        self.home.logs(&job.uid).join(NOTE).exists()
+    }
+
+    /// The last lines of the job's log in the home. A batch has none, since its output is a result for each task.
+    pub fn pack_end(&self, job: &Summary) -> Option<String> {
+        let wanted = Wanted { lines_max: ARCHIVED_LINES_MAX, ..Wanted::default() };
+        let excerpt = log::excerpt(&self.home, job, wanted).ok().filter(|own| !own.is_head)?;
+        let lines = excerpt
+            .lines
+            .into_iter()
+            .map(|line| (line.time, line.attempt, line.source.rank(), line.text));
+        let lines: Vec<ArchivedLine> = lines.collect();
+        (!lines.is_empty()).then(|| record::pack(&serde_json::json!(lines).to_string()))
+    }
+
+    /// Writes the lines that `pack_end` has packed, and then a note, to the job's log.
+    pub fn note(&self, job: &Summary, end: Option<&str>, note: &str) -> io::Result<()> {
+        let json = end.and_then(|packed| record::unpack(packed).ok()).unwrap_or_default();
+        let lines: Vec<ArchivedLine> = serde_json::from_str(&json).unwrap_or_default();
+        let note = (
+            remuster_controller::wall_clock(),
+            job.attempts.saturating_sub(1),
+            None,
+            format!("remuster: {note}"),
+        );
+        let mut writer = Writer::new(&self.home.logs(&job.uid), NOTE, self.bytes_max);
+        lines.into_iter().chain([note]).try_for_each(|(time, attempt, rank, text)| {
+            let source = rank.map_or(Source::Remuster, |rank| Source::Stdout { rank });
+            writer.append(&Record { time, attempt, source, bytes: (text + "\n").into() })
+        })
     }
 
     /// Copies the pod's logs until it ends. The returned call finishes once it is safe to delete the pod.

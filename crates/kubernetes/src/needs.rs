@@ -29,6 +29,13 @@ pub struct Needs {
     pub claims: Vec<String>,
     /// The first constraint that remuster's scheduler does not evaluate.
     pub unevaluated: Option<String>,
+    /// This and the fields below matter only to ResourceQuotas.
+    #[serde(default)]
+    pub limits: Resources,
+    #[serde(default)]
+    pub priority_class: String,
+    #[serde(default)]
+    pub has_deadline: bool,
 }
 
 /// An anti-affinity term, which selects the pods that a pod must keep away from.
@@ -87,6 +94,9 @@ impl Needs {
             avoids: avoids.filter_map(|term| Term::of(term, &meta.namespace)).collect(),
             claims: claims.map(|claim| claim.claim_name.clone()).collect(),
             unevaluated: unevaluated(spec).map(str::to_owned),
+            limits: total(spec, |given| amounts(&given.limits), &spec.resources.limits),
+            priority_class: spec.priority_class_name.clone(),
+            has_deadline: spec.active_deadline_seconds.is_some(),
         }
     }
 }
@@ -115,13 +125,20 @@ pub fn amounts(given: &Amounts) -> Resources {
     Resources(given.iter().map(read).filter(|(_, amount)| *amount > 0).collect())
 }
 
-/// The pod's effective requests. Init containers run one at a time, beside the sidecars that started before.
+/// The pod's effective requests. A limit stands for a request that is missing.
 fn requests(spec: &PodSpec) -> Resources {
     let asked = |given: &Requests| {
         let both = given.limits.iter().chain(&given.requests);
         amounts(&both.map(|(name, text)| (name.clone(), text.clone())).collect())
     };
-    let (mut total, mut peak) = (Resources::from([(PODS, 1)]), Resources::default());
+    let mut requests = total(spec, asked, &spec.resources.requests);
+    requests.0.insert(PODS.into(), 1);
+    requests
+}
+
+/// Totals a pod's amounts. Init containers run one at a time, beside the sidecars that started before.
+fn total(spec: &PodSpec, asked: impl Fn(&Requests) -> Resources, of_pod: &Amounts) -> Resources {
+    let (mut total, mut peak) = (Resources::default(), Resources::default());
     for container in &spec.init_containers {
         let mut own = asked(&container.resources);
         if container.restart_policy == "Always" {
@@ -133,7 +150,7 @@ fn requests(spec: &PodSpec) -> Resources {
     }
     spec.containers.iter().for_each(|container| total.add(&asked(&container.resources)));
     total.raise(&peak);
-    total.0.extend(amounts(&spec.resources.requests).0);
+    total.0.extend(amounts(of_pod).0);
     total.add(&amounts(&spec.overhead));
     total
 }

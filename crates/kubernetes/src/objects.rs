@@ -92,6 +92,7 @@ objects! {
         pub resources: Requests,
         pub overhead: Amounts,
         pub host_network: bool,
+        pub active_deadline_seconds: Option<u64>,
         pub node_selector: Labels,
         pub affinity: Affinities,
         pub tolerations: Vec<Toleration>,

@@ -17,20 +17,28 @@ impl Proxy {
         Ok(Proxy { api: crate::connect().await?, namespace: namespace.to_owned() })
     }
 
-    /// Reads the server's own token, which takes the right to read its Secret.
-    pub async fn token(&self) -> Result<String, Trouble> {
+    /// Reads the server's own token, or gives `None` if the user has no right to read its Secret.
+    pub async fn token(&self) -> Result<Option<String>, Trouble> {
         let secret = self.api.get(&Kind::SECRET.path(&self.namespace, NAME)).await;
-        secret.and_then(|secret| keys::entry(&secret, "token")).map_err(|failure| {
-            let hint = match failure.code {
-                Failure::FORBIDDEN => {
-                    "set REMUSTER_TOKEN to a token that its admin has made for you"
-                }
-                Failure::NOT_FOUND => {
-                    "name the namespace that remuster runs in, as in kubernetes://NAMESPACE"
-                }
-                _ => "check that `kubectl get nodes` works",
-            };
-            (format!("cannot get the server's token: {failure}"), hint.into())
+        let failure = match secret.and_then(|secret| keys::entry(&secret, "token")) {
+            Err(failure) if failure.code != Failure::FORBIDDEN => failure,
+            answer => return Ok(answer.ok()),
+        };
+        let hint = match failure.code {
+            Failure::NOT_FOUND => {
+                "name the namespace that remuster runs in, as in kubernetes://NAMESPACE"
+            }
+            _ => "check that `kubectl get nodes` works",
+        };
+        Err((format!("cannot get the server's token: {failure}"), hint.into()))
+    }
+
+    /// Has the API server record who holds `secret`, which the server then exchanges for a token.
+    pub async fn vouch_for(&self, secret: &str) -> Result<(), Trouble> {
+        let request = crate::identity::request(&self.namespace, secret);
+        self.api.post(&Kind::SIGNING_REQUEST.all_in(""), &request).await.map(drop).map_err(|failure| {
+            let hint = "ask for the role remuster-sign-in, which the chart gives to its `signIn` groups";
+            (format!("cannot sign in: {failure}"), hint.into())
         })
     }
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use remuster_controller::server::api::Refusal;
-use remuster_controller::server::cluster::Registry;
+use remuster_controller::server::cluster::{Account, Registry, Right};
+use remuster_core::Time;
 use remuster_core::model::id::Uid;
 use remuster_core::model::record::Summary;
 use remuster_core::model::secrets::Secrets;
@@ -13,17 +14,20 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
+use crate::identity::Identities;
 use crate::jobs::status::{ACCEPTED, Status};
 use crate::logs::Logs;
-use crate::objects::{Meta, Object, PodObject, objects};
-use crate::pod_builder::JOB_UID;
+use crate::objects::{KubernetesPhase, Meta, Object, PodObject, objects};
+use crate::pod_builder::{JOB_UID, SERIAL};
 use crate::world::Pod;
-use crate::{QUEUES_KEY, Settings, jobs};
+use crate::{QUEUES_KEY, Settings, archive, jobs};
 
 /// This is well within the minute for which a client waits for a command.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// An annotation with a nonce. It tells a job whose creation went unanswered from another of the same name.
 const SUBMISSION: &str = "remuster.dev/submission";
+/// A failed job's last output is taken from this many of its pods, and from those that were saved as they went.
+const LAST_PODS_MAX: usize = 16;
 const LOOK_FIRST: Duration = Duration::from_millis(20);
 const LOOK_MAX: Duration = Duration::from_millis(500);
 
@@ -36,6 +40,9 @@ objects! {
 pub struct Front {
     pub api: Api,
     pub logs: Logs,
+    pub identities: Identities,
+    /// When this server took the lead. It has saved no log from before.
+    pub since: Time,
     pub settings: std::sync::Arc<Settings>,
 }
 
@@ -103,6 +110,65 @@ impl Front {
         let Object { metadata: meta, spec, .. } = in_time(self.api.get(&path)).await.ok()?;
         let (job, _) = jobs::parse(kind, &meta, (&meta.labels, &meta.annotations), &spec).ok()?;
         Some(job.manifest.secrets())
+    }
+
+    async fn pods(&self, job: &Summary) -> Option<Vec<Pod>> {
+        let path =
+            format!("{}?labelSelector={JOB_UID}%3D{}", Kind::POD.all_in(job.namespace()), job.uid);
+        Some(
+            in_time(self.api.get::<PodList>(&path))
+                .await
+                .ok()?
+                .items
+                .into_iter()
+                .map(Pod::from)
+                .collect(),
+        )
+    }
+
+    async fn gather(&self, pods: &[Pod]) {
+        // The logs wait for the next reader, rather than be stored with secrets in them.
+        let Some(secrets) = self.secrets(pods).await else { return };
+        join_all(pods.iter().map(|pod| self.logs.gather(pod, &secrets))).await;
+    }
+
+    /// The end of a failed job's output, packed for the archive.
+    pub async fn last_output(&self, job: &Summary) -> Option<String> {
+        let mut pods = self.pods(job).await.unwrap_or_default();
+        pods.sort_by_key(|pod| pod.state.phase != KubernetesPhase::Failed);
+        pods.truncate(LAST_PODS_MAX);
+        self.gather(&pods).await;
+        let (logs, job) = (self.logs.clone(), job.clone());
+        tokio::task::spawn_blocking(move || logs.pack_end(&job)).await.ok()?
+    }
+
+    /// Says in the job's log that pods have gone whose output was not saved, after what the archive has of it.
+    async fn explain_gaps(&self, job: &Summary, pods: &[Pod]) -> Option<()> {
+        let serials = pods.iter().filter_map(|pod| pod.meta.annotations.get(SERIAL)?.parse().ok());
+        let has_lost_pods = serials.max().is_some_and(|last: usize| last > pods.len());
+        let is_gone = pods.is_empty() && job.attempts > 0 && job.phase.has_ended();
+        let predates = job.created_at_ms < self.since;
+        if self.logs.has_note(job) || !(is_gone || (predates && has_lost_pods)) {
+            return None;
+        }
+        let path = Kind::CONFIG_MAP.path(&self.settings.namespace, &archive::name(&job.uid));
+        let end = match self.api.get::<Object>(&path).await {
+            Ok(mut map) => {
+                map.data.remove(archive::OUTPUT_KEY).filter(|_| is_gone && !self.logs.has_any(job))
+            }
+            Err(failure) => failure.is_stale().then_some(None)?,
+        };
+        let note = match (&end, is_gone && !self.logs.has_any(job)) {
+            (Some(_), _) => "its pods are gone, and only this end of its output was kept",
+            (None, true) => "its output is gone with its pods; a log collector may have it",
+            (None, false) if is_gone => {
+                "its pods are gone, with any output that had not been read by then"
+            }
+            (None, false) => {
+                "the output of its earlier pods is gone with the server that had saved it"
+            }
+        };
+        self.logs.note(job, end.as_deref(), note).ok()
     }
 
     async fn await_verdict(&self, job: &Meta) -> Answer<()> {
@@ -175,12 +241,24 @@ impl Registry for Front {
     }
 
     async fn gather_logs(&self, job: &Summary) {
-        let path =
-            format!("{}?labelSelector={JOB_UID}%3D{}", Kind::POD.all_in(job.namespace()), job.uid);
-        let pods = in_time(self.api.get::<PodList>(&path)).await.unwrap_or_default().items;
-        let pods: Vec<Pod> = pods.into_iter().map(Pod::from).collect();
-        // The logs wait for the next reader, rather than be stored with secrets in them.
-        let Some(secrets) = self.secrets(&pods).await else { return };
-        join_all(pods.iter().map(|pod| self.logs.gather(pod, &secrets))).await;
+        let Some(pods) = self.pods(job).await else { return };
+        self.gather(&pods).await;
+        self.explain_gaps(job, &pods).await;
+    }
+
+    async fn sign_in(&self, secret: &str) -> Result<String, Refusal> {
+        in_time(self.identities.sign_in(secret)).await
+    }
+
+    async fn identify(&self, token: &str) -> Result<Option<Account>, Refusal> {
+        in_time(self.identities.identify(token)).await
+    }
+
+    fn dashboard_key(&self, account: &Account) -> String {
+        self.identities.dashboard_key(account)
+    }
+
+    async fn allows(&self, account: &Account, right: Right<'_>) -> Result<bool, Refusal> {
+        in_time(self.identities.allows(account, right)).await
     }
 }

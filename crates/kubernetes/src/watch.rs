@@ -29,8 +29,9 @@ pub enum Change<T> {
 
 pub struct Watch {
     pub kind: Kind,
-    /// Limits the watch to the object with this namespace and name.
-    pub only: Option<(String, String)>,
+    /// Limits the watch to a namespace, and to the object with this name.
+    pub namespace: Option<String>,
+    pub name: Option<String>,
     /// Limits the watch to the objects with this label.
     pub label: Option<&'static str>,
     /// The cluster need not have the kind.
@@ -39,7 +40,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn all(kind: Kind) -> Watch {
-        Watch { kind, only: None, label: None, optional: false }
+        Watch { kind, namespace: None, name: None, label: None, optional: false }
     }
 
     /// Starts the watch. It sends [`Input::Listed`] once, after the objects that exist at the start.
@@ -61,19 +62,21 @@ impl Watch {
         put: Box<dyn Fn(serde_json::Value) -> serde_json::Result<Input> + Send>,
         gone: Box<dyn Fn(Uid) -> Input + Send>,
     ) -> Option<()> {
-        let Watch { kind, only, label, optional } = self;
+        let Watch { kind, namespace, name, label, optional } = self;
         let (group, version) = kind.api_version.rsplit_once('/').unwrap_or(("", kind.api_version));
         let [group, version, api_version, plural] =
             [group, version, kind.api_version, kind.plural].map(String::from);
         let resource = ApiResource { group, version, api_version, kind: String::new(), plural };
         let (client, config) = (outbox.api.client.clone(), watcher::Config::default());
         let config = label.into_iter().fold(config, |config, label| config.labels(label));
-        let (api, config) = match only {
-            Some((namespace, name)) => (
-                kube::Api::<DynamicObject>::namespaced_with(client, &namespace, &resource),
-                config.fields(&format!("metadata.name={name}")),
-            ),
-            None => (kube::Api::all_with(client, &resource), config),
+        let config = name
+            .iter()
+            .fold(config, |config, name| config.fields(&format!("metadata.name={name}")));
+        let api = match namespace {
+            Some(namespace) => {
+                kube::Api::<DynamicObject>::namespaced_with(client, &namespace, &resource)
+            }
+            None => kube::Api::all_with(client, &resource),
         };
         let mut events = watcher::watcher(api, config.timeout(WATCH_TIMEOUT_S)).boxed();
         let (mut known, mut unseen) = (HashSet::new(), HashSet::new());

@@ -1,4 +1,4 @@
-//! The cluster's pods and volumes, as the watches have last shown them.
+//! The cluster's pods, volumes and namespaces, as the watches have last shown them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use crate::needs::{Needs, Term};
 use crate::objects::{KubernetesPhase, Meta, NodeAffinity, Object, PodObject, PodState, condition};
+use crate::quotas::Quotas;
 use crate::watch::Change;
 
 /// Older volumes give their location in these labels, with `__` between several values.
@@ -104,6 +105,10 @@ impl<T> Shelf<T> {
         self.by_uid.get(uid).map(|(_, object)| object)
     }
 
+    pub fn get_mut(&mut self, uid: &Uid) -> Option<&mut T> {
+        self.by_uid.get_mut(uid).map(|(_, object)| object)
+    }
+
     pub fn named(&self, namespace: &str, name: &str) -> Option<&T> {
         self.get(self.by_name.get(&format!("{namespace}/{name}"))?)
     }
@@ -130,12 +135,13 @@ impl<T> Shelf<T> {
 #[derive(Default)]
 pub struct World {
     pub pods: Shelf<Arc<Pod>>,
+    pub namespaces: Shelf<Meta>,
+    pub quotas: Quotas,
     /// For each claim, the name of its volume, or why it cannot be used.
     claims: Shelf<Result<String, &'static str>>,
     volumes: Shelf<Vec<Affinity>>,
     /// The anti-affinity terms that any pod or job has, each with the tag that stands for it in the scheduler.
     terms: BTreeMap<Term, String>,
-    /// The terms that have come or gone, and whether volumes have changed.
     pub stale: Stale,
 }
 
@@ -144,15 +150,19 @@ pub struct World {
 pub struct Stale {
     terms: Vec<Term>,
     volumes: bool,
+    /// The namespaces whose ResourceQuotas have changed.
+    pub quotas: BTreeSet<String>,
 }
 
 impl Stale {
     pub fn is_empty(&self) -> bool {
-        self.terms.is_empty() && !self.volumes
+        self.terms.is_empty() && !self.volumes && self.quotas.is_empty()
     }
 
     pub fn affects(&self, needs: &Needs) -> bool {
-        (self.volumes && !needs.claims.is_empty()) || self.terms.iter().any(|t| t.matches(needs))
+        (self.volumes && !needs.claims.is_empty())
+            || self.quotas.contains(&needs.namespace)
+            || self.terms.iter().any(|t| t.matches(needs))
     }
 }
 

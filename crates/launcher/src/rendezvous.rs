@@ -259,15 +259,7 @@ fn claim(spec: &LaunchSpec, host: &str, port: u16, loopback: bool) -> Result<Opt
 
 /// Listens on the `exact` address if there is one, and otherwise on all addresses.
 pub fn listen(exact: Option<SocketAddr>, port: u16) -> io::Result<TcpListener> {
-    let everywhere = || match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
-        Err(error) if error.kind() != ErrorKind::AddrInUse => {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-        }
-        bound => bound,
-    };
-    let listener = exact.map_or_else(everywhere, TcpListener::bind)?;
-    // All nodes connect at once, and the usual backlog is 128.
-    Ok(rustix::net::listen(&listener, i32::MAX).map(|()| listener)?)
+    remuster_protocol::accept::listen(exact.unwrap_or((Ipv6Addr::UNSPECIFIED, port).into()))
 }
 
 fn secret(home: &Home) -> Result<String> {

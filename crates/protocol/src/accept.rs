@@ -1,7 +1,7 @@
 //! Accepts connections for any kind of listener.
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,6 +16,21 @@ const PAUSE: Duration = Duration::from_millis(50);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 /// A new connection has this long to send a request before it can be closed in favour of another.
 const TENURE_MIN: Duration = Duration::from_secs(1);
+
+/// Listens with the longest backlog, since all nodes may connect at once. `[::]` stands for all addresses, also
+/// on a machine that has no IPv6.
+pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let listener = match std::net::TcpListener::bind(address) {
+        Err(error)
+            if address.ip() == Ipv6Addr::UNSPECIFIED
+                && error.kind() != io::ErrorKind::AddrInUse =>
+        {
+            std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))
+        }
+        bound => bound,
+    }?;
+    Ok(rustix::net::listen(&listener, i32::MAX).map(|()| listener)?)
+}
 
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)

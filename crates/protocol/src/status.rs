@@ -364,7 +364,8 @@ fn a_status_survives_the_wire() {
     let verdicts =
         [Succeeded, Returned, Stopped, Failed(Box::new(failure)), Unrecorded("why".into())];
     let status = NodeStatus {
-        profile: Profile { wrapper: Default::default(),
+        profile: Profile {
+            wrapper: Default::default(),
             name: "n0".into(),
             launcher: "l".into(),
             run_id: "r".into(),

@@ -9,7 +9,7 @@ use crate::queues::{QueueId, RECOVERY, ROOT, Tree};
 
 /// The most levels of a queue that a rule creates. A request chooses the path, and every placement walks it.
 const CREATED_LEVELS_MAX: usize = 16;
-const NAMESPACE: &str = "namespace";
+pub(crate) const NAMESPACE: &str = "namespace";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -90,7 +90,19 @@ impl Rule {
     fn unfiltered_path(&self, tree: &Tree, app: &Application) -> Option<Vec<String>> {
         let flat = |name: &str| (vec![name.to_lowercase().replace('.', "_dot_")], false);
         let (names, rooted) = match self.kind {
-            RuleKind::Provided => split(app.scheduling.queue.as_ref().filter(|q| !q.is_empty())?),
+            RuleKind::Provided => {
+                let name = app.scheduling.queue.as_ref().filter(|name| !name.is_empty())?;
+                let above = self.parent.as_ref().and_then(|parent| parent.path(tree, app));
+                let exists = |names: &[String]| {
+                    tree.descend(&[above.as_deref().unwrap_or_default(), names].concat())
+                        .1
+                        .is_empty()
+                };
+                // To YuniKorn `a.b` is one name. It is a path only if there is a queue `a` and none of that name.
+                let (path, rooted) = split(name);
+                let is_path = rooted || (exists(&path[..1]) && !exists(&flat(name).0));
+                if is_path { (path, rooted) } else { flat(name) }
+            }
             RuleKind::Fixed => split(&self.value),
             RuleKind::User => flat(&app.user),
             RuleKind::Tag => {

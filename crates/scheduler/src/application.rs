@@ -24,6 +24,7 @@ pub struct App {
     pub name: String,
     pub user: String,
     pub groups: Vec<String>,
+    pub namespace: String,
     pub submitted_at: Time,
     /// The number of the application's admission, which orders those submitted in the same millisecond.
     pub serial: u64,
@@ -103,6 +104,8 @@ impl From<Shape> for Task {
             selector: shape.node_selector,
             constraints,
             avoided: shape.avoided,
+            charges: shape.charges,
+            refusal: shape.refusal,
             spares_of: None,
         });
         let (unit, asks) = (unit.max(1), BTreeSet::new());

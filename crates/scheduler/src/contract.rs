@@ -86,6 +86,10 @@ pub struct Shape {
     pub constraints: Constraints,
     /// The nodes whose hardware has lately failed the application.
     pub avoided: BTreeSet<String>,
+    /// What one replica counts for in each [`Quota`], by the quota's name.
+    pub charges: BTreeMap<String, Resources>,
+    /// Why the cluster has lately refused such a pod for a quota, although its charges seemed to fit.
+    pub refusal: Option<String>,
     /// The replicas below this index belong to the gang. Those of them that are asked for, over all
     /// shapes, are placed at once or not at all, and are preempted only all together. The others
     /// are placed afterwards as capacity allows, and preempted from the highest index down.
@@ -102,8 +106,31 @@ pub struct Shape {
     pub priority: i32,
 }
 
+/// A cap that the cluster itself enforces, whichever queue the pods are in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Quota {
+    pub max: Resources,
+    /// What pods use of it that have no [`Shape::charges`].
+    pub foreign: Resources,
+}
+
+/// What the cluster's admins have said of a namespace's applications.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Namespace {
+    pub groups: Vec<String>,
+    /// The value of the tag `namespace.parentqueue`.
+    pub parent_queue: Option<String>,
+    /// This and the fields below apply to the queues that placement rules create for the namespace.
+    pub guaranteed: Resources,
+    pub max: Resources,
+    pub applications_max: Option<u64>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
+    /// The quota of this name is new, has changed or has gone.
+    Quota(String, Option<Quota>),
+    Namespace(String, Option<Namespace>),
     /// A new node, or a change to one.
     Node(Node),
     /// The node has gone. Its allocations each get a [`Decision::Release`].

@@ -1,9 +1,10 @@
 //! The pods that must be placed at once, described without naming their application.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use remuster_core::model::manifest::Labels;
+use remuster_core::model::resources::Resources;
 
 use crate::amounts::Amounts;
 use crate::cluster::{Capacities, NodeId};
@@ -35,6 +36,8 @@ pub struct Pod {
     pub selector: Labels,
     pub constraints: Constraints,
     pub avoided: BTreeSet<String>,
+    pub charges: BTreeMap<String, Resources>,
+    pub refusal: Option<String>,
     /// The queue whose spare nodes the pod may use, since it is part of a gang that has run before.
     pub spares_of: Option<QueueId>,
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use remuster_core::model::resources::Resources;
 
+use crate::Namespace;
 use crate::accounts::{Account, AccountId, Subject};
 use crate::amounts::{Amounts, ratio};
 use crate::config::{
@@ -43,6 +44,8 @@ pub struct Queue {
     limit_accounts: BTreeMap<Subject, AccountId>,
     /// The queue's own child template, or else that of its nearest ancestor.
     template: ChildTemplate,
+    /// The namespace whose settings a created queue has in place of the template's.
+    namespace: Option<(String, Namespace)>,
 }
 
 impl Queue {
@@ -151,6 +154,23 @@ impl Tree {
         id
     }
 
+    /// Gives a created queue the settings of a namespace that uses it, and returns whether they are new. The first
+    /// namespace with settings keeps the queue, so that no tenant can lift another's cap by submitting there.
+    pub fn apply_namespace(&mut self, id: QueueId, name: &str, settings: &Namespace) -> bool {
+        let has_settings = !(settings.max.is_empty() && settings.guaranteed.is_empty())
+            || settings.applications_max.is_some();
+        let wanted = has_settings.then(|| (name.to_owned(), settings.clone()));
+        let queue = &self.queues[id];
+        let is_free = queue.namespace.as_ref().is_none_or(|(holder, _)| holder == name);
+        let applies =
+            queue.created && is_free && queue.namespace != wanted && !self.is_recovery(id);
+        if applies {
+            self.queues[id].namespace = wanted;
+            self.derive(id);
+        }
+        applies
+    }
+
     /// Applies a file. Every application must have left its accounts, and join them again after.
     pub fn configure(&mut self, partition: &Partition) {
         let mut root = partition.root();
@@ -193,8 +213,13 @@ impl Tree {
         let draining = !queue.created || above.draining || above.leaf;
         if !draining {
             let templated = queue.leaf && !self.is_recovery(id);
-            let ChildTemplate { guaranteed, max, applications_max, properties } =
+            let ChildTemplate { mut guaranteed, mut max, mut applications_max, properties } =
                 if templated { above.template.clone() } else { ChildTemplate::default() };
+            if let Some((_, namespace)) = &queue.namespace {
+                guaranteed.0.extend(namespace.guaranteed.0.clone());
+                max.0.extend(namespace.max.0.clone());
+                applications_max = namespace.applications_max.or(applications_max);
+            }
             let blank = config::Queue::default();
             self.set(id, &config::Queue { guaranteed, max, applications_max, properties, ..blank });
         }

@@ -3,6 +3,7 @@
 mod accounting;
 mod assess;
 mod explain;
+mod namespaces;
 mod pass;
 mod preemption;
 mod reservation;
@@ -26,10 +27,12 @@ use crate::config::{Config, Partition, Preemption};
 use crate::lines::Lines;
 use crate::queues::Tree;
 use crate::slab::Slab;
-use crate::{Application, ApplicationId, Decision};
+use crate::{Application, ApplicationId, Decision, Namespace};
 pub use explain::{Reason, Wait};
 use reservation::Reservation;
 pub use views::{NodeView, QueueView};
+
+const PARENT_QUEUE: &str = "namespace.parentqueue";
 
 /// Decides what runs where.
 ///
@@ -67,6 +70,8 @@ pub struct Scheduler {
     /// When to continue a `schedule` that ran out of passes.
     resume_at: Option<Time>,
     spares: spares::Spares,
+    quotas: namespaces::Quotas,
+    namespaces: HashMap<String, Namespace>,
     counts: Counts,
 }
 
@@ -102,6 +107,8 @@ impl Scheduler {
             loosened: false,
             resume_at: None,
             spares: spares::Spares::default(),
+            quotas: namespaces::Quotas::default(),
+            namespaces: HashMap::new(),
             counts: Counts::default(),
         };
         scheduler.handle_config(Time::default(), config);
@@ -134,11 +141,20 @@ impl Scheduler {
 
     /// Places an application in a queue, and returns the queue's path. Admitting a known id changes nothing.
     /// An application that was accepted or placed before a restart is never refused.
-    pub fn admit(&mut self, now: Time, application: Application) -> Result<String, Refusal> {
+    pub fn admit(&mut self, now: Time, mut application: Application) -> Result<String, Refusal> {
         if let Some(&key) = self.by_id.get(&application.id) {
             return Ok(self.tree.queues[self.apps[key].queue].path.clone());
         }
+        let namespace = application.tags.get(admission::NAMESPACE).cloned().unwrap_or_default();
+        let settings = self.namespaces.get(&namespace);
+        if let Some(Namespace { groups, parent_queue, .. }) = settings {
+            application.groups.clone_from(groups);
+            application.tags.extend(parent_queue.clone().map(|name| (PARENT_QUEUE.into(), name)));
+        }
         let queue = admission::place(&mut self.tree, &self.rules, &application)?;
+        if settings.is_some_and(|settings| self.tree.apply_namespace(queue, &namespace, settings)) {
+            self.layout_changed();
+        }
         let Application { id, placed, started_at, .. } = application;
         self.counts.admissions += 1;
         let key = self.apps.insert(App {
@@ -146,6 +162,7 @@ impl Scheduler {
             name: application.name,
             user: application.user,
             groups: application.groups,
+            namespace,
             submitted_at: application.submitted_at,
             serial: self.counts.admissions,
             scheduling: application.scheduling,

@@ -45,5 +45,7 @@ fn main() -> ExitCode {
 }
 
 fn simulate(seed: u64) -> Result<remuster_sim::Tally, String> {
-    remuster_sim::simulate_slurm(seed).and_then(|_| remuster_sim::simulate(seed))
+    remuster_sim::simulate_slurm(seed)?;
+    remuster_sim::simulate_takeovers(seed)?;
+    remuster_sim::simulate(seed)
 }

@@ -7,4 +7,7 @@ mod agent;
 pub mod replay;
 mod world;
 
-pub use world::{Input, JobKind, JobTally, SlurmTally, Tally, simulate, simulate_slurm};
+pub use world::{
+    Input, JobKind, JobTally, SlurmTally, TakeoverTally, Tally, simulate, simulate_slurm,
+    simulate_takeovers,
+};

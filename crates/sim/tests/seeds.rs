@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use remuster_core::model::record::{Kind, Origin, Phase, Strategy};
-use remuster_sim::{Input, JobKind, JobTally, Tally, simulate, simulate_slurm};
+use remuster_sim::{Input, JobKind, JobTally, Tally, simulate, simulate_slurm, simulate_takeovers};
 
 #[test]
 fn the_rules_hold_under_random_faults() {
@@ -62,6 +62,20 @@ fn a_job_on_slurm_runs_in_one_allocation_at_a_time_and_ends() {
     for phase in [Phase::Completed, Phase::Failed, Phase::Aborted, Phase::Terminated] {
         assert!(troubled.clone().any(|run| run.phase == Some(phase)), "{phase}");
     }
+}
+
+#[test]
+fn one_controller_acts_at_a_time_through_power_cuts_and_partitions() {
+    let results: Vec<_> = (0..300).map(simulate_takeovers).collect();
+    let broken: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
+    assert!(broken.is_empty(), "{broken:#?}");
+    let runs = || results.iter().flatten();
+    let counts = [
+        runs().map(|run| run.takeovers).sum::<u32>(),
+        runs().map(|run| run.depositions).sum(),
+        runs().map(|run| run.yields).sum(),
+    ];
+    assert!(counts.iter().all(|&count| count > 20), "{counts:?}");
 }
 
 #[test]

@@ -184,6 +184,8 @@ pub struct Database {
     shared: bool,
     /// The term without which this process may not write.
     term: Option<(Terms, u32)>,
+    /// An SQL condition for the jobs that may be found.
+    pub(crate) scope: String,
 }
 
 fn is_busy(error: &rusqlite::Error) -> bool {
@@ -242,7 +244,13 @@ impl Database {
         // Earlier versions kept job files' secrets here, which must not stay in free space.
         connection.pragma_update(None, "secure_delete", true)?;
         version(&connection)?;
-        Ok(Database { connection, home: home.clone(), shared: home.is_shared(), term: None })
+        Ok(Database {
+            connection,
+            home: home.clone(),
+            shared: home.is_shared(),
+            term: None,
+            scope: "true".into(),
+        })
     }
 
     /// Connects with the right journal mode. WAL needs shared memory, so it would corrupt a home that spans

@@ -9,6 +9,7 @@ use crate::database::{Database, Result};
 
 pub(crate) const LOST: &str = "remuster's own processes ended before they could record a result";
 
+const NAMESPACE: &str = "coalesce(summary ->> 'namespace', 'default')";
 const FINISHED_PODS: &str =
     "(SELECT json_group_array(json(record)) FROM pods WHERE job = jobs.uid)";
 
@@ -25,10 +26,23 @@ pub struct Listed {
 impl Database {
     /// Lists jobs, newest first. With `before`, it lists only those older than the job with that UID.
     pub fn jobs(&self, limit: Option<u32>, before: Option<&str>) -> Result<Vec<Listed>> {
-        let clause =
-            "WHERE id < coalesce((SELECT id FROM jobs WHERE uid = ?2), iif(?2 IS NULL, 1e18, 0))
-                      ORDER BY id DESC LIMIT coalesce(?1, -1)";
-        self.listed(clause, (limit, before))
+        let clause = format!(
+            "WHERE id < coalesce((SELECT id FROM jobs WHERE uid = ?2), iif(?2 IS NULL, 1e18, 0)) AND {}
+             ORDER BY id DESC LIMIT coalesce(?1, -1)",
+            self.scope
+        );
+        self.listed(&clause, (limit, before))
+    }
+
+    pub fn namespaces(&self) -> Result<Vec<String>> {
+        self.texts(&format!("SELECT DISTINCT {NAMESPACE} FROM jobs"), [])
+    }
+
+    /// From now on, lists and finds only the jobs of these namespaces, or with `None` those of all.
+    pub fn restrict(&mut self, namespaces: Option<&[String]>) {
+        let literal = |name: &String| format!("'{}'", name.replace('\'', "''"));
+        let list = namespaces.map(|all| all.iter().map(literal).collect::<Vec<_>>().join(","));
+        self.scope = list.map_or("true".into(), |list| format!("{NAMESPACE} IN ({list})"));
     }
 
     /// Finds a job by its name, `namespace/name`, a prefix of its UID, or its script's name if the job has
@@ -48,7 +62,8 @@ impl Database {
             "name > ?1 || '-' AND name < ?1 || '.' AND name = ?1 || '-' || substr(uid, 1, 6)",
         ];
         for clause in clauses {
-            let newest = format!("WHERE id = (SELECT max(+id) FROM jobs WHERE {clause})");
+            let newest =
+                format!("WHERE id = (SELECT max(+id) FROM jobs WHERE {clause} AND {})", self.scope);
             if let Some(job) = self.listed(&newest, [key])?.pop() {
                 return Ok(Some(job));
             }
@@ -58,8 +73,11 @@ impl Database {
 
     /// The live jobs with this name. A suspended job counts, since it can be resumed.
     pub(crate) fn live_named(&self, name: &str) -> Result<Vec<Listed>> {
-        let mut jobs =
-            self.listed("INDEXED BY live_jobs WHERE name = ?1 AND state IS NOT NULL", [name])?;
+        let clause = format!(
+            "INDEXED BY live_jobs WHERE name = ?1 AND state IS NOT NULL AND {}",
+            self.scope
+        );
+        let mut jobs = self.listed(&clause, [name])?;
         jobs.retain(|job| {
             !job.summary.phase.has_ended() || (job.served && job.summary.phase == Phase::Aborted)
         });

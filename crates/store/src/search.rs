@@ -38,8 +38,10 @@ pub struct JobIncident {
 impl Database {
     pub fn search(&self, search: &Search<'_>) -> Result<Vec<Listed>> {
         let (beyond, order) = if search.oldest_first { (">", "ASC") } else { ("<", "DESC") };
+        let scope = &self.scope;
         let clause = format!(
             "WHERE (:after IS NULL OR id {beyond} (SELECT id FROM jobs WHERE uid = :after))
+               AND {scope}
                AND (:phases = '[]' OR {PHASE} IN (SELECT value FROM json_each(:phases)))
                AND (:queue IS NULL OR summary ->> 'queue' = :queue)
                AND (NOT :faulted OR summary ->> 'incident_count' > 0)
@@ -65,7 +67,7 @@ impl Database {
 
     /// Counts the jobs in each phase, by the phase's name.
     pub fn count_phases(&self) -> Result<BTreeMap<String, u64>> {
-        let query = format!("SELECT {PHASE}, count(*) FROM jobs GROUP BY 1");
+        let query = format!("SELECT {PHASE}, count(*) FROM jobs WHERE {} GROUP BY 1", self.scope);
         let mut statement = self.connection.prepare_cached(&query)?;
         let lost = self.lost()?;
         let rows = statement.query_map(&[(":lost", &lost)], |row| row.try_into())?;
@@ -83,11 +85,11 @@ impl Database {
     /// The incidents that involve `node`, latest first.
     pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<JobIncident>> {
         // Searching the text first is far quicker than parsing every record.
-        let query = "SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
-                     WHERE instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
+        let query = format!("SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
+                     WHERE {} AND instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
                        AND (record ->> 'node' = ?1 OR ?1 IN (SELECT value FROM json_each(record, '$.nodes')))
-                     ORDER BY record ->> 'at_ms' DESC LIMIT ?2";
-        let mut statement = self.connection.prepare_cached(query)?;
+                     ORDER BY record ->> 'at_ms' DESC LIMIT ?2", self.scope);
+        let mut statement = self.connection.prepare_cached(&query)?;
         let rows = statement.query_and_then((node, limit), |row| {
             let incident = serde_json::from_str(&row.get::<_, String>(2)?)?;
             Ok(JobIncident { name: row.get(0)?, uid: row.get::<_, String>(1)?.into(), incident })

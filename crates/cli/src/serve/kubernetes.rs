@@ -1,7 +1,7 @@
 //! `remuster server --backend kubernetes`
 
 use std::env;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -44,6 +44,9 @@ pub struct Args {
     /// Run batch.volcano.sh Jobs, in place of Volcano's controller
     #[arg(long)]
     volcano: bool,
+    /// How many ended jobs keep their reports after they are deleted [default: 1000]
+    #[arg(long, value_name = "N")]
+    keep_reports: Option<usize>,
 }
 
 fn advertised(text: &str) -> std::result::Result<(String, u16), String> {
@@ -56,23 +59,20 @@ impl Args {
     pub fn are_given(&self) -> bool {
         let named =
             self.namespace.is_some() || self.agent_image.is_some() || self.advertise.is_some();
-        named || self.volcano || !self.scheduler_name.is_empty()
+        named || self.volcano || self.keep_reports.is_some() || !self.scheduler_name.is_empty()
     }
 
     fn listen(&self) -> Result<Option<TcpListener>> {
         let Some((_, port)) = self.advertise else { return Ok(None) };
-        let bound = match self.agent_listen {
-            Some(address) => TcpListener::bind(address),
-            None => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
-        };
+        let bound = remuster_protocol::accept::listen(
+            self.agent_listen.unwrap_or((Ipv6Addr::UNSPECIFIED, port).into()),
+        );
         let listener = bound.map_err(|error| {
             Error::input(
                 format!("cannot listen for agents: {error}"),
                 "choose another port, or --agent-listen",
             )
         })?;
-        rustix::net::listen(&listener, i32::MAX).map_err(std::io::Error::from)?;
         Ok(Some(listener))
     }
 }
@@ -95,6 +95,7 @@ pub(super) fn main(args: Args, file: Option<ResourceFile>, common: Common) -> Re
         pod: env::var(POD_VARIABLE).ok().zip(env::var("REMUSTER_POD_IP").ok()),
         home: common.home.clone(),
         log_bytes_max: common.log_bytes_max,
+        archived_max: args.keep_reports.unwrap_or(1000),
         log,
     };
     let (tell, told) = oneshot::channel();

@@ -165,7 +165,10 @@ impl Front {
             Some(_) => {
                 "`remuster dashboard --server kubernetes` prints a link to the dashboard".into()
             }
-            None => format!("the dashboard is at {}", access::link(&url, &token)),
+            None => format!(
+                "the dashboard is at {}",
+                access::link(&url, &remuster_web::api::dashboard_key(&token))
+            ),
         };
         log(&format!("{}; the token is in {}\n{link}", news(&url), home.token_path().display()));
         Ok(claim)

@@ -77,10 +77,9 @@ impl Args {
         let Some(address) = self.recover_listen else { return Ok(None) };
         let tls = self.recover_tls.as_deref().map(Tls::read).transpose();
         let tls = tls.map_err(|cause| Error::input(cause, "give certificates and a key in PEM"))?;
-        let listener = TcpListener::bind(address).map_err(|error| {
+        let listener = remuster_protocol::accept::listen(address).map_err(|error| {
             Error::input(format!("cannot listen on {address}: {error}"), "change --recover-listen")
         })?;
-        rustix::net::listen(&listener, i32::MAX).map_err(std::io::Error::from)?;
         let (mut rules, usual) = (Rules::default(), Timing::default());
         rules.levels.extend(self.fault_code);
         rules.senders.extend(self.fault_sender);

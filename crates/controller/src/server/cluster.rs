@@ -11,6 +11,7 @@ use remuster_core::health::{Health, Ledger, Subject};
 use remuster_core::model::id::Uid;
 use remuster_core::model::manager;
 use remuster_core::model::manifest::Manifest;
+use remuster_core::model::pod::PodId;
 use remuster_core::model::record::{Incident, Summary};
 use remuster_core::model::submission::Submission;
 use remuster_core::{Context, Effect, Time};
@@ -20,6 +21,7 @@ use remuster_formats::queues::{PriorityClass, Queues};
 use remuster_protocol::secret::Tls;
 use remuster_scheduler::{Decision, Scheduler};
 use remuster_store::Changes;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Notify;
 
@@ -102,7 +104,12 @@ pub enum News {
     Reshaped(Uid),
     /// [`Cluster::writes`] has advanced for this job.
     Recorded(Uid),
+    /// The job's object has been deleted, which ends the job.
     JobGone(Uid),
+    /// The cluster has no record of the job any more.
+    Forgotten(Uid),
+    /// A quota keeps this pod from being created.
+    OverQuota(PodId),
     Pod(PodReport),
     /// This node is new, has changed or has gone.
     Node(String),
@@ -140,6 +147,55 @@ pub trait Registry: Send + Sync {
 
     /// Appends the new output of the job's pods to its log in the home.
     async fn gather_logs(&self, job: &Summary);
+
+    /// Returns a token for the user whom the cluster has recorded as the holder of `secret`.
+    async fn sign_in(&self, secret: &str) -> Result<String, Refusal>;
+
+    /// Whose token this is, if it is one of the cluster's or comes from `sign_in` or `dashboard_key`.
+    async fn identify(&self, token: &str) -> Result<Option<Account>, Refusal>;
+
+    fn dashboard_key(&self, account: &Account) -> String;
+
+    async fn allows(&self, account: &Account, right: Right<'_>) -> Result<bool, Refusal>;
+}
+
+/// A user of the cluster, in the fields that Kubernetes describes one with.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Account {
+    pub username: String,
+    pub uid: String,
+    pub groups: Vec<String>,
+    pub extra: BTreeMap<String, Vec<String>>,
+    /// This and the next field belong to a token that the server has signed.
+    pub expires_at: Option<Time>,
+    pub dashboard_only: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Right<'a> {
+    /// With no namespace, it is the right to see the jobs of all.
+    SeeJobs {
+        namespace: Option<&'a str>,
+    },
+    ReadOutput {
+        namespace: &'a str,
+    },
+    Act {
+        namespace: &'a str,
+        is_service: bool,
+    },
+    Submit {
+        namespace: &'a str,
+        is_service: bool,
+    },
+    Delete {
+        namespace: &'a str,
+        is_service: bool,
+    },
+    SeeNodes,
+    ChangeNodes,
+    ChangeQueues,
 }
 
 /// The progress of the writes of one job's record, which are numbered from 1.

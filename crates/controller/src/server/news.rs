@@ -64,10 +64,15 @@ impl<B: Backend> Engine<B> {
             News::Recorded(uid) => self.release_held(&uid),
             News::JobGone(uid) => {
                 self.feed(&uid, |entry, cx| {
-                    entry.deleted = true;
                     entry.job.handle_command(cx, &Command::Cancel, "its deletion")
                 });
+            }
+            News::Forgotten(uid) => {
+                self.feed(&uid, |entry, _| entry.deleted = true);
                 let _ = self.recorder.database().delete(&[uid]);
+            }
+            News::OverQuota(pod) => {
+                self.feed(&pod.job, |entry, cx| entry.job.handle_over_quota(cx, pod.serial));
             }
             News::Pod((id, status)) => self.handle_pod(&id, &status),
             News::Node(name) => self.offer_node(&name),

@@ -138,6 +138,7 @@ impl<B: Backend> Engine<B> {
             Command::Resume if suspended => self.requeue(uid),
             _ => Ok(()),
         };
+        let is_cluster = self.backend.cluster().is_some();
         let done = self.feed(uid, |entry, cx| {
             let (job, name) = (&entry.job, &entry.job.manifest().name);
             let owner = &job.submission().user;
@@ -149,7 +150,7 @@ impl<B: Backend> Engine<B> {
                 Command::Cancel => job::Command::Cancel,
                 Command::Suspend => job::Command::Suspend,
                 Command::Resume => job::Command::Resume,
-                Command::Scale(scale) => scaling(job, scale)?,
+                Command::Scale(scale) => scaling(job, scale, is_cluster)?,
             };
             entry.job.handle_command(cx, &command, &who.user).map_err(Refusal::from)
         });
@@ -239,7 +240,7 @@ impl From<job::Refusal> for Refusal {
     }
 }
 
-fn scaling(job: &Job, scale: Scale) -> Result<job::Command, Refusal> {
+fn scaling(job: &Job, scale: Scale, is_cluster: bool) -> Result<job::Command, Refusal> {
     let bad = |cause: String, hint: String| Err(Refusal::new(Refusal::BAD_INPUT, cause, hint));
     let (manifest, Scale { task, replicas, min_available }) = (job.manifest(), scale);
     let (name, names): (_, Vec<&str>) =
@@ -262,6 +263,13 @@ fn scaling(job: &Job, scale: Scale) -> Result<job::Command, Refusal> {
     };
     let wanted: u32 = job.demands().iter().map(|demand| demand.pods_max).sum();
     let others = wanted - manifest.tasks[position].replicas;
+    if let Some(replicas) = replicas.filter(|&count| is_cluster && count <= REPLICAS_MAX - others) {
+        let mut scaled = manifest.clone();
+        scaled.tasks[position].replicas = replicas;
+        if let Some((cause, hint)) = remuster_formats::job::size::excess(&scaled, 0) {
+            return bad(cause, hint);
+        }
+    }
     match replicas {
         Some(replicas) if is_service && replicas > INSTANCES_MAX => {
             bad(format!("a stage has at most {INSTANCES_MAX} instances"), "ask for fewer".into())

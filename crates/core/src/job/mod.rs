@@ -151,6 +151,22 @@ impl Job {
         self.handle(cx, |work, cx, pods| work.handle_pod(cx, pods, replica_id, &before, &status));
     }
 
+    /// Gives back the allocation of a pod that a quota keeps from being created, with the rest of its gang.
+    /// That is a wait and no fault, so nobody pays.
+    pub fn handle_over_quota(&mut self, cx: &mut Context<'_>, serial: PodSerial) {
+        let found = self.pods.replicas().pods().find(|(_, pod)| pod.serial == serial);
+        let Some((replica_id, pod)) = found.map(|(replica_id, pod)| (replica_id, pod.clone()))
+        else {
+            return;
+        };
+        self.handle(cx, |_, cx, pods| {
+            let gang = pods.rolled_back_with(replica_id, &pod, crate::model::pod::Cause::Refused);
+            gang.into_iter()
+                .chain([replica_id])
+                .for_each(|replica_id| _ = pods.vacate(cx, replica_id));
+        });
+    }
+
     /// Calls `input` with the gang and its context, if the job has a gang.
     pub fn handle_gang(
         &mut self,

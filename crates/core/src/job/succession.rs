@@ -71,7 +71,7 @@ impl Standby {
         }
     }
 
-    /// This node has lost its own term, and does not ask for another until it has heard a successor.
+    /// This node has lost its own term, so it leaves the next one to the others.
     pub fn handle_deposed(&mut self, now: Time) {
         *self = Standby { heard_at: now, is_out: true, ..Standby::default() };
     }
@@ -94,9 +94,10 @@ impl Standby {
                 self.seen.insert((pulse, now)).1
             }
         };
-        match now - since >= validity(lease) {
-            _ if self.is_out => Verdict::Abstain,
+        // A node that is out lets the others go first, but a poor controller is better than none.
+        match now - since >= validity(lease) * if self.is_out { 4 } else { 1 } {
             true => Verdict::Claim { silent_since: since },
+            false if self.is_out => Verdict::Abstain,
             false => Verdict::Complain,
         }
     }

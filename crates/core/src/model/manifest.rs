@@ -235,6 +235,7 @@ pub struct Hcclrank {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mpi {
+    pub port: Option<u16>,
     pub master: String,
     pub worker: String,
 }
@@ -597,6 +598,7 @@ stored! {
 
 stored! {
     struct Mpi {
+        "port" => port: Option<u16>,
         "master" => master: String,
         "worker" => worker: String,
     }

@@ -15,6 +15,7 @@ pub mod node;
 pub mod pair_test;
 pub mod placement;
 pub mod pod;
+mod rank_runs;
 pub mod record;
 pub mod resources;
 pub mod secrets;

@@ -381,7 +381,7 @@ stored! {
         "directed" => directed: u64,
         "age" => age: Duration,
         "start" => start: Option<Start>,
-        "ranks" => ranks: Vec<RankStatus>,
+        #[serde(with = "super::rank_runs")] "ranks" => ranks: Vec<RankStatus>,
         "unreaped" => unreaped: Vec<u32>,
         "faults" => faults: Vec<NodeFault>,
     } except { slots, snapshots, tested }

@@ -21,7 +21,7 @@ const ACCELERATORS_MAX: u64 = 1024;
 
 /// Amounts by their Kubernetes names.
 #[derive(
-    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
 )]
 pub struct Resources(pub BTreeMap<String, u64>);
 

@@ -189,7 +189,7 @@ mod tests {
             ..none()
         };
         let mpi = || manifest::Plugins {
-            mpi: Some(Mpi { master: master(), worker: worker() }),
+            mpi: Some(Mpi { port: None, master: master(), worker: worker() }),
             ..none()
         };
         let svc = |inject_hosts_env| manifest::Plugins {

@@ -1,4 +1,4 @@
-//! Job files. A remuster Job, a Volcano Job and a ModelService all become a [`Manifest`].
+//! Job files. A remuster Job, a Volcano Job, a PyTorchJob and a ModelService all become a [`Manifest`].
 
 pub mod batch;
 mod container;
@@ -9,6 +9,7 @@ mod notes;
 mod plugins;
 mod pod;
 mod policies;
+mod pytorch_job;
 mod recovery;
 mod resources;
 mod scheduling;
@@ -16,6 +17,7 @@ mod schema;
 mod service;
 mod service_shape;
 mod shape;
+pub mod size;
 mod slurm;
 mod spec;
 mod tasks;
@@ -108,6 +110,14 @@ fn jobs(target: Target, objects: &[Field]) -> Vec<Parsed> {
     for &object in objects.iter().take_while(|object| !object.report.is_full()) {
         let job = if is_service(object) {
             service::read(object, target, &classes)
+        } else if is_pytorch_job(object) {
+            let errors = object.report.errors_seen();
+            let translated = pytorch_job::translate(object);
+            if object.report.errors_seen() > errors {
+                continue;
+            }
+            let translated = Field::document(object.report, &translated);
+            spec::read(translated, Dialect::Remuster, target, &classes)
         } else {
             let Some(dialect) = dialect(object) else { continue };
             spec::read(object, dialect, target, &classes)
@@ -124,7 +134,14 @@ fn jobs(target: Target, objects: &[Field]) -> Vec<Parsed> {
 
 pub(crate) fn is_job(object: Field) -> bool {
     let is_ours = matches!(object.get("apiVersion").peek(), Some(REMUSTER | VOLCANO));
-    is_service(object) || (is_ours && objects::kind(object) == Some("Job"))
+    is_service(object)
+        || is_pytorch_job(object)
+        || (is_ours && objects::kind(object) == Some("Job"))
+}
+
+fn is_pytorch_job(object: Field) -> bool {
+    objects::kind(object) == Some(pytorch_job::KIND)
+        && object.get("apiVersion").peek().map(str::trim) == Some(pytorch_job::VERSION)
 }
 
 fn is_service(object: Field) -> bool {
@@ -176,7 +193,7 @@ fn dialect(object: Field) -> Option<Dialect> {
         _ => objects::skip(
             object,
             &[objects::PRIORITY_CLASS],
-            "only remuster's Jobs and ModelServices, Volcano's Jobs and PriorityClasses are read",
+            "only remuster's Jobs and ModelServices, Volcano's Jobs, PyTorchJobs and PriorityClasses are read",
         ),
     }
     None

@@ -47,13 +47,13 @@ pub fn read(job: &mut Context, tasks: &[Task]) -> Plugins {
         }
     });
     let mpi = flags("mpi", &["master", "worker", "port"]).map(|flags| {
-        flags.port("port", 22);
+        let port = Some(flags.port("port", 22));
         let master = flags.task("master");
         if lacks(&master) {
             all.report.error(no_master(&flags, &master));
         }
         job.notes.ignore_even_empty("the ssh keys of the mpi plugin", flags.field);
-        Mpi { master, worker: flags.task("worker") }
+        Mpi { port, master, worker: flags.task("worker") }
     });
     let tensorflow =
         flags("tensorflow", &["ps", "worker", "chief", "evaluator", "port"]).map(|flags| {

@@ -9,7 +9,7 @@ use remuster_core::model::resources::Resources;
 use super::notes::Notes;
 use super::spec::Context;
 use super::{Dialect, Target, container, names, resources, shape};
-use crate::wording::quoted;
+use crate::wording::{closest, quoted};
 use crate::yaml::Field;
 
 pub const GRACE_DEFAULT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ const POD: Keys = Keys {
               hostnameOverride imagePullSecrets nodeName os readinessGates resourceClaims \
               resources runtimeClassName schedulingGates securityContext serviceAccount \
               serviceAccountName setHostnameAsFQDN shareProcessNamespace tolerations \
-              topologySpreadConstraints volumes workloadRef",
+              schedulingGroup topologySpreadConstraints volumes workloadRef",
 };
 
 /// Volcano's own examples put these in a pod, and Kubernetes drops them. Each has its hint.
@@ -51,15 +51,18 @@ impl Keys {
         self.honoured.split_ascii_whitespace().chain(self.ignored.split_ascii_whitespace())
     }
 
-    /// Notes a valid key that is not honoured, and refuses an unknown one.
+    /// Notes a valid key that is not honoured, and refuses a misspelt one. A later Kubernetes may know any other.
     pub fn sort<'a>(&self, key: &'a str, field: Field<'a>, notes: &mut Notes<'a>) {
         if self.honoured.split_ascii_whitespace().any(|known| known == key) {
             return;
         }
         if self.has(key) {
             notes.ignore(key, field);
-        } else {
+        } else if closest(key, self.all()).is_some() {
             field.unknown("field", key, self.all());
+        } else {
+            let hint = "check its name; on Kubernetes it is passed on as it is";
+            field.warn(format!("remuster does not know the field {}", quoted(key)), hint);
         }
     }
 

@@ -71,7 +71,11 @@ pub fn read(object: Field, dialect: Dialect, target: Target, classes: &PriorityC
         check_sizes(&job, &manifest, min_available);
     }
     let exported = target == Target::Kubernetes && object.report.errors_seen() == errors;
-    let object = if exported { export::object(object, dialect) } else { <_>::default() };
+    let object = if exported { export::object(object, dialect) } else { serde_json::Value::Null };
+    let excess = exported.then(|| super::size::excess(&manifest, object.to_string().len()));
+    if let Some((cause, hint)) = excess.flatten() {
+        spec.get("tasks").error(cause, hint);
+    }
     Parsed { manifest, unrunnable: job.notes.finish(), object }
 }
 

@@ -70,6 +70,17 @@ fn compact(json: &str) -> String {
     json.chars().filter(keep).collect()
 }
 
+/// The devices that a node's device plugin lists as free, by resource, as in `huawei.com/Ascend910`.
+pub fn free_devices(text: &str) -> BTreeMap<String, Vec<String>> {
+    let config = serde_json::from_str::<DeviceConfig>(text).ok();
+    let info =
+        config.and_then(|own| serde_json::from_str::<DeviceInfo>(own.device_info.get()).ok());
+    let lists = info.and_then(|info| info.device_list).unwrap_or_default().into_iter();
+    let names =
+        |list: String| list.split(',').filter(|name| !name.is_empty()).map(Into::into).collect();
+    lists.filter(|(key, _)| !key.contains('-')).map(|(key, list)| (key, names(list))).collect()
+}
+
 fn device_info(text: &str, now: Time) -> Result<Vec<ReportedFault>, String> {
     let bad = |error: serde_json::Error| error.to_string();
     let DeviceConfig { device_info, check_code } = serde_json::from_str(text).map_err(bad)?;

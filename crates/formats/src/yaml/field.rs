@@ -77,8 +77,21 @@ impl<'a> Field<'a> {
     }
 
     fn child(self, entry: &'a Entry) -> Field<'a> {
-        let place = self.report.step(self.place, Step::Key(entry.key.clone()));
-        Field { node: &entry.node, place, line: entry.line, ..self }
+        self.below(&entry.node, entry.line, Step::Key(entry.key.clone()))
+    }
+
+    /// A node that a translation has made up has no line, and counts as its parent.
+    fn below(self, node: &'a Node, line: u32, step: Step) -> Field<'a> {
+        if line == 0 {
+            return Field { node, ..self };
+        }
+        let place = node.origin.unwrap_or_else(|| self.report.step(self.place, step));
+        Field { node, place, line, ..self }
+    }
+
+    /// This field, to be put in another tree.
+    pub fn to_node(self) -> Node {
+        Node { line: self.line, value: self.value().clone(), origin: Some(self.place) }
     }
 
     pub fn find(self, key: &str) -> Option<Field<'a>> {
@@ -118,10 +131,7 @@ impl<'a> Field<'a> {
     /// An item of a list, or this field itself if it has no such item.
     pub fn at(self, index: usize) -> Field<'a> {
         let Value::List(items) = self.value() else { return self };
-        items.get(index).map_or(self, |node| {
-            let place = self.report.step(self.place, Step::Index(index));
-            Field { node, place, line: node.line, ..self }
-        })
+        items.get(index).map_or(self, |node| self.below(node, node.line, Step::Index(index)))
     }
 
     /// The items of a list that may be written without brackets if it has only one.

@@ -1,5 +1,6 @@
 //! YAML and JSON as a tree whose nodes know their lines, and the means to read one.
 
+mod build;
 mod field;
 mod report;
 mod scalar;
@@ -8,3 +9,4 @@ mod tree;
 pub use field::Field;
 pub use report::Report;
 pub use scalar::{boolean, whole};
+pub use tree::Node;

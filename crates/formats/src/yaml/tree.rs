@@ -9,6 +9,7 @@ use std::rc::Rc;
 use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError, StrInput};
 
 use super::Report;
+use super::report::Place;
 use crate::wording::{quoted, shown};
 
 /// This is twice the depth that a deep tree of queues or `managedFields` needs, and is light on the stack.
@@ -20,6 +21,8 @@ const NODE_BYTES: usize = 8;
 pub struct Node {
     pub line: u32,
     pub value: Value,
+    /// Where the node is in the file, if a translation has put it elsewhere.
+    pub(super) origin: Option<Place>,
 }
 
 /// A node's value. Its contents are shared, so that an alias costs nothing until it is read.
@@ -184,7 +187,7 @@ impl<'a> Builder<'a> {
                 });
             }
         };
-        let node = Node { line, value };
+        let node = Node { line, value, origin: None };
         if let Some(anchor) = anchor {
             let (bytes, height) = (self.bytes - before, self.deepest - self.path.len());
             self.anchors.insert(anchor, Anchor { node: node.clone(), bytes, height });

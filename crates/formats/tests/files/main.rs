@@ -3,6 +3,7 @@
 mod forms;
 mod fuzz;
 mod jobs;
+mod pytorch_jobs;
 mod queues;
 mod refusals;
 mod schema;

@@ -89,7 +89,7 @@ fn every_field_of_a_queue_is_read() {
         }),
         limits: vec![Limit { label, users, applications_max: Some(1), ..Limit::default() }],
         properties: Properties {
- spare_nodes: 0,
+            spare_nodes: 0,
             sort_policy: Some(SortPolicy::Fair),
             sort_by_priority: Some(false),
             priority_offset: -5,

@@ -232,7 +232,7 @@ impl Group {
                 member.call(
                     site,
                     Purpose::Bind,
-                    site.background.bind(&member.pod, &assignment.node, json!({})),
+                    site.bind(&site.background, &member.pod, &assignment.node, json!({})),
                 );
             }
         }

@@ -22,7 +22,7 @@ use crate::world::Pod;
 pub struct Group {
     pub id: ApplicationId,
     name: String,
-    namespace: String,
+    pub(super) namespace: String,
     pub grouping: Grouping,
     /// The owner's annotations, once they have been read.
     pub owner: Option<Labels>,

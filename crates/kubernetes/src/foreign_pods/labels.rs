@@ -103,7 +103,7 @@ pub fn owner_kind(owner: &Owner) -> Option<Kind> {
     match (&*owner.api_version, &*owner.kind) {
         ("apps/v1", "ReplicaSet") => Some(Kind::new("apps/v1", "replicasets")),
         ("apps/v1", "StatefulSet") => Some(Kind::new("apps/v1", "statefulsets")),
-        ("batch/v1", "Job") => Some(Kind::new("batch/v1", "jobs")),
+        ("batch/v1", "Job") => Some(Kind::BATCH_JOB),
         _ => None,
     }
 }

@@ -6,6 +6,7 @@
 mod binding;
 mod group;
 pub mod labels;
+mod status;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -21,10 +22,11 @@ use serde::Deserialize;
 use self::binding::Purpose;
 use self::group::Group;
 use self::labels::{Grouping, PodGroup, Terms};
+use self::status::PodGroupObject;
 use crate::api::{Answer, Failure};
 use crate::backend::Site;
 use crate::needs::Needs;
-use crate::objects::Object;
+use crate::objects::{Meta, Object};
 use crate::outbox::{Input, Waiting};
 use crate::watch::Change;
 use crate::world::{Pod, Shelf, Stale};
@@ -39,6 +41,8 @@ pub enum Reply {
     Pod(Uid, Purpose, Answer<()>),
     /// The annotations of the group's owner.
     Owner(ApplicationId, Answer<Labels>),
+    /// The status of the PodGroup with this UID has been written.
+    Status(Uid, Answer<()>),
 }
 
 #[derive(Default)]
@@ -46,7 +50,9 @@ pub struct ForeignPods {
     groups: HashMap<ApplicationId, Group>,
     /// Each pod's group, by the pod's UID.
     group_of: HashMap<Uid, ApplicationId>,
-    pod_groups: Shelf<(ApplicationId, Result<PodGroup, String>)>,
+    pod_groups: Shelf<PodGroupObject>,
+    /// The UIDs of the PodGroups whose statuses may be out of date.
+    unwritten: BTreeSet<Uid>,
     /// The groups whose requests may have changed. Those in `active` may have API calls to make.
     unplanned: BTreeSet<ApplicationId>,
     active: BTreeSet<ApplicationId>,
@@ -74,6 +80,7 @@ impl ForeignPods {
                 self.group_of.entry(uid.clone()).or_insert(id).clone()
             }
         };
+        self.note_change(&id);
         if gone {
             self.group_of.remove(uid);
         }
@@ -84,17 +91,56 @@ impl ForeignPods {
     }
 
     pub fn handle_pod_group(&mut self, change: Change<Object>) {
-        let id = match change {
-            Change::Gone(uid) => self.pod_groups.remove(&uid).map(|(id, _)| id),
+        let meta = match change {
+            Change::Gone(uid) => self.pod_groups.remove(&uid).map(|gone| gone.meta),
             Change::Put(object) => {
-                let meta = &object.metadata;
-                let id: ApplicationId = Grouping::PodGroup(meta.name.clone()).names(meta).0.into();
-                let spec = PodGroup::deserialize(&object.spec).map_err(|error| error.to_string());
-                self.pod_groups.put(meta, (id.clone(), spec));
-                Some(id)
+                let Object { metadata: meta, spec, status, .. } = *object;
+                let spec = PodGroup::deserialize(&spec).map_err(|error| error.to_string());
+                let known = self.pod_groups.remove(&meta.uid);
+                let is_new = known.as_ref().is_none_or(|known| known.spec != spec);
+                let mut throttle = known.map(|known| known.throttle).unwrap_or_default();
+                throttle.echo();
+                self.pod_groups
+                    .put(&meta, PodGroupObject { meta: meta.clone(), spec, status, throttle });
+                self.unwritten.insert(meta.uid.clone());
+                is_new.then_some(meta)
             }
         };
-        self.unplanned.extend(id);
+        self.unplanned.extend(meta.as_ref().map(id_of));
+    }
+
+    /// Has the status of the group's PodGroup looked at, if it has one.
+    fn note_change(&mut self, id: &ApplicationId) {
+        if let Some(Group { grouping: Grouping::PodGroup(name), namespace, .. }) =
+            self.groups.get(id)
+        {
+            self.unwritten
+                .extend(self.pod_groups.named(namespace, name).map(|own| own.meta.uid.clone()));
+        }
+    }
+
+    /// One that has no pods yet is left to Volcano's scheduler, unless this server stands in for that.
+    fn write_statuses(&mut self, site: &Site) {
+        let stands_in = site.settings.scheduler_names.iter().any(|name| name == "volcano");
+        self.unwritten.retain(|uid| {
+            let Some(object) = self.pod_groups.get_mut(uid) else { return false };
+            if !object.throttle.is_free(site.now) {
+                return true;
+            }
+            let group = self.groups.get(&id_of(&object.meta));
+            let is_unadmitted =
+                matches!(object.status["phase"].as_str(), None | Some("" | "Pending"));
+            let is_due = group.is_some() || (stands_in && is_unadmitted);
+            let pods = group.into_iter().flat_map(Group::pods).map(|pod| &**pod);
+            let wait = group.and_then(|group| group.shown.as_ref());
+            if let Some(status) = object.next_status(site.now, pods, wait).filter(|_| is_due) {
+                object.throttle.begin();
+                let (call, uid) = (object.write(site.slow.api.clone(), status), uid.clone());
+                site.slow
+                    .spawn(async move { Input::ForForeignPods(Reply::Status(uid, call.await)) });
+            }
+            false
+        });
     }
 
     /// Plans the waiting groups again, since the new queues may accept one that was refused.
@@ -130,6 +176,13 @@ impl ForeignPods {
                 {
                     self.unplanned.insert(id.clone());
                 }
+            }
+            Reply::Status(uid, answer) => {
+                self.pod_groups
+                    .get_mut(&uid)
+                    .into_iter()
+                    .for_each(|own| own.throttle.end(site.now, &answer));
+                self.unwritten.insert(uid);
             }
             Reply::Owner(id, answer) => {
                 let Some(group) = self.groups.get_mut(&id) else { return };
@@ -190,17 +243,23 @@ impl ForeignPods {
             if group.act(site, scheduler) | (review && group.review(site, scheduler)) {
                 self.unplanned.insert(id.clone());
             }
-            self.unsettled.extend((!group.is_settled()).then_some(id));
+            self.unsettled.extend((!group.is_settled()).then(|| id.clone()));
+            self.note_change(&id);
         }
+        self.write_statuses(site);
         !self.unplanned.is_empty()
     }
+}
+
+fn id_of(pod_group: &Meta) -> ApplicationId {
+    Grouping::PodGroup(pod_group.name.clone()).names(pod_group).0.into()
 }
 
 /// What the group asks for, or why that is not known.
 fn terms(
     site: &Site,
     group: &mut Group,
-    pod_groups: &Shelf<(ApplicationId, Result<PodGroup, String>)>,
+    pod_groups: &Shelf<PodGroupObject>,
     classes: &BTreeMap<String, PriorityClass>,
 ) -> Result<Terms, Waiting> {
     let lacks = |cause: String| Waiting::new(site.now, "group", &cause);
@@ -213,7 +272,7 @@ fn terms(
     let namespace = &pod.meta.namespace;
     let pod_group = match &group.grouping {
         Grouping::PodGroup(name) => match pod_groups.named(namespace, name) {
-            Some((_, spec)) => Some(
+            Some(PodGroupObject { spec, .. }) => Some(
                 spec.as_ref()
                     .map_err(|why| lacks(format!("its PodGroup cannot be read: {why}")))?,
             ),

@@ -108,9 +108,7 @@ async fn try_pods(api: &Api, pod_builder: &PodBuilder) -> Answer<Vec<Needs>> {
         let pod = match api.post(&path, &pod).await {
             Ok(answer) => answer,
             // A full quota is no reason to refuse the job, and each pod is checked again before it is bound.
-            Err(failure) if failure.message.contains("exceeded quota") => {
-                without_nulls(pod).to_string()
-            }
+            Err(failure) if api::is_over_quota(&failure.message) => without_nulls(pod).to_string(),
             Err(failure) => {
                 let message =
                     failure.message.replace(&name, &pod_builder.manifest.pod_name(replica_id));

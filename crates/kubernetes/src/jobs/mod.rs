@@ -11,6 +11,8 @@ mod intake;
 pub mod observe;
 mod pods;
 pub mod record;
+#[cfg(test)]
+mod size_tests;
 pub mod status;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -24,6 +26,7 @@ use remuster_core::Job;
 use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, Removal};
+use remuster_core::model::record::Summary;
 use remuster_core::{Effect, Time};
 use remuster_scheduler::constraints::{NODE_NAME, Requirement};
 use remuster_scheduler::{Scheduler, Shape};
@@ -180,6 +183,11 @@ impl Jobs {
             job.writer.abandon();
             job.taken.iter_mut().for_each(|taken| taken.pods.deleted = true);
             site.news.extend([News::Recorded(uid.clone()), News::JobGone(uid.clone())]);
+            let will_be_archived =
+                !job.has_ended && job.taken.as_ref().is_some_and(|taken| taken.admitted);
+            if !(will_be_archived || site.archive.has(&uid)) {
+                site.news.push(News::Forgotten(uid.clone()));
+            }
             self.dirty.insert(uid);
         }
     }
@@ -207,6 +215,8 @@ impl Jobs {
             (job.has_ended, job.expires_at) = (live.is_none(), expires_at);
             if let Some(Live { job: Versioned(lifecycle), spec, needs }) = live {
                 let (lifecycle, needs) = (lifecycle.into_owned(), needs.into_owned());
+                let Summary { ranks, pods, .. } = lifecycle.summary();
+                (summary.ranks, summary.pods) = (ranks, pods);
                 let pod_builder =
                     site.pod_builder(&job.meta, lifecycle.manifest().clone(), spec.into_owned());
                 needs.iter().for_each(|needs| site.world.learn_terms(needs));
@@ -222,6 +232,14 @@ impl Jobs {
             restored.history.push((summary, history.into_owned()));
             self.dirty.insert(uid);
         }
+        // An earlier server may have died between a job's end and its archiving. The latest go first.
+        restored.history.sort_by_key(|(job, _)| std::cmp::Reverse(job.ended_at_ms));
+        for (job, history) in restored.history.iter().filter(|(job, _)| job.phase.is_final()) {
+            site.archive
+                .keep(&site.slow, job, || Record::of(job.clone(), history, None, None).to_json());
+        }
+        let archived = site.archive.restore().into_iter();
+        restored.history.extend(archived.filter(|(job, _)| !self.all.contains_key(&job.uid)));
         restored.live.sort_by_key(|job| job.submission().at);
         restored.history.sort_by_key(|(job, _)| job.created_at_ms);
         restored
@@ -232,7 +250,7 @@ impl Jobs {
         let pods: Vec<Arc<Pod>> = site.world.pods.values().cloned().collect();
         for pod in pods.iter().filter(|pod| pod.meta.job().is_some()) {
             let held = self.handle_pod(site, pod, false);
-            site.nodes.count(pod, !held);
+            site.count(pod, held, false);
         }
         let reports = site.news.extract_if(.., |news| matches!(news, News::Pod(_)));
         reports
@@ -316,7 +334,10 @@ impl Jobs {
     }
 
     pub fn reshape(&mut self, site: &mut Site, stale: &Stale) {
-        for (uid, job) in &self.all {
+        for (uid, job) in &mut self.all {
+            if stale.quotas.contains(&job.meta.namespace) {
+                job.taken.iter_mut().for_each(|taken| taken.pods.refusal = None);
+            }
             if job.taken.iter().flat_map(|taken| &taken.needs).any(|needs| stale.affects(needs)) {
                 site.news.push(News::Reshaped(uid.clone()));
             }
@@ -324,7 +345,7 @@ impl Jobs {
     }
 
     pub fn constrain(&self, world: &World, uid: &Uid, shapes: &mut [Shape]) {
-        let Some(Taken { pod_builder, needs, .. }) = self.taken(uid) else { return };
+        let Some(Taken { pod_builder, needs, pods, .. }) = self.taken(uid) else { return };
         for (task, (shape, needs)) in shapes.iter_mut().zip(needs).enumerate() {
             let Shape { resources, node_selector, mut constraints, .. } = world.shape(needs);
             constraints.affinities.extend(pod_builder.pinned_node(task).map(|node| {
@@ -333,6 +354,8 @@ impl Jobs {
             }));
             (shape.resources, shape.node_selector, shape.constraints) =
                 (resources, node_selector, constraints);
+            shape.charges = world.quotas.charges(needs);
+            shape.refusal = pods.refusal.as_ref().map(|(why, _)| why.clone());
             shape.priority = if shape.priority == 0 { needs.priority } else { shape.priority };
         }
     }
@@ -398,10 +421,16 @@ impl Jobs {
         if taken.pod_builder.manifest != *lifecycle.manifest() {
             Arc::make_mut(&mut taken.pod_builder).manifest.clone_from(lifecycle.manifest());
         }
+        if !taken.pod_builder.avoided.iter().eq(lifecycle.avoided_nodes()) {
+            Arc::make_mut(&mut taken.pod_builder).avoided =
+                lifecycle.avoided_nodes().cloned().collect();
+        }
         let summary = lifecycle.summary();
         taken.pods.follow(lifecycle);
         self.waiting_pods -= taken.pods.waiting_count();
-        let why = taken.pods.wait(site.now, lifecycle, wait, WAITING_PODS_MAX - self.waiting_pods);
+        let is_crowded = site.world.quotas.is_crowded(site.now, &job.meta.namespace);
+        let pods_max = if is_crowded { 0 } else { WAITING_PODS_MAX - self.waiting_pods };
+        let why = taken.pods.wait(site.now, lifecycle, wait, pods_max);
         self.waiting_pods += taken.pods.waiting_count();
         job.has_ended = lifecycle.is_final();
         let ttl = lifecycle.manifest().ttl.filter(|_| job.has_ended);
@@ -418,7 +447,14 @@ impl Jobs {
             let (spec, needs) = (&*taken.pod_builder.spec, &taken.needs);
             let live = (!job.has_ended).then(|| Live::of(lifecycle, spec, needs));
             let record = Record::of(summary, &taken.history, job.expires_at, live);
-            job.writer.store(site.now, record.to_json(&lifecycle.submission().key));
+            let json = record.to_json();
+            if job.has_ended {
+                site.archive.keep(&site.slow, &record.summary, || json.clone());
+            }
+            if job.has_ended && job.deleted && !site.archive.has(lifecycle.uid()) {
+                site.news.push(News::Forgotten(lifecycle.uid().clone()));
+            }
+            job.writer.store(site.now, json);
         }
         self.dirty.insert(lifecycle.uid().to_owned());
     }

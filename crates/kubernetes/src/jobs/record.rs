@@ -26,6 +26,8 @@ const UNPACKED_BYTES_MAX: usize = 256 << 20;
 const HISTORY_MAX: usize = 50;
 const FINISHED_PODS_MAX: usize = 500;
 const DETAIL_BYTES_MAX: usize = 4096;
+/// How many of an incident's victims, and of its nodes, a record keeps.
+const INVOLVED_MAX: usize = 128;
 /// Even with a TTL of 0, a job stays for long enough that `remuster wait` sees how it ended.
 pub const TTL_MIN: Duration = Duration::from_secs(2);
 
@@ -56,16 +58,24 @@ impl<'a> Live<'a> {
 
 impl<'a> Record<'a> {
     pub fn of(
-        summary: Summary,
+        mut summary: Summary,
         history: &'a Changes,
         expires_at: Option<Time>,
         live: Option<Live<'a>>,
     ) -> Record<'a> {
+        if live.is_some() {
+            // These are as large as the job, which has them too.
+            (summary.ranks, summary.pods) = Default::default();
+        }
         Record { summary, history: Cow::Borrowed(history), expires_at, live }
     }
 
-    pub fn to_json(&self, key: &str) -> String {
-        serde_json::to_string(self).unwrap_or_default().replace(key, KEY_PLACEHOLDER)
+    pub fn to_json(&self) -> String {
+        let json = serde_json::to_string(self).unwrap_or_default();
+        match &self.live {
+            Some(live) => json.replace(&live.job.0.submission().key, KEY_PLACEHOLDER),
+            None => json,
+        }
     }
 
     /// Decodes a record. It also returns the JSON, as [`Record::to_json`] made it.
@@ -77,7 +87,7 @@ impl<'a> Record<'a> {
 }
 
 pub fn pack(json: &str) -> String {
-    format!("{VERSION}:{}", STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 1)))
+    format!("{VERSION}:{}", STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 6)))
 }
 
 pub fn unpack(packed: &str) -> Result<String, String> {
@@ -98,6 +108,8 @@ pub fn remember(history: &mut Changes, effect: &Effect) {
             for detail in incident.detail.iter_mut() {
                 *detail = remuster_core::text::end(detail, DETAIL_BYTES_MAX).to_owned();
             }
+            incident.victims.truncate(INVOLVED_MAX);
+            incident.nodes.truncate(INVOLVED_MAX);
             history.incidents.insert(incident.number, incident);
         }
         Effect::PodFinished(pod) => history.pods.push((pod.replica_id(), Some(pod.clone()))),

@@ -51,6 +51,10 @@ impl FaultMaps {
             (Some((node, &(_, key, source, read))), _) => {
                 *about = Some((source.to_owned(), node.to_owned()));
                 let text = map.data.get(key).ok_or_else(|| format!("it has no key {key}"));
+                let free = text.as_ref().map(|text| nodes::free_devices(text)).unwrap_or_default();
+                if !free.is_empty() {
+                    site.npus.get_mut().handle_list(node, free);
+                }
                 let all = text.and_then(|text| read(text, site.now));
                 all.map(|all| News::ReportedFaults(source.to_owned(), node.to_owned(), all))
             }

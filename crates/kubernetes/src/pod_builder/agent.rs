@@ -57,9 +57,6 @@ impl PodBuilder {
         spec["restartPolicy"] = "Never".into();
         spec["terminationGracePeriodSeconds"] =
             (recovery.policy.grace.as_secs() + FAREWELL_S).into();
-        if spec["hostNetwork"] == true && spec["dnsPolicy"].is_null() {
-            spec["dnsPolicy"] = "ClusterFirstWithHostNet".into();
-        }
     }
 
     /// The variables that a pod needs to connect to the server.
@@ -92,6 +89,7 @@ impl PodBuilder {
             amounts.into_iter().filter(|(_, amount)| !amount.is_null()).collect::<Value>()
         };
         let user = spec["securityContext"]["runAsUser"].as_u64().filter(|&user| user > 0);
+        let user = user.or((!self.gets_user).then_some(USER));
         json!({
             "name": name,
             "image": self.settings.agent_image,
@@ -100,7 +98,7 @@ impl PodBuilder {
             "resources": {"requests": like_first("requests"), "limits": like_first("limits")},
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": {
-                "runAsNonRoot": true, "runAsUser": user.unwrap_or(USER),
+                "runAsNonRoot": true, "runAsUser": user,
                 "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
                 "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
             },

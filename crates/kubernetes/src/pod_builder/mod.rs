@@ -5,10 +5,9 @@ mod companions;
 mod plugins;
 mod service;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use remuster_core::model::manifest::{Action, Event, Manifest, Rule, Trigger};
+use remuster_core::model::manifest::{Action, Event, Manifest, Rule, Topology, Trigger};
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::service::Service;
@@ -18,6 +17,7 @@ use serde_json::{Map, Value, json};
 
 use crate::Settings;
 use crate::keys::{Keys, short_hash};
+use crate::nodes::Nodes;
 use crate::objects::Meta;
 
 pub const JOB_UID: &str = "remuster.dev/job-uid";
@@ -43,6 +43,10 @@ pub struct PodBuilder {
     pub spec: Arc<Value>,
     pub settings: Arc<Settings>,
     pub keys: Keys,
+    /// The cluster chooses the user of each container, and refuses one that asks for another.
+    pub gets_user: bool,
+    /// The nodes whose hardware has lately failed the job.
+    pub avoided: Vec<String>,
 }
 
 /// Adapts a job to the cluster. Returns a warning for its owner if the job has to run without agents.
@@ -198,13 +202,9 @@ impl PodBuilder {
         pod
     }
 
-    /// A pod for kube-scheduler to place. Node affinity keeps it on its pinned node, or off the `doubted` ones.
-    pub fn delegated_pod(
-        &self,
-        order: &PodOrder,
-        queue: &str,
-        doubted: &BTreeSet<String>,
-    ) -> Value {
+    /// A pod for kube-scheduler to place. Node affinity keeps it on its pinned node or off the doubted ones,
+    /// and in the domains of hard topology that remuster's scheduler has chosen.
+    pub fn delegated_pod(&self, order: &PodOrder, queue: &str, nodes: &Nodes) -> Value {
         let mut pod = self.pod(order.replica_id, queue);
         pod["spec"]["schedulerName"] = KUBE_SCHEDULER.into();
         for (key, value) in self.identity(order).as_object().into_iter().flatten() {
@@ -213,15 +213,30 @@ impl PodBuilder {
         let field = |operator, node: &str| json!({"key": NODE_NAME, "operator": operator, "values": [node]});
         let fields: Vec<Value> = match self.pinned_node(order.replica_id.task as usize) {
             Some(node) => vec![field("In", node)],
-            None => doubted.iter().map(|node| field("NotIn", node)).collect(),
+            None => nodes
+                .doubted()
+                .iter()
+                .chain(&self.avoided)
+                .map(|node| field("NotIn", node))
+                .collect(),
         };
-        if !fields.is_empty() {
+        let partitions = self.manifest.tasks[order.replica_id.task as usize].partitions.iter();
+        let topologies =
+            partitions.flat_map(|own| &own.topology).chain(&self.manifest.scheduling.topology);
+        let domains: Vec<Value> = (topologies.filter(|topology| topology.hard))
+            .filter_map(|Topology { label, .. }| {
+                let value = nodes.offer(&order.placement.node)?.labels.get(label)?;
+                Some(json!({"key": label, "operator": "In", "values": [value]}))
+            })
+            .collect();
+        if !(fields.is_empty() && domains.is_empty()) {
             let required = &mut pod["spec"]["affinity"]["nodeAffinity"][REQUIRED];
             if !required["nodeSelectorTerms"].is_array() {
                 required["nodeSelectorTerms"] = json!([{}]);
             }
             for term in required["nodeSelectorTerms"].as_array_mut().into_iter().flatten() {
                 prepend(&mut term["matchFields"], fields.iter().cloned());
+                prepend(&mut term["matchExpressions"], domains.iter().cloned());
             }
         }
         pod
@@ -277,6 +292,10 @@ impl PodBuilder {
         if self.has_service() && manifest.service.is_none() {
             defaults.push(("hostname", manifest.pod_name(replica_id).into()));
             defaults.push(("subdomain", manifest.name.clone().into()));
+        }
+        // On the host's network, a pod would not find its peers or the server by their names.
+        if spec["hostNetwork"] == true {
+            defaults.push(("dnsPolicy", "ClusterFirstWithHostNet".into()));
         }
         for (key, value) in defaults {
             if spec[key].as_str().is_none_or(str::is_empty) {

@@ -30,12 +30,19 @@ impl PodBuilder {
         let (spec, mut variables) = (&mut pod["spec"], self.plugins().variables(replica_id));
         let server = self.settings.recover.as_ref().and_then(|own| own.host.as_deref());
         variables.extend(self.plugins().manager_variables(&self.meta.uid, server));
+        // A list of hosts in every pod would grow with the square of their number.
+        let setting = |(name, value): &(String, String)| match name.starts_with("VC_")
+            && name.ends_with("_HOSTS")
+        {
+            true => {
+                json!({"name": name, "valueFrom": {"configMapKeyRef": {"name": self.own_name("svc"), "key": name}}})
+            }
+            false => variable((name, value)),
+        };
         for container in containers(spec) {
-            prepend(
-                &mut container["env"],
-                variables.iter().map(|(name, value)| variable((name, value))),
-            );
+            prepend(&mut container["env"], variables.iter().map(setting));
         }
+        self.declare_ports(spec, task);
         if plugins.svc.is_some() {
             let hosts =
                 json!({"name": "remuster-hosts", "configMap": {"name": self.own_name("svc")}});
@@ -66,6 +73,35 @@ impl PodBuilder {
                 ["await".into(), format!("{host}:{port}"), format!("{}s", wait.as_secs())];
             let waiter = self.helper("wait-for-master", &arguments, spec);
             push(&mut spec["initContainers"], waiter);
+        }
+    }
+
+    /// Declares the ports that the plugins have pods listen on, so that on the host's network no two pods with
+    /// the same port share a node.
+    fn declare_ports(&self, spec: &mut Value, task: &str) {
+        let plugins = &self.manifest.plugins;
+        let pytorch = plugins
+            .pytorch
+            .iter()
+            .filter(|_| !self.has_agents())
+            .map(|own| ("pytorchjob-port", own.port));
+        let mpi = plugins.mpi.iter().filter_map(|own| Some(("mpijob-port", own.port?)));
+        let ray = plugins.ray.iter().filter(|own| own.head.0 == task).flat_map(|own| {
+            [
+                ("gcs", own.port),
+                ("dashboard", own.dashboard_port),
+                ("client-server", own.client_port),
+            ]
+        });
+        for (name, port) in pytorch.chain(mpi).chain(ray) {
+            let declared =
+                items(&spec["containers"]).flat_map(|container| items(&container["ports"]));
+            if !{ declared }.any(|own| own["containerPort"] == port || own["name"] == name) {
+                push(
+                    &mut spec["containers"][0]["ports"],
+                    json!({"name": name, "containerPort": port}),
+                );
+            }
         }
     }
 

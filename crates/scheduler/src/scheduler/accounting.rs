@@ -17,6 +17,7 @@ impl Scheduler {
         let app = &mut self.apps[key];
         self.cluster.occupy((key, replica_id), &assignment);
         app.used += &assignment.pod.amounts;
+        self.quotas.charge(&assignment.pod, 1);
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];
             account.used += &assignment.pod.amounts;
@@ -33,6 +34,7 @@ impl Scheduler {
         let Some(assignment) = app.assignments.remove(&replica_id) else { return };
         self.cluster.vacate((key, replica_id), &assignment);
         app.used -= &assignment.pod.amounts;
+        self.quotas.charge(&assignment.pod, -1);
         let preempted = assignment.state == AssignmentState::Preempted;
         for &id in app.accounts.iter() {
             let account = &mut self.tree.accounts[id];

@@ -16,6 +16,8 @@ use crate::planner::{Aim, Base, Planner};
 /// The first thing that keeps a request from being placed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Obstacle {
+    /// A quota of the cluster's. Neither a reservation nor a preemption helps against it.
+    ResourceQuota,
     Quota(AccountId),
     Applications(AccountId),
     Capacity,
@@ -35,6 +37,9 @@ impl Scheduler {
         let (key, need) = (request.turn.app, &request.need);
         let binds = |holder| self.binds(now, holder, request);
         let app = &self.apps[key];
+        if self.quotas.excess(need).is_some() {
+            return Err(Obstacle::ResourceQuota);
+        }
         for &id in app.accounts.iter() {
             let account = &self.tree.accounts[id];
             if !account.is_capped() {

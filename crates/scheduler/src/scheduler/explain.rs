@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
 use super::assess::Obstacle;
+use super::namespaces::Excess;
 use crate::accounts::{AccountId, Subject};
 use crate::amounts::{Amounts, amount};
 use crate::application::AppKey;
@@ -39,6 +40,8 @@ pub enum Reason {
     Topology,
     NodesDraining,
     QueueMax,
+    /// A ResourceQuota of its namespace leaves too little.
+    ResourceQuota,
     /// The limit of a user or a group has been reached.
     Limit,
     MaxApplications,
@@ -67,6 +70,7 @@ impl Reason {
             Reason::Topology => "topology",
             Reason::NodesDraining => "nodes-draining",
             Reason::QueueMax => "queue-max",
+            Reason::ResourceQuota => "resource-quota",
             Reason::Limit => "limit",
             Reason::MaxApplications => "max-applications",
             Reason::NoCapacity => "no-room",
@@ -110,6 +114,9 @@ impl Scheduler {
             let cause = "its earlier pods have yet to stop".into();
             return app.asks().then(|| wait(Reason::Releasing, cause, "wait for them to stop"));
         };
+        if let Some(excess) = self.quotas.excess(&request.need) {
+            return Some(why_over_resource_quota(excess));
+        }
         if !self.is_possible(request) {
             return Some(self.why_impossible(request));
         }
@@ -134,7 +141,7 @@ impl Scheduler {
             Obstacle::Quota(id) | Obstacle::Applications(id) => {
                 self.why_over_quota(now, request, id, obstacle)
             }
-            Obstacle::Capacity => self.why_no_capacity(now, request),
+            Obstacle::Capacity | Obstacle::ResourceQuota => self.why_no_capacity(now, request),
         };
         let left = |time: Time| Span(time - now);
         if let Some(time) = app.wait.preempt_at.filter(|_| app.wait.preempt_failed.is_none())
@@ -307,6 +314,28 @@ impl Scheduler {
         let remedy = format!("ask for {less} in each pod, or add a larger node");
         Some(wait(Reason::NodeTooSmall, cause, remedy))
     }
+}
+
+fn why_over_resource_quota(excess: Excess<'_>) -> Wait {
+    let (quota, resource, need, used, max) = match excess {
+        Excess::Amount { quota, resource, need, used, max } => (quota, resource, need, used, max),
+        Excess::Refused(why) => {
+            return wait(Reason::ResourceQuota, why.into(), "raise that quota, or free some of it");
+        }
+    };
+    let (name, kind) =
+        resource.strip_prefix("limits.").map_or((resource, ""), |name| (name, " in limits"));
+    let never = need > max;
+    let [need, used, max] = [need, used, max].map(|n| amount(name, n));
+    let cause = format!("it needs {need}{kind}, but the ResourceQuota {quota} allows {max}");
+    let (cause, remedy) = match never {
+        true => (cause, "ask for less, or raise the quota"),
+        false => (
+            format!("{cause}, of which {used} are in use"),
+            "wait for pods in its namespace to end, or raise the quota",
+        ),
+    };
+    Wait { never, ..wait(Reason::ResourceQuota, cause, remedy) }
 }
 
 fn why_none_matches<'a>(pod: &Pod, hosts: impl Iterator<Item = &'a Host>) -> Wait {

@@ -222,6 +222,10 @@ impl Scheduler {
         if self.reservations.get(&key).is_some_and(|held| held.task != request.turn.task) {
             return false;
         }
+        if obstacle == Obstacle::ResourceQuota {
+            self.give_up(key);
+            return false;
+        }
         // An application that already runs can do without growing.
         let vital = request.turn.task.is_none() || app.assignments.is_empty();
         let may_preempt = self.may_preempt(request.line);

@@ -157,6 +157,7 @@ impl Scheduler {
                 self.tree.accounts[id].subject == Subject::Queue
             }
             Obstacle::Capacity => true,
+            Obstacle::ResourceQuota => false,
         }
     }
 

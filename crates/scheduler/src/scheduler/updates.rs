@@ -46,7 +46,9 @@ impl Scheduler {
 
     fn apply(&mut self, now: Time, update: Update) {
         let key = match &update {
-            Update::Node(_) | Update::NodeGone(_) => None,
+            Update::Node(_) | Update::NodeGone(_) | Update::Quota(..) | Update::Namespace(..) => {
+                None
+            }
             Update::Shapes(id, _)
             | Update::Ask(id, _)
             | Update::Placed(id, ..)
@@ -56,6 +58,8 @@ impl Scheduler {
         match (update, key) {
             (Update::Node(node), _) => return self.on_node(now, node),
             (Update::NodeGone(name), _) => return self.on_node_gone(now, &name),
+            (Update::Quota(name, quota), _) => return self.on_quota(name, quota),
+            (Update::Namespace(name, own), _) => return self.on_namespace(now, name, own),
             (_, None) => return,
             (Update::Remove(_), Some(key)) => return self.on_remove(now, key),
             (Update::Shapes(_, shapes), Some(key)) => self.on_shapes(key, shapes),
@@ -127,30 +131,25 @@ impl Scheduler {
         let tasks = &mut self.apps[key].tasks;
         let earlier = std::mem::replace(tasks, shapes.into_iter().map(Task::from).collect());
         tasks.iter_mut().zip(earlier).for_each(|(task, earlier)| task.asks = earlier.asks);
-        // The anti-affinity of a running pod can change, so its assignment is counted again.
+        // The anti-affinity and the quotas of a running pod can change, so its assignment is counted again.
         let app = &self.apps[key];
         let changed = app.assignments.iter().filter_map(|(&replica_id, assignment)| {
-            let constraints = app.tasks.get(replica_id.task as usize)?.pod.constraints.clone();
+            let Pod { constraints, charges, .. } = &*app.tasks.get(replica_id.task as usize)?.pod;
+            let held = &assignment.pod;
             let stays = assignment.state == AssignmentState::Held
                 && self.cluster.hosts[assignment.node].present;
-            (stays && constraints.anti_affinity != assignment.pod.constraints.anti_affinity).then(
-                || {
-                    let amounts = assignment
-                        .pod
-                        .amounts
-                        .clone()
-                        .with_anti_affinity(&constraints.anti_affinity);
-                    let pod = Pod { amounts, constraints, ..Pod::clone(&assignment.pod) };
-                    (
-                        replica_id,
-                        Assignment {
-                            pod: pod.into(),
-                            devices: assignment.devices.clone(),
-                            ..*assignment
-                        },
-                    )
-                },
-            )
+            let differs = constraints.anti_affinity != held.constraints.anti_affinity
+                || *charges != held.charges;
+            (stays && differs).then(|| {
+                let pod = Pod {
+                    amounts: held.amounts.clone().with_anti_affinity(&constraints.anti_affinity),
+                    constraints: constraints.clone(),
+                    charges: charges.clone(),
+                    ..Pod::clone(held)
+                };
+                let devices = assignment.devices.clone();
+                (replica_id, Assignment { pod: pod.into(), devices, ..*assignment })
+            })
         });
         for (replica_id, assignment) in changed.collect::<Vec<_>>() {
             self.unassign(key, replica_id);

@@ -31,6 +31,7 @@ mod routers;
 mod scenario;
 mod slurm;
 mod snapshots;
+mod takeovers;
 mod tally;
 mod tasks;
 mod training;
@@ -49,6 +50,7 @@ use self::controller::{Controller, Machine, Store};
 use self::environment::{Environment, FAULTS_UNTIL, Fault, Packet, TICK};
 pub use self::scenario::JobKind;
 pub use self::slurm::{SlurmTally, simulate_slurm};
+pub use self::takeovers::{TakeoverTally, simulate_takeovers};
 pub use self::tally::{Input, JobTally, Tally};
 use self::workload::{Work, Workload};
 

@@ -4,26 +4,21 @@ use crate::api::Refused;
 use axum::extract::{Path, Request, State};
 use axum::{Extension, Json};
 use remuster_formats::queues;
-use remuster_store::Principal;
 
 use super::jobs::body;
-use super::{Options, Shared};
+use super::{Caller, Options, Shared};
 use remuster_controller::server::api::{
     NodeState, QuarantineOptions, Queues, Refusal, SubmitOptions,
 };
-
-fn require_admin(who: &Principal) -> Result<(), Refusal> {
-    let hint = "use the server's own token, or one made with --admin";
-    who.admin.then_some(()).ok_or(Refusal::new(Refusal::FORBIDDEN, "this is for admins", hint))
-}
+use remuster_controller::server::cluster::Right;
 
 pub(super) async fn set_queues(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Options(options): Options<SubmitOptions>,
     request: Request,
 ) -> Result<Json<Queues>, Refused> {
-    require_admin(&who)?;
+    who.require(Right::ChangeQueues).await?;
     let Some(registry) = &api.registry else {
         let cause = "this server reads its queues from a file";
         return Err(
@@ -42,11 +37,11 @@ pub(super) async fn set_queues(
 
 pub(super) async fn set_node_health(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path((node, verb)): Path<(String, String)>,
     Options(options): Options<QuarantineOptions>,
 ) -> Result<Json<Vec<NodeState>>, Refused> {
-    require_admin(&who)?;
+    who.require(Right::ChangeNodes).await?;
     let reason = match &*verb {
         "quarantine" => Some(options.reason.unwrap_or(QuarantineOptions::REASON_DEFAULT.into())),
         "release" => None,

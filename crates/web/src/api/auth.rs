@@ -3,17 +3,17 @@
 use crate::api::Refused;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
-use remuster_core::model::record::Summary;
+use axum::{Extension, Json};
 use remuster_formats::digest::sha256;
 use remuster_store::{Database, Principal};
 
-use remuster_controller::server::Handle;
+use super::{Caller, Shared};
 use remuster_controller::server::api::Refusal;
+use remuster_controller::server::cluster::Registry;
 
 /// This header carries the token through the Kubernetes API server's proxy, which consumes `Authorization`.
 pub const TOKEN_HEADER: &str = "x-remuster-token";
@@ -40,6 +40,8 @@ pub struct Keys {
     owner: Principal,
     /// A connection of its own for looking up other users' tokens, so that no long read holds that up.
     database: Option<Mutex<Database>>,
+    /// The cluster, whose own users are accepted too.
+    pub(super) cluster: Option<Arc<dyn Registry>>,
 }
 
 #[derive(Clone)]
@@ -48,7 +50,19 @@ pub(crate) struct Key(String);
 impl Keys {
     pub fn new(tokens: &[&str], owner: Principal, database: Option<Database>) -> Keys {
         let hashes = tokens.iter().copied().map(token_hash).collect();
-        Keys { hashes, owner, database: database.map(Mutex::new) }
+        Keys { hashes, owner, database: database.map(Mutex::new), cluster: None }
+    }
+
+    /// The caller who has presented `token`, which stands for the token with this hash.
+    async fn caller(&self, token: &str, hash: &str) -> Result<Caller, Refusal> {
+        let caller = match (self.principal(hash)?, &self.cluster) {
+            (None, Some(cluster)) => cluster
+                .identify(token)
+                .await?
+                .map(|own| Caller::Account(own.into(), cluster.clone())),
+            (principal, _) => principal.map(Caller::Token),
+        };
+        caller.ok_or_else(|| refuse("the server does not know this token"))
     }
 
     fn principal(&self, hash: &str) -> Result<Option<Principal>, Refusal> {
@@ -75,34 +89,28 @@ fn refuse(cause: &str) -> Refusal {
     Refusal::new(Refusal::NO_TOKEN, cause, hint)
 }
 
-fn presented_hash(request: &Request) -> Result<String, Refusal> {
+fn presented(request: &Request) -> Result<String, Refusal> {
     let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
     let token = header(AUTHORIZATION.as_str())
         .and_then(|header| header.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let token = token.map(|(_, token)| token).or(header(TOKEN_HEADER));
-    Ok(token_hash(token.ok_or_else(|| refuse("the request has no token"))?.trim()))
+    Ok(token.ok_or_else(|| refuse("the request has no token"))?.trim().to_owned())
 }
 
-async fn admit(
-    keys: &Keys,
-    hash: &str,
+/// Requires a token, and leaves its `Caller` among the request's extensions.
+pub(super) async fn require_token(
+    State(keys): State<Arc<Keys>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refused> {
-    let principal =
-        keys.principal(hash)?.ok_or_else(|| refuse("the server does not know this token"))?;
-    request.extensions_mut().insert(principal);
+    let token = presented(&request)?;
+    let caller = keys.caller(&token, &token_hash(&token)).await?;
+    if matches!(&caller, Caller::Account(account, _) if account.dashboard_only) {
+        return Err(refuse("this key opens only the dashboard").into());
+    }
+    request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
-}
-
-/// Requires a token, and leaves its `Principal` among the request's extensions.
-pub(super) async fn require_token(
-    State(keys): State<Arc<Keys>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Refused> {
-    admit(&keys, &presented_hash(&request)?, request, next).await
 }
 
 /// Like `require_token`, but also accepts a token's dashboard key.
@@ -111,25 +119,23 @@ pub(crate) async fn require_key(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refused> {
-    let presented = presented_hash(&request)?;
-    let hash = keys.behind_key(&presented)?.unwrap_or(presented);
-    request.extensions_mut().insert(Key(key_of_hash(&hash)));
-    admit(&keys, &hash, request, next).await
+    let token = presented(&request)?;
+    let hash = keys.behind_key(&token_hash(&token))?.unwrap_or_else(|| token_hash(&token));
+    let caller = keys.caller(&token, &hash).await?;
+    request.extensions_mut().insert(Key(match &caller {
+        Caller::Token(_) => key_of_hash(&hash),
+        Caller::Account(account, cluster) => cluster.dashboard_key(account),
+    }));
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
 }
 
 pub(crate) async fn key_of_token(Extension(Key(key)): Extension<Key>) -> String {
     key
 }
 
-/// Whether `who` may read a job's output. That may hold anything, so it takes the right to stop the job.
-pub(crate) async fn may_read_output(
-    server: Option<&Handle>,
-    job: &Summary,
-    who: Principal,
-) -> Result<bool, Refusal> {
-    match server {
-        _ if who.admin || job.user.as_ref() == Some(&who.user) => Ok(true),
-        Some(server) => server.may_administer(&job.uid, who).await,
-        None => Ok(false),
-    }
+/// Exchanges the secret in the request for a token of the user who has shown it to the cluster.
+pub(super) async fn sign_in(State(api): Shared, request: Request) -> Result<Json<String>, Refused> {
+    let secret = presented(&request)?;
+    Ok(Json(api.registry.as_ref().ok_or_else(super::no_route)?.sign_in(&secret).await?))
 }

@@ -10,24 +10,28 @@ use axum::{Extension, Json};
 use remuster_core::job;
 use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
-use remuster_store::{Listed, Principal};
+use remuster_store::Listed;
 
-use super::{Api, Options, READ_TIMEOUT, Shared, may_read_output};
+use super::{Api, Caller, Options, READ_TIMEOUT, Shared};
 use remuster_controller::server::NewJobs;
 use remuster_controller::server::api::{
     Command, Explanation, Page, Refusal, SubmitOptions, Submitted,
 };
-use remuster_controller::server::cluster::Registry;
+use remuster_controller::server::cluster::{Registry, Right};
 
 /// A larger file is parsed on another thread, so that it holds up no other request.
 const PARSED_AT_ONCE_BYTES_MAX: usize = 16 << 10;
 
 impl Api {
-    pub(super) async fn find(self: &Arc<Api>, key: String) -> Result<Listed, Refusal> {
+    pub(super) async fn find(
+        self: &Arc<Api>,
+        who: &Caller,
+        key: String,
+    ) -> Result<Listed, Refusal> {
         // Through the API server's proxy, a slash has to be escaped twice.
         let key = if self.registry.is_some() { key.replace("%2F", "/") } else { key };
         let missing = Refusal::unknown_job(&key);
-        self.read(move |database| database.find(&key)).await?.ok_or(missing)
+        self.read(who, move |database| database.find(&key)).await?.ok_or(missing)
     }
 
     /// As much of `explanation` as `who` may see.
@@ -35,9 +39,9 @@ impl Api {
         &self,
         explanation: Explanation,
         job: &Summary,
-        who: Principal,
+        who: Caller,
     ) -> Result<Json<Explanation>, Refused> {
-        let may_read = may_read_output(Some(&self.handle), job, who).await?;
+        let may_read = who.may_read_output(Some(&self.handle), job).await?;
         Ok(Json(if may_read { explanation } else { explanation.without_output() }))
     }
 }
@@ -64,7 +68,7 @@ pub(super) async fn body(request: Request) -> Result<Bytes, Refusal> {
 
 pub(super) async fn submit(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Options(options): Options<SubmitOptions>,
     request: Request,
 ) -> Result<(StatusCode, Json<Submitted>), Refused> {
@@ -80,7 +84,7 @@ pub(super) async fn submit(
     };
     let submitted = match &api.registry {
         Some(registry) => submit_to_cluster(&api, &**registry, jobs?, &who).await?,
-        None => api.handle.submit(jobs?, who).await?,
+        None => api.handle.submit(jobs?, who.principal()).await?,
     };
     Ok((StatusCode::CREATED, Json(submitted)))
 }
@@ -89,20 +93,17 @@ async fn submit_to_cluster(
     api: &Arc<Api>,
     registry: &dyn Registry,
     new: NewJobs,
-    who: &Principal,
+    who: &Caller,
 ) -> Result<Submitted, Refusal> {
-    let may_use = |name: &String| who.admin || who.user == *name || who.groups.contains(name);
-    if let Some(closed) = new.manifests.iter().map(|job| &job.namespace).find(|name| !may_use(name))
-    {
-        let cause = format!("{} may not create jobs in the namespace {closed}", who.user);
-        let hint = "use a token whose user or group has the namespace's name";
-        return Err(Refusal::new(Refusal::FORBIDDEN, cause, hint));
+    for job in &new.manifests {
+        who.require(Right::Submit { namespace: &job.namespace, is_service: job.service.is_some() })
+            .await?;
     }
     let mut jobs = Vec::new();
     for uid in registry.submit(new.objects).await? {
         jobs.push(match api.handle.explain(&uid).await? {
             Some(explanation) => explanation,
-            None => Explanation::of(&api.find(uid.into()).await?.summary),
+            None => Explanation::of(&api.find(who, uid.into()).await?.summary),
         });
     }
     Ok(Submitted { jobs, warnings: new.warnings })
@@ -110,7 +111,7 @@ async fn submit_to_cluster(
 
 pub(super) async fn list(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Options(page): Options<Page>,
 ) -> Result<Json<Vec<Summary>>, Refused> {
     let limit = page.limit.unwrap_or(Page::LIMIT_DEFAULT);
@@ -120,13 +121,13 @@ pub(super) async fn list(
             Refusal::new(Refusal::BAD_INPUT, cause, "ask for the next one with `before`").into()
         );
     }
-    let jobs = api.read(move |database| database.jobs(Some(limit), page.before.as_deref())).await?;
+    let jobs =
+        api.read(&who, move |database| database.jobs(Some(limit), page.before.as_deref())).await?;
     let mut shown = Vec::new();
     for Listed { summary: job, .. } in jobs {
         // Few jobs have anything to withhold, and the others need no question to the engine.
         let public = job.clone().without_output();
-        let is_whole =
-            public == job || may_read_output(Some(&api.handle), &job, who.clone()).await?;
+        let is_whole = public == job || who.may_read_output(Some(&api.handle), &job).await?;
         shown.push(if is_whole { job } else { public });
     }
     Ok(Json(shown))
@@ -134,13 +135,13 @@ pub(super) async fn list(
 
 pub(super) async fn report(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path(key): Path<String>,
 ) -> Result<Json<Report>, Refused> {
-    let job = api.find(key.clone()).await?.summary;
-    let may_read = may_read_output(Some(&api.handle), &job, who).await?;
+    let job = api.find(&who, key.clone()).await?.summary;
+    let may_read = who.may_read_output(Some(&api.handle), &job).await?;
     let report = api
-        .read(move |database| database.report(&job.uid))
+        .read(&who, move |database| database.report(&job.uid))
         .await?
         .ok_or_else(|| Refusal::unknown_job(&key))?;
     Ok(Json(if may_read {
@@ -152,17 +153,17 @@ pub(super) async fn report(
 
 pub(super) async fn explain(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path(key): Path<String>,
 ) -> Result<Json<Explanation>, Refused> {
-    let job = api.find(key).await?.summary;
+    let job = api.find(&who, key).await?.summary;
     let explanation = api.handle.explain(&job.uid).await?.unwrap_or_else(|| Explanation::of(&job));
     api.show(explanation, &job, who).await
 }
 
 pub(super) async fn command(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path((key, verb)): Path<(String, String)>,
     request: Request,
 ) -> Result<Json<Explanation>, Refused> {
@@ -178,7 +179,8 @@ pub(super) async fn command(
         _ => return Err(super::no_route()),
     };
     let cancels = matches!(command, Command::Cancel);
-    let Listed { summary: job, served, .. } = api.find(key).await?;
+    let Listed { summary: job, served, .. } = api.find(&who, key).await?;
+    who.require_to_act(&job).await?;
     if !served && !job.phase.has_ended() {
         let cause = format!("{} belongs to a `remuster run`, and not to the server", job.name);
         return Err(Refusal::new(
@@ -188,11 +190,11 @@ pub(super) async fn command(
         )
         .into());
     }
-    if let Some(explanation) = api.handle.command(&job.uid, command, who.clone()).await? {
+    if let Some(explanation) = api.handle.command(&job.uid, command, who.principal()).await? {
         return api.show(explanation, &job, who).await;
     }
     // The job has ended, perhaps because of this command.
-    let job = api.find(job.uid.to_string()).await.map_or(job, |found| found.summary);
+    let job = api.find(&who, job.uid.to_string()).await.map_or(job, |found| found.summary);
     match job.phase {
         Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,
         Phase::Pending => {

@@ -6,21 +6,24 @@ use remuster_controller::questions::{Answer, Question, ask_in_home};
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::Refusal;
 use remuster_core::model::record::Summary;
-use remuster_store::{Home, Principal};
+use remuster_store::Home;
 
-use super::{Refused, Shared, may_read_output};
+use super::{Caller, Refused, Shared};
 
 /// Asks a job, wherever its controller is. Anybody may see a status, but not the path in it.
 pub(crate) async fn ask(
     home: &Home,
     server: Option<&Handle>,
     job: &Summary,
-    who: Principal,
+    who: Caller,
     question: Question,
 ) -> Result<Answer, Refusal> {
-    let is_trusted = may_read_output(server, job, who).await?;
+    let is_trusted = who.may_read_output(server, job).await?;
     match question {
         Question::Stacks if !is_trusted => return Err(Refusal::not_reader(&job.name)),
+        Question::Checkpoint if matches!(who, Caller::Account(..)) => {
+            who.require_to_act(job).await?
+        }
         Question::Checkpoint if !is_trusted => {
             return Err(Refusal::not_owner(
                 &job.name,
@@ -48,10 +51,10 @@ pub(crate) async fn ask(
 
 pub(super) async fn route(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path(key): Path<String>,
     question: Question,
 ) -> Result<Json<Answer>, Refused> {
-    let job = api.find(key).await?.summary;
+    let job = api.find(&who, key).await?.summary;
     Ok(Json(ask(&api.home, Some(&api.handle), &job, who, question).await?))
 }

@@ -3,6 +3,8 @@
 use crate::api::Refused;
 use std::collections::BTreeMap;
 
+use super::Caller;
+use axum::Extension;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
@@ -11,6 +13,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use remuster_controller::server::cluster::Right;
 use remuster_core::health;
 use remuster_core::model::record::{Kind, Phase};
 use remuster_core::model::resources::{CPU, Resources};
@@ -22,7 +25,11 @@ use remuster_controller::server::{ServiceSurvey, Survey};
 type Labels = Vec<(&'static str, String)>;
 type Samples = Vec<(Labels, f64)>;
 
-pub(super) async fn render(State(api): Shared) -> Result<impl IntoResponse, Refused> {
+pub(super) async fn render(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+) -> Result<impl IntoResponse, Refused> {
+    who.require(Right::SeeJobs { namespace: None }).await?;
     let mut text = String::new();
     // Writing to a string cannot fail.
     let _ = encode(&mut text, &registry(&api.handle.survey().await?));

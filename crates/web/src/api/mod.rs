@@ -2,6 +2,7 @@
 
 mod admin;
 mod auth;
+mod caller;
 mod jobs;
 pub(crate) mod live;
 mod metrics;
@@ -13,13 +14,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub use auth::{Keys, TOKEN_HEADER, dashboard_key, token_hash};
-pub(crate) use auth::{key_of_token, may_read_output, require_key};
+pub(crate) use auth::{key_of_token, require_key};
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Query, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::{Extension, Json, Router, middleware};
+pub(crate) use caller::Caller;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -35,7 +37,7 @@ use crate::webhook::{self, Address};
 use remuster_controller::questions::Question;
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::{NodeState, Queues, Refusal};
-use remuster_controller::server::cluster::Registry;
+use remuster_controller::server::cluster::{Registry, Right};
 
 const CONNECTIONS_MAX: u32 = 4096;
 /// Connections take one in this many of the process's descriptors, which leaves the rest to jobs.
@@ -68,11 +70,13 @@ impl Api {
         tokens: &[&str],
         owner: Principal,
     ) -> Result<Api, StoreError> {
+        let mut keys = Keys::new(tokens, owner, Some(Database::open(&home)?));
+        keys.cluster.clone_from(&registry);
         Ok(Api {
             handle,
             target: if registry.is_some() { Target::Kubernetes } else { Target::Local },
             registry,
-            keys: Arc::new(Keys::new(tokens, owner, Some(Database::open(&home)?))),
+            keys: Arc::new(keys),
             records: Mutex::new(Database::open(&home)?),
             log_streams: Arc::new(Semaphore::new(LOG_STREAMS_MAX)),
             parsing: tokio::sync::Mutex::new(()),
@@ -125,19 +129,35 @@ impl Api {
             .method_not_allowed_fallback(unknown)
             .layer(middleware::from_fn_with_state(keys.clone(), auth::require_token))
             .layer(DefaultBodyLimit::max(FILE_BYTES_MAX))
+            .route("/v1/sign-in", post(auth::sign_in))
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
             .with_state(Arc::new(self))
             .merge(dashboard.router(keys))
     }
 
-    /// Reads the database, on a thread that may block.
+    /// Reads the jobs that `who` may see.
     async fn read<T: Send + 'static>(
         self: &Arc<Api>,
+        who: &Caller,
+        read: impl FnOnce(&Database) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let namespaces = who.namespaces(self.read_within(None, Database::namespaces)).await?;
+        self.read_within(namespaces, read).await
+    }
+
+    /// Reads the database, on a thread that may block.
+    async fn read_within<T: Send + 'static>(
+        self: &Arc<Api>,
+        namespaces: Option<Vec<String>>,
         read: impl FnOnce(&Database) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Refusal> {
         let api = self.clone();
-        let work = move || read(&api.records.lock().unwrap_or_else(PoisonError::into_inner));
+        let work = move || {
+            let mut database = api.records.lock().unwrap_or_else(PoisonError::into_inner);
+            database.restrict(namespaces.as_deref());
+            read(&database)
+        };
         Ok(tokio::task::spawn_blocking(work)
             .await
             .map_err(|error| StoreError::Io(error.into()))??)
@@ -209,7 +229,11 @@ async fn queues(State(api): Shared) -> Result<Json<Queues>, Refused> {
     Ok(Json(api.handle.survey().await?.queues))
 }
 
-async fn nodes(State(api): Shared) -> Result<Json<Vec<NodeState>>, Refused> {
+async fn nodes(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+) -> Result<Json<Vec<NodeState>>, Refused> {
+    who.require(Right::SeeNodes).await?;
     Ok(Json(api.handle.survey().await?.nodes))
 }
 

@@ -12,20 +12,25 @@ use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
+use remuster_store::Database;
 use remuster_store::log::{self, Line};
-use remuster_store::{Database, Principal};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::errors::BroadcastStreamRecvError;
 use tokio_stream::wrappers::{BroadcastStream, ReceiverStream};
 
-use super::{Options, Shared, may_read_output};
+use super::{Caller, Options, Shared};
 use remuster_controller::server::api::{Event, LogOptions, Refusal};
+use remuster_controller::server::cluster::Right;
 
 /// A followed job's logs are gathered at most this often, since that takes a request for each pod.
 const GATHER_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
+pub(super) async fn events(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+) -> Result<impl IntoResponse, Refused> {
+    who.require(Right::SeeJobs { namespace: None }).await?;
     let events = BroadcastStream::new(api.handle.subscribe()).map(|received| {
         let event = received.unwrap_or_else(|BroadcastStreamRecvError::Lagged(count)| {
             Arc::new(Event::Missed { count })
@@ -37,17 +42,17 @@ pub(super) async fn events(State(api): Shared) -> impl IntoResponse {
     });
     // Some clients and proxies pass on nothing until the body has begun.
     let opening = tokio_stream::once(Ok(sse::Event::default().comment("")));
-    Sse::new(opening.chain(events)).keep_alive(KeepAlive::default())
+    Ok(Sse::new(opening.chain(events)).keep_alive(KeepAlive::default()))
 }
 
 pub(super) async fn logs(
     State(api): Shared,
-    Extension(who): Extension<Principal>,
+    Extension(who): Extension<Caller>,
     Path(key): Path<String>,
     Options(options): Options<LogOptions>,
 ) -> Result<impl IntoResponse, Refused> {
-    let job = api.find(key).await?.summary;
-    if !may_read_output(Some(&api.handle), &job, who).await? {
+    let job = api.find(&who, key).await?.summary;
+    if !who.may_read_output(Some(&api.handle), &job).await? {
         return Err(Refusal::not_reader(&job.name).into());
     }
     let busy =

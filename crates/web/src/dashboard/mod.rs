@@ -30,10 +30,10 @@ use maud::Markup;
 use remuster_core::Time;
 use remuster_core::model::id::Uid;
 use remuster_core::model::record::{Report, Summary};
-use remuster_store::{Database, Home, JobIncident, Listed, Principal};
+use remuster_store::{Database, Home, JobIncident, Listed};
 use tokio::sync::Semaphore;
 
-use crate::api::{self, Keys, Options, may_read_output};
+use crate::api::{self, Caller, Keys, Options};
 use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_controller::server::cluster::Registry;
 use remuster_controller::server::{Handle, Survey};
@@ -63,13 +63,13 @@ pub struct Dashboard {
 struct View<'a> {
     dashboard: &'a Dashboard,
     database: Database,
-    who: Principal,
+    who: Caller,
     now: Time,
 }
 
 type Page = Result<Markup, Refusal>;
 type Shared = State<Arc<Dashboard>>;
-type Who = Extension<Principal>;
+type Who = Extension<Caller>;
 
 impl Dashboard {
     pub fn new(home: Home, server: Option<Handle>, registry: Option<Arc<dyn Registry>>) -> Self {
@@ -114,15 +114,18 @@ impl Dashboard {
 
     async fn render(
         self: Arc<Self>,
-        who: Principal,
+        who: Caller,
         render: impl FnOnce(&View<'_>) -> Page + Send + 'static,
     ) -> Result<Html<String>, crate::api::Refused> {
         let turn = self.renders.clone().acquire_owned().await;
         let work = move || {
             let (_turn, now) = (turn, remuster_controller::wall_clock());
-            let database = Database::open_existing(&self.home)?.ok_or_else(|| {
+            let mut database = Database::open_existing(&self.home)?.ok_or_else(|| {
                 Refusal::new(Refusal::NOT_FOUND, "this home has no jobs yet", "start one")
             })?;
+            let visible = who.namespaces(async { Ok(database.namespaces()?) });
+            let visible = tokio::runtime::Handle::current().block_on(visible)?;
+            database.restrict(visible.as_deref());
             render(&View { dashboard: &self, database, who, now })
         };
         let failed = |error| Refusal::new(Refusal::UNAVAILABLE, error, "try again");
@@ -164,7 +167,7 @@ impl View<'_> {
     }
 
     fn may_read_output(&self, job: &Summary) -> Result<bool, Refusal> {
-        self.wait(may_read_output(self.dashboard.server.as_ref(), job, self.who.clone()))
+        self.wait(self.who.may_read_output(self.dashboard.server.as_ref(), job))
     }
 
     /// What a job waits for, if it does.

@@ -50,6 +50,7 @@ impl Machine<'_> {
 }
 
 pub fn page(view: &View<'_>, query: &Query) -> Page {
+    view.wait(view.who.require(remuster_controller::server::cluster::Right::SeeNodes))?;
     let mut ledger = Ledger::default();
     view.database.load_ledger(&mut ledger)?;
     let mut entries = NodeState::with_mended(&ledger, view.now);

@@ -11,6 +11,8 @@ use crate::work::group::selection;
 /// How many generations are remembered. After this many interrupted recoveries in a row, the oldest records
 /// have long since been copied.
 const ROSTERS_MAX: usize = 8;
+/// A gang of thousands of nodes remembers fewer, so that its state stays small enough to be stored.
+const ASSIGNMENTS_MAX: usize = 4096;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Keepers {
@@ -32,7 +34,8 @@ impl Keepers {
             |(id, member): (&NodeId, &crate::work::group::Member)| (id.clone(), member.ranks());
         let mut assignments: Vec<_> = group.assigned().map(assignment).collect();
         assignments.sort_unstable_by_key(|(_, ranks)| ranks.start);
-        self.keep_last(if live { ROSTERS_MAX } else { 0 });
+        let count = (ASSIGNMENTS_MAX / assignments.len().max(1)).clamp(1, ROSTERS_MAX);
+        self.keep_last(if live { count } else { 0 });
         self.rosters.push(Roster {
             generation: group.generation,
             assignments,

@@ -327,16 +327,9 @@ impl Managed {
             Report::Offer(offered) if step == Step::Pausing => {
                 self.take_switch_offer(cx, roster, &offered)
             }
-            // A fault that cannot be retried has come in meanwhile, so no retry can succeed.
-            Report::Offer(_)
-                if self.round().is_retryable()
-                    && self.faults.iter().any(|own| own.kind == FaultType::Normal) =>
-            {
-                self.weigh_faults(cx, roster)
-            }
             Report::Offer(offered) => {
                 self.round().offered = offered;
-                self.choose(cx, roster);
+                self.admit_late_faults(cx, roster);
             }
             Report::Status { strategy: Some(ManagerStrategy::Exit), .. } => {
                 self.give_up(cx, Some("its manager has asked to exit".into()))
@@ -345,6 +338,38 @@ impl Managed {
             Report::Faults(_) => {}
         }
         Ok(())
+    }
+
+    /// Chooses a strategy for the round's faults and for those that have come in before the offer. MindIO
+    /// reports again after it has been told the faulty ranks, and then waits for all that it has reported.
+    fn admit_late_faults(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
+        // A new pod that has failed in its turn needs a round of its own.
+        let pods = self.round().pods.clone();
+        let is_of_new_pod =
+            |fault: &mut Fault| pods.get(&fault.pod).is_some_and(|id| *id != fault.id);
+        let later: Vec<Fault> = self.faults.extract_if(.., is_of_new_pod).collect();
+        let begin_at = self.begin_at;
+        let late: BTreeSet<FaultType> = self.faults.iter().map(|fault| fault.kind).collect();
+        let round = self.round();
+        if late.is_empty() {
+            self.choose(cx, roster);
+        } else if !round.is_retryable() {
+            self.take_in_faults(cx, roster);
+            self.expel(cx, roster);
+            self.choose(cx, roster);
+        } else if round.ranks.iter().all(|(_, kind)| late == [*kind].into()) {
+            self.gather_faults(cx);
+            let round = self.round();
+            round.ranks = ranks_of(&round.faults);
+            self.choose(cx, roster);
+        } else {
+            // No retry can succeed now, and the manager has to be told so.
+            self.weigh_faults(cx, roster);
+        }
+        if !later.is_empty() {
+            self.faults.extend(later);
+            self.begin_at = begin_at;
+        }
     }
 
     /// Decides between a retry and a recovery, once the ranks have stopped or a retry has failed.
@@ -366,6 +391,13 @@ impl Managed {
 
     /// Tells the manager of the faulty ranks, and has the pods that cannot stay replaced.
     fn announce(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
+        self.take_in_faults(cx, roster);
+        let pods = self.expel(cx, roster);
+        self.ask(cx, Step::Offering, ManagerSignal::Faults, pods);
+    }
+
+    /// Adds the queued faults to a round that does not retry. Pods stay only if those change nothing for them.
+    fn take_in_faults(&mut self, cx: &mut WorkContext<'_>, roster: &Roster) {
         let known = self.round().pods.len();
         let worse: BTreeSet<u32> =
             self.faults.iter().filter(|f| !f.is_reported()).map(|f| f.pod).collect();
@@ -374,8 +406,6 @@ impl Managed {
         let is_confined = round.pods.len() == known;
         round.staying.retain(|pod| is_confined && !worse.contains(pod));
         round.widen(roster);
-        let pods = self.expel(cx, roster);
-        self.ask(cx, Step::Offering, ManagerSignal::Faults, pods);
     }
 
     /// Has the faulty pods that do not stay replaced. Returns those of them that still exist.

@@ -333,3 +333,21 @@ fn a_switch_spares_the_master_and_is_given_up_for_good() {
         assert_eq!(world.ail(1, &sick).len(), usize::from(switches));
     }
 }
+
+#[test]
+fn faults_that_are_reported_before_the_offer_belong_to_the_round() {
+    for (kind, strategy, ranks) in [
+        (Normal, ManagerStrategy::Recover, vec![2, 3, 4, 5]),
+        (Memory, ManagerStrategy::Retry, vec![2, 5]),
+    ] {
+        let mut world = World::with(&[Retry, Recover, Dump]);
+        world.report(Report::Faults(vec![(2, kind)]));
+        world.report(Report::Stopped { ready: true });
+        world.report(Report::Faults(vec![(2, kind), (5, kind)]));
+        let orders = world.report(Report::Offer(ALL.into()));
+        assert_eq!(Vec::from_iter(orders[0].ranks.iter().map(|&(rank, _)| rank)), ranks);
+        assert_eq!(signals(orders), [uses(strategy)]);
+        assert_eq!(signals(world.status(Outcome::Succeeded)), [ManagerSignal::Close]);
+        assert_eq!((world.wait(1), world.incidents.len()), (vec![], 1));
+    }
+}

@@ -79,6 +79,10 @@ pub struct Pods {
     companions: Option<String>,
     companions_turn: Throttle,
     companions_problem: Option<String>,
+    /// Since when a quota has refused one of the ordered pods.
+    refused_since: Option<Time>,
+    /// The refusal for which the job has given its capacity back, and until when it asks for none.
+    pub refusal: Option<(String, Time)>,
     /// The job's object has been deleted, so its logs are no longer saved.
     pub deleted: bool,
 }
@@ -190,7 +194,8 @@ impl Pods {
         let why =
             reason.map(|reason| Waiting::new(now, reason, &wait.cause).or_shown(self.why.take()));
         let keeps = why.as_ref().is_some_and(|why| why.for_capacity) || self.waiting_count() > 0;
-        let count = if keeps { pods_max } else { 0 };
+        let is_over_quota = reason == Some(remuster_scheduler::Reason::ResourceQuota.code());
+        let count = if keeps && !is_over_quota { pods_max } else { 0 };
         (self.waiting, self.why) = (Some(job.asked().iter().copied().take(count).collect()), why);
         self.why.clone()
     }

@@ -9,13 +9,13 @@ use remuster_controller::server::cluster::News;
 use remuster_core::Time;
 use remuster_core::model::id::Uid;
 use remuster_core::model::placement::ReplicaId;
-use remuster_core::model::pod::{Cause, HURRY, PodPhase, Removal};
+use remuster_core::model::pod::{Cause, HURRY, PodId, PodPhase, Removal};
 use remuster_core::model::time::Span;
 use remuster_scheduler::Scheduler;
 use serde_json::Value;
 
 use super::{Order, Pods, Purpose, Subject, observe};
-use crate::api::Kind;
+use crate::api::{Kind, is_over_quota};
 use crate::backend::Site;
 use crate::jobs::Reply;
 use crate::needs::Needs;
@@ -29,6 +29,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(900);
 const AWAIT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A live kubelet has ended a pod within this time after its grace period.
 const KUBELET_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Within this time, the pods that held a quota have gone if they were leaving or only showed a wait.
+const QUOTA_PATIENCE: Duration = Duration::from_secs(8);
+const QUOTA_PAUSE: Duration = Duration::from_secs(120);
 
 pub struct Pass<'a> {
     pub site: &'a mut Site,
@@ -116,6 +120,7 @@ impl Pods {
             self.bind_all(&mut pass, blanks);
         }
         self.orders = orders;
+        self.watch_quota(&mut pass);
         self.show_waiting(&mut pass, own);
 
         let now = pass.site.now;
@@ -190,6 +195,31 @@ impl Pods {
                 let answer = pod_builder.create_companions(&api).await;
                 Input::ForJob(pod_builder.meta.uid.clone(), Reply::Companions(fingerprint, answer))
             });
+        }
+    }
+
+    /// Has the job give its capacity back if a quota refuses its pods. The scheduler foresees most refusals, but
+    /// not those for other objects than pods, or for defaults that are added later.
+    fn watch_quota(&mut self, pass: &mut Pass<'_>) {
+        let (now, job) = (pass.site.now, pass.pod_builder.meta.uid.clone());
+        if self.refusal.take_if(|(_, until)| pass.has_come(*until)).is_some() {
+            pass.site.news.push(News::Reshaped(job.clone()));
+        }
+        let wanted =
+            self.orders.iter().filter(|(_, order)| order.removal.is_none() && order.pod.is_none());
+        let refused: Vec<_> = wanted
+            .filter_map(|(&serial, order)| {
+                Some((serial, order.status.waiting.as_ref().filter(|why| is_over_quota(why))?))
+            })
+            .collect();
+        let Some(&(_, why)) = refused.first() else { return self.refused_since = None };
+        pass.site.world.quotas.note_refusal(now, &pass.pod_builder.meta.namespace);
+        if pass.has_come(*self.refused_since.get_or_insert(now) + QUOTA_PATIENCE) {
+            (self.refusal, self.refused_since) = (Some((why.clone(), now + QUOTA_PAUSE)), None);
+            pass.has_come(now + QUOTA_PAUSE);
+            pass.site.news.push(News::Reshaped(job.clone()));
+            let pods = refused.iter().map(|&(serial, _)| PodId { job: job.clone(), serial });
+            pass.site.news.extend(pods.map(News::OverQuota));
         }
     }
 
@@ -312,7 +342,7 @@ impl Pods {
                     }
                     Some(pass.create(
                         &pass.site.outbox,
-                        pod_builder.delegated_pod(&order.given, &queue, pass.site.nodes.doubted()),
+                        pod_builder.delegated_pod(&order.given, &queue, &pass.site.nodes),
                     ))
                 },
             ),
@@ -371,7 +401,7 @@ impl Pods {
             self.call(pass, &pod.meta.name, Purpose::Bind(order.given.serial), || {
                 order.pod = Some(pod.meta.uid.clone());
                 let identity = pass.pod_builder.identity(&order.given);
-                Some(pass.site.outbox.bind(&pod, &order.given.placement.node, identity))
+                Some(pass.site.bind(&pass.site.outbox, &pod, &order.given.placement.node, identity))
             });
         }
     }
