@@ -1,12 +1,13 @@
-"""How fast does a controller with 1,000 agents order a restart, and how large is it?"""
+"""How fast does a controller order a restart, and how large is it? An argument gives the agents, by default 4,000."""
 
 import os
 import subprocess
+import sys
 import tempfile
 
 import harness
 
-AGENTS = 1000
+AGENTS = int(sys.argv[1]) if sys.argv[1:] else 4000
 FAULTS = 15
 
 

@@ -1,6 +1,7 @@
 """Runs a script of `tests/frameworks` with steps of 0.2 s, and kills a rank where the file `strike-RANK` says.
 
 The pause comes before the update, where a GPU would be at work. A file named `hurry` calls it off.
+A file named `bad-NODE` breaks the GPU of that node.
 """
 
 import importlib
@@ -48,6 +49,8 @@ def audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def happen(point: str, _step: int) -> None:
+    if point == "update" and os.path.exists(f"bad-{os.environ.get('REMUSTER_NODE')}"):
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if point == "update" and not os.path.exists("hurry"):
         time.sleep(STEP_S)
     # Lightning writes its file under a temporary name, after this hook.

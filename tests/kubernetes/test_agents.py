@@ -91,10 +91,7 @@ def test_a_shell_that_ends_in_torchrun_runs_unprivileged_and_its_pods_are_kept(s
     user = {"securityContext": {"runAsUser": 1000}}
     here = {"workingDir": "/work", "volumeMounts": [{"name": "work", "mountPath": "/work"}]}
     user["volumes"] = [{"name": "work", "hostPath": {"path": str(space.site.path)}}]
-    here |= {
-        "env": [{"name": "PATH", "value": "/usr/bin"}],
-        "securityContext": {"readOnlyRootFilesystem": True},
-    }
+    here["securityContext"] = {"readOnlyRootFilesystem": True}
     space.apply(space.job("j", space.task("a", 2, line, None, here, user), recovery=True))
     space.reach("j", "Completed")
     assert space.call("logs", "j", "--rank", 5).stdout == "5/6 a b\n"

@@ -197,6 +197,8 @@ impl Logs {
 pub enum Control {
     /// End this launcher's part of the job with this signal and the grace period.
     Interrupt(Signal),
+    /// The same, but the job goes on even if this launcher runs its controller.
+    Leave(Signal),
     /// Skip what is left of the grace period.
     Kill,
     /// Pass a signal to the ranks, and go on.

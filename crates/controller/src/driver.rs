@@ -90,9 +90,14 @@ impl Driver {
             if wake_at.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(wake_at.elapsed()));
             }
+            if matches!(interrupt, Some(Interrupt::Leave(_))) && self.job.gang().goes_on() {
+                return None;
+            }
             self.feed(|agent_links, gang, cx| match interrupt {
                 Some(Interrupt::Forward(signal)) => agent_links.links.forward(signal),
-                Some(Interrupt::Signal(signal)) => gang.handle_interrupt(cx, signal),
+                Some(Interrupt::Signal(signal) | Interrupt::Leave(signal)) => {
+                    gang.handle_interrupt(cx, signal)
+                }
                 Some(Interrupt::Suspension) => gang.handle_paused(cx),
                 Some(Interrupt::Absent { node, why }) => gang.handle_absent(cx, node, why),
                 None => {}

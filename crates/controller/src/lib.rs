@@ -40,6 +40,8 @@ const BATCH_MAX: usize = 1024;
 pub enum Interrupt {
     /// A signal that aborts the job.
     Signal(Signal),
+    /// This node has left the job for a signal. Another takes over, unless all are leaving.
+    Leave(Signal),
     /// The signal that follows suspends the job, and is not a fault.
     Suspension,
     /// A signal to forward to the ranks of all nodes.

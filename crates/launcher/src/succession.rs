@@ -113,6 +113,7 @@ impl<'a> Succession<'a> {
         let terms = Terms::of(self.home, &contact.job);
         if self.job.as_ref().is_none_or(|(job, _)| *job != contact.job) {
             let alive = terms.latest().and_then(|_| self.home.hold(&contact.job).ok());
+            alive.iter().for_each(|_| terms.offer_standby());
             self.job = Some((contact.job.clone(), alive));
         }
         self.standby.handle_heard(time(contact.heard_at));
@@ -213,6 +214,15 @@ impl Hosting {
         let mut term = self.term.clone()?;
         term.predecessor.take_if(|_| self.since.elapsed() > 2 * validity(term.lease));
         Some(term)
+    }
+
+    /// Whether the signal is meant for this node alone, and another can take over.
+    ///
+    /// Kubernetes sends SIGTERM to each pod that it deletes. Elsewhere it is how a user ends the job.
+    pub fn is_left_for(&self, home: &Home, signal: Signal) -> bool {
+        signal == Signal::TERM
+            && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+            && Terms::of(home, &self.uid).has_standby()
     }
 
     /// Says in the home how the job has ended, so that no node takes it over.

@@ -87,6 +87,7 @@ pub async fn supervise(plan: &Plan, mut signals: Signals) -> io::Result<Ending> 
             .map(|config| Agent { config: config.clone(), child: None, deaths: Vec::new() })
             .collect(),
         interrupt: None,
+        is_leaving: false,
         is_hurried: false,
         farewell: None,
         output_error: None,
@@ -126,14 +127,14 @@ struct Agent {
 }
 
 impl Agent {
-    fn start(&mut self, interrupt: Option<Signal>) -> io::Result<()> {
+    fn start(&mut self, interrupt: Option<Control>) -> io::Result<()> {
         // An agent takes further numbers from the clock when it hands its node over, which a successor must pass.
         self.config.incarnation = match self.config.incarnation {
             0 => 1,
             last => millis(monotonic()).max(last) + 1,
         };
         let child = self.child.insert(Child::start("agent", &self.config, &[])?);
-        interrupt.into_iter().for_each(|signal| child.send(&Control::Interrupt(signal)));
+        interrupt.iter().for_each(|control| child.send(control));
         Ok(())
     }
 }
@@ -150,6 +151,8 @@ struct Supervisor<'a> {
     controller_at: Instant,
     agents: Vec<Agent>,
     interrupt: Option<Signal>,
+    /// Whether the interrupt takes only this node out of the job whose controller it runs.
+    is_leaving: bool,
     /// Whether the user has pressed Ctrl-C twice.
     is_hurried: bool,
     /// The farewell of the last agent to exit.
@@ -196,10 +199,22 @@ impl Supervisor<'_> {
             .iter()
             .map(AsFd::as_fd)
             .chain(listeners.remote.iter().map(|(listener, _)| listener.as_fd()));
-        let controller =
-            self.controller.insert(Child::start("controller", &config, &kept.collect::<Vec<_>>())?);
-        self.interrupt.iter().for_each(|&signal| controller.send(&Interrupt::Signal(signal)));
+        self.controller = Some(Child::start("controller", &config, &kept.collect::<Vec<_>>())?);
+        self.interrupt.iter().for_each(|&signal| self.interrupt_controller(signal));
         Ok(())
+    }
+
+    /// The controller of a node that is leaving stays until that node's ranks have saved and stopped.
+    fn interrupt_controller(&self, signal: Signal) {
+        match self.is_leaving {
+            false => self.tell_controller(&Interrupt::Signal(signal)),
+            true if self.children().next().is_some() => {}
+            true => self.tell_controller(&Interrupt::Leave(signal)),
+        }
+    }
+
+    fn agent_interrupt(&self, signal: Signal) -> Control {
+        if self.is_leaving { Control::Leave(signal) } else { Control::Interrupt(signal) }
     }
 
     /// Sends the agent to the controller's new node, which may be this one.
@@ -272,14 +287,18 @@ impl Supervisor<'_> {
                 self.tell_agents(Control::Kill);
             }
             _ if self.plan.ending.contains(&signal) => {
+                let is_left = |own: &Hosting| own.is_left_for(&self.plan.home, signal);
+                self.is_leaving |= self.interrupt.is_none()
+                    && self.plan.warning.is_none()
+                    && self.hosting.as_ref().is_some_and(is_left);
                 let first = *self.interrupt.get_or_insert(signal);
                 // The ranks get the warning of a time limit as an ordinary SIGTERM.
                 let first = if Some(first) == self.plan.warning { Signal::TERM } else { first };
                 if self.plan.is_suspended() {
                     self.tell_controller(&Interrupt::Suspension);
                 }
-                self.tell_controller(&Interrupt::Signal(first));
-                self.tell_agents(Control::Interrupt(first));
+                self.interrupt_controller(first);
+                self.tell_agents(self.agent_interrupt(first));
                 // A child that was only stopped can still give its ranks their grace period once it is
                 // continued.
                 let pids = self
@@ -388,6 +407,9 @@ impl Supervisor<'_> {
                 .position(|agent| agent.child.as_ref().is_some_and(|child| child.pid == pid))
             {
                 self.agent_exited(index, end)?;
+                if let Some(signal) = self.interrupt.filter(|_| self.is_leaving) {
+                    self.interrupt_controller(signal);
+                }
             }
         }
         Ok(())
@@ -406,6 +428,7 @@ impl Supervisor<'_> {
             .chain(self.controller.iter().map(|controller| controller.pid))
             .chain(self.foreign.clone())
             .collect();
+        let interrupt = self.interrupt.map(|signal| self.agent_interrupt(signal));
         let agent = &mut self.agents[index];
         let node = &agent.config.node;
         if end == End::Code(0) {
@@ -432,7 +455,7 @@ impl Supervisor<'_> {
         if self.ended || agent.deaths.len() >= AGENT_DEATHS_MAX {
             Ok(())
         } else {
-            agent.start(self.interrupt)
+            agent.start(interrupt)
         }
     }
 

@@ -1,7 +1,7 @@
 //! The files by which the nodes of a job agree on which of them runs its controller.
 //!
 //! `N` names the holder of term N, `N.beat` is its heartbeat, and `N.unreached.ID` says that a launcher cannot
-//! reach it. No lock is used, because a network file system may keep a lost machine's lock for minutes.
+//! reach it. `standby` shows that another node shares the home. No lock is used, because a network file system may keep a lost machine's lock for minutes.
 //! [`remuster_core::job::succession`] has the rules.
 
 use std::fs::{self, File};
@@ -115,6 +115,16 @@ impl Terms {
 
     fn beat_path(&self, term: u32) -> PathBuf {
         self.0.join(format!("{term}.beat"))
+    }
+
+    /// Says that a node besides the controller's has this home.
+    pub fn offer_standby(&self) {
+        // Without it, the job ends when its first node is told to leave.
+        let _ = File::create(self.0.join("standby"));
+    }
+
+    pub fn has_standby(&self) -> bool {
+        self.0.join("standby").exists()
     }
 
     /// Says that a launcher cannot reach the term's holder, until the result is dropped.

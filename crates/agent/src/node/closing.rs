@@ -45,7 +45,7 @@ impl Node {
                 () = output.written() => break,
                 command = commands.next_line() => {
                     let control = command.ok().flatten().and_then(|line| serde_json::from_str(&line).ok());
-                    is_interrupted = matches!(control, None | Some(Control::Interrupt(_)));
+                    is_interrupted = matches!(control, None | Some(Control::Interrupt(_) | Control::Leave(_)));
                 }
                 signal = signals.next() => is_interrupted = Signal::ENDING.contains(&signal),
                 () = sleep(TICK) => heartbeat.send(commands.get_ref().get_ref(), Beat::default()),

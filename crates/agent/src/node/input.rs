@@ -211,6 +211,7 @@ impl Node {
         match control {
             // If this launcher created the job, the controller exits with it, so the whole job ends.
             Control::Interrupt(signal) => self.interrupt(signal, self.contact.is_hosted_here),
+            Control::Leave(signal) => self.interrupt(signal, false),
             Control::Redirect(controller) => {
                 self.contact.redirect(controller, now);
                 self.lease.is_local = false;

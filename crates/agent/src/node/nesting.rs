@@ -123,6 +123,7 @@ impl Node {
                     match serde_json::from_str(&text)? {
                         Control::Lapse => return Err(io::Error::other("the agent in torchrun's place has frozen")),
                         Control::Interrupt(signal) => self.interrupt = Some((signal, self.contact.is_hosted_here)),
+                        Control::Leave(signal) => self.interrupt = Some((signal, false)),
                         Control::Redirect(controller) => self.contact.redirect(controller, self.clock.now()),
                         _ => {}
                     }

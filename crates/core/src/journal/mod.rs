@@ -348,6 +348,16 @@ impl Journal {
         }
     }
 
+    /// Makes the end of an allocation part of the incident that has led to it, which lasts until the next one.
+    pub fn extend_to_next_allocation(&mut self, mut incident: Incident, allocation: u32) {
+        let Incident { number, at_ms, .. } = incident;
+        self.downtime_ms =
+            self.downtime_ms.saturating_sub(incident.downtime_ms.take().unwrap_or(0));
+        self.insert(Incident { allocation: Some(allocation), ..incident });
+        self.begin_downtime(number, at_ms);
+        self.publish(number);
+    }
+
     /// Notes that a service has been unable to answer since `since`.
     pub fn begin_unavailability(&mut self, since: Time) {
         self.unavailable_since.get_or_insert(since);

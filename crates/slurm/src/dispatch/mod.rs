@@ -337,7 +337,11 @@ impl Dispatcher {
             doubted,
             culprits: records::culprits(&report, self.dispatch().incidents_before()).collect(),
             succeeded: report.job.tasks.map(|tasks| tasks.succeeded),
-            incident: report.job.incident_count + u32::from(!records::has_end_of(&report, number)),
+            incident: report.job.incident_count
+                + u32::from(
+                    !records::has_end_of(&report, number)
+                        && records::cause_of_leaving(&report).is_none(),
+                ),
         }))
     }
 

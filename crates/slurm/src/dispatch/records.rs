@@ -87,6 +87,17 @@ pub fn has_end_of(report: &Report, allocation: u32) -> bool {
     report.incidents.last().is_some_and(|last| last.allocation == Some(allocation))
 }
 
+/// The incident of a device for which the job has left its allocation. The allocation's end is part of that.
+pub fn cause_of_leaving(report: &Report) -> Option<&Incident> {
+    let last = report
+        .incidents
+        .last()
+        .filter(|last| last.class == Class::Device && last.allocation.is_none())?;
+    let has_not_run_since =
+        last.attempt + 1 == report.job.attempts && last.action == Action::Restart;
+    has_not_run_since.then_some(last)
+}
+
 /// Stores what the journal has added, with this summary.
 fn amend(database: &Database, mut journal: Journal, summary: Summary) -> Result<()> {
     let mut changes = Changes::default();
@@ -137,7 +148,14 @@ impl Records {
         let incident = journal.draft(now, finding, node);
         self.attempt = incident.attempt;
         let action = if goes_on { Action::Restart } else { Action::Fail };
-        journal.end_allocation(Incident { action, allocation: Some(allocation), ..incident });
+        match cause_of_leaving(&report).filter(|_| goes_on) {
+            Some(cause) => journal.extend_to_next_allocation(cause.clone(), allocation),
+            None => journal.end_allocation(Incident {
+                action,
+                allocation: Some(allocation),
+                ..incident
+            }),
+        }
         let summary = Summary {
             phase: Phase::Restarting,
             reason: None,

@@ -24,6 +24,12 @@ impl Gang {
         (members.len(), members.filter(|member| now - member.heard_at >= span).count())
     }
 
+    /// Whether the gang has not ended, and has a node that is not leaving it.
+    pub fn goes_on(&self) -> bool {
+        let mut members = self.group.members.values();
+        !self.phase().has_ended() && members.any(|member| member.status.interrupt.is_none())
+    }
+
     pub fn node_count(&self) -> usize {
         self.group.members.len()
     }
