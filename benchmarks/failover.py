@@ -38,18 +38,27 @@ class Site:
 
     def __init__(self, path: Path, env: dict[str, str]) -> None:
         self.path = path
-        self.env = {**os.environ, "REMUSTER_HOME": str(path / "home"), "OMP_NUM_THREADS": "1", **env}
+        self.env = {
+            **os.environ,
+            "REMUSTER_HOME": str(path / "home"),
+            "OMP_NUM_THREADS": "1",
+            **env,
+        }
         self.processes: list[subprocess.Popen[bytes]] = []
         (path / "steps.log").touch()
 
     def start(self, *words: str) -> "subprocess.Popen[bytes]":
         with open(self.path / "output", "ab") as output:
-            self.processes.append(subprocess.Popen(words, cwd=self.path, env=self.env, stdout=output, stderr=output))
+            self.processes.append(
+                subprocess.Popen(words, cwd=self.path, env=self.env, stdout=output, stderr=output)
+            )
         return self.processes[-1]
 
     def call(self, *words: str, text: str = "") -> str:
         command = ["remuster", *words]
-        return subprocess.run(command, cwd=self.path, env=self.env, input=text, capture_output=True, text=True).stdout
+        return subprocess.run(
+            command, cwd=self.path, env=self.env, input=text, capture_output=True, text=True
+        ).stdout
 
     def report(self) -> Json:
         return dict(json.loads(self.call("report", "--json") or "{}"))
@@ -65,7 +74,9 @@ class Site:
 
         def made() -> tuple[int, float] | None:
             attempt, lines = max(self.attempts().items(), default=(-1, []))
-            times = [[line["at"] for line in lines if line["rank"] == rank] for rank in range(RANKS)]
+            times = [
+                [line["at"] for line in lines if line["rank"] == rank] for rank in range(RANKS)
+            ]
             is_done = attempt > after and min(map(len, times)) >= count
             return (attempt, max(own[0] for own in times)) if is_done else None
 
@@ -118,14 +129,18 @@ def bad_gpu(name: str, env: dict[str, str], prepare: Callable[[Site], Callable[[
             site.call("nodes", "release", node)
             site.call("wait", report["name"])
     ratio = median(moves) / median(starts)
-    print(f"{name}: a bad GPU {harness.spread(moves)}, a fresh start {harness.spread(starts)}: {ratio:.2f}x")
+    print(
+        f"{name}: a bad GPU {harness.spread(moves)}, a fresh start {harness.spread(starts)}: {ratio:.2f}x"
+    )
     print(f"  incidents, retries used and steps redone: {costs}")
 
 
 def on_server(site: Site) -> Callable[[], Any]:
     site.start("remuster", "server", "--listen=0", "--local-nodes=3", "--node-resources=cpu=1")
     until(lambda: site.call("queues"), "the server")
-    return lambda: site.call("submit", "-", text=job({"command": ["python", *SCRIPT], "resources": {"cpu": 1}}))
+    return lambda: site.call(
+        "submit", "-", text=job({"command": ["python", *SCRIPT], "resources": {"cpu": 1}})
+    )
 
 
 def on_slurm(site: Site) -> Callable[[], Any]:
@@ -179,7 +194,9 @@ def power_by_hand() -> tuple[float, int]:
 
 def power_on_slurm(slurm: Slurm) -> tuple[float, int]:
     with fresh_site(slurm.env) as site:
-        (site.path / "job.sh").write_text('#!/bin/sh\nexec remuster run --nnodes=2 --nproc-per-node=1 "$@"\n')
+        (site.path / "job.sh").write_text(
+            '#!/bin/sh\nexec remuster run --nnodes=2 --nproc-per-node=1 "$@"\n'
+        )
         site.start("sbatch", "--no-kill", "-N3", "job.sh", *SCRIPT).wait()
         allocation = until(slurm.jobs)
         result = lose_controller(site, lambda: slurm.kill("node1"))
@@ -201,12 +218,21 @@ def takeovers() -> bool:
         launchers, attempt = launch_all(site, network, 4), -1
 
         def holder() -> tuple[int, str]:
-            term = max(int(path.name) for path in site.path.glob("home/jobs/*/terms/*") if path.name.isdigit())
-            (fields,) = json.loads(next(site.path.glob(f"home/jobs/*/terms/{term}")).read_text()).values()
+            term = max(
+                int(path.name)
+                for path in site.path.glob("home/jobs/*/terms/*")
+                if path.name.isdigit()
+            )
+            (fields,) = json.loads(
+                next(site.path.glob(f"home/jobs/*/terms/{term}")).read_text()
+            ).values()
             return term, fields["node"]
 
         for _ in range(TAKEOVERS):
-            until(lambda: len((own := site.report())["spares"]) == 1 and own["phase"] == "Running", "a spare")
+            until(
+                lambda: len((own := site.report())["spares"]) == 1 and own["phase"] == "Running",
+                "a spare",
+            )
             attempt, _ = site.stepped(attempt, count=3)
             (term, host), kind = holder(), rng.choice(["power cut", "partition", "freeze"])
             has_ranks = host not in site.report()["spares"]
@@ -232,13 +258,19 @@ def takeovers() -> bool:
             kinds[kind] += 1
         (site.path / "hurry").touch()
         until(lambda: site.report()["phase"] == "Completed", "the end")
-        lines = sorted((line for own in site.attempts().values() for line in own), key=lambda line: line["at"])
-        overlaps = sum(one["attempt"] > later["attempt"] for one, later in itertools.pairwise(lines))
+        lines = sorted(
+            (line for own in site.attempts().values() for line in own), key=lambda line: line["at"]
+        )
+        overlaps = sum(
+            one["attempt"] > later["attempt"] for one, later in itertools.pairwise(lines)
+        )
         results = [(site.path / f"final-{rank}").read_text() for rank in range(RANKS)]
         jobs, redone = len(json.loads(site.call("jobs", "--json"))), site.redone()
     with fresh_site() as plain:
         (plain.path / "hurry").touch()
-        plain.start("remuster", "run", f"--nproc-per-node={RANKS}", "--snapshots=off", *SCRIPT).wait()
+        plain.start(
+            "remuster", "run", f"--nproc-per-node={RANKS}", "--snapshots=off", *SCRIPT
+        ).wait()
         is_exact = results == [(plain.path / f"final-{rank}").read_text() for rank in range(RANKS)]
     print(f"{TAKEOVERS} takeovers, {dict(kinds)}: {jobs} record, at most {redone} steps redone")
     print(f"  steps of an old attempt beside a new one: {overlaps}; bit-identical: {is_exact}")
@@ -262,9 +294,19 @@ def main() -> None:
         cluster = Cluster()
         with cluster.running(3):
             for node in ("node1", "node2", "node3"):
-                cluster.patch("nodes", "", f"{node}/status", {"status": {"capacity": {"example.com/slot": "1"}}})
+                cluster.patch(
+                    "nodes",
+                    "",
+                    f"{node}/status",
+                    {"status": {"capacity": {"example.com/slot": "1"}}},
+                )
             cluster.install(replicas=1)
-            until(lambda: all("example.com/slot" in own["status"]["allocatable"] for own in cluster.list("nodes", "")))
+            until(
+                lambda: all(
+                    "example.com/slot" in own["status"]["allocatable"]
+                    for own in cluster.list("nodes", "")
+                )
+            )
             bad_gpu("Kubernetes", {**cluster.env, "REMUSTER_SERVER": "kubernetes"}, on_kubernetes)
     sys.exit("takeovers" in parts and not takeovers())
 

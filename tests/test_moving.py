@@ -46,7 +46,9 @@ def test_a_job_moves_with_its_snapshot_and_pays_nothing(site, server, preloading
         mark(f"weight-{RANK}", f"{NODE} {model.weight.item()}")
     """
     recovery = {"snapshots": 1}
-    server.with_nodes(3, "cpu=1").submit(job(site, "j", replicas, FAILING, COUNTING, training, recovery=recovery))
+    server.with_nodes(3, "cpu=1").submit(
+        job(site, "j", replicas, FAILING, COUNTING, training, recovery=recovery)
+    )
     report = server.wait("j")
     (incident,) = report["incidents"]
     assert pick(incident, "class", "charged", "restored_from") == ("device", False, "replica")
@@ -56,7 +58,9 @@ def test_a_job_moves_with_its_snapshot_and_pays_nothing(site, server, preloading
 
 
 def test_with_no_other_node_a_job_says_why_it_waits_and_goes_ahead_of_new_work(site, server):
-    server.with_nodes(3, "cpu=1").submit(job(site, "j", 2, FAILING, IDLING), own("busy", task(resources={"cpu": 1})))
+    server.with_nodes(3, "cpu=1").submit(
+        job(site, "j", 2, FAILING, IDLING), own("busy", task(resources={"cpu": 1}))
+    )
     bad, free = nodes(server, 2, 0)[1], server.running("busy-a-0")[0]
     (site / "fail").touch()
     server.until(lambda: site.health()[bad] == "held")
@@ -72,7 +76,9 @@ def test_a_job_that_needs_every_node_goes_back_to_one_that_is_released(site, ser
     server.with_nodes(2, "cpu=1").submit(job(site, "j", 2, FAILING, IDLING))
     before = nodes(server, 2, 0)
     (site / "fail").touch()
-    server.until(lambda: f"the hardware of {before[1]} has failed it" in server.call("explain", "j").stdout)
+    server.until(
+        lambda: f"the hardware of {before[1]} has failed it" in server.call("explain", "j").stdout
+    )
     (site / "bad").unlink()
     server.call("nodes", "release", before[1])
     assert nodes(server, 2, 1) == before
@@ -80,7 +86,9 @@ def test_a_job_that_needs_every_node_goes_back_to_one_that_is_released(site, ser
 
 def test_a_queues_spare_node_is_kept_for_its_recoveries(site, server):
     site.home.mkdir()
-    (site.home / "queues.yaml").write_text(queues({"name": "default", "properties": {"spare.nodes": "1"}}))
+    (site.home / "queues.yaml").write_text(
+        queues({"name": "default", "properties": {"spare.nodes": "1"}})
+    )
     server.with_nodes(3, "cpu=1").submit(job(site, "j", 2, FAILING, IDLING))
     before = nodes(server, 2, 0)
     server.submit(job(site, "later", 1, PLACED))

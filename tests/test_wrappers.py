@@ -18,7 +18,10 @@ def job_file(site, script, replicas=1, **recovery):
 
 def test_a_torchrun_in_a_pipe_restarts_warm_and_its_script_runs_once_around_it(site):
     site.script(
-        "import yaml", WHERE, "RANK == 3 and not ATTEMPT and die()\nATTEMPT or time.sleep(600)", name="sub/t.py"
+        "import yaml\n",
+        WHERE,
+        "RANK == 3 and not ATTEMPT and die()\nATTEMPT or time.sleep(600)",
+        name="sub/t.py",
     )
     script = """
         set -eo pipefail

@@ -55,7 +55,11 @@ def documents(*objects):
 
 def group_status(anything):
     counts = {name: {"type": "integer"} for name in ("running", "succeeded", "failed")}
-    return {**counts, "phase": {"type": "string"}, "conditions": {"type": "array", "items": anything}}
+    return {
+        **counts,
+        "phase": {"type": "string"},
+        "conditions": {"type": "array", "items": anything},
+    }
 
 
 POD_GROUPS = crd("scheduling.volcano.sh", "PodGroup", "podgroups", "v1beta1", group_status)

@@ -179,10 +179,16 @@ def test_the_api_server_refuses_a_service_with_no_stage(space):
 def test_a_service_runs_under_a_quota_on_limits_and_gets_no_variables_from_its_name(space):
     space.kubectl("create", "quota", "capped", "--hard=limits.cpu=8,limits.memory=8Gi")
     until(lambda: space.get("capped", "resourcequotas").get("status"))
-    pod = {"tolerations": [{"key": "gpu", "operator": "Exists"}], "imagePullSecrets": [{"name": "pull"}]}
+    pod = {
+        "tolerations": [{"key": "gpu", "operator": "Exists"}],
+        "imagePullSecrets": [{"name": "pull"}],
+    }
     limited = stage(space, replicas=1, limits={"cpu": "500m", "memory": "256Mi"}, pod=pod)
     space.apply(model_service("s", limited, listen=80))
     connect(space)
     router = space.get("s-router-0", "pods")["spec"]
-    assert (router["tolerations"][0], router["imagePullSecrets"]) == (*pod["tolerations"], pod["imagePullSecrets"])
+    assert (router["tolerations"][0], router["imagePullSecrets"]) == (
+        *pod["tolerations"],
+        pod["imagePullSecrets"],
+    )
     assert not any(own["spec"]["enableServiceLinks"] for own in space.pods().values())

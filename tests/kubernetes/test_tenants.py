@@ -46,7 +46,11 @@ def test_a_namespace_gives_its_jobs_their_groups_their_queue_and_its_caps(space)
     parent = {"name": "tag", "value": "namespace.parentqueue"}
     rule = {"name": "tag", "value": "namespace", "create": True, "parent": parent}
     root = {"name": "root", "queues": [{"name": "teams", "parent": True, "submitacl": " vision"}]}
-    space.set_queues(json.dumps({"partitions": [{"name": "default", "placementrules": [rule], "queues": [root]}]}))
+    space.set_queues(
+        json.dumps(
+            {"partitions": [{"name": "default", "placementrules": [rule], "queues": [root]}]}
+        )
+    )
     space.apply(space.job("j", space.task(replicas=2, limits=SLOT)))
     space.says("j", "queue")
     notes = {
@@ -71,7 +75,16 @@ def user(space, name, role):
     """The variables of somebody who has a certificate, and a role in this namespace alone."""
     state, own = space.cluster.state, space.site / name
     options = ["-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}", "-days", "1"]
-    files = ["-CA", state / "ca.crt", "-CAkey", state / "ca.key", "-keyout", f"{own}.key", "-out", f"{own}.crt"]
+    files = [
+        "-CA",
+        state / "ca.crt",
+        "-CAkey",
+        state / "ca.key",
+        "-keyout",
+        f"{own}.key",
+        "-out",
+        f"{own}.crt",
+    ]
     subprocess.run(["openssl", "req", "-x509", *options, *files], check=True, capture_output=True)
     config = (state / "kubeconfig").read_text().replace(f"{state}/admin.", f"{own}.")
     assert str(own) in config
@@ -115,7 +128,13 @@ def test_kubernetes_says_who_a_user_is_and_its_roles_decide_what_they_see_and_do
         return answer.status, answer.read().decode()
 
     key = space.call("dashboard", env=viewer).stdout.strip().partition("#key=")[2]
-    space.kubectl("create", "rolebinding", "robot", "--clusterrole=view", f"--serviceaccount={space.name}:default")
+    space.kubectl(
+        "create",
+        "rolebinding",
+        "robot",
+        "--clusterrole=view",
+        f"--serviceaccount={space.name}:default",
+    )
     token = space.kubectl("create", "token", "default").strip()
     before = space.cluster.leader()["metadata"]["name"]
     space.cluster.delete("pods", "remuster", before)
@@ -137,7 +156,11 @@ def test_a_report_and_a_failed_jobs_output_outlive_the_job_and_the_leader(space)
     space.reach("bad", "Failed"), space.reach("good", "Completed")
     reports = {name: space.report(name) for name in ("bad", "good")}
     for report in reports.values():
-        until(lambda uid=report["uid"]: space.cluster.get("configmaps", "remuster", f"remuster-job-{uid}"))
+        until(
+            lambda uid=report["uid"]: space.cluster.get(
+                "configmaps", "remuster", f"remuster-job-{uid}"
+            )
+        )
     space.kubectl("delete", "rjobs", "--all")
     until(lambda: not space.pods())
     before = space.cluster.leader()["metadata"]["name"]
