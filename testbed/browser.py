@@ -22,7 +22,7 @@ def launch(path: str) -> Iterator[Browser]:
 
 
 def link_in(output: str) -> str | None:
-    found = re.search(r"http://\S+#key=\w+(?=\n)", output)
+    found = re.search(r"http://\S+#key=\S+(?=\n)", output)
     return found[0] if found else None
 
 

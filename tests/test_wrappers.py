@@ -111,6 +111,16 @@ def test_a_torchrun_of_one_node_on_each_of_several_is_left_alone_with_a_warning(
     assert job.finish().stdout.count("rank 0 of 1") == 2
 
 
+def test_a_torchrun_that_one_node_starts_to_prepare_is_not_joined_to_the_others(site):
+    site.script("print(sys.argv[1], os.environ['WORLD_SIZE'])")
+    script = """
+        [ $RANK = 0 ] && torchrun --master-port 0 train.py prepare
+        torchrun --nnodes 2 train.py train
+    """
+    job = site.run("--local-nodes", 2, job_file(site, script, 2))
+    assert sorted(job.stdout.splitlines()) == ["prepare 1", "train 2", "train 2"]
+
+
 def test_another_launcher_can_listen_on_the_master_port(site):
     """A copy of the shell stands in for mpirun, which remuster knows only by its name."""
     shutil.copy(shutil.which("sh"), site / "mpirun")

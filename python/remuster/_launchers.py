@@ -99,7 +99,7 @@ class LauncherWatch:
 def _describe(config: Any, entrypoint: str, args: list[Any]) -> dict[str, Any]:
     words = [entrypoint, *map(str, args)]
     is_python = entrypoint == sys.executable and words[1:2] == ["-u"]
-    # A torchrun that is told nothing of nodes has the job's, as it does when it is a pod's command.
+    # For a torchrun that is told nothing of nodes, the agent decides whether it has the job's.
     is_torchrun = os.path.basename(sys.argv[0]) in ("torchrun", "run.py")
     own_flags = sys.argv[: len(sys.argv) - len(args) + 2 * is_python]
     states_nodes = "PET_NNODES" in os.environ or any(
@@ -110,7 +110,7 @@ def _describe(config: Any, entrypoint: str, args: list[Any]) -> dict[str, Any]:
         "command": [list(os.fsencode(word)) for word in words],
         "python_words": (4 if words[2:3] == ["-m"] else 3) if is_python else 0,
         "ranks": config.nproc_per_node,
-        "is_alone": config.max_nodes == 1 and (states_nodes or not is_torchrun),
+        "is_alone": config.max_nodes == 1 if states_nodes or not is_torchrun else None,
         "virtual_local_rank": getattr(config, "virtual_local_rank", False),
         "numa_binding": numa and NUMA_BINDINGS[numa.affinity_mode.value],
     }

@@ -314,9 +314,9 @@ def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space):
 
     port = free_port()
     tunnel = typed.stderr.partition("It works while this runs: ")[2].splitlines()[0]
-    forwarding = site.spawn(*tunnel.replace("7411", f"{port}:7411").split())
-    assert b"Forwarding" in forwarding.stdout.readline()
-    link = link_in(typed.stdout).replace(":7411/", f":{port}/")
+    forwarding = site.spawn(*tunnel.split(), f"--port={port}")
+    assert b"Starting to serve" in forwarding.stdout.readline()
+    link = link_in(typed.stdout).replace(":8001/", f":{port}/")
     assert "killed by SIGKILL" in page_of(link, f"jobs/{space.report('pretrain')['uid']}")
     assert "node3" in page_of(link, "nodes")
 

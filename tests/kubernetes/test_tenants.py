@@ -112,6 +112,7 @@ def test_kubernetes_says_who_a_user_is_and_its_roles_decide_what_they_see_and_do
         (editor, ["report", f"{other}/j"], "there is no job"),
         (editor, ["nodes"], "editor may not list nodes"),
         (editor, ["nodes", "quarantine", "node2"], "editor may not change nodes"),
+        (editor, ["queues"], "editor may not see the jobs of all namespaces"),
         (editor, ["queues", "--apply", "-"], "editor may not change the queues"),
         (editor, ["submit", "-"], f"editor may not create jobs in the namespace {other}"),
         (viewer, ["cancel", "j"], f"viewer may not change jobs in the namespace {space.name}"),

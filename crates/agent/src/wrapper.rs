@@ -24,6 +24,7 @@ use crate::process;
 /// This is more than the kernel allows a command line.
 const REQUEST_BYTES_MAX: u64 = 16 << 20;
 /// The launchers whose processes remuster sees only as one rank, by the names that they give themselves.
+const SCRIPT_BYTES_MAX: u64 = 256 << 10;
 const LAUNCHERS: [(&str, &str); 8] = [
     ("pt_elastic", "torchrun"),
     ("deepspeed", "deepspeed"),
@@ -69,8 +70,8 @@ pub struct Torchrun {
     /// How many of those words start a Python script. It is 0 if the ranks cannot be forked.
     python_words: usize,
     pub ranks: u32,
-    /// Whether the user has told torchrun that it has one node.
-    pub is_alone: bool,
+    /// Whether the user has told torchrun that it has one node. It is `None` if they have not said how many.
+    pub is_alone: Option<bool>,
     pub virtual_local_rank: bool,
     pub numa_binding: Option<NumaBinding>,
 }
@@ -84,6 +85,24 @@ impl Torchrun {
             (leading[0].clone(), leading[1..].to_vec(), arguments.to_vec());
         Some((Program { executable, leading, arguments }, self.python_words > 0))
     }
+}
+
+/// Whether a wrapper's command or script gives some launcher a number of nodes. A torchrun to which it gives
+/// none is then meant for one node, as a step that prepares data is.
+pub fn states_nodes(wrapper: &Program) -> bool {
+    let mentions = |text: &[u8]| {
+        let text = String::from_utf8_lossy(text).to_lowercase();
+        ["nnodes", "num_machines"].iter().any(|flag| text.contains(flag))
+    };
+    let is_script = |word: &OsString| {
+        fs::metadata(word).is_ok_and(|file| file.is_file() && file.len() <= SCRIPT_BYTES_MAX)
+    };
+    let mut words =
+        [&wrapper.executable].into_iter().chain(&wrapper.leading).chain(&wrapper.arguments);
+    words.any(|word| {
+        mentions(word.as_encoded_bytes())
+            || (is_script(word) && fs::read(word).is_ok_and(|text| mentions(&text)))
+    })
 }
 
 pub struct Call {

@@ -63,12 +63,12 @@ impl Driver {
     pub async fn run(
         mut self,
         mut events: mpsc::Receiver<Event>,
-        mut interrupts: mpsc::Receiver<Interrupt>,
+        interrupts: &mut mpsc::Receiver<Interrupt>,
         log_bytes_max: u64,
     ) -> Option<Outcome> {
         let (mut dismissed, mut leave_at) = (false, None);
         let mut batch = Vec::new();
-        self.apply_effects().await?;
+        self.apply_effects(interrupts).await?;
         while !(dismissed
             && (self.agent_links.links.is_empty()
                 || leave_at.is_some_and(|at| at <= Instant::now())))
@@ -85,7 +85,7 @@ impl Driver {
                 _ = events.recv_many(&mut batch, BATCH_MAX) => None,
                 () = sleep_until(wake_at) => None,
             };
-            self.keep_term().await?;
+            self.keep_term(interrupts).await?;
             self.recorder.refresh(&mut self.ledger);
             if wake_at.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(wake_at.elapsed()));
@@ -113,7 +113,7 @@ impl Driver {
             self.feed(|_, gang, cx| gang.handle_timeout(cx));
             self.answer_questions();
             let stored_from = Instant::now();
-            self.apply_effects().await?;
+            self.apply_effects(interrupts).await?;
             // A store that blocks must not cost the nodes their leases.
             if stored_from.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(stored_from.elapsed()));
@@ -123,7 +123,7 @@ impl Driver {
             }
         }
         self.feed(|_, gang, cx| gang.handle_abandoned(cx));
-        self.apply_effects().await?;
+        self.apply_effects(interrupts).await?;
         Some(Outcome {
             store_error: self.recorder.close(&self.job, &mut self.ledger, log_bytes_max),
             ..Outcome::of_launched(&self.job)
@@ -131,9 +131,9 @@ impl Driver {
     }
 
     /// Waits until this controller is sure of its term. Returns `None` if another node has taken over.
-    async fn keep_term(&mut self) -> Option<()> {
+    async fn keep_term(&mut self, interrupts: &mpsc::Receiver<Interrupt>) -> Option<()> {
         let Some(tenure) = &self.tenure else { return Some(()) };
-        tenure.confirm().await.then_some(())?;
+        tenure.confirm(|| interrupts.is_closed() || !interrupts.is_empty()).await.then_some(())?;
         self.agent_links.renews_from = Some(tenure.beat_at());
         self.agent_links.links.offer_succession(self.job.gang());
         Some(())
@@ -168,13 +168,13 @@ impl Driver {
     }
 
     /// Stores the job's records, and then delivers its orders.
-    async fn apply_effects(&mut self) -> Option<()> {
+    async fn apply_effects(&mut self, interrupts: &mpsc::Receiver<Interrupt>) -> Option<()> {
         let mut actions = Vec::new();
         while let Some(effect) = self.job.poll_effect() {
             actions.extend(self.recorder.note(self.job.uid(), effect));
         }
         let news = self.recorder.flush(|_| Some(&self.job), &mut self.ledger);
-        self.keep_term().await?;
+        self.keep_term(interrupts).await?;
         news.iter().for_each(|news| self.agent_links.links.announce(news));
         self.agent_links.deliver(actions, || Outcome::of_launched(&self.job));
         if let Some(ended) = self.ended.take_if(|_| self.job.gang().phase().has_ended()) {

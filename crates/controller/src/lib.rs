@@ -103,7 +103,7 @@ impl Controller {
     /// `None` if this node is no longer to run the controller.
     pub async fn run(
         self,
-        interrupts: mpsc::Receiver<Interrupt>,
+        mut interrupts: mpsc::Receiver<Interrupt>,
         ended: oneshot::Sender<()>,
     ) -> io::Result<Option<Outcome>> {
         let events = service::serve(self.listeners)?;
@@ -113,6 +113,6 @@ impl Controller {
             self.tenure,
             ended,
         );
-        Ok(driver.run(events, interrupts, self.log_bytes_max).await)
+        Ok(driver.run(events, &mut interrupts, self.log_bytes_max).await)
     }
 }

@@ -1,12 +1,15 @@
 //! A controller's hold on its term, by the rules of [`remuster_core::job::succession`].
 
-use std::io;
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use remuster_core::job::succession::{beat_every, validity};
 use remuster_store::terms::Terms;
 use serde::{Deserialize, Serialize};
+
+/// Agents that have not heard a controller for this long have left.
+const HOME_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The term that a launcher has obtained for its controller.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,13 +58,23 @@ impl Tenure {
         let (shared, own, number, pause) =
             (Arc::downgrade(&check), terms.clone(), term.number, beat_every(term.lease));
         std::thread::Builder::new().name("tenure".into()).spawn(move || {
-            let mut count = own.last_beat(number).unwrap_or(0);
+            let (mut count, mut was_failing) = (own.last_beat(number).unwrap_or(0), false);
             while let Some(check) = shared.upgrade() {
                 let at = Instant::now();
                 count += 1;
                 // A home that takes no writes must not stop the job. No node can claim a term there either.
                 let _ = own.beat(number, count);
-                if let Ok(listing) = own.list() {
+                let listing = own.list();
+                if let Err(error) = &listing
+                    && !was_failing
+                {
+                    let _ = writeln!(
+                        io::stderr(),
+                        "remuster: WARNING: the job waits, since its home cannot be read: {error}"
+                    );
+                }
+                was_failing = listing.is_err();
+                if let Ok(listing) = listing {
                     let (complaints, is_deposed) = (listing.complaints, listing.term > number);
                     let mut check = lock(&check);
                     *check = match is_deposed {
@@ -93,13 +106,19 @@ impl Tenure {
         ))
     }
 
-    /// Waits until this controller may act. Returns false if it never may again.
-    pub(crate) async fn confirm(&self) -> bool {
+    /// Waits until this controller may act. Returns false if it never may again, or if the home is out of reach
+    /// and the job `is_interrupted`.
+    pub(crate) async fn confirm(&self, is_interrupted: impl Fn() -> bool) -> bool {
+        let since = Instant::now();
         loop {
             let Check { confirmed_at, is_deposed, .. } = *lock(&self.check);
             if is_deposed || confirmed_at.is_some_and(|at| at.elapsed() < validity(self.term.lease))
             {
                 return !is_deposed;
+            }
+            let patience = if is_interrupted() { validity(self.term.lease) } else { HOME_TIMEOUT };
+            if since.elapsed() > patience {
+                return false;
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

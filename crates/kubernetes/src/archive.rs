@@ -15,9 +15,10 @@ use serde_json::json;
 use crate::api::{Failure, Kind};
 use crate::jobs::record::{self, Record};
 use crate::objects::{Meta, Object};
-use crate::outbox::Outbox;
+use crate::outbox::{Input, Outbox};
 use crate::registry::Front;
 use crate::watch::Change;
+use crate::world::World;
 
 pub const LABEL: &str = "remuster.dev/archive";
 pub const OUTPUT_KEY: &str = "output";
@@ -48,6 +49,8 @@ pub struct Archive {
     ends: HashMap<Uid, Time>,
     /// Until the engine has started, the records that were found.
     found: Option<Vec<String>>,
+    /// Whether the entries have been compared with the namespaces since either changed.
+    is_checked: bool,
 }
 
 impl Archive {
@@ -58,6 +61,7 @@ impl Archive {
             bytes: 0,
             ends: HashMap::new(),
             found: Some(Vec::new()),
+            is_checked: false,
         }
     }
 
@@ -75,6 +79,7 @@ impl Archive {
                 let bytes = data.values().map(String::len).sum();
                 self.found.iter_mut().for_each(|found| found.extend(data.remove(RECORD_KEY)));
                 self.ends.insert(job.clone(), ended_at);
+                self.is_checked = false;
                 let replaced = self.entries.insert((ended_at, job), Entry { map, bytes });
                 self.bytes = self.bytes + bytes - replaced.map_or(0, |old| old.bytes);
                 None
@@ -105,9 +110,9 @@ impl Archive {
             return;
         }
         self.ends.insert(job.uid.clone(), ended_at);
-        let (front, api, job, record) =
-            (self.front.clone(), outbox.api.clone(), job.clone(), record());
-        outbox.runtime.spawn(async move {
+        let (front, outbox, job, record) =
+            (self.front.clone(), outbox.clone(), job.clone(), record());
+        outbox.runtime.clone().spawn(async move {
             let notes = json!({JOB: job.uid, NAMESPACE: job.namespace(), ENDED_AT: ended_at.0.to_string()});
             let mut map = json!({
                 "metadata": {"name": name(&job.uid), "labels": {LABEL: "true"}, "annotations": notes},
@@ -118,11 +123,12 @@ impl Archive {
                 map["data"][OUTPUT_KEY] = front.last_output(&job).await.into();
             }
             loop {
-                match api.post(&Kind::CONFIG_MAP.all_in(&front.settings.namespace), &map).await {
+                match outbox.api.post(&Kind::CONFIG_MAP.all_in(&front.settings.namespace), &map).await {
                     Err(failure) if failure.is_transient() => tokio::time::sleep(RETRY_EVERY).await,
                     Err(failure) if failure.code != Failure::CONFLICT => {
                         let (namespace, name) = (job.namespace(), &job.name);
-                        break (front.settings.log)(&format!("WARNING: the report of {namespace}/{name} is not archived: {failure}"));
+                        (front.settings.log)(&format!("WARNING: the report of {namespace}/{name} is not archived: {failure}"));
+                        break outbox.spawn(std::future::ready(Input::NotArchived(job.uid)));
                     }
                     _ => break,
                 }
@@ -130,19 +136,32 @@ impl Archive {
         });
     }
 
+    /// Takes in that a job's record could not be written.
+    pub fn handle_unwritten(&mut self, job: &Uid) {
+        self.ends.remove(job);
+    }
+
+    pub fn handle_namespaces_changed(&mut self) {
+        self.is_checked = false;
+    }
+
     /// Deletes the oldest record if there are too many. The watch then brings the next one's turn.
-    pub fn prune(&mut self, outbox: &Outbox) {
+    ///
+    /// A record also goes with its namespace, since the next one of that name may be another tenant's.
+    pub fn prune(&mut self, outbox: &Outbox, world: &World) {
         if self.entries.len() > self.front.settings.archived_max || self.bytes > BYTES_MAX {
             self.entries.values_mut().take(1).for_each(|entry| entry.delete(outbox));
         }
-    }
-
-    /// The next namespace of this name may be another tenant's.
-    pub fn drop_namespace(&mut self, outbox: &Outbox, name: &str) {
-        let is_there = |entry: &&mut Entry| {
-            entry.map.annotations.get(NAMESPACE).is_some_and(|own| own == name)
-        };
-        self.entries.values_mut().filter(is_there).for_each(|entry| entry.delete(outbox));
+        if std::mem::replace(&mut self.is_checked, true) {
+            return;
+        }
+        for ((ended_at, _), entry) in &mut self.entries {
+            let name = entry.map.annotations.get(NAMESPACE);
+            let namespace = name.and_then(|name| world.namespaces.named("", name));
+            if namespace.is_none_or(|own| own.creation_timestamp > Some(*ended_at)) {
+                entry.delete(outbox);
+            }
+        }
     }
 }
 

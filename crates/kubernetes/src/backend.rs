@@ -283,6 +283,10 @@ impl Kubernetes {
                     site.archive.handle(change).filter(|job| self.jobs.meta(job).is_none());
                 site.news.extend(dropped.map(News::Forgotten));
             }
+            Input::NotArchived(job) => {
+                site.archive.handle_unwritten(&job);
+                site.news.extend(self.jobs.meta(&job).is_none().then_some(News::Forgotten(job)));
+            }
             Input::BatchJob(change) => self.handle_batch_job(change),
             Input::Queues(change) => self.handle_queues(change),
             Input::Job(change) => {
@@ -342,7 +346,7 @@ impl Kubernetes {
             Change::Put(namespace) => namespace.metadata,
             Change::Gone(uid) => {
                 let Some(gone) = site.world.namespaces.remove(&uid) else { return };
-                site.archive.drop_namespace(&site.slow, &gone.name);
+                site.archive.handle_namespaces_changed();
                 return self.namespace_updates.push(Update::Namespace(gone.name, None));
             }
         };
@@ -572,7 +576,7 @@ impl Cluster for Kubernetes {
     fn finish_turn(&mut self, now: Time, scheduler: &mut Scheduler) {
         self.site.now = now;
         self.jobs.act(&mut self.site, scheduler);
-        self.site.archive.prune(&self.site.slow);
+        self.site.archive.prune(&self.site.slow, &self.site.world);
         self.volcano.act(&self.site);
         self.managers.act(&self.site, |uid| self.jobs.meta(uid));
         let unplanned = self.foreign_pods.act(&self.site, scheduler);

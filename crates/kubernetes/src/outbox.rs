@@ -45,6 +45,7 @@ pub enum Input {
     Faults(Change<Object>),
     /// This and the variants below answer calls. Each has the UID or the name of what the call was made for.
     ForJob(Uid, jobs::Reply),
+    NotArchived(Uid),
     ForForeignPods(foreign_pods::Reply),
     ForManagers(Uid, crate::managers::Reply),
     ForVolcano(Uid, Answer<()>),

@@ -90,10 +90,28 @@ async fn control(
     if let Some(tenure) = &tenure {
         tenure.await_predecessor().await;
     }
-    let mut database = Database::open(&home).map_err(|error| Error::home(&home, error))?;
-    match config.term.as_ref().map(|term| database.enter_term(&config.job, term.number)) {
-        Some(Err(StoreError::Deposed)) => return Ok(None),
-        entered => entered.transpose().map_err(|error| Error::home(&home, error))?,
+    let enter = || {
+        let mut database = Database::open(&home)?;
+        config.term.iter().try_for_each(|term| database.enter_term(&config.job, term.number))?;
+        Ok::<_, StoreError>(database)
+    };
+    let database = loop {
+        match enter() {
+            Err(StoreError::Deposed) => return Ok(None),
+            // The term is kept meanwhile, since any other node would wait for the same lock.
+            Err(error)
+                if error.is_busy()
+                    && tenure.is_some()
+                    && !interrupts.is_closed()
+                    && interrupts.is_empty() =>
+            {
+                crate::say(
+                    "remuster: waiting for the database, which a lost or frozen node may have locked",
+                );
+                tokio::time::sleep(heartbeat::EVERY).await;
+            }
+            entered => break entered.map_err(|error| Error::home(&home, error))?,
+        }
     };
     let job = match database.load(&config.job).map_err(|error| Error::home(&home, error))? {
         Some(job) => job,

@@ -3,7 +3,7 @@
 //! They cannot go on, since nothing would keep two controllers apart. But their snapshot is worth saving. So they
 //! gather at the *deputy* that the controller has named, which runs a controller for that alone.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use remuster_agent::heartbeat::{Contact, monotonic};
@@ -19,6 +19,8 @@ use crate::succession::{Move, Origin};
 
 /// How long after the end of its lease a node still waits for its controller alone.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// A controller whose machine is up may only be slow, and its launcher replaces a frozen one within a minute.
+const PATIENCE_WHILE_ACCEPTING: Duration = Duration::from_secs(120);
 /// After that, it tries the deputy and the controller in turn, each for this long.
 const TURN: Duration = Duration::from_secs(2);
 /// The deputy waits for a few turns, so that all survivors have joined.
@@ -34,21 +36,38 @@ pub struct Rescue<'a> {
     /// The deputy's listener, on the port that the controller had.
     listener: Option<TcpListener>,
     host: Option<Host>,
+    /// Whether the controller's port still took connections when its silence became too long.
+    port_accepts: Option<bool>,
+}
+
+fn accepts(host: &str, port: u16) -> bool {
+    let mut addresses = (host, port).to_socket_addrs().into_iter().flatten();
+    addresses.any(|address| TcpStream::connect_timeout(&address, TURN / 2).is_ok())
 }
 
 impl<'a> Rescue<'a> {
     pub fn new(home: &'a Home, origin: &'a Origin, spec: &'a JobSpec) -> Rescue<'a> {
-        Rescue { home, origin, spec, turn: None, listener: None, host: None }
+        Rescue { home, origin, spec, turn: None, listener: None, host: None, port_accepts: None }
     }
 
     pub fn handle_heard(&mut self) {
-        self.listener = None;
+        (self.listener, self.port_accepts) = (None, None);
     }
 
     /// Call this while the agent does not hear its controller.
     pub fn look(&mut self, contact: &Contact) -> Option<Move> {
-        let is_due = monotonic().saturating_sub(contact.heard_at) >= contact.lease + PATIENCE;
-        if !is_due || contact.deputy.is_empty() || contact.is_local || self.host.is_some() {
+        let silence = monotonic().saturating_sub(contact.heard_at).saturating_sub(contact.lease);
+        if silence < PATIENCE
+            || contact.deputy.is_empty()
+            || contact.is_local
+            || self.host.is_some()
+        {
+            return None;
+        }
+        let first = &self.origin.remote;
+        if *self.port_accepts.get_or_insert_with(|| accepts(&first.host, first.port))
+            && silence < PATIENCE_WHILE_ACCEPTING
+        {
             return None;
         }
         let deputy = self.origin.at(&contact.deputy, self.origin.remote.port);

@@ -111,7 +111,7 @@ impl<'a> Succession<'a> {
         };
         self.look_at = Instant::now() + beat_every(contact.lease);
         let terms = Terms::of(self.home, &contact.job);
-        if self.job.as_ref().is_none_or(|(job, _)| *job != contact.job) {
+        if self.job.as_ref().is_none_or(|(job, alive)| *job != contact.job || alive.is_none()) {
             let alive = terms.latest().and_then(|_| self.home.hold(&contact.job).ok());
             alive.iter().for_each(|_| terms.offer_standby());
             self.job = Some((contact.job.clone(), alive));
@@ -258,7 +258,9 @@ pub fn goes_on_elsewhere(home: &Home, pointer: &Path, lease: Duration) -> bool {
             Some(before) if before.term == pulse.term => return true,
             _ => since = Instant::now(),
         }
-        let is_long_over = terms.beat_age(pulse.term).is_some_and(|age| age > 4 * lease);
+        // Clocks differ, so a heartbeat that only looks old must also be seen to stand still.
+        let is_long_over = since.elapsed() > 4 * beat_every(lease)
+            && terms.beat_age(pulse.term).is_some_and(|age| age > 4 * lease);
         if (is_long_over || since.elapsed() > 2 * validity(lease))
             && terms.claim(pulse.term + 1, &Holder::Closed(None)).unwrap_or(true)
         {

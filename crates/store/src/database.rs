@@ -57,6 +57,13 @@ pub enum StoreError {
     Deposed,
 }
 
+impl StoreError {
+    /// Whether another process has kept the database locked for as long as this one would wait.
+    pub fn is_busy(&self) -> bool {
+        matches!(self, StoreError::Sqlite(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
+    }
+}
+
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> StoreError {
         use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};

@@ -17,7 +17,7 @@ use super::{Activity, Commands, Node, TICK};
 use crate::clock::{Now, monotonic};
 use crate::config::{Config, Control, Farewell, FinalReport, Store};
 use crate::heartbeat::{Heartbeat, Line};
-use crate::wrapper::{Call, Request, Torchrun};
+use crate::wrapper::{Call, Request, Torchrun, states_nodes};
 
 /// What the agent knows of its one rank as a wrapper.
 #[derive(Default)]
@@ -70,7 +70,9 @@ impl Node {
         let wrapper = self.wrapper().filter(|wrapper| wrapper.torchrun == 0)?;
         let is_running = matches!(self.activity, Activity::Running) && self.interrupt.is_none();
         // Each node then has a job of its own, whose ranks must not meet the others'.
-        let is_apart = torchrun.is_alone && self.launch.nodes > 1;
+        let is_alone =
+            || torchrun.is_alone.unwrap_or_else(|| states_nodes(&self.facilities.config.program));
+        let is_apart = self.launch.nodes > 1 && is_alone();
         let (program, can_fork) =
             torchrun.program().filter(|_| is_running && !is_apart && self.farewell.is_none())?;
         let own = &self.facilities.config;

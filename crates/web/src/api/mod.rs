@@ -225,7 +225,12 @@ async fn ready(State(api): Shared) -> Result<&'static str, Refused> {
     }
 }
 
-async fn queues(State(api): Shared) -> Result<Json<Queues>, Refused> {
+async fn queues(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+) -> Result<Json<Queues>, Refused> {
+    // Queues show what every tenant uses.
+    who.require(Right::SeeJobs { namespace: None }).await?;
     Ok(Json(api.handle.survey().await?.queues))
 }
 

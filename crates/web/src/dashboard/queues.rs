@@ -13,6 +13,7 @@ use super::parts::{self, PAGE_ROWS, route};
 use super::{Page, View};
 use remuster_controller::server::api::Explanation;
 use remuster_controller::server::api::{QueueView, Queues};
+use remuster_controller::server::cluster::Right;
 
 /// The most queues to show. Placement rules can create one for each user.
 const QUEUES_MAX: usize = 200;
@@ -24,6 +25,7 @@ pub struct Query {
 }
 
 pub fn page(view: &View<'_>, query: &Query) -> Page {
+    view.wait(view.who.require(Right::SeeJobs { namespace: None }))?;
     let Some(survey) = view.survey()? else {
         return Ok(
             html! { h1 { "Queues" } p.empty { "Only the dashboard of " code { "remuster server" } " has queues." } },

@@ -146,6 +146,8 @@ pub struct Gang {
     unsaved: bool,
     /// The user has been told that the gang waits for nodes.
     shortage_shown: bool,
+    /// How many times the current rendezvous has been extended for wrappers.
+    extensions: u32,
     /// The launchers whose leases the last review has ended.
     silent: Vec<String>,
     /// Present during [`Gang::handle_together`], and true once an event may allow a next step.
@@ -182,6 +184,7 @@ impl Gang {
             unsaved: false,
             deferred_news: None,
             shortage_shown: false,
+            extensions: 0,
             silent: Vec::new(),
             spec,
         }
@@ -263,9 +266,7 @@ impl Gang {
         if self.deadline.take_if(|at| *at <= cx.now).is_some() {
             match self.stage {
                 Stage::Rendezvous if self.node_tests.is_running() => self.end_node_tests(cx),
-                Stage::Rendezvous if self.expects_wrappers(cx) => {
-                    self.deadline = Some(cx.now + self.rendezvous_timeout())
-                }
+                Stage::Rendezvous if self.expects_wrappers(cx) => self.wrappers_are_late(cx),
                 Stage::Rendezvous => self.strand(cx),
                 Stage::Working => {
                     let ending = Ending::stranded(self.shortage(cx));
@@ -592,5 +593,5 @@ stored! {
         "rescue" => rescue: Option<String>,
         #[serde(default)] "avoided" => avoided: BTreeMap<String, Time>,
         "held" => held: bool,
-    } except { deferred_news, unsaved, shortage_shown, silent, node_tests, checkpoint_outcome }
+    } except { deferred_news, unsaved, shortage_shown, extensions, silent, node_tests, checkpoint_outcome }
 }

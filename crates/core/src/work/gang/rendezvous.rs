@@ -24,6 +24,7 @@ impl Gang {
     pub(super) fn begin_rendezvous(&mut self, cx: &mut WorkContext<'_>) {
         self.deadline = Some(cx.now + self.rendezvous_timeout());
         (self.stage, self.last_call_at, self.shortage_shown) = (Stage::Rendezvous, None, false);
+        self.extensions = 0;
         self.node_tests.abandon();
         cx.save();
     }

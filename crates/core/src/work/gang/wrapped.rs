@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Gang, Stage};
+use super::{Ending, Gang, Next, Stage};
 use crate::budget::Payer;
 use crate::diagnosis::{Finding, diagnose_exits};
 use crate::model::node::{Launch, NodeId, NodeStage, NodeStatus, Order};
@@ -12,6 +12,9 @@ use crate::model::record::{Class, Kind};
 use crate::work::group::Member;
 use crate::work::group::wrappers::{Pending, Progress};
 use crate::{Signal, WorkContext};
+
+/// A wrapper may install packages or fetch data first, so it gets an hour at the default timeout.
+const EXTENSIONS_MAX: u32 = 5;
 
 impl Gang {
     /// Takes in the first status of an agent that a node's wrapper has handed over to, or back.
@@ -96,6 +99,23 @@ impl Gang {
     pub(super) fn expects_wrappers(&self, cx: &WorkContext<'_>) -> bool {
         let wrappers = self.group.wrappers(cx.now);
         self.group.members.values().any(|member| wrapper_order_is_due(&wrappers, member))
+    }
+
+    /// Says which nodes the others wait for, and in the end fails the job.
+    pub(super) fn wrappers_are_late(&mut self, cx: &mut WorkContext<'_>) {
+        let wrappers = self.group.wrappers(cx.now);
+        let mut late =
+            self.group.members.values().filter(|own| wrapper_order_is_due(&wrappers, own));
+        let node = late.next().map(Member::name).unwrap_or_default();
+        let cause = format!(
+            "the command on {node} has not got to the torchrun that other nodes are in; if that one is for a single node, give it --standalone"
+        );
+        self.extensions += 1;
+        if self.extensions > EXTENSIONS_MAX {
+            return self.stop(cx, Signal::TERM, Vec::new(), Next::End(Ending::failed(cause)));
+        }
+        cx.notice(cause);
+        self.deadline = Some(cx.now + self.rendezvous_timeout());
     }
 
     /// The order for a node that is not ready for ranks, if there is one to give now.
