@@ -54,10 +54,10 @@ def test_a_script_may_start_torchrun_twice_and_sees_its_failure(site):
     assert pick(site.incident(), "rank", "evidence") == (0, "ZeroDivisionError: division by zero")
 
 
-def test_an_error_after_torchrun_is_no_success(site):
-    site.script("")
-    site.run("--max-restarts", 0, "--no-python", "sh", "-c", "torchrun train.py && exit 7", code=1)
-    assert site.incident()["exit_code"] == 7
+def test_an_error_after_torchrun_is_no_success_and_does_not_repeat_the_training(site):
+    site.script("print('trained')")
+    job = site.run("--no-python", "sh", "-c", "torchrun train.py && exit 7", code=1)
+    assert (site.incident()["exit_code"], job.stdout) == (7, "trained\n")
 
 
 def test_a_spare_and_a_new_pod_run_the_script_up_to_its_torchrun_and_no_further(site, server):

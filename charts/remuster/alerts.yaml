@@ -90,11 +90,11 @@ groups:
           description: '`remuster explain` says why no other has started.'
       - alert: RemusterServiceFailsRequests
         expr: |
-          sum without (router, outcome) (rate(remuster_service_requests_total{outcome=~"refused|cut"}[5m]))
+          sum without (router, outcome) (rate(remuster_service_requests_total{outcome=~"refused|failed|cut"}[5m]))
             / sum without (router, outcome) (rate(remuster_service_requests_total{outcome=~"answered|refused"}[5m]))
             > 0.01
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.service }} fails {{ $value | humanizePercentage }} of its requests'
-          description: It is overloaded, or its instances keep failing. Scale it, or see `remuster report`.
+          description: It is overloaded, or its instances keep failing or reply with errors. See `remuster report` and `remuster logs`.

@@ -56,7 +56,7 @@ def test_a_job_gets_its_pods_and_what_its_plugins_need_and_leaves_nothing_behind
     kinds = ["pods", "services", "configmaps", "secrets", "networkpolicies"]
     owned = "labelSelector=remuster.dev/job-uid"
     until(lambda: not any(space.cluster.list(kind, space.name, owned) for kind in kinds))
-    until(lambda: space.name not in {job["namespace"] for job in space.read("jobs")})
+    assert space.report("j")["phase"] == "Completed"
 
 
 def test_workers_wait_for_their_master_and_plugins_mark_each_pod(space):

@@ -148,7 +148,8 @@ def test_a_job_file_gives_each_node_a_replica(site):
     ]
     site.write("job.yaml", json.dumps(own("j", *tasks)))
     job = site.start("job.yaml", prefix=[*SRUN, "-N2"]).wait()
-    assert sorted(job.stdout.splitlines()) == ["0 hello a node1", "1 x b node2", "2 x b node2"]
+    # The first task may have run before the second's torchrun made the job larger.
+    assert set(job.stdout.splitlines()) == {"0 hello a node1", "1 x b node2", "2 x b node2"}
 
 
 def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node(trainer, slurm):

@@ -19,6 +19,7 @@ rules:
   - {apiGroups: [""], resources: [secrets, events], verbs: [create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch, create]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, patch]}
   # Scheduling, and the taint of a quarantine.
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -89,6 +90,7 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
   - {apiGroups: [remuster.dev], resources: [jobs, modelservices], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [remuster.dev], resources: [modelservices/scale], verbs: [get, update, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

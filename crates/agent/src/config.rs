@@ -47,6 +47,8 @@ pub struct Config {
     pub nested: Option<Wrapper>,
     /// Whether the program is a container's command that remuster cannot see into, such as a shell script.
     pub is_opaque: bool,
+    /// Whether the job may outlive this node's launcher, even if that runs its controller.
+    pub may_be_succeeded: bool,
     /// Whether restarts may be forked.
     pub allows_warm: bool,
     pub role: String,

@@ -13,7 +13,7 @@ use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A file of remuster or Volcano jobs, which are taken all or none; `-` is standard input
+    /// A file of jobs, which are taken all or none. A service that is running gets a rolling update; `-` is standard input
     file: PathBuf,
     /// In place of the file's name for its job
     #[arg(long)]

@@ -40,7 +40,10 @@ impl Driver {
         ended: oneshot::Sender<()>,
     ) -> Driver {
         let inbox = Inbox::of(recorder.database().home(), job.uid());
-        inbox.clear();
+        // Whoever has asked during a takeover still waits for the answer.
+        if tenure.as_ref().is_none_or(|tenure| tenure.predecessor().is_none()) {
+            inbox.clear();
+        }
         let mut driver = Driver {
             inbox,
             inbox_read_at: Instant::now(),
@@ -90,7 +93,11 @@ impl Driver {
             if wake_at.elapsed() > TICK {
                 self.feed(|_, gang, _| gang.handle_driver_stall(wake_at.elapsed()));
             }
-            if matches!(interrupt, Some(Interrupt::Leave(_))) && self.job.gang().goes_on() {
+            // A launcher that has died is the loss of its node, and not the user's wish.
+            let is_orphaned = dismissed && interrupt.is_some() && self.has_standby();
+            if (is_orphaned || matches!(interrupt, Some(Interrupt::Leave(_))))
+                && self.job.gang().goes_on()
+            {
                 return None;
             }
             self.feed(|agent_links, gang, cx| match interrupt {
@@ -137,6 +144,12 @@ impl Driver {
         self.agent_links.renews_from = Some(tenure.beat_at());
         self.agent_links.links.offer_succession(self.job.gang());
         Some(())
+    }
+
+    /// Slurm ends an allocation whose script has died, so no node would be left there to take over.
+    fn has_standby(&self) -> bool {
+        self.job.gang().spec().nodes.allocated.is_none()
+            && self.tenure.as_ref().is_some_and(Tenure::has_standby)
     }
 
     /// Whether most nodes are alive, and cannot reach this controller.

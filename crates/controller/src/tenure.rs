@@ -129,6 +129,10 @@ impl Tenure {
         lock(&self.check).confirmed_at.unwrap_or(self.began_at)
     }
 
+    pub(crate) fn has_standby(&self) -> bool {
+        self.terms.has_standby()
+    }
+
     /// How many nodes have said in the home that they cannot reach this controller.
     pub(crate) fn complaints(&self) -> usize {
         lock(&self.check).complaints

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::record::{Action, Class, Incident, Origin, Strategy, Summary};
-use crate::model::service::State;
+use crate::model::service::{State, UpdateState};
 use crate::model::time::Span;
 
 pub fn span(ms: u64) -> Span {
@@ -64,6 +64,10 @@ pub fn job_line(job: &Summary) -> String {
     }
     if let Some(reason) = job.reason.as_ref().or(service.and_then(|own| own.reason.as_ref())) {
         line += &format!(": {reason}");
+    }
+    let update = service.and_then(|service| service.update.as_ref());
+    if let Some(update) = update.filter(|update| update.state != UpdateState::Done) {
+        line += &format!("; {update}");
     }
     line
 }

@@ -191,6 +191,7 @@ impl Kind {
     pub const BATCH_JOB: Kind = Kind::new("batch/v1", "jobs");
     pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
     pub const CONFIG_MAP: Kind = Kind::new("v1", "configmaps");
+    pub const DISRUPTION_BUDGET: Kind = Kind::new("policy/v1", "poddisruptionbudgets");
     pub const EVENT: Kind = Kind::new("v1", "events");
     pub const MODEL_SERVICE: Kind = Kind::new(remuster_formats::job::REMUSTER, "modelservices");
     pub const JOB: Kind = Kind::new(remuster_formats::job::REMUSTER, "jobs");

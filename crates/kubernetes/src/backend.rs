@@ -494,8 +494,8 @@ impl Backend for Kubernetes {
     /// There is nothing to do, since Kubernetes garbage-collects what a job owns.
     fn vacate(&mut self, _: &Uid) {}
 
-    fn constrain(&self, uid: &Uid, shapes: &mut [Shape]) {
-        self.jobs.constrain(&self.site.world, uid, shapes);
+    fn constrain(&self, job: &Job, shapes: &mut [Shape]) {
+        self.jobs.constrain(&self.site.world, job, shapes);
     }
 
     fn cluster(&mut self) -> Option<&mut dyn Cluster> {

@@ -32,7 +32,19 @@ pub fn service() -> Value {
     let state = ("State", "string", ".status.state", false);
     let columns = [PHASE, state, ("Ready", "string", ".status.ready", false), FAULTS];
     let about = "A model service that remuster keeps answering through faults.";
-    definition(Kind::MODEL_SERVICE, ["rsvc", "rsvcs"], about, cluster_service_schema(), &columns)
+    let mut service = definition(
+        Kind::MODEL_SERVICE,
+        ["rsvc", "rsvcs"],
+        about,
+        cluster_service_schema(),
+        &columns,
+    );
+    service["spec"]["versions"][0]["subresources"]["scale"] = json!({
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    });
+    service
 }
 
 fn definition(kind: Kind, short: [&str; 2], about: &str, spec: Value, columns: &[Column]) -> Value {

@@ -62,8 +62,9 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal>
 }
 
 impl Front {
-    /// Creates a job's object. As on one machine, it replaces an ended job of the same name.
-    async fn create(&self, job: &Value, options: &str) -> Answer<Meta> {
+    /// Creates a job's object. As on one machine, it replaces an ended job of the same name, and updates a
+    /// service that is running. It then also returns the spec that the service had.
+    async fn create(&self, job: &Value, options: &str) -> Answer<(Meta, Option<Value>)> {
         let [namespace, name] =
             ["namespace", "name"].map(|key| job["metadata"][key].as_str().unwrap_or_default());
         let is_service = job["kind"] == Kind::MODEL_SERVICE.noun();
@@ -74,29 +75,43 @@ impl Front {
             let taken = match self.api.post(&path, job).await {
                 Err(failure) if failure.code == Failure::CONFLICT => failure,
                 answer => {
-                    return Ok(Meta { is_service, ..api::parse::<Object>(&answer?)?.metadata });
+                    return Ok((
+                        Meta { is_service, ..api::parse::<Object>(&answer?)?.metadata },
+                        None,
+                    ));
                 }
             };
-            let Object { metadata: holder, status, .. } =
+            let Object { metadata: holder, spec, status, .. } =
                 self.api.get(&kind.path(namespace, name)).await?;
             let holder = Meta { is_service, ..holder };
             let is_over =
                 matches!(status["phase"].as_str(), Some("Completed" | "Failed" | "Terminated"));
             if holder.annotations.get(SUBMISSION).map(String::as_str) == nonce {
-                return Ok(holder);
+                return Ok((holder, None));
+            } else if is_service && !is_over && holder.deletion_timestamp.is_none() {
+                return Ok((self.set_spec(&holder, &job["spec"], options).await?, Some(spec)));
             } else if !is_over
                 || holder.controller().is_some()
                 || holder.deletion_timestamp.is_some()
             {
                 return Err(taken);
             } else if !options.is_empty() {
-                return Ok(holder);
+                return Ok((holder, None));
             }
             match self.api.delete(&holder.path(holder.kind()), &holder.uid, None).await {
                 Err(failure) if !failure.is_stale() => return Err(failure),
                 _ => {}
             }
         }
+    }
+
+    async fn set_spec(&self, job: &Meta, spec: &Value, options: &str) -> Answer<Meta> {
+        let patch = json!([
+            {"op": "test", "path": "/metadata/uid", "value": job.uid},
+            {"op": "replace", "path": "/spec", "value": spec},
+        ]);
+        let answer = self.api.patch(&(job.path(job.kind()) + options), Patch::Json, &patch).await?;
+        Ok(Meta { is_service: job.is_service, ..api::parse::<Object>(&answer)?.metadata })
     }
 
     /// The secrets to redact from these pods' logs. They come from the job's object, since the job may have
@@ -179,6 +194,7 @@ impl Front {
             let object: Object = self.api.get(&job.path(job.kind())).await?;
             let status = Status::deserialize(&object.status).unwrap_or_default();
             match status.conditions.iter().find(|condition| condition.kind == ACCEPTED) {
+                _ if status.observed_generation < job.generation => {}
                 Some(verdict) if verdict.status == "True" => return Ok(()),
                 Some(verdict) => {
                     return Err(Failure::new(400, format!("{}: {}", job.name, verdict.message)));
@@ -203,24 +219,30 @@ impl Registry for Front {
             for job in &objects {
                 made.push(self.create(job, "").await?);
             }
-            for job in &made {
+            for (job, _) in &made {
                 self.await_verdict(job).await?;
             }
             Ok(())
         };
         let refusal = match in_time(all).await {
-            Ok(()) => return Ok(made.into_iter().map(|job| job.uid).collect()),
+            Ok(()) => return Ok(made.into_iter().map(|(job, _)| job.uid).collect()),
             Err(refusal) => refusal,
         };
-        for job in &made {
+        for (job, earlier_spec) in &made {
             let left = |_| Refusal {
                 hint: format!(
-                    "{} was created, and could not be removed; see `kubectl get rjob,rsvc`",
+                    "{} was written, and that could not be undone; see `kubectl get rjob,rsvc`",
                     job.name
                 ),
                 ..refusal.clone()
             };
-            in_time(self.api.delete(&job.path(job.kind()), &job.uid, None)).await.map_err(left)?;
+            match earlier_spec {
+                Some(spec) => in_time(self.set_spec(job, spec, "")).await.map(drop),
+                None => {
+                    in_time(self.api.delete(&job.path(job.kind()), &job.uid, None)).await.map(drop)
+                }
+            }
+            .map_err(left)?;
         }
         Err(refusal)
     }

@@ -205,6 +205,7 @@ impl Plan {
         let agent = Config {
             nested: None,
             is_opaque,
+            may_be_succeeded: remote.is_some() && !is_allocated,
             allows_warm: spec.ranks.warm,
             logs,
             node,

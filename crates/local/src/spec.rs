@@ -138,6 +138,7 @@ pub fn program(
         env,
         directory: directory.map(|directory| directory.display().to_string()),
         readiness: container.readiness.clone(),
+        is_instance: manifest.service.is_some(),
     }
 }
 

@@ -12,7 +12,7 @@ use remuster_core::{Signal, Time};
 
 use crate::v1::{self, router_status, routes};
 
-const SIGHTINGS: [(Sighting, router_status::Sighting); 7] = [
+const SIGHTINGS: [(Sighting, router_status::Sighting); 9] = [
     (Sighting::Starting, router_status::Sighting::Starting),
     (Sighting::Ready, router_status::Sighting::Ready),
     (Sighting::Draining, router_status::Sighting::Draining),
@@ -20,6 +20,8 @@ const SIGHTINGS: [(Sighting, router_status::Sighting); 7] = [
     (Sighting::Frozen, router_status::Sighting::Frozen),
     (Sighting::Stuck, router_status::Sighting::Stuck),
     (Sighting::Unreachable, router_status::Sighting::Unreachable),
+    (Sighting::Unready, router_status::Sighting::Unready),
+    (Sighting::Failing, router_status::Sighting::Failing),
 ];
 const BLAMES: [(Blame, routes::Blame); 3] = [
     (Blame::Unknown, routes::Blame::Unknown),
@@ -38,7 +40,8 @@ fn from_wire<A: Copy, B: Copy + Into<i32>>(table: &[(A, B)], number: i32) -> A {
 
 impl From<RouterStatus> for v1::RouterStatus {
     fn from(status: RouterStatus) -> v1::RouterStatus {
-        let Traffic { answered, refused, replayed, cut, waiting } = status.traffic;
+        let Traffic { answered, refused, failed, replayed, continued, cut, waiting } =
+            status.traffic;
         let instances = status.instances.into_iter().map(|(serial, sighting)| {
             router_status::Instance { serial: serial.0, sighting: to_wire(&SIGHTINGS, sighting) }
         });
@@ -53,6 +56,8 @@ impl From<RouterStatus> for v1::RouterStatus {
             last_death,
             answered,
             refused,
+            failed,
+            continued,
             replayed,
             cut,
             waiting,
@@ -62,7 +67,17 @@ impl From<RouterStatus> for v1::RouterStatus {
 
 impl From<v1::RouterStatus> for RouterStatus {
     fn from(status: v1::RouterStatus) -> RouterStatus {
-        let v1::RouterStatus { serial, answered, refused, replayed, cut, waiting, .. } = status;
+        let v1::RouterStatus {
+            serial,
+            answered,
+            refused,
+            failed,
+            replayed,
+            continued,
+            cut,
+            waiting,
+            ..
+        } = status;
         let instances = status.instances.iter();
         RouterStatus {
             serial: PodSerial(serial),
@@ -75,18 +90,19 @@ impl From<v1::RouterStatus> for RouterStatus {
                 frozen: death.frozen,
                 down: Duration::from_millis(death.down),
             }),
-            traffic: Traffic { answered, refused, replayed, cut, waiting },
+            traffic: Traffic { answered, refused, failed, replayed, continued, cut, waiting },
         }
     }
 }
 
 impl From<Routes> for v1::Routes {
-    fn from(Routes { stages, failure, barred, failed }: Routes) -> v1::Routes {
-        let target = |Target { serial, name, address, proven }| routes::Target {
+    fn from(Routes { stages, failure, barred, failed, service }: Routes) -> v1::Routes {
+        let target = |Target { serial, name, address, proven, is_unready }| routes::Target {
             serial: serial.0,
             name,
             address,
             proven,
+            is_unready,
         };
         let stage = |StageRoutes { replicas, placed, least, instances }| routes::Stage {
             replicas,
@@ -97,17 +113,25 @@ impl From<Routes> for v1::Routes {
         let fall =
             |(PodSerial(serial), blame)| routes::Failed { serial, blame: to_wire(&BLAMES, blame) };
         let stages = stages.into_iter().map(stage).collect();
-        v1::Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect() }
+        let service = service.and_then(|service| serde_json::to_string(&service).ok());
+        v1::Routes {
+            stages,
+            failure,
+            barred,
+            failed: failed.into_iter().map(fall).collect(),
+            service,
+        }
     }
 }
 
 impl From<v1::Routes> for Routes {
-    fn from(v1::Routes { stages, failure, barred, failed }: v1::Routes) -> Routes {
-        let target = |routes::Target { serial, name, address, proven }| Target {
+    fn from(v1::Routes { stages, failure, barred, failed, service }: v1::Routes) -> Routes {
+        let target = |routes::Target { serial, name, address, proven, is_unready }| Target {
             serial: PodSerial(serial),
             name,
             address,
             proven,
+            is_unready,
         };
         let stage = |routes::Stage { replicas, placed, least, instances }| StageRoutes {
             replicas,
@@ -118,7 +142,8 @@ impl From<v1::Routes> for Routes {
         let fall =
             |routes::Failed { serial, blame }| (PodSerial(serial), from_wire(&BLAMES, blame));
         let stages = stages.into_iter().map(stage).collect();
-        Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect() }
+        let service = service.and_then(|json| serde_json::from_str(&json).ok());
+        Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect(), service }
     }
 }
 
@@ -129,11 +154,13 @@ fn routes_and_statuses_survive_the_wire() {
         name: "a-b-0".into(),
         address: "[::1]:80".into(),
         proven: true,
+        is_unready: true,
     };
     let routes = Routes {
         stages: vec![StageRoutes { replicas: 3, placed: 1, least: 2, instances: vec![target] }],
         failure: Some("no room".into()),
         barred: true,
+        service: Some(Default::default()),
         failed: (1..).map(PodSerial).zip(BLAMES.map(|(blame, _)| blame)).collect(),
     };
     assert_eq!(Routes::from(v1::Routes::from(routes.clone())), routes);
@@ -143,7 +170,15 @@ fn routes_and_statuses_survive_the_wire() {
             serial: PodSerial(9),
             instances: (1..).map(PodSerial).zip(SIGHTINGS.map(|(sighting, _)| sighting)).collect(),
             last_death: Some(Death { at: Time(5), end, frozen: true, down }),
-            traffic: Traffic { answered: 1, refused: 2, replayed: 3, cut: 4, waiting: 5 },
+            traffic: Traffic {
+                answered: 1,
+                refused: 2,
+                replayed: 3,
+                cut: 4,
+                waiting: 5,
+                failed: 6,
+                continued: 7,
+            },
         };
         assert_eq!(RouterStatus::from(v1::RouterStatus::from(status.clone())), status);
     }

@@ -101,6 +101,7 @@ impl From<Profile> for v1::Profile {
     fn from(profile: Profile) -> v1::Profile {
         let (nodes_min, nodes_max) = profile.nodes.unwrap_or_default();
         v1::Profile {
+            wrapper_is_opaque: profile.wrapper.is_some_and(|wrapper| wrapper.is_opaque),
             wrapper_origin: profile.wrapper.map_or(0, |wrapper| wrapper.origin),
             torchrun: profile.torchrun(),
             name: profile.name,
@@ -122,8 +123,11 @@ impl From<Profile> for v1::Profile {
 impl From<v1::Profile> for Profile {
     fn from(wire: v1::Profile) -> Profile {
         Profile {
-            wrapper: (wire.wrapper_origin > 0)
-                .then_some(Wrapper { origin: wire.wrapper_origin, torchrun: wire.torchrun }),
+            wrapper: (wire.wrapper_origin > 0).then_some(Wrapper {
+                origin: wire.wrapper_origin,
+                torchrun: wire.torchrun,
+                is_opaque: wire.wrapper_is_opaque,
+            }),
             name: wire.name,
             launcher: wire.launcher,
             run_id: wire.run_id,

@@ -80,7 +80,7 @@ async fn converse(
         }
     };
     let mut socket =
-        WriteTimeout { stream, patience: pool.service.requests.deadline, stalled: None };
+        WriteTimeout { stream, patience: pool.service().requests.deadline, stalled: None };
     let service = service_fn(|request| {
         reset_on_close(request.version() == Version::HTTP_10);
         async { Ok::<_, Infallible>(relay::handle(pool, client, request).await) }

@@ -13,8 +13,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
 use crate::body::{Held, Overflow};
+use crate::claim::Claim;
 use crate::connection::{Closed, Connection};
-use crate::pool::Claim;
+use crate::health::Outcome;
 use crate::watch::{self, Answer};
 
 /// A dead process's port refuses a connection at once, so an instance that takes longer than this is only
@@ -27,18 +28,18 @@ struct Awaited<'a>(Option<Connection>, &'a Claim);
 
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
-        let Claim { pool, instance, .. } = self.1;
+        let Claim { pool, instance, route, .. } = self.1;
         let is_in_use = instance.is_ready() && !instance.withdrawn.get();
         let stream = self.0.take().filter(|_| is_in_use).and_then(Connection::into_stream);
         let Some(mut stream) = stream else { return };
-        let claim = pool.claim(instance, false);
+        let claim = Claim::new(pool, instance, *route, false);
         tokio::task::spawn_local(async move {
             let reply = async {
                 stream.shutdown().await?;
-                stream.read_u8().await.map(|_| claim.instance.note_sign())
+                stream.read_u8().await.map(|_| (claim.instance.note_sign(), claim.note_progress()))
             };
             tokio::select! {
-                _ = timeout(claim.pool.service.hang_timeout, reply) => {}
+                _ = timeout(claim.pool.service().hang_timeout, reply) => {}
                 () = claim.instance.failure() => {}
             }
         });
@@ -103,6 +104,7 @@ async fn explain_drop(claim: &Claim) -> Miss {
     if timeout(KNOCK_TIMEOUT, watch::knock(&claim.pool, claim.instance.address)).await
         != Ok(Answer::Closed)
     {
+        claim.conclude(Outcome::Failure);
         return Miss::Dropped;
     }
     claim.pool.sight(&claim.instance, Sighting::Closed);
@@ -137,16 +139,25 @@ pub async fn exchange(
             None => Box::pin(connect(claim)).await?,
         };
         sent = true;
+        claim.note_sent(now);
         let mut awaited = Awaited(None, claim);
         let response = awaited.0.insert(connection).send(request).await;
         let connection = awaited.0.take();
         let (head, body) = match response {
             Ok(response) => response.into_parts(),
             Err(Closed(true)) => return Err(Box::pin(explain_drop(claim)).await),
-            Err(Closed(false)) => return Err(Miss::Stale),
+            Err(Closed(false)) => {
+                claim.conclude(Outcome::Neutral);
+                return Err(Miss::Stale);
+            }
         };
         instance.note_sign();
-        let (length, limit) = (body.size_hint().exact(), pool.service.requests.body_bytes_max);
+        // A stream has not succeeded until it carries something.
+        let outcome = Outcome::of(head.status);
+        if outcome != Outcome::Success {
+            claim.conclude(outcome);
+        }
+        let (length, limit) = (body.size_hint().exact(), pool.service().requests.body_bytes_max);
         let is_unframed = length.is_none() && !head.headers.contains_key(TRANSFER_ENCODING);
         let mut source = Source { connection, body, is_unframed };
         let is_small = length.is_some_and(|length| length <= limit && pool.budget.has(length));
@@ -165,7 +176,11 @@ pub async fn exchange(
     tokio::select! {
         biased;
         () = instance.failure() => Err(if sent { Miss::Fell } else { Miss::Unreached }),
-        result = work => result,
+        result = work => result.inspect(|(_, begun)| {
+            if matches!(begun, Begun::Whole(_)) {
+                claim.conclude(Outcome::Success);
+            }
+        }),
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::time::Duration;
 
-use remuster_core::model::service::{Sighting, Target};
+use remuster_core::model::service::{Sighting, Stage, Target};
 use tokio::time::Instant;
 
 use crate::connection::Connection;
+use crate::health::{ROUTES, Record, Route, Verdict};
 use crate::notify::Notify;
 
 /// How long an idle connection is reused. It is below any common server's keep-alive (gunicorn's is 2 s), so
@@ -18,7 +20,18 @@ pub struct Instance {
     pub target: Target,
     pub address: SocketAddr,
     pub stage: usize,
+    /// The stage as it was when the instance appeared. An update changes it only for new ones.
+    pub spec: Stage,
     sighting: Cell<Sighting>,
+    pub verdict: Cell<Verdict>,
+    /// Whether the instance fails the router's probe, and whether it fails that of its own pod.
+    pub fails_probe: Cell<bool>,
+    pub fails_own_probe: Cell<bool>,
+    /// Counts the requests that it has failed.
+    pub failures: Cell<u64>,
+    records: [Record; ROUTES],
+    /// See [`crate::suspicion::Fall::latest_settled`].
+    pub latest_settled: Rc<Cell<Option<Instant>>>,
     /// Whether the instance has been removed from the routes.
     pub withdrawn: Cell<bool>,
     /// Whether the controller has declared the instance faulty.
@@ -36,8 +49,8 @@ pub struct Instance {
     pub asked: Cell<u64>,
     pub suspected: Cell<u64>,
     pub signs: Cell<u64>,
-    /// The value of `signs` when another instance last answered a request that this one held.
-    pub overtaken: Cell<Option<u64>>,
+    /// The route and its progress when another instance last answered a request that this one held.
+    pub overtaken: Cell<Option<(Route, u64)>>,
     /// Counts ticks. Few requests outlast one, and only those need timers of their own.
     pub ticks: Cell<u64>,
     /// Wakes waiters on each change and at each tick.
@@ -63,12 +76,19 @@ impl Drop for Counted<'_> {
 }
 
 impl Instance {
-    pub fn new(stage: usize, target: Target) -> Option<Instance> {
+    pub fn new(stage: usize, spec: Stage, target: Target) -> Option<Instance> {
         Some(Instance {
             address: target.address.parse().ok()?,
             sighting: Cell::new(if target.proven { Sighting::Ready } else { Sighting::Starting }),
             target,
             stage,
+            spec,
+            verdict: Cell::default(),
+            fails_probe: Cell::default(),
+            fails_own_probe: Cell::default(),
+            failures: Cell::default(),
+            records: std::array::from_fn(|_| Record::default()),
+            latest_settled: Rc::default(),
             withdrawn: Cell::default(),
             condemned: Cell::default(),
             doubts: Cell::default(),
@@ -91,6 +111,44 @@ impl Instance {
 
     pub fn is_ready(&self) -> bool {
         self.sighting() == Sighting::Ready
+    }
+
+    pub fn is_failing_probes(&self) -> bool {
+        self.fails_probe.get() || self.fails_own_probe.get()
+    }
+
+    /// Whether the instance is ready, and nothing speaks against it.
+    pub fn is_sound(&self) -> bool {
+        self.is_ready() && !self.is_failing_probes() && self.verdict.get() == Verdict::Sound
+    }
+
+    /// Whether a request on this route should go here only if all instances are like this one.
+    pub fn is_shunned(&self, route: Route) -> bool {
+        let record = self.record(route);
+        self.is_failing_probes()
+            || ((record.is_shunned() || !self.is_sound()) && !record.is_trial_due())
+    }
+
+    /// What the controller is told of the instance.
+    pub fn report(&self) -> Sighting {
+        match (self.sighting(), self.verdict.get()) {
+            (Sighting::Ready, Verdict::Unready) => Sighting::Unready,
+            (Sighting::Ready, Verdict::Failing) => Sighting::Failing,
+            (sighting, _) => sighting,
+        }
+    }
+
+    pub fn record(&self, route: Route) -> &Record {
+        &self.records[route.0]
+    }
+
+    pub fn loaded_routes(&self) -> impl Iterator<Item = Route> {
+        Route::all().filter(|&route| self.record(route).load.get() > 0)
+    }
+
+    /// Whether the instance is being taken away on purpose, so that no request is to blame for its end.
+    pub fn is_leaving(&self) -> bool {
+        self.withdrawn.get() && !self.condemned.get()
     }
 
     /// Records the instance's state, and returns whether it changed. `Closed` is final, since any process may

@@ -1,25 +1,32 @@
 //! The request path of a model service.
 //!
 //! ```text
-//! clients --> relay --> pool (who is next?) --> exchange --> instance of stage 1, 2, ...
-//!                        ^  ^
-//!     controller <--> link  watch (ready, closed, frozen, unreachable?)
+//! clients --> relay --> stage_request --> pool (who is next?) --> exchange --> instance
+//!               |                          ^  ^
+//!            stream, openai             link  probe (ready, failing?), watch (closed, frozen, unreachable?)
+//!                                         |
+//!                                     controller
 //! ```
 //!
 //! The router finds out by itself which instances work, and keeps its routes in a file. So it needs
 //! its controller only to learn of new ones. All of it runs on one thread, and takes no locks.
 
 mod body;
+mod claim;
 mod clients;
 mod connection;
 mod exchange;
 mod headers;
+mod health;
 mod instance;
 mod link;
 mod notify;
+mod openai;
 mod pool;
+mod probe;
 mod refusal;
 mod relay;
+mod stage_request;
 mod stream;
 mod suspicion;
 mod watch;

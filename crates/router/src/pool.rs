@@ -14,6 +14,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use crate::body::Budget;
+use crate::claim::Claim;
+use crate::health::{ROUTES, Route, Totals};
 use crate::instance::Instance;
 use crate::refusal::Refusal;
 use crate::suspicion::{Caution, History};
@@ -27,7 +29,7 @@ const SUSPECT_TICK: Duration = Duration::from_millis(50);
 const EXHAUSTED_FOR: Duration = Duration::from_millis(1500);
 
 pub struct Pool {
-    pub service: Service,
+    service: RefCell<Rc<Service>>,
     pub budget: Budget,
     pub traffic: RefCell<Traffic>,
     /// Notified when there is something to report to the controller.
@@ -44,45 +46,26 @@ pub struct Pool {
     exhausted_at: Cell<Option<Instant>>,
 }
 
-#[derive(Default)]
 struct Stage {
     instances: RefCell<Vec<Rc<Instance>>>,
     /// Where the search begins, so that instances of equal load take turns.
     turn: Cell<usize>,
     waiters: RefCell<VecDeque<Waiter>>,
+    totals: [Totals; ROUTES],
 }
 
 type Waiter = (History, oneshot::Sender<Result<Claim, Refusal>>);
 
-/// One request's claim on an instance, which counts towards that instance's load.
-pub struct Claim {
-    pub pool: Rc<Pool>,
-    pub instance: Rc<Instance>,
-    /// Set for a suspect request. The inner value is [`Instance::suspected`] when it arrived, or `None` if
-    /// another suspect was already there.
-    suspect: Option<Option<u64>>,
-}
-
-impl Claim {
-    pub fn is_only_suspect(&self) -> bool {
-        self.suspect == Some(Some(self.instance.suspected.get()))
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        let instance = &self.instance;
-        instance.load.update(|load| load - 1);
-        instance.suspects.update(|count| count - u32::from(self.suspect.is_some()));
-        if instance.is_finished() {
-            self.pool.leaving.borrow_mut().retain(|other| !other.is_finished());
-            self.pool.news.notify_one();
-        }
-        self.pool.dispatch(instance.stage);
-    }
-}
-
 impl Stage {
+    fn new() -> Stage {
+        let (instances, turn, waiters) = Default::default();
+        Stage { instances, turn, waiters, totals: std::array::from_fn(|_| Totals::default()) }
+    }
+
+    fn sound(&self) -> u32 {
+        self.instances.borrow().iter().filter(|instance| instance.is_sound()).count() as u32
+    }
+
     fn ready(&self) -> u32 {
         self.instances.borrow().iter().filter(|instance| instance.is_ready()).count() as u32
     }
@@ -90,12 +73,12 @@ impl Stage {
 
 impl Pool {
     pub fn new(service: Service) -> Rc<Pool> {
-        let stages = service.stages.iter().map(|_| Stage::default()).collect();
+        let stages = service.stages.iter().map(|_| Stage::new()).collect();
         let routes =
             Routes { stages: vec![<_>::default(); service.stages.len()], ..<_>::default() };
         Rc::new(Pool {
             budget: Budget::new(BUDGET_BYTES.max(service.requests.body_bytes_max * 4)),
-            service,
+            service: RefCell::new(service.into()),
             traffic: RefCell::default(),
             news: Notify::new(),
             routes: RefCell::new(routes),
@@ -107,7 +90,21 @@ impl Pool {
         })
     }
 
+    pub fn service(&self) -> Rc<Service> {
+        self.service.borrow().clone()
+    }
+
+    pub fn totals(&self, instance: &Instance, route: Route) -> &Totals {
+        &self.stages[instance.stage].totals[route.0]
+    }
+
     pub fn set_routes(self: &Rc<Pool>, mut routes: Routes) {
+        if let Some(updated) =
+            routes.service.as_ref().filter(|own| own.stages.len() == self.stages.len())
+        {
+            self.service.replace(updated.clone().into());
+        }
+        let service = self.service();
         routes.stages.resize(self.stages.len(), <_>::default());
         let mut leaving = self.leaving.take();
         for (position, (stage, wanted)) in self.stages.iter().zip(&routes.stages).enumerate() {
@@ -116,9 +113,12 @@ impl Pool {
                 instances.extract_if(.., |own| !wanted.instances.iter().any(|t| t.is(&own.target))),
             );
             for target in &wanted.instances {
-                if instances.iter().all(|own| !own.target.is(target))
-                    && let Some(instance) = Instance::new(position, target.clone()).map(Rc::new)
-                {
+                let new =
+                    || Instance::new(position, service.stages[position].clone(), target.clone());
+                if let Some(known) = instances.iter().find(|own| own.target.is(target)) {
+                    known.fails_own_probe.set(target.is_unready);
+                } else if let Some(instance) = new().map(Rc::new) {
+                    instance.fails_own_probe.set(target.is_unready);
                     tokio::task::spawn_local(watch::watch(self.clone(), instance.clone()));
                     instances.push(instance);
                 }
@@ -173,12 +173,13 @@ impl Pool {
         self.exhausted_at.get().is_some_and(|at| at.elapsed() < EXHAUSTED_FOR)
     }
 
-    fn review(self: &Rc<Pool>) {
+    pub fn review(self: &Rc<Pool>) {
         {
             let routes = self.routes.borrow();
             let counts = || self.stages.iter().map(Stage::ready).zip(&routes.stages);
             self.is_short.set(counts().any(|(ready, own)| ready < own.least.max(1)));
-            self.is_degraded.set(counts().any(|(ready, own)| ready < own.replicas));
+            let mut sound = self.stages.iter().map(Stage::sound).zip(&routes.stages);
+            self.is_degraded.set(sound.any(|(count, own)| count < own.replicas));
         }
         (0..self.stages.len()).for_each(|stage| self.dispatch(stage));
         self.news.notify_one();
@@ -189,15 +190,34 @@ impl Pool {
         let mut all: Vec<_> =
             leaving.iter().map(|i| (i.target.serial, Sighting::Draining)).collect();
         for stage in &self.stages {
-            all.extend(stage.instances.borrow().iter().map(|i| (i.target.serial, i.sighting())));
+            all.extend(stage.instances.borrow().iter().map(|i| (i.target.serial, i.report())));
         }
         all
     }
 
-    /// A count that grows whenever another instance of the same stage sends part of a reply.
-    pub fn signs_of_peers(&self, instance: &Instance) -> u64 {
+    pub fn has_sound_peer(&self, instance: &Instance) -> bool {
         let peers = self.stages[instance.stage].instances.borrow();
-        peers.iter().filter(|own| !own.target.is(&instance.target)).map(|own| own.signs.get()).sum()
+        peers.iter().any(|own| own.is_sound() && !own.target.is(&instance.target))
+    }
+
+    /// Whether the stage has all its instances, and this is the first of them.
+    pub fn is_first_of_all(&self, instance: &Instance) -> bool {
+        let stage = &self.stages[instance.stage];
+        stage.ready() >= self.routes.borrow().stages[instance.stage].replicas
+            && stage.instances.borrow().first().is_some_and(|own| own.target.is(&instance.target))
+    }
+
+    /// Whether the stage at `position` has a ready instance that has not refused the request.
+    pub fn has_untried(&self, position: usize, history: &History) -> bool {
+        self.stages[position].instances.borrow().iter().any(|own| history.may_try(own))
+    }
+
+    pub fn handle_released(self: &Rc<Pool>, instance: &Instance) {
+        if instance.is_finished() {
+            self.leaving.borrow_mut().retain(|other| !other.is_finished());
+            self.news.notify_one();
+        }
+        self.dispatch(instance.stage);
     }
 
     pub fn waiting(&self) -> u64 {
@@ -223,7 +243,8 @@ impl Pool {
         history: &History,
     ) -> Result<Option<Claim>, Refusal> {
         self.check()?;
-        let (stage, spec) = (&self.stages[position], &self.service.stages[position]);
+        let service = self.service.borrow();
+        let (stage, spec) = (&self.stages[position], &service.stages[position]);
         let routes = self.routes.borrow();
         let blame = |serial| routes.failed.iter().find(|own| own.0 == serial).map(|own| own.1);
         let caution = match history.falls.is_empty() {
@@ -246,30 +267,31 @@ impl Pool {
             _ if stage.ready() < routes.stages[position].placed.min(2) => return Ok(None),
             _ => {}
         }
-        let instances = stage.instances.borrow();
+        let (instances, route) = (stage.instances.borrow(), history.route);
         let turn = stage.turn.replace(stage.turn.get().wrapping_add(1));
         let (behind, ahead) = instances.split_at(turn % instances.len().max(1));
         let able = ahead.iter().chain(behind).filter(|instance| {
-            instance.is_ready()
+            history.may_try(instance)
                 && spec.concurrency.is_none_or(|max| instance.load.get() < max)
                 && (caution != Caution::Isolate || instance.suspects.get() == 0)
         });
         let best = able.min_by_key(|instance| {
             let own = Some(instance.target.serial);
             let avoided = (own != history.preferred, own == history.avoided);
-            (avoided, instance.doubts.get() > 0, instance.load.get())
+            (instance.is_shunned(route), avoided, instance.doubts.get() > 0, instance.load.get())
         });
-        Ok(best.map(|instance| self.claim(instance, !history.falls.is_empty())))
-    }
-
-    pub fn claim(self: &Rc<Pool>, instance: &Rc<Instance>, is_suspect: bool) -> Claim {
-        instance.load.update(|load| load + 1);
-        let suspect = is_suspect.then(|| {
-            instance.suspected.update(|count| count + 1);
-            let others = instance.suspects.replace(instance.suspects.get() + 1);
-            (others == 0).then_some(instance.suspected.get())
-        });
-        Claim { pool: self.clone(), instance: instance.clone(), suspect }
+        let Some(best) = best else { return Ok(None) };
+        let is_shunned = best.is_shunned(route);
+        if is_shunned && instances.iter().any(|own| history.may_try(own) && !own.is_shunned(route))
+        {
+            return Ok(None);
+        }
+        let mut claim = Claim::new(self, best, route, !history.falls.is_empty());
+        claim.is_trial = !is_shunned && best.record(route).is_shunned();
+        if claim.is_trial {
+            best.record(route).begin_trial(Instant::now());
+        }
+        Ok(Some(claim))
     }
 
     /// Waits for an instance, for at most the service's `wait` and not past `deadline`.
@@ -279,8 +301,9 @@ impl Pool {
         history: &History,
         deadline: Instant,
     ) -> Result<Claim, Refusal> {
-        let (stage, name) = (&self.stages[position], &self.service.stages[position].name);
-        let (requests, began) = (&self.service.requests, Instant::now());
+        let service = self.service();
+        let (stage, name) = (&self.stages[position], &service.stages[position].name);
+        let (requests, began) = (&service.requests, Instant::now());
         let (reply, mut answer) = oneshot::channel();
         {
             let mut waiters = stage.waiters.borrow_mut();
@@ -298,13 +321,18 @@ impl Pool {
                 waiters.push_back((history.clone(), reply));
             }
         }
-        let until = deadline.min(began + requests.wait);
-        while Instant::now() < until {
-            let tick = if history.falls.is_empty() { until } else { Instant::now() + SUSPECT_TICK };
+        // A suspect that is kept from a working instance waits for another, however slowly that loads.
+        let until = || match history.falls.is_empty() || stage.ready() == 0 {
+            true => deadline.min(began + requests.wait),
+            false => deadline,
+        };
+        while Instant::now() < until() {
+            let tick =
+                if history.falls.is_empty() { until() } else { Instant::now() + SUSPECT_TICK };
             tokio::select! {
                 biased;
                 Ok(answer) = &mut answer => return answer,
-                () = sleep_until(tick.min(until)) => self.dispatch(position),
+                () = sleep_until(tick.min(until())) => self.dispatch(position),
             }
         }
         let waited = Span(began.elapsed());

@@ -7,6 +7,9 @@ use serde_json::json;
 
 use crate::body::Reply;
 
+const LOST: &str = "lost";
+const FATAL: &str = "fatal_request";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     status: StatusCode,
@@ -35,16 +38,20 @@ impl Refusal {
 
     /// The error for a request that has reached an instance, and so may have had effects.
     pub fn lost(message: String) -> Refusal {
-        Refusal::new(StatusCode::BAD_GATEWAY, "lost", message)
+        Refusal::new(StatusCode::BAD_GATEWAY, LOST, message)
     }
 
     pub fn fatal(message: String) -> Refusal {
-        Refusal::new(StatusCode::BAD_GATEWAY, "fatal_request", message)
+        Refusal::new(StatusCode::BAD_GATEWAY, FATAL, message)
     }
 
     pub fn overloaded(message: String) -> Refusal {
         let refusal = Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message);
         Refusal { retry_after_s: Some(1), ..refusal }
+    }
+
+    pub fn out_of_memory() -> Refusal {
+        Refusal::overloaded("the router holds as many bodies as it may".into())
     }
 
     pub fn unavailable(message: String) -> Refusal {
@@ -54,6 +61,18 @@ impl Refusal {
 
     pub fn overdue(message: String) -> Refusal {
         Refusal::new(StatusCode::GATEWAY_TIMEOUT, "deadline", message)
+    }
+
+    pub fn because(self, more: &str) -> Refusal {
+        Refusal { message: format!("{}; {more}", self.message), ..self }
+    }
+
+    pub fn into_message(self) -> String {
+        self.message
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.kind == LOST
     }
 
     /// The error in OpenAI's format, which its clients raise as an exception, even from within a stream.
@@ -69,6 +88,10 @@ impl Refusal {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert("remuster-error", HeaderValue::from_static(self.kind));
         headers.extend(self.retry_after_s.map(|seconds| (RETRY_AFTER, seconds.into())));
+        if self.kind == FATAL {
+            // OpenAI's clients would send it twice more, and each time as a request with no history.
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         response
     }
 }

@@ -2,46 +2,92 @@
 
 use std::io;
 use std::mem::take;
+use std::rc::Rc;
 
 use futures_util::StreamExt;
 use futures_util::stream::unfold;
-use hyper::HeaderMap;
 use hyper::body::{Bytes, Frame};
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use hyper::http::response;
 use remuster_core::model::time::Span;
+use tokio::time::Instant;
 
 use crate::body::Reply;
+use crate::claim::Claim;
 use crate::exchange::Source;
-use crate::pool::Claim;
+use crate::health::Outcome;
+use crate::pool::Pool;
 use crate::refusal::Refusal;
 
 const LINE_BYTES_MAX: usize = 64 << 10;
 
-struct Flow {
+/// What a streamed reply is made from.
+pub trait Frames: 'static {
+    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal>;
+}
+
+/// One instance's streamed reply.
+pub struct Flow {
     source: Box<Source>,
-    claim: Claim,
-    takes_events: bool,
+    pub claim: Claim,
+    pub sent_at: Instant,
+    is_success: bool,
+    pub takes_events: bool,
     /// The unfinished line of an event stream. It is held back, since after a cut the error event would
     /// complete it.
     unended: Vec<u8>,
     first: Option<Frame<Bytes>>,
     /// Whether this stream is counted in its instance's `blocked`.
     is_blocked: bool,
+    /// Whether the stream's reader says what is progress, since it knows what the events mean.
+    pub is_interpreted: bool,
 }
 
-enum Step {
-    Flowing(Flow),
-    /// The error event has been handed over.
-    Cut,
+/// Whether these lines of an event stream are more than the comments that keep a connection alive.
+fn has_event(lines: &[u8]) -> bool {
+    lines
+        .split(|byte| b"\r\n".contains(byte))
+        .any(|line| !(line.is_empty() || line.starts_with(b":")))
 }
 
 impl Flow {
+    pub fn new(
+        head: &response::Parts,
+        first: Frame<Bytes>,
+        source: Box<Source>,
+        claim: Claim,
+        sent_at: Instant,
+    ) -> Flow {
+        let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
+        let takes_events =
+            head.headers.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
+                && !(head.headers.contains_key(CONTENT_ENCODING)
+                    || head.headers.contains_key(CONTENT_LENGTH));
+        let (is_success, first) = (Outcome::of(head.status) == Outcome::Success, Some(first));
+        let (unended, is_blocked, is_interpreted) = Default::default();
+        Flow {
+            source,
+            claim,
+            sent_at,
+            is_success,
+            takes_events,
+            unended,
+            first,
+            is_blocked,
+            is_interpreted,
+        }
+    }
+
+    pub fn may_be_continued(&self) -> bool {
+        self.claim.instance.spec.is_openai && self.takes_events && self.is_success
+    }
+
     fn block(&mut self, is_blocked: bool) {
         let was = std::mem::replace(&mut self.is_blocked, is_blocked);
         self.claim.instance.blocked.update(|count| count + u32::from(is_blocked) - u32::from(was));
     }
 
-    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
+    async fn next_lines(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
         loop {
             let frame = match self.first.take() {
                 None => self.read().await?,
@@ -70,7 +116,8 @@ impl Flow {
     async fn read(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
         self.block(false);
         let Flow { source, claim, .. } = self;
-        let (name, deadline) = (&claim.instance.target.name, claim.pool.service.requests.deadline);
+        let (name, deadline) =
+            (&claim.instance.target.name, claim.pool.service().requests.deadline);
         let lost = || Refusal::lost(format!("the reply is cut short, as {name} has failed"));
         let frame = tokio::select! {
             biased;
@@ -91,28 +138,44 @@ impl Drop for Flow {
     }
 }
 
-pub fn reply(head: &HeaderMap, first: Frame<Bytes>, source: Box<Source>, claim: Claim) -> Reply {
-    let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
-    let takes_events = head.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
-        && !(head.contains_key(CONTENT_ENCODING) || head.contains_key(CONTENT_LENGTH));
-    let (unended, first) = (Vec::new(), Some(first));
-    let flow = Flow { source, claim, takes_events, unended, first, is_blocked: false };
-    let rest = unfold(Step::Flowing(flow), |step| async move {
-        if let Step::Flowing(mut flow) = step {
-            let why = match flow.next().await {
-                Ok(frame) => return Some((Ok(frame?), Step::Flowing(flow))),
+impl Frames for Flow {
+    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
+        let frame = self.next_lines().await?;
+        let is_progress = |data: &Bytes| match self.takes_events {
+            _ if self.claim.route.is_safe() => true,
+            true => has_event(data),
+            // Some servers keep a connection alive with spaces before a reply in JSON.
+            false => !data.trim_ascii().is_empty(),
+        };
+        if self.is_success
+            && !self.is_interpreted
+            && frame.as_ref().and_then(Frame::data_ref).is_none_or(is_progress)
+        {
+            self.claim.note_progress();
+            self.claim.conclude(Outcome::Success);
+        }
+        Ok(frame)
+    }
+}
+
+pub fn reply(pool: &Rc<Pool>, takes_events: bool, frames: impl Frames) -> Reply {
+    // The state is `None` once the error event has been handed over.
+    let rest = unfold(Some((pool.clone(), frames)), move |state| async move {
+        if let Some((pool, mut frames)) = state {
+            let why = match frames.next().await {
+                Ok(frame) => return Some((Ok(frame?), Some((pool, frames)))),
                 Err(why) => why,
             };
-            flow.claim.pool.traffic.borrow_mut().cut += 1;
-            if flow.takes_events {
+            pool.traffic.borrow_mut().cut += 1;
+            if takes_events {
                 // The blank line ends whatever event was under way.
                 let event = format!("\n\nevent: error\ndata: {}\n\n", why.json());
-                return Some((Ok(Frame::data(event.into())), Step::Cut));
+                return Some((Ok(Frame::data(event.into())), None));
             }
         }
         // An error closes the connection at once, so what was handed over must first be sent.
         tokio::task::yield_now().await;
-        Some((Err(io::ErrorKind::ConnectionAborted.into()), Step::Cut))
+        Some((Err(io::ErrorKind::ConnectionAborted.into()), None))
     });
     Reply::Streamed(rest.boxed_local())
 }

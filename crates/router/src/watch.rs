@@ -1,4 +1,4 @@
-//! Finds out whether an instance is ready, and whether it and its node are still alive.
+//! Finds out whether an instance and its node are still alive, and whether its work goes on.
 //!
 //! Waits are counted in ticks, so that time in which the router was suspended does not count.
 
@@ -7,28 +7,22 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use http_body_util::Full;
-use hyper::Request;
-use hyper::header::HOST;
 use remuster_core::model::service::Sighting;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::connection::Connection;
+use crate::health::{ROUTES, Route};
 use crate::instance::{Counted, Instance};
 use crate::pool::Pool;
+use crate::probe::{self, CONNECT_EVERY};
 
-const PROBE_FIRST: Duration = Duration::from_millis(5);
-/// Connecting to a closed port costs nothing, so it is tried more often than a request, which the instance
-/// logs.
-const CONNECT_EVERY: Duration = Duration::from_millis(25);
-const REQUEST_EVERY: Duration = Duration::from_millis(250);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const TICK_MAX: Duration = Duration::from_millis(250);
 /// How many more requests a silent instance must get before it counts as stuck, when no peer is answering. It
 /// exceeds the times that clients retry one slow request.
 const FURTHER_REQUESTS_ALONE: u64 = 5;
+/// A route counts as quick after this many replies, none of which took a tenth of the early hang timeout.
+const QUICK_REPLIES_MIN: u64 = 100;
 /// Nothing listens on this port, so a live kernel refuses at once, however busy its instance is.
 const CLOSED_PORT: u16 = 1;
 
@@ -41,11 +35,13 @@ pub enum Answer {
 pub async fn watch(pool: Rc<Pool>, instance: Rc<Instance>) {
     let tend = async {
         if !instance.target.proven {
-            await_ready(&instance, pool.service.stages[instance.stage].probe.as_deref()).await;
+            probe::await_ready(&instance).await;
             pool.sight(&instance, Sighting::Ready);
         }
         let (pool, instance) = (&pool, &*instance);
         tokio::join!(
+            probe::keep_probing(pool, instance),
+            probe::judge(pool, instance),
             watch_process(pool, instance),
             watch_replies(pool, instance),
             watch_node(pool, instance)
@@ -64,30 +60,9 @@ pub async fn watch(pool: Rc<Pool>, instance: Rc<Instance>) {
     }
 }
 
-fn tick(pool: &Pool) -> Duration {
-    TICK_MAX.min(pool.service.hang_timeout.min(pool.service.requests.deadline) / 8)
-}
-
-async fn await_ready(instance: &Instance, probe: Option<&str>) {
-    let mut pause = PROBE_FIRST;
-    loop {
-        let longest = match (Connection::open(instance.address).await, probe) {
-            (Err(_), _) => CONNECT_EVERY,
-            (Ok(_), None) => return,
-            (Ok(mut connection), Some(path)) => {
-                let request = Request::get(path).header(HOST, &instance.target.address);
-                let Ok(request) = request.body(Full::default()) else { return };
-                let reply = timeout(PROBE_TIMEOUT, connection.send(request)).await;
-                // As in Kubernetes, any status from 200 to 399 passes.
-                if matches!(reply, Ok(Ok(own)) if (200..400).contains(&own.status().as_u16())) {
-                    return;
-                }
-                REQUEST_EVERY
-            }
-        };
-        sleep(pause).await;
-        pause = longest.min(pause * 2);
-    }
+pub fn tick(pool: &Pool) -> Duration {
+    let service = pool.service();
+    TICK_MAX.min(service.hang_timeout.min(service.requests.deadline) / 8)
 }
 
 /// Connects, sends nothing and hangs up. A running server then hangs up too, and logs nothing. For a frozen
@@ -118,13 +93,36 @@ pub async fn knock(pool: &Pool, address: SocketAddr) -> Answer {
     }
 }
 
+/// For how long the instance may take no connection while it is silent. A server with one thread takes none
+/// during a long request, so the early timeout needs evidence that this is not such a case.
+fn freeze_timeout(pool: &Pool, instance: &Instance) -> Duration {
+    let is_known = |route| {
+        let totals = pool.totals(instance, route);
+        instance.load.get() <= totals.accepts_at_load.get()
+            || (totals.successes() >= QUICK_REPLIES_MIN && !totals.has_been_slow.get())
+    };
+    let service = pool.service();
+    service
+        .early_hang_timeout
+        .filter(|_| instance.loaded_routes().all(is_known))
+        .unwrap_or(service.hang_timeout)
+}
+
 /// Calls [`knock`] when an instance owes a reply and is silent. If it stays silent, it is frozen.
 async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
-    let (hang, tick) = (pool.service.hang_timeout, tick(pool));
+    // The instance's signs before the last knock that it answered, and the work that it had by then.
+    let mut answered: Option<(u64, u32, Vec<Route>)> = None;
     loop {
-        let (signs, asked) = (instance.signs.get(), instance.asked.get());
+        let (signs, asked, tick) = (instance.signs.get(), instance.asked.get(), tick(pool));
+        let work = (instance.load.get(), Vec::from_iter(instance.loaded_routes()));
         let is_silent = || instance.signs.get() == signs && instance.blocked.get() == 0;
         sleep(tick).await;
+        if let Some((_, load, routes)) = answered.take().filter(|own| own.0 == instance.signs.get())
+        {
+            for route in routes.into_iter().filter(|_| instance.load.get() >= load) {
+                pool.totals(instance, route).accepts_at_load.update(|known| known.max(load));
+            }
+        }
         // The instance also owes replies to requests whose clients have stopped waiting.
         let owes = instance.load.get() > 0 || instance.asked.get() != asked;
         if !(owes && is_silent()) {
@@ -136,7 +134,7 @@ async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
                 sleep(tick).await;
                 silence = if pool.is_exhausted() { Duration::ZERO } else { silence + tick };
                 _doubt.get_or_insert_with(|| Counted::new(&instance.doubts));
-                if silence >= hang && is_silent() && instance.is_ready() {
+                if silence >= freeze_timeout(pool, instance) && is_silent() && instance.is_ready() {
                     pool.sight(instance, Sighting::Frozen);
                 }
             }
@@ -151,29 +149,51 @@ async fn watch_process(pool: &Rc<Pool>, instance: &Instance) {
             Answer::Alive if instance.sighting() == Sighting::Frozen => {
                 pool.sight(instance, Sighting::Ready)
             }
-            Answer::Alive => {}
+            Answer::Alive => answered = is_silent().then_some((signs, work.0, work.1)),
         }
     }
 }
 
-/// Finds an instance that runs, and yet answers none of the requests that it keeps getting. A few
+/// For how long an instance has owed replies on a route, with no progress there.
+#[derive(Clone, Copy, Default)]
+struct Silence {
+    progress: u64,
+    length: Duration,
+    /// The instance's requests and the stage's progress when the silence became too long.
+    overdue: Option<(u64, u64)>,
+}
+
+/// Finds an instance that runs, and yet answers none of the requests that it keeps getting on some route. A few
 /// that are slow prove nothing, unless its peers are answering meanwhile.
 async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
-    let (hang, tick) = (pool.service.hang_timeout, tick(pool));
+    let mut silences = [Silence::default(); ROUTES];
     loop {
-        let (signs, mut silence, mut overdue) = (instance.signs.get(), Duration::ZERO, None);
-        while instance.signs.get() == signs && instance.sighting() != Sighting::Stuck {
-            sleep(tick).await;
-            let owes =
-                instance.load.get() > 0 && instance.blocked.get() == 0 && !pool.is_exhausted();
-            silence += if owes { tick } else { Duration::ZERO };
-            if silence < hang || instance.signs.get() != signs {
+        let (service, tick) = (pool.service(), tick(pool));
+        let hang = service.hang_timeout;
+        sleep(tick).await;
+        let is_free = instance.blocked.get() == 0 && !pool.is_exhausted();
+        for (route, silence) in Route::all().zip(&mut silences) {
+            let (record, totals) = (instance.record(route), pool.totals(instance, route));
+            if record.progress.get() != silence.progress {
+                let is_slow =
+                    service.early_hang_timeout.is_some_and(|early| silence.length >= early / 10);
+                totals.has_been_slow.update(|was| was || is_slow);
+                *silence = Silence { progress: record.progress.get(), ..Silence::default() };
                 continue;
             }
-            let peers = pool.signs_of_peers(instance);
-            let (asked, peers_then) = *overdue.get_or_insert((instance.asked.get(), peers));
-            let further = if peers == peers_then { FURTHER_REQUESTS_ALONE } else { 1 };
-            if silence >= 2 * hang && instance.asked.get() >= asked + further && instance.is_ready()
+            let owes = is_free && record.load.get() > 0;
+            silence.length += if owes { tick } else { Duration::ZERO };
+            if silence.length < hang {
+                continue;
+            }
+            let (asked, of_stage) =
+                *silence.overdue.get_or_insert((record.asked.get(), totals.progress.get()));
+            let further =
+                if totals.progress.get() == of_stage { FURTHER_REQUESTS_ALONE } else { 1 };
+            if owes
+                && silence.length >= 2 * hang
+                && record.asked.get() >= asked + further
+                && instance.is_ready()
             {
                 pool.sight(instance, Sighting::Stuck);
             }
@@ -182,6 +202,7 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
             // If nothing has replaced it by then, it gets another chance.
             sleep(hang).await;
             pool.sight(instance, Sighting::Ready);
+            silences = [Silence::default(); ROUTES];
         }
     }
 }
@@ -190,7 +211,7 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
 /// found frozen instead.
 async fn watch_node(pool: &Rc<Pool>, instance: &Instance) {
     let (address, lease) =
-        (SocketAddr::new(instance.address.ip(), CLOSED_PORT), pool.service.lease);
+        (SocketAddr::new(instance.address.ip(), CLOSED_PORT), pool.service().lease);
     let tick = (lease / 5).min(Duration::from_secs(1));
     let (mut silence, mut _doubt) = (None, None);
     while !address.ip().is_loopback() {

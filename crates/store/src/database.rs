@@ -386,6 +386,11 @@ impl Database {
         Ok(Ok(()))
     }
 
+    /// Stores the secrets that an update is about to give a job, so that its state is saved without them.
+    pub fn keep_secrets(&self, uid: &Uid, job: &impl Recorded) -> Result<()> {
+        Ok(secrets::keep(&self.home, uid, job)?)
+    }
+
     /// Writes jobs, their changed records and the ledger's changes, all or nothing.
     pub fn save<'a, J: Recorded + 'a>(
         &mut self,

@@ -98,7 +98,9 @@ pub async fn run(launcher: UnixStream) -> io::Result<u8> {
                 }
                 _ => {
                     launcher_lives = false;
-                    node.handle_control(Control::Interrupt(Signal::KILL));
+                    // A controller on this node hears of that too, and knows whether another can take over.
+                    let may_go_on = node.facilities.config.may_be_succeeded;
+                    node.handle_control(if may_go_on { Control::Leave(Signal::KILL) } else { Control::Interrupt(Signal::KILL) });
                     node.handle_control(Control::Kill);
                 }
             },

@@ -40,7 +40,11 @@ impl Node {
     pub(super) fn wrapper(&self) -> Option<Wrapper> {
         let config = &self.facilities.config;
         let may_wrap = config.ranks == 1 && config.tasks.is_none();
-        config.nested.or(may_wrap.then_some(Wrapper { origin: config.incarnation, torchrun: 0 }))
+        config.nested.or(may_wrap.then_some(Wrapper {
+            origin: config.incarnation,
+            torchrun: 0,
+            is_opaque: config.is_opaque,
+        }))
     }
 
     /// Starts the wrapper, which has no place in the job until it gets to its torchrun.

@@ -162,7 +162,8 @@ impl Container {
             command.arg0("remuster");
         }
         let pid = process::spawn(command.stdout(to_stdout).stderr(to_stderr), &[], true)?;
-        let (began_at, prober) = (Instant::now(), Prober::new(self.program.readiness.clone()));
+        let (began_at, prober) =
+            (Instant::now(), Prober::new(self.program.readiness.clone(), self.program.is_instance));
         Ok(Run { pid, began_at, streams: [stdout, stderr], oom_counter: oom.track(pid), prober })
     }
 

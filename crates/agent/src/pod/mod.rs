@@ -92,6 +92,8 @@ pub struct Program {
     pub env: Vec<(String, String)>,
     pub directory: Option<String>,
     pub readiness: Option<Probe>,
+    /// Whether the program belongs to a service, whose probes go on for as long as it runs.
+    pub is_instance: bool,
 }
 
 enum Message {

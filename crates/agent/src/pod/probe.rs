@@ -16,22 +16,29 @@ use crate::process;
 /// Caps a network probe's timeout, since the pod can do nothing else while it waits for an answer.
 const NETWORK_TIMEOUT_MAX: Duration = Duration::from_secs(5);
 
+/// This is Kubernetes' default `failureThreshold`.
+const FAILURES_MAX: u32 = 3;
+
 pub(super) struct Prober {
-    /// The probe, or `None` once it has passed.
+    /// The probe, or `None` once it has passed for good.
     probe: Option<Probe>,
+    is_lasting: bool,
+    /// How many more failures in a row make the container unready. It is 0 while it is so.
+    failures_left: u32,
     /// When to try next, or to give up on the command that is running.
     at: Instant,
     running: Option<u32>,
 }
 
 impl Prober {
-    pub fn new(probe: Option<Probe>) -> Prober {
+    /// A probe that `is_lasting` goes on after it has passed.
+    pub fn new(probe: Option<Probe>, is_lasting: bool) -> Prober {
         let delay = probe.as_ref().map_or(Duration::ZERO, |probe| probe.initial_delay);
-        Prober { probe, at: Instant::now() + delay, running: None }
+        Prober { probe, is_lasting, failures_left: 0, at: Instant::now() + delay, running: None }
     }
 
     pub fn is_ready(&self) -> bool {
-        self.probe.is_none()
+        self.probe.is_none() || self.failures_left > 0
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
@@ -45,7 +52,9 @@ impl Prober {
     }
 
     fn note(&mut self, passed: bool) {
-        self.probe.take_if(|_| passed);
+        self.failures_left =
+            if passed { FAILURES_MAX } else { self.failures_left.saturating_sub(1) };
+        self.probe.take_if(|_| passed && !self.is_lasting);
         self.probe.iter().for_each(|probe| self.at = Instant::now() + probe.period);
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_core::model::record::{Phase, Summary};
-use remuster_core::model::service::State;
+use remuster_core::model::service::{State, UpdateState};
 use remuster_core::model::time::Span;
 use remuster_formats::quantity;
 
@@ -28,7 +28,7 @@ pub struct Args {
     /// Give up after this long, with exit code 124
     #[arg(long, value_name = "DURATION", value_parser = quantity::duration)]
     timeout: Option<Duration>,
-    /// Wait instead until a service is healthy; exits 0 only then
+    /// Wait instead until a service is healthy, and its update rolled out; exits 0 only then
     #[arg(long)]
     healthy: bool,
     /// Print the jobs as a JSON array
@@ -46,10 +46,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         return Err(Error::input(format!("{} is no service", job.name), "leave --healthy out"));
     }
     let is_there = |job: &Summary| match &job.service {
-        Some(service) if args.healthy => service.state == State::Healthy,
+        Some(service) if args.healthy => {
+            service.state == State::Healthy
+                && update_of(job).is_none_or(|own| own == UpdateState::Done)
+        }
         _ => job.phase == Phase::Completed,
     };
-    let is_settled = |job: &Summary| is_there(job) || job.phase.has_ended();
+    let is_rolled_back =
+        |job: &Summary| args.healthy && update_of(job) == Some(UpdateState::RolledBack);
+    let is_settled = |job: &Summary| is_there(job) || job.phase.has_ended() || is_rolled_back(job);
     jobs.iter()
         .filter(|job| job.phase == Phase::Pending)
         .for_each(|job| warn_if_stuck(&args.server, job));
@@ -82,6 +87,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Some(_) if jobs.iter().all(is_settled) => ExitCode::FAILURE,
         Some(_) => ExitCode::from(TIMED_OUT),
     })
+}
+
+fn update_of(job: &Summary) -> Option<UpdateState> {
+    Some(job.service.as_ref()?.update.as_ref()?.state)
 }
 
 fn warn_if_stuck(server: &Server, job: &Summary) {

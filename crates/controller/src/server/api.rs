@@ -135,6 +135,15 @@ impl Explanation {
             Phase::Pending if reason.is_empty() => "it is starting".into(),
             Phase::Pending => format!("it has not been taken{reason}"),
             phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
+            phase
+                if let Some(update) = job
+                    .service
+                    .iter()
+                    .flat_map(|own| &own.update)
+                    .find(|own| own.is_under_way()) =>
+            {
+                format!("it is {}, and {update}", phase.to_string().to_lowercase())
+            }
             phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
         };
         let (name, uid, queue) = (job.name.clone(), job.uid.clone(), job.queue.clone());

@@ -75,7 +75,7 @@ pub trait Backend {
     fn vacate(&mut self, uid: &Uid);
 
     /// Corrects what the job's tasks need, by what only the backend knows.
-    fn constrain(&self, _uid: &Uid, _shapes: &mut [Shape]) {}
+    fn constrain(&self, _job: &remuster_core::Job, _shapes: &mut [Shape]) {}
 
     fn cluster(&mut self) -> Option<&mut dyn Cluster> {
         None

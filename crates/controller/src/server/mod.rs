@@ -24,6 +24,7 @@ mod routers;
 mod scheduling;
 mod submissions;
 mod unrecorded;
+mod updates;
 
 pub use backend::{Backend, PodReport};
 pub use cluster::Cluster;

@@ -5,8 +5,6 @@ use std::time::Duration;
 use remuster_core::Job;
 use remuster_core::health::{Evidence, State, Subject};
 use remuster_core::job::Command;
-use remuster_core::model::id::Uid;
-use remuster_core::model::manifest::Manifest;
 use remuster_core::model::record::{Incident, Phase, Summary};
 use remuster_core::model::submission::Submission;
 use remuster_scheduler::Update;
@@ -54,7 +52,14 @@ impl<B: Backend> Engine<B> {
             News::Untaken(job) => {
                 let _ = self.recorder.database().mirror([(*job, &Changes::default())].into_iter());
             }
-            News::Update(uid, manifest) => self.update(&uid, manifest),
+            News::Update(uid, mut wanted) => {
+                apply_class(&self.cluster_classes, &mut wanted.scheduling);
+                if let (Err(refusal), Some(cluster)) =
+                    (self.update(&uid, wanted), self.backend.cluster())
+                {
+                    cluster.refuse(&uid, &refusal.cause, &refusal.hint);
+                }
+            }
             News::Reshaped(uid) => {
                 if let Some(entry) = self.index.get(&uid).ok().filter(|entry| entry.admitted) {
                     let shapes = scheduling::shapes(&self.backend, &entry.job);
@@ -135,24 +140,6 @@ impl<B: Backend> Engine<B> {
                     .into_iter()
                     .for_each(|c| c.refuse(job.uid(), &refusal.cause, &refusal.hint));
             }
-        }
-    }
-
-    fn update(&mut self, uid: &Uid, mut wanted: Box<Manifest>) {
-        apply_class(&self.cluster_classes, &mut wanted.scheduling);
-        let Ok(entry) = self.index.get(uid) else { return };
-        let reordered = entry.admitted && entry.job.manifest().scheduling != wanted.scheduling;
-        let done =
-            self.feed(uid, |entry, cx| entry.job.handle_command(cx, &Command::Update(wanted), ""));
-        if let (Some(Err(refusal)), Some(cluster)) = (done, self.backend.cluster()) {
-            return cluster.refuse(uid, &refusal.cause, &refusal.hint);
-        }
-        if let Some(entry) = self.index.get(uid).ok().filter(|entry| reordered && entry.admitted) {
-            let (now, ask) =
-                (self.clock.now(), Update::Ask(uid.into(), entry.job.asked().to_vec()));
-            self.scheduler.handle_updates(now, [Update::Remove(uid.into())]);
-            self.admit_again(uid);
-            self.scheduler.handle_updates(now, [ask]);
         }
     }
 

@@ -11,7 +11,7 @@ use super::{Backend, Engine};
 
 pub(super) fn shapes(backend: &impl Backend, job: &Job) -> Vec<Shape> {
     let mut shapes = Shape::of_tasks(job);
-    backend.constrain(job.uid(), &mut shapes);
+    backend.constrain(job, &mut shapes);
     shapes
 }
 

@@ -12,6 +12,7 @@ use remuster_scheduler::Update;
 use remuster_store::{ENVIRONMENT_SECRETS, Principal};
 
 use super::api::Refusal;
+use super::updates::Resubmission;
 use super::{Backend, Engine, NewJobs, scheduling};
 
 /// Bounds the server's memory, and the time that it takes to start.
@@ -45,7 +46,9 @@ impl<B: Backend> Engine<B> {
             return Vec::new();
         }
         let mut jobs_left = LIVE_JOBS_MAX.saturating_sub(self.live);
-        let admit = |(jobs, who): (NewJobs, Principal)| {
+        let mut updates = Vec::new();
+        let admit = |(mut jobs, who): (NewJobs, Principal)| {
+            updates.push_mut(Vec::new()).extend(self.take_resubmissions(&mut jobs, &who)?);
             let full = || Refusal::full(LIVE_JOBS_MAX);
             jobs_left = jobs_left.checked_sub(jobs.count()).ok_or_else(full)?;
             self.admit_all(jobs, &who)
@@ -54,7 +57,7 @@ impl<B: Backend> Engine<B> {
         let to_store: Vec<&[Job]> = admitted.iter().flatten().map(Vec::as_slice).collect();
         let stored = self.recorder.database().submit(&to_store, self.mode.serves_home);
         let mut verdicts = stored.map(Vec::into_iter).map_err(|error| Refusal::unstored(&error));
-        let accept = |jobs: Result<Vec<Job>, Refusal>| {
+        let accept = |(jobs, updates): (Result<Vec<Job>, Refusal>, Vec<Resubmission>)| {
             let jobs = jobs?;
             let refusal = match &mut verdicts {
                 Ok(verdicts) => {
@@ -66,9 +69,14 @@ impl<B: Backend> Engine<B> {
                 self.withdraw(&jobs);
                 return Err(refusal);
             }
-            Ok(jobs.into_iter().map(|job| self.begin(job)).collect())
+            let mut uids: Vec<Uid> = jobs.into_iter().map(|job| self.begin(job)).collect();
+            for Resubmission { position, uid, wanted } in updates {
+                self.update(&uid, wanted)?;
+                uids.insert(position, uid);
+            }
+            Ok(uids)
         };
-        admitted.into_iter().map(accept).collect()
+        admitted.into_iter().zip(updates).map(accept).collect()
     }
 
     fn admit_all(&mut self, jobs: NewJobs, who: &Principal) -> Result<Vec<Job>, Refusal> {

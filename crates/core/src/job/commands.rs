@@ -18,7 +18,8 @@ pub enum Command {
         replicas: Option<u32>,
         min_available: Option<u32>,
     },
-    /// Takes the counts and the priority of this manifest, which is otherwise the job's own.
+    /// Takes the counts and the priority of this manifest. If it describes a service, whatever else differs is
+    /// rolled out.
     Update(Box<Manifest>),
 }
 
@@ -118,6 +119,10 @@ fn update(
     if let Some(least) = wanted.min_success.filter(|&least| wanted.replicas() < least) {
         return Err(Refusal::too_few(wanted.replicas(), "minSuccess", least));
     }
+    Refusal::of_update(pods.manifest(), wanted).map_or(Ok(()), Err)?;
+    if let Work::Service(serving) = work {
+        serving.handle_update(cx, pods, wanted);
+    }
     let manifest = &mut pods.submission_mut().manifest;
     manifest.min_available = wanted.min_available;
     manifest.scheduling = wanted.scheduling.clone();
@@ -204,6 +209,16 @@ impl Refusal {
     fn too_few(total: u32, field: &str, least: u32) -> Refusal {
         let cause = format!("the job would have {total} replicas, and {field} is {least}");
         Refusal { cause, hint: format!("give it at least {least}") }
+    }
+
+    /// Why a service cannot be updated to `wanted`, if it cannot.
+    pub fn of_update(own: &Manifest, wanted: &Manifest) -> Option<Refusal> {
+        let cause = format!(
+            "{} is running, and an update cannot change {}",
+            own.name,
+            own.obstacle_to_update(wanted)?
+        );
+        Some(Refusal { cause, hint: "leave that as it is, or end the service first".into() })
     }
 
     pub fn ended(name: &str, phase: Phase) -> Refusal {

@@ -281,6 +281,11 @@ impl Job {
         self.pods.lifecycle().phase().is_final()
     }
 
+    /// Whether the job runs or is suspended, and is not on its way to an end.
+    pub fn takes_updates(&self) -> bool {
+        self.pods.lifecycle().ending().is_none_or(|ending| ending.phase == Phase::Aborted)
+    }
+
     /// Why the job has ended, or is about to.
     pub fn reason(&self) -> Option<&str> {
         self.pods.lifecycle().ending()?.reason.as_deref()
@@ -391,6 +396,12 @@ impl Job {
 
     pub fn service_summary(&self) -> Option<ServiceSummary> {
         self.serving().map(|serving| serving.summary(&self.pods))
+    }
+
+    /// The serials of a service's pods that get requests.
+    pub fn serving_pods(&self) -> impl Iterator<Item = PodSerial> {
+        let is_up = |own| self.serving().is_some_and(|serving| serving.is_up(&self.pods, own));
+        self.pods.replicas().pods().filter(move |&(own, _)| is_up(own)).map(|(_, pod)| pod.serial)
     }
 
     pub fn routes(&self) -> Option<&Routes> {

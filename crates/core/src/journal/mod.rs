@@ -353,7 +353,7 @@ impl Journal {
         let Incident { number, at_ms, .. } = incident;
         self.downtime_ms =
             self.downtime_ms.saturating_sub(incident.downtime_ms.take().unwrap_or(0));
-        self.insert(Incident { allocation: Some(allocation), ..incident });
+        self.insert(Incident { action: Action::Restart, allocation: Some(allocation), ..incident });
         self.begin_downtime(number, at_ms);
         self.publish(number);
     }

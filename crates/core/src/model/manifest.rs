@@ -39,6 +39,8 @@ pub struct Manifest {
     pub batch: Option<crate::model::batch::Batch>,
     /// Present if the job is a model service, whose tasks are its stages and then its routers.
     pub service: Option<crate::model::service::Service>,
+    /// While a service is being updated, the version to roll back to.
+    pub previous: Option<Box<Manifest>>,
     /// Present if the job's ranks have a manager of their own. Its pods are then plain ones.
     pub managed: Option<crate::model::manager::Terms>,
     /// After a hot switch, each replica that acts as another index of its task, or is vacant (`None`).
@@ -375,10 +377,15 @@ impl Manifest {
         before.map(|(_, task)| task.replicas).sum::<u32>() + self.identity(replica_id).index
     }
 
-    /// The replica's number when those of all tasks are counted from 0.
+    /// The replica's number when those of all tasks are counted from 0. The extra replicas of a rolling update
+    /// come after all others.
     pub fn ordinal(&self, replica_id: ReplicaId) -> u32 {
-        self.tasks[..replica_id.task as usize].iter().map(|task| task.replicas).sum::<u32>()
-            + self.identity(replica_id).index
+        let ReplicaId { task, index } = self.identity(replica_id);
+        let extra = index.checked_sub(self.tasks[task as usize].replicas);
+        match extra.zip(self.service.as_ref()) {
+            Some((extra, service)) => self.replicas() + extra * service.stages.len() as u32 + task,
+            None => self.tasks[..task as usize].iter().map(|own| own.replicas).sum::<u32>() + index,
+        }
     }
 }
 
@@ -408,6 +415,8 @@ stored! {
         "batch" => batch: Option<crate::model::batch::Batch>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         "service" => service: Option<crate::model::service::Service>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        "previous" => previous: Option<Box<Manifest>>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         "managed" => managed: Option<crate::model::manager::Terms>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]

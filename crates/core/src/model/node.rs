@@ -91,6 +91,8 @@ pub struct Wrapper {
     pub origin: u64,
     /// Which of the wrapper's calls of torchrun this agent replaces, counted from 1. It is 0 for the wrapper's own.
     pub torchrun: u32,
+    /// Whether the command is something other than a Python script, and so may well start torchrun.
+    pub is_opaque: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -408,6 +410,7 @@ stored! {
     struct Wrapper {
         "origin" => origin: u64,
         "torchrun" => torchrun: u32,
+        "is_opaque" => is_opaque: bool,
     }
 }
 

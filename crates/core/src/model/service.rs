@@ -27,6 +27,10 @@ pub struct Service {
     pub degrade: bool,
     /// An instance that has requests, and gives no sign for this long, is frozen.
     pub hang_timeout: Duration,
+    /// Takes the place of `hang_timeout` where a router knows that a sound instance would have given a sign.
+    pub early_hang_timeout: Option<Duration>,
+    /// An instance that fails for this long, while its peers succeed, is replaced.
+    pub unhealthy_timeout: Duration,
     /// A node that is silent for this long is lost.
     pub lease: Duration,
     /// The service counts as failed once it has been unable to answer for this long.
@@ -35,6 +39,8 @@ pub struct Service {
     pub head: Option<Head>,
     /// Whether the service's one router runs beside the controller rather than on a node.
     pub router_is_apart: bool,
+    /// The number of this version of the service. The first is 0, and each update has a higher one.
+    pub revision: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,12 +48,16 @@ pub struct Stage {
     pub name: String,
     /// Where each instance listens, if it has an address of its own.
     pub port: u16,
-    /// A path that must answer before an instance gets requests.
+    /// A path that answers while an instance can take requests.
     pub probe: Option<String>,
+    /// Whether the instances speak OpenAI's protocol, so that another can continue a stream.
+    pub is_openai: bool,
     /// The path to send requests to, in place of their own.
     pub path: Option<String>,
     /// The most requests that one instance gets at once, from each router.
     pub concurrency: Option<u32>,
+    /// The revision of the service in which this stage's instances last changed.
+    pub revision: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,7 +83,8 @@ pub struct Head {
 
 impl Default for Service {
     fn default() -> Service {
-        let deadline = Duration::from_secs(120);
+        // Half of this is still more than the 10 minutes for which OpenAI's clients wait.
+        let deadline = Duration::from_secs(1800);
         Service {
             host: "127.0.0.1".into(),
             port: 8080,
@@ -89,14 +100,22 @@ impl Default for Service {
             degrade: true,
             // This leaves half of the deadline for another instance to answer in.
             hang_timeout: deadline / 2,
+            early_hang_timeout: Some(Duration::from_secs(60)),
+            unhealthy_timeout: unhealthy_timeout(),
             lease: Duration::from_secs(5),
             // This is time enough to load some hundreds of gigabytes of weights.
             redeploy_timeout: Duration::from_secs(600),
             startup_timeout: Duration::from_secs(1800),
             head: None,
             router_is_apart: true,
+            revision: 0,
         }
     }
+}
+
+/// This is as long as Kubernetes' liveness probes take by default.
+fn unhealthy_timeout() -> Duration {
+    Duration::from_secs(30)
 }
 
 impl Service {
@@ -146,6 +165,47 @@ pub struct ServiceSummary {
     pub reason: Option<String>,
     pub listen: String,
     pub stages: Vec<StageSummary>,
+    /// The latest rolling update, if there has been one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<Update>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ServiceUpdate")]
+pub struct Update {
+    /// The updates of a service are numbered from 1.
+    pub revision: u32,
+    pub state: UpdateState,
+    /// Why it is rolled back.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum UpdateState {
+    Rolling,
+    Done,
+    RollingBack,
+    RolledBack,
+}
+
+impl Update {
+    pub fn is_under_way(&self) -> bool {
+        matches!(self.state, UpdateState::Rolling | UpdateState::RollingBack)
+    }
+}
+
+impl fmt::Display for Update {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = match self.state {
+            UpdateState::Rolling => "is being rolled out",
+            UpdateState::Done => "has been rolled out",
+            UpdateState::RollingBack => "is being rolled back",
+            UpdateState::RolledBack => "was rolled back",
+        };
+        write!(f, "update {} {state}", self.revision)?;
+        self.reason.iter().try_for_each(|reason| write!(f, ", as {reason}"))
+    }
 }
 
 impl ServiceSummary {
@@ -177,6 +237,8 @@ pub struct Routes {
     pub barred: bool,
     /// The instances that have recently failed, by serial. Routers take their requests away from them.
     pub failed: Vec<(PodSerial, Blame)>,
+    /// The settings that replace those with which the router was started, once there has been an update.
+    pub service: Option<Service>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -195,8 +257,10 @@ pub struct Target {
     pub serial: PodSerial,
     pub name: String,
     pub address: String,
-    /// Whether the instance has been ready before, in which case it is not probed again.
+    /// Whether the instance has been ready before, in which case it gets requests at once.
     pub proven: bool,
+    /// Whether the `readinessProbe` of the instance's own pod fails.
+    pub is_unready: bool,
 }
 
 impl Target {
@@ -246,6 +310,10 @@ pub enum Sighting {
     Closed,
     /// It takes no connection and answers nothing.
     Frozen,
+    /// It fails its probe or its requests while its peers succeed, and gets no traffic.
+    Unready,
+    /// It has been unready for long enough to be replaced.
+    Failing,
     /// It takes connections, and answers no request.
     Stuck,
     /// Its node answers nothing.
@@ -259,7 +327,11 @@ pub struct Traffic {
     pub answered: u64,
     /// Error replies that the router made itself, because it got none from a stage.
     pub refused: u64,
+    /// Those of the answered that an instance has given a status of 500 or more.
+    pub failed: u64,
     pub replayed: u64,
+    /// Streams that another instance has continued.
+    pub continued: u64,
     pub cut: u64,
     pub waiting: u64,
 }
@@ -303,11 +375,14 @@ stored! {
         "requests" => requests: Requests,
         "degrade" => degrade: bool,
         "hang_timeout" => hang_timeout: Duration,
+        #[serde(default)] "early_hang_timeout" => early_hang_timeout: Option<Duration>,
+        #[serde(default = "unhealthy_timeout")] "unhealthy_timeout" => unhealthy_timeout: Duration,
         "lease" => lease: Duration,
         "redeploy_timeout" => redeploy_timeout: Duration,
         "startup_timeout" => startup_timeout: Duration,
         "head" => head: Option<Head>,
         "router_is_apart" => router_is_apart: bool,
+        #[serde(default)] "revision" => revision: u32,
     }
 }
 
@@ -318,6 +393,8 @@ stored! {
         "probe" => probe: Option<String>,
         "path" => path: Option<String>,
         "concurrency" => concurrency: Option<u32>,
+        #[serde(default)] "is_openai" => is_openai: bool,
+        #[serde(default)] "revision" => revision: u32,
     }
 }
 
@@ -353,6 +430,7 @@ stored! {
         "failure" => failure: Option<String>,
         "barred" => barred: bool,
         "fallen" => failed: Vec<(PodSerial, Blame)>,
+        #[serde(default)] "service" => service: Option<Service>,
     }
 }
 
@@ -371,6 +449,7 @@ stored! {
         "name" => name: String,
         "address" => address: String,
         "proven" => proven: bool,
+        #[serde(default)] "is_unready" => is_unready: bool,
     }
 }
 

@@ -28,7 +28,10 @@ impl Submission {
         let mut words = self.manifest.command();
         let recovery = self.manifest.recovery.iter();
         words.extend(recovery.flat_map(|recovery| recovery.policy.restart_args.clone()));
-        self.inherited_secrets = secrets.within(&words).values().to_vec();
+        // Those of a service's earlier version stay, since it may be rolled back to.
+        let mut found = secrets.within(&words);
+        self.inherited_secrets.iter().for_each(|known| found.add(known));
+        self.inherited_secrets = found.values().to_vec();
     }
 
     pub fn secrets(&self) -> Secrets {

@@ -90,7 +90,7 @@ pub fn parse_for(target: Target, file: &str, bytes: &[u8]) -> Result<Jobs, Vec<P
         objects::read(&report, bytes, |objects| (jobs(target, objects), objects.is_empty()));
     if jobs.is_empty() && report.errors_seen() == 0 {
         let hint = format!(
-            "a job has `kind: Job` or `kind: {MODEL_SERVICE}`, and the apiVersion {REMUSTER} or {VOLCANO}"
+            "a job has `kind: Job` or `kind: {MODEL_SERVICE}`, and the apiVersion {REMUSTER} or {VOLCANO}; a PyTorchJob has kubeflow.org/v1"
         );
         let cause = if is_empty { "it is empty" } else { "it holds no job that remuster can read" };
         report.file_error(cause, &hint);

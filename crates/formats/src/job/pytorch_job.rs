@@ -166,8 +166,15 @@ fn plugins(roles: &[Role]) -> Node {
 fn variables(spec: Field, roles: &[Role]) -> Vec<(&'static str, String)> {
     let elastic = spec.get("elasticPolicy");
     let replicas: u32 = roles.iter().map(|role| role.replicas).sum();
-    let processes =
-        elastic.get("nProcPerNode").or(spec.get("nprocPerNode")).text().unwrap_or("auto");
+    let is_count = |text: &str| text.parse().is_ok_and(|count: u32| count > 0);
+    let processes = elastic.get("nProcPerNode").or(spec.get("nprocPerNode")).parse(
+        "a count of ranks",
+        |text| match is_count(text) || ["auto", "cpu", "gpu", "xpu"].contains(&text) {
+            true => Ok(text.to_owned()),
+            false => Err("write a number, or auto, cpu or gpu".to_owned()),
+        },
+    );
+    let processes = processes.as_deref().unwrap_or("auto");
     let mut variables =
         vec![("PYTHONUNBUFFERED", "1".into()), ("PET_NPROC_PER_NODE", processes.into())];
     if elastic.is_given() {

@@ -49,8 +49,10 @@ pub fn read(object: Field, target: Target, classes: &PriorityClasses) -> Parsed 
 
     let (mut manifest, mut service) = (spec::identity(metadata), settings(spec));
     let mut names = BTreeSet::new();
+    let replicas = spec.get("replicas").within(1..=INSTANCES_MAX);
     for field in job.tasks.clone() {
-        let (task, stage) = stage(&mut job, field);
+        let (mut task, stage) = stage(&mut job, field);
+        task.replicas = replicas.unwrap_or(task.replicas);
         if task.name == ROUTER {
             field.get("name").error("that is the name of the service's own routers", "rename it");
         } else if !task.name.is_empty() && !names.insert(task.name.clone()) {
@@ -116,6 +118,10 @@ fn settings(spec: Field) -> Service {
         port,
         degrade: recovery.get("degrade").flag().unwrap_or(default.degrade),
         hang_timeout: hang_timeout.unwrap_or(HANG_MIN.max(requests.deadline / 2)),
+        early_hang_timeout: default
+            .early_hang_timeout
+            .filter(|&early| hang_timeout.is_none() && early < requests.deadline / 2),
+        unhealthy_timeout: duration("unhealthyTimeout", default.unhealthy_timeout),
         lease: recovery.get("lease").parse("a lease", quantity::lease).unwrap_or(default.lease),
         redeploy_timeout: duration("timeout", default.redeploy_timeout),
         startup_timeout: duration("startupTimeout", default.startup_timeout),
@@ -177,9 +183,10 @@ fn stage<'a>(job: &mut Context<'a>, field: Field<'a>) -> (Task, Stage) {
         policy.warn("an instance that fails is replaced as a whole", "remove it");
     }
     let (processes, port) = (field.get("processes"), field.get("port"));
+    let replicas = field.get("replicas").within(1..=INSTANCES_MAX).unwrap_or(1);
     let task = Task {
         name: name.clone(),
-        replicas: field.get("replicas").within(1..=INSTANCES_MAX).unwrap_or(1),
+        replicas,
         processes: processes.within(1..=PROCESSES_MAX).unwrap_or(1),
         pod,
         ..Task::default()
@@ -195,7 +202,10 @@ fn stage<'a>(job: &mut Context<'a>, field: Field<'a>) -> (Task, Stage) {
         port: port.within(1..=u16::MAX).unwrap_or(PORT_DEFAULT),
         probe: path(field.get("probe")),
         path: path(field.get("path")),
+        is_openai: field.get("protocol").choice("protocol", &[("http", false), ("openai", true)])
+            == Some(true),
         concurrency: field.get("concurrency").positive(),
+        revision: 0,
     };
     (task, stage)
 }
@@ -204,7 +214,8 @@ fn stage<'a>(job: &mut Context<'a>, field: Field<'a>) -> (Task, Stage) {
 fn routers(job: &mut Context, service: &Service) -> Task {
     let replicas = job.spec.get("routers").within(1..=ROUTERS_MAX).unwrap_or(2);
     let containers = vec![Container { name: "main".into(), ..Container::default() }];
-    let grace = pod::GRACE_DEFAULT;
+    // A router exits as soon as it has answered what it holds.
+    let grace = pod::GRACE_DEFAULT.max(service.requests.deadline);
     let pod = Pod { containers, restart: Restart::OnFailure, grace, ..Pod::default() };
     let task = Task { name: ROUTER.into(), replicas: 1, processes: 1, pod, ..Task::default() };
     if service.router_is_apart {

@@ -3,6 +3,7 @@
 use remuster_controller::server::cluster::News;
 use remuster_core::Job;
 use remuster_core::Time;
+use remuster_core::job::Refusal;
 use remuster_core::model::manifest::{Labels, Manifest};
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::record::Summary;
@@ -11,6 +12,7 @@ use remuster_formats::Problem;
 use remuster_formats::job::{self, Parsed, Target};
 use serde_json::{Value, json};
 
+use super::versions::Version;
 use super::{JobObject, Reply, Taken};
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
 use crate::backend::Site;
@@ -55,7 +57,7 @@ fn counts(job: &Manifest) -> Counts {
     (tasks.collect(), job.min_available.map(|_| job.min_available()).filter(|&min| min > 0))
 }
 
-fn without_counts(spec: &Value) -> Value {
+pub(super) fn without_counts(spec: &Value) -> Value {
     let mut spec = spec.clone();
     let strip = |part: &mut Value| {
         let editable = ["replicas", "minAvailable", "priorityClassName", "routers"];
@@ -263,11 +265,19 @@ impl JobObject {
             }
         };
         needs.iter().for_each(|needs| site.world.learn_terms(needs));
-        site.news.push(News::Job(Box::new(self.submission(site, pod_builder.manifest.clone()))));
         (self.intake.draft, self.intake.counts) = (None, Some(counts(&pod_builder.manifest)));
         self.accept(site.now);
-        let (history, pods) = Default::default();
-        self.taken = Some(Taken { pod_builder, needs, history, pods, admitted: false });
+        let mut manifest = pod_builder.manifest.clone();
+        if let Some(taken) = &mut self.taken {
+            taken.add_version(
+                &mut manifest,
+                Version { spec: Value::clone(&pod_builder.spec), needs },
+            );
+            return site.news.push(News::Update(self.meta.uid.clone(), manifest.into()));
+        }
+        site.news.push(News::Job(Box::new(self.submission(site, manifest))));
+        let (versions, history, pods) = Default::default();
+        self.taken = Some(Taken { pod_builder, needs, versions, history, pods, admitted: false });
     }
 
     /// Kubernetes does not say who has made an object, so the namespace stands for its user.
@@ -286,12 +296,21 @@ impl JobObject {
     }
 
     fn read_edit(&mut self, site: &mut Site) {
-        let (Some(read), Some(Taken { pod_builder, .. })) = (self.read_spec(), &self.taken) else {
-            return;
-        };
+        let (Some(read), Some(taken)) = (self.read_spec(), &self.taken) else { return };
+        let own = &taken.pod_builder.manifest;
+        self.intake.draft = None;
         let wanted = match read {
-            Ok(job) if without_counts(&job.object["spec"]) == without_counts(&pod_builder.spec) => {
-                job.manifest
+            Ok(job) if without_counts(&job.object["spec"]) == without_counts(taken.latest().1) => {
+                // A version that was rolled back is still in the spec, and scaling must not roll it out again.
+                Manifest { service: None, ..job.manifest }
+            }
+            Ok(Parsed { manifest, mut object, .. }) if self.meta.is_service => {
+                if let Some(Refusal { cause, hint }) = Refusal::of_update(own, &manifest) {
+                    return self.refuse(site, NOT_APPLIED, format!("{cause}; {hint}"));
+                }
+                self.intake.draft =
+                    Some(site.pod_builder(&self.meta, manifest, object["spec"].take()));
+                return self.intake.check.reset();
             }
             Ok(_) => {
                 let why = "only replicas, minAvailable and priorityClassName can be changed, so the job runs on as it was; undo the edit, or replace the job";
@@ -299,7 +318,6 @@ impl JobObject {
             }
             Err(why) => return self.refuse(site, NOT_APPLIED, why),
         };
-        let own = &pod_builder.manifest;
         self.intake.counts = Some(counts(&wanted));
         let is_echo = std::mem::take(&mut self.intake.written).contains(&counts(&wanted));
         if (counts(&wanted) != counts(own) && !is_echo)
@@ -312,7 +330,9 @@ impl JobObject {
 
     /// The call, if one is needed, that writes the job's counts back to its spec after `remuster scale`.
     pub(super) fn write_counts(&mut self, site: &Site) -> Option<Call> {
-        let settled = self.intake.refusal.is_none() && self.intake.examined == self.meta.generation;
+        let settled = self.intake.refusal.is_none()
+            && !self.intake.is_under_way()
+            && self.intake.examined == self.meta.generation;
         let own = counts(
             &self.taken.as_ref().filter(|_| settled && !self.has_ended)?.pod_builder.manifest,
         );
@@ -327,6 +347,14 @@ impl JobObject {
             json!({"op": "test", "path": "/metadata/uid", "value": self.meta.uid}),
             json!({"op": "test", "path": "/metadata/generation", "value": self.meta.generation}),
         ];
+        // A service's own `replicas` stands for all its stages, so it can stay only while those are equal.
+        if !self.spec["replicas"].is_null() {
+            let stages = &own.0[..own.0.len() - 1];
+            patch.push(match stages.iter().all(|stage| *stage == stages[0]) {
+                true => json!({"op": "add", "path": "/spec/replicas", "value": stages[0].0}),
+                false => json!({"op": "remove", "path": "/spec/replicas"}),
+            });
+        }
         let mut set = |path: String, count: u32| {
             patch.push(json!({"op": "add", "path": path, "value": count}))
         };

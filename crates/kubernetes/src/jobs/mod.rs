@@ -14,7 +14,9 @@ pub mod record;
 #[cfg(test)]
 mod size_tests;
 pub mod status;
+mod versions;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -39,6 +41,7 @@ pub use self::intake::parse;
 use self::pods::Pods;
 use self::record::{Live, Record};
 use self::status::Writer;
+use self::versions::Versions;
 use crate::api::{Answer, Kind};
 use crate::backend::Site;
 use crate::needs::Needs;
@@ -79,6 +82,7 @@ struct Taken {
     pod_builder: Arc<PodBuilder>,
     /// The needs of each task's pods.
     needs: Vec<Needs>,
+    versions: Versions,
     history: Changes,
     pods: Pods,
     /// Whether a queue has accepted the job.
@@ -213,7 +217,7 @@ impl Jobs {
             }
             summary.uid.clone_from(&uid);
             (job.has_ended, job.expires_at) = (live.is_none(), expires_at);
-            if let Some(Live { job: Versioned(lifecycle), spec, needs }) = live {
+            if let Some(Live { job: Versioned(lifecycle), spec, needs, versions }) = live {
                 let (lifecycle, needs) = (lifecycle.into_owned(), needs.into_owned());
                 let Summary { ranks, pods, .. } = lifecycle.summary();
                 (summary.ranks, summary.pods) = (ranks, pods);
@@ -224,7 +228,14 @@ impl Jobs {
                 lifecycle.pod_orders().for_each(|(order, _)| pods.order(site.now, order, 0));
                 pods.follow(&lifecycle);
                 let history = history.clone().into_owned();
-                job.taken = Some(Taken { pod_builder, needs, history, pods, admitted: true });
+                job.taken = Some(Taken {
+                    pod_builder,
+                    needs,
+                    versions: versions.into_owned(),
+                    history,
+                    pods,
+                    admitted: true,
+                });
                 job.intake.resume(&status);
                 job.writer.resume(json);
                 restored.live.push(lifecycle);
@@ -344,9 +355,11 @@ impl Jobs {
         }
     }
 
-    pub fn constrain(&self, world: &World, uid: &Uid, shapes: &mut [Shape]) {
-        let Some(Taken { pod_builder, needs, pods, .. }) = self.taken(uid) else { return };
-        for (task, (shape, needs)) in shapes.iter_mut().zip(needs).enumerate() {
+    pub fn constrain(&self, world: &World, job: &Job, shapes: &mut [Shape]) {
+        let Some(taken @ Taken { pod_builder, pods, .. }) = self.taken(job.uid()) else { return };
+        for (task, (shape, needs)) in
+            shapes.iter_mut().zip(taken.needs_of(job.manifest())).enumerate()
+        {
             let Shape { resources, node_selector, mut constraints, .. } = world.shape(needs);
             constraints.affinities.extend(pod_builder.pinned_node(task).map(|node| {
                 let (key, operator) = (NODE_NAME.into(), "In".into());
@@ -418,9 +431,7 @@ impl Jobs {
         let Some(job) = self.all.get_mut(lifecycle.uid()) else { return };
         let Some(taken) = &mut job.taken else { return };
         taken.admitted = true;
-        if taken.pod_builder.manifest != *lifecycle.manifest() {
-            Arc::make_mut(&mut taken.pod_builder).manifest.clone_from(lifecycle.manifest());
-        }
+        taken.follow(lifecycle.manifest());
         if !taken.pod_builder.avoided.iter().eq(lifecycle.avoided_nodes()) {
             Arc::make_mut(&mut taken.pod_builder).avoided =
                 lifecycle.avoided_nodes().cloned().collect();
@@ -445,7 +456,10 @@ impl Jobs {
         );
         if changed {
             let (spec, needs) = (&*taken.pod_builder.spec, &taken.needs);
-            let live = (!job.has_ended).then(|| Live::of(lifecycle, spec, needs));
+            let live = (!job.has_ended).then(|| Live {
+                versions: Cow::Borrowed(&taken.versions),
+                ..Live::of(lifecycle, spec, needs)
+            });
             let record = Record::of(summary, &taken.history, job.expires_at, live);
             let json = record.to_json();
             if job.has_ended {

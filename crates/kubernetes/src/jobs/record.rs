@@ -15,6 +15,7 @@ use remuster_store::state::Versioned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::versions::Versions;
 use crate::needs::Needs;
 
 /// A record begins with its version and a colon. Then comes JSON, through zlib and base64.
@@ -48,11 +49,18 @@ pub struct Live<'a> {
     /// The spec as it was accepted, whatever has been edited since.
     pub spec: Cow<'a, Value>,
     pub needs: Cow<'a, [Needs]>,
+    #[serde(default)]
+    pub versions: Cow<'a, Versions>,
 }
 
 impl<'a> Live<'a> {
     pub fn of(job: &'a Job, spec: &'a Value, needs: &'a [Needs]) -> Live<'a> {
-        Live { job: Versioned(Cow::Borrowed(job)), spec: Cow::Borrowed(spec), needs: needs.into() }
+        Live {
+            job: Versioned(Cow::Borrowed(job)),
+            spec: Cow::Borrowed(spec),
+            needs: needs.into(),
+            versions: Cow::default(),
+        }
     }
 }
 
@@ -132,7 +140,7 @@ fn a_record_of_the_first_format_opens_whole() {
     let status = include_str!("../../../../tests/fixtures/status-1.json");
     let status: super::status::Status = serde_json::from_str(status).unwrap();
     let (_, record) = Record::unpack(&status.record, "key").unwrap();
-    let Live { job: Versioned(lifecycle), spec, needs } = record.live.unwrap();
+    let Live { job: Versioned(lifecycle), spec, needs, .. } = record.live.unwrap();
     let job = lifecycle.summary();
     assert_eq!((job.attempts, job.retries_used, job.retries_left, job.ranks.len()), (2, 1, 2, 2));
     assert_eq!((&*lifecycle.submission().key, lifecycle.pod_orders().count()), ("key", 2));

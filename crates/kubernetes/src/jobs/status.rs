@@ -8,7 +8,7 @@ use remuster_core::Time;
 use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodPhase;
 use remuster_core::model::record::{Incident, Phase, Summary};
-use remuster_core::model::service::ServiceSummary;
+use remuster_core::model::service::{ServiceSummary, UpdateState};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,6 +18,7 @@ use crate::api::{self, Answer, Api, Failure, Patch};
 use crate::backend::Site;
 use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Input, Throttle, Tone, Waiting};
+use crate::pod_builder::JOB_UID;
 
 /// Ranks wait this long for their job's record, and are then recovered without it.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -35,6 +36,11 @@ pub struct Status {
     pub state: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub ready: String,
+    /// The ready instances of a ModelService's first stage. With `selector`, this is its scale.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u32>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub selector: String,
     /// Why the job waits, or why it has ended.
     pub message: String,
     pub queue: String,
@@ -49,7 +55,7 @@ pub struct Status {
     pub incidents: u32,
     pub last_incident: String,
     pub downtime_ms: u64,
-    /// The conditions are Accepted, Scheduled, Running, Completed and Failed.
+    /// The conditions are Accepted, Scheduled, Running, Completed and Failed, and for a ModelService Updated.
     pub conditions: Vec<Condition>,
     pub observed_generation: u64,
     /// The term of the leader that wrote this status. A leader of an earlier term leaves it alone.
@@ -216,6 +222,7 @@ impl Writer {
         let failure = job.service.as_ref().and_then(|service| service.reason.as_deref());
         let message =
             job.reason.as_deref().or(failure).or(wait.map(|wait| &*wait.cause)).unwrap_or_default();
+        let first_stage = job.service.as_ref().and_then(|service| service.stages.first());
         let reason = wait.map(|wait| camel_case(&wait.reason));
         let event = |tone, reason, text: &str| {
             site.outbox.event(now, (meta.kind(), meta), tone, reason, text)
@@ -237,6 +244,12 @@ impl Writer {
                 phase: phase.clone(),
                 state: job.service.as_ref().map(|own| own.state.to_string()).unwrap_or_default(),
                 ready: job.service.as_ref().map(ServiceSummary::ready).unwrap_or_default(),
+                replicas: first_stage.map(|stage| stage.ready),
+                selector: first_stage
+                    .map(|stage| {
+                        format!("{JOB_UID}={},volcano.sh/task-spec={}", meta.uid, stage.name)
+                    })
+                    .unwrap_or_default(),
                 message: message.into(),
                 queue: job.queue.clone().unwrap_or_default(),
                 pending: count(PodPhase::Pending),
@@ -264,6 +277,11 @@ impl Writer {
                 reason.as_deref().unwrap_or(&phase),
                 message,
             );
+            if let Some(update) = job.service.as_ref().and_then(|service| service.update.as_ref()) {
+                let (is_done, state) =
+                    (update.state == UpdateState::Done, format!("{:?}", update.state));
+                status.set(now, "Updated", is_done, &state, &update.to_string());
+            }
             if job.phase.is_final() {
                 let end = if job.phase == Phase::Completed { "Completed" } else { "Failed" };
                 status.set(now, end, true, &phase, message);

@@ -56,10 +56,7 @@ impl PodBuilder {
         }
         if let Some(svc) = &plugins.svc {
             let hosts = json!({"data": self.host_files()});
-            if !self.create(api, Kind::CONFIG_MAP, self.own_name("svc"), hosts.clone()).await? {
-                let path = Kind::CONFIG_MAP.path(&self.meta.namespace, &self.own_name("svc"));
-                api.patch(&path, Patch::Merge, &hosts).await?;
-            }
+            self.put(api, Kind::CONFIG_MAP, self.own_name("svc"), hosts).await?;
             if !svc.disable_network_policy {
                 let peers = json!({"matchLabels": own_pods});
                 let policy =
@@ -85,6 +82,10 @@ impl PodBuilder {
         }
         if let Some(service) = &self.manifest.service {
             self.create_service(api, self.meta.name.clone(), self.front(service)).await?;
+            for task in &self.manifest.tasks {
+                let budget = json!({"spec": self.disruption_budget(task)});
+                self.put(api, Kind::DISRUPTION_BUDGET, self.own_name(&task.name), budget).await?;
+            }
         } else if self.has_service() {
             let unready = plugins.svc.as_ref().is_none_or(|svc| svc.publish_not_ready_addresses);
             let spec = json!({"clusterIP": "None", "selector": own_pods, "publishNotReadyAddresses": unready});
@@ -122,6 +123,14 @@ impl PodBuilder {
         let made = self.create(api, Kind::SERVICE, name.clone(), body).await?;
         made.then_some(())
             .ok_or(Failure::new(0, format!("an earlier Service {name} has yet to go")))
+    }
+
+    /// Creates an object that the job owns, or brings it up to date.
+    async fn put(&self, api: &Api, kind: Kind, name: String, object: Value) -> Answer<()> {
+        if !self.create(api, kind, name.clone(), object.clone()).await? {
+            api.patch(&kind.path(&self.meta.namespace, &name), Patch::Merge, &object).await?;
+        }
+        Ok(())
     }
 
     /// Creates an object that the job owns. Returns false if it exists already.

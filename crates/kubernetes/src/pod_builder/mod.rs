@@ -30,6 +30,8 @@ pub const ORDINAL: &str = "remuster.dev/ordinal";
 pub const TASKS: &str = "remuster.dev/tasks";
 /// The annotation that tells whether a pod that was created to wait for capacity still matches its job.
 pub const FINGERPRINT: &str = "remuster.dev/fingerprint";
+/// The readiness gate of a service's instance, which is open while it gets requests.
+pub const SERVING: &str = "remuster.dev/serving";
 pub const KUBE_SCHEDULER: &str = "default-scheduler";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 /// An agent's lease ends only after ten lost reports, yet a spare takes over long before Kubernetes acts.
@@ -138,10 +140,12 @@ impl PodBuilder {
         if self.manifest.service.is_some() { "stages" } else { "tasks" }
     }
 
-    /// A hash that changes with whatever scaling or a hot switch can change in a pod.
+    /// A hash that changes with whatever scaling, a hot switch or an update can change in a pod.
     pub fn fingerprint(&self) -> String {
         let counts: Vec<u32> = self.manifest.tasks.iter().map(|task| task.replicas).collect();
+        let revision = self.manifest.service.as_ref().map_or(0, |service| service.revision);
         match &self.manifest.stand_ins[..] {
+            [] if revision > 0 => short_hash(&format!("{counts:?}{revision}")),
             [] => short_hash(&format!("{counts:?}")),
             stand_ins => short_hash(&format!("{counts:?}{stand_ins:?}")),
         }

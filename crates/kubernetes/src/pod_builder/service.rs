@@ -1,5 +1,6 @@
 //! The pods of a model service, and the Service that leads to its routers.
 
+use remuster_core::model::manifest::Task;
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::service::{ROUTER, Service};
 use remuster_protocol::arguments::instance_arguments;
@@ -7,7 +8,7 @@ use remuster_protocol::arguments::router_arguments;
 use serde_json::{Value, json};
 
 use super::agent::{DIRECTORY, make_sidecars};
-use super::{JOB_UID, PodBuilder, items, prepend, push, variable};
+use super::{JOB_UID, PodBuilder, SERVING, items, prepend, push, variable};
 
 /// The port inside a router's pod. It is unprivileged, so any user may listen on it.
 const ROUTER_PORT: u16 = 8080;
@@ -56,6 +57,7 @@ impl PodBuilder {
             "containers": [main],
             "volumes": [{"name": "routes", "emptyDir": {}}],
             "automountServiceAccountToken": false,
+            "terminationGracePeriodSeconds": self.manifest.tasks[service.stages.len()].pod.grace.as_secs(),
             "tolerations": of_stages("tolerations"),
             "imagePullSecrets": of_stages("imagePullSecrets"),
         }})
@@ -67,6 +69,7 @@ impl PodBuilder {
             spec["enableServiceLinks"] = false.into();
         }
         let Some(stage) = service.stages.get(replica_id.task as usize) else { return };
+        push(&mut spec["readinessGates"], json!({"conditionType": SERVING}));
         let own =
             [("PORT", &*stage.port.to_string()), ("HOST", self.all_addresses())].map(variable);
         for container in spec["containers"].as_array_mut().into_iter().flatten() {
@@ -79,6 +82,16 @@ impl PodBuilder {
             push(&mut spec["containers"][0]["volumeMounts"], shared);
         }
         make_sidecars(spec);
+    }
+
+    /// The `spec` of a PodDisruptionBudget that lets a drain take one of the task's pods at a time.
+    pub(super) fn disruption_budget(&self, task: &Task) -> Value {
+        json!({
+            "selector": {"matchLabels": {JOB_UID: self.meta.uid, "volcano.sh/task-spec": task.name}},
+            // With `maxUnavailable`, Kubernetes would count every stage by the service's one scale.
+            "minAvailable": task.replicas.saturating_sub(1),
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        })
     }
 
     /// The `spec` of the Service that clients use.

@@ -215,7 +215,15 @@ impl Scheduler {
             return self.reserved_for("the capacity that it could use", holder);
         }
         let (reason, cause) = misfit(need, &planner(), "there is capacity");
-        wait(reason.unwrap_or(Reason::NoCapacity), cause, REMEDY)
+        let kept =
+            match self.cluster.hosts.iter().filter(|(_, host)| host.spare_of.is_some()).count() {
+                0 => String::new(),
+                count => format!(
+                    ", besides {} that queues keep for their recoveries",
+                    plural(count, "spare node")
+                ),
+            };
+        wait(reason.unwrap_or(Reason::NoCapacity), cause + &kept, REMEDY)
     }
 
     fn why_impossible(&self, request: &Request) -> Wait {

@@ -140,6 +140,9 @@ impl World {
             } else {
                 let mut edited = manifest.clone();
                 edited.tasks[0].replicas = replicas;
+                if edited.service.is_some() {
+                    edited.tasks[0].pod.hostname = Some(format!("version-{}", env.rng.u32(..3)));
+                }
                 Command::Update(edited)
             }
         } else {
@@ -196,7 +199,11 @@ impl World {
         });
         let yields = has_rivals && self.env.now >= SERVICES_YIELD_AT && !stored.asked().is_empty();
         let has_settled = self.env.now >= FAULTS_UNTIL + Duration::from_secs(15);
-        if (state == service::State::Healthy && has_settled) || yields {
+        let update = stored.service_summary().and_then(|summary| summary.update);
+        // With no capacity for a surge, an update of one replica waits until its time is up.
+        let is_updated =
+            update.is_none_or(|update| !update.is_under_way()) || !stored.asked().is_empty();
+        if (state == service::State::Healthy && has_settled && is_updated) || yields {
             self.command(job, Command::Cancel)?;
         }
         Ok(())

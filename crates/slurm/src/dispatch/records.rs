@@ -93,8 +93,8 @@ pub fn cause_of_leaving(report: &Report) -> Option<&Incident> {
         .incidents
         .last()
         .filter(|last| last.class == Class::Device && last.allocation.is_none())?;
-    let has_not_run_since =
-        last.attempt + 1 == report.job.attempts && last.action == Action::Restart;
+    let has_not_run_since = last.attempt + 1 == report.job.attempts
+        && matches!(last.action, Action::Restart | Action::None);
     has_not_run_since.then_some(last)
 }
 

@@ -58,11 +58,14 @@ fn spellings(job: &impl Recorded) -> Vec<String> {
 
 /// Stores the job's secrets, if it has any, so that [`reveal`] can put them back.
 pub fn keep(home: &Home, uid: &Uid, job: &impl Recorded) -> io::Result<()> {
-    let spellings = spellings(job);
-    if spellings.is_empty() || file(home, uid).exists() {
+    let mut fresh = spellings(job);
+    if fresh.is_empty() {
         return Ok(());
     }
-    write_json(&file(home, uid), &spellings)
+    // An update of a service adds to them. Those that are there keep their numbers.
+    let known: Vec<String> = read_json(&file(home, uid))?.unwrap_or_default();
+    fresh.retain(|spelling| !known.contains(spelling));
+    if fresh.is_empty() { Ok(()) } else { write_json(&file(home, uid), &[known, fresh].concat()) }
 }
 
 pub fn forget(home: &Home, uid: &Uid) -> io::Result<()> {
@@ -79,7 +82,9 @@ pub fn conceal(home: &Home, uid: &Uid, job: &impl Recorded) -> Result<String> {
         // The numbers are those of the file, which another version may have written.
         spellings = read_json(&file(home, uid))?.unwrap_or(spellings);
     }
-    for (number, spelling) in spellings.iter().enumerate() {
+    let mut numbered: Vec<_> = spellings.iter().enumerate().collect();
+    numbered.sort_by_key(|(_, spelling)| std::cmp::Reverse(spelling.len()));
+    for (number, spelling) in numbered {
         state = state.replace(spelling, &placeholder(uid, number));
     }
     Ok(state)

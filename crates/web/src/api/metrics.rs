@@ -132,7 +132,9 @@ fn of_services(services: &[ServiceSurvey]) -> [Samples; 4] {
             let outcomes = [
                 ("answered", own.answered),
                 ("refused", own.refused),
+                ("failed", own.failed),
                 ("replayed", own.replayed),
+                ("continued", own.continued),
                 ("cut", own.cut),
             ];
             requests.extend(outcomes.map(|(outcome, count)| {

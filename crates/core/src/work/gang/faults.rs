@@ -25,6 +25,8 @@ const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(100);
 /// The driver may need most of a minute to free the GPU memory of a rank that was killed. The default budget's
 /// retries span that.
 const GPU_MEMORY_PAUSE: Duration = Duration::from_secs(20);
+const PAST_TORCHRUN: &str =
+    "its script failed after its torchrun had finished, so that is not run again";
 const FINISHED: &str = "its script had finished, so it is not run again";
 
 impl Gang {
@@ -51,6 +53,10 @@ impl Gang {
                 finding.no_restart = Some(ENDED_ON_PURPOSE.into());
                 finding.hint =
                     Some("to have it restarted after this too, set --max-restarts".into());
+            } else if self.is_past_torchrun() && finding.class == Class::User {
+                finding.no_restart = Some(PAST_TORCHRUN.into());
+                finding.hint =
+                    Some("to have the whole script run again, set --max-restarts".into());
             }
             self.rank_fault(cx, finding);
         } else if self.stage == Stage::Running {

@@ -48,6 +48,13 @@ impl Gang {
         self.group.assigned().any(|(_, member)| member.status.profile.torchrun() > 0)
     }
 
+    /// Whether a restart would run a torchrun again that has finished, which the user has not asked for.
+    pub(super) fn is_past_torchrun(&self) -> bool {
+        self.group.torchruns_done > 0
+            && !self.runs_torchrun()
+            && self.spec.policy.restarts_max.is_none()
+    }
+
     /// Lets the wrappers go on, now that the ranks of their torchrun have finished and stopped.
     pub(super) fn return_to_wrappers(&mut self, cx: &mut WorkContext<'_>) {
         self.group.torchruns_done += 1;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::WorkerGroup;
 use crate::diagnosis::Finding;
-use crate::health::{self, Evidence, Subject};
+use crate::health::{self, Evidence, State, Subject};
 use crate::model::record::Class;
 use crate::{Time, WorkContext};
 
@@ -48,8 +48,11 @@ impl Blame {
     ) {
         self.condemned_at.retain(|&at| cx.now - at < BURST);
         let nodes = group.members.len() + group.departed.len();
-        let lenient = self.condemned_at.len() >= health::out_max(nodes);
-        if cx.ledger.record_fault(cx.now, subject, evidence, reason, lenient) {
+        // A node that fails on probation has been counted already.
+        let is_new =
+            cx.ledger.get(&subject).is_none_or(|own| own.state(cx.now) != State::Probation);
+        let lenient = is_new && self.condemned_at.len() >= health::out_max(nodes);
+        if cx.ledger.record_fault(cx.now, subject, evidence, reason, lenient) && is_new {
             self.condemned_at.push(cx.now);
         }
     }

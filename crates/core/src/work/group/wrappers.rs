@@ -65,7 +65,10 @@ impl Progress {
             role(member).is_none() || self.roles.contains(&role(member)) || member.has_had_torchrun;
         match profile.torchrun() {
             0 if !self.is_in_torchrun() => None,
-            0 if profile.wrapper.is_some() && (is_alike || self.awaits_other_roles) => {
+            0 if profile
+                .wrapper
+                .is_some_and(|own| is_alike || (own.is_opaque && self.awaits_other_roles)) =>
+            {
                 Some(Pending::Torchrun)
             }
             0 => (is_running && member.status.generation <= self.before).then_some(Pending::Stop),

@@ -27,6 +27,7 @@ impl Census<'_> {
     pub fn is_up(self, replica_id: ReplicaId) -> bool {
         self.pods.replicas()[replica_id].sound_pod().is_some_and(|pod| {
             self.endpoints.get(pod.serial).is_up
+                && !self.endpoints.is_unready(pod.serial)
                 && (pod.ready || !spec(self.pods).is_router(replica_id.task))
         })
     }
@@ -35,8 +36,9 @@ impl Census<'_> {
         self.pods.manifest().tasks[task as usize].replicas
     }
 
+    /// This includes the extra replicas of a rolling update.
     pub fn up_count(self, task: u32) -> u32 {
-        (0..self.replicas(task)).filter(|&index| self.is_up(ReplicaId { task, index })).count()
+        self.pods.replicas().pods().filter(|&(own, _)| own.task == task && self.is_up(own)).count()
             as u32
     }
 

@@ -1,6 +1,6 @@
 //! What a service knows of each of its pods, from its backend and from its routers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::faults::Fault;
@@ -28,6 +28,8 @@ pub(super) struct Endpoints {
     proven: Vec<u32>,
     /// The latest status of each router, and when that came.
     routers: BTreeMap<PodSerial, (RouterStatus, Time)>,
+    /// The instances that some router gives no traffic.
+    unready: BTreeSet<PodSerial>,
     /// When this controller loaded the service. Earlier time does not count towards a pod's startup timeout.
     loaded_at: Time,
 }
@@ -85,6 +87,23 @@ impl Endpoints {
         fresh.any(|(status, _)| status.instances.contains(&(serial, Sighting::Ready)))
     }
 
+    pub fn is_unready(&self, serial: PodSerial) -> bool {
+        self.unready.contains(&serial)
+    }
+
+    /// Works out which instances are unready, by the routers' latest reports.
+    pub fn review_unready(&mut self, cx: &mut WorkContext<'_>) {
+        let fresh = self.routers.values().filter(|(_, at)| cx.now - *at < REPORT_LIFE);
+        let sightings = fresh.flat_map(|(status, _)| &status.instances);
+        let unready =
+            sightings.filter(|(_, own)| matches!(own, Sighting::Unready | Sighting::Failing));
+        let unready: BTreeSet<PodSerial> = unready.map(|&(serial, _)| serial).collect();
+        if unready != self.unready {
+            self.unready = unready;
+            cx.save();
+        }
+    }
+
     pub fn deletion_deadlines(&self) -> impl Iterator<Item = Time> {
         self.all.values().filter(|endpoint| !endpoint.is_deleted).filter_map(|e| e.delete_at)
     }
@@ -107,7 +126,8 @@ impl Endpoints {
 
     pub fn observe(&mut self, now: Time, serial: PodSerial, status: &PodStatus) {
         let endpoint = self.all.entry(serial).or_default();
-        endpoint.address = status.address.clone().or(endpoint.address.take());
+        // A backend may go by the stage's port, which an update changes only for new pods.
+        endpoint.address = endpoint.address.take().or(status.address.clone());
         if status.phase == PodPhase::Running {
             endpoint.running_at.get_or_insert(now);
         }
@@ -155,10 +175,13 @@ impl Endpoints {
                 || !self.get(serial).is_up
                 || routers.all(|(_, router)| has_let_go(router.serial));
             let endpoint = self.all.entry(serial).or_default();
+            let grace = pods.manifest().tasks[replica_id.task as usize].pod.grace;
             let (patience, may_delete) = match &endpoint.fault {
                 Some(fault) if fault.awaits_end() => (EXIT_REPORT_TIMEOUT, false),
                 Some(fault) if fault.removal != Removal::Stop => (WITHDRAWAL_TIMEOUT, is_free),
-                _ => (pods.manifest().tasks[replica_id.task as usize].pod.grace, is_free),
+                // Nobody waits for an instance that is updated or scaled away, so a long reply may finish.
+                None if !pods.is_ending() => (grace.max(spec(pods).requests.deadline), is_free),
+                _ => (grace, is_free),
             };
             let delete_at =
                 endpoint.delete_at.map_or(cx.now + patience, |at| at.min(cx.now + patience));
@@ -176,7 +199,7 @@ stored! {
     struct Endpoints {
         "duties" => all: BTreeMap<PodSerial, Endpoint>,
         "proven" => proven: Vec<u32>,
-    } except { routers, loaded_at }
+    } except { routers, unready, loaded_at }
 }
 
 stored! {

@@ -95,6 +95,13 @@ pub(super) fn sighted(
     match sighting {
         Sighting::Frozen => hung(format!("gave no sign of life for {}", Span(hang_timeout))),
         Sighting::Stuck => hung("takes connections, and answers no request".into()),
+        Sighting::Failing => {
+            let timeout = spec(pods).unhealthy_timeout;
+            let evidence = format!("kept failing its probe or its requests for {}", Span(timeout));
+            let hint = "see its output with `remuster logs`".into();
+            let finding = Finding::new(Kind::Hang, Class::Transient, evidence, timeout);
+            Fault::of_process(Finding { hint: Some(hint), ..finding }, Blame::Own)
+        }
         Sighting::Unreachable => {
             let node = pods.node_of(replica_id);
             let evidence = format!("{node} has been silent for {}", Span(lease));

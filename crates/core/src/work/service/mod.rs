@@ -12,6 +12,7 @@ mod endpoints;
 mod faults;
 mod outages;
 mod replacement;
+mod rollout;
 mod routes;
 
 use std::collections::VecDeque;
@@ -19,8 +20,10 @@ use std::collections::VecDeque;
 use self::availability::{Availability, Census};
 use self::endpoints::Endpoints;
 use self::outages::Outages;
+use self::rollout::Rollout;
 use crate::health::{State as Health, Subject};
 use crate::model::id::PodSerial;
+use crate::model::manifest::Manifest;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::Removal;
 use crate::model::service::{Blame, Routes, Service, ServiceSummary, StageSummary, State};
@@ -32,6 +35,7 @@ pub(crate) struct Serving {
     availability: Availability,
     endpoints: Endpoints,
     outages: Outages,
+    rollout: Rollout,
     /// The replicas that back off before their next pod, each with when that ends.
     back_offs: Vec<(ReplicaId, Time)>,
     /// The serials of the instances that have died most recently, each with what is to blame.
@@ -92,7 +96,7 @@ impl Serving {
         let stages = (0..).zip(&spec(pods).stages).map(|(task, stage)| StageSummary {
             name: stage.name.clone(),
             replicas: pods.manifest().tasks[task as usize].replicas,
-            ready: self.census(pods).up_count(task),
+            ready: self.census(pods).up_count(task).min(self.census(pods).replicas(task)),
         });
         let (state, reason) = self.state();
         ServiceSummary {
@@ -100,11 +104,16 @@ impl Serving {
             reason: reason.map(str::to_owned),
             listen: spec(pods).listen(),
             stages: stages.collect(),
+            update: self.rollout.update().cloned(),
         }
     }
 
     pub fn demands(&self, pods: &Pods) -> Vec<Demand> {
-        self.availability.demands(self.census(pods))
+        let mut demands = self.availability.demands(self.census(pods));
+        for (task, demand) in (0..).zip(&mut demands) {
+            demand.pods_max += self.rollout.surge(self.census(pods), task);
+        }
+        demands
     }
 
     pub fn poll_timeout(&self, pods: &Pods) -> Option<Time> {
@@ -114,12 +123,18 @@ impl Serving {
         }
         (deletions.chain(self.back_offs.iter().map(|&(_, at)| at)))
             .chain(self.availability.poll_timeout(spec(pods)))
+            .chain(self.rollout.poll_timeout(pods))
             .chain(self.endpoints.startup_deadlines(pods).map(|(_, at)| at))
             .min()
     }
 
     pub fn handle_loaded(&mut self, now: Time) {
         self.endpoints.handle_loaded(now);
+    }
+
+    /// Begins a rolling update to `wanted`, if that is another version.
+    pub fn handle_update(&mut self, cx: &mut WorkContext<'_>, pods: &mut Pods, wanted: &Manifest) {
+        self.rollout.begin(cx, pods, wanted, self.availability.has_served());
     }
 
     /// Resets a resumed service, so that it starts as if for the first time.
@@ -153,6 +168,7 @@ impl Serving {
         self.back_offs.retain(|&(_, at)| cx.now < at);
         self.fail_quarantined(cx, pods);
         self.fail_late(cx, pods);
+        self.rollout.advance(cx, pods, &self.endpoints, &self.availability);
         let router = ReplicaId { task: spec(pods).stages.len() as u32, index: 0 };
         if pods.is_apart(router.task) && (self.has_served() || pods.is_whole(&self.demands(pods))) {
             pods.place_apart(router);
@@ -192,6 +208,7 @@ stored! {
         "availability" => availability: Availability,
         "endpoints" => endpoints: Endpoints,
         "outages" => outages: Outages,
+        #[serde(default)] "rollout" => rollout: Rollout,
         "back_offs" => back_offs: Vec<(ReplicaId, Time)>,
         "fallen" => failed: VecDeque<(PodSerial, Blame)>,
     } except { routes, demands }

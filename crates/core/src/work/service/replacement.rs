@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::faults::{self, Fault};
 use super::{Serving, outages, spec};
-use crate::budget::{Achievement, Remedy};
+use crate::budget::{Achievement, Payer, Remedy};
 use crate::model::id::PodSerial;
 use crate::model::node::End;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{Cause, Eviction, PodPhase, PodStatus, Removal};
 use crate::model::record::Kind;
-use crate::model::service::{Death, Sighting};
+use crate::model::service::{Blame, Death, Sighting};
 use crate::model::spec::Policy;
 use crate::pods::{Ending, LivePod, Pods, REFUSAL_PAUSE};
 use crate::{Effect, WorkContext};
@@ -198,11 +198,17 @@ impl Serving {
         serial: PodSerial,
     ) {
         let endpoint = self.endpoints.remove(serial);
-        let Some(Fault { finding, payer, .. }) = endpoint.fault.filter(|_| !pods.is_ending())
+        let Some(Fault { finding, payer, blame, .. }) =
+            endpoint.fault.filter(|_| !pods.is_ending())
         else {
             return;
         };
         self.outages.note_stopped(cx.now, replica_id);
+        let is_its_own = payer == Payer::Job && (blame == Blame::Own || !endpoint.is_up);
+        let was_late = finding.kind == Kind::Hang && !endpoint.is_up;
+        if is_its_own && self.rollout.handle_failure(cx, pods, (replica_id, serial), was_late) {
+            return self.back_offs.clear();
+        }
         // A pod that has been ready has shown that its replica can start.
         cx.budget.refill_pods(|other| other == replica_id && endpoint.is_up);
         let remedy = cx.budget.plan_pod(

@@ -42,6 +42,7 @@ impl Serving {
         {
             outages::record_router_death(cx, pods, replica_id, death);
         }
+        self.endpoints.review_unready(cx);
         for (serial, sighting) in sightings {
             match (
                 pods.replicas()
@@ -49,7 +50,7 @@ impl Serving {
                     .filter(|replica_id| !is_router(pods, replica_id)),
                 sighting,
             ) {
-                (None, _) | (_, Sighting::Starting | Sighting::Draining) => {}
+                (None, _) | (_, Sighting::Starting | Sighting::Draining | Sighting::Unready) => {}
                 (Some(replica_id), Sighting::Ready) => {
                     self.endpoints.note_up(cx, replica_id, serial)
                 }
@@ -78,7 +79,13 @@ impl Serving {
                 let endpoint = self.endpoints.get(pod.serial);
                 let address = endpoint.address.clone().filter(|_| pod.ready || endpoint.is_up)?;
                 let name = pods.manifest().pod_name(replica_id);
-                Some(Target { serial: pod.serial, name, address, proven: endpoint.is_up })
+                Some(Target {
+                    serial: pod.serial,
+                    name,
+                    address,
+                    proven: endpoint.is_up,
+                    is_unready: !pod.ready,
+                })
             });
             StageRoutes {
                 replicas: census.replicas(task),
@@ -93,6 +100,7 @@ impl Serving {
             failure: reason.filter(|_| state == State::Failed).map(str::to_owned),
             barred: self.availability.head_is_down(),
             failed: self.failed.iter().copied().collect(),
+            service: self.rollout.update().map(|_| spec(pods).clone()),
         };
         if routes != self.routes {
             self.routes = routes;

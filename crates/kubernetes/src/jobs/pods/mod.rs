@@ -2,7 +2,7 @@
 
 mod pass;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ pub use self::pass::Pass;
 use super::observe;
 use crate::api::Answer;
 use crate::backend::Site;
+use crate::objects::condition;
 use crate::outbox::{Throttle, Waiting};
 use crate::pod_builder::{PodBuilder, SERIAL};
 use crate::world::Pod;
@@ -38,7 +39,8 @@ enum Purpose {
     Create(Option<PodSerial>),
     Bind(PodSerial),
     Delete,
-    ShowWait,
+    /// Writes a condition of the pod.
+    ShowStatus,
 }
 
 struct Order {
@@ -67,6 +69,8 @@ pub struct Pods {
     /// By task, how many replicas belong to the gang.
     essential: Vec<u32>,
     queue: String,
+    /// The pods of a service that get requests.
+    serving: BTreeSet<PodSerial>,
     /// The replicas that get a pod while they wait, to show that they do. `None` until that is known.
     waiting: Option<Vec<ReplicaId>>,
     why: Option<Waiting>,
@@ -175,6 +179,7 @@ impl Pods {
     pub fn follow(&mut self, job: &Job) {
         self.essential = job.demands().iter().map(|demand| demand.essential).collect();
         self.queue.clone_from(&job.submission().queue);
+        self.serving = job.serving_pods().collect();
     }
 
     pub fn waiting_count(&self) -> usize {
@@ -238,6 +243,11 @@ impl Pods {
         let port = stages.nth(order.given.replica_id.task as usize).map(|stage| stage.port);
         let address = pod.state.pod_ip.parse::<IpAddr>().ok().zip(port);
         status.address = address.map(|address| SocketAddr::from(address).to_string());
+        // An instance is `Ready` only once it gets requests, and gets those only if its containers are ready.
+        status.ready |= port.is_some()
+            && status.phase == PodPhase::Running
+            && condition(&pod.state.conditions, "ContainersReady")
+                .is_some_and(|own| own.status == "True");
         if !self.deleted
             && status.departure.is_some()
             && order.status.departure.is_none()
@@ -262,8 +272,11 @@ impl Pods {
         Subject { name, purpose }: Subject,
         answer: Answer<()>,
     ) {
-        let throttles =
-            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.throttles };
+        let throttles = if purpose == Purpose::ShowStatus {
+            &mut self.status_turns
+        } else {
+            &mut self.throttles
+        };
         throttles.entry(name).or_default().end(now, &answer);
         let (Purpose::Create(Some(serial)) | Purpose::Bind(serial)) = purpose else { return };
         let Some(order) = self.orders.get_mut(&serial) else { return };

@@ -12,15 +12,16 @@ use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::{Cause, HURRY, PodId, PodPhase, Removal};
 use remuster_core::model::time::Span;
 use remuster_scheduler::Scheduler;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Order, Pods, Purpose, Subject, observe};
 use crate::api::{Kind, is_over_quota};
 use crate::backend::Site;
 use crate::jobs::Reply;
 use crate::needs::Needs;
+use crate::objects::{condition, timestamp};
 use crate::outbox::{Call, Input, Outbox, Tone};
-use crate::pod_builder::{FINGERPRINT, KUBE_SCHEDULER, PodBuilder, SERIAL};
+use crate::pod_builder::{FINGERPRINT, KUBE_SCHEDULER, PodBuilder, SERIAL, SERVING};
 use crate::world::Pod;
 
 /// A pod gets this long to start, which is enough to pull an image of some tens of gigabytes.
@@ -105,7 +106,9 @@ impl Pods {
             let pod = order.pod.as_ref().and_then(|uid| pass.site.world.pods.get(uid)).cloned();
             if order.removal.is_some() || pod.as_ref().is_some_and(|pod| pod.is_leaving()) {
                 self.remove_pod(&mut pass, order, pod);
-            } else if pod.is_none_or(|pod| !pod.is_bound() && pod.scheduler != KUBE_SCHEDULER) {
+            } else if let Some(pod) = pod.as_ref().filter(|pod| pod.is_bound()) {
+                self.show_serving(&pass, order, pod);
+            } else if pod.is_none_or(|pod| pod.scheduler != KUBE_SCHEDULER) {
                 let is_essential = self.is_essential(order);
                 match (is_essential || gang_exists)
                     .then(|| self.provide(&mut pass, order))
@@ -146,8 +149,11 @@ impl Pods {
         purpose: Purpose,
         call: impl FnOnce() -> Option<Call>,
     ) {
-        let throttles =
-            if purpose == Purpose::ShowWait { &mut self.status_turns } else { &mut self.throttles };
+        let throttles = if purpose == Purpose::ShowStatus {
+            &mut self.status_turns
+        } else {
+            &mut self.throttles
+        };
         let Some(call) = throttles
             .get(name)
             .is_none_or(|throttle| throttle.is_free(pass.site.now))
@@ -220,6 +226,23 @@ impl Pods {
             pass.site.news.push(News::Reshaped(job.clone()));
             let pods = refused.iter().map(|&(serial, _)| PodId { job: job.clone(), serial });
             pass.site.news.extend(pods.map(News::OverQuota));
+        }
+    }
+
+    /// Opens or closes the readiness gate of a service's instance.
+    fn show_serving(&mut self, pass: &Pass<'_>, order: &Order, pod: &Pod) {
+        let service = pass.pod_builder.manifest.service.as_ref();
+        let is_instance =
+            service.is_some_and(|service| !service.is_router(order.given.replica_id.task));
+        let is_open =
+            condition(&pod.state.conditions, SERVING).is_some_and(|own| own.status == "True");
+        if is_instance && is_open != self.serving.contains(&order.given.serial) {
+            let (status, since) =
+                (if is_open { "False" } else { "True" }, timestamp(pass.site.now));
+            let gate = json!({"type": SERVING, "status": status, "lastTransitionTime": since});
+            self.call(pass, &pod.meta.name, Purpose::ShowStatus, || {
+                Some(pass.site.outbox.set_status(pod, json!({"conditions": [gate]})))
+            });
         }
     }
 
@@ -428,7 +451,7 @@ impl Pods {
         for replica_id in waiting {
             match pass.holder(replica_id) {
                 Some(pod) if pass.is_blank(&pod) => {
-                    self.call(pass, &pod.meta.name, Purpose::ShowWait, || {
+                    self.call(pass, &pod.meta.name, Purpose::ShowStatus, || {
                         site.slow.mark_waiting(site.now, &pod, &why)
                     })
                 }
