@@ -1,6 +1,6 @@
 """Does a model service lose requests in faults, and what does its router cost beside nginx?
 
-The last part needs nginx and wrk on PATH. Name parts to run only those: kills, freezes, nginx.
+The last part needs nginx and wrk on PATH. Name parts to run only those: kills, freezes, errors, nginx.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ FREEZES = 10
 DEADLINE_S = 4
 CLIENTS = 16
 ROUNDS = 7
+WORKLOAD = [sys.executable, "-SI", str(harness.HERE / "workload_service.py")]
 NGINX = """\
 daemon off; master_process {master}; worker_processes {workers}; pid {name}.pid; error_log stderr;
 events {{ worker_connections 4096; }}
@@ -65,11 +66,14 @@ class Service:
 
 
 @contextlib.contextmanager
-def serving(stages: dict[str, list[str]], **spec: object) -> Iterator[Service]:
+def serving(
+    stages: dict[str, list[str]], fields: Json | None = None, **spec: object
+) -> Iterator[Service]:
     with tempfile.TemporaryDirectory() as name:
         service = Service(Path(name), harness.free_port())
         listed = [
-            {"name": stage, "replicas": 2, "command": words} for stage, words in stages.items()
+            {"name": stage, "replicas": 2, "command": words, **(fields or {})}
+            for stage, words in stages.items()
         ]
         heading = {"apiVersion": "remuster.dev/v1alpha1", "kind": "ModelService"}
         spec = {"listen": service.port, "stages": listed, **spec}
@@ -98,7 +102,10 @@ class Failure(NamedTuple):
 class Load:
     """Clients that each send a request `pause` after the last is answered, and check every reply."""
 
-    def __init__(self, port: int, clients: int = CLIENTS, pause: float = 0) -> None:
+    def __init__(
+        self, port: int, clients: int = CLIENTS, pause: float = 0, host: str = "127.0.0.1"
+    ) -> None:
+        self.host = host
         self.port, self.pause, self.over = port, pause, threading.Event()
         self.seconds: list[float] = []
         self.failed: list[Failure] = []
@@ -116,7 +123,7 @@ class Load:
             thread.join()
 
     def ask(self, client: int) -> None:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=60)
         while not self.over.wait(self.pause):
             body, began = b"%d-%d" % (client, random.getrandbits(64)), time.monotonic()
             try:
@@ -142,9 +149,11 @@ class Load:
 
 
 def strike(count: int, number: signal.Signals, **spec: object) -> None:
-    command = [sys.executable, "-SI", str(harness.HERE / "workload_service.py")]
     dice = random.Random(1)
-    with serving({"a": command, "b": command}, **spec) as service, Load(service.port) as load:
+    with (
+        serving({"a": WORKLOAD, "b": WORKLOAD}, None, **spec) as service,
+        Load(service.port) as load,
+    ):
         for fault in range(1, count + 1):
             pids = service.instances()
             time.sleep(dice.uniform(0, 0.3))
@@ -155,6 +164,20 @@ def strike(count: int, number: signal.Signals, **spec: object) -> None:
     print(f"{count} times {number.name}: {load}")
     print(
         f"  {replays} replays, {len(incidents)} incidents, full strength after {harness.spread(whole)}"
+    )
+
+
+def fail_one(has_probe: bool) -> None:
+    with serving(
+        {"a": WORKLOAD, "b": WORKLOAD}, {"probe": "/health"} if has_probe else {}
+    ) as service:
+        (service.directory / f"dead-{service.instances()[0]}").touch()
+        with Load(service.port) as load:
+            time.sleep(60)
+        share, incidents = len(load.failed) / len(load.seconds), service.report()["incident_count"]
+    print(f"one of two instances answers 500, {'with a' if has_probe else 'with no'} probe:")
+    print(
+        f"  {len(load.failed)} of {len(load.seconds)} requests fail, {share:.3%}; {incidents} incidents"
     )
 
 
@@ -227,11 +250,14 @@ def beside_nginx() -> None:
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["kills", "freezes", "nginx"]
+    parts = sys.argv[1:] or ["kills", "freezes", "errors", "nginx"]
     if "kills" in parts:
         strike(KILLS, signal.SIGKILL)
     if "freezes" in parts:
         strike(FREEZES, signal.SIGSTOP, requests={"deadline": DEADLINE_S})
+    if "errors" in parts:
+        fail_one(has_probe=True)
+        fail_one(has_probe=False)
     if "nginx" in parts:
         beside_nginx()
 

@@ -74,3 +74,17 @@ def convert(path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def busiest(pids: list[int]) -> int | None:
+    """Of these processes, the one that is generating, if only one is."""
+
+    def is_running(pid: int) -> bool:
+        states = (
+            path.read_text().rpartition(") ")[2][0]
+            for path in Path(f"/proc/{pid}/task").glob("*/stat")
+        )
+        return Path(f"/proc/{pid}/comm").read_text().strip() == SERVER.name and "R" in states
+
+    running = [pid for pid in pids if is_running(pid)]
+    return running[0] if len(running) == 1 else None

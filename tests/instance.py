@@ -8,10 +8,16 @@ import signal
 import time
 
 STAGE, POD = os.environ["REMUSTER_TASK"], os.environ["REMUSTER_POD"]
+VERSION = os.getenv("VERSION")
 
 
 def exists(name):
     return os.path.exists(name)
+
+
+def is_in(state):
+    """A file puts all instances in a state, or the one with a pid, or those of a version."""
+    return any(exists(state + whose) for whose in ("", f"-{os.getpid()}", f"-{VERSION}"))
 
 
 def wait_until(condition):
@@ -38,18 +44,27 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def begin(self, headers, status=200):
         self.send_response(status)
-        for name, value in {"Pod": POD, **headers}.items():
+        for name, value in {"Pod": POD, "Version": VERSION, **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
 
     def do_POST(self):
-        if self.path == "/ready":
-            return self.reply(b"", 503 if exists("unready") else 200)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if self.path == "/ready":
+            return self.reply(b"", 503 if is_in("unready") else 200)
+        if self.path == "/health" or is_in("warming"):
+            return self.reply(b"", 503 if is_in("warming") else 404)
+        if self.path == "/cheap":
+            return self.reply(b"")
+        if is_in("dead") or is_in("busy"):
+            return self.reply(b"", 500 if is_in("dead") else 503)
         action, is_first = self.headers[f"{STAGE}-Do"], "Remuster-Replay" not in self.headers
         if action:
             note("seen", f"{POD} {os.getpid()}")
-        if exists(f"stuck-{os.getpid()}") or action == "hold" or (action == "once" and is_first):
+        if is_in("humming"):
+            self.begin({"Transfer-Encoding": "chunked", "Content-Type": "text/event-stream"})
+            wait_until(lambda: self.wfile.write(b"3\r\n:\n\n\r\n") and exists("go"))
+        elif is_in("stuck") or action == "hold" or (action == "once" and is_first):
             wait_until(lambda: exists("go"))
         elif action == "crash":
             os._exit(3)
@@ -70,6 +85,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(b"half of it")
             self.server.shutdown()
             return None
+        elif action == "fail":
+            return self.reply(b"", 500)
         elif action == "refuse":
             return self.reply(b"no", 422)
         elif action == "swell":
@@ -104,9 +121,9 @@ class Server(http.server.ThreadingHTTPServer):
 
 names = ("RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
 note(f"{POD}.runs", " ".join([str(os.getpid()), *(os.getenv(name) or "-" for name in names)]))
-wait_until(lambda: not exists("loading"))
-if exists("broken"):
-    raise RuntimeError(pathlib.Path("broken").read_text())
+wait_until(lambda: not is_in("loading"))
+if is_in("broken"):
+    raise RuntimeError(next(pathlib.Path().glob("broken*")).read_text())
 if os.getenv("RANK", "0") != "0":
     signal.pause()
 server = Server((os.environ["HOST"], int(os.environ["PORT"])), Handler)

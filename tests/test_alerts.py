@@ -56,7 +56,7 @@ CASES = {
         }.items()
     },
     "ServiceFailsRequests": [
-        {f'{REQUESTS}="answered"}}': "0+1000x80", f'{REQUESTS}="refused"}}': f"0+{n}x80"}
+        {f'{REQUESTS}="answered"}}': "0+1000x80", f'{REQUESTS}="failed"}}': f"0+{n}x80"}
         for n in (50, 1)
     ],
 }

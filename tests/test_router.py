@@ -130,7 +130,7 @@ def test_a_request_that_crashes_instances_is_given_up_after_two(site, replicas):
 
 
 def test_a_request_that_crashes_an_instance_is_kept_from_the_last(site):
-    service = Service(site, requests={"wait": "3s"}).run()
+    service = Service(site, requests={"deadline": "3s"}).run()
     (site / "loading").touch()
     reply = service.later(a="crash")
     # Any other request in that instance would rightly share its fate.
@@ -138,6 +138,27 @@ def test_a_request_that_crashes_an_instance_is_kept_from_the_last(site):
     with service.under_load():
         assert reply.result().error == (503, "unavailable")
     assert len(service.holders()) == 1
+
+
+def test_after_a_crash_only_the_last_request_waits_for_the_new_instance_however_long(site):
+    service = Service(site, stage(concurrency=3), requests={"wait": "200ms"}).run()
+    replies = []
+    for count in range(1, 5):
+        replies.append(service.later(a="once"))
+        service.holders(count)
+    (pod, pid), holders = service.holders()[0], service.holders()
+    earlier, last = (
+        reply for reply, holder in zip(replies, holders, strict=True) if holder[0] == pod
+    )
+    # This takes long enough for those to have settled.
+    assert service.ask("1.1", a="slow").status == 200
+    (site / "loading").touch()
+    os.kill(pid, signal.SIGSEGV)
+    assert earlier.result().status == 200
+    assert (service.ask("0.5", a="slow").status, last.done()) == (200, False)
+    (site / "loading").unlink()
+    assert last.result().status == 200
+    (site / "go").touch()
 
 
 def test_a_request_that_kills_instances_is_told_from_those_beside_it(site):

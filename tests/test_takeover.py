@@ -71,17 +71,15 @@ def test_a_node_that_comes_back_joins_the_job_and_can_take_over_in_turn(network,
 
 def test_a_killed_launcher_is_a_lost_node_and_a_cancellation_meanwhile_counts(network, site):
     site.script(PLACED)
-    start = starter(network, site, "--nnodes", 2, "--name", "j")
-    first = start("a")
-    until(lambda: site.call("jobs").stdout.count("j "), "the job")
-    second, spare = start("b"), start("c")
-    until(lambda: site.report()["spares"], "the spare")
+    first, second, spare = start_two_and_a_spare(
+        starter(network, site, "--nnodes", 2, "--name", "j"), site
+    )
     until(lambda: list(site.path.parent.glob("home/jobs/*/terms/standby")), "a standby")
     first.process.kill()
     first.process.wait()
     site.call("cancel", "j")
     second.process.wait(), spare.process.wait()
-    assert site.report()["phase"] == "Terminated"
+    assert site.report()["reason"].startswith("cancelled by")
 
 
 def test_a_controller_that_is_cut_off_gives_way_and_its_ranks_are_paused_first(network, site):

@@ -100,6 +100,49 @@ def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space)
     space.running("s-a-0", 3)
 
 
+def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_request(space):
+    def version(name, **fields):
+        own = stage(space, container={"env": [{"name": "VERSION", "value": name}]}, **fields)
+        return model_service("s", own, listen=80)
+
+    def is_ready(pod):
+        return condition(space.pods()[pod], "Ready")["status"] == "True"
+
+    def updated():
+        return condition(space.get("s", "modelservices"), "Updated")["reason"]
+
+    space.apply(version("1"))
+    reach(space, "healthy")
+    client, site = connect(space), space.site
+    (site / "warming-2").touch(), site.write("broken-3", "no such model")
+    with client.under_load():
+        space.apply(version("2", port=9000))
+        until(
+            lambda: (
+                site.lines("s-a-2.runs") and space.pods()["s-a-2"]["status"]["phase"] == "Running"
+            )
+        )
+        assert (is_ready("s-a-0"), is_ready("s-a-2"), updated()) == (True, False, "Rolling")
+        (site / "warming-2").unlink()
+        space.call("wait", "--healthy", "s")
+        space.call("submit", "-", input=json.dumps(version("3")))
+        assert "was rolled back" in space.call("wait", "--healthy", "s", code=1).stderr
+        space.kubectl("scale", "rsvc/s", "--replicas=3")
+        reach(space, "healthy", ready="a 3/3", replicas=3)
+        assert (updated(), {client.ask().headers["Version"] for _ in range(12)}) == (
+            "RolledBack",
+            {"2"},
+        )
+        budgets = lambda: space.kubectl(
+            "get", "pdb", "-o", "jsonpath={..currentHealthy}/{..desiredHealthy}"
+        )  # noqa: E731
+        until(lambda: "3 2/2 1" in str(budgets()), "the disruption budgets")
+        (site / "loading-2").touch()
+        space.evict("s-a-0")
+        with pytest.raises(Refused, match="disruption budget"):
+            space.evict("s-a-1")
+
+
 def test_a_lost_node_is_routed_around_long_before_kubernetes_notices(space):
     # Each stage then has an instance on either of the nodes that may be harmed.
     away = {

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use crate::body::{Held, Overflow};
 use crate::claim::Claim;
 use crate::connection::{Closed, Connection};
+use crate::headers;
 use crate::health::Outcome;
 use crate::watch::{self, Answer};
 
@@ -75,6 +76,8 @@ pub struct Source {
     body: Incoming,
     /// Whether only the connection's close ends the body, so that a crash looks like its end.
     is_unframed: bool,
+    /// llama.cpp hangs up after a stream of events without saying so, which would lose the next request.
+    is_reusable: bool,
 }
 
 impl Source {
@@ -92,7 +95,8 @@ impl Source {
             Some(Err(_)) => Err(Box::pin(explain_drop(claim)).await),
             None if self.is_unframed && !Box::pin(lives_on(claim)).await => Err(Miss::Fell),
             None => {
-                let reusable = self.connection.take().filter(Connection::is_open);
+                let reusable =
+                    self.connection.take().filter(|own| self.is_reusable && own.is_open());
                 reusable.into_iter().for_each(|connection| claim.instance.put_idle(connection));
                 Ok(None)
             }
@@ -159,7 +163,12 @@ pub async fn exchange(
         }
         let (length, limit) = (body.size_hint().exact(), pool.service().requests.body_bytes_max);
         let is_unframed = length.is_none() && !head.headers.contains_key(TRANSFER_ENCODING);
-        let mut source = Source { connection, body, is_unframed };
+        let mut source = Source {
+            connection,
+            body,
+            is_unframed,
+            is_reusable: length.is_some() || !headers::has_events(&head.headers),
+        };
         let is_small = length.is_some_and(|length| length <= limit && pool.budget.has(length));
         if !(is_small || (must_be_whole && head.status.is_success())) {
             return Ok(match source.next(claim).await? {

@@ -40,6 +40,11 @@ fn is_of_hop(name: &HeaderName) -> bool {
     )
 }
 
+pub fn has_events(reply: &HeaderMap) -> bool {
+    let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
+    reply.get(header::CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
+}
+
 /// Removes the hop-by-hop headers.
 pub fn strip_hop(headers: &mut HeaderMap) {
     // Scanning a few headers costs less than looking each name up.

@@ -278,7 +278,14 @@ impl Pool {
         let best = able.min_by_key(|instance| {
             let own = Some(instance.target.serial);
             let avoided = (own != history.preferred, own == history.avoided);
-            (instance.is_shunned(route), avoided, instance.doubts.get() > 0, instance.load.get())
+            let has_no_trial = !instance.record(route).is_trial_due();
+            (
+                instance.is_shunned(route),
+                avoided,
+                instance.doubts.get() > 0,
+                has_no_trial,
+                instance.load.get(),
+            )
         });
         let Some(best) = best else { return Ok(None) };
         let is_shunned = best.is_shunned(route);

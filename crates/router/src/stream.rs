@@ -7,7 +7,7 @@ use std::rc::Rc;
 use futures_util::StreamExt;
 use futures_util::stream::unfold;
 use hyper::body::{Bytes, Frame};
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use hyper::http::response;
 use remuster_core::model::time::Span;
 use tokio::time::Instant;
@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::body::Reply;
 use crate::claim::Claim;
 use crate::exchange::Source;
+use crate::headers;
 use crate::health::Outcome;
 use crate::pool::Pool;
 use crate::refusal::Refusal;
@@ -58,11 +59,9 @@ impl Flow {
         claim: Claim,
         sent_at: Instant,
     ) -> Flow {
-        let is_events = |kind: &[u8]| kind.to_ascii_lowercase().starts_with(b"text/event-stream");
-        let takes_events =
-            head.headers.get(CONTENT_TYPE).is_some_and(|kind| is_events(kind.as_bytes()))
-                && !(head.headers.contains_key(CONTENT_ENCODING)
-                    || head.headers.contains_key(CONTENT_LENGTH));
+        let takes_events = headers::has_events(&head.headers)
+            && !(head.headers.contains_key(CONTENT_ENCODING)
+                || head.headers.contains_key(CONTENT_LENGTH));
         let (is_success, first) = (Outcome::of(head.status) == Outcome::Success, Some(first));
         let (unended, is_blocked, is_interpreted) = Default::default();
         Flow {

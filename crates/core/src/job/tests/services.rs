@@ -5,7 +5,7 @@ use crate::health::{Evidence, Subject};
 use crate::model::id::PodSerial;
 use crate::model::pod::{Cause, Departure, Removal};
 use crate::model::record::{self, Class, Kind};
-use crate::model::service::{RouterStatus, Service, Sighting, Stage, State};
+use crate::model::service::{RouterStatus, Service, Sighting, Stage, State, UpdateState};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -226,4 +226,50 @@ fn a_pod_that_the_cluster_evicts_loses_its_routes_at_once_and_keeps_its_requests
     world.recover();
     assert_eq!(world.incidents[&1].class, Class::Planned);
     assert_eq!(world.job.summary().retries_used, 0);
+}
+
+impl World {
+    fn update(&mut self, replicas: &[u32], version: &str) {
+        let mut wanted = service(replicas, true);
+        wanted.tasks[0].pod.hostname = Some(version.into());
+        self.feed(|job, cx| job.handle_command(cx, &Command::Update(wanted.into()), "")).unwrap();
+    }
+
+    fn update_state(&self) -> UpdateState {
+        self.job.service_summary().unwrap().update.unwrap().state
+    }
+}
+
+#[test]
+fn an_update_replaces_every_instance_and_is_one_short_only_on_a_full_cluster() {
+    for (replicas, capacity, fewest) in [(1, 2, 1), (2, 9, 2), (6, 9, 6), (3, 3, 2)] {
+        let mut world = World::serving(&[replicas], true, capacity);
+        let before = world.routed();
+        world.update(&[replicas], "new");
+        let mut counts = Vec::new();
+        while world.update_state() == UpdateState::Rolling {
+            world.settle();
+            world.sight(&[]);
+            counts.push(world.job.serving_pods().count() as u32 - 1);
+            world.pass(SECOND);
+            assert!(counts.len() < 100, "{replicas} replicas in {capacity}");
+        }
+        world.recover();
+        assert_eq!((counts.iter().min(), world.update_state()), (Some(&fewest), UpdateState::Done));
+        assert_eq!((world.routed().len() as u32, world.faults()), (replicas, Vec::new()));
+        assert!(world.routed().iter().all(|serial| !before.contains(serial)));
+    }
+}
+
+#[test]
+fn an_update_of_one_replica_with_no_capacity_for_another_is_rolled_back_in_the_end() {
+    let mut world = World::serving(&[1], true, 1);
+    let before = world.routed();
+    world.update(&[1], "new");
+    world.recover();
+    assert_eq!(world.update_state(), UpdateState::Rolling);
+    world.pass(Service::default().startup_timeout);
+    world.recover();
+    assert_eq!((world.update_state(), world.routed()), (UpdateState::RolledBack, before));
+    assert_eq!(world.job.manifest().tasks[0].pod.hostname, None);
 }
