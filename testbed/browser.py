@@ -30,7 +30,7 @@ def page_of(link: str, route: str) -> str:
     """What the dashboard's script would fetch."""
     origin, _, key = link.partition("#key=")
     request = urllib.request.Request(f"{origin}dashboard/{route}")
-    request.add_header("Authorization", f"Bearer {key}")
+    request.add_header("X-Remuster-Token", key)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
         return str(answer.read().decode())
 

@@ -25,6 +25,8 @@ pub struct Links {
     succession: Option<v1::Succession>,
     /// The node at which the others gather if they lose this controller and share no home.
     deputy: Option<(NodeId, String)>,
+    /// Whether a node has connected since a deputy was last looked for, which takes a pass over all of them.
+    has_newcomers: bool,
 }
 
 impl Links {
@@ -41,6 +43,7 @@ impl Links {
             has_run: false,
         };
         self.links.insert(status.profile.id(), link);
+        self.has_newcomers = true;
         if let Some(succession) = self.succession.clone() {
             self.send(&status.profile.id(), Message::Succession(succession));
         }
@@ -103,10 +106,11 @@ impl Links {
                 && !profile.controller_address.is_empty()
                 && gang.has_node(&profile.id())
         };
-        self.deputy = self.deputy.take().filter(|(node, _)| gang.has_node(node)).or_else(|| {
-            let profile = self.links.values().map(|link| &link.profile).find(is_fit)?;
-            Some((profile.id(), profile.address.clone()))
-        });
+        let is_lost = self.deputy.take_if(|(node, _)| !gang.has_node(node)).is_some();
+        if (std::mem::take(&mut self.has_newcomers) || is_lost) && self.deputy.is_none() {
+            let profile = self.links.values().map(|link| &link.profile).find(is_fit);
+            self.deputy = profile.map(|profile| (profile.id(), profile.address.clone()));
+        }
         let succession = v1::Succession {
             job: gang.spec().uid.to_string(),
             deputy: self.deputy.as_ref().map(|(_, address)| address.clone()).unwrap_or_default(),

@@ -29,7 +29,7 @@ pub struct Route(pub usize);
 impl Route {
     pub fn of(method: &Method, path: &str) -> Route {
         let hash =
-            path.bytes().fold(0usize, |hash, byte| hash.wrapping_mul(37).wrapping_add(byte.into()));
+            path.bytes().fold(0usize, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
         // The modulus is prime, so that every byte counts.
         Route(hash % 31 + if method.is_safe() { 0 } else { ROUTES / 2 })
     }
