@@ -223,9 +223,9 @@ def takeovers() -> bool:
                 for path in site.path.glob("home/jobs/*/terms/*")
                 if path.name.isdigit()
             )
-            (fields,) = json.loads(
-                next(site.path.glob(f"home/jobs/*/terms/{term}")).read_text()
-            ).values()
+            (fields,) = json.loads(next(site.path.glob(f"home/jobs/*/terms/{term}")).read_text())[
+                "record"
+            ].values()
             return term, fields["node"]
 
         for _ in range(TAKEOVERS):

@@ -18,31 +18,31 @@ from training_rig import Trainer
 from xdist.scheduler import LoadScopeScheduling
 
 CLUSTER_SUITES = ["kubernetes", "slurm"]
-# Nearly every test of these starts PyTorch several times.
+# Nearly every test of these starts PyTorch several times. The longest come first.
 LONG_SUITES = [
-    "test_checkpoint_failures.py",
+    "test_trainer.py",
+    "test_ladder.py",
+    "test_restarts.py",
+    "test_snapshots.py",
     "test_checkpoint_owners.py",
-    "test_checkpoint_timing.py",
     "test_checkpoints.py",
+    "test_ladder_nodes.py",
+    "test_checkpoint_timing.py",
+    "test_lookahead.py",
+    "test_lightning.py",
+    "test_rehearsal.py",
+    "test_install.py",
+    "test_checkpoint_failures.py",
     "test_diagnosis.py",
     "test_frameworks.py",
     "test_hangs.py",
-    "test_install.py",
-    "test_ladder.py",
-    "test_ladder_nodes.py",
-    "test_lightning.py",
     "test_live.py",
-    "test_lookahead.py",
     "test_manual.py",
     "test_moving.py",
     "test_nodes.py",
     "test_oldest_torch.py",
-    "test_rehearsal.py",
-    "test_restarts.py",
     "test_server_ladder.py",
-    "test_snapshots.py",
     "test_takeover.py",
-    "test_trainer.py",
     "test_warm.py",
     "test_warm_frameworks.py",
     "test_wrappers.py",
@@ -57,6 +57,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     base.may_install = config.getoption("--all")
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    """The longest suites start first, so that no core is idle while one of them runs alone at the end."""
+    order = CLUSTER_SUITES + LONG_SUITES
+
+    def position(item):
+        suite = item.nodeid.removeprefix("tests/").partition("::")[0].partition("/")[0]
+        return order.index(suite) if suite in order else len(order)
+
+    items.sort(key=position)
 
 
 def pytest_ignore_collect(collection_path, config):

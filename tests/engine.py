@@ -80,7 +80,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return f"{question}:{begun}", begun, begun if STYLE == "echoes" else ""
 
     def hum(self):
-        while Handler.is_stuck:
+        while self.is_stuck:
             self.send(": alive\n\n")
             time.sleep(0.05)
 
@@ -93,8 +93,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.send(
                 'data: {"error": {"message": "the engine is dead", "code": 500}}\n\ndata: [DONE]\n\n'
             )
-        elif how == "sticks":
-            Handler.is_stuck = True
+        elif how in ("sticks", "stalls"):
+            (Handler if how == "sticks" else self).is_stuck = True
             self.hum()
         return how is not None
 

@@ -85,7 +85,9 @@ def test_a_stream_goes_on_as_one_with_what_is_left_of_its_tokens(site, style):
 def test_a_stream_that_only_gets_keep_alives_goes_on_elsewhere(site):
     service = counting(site, recovery={"hangTimeout": "500ms"})
     assert summarize(stream(service, user="sticks"))[0] == ANSWER
-    assert service.incidents("kind") == [("hang",)]
+    assert service.job.until(lambda: service.incidents("kind")) == [("hang",)]
+    service.reach("healthy")
+    assert summarize(stream(service, user="stalls"))[0] == ANSWER
 
 
 @pytest.mark.parametrize(

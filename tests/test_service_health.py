@@ -62,6 +62,14 @@ def test_an_instance_that_fails_its_probe_is_out_until_it_passes(site, whose):
     service.reach("healthy", faults=0)
 
 
+def test_under_light_traffic_a_dead_engine_gets_few_of_the_requests(site):
+    service = Service(site).run()
+    put(service, "dead")
+    # Each of these takes longer than the pause between two trials.
+    statuses = [service.ask("0.6", a="slow").status for _ in range(12)]
+    assert statuses.count(500) == 3
+
+
 def test_errors_of_all_instances_or_of_one_client_take_out_none(site):
     service = Service(site, recovery=SOON).run()
     before = service.pods()

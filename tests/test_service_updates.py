@@ -63,7 +63,7 @@ def test_a_version_that_never_becomes_ready_is_rolled_back(server, site, flaw, r
         update(
             service,
             server,
-            version("2"),
+            version("2", replicas=1),
             recovery={"startupTimeout": "1s"} if flaw == "loading" else {},
         )
         assert (
@@ -77,6 +77,25 @@ def test_a_version_that_never_becomes_ready_is_rolled_back(server, site, flaw, r
     assert versions(service) == {"1"}
     update(service, server, version("1"), recovery={})
     server.call("wait", "--healthy", "s")
+
+
+def test_a_version_that_has_only_failed_replaces_nothing_and_a_shrinking_comes_last(server, site):
+    service = Service(site, version("1")).submit(server.start())
+    before = service.pods()
+    (site / "dead-2").touch()
+    assert service.ask().status == 200
+    assert (
+        "update 1 is being rolled out" in update(service, server, version("2", replicas=1)).stderr
+    )
+    server.until(lambda: service.ask().status == 500)
+    # This is longer than a new version is tried for.
+    server.call("wait", "--healthy", "--timeout", "6s", "s", code=124)
+    assert before.items() <= service.pods().items()
+    (site / "dead-2").unlink()
+    with service.under_load():
+        server.call("wait", "--healthy", "s")
+    server.until(lambda: set(service.pods()) == {"a-0", "router-0"})
+    assert versions(service) == {"2"}
 
 
 def test_on_a_full_machine_instances_are_replaced_one_by_one_with_what_they_now_need(server, site):

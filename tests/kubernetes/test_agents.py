@@ -7,7 +7,7 @@ import zlib
 from base64 import b64decode
 
 from base import until
-from browser import link_in, page_of
+from browser import link_in
 from framework_rig import Script, kills
 from manual import follow
 from rig import DDP, GATE, PRELOAD, ROOT, free_port
@@ -302,7 +302,7 @@ def test_tasks_run_in_the_slots_of_pods_and_leave_one_that_is_deleted(space):
     assert printed == ["held 0", "held 1", *map(str, range(20))]
 
 
-def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space):
+def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space, tab):
     site, tools = space.site, space.cluster.directory / "tools/bin"
     site.env["PATH"] += f":{tools}"
     script = site.script("ATTEMPT or die()", name="once.py")
@@ -317,8 +317,10 @@ def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space):
     forwarding = site.spawn(*tunnel.split(), f"--port={port}")
     assert b"Starting to serve" in forwarding.stdout.readline()
     link = link_in(typed.stdout).replace(":8001/", f":{port}/")
-    assert "killed by SIGKILL" in page_of(link, f"jobs/{space.report('pretrain')['uid']}")
-    assert "node3" in page_of(link, "nodes")
+    tab.open(link)
+    tab.sees("pretrain")
+    tab.go(f"jobs/{space.report('pretrain')['uid']}", "killed by SIGKILL")
+    tab.go("nodes", "node3")
 
 
 def test_the_chart_renders_its_alerts_and_its_webhook(cluster):

@@ -103,7 +103,9 @@ def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space)
 def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_request(space):
     def version(name, **fields):
         own = stage(space, container={"env": [{"name": "VERSION", "value": name}]}, **fields)
-        return model_service("s", own, listen=80) | {"metadata": {"name": "s", "namespace": space.name}}
+        return model_service("s", own, listen=80) | {
+            "metadata": {"name": "s", "namespace": space.name}
+        }
 
     def is_ready(pod):
         return condition(space.pods()[pod], "Ready")["status"] == "True"

@@ -88,6 +88,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
     for job in submitted.jobs.iter().filter(|job| job.waiting) {
         say(&format!("{}{}", if job.never { "warning: " } else { "" }, explain::sentences(job)));
     }
+    for job in &submitted.jobs {
+        let follow = format!("`remuster wait --healthy {}` follows it", job.name);
+        job.update.iter().for_each(|update| say(&format!("{}: {update}; {follow}.", job.name)));
+    }
     match args.json {
         true => print_json(&submitted)?,
         false => print_lines(&submitted.jobs.into_iter().map(|job| job.name).collect::<Vec<_>>())?,

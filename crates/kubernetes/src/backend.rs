@@ -94,6 +94,7 @@ impl Site {
             meta: meta.clone(),
             manifest,
             spec: spec.into(),
+            earlier_secrets: Vec::new(),
             settings,
             keys,
             gets_user,

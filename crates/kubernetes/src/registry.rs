@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
 use crate::identity::Identities;
+use crate::jobs::record::Record;
 use crate::jobs::status::{ACCEPTED, Status};
 use crate::logs::Logs;
 use crate::objects::{KubernetesPhase, Meta, Object, PodObject, objects};
@@ -122,9 +123,25 @@ impl Front {
         let is_service = owner.kind == Kind::MODEL_SERVICE.noun();
         let kind = if is_service { Kind::MODEL_SERVICE } else { Kind::JOB };
         let path = kind.path(&pod.namespace, &owner.name);
-        let Object { metadata: meta, spec, .. } = in_time(self.api.get(&path)).await.ok()?;
+        let Object { metadata: meta, spec, status, .. } =
+            in_time(self.api.get(&path)).await.ok()?;
         let (job, _) = jobs::parse(kind, &meta, (&meta.labels, &meta.annotations), &spec).ok()?;
-        Some(job.manifest.secrets())
+        let mut secrets = job.manifest.secrets();
+        // A service's pods may be of other versions than the one in its spec.
+        let record = status["record"]
+            .as_str()
+            .filter(|_| is_service)
+            .and_then(|packed| Record::unpack(packed, "").ok());
+        for live in record.into_iter().filter_map(|(_, record)| record.live) {
+            live.job
+                .0
+                .submission()
+                .secrets()
+                .values()
+                .iter()
+                .for_each(|secret| secrets.add(secret));
+        }
+        Some(secrets)
     }
 
     async fn pods(&self, job: &Summary) -> Option<Vec<Pod>> {

@@ -53,6 +53,7 @@ impl From<RouterStatus> for v1::RouterStatus {
         v1::RouterStatus {
             serial: serial.0,
             instances,
+            busy: status.busy.iter().map(|serial| serial.0).collect(),
             last_death,
             answered,
             refused,
@@ -84,6 +85,7 @@ impl From<v1::RouterStatus> for RouterStatus {
             instances: instances
                 .map(|i| (PodSerial(i.serial), from_wire(&SIGHTINGS, i.sighting)))
                 .collect(),
+            busy: status.busy.iter().copied().map(PodSerial).collect(),
             last_death: status.last_death.map(|death| Death {
                 at: Time(death.at),
                 end: death.signal.map_or(End::Code(death.code), |own| End::Signal(Signal(own))),
@@ -96,13 +98,9 @@ impl From<v1::RouterStatus> for RouterStatus {
 }
 
 impl From<Routes> for v1::Routes {
-    fn from(Routes { stages, failure, barred, failed, service }: Routes) -> v1::Routes {
-        let target = |Target { serial, name, address, proven, is_unready }| routes::Target {
-            serial: serial.0,
-            name,
-            address,
-            proven,
-            is_unready,
+    fn from(Routes { stages, failure, barred, failed, service, previous }: Routes) -> v1::Routes {
+        let target = |Target { serial, name, address, proven, is_unready, is_outdated }| {
+            routes::Target { serial: serial.0, name, address, proven, is_unready, is_outdated }
         };
         let stage = |StageRoutes { replicas, placed, least, instances }| routes::Stage {
             replicas,
@@ -113,25 +111,24 @@ impl From<Routes> for v1::Routes {
         let fall =
             |(PodSerial(serial), blame)| routes::Failed { serial, blame: to_wire(&BLAMES, blame) };
         let stages = stages.into_iter().map(stage).collect();
-        let service = service.and_then(|service| serde_json::to_string(&service).ok());
+        let [service, previous] = [service, previous].map(|own| serde_json::to_string(&own?).ok());
         v1::Routes {
             stages,
             failure,
             barred,
             failed: failed.into_iter().map(fall).collect(),
             service,
+            previous,
         }
     }
 }
 
 impl From<v1::Routes> for Routes {
-    fn from(v1::Routes { stages, failure, barred, failed, service }: v1::Routes) -> Routes {
-        let target = |routes::Target { serial, name, address, proven, is_unready }| Target {
-            serial: PodSerial(serial),
-            name,
-            address,
-            proven,
-            is_unready,
+    fn from(
+        v1::Routes { stages, failure, barred, failed, service, previous }: v1::Routes,
+    ) -> Routes {
+        let target = |routes::Target { serial, name, address, proven, is_unready, is_outdated }| {
+            Target { serial: PodSerial(serial), name, address, proven, is_unready, is_outdated }
         };
         let stage = |routes::Stage { replicas, placed, least, instances }| StageRoutes {
             replicas,
@@ -142,8 +139,15 @@ impl From<v1::Routes> for Routes {
         let fall =
             |routes::Failed { serial, blame }| (PodSerial(serial), from_wire(&BLAMES, blame));
         let stages = stages.into_iter().map(stage).collect();
-        let service = service.and_then(|json| serde_json::from_str(&json).ok());
-        Routes { stages, failure, barred, failed: failed.into_iter().map(fall).collect(), service }
+        let [service, previous] = [service, previous].map(|json| serde_json::from_str(&json?).ok());
+        Routes {
+            stages,
+            failure,
+            barred,
+            failed: failed.into_iter().map(fall).collect(),
+            service,
+            previous,
+        }
     }
 }
 
@@ -155,12 +159,14 @@ fn routes_and_statuses_survive_the_wire() {
         address: "[::1]:80".into(),
         proven: true,
         is_unready: true,
+        is_outdated: true,
     };
     let routes = Routes {
         stages: vec![StageRoutes { replicas: 3, placed: 1, least: 2, instances: vec![target] }],
         failure: Some("no room".into()),
         barred: true,
         service: Some(Default::default()),
+        previous: None,
         failed: (1..).map(PodSerial).zip(BLAMES.map(|(blame, _)| blame)).collect(),
     };
     assert_eq!(Routes::from(v1::Routes::from(routes.clone())), routes);
@@ -168,6 +174,7 @@ fn routes_and_statuses_survive_the_wire() {
         let down = Duration::from_millis(3);
         let status = RouterStatus {
             serial: PodSerial(9),
+            busy: vec![PodSerial(2)],
             instances: (1..).map(PodSerial).zip(SIGHTINGS.map(|(sighting, _)| sighting)).collect(),
             last_death: Some(Death { at: Time(5), end, frozen: true, down }),
             traffic: Traffic {

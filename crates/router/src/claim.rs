@@ -50,6 +50,7 @@ impl Claim {
 
     pub fn note_sent(&self, now: Instant) {
         self.record().asked.update(|asked| asked + 1);
+        self.pool.totals(&self.instance, self.route).asked.update(|asked| asked + 1);
         self.open.set(Some((now, self.record().progress.get())));
     }
 

@@ -21,6 +21,7 @@ const TRIAL_EVERY_MIN: Duration = Duration::from_millis(500);
 const TRIAL_EVERY_MAX: Duration = Duration::from_secs(8);
 /// Strikes count for this long after the last, since the route that could clear them may get no more requests.
 const STRIKES_LAST: Duration = Duration::from_secs(30);
+const HALT_LASTS: Duration = Duration::from_secs(600);
 
 /// A request's method and path, as a position among an instance's records.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,17 +81,10 @@ struct Counts {
 #[derive(Default)]
 pub struct Totals {
     counts: Cell<Counts>,
+    pub asked: Cell<u64>,
     pub progress: Cell<u64>,
-    /// Whether an instance has ever been silent for long, and then replied.
-    pub has_been_slow: Cell<bool>,
     /// The highest load at which an instance has taken a connection while it worked on this route.
     pub accepts_at_load: Cell<u32>,
-}
-
-impl Totals {
-    pub fn successes(&self) -> u64 {
-        self.counts.get().successes
-    }
 }
 
 /// What one instance has done on one route.
@@ -102,6 +96,8 @@ pub struct Record {
     /// Counts the parts of successful replies that carry something.
     pub progress: Cell<u64>,
     streak: Cell<Option<Streak>>,
+    /// Whether the instance is of a version that is being rolled out, and has yet to succeed on this route.
+    pub is_unproven: Cell<bool>,
 }
 
 /// Failures with no success between them.
@@ -109,16 +105,20 @@ pub struct Record {
 struct Streak {
     length: u32,
     strikes: u32,
+    halts_update: bool,
     since: Instant,
     last_at: Instant,
-    trial_at: Instant,
+    /// The next trial is at this time, and once the stage has been asked this many requests.
+    trial: (Instant, u64),
     /// The stage's counts at the last trial, plus this instance's failures since then.
     baseline: Counts,
 }
 
 impl Streak {
-    fn pause(&self) -> Duration {
-        TRIAL_EVERY_MAX.min(TRIAL_EVERY_MIN * (1 << self.strikes.min(8)))
+    /// Peers get requests between two trials, so that under light traffic those are not all there is.
+    fn with_next_trial(self, totals: &Totals, now: Instant) -> Streak {
+        let pause = TRIAL_EVERY_MAX.min(TRIAL_EVERY_MIN * (1 << self.strikes.min(8)));
+        Streak { trial: (now + pause, totals.asked.get() + SUCCESSES_PER_FAILURE_MIN + 1), ..self }
     }
 }
 
@@ -126,6 +126,7 @@ impl Record {
     pub fn note_success(&self, totals: &Totals) {
         totals.counts.update(|own| Counts { successes: own.successes + 1, ..own });
         self.streak.set(None);
+        self.is_unproven.set(false);
     }
 
     pub fn note_failure(&self, totals: &Totals, now: Instant, is_trial: bool) {
@@ -133,9 +134,10 @@ impl Record {
         let first = Streak {
             length: 0,
             strikes: 0,
+            halts_update: false,
             since: now,
             last_at: now,
-            trial_at: now,
+            trial: (now, 0),
             baseline: counts,
         };
         let mut streak = self.streak.get().unwrap_or(first);
@@ -149,9 +151,12 @@ impl Record {
             streak.baseline = counts;
         }
         streak.baseline.failures += 1;
-        (streak.length, streak.last_at, streak.trial_at) =
-            (streak.length + 1, now, now + streak.pause());
-        self.streak.set(Some(streak));
+        (streak.length, streak.last_at) = (streak.length + 1, now);
+        // A new version must not replace the old one while all that is known of it is a failure.
+        if self.is_unproven.get() && counts.successes > 0 {
+            (streak.length, streak.halts_update) = (streak.length.max(FAILURES_TO_SHUN), true);
+        }
+        self.streak.set(Some(streak.with_next_trial(totals, now)));
         totals.counts.set(Counts { failures: counts.failures + 1, ..counts });
     }
 
@@ -159,23 +164,25 @@ impl Record {
         self.streak.get().is_some_and(|streak| streak.length >= FAILURES_TO_SHUN)
     }
 
-    pub fn is_trial_due(&self) -> bool {
-        self.is_shunned()
-            && self.streak.get().is_some_and(|streak| streak.trial_at <= Instant::now())
+    pub fn is_trial_due(&self, totals: &Totals) -> bool {
+        let is_due = |(at, asked)| totals.asked.get() >= asked && at <= Instant::now();
+        self.is_shunned() && self.streak.get().is_some_and(|streak| is_due(streak.trial))
     }
 
-    pub fn begin_trial(&self, now: Instant) {
-        self.streak
-            .update(|own| own.map(|streak| Streak { trial_at: now + streak.pause(), ..streak }));
+    pub fn begin_trial(&self, totals: &Totals) {
+        self.streak.update(|own| own.map(|streak| streak.with_next_trial(totals, Instant::now())));
     }
 
     /// `patience` is for how long the instance must have failed before it is replaced.
     pub fn verdict(&self, now: Instant, patience: Duration) -> Verdict {
-        match self.streak.get().filter(|streak| now - streak.last_at < STRIKES_LAST) {
+        let lasts = |own: &Streak| if own.halts_update { HALT_LASTS } else { STRIKES_LAST };
+        match self.streak.get().filter(|streak| now - streak.last_at < lasts(streak)) {
             Some(own) if own.strikes >= STRIKES_TO_FAIL && now - own.since >= patience => {
                 Verdict::Failing
             }
-            Some(own) if own.strikes >= STRIKES_TO_BE_UNREADY => Verdict::Unready,
+            Some(own) if own.halts_update || own.strikes >= STRIKES_TO_BE_UNREADY => {
+                Verdict::Unready
+            }
             _ => Verdict::Sound,
         }
     }

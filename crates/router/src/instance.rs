@@ -9,7 +9,7 @@ use remuster_core::model::service::{Sighting, Stage, Target};
 use tokio::time::Instant;
 
 use crate::connection::Connection;
-use crate::health::{ROUTES, Record, Route, Verdict};
+use crate::health::{ROUTES, Record, Route, Totals, Verdict};
 use crate::notify::Notify;
 
 /// How long an idle connection is reused. It is below any common server's keep-alive (gunicorn's is 2 s), so
@@ -123,10 +123,10 @@ impl Instance {
     }
 
     /// Whether a request on this route should go here only if all instances are like this one.
-    pub fn is_shunned(&self, route: Route) -> bool {
+    pub fn is_shunned(&self, route: Route, totals: &Totals) -> bool {
         let record = self.record(route);
         self.is_failing_probes()
-            || ((record.is_shunned() || !self.is_sound()) && !record.is_trial_due())
+            || ((record.is_shunned() || !self.is_sound()) && !record.is_trial_due(totals))
     }
 
     /// What the controller is told of the instance.

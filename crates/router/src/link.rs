@@ -67,7 +67,8 @@ fn store(file: &Path, routes: &Routes) {
 fn status(pool: &Pool, config: &Config) -> v1::RouterStatus {
     let traffic = Traffic { waiting: pool.waiting(), ..pool.traffic.borrow().clone() };
     let Config { serial, last_death, .. } = *config;
-    RouterStatus { serial, instances: pool.sightings(), last_death, traffic }.into()
+    RouterStatus { serial, instances: pool.sightings(), busy: pool.busy(), last_death, traffic }
+        .into()
 }
 
 async fn converse(

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use remuster_core::model::id::PodSerial;
-use remuster_core::model::service::{Routes, Service, Sighting, Target, Traffic};
+use remuster_core::model::service::{Blame, Routes, Service, Sighting, Target, Traffic};
 use remuster_core::model::time::Span;
 use remuster_protocol::accept::exhaustion;
 use tokio::sync::{Notify, oneshot};
@@ -62,6 +62,13 @@ impl Stage {
         Stage { instances, turn, waiters, totals: std::array::from_fn(|_| Totals::default()) }
     }
 
+    /// How many instances are known to work. One on which the request has just failed may not, though it lives.
+    fn working_for(&self, history: &History) -> u32 {
+        let instances = self.instances.borrow();
+        instances.iter().filter(|own| own.is_sound() && !history.has_just_fallen_on(own)).count()
+            as u32
+    }
+
     fn sound(&self) -> u32 {
         self.instances.borrow().iter().filter(|instance| instance.is_sound()).count() as u32
     }
@@ -112,13 +119,19 @@ impl Pool {
             leaving.extend(
                 instances.extract_if(.., |own| !wanted.instances.iter().any(|t| t.is(&own.target))),
             );
+            let spec_of = |target: &Target| {
+                let earlier = routes.previous.iter().filter_map(|own| own.stages.get(position));
+                earlier.last().filter(|_| target.is_outdated).unwrap_or(&service.stages[position])
+            };
             for target in &wanted.instances {
-                let new =
-                    || Instance::new(position, service.stages[position].clone(), target.clone());
+                let new = || Instance::new(position, spec_of(target).clone(), target.clone());
                 if let Some(known) = instances.iter().find(|own| own.target.is(target)) {
                     known.fails_own_probe.set(target.is_unready);
                 } else if let Some(instance) = new().map(Rc::new) {
                     instance.fails_own_probe.set(target.is_unready);
+                    let is_new =
+                        routes.previous.is_some() && !(target.proven || target.is_outdated);
+                    Route::all().for_each(|route| instance.record(route).is_unproven.set(is_new));
                     tokio::task::spawn_local(watch::watch(self.clone(), instance.clone()));
                     instances.push(instance);
                 }
@@ -195,15 +208,28 @@ impl Pool {
         all
     }
 
+    /// The instances that hold requests of this router's, and that it does not think are lost.
+    pub fn busy(&self) -> Vec<PodSerial> {
+        let is_busy = |own: &&Rc<Instance>| {
+            own.load.get() > 0 && matches!(own.report(), Sighting::Ready | Sighting::Unready)
+        };
+        let of_stage = |stage: &Stage| {
+            Vec::from_iter(
+                stage.instances.borrow().iter().filter(is_busy).map(|own| own.target.serial),
+            )
+        };
+        self.stages.iter().flat_map(of_stage).collect()
+    }
+
     pub fn has_sound_peer(&self, instance: &Instance) -> bool {
         let peers = self.stages[instance.stage].instances.borrow();
         peers.iter().any(|own| own.is_sound() && !own.target.is(&instance.target))
     }
 
-    /// Whether the stage has all its instances, and this is the first of them.
+    /// Whether the stage has all the instances that it has capacity for, and this is the first of them.
     pub fn is_first_of_all(&self, instance: &Instance) -> bool {
         let stage = &self.stages[instance.stage];
-        stage.ready() >= self.routes.borrow().stages[instance.stage].replicas
+        stage.ready() >= self.routes.borrow().stages[instance.stage].placed
             && stage.instances.borrow().first().is_some_and(|own| own.target.is(&instance.target))
     }
 
@@ -246,7 +272,13 @@ impl Pool {
         let service = self.service.borrow();
         let (stage, spec) = (&self.stages[position], &service.stages[position]);
         let routes = self.routes.borrow();
-        let blame = |serial| routes.failed.iter().find(|own| own.0 == serial).map(|own| own.1);
+        let blame = |serial| {
+            // An engine that has died behind an open port has crashed too.
+            let is_dead =
+                |own: &Rc<Instance>| own.target.serial == serial && own.is_failing_probes();
+            let known = routes.failed.iter().find(|own| own.0 == serial).map(|own| own.1);
+            known.or_else(|| stage.instances.borrow().iter().any(is_dead).then_some(Blame::Own))
+        };
         let caution = match history.falls.is_empty() {
             true => Caution::None,
             false => history.caution(Instant::now(), blame),
@@ -264,10 +296,13 @@ impl Pool {
             }
             Caution::None => {}
             Caution::Wait => return Ok(None),
-            _ if stage.ready() < routes.stages[position].placed.min(2) => return Ok(None),
+            _ if stage.working_for(history) < routes.stages[position].placed.min(2) => {
+                return Ok(None);
+            }
             _ => {}
         }
         let (instances, route) = (stage.instances.borrow(), history.route);
+        let totals = &stage.totals[route.0];
         let turn = stage.turn.replace(stage.turn.get().wrapping_add(1));
         let (behind, ahead) = instances.split_at(turn % instances.len().max(1));
         let able = ahead.iter().chain(behind).filter(|instance| {
@@ -278,9 +313,9 @@ impl Pool {
         let best = able.min_by_key(|instance| {
             let own = Some(instance.target.serial);
             let avoided = (own != history.preferred, own == history.avoided);
-            let has_no_trial = !instance.record(route).is_trial_due();
+            let has_no_trial = !instance.record(route).is_trial_due(totals);
             (
-                instance.is_shunned(route),
+                instance.is_shunned(route, totals),
                 avoided,
                 instance.doubts.get() > 0,
                 has_no_trial,
@@ -288,15 +323,16 @@ impl Pool {
             )
         });
         let Some(best) = best else { return Ok(None) };
-        let is_shunned = best.is_shunned(route);
-        if is_shunned && instances.iter().any(|own| history.may_try(own) && !own.is_shunned(route))
+        let is_shunned = best.is_shunned(route, totals);
+        if is_shunned
+            && instances.iter().any(|own| history.may_try(own) && !own.is_shunned(route, totals))
         {
             return Ok(None);
         }
         let mut claim = Claim::new(self, best, route, !history.falls.is_empty());
         claim.is_trial = !is_shunned && best.record(route).is_shunned();
         if claim.is_trial {
-            best.record(route).begin_trial(Instant::now());
+            best.record(route).begin_trial(totals);
         }
         Ok(Some(claim))
     }

@@ -97,6 +97,8 @@ pub async fn keep_probing(pool: &Rc<Pool>, instance: &Instance) {
 pub async fn judge(pool: &Rc<Pool>, instance: &Instance) {
     // For how long its probe has failed, and for how much of that a peer's has passed.
     let (mut failing, mut failing_alone) = (Duration::ZERO, Duration::ZERO);
+    // For how long it has held requests, and until when it counts as busy if that was long.
+    let (mut loaded, mut busy_until) = (Duration::ZERO, Instant::now());
     loop {
         let tick = tick(pool);
         sleep(tick).await;
@@ -106,22 +108,25 @@ pub async fn judge(pool: &Rc<Pool>, instance: &Instance) {
             (true, false) => (failing + tick, Duration::ZERO),
             (true, true) => (failing + tick, failing_alone + tick),
         };
-        // An instance may refuse work because it is full, and must not lose a long request for that.
-        let patience = match instance.load.get() {
-            0 => service.unhealthy_timeout,
-            _ => service.unhealthy_timeout.max(service.hang_timeout),
+        // An instance may refuse work because it is full. It must not lose a long request for that, and afterwards
+        // needs time to show that it works.
+        let now = Instant::now();
+        loaded = if instance.load.get() > 0 { loaded + tick } else { Duration::ZERO };
+        if loaded >= service.unhealthy_timeout / 2 {
+            busy_until = now + service.unhealthy_timeout;
+        }
+        let patience = match loaded.is_zero() && now >= busy_until {
+            true => service.unhealthy_timeout,
+            false => service.unhealthy_timeout.max(service.hang_timeout),
         };
         let is_first_to_go =
             || failing >= WAITS_IF_ALL_FAIL * patience && pool.is_first_of_all(instance);
-        let by_probe = match failing_alone {
-            Duration::ZERO if !failing.is_zero() && !has_sound_peer && is_first_to_go() => {
-                Verdict::Failing
-            }
-            Duration::ZERO => Verdict::Sound,
-            alone if alone >= patience => Verdict::Failing,
+        let by_probe = match has_sound_peer {
+            _ if failing.is_zero() => Verdict::Sound,
+            true if failing_alone >= patience => Verdict::Failing,
+            false if is_first_to_go() => Verdict::Failing,
             _ => Verdict::Unready,
         };
-        let now = Instant::now();
         let by_replies =
             Route::all().map(|route| instance.record(route).verdict(now, patience)).max();
         let verdict = by_probe.max(by_replies.filter(|_| has_sound_peer).unwrap_or_default());

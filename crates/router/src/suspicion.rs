@@ -70,6 +70,12 @@ impl History {
         History { route, falls, hold, preferred, avoided, refused_by }
     }
 
+    pub fn has_just_fallen_on(&self, instance: &Instance) -> bool {
+        self.falls
+            .iter()
+            .any(|fall| fall.serial == instance.target.serial && fall.at.elapsed() < self.hold)
+    }
+
     pub fn may_try(&self, instance: &Instance) -> bool {
         instance.is_ready() && !self.refused_by.contains(&instance.target.serial)
     }

@@ -21,8 +21,6 @@ const TICK_MAX: Duration = Duration::from_millis(250);
 /// How many more requests a silent instance must get before it counts as stuck, when no peer is answering. It
 /// exceeds the times that clients retry one slow request.
 const FURTHER_REQUESTS_ALONE: u64 = 5;
-/// A route counts as quick after this many replies, none of which took a tenth of the early hang timeout.
-const QUICK_REPLIES_MIN: u64 = 100;
 /// Nothing listens on this port, so a live kernel refuses at once, however busy its instance is.
 const CLOSED_PORT: u16 = 1;
 
@@ -96,11 +94,8 @@ pub async fn knock(pool: &Pool, address: SocketAddr) -> Answer {
 /// For how long the instance may take no connection while it is silent. A server with one thread takes none
 /// during a long request, so the early timeout needs evidence that this is not such a case.
 fn freeze_timeout(pool: &Pool, instance: &Instance) -> Duration {
-    let is_known = |route| {
-        let totals = pool.totals(instance, route);
-        instance.load.get() <= totals.accepts_at_load.get()
-            || (totals.successes() >= QUICK_REPLIES_MIN && !totals.has_been_slow.get())
-    };
+    let is_known =
+        |route| instance.load.get() <= pool.totals(instance, route).accepts_at_load.get();
     let service = pool.service();
     service
         .early_hang_timeout
@@ -175,9 +170,6 @@ async fn watch_replies(pool: &Rc<Pool>, instance: &Instance) {
         for (route, silence) in Route::all().zip(&mut silences) {
             let (record, totals) = (instance.record(route), pool.totals(instance, route));
             if record.progress.get() != silence.progress {
-                let is_slow =
-                    service.early_hang_timeout.is_some_and(|early| silence.length >= early / 10);
-                totals.has_been_slow.update(|was| was || is_slow);
                 *silence = Silence { progress: record.progress.get(), ..Silence::default() };
                 continue;
             }

@@ -125,25 +125,25 @@ pub struct Explanation {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "room")]
     pub free_capacity: Option<String>,
+    /// The rolling update of a service, while it is under way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<remuster_core::model::service::Update>,
 }
 
 impl Explanation {
     /// The explanation of a job that waits for nothing.
     pub fn of(job: &Summary) -> Explanation {
         let reason = job.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let update = job
+            .service
+            .as_ref()
+            .and_then(|own| own.update.clone())
+            .filter(|own| own.is_under_way());
         let cause = match job.phase {
             Phase::Pending if reason.is_empty() => "it is starting".into(),
             Phase::Pending => format!("it has not been taken{reason}"),
             phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
-            phase
-                if let Some(update) = job
-                    .service
-                    .iter()
-                    .flat_map(|own| &own.update)
-                    .find(|own| own.is_under_way()) =>
-            {
-                format!("it is {}, and {update}", phase.to_string().to_lowercase())
-            }
+            _ if let Some(update) = &update => format!("its {update}"),
             phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
         };
         let (name, uid, queue) = (job.name.clone(), job.uid.clone(), job.queue.clone());
@@ -158,6 +158,7 @@ impl Explanation {
             cause,
             remedy: None,
             free_capacity: None,
+            update,
         }
     }
 

@@ -126,16 +126,23 @@ fn update(
     let manifest = &mut pods.submission_mut().manifest;
     manifest.min_available = wanted.min_available;
     manifest.scheduling = wanted.scheduling.clone();
+    // A version that fails must not have cost the service its instances.
+    let shrinks_later = wanted.service.is_some() && manifest.previous.is_some();
     let mut order = Vec::new();
     for (position, (task, wanted)) in manifest.tasks.iter_mut().zip(&wanted.tasks).enumerate() {
         task.min_available = wanted.min_available;
-        order.push((wanted.replicas < task.replicas, position, wanted.replicas));
+        let count = wanted.replicas.max(if shrinks_later { task.replicas } else { 0 });
+        order.push((count < task.replicas, position, count));
     }
     // Tasks that grow come first, so that the job is never smaller than it was or will be.
     order.sort_unstable();
     order
         .into_iter()
-        .try_for_each(|(_, task, count)| scale(work, cx, pods, task, Some(count), None))
+        .try_for_each(|(_, task, count)| scale(work, cx, pods, task, Some(count), None))?;
+    if let (Work::Service(serving), true) = (work, shrinks_later) {
+        serving.resize_after_update(wanted.tasks.iter().map(|task| task.replicas).collect());
+    }
+    Ok(())
 }
 
 fn scale(

@@ -101,7 +101,8 @@ impl Job {
             return holdup("suspended", cause, format!("run `remuster resume {}`", manifest.name));
         }
         let stopping = self.pods.replicas().pods().filter(|(_, pod)| pod.stopping).count();
-        if stopping > 0 {
+        // A service answers on while instances finish their requests.
+        if stopping > 0 && (self.pods.is_ending() || !self.has_recovered()) {
             let cause = format!("{stopping} of its pods have yet to stop");
             return holdup(
                 "releasing",

@@ -142,6 +142,8 @@ impl Work {
         if let Work::Gang(gang) = self {
             gang.handle_scaled(cx, pods);
             first.into_iter().for_each(|replica_id| gang.check_task(cx, pods, replica_id));
+        } else if let Work::Service(serving) = self {
+            serving.resize_after_update(Vec::new());
         } else if let Some(plain) = self.plain() {
             plain.handle_removed(cx, removed);
             first.into_iter().for_each(|replica_id| plain.check_task(cx, pods, replica_id));

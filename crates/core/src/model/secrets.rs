@@ -158,8 +158,7 @@ pub fn replace_url_passwords(text: &[u8], with: &str) -> Option<Vec<u8>> {
 
 impl Manifest {
     fn containers(&self) -> impl Iterator<Item = &Container> {
-        let earlier = self.previous.iter().flat_map(|previous| &previous.tasks);
-        let pods = self.tasks.iter().chain(earlier).map(|task| &task.pod);
+        let pods = self.tasks.iter().map(|task| &task.pod);
         pods.flat_map(|pod| pod.init_containers.iter().chain(&pod.containers))
     }
 

@@ -239,6 +239,8 @@ pub struct Routes {
     pub failed: Vec<(PodSerial, Blame)>,
     /// The settings that replace those with which the router was started, once there has been an update.
     pub service: Option<Service>,
+    /// During an update, the settings of the outdated instances.
+    pub previous: Option<Service>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -261,6 +263,7 @@ pub struct Target {
     pub proven: bool,
     /// Whether the `readinessProbe` of the instance's own pod fails.
     pub is_unready: bool,
+    pub is_outdated: bool,
 }
 
 impl Target {
@@ -285,6 +288,8 @@ pub struct RouterStatus {
     pub serial: PodSerial,
     /// The instances in the router's routes, and any others that still hold requests.
     pub instances: Vec<(PodSerial, Sighting)>,
+    /// The instances that hold requests of this router's, and that it has not given up.
+    pub busy: Vec<PodSerial>,
     pub last_death: Option<Death>,
     pub traffic: Traffic,
 }
@@ -310,7 +315,7 @@ pub enum Sighting {
     Closed,
     /// It takes no connection and answers nothing.
     Frozen,
-    /// It fails its probe or its requests while its peers succeed, and gets no traffic.
+    /// It fails its probe, or requests at which its peers succeed. It gets traffic only if none is better.
     Unready,
     /// It has been unready for long enough to be replaced.
     Failing,
@@ -431,6 +436,7 @@ stored! {
         "barred" => barred: bool,
         "fallen" => failed: Vec<(PodSerial, Blame)>,
         #[serde(default)] "service" => service: Option<Service>,
+        #[serde(default)] "previous" => previous: Option<Service>,
     }
 }
 
@@ -450,6 +456,7 @@ stored! {
         "address" => address: String,
         "proven" => proven: bool,
         #[serde(default)] "is_unready" => is_unready: bool,
+        #[serde(default)] "is_outdated" => is_outdated: bool,
     }
 }
 

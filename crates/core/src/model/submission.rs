@@ -18,7 +18,8 @@ pub struct Submission {
     /// Authenticates what the training API puts in stores that others can reach.
     pub key: String,
     pub at: Time,
-    /// The secrets of the server's environment that appear in the job's command.
+    /// The secrets of the server's environment that appear in the job's command, and those of a service's
+    /// earlier versions.
     pub inherited_secrets: Vec<String>,
 }
 

@@ -149,8 +149,14 @@ impl Intake {
     /// Restores this state from the status of a job that an earlier server has accepted.
     pub fn resume(&mut self, status: &Value) {
         self.examined = status["observedGeneration"].as_u64().unwrap_or(0);
-        let mut conditions = status["conditions"].as_array().into_iter().flatten();
-        self.refusal = conditions.any(|one| one["reason"] == NOT_APPLIED).then_some(NOT_APPLIED);
+        let has = |reason| {
+            status["conditions"].as_array().into_iter().flatten().any(|one| one["reason"] == reason)
+        };
+        self.refusal = has(NOT_APPLIED).then_some(NOT_APPLIED);
+        // The earlier server was still trying the pods of an update.
+        if has(PODS_REFUSED) {
+            self.reread();
+        }
     }
 
     pub fn reread(&mut self) {
@@ -333,9 +339,10 @@ impl JobObject {
         let settled = self.intake.refusal.is_none()
             && !self.intake.is_under_way()
             && self.intake.examined == self.meta.generation;
-        let own = counts(
-            &self.taken.as_ref().filter(|_| settled && !self.has_ended)?.pod_builder.manifest,
-        );
+        let manifest =
+            &self.taken.as_ref().filter(|_| settled && !self.has_ended)?.pod_builder.manifest;
+        // A service shrinks to the counts of an update only when that is done.
+        let own = manifest.previous.is_none().then(|| counts(manifest))?;
         if self.intake.counts.is_none() {
             self.intake.counts = Some(counts(&self.read_spec()?.ok()?.manifest));
         }

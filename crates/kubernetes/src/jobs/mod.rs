@@ -432,6 +432,10 @@ impl Jobs {
         let Some(taken) = &mut job.taken else { return };
         taken.admitted = true;
         taken.follow(lifecycle.manifest());
+        let earlier_secrets = &lifecycle.submission().inherited_secrets;
+        if taken.pod_builder.earlier_secrets != *earlier_secrets {
+            Arc::make_mut(&mut taken.pod_builder).earlier_secrets.clone_from(earlier_secrets);
+        }
         if !taken.pod_builder.avoided.iter().eq(lifecycle.avoided_nodes()) {
             Arc::make_mut(&mut taken.pod_builder).avoided =
                 lifecycle.avoided_nodes().cloned().collect();

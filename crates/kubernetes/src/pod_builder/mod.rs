@@ -10,6 +10,7 @@ use std::sync::Arc;
 use remuster_core::model::manifest::{Action, Event, Manifest, Rule, Topology, Trigger};
 use remuster_core::model::placement::ReplicaId;
 use remuster_core::model::pod::PodOrder;
+use remuster_core::model::secrets::Secrets;
 use remuster_core::model::service::Service;
 use remuster_formats::quantity;
 use remuster_scheduler::constraints::NODE_NAME;
@@ -49,6 +50,8 @@ pub struct PodBuilder {
     pub gets_user: bool,
     /// The nodes whose hardware has lately failed the job.
     pub avoided: Vec<String>,
+    /// The secrets of a service's earlier versions.
+    pub earlier_secrets: Vec<String>,
 }
 
 /// Adapts a job to the cluster. Returns a warning for its owner if the job has to run without agents.
@@ -124,6 +127,12 @@ impl PodBuilder {
         let labels = json!({JOB_UID: self.meta.uid, "volcano.sh/job-name": self.meta.name});
         let owner = self.meta.as_owner(self.meta.kind());
         json!({"name": name, "namespace": self.meta.namespace, "labels": labels, "ownerReferences": owner})
+    }
+
+    pub fn secrets(&self) -> Secrets {
+        let mut secrets = self.manifest.secrets();
+        self.earlier_secrets.iter().for_each(|secret| secrets.add(secret));
+        secrets
     }
 
     pub fn has_agents(&self) -> bool {

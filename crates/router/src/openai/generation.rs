@@ -56,10 +56,15 @@ fn is_harmless(key: &str, value: &Value) -> bool {
 impl Generation {
     /// Reads a request's body. An error says why no other instance could continue its stream.
     pub fn parse(body: &[u8]) -> Result<Generation, String> {
-        let fields: Map<String, Value> =
+        let mut fields: Map<String, Value> =
             serde_json::from_slice(body).map_err(|_| "it is not JSON")?;
         if let Some((key, _)) = fields.iter().find(|(key, value)| !is_harmless(key, value)) {
             return Err(format!("it has `{}`", remuster_core::text::end(key, 64)));
+        }
+        if let Some(Value::Array(prompts)) = fields.get("prompt")
+            && let [only @ Value::String(_)] = &prompts[..]
+        {
+            fields.insert("prompt".into(), only.clone());
         }
         let last = fields.get("messages").and_then(|all| all.as_array()?.last());
         match (last, fields.get("prompt")) {
@@ -125,7 +130,7 @@ fn only_plain_text_is_continued() {
         |more: &str| format!(r#"{{"messages": [{{"role": "user", "content": "a"}}]{more}}}"#);
     let cases = [
         (chat(r#", "n": 1, "tools": [], "stop": ["x"], "grammar": null, "logprobs": false"#), None),
-        (r#"{"prompt": "a", "response_format": {"type": "text"}}"#.into(), None),
+        (r#"{"prompt": ["a"], "response_format": {"type": "text"}}"#.into(), None),
         (chat(r#", "n": 2"#), Some("it has `n`")),
         (chat(r#", "tools": [{}]"#), Some("it has `tools`")),
         (chat(r#", "response_format": {"type": "json_object"}"#), Some("it has `response_format`")),

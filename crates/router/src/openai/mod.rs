@@ -13,7 +13,8 @@ use hyper::body::{Bytes, Frame};
 use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 use hyper::http::{request, response};
 use remuster_core::model::service::Sighting;
-use tokio::time::{Instant, sleep_until, timeout};
+use remuster_core::model::time::Span;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use self::generation::Generation;
 use self::transcript::{Seam, Transcript};
@@ -25,7 +26,7 @@ use crate::pool::Pool;
 use crate::refusal::Refusal;
 use crate::stage_request::{StageRequest, note_fall};
 use crate::stream::{self, Flow, Frames};
-use crate::suspicion::{Fall, History};
+use crate::suspicion::History;
 
 /// A word that is one token in every vocabulary, and that no model repeats with no space before it.
 const ONE_TOKEN: &str = "The";
@@ -47,6 +48,8 @@ struct Completion {
     history: History,
     /// When the last token came, and the instance's progress by then. It is `None` once that has been looked into.
     stalled_since: Option<(Instant, u64)>,
+    /// When the current instance last gave a token, if it has.
+    token_at: Option<Instant>,
 }
 
 pub fn reply(mut flow: Flow, mut head: request::Parts, body: Held, history: History) -> Reply {
@@ -61,14 +64,14 @@ pub fn reply(mut flow: Flow, mut head: request::Parts, body: Held, history: Hist
     stream::reply(
         &pool,
         true,
-        Completion { flow, transcript, sender, body, history, stalled_since: None },
+        Completion { flow, transcript, sender, body, history, stalled_since: None, token_at: None },
     )
 }
 
 impl Frames for Completion {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Refusal> {
         while self.flow.is_some() {
-            let output = match self.read().await {
+            let output = match self.read_in_time().await {
                 Ok(Some(lines)) => self.take(&lines)?,
                 Err(why) if !self.transcript.is_done => self.go_on(why).await?,
                 Ok(None)
@@ -92,6 +95,21 @@ impl Frames for Completion {
 }
 
 impl Completion {
+    /// Only tokens count against the timeouts here, and no keep-alive does.
+    async fn read_in_time(&mut self) -> Result<Option<Bytes>, Refusal> {
+        let Some(flow) = &self.flow else { return Ok(None) };
+        let (service, instance) = (self.sender.pool.service(), flow.claim.instance.clone());
+        let (since, limit, refusal): (_, _, fn(String) -> Refusal) = match self.token_at {
+            Some(at) => {
+                (at, service.requests.deadline.min(2 * service.hang_timeout), Refusal::lost)
+            }
+            None => (flow.sent_at, service.requests.deadline, Refusal::overdue),
+        };
+        timeout_at(since + limit, self.read()).await.unwrap_or_else(|_| {
+            Err(refusal(format!("{} has given no token for {}", instance.target.name, Span(limit))))
+        })
+    }
+
     async fn read(&mut self) -> Result<Option<Bytes>, Refusal> {
         let Some(flow) = &mut self.flow else { return Ok(None) };
         if self.transcript.failure.is_some() {
@@ -132,9 +150,8 @@ impl Completion {
         {
             claim.note_progress();
             claim.conclude(Outcome::Success);
+            self.token_at = Some(Instant::now());
             self.stalled_since = Some((Instant::now(), claim.record().progress.get()));
-            // A stream that has gone on was not the cause of the falls for which it was no prime suspect.
-            self.history.falls.retain(Fall::is_prime);
         }
         if self.transcript.held_bytes() as u64 > limit {
             (self.transcript.text, self.transcript.is_mixed) = (String::new(), true);
@@ -154,7 +171,7 @@ impl Completion {
         (self.history.avoided, self.history.preferred) =
             (Some(flow.claim.instance.target.serial), None);
         self.history.refused_by.clear();
-        self.stalled_since = None;
+        (self.stalled_since, self.token_at) = (None, None);
         drop(flow);
         let failure = self.transcript.failure.take();
         match (self.resume().await, failure) {

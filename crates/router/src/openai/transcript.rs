@@ -14,7 +14,7 @@ pub struct Transcript {
     pub text: String,
     /// Counts the events that have carried something.
     pub parts: u64,
-    /// Whether it has been sent more than text, such as a call of a tool or the model's reasoning.
+    /// Whether it has been sent more than text, such as a second choice, a call of a tool or the model's reasoning.
     pub is_mixed: bool,
     /// The error event of an instance that has failed, which is kept from the client.
     pub failure: Option<Vec<u8>>,
@@ -51,9 +51,14 @@ fn is_more_than_text(choice: &Value) -> bool {
         value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
     };
     let mut delta = choice["delta"].as_object().into_iter().flatten();
-    delta.any(|(key, value)| {
-        !(key == "role" || (key == "content" && value.is_string()) || is_empty(value))
-    })
+    choice["index"].as_u64().is_some_and(|index| index > 0)
+        || delta.any(|(key, value)| {
+            !(key == "role" || (key == "content" && value.is_string()) || is_empty(value))
+        })
+}
+
+fn is_of_server(error: &Value) -> bool {
+    error["code"].as_u64().map_or(error["type"] != "invalid_request_error", |code| code >= 500)
 }
 
 fn event_of(chunk: &Value) -> Vec<u8> {
@@ -86,7 +91,7 @@ impl Transcript {
                 return output.extend([self.flush(), event].concat());
             }
             Ok(chunk) if !chunk["error"].is_null() => {
-                if chunk["error"]["code"].as_u64().is_none_or(|code| code >= 500) {
+                if is_of_server(&chunk["error"]) {
                     return self.failure = Some(event);
                 }
                 self.is_mixed = true;
@@ -114,7 +119,9 @@ impl Transcript {
             }
             _ => self.is_mixed |= !data.is_empty(),
         }
-        if finishes && !self.is_mixed {
+        if self.is_mixed {
+            output.extend(self.flush());
+        } else if finishes {
             self.ending.get_or_insert_default();
         }
         let (events, sent) = match &mut self.ending {

@@ -142,7 +142,7 @@ async function refresh() {
 }
 
 function navigate() {
-  const key = location.hash.match(/^#key=(\w+)$/)?.[1];
+  const key = location.hash.match(/^#key=(\S+)$/)?.[1];
   if (key) {
     stored[KEY] = key;
     history.replaceState(null, "", "#/jobs");

@@ -87,6 +87,11 @@ impl Endpoints {
         fresh.any(|(status, _)| status.instances.contains(&(serial, Sighting::Ready)))
     }
 
+    pub fn is_seen_busy(&self, now: Time, serial: PodSerial) -> bool {
+        let mut fresh = self.routers.values().filter(|(_, at)| now - *at < REPORT_LIFE);
+        fresh.any(|(status, _)| status.busy.contains(&serial))
+    }
+
     pub fn is_unready(&self, serial: PodSerial) -> bool {
         self.unready.contains(&serial)
     }

@@ -137,6 +137,11 @@ impl Serving {
         self.rollout.begin(cx, pods, wanted, self.availability.has_served());
     }
 
+    /// Has the tasks take these counts of replicas when the update is done. With none, they keep theirs.
+    pub fn resize_after_update(&mut self, counts: Vec<u32>) {
+        self.rollout.counts = counts;
+    }
+
     /// Resets a resumed service, so that it starts as if for the first time.
     pub fn handle_resumed(&mut self) {
         self.availability.reset();

@@ -34,6 +34,8 @@ pub(super) struct Rollout {
     revisions: BTreeMap<PodSerial, u32>,
     /// The replicas whose allocations were made for a version with other needs.
     misfits: BTreeSet<ReplicaId>,
+    /// The replicas of each task once the update is done. Until then, no task shrinks.
+    pub counts: Vec<u32>,
     /// How many instances of the new version have failed.
     failures: u32,
     /// Since when every stage that has changed has had an instance of the new version up.
@@ -47,6 +49,12 @@ fn stages(pods: &Pods) -> std::ops::Range<u32> {
     0..spec(pods).stages.len() as u32
 }
 
+/// Whether the task is a stage that differs from that of the version to roll back to.
+fn has_changed(manifest: &Manifest, task: u32) -> bool {
+    let revision = |own: &Manifest| Some(own.service.as_ref()?.stages.get(task as usize)?.revision);
+    manifest.previous.as_deref().is_some_and(|previous| revision(previous) != revision(manifest))
+}
+
 impl Rollout {
     pub fn update(&self) -> Option<&Update> {
         self.update.as_ref()
@@ -56,7 +64,7 @@ impl Rollout {
         self.update.as_ref().is_some_and(|update| update.state == state)
     }
 
-    fn is_outdated(&self, pods: &Pods, task: u32, serial: PodSerial) -> bool {
+    pub fn is_outdated(&self, pods: &Pods, task: u32, serial: PodSerial) -> bool {
         let stage = spec(pods).stages.get(task as usize);
         stage.zip(self.revisions.get(&serial)).is_some_and(|(stage, own)| stage.revision != *own)
     }
@@ -154,12 +162,16 @@ impl Rollout {
                 self.misfits.insert(replica_id);
             }
         }
-        let manifest = &mut pods.submission_mut().manifest;
+        // The pods of the version that goes may still print its secrets.
+        let submission = pods.submission_mut();
+        submission.inherited_secrets = submission.secrets().values().to_vec();
+        let manifest = &mut submission.manifest;
         for (task, wanted) in manifest.tasks.iter_mut().zip(version.tasks) {
             (task.pod, task.processes) = (wanted.pod, wanted.processes);
         }
         (manifest.service, manifest.previous) = (version.service, version.previous);
         (self.failures, self.tried_since, self.idle_since) = (0, None, None);
+        self.counts.clear();
         cx.budget.refill_pods(|_| true);
         cx.emit(Effect::Scaled);
     }
@@ -179,11 +191,7 @@ impl Rollout {
         (replica_id, serial): (ReplicaId, PodSerial),
         is_final: bool,
     ) -> bool {
-        let revision = |manifest: &Manifest| {
-            Some(manifest.service.as_ref()?.stages.get(replica_id.task as usize)?.revision)
-        };
-        let previous = pods.manifest().previous.as_deref();
-        if previous.is_none_or(|previous| revision(previous) == revision(pods.manifest()))
+        if !has_changed(pods.manifest(), replica_id.task)
             || self.is_outdated(pods, replica_id.task, serial)
         {
             return false;
@@ -192,7 +200,9 @@ impl Rollout {
         let stage = &pods.manifest().tasks[replica_id.task as usize].name;
         let reason = match is_final {
             true => format!("its stage {stage} was not ready in time"),
-            false => format!("its stage {stage} has failed {FAILURES_MAX} times"),
+            false => {
+                format!("its stage {stage} has failed {FAILURES_MAX} times; its incidents say how")
+            }
         };
         (is_final || self.failures >= FAILURES_MAX) && self.roll_back(cx, pods, reason)
     }
@@ -221,7 +231,7 @@ impl Rollout {
             pods.vacate(cx, replica_id);
         }
         self.review_clocks(cx.now, Census { pods, endpoints });
-        for task in stages(pods) {
+        for task in 0..pods.manifest().tasks.len() as u32 {
             let census = Census { pods, endpoints };
             for replica_id in self.retirees(cx.now, census, availability.least(census, task), task)
             {
@@ -237,11 +247,19 @@ impl Rollout {
         self.review_clocks(cx.now, Census { pods, endpoints });
         let Some(idle_since) = self.idle_since.filter(|_| update.is_under_way()) else { return };
         let timeout = spec(pods).startup_timeout;
-        if stages(pods).all(|task| self.outdated(pods, task).is_empty()) {
+        let census = Census { pods, endpoints };
+        let is_short = |task| {
+            has_changed(pods.manifest(), task) && census.up_count(task) < census.replicas(task)
+        };
+        if stages(pods).all(|task| self.outdated(pods, task).is_empty() && !is_short(task)) {
             let is_forward = update.state == UpdateState::Rolling;
             let state = if is_forward { UpdateState::Done } else { UpdateState::RolledBack };
-            pods.submission_mut().manifest.previous = None;
+            let manifest = &mut pods.submission_mut().manifest;
+            manifest.previous = None;
+            let counts = std::mem::take(&mut self.counts);
+            manifest.tasks.iter_mut().zip(counts).for_each(|(task, count)| task.replicas = count);
             self.show(cx, Update { state, ..update });
+            self.advance(cx, pods, endpoints, availability);
         } else if cx.now >= idle_since + timeout {
             self.roll_back(cx, pods, format!("it has had no capacity for {}", Span(timeout)));
         }
@@ -266,6 +284,11 @@ impl Rollout {
     fn retirees(&self, now: Time, census: Census<'_>, least: u32, task: u32) -> Vec<ReplicaId> {
         let (serving, mut retirees): (Vec<_>, Vec<_>) =
             self.outdated(census.pods, task).into_iter().partition(|&own| census.is_up(own));
+        // One that has become unready may still be the best that there is.
+        let has_been_up = |own| {
+            census.pods.replicas()[own].pod.iter().any(|pod| census.endpoints.get(pod.serial).is_up)
+        };
+        retirees.retain(|&own| !has_been_up(own) || self.has_new_instance(census, task));
         let replicas = census.replicas(task);
         let has_passed = self.is_in(UpdateState::RollingBack)
             || self.tried_since.is_some_and(|since| now >= since + TRIAL_FOR);
@@ -305,6 +328,7 @@ stored! {
         "update" => update: Option<Update>,
         "revisions" => revisions: BTreeMap<PodSerial, u32>,
         "misfits" => misfits: BTreeSet<ReplicaId>,
+        "counts" => counts: Vec<u32>,
         "failures" => failures: u32,
     } except { tried_since, idle_since, reviewed_at }
 }

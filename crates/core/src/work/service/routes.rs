@@ -56,6 +56,9 @@ impl Serving {
                 }
                 // Another router sees the instance, so it may be this router that is cut off.
                 (_, Sighting::Unreachable) if self.endpoints.is_seen_ready(cx.now, serial) => {}
+                // It may only be busy with a long request of another router's, which judges it by that.
+                (_, Sighting::Failing | Sighting::Frozen)
+                    if self.endpoints.is_seen_busy(cx.now, serial) => {}
                 // Whatever happens to a pod that has been deleted is not a fault.
                 _ if self.has_deleted(serial) => {}
                 (Some(replica_id), _) => self.fail_sighted(cx, pods, replica_id, sighting),
@@ -84,6 +87,7 @@ impl Serving {
                     name,
                     address,
                     proven: endpoint.is_up,
+                    is_outdated: self.rollout.is_outdated(pods, task, pod.serial),
                     is_unready: !pod.ready,
                 })
             });
@@ -100,6 +104,7 @@ impl Serving {
             failure: reason.filter(|_| state == State::Failed).map(str::to_owned),
             barred: self.availability.head_is_down(),
             failed: self.failed.iter().copied().collect(),
+            previous: pods.manifest().previous.as_ref().and_then(|own| own.service.clone()),
             service: self.rollout.update().map(|_| spec(pods).clone()),
         };
         if routes != self.routes {

@@ -253,7 +253,7 @@ impl Pods {
             && order.status.departure.is_none()
             && order.removal.is_none()
         {
-            site.outbox.runtime.spawn(site.logs.save(pod, &job.manifest.secrets()));
+            site.outbox.runtime.spawn(site.logs.save(pod, &job.secrets()));
         }
         order.report(site, &job.meta.uid, status);
         !order.status.phase.is_over()

@@ -173,8 +173,7 @@ impl Pods {
             && grace_s != Some(0)
             && pod.meta.job() == Some(&pass.pod_builder.meta.uid);
         self.call(pass, &pod.meta.name, Purpose::Delete, || {
-            let saved =
-                saves.then(|| pass.site.logs.save(pod, &pass.pod_builder.manifest.secrets()));
+            let saved = saves.then(|| pass.site.logs.save(pod, &pass.pod_builder.secrets()));
             let delete = pass.site.outbox.delete((Kind::POD, &pod.meta), grace_s);
             Some(Box::pin(async move {
                 if let Some(saved) = saved {
