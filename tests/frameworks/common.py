@@ -44,7 +44,7 @@ class Tokens(torch.utils.data.Dataset):
 def happen(point, step):
     """Carries out the first fault of `faults` that has not happened, if it is for here and now.
 
-    A fault is the point, the step, the rank and what it does: a signal's name, `raise` or `wait`.
+    A fault is the point, the step, the rank and what it does: a signal's name, `raise`, `ecc` or `wait`.
     """
     for number, (where, when, rank, what) in enumerate(OPTIONS.get("faults", [])):
         done = pathlib.Path(f"fault-{number}")
@@ -54,6 +54,8 @@ def happen(point, step):
             done.touch()
             if what == "raise":
                 raise RuntimeError(f"a bad step, {step}")
+            if what == "ecc":
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
             while what == "wait" and not os.path.exists(f"go-{number}"):
                 time.sleep(0.01)
             if what != "wait":

@@ -13,7 +13,7 @@ from framework_rig import Script
 from manual import follow
 from rig import GATE, PLACED, command_line, counting, pick, until
 from server_rig import batch, own, volcano
-from training_rig import COUNTING, SAVING
+from training_rig import SAVING
 
 SLURM = ["--backend", "slurm"]
 ONE_RANK = ["--nproc-per-node", 1]
@@ -451,15 +451,8 @@ def test_a_job_in_an_allocation_is_looked_into_from_the_login_node(site):
     job.finish()
 
 
-def test_a_job_leaves_a_bad_gpu_for_a_new_allocation_and_pays_nothing(site, preloading):
-    training = """
-        dist.init_process_group("gloo")
-        wrapper = torch.nn.parallel.DistributedDataParallel(model)
-        for number in saving(None).steps(30):
-            if os.environ["REMUSTER_NODE"] == "node2" and number == 20:
-                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-            step(wrapper); time.sleep(0.02)
-    """
-    site.run(*SLURM, *ONE_RANK, "--nnodes", 2, site.script(COUNTING, training))
+def test_a_job_leaves_a_bad_gpu_for_a_new_allocation_with_its_sharded_state_and_pays_nothing(site):
+    options = {"layouts": ["fsdp"], "state": SAVING, "faults": [["update", 15, 1, "ecc"]]}
+    Script(site, "loop").run(*SLURM, *ONE_RANK, "--nnodes", 2, **options)
     assert pick(site.incident(), "class", "node", "charged") == ("device", "node2", False)
     assert (site.report()["retries_used"], site.incident()["steps_lost"] <= 2) == (0, True)

@@ -16,24 +16,30 @@ impl Gang {
     pub(super) fn save_and_end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
         // A node that is merely avoided may still save its part, and can do no more harm.
         self.group.members.values_mut().for_each(|member| member.is_avoided = false);
-        // State that is replicated can be saved by however many nodes are left.
-        let nodes = Nodes { min: 1, ..self.spec.nodes.clone() };
         let is_on_notice = matches!(ending, Ending::Aborted { signal } if signal.is_notice())
             && self.snapshots.save_by().is_some_and(|deadline| cx.now < deadline);
         let staying = is_on_notice.then(|| self.group.ignoring_notices());
         let group = staying.as_ref().unwrap_or(&self.group);
-        let chosen = selection::choose(group, &nodes, cx);
-        let size: u32 = chosen.iter().map(|id| group.members[id].status.profile.ranks).sum();
         let is_wanted = (is_on_notice || matches!(ending, Ending::Failed { .. }))
             && !(self.held || self.snapshots.only_saves())
             && self.spec.policy.strategies.contains(&Strategy::Dump)
             && !group.trainings().any(|training| training.has_returned);
         let newest = self.snapshots.whole(group).into_iter().next().filter(|whole| {
             let is_on_disk = whole.id.call == 0 && self.attempt.saved_step() >= Some(whole.id.step);
-            let fits = whole.world_size() == size || (whole.is_replicated() && size > 0);
-            is_wanted && whole.can_be_saved() && fits && !is_on_disk
+            is_wanted && whole.can_be_saved() && !is_on_disk
         });
-        let Some(step) = newest.map(|whole| whole.id.step) else { return self.end(cx, ending) };
+        let Some(whole) = newest else { return self.end(cx, ending) };
+        // State that is replicated can be saved by however many nodes are left. Sharded state needs them all,
+        // even one that is held.
+        let minimums = [1, self.group.formation.nodes].into_iter();
+        let mut choices = minimums
+            .map(|min| selection::choose(group, &Nodes { min, ..self.spec.nodes.clone() }, cx));
+        let fitting = choices.find(|chosen| {
+            let size: u32 = chosen.iter().map(|id| group.members[id].status.profile.ranks).sum();
+            whole.world_size() == size || (whole.is_replicated() && size > 0)
+        });
+        let step = whole.id.step;
+        let Some(chosen) = fitting else { return self.end(cx, ending) };
         cx.notice(format!(
             "starting the ranks once more, only to save the snapshot of step {step}"
         ));
