@@ -1,10 +1,12 @@
 """Do streams of a real llama.cpp server outlive kills of their instance, with the same text?"""
 
+import itertools
 import os
 import random
 import signal
 import sys
 import time
+import warnings
 from typing import Any
 
 import harness
@@ -59,6 +61,7 @@ def is_the_servers(
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", DeprecationWarning)
     if not llama.install():
         sys.exit("llama.cpp is installed with micromamba")
     dice, gaps, counts = random.Random(1), [], {"the same": 0, "the server's": 0, "wrong": 0}
@@ -80,7 +83,7 @@ def main() -> None:
             for chunk in stream:
                 chunks.append(chunk)
                 times.append(time.monotonic())
-            gaps.append(max(later - one for one, later in zip(times, times[1:], strict=False)))
+            gaps.append(max(later - one for one, later in itertools.pairwise(times)))
             service.healthy(kill + 1)
             if summarize(chunks) == unbroken[case]:
                 counts["the same"] += 1

@@ -1,6 +1,7 @@
 """What does it cost to leave a node with a bad GPU, and to lose the node of the controller? Needs root.
 
-Arguments choose among `server`, `slurm` and `kubernetes` for the bad GPU, `power` for the controller's node, and `takeovers`.
+Arguments choose among `server`, `slurm` and `kubernetes` for the bad GPU, `power` for the controller's node, and
+`takeovers`.
 """
 
 import collections

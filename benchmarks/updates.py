@@ -1,4 +1,4 @@
-"""Does a service on Kubernetes fail a request in a rolling update and two drains, if it takes 20 s to load? Needs root."""
+"""Does a service that loads for 20 s fail a request in a rolling update and two drains on Kubernetes? Needs root."""
 
 import json
 import os
@@ -51,11 +51,7 @@ def main() -> None:
 
         def roll_out(version: str) -> None:
             cluster.kubectl("apply", "-f", "-", text=manifest(Path(name), version))
-            until(
-                lambda: (
-                    not subprocess.run(["remuster", "wait", "--healthy", "s"], env=env).returncode
-                )
-            )
+            subprocess.run(["remuster", "wait", "--healthy", "s"], env=env, check=True)
 
         roll_out("1")
         address = cluster.list("services", "default", "fieldSelector=metadata.name=s")[0]["spec"][

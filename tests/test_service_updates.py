@@ -118,7 +118,8 @@ def test_an_update_keeps_its_secrets_out_of_the_database(server, site):
     update(service, server, version("2", env={"HF_TOKEN": secrets[1]}))
     server.until(lambda: site.lines("s-a-2.runs"), "the extra instance")
     stored = b"".join(path.read_bytes() for path in site.home.glob("*.db*"))
-    assert b"VERSION" in stored and not any(secret.encode() in stored for secret in secrets)
+    assert b"VERSION" in stored
+    assert not any(secret.encode() in stored for secret in secrets)
 
 
 def test_what_an_update_cannot_change_is_refused_with_all_of_its_file(server, site):

@@ -7,7 +7,10 @@ import pytest
 from rig import DDP, PLACED, pick
 from server_rig import own
 
-WHERE = 'print("rank", RANK, "of", os.environ["WORLD_SIZE"], os.environ.get("WORD"), os.path.basename(os.getcwd()), *sys.argv[1:])\n'
+WHERE = (
+    'print("rank", RANK, "of", os.environ["WORLD_SIZE"], os.environ.get("WORD"),'
+    " os.path.basename(os.getcwd()), *sys.argv[1:])\n"
+)
 
 
 def job_file(site, script, replicas=1, **recovery):

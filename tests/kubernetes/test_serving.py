@@ -127,7 +127,8 @@ def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_requ
         assert (is_ready("s-a-0"), is_ready("s-a-2"), updated()) == (True, False, "Rolling")
         (site / "warming-2").unlink()
         space.call("wait", "--healthy", "s")
-        space.call("submit", "-", input=json.dumps(version("3")))
+        # No time is given for the server to notice the edit.
+        space.apply(version("3"))
         assert "was rolled back" in space.call("wait", "--healthy", "s", code=1).stderr
         space.kubectl("scale", "rsvc/s", "--replicas=3")
         reach(space, "healthy", ready="a 3/3", replicas=3)
@@ -135,10 +136,11 @@ def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_requ
             "RolledBack",
             {"2"},
         )
-        budgets = lambda: space.kubectl(
-            "get", "pdb", "-o", "jsonpath={..currentHealthy}/{..desiredHealthy}"
-        )  # noqa: E731
-        until(lambda: "3 2/2 1" in str(budgets()), "the disruption budgets")
+        counts = "jsonpath={..currentHealthy}/{..desiredHealthy}"
+        until(
+            lambda: "3 2/2 1" in str(space.kubectl("get", "pdb", "-o", counts)),
+            "the disruption budgets",
+        )
         (site / "loading-2").touch()
         space.evict("s-a-0")
         with pytest.raises(Refused, match="disruption budget"):

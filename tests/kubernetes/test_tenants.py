@@ -119,7 +119,8 @@ def test_kubernetes_says_who_a_user_is_and_its_roles_decide_what_they_see_and_do
     ]:
         given = queues({"name": "default"}) if "queues" in words else json.dumps(foreign)
         result = space.site.call(*words, env=env, input=given)
-        assert result.returncode and text in result.stderr, words
+        assert result.returncode, words
+        assert text in result.stderr, words
 
     def ask(path, token):
         prefix = "/api/v1/namespaces/remuster/services/remuster:api/proxy"

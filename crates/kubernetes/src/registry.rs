@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::cluster::{Account, Registry, Right};
 use remuster_core::Time;
@@ -36,6 +37,10 @@ objects! {
     struct PodList {
         items: Vec<PodObject>,
     }
+
+    struct ObjectList {
+        items: Vec<Object>,
+    }
 }
 
 pub struct Front {
@@ -62,6 +67,10 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal>
     })
 }
 
+fn is_over(status: &Value) -> bool {
+    matches!(status["phase"].as_str(), Some("Completed" | "Failed" | "Terminated"))
+}
+
 impl Front {
     /// Creates a job's object. As on one machine, it replaces an ended job of the same name, and updates a
     /// service that is running. It then also returns the spec that the service had.
@@ -85,8 +94,7 @@ impl Front {
             let Object { metadata: holder, spec, status, .. } =
                 self.api.get(&kind.path(namespace, name)).await?;
             let holder = Meta { is_service, ..holder };
-            let is_over =
-                matches!(status["phase"].as_str(), Some("Completed" | "Failed" | "Terminated"));
+            let is_over = is_over(&status);
             if holder.annotations.get(SUBMISSION).map(String::as_str) == nonce {
                 return Ok((holder, None));
             } else if is_service && !is_over && holder.deletion_timestamp.is_none() {
@@ -262,6 +270,25 @@ impl Registry for Front {
             .map_err(left)?;
         }
         Err(refusal)
+    }
+
+    async fn await_specs(&self, name: &str) -> Vec<(Uid, Refusal)> {
+        let mut refused = Vec::new();
+        for kind in [Kind::JOB, Kind::MODEL_SERVICE] {
+            let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
+            let path = format!("{}?fieldSelector=metadata.name%3D{name}", kind.all_in(""));
+            let found = in_time(self.api.get::<ObjectList>(&path)).await;
+            for Object { metadata, status, .. } in found.into_iter().flat_map(|all| all.items) {
+                let job = Meta { is_service: kind == Kind::MODEL_SERVICE, ..metadata };
+                if !is_over(&status)
+                    && let Err(refusal) = in_time(self.await_verdict(&job)).await
+                    && refusal.status == Refusal::BAD_INPUT
+                {
+                    refused.push((job.uid, refusal));
+                }
+            }
+        }
+        refused
     }
 
     async fn set_queues(&self, text: String) -> Result<(), Refusal> {

@@ -147,7 +147,7 @@ pub fn route(supervisor_fd: RawFd) -> Result<ExitCode> {
         });
         let stop = async {
             while signals.next().await == FILE_TOO_LARGE {}
-            sleep(if lingers { LINGER } else { Duration::ZERO }).await;
+            if lingers { LINGER } else { Duration::ZERO }
         };
         remuster_router::run(config, inherited(port)?.into(), stop).await
     })?;

@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::Version;
-use hyper::header::HeaderValue;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -35,11 +35,13 @@ const BUFFER_BYTES_MAX: usize = 128 << 10;
 
 #[derive(Default)]
 struct Stopping {
+    /// Each reply now ends its connection, so that no client sends on one just as it is closed.
+    is_near: Cell<bool>,
     has_begun: Cell<bool>,
     notify: Notify,
 }
 
-pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output = ()>) {
+pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output = Duration>) {
     let stopping = Rc::new(Stopping::default());
     let accept = async {
         loop {
@@ -51,6 +53,11 @@ pub async fn serve(pool: Rc<Pool>, listener: Bounded, stop: impl Future<Output =
                 Some(())
             });
         }
+    };
+    let stop = async {
+        let linger = stop.await;
+        stopping.is_near.set(true);
+        sleep(linger).await;
     };
     tokio::select! {
         () = accept => {}
@@ -83,7 +90,13 @@ async fn converse(
         WriteTimeout { stream, patience: pool.service().requests.deadline, stalled: None };
     let service = service_fn(|request| {
         reset_on_close(request.version() == Version::HTTP_10);
-        async { Ok::<_, Infallible>(relay::handle(pool, client, request).await) }
+        async {
+            let mut reply = relay::handle(pool, client, request).await;
+            if stopping.is_near.get() {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(reply)
+        }
     });
     let result = {
         let mut connection = pin!(

@@ -56,11 +56,12 @@ pub struct Config {
     pub last_death: Option<Death>,
 }
 
-/// Serves until `stop` is ready, and then until the requests that it has taken are answered.
+/// Serves until `stop` is ready and the time that it gives has passed, and then until the requests that it has
+/// taken are answered.
 pub async fn run(
     config: Config,
     listener: std::net::TcpListener,
-    stop: impl Future<Output = ()>,
+    stop: impl Future<Output = std::time::Duration>,
 ) -> io::Result<()> {
     let listener = Bounded::new(listener, clients::CONNECTIONS_MAX, clients::DESCRIPTOR_SHARE)?;
     let serve = async {

@@ -120,8 +120,8 @@ impl Pool {
                 instances.extract_if(.., |own| !wanted.instances.iter().any(|t| t.is(&own.target))),
             );
             let spec_of = |target: &Target| {
-                let earlier = routes.previous.iter().filter_map(|own| own.stages.get(position));
-                earlier.last().filter(|_| target.is_outdated).unwrap_or(&service.stages[position])
+                let earlier = routes.previous.as_ref().and_then(|own| own.stages.get(position));
+                earlier.filter(|_| target.is_outdated).unwrap_or(&service.stages[position])
             };
             for target in &wanted.instances {
                 let new = || Instance::new(position, spec_of(target).clone(), target.clone());

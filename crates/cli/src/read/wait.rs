@@ -3,14 +3,14 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use remuster_controller::server::api::{Explanation, Refusal};
-use remuster_core::model::record::{Phase, Summary};
+use remuster_controller::server::api::{Explanation, Refusal, ReportOptions};
+use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_core::model::service::{State, UpdateState};
 use remuster_core::model::time::Span;
 use remuster_formats::quantity;
 
 use super::{Source, explain};
-use crate::client::{Server, job_path};
+use crate::client::{Server, job_path, with_query};
 use crate::display::{describe, print_json};
 use remuster_launcher::{Error, Result, say};
 
@@ -40,7 +40,13 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let (source, began) = (Source::open(&args.server)?, Instant::now());
-    let found = args.names.iter().map(|name| Ok(source.find(Some(name))?.summary));
+    let found = args.names.iter().map(|name| match &source {
+        Source::Server(client) => {
+            let path = with_query(&job_path(name, ""), &ReportOptions { applied: true });
+            Ok(client.get::<Report>(&path)?.job)
+        }
+        Source::Home(..) => Ok(source.find(Some(name))?.summary),
+    });
     let mut jobs: Vec<Summary> = found.collect::<Result<_>>()?;
     if let Some(job) = jobs.iter().find(|job| args.healthy && job.service.is_none()) {
         return Err(Error::input(format!("{} is no service", job.name), "leave --healthy out"));

@@ -127,7 +127,7 @@ pub struct Explanation {
     pub free_capacity: Option<String>,
     /// The rolling update of a service, while it is under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub update: Option<remuster_core::model::service::Update>,
+    pub update: Option<Box<remuster_core::model::service::Update>>,
 }
 
 impl Explanation {
@@ -158,7 +158,7 @@ impl Explanation {
             cause,
             remedy: None,
             free_capacity: None,
-            update,
+            update: update.map(Box::new),
         }
     }
 
@@ -337,4 +337,11 @@ impl From<remuster_store::StoreError> for Refusal {
             ),
         }
     }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ReportOptions {
+    /// On Kubernetes, first wait until the job's latest spec has been read, as after `kubectl apply`.
+    pub applied: bool,
 }

@@ -143,6 +143,10 @@ pub trait Registry: Send + Sync {
     /// Creates all of the jobs or none, and returns their UIDs once the engine has accepted them.
     async fn submit(&self, objects: Vec<Value>) -> Result<Vec<Uid>, Refusal>;
 
+    /// Waits until the engine has read the latest spec of each object with this name, which may have been
+    /// applied a moment ago. Returns the objects whose spec it has refused.
+    async fn await_specs(&self, name: &str) -> Vec<(Uid, Refusal)>;
+
     async fn set_queues(&self, text: String) -> Result<(), Refusal>;
 
     /// Appends the new output of the job's pods to its log in the home.

@@ -238,9 +238,9 @@ pub struct Routes {
     /// The instances that have recently failed, by serial. Routers take their requests away from them.
     pub failed: Vec<(PodSerial, Blame)>,
     /// The settings that replace those with which the router was started, once there has been an update.
-    pub service: Option<Service>,
+    pub service: Option<Box<Service>>,
     /// During an update, the settings of the outdated instances.
-    pub previous: Option<Service>,
+    pub previous: Option<Box<Service>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -435,8 +435,8 @@ stored! {
         "failure" => failure: Option<String>,
         "barred" => barred: bool,
         "fallen" => failed: Vec<(PodSerial, Blame)>,
-        #[serde(default)] "service" => service: Option<Service>,
-        #[serde(default)] "previous" => previous: Option<Service>,
+        #[serde(default)] "service" => service: Option<Box<Service>>,
+        #[serde(default)] "previous" => previous: Option<Box<Service>>,
     }
 }
 

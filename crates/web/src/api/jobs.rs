@@ -15,7 +15,7 @@ use remuster_store::Listed;
 use super::{Api, Caller, Options, READ_TIMEOUT, Shared};
 use remuster_controller::server::NewJobs;
 use remuster_controller::server::api::{
-    Command, Explanation, Page, Refusal, SubmitOptions, Submitted,
+    Command, Explanation, Page, Refusal, ReportOptions, SubmitOptions, Submitted,
 };
 use remuster_controller::server::cluster::{Registry, Right};
 
@@ -137,8 +137,22 @@ pub(super) async fn report(
     State(api): Shared,
     Extension(who): Extension<Caller>,
     Path(key): Path<String>,
+    Options(options): Options<ReportOptions>,
 ) -> Result<Json<Report>, Refused> {
+    let refused = match api.registry.as_ref().filter(|_| options.applied) {
+        Some(registry) => {
+            let name = key.replace("%2F", "/");
+            registry.await_specs(name.rsplit('/').next().unwrap_or_default()).await
+        }
+        None => Vec::new(),
+    };
     let job = api.find(&who, key.clone()).await?.summary;
+    // A service goes on with its earlier spec, and would pass for updated.
+    if let Some((_, refusal)) =
+        refused.into_iter().find(|(uid, _)| *uid == job.uid && job.service.is_some())
+    {
+        return Err(refusal.into());
+    }
     let may_read = who.may_read_output(Some(&api.handle), &job).await?;
     let report = api
         .read(&who, move |database| database.report(&job.uid))

@@ -9,8 +9,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use remuster_controller::server::api::{
-    Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues, Refusal, Scale,
-    SubmitOptions, Submitted,
+    Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues, Refusal,
+    ReportOptions, Scale, SubmitOptions, Submitted,
 };
 
 const JSON: &str = "application/json";
@@ -81,12 +81,12 @@ pub(super) fn document() -> Value {
         "List jobs, the newest first",
         JSON,
     ));
-    api.add::<Report>(
+    add_query::<ReportOptions>(api.add::<Report>(
         "get /v1/jobs/{job}",
         "report",
         "A job, with its attempts and incidents",
         JSON,
-    );
+    ));
     api.add::<Explanation>("get /v1/jobs/{job}/explain", "explain", "Why a job waits", JSON);
     api.add::<Status>("get /v1/jobs/{job}/status", "status", "A running job, rank by rank", JSON);
     api.add::<Vec<Stacks>>("get /v1/jobs/{job}/stacks", "stacks", "Where its ranks are", JSON);

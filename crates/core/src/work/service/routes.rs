@@ -104,8 +104,12 @@ impl Serving {
             failure: reason.filter(|_| state == State::Failed).map(str::to_owned),
             barred: self.availability.head_is_down(),
             failed: self.failed.iter().copied().collect(),
-            previous: pods.manifest().previous.as_ref().and_then(|own| own.service.clone()),
-            service: self.rollout.update().map(|_| spec(pods).clone()),
+            previous: pods
+                .manifest()
+                .previous
+                .as_ref()
+                .and_then(|own| own.service.clone().map(Box::new)),
+            service: self.rollout.update().map(|_| spec(pods).clone().into()),
         };
         if routes != self.routes {
             self.routes = routes;
