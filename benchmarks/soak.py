@@ -1,6 +1,6 @@
 """Does one server carry all kinds of work through random faults, lose nothing, and stay its size?
 
-It runs two trainings, batches, a stream of short jobs and a model service at once. The first and
+It runs four trainings, batches, a stream of short jobs and a model service at once. The first and
 the last fifth of the time have every kind of fault, the server's death among them. In between, the
 faults spare the server, the router and one node, so that a leak in their processes would show.
 
@@ -27,7 +27,7 @@ import harness
 from base import until
 from soak_faults import Faults, Shelter
 from soak_site import Process, Site
-from soak_work import Batches, Reference, Serving, ShortJobs, Training, Work
+from soak_work import Batches, Framework, Reference, Serving, ShortJobs, Training, Work
 
 TICK_S = 0.5
 SHELTERED = (0.2, 0.8)
@@ -126,6 +126,7 @@ def soak(site: Site, seconds: float, seed: int) -> Iterator[str]:
     site.launch()
     reference, usage = Reference(site, seconds * 1.1 + 60), Usage(site)
     trainings = [Training(site, name, reference, name == "api") for name in ("api", "plain")]
+    trainings += [Framework(site, name, reference.steps // 2) for name in ("trainer", "sharded")]
     batches, short, serving = Batches(site), ShortJobs(site), Serving(site)
     works: list[Work] = [*trainings, batches, short, serving]
     until(lambda: serving.is_healthy() and all(own.progress() for own in trainings), "the start")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP, Signals
 
 from soak_site import NODES, Process, Site
@@ -20,6 +21,7 @@ OVERLAP_S = 2.0
 FREEZE_S = (0.5, 10.0)
 # A client notices that its idle connection has gone only with its next request.
 NOTICE_S = 2.0
+ROUTER_LEASE_S = 5
 
 Selector = Callable[[Work, list[Process]], list[Process]]
 
@@ -67,7 +69,17 @@ class Faults:
             "freeze supervisor": (2, partial(self._pause, [*gangs, short, serving], supervisors)),
             "kill instance": (4, partial(strike, SIGKILL, [serving], named("python"))),
             "freeze instance": (2, partial(strike, SIGSTOP, [serving], named("python"))),
-            "kill router": (1, self._kill_router),
+            "update": (2, lambda: not self._is_server_away and serving.update()),
+            # Nobody continues these, so remuster has to get its own processes going again.
+            "leave agent frozen": (1, partial(strike, SIGSTOP, gangs, named("remuster-agent"))),
+            "leave launcher frozen": (1, partial(strike, SIGSTOP, gangs, named("remuster"))),
+            "leave supervisor frozen": (
+                1,
+                partial(strike, SIGSTOP, [*gangs, short, serving], supervisors),
+            ),
+            "leave router frozen": (1, partial(self._strike_router, SIGSTOP)),
+            "leave server frozen": (1, self._leave_server_frozen),
+            "kill router": (1, partial(self._strike_router, SIGKILL)),
             "kill task": (3, partial(strike, SIGKILL, [batches], first_tries)),
             "freeze task": (1, partial(self._pause, [batches], first_tries)),
             "quarantine": (2, self._quarantine),
@@ -144,12 +156,13 @@ class Faults:
         ranks = self._ranks(work, alive)
         return [own for own in alive if own not in ranks and not own.name.startswith("remuster")]
 
-    def _kill_router(self) -> Process | None:
+    def _strike_router(self, number: Signals) -> Process | None:
         began = time.monotonic()
         if self.shelter:
             return None
-        if victim := self._strike(SIGKILL, [self.serving], named("remuster-router")):
-            self.serving.excuses.append(Excuse("router killed", began, time.monotonic() + NOTICE_S))
+        if victim := self._strike(number, [self.serving], named("remuster-router")):
+            ended = time.monotonic() + NOTICE_S + ROUTER_LEASE_S * 1.5 * (number == SIGSTOP)
+            self.serving.excuses.append(Excuse("router killed or frozen", began, ended))
         return victim
 
     def _quarantine(self) -> str | None:
@@ -197,6 +210,19 @@ class Faults:
     def _freeze_server(self) -> int | None:
         signal = self.site.process.send_signal
         return self._take_server(partial(signal, SIGSTOP), FREEZE_S, partial(signal, SIGCONT))
+
+    def _leave_server_frozen(self) -> int | None:
+        def has_thawed() -> bool:
+            stat = Path(f"/proc/{self.site.process.pid}/stat").read_text()
+            self._is_server_away = stat.rpartition(")")[2].split()[0] == "T"
+            return not self._is_server_away
+
+        if self.shelter or self._is_server_away:
+            return None
+        self._is_server_away = True
+        self.site.process.send_signal(SIGSTOP)
+        self._later((1, 1), has_thawed)
+        return self.site.process.pid
 
     def _take_server(
         self, take: Callable[[], None], span: tuple[float, float], give_back: Callable[[], None]

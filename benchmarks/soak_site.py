@@ -14,7 +14,7 @@ import harness
 from base import until
 from server import Server
 
-NODES = [f"n{number}" for number in range(6)]
+NODES = [f"n{number}" for number in range(10)]
 # Every process inherits this variable, so none is missed and no stranger is struck.
 MARK = "SOAK_DIRECTORY"
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import math
 import subprocess
 import sys
@@ -89,7 +90,7 @@ class Reference:
 class Training(Work):
     def __init__(self, site: Site, name: str, reference: Reference, has_api: bool) -> None:
         super().__init__(site, name)
-        self.reference = reference
+        self.reference, self.steps = reference, reference.steps
         self.result = f"ckpt/step-{reference.steps:09}/state.pt" if has_api else "checkpoint.pt"
         script = harness.HERE / ("workload_api.py" if has_api else "workload.py")
         command = ["python", str(script), str(reference.steps), str(STEP_PAUSE_S)]
@@ -108,7 +109,7 @@ class Training(Work):
         remedies = collections.Counter(own["strategy"] or own["action"] for own in incidents)
         is_exact = self.is_exact()
         print(
-            f"{self.name}: {self.reference.steps} steps, {len(incidents)} incidents {dict(remedies)}, "
+            f"{self.name}: {self.steps} steps, {len(incidents)} incidents {dict(remedies)}, "
             f"longest stall {self.longest_stall:.0f} s; bit-identical: {is_exact}"
         )
         if not is_exact:
@@ -126,6 +127,43 @@ class Training(Work):
 
         ours, theirs = self.directory / self.result, self.reference.directory / "checkpoint.pt"
         return ours.exists() and bits(torch.load(ours)) == bits(torch.load(theirs))
+
+
+class Framework(Training):
+    """A script of the tests', for Trainer or for FSDP2, which resumes from snapshots."""
+
+    def __init__(self, site: Site, name: str, steps: int) -> None:
+        Work.__init__(self, site, name)
+        self.steps = steps
+        # Checkpoints are rare, so that most restarts depend on a snapshot or its replica.
+        trainer = {"arguments": {"max_steps": steps, "save_steps": 100, "eval_strategy": "no"}}
+        state = {"checkpoint_dir": "ckpt", "checkpoint_every": 100}
+        sharded = {"layouts": ["fsdp"], "width": 256, "steps": steps, "state": state}
+        script, options = ("trainer", trainer) if name == "trainer" else ("loop", sharded)
+        self.script = [str(harness.HERE / "workload_frameworks.py"), script, json.dumps(options)]
+        task = {
+            "name": "rank",
+            "replicas": 2,
+            "command": ["python", *self.script],
+            "resources": {"cpu": 3},
+        }
+        self.submit(name, {"tasks": [task], "recovery": {**RECOVERY, "hangTimeout": "10s"}})
+
+    def is_exact(self) -> bool:
+        """Against a run with no fault and no snapshots."""
+        reference = self.site.directory / f"reference-{self.name}"
+        reference.mkdir()
+        (reference / "hurry").touch()
+        command = ["remuster", "run", "--snapshots", "off", "--nproc-per-node", "2", *self.script]
+        env = {**self.site.env, "REMUSTER_HOME": str(reference / "home")}
+        subprocess.run(command, cwd=reference, env=env, check=True, capture_output=True)
+        ours, theirs = (
+            [(own / f"final-{rank}") for rank in (0, 1)] for own in (self.directory, reference)
+        )
+        return all(
+            own.exists() and own.read_text() == other.read_text()
+            for own, other in zip(ours, theirs, strict=True)
+        )
 
 
 class Batches(Work):
@@ -217,14 +255,23 @@ class Serving(Work):
         super().__init__(site, "service")
         self.load = Load(harness.free_port(), clients=4, pause=0.1)
         self.excuses: list[Excuse] = []
+        self.updates = 0
+        self.submit(self.name, self.spec(), "ModelService")
+
+    def spec(self) -> Json:
         command = [sys.executable, "-SI", str(harness.HERE / "workload_service.py")]
-        stage = {"replicas": 2, "command": command, "resources": SMALL}
-        spec = {
+        env = {"VERSION": str(self.updates), "LOAD_S": "1"}
+        stage = {"replicas": 2, "command": command, "resources": SMALL, "env": env}
+        return {
             "listen": self.load.port,
             "stages": [{"name": name, **stage} for name in "ab"],
             "recovery": {"hangTimeout": "3s"},
         }
-        self.submit(self.name, spec, "ModelService")
+
+    def update(self) -> bool:
+        """Begins a rolling update, whether or not the last one is done."""
+        self.updates += 1
+        return self.site.submit(self.name, self.spec(), "ModelService")
 
     def is_healthy(self) -> bool:
         return bool(self.site.report(self.name)["service"]["state"] == "healthy")

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import base
 import pytest
+from browser import link_in
 
 REMUSTER = shutil.which("remuster")
 ROOT = Path(__file__).resolve().parent.parent
@@ -137,6 +138,11 @@ def has_learned(job):
     """Whether an example has reached its last step, with a loss far below the 4.85 of a guess."""
     *_, step, _, loss = job.stdout.split()
     return step == "299:" and float(loss) < 2.7
+
+
+def sign_in(tab, job):
+    tab.open(job.until(lambda: link_in(job.stderr + job.stdout), "the link"))
+    tab.sees("Jobs", "h1:visible")
 
 
 class Site:

@@ -7,7 +7,7 @@ import signal
 
 from browser import Tab, link_in
 from playwright.sync_api import expect
-from rig import free_port
+from rig import free_port, sign_in
 from server_rig import HOLD, batch, own, queues, task
 from service_rig import Client, model_service, stage
 
@@ -23,11 +23,6 @@ wait_for("say")
 print("later", flush=True)
 wait_for("go")
 """
-
-
-def sign_in(tab, job):
-    tab.open(job.until(lambda: link_in(job.stderr + job.stdout), "the link"))
-    tab.sees("Jobs", "h1:visible")
 
 
 def crashed_once(site, *flags):
@@ -52,7 +47,16 @@ def test_the_link_signs_in_and_its_key_opens_nothing_but_pages(server, tab):
     assert server.ask("/dashboard/jobs", token=key)[0] == 200
     for path, body in [("/v1/jobs", None), ("/v1/jobs", own("x")), ("/v1/jobs/mine/cancel", b"")]:
         assert server.ask(path, body, token=key)[0] == 401
-    for page in ["jobs", "jobs/mine", "jobs/mine/logs", "nodes", "queues", "services", "key"]:
+    for page in [
+        "jobs",
+        "jobs/mine",
+        "jobs/mine/logs",
+        "nodes",
+        "queues",
+        "services",
+        "costs",
+        "key",
+    ]:
         assert [server.ask(f"/dashboard/{page}", token=own)[0] for own in ("", "x")] == [401, 401]
     tab.page.click("#leave")
     tab.page.reload()
@@ -171,13 +175,13 @@ def test_many_jobs_are_paged_filtered_and_reached_by_keys_alone(server, tab):
     press("Enter")
     tab.has("h1:visible", ["j118"])
     tab.sees(server.read("explain", "j118")["cause"][1:], ".notice")
-    for key, title in zip("2341", ["Nodes", "Queues", "Services", "Jobs"], strict=True):
+    for key, title in zip("23451", ["Nodes", "Queues", "Services", "Costs", "Jobs"], strict=True):
         press(key)
         tab.has("h1:visible", [title])
     tab.go("jobs?show=faulted", "exit")
     tab.has("a.row", ["bad"])
     tab.go("jobs?q=%25'", "No job matches")
-    tab.go("jobs/none", "there is no job named `none`")
+    tab.go("jobs/none", "There is no job named none")
     press("?")
     tab.sees("Light or dark", "dialog:visible")
 

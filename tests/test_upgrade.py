@@ -87,4 +87,4 @@ def test_the_earlier_version_can_open_the_home_until_its_last_job_has_ended(site
     assert (len(site.report("pods")["pods"]), version()) == (3, 1)
     with contextlib.closing(sqlite3.connect(site.home / "remuster.db")) as database, database:
         database.execute("UPDATE jobs SET state = NULL WHERE name = 'gang'")
-    assert (len(site.report("pods")["pods"]), version()) == (3, 2)
+    assert (len(site.report("pods")["pods"]), version()) == (3, 3)

@@ -1,7 +1,9 @@
 """A cluster that teams share: quotas, namespaces, and users with roles of their own."""
 
+import base64
 import json
 import subprocess
+import zlib
 
 from base import until
 from server_rig import queues
@@ -152,7 +154,12 @@ def test_kubernetes_says_who_a_user_is_and_its_roles_decide_what_they_see_and_do
     assert space.kubectl("get", "csr", "-o", "name") == ""
 
 
-def test_a_report_and_a_failed_jobs_output_outlive_the_job_and_the_leader(space):
+def test_reports_output_and_costs_outlive_the_job_and_the_leader(space):
+    def costs():
+        return {
+            row["name"]: row["incidents"] for row in space.read("nodes", "--cost", "--by", "cause")
+        }
+
     failing = space.task(command="echo the last words; exit 3", policies=[])
     space.apply(space.job("bad", failing), space.job("good", space.task(command="echo fine")))
     space.reach("bad", "Failed"), space.reach("good", "Completed")
@@ -163,12 +170,26 @@ def test_a_report_and_a_failed_jobs_output_outlive_the_job_and_the_leader(space)
                 "configmaps", "remuster", f"remuster-job-{uid}"
             )
         )
+    space.apply(space.job("removed", failing))
+    space.reach("removed", "Failed")
+    uid, counted = space.report("removed")["uid"], costs()
+    space.call("rm", f"{space.name}/removed")
+    assert "removed" not in space.kubectl("get", "rjobs") + space.call("jobs", "--json").stdout
+
+    def is_stored():
+        maps = space.cluster.list("configmaps", "remuster", "labelSelector=remuster.dev/costs")
+        packed = (own["data"]["losses"].partition(":")[2] for own in maps)
+        return any(uid.encode() in zlib.decompress(base64.b64decode(own)) for own in packed)
+
+    until(is_stored, "the costs to be stored")
     space.kubectl("delete", "rjobs", "--all")
     until(lambda: not space.pods())
     before = space.cluster.leader()["metadata"]["name"]
     space.cluster.delete("pods", "remuster", before)
     space.cluster.leader(other_than=before)
     assert {name: space.report(name) for name in reports} == reports
+    until(lambda: costs() == counted, "the costs")
+    assert uid not in space.call("jobs", "--json").stdout
     bad, good = (space.call("logs", f"{space.name}/{name}") for name in reports)
     assert "the last words" in bad.stdout
     assert "its output is gone with its pods" in good.stdout + good.stderr

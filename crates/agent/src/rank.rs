@@ -461,7 +461,8 @@ impl Rank {
         let waiting_for = self.words.waiting_since.map(|since| monotonic().saturating_sub(since));
         let has_exited = self.exit.is_some();
         let text = |stream: &Stream| {
-            redactor.map(|redactor| stream.tail(|tail| tail.redacted(redactor))).unwrap_or_default()
+            let tail = redactor.map(|redactor| stream.tail(|tail| tail.redacted(redactor)));
+            remuster_core::text::without_colours(&tail.unwrap_or_default())
         };
         // An error that has ended the script is not outlived, though a thread may beat on.
         let is_open = |&at: &Duration| self.words.ended.is_some() || Some(at) >= self.beat_at;

@@ -5,6 +5,7 @@ mod args;
 mod cancel;
 mod check;
 mod client;
+mod costs;
 mod dashboard;
 mod display;
 mod doctor;
@@ -16,6 +17,7 @@ mod nodes;
 mod observers;
 mod read;
 mod reference;
+mod remove;
 mod resource_file;
 mod run;
 mod serve;
@@ -81,7 +83,9 @@ enum Command {
     Checkpoint(read::live::Args),
     /// Print what a job's ranks or tasks wrote, over all attempts
     Logs(read::logs::Args),
-    /// Show the health of nodes, or quarantine or release one
+    /// Delete jobs that have ended, with their logs; checkpoints and the nodes' costs stay
+    Rm(remove::Args),
+    /// Show the health of nodes or what their faults have cost, or quarantine or release one
     Nodes(nodes::Args),
     /// Print a link to the dashboard; with no server, also serve it
     Dashboard(dashboard::Args),
@@ -168,6 +172,7 @@ fn main() -> ExitCode {
         Command::Stacks(args) => read::live::main(&args, &Question::Stacks),
         Command::Checkpoint(args) => read::live::main(&args, &Question::Checkpoint),
         Command::Logs(args) => read::logs::main(&args),
+        Command::Rm(args) => remove::main(&args),
         Command::Nodes(args) => nodes::main(args),
         Command::Dashboard(args) => dashboard::main(&args),
         Command::Check(args) => check::main(&args),

@@ -9,12 +9,15 @@ use remuster_store::{Database, Home};
 
 use crate::client::{Client, Server, escaped, with_query};
 use crate::display::{describe, print_json, print_lines};
+use crate::read::Source;
 use remuster_launcher::{Error, Result, say};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
+    #[command(flatten)]
+    costs: crate::costs::Flags,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
@@ -57,9 +60,14 @@ impl Action {
 
 pub fn main(args: Args) -> Result<ExitCode> {
     let home = remuster_launcher::home()?;
+    let list = |rows: &[NodeState]| match args.costs.cost {
+        true => crate::costs::show(&args.costs, &Source::open(&args.server)?, rows, args.json)
+            .map(|()| ExitCode::SUCCESS),
+        false => list(rows, &home, args.json),
+    };
     if let Some(client) = args.server.named()? {
-        return match args.action {
-            None => list(&client.get::<Vec<_>>("/v1/nodes")?, &home, args.json),
+        return match &args.action {
+            None => list(&client.get::<Vec<_>>("/v1/nodes")?),
             Some(action) => action.send(&client),
         };
     }
@@ -67,8 +75,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let mut ledger = Ledger::default();
     let database = Database::open_existing(&home).map_err(failed)?;
     database.iter().try_for_each(|database| database.load_ledger(&mut ledger)).map_err(failed)?;
-    let Some(action) = args.action else {
-        return list(&with_use(&ledger, &args.server), &home, args.json);
+    let Some(action) = args.action.clone() else {
+        return list(&with_use(&ledger, &args.server));
     };
     if let Action::Quarantine { node, .. } = &action
         && ledger.get(&Subject::node(node)).is_none()

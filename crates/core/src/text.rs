@@ -29,10 +29,9 @@ pub fn natural(name: &str) -> Vec<u8> {
         .collect()
 }
 
-/// One line without its colours, and without what a progress bar has written over.
-pub fn as_on_terminal(line: &[u8]) -> String {
-    let (line, mut plain) = (String::from_utf8_lossy(line), String::new());
-    let mut letters = line.trim_end_matches('\n').chars();
+/// Text without the escape sequences that colour it or move a terminal's cursor.
+pub fn without_colours(text: &str) -> String {
+    let (mut letters, mut plain) = (text.chars(), String::new());
     while let Some(letter) = letters.next() {
         if letter != '\x1b' {
             plain.push(letter);
@@ -40,13 +39,29 @@ pub fn as_on_terminal(line: &[u8]) -> String {
         }
         match letters.next() {
             Some('[') => _ = letters.find(|own| ('@'..='~').contains(own)),
-            Some(']') if letters.find(|own| matches!(own, '\x07' | '\x1b')) == Some('\x1b') => {
-                _ = letters.next()
-            }
+            Some('\n') => plain.push('\n'),
+            // A sequence that is never ended takes no more than its line with it.
+            Some(']') => match letters.find(|own| matches!(own, '\x07' | '\x1b' | '\n')) {
+                Some('\x1b') => _ = letters.next(),
+                Some('\n') => plain.push('\n'),
+                _ => {}
+            },
             Some('(' | ')') => _ = letters.next(),
             _ => {}
         }
     }
+    plain
+}
+
+/// Text for a headline or a table's cell: on one line, and without colours.
+pub fn one_line(text: &str) -> String {
+    let plain = without_colours(text).replace("\r\n", " ").replace(['\n', '\r', '\t'], " ");
+    crate::model::record::printable(&plain)
+}
+
+/// One line without its colours, and without what a progress bar has written over.
+pub fn as_on_terminal(line: &[u8]) -> String {
+    let plain = without_colours(String::from_utf8_lossy(line).trim_end_matches('\n'));
     crate::model::record::printable(
         plain.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default(),
     )
@@ -79,4 +94,10 @@ fn numbers_in_names_sort_by_their_value() {
     let mut names = ["n10", "gpu-2-b", "n9", "n", "gpu-10-a", "n09x"];
     names.sort_by_key(|name| natural(name));
     assert_eq!(names, ["gpu-2-b", "gpu-10-a", "n", "n9", "n09x", "n10"]);
+}
+
+#[test]
+fn colours_are_dropped_and_the_lines_around_them_kept() {
+    assert_eq!(without_colours("\x1b[35mOSError\x1b[0m: a\n\x1b]0;cut\nb"), "OSError: a\nb");
+    assert_eq!(one_line("a\r\nb\n\x1b[1mc\td\x07"), "a b c d\\u{7}");
 }

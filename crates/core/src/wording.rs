@@ -36,8 +36,29 @@ pub fn command_line(job: &Summary) -> String {
     job.command.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
 }
 
+pub fn downtime(job: &Summary) -> String {
+    match job.service.as_ref().is_some_and(|service| service.has_yet_to_answer) {
+        true => "no answer so far".into(),
+        false => format!("{} down", span(job.downtime_ms)),
+    }
+}
+
+/// Writes GPU time in the unit that suits it, as in `3.2 GPU-hours`.
+pub fn gpu_time(ms: u64) -> String {
+    let seconds = ms as f64 / 1000.0;
+    match ms / 1000 {
+        ..60 => format!("{seconds:.1} GPU-seconds"),
+        60..3600 => format!("{:.1} GPU-minutes", seconds / 60.0),
+        _ => format!("{:.1} GPU-hours", seconds / 3600.0),
+    }
+}
+
+pub fn gpu_cost(incident: &Incident) -> String {
+    format!("{} on {}", gpu_time(incident.lost_gpu_ms), counted(incident.gpus, "GPU"))
+}
+
 pub fn job_line(job: &Summary) -> String {
-    let mut line = format!("{} {}", job.name, job.phase.to_string().to_lowercase());
+    let mut line = format!("{} {}", job.name, job.phase_word());
     let service = job.service.as_ref().filter(|service| service.state != State::Stopped);
     if let Some(service) = service {
         line = format!("{} is {}", job.name, service.state);
@@ -55,8 +76,7 @@ pub fn job_line(job: &Summary) -> String {
             counted(tasks.total, "task")
         );
     } else if job.incident_count > 0 && job.service.is_some() {
-        line +=
-            &format!(" ({}, {} down)", counted(job.incident_count, "fault"), span(job.downtime_ms));
+        line += &format!(" ({}, {})", counted(job.incident_count, "fault"), downtime(job));
     } else if job.incident_count > 0 {
         let (attempts, faults) =
             (counted(job.attempts, "attempt"), counted(job.incident_count, "fault"));

@@ -67,6 +67,8 @@ impl fmt::Display for Failure {
     }
 }
 
+impl std::error::Error for Failure {}
+
 impl From<kube::Error> for Failure {
     fn from(error: kube::Error) -> Failure {
         let kube::Error::Api(status) = error else { return Failure::new(0, causes(&error)) };

@@ -13,6 +13,7 @@ mod api;
 mod archive;
 mod backend;
 mod checkup;
+mod costs;
 pub mod crd;
 mod foreign_pods;
 mod identity;
@@ -189,6 +190,7 @@ pub async fn lead(settings: Settings, listener: Option<TcpListener>) -> Result<L
         let backend = backend.map_err(|(kind, failure)| {
             trouble(&format!("{} of {}", kind.plural, kind.api_version), &failure)
         })?;
+        tokio::spawn(costs::keep(api.lane(1), settings.clone()));
         tokio::spawn(take_service(api.clone(), settings.clone()));
         Ok::<_, Trouble>((backend, front, token))
     };

@@ -19,7 +19,7 @@ use crate::identity::Identities;
 use crate::jobs::record::Record;
 use crate::jobs::status::{ACCEPTED, Status};
 use crate::logs::Logs;
-use crate::objects::{KubernetesPhase, Meta, Object, PodObject, objects};
+use crate::objects::{KubernetesPhase, Meta, Object, Owner, PodObject, objects};
 use crate::pod_builder::{JOB_UID, SERIAL};
 use crate::world::Pod;
 use crate::{QUEUES_KEY, Settings, archive, jobs};
@@ -38,8 +38,8 @@ objects! {
         items: Vec<PodObject>,
     }
 
-    struct ObjectList {
-        items: Vec<Object>,
+    pub struct ObjectList {
+        pub items: Vec<Object>,
     }
 }
 
@@ -289,6 +289,32 @@ impl Registry for Front {
             }
         }
         refused
+    }
+
+    async fn remove(&self, job: &Summary) -> Result<(), Refusal> {
+        let kind = if job.service.is_some() { Kind::MODEL_SERVICE } else { Kind::JOB };
+        let report = Kind::CONFIG_MAP.path(&self.settings.namespace, &archive::name(&job.uid));
+        let find = async |path: &str| match self.api.get::<Object>(path).await {
+            Err(failure) if failure.is_stale() => Ok(None),
+            answer => Ok(Some(answer?.metadata)),
+        };
+        let delete = async |path: &str, uid: &Uid| match self.api.delete(path, uid, None).await {
+            Err(failure) if !failure.is_stale() => Err(failure),
+            _ => Ok(()),
+        };
+        let path = kind.path(job.namespace(), &job.name);
+        if let Some(object) = in_time(find(&path)).await?.filter(|object| object.uid == job.uid) {
+            // Its owner would create it again, and the job would run a second time.
+            if let Some(Owner { kind, name, .. }) = object.controller() {
+                let cause = format!("{} belongs to the {kind} {name}", job.name);
+                return Err(Refusal::new(Refusal::CONFLICT, cause, "delete that first"));
+            }
+            in_time(delete(&path, &job.uid)).await?;
+        }
+        match in_time(find(&report)).await? {
+            Some(map) => in_time(delete(&report, &map.uid)).await,
+            None => Ok(()),
+        }
     }
 
     async fn set_queues(&self, text: String) -> Result<(), Refusal> {

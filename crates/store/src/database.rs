@@ -28,7 +28,8 @@ use crate::terms::Terms;
 use crate::{Home, host_name, is_exhaustion, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
 /// Many launchers may start at once on one home, over a slow network.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long to wait for read-only commands to close the database. A job keeps it open until it ends.
@@ -293,22 +294,22 @@ impl Database {
             return Ok(());
         }
         let transaction = self.begin()?;
-        let before = applied(&transaction)?;
+        let (before, was_format_1) = (applied(&transaction)?, version(&transaction)? == 1);
         MIGRATIONS[before..].iter().try_for_each(|step| transaction.execute_batch(step))?;
         let is_done = before == 0 || !self.has_earlier_users()?;
         if is_done {
             transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
         }
         transaction.commit()?;
-        if is_done && before > 0 {
+        if is_done && was_format_1 {
             // Format 1 left secrets in the file's free space. A full disk must not keep the home shut.
             let _ = self.connection.execute_batch("VACUUM");
         }
         Ok(())
     }
 
-    /// Whether a server or a job of format 1 may still be running. Format 2 only adds to the tables, so
-    /// those can go on for as long as the database keeps their version number.
+    /// Whether a server or a job of format 1 may still be running. Later formats only add to the tables,
+    /// so those can go on for as long as the database keeps their version number.
     fn has_earlier_users(&self) -> Result<bool> {
         let query = "SELECT uid FROM jobs WHERE served IN (0, 3) AND state IS NOT NULL
                      AND CASE WHEN json_valid(state) THEN state ->> 'format' IS NULL END";
@@ -591,6 +592,7 @@ fn write_ledger(transaction: &Transaction<'_>, ledger: &Ledger) -> Result<()> {
 /// How many migrations have been applied. That is more than the version while an earlier remuster runs.
 fn applied(connection: &Connection) -> Result<usize> {
     match version(connection)? {
+        1 | 2 if connection.table_exists(None, "losses")? => Ok(3),
         1 if connection.table_exists(None, "pods")? => Ok(2),
         version => Ok(version),
     }

@@ -1,5 +1,6 @@
 //! What remuster keeps under its home: a database of jobs, and each job's logs.
 
+mod costs;
 mod database;
 mod files;
 mod home;
@@ -7,6 +8,7 @@ mod inbox;
 pub mod log;
 mod mirror;
 mod reading;
+mod removal;
 mod resumed;
 mod search;
 mod served;
@@ -14,6 +16,7 @@ pub mod state;
 pub mod tasks;
 pub mod terms;
 
+pub use costs::Loss;
 pub use database::{Changes, Database, ENVIRONMENT_SECRETS, Recorded, StoreError};
 pub use files::{read_json, replace, write_json, write_whole};
 pub use home::{Home, Liveness, claim, host_name, is_on_network};

@@ -9,9 +9,15 @@ use rusqlite::named_params;
 use crate::Listed;
 use crate::database::{Database, Result};
 
-/// SQL for a job's phase as [`Listed`] reports it, given the UIDs of the `:lost` jobs.
-const PHASE: &str =
-    "iif(uid IN (SELECT value FROM json_each(:lost)), 'Aborted', summary ->> 'phase')";
+/// SQL for a job's phase as [`Listed`] reports it, given the UIDs of the `:lost` jobs. With `:down_is_failed`, a
+/// service that has failed counts as a failed job, although it may yet recover.
+const PHASE: &str = "CASE WHEN uid IN (SELECT value FROM json_each(:lost)) THEN 'Aborted'
+    WHEN :down_is_failed AND state IS NOT NULL AND summary ->> '$.service.state' = 'failed' THEN 'Failed'
+    ELSE summary ->> 'phase' END";
+/// SQL for whether a job matches the `:text` of a search.
+const HAS_TEXT: &str = "(:text = '' OR instr(uid, lower(:text)) = 1 OR instr(
+    lower(concat_ws(char(10), concat_ws('/', summary ->> 'namespace', name), summary ->> 'user', summary ->> 'queue')),
+    lower(:text)))";
 
 /// A filter for jobs. A field that is left empty matches all.
 #[derive(Default)]
@@ -19,6 +25,7 @@ pub struct Search<'a> {
     /// A part of the name, namespace, user or queue, or the start of the UID.
     pub text: &'a str,
     pub phases: &'a [Phase],
+    pub down_is_failed: bool,
     pub queue: Option<&'a str>,
     pub only_faulted: bool,
     pub only_services: bool,
@@ -46,16 +53,14 @@ impl Database {
                AND (:queue IS NULL OR summary ->> 'queue' = :queue)
                AND (NOT :faulted OR summary ->> 'incident_count' > 0)
                AND (NOT :services OR summary ->> 'service' IS NOT NULL)
-               AND (:text = '' OR instr(uid, lower(:text)) = 1 OR instr(
-                        lower(concat_ws(char(10), concat_ws('/', summary ->> 'namespace', name),
-                                        summary ->> 'user', summary ->> 'queue')),
-                        lower(:text)))
+               AND {HAS_TEXT}
              ORDER BY id {order} LIMIT :limit"
         );
         let values = named_params! {
             ":after": search.after,
             ":phases": serde_json::to_string(search.phases)?,
             ":lost": self.lost()?,
+            ":down_is_failed": search.down_is_failed,
             ":queue": search.queue,
             ":faulted": search.only_faulted,
             ":services": search.only_services,
@@ -65,12 +70,15 @@ impl Database {
         self.listed(&clause, values)
     }
 
-    /// Counts the jobs in each phase, by the phase's name.
-    pub fn count_phases(&self) -> Result<BTreeMap<String, u64>> {
-        let query = format!("SELECT {PHASE}, count(*) FROM jobs WHERE {} GROUP BY 1", self.scope);
+    /// Counts the jobs that match `text` by the name of their phase. A service that has failed counts as such.
+    pub fn count_phases(&self, text: &str) -> Result<BTreeMap<String, u64>> {
+        let scope = &self.scope;
+        let query =
+            format!("SELECT {PHASE}, count(*) FROM jobs WHERE {scope} AND {HAS_TEXT} GROUP BY 1");
         let mut statement = self.connection.prepare_cached(&query)?;
-        let lost = self.lost()?;
-        let rows = statement.query_map(&[(":lost", &lost)], |row| row.try_into())?;
+        let values =
+            named_params! {":lost": self.lost()?, ":down_is_failed": true, ":text": text.trim()};
+        let rows = statement.query_map(values, |row| row.try_into())?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
 
@@ -84,11 +92,11 @@ impl Database {
 
     /// The incidents that involve `node`, latest first.
     pub fn incidents_on(&self, node: &str, limit: u32) -> Result<Vec<JobIncident>> {
-        // Searching the text first is far quicker than parsing every record.
-        let query = format!("SELECT name, uid, record FROM incidents JOIN jobs ON uid = job
-                     WHERE {} AND instr(record, json_quote(?1)) AND record ->> 'part_of' IS NULL
-                       AND (record ->> 'node' = ?1 OR ?1 IN (SELECT value FROM json_each(record, '$.nodes')))
-                     ORDER BY record ->> 'at_ms' DESC LIMIT ?2", self.scope);
+        let query = format!(
+            "SELECT name, uid, record FROM losses CROSS JOIN incidents USING (job, number) CROSS JOIN jobs ON uid = job
+             WHERE node = ?1 AND {} ORDER BY at DESC LIMIT ?2",
+            self.scope
+        );
         let mut statement = self.connection.prepare_cached(&query)?;
         let rows = statement.query_and_then((node, limit), |row| {
             let incident = serde_json::from_str(&row.get::<_, String>(2)?)?;

@@ -1,4 +1,4 @@
-//! What only a server keeps in the database: its jobs, when they expire, and its tokens.
+//! What only a server keeps in the database: cancellations that wait for it, and its tokens.
 
 use std::fs;
 use std::io::{self, Write};
@@ -29,37 +29,7 @@ pub struct Token {
     pub created_at_ms: Time,
 }
 
-/// Deleting more at once would hold up the jobs that are alive.
-const EXPIRED_MAX: u32 = 256;
-
 impl Database {
-    /// Deletes some of the jobs whose time is up, with their logs.
-    pub fn expire(&mut self, now: Time) -> Result<()> {
-        let query = "SELECT uid FROM jobs WHERE expires_at <= ?1 LIMIT ?2";
-        let expired = self.texts(query, params![now.0.cast_signed(), EXPIRED_MAX])?;
-        self.delete(&Vec::from_iter(expired.into_iter().map(Uid::from)))
-    }
-
-    /// Deletes jobs, with their records and logs.
-    pub fn delete(&mut self, uids: &[Uid]) -> Result<()> {
-        if uids.is_empty() {
-            return Ok(());
-        }
-        let transaction = self.begin()?;
-        for uid in uids {
-            self.home.discard(uid);
-            for statement in [
-                "DELETE FROM attempts WHERE job = ?1",
-                "DELETE FROM incidents WHERE job = ?1",
-                "DELETE FROM pods WHERE job = ?1",
-                "DELETE FROM jobs WHERE uid = ?1",
-            ] {
-                transaction.prepare_cached(statement)?.execute([uid.as_str()])?;
-            }
-        }
-        Ok(transaction.commit()?)
-    }
-
     fn cancellations_directory(&self) -> PathBuf {
         self.home.path().join("cancelled")
     }

@@ -3,6 +3,7 @@
 use remuster_core::Time;
 use remuster_core::model::record::Incident;
 use remuster_core::model::resources::Resources;
+use remuster_core::text::one_line;
 pub use remuster_core::wording::*;
 
 pub fn local_time(time: Time) -> String {
@@ -35,6 +36,7 @@ pub fn incident(incident: &Incident, detail_lines_max: usize) -> Vec<String> {
     let phases: Vec<String> =
         incident.phases_ms.iter().map(|(phase, &ms)| format!("{phase} {}", span(ms))).collect();
     lines.extend((!phases.is_empty()).then(|| format!("   time:    {}", phases.join(", "))));
+    lines.extend((incident.lost_gpu_ms > 0).then(|| format!("   cost:    {}", gpu_cost(incident))));
     lines.extend(incident.inexact.iter().map(|note| format!("   inexact: {}", clip(note))));
     let detail: Vec<&str> = incident.detail.iter().flat_map(|detail| detail.lines()).collect();
     let skipped = detail.len().saturating_sub(detail_lines_max);
@@ -52,6 +54,7 @@ fn clip(line: &str) -> String {
 
 /// Aligns the columns of `rows`, and leaves out those that have only `-` under their heading.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| one_line(cell))).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });

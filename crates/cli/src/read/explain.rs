@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use remuster_controller::server::api::Explanation;
 
 use super::Which;
-use crate::client::job_path;
+use crate::client::{Server, job_path};
 use crate::display::{print_json, print_lines};
 use remuster_launcher::Result;
+use remuster_store::Listed;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +20,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let explanation = fetch(&args.which)?;
+    let explanation = fetch(&args.which.server, &args.which.find()?.1)?;
     match args.json {
         true => print_json(&explanation)?,
         false => print_lines(&[sentences(&explanation)])?,
@@ -27,10 +28,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn fetch(which: &Which) -> Result<Explanation> {
-    let (_, job) = which.find()?;
+pub fn fetch(server: &Server, job: &Listed) -> Result<Explanation> {
     let idle = Explanation::of(&job.summary);
-    match which.server.any()?.filter(|_| job.served) {
+    match server.any()?.filter(|_| job.served) {
         Some(client) => client.get(&job_path(&job.summary.uid, "/explain")),
         None if job.served && !job.summary.phase.has_ended() => Ok(Explanation {
             waiting: true,

@@ -48,7 +48,11 @@ fn row(job: &Summary) -> [String; 11] {
         describe::full_name(job),
         job.uid.chars().take(8).collect(),
         job.phase.to_string(),
-        job.service.as_ref().map_or("-".into(), |service| service.state.to_string()),
+        match &job.service {
+            _ if job.suspended => job.phase_word(),
+            Some(service) => service.state.to_string(),
+            None => "-".into(),
+        },
         job.queue.clone().unwrap_or("-".into()),
         job.user.clone().unwrap_or("-".into()),
         describe::local_time(job.created_at_ms),

@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use remuster_controller::server::api::Explanation;
 use remuster_controller::wall_clock;
 use remuster_core::model::batch::TaskCounts;
 use remuster_core::model::record::{Attempt, PodSummary, Report};
@@ -11,7 +12,7 @@ use remuster_core::model::time::Span;
 use remuster_store::Listed;
 use remuster_web::dashboard;
 
-use super::{Source, Which, logs};
+use super::{Source, Which, explain, logs};
 use crate::display::{describe, print_json, print_lines};
 use remuster_launcher::{Error, Result, say};
 
@@ -45,6 +46,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// What the job waits for, if it does and its server answers.
+fn holdup(args: &Args, job: &Listed) -> Option<Explanation> {
+    let asked = (!job.summary.phase.is_final()).then(|| explain::fetch(&args.which.server, job));
+    asked?.ok().filter(|own| own.waiting || own.reason.is_some())
+}
+
 fn write_page(
     args: &Args,
     source: Source,
@@ -59,7 +66,9 @@ fn write_page(
         None
     });
     let report = if args.no_output { report.without_output(wall_clock()) } else { report };
-    let page = dashboard::standalone_report(&report, output.as_ref(), wall_clock());
+    let holdup =
+        holdup(args, job).map(|own| if args.no_output { own.without_output() } else { own });
+    let page = dashboard::standalone_report(&report, holdup, output.as_ref(), wall_clock());
     let named = PathBuf::from(format!("{}.html", report.job.name));
     // Markup is of no use on a terminal.
     let Some(file) = file.or(io::stdout().is_terminal().then_some(&named)) else {

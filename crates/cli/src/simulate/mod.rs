@@ -15,6 +15,7 @@ use remuster_core::model::trace::{FAULTS_MAX, NODES_MAX, Trace};
 use remuster_core::wording::counted;
 use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::{self, Outcome, STRATEGIES, Study};
+use remuster_store::Database;
 use serde::Serialize;
 
 use crate::display::{print_json, print_lines};
@@ -29,6 +30,9 @@ pub struct Args {
     /// Replay the faults in this JSON or CSV file; - is standard input
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Replay the faults that this home has recorded: all, or those of the last PERIOD, such as 30d
+    #[arg(long, value_name = "PERIOD", num_args = 0..=1, value_parser = crate::remove::age, conflicts_with_all = ["trace", "rate"])]
+    history: Option<Option<Duration>>,
     /// With no trace, draw this many faults for each year that a node works
     #[arg(long, value_name = "FAULTS", default_value = "1.5", value_parser = rate, conflicts_with = "trace")]
     rate: f64,
@@ -159,10 +163,13 @@ impl Args {
             true => job_nodes + job_nodes.div_ceil(9),
             false => job_nodes + self.spares_max(),
         });
-        let Some(path) = &self.trace else {
-            return self.draw(self.nodes.or(needed).unwrap_or(NODES_DEFAULT).min(NODES_MAX));
+        let mut trace = match (&self.trace, self.history) {
+            (Some(path), _) => remuster_formats::trace::read(path, self.repair)?,
+            (None, Some(period)) => self.recorded(period)?,
+            (None, None) => {
+                return self.draw(self.nodes.or(needed).unwrap_or(NODES_DEFAULT).min(NODES_MAX));
+            }
         };
-        let mut trace = remuster_formats::trace::read(path, self.repair)?;
         let (listed, nodes) = (trace.nodes, self.nodes.unwrap_or(trace.nodes));
         if nodes < listed {
             let cause = format!("--nodes is {nodes}, but the trace has {listed}");
@@ -178,6 +185,28 @@ impl Args {
             return Err(Error::input("the trace lasts no time", "give --duration"));
         }
         Ok(replay::scatter(trace, nodes, self.seed))
+    }
+
+    fn recorded(&self, period: Option<Duration>) -> Result<Trace> {
+        let (home, now) = (remuster_launcher::home()?, remuster_controller::wall_clock());
+        let since = period.map(|period| now - period).unwrap_or_default();
+        let read = |database: Database| database.trace(since, now, self.repair);
+        let trace = Database::open_existing(&home).and_then(|own| own.map(read).transpose());
+        let trace = trace.map_err(|error| Error::home(&home, error))?.unwrap_or_default();
+        let path = home.path().display();
+        match (trace.faults.len(), trace.nodes) {
+            (0, _) => Err(Error::input(
+                format!("{path} has no fault of a node or a process in that time"),
+                "give a longer period, or leave --history out to have faults drawn",
+            )),
+            (..=FAULTS_MAX, ..=NODES_MAX) => Ok(trace),
+            (faults, nodes) => Err(Error::input(
+                format!(
+                    "{path} has {faults} faults on {nodes} nodes, and the limits are {FAULTS_MAX} and {NODES_MAX}"
+                ),
+                "give a shorter period, as in --history 30d",
+            )),
+        }
     }
 
     fn draw(&self, nodes: u32) -> Result<Trace> {

@@ -13,6 +13,11 @@ pub fn assumptions(args: &Args, min_nodes: u32) -> Vec<String> {
         Some(_) => {
             "Each fault of the trace kills its node until its repair, even a planned one.".into()
         }
+        None if args.history.is_some() => format!(
+            "The faults are this home's, but for scripts' own errors and planned stops. A node or device that \
+             failed is out until its release, or else for {} or until its next fault.",
+            Span(args.repair)
+        ),
         None => format!(
             "Nodes fail independently, {} times in a year of work, and a repair takes {} on average.",
             args.rate,

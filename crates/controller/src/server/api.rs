@@ -43,6 +43,14 @@ impl Refusal {
         Refusal::new(Refusal::NOT_FOUND, cause, "`remuster nodes` lists the names")
     }
 
+    pub fn not_removable(job: &Summary) -> Refusal {
+        let cause = match job.phase {
+            Phase::Aborted => format!("{} can still be resumed, so it is not removed", job.name),
+            _ => format!("{} has not ended, so it is not removed", job.name),
+        };
+        Refusal::new(Refusal::CONFLICT, cause, "end it first with `remuster cancel`")
+    }
+
     pub fn unknown_job(key: &str) -> Refusal {
         let cause = format!("there is no job named `{key}`");
         Refusal::new(Refusal::NOT_FOUND, cause, "`remuster jobs` lists the jobs")
@@ -142,6 +150,7 @@ impl Explanation {
         let cause = match job.phase {
             Phase::Pending if reason.is_empty() => "it is starting".into(),
             Phase::Pending => format!("it has not been taken{reason}"),
+            _ if job.suspended => format!("it is not running{reason}"),
             phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
             _ if let Some(update) = &update => format!("its {update}"),
             phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
@@ -344,4 +353,11 @@ impl From<remuster_store::StoreError> for Refusal {
 pub struct ReportOptions {
     /// On Kubernetes, first wait until the job's latest spec has been read, as after `kubectl apply`.
     pub applied: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CostOptions {
+    /// Count only the incidents that began at or after this time.
+    pub since_ms: Time,
 }

@@ -147,6 +147,9 @@ pub trait Registry: Send + Sync {
     /// applied a moment ago. Returns the objects whose spec it has refused.
     async fn await_specs(&self, name: &str) -> Vec<(Uid, Refusal)>;
 
+    /// Deletes the object of a job that has ended, and its archived report. The engine then forgets the job.
+    async fn remove(&self, job: &Summary) -> Result<(), Refusal>;
+
     async fn set_queues(&self, text: String) -> Result<(), Refusal>;
 
     /// Appends the new output of the job's pods to its log in the home.

@@ -27,6 +27,7 @@ use crate::model::node::{Exit, RankStatus};
 use crate::model::pod::PodStatus;
 use crate::model::record::{Action, Class, Incident, Kind};
 use crate::model::signature::Signature;
+use crate::text::without_colours;
 use crate::{Signal, Time};
 
 /// The reason given for not restarting a job whose ranks a user has stopped directly.
@@ -155,9 +156,9 @@ impl Finding {
             task,
             nodes: node.iter().cloned().collect(),
             node,
-            evidence,
+            evidence: without_colours(&evidence),
             exit_code,
-            detail,
+            detail: detail.as_deref().map(without_colours),
             hint,
             victims,
             action: Action::None,
@@ -168,6 +169,9 @@ impl Finding {
             downtime_at_least: false,
             phases_ms: Default::default(),
             steps_lost: None,
+            step_ms: None,
+            gpus: 0,
+            lost_gpu_ms: 0,
             restored_from: None,
             inexact: Vec::new(),
             follows: None,
@@ -268,7 +272,7 @@ pub fn diagnose_pod(status: &PodStatus, ago: Duration) -> Finding {
     };
     let exit = Exit { end: failure.end, ago, asked: false, oom: failure.oom };
     let traceback_ago = failure.stderr.contains(traceback::HEADER).then_some(ago);
-    let (stderr, stdout) = (failure.stderr, failure.stdout);
+    let (stderr, stdout) = (without_colours(&failure.stderr), without_colours(&failure.stdout));
     let rank = RankStatus { traceback_ago, stderr, stdout, ..RankStatus::default() };
     let finding = match failure.reason {
         Some(reason) => Finding::new(Kind::Exit, Class::User, reason, ago),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Job;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, launcher_id};
-use crate::model::record::{Incident, Phase, PodSummary, RankPlace, Summary};
+use crate::model::record::{Action, Incident, Phase, PodSummary, RankPlace, Summary};
 use crate::pods::{LivePod, Replica};
 
 /// Why a job's pods do not run.
@@ -33,6 +33,7 @@ impl Job {
             uid: submission.uid.clone(),
             phase: self.phase(),
             reason: self.reason().map(str::to_owned),
+            suspended: self.is_suspended(),
             signal: None,
             command: match submission.inherited_secrets.is_empty() {
                 true => manifest.command(),
@@ -52,6 +53,15 @@ impl Job {
             service: self.service_summary(),
             ..of_work
         })
+    }
+
+    /// A policy can abort a job too, and then an incident of its last attempt has ended it.
+    fn is_suspended(&self) -> bool {
+        let has_ended_it = |incident: &Incident| {
+            incident.action == Action::Fail && incident.attempt + 1 == self.journal.attempts()
+        };
+        self.phase() == Phase::Aborted
+            && (self.serving().is_some() || !self.journal.recent().any(has_ended_it))
     }
 
     /// The summary of the job's gang alone, which is what its agents are sent. A gang ends before its pods
@@ -87,9 +97,10 @@ impl Job {
 
     fn describe(&self, replica_id: ReplicaId) -> Option<PodSummary> {
         let pod = self.pods.describe(replica_id)?;
-        let ready =
-            self.serving().map_or(pod.ready, |serving| serving.is_up(&self.pods, replica_id));
-        Some(PodSummary { ready, ..pod })
+        Some(match self.serving() {
+            Some(serving) => serving.describe(&self.pods, pod),
+            None => pod,
+        })
     }
 
     /// What keeps pods from running, other than a lack of capacity.

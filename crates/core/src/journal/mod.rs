@@ -176,7 +176,14 @@ impl Journal {
 impl Journal {
     /// Drafts the next incident, with no remedy yet. It counts only once it is opened.
     pub fn draft(&self, now: Time, finding: Finding, node: Option<String>) -> Incident {
-        finding.into_incident(self.last_number + 1, self.attempts().saturating_sub(1), now, node)
+        let (number, attempt) = (self.last_number + 1, self.attempts().saturating_sub(1));
+        // A batch goes on with its other tasks, and how long the lost ones had run is not known.
+        let idled = self.attempt.as_ref().filter(|_| finding.task.is_none());
+        Incident {
+            gpus: idled.map_or(0, |attempt| attempt.gpus),
+            step_ms: idled.and_then(Attempt::step_time).map(millis),
+            ..finding.into_incident(number, attempt, now, node)
+        }
     }
 
     /// Records an incident that may still change, and returns its number. This can also reopen a recent one.
@@ -261,7 +268,9 @@ impl Journal {
     }
 
     fn publish(&mut self, number: u32) {
-        let Some(incident) = self.get(number).cloned() else { return };
+        let Some(Entry { incident, .. }) = self.entries.get_mut(&number) else { return };
+        incident.lost_gpu_ms = incident.lost_ms().saturating_mul(incident.gpus.into());
+        let incident = incident.clone();
         // The driver needs only the last of several versions in a row.
         self.records.pop_back_if(|last| matches!(last, Effect::Incident(i) if i.number == number));
         self.records.push_back(Effect::Incident(incident));
@@ -283,6 +292,14 @@ impl Journal {
             let at = entry.end_phase(at);
             entry.phase = Some((phase, at));
             entry.down_since.get_or_insert(at);
+        }
+    }
+
+    /// Ends the phase of a recovery that is given up. Its time is no downtime, but its GPUs were idle.
+    pub fn abandon_phase(&mut self, number: u32, at: Time) {
+        if let Some(entry) = self.entries.get_mut(&number).filter(|entry| entry.phase.is_some()) {
+            entry.end_phase(at);
+            self.publish(number);
         }
     }
 

@@ -5,6 +5,7 @@
 pub mod address;
 pub mod allocation;
 pub mod batch;
+pub mod cost;
 pub mod id;
 pub mod inspection;
 pub mod launch;

@@ -246,6 +246,15 @@ pub struct Incident {
     pub downtime_at_least: bool,
     pub phases_ms: BTreeMap<RecoveryPhase, u64>,
     pub steps_lost: Option<u64>,
+    /// The mean time of a step before the fault, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_ms: Option<u64>,
+    /// How many GPUs the fault has idled.
+    #[serde(default)]
+    pub gpus: u32,
+    /// Those GPUs' time, while they were idle and while they made the lost steps again.
+    #[serde(default)]
+    pub lost_gpu_ms: u64,
     /// Where the ranks got their state from. If they differ, this is the farthest source.
     #[serde(default)]
     pub restored_from: Option<Origin>,
@@ -271,6 +280,14 @@ impl Incident {
     pub fn is_open(&self) -> bool {
         let recovers = matches!(self.action, Action::Restart | Action::Resume | Action::Redeploy);
         recovers && self.downtime_ms.is_none() && self.task.is_none()
+    }
+
+    /// The time that each of its GPUs has lost. A service's instance is idle until it is ready again, even if
+    /// the service has no downtime.
+    pub(crate) fn lost_ms(&self) -> u64 {
+        let idle = self.downtime_ms.unwrap_or(0).max(self.phases_ms.values().sum());
+        let redone = self.steps_lost.zip(self.step_ms).map(|(steps, ms)| steps.saturating_mul(ms));
+        idle.saturating_add(redone.unwrap_or(0))
     }
 
     /// The incident that best explains this one: the first of its chain that names a fault of the job or a
@@ -308,11 +325,17 @@ pub struct Attempt {
     pub started_at_ms: Time,
     pub ended_at_ms: Option<Time>,
     pub world_size: u32,
+    /// How many GPUs its ranks use.
+    #[serde(default)]
+    pub gpus: u32,
+    /// Where its ranks have run, in order, if it has few nodes. A rank that moves is listed again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<NodeRanks>,
     pub warm: Option<bool>,
     pub cold_reason: Option<String>,
     /// Optimizer steps that the furthest rank made.
     pub steps: Option<u64>,
-    /// When its ranks had made their first step.
+    /// When its ranks had made their first step, or its service first answered.
     #[serde(default)]
     pub stepping_at_ms: Option<Time>,
     /// When its ranks were last seen to make a step. This is stored every few seconds.
@@ -330,6 +353,21 @@ pub struct Attempt {
     /// The settings that it had, of those which advice could otherwise suggest.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<Setting>,
+}
+
+impl Attempt {
+    /// The mean time of its steps after the first.
+    pub fn step_time(&self) -> Option<std::time::Duration> {
+        let steps = self.steps.filter(|&steps| steps >= 2)?;
+        Some((self.stepped_at_ms? - self.stepping_at_ms?).div_f64((steps - 1) as f64))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeRanks {
+    pub node: String,
+    pub first_rank: u32,
+    pub ranks: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -382,6 +420,11 @@ pub struct PodSummary {
     /// The pid of the pod's first container.
     pub pid: Option<u32>,
     pub exit_code: Option<i32>,
+    /// When a service's pod began to run, and when it first became ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub running_at_ms: Option<Time>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_at_ms: Option<Time>,
 }
 
 impl PodSummary {
@@ -398,6 +441,9 @@ pub struct Summary {
     pub phase: Phase,
     /// Why the job failed or was aborted.
     pub reason: Option<String>,
+    /// Whether a user has suspended the job, whose phase is then `Aborted`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspended: bool,
     /// The signal that aborted the job.
     pub signal: Option<Signal>,
     pub command: Vec<String>,
@@ -432,6 +478,11 @@ pub struct Summary {
 impl Summary {
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("default")
+    }
+
+    /// The job's phase as people say it.
+    pub fn phase_word(&self) -> String {
+        if self.suspended { "suspended".into() } else { self.phase.to_string().to_lowercase() }
     }
 
     /// Brings the downtime of a job that is down up to `now`.

@@ -163,6 +163,9 @@ pub struct ServiceSummary {
     pub state: State,
     /// Why the service has failed.
     pub reason: Option<String>,
+    /// Whether it has not been able to answer since it was started or resumed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_yet_to_answer: bool,
     pub listen: String,
     pub stages: Vec<StageSummary>,
     /// The latest rolling update, if there has been one.

@@ -154,8 +154,13 @@ impl Pods {
         Incident {
             rank: Some(self.manifest().ordinal(replica_id)),
             pod: Some(self.manifest().pod_name(replica_id)),
+            gpus: self.gpus_of(replica_id),
             ..cx.journal.draft(cx.now, finding, node)
         }
+    }
+
+    pub fn gpus_of(&self, replica_id: ReplicaId) -> u32 {
+        self.manifest().tasks[replica_id.task as usize].pod.resources.accelerators()
     }
 
     /// How users are shown a replica that has a pod or a result.
@@ -165,6 +170,8 @@ impl Pods {
         Some(PodSummary {
             name: self.manifest().pod_name(replica_id),
             task: self.manifest().tasks[replica_id.task as usize].name.clone(),
+            running_at_ms: None,
+            ready_at_ms: None,
             task_position: replica_id.task,
             index: replica_id.index,
             phase: self.replicas[replica_id].phase()?,

@@ -1,5 +1,7 @@
 //! Why an application waits, and what would let it run.
 
+use std::collections::BTreeSet;
+
 use remuster_core::Time;
 use remuster_core::model::resources::PODS;
 use remuster_core::model::time::Span;
@@ -8,11 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::Scheduler;
 use super::assess::Obstacle;
 use super::namespaces::Excess;
+use crate::Standing;
 use crate::accounts::{AccountId, Subject};
 use crate::amounts::{Amounts, amount};
 use crate::application::AppKey;
 use crate::cluster::{Capacities, Host};
 use crate::lines::Request;
+use crate::need::Plan;
 use crate::need::{Need, Pod};
 use crate::planner::{Aim, Base, Planner};
 
@@ -85,6 +89,9 @@ impl Reason {
 fn wait(reason: Reason, cause: String, remedy: impl Into<String>) -> Wait {
     Wait { reason, never: false, cause, remedy: remedy.into() }
 }
+
+/// How many nodes an explanation names.
+const NAMED_MAX: usize = 5;
 
 fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -244,10 +251,8 @@ impl Scheduler {
         }
         let given: Capacities = self.empty_but_for([app].into_iter());
         let planner = || Planner::new(&self.cluster, need, Base::Capacity, &given).anywhere();
-        if planner().plan(Aim::Policy).is_some() {
-            let cause = "it fits only with nodes that are draining".into();
-            let remedy = "return them to service (see `remuster nodes`), or add nodes";
-            return wait(Reason::NodesDraining, cause, remedy);
+        if let Some(plan) = planner().plan(Aim::Policy) {
+            return self.why_out_of_service(&plan);
         }
         let unplaceable = need.pieces.iter().find(|piece| planner().count(piece) == 0);
         let (reason, cause) = misfit(need, &planner(), "even the empty cluster has capacity");
@@ -257,6 +262,27 @@ impl Scheduler {
         };
         let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
         never(unplaceable.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+    }
+
+    /// Names the nodes of `plan` that take no work.
+    fn why_out_of_service(&self, plan: &Plan) -> Wait {
+        let hosts = plan.iter().map(|&node| &self.cluster.hosts[node]);
+        let out = hosts.filter(|host| host.standing == Standing::Draining);
+        let names = Vec::from_iter(BTreeSet::from_iter(out.map(|host| &*host.name)));
+        let named = names[..names.len().min(NAMED_MAX)].join(", ");
+        let which = match names.len() {
+            1 => format!("{named}, which is"),
+            ..=NAMED_MAX => format!("{named}, which are"),
+            all => format!("{named} and {} more, which are", all - NAMED_MAX),
+        };
+        let first = names.first().unwrap_or(&"NODE");
+        wait(
+            Reason::NodesDraining,
+            format!("it does not fit without {which} quarantined or cordoned"),
+            format!(
+                "see why in `remuster nodes`, and then run `remuster nodes release {first}` or uncordon it; or add nodes"
+            ),
+        )
     }
 
     /// Names a node that the pods could use, if they were not kept off it for now.

@@ -193,7 +193,13 @@ impl Records {
             amend(
                 database,
                 journal,
-                Summary { phase, reason: Some(reason), signal, ..report.job },
+                Summary {
+                    phase,
+                    reason: Some(reason),
+                    suspended: is_suspended && signal.is_none(),
+                    signal,
+                    ..report.job
+                },
             )?;
         }
         database.retire(&[(&self.uid, ttl.filter(|_| !is_suspended).map(|ttl| wall_clock() + ttl))])

@@ -214,6 +214,10 @@ fn rebuild(home: &Home, salvage: &Salvage, draft: &Path, original: PathBuf) -> R
             }
         }
     }
+    // The costs of deleted jobs have no incident to be worked out from.
+    for row in salvage.table("losses", "at", &[]) {
+        insert(&transaction, "losses", &row)?;
+    }
 
     let count = |table: &str| {
         transaction.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0))

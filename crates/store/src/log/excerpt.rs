@@ -29,6 +29,8 @@ pub struct Wanted {
     pub attempt: Option<u32>,
     /// The text that a line must contain, ignoring case.
     pub text: String,
+    /// Of a batch, only the tasks that have failed.
+    pub only_failed: bool,
     pub lines_max: usize,
 }
 
@@ -171,12 +173,14 @@ impl Collector {
 
     fn read_tasks(&mut self, logs: &Path, numbers: &Numbers) -> io::Result<()> {
         let (mut runs, mut searched) = (Runs::new(logs), 0);
-        runs.only = self.wanted.rank;
+        (runs.only, runs.only_failed) = (self.wanted.rank, self.wanted.only_failed);
         let read = runs.in_order(numbers, true, |entry| {
             if let Entry::Record(record) | Entry::Partial(record) = &entry {
                 searched += record.bytes.len() as u64;
             }
-            self.take(&entry);
+            if !self.wanted.only_failed || matches!(entry, Entry::Partial(_)) {
+                self.take(&entry);
+            }
             self.excerpt.gave_up = searched > SEARCHED_BYTES_MAX;
             self.excerpt.has_more |= self.excerpt.gave_up;
             if self.excerpt.has_more { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }

@@ -100,6 +100,8 @@ pub struct Runs {
     whole: Vec<bool>,
     /// The number of the only task that `in_order` is to pass on.
     pub only: Option<u32>,
+    /// Whether `in_order` is to pass on only the tasks that have failed, and never succeeded.
+    pub only_failed: bool,
 }
 
 impl Runs {
@@ -115,6 +117,7 @@ impl Runs {
             reading,
             whole,
             only,
+            only_failed: false,
         }
     }
 
@@ -355,7 +358,9 @@ impl Runs {
         mut take: impl FnMut(Entry) -> io::Result<()>,
     ) -> io::Result<()> {
         let number = runs[0].0;
-        if self.only.is_some_and(|only| only != number) {
+        let has_failed = runs.iter().any(|(_, run)| run.run_end == Some(RunEnd::Failed))
+            && !(*self.is_whole(number) || runs.iter().any(|(_, run)| run.has_succeeded()));
+        if self.only.is_some_and(|only| only != number) || (self.only_failed && !has_failed) {
             *self.is_whole(number) |= runs.iter().any(|(_, run)| run.has_succeeded());
             return Ok(());
         }

@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use remuster_controller::server::Handle;
 use remuster_controller::server::api::Refusal;
 use remuster_controller::server::cluster::{Account, Registry, Right};
+use remuster_core::model::cost::Costs;
 use remuster_core::model::record::Summary;
 use remuster_store::Principal;
 
@@ -58,6 +59,14 @@ impl Caller {
             Right::ChangeQueues => "change the queues".into(),
         };
         Err(Refusal::new(Refusal::FORBIDDEN, format!("{user} may not {what}"), hint))
+    }
+
+    /// Queues show what each tenant uses, so they are only for those who may see all jobs.
+    pub async fn visible_costs(&self, costs: Costs) -> Costs {
+        match self.require(Right::SeeJobs { namespace: None }).await {
+            Ok(()) => costs,
+            Err(_) => Costs { queues: Vec::new(), ..costs },
+        }
     }
 
     pub async fn require_to_act(&self, job: &Summary) -> Result<(), Refusal> {

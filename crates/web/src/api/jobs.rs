@@ -2,6 +2,7 @@
 
 use crate::api::Refused;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Path, Request, State};
@@ -10,7 +11,7 @@ use axum::{Extension, Json};
 use remuster_core::job;
 use remuster_core::model::record::{Phase, Report, Summary};
 use remuster_formats::FILE_BYTES_MAX;
-use remuster_store::Listed;
+use remuster_store::{Database, Listed};
 
 use super::{Api, Caller, Options, READ_TIMEOUT, Shared};
 use remuster_controller::server::NewJobs;
@@ -163,6 +164,53 @@ pub(super) async fn report(
     } else {
         report.without_output(remuster_controller::wall_clock())
     }))
+}
+
+pub(super) async fn remove(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+    Path(key): Path<String>,
+) -> Result<Json<Summary>, Refused> {
+    let listed = api.find(&who, key).await?;
+    let job = &listed.summary;
+    let may_read = who.may_read_output(Some(&api.handle), job).await?;
+    who.require(Right::Delete { namespace: job.namespace(), is_service: job.service.is_some() })
+        .await?;
+    if matches!(who, Caller::Token(_)) && !may_read {
+        let cause = format!("{} is another user's job", job.name);
+        return Err(Refusal::new(Refusal::FORBIDDEN, cause, "ask its owner, or an admin").into());
+    } else if !listed.is_removable() {
+        return Err(Refusal::not_removable(job).into());
+    }
+    match &api.registry {
+        Some(registry) => remove_from_cluster(&api, &**registry, job).await?,
+        None => {
+            let (home, uids) = (api.home.clone(), [job.uid.clone()]);
+            let remove = move |_: &Database| Database::open(&home)?.remove(&uids);
+            if api.read_within(None, remove).await? == 0 {
+                return Err(Refusal::not_removable(job).into());
+            }
+        }
+    }
+    Ok(Json(listed.summary.without_output()))
+}
+
+/// Deletes a job in the cluster until the engine has forgotten it. Its report may be archived in between.
+async fn remove_from_cluster(
+    api: &Arc<Api>,
+    registry: &dyn Registry,
+    job: &Summary,
+) -> Result<(), Refusal> {
+    for pause_ms in (0..10).map(|round| 20 << round) {
+        registry.remove(job).await?;
+        tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+        let uid = job.uid.clone();
+        if api.read_within(None, move |database| database.find(&uid)).await?.is_none() {
+            return Ok(());
+        }
+    }
+    let hint = "if another operator owns its pods, delete the job there";
+    Err(Refusal::new(Refusal::CONFLICT, format!("the cluster still has {}", job.name), hint))
 }
 
 pub(super) async fn explain(

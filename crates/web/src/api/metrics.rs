@@ -2,6 +2,7 @@
 
 use crate::api::Refused;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Caller;
 use axum::Extension;
@@ -14,10 +15,11 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use remuster_controller::server::cluster::Right;
-use remuster_core::health;
+use remuster_core::model::cost::Costs;
 use remuster_core::model::record::{Kind, Phase};
 use remuster_core::model::resources::{CPU, Resources};
 use remuster_core::model::service;
+use remuster_core::{Time, health};
 
 use super::Shared;
 use remuster_controller::server::{ServiceSurvey, Survey};
@@ -25,14 +27,59 @@ use remuster_controller::server::{ServiceSurvey, Survey};
 type Labels = Vec<(&'static str, String)>;
 type Samples = Vec<(Labels, f64)>;
 
+/// Counters of the GPU time that faults have cost since the server started.
+pub(super) struct Losses {
+    since: Time,
+    /// By node, by queue and by kind.
+    families: [Family<Labels, Counter<f64, AtomicU64>>; 3],
+}
+
+impl Losses {
+    pub fn new() -> Losses {
+        Losses { since: remuster_controller::wall_clock(), families: Default::default() }
+    }
+
+    fn register(&self, registry: &mut Registry, survey: &Survey, costs: &Costs) {
+        let nodes = survey.nodes.iter().map(|node| node.name.clone()).collect();
+        let leaves = survey.queues.queues.iter().filter(|queue| queue.leaf);
+        let queues = leaves.map(|queue| queue.path.clone()).collect();
+        let lists: [(_, _, Vec<String>, _); 3] = [
+            ("node_lost_gpu_seconds", "node", nodes, &costs.nodes),
+            ("queue_lost_gpu_seconds", "queue", queues, &costs.queues),
+            (
+                "lost_gpu_seconds",
+                "kind",
+                Kind::ALL.map(|kind| kind.to_string()).into(),
+                &costs.causes,
+            ),
+        ];
+        for (family, (name, label, known, costs)) in self.families.iter().zip(lists) {
+            let counted =
+                costs.iter().filter_map(|own| Some((own.name.clone()?, own.cost.lost_gpu_seconds)));
+            for (value, seconds) in known.into_iter().map(|value| (value, 0.0)).chain(counted) {
+                // A fault may later be put down to another cause, and a counter that fell would seem to be reset.
+                let counter = family.get_or_create(&escaped(vec![(label, value)]));
+                // The bits of positive floats are in the order of their values.
+                counter.inner().fetch_max(f64::to_bits(seconds), Ordering::Relaxed);
+            }
+            registry.register(name, format!("GPU time lost to faults, by {label}"), family.clone());
+        }
+    }
+}
+
 pub(super) async fn render(
     State(api): Shared,
     Extension(who): Extension<Caller>,
 ) -> Result<impl IntoResponse, Refused> {
     who.require(Right::SeeJobs { namespace: None }).await?;
+    let (survey, since) = (api.handle.survey().await?, api.losses.since);
+    let mut registry = registry(&survey);
+    // The other metrics matter most when the store cannot be read.
+    let costs = api.read_within(None, move |database| database.costs(since)).await;
+    api.losses.register(&mut registry, &survey, &costs.unwrap_or_default());
     let mut text = String::new();
     // Writing to a string cannot fail.
-    let _ = encode(&mut text, &registry(&api.handle.survey().await?));
+    let _ = encode(&mut text, &registry);
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
@@ -96,7 +143,7 @@ fn registry(survey: &Survey) -> Registry {
     ];
     let mut registry = Registry::with_prefix("remuster");
     for (name, help, samples) in gauges {
-        let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         for (labels, value) in samples {
             family.get_or_create(&escaped(labels)).set(value);
         }

@@ -25,6 +25,7 @@ pub(crate) use caller::Caller;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use remuster_core::model::cost::Costs;
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_formats::job::Target;
 use remuster_protocol::accept::Bounded;
@@ -36,7 +37,7 @@ use crate::dashboard::Dashboard;
 use crate::webhook::{self, Address};
 use remuster_controller::questions::Question;
 use remuster_controller::server::Handle;
-use remuster_controller::server::api::{NodeState, Queues, Refusal};
+use remuster_controller::server::api::{CostOptions, NodeState, Queues, Refusal};
 use remuster_controller::server::cluster::{Registry, Right};
 
 const CONNECTIONS_MAX: u32 = 4096;
@@ -56,6 +57,7 @@ pub struct Api {
     keys: Arc<Keys>,
     records: Mutex<Database>,
     log_streams: Arc<Semaphore>,
+    losses: metrics::Losses,
     /// Large files are parsed one at a time, which bounds the memory that their trees take.
     parsing: tokio::sync::Mutex<()>,
 }
@@ -79,6 +81,7 @@ impl Api {
             keys: Arc::new(keys),
             records: Mutex::new(Database::open(&home)?),
             log_streams: Arc::new(Semaphore::new(LOG_STREAMS_MAX)),
+            losses: metrics::Losses::new(),
             parsing: tokio::sync::Mutex::new(()),
             home,
         })
@@ -103,7 +106,7 @@ impl Api {
         let unknown = async || no_route();
         Router::new()
             .route("/v1/jobs", get(jobs::list).post(jobs::submit))
-            .route("/v1/jobs/{job}", get(jobs::report))
+            .route("/v1/jobs/{job}", get(jobs::report).delete(jobs::remove))
             .route("/v1/jobs/{job}/explain", get(jobs::explain))
             .route("/v1/jobs/{job}/logs", get(streams::logs))
             .route(
@@ -120,6 +123,7 @@ impl Api {
             )
             .route("/v1/jobs/{job}/{command}", post(jobs::command))
             .route("/v1/queues", get(queues).put(admin::set_queues))
+            .route("/v1/costs", get(costs))
             .route("/v1/nodes", get(nodes))
             .route("/v1/nodes/{node}/{command}", post(admin::set_node_health))
             .route("/v1/events", get(streams::events))
@@ -240,6 +244,16 @@ async fn nodes(
 ) -> Result<Json<Vec<NodeState>>, Refused> {
     who.require(Right::SeeNodes).await?;
     Ok(Json(api.handle.survey().await?.nodes))
+}
+
+async fn costs(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+    Options(options): Options<CostOptions>,
+) -> Result<Json<Costs>, Refused> {
+    who.require(Right::SeeNodes).await?;
+    let costs = api.read_within(None, move |database| database.costs(options.since_ms)).await?;
+    Ok(Json(who.visible_costs(costs).await))
 }
 
 /// Extracts a request's query, and reports its errors in the API's usual form.

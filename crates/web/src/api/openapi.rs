@@ -1,6 +1,7 @@
 //! The API's description of itself. Its schemas come from the types that the routes use.
 
 use remuster_controller::questions::Saved;
+use remuster_core::model::cost::Costs;
 use remuster_core::model::live::{Stacks, Status};
 use remuster_core::model::record::{Report, Summary};
 use remuster_store::log::Line;
@@ -9,8 +10,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use remuster_controller::server::api::{
-    Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues, Refusal,
-    ReportOptions, Scale, SubmitOptions, Submitted,
+    CostOptions, Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues,
+    Refusal, ReportOptions, Scale, SubmitOptions, Submitted,
 };
 
 const JSON: &str = "application/json";
@@ -87,6 +88,9 @@ pub(super) fn document() -> Value {
         "A job, with its attempts and incidents",
         JSON,
     ));
+    api.add::<Summary>("delete /v1/jobs/{job}", "remove", "Delete an ended job and its logs", JSON);
+    let costs = "What faults have cost, by node, queue and cause";
+    add_query::<CostOptions>(api.add::<Costs>("get /v1/costs", "costs", costs, JSON));
     api.add::<Explanation>("get /v1/jobs/{job}/explain", "explain", "Why a job waits", JSON);
     api.add::<Status>("get /v1/jobs/{job}/status", "status", "A running job, rank by rank", JSON);
     api.add::<Vec<Stacks>>("get /v1/jobs/{job}/stacks", "stacks", "Where its ranks are", JSON);

@@ -5,6 +5,8 @@ const REFRESH_MS = 2000;
 // A page that is slow to render is requested less often, so it takes at most a tenth of a core.
 const REST_FACTOR = 10;
 const TIMEOUT_MS = 60000;
+// A request that has taken this long is reported, although it may yet be answered.
+const SLOW_MS = 5000;
 const TYPING_MS = 200;
 
 const $ = (id) => document.getElementById(id);
@@ -25,15 +27,32 @@ let shown = null;
 let request = null;
 let timer = null;
 let typing = null;
+// Whether the next page is shown because of a link or of Back, and not because its form was changed.
+let hasNavigated = false;
+// Where the reader was in each entry of the history, by the id in its state.
+const places = new Map();
+let entry = null;
 
 const route = () => (location.hash.startsWith("#/") ? location.hash.slice(2) : "") || "jobs";
 const pathOf = (address) => address?.split("?")[0];
-const ask = (path, secret, signal) =>
-  fetch(`dashboard/${path}`, { headers: { "X-Remuster-Token": secret }, signal });
+// Any other path would refuse the key, which would look as if that were no longer valid.
+const urlOf = (path) => {
+  const [url, pages] = [new URL(`dashboard/${path}`, location), new URL("dashboard/", location)];
+  return url.href.startsWith(pages.href) && url.pathname !== pages.pathname ? url : `${pages}none`;
+};
+const ask = (path, secret, signal) => fetch(urlOf(path), { headers: { "X-Remuster-Token": secret }, signal });
+const isAtEnd = (log) => log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
 
 function say(text, trouble = false) {
   if ($("status").textContent !== text) $("status").textContent = text;
   document.body.classList.toggle("stale", trouble);
+}
+
+function sayHowCurrent() {
+  const log = page.querySelector("[data-follow]");
+  if (paused) say("Paused");
+  else if (String(getSelection())) say("Paused while text is selected");
+  else say(log && !isAtEnd(log) ? "The log is paused until you scroll to its end" : "Live");
 }
 
 function localise(root) {
@@ -47,7 +66,7 @@ function localise(root) {
 }
 
 // Makes `old` like `fresh`, and keeps the nodes that stay, with their focus and selection.
-function patch(old, fresh) {
+function patch(old, fresh, held) {
   const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? node.id ?? ""}`;
   const spare = new Map();
   for (const node of [...old.childNodes].reverse()) {
@@ -59,7 +78,7 @@ function patch(old, fresh) {
   for (const [kept, node] of pairs) {
     if (kept && kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? node, next);
-    if (!kept || kept.isEqualNode(node)) continue;
+    if (!kept || kept === held || kept.isEqualNode(node)) continue;
     if (kept.nodeType !== Node.ELEMENT_NODE) {
       kept.nodeValue = node.nodeValue;
       continue;
@@ -71,22 +90,30 @@ function patch(old, fresh) {
       if (value === null) kept.removeAttribute(name);
       else kept.setAttribute(name, value);
     }
-    if (kept.matches("input") && kept !== document.activeElement) kept.value = node.value;
-    patch(kept, node);
+    patch(kept, node, held);
   }
 }
 
 function show(fresh, address) {
   const isNew = pathOf(address) !== pathOf(shown);
+  const isNextPage = new URLSearchParams(address.split("?")[1]).get("after") !== new URLSearchParams(shown?.split("?")[1]).get("after");
   const log = page.querySelector("[data-follow]");
-  const follows = !log || address !== shown || log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
+  // New lines would push away the ones that are being read.
+  const held = log && address === shown && !isAtEnd(log) ? log : null;
   localise(fresh);
   if (isNew) page.replaceChildren();
-  patch(page, fresh);
-  if (follows) page.querySelector("[data-follow]")?.scrollTo(0, Number.MAX_SAFE_INTEGER);
-  if (isNew) scrollTo(0, 0);
+  patch(page, fresh, held);
+  if (!held) page.querySelector("[data-follow]")?.scrollTo(0, Number.MAX_SAFE_INTEGER);
   if (isNew && shown !== null) page.focus({ preventScroll: true });
   if (address !== shown) $("node")?.scrollIntoView({ block: "nearest" });
+  if (hasNavigated) {
+    // The controls go back to the values in their markup, which are those of the address.
+    for (const form of page.querySelectorAll("form")) form.reset();
+    const place = places.get(entry);
+    if (place || isNew || isNextPage) scrollTo(0, place?.y ?? 0);
+    [...page.querySelectorAll("a")].find((link) => link.hash === place?.link)?.focus({ preventScroll: true });
+    hasNavigated = false;
+  }
   shown = address;
   document.title = `${page.querySelector("h1")?.textContent ?? ""} · remuster`;
   for (const link of document.querySelectorAll(".top nav a")) {
@@ -95,10 +122,16 @@ function show(fresh, address) {
 }
 
 function refusal({ error, hint }) {
-  const element = (name, text) => Object.assign(document.createElement(name), { textContent: text });
-  const body = document.createElement("div");
-  body.append(element("h1", "Not shown"), element("p", error), element("p", hint));
-  return body;
+  const element = (name, ...content) => {
+    const made = document.createElement(name);
+    made.append(...content);
+    return made;
+  };
+  const sentence = (text) => {
+    const parts = `${text[0].toUpperCase()}${text.slice(1)}.`.split(/`([^`]*)`/);
+    return element("p", ...parts.map((part, position) => (position % 2 ? element("code", part) : part)));
+  };
+  return element("div", element("h1", "Not shown"), ...[error, hint].filter(Boolean).map(sentence));
 }
 
 function askForToken(why) {
@@ -117,26 +150,30 @@ async function refresh() {
   if (!stored[KEY]) return askForToken("");
   $("enter").hidden = true;
   const [own, address, began] = [(request = new AbortController()), route(), performance.now()];
+  const slow = setTimeout(() => say("No answer yet: this may be out of date", true), SLOW_MS);
   try {
     const answer = await ask(address, stored[KEY], AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]));
     if (answer.status === 401) return askForToken("This link or token is no longer valid.");
     if (answer.status >= 500 && shown === address) throw new Error(answer.statusText);
     const text = await answer.text();
-    const body = answer.ok
+    const body = answer.ok && answer.headers.get("Content-Type").startsWith("text/html")
       ? new DOMParser().parseFromString(text, "text/html").body
-      : refusal(text.startsWith("{") ? JSON.parse(text) : { error: "there is no such page", hint: "" });
+      : refusal(text.startsWith("{") ? JSON.parse(text) : { error: "there is no such page" });
     show(body, address);
-    say(paused ? "Paused" : "Live");
+    sayHowCurrent();
   } catch {
     if (own.signal.aborted) return;
     say("No answer: this may be out of date", true);
+  } finally {
+    clearTimeout(slow);
   }
   // Reading stacks costs every rank some time, so only a person asks for that.
   if (address.endsWith("/stacks") && shown === address) return say("Reload to look again");
   const again = () => {
     // An update would take away text that is being copied.
-    if (paused || document.hidden || String(getSelection())) timer = setTimeout(again, REFRESH_MS / 4);
-    else refresh();
+    if (!(paused || document.hidden || String(getSelection()))) return refresh();
+    if (!document.body.classList.contains("stale")) sayHowCurrent();
+    timer = setTimeout(again, REFRESH_MS / 4);
   };
   timer = setTimeout(again, Math.max(REFRESH_MS, Math.min(TIMEOUT_MS, REST_FACTOR * (performance.now() - began))));
 }
@@ -147,13 +184,18 @@ function navigate() {
     stored[KEY] = key;
     history.replaceState(null, "", "#/jobs");
   }
+  if (entry !== null && !hasNavigated) places.set(entry, { y: scrollY, link: document.activeElement.hash ?? null });
+  entry = history.state ?? Math.random();
+  history.replaceState(entry, "");
+  hasNavigated = true;
+  clearTimeout(typing);
   refresh();
 }
 
 function filter(form) {
   clearTimeout(typing);
   const query = String(new URLSearchParams([...new FormData(form)].filter(([, value]) => value)));
-  history.replaceState(null, "", `#/${pathOf(route())}${query && "?"}${query}`);
+  history.replaceState(entry, "", `#/${pathOf(route())}${query && "?"}${query}`);
   refresh();
 }
 
@@ -224,5 +266,6 @@ onkeydown = (event) => {
   event.preventDefault();
 };
 
+history.scrollRestoration = "manual";
 setTheme(stored["remuster theme"]);
 navigate();

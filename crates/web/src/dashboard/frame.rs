@@ -1,6 +1,7 @@
 //! The two whole documents: the dashboard's frame, and a report that stands alone.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use remuster_controller::server::api::Explanation;
 use remuster_core::Time;
 use remuster_core::model::record::Report;
 use remuster_core::wording::full_name;
@@ -12,9 +13,9 @@ use super::{logs, parts};
 pub const STYLE: &str = include_str!("dashboard.css");
 pub const SCRIPT: &str = include_str!("dashboard.js");
 
-const SECTIONS: [&str; 4] = ["Jobs", "Nodes", "Queues", "Services"];
+const SECTIONS: [&str; 5] = ["Jobs", "Nodes", "Queues", "Services", "Costs"];
 const SHORTCUTS: [(&str, &str); 7] = [
-    ("1 to 4", "Jobs, nodes, queues, services"),
+    ("1 to 5", "Jobs, nodes, queues, services, costs"),
     ("j, k", "Next and previous row"),
     ("Arrows", "Move on the map of nodes"),
     ("/", "Search"),
@@ -75,7 +76,12 @@ pub fn frame() -> Markup {
 }
 
 /// One job's page as a file, with no script. `output` is the end of its log, if that may be shown.
-pub fn standalone_report(report: &Report, output: Option<&Excerpt>, now: Time) -> String {
+pub fn standalone_report(
+    report: &Report,
+    holdup: Option<Explanation>,
+    output: Option<&Excerpt>,
+    now: Time,
+) -> String {
     let policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
     let page = html! {
         (DOCTYPE)
@@ -87,9 +93,9 @@ pub fn standalone_report(report: &Report, output: Option<&Excerpt>, now: Time) -
             }
             body {
                 main {
-                    (job::body(report, &Showing::All, now))
+                    (job::body(report, &Showing::All, holdup.as_ref(), now))
                     @if let Some(output) = output {
-                        section { h2 { "Output" } (logs::lines(output, &report.job)) }
+                        section { h2 { "Output" } (logs::lines(output, &report.job, true)) }
                     }
                     p.muted { "Written by remuster " (env!("CARGO_PKG_VERSION")) " at " (parts::moment(now)) "." }
                 }

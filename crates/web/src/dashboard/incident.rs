@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use remuster_core::model::record::{Action, Incident, Summary};
 use remuster_core::text::{as_on_terminal, clipped, sentence};
-use remuster_core::wording::{ranges, remedy, span};
+use remuster_core::wording::{gpu_cost, ranges, remedy, span};
 
 use super::job::Showing;
 use super::parts::{self, route};
@@ -17,7 +17,7 @@ pub fn card(incident: &Incident, job: &Summary, showing: &Showing<'_>, is_open: 
     html! {
         article.card.incident id={ "incident-" (number) } data-key=(number) {
             header {
-                h3 { a.row href=(showing.incident_link(&job.uid, number)) { (number) ". " (incident.headline()) } }
+                h3 { a.row href=(showing.incident_link(&job.uid, number)) { (number) ". " (parts::headline(incident, usize::MAX)) } }
                 (parts::pill(tone, kind))
                 span.muted { (class) ", attempt " (attempt) ", " (parts::moment(incident.at_ms)) }
                 @if showing.is_live() {
@@ -29,10 +29,11 @@ pub fn card(incident: &Incident, job: &Summary, showing: &Showing<'_>, is_open: 
                     dt { "Where" } dd.list { @for node in nodes { span { (showing.node(node)) } } }
                 }
                 @if !incident.victims.is_empty() { dt { "Victims" } dd { "ranks " (ranges(&incident.victims)) } }
-                @for tried in &incident.tried { dt { "Failed" } dd { (tried.strategy) ": " (clipped(&tried.error, 400)) } }
+                @for tried in &incident.tried { dt { "Failed" } dd { (tried.strategy) ": " (parts::prose(&clipped(&tried.error, 400))) } }
                 dt { "Remedy" } dd { (remedy(incident)) @if incident.charged { "; used a retry" } }
                 @if !incident.phases_ms.is_empty() { dt { "Time" } dd { (phases(incident)) } }
-                @for note in &incident.inexact { dt { "Not exact" } dd { (note) } }
+                @if incident.lost_gpu_ms > 0 { dt { "Cost" } dd { (gpu_cost(incident)) } }
+                @for note in &incident.inexact { dt { "Not exact" } dd { (parts::prose(note)) } }
                 @if let Some(hint) = &incident.hint { dt { "Hint" } dd { (parts::prose(&sentence(hint))) } }
             }
             @if let Some(detail) = incident.detail.as_ref().filter(|own| !own.trim().is_empty()) {

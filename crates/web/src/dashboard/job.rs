@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 use remuster_core::Time;
+use remuster_core::model::batch::TaskCounts;
 use remuster_core::model::id::Uid;
 use remuster_core::model::pod::PodPhase;
 use remuster_core::model::record::{Attempt, Incident, PodSummary, Report, Summary};
 use remuster_core::model::time::Span;
 use remuster_core::text::{clipped, sentence};
-use remuster_core::wording::{command_line, counted, full_name, remedy, span};
+use remuster_core::wording::{command_line, counted, full_name, gpu_time, remedy, span};
 use serde::{Deserialize, Serialize};
 
 use super::parts::{self, route};
@@ -32,7 +33,6 @@ pub struct Query {
 pub enum Showing<'a> {
     Live {
         query: &'a Query,
-        holdup: Option<Explanation>,
     },
     /// Everything is shown in one file, which can link only to itself.
     All,
@@ -59,7 +59,7 @@ pub fn page(view: &View<'_>, key: &str, query: &Query) -> Page {
     let report = view.report(&view.find(key)?.summary.uid)?;
     let report = report.ok_or_else(|| Refusal::unknown_job(key))?;
     let holdup = view.holdup(&report.job)?;
-    Ok(body(&report, &Showing::Live { query, holdup }, view.now))
+    Ok(body(&report, &Showing::Live { query }, holdup.as_ref(), view.now))
 }
 
 /// A job's heading. If `current` names one of the job's pages, it has tabs for all of them.
@@ -87,7 +87,12 @@ pub fn heading(job: &Summary, current: Option<&str>) -> Markup {
     }
 }
 
-pub fn body(report: &Report, showing: &Showing<'_>, now: Time) -> Markup {
+pub fn body(
+    report: &Report,
+    showing: &Showing<'_>,
+    holdup: Option<&Explanation>,
+    now: Time,
+) -> Markup {
     let job = &report.job;
     let reason = job.reason.as_ref().or(job.service.as_ref().and_then(|own| own.reason.as_ref()));
     let chosen = match showing {
@@ -98,14 +103,14 @@ pub fn body(report: &Report, showing: &Showing<'_>, now: Time) -> Markup {
     };
     html! {
         (heading(job, showing.is_live().then_some("Overview")))
-        @if let Showing::Live { holdup: Some(holdup), .. } = showing {
+        @if let Some(holdup) = holdup {
             p.notice { (parts::holdup(holdup)) }
         } @else if let Some(reason) = reason {
-            p.notice { (sentence(reason)) }
+            p.notice { (parts::prose(&sentence(reason))) }
         }
         .answers {
             section.card { h2 { "What broke" } (causes(report, showing)) }
-            section.card { h2 { "What it cost" } (cost(report)) }
+            section.card { h2 { "What it cost" } (cost(report, showing)) }
             section.card { h2 { "What to change" } (advice(report)) }
         }
         (timeline::section(report, chosen, showing, now))
@@ -125,18 +130,51 @@ fn causes(Report { job, incidents, .. }: &Report, showing: &Showing<'_>) -> Mark
         p.figure { (counted(job.incident_count, "fault")) " " small { (kinds.join(", ")) } }
         p {
             "Latest: "
-            a href=(showing.incident_link(&job.uid, latest.number)) { (clipped(&latest.headline(), 160)) }
+            a href=(showing.incident_link(&job.uid, latest.number)) { (parts::headline(latest, 160)) }
         }
         p.muted { (sentence(&remedy(latest))) }
     }
 }
 
-fn cost(Report { job, goodput, attempt_history, .. }: &Report) -> Markup {
+fn cost(report: &Report, showing: &Showing<'_>) -> Markup {
+    let lost_ms: u64 = report.incidents.iter().map(|incident| incident.lost_gpu_ms).sum();
+    html! {
+        @match report.job.tasks {
+            Some(tasks) => (progress(report, tasks, showing)),
+            None => (lost_time(report)),
+        }
+        @if lost_ms > 0 { p { "Its faults have cost " (gpu_time(lost_ms)) "." } }
+    }
+}
+
+fn progress(
+    Report { job, goodput, .. }: &Report,
+    tasks: TaskCounts,
+    showing: &Showing<'_>,
+) -> Markup {
+    let TaskCounts { total, succeeded, failed, .. } = tasks;
+    let left = total.saturating_sub(succeeded + failed);
+    let counts =
+        [("working", succeeded, "succeeded"), ("down", failed, "failed"), ("paused", left, "left")];
+    html! {
+        p.figure { (succeeded) " of " (total) " " small { "tasks succeeded" } }
+        (parts::tasks_bar(tasks))
+        (parts::legend(counts.map(|(class, count, what)| (class, format!("{count} {what}")))))
+        @if failed > 0 && showing.is_live() {
+            p { a href=(route(&format!("{}/logs", parts::job_path(&job.uid)), &[("failed", "on")])) { "Show the tasks that failed" } }
+        }
+        @if let Some(goodput) = goodput { p.muted { "Goodput: " (goodput.sentence()) } }
+    }
+}
+
+fn lost_time(Report { job, goodput, attempt_history, .. }: &Report) -> Markup {
     let Some(goodput) = goodput else {
+        let has_yet_to_answer = job.service.as_ref().is_some_and(|own| own.has_yet_to_answer);
         return html! {
-            p.figure { (span(job.downtime_ms)) " " small { "down" } }
+            p.figure { @if has_yet_to_answer { "No answer so far" } @else { (span(job.downtime_ms)) " " small { "down" } } }
             p.muted {
-                @if job.service.is_some() { "The time for which it could not answer." }
+                @if has_yet_to_answer { "Downtime is counted once it has been up." }
+                @else if job.service.is_some() { "The time for which it could not answer." }
                 @else if attempt_history.is_empty() { "It has not begun." }
                 @else { "Its records do not tell how much work was kept." }
             }
@@ -156,7 +194,7 @@ fn advice(report: &Report) -> Markup {
     html! {
         @if report.advice.is_empty() { p.muted { "Its records suggest nothing." } }
         @for advice in &report.advice {
-            p { span.muted { (advice.finding) } " " (parts::prose(&advice.change)) }
+            p { span.muted { (parts::prose(&advice.finding)) } " " (parts::prose(&advice.change)) }
         }
     }
 }
@@ -262,7 +300,7 @@ fn attempts(Report { job, attempt_history: all, .. }: &Report, showing: &Showing
             td { (own.world_size) }
             td { @if let Some(steps) = own.steps { (steps) } }
             td.wide { @match (&own.cold_reason, own.warm) {
-                (Some(reason), _) => { "cold: " (reason) }
+                (Some(reason), _) => { "cold: " (parts::prose(reason)) }
                 (None, Some(true)) => "warm",
                 _ => {}
             } }

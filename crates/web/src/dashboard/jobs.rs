@@ -5,7 +5,6 @@ use remuster_core::Time;
 use remuster_core::model::record::Phase::{self, *};
 use remuster_core::model::record::Report;
 use remuster_core::model::time::Span;
-use remuster_core::text::clipped;
 use remuster_core::wording::span;
 use remuster_store::Search;
 use serde::{Deserialize, Serialize};
@@ -35,6 +34,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     let mut jobs = view.database.search(&Search {
         text: &query.q,
         phases: group.map_or(&[], |(_, phases)| phases),
+        down_is_failed: true,
         only_faulted: query.show == FAULTED,
         after: query.after.as_deref(),
         limit: PAGE_ROWS + 1,
@@ -44,7 +44,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     let next = parts::cut(&mut jobs).map(|last| from(Some(last.summary.uid.to_string())));
     let reports = jobs.iter().filter_map(|job| view.report(&job.summary.uid).transpose());
     let reports: Vec<Report> = reports.collect::<Result<_, _>>()?;
-    let counts = view.database.count_phases()?;
+    let counts = view.database.count_phases(&query.q)?;
     let count = |phases: &[Phase]| -> u64 {
         phases.iter().filter_map(|phase| counts.get(&phase.to_string())).sum()
     };
@@ -59,7 +59,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     let headings = [
         "Job",
         "State",
-        "Goodput",
+        "Goodput or progress",
         "Faults",
         "Down",
         "Latest fault",
@@ -80,7 +80,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
             input #search type="search" name="q" value=(query.q) aria-label="Search jobs"
                 placeholder="Name, user, queue or UID";
         }
-        @if counts.is_empty() {
+        @if counts.is_empty() && query.q.is_empty() {
             p.empty { "No jobs yet. Start one with " code { "remuster run" } " or " code { "remuster submit" } "." }
         } @else if reports.is_empty() {
             p.empty { "No job matches." }
@@ -97,16 +97,15 @@ fn row(Report { job, incidents, goodput, .. }: &Report, now: Time) -> Markup {
         tr data-key=(job.uid) {
             th scope="row" { (parts::job_link(job)) }
             td { (parts::standing(job)) }
-            td { @if let Some(goodput) = goodput {
+            td { @if let Some(tasks) = job.tasks {
+                .gauge { (parts::tasks_bar(tasks)) (tasks.succeeded) " of " (tasks.total) }
+            } @else if let Some(goodput) = goodput {
                 .gauge title=(goodput.sentence()) { (parts::goodput_bar(goodput)) (goodput) }
             } }
             td { @if job.incident_count > 0 { (job.incident_count) } }
             td { @if job.downtime_ms > 0 { (span(job.downtime_ms)) } }
-            td.wide { @if let Some(latest) = incidents.last() { (clipped(&latest.headline(), 80)) } }
-            td { @match job.tasks {
-                Some(tasks) => { (tasks.succeeded) "/" (tasks.total) }
-                None => (job.world_size),
-            } }
+            td.wide { @if let Some(latest) = incidents.last() { (parts::headline(latest, 80)) } }
+            td { (job.world_size) }
             td { (job.queue.as_deref().unwrap_or_default()) }
             td { (parts::moment(job.created_at_ms)) }
             td { @if let Some(until) = until { (Span(until - job.created_at_ms)) } }

@@ -37,7 +37,7 @@ fn page(view: &View<'_>, job: &Summary, tab: &str, question: Question) -> Page {
         },
         Ok(Answer::Checkpoint(_)) => html! {},
         Err(refusal) if refusal.status == Refusal::FORBIDDEN => return Err(refusal),
-        Err(refusal) => html! { p.empty { (sentence(&refusal.error)) } },
+        Err(refusal) => html! { p.empty { (parts::prose(&sentence(&refusal.error))) } },
     };
     Ok(html! { (job::heading(job, Some(tab))) (body) })
 }

@@ -4,6 +4,7 @@
 //! again and again, and patches the difference in. All markup is made here, by templates that
 //! escape whatever they are given.
 
+mod costs;
 mod frame;
 mod incident;
 mod job;
@@ -33,7 +34,7 @@ use remuster_core::model::record::{Report, Summary};
 use remuster_store::{Database, Home, JobIncident, Listed};
 use tokio::sync::Semaphore;
 
-use crate::api::{self, Caller, Keys, Options};
+use crate::api::{self, Caller, Keys, Options, Refused};
 use remuster_controller::server::api::{Explanation, Refusal};
 use remuster_controller::server::cluster::Registry;
 use remuster_controller::server::{Handle, Survey};
@@ -84,7 +85,8 @@ impl Dashboard {
     pub(crate) fn router(self, keys: Arc<Keys>) -> Router {
         macro_rules! page {
             ($render:path $(, $key:ident)?) => {
-                get(async |State(own): Shared, Extension(who): Who, $(Path($key): Path<String>,)? Options(query)| {
+                get(async |State(own): Shared, Extension(who): Who, $(Path($key): Path<String>,)? query: Result<Options<_>, Refused>| {
+                    let Options(query) = query.map_err(|_| unknown_page())?;
                     own.render(who, move |view| $render(view, $(&$key,)? &query)).await
                 })
             };
@@ -99,6 +101,8 @@ impl Dashboard {
             .route("/dashboard/nodes", page!(nodes::page))
             .route("/dashboard/queues", page!(queues::page))
             .route("/dashboard/services", page!(services::page))
+            .route("/dashboard/costs", page!(costs::page))
+            .route("/dashboard/{*rest}", get(async || unknown_page()))
             .route("/dashboard/key", get(api::key_of_token))
             .layer(middleware::from_fn_with_state(keys, api::require_key))
             .route("/", get(async || Html(frame::frame().into_string())))
@@ -116,7 +120,7 @@ impl Dashboard {
         self: Arc<Self>,
         who: Caller,
         render: impl FnOnce(&View<'_>) -> Page + Send + 'static,
-    ) -> Result<Html<String>, crate::api::Refused> {
+    ) -> Result<Html<String>, Refused> {
         let turn = self.renders.clone().acquire_owned().await;
         let work = move || {
             let (_turn, now) = (turn, remuster_controller::wall_clock());
@@ -131,6 +135,10 @@ impl Dashboard {
         let failed = |error| Refusal::new(Refusal::UNAVAILABLE, error, "try again");
         Ok(Html(tokio::task::spawn_blocking(work).await.map_err(failed)??.into_string()))
     }
+}
+
+fn unknown_page() -> Refused {
+    Refusal::new(Refusal::NOT_FOUND, "there is no such page", "check its address").into()
 }
 
 impl View<'_> {

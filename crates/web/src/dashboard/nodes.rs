@@ -148,7 +148,7 @@ fn troubled(machines: &[&Machine<'_>], now: Time) -> Markup {
             td { (pill(entry.state)) }
             td { (strip(&entry.history, from, now)) }
             td { (parts::moment(entry.since_ms)) }
-            td.wide { (clipped(entry.reason.as_deref().unwrap_or_default(), 200)) }
+            td.wide { (parts::prose(&clipped(entry.reason.as_deref().unwrap_or_default(), 200))) }
         } }
     };
     let history = format!("The last {}", Span(now - from));
@@ -170,14 +170,14 @@ fn detail(machine: &Machine<'_>, incidents: &[JobIncident], now: Time) -> Markup
             td { (parts::moment(spell.since_ms)) }
             td { (device.unwrap_or_default()) }
             td { (pill(spell.state)) }
-            td.wide { (spell.reason.as_deref().unwrap_or("first seen")) }
+            td.wide { (parts::prose(spell.reason.as_deref().unwrap_or("first seen"))) }
         } }
     };
     let faults = html! {
         @for JobIncident { name, uid, incident } in incidents { tr {
             td { (parts::moment(incident.at_ms)) }
             td { a href=(route(&parts::job_path(uid), &[("incident", incident.number)])) { (name) } }
-            td.wide { (clipped(&incident.headline(), 200)) }
+            td.wide { (parts::headline(incident, 200)) }
             td.wide { (remedy(incident)) }
         } }
     };

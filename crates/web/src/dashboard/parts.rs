@@ -5,11 +5,11 @@ use std::fmt::Display;
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuster_core::Time;
+use remuster_core::model::batch::TaskCounts;
 use remuster_core::model::id::Uid;
-use remuster_core::model::record::Goodput;
-use remuster_core::model::record::{Phase, Summary};
+use remuster_core::model::record::{Goodput, Incident, Phase, Summary};
 use remuster_core::model::service::State;
-use remuster_core::text::sentence;
+use remuster_core::text::{clipped, one_line, sentence};
 use remuster_core::wording::full_name;
 use serde::Serialize;
 
@@ -31,7 +31,7 @@ pub fn job_path(uid: &Uid) -> String {
 }
 
 pub fn job_link(job: &Summary) -> Markup {
-    html! { a.row href={ "#/" (job_path(&job.uid)) } { (full_name(job)) } }
+    html! { a.row href={ "#/" (job_path(&job.uid)) } title={ "UID " (job.uid) } { (full_name(job)) } }
 }
 
 pub fn node_link(node: &str) -> Markup {
@@ -63,7 +63,7 @@ pub fn standing(job: &Summary) -> Markup {
         Some(state @ State::Healthy) => pill("good", state),
         Some(state @ (State::Degraded | State::Redeploying)) => pill("warn", state),
         Some(state @ State::Failed) => pill("bad", state),
-        _ => pill(tone(job.phase), job.phase.to_string().to_lowercase()),
+        _ => pill(tone(job.phase), job.phase_word()),
     }
 }
 
@@ -104,6 +104,14 @@ pub fn goodput_bar(goodput: &Goodput) -> Markup {
     stack([("working", goodput.kept_ms)].into_iter().chain(goodput.losses()), goodput.wall_ms)
 }
 
+pub fn tasks_bar(tasks: TaskCounts) -> Markup {
+    stack([("working", tasks.succeeded.into()), ("down", tasks.failed.into())], tasks.total.into())
+}
+
+pub fn headline(incident: &Incident, chars_max: usize) -> Markup {
+    prose(&clipped(&one_line(&incident.headline()), chars_max))
+}
+
 pub fn holdup(explanation: &Explanation) -> Markup {
     html! {
         @if explanation.never { (pill("bad", "can never fit")) " " }
@@ -112,9 +120,10 @@ pub fn holdup(explanation: &Explanation) -> Markup {
     }
 }
 
-/// Text in which backticks mark commands.
+/// A message, in which backticks mark commands and names. It may quote coloured output, and may be clipped.
 pub fn prose(text: &str) -> Markup {
-    let is_paired = text.matches('`').count().is_multiple_of(2);
+    let text = one_line(text);
+    let is_paired = text.matches('`').count().is_multiple_of(2) || text.ends_with('…');
     html! {
         @if is_paired {
             @for (position, part) in text.split('`').enumerate() {

@@ -42,7 +42,7 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     Ok(html! {
         h1 { "Queues" }
         @for problem in &problems {
-            p.notice { "The queue file has an error, so the earlier queues stay in force. " (problem) }
+            p.notice { "The queue file has an error, so the earlier queues stay in force. " (parts::prose(&problem.to_string())) }
         }
         @if all == 0 { p.muted { "This backend has queues of its own." } } @else {
             (parts::legend([("used", "used".into()), ("borrowed", "beyond the guarantee".into()), ("owed", "guaranteed and unused".into())]))

@@ -5,7 +5,7 @@ use remuster_core::model::record::Phase::*;
 use remuster_core::model::record::Summary;
 use remuster_core::model::service::{ServiceSummary, Traffic};
 use remuster_core::text::sentence;
-use remuster_core::wording::{counted, span};
+use remuster_core::wording::{counted, downtime};
 use remuster_store::Search;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ pub struct Query {
 
 pub fn page(view: &View<'_>, query: &Query) -> Page {
     let mut jobs = view.database.search(&Search {
-        phases: &[Pending, Running, Restarting, Aborting, Terminating],
+        phases: &[Pending, Running, Restarting, Aborting, Aborted, Terminating, Failed],
         only_services: true,
         after: query.after.as_deref(),
         limit: PAGE_ROWS + 1,
@@ -32,11 +32,11 @@ pub fn page(view: &View<'_>, query: &Query) -> Page {
     let traffic = |job: &Summary| {
         let own =
             surveyed.iter().find(|own| own.name == job.name && own.namespace == job.namespace());
-        own.map_or(&[][..], |own| &own.traffic)
+        own.filter(|_| !job.phase.has_ended()).map_or(&[][..], |own| &own.traffic)
     };
     Ok(html! {
         h1 { "Services" }
-        @if jobs.is_empty() { p.empty { "No model service is running." } }
+        @if jobs.is_empty() { p.empty { "There is no model service." } }
         @for job in jobs.iter().map(|job| &job.summary) {
             @if let Some(service) = &job.service { (card(job, service, traffic(job))) }
         }
@@ -49,7 +49,7 @@ fn card(job: &Summary, service: &ServiceSummary, routers: &[(String, Traffic)]) 
     html! {
         article.card data-key=(job.uid) {
             .title { h2 { (parts::job_link(job)) } (parts::standing(job)) code { (service.listen) } }
-            @if let Some(reason) = &service.reason { p.notice { (sentence(reason)) } }
+            @if let Some(reason) = job.reason.as_ref().or(service.reason.as_ref()) { p.notice { (parts::prose(&sentence(reason))) } }
             dl.facts {
                 @for stage in &service.stages {
                     dt { (stage.name) }
@@ -58,7 +58,12 @@ fn card(job: &Summary, service: &ServiceSummary, routers: &[(String, Traffic)]) 
                         (stage.ready) " of " (stage.replicas) " ready"
                     }
                 }
-                dt { "Faults" } dd { (counted(job.incident_count, "fault")) ", " (span(job.downtime_ms)) " down" }
+                dt { "Faults" } dd {
+                    @if job.incident_count == 0 { "none" } @else {
+                        a href={ "#/" (parts::job_path(&job.uid)) } { (counted(job.incident_count, "fault")) }
+                    }
+                    ", " (downtime(job))
+                }
                 @if !routers.is_empty() {
                     dt { "Requests" }
                     dd {
@@ -68,7 +73,7 @@ fn card(job: &Summary, service: &ServiceSummary, routers: &[(String, Traffic)]) 
                     }
                 }
             }
-            (job::pods(job, &Showing::Live { query: &job::Query::default(), holdup: None }))
+            @if !job.pods.is_empty() { (job::pods(job, &Showing::Live { query: &job::Query::default() })) }
         }
     }
 }

@@ -9,6 +9,7 @@ use remuster_core::Time;
 use remuster_core::journal::goodput::{Course, Spent};
 use remuster_core::model::record::{Incident, Report};
 use remuster_core::model::time::{Span, millis};
+use remuster_core::text::one_line;
 use remuster_core::wording::{counted, incident_line};
 
 use super::job::Showing;
@@ -99,11 +100,15 @@ fn lanes(Report { job, attempt_history, .. }: &Report, visible: &[&Incident]) ->
     let label = |rank: u32| {
         let listed = job.pods.get(rank as usize).filter(|_| job.pods.len() == size as usize);
         let pod = culprits.get(&rank).copied().flatten().or(listed.map(|pod| &pod.name));
-        let place = job.ranks.iter().find(|own| own.rank == rank && !own.node.is_empty());
-        match (pod, place) {
+        let places = attempt_history.iter().flat_map(|attempt| &attempt.nodes);
+        let own = places.filter(|own| (own.first_rank..own.first_rank + own.ranks).contains(&rank));
+        let mut nodes: Vec<&str> = own.map(|own| &*own.node).collect();
+        nodes.dedup();
+        match (pod, &nodes[..]) {
             (Some(pod), _) => pod.clone(),
-            (None, Some(place)) => format!("rank {rank} on {}", place.node),
-            (None, None) => format!("rank {rank}"),
+            (None, []) => format!("rank {rank}"),
+            (None, [_] | [_, _] | [_, _, _]) => format!("rank {rank} on {}", nodes.join(", then ")),
+            (None, [.., last]) => format!("rank {rank} on {} others, then {last}", nodes.len() - 1),
         }
     };
     let is_small = size as usize <= LANES_MAX;
@@ -174,7 +179,7 @@ fn marks<'a>(
             // The Tab key skips the markers, since it reaches the same incidents in the list below.
             a href=(showing.incident_link(&report.job.uid, incident.number)) tabindex="-1" {
                 circle.mark cx=(parts::percent(window.column(incident.at_ms), COLUMNS)) cy="50%" r="6" {
-                    title { (incident_line(incident)) @if count > 1 { " (and " (count - 1) " just before)" } }
+                    title { (one_line(&incident_line(incident)).replace('`', "")) @if let Some(node) = &incident.node { " (on " (node) ")" } @if count > 1 { " (and " (count - 1) " just before)" } }
                 }
             }
         }

@@ -10,7 +10,9 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::Time;
-use crate::model::record::{Action, Attempt, Class, Goodput, Incident, Phase, Report};
+use crate::model::record::{
+    Action, Attempt, Class, Goodput, Incident, Phase, RecoveryPhase, Report,
+};
 use crate::model::time::millis;
 use crate::wording::span;
 
@@ -87,17 +89,24 @@ impl Course {
             let next = attempts.get(position + 1).map(|next| next.started_at_ms);
             let (start, end) = (attempt.started_at_ms, attempt.ended_at_ms.or(next).unwrap_or(to));
             let end = attempt.suspension.map_or(end, |suspension| suspension.at_ms.min(end));
-            let is_stuck = steps && attempt.steps.is_none();
+            let is_stuck = match &job.service {
+                Some(service) => service.has_yet_to_answer && next.is_none(),
+                None => steps && attempt.steps.is_none(),
+            };
             let stepping = attempt.stepping_at_ms.unwrap_or(if is_stuck { end } else { start });
             claims.extend([(start, end, Spent::Working), (start, stepping, Spent::Starting)]);
         }
         let hits = |own: &Incident| {
             let is_hit = |rank| own.rank == Some(rank) || own.victims.contains(&rank);
-            own.pod.is_none() || job.service.is_some() || rank.is_none_or(is_hit)
+            own.pod.is_none() || rank.is_none_or(is_hit)
         };
         let outage = |position| outage(report, position, to).filter(|_| hits(&incidents[position]));
         let outages: Vec<_> = (0..incidents.len()).map(outage).collect();
-        claims.extend(outages.iter().flatten().map(|&(from, to)| (from, to, Spent::Down)));
+        let own_outages = outages.iter().filter(|_| job.service.is_none() || rank.is_none());
+        claims.extend(own_outages.flatten().map(|&(from, to)| (from, to, Spent::Down)));
+        if let Some(rank) = rank.filter(|_| job.service.is_some()) {
+            claims.extend(absences(report, rank, to));
+        }
         let mut unconfirmed = Duration::ZERO;
         // The time after the last step of a job that completes went to saving or to evaluation.
         let has_completed = matches!(job.phase, Phase::Completing | Phase::Completed);
@@ -168,11 +177,31 @@ impl Course {
 /// How long after its last recorded step an attempt may still be at work.
 fn patience(attempt: &Attempt, stepped_at: Time) -> Duration {
     // The time before the first step stands in for a mean that is not known yet.
-    let (since, steps) = match (attempt.stepping_at_ms, attempt.steps) {
-        (Some(first_at), Some(steps @ 2..)) => (first_at, steps - 1),
-        _ => (attempt.started_at_ms, 1),
-    };
-    RECORD_DELAY + (stepped_at - since).div_f64(steps as f64) * STALL_STEPS
+    RECORD_DELAY + attempt.step_time().unwrap_or(stepped_at - attempt.started_at_ms) * STALL_STEPS
+}
+
+/// When one instance of a service was dead or loading, whether or not the others answered.
+fn absences(report: &Report, rank: u32, end: Time) -> Vec<(Time, Time, Spent)> {
+    let Report { job, attempt_history: attempts, incidents, .. } = report;
+    let pod = job.pods.get(rank as usize).filter(|_| job.pods.len() == job.world_size as usize);
+    let loading = pod.and_then(|pod| Some((pod.running_at_ms?, pod.ready_at_ms.unwrap_or(end))));
+    let mut claims = Vec::from_iter(loading.map(|(from, to)| (from, to, Spent::Starting)));
+    for own in incidents.iter().filter(|own| own.rank == Some(rank) || own.victims.contains(&rank))
+    {
+        let phase = |phase| Duration::from_millis(own.phases_ms.get(&phase).copied().unwrap_or(0));
+        let stopped = own.at_ms + phase(RecoveryPhase::Detect) + phase(RecoveryPhase::Stop);
+        // A router that its own pod has restarted has a downtime, and no phases.
+        if !own.phases_ms.is_empty() || own.action == Action::Restart {
+            let ready = stopped + phase(RecoveryPhase::Start);
+            claims.extend([(own.at_ms, stopped, Spent::Down), (stopped, ready, Spent::Starting)]);
+            continue;
+        }
+        let attempt = attempts.iter().find(|attempt| attempt.attempt == own.attempt);
+        let replaced = loading.map(|(from, _)| from).filter(|&from| from > own.at_ms);
+        let until = attempt.and_then(|attempt| attempt.ended_at_ms).or(replaced);
+        claims.push((own.at_ms, until.unwrap_or(end), Spent::Down));
+    }
+    claims
 }
 
 fn outage(report: &Report, position: usize, end: Time) -> Option<(Time, Time)> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::node::{RankStatus, Start};
-use crate::model::record::Checkpoint;
+use crate::model::record::{Checkpoint, NodeRanks};
 use crate::work::group::{Member, WorkerGroup};
 use crate::{Time, WorkContext};
 
@@ -11,6 +11,8 @@ use crate::{Time, WorkContext};
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 /// A beat's time is worked out from its age in each status, so the same beat seems to move a little.
 const BEAT_JITTER: Duration = Duration::from_secs(1);
+/// An attempt's record lists at most this many nodes, since a job on Kubernetes must fit in its object.
+const NODES_LISTED_MAX: usize = 48;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct AttemptTracker {
@@ -51,6 +53,23 @@ impl AttemptTracker {
         } else if !group.formation.follows_torchrun {
             cx.journal.update_attempt(|attempt| attempt.world_size = world_size);
         }
+        let gpus = group.assigned().map(|(_, member)| member.gpus()).sum();
+        let mut nodes: Vec<NodeRanks> = (group.assigned().take(NODES_LISTED_MAX + 1))
+            .map(|(_, member)| NodeRanks {
+                node: member.name().to_owned(),
+                first_rank: member.ranks().start,
+                ranks: member.status.profile.ranks,
+            })
+            .collect();
+        nodes.sort_by_key(|own| own.first_rank);
+        cx.journal.update_attempt(|attempt| {
+            nodes.retain(|own| !attempt.nodes.contains(own));
+            attempt.nodes.extend(nodes);
+            if attempt.nodes.len() > NODES_LISTED_MAX {
+                attempt.nodes.clear();
+            }
+            attempt.gpus = gpus;
+        });
         group.formation.attempt = cx.journal.attempts() - 1;
         self.steps_before = cx.journal.attempt().and_then(|attempt| attempt.steps).unwrap_or(0);
         self.generation_began_at = cx.now;

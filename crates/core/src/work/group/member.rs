@@ -103,6 +103,15 @@ impl Member {
         self.ranks().zip(self.status.profile.devices.iter().filter(move |&device| !bad(device)))
     }
 
+    /// How many GPUs the node's ranks use. A launcher that starts ranks of its own is taken to use all.
+    pub fn gpus(&self) -> u32 {
+        let profile = &self.status.profile;
+        match profile.wrapper.is_some() && profile.torchrun() == 0 {
+            true => profile.devices.len() as u32,
+            false => self.devices().count() as u32,
+        }
+    }
+
     pub fn uses(&self, device: &str) -> bool {
         self.devices().any(|(_, used)| used == device)
     }

@@ -76,10 +76,11 @@ pub(super) struct Round {
 
 impl Round {
     /// Opens the round's incident, which began at `since`.
-    pub fn new(cx: &mut WorkContext<'_>, cause: &Fault, since: Time) -> Round {
+    pub fn new(cx: &mut WorkContext<'_>, roster: &Roster, cause: &Fault, since: Time) -> Round {
         let incident = cx.journal.draft(cx.now, cause.finding.clone(), None);
+        let gpus = roster.widths.iter().sum();
         let incident =
-            cx.journal.open(Incident { action: Action::Resume, at_ms: since, ..incident });
+            cx.journal.open(Incident { action: Action::Resume, at_ms: since, gpus, ..incident });
         let mut round = Round {
             step: Step::Stopping,
             steps: 0,
@@ -240,7 +241,7 @@ impl Managed {
         let first =
             self.faults.iter().max_by_key(|fault| (fault.source, std::cmp::Reverse(fault.at)));
         let Some(first) = first.cloned() else { return };
-        let mut round = Round::new(cx, &first, first.at);
+        let mut round = Round::new(cx, roster, &first, first.at);
         cx.journal.enter_phase(round.incident, RecoveryPhase::Detect, first.at);
         // A job that has shrunk has no copy of its state to spare.
         if let Some(shrunk) = self.round.take() {

@@ -45,7 +45,7 @@ impl Managed {
             .retain(|(pod, node)| sick.iter().any(|own| (own.pod, &own.node) == (*pod, node)));
         let is_due = |fault: &&Fault| self.switched.iter().all(|(pod, _)| *pod != fault.pod);
         let Some(fault) = sick.iter().find(is_due).filter(|_| roster.is_running()) else { return };
-        let mut round = Round::new(cx, fault, cx.now);
+        let mut round = Round::new(cx, roster, fault, cx.now);
         round.ranks = roster.ranks(fault.pod).map(|rank| (rank, FaultType::Normal)).collect();
         round.adopt(cx, ManagerStrategy::Migrate);
         (round.switched, round.cause.1) = (Some((fault.id.clone(), fault.pod)), Payer::Nodes);

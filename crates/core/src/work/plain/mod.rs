@@ -1,11 +1,13 @@
 //! Plain pods, as in a Volcano job: each runs to its end by itself, and policies say what a fault
 //! restarts.
 
+mod crash_loops;
 mod result;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use self::crash_loops::CrashLoops;
 use crate::budget::{Achievement, Payer, Remedy};
 use crate::diagnosis::{Finding, diagnose_pod};
 use crate::model::id::PodSerial;
@@ -24,6 +26,7 @@ pub(crate) struct PlainPods {
     /// The incidents that may yet change, oldest first.
     open: VecDeque<OpenIncident>,
     losses: Losses,
+    crash_loops: CrashLoops,
 }
 
 /// An incident that stays open until a later pod has run in its replica.
@@ -103,6 +106,7 @@ impl PlainPods {
         let restarts_max = pods.manifest().tasks[replica_id.task as usize].restarts_max;
         let has_used_restarts =
             restarts_max.is_some_and(|max| before.restarts < max && max <= status.restarts);
+        let down_since = self.crash_loops.observe(cx.now, before, status);
         let event = match (status.phase, &status.departure) {
             (PodPhase::Succeeded, _) => return self.check_task(cx, pods, replica_id),
             (PodPhase::Gone, Some(departure)) => {
@@ -113,13 +117,19 @@ impl PlainPods {
                 PodEvent { payer: Payer::Nobody, ..PodEvent::failure(replica_id, status, ago) }
             }
             (PodPhase::Failed, _) => PodEvent::failure(replica_id, status, ago),
-            _ if has_used_restarts => {
-                let finding = diagnose_pod(status, ago);
+            _ => {
+                let Some(since) = down_since else { return };
+                let finding = diagnose_pod(status, cx.now - since);
                 let evidence =
                     format!("restarted {} times; last, {}", status.restarts, finding.evidence);
-                PodEvent::new(Event::TaskFailed, replica_id, Finding { evidence, ..finding })
+                let too_often = Finding { evidence, ..finding.clone() };
+                let event = PodEvent::new(Event::TaskFailed, replica_id, too_often);
+                match has_used_restarts && event.rule(pods.manifest()).is_some() {
+                    true => event,
+                    false if status.failures.is_empty() => return,
+                    false => return crash_loops::record_restart(cx, pods, replica_id, finding),
+                }
             }
-            _ => return,
         };
         self.handle_event(cx, pods, event);
     }
@@ -250,10 +260,11 @@ impl PlainPods {
         if is_alone && charged {
             cx.budget.charge_pod();
         }
-        let mut victims = Vec::new();
+        let (mut victims, mut gpus) = (Vec::new(), 0);
         for &replica_id in scope {
             if pods.rerun(cx, replica_id) && replica_id != cause.replica_id {
                 victims.push(pods.manifest().ordinal(replica_id));
+                gpus += pods.gpus_of(replica_id);
             }
         }
         pods.timers_mut().cancel(|action| scope.binary_search(&action.replica_id).is_ok());
@@ -262,6 +273,7 @@ impl PlainPods {
             cx.journal.update(number, |incident| {
                 incident.charged = charged;
                 incident.victims.extend(victims);
+                incident.gpus += gpus;
             });
         }
         pods.back_off(cx, after);
@@ -348,7 +360,7 @@ stored! {
     struct PlainPods {
         "open" => open: VecDeque<OpenIncident>,
         "losses" => losses: Losses,
-    }
+    } except { crash_loops }
 }
 
 stored! {

@@ -149,7 +149,10 @@ impl Availability {
         }
         let is_short = !answers && !census.pods.is_ending();
         self.short_since = is_short.then(|| self.short_since.or(fault_at).unwrap_or(cx.now));
-        self.has_served |= answers;
+        if answers && !std::mem::replace(&mut self.has_served, true) {
+            let now = cx.now;
+            cx.journal.update_attempt(|attempt| attempt.stepping_at_ms = Some(now));
+        }
         match self.down_since() {
             Some(since) => cx.journal.begin_unavailability(since),
             None => cx.journal.end_unavailability(cx.now),

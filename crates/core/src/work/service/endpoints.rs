@@ -40,6 +40,7 @@ pub(super) struct Endpoint {
     pub running_at: Option<Time>,
     /// Whether a router has found the pod ready or, if the pod is a router, whether it has reported.
     pub is_up: bool,
+    pub up_at: Option<Time>,
     pub fault: Option<Fault>,
     /// When the pod is deleted, even if routers still use it.
     delete_at: Option<Time>,
@@ -55,6 +56,7 @@ impl Endpoints {
             address: None,
             running_at: None,
             is_up: false,
+            up_at: None,
             fault: None,
             delete_at: None,
             is_deleted: false,
@@ -148,7 +150,9 @@ impl Endpoints {
     }
 
     pub fn note_up(&mut self, cx: &mut WorkContext<'_>, replica_id: ReplicaId, serial: PodSerial) {
-        if !std::mem::replace(&mut self.all.entry(serial).or_default().is_up, true) {
+        let endpoint = self.all.entry(serial).or_default();
+        if !std::mem::replace(&mut endpoint.is_up, true) {
+            endpoint.up_at = Some(cx.now);
             self.proven.extend((!self.is_proven(replica_id.task)).then_some(replica_id.task));
             cx.save();
         }
@@ -212,6 +216,7 @@ stored! {
         "address" => address: Option<String>,
         "running_at" => running_at: Option<Time>,
         "is_up" => is_up: bool,
+        "up_at" => up_at: Option<Time>,
         "fault" => fault: Option<Fault>,
         "stop_at" => delete_at: Option<Time>,
         "told" => is_deleted: bool,

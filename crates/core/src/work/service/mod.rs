@@ -26,6 +26,7 @@ use crate::model::id::PodSerial;
 use crate::model::manifest::Manifest;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::Removal;
+use crate::model::record::PodSummary;
 use crate::model::service::{Blame, Routes, Service, ServiceSummary, StageSummary, State};
 use crate::pods::{Demand, Pods};
 use crate::{Effect, Time, WorkContext};
@@ -71,6 +72,20 @@ impl Serving {
         self.census(pods).is_up(replica_id)
     }
 
+    /// Adds what the service knows of a pod to its summary.
+    pub fn describe(&self, pods: &Pods, pod: PodSummary) -> PodSummary {
+        let live = pods.replicas()[pod.replica_id()].pod.as_ref();
+        let endpoint = live.map(|live| self.endpoints.get(live.serial));
+        PodSummary {
+            ready: self.is_up(pods, pod.replica_id()),
+            // A pod that was stored with no time of becoming ready must not seem to be loading.
+            running_at_ms: endpoint
+                .and_then(|own| own.running_at.filter(|_| !own.is_up || own.up_at.is_some())),
+            ready_at_ms: endpoint.and_then(|own| own.up_at),
+            ..pod
+        }
+    }
+
     pub fn backs_off(&self, replica_id: ReplicaId) -> bool {
         self.back_offs.iter().any(|(other, _)| *other == replica_id)
     }
@@ -102,6 +117,7 @@ impl Serving {
         ServiceSummary {
             state,
             reason: reason.map(str::to_owned),
+            has_yet_to_answer: !self.has_served(),
             listen: spec(pods).listen(),
             stages: stages.collect(),
             update: self.rollout.update().cloned(),

@@ -97,7 +97,10 @@ impl Outages {
                 let (number, weight) = (outage.incident, outage.weight);
                 if !outage.replica_ids.contains(&replica_id) {
                     outage.replica_ids.push(replica_id);
-                    cx.journal.update(number, |incident| incident.victims.extend(fresh.rank));
+                    cx.journal.update(number, |incident| {
+                        incident.victims.extend(fresh.rank);
+                        incident.gpus += fresh.gpus;
+                    });
                 }
                 // Processes mostly end before their hardware is found faulty.
                 if let Some(of_replica) = of_replica.filter(|&at| self.open[at].weight < weight) {
@@ -113,10 +116,10 @@ impl Outages {
                 refund(cx, outage.incident);
                 charge(cx, &fresh);
                 cx.journal.update(outage.incident, |old| {
-                    let Incident { number, action, downtime_ms, .. } = *old;
+                    let Incident { number, action, downtime_ms, gpus, .. } = *old;
                     let (at_ms, victims) =
                         (old.at_ms.min(fresh.at_ms), std::mem::take(&mut old.victims));
-                    *old = Incident { number, at_ms, action, victims, downtime_ms, ..fresh };
+                    *old = Incident { number, at_ms, action, victims, downtime_ms, gpus, ..fresh };
                 });
             }
             // The pod's replacement has failed too.
