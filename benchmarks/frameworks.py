@@ -153,6 +153,17 @@ def restarts(launcher: Launcher, name: str, count: int) -> list[float]:
     return seconds
 
 
+def preloading_torchrun(name: str) -> Launcher:
+    """torchrun forks its ranks from its own process, so its best user imports the framework there first."""
+    modules = {"trainer": "transformers.trainer, transformers.models.gpt2.modeling_gpt2"}.get(
+        name, name
+    )
+    main = f"import torch._dynamo, {modules}; from torch.distributed.run import main; main()"
+    tuned = harness.TORCHRUN_TUNED
+    environment = {**tuned.environment, "PYTHONPATH": str(harness.HERE.parent / "tests/frameworks")}
+    return Launcher(tuned.name, [sys.executable, "-c", main, *tuned.command[1:]], environment)
+
+
 def prepared(run: Run) -> int:
     """The standbys that have made their imports. Real faults are rarely so close that they have not."""
     with contextlib.suppress(OSError):
@@ -168,9 +179,11 @@ def main() -> None:
     names = [name for name in SCRIPTS if name in sys.argv] or list(SCRIPTS)
     for name in [name for name in names if name != "fsdp" and "restarts" in parts]:
         ours = restarts(harness.remuster(), name, RESTARTS)
-        theirs = restarts(harness.TORCHRUN_COLD, name, RESTARTS)
-        print(f"{name}: remuster {harness.spread(ours)}, torchrun, cold {harness.spread(theirs)}")
-        print(f"  remuster's median / torchrun's fastest: {median(ours) / min(theirs):.3f}")
+        print(f"{name}: remuster {harness.spread(ours)}")
+        for peer in (preloading_torchrun(name), harness.TORCHRUN_COLD):
+            theirs = restarts(peer, name, RESTARTS)
+            ratio = median(ours) / median(theirs)
+            print(f"  {peer.name}: {harness.spread(theirs)}; remuster takes {ratio:.3f} of that")
     are_exact = [faults(name) for name in names if "faults" in parts]
     sys.exit(not all(are_exact))
 

@@ -137,10 +137,10 @@ def running(launcher: Launcher, steps: int = 10**9, arguments: Sequence[str] = (
             cwd=directory,
             env={
                 **os.environ,
-                **launcher.environment,
                 "REMUSTER_HOME": str(directory / "home"),
                 # torchrun's --run-path does not put the script's directory on the path.
                 "PYTHONPATH": str(HERE),
+                **launcher.environment,
             },
             stdout=output,
             stderr=output,

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import harness
 from service import Failure, Load
@@ -157,13 +158,11 @@ class Framework(Training):
         command = ["remuster", "run", "--snapshots", "off", "--nproc-per-node", "2", *self.script]
         env = {**self.site.env, "REMUSTER_HOME": str(reference / "home")}
         subprocess.run(command, cwd=reference, env=env, check=True, capture_output=True)
-        ours, theirs = (
-            [(own / f"final-{rank}") for rank in (0, 1)] for own in (self.directory, reference)
-        )
-        return all(
-            own.exists() and own.read_text() == other.read_text()
-            for own, other in zip(ours, theirs, strict=True)
-        )
+
+        def results(directory: Path) -> list[str]:
+            return [own.read_text() for own in sorted(directory.glob("final-*"))]
+
+        return results(self.directory) == results(reference)
 
 
 class Batches(Work):
@@ -240,7 +239,7 @@ class ShortJobs(Work):
 
 @dataclass
 class Excuse:
-    """A time in which, as docs/services.md says, requests fail."""
+    """A time in which, as docs/reference/services.md says, requests fail."""
 
     reason: str
     began: float

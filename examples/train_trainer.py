@@ -17,8 +17,8 @@ config = GPT2Config.from_dict(
 )
 arguments = TrainingArguments(
     "output",
-    max_steps=60,
-    logging_steps=20,
+    max_steps=300,
+    logging_steps=50,
     learning_rate=3e-3,
     use_cpu=not torch.cuda.is_available(),
     disable_tqdm=True,

@@ -7,7 +7,10 @@ import shutil
 
 from rig import PRELOAD, REMUSTER, ROOT, Job, until
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {"README": ROOT / "README.md"} | {
+    str(page.relative_to(ROOT / "docs").with_suffix("")): page
+    for page in sorted(ROOT.glob("docs/**/*.md"))
+}
 APART = "    # in a terminal of its own"
 # What a reader waits for before going on, by a word of the command that is left running.
 READY = {

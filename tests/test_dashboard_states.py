@@ -97,7 +97,7 @@ def test_a_failed_batch_shows_how_far_it_got_and_its_failed_tasks(server, tab):
         tab.go(route, "8 of 300")
         expect(tab.page.locator(".bar .working")).to_have_attribute("width", "2.67%")
     tab.page.click("text=Show the tasks that failed")
-    tab.has(".line span", ["said 8", re.compile("task 8 is partial: exited with code 1")])
+    tab.has(".line span", ["said 8", re.compile("task 8 is partial: it exited with code 1")])
     tab.page.uncheck("#failed")
     tab.sees("said 7", ".log")
 

@@ -10,20 +10,22 @@ from rig import REMUSTER, ROOT
 
 # What each page's commands print, if they have done what it says.
 EXPECTED = {
-    "README": ["step 299", "rank 1 of 2", "language.py"],
-    "batch": [],
-    "dashboard": ["#key="],
-    "first-job": ["rank 1: killed by SIGKILL", "goodput:", "measured"],
-    "frameworks": ["train_loss", "`max_steps=60` reached"],
-    "health": ["quarantined"],
-    "mindcluster": [],
-    "nodes": ["by recover (steps lost: 0)"],
-    "resource-file": ["192.0.2.1"],
-    "server": ['"name":"ported"'],
-    "services": ['{"results": [{"document": "a small dog"', "killed by SIGKILL"],
-    "simulate": ["8 faults on 16 nodes", "Best:"],
-    "torchrun": ["step 299"],
-    "volcano": ["rank 0 of 2"],
+    "guides/batches": [],
+    "guides/first-job": ["rank 1: killed by SIGKILL", "goodput:"],
+    "guides/fleet": ["no fault", "quarantined", "No job ended"],
+    "guides/from-volcano": ["rank 0 of 2"],
+    "guides/lightning": ["`max_steps=60` reached"],
+    "guides/own-loop": ["step 74", "step 299"],
+    "guides/server": ["Completed"],
+    "guides/serving": ['{"results": [{"document": "a small dog"', "killed by SIGKILL"],
+    "guides/several-nodes": ["by recover (steps lost: 0)"],
+    "guides/trainer": ["train_loss", "restarted from a snapshot"],
+    "reference/dashboard": ["#key="],
+    "reference/mindcluster": [],
+    "reference/resource-file": ["192.0.2.1"],
+    "reference/server": ['"name":"ported"'],
+    "reference/simulate": ["8 faults on 16 nodes", "Best:"],
+    "reference/torchrun": ["step 299"],
 }
 # The model's own libraries are large, so the first stage is played.
 EMBEDDER = """
@@ -45,13 +47,16 @@ def test_a_pages_commands_do_what_it_says(site, name):
 
 
 def test_every_page_with_commands_is_followed_and_is_in_the_readme():
-    followed = {*EXPECTED, "kubernetes", "slurm"}
+    followed = {*EXPECTED, "guides/kubernetes", "guides/slurm", "README"}
+    # The README's one command is the Trainer guide's, which does more with it.
+    (first,) = commands(PAGES["README"])
+    assert commands(PAGES["guides/trainer"])[0].replace("--name tuned ", "").startswith(first)
     assert {name for name, page in PAGES.items() if commands(page)} == followed
-    assert {*re.findall(r"docs/([\w-]+)\.md", PAGES["README"].read_text()), "README"} == set(PAGES)
+    assert {*re.findall(r"docs/([\w/-]+)\.md", PAGES["README"].read_text()), "README"} == set(PAGES)
 
 
 def test_the_reference_is_what_the_binary_prints(site):
-    assert PAGES["reference"].read_text() == site.call("reference").stdout
+    assert PAGES["reference/commands"].read_text() == site.call("reference").stdout
 
 
 @functools.cache
@@ -82,7 +87,7 @@ def anchors(page):
 
 def test_every_link_leads_somewhere():
     broken = []
-    for name, page in PAGES.items():
+    for name, page in {**PAGES, "CHANGELOG": ROOT / "CHANGELOG.md"}.items():
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

@@ -307,7 +307,7 @@ def test_the_manuals_commands_work_and_the_dashboard_shows_the_cluster(space, ta
     site.env["PATH"] += f":{tools}"
     script = site.script("ATTEMPT or die()", name="once.py")
     job = space.job("pretrain", space.task("a", 2, ["python", script], SLOT), recovery=True)
-    typed = follow(site, "kubernetes", {"cluster-job.yaml": json.dumps(job)})
+    typed = follow(site, "guides/kubernetes", {"cluster-job.yaml": json.dumps(job)})
     assert "you may create Jobs" in typed.stdout
     assert "kubernetes://remuster answers" in typed.stdout
     assert "killed by SIGKILL" in typed.stdout

@@ -408,7 +408,7 @@ def test_a_job_that_an_earlier_version_left_between_allocations_goes_on(site):
 
 
 def test_the_manuals_commands_work(site):
-    job = follow(site, "slurm")
+    job = follow(site, "guides/slurm")
     assert "would accept a job" in job.stdout
     assert "step 299" in job.stdout
     jobs = json.loads(site.call("jobs", "--json").stdout)

@@ -95,11 +95,11 @@ enum Command {
     Inject(inject::Args),
     /// Forecast a job's goodput under a trace of faults, for each strategy and count of spares
     Simulate(Box<simulate::Args>),
-    /// Check Python, torch, GPUs, the home and access to a cluster, and say how to mend each
+    /// Check Python, torch, GPUs, the home and access to a cluster, and say how to fix each
     Doctor(doctor::Args),
     /// Print a script that completes these commands in a shell
     Completions { shell: reference::Shell },
-    /// Prints docs/reference.md
+    /// Prints docs/reference/commands.md
     #[command(hide = true)]
     Reference,
     #[command(hide = true)]

@@ -61,7 +61,7 @@ async fn in_time<T>(call: impl Future<Output = Answer<T>>) -> Result<T, Refusal>
                 "choose another name, use generateName, or delete that job with kubectl",
             ),
             _ if failure.is_transient() => (Refusal::UNAVAILABLE, "try again when it is back"),
-            _ => (Refusal::BAD_INPUT, "mend that, and send it again"),
+            _ => (Refusal::BAD_INPUT, "fix that, and send it again"),
         };
         Refusal::new(status, failure, hint)
     })

@@ -159,3 +159,6 @@ impl Database {
 
 /// A quarantine that begins later than this after a fault is not for that fault.
 const NOTICED_WITHIN: Duration = Duration::from_secs(3600);
+
+#[cfg(test)]
+mod tests;

@@ -62,7 +62,7 @@ fn render(outcome: &Outcome) -> String {
         lines.extend(own.into_iter().map(|line| format!("  {line}")));
     }
     if let Some(root) = root.filter(|&root| fatal.is_some_and(|fatal| fatal.number != root)) {
-        lines.push(format!("  It made no progress after incident {root}, so mend that first."));
+        lines.push(format!("  It made no progress after incident {root}, so fix that first."));
     }
     if !summary.unreaped_pids.is_empty() {
         lines.push(format!(

@@ -105,6 +105,6 @@ fn quarantines(ledger: &Ledger) -> Option<Check> {
             health.reason.as_deref().unwrap_or_default(),
             more.map(|count| format!(", as are {count} more")).unwrap_or_default()
         ),
-        format!("once it is mended, run `remuster nodes release {}`", shell_word(&subject.node)),
+        format!("once it is repaired, run `remuster nodes release {}`", shell_word(&subject.node)),
     ))
 }

@@ -92,7 +92,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     if args.deep && checks.iter().any(|check| check.name == "torch" && check.status == Status::Ok) {
         checks.extend(deep::checks());
     } else if args.deep {
-        checks.push(Check::error("rehearsal", "it needs a PyTorch that works", "mend that first"));
+        checks.push(Check::error("rehearsal", "it needs a PyTorch that works", "fix that first"));
     }
     let ok = checks.iter().all(|check| check.status != Status::Error);
     match args.json {

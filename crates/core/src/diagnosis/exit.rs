@@ -45,7 +45,7 @@ pub(super) fn explain(rank: &RankStatus, exit: &Exit, signatures: &[Signature]) 
         let hint = Some("run the job again when it is wanted".into());
         Finding { no_restart: Some(ENDED_ON_PURPOSE.into()), hint, ..finding }
     } else if rank.error_is_final {
-        Finding { no_restart: Some("no restart can mend this error".into()), ..finding }
+        Finding { no_restart: Some("no restart can fix this error".into()), ..finding }
     } else if rank.was_preempted() && exit.oom.is_none() {
         let evidence =
             format!("was sent {}, and ended with code {}", Signal::TERM, exit.end.code());

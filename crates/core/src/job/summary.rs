@@ -132,7 +132,7 @@ impl Job {
             .find_map(|(replica_id, pod)| Some((replica_id, pod.waiting.as_ref()?)))
         {
             let cause = format!("{} has not started: {why}", manifest.pod_name(replica_id));
-            let remedy = "mend that; at the start timeout the pod is replaced";
+            let remedy = "fix that; at the start timeout the pod is replaced";
             return holdup("starting", cause, remedy.into());
         }
         let joined = self.gang().filter(|gang| !gang.is_up()).map(|gang| gang.launchers());

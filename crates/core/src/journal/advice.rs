@@ -52,7 +52,7 @@ fn failure(Report { job, incidents, .. }: &Report) -> Option<Advice> {
     let change = match (&fatal.hint, fatal.class) {
         (Some(hint), _) => sentence(hint),
         (_, Class::Device | Class::Node) => "Run it on other nodes, or give it spares.".into(),
-        (_, Class::User) => "Mend the program: another try would fail in the same way.".into(),
+        (_, Class::User) => "Fix the program: another try would fail in the same way.".into(),
         _ if incidents.iter().filter(is_alike).count() > 1 => {
             "Look in the program first, since the same fault came back.".into()
         }

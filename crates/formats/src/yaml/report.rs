@@ -130,7 +130,7 @@ impl Problems {
         self.kept.sort_by_key(|problem| problem.line);
         if self.dropped {
             let cause = format!("further {noun} are not shown");
-            self.kept.push(Problem::of_file(file, cause, "mend these, and check it again"));
+            self.kept.push(Problem::of_file(file, cause, "fix these, and check it again"));
         }
         self.kept
     }

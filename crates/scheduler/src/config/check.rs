@@ -291,7 +291,7 @@ impl Checker {
         for (key, list) in [("users", &rule.filter.users), ("groups", &rule.filter.groups)] {
             if let Some(Err(error)) = access::pattern(list) {
                 let cause = format!("`{}` is not a regular expression: {error}", list.concat());
-                self.report(&["filter", key], cause, "mend it, or list plain names");
+                self.report(&["filter", key], cause, "fix it, or list plain names");
             }
         }
         if let Some(parent) = &rule.parent {

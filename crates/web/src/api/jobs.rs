@@ -260,7 +260,7 @@ pub(super) async fn command(
     match job.phase {
         Phase::Terminated if cancels => api.show(Explanation::of(&job), &job, who).await,
         Phase::Pending => {
-            let hint = "mend it, or delete it with kubectl";
+            let hint = "fix it, or delete it with kubectl";
             Err(Refusal::new(Refusal::CONFLICT, format!("{} has not been taken", job.name), hint)
                 .into())
         }

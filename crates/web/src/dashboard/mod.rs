@@ -180,7 +180,7 @@ impl View<'_> {
 
     /// What a job waits for, if it does.
     fn holdup(&self, job: &Summary) -> Result<Option<Explanation>, Refusal> {
-        let server = self.dashboard.server.as_ref().filter(|_| !job.phase.has_ended());
+        let server = self.dashboard.server.as_ref().filter(|_| !job.phase.is_final());
         let explained = server.map(|server| self.wait(server.explain(&job.uid))).transpose()?;
         let holdup = explained.flatten().filter(|own| own.waiting || own.reason.is_some());
         holdup.map(|holdup| self.show(holdup, job)).transpose()

@@ -69,7 +69,7 @@ class Outcomes:
                 self._failure = RecoveryError(text)
         elif not group.aborted:
             self._failure = final(
-                f"the last checkpoint, of step {step}, was not written: {error}; mend "
+                f"the last checkpoint, of step {step}, was not written: {error}; fix "
                 "checkpoint_dir and run the job again, which resumes from the one before"
             )
             count = self._failures_in_a_row = self._failures_in_a_row + 1
