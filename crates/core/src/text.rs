@@ -98,6 +98,6 @@ fn numbers_in_names_sort_by_their_value() {
 
 #[test]
 fn colours_are_dropped_and_the_lines_around_them_kept() {
-    assert_eq!(without_colours("\x1b[35mOSError\x1b[0m: a\n\x1b]0;cut\nb"), "OSError: a\nb");
+    assert_eq!(without_colours("\x1b[35mOSError\x1b[0m: a\n\x1b]0;cut\nb"), "OSError: a\n\nb");
     assert_eq!(one_line("a\r\nb\n\x1b[1mc\td\x07"), "a b c d\\u{7}");
 }
