@@ -311,7 +311,7 @@ def test_a_level_waits_for_all_of_the_one_before_even_with_keep_going(site):
         {"command": "touch x", "level": 1},
     ]
     site.write("job.yaml", json.dumps(batch("b", *groups, keepGoing=True)))
-    assert "1 did not run" in site.run("job.yaml", code=1).stderr
+    assert "1 task did not run" in site.run("job.yaml", code=1).stderr
     assert (counts(site), (site / "x").exists()) == ((4, 2, 1, True), False)
 
 

@@ -145,3 +145,17 @@ def test_on_a_phone_no_word_is_broken_no_label_overprinted_and_no_name_cut(serve
     tab.go("jobs", long)
     is_whole = "(cells) => cells.every((cell) => cell.scrollWidth <= cell.clientWidth)"
     assert tab.page.locator("tbody th").evaluate_all(is_whole)
+
+
+def test_a_long_queue_name_pushes_no_figure_off_the_screen(server, tab):
+    long = "foundation-models-pretraining-ablations-long-context"
+    server.site.write("q.yaml", queues({"name": long, "queues": [{"name": long}]}))
+    server.with_nodes(1, "cpu=4,gpu=1", "--queues", "q.yaml")
+    wide = task(resources={"nvidia.com/gpu": 2})
+    server.submit(own("j", wide, queue=f"root.{long}.{long}"))
+    sign_in(tab, server.job)
+    tab.page.set_viewport_size({"width": 1280, "height": 800})
+    for route in ("queues", "jobs"):
+        tab.go(route, long)
+        fit = "(tables) => tables.every((table) => table.scrollWidth <= table.clientWidth)"
+        assert tab.page.locator(".scroll").evaluate_all(fit), route

@@ -73,8 +73,10 @@ def test_colours_and_backticks_of_a_message_are_not_shown_raw(site, tab):
     sign_in(tab, site.start("--listen", 0, verb="dashboard"))
     for route in ["jobs", "jobs/j", f"nodes?node={site.incident()['node']}"]:
         tab.go(route, "OSError: no data")
-        tab.page.evaluate("document.querySelector('pre')?.remove()")
-        assert not re.search(r"`|\[1;31m|\[0m", tab.page.inner_text("main")), route
+        # The traceback quotes the script's source. A refresh would bring it back between two calls.
+        without_traceback = "(main) => (main.querySelector('pre')?.remove(), main.innerText)"
+        text = tab.page.locator("main").evaluate(without_traceback)
+        assert not re.search(r"`|\[1;31m|\[0m", text), route
 
 
 def test_a_job_that_waits_for_a_quarantined_node_is_told_which(server, tab):

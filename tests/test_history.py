@@ -54,9 +54,19 @@ def test_a_fault_costs_its_node_the_time_of_all_the_gpus_that_it_has_idled(site)
     assert "GPU-seconds on 4 GPUs" in site.call("report").stdout
     assert costs(site, "--since", "1ms") == {"n0": (0, 0), "n1": (0, 0)}
 
-    assert site.call("rm", "j").stderr == "Removed 1 job.\n"
+    uid = site.report()["uid"]
+    assert site.call("rm", "j").stderr == f"Removed j ({uid}).\n"
     assert (names(site), list((site.home / "jobs").iterdir())) == ([], [])
     assert costs(site) == by_node
+
+
+def test_a_job_with_no_gpu_loses_no_gpu_time(site):
+    job = site.start(site.script(PLACED), env={"CUDA_VISIBLE_DEVICES": ""})
+    os.kill(job.ready(1)[0], signal.SIGKILL)
+    job.ready(1, attempt=1)
+    job.finish()
+    (incident,) = site.report()["incidents"]
+    assert pick(incident, "gpus", "lost_gpu_ms") == (0, 0)
 
 
 def test_simulate_replays_the_homes_own_faults(site):
@@ -91,6 +101,9 @@ def test_a_server_counts_by_queue_in_its_api_and_its_metrics(server):
     server.call("rm", "j", *remote)
     assert costs(server.site, "--by", "queue", *remote) == {"root.a": (1, seconds)}
     assert costs(server.site, *remote)[node] == (1, seconds)
+    replayed = server.call("simulate", "--history", "--json", *remote)
+    assert json.loads(replayed.stdout)["faults"] == 1
+    assert "the history covers only" in replayed.stderr
     samples = dict(re.findall(r"^remuster_(\S*lost_gpu\S*) (\S+)", server.ask("/metrics")[1], re.M))
     assert {name: float(value) for name, value in samples.items() if float(value)} == {
         f'node_lost_gpu_seconds_total{{node="{node}"}}': seconds,
@@ -107,6 +120,49 @@ def test_an_instance_costs_its_gpus_until_it_is_back_although_the_service_answer
     (incident,) = service.reach("healthy", faults=1)["incidents"]
     assert pick(incident, "gpus", "downtime_ms") == (1, 0)
     assert incident["lost_gpu_ms"] == sum(incident["phases_ms"].values()) > 0
+
+
+def test_a_replacement_that_crashes_is_the_programs_fault_and_costs_until_the_end(server):
+    server.with_nodes(1, "cpu=4,gpu=1")
+    service = Service(server.site, stage(replicas=1, resources=GPU)).submit(server)
+    server.site.write("broken", "no such weights")
+    service.kill("a-0")
+    report = service.reach("redeploying", faults=2)
+    killed, crashed = report["incidents"]
+    assert (killed["class"], crashed["class"], crashed["follows"]) == ("transient", "user", 1)
+    assert "no such weights" in crashed["evidence"]
+    assert "it is running" not in server.call("explain", "s").stdout
+    server.call("cancel", "s")
+    ended = server.reach("s", "Terminated")
+    assert ended["downtime_ms"] >= report["downtime_ms"] > 0
+    assert ended["incidents"][0]["lost_gpu_ms"] == killed["lost_gpu_ms"]
+    assert ended["incidents"][1]["lost_gpu_ms"] > 0
+
+
+@pytest.mark.parametrize("recovery", [True, False], ids=["gang", "plain pods"])
+def test_a_job_that_is_cancelled_while_down_keeps_its_downtime(server, recovery):
+    server.with_nodes(1, "cpu=4,gpu=1")
+    policies = {} if recovery else {"policies": RESTART_JOB}
+    server.submit(own("j", task(resources=GPU), recovery=recovery, **policies))
+    node, gpu, pid = server.running("j-a-0")
+    if recovery:
+        server.call("inject", "j", "device", "--node", node, "--device", gpu)
+    else:
+        server.call("nodes", "quarantine", node)
+        os.kill(int(pid), signal.SIGKILL)
+    down_ms = server.until(
+        lambda: (ms := server.site.report("j")["downtime_ms"]) > 500 and ms, "downtime"
+    )
+    server.call("cancel", "j")
+    report = server.reach("j", "Terminated")
+    assert report["downtime_ms"] >= down_ms
+    assert report["incidents"][0]["lost_gpu_ms"] >= down_ms
+
+
+def test_a_job_that_waits_for_a_quarantined_gpu_is_not_told_that_it_can_never_fit(server):
+    server.with_nodes(1, "cpu=4,gpu=2").call("nodes", "quarantine", "n0", "--device", "1")
+    server.submit(own("j", task(resources={"nvidia.com/gpu": 2})))
+    assert "is waiting: it does not fit while a GPU of n0" in server.call("explain", "j").stdout
 
 
 def test_the_incidents_of_an_earlier_version_are_counted(site):
@@ -178,6 +234,9 @@ def test_a_pod_in_a_crash_loop_is_restarted_and_down_in_its_report(server):
     assert {incident["action"] for incident in report["incidents"]} == {"restart"}
     assert (report["goodput"]["at_most"], report["goodput"]["down_ms"] > 0) == (True, True)
     assert "not run again" not in server.call("report", "j").stdout
+    assert "crash-loop" in [advice["topic"] for advice in report["advice"]]
+    server.until(lambda: "is not running" in server.call("explain", "j").stdout, "a back-off")
+    server.until(lambda: "downtime_until_ms" in server.site.report("j"), "the job to be down")
 
 
 @pytest.mark.parametrize("reason", ["a\nb", "a\r\nb", "a\t\x1b[31mb"])

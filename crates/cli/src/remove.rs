@@ -64,6 +64,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         say(&format!("Would remove {}.", counted(uids.len() as u64, "job")));
         return Ok(ExitCode::SUCCESS);
     }
+    // A name may stand for another job than its user thinks.
+    let only = match &uids[..] {
+        [uid] if args.older_than.is_none() => Some(source.find(Some(uid))?.summary),
+        _ => None,
+    };
     let removed = match &source {
         Source::Server(client) => ask(client, &uids, args.older_than.is_some())?,
         Source::Home(_, None) => 0,
@@ -73,6 +78,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     say(&match (args.older_than, uids.len() - removed) {
         (Some(age), _) if uids.is_empty() => format!("No job ended more than {} ago.", Span(age)),
+        (_, 0) if let Some(job) = only => format!("Removed {} ({}).", full_name(&job), job.uid),
         (_, 0) => format!("Removed {}.", counted(removed as u64, "job")),
         (_, left) => format!(
             "Removed {}, and left {left} that another command is using or that you may not remove.",

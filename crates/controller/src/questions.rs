@@ -113,7 +113,7 @@ impl OpenQuestions {
 }
 
 fn not_saved(gang: &Gang, why: &str) -> Refusal {
-    let hint = "`remuster status` shows its ranks; docs/looking-inside.md says which jobs can save on request";
+    let hint = "`remuster status` shows its ranks; docs/reference/running-jobs.md says which jobs can save on request";
     Refusal::new(
         Refusal::CONFLICT,
         format!("{} saved no checkpoint: {why}", gang.spec().name),

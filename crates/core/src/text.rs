@@ -16,6 +16,10 @@ pub fn end(text: &str, bytes_max: usize) -> &str {
 /// Gives a phrase a capital and a full stop.
 pub fn sentence(phrase: &str) -> String {
     let mut letters = phrase.trim_end_matches('.').chars();
+    // A name such as `train-worker-0` stays as it is.
+    if phrase.split(' ').next().is_some_and(|word| word.contains(|c: char| c.is_ascii_digit())) {
+        return format!("{}.", letters.as_str());
+    }
     let first: String = letters.next().into_iter().flat_map(char::to_uppercase).collect();
     format!("{first}{}.", letters.as_str())
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use remuster_controller::wall_clock;
 use remuster_core::Time;
-use remuster_store::{Database, Home, Loss, StoreError};
+use remuster_store::{Database, Loss};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
@@ -39,12 +39,18 @@ struct Keeper {
     stored: Option<BTreeMap<u64, String>>,
     /// The first day that is still compared with the cluster's copy.
     first_day: u64,
+    /// The days whose copy cannot be read, and so must not be overwritten.
+    unreadable: Vec<u64>,
+    /// The home's database, and its revision when all of it was last in the cluster.
+    synced: Option<(Database, i64)>,
 }
 
 /// Loads the cluster's costs into the home, and from then on stores the home's there.
 pub async fn keep(api: Api, settings: Arc<Settings>) {
     let first_day = today().saturating_sub(DAYS_KEPT);
-    let (mut keeper, mut has_warned) = (Keeper { api, settings, stored: None, first_day }, false);
+    let mut keeper =
+        Keeper { api, settings, stored: None, first_day, unreadable: Vec::new(), synced: None };
+    let mut has_warned = false;
     loop {
         match keeper.turn().await {
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
@@ -67,13 +73,13 @@ fn name(day: u64) -> String {
     format!("remuster-costs-{day}")
 }
 
-fn by_day(home: &Home, first_day: u64) -> std::result::Result<Vec<(u64, String)>, StoreError> {
-    let mut losses = Database::open(home)?.losses(Time(first_day * DAY_MS))?;
-    let days = losses.chunk_by_mut(|one, other| one.0 / DAY_MS == other.0 / DAY_MS);
+fn by_day(database: &Database, first_day: u64) -> Result<Vec<(u64, String)>> {
+    let mut losses = database.losses(Time(first_day * DAY_MS))?;
+    let days = losses.chunk_by_mut(|one, other| one.at / DAY_MS == other.at / DAY_MS);
     let packed = days.map(|own| {
-        own.sort_by_key(|loss| Reverse(loss.9));
+        own.sort_by_key(|loss| Reverse(loss.gpu_ms));
         let json = serde_json::to_string(&own[..own.len().min(LOSSES_MAX)])?;
-        Ok((own[0].0 / DAY_MS, json))
+        Ok((own[0].at / DAY_MS, json))
     });
     packed.collect()
 }
@@ -83,13 +89,28 @@ impl Keeper {
         if self.stored.is_none() {
             self.stored = Some(self.load().await?);
         }
-        let (home, first_day) = (self.settings.home.clone(), self.first_day);
-        for (day, json) in spawn_blocking(move || by_day(&home, first_day)).await?? {
-            if self.stored.get_or_insert_default().get(&day) != Some(&json) {
+        let (home, first_day, synced) =
+            (self.settings.home.clone(), self.first_day, self.synced.take());
+        let changed = spawn_blocking(move || -> Result<_> {
+            let (database, known) = match synced {
+                Some((database, revision)) => (database, Some(revision)),
+                None => (Database::open(&home)?, None),
+            };
+            let revision = database.revision()?;
+            let days =
+                if known == Some(revision) { Vec::new() } else { by_day(&database, first_day)? };
+            Ok((days, (database, revision)))
+        });
+        let (days, synced) = changed.await??;
+        for (day, json) in days {
+            if !self.unreadable.contains(&day)
+                && self.stored.get_or_insert_default().get(&day) != Some(&json)
+            {
                 self.write(day, &json).await?;
                 self.stored.get_or_insert_default().insert(day, json);
             }
         }
+        self.synced = Some(synced);
         // Once a day, the days that have become too old are deleted.
         if self.first_day < today() - DAYS_OPEN {
             self.prune().await?;
@@ -99,20 +120,28 @@ impl Keeper {
         Ok(())
     }
 
-    async fn list(&self) -> Result<impl Iterator<Item = (u64, Object)>> {
+    async fn list(&mut self) -> Result<Vec<(u64, Object)>> {
         let all = Kind::CONFIG_MAP.all_in(&self.settings.namespace);
         let maps: ObjectList = self.api.get(&format!("{all}?labelSelector={LABEL}")).await?;
         let dated = |map: Object| Some((map.metadata.labels.get(LABEL)?.parse().ok()?, map));
-        Ok(maps.items.into_iter().filter_map(dated))
+        Ok(maps.items.into_iter().filter_map(dated).collect())
     }
 
-    async fn load(&self) -> Result<BTreeMap<u64, String>> {
+    async fn load(&mut self) -> Result<BTreeMap<u64, String>> {
         let (mut stored, mut losses) = (BTreeMap::new(), Vec::<Loss>::new());
         for (day, map) in self.list().await? {
-            // A day that cannot be read must not be overwritten.
-            let unreadable = |why| format!("the ConfigMap {} cannot be read, as {why}", name(day));
-            let json = unpack(map.data.get(KEY).map_or("", |own| own)).map_err(unreadable)?;
-            losses.extend(serde_json::from_str::<Vec<Loss>>(&json)?);
+            let read = unpack(map.data.get(KEY).map_or("", |own| own))
+                .ok()
+                .and_then(|json| Some((serde_json::from_str::<Vec<Loss>>(&json).ok()?, json)));
+            let Some((own, json)) = read else {
+                let name = name(day);
+                (self.settings.log)(&format!(
+                    "WARNING: the ConfigMap {name} cannot be read, so that day's costs are neither shown nor stored; delete it"
+                ));
+                self.unreadable.push(day);
+                continue;
+            };
+            losses.extend(own);
             stored.insert(day, json);
         }
         let home = self.settings.home.clone();
@@ -120,7 +149,7 @@ impl Keeper {
         Ok(stored)
     }
 
-    async fn write(&self, day: u64, json: &str) -> Result<()> {
+    async fn write(&mut self, day: u64, json: &str) -> Result<()> {
         let namespace = &self.settings.namespace;
         let metadata = json!({"name": name(day), "labels": {LABEL: day.to_string()}});
         let map = json!({"metadata": metadata, "data": {KEY: pack(json)}});
@@ -137,8 +166,9 @@ impl Keeper {
         Ok(())
     }
 
-    async fn prune(&self) -> Result<()> {
-        for (_, map) in self.list().await?.filter(|(day, _)| day + DAYS_KEPT < today()) {
+    async fn prune(&mut self) -> Result<()> {
+        for (_, map) in self.list().await?.into_iter().filter(|(day, _)| day + DAYS_KEPT < today())
+        {
             self.api.delete(&map.metadata.path(Kind::CONFIG_MAP), &map.metadata.uid, None).await?;
         }
         Ok(())

@@ -272,11 +272,13 @@ impl Registry for Front {
         Err(refusal)
     }
 
-    async fn await_specs(&self, name: &str) -> Vec<(Uid, Refusal)> {
+    async fn await_specs(&self, namespace: Option<&str>, name: &str) -> Vec<(Uid, Refusal)> {
         let mut refused = Vec::new();
         for kind in [Kind::JOB, Kind::MODEL_SERVICE] {
             let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
-            let path = format!("{}?fieldSelector=metadata.name%3D{name}", kind.all_in(""));
+            let namespace = utf8_percent_encode(namespace.unwrap_or_default(), NON_ALPHANUMERIC);
+            let all = kind.all_in(&namespace.to_string());
+            let path = format!("{all}?fieldSelector=metadata.name%3D{name}");
             let found = in_time(self.api.get::<ObjectList>(&path)).await;
             for Object { metadata, status, .. } in found.into_iter().flat_map(|all| all.items) {
                 let job = Meta { is_service: kind == Kind::MODEL_SERVICE, ..metadata };

@@ -116,6 +116,7 @@ impl From<Profile> for v1::Profile {
             beacon_port: profile.beacon_port.into(),
             snapshot_port: profile.snapshot_port.into(),
             devices: profile.devices,
+            has_gpus: profile.has_gpus,
         }
     }
 }
@@ -139,6 +140,7 @@ impl From<v1::Profile> for Profile {
             beacon_port: port(wire.beacon_port),
             snapshot_port: port(wire.snapshot_port),
             devices: wire.devices,
+            has_gpus: wire.has_gpus,
         }
     }
 }
@@ -380,6 +382,7 @@ fn a_status_survives_the_wire() {
             controller_address: "c".into(),
             beacon_port: 23,
             snapshot_port: 24,
+            has_gpus: true,
             devices: vec!["d".into()],
         },
         job: "uid".into(),

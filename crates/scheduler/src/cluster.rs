@@ -33,6 +33,8 @@ pub struct Host {
     pub spare_of: Option<QueueId>,
     /// The node's capacity, including its GPUs.
     pub capacity: Amounts,
+    /// The GPUs that `capacity` lacks because of a quarantine.
+    pub withheld_gpus: u64,
     /// The part of `used` that foreign pods take.
     pub foreign: Amounts,
     pub used: Amounts,
@@ -185,6 +187,7 @@ impl Cluster {
             taints: Vec::new(),
             spare_of: None,
             capacity: Amounts::default(),
+            withheld_gpus: 0,
             foreign: Amounts::default(),
             used: Amounts::default(),
             free: Amounts::default(),
@@ -222,7 +225,7 @@ impl Cluster {
             (host.capacity, host.foreign) = (capacity(&node), foreign(&node));
             host.used = host.foreign.clone();
             host.free = host.capacity.minus(&reserved).minus(&host.used);
-            host.taints = node.taints;
+            (host.taints, host.withheld_gpus) = (node.taints, node.withheld_gpus);
             host.list_devices(node.devices);
             (host.present, host.standing, host.labels) = (true, node.standing, node.labels);
             assignments.for_each(|assignment| host.count(assignment, 1));

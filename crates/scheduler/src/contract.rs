@@ -25,6 +25,8 @@ pub struct Node {
     pub capacity: Resources,
     /// The GPUs that may be allocated. One that is in use may be left out, and is then not allocated again.
     pub devices: Vec<String>,
+    /// How many more GPUs it would offer if none were quarantined.
+    pub withheld_gpus: u64,
     pub labels: Labels,
     pub standing: Standing,
     pub taints: Vec<Taint>,

@@ -60,10 +60,11 @@ impl Node {
     /// what the ledger says of it.
     pub fn with_health(mut self, now: Time, ledger: &Ledger) -> Node {
         let bad: Vec<&String> = ledger.bad_devices(&self.name).collect();
-        self.devices.retain(|device| !bad.contains(&device));
+        self.withheld_gpus =
+            self.devices.extract_if(.., |device| bad.contains(&&*device)).count() as u64;
         if !bad.is_empty() {
             // Where GPUs have no names, a pod could be given the bad one.
-            self.capacity.0.remove(GPU);
+            self.withheld_gpus += self.capacity.0.remove(GPU).unwrap_or(0);
         }
         let state = ledger.get(&Subject::node(&self.name)).map(|health| health.state(now));
         self.standing = self.standing.max(match state {

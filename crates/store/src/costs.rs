@@ -15,9 +15,20 @@ use crate::database::{Database, Result};
 /// SQL for whether a loss is held against its node. A script's error or a preemption would have happened on any.
 const IS_NODES: &str = "class NOT IN ('user', 'planned')";
 
-/// A row of the table `losses`. It is stored on Kubernetes too, as a JSON array.
+/// A row of the table `losses`, which describes the fields. It is stored on Kubernetes too, as JSON.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Loss(pub u64, String, u32, String, bool, String, String, String, u64, pub u64);
+pub struct Loss {
+    pub at: u64,
+    job: String,
+    number: u32,
+    node: String,
+    is_first: bool,
+    queue: String,
+    kind: String,
+    class: String,
+    down_ms: u64,
+    pub gpu_ms: u64,
+}
 
 /// Incidents, downtime and GPU time.
 type Sums = [u64; 3];
@@ -87,8 +98,9 @@ impl Database {
         let mut statement =
             self.connection.prepare_cached("SELECT * FROM losses WHERE at >= ?1")?;
         let rows = statement.query_map([since.0], |row| {
-            let (a, b, c, d, e, f, g, h, i, j) = row.try_into()?;
-            Ok(Loss(a, b, c, d, e, f, g, h, i, j))
+            let (at, job, number, node, is_first, queue, kind, class, down_ms, gpu_ms) =
+                row.try_into()?;
+            Ok(Loss { at, job, number, node, is_first, queue, kind, class, down_ms, gpu_ms })
         })?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
@@ -99,10 +111,11 @@ impl Database {
             "INSERT OR IGNORE INTO losses SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10
                          WHERE NOT EXISTS (SELECT 1 FROM incidents WHERE (job, number) = (?2, ?3))";
         let transaction = self.begin()?;
-        for Loss(a, b, c, d, e, f, g, h, i, j) in losses {
-            transaction
-                .prepare_cached(statement)?
-                .execute(params![a, b, c, d, e, f, g, h, i, j])?;
+        for Loss { at, job, number, node, is_first, queue, kind, class, down_ms, gpu_ms } in losses
+        {
+            transaction.prepare_cached(statement)?.execute(params![
+                at, job, number, node, is_first, queue, kind, class, down_ms, gpu_ms
+            ])?;
         }
         Ok(transaction.commit()?)
     }

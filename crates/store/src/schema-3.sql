@@ -23,7 +23,10 @@ CREATE INDEX losses_by_node ON losses (node, at);
 CREATE VIEW incident_losses AS
 SELECT record ->> 'at_ms' AS at, job, number, place.value AS node, place.key = 0,
        coalesce((SELECT iif(json_valid(summary), summary ->> 'queue') FROM jobs WHERE uid = job), ''),
-       record ->> 'kind', record ->> 'class',
+       record ->> 'kind',
+       -- A task that asks to be tried again says nothing about its node.
+       iif(record ->> 'task' IS NOT NULL AND record ->> 'kind' = 'exit' AND record ->> 'class' = 'transient',
+           'user', record ->> 'class'),
        coalesce(record ->> 'downtime_ms', 0) / max(json_array_length(record, '$.nodes'), 1),
        coalesce(record ->> 'lost_gpu_ms', 0) / max(json_array_length(record, '$.nodes'), 1)
 FROM incidents, json_each(CASE

@@ -169,6 +169,7 @@ impl Node {
             beacon_port: self.keeper_port.number(),
             snapshot_port: self.snapshots.port(),
             devices: self.facilities.hardware.devices.ids.clone(),
+            has_gpus: self.facilities.hardware.devices.real,
             wrapper: self.wrapper(),
         }
     }

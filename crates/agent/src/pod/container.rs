@@ -122,7 +122,10 @@ impl Container {
     }
 
     pub fn holdup(&self) -> Option<&str> {
-        self.holdup.as_deref()
+        let backs_off = matches!(self.state, State::Waiting(_)) && self.failure.is_some();
+        self.holdup
+            .as_deref()
+            .or(backs_off.then_some("it has failed, and is restarted after a pause"))
     }
 
     pub fn wake_at(&self) -> Option<Instant> {

@@ -23,7 +23,7 @@ pub struct Flags {
     #[arg(long, value_name = "NAME")]
     from: Option<String>,
     #[command(flatten)]
-    server: Server,
+    pub server: Server,
     /// How long the job trains between two checkpoints [default: 30m]
     #[arg(long, value_name = "TIME", value_parser = positive_duration)]
     checkpoint_interval: Option<Duration>,

@@ -9,19 +9,22 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use remuster_controller::server::api::TraceOptions;
 use remuster_core::model::record::Strategy;
-use remuster_core::model::time::millis;
+use remuster_core::model::time::{Span, millis};
 use remuster_core::model::trace::{FAULTS_MAX, NODES_MAX, Trace};
 use remuster_core::wording::counted;
 use remuster_formats::quantity::{duration, positive_duration};
 use remuster_sim::replay::{self, Outcome, STRATEGIES, Study};
-use remuster_store::Database;
 use serde::Serialize;
 
+use crate::client::with_query;
 use crate::display::{print_json, print_lines};
+use crate::read::Source;
 use remuster_launcher::{Error, Result, say};
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
+const HISTORY_TELLING: Duration = Duration::from_secs(86_400);
 const NODES_DEFAULT: u32 = 400;
 const SPARE_COUNTS_MAX: usize = 32;
 
@@ -30,7 +33,7 @@ pub struct Args {
     /// Replay the faults in this JSON or CSV file; - is standard input
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Replay the faults that this home has recorded: all, or those of the last PERIOD, such as 30d
+    /// Replay the faults that this home, or the server, has recorded: all, or those of the last PERIOD, such as 30d
     #[arg(long, value_name = "PERIOD", num_args = 0..=1, value_parser = crate::remove::age, conflicts_with_all = ["trace", "rate"])]
     history: Option<Option<Duration>>,
     /// With no trace, draw this many faults for each year that a node works
@@ -188,12 +191,25 @@ impl Args {
     }
 
     fn recorded(&self, period: Option<Duration>) -> Result<Trace> {
-        let (home, now) = (remuster_launcher::home()?, remuster_controller::wall_clock());
-        let since = period.map(|period| now - period).unwrap_or_default();
-        let read = |database: Database| database.trace(since, now, self.repair);
-        let trace = Database::open_existing(&home).and_then(|own| own.map(read).transpose());
-        let trace = trace.map_err(|error| Error::home(&home, error))?.unwrap_or_default();
-        let path = home.path().display();
+        let now = remuster_controller::wall_clock();
+        let since_ms = period.map(|period| now - period).unwrap_or_default();
+        let (trace, path) = match Source::open(&self.costs.server)? {
+            Source::Server(client) => {
+                let options = TraceOptions { since_ms, repair_ms: millis(self.repair) };
+                (client.get(&with_query("/v1/trace", &options))?, "the server".into())
+            }
+            Source::Home(home, database) => {
+                let trace = database.map(|own| own.trace(since_ms, now, self.repair)).transpose();
+                let trace: Option<Trace> = trace.map_err(|error| Error::home(&home, error))?;
+                (trace.unwrap_or_default(), home.path().display().to_string())
+            }
+        };
+        if !trace.faults.is_empty() && trace.span < HISTORY_TELLING {
+            say(&format!(
+                "remuster: WARNING: the history covers only {}, which says little about how often nodes fail",
+                Span(trace.span)
+            ));
+        }
         match (trace.faults.len(), trace.nodes) {
             (0, _) => Err(Error::input(
                 format!("{path} has no fault of a node or a process in that time"),

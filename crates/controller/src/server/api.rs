@@ -153,6 +153,13 @@ impl Explanation {
             _ if job.suspended => format!("it is not running{reason}"),
             phase if phase.has_ended() => format!("it has ended as {phase}{reason}"),
             _ if let Some(update) = &update => format!("its {update}"),
+            Phase::Running
+                if let Some(service) = &job.service
+                    && service.state != remuster_core::model::service::State::Healthy =>
+            {
+                let reason = service.reason.as_ref().map(|reason| format!(": {reason}"));
+                format!("its state is {}{}", service.state, reason.unwrap_or_default())
+            }
             phase => format!("it is {}{reason}", phase.to_string().to_lowercase()),
         };
         let (name, uid, queue) = (job.name.clone(), job.uid.clone(), job.queue.clone());
@@ -360,4 +367,13 @@ pub struct ReportOptions {
 pub struct CostOptions {
     /// Count only the incidents that began at or after this time.
     pub since_ms: Time,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TraceOptions {
+    /// Give only the faults that began at or after this time.
+    pub since_ms: Time,
+    /// The time to repair a node, where no release from quarantine tells.
+    pub repair_ms: u64,
 }

@@ -145,7 +145,7 @@ pub trait Registry: Send + Sync {
 
     /// Waits until the engine has read the latest spec of each object with this name, which may have been
     /// applied a moment ago. Returns the objects whose spec it has refused.
-    async fn await_specs(&self, name: &str) -> Vec<(Uid, Refusal)>;
+    async fn await_specs(&self, namespace: Option<&str>, name: &str) -> Vec<(Uid, Refusal)>;
 
     /// Deletes the object of a job that has ended, and its archived report. The engine then forgets the job.
     async fn remove(&self, job: &Summary) -> Result<(), Refusal>;

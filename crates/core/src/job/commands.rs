@@ -80,7 +80,7 @@ impl Job {
                     if let (Work::Gang(gang), Phase::Aborted) = (&mut *work, phase) {
                         gang.handle_suspended(cx, reason.clone());
                     }
-                    work.begin_ending(cx, pods, Ending { phase, reason: Some(reason) });
+                    work.begin_ending(cx, pods, Ending::new(phase, Some(reason)));
                 }
                 (Some(Transition::Resume), _) => resume(work, cx, pods),
                 (None, &Command::Scale { task, replicas, min_available }) => {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Job;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, launcher_id};
-use crate::model::record::{Action, Incident, Phase, PodSummary, RankPlace, Summary};
+use crate::model::record::{Incident, Phase, PodSummary, RankPlace, Summary};
 use crate::pods::{LivePod, Replica};
 
 /// Why a job's pods do not run.
@@ -33,7 +33,7 @@ impl Job {
             uid: submission.uid.clone(),
             phase: self.phase(),
             reason: self.reason().map(str::to_owned),
-            suspended: self.is_suspended(),
+            suspended: self.pods.lifecycle().is_suspended(),
             signal: None,
             command: match submission.inherited_secrets.is_empty() {
                 true => manifest.command(),
@@ -53,15 +53,6 @@ impl Job {
             service: self.service_summary(),
             ..of_work
         })
-    }
-
-    /// A policy can abort a job too, and then an incident of its last attempt has ended it.
-    fn is_suspended(&self) -> bool {
-        let has_ended_it = |incident: &Incident| {
-            incident.action == Action::Fail && incident.attempt + 1 == self.journal.attempts()
-        };
-        self.phase() == Phase::Aborted
-            && (self.serving().is_some() || !self.journal.recent().any(has_ended_it))
     }
 
     /// The summary of the job's gang alone, which is what its agents are sent. A gang ends before its pods
@@ -125,13 +116,18 @@ impl Job {
             let remedy = "it starts again within seconds; `remuster report` shows the faults";
             return holdup("back-off", "it has had several faults in a row".into(), remedy.into());
         }
-        if let Some((replica_id, why)) = self
+        if let Some((replica_id, pod, why)) = self
             .pods
             .replicas()
             .pods()
-            .find_map(|(replica_id, pod)| Some((replica_id, pod.waiting.as_ref()?)))
+            .find_map(|(replica_id, pod)| Some((replica_id, pod, pod.waiting.as_ref()?)))
         {
-            let cause = format!("{} has not started: {why}", manifest.pod_name(replica_id));
+            let name = manifest.pod_name(replica_id);
+            if pod.phase == PodPhase::Running {
+                let cause = format!("a container of {name} is not running: {why}");
+                return holdup("back-off", cause, "`remuster report` shows the faults".into());
+            }
+            let cause = format!("{name} has not started: {why}");
             let remedy = "fix that; at the start timeout the pod is replaced";
             return holdup("starting", cause, remedy.into());
         }

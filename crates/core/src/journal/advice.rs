@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::model::record::{
     Action, Advice, Class, Incident, Kind, Phase, RecoveryPhase, Report, Setting,
 };
+use crate::model::service::State;
 use crate::text::sentence;
 use crate::wording::{counted, ranks, shell_word, span};
 
@@ -22,8 +23,17 @@ fn advice(topic: &str, finding: String, change: &str, cost_ms: Option<u64>) -> O
 
 /// Returns the advice for a job: why it failed first, and then by decreasing cost.
 pub(crate) fn of(report: &Report) -> Vec<Advice> {
-    let rules =
-        [redone, started_over, cold_starts, hangs, slow_stops, spares, repeating_node, preemptions];
+    let rules = [
+        redone,
+        started_over,
+        cold_starts,
+        hangs,
+        slow_stops,
+        spares,
+        crash_loop,
+        repeating_node,
+        preemptions,
+    ];
     let wall_ms = report.goodput.map_or(0, |goodput| goodput.wall_ms);
     let mut all: Vec<_> = rules.into_iter().filter_map(|rule| rule(report)).collect();
     all.retain(|advice| advice.cost_ms.is_none_or(|ms| ms > wall_ms / NEGLIGIBLE));
@@ -46,7 +56,8 @@ fn of_gang(report: &Report) -> impl Iterator<Item = &Incident> {
 
 fn failure(Report { job, incidents, .. }: &Report) -> Option<Advice> {
     let fatal = incidents.iter().rfind(|incident| incident.action == Action::Fail);
-    let last = fatal.filter(|_| job.phase == Phase::Failed)?;
+    let is_down = job.service.as_ref().is_some_and(|service| service.state == State::Failed);
+    let last = fatal.filter(|_| job.phase == Phase::Failed || is_down)?;
     let fatal = last.root(incidents);
     let is_alike = |other: &&Incident| other.evidence == fatal.evidence;
     let change = match (&fatal.hint, fatal.class) {
@@ -143,6 +154,17 @@ fn spares(report: &Report) -> Option<Advice> {
     let finding = format!("After {faults}, finding nodes and starting on them took {}.", span(ms));
     let change = "Park more spares (--spares, recovery.spares); `remuster simulate` says how many.";
     advice("spares", finding, change, Some(ms))
+}
+
+fn crash_loop(report: &Report) -> Option<Advice> {
+    let is_own_restart =
+        |own: &&Incident| own.action == Action::Restart && own.class == Class::User && !own.charged;
+    let last = report.incidents.iter().rfind(is_own_restart)?;
+    let all = || report.incidents.iter().filter(is_own_restart).filter(|own| own.pod == last.pod);
+    let count = Some(all().count()).filter(|&count| count >= REPEATS_MIN)?;
+    let finding = format!("{} has failed and been restarted {count} times.", last.pod.as_ref()?);
+    let change = last.hint.as_deref().map_or("Fix the program.".into(), sentence);
+    advice("crash-loop", finding, &change, Some(downtime(all())))
 }
 
 fn repeating_node(Report { job, incidents, .. }: &Report) -> Option<Advice> {

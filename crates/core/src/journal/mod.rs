@@ -51,6 +51,8 @@ struct Entry {
     down_ms: u64,
     /// The phase that its recovery is in, and since when.
     phase: Option<(RecoveryPhase, Time)>,
+    /// When its recovery was given up, if it was.
+    given_up_at: Option<Time>,
 }
 
 impl Entry {
@@ -250,8 +252,20 @@ impl Journal {
         self.close(number);
     }
 
-    /// The incident will not change again. Downtime that has not been ended is not counted, since
-    /// the job never came back from it.
+    /// Closes an incident from which the job, or the pod that it hit, has not come back. Its GPUs have been idle
+    /// until now, and its downtime so far stays the job's.
+    pub fn close_unrecovered(&mut self, number: u32, now: Time) {
+        let Some(entry) = self.entries.get_mut(&number) else { return };
+        entry.end_phase(now);
+        entry.given_up_at = Some(now);
+        if entry.down_since.is_some() {
+            self.count_until(now);
+        }
+        self.publish(number);
+        self.close(number);
+    }
+
+    /// The incident will not change again. Downtime that has not been ended is not counted.
     pub fn close(&mut self, number: u32) {
         let Some(entry) = self.entries.get_mut(&number) else { return };
         (entry.is_open, entry.down_since, entry.phase) = (false, None, None);
@@ -263,13 +277,23 @@ impl Journal {
 
     fn insert(&mut self, incident: Incident) {
         self.last_number = self.last_number.max(incident.number);
-        let entry = Entry { incident, is_open: true, down_since: None, down_ms: 0, phase: None };
+        let entry = Entry {
+            incident,
+            is_open: true,
+            down_since: None,
+            down_ms: 0,
+            phase: None,
+            given_up_at: None,
+        };
         self.entries.insert(entry.incident.number, entry);
     }
 
     fn publish(&mut self, number: u32) {
-        let Some(Entry { incident, .. }) = self.entries.get_mut(&number) else { return };
-        incident.lost_gpu_ms = incident.lost_ms().saturating_mul(incident.gpus.into());
+        let Some(Entry { incident, given_up_at, .. }) = self.entries.get_mut(&number) else {
+            return;
+        };
+        let idle_ms = given_up_at.map_or(0, |at| millis(at - incident.at_ms));
+        incident.lost_gpu_ms = incident.lost_ms(idle_ms).saturating_mul(incident.gpus.into());
         let incident = incident.clone();
         // The driver needs only the last of several versions in a row.
         self.records.pop_back_if(|last| matches!(last, Effect::Incident(i) if i.number == number));
@@ -292,14 +316,6 @@ impl Journal {
             let at = entry.end_phase(at);
             entry.phase = Some((phase, at));
             entry.down_since.get_or_insert(at);
-        }
-    }
-
-    /// Ends the phase of a recovery that is given up. Its time is no downtime, but its GPUs were idle.
-    pub fn abandon_phase(&mut self, number: u32, at: Time) {
-        if let Some(entry) = self.entries.get_mut(&number).filter(|entry| entry.phase.is_some()) {
-            entry.end_phase(at);
-            self.publish(number);
         }
     }
 
@@ -429,5 +445,6 @@ stored! {
         "down_since" => down_since: Option<Time>,
         "down_ms" => down_ms: u64,
         "phase" => phase: Option<(RecoveryPhase, Time)>,
+        "given_up_at" => given_up_at: Option<Time>,
     }
 }

@@ -80,6 +80,8 @@ pub struct Profile {
     pub snapshot_port: u16,
     /// The GPUs that the job may use here.
     pub devices: Vec<String>,
+    /// False on a machine with no GPU, where `devices` only has a number for each rank.
+    pub has_gpus: bool,
     /// Present if the node's command may turn out to be a script around torchrun.
     pub wrapper: Option<Wrapper>,
 }
@@ -402,6 +404,7 @@ stored! {
         "beacon_port" => beacon_port: u16,
         #[serde(default)] "snapshot_port" => snapshot_port: u16,
         "devices" => devices: Vec<String>,
+        #[serde(default)] "has_gpus" => has_gpus: bool,
         "wrapper" => wrapper: Option<Wrapper>,
     }
 }

@@ -76,7 +76,7 @@ pub struct PodStatus {
     pub failures: Vec<Failure>,
     /// The node that the pod is on, if a cluster may have bound it to another than was ordered.
     pub node: Option<String>,
-    /// What keeps the pod from starting.
+    /// What keeps the pod from starting or, if it runs, one of its containers.
     pub waiting: Option<String>,
     /// Why the pod is gone or, while it still runs, why it has to go.
     pub departure: Option<Departure>,

@@ -284,8 +284,16 @@ impl Incident {
 
     /// The time that each of its GPUs has lost. A service's instance is idle until it is ready again, even if
     /// the service has no downtime.
-    pub(crate) fn lost_ms(&self) -> u64 {
-        let idle = self.downtime_ms.unwrap_or(0).max(self.phases_ms.values().sum());
+    pub(crate) fn lost_ms(&self, idle_at_least_ms: u64) -> u64 {
+        let in_phases: u64 = self.phases_ms.values().sum();
+        // A job that waits in a queue holds no GPUs.
+        let idle = match (self.class, self.allocation) {
+            (Class::Planned, _) => {
+                in_phases - self.phases_ms.get(&RecoveryPhase::Start).unwrap_or(&0)
+            }
+            (_, Some(_)) => in_phases,
+            (_, None) => in_phases.max(self.downtime_ms.unwrap_or(0)).max(idle_at_least_ms),
+        };
         let redone = self.steps_lost.zip(self.step_ms).map(|(steps, ms)| steps.saturating_mul(ms));
         idle.saturating_add(redone.unwrap_or(0))
     }

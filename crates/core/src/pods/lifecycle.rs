@@ -27,13 +27,19 @@ pub(crate) struct Lifecycle {
 pub(crate) struct Ending {
     pub phase: Phase,
     pub reason: Option<String>,
+    /// A job that a policy has aborted can be resumed too, but nobody has paused it.
+    pub is_by_policy: bool,
 }
 
 impl Ending {
-    pub const COMPLETED: Ending = Ending { phase: Phase::Completed, reason: None };
+    pub const COMPLETED: Ending = Ending::new(Phase::Completed, None);
+
+    pub const fn new(phase: Phase, reason: Option<String>) -> Ending {
+        Ending { phase, reason, is_by_policy: false }
+    }
 
     pub fn failed(reason: String) -> Ending {
-        Ending { phase: Phase::Failed, reason: Some(reason) }
+        Ending::new(Phase::Failed, Some(reason))
     }
 }
 
@@ -44,6 +50,10 @@ impl Lifecycle {
 
     pub fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref()
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.phase == Phase::Aborted && self.ending.as_ref().is_some_and(|own| !own.is_by_policy)
     }
 
     pub fn started_at(&self) -> Option<Time> {
@@ -117,5 +127,6 @@ stored! {
     struct Ending {
         "phase" => phase: Phase,
         "reason" => reason: Option<String>,
+        #[serde(default)] "is_by_policy" => is_by_policy: bool,
     }
 }

@@ -117,7 +117,7 @@ impl DueAction {
         let pod = manifest.pod_name(self.replica_id);
         let reason = format!("{:?} by policy; {pod}: {}", self.action, self.finding.evidence);
         let is_success = self.event == Event::TaskCompleted && phase == Phase::Completed;
-        Some(Ending { phase, reason: (!is_success).then_some(reason) })
+        Some(Ending { phase, reason: (!is_success).then_some(reason), is_by_policy: true })
     }
 }
 

@@ -237,7 +237,7 @@ impl GangPods {
         match self.gang.phase() {
             Phase::Completed => self.begin_ending(cx, pods, Ending::COMPLETED),
             Phase::Failed | Phase::Aborted => {
-                let ending = Ending { phase: Phase::Failed, reason: self.gang.reason() };
+                let ending = Ending::new(Phase::Failed, self.gang.reason());
                 self.begin_ending(cx, pods, ending)
             }
             _ => {

@@ -43,7 +43,7 @@ pub fn status(now: Time, pod: &Pod, node_is_ready: bool) -> PodStatus {
         restarts: containers(pod).map(|container| container.restart_count).sum(),
         failures: failures(pod),
         node: pod.is_bound().then(|| pod.node.clone()),
-        waiting: waiting(pod).filter(|_| phase == PodPhase::Pending),
+        waiting: waiting(pod).filter(|_| !phase.is_over()),
         departure,
         devices: pod.devices(),
         ..PodStatus::default()

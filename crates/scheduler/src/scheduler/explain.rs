@@ -254,6 +254,9 @@ impl Scheduler {
         if let Some(plan) = planner().plan(Aim::Policy) {
             return self.why_out_of_service(&plan);
         }
+        if let Some(wait) = self.why_gpus_are_withheld(need) {
+            return wait;
+        }
         let unplaceable = need.pieces.iter().find(|piece| planner().count(piece) == 0);
         let (reason, cause) = misfit(need, &planner(), "even the empty cluster has capacity");
         let remedy = match reason {
@@ -262,6 +265,33 @@ impl Scheduler {
         };
         let whole = || wait(reason.unwrap_or(Reason::ClusterTooSmall), cause, remedy);
         never(unplaceable.and_then(|piece| self.why_no_node(&piece.pod)).unwrap_or_else(whole))
+    }
+
+    /// Names a node with a quarantined GPU, if it is for want of such GPUs that the pods do not fit.
+    fn why_gpus_are_withheld(&self, need: &Need) -> Option<Wait> {
+        let hosts = || self.cluster.hosts.iter().map(|(_, host)| host).filter(|host| host.present);
+        let pieces = || need.pieces.iter().filter(|piece| piece.pod.amounts.gpus() > 0);
+        let fits = |gpus: fn(&Host) -> i128| {
+            need.total.gpus() <= hosts().map(gpus).sum()
+                && pieces().all(|piece| {
+                    let suitable = hosts().filter(|host| host.suits(&piece.pod));
+                    piece.count as i128
+                        <= suitable.map(|host| gpus(host) / piece.pod.amounts.gpus()).sum()
+                })
+        };
+        if fits(|host| host.capacity.gpus())
+            || !fits(|host| host.capacity.gpus() + i128::from(host.withheld_gpus))
+        {
+            return None;
+        }
+        let is_wanted =
+            |host: &&Host| host.withheld_gpus > 0 && pieces().any(|piece| host.suits(&piece.pod));
+        let name = &hosts().find(is_wanted)?.name;
+        Some(wait(
+            Reason::NodesDraining,
+            format!("it does not fit while a GPU of {name} is quarantined"),
+            "see which in `remuster nodes`, and release it once it is repaired; or add nodes",
+        ))
     }
 
     /// Names the nodes of `plan` that take no work.

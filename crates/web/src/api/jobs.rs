@@ -142,8 +142,16 @@ pub(super) async fn report(
 ) -> Result<Json<Report>, Refused> {
     let refused = match api.registry.as_ref().filter(|_| options.applied) {
         Some(registry) => {
-            let name = key.replace("%2F", "/");
-            registry.await_specs(name.rsplit('/').next().unwrap_or_default()).await
+            let key = key.replace("%2F", "/");
+            let (namespace, name) =
+                key.split_once('/').map_or((None, &*key), |(own, name)| (Some(own), name));
+            // How long this takes must not tell of another tenant's jobs.
+            let known = api.find(&who, key.clone()).await.ok().map(|job| job.summary);
+            let namespace = namespace.or(known.as_ref().map(Summary::namespace));
+            match who.require(Right::SeeJobs { namespace }).await {
+                Ok(()) => registry.await_specs(namespace, name).await,
+                Err(_) => Vec::new(),
+            }
         }
         None => Vec::new(),
     };

@@ -26,6 +26,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use remuster_core::model::cost::Costs;
+use remuster_core::model::trace::Trace;
 use remuster_formats::FILE_BYTES_MAX;
 use remuster_formats::job::Target;
 use remuster_protocol::accept::Bounded;
@@ -37,7 +38,7 @@ use crate::dashboard::Dashboard;
 use crate::webhook::{self, Address};
 use remuster_controller::questions::Question;
 use remuster_controller::server::Handle;
-use remuster_controller::server::api::{CostOptions, NodeState, Queues, Refusal};
+use remuster_controller::server::api::{CostOptions, NodeState, Queues, Refusal, TraceOptions};
 use remuster_controller::server::cluster::{Registry, Right};
 
 const CONNECTIONS_MAX: u32 = 4096;
@@ -124,6 +125,7 @@ impl Api {
             .route("/v1/jobs/{job}/{command}", post(jobs::command))
             .route("/v1/queues", get(queues).put(admin::set_queues))
             .route("/v1/costs", get(costs))
+            .route("/v1/trace", get(trace))
             .route("/v1/nodes", get(nodes))
             .route("/v1/nodes/{node}/{command}", post(admin::set_node_health))
             .route("/v1/events", get(streams::events))
@@ -254,6 +256,16 @@ async fn costs(
     who.require(Right::SeeNodes).await?;
     let costs = api.read_within(None, move |database| database.costs(options.since_ms)).await?;
     Ok(Json(who.visible_costs(costs).await))
+}
+
+async fn trace(
+    State(api): Shared,
+    Extension(who): Extension<Caller>,
+    Options(TraceOptions { since_ms, repair_ms }): Options<TraceOptions>,
+) -> Result<Json<Trace>, Refused> {
+    who.require(Right::SeeNodes).await?;
+    let (now, repair) = (remuster_controller::wall_clock(), Duration::from_millis(repair_ms));
+    Ok(Json(api.read_within(None, move |database| database.trace(since_ms, now, repair)).await?))
 }
 
 /// Extracts a request's query, and reports its errors in the API's usual form.

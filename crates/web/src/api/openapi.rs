@@ -4,6 +4,7 @@ use remuster_controller::questions::Saved;
 use remuster_core::model::cost::Costs;
 use remuster_core::model::live::{Stacks, Status};
 use remuster_core::model::record::{Report, Summary};
+use remuster_core::model::trace::Trace;
 use remuster_store::log::Line;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -11,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use remuster_controller::server::api::{
     CostOptions, Event, Explanation, LogOptions, NodeState, Page, QuarantineOptions, Queues,
-    Refusal, ReportOptions, Scale, SubmitOptions, Submitted,
+    Refusal, ReportOptions, Scale, SubmitOptions, Submitted, TraceOptions,
 };
 
 const JSON: &str = "application/json";
@@ -91,6 +92,8 @@ pub(super) fn document() -> Value {
     api.add::<Summary>("delete /v1/jobs/{job}", "remove", "Delete an ended job and its logs", JSON);
     let costs = "What faults have cost, by node, queue and cause";
     add_query::<CostOptions>(api.add::<Costs>("get /v1/costs", "costs", costs, JSON));
+    let trace = "The faults of nodes over time, to replay in a simulation";
+    add_query::<TraceOptions>(api.add::<Trace>("get /v1/trace", "trace", trace, JSON));
     api.add::<Explanation>("get /v1/jobs/{job}/explain", "explain", "Why a job waits", JSON);
     api.add::<Status>("get /v1/jobs/{job}/status", "status", "A running job, rank by rank", JSON);
     api.add::<Vec<Stacks>>("get /v1/jobs/{job}/stacks", "stacks", "Where its ranks are", JSON);

@@ -54,7 +54,7 @@ fn table(by: &str, unnamed: &str, list: &[NamedCost]) -> Markup {
         @for NamedCost { name, cost } in list.iter().take(PAGE_ROWS as usize) { tr data-key=(name.as_deref().unwrap_or_default()) {
             th scope="row" { @match name {
                 Some(node) if by == "node" => a.row href=(route("nodes", &[("node", node)])) { (node) },
-                Some(name) => (name),
+                Some(name) => span { (name) },
                 None => span.muted { (unnamed) },
             } }
             td.wide { .gauge { (parts::stack([("down", cost.lost_gpu_ms())], most)) (gpu_time(cost.lost_gpu_ms())) } }

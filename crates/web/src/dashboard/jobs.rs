@@ -106,7 +106,7 @@ fn row(Report { job, incidents, goodput, .. }: &Report, now: Time) -> Markup {
             td { @if job.downtime_ms > 0 { (span(job.downtime_ms)) } }
             td.wide { @if let Some(latest) = incidents.last() { (parts::headline(latest, 80)) } }
             td { (job.world_size) }
-            td { (job.queue.as_deref().unwrap_or_default()) }
+            td.name { span { (job.queue.as_deref().unwrap_or_default()) } }
             td { (parts::moment(job.created_at_ms)) }
             td { @if let Some(until) = until { (Span(until - job.created_at_ms)) } }
         }

@@ -62,6 +62,7 @@ pub fn standing(job: &Summary) -> Markup {
     match job.service.as_ref().map(|service| service.state) {
         Some(state @ State::Healthy) => pill("good", state),
         Some(state @ (State::Degraded | State::Redeploying)) => pill("warn", state),
+        Some(state @ State::Starting) if job.attempts > 0 => pill(tone(job.phase), state),
         Some(state @ State::Failed) => pill("bad", state),
         _ => pill(tone(job.phase), job.phase_word()),
     }

@@ -60,7 +60,7 @@ fn row(queue: &QueueView, offered: &Resources) -> Markup {
     html! { tr data-key=(queue.path) {
         th scope="row" {
             @if queue.leaf { a.row href=(route("queues", &[("queue", &queue.path)])) { (queue.path) } }
-            @else { (queue.path) }
+            @else { span { (queue.path) } }
             @if queue.draining { " " (parts::pill("warn", "draining")) }
         }
         td { (queue.running) }
@@ -108,8 +108,8 @@ fn waiting(view: &View<'_>, query: &Query) -> Page {
     let rows = html! {
         @for (job, holdup) in jobs.iter().map(|job| &job.summary).zip(holdups) { tr data-key=(job.uid) {
             th scope="row" { (parts::job_link(job)) }
-            td { (job.queue.as_deref().unwrap_or_default()) }
-            td { (job.user.as_deref().unwrap_or_default()) }
+            td.name { span { (job.queue.as_deref().unwrap_or_default()) } }
+            td.name { span { (job.user.as_deref().unwrap_or_default()) } }
             td { (Span(view.now - job.created_at_ms)) }
             td.wide { (parts::holdup(&holdup)) }
         } }

@@ -284,7 +284,7 @@ impl Backlog {
         let why = self.failure.clone().unwrap_or(format!("{failed} of its {total} tasks failed"));
         Some(Err(match total - succeeded - failed {
             0 => why,
-            left => format!("{why}, and {left} did not run"),
+            left => format!("{why}, and {} did not run", crate::wording::counted(left, "task")),
         }))
     }
 

@@ -261,8 +261,7 @@ impl OutageTracker {
             incident.action = if has_failed { Action::Fail } else { Action::None };
             incident.strategy = incident.strategy.filter(|_| incident.steps_lost.is_some());
         });
-        cx.journal.abandon_phase(number, cx.now);
-        cx.journal.close(number);
+        cx.journal.close_unrecovered(number, cx.now);
         self.current = None;
     }
 

@@ -107,6 +107,7 @@ impl Member {
     pub fn gpus(&self) -> u32 {
         let profile = &self.status.profile;
         match profile.wrapper.is_some() && profile.torchrun() == 0 {
+            _ if !profile.has_gpus => 0,
             true => profile.devices.len() as u32,
             false => self.devices().count() as u32,
         }

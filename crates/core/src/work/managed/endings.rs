@@ -127,6 +127,8 @@ impl Managed {
         cx.journal.update(number, |incident| incident.action = action);
         if matches!(action, Action::Resume | Action::Restart) {
             cx.journal.end_downtime(number, cx.now);
+        } else if cx.journal.phase(number).is_some() {
+            cx.journal.close_unrecovered(number, cx.now);
         }
         if action == Action::Resume {
             cx.budget.refill_pods(|_| true);

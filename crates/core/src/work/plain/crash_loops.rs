@@ -1,46 +1,84 @@
-//! Containers that their own pod restarts, as with `restartPolicy: OnFailure`.
+//! Containers that their own pod restarts, as with `restartPolicy: OnFailure`. The job pays no retry for them.
 
-use std::collections::BTreeMap;
-
-use crate::diagnosis::Finding;
+use crate::WorkContext;
+use crate::diagnosis::diagnose_pod;
 use crate::model::id::PodSerial;
 use crate::model::placement::ReplicaId;
 use crate::model::pod::{PodPhase, PodStatus};
-use crate::model::record::{Action, Incident};
+use crate::model::record::{Action, Class, Incident};
 use crate::pods::{LivePod, Pods};
-use crate::{Time, WorkContext};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct CrashLoops {
-    /// Since when each running pod has not been ready. A backend tells of a crash only with the restart.
-    unready_since: BTreeMap<PodSerial, Time>,
+    /// The pods that are waiting to restart a container, each with the number of its incident.
+    open: Vec<(PodSerial, u32)>,
 }
 
 impl CrashLoops {
-    /// Takes in a pod's status. If a container has been restarted, it returns since when that had been down.
-    pub fn observe(&mut self, now: Time, before: &LivePod, status: &PodStatus) -> Option<Time> {
+    /// Takes in the status of a pod that was `before`.
+    pub fn observe(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        pods: &Pods,
+        replica_id: ReplicaId,
+        before: &LivePod,
+        status: &PodStatus,
+    ) {
         let has_restarted = status.restarts > before.restarts;
-        let since = self.unready_since.remove(&before.serial).unwrap_or(now);
-        if status.phase == PodPhase::Running && !status.ready {
-            self.unready_since.insert(before.serial, if has_restarted { now } else { since });
+        let is_running = status.phase == PodPhase::Running;
+        let has_failed = is_running && !before.stopping && !status.failures.is_empty();
+        let known = self.open.iter().position(|&(serial, _)| serial == before.serial);
+        let over = match known {
+            Some(_) if is_running && !has_restarted => return,
+            Some(position) => Some(self.open.remove(position).1),
+            // A container that is restarted at once may never be seen waiting.
+            None if has_restarted && has_failed => {
+                Some(open_incident(cx, pods, replica_id, status, before.restarts))
+            }
+            None => None,
+        };
+        if let Some(number) = over {
+            cx.journal.end_downtime(number, cx.now);
+            cx.journal.close(number);
+            cx.save();
         }
-        has_restarted.then_some(since)
+        if has_failed && status.waiting.is_some() {
+            let number = open_incident(cx, pods, replica_id, status, status.restarts);
+            self.open.push((before.serial, number));
+            cx.save();
+        }
+    }
+
+    pub fn handle_ended(&mut self, cx: &mut WorkContext<'_>) {
+        for (_, number) in std::mem::take(&mut self.open) {
+            cx.journal.end_downtime(number, cx.now);
+            cx.journal.close(number);
+        }
     }
 }
 
-/// Records a restart that the pod has made by itself, and for which the job pays no retry.
-pub(super) fn record_restart(
+fn open_incident(
     cx: &mut WorkContext<'_>,
     pods: &Pods,
     replica_id: ReplicaId,
-    finding: Finding,
-) {
+    status: &PodStatus,
+    earlier_restarts: u32,
+) -> u32 {
+    let mut finding = diagnose_pod(status, cx.now - status.at);
+    // What fails again and again in one pod would do so on any node.
+    if earlier_restarts > 0 && finding.class == Class::Transient {
+        finding.class = Class::User;
+    }
     let incident = pods.draft_incident(cx, replica_id, finding);
     cx.notice(incident.headline());
     let since = incident.at_ms;
     let number = cx.journal.open(Incident { action: Action::Restart, ..incident });
     cx.journal.begin_downtime(number, since);
-    cx.journal.end_downtime(number, cx.now);
-    cx.journal.close(number);
-    cx.save();
+    number
+}
+
+stored! {
+    struct CrashLoops {
+        "open" => open: Vec<(PodSerial, u32)>,
+    }
 }

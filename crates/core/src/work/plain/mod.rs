@@ -99,6 +99,7 @@ impl PlainPods {
             };
             pods.set_outcome(cx, replica_id, Some(outcome));
         }
+        self.crash_loops.observe(cx, pods, replica_id, before, status);
         if before.stopping {
             return;
         }
@@ -106,7 +107,6 @@ impl PlainPods {
         let restarts_max = pods.manifest().tasks[replica_id.task as usize].restarts_max;
         let has_used_restarts =
             restarts_max.is_some_and(|max| before.restarts < max && max <= status.restarts);
-        let down_since = self.crash_loops.observe(cx.now, before, status);
         let event = match (status.phase, &status.departure) {
             (PodPhase::Succeeded, _) => return self.check_task(cx, pods, replica_id),
             (PodPhase::Gone, Some(departure)) => {
@@ -117,18 +117,17 @@ impl PlainPods {
                 PodEvent { payer: Payer::Nobody, ..PodEvent::failure(replica_id, status, ago) }
             }
             (PodPhase::Failed, _) => PodEvent::failure(replica_id, status, ago),
+            _ if !has_used_restarts => return,
             _ => {
-                let Some(since) = down_since else { return };
-                let finding = diagnose_pod(status, cx.now - since);
+                let finding = diagnose_pod(status, ago);
                 let evidence =
                     format!("restarted {} times; last, {}", status.restarts, finding.evidence);
-                let too_often = Finding { evidence, ..finding.clone() };
-                let event = PodEvent::new(Event::TaskFailed, replica_id, too_often);
-                match has_used_restarts && event.rule(pods.manifest()).is_some() {
-                    true => event,
-                    false if status.failures.is_empty() => return,
-                    false => return crash_loops::record_restart(cx, pods, replica_id, finding),
+                let event =
+                    PodEvent::new(Event::TaskFailed, replica_id, Finding { evidence, ..finding });
+                if event.rule(pods.manifest()).is_none() {
+                    return;
                 }
+                event
             }
         };
         self.handle_event(cx, pods, event);
@@ -318,13 +317,18 @@ impl PlainPods {
         let is_fatal =
             |open: &OpenIncident| cx.journal.get(open.number).is_some_and(|i| i.action == Fail);
         let mut is_explained = phase != Phase::Failed || self.open.iter().any(is_fatal);
+        self.crash_loops.handle_ended(cx);
         for OpenIncident { number, .. } in std::mem::take(&mut self.open) {
+            let was_restarting = cx.journal.get(number).is_some_and(record::Incident::is_open);
             cx.journal.update(number, |incident| match incident.action {
                 None if !std::mem::replace(&mut is_explained, true) => incident.action = Fail,
                 Restart => incident.action = None,
                 _ => {}
             });
-            cx.journal.close(number);
+            match was_restarting {
+                true => cx.journal.close_unrecovered(number, cx.now),
+                false => cx.journal.close(number),
+            }
         }
     }
 
@@ -360,7 +364,8 @@ stored! {
     struct PlainPods {
         "open" => open: VecDeque<OpenIncident>,
         "losses" => losses: Losses,
-    } except { crash_loops }
+        #[serde(default)] "crash_loops" => crash_loops: CrashLoops,
+    }
 }
 
 stored! {

@@ -123,28 +123,48 @@ impl Outages {
                 });
             }
             // The pod's replacement has failed too.
-            (None, Some(_)) if is_first => return cx.notice(headline),
-            (None, Some(_)) => return,
-            (None, None) => {
-                charge(cx, &fresh);
-                self.open.push(Outage {
-                    incident: cx.journal.open(fresh),
-                    weight: fault.weight,
-                    subject: fault.subject.clone(),
-                    replica_ids: vec![replica_id],
-                    noticed_at: cx.now,
-                    stopped_at: None,
-                });
+            (None, Some(of_replica)) if is_first => {
+                let earlier = &mut self.open[of_replica];
+                let class = cx.journal.get(earlier.incident).map(|incident| incident.class);
+                if fresh.class != Class::User || class == Some(Class::User) {
+                    return cx.notice(headline);
+                }
+                // From here on it is the program that keeps the replica down, and not the first fault.
+                earlier.replica_ids.retain(|&own| own != replica_id);
+                let follows = Some(earlier.incident);
+                self.begin(cx, replica_id, fault, Incident { follows, ..fresh });
             }
+            (None, Some(_)) => return,
+            (None, None) => self.begin(cx, replica_id, fault, fresh),
         }
         if !fault.awaits_end() {
             cx.notice(headline);
         }
     }
 
+    fn begin(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        replica_id: ReplicaId,
+        fault: &Fault,
+        incident: Incident,
+    ) {
+        charge(cx, &incident);
+        self.open.push(Outage {
+            incident: cx.journal.open(incident),
+            weight: fault.weight,
+            subject: fault.subject.clone(),
+            replica_ids: vec![replica_id],
+            noticed_at: cx.now,
+            stopped_at: None,
+        });
+    }
+
     /// Notes that the replica's faulty pod has gone.
     pub fn note_stopped(&mut self, now: Time, replica_id: ReplicaId) {
-        for outage in self.open.iter_mut().filter(|outage| outage.replica_ids[0] == replica_id) {
+        for outage in
+            self.open.iter_mut().filter(|outage| outage.replica_ids.first() == Some(&replica_id))
+        {
             outage.stopped_at.get_or_insert(now);
         }
     }
@@ -156,7 +176,7 @@ impl Outages {
         {
             let number = self.open.remove(position).incident;
             cx.journal.update(number, |incident| incident.action = Action::Fail);
-            cx.journal.close(number);
+            cx.journal.close_unrecovered(number, cx.now);
         }
     }
 
@@ -207,7 +227,10 @@ impl Outages {
             });
             let stays_open = !is_over && state != State::Stopped;
             if !stays_open {
-                cx.journal.close(number);
+                match state {
+                    State::Stopped => cx.journal.close_unrecovered(number, cx.now),
+                    _ => cx.journal.close(number),
+                }
                 cx.save();
             }
             stays_open

@@ -130,3 +130,18 @@ fn a_long_line_is_tried_once() {
     assert_eq!(rig.scheduler.lines.lines.keys().len(), 1);
     assert_eq!(rig.end("a7"), "+a50");
 }
+
+#[test]
+fn a_gang_that_lacks_only_a_quarantined_gpu_may_yet_fit() {
+    let mut rig = Rig::new(Config::default(), &[]);
+    rig.send([Update::Node(Node { withheld_gpus: 1, ..node("x", 3, "r") })]);
+    rig.submit([job("whole", 1, 4), job("two", 2, 2), job("huge", 1, 5)]);
+    for name in ["whole", "two"] {
+        let why = rig.why(name);
+        assert_eq!(
+            (why.never, &*why.cause),
+            (false, "it does not fit while a GPU of x is quarantined")
+        );
+    }
+    assert!(rig.why("huge").never);
+}
