@@ -25,6 +25,7 @@ pub struct Which {
     pub server: Server,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a command has only one")]
 pub enum Source {
     /// The home and its database, which is `None` until the home has had a job.
     Home(Home, Option<Database>),
