@@ -126,7 +126,7 @@ def soak(site: Site, seconds: float, seed: int) -> Iterator[str]:
     site.launch()
     reference, usage = Reference(site, seconds * 1.1 + 60), Usage(site)
     trainings = [Training(site, name, reference, name == "api") for name in ("api", "plain")]
-    trainings += [Framework(site, name, reference.steps // 2) for name in ("trainer", "sharded")]
+    trainings += [Framework(site, name, reference.steps) for name in ("trainer", "sharded")]
     batches, short, serving = Batches(site), ShortJobs(site), Serving(site)
     works: list[Work] = [*trainings, batches, short, serving]
     until(lambda: serving.is_healthy() and all(own.progress() for own in trainings), "the start")
