@@ -34,6 +34,15 @@ def save(number):
     torch.save(model.state_dict(), "draft.tmp")
     os.replace("draft.tmp", "last.pt")
 """
+# `result()` could return before the future's earlier callbacks have run, and so before the save is seen.
+IN_BACKGROUND = """
+import threading
+def save(number):
+    done = threading.Event()
+    future = dcp.async_save(model.state_dict(), checkpoint_id=f"s{number}")
+    future.add_done_callback(lambda _: done.set())
+    done.wait()
+"""
 # How a script saves, where that leaves its second checkpoint, and how it would resume.
 FORMATS = {
     "torch": (RENAMED, "last.pt", "model.load_state_dict(torch.load(open('last.pt', 'rb')))"),
@@ -43,8 +52,7 @@ FORMATS = {
         "safetensors.safe_open('20.safetensors', 'pt').get_tensor('bias')",
     ),
     "distributed": (
-        DCP
-        + "save = lambda n: dcp.async_save(model.state_dict(), checkpoint_id=f's{n}').result()\n",
+        DCP + IN_BACKGROUND,
         "s20",
         "dcp.load(model.state_dict(), storage_reader=dcp.FileSystemReader('s20'))",
     ),

@@ -11,7 +11,7 @@ PartitionName=high Nodes=ALL PriorityTier=9
 """
 PROLOG = """\
 #!/bin/sh
-! [ -e "$SLURM_JOB_WORK_DIR/$SLURMD_NODENAME.prolog" ]
+! mv "$SLURM_JOB_WORK_DIR/fail-prolog" "$SLURM_JOB_WORK_DIR/$SLURMD_NODENAME.failed"
 """
 
 

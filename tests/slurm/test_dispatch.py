@@ -191,9 +191,12 @@ def test_an_allocation_in_which_the_job_cannot_begin_is_free(site):
 
 
 def test_a_prolog_that_fails_is_no_cancellation(site):
-    (site / "node1.prolog").touch()
+    # It fails once, on whichever node Slurm picks first.
+    (site / "fail-prolog").touch()
     job = site.batch(["echo $REMUSTER_NODE"], *SLURM).wait()
-    assert (job.stdout, "could not begin" in job.stderr) == ("node2\n", True)
+    (failed,) = site.path.glob("*.failed")
+    assert job.stdout.strip() in {"node1", "node2", "node3", "node4"} - {failed.stem}
+    assert "could not begin" in job.stderr
 
 
 def test_training_is_saved_at_preemption_and_at_the_time_limit_and_ends_exact(trainer, slurm):

@@ -105,9 +105,19 @@ impl Allocation {
     pub fn end_if_script_is_lost() {
         let is_batch = env::var_os("ENVIRONMENT").is_some_and(|kind| kind == "BATCH");
         let Some(own) = Allocation::find().filter(|_| is_batch) else { return };
-        let Some(entry) = Queue::read().ok().and_then(|queue| queue.get(own.id).cloned()) else {
-            return;
-        };
+        // Nobody else is left to do this, and slurmctld is often busy just after it has lost a node.
+        let deadline = Instant::now() + PATIENCE;
+        while let Err(error) = own.try_to_end() {
+            tracing::warn!(%error, "could not end the allocation");
+            if !error.is_transient || Instant::now() > deadline {
+                break;
+            }
+            std::thread::sleep(ASK_EVERY);
+        }
+    }
+
+    fn try_to_end(&self) -> Result<(), commands::Error> {
+        let Some(entry) = Queue::read()?.get(self.id).cloned() else { return Ok(()) };
         let is_removed =
             host_list::expand(&entry.nodes).is_ok_and(|all| !all.contains(&entry.batch_host));
         // Slurm takes minutes to notice that a node has died.
@@ -120,8 +130,9 @@ impl Allocation {
             })
         };
         if is_removed || is_silent() {
-            let _ = commands::call(commands::command("scancel").arg(own.id.to_string()));
+            commands::call(commands::command("scancel").arg(self.id.to_string()))?;
         }
+        Ok(())
     }
 
     pub fn find() -> Option<Allocation> {
