@@ -101,7 +101,9 @@ def test_the_schema_is_the_published_one(site):
 
 @pytest.mark.parametrize("page", ["job-files.md", "queues.md"])
 def test_the_example_in_the_manual_is_clean(site, page):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/reference" / page).read_text(), re.DOTALL
+    )
     result = site.call("check", "-", input=example)
     assert (result.returncode, result.stderr) == (0, "")
 

@@ -76,8 +76,8 @@ def test_binary_output_passes_unchanged(site):
 
 
 def test_a_ranks_control_characters_do_not_reach_the_report(site):
-    site.run("--max-restarts", 0, site.script("raise ValueError('\\x1b[2Jgone')"), code=1)
-    assert "ValueError: \\u{1b}[2Jgone" in site.call("report").stdout
+    site.run("--max-restarts", 0, site.script("raise ValueError('\\x1b[2Jgone\\a')"), code=1)
+    assert "ValueError: gone\\u{7}" in site.call("report").stdout
 
 
 def test_on_a_terminal_ranks_have_one_too(site):

@@ -151,13 +151,13 @@ def test_every_route_is_described_answers_as_described_and_needs_a_token(server)
             assert server.ask(path, body, token, method)[0] == 401, path
         if name != "events":
             status, answer = server.ask(path, body, method=method)
-            # Only a server on Kubernetes takes queues, and plain pods have no ranks to ask.
-            is_refused = name in ("setQueues", "stacks", "checkpoint") and status == 409
+            # Only a server on Kubernetes takes queues, plain pods have no ranks to ask, and the job is alive.
+            is_refused = name in ("setQueues", "stacks", "checkpoint", "remove") and status == 409
             described = "default" if is_refused else str(status)
             ((media, content),) = operation["responses"][described]["content"].items()
             answer = json.loads(answer.splitlines()[0]) if "ndjson" in media else answer
             jsonschema.validate(answer, {**content["schema"], "components": api["components"]})
-    assert len(routes) == 22
+    assert len(routes) == 25
 
 
 def test_events_and_metrics_tell_of_a_job(server):

@@ -281,7 +281,8 @@ def test_a_stage_that_has_worked_is_tried_until_it_works_again(site):
         service.kill("a-0")
         service.job.until(lambda: len(site.lines("s-a-0.runs")) >= 3)
         (site / "broken").unlink()
-        service.reach("healthy", faults=1)
+        # The kill, and all the tries that failed.
+        service.reach("healthy", faults=2)
 
 
 def test_an_instance_that_never_listens_is_given_up(site):

@@ -42,7 +42,7 @@ pub fn manual(root: &Command) -> Result<ExitCode> {
             .into(),
         "success, 1 for a job or a check that failed, 2 for bad input, and 128+n after signal n.\n"
             .into(),
-        "Every command takes `-v`, which [logs what remuster decides](history.md#remusters-own-log).\n".into(),
+        "Every command takes `-v`, which [logs what remuster decides](../guides/troubleshooting.md#see-why-remuster-decided-as-it-did).\n".into(),
         "| Command | Does |\n|---|---|".into(),
     ];
     lines.extend(subcommands(&root).map(|own| {

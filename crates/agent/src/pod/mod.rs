@@ -143,13 +143,20 @@ pub async fn run(config: Config, listener: UnixListener) -> io::Result<()> {
     };
     pod.close().await;
     // A server that has been sent the result may be unable to store it too, and then be stopped.
-    let mut stored = pod.publish(phase);
-    while stored.is_err() && !pod.config.tied {
-        if let Ok(Some(Message::Forget)) = timeout(STORE_EVERY, heard.recv()).await {
-            let _ = fs::remove_file(&pod.config.record);
-            return Ok(());
+    if pod.publish(phase).is_err() && !pod.config.tied {
+        // One more wait follows the store, which may have crossed the server's removal of the record.
+        let mut is_stored = false;
+        loop {
+            let forgotten =
+                async { while !matches!(heard.recv().await, Some(Message::Forget) | None) {} };
+            if timeout(STORE_EVERY, forgotten).await.is_ok() {
+                let _ = fs::remove_file(&pod.config.record);
+                return Ok(());
+            } else if is_stored {
+                return Ok(());
+            }
+            is_stored = pod.store(&pod.status.borrow()).is_ok();
         }
-        stored = pod.store(&pod.status.borrow());
     }
     let delivered =
         async { while !matches!(heard.recv().await, Some(Message::Delivered) | None) {} };

@@ -54,7 +54,9 @@ impl Paths {
 }
 
 fn add_query<Query: JsonSchema>(operation: &mut Value) {
-    let schema = schemars::schema_for!(Query);
+    // A parameter has nowhere to keep the definitions that it would refer to.
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
+    let schema = settings.into_generator().into_root_schema_for::<Query>();
     let properties = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
     let parameters =
         properties.map(|(name, schema)| json!({"name": name, "in": "query", "schema": schema}));
