@@ -22,7 +22,7 @@ CREATE INDEX losses_by_node ON losses (node, at);
 
 CREATE VIEW incident_losses AS
 SELECT record ->> 'at_ms' AS at, job, number, place.value AS node, place.key = 0,
-       coalesce((SELECT iif(json_valid(summary), summary ->> 'queue') FROM jobs WHERE uid = job), ''),
+       coalesce((SELECT iif(json_valid(summary), summary ->> 'queue', NULL) FROM jobs WHERE uid = job), ''),
        record ->> 'kind',
        -- A task that asks to be tried again says nothing about its node.
        iif(record ->> 'task' IS NOT NULL AND record ->> 'kind' = 'exit' AND record ->> 'class' = 'transient',
