@@ -19,7 +19,8 @@ from browser import link_in, page_of
 JOBS, INCIDENTS_EACH, NODES, QUEUES, DAYS = 100_000, 10, 1000, 100, 365
 DAY_MS = 86_400_000
 ROUNDS = 5
-DIES_ONCE = '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || kill -9 $$'
+# As under torchrun, `$$` in an argument stands for one dollar sign.
+DIES_ONCE = '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || kill -9 $$$$'
 
 
 def fill(path: Path) -> None:
@@ -72,6 +73,7 @@ def main() -> None:
         path = Path(home, "remuster.db")
         fill(path)
         counted = sum(row["incidents"] for row in json.loads(call("nodes", "--cost", "--json")))
+        assert counted > JOBS * INCIDENTS_EACH
         print(f"{counted} incidents in {path.stat().st_size >> 20} MiB")
         by_hand = (
             """SELECT record ->> 'node', sum(record ->> 'lost_gpu_ms') FROM incidents GROUP BY 1"""
