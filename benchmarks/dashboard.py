@@ -103,7 +103,7 @@ def picture(file: str) -> None:
                     subprocess.run(
                         ["remuster", "inject", "pretrain", *fault.split()], env=env, check=True
                     )
-            with open_tab(browser.link_in(run.output()) or "") as tab:
+            with open_tab(browser.link_in(Path(name, "output").read_text()) or "") as tab:
                 tab.go("jobs/pretrain", "lost n1")
                 tab.page.screenshot(path=file)
         finally:
