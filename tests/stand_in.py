@@ -72,6 +72,7 @@ class Call(Work):
         self.addresses = addresses(arguments)
         self.deadline = time.monotonic() + backend.timeout.total_seconds()
         self.done, self.outcome = threading.Event(), torch.futures.Future()
+        self.released = threading.Lock()
         self.spin_lock = ctypes.c_int()
         libc.pthread_spin_init(ctypes.byref(self.spin_lock), 0)
         libc.pthread_spin_lock(ctypes.byref(self.spin_lock))
@@ -95,7 +96,8 @@ class Call(Work):
         self.release()
 
     def release(self):
-        if not self.done.is_set():
+        # An abort and the call's own end may come at once.
+        if self.released.acquire(blocking=False):
             self.done.set()
             pending.remove(self)
             libc.pthread_spin_unlock(ctypes.byref(self.spin_lock))

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
-from rig import parent, pick
-from training_rig import DIE, SAVING
+from rig import ROOT, parent, pick
+from training_rig import DIE, SAVING, install
 
 THREE = ("--nproc-per-node", 3)
 TRANSIENT = "raise remuster.TransientError('the link flapped')"
@@ -54,6 +55,30 @@ def test_no_garbage_from_an_asynchronous_collective_is_ever_trained_on(trainer, 
     assert trainer.incidents("rank") == [1, 2, 0]
     live = ["recover-in-place", "retry", "recover-in-place"]
     assert (trainer.incidents("strategy") == live) == in_process
+
+
+def test_an_abort_from_another_thread_never_crashes_a_rank_in_mid_collective(site):
+    install(site)
+    site.env["PYTHONPATH"] += f":{ROOT / 'tests'}"
+    site.env |= {"RANK": "0", "TORCHELASTIC_RESTART_COUNT": "0", "OMP_NUM_THREADS": "1"}
+    script = """
+        import contextlib, gc, threading, torch, stand_in
+        from remuster._training.group import Group
+        from remuster._training.link import Orders
+        gc.freeze()
+        for number in range(500):
+            group = Group(Orders(), stand_in.NAME, None)
+            group.form(True, [])
+            threading.Timer(number % 20 / 10_000, group.abort).start()
+            with contextlib.suppress(RuntimeError, KeyError, ValueError):
+                while not group.aborted:
+                    torch.distributed.all_reduce(torch.ones(8))
+            group.close()
+        # The stand-in's abandoned threads would not survive the interpreter's shutdown.
+        os._exit(0)
+    """
+    done = site.call(site.script(script), program=sys.executable)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_collective_that_times_out_is_retried(trainer):

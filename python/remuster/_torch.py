@@ -29,6 +29,7 @@ _NEEDED = [
     "distributed.distributed_c10d._world.pg_map",
     "distributed.distributed_c10d._world.group_count",
     "distributed.ProcessGroup._get_backend",
+    "distributed.ProcessGroup.abort",
     "distributed.Reducer._push_all_rebuilt_params",
     "distributed.Reducer._rebuild_buckets",
     "distributed.Reducer.prepare_for_backward",
@@ -124,6 +125,7 @@ def reset_group_names() -> None:
 
 
 def abort_process_groups() -> None:
+    """Abort all groups and forget them. A thread that is in one of their collectives would crash."""
     c10d._abort_process_group()
 
 

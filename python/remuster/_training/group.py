@@ -73,6 +73,7 @@ class Group:
         self._collectives = itertools.count()
         self._lock = threading.RLock()
         self._sockets: set[int] = set()
+        self._aborted_groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._find_new: Callable[[], set[int]] = set
         self._building = threading.Event()
         self._excepthook = sys.excepthook
@@ -251,8 +252,18 @@ class Group:
                     _with_socket(inode, fd, lambda found: found.shutdown(socket.SHUT_RDWR))
             for resource in self.resources:
                 getattr(resource, "abort", lambda: None)()
-            if self.asynchronous and dist.is_initialized():
-                _torch.abort_process_groups()
+            if self.asynchronous:
+                self._abort_communicators()
+
+    def _abort_communicators(self) -> None:
+        """Each gets a thread, since one communicator's abort can wait for another's."""
+        groups = [group for group in _torch.process_groups() if group not in self._aborted_groups]
+        self._aborted_groups.update(groups)
+        threads = [threading.Thread(target=own.abort, name="remuster-abort") for own in groups]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def check(self) -> None:
         """Raise unless all collectives so far have really run.
@@ -266,6 +277,7 @@ class Group:
             raise Interrupted
 
     def close(self) -> None:
+        """Only the thread that calls the collectives may call this."""
         self.abort()
         with self._lock:
             resources, self.resources, self._closed = self.resources, [], True
@@ -273,7 +285,7 @@ class Group:
             resources.pop().close()
         if dist.is_initialized():
             groups = weakref.WeakSet(_torch.process_groups())
-            dist.destroy_process_group()
+            (_torch.abort_process_groups if self.asynchronous else dist.destroy_process_group)()
             # A DataLoader's worker would crash if it were the one to collect a group.
             if groups:
                 gc.collect()

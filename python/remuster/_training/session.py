@@ -120,9 +120,12 @@ class Session:
             self._link.before_dying = self._saver.finish_files
         try:
             yield
-        except RecoveryError as error:
-            if error.is_final:
+        except Exception as error:
+            if _is_final(error):
                 _rank.report_error(error, final=True)
+            # A rank that leaves instead of parking is ended before Python could print why.
+            if Process.orders.halted:
+                traceback.print_exception(type(error), error, error.__traceback__)
             raise
         finally:
             self._saver.finish()
