@@ -123,6 +123,7 @@ impl Gang {
 
     /// Takes in that no process of this launcher is left.
     pub(crate) fn handle_launcher_gone(&mut self, cx: &mut WorkContext<'_>, launcher: &str) {
+        self.dropped.remove(launcher);
         let mut members = self.group.members.iter();
         let found = members.find(|(_, member)| member.status.profile.launcher == launcher);
         if let Some((id, incarnation)) = found.map(|(id, m)| (id.clone(), m.status.incarnation)) {
@@ -206,7 +207,9 @@ impl Gang {
             idle.filter_map(|(id, m)| Some((id.clone(), selection::objection(m, cx)?))).collect();
         let drop =
             |(id, objection)| Some((self.group.remove(&id)?.status.profile.launcher, objection));
-        unfit.into_iter().filter_map(drop).collect()
+        let dropped: Vec<_> = unfit.into_iter().filter_map(drop).collect();
+        self.dropped.extend(dropped.iter().map(|(launcher, _)| launcher.clone()));
+        dropped
     }
 
     /// Whether a member runs nothing, and no order is on its way that would start something.

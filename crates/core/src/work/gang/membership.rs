@@ -77,6 +77,9 @@ impl Gang {
         {
             return let_go(cx, &status, signal);
         }
+        if self.dropped.contains(&status.profile.launcher) && status.interrupt.is_none() {
+            return false;
+        }
         let news = match self.group.members.get_mut(&id) {
             Some(member) => member.update(cx.now, status),
             None => {
@@ -87,7 +90,9 @@ impl Gang {
                     let notice = format!("{name} has joined, so the job has a node to spare");
                     cx.notice(notice);
                 }
-                self.group.members.insert(id.clone(), Member::new(cx.now, status));
+                let mut member = Member::new(cx.now, status);
+                member.is_avoided = self.avoided.contains_key(member.name());
+                self.group.members.insert(id.clone(), member);
                 // While the first nodes stream in, the periodic review stores them in batches.
                 self.unsaved = true;
                 true

@@ -39,7 +39,7 @@ mod wrapped;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::attempt::AttemptTracker;
@@ -134,6 +134,8 @@ pub struct Gang {
     checkpoint_outcome: Option<Result<u64, String>>,
     cancelled_by: Option<String>,
     avoided: BTreeMap<String, Time>,
+    /// The unfit launchers whose pods are being deleted. Their agents go on reporting until then.
+    dropped: BTreeSet<String>,
     /// Why the job fails, if this gang exists only to save the snapshot of one that has lost its controller.
     rescue: Option<String>,
     /// The nodes of its allocation that are known never to join, each with the reason.
@@ -177,6 +179,7 @@ impl Gang {
             checkpoint_outcome: None,
             cancelled_by: None,
             avoided: BTreeMap::new(),
+            dropped: BTreeSet::new(),
             rescue: None,
             absent: BTreeMap::new(),
             wants_cold_start: false,
@@ -592,6 +595,7 @@ stored! {
         "cancelled_by" => cancelled_by: Option<String>,
         "rescue" => rescue: Option<String>,
         #[serde(default)] "avoided" => avoided: BTreeMap<String, Time>,
+        #[serde(default)] "dropped" => dropped: BTreeSet<String>,
         "held" => held: bool,
     } except { deferred_news, unsaved, shortage_shown, extensions, silent, node_tests, checkpoint_outcome }
 }

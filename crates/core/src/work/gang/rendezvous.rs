@@ -165,6 +165,11 @@ impl Gang {
 
     /// Begins the next generation on `chosen`. With `live`, the ranks that are parked there stay alive.
     pub(super) fn launch(&mut self, cx: &mut WorkContext<'_>, chosen: &[NodeId], live: bool) {
+        let is_avoided = |id: &NodeId| self.avoided.contains_key(self.group.members[id].name());
+        debug_assert!(
+            !chosen.iter().any(is_avoided),
+            "ranks start on a node that the job has left"
+        );
         let before = self.group.formation.nodes;
         self.observe(cx);
         self.assign(cx, chosen, live, false);

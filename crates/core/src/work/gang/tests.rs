@@ -361,6 +361,26 @@ fn a_spare_that_leaves_is_announced_once_however_often_it_says_so() {
 }
 
 #[test]
+fn a_node_that_the_job_has_left_gets_no_ranks_while_its_pod_is_being_deleted() {
+    let mut rig = Rig::running(Policy::default());
+    rig.report(1, RUNNING, [rank(0).killed(0), rank(1).killed(0)]);
+    let until = rig.now + secs(60);
+    rig.job.handle_gang(&mut Context { now: rig.now, ledger: &mut rig.ledger }, |gang, cx| {
+        gang.spec.nodes.local = None;
+        gang.avoided.insert("n0".into(), until);
+        gang.apply_avoidance(cx);
+    });
+    assert_eq!(rig.stopped(), NOTHING);
+    rig.job.handle_gang(&mut Context { now: rig.now, ledger: &mut rig.ledger }, |gang, cx| {
+        assert_eq!(gang.drop_unfit_launchers(cx, None).len(), 1);
+    });
+    assert_eq!((rig.stopped(), rig.job.gang().launchers().len()), (vec![], 0));
+    // Another pod there is left alone too.
+    rig.status.profile.launcher = "another".into();
+    assert_eq!((rig.connect(), rig.job.gang().launchers().len()), (vec![], 1));
+}
+
+#[test]
 fn ranks_pause_at_the_highest_step_that_any_has_promised() {
     use TrainingStage::*;
     let mut rig = Rig::running(Policy::default());
