@@ -1,10 +1,11 @@
 //! Jobs, attempts and incidents in SQLite. Each job has one writer.
 
+mod error;
+mod recorded;
 mod repair;
 pub(crate) mod secrets;
 
-use std::collections::BTreeMap;
-use std::fs::{File, OpenOptions};
+use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
@@ -12,20 +13,20 @@ use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::model::id::Uid;
 use remuster_core::model::placement::ReplicaId;
-use remuster_core::model::record::{Attempt, Incident, Phase, PodSummary, Summary};
-use remuster_core::model::secrets::Secrets;
-use remuster_core::{Effect, LaunchedJob, Time};
+use remuster_core::model::record::Summary;
+use remuster_core::{LaunchedJob, Time};
 use rusqlite::{
-    Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Transaction, TransactionBehavior,
-    params,
+    Connection, OpenFlags, OptionalExtension, Params, Transaction, TransactionBehavior, params,
 };
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+pub use self::error::StoreError;
+use self::error::is_busy;
+pub use self::recorded::{Changes, Recorded};
 pub use self::secrets::ENVIRONMENT_SECRETS;
 use crate::state::{Migrated, Versioned};
 use crate::terms::Terms;
-use crate::{Home, host_name, is_exhaustion, log};
+use crate::{Home, host_name, log};
 
 /// `MIGRATIONS[n]` takes the format from version `n` to `n + 1`.
 const MIGRATIONS: [&str; 3] =
@@ -34,157 +35,8 @@ const MIGRATIONS: [&str; 3] =
 const BUSY_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long to wait for read-only commands to close the database. A job keeps it open until it ends.
 const SHARE_TIMEOUT: Duration = Duration::from_secs(3);
-const HELD_RECORDS_MAX: usize = 1000;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("{0}")]
-    Io(#[from] std::io::Error),
-    #[error("{0}")]
-    Sqlite(rusqlite::Error),
-    #[error("the database is damaged ({0})")]
-    Damaged(String),
-    #[error("a job or a server is using the database")]
-    InUse,
-    #[error("its format is version {0}, and this remuster reads up to version {known}", known = MIGRATIONS.len())]
-    TooNew(u32),
-    #[error("a job named `{0}` is still running")]
-    NameTaken(String),
-    #[error("jobs in several namespaces are named `{0}`")]
-    Ambiguous(String),
-    #[error("a job or a server is using it in a way that is safe for one host only")]
-    Unshared,
-    #[error("another node has taken over the job's controller")]
-    Deposed,
-}
-
-impl StoreError {
-    /// Whether another process has kept the database locked for as long as this one would wait.
-    pub fn is_busy(&self) -> bool {
-        matches!(self, StoreError::Sqlite(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
-    }
-}
-
-impl From<rusqlite::Error> for StoreError {
-    fn from(error: rusqlite::Error) -> StoreError {
-        use rusqlite::Error::{FromSqlConversionFailure, InvalidColumnType, Utf8Error};
-        let is_damage = match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => true,
-            // SQLite does not say why it cannot open a file.
-            Some(ErrorCode::CannotOpen) => match File::open("/") {
-                Err(why) if is_exhaustion(&why) => return why.into(),
-                _ => false,
-            },
-            Some(_) => error.to_string() == "malformed JSON",
-            None => {
-                matches!(error, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(_))
-            }
-        };
-        if is_damage { StoreError::Damaged(error.to_string()) } else { StoreError::Sqlite(error) }
-    }
-}
-
-impl From<serde_json::Error> for StoreError {
-    fn from(error: serde_json::Error) -> StoreError {
-        StoreError::Damaged(format!("a record cannot be read: {error}"))
-    }
-}
-
-impl StoreError {
-    /// What a user can do about the error, if that does not depend on the context.
-    pub fn remedy(&self) -> Option<&'static str> {
-        match self {
-            StoreError::Damaged(_) => Some(
-                "stop the home's server if it has one, and run `remuster doctor --repair`, which keeps all that can be read",
-            ),
-            StoreError::InUse => Some(
-                "stop the server, whose jobs go on, or wait for the jobs of `remuster run`; until then, new jobs can use another REMUSTER_HOME",
-            ),
-            StoreError::Io(error) => is_exhaustion(error)
-                .then_some("file descriptors have run out; raise the hard limit, `ulimit -Hn`"),
-            _ => None,
-        }
-    }
-}
 
 pub(crate) type Result<T> = std::result::Result<T, StoreError>;
-
-/// The state machine of a job.
-pub trait Recorded: Serialize {
-    fn summary(&self) -> Summary;
-
-    /// The secrets that the job's state contains.
-    fn secrets(&self) -> Secrets;
-
-    /// Whether the job is resumed from its stored state even when no server runs it.
-    const IS_RESUMED: bool;
-}
-
-impl Recorded for LaunchedJob {
-    fn summary(&self) -> Summary {
-        let summary = LaunchedJob::summary(self);
-        match self.gang().awaits_dispatcher() {
-            true => Summary {
-                phase: Phase::Restarting,
-                reason: summary.reason.filter(|_| self.gang().stranded().is_some()),
-                signal: None,
-                ended_at_ms: None,
-                ..summary
-            },
-            false => summary,
-        }
-    }
-
-    fn secrets(&self) -> Secrets {
-        let restart_args = &self.gang().spec().policy.restart_args;
-        let mut secrets = ENVIRONMENT_SECRETS.within(restart_args);
-        secrets.add_command(restart_args);
-        secrets
-    }
-
-    const IS_RESUMED: bool = true;
-}
-
-impl Recorded for Job {
-    fn summary(&self) -> Summary {
-        Job::summary(self)
-    }
-
-    fn secrets(&self) -> Secrets {
-        self.submission().secrets()
-    }
-
-    const IS_RESUMED: bool = false;
-}
-
-/// Records that are waiting to be written, by their numbers.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Changes {
-    pub attempts: BTreeMap<u32, Attempt>,
-    pub incidents: BTreeMap<u32, Incident>,
-    /// The pods that have finished, in order. `None` says that the replica is to run again.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub pods: Vec<(ReplicaId, Option<PodSummary>)>,
-}
-
-impl Changes {
-    /// Keeps the effect if it is a record. While the store is failing, the oldest records are dropped.
-    pub fn take(&mut self, effect: Effect) {
-        fn hold<T>(records: &mut BTreeMap<u32, T>, number: u32, record: T) {
-            records.insert(number, record);
-            if records.len() > HELD_RECORDS_MAX {
-                records.pop_first();
-            }
-        }
-        match effect {
-            Effect::Attempt(attempt) => hold(&mut self.attempts, attempt.attempt, attempt),
-            Effect::Incident(incident) => hold(&mut self.incidents, incident.number, incident),
-            Effect::PodFinished(pod) => self.pods.push((pod.replica_id(), Some(pod))),
-            Effect::PodReset(replica_id) => self.pods.push((replica_id, None)),
-            _ => {}
-        }
-    }
-}
 
 pub struct Database {
     pub(crate) connection: Connection,
@@ -194,10 +46,6 @@ pub struct Database {
     term: Option<(Terms, u32)>,
     /// An SQL condition for the jobs that may be found.
     pub(crate) scope: String,
-}
-
-fn is_busy(error: &rusqlite::Error) -> bool {
-    error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
 }
 
 impl Database {
