@@ -230,6 +230,29 @@ def test_the_job_keeps_its_allocation_when_the_scripts_node_dies_and_then_ends_i
     assert (site.report()["phase"], site.incidents("node")) == ("Completed", ["node1"])
 
 
+@pytest.mark.parametrize("lost", ["the script's node", "it, beside another step", "none"])
+def test_an_allocation_is_ended_by_a_controller_that_was_never_on_the_scripts_node(
+    site, slurm, lost
+):
+    late = '[ $SLURM_NODEID != 0 ] || until [ -e ready-0-1 ]; do sleep 0.05; done; exec "$@"'
+    other = "srun --overlap --no-kill -N1 -w node3 sh -c 'touch other; sleep 1000' & "
+    script = f'{other * ("another" in lost)}"$@"; touch went-on'
+    prefix = [*sbatch(site, "-N3"), "sh", "-c", script, "sh", *SRUN, "--overlap"]
+    flags = ["--nnodes", 2, "--nproc-per-node", 1, site.script(PLACED)]
+    site.start(*USUAL, *flags, prefix=[*prefix, "sh", "-c", late, "sh"]).wait()
+    until(lambda: "node1 has joined" in "".join(site.lines("err")))
+    if lost != "none":
+        until(lambda: "another" not in lost or (site / "other").exists())
+        slurm.kill("node1", noticed=True)
+    (site / "go").touch()
+    if "another" in lost:
+        until(lambda: not site.processes("remuster"), "the job to end")
+        assert slurm.jobs("%T") == ["RUNNING"]
+    else:
+        until(lambda: not slurm.jobs(), "the allocation to end")
+    assert (site.report()["phase"], (site / "went-on").exists()) == ("Completed", lost == "none")
+
+
 def test_the_usual_script_ends_at_once_when_it_lacks_a_node_and_needs_no_command_of_slurms(
     site, slurm
 ):

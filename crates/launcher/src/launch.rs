@@ -6,9 +6,9 @@ use remuster_core::Signal;
 use remuster_core::model::allocation::Stranded;
 use remuster_core::model::id::Uid;
 use remuster_core::model::launch::LaunchSpec;
-use remuster_core::model::record::{Phase, Summary};
+use remuster_core::model::record::{Incident, Kind, Phase, Summary};
 use remuster_slurm::files::Files;
-use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Step};
+use remuster_slurm::{Allocation, EXIT_STRANDED, EXIT_UNBEGUN, Starter, Step};
 use remuster_store::{Database, Home, StoreError};
 use tokio::runtime::Runtime;
 
@@ -99,8 +99,14 @@ impl Launch {
         }
         match ending? {
             Ending::Job { outcome, took_over, .. } => {
-                if took_over && is_allocated {
-                    Allocation::end_if_script_is_lost();
+                // In the user's own step, the controller may have been on any node from the start.
+                let is_in_step = || Allocation::find().is_some_and(|own| own.step.is_some());
+                if is_allocated && (took_over || (plan.host.is_some() && is_in_step())) {
+                    let is_loss = |incident: &Incident| incident.kind == Kind::Node;
+                    Allocation::end_if_script_is_lost(
+                        Starter::User,
+                        took_over || outcome.recent_incidents.iter().any(is_loss),
+                    );
                 }
                 // The job's result stands even if its logs here cannot be listed.
                 let _ = (!is_in_pod).then(|| list_own_logs(&plan, &outcome.summary));

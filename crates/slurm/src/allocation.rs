@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::time::{Duration, Instant};
 
-use remuster_agent::process;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::commands::{self, Error, Queue};
@@ -12,12 +10,6 @@ use crate::host_list;
 
 /// Step ids from here up belong to the batch script, `salloc`'s shell and logins.
 const STEP_ID_MAX: u32 = 0xffff_fff0;
-
-/// How long to wait for an unreachable slurmctld, without which no step can be started either.
-const PATIENCE: Duration = Duration::from_secs(120);
-const ASK_EVERY: Duration = Duration::from_secs(2);
-/// A node on which no step starts within this time is taken to be dead.
-const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Allocation {
     pub id: u64,
@@ -31,6 +23,7 @@ pub struct Allocation {
 pub struct Step {
     /// An id that all the step's tasks share, and no other step has.
     pub key: String,
+    pub id: u32,
     /// This node's index in the step. `local_task` is the task's index on the node.
     pub node: u32,
     pub local_task: u32,
@@ -100,41 +93,6 @@ fn cpus_in(masks: &str) -> impl Iterator<Item = usize> {
 }
 
 impl Allocation {
-    /// Cancels the allocation that this process is in, if its batch script has died with its node. Under
-    /// `--no-kill`, Slurm would leave it running to its time limit.
-    pub fn end_if_script_is_lost() {
-        let is_batch = env::var_os("ENVIRONMENT").is_some_and(|kind| kind == "BATCH");
-        let Some(own) = Allocation::find().filter(|_| is_batch) else { return };
-        // Nobody else is left to do this, and slurmctld is often busy just after it has lost a node.
-        let deadline = Instant::now() + PATIENCE;
-        while let Err(error) = own.try_to_end() {
-            tracing::warn!(%error, "could not end the allocation");
-            if !error.is_transient || Instant::now() > deadline {
-                break;
-            }
-            std::thread::sleep(ASK_EVERY);
-        }
-    }
-
-    fn try_to_end(&self) -> Result<(), commands::Error> {
-        let Some(entry) = Queue::read()?.get(self.id).cloned() else { return Ok(()) };
-        let is_removed =
-            host_list::expand(&entry.nodes).is_ok_and(|all| !all.contains(&entry.batch_host));
-        // Slurm takes minutes to notice that a node has died.
-        let is_silent = || {
-            let mut srun =
-                crate::Steps::srun(std::slice::from_ref(&entry.batch_host), &Share::default(), &[]);
-            srun.args(["--cpu-bind=none", "true"]);
-            process::output_within(&mut srun, STEP_TIMEOUT).is_ok_and(|(status, [_, errors])| {
-                status.code().is_none() || errors.contains("launch failed")
-            })
-        };
-        if is_removed || is_silent() {
-            commands::call(commands::command("scancel").arg(self.id.to_string()))?;
-        }
-        Ok(())
-    }
-
     pub fn find() -> Option<Allocation> {
         let id =
             variable("SLURM_JOB_ID").filter(|_| env::var_os("SLURM_JOB_NODELIST").is_some())?;
@@ -144,6 +102,7 @@ impl Allocation {
         let step = variable("SLURM_STEP_ID").filter(is_step).and_then(|step| {
             Some(Step {
                 key: format!("{id}.{restarts}.{step}"),
+                id: step,
                 node: variable("SLURM_NODEID")?,
                 local_task: variable("SLURM_LOCALID")?,
                 nodes: variable("SLURM_STEP_NUM_NODES").unwrap_or(1),
@@ -192,24 +151,17 @@ impl Allocation {
     /// Groups these nodes by the devices that the allocation has on them. A step that does not ask for them
     /// gets the devices of one task, or none, or is refused for wanting those of all nodes.
     pub fn shares(&self, nodes: &[String]) -> Result<Vec<Share>, Error> {
-        let (began, id) = (Instant::now(), self.id.to_string());
-        let details = loop {
-            match commands::call(commands::command("scontrol").args([
-                "--details",
-                "show",
-                "job",
-                &id,
-            ])) {
-                Err(error) if error.is_transient && began.elapsed() < PATIENCE => {
-                    std::thread::sleep(ASK_EVERY)
-                }
-                Err(error) if !error.is_transient => {
-                    let hint = "where Slurm's commands are missing, as in a container, start remuster with srun";
-                    return Err(Error { text: format!("{error}; {hint}"), ..error });
-                }
-                details => break details?,
+        let words = ["--details", "show", "job", &self.id.to_string()];
+        let show = || commands::call(commands::command("scontrol").args(words));
+        let details = commands::patiently(show).map_err(|error| {
+            let hint =
+                "where Slurm's commands are missing, as in a container, start remuster with srun";
+            if error.is_transient {
+                error
+            } else {
+                Error { text: format!("{error}; {hint}"), ..error }
             }
-        };
+        })?;
         let (mut lists, mut held) = (BTreeMap::<String, Vec<&str>>::new(), BTreeMap::new());
         for (list, devices) in details.lines().filter_map(holding) {
             lists.entry(devices).or_default().push(list);

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use remuster_agent::process;
 use remuster_core::model::allocation::{Shortage, SlurmState};
 
 /// Slurm's commands give up by themselves long before this, unless they are stuck.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
+/// How long to wait for an unreachable slurmctld, without which no step can be started either.
+const PATIENCE: Duration = Duration::from_secs(120);
+const ASK_EVERY: Duration = Duration::from_secs(2);
 /// The messages of transient errors: slurmctld is slow, busy or down, or cannot authenticate the caller just
 /// now.
 const TRANSIENT_ERRORS: [&str; 9] = [
@@ -66,6 +69,19 @@ pub(crate) fn call(command: &mut Command) -> Result<String, Error> {
     let is_transient = is_transient(&text);
     let text = if text.is_empty() { format!("{program} failed") } else { text };
     status.success().then_some(stdout).ok_or(Error { text, is_transient })
+}
+
+/// Repeats `ask` for a while, as long as its errors are transient.
+pub(crate) fn patiently<T>(mut ask: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match ask() {
+            Err(error) if error.is_transient && Instant::now() < deadline => {
+                std::thread::sleep(ASK_EVERY)
+            }
+            result => return result,
+        }
+    }
 }
 
 pub(crate) fn is_transient(error: &str) -> bool {

@@ -14,12 +14,14 @@ mod commands;
 pub mod dispatch;
 pub mod files;
 mod host_list;
+mod lost_script;
 pub mod mailbox;
 mod roll;
 mod steps;
 
 pub use allocation::{Allocation, Share, Step};
 pub use commands::{Error, Queue, checkup};
+pub use lost_script::Starter;
 pub use roll::Attendance;
 pub use steps::Steps;
 

@@ -65,6 +65,8 @@ fn lock(mutex: &Mutex<Running>) -> MutexGuard<'_, Running> {
 }
 
 impl Steps {
+    pub(crate) const NAME: &str = "remuster";
+
     /// An srun that runs a program once on each of `nodes`, with all that the allocation has there. The
     /// caller appends the program. `options` are the user's.
     pub fn srun(nodes: &[String], share: &Share, options: &[String]) -> Command {
@@ -72,7 +74,7 @@ impl Steps {
         srun.args([format!("--nodes={count}"), format!("--ntasks={count}")]);
         srun.args(["--ntasks-per-node=1", &format!("--nodelist={}", nodes.join(","))]);
         srun.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole"]);
-        srun.args(["--mpi=none", "--export=ALL", "--job-name=remuster"]);
+        srun.args(["--mpi=none", "--export=ALL", &format!("--job-name={}", Steps::NAME)]);
         srun.args(["--quiet", "--disable-status"]);
         srun.args(share.options(count)).args(options);
         OF_TASKS.iter().chain(&OF_JOB).for_each(|name| _ = srun.env_remove(name));

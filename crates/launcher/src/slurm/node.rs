@@ -21,7 +21,7 @@ use remuster_protocol::arguments::launcher_arguments;
 use remuster_slurm::dispatch::{State, program as own_program};
 use remuster_slurm::files::{Files, Rendezvous};
 use remuster_slurm::mailbox::{Announcement, Mailbox};
-use remuster_slurm::{Allocation, Attendance, EXIT_STRANDED, EXIT_UNBEGUN, Step, Steps};
+use remuster_slurm::{Allocation, Attendance, EXIT_STRANDED, EXIT_UNBEGUN, Starter, Step, Steps};
 use remuster_store::{ENVIRONMENT_SECRETS, Home, host_name};
 
 use remuster_core::model::launch::LaunchSpec;
@@ -259,7 +259,7 @@ fn serve(
                     files.revoke_credential();
                     files.blank_spec();
                     say(&format!("remuster: {}", wording::job_line(&outcome.summary)));
-                    Allocation::end_if_script_is_lost();
+                    Allocation::end_if_script_is_lost(Starter::Launcher, true);
                 }
             }
             Ok(Some(launch::exit_code(&outcome, true)))
