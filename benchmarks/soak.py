@@ -130,6 +130,9 @@ def soak(site: Site, seconds: float, seed: int) -> Iterator[str]:
     batches, short, serving = Batches(site), ShortJobs(site), Serving(site)
     works: list[Work] = [*trainings, batches, short, serving]
     until(lambda: serving.is_healthy() and all(own.progress() for own in trainings), "the start")
+    # The wait for the slowest start is no stall.
+    for work in works:
+        work.moved_at = time.monotonic()
 
     faults = Faults(site, seed, trainings, batches, short, serving)
     with serving.load, ticking(*(work.tick for work in works)) as chores:
