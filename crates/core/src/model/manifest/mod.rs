@@ -1,11 +1,15 @@
 //! A submitted job, whichever kind of file it came from: job > task > replica > process.
 
+mod plugins;
+mod template;
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use self::plugins::{Hcclrank, Mpi, Plugins, Pytorch, Ray, Ssh, Svc, Tensorflow};
+pub use self::template::{Check, Container, Pod, Probe, Restart, Value};
 use crate::model::placement::ReplicaId;
-use crate::model::resources::Resources;
 use crate::model::spec::Policy;
 
 /// Volcano's default `maxRetry`, for jobs and for tasks.
@@ -82,64 +86,6 @@ pub struct Partitions {
     pub topology: Option<Topology>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Pod {
-    /// These run one after another, before the other containers start.
-    pub init_containers: Vec<Container>,
-    pub containers: Vec<Container>,
-    pub restart: Restart,
-    /// What the whole pod needs, by Kubernetes' rule for requests, limits and init containers.
-    pub resources: Resources,
-    pub node_selector: Labels,
-    pub grace: Duration,
-    /// `activeDeadlineSeconds`.
-    pub deadline: Option<Duration>,
-    pub hostname: Option<String>,
-    pub subdomain: Option<String>,
-}
-
-/// When a container is started again within its pod.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Restart {
-    #[default]
-    Never,
-    OnFailure,
-    Always,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Container {
-    pub name: String,
-    /// `command` and then `args`. Empty if only the image knows what to run.
-    pub command: Vec<String>,
-    pub env: Vec<(String, Value)>,
-    pub working_dir: Option<String>,
-    pub readiness: Option<Probe>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Value {
-    /// A literal value, in which `$(NAME)` stands for an earlier variable.
-    Text(String),
-    /// The `fieldPath` of a `fieldRef`, such as `metadata.name`.
-    Field(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Probe {
-    pub check: Check,
-    pub initial_delay: Duration,
-    pub period: Duration,
-    pub timeout: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Check {
-    Exec(Vec<String>),
-    Tcp { port: u16 },
-    Http { port: u16, path: String },
-}
-
 /// One entry of a `policies` list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -179,76 +125,6 @@ pub enum Action {
     TerminateJob,
     CompleteJob,
     ResumeJob,
-}
-
-/// The job's plugins, including those that another plugin implies.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Plugins {
-    pub env: bool,
-    pub svc: Option<Svc>,
-    pub pytorch: Option<Pytorch>,
-    pub mpi: Option<Mpi>,
-    pub tensorflow: Option<Tensorflow>,
-    pub ssh: Option<Ssh>,
-    pub ray: Option<Ray>,
-    pub hcclrank: Option<Hcclrank>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ssh {
-    pub directory: String,
-    pub port: u16,
-    /// The private and the public key, if the job brings its own.
-    pub keys: Option<(String, String)>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Svc {
-    pub inject_hosts_env: bool,
-    pub publish_not_ready_addresses: bool,
-    pub disable_network_policy: bool,
-}
-
-/// In this plugin and those below, the strings are names of tasks, which the job need not have.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Pytorch {
-    pub master: String,
-    pub worker: String,
-    pub port: u16,
-    /// How long workers wait for the master's port before they start, if they do.
-    pub wait_for_master: Option<Duration>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ray {
-    /// `head` and `worker` each hold the name of a task and the name of its container.
-    pub head: (String, String),
-    pub worker: (String, String),
-    pub port: u16,
-    pub dashboard_port: u16,
-    pub client_port: u16,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Hcclrank {
-    pub master: String,
-    pub worker: String,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Mpi {
-    pub port: Option<u16>,
-    pub master: String,
-    pub worker: String,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tensorflow {
-    pub ps: String,
-    pub worker: String,
-    pub chief: String,
-    pub evaluator: String,
-    pub port: u16,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -454,62 +330,6 @@ stored! {
 }
 
 stored! {
-    struct Pod {
-        "init_containers" => init_containers: Vec<Container>,
-        "containers" => containers: Vec<Container>,
-        "restart" => restart: Restart,
-        "resources" => resources: Resources,
-        "node_selector" => node_selector: Labels,
-        "grace" => grace: Duration,
-        "deadline" => deadline: Option<Duration>,
-        "hostname" => hostname: Option<String>,
-        "subdomain" => subdomain: Option<String>,
-    }
-}
-
-stored! {
-    enum Restart {
-        "Never" => Never,
-        "OnFailure" => OnFailure,
-        "Always" => Always,
-    }
-}
-
-stored! {
-    struct Container {
-        "name" => name: String,
-        "command" => command: Vec<String>,
-        "env" => env: Vec<(String, Value)>,
-        "working_dir" => working_dir: Option<String>,
-        "readiness" => readiness: Option<Probe>,
-    }
-}
-
-stored! {
-    enum Value {
-        "Text" => Text(String),
-        "Field" => Field(String),
-    }
-}
-
-stored! {
-    struct Probe {
-        "check" => check: Check,
-        "initial_delay" => initial_delay: Duration,
-        "period" => period: Duration,
-        "timeout" => timeout: Duration,
-    }
-}
-
-stored! {
-    enum Check {
-        "Exec" => Exec(Vec<String>),
-        "Tcp" => Tcp { "port" => port: u16 },
-        "Http" => Http { "port" => port: u16, "path" => path: String },
-    }
-}
-
-stored! {
     struct Rule {
         "trigger" => trigger: Trigger,
         "action" => action: Action,
@@ -547,79 +367,6 @@ stored! {
         "TerminateJob" => TerminateJob,
         "CompleteJob" => CompleteJob,
         "ResumeJob" => ResumeJob,
-    }
-}
-
-stored! {
-    struct Plugins {
-        "env" => env: bool,
-        "svc" => svc: Option<Svc>,
-        "pytorch" => pytorch: Option<Pytorch>,
-        "mpi" => mpi: Option<Mpi>,
-        "tensorflow" => tensorflow: Option<Tensorflow>,
-        "ssh" => ssh: Option<Ssh>,
-        "ray" => ray: Option<Ray>,
-        "hcclrank" => hcclrank: Option<Hcclrank>,
-    }
-}
-
-stored! {
-    struct Ssh {
-        "directory" => directory: String,
-        "port" => port: u16,
-        "keys" => keys: Option<(String, String)>,
-    }
-}
-
-stored! {
-    struct Svc {
-        "inject_hosts_env" => inject_hosts_env: bool,
-        #[serde(default)] "publish_not_ready_addresses" => publish_not_ready_addresses: bool,
-        #[serde(default)] "disable_network_policy" => disable_network_policy: bool,
-    }
-}
-
-stored! {
-    struct Pytorch {
-        "master" => master: String,
-        "worker" => worker: String,
-        "port" => port: u16,
-        "wait_for_master" => wait_for_master: Option<Duration>,
-    }
-}
-
-stored! {
-    struct Ray {
-        "head" => head: (String, String),
-        "worker" => worker: (String, String),
-        "port" => port: u16,
-        "dashboard_port" => dashboard_port: u16,
-        "client_port" => client_port: u16,
-    }
-}
-
-stored! {
-    struct Hcclrank {
-        "master" => master: String,
-        "worker" => worker: String,
-    }
-}
-
-stored! {
-    struct Mpi {
-        "port" => port: Option<u16>,
-        "master" => master: String,
-        "worker" => worker: String,
-    }
-}
-
-stored! {
-    struct Tensorflow {
-        "ps" => ps: String,
-        "worker" => worker: String,
-        "chief" => chief: String,
-        "evaluator" => evaluator: String,
-        "port" => port: u16,
     }
 }
 
