@@ -32,6 +32,7 @@ mod pod_builder;
 pub mod proxy;
 mod quotas;
 mod registry;
+mod site;
 mod volcano;
 mod watch;
 mod world;

@@ -10,12 +10,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::{Answer, Api, Failure, Kind, Patch};
-use crate::backend::Site;
 use crate::jobs::parse;
 use crate::jobs::status::Status;
 use crate::keys::short_hash;
 use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Call, Input, Throttle};
+use crate::site::Site;
 use crate::watch::Change;
 
 /// An annotation of the remuster Job, with a hash of the Volcano Job's generation, labels and annotations.

@@ -12,8 +12,8 @@ use serde_json::json;
 use super::Reply;
 use super::group::{Assignment, Group, Member, PendingRemoval};
 use crate::api::{Answer, Failure, Kind};
-use crate::backend::Site;
 use crate::outbox::{Call, Input, Tone, Waiting};
+use crate::site::Site;
 
 const REST: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
 /// How long a half-bound gang waits before it is rolled back. Pods that held its capacity may be about to go.

@@ -12,10 +12,10 @@ use remuster_scheduler::constraints::AntiAffinity;
 use remuster_scheduler::{Application, ApplicationId, Scheduler, Shape, Update};
 
 use super::labels::{self, Grouping, TASK_GROUP_NAME, Terms};
-use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::KubernetesPhase;
 use crate::outbox::{Throttle, Waiting};
+use crate::site::Site;
 use crate::world::Pod;
 
 #[derive(Default)]

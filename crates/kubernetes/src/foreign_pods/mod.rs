@@ -24,10 +24,10 @@ use self::group::Group;
 use self::labels::{Grouping, PodGroup, Terms};
 use self::status::PodGroupObject;
 use crate::api::{Answer, Failure};
-use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::{Meta, Object};
 use crate::outbox::{Input, Waiting};
+use crate::site::Site;
 use crate::watch::Change;
 use crate::world::{Pod, Shelf, Stale};
 

@@ -15,12 +15,12 @@ use serde_json::{Value, json};
 use super::versions::Version;
 use super::{JobObject, Reply, Taken};
 use crate::api::{self, Answer, Api, Failure, Kind, Patch};
-use crate::backend::Site;
 use crate::keys::short_hash;
 use crate::needs::Needs;
 use crate::objects::{Meta, PodObject};
 use crate::outbox::{Call, Input, Throttle, Tone};
 use crate::pod_builder::{self, PodBuilder};
+use crate::site::Site;
 
 /// The reasons for which `Accepted` is false.
 pub const INVALID: &str = "Invalid";

@@ -43,11 +43,11 @@ use self::record::{Live, Record};
 use self::status::Writer;
 use self::versions::Versions;
 use crate::api::{Answer, Kind};
-use crate::backend::Site;
 use crate::needs::Needs;
 use crate::objects::{Meta, Object};
 use crate::outbox::{Input, Throttle, Tone};
 use crate::pod_builder::PodBuilder;
+use crate::site::Site;
 use crate::watch::Change;
 use crate::world::{Pod, Stale, World};
 

@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 
 use super::{Reply, record};
 use crate::api::{self, Answer, Api, Failure, Patch};
-use crate::backend::Site;
 use crate::objects::{Meta, Object, timestamp};
 use crate::outbox::{Input, Throttle, Tone, Waiting};
 use crate::pod_builder::JOB_UID;
+use crate::site::Site;
 
 /// Ranks wait this long for their job's record, and are then recovered without it.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -10,10 +10,10 @@ use remuster_formats::mindcluster::public::Assertion;
 use remuster_formats::mindcluster::{nodes, public};
 
 use crate::api::Kind;
-use crate::backend::Site;
 use crate::keys::short_hash;
 use crate::objects::Object;
 use crate::outbox::Tone;
+use crate::site::Site;
 use crate::watch::Change;
 
 /// A new server ignores a one-off fault in a ConfigMap that is older than this.

@@ -19,11 +19,11 @@ use serde_json::{Value, json};
 use super::labels::{self, DesiredLabels};
 use super::{RANK, Reply};
 use crate::api::{self, Answer, Patch};
-use crate::backend::Site;
 use crate::jobs::{observe, record};
 use crate::objects::KubernetesPhase;
 use crate::objects::Meta;
 use crate::outbox::{Input, Throttle, Tone};
+use crate::site::Site;
 use crate::world::Pod;
 
 pub const PODS_MAX: u32 = remuster_formats::job::REPLICAS_MAX;

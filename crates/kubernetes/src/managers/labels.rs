@@ -15,10 +15,10 @@ use serde_json::{Map, Value, json};
 
 use super::Reply;
 use crate::api::{Answer, Kind, Patch};
-use crate::backend::Site;
 use crate::objects::Meta;
 use crate::outbox::{Call, Input, Throttle};
 use crate::pod_builder::SERIAL;
+use crate::site::Site;
 use crate::world::Pod;
 
 pub const POD_TYPE: &str = "podType";

@@ -18,8 +18,8 @@ use remuster_core::model::manager::{Call, Outbox, Refusal};
 use self::foreign::Foreign;
 use self::labels::{DesiredLabels, Labeller};
 use crate::api::Answer;
-use crate::backend::Site;
 use crate::objects::{Meta, Object};
+use crate::site::Site;
 use crate::watch::Change;
 use crate::world::Pod;
 

@@ -20,10 +20,10 @@ use remuster_core::model::pod::{Cause, Departure, Failure, PodId, PodPhase, PodS
 pub use self::pass::Pass;
 use super::observe;
 use crate::api::Answer;
-use crate::backend::Site;
 use crate::objects::condition;
 use crate::outbox::{Throttle, Waiting};
 use crate::pod_builder::{PodBuilder, SERIAL};
+use crate::site::Site;
 use crate::world::Pod;
 
 /// The pod that a call was about, and the call's purpose.

@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 
 use super::{Order, Pods, Purpose, Subject, observe};
 use crate::api::{Kind, is_over_quota};
-use crate::backend::Site;
 use crate::jobs::Reply;
 use crate::needs::Needs;
 use crate::objects::{condition, timestamp};
 use crate::outbox::{Call, Input, Outbox, Tone};
 use crate::pod_builder::{FINGERPRINT, KUBE_SCHEDULER, PodBuilder, SERIAL, SERVING};
+use crate::site::Site;
 use crate::world::Pod;
 
 /// A pod gets this long to start, which is enough to pull an image of some tens of gigabytes.

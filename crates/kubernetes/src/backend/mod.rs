@@ -1,5 +1,7 @@
 //! The engine's view of the cluster. All of it runs on the engine's thread.
 
+mod inputs;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -16,107 +18,36 @@ use remuster_core::Job;
 use remuster_core::health::{Ledger, Subject};
 use remuster_core::model::id::Uid;
 use remuster_core::model::manager;
-use remuster_core::model::manifest::Manifest;
 use remuster_core::model::pod::PodOrder;
 use remuster_core::model::pod::{PodId, Removal};
 use remuster_core::model::submission::Submission;
 use remuster_core::{Effect, Time};
-use remuster_formats::queues::{self, PriorityClass, Queues};
+use remuster_formats::queues::{PriorityClass, Queues};
 use remuster_formats::{mindcluster, resource_file};
 use remuster_protocol::secret::Tls;
 use remuster_scheduler::{Decision, Node, Scheduler, Shape, Update};
-use serde_json::Value;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::Instant;
 
+use crate::Settings;
 use crate::api::{Answer, Api, IN_FLIGHT_MAX, Kind};
 use crate::archive::{self, Archive};
 use crate::foreign_pods::ForeignPods;
-use crate::foreign_pods::labels::ALLOW_PREEMPTION;
 use crate::jobs::Jobs;
 use crate::keys::Keys;
-use crate::logs::Logs;
 use crate::managers::Managers;
 use crate::managers::faults::FaultMaps;
-use crate::nodes::Nodes;
-use crate::npus::Npus;
-use crate::objects::{self, Meta, Object, PodObject};
-use crate::outbox::{Call, Input, Outbox, Tone};
-use crate::pod_builder::PodBuilder;
+use crate::outbox::{Input, Outbox};
 use crate::registry::Front;
+use crate::site::Site;
 use crate::volcano::Volcano;
-use crate::watch::{Change, Watch};
-use crate::world::{Pod, Shelf, World};
-use crate::{QUEUES_KEY, Settings, lease, namespaces};
+use crate::watch::Watch;
+use crate::world::Shelf;
 
 /// The most inputs that one turn of the engine takes, so that a relist delays no recovery.
 const INPUTS_PER_TURN: usize = 1024;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SLOW_LANE: usize = 8;
-const RECOVERY: &str = "remuster.dev/recovery";
-
-/// What the parts of the backend share.
-pub struct Site {
-    pub now: Time,
-    pub settings: Arc<Settings>,
-    pub keys: Keys,
-    pub term: u64,
-    pub lead: watch::Receiver<Instant>,
-    pub world: World,
-    pub nodes: Nodes,
-    pub npus: RefCell<Npus>,
-    pub archive: Archive,
-    pub logs: Logs,
-    pub news: Vec<News>,
-    /// The four lanes of API calls, most urgent first: records, jobs' pods, high-volume calls, and calls that
-    /// only show why something waits. Each has its own limit, so none holds up another.
-    pub records: Api,
-    pub outbox: Outbox,
-    pub background: Outbox,
-    pub slow: Outbox,
-}
-
-impl Site {
-    /// Whether the node is not ready, and is not merely late to report after an outage of the API server.
-    pub fn is_down(&self, node: &str) -> bool {
-        !self.nodes.is_ready(node) && self.nodes.trusted_from() <= self.now
-    }
-
-    pub fn is_cut_off(&self) -> bool {
-        lease::is_overdue(*self.lead.borrow())
-    }
-
-    pub fn pod_builder(&self, meta: &Meta, manifest: Manifest, spec: Value) -> Arc<PodBuilder> {
-        let (settings, keys) = (self.settings.clone(), self.keys.clone());
-        let namespace = self.world.namespaces.named("", &meta.namespace);
-        let gets_user = namespace.is_some_and(namespaces::assigns_users);
-        Arc::new(PodBuilder {
-            meta: meta.clone(),
-            manifest,
-            spec: spec.into(),
-            earlier_secrets: Vec::new(),
-            settings,
-            keys,
-            gets_user,
-            avoided: Vec::new(),
-        })
-    }
-
-    /// Binds a pod with these annotations, and with those that its node's device plugin needs.
-    pub fn bind(&self, lane: &Outbox, pod: &Pod, node: &str, mut annotations: Value) -> Call {
-        for (key, value) in self.npus.borrow_mut().choose(self.now, pod, node) {
-            annotations[key] = value.into();
-        }
-        lane.bind(pod, node, annotations)
-    }
-
-    /// Counts a pod in its node and its quotas, as far as the scheduler does not.
-    pub fn count(&mut self, pod: &Arc<Pod>, is_held: bool, gone: bool) {
-        self.nodes.count(pod, !is_held && !gone);
-        let is_charged = pod.meta.job().is_some() && (is_held || !pod.is_bound());
-        self.world.quotas.count(pod, !is_charged && !gone);
-    }
-}
 
 pub struct Kubernetes {
     site: Site,
@@ -259,190 +190,6 @@ impl Kubernetes {
             Some(Err(_)) => Queues::closed(),
             None => Queues::default(),
         }
-    }
-
-    fn handle(&mut self, input: Input) {
-        let (now, site) = (self.site.now, &mut self.site);
-        match input {
-            Input::Listed(..) => {}
-            Input::Pod(change) => self.handle_pod(change),
-            Input::Node(change) => {
-                if let Some(node) = site.nodes.handle(now, change, &mut site.news) {
-                    self.jobs.handle_readiness(&node);
-                    self.foreign_pods.handle_readiness(site, &node);
-                }
-            }
-            Input::Claim(change) => site.world.handle_claim(change),
-            Input::Volume(change) => site.world.handle_volume(change),
-            Input::Class(change) => self.handle_class(change),
-            Input::Namespace(change) => self.handle_namespace(change),
-            Input::Quota(change) => {
-                site.world.stale.quotas.extend(site.world.quotas.handle(change))
-            }
-            Input::Archive(change) => {
-                let dropped =
-                    site.archive.handle(change).filter(|job| self.jobs.meta(job).is_none());
-                site.news.extend(dropped.map(News::Forgotten));
-            }
-            Input::NotArchived(job) => {
-                site.archive.handle_unwritten(&job);
-                site.news.extend(self.jobs.meta(&job).is_none().then_some(News::Forgotten(job)));
-            }
-            Input::BatchJob(change) => self.handle_batch_job(change),
-            Input::Queues(change) => self.handle_queues(change),
-            Input::Job(change) => {
-                self.volcano.handle_copy(&change);
-                self.managers.handle_job(&change);
-                self.jobs.handle_job(site, change);
-            }
-            Input::Service(mut change) => {
-                if let Change::Put(service) = &mut change {
-                    service.metadata.is_service = true;
-                }
-                self.jobs.handle_job(site, change);
-            }
-            Input::VolcanoJob(change) => self.volcano.handle_job(change),
-            Input::PodGroup(change) => {
-                if site.settings.recover.is_some() {
-                    self.managers.handle_group(site, &change);
-                }
-                self.foreign_pods.handle_pod_group(change)
-            }
-            Input::Faults(change) => self.fault_maps.handle(site, change),
-            Input::ForManagers(job, reply) => self.managers.handle_reply(site, job, reply),
-            Input::ForJob(uid, reply) => self.jobs.handle_reply(site, uid, reply),
-            Input::ForForeignPods(reply) => self.foreign_pods.handle_reply(site, reply),
-            Input::ForVolcano(uid, answer) => self.volcano.handle_answer(site, uid, &answer),
-            Input::NodePatched(name, answer) => site.nodes.handle_patched(now, &name, &answer),
-            Input::Heartbeat(name, heartbeat) => site.nodes.handle_heartbeat(now, &name, heartbeat),
-        }
-    }
-
-    fn handle_pod(&mut self, change: Change<PodObject>) {
-        let site = &mut self.site;
-        let (pod, gone) = match change {
-            Change::Put(pod) => (Arc::new(Pod::from(*pod)), false),
-            Change::Gone(uid) => match site.world.pods.remove(&uid) {
-                Some(pod) => (pod, true),
-                None => return,
-            },
-        };
-        if !gone {
-            site.world.handle_pod(&pod);
-        }
-        if site.settings.recover.is_some() {
-            self.managers.handle_pod(&pod, gone);
-        }
-        let held = match pod.meta.job() {
-            Some(_) => self.jobs.handle_pod(site, &pod, gone),
-            None => self.foreign_pods.handle_pod(site, &pod, gone),
-        };
-        site.npus.get_mut().handle_pod(&pod, gone);
-        site.count(&pod, held, gone);
-    }
-
-    fn handle_namespace(&mut self, change: Change<Object>) {
-        let site = &mut self.site;
-        let meta = match change {
-            Change::Put(namespace) => namespace.metadata,
-            Change::Gone(uid) => {
-                let Some(gone) = site.world.namespaces.remove(&uid) else { return };
-                site.archive.handle_namespaces_changed();
-                return self.namespace_updates.push(Update::Namespace(gone.name, None));
-            }
-        };
-        if site
-            .world
-            .namespaces
-            .get(&meta.uid)
-            .is_none_or(|known| known.annotations != meta.annotations)
-        {
-            let (settings, problems) = namespaces::settings(&meta);
-            for problem in problems {
-                (site.outbox.log)(&format!("WARNING: in the namespace {}, {problem}", meta.name));
-            }
-            self.namespace_updates.push(Update::Namespace(meta.name.clone(), Some(settings)));
-            site.world.namespaces.put(&meta.clone(), meta);
-            self.requeue = true;
-        }
-    }
-
-    /// remuster does not change pods that others own, so the annotation must not seem to protect them.
-    fn handle_batch_job(&mut self, change: Change<Object>) {
-        let job = match change {
-            Change::Put(job) => job,
-            Change::Gone(uid) => {
-                self.warned.remove(&uid);
-                return;
-            }
-        };
-        let asks = job.metadata.annotations.contains_key(RECOVERY)
-            || !job.spec["template"]["metadata"]["annotations"][RECOVERY].is_null();
-        if asks
-            && job.status["completionTime"].is_null()
-            && self.warned.insert(job.metadata.uid.clone())
-        {
-            let text = format!(
-                "{RECOVERY} has no effect on a batch Job; write `remuster run` in place of torchrun, or submit a remuster Job"
-            );
-            self.site.outbox.event(
-                self.site.now,
-                (Kind::BATCH_JOB, &job.metadata),
-                Tone::Warning,
-                "NoRecovery",
-                &text,
-            );
-        }
-    }
-
-    fn handle_class(&mut self, change: Change<objects::PriorityClass>) {
-        match change {
-            Change::Gone(uid) => drop(self.class_objects.remove(&uid)),
-            Change::Put(own) => {
-                let preemptable = own
-                    .metadata
-                    .annotations
-                    .get(ALLOW_PREEMPTION)
-                    .is_none_or(|allowed| allowed != "false");
-                let class = PriorityClass {
-                    value: own.value,
-                    may_preempt: own.preemption_policy != "Never",
-                    preemptable,
-                };
-                self.class_objects.put(&own.metadata, (own.metadata.name.clone(), class));
-            }
-        }
-        self.classes = self.class_objects.values().cloned().collect();
-        self.site.news.push(News::Classes(self.classes.clone()));
-    }
-
-    /// Applies the queues' ConfigMap. If it is deleted or has errors, the previous queues stay in force.
-    fn handle_queues(&mut self, change: Change<Object>) {
-        let Change::Put(map) = change else { return };
-        let (site, text) = (&mut self.site, map.data.get(QUEUES_KEY).cloned().unwrap_or_default());
-        if self.queues.replace(text.clone()).as_ref() == Some(&text) {
-            return;
-        }
-        let parsed = queues::parse(&format!("{}/{QUEUES_KEY}", map.metadata.name), text.as_bytes());
-        match parsed.as_ref().map_err(|problems| &problems[0]) {
-            Ok(_) => (site.outbox.log)(&format!(
-                "the queues of the ConfigMap {} are in force",
-                map.metadata.name
-            )),
-            Err(problem) => {
-                let text = format!("{problem}; {}", problem.hint);
-                (site.outbox.log)(&format!("WARNING: the queues are not applied: {text}"));
-                site.outbox.event(
-                    site.now,
-                    (Kind::CONFIG_MAP, &map.metadata),
-                    Tone::Warning,
-                    "Invalid",
-                    &text,
-                );
-            }
-        }
-        site.news.push(News::Queues(parsed.map(Box::new)));
-        self.requeue = true;
     }
 }
 
