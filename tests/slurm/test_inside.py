@@ -195,13 +195,15 @@ def test_exit_codes_tell_an_outside_dispatcher_what_other_nodes_would_do(site, s
 
 
 def test_a_batch_outlives_the_controllers_node_under_salloc(site, slurm):
-    commands = [*counting(20), f"echo held >> ran; {GATE}"]
+    # Both nodes must get a task, since the loss of one that has had none is no incident.
+    meet = "touch $REMUSTER_NODE; until [ -e node1 -a -e node2 ]; do sleep 0.02; done"
+    commands = [meet, meet, *counting(20), f"echo held >> ran; {GATE}"]
     job = site.batch(commands, "-j1", "--lease", 3, prefix=[*SALLOC, "-N2"])
-    job.until(lambda: "held" in site.lines("ran") and site.report()["tasks"]["succeeded"] == 20)
+    job.until(lambda: "held" in site.lines("ran") and site.report()["tasks"]["succeeded"] == 22)
     slurm.kill("node1", noticed=True)
     job.until(lambda: site.incidents("node") == ["node1"])
     job.finish()
-    assert (site.report()["tasks"]["succeeded"], len(site.lines("ran")) <= 22) == (21, True)
+    assert (site.report()["tasks"]["succeeded"], len(site.lines("ran")) <= 22) == (23, True)
 
 
 USUAL = ["--rdzv_backend", "c10d", "--rdzv_endpoint", "node1:29500", "--rdzv_id", 7]
