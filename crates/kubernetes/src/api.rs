@@ -1,7 +1,7 @@
 //! Calls to the API server.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use hyper::header::CONTENT_TYPE;
@@ -20,6 +20,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const TRIES_MAX: u32 = 4;
 const RETRY_FIRST: Duration = Duration::from_millis(50);
 const RETRY_AFTER_MAX_S: u32 = 10;
+/// An API server that has just started refuses everybody until it has read the roles. So for this long after
+/// a call got no answer, a refusal is not taken as final.
+const WARM_UP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
@@ -36,6 +39,7 @@ impl Failure {
     pub const NOT_FOUND: u16 = 404;
     pub const CONFLICT: u16 = 409;
     pub const BUSY: u16 = 429;
+    const UNAVAILABLE: u16 = 503;
 
     pub fn new(code: u16, message: impl ToString) -> Failure {
         Failure { code, message: message.to_string(), retry_after: Duration::ZERO }
@@ -96,6 +100,8 @@ pub struct Api {
     /// The time until which this process is known to be the leader. If it is `None`, calls are not held back.
     lead: Option<watch::Receiver<Instant>>,
     permits: Arc<Semaphore>,
+    /// When a call on any lane last got no answer.
+    unanswered_at: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Api {
@@ -103,8 +109,12 @@ impl Api {
     pub async fn connect() -> Result<Api, String> {
         let mut config = kube::Config::infer().await.map_err(|error| error.to_string())?;
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(3)));
-        let client = kube::Client::try_from(config).map_err(|error| causes(&error))?;
-        Ok(Api { client, lead: None, permits: Arc::new(Semaphore::new(IN_FLIGHT_MAX)) })
+        kube::Client::try_from(config).map(Api::new).map_err(|error| causes(&error))
+    }
+
+    fn new(client: kube::Client) -> Api {
+        let permits = Arc::new(Semaphore::new(IN_FLIGHT_MAX));
+        Api { client, lead: None, permits, unanswered_at: Arc::default() }
     }
 
     /// A client whose calls wait whenever this process may have lost the leadership.
@@ -173,7 +183,23 @@ impl Api {
             return Err(Failure::new(0, "this server no longer leads"));
         }
         let answer = timeout(CALL_TIMEOUT, self.client.request_text(request)).await;
-        Ok(answer.map_err(|_| Failure::new(0, "the API server did not answer"))??)
+        let answer = answer.map_err(|_| Failure::new(0, "the API server did not answer"));
+        answer.and_then(|answer| Ok(answer?)).map_err(|failure| self.allow_for_warm_up(failure))
+    }
+
+    /// Notes an outage, and makes a refusal transient if it comes just after one.
+    fn allow_for_warm_up(&self, failure: Failure) -> Failure {
+        let mut unanswered_at = self.unanswered_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if failure.code == 0 {
+            *unanswered_at = Some(Instant::now());
+        }
+        let is_warming_up = unanswered_at.is_some_and(|at| at.elapsed() < WARM_UP);
+        match failure.code {
+            Failure::FORBIDDEN if is_warming_up => {
+                Failure { code: Failure::UNAVAILABLE, ..failure }
+            }
+            _ => failure,
+        }
     }
 }
 
@@ -237,5 +263,43 @@ impl Kind {
 
     pub fn path(self, namespace: &str, name: &str) -> String {
         format!("{}/{name}", self.all_in(namespace))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::Response;
+    use kube::client::Body;
+
+    use super::*;
+
+    /// An API server that gives these codes in turn, and then repeats the last. With 0 it is away.
+    fn answering(codes: &'static [u16]) -> Api {
+        let mut codes = codes.iter().chain(std::iter::repeat(&codes[codes.len() - 1]));
+        let server = tower::service_fn(move |_: Request<Body>| {
+            std::future::ready(match *codes.next().unwrap() {
+                0 => Err("connection refused"),
+                code => {
+                    let status = json!({"kind": "Status", "code": code, "message": "no"});
+                    let body = Body::from(status.to_string().into_bytes());
+                    Ok(Response::builder().status(code).body(body).unwrap())
+                }
+            })
+        });
+        Api::new(kube::Client::new(server, "default"))
+    }
+
+    #[tokio::test]
+    async fn a_refusal_is_final_unless_the_api_server_has_just_come_back() {
+        let code = async |api: &Api| api.text("/").await.err().map(|failure| failure.code);
+        assert_eq!(code(&answering(&[403, 200])).await, Some(Failure::FORBIDDEN));
+        assert_eq!(code(&answering(&[0, 403, 200])).await, None);
+
+        let api = answering(&[0, 200, 403]);
+        let lane = api.lane(1);
+        assert_eq!(code(&api).await, None);
+        assert!(lane.text("/").await.unwrap_err().is_transient());
+        api.unanswered_at.lock().unwrap().replace(Instant::now() - WARM_UP);
+        assert_eq!(code(&lane).await, Some(Failure::FORBIDDEN));
     }
 }
