@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class Refused(Exception):
 class Cluster(Testbed):
     def __init__(self) -> None:
         super().__init__("kubernetes")
+        self.api_starts: list[tuple[datetime, datetime]] = []
         self.needs["cgroup v1"] = Path("/sys/fs/cgroup/memory").is_dir()
         self.needs["micromamba"] = bool(shutil.which("micromamba"))
         self.state = self.directory / "state"
@@ -169,6 +171,12 @@ class Cluster(Testbed):
         else:
             until(lambda: not self.list("pods", "remuster"), "the operator to stop")
 
+    def start_api(self) -> None:
+        """Starts the API server again, and waits until it is ready."""
+        began = datetime.now(timezone.utc)
+        self.script("start-api")
+        self.api_starts.append((began, datetime.now(timezone.utc)))
+
     def audit_arguments(self) -> str:
         """For `APISERVER_ARGS`, so that `writes` can tell."""
         verbs = ["create", "update", "patch", "delete", "deletecollection"]
@@ -189,3 +197,17 @@ class Cluster(Testbed):
         with self.audit_log.open() as log:
             log.seek(offset)
             return [json.loads(line) for line in log if line.endswith("\n")]
+
+    def refused_writes(self) -> Objects:
+        """Leaves out those to an API server that was not ready, which may refuse anybody."""
+
+        def is_early(write: Json) -> bool:
+            at = datetime.strptime(write["requestReceivedTimestamp"], "%Y-%m-%dT%H:%M:%S.%f%z")
+            return any(began <= at <= ready for began, ready in self.api_starts)
+
+        return [
+            write
+            for write in self.writes()
+            if write["annotations"]["authorization.k8s.io/decision"] != "allow"
+            and not is_early(write)
+        ]

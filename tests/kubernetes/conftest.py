@@ -35,12 +35,7 @@ def cluster():
             )
         )
         yield cluster
-        # An API server that has just started refuses even what the chart allows.
-        allowed, refused = set(), set()
-        for write in cluster.writes():
-            decision = write["annotations"]["authorization.k8s.io/decision"]
-            (allowed if decision == "allow" else refused).add((write["verb"], write["requestURI"]))
-        assert refused - allowed == set()
+        assert cluster.refused_writes() == []
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_ranks_are_recovered_while_the_api_server_is_away_for_a_minute(space):
         (space.site / "die-1-0").touch()
         ranks(space, 2, attempt=2)
     finally:
-        space.cluster.script("start-api")
+        space.cluster.start_api()
     space.reach("j", "Running", attempts=3, retriesUsed=2)
     until(lambda: space.uids().get("plain-a-0") not in (None, pods["plain-a-0"]))
     space.node_of("plain-a-0")
