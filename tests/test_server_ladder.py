@@ -4,12 +4,14 @@ import json
 import os
 import signal
 
-from rig import parent, pick
+from rig import parent, pick, signal_all, until
 from server_rig import HOLD, own, queues, task, volcano
 from training_rig import SAVING, TRAINEE
 
 OPTED_IN = {"annotations": {"remuster.dev/recovery": "true"}}
 RANKED = f'echo "$RANK $WORLD_SIZE" > "$REMUSTER_POD.rank"; {HOLD}'
+# It fails unless the job that it has preempted has written a checkpoint.
+URGENT = volcano("urgent", task(command="ls ckpt/step-*", resources={"cpu": 1}), queue="owner")
 
 
 def place(server, pod, run):
@@ -110,32 +112,43 @@ def test_a_gang_is_scaled_suspended_and_resumed(server):
     assert report["goodput"]["paused_ms"] >= resumed["started_at_ms"] - suspended["ended_at_ms"] > 0
 
 
-def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(server, trainer):
+def submit_as_guest(server, faults):
+    """Trains on both nodes, until `URGENT` takes one of them."""
     owner = {"name": "owner", "resources": {"guaranteed": {"vcore": 1}}}
     owner["properties"] = {"preemption.delay": "1ms"}
     server.site.write("q.yaml", queues(owner, {"name": "guest"}))
-    faults = [
-        [1, 0, 4, "forward", "die()"],
-        [0, 1, 8, "top", "wait_for('on')"],
-        [0, 1, 9, "top", "time.sleep(1)"],
-    ]
     command = ["python", str(TRAINEE), json.dumps({"faults": faults, "state": SAVING})]
+    pods = task("a", 2, resources={"cpu": 1}, container={"command": command})
     server.with_nodes(2, "cpu=1", "--queues", "q.yaml")
-    server.submit(
-        own(
-            "a",
-            task("a", 2, resources={"cpu": 1}, container={"command": command}),
-            queue="guest",
-            maxRetry=2,
-        )
-    )
+    server.submit(own("a", pods, queue="guest", maxRetry=2))
+
+
+def test_a_preemption_saves_training_that_began_while_the_server_was_down(server, trainer):
+    faults = [[None, 0, None, "start", "wait_for('on')"], [0, 0, 8, "top", "wait_for_pause()"]]
+    submit_as_guest(server, faults)
     server.job.marked("awaiting-on")
     server.kill()
-    server.again().submit(
-        volcano("urgent", task(command="ls ckpt/step-*", resources={"cpu": 1}), queue="owner")
-    )
-    server.until(lambda: len(server.site.report("a")["incidents"]) == 2)
     (server.site / "on").touch()
+    until((server.site / "awaiting-pause").exists)
+    # The preemption then comes before any of them has connected again.
+    agents = server.site.processes("remuster agent")
+    signal_all(agents, signal.SIGSTOP)
+    server.again().submit(URGENT)
+    server.until(lambda: "preempted for urgent" in server.job.stderr)
+    signal_all(agents, signal.SIGCONT)
+    server.wait("urgent")
+    incidents = server.wait("a")["incidents"]
+    assert [pick(i, "kind", "strategy", "steps_lost") for i in incidents] == [
+        ("preempted", "dump", 0)
+    ]
+    assert (len(agents), trainer.is_exact(2), trainer.repeats()) == (2, True, 0)
+
+
+def test_training_is_exact_through_a_kill_the_servers_death_and_a_preemption(server, trainer):
+    submit_as_guest(server, [[1, 0, 4, "forward", "die()"], [0, 1, 8, "top", "wait_for_pause()"]])
+    server.job.marked("awaiting-pause")
+    server.kill()
+    server.again().submit(URGENT)
     server.wait("urgent")
     report = server.wait("a")
     assert [pick(i, "kind", "strategy", "steps_lost", "charged") for i in report["incidents"]] == [

@@ -50,6 +50,15 @@ def wait_for(name):
         time.sleep(0.01)
 
 
+def wait_for_pause():
+    """Until the controller has asked for one. It does not wait for the rank to reach a boundary."""
+    from remuster._training.session import Process
+
+    pathlib.Path("awaiting-pause").touch()
+    while not Process.orders.pausing:
+        time.sleep(0.01)
+
+
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return SAMPLES

@@ -74,6 +74,10 @@ impl Training {
     pub fn has_state(&self) -> bool {
         self.milestones.len() >= 3
     }
+
+    pub fn is_in_loop(&self) -> bool {
+        matches!(self.stage, TrainingStage::Training | TrainingStage::Paused)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -407,7 +407,7 @@ impl Gang {
         if self.round.as_ref().is_some_and(Round::aborts) {
             return true;
         }
-        if !self.options().allow(Strategy::Dump) {
+        if !self.options().may_dump() {
             return false;
         }
         let is_suspension =

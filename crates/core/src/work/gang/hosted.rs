@@ -7,7 +7,7 @@ use super::round::{Aim, Round, Step};
 use super::{Ending, Gang, Next, Stage};
 use crate::diagnosis::Finding;
 use crate::model::node::{NodeFault, NodeId, NodeStage, Symptom};
-use crate::model::record::{Action, Class, Incident, Kind, Strategy};
+use crate::model::record::{Action, Class, Incident, Kind};
 use crate::model::spec::Nodes;
 use crate::work::group::{Member, selection};
 use crate::{Signal, WorkContext};
@@ -71,7 +71,7 @@ impl Gang {
         let then = Next::Restart { after: Duration::ZERO };
         if let Stage::Stopping { then: decided, .. } = &mut self.stage {
             *decided = then;
-        } else if is_running && self.options().allow(Strategy::Dump) {
+        } else if is_running && self.options().may_dump() {
             self.begin_round(cx, Round { on_notice: true, ..Round::new(Aim::Save, then) });
         } else if is_running {
             self.stop(cx, Signal::TERM, Vec::new(), then);

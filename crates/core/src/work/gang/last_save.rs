@@ -12,6 +12,16 @@ use crate::model::training::TrainingStage;
 use crate::work::group::selection;
 
 impl Gang {
+    /// Whether a last save may follow, of a snapshot whose parts a restarted controller has not yet heard of.
+    pub(super) fn awaits_snapshots(&self, then: &Next) -> bool {
+        let may_save = match then {
+            Next::End(Ending::Failed { .. }) => true,
+            Next::End(Ending::Aborted { .. }) => self.snapshots.save_by().is_some(),
+            _ => false,
+        };
+        may_save && self.batch.is_none() && !self.held && !self.group.all_reported()
+    }
+
     /// Ends the job, after a last save if that is both needed and possible.
     pub(super) fn save_and_end(&mut self, cx: &mut WorkContext<'_>, ending: Ending) {
         // A node that is merely avoided may still save its part, and can do no more harm.

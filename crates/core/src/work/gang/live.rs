@@ -12,7 +12,7 @@ use crate::model::live::{LiveRank, RankState, Stacks, Status};
 use crate::model::node::RankStatus;
 use crate::model::record::Strategy;
 use crate::model::time::millis;
-use crate::model::training::TrainingStage;
+use crate::model::training::{Training, TrainingStage};
 use crate::work::group::Member;
 
 /// A rank is training until this long, and three of its steps, have passed with no step.
@@ -126,9 +126,8 @@ impl Gang {
     /// Takes the step of a checkpoint's round that the statuses allow.
     pub(super) fn follow_checkpoint(&mut self, cx: &mut WorkContext<'_>, step: Step) {
         let number = self.group.directions;
-        let is_in_loop = |stage| matches!(stage, TrainingStage::Training | TrainingStage::Paused);
         match step {
-            _ if !self.group.all_training(|training| is_in_loop(training.stage)) => {
+            _ if !self.group.all_training(Training::is_in_loop) => {
                 self.end_checkpoint(cx, Err("training ended first".into()))
             }
             Step::Pausing { at } if self.has_paused(cx, at) => {

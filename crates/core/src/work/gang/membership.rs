@@ -58,7 +58,7 @@ impl Gang {
         if !self.is_gathering_survivors() && self.is_stray(&id, &status) {
             self.lose(cx, &id, "it ran ranks that it should not have", Duration::ZERO);
             let replaced = matches!(self.stage, Stage::Running)
-                && self.group.formation.nodes == self.spec.nodes.max;
+                && self.group.assigned().count() == self.spec.nodes.max as usize;
             let reason = if replaced {
                 "this node was given up for lost, and has been replaced"
             } else {

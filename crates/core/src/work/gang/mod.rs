@@ -361,10 +361,13 @@ impl Gang {
             match &self.stage {
                 Stage::Rendezvous => self.rendezvous(cx, false),
                 Stage::Running if self.snapshots.only_saves() => self.follow_last_save(cx),
+                Stage::Running | Stage::Settling if self.is_reconnecting() => self.follow_round(cx),
                 Stage::Running | Stage::Settling => self.watch(cx),
                 Stage::Working => self.work(cx),
                 Stage::Halting => self.follow_round(cx),
-                Stage::Stopping { then, .. } if self.group.all_stopped() => {
+                Stage::Stopping { then, .. }
+                    if self.group.all_stopped() && !self.awaits_snapshots(then) =>
+                {
                     self.stopped(cx, then.clone())
                 }
                 _ => {}
@@ -417,7 +420,7 @@ impl Gang {
         }
         if self.group.any_failed() {
             // After a reload, the first node to connect need not be the first that had a fault.
-            if self.group.assigned().all(|(_, member)| member.has_reported) {
+            if self.group.all_reported() {
                 self.diagnose(cx);
             }
         } else if self.group.all_finished() {

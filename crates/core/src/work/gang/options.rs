@@ -8,6 +8,7 @@ use crate::WorkContext;
 use crate::model::node::NodeId;
 use crate::model::record::Strategy;
 use crate::model::spec::JobSpec;
+use crate::model::training::Training;
 use crate::work::group::{Member, WorkerGroup, selection};
 use crate::work::ladder::Ladder;
 
@@ -47,6 +48,21 @@ impl Options<'_> {
         let mut common = first.cloned().unwrap_or_default();
         offers.for_each(|other| common.retain(|offer| other.contains(offer)));
         common
+    }
+
+    /// Whether the ranks may offer more than is known. A controller that has just restarted has only the statuses
+    /// that were last stored, and training may have begun since.
+    pub fn are_unknown(&self) -> bool {
+        let is_known =
+            |m: &Member| m.has_reported || self.group.is_training(m, Training::is_in_loop);
+        matches!(self.stage, Stage::Running | Stage::Settling)
+            && !self.group.released
+            && !self.group.assigned().all(|(_, member)| is_known(member))
+    }
+
+    /// Whether it is worth a round to have the ranks write a checkpoint.
+    pub fn may_dump(&self) -> bool {
+        self.allow(Strategy::Dump) || self.are_unknown()
     }
 
     fn with_ladder<T>(&self, ask: impl FnOnce(Ladder<'_>) -> T) -> T {

@@ -172,7 +172,9 @@ impl Gang {
             return if self.group.released { Direction::Release } else { Direction::Proceed };
         };
         match round.step {
-            Step::Preparing | Step::Resuming | Step::Reloading => Direction::Proceed,
+            Step::Reconnecting | Step::Preparing | Step::Resuming | Step::Reloading => {
+                Direction::Proceed
+            }
             Step::Pausing { at } => {
                 Direction::Pause { at, fallback_keeper: self.keepers.fallback_keeper(&self.group) }
             }

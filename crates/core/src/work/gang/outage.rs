@@ -284,7 +284,9 @@ impl Outage {
     /// or, if they never reported any, when they start.
     fn observe(&mut self, cx: &mut WorkContext<'_>, group: &WorkerGroup) -> Option<Time> {
         if !self.relaunched {
-            // What other nodes had last said at the time of the fault was up to a second old.
+            // What other nodes had last said at the time of the fault was up to a second old, and may have been
+            // far older after a restart of the controller.
+            self.baseline.beating = self.baseline.beating.max(group.beating());
             let fresh = group.committed().filter(|_| !self.baseline.is_fixed).unwrap_or(0);
             self.baseline.position = self.baseline.position.max(fresh);
             return None;

@@ -61,7 +61,7 @@ impl Gang {
             return self.last_call_at = None;
         }
         // After a reload, a node that had an assignment keeps it until its lease ends.
-        if self.group.assigned().any(|(_, member)| !member.has_reported) {
+        if !self.group.all_reported() {
             return;
         }
         // An agent that has just taken torchrun's place keeps the node's assignment while it runs the probes.

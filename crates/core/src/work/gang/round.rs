@@ -8,13 +8,14 @@
 //! ```
 //!
 //! A fault enters at `Halting`. Each time that the ranks have come to rest, `choose_strategy` picks a
-//! strategy. A dump, and the lack of any strategy, lead to an ordinary stop.
+//! strategy. A dump, and the lack of any strategy, lead to an ordinary stop. Just after a restart of the
+//! controller, a round may have to wait in `Reconnecting` before it enters.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::moves::Move;
-use super::{Ending, Gang, Next, Stage};
+use super::{Ending, Gang, Next, RECONNECT_TIMEOUT, Stage};
 use crate::WorkContext;
 use crate::model::node::{Launch, NodeId};
 use crate::model::record::{Attempt, RecoveryPhase, Strategy};
@@ -61,6 +62,8 @@ pub(super) enum Aim {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
+    /// The controller has restarted, and some node has yet to say what its ranks can do. They are left alone.
+    Reconnecting,
     /// Training goes on while standbys start.
     Preparing,
     Pausing {
@@ -116,6 +119,11 @@ impl Round {
     fn is_move(&self) -> bool {
         matches!(self.aim, Aim::Move(_))
     }
+
+    /// Whether the ranks may be asked to pause at a step boundary, which a rank that has hung will not reach.
+    fn is_orderly(&self) -> bool {
+        (self.on_notice || matches!(self.aim, Aim::Save)) && self.hung.is_empty()
+    }
 }
 
 impl Gang {
@@ -123,8 +131,7 @@ impl Gang {
     pub(super) fn begin_round(&mut self, cx: &mut WorkContext<'_>, mut round: Round) {
         self.check_next(&round.then);
         let before = self.round.take().filter(|before| before.step != Step::Resuming);
-        // A rank that has hung will reach no step boundary.
-        let orderly = (round.on_notice || matches!(round.aim, Aim::Save)) && round.hung.is_empty();
+        let orderly = round.is_orderly();
         let mut going_on = None;
         if let Some(before) = before {
             round.check |= before.check;
@@ -141,13 +148,35 @@ impl Gang {
             round.strategy = before.strategy.filter(|_| going_on.is_some());
         }
         self.round = Some(round);
-        match going_on {
+        match going_on.or(self.options().are_unknown().then_some(Step::Reconnecting)) {
             Some(step) => {
                 self.set_step(cx, step);
                 cx.save();
             }
-            None if orderly && self.stage == Stage::Running && self.can_pause() => self.pause(cx),
-            None => self.halt(cx),
+            None => self.bring_to_rest(cx, orderly),
+        }
+    }
+
+    fn bring_to_rest(&mut self, cx: &mut WorkContext<'_>, orderly: bool) {
+        if orderly && self.stage == Stage::Running && self.can_pause() {
+            self.pause(cx)
+        } else {
+            self.halt(cx)
+        }
+    }
+
+    pub(super) fn is_reconnecting(&self) -> bool {
+        self.round.as_ref().is_some_and(|round| round.step == Step::Reconnecting)
+    }
+
+    /// Enters the round with what the nodes have said by now.
+    fn reconnected(&mut self, cx: &mut WorkContext<'_>) {
+        let Some(round) = &self.round else { return };
+        let is_only_to_save = round.on_notice && matches!(round.aim, Aim::Save);
+        if is_only_to_save && !self.options().allow(Strategy::Dump) {
+            self.end_round(cx)
+        } else {
+            self.bring_to_rest(cx, round.is_orderly())
         }
     }
 
@@ -157,9 +186,7 @@ impl Gang {
             .offered()
             .iter()
             .any(|offer| self.spec.policy.strategies.contains(offer));
-        let in_step =
-            |t: &Training| matches!(t.stage, TrainingStage::Training | TrainingStage::Paused);
-        (useful || self.group.takes_snapshots()) && self.group.all_training(in_step)
+        (useful || self.group.takes_snapshots()) && self.group.all_training(Training::is_in_loop)
     }
 
     pub(super) fn pause(&mut self, cx: &mut WorkContext<'_>) {
@@ -197,7 +224,8 @@ impl Gang {
         let limit = match step {
             // The rest of the grace period is for the checkpoint.
             Step::Pausing { .. } if on_notice => Some(policy.grace / 2),
-            Step::Halting if on_notice => Some(policy.grace / 10),
+            Step::Reconnecting | Step::Halting if on_notice => Some(policy.grace / 10),
+            Step::Reconnecting => Some(RECONNECT_TIMEOUT),
             Step::Halting => policy.hang_timeout,
             // State that cannot be saved is worth as long a wait as the job would make anyway.
             Step::Awaiting if !self.options().allow(Strategy::Dump) => {
@@ -219,6 +247,8 @@ impl Gang {
         let broken = !group.all_training(|t| !t.failed && t.stage != TrainingStage::Left);
         let done = group.trainings().any(|t| t.stage == TrainingStage::Done);
         match round.step {
+            Step::Reconnecting if self.options().are_unknown() => {}
+            Step::Reconnecting => self.reconnected(cx),
             Step::Preparing | Step::Pausing { .. } if round.is_move() && done => {
                 self.call_off(cx, "training is over")
             }
@@ -302,6 +332,7 @@ impl Gang {
         let Some(round) = &mut self.round else { return };
         match step {
             _ if matches!(round.aim, Aim::Checkpoint) => self.end_checkpoint(cx, Err(late)),
+            Step::Reconnecting => self.reconnected(cx),
             Step::Preparing | Step::Pausing { .. } if round.is_move() => self.call_off(cx, &late),
             Step::Preparing | Step::Pausing { .. } => self.halt(cx),
             // From here the wait is bounded by each agent's own deadlines, and by its lease.
@@ -404,6 +435,7 @@ stored! {
 
 stored! {
     enum Step {
+        "Reconnecting" => Reconnecting,
         "Preparing" => Preparing,
         "Pausing" => Pausing { "at" => at: Option<u64> },
         "Halting" => Halting,

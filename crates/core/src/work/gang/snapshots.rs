@@ -95,7 +95,8 @@ impl Snapshots {
     /// Takes in that the job is to end by `deadline`.
     pub fn handle_notice(&mut self, group: &WorkerGroup, deadline: Time) {
         let mut parts = group.members.values().flat_map(|member| &member.status.snapshots);
-        self.save_by = parts.any(|part| part.can_be_saved).then_some(deadline);
+        let may_have_any = parts.any(|part| part.can_be_saved) || !group.all_reported();
+        self.save_by = may_have_any.then_some(deadline);
     }
 
     /// Takes in that the ranks have been ordered to write a checkpoint.

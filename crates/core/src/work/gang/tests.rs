@@ -4,6 +4,7 @@ use crate::health::Ledger;
 use crate::model::node::{Generation, NodeStage, Profile, RankStatus};
 use crate::model::record::Incident;
 use crate::model::record::{Action, Checkpoint, Kind, Phase, Strategy};
+use crate::model::snapshot::{Part, SnapshotId};
 use crate::model::spec::{Nodes, Policy};
 use crate::model::training::{Direction, Training, TrainingStage};
 use crate::{Context, LaunchedJob};
@@ -42,11 +43,8 @@ impl Rig {
     }
 
     fn connect(&mut self) -> Vec<String> {
-        self.job
-            .handle_gang(&mut Context { now: self.now, ledger: &mut self.ledger }, |gang, cx| {
-                gang.handle_connected(cx, self.status.clone())
-            });
-        self.orders()
+        let status = self.status.clone();
+        self.feed(|gang, cx| gang.handle_connected(cx, status))
     }
 
     fn report(&mut self, generation: u32, stage: NodeStage, ranks: [RankStatus; 2]) -> Vec<String> {
@@ -57,11 +55,8 @@ impl Rig {
             ..self.status.clone()
         };
         self.status.sequence += 1;
-        self.job
-            .handle_gang(&mut Context { now: self.now, ledger: &mut self.ledger }, |gang, cx| {
-                gang.handle_status(cx, self.status.clone())
-            });
-        self.orders()
+        let status = self.status.clone();
+        self.feed(|gang, cx| gang.handle_status(cx, status))
     }
 
     fn stopped(&mut self) -> Vec<String> {
@@ -71,10 +66,11 @@ impl Rig {
 
     fn time_out(&mut self) -> Vec<String> {
         self.now = self.job.gang().deadline.unwrap();
-        self.job
-            .handle_gang(&mut Context { now: self.now, ledger: &mut self.ledger }, |gang, cx| {
-                gang.handle_timeout(cx)
-            });
+        self.feed(Gang::handle_timeout)
+    }
+
+    fn feed(&mut self, event: impl FnOnce(&mut Gang, &mut WorkContext<'_>)) -> Vec<String> {
+        self.job.handle_gang(&mut Context { now: self.now, ledger: &mut self.ledger }, event);
         self.orders()
     }
 
@@ -392,6 +388,59 @@ fn ranks_pause_at_the_highest_step_that_any_has_promised() {
     let paused = |number, step| trainee(number, Paused, |t| t.holds = Some(step));
     assert_eq!(rig.report(1, RUNNING, [paused(0, 8), paused(1, 9)]), NOTHING);
     assert_eq!(rig.report(1, RUNNING, [paused(0, 9), paused(1, 9)]), ["dump None"]);
+}
+
+#[test]
+fn a_reloaded_job_asks_what_its_ranks_can_do_before_it_stops_them() {
+    type Event = fn(&mut Gang, &mut WorkContext<'_>);
+    let cases: [(&str, Event, &str); 4] = [
+        ("a notice", |gang, cx| gang.handle_interrupt(cx, Signal::TERM), "pause None"),
+        (
+            "a preemption",
+            |gang, cx| gang.handle_stand_down(cx, StandDown::Preempted("taken".into())),
+            "pause None",
+        ),
+        (
+            "a suspension",
+            |gang, cx| gang.handle_stand_down(cx, StandDown::Suspended("asked".into())),
+            "pause None",
+        ),
+        ("a fault", |gang, cx| gang.handle_broken(cx, "n0", None, "it is hot"), "halt []"),
+    ];
+    for (name, event, order) in cases {
+        let waiting = || {
+            let mut rig = Rig::running(Policy::default());
+            rig.reload();
+            assert_eq!(rig.feed(event), NOTHING, "{name}");
+            rig.reload();
+            rig
+        };
+        assert_eq!(waiting().report(1, RUNNING, at(TrainingStage::Training)), [order], "{name}");
+        assert_eq!(waiting().report(1, RUNNING, [rank(0), rank(1)]), ["stop 1 SIGTERM"], "{name}");
+        let mut silent = waiting();
+        silent.now = silent.job.gang().round.as_ref().unwrap().deadline;
+        let orders = silent.feed(|gang, cx| {
+            gang.group.members.values_mut().for_each(|member| member.heard_at = cx.now);
+            gang.handle_timeout(cx)
+        });
+        assert_eq!(orders, ["stop 1 SIGTERM"], "{name}");
+    }
+}
+
+#[test]
+fn a_reloaded_job_asks_for_its_snapshot_before_it_ends_on_a_notice() {
+    let mut rig = Rig::running(Policy::default());
+    rig.report(1, RUNNING, [rank(0).killed(0), rank(1)]);
+    rig.feed(|gang, _| gang.spec.nodes.min = 2);
+    rig.feed(|gang, _| gang.spec.nodes.local = None);
+    assert_eq!(rig.stopped(), NOTHING);
+    rig.reload();
+    assert_eq!(rig.feed(|gang, cx| gang.handle_interrupt(cx, Signal::TERM)), ["stop 1 SIGTERM"]);
+    let id = SnapshotId { generation: Generation(1), step: 7, ..SnapshotId::default() };
+    let part = Part { id, ranks: 0..2, world_size: 2, can_be_saved: true, ..Part::default() };
+    rig.status.snapshots = vec![part];
+    assert_eq!(rig.stopped(), ["launch 2"]);
+    assert!(rig.job.gang().snapshots.only_saves());
 }
 
 #[test]

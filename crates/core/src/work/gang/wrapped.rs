@@ -31,9 +31,12 @@ impl Gang {
         if !(enters && has_ranks && matches!(self.stage, Stage::Running | Stage::Settling)) {
             return;
         }
-        if self.group.assigned().filter(|(_, other)| other.status.profile.torchrun() > 0).count()
-            > 1
-        {
+        let torchruns =
+            self.group.assigned().filter(|(_, m)| m.status.profile.torchrun() > 0).count();
+        if self.is_reconnecting() {
+            // The ranks are to stop, and one that has yet to start has nothing to save.
+            self.give_up(cx);
+        } else if torchruns > 1 {
             self.regroup(
                 cx,
                 "a further node has started torchrun; restarting with its ranks".into(),

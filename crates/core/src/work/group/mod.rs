@@ -179,6 +179,11 @@ impl WorkerGroup {
         self.current().count() == self.formation.nodes as usize && self.current().all(is_past)
     }
 
+    /// Whether every assigned node has been heard from since the controller started.
+    pub fn all_reported(&self) -> bool {
+        self.assigned().all(|(_, member)| member.has_reported)
+    }
+
     pub fn all_stopped(&self) -> bool {
         self.all_assigned(|member| member.status.stage == NodeStage::Idle)
     }
@@ -201,13 +206,14 @@ impl WorkerGroup {
 
     /// Whether every rank is alive in the training API, and passes `test`.
     pub fn all_training(&self, test: impl Fn(&Training) -> bool) -> bool {
-        let passes = |rank| alive_in_training(rank).is_some_and(&test);
-        self.departed.is_empty()
-            && self.assigned().all(|(_, m)| {
-                m.status.generation == self.generation
-                    && m.is_full()
-                    && m.status.ranks.iter().all(passes)
-            })
+        self.departed.is_empty() && self.assigned().all(|(_, m)| self.is_training(m, &test))
+    }
+
+    /// Whether every rank of `member` is alive in the training API, and passes `test`.
+    pub fn is_training(&self, member: &Member, test: impl Fn(&Training) -> bool) -> bool {
+        member.status.generation == self.generation
+            && member.is_full()
+            && member.status.ranks.iter().all(|rank| alive_in_training(rank).is_some_and(&test))
     }
 
     /// The group as if no node had had a notice of termination. Such nodes stay for their grace period.
