@@ -116,6 +116,8 @@ def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_requ
     space.apply(version("1"))
     reach(space, "healthy")
     client, site = connect(space), space.site
+    # A kubelet takes a moment to work out this condition from the readiness gate.
+    until(lambda: is_ready("s-a-0"), "s-a-0 to be ready")
     (site / "warming-2").touch(), site.write("broken-3", "no such model")
     with client.under_load():
         space.apply(version("2", port=9000))
