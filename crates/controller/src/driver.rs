@@ -56,8 +56,10 @@ impl Driver {
             tenure: None,
         };
         driver.feed(|_, gang, cx| gang.handle_reloaded(cx.now));
-        if let Some((node, silent_for)) = tenure.as_ref().and_then(Tenure::predecessor) {
-            driver.feed(|_, gang, cx| gang.handle_takeover(cx, node, silent_for));
+        if let Some(tenure) = &tenure
+            && let Some((node, silent_for)) = tenure.predecessor()
+        {
+            driver.feed(|_, gang, cx| gang.handle_takeover(cx, tenure.number(), node, silent_for));
         }
         driver.tenure = tenure;
         driver

@@ -89,6 +89,10 @@ impl Tenure {
         Ok(Tenure { terms, term, began_at, check })
     }
 
+    pub(crate) fn number(&self) -> u32 {
+        self.term.number
+    }
+
     /// Waits until no earlier controller can act any more.
     pub async fn await_predecessor(&self) {
         if self.term.predecessor.is_some() {

@@ -211,8 +211,8 @@ fn check_remedy(incident: &Incident, policy: &Policy, phase: Phase) -> Result<()
     let tried = incident.tried.iter().map(|tried| tried.strategy);
     let mut used: Vec<Strategy> = tried.chain(incident.strategy).collect();
     // The last save of a job that has failed or was ended is a dump that may come after any rung.
-    let is_last =
-        matches!(incident.action, Action::Fail | Action::None) || phase == Phase::Aborting;
+    let is_last = matches!(incident.action, Action::Fail | Action::None)
+        || matches!(phase, Phase::Aborting | Phase::Terminating);
     if is_last && used.len() > 1 && used.last() == Some(&Strategy::Dump) {
         used.pop();
     }

@@ -259,7 +259,7 @@ impl World {
                     if let Some((node, beat, since)) = controller.predecessor {
                         let was_silent = self.terms[term as usize - 2].beat == beat;
                         let silent_for = now - if was_silent { since } else { controller.began_at };
-                        gang.handle_takeover(cx, &format!("n{node}"), silent_for);
+                        gang.handle_takeover(cx, term, &format!("n{node}"), silent_for);
                     }
                 });
                 controller.job.insert(job)

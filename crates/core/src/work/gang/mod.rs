@@ -138,6 +138,8 @@ pub struct Gang {
     dropped: BTreeSet<String>,
     /// Why the job fails, if this gang exists only to save the snapshot of one that has lost its controller.
     rescue: Option<String>,
+    /// The term of the last controller that has taken the job over from another node, or 0.
+    term: u32,
     /// The nodes of its allocation that are known never to join, each with the reason.
     absent: BTreeMap<String, String>,
     /// The next attempt is to start cold.
@@ -181,6 +183,7 @@ impl Gang {
             avoided: BTreeMap::new(),
             dropped: BTreeSet::new(),
             rescue: None,
+            term: 0,
             absent: BTreeMap::new(),
             wants_cold_start: false,
             held: false,
@@ -597,6 +600,7 @@ stored! {
         #[serde(default)] "wants_cold_start" => wants_cold_start: bool,
         "cancelled_by" => cancelled_by: Option<String>,
         "rescue" => rescue: Option<String>,
+        #[serde(default)] "term" => term: u32,
         #[serde(default)] "avoided" => avoided: BTreeMap<String, Time>,
         #[serde(default)] "dropped" => dropped: BTreeSet<String>,
         "held" => held: bool,

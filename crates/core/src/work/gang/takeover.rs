@@ -8,9 +8,19 @@ use crate::work::group::Member;
 use crate::{Signal, Time, WorkContext};
 
 impl Gang {
-    /// This controller has taken over from the one on `node`, which has renewed no lease for `silent_for`. Call
-    /// this after [`Gang::handle_reloaded`].
-    pub fn handle_takeover(&mut self, cx: &mut WorkContext<'_>, node: &str, silent_for: Duration) {
+    /// The controller of `term` has taken over from the one on `node`, which has renewed no lease for
+    /// `silent_for`. Call this after [`Gang::handle_reloaded`].
+    pub fn handle_takeover(
+        &mut self,
+        cx: &mut WorkContext<'_>,
+        term: u32,
+        node: &str,
+        silent_for: Duration,
+    ) {
+        // This term's controller has been restarted, and may have renewed that node's lease since.
+        if std::mem::replace(&mut self.term, term) == term {
+            return;
+        }
         for member in self.group.members.values_mut().filter(|member| member.name() == node) {
             member.heard_at = cx.now - silent_for;
         }
