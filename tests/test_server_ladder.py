@@ -134,7 +134,7 @@ def test_a_preemption_saves_training_that_began_while_the_server_was_down(server
     agents = server.site.processes("remuster agent")
     signal_all(agents, signal.SIGSTOP)
     server.again().submit(URGENT)
-    server.until(lambda: "preempted for urgent" in server.job.stderr)
+    server.reach("a", "Restarting")
     signal_all(agents, signal.SIGCONT)
     server.wait("urgent")
     incidents = server.wait("a")["incidents"]

@@ -60,7 +60,11 @@ impl Gang {
             }
             Stage::Running if self.group.all_finished() && !self.runs_torchrun() => {}
             // Other nodes keep their grace period when one node's launcher is killed.
-            _ if signal == Signal::KILL => self.stop(cx, Signal::TERM, Vec::new(), aborted),
+            _ if signal == Signal::KILL => {
+                let earlier = self.round.as_ref().filter(|round| round.aborts());
+                let then = earlier.map_or(aborted, |round| round.then.clone());
+                self.stop(cx, Signal::TERM, Vec::new(), then)
+            }
             _ if signal.is_notice() => {
                 if !self.round.as_ref().is_some_and(Round::aborts) {
                     self.snapshots.handle_notice(&self.group, cx.now + self.spec.policy.grace);

@@ -410,6 +410,16 @@ impl Gang {
         if !self.options().may_dump() {
             return false;
         }
+        if !self.options().are_unknown() {
+            self.record_notice(cx, signal);
+        }
+        let round = Round::new(Aim::Save, Next::End(Ending::Aborted { signal }));
+        self.begin_round(cx, Round { on_notice: true, ..round });
+        true
+    }
+
+    /// Opens the incident of a notice on which the ranks save, unless a user or another incident accounts for it.
+    pub(super) fn record_notice(&mut self, cx: &mut WorkContext<'_>, signal: Signal) {
         let is_suspension =
             cx.journal.attempt().is_some_and(|attempt| attempt.suspension.is_some());
         if self.outage.pending().is_none() && !is_suspension && self.cancelled_by.is_none() {
@@ -419,9 +429,6 @@ impl Gang {
             let headline = self.outage.open(cx, &self.group, incident);
             cx.notice(format!("{headline}; saving"));
         }
-        let round = Round::new(Aim::Save, Next::End(Ending::Aborted { signal }));
-        self.begin_round(cx, Round { on_notice: true, ..round });
-        true
     }
 
     pub(super) fn find_stragglers(&mut self, cx: &mut WorkContext<'_>) {

@@ -43,22 +43,14 @@ impl Gang {
             self.stage,
             Stage::Running | Stage::Settling | Stage::Halting | Stage::Working
         );
+        let mut preemption = None;
         match why {
             _ if was_held => {}
-            StandDown::Preempted(evidence)
-                if is_running && self.batch.is_none() && self.outage.pending().is_none() =>
-            {
-                let finding =
-                    Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
-                let finding = finding.with_victims(&self.group.ranks(cx.now), &[]);
-                let incident = cx.journal.draft(cx.now, finding, None);
-                let incident = Incident { action: Action::Restart, ..incident };
-                let headline = self.outage.open(cx, &self.group, incident);
-                cx.notice(headline);
+            StandDown::Preempted(evidence) if self.options().are_unknown() => {
+                preemption = Some(evidence)
             }
-            StandDown::Preempted(text) | StandDown::Suspended(text) if is_running => {
-                cx.notice(text)
-            }
+            StandDown::Preempted(evidence) if is_running => self.record_preemption(cx, evidence),
+            StandDown::Suspended(text) if is_running => cx.notice(text),
             StandDown::Preempted(_) | StandDown::Suspended(_) => {}
             StandDown::Aborted => self.outage.waive(cx),
         }
@@ -72,12 +64,28 @@ impl Gang {
         if let Stage::Stopping { then: decided, .. } = &mut self.stage {
             *decided = then;
         } else if is_running && self.options().may_dump() {
-            self.begin_round(cx, Round { on_notice: true, ..Round::new(Aim::Save, then) });
+            self.begin_round(
+                cx,
+                Round { on_notice: true, preemption, ..Round::new(Aim::Save, then) },
+            );
         } else if is_running {
             self.stop(cx, Signal::TERM, Vec::new(), then);
         }
         cx.save();
         self.advance(cx);
+    }
+
+    /// Opens the incident of a preemption, unless the ranks were being stopped anyway.
+    pub(super) fn record_preemption(&mut self, cx: &mut WorkContext<'_>, evidence: String) {
+        if self.batch.is_some() || self.outage.pending().is_some() {
+            return cx.notice(evidence);
+        }
+        let finding = Finding::new(Kind::Preempted, Class::Planned, evidence, Duration::ZERO);
+        let finding = finding.with_victims(&self.group.ranks(cx.now), &[]);
+        let incident = cx.journal.draft(cx.now, finding, None);
+        let incident = Incident { action: Action::Restart, ..incident };
+        let headline = self.outage.open(cx, &self.group, incident);
+        cx.notice(headline);
     }
 
     /// The job is being suspended. The time from now until its next attempt is paused time, and no

@@ -5,18 +5,21 @@
 
 use super::round::{Aim, Round, Step};
 use super::{Ending, Gang, Next, Stage};
-use crate::WorkContext;
 use crate::model::record::Strategy;
 use crate::model::spec::Nodes;
 use crate::model::training::TrainingStage;
 use crate::work::group::selection;
+use crate::{Time, WorkContext};
 
 impl Gang {
     /// Whether a last save may follow, of a snapshot whose parts a restarted controller has not yet heard of.
-    pub(super) fn awaits_snapshots(&self, then: &Next) -> bool {
+    pub(super) fn awaits_snapshots(&self, now: Time, then: &Next) -> bool {
         let may_save = match then {
             Next::End(Ending::Failed { .. }) => true,
-            Next::End(Ending::Aborted { .. }) => self.snapshots.save_by().is_some(),
+            // The rest of the grace period is for the save.
+            Next::End(Ending::Aborted { .. }) => {
+                self.snapshots.save_by().is_some_and(|by| now + self.spec.policy.grace / 2 < by)
+            }
             _ => false,
         };
         may_save && self.batch.is_none() && !self.held && !self.group.all_reported()

@@ -26,6 +26,7 @@ mod node_tests;
 mod options;
 mod orders;
 mod outage;
+mod reconnecting;
 mod rendezvous;
 mod resuming;
 mod round;
@@ -369,7 +370,7 @@ impl Gang {
                 Stage::Working => self.work(cx),
                 Stage::Halting => self.follow_round(cx),
                 Stage::Stopping { then, .. }
-                    if self.group.all_stopped() && !self.awaits_snapshots(then) =>
+                    if self.group.all_stopped() && !self.awaits_snapshots(cx.now, then) =>
                 {
                     self.stopped(cx, then.clone())
                 }

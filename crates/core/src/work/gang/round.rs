@@ -47,6 +47,8 @@ pub(super) struct Round {
     pub awaited: bool,
     /// Whether a snapshot will do in place of a checkpoint, since the same ranks start again at once.
     pub snapshot_suffices: bool,
+    /// The evidence of a preemption that is to be recorded once the nodes have reconnected.
+    pub preemption: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -97,6 +99,7 @@ impl Round {
             hung: BTreeSet::new(),
             awaited: false,
             snapshot_suffices: false,
+            preemption: None,
         }
     }
 
@@ -121,7 +124,7 @@ impl Round {
     }
 
     /// Whether the ranks may be asked to pause at a step boundary, which a rank that has hung will not reach.
-    fn is_orderly(&self) -> bool {
+    pub fn is_orderly(&self) -> bool {
         (self.on_notice || matches!(self.aim, Aim::Save)) && self.hung.is_empty()
     }
 }
@@ -137,6 +140,7 @@ impl Gang {
             round.check |= before.check;
             round.on_notice |= before.on_notice;
             round.tried = before.tried;
+            round.preemption = round.preemption.or(before.preemption);
             round.culprits.extend(before.culprits);
             round.to_kill.extend(before.to_kill);
             round.hung.extend(before.hung);
@@ -157,26 +161,11 @@ impl Gang {
         }
     }
 
-    fn bring_to_rest(&mut self, cx: &mut WorkContext<'_>, orderly: bool) {
+    pub(super) fn bring_to_rest(&mut self, cx: &mut WorkContext<'_>, orderly: bool) {
         if orderly && self.stage == Stage::Running && self.can_pause() {
             self.pause(cx)
         } else {
             self.halt(cx)
-        }
-    }
-
-    pub(super) fn is_reconnecting(&self) -> bool {
-        self.round.as_ref().is_some_and(|round| round.step == Step::Reconnecting)
-    }
-
-    /// Enters the round with what the nodes have said by now.
-    fn reconnected(&mut self, cx: &mut WorkContext<'_>) {
-        let Some(round) = &self.round else { return };
-        let is_only_to_save = round.on_notice && matches!(round.aim, Aim::Save);
-        if is_only_to_save && !self.options().allow(Strategy::Dump) {
-            self.end_round(cx)
-        } else {
-            self.bring_to_rest(cx, round.is_orderly())
         }
     }
 
@@ -396,7 +385,7 @@ impl Gang {
         self.end_round(cx);
     }
 
-    fn end_round(&mut self, cx: &mut WorkContext<'_>) {
+    pub(super) fn end_round(&mut self, cx: &mut WorkContext<'_>) {
         let Some(Round { then, hung, .. }) = self.round.take() else { return };
         let signal = match then {
             Next::End(Ending::Aborted { signal }) => signal,
@@ -421,6 +410,7 @@ stored! {
         "hung" => hung: BTreeSet<u32>,
         "awaited" => awaited: bool,
         #[serde(default)] "snapshot_suffices" => snapshot_suffices: bool,
+        "preemption" => preemption: Option<String>,
     }
 }
 

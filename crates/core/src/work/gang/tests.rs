@@ -428,6 +428,32 @@ fn a_reloaded_job_asks_what_its_ranks_can_do_before_it_stops_them() {
 }
 
 #[test]
+fn a_notice_to_a_reloaded_job_ends_it_as_if_its_nodes_had_been_heard_first() {
+    let notified = || {
+        let mut rig = Rig::running(Policy::default());
+        rig.reload();
+        rig.feed(|gang, cx| gang.handle_interrupt(cx, Signal::TERM));
+        rig
+    };
+    let finished = [rank(0).exited(0, 0), rank(1).exited(0, 0)];
+    for (ranks, phase) in [([rank(0), rank(1)], Phase::Aborted), (finished, Phase::Completed)] {
+        let mut rig = notified();
+        rig.report(1, RUNNING, ranks);
+        rig.stopped();
+        assert_eq!((rig.job.summary().phase, rig.job.summary().incident_count), (phase, 0));
+    }
+    let mut rig = notified();
+    rig.report(1, RUNNING, at(TrainingStage::Training));
+    assert_eq!(rig.incident().evidence, "the job was sent SIGTERM");
+
+    // A launcher that leaves closes its pipe, which the controller takes for SIGKILL.
+    let mut rig = notified();
+    rig.feed(|gang, cx| gang.handle_interrupt(cx, Signal::KILL));
+    rig.feed(Gang::handle_abandoned);
+    assert_eq!(rig.job.summary().signal, Some(Signal::TERM));
+}
+
+#[test]
 fn a_reloaded_job_asks_for_its_snapshot_before_it_ends_on_a_notice() {
     let mut rig = Rig::running(Policy::default());
     rig.report(1, RUNNING, [rank(0).killed(0), rank(1)]);
