@@ -24,6 +24,7 @@ import hashlib, torch, torch.distributed as dist, remuster
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
+from remuster._training.session import Process
 kind, directory, fault = sys.argv[1:]
 state = remuster.State(checkpoint_dir=directory, checkpoint_every=4)
 @remuster.recoverable(state, backend="gloo")
@@ -42,7 +43,9 @@ def train():
         if (RANK, ATTEMPT, step) == (1, 0, 6) and fault == "die":
             wait_for(f"{directory}/step-000000004"); die()
         if (RANK, ATTEMPT, step) == (0, 1, 8) and fault == "die":
-            os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not Process.orders.pausing:
+                time.sleep(0.01)
         loss = (model(torch.randn(4, 6)) - RANK * (kind != "tensor")).square().sum()
         optimizer.zero_grad(); loss.backward(); optimizer.step()
         dist.barrier()
@@ -67,7 +70,10 @@ def test_under_plain_python_a_torn_checkpoint_falls_back_to_the_one_before(train
     install(trainer.site)
 
     def run():
-        return trainer.call("python", state={**SAVING, "checkpoint_every": 5, "keep": 3}, dawdle=0)
+        # A checkpoint that was asked for is not skipped while the one before it is being written.
+        faults = [[None, None, step, "top", "state.save()"] for step in (19, 24)]
+        state = {**SAVING, "checkpoint_every": 5, "keep": 3}
+        return trainer.call("python", state=state, faults=faults)
 
     assert run().returncode == 0
     assert (trainer.is_exact(1), trainer.checkpoints()) == (True, [20, 25, 30])

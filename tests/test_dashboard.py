@@ -7,7 +7,7 @@ import signal
 
 from browser import Tab, link_in
 from playwright.sync_api import expect
-from rig import free_port, sign_in
+from rig import free_port, sign_in, signal_all
 from server_rig import HOLD, batch, own, queues, task
 from service_rig import Client, model_service, stage
 
@@ -190,8 +190,7 @@ def test_a_job_whose_processes_were_all_killed_counts_as_stopped(site, tab):
     job = site.start(site.script("ready()\n", 'wait_for("go")'))
     job.ready()
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in site.processes():
-            os.kill(pid, number)
+        signal_all(site.processes(), number)
     job.wait(-signal.SIGKILL)
     sign_in(tab, site.start("--listen", 0, verb="dashboard"))
     tab.has(".tabs b", ["1", "0", "0", "0", "0", "1"])

@@ -6,7 +6,7 @@ import re
 import signal
 
 import pytest
-from rig import PLACED, pick
+from rig import PLACED, pick, signal_all, until
 from server_rig import own, queues, task
 from service_rig import GPU, Service, stage
 
@@ -219,10 +219,9 @@ def test_rm_takes_a_job_whose_processes_were_all_killed_and_not_before(site):
     assert site.call("rm", "j").returncode == 2
     assert "No job ended" in site.call("rm", "--older-than", "0s").stderr
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in site.processes():
-            os.kill(pid, number)
+        signal_all(site.processes(), number)
     job.wait(-signal.SIGKILL)
-    job.until(lambda: site.report("j")["phase"] == "Aborted")
+    until(lambda: site.report("j")["phase"] == "Aborted")
     assert site.call("rm", "--older-than", "0s").stderr == "Removed 1 job.\n"
 
 

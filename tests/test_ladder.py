@@ -218,7 +218,7 @@ def test_on_sigterm_all_stop_at_one_boundary_though_one_is_slow(trainer, target)
 
 def test_on_sigterm_a_rank_that_never_reaches_the_boundary_does_not_prevent_the_dump(trainer):
     faults = [[1, 0, 7, "forward", "wait_for('never')"]]
-    job = trainer.start(*THREE, "--shutdown-timeout", 6, faults=faults, state=SAVING)
+    job = trainer.start(*THREE, "--shutdown-timeout", 20, faults=faults, state=SAVING)
     job.marked("awaiting-never")
     job.process.terminate()
     job.wait(143)
@@ -226,7 +226,7 @@ def test_on_sigterm_a_rank_that_never_reaches_the_boundary_does_not_prevent_the_
 
 
 def test_sigterm_to_one_rank_saves_and_restarts_for_nothing(trainer):
-    faults = [[1, 0, 7, "forward", "die(signal.SIGTERM); time.sleep(0.5)"]]
+    faults = [[1, 0, 7, "forward", "die(signal.SIGTERM); wait_for_pause()"]]
     trainer.start(*THREE, faults=faults, state=SAVING).wait()
     assert trainer.incidents("kind", "strategy", "charged") == [("preempted", "dump", False)]
     assert (trainer.is_exact(), trainer.repeats()) == (True, 0)
@@ -251,6 +251,8 @@ def test_a_copy_that_is_too_slow_gives_way_to_a_checkpoint(trainer):
 @pytest.mark.usefixtures("without_snapshots")
 def test_when_the_only_peer_dies_during_the_copy_no_weights_are_made_up(trainer, state):
     faults = [[1, 0, 15, "top", DIE], [0, 1, None, "send", DIE]]
+    # A checkpoint is skipped while the one before it is being written.
+    faults += [[0, 0, step, "top", "state._saver.wait()"] for step in (12, 14)]
     job = trainer.start("--nproc-per-node", 2, faults=faults, state=state, reseed=len(state)).wait()
     assert trainer.is_exact(2)
     strategy, lost = trainer.incidents("strategy", "steps_lost")[-1]

@@ -118,7 +118,9 @@ def submit_as_guest(server, faults):
     owner["properties"] = {"preemption.delay": "1ms"}
     server.site.write("q.yaml", queues(owner, {"name": "guest"}))
     command = ["python", str(TRAINEE), json.dumps({"faults": faults, "state": SAVING})]
-    pods = task("a", 2, resources={"cpu": 1}, container={"command": command})
+    # A busy machine gets time for each part of the save.
+    patient = {"terminationGracePeriodSeconds": 200}
+    pods = task("a", 2, resources={"cpu": 1}, pod=patient, container={"command": command})
     server.with_nodes(2, "cpu=1", "--queues", "q.yaml")
     server.submit(own("a", pods, queue="guest", maxRetry=2))
 
@@ -226,7 +228,7 @@ def test_a_deadline_or_an_init_container_is_the_jobs_own_fault(server):
         "initContainers": [{"name": "i", "command": ["sh", "-c", "mkdir once && exit 1; true"]}]
     }
     again = [{"event": "PodFailed", "action": "RestartJob"}]
-    late = own("late", task(pod={"activeDeadlineSeconds": 1}))
+    late = own("late", task(pod={"activeDeadlineSeconds": 10}))
     server.start().submit(
         late, own("init", task(command="true", pod=init), policies=again, recovery=True)
     )

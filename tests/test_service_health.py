@@ -34,7 +34,8 @@ def test_a_dead_engine_loses_its_traffic_though_a_cheap_route_answers_and_is_rep
     )
     # Three show that it fails, and four trials that it goes on failing.
     assert statuses.count(500) <= (3 if probe else 8)
-    assert statuses[-1] == 200
+    # The last request may have been the trial that condemned the instance.
+    assert (200 in statuses[-2:], service.ask().status) == (True, 200)
     counted = f'router="s-router-0",outcome="failed"}} {statuses.count(500)}'
     until(lambda: counted in server.ask("/metrics")[1], "the metric")
 

@@ -139,7 +139,8 @@ def test_without_a_shared_home_the_survivors_save_and_say_why_they_end(network, 
             number == 20 and ready()
     """
     site.script(COUNTING, training)
-    start, secret = starter(network, site, "--nnodes", 3), {"REMUSTER_SECRET": "0123456789abcdef"}
+    start = starter(network, site, "--nnodes", 3, "--snapshots", 1)
+    secret = {"REMUSTER_SECRET": "0123456789abcdef"}
     _, b, c = (start(host, env={"REMUSTER_HOME": str(site / host), **secret}) for host in "abc")
     b.ready(3)
     network.cut_power("a")
