@@ -45,8 +45,10 @@ impl Gang {
         // State that is replicated can be saved by however many nodes are left. Sharded state needs them all,
         // even one that is held.
         let minimums = [1, self.group.formation.nodes].into_iter();
-        let mut choices = minimums
-            .map(|min| selection::choose(group, &Nodes { min, ..self.spec.nodes.clone() }, cx));
+        // The job may have been scaled down since its ranks started.
+        let range =
+            |min: u32| Nodes { min, max: min.max(self.spec.nodes.max), ..self.spec.nodes.clone() };
+        let mut choices = minimums.map(|min| selection::choose(group, &range(min), cx));
         let fitting = choices.find(|chosen| {
             let size: u32 = chosen.iter().map(|id| group.members[id].status.profile.ranks).sum();
             whole.world_size() == size || (whole.is_replicated() && size > 0)
