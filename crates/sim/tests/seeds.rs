@@ -81,8 +81,8 @@ fn one_controller_acts_at_a_time_through_power_cuts_and_partitions() {
 #[test]
 fn seeds_that_have_shown_rare_faults_pass() {
     for seed in [
-        5471, 5701, 5719, 7398, 7791, 10355, 11293, 16809, 23850, 28881, 42304, 53466, 55152,
-        64843, 75204, 80943, 82468, 94863,
+        5471, 5701, 5719, 7398, 7791, 10355, 11293, 16809, 23850, 28881, 36431, 42304, 53466,
+        55152, 62094, 64843, 75204, 80943, 82468, 94863,
     ] {
         simulate(seed).unwrap();
     }

@@ -303,6 +303,7 @@ impl GangPods {
         for launcher in self.gang.take_silent_launchers() {
             let Some(replica_id) = replica_id_of_launcher(pods, &launcher) else { continue };
             let Some(serial) = pods.fence(replica_id) else { continue };
+            self.gang.handle_launcher_fenced(launcher);
             // A pod that was already stopping is deleted again, this time without a wait.
             if !self.move_pod(cx, pods, replica_id, "its agent fell silent".into()) {
                 cx.save();

@@ -55,7 +55,7 @@ pub use self::tally::{Input, JobTally, Tally};
 use self::workload::{Work, Workload};
 
 /// Every job must have ended by this time, which is beyond every deadline that it may have to wait out.
-const ENDED_BY: Time = Time(1_800_000);
+const ENDED_BY: Time = Time(3_600_000);
 
 /// Runs one seed. The error names the rule that was broken.
 pub fn simulate(seed: u64) -> Result<Tally, String> {

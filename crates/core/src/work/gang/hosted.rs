@@ -176,6 +176,11 @@ impl Gang {
         std::mem::take(&mut self.silent)
     }
 
+    /// Keeps a silent launcher out, should its agent be heard again before its pod has gone.
+    pub(crate) fn handle_launcher_fenced(&mut self, launcher: String) {
+        self.dropped.insert(launcher);
+    }
+
     pub(crate) fn launcher_of(&self, rank: u32) -> Option<&str> {
         self.group.holder_of(rank).map(|member| &*member.status.profile.launcher)
     }

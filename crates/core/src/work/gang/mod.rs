@@ -135,7 +135,7 @@ pub struct Gang {
     checkpoint_outcome: Option<Result<u64, String>>,
     cancelled_by: Option<String>,
     avoided: BTreeMap<String, Time>,
-    /// The unfit launchers whose pods are being deleted. Their agents go on reporting until then.
+    /// The unfit or fenced launchers whose pods are being deleted. Their agents may go on reporting until then.
     dropped: BTreeSet<String>,
     /// Why the job fails, if this gang exists only to save the snapshot of one that has lost its controller.
     rescue: Option<String>,
