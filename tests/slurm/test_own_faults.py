@@ -46,7 +46,7 @@ def test_a_suspended_job_keeps_its_secrets_until_it_ends(site, server):
     server.until(lambda: site.lines("ran"))
     server.call("suspend", "a")
     server.reach("a", "Aborted")
-    server.until(lambda: site.call("resume", "a").returncode == 0)
+    server.call("resume", "a")
     server.release()
     server.wait("a")
     assert site.lines("ran") == [TOKEN] * 2

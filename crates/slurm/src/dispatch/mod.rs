@@ -91,12 +91,17 @@ impl Dispatcher {
     /// Takes over a job whose dispatcher is known to be dead. It waits for the claim, which that one's last
     /// sbatch may still hold.
     pub fn await_claim(home: &Home, job: &Summary) -> Result<Dispatcher> {
+        let lock = Dispatcher::claim_within(home, &job.uid, commands::TIMEOUT)?;
+        Dispatcher::open(home, job, lock.ok_or_else(|| StoreError::NameTaken(job.name.clone()))?)
+    }
+
+    /// Claims a job. Returns `None` if another command still has the claim after `patience`.
+    pub fn claim_within(home: &Home, uid: &Uid, patience: Duration) -> io::Result<Option<File>> {
         let began = Instant::now();
         loop {
-            match home.claim(&job.uid)? {
-                Some(lock) => return Dispatcher::open(home, job, lock),
-                None if began.elapsed() < commands::TIMEOUT => std::thread::sleep(CLAIM_EVERY),
-                None => return Err(StoreError::NameTaken(job.name.clone())),
+            match home.claim(uid)? {
+                None if began.elapsed() < patience => std::thread::sleep(CLAIM_EVERY),
+                lock => return Ok(lock),
             }
         }
     }

@@ -35,6 +35,8 @@ use remuster_slurm::files::Files;
 const LIVE_JOBS_MAX: usize = 1000;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const QUEUED_MAX: usize = 1024;
+/// A dispatcher shows that its job has ended a moment before it gives up its claim.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Handler {
     home: Home,
@@ -184,7 +186,8 @@ impl Handler {
     fn begin(&mut self, jobs: Vec<Prepared>) -> Result<(), Refusal> {
         let (mut begun, mut dispatchers) = (Vec::new(), Vec::new());
         for Prepared { job, spec, request } in jobs {
-            let lock = self.home.claim(job.uid()).map_err(unstored)?;
+            let lock = Dispatcher::claim_within(&self.home, job.uid(), CLAIM_PATIENCE)
+                .map_err(unstored)?;
             let busy = || {
                 Refusal::new(
                     Refusal::CONFLICT,
