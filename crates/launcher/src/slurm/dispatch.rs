@@ -251,6 +251,10 @@ fn drive(
                     (FILE_TOO_LARGE, _) => {}
                     (Signal::HUP, _) => hung_up_at = Some(Instant::now()),
                     (Signal::INT, Some((Signal::INT, _))) => return Ok(Some(signal)),
+                    // A slow step must not come between SIGTERM and its SIGHUP.
+                    (Signal::TERM, None) => {
+                        (interrupt, patience) = (Some((signal, Instant::now())), HANGUP_WITHIN)
+                    }
                     _ => interrupt = interrupt.or(Some((signal, Instant::now()))),
                 }
             }
