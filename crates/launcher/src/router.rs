@@ -31,8 +31,8 @@ const BEATS_PER_LEASE: u32 = 5;
 const LIFE_MIN: Duration = Duration::from_millis(100);
 /// How long to wait for a router that is being replaced to release the port.
 const BIND_PATIENCE: Duration = Duration::from_millis(300);
-/// Kubernetes keeps sending connections to a pod for a moment after it has told the pod to stop.
-const LINGER: Duration = Duration::from_secs(2);
+/// Kubernetes sends connections to a pod that it has told to stop until each node's kube-proxy has caught up.
+const LINGER: Duration = Duration::from_secs(5);
 const SECRET_VARIABLE: &str = "REMUSTER_SECRET";
 
 /// Holds the service's port for pod `serial` of the job with the UID `job`, until it is told to stop.
