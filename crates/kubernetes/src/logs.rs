@@ -31,7 +31,7 @@ use crate::world::Pod;
 const NOTE: &str = "archive";
 const ARCHIVED_LINES_MAX: usize = 300;
 const STREAMS_MAX: usize = 64;
-/// The longest that saving a pod's log may delay a recovery.
+/// The longest that saving the log of a pod that still runs may delay a recovery.
 const SAVE_PATIENCE: Duration = Duration::from_millis(500);
 /// Opening a log needs a timeout, since a dead node never answers.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -159,7 +159,9 @@ impl Logs {
                 ));
             }
             drop(opened);
-            let _ = timeout(SAVE_PATIENCE, all_open.recv()).await;
+            // The log of a pod that has ended says why it did, and goes the moment that the pod is deleted.
+            let patience = if follow { SAVE_PATIENCE } else { OPEN_TIMEOUT };
+            let _ = timeout(patience, all_open.recv()).await;
         })
     }
 
