@@ -139,9 +139,12 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
     def handle_any(self):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         # The operator tries for ever, but a submission is rightly refused at the fourth failure.
-        is_submission = "/jobs" in self.path and not self.path.endswith("/status")
+        is_status = self.path.endswith("/status")
+        is_submission = "dryRun" in self.path or ("/jobs" in self.path and not is_status)
         calm = "/leases/" in self.path or (is_submission and server.streaks.get(self.path, 0) >= 2)
         fault = None if calm else server.random.choice([None] * 6 + [429, 409, "lost"])
+        # So few calls can have a conflict that chance may spare them all.
+        fault = 409 if is_status and 409 not in server.faults else fault
         server.streaks[self.path] = server.streaks.get(self.path, 0) + 1 if fault else 0
         status = {"kind": "Status", "status": "Failure", "message": "injected"}
         if "watch=true" in self.path and server.random.random() < 0.7:
@@ -152,7 +155,7 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
                 200,
                 json.dumps({"type": "ERROR", "object": {**status, "code": 410}}).encode() + b"\n",
             )
-        if fault == 429 or (fault == 409 and self.path.endswith("/status")):
+        if fault == 429 or (fault == 409 and is_status):
             server.faults.add(fault)
             return self.answer(fault, json.dumps({**status, "code": fault}).encode())
         with contextlib.closing(server.cluster.connect()) as upstream:

@@ -138,16 +138,16 @@ def test_a_pod_that_never_starts_is_replaced_alone_and_says_why(space):
     }
     tasks = [space.task("good"), space.task("bad", container=unknown)]
     space.apply(space.job("j", *tasks, gang={"startTimeout": "6s"}, policies=RESTART, maxRetry=9))
+    # On a busy machine, the other pod may be late as well.
+    space.reach("j", "Pending", running=1)
     space.says("j", 'configmap "late" not found')
-    before = space.uids()
+    before = until(lambda: "j-bad-0" in (uids := space.uids()) and uids)
     until(lambda: space.uids().get("j-bad-0") not in (None, before["j-bad-0"]))
+    evidence = "had not started after 6.0 s: CreateContainerConfigError"
+    until(lambda: any(evidence in text for (text,) in space.incidents("j", "evidence")))
     space.kubectl("create", "configmap", "late", "--from-literal=a=1")
     space.reach("j", "Running", running=2)
     assert space.uids()["j-good-0"] == before["j-good-0"]
-    assert (
-        "had not started after 6.0 s: CreateContainerConfigError"
-        in space.incidents("j", "evidence")[0][0]
-    )
 
 
 def test_bad_jobs_say_what_is_wrong_and_stall_no_other(space):

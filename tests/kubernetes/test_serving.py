@@ -97,7 +97,7 @@ def test_a_service_answers_through_kills_drains_scaling_and_a_lost_leader(space)
     refusal = until(lambda: condition(space.get("s"), "Accepted"))
     assert refusal["reason"] == "NameTaken"
     space.kubectl("delete", "rsvc", "s", "--wait=false")
-    space.running("s-a-0", 3)
+    until(lambda: len(space.site.lines("s-a-0.runs")) >= 3, "the job to take the name")
 
 
 def test_a_service_is_updated_rolled_back_scaled_and_drained_with_no_failed_request(space):

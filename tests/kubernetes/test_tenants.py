@@ -23,8 +23,9 @@ def test_a_job_that_waits_for_a_quota_holds_nothing_and_spends_nothing(space):
     space.node_of("other")
     space.apply(space.job("large", space.task(replicas=3, limits=GPU)))
     space.says("large", f"ResourceQuota {space.name}/few allows 4 GPUs")
-    space.apply(*(space.job(name, space.task(limits=GPU)) for name in ("first", "second")))
+    space.apply(space.job("first", space.task(limits=GPU)))
     space.reach("first", "Running")
+    space.apply(space.job("second", space.task(limits=GPU)))
     space.says("second", "of which 4 GPUs are in use")
     assert set(space.pods()) == {"other", "first-a-0"}
     assert sum(node["used"].get("nvidia.com/gpu", 0) for node in space.read("nodes")) <= 4
@@ -38,6 +39,7 @@ def test_a_job_that_waits_for_a_quota_holds_nothing_and_spends_nothing(space):
 def test_a_job_gives_its_nodes_back_when_a_quota_refuses_what_was_not_foreseen(space):
     quota(space, "count/services=0")
     space.apply(space.job("j", space.task(replicas=3, limits=SLOT)))
+    until(lambda: space.status("j"))
     until(lambda: space.read("explain", "j")["reason"] == "resource-quota")
     until(lambda: not any(node["used"].get("example.com/slot") for node in space.read("nodes")))
     space.kubectl("delete", "quota", "few")

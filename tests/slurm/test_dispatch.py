@@ -152,9 +152,9 @@ def test_nodes_die_one_by_one_and_the_tasks_go_on_in_a_new_allocation(site, slur
         (site / f"go{stage}").touch()
         job.until(lambda stage=stage: len(site.lines("ran")) >= 75 * stage + 30)
         slurm.kill(node, noticed=node != "node1")
-    (site / "go3").touch()
     job.until(lambda: site.lines("ran")[-1].endswith("node4"))
     assert [own.read_text() for own in site.home.glob("jobs/*/slurm/credential")] == secret
+    (site / "go3").touch()
     assert sorted(map(int, job.wait().stdout.split())) == list(range(300))
     assert site.call("logs", "--results").stdout.split() == list(map(str, range(300)))
     assert len(site.lines("ran")) <= 300 + 3 * 2

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from framework_rig import Script
-from rig import GATE, PLACED, SWEPT, counting, parent, pick, state, until
+from rig import GATE, PLACED, REMUSTER, SWEPT, counting, parent, pick, state, until
 from server_rig import own
 from training_rig import DIE
 
@@ -166,7 +166,8 @@ def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node
         ("node2", "recover"),
     ]
     assert slurm.jobs("%T %N") == ["RUNNING node[1,3-4]"]
-    (relay,) = site.processes(job.process.args[3])[:1]
+    launchers = site.processes(job.process.args[3])
+    (relay,) = [pid for pid in launchers if parent(pid) == job.process.pid]
     step = trainer.lines()[-1]["step"] + 3
     trainer.reach(step)
     os.kill(relay, signal.SIGINT)
@@ -248,7 +249,7 @@ def test_an_allocation_is_ended_by_a_controller_that_was_never_on_the_scripts_no
         slurm.kill("node1", noticed=True)
     (site / "go").touch()
     if "another" in lost:
-        until(lambda: not site.processes("remuster"), "the job to end")
+        until(lambda: not site.processes(("remuster", REMUSTER)), "the job to end")
         assert slurm.jobs("%T") == ["RUNNING"]
     else:
         until(lambda: not slurm.jobs(), "the allocation to end")
