@@ -110,6 +110,12 @@ def parent(pid):
     return int(stat(pid)[1])
 
 
+def leads_a_group(pid):
+    with contextlib.suppress(ProcessLookupError):
+        return os.getpgid(pid) == pid
+    return False
+
+
 def signal_all(pids, number):
     """The end of one may have ended another before its turn."""
     for pid in pids:
@@ -323,6 +329,15 @@ class Job:
             return value
 
         return until(met, what)
+
+    def children(self, starting):
+        """The launcher's own children whose command lines start so. There must be some."""
+        found = []
+        for pid in self.site.processes(starting):
+            with contextlib.suppress(OSError):
+                found += [pid] if parent(pid) == self.process.pid else []
+        assert found, f"the launcher has no child that runs `{starting}`"
+        return found
 
     def marked(self, name):
         self.until((self.site / name).exists, name)

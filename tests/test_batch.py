@@ -10,7 +10,18 @@ import signal
 import subprocess
 
 import pytest
-from rig import GATE, REMUSTER, SWEPT, command_line, counting, pick, signal_all, state, until
+from rig import (
+    GATE,
+    REMUSTER,
+    SWEPT,
+    command_line,
+    counting,
+    leads_a_group,
+    pick,
+    signal_all,
+    state,
+    until,
+)
 from server_rig import batch
 
 
@@ -134,8 +145,8 @@ def test_a_job_resumes_and_only_what_was_running_runs_twice(site, how):
         job.process.wait()
     again = site.batch(commands, "-j2")
     again.until(lambda: sum(runs(site).values()) == 24)
-    assert len({command_line(pid) for pid in site.processes("sh -c")}) == 2
-    assert sum(os.getpgid(pid) == pid for pid in site.processes("sh -c")) == 2
+    shells = [pid for pid in site.processes("sh -c") if leads_a_group(pid)]
+    assert len(shells) == len(set(map(command_line, shells))) == 2
     assert "20 of 40" in again.finish().stderr
     assert runs(site) == collections.Counter([*range(40), 20, 21])
     assert results(site) == ["early" if n in (20, 21) else str(n) for n in range(40)]
@@ -188,7 +199,8 @@ def test_the_death_of_the_controller_or_an_agent_repeats_no_finished_task(site):
     job = site.batch(counting(300, 0.01), "-j2")
     for reached, role in [(30, "controller"), (90, "agent"), (150, "controller")]:
         job.until(lambda reached=reached: len(runs(site)) >= reached)
-        os.kill(site.processes(f"remuster {role}")[0], signal.SIGKILL)
+        # A task has its agent's command line for a moment.
+        signal_all(job.children(f"remuster {role}"), signal.SIGKILL)
     assert sorted(map(int, job.wait().stdout.split())) == list(range(300))
     assert sum(runs(site).values()) <= 302
 

@@ -53,7 +53,7 @@ def test_a_line_that_may_be_for_sh_has_the_echo_of_sh(site):
 
 
 def test_a_probe_and_a_job_file_can_use_bash_too(site):
-    failed = site.batch(["touch x"], "--probe", "false &> /dev/null", "--join-timeout", 1).wait(1)
+    failed = site.batch(["touch x"], "--probe", "false &> /dev/null").wait(1)
     assert ("the probe" in failed.stderr, (site / "x").exists()) == (True, False)
     site.write("job.yaml", json.dumps(batch("c", {"command": "true\necho {a,b}$REMUSTER_SLOT"})))
     assert site.run("job.yaml").stdout[::3] == "ab"
@@ -121,8 +121,9 @@ def test_too_few_descriptors_are_named_and_cost_only_slots(site):
 
 
 def test_a_task_that_cannot_start_for_lack_of_descriptors_blames_no_node(site):
-    job = site.batch([f"touch began; {GATE}", "touch x"], "-j1", stdout=subprocess.DEVNULL)
-    job.marked("began")
+    job = site.batch([f"echo task-$((6*7)); {GATE}", "touch x"], "-j1", stdout=subprocess.DEVNULL)
+    # Its output is logged only once the agent has closed what it has opened for the task.
+    job.until(lambda: site.holders("task-42"))
     (agent,) = site.processes("remuster agent")
     # The task's pipes close when it ends, and the next takes more than that to start.
     used = {int(name) for name in os.listdir(f"/proc/{agent}/fd")}

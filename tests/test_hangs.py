@@ -3,12 +3,11 @@
 Here a script's sleep is the behaviour under test: it must outlast the deadline.
 """
 
-import os
 import signal
 import subprocess
 
 import pytest
-from rig import DDP, INTERRUPT, SEIZE, TRACEABLE, pick, state
+from rig import DDP, INTERRUPT, SEIZE, TRACEABLE, pick, signal_all, state
 
 pytestmark = pytest.mark.usefixtures("preloading")
 
@@ -18,6 +17,7 @@ BEAT = """
             pathlib.Path(os.environ["REMUSTER_HEARTBEAT_FILE"]).touch()
             time.sleep(0.05)
 """
+BEAT_ON = "beat(5); ready()\nwhile not os.path.exists('go'): beat(1)\nbeat(40)"
 ONCE = ("--max-restarts", 0, "--hang-timeout", "1s")
 
 
@@ -136,29 +136,29 @@ def test_frozen_and_hung_ranks_do_not_get_the_grace_period(site):
 def outlast_the_deadline(site):
     """Returns once a job with the same deadline, started now, has been found hung twice."""
     silent = ("--no-python", "sh", "-c", "echo; sleep 600")
-    site.run("--name", "clock", "--max-restarts", 1, "--hang-timeout", "1s", *silent, code=1)
+    # A controller that has been stopped may hold the lock of the other home's database.
+    env = {"REMUSTER_HOME": str(site / "clock")}
+    site.run("--max-restarts", 1, "--hang-timeout", "1s", *silent, code=1, env=env)
 
 
 def test_ctrl_z_stops_the_ranks_and_is_no_hang(site):
-    job = site.start("--nproc-per-node", 2, *ONCE, site.script(BEAT, "beat(5); ready(); beat(40)"))
+    job = site.start("--nproc-per-node", 2, *ONCE, site.script(BEAT, BEAT_ON))
     pids = [job.process.pid, *job.ready(2)]
     job.process.send_signal(signal.SIGTSTP)
     job.until(lambda: {state(pid) for pid in pids} == {"T"})
     outlast_the_deadline(site)
     job.process.send_signal(signal.SIGCONT)
-    job.wait()
+    job.finish()
 
 
 def test_suspending_every_process_as_slurm_does_is_no_hang(site):
-    job = site.start("--nproc-per-node", 2, *ONCE, site.script(BEAT, "beat(5); ready(); beat(40)"))
+    job = site.start("--nproc-per-node", 2, *ONCE, site.script(BEAT, BEAT_ON))
     job.ready(2)
     pids = site.processes()
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+    signal_all(pids, signal.SIGSTOP)
     outlast_the_deadline(site)
-    for pid in pids:
-        os.kill(pid, signal.SIGCONT)
-    job.wait()
+    signal_all(pids, signal.SIGCONT)
+    job.finish()
 
 
 def test_a_breakpoint_is_no_hang(site):
@@ -174,7 +174,7 @@ def test_a_native_debugger_is_no_hang(site):
     site.script(
         BEAT,
         TRACEABLE,
-        "beat(5); ready(); beat(40)",
+        BEAT_ON,
     )
     job = site.start(*ONCE, "train.py")
     (pid,) = job.ready()
@@ -182,4 +182,4 @@ def test_a_native_debugger_is_no_hang(site):
     job.until(lambda: state(pid) == "t")
     outlast_the_deadline(site)
     debugger.kill()
-    job.wait()
+    job.finish()

@@ -192,8 +192,11 @@ def test_a_gpu_that_needs_a_reset_is_left_out_by_number_and_a_contained_error_is
         "--node-name", "box", site.script(SEEN, PLACED), env={"REMUSTER_KERNEL_LOG": "absent"}
     )
     job.ready()
-    (site / "ecc-1").touch()
-    site.write("xid", "1 94")
+    # The count of errors and its Xid appear in one step, as they do with a driver.
+    site.write("staged/xid", "1 94")
+    for name in ("ecc-1", "xid"):
+        (site / name).symlink_to("fault/xid")
+    (site / "staged").rename(site / "fault")
     job.until(lambda: "): 94" in job.stderr)
     (site / "reset-0").touch()
     assert job.marked("gpus-1") == "['1,2', 'PCI_BUS_ID']"

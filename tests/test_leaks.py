@@ -23,8 +23,7 @@ def secretive(kind, name, **spec):
 
 
 def holders(site):
-    files = [path for path in site.home.rglob("*") if path.is_file()]
-    return {path.name for path in files if any(trace in path.read_bytes() for trace in TRACES)}
+    return set(site.holders(*(trace.decode() for trace in TRACES)))
 
 
 @pytest.mark.parametrize("kind", [volcano, own])

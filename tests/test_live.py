@@ -22,13 +22,15 @@ HELD_UP = """
         def __getitem__(self, index):
             mark("loading"); wait_for("go")
             return 0
+    trained = threading.Event()
     def upload():
-        wait_for("go")
+        trained.wait()
     threading.Thread(target=upload, name="uploader").start()
     for _ in range(5):
         step()
     RANK == 1 and list(torch.utils.data.DataLoader(Samples(), num_workers=1))
     step()
+    trained.set()
     dist.destroy_process_group()
 """
 STEPPING = """
@@ -53,7 +55,10 @@ def test_a_stalled_job_shows_who_waits_and_where_and_is_not_disturbed(site, tab)
     job = site.start("--name", "j", "--nproc-per-node", 3, site.script(DDP, HELD_UP))
     job.marked("loading")
     job.until(lambda: states(site)[::2] == [("waiting", 5)] * 2, "two ranks to wait")
-    waiting, loading = ask(site, "stacks")
+    # A worker that is slow to answer is left out.
+    waiting, loading = job.until(
+        lambda: "in __getitem__" in (stacks := ask(site, "stacks"))[-1]["stack"] and stacks
+    )
     assert (waiting["ranks"], loading["ranks"]) == ([0, 2], [1])
     assert "in upload" in waiting["stack"].partition("uploader:")[2]
     assert "in __getitem__" in loading["stack"].partition("Process pt_data_worker:")[2]

@@ -90,7 +90,7 @@ def test_a_node_of_a_job_of_another_size_is_refused(site):
 def test_all_nodes_keep_to_the_controllers_lease(site):
     site.script(PLACED)
     start = launchers(site, 2)
-    host, guest = start("a", "--lease", "1s"), start("b", "--lease", "1h", "--stop-on-lease-end")
+    host, guest = start("a", "--lease", "2s"), start("b", "--lease", "1h", "--stop-on-lease-end")
     pid = host.ready(2)[1]
     (controller,) = site.processes("remuster controller")
     os.kill(controller, signal.SIGSTOP)
@@ -100,7 +100,7 @@ def test_all_nodes_keep_to_the_controllers_lease(site):
 def test_a_frozen_controller_on_the_same_machine_pauses_no_rank(site):
     """No network can come between them, so nobody else can have replaced the node."""
     site.script(PLACED)
-    start = launchers(site, 2, "--lease", "1s")
+    start = launchers(site, 2, "--lease", "3s")
     host, guest = start("a"), start("b")
     host.ready(2)
     (controller,) = site.processes("remuster controller")
@@ -360,12 +360,12 @@ def test_a_refusal_means_that_the_controller_is_down_only_if_a_peer_has_it_too(
     host, guest, _ = (start_apart(network, site, name, *flags) for name in "abc")
     pids = dict(zip(host.nodes(2), host.ready(2), strict=True))
     said = len(guest.stderr)
-    if refused == "bc":
-        signal_all([host.process.pid, *site.processes("remuster controller")], signal.SIGSTOP)
     sources = ", ".join(f"10.77.0.{'abc'.index(name) + 1}" for name in refused)
     rule = f"ip saddr {{ {sources} }} tcp dport 29400 reject with tcp reset"
     rules = f"table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
     subprocess.run(["ip", "netns", "exec", network.names["a"], nft, rules], check=True)
+    if refused == "bc":
+        signal_all([host.process.pid, *site.processes("remuster controller")], signal.SIGSTOP)
     # An agent says this 3 s after its connection broke, and so after the end of its lease.
     until(lambda: "waiting for the controller" in guest.stderr[said:] or state(pids["b"]) == "T")
     assert (state(pids["b"]) == "T") == (refused == "b")

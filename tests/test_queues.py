@@ -161,18 +161,19 @@ def test_acls_and_limits_go_by_the_tokens_user_and_groups(server):
 
 def test_a_job_that_is_preempted_five_times_saves_each_time_and_uses_no_retry(server):
     server.site.write("q.yaml", queues(guaranteed("owner", 2), {"name": "guest"}))
-    saving = f"trap 'echo $REMUSTER_POD >> saved; exit 1' TERM; {HOLD}"
+    saving = f"trap 'echo $REMUSTER_NODE >> saved; exit 1' TERM; {HOLD}"
     policies = [{"events": ["PodFailed", "PodEvicted"], "action": "RestartJob"}]
     server.with_nodes(2, "cpu=1", "--queues", "q.yaml")
     server.submit(sized("plain", 2, command=saving, queue="guest", maxRetry=1, policies=policies))
     for run in range(1, 6):
         server.running("plain-a-0", run), server.running("plain-a-1", run)
-        server.submit(
-            sized("urgent", 1, command=f"test $(wc -l < saved) = {2 * run}", queue="owner")
-        )
+        # It waits only for the pod whose place it takes.
+        has_saved = f"test $(grep -c $REMUSTER_NODE saved) = {run}"
+        server.submit(sized("urgent", 1, command=has_saved, queue="owner"))
         server.wait("urgent")
     server.release()
     report = server.wait("plain")
+    assert len(server.site.lines("saved")) == 10
     assert pick(report, "attempts", "retries_used") == (6, 0)
     assert {pick(i, "kind", "evidence", "charged") for i in report["incidents"]} == {
         ("preempted", "preempted for urgent", False)

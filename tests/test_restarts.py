@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from rig import DDP, pick, signal_all
+from rig import DDP, pick, signal_all, state, until
 
 pytestmark = pytest.mark.usefixtures("preloading")
 
@@ -353,7 +353,12 @@ def test_a_script_that_hangs_after_its_end_is_not_restarted(site):
 )
 def test_ranks_that_a_person_has_ended_stay_ended(site, body, number, ranks):
     job = site.start("--nproc-per-node", 2, site.script(body))
-    signal_all(job.ready(2)[:ranks], number)
+    pids = job.ready(2)[:ranks]
+    # The agent then sees them end together, however busy the machine is.
+    agents = job.children("remuster agent")
+    signal_all(agents, signal.SIGSTOP), signal_all(pids, number)
+    until(lambda: not any(map(state, pids)))
+    signal_all(agents, signal.SIGCONT)
     assert "ended on purpose" in job.wait(1).stderr
     assert site.report()["attempts"] == 1
 

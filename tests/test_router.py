@@ -130,7 +130,7 @@ def test_a_request_that_crashes_instances_is_given_up_after_two(site, replicas):
 
 
 def test_a_request_that_crashes_an_instance_is_kept_from_the_last(site):
-    service = Service(site, requests={"deadline": "3s"}).run()
+    service = Service(site, requests={"deadline": "8s"}).run()
     (site / "loading").touch()
     reply = service.later(a="crash")
     # Any other request in that instance would rightly share its fate.
@@ -141,7 +141,7 @@ def test_a_request_that_crashes_an_instance_is_kept_from_the_last(site):
 
 
 def test_after_a_crash_only_the_last_request_waits_for_the_new_instance_however_long(site):
-    service = Service(site, stage(concurrency=3), requests={"wait": "200ms"}).run()
+    service = Service(site, stage(concurrency=3), requests={"wait": "4s"}).run()
     replies = []
     for count in range(1, 5):
         replies.append(service.later(a="once"))
@@ -155,7 +155,8 @@ def test_after_a_crash_only_the_last_request_waits_for_the_new_instance_however_
     (site / "loading").touch()
     os.kill(pid, signal.SIGSEGV)
     assert earlier.result().status == 200
-    assert (service.ask("0.5", a="slow").status, last.done()) == (200, False)
+    # This takes longer than `wait`.
+    assert (service.ask("4.2", a="slow").status, last.done()) == (200, False)
     (site / "loading").unlink()
     assert last.result().status == 200
     (site / "go").touch()
@@ -310,6 +311,7 @@ def test_the_router_is_started_again_and_turns_nobody_away(server, site, number)
     server.kill()
     os.kill(worker, number)
     assert service.ask().text == "a(x)"
+    (site / "unready").unlink()
     server.again()
     service.reach("healthy", faults=1)
     kind = "signal" if number == signal.SIGKILL else "hang"

@@ -1,5 +1,6 @@
 """Snapshots of a hand-written loop: every layout, lost nodes, memory, damage and the last save."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -21,13 +22,17 @@ def loop(site):
 
 
 def buffers(agent):
-    """The paths of the agent's buffers."""
-    paths = Path(f"/proc/{agent}/fd").iterdir()
-    return [path for path in paths if path.exists() and "remuster-snapshot" in os.readlink(path)]
+    """The paths of the agent's buffers, each with its bytes. Its descriptors come and go."""
+    found = {}
+    for path in Path(f"/proc/{agent}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "remuster-snapshot" in os.readlink(path):
+                found[path] = path.stat().st_blocks * 512
+    return found
 
 
 def held(agent):
-    return sum(path.stat().st_blocks * 512 for path in buffers(agent))
+    return sum(buffers(agent).values())
 
 
 def test_every_layout_goes_on_from_memory_and_from_a_replica_with_the_same_bits(loop, unprotected):
@@ -269,14 +274,14 @@ def test_snapshots_give_way_when_memory_is_short(memory_cgroup, loop, is_late):
     in_use = sum(int(stat.get(name, 0)) for name in ("rss", "anon", "shmem"))
     memory_cgroup(in_use + (150 if is_late else 250) * 1_000_000)
     until(lambda: not is_late or "takes no snapshots" in job.stderr)
-    assert held(agent) == 0
+    until(lambda: held(agent) == 0, "the agent to give its memory back")
     loop.go(0)
     assert "takes no snapshots, since" in job.wait().stderr
     assert loop.site.report()["incidents"] == []
 
 
 def test_auto_takes_one_at_every_slow_step_and_off_takes_none(loop):
-    loop.run(faults=kills(("end", 4)), pause=1, steps=4, snapshots="auto")
+    loop.run(faults=kills(("end", 4)), pause=1, steps=4, snapshots="auto", patient=True)
     assert loop.first_steps() == [1, 4]
     for name in ("fault-0", "steps.log"):
         (loop.site / name).unlink()

@@ -23,7 +23,9 @@ def test_a_torchrun_in_a_pipe_restarts_warm_and_its_script_runs_once_around_it(s
     site.script(
         "import yaml\n",
         WHERE,
-        "RANK == 3 and not ATTEMPT and die()\nATTEMPT or time.sleep(600)",
+        # The other node's start is warm only if its ranks have made their imports.
+        "ready()\nRANK == 3 and not ATTEMPT and (wait_for('ready-0-0'), die())\n",
+        "ATTEMPT or time.sleep(600)",
         name="sub/t.py",
     )
     script = """

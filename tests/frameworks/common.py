@@ -1,4 +1,4 @@
-"""What the scripts in this directory share. None of them knows of remuster.
+"""What the scripts in this directory share. None of it imports remuster.
 
 Their one argument is JSON. Each logs its steps to `steps.log`, and its results to `final-RANK`.
 """
@@ -60,7 +60,15 @@ def happen(point, step):
                 time.sleep(0.01)
             if what != "wait":
                 os.kill(os.getpid(), getattr(signal, what))
+            while what == "SIGTERM" and not is_pausing():
+                time.sleep(0.01)
         return
+
+
+def is_pausing():
+    """Whether the controller has answered a notice. The steps that are left could otherwise be over first."""
+    names = ("remuster._frameworks.run", "remuster._training.session")
+    return any(sys.modules[name].Process.orders.pausing for name in names if name in sys.modules)
 
 
 def finish_step(step, **more):

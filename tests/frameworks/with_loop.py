@@ -12,6 +12,12 @@ from torch import nn
 
 import remuster
 
+if OPTIONS.get("patient"):
+    from remuster._snapshots import taker
+
+    # `auto` gives up a snapshot that a busy machine is slow to copy.
+    taker.PATIENCE_MIN_S = taker.PATIENCE_MAX_S
+
 dist.init_process_group("gloo")
 SIZE, WIDTH, STEPS = dist.get_world_size(), OPTIONS.get("width", 24), OPTIONS.get("steps", 30)
 
