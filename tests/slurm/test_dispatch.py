@@ -321,6 +321,15 @@ def test_the_end_of_a_login_stops_nothing(site, slurm, hangup):
     assert (slurm.jobs(), site.processes()) == ([], [])
 
 
+def test_ctrl_c_is_heeded_though_it_comes_with_the_end_of_a_login(site, slurm):
+    job = site.batch([HELD], *SLURM)
+    holding(site, job)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        job.process.send_signal(number)
+    assert "SIGINT" in job.wait(130).stderr
+    assert (slurm.jobs(), site.processes()) == ([], [])
+
+
 def test_under_nohup_a_hangup_spares_results_that_wait_for_their_reader(site):
     job = site.batch(["seq 100000"], *SLURM, prefix=["nohup"], stdout=subprocess.PIPE)
 

@@ -255,7 +255,12 @@ fn drive(
                     (Signal::TERM, None) => {
                         (interrupt, patience) = (Some((signal, Instant::now())), HANGUP_WITHIN)
                     }
-                    _ => interrupt = interrupt.or(Some((signal, Instant::now()))),
+                    (Signal::TERM, Some(_)) => {}
+                    // That SIGTERM may yet turn out to mean nothing.
+                    (_, None | Some((Signal::TERM, _))) => {
+                        interrupt = Some((signal, Instant::now()))
+                    }
+                    _ => {}
                 }
             }
         }
