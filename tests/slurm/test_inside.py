@@ -153,7 +153,7 @@ def test_a_job_file_gives_each_node_a_replica(site):
 
 
 def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node(trainer, slurm):
-    site, flags = trainer.site, ["--nnodes", 3, "--lease", 3]
+    flags = ["--nnodes", 3, "--lease", 3]
     long = {"steps": 900}
     faults = [[2, 0, 2, "top", DIE]]
     job = trainer.start(*flags, prefix=[*SALLOC, "-N4"], dawdle=3, faults=faults, **long)
@@ -166,8 +166,7 @@ def test_training_keeps_its_ladder_and_its_allocation_through_the_loss_of_a_node
         ("node2", "recover"),
     ]
     assert slurm.jobs("%T %N") == ["RUNNING node[1,3-4]"]
-    launchers = site.processes(job.process.args[3])
-    (relay,) = [pid for pid in launchers if parent(pid) == job.process.pid]
+    (relay,) = job.children(job.process.args[3])
     step = trainer.lines()[-1]["step"] + 3
     trainer.reach(step)
     os.kill(relay, signal.SIGINT)

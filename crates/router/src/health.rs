@@ -1,6 +1,6 @@
 //! Tells an instance that fails from requests that do, by comparing it with its peers.
 //!
-//! Everything is counted by route, so that answers on a cheap one do not vouch for the others. An instance that
+//! Everything is counted by route, so that answers on a cheap one do not count for the others. An instance that
 //! fails a few requests in a row is *shunned* on that route, and gets only a *trial* now and then. A failed trial is
 //! a *strike* if its peers have succeeded meanwhile. Where all instances are shunned, none is.
 

@@ -251,16 +251,15 @@ fn drive(
                     (FILE_TOO_LARGE, _) => {}
                     (Signal::HUP, _) => hung_up_at = Some(Instant::now()),
                     (Signal::INT, Some((Signal::INT, _))) => return Ok(Some(signal)),
-                    // A slow step must not come between SIGTERM and its SIGHUP.
-                    (Signal::TERM, None) => {
-                        (interrupt, patience) = (Some((signal, Instant::now())), HANGUP_WITHIN)
+                    // The first signal stands, but SIGTERM gives way since it may yet turn out to mean nothing.
+                    (_, Some((first, _))) if first != Signal::TERM || signal == first => {}
+                    _ => {
+                        interrupt = Some((signal, Instant::now()));
+                        // A slow step must not come between SIGTERM and its SIGHUP.
+                        if signal == Signal::TERM {
+                            patience = HANGUP_WITHIN;
+                        }
                     }
-                    (Signal::TERM, Some(_)) => {}
-                    // That SIGTERM may yet turn out to mean nothing.
-                    (_, None | Some((Signal::TERM, _))) => {
-                        interrupt = Some((signal, Instant::now()))
-                    }
-                    _ => {}
                 }
             }
         }
